@@ -1,0 +1,5 @@
+import sys
+
+from dryrank.cli import main
+
+sys.exit(main())

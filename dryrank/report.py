@@ -1,0 +1,74 @@
+"""Findings as text, in the manner of a compiler's errors."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Finding, Row, fold
+from emulator.trace.records import End, Wait
+from emulator.trace.source import Site
+
+FRAMES_SHOWN = 3
+_ROWS_SHOWN = 10
+_WIDTH = 100
+
+
+def shorten(file: str) -> str:
+    """Relative to the working folder, for a file within it."""
+    path, here = Path(file), os.getcwd()
+    return str(path.relative_to(here)) if path.is_relative_to(here) else file
+
+
+def printable(text: str) -> str:
+    """A program's own words must not be able to steer the terminal."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)
+
+
+def headline(finding: Finding) -> str:
+    return finding.message + " (the program caught the error and went on)" * finding.survived
+
+
+def render_finding(finding: Finding) -> str:
+    parts = [
+        f"{finding.verdict.value}: {headline(finding)} [{finding.code}]",
+        "\n".join(_table(finding.rows)),
+        textwrap.indent(finding.traceback.rstrip(), "  "),
+        textwrap.fill(finding.advice, _WIDTH, initial_indent="  ", subsequent_indent="  "),
+    ]
+    return printable("\n\n".join(filter(None, parts)))
+
+
+def _table(rows: Sequence[Row]) -> Iterator[str]:
+    shown = rows[:_ROWS_SHOWN]
+    width = max((len(words.ranks(row.ranks)) for row in shown), default=0)
+    for row in shown:
+        text = words.agree(row.text, len(row.ranks))
+        yield f"  {words.ranks(row.ranks):{width}}  {text}"
+        for frame in row.site.frames[:FRAMES_SHOWN]:
+            linecache.checkcache(frame.file)
+            source = linecache.getline(frame.file, frame.line).strip()
+            yield f"  {'':{width}}  {shorten(frame.file)}:{frame.line}   {source}".rstrip()
+    if rest := {rank for row in rows[_ROWS_SHOWN:] for rank in row.ranks}:
+        yield f"  and {len(rows) - _ROWS_SHOWN} more like these, for {words.ranks(rest)}"
+
+
+def render_summary(outcome: str, world: int, duration: int) -> str:
+    how = "finished" if outcome == "ok" else "ran"
+    return f"{outcome}: {words.count(world, 'rank')} {how} in {words.duration(duration)} of virtual time"
+
+
+def render_interruption(whereabouts: dict[int, Wait | End | None]) -> str:
+    def entry(rank: int, where: Wait | End | None) -> tuple[int, str, Site]:
+        if isinstance(where, Wait):
+            return rank, words.doing(where), where.site
+        return rank, where.status.value if where else "[has|have] not started", Site()
+
+    rows = fold(entry(rank, where) for rank, where in whereabouts.items())
+    return printable("\n".join(["interrupted; this is where the ranks were", "", *_table(rows)]))

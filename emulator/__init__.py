@@ -1,0 +1,1 @@
+"""The simulation. Internal: programs use the names that `dryrank` exports."""

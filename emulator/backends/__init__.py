@@ -1,0 +1,1 @@
+"""How real backends and stores behave, as data and small rules."""

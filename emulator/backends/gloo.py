@@ -1,0 +1,137 @@
+"""Gloo's rules: who waits for whom, who notices a lost peer, and what the errors say."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from emulator.trace.operations import Kind, Signature
+from emulator.trace.units import MICROSECOND, MILLISECOND
+
+WORKER_THREADS = 2
+LATENCY = 100 * MICROSECOND
+
+SOURCE = "/__w/pytorch/pytorch/third_party/gloo/gloo"
+_TCP = f"{SOURCE}/transport/tcp"
+_ADVICE = "Check the logs of the remote worker before reporting an error. GLHF! 🏖️"
+
+CLOSED_BY_TIMEOUT = "Application timeout caused pair closure"
+WAIT_TIMED_OUT = "Operation timed out!"
+
+_SKIPPED_WHEN_EMPTY = {Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER}
+
+
+def wire_kind(kind: Kind) -> Kind:
+    """The algorithm that carries an operation. Only equal ones meet."""
+    return Kind.ALL_REDUCE if kind is Kind.REDUCE_SCATTER else kind
+
+
+def duration(signature: Signature) -> int:
+    """A nominal link: a fixed latency, then a byte each nanosecond."""
+    return LATENCY + (0 if signature.pickled else signature.nbytes)
+
+
+def is_local(signature: Signature) -> bool:
+    """Whether the operation returns without a word to anyone."""
+    return signature.nbytes == 0 and signature.kind in _SKIPPED_WHEN_EMPTY
+
+
+def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
+    """The members that must have started before this one can finish; None for all."""
+    root = signature.root
+    if signature.kind is Kind.BROADCAST and root is not None:
+        relative = (position - root) % size
+        tree = (*_ancestors(relative), *_children(relative, size))
+        return [(member + root) % size for member in tree]
+    if signature.kind in (Kind.GATHER, Kind.SCATTER) and root is not None and position != root:
+        return [root]
+    return None
+
+
+def neighbours(signature: Signature, position: int, size: int) -> Collection[int]:
+    """The members that this one talks to directly, and whose loss it therefore notices."""
+    kind, root = signature.kind, signature.root or 0
+    if kind is Kind.BROADCAST:
+        relative = (position - root) % size
+        tree = (*_ancestors(relative)[:1], *_children(relative, size))
+        return [(member + root) % size for member in tree]
+    if kind in (Kind.GATHER, Kind.SCATTER, Kind.MONITORED_BARRIER):
+        return range(size) if position == root else [root]
+    if kind is Kind.ALL_TO_ALL or (kind is Kind.REDUCE and position == root):
+        return range(size)
+    if kind is Kind.BARRIER:
+        steps = [1 << bit for bit in range((size - 1).bit_length())]
+        return [(position + sign * step) % size for step in steps for sign in (1, -1)]
+    return [(position + 1) % size, (position - 1) % size]
+
+
+def _ancestors(member: int) -> list[int]:
+    """In the binomial tree of a broadcast from member 0, the parent first."""
+    found = []
+    while member:
+        member -= 1 << (member.bit_length() - 1)
+        found.append(member)
+    return found
+
+
+def _children(member: int, size: int) -> Iterator[int]:
+    step = 1 << member.bit_length()
+    while member + step < size:
+        yield member + step
+        step *= 2
+
+
+def timed_out(signature: Signature, position: int, timeout: int) -> str:
+    kind, is_root = signature.kind, position == signature.root
+    sending = (
+        kind is Kind.SEND
+        or (kind in (Kind.BROADCAST, Kind.SCATTER) and is_root)
+        or (kind is Kind.GATHER and not is_root)
+    )
+    line, direction = (129, "send") if sending else (78, "recv")
+    return (
+        f"[{_TCP}/unbound_buffer.cc:{line}] Timed out waiting {timeout // MILLISECOND}ms "
+        f"for {direction} operation to complete"
+    )
+
+
+def peer_closed(rank: int) -> str:
+    return (
+        f"[{_TCP}/pair.cc:553] Connection closed by peer {_address(rank)}. "
+        f"This is typically caused by a remote worker crashing. {_ADVICE}"
+    )
+
+
+def peer_reset(rank: int) -> str:
+    return (
+        f"[{_TCP}/pair.cc:537] Read error {_address(rank)}: Connection reset by peer. This is "
+        f"typically caused by a remote worker hanging or bugs in the application. {_ADVICE}"
+    )
+
+
+def _address(rank: int) -> str:
+    return f"[127.0.0.1]:{40000 + rank % 20000}"
+
+
+def overrun(sent: int, expected: int) -> str:
+    """What a rank prints as it aborts, having been sent more than it had room for."""
+    return (
+        "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
+        f"  what():  [enforce fail at {_TCP}/pair.cc:456] op.preamble.length <= op.nbytes. "
+        f"{sent} vs {expected}. Received data size doesn't match expected size. "
+        "Is there a distributed collective mismatch in your code?"
+    )
+
+
+def monitored_barrier_failed(
+    position: int, missing: Collection[int], timeout: int, name_all: bool, cause: str
+) -> str:
+    if position != 0:
+        return (
+            f"Rank {position} successfully reached monitoredBarrier, but received errors while "
+            "waiting for send/recv from rank 0. Please check rank 0 logs for faulty rank."
+            f"\n Original exception: \n{cause}"
+        )
+    failed = f"failed to pass monitoredBarrier in {timeout // MILLISECOND} ms"
+    if name_all:
+        return f"[Rank 0]: Ranks {', '.join(map(str, sorted(missing)))} {failed}"
+    return f"[Rank 0]: Rank {min(missing)} {failed}\n Original exception: \n{cause}"

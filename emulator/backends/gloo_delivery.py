@@ -1,0 +1,93 @@
+"""What each member of a Gloo collective receives, given what the members sent."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from emulator.backends import gloo_ring
+from emulator.trace.operations import Kind, Signature
+
+Payload = tuple[bytes, ...]
+
+
+class Exchange:
+    """The data of one collective. Each result is computed once for the whole group."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.signatures: dict[int, Signature] = {}
+        self.payloads: dict[int, Payload] = {}
+
+    def add(self, position: int, signature: Signature, payload: Payload) -> None:
+        self.signatures[position] = signature
+        self.payloads[position] = payload
+
+    def result(self, position: int) -> Payload:
+        return _RESULTS[self.signatures[position].kind](self, position)
+
+    def overrun(self, position: int) -> tuple[int, int] | None:
+        """(sent, expected) if this member is sent a message larger than it has room for."""
+        own = self.signatures[position]
+        if own.kind is Kind.ALL_TO_ALL:
+            sizes = [(self.signatures[p].sends[position], n) for p, n in enumerate(own.receives)]
+        elif own.kind in (Kind.BROADCAST, Kind.SCATTER):
+            sizes = [(self.signatures[own.root or 0].nbytes, own.nbytes)]
+        elif own.kind is Kind.GATHER:
+            senders = self.signatures.values() if position == own.root else ()
+            sizes = [(sender.nbytes, own.nbytes) for sender in senders]
+        elif own.kind is Kind.ALL_GATHER:
+            sizes = [(self.signatures[(position - 1) % self.size].nbytes, own.nbytes)]
+        elif self.is_garbled(position):
+            pair = (self.signatures[(position + 1) % self.size], own)
+            sent, expected = (gloo_ring.segment_bytes(side, self.size) for side in pair)
+            sizes = [(sent, expected)]
+        else:
+            return None
+        return next(((sent, room) for sent, room in sizes if sent > room), None)
+
+    def is_garbled(self, position: int) -> bool:
+        """Whether this member is in a ring whose members count the messages differently."""
+        return self.signatures[position].kind in _RINGS and self._sizes_differ
+
+    @functools.cached_property
+    def _sizes_differ(self) -> bool:
+        return len({signature.nbytes for signature in self.signatures.values()}) > 1
+
+    @functools.cached_property
+    def gathered(self) -> Payload:
+        return tuple(part for position in range(self.size) for part in self.payloads[position])
+
+    @functools.cached_property
+    def all_reduced(self) -> Payload:
+        return (gloo_ring.all_reduce(self._in_order(), self.gathered),)
+
+    @functools.cached_property
+    def reduced(self) -> list[bytes]:
+        return gloo_ring.reduce(self._in_order(), self.gathered, self.signatures[0].root or 0)
+
+    def _in_order(self) -> list[Signature]:
+        return [self.signatures[position] for position in range(self.size)]
+
+    def is_root(self, position: int) -> bool:
+        return self.signatures[position].root == position
+
+    def from_root(self, position: int) -> Payload:
+        return self.payloads[self.signatures[position].root or 0]
+
+
+_RINGS = {Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE, Kind.ALL_GATHER}
+
+_RESULTS: dict[Kind, Callable[[Exchange, int], Payload]] = {
+    Kind.ALL_GATHER: lambda x, at: x.gathered,
+    Kind.ALL_REDUCE: lambda x, at: x.all_reduced,
+    Kind.ALL_TO_ALL: lambda x, at: tuple(x.payloads[sender][at] for sender in range(x.size)),
+    Kind.BARRIER: lambda x, at: (),
+    Kind.BROADCAST: lambda x, at: () if x.is_root(at) else x.from_root(at),
+    Kind.GATHER: lambda x, at: x.gathered if x.is_root(at) else (),
+    Kind.MONITORED_BARRIER: lambda x, at: (),
+    Kind.REDUCE: lambda x, at: (x.reduced[at],),
+    Kind.REDUCE_SCATTER: lambda x, at: x.all_reduced,
+    Kind.SCATTER: lambda x, at: (x.from_root(at)[at],),
+    Kind.SPARSE_ALL_REDUCE: lambda x, at: x.gathered,
+}

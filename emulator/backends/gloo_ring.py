@@ -1,0 +1,110 @@
+"""Reductions in the order of Gloo's ring, so that floating-point results match bit for bit."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emulator.trace.operations import Kind, Signature
+
+Array = NDArray[Any]
+
+_MAX_SEGMENT = 1 << 20
+
+# Each takes the member's own values, then those that it was sent. MIN and MAX keep their own
+# unless the comparison holds, as C++ does: that settles NaN and the sign of zero.
+_COMBINE: dict[str | None, Callable[[Array, Array], Array]] = {
+    "SUM": np.add,
+    "AVG": np.add,
+    "PRODUCT": np.multiply,
+    "MIN": lambda own, sent: np.where(sent < own, sent, own),
+    "MAX": lambda own, sent: np.where(own < sent, sent, own),
+    "BAND": np.bitwise_and,
+    "BOR": np.bitwise_or,
+    "BXOR": np.bitwise_xor,
+}
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype("uint8" if name == "bool" else name)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def segment_bytes(signature: Signature, size: int) -> int:
+    """The most that one message of the ring carries."""
+    total = signature.nbytes
+    if signature.kind is Kind.REDUCE:
+        segment = min(-(-total // (2 * size)), _MAX_SEGMENT)
+    else:
+        segment = -(-total // _segments(total, _MAX_SEGMENT, size))
+    return _round_up(segment, _dtype(signature.dtype).itemsize)
+
+
+def _segments(total: int, segment: int, size: int) -> int:
+    return _round_up(max(-(-total // segment), 2 * size), size)
+
+
+def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
+    """Each member, with the bytes whose reduction ends at it."""
+    size = len(signatures)
+    # Members that disagree on the dtype still need whole elements.
+    widest = max(signatures, key=lambda signature: _dtype(signature.dtype).itemsize)
+    segment = segment_bytes(widest, size)
+    limit = segment if widest.kind is Kind.REDUCE else _MAX_SEGMENT
+    length = segment * _segments(widest.nbytes, limit, size) // size
+    for owner, start in enumerate(range(0, widest.nbytes, length)):
+        yield owner, slice(start, start + length)
+
+
+def _partial_results(
+    signatures: Sequence[Signature], inputs: Sequence[bytes]
+) -> Iterator[tuple[int, int, slice, Array]]:
+    """(member, the chunk's owner, its bytes, the values so far) for each hop of the ring."""
+    size = len(inputs)
+    arrays = [np.frombuffer(data, np.uint8) for data in inputs]
+    for owner, span in _chunks(signatures):
+        values = arrays[owner - 1][span]
+        for hop in range(2, size + 1):
+            member = (owner - hop) % size
+            dtype = _dtype(signatures[member].dtype)
+            combine = _COMBINE[signatures[member].reduce_op]
+            values = combine(arrays[member][span].view(dtype), values.view(dtype))
+            yield member, owner, span, values
+
+
+@np.errstate(all="ignore")
+def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
+    if len(inputs) == 1:
+        return inputs[0]
+    hops = _partial_results(signatures, inputs)
+    return b"".join(values.view(np.uint8) for at, owner, _, values in hops if at == owner)
+
+
+@np.errstate(all="ignore")
+def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) -> list[bytes]:
+    """What each member is left with: the root the result, the others partial results."""
+    outputs = [np.frombuffer(data, np.uint8).copy() for data in inputs]
+    for member, owner, span, values in _partial_results(signatures, inputs):
+        if member == owner:
+            outputs[root][span] = values.view(np.uint8)
+        outputs[member][span] = values.view(np.uint8)
+    return [output.tobytes() for output in outputs]
+
+
+@np.errstate(all="ignore")
+def combine(signature: Signature, first: bytes, second: bytes) -> bytes:
+    """Two tensors of one member, which it reduces before the ring begins."""
+    own, other = (np.frombuffer(data, _dtype(signature.dtype)) for data in (first, second))
+    return _COMBINE[signature.reduce_op](own, other).tobytes()

@@ -1,0 +1,260 @@
+"""Waits with no cycle: at the end of the chain is a rank that left, stalled or came late."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection
+
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Finding, Row, fold, minority
+from emulator.diagnosis.history import History
+from emulator.diagnosis.memberships import NEW_GROUP_RULE
+from emulator.diagnosis.wait_graph import WaitGraph
+from emulator.diagnosis.warnings import DROPPED_WORK, dropped_rows
+from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.records import Call, Connecting, Joining, KeyWait, Stall, Status, Wait
+from emulator.trace.source import Site
+
+_STALLS = {
+    Stall.SPINNING: (
+        "wall-limit",
+        "ran past the wall-clock limit without communicating",
+        "If this is honest work, raise the limit with --wall-limit.",
+    ),
+    Stall.POLLING: (
+        "endless-poll",
+        "sleep[s] in a loop whose condition never changes",
+        "Whatever the loop waits for, no rank is going to do it.",
+    ),
+    Stall.OUTSIDE: (
+        "blocked-outside",
+        "[is|are] blocked on a lock, a queue or the like that nobody releases",
+        "Do not hold a lock across a collective, and put into a queue before waiting for its reader.",
+    ),
+}
+
+
+class Absences:
+    """Each method gives a finding if its kind of cause is among the graph's sinks."""
+
+    def __init__(self, history: History, graph: WaitGraph) -> None:
+        self._history = history
+        self._graph = graph
+        self._sinks = graph.sinks()
+        self._arrivals = graph.arrivals()
+        # A rank that the broken connections then stopped was on its way, too.
+        self._late = [
+            rank
+            for rank in self._sinks
+            if rank not in graph.failed and (rank in self._arrivals or self._was_cut_short(rank))
+        ]
+        self._absent = [rank for rank in self._sinks if rank not in self._late]
+
+    def explain(self) -> Finding:
+        return (
+            self._missing_rank()
+            or self._left_early()
+            or self._no_server()
+            or self._key_never_set()
+            or self._stalled()
+            or self._never_arrived()
+            or self._slow_rank()
+            or self._slow_operation()
+        )
+
+    def _was_cut_short(self, rank: int) -> bool:
+        undoing = self._history.undoing(rank)
+        return bool(undoing and (undoing.follows or undoing.closed_by is not None))
+
+    def _final_wait(self, rank: int) -> Wait | None:
+        end = self._history.fate(rank)
+        return end.wait if end.status is Status.STUCK else self._graph.waits.get(rank)
+
+    def _waits_of(self, kind: type) -> list[Wait]:
+        waits = (self._final_wait(rank) for rank in self._absent)
+        return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
+
+    def _rows(self, ranks: Collection[int]) -> tuple[Row, ...]:
+        waits = [self._graph.waits[rank] for rank in ranks]
+        return fold((wait.rank, words.doing(wait), wait.site) for wait in waits)
+
+    def _bystanders(self, named: Collection[int]) -> tuple[Row, ...]:
+        return self._rows([rank for rank in self._graph.needs if rank not in named])
+
+    def _finding(
+        self, code: str, message: str, rows: tuple[Row, ...], advice: str, culprits: Collection[int]
+    ) -> Finding:
+        return Finding(code, message, rows, advice, tuple(sorted(culprits)), self._graph.time)
+
+    def _while_waiting(self, ranks: Collection[int]) -> str:
+        waiters = self._graph.waiting_for(ranks)
+        if not waiters:
+            return ""
+        where = words.awaited(self._graph.waits[waiters[0]])
+        alike = [rank for rank in waiters if words.awaited(self._graph.waits[rank]) == where]
+        them = "it" if len(ranks) == 1 else "them"
+        return f" while {words.they(alike, f'wait[s] for {them} {where}')}"
+
+    def _missing_rank(self) -> Finding | None:
+        world = self._history.trace.world
+        waits = [self._graph.waits[r] for r in self._graph.involved if r in self._graph.waits]
+        hopeful = [wait for wait in waits if _expected_ranks(wait) > world]
+        if not hopeful:
+            return None
+        size, ranks = _expected_ranks(hopeful[0]), [wait.rank for wait in hopeful]
+        message = words.they(
+            ranks,
+            f"expect[s] a world of {size}, but only {words.count(world, 'rank')} "
+            f"{'was' if world == 1 else 'were'} started",
+        )
+        advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
+        return self._finding("missing-rank", message, self._rows(self._graph.failed), advice, ranks)
+
+    def _left_early(self) -> Finding | None:
+        history, graph = self._history, self._graph
+        gone = [
+            rank
+            for rank in self._absent
+            if rank not in graph.failed and history.fate(rank).status is Status.FINISHED
+        ]
+        if not gone:
+            return None
+        waiters = graph.waiting_for(gone)
+        wait = graph.waits[waiters[0]]
+        call = wait.subject if isinstance(wait.subject, Call) else None
+        callers, slip = set(waiters), tuple[Row, ...]()
+        if call is not None and call.signature.kind not in POINT_TO_POINT:
+            # Those that a broadcast let go, or that came later, are on the waiters' side too.
+            came = history.rounds[call.group][call.seq - 1]
+            callers |= came.keys()
+            members = set(call.group.members) - callers
+            gone = sorted({*gone, *(r for r in members if history.fate(r).status is Status.FINISHED)})
+            slip = history.earlier_slip(call.group, call.seq)
+        blame = minority([callers, gone])
+        left = fold(history.last_seen(rank, call and call.group) for rank in gone)
+        dropped = dropped_rows(history, [graph.waits[rank] for rank in waiters])
+        return self._finding(
+            "left-early",
+            f"{words.ranks(gone)} finished{self._while_waiting(gone)}{words.unsure(blame)}",
+            slip + self._rows(waiters) + (dropped or left) + self._bystanders(waiters),
+            DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(slip)),
+            blame.culprits,
+        )
+
+    def _unanswered(self, code: str, waits: list[Wait], what: str, advice: str) -> Finding:
+        """Nothing says which rank should have acted, so the waiters stand against the rest."""
+        history, waiters = self._history, [wait.rank for wait in waits]
+        rest = [rank for rank in range(history.trace.world) if rank not in waiters]
+        blame = minority([waiters, rest])
+        gone = [rank for rank in rest if history.fate(rank).status is Status.FINISHED]
+        rows = fold(
+            [*((w.rank, words.doing(w), w.site) for w in waits), *map(history.last_seen, gone)]
+        )
+        message = words.they(waiters, f"wait[s] {words.awaited(waits[0])}, {what}")
+        rows += self._bystanders(waiters)
+        return self._finding(code, message + words.unsure(blame), rows, advice, blame.culprits)
+
+    def _no_server(self) -> Finding | None:
+        waits = self._waits_of(Connecting)
+        if not waits:
+            return None
+        port = self._history.trace.launcher_port
+        advice = "One rank must open the TCPStore with is_master=True, and all on the same port."
+        if port is not None:
+            advice += (
+                " Under torchrun, init_process_group never starts a server: it uses the "
+                f"launcher's, on port {port}. Leave MASTER_PORT alone, or pass --master-port."
+            )
+        return self._unanswered("no-store-server", waits, "which nobody starts", advice)
+
+    def _key_never_set(self) -> Finding | None:
+        waits = self._waits_of(KeyWait)
+        if not waits:
+            return None
+        subject = waits[0].subject
+        assert isinstance(subject, KeyWait)
+        advice = "Check that some rank sets it, in the same store and under the same prefix."
+        others = [key for key in subject.present if key not in subject.keys]
+        if close := difflib.get_close_matches(subject.keys[0], others, n=1):
+            advice = f"The store does hold {close[0]!r}. {advice}"
+        what = "which no rank sets"
+        if subject.keys[0] in subject.present:
+            what = "which never gets the value that is needed"
+        return self._unanswered("key-never-set", waits, what, advice)
+
+    def _stalled(self) -> Finding | None:
+        for stall, (code, what, advice) in _STALLS.items():
+            if waits := [wait for wait in self._waits_of(Stall) if wait.subject is stall]:
+                ranks = [wait.rank for wait in waits]
+                rows = fold((wait.rank, words.doing(wait), wait.site) for wait in waits)
+                message = words.they(ranks, what) + self._while_waiting(ranks)
+                return self._finding(code, message, rows + self._bystanders(ranks), advice, ranks)
+        return None
+
+    def _whereabouts(self, ranks: Collection[int]) -> tuple[Row, ...]:
+        waits = self._graph.waits
+        return fold(
+            (r, words.doing(waits[r]), waits[r].site) if r in waits else (r, "[is|are] busy", Site())
+            for r in ranks
+        )
+
+    def _never_arrived(self) -> Finding | None:
+        ranks = [rank for rank in self._absent if rank not in self._graph.failed]
+        if not ranks:
+            return None
+        message = f"{words.ranks(ranks)} never came{self._while_waiting(ranks)}"
+        rows = self._bystanders(ranks) + self._whereabouts(ranks)
+        advice = "A longer timeout would not help. Every member must make this call."
+        return self._finding("never-arrived", message, rows, advice, ranks)
+
+    def _slow_rank(self) -> Finding | None:
+        if not self._late:
+            return None
+        graph = self._graph
+        first = min(graph.failed.values(), key=lambda wait: wait.since)
+        came = max(self._arrivals.get(r) or self._history.fate(r).time for r in self._late)
+        waited, needed = (words.duration(time - first.since) for time in (graph.time, came))
+        message = (
+            f"{words.ranks(self._late)} came too late: {words.ranks(graph.failed)} gave up after "
+            f"{waited} {words.awaited(first)}, and would have had to wait {needed}"
+        )
+        advice = (
+            "Do the slow work before the job or on every rank, or wait for it in a group with a "
+            "longer timeout."
+        )
+        rows = self._whereabouts(self._late) + self._bystanders(self._late)
+        return self._finding("slow-rank", message, rows, advice, self._late)
+
+    def _slow_operation(self) -> Finding:
+        failed = self._graph.failed
+        first = next(iter(failed.values()))
+        waited = words.duration(self._graph.time - first.since)
+        message = f"{words.ranks(failed)} gave up after {waited} {words.awaited(first)}"
+        advice = "All the ranks that it needs had come. The timeout is shorter than the operation."
+        return self._finding("slow-operation", message, self._rows(failed), advice, ())
+
+
+def _expected_ranks(wait: Wait) -> int:
+    match wait.subject:
+        case Joining(enrolment=enrolment):
+            return enrolment.size
+        case Connecting(expected=int(expected)):
+            return expected
+    return 0
+
+
+def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
+    subject = wait.subject
+    if isinstance(subject, Joining) and subject.enrolment.declared:
+        return NEW_GROUP_RULE
+    if not isinstance(subject, Call):
+        return "Every rank must take part in the rendezvous."
+    if subject.signature.kind in POINT_TO_POINT:
+        return "Every send needs one receive, with the same tag and group."
+    if slipped:
+        return "One call was skipped or repeated, and Gloo paired the later ones wrongly."
+    if subject.site.via == "DistributedDataParallel":
+        return "Ranks ran a different number of steps. Give them equal batches, or use Join."
+    if any(row.site.frames == subject.site.frames for row in left):
+        return "Ranks went round this loop a different number of times. Agree on the count first."
+    return "Every member must make this call. Look for a branch that only some ranks take."

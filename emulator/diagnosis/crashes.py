@@ -1,0 +1,97 @@
+"""Ranks that raised or died, with what the others made of it folded underneath."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from collections.abc import Iterator
+
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Finding, fold
+from emulator.diagnosis.history import History
+from emulator.trace.records import Status
+from emulator.trace.source import Error, Frame, Site
+
+_LONGEST = 160
+
+
+def summary(error: Error) -> str:
+    """The error's first sentence or line, without Gloo's source locations and ports."""
+    message = error.message.strip().partition("\n")[0]
+    if message.startswith("[/"):
+        message = re.sub(r"^\[.*?\] | \[[\d.]+\]:\d+|\. This is typically.*", "", message)
+    if len(message) > _LONGEST:
+        message = message[:_LONGEST] + "..."
+    return str(error._replace(message=message))
+
+
+def _ending(error: Error) -> str:
+    if error.traceback:
+        return f"raised {summary(error)}"
+    if error.type.startswith("SIG"):
+        return f"died of {error.type}"
+    return f"exited with {error.message}" if error.message else f"raised {error.type}"
+
+
+def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
+    """Ranks that raised, and then hung in their clean-up before the exception could get out."""
+    found = {}
+    for rank in history.trace.ends:
+        failure = history.undoing(rank)
+        site = failure.wait.site if failure else Site()
+        if failure and (error := site.handling) and not any(map(_recovers, site.frames)):
+            if not any(f.message and f.message in error.message for f in history.failures[rank]):
+                found[rank] = error, site, failure.wait.since
+    return found
+
+
+def _recovers(frame: Frame) -> bool:
+    """Whether this line is in an `except` block that means to carry on."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.file)))
+    except (SyntaxError, ValueError):
+        return True
+    return any(
+        isinstance(node, ast.ExceptHandler)
+        and node.lineno <= frame.line <= (node.end_lineno or 0)
+        and not any(isinstance(inner, ast.Raise) for inner in ast.walk(node))
+        for node in ast.walk(tree)
+    )
+
+
+def find_crashes(history: History) -> Iterator[Finding]:
+    crashes = {
+        rank: (end.error, end.time)
+        for rank, end in history.crashed.items()
+        if end.error and end.error.type != "UnsupportedError"
+    }
+    in_clean_up = unwinding(history)
+    for rank, (error, _, time) in in_clean_up.items():
+        crashes[rank] = error._replace(traceback=f"{error}\n"), time
+    if not crashes:
+        return
+    first, time = min(crashes.values(), key=lambda crash: crash[1])
+    alike = [rank for rank, (error, _) in crashes.items() if _ending(error) == _ending(first)]
+    entries = [(r, _ending(error), Site(error.frames)) for r, (error, _) in sorted(crashes.items())]
+    for rank, (_, site, _) in in_clean_up.items():
+        entries.append((rank, f"then hung in {site.api or 'a wait'} while cleaning up", site))
+    for rank, end in sorted(history.trace.ends.items()):
+        if rank in crashes or rank in history.crashed:
+            continue
+        if end.error is not None:
+            entries.append((rank, f"then got {summary(end.error)}", Site(end.error.frames)))
+        elif end.status is not Status.FINISHED:
+            text = "[was|were] then ended by the launcher"
+            site = end.wait.site if end.wait else Site()
+            entries.append((rank, text if end.status is Status.KILLED else "then hung", site))
+    others = len(crashes) < len({rank for rank, _, _ in entries})
+    yield Finding(
+        "exception" if first.traceback or first.type == "SystemExit" else "died",
+        f"{words.ranks(alike)} {_ending(first)}",
+        fold(entries),
+        "What the other ranks report follows from this." if others else "",
+        tuple(sorted(crashes)),
+        time,
+        traceback="" if in_clean_up else first.traceback,
+    )

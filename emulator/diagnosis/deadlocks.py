@@ -1,0 +1,74 @@
+"""Ranks that wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Finding, fold, minority, partition
+from emulator.diagnosis.history import History
+from emulator.diagnosis.memberships import NEW_GROUP_RULE
+from emulator.diagnosis.wait_graph import WaitGraph
+from emulator.diagnosis.warnings import DROPPED_WORK, dropped_rows
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.records import Call, Joining, Wait
+
+
+def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
+    waits = [graph.waits[rank] for rank in graph.deadlocked()]
+    if not waits:
+        return None
+    camps = sorted(partition(waits, _activity), key=len, reverse=True)
+    blame = minority([wait.rank for wait in camp] for camp in camps)
+    clauses = [
+        words.they([wait.rank for wait in camp], f"wait[s] {words.awaited(camp[0])}")
+        for camp in reversed(camps[:2])
+    ]
+    if len(camps) == 2:
+        message = " while ".join(clauses)
+    else:
+        where = f" {words.awaited(waits[0])}" if len(camps) == 1 else ""
+        message = f"{words.ranks([wait.rank for wait in waits])} wait for each other{where}"
+
+    def text(wait: Wait) -> str:
+        return f"{words.doing(wait)}, for {words.ranks(graph.needs[wait.rank].absent)}"
+
+    dropped = dropped_rows(history, waits)
+    code, advice = ("deadlock", DROPPED_WORK) if dropped else _remedy(waits)
+    rows = fold((wait.rank, text(wait), wait.site) for wait in waits) + dropped
+    return Finding(code, message + words.unsure(blame), rows, advice, blame.culprits, graph.time)
+
+
+def _activity(wait: Wait) -> Hashable:
+    match wait.subject:
+        case Call(signature=signature) if signature.kind in POINT_TO_POINT:
+            return signature.kind
+        case Call() as call:
+            return call.group, call.seq
+        case Joining(enrolment=enrolment):
+            return enrolment._replace(position=0)
+    return words.awaited(wait)
+
+
+def _remedy(waits: list[Wait]) -> tuple[str, str]:
+    joinings = [wait.subject for wait in waits if isinstance(wait.subject, Joining)]
+    calls = [wait.subject for wait in waits if isinstance(wait.subject, Call)]
+    kinds = {call.signature.kind for call in calls}
+    if any(joining.enrolment.declared for joining in joinings):
+        return "group-mismatch", NEW_GROUP_RULE
+    if len({joining.enrolment[:2] for joining in joinings}) > 1:
+        return "deadlock", "The ranks are not using the same store, or not the same prefix of it."
+    if len(calls) < len(waits):
+        return "deadlock", "Each side does what the other waits for only after its own wait."
+    if kinds == {Kind.SEND}:
+        return "deadlock", (
+            "On Gloo a send waits for its receive, however small it is. Let one rank receive "
+            "first, or use isend or batch_isend_irecv."
+        )
+    if kinds == {Kind.RECV}:
+        return "deadlock", "Everyone receives before anyone sends. Let one rank send first."
+    if kinds <= POINT_TO_POINT:
+        return "deadlock", "A send meets a receive only if peer, tag and group all agree."
+    if kinds & POINT_TO_POINT:
+        return "deadlock", "Finish the sends and receives before the collective, on all ranks."
+    return "deadlock", "Ranks that share several groups must use them in the same order."

@@ -1,0 +1,132 @@
+"""From a trace to its findings, the first cause first."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from emulator.diagnosis import words
+from emulator.diagnosis.crashes import find_crashes, unwinding
+from emulator.diagnosis.findings import Finding, Verdict, fold, partition
+from emulator.diagnosis.hazards import find_hazards
+from emulator.diagnosis.history import History
+from emulator.diagnosis.memberships import find_membership_conflicts
+from emulator.diagnosis.mismatches import Disagreement, find_mismatches
+from emulator.diagnosis.warnings import find_drift, find_dropped_work
+from emulator.trace.records import Failure, KeyWait, Stall, Status, Trace
+
+if TYPE_CHECKING:
+    from emulator.diagnosis.wait_graph import WaitGraph
+
+
+class Diagnosis(NamedTuple):
+    outcome: str
+    culprits: tuple[int, ...]
+    findings: list[Finding]
+
+
+def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
+    history = History(trace)
+    disagreements = [*find_membership_conflicts(history), *find_mismatches(history, silenced)]
+    found = [
+        *find_hazards(history),
+        *find_crashes(history),
+        *_from_waits(history, disagreements),
+        *find_drift(history),
+        *find_dropped_work(history),
+    ]
+    # A collective on the way out of an exception is bound to disagree with the others'.
+    clean_ups = {site for _, site, _ in unwinding(history).values()}
+    found = [
+        finding
+        for finding in found
+        if finding.verdict is Verdict.CRASH or clean_ups.isdisjoint(row.site for row in finding.rows)
+    ]
+    found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
+    found = [alike[0] for alike in partition(found, _identity)]
+    shown = [finding for finding in found if finding.code not in silenced]
+    # Silence cannot make a run ok in which ranks did not finish.
+    all_finished = all(end.status is Status.FINISHED for end in trace.ends.values())
+    for candidates in (shown, [] if all_finished else found):
+        if candidates and candidates[0].verdict is not Verdict.WARNING:
+            return Diagnosis(candidates[0].verdict.value, candidates[0].culprits, shown)
+    assert all_finished, "a rank did not finish, and the diagnosis has no finding for it"
+    return Diagnosis("ok", (), shown)
+
+
+def _identity(finding: Finding) -> object:
+    """A loop meets the same fault many times, and ranks that time out in turn each find it."""
+    if finding.verdict in (Verdict.HANG, Verdict.TIMEOUT):
+        return finding.code, finding.culprits
+    return finding.code, frozenset(row.site.frames[:1] for row in finding.rows)
+
+
+def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator[Finding]:
+    trace = history.trace
+    undoings = [history.undoing(r) for r, end in trace.ends.items() if end.status is not Status.KILLED]
+    fatal = {history.root_of(failure) for failure in undoings if failure is not None}
+    roots = [
+        failure
+        for failure in trace.failures
+        if failure.impasse.time <= trace.duration and history.root_of(failure) is failure
+    ]
+    proved_fatal: set[Finding] = set()
+    for together in partition(roots, lambda failure: (failure.impasse, failure in fatal)):
+        is_fatal = together[0] in fatal
+        cause = _explain(history, together, disagreements)
+        if any(cause is each.finding for each in disagreements):
+            proved_fatal |= {cause} if cause and is_fatal else set()
+        elif cause is not None:
+            yield dataclasses.replace(cause, survived=not is_fatal)
+    for finding, _, was_refused in disagreements:
+        yield dataclasses.replace(finding, survived=was_refused and finding not in proved_fatal)
+
+
+def _explain(
+    history: History, failures: list[Failure], disagreements: list[Disagreement]
+) -> Finding | None:
+    """Why these waits failed. None if it follows from a crash or from an earlier failure."""
+    # Late, since networkx takes longer to import than a healthy run takes.
+    from emulator.diagnosis.absences import Absences
+    from emulator.diagnosis.deadlocks import find_deadlock
+    from emulator.diagnosis.wait_graph import WaitGraph
+
+    first = failures[0]
+    if isinstance(first.wait.subject, KeyWait) and first.closed_by is not None:
+        return _server_left(history, failures, first.closed_by)
+    graph = WaitGraph(history, first.impasse, [failure.wait for failure in failures])
+    subjects = [graph.waits[rank].subject for rank in graph.involved if rank in graph.waits]
+    for disagreement in disagreements:
+        if any(map(disagreement.explains, subjects)):
+            return disagreement.finding
+    if deadlock := find_deadlock(history, graph):
+        return deadlock
+    return None if _follows_a_death(history, graph) else Absences(history, graph).explain()
+
+
+def _follows_a_death(history: History, graph: WaitGraph) -> bool:
+    ends = history.trace.ends
+    dead = {r for r, end in ends.items() if end.status is Status.FAILED and end.time <= graph.time}
+    for rank in graph.sinks():
+        if rank in dead and rank not in graph.failed:
+            return True
+        # Nothing says who should have set a key or released a lock. A dead rank is likely.
+        wait = history.fate(rank).wait or graph.waits.get(rank)
+        is_open_ended = wait is not None and wait.subject not in (Stall.SLEEPING, Stall.SPINNING)
+        if is_open_ended and dead - graph.failed.keys():
+            return True
+    return False
+
+
+def _server_left(history: History, failures: list[Failure], host: int) -> Finding:
+    waits = [failure.wait for failure in failures]
+    users = words.they([wait.rank for wait in waits], "need[s] it")
+    return Finding(
+        "left-early",
+        f"rank {host} closed the store that it serves while {users}",
+        fold((wait.rank, words.doing(wait), wait.site) for wait in waits),
+        "Keep the server's TCPStore alive until the others are done, with a barrier at the end.",
+        (host,),
+        failures[0].impasse.time,
+    )

@@ -1,0 +1,70 @@
+"""Findings that one rank could see by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Finding, fold, partition
+from emulator.diagnosis.history import History
+from emulator.trace.records import Hazard
+
+_WAIT_FIRST = "Call wait() on the operation's Work first, or give it a copy of the tensor."
+
+# The sentence that follows the ranks, and the advice.
+_WORDS = {
+    "input-written": ("{what} while it is in flight", _WAIT_FIRST),
+    "output-touched": ("{what} while it is in flight", _WAIT_FIRST),
+    "missing-wait": (
+        "{what} without having waited for it",
+        "It happened to be over by then. Call wait() on its Work first.",
+    ),
+    "strided-tensor": (
+        "give[s] {what}",
+        "Gloo ignores strides and works on the wrong elements, with no error. Pass a contiguous "
+        "copy, and copy the result back.",
+    ),
+    "uneven-split": (
+        "give[s] {what}",
+        "Gloo cuts it by bytes, through the middle of rows. Pass split sizes, or pad it.",
+    ),
+    "unsupported": (
+        "need[s] what dryrank cannot emulate: {what}",
+        "This is a limit of the emulator, and need not be a fault in the program.",
+    ),
+}
+
+
+def find_hazards(history: History) -> Iterator[Finding]:
+    trace = history.trace
+    seen = [
+        (rank, time, hazard)
+        for rank, time, hazard in trace.remarks
+        if isinstance(hazard, Hazard) and (time <= trace.duration or hazard.code == "unsupported")
+    ]
+    # One finding for each faulty operation, at the first line on which each rank goes wrong.
+    for alike in partition(seen, lambda entry: (entry[2].code, _operation(entry[2]))):
+        firsts = {rank: hazard for rank, _, hazard in reversed(alike)}
+        _, time, first = alike[0]
+        sentence, advice = _WORDS[first.code]
+        entries = []
+        for rank, hazard in sorted(firsts.items()):
+            if hazard.other is None:
+                entries.append((rank, "make[s] the call", hazard.site))
+            else:
+                entries.append((rank, f"start[s] {hazard.other[0]}", hazard.other[1]))
+                unseen = "" if hazard.site.frames else ", by a way that shows no line"
+                entries.append((rank, hazard.what + unseen, hazard.site))
+        yield Finding(
+            first.code,
+            words.they(firsts, sentence.format(what=first.what)),
+            fold(entries),
+            advice,
+            tuple(sorted(firsts)),
+            # Whatever else such a run shows may be the emulator's doing.
+            -1 if first.code == "unsupported" else time,
+        )
+
+
+def _operation(hazard: Hazard) -> object:
+    return (hazard.site if hazard.other is None else hazard.other[1]).frames[:1]

@@ -1,0 +1,105 @@
+"""Ranks that disagree about who is in a group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
+from emulator.diagnosis.history import History
+from emulator.diagnosis.mismatches import Disagreement
+from emulator.trace.records import Call, Joining, NewGroup, Status, Subject
+from emulator.trace.source import Site
+
+NEW_GROUP_RULE = (
+    "Every rank must call new_group for every group, in the same order, even for groups that it "
+    "is not in: torch names groups by counting the calls."
+)
+
+
+def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
+    yield from _in_default_group(history)
+    calls = [(r, time, call) for r, time, call in history.trace.remarks if isinstance(call, NewGroup)]
+    for of_world in partition(calls, lambda call: call[2].world):
+        for same_name in partition(of_world, lambda call: call[2].name):
+            if found := _in_new_group(history, same_name):
+                yield found
+                if found.finding.code == "group-mismatch":
+                    break
+
+
+def _in_default_group(history: History) -> Iterator[Disagreement]:
+    failed = [j for j in history.trace.joinings if j.enrolment.is_default and j.group is None]
+    for attempts in partition(failed, lambda joining: joining.enrolment[:2]):
+        joinings = list({joining.rank: joining for joining in reversed(attempts)}.values())
+        sizes = partition(joinings, lambda joining: joining.enrolment.size)
+        shared = [c for c in partition(joinings, lambda j: j.enrolment.position) if len(c) > 1]
+        if len(sizes) > 1:
+            blame = minority([joining.rank for joining in camp] for camp in sizes)
+            message = f"ranks disagree on the world size{words.unsure(blame)}"
+        elif shared:
+            claimants = [joining for camp in shared for joining in camp]
+            wrong = [j.rank for j in claimants if j.rank != j.enrolment.position]
+            blame = Blame(tuple(sorted(wrong)), True)
+            rivals = words.ranks([joining.rank for joining in shared[-1]])
+            message = f"{rivals} each claim to be rank {shared[-1][0].enrolment.position}"
+        else:
+            continue
+        rows = fold((j.rank, _claim(j), j.site) for j in sorted(joinings, key=lambda j: j.rank))
+        advice = "Take `rank` and `world_size` from RANK and WORLD_SIZE, or leave them out."
+        time = max(joining.posted for joining in joinings)
+        finding = Finding("rank-mismatch", message, rows, advice, blame.culprits, time)
+        yield Disagreement(finding, attempts.__contains__, was_refused=True)
+
+
+def _claim(joining: Joining) -> str:
+    enrolment = joining.enrolment
+    rank = "" if enrolment.position == joining.rank else f"rank={enrolment.position}, "
+    return f"call[s] init_process_group({rank}world_size={enrolment.size})"
+
+
+def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> Disagreement | None:
+    """All the calls that torch gave one name."""
+    first, callers = calls[0][2], {rank for rank, _, _ in calls}
+    camps = partition(calls, lambda call: call[2].members)
+    everyone = history.trace.groups[first.world].members
+    skipped = [r for r in everyone if r not in callers and history.fate(r).status is Status.FINISHED]
+    if len(camps) == 1 and not skipped:
+        return None
+    moments = {(rank, time, first.name) for rank, time, _ in calls}
+    joinings = [j for j in history.trace.joinings if (j.rank, j.posted, j.enrolment.name) in moments]
+    failed = any(joining.group is None for joining in joinings)
+    if len(camps) == 1 and failed:
+        return None  # a member that never came is for the wait-for graph to explain
+    # Groups of one name share their keys in the store. A group of one reads none.
+    joined = {call.members for _, _, call in calls if call.is_member}
+    collide = len(joined) > 1 and max(map(len, joined)) > 1
+    blame = minority([*([rank for rank, _, _ in camp] for camp in camps), skipped])
+    if len(camps) > 1:
+        message = f"ranks give different members to new_group call #{first.name}"
+    else:
+        message = f"{words.ranks(skipped)} never made new_group call #{first.name}"
+        blame = Blame(tuple(skipped), True)
+    rows = fold(
+        [
+            *((r, f"call[s] new_group({list(call.members)})", call.site) for r, _, call in calls),
+            *((rank, "finished without this call", Site()) for rank in skipped),
+        ]
+    )
+    finding = Finding(
+        "group-mismatch" if collide or failed else "new-group-differs",
+        message + words.unsure(blame),
+        rows,
+        NEW_GROUP_RULE,
+        blame.culprits,
+        min(time for _, time, _ in calls),
+    )
+
+    def explains(subject: Subject) -> bool:
+        if not (collide or failed):
+            return False
+        if isinstance(subject, Call):
+            return any(subject.group is joining.group for joining in joinings)
+        return isinstance(subject, Joining) and subject.posted >= finding.time
+
+    return Disagreement(finding, explains, all(joining.group is None for joining in joinings))

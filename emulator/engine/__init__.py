@@ -1,0 +1,1 @@
+"""Ranks, groups, stores and deadlines in virtual time, on SimPy."""

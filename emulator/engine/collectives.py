@@ -1,0 +1,65 @@
+"""Matching: which members' collectives meet, and when each has all that it needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from emulator.backends import gloo
+from emulator.backends.gloo_delivery import Exchange
+from emulator.engine.groups import Operation
+from emulator.trace.operations import Kind
+
+SlotKey = tuple[int, int, Kind, int | None]
+
+
+def slot_key(operation: Operation) -> SlotKey:
+    """Only calls that agree on all of this meet on the wire."""
+    call = operation.call
+    return call.group.id, call.seq, gloo.wire_kind(call.signature.kind), call.signature.root
+
+
+class Slot:
+    """One collective, as its members arrive."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.exchange = Exchange(size)
+        self.present: dict[int, Operation] = {}
+        self.ended = 0
+        self._need_all: list[Operation] = []
+        self._lacking: dict[Operation, set[int]] = {}
+        self._wanted_by: defaultdict[int, list[Operation]] = defaultdict(list)
+
+    def arrive(self, operation: Operation) -> list[Operation]:
+        """The operations that lack nothing any more."""
+        position, signature = operation.member.position, operation.call.signature
+        self.present[position] = operation
+        self.exchange.add(position, signature, operation.post.payload)
+        ready = []
+        needed = gloo.needs(signature, position, self.size)
+        if needed is None:
+            self._need_all.append(operation)
+        elif lacking := {member for member in needed if member not in self.present}:
+            self._lacking[operation] = lacking
+            for member in lacking:
+                self._wanted_by[member].append(operation)
+        else:
+            ready.append(operation)
+        for waiter in self._wanted_by.pop(position, ()):
+            self._lacking[waiter].remove(position)
+            if not self._lacking[waiter]:
+                ready.append(waiter)
+        if len(self.present) == self.size:
+            ready += self._need_all
+        return [operation for operation in ready if operation.call.ended is None]
+
+    def withdraw(self, operation: Operation) -> None:
+        """A member that gave up no longer passes anything on."""
+        self.present.pop(operation.member.position, None)
+
+    def has_served(self, position: int) -> bool:
+        operation = self.present.get(position)
+        return operation is not None and operation.under_way
+
+    def missing(self) -> tuple[int, ...]:
+        return tuple(p for p in range(self.size) if p not in self.exchange.signatures)

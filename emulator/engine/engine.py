@@ -1,0 +1,238 @@
+"""The engine: each rank is a SimPy process that turns its requests into waits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import simpy
+
+from emulator.backends import gloo
+from emulator.backends.stores import Refusal
+from emulator.engine import messages
+from emulator.engine.choices import Choices
+from emulator.engine.host import Host
+from emulator.engine.rendezvous import Rendezvous
+from emulator.engine.store_calls import call_store
+from emulator.engine.store_servers import Servers
+from emulator.engine.transport import Transport
+from emulator.engine.turns import Turns
+from emulator.engine.world import Rank, Steps, World
+from emulator.job import Job
+from emulator.trace.records import (
+    End,
+    Hazard,
+    KeyWait,
+    NewGroup,
+    Noted,
+    ReplicaState,
+    Stall,
+    Status,
+    Trace,
+    Wait,
+)
+from emulator.trace.source import Error, Site
+from emulator.trace.units import HOUR, MILLISECOND
+
+# How often torchrun looks for a failed worker.
+_MONITOR_INTERVAL = 100 * MILLISECOND
+# A rank polls for ever once it has slept (this often, for this long) with nothing happening.
+_ENDLESS_POLLING = ((10_000, 24 * HOUR), (500_000, HOUR))
+_OVERTIME_REQUESTS_PER_RANK = 200
+
+
+class Engine:
+    def __init__(self, job: Job, hosts: Sequence[Host], choices: Choices) -> None:
+        self._world = world = World(hosts, choices)
+        self._has_launcher = job.has_launcher
+        world.trace.launcher_port = job.master_port if job.has_launcher else None
+        world.abort = self._abort
+        self._turns = Turns(world, job.wall_limit)
+        self._transport = Transport(world)
+        self._servers = Servers(world)
+        self._rendezvous = Rendezvous(world, self._servers, self._transport)
+        self._lives = [world.timeline.env.process(self._live(rank)) for rank in world.ranks]
+        self._alive = len(hosts)
+        self._overtime: int | None = None  # requests left, once the launcher has ended the run
+        self.values: list[object] = [None] * len(hosts)
+
+    def run(self) -> Trace:
+        world, timeline, turns = self._world, self._world.timeline, self._turns
+        while self._alive and self._overtime != 0:
+            if not turns.grant() and not turns.wait_for_those_aside():
+                if timeline.next_time() == math.inf:
+                    self._give_up()
+                    break
+            timeline.step()
+        if self._overtime is None:
+            self._close_the_books()
+        return world.trace
+
+    def whereabouts(self) -> dict[int, Wait | End | None]:
+        """Where each rank is, for a run that is being interrupted. None: ready to run."""
+        world = self._world
+        found = {r.index: world.trace.ends.get(r.index) or r.wait for r in world.ranks}
+        if (rank := self._turns.running) is not None:
+            found[rank.index] = world.wait_for(rank, Stall.SPINNING, Site(rank.host.stack()))
+        return found
+
+    def _live(self, rank: Rank) -> Steps[None]:
+        answer: object = None
+        try:
+            while rank.alive:
+                yield self._turns.queue(rank)
+                said = self._turns.play(rank, answer)
+                if not said or not isinstance(said[-1], messages.Request):
+                    yield from self._hear(rank, said)
+                    said = yield from self._turns.wait_aside(rank)
+                answer = yield from self._hear(rank, said)
+        except simpy.Interrupt:
+            pass
+
+    def _hear(self, rank: Rank, said: list[messages.Message]) -> Steps[object]:
+        world = self._world
+        for message in said:
+            match message:
+                case messages.Post():
+                    self._transport.post(rank, message)
+                case messages.Elapsed(until):
+                    if until > world.now:
+                        yield world.pause(until - world.now)
+                case messages.Drop(op):
+                    self._transport.drop(rank, op)
+                case messages.CloseGroup(group):
+                    self._transport.leave(rank, group)
+                case messages.CloseStore(handle):
+                    self._servers.close(handle)
+                case messages.Notice(text):
+                    world.notice(text)
+                case NewGroup() | Hazard() | ReplicaState():
+                    world.trace.remarks.append(Noted(rank.index, world.now, message))
+                case _:
+                    return (yield from self._answer(rank, message))
+        return None
+
+    def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
+        if self._overtime and not isinstance(request, messages.Sleep):
+            self._overtime -= 1
+        match request:
+            case messages.Await():
+                return (yield from self._await(rank, request))
+            case messages.Sleep():
+                yield from self._sleep(rank, request)
+            case messages.JoinGroup():
+                return (yield from self._rendezvous.join(rank, request))
+            case messages.OpenStore():
+                return (yield from self._servers.open(rank, request))
+            case messages.StoreCall():
+                handle = self._servers.handles[request.handle]
+                return (yield from call_store(self._world, rank, handle, request))
+            case messages.Exit(error, value):
+                if self._overtime is None:
+                    self.values[rank.index] = value
+                self._end(rank, Status.FAILED if error else Status.FINISHED, error)
+        return None
+
+    def _await(self, rank: Rank, request: messages.Await) -> Steps[Refusal | None]:
+        if rank.completions:
+            return None
+        world = self._world
+        call = self._transport.begin_wait(rank, request.op, request.timeout)
+        wait = Wait(rank.index, call, request.site, request.since)
+        patience = None
+        if request.timeout and not self._transport.is_point_to_point(rank, request.op):
+            patience = max(request.since + request.timeout - world.now, 0)
+        if (yield from self._block_until_completion(rank, wait, patience)):
+            return None
+        world.fail(wait, gloo.WAIT_TIMED_OUT)
+        return Refusal("RuntimeError", gloo.WAIT_TIMED_OUT)
+
+    def _block_until_completion(self, rank: Rank, wait: Wait, patience: int | None) -> Steps[bool]:
+        rank.wakes_on_completion = True
+        woken = yield from self._world.block(rank, wait, patience)
+        rank.wakes_on_completion = False
+        return woken
+
+    def _sleep(self, rank: Rank, request: messages.Sleep) -> Steps[None]:
+        world = self._world
+        if rank.completions:
+            return
+        wait = world.wait_for(rank, Stall.SLEEPING, request.site)
+        if self._polls_for_ever(rank, request.polls):
+            wait = wait._replace(subject=Stall.POLLING, since=world.progressed)
+            if request.polled and (handle := self._servers.handles.get(request.polled[0])):
+                data = handle.server.data
+                subject = KeyWait(data.id, request.polled[1], tuple(data.values))
+                wait = wait._replace(subject=subject)
+            world.pollers.append(rank)
+        else:
+            delay = max(request.until - world.now, 0)
+            world.timeline.after(delay, lambda: rank.wake() if rank.wait is wait else None)
+        yield from self._block_until_completion(rank, wait, None)
+
+    def _polls_for_ever(self, rank: Rank, polls: int) -> bool:
+        """Such a rank is left asleep, until something happens that it may have waited for."""
+        world = self._world
+        if rank.polling_since != world.progressed:
+            rank.polling_since, rank.polls = world.progressed, 0
+        rank.polls += polls
+        quiet = world.now - world.progressed
+        return any(rank.polls >= often and quiet >= long for often, long in _ENDLESS_POLLING)
+
+    def _abort(self, rank: Rank, last_words: str) -> None:
+        if rank.alive:
+            frames = rank.wait.site.frames if rank.wait else ()
+            rank.host.mute(last_words + "\n")
+            rank.host.stop()
+            self._end(rank, Status.FAILED, Error("SIGABRT", last_words, frames), abruptly=True)
+            self._lives[rank.index].interrupt()
+
+    def _end(self, rank: Rank, status: Status, error: Error | None, abruptly: bool = False) -> None:
+        world = self._world
+        rank.alive = False
+        self._alive -= 1
+        if abruptly:
+            self._turns.forget(rank)
+        self._record_end(rank, End(status, world.now, error))
+        world.progress()
+        self._transport.leave(rank, abruptly=abruptly)
+        self._servers.close_all(rank)
+        if status is Status.FAILED and self._has_launcher and self._overtime is None:
+            curious = bool(world.trace.failures)
+            world.timeline.after(_MONITOR_INTERVAL, lambda: self._tear_down(curious))
+
+    def _record_end(self, rank: Rank, end: End) -> None:
+        trace = self._world.trace
+        (trace.ends if self._overtime is None else trace.would_end)[rank.index] = end
+        self._world.digest.event(end.time, rank.index, end.status.value)
+
+    def _tear_down(self, curious: bool) -> None:
+        """The launcher ends the run.
+
+        If a wait failed first, the others run on unheard for a while: only that shows whether
+        they were late or would never have come.
+        """
+        if self._overtime is not None:
+            return
+        world = self._world
+        for rank in world.ranks:
+            if rank.alive:
+                rank.host.mute()
+                self._record_end(rank, End(Status.KILLED, world.now, wait=rank.wait))
+        self._close_the_books()
+        self._overtime = _OVERTIME_REQUESTS_PER_RANK * self._alive if curious else 0
+
+    def _give_up(self) -> None:
+        """Nothing is left that could wake anyone."""
+        world = self._world
+        for rank in world.ranks:
+            if rank.alive:
+                assert rank.wait is not None
+                if self._overtime is None:
+                    world.fail(rank.wait, None)
+                self._record_end(rank, End(Status.STUCK, world.now, wait=rank.wait))
+
+    def _close_the_books(self) -> None:
+        world = self._world
+        world.trace.duration = world.now
+        world.trace.digest = world.digest.hex()

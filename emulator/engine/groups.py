@@ -1,0 +1,54 @@
+"""A connected group: its members, their operations in flight, and their lost connections."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from emulator.engine.messages import Post
+from emulator.engine.timeline import Deadline
+from emulator.engine.world import Rank
+from emulator.trace.records import Call, Failure, Group
+
+
+class Closure(NamedTuple):
+    """Why a member's connections are gone."""
+
+    message: str  # what its peers are told
+    timeout: Failure | None = None  # its own, if that closed them
+
+
+@dataclass(eq=False)
+class LiveGroup:
+    record: Group
+    members: list[Member] = field(default_factory=list)
+    closed: dict[int, Closure] = field(default_factory=dict)  # by position
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+
+@dataclass(eq=False)
+class Member:
+    rank: Rank
+    group: LiveGroup
+    position: int
+    queued: deque[Operation] = field(default_factory=deque)  # collectives with no worker yet
+    running: list[Operation] = field(default_factory=list)
+    unmatched: list[Operation] = field(default_factory=list)  # sends and receives
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    member: Member
+    post: Post
+    call: Call
+    deadline: Deadline | None = None
+    under_way: bool = False  # it has all that it needs, and nothing can stop it now
+
+    def call_off_deadline(self) -> None:
+        if self.deadline is not None:
+            self.deadline.cancel()
+            self.deadline = None

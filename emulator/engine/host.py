@@ -1,0 +1,44 @@
+"""What the engine needs from the place where a rank's code runs."""
+
+from __future__ import annotations
+
+from typing import NoReturn, Protocol
+
+from emulator.engine.messages import Exit, Message, Note, Reply, Request
+from emulator.trace.source import Frame
+
+
+class Ended(BaseException):
+    """Unwinds a rank that the run has no more use for."""
+
+
+class Line(Protocol):
+    """The rank's end of its connection to the engine."""
+
+    def tell(self, note: Note) -> None:
+        """Any thread of the rank may call this."""
+
+    def ask(self, request: Request) -> Reply: ...
+
+    def die(self, last: Exit) -> NoReturn:
+        """End the rank here and now, with no clean-up."""
+
+
+class Host(Protocol):
+    def resume(self, reply: Reply) -> None:
+        """Answer the rank's request and let it run. The first reply starts it."""
+
+    def receive(self, seconds: float) -> list[Message]:
+        """What the rank has said, once that ends in a request or `seconds` have passed."""
+
+    def is_idle(self) -> bool:
+        """Whether the rank has used no processor time since the last time of asking."""
+
+    def stack(self) -> tuple[Frame, ...]:
+        """The user's frames of a rank that is in the middle of its turn."""
+
+    def mute(self, last_words: str = "") -> None:
+        """Add this to the rank's stderr, and keep none of its output from here on."""
+
+    def stop(self) -> None:
+        """End the rank, wherever it is."""

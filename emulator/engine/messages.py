@@ -1,0 +1,143 @@
+"""What a rank and the engine say to each other.
+
+A rank's turn is any number of notes, which need no answer, and then one request.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+from emulator.backends.stores import Flavour
+from emulator.trace.operations import Signature
+from emulator.trace.records import Enrolment, Remark
+from emulator.trace.source import Error, Site
+
+
+class Elapsed(NamedTuple):
+    """The rank's own clock has got ahead of the engine's."""
+
+    until: int
+
+
+class Post(NamedTuple):
+    op: int
+    group: int
+    seq: int
+    signature: Signature
+    site: Site
+    timeout: int
+    payload: tuple[bytes, ...] = ()
+    rejected: str | None = None  # it takes its turn in the group, but fails at home
+
+
+class Drop(NamedTuple):
+    """The program let go of a send's or receive's Work."""
+
+    op: int
+
+
+class CloseGroup(NamedTuple):
+    group: int
+
+
+class CloseStore(NamedTuple):
+    handle: int
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class Releaser(enum.Enum):
+    """Who can end a wait that the engine has no part in."""
+
+    OTHER_RANK = enum.auto()
+    OWN_HELPER = enum.auto()  # a thread or process that the rank started
+    UNKNOWN = enum.auto()
+
+
+class Parked(NamedTuple):
+    """The rank is entering a lock, a queue or the like."""
+
+    site: Site
+    releaser: Releaser
+    has_timeout: bool = False
+
+
+class Unparked(NamedTuple):
+    """The rank is out of it again, and goes on once it has the turn."""
+
+
+class Await(NamedTuple):
+    """Block until any of the rank's operations ends. `op` is the one that it wants."""
+
+    op: int
+    site: Site
+    timeout: int | None = None
+    since: int = 0  # when the program began this wait
+
+
+class Sleep(NamedTuple):
+    """Block until then, or until any of the rank's operations ends."""
+
+    until: int
+    site: Site
+    polls: int = 1  # how many sleeps this stands for
+    polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
+
+
+class JoinGroup(NamedTuple):
+    enrolment: Enrolment  # with the rank's handle as its store, or -1 for a foreign store
+    site: Site
+    timeout: int
+
+
+# The store of the run itself, which is always there and which no program can name.
+RUN_PORT = -1
+
+
+class OpenStore(NamedTuple):
+    flavour: Flavour
+    site: Site
+    timeout: int
+    address: str = ""  # a host or a path
+    port: int = 0
+    world_size: int | None = None
+    is_server: bool = False
+    wait_for_clients: bool = False
+    multi_tenant: bool = False
+
+
+class StoreCall(NamedTuple):
+    handle: int
+    verb: str
+    keys: tuple[str, ...]
+    values: tuple[Any, ...]
+    site: Site
+    timeout: int
+
+
+class Exit(NamedTuple):
+    error: Error | None = None
+    value: Any = None
+
+
+Note = Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Remark
+Request = Await | Sleep | Unparked | JoinGroup | OpenStore | StoreCall | Exit
+Message = Note | Request
+
+
+class Completion(NamedTuple):
+    op: int
+    payload: tuple[bytes, ...] = ()
+    error: str | None = None
+    source: int | None = None  # of a receive
+    missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
+
+
+class Reply(NamedTuple):
+    now: int
+    horizon: int  # nothing else happens before this, so the rank may sleep until then by itself
+    completions: tuple[Completion, ...] = ()
+    answer: Any = None  # a Refusal is for the rank to raise

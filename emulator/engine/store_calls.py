@@ -1,0 +1,139 @@
+"""Calls on an open store, with the waiting that some of them do."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from emulator.backends import stores
+from emulator.backends.stores import Flavour, Refusal
+from emulator.engine.messages import StoreCall
+from emulator.engine.store_data import StoreData
+from emulator.engine.store_servers import Handle
+from emulator.engine.world import Rank, Steps, World
+from emulator.trace.records import KeyWait, Wait
+
+# These expect no answer, so the first of them on a dead connection seems to succeed.
+_ONE_WAY = {"set", "append", "queue_push"}
+_KEYS_SHOWN = 200
+
+
+def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Steps[object]:
+    """The call's value, or a Refusal."""
+    data = handle.server.data
+    world.digest.event(world.now, rank.index, f"store {call.verb}")
+    if data.flavour is Flavour.FILE and call.verb.startswith("queue_"):
+        return stores.NO_QUEUES
+    if handle.server.gone or handle.broken:
+        return _on_dead_connection(world, rank, handle, call)
+    value: object
+    if call.verb == "barrier":
+        value = yield from _barrier(world, rank, handle, call)
+    elif call.verb == "wait":
+        value = yield from _await_keys(world, rank, handle, call, call.keys, data.has)
+    elif call.verb in ("get", "queue_pop_blocking"):
+        refusal = yield from _await_keys(world, rank, handle, call, call.keys, data.has)
+        value = refusal or _apply(world, rank, data, call.verb.removesuffix("_blocking"), call.keys)
+    else:
+        value = _apply(world, rank, data, call.verb, call.keys, *call.values)
+        handle.broken = value is stores.SERVER_GONE
+    yield world.pause(stores.LATENCY)
+    return value
+
+
+def _apply(
+    world: World, rank: Rank, data: StoreData, verb: str, keys: Sequence[str], *values: object
+) -> object:
+    value = getattr(data, verb)(keys, *values)
+    while data.changed:
+        world.progress()
+        for watcher in data.watchers.pop(data.changed.pop(0), ()):
+            watcher(rank.index)
+    return value
+
+
+def _on_dead_connection(world: World, rank: Rank, handle: Handle, call: StoreCall) -> object:
+    server, was_broken = handle.server, handle.broken
+    handle.broken = True
+    if server.gone and call.verb in (*_ONE_WAY, "add"):
+        # Nobody can read it any more, but it shows that the key was only late.
+        _apply(world, rank, server.data, call.verb, call.keys, *call.values)
+    if call.verb in _ONE_WAY and not was_broken:
+        return None
+    refusal = stores.BROKEN_PIPE if was_broken else stores.SERVER_GONE
+    if server.gone and server.host is not None:
+        wait = world.wait_for(rank, KeyWait(server.data.id, call.keys), call.site)
+        world.fail(wait, refusal.message, closed_by=server.host.index)
+    return refusal
+
+
+def _barrier(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Steps[Refusal | None]:
+    data, key, (size,) = handle.server.data, call.keys[0], call.values
+    if data.flavour is Flavour.TCP:
+        _apply(world, rank, data, "add", [key], 1)
+        return (
+            yield from _await_keys(
+                world, rank, handle, call, [key], lambda k: int(data.values.get(k, 0)) >= size
+            )
+        )
+    last = f"{key}/last_member"
+    if _apply(world, rank, data, "add", [f"{key}/num_members"], 1) == size:
+        _apply(world, rank, data, "set", [last], b"1")
+    return (yield from _await_keys(world, rank, handle, call, [last], data.has))
+
+
+def _await_keys(
+    world: World,
+    rank: Rank,
+    handle: Handle,
+    call: StoreCall,
+    keys: Sequence[str],
+    is_ready: Callable[[str], bool],
+) -> Steps[Refusal | None]:
+    server, data = handle.server, handle.server.data
+    patience = stores.patience(data.flavour, call.timeout)
+    began = world.now
+    # Asked again after waking, since another rank may have emptied a queue first.
+    while missing := tuple(key for key in keys if not is_ready(key)):
+        subject = KeyWait(data.id, missing)
+        wait = Wait(rank.index, subject, call.site, began)
+        _watch(world, rank, data, subject, is_ready)
+        server.waiters.append(rank)
+        left = None if patience is None else max(began + patience - world.now, 0)
+        in_time = yield from world.block(rank, wait, left)
+        server.waiters.remove(rank)
+        if in_time and not server.gone:
+            continue
+        subject.present = tuple(itertools.islice(data.values, _KEYS_SHOWN))
+        if server.gone and server.host is not None:
+            handle.broken = True
+            world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host.index)
+            return stores.SERVER_GONE
+        named = subject.keys if data.flavour is Flavour.FILE else call.keys
+        refusal = stores.timed_out(data.flavour, call.verb, named, call.timeout)
+        world.fail(wait, refusal.message)
+        return refusal
+    return None
+
+
+def _watch(
+    world: World, rank: Rank, data: StoreData, subject: KeyWait, is_ready: Callable[[str], bool]
+) -> None:
+    """Watching goes on after a timeout, to tell a late key from one that never comes."""
+
+    def on_write(key: str, writer: int) -> None:
+        if not is_ready(key):
+            watch(key)
+        elif subject.keys != (key,):
+            subject.keys = tuple(other for other in subject.keys if other != key)
+        else:
+            subject.met_by, subject.met_at = writer, world.now
+            if rank.wait is not None and rank.wait.subject is subject:
+                rank.wake()
+
+    def watch(key: str) -> None:
+        data.watchers[key].append(lambda writer: on_write(key, writer))
+
+    subject.keys = tuple(dict.fromkeys(subject.keys))
+    for key in subject.keys:
+        watch(key)

@@ -1,0 +1,153 @@
+"""Opening and closing stores: ports, files, and servers that wait for their clients."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from emulator.backends import stores
+from emulator.backends.stores import Flavour, Refusal
+from emulator.engine.messages import RUN_PORT, OpenStore
+from emulator.engine.store_data import StoreData
+from emulator.engine.world import Rank, Steps, World
+from emulator.trace.records import Connecting
+
+_FIRST_FREE_PORT = 49152
+
+
+@dataclass(eq=False)
+class Server:
+    data: StoreData
+    port: int = 0
+    host: Rank | None = None  # None for the launcher's, and for stores with no server
+    multi_tenant: bool = False
+    tenants: int = 0
+    joined: int = 0
+    closings: int = 0
+    gone: bool = False
+    waiters: list[Rank] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Handle:
+    server: Server
+    rank: Rank
+    opened_as: OpenStore
+    is_tenant: bool = False
+    broken: bool = False  # it has written to a connection that was closed
+
+
+class Servers:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._ids = itertools.count()
+        self._handle_ids = itertools.count()
+        self.handles: dict[int, Handle] = {}
+        self._ports: dict[int, Server] = {}
+        self._files: dict[str, Server] = {}
+        self._dialling: defaultdict[int, list[Rank]] = defaultdict(list)
+        self._run_store = Server(self._new_data(Flavour.TCP))
+        if (port := world.trace.launcher_port) is not None:
+            self._ports[port] = Server(self._new_data(Flavour.TCP), port)
+
+    def _new_data(self, flavour: Flavour) -> StoreData:
+        return StoreData(next(self._ids), flavour)
+
+    def open(self, rank: Rank, request: OpenStore) -> Steps[tuple[int, int] | Refusal]:
+        """A handle, and the port."""
+        if request.flavour is Flavour.HASH:
+            return self._register(Handle(Server(self._new_data(Flavour.HASH)), rank, request))
+        if request.flavour is Flavour.FILE:
+            if request.address not in self._files:
+                self._files[request.address] = Server(self._new_data(Flavour.FILE))
+            return self._register(Handle(self._files[request.address], rank, request))
+        if request.port == RUN_PORT:
+            return self._register(Handle(self._run_store, rank, request))
+        serves = request.is_server and request.port != self._world.trace.launcher_port
+        return (yield from (self._serve if serves else self._dial)(rank, request))
+
+    def _register(self, handle: Handle) -> tuple[int, int]:
+        number = next(self._handle_ids)
+        self.handles[number] = handle
+        return number, handle.server.port
+
+    def _record(self, rank: Rank, port: int, is_server: bool, size: int | None) -> Connecting:
+        connecting = Connecting(rank.index, port, is_server, size, self._world.now)
+        self._world.trace.connectings.append(connecting)
+        return connecting
+
+    def _serve(self, rank: Rank, request: OpenStore) -> Steps[tuple[int, int] | Refusal]:
+        world = self._world
+        free_ports = (p for p in itertools.count(_FIRST_FREE_PORT) if p not in self._ports)
+        port = request.port or next(free_ports)
+        server = self._ports.get(port)
+        if server is None:
+            server = Server(self._new_data(Flavour.TCP), port, rank, request.multi_tenant)
+            self._ports[port] = server
+        elif not (server.host is rank and server.multi_tenant and request.multi_tenant):
+            return stores.port_taken(port)
+        server.tenants += 1
+        server.joined += 1
+        opened = self._register(Handle(server, rank, request, is_tenant=True))
+        for client in self._dialling[port]:
+            client.wake()
+        expected = request.world_size if request.wait_for_clients else None
+        wait = world.wait_for(rank, self._record(rank, port, True, expected), request.site)
+        deadline = wait.since + stores.server_patience(request.timeout)
+        while expected is not None and server.joined < expected:
+            if not (yield from world.block(rank, wait, deadline - world.now)):
+                refusal = stores.clients_missing(request.timeout, server.joined, expected)
+                world.fail(wait, refusal.message)
+                self.close(opened[0])
+                return refusal
+        return opened
+
+    def _dial(self, rank: Rank, request: OpenStore) -> Steps[tuple[int, int] | Refusal]:
+        world, port = self._world, request.port
+        wait = world.wait_for(rank, self._record(rank, port, False, None), request.site)
+        deadline = wait.since + stores.client_patience(request.timeout)
+        yield world.pause(stores.CONNECT_LATENCY)
+        while port not in self._ports:
+            self._dialling[port].append(rank)
+            in_time = yield from world.block(rank, wait, max(deadline - world.now, 0))
+            self._dialling[port].remove(rank)
+            if not in_time:
+                refusal = stores.no_server(request.address, port, request.timeout)
+                world.fail(wait, refusal.message)
+                return refusal
+        server = self._ports[port]
+        server.joined += 1
+        host = server.host
+        if host and host.wait and isinstance(host.wait.subject, Connecting):
+            host.wake()
+        return self._register(Handle(server, rank, request))
+
+    def close(self, number: int) -> None:
+        handle = self.handles.pop(number, None)
+        if handle is None:
+            return
+        server, request = handle.server, handle.opened_as
+        server.closings += 1
+        if request.flavour is Flavour.FILE and server.closings == request.world_size:
+            # The last to leave removes the file, and with it the keys.
+            del self._files[request.address]
+            with contextlib.suppress(OSError):
+                os.unlink(request.address)
+        if handle.is_tenant:
+            server.tenants -= 1
+            if server.tenants == 0:
+                del self._ports[server.port]
+                self._world.timeline.after(stores.LINGER, lambda: self._shut_down(server))
+
+    def close_all(self, rank: Rank) -> None:
+        for number in [n for n, handle in self.handles.items() if handle.rank is rank]:
+            self.close(number)
+
+    def _shut_down(self, server: Server) -> None:
+        server.gone = True
+        for waiter in server.waiters:
+            self._world.impasse()
+            waiter.wake()

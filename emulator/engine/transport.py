@@ -1,0 +1,259 @@
+"""The life of an operation: posted, started, matched, and then completed or failed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emulator.backends import gloo
+from emulator.engine.collectives import Slot, SlotKey, slot_key
+from emulator.engine.groups import Closure, LiveGroup, Member, Operation
+from emulator.engine.messages import Completion, Post
+from emulator.engine.point_to_point import find_partner
+from emulator.engine.world import Rank, World
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.records import Call, Failure, Group, Wait
+
+# How many lengths a transfer can take, in steps of half the latency.
+_DELAYS = 4
+
+
+class Transport:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._members: list[dict[int, Member]] = [{} for _ in world.ranks]
+        self._operations: list[dict[int, Operation]] = [{} for _ in world.ranks]
+        self._slots: dict[SlotKey, Slot] = {}
+
+    def connect(self, name: str, ranks: Sequence[Rank], is_default: bool) -> Group:
+        groups = self._world.trace.groups
+        record = Group(len(groups), name, tuple(rank.index for rank in ranks), is_default)
+        groups.append(record)
+        group = LiveGroup(record)
+        for position, rank in enumerate(ranks):
+            group.members.append(Member(rank, group, position))
+            self._members[rank.index][record.id] = group.members[-1]
+        return record
+
+    def post(self, rank: Rank, post: Post) -> None:
+        world = self._world
+        member = self._members[rank.index][post.group]
+        group = member.group.record
+        call = Call(
+            rank.index, group, member.position, post.seq, post.signature, post.site, world.now
+        )
+        world.trace.calls.append(call)
+        world.digest.call(call, post.payload)
+        operation = self._operations[rank.index][post.op] = Operation(member, post, call)
+        if post.rejected is not None:
+            self._end(operation, Completion(post.op, error=post.rejected))
+        elif post.signature.kind in POINT_TO_POINT:
+            self._offer(operation)
+        elif post.signature.kind is Kind.MONITORED_BARRIER:
+            self._start(operation)  # it runs on the caller's thread
+        else:
+            member.queued.append(operation)
+            self._fill_workers(member)
+
+    def begin_wait(self, rank: Rank, op: int, timeout: int | None) -> Call:
+        """The call that holds this one up. Point to point has no deadline until now."""
+        operation = self._operations[rank.index][op]
+        member = operation.member
+        if operation in member.unmatched and operation.deadline is None:
+            self._set_deadline(operation, timeout or operation.post.timeout)
+        held_up = member.running and operation in member.queued
+        return member.running[0].call if held_up else operation.call
+
+    def is_point_to_point(self, rank: Rank, op: int) -> bool:
+        return self._operations[rank.index][op].call.signature.kind in POINT_TO_POINT
+
+    def drop(self, rank: Rank, op: int) -> None:
+        operation = self._operations[rank.index].get(op)
+        if operation is not None:
+            operation.call.dropped = True
+            if not operation.under_way:
+                self._end(operation, Completion(op, error="dropped"))
+
+    def leave(self, rank: Rank, group: int | None = None, abruptly: bool = False) -> None:
+        """Close a rank's connections in one group, or in all."""
+        message = gloo.peer_reset(rank.index) if abruptly else gloo.peer_closed(rank.index)
+        members = self._members[rank.index]
+        for member in members.values() if group is None else [members[group]]:
+            self._close(member, Closure(message))
+
+    def _fill_workers(self, member: Member) -> None:
+        while member.queued and len(member.running) < gloo.WORKER_THREADS:
+            if member.running and member.queued[0].call.signature.kind is Kind.BARRIER:
+                return  # a barrier first waits for the work before it
+            self._start(member.queued.popleft())
+
+    def _start(self, operation: Operation) -> None:
+        member, signature = operation.member, operation.call.signature
+        member.running.append(operation)
+        if gloo.is_local(signature):
+            self._end(operation, Completion(operation.post.op))
+            return
+        key = slot_key(operation)
+        slot = self._slots.get(key) or self._slots.setdefault(key, Slot(member.group.size))
+        if self._fail_if_cut_off(operation):
+            return
+        ready = slot.arrive(operation)
+        if operation not in ready or slot.exchange.is_garbled(member.position):
+            self._set_deadline(operation, operation.post.timeout)
+        if ready:
+            delay = self._delay(operation)
+            for finisher in ready:
+                self._transfer(finisher, slot, delay)
+
+    def _transfer(self, operation: Operation, slot: Slot, delay: int) -> None:
+        position = operation.member.position
+        if overrun := slot.exchange.overrun(position):
+            self._abort_after(delay, operation, *overrun)
+        elif not slot.exchange.is_garbled(position):
+            completion = Completion(operation.post.op, slot.exchange.result(position))
+            self._complete_after(delay, operation, completion)
+
+    def _offer(self, operation: Operation) -> None:
+        operation.member.unmatched.append(operation)
+        if self._fail_if_cut_off(operation):
+            return
+        partner = find_partner(operation, self._world.choices)
+        if partner is None:
+            return
+        for one, other in ((operation, partner), (partner, operation)):
+            one.member.unmatched.remove(one)
+            one.call.partner = other.call
+        is_send = operation.call.signature.kind is Kind.SEND
+        send, recv = (operation, partner) if is_send else (partner, operation)
+        delay = self._delay(send)
+        self._complete_after(delay, send, Completion(send.post.op))
+        sent, room = send.call.signature.nbytes, recv.call.signature.nbytes
+        if sent > room:
+            recv.under_way = True
+            self._abort_after(delay, recv, sent, room)
+        else:
+            arrival = Completion(recv.post.op, send.post.payload, source=send.member.position)
+            self._complete_after(delay, recv, arrival)
+
+    def _delay(self, operation: Operation) -> int:
+        jitter = self._world.choices.pick(_DELAYS) * gloo.LATENCY // 2
+        return gloo.duration(operation.call.signature) + jitter
+
+    def _complete_after(self, delay: int, operation: Operation, completion: Completion) -> None:
+        operation.under_way = True
+        operation.call_off_deadline()
+        self._world.timeline.after(delay, lambda: self._end(operation, completion))
+
+    def _abort_after(self, delay: int, operation: Operation, sent: int, room: int) -> None:
+        def abort() -> None:
+            last_words = operation.call.error = gloo.overrun(sent, room)
+            self._world.fail(self._as_wait(operation), last_words)
+            self._world.abort(operation.member.rank, last_words)
+
+        operation.call_off_deadline()
+        self._world.timeline.after(delay, abort)
+
+    def _end(self, operation: Operation, completion: Completion) -> None:
+        call, member, world = operation.call, operation.member, self._world
+        if call.ended is not None:
+            return
+        call.ended, call.error = world.now, call.error or completion.error
+        operation.call_off_deadline()
+        del self._operations[call.rank][completion.op]
+        world.digest.event(world.now, call.rank, f"end {completion.op} {completion.source}")
+        world.complete(member.rank, completion)
+        if operation in member.running:
+            member.running.remove(operation)
+            self._leave_slot(operation)
+            if member.queued:
+                # Not at once: a long queue on a closed group would recurse too deep.
+                world.timeline.after(0, lambda: self._fill_workers(member))
+        elif operation in member.unmatched:
+            member.unmatched.remove(operation)
+
+    def _leave_slot(self, operation: Operation) -> None:
+        key = slot_key(operation)
+        if slot := self._slots.get(key):
+            if not operation.under_way:
+                slot.withdraw(operation)
+            slot.ended += 1
+            if slot.ended == slot.size:
+                del self._slots[key]
+
+    def _set_deadline(self, operation: Operation, timeout: int) -> None:
+        def expire() -> None:
+            member = operation.member
+            message = gloo.timed_out(operation.call.signature, member.position, timeout)
+            failure = self._fail(operation, message)
+            self._close(member, Closure(gloo.peer_closed(member.rank.index), failure))
+
+        if timeout:
+            operation.deadline = self._world.timeline.deadline(timeout, expire)
+
+    def _as_wait(self, operation: Operation) -> Wait:
+        call, wait = operation.call, operation.member.rank.wait
+        if wait is not None and wait.subject is call:
+            return wait
+        return Wait(call.rank, call, call.site, call.posted)
+
+    def _fail(
+        self,
+        operation: Operation,
+        message: str,
+        closed_by: int | None = None,
+        follows: Failure | None = None,
+    ) -> Failure:
+        missing: tuple[int, ...] = ()
+        if operation.call.signature.kind is Kind.MONITORED_BARRIER:
+            missing = self._slots[slot_key(operation)].missing()
+        failure = self._world.fail(self._as_wait(operation), message, closed_by, follows)
+        self._end(operation, Completion(operation.post.op, error=message, missing=missing))
+        return failure
+
+    def _close(self, member: Member, closure: Closure) -> None:
+        group = member.group
+        if member.position in group.closed:
+            return
+        group.closed[member.position] = closure
+        if closure.timeout is None:
+            member.queued.clear()
+            for operation in (*member.running, *member.unmatched):
+                if not operation.under_way:
+                    operation.call_off_deadline()
+                    self._leave_slot(operation)
+            member.running.clear()
+            member.unmatched.clear()
+        else:
+            self._notice_closures(member)
+        self._world.timeline.after(gloo.LATENCY, lambda: self._spread_closures(group))
+
+    def _spread_closures(self, group: LiveGroup) -> None:
+        for member in group.members:
+            self._notice_closures(member)
+
+    def _notice_closures(self, member: Member) -> None:
+        for operation in (*member.running, *member.unmatched):
+            if not operation.under_way:
+                self._fail_if_cut_off(operation)
+
+    def _fail_if_cut_off(self, operation: Operation) -> bool:
+        member, closed = operation.member, operation.member.group.closed
+        if not closed:
+            return False
+        if own := closed.get(member.position):
+            self._fail(operation, gloo.CLOSED_BY_TIMEOUT, follows=own.timeout)
+            return True
+        lost = self._lost_peer(operation)
+        if lost is not None:
+            peer = member.group.members[lost].rank.index
+            self._fail(operation, closed[lost].message, peer, closed[lost].timeout)
+        return lost is not None
+
+    def _lost_peer(self, operation: Operation) -> int | None:
+        group, position = operation.member.group, operation.member.position
+        signature = operation.call.signature
+        if signature.kind not in POINT_TO_POINT:
+            slot = self._slots[slot_key(operation)]
+            peers = gloo.neighbours(signature, position, group.size)
+            return next((p for p in peers if p in group.closed and not slot.has_served(p)), None)
+        # A receive from any source is tied to no connection, so only its timeout ends it.
+        return signature.peer if signature.peer in group.closed else None

@@ -1,0 +1,158 @@
+"""Letting one rank run at a time. The only part of the engine that knows real time."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass, field
+from time import monotonic
+
+import simpy
+
+from emulator.engine.messages import Message, Parked, Releaser, Reply, Request, Unparked
+from emulator.engine.world import Rank, Steps, World
+from emulator.trace.records import Stall
+from emulator.trace.source import Site
+from emulator.trace.units import SECOND
+
+# All in real seconds.
+_LOOK_EVERY = 0.02
+_IDLE_BEFORE_HANDING_ON = {Releaser.OTHER_RANK: 0.02, Releaser.UNKNOWN: 1.0}
+_LONGEST_WAIT_FOR_A_SLEEP = 1.0
+_IDLE_BEFORE_DEADLOCK = 2.0
+
+_NEVER = 1 << 62
+
+
+@dataclass(eq=False)
+class _Turn:
+    rank: Rank
+    began: float = field(default_factory=monotonic)
+    busy_at: float = field(default_factory=monotonic)
+    parked: Parked | None = None
+    messages: list[Message] = field(default_factory=list)
+    over: bool = False
+
+    @property
+    def releaser(self) -> Releaser:
+        return self.parked.releaser if self.parked else Releaser.UNKNOWN
+
+    def listen(self, seconds: float) -> None:
+        host = self.rank.host
+        heard = host.receive(seconds)
+        for message in heard:
+            if isinstance(message, Parked):
+                self.parked = message
+            else:
+                self.messages.append(message)
+                self.over = isinstance(message, Request)
+        if not self.over and (heard or not host.is_idle()):
+            self.busy_at = monotonic()
+
+    def idle_for(self) -> float:
+        return monotonic() - self.busy_at
+
+
+class Turns:
+    """A rank that blocks on something outside the engine is set aside, and the others go on."""
+
+    def __init__(self, world: World, wall_limit: float) -> None:
+        self._world = world
+        self._wall_limit = wall_limit
+        self._ready: list[tuple[int, simpy.Event]] = []
+        self._aside: dict[Rank, _Turn] = {}
+        self._carried: dict[Rank, _Turn] = {}
+        self.running: Rank | None = None
+
+    def queue(self, rank: Rank) -> simpy.Event:
+        event = self._world.timeline.env.event()
+        bisect.insort(self._ready, (rank.index, event))
+        return event
+
+    def grant(self) -> bool:
+        """Give the turn to one of the ready ranks, once all else of this instant has happened."""
+        world = self._world
+        if not self._ready or world.timeline.next_time() <= world.now:
+            return False
+        self._ready.pop(world.choices.pick(len(self._ready)))[1].succeed()
+        return True
+
+    def forget(self, rank: Rank) -> None:
+        self._ready = [entry for entry in self._ready if entry[0] != rank.index]
+        self._aside.pop(rank, None)
+
+    def play(self, rank: Rank, answer: object) -> list[Message]:
+        """Run the rank. If what it said ends in no request, `wait_aside` gives the rest."""
+        world = self._world
+        crowded = self._ready or self._aside
+        horizon = world.now if crowded else int(min(world.timeline.next_time(), _NEVER))
+        completions, rank.completions = tuple(rank.completions), []
+        reply = Reply(world.now, horizon, completions, answer)
+        turn = _Turn(rank)
+        self.running = rank
+        rank.host.resume(reply)
+        while True:
+            turn.listen(_LOOK_EVERY)
+            if turn.over and isinstance(turn.messages[-1], Unparked):
+                # It was never set aside, so the run goes on as if it had not parked at all.
+                turn.messages.pop()
+                turn.over, turn.parked, turn.began = False, None, monotonic()
+                rank.host.resume(Reply(world.now, world.now))
+            elif turn.over or self._should_hand_on(turn):
+                break
+        self.running = None
+        if not turn.over:
+            self._carried[rank] = turn
+        messages, turn.messages = turn.messages, []
+        return messages
+
+    def _should_hand_on(self, turn: _Turn) -> bool:
+        # Even a busy rank may be waiting for another, in a loop that looks for a file.
+        overdue = monotonic() - turn.began > self._wall_limit / 2
+        return overdue or turn.idle_for() > _IDLE_BEFORE_HANDING_ON.get(turn.releaser, math.inf)
+
+    def wait_aside(self, rank: Rank) -> Steps[list[Message]]:
+        world = self._world
+        turn = self._aside[rank] = self._carried.pop(rank)
+        site = turn.parked.site if turn.parked else Site(rank.host.stack())
+        stall = Stall.OUTSIDE if turn.parked or turn.idle_for() > _LOOK_EVERY else Stall.SPINNING
+        yield from world.block(rank, world.wait_for(rank, stall, site))
+        if len(world.ranks) > 1:
+            world.trace.deterministic = False
+            world.notice(
+                "Ranks ran side by side while one was blocked outside torch.distributed (on a "
+                "lock, a queue or the like), so this run may not repeat exactly."
+            )
+        return turn.messages
+
+    def wait_for_those_aside(self) -> bool:
+        """Give them real time before virtual time moves on. True if one came back.
+
+        Virtual time would otherwise reach a timeout while a rank is merely busy elsewhere.
+        """
+        if not self._aside:
+            return False
+        timeline = self._world.timeline
+        ahead = (timeline.next_time() - timeline.now) / SECOND
+        if ahead == 0:
+            return False
+        is_final = timeline.next_event() > timeline.next_deadline() or ahead == math.inf
+        until = monotonic() + (ahead if is_final else min(ahead, _LONGEST_WAIT_FOR_A_SLEEP))
+        while True:
+            hopeless = all(self._is_lost(turn, is_final) for turn in self._aside.values())
+            left = 0 if hopeless else max(until - monotonic(), 0)
+            for rank, turn in self._aside.items():
+                turn.listen(min(left, _LOOK_EVERY / len(self._aside)))
+                if turn.over:
+                    del self._aside[rank]
+                    rank.wake()
+                    return True
+            if left == 0:
+                return False
+
+    def _is_lost(self, turn: _Turn, nobody_can_help: bool) -> bool:
+        if monotonic() - turn.began > self._wall_limit:
+            return True
+        parked = turn.parked
+        needs_help = bool(parked and parked.releaser is Releaser.OTHER_RANK and not parked.has_timeout)
+        return nobody_can_help and needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK

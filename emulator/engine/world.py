@@ -1,0 +1,112 @@
+"""The state that all parts of the engine share, and the ways in which a rank blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import simpy
+
+from emulator.engine.choices import Choices
+from emulator.engine.host import Host
+from emulator.engine.messages import Completion
+from emulator.engine.timeline import Timeline
+from emulator.trace.digest import Digest
+from emulator.trace.records import Failure, Impasse, Subject, Trace, Wait
+from emulator.trace.source import Site
+
+T = TypeVar("T")
+Steps = Generator[simpy.Event, Any, T]
+
+
+@dataclass(eq=False)
+class Rank:
+    index: int
+    host: Host
+    alive: bool = True
+    wait: Wait | None = None
+    completions: list[Completion] = field(default_factory=list)
+    wakes_on_completion: bool = False
+    polls: int = 0  # sleeps since anything last happened in the world
+    polling_since: int = -1
+    _wakeup: simpy.Event | None = None
+
+    def wake(self, in_time: bool = True) -> None:
+        if self._wakeup is not None and not self._wakeup.triggered:
+            self._wakeup.succeed(in_time)
+
+
+class World:
+    def __init__(self, hosts: Sequence[Host], choices: Choices) -> None:
+        self.ranks = [Rank(index, host) for index, host in enumerate(hosts)]
+        self.choices = choices
+        self.timeline = Timeline()
+        self.trace = Trace(world=len(hosts), choices=choices.made)
+        self.digest = Digest()
+        self.progressed = 0  # when an operation last ended, a key was set or a rank left
+        self.pollers: list[Rank] = []  # left asleep until then
+        self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
+        self._impasse: Impasse | None = None
+
+    @property
+    def now(self) -> int:
+        return self.timeline.now
+
+    def pause(self, delay: int) -> simpy.Event:
+        return self.timeline.env.timeout(delay)
+
+    def block(self, rank: Rank, wait: Wait, patience: int | None = None) -> Steps[bool]:
+        """Until the rank is woken (True), or its patience runs out (False)."""
+        rank.wait = wait
+        rank._wakeup = wakeup = self.timeline.env.event()
+        deadline = None
+        if patience is not None:
+            deadline = self.timeline.deadline(patience, lambda: self._expire(rank))
+        try:
+            return bool((yield wakeup))
+        finally:
+            rank.wait = rank._wakeup = None
+            if deadline is not None:
+                deadline.cancel()
+
+    def _expire(self, rank: Rank) -> None:
+        self.impasse()  # while the rank still counts as waiting
+        rank.wake(in_time=False)
+
+    def wait_for(self, rank: Rank, subject: Subject, site: Site) -> Wait:
+        return Wait(rank.index, subject, site, self.now)
+
+    def progress(self) -> None:
+        self.progressed = self.now
+        while self.pollers:
+            self.pollers.pop().wake()
+
+    def complete(self, rank: Rank, completion: Completion) -> None:
+        self.progress()
+        rank.completions.append(completion)
+        if rank.wakes_on_completion:
+            rank.wake()
+
+    def impasse(self) -> Impasse:
+        """Who waits for what. Failures of the same instant share the picture before the first."""
+        if self._impasse is None or self._impasse.time != self.now:
+            waits = {rank.index: rank.wait for rank in self.ranks if rank.wait is not None}
+            self._impasse = Impasse(self.now, waits)
+        return self._impasse
+
+    def fail(
+        self,
+        wait: Wait,
+        message: str | None,
+        closed_by: int | None = None,
+        follows: Failure | None = None,
+    ) -> Failure:
+        failure = Failure(wait, self.impasse(), message, closed_by, follows)
+        self.trace.failures.append(failure)
+        self.digest.event(self.now, wait.rank, "failure")
+        return failure
+
+    def notice(self, text: str) -> None:
+        if text not in self.trace.notices:
+            self.trace.notices.append(text)

@@ -1,0 +1,13 @@
+"""The errors that dryrank raises for its own reasons."""
+
+
+class InputError(ValueError):
+    """The target or an option is wrong, so nothing was run."""
+
+
+class MachineError(RuntimeError):
+    """This machine lacks what the run needs."""
+
+
+class UnsupportedError(NotImplementedError):
+    """Raised inside a rank that asks for something the emulator cannot model."""

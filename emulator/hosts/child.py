@@ -1,0 +1,153 @@
+"""Ranks as processes: the rank's side, from the fork to the exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import io
+import logging
+import multiprocessing.process
+import multiprocessing.util
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from os import _exit
+from typing import Any, NoReturn
+
+from emulator.engine.host import Line
+from emulator.engine.messages import Exit, Note, Notice, Reply, Request
+from emulator.hosts.channel import Channel
+from emulator.hosts.output import STREAMS, unbuffered_text
+from emulator.hosts.processes import STACK_SIGNAL, file_of
+
+# Runs the rank, given its line and what to call in place of the interpreter's exit.
+Guest = Callable[[Line, Callable[[], None]], Exit]
+
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+_processes: Any = multiprocessing.process
+_multiprocessing: Any = multiprocessing.util
+_finalize: Any = weakref.finalize
+
+
+class _PipeLine:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+
+    def tell(self, note: Note | Request) -> None:
+        with self._sending:
+            try:
+                self._channel.send(note)
+            except BrokenPipeError:
+                _orphaned()
+
+    def listen(self) -> Reply:
+        try:
+            reply: Reply = self._channel.receive()
+        except EOFError:
+            _orphaned()
+        return reply
+
+    def ask(self, request: Request) -> Reply:
+        self.tell(request)
+        return self.listen()
+
+    def die(self, last: Exit) -> NoReturn:
+        last = last._replace(value=self._pickled(last.value))
+        # File locks must be free before the next rank runs, however long the exit takes.
+        low, high = sorted(self._channel.fds)
+        for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
+            os.closerange(start, end)
+        self.tell(last)
+        _exit(0)
+
+    def _pickled(self, value: object) -> bytes | None:
+        if value is None:
+            return None
+        with contextlib.suppress(Exception):
+            return pickle.dumps(value)
+        import cloudpickle
+
+        try:
+            return bytes(cloudpickle.dumps(value))
+        except Exception as error:
+            self.tell(Notice(f"A rank's return value could not be pickled, and is None: {error}"))
+            return None
+
+
+def _orphaned() -> NoReturn:
+    os.killpg(0, signal.SIGKILL)
+    _exit(1)
+
+
+def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
+    """Be one rank. This never returns into the code that forked it."""
+    try:
+        _detach()
+        _redirect(index, folder)
+        os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
+        line = _PipeLine(channel)
+        line.listen()
+        line.die(guest(line, _exit_handlers))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit(1)
+
+
+def _detach() -> None:
+    """Leave the parent's terminal, signal handlers, children and clean-up behind."""
+    gc.freeze()
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    if sys.platform == "linux":
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    for finalizer in _finalize._registry.values():
+        finalizer.atexit = False
+    _finalize._registered_with_atexit = False
+    _processes._children = set()
+    _processes.current_process()._config["daemon"] = False
+    _multiprocessing._finalizer_registry.clear()
+    _multiprocessing._run_after_forkers()
+
+
+def _redirect(index: int, folder: str) -> None:
+    def open_own(name: str) -> int:
+        return os.open(file_of(folder, index, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    for fd, name in enumerate(STREAMS, start=1):
+        opened = open_own(name)
+        os.dup2(opened, fd)
+        os.close(opened)
+        stream = unbuffered_text(io.FileIO(fd, "w", closefd=False))
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    stack = open_own("stack")
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
+
+
+def _exit_handlers() -> None:
+    """What the interpreter does at exit, short of the seconds that unloading torch takes."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _multiprocessing._exit_function()
+    for found in gc.get_objects():  # only the rank's own: the rest are frozen
+        if issubclass(type(found), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                found.flush()
+    _libc.fflush(None)

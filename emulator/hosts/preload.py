@@ -1,0 +1,107 @@
+"""Importing a script's heavy modules once, before its ranks are forked."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import os
+import re
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from emulator.job import Script
+
+# torch imports this on first use of an optimizer, DDP or DTensor. It takes as long as torch itself.
+_COMPILER = "torch._dynamo"
+_NEEDS_COMPILER = re.compile(r"optim|[pP]arallel|compile|fsdp|distributed\.(tensor|pipe|checkp)")
+
+
+class Preloads(NamedTuple):
+    torch: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+
+def find_preloads(script: Script) -> Preloads:
+    """Only a guess at what will be needed: a wrong one costs time and changes nothing."""
+    reader = _Reader(Path(script.search_folder))
+    reader.read(Path(script.path))
+    return Preloads(tuple(reader.torch), tuple(reader.libraries))
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self.torch: dict[str, None] = {}
+        self.libraries: dict[str, None] = {}
+        self._folder = folder
+        self._seen: set[Path] = set()
+        # After other code has run, an import may depend on it: on a variable that it set, say.
+        self._only_imports_so_far = True
+
+    def read(self, path: Path) -> None:
+        self._seen.add(path)
+        try:
+            source = path.read_bytes()
+            statements = ast.parse(source).body
+        except (OSError, SyntaxError, ValueError):
+            return
+        if _NEEDS_COMPILER.search(source.decode(errors="replace")):
+            self.torch[_COMPILER] = None
+        for statement in statements:
+            is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+            if not (is_text or isinstance(statement, ast.Import | ast.ImportFrom)):
+                self._only_imports_so_far = False
+            for module in _imported(statement):
+                self._note(module)
+
+    def _note(self, module: str) -> None:
+        package = module.partition(".")[0]
+        base = self._folder.joinpath(*module.split("."))
+        if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
+            for path in (base.with_suffix(".py"), base / "__init__.py"):
+                if path.is_file() and path not in self._seen:
+                    self.read(path)
+        elif package == "torch":
+            self.torch[module] = None
+        elif self._only_imports_so_far:
+            self.libraries[module] = None
+
+
+def _imported(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
+
+
+def import_quietly(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except BaseException:
+        return False  # the rank meets the error itself, at its own line
+    return True
+
+
+def first_unshareable(modules: Sequence[str], variables: Collection[str]) -> int | None:
+    """Import them, up to one that reads a rank's variables, prints or starts a thread."""
+    environ: Any = type(os.environ)
+    original = environ.__getitem__
+    asked: set[str] = set()
+
+    def spy(self: object, name: str) -> Any:
+        asked.add(name)
+        return original(self, name)
+
+    environ.__getitem__ = spy
+    try:
+        for index, module in enumerate(modules):
+            before = os.fstat(1).st_size, threading.active_count()
+            imported = import_quietly(module)
+            after = os.fstat(1).st_size, threading.active_count()
+            if not imported or before != after or not asked.isdisjoint(variables):
+                return index
+        return None
+    finally:
+        environ.__getitem__ = original

@@ -1,0 +1,155 @@
+"""Ranks as processes: the engine's side."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic, sleep
+from typing import NamedTuple
+
+from emulator.engine.messages import Exit, Message, Notice, Reply, Request
+from emulator.hosts.activity import Activity
+from emulator.hosts.channel import Channel
+from emulator.hosts.output import STREAMS, Echo, Output
+from emulator.trace.source import Error, Frame, user_frames
+
+# Asks a rank for its stack. Programs hardly use it, and by default it is ignored.
+STACK_SIGNAL = signal.SIGURG
+
+_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_STACK_PATIENCE = 1.0
+
+
+class Child(NamedTuple):
+    pid: int
+    reap: Callable[[], int]  # waits for it, and gives its exit code; minus the signal, if any
+
+
+def file_of(folder: str, index: int, name: str) -> Path:
+    """Where a rank writes a stream or its stack. Files, unlike pipes, never fill up."""
+    return Path(folder, f"{index}.{name}")
+
+
+class ProcessHost:
+    def __init__(self, index: int, folder: str, echo: Echo | None) -> None:
+        self.output = Output(echo)
+        self.child: Child | None = None
+        self._index = index
+        self._folder = folder
+        self._read_so_far = dict.fromkeys(STREAMS, 0)
+        from_rank, to_engine = os.pipe()
+        from_engine, to_rank = os.pipe()
+        self.channel = Channel(from_rank, to_rank)
+        self.far_end = Channel(from_engine, to_engine)
+
+    def adopt(self, child: Child) -> None:
+        self.child = child
+        self._activity = Activity(child.pid)
+        self.far_end.close()
+
+    def resume(self, reply: Reply) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` finds out how it died
+            self.channel.send(reply)
+
+    def receive(self, seconds: float) -> list[Message]:
+        said: list[Message] = []
+        while self.channel.poll(seconds):
+            try:
+                message = self.channel.receive()
+            except EOFError:
+                said.append(Exit(self._cause_of_death()))
+                break
+            said += _unpack(message) if isinstance(message, Exit) else [message]
+            if isinstance(message, Request):
+                break
+        if self.output.echo is not None:
+            self._read_output()
+        return said
+
+    def _cause_of_death(self) -> Error | None:
+        code = self._kill()
+        if code == 0:
+            return None
+        frames = self._dumped_stack()
+        if code > 0:
+            return Error("Exit", f"exit status {code}", frames)
+        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+        return Error(name, signal.strsignal(-code) or "", frames)
+
+    def is_idle(self) -> bool:
+        return self._activity.is_idle()
+
+    def stack(self) -> tuple[Frame, ...]:
+        if self.child is None:
+            return ()
+        dump = file_of(self._folder, self._index, "stack")
+        with contextlib.suppress(OSError):
+            os.truncate(dump, 0)
+            os.kill(self.child.pid, STACK_SIGNAL)
+            size, until = 0, monotonic() + _STACK_PATIENCE
+            while monotonic() < until and (size == 0 or size != dump.stat().st_size):
+                size = dump.stat().st_size
+                sleep(0.01)
+            frames = self._dumped_stack()
+            os.truncate(dump, 0)
+            return frames
+        return ()
+
+    def _dumped_stack(self) -> tuple[Frame, ...]:
+        try:
+            text = file_of(self._folder, self._index, "stack").read_text(errors="replace")
+        except OSError:
+            return ()
+        # faulthandler writes what is not ASCII as escapes.
+        return user_frames(
+            Frame(file.encode().decode("unicode_escape", "replace"), int(line), function)
+            for file, line, function in _STACK_LINE.findall(text)
+        )
+
+    def _read_output(self) -> None:
+        for name, offset in self._read_so_far.items():
+            path = file_of(self._folder, self._index, name)
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_size > offset:
+                    with path.open("rb") as file:
+                        file.seek(offset)
+                        data = file.read()
+                    self._read_so_far[name] += len(data)
+                    self.output.add(name, data)
+
+    def mute(self, last_words: str = "") -> None:
+        self._read_output()
+        self.output.mute(last_words)
+
+    def signal_to_end(self) -> None:
+        """Ends the rank and all that it started, which share its process group."""
+        if self.child is not None:
+            for kill in (os.killpg, os.kill):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    kill(self.child.pid, signal.SIGKILL)
+
+    def _kill(self) -> int:
+        self.signal_to_end()
+        child, self.child = self.child, None
+        return child.reap() if child else 0
+
+    def stop(self) -> None:
+        self._kill()
+        self.mute()
+        self.channel.close()
+        self.far_end.close()
+
+
+def _unpack(last: Exit) -> list[Message]:
+    if last.value is None:
+        return [last]
+    try:
+        return [last._replace(value=pickle.loads(last.value))]
+    except Exception as error:
+        notice = Notice(f"A rank's return value could not be unpickled, and is None: {error}")
+        return [notice, last._replace(value=None)]

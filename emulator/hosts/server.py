@@ -1,0 +1,92 @@
+"""An interpreter that has imported torch, and makes ranks on request."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from os import _exit
+from typing import NamedTuple, NoReturn
+
+from emulator.hosts import child
+from emulator.hosts.channel import Channel
+from emulator.hosts.preload import Preloads, first_unshareable, import_quietly
+
+
+class Prepare(NamedTuple):
+    preloads: Preloads
+    rank_variables: tuple[str, ...]
+
+
+class Spawn(NamedTuple):
+    """The rank's two pipes follow it on the socket."""
+
+    index: int
+    folder: str
+    job: bytes  # unpickled in the rank, since a function brings its module's imports along
+    cwd: str
+    path: list[str]
+    environment: dict[str, str]
+    fork: bool  # or else the server itself becomes the rank
+
+
+class Reap(NamedTuple):
+    pid: int
+
+
+def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], child.Guest]) -> None:
+    control = Channel(fd, fd)
+    children: set[int] = set()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            match command := control.receive():
+                case Prepare():
+                    _prepare(command)
+                    reopen_seams()
+                case Spawn():
+                    with socket.socket(fileno=os.dup(fd)) as carrier:
+                        channel = Channel(*socket.recv_fds(carrier, 1, 2)[1])
+                    pid = os.fork() if command.fork else os.getpid()
+                    if pid == 0 or not command.fork:
+                        control.close()
+                        _become_rank(command, channel, guest(command))
+                    channel.close()
+                    children.add(pid)
+                    control.send(pid)
+                case Reap(pid):
+                    children.discard(pid)
+                    control.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    for pid in children:  # the engine is gone without a word
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+    _exit(0)
+
+
+def _prepare(command: Prepare) -> None:
+    """An import cannot be undone, so libraries are tried in a fork. If all is well, it serves."""
+    for module in command.preloads.torch:
+        import_quietly(module)
+    libraries = [name for name in command.preloads.libraries if name not in sys.modules][:200]
+    while libraries:
+        if (trial := os.fork()) == 0:
+            culprit = first_unshareable(libraries, command.rank_variables)
+            if culprit is None:
+                return
+            _exit(culprit + 1)
+        code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
+        if code == 0:
+            _exit(0)
+        del libraries[max(code - 1, 0) :]
+
+
+def _become_rank(command: Spawn, channel: Channel, guest: child.Guest) -> NoReturn:
+    for fd in channel.fds:
+        os.set_inheritable(fd, False)
+    os.chdir(command.cwd)
+    os.environ.clear()
+    os.environ.update(command.environment)
+    sys.path[:] = command.path
+    child.live(command.index, command.folder, channel, guest)

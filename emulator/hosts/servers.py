@@ -1,0 +1,127 @@
+"""Starting, using and keeping the interpreters that ranks are made from."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from emulator.errors import MachineError
+from emulator.hosts.channel import Channel
+from emulator.hosts.processes import Child
+from emulator.hosts.server import Prepare, Reap, Spawn
+from emulator.job import ENVIRONMENT_DEFAULTS
+
+_TIME_TO_LEAVE = 0.5
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from emulator.worker import main; main()"
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+class Server:
+    """A string-hash seed is fixed when an interpreter starts, so each needs a server."""
+
+    def __init__(self, hash_seed: str) -> None:
+        self._socket, theirs = socket.socketpair()  # only a socket can carry a rank's pipes
+        self._control = Channel(self._socket.fileno(), self._socket.fileno())
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        environment = {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONHASHSEED": hash_seed}
+        with theirs, tempfile.TemporaryFile() as printed:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *import_path()],
+                stdout=printed,
+                stderr=self._log,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def prepare(self, command: Prepare) -> None:
+        with self._talking():
+            self._control.send(command)
+
+    def spawn(self, command: Spawn, pipes: Channel) -> Child:
+        with self._talking():
+            self._control.send(command)
+            socket.send_fds(self._socket, [b"."], pipes.fds)
+            if not command.fork:
+                return Child(self._process.pid, self._process.wait)
+            pid = self._control.receive()
+        return Child(pid, lambda: self._reap(pid))
+
+    def _reap(self, pid: int) -> int:
+        try:
+            self._control.send(Reap(pid))
+            return int(self._control.receive())
+        except (EOFError, OSError):
+            return -signal.SIGKILL  # the server is gone, and its ranks with it
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            self._log.seek(0)
+            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise MachineError(f"a Python process for the ranks did not start: {last}") from None
+
+    def close(self) -> None:
+        self._log.close()
+        self._socket.close()  # which an idle server takes as the order to leave
+        try:
+            self._process.wait(_TIME_TO_LEAVE)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+
+class Pool:
+    """Fork servers by hash seed. It keeps the most recently used."""
+
+    _MOST = 8
+
+    def __init__(self) -> None:
+        self._servers: dict[str, Server] = {}
+
+    def get(self, hash_seed: str) -> Server:
+        server = self._servers.pop(hash_seed, None) or Server(hash_seed)
+        self._servers[hash_seed] = server
+        return server
+
+    def trim(self, keep: int = _MOST) -> None:
+        while len(self._servers) > keep:
+            self._servers.pop(next(iter(self._servers))).close()
+
+
+_kept: list[Pool] = []
+
+
+@contextlib.contextmanager
+def keep_warm() -> Iterator[None]:
+    """Let the script runs in this block share interpreters, and so import torch only once.
+
+    The interpreters end with the block.
+    """
+    _kept.append(Pool())
+    try:
+        yield
+    finally:
+        _kept.pop().trim(keep=0)
+
+
+@contextlib.contextmanager
+def pool_for_a_run() -> Iterator[Pool]:
+    pool = _kept[0] if _kept else Pool()
+    try:
+        yield pool
+    except BaseException:
+        pool.trim(keep=0)  # a server may have been left in the middle of an answer
+        raise
+    pool.trim() if _kept else pool.trim(keep=0)

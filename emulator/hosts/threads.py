@@ -1,0 +1,155 @@
+"""Ranks as threads of the calling process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections import deque
+from queue import Empty, SimpleQueue
+from time import process_time, thread_time
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+from emulator.engine.host import Ended
+from emulator.engine.messages import Exit, Message, Note, Reply, Request
+from emulator.hosts.activity import Activity
+from emulator.hosts.output import Echo, Output
+from emulator.trace.source import Error, Frame, Origin, origin, user_frames, walk
+
+# Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
+_GRACE = (0.1, 0.2, 0.7)
+_CALLS_WHILE_UNWINDING = 100
+
+
+class Stage(Protocol):
+    """The process that the ranks share."""
+
+    def run(self, index: int) -> Exit: ...
+
+    def bring_on(self, index: int) -> None:
+        """Give the process's globals to this rank."""
+
+    def release(self, index: int) -> None:
+        """Free the rank from whatever it is blocked on, and end its child processes."""
+
+    def helper_threads(self, index: int) -> list[threading.Thread]: ...
+
+
+class ThreadHost:
+    """Both the engine's Host and the rank's Line."""
+
+    stage: Stage
+
+    def __init__(self, index: int, echo: Echo | None) -> None:
+        self.output = Output(echo)
+        self.left_behind: list[str] = []
+        self._index = index
+        self._thread: threading.Thread | None = None
+        self._said: deque[Message] = deque()
+        self._asked: SimpleQueue[Request] = SimpleQueue()
+        self._replies: SimpleQueue[Reply | None] = SimpleQueue()
+        self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
+        self._has_the_turn = self._has_exited = self._stopped = False
+        self._late_calls = 0
+
+    def tell(self, note: Note) -> None:
+        self._said.append(note)
+
+    def ask(self, request: Request) -> Reply:
+        if not self._stopped:
+            self._asked.put(request)
+            if reply := self._replies.get():
+                return reply
+        self._late_calls += 1
+        if self._late_calls > _CALLS_WHILE_UNWINDING:
+            _raise_at_every_line()
+        raise Ended
+
+    def die(self, last: Exit) -> NoReturn:
+        # Its `finally` blocks run only when the run is over, and unheard.
+        self.ask(last)
+        raise Ended
+
+    def _main(self) -> None:
+        try:
+            last = self.stage.run(self._index)
+        except Ended:
+            return
+        except BaseException as error:
+            last = Exit(Error(type(error).__name__, str(error)))
+        self._has_exited = True
+        self._asked.put(last)
+
+    def resume(self, reply: Reply) -> None:
+        self.stage.bring_on(self._index)
+        self._has_the_turn = True
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=self._main, name=f"rank {self._index}", daemon=True
+            )
+            self._thread.start()
+        else:
+            self._replies.put(reply)
+
+    def receive(self, seconds: float) -> list[Message]:
+        try:
+            request: list[Message] = [self._asked.get(timeout=seconds)]
+            self._has_the_turn = False
+        except Empty:
+            request = []
+        return [self._said.popleft() for _ in range(len(self._said))] + request
+
+    def is_idle(self) -> bool:
+        return self._activity.is_idle()
+
+    def stack(self) -> tuple[Frame, ...]:
+        ident = self._thread and self._thread.ident
+        return user_frames(walk(sys._current_frames().get(ident or 0)))
+
+    def mute(self, last_words: str = "") -> None:
+        self.output.mute(last_words)
+
+    def stop(self) -> None:
+        if self._stopped or self._thread is None:
+            return
+        self._stopped = True
+        self.mute()
+        if not self._has_exited:
+            self.stage.bring_on(self._index)
+            self._replies.put(None)
+        self.stage.release(self._index)
+        self._end(self._thread, at_once=self._has_the_turn and not self._has_exited)
+        for helper in self.stage.helper_threads(self._index):
+            self._end(helper, at_once=True)
+
+    def _end(self, thread: threading.Thread, at_once: bool) -> None:
+        for attempt, grace in enumerate(_GRACE):
+            if thread.is_alive() and (at_once or attempt):
+                _interrupt(thread)
+            thread.join(grace)
+        if thread.is_alive():
+            self.left_behind.append(thread.name)
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    # A thread that is ended this way has nothing to report.
+    exception = ctypes.py_object(Ended if thread.name.startswith("rank ") else SystemExit)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), exception)
+
+
+def _raise_at_every_line() -> None:
+    """Gets a thread out of a loop that catches everything: its handler raises too."""
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            raise Ended
+        return trace
+
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if origin(frame.f_code.co_filename) is Origin.USER:
+            frame.f_trace = trace
+        frame = frame.f_back
+    sys.settrace(lambda *_: None)

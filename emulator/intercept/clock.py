@@ -1,0 +1,151 @@
+"""`time` and `datetime` in virtual time."""
+
+from __future__ import annotations
+
+import ctypes
+import datetime
+import functools
+import gc
+import linecache
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from emulator.intercept.helpers import Helpers
+from emulator.intercept.patches import Patches, StandIn
+from emulator.intercept.polling import Backoff
+from emulator.intercept.rank import Rank, driving
+from emulator.trace.source import Origin, origin
+from emulator.trace.units import MICROSECOND, SECOND, from_seconds
+
+# Every run starts at 2026-01-01 00:00 UTC, on a machine that has been up for a while.
+_EPOCH = 1_767_225_600 * SECOND
+_UPTIME = 1000 * SECOND
+_FREE_READS = 10_000
+_LONGEST_SLEEP = 2**63 / SECOND
+
+# These time real waits, and would hang or give up early on a virtual clock.
+_REAL_TIME_PACKAGES = frozenset(
+    "asyncio concurrent multiprocessing psutil queue selectors socket ssl subprocess threading"
+    .split()
+)
+
+
+class Clock:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        # Readings must differ, or throughput meters divide by zero. The engine never sees this.
+        self._skew = 0
+        self._activity = self._reads = 0
+        self._loop = Backoff(rank, MICROSECOND, _FREE_READS)
+
+    def read(self, caller: FrameType) -> int:
+        file = caller.f_code.co_filename
+        if origin(file) in (Origin.USER, Origin.LIBRARY):
+            self._tick(file, caller.f_lineno)
+        return self._rank.now + self._skew
+
+    def _tick(self, file: str, line: int) -> None:
+        rank = self._rank
+        if self._activity != rank.activity:
+            self._activity, self._reads = rank.activity, 0
+        self._reads += 1
+        if _is_loop_condition(file, line) and not rank.part(Helpers).any_alive():
+            rank.sleep(self._loop.next_cost())
+        elif self._reads <= _FREE_READS:
+            self._skew += MICROSECOND
+        else:
+            rank.sleep(MICROSECOND)
+
+
+@functools.cache
+def _is_loop_condition(file: str, line: int) -> bool:
+    """A loop that runs until the clock says so may be hurried; one that only logs it may not."""
+    return linecache.getline(file, line).lstrip().startswith(("while ", "while("))
+
+
+def _virtual(caller: FrameType) -> Rank | None:
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    return None if package in _REAL_TIME_PACKAGES else driving()
+
+
+def _reader(start: int, in_seconds: bool) -> Callable[..., float]:
+    def read(real: Callable[[], float]) -> float:
+        caller = sys._getframe(2)
+        if (rank := _virtual(caller)) is None:
+            return real()
+        now = start + rank.part(Clock).read(caller)
+        return now / SECOND if in_seconds else now
+
+    return read
+
+
+def _wall_time(caller: FrameType) -> float | None:
+    rank = _virtual(caller)
+    return None if rank is None else (_EPOCH + rank.part(Clock).read(caller)) / SECOND
+
+
+def _convert(real: Callable[[float | None], object], seconds: float | None = None) -> object:
+    return real(_wall_time(sys._getframe(2)) if seconds is None else seconds)
+
+
+_localtime = time.localtime
+
+
+def _strftime(real: Callable[..., str], format: str, *moment: object) -> str:
+    return real(format, *(moment or [_localtime(_wall_time(sys._getframe(2)))]))
+
+
+def _sleep(real: Callable[[float], None], seconds: float) -> None:
+    rank = _virtual(sys._getframe(2))
+    if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
+        real(seconds)  # which also raises the errors for bad lengths
+        return
+    rank.part(Helpers).give_time(float(seconds))
+    rank.sleep(max(from_seconds(float(seconds)), MICROSECOND))
+
+
+ALIASES = [
+    (real, StandIn(real, around))
+    for real, around in (
+        (time.sleep, _sleep),
+        (time.time, _reader(_EPOCH, in_seconds=True)),
+        (time.time_ns, _reader(_EPOCH, in_seconds=False)),
+        (time.monotonic, _reader(_UPTIME, in_seconds=True)),
+        (time.monotonic_ns, _reader(_UPTIME, in_seconds=False)),
+        (time.perf_counter, _reader(_UPTIME, in_seconds=True)),
+        (time.perf_counter_ns, _reader(_UPTIME, in_seconds=False)),
+        (time.localtime, _convert),
+        (time.gmtime, _convert),
+        (time.ctime, _convert),
+        (time.strftime, _strftime),
+    )
+]
+
+_DATETIME: dict[str, Any] = gc.get_referents(vars(datetime.datetime))[0]
+_REAL_NOW = {name: _DATETIME[name] for name in ("now", "utcnow")}
+
+
+def _now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+    seconds = _wall_time(sys._getframe(1))
+    return _REAL_NOW["now"](cls, tz) if seconds is None else cls.fromtimestamp(seconds, tz)
+
+
+def _utcnow(cls: type[datetime.datetime]) -> Any:
+    seconds = _wall_time(sys._getframe(1))
+    if seconds is None:
+        return _REAL_NOW["utcnow"](cls)
+    return cls.fromtimestamp(seconds, datetime.timezone.utc).replace(tzinfo=None)
+
+
+def _put_in_datetime(methods: dict[str, Any]) -> None:
+    """The class is immutable, and a subclass in its place would break isinstance and pickle."""
+    _DATETIME.update(methods)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
+
+
+def install(patches: Patches) -> None:
+    _put_in_datetime({"now": classmethod(_now), "utcnow": classmethod(_utcnow)})
+    patches.callback(_put_in_datetime, _REAL_NOW)

@@ -1,0 +1,63 @@
+"""Sudden ends: `os._exit`, `os.abort` and a fatal signal to oneself end the rank, not the run."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+
+from emulator.engine.messages import Exit
+from emulator.intercept.patches import StandIn
+from emulator.intercept.rank import current, driving
+from emulator.intercept.sites import capture_site
+from emulator.job import Isolation
+from emulator.trace.source import Error
+
+_FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM}
+
+
+def _die(error: Error | None) -> None:
+    """Returns only where the real thing is to happen."""
+    if rank := driving():
+        rank.flush()
+        rank.line.die(Exit(error and error._replace(frames=capture_site().frames)))
+    owner = current()
+    if owner and owner.pid == os.getpid() and owner.job.isolation is Isolation.THREAD:
+        owner.refuse("ending the process from a background thread when ranks are threads")
+
+
+def _exit(real: Callable[[int], None], status: int) -> None:
+    _die(Error("Exit", f"os._exit({status})") if status else None)
+    real(status)
+
+
+def _die_by(number: int) -> None:
+    if number in _FATAL and not callable(signal.getsignal(number)):
+        _die(Error(signal.Signals(number).name, signal.strsignal(number) or ""))
+
+
+def _abort(real: Callable[[], None]) -> None:
+    _die_by(signal.SIGABRT)
+    real()
+
+
+def _kill(real: Callable[[int, int], None], pid: int, number: int) -> None:
+    if pid == os.getpid():
+        _die_by(number)
+    real(pid, number)
+
+
+def _raise_signal(real: Callable[[int], None], number: int) -> None:
+    _die_by(number)
+    real(number)
+
+
+ALIASES = [
+    (real, StandIn(real, around))
+    for real, around in (
+        (os._exit, _exit),
+        (os.abort, _abort),
+        (os.kill, _kill),
+        (signal.raise_signal, _raise_signal),
+    )
+]

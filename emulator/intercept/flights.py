@@ -1,0 +1,103 @@
+"""A rank's operations between their posting and their end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from emulator.engine.messages import Await, CloseGroup, Completion
+from emulator.intercept import profiler
+from emulator.intercept.plans import Seat, Transfer
+from emulator.intercept.rank import Rank
+from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.source import Site
+
+
+@dataclass(eq=False)
+class GroupState:
+    id: int
+    seat: Seat
+    timeout: int
+    collectives: int = 0
+    messages: int = 0
+    abandoned: bool = False  # the program has let go of it
+
+    def next_seq(self, is_point_to_point: bool) -> int:
+        if is_point_to_point:
+            self.messages += 1
+            return self.messages
+        self.collectives += 1
+        return self.collectives
+
+
+class Flight:
+    def __init__(self, rank: Rank, group: GroupState, transfer: Transfer) -> None:
+        self.group = group
+        self.kind = transfer.signature.kind
+        self.done = False
+        self.error: str | None = None
+        self.source: int | None = None
+        self.missing: tuple[int, ...] = ()
+        self.before_landing: list[Callable[[], None]] = []
+        self.after_landing: list[Callable[[], None]] = []
+        self._rank = rank
+        self._receive = transfer.receive
+        self._end_event = profiler.begin_event(transfer)
+        self.op = rank.new_op(self._land)
+
+    def wait(self, site: Site, timeout: int | None = None) -> None:
+        rank = self._rank
+        since = rank.now
+        while not self.done:
+            if not rank.deliver():
+                rank.ask(Await(self.op, site, timeout, since))
+
+    def _land(self, completion: Completion) -> None:
+        self.error, self.source = completion.error, completion.source
+        self.missing = completion.missing
+        with torch._C.DisableTorchFunction():
+            while self.before_landing:
+                self.before_landing.pop()()
+            if self.error is None and self._receive is not None:
+                try:
+                    self._receive(completion.payload)
+                except RuntimeError as error:
+                    self.error = str(error)
+        self.done, self._receive = True, None
+        if self._end_event is not None:
+            self._end_event()
+        self._rank.part(Flights).landed(self)
+        while self.after_landing:
+            self.after_landing.pop(0)()
+
+
+class Flights:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self.in_the_air: dict[int, Flight] = {}
+
+    def new(self, group: GroupState, transfer: Transfer) -> Flight:
+        flight = Flight(self._rank, group, transfer)
+        self.in_the_air[flight.op] = flight
+        return flight
+
+    def landed(self, flight: Flight) -> None:
+        del self.in_the_air[flight.op]
+        if flight.group.abandoned:
+            self.abandon(flight.group)
+
+    def abandon(self, group: GroupState) -> None:
+        """A group that nobody holds finishes its collectives, then closes its connections."""
+        group.abandoned = True
+        if not any(flight.group is group for flight in self._collectives()):
+            self._rank.tell(CloseGroup(group.id))
+
+    def finish(self) -> None:
+        """As Gloo does before a process exits."""
+        while flights := self._collectives():
+            flights[0].wait(Site())
+
+    def _collectives(self) -> list[Flight]:
+        return [f for f in self.in_the_air.values() if f.kind not in POINT_TO_POINT]

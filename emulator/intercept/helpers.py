@@ -1,0 +1,115 @@
+"""The threads and processes that a rank starts. They live in real time."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.process
+import os
+import subprocess
+import threading
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import Any, NamedTuple
+
+from emulator.intercept.patches import Patches
+from emulator.intercept.rank import Rank, current
+from emulator.intercept.sites import is_on_stack
+
+DATA_LOADER = "/torch/utils/data/"
+
+_POPEN_ENV_POSITION = 10
+
+# All in real seconds.
+_MOST_FOR_ONE_SLEEP = 0.5
+_MOST_FOR_A_DAEMON = 2.0
+_LOOK_EVERY = 0.002
+
+
+class _Helper(NamedTuple):
+    is_alive: Callable[[], bool]
+    is_daemon: bool
+
+
+class Helpers:
+    def __init__(self, rank: Rank) -> None:
+        self._helpers: list[_Helper] = []
+        self._kills: list[Callable[[], object]] = []
+        self._daemon_time = 0.0
+        self.threads: list[threading.Thread] = []
+
+    def add(self, is_alive: Callable[[], bool], is_daemon: bool) -> None:
+        # A DataLoader's helpers are only ever waited for inside the DataLoader.
+        if not is_on_stack(DATA_LOADER):
+            self._helpers.append(_Helper(is_alive, is_daemon))
+            self._daemon_time = _MOST_FOR_A_DAEMON
+
+    def kill_at_the_end(self, kill: Callable[[], object]) -> None:
+        self._kills.append(kill)
+
+    def any_alive(self) -> bool:
+        if self._helpers:
+            self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+        return bool(self._helpers)
+
+    def give_time(self, seconds: float) -> None:
+        """A rank that sleeps may be waiting for its helpers, so let them have some real time."""
+        if not self.any_alive():
+            return
+        seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
+        if all(helper.is_daemon for helper in self._helpers):
+            seconds = min(seconds, self._daemon_time)
+            self._daemon_time -= seconds
+        until = monotonic() + seconds
+        while self.any_alive() and (left := until - monotonic()) > 0:
+            sleep(min(left, _LOOK_EVERY))
+
+    def join_threads(self) -> None:
+        """As the interpreter does when it exits. An idle pool's threads would never end."""
+        for thread in self.threads:
+            if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):
+                thread.join()
+
+    def kill_processes(self) -> None:
+        while self._kills:
+            with contextlib.suppress(OSError, ValueError):
+                self._kills.pop()()
+
+
+def _helpers() -> Helpers | None:
+    rank = current()
+    return rank.part(Helpers) if rank and rank.pid == os.getpid() else None
+
+
+def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    if rank := current():
+        thread.dryrank_owner = rank  # type: ignore[attr-defined]
+    start(thread)
+    if helpers := _helpers():
+        helpers.threads = [*filter(threading.Thread.is_alive, helpers.threads), thread]
+        # A queue's feeder only passes on what was put, and never ends a wait.
+        if thread.name != "QueueFeederThread":
+            helpers.add(thread.is_alive, thread.daemon)
+
+
+def _start_process(start: Callable[[Any], None], process: Any) -> None:
+    start(process)
+    if helpers := _helpers():
+        child = process._popen  # outlives Process.close(), and holds none of the arguments
+        helpers.add(lambda: child.poll() is None, process.daemon)
+        helpers.kill_at_the_end(lambda: (child.kill(), child.wait()))
+
+
+def _open_process(init: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
+    helpers = _helpers()
+    if helpers and kwargs.get("env") is None and len(args) <= _POPEN_ENV_POSITION:
+        kwargs["env"] = dict(os.environ)  # on a thread, the rank's are not the process's
+    init(child, *args, **kwargs)
+    if helpers:
+        helpers.add(lambda: child.poll() is None, is_daemon=False)
+        helpers.kill_at_the_end(lambda: (child.kill(), child.wait()))
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(threading.Thread, "start", _start_thread)
+    patches.wrap(multiprocessing.process.BaseProcess, "start", _start_process)
+    patches.wrap(subprocess.Popen, "__init__", _open_process)

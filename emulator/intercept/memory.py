@@ -1,0 +1,72 @@
+"""A tensor's memory as bytes, which is how a backend sees it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+
+_WRITABLE = 0x200
+_from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
+    """Consecutive bytes from the tensor's first element, whatever its strides.
+
+    It stops where the storage does, and is valid only until the tensor is next changed.
+    """
+    room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
+    length = min(tensor.nbytes if length is None else length, int(room))
+    if length <= 0:
+        return memoryview(bytearray())
+    view: memoryview = _from_memory(tensor.data_ptr(), length, _WRITABLE)
+    return view
+
+
+def read_raw(tensor: torch.Tensor) -> bytes:
+    return raw(tensor).tobytes().ljust(tensor.nbytes, b"\0")
+
+
+def write_raw(tensor: torch.Tensor, data: bytes) -> None:
+    view = raw(tensor, min(len(data), tensor.nbytes))
+    view[:] = data if len(data) == len(view) else data[: len(view)]
+
+
+def read(tensors: Sequence[torch.Tensor]) -> bytes:
+    """The elements of all of them, in order."""
+    return b"".join(read_raw(t if t.is_contiguous() else t.detach().contiguous()) for t in tensors)
+
+
+def write(tensors: Sequence[torch.Tensor], data: bytes) -> None:
+    start = 0
+    for tensor in tensors:
+        piece = data[start : start + tensor.nbytes]
+        start += tensor.nbytes
+        if tensor.is_contiguous():
+            write_raw(tensor, piece)
+        else:
+            with torch.inference_mode():
+                tensor.data.copy_(from_bytes(piece, tensor.dtype, tensor.shape))
+
+
+def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    tensor = torch.zeros(tuple(shape), dtype=dtype, device="cpu")
+    write_raw(tensor, data)
+    return tensor
+
+
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Dimensions from the outermost in memory: () if contiguous, None with gaps or overlaps."""
+    if tensor.is_contiguous():
+        return ()
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    if not tensor.permute(order).is_contiguous():
+        return None
+    return tuple(dim for dim in order if tensor.size(dim) > 1)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,107 @@
+"""Telling the engine when a rank blocks on a lock, a queue or the like.
+
+The engine notices an idle rank by itself. This lets it hand on sooner, name the line, and
+know a deadlock from a slow download.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import multiprocessing.connection
+import multiprocessing.process
+import multiprocessing.queues
+import multiprocessing.synchronize
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from emulator.engine.messages import Parked, Releaser, Unparked
+from emulator.intercept.helpers import DATA_LOADER, Helpers
+from emulator.intercept.patches import Patches, StandIn
+from emulator.intercept.rank import Rank, driving
+from emulator.intercept.sites import capture_site, is_on_stack
+
+
+class Parking:
+    def __init__(self, rank: Rank) -> None:
+        self.on: object = None  # what the rank is blocked on
+
+    def release(self) -> None:
+        """Wake a parked thread that is to be ended, where that can be done."""
+        if isinstance(condition := self.on, threading.Condition):
+            with condition:
+                condition.notify_all()
+
+
+def _parking(
+    timeout_position: int | None = None, releaser: Releaser | None = None
+) -> Callable[..., Any]:
+    def around(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        rank = driving()
+        if rank is None or (parking := rank.part(Parking)).on is not None:
+            return block(*args, **kwargs)
+        timeout = kwargs.get("timeout")
+        if timeout_position is not None and len(args) > timeout_position:
+            timeout = args[timeout_position]
+        parking.on = args[0]
+        try:
+            rank.line.tell(Parked(capture_site(), releaser or _guess(rank), timeout is not None))
+            try:
+                return block(*args, **kwargs)
+            finally:
+                _regain_turn(rank, args[0])
+        finally:
+            parking.on = None
+
+    return around
+
+
+def _regain_turn(rank: Rank, blocked_on: Any) -> None:
+    if not isinstance(blocked_on, threading.Condition):
+        rank.ask(Unparked())
+        return
+    # The rank that has the turn may need this lock, so it cannot be held meanwhile.
+    condition: Any = blocked_on
+    if not condition._is_owned():
+        rank.ask(Unparked())
+        return
+    state = condition._release_save()
+    try:
+        rank.ask(Unparked())
+    finally:
+        condition._acquire_restore(state)
+
+
+def _guess(rank: Rank) -> Releaser:
+    if is_on_stack(DATA_LOADER):
+        return Releaser.OWN_HELPER
+    return Releaser.UNKNOWN if rank.part(Helpers).any_alive() else Releaser.OTHER_RANK
+
+
+ALIASES = [
+    (lock, StandIn(lock, _parking(releaser=Releaser.OTHER_RANK)))
+    for lock in (fcntl.flock, fcntl.lockf)
+]
+
+_OWN = Releaser.OWN_HELPER
+_BLOCKING_METHODS = [
+    (threading.Condition, "wait", _parking(1)),  # under Event, Barrier, Queue and Future too
+    (threading.Thread, "start", _parking(releaser=_OWN)),
+    (threading.Thread, "join", _parking(1, _OWN)),
+    (subprocess.Popen, "wait", _parking(1, _OWN)),
+    (subprocess.Popen, "communicate", _parking(2, _OWN)),
+    (multiprocessing.process.BaseProcess, "join", _parking(1, _OWN)),
+    (multiprocessing.queues.Queue, "get", _parking(2)),
+    (multiprocessing.queues.SimpleQueue, "get", _parking()),
+    (multiprocessing.connection.Connection, "recv", _parking()),
+    (multiprocessing.connection.Connection, "poll", _parking(1)),
+    (multiprocessing.synchronize.Barrier, "wait", _parking(1)),
+    (multiprocessing.synchronize.Event, "wait", _parking(1)),
+    (multiprocessing.synchronize.SemLock, "__enter__", _parking()),
+]
+
+
+def install(patches: Patches) -> None:
+    for owner, name, around in _BLOCKING_METHODS:
+        patches.wrap(owner, name, around)

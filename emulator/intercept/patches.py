@@ -1,0 +1,97 @@
+"""Replacing things for the length of a run, and putting them back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+_ABSENT = object()
+Namespace = dict[str, Any]
+
+
+class Patches(contextlib.ExitStack):
+    def set(self, owner: object, name: str, value: object) -> None:
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        if original is _ABSENT:
+            self.callback(delattr, owner, name)
+        else:
+            self.callback(setattr, owner, name, original)
+
+    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """Calls of a function or method become `around(original, *args, **kwargs)`."""
+        original = getattr(owner, name)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        if inspect.isfunction(original):
+            functools.update_wrapper(wrapper, original)
+        self.set(owner, name, wrapper)
+
+
+class StandIn:
+    """Takes a built-in function's place. Like one, it does not become a method in a class."""
+
+    def __init__(self, original: Any, around: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._original = original
+        self._around = around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _look_up, (self._original.__module__, self._original.__name__)
+
+
+def _look_up(module: str, name: str) -> object:
+    return getattr(importlib.import_module(module), name)
+
+
+class Aliases:
+    """Swaps objects under every name that a module has for them, as `from x import y` makes.
+
+    A stand-in that someone keeps after the run must therefore act as its original.
+    """
+
+    def __init__(self, pairs: Iterable[tuple[object, object]]) -> None:
+        self._pairs = list(pairs)  # keeps the ids below alive
+        self._forward = {id(real): stand_in for real, stand_in in self._pairs}
+        self._back = {id(stand_in): real for real, stand_in in self._pairs}
+        self._scanned: set[str] = set()
+        self._names: list[tuple[Namespace, str]] = []
+
+    @contextlib.contextmanager
+    def swapped(self, unfinished: Iterable[Namespace]) -> Iterator[None]:
+        """Modules are searched once; `unfinished` namespaces, which may have grown, each time."""
+        extra = list(unfinished)
+        self._swap(self._forward, extra)
+        try:
+            yield
+        finally:
+            self._swap(self._back, extra)
+
+    def _swap(self, table: dict[int, object], extra: list[Namespace]) -> None:
+        for name in sys.modules.keys() - self._scanned:
+            self._scanned.add(name)
+            if not name.startswith("emulator."):
+                with contextlib.suppress(AttributeError, KeyError):
+                    # Not vars(): that would set off lazily loaded modules.
+                    namespace = object.__getattribute__(sys.modules[name], "__dict__")
+                    self._names += self._search(namespace)
+        for namespace, name in self._names + [n for space in extra for n in self._search(space)]:
+            if (replacement := table.get(id(namespace.get(name)))) is not None:
+                namespace[name] = replacement
+
+    def _search(self, namespace: Namespace) -> list[tuple[Namespace, str]]:
+        return [
+            (namespace, name)
+            for name, value in list(namespace.items())
+            if id(value) in self._forward or id(value) in self._back
+        ]

@@ -1,0 +1,70 @@
+"""A plan: what one call of an operator sends, and what it does with what arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from emulator.intercept import memory
+from emulator.trace.operations import Kind, Signature
+
+Tensors = Sequence[torch.Tensor]
+Payload = tuple[bytes, ...]
+
+
+class Seat(NamedTuple):
+    """A rank's place in a group."""
+
+    position: int
+    size: int
+
+
+class Transfer(NamedTuple):
+    """One operation of the engine."""
+
+    signature: Signature
+    payload: Payload = ()
+    receive: Callable[[Payload], None] | None = None
+    rejected: str | None = None  # an error that Gloo reports only when the Work is waited on
+    profiled: Tensors = ()
+
+
+class Plan(NamedTuple):
+    op_type: str  # a member of torch's OpType
+    transfers: Sequence[Transfer]
+    timeout: int = -1  # in milliseconds; -1 is the group's
+    is_async: bool = True
+    result: Sequence[Any] | None = None  # None for a Work that has no future
+    on_wait: Callable[[], None] | None = None
+    inputs: Tensors = ()  # not to be written while in flight
+    outputs: Tensors = ()  # not to be touched at all
+    garbage: tuple[str, str] | None = None  # a hazard's code and text
+
+
+def signature_of(kind: Kind, tensors: Tensors, **fields: Any) -> Signature:
+    return Signature(
+        kind,
+        memory.dtype_name(tensors[0].dtype),
+        tuple(tuple(tensor.shape) for tensor in tensors),
+        sum(tensor.nbytes for tensor in tensors),
+        **fields,
+    )
+
+
+def raw_signature(kind: Kind, tensor: torch.Tensor, **fields: Any) -> Signature:
+    """For a tensor whose memory Gloo takes as it lies."""
+    return signature_of(kind, [tensor], dim_order=memory.dim_order(tensor) or (), **fields)
+
+
+def strided(tensors: Tensors) -> tuple[str, str] | None:
+    for tensor in tensors:
+        if memory.dim_order(tensor) is None:
+            shape = f"shape {list(tensor.shape)}, strides {list(tensor.stride())}"
+            return "strided-tensor", f"a tensor with gaps or overlaps in memory ({shape})"
+    return None
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

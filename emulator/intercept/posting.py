@@ -1,0 +1,63 @@
+"""Carrying out a plan: from the call to the Work that stands for it."""
+
+from __future__ import annotations
+
+from emulator.backends import gloo
+from emulator.engine.messages import Post
+from emulator.intercept.flights import Flight, Flights, GroupState
+from emulator.intercept.plans import Plan, Transfer
+from emulator.intercept.races import Races
+from emulator.intercept.rank import Rank
+from emulator.intercept.sites import capture_site
+from emulator.intercept.work import Work, Works
+from emulator.trace.operations import POINT_TO_POINT, Kind, Signature
+from emulator.trace.records import Hazard
+from emulator.trace.source import Site
+from emulator.trace.units import MILLISECOND
+
+_BLOCKING_APIS = {"send", "recv", "send_object_list", "recv_object_list"}
+
+
+def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
+    site = capture_site()
+    works, races = rank.part(Works), rank.part(Races)
+    works.tidy()
+    kind = plan.transfers[0].signature.kind if plan.transfers else Kind.REDUCE_SCATTER
+    if plan.garbage and not any(transfer.rejected for transfer in plan.transfers):
+        code, what = plan.garbage
+        rank.tell(Hazard(code, f"{kind.value} {what}", site))
+    races.check_operation(kind, plan, site)
+    timeout = group.timeout if plan.timeout < 0 else plan.timeout * MILLISECOND
+    flights = [_launch(rank, group, transfer, site, timeout) for transfer in plan.transfers]
+    work = Work(rank, plan, flights, site)
+    outlives_call = plan.is_async and site.api not in _BLOCKING_APIS
+    if outlives_call and site.via is None:
+        # torch's own callers are trusted: they reuse memory in ways that only they can judge.
+        work.watch = races.watch(kind, plan, flights, site)
+    # C++ callers hold a Work without keeping its Python half alive.
+    works.hold(work, for_good=site.api is None or (outlives_call and site.via is not None))
+    return work
+
+
+def _launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeout: int) -> Flight:
+    signature = transfer.signature
+    if site.api is not None and site.api.endswith(("_object", "_object_list")):
+        signature = signature._replace(pickled=True)
+    flight = rank.part(Flights).new(group, transfer)
+    seq = group.next_seq(signature.kind in POINT_TO_POINT)
+    payload = () if transfer.rejected else transfer.payload
+    rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, transfer.rejected))
+    return flight
+
+
+def monitored_barrier(rank: Rank, group: GroupState, ms: int, name_all: bool) -> None:
+    site, position = capture_site(), group.seat.position
+    timeout = ms * MILLISECOND if position == 0 and ms >= 0 else group.timeout
+    flight = _launch(rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout)
+    flight.wait(site)
+    if flight.error is not None:
+        missing = flight.missing or range(1, group.seat.size)
+        message = gloo.monitored_barrier_failed(position, missing, timeout, name_all, flight.error)
+        error = RuntimeError(message)
+        error.dryrank_cause = flight.error  # type: ignore[attr-defined]
+        raise error

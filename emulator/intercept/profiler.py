@@ -1,0 +1,39 @@
+"""The `gloo:` events that torch's profiler shows for an operation."""
+
+from __future__ import annotations
+
+import _thread
+from collections.abc import Callable
+
+import torch
+
+from emulator.backends import gloo
+from emulator.intercept.plans import Transfer
+from emulator.trace.operations import Kind
+
+
+def begin_event(transfer: Transfer) -> Callable[[], None] | None:
+    """Returns what ends the event, if anything is being profiled."""
+    signature = transfer.signature
+    if not torch.autograd._profiler_enabled() or signature.kind is Kind.MONITORED_BARRIER:
+        return None
+    name = gloo.wire_kind(signature.kind).value
+    if signature.kind is Kind.RECV and signature.peer is None:
+        name = "recvAnySource"
+    event = torch.autograd._record_function_with_args_enter(f"gloo:{name}", *transfer.profiled)
+
+    def end() -> None:
+        # The profiler calls an event asynchronous if it ends on another thread.
+        ended = _thread.allocate_lock()
+        ended.acquire()
+
+        def end_there() -> None:
+            try:
+                torch.autograd._record_function_with_args_exit(event)
+            finally:
+                ended.release()
+
+        _thread.start_new_thread(end_there, ())
+        ended.acquire()
+
+    return end

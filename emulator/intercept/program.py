@@ -1,0 +1,86 @@
+"""Running the user's program as one rank."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from emulator.engine.host import Ended
+from emulator.engine.messages import Exit
+from emulator.intercept import stores
+from emulator.intercept.entropy import seed_global_generators
+from emulator.intercept.flights import Flights
+from emulator.intercept.rank import Rank
+from emulator.intercept.sites import describe
+from emulator.job import ENVIRONMENT_DEFAULTS, Function, Script
+from emulator.trace.source import Error
+
+
+def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
+    """`clean_up` is what the host does in place of the interpreter's exit."""
+    rank.adopt_this_thread()
+    os.environ.update(rank.job.environment(rank.index))
+    for name, value in ENVIRONMENT_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    seed_global_generators(rank)
+    torch.set_num_threads(1)  # OpenMP keeps this for each thread
+    program = rank.job.program
+    try:
+        if isinstance(program, Script):
+            _run_script(program)
+            last = Exit()
+        else:
+            last = Exit(value=_call(rank, program))
+    except Ended:
+        raise
+    except SystemExit as exit:
+        last = Exit(_exit_error(exit))
+    except BaseException as error:
+        last = Exit(describe(error))
+    clean_up()
+    if last.error is None:
+        rank.part(Flights).finish()
+    rank.flush()
+    return last
+
+
+def _call(rank: Rank, function: Function) -> object:
+    job = rank.job
+    if job.backend is not None:
+        dist.init_process_group(
+            job.backend,
+            store=stores.PrefixStore("default_pg", stores.RunStore()),
+            rank=rank.index,
+            world_size=job.world,
+            timeout=None if job.timeout is None else timedelta(seconds=job.timeout),
+        )
+    return function.call(rank.index, *function.args)
+
+
+def _run_script(script: Script) -> None:
+    path = os.path.abspath(script.path)
+    sys.argv = [path if script.module else script.path, *script.args]
+    sys.path.insert(0, script.search_folder)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = path
+    if script.module is not None:
+        main.__spec__ = spec = importlib.util.find_spec(script.module)
+        assert spec is not None
+        main.__package__, main.__loader__ = spec.parent, spec.loader
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(main))
+
+
+def _exit_error(exit: SystemExit) -> Error | None:
+    if exit.code in (None, 0):
+        return None
+    message = f"exit status {exit.code}" if isinstance(exit.code, int) else str(exit.code)
+    return describe(exit)._replace(message=message, traceback="")

@@ -1,0 +1,242 @@
+"""Catching a program that uses a tensor while an operation is in flight on it.
+
+A torch function mode sees the line that does it. A hash catches the writes that the mode cannot
+see, such as those through NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils._device
+import xxhash
+from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
+
+from emulator.intercept import memory
+from emulator.intercept.flights import Flight, GroupState
+from emulator.intercept.patches import Patches
+from emulator.intercept.plans import Plan, Tensors
+from emulator.intercept.rank import Rank, driving
+from emulator.intercept.sites import capture_site
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.records import Hazard
+from emulator.trace.source import Site
+
+# Functions that take a tensor without reading all of its values, and return no view of it.
+_BLIND = frozenset(
+    """
+    __get__ __set__ __len__ __hash__ __dlpack__ _is_view _version backward const_data_ptr data_ptr
+    dim dim_order element_size embedding gather get_device grad has_names index_add_ index_copy_
+    index_fill_ index_put_ index_select masked_fill_ masked_scatter_ masked_select ndimension
+    nelement numel numpy record_stream register_hook register_post_accumulate_grad_hook
+    requires_grad_ result_type retain_grad scatter_ scatter_add_ size storage storage_offset
+    stride take untyped_storage
+    """.split()
+)
+_LANDED_KEPT = 16
+# Functions that only read their first argument.
+_MODEL_SECOND = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+
+
+@dataclass(eq=False)
+class Watch:
+    kind: Kind
+    site: Site
+    flights: list[Flight]
+    inputs: Tensors
+    outputs: Tensors
+    fingerprints: list[int]
+    lands_in_wait: bool
+
+    @property
+    def in_flight(self) -> bool:
+        return self.lands_in_wait or not all(flight.done for flight in self.flights)
+
+
+def _fingerprint(tensor: torch.Tensor) -> int:
+    data = memory.raw(tensor) if tensor.is_contiguous() else memory.read([tensor])
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    start, end = _span(tensor)
+    width = tensor.element_size()
+    strides = [step * width for step in tensor.stride()]
+    return np.ndarray(tensor.shape, f"V{width}", memory.raw(tensor, end - start), 0, strides)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+    dense = is_plain and tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+
+
+def _overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
+    if not others or not _has_memory(tensor):
+        return False
+    start, end = _span(tensor)
+    for other in filter(_has_memory, others):
+        other_start, other_end = _span(other)
+        near = start < other_end and other_start < end
+        if near and np.shares_memory(_as_array(tensor), _as_array(other)):
+            return True
+    return False
+
+
+def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+class Races(TorchFunctionMode):
+    """On the mode stack only while the program has operations of its own in flight."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._watches: list[Watch] = []
+        self._reported: set[Hazard] = set()
+        self._in_handler = False
+
+    def watch(self, kind: Kind, plan: Plan, flights: list[Flight], site: Site) -> Watch:
+        prints = [_fingerprint(tensor) for tensor in (*plan.inputs, *plan.outputs)]
+        lands_in_wait = plan.on_wait is not None
+        watch = Watch(kind, site, flights, plan.inputs, plan.outputs, prints, lands_in_wait)
+        for flight in flights[:1] if len(flights) == 1 else ():
+            flight.before_landing.append(lambda: self._compare_fingerprints(watch))
+        # Those whose Work is never waited on must not pile up.
+        landed = [other for other in self._watches if not other.in_flight]
+        for other in landed[:-_LANDED_KEPT]:
+            self._watches.remove(other)
+        self._watches.append(watch)
+        self.arm()
+        return watch
+
+    def release(self, watch: Watch) -> None:
+        if watch in self._watches:
+            self._watches.remove(watch)
+            self.arm()
+
+    def release_group(self, group: GroupState) -> None:
+        """A barrier has waited for the group's earlier collectives."""
+        for watch in [w for w in self._watches if not w.in_flight and w.flights[0].group is group]:
+            self.release(watch)
+
+    def arm(self) -> None:
+        """Join or leave the mode stack, under the program's modes, which pop by position."""
+        if self._in_handler or driving() is None:
+            return
+        depth = torch._C._len_torch_function_stack()
+        modes = [torch._C._pop_torch_function_stack() for _ in range(depth)][::-1]
+        modes = [mode for mode in modes if mode is not self]
+        # A default device insists on the bottom, even while it is off the stack to do its work.
+        bottom = int(torch.utils._device.CURRENT_DEVICE is not None)
+        if self._watches and len(modes) >= bottom:
+            modes.insert(bottom, self)
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+    def check_operation(self, kind: Kind, plan: Plan, site: Site) -> None:
+        if self._watches:
+            self._check(plan.inputs, plan.outputs, site, f"give[s] {kind.value}")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        suspects = self._suspects(func, name, args, kwargs) if self._watches else []
+        versions = [self._version(tensor) for tensor in suspects]
+        was_inside, self._in_handler = self._in_handler, True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_handler = was_inside
+        if suspects:
+            with torch._C.DisableTorchFunction():
+                self._judge(suspects, versions, result)
+        return result
+
+    def _suspects(self, func: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        module = getattr(func, "__module__", None) or ""
+        blind = name in _BLIND or name.startswith(("is_", "new_")) or name.endswith("_like")
+        if blind or module.startswith("torch.distributed") or (name == "type" and len(args) == 1):
+            return []
+        with torch._C.DisableTorchFunction():
+            if name in ("__getitem__", "__setitem__") and _has_memory(args[0]):
+                # Only the part that is indexed counts. A fancy index gives a copy, so none does.
+                args = (args[0].detach()[args[1]], *args[1:])
+            elif name in _MODEL_SECOND:
+                args, kwargs = args[:1], {}
+            watched = [t for watch in self._watches for t in (*watch.inputs, *watch.outputs)]
+            return [t for t in _tensors_in((args, [*kwargs.values()])) if _overlaps(t, watched)]
+
+    @staticmethod
+    def _version(tensor: torch.Tensor) -> int:
+        with torch._C.DisableTorchFunction():
+            return -1 if tensor.is_inference() else tensor._version
+
+    def _judge(self, suspects: list[torch.Tensor], versions: list[int], result: object) -> None:
+        views = [t for t in _tensors_in([result]) if type(t) is torch.Tensor or _has_memory(t)]
+        read, written = [], []
+        for tensor, version in zip(suspects, versions, strict=True):
+            if self._version(tensor) != version:
+                written.append(tensor)
+            elif not any(torch._C._is_alias_of(view, tensor) for view in views):
+                read.append(tensor)
+        if read or written:
+            self._check(read, written, capture_site())
+
+    def _check(self, read: Tensors, written: Tensors, site: Site, verb: str | None = None) -> None:
+        for watch in self._watches:
+            if any(_overlaps(tensor, watch.outputs) for tensor in written):
+                self._report(watch, verb or "write[s]", "output", site)
+            elif any(_overlaps(tensor, watch.outputs) for tensor in read):
+                self._report(watch, verb or "read[s]", "output", site)
+            elif any(_overlaps(tensor, watch.inputs) for tensor in written):
+                self._report(watch, verb or "write[s]", "input", site)
+
+    def _compare_fingerprints(self, watch: Watch) -> None:
+        sides = [("input", t) for t in watch.inputs] + [("output", t) for t in watch.outputs]
+        for (side, tensor), before in zip(sides, watch.fingerprints, strict=False):
+            if _fingerprint(tensor) != before:
+                self._report(watch, "write[s]", side, Site())
+
+    def _report(self, watch: Watch, verb: str, side: str, site: Site) -> None:
+        if watch.in_flight:
+            code = "input-written" if side == "input" else "output-touched"
+            watch.fingerprints = []  # the hash would only say it again, without the line
+        elif side == "output" and watch.kind not in POINT_TO_POINT:
+            code = "missing-wait"
+        else:
+            return  # a peer's answer can prove that a message has gone or come
+        what = f"{verb} the {side} of {watch.kind.value}"
+        hazard = Hazard(code, what, site, (watch.kind.value, watch.site))
+        if hazard not in self._reported:
+            self._reported.add(hazard)
+            self._rank.tell(hazard)
+
+
+def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Autograd restores the mode stack after each hook, so one armed in there is lost."""
+    try:
+        return run(*args, **kwargs)
+    finally:
+        if rank := driving():
+            rank.part(Races).arm()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)

@@ -1,0 +1,160 @@
+"""The rank that the running code belongs to, and its dealings with the engine."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch.distributed as dist
+
+from emulator.backends.stores import Refusal
+from emulator.engine import messages
+from emulator.engine.host import Line
+from emulator.engine.messages import Completion, Note, Releaser, Request
+from emulator.errors import UnsupportedError
+from emulator.intercept.sites import capture_site
+from emulator.job import Job
+from emulator.trace.records import Hazard
+from emulator.trace.source import Site
+
+T = TypeVar("T")
+
+_ERRORS: dict[str, type[Exception]] = {
+    error.__name__: error
+    for error in (
+        dist.DistNetworkError,
+        dist.DistStoreError,
+        dist.QueueEmptyError,
+        NotImplementedError,
+        RuntimeError,
+        ValueError,
+    )
+}
+# The engine must hear of a rank that sleeps in a loop, to notice one that never stops.
+_SLEEPS_PER_REPORT = 1000
+
+
+class _Local(threading.local):
+    rank: Rank | None = None
+
+
+_local = _Local()
+
+
+def current() -> Rank | None:
+    """The rank of this thread, or of the one that started it."""
+    return _local.rank or getattr(threading.current_thread(), "dryrank_owner", None)
+
+
+def driving() -> Rank | None:
+    """The rank whose main thread this is. Its other threads and its children live in real time."""
+    rank = _local.rank
+    return rank if rank is not None and rank.pid == os.getpid() else None
+
+
+def own_rank(what: str) -> Rank:
+    """The rank on whose behalf `what` may be done here."""
+    if rank := driving():
+        return rank
+    owner = current()
+    if owner is None or owner.pid != os.getpid():
+        raise UnsupportedError(f"dryrank cannot emulate {what} outside the rank that it belongs to")
+    owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
+
+
+class Rank:
+    def __init__(self, job: Job, index: int, line: Line) -> None:
+        self.job = job
+        self.index = index
+        self.line = line
+        self.pid = os.getpid()
+        self.now = 0
+        self.activity = 0  # counts what the rank has done other than wait and look
+        self.on_completion: dict[int, Callable[[Completion], None]] = {}
+        # Finalizers run at any moment and on any thread, so they only leave their work here.
+        self.chores: deque[Callable[[], None]] = deque()
+        self.polled: tuple[int, tuple[str, ...]] | None = None
+        self._engine_now = self._horizon = self._unreported_sleeps = 0
+        self._undelivered: deque[Completion] = deque()
+        self._op_ids = itertools.count()
+        self._parts: dict[type, Any] = {}
+
+    def adopt_this_thread(self) -> None:
+        _local.rank = self
+
+    def part(self, kind: type[T]) -> T:
+        """This rank's instance of a seam's state, made on first use from the rank."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)  # type: ignore[call-arg]
+        part: T = self._parts[kind]
+        return part
+
+    def let_go(self) -> None:
+        self._parts.clear()
+        self.on_completion.clear()
+
+    def new_op(self, on_completion: Callable[[Completion], None]) -> int:
+        op = next(self._op_ids)
+        self.on_completion[op] = on_completion
+        self.activity += 1
+        self.polled = None
+        return op
+
+    def tell(self, note: Note) -> None:
+        self.flush()
+        self._horizon = 0  # the note may set off events that the horizon did not allow for
+        self.line.tell(note)
+
+    def ask(self, request: Request) -> Any:
+        self.flush()
+        reply = self.line.ask(request)
+        self.now = self._engine_now = max(reply.now, self.now)
+        self._horizon = reply.horizon
+        self._undelivered.extend(reply.completions)
+        self.deliver()
+        if isinstance(reply.answer, Refusal):
+            raise _ERRORS[reply.answer.type](reply.answer.message)
+        return reply.answer
+
+    def deliver(self) -> bool:
+        """Act on completions. A future's callback may block, and so come back here."""
+        any_delivered = bool(self._undelivered)
+        while self._undelivered:
+            completion = self._undelivered.popleft()
+            self.on_completion.pop(completion.op)(completion)
+        return any_delivered
+
+    def flush(self) -> None:
+        if self.now > self._engine_now:
+            self._engine_now = self.now
+            self.line.tell(messages.Elapsed(self.now))
+        while self.chores:
+            self.chores.popleft()()
+
+    def nap(self, until: int) -> None:
+        """Sleep until then, or until an operation ends."""
+        self._unreported_sleeps += 1
+        reported = self._unreported_sleeps >= _SLEEPS_PER_REPORT
+        if until < self._horizon and not (reported or self.chores):
+            self.now = until
+        elif not self.deliver():
+            polls, self._unreported_sleeps = self._unreported_sleeps, 0
+            self.ask(messages.Sleep(until, capture_site(), polls, self.polled))
+
+    def sleep(self, duration: int) -> None:
+        until = self.now + duration
+        self.nap(until)
+        while self.now < until:
+            self.nap(until)
+
+    def refuse(self, what: str, site: Site | None = None) -> NoReturn:
+        site = site or capture_site()
+        self.line.tell(Hazard("unsupported", what, site))
+        if driving() is None:
+            # Whoever waits for this thread's work now waits in vain.
+            self.line.tell(messages.Parked(site, Releaser.OTHER_RANK))
+        raise UnsupportedError(f"dryrank cannot emulate {what}")

@@ -1,0 +1,46 @@
+"""Opening every seam for a run, and closing them all again."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from emulator.intercept import (
+    clock,
+    compiling,
+    entropy,
+    exits,
+    groups,
+    helpers,
+    kernels,
+    parking,
+    races,
+    replicas,
+    stores,
+    work,
+)
+from emulator.intercept.patches import Aliases, Namespace, Patches
+
+_ALIASES = Aliases(
+    pair for seam in (clock, exits, groups, parking, stores) for pair in seam.ALIASES
+)
+_SEAMS = (clock, compiling, entropy, groups, helpers, kernels, parking, races, replicas, work)
+
+
+def open_seams(*namespaces: Namespace) -> Patches:
+    """Code that belongs to no rank notices nothing. Closing the result puts everything back."""
+    with Patches() as patches:
+        patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
+        for seam in _SEAMS:
+            seam.install(patches)
+        # torch's default under torchrun, and OpenMP's threads do not survive a fork.
+        patches.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        patches.callback(setattr, sys, "excepthook", sys.excepthook)
+        return patches.pop_all()
+
+
+def can_fork_this_process() -> bool:
+    """CUDA's state, and the autograd threads that serve a device, do not survive a fork."""
+    return not torch.backends.cuda.is_built() or torch.cuda.device_count() == 0

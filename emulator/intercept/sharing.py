@@ -1,0 +1,187 @@
+"""Letting ranks share one process: each sees its own torch.distributed, environment and output."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, TextIO
+
+import torch
+from torch.distributed import distributed_c10d
+
+from emulator.engine.host import Line
+from emulator.engine.messages import Exit
+from emulator.hosts.output import Output
+from emulator.intercept import swapping
+from emulator.intercept.helpers import Helpers
+from emulator.intercept.parking import Parking
+from emulator.intercept.patches import Patches
+from emulator.intercept.program import run_rank
+from emulator.intercept.rank import Rank, current
+from emulator.intercept.swapping import Mocks, Snapshot
+from emulator.job import Job
+
+_c10d: Any = torch._C._distributed_c10d
+_environ: Any = os.environ
+
+
+class GroupTables:
+    """What torch's `_World` keeps in module globals."""
+
+    pg_config_info = distributed_c10d._World.pg_config_info
+
+    def __init__(self, rank: Rank | None = None) -> None:
+        self.default_pg = None
+        self.group_count = 0
+        self.comms: list[object] = []
+        for name, member in vars(distributed_c10d._World).items():
+            if isinstance(member, property) and not hasattr(type(self), name):
+                vars(self).setdefault(name, {})
+
+
+class _WorldOfEachRank:
+    def __init__(self, outside: object) -> None:
+        object.__setattr__(self, "_outside", outside)
+
+    def __getattr__(self, name: str) -> Any:
+        rank = current()
+        return getattr(rank.part(GroupTables) if rank else self._outside, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        rank = current()
+        setattr(rank.part(GroupTables) if rank else self._outside, name, value)
+
+
+class _Private:
+    """The rest of what a rank has to itself."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.variables: dict[bytes, bytes] = {}
+        self.output: Output | None = None
+
+
+class _VariablesOfEachRank(MutableMapping[bytes, bytes]):
+    def __init__(self, outside: dict[bytes, bytes]) -> None:
+        self._outside = outside
+        self._written: set[bytes] = set()
+
+    @property
+    def _own(self) -> dict[bytes, bytes]:
+        rank = current()
+        return rank.part(_Private).variables if rank else self._outside
+
+    def __getitem__(self, name: bytes) -> bytes:
+        return self._own[name]
+
+    def __setitem__(self, name: bytes, value: bytes) -> None:
+        self._written.add(name)
+        self._own[name] = value
+
+    def __delitem__(self, name: bytes) -> None:
+        self._written.add(name)
+        del self._own[name]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def mend_the_process(self) -> None:
+        """os.environ also writes through to the C library, which has only one environment."""
+        for name in self._written:
+            if name in self._outside:
+                os.putenv(name, self._outside[name])
+            else:
+                os.unsetenv(name)
+
+
+class _StreamOfEachRank:
+    def __init__(self, outside: TextIO, name: str) -> None:
+        self._outside = outside
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        rank = current()
+        output = rank.part(_Private).output if rank and rank.pid == os.getpid() else None
+        if output is None or attribute == "fileno":
+            return getattr(self._outside, attribute)
+        return getattr(output.stream(self._name), attribute)
+
+
+class SharedProcess(Patches):
+    """Holds the ranks of one run, and whose turn it is to see its own globals."""
+
+    def __init__(self, job: Job, lines: Sequence[Line], outputs: Sequence[Output]) -> None:
+        super().__init__()
+        self._ranks = [Rank(job, index, line) for index, line in enumerate(lines)]
+        for rank, output in zip(self._ranks, outputs, strict=True):
+            private = rank.part(_Private)
+            private.variables, private.output = dict(_environ._data), output
+        self._on_stage: Rank | None = None
+        self._snapshots: dict[Rank | None, Snapshot] = {}
+
+    def __enter__(self) -> SharedProcess:
+        self.callback(self._let_go)
+        self.set(distributed_c10d, "_world", _WorldOfEachRank(distributed_c10d._world))
+        for name in ("_backend", "_default_pg_init_method"):
+            self.set(distributed_c10d, name, getattr(distributed_c10d, name))
+        _c10d._set_thread_isolation_mode(True)
+        self.callback(_c10d._set_thread_isolation_mode, False)
+        variables = _VariablesOfEachRank(_environ._data)
+        self.callback(variables.mend_the_process)
+        self.set(os.environ, "_data", variables)
+        self.set(os.environb, "_data", variables)
+        for name in ("stdout", "stderr"):
+            self.set(sys, name, _StreamOfEachRank(getattr(sys, name), name))
+        swapping.install(self)
+        self._snapshots[None] = Snapshot()
+        self.callback(self._switch, None)
+        return self
+
+    def run(self, index: int) -> Exit:
+        sys.path = sys.path.copy()
+        try:
+            return run_rank(self._ranks[index], self._ranks[index].part(Helpers).join_threads)
+        finally:
+            _c10d._unregister_all_process_groups()
+
+    def bring_on(self, index: int) -> None:
+        self._switch(self._ranks[index])
+
+    def _switch(self, rank: Rank | None) -> None:
+        leaving = self._on_stage
+        if rank is leaving:
+            return
+        self._on_stage = rank
+        if leaving is not None:
+            leaving.part(Mocks).lift()
+        left = self._snapshots[leaving] = Snapshot(self._snapshots.get(leaving))
+        self._snapshots.get(rank, self._snapshots[None]).restore(replacing=left)
+        if rank is not None:
+            rank.part(Mocks).lay()
+
+    def release(self, index: int) -> None:
+        self._ranks[index].part(Helpers).kill_processes()
+        self._ranks[index].part(Parking).release()
+
+    def helper_threads(self, index: int) -> list[Any]:
+        return self._ranks[index].part(Helpers).threads
+
+    def _let_go(self) -> None:
+        _c10d._set_global_rank(distributed_c10d.get_rank() if distributed_c10d.is_initialized() else -1)
+        for rank in self._ranks:
+            rank.let_go()
+
+
+def forget_the_callers_groups() -> None:
+    """A forked rank starts with none, whatever the process that started the run had."""
+    if distributed_c10d.is_initialized():
+        # Kept, since Gloo's destructor would wait for threads that the fork left behind.
+        _inherited.append(distributed_c10d._world)
+        distributed_c10d._world = GroupTables()  # type: ignore[assignment]
+        _c10d._unregister_all_process_groups()
+
+
+_inherited: list[object] = []

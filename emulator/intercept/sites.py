@@ -1,0 +1,137 @@
+"""Reading from the stack where a call was made, and on whose behalf."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from pathlib import PurePath
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from emulator.trace.source import (
+    ENTRY_FUNCTION,
+    Error,
+    Frame,
+    Origin,
+    Site,
+    origin,
+    user_frames,
+    walk,
+)
+
+DDP = "DistributedDataParallel"
+_OTHER_TORCH = "torch"
+
+# Paths within torch. Where several are on the stack, the earliest here is named.
+_CALLERS = {
+    "distributed/fsdp/": "FSDP",
+    "nn/parallel/distributed.py": DDP,
+    "distributed/algorithms/ddp_comm_hooks/": DDP,
+    "distributed/algorithms/join.py": "Join",
+    "nn/modules/_functions.py": "SyncBatchNorm",
+    "distributed/optim/": "a distributed optimizer",
+    "distributed/pipelining/": "a pipeline schedule",
+    "distributed/checkpoint/state_dict.py": "the state dict of an FSDP or DTensor model",
+    "distributed/checkpoint/": "distributed checkpointing",
+    "distributed/tensor/": "DTensor",
+    "distributed/device_mesh.py": "DeviceMesh",
+    "distributed/_functional_collectives.py": "a functional collective",
+    "": _OTHER_TORCH,
+}
+_RANKING = {label: place for place, label in reversed(list(enumerate(_CALLERS.values())))}
+_API_FILE = "distributed/distributed_c10d.py"
+_PLUMBING = (
+    _API_FILE,
+    "distributed/c10d_logger.py",
+    "distributed/rendezvous.py",
+    "futures/",
+    "overrides.py",
+    "utils/_device.py",
+)
+
+
+class _File(NamedTuple):
+    origin: Origin
+    is_api: bool = False
+    caller: str | None = None
+
+
+@functools.cache
+def _classify(file: str) -> _File:
+    source = origin(file)
+    if source is Origin.LIBRARY and PurePath(file).name == "typing_extensions.py":
+        return _File(Origin.STDLIB)  # its @deprecated wraps several collectives
+    if source is not Origin.TORCH:
+        return _File(source)
+    within = file.rpartition("/torch/")[2]
+    if within.startswith(_PLUMBING):
+        return _File(source, is_api=within == _API_FILE)
+    return _File(source, caller=next(v for k, v in _CALLERS.items() if within.startswith(k)))
+
+
+def capture_site() -> Site:
+    """`via` is None when the program itself made the call."""
+    api = via = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        file = _classify(code.co_filename)
+        if file.origin in (Origin.USER, Origin.LIBRARY) or code.co_name == ENTRY_FUNCTION:
+            break
+        if file.is_api and via is None and not code.co_name.startswith(("_", "<")):
+            api = code.co_name
+        elif caller := file.caller:
+            if via is None and code.co_name == "_engine_run_backward" and _is_reducer():
+                caller = DDP
+            via = caller if via is None else min(via, caller, key=_RANKING.__getitem__)
+        frame = frame.f_back
+    handled = sys.exc_info()[1]
+    handling = None if handled is None else describe(handled, brief=True)
+    return Site(user_frames(walk(frame)), api, via, handling)
+
+
+def _is_reducer() -> bool:
+    """DDP's reducer has no Python frame: it runs on a gradient's arrival, or after the last."""
+    node = torch._C._current_autograd_node()
+    return node is None or node.name().endswith("AccumulateGrad")
+
+
+def is_on_stack(fragment: str) -> bool:
+    return any(fragment in frame.file for frame in walk(sys._getframe(1)))
+
+
+def describe(error: BaseException, brief: bool = False) -> Error:
+    entries = traceback.walk_tb(error.__traceback__)
+    stack = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
+    described = Error(type(error).__name__, _message(error), user_frames(reversed(stack)))
+    if brief:
+        return described
+    causes = []
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        causes.append(getattr(link, "dryrank_cause", None) or _message(link))
+        link = link.__cause__ or link.__context__
+    return described._replace(causes=tuple(causes), traceback=_format(error))
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<exception str() failed>"
+
+
+def _format(error: BaseException) -> str:
+    """Python's traceback, without the emulator's frames."""
+    report = traceback.TracebackException.from_exception(error)
+    pending = [report]
+    while pending:
+        part = pending.pop()
+        part.stack[:] = [f for f in part.stack if origin(f.filename) is not Origin.DRYRANK]
+        pending += [link for link in (part.__cause__, part.__context__) if link is not None]
+    return "".join(report.format())

@@ -1,0 +1,241 @@
+"""`Work` and its futures."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emulator.engine.messages import Await, Drop
+from emulator.intercept.flights import Flight, Flights
+from emulator.intercept.patches import Patches
+from emulator.intercept.plans import Plan
+from emulator.intercept.polling import Backoff
+from emulator.intercept.races import Races, Watch
+from emulator.intercept.rank import Rank, driving, own_rank
+from emulator.intercept.sites import capture_site
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.source import Site
+from emulator.trace.units import MICROSECOND, from_seconds
+
+_OP_TYPES = torch._C._distributed_c10d.OpType
+_is_done = torch._C.Future.done
+# To a kept Work while it is tidied: two lists, a loop variable and getrefcount's argument.
+_OWN_REFERENCES = 4
+
+
+class Work(dist.Work):
+    def __init__(self, rank: Rank, plan: Plan, flights: list[Flight], site: Site) -> None:
+        super().__init__()
+        self.watch: Watch | None = None
+        self._rank = rank
+        self._flights = flights
+        self._site = site
+        self._op_type = plan.op_type
+        self._is_async = plan.is_async
+        self._has_future = plan.result is not None
+        self._result = plan.result
+        self._on_wait = plan.on_wait
+        self._future: torch.futures.Future[Any] | None = None
+        self._is_message = bool(flights) and flights[0].kind in POINT_TO_POINT
+        self.settled = False  # waited on, or its future completed
+
+    def __del__(self) -> None:
+        if self._is_message and not self._flights[0].done:
+            rank, drop = self._rank, Drop(self._flights[0].op)
+            rank.chores.append(lambda: rank.tell(drop))
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._is_over():
+            own_rank("waiting for a collective")
+            site = capture_site() if self._is_async else self._site
+            limited = timeout and (self._has_future or self._is_message)
+            limit = from_seconds(timeout.total_seconds()) if timeout and limited else None
+            for flight in self._flights:
+                flight.wait(site, limit)
+        self._settle()
+        if error := self.exception():
+            raise error
+        if self._on_wait is not None:
+            with torch._C.DisableTorchFunction():
+                self._on_wait()
+        return True
+
+    def _is_over(self) -> bool:
+        return all(flight.done for flight in self._flights)
+
+    def _settle(self) -> None:
+        self.settled = True
+        races = self._rank.part(Races)
+        if self.watch is not None:
+            races.release(self.watch)
+            self.watch = None
+        if self._flights and self._flights[0].kind is Kind.BARRIER:
+            races.release_group(self._flights[0].group)
+
+    def is_completed(self) -> bool:
+        if not self._is_over() or not (self._has_future or self.settled):
+            own_rank("waiting for a collective").part(Works).poll()
+        if not self._has_future:
+            # Gloo only ever learns of these in wait(), and of a reduce-scatter not even then.
+            return self._is_message and self.settled
+        if self._is_over():
+            self._settle()
+        return self._is_over()
+
+    def exception(self) -> RuntimeError | None:
+        errors = (flight.error for flight in self._flights if flight.error is not None)
+        return next(map(RuntimeError, errors), None)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def synchronize(self) -> None:
+        """There is no stream to order."""
+
+    def source_rank(self) -> int:
+        if not (self._is_message and self._flights[0].kind is Kind.RECV):
+            return super()._source_rank()
+        source = self._flights[0].source
+        return -1 if source is None else source
+
+    _source_rank = source_rank
+
+    def _get_op_type(self) -> int:
+        return int(_OP_TYPES.__members__[self._op_type])
+
+    def result(self) -> list[torch.Tensor]:
+        if not self._has_future:
+            raise RuntimeError("result() not implemented.")
+        if not self._is_over():
+            raise RuntimeError(
+                "Work needs to be completed before calling result(). "
+                "Should call wait() before result()."
+            )
+        value = self._value()
+        if value and isinstance(value[0], list):
+            raise RuntimeError(
+                "work result does not support list of lists, use .getFuture() and value()"
+            )
+        return value
+
+    def _value(self) -> list[Any]:
+        return [list(item) if isinstance(item, Sequence) else item for item in self._result or ()]
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        if not self._has_future:
+            raise RuntimeError("Work::getFuture not implemented.")
+        future = self._future
+        if future is None:
+            future = self._future = torch.futures.Future()
+            if self._is_over():
+                self._resolve(future)
+            else:
+                self._flights[0].after_landing.append(lambda: self._resolve(future))
+                self._rank.part(Works).await_future(self._flights[0])
+        return future
+
+    def _resolve(self, future: torch.futures.Future[Any]) -> None:
+        self._settle()
+        if error := self.exception():
+            future.set_exception(error)
+        else:
+            future.set_result(self._value())
+
+    def let_go_of_tensors(self) -> None:
+        self._result = self._on_wait = self._future = None
+
+
+class Works:
+    """A rank's hold on its Work objects, and on the futures that it has handed out."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._newest: Work | None = None
+        self._kept: list[Work] = []
+        self._kept_with_tensors: list[Work] = []
+        self._with_futures: list[Flight] = []
+        self._draining_task = -1
+        self._is_draining = False
+        self._backoff = Backoff(rank, 10 * MICROSECOND, free_looks=100)
+
+    def hold(self, work: Work, for_good: bool) -> None:
+        if for_good:
+            self._kept.append(work)
+            self._kept_with_tensors.append(work)
+        else:
+            # Just until the caller has it.
+            self._newest = work
+            self._rank.chores.append(self._release_newest)
+
+    def _release_newest(self) -> None:
+        self._newest = None
+
+    def tidy(self) -> None:
+        """Free the tensors of Work that only this keeps alive."""
+        busy = []
+        for work in self._kept_with_tensors:
+            if work.settled and sys.getrefcount(work) <= _OWN_REFERENCES:
+                work.let_go_of_tensors()
+            else:
+                busy.append(work)
+        self._kept_with_tensors = busy
+
+    def poll(self) -> None:
+        self._rank.nap(self._rank.now + self._backoff.next_cost())
+
+    def await_future(self, flight: Flight) -> None:
+        """DDP's reducer waits for its futures in C++, so they must be complete before it does."""
+        self._with_futures = [*(f for f in self._with_futures if not f.done), flight]
+        task = torch._C._current_graph_task_id()
+        if task == -1 or self._is_draining:
+            return
+        if torch._C._current_autograd_node() is None:
+            self._drain()  # the backward pass is already at its callbacks
+        elif task != self._draining_task:
+            self._draining_task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._drain)
+
+    def _drain(self) -> None:
+        site = capture_site()
+        self._is_draining = True
+        try:
+            while self._with_futures:
+                flight = self._with_futures.pop(0)
+                flight.wait(site)
+                if flight.error is not None:
+                    raise RuntimeError(flight.error)
+        finally:
+            self._is_draining = False
+
+    def drive(self, future: Any) -> None:
+        """Run the engine until the future is done, or no operation is left that could do it."""
+        while not _is_done(future):
+            if self._rank.deliver():
+                continue
+            pending = [flight for flight in self._with_futures if not flight.done]
+            if not pending:
+                return
+            self._rank.ask(Await(pending[0].op, capture_site(), None, self._rank.now))
+
+
+def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
+    if rank := driving():
+        rank.part(Works).drive(future)
+    return wait(future)
+
+
+def _done(done: Callable[[Any], bool], future: Any) -> bool:
+    rank = driving()
+    if rank and not done(future) and rank.part(Flights).in_the_air:
+        rank.part(Works).poll()
+    return done(future)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch._C.Future, "wait", _wait)
+    patches.wrap(torch._C.Future, "done", _done)

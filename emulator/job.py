@@ -1,0 +1,95 @@
+"""What to run, on how many ranks, and how."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+DEFAULT_WALL_LIMIT = 120.0
+DEFAULT_HASH_SEEDS = 2
+DEFAULT_MASTER_ADDR = "127.0.0.1"
+DEFAULT_MASTER_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file or a module that is run as `__main__`, as torchrun would."""
+
+    path: str  # of the source, for a module too
+    args: tuple[str, ...] = ()
+    module: str | None = None  # for a package, its __main__
+
+    @property
+    def search_folder(self) -> str:
+        """What Python puts first on sys.path."""
+        return os.getcwd() if self.module else os.path.dirname(os.path.realpath(self.path))
+
+
+@dataclass(frozen=True)
+class Function:
+    """Called as `call(rank, *args)`."""
+
+    call: Callable[..., object]
+    args: tuple[object, ...] = ()
+
+
+class Isolation(str, enum.Enum):
+    THREAD = "thread"
+    PROCESS = "process"
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Script | Function
+    world: int
+    isolation: Isolation
+    nodes: int = 1
+    seed: int = 0
+    backend: str | None = None
+    timeout: float | None = None  # of the default group that is set up for a function
+    wall_limit: float = DEFAULT_WALL_LIMIT
+    hash_seeds: int = DEFAULT_HASH_SEEDS
+    master_addr: str = DEFAULT_MASTER_ADDR
+    master_port: int = DEFAULT_MASTER_PORT
+    role: str = "default"
+    run_id: str = "none"
+    max_restarts: int = 0
+
+    @property
+    def has_launcher(self) -> bool:
+        """Scripts run as under torchrun, which serves a store and ends all when one fails."""
+        return isinstance(self.program, Script)
+
+    def derive(self, purpose: str, index: int) -> int:
+        """A 32-bit seed that depends on the run's seed and these two alone."""
+        text = f"{self.seed} {purpose} {index}".encode()
+        return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "big")
+
+    def environment(self, rank: int) -> dict[str, str]:
+        """The variables that torchrun sets for a worker."""
+        per_node = self.world // self.nodes
+        variables = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % per_node,
+            "GROUP_RANK": rank // per_node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": self.role,
+            "WORLD_SIZE": self.world,
+            "LOCAL_WORLD_SIZE": per_node,
+            "GROUP_WORLD_SIZE": self.nodes,
+            "ROLE_WORLD_SIZE": self.world,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
+        }
+        return {name: str(value) for name, value in variables.items()}
+
+
+# torchrun sets these only where the user has not.
+ENVIRONMENT_DEFAULTS = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}

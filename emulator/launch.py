@@ -1,0 +1,194 @@
+"""Running a job: choosing its hosts, starting the engine, and leaving nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import resource
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from emulator.engine.choices import Choices
+from emulator.engine.engine import Engine
+from emulator.errors import InputError, MachineError
+from emulator.hosts import child
+from emulator.hosts.output import Echo, Output
+from emulator.hosts.preload import Preloads, find_preloads
+from emulator.hosts.processes import Child, ProcessHost
+from emulator.hosts.server import Prepare, Spawn
+from emulator.hosts.servers import Server, import_path, pool_for_a_run
+from emulator.hosts.threads import ThreadHost
+from emulator.job import Function, Isolation, Job, Script
+from emulator.trace.records import End, Trace, Wait
+
+Hosts = Sequence[ThreadHost] | Sequence[ProcessHost]
+
+_one_run_at_a_time = threading.Lock()
+
+
+class Emulation(NamedTuple):
+    trace: Trace
+    values: list[object]
+    outputs: list[Output]
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with where each rank was."""
+
+    def __init__(self, whereabouts: dict[int, Wait | End | None]) -> None:
+        super().__init__()
+        self.whereabouts = whereabouts
+
+
+def emulate(job: Job, echo: Echo | None = None, choices: Sequence[int] = ()) -> Emulation:
+    if not _one_run_at_a_time.acquire(blocking=False):
+        raise InputError("a run is already under way in this process")
+    try:
+        start = _threads if job.isolation is Isolation.THREAD else _processes
+        with start(job, echo) as hosts:
+            engine = Engine(job, hosts, Choices(job.seed, choices))
+            try:
+                trace = engine.run()
+            except KeyboardInterrupt:
+                raise Interrupted(engine.whereabouts()) from None
+    finally:
+        _one_run_at_a_time.release()
+    for host in hosts:
+        for name in host.left_behind if isinstance(host, ThreadHost) else ():
+            trace.notices.append(
+                f"The thread {name!r} is blocked in native code and could not be ended. "
+                "Process isolation can end anything."
+            )
+    return Emulation(trace, engine.values, [host.output for host in hosts])
+
+
+def _namespaces(job: Job) -> list[dict[str, object]]:
+    program = job.program
+    return [getattr(program.call, "__globals__", {})] if isinstance(program, Function) else []
+
+
+@contextlib.contextmanager
+def _threads(job: Job, echo: Echo | None) -> Iterator[Hosts]:
+    from emulator.intercept.seams import open_seams
+    from emulator.intercept.sharing import SharedProcess
+
+    hosts = [ThreadHost(index, echo) for index in range(job.world)]
+    stage = SharedProcess(job, hosts, [host.output for host in hosts])
+    with open_seams(*_namespaces(job)), stage, contextlib.ExitStack() as stops:
+        for host in reversed(hosts):
+            host.stage = stage
+            stops.callback(host.stop)
+        yield hosts
+
+
+@contextlib.contextmanager
+def _processes(job: Job, echo: Echo | None) -> Iterator[Hosts]:
+    hosts: list[ProcessHost] = []
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dryrank-"))
+        servers = stack.enter_context(contextlib.ExitStack())
+        stack.callback(_stop_all, hosts)
+        try:
+            _allow_open_files(4 * job.world)
+            hosts.extend(ProcessHost(index, folder, echo) for index in range(job.world))
+            if isinstance(job.program, Function) and _can_fork() and _can_fork_the_caller():
+                _fork_the_caller(job, hosts, folder)
+            else:
+                _spawn(job, hosts, folder, servers)
+        except OSError as error:
+            raise MachineError(f"cannot start {job.world} processes: {error.strerror}") from None
+        yield hosts
+
+
+def _stop_all(hosts: Sequence[ProcessHost]) -> None:
+    for host in hosts:
+        host.signal_to_end()  # first, so that they die side by side
+    for host in hosts:
+        host.stop()
+
+
+def _allow_open_files(more: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * more:
+        with contextlib.suppress(ValueError, OSError):
+            wanted = soft + more if hard == resource.RLIM_INFINITY else min(soft + more, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _can_fork() -> bool:
+    """macOS's system libraries do not survive a fork."""
+    return os.environ.get("DRYRANK_FORK", str(int(sys.platform == "linux"))) != "0"
+
+
+def _can_fork_the_caller() -> bool:
+    from emulator.intercept.seams import can_fork_this_process
+
+    return can_fork_this_process()
+
+
+def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> None:
+    from emulator.intercept.seams import open_seams
+    from emulator.worker import guest
+
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    with open_seams(*_namespaces(job)):
+        for index, host in enumerate(hosts):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+                pid = os.fork()
+            if pid == 0:
+                for other in hosts:
+                    other.channel.close()
+                    if other is not host:
+                        other.far_end.close()
+                child.live(index, folder, host.far_end, guest(lambda: job, index))
+            host.adopt(Child(pid, functools.partial(_reap, pid)))
+
+
+def _reap(pid: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _spawn(
+    job: Job, hosts: Sequence[ProcessHost], folder: str, stack: contextlib.ExitStack
+) -> None:
+    """From fork servers, or where there is no fork from an interpreter for each rank."""
+    pickled, seeds, fork = _pickled(job), _hash_seeds(job), _can_fork()
+    if fork:
+        pool = stack.enter_context(pool_for_a_run())
+        servers = [pool.get(seed) for seed in seeds]
+    else:
+        servers = [stack.enter_context(contextlib.closing(Server(seed))) for seed in seeds]
+    preloads = find_preloads(job.program) if isinstance(job.program, Script) else Preloads()
+    prepare = Prepare(preloads if fork else Preloads(preloads.torch), tuple(job.environment(0)))
+    for server in dict.fromkeys(servers):
+        server.prepare(prepare)
+    for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
+        spawn = Spawn(index, folder, pickled, os.getcwd(), import_path(), dict(os.environ), fork)
+        host.adopt(server.spawn(spawn, host.far_end))
+
+
+def _hash_seeds(job: Job) -> list[str]:
+    """One for each rank. A seed that the user has fixed holds for all, as under torchrun."""
+    if (fixed := os.environ.get("PYTHONHASHSEED", "random")) not in ("random", ""):
+        return [fixed] * job.world
+    count = job.hash_seeds if isinstance(job.program, Script) else 1
+    return [str(job.derive("hash", rank % count)) for rank in range(job.world)]
+
+
+def _pickled(job: Job) -> bytes:
+    if isinstance(job.program, Script):
+        return pickle.dumps(job)
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise InputError(f"the function cannot be sent to another process: {error}") from None

@@ -1,0 +1,1 @@
+"""The record of a run, which is all that the diagnosis sees."""

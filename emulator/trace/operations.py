@@ -1,0 +1,49 @@
+"""What a rank asks of a process group, apart from the values."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+
+class Kind(str, enum.Enum):
+    ALL_GATHER = "all_gather"
+    ALL_REDUCE = "all_reduce"
+    ALL_TO_ALL = "all_to_all"
+    BARRIER = "barrier"
+    BROADCAST = "broadcast"
+    GATHER = "gather"
+    MONITORED_BARRIER = "monitored_barrier"
+    RECV = "recv"
+    REDUCE = "reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    SCATTER = "scatter"
+    SEND = "send"
+    SPARSE_ALL_REDUCE = "sparse_all_reduce"
+
+
+POINT_TO_POINT = frozenset({Kind.SEND, Kind.RECV})
+
+Shape = tuple[int, ...]
+
+
+class Signature(NamedTuple):
+    """One rank's side of an operation. Roots and peers are positions in the group."""
+
+    kind: Kind
+    dtype: str = ""
+    shapes: tuple[Shape, ...] = ()  # one rank's share; several when coalesced
+    nbytes: int = 0
+    reduce_op: str | None = None
+    root: int | None = None
+    peer: int | None = None  # None in a recv: any source
+    tag: int = 0
+    sends: tuple[int, ...] = ()  # all_to_all: bytes for each member
+    receives: tuple[int, ...] = ()
+    dim_order: tuple[int, ...] = ()  # of a tensor whose memory is sent as it lies, if permuted
+    pickled: bool = False  # carries Python objects, whose bytes differ from run to run
+
+    @property
+    def numel(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes)

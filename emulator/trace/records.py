@@ -1,0 +1,193 @@
+"""The trace and its entries. Ranks are the launcher's; times are virtual nanoseconds."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from emulator.trace.operations import POINT_TO_POINT, Signature
+from emulator.trace.source import Error, Site
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    id: int
+    name: str  # torch's
+    members: tuple[int, ...]  # by position
+    is_default: bool
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    rank: int
+    group: Group
+    position: int
+    seq: int  # from 1; collectives and point to point are counted apart
+    signature: Signature
+    site: Site
+    posted: int
+    ended: int | None = None
+    error: str | None = None
+    partner: Call | None = field(default=None, repr=False)  # point to point only
+    dropped: bool = False  # the program let go of the Work while it was in flight
+
+    def could_meet(self, other: Call) -> bool:
+        """Whether these are an unmatched send and receive that fit each other."""
+        return (
+            {self.signature.kind, other.signature.kind} == POINT_TO_POINT
+            and self.group is other.group
+            and self.partner is other.partner is None
+            and self.signature.tag == other.signature.tag
+            and self.signature.peer in (other.position, None)
+            and other.signature.peer in (self.position, None)
+        )
+
+
+class Enrolment(NamedTuple):
+    """A rank's idea of a group that it is about to join."""
+
+    store: int
+    prefix: str
+    name: str
+    position: int
+    size: int
+    declared: tuple[int, ...]  # the members that new_group was given; else empty
+    is_default: bool
+
+
+@dataclass(eq=False)
+class Joining:
+    rank: int
+    enrolment: Enrolment
+    site: Site
+    posted: int
+    group: Group | None = None  # once everyone has come
+
+
+class NewGroup(NamedTuple):
+    """A call of new_group, which every rank must make, member or not."""
+
+    world: int  # the default group's id
+    name: str
+    members: tuple[int, ...]
+    is_member: bool
+    site: Site
+
+
+@dataclass(frozen=True, eq=False)
+class Connecting:
+    """A rank opens a TCPStore."""
+
+    rank: int
+    port: int
+    is_server: bool
+    expected: int | None  # how many ranks a server waits for, itself included
+    posted: int
+
+
+@dataclass(eq=False)
+class KeyWait:
+    store: int
+    keys: tuple[str, ...]  # those still missing
+    present: tuple[str, ...] = ()  # some of the keys that the store held instead
+    met_by: int | None = None  # who set the last of them, too late
+    met_at: int | None = None
+
+
+class Stall(enum.Enum):
+    """Ways not to get on that involve no peer the engine knows of."""
+
+    SLEEPING = "sleeping"
+    POLLING = "polling"  # sleeping in a loop that never ends
+    SPINNING = "spinning"  # running past the wall-clock limit
+    OUTSIDE = "outside"  # blocked on a lock, a queue or the like
+
+
+Subject = Call | Joining | Connecting | KeyWait | Stall
+
+
+class Wait(NamedTuple):
+    rank: int
+    subject: Subject
+    site: Site
+    since: int
+
+
+@dataclass(frozen=True, eq=False)
+class Impasse:
+    """What every rank was waiting for at the moment when a wait failed."""
+
+    time: int
+    waits: dict[int, Wait]
+
+
+@dataclass(frozen=True, eq=False)
+class Failure:
+    """A wait that ended in an error, or that could never end."""
+
+    wait: Wait
+    impasse: Impasse
+    message: str | None  # what the program was told; None if it waits for ever
+    closed_by: int | None = None  # the peer whose connection had closed
+    follows: Failure | None = None  # the timeout that closed that connection
+
+
+class Status(str, enum.Enum):
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+    STUCK = "stuck"
+
+
+class End(NamedTuple):
+    status: Status
+    time: int
+    error: Error | None = None
+    wait: Wait | None = None  # where it was when it was stopped
+
+
+class Hazard(NamedTuple):
+    """Something wrong that one rank can see by itself."""
+
+    code: str
+    what: str  # completes "rank 0 ..."
+    site: Site
+    other: tuple[str, Site] | None = None  # the second party to it
+
+
+class ReplicaState(NamedTuple):
+    """A fingerprint of a DDP model, at a moment that is the same on every replica."""
+
+    moment: tuple[int, ...]
+    fingerprint: int
+    site: Site
+
+
+Remark = NewGroup | Hazard | ReplicaState
+
+
+class Noted(NamedTuple):
+    rank: int
+    time: int
+    remark: Remark
+
+
+@dataclass
+class Trace:
+    world: int
+    groups: list[Group] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    joinings: list[Joining] = field(default_factory=list)
+    connectings: list[Connecting] = field(default_factory=list)
+    remarks: list[Noted] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    ends: dict[int, End] = field(default_factory=dict)
+    # How ranks that the launcher ended would have ended. Entries after `duration` are theirs.
+    would_end: dict[int, End] = field(default_factory=dict)
+    choices: list[int] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    launcher_port: int | None = None
+    deterministic: bool = True
+    duration: int = 0
+    digest: str = ""

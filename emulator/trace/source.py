@@ -1,0 +1,91 @@
+"""Places in the user's program, and the errors raised there."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Error(NamedTuple):
+    """An exception, or a death by signal or exit status, as plain data."""
+
+    type: str
+    message: str
+    frames: tuple[Frame, ...] = ()
+    causes: tuple[str, ...] = ()  # messages of the exceptions that led to this one
+    traceback: str = ""  # empty when the process just ended
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class Site(NamedTuple):
+    """Where a rank made a call."""
+
+    frames: tuple[Frame, ...] = ()  # the user's, innermost first
+    api: str | None = None  # the torch.distributed function
+    via: str | None = None  # the part of torch that called it for the user
+    handling: Error | None = None  # the exception that was propagating at the time
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    TORCH = enum.auto()
+    STDLIB = enum.auto()
+    DRYRANK = enum.auto()
+
+
+_STDLIB = Path(os.__file__).parent
+_OWN = [Path(__file__).parents[2] / name for name in ("dryrank", "emulator", "hwmode")]
+
+
+@functools.cache
+def origin(file: str) -> Origin:
+    path = PurePath(file)
+    if any(path.is_relative_to(package) for package in _OWN):
+        return Origin.DRYRANK
+    for index, part in enumerate(path.parts[:-1]):
+        if part in ("site-packages", "dist-packages"):
+            return Origin.TORCH if path.parts[index + 1] == "torch" else Origin.LIBRARY
+    if file.startswith("<frozen ") or path.is_relative_to(_STDLIB):
+        return Origin.STDLIB
+    # A torch that was built in place lives outside site-packages.
+    if any(p.name == "torch" and Path(p, "_C").exists() for p in path.parents):
+        return Origin.TORCH
+    return Origin.USER
+
+
+def user_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
+    """The user's frames; for a program that is all installed packages, those."""
+    own, installed = [], []
+    for frame in frames:
+        source = origin(frame.file)
+        if source is Origin.USER:
+            own.append(frame)
+        elif source is Origin.LIBRARY:
+            installed.append(frame)
+        elif source is Origin.DRYRANK and frame.function == ENTRY_FUNCTION:
+            break
+    return tuple(own or installed)
+
+
+# A forked rank's stack goes on above this function, into the code that started the run.
+ENTRY_FUNCTION = "run_rank"
+
+
+def walk(frame: FrameType | None) -> Iterable[Frame]:
+    while frame is not None:
+        yield Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+        frame = frame.f_back

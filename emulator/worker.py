@@ -1,0 +1,40 @@
+"""What runs in a rank's process, and in the server that it is forked from."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable
+
+from emulator.engine.host import Line
+from emulator.engine.messages import Exit
+from emulator.hosts.child import Guest
+from emulator.hosts.server import Spawn, serve
+from emulator.intercept.program import run_rank
+from emulator.intercept.rank import Rank
+from emulator.intercept.seams import open_seams
+from emulator.intercept.sharing import forget_the_callers_groups
+from emulator.job import Job
+
+
+def guest(load_job: Callable[[], Job], index: int) -> Guest:
+    def run(line: Line, clean_up: Callable[[], None]) -> Exit:
+        forget_the_callers_groups()
+        return run_rank(Rank(load_job(), index, line), clean_up)
+
+    return run
+
+
+def main() -> None:
+    seams = open_seams()
+
+    def reopen_seams() -> None:
+        """Some seams depend on what has been imported."""
+        nonlocal seams
+        seams.close()
+        seams = open_seams()
+
+    def guest_for(spawn: Spawn) -> Guest:
+        return guest(lambda: pickle.loads(spawn.job), spawn.index)
+
+    serve(int(sys.argv[1]), reopen_seams, guest_for)

@@ -1,0 +1,1 @@
+"""Real process groups. Internal: programs use the names that `dryrank` exports."""
