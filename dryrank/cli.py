@@ -55,13 +55,19 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a script on emulated ranks, and say why it hangs if it does.",
         epilog="Exit status: 0 ok; 1 the run failed; 2 bad input; 3 the machine falls short.",
     )
-    run.add_argument("target", nargs=argparse.REMAINDER, metavar="TARGET", help="script, and its ARGS")
+    run.add_argument(
+        "target", nargs=argparse.REMAINDER, metavar="TARGET", help="script, and its ARGS"
+    )
     run.add_argument("--seed", type=int, default=0, metavar="N", help="decides the schedule")
     run.add_argument("--backend", metavar="gloo", help="use this in place of the script's backend")
     run.add_argument("--isolation", metavar="thread|process", help="default: process")
     run.add_argument("--json", metavar="FILE", help="write the result to this file")
     run.add_argument(
-        "--ignore", action="append", default=[], metavar="CODE", help="silence a finding; may repeat"
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="CODE",
+        help="silence a finding; may repeat",
     )
     run.add_argument(
         "--wall-limit",

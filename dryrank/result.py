@@ -158,7 +158,11 @@ def build_result(job: Job, emulation: Emulation, diagnosis: Diagnosis) -> Result
 def _publish(finding: findings.Finding) -> Finding:
     # The culprits' lines first, and each rank's own line before those that called it.
     places = [
-        (depth, rank not in finding.culprits, Location(rank, report.shorten(frame.file), frame.line))
+        (
+            depth,
+            rank not in finding.culprits,
+            Location(rank, report.shorten(frame.file), frame.line),
+        )
         for row in finding.rows
         for depth, frame in enumerate(row.site.frames[: report.FRAMES_SHOWN])
         for rank in row.ranks

@@ -26,8 +26,14 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as torchrun", "Its other flags are accepted too.")
     hidden = argparse.SUPPRESS
     for flags, settings in (
-        (["-n", "--nproc-per-node"], {"default": "1", "metavar": "N", "help": "ranks on each node"}),
-        (["--nnodes"], {"default": "1", "metavar": "N", "help": "nodes, all of them emulated here"}),
+        (
+            ["-n", "--nproc-per-node"],
+            {"default": "1", "metavar": "N", "help": "ranks on each node"},
+        ),
+        (
+            ["--nnodes"],
+            {"default": "1", "metavar": "N", "help": "nodes, all of them emulated here"},
+        ),
         (["-m", "--module"], {"action": "store_true", "help": "TARGET is a module, as python -m"}),
         (["--master-addr"], {"default": DEFAULT_MASTER_ADDR, "help": hidden}),
         (["--master-port"], {"default": DEFAULT_MASTER_PORT, "type": int, "help": hidden}),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -14,13 +15,16 @@ from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank
 from emulator.intercept.seams import open_seams
 from emulator.intercept.sharing import forget_the_callers_groups
-from emulator.job import Job
+from emulator.job import ENVIRONMENT_DEFAULTS, Job
 
 
 def guest(load_job: Callable[[], Job], index: int) -> Guest:
     def run(line: Line, clean_up: Callable[[], None]) -> Exit:
         forget_the_callers_groups()
-        return run_rank(Rank(load_job(), index, line), clean_up)
+        job = load_job()
+        unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
+        os.environ.update(unset | job.environment(index))
+        return run_rank(Rank(job, index, line), clean_up)
 
     return run
 

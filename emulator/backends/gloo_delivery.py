@@ -18,8 +18,12 @@ class Exchange:
         self.size = size
         self.signatures: dict[int, Signature] = {}
         self.payloads: dict[int, Payload] = {}
+        self.is_uniform = True  # all have made the very same call, so nothing can go wrong
+        self._first: Signature | None = None
 
     def add(self, position: int, signature: Signature, payload: Payload) -> None:
+        self._first = self._first or signature
+        self.is_uniform &= signature == self._first and not signature.sends
         self.signatures[position] = signature
         self.payloads[position] = payload
 

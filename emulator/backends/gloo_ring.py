@@ -14,6 +14,7 @@ from emulator.trace.operations import Kind, Signature
 Array = NDArray[Any]
 
 _MAX_SEGMENT = 1 << 20
+_SMALL = 2048
 
 # Each takes the member's own values, then those that it was sent. MIN and MAX keep their own
 # unless the comparison holds, as C++ does: that settles NaN and the sign of zero.
@@ -88,8 +89,33 @@ def _partial_results(
 def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
     if len(inputs) == 1:
         return inputs[0]
+    first = signatures[0]
+    if first.nbytes <= _SMALL and all(signature == first for signature in signatures):
+        return _all_reduce_at_once(first, inputs)
     hops = _partial_results(signatures, inputs)
     return b"".join(values.view(np.uint8) for at, owner, _, values in hops if at == owner)
+
+
+def _all_reduce_at_once(signature: Signature, inputs: Sequence[bytes]) -> bytes:
+    """Each hop for all chunks together, since for small tensors the calls are the cost."""
+    values = np.frombuffer(b"".join(inputs), _dtype(signature.dtype))
+    hops = values[_ring_order(signature, len(inputs))]
+    combine, total = _COMBINE[signature.reduce_op], hops[0]
+    for own in hops[1:]:
+        total = combine(own, total)
+    return total.tobytes()
+
+
+@functools.lru_cache(maxsize=64)
+def _ring_order(signature: Signature, size: int) -> Array:
+    """For each hop and element, its place among all members' elements laid end to end."""
+    width = _dtype(signature.dtype).itemsize
+    elements = np.arange(signature.nbytes // width)
+    _, first_chunk = next(_chunks([signature] * size))
+    owners = elements // (first_chunk.stop // width)
+    members = (owners - np.arange(1, size + 1)[:, None]) % size
+    places: Array = members * len(elements) + elements
+    return places
 
 
 @np.errstate(all="ignore")

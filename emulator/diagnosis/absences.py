@@ -128,7 +128,9 @@ class Absences:
             came = history.rounds[call.group][call.seq - 1]
             callers |= came.keys()
             members = set(call.group.members) - callers
-            gone = sorted({*gone, *(r for r in members if history.fate(r).status is Status.FINISHED)})
+            gone = sorted(
+                {*gone, *(r for r in members if history.fate(r).status is Status.FINISHED)}
+            )
             slip = history.earlier_slip(call.group, call.seq)
         blame = minority([callers, gone])
         left = fold(history.last_seen(rank, call and call.group) for rank in gone)
@@ -194,7 +196,9 @@ class Absences:
     def _whereabouts(self, ranks: Collection[int]) -> tuple[Row, ...]:
         waits = self._graph.waits
         return fold(
-            (r, words.doing(waits[r]), waits[r].site) if r in waits else (r, "[is|are] busy", Site())
+            (r, words.doing(waits[r]), waits[r].site)
+            if r in waits
+            else (r, "[is|are] busy", Site())
             for r in ranks
         )
 

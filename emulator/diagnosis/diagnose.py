@@ -41,7 +41,8 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     found = [
         finding
         for finding in found
-        if finding.verdict is Verdict.CRASH or clean_ups.isdisjoint(row.site for row in finding.rows)
+        if finding.verdict is Verdict.CRASH
+        or clean_ups.isdisjoint(row.site for row in finding.rows)
     ]
     found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
     found = [alike[0] for alike in partition(found, _identity)]
@@ -64,7 +65,9 @@ def _identity(finding: Finding) -> object:
 
 def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator[Finding]:
     trace = history.trace
-    undoings = [history.undoing(r) for r, end in trace.ends.items() if end.status is not Status.KILLED]
+    undoings = [
+        history.undoing(r) for r, end in trace.ends.items() if end.status is not Status.KILLED
+    ]
     fatal = {history.root_of(failure) for failure in undoings if failure is not None}
     roots = [
         failure

@@ -99,7 +99,11 @@ class History:
                 if place != call.site.frames
             ):
                 return fold(
-                    (rank, f"fell out of step at #{call.seq}, with {words.operation(call)}", call.site)
+                    (
+                        rank,
+                        f"fell out of step at #{call.seq}, with {words.operation(call)}",
+                        call.site,
+                    )
                     for rank, call in sorted(calls.items())
                 )
         return ()

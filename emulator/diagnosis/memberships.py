@@ -19,7 +19,9 @@ NEW_GROUP_RULE = (
 
 def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
     yield from _in_default_group(history)
-    calls = [(r, time, call) for r, time, call in history.trace.remarks if isinstance(call, NewGroup)]
+    calls = [
+        (r, time, call) for r, time, call in history.trace.remarks if isinstance(call, NewGroup)
+    ]
     for of_world in partition(calls, lambda call: call[2].world):
         for same_name in partition(of_world, lambda call: call[2].name):
             if found := _in_new_group(history, same_name):
@@ -63,11 +65,15 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
     first, callers = calls[0][2], {rank for rank, _, _ in calls}
     camps = partition(calls, lambda call: call[2].members)
     everyone = history.trace.groups[first.world].members
-    skipped = [r for r in everyone if r not in callers and history.fate(r).status is Status.FINISHED]
+    skipped = [
+        r for r in everyone if r not in callers and history.fate(r).status is Status.FINISHED
+    ]
     if len(camps) == 1 and not skipped:
         return None
     moments = {(rank, time, first.name) for rank, time, _ in calls}
-    joinings = [j for j in history.trace.joinings if (j.rank, j.posted, j.enrolment.name) in moments]
+    joinings = [
+        j for j in history.trace.joinings if (j.rank, j.posted, j.enrolment.name) in moments
+    ]
     failed = any(joining.group is None for joining in joinings)
     if len(camps) == 1 and failed:
         return None  # a member that never came is for the wait-for graph to explain

@@ -189,7 +189,11 @@ def _in_splits(calls: list[Call]) -> Iterator[Disagreement]:
         f"in {words.place(sender)}{words.unsure(blame)}"
     )
     rows = fold(
-        (c.rank, f"send[s] {list(c.signature.sends)} bytes, for {list(c.signature.receives)}", c.site)
+        (
+            c.rank,
+            f"send[s] {list(c.signature.sends)} bytes, for {list(c.signature.receives)}",
+            c.site,
+        )
         for c in sized
         if c.rank in parties
     )

@@ -90,7 +90,9 @@ class WaitGraph:
             if isinstance(call, Call) and call.posted <= self.time:
                 until, calls = later[0].impasse.time, self._history.calls[wait.rank]
                 end = self._history.fate(wait.rank).time
-                if end <= until + _PROMPTLY and not any(self.time < c.posted < until for c in calls):
+                if end <= until + _PROMPTLY and not any(
+                    self.time < c.posted < until for c in calls
+                ):
                     return wait._replace(subject=call)
         return wait
 

@@ -87,7 +87,9 @@ def operation(call: Call) -> str:
     end = signature.peer if signature.root is None else signature.root
     is_source = signature.kind in (Kind.BROADCAST, Kind.SCATTER, Kind.RECV)
     if end is not None or signature.kind is Kind.RECV:
-        arguments.append(f"{'src' if is_source else 'dst'}={'any' if end is None else members[end]}")
+        arguments.append(
+            f"{'src' if is_source else 'dst'}={'any' if end is None else members[end]}"
+        )
     if signature.tag:
         arguments.append(f"tag={signature.tag}")
     return f"{name(call)}({', '.join(arguments)}){called_by(call.site)}"

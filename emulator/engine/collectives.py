@@ -7,12 +7,9 @@ from collections import defaultdict
 from emulator.backends import gloo
 from emulator.backends.gloo_delivery import Exchange
 from emulator.engine.groups import Operation
-from emulator.trace.operations import Kind
-
-SlotKey = tuple[int, int, Kind, int | None]
 
 
-def slot_key(operation: Operation) -> SlotKey:
+def slot_key(operation: Operation) -> object:
     """Only calls that agree on all of this meet on the wire."""
     call = operation.call
     return call.group.id, call.seq, gloo.wire_kind(call.signature.kind), call.signature.root
@@ -51,7 +48,7 @@ class Slot:
                 ready.append(waiter)
         if len(self.present) == self.size:
             ready += self._need_all
-        return [operation for operation in ready if operation.call.ended is None]
+        return ready and [operation for operation in ready if operation.call.ended is None]
 
     def withdraw(self, operation: Operation) -> None:
         """A member that gave up no longer passes anything on."""

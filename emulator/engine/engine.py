@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -51,19 +52,22 @@ class Engine:
         self._transport = Transport(world)
         self._servers = Servers(world)
         self._rendezvous = Rendezvous(world, self._servers, self._transport)
-        self._lives = [world.timeline.env.process(self._live(rank)) for rank in world.ranks]
+        self._lives = [world.env.process(self._live(rank)) for rank in world.ranks]
         self._alive = len(hosts)
         self._overtime: int | None = None  # requests left, once the launcher has ended the run
         self.values: list[object] = [None] * len(hosts)
 
     def run(self) -> Trace:
-        world, timeline, turns = self._world, self._world.timeline, self._turns
+        world, turns = self._world, self._turns
         while self._alive and self._overtime != 0:
-            if not turns.grant() and not turns.wait_for_those_aside():
-                if timeline.next_time() == math.inf:
-                    self._give_up()
-                    break
-            timeline.step()
+            time = world.next_time()
+            # Ranks run once all else of this instant has happened.
+            if time > world.now and (turns.grant(time) or turns.wait_for_those_aside(time)):
+                time = world.now
+            elif time == math.inf:
+                self._give_up()
+                break
+            world.step(time)
         if self._overtime is None:
             self._close_the_books()
         return world.trace
@@ -77,17 +81,15 @@ class Engine:
         return found
 
     def _live(self, rank: Rank) -> Steps[None]:
+        turns = self._turns
         answer: object = None
-        try:
+        with contextlib.suppress(simpy.Interrupt):
             while rank.alive:
-                yield self._turns.queue(rank)
-                said = self._turns.play(rank, answer)
-                if not said or not isinstance(said[-1], messages.Request):
-                    yield from self._hear(rank, said)
-                    said = yield from self._turns.wait_aside(rank)
+                yield turns.queue(rank)
+                said, is_whole = turns.play(rank, answer)
                 answer = yield from self._hear(rank, said)
-        except simpy.Interrupt:
-            pass
+                if not is_whole:
+                    answer = yield from self._hear(rank, (yield from turns.wait_aside(rank)))
 
     def _hear(self, rank: Rank, said: list[messages.Message]) -> Steps[object]:
         world = self._world
@@ -95,6 +97,9 @@ class Engine:
             match message:
                 case messages.Post():
                     self._transport.post(rank, message)
+                case messages.Await():
+                    self._count_overtime()
+                    return (yield from self._await(rank, message))
                 case messages.Elapsed(until):
                     if until > world.now:
                         yield world.pause(until - world.now)
@@ -113,11 +118,9 @@ class Engine:
         return None
 
     def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
-        if self._overtime and not isinstance(request, messages.Sleep):
-            self._overtime -= 1
+        if not isinstance(request, messages.Sleep):
+            self._count_overtime()
         match request:
-            case messages.Await():
-                return (yield from self._await(rank, request))
             case messages.Sleep():
                 yield from self._sleep(rank, request)
             case messages.JoinGroup():
@@ -133,6 +136,10 @@ class Engine:
                 self._end(rank, Status.FAILED if error else Status.FINISHED, error)
         return None
 
+    def _count_overtime(self) -> None:
+        if self._overtime:
+            self._overtime -= 1
+
     def _await(self, rank: Rank, request: messages.Await) -> Steps[Refusal | None]:
         if rank.completions:
             return None
@@ -142,16 +149,10 @@ class Engine:
         patience = None
         if request.timeout and not self._transport.is_point_to_point(rank, request.op):
             patience = max(request.since + request.timeout - world.now, 0)
-        if (yield from self._block_until_completion(rank, wait, patience)):
+        if (yield from world.block(rank, wait, patience, wakes_on_completion=True)):
             return None
         world.fail(wait, gloo.WAIT_TIMED_OUT)
         return Refusal("RuntimeError", gloo.WAIT_TIMED_OUT)
-
-    def _block_until_completion(self, rank: Rank, wait: Wait, patience: int | None) -> Steps[bool]:
-        rank.wakes_on_completion = True
-        woken = yield from self._world.block(rank, wait, patience)
-        rank.wakes_on_completion = False
-        return woken
 
     def _sleep(self, rank: Rank, request: messages.Sleep) -> Steps[None]:
         world = self._world
@@ -167,8 +168,8 @@ class Engine:
             world.pollers.append(rank)
         else:
             delay = max(request.until - world.now, 0)
-            world.timeline.after(delay, lambda: rank.wake() if rank.wait is wait else None)
-        yield from self._block_until_completion(rank, wait, None)
+            world.after(delay, lambda: rank.wake() if rank.wait is wait else None)
+        yield from world.block(rank, wait, wakes_on_completion=True)
 
     def _polls_for_ever(self, rank: Rank, polls: int) -> bool:
         """Such a rank is left asleep, until something happens that it may have waited for."""
@@ -199,7 +200,7 @@ class Engine:
         self._servers.close_all(rank)
         if status is Status.FAILED and self._has_launcher and self._overtime is None:
             curious = bool(world.trace.failures)
-            world.timeline.after(_MONITOR_INTERVAL, lambda: self._tear_down(curious))
+            world.after(_MONITOR_INTERVAL, lambda: self._tear_down(curious))
 
     def _record_end(self, rank: Rank, end: End) -> None:
         trace = self._world.trace

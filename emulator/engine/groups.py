@@ -45,10 +45,11 @@ class Operation:
     member: Member
     post: Post
     call: Call
+    slot: object = None  # the key of the collective that it joined
     deadline: Deadline | None = None
     under_way: bool = False  # it has all that it needs, and nothing can stop it now
 
     def call_off_deadline(self) -> None:
         if self.deadline is not None:
-            self.deadline.cancel()
+            self.deadline.action = None
             self.deadline = None

@@ -6,6 +6,7 @@ A rank's turn is any number of notes, which need no answer, and then one request
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from emulator.backends.stores import Flavour
@@ -139,5 +140,5 @@ class Completion(NamedTuple):
 class Reply(NamedTuple):
     now: int
     horizon: int  # nothing else happens before this, so the rank may sleep until then by itself
-    completions: tuple[Completion, ...] = ()
+    completions: Sequence[Completion] = ()
     answer: Any = None  # a Refusal is for the rank to raise

@@ -140,7 +140,7 @@ class Servers:
             server.tenants -= 1
             if server.tenants == 0:
                 del self._ports[server.port]
-                self._world.timeline.after(stores.LINGER, lambda: self._shut_down(server))
+                self._world.after(stores.LINGER, lambda: self._shut_down(server))
 
     def close_all(self, rank: Rank) -> None:
         for number in [n for n, handle in self.handles.items() if handle.rank is rank]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable
 
 import simpy
@@ -14,10 +13,7 @@ class Deadline:
     __slots__ = ("action",)
 
     def __init__(self, action: Callable[[], object]) -> None:
-        self.action: Callable[[], object] | None = action
-
-    def cancel(self) -> None:
-        self.action = None
+        self.action: Callable[[], object] | None = action  # None calls it off
 
 
 class Timeline:
@@ -25,35 +21,30 @@ class Timeline:
 
     def __init__(self) -> None:
         self.env = simpy.Environment()
+        self.now = 0
+        self.next_event = self.env.peek
         self._deadlines: list[tuple[int, int, Deadline]] = []
         self._order = itertools.count()
 
-    @property
-    def now(self) -> int:
-        return int(self.env.now)
-
     def after(self, delay: int, action: Callable[[], object]) -> None:
-        self.env.timeout(delay).callbacks.append(lambda _: action())
+        simpy.Timeout(self.env, delay).callbacks.append(lambda _: action())
 
     def deadline(self, delay: int, action: Callable[[], object]) -> Deadline:
         deadline = Deadline(action)
         heapq.heappush(self._deadlines, (self.now + delay, next(self._order), deadline))
         return deadline
 
-    def next_event(self) -> float:
-        return self.env.peek()
-
-    def next_deadline(self) -> float:
-        while self._deadlines and self._deadlines[0][2].action is None:
-            heapq.heappop(self._deadlines)
-        return self._deadlines[0][0] if self._deadlines else math.inf
-
     def next_time(self) -> float:
-        return min(self.next_event(), self.next_deadline())
+        deadlines, event = self._deadlines, self.next_event()
+        while deadlines and deadlines[0][2].action is None:
+            heapq.heappop(deadlines)
+        return deadlines[0][0] if deadlines and deadlines[0][0] < event else event
 
-    def step(self) -> None:
-        """Run what comes next. What arrives exactly at its deadline is in time."""
-        if self.next_deadline() < self.next_event():
-            time, _, deadline = heapq.heappop(self._deadlines)
-            self.after(time - self.now, deadline.action or (lambda: None))
+    def step(self, time: float) -> None:
+        """Run what is due at `next_time()`. What arrives exactly at its deadline is in time."""
+        self.now = int(time)
+        if time < self.next_event():
+            action = heapq.heappop(self._deadlines)[2].action
+            assert action is not None
+            self.after(self.now - int(self.env.now), action)
         self.env.step()

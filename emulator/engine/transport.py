@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emulator.backends import gloo
-from emulator.engine.collectives import Slot, SlotKey, slot_key
+from emulator.backends.gloo_delivery import Exchange
+from emulator.engine.collectives import Slot, slot_key
 from emulator.engine.groups import Closure, LiveGroup, Member, Operation
 from emulator.engine.messages import Completion, Post
 from emulator.engine.point_to_point import find_partner
@@ -22,7 +23,7 @@ class Transport:
         self._world = world
         self._members: list[dict[int, Member]] = [{} for _ in world.ranks]
         self._operations: list[dict[int, Operation]] = [{} for _ in world.ranks]
-        self._slots: dict[SlotKey, Slot] = {}
+        self._slots: dict[object, Slot] = {}
 
     def connect(self, name: str, ranks: Sequence[Rank], is_default: bool) -> Group:
         groups = self._world.trace.groups
@@ -50,6 +51,8 @@ class Transport:
             self._offer(operation)
         elif post.signature.kind is Kind.MONITORED_BARRIER:
             self._start(operation)  # it runs on the caller's thread
+        elif not (member.running or member.queued):
+            self._start(operation)
         else:
             member.queued.append(operation)
             self._fill_workers(member)
@@ -92,25 +95,24 @@ class Transport:
         if gloo.is_local(signature):
             self._end(operation, Completion(operation.post.op))
             return
-        key = slot_key(operation)
+        key = operation.slot = slot_key(operation)
         slot = self._slots.get(key) or self._slots.setdefault(key, Slot(member.group.size))
-        if self._fail_if_cut_off(operation):
+        if member.group.closed and self._fail_if_cut_off(operation):
             return
-        ready = slot.arrive(operation)
-        if operation not in ready or slot.exchange.is_garbled(member.position):
+        if ready := slot.arrive(operation):
+            self._transfer(ready, slot.exchange, self._delay(operation))
+        if not operation.under_way:
             self._set_deadline(operation, operation.post.timeout)
-        if ready:
-            delay = self._delay(operation)
-            for finisher in ready:
-                self._transfer(finisher, slot, delay)
 
-    def _transfer(self, operation: Operation, slot: Slot, delay: int) -> None:
-        position = operation.member.position
-        if overrun := slot.exchange.overrun(position):
-            self._abort_after(delay, operation, *overrun)
-        elif not slot.exchange.is_garbled(position):
-            completion = Completion(operation.post.op, slot.exchange.result(position))
-            self._complete_after(delay, operation, completion)
+    def _transfer(self, ready: list[Operation], exchange: Exchange, delay: int) -> None:
+        endings = []
+        for operation in ready:
+            position = operation.member.position
+            if not exchange.is_uniform and (overrun := exchange.overrun(position)):
+                self._abort_after(delay, operation, *overrun)
+            elif exchange.is_uniform or not exchange.is_garbled(position):
+                endings.append((operation, Completion(operation.post.op, exchange.result(position))))
+        self._complete_after(delay, endings)
 
     def _offer(self, operation: Operation) -> None:
         operation.member.unmatched.append(operation)
@@ -125,23 +127,28 @@ class Transport:
         is_send = operation.call.signature.kind is Kind.SEND
         send, recv = (operation, partner) if is_send else (partner, operation)
         delay = self._delay(send)
-        self._complete_after(delay, send, Completion(send.post.op))
+        self._complete_after(delay, [(send, Completion(send.post.op))])
         sent, room = send.call.signature.nbytes, recv.call.signature.nbytes
         if sent > room:
             recv.under_way = True
             self._abort_after(delay, recv, sent, room)
         else:
             arrival = Completion(recv.post.op, send.post.payload, source=send.member.position)
-            self._complete_after(delay, recv, arrival)
+            self._complete_after(delay, [(recv, arrival)])
 
     def _delay(self, operation: Operation) -> int:
         jitter = self._world.choices.pick(_DELAYS) * gloo.LATENCY // 2
         return gloo.duration(operation.call.signature) + jitter
 
-    def _complete_after(self, delay: int, operation: Operation, completion: Completion) -> None:
-        operation.under_way = True
-        operation.call_off_deadline()
-        self._world.timeline.after(delay, lambda: self._end(operation, completion))
+    def _complete_after(self, delay: int, endings: list[tuple[Operation, Completion]]) -> None:
+        def complete() -> None:
+            for operation, completion in endings:
+                self._end(operation, completion)
+
+        for operation, _ in endings:
+            operation.under_way = True
+            operation.call_off_deadline()
+        self._world.after(delay, complete)
 
     def _abort_after(self, delay: int, operation: Operation, sent: int, room: int) -> None:
         def abort() -> None:
@@ -150,7 +157,7 @@ class Transport:
             self._world.abort(operation.member.rank, last_words)
 
         operation.call_off_deadline()
-        self._world.timeline.after(delay, abort)
+        self._world.after(delay, abort)
 
     def _end(self, operation: Operation, completion: Completion) -> None:
         call, member, world = operation.call, operation.member, self._world
@@ -159,19 +166,19 @@ class Transport:
         call.ended, call.error = world.now, call.error or completion.error
         operation.call_off_deadline()
         del self._operations[call.rank][completion.op]
-        world.digest.event(world.now, call.rank, f"end {completion.op} {completion.source}")
+        world.digest.event(world.now, call.rank, completion.op, completion.source)
         world.complete(member.rank, completion)
         if operation in member.running:
             member.running.remove(operation)
             self._leave_slot(operation)
             if member.queued:
                 # Not at once: a long queue on a closed group would recurse too deep.
-                world.timeline.after(0, lambda: self._fill_workers(member))
+                world.after(0, lambda: self._fill_workers(member))
         elif operation in member.unmatched:
             member.unmatched.remove(operation)
 
     def _leave_slot(self, operation: Operation) -> None:
-        key = slot_key(operation)
+        key = operation.slot
         if slot := self._slots.get(key):
             if not operation.under_way:
                 slot.withdraw(operation)
@@ -187,7 +194,7 @@ class Transport:
             self._close(member, Closure(gloo.peer_closed(member.rank.index), failure))
 
         if timeout:
-            operation.deadline = self._world.timeline.deadline(timeout, expire)
+            operation.deadline = self._world.deadline(timeout, expire)
 
     def _as_wait(self, operation: Operation) -> Wait:
         call, wait = operation.call, operation.member.rank.wait
@@ -204,7 +211,7 @@ class Transport:
     ) -> Failure:
         missing: tuple[int, ...] = ()
         if operation.call.signature.kind is Kind.MONITORED_BARRIER:
-            missing = self._slots[slot_key(operation)].missing()
+            missing = self._slots[operation.slot].missing()
         failure = self._world.fail(self._as_wait(operation), message, closed_by, follows)
         self._end(operation, Completion(operation.post.op, error=message, missing=missing))
         return failure
@@ -224,7 +231,7 @@ class Transport:
             member.unmatched.clear()
         else:
             self._notice_closures(member)
-        self._world.timeline.after(gloo.LATENCY, lambda: self._spread_closures(group))
+        self._world.after(gloo.LATENCY, lambda: self._spread_closures(group))
 
     def _spread_closures(self, group: LiveGroup) -> None:
         for member in group.members:
@@ -252,7 +259,7 @@ class Transport:
         group, position = operation.member.group, operation.member.position
         signature = operation.call.signature
         if signature.kind not in POINT_TO_POINT:
-            slot = self._slots[slot_key(operation)]
+            slot = self._slots[operation.slot]
             peers = gloo.neighbours(signature, position, group.size)
             return next((p for p in peers if p in group.closed and not slot.has_served(p)), None)
         # A receive from any source is tied to no connection, so only its timeout ends it.

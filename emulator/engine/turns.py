@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import typing
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -22,6 +23,7 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
+_REQUESTS = frozenset(typing.get_args(Request))
 
 
 @dataclass(eq=False)
@@ -38,15 +40,16 @@ class _Turn:
         return self.parked.releaser if self.parked else Releaser.UNKNOWN
 
     def listen(self, seconds: float) -> None:
-        host = self.rank.host
-        heard = host.receive(seconds)
+        self.hear(self.rank.host.receive(seconds))
+
+    def hear(self, heard: list[Message]) -> None:
         for message in heard:
             if isinstance(message, Parked):
                 self.parked = message
             else:
                 self.messages.append(message)
                 self.over = isinstance(message, Request)
-        if not self.over and (heard or not host.is_idle()):
+        if not self.over and (heard or not self.rank.host.is_idle()):
             self.busy_at = monotonic()
 
     def idle_for(self) -> float:
@@ -62,49 +65,54 @@ class Turns:
         self._ready: list[tuple[int, simpy.Event]] = []
         self._aside: dict[Rank, _Turn] = {}
         self._carried: dict[Rank, _Turn] = {}
+        self._horizon = 0
         self.running: Rank | None = None
 
     def queue(self, rank: Rank) -> simpy.Event:
-        event = self._world.timeline.env.event()
+        event = self._world.env.event()
         bisect.insort(self._ready, (rank.index, event))
         return event
 
-    def grant(self) -> bool:
-        """Give the turn to one of the ready ranks, once all else of this instant has happened."""
-        world = self._world
-        if not self._ready or world.timeline.next_time() <= world.now:
+    def grant(self, next_event: float) -> bool:
+        """Give the turn to one of the ready ranks, if there are any."""
+        ready, world = self._ready, self._world
+        if not ready:
             return False
-        self._ready.pop(world.choices.pick(len(self._ready)))[1].succeed()
+        ready.pop(world.choices.pick(len(ready)))[1].succeed()
+        self._horizon = world.now if ready or self._aside else int(min(next_event, _NEVER))
         return True
 
     def forget(self, rank: Rank) -> None:
         self._ready = [entry for entry in self._ready if entry[0] != rank.index]
         self._aside.pop(rank, None)
 
-    def play(self, rank: Rank, answer: object) -> list[Message]:
-        """Run the rank. If what it said ends in no request, `wait_aside` gives the rest."""
-        world = self._world
-        crowded = self._ready or self._aside
-        horizon = world.now if crowded else int(min(world.timeline.next_time(), _NEVER))
-        completions, rank.completions = tuple(rank.completions), []
-        reply = Reply(world.now, horizon, completions, answer)
-        turn = _Turn(rank)
+    def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:
+        """Run the rank. Unless what it said is its whole turn, `wait_aside` gives the rest."""
+        completions, rank.completions = rank.completions, []
         self.running = rank
-        rank.host.resume(reply)
+        rank.host.resume(Reply(self._world.now, self._horizon, completions, answer))
+        said = rank.host.receive(_LOOK_EVERY)
+        is_whole = bool(said) and type(said[-1]) in _REQUESTS and Parked not in map(type, said)
+        if not is_whole or type(said[-1]) is Unparked:
+            said, is_whole = self._sit_out(_Turn(rank), said)
+        self.running = None
+        return said, is_whole
+
+    def _sit_out(self, turn: _Turn, heard: list[Message]) -> tuple[list[Message], bool]:
+        turn.hear(heard)
         while True:
-            turn.listen(_LOOK_EVERY)
             if turn.over and isinstance(turn.messages[-1], Unparked):
                 # It was never set aside, so the run goes on as if it had not parked at all.
                 turn.messages.pop()
                 turn.over, turn.parked, turn.began = False, None, monotonic()
-                rank.host.resume(Reply(world.now, world.now))
+                turn.rank.host.resume(Reply(self._world.now, self._world.now))
             elif turn.over or self._should_hand_on(turn):
                 break
-        self.running = None
+            turn.listen(_LOOK_EVERY)
         if not turn.over:
-            self._carried[rank] = turn
-        messages, turn.messages = turn.messages, []
-        return messages
+            self._carried[turn.rank] = turn
+        said, turn.messages = turn.messages, []
+        return said, turn.over
 
     def _should_hand_on(self, turn: _Turn) -> bool:
         # Even a busy rank may be waiting for another, in a loop that looks for a file.
@@ -125,18 +133,15 @@ class Turns:
             )
         return turn.messages
 
-    def wait_for_those_aside(self) -> bool:
+    def wait_for_those_aside(self, next_time: float) -> bool:
         """Give them real time before virtual time moves on. True if one came back.
 
         Virtual time would otherwise reach a timeout while a rank is merely busy elsewhere.
         """
         if not self._aside:
             return False
-        timeline = self._world.timeline
-        ahead = (timeline.next_time() - timeline.now) / SECOND
-        if ahead == 0:
-            return False
-        is_final = timeline.next_event() > timeline.next_deadline() or ahead == math.inf
+        ahead = (next_time - self._world.now) / SECOND
+        is_final = next_time < self._world.next_event() or ahead == math.inf
         until = monotonic() + (ahead if is_final else min(ahead, _LONGEST_WAIT_FOR_A_SLEEP))
         while True:
             hopeless = all(self._is_lost(turn, is_final) for turn in self._aside.values())
@@ -154,5 +159,7 @@ class Turns:
         if monotonic() - turn.began > self._wall_limit:
             return True
         parked = turn.parked
-        needs_help = bool(parked and parked.releaser is Releaser.OTHER_RANK and not parked.has_timeout)
+        needs_help = bool(
+            parked and parked.releaser is Releaser.OTHER_RANK and not parked.has_timeout
+        )
         return nobody_can_help and needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK

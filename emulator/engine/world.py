@@ -37,11 +37,11 @@ class Rank:
             self._wakeup.succeed(in_time)
 
 
-class World:
+class World(Timeline):
     def __init__(self, hosts: Sequence[Host], choices: Choices) -> None:
+        super().__init__()
         self.ranks = [Rank(index, host) for index, host in enumerate(hosts)]
         self.choices = choices
-        self.timeline = Timeline()
         self.trace = Trace(world=len(hosts), choices=choices.made)
         self.digest = Digest()
         self.progressed = 0  # when an operation last ended, a key was set or a rank left
@@ -49,26 +49,22 @@ class World:
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
         self._impasse: Impasse | None = None
 
-    @property
-    def now(self) -> int:
-        return self.timeline.now
-
     def pause(self, delay: int) -> simpy.Event:
-        return self.timeline.env.timeout(delay)
+        return self.env.timeout(delay)
 
-    def block(self, rank: Rank, wait: Wait, patience: int | None = None) -> Steps[bool]:
+    def block(self, rank: Rank, wait: Wait, patience: int | None = None, wakes_on_completion: bool = False) -> Steps[bool]:
         """Until the rank is woken (True), or its patience runs out (False)."""
-        rank.wait = wait
-        rank._wakeup = wakeup = self.timeline.env.event()
+        rank.wait, rank.wakes_on_completion = wait, wakes_on_completion
+        rank._wakeup = wakeup = self.env.event()
         deadline = None
         if patience is not None:
-            deadline = self.timeline.deadline(patience, lambda: self._expire(rank))
+            deadline = self.deadline(patience, lambda: self._expire(rank))
         try:
             return bool((yield wakeup))
         finally:
             rank.wait = rank._wakeup = None
             if deadline is not None:
-                deadline.cancel()
+                deadline.action = None
 
     def _expire(self, rank: Rank) -> None:
         self.impasse()  # while the rank still counts as waiting

@@ -19,7 +19,9 @@ class Output:
         self.muted = False
         self._text: dict[str, list[str]] = {name: [] for name in STREAMS}
         self._unechoed = dict.fromkeys(STREAMS, "")
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
+        }
         self._streams: dict[str, io.TextIOWrapper] = {}
 
     def add(self, name: str, data: bytes) -> None:

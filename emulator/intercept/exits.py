@@ -22,7 +22,7 @@ def _die(error: Error | None) -> None:
         rank.flush()
         rank.line.die(Exit(error and error._replace(frames=capture_site().frames)))
     owner = current()
-    if owner and owner.pid == os.getpid() and owner.job.isolation is Isolation.THREAD:
+    if owner and not owner.is_in_a_fork and owner.job.isolation is Isolation.THREAD:
         owner.refuse("ending the process from a background thread when ranks are threads")
 
 

@@ -119,7 +119,9 @@ class Checks:
             if lists:
                 self.fail(f"requires empty {side} on non-root")
         elif len(lists) != 1:
-            self.fail(f"requires a single-element {side} list containing a list with {size} tensors.")
+            self.fail(
+                f"requires a single-element {side} list containing a list with {size} tensors."
+            )
         elif len(lists[0]) != size:
             self.fail(
                 f"Incorrect {side} list size {len(lists[0])}. {side.capitalize()} list size "

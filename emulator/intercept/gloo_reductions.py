@@ -50,15 +50,17 @@ def _in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, **fields: Any) 
         if op == "AVG":
             memory.write_raw(first, _average(data, first.dtype, seat.size))
 
-    combine = functools.partial(gloo_ring.combine, signature)
-    data = functools.reduce(combine, map(memory.read_raw, tensors))
+    data = memory.read_raw(first)
+    for other in tensors[1:]:
+        data = gloo_ring.combine(signature, data, memory.read_raw(other))
     return Transfer(signature, (data,), receive, profiled=tensors)
 
 
 def all_reduce(
     seat: Seat, tensors: Tensors, op: Any, _indices: object, is_async: bool = True, ms: int = -1
 ) -> Plan:
-    Checks("allreduce").alike(tensors[1:], tensors[0])
+    if len(tensors) > 1:
+        Checks("allreduce").alike(tensors[1:], tensors[0])
     if tensors[0].is_sparse:
         return _sparse_all_reduce(tensors, _name(op), is_async, ms)
     transfer = _in_place(seat, Kind.ALL_REDUCE, tensors, _name(op))
@@ -169,7 +171,9 @@ def reduce_scatter_tensors(
     if len(outputs) != len(inputs):
         raise RuntimeError("requires input/output tensor lists to have the same length")
     for output, whole in zip(outputs, inputs, strict=True):
-        check_equal("outputTensors[i].dtype() == inputTensors[i].dtype()", output.dtype, whole.dtype)
+        check_equal(
+            "outputTensors[i].dtype() == inputTensors[i].dtype()", output.dtype, whole.dtype
+        )
         if output.dim() == 0 or output.dim() > whole.dim():
             # Gloo reads past the end of the shape here, and usually dies of it.
             raise RuntimeError(
@@ -191,5 +195,7 @@ def reduce_scatter_tensors(
     return Plan("UNKNOWN", transfers, ms, is_async, on_wait=take_shares, outputs=outputs)
 
 
-def reduce_scatter_tensor(seat: Seat, output: torch.Tensor, whole: torch.Tensor, *rest: Any) -> Plan:
+def reduce_scatter_tensor(
+    seat: Seat, output: torch.Tensor, whole: torch.Tensor, *rest: Any
+) -> Plan:
     return reduce_scatter_tensors(seat, [output], [whole], *rest)

@@ -118,7 +118,9 @@ def _gathering_mixed(inputs: Tensors, outputs: Sequence[Tensors]) -> Transfer:
     promoted = torch.cat([tensor.detach().reshape(-1)[:0] for tensor in inputs]).dtype
     if promoted == inputs[0].dtype:
         return transfer
-    return transfer._replace(rejected=f"expected scalar type {inputs[0].dtype} but found {promoted}")
+    return transfer._replace(
+        rejected=f"expected scalar type {inputs[0].dtype} but found {promoted}"
+    )
 
 
 def all_gather_tensors(seat: Seat, outputs: Tensors, inputs: Tensors, *rest: Any) -> Plan:
@@ -145,7 +147,9 @@ def gather(
     return Plan("GATHER", [transfer], ms, is_async, flat, inputs=inputs, outputs=flat)
 
 
-def gather_tensor(seat: Seat, output: torch.Tensor, own: torch.Tensor, root: int, *rest: Any) -> Plan:
+def gather_tensor(
+    seat: Seat, output: torch.Tensor, own: torch.Tensor, root: int, *rest: Any
+) -> Plan:
     if seat.position != root:
         return gather(seat, [], [own], root, *rest)
     return gather(seat, [list(output.view(seat.size, *own.shape))], [own], root, *rest)
@@ -170,7 +174,9 @@ def scatter(
         garbage = "strided-tensor", "inputs that lie in memory in another order than the output"
     signature = raw_signature(Kind.SCATTER, output, root=root)
     payload = tuple(map(memory.read_raw, shares))
-    transfer = Transfer(signature, payload, _write_raw_into(outputs), bad_dtype(output.dtype), shares)
+    transfer = Transfer(
+        signature, payload, _write_raw_into(outputs), bad_dtype(output.dtype), shares
+    )
     return Plan("SCATTER", [transfer], ms, is_async, outputs, None, shares, outputs, garbage)
 
 

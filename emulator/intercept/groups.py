@@ -26,7 +26,8 @@ from emulator.trace.units import from_seconds
 _c10d: Any = torch._C._distributed_c10d
 _RealGloo = _c10d.ProcessGroupGloo
 _CPU = torch.device("cpu")
-_GLOO = dist.ProcessGroup.BackendType.GLOO
+# Not GLOO: C++ code that is told so casts the backend to the real class.
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _real_register_backend = dist.ProcessGroup._register_backend
 
 # By the address of torch's ProcessGroup.
@@ -125,7 +126,6 @@ class ProcessGroupGloo(metaclass=_GlooType):
             raise AttributeError(f"'ProcessGroupGloo' object has no attribute {name!r}")
         if self._direct is None:
             self._direct = dist.ProcessGroup(self._store, self.rank(), self.size())
-            self._direct._set_default_backend(_GLOO)
             _attach(self._direct, _CPU, weakref.proxy(self))
         return getattr(self._direct, name)
 
@@ -135,7 +135,8 @@ def _attach(group: dist.ProcessGroup, device: torch.device, backend: ProcessGrou
     options = _c10d.FakeProcessGroup.Options()
     options.error_on_collective = True
     placeholder = _c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size(), options)
-    _real_register_backend(group, device, _GLOO, placeholder)
+    _real_register_backend(group, device, _CUSTOM, placeholder)
+    group._set_default_backend(_CUSTOM)
     _backends[group._id()] = backend
     weakref.finalize(group, _backends.pop, group._id(), None).atexit = False
 
@@ -206,7 +207,9 @@ def _new_group(
 _EMULATED_OR_INERT = {"gloo", "undefined", "fake"}
 
 
-def _wrap_for_debugging(wrap: Callable[..., Any], wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
+def _wrap_for_debugging(
+    wrap: Callable[..., Any], wrapped_pg: Any, *args: Any, **kwargs: Any
+) -> Any:
     if type(wrapped_pg) is not ProcessGroupGloo:
         return wrap(wrapped_pg, *args, **kwargs)
     notice = "The checks of TORCH_DISTRIBUTED_DEBUG=DETAIL are left out; the diagnosis covers them."
@@ -223,7 +226,9 @@ def install(patches: Patches) -> None:
     patches.wrap(dist.ProcessGroup, "_register_backend", _register_backend)
     patches.wrap(dist.ProcessGroup, "_get_backend", _get_backend)
     for name in (
+        "name",
         "set_timeout",
+        "_get_backend_name",
         "_set_sequence_number_for_group",
         "_get_sequence_number_for_group",
         "_start_coalescing",

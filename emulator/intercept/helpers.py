@@ -77,7 +77,7 @@ class Helpers:
 
 def _helpers() -> Helpers | None:
     rank = current()
-    return rank.part(Helpers) if rank and rank.pid == os.getpid() else None
+    return rank.part(Helpers) if rank and not rank.is_in_a_fork else None
 
 
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:

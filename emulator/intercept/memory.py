@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,17 +14,20 @@ _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 )
 
 
+def at_address(address: int, length: int) -> memoryview:
+    view: memoryview = _from_memory(address, length, _WRITABLE)
+    return view
+
+
 def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
     """Consecutive bytes from the tensor's first element, whatever its strides.
 
     It stops where the storage does, and is valid only until the tensor is next changed.
     """
-    room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
-    length = min(tensor.nbytes if length is None else length, int(room))
-    if length <= 0:
-        return memoryview(bytearray())
-    view: memoryview = _from_memory(tensor.data_ptr(), length, _WRITABLE)
-    return view
+    storage, start = tensor.untyped_storage(), tensor.data_ptr()
+    room = storage.data_ptr() + storage.nbytes() - start
+    length = min(tensor.nbytes if length is None else length, room)
+    return at_address(start, length) if length > 0 else memoryview(bytearray())
 
 
 def read_raw(tensor: torch.Tensor) -> bytes:
@@ -68,5 +72,6 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return tuple(dim for dim in order if tensor.size(dim) > 1)
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -26,13 +26,17 @@ class Patches(contextlib.ExitStack):
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Calls of a function or method become `around(original, *args, **kwargs)`."""
         original = getattr(owner, name)
+        if type(original).__name__ == "instancemethod":  # pybind11's
+            original = original.__func__
+        self.set(owner, name, _wrapper(original, around))
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
 
-        if inspect.isfunction(original):
-            functools.update_wrapper(wrapper, original)
-        self.set(owner, name, wrapper)
+@functools.lru_cache(maxsize=256)
+def _wrapper(original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
 
 class StandIn:
@@ -65,6 +69,7 @@ class Aliases:
         self._forward = {id(real): stand_in for real, stand_in in self._pairs}
         self._back = {id(stand_in): real for real, stand_in in self._pairs}
         self._scanned: set[str] = set()
+        self._last_seen = 0, ""
         self._names: list[tuple[Namespace, str]] = []
 
     @contextlib.contextmanager
@@ -78,6 +83,14 @@ class Aliases:
             self._swap(self._back, extra)
 
     def _swap(self, table: dict[int, object], extra: list[Namespace]) -> None:
+        if self._last_seen != (len(sys.modules), next(reversed(sys.modules))):
+            self._scan_new_modules()
+        for namespace, name in self._names + [n for space in extra for n in self._search(space)]:
+            if (replacement := table.get(id(namespace.get(name)))) is not None:
+                namespace[name] = replacement
+
+    def _scan_new_modules(self) -> None:
+        self._last_seen = len(sys.modules), next(reversed(sys.modules))
         for name in sys.modules.keys() - self._scanned:
             self._scanned.add(name)
             if not name.startswith("emulator."):
@@ -85,9 +98,6 @@ class Aliases:
                     # Not vars(): that would set off lazily loaded modules.
                     namespace = object.__getattribute__(sys.modules[name], "__dict__")
                     self._names += self._search(namespace)
-        for namespace, name in self._names + [n for space in extra for n in self._search(space)]:
-            if (replacement := table.get(id(namespace.get(name)))) is not None:
-                namespace[name] = replacement
 
     def _search(self, namespace: Namespace) -> list[tuple[Namespace, str]]:
         return [

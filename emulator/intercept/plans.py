@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,15 @@ def signature_of(kind: Kind, tensors: Tensors, **fields: Any) -> Signature:
 
 def raw_signature(kind: Kind, tensor: torch.Tensor, **fields: Any) -> Signature:
     """For a tensor whose memory Gloo takes as it lies."""
-    return signature_of(kind, [tensor], dim_order=memory.dim_order(tensor) or (), **fields)
+    return _raw_signature(kind, tensor.dtype, tensor.shape, memory.dim_order(tensor), **fields)
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_signature(
+    kind: Kind, dtype: torch.dtype, shape: torch.Size, order: tuple[int, ...] | None, **fields: Any
+) -> Signature:
+    name, nbytes = memory.dtype_name(dtype), shape.numel() * dtype.itemsize
+    return Signature(kind, name, (tuple(shape),), nbytes, dim_order=order or (), **fields)
 
 
 def strided(tensors: Tensors) -> tuple[str, str] | None:

@@ -19,16 +19,13 @@ from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.flights import Flights
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe
-from emulator.job import ENVIRONMENT_DEFAULTS, Function, Script
+from emulator.job import Function, Script
 from emulator.trace.source import Error
 
 
 def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
     """`clean_up` is what the host does in place of the interpreter's exit."""
     rank.adopt_this_thread()
-    os.environ.update(rank.job.environment(rank.index))
-    for name, value in ENVIRONMENT_DEFAULTS.items():
-        os.environ.setdefault(name, value)
     seed_global_generators(rank)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     program = rank.job.program

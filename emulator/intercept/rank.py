@@ -50,10 +50,18 @@ def current() -> Rank | None:
     return _local.rank or getattr(threading.current_thread(), "dryrank_owner", None)
 
 
+def _note_fork() -> None:
+    if rank := current():
+        rank.is_in_a_fork = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
 def driving() -> Rank | None:
     """The rank whose main thread this is. Its other threads and its children live in real time."""
     rank = _local.rank
-    return rank if rank is not None and rank.pid == os.getpid() else None
+    return rank if rank is not None and not rank.is_in_a_fork else None
 
 
 def own_rank(what: str) -> Rank:
@@ -61,7 +69,7 @@ def own_rank(what: str) -> Rank:
     if rank := driving():
         return rank
     owner = current()
-    if owner is None or owner.pid != os.getpid():
+    if owner is None or owner.is_in_a_fork:
         raise UnsupportedError(f"dryrank cannot emulate {what} outside the rank that it belongs to")
     owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
 
@@ -71,7 +79,7 @@ class Rank:
         self.job = job
         self.index = index
         self.line = line
-        self.pid = os.getpid()
+        self.is_in_a_fork = False  # this is a copy, in a child of the rank
         self.now = 0
         self.activity = 0  # counts what the rank has done other than wait and look
         self.on_completion: dict[int, Callable[[Completion], None]] = {}
@@ -88,9 +96,10 @@ class Rank:
 
     def part(self, kind: type[T]) -> T:
         """This rank's instance of a seam's state, made on first use from the rank."""
-        if kind not in self._parts:
-            self._parts[kind] = kind(self)  # type: ignore[call-arg]
-        part: T = self._parts[kind]
+        try:
+            part: T = self._parts[kind]
+        except KeyError:
+            part = self._parts[kind] = kind(self)  # type: ignore[call-arg]
         return part
 
     def let_go(self) -> None:

@@ -13,17 +13,19 @@ from torch.distributed import distributed_c10d
 from emulator.engine.host import Line
 from emulator.engine.messages import Exit
 from emulator.hosts.output import Output
-from emulator.intercept import swapping
+from emulator.intercept import mocks
 from emulator.intercept.helpers import Helpers
 from emulator.intercept.parking import Parking
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, current
-from emulator.intercept.swapping import Mocks, Snapshot
-from emulator.job import Job
+from emulator.intercept.swapping import Globals, Snapshot
+from emulator.intercept.mocks import Mocks
+from emulator.job import ENVIRONMENT_DEFAULTS, Job
 
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ
+_CALLER = -1
 
 
 class GroupTables:
@@ -59,6 +61,10 @@ class _Private:
     def __init__(self, rank: Rank) -> None:
         self.variables: dict[bytes, bytes] = {}
         self.output: Output | None = None
+
+
+def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
+    return {name.encode(): value.encode() for name, value in variables.items()}
 
 
 class _VariablesOfEachRank(MutableMapping[bytes, bytes]):
@@ -104,7 +110,7 @@ class _StreamOfEachRank:
 
     def __getattr__(self, attribute: str) -> Any:
         rank = current()
-        output = rank.part(_Private).output if rank and rank.pid == os.getpid() else None
+        output = rank.part(_Private).output if rank and not rank.is_in_a_fork else None
         if output is None or attribute == "fileno":
             return getattr(self._outside, attribute)
         return getattr(output.stream(self._name), attribute)
@@ -118,9 +124,13 @@ class SharedProcess(Patches):
         self._ranks = [Rank(job, index, line) for index, line in enumerate(lines)]
         for rank, output in zip(self._ranks, outputs, strict=True):
             private = rank.part(_Private)
-            private.variables, private.output = dict(_environ._data), output
-        self._on_stage: Rank | None = None
-        self._snapshots: dict[Rank | None, Snapshot] = {}
+            own = _encoded(job.environment(rank.index))
+            private.variables = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data | own
+            private.output = output
+        self._mocks = [rank.part(Mocks) for rank in self._ranks]
+        self._globals = Globals()
+        self._on_stage = _CALLER
+        self._snapshots: dict[int, Snapshot] = {}
 
     def __enter__(self) -> SharedProcess:
         self.callback(self._let_go)
@@ -135,9 +145,8 @@ class SharedProcess(Patches):
         self.set(os.environb, "_data", variables)
         for name in ("stdout", "stderr"):
             self.set(sys, name, _StreamOfEachRank(getattr(sys, name), name))
-        swapping.install(self)
-        self._snapshots[None] = Snapshot()
-        self.callback(self._switch, None)
+        mocks.install(self)
+        self.callback(self.bring_on, _CALLER)
         return self
 
     def run(self, index: int) -> Exit:
@@ -148,19 +157,15 @@ class SharedProcess(Patches):
             _c10d._unregister_all_process_groups()
 
     def bring_on(self, index: int) -> None:
-        self._switch(self._ranks[index])
-
-    def _switch(self, rank: Rank | None) -> None:
-        leaving = self._on_stage
-        if rank is leaving:
+        leaving, self._on_stage = self._on_stage, index
+        if index == leaving:
             return
-        self._on_stage = rank
-        if leaving is not None:
-            leaving.part(Mocks).lift()
-        left = self._snapshots[leaving] = Snapshot(self._snapshots.get(leaving))
-        self._snapshots.get(rank, self._snapshots[None]).restore(replacing=left)
-        if rank is not None:
-            rank.part(Mocks).lay()
+        if leaving != _CALLER and self._mocks[leaving].active:
+            self._mocks[leaving].lift()
+        self._snapshots[leaving] = self._globals.save()
+        self._globals.restore(self._snapshots.get(index) or self._snapshots[_CALLER])
+        if index != _CALLER and self._mocks[index].active:
+            self._mocks[index].lay()
 
     def release(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()
@@ -170,7 +175,9 @@ class SharedProcess(Patches):
         return self._ranks[index].part(Helpers).threads
 
     def _let_go(self) -> None:
-        _c10d._set_global_rank(distributed_c10d.get_rank() if distributed_c10d.is_initialized() else -1)
+        _c10d._set_global_rank(
+            distributed_c10d.get_rank() if distributed_c10d.is_initialized() else -1
+        )
         for rank in self._ranks:
             rank.let_go()
 

@@ -6,7 +6,7 @@ import functools
 import sys
 import traceback
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -74,23 +74,47 @@ def _classify(file: str) -> _File:
 
 def capture_site() -> Site:
     """`via` is None when the program itself made the call."""
-    api = via = None
+    path = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
+    while frame is not None and (code := frame.f_code).co_name != ENTRY_FUNCTION:
+        path += id(code), frame.f_lasti
+        frame = frame.f_back
+    key = tuple(path)
+    if (known := _known.get(key)) is None:
+        if len(_known) > _MOST_KNOWN:
+            _known.clear()
+        known = _known[key] = _read_stack(sys._getframe(1))
+    site = known.site
+    if known.is_from_autograd and _is_reducer():
+        site = site._replace(via=min(site.via or DDP, DDP, key=_RANKING.__getitem__))
+    handled = sys.exc_info()[1]
+    return site if handled is None else site._replace(handling=describe(handled, brief=True))
+
+
+class _Known(NamedTuple):
+    site: Site
+    is_from_autograd: bool
+    codes: list[CodeType]  # kept, so that their ids stay theirs
+
+
+_known: dict[tuple[int, ...], _Known] = {}
+_MOST_KNOWN = 4096
+
+
+def _read_stack(innermost: FrameType) -> _Known:
+    api = via = None
+    is_from_autograd = False
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(innermost)]
+    for code in codes:
         file = _classify(code.co_filename)
         if file.origin in (Origin.USER, Origin.LIBRARY) or code.co_name == ENTRY_FUNCTION:
             break
         if file.is_api and via is None and not code.co_name.startswith(("_", "<")):
             api = code.co_name
         elif caller := file.caller:
-            if via is None and code.co_name == "_engine_run_backward" and _is_reducer():
-                caller = DDP
-            via = caller if via is None else min(via, caller, key=_RANKING.__getitem__)
-        frame = frame.f_back
-    handled = sys.exc_info()[1]
-    handling = None if handled is None else describe(handled, brief=True)
-    return Site(user_frames(walk(frame)), api, via, handling)
+            is_from_autograd |= via is None and code.co_name == "_engine_run_backward"
+            via = min(via or caller, caller, key=_RANKING.__getitem__)
+    return _Known(Site(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
 
 
 def _is_reducer() -> bool:

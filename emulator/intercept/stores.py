@@ -25,7 +25,9 @@ _DEFAULT_TIMEOUT = timedelta(seconds=300)
 
 def _bytes(value: object) -> bytes:
     if not isinstance(value, Text):
-        raise TypeError(f"incompatible function arguments: a store takes str or bytes, not {value!r}")
+        raise TypeError(
+            f"incompatible function arguments: a store takes str or bytes, not {value!r}"
+        )
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
@@ -83,7 +85,9 @@ class _StandInType(type(dist.Store)):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return type.__instancecheck__(cls, instance) or isinstance(instance, vars(cls).get("real", ()))
+        return type.__instancecheck__(cls, instance) or isinstance(
+            instance, vars(cls).get("real", ())
+        )
 
 
 class EmulatedStore(dist.Store, metaclass=_StandInType):
@@ -140,7 +144,9 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
         self._call("append", [key], _bytes(value))
 
     def compare_set(self, key: Text, expected_value: Text, desired_value: Text) -> bytes:
-        return bytes(self._call("compare_set", [key], _bytes(expected_value), _bytes(desired_value)))
+        return bytes(
+            self._call("compare_set", [key], _bytes(expected_value), _bytes(desired_value))
+        )
 
     def check(self, keys: Sequence[Text]) -> bool:
         return bool(self._call("check", keys))

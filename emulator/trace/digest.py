@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import xxhash
 
+from emulator.trace.operations import Signature
 from emulator.trace.records import Call
+
+_BATCH = 1024
 
 
 class Digest:
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
+        self._events: list[tuple[object, ...]] = []
 
-    def event(self, time: int, rank: int, what: str) -> None:
-        self._hash.update(f"{time} {rank} {what}\n".encode())
+    def event(self, *facts: int | str | None) -> None:
+        self._events.append(facts)
 
     def call(self, call: Call, payload: Iterable[bytes]) -> None:
         signature = call.signature
-        what = f"{call.group.id} {signature.kind.value}"
-        if signature.pickled:
-            # Pickles hold addresses and random ids, which change their length too.
-            self.event(call.posted, call.rank, f"{what} {signature.root} {signature.peer}")
-            return
-        self.event(call.posted, call.rank, f"{what} {signature[1:]}")
-        for part in payload:
-            self._hash.update(part)
+        values = () if signature.pickled else map(xxhash.xxh3_64_intdigest, payload)
+        self._events.append((call.posted, call.rank, call.group.id, _summary(signature), *values))
+        if len(self._events) > _BATCH:
+            self._absorb()
+
+    def _absorb(self) -> None:
+        self._hash.update(repr(self._events).encode())
+        self._events.clear()
 
     def hex(self) -> str:
+        self._absorb()
         return self._hash.hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def _summary(signature: Signature) -> int:
+    if signature.pickled:
+        # Pickles hold addresses and random ids, which change their length too.
+        signature = signature._replace(shapes=(), nbytes=0)
+    return xxhash.xxh3_64_intdigest(repr((signature.kind.value, *signature[1:])).encode())

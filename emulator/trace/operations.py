@@ -22,6 +22,8 @@ class Kind(str, enum.Enum):
     SEND = "send"
     SPARSE_ALL_REDUCE = "sparse_all_reduce"
 
+    __hash__ = str.__hash__  # Enum's is written in Python, and kinds are looked up all the time
+
 
 POINT_TO_POINT = frozenset({Kind.SEND, Kind.RECV})
 

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-slow lint format bench lock clean
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+# The script hangs on purpose, so the demo succeeds when dryrank says so with status 1.
+demo: install
+	$(BIN)/dryrank run -n 4 scenarios/uneven_batches.py; test $$? -eq 1
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: install
+	$(BIN)/python benchmarks/small_runs.py
+
+# Pins whatever is newest today, except torch. A CUDA build of torch pins its own libraries.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet torch==2.13.0 ".[dev]"
+	build/lock/bin/pip freeze --exclude dryrank | grep -Ev '^(nvidia|cuda|triton)' \
+		| sed 's/+cpu//' > requirements.lock
+
+clean:
+	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
