@@ -61,7 +61,8 @@ def _table(rows: Sequence[Row]) -> Iterator[str]:
 
 def render_summary(outcome: str, world: int, duration: int) -> str:
     how = "finished" if outcome == "ok" else "ran"
-    return f"{outcome}: {words.count(world, 'rank')} {how} in {words.duration(duration)} of virtual time"
+    ranks, time = words.count(world, "rank"), words.duration(duration)
+    return f"{outcome}: {ranks} {how} in {time} of virtual time"
 
 
 def render_interruption(whereabouts: dict[int, Wait | End | None]) -> str:

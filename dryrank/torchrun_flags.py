@@ -9,12 +9,25 @@ from emulator.errors import InputError
 from emulator.job import DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT
 
 # They say how real processes are started, found and logged, none of which happens here.
-_IDLE_OPTIONS = (
-    "--rdzv-backend --rdzv-endpoint --rdzv-conf --monitor-interval --start-method "
-    "--event-log-handler --log-dir --local-ranks-filter --duplicate-stdout-filters "
-    "--duplicate-stderr-filters --node-rank --local-addr --logs-specs --numa-binding "
-    "--signals-to-handle --shutdown-timeout --log-line-prefix-template"
-).split()
+_IDLE_OPTIONS = [
+    "--rdzv-backend",
+    "--rdzv-endpoint",
+    "--rdzv-conf",
+    "--monitor-interval",
+    "--start-method",
+    "--event-log-handler",
+    "--log-dir",
+    "--local-ranks-filter",
+    "--duplicate-stdout-filters",
+    "--duplicate-stderr-filters",
+    "--node-rank",
+    "--local-addr",
+    "--logs-specs",
+    "--numa-binding",
+    "--signals-to-handle",
+    "--shutdown-timeout",
+    "--log-line-prefix-template",
+]
 _IDLE_SWITCHES = ("--standalone", "--run-path", "--virtual-local-rank")
 
 

@@ -39,6 +39,6 @@ def main() -> None:
         seams = open_seams()
 
     def guest_for(spawn: Spawn) -> Guest:
-        return guest(lambda: pickle.loads(spawn.job), spawn.index)
+        return guest(lambda: pickle.loads(spawn.job), spawn.rank)
 
     serve(int(sys.argv[1]), reopen_seams, guest_for)

@@ -35,7 +35,8 @@ def _dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype("uint8" if name == "bool" else name)
 
 
@@ -93,7 +94,7 @@ def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> byte
     if first.nbytes <= _SMALL and all(signature == first for signature in signatures):
         return _all_reduce_at_once(first, inputs)
     hops = _partial_results(signatures, inputs)
-    return b"".join(values.view(np.uint8) for at, owner, _, values in hops if at == owner)
+    return b"".join(values.view(np.uint8).data for at, owner, _, values in hops if at == owner)
 
 
 def _all_reduce_at_once(signature: Signature, inputs: Sequence[bytes]) -> bytes:
@@ -103,7 +104,7 @@ def _all_reduce_at_once(signature: Signature, inputs: Sequence[bytes]) -> bytes:
     combine, total = _COMBINE[signature.reduce_op], hops[0]
     for own in hops[1:]:
         total = combine(own, total)
-    return total.tobytes()
+    return bytes(total.tobytes())
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Finding, Row, fold, minority
+from emulator.diagnosis.findings import Finding, Row, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
 from emulator.diagnosis.wait_graph import WaitGraph
@@ -26,10 +26,15 @@ _STALLS = {
         "sleep[s] in a loop whose condition never changes",
         "Whatever the loop waits for, no rank is going to do it.",
     ),
-    Stall.OUTSIDE: (
+    Stall.LOCKED: (
         "blocked-outside",
         "[is|are] blocked on a lock, a queue or the like that nobody releases",
-        "Do not hold a lock across a collective, and put into a queue before waiting for its reader.",
+        "Do not hold a lock across a collective, and feed a queue before waiting for its reader.",
+    ),
+    Stall.OUTSIDE: (
+        "blocked-outside",
+        "stayed blocked outside torch.distributed past the wall-clock limit",
+        "If the wait would have ended, raise the limit with --wall-limit.",
     ),
 }
 
@@ -42,12 +47,7 @@ class Absences:
         self._graph = graph
         self._sinks = graph.sinks()
         self._arrivals = graph.arrivals()
-        # A rank that the broken connections then stopped was on its way, too.
-        self._late = [
-            rank
-            for rank in self._sinks
-            if rank not in graph.failed and (rank in self._arrivals or self._was_cut_short(rank))
-        ]
+        self._late = [rank for rank in self._sinks if self._was_on_its_way(rank)]
         self._absent = [rank for rank in self._sinks if rank not in self._late]
 
     def explain(self) -> Finding:
@@ -62,9 +62,14 @@ class Absences:
             or self._slow_operation()
         )
 
-    def _was_cut_short(self, rank: int) -> bool:
+    def _was_on_its_way(self, rank: int) -> bool:
+        wait = self._graph.waits.get(rank)
+        # A rank that gets its lock only because the holder has failed was not merely late.
+        if rank in self._graph.failed or (wait and wait.subject is Stall.LOCKED):
+            return False
         undoing = self._history.undoing(rank)
-        return bool(undoing and (undoing.follows or undoing.closed_by is not None))
+        was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
+        return rank in self._arrivals or bool(was_cut_short)
 
     def _final_wait(self, rank: int) -> Wait | None:
         end = self._history.fate(rank)
@@ -74,12 +79,8 @@ class Absences:
         waits = (self._final_wait(rank) for rank in self._absent)
         return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
 
-    def _rows(self, ranks: Collection[int]) -> tuple[Row, ...]:
-        waits = [self._graph.waits[rank] for rank in ranks]
-        return fold((wait.rank, words.doing(wait), wait.site) for wait in waits)
-
     def _bystanders(self, named: Collection[int]) -> tuple[Row, ...]:
-        return self._rows([rank for rank in self._graph.needs if rank not in named])
+        return _rows(self._graph.waits[rank] for rank in self._graph.needs if rank not in named)
 
     def _finding(
         self, code: str, message: str, rows: tuple[Row, ...], advice: str, culprits: Collection[int]
@@ -87,13 +88,7 @@ class Absences:
         return Finding(code, message, rows, advice, tuple(sorted(culprits)), self._graph.time)
 
     def _while_waiting(self, ranks: Collection[int]) -> str:
-        waiters = self._graph.waiting_for(ranks)
-        if not waiters:
-            return ""
-        where = words.awaited(self._graph.waits[waiters[0]])
-        alike = [rank for rank in waiters if words.awaited(self._graph.waits[rank]) == where]
-        them = "it" if len(ranks) == 1 else "them"
-        return f" while {words.they(alike, f'wait[s] for {them} {where}')}"
+        return _while([self._graph.waits[r] for r in self._graph.waiting_for(ranks)], ranks)
 
     def _missing_rank(self) -> Finding | None:
         world = self._history.trace.world
@@ -108,37 +103,34 @@ class Absences:
             f"{'was' if world == 1 else 'were'} started",
         )
         advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
-        return self._finding("missing-rank", message, self._rows(self._graph.failed), advice, ranks)
+        return self._finding(
+            "missing-rank", message, _rows(self._graph.failed.values()), advice, ranks
+        )
 
     def _left_early(self) -> Finding | None:
         history, graph = self._history, self._graph
-        gone = [
-            rank
-            for rank in self._absent
-            if rank not in graph.failed and history.fate(rank).status is Status.FINISHED
-        ]
+        gone = history.finished(rank for rank in self._absent if rank not in graph.failed)
         if not gone:
             return None
-        waiters = graph.waiting_for(gone)
-        wait = graph.waits[waiters[0]]
+        waits = {rank: graph.waits[rank] for rank in graph.waiting_for(gone)}
+        wait = next(iter(waits.values()))
         call = wait.subject if isinstance(wait.subject, Call) else None
-        callers, slip = set(waiters), tuple[Row, ...]()
+        callers, slip = set(waits), tuple[Row, ...]()
         if call is not None and call.signature.kind not in POINT_TO_POINT:
-            # Those that a broadcast let go, or that came later, are on the waiters' side too.
+            # Those that came later, or that a broadcast let go, are on the waiters' side too.
             came = history.rounds[call.group][call.seq - 1]
             callers |= came.keys()
-            members = set(call.group.members) - callers
-            gone = sorted(
-                {*gone, *(r for r in members if history.fate(r).status is Status.FINISHED)}
-            )
+            unserved = [c for c in came.values() if c.error is not None or c.ended is None]
+            waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unserved} | waits
+            gone = history.finished(set(call.group.members) - callers) or gone
             slip = history.earlier_slip(call.group, call.seq)
         blame = minority([callers, gone])
-        left = fold(history.last_seen(rank, call and call.group) for rank in gone)
-        dropped = dropped_rows(history, [graph.waits[rank] for rank in waiters])
+        left = fold(history.last_seen(rank, call.group if call else None) for rank in gone)
+        dropped = dropped_rows(history, waits.values())
         return self._finding(
             "left-early",
-            f"{words.ranks(gone)} finished{self._while_waiting(gone)}{words.unsure(blame)}",
-            slip + self._rows(waiters) + (dropped or left) + self._bystanders(waiters),
+            f"{words.ranks(gone)} finished{_while(waits.values(), gone)}{words.unsure(blame)}",
+            slip + _rows(waits.values()) + (dropped or left) + self._bystanders(waits),
             DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(slip)),
             blame.culprits,
         )
@@ -148,7 +140,7 @@ class Absences:
         history, waiters = self._history, [wait.rank for wait in waits]
         rest = [rank for rank in range(history.trace.world) if rank not in waiters]
         blame = minority([waiters, rest])
-        gone = [rank for rank in rest if history.fate(rank).status is Status.FINISHED]
+        gone = history.finished(rest)
         rows = fold(
             [*((w.rank, words.doing(w), w.site) for w in waits), *map(history.last_seen, gone)]
         )
@@ -188,7 +180,7 @@ class Absences:
         for stall, (code, what, advice) in _STALLS.items():
             if waits := [wait for wait in self._waits_of(Stall) if wait.subject is stall]:
                 ranks = [wait.rank for wait in waits]
-                rows = fold((wait.rank, words.doing(wait), wait.site) for wait in waits)
+                rows = _rows(waits)
                 message = words.they(ranks, what) + self._while_waiting(ranks)
                 return self._finding(code, message, rows + self._bystanders(ranks), advice, ranks)
         return None
@@ -235,7 +227,20 @@ class Absences:
         waited = words.duration(self._graph.time - first.since)
         message = f"{words.ranks(failed)} gave up after {waited} {words.awaited(first)}"
         advice = "All the ranks that it needs had come. The timeout is shorter than the operation."
-        return self._finding("slow-operation", message, self._rows(failed), advice, ())
+        return self._finding("slow-operation", message, _rows(failed.values()), advice, ())
+
+
+def _rows(waits: Iterable[Wait]) -> tuple[Row, ...]:
+    return fold((wait.rank, words.doing(wait), wait.site) for wait in waits)
+
+
+def _while(waits: Iterable[Wait], awaited: Collection[int]) -> str:
+    """The clause for the ranks that wait in the first one's way."""
+    for alike in partition(waits, words.awaited)[:1]:
+        them = "it" if len(awaited) == 1 else "them"
+        waiting = f"wait[s] for {them} {words.awaited(alike[0])}"
+        return f" while {words.they([wait.rank for wait in alike], waiting)}"
+    return ""
 
 
 def _expected_ranks(wait: Wait) -> int:

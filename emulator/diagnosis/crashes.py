@@ -39,10 +39,12 @@ def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
     found = {}
     for rank in history.trace.ends:
         failure = history.undoing(rank)
-        site = failure.wait.site if failure else Site()
-        if failure and (error := site.handling) and not any(map(_recovers, site.frames)):
-            if not any(f.message and f.message in error.message for f in history.failures[rank]):
-                found[rank] = error, site, failure.wait.since
+        if failure is None or (error := failure.wait.site.handling) is None:
+            continue
+        site = failure.wait.site
+        is_own = not any(f.message and f.message in error.message for f in history.failures[rank])
+        if is_own and not any(map(_recovers, site.frames)):
+            found[rank] = error, site, failure.wait.since
     return found
 
 

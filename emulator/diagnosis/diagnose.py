@@ -46,21 +46,32 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     ]
     found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
     found = [alike[0] for alike in partition(found, _identity)]
+    all_finished = all(end.status is Status.FINISHED for end in trace.ends.values())
+    if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
+        found.insert(0, _unexplained(trace))
     shown = [finding for finding in found if finding.code not in silenced]
     # Silence cannot make a run ok in which ranks did not finish.
-    all_finished = all(end.status is Status.FINISHED for end in trace.ends.values())
     for candidates in (shown, [] if all_finished else found):
         if candidates and candidates[0].verdict is not Verdict.WARNING:
             return Diagnosis(candidates[0].verdict.value, candidates[0].culprits, shown)
-    assert all_finished, "a rank did not finish, and the diagnosis has no finding for it"
     return Diagnosis("ok", (), shown)
 
 
+def _unexplained(trace: Trace) -> Finding:
+    ranks = [rank for rank, end in trace.ends.items() if end.status is not Status.FINISHED]
+    return Finding(
+        "unexplained",
+        f"{words.ranks(ranks)} did not finish, and dryrank cannot name the first cause",
+        fold((f.wait.rank, words.doing(f.wait), f.wait.site) for f in trace.failures),
+        "This is a gap in dryrank's diagnosis. Each rank's own error is in the result.",
+        (),
+        trace.duration,
+    )
+
+
 def _identity(finding: Finding) -> object:
-    """A loop meets the same fault many times, and ranks that time out in turn each find it."""
-    if finding.verdict in (Verdict.HANG, Verdict.TIMEOUT):
-        return finding.code, finding.culprits
-    return finding.code, frozenset(row.site.frames[:1] for row in finding.rows)
+    """A loop meets the same fault many times."""
+    return finding.code, finding.verdict, frozenset(row.site.frames[:1] for row in finding.rows)
 
 
 def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator[Finding]:
@@ -74,14 +85,21 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
         for failure in trace.failures
         if failure.impasse.time <= trace.duration and history.root_of(failure) is failure
     ]
+    accounted_for: set[int] = set()
     proved_fatal: set[Finding] = set()
     for together in partition(roots, lambda failure: (failure.impasse, failure in fatal)):
         is_fatal = together[0] in fatal
         cause = _explain(history, together, disagreements)
         if any(cause is each.finding for each in disagreements):
             proved_fatal |= {cause} if cause and is_fatal else set()
+        elif cause is not None and not is_fatal:
+            yield dataclasses.replace(cause, survived=True)
         elif cause is not None:
-            yield dataclasses.replace(cause, survived=not is_fatal)
+            # Ranks that time out one after another each come upon the same hang.
+            ranks = {rank for row in cause.rows for rank in row.ranks}
+            if ranks.isdisjoint(accounted_for):
+                yield cause
+            accounted_for |= ranks
     for finding, _, was_refused in disagreements:
         yield dataclasses.replace(finding, survived=was_refused and finding not in proved_fatal)
 

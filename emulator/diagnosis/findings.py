@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from emulator.trace.source import Site
+from emulator.trace.source import Frame, Site
 
 T = TypeVar("T")
 
@@ -52,6 +52,7 @@ CODES = {
             "missing-rank",
             "never-arrived",
             "no-store-server",
+            "unexplained",
             "wall-limit",
         ],
         Verdict.TIMEOUT: ["slow-operation", "slow-rank"],
@@ -93,7 +94,7 @@ class Finding:
 
 def fold(entries: Iterable[tuple[int, str, Site]]) -> tuple[Row, ...]:
     """One row for each distinct text and place, in order of first appearance."""
-    alike: defaultdict[tuple[str, object], list[int]] = defaultdict(list)
+    alike: defaultdict[tuple[str, tuple[Frame, ...]], list[int]] = defaultdict(list)
     sites = {}
     for rank, text, site in entries:
         alike[text, site.frames].append(rank)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Row, fold
@@ -32,6 +33,9 @@ class History:
     def fate(self, rank: int) -> End:
         """How the rank ended, or would have but for the launcher."""
         return self.trace.would_end.get(rank) or self.trace.ends[rank]
+
+    def finished(self, ranks: Iterable[int]) -> list[int]:
+        return sorted(rank for rank in ranks if self.fate(rank).status is Status.FINISHED)
 
     def undoing(self, rank: int) -> Failure | None:
         """The failed wait that this rank did not get past."""

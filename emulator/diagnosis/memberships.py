@@ -8,7 +8,7 @@ from emulator.diagnosis import words
 from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.mismatches import Disagreement
-from emulator.trace.records import Call, Joining, NewGroup, Status, Subject
+from emulator.trace.records import Call, Joining, NewGroup, Subject
 from emulator.trace.source import Site
 
 NEW_GROUP_RULE = (
@@ -65,9 +65,7 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
     first, callers = calls[0][2], {rank for rank, _, _ in calls}
     camps = partition(calls, lambda call: call[2].members)
     everyone = history.trace.groups[first.world].members
-    skipped = [
-        r for r in everyone if r not in callers and history.fate(r).status is Status.FINISHED
-    ]
+    skipped = history.finished(set(everyone) - callers)
     if len(camps) == 1 and not skipped:
         return None
     moments = {(rank, time, first.name) for rank, time, _ in calls}

@@ -11,7 +11,7 @@ from emulator.diagnosis import words
 from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.trace.operations import Kind, Signature
-from emulator.trace.records import Call, Group, Status, Subject
+from emulator.trace.records import Call, Group, Subject
 
 
 class Disagreement(NamedTuple):
@@ -122,7 +122,7 @@ def _between_camps(history: History, aspect: _Aspect, camps: list[list[Call]]) -
     calls = [call for camp in camps for call in camp]
     usual, odd = camps[0][0], camps[1][0]
     group, came = usual.group, {call.rank for call in calls}
-    gone = [r for r in group.members if r not in came and history.fate(r).status is Status.FINISHED]
+    gone = history.finished(set(group.members) - came)
     blame = minority([*([call.rank for call in camp] for camp in camps), gone])
     if aspect is _KIND:
         theirs, others = ([call.rank for call in camp] for camp in (camps[1], camps[0]))

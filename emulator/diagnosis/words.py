@@ -124,6 +124,7 @@ _STALLS = {
     Stall.SLEEPING: "[is|are] asleep",
     Stall.POLLING: "sleep[s] in a loop that never ends",
     Stall.SPINNING: "[is|are] running without communicating",
+    Stall.LOCKED: "[is|are] blocked on a lock, a queue or the like",
     Stall.OUTSIDE: "[is|are] blocked outside torch.distributed",
 }
 

@@ -106,7 +106,6 @@ def _await_keys(
             continue
         subject.present = tuple(itertools.islice(data.values, _KEYS_SHOWN))
         if server.gone and server.host is not None:
-            handle.broken = True
             world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host.index)
             return stores.SERVER_GONE
         named = subject.keys if data.flavour is Flavour.FILE else call.keys

@@ -26,7 +26,7 @@ class Server:
     multi_tenant: bool = False
     tenants: int = 0
     joined: int = 0
-    closings: int = 0
+    closed_by: list[Rank] = field(default_factory=list)
     gone: bool = False
     waiters: list[Rank] = field(default_factory=list)
 
@@ -47,7 +47,7 @@ class Servers:
         self._handle_ids = itertools.count()
         self.handles: dict[int, Handle] = {}
         self._ports: dict[int, Server] = {}
-        self._files: dict[str, Server] = {}
+        self._files: defaultdict[str, list[Server]] = defaultdict(list)
         self._dialling: defaultdict[int, list[Rank]] = defaultdict(list)
         self._run_store = Server(self._new_data(Flavour.TCP))
         if (port := world.trace.launcher_port) is not None:
@@ -61,13 +61,19 @@ class Servers:
         if request.flavour is Flavour.HASH:
             return self._register(Handle(Server(self._new_data(Flavour.HASH)), rank, request))
         if request.flavour is Flavour.FILE:
-            if request.address not in self._files:
-                self._files[request.address] = Server(self._new_data(Flavour.FILE))
-            return self._register(Handle(self._files[request.address], rank, request))
+            return self._register(Handle(self._file(rank, request.address), rank, request))
         if request.port == RUN_PORT:
             return self._register(Handle(self._run_store, rank, request))
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
+
+    def _file(self, rank: Rank, path: str) -> Server:
+        """A rank that has closed a file that is about to go finds it gone, and starts anew."""
+        versions = self._files[path]
+        server = next((each for each in versions if rank not in each.closed_by), None)
+        if server is None:
+            versions.append(server := Server(self._new_data(Flavour.FILE)))
+        return server
 
     def _register(self, handle: Handle) -> tuple[int, int]:
         number = next(self._handle_ids)
@@ -130,12 +136,13 @@ class Servers:
         if handle is None:
             return
         server, request = handle.server, handle.opened_as
-        server.closings += 1
-        if request.flavour is Flavour.FILE and server.closings == request.world_size:
-            # The last to leave removes the file, and with it the keys.
-            del self._files[request.address]
-            with contextlib.suppress(OSError):
-                os.unlink(request.address)
+        if request.flavour is Flavour.FILE and (request.world_size or 0) > 0:
+            server.closed_by.append(handle.rank)
+            if len(server.closed_by) == request.world_size:
+                # The last to leave removes the file, and with it the keys.
+                self._files[request.address].remove(server)
+                with contextlib.suppress(OSError):
+                    os.unlink(request.address)
         if handle.is_tenant:
             server.tenants -= 1
             if server.tenants == 0:

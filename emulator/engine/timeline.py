@@ -12,8 +12,8 @@ import simpy
 class Deadline:
     __slots__ = ("action",)
 
-    def __init__(self, action: Callable[[], object]) -> None:
-        self.action: Callable[[], object] | None = action  # None calls it off
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action: Callable[[], None] | None = action  # None calls it off
 
 
 class Timeline:
@@ -26,10 +26,10 @@ class Timeline:
         self._deadlines: list[tuple[int, int, Deadline]] = []
         self._order = itertools.count()
 
-    def after(self, delay: int, action: Callable[[], object]) -> None:
+    def after(self, delay: int, action: Callable[[], None]) -> None:
         simpy.Timeout(self.env, delay).callbacks.append(lambda _: action())
 
-    def deadline(self, delay: int, action: Callable[[], object]) -> Deadline:
+    def deadline(self, delay: int, action: Callable[[], None]) -> Deadline:
         deadline = Deadline(action)
         heapq.heappush(self._deadlines, (self.now + delay, next(self._order), deadline))
         return deadline

@@ -111,7 +111,9 @@ class Transport:
             if not exchange.is_uniform and (overrun := exchange.overrun(position)):
                 self._abort_after(delay, operation, *overrun)
             elif exchange.is_uniform or not exchange.is_garbled(position):
-                endings.append((operation, Completion(operation.post.op, exchange.result(position))))
+                endings.append(
+                    (operation, Completion(operation.post.op, exchange.result(position)))
+                )
         self._complete_after(delay, endings)
 
     def _offer(self, operation: Operation) -> None:

@@ -39,6 +39,11 @@ class _Turn:
     def releaser(self) -> Releaser:
         return self.parked.releaser if self.parked else Releaser.UNKNOWN
 
+    @property
+    def needs_help(self) -> bool:
+        has_timeout = self.parked is not None and self.parked.has_timeout
+        return self.releaser is Releaser.OTHER_RANK and not has_timeout
+
     def listen(self, seconds: float) -> None:
         self.hear(self.rank.host.receive(seconds))
 
@@ -122,8 +127,9 @@ class Turns:
     def wait_aside(self, rank: Rank) -> Steps[list[Message]]:
         world = self._world
         turn = self._aside[rank] = self._carried.pop(rank)
+        is_blocked = turn.parked or turn.idle_for() > _IDLE_BEFORE_HANDING_ON[Releaser.UNKNOWN] / 2
+        stall = Stall.LOCKED if turn.needs_help else Stall.OUTSIDE if is_blocked else Stall.SPINNING
         site = turn.parked.site if turn.parked else Site(rank.host.stack())
-        stall = Stall.OUTSIDE if turn.parked or turn.idle_for() > _LOOK_EVERY else Stall.SPINNING
         yield from world.block(rank, world.wait_for(rank, stall, site))
         if len(world.ranks) > 1:
             world.trace.deterministic = False
@@ -158,8 +164,4 @@ class Turns:
     def _is_lost(self, turn: _Turn, nobody_can_help: bool) -> bool:
         if monotonic() - turn.began > self._wall_limit:
             return True
-        parked = turn.parked
-        needs_help = bool(
-            parked and parked.releaser is Releaser.OTHER_RANK and not parked.has_timeout
-        )
-        return nobody_can_help and needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK
+        return nobody_can_help and turn.needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK

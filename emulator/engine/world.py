@@ -52,7 +52,9 @@ class World(Timeline):
     def pause(self, delay: int) -> simpy.Event:
         return self.env.timeout(delay)
 
-    def block(self, rank: Rank, wait: Wait, patience: int | None = None, wakes_on_completion: bool = False) -> Steps[bool]:
+    def block(
+        self, rank: Rank, wait: Wait, patience: int | None = None, wakes_on_completion: bool = False
+    ) -> Steps[bool]:
         """Until the rank is woken (True), or its patience runs out (False)."""
         rank.wait, rank.wakes_on_completion = wait, wakes_on_completion
         rank._wakeup = wakeup = self.env.event()

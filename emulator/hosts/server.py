@@ -24,7 +24,7 @@ class Prepare(NamedTuple):
 class Spawn(NamedTuple):
     """The rank's two pipes follow it on the socket."""
 
-    index: int
+    rank: int
     folder: str
     job: bytes  # unpickled in the rank, since a function brings its module's imports along
     cwd: str
@@ -89,4 +89,4 @@ def _become_rank(command: Spawn, channel: Channel, guest: child.Guest) -> NoRetu
     os.environ.clear()
     os.environ.update(command.environment)
     sys.path[:] = command.path
-    child.live(command.index, command.folder, channel, guest)
+    child.live(command.rank, command.folder, channel, guest)

@@ -134,9 +134,8 @@ class ThreadHost:
 
 
 def _interrupt(thread: threading.Thread) -> None:
-    # A thread that is ended this way has nothing to report.
-    exception = ctypes.py_object(Ended if thread.name.startswith("rank ") else SystemExit)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), exception)
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Ended))
 
 
 def _raise_at_every_line() -> None:

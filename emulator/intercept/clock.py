@@ -28,7 +28,18 @@ _LONGEST_SLEEP = 2**63 / SECOND
 
 # These time real waits, and would hang or give up early on a virtual clock.
 _REAL_TIME_PACKAGES = frozenset(
-    "asyncio concurrent multiprocessing psutil queue selectors socket ssl subprocess threading".split()
+    [
+        "asyncio",
+        "concurrent",
+        "multiprocessing",
+        "psutil",
+        "queue",
+        "selectors",
+        "socket",
+        "ssl",
+        "subprocess",
+        "threading",
+    ]
 )
 
 

@@ -35,9 +35,9 @@ def _numpy_bits(real: Callable[[int], int], count: int) -> int:
 
 def _new_generator(init: Callable[..., None], generator: random.Random, x: Any = None) -> None:
     # The standard library's own, as for the names of temporary files, must not repeat.
-    if x is None and (rank := driving()):
-        if origin(sys._getframe(2).f_code.co_filename) is Origin.USER:
-            x = rank.part(Entropy).bits(128)
+    rank = driving() if x is None else None
+    if rank and origin(sys._getframe(2).f_code.co_filename) is Origin.USER:
+        x = rank.part(Entropy).bits(128)
     init(generator, x)
 
 

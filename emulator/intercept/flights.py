@@ -38,6 +38,7 @@ class Flight:
         self.kind = transfer.signature.kind
         self.done = False
         self.error: str | None = None
+        self.error_type: type[RuntimeError] = RuntimeError
         self.source: int | None = None
         self.missing: tuple[int, ...] = ()
         self.before_landing: list[Callable[[], None]] = []
@@ -64,7 +65,7 @@ class Flight:
                 try:
                     self._receive(completion.payload)
                 except RuntimeError as error:
-                    self.error = str(error)
+                    self.error, self.error_type = str(error), type(error)
         self.done, self._receive = True, None
         if self._end_event is not None:
             self._end_event()

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 
-from emulator.backends.gloo import SOURCE
+from emulator.backends import gloo
+from emulator.trace.operations import Kind
 
 Tensors = Sequence[torch.Tensor]
+
+_OPS: Any = dist.ReduceOp.RedOpType
+OP_NUMBERS = {name: int(op) for name, op in _OPS.__members__.items()}
 
 # The dtypes that Gloo's collectives take, with their C++ names.
 _CARRIED = {
@@ -35,7 +40,14 @@ def bad_dtype(dtype: torch.dtype) -> str | None:
     return None if dtype in _CARRIED else "Invalid scalar type"
 
 
-def bad_reduction(dtype: torch.dtype, op: str) -> str | None:
+def bad_reduction(dtype: torch.dtype, op: str, kind: Kind) -> str | None:
+    if dtype.is_complex:
+        if op not in ("SUM", "AVG", "PREMUL_SUM"):
+            # The op is printed as if it were a character.
+            return (
+                f"{gloo.wire_kind(kind).value} does not support{OP_NUMBERS[op]:c}on complex tensors"
+            )
+        dtype = dtype.to_real()
     if dtype not in _CARRIED:
         return bad_dtype(dtype)
     if op == "PREMUL_SUM":
@@ -55,7 +67,7 @@ def bad_splits(splits: Sequence[int], tensor: torch.Tensor, size: int) -> str | 
 
 
 def enforce_failed(where: str, condition: str) -> str:
-    return f"[enforce fail at {SOURCE}/{where}] {condition}. "
+    return f"[enforce fail at {gloo.SOURCE}/{where}] {condition}. "
 
 
 def check_equal(expression: str, left: object, right: object) -> None:

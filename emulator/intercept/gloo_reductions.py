@@ -6,11 +6,10 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from emulator.backends import gloo_ring
 from emulator.intercept import memory
-from emulator.intercept.gloo_checks import Checks, bad_dtype, bad_reduction, check_equal
+from emulator.intercept.gloo_checks import OP_NUMBERS, Checks, bad_dtype, bad_reduction, check_equal
 from emulator.intercept.plans import (
     Payload,
     Plan,
@@ -24,7 +23,7 @@ from emulator.intercept.plans import (
 )
 from emulator.trace.operations import Kind, Signature
 
-_OP_NAMES = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_OP_NAMES = {number: name for name, number in OP_NUMBERS.items()}
 
 
 def _name(boxed_op: Any) -> str:
@@ -40,7 +39,7 @@ def _average(data: bytes, dtype: torch.dtype, size: int) -> bytes:
 def _in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, **fields: Any) -> Transfer:
     first = as_real(tensors[0])
     signature = raw_signature(kind, first, reduce_op=op, **fields)
-    if rejected := bad_reduction(first.dtype, op):
+    if rejected := bad_reduction(tensors[0].dtype, op, kind):
         return Transfer(signature, rejected=rejected, profiled=tensors)
 
     def receive(payload: Payload) -> None:
@@ -48,7 +47,7 @@ def _in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, **fields: Any) 
         for tensor in tensors:
             memory.write_raw(tensor, data)
         if op == "AVG":
-            memory.write_raw(first, _average(data, first.dtype, seat.size))
+            memory.write_raw(first, _average(data, tensors[0].dtype, seat.size))
 
     data = memory.read_raw(first)
     for other in tensors[1:]:
@@ -107,14 +106,14 @@ def all_reduce_coalesced(
 ) -> Plan:
     if any(tensor.dtype != tensors[0].dtype for tensor in tensors):
         Checks("allreduce_coalesced").fail("tensors must all have the same type")
-    name, dtype = _name(op), as_real(tensors[0]).dtype
+    name, dtype = _name(op), tensors[0].dtype
 
     def receive(payload: Payload) -> None:
         data = b"".join(payload)
         memory.write(tensors, _average(data, dtype, seat.size) if name == "AVG" else data)
 
     signature = signature_of(Kind.ALL_REDUCE, [*map(as_real, tensors)], reduce_op=name)
-    rejected = bad_reduction(dtype, name)
+    rejected = bad_reduction(dtype, name, Kind.ALL_REDUCE)
     transfer = Transfer(signature, (memory.read(tensors),), receive, rejected, tensors)
     return Plan("ALLREDUCE", [transfer], ms, is_async, tensors, outputs=tensors)
 

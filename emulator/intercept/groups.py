@@ -130,7 +130,7 @@ class ProcessGroupGloo(metaclass=_GlooType):
         return getattr(self._direct, name)
 
 
-def _attach(group: dist.ProcessGroup, device: torch.device, backend: ProcessGroupGloo) -> None:
+def _attach(group: Any, device: torch.device, backend: ProcessGroupGloo) -> None:
     # torch wants a C++ backend. Anything that reaches this one has got past the emulation.
     options = _c10d.FakeProcessGroup.Options()
     options.error_on_collective = True

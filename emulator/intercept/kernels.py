@@ -43,6 +43,7 @@ PLANNERS: dict[str, Callable[..., Plan]] = {
     "send": gloo_transfers.send,
 }
 MONITORED_BARRIER = "monitored_barrier_"
+_GROUP_TYPE = "__torch__.torch.classes.c10d.ProcessGroup"
 
 
 @functools.cache
@@ -53,7 +54,8 @@ def operators() -> dict[str, int]:
         namespace, _, name = qualified.partition("::")
         if namespace == "c10d":
             types = [str(arg.type) for arg in _overload(name)._schema.arguments]
-            found |= {name: i for i, type in enumerate(types) if type.endswith(".ProcessGroup")}
+            if _GROUP_TYPE in types:
+                found[name] = types.index(_GROUP_TYPE)
     return found
 
 
@@ -68,7 +70,7 @@ def _kernel(name: str, place: int, key: str) -> Callable[..., object]:
     returns_tensors = len(operator._schema.returns) == 2
     planner = PLANNERS.get(name)
 
-    def kernel(keys: object, *args: Any) -> object:
+    def kernel(keys: Any, *args: Any) -> object:
         backend = backend_of(dist.ProcessGroup.unbox(args[place]))
         if backend is None:
             return original.call_boxed(keys, *args)
@@ -77,7 +79,8 @@ def _kernel(name: str, place: int, key: str) -> Callable[..., object]:
         if key == "CUDA":
             rank.refuse("a collective on a real GPU's tensors")
         if name == MONITORED_BARRIER:
-            return monitored_barrier(rank, backend.group, *rest[2:])
+            monitored_barrier(rank, backend.group, *rest[2:])
+            return None
         if planner is None:
             rank.refuse(f"the operator c10d::{name}")
         with torch._C.DisableTorchFunction():

@@ -76,13 +76,20 @@ def _regain_turn(rank: Rank, blocked_on: Any) -> None:
 def _guess(rank: Rank) -> Releaser:
     if is_on_stack(DATA_LOADER):
         return Releaser.OWN_HELPER
-    return Releaser.UNKNOWN if rank.part(Helpers).any_alive() else Releaser.OTHER_RANK
+    has_helpers = rank.part(Helpers).any_alive() and not rank.has_lost_a_helper
+    return Releaser.UNKNOWN if has_helpers else Releaser.OTHER_RANK
 
 
-ALIASES = [
-    (lock, StandIn(lock, _parking(releaser=Releaser.OTHER_RANK)))
-    for lock in (fcntl.flock, fcntl.lockf)
-]
+_park_on_a_file = _parking(releaser=Releaser.OTHER_RANK)
+
+
+def _lock_file(lock: Callable[..., Any], file: object, operation: int, *rest: object) -> Any:
+    if operation & (fcntl.LOCK_NB | fcntl.LOCK_UN):
+        return lock(file, operation, *rest)
+    return _park_on_a_file(lock, file, operation, *rest)
+
+
+ALIASES = [(lock, StandIn(lock, _lock_file)) for lock in (fcntl.flock, fcntl.lockf)]
 
 _OWN = Releaser.OWN_HELPER
 _BLOCKING_METHODS = [

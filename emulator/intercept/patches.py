@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 _ABSENT = object()
@@ -26,9 +26,8 @@ class Patches(contextlib.ExitStack):
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Calls of a function or method become `around(original, *args, **kwargs)`."""
         original = getattr(owner, name)
-        if type(original).__name__ == "instancemethod":  # pybind11's
-            original = original.__func__
-        self.set(owner, name, _wrapper(original, around))
+        make = _wrapper if isinstance(original, Hashable) else _wrapper.__wrapped__
+        self.set(owner, name, make(original, around))
 
 
 @functools.lru_cache(maxsize=256)

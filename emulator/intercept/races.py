@@ -29,16 +29,55 @@ from emulator.trace.source import Site
 
 # Functions that take a tensor without reading all of its values, and return no view of it.
 _BLIND = frozenset(
-    """
-    __get__ __set__ __len__ __hash__ __dlpack__ _is_view _version backward const_data_ptr data_ptr
-    dim dim_order element_size embedding gather get_device grad has_names index_add_ index_copy_
-    index_fill_ index_put_ index_select masked_fill_ masked_scatter_ masked_select ndimension
-    nelement numel numpy record_stream register_hook register_post_accumulate_grad_hook
-    requires_grad_ result_type retain_grad scatter_ scatter_add_ size storage storage_offset
-    stride take untyped_storage
-    """.split()
+    [
+        "__get__",
+        "__set__",
+        "__len__",
+        "__hash__",
+        "__dlpack__",
+        "_is_view",
+        "_version",
+        "backward",
+        "const_data_ptr",
+        "data_ptr",
+        "dim",
+        "dim_order",
+        "element_size",
+        "embedding",
+        "gather",
+        "get_device",
+        "grad",
+        "has_names",
+        "index_add_",
+        "index_copy_",
+        "index_fill_",
+        "index_put_",
+        "index_select",
+        "masked_fill_",
+        "masked_scatter_",
+        "masked_select",
+        "ndimension",
+        "nelement",
+        "numel",
+        "numpy",
+        "record_stream",
+        "register_hook",
+        "register_post_accumulate_grad_hook",
+        "requires_grad_",
+        "result_type",
+        "retain_grad",
+        "scatter_",
+        "scatter_add_",
+        "size",
+        "storage",
+        "storage_offset",
+        "stride",
+        "take",
+        "untyped_storage",
+    ]
 )
 _LANDED_KEPT = 16
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Functions that only read their first argument.
 _MODEL_SECOND = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 
@@ -76,7 +115,7 @@ def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+    is_plain = type(tensor) in _PLAIN and not tensor.is_nested
     dense = is_plain and tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
@@ -91,6 +130,11 @@ def _overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
         if near and np.shares_memory(_as_array(tensor), _as_array(other)):
             return True
     return False
+
+
+def _shares_storage(result: torch.Tensor, tensor: torch.Tensor) -> bool:
+    has_storage = type(result) in _PLAIN and torch._C._has_storage(result)
+    return has_storage and result.untyped_storage() is tensor.untyped_storage()
 
 
 def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
@@ -189,12 +233,12 @@ class Races(TorchFunctionMode):
             return -1 if tensor.is_inference() else tensor._version
 
     def _judge(self, suspects: list[torch.Tensor], versions: list[int], result: object) -> None:
-        views = [t for t in _tensors_in([result]) if type(t) is torch.Tensor or _has_memory(t)]
+        views = list(_tensors_in([result]))
         read, written = [], []
         for tensor, version in zip(suspects, versions, strict=True):
             if self._version(tensor) != version:
                 written.append(tensor)
-            elif not any(torch._C._is_alias_of(view, tensor) for view in views):
+            elif not any(_shares_storage(view, tensor) for view in views):
                 read.append(tensor)
         if read or written:
             self._check(read, written, capture_site())

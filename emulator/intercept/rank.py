@@ -72,6 +72,7 @@ def own_rank(what: str) -> Rank:
     if owner is None or owner.is_in_a_fork:
         raise UnsupportedError(f"dryrank cannot emulate {what} outside the rank that it belongs to")
     owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
+    return None
 
 
 class Rank:
@@ -80,6 +81,7 @@ class Rank:
         self.index = index
         self.line = line
         self.is_in_a_fork = False  # this is a copy, in a child of the rank
+        self.has_lost_a_helper = False  # one of its threads was refused
         self.now = 0
         self.activity = 0  # counts what the rank has done other than wait and look
         self.on_completion: dict[int, Callable[[Completion], None]] = {}
@@ -164,6 +166,7 @@ class Rank:
         site = site or capture_site()
         self.line.tell(Hazard("unsupported", what, site))
         if driving() is None:
-            # Whoever waits for this thread's work now waits in vain.
+            self.has_lost_a_helper = True
+            # In case the main thread is already waiting for this one, now in vain.
             self.line.tell(messages.Parked(site, Releaser.OTHER_RANK))
         raise UnsupportedError(f"dryrank cannot emulate {what}")

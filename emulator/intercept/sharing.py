@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, TextIO
 
 import torch
 from torch.distributed import distributed_c10d
 
-from emulator.engine.host import Line
+from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit
 from emulator.hosts.output import Output
 from emulator.intercept import mocks
 from emulator.intercept.helpers import Helpers
+from emulator.intercept.mocks import Mocks
 from emulator.intercept.parking import Parking
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, current
 from emulator.intercept.swapping import Globals, Snapshot
-from emulator.intercept.mocks import Mocks
 from emulator.job import ENVIRONMENT_DEFAULTS, Job
 
 _c10d: Any = torch._C._distributed_c10d
@@ -116,6 +117,11 @@ class _StreamOfEachRank:
         return getattr(output.stream(self._name), attribute)
 
 
+def _unless_ended(report: Callable[[Any], None], failure: Any) -> None:
+    if failure.exc_type is not Ended:
+        report(failure)
+
+
 class SharedProcess(Patches):
     """Holds the ranks of one run, and whose turn it is to see its own globals."""
 
@@ -146,6 +152,7 @@ class SharedProcess(Patches):
         for name in ("stdout", "stderr"):
             self.set(sys, name, _StreamOfEachRank(getattr(sys, name), name))
         mocks.install(self)
+        self.wrap(threading, "excepthook", _unless_ended)
         self.callback(self.bring_on, _CALLER)
         return self
 

@@ -74,7 +74,7 @@ def _classify(file: str) -> _File:
 
 def capture_site() -> Site:
     """`via` is None when the program itself made the call."""
-    path = []
+    path: list[int] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code).co_name != ENTRY_FUNCTION:
         path += id(code), frame.f_lasti

@@ -182,7 +182,7 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
     def clone(self) -> EmulatedStore:
         twin = type(self).__new__(type(self))
         dist.Store.__init__(twin)
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         return twin
 
 

@@ -12,7 +12,7 @@ import torch
 from emulator.intercept.memory import at_address
 
 _TWISTER_BYTES = 624 * 4 + 4
-_python: Any = random._inst  # type: ignore[attr-defined]
+_python: Any = random._inst
 _torch = torch.default_generator
 
 

@@ -22,7 +22,7 @@ from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.source import Site
 from emulator.trace.units import MICROSECOND, from_seconds
 
-_OP_TYPES = torch._C._distributed_c10d.OpType
+_OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 _is_done = torch._C.Future.done
 # To a kept Work while it is tidied: two lists, a loop variable and getrefcount's argument.
 _OWN_REFERENCES = 4
@@ -88,8 +88,10 @@ class Work(dist.Work):
         return self._is_over()
 
     def exception(self) -> RuntimeError | None:
-        errors = (flight.error for flight in self._flights if flight.error is not None)
-        return next(map(RuntimeError, errors), None)
+        for flight in self._flights:
+            if flight.error is not None:
+                return flight.error_type(flight.error)
+        return None
 
     def is_success(self) -> bool:
         return self.exception() is None

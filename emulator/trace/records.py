@@ -101,7 +101,8 @@ class Stall(enum.Enum):
     SLEEPING = "sleeping"
     POLLING = "polling"  # sleeping in a loop that never ends
     SPINNING = "spinning"  # running past the wall-clock limit
-    OUTSIDE = "outside"  # blocked on a lock, a queue or the like
+    OUTSIDE = "outside"  # blocked on something that the engine has no part in
+    LOCKED = "locked"  # likewise, and only another rank can release it
 
 
 Subject = Call | Joining | Connecting | KeyWait | Stall

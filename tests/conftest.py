@@ -1,0 +1,56 @@
+import contextlib
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import dryrank
+from hwmode.workers import Workers
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["thread", "process"])
+def isolation(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def warm():
+    with dryrank.keep_warm():
+        yield
+
+
+@pytest.fixture(scope="module")
+def real_gloo():
+    """Real ranks of a given number, started once for the module."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+
+        def workers(world):
+            if world not in started:
+                started[world] = stack.enter_context(contextlib.closing(Workers(world, timeout=30)))
+            return started[world]
+
+        yield workers
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """Writes a file into a fresh working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(source, name="train.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return name
+
+    return write

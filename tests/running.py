@@ -1,0 +1,41 @@
+"""Shorthands for running a function and reading its result."""
+
+import linecache
+
+import dryrank
+
+
+def run(program, world=2, **options):
+    return dryrank.run(program, world, **{"backend": "gloo", "wall_limit": 30, **options})
+
+
+def values(program, world=2, **options):
+    """What the ranks return, in a run that must have nothing wrong with it."""
+    result = run(program, world, **options)
+    assert (result.outcome, result.findings) == ("ok", []), str(result)
+    return result.values
+
+
+def survivors(program, world=2, **options):
+    """What the ranks return, in a run that may have warnings."""
+    result = run(program, world, **options)
+    assert result.outcome == "ok", str(result)
+    return result.values
+
+
+def verdict(result):
+    return result.outcome, result.findings[0].code, result.culprits
+
+
+def lines(finding, rank):
+    """The source text at which a finding places this rank."""
+    places = [place for place in finding.locations if place.rank == rank]
+    return [linecache.getline(place.file, place.line).strip() for place in places]
+
+
+def error_of(call, *args, **kwargs):
+    try:
+        call(*args, **kwargs)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None

@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import dryrank
+
+FOLDER = Path(__file__).parent / "cases"
+CASES = json.loads((FOLDER / "cases.json").read_text())
+# The bugs of the other two show only as a difference between schedules.
+ALWAYS_FOUND = [
+    case for case in CASES if case["name"] not in ("destroy_then_reinit", "recv_any_source_rounds")
+]
+
+pytestmark = pytest.mark.usefixtures("warm")
+
+
+def name(case):
+    return case["name"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("case", ALWAYS_FOUND, ids=name)
+def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed):
+    path = FOLDER / f"{case['name']}.py"
+    result = dryrank.run(path, case["world"], seed=seed)
+    (finding,) = result.findings
+    if case["outcome"] == "wrong-value":
+        assert (result.outcome, finding.kind) == ("ok", "warning")
+    else:
+        assert result.outcome == finding.kind == case["outcome"]
+    assert case["culprits"] in (None, result.culprits)
+    assert {Path(place.file).name for place in finding.locations} == {path.name}
+    assert {place.line for place in finding.locations} & set(case["lines"])
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("case", CASES, ids=name)
+def test_the_corrected_program_prints_what_it_does_on_real_gloo(case, seed, monkeypatch):
+    monkeypatch.setenv("FIXED", "1")
+    result = dryrank.run(FOLDER / f"{case['name']}.py", case["world"], seed=seed)
+    assert (result.outcome, result.findings) == ("ok", [])
+    assert [rank.stdout.strip() for rank in result.ranks] == case["fixed_output"]
