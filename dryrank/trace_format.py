@@ -49,14 +49,13 @@ def _site(site: Site) -> dict[str, Any]:
 
 def _call(call: Call, site: int, end_of_run: int) -> dict[str, Any]:
     signature, members = call.signature, call.group.members
-    peer = call.partner.position if call.partner else signature.peer
     ended = call.ended if call.ended is not None and call.ended <= end_of_run else None
     optional = {
         "dtype": signature.dtype or None,
         "shapes": [list(shape) for shape in signature.shapes] or None,
         "reduce_op": signature.reduce_op,
         "root": None if signature.root is None else members[signature.root],
-        "peer": None if peer is None else members[peer],
+        "peer": call.peer,
         "tag": signature.tag or None,
         "error": None if ended is None else call.error,
     }

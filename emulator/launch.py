@@ -167,7 +167,9 @@ def _spawn(
     else:
         servers = [stack.enter_context(contextlib.closing(Server(seed))) for seed in seeds]
     preloads = find_preloads(job.program) if isinstance(job.program, Script) else Preloads()
-    prepare = Prepare(preloads if fork else Preloads(preloads.torch), tuple(job.environment(0)))
+    prepare = Prepare(
+        preloads if fork else Preloads(preloads.torch), tuple(job.environment(0)), import_path()
+    )
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):

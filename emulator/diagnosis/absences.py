@@ -124,6 +124,12 @@ class Absences:
             waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unserved} | waits
             gone = history.finished(set(call.group.members) - callers) or gone
             slip = history.earlier_slip(call.group, call.seq)
+        elif call is not None:
+            callers |= {
+                other.rank
+                for other in history.trace.calls
+                if other.partner is None and other.peer in gone and other.rank not in gone
+            }
         blame = minority([callers, gone])
         left = fold(history.last_seen(rank, call.group if call else None) for rank in gone)
         dropped = dropped_rows(history, waits.values())

@@ -83,7 +83,9 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
     roots = [
         failure
         for failure in trace.failures
-        if failure.impasse.time <= trace.duration and history.root_of(failure) is failure
+        if failure.impasse.time <= trace.duration
+        and history.root_of(failure) is failure
+        and (failure in fatal or history.got_past(failure))
     ]
     accounted_for: set[int] = set()
     proved_fatal: set[Finding] = set()

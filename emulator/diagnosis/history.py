@@ -54,6 +54,11 @@ class History:
             return failures[-1]
         return None
 
+    def got_past(self, failure: Failure) -> bool:
+        rank = failure.wait.rank
+        lived_on = self.fate(rank).status is Status.FINISHED or rank in self.crashed
+        return lived_on or self._communicated_since(rank, failure.impasse.time)
+
     def _communicated_since(self, rank: int, time: int) -> bool:
         return any(call.posted > time and call.error is None for call in self.calls[rank])
 

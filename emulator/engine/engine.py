@@ -81,10 +81,12 @@ class Engine:
         return found
 
     def _live(self, rank: Rank) -> Steps[None]:
-        turns = self._turns
+        world, turns = self._world, self._turns
         answer: object = None
         with contextlib.suppress(simpy.Interrupt):
             while rank.alive:
+                if rank.failed_at == world.now:
+                    yield world.pause(1)  # so that the trace tells a failure from its effects
                 yield turns.queue(rank)
                 said, is_whole = turns.play(rank, answer)
                 answer = yield from self._hear(rank, said)

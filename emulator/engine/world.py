@@ -28,6 +28,7 @@ class Rank:
     wait: Wait | None = None
     completions: list[Completion] = field(default_factory=list)
     wakes_on_completion: bool = False
+    failed_at: int = -1  # when one of its waits last failed
     polls: int = 0  # sleeps since anything last happened in the world
     polling_since: int = -1
     _wakeup: simpy.Event | None = None
@@ -102,6 +103,7 @@ class World(Timeline):
     ) -> Failure:
         failure = Failure(wait, self.impasse(), message, closed_by, follows)
         self.trace.failures.append(failure)
+        self.ranks[wait.rank].failed_at = self.now
         self.digest.event(self.now, wait.rank, "failure")
         return failure
 

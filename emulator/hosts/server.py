@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from emulator.hosts.preload import Preloads, first_unshareable, import_quietly
 class Prepare(NamedTuple):
     preloads: Preloads
     rank_variables: tuple[str, ...]
+    path: list[str]
 
 
 class Spawn(NamedTuple):
@@ -67,6 +69,8 @@ def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], ch
 
 def _prepare(command: Prepare) -> None:
     """An import cannot be undone, so libraries are tried in a fork. If all is well, it serves."""
+    sys.path[:] = command.path
+    importlib.invalidate_caches()
     for module in command.preloads.torch:
         import_quietly(module)
     libraries = [name for name in command.preloads.libraries if name not in sys.modules][:200]

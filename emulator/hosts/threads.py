@@ -31,8 +31,9 @@ class Stage(Protocol):
     def bring_on(self, index: int) -> None:
         """Give the process's globals to this rank."""
 
-    def release(self, index: int) -> None:
-        """Free the rank from whatever it is blocked on, and end its child processes."""
+    def end_processes(self, index: int) -> None: ...
+
+    def unblock(self, thread: threading.Thread) -> None: ...
 
     def helper_threads(self, index: int) -> list[threading.Thread]: ...
 
@@ -119,7 +120,7 @@ class ThreadHost:
         if not self._has_exited:
             self.stage.bring_on(self._index)
             self._replies.put(None)
-        self.stage.release(self._index)
+        self.stage.end_processes(self._index)
         self._end(self._thread, at_once=self._has_the_turn and not self._has_exited)
         for helper in self.stage.helper_threads(self._index):
             self._end(helper, at_once=True)
@@ -128,6 +129,7 @@ class ThreadHost:
         for attempt, grace in enumerate(_GRACE):
             if thread.is_alive() and (at_once or attempt):
                 _interrupt(thread)
+                self.stage.unblock(thread)
             thread.join(grace)
         if thread.is_alive():
             self.left_behind.append(thread.name)

@@ -14,7 +14,7 @@ from emulator.trace.operations import Kind
 Tensors = Sequence[torch.Tensor]
 
 _OPS: Any = dist.ReduceOp.RedOpType
-OP_NUMBERS = {name: int(op) for name, op in _OPS.__members__.items()}
+OP_NUMBERS: dict[str, int] = {name: int(op) for name, op in _OPS.__members__.items()}
 
 # The dtypes that Gloo's collectives take, with their C++ names.
 _CARRIED = {

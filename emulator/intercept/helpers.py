@@ -23,6 +23,7 @@ _POPEN_ENV_POSITION = 10
 _MOST_FOR_ONE_SLEEP = 0.5
 _MOST_FOR_A_DAEMON = 2.0
 _LOOK_EVERY = 0.002
+_TIME_TO_CLOSE = 0.02
 
 
 class _Helper(NamedTuple):
@@ -64,15 +65,27 @@ class Helpers:
             sleep(min(left, _LOOK_EVERY))
 
     def join_threads(self) -> None:
-        """As the interpreter does when it exits. An idle pool's threads would never end."""
+        """As the interpreter does when it exits."""
         for thread in self.threads:
-            if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):
+            if not thread.daemon and not _serves_an_object(thread):
                 thread.join()
+
+    def threads_to_end(self) -> list[threading.Thread]:
+        """A pool's or a queue's threads end with their object, which may be the caller's."""
+        for thread in filter(_serves_an_object, self.threads):
+            thread.join(_TIME_TO_CLOSE)
+            thread.dryrank_owner = None  # type: ignore[attr-defined]
+        return [thread for thread in self.threads if not _serves_an_object(thread)]
 
     def kill_processes(self) -> None:
         while self._kills:
             with contextlib.suppress(OSError, ValueError):
                 self._kills.pop()()
+
+
+def _serves_an_object(thread: threading.Thread) -> bool:
+    module = getattr(getattr(thread, "_target", thread), "__module__", None)
+    return (module or type(thread).__module__).startswith(("concurrent.", "multiprocessing."))
 
 
 def _helpers() -> Helpers | None:

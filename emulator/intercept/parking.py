@@ -19,53 +19,50 @@ from typing import Any
 from emulator.engine.messages import Parked, Releaser, Unparked
 from emulator.intercept.helpers import DATA_LOADER, Helpers
 from emulator.intercept.patches import Patches, StandIn
-from emulator.intercept.rank import Rank, driving
+from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import capture_site, is_on_stack
 
 
-class Parking:
-    def __init__(self, rank: Rank) -> None:
-        self.on: object = None  # what the rank is blocked on
+# What each thread of a rank is blocked on, by the thread's id.
+_blocked_on: dict[int | None, object] = {}
 
-    def release(self) -> None:
-        """Wake a parked thread that is to be ended, where that can be done."""
-        if isinstance(condition := self.on, threading.Condition):
-            with condition:
-                condition.notify_all()
+
+def unblock(thread: threading.Thread) -> None:
+    """Wake a thread that is to be ended, where that can be done."""
+    condition = _blocked_on.get(thread.ident)
+    if isinstance(condition, threading.Condition) and condition.acquire(timeout=0.1):
+        condition.notify_all()
+        condition.release()
 
 
 def _parking(
     timeout_position: int | None = None, releaser: Releaser | None = None
 ) -> Callable[..., Any]:
     def around(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        rank = driving()
-        if rank is None or (parking := rank.part(Parking)).on is not None:
+        thread = threading.get_ident()
+        if thread in _blocked_on or current() is None:
             return block(*args, **kwargs)
         timeout = kwargs.get("timeout")
         if timeout_position is not None and len(args) > timeout_position:
             timeout = args[timeout_position]
-        parking.on = args[0]
-        try:
+        if rank := driving():
             rank.line.tell(Parked(capture_site(), releaser or _guess(rank), timeout is not None))
-            try:
-                return block(*args, **kwargs)
-            finally:
-                _regain_turn(rank, args[0])
+        _blocked_on[thread] = args[0]
+        try:
+            return block(*args, **kwargs)
         finally:
-            parking.on = None
+            del _blocked_on[thread]
+            if rank:
+                _regain_turn(rank, args[0])
 
     return around
 
 
-def _regain_turn(rank: Rank, blocked_on: Any) -> None:
-    if not isinstance(blocked_on, threading.Condition):
+def _regain_turn(rank: Rank, condition: Any) -> None:
+    if not (hasattr(condition, "_release_save") and condition._is_owned()):
         rank.ask(Unparked())
         return
     # The rank that has the turn may need this lock, so it cannot be held meanwhile.
-    condition: Any = blocked_on
-    if not condition._is_owned():
-        rank.ask(Unparked())
-        return
     state = condition._release_save()
     try:
         rank.ask(Unparked())

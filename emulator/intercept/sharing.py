@@ -14,10 +14,9 @@ from torch.distributed import distributed_c10d
 from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit
 from emulator.hosts.output import Output
-from emulator.intercept import mocks
+from emulator.intercept import mocks, parking
 from emulator.intercept.helpers import Helpers
 from emulator.intercept.mocks import Mocks
-from emulator.intercept.parking import Parking
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, current
@@ -174,12 +173,14 @@ class SharedProcess(Patches):
         if index != _CALLER and self._mocks[index].active:
             self._mocks[index].lay()
 
-    def release(self, index: int) -> None:
+    def end_processes(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()
-        self._ranks[index].part(Parking).release()
 
-    def helper_threads(self, index: int) -> list[Any]:
-        return self._ranks[index].part(Helpers).threads
+    def helper_threads(self, index: int) -> list[threading.Thread]:
+        return self._ranks[index].part(Helpers).threads_to_end()
+
+    def unblock(self, thread: threading.Thread) -> None:
+        parking.unblock(thread)
 
     def _let_go(self) -> None:
         _c10d._set_global_rank(

@@ -13,6 +13,7 @@ from emulator.intercept.memory import at_address
 
 _TWISTER_BYTES = 624 * 4 + 4
 _python: Any = random._inst
+_numpy: Any = np.random
 _torch = torch.default_generator
 
 
@@ -34,7 +35,7 @@ class Globals:
 
     def __init__(self) -> None:
         self._python = at_address(id(_python) + object.__basicsize__, _TWISTER_BYTES)
-        self._generator: Any = np.random.get_bit_generator()
+        self._generator: Any = _numpy.get_bit_generator()
         self._is_twister = type(self._generator) is np.random.MT19937
         length = _TWISTER_BYTES if self._is_twister else 0
         self._numpy = at_address(self._generator.ctypes.state_address, length)
@@ -43,8 +44,8 @@ class Globals:
     def save(self) -> Snapshot:
         numpy, before = self._numpy.tobytes(), self._current
         in_full = None
-        if not self._is_twister or np.random.get_bit_generator() is not self._generator:
-            in_full = np.random.get_bit_generator(), np.random.get_state(legacy=False)
+        if not self._is_twister or _numpy.get_bit_generator() is not self._generator:
+            in_full = _numpy.get_bit_generator(), np.random.get_state(legacy=False)
         elif before is None or before.numpy != numpy or before.numpy_in_full is not None:
             in_full = self._with_spare_normal(numpy)
         self._current = Snapshot(
@@ -64,7 +65,7 @@ class Globals:
         if self._numpy == twister:
             state: Any = np.random.get_state(legacy=False)
             return self._generator, state | {"has_gauss": 1, "gauss": normal}
-        np.random.set_bit_generator(self._generator)  # which drops the new spare
+        _numpy.set_bit_generator(self._generator)  # which drops the new spare
         return None
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -75,10 +76,10 @@ class Globals:
         _python.gauss_next = snapshot.python_spare
         self._numpy[:] = snapshot.numpy
         if snapshot.numpy_in_full is not None:
-            np.random.set_bit_generator(snapshot.numpy_in_full[0])
+            _numpy.set_bit_generator(snapshot.numpy_in_full[0])
             np.random.set_state(snapshot.numpy_in_full[1])
         elif left.numpy_in_full is not None:
-            np.random.set_bit_generator(self._generator)
+            _numpy.set_bit_generator(self._generator)
         _torch.set_state(snapshot.torch)
         if snapshot.dtype is not left.dtype:
             torch.set_default_dtype(snapshot.dtype)

@@ -32,6 +32,14 @@ class Call:
     partner: Call | None = field(default=None, repr=False)  # point to point only
     dropped: bool = False  # the program let go of the Work while it was in flight
 
+    @property
+    def peer(self) -> int | None:
+        """The rank at the other end of a message, where that is known."""
+        if self.partner is not None:
+            return self.partner.rank
+        position = self.signature.peer
+        return None if position is None else self.group.members[position]
+
     def could_meet(self, other: Call) -> bool:
         """Whether these are an unmatched send and receive that fit each other."""
         return (
