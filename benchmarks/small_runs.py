@@ -17,10 +17,10 @@ TARGETS = {"thread": 300, "process": 30}
 
 
 def work(rank):
-    for step in range(STEPS):
-        values = torch.full((16,), float(rank + step))
+    values = torch.ones(16)
+    for _ in range(STEPS):
         dist.all_reduce(values)
-        assert values[0] == sum(range(WORLD)) + WORLD * step
+    assert values.tolist() == [WORLD**STEPS] * 16
 
 
 def spawned_rank(rank, store):

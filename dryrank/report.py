@@ -11,7 +11,7 @@ from pathlib import Path
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Finding, Row, fold
-from emulator.trace.records import End, Wait
+from emulator.trace.records import End, Wait, Whereabouts
 from emulator.trace.source import Site
 
 FRAMES_SHOWN = 3
@@ -65,10 +65,12 @@ def render_summary(outcome: str, world: int, duration: int) -> str:
     return f"{outcome}: {ranks} {how} in {time} of virtual time"
 
 
-def render_interruption(whereabouts: dict[int, Wait | End | None]) -> str:
-    def entry(rank: int, where: Wait | End | None) -> tuple[int, str, Site]:
+def render_interruption(whereabouts: Whereabouts) -> str:
+    def entry(rank: int, where: End | Wait | Site | None) -> tuple[int, str, Site]:
         if isinstance(where, Wait):
             return rank, words.doing(where), where.site
+        if isinstance(where, Site):
+            return rank, "[is|are] ready to go on from", where
         return rank, where.status.value if where else "[has|have] not started", Site()
 
     rows = fold(entry(rank, where) for rank, where in whereabouts.items())

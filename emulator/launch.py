@@ -25,7 +25,7 @@ from emulator.hosts.server import Prepare, Spawn
 from emulator.hosts.servers import Server, import_path, pool_for_a_run
 from emulator.hosts.threads import ThreadHost
 from emulator.job import Function, Isolation, Job, Script
-from emulator.trace.records import End, Trace, Wait
+from emulator.trace.records import Trace, Whereabouts
 
 Hosts = Sequence[ThreadHost] | Sequence[ProcessHost]
 
@@ -41,7 +41,7 @@ class Emulation(NamedTuple):
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, with where each rank was."""
 
-    def __init__(self, whereabouts: dict[int, Wait | End | None]) -> None:
+    def __init__(self, whereabouts: Whereabouts) -> None:
         super().__init__()
         self.whereabouts = whereabouts
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 
 from emulator.trace.operations import Kind, Signature
 from emulator.trace.units import MICROSECOND, MILLISECOND
@@ -17,6 +18,14 @@ _ADVICE = "Check the logs of the remote worker before reporting an error. GLHF! 
 CLOSED_BY_TIMEOUT = "Application timeout caused pair closure"
 WAIT_TIMED_OUT = "Operation timed out!"
 
+# For a member of a ring: which neighbour it waits for first, and which it receives from.
+_RINGS = {
+    Kind.ALL_REDUCE: (1, 1),
+    Kind.REDUCE: (1, 1),
+    Kind.ALL_GATHER: (1, -1),
+    Kind.SPARSE_ALL_REDUCE: (1, -1),
+    Kind.BARRIER: (-1, -1),
+}
 _SKIPPED_WHEN_EMPTY = {Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER}
 
 
@@ -45,6 +54,24 @@ def needs(signature: Signature, position: int, size: int) -> Collection[int] | N
     if signature.kind in (Kind.GATHER, Kind.SCATTER) and root is not None and position != root:
         return [root]
     return None
+
+
+def last_progress(signature: Signature, position: int, size: int, came: Mapping[int, int]) -> int:
+    """When this member last got a step further, given when each member started.
+
+    The timeout is for each transfer, so it starts anew there.
+    """
+    kind = wire_kind(signature.kind)
+    if kind in _RINGS:
+        first, upstream = _RINGS[kind]
+        offsets = (first, -first, *(upstream * hops for hops in range(2, size - 1)))
+        order = [(position + offset) % size for offset in offsets]
+        helpful = list(itertools.takewhile(came.__contains__, order))
+    elif kind is Kind.MONITORED_BARRIER:
+        helpful = [0] if 0 in came else []
+    else:
+        helpful = [member for member in neighbours(signature, position, size) if member in came]
+    return max(came[member] for member in (position, *helpful))
 
 
 def neighbours(signature: Signature, position: int, size: int) -> Collection[int]:

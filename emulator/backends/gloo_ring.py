@@ -124,9 +124,14 @@ def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) 
     """What each member is left with: the root the result, the others partial results."""
     outputs = [np.frombuffer(data, np.uint8).copy() for data in inputs]
     for member, owner, span, values in _partial_results(signatures, inputs):
-        if member == owner:
-            outputs[root][span] = values.view(np.uint8)
         outputs[member][span] = values.view(np.uint8)
+        if member == owner:
+            # The loop runs on past the last hop, for all but two segments of the chunk.
+            signature = signatures[owner - 1]
+            extra = slice(span.start, span.stop - 2 * segment_bytes(signature, len(inputs)))
+            own = outputs[owner - 1][extra].view(_dtype(signature.dtype))
+            own[:] = _COMBINE[signature.reduce_op](own, outputs[owner][extra].view(own.dtype))
+            outputs[root][span] = values.view(np.uint8)
     return [output.tobytes() for output in outputs]
 
 

@@ -22,15 +22,16 @@ class Slot:
         self.size = size
         self.exchange = Exchange(size)
         self.present: dict[int, Operation] = {}
+        self.started: dict[int, int] = {}  # when, by position
         self.ended = 0
         self._need_all: list[Operation] = []
         self._lacking: dict[Operation, set[int]] = {}
         self._wanted_by: defaultdict[int, list[Operation]] = defaultdict(list)
 
-    def arrive(self, operation: Operation) -> list[Operation]:
+    def arrive(self, operation: Operation, now: int) -> list[Operation]:
         """The operations that lack nothing any more."""
         position, signature = operation.member.position, operation.call.signature
-        self.present[position] = operation
+        self.present[position], self.started[position] = operation, now
         self.exchange.add(position, signature, operation.post.payload)
         ready = []
         needed = gloo.needs(signature, position, self.size)
@@ -59,4 +60,4 @@ class Slot:
         return operation is not None and operation.under_way
 
     def missing(self) -> tuple[int, ...]:
-        return tuple(p for p in range(self.size) if p not in self.exchange.signatures)
+        return tuple(p for p in range(self.size) if p not in self.started)

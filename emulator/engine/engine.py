@@ -31,6 +31,7 @@ from emulator.trace.records import (
     Status,
     Trace,
     Wait,
+    Whereabouts,
 )
 from emulator.trace.source import Error, Site
 from emulator.trace.units import HOUR, MILLISECOND
@@ -72,10 +73,12 @@ class Engine:
             self._close_the_books()
         return world.trace
 
-    def whereabouts(self) -> dict[int, Wait | End | None]:
-        """Where each rank is, for a run that is being interrupted. None: ready to run."""
+    def whereabouts(self) -> Whereabouts:
+        """Where each rank is, for a run that is being interrupted."""
         world = self._world
-        found = {r.index: world.trace.ends.get(r.index) or r.wait for r in world.ranks}
+        found = {
+            r.index: world.trace.ends.get(r.index) or r.wait or r.last_site for r in world.ranks
+        }
         if (rank := self._turns.running) is not None:
             found[rank.index] = world.wait_for(rank, Stall.SPINNING, Site(rank.host.stack()))
         return found
@@ -87,7 +90,10 @@ class Engine:
             while rank.alive:
                 if rank.failed_at == world.now:
                     yield world.pause(1)  # so that the trace tells a failure from its effects
-                yield turns.queue(rank)
+                    rank.is_lined_up = False
+                if not rank.is_lined_up:
+                    yield world.line_up(rank)
+                rank.is_lined_up = False
                 said, is_whole = turns.play(rank, answer)
                 answer = yield from self._hear(rank, said)
                 if not is_whole:

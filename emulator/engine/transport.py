@@ -99,7 +99,7 @@ class Transport:
         slot = self._slots.get(key) or self._slots.setdefault(key, Slot(member.group.size))
         if member.group.closed and self._fail_if_cut_off(operation):
             return
-        if ready := slot.arrive(operation):
+        if ready := slot.arrive(operation, self._world.now):
             self._transfer(ready, slot.exchange, self._delay(operation))
         if not operation.under_way:
             self._set_deadline(operation, operation.post.timeout)
@@ -190,8 +190,13 @@ class Transport:
 
     def _set_deadline(self, operation: Operation, timeout: int) -> None:
         def expire() -> None:
-            member = operation.member
-            message = gloo.timed_out(operation.call.signature, member.position, timeout)
+            member, signature, world = operation.member, operation.call.signature, self._world
+            if slot := self._slots.get(operation.slot):
+                since = gloo.last_progress(signature, member.position, slot.size, slot.started)
+                if since + timeout > world.now:
+                    operation.deadline = world.deadline(since + timeout - world.now, expire)
+                    return
+            message = gloo.timed_out(signature, member.position, timeout)
             failure = self._fail(operation, message)
             self._close(member, Closure(gloo.peer_closed(member.rank.index), failure))
 

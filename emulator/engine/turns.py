@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 import typing
 from dataclasses import dataclass, field
 from time import monotonic
-
-import simpy
 
 from emulator.engine.messages import Message, Parked, Releaser, Reply, Request, Unparked
 from emulator.engine.world import Rank, Steps, World
@@ -67,20 +64,14 @@ class Turns:
     def __init__(self, world: World, wall_limit: float) -> None:
         self._world = world
         self._wall_limit = wall_limit
-        self._ready: list[tuple[int, simpy.Event]] = []
         self._aside: dict[Rank, _Turn] = {}
         self._carried: dict[Rank, _Turn] = {}
         self._horizon = 0
         self.running: Rank | None = None
 
-    def queue(self, rank: Rank) -> simpy.Event:
-        event = self._world.env.event()
-        bisect.insort(self._ready, (rank.index, event))
-        return event
-
     def grant(self, next_event: float) -> bool:
         """Give the turn to one of the ready ranks, if there are any."""
-        ready, world = self._ready, self._world
+        ready, world = self._world.ready, self._world
         if not ready:
             return False
         ready.pop(world.choices.pick(len(ready)))[1].succeed()
@@ -88,7 +79,7 @@ class Turns:
         return True
 
     def forget(self, rank: Rank) -> None:
-        self._ready = [entry for entry in self._ready if entry[0] != rank.index]
+        self._world.ready = [entry for entry in self._world.ready if entry[0] != rank.index]
         self._aside.pop(rank, None)
 
     def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:

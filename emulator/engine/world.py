@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -28,6 +29,8 @@ class Rank:
     wait: Wait | None = None
     completions: list[Completion] = field(default_factory=list)
     wakes_on_completion: bool = False
+    is_lined_up: bool = False
+    last_site: Site | None = None
     failed_at: int = -1  # when one of its waits last failed
     polls: int = 0  # sleeps since anything last happened in the world
     polling_since: int = -1
@@ -45,6 +48,7 @@ class World(Timeline):
         self.choices = choices
         self.trace = Trace(world=len(hosts), choices=choices.made)
         self.digest = Digest()
+        self.ready: list[tuple[int, simpy.Event]] = []  # ranks in line for the turn, in order
         self.progressed = 0  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
@@ -58,12 +62,13 @@ class World(Timeline):
     ) -> Steps[bool]:
         """Until the rank is woken (True), or its patience runs out (False)."""
         rank.wait, rank.wakes_on_completion = wait, wakes_on_completion
-        rank._wakeup = wakeup = self.env.event()
+        rank.last_site = wait.site
+        rank._wakeup = wakeup = simpy.Event(self.env)
         deadline = None
         if patience is not None:
             deadline = self.deadline(patience, lambda: self._expire(rank))
         try:
-            return bool((yield wakeup))
+            return (yield wakeup) is not False
         finally:
             rank.wait = rank._wakeup = None
             if deadline is not None:
@@ -84,8 +89,22 @@ class World(Timeline):
     def complete(self, rank: Rank, completion: Completion) -> None:
         self.progress()
         rank.completions.append(completion)
-        if rank.wakes_on_completion:
+        wakeup = rank._wakeup
+        if not rank.wakes_on_completion or wakeup is None or wakeup.triggered:
+            return
+        if rank.failed_at == self.now:
             rank.wake()
+        else:
+            # The usual case, worth a short cut: one event both wakes it and gives it the turn.
+            rank.wait = rank._wakeup = None
+            rank.is_lined_up = True
+            bisect.insort(self.ready, (rank.index, wakeup))
+
+    def line_up(self, rank: Rank) -> simpy.Event:
+        """Triggers when the rank is given the turn."""
+        event = simpy.Event(self.env)
+        bisect.insort(self.ready, (rank.index, event))
+        return event
 
     def impasse(self) -> Impasse:
         """Who waits for what. Failures of the same instant share the picture before the first."""

@@ -46,7 +46,7 @@ class Flight:
         self._rank = rank
         self._receive = transfer.receive
         self._end_event = profiler.begin_event(transfer)
-        self.op = rank.new_op(self._land)
+        self.op = rank.new_op(self)
 
     def wait(self, site: Site, timeout: int | None = None) -> None:
         rank = self._rank
@@ -55,7 +55,7 @@ class Flight:
             if not rank.deliver():
                 rank.ask(Await(self.op, site, timeout, since))
 
-    def _land(self, completion: Completion) -> None:
+    def land(self, completion: Completion) -> None:
         self.error, self.source = completion.error, completion.source
         self.missing = completion.missing
         with torch._C.DisableTorchFunction():
@@ -69,36 +69,25 @@ class Flight:
         self.done, self._receive = True, None
         if self._end_event is not None:
             self._end_event()
-        self._rank.part(Flights).landed(self)
+        if self.group.abandoned:
+            abandon(self._rank, self.group)
         while self.after_landing:
             self.after_landing.pop(0)()
 
 
-class Flights:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self.in_the_air: dict[int, Flight] = {}
+def _collectives(rank: Rank) -> list[Flight]:
+    flights = [flight for flight in rank.in_flight.values() if isinstance(flight, Flight)]
+    return [flight for flight in flights if flight.kind not in POINT_TO_POINT]
 
-    def new(self, group: GroupState, transfer: Transfer) -> Flight:
-        flight = Flight(self._rank, group, transfer)
-        self.in_the_air[flight.op] = flight
-        return flight
 
-    def landed(self, flight: Flight) -> None:
-        del self.in_the_air[flight.op]
-        if flight.group.abandoned:
-            self.abandon(flight.group)
+def abandon(rank: Rank, group: GroupState) -> None:
+    """A group that nobody holds finishes its collectives, then closes its connections."""
+    group.abandoned = True
+    if not any(flight.group is group for flight in _collectives(rank)):
+        rank.tell(CloseGroup(group.id))
 
-    def abandon(self, group: GroupState) -> None:
-        """A group that nobody holds finishes its collectives, then closes its connections."""
-        group.abandoned = True
-        if not any(flight.group is group for flight in self._collectives()):
-            self._rank.tell(CloseGroup(group.id))
 
-    def finish(self) -> None:
-        """As Gloo does before a process exits."""
-        while flights := self._collectives():
-            flights[0].wait(Site())
-
-    def _collectives(self) -> list[Flight]:
-        return [f for f in self.in_the_air.values() if f.kind not in POINT_TO_POINT]
+def finish_collectives(rank: Rank) -> None:
+    """As Gloo does before a process exits."""
+    while flights := _collectives(rank):
+        flights[0].wait(Site())

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from emulator.engine.messages import JoinGroup, Notice
-from emulator.intercept.flights import Flights, GroupState
+from emulator.intercept.flights import GroupState, abandon
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Seat
 from emulator.intercept.rank import Rank, current, own_rank
@@ -85,8 +85,8 @@ class ProcessGroupGloo(metaclass=_GlooType):
         patience = from_seconds(timeout.total_seconds())
         group = owner.ask(JoinGroup(enrolment, capture_site(), patience))
         self.group = GroupState(group, Seat(rank, size), patience)
-        abandon = functools.partial(owner.part(Flights).abandon, self.group)
-        weakref.finalize(self, owner.chores.append, abandon).atexit = False
+        chore = functools.partial(abandon, owner, self.group)
+        weakref.finalize(self, owner.chores.append, chore).atexit = False
 
     @staticmethod
     def create_device(*args: object, **kwargs: object) -> None:

@@ -22,7 +22,6 @@ from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import capture_site, is_on_stack
 
-
 # What each thread of a rank is blocked on, by the thread's id.
 _blocked_on: dict[int | None, object] = {}
 

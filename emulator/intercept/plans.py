@@ -43,6 +43,11 @@ class Plan(NamedTuple):
     outputs: Tensors = ()  # not to be touched at all
     garbage: tuple[str, str] | None = None  # a hazard's code and text
 
+    @property
+    def kind(self) -> Kind:
+        # Only a coalesced reduce-scatter of no tensors has no transfer.
+        return self.transfers[0].signature.kind if self.transfers else Kind.REDUCE_SCATTER
+
 
 def signature_of(kind: Kind, tensors: Tensors, **fields: Any) -> Signature:
     return Signature(

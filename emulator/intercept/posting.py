@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import torch.distributed as dist
+
 from emulator.backends import gloo
 from emulator.engine.messages import Post
-from emulator.intercept.flights import Flight, Flights, GroupState
+from emulator.intercept.flights import Flight, GroupState
 from emulator.intercept.plans import Plan, Transfer
 from emulator.intercept.races import Races
 from emulator.intercept.rank import Rank
@@ -15,38 +17,41 @@ from emulator.trace.records import Hazard
 from emulator.trace.source import Site
 from emulator.trace.units import MILLISECOND
 
+_OBJECT_APIS = {name for name in dir(dist) if name.endswith(("_object", "_object_list"))}
 _BLOCKING_APIS = {"send", "recv", "send_object_list", "recv_object_list"}
 
 
 def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
     site = capture_site()
-    works, races = rank.part(Works), rank.part(Races)
-    works.tidy()
-    kind = plan.transfers[0].signature.kind if plan.transfers else Kind.REDUCE_SCATTER
+    races, works = rank.part(Races), rank.part(Works)
+    if works.kept_with_tensors:
+        works.tidy()
     if plan.garbage and not any(transfer.rejected for transfer in plan.transfers):
         code, what = plan.garbage
-        rank.tell(Hazard(code, f"{kind.value} {what}", site))
-    races.check_operation(kind, plan, site)
+        rank.tell(Hazard(code, f"{plan.kind.value} {what}", site))
+    if races.watches:
+        races.check_operation(plan, site)
     timeout = group.timeout if plan.timeout < 0 else plan.timeout * MILLISECOND
     flights = [_launch(rank, group, transfer, site, timeout) for transfer in plan.transfers]
     work = Work(rank, plan, flights, site)
     outlives_call = plan.is_async and site.api not in _BLOCKING_APIS
     if outlives_call and site.via is None:
         # torch's own callers are trusted: they reuse memory in ways that only they can judge.
-        work.watch = races.watch(kind, plan, flights, site)
-    # C++ callers hold a Work without keeping its Python half alive.
-    works.hold(work, for_good=site.api is None or (outlives_call and site.via is not None))
+        work.watch = races.watch(plan, flights, site)
+    if site.api is None or (outlives_call and site.via is not None):
+        works.keep(work)
+    else:
+        rank.in_hand = work
     return work
 
 
 def _launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeout: int) -> Flight:
-    signature = transfer.signature
-    if site.api is not None and site.api.endswith(("_object", "_object_list")):
+    signature, payload, _, rejected, _ = transfer
+    if site.api in _OBJECT_APIS:
         signature = signature._replace(pickled=True)
-    flight = rank.part(Flights).new(group, transfer)
+    flight = Flight(rank, group, transfer)
     seq = group.next_seq(signature.kind in POINT_TO_POINT)
-    payload = () if transfer.rejected else transfer.payload
-    rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, transfer.rejected))
+    rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected))
     return flight
 
 

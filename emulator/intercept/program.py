@@ -16,7 +16,7 @@ from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
 from emulator.intercept import stores
 from emulator.intercept.entropy import seed_global_generators
-from emulator.intercept.flights import Flights
+from emulator.intercept.flights import finish_collectives
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe
 from emulator.job import Function, Script
@@ -43,7 +43,7 @@ def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
         last = Exit(describe(error))
     clean_up()
     if last.error is None:
-        rank.part(Flights).finish()
+        finish_collectives(rank)
     rank.flush()
     return last
 

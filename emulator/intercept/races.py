@@ -150,32 +150,32 @@ class Races(TorchFunctionMode):
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._watches: list[Watch] = []
+        self.watches: list[Watch] = []
         self._reported: set[Hazard] = set()
         self._in_handler = False
 
-    def watch(self, kind: Kind, plan: Plan, flights: list[Flight], site: Site) -> Watch:
+    def watch(self, plan: Plan, flights: list[Flight], site: Site) -> Watch:
         prints = [_fingerprint(tensor) for tensor in (*plan.inputs, *plan.outputs)]
         lands_in_wait = plan.on_wait is not None
-        watch = Watch(kind, site, flights, plan.inputs, plan.outputs, prints, lands_in_wait)
+        watch = Watch(plan.kind, site, flights, plan.inputs, plan.outputs, prints, lands_in_wait)
         for flight in flights[:1] if len(flights) == 1 else ():
             flight.before_landing.append(lambda: self._compare_fingerprints(watch))
         # Those whose Work is never waited on must not pile up.
-        landed = [other for other in self._watches if not other.in_flight]
+        landed = [other for other in self.watches if not other.in_flight]
         for other in landed[:-_LANDED_KEPT]:
-            self._watches.remove(other)
-        self._watches.append(watch)
+            self.watches.remove(other)
+        self.watches.append(watch)
         self.arm()
         return watch
 
     def release(self, watch: Watch) -> None:
-        if watch in self._watches:
-            self._watches.remove(watch)
+        if watch in self.watches:
+            self.watches.remove(watch)
             self.arm()
 
     def release_group(self, group: GroupState) -> None:
         """A barrier has waited for the group's earlier collectives."""
-        for watch in [w for w in self._watches if not w.in_flight and w.flights[0].group is group]:
+        for watch in [w for w in self.watches if not w.in_flight and w.flights[0].group is group]:
             self.release(watch)
 
     def arm(self) -> None:
@@ -187,21 +187,20 @@ class Races(TorchFunctionMode):
         modes = [mode for mode in modes if mode is not self]
         # A default device insists on the bottom, even while it is off the stack to do its work.
         bottom = int(torch.utils._device.CURRENT_DEVICE is not None)
-        if self._watches and len(modes) >= bottom:
+        if self.watches and len(modes) >= bottom:
             modes.insert(bottom, self)
         for mode in modes:
             torch._C._push_on_torch_function_stack(mode)
 
-    def check_operation(self, kind: Kind, plan: Plan, site: Site) -> None:
-        if self._watches:
-            self._check(plan.inputs, plan.outputs, site, f"give[s] {kind.value}")
+    def check_operation(self, plan: Plan, site: Site) -> None:
+        self._check(plan.inputs, plan.outputs, site, f"give[s] {plan.kind.value}")
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        suspects = self._suspects(func, name, args, kwargs) if self._watches else []
+        suspects = self._suspects(func, name, args, kwargs) if self.watches else []
         versions = [self._version(tensor) for tensor in suspects]
         was_inside, self._in_handler = self._in_handler, True
         try:
@@ -224,7 +223,7 @@ class Races(TorchFunctionMode):
                 args = (args[0].detach()[args[1]], *args[1:])
             elif name in _MODEL_SECOND:
                 args, kwargs = args[:1], {}
-            watched = [t for watch in self._watches for t in (*watch.inputs, *watch.outputs)]
+            watched = [t for watch in self.watches for t in (*watch.inputs, *watch.outputs)]
             return [t for t in _tensors_in((args, [*kwargs.values()])) if _overlaps(t, watched)]
 
     @staticmethod
@@ -244,7 +243,7 @@ class Races(TorchFunctionMode):
             self._check(read, written, capture_site())
 
     def _check(self, read: Tensors, written: Tensors, site: Site, verb: str | None = None) -> None:
-        for watch in self._watches:
+        for watch in self.watches:
             if any(_overlaps(tensor, watch.outputs) for tensor in written):
                 self._report(watch, verb or "write[s]", "output", site)
             elif any(_overlaps(tensor, watch.outputs) for tensor in read):

@@ -7,7 +7,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -36,6 +36,10 @@ _ERRORS: dict[str, type[Exception]] = {
 }
 # The engine must hear of a rank that sleeps in a loop, to notice one that never stops.
 _SLEEPS_PER_REPORT = 1000
+
+
+class InFlight(Protocol):
+    def land(self, completion: Completion) -> None: ...
 
 
 class _Local(threading.local):
@@ -84,7 +88,8 @@ class Rank:
         self.has_lost_a_helper = False  # one of its threads was refused
         self.now = 0
         self.activity = 0  # counts what the rank has done other than wait and look
-        self.on_completion: dict[int, Callable[[Completion], None]] = {}
+        self.in_flight: dict[int, InFlight] = {}
+        self.in_hand: object = None  # kept alive on its way through C++, until the next call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
         self.chores: deque[Callable[[], None]] = deque()
         self.polled: tuple[int, tuple[str, ...]] | None = None
@@ -106,11 +111,12 @@ class Rank:
 
     def let_go(self) -> None:
         self._parts.clear()
-        self.on_completion.clear()
+        self.in_flight.clear()
+        self.in_hand = None
 
-    def new_op(self, on_completion: Callable[[Completion], None]) -> int:
+    def new_op(self, flight: InFlight) -> int:
         op = next(self._op_ids)
-        self.on_completion[op] = on_completion
+        self.in_flight[op] = flight
         self.activity += 1
         self.polled = None
         return op
@@ -123,10 +129,12 @@ class Rank:
     def ask(self, request: Request) -> Any:
         self.flush()
         reply = self.line.ask(request)
-        self.now = self._engine_now = max(reply.now, self.now)
+        if reply.now > self.now:
+            self.now = self._engine_now = reply.now
         self._horizon = reply.horizon
-        self._undelivered.extend(reply.completions)
-        self.deliver()
+        if reply.completions:
+            self._undelivered.extend(reply.completions)
+            self.deliver()
         if isinstance(reply.answer, Refusal):
             raise _ERRORS[reply.answer.type](reply.answer.message)
         return reply.answer
@@ -136,10 +144,11 @@ class Rank:
         any_delivered = bool(self._undelivered)
         while self._undelivered:
             completion = self._undelivered.popleft()
-            self.on_completion.pop(completion.op)(completion)
+            self.in_flight.pop(completion.op).land(completion)
         return any_delivered
 
     def flush(self) -> None:
+        self.in_hand = None
         if self.now > self._engine_now:
             self._engine_now = self.now
             self.line.tell(messages.Elapsed(self.now))
@@ -150,7 +159,7 @@ class Rank:
         """Sleep until then, or until an operation ends."""
         self._unreported_sleeps += 1
         reported = self._unreported_sleeps >= _SLEEPS_PER_REPORT
-        if until < self._horizon and not (reported or self.chores):
+        if until < self._horizon and not (reported or self.chores or self.in_hand):
             self.now = until
         elif not self.deliver():
             polls, self._unreported_sleeps = self._unreported_sleeps, 0

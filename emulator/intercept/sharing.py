@@ -26,6 +26,7 @@ from emulator.job import ENVIRONMENT_DEFAULTS, Job
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ
 _CALLER = -1
+_TABLES = [k for k, v in vars(distributed_c10d._World).items() if isinstance(v, property)]
 
 
 class GroupTables:
@@ -37,22 +38,30 @@ class GroupTables:
         self.default_pg = None
         self.group_count = 0
         self.comms: list[object] = []
-        for name, member in vars(distributed_c10d._World).items():
-            if isinstance(member, property) and not hasattr(type(self), name):
+        for name in _TABLES:
+            if not hasattr(type(self), name):
                 vars(self).setdefault(name, {})
+
+
+def _table_of_each_rank(name: str) -> property:
+    def get(world: _WorldOfEachRank) -> object:
+        rank = current()
+        return getattr(rank.part(GroupTables) if rank else world.outside, name)
+
+    def set(world: _WorldOfEachRank, value: object) -> None:
+        rank = current()
+        setattr(rank.part(GroupTables) if rank else world.outside, name, value)
+
+    return property(get, set)
 
 
 class _WorldOfEachRank:
     def __init__(self, outside: object) -> None:
-        object.__setattr__(self, "_outside", outside)
+        self.outside = outside
 
-    def __getattr__(self, name: str) -> Any:
-        rank = current()
-        return getattr(rank.part(GroupTables) if rank else self._outside, name)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        rank = current()
-        setattr(rank.part(GroupTables) if rank else self._outside, name, value)
+for _name in _TABLES:
+    setattr(_WorldOfEachRank, _name, _table_of_each_rank(_name))
 
 
 class _Private:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from emulator.engine.messages import Await, Drop
-from emulator.intercept.flights import Flight, Flights
+from emulator.intercept.flights import Flight
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan
 from emulator.intercept.polling import Backoff
@@ -50,13 +50,12 @@ class Work(dist.Work):
             rank.chores.append(lambda: rank.tell(drop))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._is_over():
-            own_rank("waiting for a collective")
-            site = capture_site() if self._is_async else self._site
-            limited = timeout and (self._has_future or self._is_message)
-            limit = from_seconds(timeout.total_seconds()) if timeout and limited else None
-            for flight in self._flights:
-                flight.wait(site, limit)
+        for flight in self._flights:
+            if not flight.done:
+                own_rank("waiting for a collective")
+                limited = timeout and (self._has_future or self._is_message)
+                limit = from_seconds(timeout.total_seconds()) if timeout and limited else None
+                flight.wait(capture_site() if self._is_async else self._site, limit)
         self._settle()
         if error := self.exception():
             raise error
@@ -70,12 +69,11 @@ class Work(dist.Work):
 
     def _settle(self) -> None:
         self.settled = True
-        races = self._rank.part(Races)
         if self.watch is not None:
-            races.release(self.watch)
+            self._rank.part(Races).release(self.watch)
             self.watch = None
-        if self._flights and self._flights[0].kind is Kind.BARRIER:
-            races.release_group(self._flights[0].group)
+        if self._op_type == "BARRIER":
+            self._rank.part(Races).release_group(self._flights[0].group)
 
     def is_completed(self) -> bool:
         if not self._is_over() or not (self._has_future or self.settled):
@@ -157,35 +155,27 @@ class Works:
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._newest: Work | None = None
         self._kept: list[Work] = []
-        self._kept_with_tensors: list[Work] = []
+        self.kept_with_tensors: list[Work] = []
         self._with_futures: list[Flight] = []
         self._draining_task = -1
         self._is_draining = False
         self._backoff = Backoff(rank, 10 * MICROSECOND, free_looks=100)
 
-    def hold(self, work: Work, for_good: bool) -> None:
-        if for_good:
-            self._kept.append(work)
-            self._kept_with_tensors.append(work)
-        else:
-            # Just until the caller has it.
-            self._newest = work
-            self._rank.chores.append(self._release_newest)
-
-    def _release_newest(self) -> None:
-        self._newest = None
+    def keep(self, work: Work) -> None:
+        """C++ holds a Work without keeping its Python half alive, and never says for how long."""
+        self._kept.append(work)
+        self.kept_with_tensors.append(work)
 
     def tidy(self) -> None:
-        """Free the tensors of Work that only this keeps alive."""
+        """Free the tensors of settled Work that no Python code holds."""
         busy = []
-        for work in self._kept_with_tensors:
+        for work in self.kept_with_tensors:
             if work.settled and sys.getrefcount(work) <= _OWN_REFERENCES:
                 work.let_go_of_tensors()
             else:
                 busy.append(work)
-        self._kept_with_tensors = busy
+        self.kept_with_tensors = busy
 
     def poll(self) -> None:
         self._rank.nap(self._rank.now + self._backoff.next_cost())
@@ -233,7 +223,7 @@ def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
 
 def _done(done: Callable[[Any], bool], future: Any) -> bool:
     rank = driving()
-    if rank and not done(future) and rank.part(Flights).in_the_air:
+    if rank and not done(future) and rank.in_flight:
         rank.part(Works).poll()
     return done(future)
 

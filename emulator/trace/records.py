@@ -156,6 +156,10 @@ class End(NamedTuple):
     wait: Wait | None = None  # where it was when it was stopped
 
 
+# For each rank. A site alone is where a rank that is ready to go on last waited.
+Whereabouts = dict[int, End | Wait | Site | None]
+
+
 class Hazard(NamedTuple):
     """Something wrong that one rank can see by itself."""
 
