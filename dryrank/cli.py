@@ -118,7 +118,11 @@ def _job(parsed: argparse.Namespace) -> Job:
 def _check_writable(file: str) -> None:
     """Before the run, so that its result is not lost."""
     path = Path(file)
-    if path.is_dir():
+    try:
+        is_folder = path.is_dir()
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from None
+    if is_folder:
         raise InputError(f"{file}: is a folder; --json takes a file's name")
     if not path.parent.is_dir():
         raise InputError(f"{file}: there is no folder {path.parent}")

@@ -11,6 +11,7 @@ from emulator.errors import InputError, MachineError
 from emulator.job import Function, Isolation, Job, Script
 
 BACKENDS = ("gloo", "nccl", "ucc")
+_LONGEST = 1e9
 
 
 def one_of(name: str, value: object, allowed: Collection[str]) -> str:
@@ -22,7 +23,7 @@ def one_of(name: str, value: object, allowed: Collection[str]) -> str:
 
 
 def silenced_codes(codes: Iterable[str] | str) -> frozenset[str]:
-    listed = [codes] if isinstance(codes, str) else codes
+    listed = codes if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
     return frozenset(one_of("finding code", code, CODES) for code in listed)
 
 
@@ -38,8 +39,9 @@ def check(job: Job) -> Job:
             raise InputError(f"the {name} must be a whole number from 1, not {value!r}")
     if not isinstance(job.seed, numbers.Integral):
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
-    for name, seconds in (("wall-clock limit", job.wall_limit), ("timeout", job.timeout)):
-        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+    timeout = 1 if job.timeout is None else job.timeout
+    for name, seconds in (("wall-clock limit", job.wall_limit), ("timeout", timeout)):
+        if not (isinstance(seconds, int | float) and 0 < seconds < _LONGEST):
             raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
     if job.backend is not None and one_of("backend", job.backend, BACKENDS) != "gloo":
         raise MachineError(f"this version of dryrank emulates gloo, not {job.backend}")

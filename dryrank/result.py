@@ -123,7 +123,7 @@ class Result(_Record):
             target.write_text(text)  # /dev/stdout, or a pipe
             return
         target = target.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
         try:
             draft.write_text(text)
             draft.replace(target)

@@ -55,6 +55,6 @@ def _checked(script: Script) -> Script:
     except SyntaxError as error:
         line = f":{error.lineno}" if error.lineno else ""
         raise InputError(f"{script.path}{line}: {type(error).__name__}: {error.msg}") from None
-    except ValueError as error:
-        raise InputError(f"{script.path}: {error}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{script.path}: {str(error) or 'nested too deeply to compile'}") from None
     return script

@@ -133,12 +133,13 @@ def _can_fork_the_caller() -> bool:
 
 
 def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> None:
-    from emulator.intercept.seams import open_seams
+    from emulator.intercept.seams import keep_to_one_thread, open_seams
     from emulator.worker import guest
 
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    with open_seams(*_namespaces(job)):
+    with open_seams(*_namespaces(job)) as patches:
+        keep_to_one_thread(patches)
         for index, host in enumerate(hosts):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
@@ -160,13 +161,14 @@ def _spawn(
     job: Job, hosts: Sequence[ProcessHost], folder: str, stack: contextlib.ExitStack
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
-    pickled, seeds, fork = _pickled(job), _hash_seeds(job), _can_fork()
+    pickled, fork = _pickled(job), _can_fork()
+    preloads = find_preloads(job.program) if isinstance(job.program, Script) else Preloads()
+    starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     if fork:
         pool = stack.enter_context(pool_for_a_run())
-        servers = [pool.get(seed) for seed in seeds]
+        servers = [pool.get(variables) for variables in starts]
     else:
-        servers = [stack.enter_context(contextlib.closing(Server(seed))) for seed in seeds]
-    preloads = find_preloads(job.program) if isinstance(job.program, Script) else Preloads()
+        servers = [stack.enter_context(contextlib.closing(Server(each))) for each in starts]
     prepare = Prepare(
         preloads if fork else Preloads(preloads.torch), tuple(job.environment(0)), import_path()
     )

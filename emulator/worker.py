@@ -11,20 +11,27 @@ from emulator.engine.host import Line
 from emulator.engine.messages import Exit
 from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
+from emulator.intercept.helpers import Helpers
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank
 from emulator.intercept.seams import open_seams
 from emulator.intercept.sharing import forget_the_callers_groups
-from emulator.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.job import ENVIRONMENT_DEFAULTS, Job, Script
 
 
 def guest(load_job: Callable[[], Job], index: int) -> Guest:
-    def run(line: Line, clean_up: Callable[[], None]) -> Exit:
+    def run(line: Line, exit_handlers: Callable[[bool], None]) -> Exit:
         forget_the_callers_groups()
         job = load_job()
         unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
         os.environ.update(unset | job.environment(index))
-        return run_rank(Rank(job, index, line), clean_up)
+        rank = Rank(job, index, line)
+
+        def clean_up() -> None:
+            exit_handlers(isinstance(job.program, Script))
+            rank.part(Helpers).kill_processes()  # those that left the rank's process group too
+
+        return run_rank(rank, clean_up)
 
     return run
 

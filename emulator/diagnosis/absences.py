@@ -6,11 +6,12 @@ import difflib
 from collections.abc import Collection, Iterable
 
 from emulator.diagnosis import words
+from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.findings import Finding, Row, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
+from emulator.diagnosis.mismatches import advice_on_ddp
 from emulator.diagnosis.wait_graph import WaitGraph
-from emulator.diagnosis.warnings import DROPPED_WORK, dropped_rows
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Connecting, Joining, KeyWait, Stall, Status, Wait
 from emulator.trace.source import Site
@@ -124,12 +125,8 @@ class Absences:
             waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unserved} | waits
             gone = history.finished(set(call.group.members) - callers) or gone
             slip = history.earlier_slip(call.group, call.seq)
-        elif call is not None:
-            callers |= {
-                other.rank
-                for other in history.trace.calls
-                if other.partner is None and other.peer in gone and other.rank not in gone
-            }
+        # Whoever went on to need them in another group is on that side as well.
+        callers |= history.let_down_by(gone)
         blame = minority([callers, gone])
         left = fold(history.last_seen(rank, call.group if call else None) for rank in gone)
         dropped = dropped_rows(history, waits.values())
@@ -150,7 +147,8 @@ class Absences:
         rows = fold(
             [*((w.rank, words.doing(w), w.site) for w in waits), *map(history.last_seen, gone)]
         )
-        message = words.they(waiters, f"wait[s] {words.awaited(waits[0])}, {what}")
+        alike = [wait.rank for wait in partition(waits, words.awaited)[0]]
+        message = words.they(alike, f"wait[s] {words.awaited(waits[0])}, {what}")
         rows += self._bystanders(waiters)
         return self._finding(code, message + words.unsure(blame), rows, advice, blame.culprits)
 
@@ -173,6 +171,16 @@ class Absences:
             return None
         subject = waits[0].subject
         assert isinstance(subject, KeyWait)
+        # Those that began to wait for it later have not timed out yet, but are no less stuck.
+        later = [failure.wait for failure in self._history.trace.failures]
+        alike = [
+            wait
+            for wait in (*later, *self._graph.waits.values(), *waits)
+            if isinstance(other := wait.subject, KeyWait)
+            and (other.store, other.met_by) == (subject.store, None)
+            and not set(other.keys).isdisjoint(subject.keys)
+        ]
+        waits = list({wait.rank: wait for wait in (*waits, *alike)}.values())
         advice = "Check that some rank sets it, in the same store and under the same prefix."
         others = [key for key in subject.present if key not in subject.keys]
         if close := difflib.get_close_matches(subject.keys[0], others, n=1):
@@ -206,7 +214,7 @@ class Absences:
             return None
         message = f"{words.ranks(ranks)} never came{self._while_waiting(ranks)}"
         rows = self._bystanders(ranks) + self._whereabouts(ranks)
-        advice = "A longer timeout would not help. Every member must make this call."
+        advice = "It would not have come later either, so a longer timeout alone would not help."
         return self._finding("never-arrived", message, rows, advice, ranks)
 
     def _slow_rank(self) -> Finding | None:
@@ -268,8 +276,8 @@ def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
         return "Every send needs one receive, with the same tag and group."
     if slipped:
         return "One call was skipped or repeated, and Gloo paired the later ones wrongly."
-    if subject.site.via == "DistributedDataParallel":
-        return "Ranks ran a different number of steps. Give them equal batches, or use Join."
+    if advice := advice_on_ddp(subject):
+        return advice
     if any(row.site.frames == subject.site.frames for row in left):
         return "Ranks went round this loop a different number of times. Agree on the count first."
     return "Every member must make this call. Look for a branch that only some ranks take."

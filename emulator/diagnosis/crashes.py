@@ -31,7 +31,9 @@ def _ending(error: Error) -> str:
         return f"raised {summary(error)}"
     if error.type.startswith("SIG"):
         return f"died of {error.type}"
-    return f"exited with {error.message}" if error.message else f"raised {error.type}"
+    if error.type == "Exit":
+        return f"ended with {error.message}"
+    return f"called sys.exit({error.message if error.message.isdecimal() else repr(error.message)})"
 
 
 def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
@@ -43,7 +45,8 @@ def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
             continue
         site = failure.wait.site
         is_own = not any(f.message and f.message in error.message for f in history.failures[rank])
-        if is_own and not any(map(_recovers, site.frames)):
+        is_failure = str(error) not in ("SystemExit", "SystemExit: 0")
+        if is_own and is_failure and not any(map(_recovers, site.frames)):
             found[rank] = error, site, failure.wait.since
     return found
 
@@ -57,7 +60,7 @@ def _recovers(frame: Frame) -> bool:
     return any(
         isinstance(node, ast.ExceptHandler)
         and node.lineno <= frame.line <= (node.end_lineno or 0)
-        and not any(isinstance(inner, ast.Raise) for inner in ast.walk(node))
+        and not isinstance(node.body[-1], ast.Raise)
         for node in ast.walk(tree)
     )
 
@@ -82,7 +85,8 @@ def find_crashes(history: History) -> Iterator[Finding]:
         if rank in crashes or rank in history.crashed:
             continue
         if end.error is not None:
-            entries.append((rank, f"then got {summary(end.error)}", Site(end.error.frames)))
+            text = _ending(end.error).replace("raised ", "got ", 1)
+            entries.append((rank, f"then {text}", Site(end.error.frames)))
         elif end.status is not Status.FINISHED:
             text = "[was|were] then ended by the launcher"
             site = end.wait.site if end.wait else Site()
@@ -93,7 +97,8 @@ def find_crashes(history: History) -> Iterator[Finding]:
         f"{words.ranks(alike)} {_ending(first)}",
         fold(entries),
         "What the other ranks report follows from this." if others else "",
-        tuple(sorted(crashes)),
+        # A later crash with another error may well follow from the first.
+        tuple(sorted({*alike, *(rank for rank, (_, when) in crashes.items() if when == time)})),
         time,
         traceback="" if in_clean_up else first.traceback,
     )

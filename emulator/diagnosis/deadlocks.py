@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from emulator.diagnosis import words
+from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.findings import Finding, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
 from emulator.diagnosis.wait_graph import WaitGraph
-from emulator.diagnosis.warnings import DROPPED_WORK, dropped_rows
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Call, Joining, Wait
 
@@ -71,4 +71,4 @@ def _remedy(waits: list[Wait]) -> tuple[str, str]:
         return "deadlock", "A send meets a receive only if peer, tag and group all agree."
     if kinds & POINT_TO_POINT:
         return "deadlock", "Finish the sends and receives before the collective, on all ranks."
-    return "deadlock", "Ranks that share several groups must use them in the same order."
+    return "deadlock", "Every member must make each call, and use the groups in the same order."

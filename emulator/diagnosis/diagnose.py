@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from emulator.diagnosis import words
-from emulator.diagnosis.crashes import find_crashes, unwinding
+from emulator.diagnosis.crashes import find_crashes, summary, unwinding
+from emulator.diagnosis.dropped_work import find_dropped_work
 from emulator.diagnosis.findings import Finding, Verdict, fold, partition
 from emulator.diagnosis.hazards import find_hazards
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.mismatches import Disagreement, find_mismatches
-from emulator.diagnosis.warnings import find_drift, find_dropped_work
+from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.trace.records import Failure, KeyWait, Stall, Status, Trace
+from emulator.trace.source import Site
 
 if TYPE_CHECKING:
     from emulator.diagnosis.wait_graph import WaitGraph
@@ -34,6 +36,7 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
         *find_crashes(history),
         *_from_waits(history, disagreements),
         *find_drift(history),
+        *find_different_models(history),
         *find_dropped_work(history),
     ]
     # A collective on the way out of an exception is bound to disagree with the others'.
@@ -100,10 +103,21 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
             # Ranks that time out one after another each come upon the same hang.
             ranks = {rank for row in cause.rows for rank in row.ranks}
             if ranks.isdisjoint(accounted_for):
-                yield cause
+                yield _with_last_words(history, cause)
             accounted_for |= ranks
     for finding, _, was_refused in disagreements:
-        yield dataclasses.replace(finding, survived=was_refused and finding not in proved_fatal)
+        survived = was_refused and finding not in proved_fatal
+        yield dataclasses.replace(_with_last_words(history, finding), survived=survived)
+
+
+def _with_last_words(history: History, finding: Finding) -> Finding:
+    """Adds the exceptions that ranks raised once their waits had failed, or their sleep ended."""
+    errors = {f.wait.rank: history.raised_after(f) for f in history.trace.failures}
+    for rank in finding.culprits:
+        if rank in history.trace.would_end and not history.undoing(rank):
+            errors[rank] = history.fate(rank).error
+    entries = [(r, f"then raised {summary(e)}", Site(e.frames)) for r, e in errors.items() if e]
+    return dataclasses.replace(finding, rows=finding.rows + fold(entries))
 
 
 def _explain(

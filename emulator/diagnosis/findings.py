@@ -34,6 +34,7 @@ CODES = {
             "group-mismatch",
             "kind-mismatch",
             "layout-mismatch",
+            "model-mismatch",
             "rank-mismatch",
             "reduce-op-mismatch",
             "root-mismatch",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Row, fold
 from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, End, Failure, Group, Status, Trace
-from emulator.trace.source import Site
+from emulator.trace.records import Call, End, Failure, Group, KeyWait, Status, Trace, Unheeded
+from emulator.trace.source import Error, Site
 
 
 class History:
@@ -43,16 +43,40 @@ class History:
         if end.status is Status.STUCK:
             return failures[-1] if failures else None
         if end.error is None:
-            return None
+            return next(filter(self._went_unheeded, failures), None)
         texts = (end.error.message, *end.error.causes)
         for failure in reversed(failures):
             if failure.message and any(failure.message in text for text in texts):
                 return failure
-        # It caught the error and chose an exit status.
-        gave_up = end.error.type in ("SystemExit", "Exit") and failures
-        if gave_up and not self._communicated_since(rank, failures[-1].impasse.time):
-            return failures[-1]
-        return None
+        return failures[-1] if failures and self._gave_up(failures[-1], end.error) else None
+
+    def _gave_up(self, failure: Failure, error: Error) -> bool:
+        """Whether the rank caught this failure's error, only to end with one of its own."""
+        if self._communicated_since(failure.wait.rank, failure.impasse.time):
+            return False
+        if error.type in ("SystemExit", "Exit"):
+            return True
+        # A store stays usable after a timeout, and an assertion is about what was caught.
+        subject = failure.wait.subject
+        is_ruin = subject.error if isinstance(subject, Call) else not isinstance(subject, KeyWait)
+        return bool(is_ruin and error.traceback) and error.type != "AssertionError"
+
+    def _went_unheeded(self, failure: Failure) -> bool:
+        call = failure.wait.subject
+        if not isinstance(call, Call) or call.signature.kind in POINT_TO_POINT:
+            return False
+        return (call.rank, call.group.id, call.seq) in self._unheeded
+
+    @functools.cached_property
+    def _unheeded(self) -> set[tuple[int, int, int]]:
+        return {(rank, *it) for rank, _, it in self.trace.remarks if isinstance(it, Unheeded)}
+
+    def raised_after(self, failure: Failure) -> Error | None:
+        """An exception of the rank's own, with which it gave up after this failure."""
+        error = self.fate(failure.wait.rank).error
+        if error is None or not error.traceback or self.undoing(failure.wait.rank) is not failure:
+            return None
+        return None if any((failure.message or "") in text for text in error.causes) else error
 
     def got_past(self, failure: Failure) -> bool:
         rank = failure.wait.rank
@@ -82,6 +106,14 @@ class History:
                 failure = self.undoing(peer) or failure
         return failure
 
+    def let_down_by(self, gone: Collection[int]) -> set[int]:
+        """The ranks that made a call which one of these never answered."""
+        calls = [c for c in self.trace.calls if c.partner is None and c.peer in gone]
+        for group, rounds in self.rounds.items():
+            members = set(gone).intersection(group.members)
+            calls += [c for came in rounds if members - came.keys() for c in came.values()]
+        return {call.rank for call in calls}.difference(gone)
+
     def last_seen(self, rank: int, group: Group | None = None) -> tuple[int, str, Site]:
         """A row's entry for a rank that finished."""
         calls = [call for call in self.calls[rank] if group in (None, call.group)]
@@ -100,7 +132,8 @@ class History:
         rounds = self.rounds[group][:seq]
         last_at = {(c.rank, c.site.frames): c.seq for calls in rounds for c in calls.values()}
         for calls in rounds[:-1]:
-            by_place = {call.site.frames: call for call in calls.values()}
+            # A root often has a line of its own, and the role may go round.
+            by_place = {c.site.frames: c for c in calls.values() if c.position != c.signature.root}
             if any(
                 last_at.get((call.rank, place), 0) > call.seq
                 for call in by_place.values()

@@ -75,7 +75,18 @@ _ASPECTS = (
     ),
     _SHAPE,
 )
-_UNEVEN_STEPS = "Ranks ran a different number of steps. Give them equal batches, or use Join."
+
+
+def advice_on_ddp(call: Call) -> str | None:
+    """For a call that DDP made on some ranks only."""
+    if call.site.via != "DistributedDataParallel":
+        return None
+    if call.signature.kind is Kind.ALL_GATHER:
+        return "Building DistributedDataParallel is a collective. Do it on every rank."
+    uneven = "Ranks ran a different number of steps. Give them equal batches, or use Join."
+    if call.signature.kind is Kind.BROADCAST:
+        return f"{uneven} To evaluate on some ranks only, call the wrapper's .module."
+    return uneven
 
 
 def find_mismatches(history: History, silenced: Collection[str]) -> Iterator[Disagreement]:
@@ -143,12 +154,16 @@ def _between_camps(history: History, aspect: _Aspect, camps: list[list[Call]]) -
         return f"call[s] {words.operation(call)}{layout}"
 
     rows = fold([*((c.rank, text(c), c.site) for c in calls), *map(history.last_seen, gone)])
-    by_ddp = {call.site.via == "DistributedDataParallel" for call in calls}
+    advice = aspect.advice
+    if aspect is _KIND:
+        advice = advice_on_ddp(odd) or advice_on_ddp(usual) or advice
+    elif usual.signature.pickled and aspect is _SIZE:
+        advice = "The list of objects must have the same length on every rank."
     finding = Finding(
         aspect.code,
         message + words.unsure(blame),
         history.earlier_slip(group, usual.seq) + rows,
-        _UNEVEN_STEPS if len(by_ddp) == 2 else aspect.advice,
+        advice,
         blame.culprits,
         min((call.posted for call in calls if call.rank in blame.culprits), default=odd.posted),
     )
@@ -191,7 +206,7 @@ def _in_splits(calls: list[Call]) -> Iterator[Disagreement]:
     rows = fold(
         (
             c.rank,
-            f"send[s] {list(c.signature.sends)} bytes, for {list(c.signature.receives)}",
+            f"send[s] {list(c.signature.sends)} bytes, expecting {list(c.signature.receives)}",
             c.site,
         )
         for c in sized

@@ -84,7 +84,7 @@ class WaitGraph:
 
     def _behind(self, wait: Wait) -> Wait:
         """A rank that sleeps until its own operation fails is polling that operation."""
-        if wait.subject is Stall.SLEEPING:
+        if wait.subject in (Stall.SLEEPING, Stall.POLLING):
             later = [f for f in self._history.failures[wait.rank] if f.impasse.time >= self.time]
             call = later[0].wait.subject if later else None
             if isinstance(call, Call) and call.posted <= self.time:

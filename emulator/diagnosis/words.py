@@ -63,8 +63,10 @@ def group(of: Group) -> str:
 def name(call: Call) -> str:
     """The function that the program called, where that is one operation of this kind."""
     api, kind = call.site.api, call.signature.kind
+    if kind is Kind.SPARSE_ALL_REDUCE:
+        return "sparse all_reduce"
     if api is None or (call.site.via and not call.signature.pickled) or api == "batch_isend_irecv":
-        return kind.value
+        return str(kind.value)
     return api
 
 

@@ -14,6 +14,7 @@ from emulator.engine import messages
 from emulator.engine.choices import Choices
 from emulator.engine.host import Host
 from emulator.engine.rendezvous import Rendezvous
+from emulator.engine.sleeping import sleep
 from emulator.engine.store_calls import call_store
 from emulator.engine.store_servers import Servers
 from emulator.engine.transport import Transport
@@ -22,11 +23,8 @@ from emulator.engine.world import Rank, Steps, World
 from emulator.job import Job
 from emulator.trace.records import (
     End,
-    Hazard,
-    KeyWait,
-    NewGroup,
     Noted,
-    ReplicaState,
+    Remark,
     Stall,
     Status,
     Trace,
@@ -34,12 +32,10 @@ from emulator.trace.records import (
     Whereabouts,
 )
 from emulator.trace.source import Error, Site
-from emulator.trace.units import HOUR, MILLISECOND
+from emulator.trace.units import MILLISECOND
 
 # How often torchrun looks for a failed worker.
 _MONITOR_INTERVAL = 100 * MILLISECOND
-# A rank polls for ever once it has slept (this often, for this long) with nothing happening.
-_ENDLESS_POLLING = ((10_000, 24 * HOUR), (500_000, HOUR))
 _OVERTIME_REQUESTS_PER_RANK = 200
 
 
@@ -119,18 +115,24 @@ class Engine:
                     self._servers.close(handle)
                 case messages.Notice(text):
                     world.notice(text)
-                case NewGroup() | Hazard() | ReplicaState():
+                case _ if isinstance(message, Remark):
                     world.trace.remarks.append(Noted(rank.index, world.now, message))
                 case _:
                     return (yield from self._answer(rank, message))
         return None
 
     def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
+        world = self._world
         if not isinstance(request, messages.Sleep):
             self._count_overtime()
+            # It may have done what a poller waits for. A store call that did so says so itself.
+            if not isinstance(request, messages.StoreCall):
+                world.wake_pollers()
         match request:
+            case messages.Sleep() | messages.Unparked() if self._turns.is_past_the_limit(rank):
+                yield from world.block(rank, world.wait_for(rank, Stall.SPINNING, request.site))
             case messages.Sleep():
-                yield from self._sleep(rank, request)
+                yield from sleep(world, self._servers, rank, request)
             case messages.JoinGroup():
                 return (yield from self._rendezvous.join(rank, request))
             case messages.OpenStore():
@@ -152,8 +154,10 @@ class Engine:
         if rank.completions:
             return None
         world = self._world
+        world.wake_pollers()
         call = self._transport.begin_wait(rank, request.op, request.timeout)
-        wait = Wait(rank.index, call, request.site, request.since)
+        site = request.site if request.site.frames else call.site  # as at exit
+        wait = Wait(rank.index, call, site, request.since)
         patience = None
         if request.timeout and not self._transport.is_point_to_point(rank, request.op):
             patience = max(request.since + request.timeout - world.now, 0)
@@ -161,32 +165,6 @@ class Engine:
             return None
         world.fail(wait, gloo.WAIT_TIMED_OUT)
         return Refusal("RuntimeError", gloo.WAIT_TIMED_OUT)
-
-    def _sleep(self, rank: Rank, request: messages.Sleep) -> Steps[None]:
-        world = self._world
-        if rank.completions:
-            return
-        wait = world.wait_for(rank, Stall.SLEEPING, request.site)
-        if self._polls_for_ever(rank, request.polls):
-            wait = wait._replace(subject=Stall.POLLING, since=world.progressed)
-            if request.polled and (handle := self._servers.handles.get(request.polled[0])):
-                data = handle.server.data
-                subject = KeyWait(data.id, request.polled[1], tuple(data.values))
-                wait = wait._replace(subject=subject)
-            world.pollers.append(rank)
-        else:
-            delay = max(request.until - world.now, 0)
-            world.after(delay, lambda: rank.wake() if rank.wait is wait else None)
-        yield from world.block(rank, wait, wakes_on_completion=True)
-
-    def _polls_for_ever(self, rank: Rank, polls: int) -> bool:
-        """Such a rank is left asleep, until something happens that it may have waited for."""
-        world = self._world
-        if rank.polling_since != world.progressed:
-            rank.polling_since, rank.polls = world.progressed, 0
-        rank.polls += polls
-        quiet = world.now - world.progressed
-        return any(rank.polls >= often and quiet >= long for often, long in _ENDLESS_POLLING)
 
     def _abort(self, rank: Rank, last_words: str) -> None:
         if rank.alive:

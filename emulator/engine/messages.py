@@ -69,6 +69,8 @@ class Parked(NamedTuple):
 class Unparked(NamedTuple):
     """The rank is out of it again, and goes on once it has the turn."""
 
+    site: Site
+
 
 class Await(NamedTuple):
     """Block until any of the rank's operations ends. `op` is the one that it wants."""
@@ -85,6 +87,7 @@ class Sleep(NamedTuple):
     until: int
     site: Site
     polls: int = 1  # how many sleeps this stands for
+    is_steady: bool = False  # the program was in just this state at an earlier sleep
     polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
 
 

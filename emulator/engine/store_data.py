@@ -53,6 +53,7 @@ class StoreData:
         return all(self.has(key) for key in keys)
 
     def delete_key(self, keys: Sequence[str]) -> bool:
+        self.changed.append(keys[0])
         existed = self.values.pop(keys[0], None) is not None
         return existed or self.flavour is Flavour.FILE
 

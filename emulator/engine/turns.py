@@ -7,7 +7,19 @@ import typing
 from dataclasses import dataclass, field
 from time import monotonic
 
-from emulator.engine.messages import Message, Parked, Releaser, Reply, Request, Unparked
+from emulator.engine.messages import (
+    Await,
+    JoinGroup,
+    Message,
+    OpenStore,
+    Parked,
+    Post,
+    Releaser,
+    Reply,
+    Request,
+    StoreCall,
+    Unparked,
+)
 from emulator.engine.world import Rank, Steps, World
 from emulator.trace.records import Stall
 from emulator.trace.source import Site
@@ -20,6 +32,7 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
+_COMMUNICATION = frozenset({Post, Await, JoinGroup, OpenStore, StoreCall})
 _REQUESTS = frozenset(typing.get_args(Request))
 
 
@@ -85,22 +98,29 @@ class Turns:
     def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:
         """Run the rank. Unless what it said is its whole turn, `wait_aside` gives the rest."""
         completions, rank.completions = rank.completions, []
-        self.running = rank
+        self.running, began = rank, monotonic()
         rank.host.resume(Reply(self._world.now, self._horizon, completions, answer))
         said = rank.host.receive(_LOOK_EVERY)
         is_whole = bool(said) and type(said[-1]) in _REQUESTS and Parked not in map(type, said)
         if not is_whole or type(said[-1]) is Unparked:
             said, is_whole = self._sit_out(_Turn(rank), said)
         self.running = None
+        rank.real_seconds += monotonic() - began
+        if not _COMMUNICATION.isdisjoint(map(type, said)):
+            rank.real_seconds = 0
         return said, is_whole
+
+    def is_past_the_limit(self, rank: Rank) -> bool:
+        return rank.real_seconds > self._wall_limit
 
     def _sit_out(self, turn: _Turn, heard: list[Message]) -> tuple[list[Message], bool]:
         turn.hear(heard)
         while True:
-            if turn.over and isinstance(turn.messages[-1], Unparked):
+            is_unparked = turn.over and isinstance(turn.messages[-1], Unparked)
+            if is_unparked and monotonic() - turn.began < self._wall_limit / 2:
                 # It was never set aside, so the run goes on as if it had not parked at all.
                 turn.messages.pop()
-                turn.over, turn.parked, turn.began = False, None, monotonic()
+                turn.over, turn.parked = False, None
                 turn.rank.host.resume(Reply(self._world.now, self._world.now))
             elif turn.over or self._should_hand_on(turn):
                 break
@@ -121,7 +141,10 @@ class Turns:
         is_blocked = turn.parked or turn.idle_for() > _IDLE_BEFORE_HANDING_ON[Releaser.UNKNOWN] / 2
         stall = Stall.LOCKED if turn.needs_help else Stall.OUTSIDE if is_blocked else Stall.SPINNING
         site = turn.parked.site if turn.parked else Site(rank.host.stack())
+        began = monotonic()
         yield from world.block(rank, world.wait_for(rank, stall, site))
+        if stall is not Stall.LOCKED:
+            rank.real_seconds += monotonic() - began
         if len(world.ranks) > 1:
             world.trace.deterministic = False
             world.notice(

@@ -33,7 +33,9 @@ class Rank:
     last_site: Site | None = None
     failed_at: int = -1  # when one of its waits last failed
     polls: int = 0  # sleeps since anything last happened in the world
+    steady_polls: int = 0
     polling_since: int = -1
+    real_seconds: float = 0  # spent in its turns since it last communicated
     _wakeup: simpy.Event | None = None
 
     def wake(self, in_time: bool = True) -> None:
@@ -83,6 +85,9 @@ class World(Timeline):
 
     def progress(self) -> None:
         self.progressed = self.now
+        self.wake_pollers()
+
+    def wake_pollers(self) -> None:
         while self.pollers:
             self.pollers.pop().wake()
 

@@ -17,6 +17,7 @@ import signal
 import sys
 import threading
 import traceback
+import types
 import weakref
 from collections.abc import Callable
 from os import _exit
@@ -27,14 +28,17 @@ from emulator.engine.messages import Exit, Note, Notice, Reply, Request
 from emulator.hosts.channel import Channel
 from emulator.hosts.output import STREAMS, unbuffered_text
 from emulator.hosts.processes import STACK_SIGNAL, file_of
+from emulator.trace.source import Origin, origin
 
-# Runs the rank, given its line and what to call in place of the interpreter's exit.
-Guest = Callable[[Line, Callable[[], None]], Exit]
+# Runs the rank, given its line and what to call in place of the interpreter's exit. That takes
+# whether to unload the program's modules, which a return value would still need.
+Guest = Callable[[Line, Callable[[bool], None]], Exit]
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 _processes: Any = multiprocessing.process
 _multiprocessing: Any = multiprocessing.util
+_inherited_modules: set[str] = set()
 _finalize: Any = weakref.finalize
 
 
@@ -107,6 +111,7 @@ def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
 def _detach() -> None:
     """Leave the parent's terminal, signal handlers, children and clean-up behind."""
     gc.freeze()
+    _inherited_modules.update(sys.modules)
     if os.getsid(0) != os.getpid():
         os.setsid()
     if sys.platform == "linux":
@@ -134,6 +139,7 @@ def _redirect(index: int, folder: str) -> None:
         os.dup2(opened, fd)
         os.close(opened)
         stream = unbuffered_text(io.FileIO(fd, "w", closefd=False))
+        stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     stack = open_own("stack")
@@ -141,11 +147,25 @@ def _redirect(index: int, folder: str) -> None:
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
 
 
-def _exit_handlers() -> None:
+def _finalize_the_programs_globals() -> None:
+    """A gzip file or a temporary one that was left open is only completed or removed by this."""
+    for name in sys.modules.keys() - _inherited_modules | {"__main__"}:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if file and origin(file) is Origin.USER:
+            sys.modules[name] = types.ModuleType(name)
+    gc.collect()
+
+
+def _exit_handlers(unload: bool) -> None:
     """What the interpreter does at exit, short of the seconds that unloading torch takes."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _multiprocessing._exit_function()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if unload:
+        _finalize_the_programs_globals()
     for found in gc.get_objects():  # only the rank's own: the rest are frozen
         if issubclass(type(found), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):

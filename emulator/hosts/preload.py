@@ -21,19 +21,22 @@ _NEEDS_COMPILER = re.compile(r"optim|[pP]arallel|compile|fsdp|distributed\.(tens
 class Preloads(NamedTuple):
     torch: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()  # set by the script before it imports torch
 
 
 def find_preloads(script: Script) -> Preloads:
     """Only a guess at what will be needed: a wrong one costs time and changes nothing."""
     reader = _Reader(Path(script.search_folder))
     reader.read(Path(script.path))
-    return Preloads(tuple(reader.torch), tuple(reader.libraries))
+    return Preloads(tuple(reader.torch), tuple(reader.libraries), tuple(reader.variables.items()))
 
 
 class _Reader:
     def __init__(self, folder: Path) -> None:
         self.torch: dict[str, None] = {}
         self.libraries: dict[str, None] = {}
+        self.variables: dict[str, str] = {}
+        self._has_torch = False
         self._folder = folder
         self._seen: set[Path] = set()
         # After other code has run, an import may depend on it: on a variable that it set, say.
@@ -44,7 +47,7 @@ class _Reader:
         try:
             source = path.read_bytes()
             statements = ast.parse(source).body
-        except (OSError, SyntaxError, ValueError):
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
             return
         if _NEEDS_COMPILER.search(source.decode(errors="replace")):
             self.torch[_COMPILER] = None
@@ -52,6 +55,8 @@ class _Reader:
             is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
             if not (is_text or isinstance(statement, ast.Import | ast.ImportFrom)):
                 self._only_imports_so_far = False
+            if not self._has_torch:
+                self.variables.update(_constant_variables(statement))
             for module in _imported(statement):
                 self._note(module)
 
@@ -63,9 +68,19 @@ class _Reader:
                 if path.is_file() and path not in self._seen:
                     self.read(path)
         elif package == "torch":
-            self.torch[module] = None
+            self.torch[module], self._has_torch = None, True
         elif self._only_imports_so_far:
             self.libraries[module] = None
+
+
+def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:
+    match statement:
+        case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], ast.Constant(str(value))):
+            if ast.unparse(owner) == "os.environ":
+                yield name, value
+        case ast.Expr(ast.Call(method, [ast.Constant(str(name)), ast.Constant(str(value))])):
+            if ast.unparse(method) == "os.environ.setdefault":
+                yield name, os.environ.get(name, value)
 
 
 def _imported(statement: ast.stmt) -> Iterator[str]:

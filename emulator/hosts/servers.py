@@ -17,6 +17,8 @@ from emulator.hosts.processes import Child
 from emulator.hosts.server import Prepare, Reap, Spawn
 from emulator.job import ENVIRONMENT_DEFAULTS
 
+Variables = tuple[tuple[str, str], ...]
+
 _TIME_TO_LEAVE = 0.5
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from emulator.worker import main; main()"
 
@@ -26,13 +28,13 @@ def import_path() -> list[str]:
 
 
 class Server:
-    """A string-hash seed is fixed when an interpreter starts, so each needs a server."""
+    """The string-hash seed, and what torch reads on import, are fixed for an interpreter."""
 
-    def __init__(self, hash_seed: str) -> None:
+    def __init__(self, variables: Variables) -> None:
         self._socket, theirs = socket.socketpair()  # only a socket can carry a rank's pipes
         self._control = Channel(self._socket.fileno(), self._socket.fileno())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONHASHSEED": hash_seed}
+        environment = {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(variables)}
         with theirs, tempfile.TemporaryFile() as printed:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *import_path()],
@@ -83,16 +85,16 @@ class Server:
 
 
 class Pool:
-    """Fork servers by hash seed. It keeps the most recently used."""
+    """Fork servers by the variables that they started with. It keeps the most recently used."""
 
     _MOST = 8
 
     def __init__(self) -> None:
-        self._servers: dict[str, Server] = {}
+        self._servers: dict[Variables, Server] = {}
 
-    def get(self, hash_seed: str) -> Server:
-        server = self._servers.pop(hash_seed, None) or Server(hash_seed)
-        self._servers[hash_seed] = server
+    def get(self, variables: Variables) -> Server:
+        server = self._servers.pop(variables, None) or Server(variables)
+        self._servers[variables] = server
         return server
 
     def trim(self, keep: int = _MOST) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import deque
 from queue import Empty, SimpleQueue
-from time import process_time, thread_time
+from time import monotonic, process_time, thread_time
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
@@ -20,6 +20,7 @@ from emulator.trace.source import Error, Frame, Origin, origin, user_frames, wal
 
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
 _GRACE = (0.1, 0.2, 0.7)
+_TIME_TO_IMPORT = 20
 _CALLS_WHILE_UNWINDING = 100
 
 
@@ -126,6 +127,10 @@ class ThreadHost:
             self._end(helper, at_once=True)
 
     def _end(self, thread: threading.Thread, at_once: bool) -> None:
+        # An import that is cut short leaves the module broken for every later run.
+        until = monotonic() + _TIME_TO_IMPORT
+        while at_once and _is_importing(thread) and monotonic() < until:
+            thread.join(0.05)
         for attempt, grace in enumerate(_GRACE):
             if thread.is_alive() and (at_once or attempt):
                 _interrupt(thread)
@@ -133,6 +138,11 @@ class ThreadHost:
             thread.join(grace)
         if thread.is_alive():
             self.left_behind.append(thread.name)
+
+
+def _is_importing(thread: threading.Thread) -> bool:
+    frames = walk(sys._current_frames().get(thread.ident or 0))
+    return any(frame.function == "_find_and_load" for frame in frames)
 
 
 def _interrupt(thread: threading.Thread) -> None:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import datetime
-import functools
 import gc
-import linecache
 import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable
+from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
+from emulator.intercept import loops
 from emulator.intercept.helpers import Helpers
 from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.polling import Backoff
-from emulator.intercept.rank import Rank, driving
+from emulator.intercept.rank import Rank, current, driving
 from emulator.trace.source import Origin, origin
 from emulator.trace.units import MICROSECOND, SECOND, from_seconds
 
@@ -24,6 +26,9 @@ from emulator.trace.units import MICROSECOND, SECOND, from_seconds
 _EPOCH = 1_767_225_600 * SECOND
 _UPTIME = 1000 * SECOND
 _FREE_READS = 10_000
+_LONG_LOOP = 2 * SECOND  # real
+_LONG_LOOP_READS = 20
+_HURRIED = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
 # These time real waits, and would hang or give up early on a virtual clock.
@@ -46,39 +51,63 @@ _REAL_TIME_PACKAGES = frozenset(
 class Clock:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        # Readings must differ, or throughput meters divide by zero. The engine never sees this.
-        self._skew = 0
-        self._activity = self._reads = 0
+        # Time that the rank sees pass and the engine does not. Readings must differ, for one,
+        # or throughput meters divide by zero.
+        self.skew = 0
+        self._activity = self._reads = self._last_now = 0
         self._loop = Backoff(rank, MICROSECOND, _FREE_READS)
+        self._reads_at: Counter[tuple[str, int]] = Counter()
+        self._real_start = self._real_last = monotonic_ns()
+        self._helpers = threading.local()
 
     def read(self, caller: FrameType) -> int:
-        file = caller.f_code.co_filename
-        if origin(file) in (Origin.USER, Origin.LIBRARY):
-            self._tick(file, caller.f_lineno)
-        return self._rank.now + self._skew
+        rank = self._rank
+        if driving() is None:
+            return self._read_on_a_helper()
+        if self._activity != rank.activity:
+            self._activity, self._reads, self._real_start = rank.activity, 0, monotonic_ns()
+            self._reads_at.clear()
+        place = caller.f_code.co_filename, caller.f_lineno
+        self._follow_a_long_loop(place)
+        if origin(place[0]) in (Origin.USER, Origin.LIBRARY):
+            self._tick(*place)
+        return rank.now + self.skew
 
     def _tick(self, file: str, line: int) -> None:
         rank = self._rank
-        if self._activity != rank.activity:
-            self._activity, self._reads = rank.activity, 0
+        rank.clock_reads += 1
         self._reads += 1
-        if _is_loop_condition(file, line) and not rank.part(Helpers).any_alive():
+        # A loop that runs until the clock says so may be hurried; one that only logs it may not.
+        if line in loops.conditions(file) and not rank.part(Helpers).any_alive():
             rank.sleep(self._loop.next_cost())
         elif self._reads <= _FREE_READS:
-            self._skew += MICROSECOND
+            self.skew += MICROSECOND
         else:
             rank.sleep(MICROSECOND)
 
+    def _follow_a_long_loop(self, place: tuple[str, int]) -> None:
+        """Computing until a given time would never end if computation took none."""
+        real, before = monotonic_ns(), self._real_last
+        self._real_last = real
+        self._reads_at[place] += 1
+        if self._rank.now - self._last_now > _HURRIED:
+            self._real_start = real  # virtual time is moving, so there is no need
+        self._last_now = self._rank.now
+        if self._reads_at[place] > _LONG_LOOP_READS and real - self._real_start > _LONG_LOOP:
+            self.skew += real - before
 
-@functools.cache
-def _is_loop_condition(file: str, line: int) -> bool:
-    """A loop that runs until the clock says so may be hurried; one that only logs it may not."""
-    return linecache.getline(file, line).lstrip().startswith(("while ", "while("))
+    def _read_on_a_helper(self) -> int:
+        """It runs at the real rate, and never lags its rank's."""
+        real, own = monotonic_ns(), self._helpers
+        carried = own.reading + real - own.real if hasattr(own, "real") else 0
+        own.reading, own.real = max(carried, self._rank.now + self.skew), real
+        return int(own.reading)
 
 
 def _virtual(caller: FrameType) -> Rank | None:
+    rank = current()
     package = caller.f_globals.get("__name__", "").partition(".")[0]
-    return None if package in _REAL_TIME_PACKAGES else driving()
+    return None if rank is None or rank.is_in_a_fork or package in _REAL_TIME_PACKAGES else rank
 
 
 def _reader(start: int, in_seconds: bool) -> Callable[..., float]:
@@ -109,7 +138,7 @@ def _strftime(real: Callable[..., str], format: str, *moment: object) -> str:
 
 
 def _sleep(real: Callable[[float], None], seconds: float) -> None:
-    rank = _virtual(sys._getframe(2))
+    rank = _virtual(sys._getframe(2)) and driving()
     if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
         real(seconds)  # which also raises the errors for bad lengths
         return

@@ -28,7 +28,7 @@ def install(patches: Patches) -> None:
             patches.set(eval_frame, "_stance", eval_frame.DynamoStance("force_eager"))
             patches.wrap(eval_frame, "_callback_from_stance", _note_compiled_call)
 
-    def compile(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def compile(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         force_eager()
         return real(*args, **kwargs)
 

@@ -32,7 +32,7 @@ def _exit(real: Callable[[int], None], status: int) -> None:
 
 
 def _die_by(number: int) -> None:
-    if number in _FATAL and not callable(signal.getsignal(number)):
+    if number in _FATAL and signal.getsignal(number) in (signal.SIG_DFL, None):
         _die(Error(signal.Signals(number).name, signal.strsignal(number) or ""))
 
 

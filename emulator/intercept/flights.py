@@ -12,6 +12,7 @@ from emulator.intercept import profiler
 from emulator.intercept.plans import Seat, Transfer
 from emulator.intercept.rank import Rank
 from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.records import Unheeded
 from emulator.trace.source import Site
 
 
@@ -33,8 +34,9 @@ class GroupState:
 
 
 class Flight:
-    def __init__(self, rank: Rank, group: GroupState, transfer: Transfer) -> None:
+    def __init__(self, rank: Rank, group: GroupState, seq: int, transfer: Transfer) -> None:
         self.group = group
+        self._seq = seq
         self.kind = transfer.signature.kind
         self.done = False
         self.error: str | None = None
@@ -66,6 +68,8 @@ class Flight:
                     self._receive(completion.payload)
                 except RuntimeError as error:
                     self.error, self.error_type = str(error), type(error)
+        if self.error is not None and self.kind not in POINT_TO_POINT:
+            self._rank.unheeded[self.op] = Unheeded(self.group.id, self._seq)
         self.done, self._receive = True, None
         if self._end_event is not None:
             self._end_event()
@@ -91,3 +95,5 @@ def finish_collectives(rank: Rank) -> None:
     """As Gloo does before a process exits."""
     while flights := _collectives(rank):
         flights[0].wait(Site())
+    while rank.unheeded:
+        rank.tell(rank.unheeded.popitem()[1])

@@ -71,7 +71,7 @@ class ProcessGroupGloo(metaclass=_GlooType):
         options: Any = None,
         **newer_options: object,
     ) -> None:
-        self._rank = owner = own_rank("creating a process group")
+        self.owner = owner = own_rank("creating a process group")
         if not isinstance(options or timeout, timedelta):
             timeout = (options or timeout)._timeout
         if not 0 <= rank < size:
@@ -219,20 +219,28 @@ def _wrap_for_debugging(
 
 ALIASES = [(_RealGloo, ProcessGroupGloo)]
 
+# Not every torch has them all.
+_GROUP_METHODS: dict[str, Callable[..., Any]] = {
+    "_register_backend": _register_backend,
+    "_get_backend": _get_backend,
+    **{name: _refusing(f"ProcessGroup.{name}") for name in ("split_group", "merge_remote_group")},
+    **{
+        name: _delegating(name)
+        for name in (
+            "name",
+            "set_timeout",
+            "_get_backend_name",
+            "_get_sequence_number_for_group",
+            "_set_sequence_number_for_group",
+            "_start_coalescing",
+        )
+    },
+}
+
 
 def install(patches: Patches) -> None:
     patches.wrap(distributed_c10d, "_new_process_group_helper", _new_group)
     patches.wrap(distributed_c10d, "_create_process_group_wrapper", _wrap_for_debugging)
-    patches.wrap(dist.ProcessGroup, "_register_backend", _register_backend)
-    patches.wrap(dist.ProcessGroup, "_get_backend", _get_backend)
-    for name in (
-        "name",
-        "set_timeout",
-        "_get_backend_name",
-        "_set_sequence_number_for_group",
-        "_get_sequence_number_for_group",
-        "_start_coalescing",
-    ):
-        patches.wrap(dist.ProcessGroup, name, _delegating(name))
-    for name in ("split_group", "merge_remote_group"):
-        patches.wrap(dist.ProcessGroup, name, _refusing(f"ProcessGroup.{name}"))
+    for name, around in _GROUP_METHODS.items():
+        if hasattr(dist.ProcessGroup, name):
+            patches.wrap(dist.ProcessGroup, name, around)

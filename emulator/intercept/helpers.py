@@ -21,7 +21,7 @@ _POPEN_ENV_POSITION = 10
 
 # All in real seconds.
 _MOST_FOR_ONE_SLEEP = 0.5
-_MOST_FOR_A_DAEMON = 2.0
+_ALLOWANCE = 2.0  # for each new helper; polling one that is no daemon is not counted
 _LOOK_EVERY = 0.002
 _TIME_TO_CLOSE = 0.02
 
@@ -33,16 +33,18 @@ class _Helper(NamedTuple):
 
 class Helpers:
     def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._slept_at = -1
         self._helpers: list[_Helper] = []
         self._kills: list[Callable[[], object]] = []
-        self._daemon_time = 0.0
+        self._allowance = 0.0
         self.threads: list[threading.Thread] = []
 
     def add(self, is_alive: Callable[[], bool], is_daemon: bool) -> None:
         # A DataLoader's helpers are only ever waited for inside the DataLoader.
         if not is_on_stack(DATA_LOADER):
             self._helpers.append(_Helper(is_alive, is_daemon))
-            self._daemon_time = _MOST_FOR_A_DAEMON
+            self._allowance = _ALLOWANCE
 
     def kill_at_the_end(self, kill: Callable[[], object]) -> None:
         self._kills.append(kill)
@@ -57,9 +59,10 @@ class Helpers:
         if not self.any_alive():
             return
         seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
-        if all(helper.is_daemon for helper in self._helpers):
-            seconds = min(seconds, self._daemon_time)
-            self._daemon_time -= seconds
+        is_polling, self._slept_at = self._slept_at == self._rank.activity, self._rank.activity
+        if not is_polling or all(helper.is_daemon for helper in self._helpers):
+            seconds = min(seconds, self._allowance)
+            self._allowance -= seconds
         until = monotonic() + seconds
         while self.any_alive() and (left := until - monotonic()) > 0:
             sleep(min(left, _LOOK_EVERY))

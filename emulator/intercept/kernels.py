@@ -76,6 +76,8 @@ def _kernel(name: str, place: int, key: str) -> Callable[..., object]:
             return original.call_boxed(keys, *args)
         rank = own_rank("a collective")
         rest = args[:place] + args[place + 1 :]
+        if backend.owner is not rank:
+            rank.refuse("a collective on another rank's group, kept in a global that threads share")
         if key == "CUDA":
             rank.refuse("a collective on a real GPU's tensors")
         if name == MONITORED_BARRIER:

@@ -6,21 +6,30 @@ know a deadlock from a slow download.
 
 from __future__ import annotations
 
+import concurrent.futures
 import fcntl
 import multiprocessing.connection
 import multiprocessing.process
 import multiprocessing.queues
 import multiprocessing.synchronize
+import queue
+import selectors
 import subprocess
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from emulator.engine.messages import Parked, Releaser, Unparked
+from emulator.intercept.clock import Clock
 from emulator.intercept.helpers import DATA_LOADER, Helpers
 from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import capture_site, is_on_stack
+from emulator.intercept.work import Works
+from emulator.trace.units import from_seconds
+
+_OWN = Releaser.OWN_HELPER
 
 # What each thread of a rank is blocked on, by the thread's id.
 _blocked_on: dict[int | None, object] = {}
@@ -37,36 +46,58 @@ def unblock(thread: threading.Thread) -> None:
 def _parking(
     timeout_position: int | None = None, releaser: Releaser | None = None
 ) -> Callable[..., Any]:
-    def around(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def around(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         if thread in _blocked_on or current() is None:
             return block(*args, **kwargs)
         timeout = kwargs.get("timeout")
         if timeout_position is not None and len(args) > timeout_position:
             timeout = args[timeout_position]
-        if rank := driving():
-            rank.line.tell(Parked(capture_site(), releaser or _guess(rank), timeout is not None))
+        rank = driving() if timeout != 0 else None
+        if rank:
+            parked = Parked(capture_site(), releaser or _guess(rank), timeout is not None)
+            rank.line.tell(parked)
+            began = rank.now, monotonic()
         _blocked_on[thread] = args[0]
         try:
             return block(*args, **kwargs)
         finally:
             del _blocked_on[thread]
             if rank:
-                _regain_turn(rank, args[0])
+                has_expired = timeout is not None and 0 < timeout <= monotonic() - began[1]
+                _regain_turn(rank, args[0], Unparked(parked.site))
+                if has_expired and timeout is not None:
+                    _let_time_pass(rank, parked, began[0], from_seconds(timeout))
 
     return around
 
 
-def _regain_turn(rank: Rank, condition: Any) -> None:
+def _regain_turn(rank: Rank, condition: Any, unparked: Unparked) -> None:
     if not (hasattr(condition, "_release_save") and condition._is_owned()):
-        rank.ask(Unparked())
+        rank.ask(unparked)
         return
     # The rank that has the turn may need this lock, so it cannot be held meanwhile.
     state = condition._release_save()
     try:
-        rank.ask(Unparked())
+        rank.ask(unparked)
     finally:
         condition._acquire_restore(state)
+
+
+def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None:
+    """A timed wait that ran out was a sleep. If a helper had a say, only the rank is told."""
+    if parked.releaser is Releaser.OTHER_RANK:
+        rank.now = max(rank.now, since + timeout)
+    elif not is_on_stack(DATA_LOADER):
+        rank.part(Clock).skew += timeout
+
+
+def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A future's callback may be what ends this wait, and it runs only on this thread."""
+    rank = driving()
+    if rank and threading.get_ident() not in _blocked_on and not is_on_stack(DATA_LOADER):
+        rank.part(Works).finish_futures()
+    return block(*args, **kwargs)
 
 
 def _guess(rank: Rank) -> Releaser:
@@ -87,9 +118,12 @@ def _lock_file(lock: Callable[..., Any], file: object, operation: int, *rest: ob
 
 ALIASES = [(lock, StandIn(lock, _lock_file)) for lock in (fcntl.flock, fcntl.lockf)]
 
-_OWN = Releaser.OWN_HELPER
 _BLOCKING_METHODS = [
     (threading.Condition, "wait", _parking(1)),  # under Event, Barrier, Queue and Future too
+    (threading.Event, "wait", _after_futures),
+    (queue.Queue, "get", _after_futures),
+    (concurrent.futures.Future, "result", _after_futures),
+    (selectors.DefaultSelector, "select", _parking(1, Releaser.UNKNOWN)),  # under asyncio
     (threading.Thread, "start", _parking(releaser=_OWN)),
     (threading.Thread, "join", _parking(1, _OWN)),
     (subprocess.Popen, "wait", _parking(1, _OWN)),

@@ -46,7 +46,7 @@ class StandIn:
         self._original = original
         self._around = around
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -49,8 +49,8 @@ def _launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeo
     signature, payload, _, rejected, _ = transfer
     if site.api in _OBJECT_APIS:
         signature = signature._replace(pickled=True)
-    flight = Flight(rank, group, transfer)
     seq = group.next_seq(signature.kind in POINT_TO_POINT)
+    flight = Flight(rank, group, seq, transfer)
     rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected))
     return flight
 
@@ -61,6 +61,7 @@ def monitored_barrier(rank: Rank, group: GroupState, ms: int, name_all: bool) ->
     flight = _launch(rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout)
     flight.wait(site)
     if flight.error is not None:
+        del rank.unheeded[flight.op]
         missing = flight.missing or range(1, group.seat.size)
         message = gloo.monitored_barrier_failed(position, missing, timeout, name_all, flight.error)
         error = RuntimeError(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import functools
 from collections.abc import Callable
 
 import torch
@@ -21,6 +22,9 @@ def begin_event(transfer: Transfer) -> Callable[[], None] | None:
     if signature.kind is Kind.RECV and signature.peer is None:
         name = "recvAnySource"
     event = torch.autograd._record_function_with_args_enter(f"gloo:{name}", *transfer.profiled)
+
+    if torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY:
+        return functools.partial(torch.autograd._record_function_with_args_exit, event)
 
     def end() -> None:
         # The profiler calls an event asynchronous if it ends on another thread.

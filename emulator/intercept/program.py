@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import importlib.util
 import os
 import sys
 import types
 from collections.abc import Callable
 from datetime import timedelta
+from importlib.machinery import SourceFileLoader
 
 import torch
 import torch.distributed as dist
@@ -66,7 +68,9 @@ def _run_script(script: Script) -> None:
     sys.argv = [path if script.module else script.path, *script.args]
     sys.path.insert(0, script.search_folder)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    main.__file__ = path
+    vars(main).update(
+        __file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
+    )
     if script.module is not None:
         main.__spec__ = spec = importlib.util.find_spec(script.module)
         assert spec is not None
@@ -79,5 +83,6 @@ def _run_script(script: Script) -> None:
 def _exit_error(exit: SystemExit) -> Error | None:
     if exit.code in (None, 0):
         return None
-    message = f"exit status {exit.code}" if isinstance(exit.code, int) else str(exit.code)
-    return describe(exit)._replace(message=message, traceback="")
+    # One that a handler raised is worth its traceback, which shows what was caught.
+    error = describe(exit)
+    return error if exit.__context__ else error._replace(traceback="")

@@ -22,59 +22,23 @@ from emulator.intercept.flights import Flight, GroupState
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan, Tensors
 from emulator.intercept.rank import Rank, driving
-from emulator.intercept.sites import capture_site
+from emulator.intercept.sites import capture_site, is_on_stack
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Hazard
 from emulator.trace.source import Site
 
-# Functions that take a tensor without reading all of its values, and return no view of it.
+# Functions that take a tensor without reading its values, and return no view of it.
 _BLIND = frozenset(
-    [
-        "__get__",
-        "__set__",
-        "__len__",
-        "__hash__",
-        "__dlpack__",
-        "_is_view",
-        "_version",
-        "backward",
-        "const_data_ptr",
-        "data_ptr",
-        "dim",
-        "dim_order",
-        "element_size",
-        "embedding",
-        "gather",
-        "get_device",
-        "grad",
-        "has_names",
-        "index_add_",
-        "index_copy_",
-        "index_fill_",
-        "index_put_",
-        "index_select",
-        "masked_fill_",
-        "masked_scatter_",
-        "masked_select",
-        "ndimension",
-        "nelement",
-        "numel",
-        "numpy",
-        "record_stream",
-        "register_hook",
-        "register_post_accumulate_grad_hook",
-        "requires_grad_",
-        "result_type",
-        "retain_grad",
-        "scatter_",
-        "scatter_add_",
-        "size",
-        "storage",
-        "storage_offset",
-        "stride",
-        "take",
-        "untyped_storage",
-    ]
+    {"__get__", "__set__", "__len__", "__hash__", "backward", "grad", "detach_", "requires_grad_"}
+    | {"data_ptr", "const_data_ptr", "storage", "storage_offset", "untyped_storage", "get_device"}
+    | {"dim", "ndimension", "dim_order", "element_size", "nelement", "numel", "size", "stride"}
+    | {"squeeze_", "unsqueeze_", "t_", "transpose_", "has_names", "result_type", "_is_view"}
+    | {"record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+)
+# Functions that touch only some elements of their first argument, and do not show which.
+_SELECTIVE = frozenset(
+    {"embedding", "gather", "index_select", "masked_select", "take", "scatter_", "scatter_add_"}
+    | {"index_add_", "index_copy_", "index_fill_", "index_put_", "masked_fill_", "masked_scatter_"}
 )
 _LANDED_KEPT = 16
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -91,6 +55,7 @@ class Watch:
     outputs: Tensors
     fingerprints: list[int]
     lands_in_wait: bool
+    activity: int  # the rank's, when this began
 
     @property
     def in_flight(self) -> bool:
@@ -132,6 +97,14 @@ def _overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
     return False
 
 
+def _only_partly_in(value: object, others: Tensors) -> bool:
+    if not (isinstance(value, torch.Tensor) and _has_memory(value)):
+        return False
+    start, end = _span(value)
+    spans = [_span(other) for other in others if _has_memory(other) and other.is_contiguous()]
+    return not any(first <= start and end <= last for first, last in spans)
+
+
 def _shares_storage(result: torch.Tensor, tensor: torch.Tensor) -> bool:
     has_storage = type(result) in _PLAIN and torch._C._has_storage(result)
     return has_storage and result.untyped_storage() is tensor.untyped_storage()
@@ -157,7 +130,16 @@ class Races(TorchFunctionMode):
     def watch(self, plan: Plan, flights: list[Flight], site: Site) -> Watch:
         prints = [_fingerprint(tensor) for tensor in (*plan.inputs, *plan.outputs)]
         lands_in_wait = plan.on_wait is not None
-        watch = Watch(plan.kind, site, flights, plan.inputs, plan.outputs, prints, lands_in_wait)
+        watch = Watch(
+            plan.kind,
+            site,
+            flights,
+            plan.inputs,
+            plan.outputs,
+            prints,
+            lands_in_wait,
+            self._rank.activity,
+        )
         for flight in flights[:1] if len(flights) == 1 else ():
             flight.before_landing.append(lambda: self._compare_fingerprints(watch))
         # Those whose Work is never waited on must not pile up.
@@ -215,15 +197,19 @@ class Races(TorchFunctionMode):
     def _suspects(self, func: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
         module = getattr(func, "__module__", None) or ""
         blind = name in _BLIND or name.startswith(("is_", "new_")) or name.endswith("_like")
+        blind &= not (name == "untyped_storage" and is_on_stack("/torch/_tensor.py"))  # pickling
         if blind or module.startswith("torch.distributed") or (name == "type" and len(args) == 1):
             return []
+        watched = [t for watch in self.watches for t in (*watch.inputs, *watch.outputs)]
         with torch._C.DisableTorchFunction():
-            if name in ("__getitem__", "__setitem__") and _has_memory(args[0]):
-                # Only the part that is indexed counts. A fancy index gives a copy, so none does.
-                args = (args[0].detach()[args[1]], *args[1:])
+            is_indexed = name in ("__getitem__", "__setitem__") and _has_memory(args[0])
+            part = args[0].detach()[args[1]] if is_indexed else None
+            if part is not None and _shares_storage(part, args[0]):
+                args = (part, *args[1:])
+            elif is_indexed or name in _SELECTIVE:
+                args = [a for a in args if not _only_partly_in(a, watched)]
             elif name in _MODEL_SECOND:
                 args, kwargs = args[:1], {}
-            watched = [t for watch in self.watches for t in (*watch.inputs, *watch.outputs)]
             return [t for t in _tensors_in((args, [*kwargs.values()])) if _overlaps(t, watched)]
 
     @staticmethod
@@ -261,10 +247,12 @@ class Races(TorchFunctionMode):
         if watch.in_flight:
             code = "input-written" if side == "input" else "output-touched"
             watch.fingerprints = []  # the hash would only say it again, without the line
-        elif side == "output" and watch.kind not in POINT_TO_POINT:
+        elif watch.activity == self._rank.activity or (
+            side == "output" and watch.kind not in POINT_TO_POINT
+        ):
             code = "missing-wait"
         else:
-            return  # a peer's answer can prove that a message has gone or come
+            return  # a peer's answer may have proved that it is over
         what = f"{verb} the {side} of {watch.kind.value}"
         hazard = Hazard(code, what, site, (watch.kind.value, watch.site))
         if hazard not in self._reported:
@@ -272,7 +260,7 @@ class Races(TorchFunctionMode):
             self._rank.tell(hazard)
 
 
-def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Autograd restores the mode stack after each hook, so one armed in there is lost."""
     try:
         return run(*args, **kwargs)

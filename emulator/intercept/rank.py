@@ -16,9 +16,10 @@ from emulator.engine import messages
 from emulator.engine.host import Line
 from emulator.engine.messages import Completion, Note, Releaser, Request
 from emulator.errors import UnsupportedError
+from emulator.intercept import loops
 from emulator.intercept.sites import capture_site
 from emulator.job import Job
-from emulator.trace.records import Hazard
+from emulator.trace.records import Hazard, Unheeded
 from emulator.trace.source import Site
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ _ERRORS: dict[str, type[Exception]] = {
     )
 }
 # The engine must hear of a rank that sleeps in a loop, to notice one that never stops.
-_SLEEPS_PER_REPORT = 1000
+_SLEEPS_PER_REPORT = 100
 
 
 class InFlight(Protocol):
@@ -87,13 +88,17 @@ class Rank:
         self.is_in_a_fork = False  # this is a copy, in a child of the rank
         self.has_lost_a_helper = False  # one of its threads was refused
         self.now = 0
+        self.clock_reads = 0  # by the program, which may be waiting for a time
         self.activity = 0  # counts what the rank has done other than wait and look
         self.in_flight: dict[int, InFlight] = {}
+        self.unheeded: dict[int, Unheeded] = {}  # errors that the program has not been told of
         self.in_hand: object = None  # kept alive on its way through C++, until the next call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
         self.chores: deque[Callable[[], None]] = deque()
         self.polled: tuple[int, tuple[str, ...]] | None = None
         self._engine_now = self._horizon = self._unreported_sleeps = 0
+        self._sleeping_since = self._sleeps = 0
+        self._states: deque[object] = deque(maxlen=16)
         self._undelivered: deque[Completion] = deque()
         self._op_ids = itertools.count()
         self._parts: dict[type, Any] = {}
@@ -163,7 +168,21 @@ class Rank:
             self.now = until
         elif not self.deliver():
             polls, self._unreported_sleeps = self._unreported_sleeps, 0
-            self.ask(messages.Sleep(until, capture_site(), polls, self.polled))
+            self.ask(
+                messages.Sleep(until, capture_site(), polls, self._is_steady(polls), self.polled)
+            )
+
+    def _is_steady(self, polls: int) -> bool:
+        if self._sleeping_since != self.activity:
+            self._sleeping_since, self._sleeps = self.activity, 0
+            self._states.clear()
+        self._sleeps += polls
+        if self._sleeps < _SLEEPS_PER_REPORT:
+            return False
+        state = loops.fingerprint(), self.clock_reads
+        is_known = state in self._states
+        self._states.append(state)
+        return is_known
 
     def sleep(self, duration: int) -> None:
         until = self.now + duration

@@ -1,15 +1,18 @@
-"""Fingerprints of DDP models, at moments when every replica should hold the same weights."""
+"""Fingerprints of DDP models, at moments when every replica should be the same."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import xxhash
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from emulator.intercept import memory
@@ -17,44 +20,60 @@ from emulator.intercept.groups import backend_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
-from emulator.trace.records import ReplicaState
+from emulator.trace.records import ReplicaShapes, ReplicaState
 from emulator.trace.source import walk
 
-_FORWARD, _STEP = 0, 1
+
+@dataclass
+class _Model:
+    born: int  # the group's count of collectives, which is a clock that all replicas share
+    last_moment: tuple[int, ...] = ()
+    repeats: int = 0
 
 
 class Replicas:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self.models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-        self._last_moment: tuple[int, ...] = ()
-        self._repeats = 0
+        self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
 
-    def note(self, model: Any, occasion: int) -> None:
-        backend = backend_of(model.process_group)
+    def note(self, model: Any, after_step: bool) -> None:
+        backend, known = backend_of(model.process_group), self.models.get(model)
         hooks = [getattr(hook, "__name__", "") for hook, _ in model._comm_hooks]
         # Local SGD lets replicas drift on purpose.
-        if backend is None or "post_localSGD_hook" in hooks:
+        if backend is None or known is None or "post_localSGD_hook" in hooks:
             return
-        shapes, values = xxhash.xxh3_64(), xxhash.xxh3_64()
+        values = xxhash.xxh3_64()
         with torch._C.DisableTorchFunction():
             for weight in model._module_parameters:
                 if type(weight) is torch.nn.Parameter and weight.is_cpu and not weight.is_sparse:
-                    shapes.update(str(weight.shape).encode())
                     values.update(memory.raw(weight))
-        # The group's count of collectives is a clock that all replicas share.
-        moment = backend.group.id, backend.group.collectives, occasion, shapes.intdigest()
-        self._repeats = self._repeats + 1 if moment == self._last_moment else 0
-        self._last_moment = moment
-        self._rank.tell(ReplicaState((*moment, self._repeats), values.intdigest(), capture_site()))
+        moment = backend.group.id, known.born, backend.group.collectives, after_step
+        known.repeats = known.repeats + 1 if moment == known.last_moment else 0
+        known.last_moment = moment
+        state = ReplicaState(
+            (*moment, known.repeats), values.intdigest(), after_step, capture_site()
+        )
+        self._rank.tell(state)
 
 
-def _pre_forward(pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _verify_shapes(verify: Callable[..., Any], group: Any, weights: Any, *rest: Any) -> Any:
+    if (rank := driving()) and (backend := backend_of(group)):
+        moment = backend.group.id, backend.group.collectives
+        shapes = tuple(tuple(weight.shape) for weight in weights)
+        rank.tell(ReplicaShapes(moment, shapes, capture_site()))
+    return verify(group, weights, *rest)
+
+
+def _set_up(set_up: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if (rank := driving()) and (backend := backend_of(model.process_group)):
+        rank.part(Replicas).models[model] = _Model(backend.group.collectives)
+    return set_up(model, *args, **kwargs)
+
+
+def _pre_forward(pre_forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     rank = driving()
     if rank and torch.is_grad_enabled() and model.require_backward_grad_sync:
-        replicas = rank.part(Replicas)
-        replicas.models[model] = None
-        replicas.note(model, _FORWARD)
+        rank.part(Replicas).note(model, after_step=False)
     return pre_forward(model, *args, **kwargs)
 
 
@@ -69,9 +88,21 @@ def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
     for model in list(replicas.models):
         trained = [weight for weight in model._module_parameters if weight.requires_grad]
         if all(id(weight) in stepped for weight in trained):
-            replicas.note(model, _STEP)
+            replicas.note(model, after_step=True)
+
+
+def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
+    """The C++ hook takes only a future that C++ has made. Its Python twin does the same sums."""
+    if backend_of(model.process_group) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
+    else:
+        register(model, comm_hook_type)
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(DistributedDataParallel, "_pre_forward", _pre_forward)
+    ddp = distributed.DistributedDataParallel
+    patches.wrap(distributed, "_verify_param_shape_across_processes", _verify_shapes)
+    patches.wrap(ddp, "_ddp_init_helper", _set_up)
+    patches.wrap(ddp, "_pre_forward", _pre_forward)
+    patches.wrap(ddp, "_register_builtin_comm_hook", _use_built_in_hook)
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)

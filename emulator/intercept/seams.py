@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -39,6 +40,15 @@ def open_seams(*namespaces: Namespace) -> Patches:
         torch.set_num_threads(1)
         patches.callback(setattr, sys, "excepthook", sys.excepthook)
         return patches.pop_all()
+
+
+def keep_to_one_thread(patches: Patches) -> None:
+    """In a fork of a process that has used OpenMP, a second thread would hang the rank."""
+    patches.wrap(torch, "set_num_threads", _one_thread)
+
+
+def _one_thread(set_threads: Callable[[int], None], wanted: int) -> None:
+    set_threads(min(wanted, 1))
 
 
 def can_fork_this_process() -> bool:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import logging
 import os
+import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, TextIO
 
@@ -14,14 +18,15 @@ from torch.distributed import distributed_c10d
 from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit
 from emulator.hosts.output import Output
-from emulator.intercept import mocks, parking
+from emulator.intercept import mocks, parking, thread_profiler
 from emulator.intercept.helpers import Helpers
 from emulator.intercept.mocks import Mocks
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
-from emulator.intercept.rank import Rank, current
+from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.swapping import Globals, Snapshot
 from emulator.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.trace.source import Origin, origin
 
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ
@@ -62,6 +67,18 @@ class _WorldOfEachRank:
 
 for _name in _TABLES:
     setattr(_WorldOfEachRank, _name, _table_of_each_rank(_name))
+
+
+def _default_group(_: type) -> object:
+    """Some of torch's modules make this a default argument, which would keep one rank's."""
+    reader = sys._getframe(1).f_code
+    if not reader.co_flags & inspect.CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:
+        return None
+    rank = current()
+    return rank.part(GroupTables).default_pg if rank else distributed_c10d._world.default_pg
+
+
+_WORLD = property(_default_group, vars(type(distributed_c10d.GroupMember))["WORLD"].fset)
 
 
 class _Private:
@@ -125,6 +142,12 @@ class _StreamOfEachRank:
         return getattr(output.stream(self._name), attribute)
 
 
+def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    if rank := driving():
+        rank.refuse("a signal handler on a rank that is a thread; process isolation has them")
+    return set_handler(*args, **kwargs)
+
+
 def _unless_ended(report: Callable[[Any], None], failure: Any) -> None:
     if failure.exc_type is not Ended:
         report(failure)
@@ -159,13 +182,31 @@ class SharedProcess(Patches):
         self.set(os.environb, "_data", variables)
         for name in ("stdout", "stderr"):
             self.set(sys, name, _StreamOfEachRank(getattr(sys, name), name))
+        self.set(type(distributed_c10d.GroupMember), "WORLD", _WORLD)
+        self.wrap(signal, "signal", _set_signal_handler)
+        self._restore_settings_at_the_end()
         mocks.install(self)
+        thread_profiler.install(self)
         self.wrap(threading, "excepthook", _unless_ended)
         self.callback(self.bring_on, _CALLER)
         return self
 
+    def _restore_settings_at_the_end(self) -> None:
+        """Ranks share these, but the caller does not inherit what they make of them."""
+        root = logging.getLogger()
+        self.callback(setattr, root, "handlers", root.handlers.copy())
+        self.callback(root.setLevel, root.level)
+        self.callback(os.chdir, os.getcwd())
+        anomalies = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        self.callback(torch.set_anomaly_enabled, *anomalies)
+        self.callback(
+            torch._C._set_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+
     def run(self, index: int) -> Exit:
-        sys.path = sys.path.copy()
+        sys.path, warnings.filters = sys.path.copy(), list(warnings.filters)
         try:
             return run_rank(self._ranks[index], self._ranks[index].part(Helpers).join_threads)
         finally:

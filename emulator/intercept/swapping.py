@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Snapshot(NamedTuple):
     torch: torch.Tensor
     dtype: torch.dtype
     system: tuple[Any, ...]
+    warning_filters: Any
 
 
 class Globals:
@@ -56,6 +58,7 @@ class Globals:
             _torch.get_state(),
             torch.get_default_dtype(),
             (sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"]),
+            warnings.filters,
         )
         return self._current
 
@@ -84,3 +87,4 @@ class Globals:
         if snapshot.dtype is not left.dtype:
             torch.set_default_dtype(snapshot.dtype)
         sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"] = snapshot.system
+        warnings.filters = snapshot.warning_filters

@@ -16,7 +16,7 @@ from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan
 from emulator.intercept.polling import Backoff
 from emulator.intercept.races import Races, Watch
-from emulator.intercept.rank import Rank, driving, own_rank
+from emulator.intercept.rank import Rank, current, driving, own_rank
 from emulator.intercept.sites import capture_site
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.source import Site
@@ -88,6 +88,8 @@ class Work(dist.Work):
     def exception(self) -> RuntimeError | None:
         for flight in self._flights:
             if flight.error is not None:
+                for each in self._flights:
+                    self._rank.unheeded.pop(each.op, None)
                 return flight.error_type(flight.error)
         return None
 
@@ -204,6 +206,14 @@ class Works:
         finally:
             self._is_draining = False
 
+    def finish_futures(self) -> None:
+        while pending := [flight for flight in self._with_futures if not flight.done]:
+            pending[0].wait(capture_site())
+
+    @property
+    def has_pending_futures(self) -> bool:
+        return not all(flight.done for flight in self._with_futures)
+
     def drive(self, future: Any) -> None:
         """Run the engine until the future is done, or no operation is left that could do it."""
         while not _is_done(future):
@@ -216,8 +226,8 @@ class Works:
 
 
 def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
-    if rank := driving():
-        rank.part(Works).drive(future)
+    if (rank := current()) and not _is_done(future) and rank.part(Works).has_pending_futures:
+        own_rank("waiting for a collective's future").part(Works).drive(future)
     return wait(future)
 
 
@@ -230,4 +240,5 @@ def _done(done: Callable[[Any], bool], future: Any) -> bool:
 
 def install(patches: Patches) -> None:
     patches.wrap(torch._C.Future, "wait", _wait)
+    patches.wrap(torch._C, "wait", _wait)  # torch.jit.wait
     patches.wrap(torch._C.Future, "done", _done)

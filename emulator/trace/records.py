@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from emulator.trace.operations import POINT_TO_POINT, Signature
+from emulator.trace.operations import POINT_TO_POINT, Shape, Signature
 from emulator.trace.source import Error, Site
 
 
@@ -174,10 +174,26 @@ class ReplicaState(NamedTuple):
 
     moment: tuple[int, ...]
     fingerprint: int
+    after_step: bool  # of an optimizer; else before a forward pass
     site: Site
 
 
-Remark = NewGroup | Hazard | ReplicaState
+class ReplicaShapes(NamedTuple):
+    """The parameters of a model that is being wrapped in DDP."""
+
+    moment: tuple[int, int]  # the group, and its count of collectives
+    shapes: tuple[Shape, ...]
+    site: Site
+
+
+class Unheeded(NamedTuple):
+    """A collective failed, and the program finished without ever looking."""
+
+    group: int
+    seq: int
+
+
+Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded
 
 
 class Noted(NamedTuple):

@@ -1,7 +1,9 @@
 import ctypes
+import itertools
 import os
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -54,7 +56,9 @@ def test_a_collective_in_a_handler_that_recovers_is_a_mismatch():
     def program(rank):
         try:
             dist.all_reduce(torch.ones(1) / (1 / rank))
-        except ZeroDivisionError:
+        except ArithmeticError as error:
+            if "zero" not in str(error):
+                raise
             dist.barrier()
 
     assert verdict(run(program, 3)) == ("mismatch", "kind-mismatch", [0])
@@ -112,6 +116,7 @@ def test_a_rank_that_spins_is_reported_with_its_stack(isolation):
     assert result.ranks[1].status == "stuck"
 
 
+@pytest.mark.filterwarnings("ignore:Attempted to get default timeout")
 def test_a_backend_that_is_not_emulated_is_refused_by_name():
     result = run(lambda rank: dist.init_process_group("nccl"), backend=None)
     assert verdict(result) == ("crash", "unsupported", [0, 1])
@@ -127,3 +132,15 @@ def test_control_characters_in_an_error_do_not_reach_the_terminal():
     assert "\x1b" not in str(result)
     assert "raised ValueError: \\x1b[2J[s]" in str(result)
     assert result.ranks[0].error.message == "\x1b[2J[s]"
+
+
+@pytest.mark.parametrize("look", [lambda: time.sleep(0.001), lambda: threading.Event().wait(0.05)])
+def test_sleeps_and_timed_waits_do_not_renew_the_wall_limit(look):
+    def program(rank):
+        for _ in itertools.count():
+            sum(range(20_000))
+            look()
+
+    result = run(program, 1, wall_limit=1)
+    assert (result.outcome, result.ranks[0].status) == ("hang", "stuck")
+    assert result.findings[0].code in ("wall-limit", "blocked-outside")

@@ -1,3 +1,4 @@
+import os
 import time
 from datetime import timedelta
 
@@ -244,3 +245,72 @@ def test_a_thousand_ranks_fold_into_ranges():
     assert verdict(result) == ("hang", "left-early", [700])
     assert "ranks 0-699, 701-999" in str(result)
     assert str(result).count("\n") < 12
+
+
+def test_all_that_wait_for_a_key_count_whenever_they_began():
+    def program(rank):
+        store = open_store(rank, 4)
+        time.sleep(rank)
+        if rank != 1:
+            store.get("never")
+        dist.barrier()
+
+    assert diagnosed(program, 4) == ("hang", "key-never-set", [1])
+
+
+def test_several_ranks_that_poll_for_ever_are_found_soon(tmp_path):
+    def program(rank):
+        while rank and not os.path.exists(tmp_path / "ready"):
+            time.sleep(0.01)
+
+    result = run(program, 4)
+    assert verdict(result) == ("hang", "endless-poll", [1, 2, 3])
+    assert result.virtual_seconds < 60
+
+
+def test_a_long_counted_wait_is_no_endless_poll():
+    class Timer:
+        ticks = 0
+
+    def program(rank):
+        timer = Timer()
+        for _ in range(1500):
+            time.sleep(1)
+        while timer.ticks < 1500:
+            timer.ticks += 1
+            time.sleep(1)
+        dist.barrier()
+
+    assert run(program).outcome == "ok"
+
+
+def test_an_operation_that_fails_with_nobody_waiting_is_no_warning():
+    def program(rank):
+        if rank == 0:
+            dist.all_reduce(torch.ones(1), async_op=True)
+
+    result = run(program, 3)
+    assert verdict(result) == ("hang", "left-early", [0])
+    assert lines(result.findings[0], 0) == ["dist.all_reduce(torch.ones(1), async_op=True)"]
+
+
+def test_giving_up_after_retries_still_blames_the_slow_rank():
+    def program(rank):
+        time.sleep(100 * (rank == 2))
+        if all(error_of(dist.barrier) for _ in range(3)):
+            raise RuntimeError("gave up")
+
+    result = run(program, 4, timeout=10)
+    assert verdict(result) == ("timeout", "slow-rank", [2])
+    assert "then raised RuntimeError: gave up" in str(result)
+
+
+def test_a_rank_that_leaves_a_mesh_is_outvoted_by_all_its_groups():
+    def program(rank):
+        pair = dist.new_subgroups(2)[0]
+        across = dist.new_subgroups_by_enumeration([[0, 2, 4], [1, 3, 5]])[0]
+        for _ in range(1 if rank == 2 else 2):
+            dist.barrier(pair)
+            dist.barrier(across)
+
+    assert diagnosed(program, 6) == ("hang", "left-early", [2])

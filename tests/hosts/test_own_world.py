@@ -1,10 +1,14 @@
 import contextlib
+import importlib
 import io
+import logging
 import os
 import random
 import subprocess
 import sys
 import types
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -104,3 +108,40 @@ def test_a_value_that_cannot_leave_its_process_is_none_with_a_notice():
     result = run(lambda rank: (n for n in range(rank)), isolation="process")
     assert (result.outcome, result.values) == ("ok", [None, None])
     assert "could not be pickled" in result.notices[0]
+
+
+def test_a_process_pool_works(isolation):
+    def program(rank):
+        with ProcessPoolExecutor(1) as pool:
+            return pool.submit(abs, -rank).result()
+
+    assert values(program, isolation=isolation) == [0, 1]
+
+
+def test_settings_that_threads_share_do_not_reach_the_caller(tmp_path):
+    def now():
+        handlers = list(logging.getLogger().handlers)
+        return os.getcwd(), handlers, list(warnings.filters), torch.is_anomaly_enabled()
+
+    def program(rank):
+        os.chdir(tmp_path)
+        logging.getLogger().addHandler(logging.NullHandler())
+        with warnings.catch_warnings(), torch.autograd.set_detect_anomaly(True):
+            warnings.simplefilter("error")
+            dist.barrier()
+
+    before = now()
+    assert values(program) == [None, None]
+    assert now() == before
+
+
+def test_a_torch_module_first_imported_by_a_rank_keeps_no_ranks_group(monkeypatch):
+    name = "torch.distributed.nn.functional"
+    monkeypatch.delitem(sys.modules, name, raising=False)
+
+    def program(rank):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return importlib.import_module(name).all_reduce(torch.ones(1)).item()
+
+    assert [values(program), values(program, 3)] == [[2, 2], [3, 3, 3]]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 
@@ -84,7 +85,9 @@ class TestWarm:
 
     def test_exit_handlers_run_and_open_files_are_flushed(self, script, tmp_path):
         path = script("""
-            import atexit, os
+            import atexit, gzip, os
+            zipped = gzip.open("log.gz", "wt")
+            zipped.write("whole")
             log = open(f"log{os.environ['RANK']}", "w")
             log.write("kept")
             atexit.register(print, "bye")
@@ -92,6 +95,18 @@ class TestWarm:
         """)
         assert printed(path) == ["from a child\nbye\n"] * 2
         assert (tmp_path / "log1").read_text() == "kept"
+        assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"whole"
+
+    def test_torch_sees_the_variables_that_a_script_sets_before_importing_it(self, script):
+        path = script("""
+            import os
+            os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+            import torch.distributed as dist
+            dist.init_process_group("gloo")
+            dist.barrier()
+            print(dist.get_debug_level().name)
+        """)
+        assert printed(path, hash_seeds=1) == ["DETAIL\n"] * 2
 
     def test_a_library_that_reads_its_rank_on_import_is_not_shared(self, script, monkeypatch):
         script("import os; PID = os.getpid()", "site/plain_library.py")

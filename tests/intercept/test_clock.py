@@ -1,9 +1,12 @@
+import asyncio
 import datetime
+import itertools
 import os
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, sleep
 
 import pytest
@@ -94,3 +97,38 @@ def test_polling_a_helper_does_not_race_to_a_timeout(start, isolation):
 def test_a_bad_sleep_raises_as_usual():
     expected = [error_of(time.sleep, length) for length in (-1, "1")]
     assert values(lambda rank: [error_of(time.sleep, n) for n in (-1, "1")], 1) == [expected]
+
+
+@pytest.mark.parametrize(
+    "pass_time", [lambda: threading.Event().wait(0.05), lambda: asyncio.run(asyncio.sleep(0.05))]
+)
+def test_a_timed_wait_that_runs_out_moves_the_clock(pass_time):
+    def program(rank):
+        start = time.monotonic()
+        pass_time()
+        return time.monotonic() - start
+
+    assert 0.04 < values(program, 1)[0] < 0.06
+
+
+def test_computing_until_a_time_comes_to_an_end():
+    def program(rank):
+        end = time.time() + 0.2
+        for count in itertools.count():
+            sum(range(100_000))
+            now = time.time()
+            if now > end:
+                return count > 0
+        return None
+
+    assert values(program, 1) == [True]
+
+
+def test_a_helper_thread_shares_its_ranks_clock(isolation):
+    def program(rank):
+        time.sleep(500)
+        beat = time.time()
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(lambda: time.time() - beat).result()
+
+    assert values(program, 1, isolation=isolation) == [0]

@@ -1,3 +1,4 @@
+import pickle
 import time
 
 import pytest
@@ -31,7 +32,9 @@ def in_flight(use):
         lambda whole: whole.__setitem__(3, 1.0),
         lambda whole: whole.data.mul_(2),
         lambda whole: torch.add(torch.ones(8), 1, out=whole),
-        lambda whole: whole.numpy().fill(7),
+        lambda whole: whole.numpy().sum(),
+        lambda whole: whole[:4][[0, 1]],
+        lambda whole: pickle.dumps(whole),
         lambda whole: dist.broadcast(whole[2:6], 0),
     ],
 )
@@ -48,6 +51,7 @@ def test_touching_an_output_in_flight_is_a_race(use):
         lambda whole: whole[4:].add_(1).sum(),
         lambda whole: whole.__setitem__(slice(4, 8), 2.0),
         lambda whole: whole[[5, 6]].sum(),
+        lambda whole: whole.view(8).unsqueeze_(0),
         lambda whole: dist.all_reduce(whole[4:]),
     ],
 )
@@ -146,3 +150,25 @@ def test_the_programs_own_modes_and_default_device_are_undisturbed():
         return tensor.item(), torch._C._len_torch_function_stack()
 
     assert values(program) == [(4, 0)] * 2
+
+
+def test_a_write_that_goes_round_torch_is_caught_by_its_effect():
+    def program(rank):
+        array = torch.ones(2).numpy()
+        work = dist.all_reduce(torch.from_numpy(array), async_op=True)
+        array += 1
+        work.wait()
+
+    assert verdict(run(program)) == ("race", "output-touched", [0, 1])
+
+
+def test_reading_a_message_after_a_sleep_is_a_warning():
+    def program(rank):
+        tensor = torch.ones(1)
+        work = dist.irecv(tensor, 0) if rank else dist.isend(tensor, 1)
+        time.sleep(1)
+        tensor.sum()
+        work.wait()
+
+    result = run(program)
+    assert (verdict(result)[:2], result.findings[0].culprits) == (("ok", "missing-wait"), [1])

@@ -1,3 +1,5 @@
+import json
+import threading
 import time
 import weakref
 from datetime import timedelta
@@ -46,8 +48,8 @@ def describe_works(rank):
     return seen, world._get_sequence_number_for_group() - before, world.name(), dist.get_backend()
 
 
-def test_work_and_profiler_events_are_as_on_real_gloo(real_gloo):
-    assert values(describe_works, isolation="process") == real_gloo(2).call(describe_works)
+def test_work_and_profiler_events_are_as_on_real_gloo(real_gloo, isolation):
+    assert values(describe_works, isolation=isolation) == real_gloo(2).call(describe_works)
 
 
 def test_every_operator_of_the_installed_torch_has_a_kernel():
@@ -219,3 +221,35 @@ def test_compiled_code_runs_eagerly_with_a_notice(isolation):
     result = run(program, isolation=isolation)
     assert (result.outcome, result.values) == ("ok", [4, 4])
     assert [notice for notice in result.notices if "torch.compile" in notice]
+
+
+def test_each_rank_exports_its_own_profile(tmp_path, isolation):
+    def program(rank):
+        with torch.profiler.profile() as profile:
+            for _ in range(rank):
+                torch.ones(1).sigmoid()
+            dist.barrier()
+        profile.export_chrome_trace(f"{tmp_path}/{rank}.json")
+        return sum(event.count for event in profile.key_averages() if event.key == "aten::sigmoid")
+
+    assert values(program, 3, isolation=isolation) == [0, 1, 2]
+    assert "gloo:barrier" in json.dumps(json.loads((tmp_path / "1.json").read_text()))
+
+
+def test_a_callback_can_end_a_wait_outside_torch():
+    def program(rank):
+        event = threading.Event()
+        dist.barrier(async_op=True).get_future().then(lambda _: event.set())
+        return event.wait(3), torch.jit.wait(dist.barrier(async_op=True).get_future())
+
+    assert values(program) == [(True, [])] * 2
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_waiting_for_a_future_on_a_background_thread_is_refused():
+    def program(rank):
+        thread = threading.Thread(target=dist.barrier(async_op=True).get_future().wait)
+        thread.start()
+        thread.join()
+
+    assert verdict(run(program))[:2] == ("crash", "unsupported")

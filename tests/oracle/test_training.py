@@ -84,6 +84,12 @@ def ddp_fp16_hook(rank):
     return train(model, rank)
 
 
+def ddp_built_in_fp16_hook(rank):
+    model = DDP(network())
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    return train(model, rank)
+
+
 def ddp_power_sgd(rank):
     model = DDP(network())
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
@@ -178,6 +184,7 @@ def checkpoint(rank, folder):
     return before, after
 
 
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 @pytest.mark.parametrize(
     "program",
     [
@@ -187,6 +194,7 @@ def checkpoint(rank, folder):
         ddp_static_graph,
         ddp_own_hook,
         ddp_fp16_hook,
+        ddp_built_in_fp16_hook,
         ddp_power_sgd,
         ddp_join,
         ddp_sparse_gradients,

@@ -56,3 +56,26 @@ def test_loading_other_weights_for_evaluation_is_no_drift():
             return model(torch.ones(2)).sum().item() - model.module.bias.sum().item()
 
     assert [round(value, 3) for value in values(program)] == [0, 4]
+
+
+def test_training_past_the_wrapper_is_drift():
+    def program(rank):
+        model = DistributedDataParallel(nn.Linear(2, 2))
+        train(model.module, rank)
+
+    assert verdict(run(program))[:2] == ("ok", "replica-drift")
+
+
+def test_two_models_of_one_shape_are_not_compared_with_each_other():
+    def program(rank):
+        models = [DistributedDataParallel(nn.Linear(2, 2)) for _ in range(2)]
+        if rank == 0:
+            models[1](torch.ones(2))
+        return train(models[0], rank)
+
+    assert values(program) == [None, None]
+
+
+def test_another_model_on_rank_0_blames_rank_0():
+    result = run(lambda rank: DistributedDataParallel(nn.Linear(4, 4 if rank else 5)), 3)
+    assert verdict(result) == ("mismatch", "model-mismatch", [0])

@@ -1,39 +1,19 @@
-"""Programs that ran, but are probably wrong."""
+"""Sends and receives that the program let go of."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Finding, Row, fold, minority, partition
+from emulator.diagnosis.findings import Finding, Row, fold
 from emulator.diagnosis.history import History
 from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, ReplicaState, Status, Wait
+from emulator.trace.records import Call, Status, Wait
 
 DROPPED_WORK = (
     "Gloo withdraws a send or receive when its Work is freed or its process ends. Keep the Work "
     "and call wait() on it."
 )
-
-
-def find_drift(history: History) -> Iterator[Finding]:
-    remarks = history.trace.remarks
-    states = [(r, time, state) for r, time, state in remarks if isinstance(state, ReplicaState)]
-    for together in partition(states, lambda entry: entry[2].moment):
-        camps = partition(together, lambda entry: entry[2].fingerprint)
-        if len(camps) > 1:
-            blame = minority([rank for rank, _, _ in camp] for camp in camps)
-            ranks = words.ranks([rank for rank, _, _ in together])
-            yield Finding(
-                "replica-drift",
-                f"the DDP replicas on {ranks} no longer hold the same weights",
-                fold((r, "[is|are] first seen to differ at", s.site) for r, _, s in together),
-                "The last backward pass before optimizer.step() must be outside no_sync(), and "
-                "every rank must apply the same update.",
-                blame.culprits if blame.is_certain else (),
-                max(time for _, time, _ in together),
-            )
-            return
 
 
 def _was_let_go(history: History, call: Call) -> bool:
