@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 WORLD = 4
 STEPS = 10
-EMULATED_RUNS_PER_ROUND = 10
+EMULATED_RUNS_PER_ROUND = 25
 TARGETS = {"thread": 300, "process": 30}
 
 

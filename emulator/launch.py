@@ -18,6 +18,7 @@ from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
 from emulator.errors import InputError, MachineError
 from emulator.hosts import child
+from emulator.hosts.one_core import one_core
 from emulator.hosts.output import Echo, Output
 from emulator.hosts.preload import Preloads, find_preloads
 from emulator.hosts.processes import Child, ProcessHost
@@ -80,7 +81,7 @@ def _threads(job: Job, echo: Echo | None) -> Iterator[Hosts]:
 
     hosts = [ThreadHost(index, echo) for index in range(job.world)]
     stage = SharedProcess(job, hosts, [host.output for host in hosts])
-    with open_seams(*_namespaces(job)), stage, contextlib.ExitStack() as stops:
+    with open_seams(*_namespaces(job)), stage, one_core(), contextlib.ExitStack() as stops:
         for host in reversed(hosts):
             host.stage = stage
             stops.callback(host.stop)

@@ -11,11 +11,12 @@ from emulator.engine.host import Line
 from emulator.engine.messages import Exit
 from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
+from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.helpers import Helpers
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank
 from emulator.intercept.seams import open_seams
-from emulator.intercept.sharing import forget_the_callers_groups
+from emulator.intercept.views import forget_the_callers_groups
 from emulator.job import ENVIRONMENT_DEFAULTS, Job, Script
 
 
@@ -26,6 +27,7 @@ def guest(load_job: Callable[[], Job], index: int) -> Guest:
         unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
         os.environ.update(unset | job.environment(index))
         rank = Rank(job, index, line)
+        seed_global_generators(job, index)
 
         def clean_up() -> None:
             exit_handlers(isinstance(job.program, Script))

@@ -26,12 +26,13 @@ _RINGS = {
     Kind.SPARSE_ALL_REDUCE: (1, -1),
     Kind.BARRIER: (-1, -1),
 }
+_BUILT_ON = {Kind.REDUCE_SCATTER: Kind.ALL_REDUCE}
 _SKIPPED_WHEN_EMPTY = {Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER}
 
 
 def wire_kind(kind: Kind) -> Kind:
     """The algorithm that carries an operation. Only equal ones meet."""
-    return Kind.ALL_REDUCE if kind is Kind.REDUCE_SCATTER else kind
+    return _BUILT_ON.get(kind, kind)
 
 
 def duration(signature: Signature) -> int:
@@ -47,11 +48,13 @@ def is_local(signature: Signature) -> bool:
 def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
     """The members that must have started before this one can finish; None for all."""
     root = signature.root
-    if signature.kind is Kind.BROADCAST and root is not None:
+    if root is None:
+        return None
+    if signature.kind is Kind.BROADCAST:
         relative = (position - root) % size
         tree = (*_ancestors(relative), *_children(relative, size))
         return [(member + root) % size for member in tree]
-    if signature.kind in (Kind.GATHER, Kind.SCATTER) and root is not None and position != root:
+    if signature.kind in (Kind.GATHER, Kind.SCATTER) and position != root:
         return [root]
     return None
 

@@ -19,6 +19,7 @@ class Exchange:
         self.signatures: dict[int, Signature] = {}
         self.payloads: dict[int, Payload] = {}
         self.is_uniform = True  # all have made the very same call, so nothing can go wrong
+        self._all_reduced: Payload = ()
         self._first: Signature | None = None
 
     def add(self, position: int, signature: Signature, payload: Payload) -> None:
@@ -62,9 +63,11 @@ class Exchange:
     def gathered(self) -> Payload:
         return tuple(part for position in range(self.size) for part in self.payloads[position])
 
-    @functools.cached_property
     def all_reduced(self) -> Payload:
-        return (gloo_ring.all_reduce(self._in_order(), self.gathered),)
+        if not self._all_reduced:
+            inputs = [self.payloads[position][0] for position in range(self.size)]
+            self._all_reduced = (gloo_ring.all_reduce(self._in_order(), inputs),)
+        return self._all_reduced
 
     @functools.cached_property
     def reduced(self) -> list[bytes]:
@@ -84,14 +87,14 @@ _RINGS = {Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE, Kind.ALL_GATHER}
 
 _RESULTS: dict[Kind, Callable[[Exchange, int], Payload]] = {
     Kind.ALL_GATHER: lambda x, at: x.gathered,
-    Kind.ALL_REDUCE: lambda x, at: x.all_reduced,
+    Kind.ALL_REDUCE: lambda x, at: x.all_reduced(),
     Kind.ALL_TO_ALL: lambda x, at: tuple(x.payloads[sender][at] for sender in range(x.size)),
     Kind.BARRIER: lambda x, at: (),
     Kind.BROADCAST: lambda x, at: () if x.is_root(at) else x.from_root(at),
     Kind.GATHER: lambda x, at: x.gathered if x.is_root(at) else (),
     Kind.MONITORED_BARRIER: lambda x, at: (),
     Kind.REDUCE: lambda x, at: (x.reduced[at],),
-    Kind.REDUCE_SCATTER: lambda x, at: x.all_reduced,
+    Kind.REDUCE_SCATTER: lambda x, at: x.all_reduced(),
     Kind.SCATTER: lambda x, at: (x.from_root(at)[at],),
     Kind.SPARSE_ALL_REDUCE: lambda x, at: x.gathered,
 }

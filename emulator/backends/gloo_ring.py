@@ -91,7 +91,7 @@ def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> byte
     if len(inputs) == 1:
         return inputs[0]
     first = signatures[0]
-    if first.nbytes <= _SMALL and all(signature == first for signature in signatures):
+    if first.nbytes <= _SMALL and signatures.count(first) == len(signatures):
         return _all_reduce_at_once(first, inputs)
     hops = _partial_results(signatures, inputs)
     return b"".join(values.view(np.uint8).data for at, owner, _, values in hops if at == owner)

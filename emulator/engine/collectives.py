@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from emulator.backends import gloo
 from emulator.backends.gloo_delivery import Exchange
 from emulator.engine.groups import Operation
@@ -26,7 +24,7 @@ class Slot:
         self.ended = 0
         self._need_all: list[Operation] = []
         self._lacking: dict[Operation, set[int]] = {}
-        self._wanted_by: defaultdict[int, list[Operation]] = defaultdict(list)
+        self._wanted_by: dict[int, list[Operation]] = {}
 
     def arrive(self, operation: Operation, now: int) -> list[Operation]:
         """The operations that lack nothing any more."""
@@ -40,7 +38,7 @@ class Slot:
         elif lacking := {member for member in needed if member not in self.present}:
             self._lacking[operation] = lacking
             for member in lacking:
-                self._wanted_by[member].append(operation)
+                self._wanted_by.setdefault(member, []).append(operation)
         else:
             ready.append(operation)
         for waiter in self._wanted_by.pop(position, ()):

@@ -154,7 +154,8 @@ class Engine:
         if rank.completions:
             return None
         world = self._world
-        world.wake_pollers()
+        if world.pollers:
+            world.wake_pollers()
         call = self._transport.begin_wait(rank, request.op, request.timeout)
         site = request.site if request.site.frames else call.site  # as at exit
         wait = Wait(rank.index, call, site, request.since)

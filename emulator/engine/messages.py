@@ -97,8 +97,8 @@ class JoinGroup(NamedTuple):
     timeout: int
 
 
-# The store of the run itself, which is always there and which no program can name.
-RUN_PORT = -1
+# The handle of the run's own store, which every rank has without opening it.
+RUN_STORE = 0
 
 
 class OpenStore(NamedTuple):

@@ -36,7 +36,8 @@ def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Ste
         value = refusal or _apply(world, rank, data, call.verb.removesuffix("_blocking"), call.keys)
     else:
         value = _apply(world, rank, data, call.verb, call.keys, *call.values)
-        handle.broken = value is stores.SERVER_GONE
+        # A TCPStore drops a client that adds to what is no number.
+        handle.broken = value is stores.SERVER_GONE and handle.rank is rank
     yield world.pause(stores.LATENCY)
     return value
 

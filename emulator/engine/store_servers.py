@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from emulator.backends import stores
 from emulator.backends.stores import Flavour, Refusal
-from emulator.engine.messages import RUN_PORT, OpenStore
+from emulator.engine.messages import RUN_STORE, OpenStore
 from emulator.engine.store_data import StoreData
 from emulator.engine.world import Rank, Steps, World
 from emulator.trace.records import Connecting
+from emulator.trace.source import Site
 
 _FIRST_FREE_PORT = 49152
 
@@ -26,7 +27,7 @@ class Server:
     multi_tenant: bool = False
     tenants: int = 0
     joined: int = 0
-    closed_by: list[Rank] = field(default_factory=list)
+    closed_by: list[Rank | None] = field(default_factory=list)
     gone: bool = False
     waiters: list[Rank] = field(default_factory=list)
 
@@ -34,7 +35,7 @@ class Server:
 @dataclass(eq=False)
 class Handle:
     server: Server
-    rank: Rank
+    rank: Rank | None
     opened_as: OpenStore
     is_tenant: bool = False
     broken: bool = False  # it has written to a connection that was closed
@@ -44,12 +45,13 @@ class Servers:
     def __init__(self, world: World) -> None:
         self._world = world
         self._ids = itertools.count()
-        self._handle_ids = itertools.count()
+        self._handle_ids = itertools.count(RUN_STORE + 1)
         self.handles: dict[int, Handle] = {}
         self._ports: dict[int, Server] = {}
         self._files: defaultdict[str, list[Server]] = defaultdict(list)
         self._dialling: defaultdict[int, list[Rank]] = defaultdict(list)
-        self._run_store = Server(self._new_data(Flavour.TCP))
+        own = Server(self._new_data(Flavour.TCP))
+        self.handles[RUN_STORE] = Handle(own, None, OpenStore(Flavour.TCP, Site(), 0))
         if (port := world.trace.launcher_port) is not None:
             self._ports[port] = Server(self._new_data(Flavour.TCP), port)
 
@@ -62,8 +64,6 @@ class Servers:
             return self._register(Handle(Server(self._new_data(Flavour.HASH)), rank, request))
         if request.flavour is Flavour.FILE:
             return self._register(Handle(self._file(rank, request.address), rank, request))
-        if request.port == RUN_PORT:
-            return self._register(Handle(self._run_store, rank, request))
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
 

@@ -101,13 +101,14 @@ class Turns:
         self.running, began = rank, monotonic()
         rank.host.resume(Reply(self._world.now, self._horizon, completions, answer))
         said = rank.host.receive(_LOOK_EVERY)
-        is_whole = bool(said) and type(said[-1]) in _REQUESTS and Parked not in map(type, said)
-        if not is_whole or type(said[-1]) is Unparked:
+        kinds = set(map(type, said))
+        is_whole = not kinds.isdisjoint(_REQUESTS)
+        if not is_whole or Parked in kinds or Unparked in kinds:
             said, is_whole = self._sit_out(_Turn(rank), said)
+            kinds = set(map(type, said))
         self.running = None
-        rank.real_seconds += monotonic() - began
-        if not _COMMUNICATION.isdisjoint(map(type, said)):
-            rank.real_seconds = 0
+        is_silent = kinds.isdisjoint(_COMMUNICATION)
+        rank.real_seconds = rank.real_seconds + monotonic() - began if is_silent else 0
         return said, is_whole
 
     def is_past_the_limit(self, rank: Rank) -> bool:

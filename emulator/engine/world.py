@@ -85,7 +85,8 @@ class World(Timeline):
 
     def progress(self) -> None:
         self.progressed = self.now
-        self.wake_pollers()
+        if self.pollers:
+            self.wake_pollers()
 
     def wake_pollers(self) -> None:
         while self.pollers:

@@ -6,7 +6,6 @@ import ctypes
 import os
 import sys
 import threading
-from collections import deque
 from queue import Empty, SimpleQueue
 from time import monotonic, process_time, thread_time
 from types import FrameType
@@ -15,12 +14,14 @@ from typing import Any, NoReturn, Protocol
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit, Message, Note, Reply, Request
 from emulator.hosts.activity import Activity
+from emulator.hosts.one_core import spread_out
 from emulator.hosts.output import Echo, Output
 from emulator.trace.source import Error, Frame, Origin, origin, user_frames, walk
 
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
 _GRACE = (0.1, 0.2, 0.7)
 _TIME_TO_IMPORT = 20
+_TURNS_ON_ONE_CORE = 200
 _CALLS_WHILE_UNWINDING = 100
 
 
@@ -49,12 +50,12 @@ class ThreadHost:
         self.left_behind: list[str] = []
         self._index = index
         self._thread: threading.Thread | None = None
-        self._said: deque[Message] = deque()
+        self._said: list[Message] = []
         self._asked: SimpleQueue[Request] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
         self._has_the_turn = self._has_exited = self._stopped = False
-        self._late_calls = 0
+        self._late_calls = self._turns = 0
 
     def tell(self, note: Note) -> None:
         self._said.append(note)
@@ -87,6 +88,9 @@ class ThreadHost:
     def resume(self, reply: Reply) -> None:
         self.stage.bring_on(self._index)
         self._has_the_turn = True
+        self._turns += 1
+        if self._turns == _TURNS_ON_ONE_CORE:
+            spread_out()  # or a long run could not get away from another that shares its core
         if self._thread is None:
             self._thread = threading.Thread(
                 target=self._main, name=f"rank {self._index}", daemon=True
@@ -97,11 +101,18 @@ class ThreadHost:
 
     def receive(self, seconds: float) -> list[Message]:
         try:
-            request: list[Message] = [self._asked.get(timeout=seconds)]
-            self._has_the_turn = False
+            request = self._asked.get(timeout=seconds)
         except Empty:
-            request = []
-        return [self._said.popleft() for _ in range(len(self._said))] + request
+            spread_out()  # it is computing, or blocked
+            return self._notes()
+        self._has_the_turn = False
+        return [*self._notes(), request]
+
+    def _notes(self) -> list[Message]:
+        """The rank's other threads may add more meanwhile."""
+        notes = self._said[:]
+        del self._said[: len(notes)]
+        return notes
 
     def is_idle(self) -> bool:
         return self._activity.is_idle()

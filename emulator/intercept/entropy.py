@@ -12,6 +12,7 @@ import torch
 
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving
+from emulator.job import Job
 from emulator.trace.source import Origin, origin
 
 
@@ -22,10 +23,10 @@ class Entropy:
         self.bits = random.Random(rank.job.derive("entropy", rank.index)).getrandbits
 
 
-def seed_global_generators(rank: Rank) -> None:
-    random.seed(rank.job.derive("python", rank.index))
-    np.random.seed(rank.job.derive("numpy", rank.index))
-    torch.default_generator.manual_seed(rank.job.derive("torch", rank.index))
+def seed_global_generators(job: Job, index: int) -> None:
+    random.seed(job.derive("python", index))
+    np.random.seed(job.derive("numpy", index))
+    torch.default_generator.manual_seed(job.derive("torch", index))
 
 
 def _numpy_bits(real: Callable[[int], int], count: int) -> int:

@@ -57,6 +57,13 @@ class Flight:
             if not rank.deliver():
                 rank.ask(Await(self.op, site, timeout, since))
 
+    def heed(self) -> RuntimeError | None:
+        """The error, which from here on the program knows of."""
+        if self.error is None:
+            return None
+        self._rank.unheeded.pop(self.op, None)
+        return self.error_type(self.error)
+
     def land(self, completion: Completion) -> None:
         self.error, self.source = completion.error, completion.source
         self.missing = completion.missing

@@ -23,11 +23,11 @@ from emulator.intercept.plans import (
 )
 from emulator.trace.operations import Kind, Signature
 
-_OP_NAMES = {number: name for name, number in OP_NUMBERS.items()}
+OP_NAMES = {number: name for name, number in OP_NUMBERS.items()}
 
 
 def _name(boxed_op: Any) -> str:
-    return _OP_NAMES[boxed_op.op()]
+    return OP_NAMES[boxed_op.op()]
 
 
 def _average(data: bytes, dtype: torch.dtype, size: int) -> bytes:
@@ -36,7 +36,7 @@ def _average(data: bytes, dtype: torch.dtype, size: int) -> bytes:
     return memory.read_raw(total.div_(size))
 
 
-def _in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, **fields: Any) -> Transfer:
+def reduce_in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, **fields: Any) -> Transfer:
     first = as_real(tensors[0])
     signature = raw_signature(kind, first, reduce_op=op, **fields)
     if rejected := bad_reduction(tensors[0].dtype, op, kind):
@@ -62,7 +62,7 @@ def all_reduce(
         Checks("allreduce").alike(tensors[1:], tensors[0])
     if tensors[0].is_sparse:
         return _sparse_all_reduce(tensors, _name(op), is_async, ms)
-    transfer = _in_place(seat, Kind.ALL_REDUCE, tensors, _name(op))
+    transfer = reduce_in_place(seat, Kind.ALL_REDUCE, tensors, _name(op))
     garbage = strided(tensors)
     return Plan("ALLREDUCE", [transfer], ms, is_async, tensors, outputs=tensors, garbage=garbage)
 
@@ -131,7 +131,7 @@ def reduce(
     checks.root(root, seat.size)
     checks.root_tensor(root_tensor, tensors)
     checks.single(tensors)
-    transfer = _in_place(seat, Kind.REDUCE, tensors, _name(op), root=root)
+    transfer = reduce_in_place(seat, Kind.REDUCE, tensors, _name(op), root=root)
     garbage = strided(tensors)
     return Plan("REDUCE", [transfer], ms, is_async, tensors, outputs=tensors, garbage=garbage)
 
@@ -159,7 +159,7 @@ def reduce_scatter(
     memory.write(outputs, memory.read([own]))
     buffers[seat.position] = output
     name = _name(op)
-    transfers = [_in_place(seat, Kind.REDUCE_SCATTER, [buffer], name) for buffer in buffers]
+    transfers = [reduce_in_place(seat, Kind.REDUCE_SCATTER, [buffer], name) for buffer in buffers]
     return Plan("UNKNOWN", transfers, ms, is_async, outputs=outputs, garbage=strided(outputs))
 
 
@@ -190,7 +190,7 @@ def reduce_scatter_tensors(
                 output.data.copy_(buffer.chunk(seat.size)[seat.position])
 
     name = _name(op)
-    transfers = [_in_place(seat, Kind.REDUCE_SCATTER, [buffer], name) for buffer in buffers]
+    transfers = [reduce_in_place(seat, Kind.REDUCE_SCATTER, [buffer], name) for buffer in buffers]
     return Plan("UNKNOWN", transfers, ms, is_async, on_wait=take_shares, outputs=outputs)
 
 

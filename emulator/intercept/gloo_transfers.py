@@ -31,6 +31,8 @@ from emulator.intercept.plans import (
 )
 from emulator.trace.operations import Kind, Signature
 
+_COUNTS_ROWS = torch.__version__ >= "2.14"  # earlier ones cut an all-to-all by bytes
+
 
 def _copy_into(lists: Sequence[Tensors]) -> Callable[[Payload], None]:
     """Each member's part goes into its own list of tensors, by `copy_` as far as autograd knows."""
@@ -245,6 +247,8 @@ def all_to_all_tensor(
 
 
 def _bad_even_split(output: torch.Tensor, whole: torch.Tensor, size: int) -> str | None:
+    if _COUNTS_ROWS and (uneven := bad_splits([], whole, size) or bad_splits([], output, size)):
+        return uneven
     if whole.nbytes % size:
         return enforce_failed("alltoall.cc:29", "in->size % context->size == 0")
     if whole.nbytes != output.nbytes:

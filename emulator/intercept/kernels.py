@@ -106,7 +106,8 @@ def _kernels() -> list[tuple[str, str, Callable[..., object]]]:
 def install(patches: Patches) -> None:
     library = torch.library.Library("c10d", "IMPL")
     patches.callback(library._destroy)
+    registry: Any = library.m  # Library.impl adds only checks, and doubles the time
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")
         for name, key, kernel in _kernels():
-            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+            registry.impl(name, key, kernel, True)  # with the key set

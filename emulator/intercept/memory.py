@@ -31,7 +31,8 @@ def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
 
 
 def read_raw(tensor: torch.Tensor) -> bytes:
-    return raw(tensor).tobytes().ljust(tensor.nbytes, b"\0")
+    length = tensor.nbytes
+    return raw(tensor, length).tobytes().ljust(length, b"\0")
 
 
 def write_raw(tensor: torch.Tensor, data: bytes) -> None:

@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _ABSENT = object()
@@ -15,19 +15,29 @@ Namespace = dict[str, Any]
 
 
 class Patches(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        # One callback for all of them, since a small run makes dozens.
+        self._originals: list[tuple[object, str, object]] = []
+        self.callback(_put_back, self._originals)
+
     def set(self, owner: object, name: str, value: object) -> None:
-        original = vars(owner).get(name, _ABSENT)
+        self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, value)
-        if original is _ABSENT:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, original)
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """Calls of a function or method become `around(original, *args, **kwargs)`."""
         original = getattr(owner, name)
-        make = _wrapper if isinstance(original, Hashable) else _wrapper.__wrapped__
+        make = _wrapper.__wrapped__ if type(original).__hash__ is None else _wrapper
         self.set(owner, name, make(original, around))
+
+
+def _put_back(originals: list[tuple[object, str, object]]) -> None:
+    for owner, name, original in reversed(originals):
+        if original is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 @functools.lru_cache(maxsize=256)

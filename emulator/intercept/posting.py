@@ -32,7 +32,7 @@ def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
     if races.watches:
         races.check_operation(plan, site)
     timeout = group.timeout if plan.timeout < 0 else plan.timeout * MILLISECOND
-    flights = [_launch(rank, group, transfer, site, timeout) for transfer in plan.transfers]
+    flights = [launch(rank, group, transfer, site, timeout) for transfer in plan.transfers]
     work = Work(rank, plan, flights, site)
     outlives_call = plan.is_async and site.api not in _BLOCKING_APIS
     if outlives_call and site.via is None:
@@ -45,7 +45,7 @@ def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
     return work
 
 
-def _launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeout: int) -> Flight:
+def launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeout: int) -> Flight:
     signature, payload, _, rejected, _ = transfer
     if site.api in _OBJECT_APIS:
         signature = signature._replace(pickled=True)
@@ -58,10 +58,10 @@ def _launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeo
 def monitored_barrier(rank: Rank, group: GroupState, ms: int, name_all: bool) -> None:
     site, position = capture_site(), group.seat.position
     timeout = ms * MILLISECOND if position == 0 and ms >= 0 else group.timeout
-    flight = _launch(rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout)
+    flight = launch(rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout)
     flight.wait(site)
     if flight.error is not None:
-        del rank.unheeded[flight.op]
+        flight.heed()
         missing = flight.missing or range(1, group.seat.size)
         message = gloo.monitored_barrier_failed(position, missing, timeout, name_all, flight.error)
         error = RuntimeError(message)

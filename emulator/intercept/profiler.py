@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from emulator.backends import gloo
 from emulator.intercept.plans import Transfer
 from emulator.trace.operations import Kind
+
+_serials = itertools.count()
 
 
 def begin_event(transfer: Transfer) -> Callable[[], None] | None:
@@ -21,9 +24,11 @@ def begin_event(transfer: Transfer) -> Callable[[], None] | None:
     name = gloo.wire_kind(signature.kind).value
     if signature.kind is Kind.RECV and signature.peer is None:
         name = "recvAnySource"
-    event = torch.autograd._record_function_with_args_enter(f"gloo:{name}", *transfer.profiled)
-
-    if torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY:
+    is_legacy = torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY
+    # The older profiler takes two events of one name in a row for one that was logged twice.
+    title = f"gloo:{name}#{next(_serials)}" if is_legacy else f"gloo:{name}"
+    event = torch.autograd._record_function_with_args_enter(title, *transfer.profiled)
+    if is_legacy:
         return functools.partial(torch.autograd._record_function_with_args_exit, event)
 
     def end() -> None:

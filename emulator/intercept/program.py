@@ -17,7 +17,6 @@ import torch.distributed as dist
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
 from emulator.intercept import stores
-from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.flights import finish_collectives
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe
@@ -28,7 +27,6 @@ from emulator.trace.source import Error
 def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
     """`clean_up` is what the host does in place of the interpreter's exit."""
     rank.adopt_this_thread()
-    seed_global_generators(rank)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     program = rank.job.program
     try:

@@ -18,6 +18,7 @@ from emulator.intercept import (
     parking,
     races,
     replicas,
+    shortcut,
     stores,
     work,
 )
@@ -26,20 +27,36 @@ from emulator.intercept.patches import Aliases, Namespace, Patches
 _ALIASES = Aliases(
     pair for seam in (clock, exits, groups, parking, stores) for pair in seam.ALIASES
 )
-_SEAMS = (clock, compiling, entropy, groups, helpers, kernels, parking, races, replicas, work)
+_SEAMS = (
+    clock,
+    compiling,
+    entropy,
+    groups,
+    helpers,
+    kernels,
+    parking,
+    races,
+    replicas,
+    shortcut,
+    work,
+)
 
 
 def open_seams(*namespaces: Namespace) -> Patches:
     """Code that belongs to no rank notices nothing. Closing the result puts everything back."""
-    with Patches() as patches:
+    patches = Patches()
+    try:
         patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         for seam in _SEAMS:
             seam.install(patches)
         # torch's default under torchrun, and OpenMP's threads do not survive a fork.
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        patches.callback(setattr, sys, "excepthook", sys.excepthook)
-        return patches.pop_all()
+        patches.set(sys, "excepthook", sys.excepthook)  # init_process_group wraps it
+    except BaseException:
+        patches.close()
+        raise
+    return patches
 
 
 def keep_to_one_thread(patches: Patches) -> None:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch.distributed as dist
 
 from emulator.backends.stores import Flavour
-from emulator.engine.messages import RUN_PORT, CloseStore, OpenStore, StoreCall
+from emulator.engine.messages import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.intercept.polling import Backoff
 from emulator.intercept.rank import Rank, current, own_rank
 from emulator.intercept.sites import capture_site
-from emulator.trace.source import Site
 from emulator.trace.units import MICROSECOND, from_seconds
 
 Text = str | bytes | bytearray
@@ -62,18 +62,25 @@ class Lookups:
             rank.polled = None
 
 
-class _Connection:
-    """Closes when the last store that uses it is gone, as a real one does."""
+class _Connection(NamedTuple):
+    handle: int
+    port: int = 0
+    lease: object = None  # closes it once the last store that uses it is gone, as a real one does
 
-    def __init__(self, request: OpenStore) -> None:
-        self.handle: int | None = None
-        self._rank = own_rank("opening a store")
-        self.handle, self.port = self._rank.ask(request)
+
+class _Lease:
+    def __init__(self, rank: Rank, handle: int) -> None:
+        self._rank = rank
+        self._close = CloseStore(handle)
 
     def __del__(self) -> None:
-        if self.handle is not None:
-            rank, close = self._rank, CloseStore(self.handle)
-            rank.chores.append(lambda: rank.tell(close))
+        self._rank.chores.append(functools.partial(self._rank.tell, self._close))
+
+
+def _connect(request: OpenStore) -> _Connection:
+    rank = own_rank("opening a store")
+    handle, port = rank.ask(request)
+    return _Connection(handle, port, _Lease(rank, handle))
 
 
 class _StandInType(type(dist.Store)):  # type: ignore[misc]
@@ -107,7 +114,6 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
         self, verb: str, keys: Sequence[Text], *values: object, timeout: timedelta | None = None
     ) -> Any:
         rank = own_rank("a store call")
-        assert self._connection.handle is not None
         full_keys = tuple(self._prefix + key for key in _keys(keys))
         patience = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
         call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), patience)
@@ -212,7 +218,7 @@ class TCPStore(EmulatedStore):
             wait_for_workers,
             multi_tenant,
         )
-        super().__init__(_Connection(request), timeout)
+        super().__init__(_connect(request), timeout)
         self.host, self.port, self.libuvBackend = host_name, self._connection.port, use_libuv
 
 
@@ -227,7 +233,7 @@ class FileStore(EmulatedStore):
             raise dist.DistStoreError(f"open({self.path}): {error.strerror}") from None
         where = os.path.realpath(self.path)
         request = OpenStore(Flavour.FILE, capture_site(), 0, where, world_size=world_size)
-        super().__init__(_Connection(request), _DEFAULT_TIMEOUT)
+        super().__init__(_connect(request), _DEFAULT_TIMEOUT)
 
     def has_extended_api(self) -> bool:
         return False
@@ -237,15 +243,14 @@ class HashStore(EmulatedStore):
     real = dist.HashStore
 
     def __init__(self) -> None:
-        super().__init__(_Connection(OpenStore(Flavour.HASH, capture_site(), 0)), _DEFAULT_TIMEOUT)
+        super().__init__(_connect(OpenStore(Flavour.HASH, capture_site(), 0)), _DEFAULT_TIMEOUT)
 
 
 class RunStore(EmulatedStore):
     """Under the default group that dryrank sets up for a function. No rank serves it."""
 
     def __init__(self) -> None:
-        request = OpenStore(Flavour.TCP, Site(), 0, port=RUN_PORT)
-        super().__init__(_Connection(request), _DEFAULT_TIMEOUT)
+        super().__init__(_Connection(RUN_STORE), _DEFAULT_TIMEOUT)
 
 
 class PrefixStore(EmulatedStore):
@@ -277,7 +282,7 @@ class PrefixStore(EmulatedStore):
 
 def locate(store: dist.Store) -> tuple[int, str]:
     """A store's handle and prefix. Stores from outside the run all count as one, numbered -1."""
-    if isinstance(store, EmulatedStore) and store._connection.handle is not None:
+    if isinstance(store, EmulatedStore):
         return store._connection.handle, store._prefix
     return -1, ""
 

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.memory import at_address
+from emulator.job import Job
 
+_MOST_SEEDED = 64
 _TWISTER_BYTES = 624 * 4 + 4
 _python: Any = random._inst
 _numpy: Any = np.random
@@ -88,3 +91,19 @@ class Globals:
             torch.set_default_dtype(snapshot.dtype)
         sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"] = snapshot.system
         warnings.filters = snapshot.warning_filters
+
+    def start(self, callers: Snapshot, job: Job, index: int) -> None:
+        """The caller's globals, with the generators seeded for this rank."""
+        if (seeded := _seeded.get((job.seed, index))) and callers.numpy_in_full is None:
+            python, _, numpy, _, generator, *_ = seeded
+            self.restore(Snapshot(python, None, numpy, None, generator, *callers[5:]))
+            return
+        self.restore(callers)
+        seed_global_generators(job, index)
+        self.restore(seeded := self.save())
+        if len(_seeded) < _MOST_SEEDED and seeded.numpy_in_full is None:
+            _seeded[job.seed, index] = seeded._replace(system=(), warning_filters=None)
+
+
+# Seeding takes as long as several collectives, and a test suite uses the same seed throughout.
+_seeded: dict[tuple[int, int], Snapshot] = {}

@@ -23,7 +23,9 @@ class _Results:
             torch.autograd._disable_profiler_legacy()
         )
         for event in self.events:
-            event.is_async |= event.name.startswith("gloo:")
+            if event.name.startswith("gloo:"):
+                event.name = event.trace_name = event.name.partition("#")[0]
+                event.is_async = True
 
     def save(self, path: str) -> None:
         EventList(self.events).export_chrome_trace(path)

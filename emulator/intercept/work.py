@@ -86,12 +86,8 @@ class Work(dist.Work):
         return self._is_over()
 
     def exception(self) -> RuntimeError | None:
-        for flight in self._flights:
-            if flight.error is not None:
-                for each in self._flights:
-                    self._rank.unheeded.pop(each.op, None)
-                return flight.error_type(flight.error)
-        return None
+        errors = [flight.heed() for flight in self._flights]
+        return next(filter(None, errors), None)
 
     def is_success(self) -> bool:
         return self.exception() is None

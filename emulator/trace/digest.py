@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import marshal
 from collections.abc import Iterable
 
 import xxhash
@@ -11,6 +12,7 @@ from emulator.trace.operations import Signature
 from emulator.trace.records import Call
 
 _BATCH = 1024
+_PLAIN_FORMAT = 2  # later ones depend on which objects are shared
 
 
 class Digest:
@@ -29,7 +31,7 @@ class Digest:
             self._absorb()
 
     def _absorb(self) -> None:
-        self._hash.update(repr(self._events).encode())
+        self._hash.update(marshal.dumps(self._events, _PLAIN_FORMAT))
         self._events.clear()
 
     def hex(self) -> str:

@@ -83,6 +83,7 @@ def test_a_shorter_message_leaves_the_tail_and_is_a_mismatch():
     assert result.values[1] == [1, 1, 0]
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Gloo itself refuses them")
 def test_rows_that_do_not_divide_are_garbage():
     result = run(lambda rank: dist.all_to_all_single(torch.ones(3), torch.ones(3)))
     assert verdict(result) == ("mismatch", "uneven-split", [0, 1])

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
@@ -145,3 +146,18 @@ def test_a_torch_module_first_imported_by_a_rank_keeps_no_ranks_group(monkeypatc
             return importlib.import_module(name).all_reduce(torch.ones(1)).item()
 
     assert [values(program), values(program, 3)] == [[2, 2], [3, 3, 3]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has affinities")
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda: len(os.sched_getaffinity(0)),
+        lambda: int(subprocess.check_output("nproc", env={"PATH": os.defpath})),
+    ],
+)
+def test_neither_ranks_nor_the_caller_are_left_on_one_core(look):
+    cores = look()
+    assert values(lambda rank: look()) == [cores] * 2
+    assert values(lambda rank: rank) == [0, 1]
+    assert (look(), os.sched_getscheduler(0)) == (cores, os.SCHED_OTHER)
