@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 
+_TIME_TO_START = 90
 LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
 
@@ -48,7 +49,7 @@ class Workers:
     def _answer(self, rank: int) -> Any:
         pipe = self._pipes[rank]
         try:
-            if not pipe.poll(2 * self._timeout):
+            if not pipe.poll(self._timeout + _TIME_TO_START):
                 raise WorkerError(f"rank {rank} did not answer")
             value, failure = cloudpickle.loads(pipe.recv_bytes())
         except (EOFError, ConnectionError):

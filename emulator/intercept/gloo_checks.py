@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -34,6 +36,15 @@ _CPP_NAMES = {
     torch.complex64: "c10::complex<float>",
     torch.complex128: "c10::complex<double>",
 }
+
+
+@functools.cache
+def has_list_all_to_all() -> bool:
+    """torch 2.11's Gloo has none. Only its header says so, short of opening a real group."""
+    header = (
+        Path(*torch.__path__, "include/torch/csrc/distributed/c10d/ProcessGroupGloo.hpp")
+    )
+    return not header.exists() or " alltoall(" in header.read_text()
 
 
 def bad_dtype(dtype: torch.dtype) -> str | None:

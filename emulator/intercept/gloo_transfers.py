@@ -17,6 +17,7 @@ from emulator.intercept.gloo_checks import (
     check_equal,
     check_message,
     enforce_failed,
+    has_list_all_to_all,
 )
 from emulator.intercept.plans import (
     Payload,
@@ -185,6 +186,8 @@ def scatter(
 def all_to_all(
     seat: Seat, outputs: Tensors, inputs: Tensors, is_async: bool = True, ms: int = -1
 ) -> Plan:
+    if not has_list_all_to_all():
+        raise RuntimeError("Backend gloo does not support alltoall")
     Checks("alltoall").exchange_lists(outputs, inputs, seat.size)
     sizes = (inputs[0].nbytes,) * seat.size
     transfer = Transfer(
