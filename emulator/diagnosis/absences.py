@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 
 from emulator.diagnosis import words
 from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
-from emulator.diagnosis.findings import Finding, Row, fold, minority, partition
+from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
 from emulator.diagnosis.mismatches import advice_on_ddp
@@ -70,7 +71,11 @@ class Absences:
             return False
         undoing = self._history.undoing(rank)
         was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
-        return rank in self._arrivals or bool(was_cut_short)
+        # So is one that was still communicating when the look ahead ran out.
+        is_busy = self._history.fate(rank).status is Status.KILLED and any(
+            call.posted > self._graph.time for call in self._history.calls[rank]
+        )
+        return rank in self._arrivals or bool(was_cut_short) or is_busy
 
     def _final_wait(self, rank: int) -> Wait | None:
         end = self._history.fate(rank)
@@ -138,11 +143,13 @@ class Absences:
             blame.culprits,
         )
 
-    def _unanswered(self, code: str, waits: list[Wait], what: str, advice: str) -> Finding:
+    def _unanswered(
+        self, code: str, waits: list[Wait], what: str, advice: str, blame: Blame | None = None
+    ) -> Finding:
         """Nothing says which rank should have acted, so the waiters stand against the rest."""
         history, waiters = self._history, [wait.rank for wait in waits]
         rest = [rank for rank in range(history.trace.world) if rank not in waiters]
-        blame = minority([waiters, rest])
+        blame = blame or minority([waiters, rest])
         gone = history.finished(rest)
         rows = fold(
             [*((w.rank, words.doing(w), w.site) for w in waits), *map(history.last_seen, gone)]
@@ -188,7 +195,11 @@ class Absences:
         what = "which no rank sets"
         if subject.keys[0] in subject.present:
             what = "which never gets the value that is needed"
-        return self._unanswered("key-never-set", waits, what, advice)
+        setters = _setters(subject, self._history.trace.world)
+        if not setters:
+            return self._unanswered("key-never-set", waits, what, advice)
+        what = f"which {words.ranks(setters)} did not set, though the others set theirs"
+        return self._unanswered("key-never-set", waits, what, advice, Blame(setters, True))
 
     def _stalled(self) -> Finding | None:
         for stall, (code, what, advice) in _STALLS.items():
@@ -223,10 +234,11 @@ class Absences:
         graph = self._graph
         first = min(graph.failed.values(), key=lambda wait: wait.since)
         came = max(self._arrivals.get(r) or self._history.fate(r).time for r in self._late)
+        at_least = "" if self._arrivals.keys() >= set(self._late) else "more than "
         waited, needed = (words.duration(time - first.since) for time in (graph.time, came))
         message = (
             f"{words.ranks(self._late)} came too late: {words.ranks(graph.failed)} gave up after "
-            f"{waited} {words.awaited(first)}, and would have had to wait {needed}"
+            f"{waited} {words.awaited(first)}, and would have had to wait {at_least}{needed}"
         )
         advice = (
             "Do the slow work before the job or on every rank, or wait for it in a group with a "
@@ -255,6 +267,17 @@ def _while(waits: Iterable[Wait], awaited: Collection[int]) -> str:
         waiting = f"wait[s] for {them} {words.awaited(alike[0])}"
         return f" while {words.they([wait.rank for wait in alike], waiting)}"
     return ""
+
+
+def _setters(wait: KeyWait, world: int) -> tuple[int, ...]:
+    """Of keys that are numbered by rank, the owners of those that are missing."""
+    present = set(wait.present)
+    for number in reversed(list(re.finditer(r"\d+", wait.keys[0]))):
+        before, after = wait.keys[0][: number.start()], wait.keys[0][number.end() :]
+        lacking = tuple(rank for rank in range(world) if f"{before}{rank}{after}" not in present)
+        if int(number[0]) in lacking and len(lacking) <= world / 2:
+            return lacking
+    return ()
 
 
 def _expected_ranks(wait: Wait) -> int:

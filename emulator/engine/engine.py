@@ -36,7 +36,7 @@ from emulator.trace.units import MILLISECOND
 
 # How often torchrun looks for a failed worker.
 _MONITOR_INTERVAL = 100 * MILLISECOND
-_OVERTIME_REQUESTS_PER_RANK = 200
+_OVERTIME_REQUESTS_PER_RANK = 500
 
 
 class Engine:
@@ -125,8 +125,8 @@ class Engine:
         world = self._world
         if not isinstance(request, messages.Sleep):
             self._count_overtime()
-            # It may have done what a poller waits for. A store call that did so says so itself.
-            if not isinstance(request, messages.StoreCall):
+            # It may have done what a poller waits for, unless it is only polling a store itself.
+            if not (isinstance(request, messages.StoreCall) and rank.is_polling):
                 world.wake_pollers()
         match request:
             case messages.Sleep() | messages.Unparked() if self._turns.is_past_the_limit(rank):

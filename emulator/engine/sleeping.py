@@ -10,7 +10,7 @@ from emulator.trace.units import HOUR
 
 # With nothing happening in the world, a rank polls for ever after this many sleeps in a state that
 # repeats, or, in one that does not, after (this many, over this long).
-_STEADY_POLLS = 300
+_STEADY_POLLS = 1000
 _RESTLESS_POLLS = ((10_000, 24 * HOUR), (500_000, HOUR))
 
 
@@ -18,6 +18,7 @@ def sleep(world: World, servers: Servers, rank: Rank, request: Sleep) -> Steps[N
     """A rank that polls for ever is left asleep, until another does something."""
     if rank.completions:
         return
+    rank.is_polling = request.is_steady
     wait = world.wait_for(rank, Stall.SLEEPING, request.site)
     if _polls_for_ever(world, rank, request):
         wait = wait._replace(subject=Stall.POLLING, since=world.progressed)

@@ -100,6 +100,7 @@ def _await_keys(
         wait = Wait(rank.index, subject, call.site, began)
         _watch(world, rank, data, subject, is_ready)
         server.waiters.append(rank)
+        world.wake_pollers()
         left = None if patience is None else max(began + patience - world.now, 0)
         in_time = yield from world.block(rank, wait, left)
         server.waiters.remove(rank)

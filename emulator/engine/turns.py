@@ -88,7 +88,8 @@ class Turns:
         if not ready:
             return False
         ready.pop(world.choices.pick(len(ready)))[1].succeed()
-        self._horizon = world.now if ready or self._aside else int(min(next_event, _NEVER))
+        is_alone = not (ready or self._aside or world.pollers)
+        self._horizon = int(min(next_event, _NEVER)) if is_alone else world.now
         return True
 
     def forget(self, rank: Rank) -> None:
@@ -163,9 +164,12 @@ class Turns:
             return False
         ahead = (next_time - self._world.now) / SECOND
         is_final = next_time < self._world.next_event() or ahead == math.inf
-        until = monotonic() + (ahead if is_final else min(ahead, _LONGEST_WAIT_FOR_A_SLEEP))
+        began = monotonic()
+        until = began + (ahead if is_final else min(ahead, _LONGEST_WAIT_FOR_A_SLEEP))
         while True:
-            hopeless = all(self._is_lost(turn, is_final) for turn in self._aside.values())
+            # The last rank to run may have just released one of them.
+            is_deadlock = is_final and monotonic() - began > _IDLE_BEFORE_DEADLOCK
+            hopeless = all(self._is_lost(turn, is_deadlock) for turn in self._aside.values())
             left = 0 if hopeless else max(until - monotonic(), 0)
             for rank, turn in self._aside.items():
                 turn.listen(min(left, _LOOK_EVERY / len(self._aside)))

@@ -34,6 +34,7 @@ class Rank:
     failed_at: int = -1  # when one of its waits last failed
     polls: int = 0  # sleeps since anything last happened in the world
     steady_polls: int = 0
+    is_polling: bool = False
     polling_since: int = -1
     real_seconds: float = 0  # spent in its turns since it last communicated
     _wakeup: simpy.Event | None = None

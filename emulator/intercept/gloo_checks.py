@@ -41,9 +41,7 @@ _CPP_NAMES = {
 @functools.cache
 def has_list_all_to_all() -> bool:
     """torch 2.11's Gloo has none. Only its header says so, short of opening a real group."""
-    header = (
-        Path(*torch.__path__, "include/torch/csrc/distributed/c10d/ProcessGroupGloo.hpp")
-    )
+    header = Path(*torch.__path__, "include/torch/csrc/distributed/c10d/ProcessGroupGloo.hpp")
     return not header.exists() or " alltoall(" in header.read_text()
 
 

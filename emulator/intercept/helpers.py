@@ -21,7 +21,8 @@ _POPEN_ENV_POSITION = 10
 
 # All in real seconds.
 _MOST_FOR_ONE_SLEEP = 0.5
-_ALLOWANCE = 2.0  # for each new helper; polling one that is no daemon is not counted
+_ALLOWANCE = 2.0  # for each new helper
+_ALLOWANCE_FOR_POLLING = 10.0  # a daemon; polling any other helper has no limit
 _LOOK_EVERY = 0.002
 _TIME_TO_CLOSE = 0.02
 
@@ -34,17 +35,18 @@ class _Helper(NamedTuple):
 class Helpers:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
+        rank.has_helpers = self.any_alive
         self._slept_at = -1
         self._helpers: list[_Helper] = []
         self._kills: list[Callable[[], object]] = []
-        self._allowance = 0.0
+        self._time_given = 0.0
         self.threads: list[threading.Thread] = []
 
     def add(self, is_alive: Callable[[], bool], is_daemon: bool) -> None:
         # A DataLoader's helpers are only ever waited for inside the DataLoader.
         if not is_on_stack(DATA_LOADER):
             self._helpers.append(_Helper(is_alive, is_daemon))
-            self._allowance = _ALLOWANCE
+            self._time_given = 0.0
 
     def kill_at_the_end(self, kill: Callable[[], object]) -> None:
         self._kills.append(kill)
@@ -61,8 +63,9 @@ class Helpers:
         seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
         is_polling, self._slept_at = self._slept_at == self._rank.activity, self._rank.activity
         if not is_polling or all(helper.is_daemon for helper in self._helpers):
-            seconds = min(seconds, self._allowance)
-            self._allowance -= seconds
+            allowance = _ALLOWANCE_FOR_POLLING if is_polling else _ALLOWANCE
+            seconds = max(min(seconds, allowance - self._time_given), 0)
+            self._time_given += seconds
         until = monotonic() + seconds
         while self.any_alive() and (left := until - monotonic()) > 0:
             sleep(min(left, _LOOK_EVERY))

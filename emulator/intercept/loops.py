@@ -5,28 +5,41 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import random
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 from emulator.trace.source import ENTRY_FUNCTION, Origin, origin
 
-_SCALARS = (int, float, bool, str, type(None))
-_CONTAINERS = (list, dict, set, tuple)
+_SCALARS = (int, float, bool, str, bytes, type(None))
+_CONTAINERS = (list, dict, set, tuple, deque)
+_IDLE_CALLS = {"sleep", "print", "debug", "info", "warning"}
+
+_Loop = ast.While | ast.For | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+
+@functools.cache
+def _loops(file: str) -> list[_Loop]:
+    """Outer ones before those within them."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, _Loop)]
+
+
+def _lines(node: ast.expr | ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or 0) + 1)
 
 
 @functools.cache
 def conditions(file: str) -> frozenset[int]:
     """The lines that decide whether a `while` loop goes on."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return frozenset()
-    tests = [
-        test for node in ast.walk(tree) if isinstance(node, ast.While) for test in _exits(node)
-    ]
-    return frozenset(n for test in tests for n in range(test.lineno, (test.end_lineno or 0) + 1))
+    tests = [test for loop in _loops(file) if isinstance(loop, ast.While) for test in _exits(loop)]
+    return frozenset(line for test in tests for line in _lines(test))
 
 
 def _exits(loop: ast.While) -> Iterator[ast.expr]:
@@ -38,15 +51,38 @@ def _exits(loop: ast.While) -> Iterator[ast.expr]:
             yield node.test
 
 
-def fingerprint() -> int:
-    """Where the program is, and its counters. A loop that repeats one waits for something else."""
-    facts: list[object] = []
+@functools.cache
+def _only_looks(file: str, line: int) -> bool | None:
+    """Whether the innermost loop at this line does nothing but look and sleep. None if no loop."""
+    loop = next((loop for loop in reversed(_loops(file)) if line in _lines(loop)), None)
+    if loop is None:
+        return None
+    return isinstance(loop, ast.While) and not any(map(_makes_headway, ast.walk(loop)))
+
+
+def _makes_headway(node: ast.AST) -> bool:
+    match node:
+        case ast.Assign([ast.Name(target)], value):
+            return any(isinstance(n, ast.Name) and n.id == target for n in ast.walk(value))
+        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(_, name))):
+            return name not in _IDLE_CALLS
+    return isinstance(node, ast.Assign | ast.AugAssign | ast.Delete | ast.Yield | ast.YieldFrom)
+
+
+def polling_state() -> int | None:
+    """In a loop that only looks and sleeps, a hash of where the program is and of its counters.
+
+    If that repeats, only something outside the rank can end the loop.
+    """
+    facts: list[object] = [random.getstate()]
+    only_looks = None
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION:
-        if origin(frame.f_code.co_filename) in (Origin.USER, Origin.LIBRARY):
+    while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION and only_looks is not False:
+        if origin(file := frame.f_code.co_filename) in (Origin.USER, Origin.LIBRARY):
+            only_looks = only_looks or _only_looks(file, frame.f_lineno)
             facts += frame.f_lineno, *_counters(frame.f_locals.values(), look_inside=True)
         frame = frame.f_back
-    return hash(tuple(facts))
+    return hash(tuple(facts)) if only_looks else None
 
 
 def _counters(values: Iterable[Any], look_inside: bool) -> Iterator[object]:

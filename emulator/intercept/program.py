@@ -41,6 +41,9 @@ def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
         last = Exit(_exit_error(exit))
     except BaseException as error:
         last = Exit(describe(error))
+        clean_up()  # in here, so that a collective in an exit handler knows of the exception
+        rank.flush()
+        return last
     clean_up()
     if last.error is None:
         finish_collectives(rank)

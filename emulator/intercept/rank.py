@@ -86,6 +86,7 @@ class Rank:
         self.index = index
         self.line = line
         self.is_in_a_fork = False  # this is a copy, in a child of the rank
+        self.has_helpers: Callable[[], bool] = bool  # live threads or processes of its own
         self.has_lost_a_helper = False  # one of its threads was refused
         self.now = 0
         self.clock_reads = 0  # by the program, which may be waiting for a time
@@ -179,8 +180,8 @@ class Rank:
         self._sleeps += polls
         if self._sleeps < _SLEEPS_PER_REPORT:
             return False
-        state = loops.fingerprint(), self.clock_reads
-        is_known = state in self._states
+        state = loops.polling_state(), self.clock_reads
+        is_known = state[0] is not None and state in self._states and not self.has_helpers()
         self._states.append(state)
         return is_known
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import gc
 import logging
 import os
@@ -9,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,9 +28,10 @@ from emulator.intercept.helpers import Helpers
 from emulator.intercept.mocks import Mocks
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
-from emulator.intercept.rank import Rank, driving
+from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.swapping import Globals, Snapshot
 from emulator.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.trace.source import Origin, origin
 
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ
@@ -42,6 +46,24 @@ def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwa
     if rank := driving():
         rank.refuse("a signal handler on a rank that is a thread; process isolation has them")
     return set_handler(*args, **kwargs)
+
+
+def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A library's handlers are for the process, which goes on. The program's are for its rank."""
+    rank = current()
+    if rank is None or origin(sys._getframe(2).f_code.co_filename) is not Origin.USER:
+        return register(*args, **kwargs)
+    rank.part(views.Private).exit_handlers.append(functools.partial(args[0], *args[1:], **kwargs))
+    return args[0]
+
+
+def _clean_up(rank: Rank) -> None:
+    rank.part(Helpers).join_threads()
+    for handler in reversed(rank.part(views.Private).exit_handlers):
+        try:
+            handler()
+        except Exception:
+            traceback.print_exc()
 
 
 def _on_all_cores(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
@@ -85,6 +107,7 @@ class SharedProcess(Patches):
         for name in ("stdout", "stderr"):
             self.set(sys, name, views.StreamOfEachRank(getattr(sys, name), name))
         self.set(type(distributed_c10d.GroupMember), "WORLD", views.DEFAULT_GROUP)
+        self.wrap(atexit, "register", _register_exit_handler)
         self.wrap(signal, "signal", _set_signal_handler)
         self.wrap(subprocess.Popen, "_execute_child", _on_all_cores)
         for name in {"sched_getaffinity", "system", "posix_spawn"} & vars(os).keys():
@@ -116,7 +139,7 @@ class SharedProcess(Patches):
     def run(self, index: int) -> Exit:
         sys.path, warnings.filters = sys.path.copy(), list(warnings.filters)
         try:
-            return run_rank(self._ranks[index], self._ranks[index].part(Helpers).join_threads)
+            return run_rank(self._ranks[index], functools.partial(_clean_up, self._ranks[index]))
         finally:
             _c10d._unregister_all_process_groups()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, TextIO
 
 import torch
@@ -72,6 +72,7 @@ class Private:
     def __init__(self, rank: Rank) -> None:
         self.variables: dict[bytes, bytes] = {}
         self.output: Output | None = None
+        self.exit_handlers: list[Callable[[], object]] = []
 
 
 class VariablesOfEachRank(MutableMapping[bytes, bytes]):

@@ -1,3 +1,4 @@
+import collections
 import os
 import time
 from datetime import timedelta
@@ -314,3 +315,60 @@ def test_a_rank_that_leaves_a_mesh_is_outvoted_by_all_its_groups():
             dist.barrier(across)
 
     assert diagnosed(program, 6) == ("hang", "left-early", [2])
+
+
+def over_rows():
+    for _ in [{"id": None}] * 2500:
+        time.sleep(0.01)
+
+
+def until_a_tensor_has_counted():
+    count = torch.tensor(0)
+    while count < 2500:
+        count = count + 1
+        time.sleep(0.01)
+
+
+def until_a_queue_is_empty():
+    jobs = collections.deque([None] * 2500)
+    while jobs:
+        jobs.pop()
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("loop", [over_rows, until_a_tensor_has_counted, until_a_queue_is_empty])
+def test_a_finite_loop_of_sleeps_runs_to_its_end(loop):
+    def program(rank):
+        if rank == 0:
+            loop()
+        dist.barrier()
+
+    result = run(program)
+    assert (result.outcome, round(result.virtual_seconds)) == ("ok", 25)
+
+
+@pytest.mark.parametrize("then", [lambda store: time.sleep(500), lambda store: store.get("seen")])
+def test_a_poller_that_was_left_asleep_sees_the_file_in_time(then, tmp_path):
+    def program(rank):
+        store = open_store(rank, 2)
+        if rank == 0:
+            time.sleep(100)
+            (tmp_path / "ready").touch()
+            return then(store) and None
+        while not os.path.exists(tmp_path / "ready"):
+            time.sleep(0.01)
+        store.set("seen", "1")
+        return round(time.monotonic() - 1000)
+
+    assert run(program).values == [None, 100]
+
+
+def test_of_keys_numbered_by_rank_the_missing_ones_owner_is_blamed():
+    def program(rank):
+        store = open_store(rank, 4)
+        if rank != 2:
+            store.set(f"step7/ready{rank}", "1")
+        time.sleep(rank)
+        store.wait([f"step7/ready{other}" for other in range(4)])
+
+    assert diagnosed(program, 4) == ("hang", "key-never-set", [2])

@@ -33,9 +33,9 @@ def test_a_blocking_file_lock_hands_the_turn_on_and_says_so(tmp_path, isolation)
             log.write(f"{rank}")
         dist.barrier()
 
-    result = run(program, isolation=isolation)
+    result = run(program, 5, isolation=isolation)
     assert (result.outcome, result.findings, result.deterministic) == ("ok", [], False)
-    assert (tmp_path / "log").read_text() == "01"
+    assert sorted((tmp_path / "log").read_text()) == list("01234")
     assert "may not repeat" in result.notices[0]
 
 

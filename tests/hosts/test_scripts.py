@@ -162,3 +162,35 @@ class TestWarm:
             print(dist.get_backend())
         """)
         assert printed(path, backend="gloo") == ["gloo\n"] * 2
+
+    def test_ranks_that_are_busy_in_their_own_group_are_late(self, script):
+        path = script("""
+            import datetime, time, torch.distributed as dist
+            dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=30))
+            pair = dist.new_group([0, 1])
+            for _ in range(5000 * (dist.get_rank() < 2)):
+                time.sleep(1)
+                dist.barrier(pair)
+            dist.barrier()
+        """)
+        assert verdict(dryrank.run(path, 3)) == ("timeout", "slow-rank", [0, 1])
+
+    def test_a_crash_is_found_behind_the_barrier_of_an_exit_handler(self, script, isolation):
+        path = script("""
+            import atexit, torch, torch.distributed as dist
+            dist.init_process_group("gloo")
+            atexit.register(dist.barrier)
+            int("x" if dist.get_rank() == 1 else "0")
+            dist.all_reduce(torch.ones(1))
+        """)
+        assert verdict(dryrank.run(path, 3, isolation=isolation)) == ("crash", "exception", [1])
+
+    def test_globals_are_finalized_after_sys_exit(self, script, tmp_path):
+        path = script("""
+            import gzip, sys
+            zipped = gzip.open("log.gz", "wt")
+            zipped.write("whole")
+            sys.exit(0)
+        """)
+        printed(path, 1)
+        assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"whole"

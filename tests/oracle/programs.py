@@ -278,8 +278,9 @@ def perform(rank, steps):
                 if pending := OPERATIONS[step.operation](Stage(step, group, rank), outputs):
                     pending.wait()
         except Exception as raised:
-            # Failed checks start with the time of day.
-            error = type(raised).__name__, re.sub(r"^.*?(?=Check failed)", "", str(raised))
+            # Failed checks give the time of day, or the folder in which torch was built.
+            text = re.sub(r"^.*?(?=Check failed)|/\S*(?=/third_party)", "", str(raised))
+            error = type(raised).__name__, text
             if step.operation == "reduce_scatter":
                 outputs.clear()  # its other all-reduces may or may not be over by now
         outcomes.append((step, error, [plain(output) for output in outputs]))
