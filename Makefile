@@ -11,9 +11,11 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
-# The script hangs on purpose, so the demo succeeds when dryrank says so with status 1.
+# The script hangs on purpose, so the demo succeeds when dryrank says so.
 demo: install
-	$(BIN)/dryrank run -n 4 scenarios/uneven_batches.py; test $$? -eq 1
+	@mkdir -p build && rm -f build/demo.json
+	$(BIN)/dryrank run -n 4 --json build/demo.json scenarios/uneven_batches.py || true
+	@grep -q '"outcome": "hang"' build/demo.json
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

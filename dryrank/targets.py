@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib.machinery
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import emulator
 from emulator.errors import InputError
 from emulator.job import Script
 
@@ -57,4 +59,14 @@ def _checked(script: Script) -> Script:
         raise InputError(f"{script.path}{line}: {type(error).__name__}: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{script.path}: {str(error) or 'nested too deeply to compile'}") from None
+    _check_for_a_clash(script)
     return script
+
+
+def _check_for_a_clash(script: Script) -> None:
+    """A rank has already imported dryrank's `emulator`, and would get that in place of its own."""
+    spec = importlib.machinery.PathFinder.find_spec("emulator", [script.search_folder])
+    if spec and spec.origin and not os.path.samefile(spec.origin, emulator.__file__):
+        imports_it = rb"^\s*(import|from)\s+emulator\b"
+        if re.search(imports_it, Path(script.path).read_bytes(), re.MULTILINE):
+            raise InputError(f"{spec.origin}: dryrank has a package of this name; rename yours")

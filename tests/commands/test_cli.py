@@ -91,6 +91,7 @@ def test_a_finding_can_be_silenced(dryrank, script):
     [
         ("run missing.py", "missing.py: no such file"),
         ("run broken.py", "broken.py:2: SyntaxError: "),
+        ("run clash.py", "emulator.py: dryrank has a package of this name"),
         ("run .", ".: is a directory"),
         ("run -m no.such", "no module named 'no.such'"),
         ("run -m broken", "broken.py:2: SyntaxError: "),
@@ -110,6 +111,8 @@ def test_a_finding_can_be_silenced(dryrank, script):
 )
 def test_bad_input_gets_one_line_and_status_two(dryrank, script, argv, message):
     script("print('ran')")
+    script("", "emulator.py")
+    script("import emulator", "clash.py")
     script("x = 1\ndef (:", "broken.py")
     status, out, err = dryrank(*argv.split())
     assert (status, out, err.count("\n")) == (2, "", 1)

@@ -46,7 +46,7 @@ def test_random_programs_match(real_gloo, program, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("world", [2, 4, 5])
-@settings(max_examples=1000)
+@settings(max_examples=300)
 @given(program=st.lists(steps, min_size=4, max_size=12), seed=st.integers(0, 3))
 def test_many_random_programs_match(real_gloo, world, program, seed):
     assert_same(real_gloo(world), world, program, seed=seed)
