@@ -86,7 +86,9 @@ class Absences:
         return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
 
     def _bystanders(self, named: Collection[int]) -> tuple[Row, ...]:
-        return _rows(self._graph.waits[rank] for rank in self._graph.needs if rank not in named)
+        return words.rows(
+            self._graph.waits[rank] for rank in self._graph.needs if rank not in named
+        )
 
     def _finding(
         self, code: str, message: str, rows: tuple[Row, ...], advice: str, culprits: Collection[int]
@@ -110,7 +112,7 @@ class Absences:
         )
         advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
         return self._finding(
-            "missing-rank", message, _rows(self._graph.failed.values()), advice, ranks
+            "missing-rank", message, words.rows(self._graph.failed.values()), advice, ranks
         )
 
     def _left_early(self) -> Finding | None:
@@ -138,7 +140,7 @@ class Absences:
         return self._finding(
             "left-early",
             f"{words.ranks(gone)} finished{_while(waits.values(), gone)}{words.unsure(blame)}",
-            slip + _rows(waits.values()) + (dropped or left) + self._bystanders(waits),
+            slip + words.rows(waits.values()) + (dropped or left) + self._bystanders(waits),
             DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(slip)),
             blame.culprits,
         )
@@ -205,7 +207,7 @@ class Absences:
         for stall, (code, what, advice) in _STALLS.items():
             if waits := [wait for wait in self._waits_of(Stall) if wait.subject is stall]:
                 ranks = [wait.rank for wait in waits]
-                rows = _rows(waits)
+                rows = words.rows(waits)
                 message = words.they(ranks, what) + self._while_waiting(ranks)
                 return self._finding(code, message, rows + self._bystanders(ranks), advice, ranks)
         return None
@@ -253,11 +255,7 @@ class Absences:
         waited = words.duration(self._graph.time - first.since)
         message = f"{words.ranks(failed)} gave up after {waited} {words.awaited(first)}"
         advice = "All the ranks that it needs had come. The timeout is shorter than the operation."
-        return self._finding("slow-operation", message, _rows(failed.values()), advice, ())
-
-
-def _rows(waits: Iterable[Wait]) -> tuple[Row, ...]:
-    return fold((wait.rank, words.doing(wait), wait.site) for wait in waits)
+        return self._finding("slow-operation", message, words.rows(failed.values()), advice, ())
 
 
 def _while(waits: Iterable[Wait], awaited: Collection[int]) -> str:

@@ -65,7 +65,7 @@ def _unexplained(trace: Trace) -> Finding:
     return Finding(
         "unexplained",
         f"{words.ranks(ranks)} did not finish, and dryrank cannot name the first cause",
-        fold((f.wait.rank, words.doing(f.wait), f.wait.site) for f in trace.failures),
+        words.rows(failure.wait for failure in trace.failures),
         "This is a gap in dryrank's diagnosis. Each rank's own error is in the result.",
         (),
         trace.duration,
@@ -162,7 +162,7 @@ def _server_left(history: History, failures: list[Failure], host: int) -> Findin
     return Finding(
         "left-early",
         f"rank {host} closed the store that it serves while {users}",
-        fold((wait.rank, words.doing(wait), wait.site) for wait in waits),
+        words.rows(waits),
         "Keep the server's TCPStore alive until the others are done, with a barrier at the end.",
         (host,),
         failures[0].impasse.time,

@@ -36,11 +36,10 @@ _WORDS = {
 
 
 def find_hazards(history: History) -> Iterator[Finding]:
-    trace = history.trace
     seen = [
         (rank, time, hazard)
-        for rank, time, hazard in trace.remarks
-        if isinstance(hazard, Hazard) and (time <= trace.duration or hazard.code == "unsupported")
+        for rank, time, hazard in history.remarks(Hazard)
+        if time <= history.trace.duration or hazard.code == "unsupported"
     ]
     # One finding for each faulty operation, at the first line on which each rank goes wrong.
     for alike in partition(seen, lambda entry: (entry[2].code, _operation(entry[2]))):

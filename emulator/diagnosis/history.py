@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Row, fold
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, End, Failure, Group, KeyWait, Status, Trace, Unheeded
 from emulator.trace.source import Error, Site
+
+R = TypeVar("R")
 
 
 class History:
@@ -33,6 +36,10 @@ class History:
     def fate(self, rank: int) -> End:
         """How the rank ended, or would have but for the launcher."""
         return self.trace.would_end.get(rank) or self.trace.ends[rank]
+
+    def remarks(self, kind: type[R]) -> list[tuple[int, int, R]]:
+        """Those of one kind, each after its rank and time."""
+        return [(rank, time, it) for rank, time, it in self.trace.remarks if isinstance(it, kind)]
 
     def finished(self, ranks: Iterable[int]) -> list[int]:
         return sorted(rank for rank in ranks if self.fate(rank).status is Status.FINISHED)
@@ -69,7 +76,7 @@ class History:
 
     @functools.cached_property
     def _unheeded(self) -> set[tuple[int, int, int]]:
-        return {(rank, *it) for rank, _, it in self.trace.remarks if isinstance(it, Unheeded)}
+        return {(rank, *it) for rank, _, it in self.remarks(Unheeded)}
 
     def raised_after(self, failure: Failure) -> Error | None:
         """An exception of the rank's own, with which it gave up after this failure."""

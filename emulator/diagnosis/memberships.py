@@ -19,10 +19,7 @@ NEW_GROUP_RULE = (
 
 def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
     yield from _in_default_group(history)
-    calls = [
-        (r, time, call) for r, time, call in history.trace.remarks if isinstance(call, NewGroup)
-    ]
-    for of_world in partition(calls, lambda call: call[2].world):
+    for of_world in partition(history.remarks(NewGroup), lambda call: call[2].world):
         for same_name in partition(of_world, lambda call: call[2].name):
             if found := _in_new_group(history, same_name):
                 yield found

@@ -21,9 +21,7 @@ _BEFORE_A_FORWARD = (
 
 
 def find_drift(history: History) -> Iterator[Finding]:
-    remarks = history.trace.remarks
-    states = [(r, time, state) for r, time, state in remarks if isinstance(state, ReplicaState)]
-    for together in partition(states, lambda entry: entry[2].moment):
+    for together in partition(history.remarks(ReplicaState), lambda entry: entry[2].moment):
         camps = partition(together, lambda entry: entry[2].fingerprint)
         if len(camps) > 1:
             blame = minority([rank for rank, _, _ in camp] for camp in camps)
@@ -41,9 +39,7 @@ def find_drift(history: History) -> Iterator[Finding]:
 
 def find_different_models(history: History) -> Iterator[Finding]:
     """torch's own check compares with rank 0, and so blames the others when rank 0 is wrong."""
-    remarks = history.trace.remarks
-    models = [(r, time, model) for r, time, model in remarks if isinstance(model, ReplicaShapes)]
-    for together in partition(models, lambda entry: entry[2].moment):
+    for together in partition(history.remarks(ReplicaShapes), lambda entry: entry[2].moment):
         camps = partition(together, lambda entry: entry[2].shapes)
         if len(camps) > 1:
             blame = minority([rank for rank, _, _ in camp] for camp in camps)

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable
 
-from emulator.diagnosis.findings import Blame
+from emulator.diagnosis.findings import Blame, Row, fold
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Call, Connecting, Group, Joining, KeyWait, Stall, Wait
 from emulator.trace.source import Site
@@ -141,3 +141,7 @@ def doing(wait: Wait) -> str:
         call, _, caller = operation(subject).partition(", called by")
         return f"wait[s] in {call}{where}" + (f", called by{caller}" if caller else "")
     return f"wait[s] {awaited(wait)}{called_by(wait.site)}"
+
+
+def rows(waits: Iterable[Wait]) -> tuple[Row, ...]:
+    return fold((wait.rank, doing(wait), wait.site) for wait in waits)

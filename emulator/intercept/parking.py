@@ -95,8 +95,10 @@ def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None
 def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A future's callback may be what ends this wait, and it runs only on this thread."""
     rank = driving()
-    if rank and threading.get_ident() not in _blocked_on and not is_on_stack(DATA_LOADER):
-        rank.part(Works).finish_futures()
+    if rank and threading.get_ident() not in _blocked_on:
+        works = rank.part(Works)
+        if works.pending_futures() and not is_on_stack(DATA_LOADER):
+            works.finish_futures()
     return block(*args, **kwargs)
 
 

@@ -76,8 +76,7 @@ def own_rank(what: str) -> Rank:
     owner = current()
     if owner is None or owner.is_in_a_fork:
         raise UnsupportedError(f"dryrank cannot emulate {what} outside the rank that it belongs to")
-    owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
-    return None
+    return owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
 
 
 class Rank:

@@ -180,7 +180,7 @@ class Works:
 
     def await_future(self, flight: Flight) -> None:
         """DDP's reducer waits for its futures in C++, so they must be complete before it does."""
-        self._with_futures = [*(f for f in self._with_futures if not f.done), flight]
+        self._with_futures = [*self.pending_futures(), flight]
         task = torch._C._current_graph_task_id()
         if task == -1 or self._is_draining:
             return
@@ -202,27 +202,26 @@ class Works:
         finally:
             self._is_draining = False
 
-    def finish_futures(self) -> None:
-        while pending := [flight for flight in self._with_futures if not flight.done]:
-            pending[0].wait(capture_site())
+    def pending_futures(self) -> list[Flight]:
+        return [flight for flight in self._with_futures if not flight.done]
 
-    @property
-    def has_pending_futures(self) -> bool:
-        return not all(flight.done for flight in self._with_futures)
+    def finish_futures(self) -> None:
+        while pending := self.pending_futures():
+            pending[0].wait(capture_site())
 
     def drive(self, future: Any) -> None:
         """Run the engine until the future is done, or no operation is left that could do it."""
         while not _is_done(future):
             if self._rank.deliver():
                 continue
-            pending = [flight for flight in self._with_futures if not flight.done]
+            pending = self.pending_futures()
             if not pending:
                 return
             self._rank.ask(Await(pending[0].op, capture_site(), None, self._rank.now))
 
 
 def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
-    if (rank := current()) and not _is_done(future) and rank.part(Works).has_pending_futures:
+    if (rank := current()) and not _is_done(future) and rank.part(Works).pending_futures():
         own_rank("waiting for a collective's future").part(Works).drive(future)
     return wait(future)
 
