@@ -14,7 +14,7 @@ install: .venv/installed
 # The script hangs on purpose, so the demo succeeds when dryrank says so.
 demo: install
 	@mkdir -p build && rm -f build/demo.json
-	$(BIN)/dryrank run -n 4 --json build/demo.json scenarios/uneven_batches.py || true
+	$(BIN)/dryrank run -n 4 --json build/demo.json scenarios/training/uneven_batches.py || true
 	@grep -q '"outcome": "hang"' build/demo.json
 
 test: lint

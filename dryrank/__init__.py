@@ -1,13 +1,14 @@
 """Run torch.distributed programs in virtual time, and learn why they hang."""
 
-from dryrank.api import run
-from dryrank.result import Finding, Location, RankError, RankResult, Result
-from dryrank.store_collectives import StoreCollectives
+from dryrank.api import keep_warm, run
+from dryrank.result import FaultResult, Finding, Firing, Location, RankError, RankResult, Result
 from emulator.errors import InputError, MachineError, UnsupportedError
-from emulator.hosts.servers import keep_warm
+from emulator.store_collectives import StoreCollectives
 
 __all__ = [
+    "FaultResult",
     "Finding",
+    "Firing",
     "InputError",
     "Location",
     "MachineError",

@@ -2,91 +2,125 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import Any
 
-from dryrank import options
-from dryrank.report import render_interruption
-from dryrank.result import Result, build_result
-from dryrank.targets import find_script
+from dryrank import options, trials
+from dryrank.execution import run_trial
+from dryrank.result import Result
+from dryrank.targets import find_script, is_scenario_or_folder
 from emulator.errors import InputError
-from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT, Function, Job, Script
+from emulator.hosts import servers
+from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT, Function, Script
+from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
 
-if TYPE_CHECKING:
-    from emulator.hosts.output import Echo
+_DEFAULT_WORLD = 4
 
 
 def run(
-    target: Callable[..., object] | str | os.PathLike[str],
-    world: int = 4,
+    target: Callable[..., object] | str | os.PathLike[str] | Mapping[str, Any],
+    world: int | None = None,
     backend: str | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     faults: Sequence[object] = (),
     isolation: str | None = None,
     args: Sequence[object] = (),
     *,
+    nodes: int | None = None,
     timeout: float | timedelta | None = None,
+    teardown: bool | None = None,
     ignore: Iterable[str] = (),
     wall_limit: float = DEFAULT_WALL_LIMIT,
     hash_seeds: int = DEFAULT_HASH_SEEDS,
+    hardware: bool = False,
+    deadline: float | timedelta = DEFAULT_DEADLINE,
+    time_scale: float | None = None,
+    share_gpus: bool = False,
 ) -> Result:
-    """Run a function or a script on `world` emulated ranks.
+    """Run a function, a script or a scenario on emulated ranks, or on real ones.
 
     A run that fails is a result. This raises only `InputError`, for bad arguments, and
-    `MachineError`, when the machine falls short.
+    `MachineError`, when the machine falls short. What is given here overrides a scenario's own.
 
     Args:
-        target: A function, called as `target(rank, *args)`, or the path of a script.
+        target: A function, called as `target(rank, *args)`; the path of a script or of a
+            scenario; or a scenario as a dict.
+        world: The number of ranks: 4, or the scenario's.
         backend: For a function, sets up the default process group; without it the function
             calls `init_process_group` itself. For a script, overrides the script's.
         seed: Decides the schedule and each rank's random state. 0 is the plain schedule.
-        faults: Reserved; must be empty.
-        isolation: "thread" (the default for functions) or "process" (for scripts).
-        timeout: Of the default group that `backend` sets up for a function, in seconds.
+        faults: Each as a scenario would write it: a dict, or YAML text.
+        isolation: "thread" (the default for functions and steps) or "process" (for scripts).
+        nodes: How many nodes the ranks are spread over.
+        timeout: Of the default group, in seconds.
+        teardown: Whether one rank's failure ends the others. Default: only for scripts.
         ignore: Codes of findings to silence.
         wall_limit: Real seconds for which a rank may run without communicating.
         hash_seeds: How many different string-hash seeds a script's ranks get.
+        hardware: Run on real process groups. The rest apply only then.
+        deadline: Real seconds after which the run is ended.
+        time_scale: Shortens timeouts and sleeps to this much of their length.
+        share_gpus: Put several ranks on a GPU where there are too few.
     """
-    if faults:
-        raise InputError("this version of dryrank does not inject faults")
-    program = _program(target, args)
-    if timeout is not None and (backend is None or isinstance(program, Script)):
-        raise InputError("`timeout` is for the default group that `backend` sets up for a function")
-    job = Job(
-        program,
-        world,
-        options.isolation_for(program, isolation),
-        seed=seed,
-        backend=backend,
-        timeout=timeout.total_seconds() if isinstance(timeout, timedelta) else timeout,
-        wall_limit=wall_limit,
-        hash_seeds=hash_seeds,
-    )
-    return run_job(options.check(job), options.silenced_codes(ignore))
-
-
-def _program(target: object, args: Sequence[object]) -> Script | Function:
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise InputError(f"`args` must be a tuple or a list, not {args!r}")
+    is_list = isinstance(faults, Iterable) and not isinstance(faults, str | Mapping)
+    source = _scenario(target)
+    settings = trials.Settings(
+        world=_DEFAULT_WORLD if world is None and source is None else world,
+        nodes=nodes,
+        backend=None if backend is None else options.backend_named(backend),
+        seed=seed,
+        isolation=isolation,
+        timeout=_seconds(timeout),
+        teardown=teardown,
+        faults=list(faults) if is_list else [faults] * bool(faults),
+        silenced=options.silenced_codes(ignore),
+        of_the_job={"wall_limit": wall_limit, "hash_seeds": hash_seeds},
+    )
+    if source is None:
+        trial = trials.of_program(_program(target, args), settings)
+    elif args:
+        raise InputError("a scenario's arguments go in its own `args`")
+    else:
+        trial = trials.of_scenario(source, settings)
+    real = options.check_hardware(Hardware(_seconds(deadline), time_scale, share_gpus))
+    if hardware and torchrun_rank() is not None:
+        raise InputError("under torchrun, use the command: torchrun ... -m dryrank run --hardware")
+    return run_trial(trial, real if hardware else None)
+
+
+def _seconds(length: Any) -> Any:
+    return length.total_seconds() if isinstance(length, timedelta) else length
+
+
+def _scenario(target: object) -> str | Mapping[str, Any] | None:
+    if isinstance(target, str | os.PathLike) and is_scenario_or_folder(path := os.fspath(target)):
+        return str(path)
+    return target if isinstance(target, Mapping) else None
+
+
+def _program(target: object, args: Iterable[object]) -> Script | Function:
     if isinstance(target, str | os.PathLike):
         return find_script(os.fspath(target), [str(arg) for arg in args])
     if not callable(target):
-        raise InputError(f"the target must be a function or a script's path, not {target!r}")
+        raise InputError(f"the target must be a function, a path or a scenario, not {target!r}")
     if inspect.iscoroutinefunction(target) or inspect.isgeneratorfunction(target):
         raise InputError("the target must be a plain function: calling this one would run nothing")
     return Function(target, tuple(args))
 
 
-def run_job(job: Job, silenced: Collection[str], echo: Echo | None = None) -> Result:
-    # Late, so that `import dryrank` and `dryrank --help` stay quick.
-    from emulator.diagnosis.diagnose import diagnose
-    from emulator.launch import Interrupted, emulate
+@contextlib.contextmanager
+def keep_warm() -> Iterator[None]:
+    """Let the runs in this block share interpreters, and so import torch only once.
 
-    try:
-        emulation = emulate(job, echo)
-    except Interrupted as interrupted:
-        raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
-    return build_result(job, emulation, diagnose(emulation.trace, silenced))
+    That serves scripts, and all hardware runs. The interpreters end with the block.
+    """
+    from hwmode.crew import keep_crew
+
+    with servers.keep_warm(), keep_crew():
+        yield

@@ -4,162 +4,55 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import enum
 import faulthandler
-import os
-import shlex
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn, TextIO
 
-from dryrank import options
-from dryrank.api import run_job
-from dryrank.report import printable
-from dryrank.targets import find_module, find_script
-from dryrank.torchrun_flags import add_torchrun_flags, node_count, ranks_per_node
+from dryrank.commands import arguments, request
+from dryrank.commands.terminal import ExitStatus, say, write
 from emulator.errors import InputError, MachineError
-from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT, Job
+from hwmode.settings import torchrun_rank
 
 
-class ExitStatus(enum.IntEnum):
-    OK = 0
-    FAILED = 1
-    BAD_INPUT = 2
-    MACHINE_FALLS_SHORT = 3
-    INTERRUPTED = 130
+def _obey(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
+    # Each command's imports are its own, so that `--help` waits for none.
+    if parsed.command == "schema":
+        from emulator.scenario.model import json_schema
+
+        write(sys.stdout, json_schema())
+        return ExitStatus.OK
+    if parsed.command == "scenarios":
+        from dryrank.commands.ready import list_or_copy
+
+        return list_or_copy(parsed.names, parsed.copy)
+    from dryrank.commands.running import run
+
+    return run(parsed, argv)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message} (see `{self.prog} --help`)")
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"dryrank {version('dryrank')}")
-        parser.exit()
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="dryrank", description="Run torch.distributed programs in virtual time.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    run = commands.add_parser(
-        "run",
-        help="run a script in place of torchrun, and diagnose it",
-        usage="dryrank run [OPTIONS] TARGET [ARGS...]",
-        description="Run a script on emulated ranks, and say why it hangs if it does.",
-        epilog="Exit status: 0 ok; 1 the run failed; 2 bad input; 3 the machine falls short.",
-    )
-    run.add_argument(
-        "target", nargs=argparse.REMAINDER, metavar="TARGET", help="script, and its ARGS"
-    )
-    run.add_argument("--seed", type=int, default=0, metavar="N", help="decides the schedule")
-    run.add_argument("--backend", metavar="gloo", help="use this in place of the script's backend")
-    run.add_argument("--isolation", metavar="thread|process", help="default: process")
-    run.add_argument("--json", metavar="FILE", help="write the result to this file")
-    run.add_argument(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="CODE",
-        help="silence a finding; may repeat",
-    )
-    run.add_argument(
-        "--wall-limit",
-        type=float,
-        default=DEFAULT_WALL_LIMIT,
-        metavar="SECONDS",
-        help="real time that a rank may run without communicating (default: %(default)g)",
-    )
-    run.add_argument(
-        "--hash-seeds",
-        type=int,
-        default=DEFAULT_HASH_SEEDS,
-        metavar="N",
-        help="how many string-hash seeds the ranks share (default: %(default)s)",
-    )
-    add_torchrun_flags(run)
-    return parser
-
-
-def _job(parsed: argparse.Namespace) -> Job:
-    words = parsed.target[1:] if parsed.target[:1] == ["--"] else parsed.target
-    if not words:
-        raise InputError("name a script to run, as in `dryrank run -n 4 train.py`")
-    if parsed.no_python:
-        raise InputError("--no-python cannot be emulated: the target must be a Python program")
-    if not 0 < parsed.master_port < 1 << 16:
-        raise InputError(f"--master-port must be from 1 to 65535, not {parsed.master_port}")
-    script = (find_module if parsed.module else find_script)(words[0], words[1:])
-    nodes = node_count(parsed.nnodes)
-    job = Job(
-        script,
-        nodes * ranks_per_node(parsed.nproc_per_node),
-        options.isolation_for(script, parsed.isolation),
-        nodes=nodes,
-        seed=parsed.seed,
-        backend=parsed.backend,
-        wall_limit=parsed.wall_limit,
-        hash_seeds=parsed.hash_seeds,
-        master_addr=parsed.master_addr,
-        master_port=parsed.master_port,
-        role=parsed.role,
-        run_id=parsed.rdzv_id,
-        max_restarts=parsed.max_restarts,
-    )
-    return options.check(job)
-
-
-def _check_writable(file: str) -> None:
-    """Before the run, so that its result is not lost."""
-    path = Path(file)
+def _without_tracebacks(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     try:
-        is_folder = path.is_dir()
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}") from None
-    if is_folder:
-        raise InputError(f"{file}: is a folder; --json takes a file's name")
-    if not path.parent.is_dir():
-        raise InputError(f"{file}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() and not path.is_file() else path.parent, os.W_OK):
-        raise InputError(f"{file}: permission denied")
+        return _obey(parsed, argv)
+    except (InputError, MachineError) as error:
+        return _complain(error)
 
 
-def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
-    except BrokenPipeError:  # as after `| head`; the run still ends with its verdict
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+def _complain(error: InputError | MachineError) -> ExitStatus:
+    say(f"dryrank: {error}")
+    return ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.MACHINE_FALLS_SHORT
 
 
-def _run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
-    job = _job(parsed)
-    silenced = options.silenced_codes(code for each in parsed.ignore for code in each.split(","))
-    if parsed.json is not None:
-        _check_writable(parsed.json)
-    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-    result = run_job(job, silenced, echo=lambda name, text: _write(streams[name], text))
-    printed = any(rank.stdout or rank.stderr for rank in result.ranks)
-    _write(sys.stderr, "\n" * printed + f"{result}\n")
-    if result.outcome != "ok":
-        if job.max_restarts:
-            _write(sys.stderr, "\nnote: restarts are not emulated; this was the first attempt.\n")
-        seed = [] if any(word.startswith("--seed") for word in argv) else ["--seed", str(job.seed)]
-        command = shlex.join(["dryrank", "run", *seed, *argv[1:]])
-        _write(sys.stderr, printable(f"\nReproduce: {command}\n"))
-    if parsed.json is not None:
-        try:
-            result.save(parsed.json)
-        except OSError as error:
-            raise InputError(f"{parsed.json}: {error.strerror}") from None
-    return ExitStatus.OK if result.outcome == "ok" else ExitStatus.FAILED
+def _as_a_worker(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
+    """torchrun has started this command on every rank. Rank 0 carries it out; all exit alike."""
+    from hwmode.crew import become_a_supervisor, keep_crew
+
+    if torchrun_rank() != 0:
+        become_a_supervisor()
+    with keep_crew() as crew:
+        crew.gather()
+        crew.dismiss(status := _without_tracebacks(parsed, argv))
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -170,11 +63,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.suppress(OSError, ValueError):
         faulthandler.enable()  # a segfault on a rank's thread takes this process with it
     try:
-        return _run(_parser().parse_args(argv), argv)
+        parsed = arguments.parse(argv)
+        if request.is_for_real(parsed) and torchrun_rank() is not None:
+            return _as_a_worker(parsed, argv)
+        return _obey(parsed, argv)
     except (InputError, MachineError) as error:
-        _write(sys.stderr, printable(f"dryrank: {error}\n"))
-        is_input = isinstance(error, InputError)
-        return ExitStatus.BAD_INPUT if is_input else ExitStatus.MACHINE_FALLS_SHORT
+        return _complain(error)
     except KeyboardInterrupt as interrupt:
-        _write(sys.stderr, f"\n{str(interrupt) or 'interrupted'}\n")
+        say(f"\n{str(interrupt) or 'interrupted'}")
         return ExitStatus.INTERRUPTED

@@ -7,11 +7,12 @@ import numbers
 from collections.abc import Collection, Iterable
 
 from emulator.diagnosis.findings import CODES
-from emulator.errors import InputError, MachineError
-from emulator.job import Function, Isolation, Job, Script
+from emulator.errors import InputError
+from emulator.job import BACKENDS, Function, Isolation, Job, Script
+from hwmode.settings import Hardware
 
-BACKENDS = ("gloo", "nccl", "ucc")
 _LONGEST = 1e9
+_COUNTS = {"world": "world size", "nodes": "number of nodes", "hash_seeds": "number of hash seeds"}
 
 
 def one_of(name: str, value: object, allowed: Collection[str]) -> str:
@@ -33,16 +34,39 @@ def isolation_for(program: Script | Function, chosen: str | None) -> Isolation:
     return Isolation(one_of("isolation", chosen, [each.value for each in Isolation]))
 
 
+def backend_named(name: object) -> str:
+    return one_of("backend", name.lower() if isinstance(name, str) else name, BACKENDS)
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise InputError(f"the {_COUNTS[name]} must be a whole number from 1, not {value!r}")
+
+
+def _check_seconds(name: str, seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and 0 < seconds < _LONGEST):
+        raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
+
+
+def check_timeout(timeout: object) -> None:
+    _check_seconds("timeout", 1 if timeout is None else timeout)
+
+
 def check(job: Job) -> Job:
-    for name, value in (("world size", job.world), ("number of hash seeds", job.hash_seeds)):
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise InputError(f"the {name} must be a whole number from 1, not {value!r}")
+    for name in _COUNTS:
+        check_count(name, getattr(job, name))
+    if job.world % job.nodes:
+        raise InputError(f"{job.world} ranks do not divide among {job.nodes} nodes")
     if not isinstance(job.seed, numbers.Integral):
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
-    timeout = 1 if job.timeout is None else job.timeout
-    for name, seconds in (("wall-clock limit", job.wall_limit), ("timeout", timeout)):
-        if not (isinstance(seconds, int | float) and 0 < seconds < _LONGEST):
-            raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
-    if job.backend is not None and one_of("backend", job.backend, BACKENDS) != "gloo":
-        raise MachineError(f"this version of dryrank emulates gloo, not {job.backend}")
+    _check_seconds("wall-clock limit", job.wall_limit)
+    check_timeout(job.timeout)
     return job
+
+
+def check_hardware(hardware: Hardware) -> Hardware:
+    _check_seconds("deadline", hardware.deadline)
+    scale = hardware.time_scale
+    if scale is not None and not (isinstance(scale, int | float) and 1e-6 <= scale <= 1):
+        raise InputError(f"the time scale must be from 0.000001 to 1, not {scale!r}")
+    return hardware

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Finding, Row, fold
-from emulator.trace.records import End, Wait, Whereabouts
+from emulator.diagnosis.findings import REMOVALS, Finding, Row, fold
+from emulator.trace.records import End, Status, Trace, Wait, Whereabouts
 from emulator.trace.source import Site
 
 FRAMES_SHOWN = 3
@@ -32,7 +32,11 @@ def printable(text: str) -> str:
 
 
 def headline(finding: Finding) -> str:
-    return finding.message + " (the program caught the error and went on)" * finding.survived
+    if not finding.survived:
+        return finding.message
+    if finding.code in REMOVALS:
+        return f"{finding.message} (the other ranks went on to finish)"
+    return f"{finding.message} (the program caught the error and went on)"
 
 
 def render_finding(finding: Finding) -> str:
@@ -59,10 +63,36 @@ def _table(rows: Sequence[Row]) -> Iterator[str]:
         yield f"  and {len(rows) - _ROWS_SHOWN} more like these, for {words.ranks(rest)}"
 
 
-def render_summary(outcome: str, world: int, duration: int) -> str:
-    how = "finished" if outcome == "ok" else "ran"
-    ranks, time = words.count(world, "rank"), words.duration(duration)
-    return f"{outcome}: {ranks} {how} in {time} of virtual time"
+def render_summary(outcome: str, trace: Trace) -> str:
+    finished = sum(end.status is Status.FINISHED for end in trace.ends.values())
+    ranks = words.count(trace.world, "rank")
+    if outcome == "ok" and finished < trace.world:
+        ranks = f"{finished} of {ranks}"
+    how, clock = "finished" if outcome == "ok" else "ran", "of virtual time"
+    if trace.is_real:
+        clock = "on hardware" + f", at a time scale of {trace.time_scale:g}" * (
+            trace.time_scale != 1
+        )
+    return f"{outcome}: {ranks} {how} in {words.duration(trace.duration)} {clock}"
+
+
+def unexpected(outcome: str, expected: str) -> str:
+    return f"the outcome is {outcome}, not {expected}"
+
+
+def render_injections(trace: Trace) -> str:
+    lines = []
+    for fault in trace.faults:
+        if fired := trace.firings(fault):
+            first = fired[0]
+            whom = f" on {words.ranks(first.victims)}" if first.victims else ""
+            occasion = first.occasion
+            if first.victims != (first.rank,):
+                occasion = occasion.replace(" its ", f" rank {first.rank}'s ")
+            when = ", ".join(filter(None, [occasion, f"at {words.duration(first.time)}"]))
+            again = f" (and {words.count(len(fired) - 1, 'more time')})" * (len(fired) > 1)
+            lines.append(f"injected: {fault.kind.value}{whom} {when}{again}")
+    return "\n".join(lines)
 
 
 def render_interruption(whereabouts: Whereabouts) -> str:
@@ -71,7 +101,7 @@ def render_interruption(whereabouts: Whereabouts) -> str:
             return rank, words.doing(where), where.site
         if isinstance(where, Site):
             return rank, "[is|are] ready to go on from", where
-        return rank, where.status.value if where else "[has|have] not started", Site()
+        return rank, where.shown_status.value if where else "[has|have] not started", Site()
 
     rows = fold(entry(rank, where) for rank, where in whereabouts.items())
     return printable("\n".join(["interrupted; this is where the ranks were", "", *_table(rows)]))

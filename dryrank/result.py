@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dryrank import report
+from dryrank.files import write_atomically
 from dryrank.trace_format import export_trace
 from emulator.diagnosis import findings
-from emulator.job import Job
-from emulator.trace.records import Trace
+from emulator.trace.records import Injection, Trace
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
+    from dryrank.trials import Trial
     from emulator.diagnosis.diagnose import Diagnosis
-    from emulator.launch import Emulation
+    from emulator.launch import Execution
 
 FORMAT = 1
+_MOST_FIRINGS = 1000  # kept for each fault
 
 
 class _Record:
@@ -70,6 +70,22 @@ class RankResult(_Record):
     stderr: str
 
 
+@dataclass(frozen=True)
+class Firing(_Record):
+    time: float
+    ranks: list[int]  # those that it hit
+    occasion: str  # as in "before its 5th all_reduce"; empty for a fault that has only a time
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class FaultResult(_Record):
+    kind: str
+    fault: str  # as `--fault` takes it
+    fired: list[Firing]
+    why_not: str | None  # why it never fired, on a rank that it names
+
+
 @dataclass(frozen=True, repr=False)
 class Result(_Record):
     outcome: str  # "ok", "hang", "mismatch", "timeout", "crash" or "race"
@@ -84,6 +100,15 @@ class Result(_Record):
     values: list[Any]  # what each rank's function returned; not in the JSON
     _trace: Trace = field(compare=False)
     format: int = FORMAT
+    name: str = ""
+    mode: str = "emulated"  # or "hardware"
+    faults: list[FaultResult] = field(default_factory=list)
+    unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
+
+    @property
+    def passed(self) -> bool:
+        """Every fault fired and the expectations held; with none given, the outcome is ok."""
+        return not self.unmet
 
     @property
     def trace(self) -> dict[str, Any]:
@@ -95,14 +120,21 @@ class Result(_Record):
 
     def __str__(self) -> str:
         """The diagnosis, as the command line prints it."""
-        parts = [*map(str, self.findings), *(f"note: {notice}" for notice in self.notices)]
+        notes = (f"note: {notice}" for notice in self.notices)
+        parts = [report.render_injections(self._trace), *map(str, self.findings), *notes]
         if self.outcome == "ok" or not any(f.kind == self.outcome for f in self.findings):
-            parts.append(report.render_summary(self.outcome, len(self.ranks), self._trace.duration))
-        return "\n\n".join(parts)
+            parts.append(report.render_summary(self.outcome, self._trace))
+        if self.unmet != [report.unexpected(self.outcome, "ok")]:
+            parts.append(report.printable("\n".join(f"failed: {text}" for text in self.unmet)))
+        return "\n\n".join(filter(None, parts))
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": self.format,
+            "name": self.name,
+            "mode": self.mode,
+            "passed": self.passed,
+            "unmet": self.unmet,
             "outcome": self.outcome,
             "culprits": self.culprits,
             "seed": self.seed,
@@ -111,32 +143,25 @@ class Result(_Record):
             "deterministic": self.deterministic,
             "notices": self.notices,
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "faults": [dataclasses.asdict(fault) for fault in self.faults],
             "ranks": [dataclasses.asdict(rank) for rank in self.ranks],
             "trace": self.trace,
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON. A reader sees the old file or the new one, never a part."""
-        text = json.dumps(self.to_dict()) + "\n"
-        target = Path(path)
-        if target.exists() and not target.is_file():
-            target.write_text(text)  # /dev/stdout, or a pipe
-            return
-        target = target.resolve()
-        draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
-        try:
-            draft.write_text(text)
-            draft.replace(target)
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        write_atomically(path, f"{json.dumps(self.to_dict())}\n".encode())
 
 
-def build_result(job: Job, emulation: Emulation, diagnosis: Diagnosis) -> Result:
-    trace = emulation.trace
+def trace_of(result: Result) -> Trace:
+    return result._trace
+
+
+def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
+    job, trace = trial.job, execution.trace
     ranks = []
-    for rank, output in enumerate(emulation.outputs):
-        status, _, error, _ = trace.ends[rank]
+    for rank, output in enumerate(execution.outputs):
+        status, error = trace.ends[rank].shown_status, trace.ends[rank].error
         raised = RankError(error.type, error.message, error.traceback) if error else None
         stdout, stderr = output.text("stdout"), output.text("stderr")
         ranks.append(RankResult(rank, status.value, raised, stdout, stderr))
@@ -150,9 +175,25 @@ def build_result(job: Job, emulation: Emulation, diagnosis: Diagnosis) -> Result
         notices=trace.notices,
         findings=[_publish(finding) for finding in diagnosis.findings],
         ranks=ranks,
-        values=emulation.values,
+        values=execution.values,
         _trace=trace,
+        name=trial.name,
+        mode="hardware" if trace.is_real else "emulated",
+        faults=[
+            FaultResult(
+                fault.kind.value, fault.text, [*map(_firing, fired[:_MOST_FIRINGS])], why_not
+            )
+            for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True)
+            for fired in [trace.firings(fault)]
+        ],
     )
+
+
+def _firing(injection: Injection) -> Firing:
+    location = None
+    if injection.rank is not None and (frames := injection.site.frames):
+        location = Location(injection.rank, report.shorten(frames[0].file), frames[0].line)
+    return Firing(to_seconds(injection.time), list(injection.victims), injection.occasion, location)
 
 
 def _publish(finding: findings.Finding) -> Finding:

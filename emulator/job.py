@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import importlib
+import operator
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from emulator.faults.model import Fault
+from emulator.trace.units import MILLISECOND
+
+BACKENDS = ("gloo", "nccl", "ucc")
+MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
 DEFAULT_WALL_LIMIT = 120.0
 DEFAULT_HASH_SEEDS = 2
 DEFAULT_MASTER_ADDR = "127.0.0.1"
@@ -34,6 +42,21 @@ class Function:
 
     call: Callable[..., object]
     args: tuple[object, ...] = ()
+    takes_store: bool = False  # the one under the default group, as its second argument
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A function that is only imported once a rank calls it."""
+
+    folder: str
+    module: str
+    name: str
+    file: str
+
+    def __call__(self, *args: object) -> object:
+        sys.path.insert(0, self.folder)
+        return operator.attrgetter(self.name)(importlib.import_module(self.module))(*args)
 
 
 class Isolation(str, enum.Enum):
@@ -50,6 +73,10 @@ class Job:
     seed: int = 0
     backend: str | None = None
     timeout: float | None = None  # of the default group that is set up for a function
+    imposes_timeout: bool = False  # on any default group, and on other groups that are given none
+    faults: tuple[Fault, ...] = ()
+    teardown: bool | None = None  # None leaves it to the kind of program
+    variables: tuple[tuple[str, str], ...] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
     hash_seeds: int = DEFAULT_HASH_SEEDS
     master_addr: str = DEFAULT_MASTER_ADDR
@@ -60,8 +87,13 @@ class Job:
 
     @property
     def has_launcher(self) -> bool:
-        """Scripts run as under torchrun, which serves a store and ends all when one fails."""
+        """Scripts run as under torchrun, which serves a store."""
         return isinstance(self.program, Script)
+
+    @property
+    def tears_down(self) -> bool:
+        """Whether one rank's failure ends the others."""
+        return self.has_launcher if self.teardown is None else self.teardown
 
     def derive(self, purpose: str, index: int) -> int:
         """A 32-bit seed that depends on the run's seed and these two alone."""
@@ -69,7 +101,7 @@ class Job:
         return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "big")
 
     def environment(self, rank: int) -> dict[str, str]:
-        """The variables that torchrun sets for a worker."""
+        """The variables that torchrun sets for a worker, and the scenario's."""
         per_node = self.world // self.nodes
         variables = {
             "RANK": rank,
@@ -88,7 +120,7 @@ class Job:
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
         }
-        return {name: str(value) for name, value in variables.items()}
+        return {name: str(value) for name, value in variables.items()} | dict(self.variables)
 
 
 # torchrun sets these only where the user has not.

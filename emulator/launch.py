@@ -33,7 +33,7 @@ Hosts = Sequence[ThreadHost] | Sequence[ProcessHost]
 _one_run_at_a_time = threading.Lock()
 
 
-class Emulation(NamedTuple):
+class Execution(NamedTuple):
     trace: Trace
     values: list[object]
     outputs: list[Output]
@@ -47,7 +47,7 @@ class Interrupted(KeyboardInterrupt):
         self.whereabouts = whereabouts
 
 
-def emulate(job: Job, echo: Echo | None = None, choices: Sequence[int] = ()) -> Emulation:
+def emulate(job: Job, echo: Echo | None = None, choices: Sequence[int] = ()) -> Execution:
     if not _one_run_at_a_time.acquire(blocking=False):
         raise InputError("a run is already under way in this process")
     try:
@@ -66,7 +66,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Sequence[int] = ()) -> 
                 f"The thread {name!r} is blocked in native code and could not be ended. "
                 "Process isolation can end anything."
             )
-    return Emulation(trace, engine.values, [host.output for host in hosts])
+    return Execution(trace, engine.values, [host.output for host in hosts])
 
 
 def _namespaces(job: Job) -> list[dict[str, object]]:
@@ -162,7 +162,7 @@ def _spawn(
     job: Job, hosts: Sequence[ProcessHost], folder: str, stack: contextlib.ExitStack
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
-    pickled, fork = _pickled(job), _can_fork()
+    data, fork = pickled(job), _can_fork()
     preloads = find_preloads(job.program) if isinstance(job.program, Script) else Preloads()
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     if fork:
@@ -176,7 +176,7 @@ def _spawn(
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
-        spawn = Spawn(index, folder, pickled, os.getcwd(), import_path(), dict(os.environ), fork)
+        spawn = Spawn(index, folder, data, os.getcwd(), import_path(), dict(os.environ), fork)
         host.adopt(server.spawn(spawn, host.far_end))
 
 
@@ -188,7 +188,7 @@ def _hash_seeds(job: Job) -> list[str]:
     return [str(job.derive("hash", rank % count)) for rank in range(job.world)]
 
 
-def _pickled(job: Job) -> bytes:
+def pickled(job: Job) -> bytes:
     if isinstance(job.program, Script):
         return pickle.dumps(job)
     import cloudpickle

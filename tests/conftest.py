@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dryrank
-from hwmode.workers import Workers
+from tests.real_workers import Workers
 
 settings.register_profile(
     "seeded",

@@ -28,7 +28,15 @@ def test_every_code_is_documented_with_its_kind():
 
 
 def test_the_readme_shows_what_the_demo_prints():
-    command = [sys.executable, "-m", "dryrank", "run", "-n", "4", "scenarios/uneven_batches.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "dryrank",
+        "run",
+        "-n",
+        "4",
+        "scenarios/training/uneven_batches.py",
+    ]
     demo = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     shown = re.search(r"```\n(hang: .*?)```", PAGES[0].read_text(), re.DOTALL)[1]
     assert demo.returncode == 1

@@ -16,10 +16,11 @@ _TCP = f"{SOURCE}/transport/tcp"
 _ADVICE = "Check the logs of the remote worker before reporting an error. GLHF! 🏖️"
 
 CLOSED_BY_TIMEOUT = "Application timeout caused pair closure"
+CANNOT_CONNECT = "Gloo connectFullMesh failed with timed out connecting"
 WAIT_TIMED_OUT = "Operation timed out!"
 
 # For a member of a ring: which neighbour it waits for first, and which it receives from.
-_RINGS = {
+RINGS = {
     Kind.ALL_REDUCE: (1, 1),
     Kind.REDUCE: (1, 1),
     Kind.ALL_GATHER: (1, -1),
@@ -52,7 +53,7 @@ def needs(signature: Signature, position: int, size: int) -> Collection[int] | N
         return None
     if signature.kind is Kind.BROADCAST:
         relative = (position - root) % size
-        tree = (*_ancestors(relative), *_children(relative, size))
+        tree = (*ancestors(relative), *children(relative, size))
         return [(member + root) % size for member in tree]
     if signature.kind in (Kind.GATHER, Kind.SCATTER) and position != root:
         return [root]
@@ -65,8 +66,8 @@ def last_progress(signature: Signature, position: int, size: int, came: Mapping[
     The timeout is for each transfer, so it starts anew there.
     """
     kind = wire_kind(signature.kind)
-    if kind in _RINGS:
-        first, upstream = _RINGS[kind]
+    if kind in RINGS:
+        first, upstream = RINGS[kind]
         offsets = (first, -first, *(upstream * hops for hops in range(2, size - 1)))
         order = [(position + offset) % size for offset in offsets]
         helpful = list(itertools.takewhile(came.__contains__, order))
@@ -82,7 +83,7 @@ def neighbours(signature: Signature, position: int, size: int) -> Collection[int
     kind, root = signature.kind, signature.root or 0
     if kind is Kind.BROADCAST:
         relative = (position - root) % size
-        tree = (*_ancestors(relative)[:1], *_children(relative, size))
+        tree = (*ancestors(relative)[:1], *children(relative, size))
         return [(member + root) % size for member in tree]
     if kind in (Kind.GATHER, Kind.SCATTER, Kind.MONITORED_BARRIER):
         return range(size) if position == root else [root]
@@ -94,7 +95,7 @@ def neighbours(signature: Signature, position: int, size: int) -> Collection[int
     return [(position + 1) % size, (position - 1) % size]
 
 
-def _ancestors(member: int) -> list[int]:
+def ancestors(member: int) -> list[int]:
     """In the binomial tree of a broadcast from member 0, the parent first."""
     found = []
     while member:
@@ -103,7 +104,7 @@ def _ancestors(member: int) -> list[int]:
     return found
 
 
-def _children(member: int, size: int) -> Iterator[int]:
+def children(member: int, size: int) -> Iterator[int]:
     step = 1 << member.bit_length()
     while member + step < size:
         yield member + step

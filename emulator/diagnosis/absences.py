@@ -18,6 +18,11 @@ from emulator.trace.records import Call, Connecting, Joining, KeyWait, Stall, St
 from emulator.trace.source import Site
 
 _STALLS = {
+    Stall.OVERDUE: (
+        "deadline",
+        "[was|were] still running at the deadline of the hardware run",
+        "If the run would have ended, raise --deadline or shorten it with --time-scale.",
+    ),
     Stall.SPINNING: (
         "wall-limit",
         "ran past the wall-clock limit without communicating",
@@ -54,7 +59,8 @@ class Absences:
 
     def explain(self) -> Finding:
         return (
-            self._missing_rank()
+            self._frozen()
+            or self._missing_rank()
             or self._left_early()
             or self._no_server()
             or self._key_never_set()
@@ -69,11 +75,14 @@ class Absences:
         # A rank that gets its lock only because the holder has failed was not merely late.
         if rank in self._graph.failed or (wait and wait.subject is Stall.LOCKED):
             return False
+        if rank in self._history.removed:
+            return False
         undoing = self._history.undoing(rank)
         was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
-        # So is one that was still communicating when the look ahead ran out.
-        is_busy = self._history.fate(rank).status is Status.KILLED and any(
-            call.posted > self._graph.time for call in self._history.calls[rank]
+        # So is one that was still communicating when the look ahead ran out. Real runs have none.
+        is_busy = self._history.fate(rank).status is Status.KILLED and (
+            any(call.posted > self._graph.time for call in self._history.calls[rank])
+            or (self._history.trace.is_real and not (wait and isinstance(wait.subject, KeyWait)))
         )
         return rank in self._arrivals or bool(was_cut_short) or is_busy
 
@@ -97,6 +106,18 @@ class Absences:
 
     def _while_waiting(self, ranks: Collection[int]) -> str:
         return _while([self._graph.waits[r] for r in self._graph.waiting_for(ranks)], ranks)
+
+    def _frozen(self) -> Finding | None:
+        graph = self._graph
+        ranks = [
+            rank for rank in self._absent if rank in graph.frozen.keys() & self._history.removed
+        ]
+        if not ranks:
+            return None
+        message = f"{words.ranks(ranks)} stalled{self._while_waiting(ranks)}"
+        rows = words.rows(graph.waits[rank] for rank in ranks) + self._bystanders(ranks)
+        advice = "Its connections stay open, so only a timeout tells the others."
+        return self._finding("stalled", message, rows, advice, ranks)
 
     def _missing_rank(self) -> Finding | None:
         world = self._history.trace.world

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from emulator.diagnosis import words
 from emulator.diagnosis.crashes import find_crashes, summary, unwinding
 from emulator.diagnosis.dropped_work import find_dropped_work
-from emulator.diagnosis.findings import Finding, Verdict, fold, partition
+from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, fold, partition
 from emulator.diagnosis.hazards import find_hazards
 from emulator.diagnosis.history import History
+from emulator.diagnosis.injected import explain_by_a_fault, find_spoilt_data
 from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.mismatches import Disagreement, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
+from emulator.diagnosis.unfired import report_unfired, why_unfired
 from emulator.trace.records import Failure, KeyWait, Stall, Status, Trace
 from emulator.trace.source import Site
 
@@ -22,42 +24,68 @@ if TYPE_CHECKING:
     from emulator.diagnosis.wait_graph import WaitGraph
 
 
+_SELF_CONTAINED = (Stall.SLEEPING, Stall.SPINNING, Stall.FROZEN, Stall.OVERDUE)
+
+
 class Diagnosis(NamedTuple):
     outcome: str
     culprits: tuple[int, ...]
     findings: list[Finding]
+    unfired: list[str | None]  # for each fault, why it never fired
 
 
 def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     history = History(trace)
+    found, all_finished = _find(history, silenced), _all_that_were_left_finished(history)
+    if all_finished and history.removed:
+        found = [_if_only_removal(history, finding) for finding in found]
+    found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
+    found = [alike[0] for alike in partition(found, _identity)]
+    if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
+        found.insert(0, _unexplained(trace))
+    unfired = [why_unfired(history, fault) for fault in trace.faults]
+    shown = [finding for finding in found if finding.code not in silenced]
+    shown += report_unfired(trace, unfired)
+    # Silence cannot make a run ok in which ranks did not finish.
+    for candidates in (shown, [] if all_finished else found):
+        if candidates and candidates[0].verdict is not Verdict.WARNING:
+            return Diagnosis(candidates[0].verdict.value, candidates[0].culprits, shown, unfired)
+    return Diagnosis("ok", (), shown, unfired)
+
+
+def _all_that_were_left_finished(history: History) -> bool:
+    ends = history.trace.ends
+    left = [rank for rank in ends if rank not in history.removed]
+    if not left or any(ends[rank].status is not Status.FINISHED for rank in left):
+        return False
+    return not (history.removed and any(map(history.undoing, left)))
+
+
+def _if_only_removal(history: History, finding: Finding) -> Finding:
+    is_removal = finding.code in REMOVALS and history.removed.issuperset(finding.culprits)
+    return dataclasses.replace(finding, survived=True) if is_removal else finding
+
+
+def _find(history: History, silenced: Collection[str]) -> list[Finding]:
     disagreements = [*find_membership_conflicts(history), *find_mismatches(history, silenced)]
+    is_wrong = any(each.finding.verdict is not Verdict.WARNING for each in disagreements)
     found = [
         *find_hazards(history),
         *find_crashes(history),
         *_from_waits(history, disagreements),
+        *find_spoilt_data(history, was_noticed=is_wrong or bool(history.trace.failures)),
         *find_drift(history),
         *find_different_models(history),
         *find_dropped_work(history),
     ]
     # A collective on the way out of an exception is bound to disagree with the others'.
     clean_ups = {site for _, site, _ in unwinding(history).values()}
-    found = [
+    return [
         finding
         for finding in found
         if finding.verdict is Verdict.CRASH
         or clean_ups.isdisjoint(row.site for row in finding.rows)
     ]
-    found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
-    found = [alike[0] for alike in partition(found, _identity)]
-    all_finished = all(end.status is Status.FINISHED for end in trace.ends.values())
-    if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
-        found.insert(0, _unexplained(trace))
-    shown = [finding for finding in found if finding.code not in silenced]
-    # Silence cannot make a run ok in which ranks did not finish.
-    for candidates in (shown, [] if all_finished else found):
-        if candidates and candidates[0].verdict is not Verdict.WARNING:
-            return Diagnosis(candidates[0].verdict.value, candidates[0].culprits, shown)
-    return Diagnosis("ok", (), shown)
 
 
 def _unexplained(trace: Trace) -> Finding:
@@ -74,6 +102,8 @@ def _unexplained(trace: Trace) -> Finding:
 
 def _identity(finding: Finding) -> object:
     """A loop meets the same fault many times."""
+    if finding.code == "stalled":
+        return finding.code, finding.verdict, finding.culprits
     return finding.code, finding.verdict, frozenset(row.site.frames[:1] for row in finding.rows)
 
 
@@ -137,6 +167,8 @@ def _explain(
     for disagreement in disagreements:
         if any(map(disagreement.explains, subjects)):
             return disagreement.finding
+    if history.trace.injections and (injected := explain_by_a_fault(history, graph)):
+        return injected
     if deadlock := find_deadlock(history, graph):
         return deadlock
     return None if _follows_a_death(history, graph) else Absences(history, graph).explain()
@@ -150,7 +182,7 @@ def _follows_a_death(history: History, graph: WaitGraph) -> bool:
             return True
         # Nothing says who should have set a key or released a lock. A dead rank is likely.
         wait = history.fate(rank).wait or graph.waits.get(rank)
-        is_open_ended = wait is not None and wait.subject not in (Stall.SLEEPING, Stall.SPINNING)
+        is_open_ended = wait is not None and wait.subject not in _SELF_CONTAINED
         if is_open_ended and dead - graph.failed.keys():
             return True
     return False

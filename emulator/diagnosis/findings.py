@@ -30,6 +30,7 @@ CODES = {
     for verdict, codes in {
         Verdict.RACE: ["input-written", "output-touched"],
         Verdict.MISMATCH: [
+            "corrupted-data",
             "dtype-mismatch",
             "group-mismatch",
             "kind-mismatch",
@@ -43,21 +44,26 @@ CODES = {
             "strided-tensor",
             "uneven-split",
         ],
-        Verdict.CRASH: ["died", "exception", "unsupported"],
+        Verdict.CRASH: ["died", "exception", "store-lost", "unsupported"],
         Verdict.HANG: [
             "blocked-outside",
+            "deadline",
             "deadlock",
             "endless-poll",
             "key-never-set",
             "left-early",
+            "link-down",
+            "lost-write",
             "missing-rank",
             "never-arrived",
             "no-store-server",
+            "stalled",
             "unexplained",
             "wall-limit",
         ],
-        Verdict.TIMEOUT: ["slow-operation", "slow-rank"],
+        Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank"],
         Verdict.WARNING: [
+            "fault-never-fired",
             "missing-wait",
             "new-group-differs",
             "replica-drift",
@@ -67,6 +73,9 @@ CODES = {
     }.items()
     for code in codes
 }
+
+# What a rank that a fault took out of the run is reported as.
+REMOVALS = frozenset({"died", "exception", "stalled"})
 
 
 class Row(NamedTuple):

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Row, fold
+from emulator.faults.model import FaultKind
 from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, End, Failure, Group, KeyWait, Status, Trace, Unheeded
+from emulator.trace.records import (
+    Call,
+    End,
+    Failure,
+    Group,
+    Injection,
+    KeyWait,
+    Status,
+    Trace,
+    Unheeded,
+)
 from emulator.trace.source import Error, Site
 
 R = TypeVar("R")
@@ -41,12 +53,40 @@ class History:
         """Those of one kind, each after its rank and time."""
         return [(rank, time, it) for rank, time, it in self.trace.remarks if isinstance(it, kind)]
 
+    def injections(self, *kinds: FaultKind, until: int | None = None) -> list[Injection]:
+        last = self.trace.duration if until is None else until
+        return [it for it in self.trace.injections if it.fault.kind in kinds and it.time <= last]
+
+    def frozen(self, time: int) -> dict[int, Injection]:
+        stalls = self.injections(FaultKind.STALL, until=time)
+        stalls.sort(key=lambda stall: stall.until)
+        return {rank: stall for stall in stalls if time < stall.until for rank in stall.victims}
+
+    @functools.cached_property
+    def struck_down(self) -> set[int]:
+        """Ranks that a fault killed, or that ended with the exception that one raised."""
+        ends = self.trace.ends
+        found = {rank for rank, end in ends.items() if end.fault is not None}
+        for raised in self.injections(FaultKind.RAISE):
+            error = ends[raised.victims[0]].error
+            if error and any(raised.fault.message in text for text in error.causes):
+                found.update(raised.victims)
+        return found
+
+    @functools.cached_property
+    def removed(self) -> set[int]:
+        """Ranks that a fault took out of the run."""
+        stalls = self.frozen(self.trace.duration).items()
+        return self.struck_down | {rank for rank, stall in stalls if stall.until == math.inf}
+
     def finished(self, ranks: Iterable[int]) -> list[int]:
         return sorted(rank for rank in ranks if self.fate(rank).status is Status.FINISHED)
 
     def undoing(self, rank: int) -> Failure | None:
         """The failed wait that this rank did not get past."""
         end, failures = self.fate(rank), self.failures[rank]
+        if rank in self.struck_down:
+            return None
         if end.status is Status.STUCK:
             return failures[-1] if failures else None
         if end.error is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import networkx as nx
 
 from emulator.backends import gloo
 from emulator.diagnosis.history import History
+from emulator.faults.model import ON_THE_NETWORK
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Connecting, Impasse, Joining, KeyWait, Stall, Wait
 from emulator.trace.units import SECOND
@@ -36,6 +38,14 @@ class WaitGraph:
         self.time = impasse.time
         self.failed = {wait.rank: wait for wait in failed}
         self.waits = {**{r: self._behind(w) for r, w in impasse.waits.items()}, **self.failed}
+        self.frozen = history.frozen(self.time)
+        for rank, stall in self.frozen.items():
+            site = (
+                stall.site if stall.site.frames or rank not in self.waits else self.waits[rank].site
+            )
+            self.waits[rank] = Wait(rank, Stall.FROZEN, site, stall.time)
+        ends = history.trace.ends
+        self._dead = {rank for rank in history.struck_down if ends[rank].time <= self.time}
         self.needs: dict[int, Need] = {}
         self._shared: dict[Hashable, Need] = {}
         self._graph: nx.DiGraph[Hashable] = nx.DiGraph()
@@ -97,6 +107,15 @@ class WaitGraph:
         return wait
 
     def _need(self, wait: Wait) -> Need | None:
+        holdup = self._history.trace.holdups.get(wait.subject)
+        if (
+            holdup
+            and not isinstance(wait.subject, Call)
+            and holdup.fault.kind not in ON_THE_NETWORK
+        ):
+            return Need(
+                (wait.subject,), self._lacking(holdup.victims, dict.fromkeys(holdup.victims, 0))
+            )
         match wait.subject:
             case Call() as call if call.signature.kind in POINT_TO_POINT:
                 return self._of_message(call)
@@ -111,7 +130,14 @@ class WaitGraph:
         return None
 
     def _lacking(self, ranks: Iterable[int], came: dict[int, int]) -> dict[int, int | None]:
-        return {r: came.get(r) for r in ranks if r not in came or came[r] > self.time}
+        """A rank that has come is no help while it is frozen, or once it is dead."""
+        lacking: dict[int, int | None] = {}
+        for rank in ranks:
+            awake = self.frozen[rank].until if rank in self.frozen else 0
+            time = math.inf if rank in self._dead else max(came.get(rank, math.inf), awake)
+            if time > self.time:
+                lacking[rank] = None if time == math.inf else int(time)
+        return lacking
 
     def _of_collective(self, call: Call) -> Need:
         members = call.group.members

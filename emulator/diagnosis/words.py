@@ -128,6 +128,8 @@ _STALLS = {
     Stall.SPINNING: "[is|are] running without communicating",
     Stall.LOCKED: "[is|are] blocked on a lock, a queue or the like",
     Stall.OUTSIDE: "[is|are] blocked outside torch.distributed",
+    Stall.FROZEN: "[is|are] stalled",
+    Stall.OVERDUE: "[is|are] still running",
 }
 
 

@@ -13,6 +13,7 @@ from emulator.backends.stores import Refusal
 from emulator.engine import messages
 from emulator.engine.choices import Choices
 from emulator.engine.host import Host
+from emulator.engine.injections import Injections
 from emulator.engine.rendezvous import Rendezvous
 from emulator.engine.sleeping import sleep
 from emulator.engine.store_calls import call_store
@@ -20,9 +21,11 @@ from emulator.engine.store_servers import Servers
 from emulator.engine.transport import Transport
 from emulator.engine.turns import Turns
 from emulator.engine.world import Rank, Steps, World
-from emulator.job import Job
+from emulator.faults.model import Fault
+from emulator.job import MONITOR_INTERVAL, Job
 from emulator.trace.records import (
     End,
+    Injection,
     Noted,
     Remark,
     Stall,
@@ -32,23 +35,22 @@ from emulator.trace.records import (
     Whereabouts,
 )
 from emulator.trace.source import Error, Site
-from emulator.trace.units import MILLISECOND
 
-# How often torchrun looks for a failed worker.
-_MONITOR_INTERVAL = 100 * MILLISECOND
 _OVERTIME_REQUESTS_PER_RANK = 500
 
 
 class Engine:
     def __init__(self, job: Job, hosts: Sequence[Host], choices: Choices) -> None:
         self._world = world = World(hosts, choices)
-        self._has_launcher = job.has_launcher
+        self._tears_down = job.tears_down
+        world.trace.faults = job.faults
         world.trace.launcher_port = job.master_port if job.has_launcher else None
         world.abort = self._abort
         self._turns = Turns(world, job.wall_limit)
         self._transport = Transport(world)
         self._servers = Servers(world)
         self._rendezvous = Rendezvous(world, self._servers, self._transport)
+        self._injections = Injections(world, self._transport, self._servers, self._kill)
         self._lives = [world.env.process(self._live(rank)) for rank in world.ranks]
         self._alive = len(hosts)
         self._overtime: int | None = None  # requests left, once the launcher has ended the run
@@ -90,10 +92,18 @@ class Engine:
                 if not rank.is_lined_up:
                     yield world.line_up(rank)
                 rank.is_lined_up = False
+                if world.now < rank.frozen_until:
+                    yield from self._stay_frozen(rank)
+                    continue
                 said, is_whole = turns.play(rank, answer)
                 answer = yield from self._hear(rank, said)
-                if not is_whole:
+                if not is_whole and rank.alive:
                     answer = yield from self._hear(rank, (yield from turns.wait_aside(rank)))
+
+    def _stay_frozen(self, rank: Rank) -> Steps[None]:
+        wait = self._world.wait_for(rank, Stall.FROZEN, rank.last_site or Site())
+        self._world.put_off(rank, rank.wake)
+        yield from self._world.block(rank, wait)
 
     def _hear(self, rank: Rank, said: list[messages.Message]) -> Steps[object]:
         world = self._world
@@ -115,6 +125,8 @@ class Engine:
                     self._servers.close(handle)
                 case messages.Notice(text):
                     world.notice(text)
+                case messages.Counted(fault):
+                    world.trace.tallies[fault, rank.index] += self._overtime is None
                 case _ if isinstance(message, Remark):
                     world.trace.remarks.append(Noted(rank.index, world.now, message))
                 case _:
@@ -140,10 +152,13 @@ class Engine:
             case messages.StoreCall():
                 handle = self._servers.handles[request.handle]
                 return (yield from call_store(self._world, rank, handle, request))
+            case messages.Inject():
+                rank.last_site = request.site
+                self._injections.on_request(rank, request)
             case messages.Exit(error, value):
                 if self._overtime is None:
                     self.values[rank.index] = value
-                self._end(rank, Status.FAILED if error else Status.FINISHED, error)
+                self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
         return None
 
     def _count_overtime(self) -> None:
@@ -171,23 +186,31 @@ class Engine:
         if rank.alive:
             frames = rank.wait.site.frames if rank.wait else ()
             rank.host.mute(last_words + "\n")
-            rank.host.stop()
-            self._end(rank, Status.FAILED, Error("SIGABRT", last_words, frames), abruptly=True)
-            self._lives[rank.index].interrupt()
+            self._die(rank, Error("SIGABRT", last_words, frames))
 
-    def _end(self, rank: Rank, status: Status, error: Error | None, abruptly: bool = False) -> None:
+    def _kill(self, rank: Rank, injection: Injection) -> None:
+        site = injection.site if injection.rank == rank.index else rank.last_site or Site()
+        self._die(rank, Error("SIGKILL", "Killed", site.frames), injection.fault)
+
+    def _die(self, rank: Rank, error: Error, fault: Fault | None = None) -> None:
+        rank.host.kill()
+        self._turns.forget(rank)
+        self._end(rank, End(Status.FAILED, self._world.now, error, fault=fault), abruptly=True)
+        if (life := self._lives[rank.index]) is not self._world.env.active_process:
+            life.interrupt()
+
+    def _end(self, rank: Rank, end: End, abruptly: bool = False) -> None:
         world = self._world
         rank.alive = False
         self._alive -= 1
-        if abruptly:
-            self._turns.forget(rank)
-        self._record_end(rank, End(status, world.now, error))
+        self._record_end(rank, end)
         world.progress()
         self._transport.leave(rank, abruptly=abruptly)
-        self._servers.close_all(rank)
-        if status is Status.FAILED and self._has_launcher and self._overtime is None:
+        self._servers.close_all(rank, has_crashed=end.fault is not None)
+        is_noticed = end.status is Status.FAILED and not (end.fault and end.fault.silent)
+        if is_noticed and self._tears_down and self._overtime is None:
             curious = bool(world.trace.failures)
-            world.after(_MONITOR_INTERVAL, lambda: self._tear_down(curious))
+            world.after(MONITOR_INTERVAL, lambda: self._tear_down(curious))
 
     def _record_end(self, rank: Rank, end: End) -> None:
         trace = self._world.trace

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from emulator.engine.messages import Post
+from emulator.engine.messages import Completion, Post
 from emulator.engine.timeline import Deadline
 from emulator.engine.world import Rank
 from emulator.trace.records import Call, Failure, Group
@@ -37,7 +37,7 @@ class Member:
     position: int
     queued: deque[Operation] = field(default_factory=deque)  # collectives with no worker yet
     running: list[Operation] = field(default_factory=list)
-    unmatched: list[Operation] = field(default_factory=list)  # sends and receives
+    messages: list[Operation] = field(default_factory=list)  # sends and receives in flight
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +47,8 @@ class Operation:
     call: Call
     slot: object = None  # the key of the collective that it joined
     deadline: Deadline | None = None
-    under_way: bool = False  # it has all that it needs, and nothing can stop it now
+    under_way: bool = False  # it has all that it needs, and only a fault can stop it now
+    ending: Completion | None = None  # what it is then on its way to
 
     def call_off_deadline(self) -> None:
         if self.deadline is not None:

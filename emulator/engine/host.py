@@ -42,3 +42,6 @@ class Host(Protocol):
 
     def stop(self) -> None:
         """End the rank, wherever it is."""
+
+    def kill(self) -> None:
+        """Likewise, and none of the program's own clean-up runs."""

@@ -30,6 +30,23 @@ class Post(NamedTuple):
     timeout: int
     payload: tuple[bytes, ...] = ()
     rejected: str | None = None  # it takes its turn in the group, but fails at home
+    continues: bool = False
+
+
+class Counted(NamedTuple):
+    """A call fitted this fault's trigger."""
+
+    fault: int
+
+
+class Inject(NamedTuple):
+    """A fault fires. Whatever it does outside the rank's own code is done before the answer."""
+
+    fault: int
+    occasion: str
+    site: Site
+    keys: tuple[str, ...] = ()
+    spoils: bool = False
 
 
 class Drop(NamedTuple):
@@ -127,8 +144,8 @@ class Exit(NamedTuple):
     value: Any = None
 
 
-Note = Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Remark
-Request = Await | Sleep | Unparked | JoinGroup | OpenStore | StoreCall | Exit
+Note = Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Counted | Remark
+Request = Await | Sleep | Unparked | JoinGroup | OpenStore | StoreCall | Inject | Exit
 Message = Note | Request
 
 

@@ -22,9 +22,10 @@ def find_partner(operation: Operation, choices: Choices) -> Operation | None:
 def _first_offer(peer: Member, operation: Operation) -> Operation | None:
     own = operation.call.signature
     wanted = Kind.RECV if own.kind is Kind.SEND else Kind.SEND
-    for candidate in peer.unmatched:
+    for candidate in peer.messages:
         theirs = candidate.call.signature
         addressed = theirs.peer in (operation.member.position, None)
-        if theirs.kind is wanted and theirs.tag == own.tag and addressed:
+        is_free = candidate.call.partner is None
+        if theirs.kind is wanted and theirs.tag == own.tag and addressed and is_free:
             return candidate
     return None

@@ -7,12 +7,16 @@ from collections import defaultdict
 from emulator.backends import gloo, stores
 from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.messages import JoinGroup
-from emulator.engine.store_servers import Servers
+from emulator.engine.store_servers import Server, Servers
 from emulator.engine.transport import Transport
 from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Joining
+from emulator.trace.records import Joining, Wait
 
 _Meeting = dict[int, tuple[Rank, Joining]]  # by position
+
+
+def _flavour(server: Server | None) -> Flavour:
+    return server.data.flavour if server else Flavour.HASH
 
 
 class Rendezvous:
@@ -31,6 +35,25 @@ class Rendezvous:
         world.trace.joinings.append(joining)
         world.digest.event(world.now, rank.index, f"join {enrolment.position} {enrolment.size}")
 
+        server = handle.server if handle else None
+        wait = world.wait_for(rank, joining, request.site)
+        if not (server and server.has_crashed):
+            yield from self._meet(rank, joining, server, wait, request.timeout)
+        if joining.group is None:
+            return self._refuse(joining, server, wait, request.timeout)
+        if world.network.troubles:
+            peers = [peer for peer in joining.group.members if peer != rank.index]
+            hops = [hop for peer in peers for hop in ((rank.index, peer), (peer, rank.index))]
+            if not (yield from world.get_across(rank, hops, wait, request.timeout or None)):
+                world.fail(wait, gloo.CANNOT_CONNECT)
+                return Refusal("RuntimeError", gloo.CANNOT_CONNECT)
+        yield world.pause(gloo.LATENCY)
+        return joining.group.id
+
+    def _meet(
+        self, rank: Rank, joining: Joining, server: Server | None, wait: Wait, timeout: int
+    ) -> Steps[None]:
+        enrolment = joining.enrolment
         meetings = self._open[enrolment._replace(position=0)]
         meeting = next((m for m in meetings if enrolment.position not in m), None)
         if meeting is None:
@@ -39,25 +62,26 @@ class Rendezvous:
         if len(meeting) == enrolment.size:
             meetings.remove(meeting)
             self._connect([meeting[position] for position in range(enrolment.size)])
-        else:
-            flavour = handle.server.data.flavour if handle else Flavour.HASH
-            wait = world.wait_for(rank, joining, request.site)
-            try:
-                yield from world.block(rank, wait, stores.patience(flavour, request.timeout))
-                awaited = min(set(range(enrolment.size)) - meeting.keys(), default=0)
-            finally:
-                if joining.group is None:
-                    del meeting[enrolment.position]
+            return
+        waiters = server.joiners if server else []
+        waiters.append(rank)
+        try:
+            yield from self._world.block(rank, wait, stores.patience(_flavour(server), timeout))
+        finally:
+            waiters.remove(rank)
             if joining.group is None:
-                key = f"{enrolment.prefix}0/{self._first_absent(joining, awaited)}"
-                refusal = stores.timed_out(flavour, "wait", [key], request.timeout)
-                world.fail(wait, refusal.message)
-                return refusal
-        yield world.pause(gloo.LATENCY)
-        assert joining.group is not None
-        return joining.group.id
+                del meeting[enrolment.position]
 
-    def _first_absent(self, joining: Joining, fallback: int) -> int:
+    def _refuse(self, joining: Joining, server: Server | None, wait: Wait, timeout: int) -> Refusal:
+        if server and server.has_crashed:
+            self._world.fail(wait, stores.SERVER_GONE.message, server.host_rank)
+            return stores.SERVER_GONE
+        key = f"{joining.enrolment.prefix}0/{self._first_absent(joining)}"
+        refusal = stores.timed_out(_flavour(server), "wait", [key], timeout)
+        self._world.fail(wait, refusal.message)
+        return refusal
+
+    def _first_absent(self, joining: Joining) -> int:
         """A member that has timed out is not awaited: its key stays in the store."""
         own = joining.enrolment
         came = {
@@ -65,7 +89,7 @@ class Rendezvous:
             for other in self._world.trace.joinings
             if other.group is None and other.enrolment[:2] == own[:2]
         }
-        return min(set(range(own.size)) - came, default=fallback)
+        return min(set(range(own.size)) - came, default=int(own.position == 0))
 
     def _connect(self, members: list[tuple[Rank, Joining]]) -> None:
         enrolment = members[0][1].enrolment

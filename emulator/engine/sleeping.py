@@ -29,8 +29,7 @@ def sleep(world: World, servers: Servers, rank: Rank, request: Sleep) -> Steps[N
     else:
         if not request.is_steady:
             world.wake_pollers()
-        delay = max(request.until - world.now, 0)
-        world.after(delay, lambda: rank.wake() if rank.wait is wait else None)
+        world.wake_at(rank, wait, request.until)
     yield from world.block(rank, wait, wakes_on_completion=True)
     if rank in world.pollers:
         world.pollers.remove(rank)

@@ -9,7 +9,7 @@ from emulator.backends import stores
 from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.messages import StoreCall
 from emulator.engine.store_data import StoreData
-from emulator.engine.store_servers import Handle
+from emulator.engine.store_servers import Handle, reach
 from emulator.engine.world import Rank, Steps, World
 from emulator.trace.records import KeyWait, Wait
 
@@ -24,6 +24,11 @@ def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Ste
     world.digest.event(world.now, rank.index, f"store {call.verb}")
     if data.flavour is Flavour.FILE and call.verb.startswith("queue_"):
         return stores.NO_QUEUES
+    wait = world.wait_for(rank, KeyWait(data.id, call.keys), call.site)
+    if not (yield from reach(world, rank, handle.server, wait, call.timeout or None)):
+        cut_off = stores.timed_out(data.flavour, call.verb, call.keys, call.timeout)
+        world.fail(wait, cut_off.message)
+        return cut_off
     if handle.server.gone or handle.broken:
         return _on_dead_connection(world, rank, handle, call)
     value: object
@@ -62,9 +67,9 @@ def _on_dead_connection(world: World, rank: Rank, handle: Handle, call: StoreCal
     if call.verb in _ONE_WAY and not was_broken:
         return None
     refusal = stores.BROKEN_PIPE if was_broken else stores.SERVER_GONE
-    if server.gone and server.host is not None:
+    if server.gone:
         wait = world.wait_for(rank, KeyWait(server.data.id, call.keys), call.site)
-        world.fail(wait, refusal.message, closed_by=server.host.index)
+        world.fail(wait, refusal.message, closed_by=server.host_rank)
     return refusal
 
 
@@ -107,8 +112,8 @@ def _await_keys(
         if in_time and not server.gone:
             continue
         subject.present = tuple(itertools.islice(data.values, _KEYS_SHOWN))
-        if server.gone and server.host is not None:
-            world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host.index)
+        if server.gone:
+            world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host_rank)
             return stores.SERVER_GONE
         named = subject.keys if data.flavour is Flavour.FILE else call.keys
         refusal = stores.timed_out(data.flavour, call.verb, named, call.timeout)

@@ -13,7 +13,7 @@ from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.messages import RUN_STORE, OpenStore
 from emulator.engine.store_data import StoreData
 from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Connecting
+from emulator.trace.records import Connecting, Wait
 from emulator.trace.source import Site
 
 _FIRST_FREE_PORT = 49152
@@ -29,7 +29,13 @@ class Server:
     joined: int = 0
     closed_by: list[Rank | None] = field(default_factory=list)
     gone: bool = False
-    waiters: list[Rank] = field(default_factory=list)
+    has_crashed: bool = False  # by a fault
+    waiters: list[Rank] = field(default_factory=list)  # for keys
+    joiners: list[Rank] = field(default_factory=list)  # for the other members of a group
+
+    @property
+    def host_rank(self) -> int | None:
+        return None if self.host is None else self.host.index
 
 
 @dataclass(eq=False)
@@ -39,6 +45,16 @@ class Handle:
     opened_as: OpenStore
     is_tenant: bool = False
     broken: bool = False  # it has written to a connection that was closed
+
+
+def reach(
+    world: World, rank: Rank, server: Server, wait: Wait, patience: int | None
+) -> Steps[bool]:
+    """Only a store that a rank serves can be cut off."""
+    if server.host is None or server.host is rank or not world.network.troubles:
+        return True
+    hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
+    return (yield from world.get_across(rank, hops, wait, patience))
 
 
 class Servers:
@@ -125,6 +141,10 @@ class Servers:
                 world.fail(wait, refusal.message)
                 return refusal
         server = self._ports[port]
+        if not (yield from reach(world, rank, server, wait, deadline - wait.since)):
+            refusal = stores.no_server(request.address, port, request.timeout)
+            world.fail(wait, refusal.message)
+            return refusal
         server.joined += 1
         host = server.host
         if host and host.wait and isinstance(host.wait.subject, Connecting):
@@ -149,12 +169,27 @@ class Servers:
                 del self._ports[server.port]
                 self._world.after(stores.LINGER, lambda: self._shut_down(server))
 
-    def close_all(self, rank: Rank) -> None:
+    def close_all(self, rank: Rank, has_crashed: bool = False) -> None:
+        if has_crashed:
+            self._crash([server for server in self._ports.values() if server.host is rank])
         for number in [n for n, handle in self.handles.items() if handle.rank is rank]:
             self.close(number)
 
+    def hosts(self) -> tuple[int, ...]:
+        return tuple(sorted({server.host.index for server in self._ports.values() if server.host}))
+
+    def crash(self) -> None:
+        """The stores that no rank serves."""
+        launchers = self._ports.pop(self._world.trace.launcher_port or 0, None)
+        self._crash([self.handles[RUN_STORE].server, *filter(None, [launchers])])
+
+    def _crash(self, servers: list[Server]) -> None:
+        for server in servers:
+            server.has_crashed = True
+            self._shut_down(server)
+
     def _shut_down(self, server: Server) -> None:
         server.gone = True
-        for waiter in server.waiters:
+        for waiter in server.waiters + server.joiners * server.has_crashed:
             self._world.impasse()
             waiter.wake()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from emulator.backends import gloo
@@ -9,7 +10,9 @@ from emulator.backends.gloo_delivery import Exchange
 from emulator.engine.collectives import Slot, slot_key
 from emulator.engine.groups import Closure, LiveGroup, Member, Operation
 from emulator.engine.messages import Completion, Post
+from emulator.engine.network import Trouble
 from emulator.engine.point_to_point import find_partner
+from emulator.engine.transfers import Transfers
 from emulator.engine.world import Rank, World
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Call, Failure, Group, Wait
@@ -24,6 +27,7 @@ class Transport:
         self._members: list[dict[int, Member]] = [{} for _ in world.ranks]
         self._operations: list[dict[int, Operation]] = [{} for _ in world.ranks]
         self._slots: dict[object, Slot] = {}
+        self._transfers = Transfers(world, self._end, self._has_its_partners)
 
     def connect(self, name: str, ranks: Sequence[Rank], is_default: bool) -> Group:
         groups = self._world.trace.groups
@@ -42,6 +46,7 @@ class Transport:
         call = Call(
             rank.index, group, member.position, post.seq, post.signature, post.site, world.now
         )
+        call.continues = post.continues
         world.trace.calls.append(call)
         world.digest.call(call, post.payload)
         operation = self._operations[rank.index][post.op] = Operation(member, post, call)
@@ -61,7 +66,7 @@ class Transport:
         """The call that holds this one up. Point to point has no deadline until now."""
         operation = self._operations[rank.index][op]
         member = operation.member
-        if operation in member.unmatched and operation.deadline is None:
+        if operation in member.messages and operation.deadline is None and not operation.under_way:
             self._set_deadline(operation, timeout or operation.post.timeout)
         held_up = member.running and operation in member.queued
         return member.running[0].call if held_up else operation.call
@@ -82,6 +87,22 @@ class Transport:
         members = self._members[rank.index]
         for member in members.values() if group is None else [members[group]]:
             self._close(member, Closure(message))
+
+    def interrupt(self, trouble: Trouble) -> None:
+        in_flight = [operation for own in self._operations for operation in own.values()]
+        for operation in self._transfers.interrupt(in_flight, trouble):
+            self._set_deadline(operation, operation.post.timeout)
+
+    def _has_its_partners(self, operation: Operation) -> bool:
+        call, group = operation.call, operation.member.group
+        if call.position in group.closed:
+            return False
+        if (partner := call.partner) is not None:
+            has_sent = partner.ended is not None and partner.error is None
+            return has_sent or (partner.ended is None and partner.position not in group.closed)
+        needed = gloo.needs(call.signature, call.position, group.size)
+        present = self._slots[operation.slot].present
+        return len(present) == group.size if needed is None else present.keys() >= set(needed)
 
     def _fill_workers(self, member: Member) -> None:
         while member.queued and len(member.running) < gloo.WORKER_THREADS:
@@ -114,43 +135,31 @@ class Transport:
                 endings.append(
                     (operation, Completion(operation.post.op, exchange.result(position)))
                 )
-        self._complete_after(delay, endings)
+        self._transfers.start(delay, endings)
 
     def _offer(self, operation: Operation) -> None:
-        operation.member.unmatched.append(operation)
+        operation.member.messages.append(operation)
         if self._fail_if_cut_off(operation):
             return
         partner = find_partner(operation, self._world.choices)
         if partner is None:
             return
-        for one, other in ((operation, partner), (partner, operation)):
-            one.member.unmatched.remove(one)
-            one.call.partner = other.call
+        operation.call.partner, partner.call.partner = partner.call, operation.call
         is_send = operation.call.signature.kind is Kind.SEND
         send, recv = (operation, partner) if is_send else (partner, operation)
         delay = self._delay(send)
-        self._complete_after(delay, [(send, Completion(send.post.op))])
+        self._transfers.start(delay, [(send, Completion(send.post.op))])
         sent, room = send.call.signature.nbytes, recv.call.signature.nbytes
         if sent > room:
             recv.under_way = True
             self._abort_after(delay, recv, sent, room)
         else:
             arrival = Completion(recv.post.op, send.post.payload, source=send.member.position)
-            self._complete_after(delay, [(recv, arrival)])
+            self._transfers.start(delay, [(recv, arrival)])
 
     def _delay(self, operation: Operation) -> int:
         jitter = self._world.choices.pick(_DELAYS) * gloo.LATENCY // 2
         return gloo.duration(operation.call.signature) + jitter
-
-    def _complete_after(self, delay: int, endings: list[tuple[Operation, Completion]]) -> None:
-        def complete() -> None:
-            for operation, completion in endings:
-                self._end(operation, completion)
-
-        for operation, _ in endings:
-            operation.under_way = True
-            operation.call_off_deadline()
-        self._world.after(delay, complete)
 
     def _abort_after(self, delay: int, operation: Operation, sent: int, room: int) -> None:
         def abort() -> None:
@@ -176,8 +185,8 @@ class Transport:
             if member.queued:
                 # Not at once: a long queue on a closed group would recurse too deep.
                 world.after(0, lambda: self._fill_workers(member))
-        elif operation in member.unmatched:
-            member.unmatched.remove(operation)
+        elif operation in member.messages:
+            member.messages.remove(operation)
 
     def _leave_slot(self, operation: Operation) -> None:
         key = operation.slot
@@ -191,6 +200,8 @@ class Transport:
     def _set_deadline(self, operation: Operation, timeout: int) -> None:
         def expire() -> None:
             member, signature, world = operation.member, operation.call.signature, self._world
+            if operation.deadline is None or world.put_off(member.rank, expire):
+                return
             if slot := self._slots.get(operation.slot):
                 since = gloo.last_progress(signature, member.position, slot.size, slot.started)
                 if since + timeout > world.now:
@@ -230,12 +241,12 @@ class Transport:
         group.closed[member.position] = closure
         if closure.timeout is None:
             member.queued.clear()
-            for operation in (*member.running, *member.unmatched):
+            for operation in (*member.running, *member.messages):
                 if not operation.under_way:
                     operation.call_off_deadline()
                     self._leave_slot(operation)
             member.running.clear()
-            member.unmatched.clear()
+            member.messages.clear()
         else:
             self._notice_closures(member)
         self._world.after(gloo.LATENCY, lambda: self._spread_closures(group))
@@ -245,7 +256,7 @@ class Transport:
             self._notice_closures(member)
 
     def _notice_closures(self, member: Member) -> None:
-        for operation in (*member.running, *member.unmatched):
+        for operation in (*member.running, *member.messages):
             if not operation.under_way:
                 self._fail_if_cut_off(operation)
 
@@ -268,6 +279,16 @@ class Transport:
         if signature.kind not in POINT_TO_POINT:
             slot = self._slots[operation.slot]
             peers = gloo.neighbours(signature, position, group.size)
-            return next((p for p in peers if p in group.closed and not slot.has_served(p)), None)
-        # A receive from any source is tied to no connection, so only its timeout ends it.
-        return signature.peer if signature.peer in group.closed else None
+            lost = [p for p in peers if p in group.closed and not slot.has_served(p)]
+        else:
+            # A receive from any source is tied to no connection, so only its timeout ends it.
+            lost = [signature.peer] if signature.peer in group.closed else []
+        return next((p for p in lost if self._hears_from(operation.member, p)), None)
+
+    def _hears_from(self, member: Member, position: int) -> bool:
+        """Word of a closed connection does not cross a cut link until that heals."""
+        world, hop = self._world, (member.group.members[position].rank.index, member.rank.index)
+        obstacle = world.network.obstacle([hop], world.now, delays=False)
+        if obstacle is not None and obstacle.until < math.inf:
+            world.after(int(obstacle.until) - world.now, lambda: self._notice_closures(member))
+        return obstacle is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,7 +13,9 @@ import simpy
 from emulator.engine.choices import Choices
 from emulator.engine.host import Host
 from emulator.engine.messages import Completion
+from emulator.engine.network import Hop, Network
 from emulator.engine.timeline import Timeline
+from emulator.faults.model import FaultKind
 from emulator.trace.digest import Digest
 from emulator.trace.records import Failure, Impasse, Subject, Trace, Wait
 from emulator.trace.source import Site
@@ -32,6 +35,7 @@ class Rank:
     is_lined_up: bool = False
     last_site: Site | None = None
     failed_at: int = -1  # when one of its waits last failed
+    frozen_until: float = 0
     polls: int = 0  # sleeps since anything last happened in the world
     steady_polls: int = 0
     is_polling: bool = False
@@ -51,6 +55,7 @@ class World(Timeline):
         self.choices = choices
         self.trace = Trace(world=len(hosts), choices=choices.made)
         self.digest = Digest()
+        self.network = Network()
         self.ready: list[tuple[int, simpy.Event]] = []  # ranks in line for the turn, in order
         self.progressed = 0  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
@@ -78,8 +83,36 @@ class World(Timeline):
                 deadline.action = None
 
     def _expire(self, rank: Rank) -> None:
-        self.impasse()  # while the rank still counts as waiting
-        rank.wake(in_time=False)
+        wakeup = rank._wakeup
+        if not self.put_off(rank, lambda: self._expire(rank) if rank._wakeup is wakeup else None):
+            self.impasse()  # while the rank still counts as waiting
+            rank.wake(in_time=False)
+
+    def put_off(self, rank: Rank, action: Callable[[], None]) -> bool:
+        """A frozen rank notices nothing, not even its timeouts, until it thaws."""
+        if self.now < rank.frozen_until < math.inf:
+            self.after(int(rank.frozen_until) - self.now, action)
+        return self.now < rank.frozen_until
+
+    def get_across(
+        self, rank: Rank, hops: list[Hop], wait: Wait, patience: int | None
+    ) -> Steps[bool]:
+        """Block while these links are down or slow. False if the rank's patience runs out."""
+        delays = True
+        while obstacle := self.network.obstacle(hops, self.now, delays):
+            delays &= obstacle.injection.fault.kind is not FaultKind.DELAY
+            self.trace.holdups[wait.subject] = obstacle.injection
+            while self.now < obstacle.until:
+                if obstacle.until < math.inf:
+                    self.wake_at(rank, wait, int(obstacle.until))
+                left = None if patience is None else max(wait.since + patience - self.now, 0)
+                if not (yield from self.block(rank, wait, left)):
+                    return False
+        self.trace.holdups.pop(wait.subject, None)
+        return True
+
+    def wake_at(self, rank: Rank, wait: Wait, time: int) -> None:
+        self.after(max(time - self.now, 0), lambda: rank.wake() if rank.wait is wait else None)
 
     def wait_for(self, rank: Rank, subject: Subject, site: Site) -> Wait:
         return Wait(rank.index, subject, site, self.now)

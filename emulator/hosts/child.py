@@ -19,7 +19,7 @@ import threading
 import traceback
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import _exit
 from typing import Any, NoReturn
 
@@ -66,26 +66,29 @@ class _PipeLine:
         return self.listen()
 
     def die(self, last: Exit) -> NoReturn:
-        last = last._replace(value=self._pickled(last.value))
+        value, notice = pack(last.value)
+        if notice is not None:
+            self.tell(notice)
         # File locks must be free before the next rank runs, however long the exit takes.
         low, high = sorted(self._channel.fds)
         for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
             os.closerange(start, end)
-        self.tell(last)
+        self.tell(last._replace(value=value))
         _exit(0)
 
-    def _pickled(self, value: object) -> bytes | None:
-        if value is None:
-            return None
-        with contextlib.suppress(Exception):
-            return pickle.dumps(value)
-        import cloudpickle
 
-        try:
-            return bytes(cloudpickle.dumps(value))
-        except Exception as error:
-            self.tell(Notice(f"A rank's return value could not be pickled, and is None: {error}"))
-            return None
+def pack(value: object) -> tuple[bytes | None, Notice | None]:
+    """A return value for its way out of the process."""
+    if value is None:
+        return None, None
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value), None
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(value)), None
+    except Exception as error:
+        return None, Notice(f"A rank's return value could not be pickled, and is None: {error}")
 
 
 def _orphaned() -> NoReturn:
@@ -96,26 +99,32 @@ def _orphaned() -> NoReturn:
 def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
     """Be one rank. This never returns into the code that forked it."""
     try:
-        _detach()
-        _redirect(index, folder)
+        detach()
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
+        redirect(streams, stack)
         os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
         line = _PipeLine(channel)
         line.listen()
-        line.die(guest(line, _exit_handlers))
+        line.die(guest(line, exit_handlers))
     except BaseException:
         traceback.print_exc()
     finally:
         _exit(1)
 
 
-def _detach() -> None:
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def detach() -> None:
     """Leave the parent's terminal, signal handlers, children and clean-up behind."""
     gc.freeze()
     _inherited_modules.update(sys.modules)
     if os.getsid(0) != os.getpid():
         os.setsid()
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
@@ -130,19 +139,14 @@ def _detach() -> None:
     _multiprocessing._run_after_forkers()
 
 
-def _redirect(index: int, folder: str) -> None:
-    def open_own(name: str) -> int:
-        return os.open(file_of(folder, index, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-
-    for fd, name in enumerate(STREAMS, start=1):
-        opened = open_own(name)
+def redirect(streams: Sequence[int], stack: int) -> None:
+    for fd, (name, opened) in enumerate(zip(STREAMS, streams, strict=True), start=1):
         os.dup2(opened, fd)
         os.close(opened)
         stream = unbuffered_text(io.FileIO(fd, "w", closefd=False))
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    stack = open_own("stack")
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
 
@@ -156,7 +160,7 @@ def _finalize_the_programs_globals() -> None:
     gc.collect()
 
 
-def _exit_handlers(unload: bool) -> None:
+def exit_handlers(unload: bool) -> None:
     """What the interpreter does at exit, short of the seconds that unloading torch takes."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()

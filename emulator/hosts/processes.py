@@ -62,7 +62,7 @@ class ProcessHost:
             try:
                 message = self.channel.receive()
             except EOFError:
-                said.append(Exit(self._cause_of_death()))
+                said.append(Exit(death_by(self._kill(), self._dumped_stack())))
                 break
             said += _unpack(message) if isinstance(message, Exit) else [message]
             if isinstance(message, Request):
@@ -70,16 +70,6 @@ class ProcessHost:
         if self.output.echo is not None:
             self._read_output()
         return said
-
-    def _cause_of_death(self) -> Error | None:
-        code = self._kill()
-        if code == 0:
-            return None
-        frames = self._dumped_stack()
-        if code > 0:
-            return Error("Exit", f"exit status {code}", frames)
-        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-        return Error(name, signal.strsignal(-code) or "", frames)
 
     def is_idle(self) -> bool:
         return self._activity.is_idle()
@@ -102,14 +92,9 @@ class ProcessHost:
 
     def _dumped_stack(self) -> tuple[Frame, ...]:
         try:
-            text = file_of(self._folder, self._index, "stack").read_text(errors="replace")
+            return dumped_frames(file_of(self._folder, self._index, "stack").read_bytes())
         except OSError:
             return ()
-        # faulthandler writes what is not ASCII as escapes.
-        return user_frames(
-            Frame(file.encode().decode("unicode_escape", "replace"), int(line), function)
-            for file, line, function in _STACK_LINE.findall(text)
-        )
 
     def _read_output(self) -> None:
         for name, offset in self._read_so_far.items():
@@ -144,12 +129,32 @@ class ProcessHost:
         self.channel.close()
         self.far_end.close()
 
+    kill = stop
+
 
 def _unpack(last: Exit) -> list[Message]:
-    if last.value is None:
-        return [last]
+    value, notice = unpack(last.value)
+    return [notice, last._replace(value=value)] if notice else [last._replace(value=value)]
+
+
+def unpack(packed: bytes | None) -> tuple[object, Notice | None]:
     try:
-        return [last._replace(value=pickle.loads(last.value))]
+        return packed and pickle.loads(packed), None
     except Exception as error:
-        notice = Notice(f"A rank's return value could not be unpickled, and is None: {error}")
-        return [notice, last._replace(value=None)]
+        return None, Notice(f"A rank's return value could not be unpickled, and is None: {error}")
+
+
+def death_by(code: int, frames: tuple[Frame, ...]) -> Error | None:
+    """Of a process that ended without a word, from its exit code."""
+    if code >= 0:
+        return Error("Exit", f"exit status {code}", frames) if code else None
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    return Error(name, signal.strsignal(-code) or "", frames)
+
+
+def dumped_frames(dump: bytes) -> tuple[Frame, ...]:
+    """The user's frames in what faulthandler wrote, which has escapes for what is not ASCII."""
+    return user_frames(
+        Frame(file.encode().decode("unicode_escape", "replace"), int(line), function)
+        for file, line, function in _STACK_LINE.findall(dump.decode(errors="replace"))
+    )

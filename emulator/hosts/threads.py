@@ -8,15 +8,15 @@ import sys
 import threading
 from queue import Empty, SimpleQueue
 from time import monotonic, process_time, thread_time
-from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit, Message, Note, Reply, Request
 from emulator.hosts.activity import Activity
 from emulator.hosts.one_core import spread_out
 from emulator.hosts.output import Echo, Output
-from emulator.trace.source import Error, Frame, Origin, origin, user_frames, walk
+from emulator.hosts.unwinding import skip_the_programs_lines
+from emulator.trace.source import Error, Frame, user_frames, walk
 
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
 _GRACE = (0.1, 0.2, 0.7)
@@ -54,7 +54,7 @@ class ThreadHost:
         self._asked: SimpleQueue[Request] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
-        self._has_the_turn = self._has_exited = self._stopped = False
+        self._has_the_turn = self._has_exited = self._stopped = self._is_dead = False
         self._late_calls = self._turns = 0
 
     def tell(self, note: Note) -> None:
@@ -66,12 +66,12 @@ class ThreadHost:
             if reply := self._replies.get():
                 return reply
         self._late_calls += 1
-        if self._late_calls > _CALLS_WHILE_UNWINDING:
-            _raise_at_every_line()
+        if self._is_dead or self._late_calls > _CALLS_WHILE_UNWINDING:
+            skip_the_programs_lines()
         raise Ended
 
     def die(self, last: Exit) -> NoReturn:
-        # Its `finally` blocks run only when the run is over, and unheard.
+        self._is_dead = True
         self.ask(last)
         raise Ended
 
@@ -124,6 +124,10 @@ class ThreadHost:
     def mute(self, last_words: str = "") -> None:
         self.output.mute(last_words)
 
+    def kill(self) -> None:
+        self._is_dead = True
+        self.stop()
+
     def stop(self) -> None:
         if self._stopped or self._thread is None:
             return
@@ -159,19 +163,3 @@ def _is_importing(thread: threading.Thread) -> bool:
 def _interrupt(thread: threading.Thread) -> None:
     ident = ctypes.c_ulong(thread.ident or 0)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Ended))
-
-
-def _raise_at_every_line() -> None:
-    """Gets a thread out of a loop that catches everything: its handler raises too."""
-
-    def trace(frame: FrameType, event: str, argument: object) -> Any:
-        if event == "line":
-            raise Ended
-        return trace
-
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if origin(frame.f_code.co_filename) is Origin.USER:
-            frame.f_trace = trace
-        frame = frame.f_back
-    sys.settrace(lambda *_: None)

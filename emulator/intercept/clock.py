@@ -32,7 +32,7 @@ _HURRIED = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
 # These time real waits, and would hang or give up early on a virtual clock.
-_REAL_TIME_PACKAGES = frozenset(
+REAL_TIME_PACKAGES = frozenset(
     [
         "asyncio",
         "concurrent",
@@ -107,7 +107,7 @@ class Clock:
 def _virtual(caller: FrameType) -> Rank | None:
     rank = current()
     package = caller.f_globals.get("__name__", "").partition(".")[0]
-    return None if rank is None or rank.is_in_a_fork or package in _REAL_TIME_PACKAGES else rank
+    return None if rank is None or rank.is_in_a_fork or package in REAL_TIME_PACKAGES else rank
 
 
 def _reader(start: int, in_seconds: bool) -> Callable[..., float]:

@@ -32,6 +32,10 @@ class GroupState:
         self.collectives += 1
         return self.collectives
 
+    def take_back(self, is_point_to_point: bool) -> None:
+        self.messages -= is_point_to_point
+        self.collectives -= not is_point_to_point
+
 
 class Flight:
     def __init__(self, rank: Rank, group: GroupState, seq: int, transfer: Transfer) -> None:
@@ -63,6 +67,12 @@ class Flight:
             return None
         self._rank.unheeded.pop(self.op, None)
         return self.error_type(self.error)
+
+    def raise_if_failed(self) -> None:
+        """The error is kept in no variable: that cycle would keep a destroyed group connected."""
+        if self.error is not None:
+            self.heed()
+            raise self.error_type(self.error)
 
     def land(self, completion: Completion) -> None:
         self.error, self.source = completion.error, completion.source

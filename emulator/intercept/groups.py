@@ -14,13 +14,15 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from emulator.engine.messages import JoinGroup, Notice
+from emulator.intercept import torch_groups
 from emulator.intercept.flights import GroupState, abandon
+from emulator.intercept.injector import injector_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Seat
 from emulator.intercept.rank import Rank, current, own_rank
 from emulator.intercept.sites import capture_site
 from emulator.intercept.stores import locate
-from emulator.trace.records import Enrolment, NewGroup
+from emulator.trace.records import Enrolment
 from emulator.trace.units import from_seconds
 
 _c10d: Any = torch._C._distributed_c10d
@@ -137,6 +139,7 @@ def _attach(group: Any, device: torch.device, backend: ProcessGroupGloo) -> None
     placeholder = _c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size(), options)
     _real_register_backend(group, device, _CUSTOM, placeholder)
     group._set_default_backend(_CUSTOM)
+    torch_groups.register(group, backend.group)
     _backends[group._id()] = backend
     weakref.finalize(group, _backends.pop, group._id(), None).atexit = False
 
@@ -171,35 +174,23 @@ def _refusing(what: str) -> Callable[..., Any]:
     return around
 
 
-def _new_group(
-    create: Callable[..., Any],
-    size: int,
-    position: int | None,
-    members: list[int],
-    backend: str,
-    store: dist.Store,
-    name: str,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any:
     if current() is None:
-        return create(size, position, members, backend, store, name, *args, **kwargs)
+        return create(request.backend, request.timeout)
     rank = own_rank("creating a process group")
-    backend = dist.Backend(rank.job.backend or backend)
-    for other in {part.rpartition(":")[2] for part in backend.split(",")} - _EMULATED_OR_INERT:
+    if injector := injector_of(rank):
+        injector.connecting()
+    backend = dist.Backend(rank.job.backend or request.backend)
+    for other in torch_groups.backend_names(backend) - _EMULATED_OR_INERT:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
     if backend == "undefined":
         backend = dist.Backend("cpu:gloo") if torch.accelerator.current_accelerator() else backend
-    world = backend_of(dist.group.WORLD) if dist.is_initialized() else None
-    # Groups that only their members create are named by a hash, not by a count.
-    if world is not None and name.isdecimal():
-        is_member = position is not None
-        rank.tell(NewGroup(world.group.id, name, tuple(members), is_member, capture_site()))
+    torch_groups.announce(rank, request)
     made = rank.part(Creation)
-    made.name, made.members = name, tuple(members)
+    made.name, made.members = request.name, request.members
     made.is_default = not dist.is_initialized()
     try:
-        return create(size, position, members, backend, store, name, *args, **kwargs)
+        return create(backend, request.timeout)
     finally:
         made.name, made.members, made.is_default = "unnamed", (), False
 
@@ -239,7 +230,7 @@ _GROUP_METHODS: dict[str, Callable[..., Any]] = {
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(distributed_c10d, "_new_process_group_helper", _new_group)
+    torch_groups.around_creation(patches, _new_group)
     patches.wrap(distributed_c10d, "_create_process_group_wrapper", _wrap_for_debugging)
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):

@@ -1,24 +1,26 @@
-"""The seam for collectives: emulated kernels under torch's `c10d::` operators.
-
-Every call passes through them, from Python or from C++, and torch's own ProcessGroup stays on top.
-"""
+"""The seam for collectives: the emulated kernels."""
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from emulator.backends import gloo
 from emulator.intercept import gloo_reductions, gloo_transfers
+from emulator.intercept.dispatch import Kernel, Slot, replace_kernels
+from emulator.intercept.flights import GroupState
 from emulator.intercept.groups import backend_of
+from emulator.intercept.invocations import LAYOUTS, MONITORED_BARRIER, Invocation
+from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan
 from emulator.intercept.posting import monitored_barrier, post
-from emulator.intercept.rank import own_rank
+from emulator.intercept.rank import Rank, own_rank
+from emulator.intercept.sites import capture_site
+from emulator.intercept.work import Work
 
 PLANNERS: dict[str, Callable[..., Plan]] = {
     "_allgather_base_": gloo_transfers.all_gather_tensor,
@@ -42,72 +44,50 @@ PLANNERS: dict[str, Callable[..., Plan]] = {
     "scatter_": gloo_transfers.scatter,
     "send": gloo_transfers.send,
 }
-MONITORED_BARRIER = "monitored_barrier_"
-_GROUP_TYPE = "__torch__.torch.classes.c10d.ProcessGroup"
 
 
-@functools.cache
-def operators() -> dict[str, int]:
-    """The installed torch's operators that take a process group, with that argument's place."""
-    found = {}
-    for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        if namespace == "c10d":
-            types = [str(arg.type) for arg in _overload(name)._schema.arguments]
-            if _GROUP_TYPE in types:
-                found[name] = types.index(_GROUP_TYPE)
-    return found
+class _Issuer(NamedTuple):
+    rank: Rank
+    group: GroupState
+    place: int
+
+    def issue(self, call: Invocation) -> Work | None:
+        rest = call.args[: self.place] + call.args[self.place + 1 :]
+        if call.name == MONITORED_BARRIER:
+            monitored_barrier(self.rank, self.group, call.site, *rest[2:])
+            return None
+        with torch._C.DisableTorchFunction():
+            plan = PLANNERS[call.name](self.group.seat, *rest)
+            return post(self.rank, self.group, plan, call.site, call.is_forged)
+
+    def get_under_way(self) -> None:
+        self.rank.sleep(gloo.LATENCY // 2)
+
+    def when_over(self, work: dist.Work | None, action: Callable[[bool], None]) -> None:
+        work.when_over(action) if isinstance(work, Work) else action(True)
 
 
-def _overload(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.c10d, packet), overload or "default")
-
-
-def _kernel(name: str, place: int, key: str) -> Callable[..., object]:
-    operator = _overload(name)
-    original = torch.library.get_kernel(operator, key)
-    returns_tensors = len(operator._schema.returns) == 2
-    planner = PLANNERS.get(name)
-
+def _kernel(slot: Slot) -> Kernel:
     def kernel(keys: Any, *args: Any) -> object:
-        backend = backend_of(dist.ProcessGroup.unbox(args[place]))
-        if backend is None:
-            return original.call_boxed(keys, *args)
+        group = dist.ProcessGroup.unbox(args[slot.place])
+        if (backend := backend_of(group)) is None:
+            return slot.original.call_boxed(keys, *args)
         rank = own_rank("a collective")
-        rest = args[:place] + args[place + 1 :]
         if backend.owner is not rank:
             rank.refuse("a collective on another rank's group, kept in a global that threads share")
-        if key == "CUDA":
+        if slot.key == "CUDA":
             rank.refuse("a collective on a real GPU's tensors")
-        if name == MONITORED_BARRIER:
-            monitored_barrier(rank, backend.group, *rest[2:])
-            return None
-        if planner is None:
-            rank.refuse(f"the operator c10d::{name}")
-        with torch._C.DisableTorchFunction():
-            work = post(rank, backend.group, planner(backend.group.seat, *rest))
-        return (args[0], work.boxed()) if returns_tensors else work.boxed()
+        if slot.name not in LAYOUTS:
+            rank.refuse(f"the operator c10d::{slot.name}")
+        call = Invocation(slot.name, args, group, capture_site())
+        issuer = _Issuer(rank, backend.group, slot.place)
+        if not rank.job.faults:
+            return slot.pack(args, issuer.issue(call))
+        rank.in_hand = rank.part(OperationFaults).carry_out(call, issuer)
+        return slot.pack(args, rank.in_hand)
 
     return kernel
 
 
-@functools.cache
-def _kernels() -> list[tuple[str, str, Callable[..., object]]]:
-    keys = ["CPU", "SparseCPU", *(["CUDA"] if torch.backends.cuda.is_built() else [])]
-    return [
-        (name, key, _kernel(name, place, key))
-        for name, place in operators().items()
-        for key in keys
-        if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", key)
-    ]
-
-
 def install(patches: Patches) -> None:
-    library = torch.library.Library("c10d", "IMPL")
-    patches.callback(library._destroy)
-    registry: Any = library.m  # Library.impl adds only checks, and doubles the time
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Warning only once for all operators")
-        for name, key, kernel in _kernels():
-            registry.impl(name, key, kernel, True)  # with the key set
+    replace_kernels(patches, _kernel)

@@ -102,7 +102,7 @@ class Aliases:
         self._last_seen = len(sys.modules), next(reversed(sys.modules))
         for name in sys.modules.keys() - self._scanned:
             self._scanned.add(name)
-            if not name.startswith("emulator."):
+            if not name.startswith(("emulator.", "hwmode.")):
                 with contextlib.suppress(AttributeError, KeyError):
                     # Not vars(): that would set off lazily loaded modules.
                     namespace = object.__getattribute__(sys.modules[name], "__dict__")

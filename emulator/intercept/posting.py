@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import torch.distributed as dist
-
 from emulator.backends import gloo
 from emulator.engine.messages import Post
 from emulator.intercept.flights import Flight, GroupState
+from emulator.intercept.invocations import BLOCKING_APIS, OBJECT_APIS
 from emulator.intercept.plans import Plan, Transfer
 from emulator.intercept.races import Races
 from emulator.intercept.rank import Rank
-from emulator.intercept.sites import capture_site
 from emulator.intercept.work import Work, Works
 from emulator.trace.operations import POINT_TO_POINT, Kind, Signature
 from emulator.trace.records import Hazard
 from emulator.trace.source import Site
 from emulator.trace.units import MILLISECOND
 
-_OBJECT_APIS = {name for name in dir(dist) if name.endswith(("_object", "_object_list"))}
-_BLOCKING_APIS = {"send", "recv", "send_object_list", "recv_object_list"}
 
-
-def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
-    site = capture_site()
+def post(rank: Rank, group: GroupState, plan: Plan, site: Site, is_forged: bool) -> Work:
     races, works = rank.part(Races), rank.part(Works)
     if works.kept_with_tensors:
         works.tidy()
@@ -32,10 +26,13 @@ def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
     if races.watches:
         races.check_operation(plan, site)
     timeout = group.timeout if plan.timeout < 0 else plan.timeout * MILLISECOND
-    flights = [launch(rank, group, transfer, site, timeout) for transfer in plan.transfers]
+    flights = [
+        launch(rank, group, transfer, site, timeout, continues=part > 0)
+        for part, transfer in enumerate(plan.transfers)
+    ]
     work = Work(rank, plan, flights, site)
-    outlives_call = plan.is_async and site.api not in _BLOCKING_APIS
-    if outlives_call and site.via is None:
+    outlives_call = plan.is_async and site.api not in BLOCKING_APIS
+    if outlives_call and site.via is None and not is_forged:
         # torch's own callers are trusted: they reuse memory in ways that only they can judge.
         work.watch = races.watch(plan, flights, site)
     if site.api is None or (outlives_call and site.via is not None):
@@ -45,18 +42,27 @@ def post(rank: Rank, group: GroupState, plan: Plan) -> Work:
     return work
 
 
-def launch(rank: Rank, group: GroupState, transfer: Transfer, site: Site, timeout: int) -> Flight:
+def launch(
+    rank: Rank,
+    group: GroupState,
+    transfer: Transfer,
+    site: Site,
+    timeout: int,
+    continues: bool = False,
+) -> Flight:
     signature, payload, _, rejected, _ = transfer
-    if site.api in _OBJECT_APIS:
+    if site.api in OBJECT_APIS:
         signature = signature._replace(pickled=True)
     seq = group.next_seq(signature.kind in POINT_TO_POINT)
     flight = Flight(rank, group, seq, transfer)
-    rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected))
+    rank.tell(
+        Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected, continues)
+    )
     return flight
 
 
-def monitored_barrier(rank: Rank, group: GroupState, ms: int, name_all: bool) -> None:
-    site, position = capture_site(), group.seat.position
+def monitored_barrier(rank: Rank, group: GroupState, site: Site, ms: int, name_all: bool) -> None:
+    position = group.seat.position
     timeout = ms * MILLISECOND if position == 0 and ms >= 0 else group.timeout
     flight = launch(rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout)
     flight.wait(site)
@@ -64,6 +70,9 @@ def monitored_barrier(rank: Rank, group: GroupState, ms: int, name_all: bool) ->
         flight.heed()
         missing = flight.missing or range(1, group.seat.size)
         message = gloo.monitored_barrier_failed(position, missing, timeout, name_all, flight.error)
-        error = RuntimeError(message)
-        error.dryrank_cause = flight.error  # type: ignore[attr-defined]
-        raise error
+        raise _caused_by(flight.error, RuntimeError(message))
+
+
+def _caused_by(cause: str, error: RuntimeError) -> RuntimeError:
+    error.dryrank_cause = cause  # type: ignore[attr-defined]
+    return error

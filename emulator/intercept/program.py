@@ -18,23 +18,28 @@ from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
 from emulator.intercept import stores
 from emulator.intercept.flights import finish_collectives
+from emulator.intercept.injector import injector_of
+from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe
 from emulator.job import Function, Script
 from emulator.trace.source import Error
 
 
-def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
-    """`clean_up` is what the host does in place of the interpreter's exit."""
+def run_rank(
+    rank: Rank,
+    clean_up: Callable[[], None],
+    open_store: Callable[[], dist.Store] = stores.RunStore,
+    finish: Callable[[Rank], None] = finish_collectives,
+) -> Exit:
+    """`clean_up` is what the host does in place of the interpreter's exit.
+
+    A real rank brings its own store, and its own way to see its last collectives through.
+    """
     rank.adopt_this_thread()
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
-    program = rank.job.program
     try:
-        if isinstance(program, Script):
-            _run_script(program)
-            last = Exit()
-        else:
-            last = Exit(value=_call(rank, program))
+        last = Exit(value=_run(rank, open_store))
     except Ended:
         raise
     except SystemExit as exit:
@@ -46,22 +51,40 @@ def run_rank(rank: Rank, clean_up: Callable[[], None]) -> Exit:
         return last
     clean_up()
     if last.error is None:
-        finish_collectives(rank)
+        try:
+            finish(rank)
+        except Exception as error:  # from a fault that waited for one of them
+            last = Exit(describe(error))
     rank.flush()
     return last
 
 
-def _call(rank: Rank, function: Function) -> object:
+def _run(rank: Rank, open_store: Callable[[], dist.Store]) -> object:
+    program, value = rank.job.program, None
+    if injector := injector_of(rank):
+        injector.start()
+    if isinstance(program, Script):
+        _run_script(program)
+    else:
+        value = _call(rank, program, open_store)
+    if injector:
+        rank.part(OperationFaults).finish()
+    return value
+
+
+def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) -> object:
     job = rank.job
-    if job.backend is not None:
-        dist.init_process_group(
-            job.backend,
-            store=stores.PrefixStore("default_pg", stores.RunStore()),
-            rank=rank.index,
-            world_size=job.world,
-            timeout=None if job.timeout is None else timedelta(seconds=job.timeout),
-        )
-    return function.call(rank.index, *function.args)
+    if job.backend is None:
+        return function.call(rank.index, *function.args)
+    store = open_store()
+    dist.init_process_group(
+        job.backend,
+        store=dist.PrefixStore("default_pg", store),
+        rank=rank.index,
+        world_size=job.world,
+        timeout=None if job.timeout is None else timedelta(seconds=job.timeout),
+    )
+    return function.call(rank.index, *[store] * function.takes_store, *function.args)
 
 
 def _run_script(script: Script) -> None:

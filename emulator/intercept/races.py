@@ -6,9 +6,9 @@ see, such as those through NumPy.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
 from emulator.intercept import memory
-from emulator.intercept.flights import Flight, GroupState
+from emulator.intercept.flights import GroupState
+from emulator.intercept.invocations import tensors_in
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan, Tensors
 from emulator.intercept.rank import Rank, driving
@@ -46,11 +47,19 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MODEL_SECOND = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 
 
+class Flight(Protocol):
+    """An operation, emulated or real."""
+
+    done: bool
+    group: GroupState
+    before_landing: list[Callable[[], None]]
+
+
 @dataclass(eq=False)
 class Watch:
     kind: Kind
     site: Site
-    flights: list[Flight]
+    flights: Sequence[Flight]
     inputs: Tensors
     outputs: Tensors
     fingerprints: list[int]
@@ -110,14 +119,6 @@ def _shares_storage(result: torch.Tensor, tensor: torch.Tensor) -> bool:
     return has_storage and result.untyped_storage() is tensor.untyped_storage()
 
 
-def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
-
-
 class Races(TorchFunctionMode):
     """On the mode stack only while the program has operations of its own in flight."""
 
@@ -127,7 +128,7 @@ class Races(TorchFunctionMode):
         self._reported: set[Hazard] = set()
         self._in_handler = False
 
-    def watch(self, plan: Plan, flights: list[Flight], site: Site) -> Watch:
+    def watch(self, plan: Plan, flights: Sequence[Flight], site: Site) -> Watch:
         prints = [_fingerprint(tensor) for tensor in (*plan.inputs, *plan.outputs)]
         lands_in_wait = plan.on_wait is not None
         watch = Watch(
@@ -210,7 +211,7 @@ class Races(TorchFunctionMode):
                 args = [a for a in args if not _only_partly_in(a, watched)]
             elif name in _MODEL_SECOND:
                 args, kwargs = args[:1], {}
-            return [t for t in _tensors_in((args, [*kwargs.values()])) if _overlaps(t, watched)]
+            return [t for t in tensors_in((args, [*kwargs.values()])) if _overlaps(t, watched)]
 
     @staticmethod
     def _version(tensor: torch.Tensor) -> int:
@@ -218,7 +219,7 @@ class Races(TorchFunctionMode):
             return -1 if tensor.is_inference() else tensor._version
 
     def _judge(self, suspects: list[torch.Tensor], versions: list[int], result: object) -> None:
-        views = list(_tensors_in([result]))
+        views = list(tensors_in([result]))
         read, written = [], []
         for tensor, version in zip(suspects, versions, strict=True):
             if self._version(tensor) != version:

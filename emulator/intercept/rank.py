@@ -119,6 +119,9 @@ class Rank:
         self.in_flight.clear()
         self.in_hand = None
 
+    def elapsed(self) -> int:
+        return self.now
+
     def new_op(self, flight: InFlight) -> int:
         op = next(self._op_ids)
         self.in_flight[op] = flight

@@ -20,8 +20,11 @@ from emulator.intercept.groups import backend_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
+from emulator.intercept.torch_groups import state_of
 from emulator.trace.records import ReplicaShapes, ReplicaState
 from emulator.trace.source import walk
+
+_DDP = distributed.DistributedDataParallel
 
 
 @dataclass
@@ -37,17 +40,17 @@ class Replicas:
         self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
 
     def note(self, model: Any, after_step: bool) -> None:
-        backend, known = backend_of(model.process_group), self.models.get(model)
+        group, known = state_of(model.process_group), self.models.get(model)
         hooks = [getattr(hook, "__name__", "") for hook, _ in model._comm_hooks]
         # Local SGD lets replicas drift on purpose.
-        if backend is None or known is None or "post_localSGD_hook" in hooks:
+        if group is None or known is None or "post_localSGD_hook" in hooks:
             return
         values = xxhash.xxh3_64()
         with torch._C.DisableTorchFunction():
             for weight in model._module_parameters:
                 if type(weight) is torch.nn.Parameter and weight.is_cpu and not weight.is_sparse:
                     values.update(memory.raw(weight))
-        moment = backend.group.id, known.born, backend.group.collectives, after_step
+        moment = group.id, known.born, group.collectives, after_step
         known.repeats = known.repeats + 1 if moment == known.last_moment else 0
         known.last_moment = moment
         state = ReplicaState(
@@ -57,16 +60,16 @@ class Replicas:
 
 
 def _verify_shapes(verify: Callable[..., Any], group: Any, weights: Any, *rest: Any) -> Any:
-    if (rank := driving()) and (backend := backend_of(group)):
-        moment = backend.group.id, backend.group.collectives
+    if (rank := driving()) and (state := state_of(group)):
+        moment = state.id, state.collectives
         shapes = tuple(tuple(weight.shape) for weight in weights)
         rank.tell(ReplicaShapes(moment, shapes, capture_site()))
     return verify(group, weights, *rest)
 
 
 def _set_up(set_up: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if (rank := driving()) and (backend := backend_of(model.process_group)):
-        rank.part(Replicas).models[model] = _Model(backend.group.collectives)
+    if (rank := driving()) and (state := state_of(model.process_group)):
+        rank.part(Replicas).models[model] = _Model(state.collectives)
     return set_up(model, *args, **kwargs)
 
 
@@ -99,10 +102,13 @@ def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type
         register(model, comm_hook_type)
 
 
-def install(patches: Patches) -> None:
-    ddp = distributed.DistributedDataParallel
+def watch_models(patches: Patches) -> None:
     patches.wrap(distributed, "_verify_param_shape_across_processes", _verify_shapes)
-    patches.wrap(ddp, "_ddp_init_helper", _set_up)
-    patches.wrap(ddp, "_pre_forward", _pre_forward)
-    patches.wrap(ddp, "_register_builtin_comm_hook", _use_built_in_hook)
+    patches.wrap(_DDP, "_ddp_init_helper", _set_up)
+    patches.wrap(_DDP, "_pre_forward", _pre_forward)
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+def install(patches: Patches) -> None:
+    watch_models(patches)
+    patches.wrap(_DDP, "_register_builtin_comm_hook", _use_built_in_hook)

@@ -18,6 +18,7 @@ from emulator.intercept import (
     parking,
     races,
     replicas,
+    set_up_calls,
     shortcut,
     stores,
     work,
@@ -25,7 +26,7 @@ from emulator.intercept import (
 from emulator.intercept.patches import Aliases, Namespace, Patches
 
 _ALIASES = Aliases(
-    pair for seam in (clock, exits, groups, parking, stores) for pair in seam.ALIASES
+    pair for seam in (clock, exits, groups, parking, set_up_calls, stores) for pair in seam.ALIASES
 )
 _SEAMS = (
     clock,

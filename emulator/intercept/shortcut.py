@@ -40,14 +40,14 @@ def _all_reduce(real: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
     if rank is None or backend is None or backend.owner is not rank or site.api != "all_reduce":
         return real(group, *args, **kwargs)
     tensors, options = args
-    if options.asyncOp or rank.part(Races).watches or not _nobody_would_notice(tensors[0]):
+    is_watched = rank.job.faults or rank.part(Races).watches
+    if options.asyncOp or is_watched or not _nobody_would_notice(tensors[0]):
         return real(group, tensors, options)
     state, op = backend.group, OP_NAMES[options.reduceOp.op.value]
     transfer = reduce_in_place(state.seat, Kind.ALL_REDUCE, tensors, op)
     flight = launch(rank, state, transfer, site, state.timeout)
     flight.wait(site)
-    if error := flight.heed():
-        raise error
+    flight.raise_if_failed()
     return None
 
 

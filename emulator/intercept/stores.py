@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 from emulator.backends.stores import Flavour
 from emulator.engine.messages import RUN_STORE, CloseStore, OpenStore, StoreCall
+from emulator.faults.model import STORE_CALLS
+from emulator.intercept.injector import injector_of
 from emulator.intercept.polling import Backoff
 from emulator.intercept.rank import Rank, current, own_rank
 from emulator.intercept.sites import capture_site
@@ -83,6 +85,14 @@ def _connect(request: OpenStore) -> _Connection:
     return _Connection(handle, port, _Lease(rank, handle))
 
 
+def _as_if(rank: Rank, write: StoreCall) -> int | None:
+    """The answer to a write that is lost."""
+    if write.verb != "add":
+        return None
+    is_there = rank.ask(write._replace(verb="check", values=()))
+    return int(write.values[0] + (rank.ask(write._replace(values=(0,))) if is_there else 0))
+
+
 class _StandInType(type(dist.Store)):  # type: ignore[misc]
     """Outside a rank, a stand-in is the real class."""
 
@@ -117,7 +127,12 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
         full_keys = tuple(self._prefix + key for key in _keys(keys))
         patience = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
         call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), patience)
-        answer = rank.ask(call)
+        method = verb.removesuffix("_blocking")
+        if method in STORE_CALLS and (injector := injector_of(rank)):
+            make, pretend = functools.partial(rank.ask, call), functools.partial(_as_if, rank, call)
+            answer = injector.store_call(method, full_keys, call.site, make, pretend)
+        else:
+            answer = rank.ask(call)
         if not verb.startswith(("append", "queue_p")):
             rank.part(Lookups).note(call, answer)
         return answer

@@ -42,6 +42,7 @@ class Work(dist.Work):
         self._on_wait = plan.on_wait
         self._future: torch.futures.Future[Any] | None = None
         self._is_message = bool(flights) and flights[0].kind in POINT_TO_POINT
+        self._after_wait: Callable[[bool], None] | None = None
         self.settled = False  # waited on, or its future completed
 
     def __del__(self) -> None:
@@ -57,12 +58,23 @@ class Work(dist.Work):
                 limit = from_seconds(timeout.total_seconds()) if timeout and limited else None
                 flight.wait(capture_site() if self._is_async else self._site, limit)
         self._settle()
-        if error := self.exception():
-            raise error
-        if self._on_wait is not None:
+        succeeded = self.is_success()
+        if succeeded and self._on_wait is not None:
             with torch._C.DisableTorchFunction():
                 self._on_wait()
+        if self._after_wait is not None:
+            action, self._after_wait, self._on_wait = self._after_wait, None, None
+            action(succeeded)
+        for flight in self._flights:
+            flight.raise_if_failed()
         return True
+
+    def when_over(self, action: Callable[[bool], None]) -> None:
+        if self._has_future:
+            flight = self._flights[0]
+            flight.after_landing.append(lambda: action(flight.error is None))
+        else:
+            self._after_wait = action
 
     def _is_over(self) -> bool:
         return all(flight.done for flight in self._flights)

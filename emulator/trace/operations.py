@@ -6,6 +6,8 @@ import enum
 import math
 from typing import NamedTuple
 
+from emulator.faults.model import ANY, COLLECTIVE
+
 
 class Kind(str, enum.Enum):
     ALL_GATHER = "all_gather"
@@ -26,6 +28,24 @@ class Kind(str, enum.Enum):
 
 
 POINT_TO_POINT = frozenset({Kind.SEND, Kind.RECV})
+
+# What users count, in triggers and expectations, and torch's other names for each.
+COUNTED_KINDS = tuple(kind.value for kind in Kind if kind is not Kind.SPARSE_ALL_REDUCE)
+KIND_SYNONYMS = {
+    **dict.fromkeys(["all_gather_into_tensor", "all_gather_single"], "all_gather"),
+    **dict.fromkeys(["reduce_scatter_tensor", "reduce_scatter_single"], "reduce_scatter"),
+    **{f"{name}_coalesced": name for name in ("all_gather", "all_reduce")},
+    "all_to_all_single": "all_to_all",
+    "isend": "send",
+    "irecv": "recv",
+}
+
+
+def counted_as(kind: Kind) -> tuple[str, ...]:
+    """The names under which a call of this kind is counted, its own first."""
+    own = Kind.ALL_REDUCE if kind is Kind.SPARSE_ALL_REDUCE else kind
+    return (own.value, ANY) if kind in POINT_TO_POINT else (own.value, COLLECTIVE, ANY)
+
 
 Shape = tuple[int, ...]
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from emulator.faults.model import Fault
 from emulator.trace.operations import POINT_TO_POINT, Shape, Signature
 from emulator.trace.source import Error, Site
 
@@ -27,6 +29,7 @@ class Call:
     signature: Signature
     site: Site
     posted: int
+    continues: bool = False  # it is a further part of the program's call before it
     ended: int | None = None
     error: str | None = None
     partner: Call | None = field(default=None, repr=False)  # point to point only
@@ -111,6 +114,8 @@ class Stall(enum.Enum):
     SPINNING = "spinning"  # running past the wall-clock limit
     OUTSIDE = "outside"  # blocked on something that the engine has no part in
     LOCKED = "locked"  # likewise, and only another rank can release it
+    FROZEN = "frozen"  # by a fault
+    OVERDUE = "overdue"  # still running when a hardware run reached its deadline
 
 
 Subject = Call | Joining | Connecting | KeyWait | Stall
@@ -154,6 +159,12 @@ class End(NamedTuple):
     time: int
     error: Error | None = None
     wait: Wait | None = None  # where it was when it was stopped
+    fault: Fault | None = None  # that killed it
+
+    @property
+    def shown_status(self) -> Status:
+        """To the diagnosis a death by a fault is a failure like any other."""
+        return self.status if self.fault is None else Status.KILLED
 
 
 # For each rank. A site alone is where a rank that is ready to go on last waited.
@@ -193,7 +204,32 @@ class Unheeded(NamedTuple):
     seq: int
 
 
-Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded
+class Misfire(NamedTuple):
+    """A fault was due at a call that it could do nothing to."""
+
+    fault: int
+    why: str
+
+
+Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded | Misfire
+
+
+@dataclass(frozen=True, eq=False)
+class Injection:
+    """A fault fired."""
+
+    fault: Fault
+    time: int
+    victims: tuple[int, ...]
+    rank: int | None = None  # whose call set it off
+    occasion: str = ""  # as in "before its 5th all_reduce"
+    site: Site = field(default_factory=Site)
+    keys: tuple[str, ...] = ()
+    spoils: bool = False  # a call out of order that leaves wrong values, if no error shows it
+
+    @property
+    def until(self) -> float:
+        return self.time + self.fault.lasts
 
 
 class Noted(NamedTuple):
@@ -214,9 +250,23 @@ class Trace:
     ends: dict[int, End] = field(default_factory=dict)
     # How ranks that the launcher ended would have ended. Entries after `duration` are theirs.
     would_end: dict[int, End] = field(default_factory=dict)
+    faults: tuple[Fault, ...] = ()
+    injections: list[Injection] = field(default_factory=list)
+    # By fault and rank, the calls that fitted its trigger until it first fired.
+    tallies: Counter[tuple[int, int]] = field(default_factory=Counter)
+    holdups: dict[Subject, Injection] = field(default_factory=dict)  # what never got through
     choices: list[int] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     launcher_port: int | None = None
+    is_real: bool = False  # then times are real, and nothing is known of what would have been
+    time_scale: float = 1  # what real times were divided by
     deterministic: bool = True
     duration: int = 0
     digest: str = ""
+
+    def firings(self, fault: Fault) -> list[Injection]:
+        return [
+            it
+            for it in self.injections
+            if it.fault.index == fault.index and it.time <= self.duration
+        ]

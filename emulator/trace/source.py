@@ -54,6 +54,8 @@ _OWN = [Path(__file__).parents[2] / name for name in ("dryrank", "emulator", "hw
 @functools.cache
 def origin(file: str) -> Origin:
     path = PurePath(file)
+    if path.is_relative_to(_OWN[0] / "scenarios"):  # the ready ones, in an installed wheel
+        return Origin.USER
     if any(path.is_relative_to(package) for package in _OWN):
         return Origin.DRYRANK
     for index, part in enumerate(path.parts[:-1]):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import dryrank
-from hwmode.workers import LOOPBACK
+from hwmode.settings import LOOPBACK_INTERFACE as LOOPBACK
 from tests.running import error_of, run, survivors, values
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 from emulator.intercept import kernels
+from emulator.intercept.invocations import LAYOUTS, MONITORED_BARRIER, operators
 from tests.running import error_of, run, survivors, values, verdict
 
 
@@ -53,8 +54,8 @@ def test_work_and_profiler_events_are_as_on_real_gloo(real_gloo, isolation):
 
 
 def test_every_operator_of_the_installed_torch_has_a_kernel():
-    assert kernels.operators().keys() <= {*kernels.PLANNERS, kernels.MONITORED_BARRIER}
-    assert len(kernels.operators()) >= 20
+    assert operators().keys() <= LAYOUTS.keys() == {*kernels.PLANNERS, MONITORED_BARRIER}
+    assert len(operators()) >= 20
 
 
 def test_outputs_are_written_on_completion_not_at_the_call(isolation):

@@ -13,8 +13,9 @@ from typing import Any
 
 import cloudpickle
 
+from hwmode.settings import LOOPBACK_INTERFACE
+
 _TIME_TO_START = 90
-LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
 
 class WorkerError(RuntimeError):
@@ -67,7 +68,7 @@ class Workers:
 
 
 def _serve(rank: int, world: int, store: str, timeout: float, pipe: Connection) -> None:
-    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1")
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, OMP_NUM_THREADS="1")
     import torch.distributed as dist
 
     dist.init_process_group("gloo", store, timedelta(seconds=timeout), world, rank)

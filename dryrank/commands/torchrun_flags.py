@@ -6,7 +6,7 @@ import argparse
 import os
 
 from emulator.errors import InputError
-from emulator.job import DEFAULT_MASTER_ADDR, DEFAULT_MASTER_PORT
+from emulator.job import DEFAULT_MASTER_ADDR
 
 # They say how real processes are started, found and logged, none of which happens here.
 _IDLE_OPTIONS = [
@@ -41,15 +41,15 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
     for flags, settings in (
         (
             ["-n", "--nproc-per-node"],
-            {"default": "1", "metavar": "N", "help": "ranks on each node"},
+            {"metavar": "N", "help": "ranks on each node"},
         ),
         (
             ["--nnodes"],
-            {"default": "1", "metavar": "N", "help": "nodes, all of them emulated here"},
+            {"metavar": "N", "help": "nodes, all of them emulated here"},
         ),
         (["-m", "--module"], {"action": "store_true", "help": "TARGET is a module, as python -m"}),
         (["--master-addr"], {"default": DEFAULT_MASTER_ADDR, "help": hidden}),
-        (["--master-port"], {"default": DEFAULT_MASTER_PORT, "type": int, "help": hidden}),
+        (["--master-port"], {"type": int, "help": hidden}),
         (["--max-restarts"], {"default": 0, "type": int, "help": hidden}),
         (["--rdzv-id"], {"default": "none", "help": hidden}),
         (["--role"], {"default": "default", "help": hidden}),

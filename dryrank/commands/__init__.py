@@ -1,0 +1,1 @@
+"""The `dryrank` command's parts."""

@@ -1,0 +1,140 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dryrank.commands.torchrun_flags import add_torchrun_flags
+from dryrank.targets import is_scenario_or_folder
+from emulator.errors import InputError
+from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT
+from hwmode.settings import DEFAULT_DEADLINE
+
+_TARGETS = "script.py and its ARGS, scenario.yaml, or a folder of scenarios"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"dryrank {version('dryrank')}")
+        parser.exit()
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", nargs=argparse.REMAINDER, metavar="TARGET", help=_TARGETS)
+    add("--seed", type=int, metavar="N", help="decides the schedule (default: 0)")
+    add("--backend", metavar="nccl|ucc|gloo", help="in place of the scenario's or the script's")
+    add("--isolation", metavar="thread|process", help="default: process for scripts, else thread")
+    repeats: dict[str, Any] = {"action": "append", "default": []}
+    add("--fault", **repeats, metavar="YAML", help="a fault as a scenario writes it; may repeat")
+    add("--timeout", metavar="DURATION", help="of the default group, and of groups given none")
+    add(
+        "--teardown",
+        action=argparse.BooleanOptionalAction,
+        help="whether one rank's failure ends the others (default: only for scripts)",
+    )
+    add("--json", metavar="FILE", help="write the result to this file")
+    add("--junit", metavar="FILE", help="write JUnit XML to this file")
+    add("--ignore", **repeats, metavar="CODE", help="silence a finding; may repeat")
+    add(
+        "--wall-limit",
+        type=float,
+        default=DEFAULT_WALL_LIMIT,
+        metavar="SECONDS",
+        help="real time that a rank may run without communicating (default: %(default)g)",
+    )
+    add(
+        "--hash-seeds",
+        type=int,
+        default=DEFAULT_HASH_SEEDS,
+        metavar="N",
+        help="how many string-hash seeds the ranks share (default: %(default)s)",
+    )
+    add = parser.add_argument_group("on real process groups").add_argument
+    add("--hardware", action="store_true", help="run on real NCCL, UCC or Gloo")
+    add(
+        "--deadline",
+        metavar="DURATION",
+        help=f"real time after which a run is ended (default: {DEFAULT_DEADLINE:g}s)",
+    )
+    add("--time-scale", type=float, metavar="FACTOR", help="shorten timeouts and sleeps, as 0.01")
+    add(
+        "--share-gpus",
+        action="store_true",
+        help="put several ranks on a GPU where there are too few",
+    )
+    add_torchrun_flags(parser)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="dryrank", description="Run torch.distributed programs in virtual time.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    run = commands.add_parser(
+        "run",
+        help="run a script in place of torchrun, or scenarios, and diagnose them",
+        usage="dryrank run [OPTIONS] TARGET [ARGS...]",
+        description="Run a program on emulated ranks, and say why it hangs if it does.",
+        epilog="Exit status: 0 as expected; 1 not so; 2 bad input; 3 the machine falls short.",
+    )
+    compare = commands.add_parser(
+        "compare",
+        help="run emulated and on hardware, and show the differences",
+        usage="dryrank compare [OPTIONS] TARGET [ARGS...]",
+        description="Run a program emulated and on real process groups, and compare rank by rank.",
+        epilog="Exit status: 0 they agree; 1 they differ; 2 bad input; 3 the machine falls short.",
+    )
+    for each in (run, compare):
+        _add_run_options(each)
+    compare.add_argument(
+        "--varies",
+        action="append",
+        default=[],
+        metavar="ASPECT",
+        help="overlook stdout, values, error, status, operations or outcome; may repeat",
+    )
+    ready = commands.add_parser(
+        "scenarios",
+        help="list the ready scenarios, or copy them",
+        description="List the scenarios that come with dryrank, or copy them with their scripts.",
+    )
+    ready.add_argument(
+        "names", nargs="*", metavar="NAME", help="a topic or a scenario; default: all"
+    )
+    ready.add_argument("--copy", metavar="FOLDER", help="copy them into this folder")
+    commands.add_parser("schema", help="print the JSON Schema of scenario files, for editors")
+    return parser, {"run": run, "compare": compare}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """What follows a script or a module belongs to it. After a scenario, options still count."""
+    parser, with_targets = _parsers()
+    parsed = parser.parse_args(argv)
+    if parsed.command not in with_targets:
+        return parsed
+    parsed.scenarios = []
+    while True:
+        words = parsed.target = parsed.target[1:] if parsed.target[:1] == ["--"] else parsed.target
+        if not words or parsed.module or not is_scenario_or_folder(words[0]):
+            break
+        parsed.scenarios.append(words[0])
+        with_targets[parsed.command].parse_args(words[1:], parsed)
+    if parsed.scenarios and parsed.target:
+        raise InputError(
+            f"{parsed.target[0]}: expected a scenario or a folder; a script's arguments go in the "
+            "scenario's `args`"
+        )
+    if not (parsed.scenarios or parsed.target):
+        raise InputError(
+            f"name a script or a scenario to run, as in `dryrank {parsed.command} -n 4 train.py`"
+        )
+    return parsed

@@ -1,0 +1,47 @@
+"""What `run` and `compare` each make of one trial."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dryrank.execution import run_trial
+from dryrank.result import Result
+from dryrank.trials import Trial
+from emulator.diagnosis import words
+from emulator.hosts.output import Echo
+from hwmode.settings import Hardware
+
+
+class Judgement(NamedTuple):
+    passed: bool
+    summary: str  # on one line
+    text: str
+    to_dict: Callable[[], dict[str, Any]]
+    result: Result  # of `compare`, the real one
+
+
+Judge = Callable[[Trial, Echo | None], Judgement]
+
+
+def by_its_expectations(hardware: Hardware | None, trial: Trial, echo: Echo | None) -> Judgement:
+    result = run_trial(trial, hardware, echo)
+    blamed = f", {words.ranks(result.culprits)}" if result.culprits else ""
+    summary = result.unmet[0] if result.unmet else result.outcome + blamed
+    return Judgement(result.passed, summary, str(result), result.to_dict, result)
+
+
+def by_comparing(
+    hardware: Hardware, varies: frozenset[str], trial: Trial, echo: Echo | None
+) -> Judgement:
+    from dryrank.comparison import compare
+    from hwmode.launch import check_that_faults_can_be_real
+
+    check_that_faults_can_be_real(trial.job)
+    emulated = run_trial(trial)
+    found = compare(trial, emulated, run_trial(trial, hardware), varies)
+    wrong = dict.fromkeys(row.difference.aspect for row in found.rows if row.is_wrong)
+    summary = f"they differ in {', '.join(wrong)}" if wrong else "they agree"
+    if found.races and not wrong:
+        summary += f", allowing for {', '.join(found.races)}"
+    return Judgement(found.agrees, summary, f"{found}\n\n{summary}", found.to_dict, found.real)

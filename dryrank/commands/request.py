@@ -1,0 +1,91 @@
+"""From the parsed options to settings and trials."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from dryrank import options, trials
+from dryrank.commands.torchrun_flags import node_count, ranks_per_node
+from dryrank.targets import find_module, find_script
+from emulator.errors import InputError
+from emulator.job import DEFAULT_MASTER_PORT
+from emulator.trace.units import to_seconds
+from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
+
+
+def _seconds(flag: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    from emulator.scenario.values import duration
+
+    try:
+        return to_seconds(duration(text))
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def is_for_real(parsed: argparse.Namespace) -> bool:
+    return parsed.command == "compare" or (parsed.command == "run" and bool(parsed.hardware))
+
+
+def hardware_of(parsed: argparse.Namespace) -> Hardware | None:
+    """The options for hardware are checked either way, so that one command line suits both."""
+    deadline = _seconds("--deadline", parsed.deadline)
+    hardware = options.check_hardware(
+        Hardware(
+            DEFAULT_DEADLINE if deadline is None else deadline,
+            parsed.time_scale,
+            parsed.share_gpus,
+            parsed.master_port or 0,
+        )
+    )
+    return hardware if is_for_real(parsed) else None
+
+
+def settings_of(parsed: argparse.Namespace) -> trials.Settings:
+    if parsed.no_python:
+        raise InputError("--no-python cannot be emulated: the target must be a Python program")
+    if parsed.master_port is not None and not 0 < parsed.master_port < 1 << 16:
+        raise InputError(f"--master-port must be from 1 to 65535, not {parsed.master_port}")
+    nodes = None if parsed.nnodes is None else node_count(parsed.nnodes)
+    world = None
+    if parsed.nproc_per_node is not None:
+        world = (nodes or 1) * ranks_per_node(parsed.nproc_per_node)
+    elif not parsed.scenarios and is_for_real(parsed) and torchrun_rank() is not None:
+        world, nodes = (int(os.environ[name]) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
+    elif not parsed.scenarios:
+        world = nodes or 1
+    return trials.Settings(
+        world=world,
+        nodes=nodes,
+        backend=parsed.backend and options.backend_named(parsed.backend),
+        seed=parsed.seed,
+        isolation=parsed.isolation,
+        timeout=_seconds("--timeout", parsed.timeout),
+        teardown=parsed.teardown,
+        faults=parsed.fault,
+        fault_flag="--fault",
+        silenced=options.silenced_codes(code for each in parsed.ignore for code in each.split(",")),
+        of_the_job={
+            "wall_limit": parsed.wall_limit,
+            "hash_seeds": parsed.hash_seeds,
+            "master_addr": parsed.master_addr,
+            "master_port": parsed.master_port or DEFAULT_MASTER_PORT,
+            "role": parsed.role,
+            "run_id": parsed.rdzv_id,
+            "max_restarts": parsed.max_restarts,
+        },
+    )
+
+
+def only_trial(parsed: argparse.Namespace, settings: trials.Settings) -> trials.Trial | None:
+    """None where the targets make a suite."""
+    if parsed.target:
+        first, *args = parsed.target
+        return trials.of_program(
+            (find_module if parsed.module else find_script)(first, args), settings
+        )
+    if len(parsed.scenarios) > 1 or os.path.isdir(parsed.scenarios[0]):
+        return None
+    return trials.of_scenario(parsed.scenarios[0], settings)

@@ -1,0 +1,80 @@
+"""`dryrank run` and `dryrank compare`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import shlex
+from collections.abc import Sequence
+from time import monotonic
+
+from dryrank import options
+from dryrank.commands import judging, junit, request, suite
+from dryrank.commands.suite import Entry, Standing
+from dryrank.commands.terminal import ExitStatus, echo, say, show
+from dryrank.files import check_writable, write_for_the_user
+from dryrank.trials import Trial
+
+
+def _judge(parsed: argparse.Namespace) -> judging.Judge:
+    hardware = request.hardware_of(parsed)
+    if hardware is None or parsed.command == "run":
+        return functools.partial(judging.by_its_expectations, hardware)
+    from emulator.scenario.model import ASPECTS
+
+    names = (name for each in parsed.varies for name in each.split(","))
+    varies = frozenset(options.one_of("aspect", name, ASPECTS) for name in names)
+    return functools.partial(judging.by_comparing, hardware, varies)
+
+
+def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
+    settings, judge = request.settings_of(parsed), _judge(parsed)
+    trial = request.only_trial(parsed, settings)
+    for flag, file in (("--json", parsed.json), ("--junit", parsed.junit)):
+        if file is not None:
+            check_writable(file, flag)
+    entries: list[Entry] = []
+    began = monotonic()
+    try:
+        if trial is None:
+            suite.run_suite(parsed.scenarios, settings, judge, entries)
+        else:
+            entries.append(suite.judge_one([*parsed.scenarios, trial.name][0], trial, judge, echo))
+            _report(parsed, argv, trial, entries[0])
+    finally:
+        if entries and trial is None:
+            show(suite.sum_up(entries, monotonic() - began))
+        if entries:
+            _save(parsed, entries, is_suite=trial is None)
+    return suite.exit_status(entries)
+
+
+def _report(parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry: Entry) -> None:
+    if entry.judgement is None:
+        say(f"dryrank: {'skipped: ' * (entry.standing is Standing.SKIPPED)}{entry.summary}")
+        return
+    if parsed.command == "compare":
+        show(entry.judgement.text)
+        return
+    printed = any(rank.stdout or rank.stderr for rank in entry.judgement.result.ranks)
+    say("\n" * printed + entry.judgement.text)
+    if entry.standing is Standing.PASSED:
+        if trial.loaded and trial.loaded.scenario.expect:
+            say(f"\npassed: {trial.name}")
+        return
+    if trial.job.max_restarts:
+        say("\nnote: restarts are not emulated; this was the first attempt.")
+    seed = ["--seed", str(trial.job.seed)] if parsed.seed is None else []
+    say(f"\nReproduce: {shlex.join(['dryrank', 'run', *seed, *argv[1:]])}")
+
+
+def _save(parsed: argparse.Namespace, entries: Sequence[Entry], is_suite: bool) -> None:
+    if parsed.json is not None:
+        only = entries[0].judgement
+        data = only.to_dict() if only and not is_suite else suite.to_dict(entries)
+        if is_suite or only:
+            write_for_the_user(parsed.json, f"{json.dumps(data)}\n".encode())
+    if parsed.junit is not None:
+        title = f"dryrank {parsed.command}{' --hardware' * parsed.hardware}"
+        write_for_the_user(parsed.junit, junit.to_xml(entries, title))

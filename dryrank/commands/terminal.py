@@ -1,0 +1,40 @@
+"""What the command says, and how it exits."""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+from typing import TextIO
+
+from dryrank.report import printable
+
+
+class ExitStatus(enum.IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    MACHINE_FALLS_SHORT = 3
+    INTERRUPTED = 130
+
+
+def write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:  # as after `| head`; the run still ends with its verdict
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(text: str) -> None:
+    """On stderr, since stdout is the ranks'."""
+    write(sys.stderr, printable(f"{text}\n"))
+
+
+def show(text: str) -> None:
+    write(sys.stdout, printable(f"{text}\n"))
+
+
+def echo(stream: str, text: str) -> None:
+    write(sys.stdout if stream == "stdout" else sys.stderr, text)

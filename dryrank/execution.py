@@ -1,0 +1,102 @@
+"""Running a trial, emulated or for real, and judging it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dryrank.report import render_interruption
+from dryrank.result import Result, build_result
+from dryrank.trials import Trial
+from emulator.errors import MachineError
+from emulator.job import Entry, Function
+from emulator.trace.source import Origin, origin
+from hwmode.settings import Hardware, torchrun_rank
+
+if TYPE_CHECKING:
+    from emulator.hosts.output import Echo
+    from emulator.launch import Execution
+
+_MOST_RANKS_FOR_STEPS = 8192  # each is a thread or a process
+_COPIES_OF_A_TENSOR = 3  # the rank's, the one in flight, and the result
+
+
+def run_trial(trial: Trial, hardware: Hardware | None = None, echo: Echo | None = None) -> Result:
+    # Late, so that `import dryrank` and `dryrank --help` stay quick.
+    from dryrank.expectations import unmet_expectations
+    from emulator.diagnosis.diagnose import diagnose
+    from emulator.launch import Interrupted
+
+    try:
+        execution = _emulate(trial, echo) if hardware is None else _for_real(trial, hardware, echo)
+    except Interrupted as interrupted:
+        raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
+    if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
+        show_source()
+    result = build_result(trial, execution, diagnose(execution.trace, trial.silenced))
+    return dataclasses.replace(result, unmet=unmet_expectations(trial, result, execution.trace))
+
+
+def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
+    from hwmode.launch import run_for_real
+
+    if torchrun_rank() is None:
+        _check_that_steps_fit(trial)
+    if hardware.time_scale is None and trial.loaded is not None:
+        hardware = dataclasses.replace(hardware, time_scale=trial.loaded.scenario.time_scale)
+    return run_for_real(trial.job, hardware, echo)
+
+
+def _emulate(trial: Trial, echo: Echo | None) -> Execution:
+    from emulator.launch import emulate
+
+    job = trial.job
+    if job.backend not in (None, "gloo"):
+        raise MachineError(f"this version of dryrank emulates gloo, not {job.backend}")
+    _check_that_steps_fit(trial)
+    with _forgetting_the_entrys_modules(trial):
+        return emulate(job, echo)
+
+
+def _check_that_steps_fit(trial: Trial) -> None:
+    if trial.loaded is None or trial.loaded.scenario.steps is None:
+        return
+    import psutil
+
+    from emulator.scenario.steps import most_bytes
+
+    world = trial.job.world
+    if world > _MOST_RANKS_FOR_STEPS:
+        raise MachineError(f"steps run on at most {_MOST_RANKS_FOR_STEPS:,} ranks, not {world:,}")
+    needed = _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
+    if needed > (memory := psutil.virtual_memory().total):
+        raise MachineError(
+            f"the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and this "
+            f"machine has {memory / 2**30:,.0f} GiB"
+        )
+
+
+@contextlib.contextmanager
+def _forgetting_the_entrys_modules(trial: Trial) -> Iterator[None]:
+    """Another scenario may have a module of the same name, and must not inherit this one."""
+    program = trial.job.program
+    if not (isinstance(program, Function) and isinstance(entry := program.call, Entry)):
+        yield
+        return
+    package = entry.module.partition(".")[0]
+    is_beside = Path(entry.file).is_relative_to(entry.folder) and origin(entry.file) is Origin.USER
+    names = [name for name in sys.modules if is_beside and name.partition(".")[0] == package]
+    hidden = {name: sys.modules.pop(name) for name in names}
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in sys.modules.keys() - before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+            if Path(file).is_relative_to(entry.folder) and origin(file) is Origin.USER:
+                del sys.modules[name]
+        sys.modules.update(hidden)

@@ -1,0 +1,109 @@
+"""Holding a result to what its scenario expects. One check serves both modes."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from dryrank.report import unexpected
+from dryrank.result import Result
+from dryrank.trials import Trial
+from dryrank.values import as_plain, brief, shortfall
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import partition
+from emulator.trace.operations import counted_as
+from emulator.trace.records import Trace
+from emulator.trace.units import SECOND
+
+if TYPE_CHECKING:
+    from emulator.scenario.expectations import Expect, OfRank, Time
+
+# Starting, connecting and noticing a death take real time that the emulator does not charge.
+_REAL_SLACK = SECOND
+_EARLY_TIMERS = 0.99
+
+Keys = tuple[str, ...]
+
+
+def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
+    unfired = [f"the fault `{it.fault}` never fired" for it in result.faults if it.why_not]
+    expect = trial.loaded and trial.loaded.scenario.expect
+    if trial.loaded is None or not expect:
+        return [unexpected(result.outcome, "ok")] * (result.outcome != "ok") + unfired
+    from emulator.scenario.values import ranks
+
+    check = _Check(expect, result, trace)
+    found = list(check.of_the_run())
+    blocks: list[tuple[Keys, Sequence[int], OfRank]] = [
+        ((), range(trace.world), expect.for_every_rank())
+    ]
+    for key, of_rank in (expect.ranks or {}).items():
+        blocks.append((("ranks", key), ranks(key, trial.loaded.scope), of_rank))
+    for keys, members, of_rank in blocks:
+        seen = [(own, text, rank) for rank in members for own, text in check.of_rank(rank, of_rank)]
+        for alike in partition(seen, lambda entry: entry[:2]):
+            own, text, _ = alike[0]
+            found.append(((*keys, *own), words.they([rank for _, _, rank in alike], text)))
+    return [str(trial.loaded.error(text, "expect", *keys)) for keys, text in found] + unfired
+
+
+class _Check:
+    def __init__(self, expect: Expect, result: Result, trace: Trace) -> None:
+        self._expect, self._result, self._trace = expect, result, trace
+        self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        for call in trace.calls:
+            if call.posted <= trace.duration and not call.continues:
+                self._counts[call.rank].update(counted_as(call.signature.kind))
+
+    def of_the_run(self) -> Iterator[tuple[Keys, str]]:
+        expect, result = self._expect, self._result
+        outcome = expect.outcome or (None if expect.describes_a_failure() else "ok")
+        if outcome is not None and outcome != result.outcome:
+            yield ("outcome",), unexpected(result.outcome, outcome)
+        if expect.culprits is not None and list(expect.culprits) != result.culprits:
+            found, wanted = (words.numbers(it) for it in (result.culprits, expect.culprits))
+            yield ("culprits",), f"the culprits are [{found}], not [{wanted}]"
+        codes = list(dict.fromkeys(finding.code for finding in result.findings))
+        if missing := [code for code in expect.findings or () if code not in codes]:
+            yield ("findings",), f"no finding {', '.join(missing)} among [{', '.join(codes)}]"
+        if expect.findings == () and codes:
+            yield ("findings",), f"there are findings: {', '.join(codes)}"
+        if off := self._out_of_bounds(self._trace.duration, expect.time):
+            yield ("time",), f"the run took {off}"
+
+    def of_rank(self, rank: int, expect: OfRank) -> Iterator[tuple[Keys, str]]:
+        own = self._result.ranks[rank]
+        if expect.status is not None and own.status not in expect.status:
+            yield (
+                ("status",),
+                f"[has|have] the status {own.status}, not {' or '.join(expect.status)}",
+            )
+        error = own.error and f"{own.error.type}: {own.error.message}"
+        for name, text in (("error", error), ("stdout", own.stdout), ("stderr", own.stderr)):
+            pattern = getattr(expect, name)
+            if pattern is not None and (text is None or not pattern.search(text)):
+                got = f"the {name} {text[:200]!r}" if text else f"no {name}"
+                yield (name,), f"[has|have] {got}, where {pattern.pattern!r} was expected"
+        if "values" in expect.model_fields_set:
+            actual = as_plain(self._result.values[rank])
+            if own.status != "finished":
+                yield ("values",), f"did not finish, where {brief(expect.values)} was expected"
+            elif off := shortfall(expect.values, actual, self._expect.tolerance):
+                yield ("values",), f"[has|have] {off}"
+        for kind, bounds in (expect.counts or {}).items():
+            if (count := self._counts[rank][kind]) not in bounds:
+                yield ("counts", kind), f"made {words.count(count, f'{kind} call')}, not {bounds}"
+        if off := self._out_of_bounds(self._trace.ends[rank].time, expect.time):
+            yield ("time",), f"ended after {off}"
+
+    def _out_of_bounds(self, time: int, bounds: Time | None) -> str | None:
+        if bounds is None:
+            return None
+        trace = self._trace
+        if bounds.min is not None and time < bounds.min * (_EARLY_TIMERS if trace.is_real else 1):
+            return f"{words.duration(time)}, less than {words.duration(bounds.min)}"
+        slack = _REAL_SLACK / trace.time_scale if trace.is_real else 0
+        if bounds.max is not None and time > bounds.max + slack:
+            return f"{words.duration(time)}, more than {words.duration(bounds.max)}"
+        return None

@@ -1,0 +1,164 @@
+"""The ways in which two real runs can differ from each other, and so from an emulated one."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dryrank.result import Result, trace_of
+from emulator.faults.model import FROM_OUTSIDE, FaultKind, Phase
+from emulator.job import Job
+from emulator.trace.operations import Kind
+from emulator.trace.records import Call, Status, Trace
+from hwmode.record.errors import Cause, cause_of
+
+_OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
+
+
+class Difference(NamedTuple):
+    rank: int | None  # None for the run as a whole
+    aspect: str
+    emulated: str
+    hardware: str
+
+
+@dataclass
+class Pair:
+    job: Job
+    emulated: Result
+    real: Result
+
+    @property
+    def traces(self) -> tuple[Trace, Trace]:
+        return trace_of(self.emulated), trace_of(self.real)
+
+    @property
+    def time_scale(self) -> float:
+        return self.traces[1].time_scale
+
+    @functools.cached_property
+    def _calls(self) -> defaultdict[int, tuple[list[Call], list[Call]]]:
+        by_rank: defaultdict[int, tuple[list[Call], list[Call]]] = defaultdict(lambda: ([], []))
+        for side, trace in enumerate(self.traces):
+            for call in trace.calls:
+                if call.posted <= trace.duration:
+                    by_rank[call.rank][side].append(call)
+        return by_rank
+
+    def calls(self, rank: int) -> tuple[list[Call], list[Call]]:
+        return self._calls[rank]
+
+    def causes(self, rank: int) -> set[Cause | None]:
+        errors = (result.ranks[rank].error for result in (self.emulated, self.real))
+        return {cause_of(error.message if error else None) for error in errors}
+
+    def extra_calls(self, rank: int) -> int | None:
+        """How many more the rank made in one run. None if they differ in any other way."""
+        one, other = self.calls(rank)
+        are_alike = all(
+            a.signature.pickled or a.signature == b.signature
+            for a, b in zip(one, other, strict=False)
+        )
+        return abs(len(one) - len(other)) if are_alike else None
+
+
+def _closed_or_reset(pair: Pair, it: Difference) -> bool:
+    """How a lost connection is reported depends on what was unread or unsent at that moment."""
+    return (
+        it.aspect == "error"
+        and _is_same_type(it)
+        and pair.causes(it.rank or 0) == {Cause.LOST_PEER}
+    )
+
+
+def _timeout_or_closed(pair: Pair, it: Difference) -> bool:
+    """The first rank to time out closes its connections, which may beat another's own timeout."""
+    causes = pair.causes(it.rank or 0)
+    return it.aspect == "error" and _is_same_type(it) and None not in causes and len(causes) == 2
+
+
+def _is_same_type(it: Difference) -> bool:
+    return it.emulated.partition(":")[0] == it.hardware.partition(":")[0]
+
+
+def _teardown(pair: Pair, it: Difference) -> bool:
+    """The launcher ends a rank sooner or later than that fails or finishes by itself."""
+    if it.rank is None or pair.extra_calls(it.rank) is None:
+        return False
+    return any(trace.ends[it.rank].status is Status.KILLED for trace in pair.traces)
+
+
+def _partial_completion(pair: Pair, it: Difference) -> bool:
+    """When a rank dies or stalls in an operation, or just after, some peers still finish it."""
+    struck = [
+        injection
+        for injection in pair.traces[0].injections
+        if injection.fault.kind in (*FROM_OUTSIDE, FaultKind.RAISE)
+        and not injection.fault.has_timer
+    ]
+    if not struck or it.rank is None or pair.extra_calls(it.rank) not in (0, 1):
+        return False
+    is_in_the_middle = any(each.fault.trigger.phase is not Phase.BEFORE for each in struck)
+    is_bystander = all(it.rank != each.rank for each in struck)
+    if is_in_the_middle:
+        return is_bystander and it.aspect != "outcome"
+    return is_bystander and it.aspect == "operations" and None not in pair.causes(it.rank)
+
+
+def _fault_timing(pair: Pair, it: Difference) -> bool:
+    """Real operations take their own time, so a fault set for a time hits another one."""
+    is_timed = any(fault.trigger.at for fault in pair.job.faults)
+    if not is_timed or it.rank is None or pair.extra_calls(it.rank) in (None, 0):
+        return False
+    return it.aspect in ("operations", "stdout", "error")
+
+
+def _any_source(pair: Pair, it: Difference) -> bool:
+    """A receive from any source takes whichever message comes first."""
+
+    def sources(calls: list[Call]) -> list[int | None]:
+        wildcards = (c for c in calls if c.signature.kind is Kind.RECV and c.signature.peer is None)
+        return [call.peer for call in wildcards if call.partner]
+
+    by_rank = (map(sources, pair.calls(rank)) for rank in range(pair.job.world))
+    took_others = any(
+        a != b for ours, theirs in by_rank for a, b in zip(ours, theirs, strict=False)
+    )
+    return took_others and it.aspect in ("operations", "values", "stdout")
+
+
+def _first_to_abort(pair: Pair, it: Difference) -> bool:
+    """Where sizes differ, several ranks may be sent too much, and the first to die saves others."""
+    errors = [[rank.error for rank in result.ranks] for result in (pair.emulated, pair.real)]
+    if it.rank is None or not all(any(e and e.type == "SIGABRT" for e in side) for side in errors):
+        return False
+    own = [side[it.rank] for side in errors]
+    return it.aspect == "error" and all(
+        e and (e.type == "SIGABRT" or cause_of(e.message)) for e in own
+    )
+
+
+def _overlap(pair: Pair, it: Difference) -> bool:
+    """A tensor that is used without a wait holds whatever has arrived by then."""
+    results = pair.emulated, pair.real
+    is_racy = all(any(f.code in _OVERLAP_CODES for f in result.findings) for result in results)
+    return is_racy and it.aspect in ("outcome", "values", "stdout")
+
+
+RACES: dict[str, Callable[[Pair, Difference], bool]] = {
+    "closed-or-reset": _closed_or_reset,
+    "timeout-or-closed": _timeout_or_closed,
+    "teardown": _teardown,
+    "partial-completion": _partial_completion,
+    "fault-timing": _fault_timing,
+    "any-source": _any_source,
+    "first-to-abort": _first_to_abort,
+    "overlap": _overlap,
+}
+
+
+def excuse(pair: Pair, difference: Difference) -> str | None:
+    return next((name for name, accounts in RACES.items() if accounts(pair, difference)), None)

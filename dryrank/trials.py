@@ -1,0 +1,131 @@
+"""A trial: a job, with what is expected of it. The command line and `run` both make these."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from dryrank import options
+from dryrank.targets import find_entry, find_script
+from emulator.errors import InputError
+from emulator.faults.model import Fault
+from emulator.job import Function, Job, Script
+from emulator.trace.units import from_seconds, to_seconds
+
+if TYPE_CHECKING:
+    from emulator.scenario.base import Scope
+    from emulator.scenario.loading import Loaded
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the caller asks for. None leaves a matter to the scenario, or to the default."""
+
+    world: int | None = None
+    nodes: int | None = None
+    backend: str | None = None
+    seed: int | None = None
+    isolation: str | None = None
+    timeout: float | None = None
+    teardown: bool | None = None
+    faults: Sequence[object] = ()
+    fault_flag: str = "the fault"  # how one is named in an error
+    silenced: frozenset[str] = frozenset()
+    of_the_job: Mapping[str, Any] = field(default_factory=dict)  # its other fields
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    name: str
+    silenced: frozenset[str]
+    loaded: Loaded | None = None
+
+
+def of_program(program: Script | Function, settings: Settings) -> Trial:
+    assert settings.world is not None
+    job = _job(program, settings)
+    if settings.faults:
+        from emulator.scenario.base import Scope  # late, as it brings pydantic along
+
+        job = dataclasses.replace(job, faults=_faults((), settings, Scope(job.world, job.nodes)))
+    name = program.path if isinstance(program, Script) else getattr(program.call, "__name__", "")
+    return Trial(job, name, settings.silenced)
+
+
+def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
+    from emulator.scenario.loading import load
+
+    for name in ("world", "nodes"):
+        if (count := getattr(settings, name)) is not None:
+            options.check_count(name, count)
+    options.check_timeout(settings.timeout)
+    loaded = load(source, settings.world, settings.nodes)
+    scenario, scope = loaded.scenario, loaded.scope
+    own = Settings(
+        backend=scenario.backend or ("gloo" if scenario.steps is not None else None),
+        seed=scenario.seed,
+        isolation=scenario.isolation,
+        timeout=scenario.timeout and to_seconds(scenario.timeout),
+        teardown=scenario.teardown,
+    )
+    unset = {name: value for name, value in vars(own).items() if getattr(settings, name) is None}
+    unset.update(world=scope.world, nodes=scope.nodes)
+    settings = dataclasses.replace(settings, **unset)
+    job = dataclasses.replace(
+        _job(_program(loaded, settings.timeout), settings),
+        imposes_timeout=settings.timeout is not None,
+        faults=_faults([entry.fault for entry in scenario.faults or ()], settings, scope),
+        variables=tuple((scenario.env or {}).items()),
+    )
+    silenced = settings.silenced.union(scenario.ignore or ())
+    return Trial(job, scenario.name or loaded.file, silenced, loaded)
+
+
+def _job(program: Script | Function, settings: Settings) -> Job:
+    is_set_up = isinstance(program, Function) and settings.backend is not None
+    job = Job(
+        program,
+        1 if settings.world is None else settings.world,
+        options.isolation_for(program, settings.isolation),
+        nodes=1 if settings.nodes is None else settings.nodes,
+        seed=0 if settings.seed is None else settings.seed,
+        backend=settings.backend,
+        timeout=settings.timeout,
+        imposes_timeout=settings.timeout is not None and not is_set_up,
+        teardown=settings.teardown,
+        **settings.of_the_job,
+    )
+    return options.check(job)
+
+
+def _faults(own: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:
+    from emulator.scenario.loading import numbered, read_fault
+
+    added = (read_fault(written, scope, settings.fault_flag) for written in settings.faults)
+    return numbered([*own, *(fault for faults in added for fault in faults)])
+
+
+def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
+    from emulator.scenario.document import as_typed, plain
+    from emulator.steps.program import Program
+
+    scenario, args = loaded.scenario, loaded.scenario.args or []
+    if scenario.steps is not None:
+        patience = None if timeout is None else from_seconds(timeout)
+        file = os.path.abspath(loaded.file) if loaded.is_a_file else loaded.file
+        steps = Program(scenario.steps, scenario.groups or {}, patience, file, loaded.source)
+        return Function(steps, takes_store=True)
+    words = [as_typed(args, index) for index in range(len(args))]
+    for index, word in enumerate(words if scenario.script is not None else ()):
+        if not isinstance(word, str) or "\0" in word:
+            raise loaded.error("a script's arguments are words and numbers", "args", index)
+    try:
+        if scenario.script is not None:
+            return find_script(str(loaded.folder / scenario.script), words)
+        return Function(find_entry(scenario.entry or "", loaded.folder), tuple(plain(args)))
+    except InputError as error:
+        raise loaded.error(str(error), "entry" if scenario.script is None else "script") from None

@@ -1,0 +1,66 @@
+"""Carrying out the faults that act from outside a rank's code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from emulator.engine.messages import Inject
+from emulator.engine.network import Trouble
+from emulator.engine.store_servers import Servers
+from emulator.engine.transport import Transport
+from emulator.engine.world import Rank, World
+from emulator.faults.model import DEADLY, FROM_OUTSIDE, Fault, FaultKind
+from emulator.trace.records import Injection
+
+
+class Injections:
+    def __init__(
+        self,
+        world: World,
+        transport: Transport,
+        servers: Servers,
+        kill: Callable[[Rank, Injection], None],
+    ) -> None:
+        self._world = world
+        self._transport = transport
+        self._servers = servers
+        self._kill = kill
+        for fault in world.trace.faults:
+            if fault.has_timer:
+                world.after(fault.trigger.at, functools.partial(self._on_timer, fault))
+
+    def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
+        if fault.kind is FaultKind.STORE_CRASH:
+            return self._servers.hosts()
+        return tuple(rank for rank in fault.side or otherwise if self._world.ranks[rank].alive)
+
+    def _on_timer(self, fault: Fault) -> None:
+        victims = self._victims(fault, fault.ranks)
+        if victims or fault.kind is FaultKind.STORE_CRASH:
+            self._carry_out(Injection(fault, self._world.now, victims))
+
+    def on_request(self, rank: Rank, request: Inject) -> None:
+        fault = self._world.trace.faults[request.fault]
+        victims = self._victims(fault, (rank.index,))
+        self._carry_out(Injection(fault, self._world.now, victims, rank.index, *request[1:]))
+
+    def _carry_out(self, injection: Injection) -> None:
+        world, fault = self._world, injection.fault
+        world.trace.injections.append(injection)
+        world.digest.event(world.now, injection.rank, f"fault {fault.kind.value}")
+        if fault.kind not in FROM_OUTSIDE:
+            return
+        victims = [world.ranks[rank] for rank in injection.victims]
+        trouble = Trouble(injection)
+        if fault.kind not in DEADLY or fault.silent:
+            world.network.troubles.append(trouble)
+        if not trouble.is_delay:
+            self._transport.interrupt(trouble)
+        if fault.kind is FaultKind.STORE_CRASH:
+            self._servers.crash()
+        for rank in victims:
+            if fault.kind is FaultKind.STALL:
+                rank.frozen_until = max(rank.frozen_until, injection.until)
+            elif fault.kind in DEADLY:
+                self._kill(rank, injection)

@@ -1,0 +1,1 @@
+"""What can be made to go wrong, and when. Emulated and real ranks share all of it."""

@@ -1,0 +1,1 @@
+"""Reading and checking a scenario: world, program, faults and expectations."""

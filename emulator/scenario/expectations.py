@@ -1,0 +1,131 @@
+"""What should come of a run, as it is written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from pydantic import model_validator
+
+from emulator.diagnosis.findings import CODES, Verdict
+from emulator.faults.model import ANY, COLLECTIVE
+from emulator.scenario.base import Mistake, Model, Scope
+from emulator.scenario.document import plain
+from emulator.scenario.values import (
+    RANKS_SCHEMA,
+    Duration,
+    Margin,
+    Pattern,
+    Reads,
+    choose,
+    one_of,
+    ranks,
+    some_ranks,
+    whole,
+)
+from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS
+from emulator.trace.records import Status
+
+_OUTCOMES = ["ok", *(verdict.value for verdict in Verdict if verdict is not Verdict.WARNING)]
+_STATUSES = [status.value for status in Status]
+_COUNTED = (ANY, COLLECTIVE, *COUNTED_KINDS)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    least: int
+    most: int | None
+
+    def __contains__(self, count: int) -> bool:
+        return self.least <= count and (self.most is None or count <= self.most)
+
+    def __str__(self) -> str:
+        if self.most is None:
+            return f"at least {self.least}"
+        return str(self.most) if self.least == self.most else f"{self.least} to {self.most}"
+
+
+def _several(noun: str, names: list[str]) -> Reads:
+    def read(value: object, _: Scope) -> tuple[str, ...]:
+        items = value if isinstance(value, list) else [value]
+        return tuple(choose(noun, item, names) for item in items)
+
+    return Reads(read, {"anyOf": [{"enum": names}, {"type": "array", "items": {"enum": names}}]})
+
+
+def _bounds(value: object, _: Scope) -> Bounds:
+    if not isinstance(value, dict):
+        return Bounds(whole(value), whole(value))
+    read = {choose("key", k, ("min", "max")): whole(v) for k, v in value.items()}
+    return Bounds(read.get("min", 0), read.get("max"))
+
+
+def _rank_key(value: object, scope: Scope) -> str:
+    some_ranks(value, scope)
+    return str(value)
+
+
+Culprits = Annotated[tuple[int, ...], Reads(ranks, RANKS_SCHEMA)]
+Code = Annotated[str, one_of("finding code", CODES)]
+Counts = dict[
+    Annotated[str, one_of("operation", _COUNTED, **KIND_SYNONYMS)],
+    Annotated[Bounds, Reads(_bounds, {"type": ["integer", "object"]})],
+]
+Values = Annotated[Any, Reads(lambda value, _: plain(value), {})]
+
+
+class Time(Model):
+    min: Duration | None = None
+    max: Duration | None = None
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Time:
+        if self.min is None and self.max is None:
+            raise Mistake("give `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise Mistake("`min` is greater than `max`", "min")
+        return self
+
+
+class OfRank(Model):
+    status: Annotated[tuple[str, ...], _several("status", _STATUSES)] | None = None
+    """One, or a list of those that will do."""
+    error: Pattern | None = None
+    """A regular expression to find in "Type: message"."""
+    stdout: Pattern | None = None
+    stderr: Pattern | None = None
+    values: Values = None
+    """What the function returns, or the steps' results by name. A number is every element."""
+    counts: Counts | None = None
+    """Calls by kind: a number, or {min, max}."""
+    time: Time | None = None
+    """When the rank ends."""
+
+
+class Expect(Model):
+    short_form: ClassVar[str] = "outcome"
+    outcome: Annotated[str, one_of("outcome", _OUTCOMES)] | None = None
+    """Default: ok, unless culprits, findings, a status or an error say otherwise."""
+    culprits: Culprits | None = None
+    findings: Annotated[tuple[str, ...], _several("finding code", list(CODES))] | None = None
+    """Codes that must be among the findings; [] for no finding at all."""
+    time: Time | None = None
+    """How long the run takes."""
+    values: Values = None
+    """As under `ranks`, for every rank."""
+    counts: Counts | None = None
+    """As under `ranks`, for every rank."""
+    tolerance: Margin = 1e-6
+    """How far a floating-point value may be off, relative to its size."""
+    ranks: dict[Annotated[str, Reads(_rank_key, {"type": "string"})], OfRank] | None = None
+    """By rank; a key may be 2, 0-3, "0,2" or all."""
+
+    def for_every_rank(self) -> OfRank:
+        given = self.model_fields_set & {"values", "counts"}
+        return OfRank.model_construct(**{name: getattr(self, name) for name in given})
+
+    def describes_a_failure(self) -> bool:
+        of_ranks = (self.ranks or {}).values()
+        has_failed = any(it.error or set(it.status or ()) - {"finished"} for it in of_ranks)
+        is_found = any(CODES[code] is not Verdict.WARNING for code in self.findings or ())
+        return bool(self.culprits) or has_failed or is_found

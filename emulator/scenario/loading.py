@@ -1,0 +1,109 @@
+"""From a file, a dict or a `--fault` to checked values, or to an error that says where."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from emulator.errors import InputError
+from emulator.faults.model import Fault
+from emulator.scenario import base, document, limits
+from emulator.scenario.base import Scope
+from emulator.scenario.document import Unreadable
+from emulator.scenario.faults import FaultEntry
+from emulator.scenario.model import Grouping, Header, Scenario
+
+FROM_PYTHON = "<scenario>"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    file: str
+    scenario: Scenario
+    scope: Scope
+    source: tuple[str, ...]  # the lines that steps point to
+    data: Any
+
+    @property
+    def is_a_file(self) -> bool:
+        return self.file != FROM_PYTHON
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.file).parent
+
+    def error(self, cause: str, *keys: str | int) -> InputError:
+        return _located(self.file, base.at(self.data, cause, *keys))
+
+
+def _located(file: str, error: Unreadable) -> InputError:
+    return InputError(f"{file}:{error.line}: {error}" if error.line else f"{file}: {error}")
+
+
+def load(
+    source: str | Mapping[Any, Any], world: int | None = None, nodes: int | None = None
+) -> Loaded:
+    """`world` and `nodes` take the place of the scenario's own."""
+    file = source if isinstance(source, str) else FROM_PYTHON
+    try:
+        text = document.decode(_read(source)) if isinstance(source, str) else ""
+        data = document.parse(text) if isinstance(source, str) else document.from_python(source)
+        if data is None:
+            raise Unreadable(1, "the file is empty; a scenario needs `world` and a program")
+        if not isinstance(data, dict):
+            line = getattr(data, "line", 1)
+            raise Unreadable(line, "expected a scenario, with keys such as `world` and `steps`")
+        scope = _scope(data, world, nodes)
+        scenario = base.check(Scenario, data, scope)
+        if scope.world == limits.WORLD and not (world or scenario.world or _cluster_size(scenario)):
+            raise base.at(data, "say how many ranks there are, with `world` or `cluster`")
+    except Unreadable as error:
+        raise _located(file, error) from None
+    return Loaded(file, scenario, scope, tuple(scope.listing or text.split("\n")), data)
+
+
+def _read(file: str) -> bytes:
+    try:
+        with open(file, "rb") as opened:
+            return opened.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
+
+
+def _cluster_size(header: Header) -> int:
+    return header.cluster.nodes * (header.cluster.gpus_per_node or 0)
+
+
+def _scope(data: Any, world: int | None, nodes: int | None) -> Scope:
+    header = base.check(Header, data, Scope())
+    room, scope = _cluster_size(header), Scope(nodes=nodes or header.cluster.nodes)
+    if room > limits.WORLD:
+        raise base.at(data, f"{room:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
+    if room and (header.world or 0) > room:
+        raise base.at(
+            data, f"{header.world} ranks do not fit on the cluster's {room} GPUs", "world"
+        )
+    if size := world or header.world or room:
+        scope.world = size
+        if size % scope.nodes:
+            raise base.at(data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
+    scope.groups.update(base.check(Grouping, data, scope).groups or {})
+    return scope
+
+
+def read_fault(written: object, scope: Scope, origin: str) -> list[Fault]:
+    """YAML text or Python data, of one fault or of a list of them."""
+    try:
+        is_text = isinstance(written, str)
+        data = document.parse(str(written)) if is_text else document.from_python(written)
+        entries = data if isinstance(data, list) else [data]
+        return [base.check(FaultEntry, entry, scope).fault for entry in entries]
+    except Unreadable as error:
+        raise InputError(f"{origin} {base.shown(written)}: {error}") from None
+
+
+def numbered(faults: Iterable[Fault]) -> tuple[Fault, ...]:
+    return tuple(dataclasses.replace(fault, index=index) for index, fault in enumerate(faults))

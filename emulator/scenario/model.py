@@ -1,0 +1,140 @@
+"""The scenario as a whole."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, model_validator
+
+from emulator.faults.model import DEFAULT_GROUP
+from emulator.job import BACKENDS, Isolation
+from emulator.scenario import limits, values
+from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.document import as_typed
+from emulator.scenario.expectations import Code, Expect
+from emulator.scenario.faults import FaultEntry
+from emulator.scenario.steps import Step
+from emulator.scenario.values import Count, Fraction, Ranks, Rate, Reads, Text, Timeout
+
+FORMAT = 1
+# What `dryrank compare` can be told to overlook.
+ASPECTS = ("status", "error", "values", "stdout", "operations", "outcome")
+
+
+def _version(value: object, _: Scope) -> int:
+    if (version := values.whole(value, least=1)) > FORMAT:
+        raise Mistake(f"this dryrank reads version {FORMAT}; version {version} needs a newer one")
+    return version
+
+
+def _variables(value: object, _: Scope) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise Mistake(f"expected variables, as in {{NAME: value}}, not {shown(value)}")
+    for name in value:
+        typed = as_typed(value, name)
+        if not name or {"=", "\0"} & set(name):
+            raise Mistake("not a valid name for an environment variable", name)
+        if not isinstance(typed, str | None) or "\0" in (typed or ""):
+            raise Mistake(f"expected text, not {shown(typed)}", name)
+    return {name: as_typed(value, name) or "" for name in value}
+
+
+def _arguments(value: object, _: Scope) -> object:
+    if not isinstance(value, list):
+        raise Mistake(f"expected a list, as in [--epochs, 3], not {shown(value)}")
+    return value
+
+
+def _group_name(value: object, _: Scope) -> str:
+    if fold_case(value) == DEFAULT_GROUP:
+        raise Mistake("this is the name of the default group")
+    return values.text(value)
+
+
+class Cluster(Model):
+    gpu: Text | None = None
+    """Its kind, such as a100 or h100."""
+    nodes: Annotated[int, values.wholes(1, limits.WORLD)] = 1
+    gpus_per_node: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
+    nics_per_node: Count | None = None
+    nic: Rate | None = None
+
+
+class Header(Model):
+    """What must be known before the rest can be checked."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    version: Annotated[int, Reads(_version, {"const": FORMAT})] = FORMAT
+    world: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
+    """The number of ranks. It follows from `cluster` when left out."""
+    cluster: Cluster = Field(default_factory=Cluster.model_construct)
+
+
+class Grouping(Model):
+    model_config = ConfigDict(extra="ignore")
+
+    groups: dict[Annotated[str, Reads(_group_name, {"type": "string"})], Ranks] | None = None
+    """Subgroups for steps, by name. Every rank creates them at the start, in this order."""
+
+
+class Scenario(Grouping, Header):
+    """Who runs what, what goes wrong, and what should come of it."""
+
+    model_config = ConfigDict(extra="forbid", title="dryrank scenario")
+
+    schema_address: Text | None = Field(None, alias="$schema")
+    name: Text | None = None
+    description: Text | None = None
+    backend: Annotated[str, values.one_of("backend", BACKENDS)] | None = None
+    timeout: Timeout | None = None
+    """Of the default group, and of other groups that are given none."""
+    seed: Annotated[int, values.wholes(-(2**63))] = 0
+    env: Annotated[dict[str, str], Reads(_variables, {"type": "object"})] | None = None
+    steps: list[Step] | None = None
+    script: Text | None = None
+    """A path, relative to this file."""
+    entry: Text | None = None
+    """module:function, called with the rank and `args`. The module may lie beside this file."""
+    args: Annotated[Any, Reads(_arguments, {"type": "array"})] | None = None
+    teardown: bool | None = None
+    """Whether one rank's failure ends the others. Default: true for scripts, else false."""
+    isolation: Annotated[str, values.one_of("isolation", [i.value for i in Isolation])] | None = (
+        None
+    )
+    data: bool = True
+    """false declares that the steps' values do not matter."""
+    faults: list[FaultEntry] | None = None
+    expect: Expect | None = None
+    ignore: list[Code] | None = None
+    """Codes of findings to silence."""
+    time_scale: Fraction = 1
+    """On hardware, timeouts and sleeps are this much of their length."""
+    varies: list[Annotated[str, values.one_of("aspect", ASPECTS)]] | None = None
+    """What differs from one real run to the next, and so may differ in `dryrank compare`."""
+
+    @model_validator(mode="after")
+    def _has_one_program(self) -> Scenario:
+        given = [key for key in ("steps", "script", "entry") if getattr(self, key) is not None]
+        if not given:
+            raise Mistake("there is no program: give `steps`, `script` or `entry`")
+        if len(given) > 1:
+            raise Mistake(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+        if self.steps is not None and self.args is not None:
+            raise Mistake("`args` are for a script or an entry", "args")
+        if self.steps is None and not self.data:
+            raise Mistake("only steps can run without data", "data")
+        return self
+
+
+def json_schema() -> str:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(schema | _without_defaults(Scenario.model_json_schema()), indent=1) + "\n"
+
+
+def _without_defaults(schema: Any) -> Any:
+    """They are in the model's units, not the file's, and editors would paste them in."""
+    if isinstance(schema, dict):
+        return {key: _without_defaults(value) for key, value in schema.items() if key != "default"}
+    return schema

@@ -1,0 +1,289 @@
+"""What each step takes. The names are those of torch.distributed's parameters."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, ValidationInfo, model_validator
+
+from emulator.faults.model import DEFAULT_GROUP
+from emulator.scenario import values
+from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.document import plain
+from emulator.scenario.values import (
+    DTYPE_BYTES,
+    Dtype,
+    Duration,
+    GroupName,
+    Rank,
+    Ranks,
+    Reads,
+    Shape,
+    Size,
+    Text,
+    Timeout,
+    Whole,
+)
+
+NEIGHBOURS = {"next": 1, "previous": -1}
+ANY_SOURCE = "any"
+_REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+_FILLINGS = ("rank", "arange", "random")
+
+Filling = float | str | tuple[float, ...]
+
+
+def _new_name(value: object, scope: Scope) -> str:
+    scope.names.add(name := values.text(value))
+    return name
+
+
+def _earlier_name(value: object, scope: Scope) -> str:
+    return values.declared("result", value, scope.names)
+
+
+def _filling(value: object, _: Scope) -> Filling:
+    items = value if isinstance(value, list) else [value]
+    numbers = [item if isinstance(item, int) else values.number(item) for item in items]
+    if None not in numbers:
+        read = tuple(number for number in numbers if number is not None)
+        return read if isinstance(value, list) else read[0]
+    if fold_case(value) not in _FILLINGS:
+        raise Mistake(f"expected a number, a list, {', '.join(_FILLINGS)}; not {shown(value)}")
+    return fold_case(value)
+
+
+def _peer(*words: str) -> Reads:
+    def read(value: object, scope: Scope) -> int | str:
+        if values.number(value) is not None:
+            return values.rank(value, scope)
+        return values.choose("peer", value, words, prev="previous")
+
+    return Reads(read, {"anyOf": [{"type": "integer", "minimum": 0}, {"enum": list(words)}]})
+
+
+NewName = Annotated[str, Reads(_new_name, {"type": "string"})]
+EarlierName = Annotated[str, Reads(_earlier_name, {"type": "string"})]
+Destination = Annotated[int | str, _peer(*NEIGHBOURS)]
+Source = Annotated[int | str, _peer(*NEIGHBOURS, ANY_SOURCE)]
+Data = Annotated[Any, Reads(lambda value, _: plain(value), {})]
+
+
+class Options(Model):
+    ranks: Ranks | None = None
+    """Only these ranks take the step."""
+
+
+class OnGroup(Options):
+    group: GroupName = DEFAULT_GROUP
+    """Only its members take the step."""
+
+    @model_validator(mode="after")
+    def _peers_are_members(self, info: ValidationInfo) -> OnGroup:
+        assert info.context is not None
+        members = info.context.groups.get(self.group)
+        for key in ("src", "dst"):
+            peer = getattr(self, key, None)
+            if members is not None and isinstance(peer, int) and peer not in members:
+                raise Mistake(f"rank {peer} is not in the group {self.group!r}", key)
+        return self
+
+
+class WithTensor(OnGroup):
+    shape: Shape | None = None
+    """Of one rank's share. Default: one element."""
+    dtype: Dtype = "float32"
+    bytes: Size | None = None
+    """In place of a shape."""
+    value: Annotated[Filling, Reads(_filling, {"type": ["number", "string", "array"]})] | None = (
+        None
+    )
+    """A number, a list of them, rank, arange or random. Default: the rank plus one."""
+    input: EarlierName | None = None
+    """The result of an earlier step, in place of a new tensor."""
+    name: NewName | None = Field(None, alias="as")
+    """Names the result, for later steps and for expectations."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        if self.bytes is not None:
+            return (self.bytes // DTYPE_BYTES[self.dtype],)
+        if self.shape is None:
+            return (len(self.value) if isinstance(self.value, tuple) else 1,)
+        return self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * DTYPE_BYTES[self.dtype]
+
+    @model_validator(mode="after")
+    def _describes_one_tensor(self) -> WithTensor:
+        given = self.model_fields_set & {"shape", "dtype", "bytes", "value"}
+        if self.input is not None and given:
+            raise Mistake(f"`input` brings its own {min(given)}", min(given))
+        if self.bytes is not None and self.shape is not None:
+            raise Mistake("give `shape` or `bytes`, not both", "bytes")
+        if self.bytes is not None and self.bytes != self.nbytes:
+            raise Mistake(f"{self.bytes} bytes is no whole number of {self.dtype}", "bytes")
+        values.check_tensor_bytes(self.nbytes, "shape")
+        count = math.prod(self.sizes)
+        if isinstance(self.value, tuple) and len(self.value) != count:
+            raise Mistake(f"{len(self.value)} values for {count} elements", "value")
+        return self
+
+
+class Collective(WithTensor):
+    async_op: bool = False
+    """Go on at once; a `wait` step waits for it."""
+
+
+class Reduction(Collective):
+    op: Annotated[str, values.one_of("reduce op", _REDUCE_OPS, prod="product")] = "sum"
+
+
+class Reduce(Reduction):
+    dst: Rank | None = None
+    """Default: the group's first rank."""
+
+
+class FromRoot(Collective):
+    src: Rank | None = None
+    """Default: the group's first rank."""
+
+
+class ToRoot(Collective):
+    dst: Rank | None = None
+    """Default: the group's first rank."""
+
+
+class Coalesced(Collective):
+    count: Annotated[int, values.wholes(1, 10_000)] = 2
+    """How many tensors go together."""
+
+
+class CoalescedReduction(Reduction, Coalesced):
+    pass
+
+
+class AllToAllSingle(Collective):
+    input_split_sizes: list[Whole] | None = None
+    """Shares to send to each member. Default: one each."""
+    output_split_sizes: list[Whole] | None = None
+    """Shares to receive from each. Default: what this rank gets if all send alike."""
+
+
+class Barrier(OnGroup):
+    async_op: bool = False
+    name: NewName | None = Field(None, alias="as")
+
+
+class MonitoredBarrier(OnGroup):
+    timeout: Timeout | None = None
+    wait_all_ranks: bool = False
+
+
+class Message(WithTensor):
+    tag: Annotated[int, values.wholes(0, 2**31 - 1)] = 0
+
+
+class Send(Message):
+    dst: Destination
+
+
+class Receive(Message):
+    src: Source = ANY_SOURCE
+
+
+class WithObject(OnGroup):
+    value: Data = None
+    """Any data. Default: the rank plus one."""
+    name: NewName | None = Field(None, alias="as")
+
+
+class ObjectFromRoot(WithObject):
+    src: Rank | None = None
+
+
+class ObjectToRoot(WithObject):
+    dst: Rank | None = None
+
+
+class SendObject(WithObject):
+    dst: Destination
+
+
+class ReceiveObject(OnGroup):
+    src: Source = ANY_SOURCE
+    name: NewName | None = Field(None, alias="as")
+
+
+class Wait(Options):
+    short_form: ClassVar[str] = "for"
+    name: EarlierName | None = Field(None, alias="for")
+    """Default: everything that is in flight, oldest first."""
+    timeout: Timeout | None = None
+
+
+class Compute(Options):
+    short_form: ClassVar[str] = "for"
+    length: Duration = Field(alias="for")
+
+
+class Touch(Options):
+    short_form: ClassVar[str] = "tensor"
+    tensor: EarlierName
+
+
+class Raise(Options):
+    short_form: ClassVar[str] = "message"
+    message: Text = "raised by a step"
+
+
+class NewGroup(Options):
+    members: Ranks
+    name: Text = Field(alias="as")
+    timeout: Timeout | None = None
+    use_local_synchronization: bool = False
+    """Only the members need make the call."""
+
+    @model_validator(mode="after")
+    def _declare(self, info: ValidationInfo) -> NewGroup:
+        assert info.context is not None
+        if fold_case(self.name) == DEFAULT_GROUP:
+            raise Mistake("this is the name of the default group", "as")
+        earlier = info.context.groups.get(self.name, ())
+        info.context.groups[self.name] = tuple(sorted({*earlier, *self.members}))
+        return self
+
+
+class Init(Options):
+    """After destroy_process_group. `ranks` are the members; steps go on using their numbers."""
+
+
+class OnKey(Options):
+    short_form: ClassVar[str | None] = "key"
+    key: Text
+    """{rank} stands for the rank, and {round} for the round of the enclosing repeats, from 0."""
+    timeout: Timeout | None = None
+    name: NewName | None = Field(None, alias="as")
+
+
+class WithText(OnKey):
+    value: Text = "{rank}"
+
+
+class CompareSet(WithText):
+    expected: Text = ""
+
+
+class WithAmount(OnKey):
+    amount: Annotated[int, values.wholes(-(2**31), 2**31)] = 1
+
+
+class TextFromRoot(WithText):
+    src: Rank = 0
+
+
+class TextToRoot(WithText):
+    dst: Rank = 0

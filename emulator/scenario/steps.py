@@ -1,0 +1,182 @@
+"""A step: one key that names what to do, with its options as the value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
+
+from emulator.scenario import step_options as takes
+from emulator.scenario.base import Mistake, Model, fold_case
+from emulator.scenario.document import one_line
+from emulator.scenario.values import Ranks, Whole
+
+# Keys that go with another, and with which.
+_COMPANIONS = {"steps": "repeat", "fallback": "attempt"}
+
+
+def _absent(alias: str | None = None) -> Any:
+    return Field(None, alias=alias)
+
+
+class Step(Model):
+    noun: ClassVar[str] = "step"
+
+    all_reduce: takes.Reduction = _absent()
+    all_reduce_coalesced: takes.CoalescedReduction = _absent()
+    reduce: takes.Reduce = _absent()
+    reduce_scatter: takes.Reduction = _absent()
+    reduce_scatter_tensor: takes.Reduction = _absent()
+    reduce_scatter_single: takes.Reduction = _absent()
+    broadcast: takes.FromRoot = _absent()
+    all_gather: takes.Collective = _absent()
+    all_gather_into_tensor: takes.Collective = _absent()
+    all_gather_single: takes.Collective = _absent()
+    all_gather_coalesced: takes.Coalesced = _absent()
+    gather: takes.ToRoot = _absent()
+    scatter: takes.FromRoot = _absent()
+    all_to_all: takes.Collective = _absent()
+    all_to_all_single: takes.AllToAllSingle = _absent()
+    barrier: takes.Barrier = _absent()
+    monitored_barrier: takes.MonitoredBarrier = _absent()
+
+    send: takes.Send = _absent()
+    recv: takes.Receive = _absent()
+    isend: takes.Send = _absent()
+    irecv: takes.Receive = _absent()
+    batch_isend_irecv: list[Step] = _absent()
+    """isend and irecv steps that start together."""
+    wait: takes.Wait = _absent()
+
+    all_gather_object: takes.WithObject = _absent()
+    broadcast_object_list: takes.ObjectFromRoot = _absent()
+    gather_object: takes.ObjectToRoot = _absent()
+    scatter_object_list: takes.ObjectFromRoot = _absent()
+    send_object_list: takes.SendObject = _absent()
+    recv_object_list: takes.ReceiveObject = _absent()
+
+    new_group: takes.NewGroup = _absent()
+    destroy_process_group: takes.OnGroup = _absent()
+    init_process_group: takes.Init = _absent()
+
+    store_set: takes.WithText = _absent()
+    store_get: takes.OnKey = _absent()
+    store_add: takes.WithAmount = _absent()
+    store_append: takes.WithText = _absent()
+    store_compare_set: takes.CompareSet = _absent()
+    store_wait: takes.OnKey = _absent()
+    store_check: takes.OnKey = _absent()
+    store_delete_key: takes.OnKey = _absent()
+    store_queue_push: takes.WithText = _absent()
+    store_queue_pop: takes.OnKey = _absent()
+
+    control_barrier: takes.OnKey = _absent()
+    control_broadcast: takes.TextFromRoot = _absent()
+    control_gather: takes.TextToRoot = _absent()
+    control_scatter: takes.TextFromRoot = _absent()
+    control_all_gather: takes.WithText = _absent()
+    control_all_sum: takes.WithAmount = _absent()
+
+    compute: takes.Compute = _absent()
+    """Passes time."""
+    read: takes.Touch = _absent()
+    """Reads an earlier result."""
+    write: takes.Touch = _absent()
+    """Adds one to an earlier result, in place."""
+    fail: takes.Raise = _absent("raise")
+    """Raises a RuntimeError."""
+    exit: takes.Options = _absent()
+    """Finishes here."""
+    repeat: Whole = _absent()
+    """Runs `steps` this many times."""
+    steps: list[Step] = _absent()
+    attempt: list[Step] = _absent("try")
+    """If one of these raises, the rest are left out and those under `except` run."""
+    fallback: list[Step] = _absent("except")
+
+    ranks: Ranks | None = None
+    """Only these ranks take the step."""
+
+    _line: int = PrivateAttr(0)
+    _action: str = PrivateAttr("")
+
+    @property
+    def line(self) -> int:
+        return self._line
+
+    @property
+    def action(self) -> str:
+        return self._action
+
+    @property
+    def options(self) -> Any:
+        return getattr(self, self.action)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, data: Any, read: Any, info: ValidationInfo) -> Step:
+        """A step that needs no options may be a bare word."""
+        assert info.context is not None
+        data = {data: None} if isinstance(data, str) else data
+        line = getattr(data, "line", 0)
+        if not line:
+            info.context.listing.append(one_line(data)[1:-1][:200])
+            line = len(info.context.listing)
+        if isinstance(data, dict):
+            _check_placement(data)
+        step: Step = read(data)
+        step._line, step._action = line, step._find_action()
+        return step
+
+    def _find_action(self) -> str:
+        given = [name for name in type(self).model_fields if name in self.model_fields_set]
+        actions = [name for name in given if name not in (*_COMPANIONS, "ranks")]
+        for companion, action in _COMPANIONS.items():
+            if companion in given and action not in given:
+                raise Mistake(f"`{_key(companion)}` goes with `{_key(action)}`", _key(companion))
+        if not actions:
+            raise Mistake("an empty step")
+        if len(actions) > 1:
+            first, second = map(_key, actions[:2])
+            raise Mistake(f"`{first}` and `{second}` are two steps; start each with a dash", second)
+        if actions == ["repeat"] and "steps" not in given:
+            raise Mistake("`repeat` needs `steps` beside it")
+        for index, part in enumerate(self.batch_isend_irecv or ()):
+            if part.action not in ("isend", "irecv"):
+                raise Mistake("a batch holds only isend and irecv", "batch_isend_irecv", index)
+        return actions[0]
+
+
+def _key(name: str) -> str:
+    return Step.model_fields[name].alias or name
+
+
+def _check_placement(data: dict[str, Any]) -> None:
+    """An option that is indented too little would be called an unknown step."""
+    fields = {spec.alias or name: spec.annotation for name, spec in Step.model_fields.items()}
+    for step in data:
+        kind = fields.get(fold_case(step))
+        own = kind.keys() if isinstance(kind, type) and Model in kind.__mro__ else ()
+        for key in data:
+            if fold_case(key) in own and fold_case(key) not in fields:
+                raise Mistake(f"`{key}` belongs inside `{step}`; indent it further", key)
+
+
+def every_step(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for inner in (step.steps, step.attempt, step.fallback, step.batch_isend_irecv):
+            yield from every_step(inner or ())
+
+
+def most_bytes(steps: Sequence[Step], world: int) -> int:
+    """The most that one step's tensors take on one rank."""
+
+    def size(step: Step) -> int:
+        own = step.options
+        has_shares = any(word in step.action for word in ("gather", "scatter", "all_to_all"))
+        shares = max(sum(getattr(own, "input_split_sizes", None) or ()), world if has_shares else 1)
+        return int(getattr(own, "nbytes", 0) * shares * getattr(own, "count", 1))
+
+    return max((size(it) for it in every_step(steps) if isinstance(it.options, Model)), default=0)

@@ -1,0 +1,270 @@
+"""The kinds of value that a scenario holds, each with its spellings and its JSON Schema."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any
+
+from pydantic_core import core_schema
+
+from emulator.faults.model import DEFAULT_GROUP, FOREVER
+from emulator.scenario import limits
+from emulator.scenario.base import Mistake, Scope, fold_case, shown, unknown
+from emulator.trace.units import HOUR, MICROSECOND, MILLISECOND, SECOND
+
+DTYPE_BYTES = {
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex64": 8,
+    "complex128": 16,
+}
+_DTYPE_SYNONYMS = {
+    **{f"torch.{name}": name for name in DTYPE_BYTES},
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "int": "int32",
+    "long": "int64",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
+_TIME_UNITS = {
+    name: length
+    for length, names in {
+        1: ["ns"],
+        MICROSECOND: ["us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s", "microseconds"],
+        MILLISECOND: ["ms", "msec", "millisecond", "milliseconds"],
+        SECOND: ["", "s", "sec", "secs", "second", "seconds"],
+        60 * SECOND: ["m", "min", "mins", "minute", "minutes"],
+        HOUR: ["h", "hr", "hour", "hours"],
+    }.items()
+    for name in names
+}
+_SIZE_UNITS = {"": 1, "b": 1, "bytes": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_RATE_UNITS = {"mbps": 10**6, "gbps": 10**9, "tbps": 10**12, "gbit/s": 10**9}
+_NUMBER_OR_TEXT = {"type": ["number", "string"]}
+_WHOLE = {"type": "integer", "minimum": 0}
+
+
+class Reads:
+    """Annotates a field with the function that reads it, and with its JSON Schema."""
+
+    def __init__(self, read: Callable[[Any, Scope], object], schema: Mapping[str, Any]) -> None:
+        self._read = read
+        self._schema = schema
+
+    def __get_pydantic_core_schema__(self, *_: object) -> core_schema.CoreSchema:
+        def validate(value: object, info: Any) -> object:
+            return self._read(value, info.context)
+
+        return core_schema.with_info_plain_validator_function(validate)
+
+    def __get_pydantic_json_schema__(self, *_: object) -> dict[str, Any]:
+        return dict(self._schema)
+
+
+def number(value: object) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def whole(value: object, least: float = 0, most: float = 2**63 - 1) -> int:
+    read = number(value)
+    if read is None or not read.is_integer():
+        raise Mistake(f"expected a whole number, not {shown(value)}")
+    exact = value if isinstance(value, int) else int(read)
+    if exact < least:
+        raise Mistake(f"must be at least {least}, not {exact}")
+    if exact > most:
+        raise Mistake(f"{exact:,} is past the limit of {most:,}")
+    return exact
+
+
+def wholes(least: int, most: int = 2**63 - 1) -> Reads:
+    return Reads(lambda value, _: whole(value, least, most), _WHOLE | {"minimum": least})
+
+
+def _quantity(value: object, units: Mapping[str, int], example: str) -> float:
+    found = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?)\s*(\D*)", str(value).strip().lower())
+    amount = number(found[1]) if found and found[2] in units else None
+    if found is None or amount is None:
+        raise Mistake(f"expected {example}, not {shown(value)}")
+    return amount * units[found[2]]
+
+
+def duration(value: object, _: object = None) -> int:
+    length = _quantity(value, _TIME_UNITS, "a duration such as 50ms, 60s or 10min")
+    if length > limits.SECONDS * SECOND:
+        raise Mistake(f"{shown(value)} is past the limit of {limits.SECONDS:,} seconds")
+    return round(length)
+
+
+def _span(value: object, _: Scope) -> int:
+    if (length := duration(value)) == 0:
+        raise Mistake("must be longer than 0")
+    return length
+
+
+def _timeout(value: object, _: Scope) -> int:
+    if (length := duration(value)) < MILLISECOND:
+        raise Mistake("must be at least 1ms: torch counts timeouts in milliseconds")
+    return length
+
+
+def _lasting(value: object, scope: Scope) -> float:
+    return FOREVER if fold_case(value) in ("forever", "ever", "for ever") else _span(value, scope)
+
+
+def _size(value: object, _: Scope) -> int:
+    size = _quantity(value, _SIZE_UNITS, "a size such as 4096, 64KiB or 256MiB")
+    check_tensor_bytes(size)
+    return whole(size)
+
+
+def check_tensor_bytes(size: float, *keys: str) -> None:
+    if size > limits.TENSOR_BYTES:
+        raise Mistake(f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys)
+
+
+def _fraction(value: object, _: Scope) -> float:
+    is_percent = isinstance(value, str) and value.endswith("%")
+    read = number(str(value)[:-1] if is_percent else value)
+    if read is None or not 0 < read <= (100 if is_percent else 1):
+        raise Mistake(f"expected a number above 0 and at most 1, not {shown(value)}")
+    return read / 100 if is_percent else read
+
+
+def _margin(value: object, _: Scope) -> float:
+    read = number(value)
+    if read is None or not 0 <= read < math.inf:
+        raise Mistake(f"expected a number from 0, not {shown(value)}")
+    return read
+
+
+def text(value: object, _: object = None) -> str:
+    if not isinstance(value, str | int | float):
+        raise Mistake(f"expected text, not {shown(value)}")
+    if "\0" in str(value):
+        raise Mistake("text cannot hold a null character")
+    return str(value)
+
+
+def _pattern(value: object, _: Scope) -> re.Pattern[str]:
+    try:
+        return re.compile(text(value), re.MULTILINE)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise Mistake(f"not a valid regular expression: {error}") from None
+
+
+def choose(noun: str, value: object, names: Collection[str], **synonyms: str) -> str:
+    known = {fold_case(name): name for name in names} | synonyms
+    if fold_case(value) not in known:
+        raise Mistake(unknown(noun, value, names))
+    return known[fold_case(value)]
+
+
+def one_of(noun: str, names: Collection[str], **synonyms: str) -> Reads:
+    schema = {"enum": [*names, *synonyms]}
+    return Reads(lambda value, _: choose(noun, value, names, **synonyms), schema)
+
+
+def rank(value: object, scope: Scope) -> int:
+    read = whole(value, -math.inf, math.inf)
+    if not 0 <= read < scope.world:
+        raise Mistake(f"rank {read} is out of range: the world has ranks 0 to {scope.world - 1}")
+    return read
+
+
+def ranks(value: object, scope: Scope) -> tuple[int, ...]:
+    found: set[int] = set()
+    for item in value if isinstance(value, list) else [value]:
+        for part in item.split(",") if isinstance(item, str) else [item]:
+            if fold_case(part) == "all":
+                found.update(range(scope.world))
+            elif span := re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", str(part)):
+                first, last = rank(span[1], scope), rank(span[2], scope)
+                if first > last:
+                    raise Mistake(f"the range {shown(part)} runs backwards")
+                found.update(range(first, last + 1))
+            elif number(part) is None:
+                raise Mistake(f"expected ranks such as 2, [0, 1], 0-3 or all, not {shown(value)}")
+            else:
+                found.add(rank(part, scope))
+    return tuple(sorted(found))
+
+
+def some_ranks(value: object, scope: Scope) -> tuple[int, ...]:
+    if not (found := ranks(value, scope)):
+        raise Mistake("name at least one rank")
+    return found
+
+
+def declared(noun: str, value: object, names: Collection[str]) -> str:
+    """The user's own names match in any letter case too, unless that is ambiguous."""
+    if (name := text(value)) in names:
+        return name
+    alike = [each for each in names if fold_case(each) == fold_case(name)]
+    if len(alike) != 1:
+        raise Mistake(unknown(noun, name, names))
+    return alike[0]
+
+
+def group_name(value: object, scope: Scope) -> str:
+    return declared("group", value, [DEFAULT_GROUP, *scope.groups])
+
+
+def _shape(value: object, _: Scope) -> tuple[int, ...]:
+    sizes = value if isinstance(value, list) else [value]
+    if len(sizes) > limits.DIMENSIONS:
+        raise Mistake(f"more than the limit of {limits.DIMENSIONS} dimensions")
+    if any(number(size) is None for size in sizes):
+        raise Mistake(f"expected a shape such as [20, 10], not {shown(value)}")
+    shape = tuple(map(whole, sizes))
+    check_tensor_bytes(math.prod(filter(None, shape)))
+    return shape
+
+
+RANKS_SCHEMA = {"type": ["integer", "string", "array"], "items": {"type": ["integer", "string"]}}
+
+Whole = Annotated[int, wholes(0)]
+Count = Annotated[int, wholes(1)]
+Duration = Annotated[int, Reads(duration, _NUMBER_OR_TEXT)]
+Span = Annotated[int, Reads(_span, _NUMBER_OR_TEXT)]
+Timeout = Annotated[int, Reads(_timeout, _NUMBER_OR_TEXT)]
+Lasting = Annotated[float, Reads(_lasting, _NUMBER_OR_TEXT)]
+Size = Annotated[int, Reads(_size, _NUMBER_OR_TEXT)]
+Rate = Annotated[
+    float,
+    Reads(
+        lambda rate, _: _quantity(rate, _RATE_UNITS, "a rate such as 400Gbps"), {"type": "string"}
+    ),
+]
+Fraction = Annotated[float, Reads(_fraction, _NUMBER_OR_TEXT)]
+Margin = Annotated[float, Reads(_margin, {"type": "number", "minimum": 0})]
+Text = Annotated[str, Reads(text, _NUMBER_OR_TEXT)]
+Pattern = Annotated[re.Pattern[str], Reads(_pattern, {"type": "string", "format": "regex"})]
+Rank = Annotated[int, Reads(rank, _WHOLE)]
+Ranks = Annotated[tuple[int, ...], Reads(some_ranks, RANKS_SCHEMA)]
+GroupName = Annotated[str, Reads(group_name, {"type": "string"})]
+Shape = Annotated[tuple[int, ...], Reads(_shape, {"type": ["array", "integer"], "items": _WHOLE})]
+Dtype = Annotated[str, one_of("dtype", DTYPE_BYTES, **_DTYPE_SYNONYMS)]

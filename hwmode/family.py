@@ -1,0 +1,42 @@
+"""Ending a process together with all that it started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from time import monotonic, sleep
+
+import psutil
+
+_TIME_TO_DIE = 10
+
+
+def kill_descendants(pid: int, and_itself: bool = False) -> None:
+    """They are stopped first, so that none can start another unseen."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        doomed: set[psutil.Process] = set()
+        while fresh := {*[root] * and_itself, *root.children(recursive=True)} - doomed:
+            doomed |= fresh
+            for process in fresh:
+                with contextlib.suppress(psutil.Error):
+                    process.suspend()
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        until = monotonic() + _TIME_TO_DIE
+        while any(map(_is_alive, doomed)) and monotonic() < until:
+            sleep(0.002)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def reap_children() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass

@@ -1,0 +1,87 @@
+"""What the coordinator and a supervisor say to each other."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# The pipes that a rank writes to, beside its stdout and stderr.
+RECORDS = "records"
+STACK = "stack"
+
+
+class Seat(NamedTuple):
+    """A supervisor's first words: where it is, and what it has there."""
+
+    rank: int
+    node: int
+    gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
+    backends: tuple[str, ...]
+    torch: str
+
+
+class ReadClock(NamedTuple):
+    """Answered with the supervisor's monotonic clock."""
+
+
+class ServeStore(NamedTuple):
+    """Answered with Serving, or with the reason why not."""
+
+    host: str
+    port: int
+
+
+class Serving(NamedTuple):
+    port: int
+    spare_port: int
+
+
+class KillStore(NamedTuple):
+    pass
+
+
+class Start(NamedTuple):
+    rank: int
+    job: bytes  # unpickled in the rank, since a function brings its module's imports along
+    preloads: tuple[str, ...]  # for the supervisor, so that later runs find them imported
+    libraries: tuple[str, ...]  # for the rank, before the clock starts
+    environment: dict[str, str] | None  # in place of the supervisor's own
+    variables: dict[str, str]  # on top of that
+    defaults: dict[str, str]  # under it
+    cwd: str
+    path: list[str]
+    gpu: int | None
+    store: tuple[str, int]
+    time_scale: float
+
+
+class Proceed(NamedTuple):
+    """The rank is waiting for the start, or for its fault to take effect."""
+
+
+class Signal(NamedTuple):
+    number: int
+
+
+class Stop(NamedTuple):
+    """End the rank, the store and all that they started. Answered with Stopped."""
+
+
+class Dismiss(NamedTuple):
+    status: int
+
+
+class Wrote(NamedTuple):
+    pipe: str
+    data: bytes
+
+
+class Died(NamedTuple):
+    time: int
+    code: int  # minus the signal, if any
+
+
+class Stopped(NamedTuple):
+    pass
+
+
+Order = ReadClock | ServeStore | KillStore | Start | Proceed | Signal | Stop | Dismiss

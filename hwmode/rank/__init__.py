@@ -1,0 +1,1 @@
+"""Inside a real rank: the seams that record its calls and fire its faults."""

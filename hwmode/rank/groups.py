@@ -1,0 +1,81 @@
+"""Creating real groups: the job's backend, a scaled timeout, and a record of who joined what."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emulator.intercept import torch_groups
+from emulator.intercept.flights import GroupState
+from emulator.intercept.injector import injector_of
+from emulator.intercept.patches import Patches
+from emulator.intercept.plans import Seat
+from emulator.intercept.rank import driving
+from emulator.intercept.sites import capture_site
+from emulator.job import BACKENDS
+from emulator.trace.records import Enrolment
+from hwmode.placement import lack_of_backend, lack_of_gpus
+from hwmode.rank.real_rank import RealRank
+from hwmode.rank.stores import home_of
+from hwmode.record import entries
+
+_numbers = itertools.count()
+
+
+def available_backends() -> tuple[str, ...]:
+    return tuple(name for name in BACKENDS if getattr(dist, f"is_{name}_available")())
+
+
+def _lack(backend: str) -> str | None:
+    for name in set(BACKENDS) & torch_groups.backend_names(backend):
+        if lack := lack_of_backend(name, available_backends(), torch.__version__):
+            return lack
+        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if name == "nccl" and gpus < ranks:
+            return lack_of_gpus(name, ranks, gpus)
+    return None
+
+
+def _create(rank: RealRank, request: torch_groups.Request, create: Callable[..., Any]) -> Any:
+    if injector := injector_of(rank):
+        injector.connecting()
+    backend = dist.Backend(rank.job.backend or request.backend)
+    if lack := _lack(backend):
+        rank.pipe.tell(entries.Lacks(lack))
+    torch_groups.announce(rank, request)
+    timeout = rank.scaled(request.timeout)
+    if request.position is None:
+        return create(backend=backend, timeout=timeout)
+    home, number = home_of(request.store), next(_numbers)
+    enrolment = Enrolment(
+        0,
+        f"{home.prefix}{request.name}/",
+        request.name,
+        request.position,
+        request.size,
+        request.members,
+        not dist.is_initialized(),
+    )
+    with rank.blocked(entries.Joins(number, home.store, enrolment, capture_site(), backend)):
+        group, store = create(backend=backend, timeout=timeout)
+    if driving():
+        torch_groups.register(group, GroupState(number, Seat(request.position, request.size), 0))
+        weakref.finalize(group, rank.pipe.tell, entries.Leaves(number)).atexit = False
+    return group, store
+
+
+def _set_timeout(rank: RealRank, real: Callable[..., None], group: Any, timeout: Any) -> None:
+    real(group, rank.scaled(timeout))
+
+
+def install(patches: Patches, rank: RealRank) -> None:
+    torch_groups.around_creation(patches, functools.partial(_create, rank))
+    if hasattr(dist.ProcessGroup, "set_timeout"):
+        patches.wrap(dist.ProcessGroup, "set_timeout", functools.partial(_set_timeout, rank))

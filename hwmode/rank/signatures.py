@@ -1,0 +1,64 @@
+"""A real call as the trace has it. Tests hold these to the emulator's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from emulator.intercept.gloo_reductions import OP_NAMES
+from emulator.intercept.invocations import OBJECT_APIS, Invocation
+from emulator.intercept.memory import dtype_name
+from emulator.intercept.plans import as_real, raw_signature, signature_of
+from emulator.trace.operations import Kind, Signature
+
+# The backend takes these operators' tensors as they lie in memory.
+RAW = {"allreduce_", "broadcast_", "reduce_", "scatter_"}
+
+
+def signatures(call: Invocation, backend: str) -> list[Signature]:
+    pickled = call.site.api in OBJECT_APIS
+    return [signature._replace(pickled=pickled) for signature in _parts(call, backend)]
+
+
+def _parts(call: Invocation, backend: str) -> list[Signature]:
+    kind, share = call.kind, call.share
+    if not share:
+        return [Signature(kind)]
+    if share[0].is_sparse:
+        return [
+            Signature(Kind.SPARSE_ALL_REDUCE, dtype_name(share[0].dtype), (tuple(share[0].shape),))
+        ]
+    op = call.get("reduce_op")
+    fields: dict[str, Any] = {
+        "reduce_op": None if op is None else OP_NAMES[op.op()],
+        "root": call.get("root_rank"),
+        "peer": call.get("dst", call.get("src")),
+        "tag": call.get("tag", 0),
+    }
+    if kind is Kind.REDUCE_SCATTER and backend == "gloo":  # which all-reduces each input
+        return [raw_signature(kind, as_real(whole), **fields) for whole in call.inputs]
+    if kind is Kind.ALL_TO_ALL:
+        sends, receives = _sizes(call, "input", call.inputs), _sizes(call, "output", call.outputs)
+        if call.name == "alltoall_base_":
+            return [raw_signature(kind, share[0], sends=sends, receives=receives)]
+        return [signature_of(kind, share, sends=sends, receives=receives)]
+    if op is not None or kind is Kind.BROADCAST:
+        share = [as_real(tensor) for tensor in share]
+    return [
+        raw_signature(kind, share[0], **fields)
+        if call.name in RAW
+        else signature_of(kind, share, **fields)
+    ]
+
+
+def _sizes(call: Invocation, side: str, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The bytes that go to, or come from, each member."""
+    if call.name != "alltoall_base_":
+        return tuple(tensor.nbytes for tensor in tensors)
+    whole, size = tensors[0], call.group.size()
+    row = math.prod(whole.shape[1:]) * whole.element_size()
+    splits = call.get(f"{side}_split_sizes")
+    return tuple(rows * row for rows in splits) if splits else (whole.nbytes // size,) * size

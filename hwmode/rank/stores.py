@@ -1,0 +1,126 @@
+"""Real stores, with their calls recorded, their timeouts scaled and their faults fired."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from emulator.faults.model import STORE_CALLS, STORE_WRITES
+from emulator.intercept import stores as emulated
+from emulator.intercept.injector import injector_of
+from emulator.intercept.patches import Patches
+from emulator.intercept.rank import driving
+from emulator.intercept.sites import capture_site
+from hwmode.rank.real_rank import RealRank
+from hwmode.record import entries
+
+_BLOCKING = {"get", "multi_get", "wait", "barrier", "queue_pop"}
+
+
+class Home(NamedTuple):
+    """Where a store keeps its keys, in words that are the same on every rank."""
+
+    store: str = "elsewhere"
+    prefix: str = ""
+
+
+# torch's stores do not say what their prefix is, so it is noted as they are made.
+_homes: weakref.WeakKeyDictionary[dist.Store, Home] = weakref.WeakKeyDictionary()
+_hash_stores = itertools.count()
+_real_add, _real_check = dist.Store.add, dist.Store.check
+
+
+def home_of(store: dist.Store) -> Home:
+    return _homes.get(store, Home())
+
+
+def _arguments(like: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """By name and with defaults, which only the emulated twin's signature tells."""
+    try:
+        bound = inspect.signature(like.__init__).bind(None, *args, **kwargs)  # type: ignore[misc]
+    except TypeError:
+        return None
+    bound.apply_defaults()
+    return dict(list(bound.arguments.items())[1:])
+
+
+def _open_tcp(
+    rank: RealRank, init: Callable[..., None], store: Any, /, *args: Any, **kw: Any
+) -> None:
+    if (given := _arguments(emulated.TCPStore, args, kw)) is None:
+        return init(store, *args, **kw)
+    port, is_server = given["port"], bool(given["is_master"])
+    is_server &= not (rank.job.has_launcher and port == rank.job.master_port)
+    expected = given["world_size"] if is_server and given["wait_for_workers"] else None
+    with rank.blocked(entries.Dials(f"port {port}", port, is_server, expected, capture_site())):
+        init(store, **given | {"timeout": rank.scaled(given["timeout"])})
+    _homes[store] = Home(f"port {store.port}")
+    return None
+
+
+def _open_other(init: Callable[..., None], store: Any, /, *args: Any, **kwargs: Any) -> None:
+    init(store, *args, **kwargs)
+    if isinstance(store, dist.PrefixStore):
+        under = home_of(store.underlying_store)
+        _homes[store] = under._replace(prefix=f"{under.prefix}{kwargs.get('prefix') or args[0]}/")
+        return
+    is_file = isinstance(store, dist.FileStore)
+    own = f"hash store {next(_hash_stores)} of {os.environ.get('RANK')}"
+    _homes[store] = Home(os.path.realpath(store.path) if is_file else own)
+    store.set_timeout(store.timeout)  # which scales it
+
+
+def _clone(clone: Callable[[dist.Store], dist.Store], store: dist.Store) -> dist.Store:
+    _homes[twin := clone(store)] = home_of(store)
+    return twin
+
+
+def _set_timeout(rank: RealRank, real: Callable[..., None], store: Any, timeout: timedelta) -> None:
+    real(store, rank.scaled(timeout))
+
+
+def _call(
+    rank: RealRank, method: str, real: Callable[..., Any], store: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    args = tuple(map(rank.scaled, args))
+    kwargs = {name: rank.scaled(value) for name, value in kwargs.items()}
+    if driving() is None or store not in _homes or not (args or kwargs):
+        return real(store, *args, **kwargs)
+    home, site = home_of(store), capture_site()
+    named, *rest = (*args, *kwargs.values())
+    listed = named if isinstance(named, list | tuple) else [named]
+    texts = (key.decode(errors="backslashreplace") if type(key) is bytes else key for key in listed)
+    keys = tuple(f"{home.prefix}{key}" for key in texts)
+    rank.activity += 1
+
+    def make() -> Any:
+        if method in STORE_WRITES and method != "delete_key":
+            rank.pipe.tell(entries.Writes(home.store, keys))
+        with rank.blocked(entries.Asks(home.store, keys, site, method in _BLOCKING)):
+            return real(store, *args, **kwargs)
+
+    def pretend() -> int | None:
+        if method != "add":
+            return None
+        return int(rest[0] + (_real_add(store, named, 0) if _real_check(store, [named]) else 0))
+
+    injector = injector_of(rank)
+    return injector.store_call(method, keys, site, make, pretend) if injector else make()
+
+
+def install(patches: Patches, rank: RealRank) -> None:
+    patches.wrap(dist.TCPStore, "__init__", functools.partial(_open_tcp, rank))
+    for kind in (dist.FileStore, dist.HashStore, dist.PrefixStore):
+        patches.wrap(kind, "__init__", _open_other)
+    patches.wrap(dist.Store, "clone", _clone)
+    patches.wrap(dist.Store, "set_timeout", functools.partial(_set_timeout, rank))
+    for method in STORE_CALLS.keys() & vars(dist.Store).keys():
+        patches.wrap(dist.Store, method, functools.partial(_call, rank, method))

@@ -1,0 +1,116 @@
+"""From the ranks' logs to the same trace as the engine makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emulator.engine.messages import Counted, Notice
+from emulator.faults.model import FaultKind
+from emulator.hosts.processes import dumped_frames
+from emulator.job import Job
+from emulator.trace.digest import Digest
+from emulator.trace.records import (
+    Injection,
+    NewGroup,
+    Noted,
+    Remark,
+    ReplicaShapes,
+    ReplicaState,
+    Stall,
+    Status,
+    Trace,
+    Unheeded,
+    Wait,
+    Whereabouts,
+)
+from emulator.trace.source import Site
+from emulator.trace.units import MILLISECOND, SECOND
+from hwmode.record.failures import Failures
+from hwmode.record.log import Log
+from hwmode.record.meetings import Meetings
+from hwmode.record.stories import Story
+
+# Both are real.
+_SLACK = 250 * MILLISECOND
+_QUIET_BEFORE_A_HANG = SECOND
+
+
+def assemble(
+    job: Job, logs: Sequence[Log], injections: Sequence[Injection], time_scale: float = 1
+) -> Trace:
+    trace = Trace(
+        job.world, faults=job.faults, is_real=True, time_scale=time_scale, deterministic=False
+    )
+    trace.injections = sorted(injections, key=lambda injection: injection.time)
+    trace.launcher_port = job.master_port if job.has_launcher else None
+    stories = [Story(rank, log) for rank, log in enumerate(logs)]
+    meetings = Meetings(trace, stories)
+    for story in stories:
+        _read_remarks(trace, story)
+    trace.remarks.sort(key=lambda noted: noted.time)
+    progressed = max((c.ended or 0 for c in trace.calls if c.error is None), default=None)
+    for story in stories:
+        if story.end.status in (Status.KILLED, Status.STUCK):
+            quiet = None if progressed is None else (story.end.time - progressed) * time_scale
+            is_lively = bool(progressed) and quiet is not None and quiet < _QUIET_BEFORE_A_HANG
+            story.end = story.end._replace(wait=_last_wait(trace, story, is_lively))
+    Failures(trace, stories, meetings, round(_SLACK / time_scale)).record()
+    trace.ends = {story.rank: story.end for story in stories}
+    trace.duration = max(end.time for end in trace.ends.values())
+    digest = Digest()
+    for call in trace.calls:
+        digest.call(call, ())
+    digest.event(trace.duration)
+    trace.digest = digest.hex()
+    return trace
+
+
+def _last_wait(trace: Trace, story: Story, is_lively: bool) -> Wait | None:
+    time, sentence = story.end.time, story.log.sentence
+    wait = story.wait_at(time)
+    for stall in trace.injections:
+        if (
+            stall.fault.kind is FaultKind.STALL
+            and story.rank in stall.victims
+            and time < stall.until
+        ):
+            return Wait(story.rank, Stall.FROZEN, story.last_site(), stall.time)
+    is_overdue = sentence is not None and sentence.is_overdue
+    if is_overdue and (is_lively or wait is None or wait.subject is Stall.SLEEPING):
+        site = wait.site if wait else Site(dumped_frames(story.log.stack))
+        return Wait(story.rank, Stall.OVERDUE, site, time)
+    return wait
+
+
+def _read_remarks(trace: Trace, story: Story) -> None:
+    for time, entry in story.log.entries:
+        if isinstance(entry, Remark):
+            trace.remarks.append(Noted(story.rank, time, _renumbered(entry, story)))
+        elif isinstance(entry, Counted):
+            trace.tallies[entry.fault, story.rank] += 1
+        elif isinstance(entry, Notice) and entry.text not in trace.notices:
+            trace.notices.append(entry.text)
+
+
+def _renumbered(remark: Remark, story: Story) -> Remark:
+    """From the rank's own numbers for groups to the trace's."""
+    match remark:
+        case NewGroup(world):
+            return remark._replace(world=story.groups[world].id)
+        case Unheeded(group):
+            return remark._replace(group=story.groups[group].id)
+        case ReplicaState((group, *rest)):
+            return remark._replace(moment=(story.groups[group].id, *rest))
+        case ReplicaShapes((group, count)):
+            return remark._replace(moment=(story.groups[group].id, count))
+    return remark
+
+
+def whereabouts(job: Job, logs: Sequence[Log], injections: Sequence[Injection]) -> Whereabouts:
+    """For a run that was interrupted, and whose ranks have all had their sentence."""
+    found: Whereabouts = {}
+    for rank, end in assemble(job, logs, injections).ends.items():
+        was_running = end.status is Status.KILLED and logs[rank].is_ready
+        busy = Wait(rank, Stall.SPINNING, Site(), end.time)
+        found[rank] = end.wait or busy if was_running else end if logs[rank].is_ready else None
+    return found

@@ -1,0 +1,37 @@
+"""Telling from a backend's words what kind of failure they report."""
+
+from __future__ import annotations
+
+import enum
+import re
+from typing import NamedTuple
+
+
+class Cause(enum.Enum):
+    OWN_CLOSURE = r"Application timeout caused pair closure"
+    LOST_PEER = (
+        r"Connection (closed|reset|refused|was likely closed)|Broken pipe|Failed to (recv|send)"
+        r"|Socket (unexpectedly )?closed|remote process exited|ncclRemoteError"
+    )
+    TIMEOUT = r"(?i)timed out|timeout|failed to pass monitoredBarrier"
+
+
+def cause_of(message: str | None) -> Cause | None:
+    """None where the backend only refused the call's arguments."""
+    return next((cause for cause in Cause if re.search(cause.value, message or "")), None)
+
+
+class Abort(NamedTuple):
+    """A backend's last words as it gives up on an operation, where the program gets no error."""
+
+    message: str
+    timeout_ms: int | None = None
+
+
+def find_abort(stderr: str) -> Abort | None:
+    overrun = r"terminate called after throwing an instance of 'gloo::EnforceNotMet'\n.*"
+    watchdog = r"Watchdog caught collective operation timeout: .*Timeout\(ms\)=(\d+).*"
+    if found := re.search(watchdog, stderr):
+        return Abort(found[0], int(found[1]))
+    found = re.search(f"{overrun}|raised the following async exception: .*", stderr)
+    return Abort(found[0]) if found else None

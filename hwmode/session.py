@@ -1,0 +1,201 @@
+"""One run in real time: hearing the ranks, and striking when a fault or a deadline is due."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+import math
+import selectors
+import signal
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
+
+from emulator.engine.messages import Exit, Inject
+from emulator.errors import MachineError
+from emulator.faults.model import DEADLY, FROM_OUTSIDE, Fault, FaultKind
+from emulator.hosts.output import Echo
+from emulator.hosts.processes import STACK_SIGNAL
+from emulator.job import MONITOR_INTERVAL, Job
+from emulator.trace.records import Injection, Status
+from emulator.trace.units import MILLISECOND, SECOND, from_seconds
+from hwmode import orders
+from hwmode.crew import TIME_TO_START, Hand
+from hwmode.record import entries
+from hwmode.record.log import Log, Sentence
+from hwmode.settings import Hardware
+
+_TIME_TO_TERMINATE = SECOND
+_TIME_TO_DUMP_STACKS = 200 * MILLISECOND
+
+
+class Session:
+    """Times are the job's: from the start of the run, and as they would be without scaling."""
+
+    def __init__(
+        self, job: Job, hardware: Hardware, hands: Sequence[Hand], echo: Echo | None
+    ) -> None:
+        self.logs = [Log(echo) for _ in hands]
+        self.injections: list[Injection] = []
+        self._job, self._hardware, self._hands = job, hardware, hands
+        self._offsets = [hand.clock_offset() for hand in hands]
+        self._start = monotonic_ns()
+        self._timers: list[tuple[int, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._frozen: dict[int, float] = {}  # until when
+        self._is_tearing_down = False
+
+    def _job_time(self, clock: int) -> int:
+        return max(round((clock - self._start) / self._hardware.scale), 0)
+
+    def now(self) -> int:
+        return self._job_time(monotonic_ns())
+
+    def _at(self, time: float, action: Callable[[], None]) -> None:
+        self._after(self._start + round(time * self._hardware.scale) - monotonic_ns(), action)
+
+    def _after(self, real_delay: int, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (monotonic_ns() + real_delay, next(self._order), action))
+
+    def run(self, starts: Sequence[orders.Start]) -> None:
+        with selectors.DefaultSelector() as self._selector:
+            for rank, (hand, start) in enumerate(zip(self._hands, starts, strict=True)):
+                self._selector.register(hand.link, selectors.EVENT_READ, rank)
+                hand.send(start)
+            if not self._listen(self._are_all_ready, from_seconds(TIME_TO_START)):
+                raise MachineError(f"the ranks were not ready after {TIME_TO_START:g} s")
+            self._begin()
+            if not self._listen(self._is_over, from_seconds(self._hardware.deadline)):
+                self._call_time()
+            self.pass_sentence(Status.STUCK)
+
+    def _begin(self) -> None:
+        for log in self.logs:
+            if log.death is not None:
+                last = log.output.text("stderr").strip().rpartition("\n")[2]
+                raise MachineError(f"a rank could not be set up: {last or log.death}")
+        self._start = monotonic_ns()
+        for hand in self._hands:
+            hand.send(orders.Proceed())
+        for fault in self._job.faults:
+            if fault.has_timer:
+                self._at(fault.trigger.at, functools.partial(self._on_timer, fault))
+
+    def _are_all_ready(self) -> bool:
+        return all(log.is_ready or log.death for log in self.logs)
+
+    def _is_over(self) -> bool:
+        alive = [rank for rank, log in enumerate(self.logs) if log.death is None]
+        if any(self._frozen.get(rank) != math.inf for rank in alive):
+            return False
+        return not self._timers or not any(self.logs[rank].is_running for rank in alive)
+
+    def _listen(self, is_done: Callable[[], bool], patience: int) -> bool:
+        until = monotonic_ns() + patience
+        while not is_done():
+            if (now := monotonic_ns()) >= until:
+                return False
+            if self._timers and self._timers[0][0] <= now:
+                heapq.heappop(self._timers)[2]()
+                continue
+            wake = min(until, self._timers[0][0] if self._timers else until, now + 60 * SECOND)
+            for key, _ in self._selector.select((wake - now) / SECOND):
+                self._hear(key.data, self._hands[key.data].receive())
+        return True
+
+    def _hear(self, rank: int, message: object) -> None:
+        log, offset = self.logs[rank], self._offsets[rank]
+        if isinstance(message, orders.Died):
+            log.death = message._replace(time=self._job_time(message.time + offset))
+            if log.has_failed:
+                self._notice_a_failure()
+        elif isinstance(message, orders.Wrote):
+            for clock, entry in log.take(message):
+                time = self._job_time(clock + offset)
+                if log.add(time, entry) and isinstance(entry, Inject):
+                    self._on_request(rank, time, entry)
+                elif isinstance(entry, Exit) and entry.error:
+                    self._notice_a_failure()
+
+    def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
+        hosts = [rank for rank, log in enumerate(self.logs) if log.serves_a_store]
+        meant = hosts if fault.kind is FaultKind.STORE_CRASH else fault.side or otherwise
+        return tuple(rank for rank in meant if self.logs[rank].is_running)
+
+    def _on_timer(self, fault: Fault) -> None:
+        victims = self._victims(fault, fault.ranks)
+        if victims or fault.kind is FaultKind.STORE_CRASH:
+            self._strike(Injection(fault, self.now(), victims))
+
+    def _on_request(self, rank: int, time: int, request: Inject) -> None:
+        fault = self._job.faults[request.fault]
+        self._strike(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
+        if fault.kind in entries.STRUCK_FROM_AFAR:
+            self._hands[rank].send(orders.Proceed())
+
+    def _strike(self, injection: Injection) -> None:
+        fault = injection.fault
+        self.injections.append(injection)
+        if fault.kind is FaultKind.STORE_CRASH:
+            self._hands[0].send(orders.KillStore())
+        for rank in injection.victims if fault.kind in FROM_OUTSIDE else ():
+            if fault.kind in DEADLY:
+                self.logs[rank].sentence = Sentence(Status.FAILED, injection.time, injection)
+            if fault.kind is FaultKind.STALL or fault.silent:
+                self._freeze(rank, injection)
+            else:
+                self._hands[rank].send(orders.Signal(signal.SIGKILL))
+                self._notice_a_failure()
+
+    def _freeze(self, rank: int, injection: Injection) -> None:
+        def thaw() -> None:
+            if self._frozen.get(rank) == injection.until:
+                self._hands[rank].send(orders.Signal(signal.SIGCONT))
+
+        if injection.rank != rank or injection.fault.silent:
+            self._hands[rank].send(orders.Signal(signal.SIGSTOP))
+        self._frozen[rank] = max(self._frozen.get(rank, 0), injection.until)
+        if injection.until < math.inf:
+            self._at(injection.until, thaw)
+
+    def _notice_a_failure(self) -> None:
+        if self._job.tears_down and not self._is_tearing_down:
+            self._is_tearing_down = True
+            self._after(MONITOR_INTERVAL, self._tear_down)
+
+    def _tear_down(self) -> None:
+        """As torchrun does it, with less patience."""
+        self._timers.clear()
+        self.pass_sentence(Status.KILLED)
+        for rank, hand in enumerate(self._hands):
+            if self.logs[rank].sentence:
+                is_frozen = self._frozen.get(rank, 0) > self.now()
+                hand.send(orders.Signal(signal.SIGKILL if is_frozen else signal.SIGTERM))
+        self._after(_TIME_TO_TERMINATE, lambda: self._signal_all(signal.SIGKILL))
+
+    def _signal_all(self, number: int) -> None:
+        for hand in self._hands:
+            hand.send(orders.Signal(number))
+
+    def _call_time(self) -> None:
+        self._timers.clear()
+        self.pass_sentence(Status.STUCK, is_overdue=True)
+        self._signal_all(STACK_SIGNAL)
+        self._listen(lambda: False, _TIME_TO_DUMP_STACKS)
+
+    def pass_sentence(self, status: Status, is_overdue: bool = False) -> None:
+        sentence = Sentence(status, self.now(), is_overdue=is_overdue)
+        for log in self.logs:
+            if log.is_running:
+                log.sentence = sentence
+
+    def stop(self) -> None:
+        """Leaves the supervisors ready for another run."""
+        self.pass_sentence(Status.KILLED)
+        for hand in self._hands:
+            hand.send(orders.Stop())
+        for log, hand in zip(self.logs, self._hands, strict=True):
+            while not isinstance(message := hand.receive(), orders.Stopped):
+                if isinstance(message, orders.Wrote) and message.pipe != orders.RECORDS:
+                    log.take(message)
+            log.output.mute()

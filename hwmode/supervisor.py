@@ -1,0 +1,215 @@
+"""The process that the launcher starts for each rank.
+
+It imports torch once, and forks the rank anew for every run. Faults kill or stop that child, so the
+launcher never sees a failure, and what the child has written outlives it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+from datetime import timedelta
+from time import monotonic, monotonic_ns, sleep
+from typing import Any, NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from emulator.hosts.child import die_with_parent
+from emulator.hosts.output import STREAMS
+from emulator.hosts.preload import import_quietly
+from hwmode import family, links, orders
+from hwmode.rank.groups import available_backends
+from hwmode.rank.life import live
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LOOK_EVERY = 0.02
+_TIME_TO_STOP_ITSELF = 1.0
+_TIME_TO_MEET = timedelta(minutes=10)
+
+
+class Supervisor:
+    def __init__(self, link: links.Link) -> None:
+        self._link = link
+        self._rank: int | None = None  # the processes' ids
+        self._store: int | None = None
+        self._pipes: dict[int, str] = {}
+        self._cue = -1
+
+    def serve(self) -> int:
+        """Until it is dismissed. Returns the coordinator's exit status."""
+        try:
+            while True:
+                # The pipe of records closes just before the rank can be waited for.
+                is_dying = orders.RECORDS not in self._pipes.values()
+                patience = None if self._rank is None else 0.001 if is_dying else _LOOK_EVERY
+                ready = select.select([self._link.fileno(), *self._pipes], [], [], patience)[0]
+                self._relay(ready)
+                self._check_on_the_rank()
+                if self._link.fileno() in ready:
+                    order = self._link.receive()
+                    if isinstance(order, orders.Dismiss):
+                        return order.status
+                    self._obey(order)
+        except (EOFError, OSError):
+            return 1
+        finally:
+            self._end_everything()
+
+    def _obey(self, order: orders.Order) -> None:
+        match order:
+            case orders.ReadClock():
+                self._link.send(monotonic_ns())
+            case orders.ServeStore(host, port):
+                self._link.send(self._serve_store(host, port))
+            case orders.KillStore() if self._store is not None:
+                os.kill(self._store, signal.SIGKILL)
+                os.waitpid(self._store, 0)
+                self._store = None
+            case orders.Start():
+                self._start(order)
+            case orders.Proceed():
+                with contextlib.suppress(OSError):
+                    os.write(self._cue, b".")
+            case orders.Signal(number) if self._rank is not None:
+                self._signal(self._rank, number)
+            case orders.Stop():
+                self._end_everything()
+                self._drain()
+                self._close_pipes()
+                self._link.send(orders.Stopped())
+
+    def _relay(self, ready: list[int]) -> None:
+        for fd in self._pipes.keys() & ready:
+            if data := os.read(fd, 1 << 16):
+                self._link.send(orders.Wrote(self._pipes[fd], data))
+            else:
+                del self._pipes[fd]
+                os.close(fd)
+
+    def _drain(self) -> None:
+        until = monotonic() + 1  # a child of the rank may go on writing
+        while (ready := select.select(list(self._pipes), [], [], 0)[0]) and monotonic() < until:
+            self._relay(ready)
+
+    def _check_on_the_rank(self) -> None:
+        if self._rank is not None and (ended := os.waitpid(self._rank, os.WNOHANG))[0]:
+            death = orders.Died(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
+            # Its forks hold its connections open.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._rank, signal.SIGKILL)
+            self._rank = None
+            self._drain()
+            self._link.send(death)
+
+    @staticmethod
+    def _signal(pid: int, number: int) -> None:
+        # A rank stops itself just after it says so, and must not be woken before that.
+        until = monotonic() + _TIME_TO_STOP_ITSELF * (number == signal.SIGCONT)
+        while monotonic() < until and psutil.Process(pid).status() != psutil.STATUS_STOPPED:
+            sleep(0.001)
+        os.kill(pid, number)
+
+    def _fork(self) -> int:
+        if (pid := os.fork()) == 0:
+            self._link.close()
+            self._close_pipes()
+        return pid
+
+    def _serve_store(self, host: str, port: int) -> orders.Serving | str:
+        try:
+            with links.listen(host, port) as listener, links.listen(host) as spare:
+                ports = orders.Serving(listener.getsockname()[1], spare.getsockname()[1])
+                self._store = self._fork()
+                if self._store == 0:
+                    spare.close()
+                    _be_the_store(host, ports.port, listener.detach())
+        except OSError as error:
+            return f"cannot serve a store on {host}, port {port}: {os.strerror(error.errno or 0)}"
+        return ports
+
+    def _start(self, order: orders.Start) -> None:
+        for module in order.preloads:
+            import_quietly(module)
+        pipes = {name: os.pipe() for name in (*STREAMS, orders.RECORDS, orders.STACK)}
+        cue, self._cue = os.pipe()
+        self._pipes = {ours: name for name, (ours, _) in pipes.items()}
+        self._rank = self._fork()
+        if self._rank == 0:
+            live(order, {name: theirs for name, (_, theirs) in pipes.items()}, cue)
+        for fd in (cue, *(theirs for _, theirs in pipes.values())):
+            os.close(fd)
+
+    def _close_pipes(self) -> None:
+        for fd in {*self._pipes, self._cue} - {-1}:
+            os.close(fd)
+        self._pipes, self._cue = {}, -1
+
+    def _end_everything(self) -> None:
+        family.kill_descendants(os.getpid())
+        family.reap_children()
+        self._rank = self._store = None
+
+
+def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
+    try:
+        die_with_parent()
+        store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=fd)
+        while store:
+            signal.pause()
+    finally:
+        os._exit(1)
+
+
+def _seat() -> orders.Seat:
+    count = torch.cuda.device_count()  # which does not initialise CUDA, so forks can
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = named.split(",")[:count] if named else map(str, range(count))
+    return orders.Seat(
+        int(os.environ["RANK"]),
+        int(os.environ.get("GROUP_RANK", 0)),
+        tuple(gpus),
+        available_backends(),
+        torch.__version__,
+    )
+
+
+def _find_the_coordinator(is_guest: bool) -> tuple[links.Link, object]:
+    """Under the user's torchrun, rank 0 knows the address and the others get it from the store."""
+    given = os.environ.pop(links.ADDRESS_VARIABLE, None)
+    store: Any = next(dist.rendezvous("env://", timeout=_TIME_TO_MEET))[0] if is_guest else None
+    key = f"dryrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/coordinator"
+    if given and store:
+        store.set(key, given)
+    return links.dial(links.Address.parse(given or store.get(key).decode())), store
+
+
+def _leave(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def main(is_guest: bool) -> int:
+    """A guest was started by the user's torchrun, and exits as the coordinator does."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _leave)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that no orphan gets away
+    try:
+        link, store = _find_the_coordinator(is_guest)
+        link.send(_seat())
+        link.poll(_TIME_TO_MEET.total_seconds())  # by its first order, all have come
+    except (OSError, RuntimeError) as error:
+        print(f"dryrank: rank {os.environ['RANK']} cannot reach rank 0: {error}", file=sys.stderr)
+        return 3
+    del store
+    return Supervisor(link).serve()
+
+
+if __name__ == "__main__":
+    status = main(is_guest="--guest" in sys.argv)
+    os._exit(status)  # unloading torch takes a second
