@@ -105,7 +105,8 @@ def _partial_completion(pair: Pair, it: Difference) -> bool:
     is_bystander = all(it.rank != each.rank for each in struck)
     if is_in_the_middle:
         return is_bystander and it.aspect != "outcome"
-    return is_bystander and it.aspect == "operations" and None not in pair.causes(it.rank)
+    is_hit = any(it.rank in each.victims for each in struck) or None not in pair.causes(it.rank)
+    return is_bystander and is_hit and it.aspect == "operations"
 
 
 def _fault_timing(pair: Pair, it: Difference) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
+from emulator.backends import gloo_schedules
 from emulator.trace.operations import Kind, Signature
 from emulator.trace.units import MICROSECOND, MILLISECOND
 
@@ -16,7 +17,7 @@ _TCP = f"{SOURCE}/transport/tcp"
 _ADVICE = "Check the logs of the remote worker before reporting an error. GLHF! 🏖️"
 
 CLOSED_BY_TIMEOUT = "Application timeout caused pair closure"
-CANNOT_CONNECT = "Gloo connectFullMesh failed with timed out connecting"
+CANNOT_CONNECT = f"Gloo connectFullMesh failed with [{_TCP}/pair.h:311] Connect timeout [none]"
 WAIT_TIMED_OUT = "Operation timed out!"
 
 # For a member of a ring: which neighbour it waits for first, and which it receives from.
@@ -57,6 +58,8 @@ def needs(signature: Signature, position: int, size: int) -> Collection[int] | N
         return [(member + root) % size for member in tree]
     if signature.kind in (Kind.GATHER, Kind.SCATTER) and position != root:
         return [root]
+    if signature.kind is Kind.REDUCE and signature.nbytes:
+        return gloo_schedules.needed_in_a_reduce(signature, position, size)
     return None
 
 
@@ -111,13 +114,19 @@ def children(member: int, size: int) -> Iterator[int]:
         step *= 2
 
 
-def timed_out(signature: Signature, position: int, timeout: int) -> str:
-    kind, is_root = signature.kind, position == signature.root
-    sending = (
-        kind is Kind.SEND
-        or (kind in (Kind.BROADCAST, Kind.SCATTER) and is_root)
-        or (kind is Kind.GATHER and not is_root)
-    )
+def is_left_sending(signature: Signature, position: int, size: int, came: frozenset[int]) -> bool:
+    """Whether a member that times out is waiting for a send, given the members that came."""
+    kind, root = signature.kind, signature.root or 0
+    if kind in gloo_schedules.SCHEDULES:
+        return gloo_schedules.stuck_sending(signature, position, size, came)
+    if kind is Kind.BROADCAST:
+        return came.issuperset((it + root) % size for it in ancestors((position - root) % size))
+    if kind in (Kind.GATHER, Kind.SCATTER):
+        return (kind is Kind.SCATTER) == (position == root)
+    return kind in (Kind.SEND, Kind.ALL_TO_ALL)
+
+
+def timed_out(sending: bool, timeout: int) -> str:
     line, direction = (129, "send") if sending else (78, "recv")
     return (
         f"[{_TCP}/unbound_buffer.cc:{line}] Timed out waiting {timeout // MILLISECOND}ms "

@@ -20,6 +20,8 @@ class Exchange:
         self.payloads: dict[int, Payload] = {}
         self.is_uniform = True  # all have made the very same call, so nothing can go wrong
         self._all_reduced: Payload = ()
+        self._reduced: list[bytes] = []
+        self._reduced_from = 0
         self._first: Signature | None = None
 
     def add(self, position: int, signature: Signature, payload: Payload) -> None:
@@ -69,9 +71,16 @@ class Exchange:
             self._all_reduced = (gloo_ring.all_reduce(self._in_order(), inputs),)
         return self._all_reduced
 
-    @functools.cached_property
     def reduced(self) -> list[bytes]:
-        return gloo_ring.reduce(self._in_order(), self.gathered, self.signatures[0].root or 0)
+        """A member that can finish before all have come has had nothing from the absent."""
+        assert self._first is not None
+        if self._reduced_from != len(self.signatures):
+            first, everyone = self._first, range(self.size)
+            signatures = [self.signatures.get(position, first) for position in everyone]
+            inputs = [self.payloads.get(at, (bytes(first.nbytes),))[0] for at in everyone]
+            self._reduced = gloo_ring.reduce(signatures, inputs, first.root or 0)
+            self._reduced_from = len(self.signatures)
+        return self._reduced
 
     def _in_order(self) -> list[Signature]:
         return [self.signatures[position] for position in range(self.size)]
@@ -93,7 +102,7 @@ _RESULTS: dict[Kind, Callable[[Exchange, int], Payload]] = {
     Kind.BROADCAST: lambda x, at: () if x.is_root(at) else x.from_root(at),
     Kind.GATHER: lambda x, at: x.gathered if x.is_root(at) else (),
     Kind.MONITORED_BARRIER: lambda x, at: (),
-    Kind.REDUCE: lambda x, at: (x.reduced[at],),
+    Kind.REDUCE: lambda x, at: (x.reduced()[at],),
     Kind.REDUCE_SCATTER: lambda x, at: x.all_reduced(),
     Kind.SCATTER: lambda x, at: (x.from_root(at)[at],),
     Kind.SPARSE_ALL_REDUCE: lambda x, at: x.gathered,

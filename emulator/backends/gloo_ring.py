@@ -54,6 +54,11 @@ def segment_bytes(signature: Signature, size: int) -> int:
     return _round_up(segment, _dtype(signature.dtype).itemsize)
 
 
+def segment_count(signature: Signature, size: int) -> int:
+    limit = segment_bytes(signature, size) if signature.kind is Kind.REDUCE else _MAX_SEGMENT
+    return _segments(signature.nbytes, limit, size)
+
+
 def _segments(total: int, segment: int, size: int) -> int:
     return _round_up(max(-(-total // segment), 2 * size), size)
 
@@ -64,8 +69,7 @@ def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
     # Members that disagree on the dtype still need whole elements.
     widest = max(signatures, key=lambda signature: _dtype(signature.dtype).itemsize)
     segment = segment_bytes(widest, size)
-    limit = segment if widest.kind is Kind.REDUCE else _MAX_SEGMENT
-    length = segment * _segments(widest.nbytes, limit, size) // size
+    length = segment * segment_count(widest, size) // size
     for owner, start in enumerate(range(0, widest.nbytes, length)):
         yield owner, slice(start, start + length)
 

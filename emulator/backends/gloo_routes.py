@@ -38,7 +38,9 @@ def hops(signature: Signature, position: int, size: int) -> Hops:
     elif kind is Kind.ALL_TO_ALL:
         sources, targets = list(range(size)), []
     else:
-        return _of_everyone(Signature(kind, root=signature.root), size)
+        everyones = _of_everyone(Signature(kind, root=signature.root), size)
+        needed = gloo.needs(signature, position, size)
+        return everyones if needed is None else [it for it in everyones if set(it) <= set(needed)]
     readiness = [(target, position) for target in targets if target != position]
     return _both_ways((source, position) for source in sources) + readiness
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from emulator.backends import gloo
 from emulator.backends.gloo_delivery import Exchange
 from emulator.engine.groups import Operation
+from emulator.trace.operations import Kind
 
 
 def slot_key(operation: Operation) -> object:
@@ -45,6 +46,10 @@ class Slot:
             self._lacking[waiter].remove(position)
             if not self._lacking[waiter]:
                 ready.append(waiter)
+        if signature.kind is Kind.REDUCE and not self.exchange.is_uniform:
+            # What goes wrong in a ring that disagrees is only known once all have come.
+            self._need_all += ready
+            ready = []
         if len(self.present) == self.size:
             ready += self._need_all
         return ready and [operation for operation in ready if operation.call.ended is None]

@@ -76,12 +76,15 @@ class Rendezvous:
         if server and server.has_crashed:
             self._world.fail(wait, stores.SERVER_GONE.message, server.host_rank)
             return stores.SERVER_GONE
-        key = f"{joining.enrolment.prefix}0/{self._first_absent(joining)}"
-        refusal = stores.timed_out(_flavour(server), "wait", [key], timeout)
+        if (absent := self._first_absent(joining)) is None:
+            refusal = Refusal("RuntimeError", gloo.CANNOT_CONNECT)
+        else:
+            key = f"{joining.enrolment.prefix}0/{absent}"
+            refusal = stores.timed_out(_flavour(server), "wait", [key], timeout)
         self._world.fail(wait, refusal.message)
         return refusal
 
-    def _first_absent(self, joining: Joining) -> int:
+    def _first_absent(self, joining: Joining) -> int | None:
         """A member that has timed out is not awaited: its key stays in the store."""
         own = joining.enrolment
         came = {
@@ -89,7 +92,7 @@ class Rendezvous:
             for other in self._world.trace.joinings
             if other.group is None and other.enrolment[:2] == own[:2]
         }
-        return min(set(range(own.size)) - came, default=int(own.position == 0))
+        return min(set(range(own.size)) - came, default=None)
 
     def _connect(self, members: list[tuple[Rank, Joining]]) -> None:
         enrolment = members[0][1].enrolment

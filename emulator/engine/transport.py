@@ -207,8 +207,9 @@ class Transport:
                 if since + timeout > world.now:
                     operation.deadline = world.deadline(since + timeout - world.now, expire)
                     return
-            message = gloo.timed_out(signature, member.position, timeout)
-            failure = self._fail(operation, message)
+            came = frozenset(slot.started if slot else ())
+            sending = gloo.is_left_sending(signature, member.position, member.group.size, came)
+            failure = self._fail(operation, gloo.timed_out(sending, timeout))
             self._close(member, Closure(gloo.peer_closed(member.rank.index), failure))
 
         if timeout:
@@ -279,7 +280,10 @@ class Transport:
         if signature.kind not in POINT_TO_POINT:
             slot = self._slots[operation.slot]
             peers = gloo.neighbours(signature, position, group.size)
-            lost = [p for p in peers if p in group.closed and not slot.has_served(p)]
+            needed = gloo.needs(signature, position, group.size) or range(group.size)
+            lost = [
+                p for p in peers if p in group.closed and p in needed and not slot.has_served(p)
+            ]
         else:
             # A receive from any source is tied to no connection, so only its timeout ends it.
             lost = [signature.peer] if signature.peer in group.closed else []

@@ -17,6 +17,8 @@ from emulator.intercept.patches import Patches
 
 Kernel = Callable[..., object]  # takes the dispatcher's key set, then the operator's arguments
 
+_ABOVE_THE_BACKENDS = torch._C.DispatchKey.BackendSelect
+
 
 class Slot(NamedTuple):
     """An operator, for one kind of tensor."""
@@ -24,7 +26,7 @@ class Slot(NamedTuple):
     name: str
     key: str
     place: int  # of the process group among the arguments
-    original: Any
+    original: Kernel
     returns: int
 
     def pack(self, args: tuple[Any, ...], work: Any) -> object:
@@ -42,13 +44,34 @@ def _kernels(make: Callable[[Slot], Kernel]) -> list[tuple[str, str, Kernel]]:
         returns = len(overload(name)._schema.returns)
         for key in keys:
             if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", key):
-                original = torch.library.get_kernel(overload(name), key)
+                original = torch.library.get_kernel(overload(name), key).call_boxed
                 found.append((name, key, make(Slot(name, key, place, original, returns))))
     return found
 
 
 def replace_kernels(patches: Patches, make: Callable[[Slot], Kernel]) -> None:
-    kernels = _kernels(make)
+    _register(patches, _kernels(make))
+
+
+def precede_kernels(patches: Patches, make: Callable[[Slot], Kernel]) -> None:
+    """For a real backend, whose own kernels must be entered without the GIL.
+
+    Gloo's threads take the GIL while they hold the lock of its queue. A kernel that has been
+    replaced can only be called with the GIL held, so these go one step above instead.
+    """
+    key, slots = _ABOVE_THE_BACKENDS.name, []
+    for name, place in operators().items():
+        original = functools.partial(_go_on, overload(name))
+        slots.append(Slot(name, key, place, original, len(overload(name)._schema.returns)))
+    _register(patches, [(slot.name, key, make(slot)) for slot in slots])
+
+
+def _go_on(operator: Any, keys: Any, *args: Any) -> object:
+    with torch._C.DisableTorchFunction():
+        return operator._op_dk(keys.remove(_ABOVE_THE_BACKENDS).highestPriorityTypeId(), *args)
+
+
+def _register(patches: Patches, kernels: list[tuple[str, str, Kernel]]) -> None:
     library = torch.library.Library("c10d", "IMPL")
     patches.callback(library._destroy)
     registry: Any = library.m  # Library.impl adds only checks, and doubles the time

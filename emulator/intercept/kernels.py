@@ -71,7 +71,7 @@ def _kernel(slot: Slot) -> Kernel:
     def kernel(keys: Any, *args: Any) -> object:
         group = dist.ProcessGroup.unbox(args[slot.place])
         if (backend := backend_of(group)) is None:
-            return slot.original.call_boxed(keys, *args)
+            return slot.original(keys, *args)
         rank = own_rank("a collective")
         if backend.owner is not rank:
             rank.refuse("a collective on another rank's group, kept in a global that threads share")

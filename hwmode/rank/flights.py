@@ -156,6 +156,7 @@ class Flights:
         self, real: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any
     ) -> bool:
         rank, flights = self._rank, self._by_work.get(work, [])
+        rank.in_hand = None  # a Work keeps its group's connections open
         args = tuple(map(rank.scaled, args))
         kwargs = {name: rank.scaled(value) for name, value in kwargs.items()}
         pending = next((flight for flight in flights if not flight.done), None)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from emulator.engine.messages import Notice
 from emulator.intercept import torch_groups
-from emulator.intercept.dispatch import Kernel, Slot, replace_kernels
+from emulator.intercept.dispatch import Kernel, Slot, precede_kernels
 from emulator.intercept.flights import GroupState
 from emulator.intercept.invocations import LAYOUTS, Invocation, tensors_in
 from emulator.intercept.operation_faults import OperationFaults
@@ -53,7 +53,7 @@ class _Issuer:
         if (ms := call.get("timeout", -1)) > 0:
             call = call.but(timeout=max(round(ms * rank.time_scale), 1))
         try:
-            returned = slot.original.call_boxed(self._keys, *call.args)
+            returned: Any = slot.original(self._keys, *call.args)
         except Exception as error:
             self._take_back(flight, str(error))
             raise
@@ -114,9 +114,11 @@ def _kernel(rank: RealRank, slot: Slot) -> Kernel:
     def kernel(keys: Any, *args: Any) -> object:
         group = dist.ProcessGroup.unbox(args[slot.place])
         state = torch_groups.state_of(group)
+        if any(tensor.is_meta for tensor in tensors_in(args)):
+            return slot.original(keys, *args)
         if state is None or slot.name not in LAYOUTS or rank.is_in_a_fork:
             rank.tell(_UNRECORDED)
-            return slot.original.call_boxed(keys, *args)
+            return slot.original(keys, *args)
         call, issuer = (
             Invocation(slot.name, args, group, capture_site()),
             _Issuer(rank, slot, keys, state),
@@ -151,7 +153,7 @@ def _end_batch(rank: RealRank, end: Callable[..., Any], group: Any, *args: Any) 
 
 def install(patches: Patches, rank: RealRank) -> None:
     flights = rank.part(Flights)
-    replace_kernels(patches, functools.partial(_kernel, rank))
+    precede_kernels(patches, functools.partial(_kernel, rank))
     patches.wrap(dist.Work, "wait", flights.wait)
     for method in ("is_completed", "get_future"):
         patches.wrap(dist.Work, method, flights.look)

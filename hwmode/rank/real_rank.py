@@ -99,6 +99,7 @@ class RealRank(Rank):
         if driving() is None:
             yield
             return
+        self.in_hand = None
         self.pipe.tell(block)
         try:
             yield
