@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint format bench lock clean
+.PHONY: install demo test test-slow compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -22,6 +22,13 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+compare: install
+	$(BIN)/dryrank compare --backend gloo scenarios/
+
+schema: install
+	$(BIN)/dryrank schema > docs/scenario.schema.json.new
+	mv docs/scenario.schema.json.new docs/scenario.schema.json
 
 lint: install
 	$(BIN)/ruff check .

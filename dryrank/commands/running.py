@@ -12,7 +12,7 @@ from time import monotonic
 from dryrank import options
 from dryrank.commands import judging, junit, request, suite
 from dryrank.commands.suite import Entry, Standing
-from dryrank.commands.terminal import ExitStatus, echo, say, show
+from dryrank.commands.terminal import ExitStatus, echo_here, say, show
 from dryrank.files import check_writable, write_for_the_user
 from dryrank.trials import Trial
 
@@ -40,7 +40,8 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         if trial is None:
             suite.run_suite(parsed.scenarios, settings, judge, entries)
         else:
-            entries.append(suite.judge_one([*parsed.scenarios, trial.name][0], trial, judge, echo))
+            file = parsed.scenarios[0] if parsed.scenarios else trial.name
+            entries.append(suite.judge_one(file, trial, judge, echo_here()))
             _report(parsed, argv, trial, entries[0])
     finally:
         if entries and trial is None:

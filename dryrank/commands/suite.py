@@ -23,6 +23,7 @@ from dryrank.result import FORMAT
 from dryrank.targets import SCENARIO_SUFFIXES
 from emulator.errors import InputError, MachineError
 from emulator.faults.model import ON_THE_NETWORK
+from emulator.hosts.output import Echo
 from emulator.scenario import limits
 from hwmode.crew import has_room_for, keep_crew
 from hwmode.settings import NeedsPrivileges
@@ -78,7 +79,7 @@ def _is_other_json(path: Path) -> bool:
         return not _NAMES_A_PROGRAM.search(file.read(limits.FILE_BYTES).replace(b"\0", b""))
 
 
-def judge_one(file: str, trial: trials.Trial, judge: Judge, echo: Any = None) -> Entry:
+def judge_one(file: str, trial: trials.Trial, judge: Judge, echo: Echo | None = None) -> Entry:
     began = monotonic()
     try:
         judgement = judge(trial, echo)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 import sys
+from collections.abc import Callable
 from typing import TextIO
 
 from dryrank.report import printable
@@ -36,5 +37,7 @@ def show(text: str) -> None:
     write(sys.stdout, printable(f"{text}\n"))
 
 
-def echo(stream: str, text: str) -> None:
-    write(sys.stdout if stream == "stdout" else sys.stderr, text)
+def echo_here() -> Callable[[str, str], None]:
+    """To the streams of this moment: during a run, sys.stdout may be a rank's own."""
+    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+    return lambda name, text: write(streams[name], text)

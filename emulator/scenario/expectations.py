@@ -68,7 +68,7 @@ def _rank_key(value: object, scope: Scope) -> str:
 Culprits = Annotated[tuple[int, ...], Reads(ranks, RANKS_SCHEMA)]
 Code = Annotated[str, one_of("finding code", CODES)]
 Counts = dict[
-    Annotated[str, one_of("operation", _COUNTED, **KIND_SYNONYMS)],
+    Annotated[str, one_of("kind of call", _COUNTED, **KIND_SYNONYMS)],
     Annotated[Bounds, Reads(_bounds, {"type": ["integer", "object"]})],
 ]
 Values = Annotated[Any, Reads(lambda value, _: plain(value), {})]

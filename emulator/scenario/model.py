@@ -129,12 +129,24 @@ class Scenario(Grouping, Header):
 
 
 def json_schema() -> str:
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(schema | _without_defaults(Scenario.model_json_schema()), indent=1) + "\n"
+    shared: dict[str, Any] = {}
+    schema = _tidied(Scenario.model_json_schema(), shared)
+    schema["$defs"]["Step"]["type"] = ["object", "string"]
+    schema["$defs"] |= shared
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | schema, indent=1) + "\n"
 
 
-def _without_defaults(schema: Any) -> Any:
-    """They are in the model's units, not the file's, and editors would paste them in."""
-    if isinstance(schema, dict):
-        return {key: _without_defaults(value) for key, value in schema.items() if key != "default"}
-    return schema
+def _tidied(schema: Any, shared: dict[str, Any]) -> Any:
+    """Defaults go: they are in the model's units, and editors would paste them in."""
+    if isinstance(schema, list):
+        return [_tidied(item, shared) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if name := schema.get("$comment"):  # of a list of names that many keys take
+        shared[name] = {"enum": schema["enum"]}
+        rest = {key: schema[key] for key in schema.keys() & {"description"}}
+        return {"$ref": f"#/$defs/{name}", **rest}
+    if len(options := schema.get("anyOf", ())) == 2 and options[1] == {"type": "null"}:
+        return _tidied(options[0] | {k: v for k, v in schema.items() if k != "anyOf"}, shared)
+    return {key: _tidied(value, shared) for key, value in schema.items() if key != "default"}

@@ -184,7 +184,7 @@ def choose(noun: str, value: object, names: Collection[str], **synonyms: str) ->
 
 
 def one_of(noun: str, names: Collection[str], **synonyms: str) -> Reads:
-    schema = {"enum": [*names, *synonyms]}
+    schema = {"enum": [*names, *synonyms], "$comment": noun.replace(" ", "_")}
     return Reads(lambda value, _: choose(noun, value, names, **synonyms), schema)
 
 

@@ -16,7 +16,7 @@ async def coroutine(rank):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target": 5}, "a function or a script's path"),
+        ({"target": 5}, "a function, a path or a scenario"),
         ({"target": coroutine}, "plain function"),
         ({"target": "missing.py"}, "missing.py: no such file"),
         ({"world": 0}, "world size"),
@@ -29,8 +29,11 @@ async def coroutine(rank):
         ({"ignore": None}, "unknown finding code"),
         ({"wall_limit": None}, "positive number"),
         ({"timeout": float("inf"), "backend": "gloo"}, "positive number"),
-        ({"timeout": 5}, "`backend` sets up"),
-        ({"faults": [{"crash": {}}]}, "does not inject faults"),
+        ({"nodes": 3}, "4 ranks do not divide among 3 nodes"),
+        ({"time_scale": 2}, "time scale"),
+        ({"deadline": 0}, "positive number"),
+        ({"target": {"world": 1, "steps": []}, "args": [1]}, "its own `args`"),
+        ({"faults": [{"crash": {}}]}, "say whom it hits"),
     ],
 )
 def test_bad_input_raises_before_anything_runs(options, message):

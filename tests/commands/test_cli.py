@@ -59,12 +59,12 @@ def test_torchruns_flags_are_taken_and_the_rest_is_the_scripts(dryrank, script):
 def test_every_flag_of_the_installed_torchrun_is_known():
     from torch.distributed.run import get_args_parser
 
-    from dryrank.cli import _parser
+    from dryrank.commands.arguments import parse
 
     for action in get_args_parser()._actions[1:]:
         for flag in action.option_strings:
             value = [] if action.nargs == 0 else ["1"]
-            assert _parser().parse_args(["run", flag, *value, "train.py"]).target == ["train.py"]
+            assert parse(["run", flag, *value, "train.py"]).target == ["train.py"]
 
 
 @pytest.mark.parametrize("name", ["job.train", "job"])
@@ -92,7 +92,7 @@ def test_a_finding_can_be_silenced(dryrank, script):
         ("run missing.py", "missing.py: no such file"),
         ("run broken.py", "broken.py:2: SyntaxError: "),
         ("run clash.py", "emulator.py: dryrank has a package of this name"),
-        ("run .", ".: is a directory"),
+        ("run .", ".: no scenario (.yaml, .yml or .json) is in this folder"),
         ("run -m no.such", "no module named 'no.such'"),
         ("run -m broken", "broken.py:2: SyntaxError: "),
         ("run", "name a script"),
@@ -124,8 +124,11 @@ def test_a_backend_that_is_missing_gets_status_three(dryrank, script):
 
 
 def test_help_needs_no_torch():
-    code = "import sys, dryrank.cli as c; c._parser().format_help(); print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+    command = [sys.executable, "-X", "importtime", "-m", "dryrank", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert imported.isdisjoint({"torch", "pydantic", "networkx"})
 
 
 @pytest.mark.parametrize(

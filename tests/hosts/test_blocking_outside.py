@@ -128,6 +128,9 @@ def test_nothing_that_a_stuck_rank_started_outlives_the_run(isolation):
             except BaseException:
                 continue
 
-    before = threading.enumerate(), psutil.Process().children(recursive=True)
+    def living():
+        return {*threading.enumerate(), *psutil.Process().children(recursive=True)}
+
+    before = living()
     assert run(program, 1, isolation=isolation).ranks[0].status == "stuck"
-    assert (threading.enumerate(), psutil.Process().children(recursive=True)) == before
+    assert living() <= before
