@@ -31,6 +31,7 @@ def run(
     args: Sequence[object] = (),
     *,
     nodes: int | None = None,
+    gpus: int | None = None,
     timeout: float | timedelta | None = None,
     teardown: bool | None = None,
     ignore: Iterable[str] = (),
@@ -56,6 +57,7 @@ def run(
         faults: Each as a scenario would write it: a dict, or YAML text.
         isolation: "thread" (the default for functions and steps) or "process" (for scripts).
         nodes: How many nodes the ranks are spread over.
+        gpus: Virtual GPUs on each node. Default: one for each rank, and none with gloo.
         timeout: Of the default group, in seconds.
         teardown: Whether one rank's failure ends the others. Default: only for scripts.
         ignore: Codes of findings to silence.
@@ -73,6 +75,7 @@ def run(
     settings = trials.Settings(
         world=_DEFAULT_WORLD if world is None and source is None else world,
         nodes=nodes,
+        gpus=gpus,
         backend=None if backend is None else options.backend_named(backend),
         seed=seed,
         isolation=isolation,

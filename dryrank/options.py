@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
-from emulator.job import BACKENDS, Function, Isolation, Job, Script
+from emulator.job import BACKENDS, MOST_GPUS, Function, Isolation, Job, Script
 from hwmode.settings import Hardware
 
 _LONGEST = 1e9
@@ -41,6 +41,11 @@ def backend_named(name: object) -> str:
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise InputError(f"the {_COUNTS[name]} must be a whole number from 1, not {value!r}")
+
+
+def check_gpus(count: object) -> None:
+    if not isinstance(count, numbers.Integral) or not 0 <= int(count) <= MOST_GPUS:
+        raise InputError(f"the number of GPUs must be from 0 to {MOST_GPUS}, not {count!r}")
 
 
 def _check_seconds(name: str, seconds: object) -> None:

@@ -12,7 +12,7 @@ from dryrank import options
 from dryrank.targets import find_entry, find_script
 from emulator.errors import InputError
 from emulator.faults.model import Fault
-from emulator.job import Function, Job, Script
+from emulator.job import MOST_GPUS, Function, Job, Script
 from emulator.trace.units import from_seconds, to_seconds
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ class Settings:
 
     world: int | None = None
     nodes: int | None = None
+    gpus: int | None = None
     backend: str | None = None
     seed: int | None = None
     isolation: str | None = None
@@ -67,6 +68,7 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     scenario, scope = loaded.scenario, loaded.scope
     own = Settings(
         backend=scenario.backend or ("gloo" if scenario.steps is not None else None),
+        gpus=scenario.gpus,
         seed=scenario.seed,
         isolation=scenario.isolation,
         timeout=scenario.timeout and to_seconds(scenario.timeout),
@@ -99,7 +101,15 @@ def _job(program: Script | Function, settings: Settings) -> Job:
         teardown=settings.teardown,
         **settings.of_the_job,
     )
-    return options.check(job)
+    return dataclasses.replace(options.check(job), gpus=_gpus(job, settings))
+
+
+def _gpus(job: Job, settings: Settings) -> int:
+    if settings.gpus is not None:
+        options.check_gpus(settings.gpus)
+        return settings.gpus
+    are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return 0 if job.backend == "gloo" or are_hidden else min(job.world // job.nodes, MOST_GPUS)
 
 
 def _faults(own: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:

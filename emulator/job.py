@@ -16,6 +16,7 @@ from emulator.trace.units import MILLISECOND
 
 BACKENDS = ("gloo", "nccl", "ucc")
 MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
+MOST_GPUS = 127  # torch keeps a device's index in one signed byte
 DEFAULT_WALL_LIMIT = 120.0
 DEFAULT_HASH_SEEDS = 2
 DEFAULT_MASTER_ADDR = "127.0.0.1"
@@ -70,6 +71,7 @@ class Job:
     world: int
     isolation: Isolation
     nodes: int = 1
+    gpus: int = 0  # virtual ones, on each node
     seed: int = 0
     backend: str | None = None
     timeout: float | None = None  # of the default group that is set up for a function

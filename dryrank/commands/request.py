@@ -59,6 +59,7 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
     return trials.Settings(
         world=world,
         nodes=nodes,
+        gpus=parsed.gpus,
         backend=parsed.backend and options.backend_named(parsed.backend),
         seed=parsed.seed,
         isolation=parsed.isolation,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, model_validator
 
 from emulator.faults.model import DEFAULT_GROUP
-from emulator.job import BACKENDS, Isolation
+from emulator.job import BACKENDS, MOST_GPUS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import as_typed
@@ -88,6 +88,8 @@ class Scenario(Grouping, Header):
     name: Text | None = None
     description: Text | None = None
     backend: Annotated[str, values.one_of("backend", BACKENDS)] | None = None
+    gpus: Annotated[int, values.wholes(0, MOST_GPUS)] | None = None
+    """Virtual GPUs on each node. Default: one for each rank, and none with gloo."""
     timeout: Timeout | None = None
     """Of the default group, and of other groups that are given none."""
     seed: Annotated[int, values.wholes(-(2**63))] = 0
