@@ -92,13 +92,15 @@ class Aliases:
             self._swap(self._back, extra)
 
     def _swap(self, table: dict[int, object], extra: list[Namespace]) -> None:
-        if self._last_seen != (len(sys.modules), next(reversed(sys.modules))):
-            self._scan_new_modules()
+        self.scan()
         for namespace, name in self._names + [n for space in extra for n in self._search(space)]:
             if (replacement := table.get(id(namespace.get(name)))) is not None:
                 namespace[name] = replacement
 
-    def _scan_new_modules(self) -> None:
+    def scan(self) -> None:
+        """Search the modules that are new since the last time."""
+        if self._last_seen == (len(sys.modules), next(reversed(sys.modules))):
+            return
         self._last_seen = len(sys.modules), next(reversed(sys.modules))
         for name in sys.modules.keys() - self._scanned:
             self._scanned.add(name)

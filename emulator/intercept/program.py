@@ -18,6 +18,7 @@ from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
 from emulator.intercept import stores
 from emulator.intercept.flights import finish_collectives
+from emulator.intercept.gpus.seam import virtual_gpus
 from emulator.intercept.injector import injector_of
 from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.rank import Rank
@@ -38,6 +39,16 @@ def run_rank(
     """
     rank.adopt_this_thread()
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
+    with virtual_gpus(rank):
+        return _run_to_the_end(rank, clean_up, open_store, finish)
+
+
+def _run_to_the_end(
+    rank: Rank,
+    clean_up: Callable[[], None],
+    open_store: Callable[[], dist.Store],
+    finish: Callable[[Rank], None],
+) -> Exit:
     try:
         last = Exit(value=_run(rank, open_store))
     except Ended:

@@ -23,6 +23,7 @@ from emulator.intercept import (
     stores,
     work,
 )
+from emulator.intercept.gpus import seam as gpus
 from emulator.intercept.patches import Aliases, Namespace, Patches
 
 _ALIASES = Aliases(
@@ -50,6 +51,7 @@ def open_seams(*namespaces: Namespace) -> Patches:
         patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         for seam in _SEAMS:
             seam.install(patches)
+        gpus.offer(patches, namespaces)
         # torch's default under torchrun, and OpenMP's threads do not survive a fork.
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

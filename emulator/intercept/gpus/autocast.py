@@ -1,0 +1,43 @@
+"""CUDA's autocast, carried out by the CPU's, which acts on no virtual GPU's tensors otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# What CUDA's autocast runs in float32 and the CPU's leaves as it is.
+_IN_FLOAT32 = frozenset(
+    {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p"}
+    | {"log2", "pow", "__pow__", "__rpow__", "reciprocal", "__rdiv__", "__rtruediv__", "rsqrt"}
+    | {"layer_norm", "group_norm", "norm", "normalize", "renorm", "cosine_similarity", "dist"}
+    | {"pdist", "softplus", "softmax", "softmin", "log_softmax", "logsumexp", "sum", "cumsum"}
+    | {"cumprod", "linalg_vector_norm", "linalg_matrix_norm", "interpolate"}
+)
+_HALVES = (torch.float16, torch.bfloat16)
+_UNSAFE = (
+    "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
+    "Use binary_cross_entropy_with_logits or torch.nn.BCEWithLogitsLoss, which are safe."
+)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value
+
+
+def run(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    is_on = torch.is_autocast_enabled("cuda")
+    if is_on and name == "binary_cross_entropy":
+        raise RuntimeError(_UNSAFE)
+    if is_on and name in _IN_FLOAT32 and kwargs.get("out") is None:
+        args = tuple(map(_widened, args))
+        kwargs = {key: _widened(value) for key, value in kwargs.items()}
+    was_on, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    torch.set_autocast_enabled("cpu", is_on)
+    torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
+    try:
+        return func(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled("cpu", was_on)
+        torch.set_autocast_dtype("cpu", dtype)

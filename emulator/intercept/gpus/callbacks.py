@@ -1,0 +1,97 @@
+"""Where torch, or a new thread, enters Python without the mode, or with tensors that have no tag."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+
+from emulator.intercept.gpus import moves
+from emulator.intercept.gpus.calls import Args, Call, Kwargs
+from emulator.intercept.gpus.devices import ATTACHED, gpus_here
+from emulator.intercept.gpus.mode import GpuMode, seeing_gpus
+from emulator.intercept.gpus.placement import claim, first_tag, tag_of
+from emulator.intercept.patches import Patches
+
+Tensor = torch.Tensor
+
+
+def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (gpus := gpus_here()) is None:
+        return run(*args, **kwargs)
+    inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
+    thread, index = gpus.thread, first_tag(args)
+    before, thread.differentiating_on = thread.differentiating_on, index
+    try:
+        gradients = seeing_gpus(run, *args, **kwargs)
+    finally:
+        thread.differentiating_on = before
+    for wanted, gradient in zip(inputs or (), gradients or (), strict=False):
+        claim(gpus, (gradient,), tag_of(wanted) if isinstance(wanted, Tensor) else index)
+    return gradients
+
+
+def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Notes where the outputs are, which is where their gradients will be."""
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    if (gpus := gpus_here()) and gpus.has_tensors:
+        outputs = result if isinstance(result, tuple) else (result,)
+        with torch._C.DisableTorchFunction():
+            nodes = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+        for node in nodes:
+            if getattr(node, "_forward_cls", None) is cls:
+                node.dryrank_places = [first_tag([output]) for output in outputs]  # type: ignore[union-attr]
+                break
+    return result
+
+
+def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
+    if gpus := gpus_here():
+        gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
+        for gradient, index in zip(gradients, getattr(node, "dryrank_places", ()), strict=False):
+            claim(gpus, (gradient,), index)
+    return apply(node, *args)
+
+
+def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
+    """It runs when an operation ends, which may be within any call that waits."""
+    return add(future, functools.partial(seeing_gpus, callback) if gpus_here() else callback)
+
+
+def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
+    if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:  # type: ignore[arg-type]
+        return run(thread)
+    with GpuMode(gpus):
+        return run(thread)
+
+
+def _with_default_device(
+    handle: Callable[..., Any],
+    context: Any,
+    func: Any,
+    types: Any,
+    args: Args = (),
+    kwargs: Kwargs | None = None,
+) -> Any:
+    """A default device insists on the bottom of the stack, so it names the GPU after the mode."""
+    gpus, kwargs = gpus_here(), kwargs or {}
+    is_for_a_gpu = context.device.type == "cuda" and kwargs.get("device") is None
+    if gpus and is_for_a_gpu and func in torch.utils._device._device_constructors():
+        return moves.make(gpus, Call.of(func), args, kwargs | {"device": context.device})
+    return handle(context, func, types, args, kwargs)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
+    for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
+        patches.wrap(BackwardCFunction, name, _apply_backward)
+    for name in ("then", "add_done_callback"):
+        patches.wrap(torch._C.Future, name, _add_callback)
+    patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    patches.wrap(torch.utils._device.DeviceContext, "__torch_function__", _with_default_device)

@@ -1,0 +1,96 @@
+"""A virtual GPU's random numbers.
+
+As in CUDA, the state is a seed and an offset: DTensor and checkpoints read and write those bytes.
+Each random operation draws from a CPU generator that is seeded with both.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+
+_STATE = struct.Struct("<QQ")
+_STEP = 4  # CUDA's offsets are multiples of this
+_DEFAULT_SEED = 67280421310721
+_Real = torch._C.Generator
+
+
+class Generator(_Real):
+    def __new__(cls, index: int) -> Generator:
+        return super().__new__(cls)
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._seed, self._offset = _DEFAULT_SEED, 0
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", self._index)
+
+    def manual_seed(self, seed: int) -> Generator:
+        self._seed, self._offset = int(seed) % 2**64, 0
+        return self
+
+    def seed(self) -> int:
+        """Another seed, but one that repeats between runs."""
+        return self.manual_seed(self._mixed())._seed
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> Generator:
+        self._offset = offset
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        state = _STATE.pack(self._seed, self._offset)
+        return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, new_state: torch.Tensor) -> Generator:
+        if new_state.dtype is not torch.uint8:
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        if new_state.numel() != _STATE.size:
+            raise RuntimeError("RNG state is wrong size")
+        self._seed, self._offset = _STATE.unpack(bytes(new_state.tolist()))
+        return self
+
+    def clone_state(self) -> Generator:
+        return Generator(self._index).manual_seed(self._seed).set_offset(self._offset)
+
+    def graphsafe_get_state(self) -> Generator:
+        return self.clone_state()
+
+    def graphsafe_set_state(self, state: Any) -> Generator:
+        return self.set_state(state.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self._index,), (self._seed, self._offset)
+
+    def __setstate__(self, state: tuple[int, int]) -> None:
+        self._seed, self._offset = state
+
+    def _mixed(self) -> int:
+        return xxhash.xxh3_64_intdigest(_STATE.pack(self._seed, self._offset))
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """For an operation that draws from this generator or from the CPU's default one."""
+        cpu, mixed = torch.default_generator, self._mixed()
+        kept = cpu.get_state()
+        fresh = cpu.manual_seed(mixed).get_state()
+        _Real.manual_seed(self, mixed)
+        try:
+            yield
+        finally:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                if not (fresh.equal(cpu.get_state()) and fresh.equal(_Real.get_state(self))):
+                    self._offset += _STEP
+            cpu.set_state(kept)

@@ -1,0 +1,91 @@
+"""The torch function mode through which a rank sees its virtual GPUs.
+
+torch takes a mode off the stack while it handles a call, so within a call everything is the CPU's.
+Where torch calls back into Python from there, `seeing_gpus` puts the mode on again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from emulator.intercept.gpus import attributes, moves
+from emulator.intercept.gpus.attributes import Handler, as_it_is
+from emulator.intercept.gpus.calls import Args, Call, Kwargs, ordinary
+from emulator.intercept.gpus.devices import Gpus, gpus_here
+from emulator.intercept.gpus.operators import OPERATORS
+from emulator.intercept.gpus.placement import first_tag
+
+_HANDLERS = moves.HANDLERS | attributes.HANDLERS
+_MAKING_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
+
+
+def _with_own_kernel(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    if first_tag(args) is not None:
+        call = call._replace(func=OPERATORS[call.name])
+    return ordinary(gpus, call, args, kwargs)
+
+
+def _operator(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    """In a backward pass, a functional collective may be given a gradient that has no tag."""
+    index = gpus.thread.differentiating_on
+    with gpus.working_on(gpus.thread.working_on if index is None else index):
+        return _any_function(gpus, call, args, kwargs)
+
+
+def _any_function(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    if kwargs and ("device" in kwargs or "pin_memory" in kwargs):
+        return moves.make(gpus, call, args, kwargs)
+    return ordinary(gpus, call, args, kwargs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _route(func: Any) -> tuple[Handler, Call]:
+    call = Call.of(func)
+    if call.name in OPERATORS:
+        return _with_own_kernel, call
+    if call.is_operator:
+        return _operator if "c10d" in str(func) else _any_function, call
+    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+        return as_it_is, call  # the backend judges the devices
+    if call.name in _HANDLERS:
+        return _HANDLERS[call.name], call
+    is_attribute = " " in call.name and call.name not in _MAKING_GETTERS
+    return as_it_is if is_attribute else _any_function, call
+
+
+class GpuMode(TorchFunctionMode):
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> object:
+        handler, call = _route(func)
+        return handler(self._gpus, call, args, kwargs or {})
+
+    def __exit__(self, *error: object) -> None:
+        """The program may have left modes of its own above this one."""
+        above = []
+        while torch._C._len_torch_function_stack():
+            if (mode := torch._C._pop_torch_function_stack()) is self:
+                break
+            above.append(mode)
+        for mode in reversed(above):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def _is_on() -> bool:
+    places = range(torch._C._len_torch_function_stack())
+    return any(type(torch._C._get_function_stack_at(place)) is GpuMode for place in places)
+
+
+def seeing_gpus(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (gpus := gpus_here()) is None or _is_on():
+        return call(*args, **kwargs)
+    with GpuMode(gpus):
+        return call(*args, **kwargs)

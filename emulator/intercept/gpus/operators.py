@@ -1,0 +1,117 @@
+"""Operators that ordinary training needs and that torch has only for CUDA: SyncBatchNorm's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Tensor = torch.Tensor
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _other_dims(input: Tensor) -> list[int]:
+    return [0, *range(2, input.dim())]
+
+
+def _by_channel(values: Tensor, input: Tensor) -> Tensor:
+    return values.reshape(1, -1, *[1] * (input.dim() - 2))
+
+
+def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(_wide(input), _other_dims(input), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def _gather_stats_with_counts(
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    eps: float,
+    counts: Tensor,
+) -> tuple[Tensor, Tensor]:
+    weights = counts.to(mean.dtype).reshape(-1, 1)
+    total = weights.sum()
+    overall = (mean * weights).sum(0) / total
+    within = torch.where(weights > 0, invstd.pow(-2) - eps, 0)
+    squares = ((within + (mean - overall).square()) * weights).sum(0)
+    for running, value in ((running_mean, overall), (running_var, squares / (total - 1))):
+        if running is not None:
+            running.data.lerp_(value.to(running.dtype), momentum)
+    return overall, (squares / total + eps).rsqrt()
+
+
+def _gather_stats(input: Tensor, mean: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *settings, count = rest
+    return OPERATORS["batch_norm_gather_stats_with_counts"](  # type: ignore[no-any-return]
+        input, mean, *settings, mean.new_full((len(mean),), count)
+    )
+
+
+def _elemt(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    invstd: Tensor,
+    eps: float,
+) -> Tensor:
+    scale = invstd if weight is None else invstd * weight
+    output = (input - _by_channel(mean, input)) * _by_channel(scale, input)
+    return (output if bias is None else output + _by_channel(bias, input)).to(input.dtype)
+
+
+def _backward_reduce(
+    grad_out: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    input_g: bool,
+    weight_g: bool,
+    bias_g: bool,
+) -> tuple[Tensor | None, ...]:
+    gradient, dims = _wide(grad_out), _other_dims(input)
+    plain = gradient.sum(dims)
+    centred = (gradient * (input - _by_channel(mean, input))).sum(dims)
+    dtype = plain.dtype if weight is None else weight.dtype
+    return (
+        plain if input_g else None,
+        centred if input_g else None,
+        (centred * invstd).to(dtype) if weight_g else None,
+        plain.to(dtype, copy=True) if bias_g else None,
+    )
+
+
+def _backward_elemt(
+    grad_out: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    sum_dy: Tensor,
+    sum_dy_xmu: Tensor,
+    count: Tensor,
+) -> Tensor:
+    total = count.sum()
+    slope = _by_channel(invstd.square() * sum_dy_xmu / total, input)
+    shifted = grad_out - _by_channel(sum_dy / total, input)
+    scale = _by_channel(invstd if weight is None else invstd * weight, input)
+    return ((shifted - (input - _by_channel(mean, input)) * slope) * scale).to(input.dtype)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "batch_norm_stats": _stats,
+    "batch_norm_gather_stats": _gather_stats,
+    "batch_norm_gather_stats_with_counts": _gather_stats_with_counts,
+    "batch_norm_elemt": _elemt,
+    "batch_norm_backward_reduce": _backward_reduce,
+    "batch_norm_backward_elemt": _backward_elemt,
+}

@@ -1,0 +1,57 @@
+"""Giving a rank its virtual GPUs. Nothing is patched until a rank that has some starts."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+
+from emulator.intercept.gpus import api, callbacks, native, saving
+from emulator.intercept.gpus.devices import ATTACHED, Gpus
+from emulator.intercept.gpus.mode import GpuMode
+from emulator.intercept.patches import Aliases, Namespace, Patches
+from emulator.intercept.rank import Rank
+
+_ALIASES = Aliases(api.ALIASES)
+
+
+class _Seam:
+    def __init__(self, patches: Patches, namespaces: Sequence[Namespace]) -> None:
+        # Its own, so that they are undone in their place among the other seams.
+        self._patches = patches.enter_context(Patches())
+        self._namespaces = namespaces
+        self._is_open = False
+
+    def open(self) -> None:
+        if self._is_open:
+            return
+        self._is_open = True
+        namespaces = [vars(sys.modules["__main__"]), *self._namespaces]
+        self._patches.enter_context(_ALIASES.swapped(namespaces))
+        inner = self._patches.enter_context(Patches())
+        for part in (api, callbacks, native, saving):
+            part.install(inner)
+
+
+_seams: list[_Seam] = []  # empty in a real rank, whose GPUs are real
+
+
+def offer(patches: Patches, namespaces: Sequence[Namespace]) -> None:
+    _seams.append(_Seam(patches, namespaces))
+    patches.callback(_seams.pop)
+    _ALIASES.scan()  # once here, rather than in every fork
+
+
+@contextlib.contextmanager
+def virtual_gpus(rank: Rank) -> Iterator[None]:
+    if not (rank.job.gpus and _seams):
+        yield
+        return
+    _seams[-1].open()
+    gpus = ATTACHED[rank] = rank.part(Gpus)
+    try:
+        with GpuMode(gpus):
+            yield
+    finally:
+        del ATTACHED[rank]
+        gpus.close()

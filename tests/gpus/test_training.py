@@ -1,0 +1,173 @@
+"""Training on virtual GPUs reaches the losses of one process on the whole batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.running import values
+
+STEPS = 3
+BATCH = 8
+
+
+def network(norm=nn.Identity):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 8), norm(8), nn.Tanh(), nn.Linear(8, 4))
+
+
+def train(model, device="cpu", part=0, parts=1, **options):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, **options)
+    data, losses = torch.Generator().manual_seed(1), []
+    for _ in range(STEPS):
+        batch = torch.randn(BATCH, 10, generator=data).chunk(parts)[part].to(device)
+        output = model(batch[:, :6])
+        loss = (output - batch[:, 6:].to(output.device)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        assert all(p.grad.device == p.device for p in model.parameters())
+        optimizer.step()
+        assert loss.device.type == torch.device(device).type
+        losses.append(loss.item())
+    return losses
+
+
+def matches(losses, expected, tolerance=1e-5):
+    means = [sum(step) / len(step) for step in zip(*losses, strict=True)]
+    return means == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gradient_as_bucket_view": True},
+        {"find_unused_parameters": True},
+        {"static_graph": True},
+    ],
+    ids=str,
+)
+def test_ddp_with_device_ids_equals_one_process(options):
+    def program(rank):
+        model = DistributedDataParallel(network().cuda(rank), device_ids=[rank], **options)
+        return train(model, f"cuda:{rank}", rank, 2)
+
+    assert matches(values(program, gpus=2), train(network()))
+
+
+def test_ddp_with_a_fused_optimizer_equals_one_process_on_either_host(isolation):
+    def program(rank):
+        device = torch.device(rank)
+        model = DistributedDataParallel(network().to(rank), device_ids=[device])
+        return train(model, device, rank, 2, fused=True)
+
+    expected = train(network())
+    assert matches(values(program, gpus=2, isolation=isolation), expected)
+
+
+def test_ddp_takes_a_module_over_several_gpus():
+    class Split(nn.Module):
+        def __init__(self, first, second):
+            super().__init__()
+            whole = network()
+            self.front, self.back = whole[:3].cuda(first), whole[3].cuda(second)
+
+        def forward(self, x):
+            return self.back(self.front(x).to(self.back.weight.device))
+
+    def program(rank):
+        model = DistributedDataParallel(Split(2 * rank, 2 * rank + 1))
+        return train(model, f"cuda:{2 * rank}", rank, 2)
+
+    assert matches(values(program, gpus=4), train(network()))
+
+
+def test_a_comm_hook_gets_buckets_on_the_gpu():
+    def program(rank):
+        seen = set()
+
+        def hook(state, bucket):
+            def average(future):
+                total = future.value()[0]
+                seen.add(str(total.device))
+                return total / torch.full((1,), 2.0, device=rank)
+
+            seen.add(str(bucket.buffer().device))
+            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(average)
+
+        model = DistributedDataParallel(network().cuda(rank), device_ids=[rank])
+        model.register_comm_hook(None, hook)
+        return train(model, f"cuda:{rank}", rank, 2), seen
+
+    losses, seen = zip(*values(program, gpus=2), strict=True)
+    assert matches(losses, train(network()))
+    assert seen == ({"cuda:0"}, {"cuda:1"})
+
+
+def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch():
+    def program(rank):
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(network(nn.BatchNorm1d)).cuda(rank)
+        losses = train(DistributedDataParallel(model, device_ids=[rank]), f"cuda:{rank}", rank, 2)
+        return losses, model[1].running_var.tolist()
+
+    whole = network(nn.BatchNorm1d)
+    losses, variances = zip(*values(program, gpus=2), strict=True)
+    assert matches(losses, train(whole))
+    assert variances[1] == pytest.approx(whole[1].running_var.tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp_equals_one_process(use_orig_params):
+    def program(rank):
+        torch.cuda.set_device(rank)
+        model = FullyShardedDataParallel(
+            network(), device_id=rank, sync_module_states=True, use_orig_params=use_orig_params
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        return descend(model, optimizer, "cuda", rank, 2)
+
+    whole = network()
+    expected = descend(whole, torch.optim.SGD(whole.parameters(), lr=0.1), "cpu", 0, 1)
+    assert matches(values(program, gpus=2), expected)
+
+
+def descend(model, optimizer, device, part, parts):
+    batch = torch.linspace(-1, 1, BATCH * 6).view(BATCH, 6).chunk(parts)[part].to(device)
+    losses = []
+    for _ in range(STEPS):
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_fsdp2_equals_one_process_as_nearly_as_its_precision_allows(dtype, tolerance):
+    def program(rank):
+        torch.cuda.set_device(rank)
+        model, policy = network(), MixedPrecisionPolicy(dtype, torch.float32)
+        for module in (model[0], model[3], model):
+            fully_shard(module, mp_policy=policy)
+        assert model[0].weight.device == torch.device("cuda", rank)
+        return train(model, "cuda", rank, 2)
+
+    assert matches(values(program, gpus=2), train(network()), tolerance)
+
+
+def test_fsdp2_with_tensor_parallel_on_a_2d_mesh_equals_one_process(isolation):
+    def program(rank):
+        mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+        plan = {"0": ColwiseParallel(), "3": RowwiseParallel()}
+        model = parallelize_module(network().cuda(), mesh["tp"], plan)
+        fully_shard(model, mesh=mesh["dp"])
+        assert model[0].weight.to_local().device == torch.device("cuda", rank)
+        return train(model, "cuda", rank // 2, 2)
+
+    expected = train(network())
+    assert matches(values(program, 4, gpus=4, isolation=isolation), expected)
