@@ -191,9 +191,9 @@ def _hash_seeds(job: Job) -> list[str]:
 def pickled(job: Job) -> bytes:
     if isinstance(job.program, Script):
         return pickle.dumps(job)
-    import cloudpickle
+    from emulator.hosts import shipping
 
     try:
-        return bytes(cloudpickle.dumps(job))
+        return shipping.dumps(job)
     except Exception as error:
         raise InputError(f"the function cannot be sent to another process: {error}") from None

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dryrank
+from dryrank.cli import main
 from tests.real_workers import Workers
 
 settings.register_profile(
@@ -54,3 +55,14 @@ def script(tmp_path, monkeypatch):
         return name
 
     return write
+
+
+@pytest.fixture
+def command(capsys):
+    """Calls `dryrank` in this process, and gives its status, stdout and stderr."""
+
+    def call(*argv):
+        status = main([str(word) for word in argv])
+        return status, *capsys.readouterr()
+
+    return call

@@ -1,6 +1,11 @@
 """Shorthands for running a function and reading its result."""
 
 import linecache
+import textwrap
+
+import torch
+import torch.distributed as dist
+from ruamel.yaml import YAML
 
 import dryrank
 
@@ -39,3 +44,19 @@ def error_of(call, *args, **kwargs):
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def scenario(text, **options):
+    """Runs a scenario that is written as YAML."""
+    return dryrank.run(YAML(typ="safe", pure=True).load(textwrap.dedent(text)), **options)
+
+
+def statuses(result):
+    return [rank.status for rank in result.ranks]
+
+
+def reduce_five_times(rank):
+    totals = [torch.full([4], rank + 1.0 + 10 * step) for step in range(5)]
+    for total in totals:
+        dist.all_reduce(total)
+    return [total[0].item() for total in totals]

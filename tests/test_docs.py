@@ -5,7 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from dryrank.real_races import RACES
 from emulator.diagnosis.findings import CODES
+from emulator.scenario.expectations import Expect, OfRank
+from emulator.scenario.faults import FaultEntry, Triggered
+from emulator.scenario.model import Scenario
+from emulator.scenario.steps import Step
+from tests.running import scenario
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,3 +47,29 @@ def test_the_readme_shows_what_the_demo_prints():
     shown = re.search(r"```\n(hang: .*?)```", PAGES[0].read_text(), re.DOTALL)[1]
     assert demo.returncode == 1
     assert shown in demo.stderr
+
+
+SCENARIOS = [
+    pytest.param(text, id=page.name)
+    for page in PAGES
+    for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
+    if "\nfaults:" in text
+]
+
+
+@pytest.mark.parametrize("text", SCENARIOS)
+def test_an_example_scenario_passes(text):
+    assert scenario(text).passed
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("scenarios.md", {*Scenario.keys(), *Step.keys(), *Expect.keys(), *OfRank.keys()}),
+        ("faults.md", {*FaultEntry.keys(), *Triggered.keys()}),
+        ("hardware.md", set(RACES)),
+    ],
+)
+def test_every_name_is_in_the_reference(page, names):
+    text = (ROOT / "docs" / page).read_text()
+    assert {name for name in names - {"$schema"} if not re.search(f"`{name}[`:]", text)} == set()

@@ -28,7 +28,7 @@ from emulator.scenario import limits
 from hwmode.crew import has_room_for, keep_crew
 from hwmode.settings import NeedsPrivileges
 
-_NAMES_A_PROGRAM = re.compile(rb'(?i)"(steps|script|entry)"\s*:')
+_SCENARIO_KEY = re.compile(rb'(?i)"(world|cluster|steps|script|entry|expect)"\s*:')
 
 
 class Standing(str, enum.Enum):
@@ -72,11 +72,12 @@ def find_scenarios(target: str) -> Iterator[str]:
 
 
 def _is_other_json(path: Path) -> bool:
-    """Results and settings often lie beside scenarios."""
+    """Results, settings and schemas often lie beside scenarios."""
     if path.suffix.lower() != ".json" or not (path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
-        return not _NAMES_A_PROGRAM.search(file.read(limits.FILE_BYTES).replace(b"\0", b""))
+        text = file.read(limits.FILE_BYTES).replace(b"\0", b"")
+    return b'"$defs"' in text or not _SCENARIO_KEY.search(text)
 
 
 def judge_one(file: str, trial: trials.Trial, judge: Judge, echo: Echo | None = None) -> Entry:

@@ -12,7 +12,7 @@ from emulator.diagnosis.dropped_work import find_dropped_work
 from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, fold, partition
 from emulator.diagnosis.hazards import find_hazards
 from emulator.diagnosis.history import History
-from emulator.diagnosis.injected import explain_by_a_fault, find_spoilt_data
+from emulator.diagnosis.injected import blame_the_disorder, explain_by_a_fault, find_spoilt_data
 from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.mismatches import Disagreement, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
@@ -68,12 +68,12 @@ def _if_only_removal(history: History, finding: Finding) -> Finding:
 
 def _find(history: History, silenced: Collection[str]) -> list[Finding]:
     disagreements = [*find_membership_conflicts(history), *find_mismatches(history, silenced)]
-    is_wrong = any(each.finding.verdict is not Verdict.WARNING for each in disagreements)
+    mismatches = [it.finding for it in disagreements if it.finding.verdict is not Verdict.WARNING]
     found = [
         *find_hazards(history),
         *find_crashes(history),
-        *_from_waits(history, disagreements),
-        *find_spoilt_data(history, was_noticed=is_wrong or bool(history.trace.failures)),
+        *(blame_the_disorder(history, it) for it in _from_waits(history, disagreements)),
+        *find_spoilt_data(history, mismatches),
         *find_drift(history),
         *find_different_models(history),
         *find_dropped_work(history),
@@ -120,9 +120,9 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
         and history.root_of(failure) is failure
         and (failure in fatal or history.got_past(failure))
     ]
-    accounted_for: set[int] = set()
     proved_fatal: set[Finding] = set()
-    for together in partition(roots, lambda failure: (failure.impasse, failure in fatal)):
+    hangs: list[tuple[int, Finding]] = []  # each after the time at which its waits began
+    for together in partition(roots, lambda it: (it.impasse, it in fatal, _is_for_a_key(it))):
         is_fatal = together[0] in fatal
         cause = _explain(history, together, disagreements)
         if any(cause is each.finding for each in disagreements):
@@ -130,14 +130,31 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
         elif cause is not None and not is_fatal:
             yield dataclasses.replace(cause, survived=True)
         elif cause is not None:
-            # Ranks that time out one after another each come upon the same hang.
-            ranks = {rank for row in cause.rows for rank in row.ranks}
+            hangs.append((min(failure.wait.since for failure in together), cause))
+    # Ranks that time out one after another each come upon the same hang.
+    accounted_for: set[int] = set()
+    for _, cause in hangs:
+        ranks = {rank for row in cause.rows for rank in row.ranks}
+        if not _waits_for_the_stuck(cause, hangs):
             if ranks.isdisjoint(accounted_for):
                 yield _with_last_words(history, cause)
             accounted_for |= ranks
     for finding, _, was_refused in disagreements:
         survived = was_refused and finding not in proved_fatal
         yield dataclasses.replace(_with_last_words(history, finding), survived=survived)
+
+
+def _is_for_a_key(failure: Failure) -> bool:
+    return isinstance(failure.wait.subject, KeyWait) and failure.wait.subject.met_by is None
+
+
+def _waits_for_the_stuck(cause: Finding, hangs: list[tuple[int, Finding]]) -> bool:
+    """A key is not missing for a reason of its own if other ranks were already stuck."""
+    waiters = cause.rows[0].ranks if cause.code == "key-never-set" else ()
+    return bool(waiters) and any(
+        began <= cause.time and other.code != cause.code and set(waiters).isdisjoint(other.culprits)
+        for began, other in hangs
+    )
 
 
 def _with_last_words(history: History, finding: Finding) -> Finding:

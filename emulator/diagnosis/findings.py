@@ -61,7 +61,7 @@ CODES = {
             "unexplained",
             "wall-limit",
         ],
-        Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank"],
+        Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],
         Verdict.WARNING: [
             "fault-never-fired",
             "missing-wait",

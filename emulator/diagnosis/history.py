@@ -20,6 +20,7 @@ from emulator.trace.records import (
     Injection,
     KeyWait,
     Status,
+    Subject,
     Trace,
     Unheeded,
 )
@@ -56,6 +57,15 @@ class History:
     def injections(self, *kinds: FaultKind, until: int | None = None) -> list[Injection]:
         last = self.trace.duration if until is None else until
         return [it for it in self.trace.injections if it.fault.kind in kinds and it.time <= last]
+
+    def holdup(self, subject: Subject, time: int) -> Injection | None:
+        """The fault that was keeping this from getting through."""
+        cause = self.trace.holdups.get(subject)
+        return (
+            cause
+            if cause and cause.time <= time < self.trace.releases.get(subject, math.inf)
+            else None
+        )
 
     def frozen(self, time: int) -> dict[int, Injection]:
         stalls = self.injections(FaultKind.STALL, until=time)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Finding
 from emulator.diagnosis.history import History
-from emulator.faults.model import ANY, DEFAULT_GROUP, Fault
+from emulator.faults.model import ANY, Fault
 from emulator.trace.operations import counted_as
 from emulator.trace.records import Misfire, Status, Trace
 
@@ -39,7 +39,8 @@ def _too_few_calls(history: History, fault: Fault, rank: int) -> str:
     calls = words.count(made, "call" if trigger.operation == ANY else f"{trigger.operation} call")
     if isinstance(trigger.group, tuple):
         calls += f" on the group of {words.ranks(trigger.group)}"
-    calls += " on the default group" * (trigger.group == DEFAULT_GROUP)
+    elif trigger.group is not None:
+        calls += f" on the group {trigger.group!r}"
     calls += f" on the key {trigger.key!r}" * (trigger.key is not None)
     calls += f" from {words.duration(trigger.at)} on" * (trigger.at > 0)
     if made < trigger.nth:

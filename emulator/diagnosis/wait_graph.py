@@ -107,7 +107,7 @@ class WaitGraph:
         return wait
 
     def _need(self, wait: Wait) -> Need | None:
-        holdup = self._history.trace.holdups.get(wait.subject)
+        holdup = self._history.holdup(wait.subject, self.time)
         if (
             holdup
             and not isinstance(wait.subject, Call)

@@ -69,6 +69,9 @@ class Engine:
             world.step(time)
         if self._overtime is None:
             self._close_the_books()
+        for rank in world.ranks:
+            if rank.alive and rank.frozen_until == math.inf:
+                rank.host.kill()  # it was never to run another line
         return world.trace
 
     def whereabouts(self) -> Whereabouts:

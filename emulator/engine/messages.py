@@ -46,7 +46,6 @@ class Inject(NamedTuple):
     occasion: str
     site: Site
     keys: tuple[str, ...] = ()
-    spoils: bool = False
 
 
 class Drop(NamedTuple):
@@ -137,6 +136,7 @@ class StoreCall(NamedTuple):
     values: tuple[Any, ...]
     site: Site
     timeout: int
+    is_too_slow: bool = False  # a fault keeps the answer back until the timeout
 
 
 class Exit(NamedTuple):

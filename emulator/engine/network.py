@@ -54,15 +54,14 @@ class Network:
         self.troubles: list[Trouble] = []
 
     def obstacle(self, hops: Collection[Hop], now: int, delays: bool = True) -> Obstacle | None:
-        """The one that holds these up longest. Delays only count once the links are all up."""
+        """What holds these up longest. Delays add up, and count once the links are all up."""
         found = [
-            (not trouble.is_delay, until, trouble.injection)
+            (trouble.is_delay, Obstacle(trouble.injection, until))
             for trouble in self.troubles
-            if (delays or not trouble.is_delay)
-            and (until := trouble.clears_at(now)) > now
-            and trouble.crosses(hops)
+            if (until := trouble.clears_at(now)) > now and trouble.crosses(hops)
         ]
-        if not found:
-            return None
-        _, until, injection = max(found, key=lambda entry: entry[:2])
-        return Obstacle(injection, until)
+        cuts = [obstacle for is_delay, obstacle in found if not is_delay]
+        if cuts or not (found and delays):
+            return max(cuts, key=lambda obstacle: obstacle.until, default=None)
+        longest = max((obstacle for _, obstacle in found), key=lambda obstacle: obstacle.until)
+        return longest._replace(until=now + sum(obstacle.until - now for _, obstacle in found))

@@ -25,7 +25,10 @@ def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Ste
     if data.flavour is Flavour.FILE and call.verb.startswith("queue_"):
         return stores.NO_QUEUES
     wait = world.wait_for(rank, KeyWait(data.id, call.keys), call.site)
-    if not (yield from reach(world, rank, handle.server, wait, call.timeout or None)):
+    if call.is_too_slow:
+        yield from world.block(rank, wait, call.timeout)
+    patience = call.timeout or None
+    if call.is_too_slow or not (yield from reach(world, rank, handle.server, wait, patience)):
         cut_off = stores.timed_out(data.flavour, call.verb, call.keys, call.timeout)
         world.fail(wait, cut_off.message)
         return cut_off

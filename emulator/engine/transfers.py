@@ -55,7 +55,7 @@ class Transfers:
         world, (operation, _) = self._world, ending
         obstacle = world.network.obstacle(_hops(operation), world.now, delays)
         if obstacle is None:
-            world.trace.holdups.pop(operation.call, None)
+            world.release(operation.call)
             return False
 
         def try_again() -> None:
@@ -64,6 +64,7 @@ class Transfers:
                 self.start(delay, [ending], delays and not was_delayed)
 
         world.trace.holdups[operation.call] = obstacle.injection
+        world.trace.releases.pop(operation.call, None)
         if obstacle.until < math.inf:
             world.after(int(obstacle.until) - world.now, try_again)
         return True

@@ -108,8 +108,12 @@ class World(Timeline):
                 left = None if patience is None else max(wait.since + patience - self.now, 0)
                 if not (yield from self.block(rank, wait, left)):
                     return False
-        self.trace.holdups.pop(wait.subject, None)
+        self.release(wait.subject)
         return True
+
+    def release(self, subject: Subject) -> None:
+        if subject in self.trace.holdups:
+            self.trace.releases[subject] = self.now
 
     def wake_at(self, rank: Rank, wait: Wait, time: int) -> None:
         self.after(max(time - self.now, 0), lambda: rank.wake() if rank.wait is wait else None)

@@ -51,6 +51,7 @@ INIT = "init_process_group"
 NEW_GROUP = "new_group"
 STORE = "store"
 STORE_WRITE = "store_write"
+STORE_USE = "store_use"  # a store call, or the creation of a group; only for store_slow
 START = "start"  # of the program; only for late_start
 
 STORE_WRITES = {
@@ -70,6 +71,7 @@ STORE_CALLS = STORE_WRITES | {
     "barrier": "store_barrier",
     "queue_pop": "store_queue_pop",
 }
+STORE_WAITS = frozenset({"get", "multi_get", "wait", "barrier", "queue_pop"})
 
 DEFAULT_GROUP = "default"
 
@@ -82,7 +84,7 @@ class Trigger:
     times: float = 1
     at: int = 0  # calls before this time are not counted
     probability: float | None = None
-    group: tuple[int, ...] | str | None = None  # its members, or DEFAULT_GROUP
+    group: tuple[int, ...] | str | None = None  # its members, or its name
     key: str | None = None  # a glob for the end of a store key
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from emulator.faults.model import DEFAULT_GROUP, Fault, Trigger
+from emulator.faults.model import Fault, Trigger
 
 
 class Occasion(NamedTuple):
@@ -16,12 +16,12 @@ class Occasion(NamedTuple):
 
     names: tuple[str, ...]  # its own, then those of the families that it belongs to
     members: tuple[int, ...] = ()
-    is_default: bool = False
+    group: str | None = None  # its name
     keys: tuple[str, ...] = ()
 
     def fits(self, trigger: Trigger) -> bool:
         group, key = trigger.group, trigger.key
-        on_group = group in (None, self.members) or (group == DEFAULT_GROUP and self.is_default)
+        on_group = group in (None, self.members, self.group)
         on_key = key is None or any(fnmatch.fnmatchcase(f"/{k}", f"*/{key}") for k in self.keys)
         return trigger.operation in self.names and on_group and on_key
 

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
 import sys
 from types import FrameType
 
 from emulator.engine.host import Ended
 from emulator.trace.source import Origin, origin
 
+_WITH_EXIT = dis.opmap["WITH_EXCEPT_START"]
 _MOST_HANDLERS = 100  # in one frame; Python itself nests no more than 40 blocks
 
 
 def _raise_at_a_line(frame: FrameType, event: str, argument: object) -> None:
-    if event == "line":
-        raise Ended
+    # The second exit of one `with` statement starts no new line.
+    if event == "line" or (event == "opcode" and frame.f_code.co_code[frame.f_lasti] == _WITH_EXIT):
+        # A generator that is being closed may end with no other exception.
+        raise GeneratorExit if frame.f_code.co_flags & inspect.CO_GENERATOR else Ended
+
+
+def _on_entry(frame: FrameType, event: str, argument: object) -> _Tripwire | None:
+    """A context manager that is written as a generator cleans up when that is freed."""
+    is_resumed = frame.f_code.co_flags & inspect.CO_GENERATOR
+    return (
+        _tripwire(frame, 0)
+        if is_resumed and origin(frame.f_code.co_filename) is Origin.USER
+        else None
+    )
 
 
 class _Tripwire(functools.partial[None]):
@@ -28,11 +43,16 @@ class _Tripwire(functools.partial[None]):
             _lay(self.frame, self.laid + 1)
 
 
+def _tripwire(frame: FrameType, laid: int) -> _Tripwire:
+    tripwire = _Tripwire(_raise_at_a_line)
+    tripwire.frame, tripwire.laid = frame, laid
+    return tripwire
+
+
 def _lay(frame: FrameType, laid: int = 0) -> None:
     if laid < _MOST_HANDLERS:
-        tripwire = frame.f_trace = _Tripwire(_raise_at_a_line)
-        tripwire.frame, tripwire.laid = frame, laid
-    sys.settrace(lambda *_: None)
+        frame.f_trace, frame.f_trace_opcodes = _tripwire(frame, laid), True
+    sys.settrace(_on_entry)
 
 
 def skip_the_programs_lines() -> None:

@@ -15,7 +15,7 @@ from emulator.faults import model
 from emulator.faults.model import Fault, FaultKind, Phase
 from emulator.faults.triggers import Occasion, Triggers
 from emulator.intercept.rank import Rank
-from emulator.trace.records import Misfire
+from emulator.trace.records import Misfire, Spoilt
 from emulator.trace.source import Site
 
 
@@ -28,9 +28,23 @@ class Due(NamedTuple):
     occasion: Occasion
 
 
+class StoreCall(NamedTuple):
+    method: str
+    keys: tuple[str, ...]
+    site: Site
+    timeout: int
+    make: Callable[[], object]
+    pretend: Callable[[], object]  # gives the answer to a write that is lost
+    time_out: Callable[[], object]  # waits in vain, and raises
+
+
+class _TooSlow(Exception):
+    pass
+
+
 def _slows(fault: Fault, occasion: Occasion) -> bool:
     if fault.kind is FaultKind.STORE_SLOW:
-        return not {model.STORE, model.INIT, model.NEW_GROUP}.isdisjoint(occasion.names)
+        return model.STORE_USE in occasion.names
     return occasion.fits(fault.trigger)
 
 
@@ -41,6 +55,7 @@ class Injector:
         self._triggers = Triggers(job.faults, rank.index, job.seed, self._count)
         self._drags: dict[Fault, float] = {}  # until when each slows the rank down
         self._in_set_up: list[Due] = []
+        self._patience = 0  # of the store call that is being made, if it waits for keys
 
     def _count(self, fault: Fault) -> None:
         self._rank.tell(Counted(fault.index))
@@ -57,17 +72,20 @@ class Injector:
     def _drag_on(self, occasion: Occasion) -> None:
         for fault, until in self._drags.items():
             if _slows(fault, occasion) and self._rank.elapsed() < until:
-                self._rank.sleep(fault.by)
+                self._delay(fault)
 
-    def record(self, due: Due, spoils: bool = False) -> None:
+    def record(self, due: Due) -> None:
         """Does not return if the fault kills this rank."""
         fault = due.fault
         is_start = fault.kind is FaultKind.LATE_START
         occasion = "at its start" if is_start else f"{fault.trigger.phase.value} {due.label}"
-        self._rank.ask(Inject(fault.index, occasion, due.site, due.occasion.keys, spoils))
+        self._rank.ask(Inject(fault.index, occasion, due.site, due.occasion.keys))
 
     def misfire(self, due: Due, why: str) -> None:
         self._rank.tell(Misfire(due.fault.index, f"{due.label} {why}"))
+
+    def spoil(self, due: Due) -> None:
+        self._rank.tell(Spoilt(due.fault.index))
 
     def fire(self, due: Due) -> None:
         """For faults that leave the call itself alone."""
@@ -81,7 +99,12 @@ class Injector:
             was_dragging = rank.elapsed() < self._drags.get(fault, 0)
             self._drags[fault] = rank.elapsed() + fault.lasts
             if _slows(fault, due.occasion) and not was_dragging:
-                rank.sleep(fault.by)
+                self._delay(fault)
+
+    def _delay(self, fault: Fault) -> None:
+        if fault.kind is FaultKind.STORE_SLOW and 0 < self._patience <= fault.by:
+            raise _TooSlow
+        self._rank.sleep(fault.by)
 
     def fire_all(self, dues: list[Due]) -> None:
         for due in dues:
@@ -114,32 +137,36 @@ class Injector:
             raise
         self.fire_all(afterwards)
 
-    def store_call(
-        self,
-        method: str,
-        keys: tuple[str, ...],
-        site: Site,
-        call: Callable[[], object],
-        pretend: Callable[[], object],
-    ) -> object:
-        """`pretend` gives the answer to a write that is lost."""
-        is_write = method in model.STORE_WRITES
-        families = (model.STORE_WRITE, model.STORE) if is_write else (model.STORE,)
-        due = self.due(Occasion((model.STORE_CALLS[method], *families), keys=keys), site)
-        before: list[Due] = []
-        after = due[Phase.AFTER]
-        for each in due[Phase.BEFORE] + due[Phase.DURING]:
-            if each.fault.kind is not FaultKind.LOST_WRITE:
-                # During a write, it has left the rank. During a read, there is no answer yet.
-                (after if is_write and each in due[Phase.DURING] else before).append(each)
-            elif method in ("compare_set", "delete_key"):
-                self.misfire(each, "gets its answer from the store")
-            else:
-                before.append(each)
-                call = pretend
-        self.fire_all(before)
+    def store_call(self, call: StoreCall) -> object:
+        self._patience = call.timeout if call.method in model.STORE_WAITS else 0
+        try:
+            make, after = self._before_a_store_call(call)
+        except _TooSlow:
+            make, after = call.time_out, []
+        finally:
+            self._patience = 0
         with self._unless_it_fails(after):
-            return call()
+            return make()
+
+    def _before_a_store_call(self, call: StoreCall) -> tuple[Callable[[], object], list[Due]]:
+        is_write = call.method in model.STORE_WRITES
+        families = *[model.STORE_WRITE] * is_write, model.STORE, model.STORE_USE
+        occasion = Occasion((model.STORE_CALLS[call.method], *families), keys=call.keys)
+        due, make = self.due(occasion, call.site), call.make
+        for each in due[Phase.BEFORE] + due[Phase.DURING]:
+            is_loss = each.fault.kind is FaultKind.LOST_WRITE
+            if is_loss and call.method in ("compare_set", "delete_key"):
+                self.misfire(each, "gets its answer from the store")
+            elif is_loss:
+                self.record(each)
+                make = call.pretend
+                if call.method not in ("set", "multi_set"):  # which a later set makes good
+                    self.spoil(each)
+            elif is_write and each in due[Phase.DURING]:
+                due[Phase.AFTER].append(each)  # it has left the rank; a read has no answer yet
+            else:
+                self.fire(each)
+        return make, due[Phase.AFTER]
 
 
 def injector_of(rank: Rank | None) -> Injector | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from emulator.faults.model import ON_DATA, FaultKind, Phase
+from emulator.faults.model import DEFAULT_GROUP, ON_DATA, FaultKind, Phase
 from emulator.faults.triggers import Occasion
 from emulator.intercept import tampering
 from emulator.intercept.injector import Due, Injector
@@ -48,7 +48,8 @@ def _occasion(call: Invocation) -> Occasion:
         members = tuple(sorted(dist.get_process_group_ranks(call.group)))
     except (KeyError, ValueError):  # one that was built directly, or has been destroyed
         members = ()
-    return Occasion(counted_as(call.kind), members, call.group is dist.group.WORLD)
+    name = DEFAULT_GROUP if call.group is dist.group.WORLD else call.group.group_desc
+    return Occasion(counted_as(call.kind), members, name)
 
 
 def _lane(call: Invocation) -> tuple[object, ...]:
@@ -79,11 +80,13 @@ class OperationFaults:
         self._injector.fire_all(before)
         make = functools.partial(self._make, issuer, on_the_call, during, due[Phase.AFTER])
         earlier, self._put_off = self._put_off, None
-        reordering = next((it for it in on_the_call if it.fault.kind in _REORDERINGS), None)
-        work = make(call) if reordering is None else self._reorder(reordering, call, issuer, make)
+        reorderings = [it for it in on_the_call if it.fault.kind in _REORDERINGS]
+        for surplus in reorderings[1:]:
+            self._injector.misfire(surplus, f"was taken by `{reorderings[0].fault.text}`")
+        work = self._reorder(reorderings[0], call, issuer, make) if reorderings else make(call)
         if earlier is not None:
-            mispairs = _lane(earlier.call) == _lane(call) and not _hits_all_members(earlier.due)
-            self._injector.record(earlier.due, spoils=mispairs)
+            if _lane(earlier.call) == _lane(call) and not _hits_all_members(earlier.due):
+                self._injector.spoil(earlier.due)
             if call.is_blocking and work is not None:
                 work.wait()
             self._catch_up(earlier)
@@ -92,7 +95,6 @@ class OperationFaults:
     def finish(self) -> None:
         if (last := self._put_off) is not None:
             self._put_off = None
-            self._injector.misfire(last.due, "has no call after it to swap with")
             self._catch_up(last)
 
     def _reorder(
@@ -102,24 +104,28 @@ class OperationFaults:
         issuer: Issuer,
         make: Callable[[Invocation], dist.Work | None],
     ) -> dist.Work | None:
+        self._injector.record(due)
         forged = dataclasses.replace(call, is_forged=True)
         if due.fault.kind is FaultKind.REPEAT:
-            reduces_twice = call.kind in (Kind.ALL_REDUCE, Kind.REDUCE)
-            self._injector.record(due, spoils=reduces_twice or not _hits_all_members(due))
+            if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE) or not _hits_all_members(due):
+                self._injector.spoil(due)
             self._kept.append(extra := issuer.issue(forged))
             if extra is not None and (call.is_blocking or call.kind not in POINT_TO_POINT):
                 extra.wait()
             return make(call)
         self._kept.append(stand_in := StandInWork(call))
-        if due.fault.kind is FaultKind.SKIP:
-            self._injector.record(due, spoils=bool(call.share))
-        else:
+        if due.fault.kind is FaultKind.SWAP:
             self._put_off = _PutOff(due, forged, make, stand_in)
+        elif call.share:
+            self._injector.spoil(due)
         return stand_in
 
     def _catch_up(self, late: _PutOff) -> None:
+        was_awaited = late.stand_in.was_believed or late.call.is_blocking
+        if was_awaited and late.call.outputs:
+            self._injector.spoil(late.due)  # the program went on without the result
         work = late.stand_in.real = late.make(late.call)
-        if work is not None and (late.stand_in.was_believed or late.call.is_blocking):
+        if work is not None and was_awaited:
             work.wait()
 
     def _make(
@@ -131,41 +137,56 @@ class OperationFaults:
         call: Invocation,
     ) -> dist.Work | None:
         sent, after = call, list(after)
+        spoiling: list[Due] = []
         with torch._C.DisableTorchFunction():
             for due in on_the_call:
                 if due.fault.kind in ON_DATA and not sent.inputs:
                     after.append(due)  # all that the rank has is what it receives
                 elif due.fault.kind not in _REORDERINGS:
-                    sent = self._tamper(due, sent, sent.inputs)
+                    sent = self._tamper(due, sent, sent.inputs, spoiling)
         work = issuer.issue(sent)
-        if after or sent is not call:
-            issuer.when_over(work, functools.partial(self._afterwards, call, sent, after))
+        if after or spoiling or sent is not call:
+            issuer.when_over(work, functools.partial(self._afterwards, call, sent, after, spoiling))
         if during:
             self._kept.append(work)  # or an exception would withdraw a message
             issuer.get_under_way()
             self._injector.fire_all(during)
         return work
 
-    def _tamper(self, due: Due, call: Invocation, tensors: list[torch.Tensor]) -> Invocation:
+    def _tamper(
+        self, due: Due, call: Invocation, tensors: list[torch.Tensor], spoiling: list[Due]
+    ) -> Invocation:
         if why := tampering.obstacle(due.fault, call, tensors or call.outputs):
             self._injector.misfire(due, why)
             return call
         self._injector.record(due)
-        if due.fault.kind in _DISGUISES:
-            return tampering.disguise(due.fault, call)
-        tampering.corrupt(due.fault, tensors)
-        return call
+        if due.fault.kind in ON_DATA:
+            tampering.corrupt(due.fault, tensors)
+            spoiling.append(due)
+            return call
+        disguised = tampering.disguise(due.fault, call)
+        if tampering.loses_values(call, disguised):
+            spoiling.append(due)
+        return disguised
 
     def _afterwards(
-        self, call: Invocation, sent: Invocation, after: list[Due], succeeded: bool
+        self,
+        call: Invocation,
+        sent: Invocation,
+        after: list[Due],
+        spoiling: list[Due],
+        succeeded: bool,
     ) -> None:
+        if not succeeded:
+            for due in after:
+                self._injector.misfire(due, "failed")
+            return
         with torch._C.DisableTorchFunction():
-            if succeeded and sent is not call:
+            if sent is not call:
                 tampering.copy_back(sent, call)
             for due in after:
-                if not succeeded:
-                    self._injector.misfire(due, "failed")
-                elif due.fault.kind in ON_DATA:
-                    self._tamper(due, call, call.outputs or call.inputs)
-                else:
-                    self._injector.fire(due)
+                if due.fault.kind in ON_DATA:
+                    self._tamper(due, call, call.outputs or call.inputs, spoiling)
+        for due in spoiling:
+            self._injector.spoil(due)
+        self._injector.fire_all([due for due in after if due.fault.kind not in ON_DATA])

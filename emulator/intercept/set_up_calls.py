@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from emulator.faults.model import INIT, NEW_GROUP
+from emulator.faults.model import INIT, NEW_GROUP, STORE_USE
 from emulator.faults.triggers import Occasion
 from emulator.intercept.injector import injector_of
 from emulator.intercept.patches import StandIn
@@ -32,7 +32,8 @@ def _around(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return real(*bound.args, **bound.kwargs)
     everyone = range(dist.get_world_size()) if name == NEW_GROUP else ()
     members = tuple(sorted(everyone if given.get("ranks") is None else given["ranks"]))
-    with injector.set_up(Occasion((name,), members), capture_site()._replace(api=name)):
+    occasion = Occasion((name, STORE_USE), members, given.get("group_desc"))
+    with injector.set_up(occasion, capture_site()._replace(api=name)):
         return real(*bound.args, **bound.kwargs)
 
 

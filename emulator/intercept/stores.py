@@ -14,7 +14,7 @@ import torch.distributed as dist
 from emulator.backends.stores import Flavour
 from emulator.engine.messages import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.faults.model import STORE_CALLS
-from emulator.intercept.injector import injector_of
+from emulator.intercept import injector as faults
 from emulator.intercept.polling import Backoff
 from emulator.intercept.rank import Rank, current, own_rank
 from emulator.intercept.sites import capture_site
@@ -128,9 +128,18 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
         patience = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
         call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), patience)
         method = verb.removesuffix("_blocking")
-        if method in STORE_CALLS and (injector := injector_of(rank)):
-            make, pretend = functools.partial(rank.ask, call), functools.partial(_as_if, rank, call)
-            answer = injector.store_call(method, full_keys, call.site, make, pretend)
+        if method in STORE_CALLS and (injector := faults.injector_of(rank)):
+            answer = injector.store_call(
+                faults.StoreCall(
+                    method,
+                    full_keys,
+                    call.site,
+                    0 if verb == "queue_pop" else patience,
+                    make=lambda: rank.ask(call),
+                    pretend=lambda: _as_if(rank, call),
+                    time_out=lambda: rank.ask(call._replace(is_too_slow=True)),
+                )
+            )
         else:
             answer = rank.ask(call)
         if not verb.startswith(("append", "queue_p")):

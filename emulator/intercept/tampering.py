@@ -57,6 +57,15 @@ def disguise(fault: Fault, call: Invocation) -> Invocation:
     return call.with_tensors(reshape).but(input_split_sizes=[], output_split_sizes=[])
 
 
+def loses_values(call: Invocation, disguised: Invocation) -> bool:
+    """Even if every rank's call is disguised alike."""
+    own, other = call.share[0], disguised.share[0]
+    if torch.promote_types(own.dtype, other.dtype) is not other.dtype:
+        return True
+    is_in_place = call.kind in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST, Kind.SEND, Kind.RECV)
+    return other.numel() < own.numel() or (other.numel() > own.numel() and not is_in_place)
+
+
 def _doubled(tensor: torch.Tensor) -> torch.Tensor:
     rows, *rest = tensor.shape or (1,)
     return _resized(tensor, (2 * rows, *rest))

@@ -29,6 +29,7 @@ class Scope:
 
     world: int = limits.WORLD
     nodes: int = 1
+    has_steps: bool = False
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)  # of the steps' results
     # For steps that came from Python: each as a line of text, in place of a file's.

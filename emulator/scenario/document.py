@@ -42,6 +42,12 @@ class Items(list[Any]):
     places: dict[Any, Place]
 
 
+class Word(str):
+    """Text that is an item of a list, where it may stand for a step."""
+
+    line = 0
+
+
 def _new(kind: type[Table | Items], line: int) -> Any:
     container = kind()
     container.line, container.places = line, {}
@@ -150,10 +156,18 @@ class _Reader:
             data = _table(line, parts)
         else:
             data = _new(Items, line)
-            data.extend(part.data for part in parts)
+            data.extend(map(_item, parts))
             data.places.update(enumerate(part.place for part in parts))
         deepest = max((part.depth + 1 for part in parts), default=0)
         return _Value(data, Place(line), 1 + sum(part.size for part in parts), deepest)
+
+
+def _item(value: _Value) -> Any:
+    if type(value.data) is not str:
+        return value.data
+    word = Word(value.data)
+    word.line = value.place.line
+    return word
 
 
 def _check_limits(line: int, size: int, depth: int) -> None:
@@ -207,7 +221,9 @@ def plain(data: Any) -> Any:
     """Without the lines, for a program to be given."""
     if isinstance(data, dict):
         return {key: plain(value) for key, value in data.items()}
-    return [plain(item) for item in data] if isinstance(data, list) else data
+    if isinstance(data, list):
+        return [plain(item) for item in data]
+    return str(data) if isinstance(data, Word) else data
 
 
 def as_typed(container: Any, key: Any) -> Any:
@@ -216,7 +232,7 @@ def as_typed(container: Any, key: Any) -> Any:
     place = getattr(container, "places", {}).get(key)
     if isinstance(value, bool | int | float):
         return place.text if place else str(value)
-    return value
+    return plain(value)
 
 
 def one_line(data: Any) -> str:

@@ -45,7 +45,8 @@ def _group(value: object, scope: Scope) -> tuple[int, ...] | str:
     if isinstance(value, list):
         return values.some_ranks(value, scope)
     name = values.group_name(value, scope)
-    return scope.groups.get(name, name)
+    # A script does not know the names, so its groups are told by their members.
+    return name if scope.has_steps else scope.groups.get(name, name)
 
 
 def _node(value: object, scope: Scope) -> int:
@@ -246,7 +247,7 @@ class StoreCrash(Triggered):
 
 class StoreSlow(Triggered):
     needs_ranks = needs_trigger = False
-    operations = (model.STORE, *_OPERATIONS)
+    operations = (model.STORE_USE, *_OPERATIONS)
     by: Span
     lasts: Lasting = Field(FOREVER, alias="for")
 

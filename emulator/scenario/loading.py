@@ -90,6 +90,7 @@ def _scope(data: Any, world: int | None, nodes: int | None) -> Scope:
         scope.world = size
         if size % scope.nodes:
             raise base.at(data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
+    scope.has_steps = "steps" in map(base.fold_case, data)
     scope.groups.update(base.check(Grouping, data, scope).groups or {})
     return scope
 

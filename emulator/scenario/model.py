@@ -131,7 +131,11 @@ class Scenario(Grouping, Header):
 def json_schema() -> str:
     shared: dict[str, Any] = {}
     schema = _tidied(Scenario.model_json_schema(), shared)
-    schema["$defs"]["Step"]["type"] = ["object", "string"]
+    step, fault = schema["$defs"]["Step"], schema["$defs"]["FaultEntry"]
+    del step["type"]
+    step["anyOf"] = [{"type": "object", "minProperties": 1}, {"enum": Step.keys()}]
+    fault.update(type="object", minProperties=1, maxProperties=1)
+    schema["oneOf"] = [{"required": [program]} for program in ("steps", "script", "entry")]
     schema["$defs"] |= shared
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(dialect | schema, indent=1) + "\n"

@@ -54,6 +54,14 @@ def _filling(value: object, _: Scope) -> Filling:
     return fold_case(value)
 
 
+def _holds(dtype: str, number: float) -> bool:
+    if "float" in dtype or "complex" in dtype:
+        return isinstance(number, float) or abs(number) < 2**63
+    count = 2 if dtype == "bool" else 256 ** DTYPE_BYTES[dtype]
+    least = -count // 2 if dtype.startswith("int") else 0
+    return bool(least <= number < least + count) and number == int(number)
+
+
 def _peer(*words: str) -> Reads:
     def read(value: object, scope: Scope) -> int | str:
         if values.number(value) is not None:
@@ -130,6 +138,9 @@ class WithTensor(OnGroup):
         count = math.prod(self.sizes)
         if isinstance(self.value, tuple) and len(self.value) != count:
             raise Mistake(f"{len(self.value)} values for {count} elements", "value")
+        for number in self.value if isinstance(self.value, tuple) else [self.value]:
+            if isinstance(number, int | float) and not _holds(self.dtype, number):
+                raise Mistake(f"{self.dtype} cannot hold {shown(number)}", "value")
         return self
 
 
@@ -214,7 +225,7 @@ class SendObject(WithObject):
 
 
 class ReceiveObject(OnGroup):
-    src: Source = ANY_SOURCE
+    src: Destination
     name: NewName | None = Field(None, alias="as")
 
 

@@ -118,8 +118,9 @@ class Step(Model):
     def _read(cls, data: Any, read: Any, info: ValidationInfo) -> Step:
         """A step that needs no options may be a bare word."""
         assert info.context is not None
-        data = {data: None} if isinstance(data, str) else data
         line = getattr(data, "line", 0)
+        data = {data: None} if isinstance(data, str) else data
+        line = min((place.line for place in getattr(data, "places", {}).values()), default=line)
         if not line:
             info.context.listing.append(one_line(data)[1:-1][:200])
             line = len(info.context.listing)
@@ -127,6 +128,10 @@ class Step(Model):
             _check_placement(data)
         step: Step = read(data)
         step._line, step._action = line, step._find_action()
+        if step.ranks and getattr(step.options, "ranks", None):
+            raise Mistake("`ranks` is given twice, inside the step and beside it", "ranks")
+        if hasattr(step.options, "name"):
+            info.context.names.add(step.action)
         return step
 
     def _find_action(self) -> str:

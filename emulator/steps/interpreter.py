@@ -37,7 +37,9 @@ def _caller_at(file: str, line: int) -> Callable[..., Any]:
 
 
 def _make_group(state: State, name: str, members: tuple[int, ...], **settings: Any) -> None:
-    handle = dist.new_group([state.torch_rank(rank) for rank in members], **settings)
+    handle = dist.new_group(
+        [state.torch_rank(rank) for rank in members], group_desc=name, **settings
+    )
     state.groups[name] = Group(handle, members)
 
 

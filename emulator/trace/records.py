@@ -211,7 +211,13 @@ class Misfire(NamedTuple):
     why: str
 
 
-Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded | Misfire
+class Spoilt(NamedTuple):
+    """A fault has left some rank with wrong values."""
+
+    fault: int
+
+
+Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded | Misfire | Spoilt
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,7 +231,6 @@ class Injection:
     occasion: str = ""  # as in "before its 5th all_reduce"
     site: Site = field(default_factory=Site)
     keys: tuple[str, ...] = ()
-    spoils: bool = False  # a call out of order that leaves wrong values, if no error shows it
 
     @property
     def until(self) -> float:
@@ -254,7 +259,8 @@ class Trace:
     injections: list[Injection] = field(default_factory=list)
     # By fault and rank, the calls that fitted its trigger until it first fired.
     tallies: Counter[tuple[int, int]] = field(default_factory=Counter)
-    holdups: dict[Subject, Injection] = field(default_factory=dict)  # what never got through
+    holdups: dict[Subject, Injection] = field(default_factory=dict)
+    releases: dict[Subject, int] = field(default_factory=dict)  # when those got through after all
     choices: list[int] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     launcher_port: int | None = None

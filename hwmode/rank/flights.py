@@ -42,11 +42,11 @@ class Flight:
         self.before_landing: list[Callable[[], None]] = []  # the backend lands it unannounced
         self._rank = rank
         self._actions: list[Callable[[bool], None]] = []
-        self._landing = threading.RLock()
+        self.landing = threading.RLock()
 
     def land(self, error: str | None = None, source: int | None = None) -> None:
         """On whichever thread finds out."""
-        with self._landing:
+        with self.landing:
             if self.done:
                 return
             self.error, self.done = error, True
@@ -56,7 +56,7 @@ class Flight:
                 self._act(self._actions.pop(0))
 
     def when_over(self, action: Callable[[bool], None]) -> None:
-        with self._landing:
+        with self.landing:
             self._act(action) if self.done else self._actions.append(action)
 
     def _act(self, action: Callable[[bool], None]) -> None:
@@ -203,13 +203,20 @@ class Flights:
                     self._rank.part(Races).release(flight.watch)
         return answer
 
+    def see_through(self, flight: Flight, work: dist.Work | None = None) -> None:
+        if flight.ends_in_wait and work is not None:
+            work.wait()
+        if not flight.done:
+            with self._rank.blocked(entries.Awaits(flight.ops[0], flight.site)):
+                while not flight.done:
+                    real_sleep(_POLL_EVERY)
+        with flight.landing:  # until its actions have run
+            pass
+
     def finish(self) -> None:
         """As a backend does before its process exits."""
         for flight in [*self._unsettled, *(flight for _, flight in self._polled)]:
-            if not flight.done:
-                with self._rank.blocked(entries.Awaits(flight.ops[0], flight.site)):
-                    while not flight.done:
-                        real_sleep(_POLL_EVERY)
+            self.see_through(flight)
             if flight.error and not flight.is_heeded and flight.site.via is None:
                 self._rank.tell(Unheeded(flight.group.id, flight.seq))
         self._rank.raise_what_is_overdue()

@@ -108,6 +108,9 @@ class _Issuer:
             torch.cuda.current_stream().synchronize()
             self._flight.land()
         self._flight.when_over(action)
+        if work is not None and self._flight.site.via and self._flight.kind not in POINT_TO_POINT:
+            # torch's own callers wait on the future, which wakes them before its callbacks run.
+            self._rank.part(Flights).see_through(self._flight, work)
 
 
 def _kernel(rank: RealRank, slot: Slot) -> Kernel:

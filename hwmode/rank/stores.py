@@ -9,20 +9,20 @@ import os
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from emulator.faults.model import STORE_CALLS, STORE_WRITES
+from emulator.backends.stores import Flavour, timed_out
+from emulator.faults.model import STORE_CALLS, STORE_WAITS, STORE_WRITES
 from emulator.intercept import stores as emulated
-from emulator.intercept.injector import injector_of
+from emulator.intercept.injector import StoreCall, injector_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import driving
 from emulator.intercept.sites import capture_site
-from hwmode.rank.real_rank import RealRank
+from emulator.trace.units import from_seconds, to_seconds
+from hwmode.rank.real_rank import RealRank, real_sleep
 from hwmode.record import entries
-
-_BLOCKING = {"get", "multi_get", "wait", "barrier", "queue_pop"}
 
 
 class Home(NamedTuple):
@@ -104,7 +104,7 @@ def _call(
     def make() -> Any:
         if method in STORE_WRITES and method != "delete_key":
             rank.pipe.tell(entries.Writes(home.store, keys))
-        with rank.blocked(entries.Asks(home.store, keys, site, method in _BLOCKING)):
+        with rank.blocked(entries.Asks(home.store, keys, site, method in STORE_WAITS)):
             return real(store, *args, **kwargs)
 
     def pretend() -> int | None:
@@ -112,8 +112,17 @@ def _call(
             return None
         return int(rest[0] + (_real_add(store, named, 0) if _real_check(store, [named]) else 0))
 
-    injector = injector_of(rank)
-    return injector.store_call(method, keys, site, make, pretend) if injector else make()
+    def time_out() -> NoReturn:
+        with rank.blocked(entries.Asks(home.store, keys, site, blocks=True)):
+            real_sleep(to_seconds(patience))
+            raise dist.DistStoreError(timed_out(Flavour.TCP, method, keys, patience).message)
+
+    if (injector := injector_of(rank)) is None:
+        return make()
+    own = (value for value in rest if isinstance(value, timedelta))
+    patience = 0 if False in rest else from_seconds(next(own, store.timeout).total_seconds())
+    unscaled = round(patience / rank.time_scale)
+    return injector.store_call(StoreCall(method, keys, site, unscaled, make, pretend, time_out))
 
 
 def install(patches: Patches, rank: RealRank) -> None:

@@ -6,7 +6,7 @@ steps:
   - store_set: {key: config, value: ready, ranks: 0}
   - store_get: {key: config, ranks: 1-2}
 faults:
-  - store_slow: {rank: 0, by: 2s}
+  - store_slow: {rank: 0, before: store_set, by: 2s}
 expect:
   outcome: timeout
   culprits: [0]

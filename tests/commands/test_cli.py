@@ -8,8 +8,6 @@ import time
 import psutil
 import pytest
 
-from dryrank.cli import main
-
 HANGS = """
     import torch.distributed as dist
     dist.init_process_group("gloo")
@@ -20,12 +18,8 @@ HANGS = """
 
 
 @pytest.fixture
-def dryrank(capsys, warm):
-    def call(*argv):
-        status = main(argv)
-        return status, *capsys.readouterr()
-
-    return call
+def dryrank(command, warm):
+    return command
 
 
 def test_a_hang_gives_status_one_the_diagnosis_and_the_json(dryrank, script, tmp_path):

@@ -1,0 +1,172 @@
+"""Real Gloo ranks, all from one set of workers."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dryrank
+from hwmode.crew import keep_crew
+from tests.running import lines, reduce_five_times, run, scenario, statuses, verdict
+from tests.scenario.test_steps import RESULTS
+
+READY = Path(__file__).parents[2] / "scenarios"
+QUICK = [
+    "basics",
+    "crashes/killed_in_a_collective.yaml",
+    "crashes/launcher_tears_down.yaml",
+    "crashes/node_preempted.yaml",
+    "data",
+    "mismatches/one_rank_broadcasts.yaml",
+    "mismatches/ragged_batch.yaml",
+    "mismatches/retried_call.yaml",
+    "recovery",
+    "stalls/stuck_in_a_driver.yaml",
+    "stores/lost_write.yaml",
+    "stores/server_dies.yaml",
+]
+REAL = {"hardware": True, "deadline": 60}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def crew():
+    with dryrank.keep_warm(), keep_crew(4) as kept:
+        yield kept
+
+
+def test_ready_scenarios_hold_on_real_gloo_and_agree_with_the_emulator(command, tmp_path):
+    targets = [READY / name for name in QUICK]
+    status, out, _ = command("compare", "--json", tmp_path / "out.json", *targets)
+    assert status == 0, out
+    assert "a real `partition` needs root" in out
+    entries = json.loads((tmp_path / "out.json").read_text())["scenarios"]
+    for both in filter(None, (entry["result"] for entry in entries)):
+        assert both["hardware"]["unmet"] == []
+        assert (both["hardware"]["mode"], both["hardware"].keys()) == (
+            "hardware",
+            both["emulated"].keys(),
+        )
+
+
+def test_every_step_leaves_the_same_trace_in_both_modes():
+    steps = ", ".join(
+        steps for steps, _ in RESULTS if not any(it in steps for it in ("store", "exit", "control"))
+    )
+    text = f"{{world: 3, groups: {{pair: [1, 2]}}, steps: [{steps}]}}"
+
+    def calls(result):
+        trace = result.trace
+        found = [
+            call | {"site": trace["sites"][call["site"]], "posted": 0, "ended": 0}
+            for call in trace["calls"]
+        ]
+        return sorted(found, key=lambda call: call["rank"]), trace["groups"], result.values
+
+    assert calls(scenario(text, **REAL)) == calls(scenario(text))
+
+
+@pytest.mark.parametrize(
+    ("step", "world", "absent"),
+    [("all_reduce", 4, 3), ("all_gather", 3, 1), ("barrier", 4, 0), ("reduce", 4, 1)],
+)
+def test_each_rank_times_out_in_the_same_wait_as_on_gloo(command, script, step, world, absent):
+    text = f"""
+        world: {world}
+        timeout: 1s
+        steps: [{step}]
+        faults: [stall: {{rank: {absent}, nth: 1}}]
+    """
+    status, out, _ = command("compare", script(text, "absent.yaml"))
+    assert status == 0, out
+
+
+def test_a_difference_is_shown_and_fails_unless_it_is_declared(command, script):
+    script("import time\ndef main(rank): return {'year': [0, time.time()]}", "clock.py")
+    path = script("{world: 2, entry: 'clock:main'}", "clock.yaml")
+    status, out, _ = command("compare", path)
+    assert status == 1
+    assert "['year'][1] = 1767225600" in out
+    assert out.endswith("they differ in values\n")
+    assert command("compare", path, "--varies", "values")[0] == 0
+
+
+def test_workers_are_kept_through_kills_and_stops(crew):
+    parents = run(lambda rank: os.getppid(), 3, **REAL).values
+    faults = ["crash: {rank: 0, nth: 2}", "stall: {rank: 1, nth: 2}"]
+    result = run(reduce_five_times, 3, faults=faults, timeout=1, **REAL)
+    assert statuses(result) == ["killed", "stuck", "failed"]
+    assert [call["seq"] for call in result.trace["calls"] if call["rank"] == 0] == [1]
+    assert run(lambda rank: os.getppid(), 3, **REAL).values == parents
+
+
+def test_a_rank_that_dies_by_itself_is_blamed_with_its_line():
+    def program(rank):
+        dist.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        dist.barrier()
+
+    result = run(program, 3, **REAL)
+    assert verdict(result) == ("crash", "died", [1])
+    assert lines(result.findings[0], 1) == ["os.kill(os.getpid(), signal.SIGSEGV)"]
+
+
+def test_the_deadline_ends_a_deadlock_and_it_is_still_diagnosed():
+    result = run(lambda rank: dist.recv(torch.zeros(1), 1 - rank), hardware=True, deadline=1.5)
+    assert (verdict(result), statuses(result)) == (("hang", "deadlock", [0, 1]), ["stuck"] * 2)
+
+
+def test_the_deadline_names_a_rank_that_is_only_busy():
+    def program(rank):
+        while rank == 1:
+            sum(range(10_000))
+        dist.barrier()
+
+    result = run(program, hardware=True, deadline=1.5)
+    assert verdict(result) == ("hang", "deadline", [1])
+    assert lines(result.findings[0], 1)[0] in ("while rank == 1:", "sum(range(10_000))")
+
+
+def test_a_time_scale_shortens_the_run_and_not_the_report():
+    def program(rank):
+        time.sleep(3600 * rank)
+        dist.barrier()
+
+    result = run(program, time_scale=0.0007, **REAL)
+    assert verdict(result) == ("timeout", "slow-rank", [1])
+    assert "1260ms" in result.ranks[0].error.message
+    assert result.virtual_seconds > 3600
+
+
+def test_ddp_is_recorded_and_hit_through_its_reducer():
+    def train(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+        return model.module.bias.grad.isnan().any().item()
+
+    fault = "nan: {rank: 1, after: all_reduce, nth: 3, element: 1}"
+    real, emulated = (run(train, faults=[fault], **options) for options in (REAL, {}))
+    assert (verdict(real), real.values) == (verdict(emulated), emulated.values)
+    assert real.values == [False, True]
+
+
+def test_a_fault_that_needs_privileges_is_skipped_and_never_passes(command):
+    status, _, err = command("run", "--hardware", READY / "network/dead_cable.yaml")
+    assert status == 3
+    assert err.startswith("dryrank: skipped: a real `partition` needs root")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine may lack nothing")
+def test_a_backend_that_cannot_run_here_is_status_three(command):
+    status, _, err = command(
+        "run", "--hardware", "--backend", "nccl", READY / "basics/ring_exchange.yaml"
+    )
+    assert (status, "nccl" in err) == (3, True)
+    with pytest.raises(dryrank.MachineError, match="nccl"):
+        dryrank.run(lambda rank: dist.init_process_group("nccl"), 2, **REAL)

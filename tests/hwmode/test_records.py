@@ -1,0 +1,72 @@
+"""Made-up logs, for orders of events that a real run shows only now and then, or only on GPUs."""
+
+import signal
+
+from emulator.backends import gloo
+from emulator.diagnosis.diagnose import diagnose
+from emulator.engine.messages import Exit
+from emulator.job import Function, Isolation, Job
+from emulator.trace.operations import Kind, Signature
+from emulator.trace.records import Enrolment
+from emulator.trace.source import Error, Site
+from emulator.trace.units import MILLISECOND
+from hwmode import orders
+from hwmode.record import entries
+from hwmode.record.assembly import assemble
+from hwmode.record.log import Log
+
+REDUCES = entries.Posts(0, 0, 1, Signature(Kind.ALL_REDUCE, "float32", ((8,),), 32), Site(), False)
+
+
+def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
+    log = Log()
+    enrolment = Enrolment(0, "", "0", rank, 3, (), True)
+    for ms, entry in [
+        (0, entries.Joins(0, "s", enrolment, Site(), backend)),
+        (1, entries.Returns()),
+        *timed,
+    ]:
+        log.add(ms * MILLISECOND, entry)
+    log.output.add("stderr", stderr.encode())
+    log.death = killed and orders.Died(killed[0] * MILLISECOND, -killed[1])
+    return log
+
+
+def fails(ms, message):
+    error = Error("RuntimeError", message, (), (message,), "Traceback")
+    return (10, REDUCES), (ms, entries.Ends(0, message)), (ms + 1, Exit(error))
+
+
+def diagnosis_of(*logs):
+    found = diagnose(assemble(Job(Function(print), 3, Isolation.PROCESS), logs, []))
+    return found.outcome, found.culprits, [finding.code for finding in found.findings]
+
+
+def test_a_death_that_is_noticed_after_its_effects_is_still_the_cause():
+    peers = [log_of(rank, *fails(20, gloo.peer_reset(2))) for rank in (0, 1)]
+    assert diagnosis_of(*peers, log_of(2, killed=(60, signal.SIGKILL))) == ("crash", (2,), ["died"])
+
+
+def test_a_timeout_that_is_written_down_after_the_closure_it_caused_is_still_the_cause():
+    first = log_of(0, *fails(1015, gloo.timed_out(False, 1000 * MILLISECOND)))
+    second = log_of(1, *fails(1010, gloo.peer_closed(0)))
+    late = log_of(2, (5000, REDUCES), *fails(5001, gloo.peer_closed(0))[1:])
+    assert diagnosis_of(first, second, late) == ("timeout", (2,), ["slow-rank"])
+
+
+def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
+    words = (
+        "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, "
+        "OpType=ALLREDUCE, NumelIn=8, NumelOut=8, Timeout(ms)=2000) ran for 2001 milliseconds"
+    )
+    ends = (10, REDUCES), (62_000, entries.Ends(0, None))  # as the abort ends the kernel
+    aborted = {"backend": "nccl", "killed": (62_100, signal.SIGABRT), "stderr": words}
+    logs = [log_of(rank, *ends, **aborted) for rank in (0, 1)]
+    assert diagnosis_of(*logs, log_of(2, (5, Exit()))) == ("hang", (2,), ["left-early"])
+
+
+def test_an_entry_that_a_kill_cut_short_is_left_out():
+    whole, log = entries.encode(1, REDUCES), Log()
+    data = whole + whole[:-3]
+    pieces = [orders.Wrote(orders.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)]
+    assert [entry for piece in pieces for entry in log.take(piece)] == [(1, REDUCES)]
