@@ -231,7 +231,7 @@ def _classes() -> Iterator[tuple[object, object]]:
         (torch.cuda.CUDAGraph, graphs.Graph, graphs.Graph),
         (torch.cuda.graph, graphs.Capture, graphs.Capture),
     ):
-        yield original, for_class(original, make, virtual.__instancecheck__)  # type: ignore[arg-type]
+        yield original, for_class(original, make, virtual.__instancecheck__)
     for name in _TENSOR_TYPES:
         original, kind = (getattr(module, f"{name}Tensor") for module in (torch.cuda, torch))
         make = functools.partial(_new_tensor, kind)

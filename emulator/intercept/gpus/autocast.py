@@ -26,7 +26,7 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value
 
 
-def run(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(func: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
     is_on = torch.is_autocast_enabled("cuda")
     if is_on and name == "binary_cross_entropy":
         raise RuntimeError(_UNSAFE)

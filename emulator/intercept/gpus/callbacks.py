@@ -1,4 +1,4 @@
-"""Where torch, or a new thread, enters Python without the mode, or with tensors that have no tag."""
+"""Where Python is entered without the mode, or with tensors that have no tag."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
 from emulator.intercept.gpus import moves
 from emulator.intercept.gpus.calls import Args, Call, Kwargs
-from emulator.intercept.gpus.devices import ATTACHED, gpus_here
-from emulator.intercept.gpus.mode import GpuMode, seeing_gpus
-from emulator.intercept.gpus.placement import claim, first_tag, tag_of
+from emulator.intercept.gpus.devices import ATTACHED, gpus_here, seeing_gpus
+from emulator.intercept.gpus.placement import claim, first_tag, shares_storage, tag_of
 from emulator.intercept.patches import Patches
 
 Tensor = torch.Tensor
@@ -38,7 +37,7 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Notes where the outputs are, which is where their gradients will be."""
-    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     if (gpus := gpus_here()) and gpus.has_tensors:
         outputs = result if isinstance(result, tuple) else (result,)
         with torch._C.DisableTorchFunction():
@@ -58,6 +57,17 @@ def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
     return apply(node, *args)
 
 
+def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Autograd saves an operation's results before the mode has seen them."""
+    if (gpus := gpus_here()) and not shares_storage(tensor, gpus.thread.hosts):
+        claim(gpus, (tensor,), gpus.thread.working_on)
+    return seeing_gpus(pack, tensor)
+
+
+def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
+    push(functools.partial(_pack, pack) if gpus_here() else pack, unpack)
+
+
 def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
     """It runs when an operation ends, which may be within any call that waits."""
     return add(future, functools.partial(seeing_gpus, callback) if gpus_here() else callback)
@@ -66,7 +76,7 @@ def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., 
 def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
     if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:  # type: ignore[arg-type]
         return run(thread)
-    with GpuMode(gpus):
+    with gpus.mode:
         return run(thread)
 
 
@@ -91,6 +101,7 @@ def install(patches: Patches) -> None:
     patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
     for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
         patches.wrap(BackwardCFunction, name, _apply_backward)
+    patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saving_hooks)
     for name in ("then", "add_done_callback"):
         patches.wrap(torch._C.Future, name, _add_callback)
     patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from emulator.intercept.gpus import autocast
+from emulator.intercept.gpus import autocast, dtensors
 from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.generators import Generator
 from emulator.intercept.gpus.placement import (
     Tensor,
     claim,
     read_tag,
-    storages_of,
+    shares_storage,
     tensors_among,
     unobserved,
 )
@@ -46,15 +46,13 @@ class Call(NamedTuple):
     func: Callable[..., Any]
     name: str
     is_random: bool
-    is_operator: bool  # from torch.ops, and so perhaps a functional collective
 
     @classmethod
     def of(cls, func: Any) -> Call:
         name = getattr(func, "__name__", "").partition(".")[0]
         if name in ("__get__", "__set__"):
             name = f"{name.strip('_')} {getattr(func.__self__, '__name__', '')}"
-        is_operator = isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-        return cls(func, name, bool(_RANDOM.fullmatch(name)), is_operator)
+        return cls(func, name, bool(_RANDOM.fullmatch(name)))
 
 
 def ordinary(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -81,20 +79,22 @@ def on_the_cpu(call: Call, args: Args, kwargs: Kwargs) -> Any:
 
 
 def run_on(gpus: Gpus, index: int, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    thread, func = gpus.thread, call.func
+    before, thread.working_on = thread.working_on, index
     try:
-        if not (call.is_random or call.is_operator or gpus.is_capturing or _is_autocasting()):
-            return call.func(*args, **kwargs)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(gpus.working_on(index))
-            if call.is_random:
-                stack.enter_context(generator_for(gpus, index, kwargs).drawing())
-            if _is_autocasting():
-                return autocast.run(call.func, call.name, args, kwargs)
-            return call.func(*args, **kwargs)
+        if _is_autocasting():
+            func = functools.partial(autocast.run, func, call.name)
+        if not call.is_random:
+            return func(*args, **kwargs)
+        dtensors.follow()
+        with generator_for(gpus, index, kwargs).drawing():
+            return func(*args, **kwargs)
     except NotImplementedError as error:
         if missing := _NO_KERNEL.match(str(error)):
             gpus.rank.refuse(f"the operator {missing[1]}, which has no kernel for the CPU")
         raise
+    finally:
+        thread.working_on = before
 
 
 def generator_for(gpus: Gpus, index: int, kwargs: Kwargs) -> Generator:
@@ -119,11 +119,12 @@ def _mixed(
         hosts = [t for t, place in zip(tensors, places, strict=True) if place is None]
     if index is None:
         return call.func(*args, **kwargs)
-    result = run_on(gpus, index, call, args, kwargs)
-    with unobserved():
-        staying = {id(storage) for tensor in hosts for storage in storages_of(tensor)}
-        made = [t for t in tensors_among([result]) if staying.isdisjoint(map(id, storages_of(t)))]
-    claim(gpus, made, index)
+    before, gpus.thread.hosts = gpus.thread.hosts, hosts
+    try:
+        result = run_on(gpus, index, call, args, kwargs)
+    finally:
+        gpus.thread.hosts = before
+    claim(gpus, [t for t in tensors_among([result]) if not shares_storage(t, hosts)], index)
     return result
 
 
@@ -155,7 +156,7 @@ def _common_device(name: str, tensors: list[Tensor], places: list[int | None]) -
 
 def _one_by_one(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     """A foreach operation takes lists that span devices, so long as each column has one."""
-    results = []
+    results: list[Any] = []
     for column in range(len(args[0])):
         own = tuple([arg[column]] if isinstance(arg, (list, tuple)) else arg for arg in args)
         results += ordinary(gpus, call._replace(name=""), own, kwargs) or ()

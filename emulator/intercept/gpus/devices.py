@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,12 +34,14 @@ class _Thread(threading.local):
         # Tensors that C++ makes have no tag, and belong to the device of the work in hand.
         self.working_on: int | None = None
         self.differentiating_on: int | None = None
+        self.hosts: list[torch.Tensor] = []  # the CPU's, among the arguments of the call in hand
 
 
 class Gpus:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.thread = _Thread()
+        self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.is_capturing = False
         self.has_tensors = False
         self._visible: list[int] | None = None
@@ -170,3 +172,12 @@ ATTACHED: dict[Rank, Gpus] = {}  # of the ranks in this process that are running
 
 def gpus_here() -> Gpus | None:
     return ATTACHED.get(current()) if ATTACHED else None  # type: ignore[arg-type]
+
+
+def seeing_gpus(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the call with the rank's mode on the stack."""
+    gpus, places = gpus_here(), range(torch._C._len_torch_function_stack())
+    if gpus is None or any(torch._C._get_function_stack_at(at) is gpus.mode for at in places):
+        return call(*args, **kwargs)
+    with gpus.mode:
+        return call(*args, **kwargs)

@@ -74,7 +74,7 @@ class Generator(_Real):
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self._index,), (self._seed, self._offset)
 
-    def __setstate__(self, state: tuple[int, int]) -> None:
+    def __setstate__(self, state: Any) -> None:
         self._seed, self._offset = state
 
     def _mixed(self) -> int:

@@ -79,7 +79,7 @@ class _Collective(dist.Work):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, gpus: Gpus) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._gpus = gpus
         self.steps: list[Step] = []
         self.collectives: list[_Collective] = []
@@ -167,6 +167,7 @@ def _run_again(
 class Graph:
     def __init__(self, gpus: Gpus, keep_graph: bool = False) -> None:
         self._gpus = gpus
+        self._recording = contextlib.ExitStack()
         self._capturing: _Recorder | None = None
         self._captured: _Recorder | None = None
 
@@ -181,14 +182,14 @@ class Graph:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         gpus.synchronize()  # a result that arrived during the capture would be undone with it
         gpus.is_capturing = True
-        self._capturing = _Recorder(gpus).__enter__()
+        self._capturing = self._recording.enter_context(_Recorder(gpus))
 
     def capture_end(self) -> None:
         recorder, self._capturing = self._capturing, None
         if recorder is None:
             raise RuntimeError("Called CUDAGraph::capture_end without a capture under way.")
         self._gpus.is_capturing = False
-        recorder.__exit__(None, None, None)
+        self._recording.close()
         recorder.undo()
         recorder.steps = [*recorder.steps, *(call.finish for call in recorder.collectives)]
         self._captured = recorder

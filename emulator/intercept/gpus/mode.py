@@ -7,7 +7,6 @@ Where torch calls back into Python from there, `seeing_gpus` puts the mode on ag
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from emulator.intercept.gpus import attributes, moves
 from emulator.intercept.gpus.attributes import Handler, as_it_is
 from emulator.intercept.gpus.calls import Args, Call, Kwargs, ordinary
-from emulator.intercept.gpus.devices import Gpus, gpus_here
+from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.operators import OPERATORS
 from emulator.intercept.gpus.placement import first_tag
 
@@ -30,13 +29,6 @@ def _with_own_kernel(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return ordinary(gpus, call, args, kwargs)
 
 
-def _operator(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
-    """In a backward pass, a functional collective may be given a gradient that has no tag."""
-    index = gpus.thread.differentiating_on
-    with gpus.working_on(gpus.thread.working_on if index is None else index):
-        return _any_function(gpus, call, args, kwargs)
-
-
 def _any_function(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     if kwargs and ("device" in kwargs or "pin_memory" in kwargs):
         return moves.make(gpus, call, args, kwargs)
@@ -48,8 +40,8 @@ def _route(func: Any) -> tuple[Handler, Call]:
     call = Call.of(func)
     if call.name in OPERATORS:
         return _with_own_kernel, call
-    if call.is_operator:
-        return _operator if "c10d" in str(func) else _any_function, call
+    if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return _any_function, call
     if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
         return as_it_is, call  # the backend judges the devices
     if call.name in _HANDLERS:
@@ -77,15 +69,3 @@ class GpuMode(TorchFunctionMode):
             above.append(mode)
         for mode in reversed(above):
             torch._C._push_on_torch_function_stack(mode)
-
-
-def _is_on() -> bool:
-    places = range(torch._C._len_torch_function_stack())
-    return any(type(torch._C._get_function_stack_at(place)) is GpuMode for place in places)
-
-
-def seeing_gpus(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (gpus := gpus_here()) is None or _is_on():
-        return call(*args, **kwargs)
-    with GpuMode(gpus):
-        return call(*args, **kwargs)

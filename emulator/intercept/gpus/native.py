@@ -109,7 +109,7 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (gpus := gpus_here()) is None:
         return run(*args, **kwargs)
-    return ordinary(gpus, Call(run, "TorchScript", False, False), args, kwargs)
+    return ordinary(gpus, Call(run, "TorchScript", is_random=False), args, kwargs)
 
 
 def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:

@@ -108,6 +108,12 @@ def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
         return storages_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
 
 
+def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
+    with unobserved():
+        own = storages_of(tensor)
+        return any(a is b for other in others for a in storages_of(other) for b in own)
+
+
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:

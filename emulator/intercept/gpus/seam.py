@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from emulator.intercept.gpus import api, callbacks, native, saving
+from emulator.intercept.gpus import api, callbacks, dtensors, native, saving
 from emulator.intercept.gpus.devices import ATTACHED, Gpus
 from emulator.intercept.gpus.mode import GpuMode
 from emulator.intercept.patches import Aliases, Namespace, Patches
@@ -29,7 +29,7 @@ class _Seam:
         namespaces = [vars(sys.modules["__main__"]), *self._namespaces]
         self._patches.enter_context(_ALIASES.swapped(namespaces))
         inner = self._patches.enter_context(Patches())
-        for part in (api, callbacks, native, saving):
+        for part in (api, callbacks, dtensors, native, saving):
             part.install(inner)
 
 
@@ -49,8 +49,9 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
         return
     _seams[-1].open()
     gpus = ATTACHED[rank] = rank.part(Gpus)
+    gpus.mode = GpuMode(gpus)
     try:
-        with GpuMode(gpus):
+        with gpus.mode:
             yield
     finally:
         del ATTACHED[rank]

@@ -20,7 +20,7 @@ def for_function(original: Any, answer: Answer) -> Callable[..., Any]:
     return stand_in
 
 
-def for_class(original: Any, make: Answer, is_virtual: Callable[[object], bool]) -> type:
+def for_class(original: Any, make: Answer, is_virtual: Callable[[object], bool]) -> Any:
     """`make` returns None to leave the call to the original."""
 
     class Kind(type):
