@@ -42,6 +42,7 @@ format: install
 
 bench: install
 	$(BIN)/python benchmarks/small_runs.py
+	$(BIN)/python benchmarks/virtual_gpus.py
 
 # Pins whatever is newest today, except torch. A CUDA build of torch pins its own libraries.
 lock:

@@ -16,6 +16,7 @@ from torch.nn.parallel import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from emulator.intercept import memory
+from emulator.intercept.gpus.devices import gpus_here
 from emulator.intercept.groups import backend_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving
@@ -45,6 +46,8 @@ class Replicas:
         # Local SGD lets replicas drift on purpose.
         if group is None or known is None or "post_localSGD_hook" in hooks:
             return
+        if (gpus := gpus_here()) and gpus.is_capturing:
+            return  # the gradients are not averaged, and the step is undone
         values = xxhash.xxh3_64()
         with torch._C.DisableTorchFunction():
             for weight in model._module_parameters:

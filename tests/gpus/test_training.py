@@ -4,11 +4,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from emulator.intercept import kernels
+from emulator.intercept.gpus.placement import device_of, tensors_among
+from emulator.intercept.rank import current
 from tests.running import values
 
 STEPS = 3
@@ -171,3 +175,53 @@ def test_fsdp2_with_tensor_parallel_on_a_2d_mesh_equals_one_process(isolation):
 
     expected = train(network())
     assert matches(values(program, 4, gpus=4, isolation=isolation), expected)
+
+
+def test_a_sharded_model_draws_other_numbers_on_each_rank_and_survives_a_checkpoint(tmp_path):
+    def program(rank):
+        torch.cuda.set_device(rank)
+        torch.manual_seed(0)
+        with torch.device("meta"):
+            saved, loaded = (fully_shard(nn.Linear(4, 4)) for _ in range(2))
+        for model in (saved, loaded):
+            model.to_empty(device="cuda").reset_parameters()
+        assert not loaded.weight.full_tensor().equal(saved.weight.full_tensor())
+        checkpoint.save(saved.state_dict(), checkpoint_id=tmp_path)
+        checkpoint.load(loaded.state_dict(), checkpoint_id=tmp_path)
+        whole = loaded.weight.full_tensor()
+        return (
+            whole.equal(saved.weight.full_tensor()),
+            whole[:2].equal(whole[2:]),
+            whole.get_device(),
+        )
+
+    assert values(program, gpus=2) == [(True, False, 0), (True, False, 1)]
+
+
+def test_a_collectives_kernel_knows_the_gpu_of_tensors_that_cpp_made(monkeypatch):
+    seen = set()
+
+    def spy(plan):
+        def planner(seat, *args):
+            seen.update((current().index, device_of(t)) for t in tensors_among(args))
+            return plan(seat, *args)
+
+        return planner
+
+    for name in kernels.PLANNERS.keys() - {"barrier"}:
+        monkeypatch.setitem(kernels.PLANNERS, name, spy(kernels.PLANNERS[name]))
+
+    def program(rank):
+        torch.cuda.set_device(rank)
+        for options in ({"find_unused_parameters": True}, {"static_graph": True}):
+            model = DistributedDataParallel(network(nn.BatchNorm1d).cuda(), **options)
+            with model.join():
+                for _ in range(1 + rank):
+                    model(torch.ones(2, 6).cuda()).sum().backward()
+        plan = {"0": ColwiseParallel(), "3": RowwiseParallel()}
+        model = parallelize_module(network().cuda(), init_device_mesh("cuda", (2,)), plan)
+        model(torch.ones(2, 6, device="cuda", requires_grad=True)).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    values(program, gpus=2)
+    assert seen == {(0, 0), (1, 1)}

@@ -22,6 +22,8 @@ from emulator.intercept.gpus.streams import Event, Stream
 from emulator.intercept.patches import Patches
 
 _CUDA = torch.device("cuda")
+_find_device_module = torch.get_device_module.__wrapped__
+_set_default_tensor_type = torch.set_default_tensor_type
 _TENSOR_TYPES = (
     "Float",
     "Double",
@@ -125,6 +127,16 @@ def _seed(gpus: Gpus) -> None:
     gpus.generator(gpus.current_device).seed()
 
 
+def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:
+    return gpus.current_stream(device) if device.type == "cuda" else None
+
+
+def _set_default_type(gpus: Gpus, t: Any) -> None:
+    if "cuda" in (t if isinstance(t, str) else t.__module__):
+        gpus.rank.refuse("a CUDA type as the default tensor type; torch.set_default_device works")
+    _set_default_tensor_type(t)
+
+
 _FUNCTIONS: dict[str, Answer] = {
     "cuda.is_available": lambda gpus: gpus.count > 0,
     "cuda.device_count": lambda gpus: gpus.count,
@@ -167,6 +179,16 @@ _FUNCTIONS: dict[str, Answer] = {
     "cuda._compile_kernel": _refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
     "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
     "accelerator.get_memory_info": _free_and_total,
+    "accelerator.get_device_capability": _refusing("torch.accelerator.get_device_capability"),
+    "backends.cudnn.is_acceptable": _always(False),
+    "set_default_tensor_type": _set_default_type,
+    # These two keep their answers for the whole process.
+    "get_device_module": lambda gpus, device=None: _find_device_module(device),
+    "nn.parallel._functions._get_stream": _stream_for_copies,
+    **{
+        f"nn.parallel.comm.{name}": _refusing("nn.DataParallel (torch.nn.parallel.comm)")
+        for name in ("scatter", "gather", "broadcast", "broadcast_coalesced")
+    },
 }
 # Not every build or version has these. torch's Python is the same for all, and calls them.
 _BINDINGS: dict[str, Answer] = {
@@ -232,6 +254,9 @@ def _classes() -> Iterator[tuple[object, object]]:
         (torch.cuda.graph, graphs.Capture, graphs.Capture),
     ):
         yield original, for_class(original, make, virtual.__instancecheck__)
+    if graph := getattr(torch.accelerator, "Graph", None):
+        refusal = _refusing("torch.accelerator.Graph; torch.cuda.CUDAGraph works")
+        yield graph, for_class(graph, refusal, lambda _: False)
     for name in _TENSOR_TYPES:
         original, kind = (getattr(module, f"{name}Tensor") for module in (torch.cuda, torch))
         make = functools.partial(_new_tensor, kind)
@@ -274,9 +299,5 @@ class _CudaModule(types.ModuleType):
 def install(patches: Patches) -> None:
     for name, stand_in in _BINDING_STAND_INS.items():
         patches.set(torch._C, name, stand_in)
-    patches.set(torch._C, "Generator", type(torch.default_generator))  # pickle looks it up here
     patches.callback(setattr, torch.cuda, "__class__", type(torch.cuda))
     torch.cuda.__class__ = _CudaModule
-    # It remembers its answer for "the accelerator", which differs within a run.
-    patches.callback(torch.get_device_module.cache_clear)
-    torch.get_device_module.cache_clear()

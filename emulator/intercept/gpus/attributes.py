@@ -49,6 +49,12 @@ def _numpy(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return call.func(*args, **kwargs).copy() if kwargs.get("force") else _no_numpy(index)
 
 
+def _tolist(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    if gpus.is_capturing and tag_of(args[0]) is not None:
+        gpus.forbid_in_capture()
+    return call.func(*args, **kwargs)
+
+
 def _repr(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     text = call.func(*args, **kwargs)
     if (index := tag_of(args[0])) is None or not (notes := _NOTES.search(text)):
@@ -121,6 +127,7 @@ HANDLERS: dict[str, Handler] = {
     "record_stream": _on_a_gpu(lambda _: None),
     "__array__": _on_a_gpu(_no_numpy),
     "numpy": _numpy,
+    "tolist": _tolist,
     "__dlpack__": _outside_torch,
     "__repr__": _repr,
     "__format__": _format,

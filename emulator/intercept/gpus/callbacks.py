@@ -105,4 +105,5 @@ def install(patches: Patches) -> None:
     for name in ("then", "add_done_callback"):
         patches.wrap(torch._C.Future, name, _add_callback)
     patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    patches.set(torch.utils._device, "CURRENT_DEVICE", torch.utils._device.CURRENT_DEVICE)
     patches.wrap(torch.utils._device.DeviceContext, "__torch_function__", _with_default_device)

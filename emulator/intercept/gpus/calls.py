@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from emulator.intercept.gpus import autocast, dtensors
+from emulator.intercept.gpus import autocast
 from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.generators import Generator
 from emulator.intercept.gpus.placement import (
@@ -86,7 +86,6 @@ def run_on(gpus: Gpus, index: int, call: Call, args: Args, kwargs: Kwargs) -> An
             func = functools.partial(autocast.run, func, call.name)
         if not call.is_random:
             return func(*args, **kwargs)
-        dtensors.follow()
         with generator_for(gpus, index, kwargs).drawing():
             return func(*args, **kwargs)
     except NotImplementedError as error:
@@ -114,8 +113,10 @@ def _mixed(
 ) -> Any:
     if call.name.startswith("_foreach_") and call.name not in _LED_BY_THE_FIRST:
         return _one_by_one(gpus, call, args, kwargs)
+    # A backward pass, or a call within a call, has tensors from C++ that only look like the CPU's.
+    is_lenient = torch._C._current_graph_task_id() != -1 or gpus.thread.working_on is not None
     with unobserved():
-        index = _common_device(call.name, tensors, places)
+        index = _common_device(call.name, tensors, places, is_lenient)
         hosts = [t for t, place in zip(tensors, places, strict=True) if place is None]
     if index is None:
         return call.func(*args, **kwargs)
@@ -128,11 +129,11 @@ def _mixed(
     return result
 
 
-def _common_device(name: str, tensors: list[Tensor], places: list[int | None]) -> int | None:
+def _common_device(
+    name: str, tensors: list[Tensor], places: list[int | None], is_lenient: bool
+) -> int | None:
     if name in _LED_BY_THE_FIRST or any(tensor.is_meta for tensor in tensors):
         return places[0]
-    # A backward pass is full of tensors that C++ has made, which only look like the CPU's.
-    is_lenient = torch._C._current_graph_task_id() != -1
     if name in _INDEXING:
         has_indices = name in ("__getitem__", "index") and any(t.dim() for t in tensors[1:])
         if places[0] is None and has_indices and not is_lenient:

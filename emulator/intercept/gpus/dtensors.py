@@ -1,4 +1,4 @@
-"""DTensor's random operators, which work a GPU's generator from within the dispatcher."""
+"""DTensor's dispatcher, which names its mesh's device and works its generator, within a call."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ import torch
 from emulator.intercept.gpus.devices import gpus_here, seeing_gpus
 from emulator.intercept.patches import Patches
 
+_DISPATCH = "torch.distributed.tensor._dispatch"
+_PYTHON_PARTS = (
+    "_propagate_op_sharding_dispatch_slow_path",
+    "_dispatch_get_local_results_slow_path",
+    "_dispatch_fast_path_python_tail",
+)
 _waiting: list[Patches] = []
 
 
@@ -25,11 +31,13 @@ def _set_trackers_device(tracker: Any, device: torch.device) -> None:
 
 def follow() -> None:
     """DTensor is slow to import, so it is only touched once someone else has."""
-    dispatch: Any = sys.modules.get("torch.distributed.tensor._dispatch")
-    if not (_waiting and hasattr(dispatch, "OpDispatcher")):
+    if not (_waiting and _DISPATCH in sys.modules):
         return
+    if not hasattr(dispatch := sys.modules[_DISPATCH], "OpDispatcher"):
+        return  # its import is still under way
     patches, random = _waiting.pop(), dispatch.random
-    patches.wrap(dispatch.OpDispatcher, "_dispatch_get_local_results_slow_path", seeing_gpus)
+    for name in _PYTHON_PARTS:
+        patches.wrap(dispatch.OpDispatcher, name, seeing_gpus)
     patches.set(random, "_rng_tracker", None)
     patches.set(
         random._RNGStateTracker, "_device", property(_trackers_device, _set_trackers_device)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from emulator.intercept.gpus import attributes, moves
+from emulator.intercept.gpus import attributes, dtensors, moves
 from emulator.intercept.gpus.attributes import Handler, as_it_is
 from emulator.intercept.gpus.calls import Args, Call, Kwargs, ordinary
 from emulator.intercept.gpus.devices import Gpus
@@ -57,6 +57,7 @@ class GpuMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
+        dtensors.follow()
         handler, call = _route(func)
         return handler(self._gpus, call, args, kwargs or {})
 

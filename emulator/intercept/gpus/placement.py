@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.intercept.gpus.allocations import Allocation, Memory
 from emulator.intercept.gpus.devices import Gpus, gpus_here
@@ -95,9 +96,12 @@ def note_new_size(storage: torch.UntypedStorage) -> None:
 
 def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
     """Where the values are. A wrapper, such as a DTensor, has none of its own."""
-    if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
-        parts = tensors_among(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return tuple(storage for part in parts for storage in storages_of(part))
+    if type(tensor) not in PLAIN:
+        if isinstance(tensor, FakeTensor):
+            return ()  # one that took itself for CUDA's would open the real GPU
+        if hasattr(tensor, "__tensor_flatten__"):
+            parts = tensors_among(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            return tuple(storage for part in parts for storage in storages_of(part))
     try:
         return (_untyped_storage(tensor),)
     except RuntimeError:

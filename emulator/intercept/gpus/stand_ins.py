@@ -45,4 +45,6 @@ def for_class(original: Any, make: Answer, is_virtual: Callable[[object], bool])
             bases = tuple(original if isinstance(base, kind) else base for base in bases)
             return type(original)(name, bases, body)
 
-    return Kind(original.__name__, (), {"__module__": original.__module__})
+    # Pickle looks a class up by these names.
+    module = "torch" if original.__module__ == "torch._C" else original.__module__
+    return Kind(original.__name__, (), {"__module__": module})

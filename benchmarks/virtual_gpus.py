@@ -1,0 +1,58 @@
+"""A training step of a small transformer on a virtual GPU, beside the same step on CPU tensors."""
+
+import argparse
+import statistics
+import sys
+import time
+
+import torch
+from torch import nn
+
+import dryrank
+
+WIDTH, LAYERS, HEADS = 256, 4, 4
+WORDS, LENGTH, BATCH = 1000, 64, 8
+STEPS_PER_ROUND = 3
+TARGET = 1.25
+
+
+def train(rank, device):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, batch_first=True)
+    layers = nn.TransformerEncoder(layer, LAYERS)
+    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), layers, nn.Linear(WIDTH, WORDS)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    times = []
+    for _ in range(1 + STEPS_PER_ROUND):
+        start = time.thread_time()  # the rank's other clocks are virtual
+        words = torch.randint(WORDS, (BATCH, LENGTH)).to(device)
+        loss = nn.functional.cross_entropy(model(words).flatten(0, 1), words.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        times.append(time.thread_time() - start)
+    return times[1:]  # the first makes the optimizer's state
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    rounds = parser.parse_args().rounds
+
+    # The two take turns, so that a busy spell of the machine hits both alike.
+    times = {"cpu": [], "cuda": []}
+    for _ in range(rounds):
+        for device, measured in times.items():
+            result = dryrank.run(train, 1, "gloo", args=(device,), gpus=int(device == "cuda"))
+            assert result.outcome == "ok", result
+            measured += result.values[0]
+
+    cpu, gpu = map(statistics.median, times.values())
+    print(f"torch {torch.__version__}; medians of {rounds * STEPS_PER_ROUND} steps")
+    print(f"{'CPU tensors':14}{cpu * 1000:9.1f} ms")
+    print(f"{'virtual GPU':14}{gpu * 1000:9.1f} ms{gpu / cpu:7.2f} times as long (target {TARGET})")
+    return int(gpu / cpu > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
