@@ -180,7 +180,6 @@ _FUNCTIONS: dict[str, Answer] = {
     "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
     "accelerator.get_memory_info": _free_and_total,
     "accelerator.get_device_capability": _refusing("torch.accelerator.get_device_capability"),
-    "backends.cudnn.is_acceptable": _always(False),
     "set_default_tensor_type": _set_default_type,
     # These two keep their answers for the whole process.
     "get_device_module": lambda gpus, device=None: _find_device_module(device),
@@ -285,6 +284,9 @@ _BINDING_STAND_INS = {
 }
 
 
+_IS_FOR_CUDNN = for_function(torch.backends.cudnn.is_acceptable, _always(False))
+
+
 class _CudaModule(types.ModuleType):
     """For the two variables of `torch.cuda` that are read from outside it."""
 
@@ -299,5 +301,6 @@ class _CudaModule(types.ModuleType):
 def install(patches: Patches) -> None:
     for name, stand_in in _BINDING_STAND_INS.items():
         patches.set(torch._C, name, stand_in)
+    patches.set(torch.backends.cudnn, "is_acceptable", _IS_FOR_CUDNN)
     patches.callback(setattr, torch.cuda, "__class__", type(torch.cuda))
     torch.cuda.__class__ = _CudaModule

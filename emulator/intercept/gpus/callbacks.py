@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils._device
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function
 
 from emulator.intercept.gpus import moves
 from emulator.intercept.gpus.calls import Args, Call, Kwargs
@@ -18,6 +19,7 @@ from emulator.intercept.gpus.placement import claim, first_tag, shares_storage, 
 from emulator.intercept.patches import Patches
 
 Tensor = torch.Tensor
+_APPLY = vars(Function)["apply"]
 
 
 def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -37,14 +39,14 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Notes where the outputs are, which is where their gradients will be."""
-    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-    if (gpus := gpus_here()) and gpus.has_tensors:
+    result = _APPLY.__get__(None, cls)(*args, **kwargs)
+    if gpus_here():
         outputs = result if isinstance(result, tuple) else (result,)
         with torch._C.DisableTorchFunction():
-            nodes = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+            nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
         for node in nodes:
             if getattr(node, "_forward_cls", None) is cls:
-                node.dryrank_places = [first_tag([output]) for output in outputs]  # type: ignore[union-attr]
+                node.dryrank_places = [first_tag([output]) for output in outputs]
                 break
     return result
 
@@ -52,7 +54,11 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
     if gpus := gpus_here():
         gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
-        for gradient, index in zip(gradients, getattr(node, "dryrank_places", ()), strict=False):
+        # An `apply` that was looked up before the run has noted nothing.
+        likely = itertools.repeat(gpus.thread.differentiating_on)
+        for gradient, index in zip(
+            gradients, vars(node).get("dryrank_places", likely), strict=False
+        ):
             claim(gpus, (gradient,), index)
     return apply(node, *args)
 
@@ -98,7 +104,7 @@ def _with_default_device(
 
 def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
-    patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
+    patches.set(Function, "apply", classmethod(_apply_function))
     for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
         patches.wrap(BackwardCFunction, name, _apply_backward)
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saving_hooks)

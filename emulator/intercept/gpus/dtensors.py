@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from emulator.intercept.gpus.devices import gpus_here, seeing_gpus
+from emulator.intercept.gpus.devices import Gpus, gpus_here, seeing_gpus
 from emulator.intercept.patches import Patches
 
 _DISPATCH = "torch.distributed.tensor._dispatch"
@@ -27,6 +27,18 @@ def _trackers_device(tracker: Any) -> Any:
 
 def _set_trackers_device(tracker: Any, device: torch.device) -> None:
     vars(tracker)["_device"] = device
+
+
+def draw_a_shard(gpus: Gpus, call: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`run_dtensor_rng_op`: draws from the shard's own offset, and then skips the whole tensor."""
+    start, end, operator, *rest = args
+    generator = gpus.generator(gpus.current_device)
+    offset = generator.get_offset()
+    generator.set_offset(offset + start)
+    try:
+        return seeing_gpus(operator, *rest, **kwargs)
+    finally:
+        generator.set_offset(offset + end)
 
 
 def follow() -> None:

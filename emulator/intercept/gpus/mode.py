@@ -19,7 +19,9 @@ from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.operators import OPERATORS
 from emulator.intercept.gpus.placement import first_tag
 
-_HANDLERS = moves.HANDLERS | attributes.HANDLERS
+_HANDLERS: dict[str, Handler] = (
+    moves.HANDLERS | attributes.HANDLERS | {"run_dtensor_rng_op": dtensors.draw_a_shard}
+)
 _MAKING_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
 
