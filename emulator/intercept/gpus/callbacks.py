@@ -1,24 +1,25 @@
-"""Where torch, or a new thread, enters Python without the mode, or with tensors that have no tag."""
+"""Where Python is entered without the mode, or with tensors that have no tag."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils._device
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function
 
 from emulator.intercept.gpus import moves
 from emulator.intercept.gpus.calls import Args, Call, Kwargs
-from emulator.intercept.gpus.devices import ATTACHED, gpus_here
-from emulator.intercept.gpus.mode import GpuMode, seeing_gpus
-from emulator.intercept.gpus.placement import claim, first_tag, tag_of
+from emulator.intercept.gpus.devices import ATTACHED, gpus_here, seeing_gpus
+from emulator.intercept.gpus.placement import claim, first_tag, shares_storage, tag_of
 from emulator.intercept.patches import Patches
 
 Tensor = torch.Tensor
+_APPLY = vars(Function)["apply"]
 
 
 def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -38,14 +39,14 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Notes where the outputs are, which is where their gradients will be."""
-    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
-    if (gpus := gpus_here()) and gpus.has_tensors:
+    result = _APPLY.__get__(None, cls)(*args, **kwargs)
+    if gpus_here():
         outputs = result if isinstance(result, tuple) else (result,)
         with torch._C.DisableTorchFunction():
-            nodes = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+            nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
         for node in nodes:
             if getattr(node, "_forward_cls", None) is cls:
-                node.dryrank_places = [first_tag([output]) for output in outputs]  # type: ignore[union-attr]
+                node.dryrank_places = [first_tag([output]) for output in outputs]
                 break
     return result
 
@@ -53,9 +54,24 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
     if gpus := gpus_here():
         gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
-        for gradient, index in zip(gradients, getattr(node, "dryrank_places", ()), strict=False):
+        # An `apply` that was looked up before the run has noted nothing.
+        likely = itertools.repeat(gpus.thread.differentiating_on)
+        for gradient, index in zip(
+            gradients, vars(node).get("dryrank_places", likely), strict=False
+        ):
             claim(gpus, (gradient,), index)
     return apply(node, *args)
+
+
+def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Autograd saves an operation's results before the mode has seen them."""
+    if (gpus := gpus_here()) and not shares_storage(tensor, gpus.thread.hosts):
+        claim(gpus, (tensor,), gpus.thread.working_on)
+    return seeing_gpus(pack, tensor)
+
+
+def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
+    push(functools.partial(_pack, pack) if gpus_here() else pack, unpack)
 
 
 def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
@@ -66,7 +82,7 @@ def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., 
 def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
     if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:  # type: ignore[arg-type]
         return run(thread)
-    with GpuMode(gpus):
+    with gpus.mode:
         return run(thread)
 
 
@@ -88,10 +104,12 @@ def _with_default_device(
 
 def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
-    patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
+    patches.set(Function, "apply", classmethod(_apply_function))
     for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
         patches.wrap(BackwardCFunction, name, _apply_backward)
+    patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saving_hooks)
     for name in ("then", "add_done_callback"):
         patches.wrap(torch._C.Future, name, _add_callback)
     patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    patches.set(torch.utils._device, "CURRENT_DEVICE", torch.utils._device.CURRENT_DEVICE)
     patches.wrap(torch.utils._device.DeviceContext, "__torch_function__", _with_default_device)
