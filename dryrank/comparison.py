@@ -28,7 +28,7 @@ _INCIDENTAL = [
     for pattern, replacement in (
         (r"\[(enforce fail at )?/[^\]]*:\d+\] ", ""),
         (r"\[[\da-f.:]+\]:\d+", "[address]"),
-        (r"\([\w.:-]+, \d+\)", "(address)"),
+        (r"connect to \([\w.:-]+, \d+\)", "connect to (address)"),
         (r"\bport: \d+", "port"),
         (r"\b0x[\da-f]{6,}", "0x..."),
         (r"(?s)\s*Exception raised from .*", ""),
@@ -79,6 +79,7 @@ class Comparison:
             ranks = [rows[0].difference.rank for rows in alike]
             lines.append("the run" if None in ranks else words.ranks([r or 0 for r in ranks]))
             lines += [line for row in alike[0] for line in _lines_of(row)]
+        lines += [f"\nnote: {notice}" for notice in self.real.notices]
         return printable("\n".join(lines))
 
 

@@ -32,7 +32,8 @@ def run_trial(trial: Trial, hardware: Hardware | None = None, echo: Echo | None 
     from emulator.launch import Interrupted
 
     try:
-        execution = _emulate(trial, echo) if hardware is None else _for_real(trial, hardware, echo)
+        with _forgetting_the_entrys_modules(trial):
+            execution = _for_real(trial, hardware, echo) if hardware else _emulate(trial, echo)
     except Interrupted as interrupted:
         raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
@@ -58,8 +59,7 @@ def _emulate(trial: Trial, echo: Echo | None) -> Execution:
     if job.backend not in (None, "gloo"):
         raise MachineError(f"this version of dryrank emulates gloo, not {job.backend}")
     _check_that_steps_fit(trial)
-    with _forgetting_the_entrys_modules(trial):
-        return emulate(job, echo)
+    return emulate(job, echo)
 
 
 def _check_that_steps_fit(trial: Trial) -> None:
@@ -92,9 +92,11 @@ def _forgetting_the_entrys_modules(trial: Trial) -> Iterator[None]:
     names = [name for name in sys.modules if is_beside and name.partition(".")[0] == package]
     hidden = {name: sys.modules.pop(name) for name in names}
     before = set(sys.modules)
+    sys.path.insert(0, entry.folder)  # for the classes of what processes return
     try:
         yield
     finally:
+        sys.path.remove(entry.folder)
         for name in sys.modules.keys() - before:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
             if Path(file).is_relative_to(entry.folder) and origin(file) is Origin.USER:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dryrank.result import Result, trace_of
-from emulator.faults.model import FROM_OUTSIDE, FaultKind, Phase
+from emulator.faults.model import DEADLY, FaultKind
 from emulator.job import Job
 from emulator.trace.operations import Kind
 from emulator.trace.records import Call, Status, Trace
@@ -51,6 +51,10 @@ class Pair:
     def calls(self, rank: int) -> tuple[list[Call], list[Call]]:
         return self._calls[rank]
 
+    def both_found(self, codes: set[str]) -> bool:
+        results = self.emulated, self.real
+        return all(any(it.code in codes for it in result.findings) for result in results)
+
     def causes(self, rank: int) -> set[Cause | None]:
         errors = (result.ranks[rank].error for result in (self.emulated, self.real))
         return {cause_of(error.message if error else None) for error in errors}
@@ -88,33 +92,62 @@ def _teardown(pair: Pair, it: Difference) -> bool:
     """The launcher ends a rank sooner or later than that fails or finishes by itself."""
     if it.rank is None or pair.extra_calls(it.rank) is None:
         return False
-    return any(trace.ends[it.rank].status is Status.KILLED for trace in pair.traces)
+    if all(trace.ends[it.rank].status is not Status.KILLED for trace in pair.traces):
+        return False
+    shorter, longer = sorted(result.ranks[it.rank].stdout for result in (pair.emulated, pair.real))
+    return it.aspect != "stdout" or longer.startswith(shorter)
+
+
+def _unknown_future(pair: Pair, it: Difference) -> bool:
+    """Only the emulator can tell that a rank which the launcher ended would never have come."""
+    were_ended = all(
+        pair.traces[1].ends[rank].status is Status.KILLED for rank in pair.real.culprits
+    )
+    outcomes = pair.emulated.outcome, pair.real.outcome
+    return it.aspect == "outcome" and outcomes == ("hang", "timeout") and were_ended
 
 
 def _partial_completion(pair: Pair, it: Difference) -> bool:
-    """When a rank dies or stalls in an operation, or just after, some peers still finish it."""
+    """When a rank is struck down in an operation, or just after, some peers still finish it."""
     struck = [
         injection
         for injection in pair.traces[0].injections
-        if injection.fault.kind in (*FROM_OUTSIDE, FaultKind.RAISE)
-        and not injection.fault.has_timer
+        if injection.fault.kind in (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
     ]
-    if not struck or it.rank is None or pair.extra_calls(it.rank) not in (0, 1):
+    if not struck or any(it.rank == injection.rank is not None for injection in struck):
         return False
-    is_in_the_middle = any(each.fault.trigger.phase is not Phase.BEFORE for each in struck)
-    is_bystander = all(it.rank != each.rank for each in struck)
-    if is_in_the_middle:
-        return is_bystander and it.aspect != "outcome"
-    is_hit = any(it.rank in each.victims for each in struck) or None not in pair.causes(it.rank)
-    return is_bystander and is_hit and it.aspect == "operations"
+    fared_otherwise = any(
+        _succeeded(one) != _succeeded(other)
+        for rank in range(pair.job.world)
+        for one, other in zip(*pair.calls(rank), strict=False)
+    )
+    if it.rank is None:
+        return fared_otherwise and "ok" in (pair.emulated.outcome, pair.real.outcome)
+    errors = (result.ranks[it.rank].error for result in (pair.emulated, pair.real))
+    if any(error and error.type != "SIGKILL" and not cause_of(error.message) for error in errors):
+        return False  # one of its own is no race
+    is_hit_too = any(it.rank in injection.victims for injection in struck)
+    is_a_call_apart = it.aspect == "operations" and pair.extra_calls(it.rank) == 1
+    return is_a_call_apart if is_hit_too else fared_otherwise
+
+
+def _succeeded(call: Call) -> bool:
+    return call.ended is not None and call.error is None
 
 
 def _fault_timing(pair: Pair, it: Difference) -> bool:
     """Real operations take their own time, so a fault set for a time hits another one."""
-    is_timed = any(fault.trigger.at for fault in pair.job.faults)
-    if not is_timed or it.rank is None or pair.extra_calls(it.rank) in (None, 0):
+    if it.rank is None or not any(fault.trigger.at for fault in pair.job.faults):
         return False
-    return it.aspect in ("operations", "stdout", "error")
+    ours, theirs = ([each.occasion for each in trace.injections] for trace in pair.traces)
+    if sorted(ours) != sorted(theirs):
+        return it.aspect in ("operations", "stdout", "values")
+    return bool(pair.extra_calls(it.rank)) and it.aspect in ("operations", "stdout", "error")
+
+
+def _shared_group_name(pair: Pair, it: Difference) -> bool:
+    """Groups that torch gave one name overwrite each other's keys, in any order."""
+    return it.rank is not None and pair.both_found({"group-mismatch"})
 
 
 def _any_source(pair: Pair, it: Difference) -> bool:
@@ -136,6 +169,8 @@ def _first_to_abort(pair: Pair, it: Difference) -> bool:
     errors = [[rank.error for rank in result.ranks] for result in (pair.emulated, pair.real)]
     if it.rank is None or not all(any(e and e.type == "SIGABRT" for e in side) for side in errors):
         return False
+    if it.aspect == "operations":
+        return pair.extra_calls(it.rank) == 1
     own = [side[it.rank] for side in errors]
     return it.aspect == "error" and all(
         e and (e.type == "SIGABRT" or cause_of(e.message)) for e in own
@@ -144,19 +179,19 @@ def _first_to_abort(pair: Pair, it: Difference) -> bool:
 
 def _overlap(pair: Pair, it: Difference) -> bool:
     """A tensor that is used without a wait holds whatever has arrived by then."""
-    results = pair.emulated, pair.real
-    is_racy = all(any(f.code in _OVERLAP_CODES for f in result.findings) for result in results)
-    return is_racy and it.aspect in ("outcome", "values", "stdout")
+    return pair.both_found(_OVERLAP_CODES) and it.aspect in ("outcome", "values", "stdout")
 
 
 RACES: dict[str, Callable[[Pair, Difference], bool]] = {
     "closed-or-reset": _closed_or_reset,
     "timeout-or-closed": _timeout_or_closed,
     "teardown": _teardown,
+    "unknown-future": _unknown_future,
     "partial-completion": _partial_completion,
     "fault-timing": _fault_timing,
     "any-source": _any_source,
     "first-to-abort": _first_to_abort,
+    "shared-group-name": _shared_group_name,
     "overlap": _overlap,
 }
 

@@ -81,7 +81,7 @@ def are_same(one: Any, other: Any, tolerance: float) -> bool:
     """Of two plain values."""
     if isinstance(one, _NUMBER) and isinstance(other, _NUMBER):
         return is_close(one, other, tolerance)
-    if type(one) is not type(other):
+    if type(one).__qualname__ != type(other).__qualname__:  # an entry is imported anew for each run
         return False
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(

@@ -76,6 +76,7 @@ class Crew:
         self.host = os.environ.get("MASTER_ADDR", LOOPBACK) if self.is_guest else LOOPBACK
         self.size = int(os.environ.get("WORLD_SIZE", 1)) if self.is_guest else size
         self.hands: list[Hand] = []
+        self.is_broken = False
         self._process: subprocess.Popen[bytes] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -138,16 +139,21 @@ class Crew:
                 hand.link.close()
             self.hands, self._process = [], None
 
+    def give_up(self) -> None:
+        """After an error, which may have left a supervisor in the middle of an answer."""
+        if self.is_guest:
+            self.is_broken = True  # if they left now, torchrun would end rank 0 before its report
+        else:
+            self.dismiss(status=3)
+
     def close(self, status: int = 0) -> None:
         self.dismiss(status)
         self._log.close()
 
 
 def _environment() -> dict[str, str]:
-    path = [
-        *(entry for entry in import_path() if entry != os.getcwd()),
-        str(Path(__file__).parents[1]),
-    ]
+    home = str(Path(__file__).parents[1])
+    path = [entry for entry in import_path() if entry != os.getcwd() or entry == home] + [home]
     return {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
 
@@ -194,6 +200,8 @@ def keep_crew(size: int = 0) -> Iterator[Crew]:
 @contextlib.contextmanager
 def crew_for(world: int) -> Iterator[Crew]:
     with keep_crew() as crew:
+        if crew.is_broken:
+            raise MachineError("the workers that torchrun started were lost in an earlier run")
         if crew.is_guest and world > crew.size:
             raise MachineError(f"the run needs {world} ranks, and torchrun started {crew.size}")
         if not (crew.is_guest or has_room_for(world)):

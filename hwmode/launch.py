@@ -49,7 +49,7 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
             session.pass_sentence(Status.KILLED)
             raise Interrupted(whereabouts(job, session.logs, session.injections)) from None
         except BaseException:
-            crew.dismiss(status=3)  # they may have been left in the middle of an answer
+            crew.give_up()
             raise
     for log in session.logs:
         if log.lack is not None and log.has_failed:
@@ -58,7 +58,7 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
     for log in session.logs:
         value, notice = unpack(log.exit.value if log.exit else None)
         values.append(value)
-        trace.notices += [notice.text] if notice else []
+        trace.notices += [notice.text] if notice and notice.text not in trace.notices else []
     return Execution(trace, values, [log.output for log in session.logs])
 
 
@@ -84,7 +84,7 @@ def _starts(
             preloads.libraries,
             None if crew.is_guest else dict(os.environ),
             job.environment(rank) | own.variables,
-            ENVIRONMENT_DEFAULTS | own.defaults,
+            ENVIRONMENT_DEFAULTS | own.defaults | _dump_wait(hardware.scale),
             os.getcwd(),
             import_path(),
             own.gpu,
@@ -93,6 +93,15 @@ def _starts(
         )
         for rank, own in enumerate(places)
     ]
+
+
+def _dump_wait(scale: float) -> dict[str, str]:
+    """NCCL's watchdog sleeps four times this long before it ends a rank."""
+    return (
+        {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": str(round(max(15_000 * scale, 500)))}
+        if scale < 1
+        else {}
+    )
 
 
 def _preloads(job: Job) -> Preloads:

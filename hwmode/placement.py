@@ -43,6 +43,8 @@ def place(job: Job, seats: Sequence[Seat], share_gpus: bool) -> list[Place]:
         machines[seat.node].append(seat)
     chosen = set(sorted(seats, key=turns.__getitem__)[: job.world])
     taken = [own for machine in machines.values() if (own := [s for s in machine if s in chosen])]
+    if len(machines) > 1 and job.nodes not in (1, len(taken)):
+        raise MachineError(f"the run is for {job.nodes} nodes, and torchrun has {len(machines)}")
     places: list[Place] = []
     for node, own in enumerate(taken):
         where = f"node {own[0].node}" if len(machines) > 1 else "this machine"

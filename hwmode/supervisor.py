@@ -10,8 +10,10 @@ import contextlib
 import ctypes
 import os
 import select
+import shutil
 import signal
 import sys
+import tempfile
 from datetime import timedelta
 from time import monotonic, monotonic_ns, sleep
 from typing import Any, NoReturn
@@ -40,6 +42,7 @@ class Supervisor:
         self._store: int | None = None
         self._pipes: dict[int, str] = {}
         self._cue = -1
+        self._folder = ""
 
     def serve(self) -> int:
         """Until it is dismissed. Returns the coordinator's exit status."""
@@ -139,9 +142,10 @@ class Supervisor:
         pipes = {name: os.pipe() for name in (*STREAMS, orders.RECORDS, orders.STACK)}
         cue, self._cue = os.pipe()
         self._pipes = {ours: name for name, (ours, _) in pipes.items()}
+        self._folder = tempfile.mkdtemp(prefix="dryrank-")
         self._rank = self._fork()
         if self._rank == 0:
-            live(order, {name: theirs for name, (_, theirs) in pipes.items()}, cue)
+            live(order, {name: theirs for name, (_, theirs) in pipes.items()}, cue, self._folder)
         for fd in (cue, *(theirs for _, theirs in pipes.values())):
             os.close(fd)
 
@@ -154,6 +158,7 @@ class Supervisor:
         family.kill_descendants(os.getpid())
         family.reap_children()
         self._rank = self._store = None
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _be_the_store(host: str, port: int, fd: int) -> NoReturn:

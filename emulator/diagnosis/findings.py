@@ -59,6 +59,7 @@ CODES = {
             "no-store-server",
             "stalled",
             "unexplained",
+            "waited-twice",
             "wall-limit",
         ],
         Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],

@@ -28,6 +28,10 @@ _WORDS = {
         "give[s] {what}",
         "Gloo cuts it by bytes, through the middle of rows. Pass split sizes, or pad it.",
     ),
+    "waited-twice": (
+        "{what}",
+        "On Gloo that waits for a second message, which never comes. Wait once for each Work.",
+    ),
     "unsupported": (
         "need[s] what dryrank cannot emulate: {what}",
         "This is a limit of the emulator, and need not be a fault in the program.",

@@ -99,7 +99,7 @@ def _orphaned() -> NoReturn:
 def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
     """Be one rank. This never returns into the code that forked it."""
     try:
-        detach()
+        detach(folder)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
         redirect(streams, stack)
@@ -118,7 +118,7 @@ def die_with_parent() -> None:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def detach() -> None:
+def detach(folder: str) -> None:
     """Leave the parent's terminal, signal handlers, children and clean-up behind."""
     gc.freeze()
     _inherited_modules.update(sys.modules)
@@ -135,6 +135,8 @@ def detach() -> None:
     _finalize._registered_with_atexit = False
     _processes._children = set()
     _processes.current_process()._config["daemon"] = False
+    # For multiprocessing's sockets, which a rank that is killed would leave behind.
+    _processes.current_process()._config["tempdir"] = folder
     _multiprocessing._finalizer_registry.clear()
     _multiprocessing._run_after_forkers()
 

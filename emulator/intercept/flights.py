@@ -11,8 +11,8 @@ from emulator.engine.messages import Await, CloseGroup, Completion
 from emulator.intercept import profiler
 from emulator.intercept.plans import Seat, Transfer
 from emulator.intercept.rank import Rank
-from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Unheeded
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.records import Hazard, Unheeded
 from emulator.trace.source import Site
 
 
@@ -94,6 +94,12 @@ class Flight:
             abandon(self._rank, self.group)
         while self.after_landing:
             self.after_landing.pop(0)()
+
+
+def waited_twice(kind: Kind, began: Site, site: Site) -> Hazard:
+    return Hazard(
+        "waited-twice", f"wait[s] a second time for {kind.value}", site, (kind.value, began)
+    )
 
 
 def _collectives(rank: Rank) -> list[Flight]:

@@ -88,7 +88,9 @@ class OperationFaults:
             if _lane(earlier.call) == _lane(call) and not _hits_all_members(earlier.due):
                 self._injector.spoil(earlier.due)
             if call.is_blocking and work is not None:
-                work.wait()
+                self._kept.append(stand_in := StandInWork(call))
+                stand_in.see_through(work, call)
+                work = stand_in
             self._catch_up(earlier)
         return work
 
@@ -126,7 +128,7 @@ class OperationFaults:
             self._injector.spoil(late.due)  # the program went on without the result
         work = late.stand_in.real = late.make(late.call)
         if work is not None and was_awaited:
-            work.wait()
+            late.stand_in.see_through(work, late.call)
 
     def _make(
         self,

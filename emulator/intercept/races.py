@@ -50,9 +50,11 @@ _MODEL_SECOND = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"
 class Flight(Protocol):
     """An operation, emulated or real."""
 
-    done: bool
     group: GroupState
     before_landing: list[Callable[[], None]]
+
+    @property
+    def done(self) -> bool: ...
 
 
 @dataclass(eq=False)

@@ -18,7 +18,16 @@ class StandInWork(dist.Work):
         super().__init__()
         self.real: dist.Work | None = None
         self.was_believed = False  # the program took it to be over
+        self._source = 0
         self._tensors = call.outputs or call.inputs
+
+    def see_through(self, work: dist.Work, call: Invocation) -> None:
+        """Wait in the program's place. A real message cannot be waited for a second time."""
+        work.wait()
+        self.real, self._source = (
+            None,
+            work._source_rank() if call.name == "recv_any_source_" else 0,
+        )
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self.was_believed |= self.real is None
@@ -32,7 +41,7 @@ class StandInWork(dist.Work):
         return self._tensors
 
     def source_rank(self) -> int:
-        return 0 if self.real is None else self.real._source_rank()
+        return self._source if self.real is None else self.real._source_rank()
 
     _source_rank = source_rank
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from emulator.backends import gloo
 from emulator.engine.messages import Await, Drop
-from emulator.intercept.flights import Flight
+from emulator.intercept.flights import Flight, waited_twice
 from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan
 from emulator.intercept.polling import Backoff
@@ -51,6 +52,8 @@ class Work(dist.Work):
             rank.chores.append(lambda: rank.tell(drop))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._is_message and self.settled and self.is_success():
+            self._wait_in_vain(timeout)
         for flight in self._flights:
             if not flight.done:
                 own_rank("waiting for a collective")
@@ -68,6 +71,14 @@ class Work(dist.Work):
         for flight in self._flights:
             flight.raise_if_failed()
         return True
+
+    def _wait_in_vain(self, timeout: timedelta | None) -> NoReturn:
+        """Gloo counts a message's completions, and each wait() uses one up."""
+        rank, flight = own_rank("waiting for a message"), self._flights[0]
+        rank.tell(waited_twice(flight.kind, self._site, capture_site()))
+        patience = from_seconds(timeout.total_seconds()) if timeout else flight.group.timeout
+        rank.sleep(patience)
+        raise RuntimeError(gloo.timed_out(flight.kind is Kind.SEND, patience))
 
     def when_over(self, action: Callable[[bool], None]) -> None:
         if self._has_future:

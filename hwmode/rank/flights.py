@@ -1,4 +1,8 @@
-"""Learning when a real operation ends, without changing when it does."""
+"""Learning when a real operation ends, without changing when it does.
+
+Work is polled. A callback on its future would need the GIL on the backend's thread, and a
+destructor that holds the GIL may be waiting for that thread.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.intercept.flights import GroupState
+from emulator.intercept.flights import GroupState, waited_twice
 from emulator.intercept.races import Races, Watch
 from emulator.intercept.rank import driving
 from emulator.intercept.sites import capture_site
@@ -27,6 +31,8 @@ _POLL_EVERY = 0.001
 # Not through the seam, which takes a call of these for the program's.
 _get_future, _is_completed = dist.Work.get_future, dist.Work.is_completed
 
+Probe = Callable[[], bool]  # whether it is over; raises its error
+
 
 class Flight:
     """One call of the program's. Gloo may make several operations of it."""
@@ -35,48 +41,67 @@ class Flight:
         self.group, self.kind, self.site = group, kind, site
         self.ops: list[int] = []
         self.seq = 0
-        self.done = self.is_heeded = False
+        self.is_heeded = self.has_landed = False
         self.error: str | None = None
+        self.probe: Probe | None = None
         self.ends_in_wait = False  # nothing but wait() tells
         self.watch: Watch | None = None
+        self.actions: list[Callable[[bool], None]] = []
         self.before_landing: list[Callable[[], None]] = []  # the backend lands it unannounced
         self._rank = rank
-        self._actions: list[Callable[[bool], None]] = []
-        self.landing = threading.RLock()
+        self._landing = threading.RLock()
+
+    @property
+    def done(self) -> bool:
+        """Looks first. If another thread is landing it, this waits until that is through."""
+        with self._landing:
+            try:
+                is_over = self.probe is not None and self.probe()
+            except RuntimeError as error:
+                self.land(str(error))
+            else:
+                if is_over:
+                    self.land()
+            return self.has_landed
+
+    def is_unattended(self) -> bool:
+        """Two threads that each land one flight and look at the other's would deadlock."""
+        if is_free := self._landing.acquire(blocking=False):
+            self._landing.release()
+        return is_free
 
     def land(self, error: str | None = None, source: int | None = None) -> None:
-        """On whichever thread finds out."""
-        with self.landing:
-            if self.done:
-                return
-            self.error, self.done = error, True
-            for op in self.ops:
-                self._rank.pipe.tell(entries.Ends(op, error, source))
-            while self._actions:
-                self._act(self._actions.pop(0))
+        with self._landing:
+            if not self.has_landed:
+                self.error, self.has_landed, self.probe = error, True, None
+                for op in self.ops:
+                    self._rank.pipe.tell(entries.Ends(op, error, source))
+                self._act()
 
     def when_over(self, action: Callable[[bool], None]) -> None:
-        with self.landing:
-            self._act(action) if self.done else self._actions.append(action)
+        with self._landing:
+            self.actions.append(action)
+            if self.has_landed:
+                self._act()
 
-    def _act(self, action: Callable[[bool], None]) -> None:
-        try:
-            action(self.error is None)
-        except BaseException as error:
-            self._rank.overdue_error = error
+    def _act(self) -> None:
+        while self.actions:
+            try:
+                self.actions.pop(0)(self.error is None)
+            except BaseException as error:
+                self._rank.overdue_error = error
 
 
 class _Observed(dist.Work):
     """For a Work that ends only in wait(), where C++ may be the one to call that."""
 
-    def __init__(self, work: dist.Work, wait: Callable[..., bool]) -> None:
+    def __init__(self, work: dist.Work) -> None:
         super().__init__()
         self._work: dist.Work | None = work
-        self._wait = wait
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._work is not None:
-            self._wait(self._work, *[timeout] if timeout else ())
+            self._work.wait(*[timeout] if timeout else ())
             self._work = None  # and with it the tensors
         return True
 
@@ -89,68 +114,39 @@ class Flights:
         self._rank = rank
         self._by_work: weakref.WeakKeyDictionary[dist.Work, list[Flight]]
         self._by_work = weakref.WeakKeyDictionary()
-        self._unsettled: list[Flight] = []  # collectives that are in flight, or failed unheeded
         self._observed: list[_Observed] = []  # C++ holds them without keeping them alive
-        self._polled: list[tuple[Callable[[], bool], Flight]] = []
-        self._poller: threading.Thread | None = None
+        self._polled: dict[Flight, None] = {}
+        self._failed: list[Flight] = []
+        self._has_work = threading.Event()
+        threading.Thread(target=self._keep_polling, name="dryrank", daemon=True).start()
 
-    def follow(self, flights: list[Flight], work: dist.Work | None, on_stream: bool) -> Any:
-        """Returns the Work for the program."""
+    def follow(self, flights: list[Flight], work: dist.Work | None, gpu: int | None) -> Any:
+        """Returns the Work for the program. `gpu` is given for operations on its streams."""
         if work is not None:
             self._by_work[work] = flights
-        if on_stream:
-            is_over = _stream_marker() if work is None else functools.partial(_is_completed, work)
-            for flight in flights:
-                self.poll(is_over, flight)
-        else:
-            (flight,) = flights
-            if work is None:
-                flight.land()
-            elif not self._follow_the_future(flight, work):
-                flight.ends_in_wait = True
-                if flight.kind not in POINT_TO_POINT and flight.site.api is None:
-                    self._observed.append(_Observed(work, dist.Work.wait))
-                    return self._observed[-1]
+        probe = _on_the_host(flights[0], work) if gpu is None else _on_a_stream(work, gpu)
+        for flight in flights:
+            flight.probe, flight.ends_in_wait = probe, probe is None
+            if probe is not None:
+                self._polled[flight] = None
+                self._has_work.set()
+        is_for_cpp = flights[0].kind not in POINT_TO_POINT and flights[0].site.api is None
+        if work is not None and probe is None and is_for_cpp:
+            self._observed.append(_Observed(work))
+            return self._observed[-1]
         return work
 
-    def _follow_the_future(self, flight: Flight, work: dist.Work) -> bool:
-        def land(future: Any) -> None:
-            try:
-                future.value()
-            except Exception as error:
-                flight.land(str(error))
-            else:
-                flight.land()
-
-        if flight.kind in POINT_TO_POINT:
-            return False
-        try:
-            future = _get_future(work)
-        except RuntimeError:
-            return False
-        self._unsettled = [it for it in self._unsettled if not it.done or it.error] + [flight]
-        future.add_done_callback(land)
-        return True
-
-    def poll(self, is_over: Callable[[], bool], flight: Flight) -> None:
-        """On a GPU a future is complete as soon as the operation is queued."""
-        self._polled.append((is_over, flight))
-        if self._poller is None:
-            self._poller = threading.Thread(target=self._keep_polling, name="dryrank", daemon=True)
-            self._poller.start()
+    def sweep(self) -> None:
+        for flight in list(self._polled):
+            if flight.is_unattended() and flight.done and self._polled.pop(flight, 0) is None:
+                self._failed += [flight] * bool(flight.error)
 
     def _keep_polling(self) -> None:
-        while True:
-            real_sleep(_POLL_EVERY)
-            for entry in self._polled.copy():
-                is_over, flight = entry
-                try:
-                    if is_over():
-                        flight.land()
-                except RuntimeError as error:
-                    flight.land(str(error))
-                if flight.done:
-                    self._polled.remove(entry)
+        while self._has_work.wait():
+            self._has_work.clear()
+            while self._polled:
+                real_sleep(_POLL_EVERY)
+                self.sweep()
 
     def wait(
         self, real: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any
@@ -159,12 +155,13 @@ class Flights:
         rank.in_hand = None  # a Work keeps its group's connections open
         args = tuple(map(rank.scaled, args))
         kwargs = {name: rank.scaled(value) for name, value in kwargs.items()}
-        pending = next((flight for flight in flights if not flight.done), None)
         with contextlib.ExitStack() as stack:
-            if pending is not None:
-                site = capture_site()
-                block = entries.Awaits(pending.ops[0], site if site.frames else pending.site)
-                stack.enter_context(rank.blocked(block))
+            for flight in flights[:1]:
+                site = site if (site := capture_site()).frames else flight.site
+                if not flight.has_landed:
+                    stack.enter_context(rank.blocked(entries.Awaits(flight.ops[0], site)))
+                elif flight.ends_in_wait and flight.kind in POINT_TO_POINT and not flight.error:
+                    rank.tell(waited_twice(flight.kind, flight.site, site))
             try:
                 answer = real(work, *args, **kwargs)
             except RuntimeError as error:
@@ -176,48 +173,43 @@ class Flights:
         return answer
 
     def _settle(self, flights: list[Flight], work: dist.Work, error: str | None) -> None:
-        races = self._rank.part(Races)
         for flight in flights:
             if flight.ends_in_wait:
                 has_source = flight.kind is Kind.RECV and error is None
                 flight.land(error, _source(work) if has_source else None)
+            elif flight.actions and error is None:
+                self.see_through(flight)  # on a GPU, wait() has only ordered the stream
             self.heed(flight)
             if flight.kind is Kind.BARRIER:
-                races.release_group(flight.group)
+                self._rank.part(Races).release_group(flight.group)
 
-    def heed(self, flight: Flight) -> None:
-        flight.is_heeded |= flight.done
-        if flight.done and flight.watch is not None:
-            self._rank.part(Races).release(flight.watch)
-            flight.watch = None
+    def heed(self, flight: Flight, is_handed_over: bool = False) -> None:
+        if flight.done or is_handed_over:
+            flight.is_heeded = True
+            if flight.watch is not None:
+                self._rank.part(Races).release(flight.watch)
+                flight.watch = None
 
     def look(self, real: Callable[[dist.Work], Any], work: dist.Work) -> Any:
-        """Around the methods by which the program can learn of the end without waiting."""
+        """Around is_completed(), and get_future(), whose callbacks may use the tensors."""
         answer = real(work)
-        for flight in self._by_work.get(work, []):
-            if isinstance(answer, bool):
-                self.heed(flight)
-            else:  # it holds the future, whose callbacks may use the tensors
-                flight.is_heeded = True
-                if flight.watch is not None:
-                    self._rank.part(Races).release(flight.watch)
+        for flight in self._by_work.get(work, []) if answer is not False else ():
+            self.heed(flight, is_handed_over=answer is not True)
         return answer
 
-    def see_through(self, flight: Flight, work: dist.Work | None = None) -> None:
-        if flight.ends_in_wait and work is not None:
-            work.wait()
-        if not flight.done:
+    def see_through(self, flight: Flight) -> None:
+        if flight.probe is not None and not flight.done:
             with self._rank.blocked(entries.Awaits(flight.ops[0], flight.site)):
                 while not flight.done:
                     real_sleep(_POLL_EVERY)
-        with flight.landing:  # until its actions have run
-            pass
 
     def finish(self) -> None:
         """As a backend does before its process exits."""
-        for flight in [*self._unsettled, *(flight for _, flight in self._polled)]:
+        for flight in list(self._polled):
             self.see_through(flight)
-            if flight.error and not flight.is_heeded and flight.site.via is None:
+        self.sweep()
+        for flight in self._failed:
+            if not flight.is_heeded and flight.site.via is None:
                 self._rank.tell(Unheeded(flight.group.id, flight.seq))
         self._rank.raise_what_is_overdue()
 
@@ -228,10 +220,27 @@ def _source(work: dist.Work) -> int | None:
     return None
 
 
-def _stream_marker() -> Callable[[], bool]:
-    """A blocking NCCL call has no Work: it is over when the caller's stream has got past it."""
+def _on_the_host(flight: Flight, work: dist.Work | None) -> Probe | None:
+    if work is None:
+        return lambda: True
+    if flight.kind not in POINT_TO_POINT:
+        with contextlib.suppress(RuntimeError):
+            return functools.partial(_has_its_value, _get_future(work))
+    return None
+
+
+def _has_its_value(future: Any) -> bool:
+    if is_done := bool(future.done()):
+        future.value()
+    return is_done
+
+
+def _on_a_stream(work: dist.Work | None, gpu: int) -> Probe:
+    """There a future is complete once the operation is queued, and a blocking call has no Work."""
     if torch.cuda.is_current_stream_capturing():
         return lambda: True
+    if work is not None:
+        return functools.partial(_is_completed, work)
     event = torch.cuda.Event()
-    event.record()
+    event.record(torch.cuda.current_stream(gpu))
     return event.query

@@ -44,10 +44,10 @@ def _sleep(real: Callable[[float], None], seconds: float) -> None:
 _ALIASES = Aliases([*set_up_calls.ALIASES, (time.sleep, StandIn(time.sleep, _sleep))])
 
 
-def live(start: orders.Start, pipes: dict[str, int], cue: int) -> NoReturn:
+def live(start: orders.Start, pipes: dict[str, int], cue: int, folder: str) -> NoReturn:
     """This never returns into the supervisor."""
     try:
-        child.detach()
+        child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[orders.STACK])
         _move_in(start)
         with Patches() as patches:
@@ -88,4 +88,6 @@ def _run(start: orders.Start, pipe: Pipe, patches: Patches) -> NoReturn:
     rank.started = time.monotonic_ns()
     clean_up = functools.partial(child.exit_handlers, isinstance(job.program, Script))
     open_store = functools.partial(dist.TCPStore, *start.store)
-    pipe.die(run_rank(rank, clean_up, open_store, lambda _: rank.part(Flights).finish()))
+    last = run_rank(rank, clean_up, open_store, lambda _: rank.part(Flights).finish())
+    rank.part(Flights).sweep()
+    pipe.die(last)

@@ -27,7 +27,7 @@ from hwmode.rank.flights import Flight, Flights
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.signatures import RAW, signatures
 from hwmode.record import entries
-from hwmode.record.errors import cause_of
+from hwmode.record.errors import has_reached_the_peers
 
 _UNRECORDED = Notice("Calls on a group from neither init_process_group nor new_group are left out.")
 _numbers = itertools.count()
@@ -38,11 +38,12 @@ class _Issuer:
     def __init__(self, rank: RealRank, slot: Slot, keys: Any, group: GroupState) -> None:
         self._rank, self._slot, self._keys, self._group = rank, slot, keys, group
         self._flight: Flight | None = None
-        self._is_on_stream = False
+        self._gpu: int | None = None  # on whose streams the call is
         self.no_work: Any = None  # as NCCL boxes it, for a blocking call
 
     def issue(self, call: Invocation) -> dist.Work | None:
         rank, slot = self._rank, self._slot
+        rank.part(Flights).sweep()
         with torch._C.DisableTorchFunction():
             device = next(tensors_in(call.args)).device
             backend = torch_groups.backend_name(call.group, device)
@@ -59,11 +60,11 @@ class _Issuer:
             raise
         self.no_work = returned[1] if slot.returns == 2 else returned
         work = None if slot.returns == 0 else dist.Work.unbox(self.no_work)
-        self._is_on_stream = device.type == "cuda" and backend != "gloo"
-        if self._group in _batches and self._is_on_stream:
+        self._gpu = device.index if device.type == "cuda" and backend != "gloo" else None
+        if self._group in _batches and self._gpu is not None:
             _batches[self._group].append(flight)
             return work
-        shown: dist.Work | None = rank.part(Flights).follow([flight], work, self._is_on_stream)
+        shown: dist.Work | None = rank.part(Flights).follow([flight], work, self._gpu)
         return shown
 
     def _post(self, call: Invocation, parts: list[Signature]) -> Flight:
@@ -77,10 +78,10 @@ class _Issuer:
         return flight
 
     def _take_back(self, flight: Flight, error: str) -> None:
-        if cause_of(error) or flight.kind is Kind.MONITORED_BARRIER:
+        if has_reached_the_peers(error) or flight.kind is Kind.MONITORED_BARRIER:
             flight.land(error)
             return
-        flight.done = True
+        flight.has_landed = True
         self._rank.part(Flights).heed(flight)
         for op in flight.ops:
             self._rank.pipe.tell(entries.Retracts(op))
@@ -104,13 +105,12 @@ class _Issuer:
 
     def when_over(self, work: dist.Work | None, action: Callable[[bool], None]) -> None:
         assert self._flight is not None
-        if work is None and self._is_on_stream and self._group not in _batches:
-            torch.cuda.current_stream().synchronize()
-            self._flight.land()
-        self._flight.when_over(action)
-        if work is not None and self._flight.site.via and self._flight.kind not in POINT_TO_POINT:
-            # torch's own callers wait on the future, which wakes them before its callbacks run.
-            self._rank.part(Flights).see_through(self._flight, work)
+        flight = self._flight
+        flight.when_over(action)
+        # torch's own callers wait in C++, and would be gone before a poll saw the end.
+        is_for_torch = flight.site.via or flight.site.api is None
+        if work is None or (is_for_torch and flight.kind not in POINT_TO_POINT):
+            self._rank.part(Flights).see_through(flight)
 
 
 def _kernel(rank: RealRank, slot: Slot) -> Kernel:
@@ -131,8 +131,7 @@ def _kernel(rank: RealRank, slot: Slot) -> Kernel:
         else:
             rank.raise_what_is_overdue()
             work = rank.part(OperationFaults).carry_out(call, issuer)
-            if work is None:
-                rank.raise_what_is_overdue()
+            rank.raise_what_is_overdue()
         rank.in_hand = work  # or the program would get another object for it
         if work is None and slot.returns:
             return (args[0], issuer.no_work) if slot.returns == 2 else issuer.no_work
@@ -151,11 +150,14 @@ def _end_batch(rank: RealRank, end: Callable[..., Any], group: Any, *args: Any) 
     state = torch_groups.state_of(group)
     flights = _batches.pop(state, []) if state else []
     work = end(group, *args)
-    return rank.part(Flights).follow(flights, work, on_stream=True) if flights else work
+    return (
+        rank.part(Flights).follow(flights, work, torch.cuda.current_device()) if flights else work
+    )
 
 
 def install(patches: Patches, rank: RealRank) -> None:
     flights = rank.part(Flights)
+    rank.before_a_fault = flights.sweep  # or a kill could lose the end of an operation
     precede_kernels(patches, functools.partial(_kernel, rank))
     patches.wrap(dist.Work, "wait", flights.wait)
     for method in ("is_completed", "get_future"):

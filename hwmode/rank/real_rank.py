@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from time import monotonic_ns
 from typing import Any, NoReturn
@@ -65,6 +65,7 @@ class RealRank(Rank):
         super().__init__(job, index, pipe)
         self.pipe = pipe
         self.time_scale = time_scale
+        self.before_a_fault: Callable[[], None] = lambda: None
         self.started = monotonic_ns()
         self.overdue_error: BaseException | None = None  # that a fault raised on another thread
 
@@ -83,6 +84,7 @@ class RealRank(Rank):
     def ask(self, request: Request) -> None:
         assert isinstance(request, Inject)
         kind = self.job.faults[request.fault].kind
+        self.before_a_fault()
         self.pipe.tell(request)
         if kind in _SELF_INFLICTED:
             signal.pthread_kill(threading.get_ident(), _SELF_INFLICTED[kind])

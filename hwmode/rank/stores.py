@@ -35,6 +35,7 @@ class Home(NamedTuple):
 # torch's stores do not say what their prefix is, so it is noted as they are made.
 _homes: weakref.WeakKeyDictionary[dist.Store, Home] = weakref.WeakKeyDictionary()
 _hash_stores = itertools.count()
+_real_timeout = vars(dist.Store)["timeout"].fget
 _real_add, _real_check = dist.Store.add, dist.Store.check
 
 
@@ -75,7 +76,7 @@ def _open_other(init: Callable[..., None], store: Any, /, *args: Any, **kwargs: 
     is_file = isinstance(store, dist.FileStore)
     own = f"hash store {next(_hash_stores)} of {os.environ.get('RANK')}"
     _homes[store] = Home(os.path.realpath(store.path) if is_file else own)
-    store.set_timeout(store.timeout)  # which scales it
+    store.set_timeout(_real_timeout(store))  # which scales it
 
 
 def _clone(clone: Callable[[dist.Store], dist.Store], store: dist.Store) -> dist.Store:
@@ -120,7 +121,7 @@ def _call(
     if (injector := injector_of(rank)) is None:
         return make()
     own = (value for value in rest if isinstance(value, timedelta))
-    patience = 0 if False in rest else from_seconds(next(own, store.timeout).total_seconds())
+    patience = 0 if False in rest else from_seconds(next(own, _real_timeout(store)).total_seconds())
     unscaled = round(patience / rank.time_scale)
     return injector.store_call(StoreCall(method, keys, site, unscaled, make, pretend, time_out))
 
@@ -129,6 +130,9 @@ def install(patches: Patches, rank: RealRank) -> None:
     patches.wrap(dist.TCPStore, "__init__", functools.partial(_open_tcp, rank))
     for kind in (dist.FileStore, dist.HashStore, dist.PrefixStore):
         patches.wrap(kind, "__init__", _open_other)
+    # The program may pass what it reads here back in, to be scaled again.
+    unscaled = property(lambda store: _real_timeout(store) / rank.time_scale)
+    patches.set(dist.Store, "timeout", unscaled)
     patches.wrap(dist.Store, "clone", _clone)
     patches.wrap(dist.Store, "set_timeout", functools.partial(_set_timeout, rank))
     for method in STORE_CALLS.keys() & vars(dist.Store).keys():

@@ -30,6 +30,7 @@ from hwmode.record.log import Log
 from hwmode.record.meetings import Meetings
 from hwmode.record.stories import Story
 
+_DEADLINE = "The deadline ended the run. With --time-scale, long timeouts run out before it."
 # Both are real.
 _SLACK = 250 * MILLISECOND
 _QUIET_BEFORE_A_HANG = SECOND
@@ -54,6 +55,9 @@ def assemble(
             quiet = None if progressed is None else (story.end.time - progressed) * time_scale
             is_lively = bool(progressed) and quiet is not None and quiet < _QUIET_BEFORE_A_HANG
             story.end = story.end._replace(wait=_last_wait(trace, story, is_lively))
+    meetings.note_who_was_kept_from_answering()
+    if any(log.sentence and log.sentence.is_overdue for log in logs):
+        trace.notices.append(_DEADLINE)
     Failures(trace, stories, meetings, round(_SLACK / time_scale)).record()
     trace.ends = {story.rank: story.end for story in stories}
     trace.duration = max(end.time for end in trace.ends.values())

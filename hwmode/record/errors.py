@@ -13,12 +13,18 @@ class Cause(enum.Enum):
         r"Connection (closed|reset|refused|was likely closed)|Broken pipe|Failed to (recv|send)"
         r"|Socket (unexpectedly )?closed|remote process exited|ncclRemoteError"
     )
+    MISMATCH = r"Detected mismatch between collectives"
     TIMEOUT = r"(?i)timed out|timeout|failed to pass monitoredBarrier"
 
 
 def cause_of(message: str | None) -> Cause | None:
     """None where the backend only refused the call's arguments."""
     return next((cause for cause in Cause if re.search(cause.value, message or "")), None)
+
+
+def has_reached_the_peers(message: str) -> bool:
+    """Of an error from the call itself: whether there was an operation."""
+    return bool(cause_of(message) or re.search(r"NCCL error|communicator was aborted", message))
 
 
 class Abort(NamedTuple):

@@ -170,3 +170,82 @@ def test_a_backend_that_cannot_run_here_is_status_three(command):
     assert (status, "nccl" in err) == (3, True)
     with pytest.raises(dryrank.MachineError, match="nccl"):
         dryrank.run(lambda rank: dist.init_process_group("nccl"), 2, **REAL)
+
+
+def test_recording_does_not_deadlock_a_group_that_is_freed_with_work_in_flight():
+    def start(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        time.sleep(0.3 * rank)
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.destroy_process_group()
+        return work, model.module
+
+    assert run(lambda rank: start(rank)[0].wait(), hardware=True, deadline=30).values == [True] * 2
+
+
+PROGRAMS = """
+    import dataclasses, datetime, os, time, torch, torch.distributed as dist
+
+    @dataclasses.dataclass
+    class Score:
+        rank: int
+
+    def score(rank):
+        return Score(rank)
+
+    def wait_twice(rank):
+        work = (dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank)
+        for _ in range(1 + rank):
+            work.wait()
+
+    def serve(rank):
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.TCPStore(*address, 2, rank == 0, datetime.timedelta(seconds=1))
+        store.set("ready", "1")
+        time.sleep(0.5)
+        store.get("ready")
+
+    def show_pid(rank):
+        dist.barrier()
+        print(os.getpid())
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "outcome"),
+    [
+        ("backend: gloo, entry: 'jobs:score'", "ok"),
+        ("backend: gloo, entry: 'jobs:wait_twice'", "hang"),
+        (
+            "steps: [{repeat: 2, steps: [send: {dst: 1, ranks: 0}, recv: {src: 0, ranks: 1}]}], "
+            "faults: [swap: {rank: 0, before: send}]",
+            "mismatch",
+        ),
+        (
+            "teardown: true, steps: [compute: {for: 3s, ranks: 0}, control_broadcast: k]",
+            "timeout",
+        ),
+    ],
+    ids=["own class", "second wait", "swapped sends", "late key"],
+)
+def test_both_modes_agree(command, script, tmp_path, program, outcome):
+    script(PROGRAMS, "jobs.py")
+    path = script(f"{{world: 2, timeout: 1s, {program}}}", "job.yaml")
+    status, out, _ = command("compare", path, "--json", "out.json")
+    assert status == 0, out
+    assert json.loads((tmp_path / "out.json").read_text())["hardware"]["outcome"] == outcome
+
+
+def test_a_frozen_host_of_a_store_is_blamed_for_a_key_that_is_there(script):
+    script(PROGRAMS, "jobs.py")
+    fault = "stall: {rank: 0, before: store_get, for: 3s}"
+    faults = [fault, "slow: {rank: 1, before: store_get, by: 300ms}"]
+    result = dryrank.run({"world": 2, "entry": "jobs:serve"}, faults=faults, **REAL)
+    assert verdict(result) == ("timeout", "slow-rank", [0])
+
+
+def test_a_harmless_fault_excuses_no_difference(command, script):
+    script(PROGRAMS, "jobs.py")
+    path = script("{world: 2, backend: gloo, entry: 'jobs:show_pid'}", "job.yaml")
+    status, out, _ = command("compare", path, "--fault", "stall: {rank: 1, after: any, for: 10ms}")
+    assert (status, out.count("DIFFERS")) == (1, 2)
