@@ -56,8 +56,6 @@ def _emulate(trial: Trial, echo: Echo | None) -> Execution:
     from emulator.launch import emulate
 
     job = trial.job
-    if job.backend not in (None, "gloo"):
-        raise MachineError(f"this version of dryrank emulates gloo, not {job.backend}")
     _check_that_steps_fit(trial)
     return emulate(job, echo)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,9 @@ from dryrank import report
 from dryrank.files import write_atomically
 from dryrank.trace_format import export_trace
 from emulator.diagnosis import findings
+from emulator.errors import InputError
+from emulator.faults.model import ANY, DEFAULT_GROUP
+from emulator.trace.marks import Part, tally
 from emulator.trace.records import Injection, Trace
 from emulator.trace.units import to_seconds
 
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
     from dryrank.trials import Trial
     from emulator.diagnosis.diagnose import Diagnosis
     from emulator.launch import Execution
+
+Group = Sequence[int] | str | None
 
 FORMAT = 1
 _MOST_FIRINGS = 1000  # kept for each fault
@@ -114,6 +120,31 @@ class Result(_Record):
     def trace(self) -> dict[str, Any]:
         return export_trace(self._trace)
 
+    def count(
+        self,
+        kind: str = ANY,
+        *,
+        rank: int | None = None,
+        group: Group = None,
+        mark: str | None = None,
+    ) -> int:
+        """How many calls of a kind were made: by all ranks together, unless one is named.
+
+        `group` is "default" or a list of ranks, and `mark` the name of a `dryrank.mark`.
+        """
+        return tally(_parts(self._trace, rank, group, mark), kind)[0]
+
+    def bytes(
+        self,
+        kind: str = ANY,
+        *,
+        rank: int | None = None,
+        group: Group = None,
+        mark: str | None = None,
+    ) -> int:
+        """The bytes of the calls that `count` counts."""
+        return tally(_parts(self._trace, rank, group, mark), kind)[1]
+
     def __repr__(self) -> str:
         first = f", {self.findings[0].message!r}" if self.findings else ""
         return f"<Result {self.outcome}, culprits={self.culprits}{first}>"
@@ -151,6 +182,22 @@ class Result(_Record):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON. A reader sees the old file or the new one, never a part."""
         write_atomically(path, f"{json.dumps(self.to_dict())}\n".encode())
+
+
+def _parts(trace: Trace, rank: int | None, group: Group, mark: str | None) -> list[Part]:
+    if rank is not None and rank not in range(trace.world):
+        raise InputError(f"there is no rank {rank!r} among {trace.world}")
+    groups = {it for it in trace.groups if it.is_default or group != DEFAULT_GROUP}
+    if group is not None and group != DEFAULT_GROUP:
+        groups = {it for it in groups if set(it.members) == set(group)}
+    if group is not None and not groups:
+        raise InputError(f"the run had no group {group!r}")
+    return [
+        (call.signature, call.continues)
+        for call in trace.calls
+        if call.posted <= trace.duration and call.group in groups
+        if rank in (None, call.rank) and (mark is None or mark in call.marks)
+    ]
 
 
 def trace_of(result: Result) -> Trace:

@@ -29,7 +29,12 @@ def export_trace(trace: Trace) -> dict[str, Any]:
     ]
     return {
         "groups": [
-            {"name": group.name, "ranks": list(group.members), "default": group.is_default}
+            {
+                "name": group.name,
+                "ranks": list(group.members),
+                "default": group.is_default,
+                "backend": group.backend,
+            }
             for group in trace.groups
         ],
         "sites": [_site(site) for site in sites],
@@ -57,6 +62,7 @@ def _call(call: Call, site: int, end_of_run: int) -> dict[str, Any]:
         "root": None if signature.root is None else members[signature.root],
         "peer": call.peer,
         "tag": signature.tag or None,
+        "marks": list(filter(None, call.marks)) or None,
         "error": None if ended is None else call.error,
     }
     return {

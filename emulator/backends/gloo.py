@@ -44,7 +44,7 @@ def duration(signature: Signature) -> int:
 
 def is_local(signature: Signature) -> bool:
     """Whether the operation returns without a word to anyone."""
-    return signature.nbytes == 0 and signature.kind in _SKIPPED_WHEN_EMPTY
+    return signature.nbytes == 0 and not signature.pickled and signature.kind in _SKIPPED_WHEN_EMPTY
 
 
 def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:

@@ -32,11 +32,11 @@ _COMBINE: dict[str | None, Callable[[Array, Array], Array]] = {
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name.startswith(("bfloat16", "float8")):
         import ml_dtypes
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        exotic: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return exotic
     return np.dtype("uint8" if name == "bool" else name)
 
 

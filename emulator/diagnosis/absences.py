@@ -310,6 +310,8 @@ def _expected_ranks(wait: Wait) -> int:
 
 def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
     subject = wait.subject
+    if isinstance(subject, Joining) and subject.enrolment.is_lazy:
+        return "A first call blocks, with no timeout, until the other ranks make theirs."
     if isinstance(subject, Joining) and subject.enrolment.declared:
         return NEW_GROUP_RULE
     if not isinstance(subject, Call):
@@ -317,7 +319,7 @@ def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
     if subject.signature.kind in POINT_TO_POINT:
         return "Every send needs one receive, with the same tag and group."
     if slipped:
-        return "One call was skipped or repeated, and Gloo paired the later ones wrongly."
+        return "One call was skipped or repeated, and the backend paired the later ones wrongly."
     if advice := advice_on_ddp(subject):
         return advice
     if any(row.site.frames == subject.site.frames for row in left):

@@ -9,6 +9,7 @@ from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.findings import Finding, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
+from emulator.diagnosis.messages import SEND_BUFFER
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Call, Joining, Wait
@@ -45,6 +46,8 @@ def _activity(wait: Wait) -> Hashable:
             return signature.kind
         case Call() as call:
             return call.group, call.seq
+        case Joining(enrolment=enrolment) if enrolment.is_lazy and enrolment.prefix[-2:] != "/0":
+            return wait.site.api  # for a message, or for a split
         case Joining(enrolment=enrolment):
             return enrolment._replace(position=0)
     return words.awaited(wait)
@@ -54,12 +57,19 @@ def _remedy(waits: list[Wait]) -> tuple[str, str]:
     joinings = [wait.subject for wait in waits if isinstance(wait.subject, Joining)]
     calls = [wait.subject for wait in waits if isinstance(wait.subject, Call)]
     kinds = {call.signature.kind for call in calls}
+    if any(joining.enrolment.is_lazy for joining in joinings):
+        return "deadlock", (
+            "The first call on a group, and the first message between two ranks, blocks until the "
+            "others make theirs. Make them in the same order, or in one batch_isend_irecv."
+        )
     if any(joining.enrolment.declared for joining in joinings):
         return "group-mismatch", NEW_GROUP_RULE
     if len({joining.enrolment[:2] for joining in joinings}) > 1:
         return "deadlock", "The ranks are not using the same store, or not the same prefix of it."
     if len(calls) < len(waits):
         return "deadlock", "Each side does what the other waits for only after its own wait."
+    if kinds == {Kind.SEND} and calls[0].group.backend != "gloo":
+        return "deadlock", SEND_BUFFER
     if kinds == {Kind.SEND}:
         return "deadlock", (
             "On Gloo a send waits for its receive, however small it is. Let one rank receive "

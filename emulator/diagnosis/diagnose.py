@@ -14,6 +14,7 @@ from emulator.diagnosis.hazards import find_hazards
 from emulator.diagnosis.history import History
 from emulator.diagnosis.injected import blame_the_disorder, explain_by_a_fault, find_spoilt_data
 from emulator.diagnosis.memberships import find_membership_conflicts
+from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
 from emulator.diagnosis.mismatches import Disagreement, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.unfired import report_unfired, why_unfired
@@ -77,6 +78,8 @@ def _find(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_drift(history),
         *find_different_models(history),
         *find_dropped_work(history),
+        *find_ignored_tags(history),
+        *find_reliance_on_buffers(history),
     ]
     # A collective on the way out of an exception is bound to disagree with the others'.
     clean_ups = {site for _, site, _ in unwinding(history).values()}

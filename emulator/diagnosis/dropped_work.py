@@ -17,7 +17,7 @@ DROPPED_WORK = (
 
 
 def _was_let_go(history: History, call: Call) -> bool:
-    if call.signature.kind not in POINT_TO_POINT:
+    if call.signature.kind not in POINT_TO_POINT or call.group.backend != "gloo":
         return False
     finished = history.fate(call.rank).status is Status.FINISHED
     return call.dropped or (finished and call.ended is None)

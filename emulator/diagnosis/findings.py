@@ -68,7 +68,9 @@ CODES = {
             "missing-wait",
             "new-group-differs",
             "replica-drift",
+            "relies-on-buffering",
             "shape-differs",
+            "tags-ignored",
             "work-dropped",
         ],
     }.items()

@@ -21,8 +21,8 @@ _WORDS = {
     ),
     "strided-tensor": (
         "give[s] {what}",
-        "Gloo ignores strides and works on the wrong elements, with no error. Pass a contiguous "
-        "copy, and copy the result back.",
+        "The backend ignores strides and works on the wrong elements, with no error. Pass a "
+        "contiguous copy, and copy the result back.",
     ),
     "uneven-split": (
         "give[s] {what}",

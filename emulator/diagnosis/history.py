@@ -120,9 +120,12 @@ class History:
 
     def _went_unheeded(self, failure: Failure) -> bool:
         call = failure.wait.subject
-        if not isinstance(call, Call) or call.signature.kind in POINT_TO_POINT:
+        if not isinstance(call, Call):
             return False
-        return (call.rank, call.group.id, call.seq) in self._unheeded
+        return (
+            call.rank,
+            *Unheeded.of(call.group.id, call.seq, call.signature.kind),
+        ) in self._unheeded
 
     @functools.cached_property
     def _unheeded(self) -> set[tuple[int, int, int]]:

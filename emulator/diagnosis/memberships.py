@@ -62,7 +62,7 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
     first, callers = calls[0][2], {rank for rank, _, _ in calls}
     camps = partition(calls, lambda call: call[2].members)
     everyone = history.trace.groups[first.world].members
-    skipped = history.finished(set(everyone) - callers)
+    skipped = history.finished(set(everyone).intersection(history.trace.ends) - callers)
     if len(camps) == 1 and not skipped:
         return None
     moments = {(rank, time, first.name) for rank, time, _ in calls}

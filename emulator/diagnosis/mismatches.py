@@ -42,7 +42,7 @@ _DTYPE = _Aspect(
     "dtype-mismatch",
     "dtype",
     lambda s: s.dtype,
-    "Gloo moves bytes and never converts. Give the tensor an explicit dtype.",
+    "A backend moves bytes and never converts. Give the tensor an explicit dtype.",
 )
 _SIZE = _Aspect(
     "size-mismatch",
@@ -65,13 +65,13 @@ _ASPECTS = (
         "reduce-op-mismatch",
         "reduce op",
         lambda s: s.reduce_op,
-        "Gloo lets this through, and reduces each part with whichever op touches it.",
+        "A backend lets this through, and reduces each part with whichever op touches it.",
     ),
     _Aspect(
         "layout-mismatch",
         "memory layout",
         lambda s: s.dim_order,
-        "Gloo pairs elements by their place in memory. Call .contiguous() first.",
+        "Elements are paired by their place in memory. Call .contiguous() first.",
     ),
     _SHAPE,
 )

@@ -12,7 +12,7 @@ from emulator.backends import gloo
 from emulator.diagnosis.history import History
 from emulator.faults.model import ON_THE_NETWORK
 from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, Connecting, Impasse, Joining, KeyWait, Stall, Wait
+from emulator.trace.records import Call, Connecting, Impasse, Joining, KeyWait, Stall, Status, Wait
 from emulator.trace.units import SECOND
 
 # How soon after its operation fails a rank that was polling it has ended.
@@ -141,26 +141,39 @@ class WaitGraph:
 
     def _of_collective(self, call: Call) -> Need:
         members = call.group.members
-        positions = gloo.needs(call.signature, call.position, len(members))
+        is_gloo = call.group.backend == "gloo"
+        positions = gloo.needs(call.signature, call.position, len(members)) if is_gloo else None
         key = call.group, call.seq, None if positions is None else call.rank
         if key not in self._shared:
             calls = self._history.rounds[call.group][call.seq - 1]
             needed = members if positions is None else [members[p] for p in positions]
-            came = {rank: calls[rank].posted for rank in needed if rank in calls}
+            offers = (calls[r] for r in needed if r in calls and not self._has_given_up(calls[r]))
+            came = {offer.rank: offer.arrival for offer in offers if offer.arrival is not None}
             self._shared[key] = Need(key, self._lacking(needed, came))
         return self._shared[key]
+
+    def _has_given_up(self, call: Call) -> bool:
+        """Where nobody is told of a peer's failure, one that has failed is as good as absent."""
+        if call.group.backend == "gloo":
+            return False
+        end = self._history.fate(call.rank)
+        if call.ended is None:
+            return end.status is Status.FAILED and end.time < self.time
+        return call.error is not None and call.ended < self.time
 
     def _of_message(self, call: Call) -> Need:
         if call.partner is not None:
             partner = call.partner
-            return Need((call,), self._lacking([partner.rank], {partner.rank: partner.posted}))
+            return Need(
+                (call,), self._lacking([partner.rank], {partner.rank: partner.arrival or 0})
+            )
         members, peer = call.group.members, call.signature.peer
         peers = [r for r in members if r != call.rank] if peer is None else [members[peer]]
         came = {
-            other.rank: other.posted
+            other.rank: other.arrival
             for rank in peers
             for other in reversed(self._history.calls[rank])
-            if other.posted > self.time and other.could_meet(call)
+            if other.arrival is not None and other.arrival > self.time and other.could_meet(call)
         }
         wildcard = peer is None
         return Need((call,), self._lacking(came if wildcard and came else peers, came), wildcard)

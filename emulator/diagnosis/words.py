@@ -111,6 +111,9 @@ def awaited(wait: Wait) -> str:
     match wait.subject:
         case Call() as call:
             return f"in {place(call)}"
+        case Joining(enrolment=enrolment) if enrolment.is_lazy:
+            whom = ranks(enrolment.declared) if enrolment.declared else "the default group"
+            return f"in {wait.site.api or 'a first call'}, to connect {whom}"
         case Joining(enrolment=enrolment) if enrolment.declared:
             return f"in new_group({list(enrolment.declared)})"
         case Joining() | Connecting(is_server=True):

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 
 import simpy
 
-from emulator.backends import gloo
 from emulator.backends.stores import Refusal
 from emulator.engine import messages
 from emulator.engine.choices import Choices
+from emulator.engine.communicators import Communicators
 from emulator.engine.host import Host
 from emulator.engine.injections import Injections
 from emulator.engine.rendezvous import Rendezvous
 from emulator.engine.sleeping import sleep
 from emulator.engine.store_calls import call_store
 from emulator.engine.store_servers import Servers
+from emulator.engine.streams import Streams
 from emulator.engine.transport import Transport
 from emulator.engine.turns import Turns
 from emulator.engine.world import Rank, Steps, World
@@ -50,7 +51,11 @@ class Engine:
         self._transport = Transport(world)
         self._servers = Servers(world)
         self._rendezvous = Rendezvous(world, self._servers, self._transport)
-        self._injections = Injections(world, self._transport, self._servers, self._kill)
+        self._communicators = Communicators(world, self._servers)
+        self._streams = Streams(world, self._communicators)
+        self._injections = Injections(
+            world, (self._transport, self._streams), self._servers, self._kill
+        )
         self._lives = [world.env.process(self._live(rank)) for rank in world.ranks]
         self._alive = len(hosts)
         self._overtime: int | None = None  # requests left, once the launcher has ended the run
@@ -113,7 +118,7 @@ class Engine:
         for message in said:
             match message:
                 case messages.Post():
-                    self._transport.post(rank, message)
+                    (self._streams if message.launch else self._transport).post(rank, message)
                 case messages.Await():
                     self._count_overtime()
                     return (yield from self._await(rank, message))
@@ -123,7 +128,8 @@ class Engine:
                 case messages.Drop(op):
                     self._transport.drop(rank, op)
                 case messages.CloseGroup(group):
-                    self._transport.leave(rank, group)
+                    is_gloo = world.trace.groups[group].backend == "gloo"
+                    (self._transport if is_gloo else self._streams).leave(rank, group)
                 case messages.CloseStore(handle):
                     self._servers.close(handle)
                 case messages.Notice(text):
@@ -150,6 +156,10 @@ class Engine:
                 yield from sleep(world, self._servers, rank, request)
             case messages.JoinGroup():
                 return (yield from self._rendezvous.join(rank, request))
+            case messages.Enrol():
+                return self._communicators.enrol(rank, request)
+            case messages.Connect():
+                return (yield from self._communicators.connect(rank, request))
             case messages.OpenStore():
                 return (yield from self._servers.open(rank, request))
             case messages.StoreCall():
@@ -174,16 +184,16 @@ class Engine:
         world = self._world
         if world.pollers:
             world.wake_pollers()
-        call = self._transport.begin_wait(rank, request.op, request.timeout)
+        transport = self._streams if self._streams.holds(rank, request.op) else self._transport
+        call = transport.begin_wait(rank, request.op, request.timeout)
         site = request.site if request.site.frames else call.site  # as at exit
         wait = Wait(rank.index, call, site, request.since)
         patience = None
-        if request.timeout and not self._transport.is_point_to_point(rank, request.op):
+        if request.timeout and transport.limits_the_wait(rank, request.op):
             patience = max(request.since + request.timeout - world.now, 0)
         if (yield from world.block(rank, wait, patience, wakes_on_completion=True)):
             return None
-        world.fail(wait, gloo.WAIT_TIMED_OUT)
-        return Refusal("RuntimeError", gloo.WAIT_TIMED_OUT)
+        return transport.time_out_the_wait(rank, request.op, wait)
 
     def _abort(self, rank: Rank, last_words: str) -> None:
         if rank.alive:
@@ -209,6 +219,7 @@ class Engine:
         self._record_end(rank, end)
         world.progress()
         self._transport.leave(rank, abruptly=abruptly)
+        self._streams.leave(rank)
         self._servers.close_all(rank, has_crashed=end.fault is not None)
         is_noticed = end.status is Status.FAILED and not (end.fault and end.fault.silent)
         if is_noticed and self._tears_down and self._overtime is None:
@@ -234,6 +245,7 @@ class Engine:
                 rank.host.mute()
                 self._record_end(rank, End(Status.KILLED, world.now, wait=rank.wait))
         self._close_the_books()
+        world.is_looking_ahead = True
         self._overtime = _OVERTIME_REQUESTS_PER_RANK * self._alive if curious else 0
 
     def _give_up(self) -> None:

@@ -37,6 +37,9 @@ class Host(Protocol):
     def stack(self) -> tuple[Frame, ...]:
         """The user's frames of a rank that is in the middle of its turn."""
 
+    def log(self, text: str) -> None:
+        """Add lines to the rank's stderr, as a backend's own thread would."""
+
     def mute(self, last_words: str = "") -> None:
         """Add this to the rank's stderr, and keep none of its output from here on."""
 

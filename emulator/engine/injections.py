@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from emulator.engine.messages import Inject
 from emulator.engine.network import Trouble
 from emulator.engine.store_servers import Servers
+from emulator.engine.streams import Streams
 from emulator.engine.transport import Transport
 from emulator.engine.world import Rank, World
 from emulator.faults.model import DEADLY, FROM_OUTSIDE, Fault, FaultKind
@@ -18,12 +19,12 @@ class Injections:
     def __init__(
         self,
         world: World,
-        transport: Transport,
+        transports: Sequence[Transport | Streams],
         servers: Servers,
         kill: Callable[[Rank, Injection], None],
     ) -> None:
         self._world = world
-        self._transport = transport
+        self._transports = transports
         self._servers = servers
         self._kill = kill
         for fault in world.trace.faults:
@@ -55,8 +56,8 @@ class Injections:
         trouble = Trouble(injection)
         if fault.kind not in DEADLY or fault.silent:
             world.network.troubles.append(trouble)
-        if not trouble.is_delay:
-            self._transport.interrupt(trouble)
+        for transport in () if trouble.is_delay else self._transports:
+            transport.interrupt(trouble)
         if fault.kind is FaultKind.STORE_CRASH:
             self._servers.crash()
         for rank in victims:

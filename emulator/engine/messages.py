@@ -9,6 +9,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from emulator.backends import nccl
 from emulator.backends.stores import Flavour
 from emulator.trace.operations import Signature
 from emulator.trace.records import Enrolment, Remark
@@ -21,6 +22,15 @@ class Elapsed(NamedTuple):
     until: int
 
 
+class Launch(NamedTuple):
+    """What an operation of NCCL or UCC has beside."""
+
+    after: tuple[int, ...]  # the rank's operations that must end before it starts
+    number: int = 0  # as the watchdog counts and describes it
+    label: str = ""
+    is_private: bool = False  # on the communicator of its two ranks alone
+
+
 class Post(NamedTuple):
     op: int
     group: int
@@ -31,6 +41,9 @@ class Post(NamedTuple):
     payload: tuple[bytes, ...] = ()
     rejected: str | None = None  # it takes its turn in the group, but fails at home
     continues: bool = False
+    marks: tuple[str, ...] = ()
+    launch: Launch | None = None
+    is_verdict: bool = False  # it was rejected for disagreeing with the others' calls
 
 
 class Counted(NamedTuple):
@@ -113,6 +126,30 @@ class JoinGroup(NamedTuple):
     timeout: int
 
 
+class Enrol(NamedTuple):
+    """For a group that connects later. Answered at once with its id."""
+
+    enrolment: Enrolment
+    backend: str
+    watch: nccl.Watch | None
+
+
+class Lane(NamedTuple):
+    """Something that members must all set up before any can use it."""
+
+    key: str
+    pair: tuple[int, int] | None = None  # positions; None for the whole group
+    uses_the_store: bool = True
+
+
+class Connect(NamedTuple):
+    group: int
+    lanes: tuple[Lane, ...]
+    gpu: int | None  # a number that is another for every GPU of the cluster
+    site: Site
+    timeout: int  # the store's
+
+
 # The handle of the run's own store, which every rank has without opening it.
 RUN_STORE = 0
 
@@ -145,7 +182,9 @@ class Exit(NamedTuple):
 
 
 Note = Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Counted | Remark
-Request = Await | Sleep | Unparked | JoinGroup | OpenStore | StoreCall | Inject | Exit
+Request = (
+    Await | Sleep | Unparked | JoinGroup | Enrol | Connect | OpenStore | StoreCall | Inject | Exit
+)
 Message = Note | Request
 
 
@@ -155,6 +194,7 @@ class Completion(NamedTuple):
     error: str | None = None
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
+    is_interim: bool = False  # the Work has its error, and the operation has yet to end
 
 
 class Reply(NamedTuple):

@@ -5,20 +5,36 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, TypeVar
 
 from emulator.backends import gloo, gloo_routes
-from emulator.engine.groups import Operation
 from emulator.engine.messages import Completion
 from emulator.engine.network import Hop, Trouble
 from emulator.engine.world import World
 from emulator.faults.model import FaultKind
+from emulator.trace.operations import Kind, Signature
+from emulator.trace.records import Call
 
-Ending = tuple[Operation, Completion]
+
+class Transferable(Protocol):
+    call: Call
+    slot: object
+    under_way: bool
+    ending: Completion | None
+
+    def call_off_deadline(self) -> None: ...
 
 
-def _hops(operation: Operation) -> list[Hop]:
+Operation = TypeVar("Operation", bound=Transferable)
+
+
+def _hops(operation: Transferable) -> list[Hop]:
     call = operation.call
     signature, members = call.signature, call.group.members
+    if call.was_buffered:
+        return []
+    if call.group.backend != "gloo" and call.peer is None:
+        signature = Signature(Kind.ALL_REDUCE)  # every collective of theirs is taken for a ring
     if call.partner is not None:
         signature = signature._replace(peer=call.partner.position)
     return [
@@ -27,7 +43,7 @@ def _hops(operation: Operation) -> list[Hop]:
     ]
 
 
-class Transfers:
+class Transfers(Generic[Operation]):
     def __init__(
         self,
         world: World,
@@ -38,7 +54,9 @@ class Transfers:
         self._end = end
         self._can_go_on = can_go_on  # whether its partners are still there
 
-    def start(self, delay: int, endings: list[Ending], delays: bool = True) -> None:
+    def start(
+        self, delay: int, endings: list[tuple[Operation, Completion]], delays: bool = True
+    ) -> None:
         def complete() -> None:
             for operation, completion in endings:
                 if operation.ending is completion:
@@ -51,7 +69,7 @@ class Transfers:
             operation.call_off_deadline()
         self._world.after(delay, complete)
 
-    def _hold(self, ending: Ending, delay: int, delays: bool) -> bool:
+    def _hold(self, ending: tuple[Operation, Completion], delay: int, delays: bool) -> bool:
         world, (operation, _) = self._world, ending
         obstacle = world.network.obstacle(_hops(operation), world.now, delays)
         if obstacle is None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from emulator.backends import gloo
 from emulator.backends.gloo_delivery import Exchange
+from emulator.backends.stores import Refusal
 from emulator.engine.collectives import Slot, slot_key
 from emulator.engine.groups import Closure, LiveGroup, Member, Operation
 from emulator.engine.messages import Completion, Post
@@ -17,9 +18,6 @@ from emulator.engine.world import Rank, World
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Call, Failure, Group, Wait
 
-# How many lengths a transfer can take, in steps of half the latency.
-_DELAYS = 4
-
 
 class Transport:
     def __init__(self, world: World) -> None:
@@ -27,7 +25,7 @@ class Transport:
         self._members: list[dict[int, Member]] = [{} for _ in world.ranks]
         self._operations: list[dict[int, Operation]] = [{} for _ in world.ranks]
         self._slots: dict[object, Slot] = {}
-        self._transfers = Transfers(world, self._end, self._has_its_partners)
+        self._transfers: Transfers[Operation] = Transfers(world, self._end, self._has_its_partners)
 
     def connect(self, name: str, ranks: Sequence[Rank], is_default: bool) -> Group:
         groups = self._world.trace.groups
@@ -42,15 +40,11 @@ class Transport:
     def post(self, rank: Rank, post: Post) -> None:
         world = self._world
         member = self._members[rank.index][post.group]
-        group = member.group.record
-        call = Call(
-            rank.index, group, member.position, post.seq, post.signature, post.site, world.now
-        )
-        call.continues = post.continues
-        world.trace.calls.append(call)
-        world.digest.call(call, post.payload)
+        call = world.record_call(rank, member.group.record, member.position, post)
         operation = self._operations[rank.index][post.op] = Operation(member, post, call)
         if post.rejected is not None:
+            if post.is_verdict:
+                world.fail(self._as_wait(operation), post.rejected)
             self._end(operation, Completion(post.op, error=post.rejected))
         elif post.signature.kind in POINT_TO_POINT:
             self._offer(operation)
@@ -71,8 +65,13 @@ class Transport:
         held_up = member.running and operation in member.queued
         return member.running[0].call if held_up else operation.call
 
-    def is_point_to_point(self, rank: Rank, op: int) -> bool:
-        return self._operations[rank.index][op].call.signature.kind in POINT_TO_POINT
+    def limits_the_wait(self, rank: Rank, op: int) -> bool:
+        """A message takes a wait's timeout for its own."""
+        return self._operations[rank.index][op].call.signature.kind not in POINT_TO_POINT
+
+    def time_out_the_wait(self, rank: Rank, op: int, wait: Wait) -> Refusal:
+        self._world.fail(wait, gloo.WAIT_TIMED_OUT)
+        return Refusal("RuntimeError", gloo.WAIT_TIMED_OUT)
 
     def drop(self, rank: Rank, op: int) -> None:
         operation = self._operations[rank.index].get(op)
@@ -158,8 +157,7 @@ class Transport:
             self._transfers.start(delay, [(recv, arrival)])
 
     def _delay(self, operation: Operation) -> int:
-        jitter = self._world.choices.pick(_DELAYS) * gloo.LATENCY // 2
-        return gloo.duration(operation.call.signature) + jitter
+        return gloo.duration(operation.call.signature) + self._world.jitter()
 
     def _abort_after(self, delay: int, operation: Operation, sent: int, room: int) -> None:
         def abort() -> None:

@@ -9,6 +9,7 @@ from time import monotonic
 
 from emulator.engine.messages import (
     Await,
+    Connect,
     JoinGroup,
     Message,
     OpenStore,
@@ -32,7 +33,7 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
-_COMMUNICATION = frozenset({Post, Await, JoinGroup, OpenStore, StoreCall})
+_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall})
 _REQUESTS = frozenset(typing.get_args(Request))
 
 

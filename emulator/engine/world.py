@@ -12,16 +12,20 @@ import simpy
 
 from emulator.engine.choices import Choices
 from emulator.engine.host import Host
-from emulator.engine.messages import Completion
+from emulator.engine.messages import Completion, Post
 from emulator.engine.network import Hop, Network
 from emulator.engine.timeline import Timeline
 from emulator.faults.model import FaultKind
 from emulator.trace.digest import Digest
-from emulator.trace.records import Failure, Impasse, Subject, Trace, Wait
+from emulator.trace.records import Call, Failure, Group, Impasse, Subject, Trace, Wait
 from emulator.trace.source import Site
+from emulator.trace.units import MICROSECOND
 
 T = TypeVar("T")
 Steps = Generator[simpy.Event, Any, T]
+
+_DELAYS = 4
+_DELAY_STEP = 50 * MICROSECOND
 
 
 @dataclass(eq=False)
@@ -56,11 +60,23 @@ class World(Timeline):
         self.trace = Trace(world=len(hosts), choices=choices.made)
         self.digest = Digest()
         self.network = Network()
+        self.is_looking_ahead = False  # the launcher has ended the run
         self.ready: list[tuple[int, simpy.Event]] = []  # ranks in line for the turn, in order
         self.progressed = 0  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
         self._impasse: Impasse | None = None
+
+    def record_call(self, rank: Rank, group: Group, position: int, post: Post) -> Call:
+        call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
+        call.continues, call.marks = post.continues, post.marks
+        self.trace.calls.append(call)
+        self.digest.call(call, post.payload)
+        return call
+
+    def jitter(self) -> int:
+        """What a transfer takes beyond its least."""
+        return self.choices.pick(_DELAYS) * _DELAY_STEP
 
     def pause(self, delay: int) -> simpy.Event:
         return self.env.timeout(delay)

@@ -107,6 +107,10 @@ class ProcessHost:
                     self._read_so_far[name] += len(data)
                     self.output.add(name, data)
 
+    def log(self, text: str) -> None:
+        self._read_output()
+        self.output.add("stderr", f"{text}\n".encode())
+
     def mute(self, last_words: str = "") -> None:
         self._read_output()
         self.output.mute(last_words)

@@ -121,6 +121,9 @@ class ThreadHost:
         ident = self._thread and self._thread.ident
         return user_frames(walk(sys._current_frames().get(ident or 0)))
 
+    def log(self, text: str) -> None:
+        self.output.add("stderr", f"{text}\n".encode())
+
     def mute(self, last_words: str = "") -> None:
         self.output.mute(last_words)
 

@@ -21,9 +21,12 @@ class GroupState:
     id: int
     seat: Seat
     timeout: int
+    backend: str = "gloo"
     collectives: int = 0
     messages: int = 0
     abandoned: bool = False  # the program has let go of it
+    has_timed_out = False
+    was_aborted = False
 
     def next_seq(self, is_point_to_point: bool) -> int:
         if is_point_to_point:
@@ -40,8 +43,9 @@ class GroupState:
 class Flight:
     def __init__(self, rank: Rank, group: GroupState, seq: int, transfer: Transfer) -> None:
         self.group = group
-        self._seq = seq
+        self.seq = seq
         self.kind = transfer.signature.kind
+        self.is_awaited_at_exit = self.kind not in POINT_TO_POINT
         self.done = False
         self.error: str | None = None
         self.error_type: type[RuntimeError] = RuntimeError
@@ -51,7 +55,7 @@ class Flight:
         self.after_landing: list[Callable[[], None]] = []
         self._rank = rank
         self._receive = transfer.receive
-        self._end_event = profiler.begin_event(transfer)
+        self._end_event = profiler.begin_event(transfer, group.backend)
         self.op = rank.new_op(self)
 
     def wait(self, site: Site, timeout: int | None = None) -> None:
@@ -85,8 +89,8 @@ class Flight:
                     self._receive(completion.payload)
                 except RuntimeError as error:
                     self.error, self.error_type = str(error), type(error)
-        if self.error is not None and self.kind not in POINT_TO_POINT:
-            self._rank.unheeded[self.op] = Unheeded(self.group.id, self._seq)
+        if self.error is not None and self.is_awaited_at_exit:
+            self._rank.unheeded[self.op] = Unheeded.of(self.group.id, self.seq, self.kind)
         self.done, self._receive = True, None
         if self._end_event is not None:
             self._end_event()
@@ -104,7 +108,7 @@ def waited_twice(kind: Kind, began: Site, site: Site) -> Hazard:
 
 def _collectives(rank: Rank) -> list[Flight]:
     flights = [flight for flight in rank.in_flight.values() if isinstance(flight, Flight)]
-    return [flight for flight in flights if flight.kind not in POINT_TO_POINT]
+    return [flight for flight in flights if flight.is_awaited_at_exit]
 
 
 def abandon(rank: Rank, group: GroupState) -> None:

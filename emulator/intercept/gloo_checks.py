@@ -108,11 +108,13 @@ def _legacy_type(tensor: torch.Tensor) -> str:
 class Checks:
     """The checks of one method, whose name starts each message."""
 
-    def __init__(self, method: str) -> None:
-        self._method = method
+    def __init__(
+        self, method: str, backend: str = "ProcessGroupGloo", error: type[Exception] = RuntimeError
+    ) -> None:
+        self._prefix, self._error = f"{backend}::{method}", error
 
     def fail(self, message: str) -> NoReturn:
-        raise RuntimeError(f"ProcessGroupGloo::{self._method}: {message}")
+        raise self._error(f"{self._prefix}: {message}")
 
     def root(self, root: int, size: int) -> None:
         if not 0 <= root < size:

@@ -1,11 +1,9 @@
-"""Creating process groups: torch's own code runs, with an emulated backend where Gloo would be."""
+"""Creating process groups: torch's own code runs, with emulated backends where its own would be."""
 
 from __future__ import annotations
 
-import functools
-import types
-import weakref
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,150 +11,48 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from emulator.engine.messages import JoinGroup, Notice
 from emulator.intercept import torch_groups
-from emulator.intercept.flights import GroupState, abandon
+from emulator.intercept.backends import Backend, attach, backend_of, backends_of, creating
+from emulator.intercept.gloo_backend import ProcessGroupGloo
 from emulator.intercept.injector import injector_of
-from emulator.intercept.patches import Patches
-from emulator.intercept.plans import Seat
+from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.rank import Rank, current, own_rank
-from emulator.intercept.sites import capture_site
-from emulator.intercept.stores import locate
-from emulator.trace.records import Enrolment
-from emulator.trace.units import from_seconds
+from emulator.intercept.streamed import nccl_options
+from emulator.intercept.streamed.nccl_backend import ProcessGroupNCCL
+from emulator.intercept.streamed.ucc_backend import ProcessGroupUCC
+from emulator.intercept.wrapper import _ProcessGroupWrapper
+from emulator.job import BACKENDS
 
 _c10d: Any = torch._C._distributed_c10d
-_RealGloo = _c10d.ProcessGroupGloo
-_CPU = torch.device("cpu")
-# Not GLOO: C++ code that is told so casts the backend to the real class.
-_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
-_real_register_backend = dist.ProcessGroup._register_backend
-
-# By the address of torch's ProcessGroup.
-_backends: dict[int, ProcessGroupGloo] = {}
+_STAND_INS = (ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC, _ProcessGroupWrapper)
+_NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
 
 
-def backend_of(group: Any) -> ProcessGroupGloo | None:
-    return _backends.get(group._id())
-
-
-class Creation:
-    """What `new_group` knows of the group that it is making, and the backend is not told."""
-
-    def __init__(self, rank: Rank) -> None:
-        self.name = "unnamed"
-        self.members: tuple[int, ...] = ()
-        self.is_default = False
-
-
-class _GlooType(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*args, **kwargs) if current() else _RealGloo(*args, **kwargs)
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return super().__instancecheck__(instance) or isinstance(instance, _RealGloo)
-
-
-class ProcessGroupGloo(metaclass=_GlooType):
-    """Connects through the engine. Its collectives go through the emulated kernels."""
-
-    _Options = _RealGloo._Options
-    supports_coalescing = supports_splitting = supports_shrinking = False
-    supports_time_estimate = False
-
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        timeout: Any = dist.default_pg_timeout,
-        options: Any = None,
-        **newer_options: object,
-    ) -> None:
-        self.owner = owner = own_rank("creating a process group")
-        if not isinstance(options or timeout, timedelta):
-            timeout = (options or timeout)._timeout
-        if not 0 <= rank < size:
-            raise RuntimeError(f"rank < size. {rank} vs {size}")
-        self._store = store  # a TCPStore's server lives as long as this does
-        self._direct: dist.ProcessGroup | None = None
-        self.options = types.SimpleNamespace(backend="gloo", _timeout=timeout)
-        made = owner.part(Creation)
-        handle, prefix = locate(store)
-        enrolment = Enrolment(handle, prefix, made.name, rank, size, made.members, made.is_default)
-        patience = from_seconds(timeout.total_seconds())
-        group = owner.ask(JoinGroup(enrolment, capture_site(), patience))
-        self.group = GroupState(group, Seat(rank, size), patience)
-        chore = functools.partial(abandon, owner, self.group)
-        weakref.finalize(self, owner.chores.append, chore).atexit = False
-
-    @staticmethod
-    def create_device(*args: object, **kwargs: object) -> None:
-        own_rank("choosing a network device").refuse("choosing Gloo's network device")
-
-    create_default_device = create_device
-
-    def rank(self) -> int:
-        return self.group.seat.position
-
-    def size(self) -> int:
-        return self.group.seat.size
-
-    def name(self) -> str:
-        return "gloo"
-
-    _get_backend_name = name
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.options._timeout = timeout
-        self.group.timeout = from_seconds(timeout.total_seconds())
-
-    _set_default_timeout = set_timeout
-
-    def _set_sequence_number_for_group(self) -> None:
-        """Gloo's starts at zero."""
-
-    def _get_sequence_number_for_group(self) -> int:
-        return self.group.collectives + self.group.messages
-
-    def _start_coalescing(self, *device: object) -> None:
-        raise RuntimeError("Backend gloo does not implement startCoalescing")
-
-    def __getattr__(self, name: str) -> Any:
-        """A backend's collectives take the same arguments as a group's."""
-        if name.startswith("__") or not hasattr(_RealGloo, name):
-            raise AttributeError(f"'ProcessGroupGloo' object has no attribute {name!r}")
-        if self._direct is None:
-            self._direct = dist.ProcessGroup(self._store, self.rank(), self.size())
-            _attach(self._direct, _CPU, weakref.proxy(self))
-        return getattr(self._direct, name)
-
-
-def _attach(group: Any, device: torch.device, backend: ProcessGroupGloo) -> None:
-    # torch wants a C++ backend. Anything that reaches this one has got past the emulation.
-    options = _c10d.FakeProcessGroup.Options()
-    options.error_on_collective = True
-    placeholder = _c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size(), options)
-    _real_register_backend(group, device, _CUSTOM, placeholder)
-    group._set_default_backend(_CUSTOM)
-    torch_groups.register(group, backend.group)
-    _backends[group._id()] = backend
-    weakref.finalize(group, _backends.pop, group._id(), None).atexit = False
+def _is_emulated(backend: object) -> bool:
+    return Backend in type(backend).__mro__
 
 
 def _register_backend(register: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-    if len(args) == 3 and type(args[2]) is ProcessGroupGloo:
-        _attach(group, args[0], args[2])
-    else:
+    if len(args) != 3 or not _is_emulated(backend := args[2]):
         register(group, *args, **kwargs)
+    elif backend.name() != "nccl":
+        attach(group, args[0].type, backend)
+    else:
+        for device_type in ("cpu", "cuda") if backend.takes_cpu else ("cuda",):
+            attach(group, device_type, backend)
+
+
+def _set_default_backend(real: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    if not backends_of(group):
+        real(group, *args, **kwargs)
 
 
 def _get_backend(get: Callable[..., object], group: Any, device: torch.device) -> object:
     real = get(group, device)  # raises for a device that the group does not serve
-    return backend_of(group) or real
+    return backends_of(group).get(device.type, real)
 
 
-def _delegating(name: str) -> Callable[..., Any]:
+def _to_the_default(name: str) -> Callable[..., Any]:
     def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         if backend := backend_of(group):
             return getattr(backend, name)(*args, **kwargs)
@@ -165,13 +61,78 @@ def _delegating(name: str) -> Callable[..., Any]:
     return around
 
 
-def _refusing(what: str) -> Callable[..., Any]:
-    def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if backend_of(group):
-            own_rank(what).refuse(what)
-        return method(group, *args, **kwargs)
+def _to_the_device(name: str) -> Callable[..., Any]:
+    def around(method: Callable[..., Any], group: Any, device_type: torch.device) -> Any:
+        if backends_of(group):
+            return getattr(group._get_backend(device_type), name)()
+        return method(group, device_type)
 
     return around
+
+
+def _to_all(name: str) -> Callable[..., Any]:
+    def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        for backend in (backends := dict.fromkeys(backends_of(group).values())):
+            getattr(backend, name)(*args, **kwargs)
+        return None if backends else method(group, *args, **kwargs)
+
+    return around
+
+
+def _merge(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    if backends_of(group):
+        own_rank("merging groups").refuse("ProcessGroup.merge_remote_group")
+    return method(group, *args, **kwargs)
+
+
+def _split_group(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    return (_split if backends_of(group) else method)(group, *args, **kwargs)
+
+
+def _split(
+    parent: Any,
+    ranks: Sequence[int],
+    timeout: timedelta | None = None,
+    opts: Any = None,
+    group_name: str | None = None,
+    group_desc: str | None = None,
+    device_types: Sequence[torch.device] | None = None,
+) -> dist.ProcessGroup | None:
+    rank, backends = own_rank("splitting a group"), backends_of(parent)
+    nccl: Any = getattr(backends.get("cuda"), "wrapped_pg", backends.get("cuda"))
+    if type(nccl) is not ProcessGroupNCCL or nccl.bound_device_id is None:
+        rank.refuse("ProcessGroup.split_group, except on NCCL with a device_id")
+    nccl.perform_nocolor_split(nccl.bound_device_id)
+    if parent.rank() not in (positions := list(ranks)):
+        return None
+    name = group_name or f"{parent.group_name}:split:{positions}"
+    child = nccl.offspring(name, positions, opts)
+    child.set_timeout(timeout or nccl.options._timeout)
+    group = dist.ProcessGroup(child.store, child.rank(), child.size())
+    wanted = backends if device_types is None else [device.type for device in device_types]
+    if "cpu" in backends and "cpu" in wanted and backends["cpu"].name() == "gloo":
+        with creating(rank, name, child.enrolment.declared):
+            store = dist.PrefixStore("cpu/", child.store)
+            attach(group, "cpu", ProcessGroupGloo(store, child.rank(), child.size(), timeout))
+    group._register_backend(nccl.bound_device_id, dist.ProcessGroup.BackendType.NCCL, child)
+    group._set_group_name(name)
+    group._set_group_desc(group_desc or f"{parent.group_desc}:split")
+    return group
+
+
+def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:
+    backend = torch_groups.backend_for(rank.job, request)
+    if backend == "undefined" and torch.accelerator.current_accelerator():
+        # Unlike torch's, this serves the CPU too, as a program written on a laptop expects.
+        return dist.Backend(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and rank.job.gpus else "cpu:gloo"
+        )
+    names = torch_groups.backend_names(backend)
+    for other in names - {*BACKENDS, "undefined", "fake"}:
+        rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
+    if "nccl" in names and not rank.job.gpus:
+        raise ValueError(_NO_GPUS)
+    return backend
 
 
 def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any:
@@ -180,58 +141,55 @@ def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any
     rank = own_rank("creating a process group")
     if injector := injector_of(rank):
         injector.connecting()
-    backend = dist.Backend(rank.job.backend or request.backend)
-    for other in torch_groups.backend_names(backend) - _EMULATED_OR_INERT:
-        rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
-    if backend == "undefined":
-        backend = dist.Backend("cpu:gloo") if torch.accelerator.current_accelerator() else backend
+    backend = _backend_for(rank, request)
     torch_groups.announce(rank, request)
-    made = rank.part(Creation)
-    made.name, made.members = request.name, request.members
-    made.is_default = not dist.is_initialized()
-    try:
+    with creating(
+        rank, request.name, request.members, not dist.is_initialized(), request.description
+    ):
         return create(backend, request.timeout)
-    finally:
-        made.name, made.members, made.is_default = "unnamed", (), False
 
 
-_EMULATED_OR_INERT = {"gloo", "undefined", "fake"}
+def _has_nccl(real: Callable[[], bool]) -> bool:
+    return bool((rank := current()) and rank.job.gpus) or real()
 
 
-def _wrap_for_debugging(
-    wrap: Callable[..., Any], wrapped_pg: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if type(wrapped_pg) is not ProcessGroupGloo:
-        return wrap(wrapped_pg, *args, **kwargs)
-    notice = "The checks of TORCH_DISTRIBUTED_DEBUG=DETAIL are left out; the diagnosis covers them."
-    own_rank("creating a process group").tell(Notice(notice))
-    return wrapped_pg
+def _has_ucc(real: Callable[[], bool]) -> bool:
+    return current() is not None or real()
 
 
-ALIASES = [(_RealGloo, ProcessGroupGloo)]
+def _debug_level(real: Callable[[], Any]) -> Any:
+    """torch reads the variable once, on import, which for a rank was before it had its own."""
+    is_asked = current() and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
+    return dist.DebugLevel.DETAIL if is_asked else real()
 
+
+ALIASES = [
+    *((stand_in.real, stand_in) for stand_in in _STAND_INS if stand_in.real is not None),
+    (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
+    (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),
+]
+
+_DEFAULTS_OWN = "name", "_get_backend_name", "_get_sequence_number_for_group"
 # Not every torch has them all.
 _GROUP_METHODS: dict[str, Callable[..., Any]] = {
     "_register_backend": _register_backend,
+    "_set_default_backend": _set_default_backend,
     "_get_backend": _get_backend,
-    **{name: _refusing(f"ProcessGroup.{name}") for name in ("split_group", "merge_remote_group")},
-    **{
-        name: _delegating(name)
-        for name in (
-            "name",
-            "set_timeout",
-            "_get_backend_name",
-            "_get_sequence_number_for_group",
-            "_set_sequence_number_for_group",
-            "_start_coalescing",
-        )
-    },
+    "split_group": _split_group,
+    "merge_remote_group": _merge,
+    **{name: _to_the_default(name) for name in (*_DEFAULTS_OWN, "_set_sequence_number_for_group")},
+    **{name: _to_the_device(name) for name in ("_start_coalescing", "_end_coalescing")},
+    **{name: _to_all(name) for name in ("set_timeout", "abort", "shutdown")},
 }
 
 
 def install(patches: Patches) -> None:
     torch_groups.around_creation(patches, _new_group)
-    patches.wrap(distributed_c10d, "_create_process_group_wrapper", _wrap_for_debugging)
+    for stand_in in _STAND_INS:
+        for module in (dist, distributed_c10d, _c10d) if stand_in.real is None else ():
+            patches.set(module, stand_in.__name__, stand_in)
+    patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
+    patches.wrap(distributed_c10d, "get_debug_level", _debug_level)
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, around)

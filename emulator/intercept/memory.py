@@ -76,3 +76,9 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """As C++ prints it: Float, Long."""
+    legacy = torch.empty(0, dtype=dtype, device="cpu").type()
+    return legacy.removeprefix("torch.").removesuffix("Tensor")

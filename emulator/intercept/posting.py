@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from emulator.backends import gloo
-from emulator.engine.messages import Post
+from emulator.engine.messages import Launch, Post
 from emulator.intercept.flights import Flight, GroupState
-from emulator.intercept.invocations import BLOCKING_APIS, OBJECT_APIS
+from emulator.intercept.invocations import BLOCKING_APIS, OBJECT_APIS, Invocation
 from emulator.intercept.plans import Plan, Transfer
 from emulator.intercept.races import Races
 from emulator.intercept.rank import Rank
@@ -16,30 +18,41 @@ from emulator.trace.source import Site
 from emulator.trace.units import MILLISECOND
 
 
-def post(rank: Rank, group: GroupState, plan: Plan, site: Site, is_forged: bool) -> Work:
-    races, works = rank.part(Races), rank.part(Works)
-    if works.kept_with_tensors:
-        works.tidy()
+def post(rank: Rank, group: GroupState, plan: Plan, call: Invocation) -> Work:
+    look_for_hazards(rank, plan, call.site)
+    timeout = group.timeout if plan.timeout < 0 else plan.timeout * MILLISECOND
+    flights = [
+        launch(rank, group, transfer, call.site, timeout, continues=part > 0)
+        for part, transfer in enumerate(plan.transfers)
+    ]
+    work = Work(rank, plan, flights, call.site)
+    hand_over(rank, work, plan, flights, call)
+    return work
+
+
+def look_for_hazards(rank: Rank, plan: Plan, site: Site) -> None:
     if plan.garbage and not any(transfer.rejected for transfer in plan.transfers):
         code, what = plan.garbage
         rank.tell(Hazard(code, f"{plan.kind.value} {what}", site))
-    if races.watches:
+    if (races := rank.part(Races)).watches:
         races.check_operation(plan, site)
-    timeout = group.timeout if plan.timeout < 0 else plan.timeout * MILLISECOND
-    flights = [
-        launch(rank, group, transfer, site, timeout, continues=part > 0)
-        for part, transfer in enumerate(plan.transfers)
-    ]
-    work = Work(rank, plan, flights, site)
+
+
+def hand_over(
+    rank: Rank, work: Work, plan: Plan, flights: Sequence[Flight], call: Invocation
+) -> None:
+    """Watches its tensors, and keeps it alive for as long as C++ may need it."""
+    works, site = rank.part(Works), call.site
+    if works.kept_with_tensors:
+        works.tidy()
     outlives_call = plan.is_async and site.api not in BLOCKING_APIS
-    if outlives_call and site.via is None and not is_forged:
+    if outlives_call and site.via is None and not call.is_forged:
         # torch's own callers are trusted: they reuse memory in ways that only they can judge.
-        work.watch = races.watch(plan, flights, site)
+        work.watch = rank.part(Races).watch(plan, flights, site)
     if site.api is None or (outlives_call and site.via is not None):
         works.keep(work)
     else:
         rank.in_hand = work
-    return work
 
 
 def launch(
@@ -49,22 +62,27 @@ def launch(
     site: Site,
     timeout: int,
     continues: bool = False,
+    on: Launch | None = None,
+    is_verdict: bool = False,
 ) -> Flight:
     signature, payload, _, rejected, _ = transfer
     if site.api in OBJECT_APIS:
         signature = signature._replace(pickled=True)
     seq = group.next_seq(signature.kind in POINT_TO_POINT)
     flight = Flight(rank, group, seq, transfer)
-    rank.tell(
-        Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected, continues)
-    )
+    extras = continues, rank.mark(signature, continues) if rank.marks else (), on, is_verdict
+    rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected, *extras))
     return flight
 
 
-def monitored_barrier(rank: Rank, group: GroupState, site: Site, ms: int, name_all: bool) -> None:
+def monitored_barrier(
+    rank: Rank, group: GroupState, site: Site, ms: int, name_all: bool, continues: bool = False
+) -> None:
     position = group.seat.position
     timeout = ms * MILLISECOND if position == 0 and ms >= 0 else group.timeout
-    flight = launch(rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout)
+    flight = launch(
+        rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout, continues
+    )
     flight.wait(site)
     if flight.error is not None:
         flight.heed()

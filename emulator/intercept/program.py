@@ -18,6 +18,7 @@ from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
 from emulator.intercept import stores
 from emulator.intercept.flights import finish_collectives
+from emulator.intercept.gpus.devices import gpus_here
 from emulator.intercept.gpus.seam import virtual_gpus
 from emulator.intercept.injector import injector_of
 from emulator.intercept.operation_faults import OperationFaults
@@ -87,6 +88,8 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
     job = rank.job
     if job.backend is None:
         return function.call(rank.index, *function.args)
+    if job.backend != "gloo" and (gpus := gpus_here()) and gpus.count:
+        gpus.current_device = rank.index % (job.world // job.nodes) % gpus.count
     store = open_store()
     dist.init_process_group(
         job.backend,

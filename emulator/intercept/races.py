@@ -154,6 +154,7 @@ class Races(TorchFunctionMode):
         return watch
 
     def release(self, watch: Watch) -> None:
+        watch.fingerprints = []  # on a stream, a wait returns before the operation lands
         if watch in self.watches:
             self.watches.remove(watch)
             self.arm()

@@ -19,6 +19,8 @@ from emulator.errors import UnsupportedError
 from emulator.intercept import loops
 from emulator.intercept.sites import capture_site
 from emulator.job import Job
+from emulator.trace.marks import Mark
+from emulator.trace.operations import Signature
 from emulator.trace.records import Hazard, Unheeded
 from emulator.trace.source import Site
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 _ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
     for error in (
+        dist.DistBackendError,
         dist.DistNetworkError,
         dist.DistStoreError,
         dist.QueueEmptyError,
@@ -95,6 +98,7 @@ class Rank:
         self.in_hand: object = None  # kept alive on its way through C++, until the next call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
         self.chores: deque[Callable[[], None]] = deque()
+        self.marks: list[Mark] = []  # the stretches of code that it is in
         self.polled: tuple[int, tuple[str, ...]] | None = None
         self._engine_now = self._horizon = self._unreported_sleeps = 0
         self._sleeping_since = self._sleeps = 0
@@ -121,6 +125,10 @@ class Rank:
 
     def elapsed(self) -> int:
         return self.now
+
+    def mark(self, signature: Signature, continues: bool) -> tuple[str, ...]:
+        """Counts a call in the stretches that are open, and gives their names."""
+        return tuple(mark.add(signature, continues) for mark in self.marks)
 
     def new_op(self, flight: InFlight) -> int:
         op = next(self._op_ids)
@@ -152,7 +160,10 @@ class Rank:
         any_delivered = bool(self._undelivered)
         while self._undelivered:
             completion = self._undelivered.popleft()
-            self.in_flight.pop(completion.op).land(completion)
+            flight = self.in_flight[completion.op]
+            if not completion.is_interim:
+                del self.in_flight[completion.op]
+            flight.land(completion)
         return any_delivered
 
     def flush(self) -> None:

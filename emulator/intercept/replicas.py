@@ -16,8 +16,8 @@ from torch.nn.parallel import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from emulator.intercept import memory
+from emulator.intercept.backends import backend_of
 from emulator.intercept.gpus.devices import gpus_here
-from emulator.intercept.groups import backend_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site

@@ -25,6 +25,7 @@ from emulator.intercept import (
 )
 from emulator.intercept.gpus import seam as gpus
 from emulator.intercept.patches import Aliases, Namespace, Patches
+from emulator.intercept.streamed import factors
 
 _ALIASES = Aliases(
     pair for seam in (clock, exits, groups, parking, set_up_calls, stores) for pair in seam.ALIASES
@@ -40,6 +41,7 @@ _SEAMS = (
     races,
     replicas,
     shortcut,
+    factors,
     work,
 )
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.intercept.backends import backend_of
+from emulator.intercept.gloo_backend import ProcessGroupGloo
 from emulator.intercept.gloo_reductions import OP_NAMES, reduce_in_place
-from emulator.intercept.groups import backend_of
 from emulator.intercept.patches import Patches
 from emulator.intercept.posting import launch
 from emulator.intercept.races import Races
@@ -40,8 +41,13 @@ def _all_reduce(real: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
     if rank is None or backend is None or backend.owner is not rank or site.api != "all_reduce":
         return real(group, *args, **kwargs)
     tensors, options = args
-    is_watched = rank.job.faults or rank.part(Races).watches
-    if options.asyncOp or is_watched or not _nobody_would_notice(tensors[0]):
+    is_plain = type(backend) is ProcessGroupGloo and not (rank.job.faults or rank.job.gpus)
+    if (
+        options.asyncOp
+        or not is_plain
+        or rank.part(Races).watches
+        or not _nobody_would_notice(tensors[0])
+    ):
         return real(group, tensors, options)
     state, op = backend.group, OP_NAMES[options.reduceOp.op.value]
     transfer = reduce_in_place(state.seat, Kind.ALL_REDUCE, tensors, op)

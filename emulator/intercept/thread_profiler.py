@@ -23,7 +23,7 @@ class _Results:
             torch.autograd._disable_profiler_legacy()
         )
         for event in self.events:
-            if event.name.startswith("gloo:"):
+            if event.name.startswith(("gloo:", "nccl:", "ucc:")):
                 event.name = event.trace_name = event.name.partition("#")[0]
                 event.is_async = True
 

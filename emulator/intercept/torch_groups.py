@@ -16,6 +16,7 @@ from emulator.intercept.flights import GroupState
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import capture_site
+from emulator.job import Job
 from emulator.trace.records import NewGroup
 
 # By the address of torch's ProcessGroup.
@@ -23,8 +24,9 @@ _states: dict[int, GroupState] = {}
 
 
 def register(group: Any, state: GroupState) -> None:
+    if group._id() not in _states:
+        weakref.finalize(group, _states.pop, group._id(), None).atexit = False
     _states[group._id()] = state
-    weakref.finalize(group, _states.pop, group._id(), None).atexit = False
 
 
 def state_of(group: Any) -> GroupState | None:
@@ -54,6 +56,7 @@ class Request(NamedTuple):
     store: dist.Store
     name: str
     timeout: timedelta | None
+    description: str
 
 
 # Its second argument creates the group, given the `backend` and `timeout` to use.
@@ -69,9 +72,10 @@ def _around(creator: Creator) -> Callable[..., Any]:
             settings = kwargs | {"timeout": timeout}
             return create(size, position, members, backend, store, name, *rest, **settings)
 
-        timeout = kwargs.get("timeout")
+        timeout, description = kwargs.get("timeout"), kwargs.get("group_desc") or "undefined"
         return creator(
-            Request(size, position, tuple(members), backend, store, name, timeout), proceed
+            Request(size, position, tuple(members), backend, store, name, timeout, description),
+            proceed,
         )
 
     return around
@@ -79,6 +83,16 @@ def _around(creator: Creator) -> Callable[..., Any]:
 
 def around_creation(patches: Patches, creator: Creator) -> None:
     patches.wrap(distributed_c10d, "_new_process_group_helper", _around(creator))
+
+
+def backend_for(job: Job, request: Request) -> dist.Backend:
+    """The job's backend is the default group's, and so that of groups which name none.
+
+    Gloo also takes the place of any other for a script, or where there are no GPUs.
+    """
+    is_for_all = job.backend == "gloo" and (job.has_launcher or not job.gpus)
+    is_overridden = job.backend and (is_for_all or (job.has_launcher and not dist.is_initialized()))
+    return dist.Backend(job.backend if is_overridden and job.backend else request.backend)
 
 
 def announce(rank: Rank, request: Request) -> None:

@@ -156,11 +156,14 @@ class Work(dist.Work):
             if self._is_over():
                 self._resolve(future)
             else:
-                self._flights[0].after_landing.append(lambda: self._resolve(future))
-                self._rank.part(Works).await_future(self._flights[0])
+                for flight in self._flights:
+                    flight.after_landing.append(lambda: self._resolve(future))
+                    self._rank.part(Works).await_future(flight)
         return future
 
     def _resolve(self, future: torch.futures.Future[Any]) -> None:
+        if not self._is_over():
+            return
         self._settle()
         if error := self.exception():
             future.set_exception(error)

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.faults.model import Fault
-from emulator.trace.operations import POINT_TO_POINT, Shape, Signature
+from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
 from emulator.trace.source import Error, Site
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Group:
     id: int
     name: str  # torch's
     members: tuple[int, ...]  # by position
     is_default: bool
+    backend: str = "gloo"
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +35,15 @@ class Call:
     error: str | None = None
     partner: Call | None = field(default=None, repr=False)  # point to point only
     dropped: bool = False  # the program let go of the Work while it was in flight
+    marks: tuple[str, ...] = ()
+    started: int | None = 0  # a call on a stream may have to wait for its turn there
+    after: tuple[Call, ...] = field(default=(), repr=False)  # what it had to wait for
+    was_buffered: bool = False  # a send that did not wait for its receive
+
+    @property
+    def arrival(self) -> int | None:
+        """When its peers could first have met it."""
+        return None if self.started is None else max(self.posted, self.started)
 
     @property
     def peer(self) -> int | None:
@@ -49,7 +59,7 @@ class Call:
             {self.signature.kind, other.signature.kind} == POINT_TO_POINT
             and self.group is other.group
             and self.partner is other.partner is None
-            and self.signature.tag == other.signature.tag
+            and (self.signature.tag == other.signature.tag or self.group.backend == "nccl")
             and self.signature.peer in (other.position, None)
             and other.signature.peer in (self.position, None)
         )
@@ -65,6 +75,7 @@ class Enrolment(NamedTuple):
     size: int
     declared: tuple[int, ...]  # the members that new_group was given; else empty
     is_default: bool
+    is_lazy: bool = False  # the group exists, and this is its members' meeting in their first call
 
 
 @dataclass(eq=False)
@@ -198,10 +209,14 @@ class ReplicaShapes(NamedTuple):
 
 
 class Unheeded(NamedTuple):
-    """A collective failed, and the program finished without ever looking."""
+    """An operation failed, and the program finished without ever looking."""
 
     group: int
-    seq: int
+    seq: int  # negated for a message
+
+    @classmethod
+    def of(cls, group: int, seq: int, kind: Kind) -> Unheeded:
+        return cls(group, -seq if kind in POINT_TO_POINT else seq)
 
 
 class Misfire(NamedTuple):

@@ -46,7 +46,7 @@ def _lack(backend: str) -> str | None:
 def _create(rank: RealRank, request: torch_groups.Request, create: Callable[..., Any]) -> Any:
     if injector := injector_of(rank):
         injector.connecting()
-    backend = dist.Backend(rank.job.backend or request.backend)
+    backend = torch_groups.backend_for(rank.job, request)
     if lack := _lack(backend):
         rank.pipe.tell(entries.Lacks(lack))
     torch_groups.announce(rank, request)

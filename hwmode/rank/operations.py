@@ -20,12 +20,12 @@ from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan, Transfer, strided
 from emulator.intercept.races import Races
 from emulator.intercept.rank import driving
+from emulator.intercept.signatures import RAW, signatures
 from emulator.intercept.sites import capture_site
 from emulator.trace.operations import POINT_TO_POINT, Kind, Signature
 from emulator.trace.records import Hazard
 from hwmode.rank.flights import Flight, Flights
 from hwmode.rank.real_rank import RealRank
-from hwmode.rank.signatures import RAW, signatures
 from hwmode.record import entries
 from hwmode.record.errors import has_reached_the_peers
 
@@ -74,7 +74,8 @@ class _Issuer:
         for index, signature in enumerate(parts):
             flight.ops.append(op := next(_numbers))
             flight.seq = group.next_seq(call.kind in POINT_TO_POINT)
-            rank.pipe.tell(entries.Posts(op, group.id, flight.seq, signature, call.site, index > 0))
+            about = signature, call.site, index > 0, rank.mark(signature, index > 0)
+            rank.pipe.tell(entries.Posts(op, group.id, flight.seq, *about))
         return flight
 
     def _take_back(self, flight: Flight, error: str) -> None:

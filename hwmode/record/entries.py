@@ -39,6 +39,7 @@ class Posts(NamedTuple):
     signature: Signature
     site: Site
     continues: bool
+    marks: tuple[str, ...] = ()
 
 
 class Retracts(NamedTuple):

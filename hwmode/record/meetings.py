@@ -30,7 +30,6 @@ class Meetings:
         self._trace, self._stories = trace, stories
         self._stores: defaultdict[str, int] = defaultdict(itertools.count().__next__)
         self.hosts: dict[str, int] = {}  # of the stores that ranks serve
-        self.backends: dict[Group, str] = {}
         self._connect_groups()
         for story in stories:
             story.read_calls()
@@ -91,7 +90,7 @@ class Meetings:
         groups = self._trace.groups
         group = Group(len(groups), last.enrolment.name, members, last.enrolment.is_default)
         groups.append(group)
-        self.backends[group] = joins.backend
+        group.backend = joins.backend.rpartition(":")[2]  # of several, the one for GPUs
         for story, _, joins, joining in came.values():
             story.groups[joins.group] = joining.group = group
 
@@ -103,7 +102,7 @@ class Meetings:
                 continue
             peer = self._stories[call.rank].sources.get(call, signature.peer)
             is_send = signature.kind is Kind.SEND
-            tag = 0 if self.backends[call.group] == "nccl" else signature.tag
+            tag = 0 if call.group.backend == "nccl" else signature.tag
             lane = call.group, tag, *((call.position, peer) if is_send else (peer, call.position))
             waiting = offers[(*lane, not is_send)]
             while waiting and not self._was_still_open(waiting[0], call):

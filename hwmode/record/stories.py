@@ -52,11 +52,11 @@ class Story:
         """Once the groups are known."""
         for time, entry in self.log.entries:
             match entry:
-                case entries.Posts(op, number, seq, signature, site, continues):
+                case entries.Posts(op, number, seq, signature, site, continues, marks):
                     group = self.groups[number]
                     position = group.members.index(self.rank)
                     call = Call(self.rank, group, position, seq, signature, site, time, continues)
-                    self.calls[op] = call
+                    self.calls[op], call.marks = call, marks
                 case entries.Retracts(op):
                     del self.calls[op]
                 case entries.Ends(op, error, source):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
-from emulator.intercept import kernels
+from emulator.intercept import gloo_backend
 from emulator.intercept.invocations import LAYOUTS, MONITORED_BARRIER, operators
 from tests.running import error_of, run, survivors, values, verdict
 
@@ -54,7 +54,7 @@ def test_work_and_profiler_events_are_as_on_real_gloo(real_gloo, isolation):
 
 
 def test_every_operator_of_the_installed_torch_has_a_kernel():
-    assert operators().keys() <= LAYOUTS.keys() == {*kernels.PLANNERS, MONITORED_BARRIER}
+    assert operators().keys() <= LAYOUTS.keys() == {*gloo_backend.PLANNERS, MONITORED_BARRIER}
     assert len(operators()) >= 20
 
 

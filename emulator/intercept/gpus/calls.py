@@ -47,6 +47,10 @@ class Call(NamedTuple):
     name: str
     is_random: bool
 
+    @property
+    def is_distributed(self) -> bool:
+        return (getattr(self.func, "__module__", None) or "").startswith("torch.distributed")
+
     @classmethod
     def of(cls, func: Any) -> Call:
         name = getattr(func, "__name__", "").partition(".")[0]

@@ -44,6 +44,8 @@ class Gpus:
         self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.is_capturing = False
         self.has_tensors = False
+        # Hears of every torch function while the host has run ahead of a collective.
+        self.on_use: Callable[[str, Any, Any], None] | None = None
         self._visible: list[int] | None = None
         self._memories: dict[int, Memory] = {}
         self._generators: dict[int, Generator] = {}

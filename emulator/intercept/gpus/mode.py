@@ -44,7 +44,7 @@ def _route(func: Any) -> tuple[Handler, Call]:
         return _with_own_kernel, call
     if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return _any_function, call
-    if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+    if call.is_distributed:
         return as_it_is, call  # the backend judges the devices
     if call.name in _HANDLERS:
         return _HANDLERS[call.name], call
@@ -61,6 +61,8 @@ class GpuMode(TorchFunctionMode):
     ) -> object:
         dtensors.follow()
         handler, call = _route(func)
+        if self._gpus.on_use is not None and not call.is_distributed:
+            self._gpus.on_use(call.name, args, kwargs or {})
         return handler(self._gpus, call, args, kwargs or {})
 
     def __exit__(self, *error: object) -> None:

@@ -109,6 +109,8 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (gpus := gpus_here()) is None:
         return run(*args, **kwargs)
+    if gpus.on_use is not None:
+        gpus.on_use("TorchScript", args, kwargs)
     return ordinary(gpus, Call(run, "TorchScript", is_random=False), args, kwargs)
 
 

@@ -1,4 +1,4 @@
-"""A real call as the trace has it. Tests hold these to the emulator's own."""
+"""A call as the trace has it. Tests hold those for Gloo to what its planners give."""
 
 from __future__ import annotations
 
@@ -16,6 +16,21 @@ from emulator.trace.operations import Kind, Signature
 
 # The backend takes these operators' tensors as they lie in memory.
 RAW = {"allreduce_", "broadcast_", "reduce_", "scatter_"}
+
+
+_OP_TYPES = {
+    "_allgather_base_": "_ALLGATHER_BASE",
+    "_reduce_scatter_base_": "_REDUCE_SCATTER_BASE",
+    "allgather_into_tensor_coalesced_": "COALESCED",
+    "reduce_scatter_tensor_coalesced_": "COALESCED",
+    "gather_into_tensor_": "GATHER",
+    "recv_any_source_": "RECVANYSOURCE",
+}
+
+
+def op_type(call: Invocation) -> str:
+    """Its member of torch's OpType."""
+    return _OP_TYPES.get(call.name, call.name.rstrip("_").upper())
 
 
 def signatures(call: Invocation, backend: str) -> list[Signature]:
@@ -40,6 +55,13 @@ def _parts(call: Invocation, backend: str) -> list[Signature]:
     }
     if kind is Kind.REDUCE_SCATTER and backend == "gloo":  # which all-reduces each input
         return [raw_signature(kind, as_real(whole), **fields) for whole in call.inputs]
+    if kind is Kind.REDUCE_SCATTER:
+        share = call.inputs
+    elif call.name == "allgather_" and backend == "nccl" and _are_uneven(call.outputs):
+        share = call.outputs  # which, unlike the rank's own share, all the members agree on
+    if call.name == "reduce_scatter_" and not _are_uneven(share):
+        whole = signature_of(kind, [as_real(tensor) for tensor in share], **fields)
+        return [whole._replace(shapes=((len(share), *whole.shapes[0]),))]
     if kind is Kind.ALL_TO_ALL:
         sends, receives = _sizes(call, "input", call.inputs), _sizes(call, "output", call.outputs)
         if call.name == "alltoall_base_":
@@ -52,6 +74,10 @@ def _parts(call: Invocation, backend: str) -> list[Signature]:
         if call.name in RAW
         else signature_of(kind, share, **fields)
     ]
+
+
+def _are_uneven(tensors: Sequence[torch.Tensor]) -> bool:
+    return len({tensor.shape for tensor in tensors}) > 1
 
 
 def _sizes(call: Invocation, side: str, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:

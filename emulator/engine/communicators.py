@@ -1,0 +1,152 @@
+"""NCCL's and UCC's groups. Making one costs nothing; its members meet in their first operation."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from emulator.backends import nccl, stores
+from emulator.backends.stores import Flavour, Refusal
+from emulator.engine.messages import Connect, Enrol, Lane
+from emulator.engine.store_servers import Server, Servers
+from emulator.engine.world import Rank, Steps, World
+from emulator.job import MOST_GPUS
+from emulator.trace.records import Enrolment, Group, Joining, Wait
+
+
+@dataclass(eq=False)
+class Seat:
+    """One member of a group."""
+
+    rank: Rank
+    group: Group
+    enrolment: Enrolment
+    server: Server | None
+    watch: nccl.Watch | None  # None for UCC
+    is_closed: bool = False  # destroyed, aborted, or its rank has ended
+    has_timed_out: bool = False
+    enqueued: int = -1  # the numbers that the watchdog shows
+    completed: int = -1
+
+    @property
+    def position(self) -> int:
+        return self.enrolment.position
+
+
+@dataclass(eq=False)
+class _Gathering:
+    needed: tuple[int, ...]  # positions
+    came: dict[int, tuple[Seat, Joining, int | None]] = field(default_factory=dict)  # with its GPU
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.came) == len(self.needed)
+
+
+class Communicators:
+    def __init__(self, world: World, servers: Servers) -> None:
+        self._world = world
+        self._servers = servers
+        self.seats: list[dict[int, Seat]] = [{} for _ in world.ranks]  # by group
+        self._groups: defaultdict[Enrolment, list[Group]] = defaultdict(list)
+        self._enrolled: Counter[Enrolment] = Counter()
+        self._gatherings: dict[tuple[int, Lane], _Gathering] = {}
+
+    def enrol(self, rank: Rank, request: Enrol) -> int:
+        """The nth rank to take a position under a name gets the nth group of that name."""
+        handle = self._servers.handles.get(request.enrolment.store)
+        enrolment = request.enrolment._replace(store=handle.server.data.id if handle else -1)
+        alike, trace = self._groups[enrolment._replace(position=0)], self._world.trace
+        if (turn := self._enrolled[enrolment]) == len(alike):
+            members = enrolment.declared or tuple(range(enrolment.size))  # until they come
+            alike.append(Group(len(trace.groups), enrolment.name, members, enrolment.is_default))
+            alike[-1].backend = request.backend
+            trace.groups.append(alike[-1])
+        self._enrolled[enrolment] += 1
+        group, at = alike[turn], enrolment.position
+        if group.members[at] != rank.index:
+            group.members = (*group.members[:at], rank.index, *group.members[at + 1 :])
+        server = handle.server if handle else None
+        self.seats[rank.index][group.id] = Seat(rank, group, enrolment, server, request.watch)
+        return group.id
+
+    def connect(self, rank: Rank, request: Connect) -> Steps[Refusal | None]:
+        """Announces itself on all the lanes, and then waits on each."""
+        seat = self.seats[rank.index][request.group]
+        arrivals = [(lane, *self._arrive(seat, lane, request)) for lane in request.lanes]
+        for lane, gathering, joining in arrivals:
+            if refusal := (yield from self._wait(seat, lane, gathering, joining, request)):
+                return refusal
+            if refusal := self._shared_gpu(seat, gathering):
+                return refusal
+        return None
+
+    def _arrive(self, seat: Seat, lane: Lane, request: Connect) -> tuple[_Gathering, Joining]:
+        world, own, group = self._world, seat.enrolment, seat.group
+        needed = lane.pair or tuple(range(own.size))
+        enrolment = own._replace(prefix=f"{own.prefix}{lane.key}", is_lazy=True)
+        if lane.pair is not None:
+            declared = tuple(group.members[position] for position in needed)
+            enrolment = enrolment._replace(declared=declared, size=2, is_default=False)
+        joining = Joining(seat.rank.index, enrolment, request.site, world.now)
+        world.trace.joinings.append(joining)
+        world.digest.event(world.now, seat.rank.index, f"connect {group.id} {lane.key}")
+        gathering = self._gatherings.setdefault((group.id, lane), _Gathering(needed))
+        gathering.came[own.position] = seat, joining, request.gpu
+        if gathering.is_complete:
+            world.progress()
+        for other, theirs, _ in gathering.came.values() if gathering.is_complete else ():
+            theirs.group = group
+            if other.rank.wait is not None and other.rank.wait.subject is theirs:
+                other.rank.wake()
+        return gathering, joining
+
+    def _wait(
+        self, seat: Seat, lane: Lane, gathering: _Gathering, joining: Joining, request: Connect
+    ) -> Steps[Refusal | None]:
+        """Only reading from the store can time out. Inside NCCL there is no limit."""
+        world, rank = self._world, seat.rank
+        wait = world.wait_for(rank, joining, request.site)
+        flavour = seat.server.data.flavour if seat.server else Flavour.HASH
+        patience = stores.patience(flavour, request.timeout) if lane.uses_the_store else None
+        while not gathering.is_complete:
+            if seat.server and seat.server.has_crashed and lane.uses_the_store:
+                return self._refuse(seat, gathering, lane, wait, stores.SERVER_GONE)
+            waiters = seat.server.joiners if seat.server else []
+            waiters.append(rank)
+            in_time = yield from world.block(rank, wait, patience)
+            waiters.remove(rank)
+            if not in_time and (seat.watch is None or gathering.needed[0] not in gathering.came):
+                key = f"{seat.enrolment.prefix}{lane.key}"
+                refusal = stores.timed_out(flavour, "get", [key], request.timeout)
+                return self._refuse(seat, gathering, lane, wait, refusal)
+            patience = patience if in_time else None
+        peers = [other.rank.index for other, _, _ in gathering.came.values() if other is not seat]
+        if world.network.troubles:
+            hops = [hop for peer in peers for hop in ((rank.index, peer), (peer, rank.index))]
+            yield from world.get_across(rank, hops, wait, None)
+        return None
+
+    def _refuse(
+        self, seat: Seat, gathering: _Gathering, lane: Lane, wait: Wait, refusal: Refusal
+    ) -> Refusal:
+        del gathering.came[seat.position]
+        if seat.watch is not None:
+            message = nccl.no_unique_id(seat.position, lane.key, refusal.message)
+            refusal = Refusal("DistBackendError", message)
+        has_crashed = seat.server is not None and seat.server.has_crashed
+        self._world.fail(
+            wait, refusal.message, seat.server.host_rank if seat.server and has_crashed else None
+        )
+        return refusal
+
+    def _shared_gpu(self, seat: Seat, gathering: _Gathering) -> Refusal | None:
+        """NCCL refuses the communicator on every member."""
+        first_on: dict[int, int] = {}
+        for position, (_, _, gpu) in sorted(gathering.came.items()):
+            if seat.watch is not None and gpu is not None:
+                if gpu in first_on:
+                    message = nccl.duplicate_gpu(first_on[gpu], position, gpu % MOST_GPUS)
+                    return Refusal("DistBackendError", message)
+                first_on[gpu] = position
+        return None

@@ -1,0 +1,180 @@
+"""The life of an NCCL or UCC operation: queued on a stream, started, met, and completed.
+
+The kth collective of a group meets every member's kth. A peer's death is never noticed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+
+from emulator.backends import nccl, ordered_delivery, ucc
+from emulator.backends.stores import Refusal
+from emulator.engine.communicators import Communicators, Seat
+from emulator.engine.kernels import Kernel
+from emulator.engine.messages import Completion, Post
+from emulator.engine.network import Trouble
+from emulator.engine.stream_messages import Ending, Messages
+from emulator.engine.transfers import Transfers
+from emulator.engine.watchdog import Watchdog
+from emulator.engine.world import Rank, World
+from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.records import Call, Wait
+
+
+class Streams:
+    def __init__(self, world: World, communicators: Communicators) -> None:
+        self._world = world
+        self._seats = communicators.seats
+        self._kernels: list[dict[int, Kernel]] = [{} for _ in world.ranks]
+        self._sends: list[dict[int, Call]] = [{} for _ in world.ranks]  # over, but not yet received
+        self._ucc_order: list[deque[Kernel]] = [deque() for _ in world.ranks]
+        self._slots: defaultdict[object, dict[int, Kernel]] = defaultdict(dict)
+        self._transfers: Transfers[Kernel] = Transfers(world, self._finish, self._has_its_partners)
+        self._messages = Messages(world.choices, self._transfer)
+        self._watchdog = Watchdog(world, communicators, self.abort)
+
+    def holds(self, rank: Rank, op: int) -> bool:
+        return op in self._kernels[rank.index]
+
+    def post(self, rank: Rank, post: Post) -> None:
+        assert post.launch is not None
+        seat, own = self._seats[rank.index][post.group], self._kernels[rank.index]
+        call = self._world.record_call(rank, seat.group, seat.position, post)
+        kernel = own[post.op] = Kernel(seat, post, post.launch, call)
+        call.started = None
+        if post.rejected is not None:
+            self._world.fail(kernel.as_wait(), post.rejected)
+            self._end(kernel, Completion(post.op, error=post.rejected))
+            return
+        kernel.behind = [own[op] for op in post.launch.after if op in own]
+        sends = filter(None, map(self._sends[rank.index].get, post.launch.after))
+        call.after = (*(earlier.call for earlier in kernel.behind), *sends)
+        for earlier in kernel.behind:
+            earlier.ahead_of.append(kernel)
+        seat.enqueued = post.launch.number
+        if seat.watch is None:
+            self._ucc_order[rank.index].append(kernel)
+        self._arm(kernel)
+        if not kernel.behind:
+            self._start(kernel)
+
+    def _arm(self, kernel: Kernel) -> None:
+        if kernel.seat.watch is not None:
+            self._watchdog.watch(kernel)
+        elif kernel.post.timeout:
+            left = max(kernel.call.posted + kernel.post.timeout - self._world.now, 0)
+            kernel.deadline = self._world.deadline(left, lambda: self._expire(kernel))
+
+    def _expire(self, kernel: Kernel) -> None:
+        rank, signature = kernel.seat.rank, kernel.call.signature
+        if kernel.deadline and not self._world.put_off(rank, lambda: self._expire(kernel)):
+            rank.host.log(ucc.timeout_log(kernel.post.timeout, signature.kind.value))
+            self._world.fail(kernel.as_wait(), ucc.TIMED_OUT)
+            kernel.call.error = ucc.TIMED_OUT
+            self._finish(kernel, Completion(kernel.post.op, error=ucc.TIMED_OUT))
+
+    def _start(self, kernel: Kernel) -> None:
+        call = kernel.call
+        call.started = self._world.now
+        if call.signature.kind in POINT_TO_POINT:
+            self._messages.offer(kernel)
+            return
+        key = kernel.slot = call.group.id, call.seq
+        slot = self._slots[key]
+        slot[call.position] = kernel
+        if len(slot) == len(call.group.members) and self._has_its_partners(kernel):
+            members = [slot[position] for position in range(len(slot))]
+            sides = [(it.call.signature, it.post.payload) for it in members]
+            meeting = ordered_delivery.Meeting(call.group.backend, sides)
+            if meeting.can_end():
+                results = map(meeting.result, range(len(members)))
+                self._transfer([(it, Completion(it.post.op, next(results))) for it in members])
+
+    def _transfer(self, endings: list[Ending]) -> None:
+        signature = endings[0][0].call.signature
+        self._transfers.start(ordered_delivery.duration(signature) + self._world.jitter(), endings)
+
+    def _has_its_partners(self, kernel: Kernel) -> bool:
+        if kernel.slot is not None:
+            calls = [other.call for other in self._slots[kernel.slot].values()]
+        else:
+            partner = kernel.call.partner
+            calls = [kernel.call, *([partner] if partner and not partner.was_buffered else [])]
+        return not any(self._has_given_up(call) for call in calls)
+
+    def _has_given_up(self, call: Call) -> bool:
+        if call.ended is not None:
+            return call.error is not None
+        has_expired = call.error is not None and call.group.backend == "ucc"
+        return has_expired or not self._world.ranks[call.rank].alive
+
+    def _finish(self, kernel: Kernel, completion: Completion) -> None:
+        if kernel.seat.watch is not None:
+            self._end(kernel, completion)
+            return
+        kernel.held_back, order = completion, self._ucc_order[kernel.call.rank]
+        kernel.call_off_deadline()
+        self._make_way(kernel)
+        while order and (first := order[0].held_back) is not None:
+            self._end(order.popleft(), first)
+
+    def _end(self, kernel: Kernel, completion: Completion) -> None:
+        call, world = kernel.call, self._world
+        if call.ended is not None or not kernel.seat.rank.alive:
+            return
+        call.ended, call.error = world.now, call.error or completion.error
+        kernel.call_off_deadline()
+        del self._kernels[call.rank][completion.op]
+        if call.was_buffered and call.partner is None:
+            self._sends[call.rank][completion.op] = call
+        if completion.error is None:
+            kernel.seat.completed = kernel.launch.number
+        world.digest.event(world.now, call.rank, completion.op, completion.source)
+        world.complete(kernel.seat.rank, completion)
+        self._make_way(kernel)
+        slot = self._slots.get(kernel.slot, {})
+        if len(slot) == len(call.group.members) and all(it.call.ended for it in slot.values()):
+            del self._slots[kernel.slot]
+
+    def _make_way(self, kernel: Kernel) -> None:
+        followers, kernel.ahead_of = kernel.ahead_of, []
+        for follower in followers:
+            follower.behind.remove(kernel)
+            if not follower.behind:
+                self._world.after(0, lambda it=follower: self._start_if_wanted(it))  # type: ignore[misc]
+
+    def _start_if_wanted(self, kernel: Kernel) -> None:
+        if not self._has_given_up(kernel.call):
+            self._start(kernel)
+
+    def begin_wait(self, rank: Rank, op: int, timeout: int | None) -> Call:
+        """The call that holds this one up."""
+        kernel = self._kernels[rank.index][op]
+        return (self._ucc_order[rank.index][0] if kernel.held_back else kernel).head().call
+
+    def limits_the_wait(self, rank: Rank, op: int) -> bool:
+        return True
+
+    def time_out_the_wait(self, rank: Rank, op: int, wait: Wait) -> Refusal:
+        message = self._watchdog.time_out_a_blocking_wait(self._kernels[rank.index][op], wait)
+        return Refusal("DistBackendError", message)
+
+    def abort(self, seat: Seat) -> None:
+        """It ends this member's operations, and tells no peer."""
+        seat.is_closed = True
+        for kernel in list(self._kernels[seat.rank.index].values()):
+            if kernel.seat is seat:
+                self._end(kernel, Completion(kernel.post.op, error=nccl.aborted(seat.position)))
+
+    def leave(self, rank: Rank, group: int | None = None) -> None:
+        for number, seat in self._seats[rank.index].items():
+            if number == group:
+                self.abort(seat)
+            seat.is_closed |= group is None
+        for kernel in self._kernels[rank.index].values() if group is None else ():
+            kernel.call_off_deadline()
+
+    def interrupt(self, trouble: Trouble) -> None:
+        in_flight = [kernel for own in self._kernels for kernel in own.values()]
+        for kernel in self._transfers.interrupt(in_flight, trouble):
+            self._arm(kernel)

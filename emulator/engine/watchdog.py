@@ -1,0 +1,110 @@
+"""torch's watchdog and monitor threads for NCCL: the only things that ever end a hang there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from emulator.backends import nccl
+from emulator.engine.communicators import Communicators, Seat
+from emulator.engine.kernels import Kernel
+from emulator.engine.messages import Completion
+from emulator.engine.world import World
+from emulator.trace.records import Failure, Stall, Wait
+from emulator.trace.source import Site
+
+
+class Watchdog:
+    def __init__(
+        self, world: World, communicators: Communicators, abort: Callable[[Seat], None]
+    ) -> None:
+        self._world = world
+        self._seats = communicators.seats
+        self._abort = abort
+        self._told_to_dump: set[Seat] = set()
+
+    def watch(self, kernel: Kernel) -> None:
+        """The clock runs from when the operation was queued, not from when it started."""
+        watch, timeout, world = kernel.seat.watch, kernel.post.timeout, self._world
+        if watch is not None and not watch.blocking_wait and timeout:
+            due = max(kernel.call.posted + timeout, world.now)
+            look = due - due % nccl.WATCHDOG_INTERVAL + nccl.WATCHDOG_INTERVAL
+            kernel.deadline = world.deadline(look - world.now, lambda: self._time_out(kernel))
+
+    def _verdict(self, kernel: Kernel) -> str:
+        call = kernel.call
+        call.error = nccl.timed_out(
+            call.position, kernel.launch.label, self._world.now - call.posted
+        )
+        return call.error
+
+    def _time_out(self, kernel: Kernel) -> None:
+        world, seat, watch = self._world, kernel.seat, kernel.seat.watch
+        assert watch is not None
+        if kernel.deadline is None or world.put_off(seat.rank, lambda: self._time_out(kernel)):
+            return
+        wait, message = kernel.as_wait(), self._verdict(kernel)
+        is_first, seat.has_timed_out = not seat.has_timed_out, True
+        failure = world.fail(wait, message) if is_first else None
+        # The Work holds the error from now on, while its kernel goes on waiting.
+        world.complete(seat.rank, Completion(kernel.post.op, error=message, is_interim=True))
+        if failure is None:
+            return
+        status = kernel.launch.number, seat.enqueued, seat.completed
+        stack = [
+            f"#{depth} {frame.function} from {frame.file}:{frame.line}"
+            for depth, frame in enumerate(kernel.call.site.frames)
+        ]
+        lines = [message, nccl.failure_detected(watch.prefix, *status)]
+        seat.rank.host.log("\n".join([*lines, "Stack trace of the failed collective: ", *stack]))
+        if watch.dump_time:
+            seat.rank.host.log(f"{watch.prefix}First PG on this rank to signal dumping.")
+            world.after(nccl.MONITOR_INTERVAL, lambda: self._spread_the_signal(seat, failure))
+        world.after(watch.dump_time, lambda: self._act(seat, watch, message, wait.site))
+
+    def _act(self, seat: Seat, watch: nccl.Watch, message: str, site: Site) -> None:
+        rank, world = seat.rank, self._world
+        if not rank.alive or world.put_off(rank, lambda: self._act(seat, watch, message, site)):
+            return
+        rank.host.log(nccl.may_be_corrupt(seat.position))
+        if watch.handling.kills:
+            rank.host.log(nccl.going_down(seat.position))
+            world.abort(rank, nccl.terminated(watch.prefix, message))
+        elif watch.handling.aborts:
+            self._abort(seat)
+
+    def _spread_the_signal(self, sender: Seat, failure: Failure) -> None:
+        """Through the store, to the monitor of every rank's default group."""
+        if sender.server is not None and sender.server.gone:
+            return
+        for seat in (seat for own in self._seats for seat in own.values()):
+            watch, is_new = seat.watch, seat not in self._told_to_dump and seat.group.is_default
+            if watch and watch.dump_time and is_new and not (watch.blocking_wait or seat.is_closed):
+                self._told_to_dump.add(seat)
+                who = None if seat.rank is sender.rank else sender.rank.index
+                lines = nccl.dump_signal(watch.prefix, who, seat.enqueued, seat.completed)
+                if self._world.now >= seat.rank.frozen_until:
+                    seat.rank.host.log("\n".join(lines))
+                if watch.heartbeat:
+                    self._start_the_countdown(seat, watch, failure)
+
+    def _start_the_countdown(self, seat: Seat, watch: nccl.Watch, failure: Failure) -> None:
+        def end_the_rank() -> None:
+            world, rank = self._world, seat.rank
+            # The look ahead is to learn what the rank would have done, given the time.
+            if seat.is_closed or world.is_looking_ahead or world.put_off(rank, end_the_rank):
+                return
+            message = nccl.ended_by_the_monitor(watch.prefix)
+            wait = rank.wait or world.wait_for(rank, Stall.SLEEPING, Site())
+            world.fail(wait, message, follows=failure)
+            world.abort(rank, message)
+
+        self._world.deadline(watch.heartbeat, end_the_rank)
+
+    def time_out_a_blocking_wait(self, kernel: Kernel, wait: Wait) -> str:
+        seat, message = kernel.seat, self._verdict(kernel)
+        given_up = f"[Rank {seat.position}] Work {kernel.launch.label} timed out in blocking wait."
+        warnings = nccl.may_be_corrupt(seat.position), nccl.going_down(seat.position)
+        seat.rank.host.log("\n".join([message, given_up, *warnings]))
+        self._world.fail(wait, message)
+        self._abort(seat)
+        return message

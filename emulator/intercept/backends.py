@@ -1,0 +1,180 @@
+"""What the emulated backends share, and which of them serves each of torch's groups."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from emulator.intercept import torch_groups
+from emulator.intercept.flights import GroupState, abandon
+from emulator.intercept.invocations import Invocation
+from emulator.intercept.plans import Seat
+from emulator.intercept.rank import Rank, current, own_rank
+from emulator.intercept.stores import locate
+from emulator.intercept.work import Work
+from emulator.trace.records import Enrolment
+from emulator.trace.units import from_seconds
+
+_c10d: Any = torch._C._distributed_c10d
+# Not GLOO or NCCL: C++ code that is told so casts the backend to the real class.
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+_real_register = dist.ProcessGroup._register_backend
+_real_set_default = dist.ProcessGroup._set_default_backend
+
+# By the address of torch's ProcessGroup, and then by the type of device.
+_backends: dict[int, dict[str, Backend]] = {}
+
+
+def backends_of(group: Any) -> dict[str, Backend]:
+    return _backends.get(group._id()) or {}
+
+
+def backend_of(group: Any) -> Backend | None:
+    """The group's default. Of two, that is the one for GPUs."""
+    own = _backends.get(group._id())
+    return (own.get("cuda") or own["cpu"]) if own else None
+
+
+def attach(group: Any, device_type: str, backend: Backend) -> None:
+    # torch wants a C++ backend. Anything that reaches this one has got past the emulation.
+    options = _c10d.FakeProcessGroup.Options()
+    options.error_on_collective = True
+    placeholder = _c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size(), options)
+    _real_register(group, torch.device(device_type), _CUSTOM, placeholder)
+    _real_set_default(group, _CUSTOM)
+    torch_groups.register(group, backend.group)
+    if group._id() not in _backends:
+        weakref.finalize(group, _backends.pop, group._id(), None).atexit = False
+    _backends.setdefault(group._id(), {})[device_type] = backend
+
+
+class Creation:
+    """What `new_group` knows of the group that it is making, and the backend is not told."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.name, self.description = "unnamed", "undefined"
+        self.members: tuple[int, ...] = ()
+        self.is_default = False
+
+
+@contextlib.contextmanager
+def creating(
+    rank: Rank,
+    name: str,
+    members: tuple[int, ...],
+    is_default: bool = False,
+    description: str = "undefined",
+) -> Iterator[None]:
+    made = rank.part(Creation)
+    made.name, made.members, made.is_default, made.description = (
+        name,
+        members,
+        is_default,
+        description,
+    )
+    try:
+        yield
+    finally:
+        Creation.__init__(made, rank)
+
+
+class _StandInType(type):
+    """Outside a rank, a stand-in is the real class, where the installed torch has one."""
+
+    real: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_real = current() is None and cls.real is not None
+        return cls.real(*args, **kwargs) if is_real else super().__call__(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return super().__instancecheck__(instance) or isinstance(instance, cls.real or ())
+
+
+class Backend(metaclass=_StandInType):
+    """Takes the place of one of torch's C++ backends. Calls reach it through the kernels."""
+
+    real: ClassVar[Any] = None
+    NAME: ClassVar[str]
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    supports_time_estimate = False
+
+    group: GroupState
+    options: Any
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.owner = own_rank("creating a process group")
+        self.store = store  # a TCPStore's server lives as long as this does
+        self._direct: dist.ProcessGroup | None = None
+        made = self.owner.part(Creation)
+        where = locate(store)
+        self.enrolment = Enrolment(*where, made.name, rank, size, made.members, made.is_default)
+
+    def _joined(self, group: int, timeout: timedelta) -> None:
+        seat = Seat(self.enrolment.position, self.enrolment.size)
+        self.group = GroupState(group, seat, from_seconds(timeout.total_seconds()), self.NAME)
+        chore = functools.partial(abandon, self.owner, self.group)
+        weakref.finalize(self, self.owner.chores.append, chore).atexit = False
+
+    def issue(self, call: Invocation, gpu: int | None) -> Work | None:
+        """`gpu` is the virtual device of the call's tensors."""
+        raise NotImplementedError
+
+    def rank(self) -> int:
+        return self.group.seat.position
+
+    def size(self) -> int:
+        return self.group.seat.size
+
+    def name(self) -> str:
+        return self.NAME
+
+    def _get_backend_name(self) -> str:
+        return self.name()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.options._timeout = timeout
+        self.group.timeout = from_seconds(timeout.total_seconds())
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self.set_timeout(timeout)
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every backend's starts at zero."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.group.collectives + self.group.messages
+
+    def _start_coalescing(self) -> None:
+        raise RuntimeError(f"Backend {self.NAME} does not implement startCoalescing")
+
+    def _end_coalescing(self) -> Work | None:
+        raise RuntimeError(f"Backend {self.NAME} does not implement endCoalescing")
+
+    def supports_tensor_alloc(self, device: object) -> bool:
+        return False
+
+    def abort(self) -> None:
+        """Only NCCL does anything here."""
+
+    def shutdown(self) -> None:
+        """Likewise."""
+
+    def __getattr__(self, name: str) -> Any:
+        """A backend's collectives take the same arguments as a group's."""
+        if name.startswith("__") or not hasattr(_c10d.Backend, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if not hasattr(dist.ProcessGroup, name):
+            self.owner.refuse(f"{type(self).__name__}.{name}")
+        if self._direct is None:
+            self._direct = dist.ProcessGroup(self.store, self.rank(), self.size())
+            for device_type in ("cpu", "cuda"):  # it is for the backend to refuse a device
+                attach(self._direct, device_type, weakref.proxy(self))
+        return getattr(self._direct, name)

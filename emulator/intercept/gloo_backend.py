@@ -1,0 +1,87 @@
+"""`ProcessGroupGloo`."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emulator.engine.messages import JoinGroup
+from emulator.intercept import gloo_reductions, gloo_transfers
+from emulator.intercept.backends import Backend
+from emulator.intercept.invocations import MONITORED_BARRIER, Invocation, operators
+from emulator.intercept.plans import Plan
+from emulator.intercept.posting import monitored_barrier, post
+from emulator.intercept.sites import capture_site
+from emulator.intercept.work import Work
+from emulator.trace.units import from_seconds
+
+PLANNERS: dict[str, Callable[..., Plan]] = {
+    "_allgather_base_": gloo_transfers.all_gather_tensor,
+    "_reduce_scatter_base_": gloo_reductions.reduce_scatter_tensor,
+    "allgather_": gloo_transfers.all_gather,
+    "allgather_coalesced_": gloo_transfers.all_gather_coalesced,
+    "allgather_into_tensor_coalesced_": gloo_transfers.all_gather_tensors,
+    "allreduce_": gloo_reductions.all_reduce,
+    "allreduce_coalesced_": gloo_reductions.all_reduce_coalesced,
+    "alltoall_": gloo_transfers.all_to_all,
+    "alltoall_base_": gloo_transfers.all_to_all_tensor,
+    "barrier": gloo_transfers.barrier,
+    "broadcast_": gloo_transfers.broadcast,
+    "gather_": gloo_transfers.gather,
+    "gather_into_tensor_": gloo_transfers.gather_tensor,
+    "recv_": gloo_transfers.recv,
+    "recv_any_source_": gloo_transfers.recv_any_source,
+    "reduce_": gloo_reductions.reduce,
+    "reduce_scatter_": gloo_reductions.reduce_scatter,
+    "reduce_scatter_tensor_coalesced_": gloo_reductions.reduce_scatter_tensors,
+    "scatter_": gloo_transfers.scatter,
+    "send": gloo_transfers.send,
+}
+
+
+class ProcessGroupGloo(Backend):
+    """Connects when it is made."""
+
+    real = torch._C._distributed_c10d.ProcessGroupGloo
+    NAME = "gloo"
+    _Options = real._Options
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: Any = dist.default_pg_timeout,
+        options: Any = None,
+        **newer_options: object,
+    ) -> None:
+        super().__init__(store, rank, size)
+        if not isinstance(options or timeout, timedelta):
+            options = options or timeout
+            timeout = options._timeout
+        if not 0 <= rank < size:
+            raise RuntimeError(f"rank < size. {rank} vs {size}")
+        threads = getattr(options, "_threads", 2)
+        self.options = types.SimpleNamespace(backend="gloo", _timeout=timeout, _threads=threads)
+        request = JoinGroup(self.enrolment, capture_site(), from_seconds(timeout.total_seconds()))
+        self._joined(self.owner.ask(request), timeout)
+
+    @staticmethod
+    def create_device(*args: object, **kwargs: object) -> Any:
+        """For options, which take nothing but a real one. No connection is made through it."""
+        return ProcessGroupGloo.real.create_device(hostname="127.0.0.1")
+
+    create_default_device = create_device
+
+    def issue(self, call: Invocation, gpu: int | None) -> Work | None:
+        place = operators()[call.name]
+        rest = call.args[:place] + call.args[place + 1 :]
+        if call.name == MONITORED_BARRIER:
+            monitored_barrier(self.owner, self.group, call.site, *rest[2:])
+            return None
+        return post(self.owner, self.group, PLANNERS[call.name](self.group.seat, *rest), call)

@@ -1,0 +1,125 @@
+"""What NCCL and UCC share: connecting on first use, and queuing each call behind its stream."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Hashable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from emulator.backends import nccl
+from emulator.engine.messages import Connect, Enrol, Lane, Launch, Post
+from emulator.intercept import posting
+from emulator.intercept.backends import Backend
+from emulator.intercept.gpus.devices import Gpus
+from emulator.intercept.gpus.streams import Stream
+from emulator.intercept.invocations import OBJECT_APIS, Invocation
+from emulator.intercept.plans import Plan
+from emulator.intercept.races import Races
+from emulator.intercept.streamed.backlog import Backlog
+from emulator.intercept.streamed.flights import StreamFlight, StreamWork
+from emulator.job import MOST_GPUS
+from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.source import Site
+from emulator.trace.units import from_seconds
+
+WHOLE_GROUP = Lane("0")
+
+
+class Queued(NamedTuple):
+    """A call that has passed its checks."""
+
+    call: Invocation
+    plan: Plan
+    flight: StreamFlight
+    gpu: int | None
+
+
+class StreamedBackend(Backend):
+    raises_in_blocking_calls = True
+    error_type: type[RuntimeError] = RuntimeError
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, watch: nccl.Watch | None
+    ) -> None:
+        super().__init__(store, rank, size)
+        self.options = types.SimpleNamespace(backend=self.NAME, _timeout=timeout)
+        self.connected: set[Lane] = set()
+        self._streams: dict[tuple[int, Hashable], Stream] = {}
+        self._joined(self.owner.ask(Enrol(self.enrolment, self.NAME, watch)), timeout)
+
+    def limit_of(self, timeout: int) -> int:
+        """How long a wait() with this timeout may block the host. 0 is without limit."""
+        return 0
+
+    def blocks_the_host(self, flights: Sequence[StreamFlight], gpu: int | None, limit: int) -> bool:
+        raise NotImplementedError
+
+    def connect(self, lanes: Sequence[Lane], gpu: int | None, site: Site) -> None:
+        if fresh := tuple(lane for lane in dict.fromkeys(lanes) if lane not in self.connected):
+            rank, job, where = self.owner, self.owner.job, None
+            if gpu is not None:
+                node = rank.index // (job.world // job.nodes)
+                where = node * MOST_GPUS + rank.part(Gpus).physical(gpu)
+            patience = from_seconds(self.store.timeout.total_seconds())
+            rank.ask(Connect(self.group.id, fresh, where, site, patience))
+            self.connected.update(fresh)
+
+    def prepare(self, call: Invocation, plan: Plan, gpu: int | None) -> Queued:
+        posting.look_for_hazards(self.owner, plan, call.site)
+        seq = self.group.next_seq(call.kind in POINT_TO_POINT)
+        flight = StreamFlight(self.owner, self.group, seq, plan.transfers[0], plan.outputs)
+        flight.error_type = self.error_type
+        return Queued(call, plan, flight, gpu)
+
+    def launch(self, batch: Sequence[Queued], stream: Hashable, launch: Launch) -> None:
+        """They start together, after the current stream and after this one of the backend's own."""
+        rank, gpu = self.owner, batch[0].gpu
+        flights, earlier, sends = [queued.flight for queued in batch], [], []
+        if gpu is not None:
+            gpus = rank.part(Gpus)
+            if (gpu, stream) not in self._streams:
+                self._streams[gpu, stream] = gpus.new_stream(gpu)
+            own, current = self._streams[gpu, stream], gpus.current_stream(gpu)
+            earlier = [
+                it
+                for it in dict.fromkeys([*own.pending, *current.pending])
+                if isinstance(it, StreamFlight)
+            ]
+            sends = list(rank.part(Backlog).sends_on(current))
+            own.pending[:] = flights
+        launch = launch._replace(after=tuple(dict.fromkeys([*(it.op for it in earlier), *sends])))
+        for call, plan, flight, _ in batch:
+            flight.posted, flight.after = rank.now, [it for it in earlier if not it.done]
+            signature, payload = plan.transfers[0][:2]
+            marks = rank.mark(signature, continues=False)
+            about = signature, call.site, self.group.timeout, payload
+            rank.tell(
+                Post(flight.op, self.group.id, flight.seq, *about, marks=marks, launch=launch)
+            )
+
+    def work_for(self, batch: Sequence[Queued], is_tagged: bool) -> StreamWork:
+        """`is_tagged` is whether the tensors are on a virtual GPU, where every use of them shows."""
+        (call, plan, _, gpu), flights = batch[0], [queued.flight for queued in batch]
+        site = call.site
+        # torch's own callers go on in C++, or under their own dispatch.
+        may_go_on = is_tagged and site.via is None and site.api not in OBJECT_APIS
+        if len(batch) > 1:
+            results = [tensor for queued in batch for tensor in queued.plan.result or ()]
+            inputs = [tensor for queued in batch for tensor in queued.plan.inputs]
+            outputs = [tensor for queued in batch for tensor in queued.plan.outputs]
+            plan = plan._replace(
+                op_type="COALESCED", result=results, inputs=inputs, outputs=outputs
+            )
+        work = StreamWork(self, plan, flights, site, gpu, may_go_on)
+        posting.hand_over(self.owner, work, plan, flights, call)
+        if (watch := work.watch) is not None and gpu is not None:
+            # On a GPU there are many ways to wait, so only a use in flight counts.
+            flights[-1].after_landing.append(lambda: self.owner.part(Races).release(watch))
+        return work
+
+    def in_flight(self) -> list[StreamFlight]:
+        flights = self.owner.in_flight.values()
+        return [it for it in flights if isinstance(it, StreamFlight) and it.group is self.group]

@@ -1,0 +1,258 @@
+"""`ProcessGroupNCCL`."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emulator.backends import nccl
+from emulator.engine.messages import CloseGroup, Lane, Launch
+from emulator.intercept.backends import Creation, creating
+from emulator.intercept.gpus.devices import Gpus
+from emulator.intercept.gpus.placement import device_of
+from emulator.intercept.invocations import Invocation
+from emulator.intercept.rank import Rank, own_rank
+from emulator.intercept.sites import capture_site
+from emulator.intercept.streamed import checks, nccl_checks, nccl_options, plans
+from emulator.intercept.streamed.backend import WHOLE_GROUP, Queued, StreamedBackend
+from emulator.intercept.streamed.factors import Factor
+from emulator.intercept.streamed.flights import StreamFlight, StreamWork
+from emulator.job import Script
+from emulator.trace.operations import POINT_TO_POINT, Kind
+
+_c10d: Any = torch._C._distributed_c10d
+_SHRINK_ABORT = 1
+
+
+class _Made:
+    def __init__(self, rank: Rank) -> None:
+        self.count = 0
+
+
+class ProcessGroupNCCL(StreamedBackend):
+    real = getattr(_c10d, "ProcessGroupNCCL", None)
+    NAME = "nccl"
+    Options, NCCLConfig = nccl_options.Options, nccl_options.NCCLConfig
+    supports_coalescing = supports_splitting = supports_shrinking = True
+    error_type = dist.DistBackendError
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, options: Any = None, timeout: Any = None
+    ) -> None:
+        owner, options = own_rank("creating a process group"), options or timeout
+        if not owner.job.gpus or not owner.part(Gpus).count:
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        if options is None or isinstance(options, timedelta):
+            options = nccl_options.Options(_timeout=options or nccl_options.DEFAULT_TIMEOUT)
+        made, named = owner.part(_Made), owner.part(Creation)
+        self.uid, made.count = made.count, made.count + 1
+        prefix = nccl.log_prefix(self.uid, named.name, named.description, rank)
+        self._watch = nccl.Watch.read(prefix, os.environ)
+        super().__init__(store, rank, size, options._timeout, self._watch)
+        self.options = options
+        self.raises_in_blocking_calls = self._watch.blocking_wait
+        # A script that was written for the CPU, and is being tried on NCCL.
+        self.takes_cpu = owner.job.backend == "nccl" and isinstance(owner.job.program, Script)
+        self.bound_device_id: torch.device | None = None
+        self._last_gpu: int | None = None
+        self._batch: list[Queued] | None = None
+        self._is_tagged = True
+        self._collectives = self._messages = self._splits = 0  # as torch counts them
+        self._is_aborted = False
+
+    def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
+        self._is_tagged = gpu is not None
+        devices = [device_of(tensor) for tensor in (*call.inputs, *call.outputs)]
+        if call.kind is Kind.BARRIER:
+            gpu = [*call.get("device_ids"), self._usual_gpu()][0]
+        elif gpu is None and self.takes_cpu:
+            devices = [gpu := self._usual_gpu()]
+        nccl_checks.check_tensors(call, devices)
+        self._check_the_communicator(gpu)
+        if self._batch is None:
+            self._count([call])
+            self.connect(self._lanes(call), gpu, call.site)
+        nccl_checks.check_types(call)
+        queued = self.prepare(call, plans.plan(call, self.NAME, *self._scales(call)), gpu)
+        if self._batch is not None:
+            self._batch.append(queued)
+            return StreamWork(self, queued.plan, [queued.flight], call.site, gpu, may_go_on=False)
+        is_private = call.kind in POINT_TO_POINT and self.bound_device_id is None
+        self._launch([queued], queued.plan.op_type, is_private)
+        work = self.work_for([queued], self._is_tagged)
+        if not queued.plan.is_async and not self.owner.job.faults:
+            work.wait()  # it is on the caller's stream, whether or not the caller waits
+        return work
+
+    def _usual_gpu(self) -> int:
+        """torch's guess, for a call that names no device."""
+        if self.bound_device_id is not None:
+            return int(self.bound_device_id.index)
+        guess = self.owner.index % self.owner.part(Gpus).count
+        return guess if self._last_gpu is None else self._last_gpu
+
+    def _check_the_communicator(self, gpu: int | None) -> None:
+        if self.bound_device_id is not None and gpu != self.bound_device_id.index:
+            raise dist.DistBackendError(
+                "Attempt to perform collective on tensor not on device passed to init_process_group"
+            )
+        if self._is_aborted or self.group.was_aborted:
+            raise dist.DistBackendError(nccl.aborted(self.rank()))
+        self._last_gpu = gpu
+
+    def _count(self, calls: Sequence[Invocation]) -> None:
+        are_messages = all(call.kind in POINT_TO_POINT for call in calls)
+        self._messages += are_messages
+        self._collectives += not are_messages
+
+    def _lanes(self, call: Invocation) -> list[Lane]:
+        """Without a bound device, a message on its own has a communicator of its two ranks."""
+        peer = call.get("dst", call.get("src"))
+        is_private = self._batch is None and self.bound_device_id is None
+        if peer is None or peer == self.rank() or not 0 <= peer < self.size():
+            return [] if peer is not None and is_private else [WHOLE_GROUP]
+        low, high = sorted((self.rank(), peer))
+        if is_private:
+            return [Lane(f"{low}:{high}", (low, high))]
+        return [Lane(f"0/{low}:{high}", (low, high), uses_the_store=False)]
+
+    def _scales(self, call: Invocation) -> tuple[plans.Scale | None, plans.Scale | None]:
+        op, size = checks.reduce_op(call), self.size()
+        if op == "PREMUL_SUM":
+            factor = self.owner.part(Factor).read()
+            return (lambda values: values * torch.as_tensor(factor, dtype=values.dtype)), None
+        if op == "AVG" and checks.real_dtype(call).is_floating_point:
+            return (lambda values: values * torch.tensor(1 / size, dtype=values.dtype)), None
+        return None, (lambda total: total.div(size, rounding_mode="trunc")) if op == "AVG" else None
+
+    def _launch(self, batch: Sequence[Queued], op_type: str, is_private: bool) -> None:
+        call = batch[0].call
+        is_barrier = call.kind is Kind.BARRIER
+        sides = call.inputs or call.outputs, call.outputs or call.inputs
+        numels = [1 if is_barrier else sum(tensor.numel() for tensor in side) for side in sides]
+        number = self._messages if call.kind in POINT_TO_POINT else self._collectives
+        name = "ALLREDUCE" if is_barrier else op_type
+        label = nccl.work_label(number, name, numels[0], numels[1], self.group.timeout)
+        stream = call.get("dst", call.get("src")) if is_private else None
+        self.launch(batch, stream, Launch((), number, label, is_private))
+
+    def limit_of(self, timeout: int) -> int:
+        return timeout or self.group.timeout * self._watch.blocking_wait
+
+    def blocks_the_host(self, flights: Sequence[StreamFlight], gpu: int | None, limit: int) -> bool:
+        return limit > 0
+
+    def _start_coalescing(self) -> None:
+        self._batch = []
+
+    def _end_coalescing(self) -> StreamWork | None:
+        batch = self._batch or []
+        lanes = [lane for queued in batch for lane in self._lanes(queued.call)]
+        self._batch = None
+        if not batch:
+            return None
+        (call, plan, flight, gpu), site = batch[0], batch[0].call.site
+        self._count([queued.call for queued in batch])
+        for some in ([WHOLE_GROUP], lanes):
+            self.connect(some, gpu, site)
+        self._launch(batch, "COALESCED", is_private=False)
+        first = Queued(call, plan._replace(is_async=True), flight, gpu)
+        return self.work_for([first, *batch[1:]], self._is_tagged)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        self.bound_device_id = device
+        if (parent := self.options.split_from) is not None:
+            parent.perform_nocolor_split(device)
+        self.connect([WHOLE_GROUP], device.index, capture_site())
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Every member of the parent takes part in a split, in the new group or not."""
+        self._splits += 1
+        lane = Lane(f"0/split {self._splits}", uses_the_store=False)
+        self.connect([lane], device.index, capture_site())
+
+    def comm_split_count(self) -> int:
+        return self._splits
+
+    def offspring(self, name: str, positions: Sequence[int], options: Any) -> ProcessGroupNCCL:
+        """A group of some of the members, which is connected when this returns."""
+        own, device = self.enrolment, self.bound_device_id
+        members = tuple(own.declared[at] if own.declared else at for at in positions)
+        options = copy.deepcopy(options or self.options)
+        options.split_from = None
+        with creating(self.owner, name, members):
+            store = dist.PrefixStore(f"{name}/", self.store)
+            child = ProcessGroupNCCL(store, positions.index(self.rank()), len(positions), options)
+        child.bound_device_id = device
+        child.connect([WHOLE_GROUP], self._usual_gpu(), capture_site())
+        return child
+
+    def shrink(
+        self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None
+    ) -> ProcessGroupNCCL:
+        """Only the members that stay call this."""
+        excluded, size = sorted(set(ranks_to_exclude)), self.size()
+        if not excluded:
+            raise ValueError("ranks_to_exclude cannot be empty")
+        if len(excluded) >= size:
+            raise ValueError(f"Cannot exclude all ranks ({len(excluded)} >= {size})")
+        if strangers := [rank for rank in excluded if not 0 <= rank < size]:
+            raise ValueError(f"Invalid rank {strangers[0]} for group size {size}")
+        if not self._is_initialized():
+            raise dist.DistBackendError("The parent communicator must exist before it is shrunk")
+        self.abort() if shrink_flags & _SHRINK_ABORT else self._finish()
+        staying = [position for position in range(size) if position not in excluded]
+        return self.offspring(f"without {excluded}", staying, opts_override)
+
+    def _is_initialized(self) -> bool:
+        return WHOLE_GROUP in self.connected
+
+    def abort(self) -> None:
+        """What is in flight ends with garbage, which the program has asked for."""
+        self._is_aborted, flights = True, self.in_flight()
+        self.owner.tell(CloseGroup(self.group.id))
+        for flight in flights:
+            if flight.posted is not None:
+                flight.wait(capture_site())
+                flight.heed()
+
+    def _finish(self) -> None:
+        for flight in self.in_flight():
+            flight.is_awaited_at_exit = True
+            flight.wait(capture_site())
+
+    def shutdown(self) -> None:
+        self._finish()
+        self.abort()
+
+    def get_error(self) -> Any:
+        has_failed = self.group.has_timed_out
+        return _c10d.ErrorType.TIMEOUT if has_failed else _c10d.ErrorType.SUCCESS
+
+    def _group_start(self) -> None:
+        """It only keeps the aborts of several groups from waiting for each other."""
+
+    _group_end = _group_start
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self.owner.refuse("an ephemeral timeout; _set_pg_timeout changes it for good")
+
+    def register_mem_pool(self, *pool: object, **settings: object) -> None:
+        """It only makes transfers faster."""
+
+    deregister_mem_pool = register_mem_pool
+
+    @staticmethod
+    def get_build_nccl_version() -> tuple[int, int, int]:
+        return nccl.VERSION
+
+    get_runtime_nccl_version = get_build_nccl_version
