@@ -11,8 +11,8 @@ from torch import nn
 import dryrank
 
 WIDTH, LAYERS, HEADS = 256, 4, 4
-WORDS, LENGTH, BATCH = 1000, 64, 8
-STEPS_PER_ROUND = 3
+WORDS, LENGTH, BATCH = 1000, 32, 4
+STEPS_PER_ROUND = 5
 TARGET = 1.25
 
 

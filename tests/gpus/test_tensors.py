@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.running import error_of, run, values
 
@@ -102,6 +103,24 @@ def test_scalars_indices_and_copies_may_come_from_the_cpu():
     assert alone(program) == [1, 1, 1, -1, -1, -1, 1, 0]
 
 
+def test_a_gpus_scalar_as_a_size_or_in_a_list_leaves_the_result_on_the_cpu():
+    def program():
+        two = torch.tensor(2).cuda()
+        made = torch.arange(two), torch.tensor([two]), torch.ones(2).view(two), torch.as_tensor(two)
+        return [tensor.get_device() for tensor in made]
+
+    assert alone(program) == [-1, -1, -1, 0]
+
+
+def test_attention_runs_whichever_kernel_the_program_asks_for():
+    def program():
+        x = torch.ones(1, 1, 2, 8).cuda()
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return nn.functional.scaled_dot_product_attention(x, x, x).is_cuda
+
+    assert alone(program)
+
+
 def test_copies_and_object_collectives_keep_the_device(isolation):
     def program(rank):
         x, gathered = torch.ones(2).cuda(rank), [None, None]
@@ -170,3 +189,15 @@ def test_an_operator_with_only_a_cuda_kernel_is_refused_by_name():
     library._destroy()
     assert result.findings[0].code == "unsupported"
     assert "the operator dryrank_test::fused" in str(result)
+
+
+def test_a_triton_kernel_is_refused_by_name():
+    triton = pytest.importorskip("triton")
+
+    @triton.jit
+    def my_kernel(x):
+        pass
+
+    result = run(lambda rank: my_kernel[(1,)](torch.ones(1).cuda()), 1, gpus=1)
+    assert result.findings[0].code == "unsupported"
+    assert "the custom GPU kernel my_kernel" in str(result)

@@ -7,7 +7,13 @@ from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from emulator.intercept import kernels
@@ -225,3 +231,41 @@ def test_a_collectives_kernel_knows_the_gpu_of_tensors_that_cpp_made(monkeypatch
 
     values(program, gpus=2)
     assert seen == {(0, 0), (1, 1)}
+
+
+def test_a_loss_over_sharded_classes_equals_the_whole_loss():
+    logits, target = torch.linspace(0, 1, 8).view(2, 4), torch.tensor([0, 3])
+
+    def program(rank):
+        sharded = distribute_tensor(logits, init_device_mesh("cuda", (2,)), [Shard(1)])
+        with loss_parallel():
+            loss = nn.functional.cross_entropy(sharded.requires_grad_(), target.cuda())
+            loss.backward()
+        return loss.item(), sharded.grad.get_device()
+
+    whole = pytest.approx(nn.functional.cross_entropy(logits, target).item())
+    assert values(program, gpus=2) == [(whole, 0), (whole, 1)]
+
+
+def test_a_cpu_mesh_uses_the_default_group_as_it_does_without_gpus():
+    def program(rank):
+        return init_device_mesh("cpu", (2,)).get_group() is dist.group.WORLD
+
+    assert values(program, gpus=2) == values(program, gpus=0) == [True, True]
+
+
+def test_a_script_trains_on_the_gpus_that_it_gets_by_default(script):
+    path = script("""
+        import os
+        import torch
+        import torch.distributed as dist
+
+        device = torch.device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("gloo")
+        model = torch.nn.Linear(2, 1).to(device)
+        model = torch.nn.parallel.DistributedDataParallel(model, [device])
+        model(torch.ones(2)).backward()
+        assert model.module.bias.grad.device == device
+        assert torch.cuda.device_count() == 2
+    """)
+    assert values(path, backend=None) == [None, None]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-import sys
 import types
 import uuid
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from emulator.intercept.gpus import graphs, moves
+from emulator.intercept.gpus import graphs, moves, refusals
 from emulator.intercept.gpus.allocations import CAPACITY, Memory
 from emulator.intercept.gpus.devices import Gpus, gpus_here
 from emulator.intercept.gpus.generators import Generator
@@ -23,7 +23,6 @@ from emulator.intercept.patches import Patches
 
 _CUDA = torch.device("cuda")
 _find_device_module = torch.get_device_module.__wrapped__
-_set_default_tensor_type = torch.set_default_tensor_type
 _TENSOR_TYPES = (
     "Float",
     "Double",
@@ -72,20 +71,8 @@ def _always(value: object) -> Answer:
     return lambda gpus, *args, **kwargs: value
 
 
-def _refusing(what: str) -> Answer:
-    return lambda gpus, *args, **kwargs: gpus.rank.refuse(what)
-
-
 def _initialize(gpus: Gpus) -> None:
     gpus.initialize()
-
-
-def _reach_for_cuda(gpus: Gpus) -> None:
-    """Whatever has no stand-in comes here before it would touch a real GPU."""
-    caller = sys._getframe(2)
-    module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
-    is_named = module.startswith("torch.cuda")
-    gpus.rank.refuse(f"{module}.{name}" if is_named else "native code that needs a real GPU")
 
 
 def _exchange_device(gpus: Gpus, device: int) -> int:
@@ -131,18 +118,11 @@ def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:
     return gpus.current_stream(device) if device.type == "cuda" else None
 
 
-def _set_default_type(gpus: Gpus, t: Any) -> None:
-    if "cuda" in (t if isinstance(t, str) else t.__module__):
-        gpus.rank.refuse("a CUDA type as the default tensor type; torch.set_default_device works")
-    _set_default_tensor_type(t)
-
-
 _FUNCTIONS: dict[str, Answer] = {
-    "cuda.is_available": lambda gpus: gpus.count > 0,
+    "cuda.is_available": lambda gpus: gpus.count > 0 and not gpus.thread.is_blind,
     "cuda.device_count": lambda gpus: gpus.count,
     "cuda.is_initialized": lambda gpus: gpus.is_initialized,
     "cuda.init": _initialize,
-    "cuda._lazy_init": _reach_for_cuda,
     "cuda.current_device": Gpus.index,
     "cuda._exchange_device": _exchange_device,
     "cuda._maybe_exchange_device": _exchange_device,
@@ -176,18 +156,11 @@ _FUNCTIONS: dict[str, Answer] = {
     **{f"cuda.nvtx.{name}": _always(0) for name in ("range_push", "range_pop", "range_start")},
     **{f"cuda.{name}": _nothing for name in ("nvtx.range_end", "nvtx.mark")},
     **{f"cuda.{name}": _nothing for name in ("profiler.start", "profiler.stop")},
-    "cuda._compile_kernel": _refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
-    "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
+    "cuda.memory._record_memory_history": _nothing,
     "accelerator.get_memory_info": _free_and_total,
-    "accelerator.get_device_capability": _refusing("torch.accelerator.get_device_capability"),
-    "set_default_tensor_type": _set_default_type,
     # These two keep their answers for the whole process.
     "get_device_module": lambda gpus, device=None: _find_device_module(device),
     "nn.parallel._functions._get_stream": _stream_for_copies,
-    **{
-        f"nn.parallel.comm.{name}": _refusing("nn.DataParallel (torch.nn.parallel.comm)")
-        for name in ("scatter", "gather", "broadcast", "broadcast_coalesced")
-    },
 }
 # Not every build or version has these. torch's Python is the same for all, and calls them.
 _BINDINGS: dict[str, Answer] = {
@@ -253,25 +226,28 @@ def _classes() -> Iterator[tuple[object, object]]:
         (torch.cuda.graph, graphs.Capture, graphs.Capture),
     ):
         yield original, for_class(original, make, virtual.__instancecheck__)
-    if graph := getattr(torch.accelerator, "Graph", None):
-        refusal = _refusing("torch.accelerator.Graph; torch.cuda.CUDAGraph works")
-        yield graph, for_class(graph, refusal, lambda _: False)
+    for original, refusal in _present(refusals.CLASSES):
+        yield original, for_class(original, refusal, lambda _: False)
     for name in _TENSOR_TYPES:
         original, kind = (getattr(module, f"{name}Tensor") for module in (torch.cuda, torch))
         make = functools.partial(_new_tensor, kind)
         yield original, for_class(original, make, functools.partial(_is_tensor, kind))
 
 
-def _functions() -> Iterator[tuple[object, object]]:
-    for path, answer in _FUNCTIONS.items():
-        try:
-            original = operator.attrgetter(path)(torch)
-        except AttributeError:
-            continue
-        yield original, for_function(original, answer)
+def _present(answers: dict[str, Answer]) -> Iterator[tuple[Any, Answer]]:
+    """Not every torch has them all."""
+    for path, answer in answers.items():
+        with contextlib.suppress(AttributeError):
+            yield operator.attrgetter(path)(torch), answer
 
 
-ALIASES = [*_functions(), *_classes()]
+ALIASES = [
+    *_classes(),
+    *(
+        (original, for_function(original, answer))
+        for original, answer in _present(_FUNCTIONS | refusals.FUNCTIONS)
+    ),
+]
 
 
 def _lacking(*args: object) -> None:

@@ -33,7 +33,18 @@ _RANDOM = re.compile(
 _LED_BY_THE_FIRST = frozenset(
     {"copy_", "_foreach_copy_", "view_as", "reshape_as", "expand_as", "resize_as_", "is_same_size"}
     | {"is_set_to", "result_type", "_has_compatible_shallow_copy_type", "tensor_split", "ctc_loss"}
-    | {"lstm", "gru", "rnn_tanh", "rnn_relu", "module_load", "new_tensor"}
+    | {"lstm", "gru", "rnn_tanh", "rnn_relu", "module_load", "new_tensor", "new_full"}
+    | {
+        "view",
+        "reshape",
+        "expand",
+        "repeat",
+        "narrow",
+        "split",
+        "new_zeros",
+        "new_ones",
+        "new_empty",
+    }
 )
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
 _NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '\w*CPU' backend")

@@ -30,6 +30,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.device = 0
+        self.is_blind = False  # for the moment, it is told that no GPU is available
         self.streams: dict[int, Stream] = {}
         # Tensors that C++ makes have no tag, and belong to the device of the work in hand.
         self.working_on: int | None = None

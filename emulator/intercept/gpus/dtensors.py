@@ -1,22 +1,23 @@
-"""DTensor's dispatcher, which names its mesh's device and works its generator, within a call."""
+"""Meshes, and DTensor's dispatcher, which names a device and works its generator within a call."""
 
 from __future__ import annotations
 
-import sys
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from emulator.intercept.gpus.devices import Gpus, gpus_here, seeing_gpus
+from emulator.intercept.gpus.imports import once_imported
 from emulator.intercept.patches import Patches
 
-_DISPATCH = "torch.distributed.tensor._dispatch"
 _PYTHON_PARTS = (
     "_propagate_op_sharding_dispatch_slow_path",
     "_dispatch_get_local_results_slow_path",
     "_dispatch_fast_path_python_tail",
 )
-_waiting: list[Patches] = []
 
 
 def _trackers_device(tracker: Any) -> Any:
@@ -41,22 +42,29 @@ def draw_a_shard(gpus: Gpus, call: object, args: tuple[Any, ...], kwargs: dict[s
         generator.set_offset(offset + end)
 
 
-def follow() -> None:
-    """DTensor is slow to import, so it is only touched once someone else has."""
-    if not (_waiting and _DISPATCH in sys.modules):
-        return
-    if not hasattr(dispatch := sys.modules[_DISPATCH], "OpDispatcher"):
-        return  # its import is still under way
-    patches, random = _waiting.pop(), dispatch.random
+def _new_mesh(init: Callable[..., None], mesh: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Beside a GPU, torch gives even a CPU mesh a new group. A CPU program must not notice ours."""
+    gpus = gpus_here()
+    if gpus is None or (args[0] if args else kwargs.get("device_type")) != "cpu":
+        return init(mesh, *args, **kwargs)
+    before, gpus.thread.is_blind = gpus.thread.is_blind, True
+    try:
+        return init(mesh, *args, **kwargs)
+    finally:
+        gpus.thread.is_blind = before
+
+
+def _follow(patches: Patches, package: Any) -> None:
     for name in _PYTHON_PARTS:
-        patches.wrap(dispatch.OpDispatcher, name, seeing_gpus)
-    patches.set(random, "_rng_tracker", None)
-    patches.set(
-        random._RNGStateTracker, "_device", property(_trackers_device, _set_trackers_device)
-    )
+        patches.wrap(package._dispatch.OpDispatcher, name, seeing_gpus)
+    patches.wrap(package._op_schema, "_rebuild_tensor_from_dtensor_meta", seeing_gpus)
+    from_local = functools.partial(seeing_gpus, package.DTensor.from_local)
+    patches.set(package.DTensor, "from_local", staticmethod(from_local))
+    patches.set(package._random, "_rng_tracker", None)
+    device = property(_trackers_device, _set_trackers_device)
+    patches.set(package._random._RNGStateTracker, "_device", device)
 
 
 def install(patches: Patches) -> None:
-    _waiting.append(patches)
-    patches.callback(_waiting.clear)
-    follow()
+    patches.wrap(DeviceMesh, "__init__", _new_mesh)
+    once_imported(patches, "torch.distributed.tensor", _follow)

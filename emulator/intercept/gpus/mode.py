@@ -12,16 +12,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from emulator.intercept.gpus import attributes, dtensors, moves
+from emulator.intercept.gpus import attributes, dtensors, imports, moves
 from emulator.intercept.gpus.attributes import Handler, as_it_is
-from emulator.intercept.gpus.calls import Args, Call, Kwargs, ordinary
+from emulator.intercept.gpus.calls import Args, Call, Kwargs, on_the_cpu, ordinary
 from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.operators import OPERATORS
 from emulator.intercept.gpus.placement import first_tag
 
-_HANDLERS: dict[str, Handler] = (
-    moves.HANDLERS | attributes.HANDLERS | {"run_dtensor_rng_op": dtensors.draw_a_shard}
-)
 _MAKING_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
 
@@ -31,10 +28,41 @@ def _with_own_kernel(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return ordinary(gpus, call, args, kwargs)
 
 
+def _attention(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    """The program may have allowed only kernels that the CPU lacks."""
+    if torch.backends.cuda.math_sdp_enabled() or first_tag((*args, *kwargs.values())) is None:
+        return ordinary(gpus, call, args, kwargs)
+    torch.backends.cuda.enable_math_sdp(True)
+    try:
+        return ordinary(gpus, call, args, kwargs)
+    finally:
+        torch.backends.cuda.enable_math_sdp(False)
+
+
+def _factory(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    """A GPU's scalar, given as a size or within a list, does not say where the result goes."""
+    is_copy = "tensor" in call.name or call.name == "asarray"
+    has_a_model = "out" in kwargs or (is_copy and args and isinstance(args[0], torch.Tensor))
+    if has_a_model or kwargs.get("device") is not None or kwargs.get("pin_memory"):
+        return _any_function(gpus, call, args, kwargs)
+    return on_the_cpu(call, args, kwargs)
+
+
 def _any_function(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     if kwargs and ("device" in kwargs or "pin_memory" in kwargs):
         return moves.make(gpus, call, args, kwargs)
     return ordinary(gpus, call, args, kwargs)
+
+
+_HANDLERS: dict[str, Handler] = {
+    **moves.HANDLERS,
+    **attributes.HANDLERS,
+    **dict.fromkeys(("scaled_dot_product_attention", "multi_head_attention_forward"), _attention),
+    **dict.fromkeys(("tensor", "as_tensor", "asarray", "arange", "linspace", "eye"), _factory),
+    **dict.fromkeys(("empty", "zeros", "ones", "full", "rand", "randn"), _factory),
+    **dict.fromkeys(("randint", "randperm"), _factory),
+    "run_dtensor_rng_op": dtensors.draw_a_shard,
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +87,9 @@ class GpuMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
-        dtensors.follow()
+        imports.catch_up()
+        if types and not all(issubclass(kind, torch.Tensor) for kind in types):
+            return func(*args, **kwargs or {})  # a tracer's proxy, say
         handler, call = _route(func)
         return handler(self._gpus, call, args, kwargs or {})
 

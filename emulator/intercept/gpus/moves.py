@@ -70,7 +70,7 @@ def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
             gpus.forbid_in_capture()
     works_on = source if index is None else index
     if works_on is None:
-        return tensor.to(**options)
+        return Tensor.to(tensor, **options)  # a subclass's own method may be what called
     moved: Tensor = run_on(gpus, works_on, _TO, (tensor,), options)
     claim(gpus, (moved,), index)
     if source != index and (node := moved.grad_fn) is not None:

@@ -1,0 +1,77 @@
+"""What needs a real GPU, and is refused by name before it can touch one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from emulator.intercept.gpus.devices import Gpus, gpus_here
+from emulator.intercept.gpus.imports import once_imported
+from emulator.intercept.gpus.stand_ins import Answer
+from emulator.intercept.patches import Patches
+
+_set_default_tensor_type = torch.set_default_tensor_type
+
+
+def _refusing(what: str) -> Answer:
+    return lambda gpus, *args, **kwargs: gpus.rank.refuse(what)
+
+
+def _start_cuda(gpus: Gpus) -> None:
+    """Whatever has no stand-in comes here first."""
+    caller = sys._getframe(2)
+    module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
+    is_named = module.startswith("torch.cuda")
+    gpus.rank.refuse(f"{module}.{name}" if is_named else "native code that needs a real GPU")
+
+
+def _set_default_type(gpus: Gpus, t: Any) -> None:
+    if "cuda" in (t if isinstance(t, str) else t.__module__):
+        gpus.rank.refuse("a CUDA type as the default tensor type; torch.set_default_device works")
+    _set_default_tensor_type(t)
+
+
+# Both by their path within torch.
+FUNCTIONS: dict[str, Answer] = {
+    "cuda._lazy_init": _start_cuda,
+    "cuda._compile_kernel": _refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
+    "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
+    "cuda.memory._snapshot": _refusing("a snapshot of the CUDA allocator"),
+    "set_default_tensor_type": _set_default_type,
+    **{
+        path: _refusing(f"torch.{path}")
+        for path in ("cuda.caching_allocator_alloc", "accelerator.get_device_capability")
+    },
+    **{
+        f"nn.parallel.comm.{name}": _refusing("nn.DataParallel (torch.nn.parallel.comm)")
+        for name in ("scatter", "gather", "broadcast", "broadcast_coalesced")
+    },
+}
+CLASSES: dict[str, Answer] = {
+    path: _refusing(f"torch.{path}")
+    for path in (
+        "accelerator.Graph",
+        "cuda.CUDAPluggableAllocator",
+        "cuda.ExternalStream",
+        "cuda.MemPool",
+    )
+}
+
+
+def _launch(launch: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if gpus := gpus_here():
+        name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner has the former
+        gpus.rank.refuse(f"the custom GPU kernel {name}")
+    return launch(kernel, *args, **kwargs)
+
+
+def _refuse_launches(patches: Patches, runtime: Any) -> None:
+    for kind in (runtime.JITFunction, runtime.Autotuner):
+        patches.wrap(kind, "run", _launch)
+
+
+def install(patches: Patches) -> None:
+    once_imported(patches, "triton.runtime", _refuse_launches)  # which CUDA builds come with
