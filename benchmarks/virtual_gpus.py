@@ -11,12 +11,12 @@ from torch import nn
 import dryrank
 
 WIDTH, LAYERS, HEADS = 256, 4, 4
-WORDS, LENGTH, BATCH = 1000, 32, 4
+WORDS, LENGTH = 1000, 64
 STEPS_PER_ROUND = 5
 TARGET = 1.25
 
 
-def train(rank, device):
+def train(rank, device, batch):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, batch_first=True)
     layers = nn.TransformerEncoder(layer, LAYERS)
@@ -25,7 +25,7 @@ def train(rank, device):
     times = []
     for _ in range(1 + STEPS_PER_ROUND):
         start = time.thread_time()  # the rank's other clocks are virtual
-        words = torch.randint(WORDS, (BATCH, LENGTH)).to(device)
+        words = torch.randint(WORDS, (batch, LENGTH)).to(device)
         loss = nn.functional.cross_entropy(model(words).flatten(0, 1), words.flatten())
         loss.backward()
         optimizer.step()
@@ -37,13 +37,16 @@ def train(rank, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--batch", type=int, default=8)
+    options = parser.parse_args()
+    rounds = options.rounds
 
     # The two take turns, so that a busy spell of the machine hits both alike.
     times = {"cpu": [], "cuda": []}
     for _ in range(rounds):
         for device, measured in times.items():
-            result = dryrank.run(train, 1, "gloo", args=(device,), gpus=int(device == "cuda"))
+            gpus = int(device == "cuda")
+            result = dryrank.run(train, 1, "gloo", args=(device, options.batch), gpus=gpus)
             assert result.outcome == "ok", result
             measured += result.values[0]
 

@@ -244,7 +244,8 @@ def test_a_loss_over_sharded_classes_equals_the_whole_loss():
         return loss.item(), sharded.grad.get_device()
 
     whole = pytest.approx(nn.functional.cross_entropy(logits, target).item())
-    assert values(program, gpus=2) == [(whole, 0), (whole, 1)]
+    # loss_parallel keeps its state in a global, which threads would share.
+    assert values(program, gpus=2, isolation="process") == [(whole, 0), (whole, 1)]
 
 
 def test_a_cpu_mesh_uses_the_default_group_as_it_does_without_gpus():

@@ -60,8 +60,8 @@ class Allocation:
 
     def __init__(self, memory: Memory, size: int) -> None:
         self.memory = memory
-        self._size = 0
-        self.resize(size)
+        self._size = size = size + -size % _BLOCK
+        memory.change(size)
 
     def resize(self, size: int) -> None:
         size += -size % _BLOCK

@@ -79,7 +79,8 @@ def ordinary(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     if index is None:
         return on_the_cpu(call, args, kwargs)
     result = run_on(gpus, index, call, args, kwargs)
-    claim(gpus, (result,), index)
+    if not (args and result is args[0]):  # in place, and for a foreach operation a long list
+        claim(gpus, (result,), index)
     return result
 
 

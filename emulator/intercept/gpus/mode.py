@@ -17,7 +17,7 @@ from emulator.intercept.gpus.attributes import Handler, as_it_is
 from emulator.intercept.gpus.calls import Args, Call, Kwargs, on_the_cpu, ordinary
 from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.operators import OPERATORS
-from emulator.intercept.gpus.placement import first_tag
+from emulator.intercept.gpus.placement import PLAIN, Tensor, first_tag
 
 _MAKING_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
@@ -42,7 +42,7 @@ def _attention(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
 def _factory(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     """A GPU's scalar, given as a size or within a list, does not say where the result goes."""
     is_copy = "tensor" in call.name or call.name == "asarray"
-    has_a_model = "out" in kwargs or (is_copy and args and isinstance(args[0], torch.Tensor))
+    has_a_model = "out" in kwargs or (is_copy and args and isinstance(args[0], Tensor))
     if has_a_model or kwargs.get("device") is not None or kwargs.get("pin_memory"):
         return _any_function(gpus, call, args, kwargs)
     return on_the_cpu(call, args, kwargs)
@@ -88,7 +88,7 @@ class GpuMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
         imports.catch_up()
-        if types and not all(issubclass(kind, torch.Tensor) for kind in types):
+        if not (PLAIN.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
             return func(*args, **kwargs or {})  # a tracer's proxy, say
         handler, call = _route(func)
         return handler(self._gpus, call, args, kwargs or {})

@@ -57,9 +57,9 @@ def tag_of(tensor: Tensor) -> int | None:
 def read_tag(tensor: Tensor) -> int | None:
     """For callers that are already `unobserved`."""
     for storage in storages_of(tensor):
-        if (tag := storage.__dict__.get(_TAG)) is not None:
-            index: int | None = tag.memory.index
-            return index
+        tag: Allocation | None = storage.__dict__.get(_TAG)
+        if tag is not None:
+            return tag.memory.index
     return None
 
 
