@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from emulator.trace.records import Call, Status, Trace
 from hwmode.record.errors import Cause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
+_STRIKES = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
 
 
 class Difference(NamedTuple):
@@ -84,6 +86,17 @@ def _timeout_or_closed(pair: Pair, it: Difference) -> bool:
     return it.aspect == "error" and _is_same_type(it) and None not in causes and len(causes) == 2
 
 
+def _send_or_receive(pair: Pair, it: Difference) -> bool:
+    """A rank that is lost at a moment not of its own may have posted its receive, or not yet."""
+    was_struck = any(
+        each.fault.kind in _STRIKES and set(each.victims) != {each.rank}
+        for each in pair.traces[0].injections
+    )
+    texts = {re.sub("send|recv", "", text) for text in (it.emulated, it.hardware)}
+    is_timeout = it.aspect == "error" and pair.causes(it.rank or 0) == {Cause.TIMEOUT}
+    return was_struck and is_timeout and len(texts) == 1
+
+
 def _is_same_type(it: Difference) -> bool:
     return it.emulated.partition(":")[0] == it.hardware.partition(":")[0]
 
@@ -109,11 +122,7 @@ def _unknown_future(pair: Pair, it: Difference) -> bool:
 
 def _partial_completion(pair: Pair, it: Difference) -> bool:
     """When a rank is struck down in an operation, or just after, some peers still finish it."""
-    struck = [
-        injection
-        for injection in pair.traces[0].injections
-        if injection.fault.kind in (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
-    ]
+    struck = [each for each in pair.traces[0].injections if each.fault.kind in _STRIKES]
     if not struck or any(it.rank == injection.rank is not None for injection in struck):
         return False
     fared_otherwise = any(
@@ -185,6 +194,7 @@ def _overlap(pair: Pair, it: Difference) -> bool:
 RACES: dict[str, Callable[[Pair, Difference], bool]] = {
     "closed-or-reset": _closed_or_reset,
     "timeout-or-closed": _timeout_or_closed,
+    "send-or-receive": _send_or_receive,
     "teardown": _teardown,
     "unknown-future": _unknown_future,
     "partial-completion": _partial_completion,

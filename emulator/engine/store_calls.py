@@ -9,17 +9,27 @@ from emulator.backends import stores
 from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.messages import StoreCall
 from emulator.engine.store_data import StoreData
-from emulator.engine.store_servers import Handle, reach
+from emulator.engine.store_servers import Handle, Server, reach
 from emulator.engine.world import Rank, Steps, World
 from emulator.trace.records import KeyWait, Wait
 
 # These expect no answer, so the first of them on a dead connection seems to succeed.
 _ONE_WAY = {"set", "append", "queue_push"}
+_WAITING = {"barrier", "wait", "get", "queue_pop_blocking"}
 _KEYS_SHOWN = 200
 
 
 def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Steps[object]:
     """The call's value, or a Refusal."""
+    value = yield from _ask(world, rank, handle, call)
+    if handle.server.is_frozen(world.now) and call.verb not in _ONE_WAY:
+        # Even a client that has timed out waits for the server to confirm that it has given up.
+        wait = world.wait_for(rank, KeyWait(handle.server.data.id, call.keys), call.site)
+        yield from reach(world, rank, handle.server, wait, None)
+    return value
+
+
+def _ask(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Steps[object]:
     data = handle.server.data
     world.digest.event(world.now, rank.index, f"store {call.verb}")
     if data.flavour is Flavour.FILE and call.verb.startswith("queue_"):
@@ -27,8 +37,7 @@ def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Ste
     wait = world.wait_for(rank, KeyWait(data.id, call.keys), call.site)
     if call.is_too_slow:
         yield from world.block(rank, wait, call.timeout)
-    patience = call.timeout or None
-    if call.is_too_slow or not (yield from reach(world, rank, handle.server, wait, patience)):
+    if call.is_too_slow or not (yield from _get_through(world, rank, handle.server, call, wait)):
         cut_off = stores.timed_out(data.flavour, call.verb, call.keys, call.timeout)
         world.fail(wait, cut_off.message)
         return cut_off
@@ -48,6 +57,17 @@ def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Ste
         handle.broken = value is stores.SERVER_GONE and handle.rank is rank
     yield world.pause(stores.LATENCY)
     return value
+
+
+def _get_through(
+    world: World, rank: Rank, server: Server, call: StoreCall, wait: Wait
+) -> Steps[bool]:
+    patience = call.timeout or None
+    if server.is_frozen(world.now):
+        if call.verb in _ONE_WAY:
+            return True
+        patience = patience if call.verb in _WAITING else None
+    return (yield from reach(world, rank, server, wait, patience))
 
 
 def _apply(

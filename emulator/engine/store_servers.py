@@ -37,6 +37,9 @@ class Server:
     def host_rank(self) -> int | None:
         return None if self.host is None else self.host.index
 
+    def is_frozen(self, now: int) -> bool:
+        return self.host is not None and now < self.host.frozen_until
+
 
 @dataclass(eq=False)
 class Handle:

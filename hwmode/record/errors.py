@@ -41,3 +41,8 @@ def find_abort(stderr: str) -> Abort | None:
         return Abort(found[0], int(found[1]))
     found = re.search(f"{overrun}|raised the following async exception: .*", stderr)
     return Abort(found[0]) if found else None
+
+
+def store_timeout_ms(message: str) -> int | None:
+    found = re.search(r"wait timeout after (\d+)ms", message)
+    return int(found[1]) if found else None

@@ -14,9 +14,9 @@ from emulator.backends import gloo
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Failure, Group, Impasse, Stall, Status, Trace, Wait
 from emulator.trace.units import MILLISECOND
-from hwmode.record.errors import Cause, cause_of, find_abort
+from hwmode.record.errors import Cause, cause_of, find_abort, store_timeout_ms
 from hwmode.record.meetings import Meetings
-from hwmode.record.stories import Story
+from hwmode.record.stories import Stay, Story
 
 
 @dataclass(eq=False)
@@ -69,7 +69,14 @@ class Failures:
             if stay.subject and stay.error and is_own and (cause := cause_of(stay.error)):
                 wait = Wait(story.rank, stay.subject, stay.block.site, stay.since)
                 store = getattr(stay.block, "store", None)
-                yield _Mishap(wait, int(stay.until), stay.error, cause, store)
+                yield _Mishap(wait, self._gave_up_at(stay), stay.error, cause, store)
+
+    def _gave_up_at(self, stay: Stay) -> int:
+        """A store's client raises its timeout only once the frozen server has thawed."""
+        waited = store_timeout_ms(stay.error or "")
+        if waited is None or stay.subject not in self._trace.holdups:
+            return int(stay.until)
+        return int(min(stay.since + waited * MILLISECOND / self._trace.time_scale, stay.until))
 
     def _read_the_abort(self, story: Story) -> Call | None:
         """The call of which only stderr tells that it failed."""

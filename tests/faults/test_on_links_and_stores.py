@@ -1,3 +1,5 @@
+import functools
+import time
 from datetime import timedelta
 
 import pytest
@@ -129,3 +131,31 @@ def test_a_cut_that_healed_too_late_for_others_is_still_the_cause():
     fault = "partition: {rank: 2, at: 1s, for: 100s}"
     result = scenario(f"{{world: 4, timeout: 30s, steps: {steps}, faults: [{fault}]}}")
     assert verdict(result) == ("timeout", "slow-link", [2])
+
+
+def time_a_call_to_a_frozen_host(rank, call):
+    dist.init_process_group("gloo")
+    store = dist.TCPStore("localhost", 1234, 2, rank == 0, timedelta(seconds=1))
+    store.set("k", "v")
+    dist.barrier()
+    time.sleep(1 if rank else 10)
+    began, raised = time.monotonic(), False
+    try:
+        call(store)
+    except dist.DistStoreError:
+        raised = True
+    return round(time.monotonic() - began), raised
+
+
+@pytest.mark.parametrize(
+    ("call", "as_on_a_real_store"),
+    [
+        (lambda store: store.get("k"), (4, True)),
+        (lambda store: store.add("n", 1), (4, False)),
+        (lambda store: store.set("k", "w"), (0, False)),
+    ],
+)
+def test_a_frozen_host_holds_its_clients_past_their_timeouts(call, as_on_a_real_store):
+    body = functools.partial(time_a_call_to_a_frozen_host, call=call)
+    result = dryrank.run(body, 2, faults=["stall: {rank: 0, after: barrier, for: 5s}"])
+    assert result.values[1] == as_on_a_real_store
