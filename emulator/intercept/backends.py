@@ -73,12 +73,8 @@ def creating(
     description: str = "undefined",
 ) -> Iterator[None]:
     made = rank.part(Creation)
-    made.name, made.members, made.is_default, made.description = (
-        name,
-        members,
-        is_default,
-        description,
-    )
+    made.name, made.description = name, description
+    made.members, made.is_default = members, is_default
     try:
         yield
     finally:
@@ -111,7 +107,7 @@ class Backend(metaclass=_StandInType):
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.owner = own_rank("creating a process group")
-        self.store = store  # a TCPStore's server lives as long as this does
+        self.store: Any = store  # a TCPStore's server lives as long as this does
         self._direct: dist.ProcessGroup | None = None
         made = self.owner.part(Creation)
         where = locate(store)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -47,7 +47,7 @@ PLANNERS: dict[str, Callable[..., Plan]] = {
 class ProcessGroupGloo(Backend):
     """Connects when it is made."""
 
-    real = torch._C._distributed_c10d.ProcessGroupGloo
+    real: ClassVar[Any] = torch._C._distributed_c10d.ProcessGroupGloo
     NAME = "gloo"
     _Options = real._Options
 

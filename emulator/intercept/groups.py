@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -108,7 +108,7 @@ def _split(
     name = group_name or f"{parent.group_name}:split:{positions}"
     child = nccl.offspring(name, positions, opts)
     child.set_timeout(timeout or nccl.options._timeout)
-    group = dist.ProcessGroup(child.store, child.rank(), child.size())
+    group: Any = dist.ProcessGroup(child.store, child.rank(), child.size())
     wanted = backends if device_types is None else [device.type for device in device_types]
     if "cpu" in backends and "cpu" in wanted and backends["cpu"].name() == "gloo":
         with creating(rank, name, child.enrolment.declared):
@@ -117,7 +117,7 @@ def _split(
     group._register_backend(nccl.bound_device_id, dist.ProcessGroup.BackendType.NCCL, child)
     group._set_group_name(name)
     group._set_group_desc(group_desc or f"{parent.group_desc}:split")
-    return group
+    return cast(dist.ProcessGroup, group)
 
 
 def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:

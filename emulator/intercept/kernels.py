@@ -67,9 +67,8 @@ def _kernel(slot: Slot) -> Kernel:
             rank.refuse(f"the operator c10d::{slot.name}")
         call = Invocation(slot.name, args, group, capture_site())
         issuer = _choose(rank, backends, call)
-        if not rank.job.faults:
-            return slot.pack(args, issuer.issue(call))
-        rank.in_hand = rank.part(OperationFaults).carry_out(call, issuer)
+        faults = rank.part(OperationFaults) if rank.job.faults else None
+        rank.in_hand = faults.carry_out(call, issuer) if faults else issuer.issue(call)
         return slot.pack(args, rank.in_hand)
 
     return kernel

@@ -101,7 +101,7 @@ class StreamedBackend(Backend):
             )
 
     def work_for(self, batch: Sequence[Queued], is_tagged: bool) -> StreamWork:
-        """`is_tagged` is whether the tensors are on a virtual GPU, where every use of them shows."""
+        """`is_tagged` is whether the tensors are on a virtual GPU, where every use shows."""
         (call, plan, _, gpu), flights = batch[0], [queued.flight for queued in batch]
         site = call.site
         # torch's own callers go on in C++, or under their own dispatch.

@@ -101,7 +101,8 @@ class Backlog:
         for flight, gpu in needed:
             if not flight.done:
                 if not _follows(self._gpus.current_stream(gpu).pending, flight):
-                    what = f"use[s], on a stream that has not waited, the output of {flight.kind.value}"
+                    kind = flight.kind.value
+                    what = f"use[s], on a stream that has not waited, the output of {kind}"
                     self._rank.tell(Hazard("output-touched", what, capture_site()))
                 flight.wait(capture_site())
 
