@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from emulator.trace.marks import Mark
+from emulator.trace.records import Marked
 
 
 @contextlib.contextmanager
@@ -20,6 +21,8 @@ def mark(name: str = "") -> Iterator[Mark]:
     rank, own = ranks and ranks.current(), Mark(name)
     marks = rank.marks if rank else []
     marks.append(own)
+    if rank:
+        rank.tell(Marked(name))
     try:
         yield own
     finally:

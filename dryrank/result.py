@@ -16,7 +16,7 @@ from emulator.diagnosis import findings
 from emulator.errors import InputError
 from emulator.faults.model import ANY, DEFAULT_GROUP
 from emulator.trace.marks import Part, tally
-from emulator.trace.records import Injection, Trace
+from emulator.trace.records import Injection, Marked, Trace
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
@@ -187,6 +187,9 @@ class Result(_Record):
 def _parts(trace: Trace, rank: int | None, group: Group, mark: str | None) -> list[Part]:
     if rank is not None and rank not in range(trace.world):
         raise InputError(f"there is no rank {rank!r} among {trace.world}")
+    names = (noted.remark.name for noted in trace.remarks if isinstance(noted.remark, Marked))
+    if mark is not None and mark not in names:
+        raise InputError(f"the run had no mark {mark!r}")
     groups = {it for it in trace.groups if it.is_default or group != DEFAULT_GROUP}
     if group is not None and group != DEFAULT_GROUP:
         groups = {it for it in groups if set(it.members) == set(group)}

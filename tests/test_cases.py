@@ -19,17 +19,17 @@ def name(case):
     return case["name"]
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(("seed", "backend"), [(0, None), (1, None), (0, "nccl")])
 @pytest.mark.parametrize("case", ALWAYS_FOUND, ids=name)
-def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed):
+def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed, backend):
     path = FOLDER / f"{case['name']}.py"
-    result = dryrank.run(path, case["world"], seed=seed)
+    result = dryrank.run(path, case["world"], seed=seed, backend=backend)
     (finding,) = result.findings
     if case["outcome"] == "wrong-value":
         assert (result.outcome, finding.kind) == ("ok", "warning")
     else:
         assert result.outcome == finding.kind == case["outcome"]
-    assert case["culprits"] in (None, result.culprits)
+    assert case["culprits"] in (None, finding.culprits)
     assert {Path(place.file).name for place in finding.locations} == {path.name}
     assert {place.line for place in finding.locations} & set(case["lines"])
 
@@ -41,3 +41,8 @@ def test_the_corrected_program_prints_what_it_does_on_real_gloo(case, seed, monk
     result = dryrank.run(FOLDER / f"{case['name']}.py", case["world"], seed=seed)
     assert (result.outcome, result.findings) == ("ok", [])
     assert [rank.stdout.strip() for rank in result.ranks] == case["fixed_output"]
+
+
+def test_tags_that_nccl_ignores_swap_the_messages():
+    result = dryrank.run(FOLDER / "nccl_tags_ignored.py", 2)
+    assert result.ranks[1].stdout == "rank 1: keys=7.0 values=3.0\n"

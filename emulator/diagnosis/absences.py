@@ -132,9 +132,13 @@ class Absences:
             f"{'was' if world == 1 else 'were'} started",
         )
         advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
-        return self._finding(
-            "missing-rank", message, words.rows(self._graph.failed.values()), advice, ranks
+        origins = fold(
+            (wait.rank, "made the group at", wait.subject.made_at)
+            for wait in hopeful
+            if isinstance(wait.subject, Joining) and wait.subject.made_at
         )
+        rows = origins + words.rows(self._graph.failed.values())
+        return self._finding("missing-rank", message, rows, advice, ranks)
 
     def _left_early(self) -> Finding | None:
         history, graph = self._history, self._graph
@@ -267,6 +271,8 @@ class Absences:
             "Do the slow work before the job or on every rank, or wait for it in a group with a "
             "longer timeout."
         )
+        if isinstance(first.subject, Joining) and first.subject.enrolment.is_lazy:
+            advice += " Use that group once beforehand: connecting has the store's timeout."
         rows = self._whereabouts(self._late) + self._bystanders(self._late)
         return self._finding("slow-rank", message, rows, advice, self._late)
 

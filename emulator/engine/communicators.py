@@ -12,6 +12,7 @@ from emulator.engine.store_servers import Server, Servers
 from emulator.engine.world import Rank, Steps, World
 from emulator.job import MOST_GPUS
 from emulator.trace.records import Enrolment, Group, Joining, Wait
+from emulator.trace.source import Site
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Seat:
     rank: Rank
     group: Group
     enrolment: Enrolment
+    made_at: Site
     server: Server | None
     watch: nccl.Watch | None  # None for UCC
     is_closed: bool = False  # destroyed, aborted, or its rank has ended
@@ -67,7 +69,8 @@ class Communicators:
         if group.members[at] != rank.index:
             group.members = (*group.members[:at], rank.index, *group.members[at + 1 :])
         server = handle.server if handle else None
-        self.seats[rank.index][group.id] = Seat(rank, group, enrolment, server, request.watch)
+        seat = Seat(rank, group, enrolment, request.site, server, request.watch)
+        self.seats[rank.index][group.id] = seat
         return group.id
 
     def connect(self, rank: Rank, request: Connect) -> Steps[Refusal | None]:
@@ -88,7 +91,7 @@ class Communicators:
         if lane.pair is not None:
             declared = tuple(group.members[position] for position in needed)
             enrolment = enrolment._replace(declared=declared, size=2, is_default=False)
-        joining = Joining(seat.rank.index, enrolment, request.site, world.now)
+        joining = Joining(seat.rank.index, enrolment, request.site, world.now, made_at=seat.made_at)
         world.trace.joinings.append(joining)
         world.digest.event(world.now, seat.rank.index, f"connect {group.id} {lane.key}")
         gathering = self._gatherings.setdefault((group.id, lane), _Gathering(needed))

@@ -186,7 +186,9 @@ class Engine:
             world.wake_pollers()
         transport = self._streams if self._streams.holds(rank, request.op) else self._transport
         call = transport.begin_wait(rank, request.op, request.timeout)
-        site = request.site if request.site.frames else call.site  # as at exit
+        # A host that runs ahead of its streams blocks at a line that has no part in the matter.
+        is_telling = transport is self._transport and request.site.frames  # it has none at exit
+        site = request.site if is_telling else call.site
         wait = Wait(rank.index, call, site, request.since)
         patience = None
         if request.timeout and transport.limits_the_wait(rank, request.op):

@@ -130,6 +130,7 @@ class Enrol(NamedTuple):
     """For a group that connects later. Answered at once with its id."""
 
     enrolment: Enrolment
+    site: Site
     backend: str
     watch: nccl.Watch | None
 

@@ -26,7 +26,7 @@ class Streams:
         self._world = world
         self._seats = communicators.seats
         self._kernels: list[dict[int, Kernel]] = [{} for _ in world.ranks]
-        self._sends: list[dict[int, Call]] = [{} for _ in world.ranks]  # over, but not yet received
+        self._calls: list[dict[int, Call]] = [{} for _ in world.ranks]  # over or not
         self._ucc_order: list[deque[Kernel]] = [deque() for _ in world.ranks]
         self._slots: defaultdict[object, dict[int, Kernel]] = defaultdict(dict)
         self._transfers: Transfers[Kernel] = Transfers(world, self._finish, self._has_its_partners)
@@ -47,8 +47,8 @@ class Streams:
             self._end(kernel, Completion(post.op, error=post.rejected))
             return
         kernel.behind = [own[op] for op in post.launch.after if op in own]
-        sends = filter(None, map(self._sends[rank.index].get, post.launch.after))
-        call.after = (*(earlier.call for earlier in kernel.behind), *sends)
+        calls = self._calls[rank.index]
+        calls[post.op], call.after = call, tuple(filter(None, map(calls.get, post.launch.after)))
         for earlier in kernel.behind:
             earlier.ahead_of.append(kernel)
         seat.enqueued = post.launch.number
@@ -125,8 +125,6 @@ class Streams:
         call.ended, call.error = world.now, call.error or completion.error
         kernel.call_off_deadline()
         del self._kernels[call.rank][completion.op]
-        if call.was_buffered and call.partner is None:
-            self._sends[call.rank][completion.op] = call
         if completion.error is None:
             kernel.seat.completed = kernel.launch.number
         world.digest.event(world.now, call.rank, completion.op, completion.source)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from emulator.faults.model import Fault, FaultKind
+from emulator.intercept.gpus.placement import device_of, place
 from emulator.intercept.invocations import Invocation
 from emulator.trace.operations import Kind
 
@@ -43,18 +44,26 @@ def disguise(fault: Fault, call: Invocation) -> Invocation:
     """The call on other tensors, changed alike so that it still passes the rank's own checks."""
     if fault.kind is FaultKind.WRONG_DTYPE:
         dtype = _other_dtype(fault, call.share[0])
-        return call.with_tensors(lambda tensor: tensor.detach().to(dtype, copy=True))
+        return _changed(call, lambda tensor: tensor.detach().to(dtype, copy=True))
     if fault.shape is None:
         splits = {name: call.get(name, ()) for name in ("input_split_sizes", "output_split_sizes")}
         doubled = {name: [2 * rows for rows in sizes] for name, sizes in splits.items()}
-        return call.with_tensors(_doubled).but(**doubled)
+        return _changed(call, _doubled).but(**doubled)
     wanted, unit = fault.shape, max(call.share[0].numel(), 1)
 
     def reshape(tensor: torch.Tensor) -> torch.Tensor:
         times = 1 if call.kind is Kind.ALL_TO_ALL else tensor.numel() // unit
         return _resized(tensor, wanted if times < 2 else (times * (wanted or (1,))[0], *wanted[1:]))
 
-    return call.with_tensors(reshape).but(input_split_sizes=[], output_split_sizes=[])
+    return _changed(call, reshape).but(input_split_sizes=[], output_split_sizes=[])
+
+
+def _changed(call: Invocation, change: Callable[[torch.Tensor], torch.Tensor]) -> Invocation:
+    def on_the_same_gpu(tensor: torch.Tensor) -> torch.Tensor:
+        gpu, changed = device_of(tensor), change(tensor)
+        return changed if gpu is None else place(changed, gpu)
+
+    return call.with_tensors(on_the_same_gpu)
 
 
 def loses_values(call: Invocation, disguised: Invocation) -> bool:

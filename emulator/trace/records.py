@@ -85,6 +85,7 @@ class Joining:
     site: Site
     posted: int
     group: Group | None = None  # once everyone has come
+    made_at: Site | None = None  # of a group that connects in its first operation
 
 
 class NewGroup(NamedTuple):
@@ -232,7 +233,13 @@ class Spoilt(NamedTuple):
     fault: int
 
 
-Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded | Misfire | Spoilt
+class Marked(NamedTuple):
+    """The rank has opened a stretch of this name, which may turn out to hold no operation."""
+
+    name: str
+
+
+Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded | Misfire | Spoilt | Marked
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,7 @@
 """Training on virtual GPUs reaches the losses of one process on the whole batch."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,13 +18,18 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from emulator.intercept import kernels
+from emulator.intercept.gloo_backend import PLANNERS
 from emulator.intercept.gpus.placement import device_of, tensors_among
 from emulator.intercept.rank import current
-from tests.running import values
+from tests import running
 
 STEPS = 3
 BATCH = 8
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def values(request):
+    return functools.partial(running.values, backend=request.param)
 
 
 def network(norm=nn.Identity):
@@ -61,7 +68,7 @@ def matches(losses, expected, tolerance=1e-5):
     ],
     ids=str,
 )
-def test_ddp_with_device_ids_equals_one_process(options):
+def test_ddp_with_device_ids_equals_one_process(values, options):
     def program(rank):
         model = DistributedDataParallel(network().cuda(rank), device_ids=[rank], **options)
         return train(model, f"cuda:{rank}", rank, 2)
@@ -69,7 +76,7 @@ def test_ddp_with_device_ids_equals_one_process(options):
     assert matches(values(program, gpus=2), train(network()))
 
 
-def test_ddp_with_a_fused_optimizer_equals_one_process_on_either_host(isolation):
+def test_ddp_with_a_fused_optimizer_equals_one_process_on_either_host(values, isolation):
     def program(rank):
         device = torch.device(rank)
         model = DistributedDataParallel(network().to(rank), device_ids=[device])
@@ -79,7 +86,7 @@ def test_ddp_with_a_fused_optimizer_equals_one_process_on_either_host(isolation)
     assert matches(values(program, gpus=2, isolation=isolation), expected)
 
 
-def test_ddp_takes_a_module_over_several_gpus():
+def test_ddp_takes_a_module_over_several_gpus(values):
     class Split(nn.Module):
         def __init__(self, first, second):
             super().__init__()
@@ -96,7 +103,7 @@ def test_ddp_takes_a_module_over_several_gpus():
     assert matches(values(program, gpus=4), train(network()))
 
 
-def test_a_comm_hook_gets_buckets_on_the_gpu():
+def test_a_comm_hook_gets_buckets_on_the_gpu(values):
     def program(rank):
         seen = set()
 
@@ -118,7 +125,7 @@ def test_a_comm_hook_gets_buckets_on_the_gpu():
     assert seen == ({"cuda:0"}, {"cuda:1"})
 
 
-def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch():
+def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch(values):
     def program(rank):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(network(nn.BatchNorm1d)).cuda(rank)
         losses = train(DistributedDataParallel(model, device_ids=[rank]), f"cuda:{rank}", rank, 2)
@@ -131,7 +138,7 @@ def test_sync_batch_norm_equals_batch_norm_on_the_whole_batch():
 
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
-def test_fsdp_equals_one_process(use_orig_params):
+def test_fsdp_equals_one_process(values, use_orig_params):
     def program(rank):
         torch.cuda.set_device(rank)
         model = FullyShardedDataParallel(
@@ -158,7 +165,7 @@ def descend(model, optimizer, device, part, parts):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-def test_fsdp2_equals_one_process_as_nearly_as_its_precision_allows(dtype, tolerance):
+def test_fsdp2_equals_one_process_as_nearly_as_its_precision_allows(values, dtype, tolerance):
     def program(rank):
         torch.cuda.set_device(rank)
         model, policy = network(), MixedPrecisionPolicy(dtype, torch.float32)
@@ -170,7 +177,7 @@ def test_fsdp2_equals_one_process_as_nearly_as_its_precision_allows(dtype, toler
     assert matches(values(program, gpus=2), train(network()), tolerance)
 
 
-def test_fsdp2_with_tensor_parallel_on_a_2d_mesh_equals_one_process(isolation):
+def test_fsdp2_with_tensor_parallel_on_a_2d_mesh_equals_one_process(values, isolation):
     def program(rank):
         mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
         plan = {"0": ColwiseParallel(), "3": RowwiseParallel()}
@@ -183,7 +190,9 @@ def test_fsdp2_with_tensor_parallel_on_a_2d_mesh_equals_one_process(isolation):
     assert matches(values(program, 4, gpus=4, isolation=isolation), expected)
 
 
-def test_a_sharded_model_draws_other_numbers_on_each_rank_and_survives_a_checkpoint(tmp_path):
+def test_a_sharded_model_draws_other_numbers_on_each_rank_and_survives_a_checkpoint(
+    values, tmp_path
+):
     def program(rank):
         torch.cuda.set_device(rank)
         torch.manual_seed(0)
@@ -214,8 +223,8 @@ def test_a_collectives_kernel_knows_the_gpu_of_tensors_that_cpp_made(monkeypatch
 
         return planner
 
-    for name in kernels.PLANNERS.keys() - {"barrier"}:
-        monkeypatch.setitem(kernels.PLANNERS, name, spy(kernels.PLANNERS[name]))
+    for name in PLANNERS.keys() - {"barrier"}:
+        monkeypatch.setitem(PLANNERS, name, spy(PLANNERS[name]))
 
     def program(rank):
         torch.cuda.set_device(rank)
@@ -229,11 +238,11 @@ def test_a_collectives_kernel_knows_the_gpu_of_tensors_that_cpp_made(monkeypatch
         model(torch.ones(2, 6, device="cuda", requires_grad=True)).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
-    values(program, gpus=2)
+    running.values(program, gpus=2)
     assert seen == {(0, 0), (1, 1)}
 
 
-def test_a_loss_over_sharded_classes_equals_the_whole_loss():
+def test_a_loss_over_sharded_classes_equals_the_whole_loss(values):
     logits, target = torch.linspace(0, 1, 8).view(2, 4), torch.tensor([0, 3])
 
     def program(rank):
@@ -252,7 +261,7 @@ def test_a_cpu_mesh_uses_the_default_group_as_it_does_without_gpus():
     def program(rank):
         return init_device_mesh("cpu", (2,)).get_group() is dist.group.WORLD
 
-    assert values(program, gpus=2) == values(program, gpus=0) == [True, True]
+    assert running.values(program, gpus=2) == running.values(program, gpus=0) == [True, True]
 
 
 def test_a_script_trains_on_the_gpus_that_it_gets_by_default(script):

@@ -18,6 +18,7 @@ from emulator.intercept.gpus.streams import Stream
 from emulator.intercept.invocations import OBJECT_APIS, Invocation
 from emulator.intercept.plans import Plan
 from emulator.intercept.races import Races
+from emulator.intercept.sites import capture_site
 from emulator.intercept.streamed.backlog import Backlog
 from emulator.intercept.streamed.flights import StreamFlight, StreamWork
 from emulator.job import MOST_GPUS
@@ -48,7 +49,8 @@ class StreamedBackend(Backend):
         self.options = types.SimpleNamespace(backend=self.NAME, _timeout=timeout)
         self.connected: set[Lane] = set()
         self._streams: dict[tuple[int, Hashable], Stream] = {}
-        self._joined(self.owner.ask(Enrol(self.enrolment, self.NAME, watch)), timeout)
+        request = Enrol(self.enrolment, capture_site(), self.NAME, watch)
+        self._joined(self.owner.ask(request), timeout)
 
     def limit_of(self, timeout: int) -> int:
         """How long a wait() with this timeout may block the host. 0 is without limit."""
@@ -77,7 +79,7 @@ class StreamedBackend(Backend):
     def launch(self, batch: Sequence[Queued], stream: Hashable, launch: Launch) -> None:
         """They start together, after the current stream and after this one of the backend's own."""
         rank, gpu = self.owner, batch[0].gpu
-        flights, earlier, sends = [queued.flight for queued in batch], [], []
+        flights, earlier, recent = [queued.flight for queued in batch], [], []
         if gpu is not None:
             gpus = rank.part(Gpus)
             if (gpu, stream) not in self._streams:
@@ -88,9 +90,9 @@ class StreamedBackend(Backend):
                 for it in dict.fromkeys([*own.pending, *current.pending])
                 if isinstance(it, StreamFlight)
             ]
-            sends = list(rank.part(Backlog).sends_on(current))
+            recent = list(rank.part(Backlog).recent(current))
             own.pending[:] = flights
-        launch = launch._replace(after=tuple(dict.fromkeys([*(it.op for it in earlier), *sends])))
+        launch = launch._replace(after=tuple(dict.fromkeys([*(it.op for it in earlier), *recent])))
         for call, plan, flight, _ in batch:
             flight.posted, flight.after = rank.now, [it for it in earlier if not it.done]
             signature, payload = plan.transfers[0][:2]

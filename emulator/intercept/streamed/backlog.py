@@ -7,7 +7,7 @@ host blocks at the first use of the operation's output: later than in wait(), so
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +18,6 @@ from emulator.intercept.gpus.placement import storages_of, tag_of, tensors_among
 from emulator.intercept.gpus.streams import Stream
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
-from emulator.trace.operations import Kind
 from emulator.trace.records import Hazard
 from emulator.trace.source import Site
 
@@ -40,20 +39,20 @@ class Backlog:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._gpus = rank, rank.part(Gpus)
         self._behind: list[StreamFlight] = []  # the host has run ahead of these
-        self._sends: defaultdict[int, deque[int]] = defaultdict(
+        self._recent: defaultdict[int, deque[int]] = defaultdict(
             lambda: deque(maxlen=nccl.SEND_SLOTS)
         )
 
-    def sends_on(self, stream: Stream) -> Iterable[int]:
-        """The latest, over or not. What follows a send that was buffered might have had to wait."""
-        return self._sends[id(stream)]
+    def recent(self, stream: Stream) -> deque[int]:
+        """Its last operations, over or not: with no send buffered, they might still hold it up."""
+        return self._recent[id(stream)]
 
     def order(
         self, flights: Sequence[StreamFlight], gpu: int, site: Site, may_go_on: bool, drain: bool
     ) -> None:
         """The current stream is to wait for these."""
         rank, stream = self._rank, self._gpus.current_stream(gpu)
-        self._sends[id(stream)].extend(it.op for it in flights if it.kind is Kind.SEND)
+        self.recent(stream).extend(flight.op for flight in flights)
         covered = {id(earlier) for flight in flights for earlier in (flight, *flight.after)}
         stream.pending[:] = [it for it in stream.pending if not (it.done or id(it) in covered)]
         stream.pending += flights
