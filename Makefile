@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -22,6 +22,13 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+OTHER := build/torch-$(or $(TORCH),newest)
+
+test-torch:
+	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/pip install --quiet --upgrade torch$(if $(TORCH),==$(TORCH)) --editable ".[dev]"
+	$(OTHER)/bin/pytest -n 2 --dist loadfile -m "not slow"
 
 compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/
