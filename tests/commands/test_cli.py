@@ -113,8 +113,10 @@ def test_bad_input_gets_one_line_and_status_two(dryrank, script, argv, message):
     assert message in err
 
 
-def test_a_backend_that_is_missing_gets_status_three(dryrank, script):
-    assert dryrank("run", "--backend", "nccl", script(""))[0] == 3
+def test_a_script_gets_a_gpu_for_each_rank_unless_told_otherwise(dryrank, script):
+    path = script("import torch; print(torch.cuda.device_count())")
+    choices = [], ["--gpus", "3"], ["--backend", "gloo"]
+    assert [dryrank("run", *choice, path)[1] for choice in choices] == ["1\n", "3\n", "0\n"]
 
 
 def test_help_needs_no_torch():

@@ -116,11 +116,10 @@ def test_a_rank_that_spins_is_reported_with_its_stack(isolation):
     assert result.ranks[1].status == "stuck"
 
 
-@pytest.mark.filterwarnings("ignore:Attempted to get default timeout")
 def test_a_backend_that_is_not_emulated_is_refused_by_name():
-    result = run(lambda rank: dist.init_process_group("nccl"), backend=None)
+    result = run(lambda rank: dist.init_process_group("xccl"), backend=None)
     assert verdict(result) == ("crash", "unsupported", [0, 1])
-    assert "the nccl backend" in result.findings[0].message
+    assert "the xccl backend" in result.findings[0].message
 
 
 def test_control_characters_in_an_error_do_not_reach_the_terminal():
