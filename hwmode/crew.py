@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -124,7 +123,7 @@ class Crew:
         return next(causes, lines[-1] if lines else "the launcher said nothing").strip()
 
     def dismiss(self, status: int = 0) -> None:
-        with _uninterrupted():
+        with family.uninterrupted():
             were_all_there = len(self.hands) == self.size
             for hand in self.hands:
                 with contextlib.suppress(MachineError):
@@ -162,17 +161,6 @@ def become_a_supervisor() -> NoReturn:
     environment = _environment()
     os.chdir(_AWAY)
     os.execve(sys.executable, [sys.executable, *_GUEST], environment)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut the cleaning up short."""
-    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def has_room_for(world: int) -> bool:

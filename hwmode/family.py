@@ -4,11 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from time import monotonic, sleep
 
 import psutil
 
 _TIME_TO_DIE = 10
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A second Ctrl-C, or the launcher's SIGTERM, must not cut the cleaning up short."""
+    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def make_a_folder() -> str:
+    """Named so that whoever has to kill this process can remove it."""
+    return tempfile.mkdtemp(prefix=f"dryrank-{os.getpid()}-")
 
 
 def kill_descendants(pid: int, and_itself: bool = False) -> None:
@@ -27,6 +48,9 @@ def kill_descendants(pid: int, and_itself: bool = False) -> None:
         until = monotonic() + _TIME_TO_DIE
         while any(map(_is_alive, doomed)) and monotonic() < until:
             sleep(0.002)
+        for process in doomed:
+            for folder in Path(tempfile.gettempdir()).glob(f"dryrank-{process.pid}-*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_alive(process: psutil.Process) -> bool:

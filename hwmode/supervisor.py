@@ -13,7 +13,6 @@ import select
 import shutil
 import signal
 import sys
-import tempfile
 from datetime import timedelta
 from time import monotonic, monotonic_ns, sleep
 from typing import Any, NoReturn
@@ -142,7 +141,7 @@ class Supervisor:
         pipes = {name: os.pipe() for name in (*STREAMS, orders.RECORDS, orders.STACK)}
         cue, self._cue = os.pipe()
         self._pipes = {ours: name for name, (ours, _) in pipes.items()}
-        self._folder = tempfile.mkdtemp(prefix="dryrank-")
+        self._folder = family.make_a_folder()
         self._rank = self._fork()
         if self._rank == 0:
             live(order, {name: theirs for name, (_, theirs) in pipes.items()}, cue, self._folder)
@@ -155,10 +154,11 @@ class Supervisor:
         self._pipes, self._cue = {}, -1
 
     def _end_everything(self) -> None:
-        family.kill_descendants(os.getpid())
-        family.reap_children()
-        self._rank = self._store = None
-        shutil.rmtree(self._folder, ignore_errors=True)
+        with family.uninterrupted():
+            family.kill_descendants(os.getpid())
+            family.reap_children()
+            self._rank = self._store = None
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
