@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import types
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, cast
@@ -124,9 +125,8 @@ def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:
     backend = torch_groups.backend_for(rank.job, request)
     if backend == "undefined" and torch.accelerator.current_accelerator():
         # Unlike torch's, this serves the CPU too, as a program written on a laptop expects.
-        return dist.Backend(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and rank.job.gpus else "cpu:gloo"
-        )
+        has_gpus = torch.cuda.is_available() and rank.job.gpus
+        return dist.Backend("cpu:gloo,cuda:nccl" if has_gpus else "cpu:gloo")
     names = torch_groups.backend_names(backend)
     for other in names - {*BACKENDS, "undefined", "fake"}:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
@@ -163,6 +163,11 @@ def _debug_level(real: Callable[[], Any]) -> Any:
     return dist.DebugLevel.DETAIL if is_asked else real()
 
 
+def _backend_options(real: Callable[[], Any]) -> Any:
+    """Since torch 2.14 they hold the parent of a split, and take only a C++ backend for that."""
+    return types.SimpleNamespace() if current() else real()
+
+
 ALIASES = [
     *((stand_in.real, stand_in) for stand_in in _STAND_INS if stand_in.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
@@ -190,6 +195,7 @@ def install(patches: Patches) -> None:
             patches.set(module, stand_in.__name__, stand_in)
     patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
     patches.wrap(distributed_c10d, "get_debug_level", _debug_level)
+    patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, around)
