@@ -1,0 +1,25 @@
+"""Shorthands for the bodies that ranks run."""
+
+import torch
+import torch.distributed as dist
+
+
+def own_gpu(rank):
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
+
+
+def device_for(kind, rank):
+    return own_gpu(rank) if kind == "cuda" else torch.device("cpu")
+
+
+def options(kind, **fields):
+    made = kind()
+    for name, value in fields.items():
+        setattr(made, name, value)
+    return made
+
+
+def store_for(name):
+    """A part of the default group's store, for a backend that is built directly."""
+    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
