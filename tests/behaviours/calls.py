@@ -23,3 +23,8 @@ def options(kind, **fields):
 def store_for(name):
     """A part of the default group's store, for a backend that is built directly."""
     return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+
+
+def seeded(seed, build, *args):
+    torch.manual_seed(seed)
+    return build(*args)

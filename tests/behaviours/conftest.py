@@ -28,7 +28,7 @@ def ranks():
     def run(body, world=2, backend=None, *, needs=None, gpus=None, findings=(), **options):
         needs = needs or backend
         gpus = (world if needs == "nccl" else 0) if gpus is None else gpus
-        if os.environ.get("DRYRANK_TEST_HARDWARE") == "1":
+        if run.is_real:
             result = _run_on_hardware(body, world, backend, needs, gpus, **options)
             assert {finding.code for finding in result.findings} <= set(findings), str(result)
         else:
@@ -37,4 +37,5 @@ def ranks():
         assert [rank.status for rank in result.ranks] == ["finished"] * world, str(result)
         return result.values
 
+    run.is_real = os.environ.get("DRYRANK_TEST_HARDWARE") == "1"
     return run
