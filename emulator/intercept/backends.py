@@ -173,4 +173,9 @@ class Backend(metaclass=_StandInType):
             self._direct = dist.ProcessGroup(self.store, self.rank(), self.size())
             for device_type in ("cpu", "cuda"):  # it is for the backend to refuse a device
                 attach(self._direct, device_type, weakref.proxy(self))
-        return getattr(self._direct, name)
+        found = getattr(self._direct, name)
+        return functools.partial(self._call, found) if callable(found) else found
+
+    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Being bound, this keeps the backend alive where the program has no other hold on it."""
+        return method(*args, **kwargs)
