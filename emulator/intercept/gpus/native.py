@@ -12,17 +12,24 @@ import torch.distributed as dist
 from emulator.intercept.gpus import moves
 from emulator.intercept.gpus.calls import Call, ordinary
 from emulator.intercept.gpus.devices import gpus_here
-from emulator.intercept.gpus.placement import claim, first_tag, note_new_size, tag_of, unobserved
+from emulator.intercept.gpus.placement import (
+    claim,
+    first_tag,
+    note_new_size,
+    tag_of,
+    tensors_among,
+    unobserved,
+)
 from emulator.intercept.patches import Patches
 
 _REDUCER_METHODS = (
-    "_rebuild_buckets",
     "_get_local_used_map",
     "_run_allreduce_hook",
     "_run_comm_hook",
     "_delay_all_reduce",
 )
 _reducer_devices: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+_spread_reducers: weakref.WeakSet[Any] = weakref.WeakSet()  # over several devices
 
 
 def _for_device(index: int | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -41,10 +48,17 @@ def _for_its_arguments(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 def _new_reducer(init: Callable[..., None], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
     init(reducer, *args, **kwargs)
     _reducer_devices[reducer] = first_tag(args[:1])
+    if len(set(map(tag_of, tensors_among(args[:1])))) > 1:
+        _spread_reducers.add(reducer)
 
 
 def _for_its_reducer(call: Callable[..., Any], reducer: Any, /, *args: Any) -> Any:
     return _for_device(_reducer_devices.get(reducer), call, reducer, *args)
+
+
+def _rebuild_buckets(rebuild: Callable[..., Any], reducer: Any) -> Any:
+    """C++ sees one device, and would put the gradients of several in one bucket."""
+    return reducer not in _spread_reducers and _for_its_reducer(rebuild, reducer)
 
 
 def _for_its_bucket(call: Callable[..., Any], bucket: Any) -> Any:
@@ -125,6 +139,7 @@ def install(patches: Patches) -> None:
         patches.wrap(dist, name, _for_its_arguments)
     patches.wrap(dist, "_compute_bucket_assignment_by_size", _assign_buckets)
     patches.wrap(dist.Reducer, "__init__", _new_reducer)
+    patches.wrap(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
     for name in _REDUCER_METHODS:
         patches.wrap(dist.Reducer, name, _for_its_reducer)
     for name in ("buffer", "gradients"):
