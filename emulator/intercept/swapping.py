@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from emulator.intercept import tracing
 from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.memory import at_address
 from emulator.job import Job
@@ -30,6 +31,7 @@ class Snapshot(NamedTuple):
     dtype: torch.dtype
     system: tuple[Any, ...]
     warning_filters: Any
+    tracing: tracing.Tracing | None
 
 
 class Globals:
@@ -62,6 +64,7 @@ class Globals:
             torch.get_default_dtype(),
             (sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"]),
             warnings.filters,
+            tracing.suspend(),
         )
         return self._current
 
@@ -91,6 +94,8 @@ class Globals:
             torch.set_default_dtype(snapshot.dtype)
         sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"] = snapshot.system
         warnings.filters = snapshot.warning_filters
+        if snapshot.tracing is not None:
+            snapshot.tracing.resume()
 
     def start(self, callers: Snapshot, job: Job, index: int) -> None:
         """The caller's globals, with the generators seeded for this rank."""

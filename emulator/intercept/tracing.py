@@ -1,0 +1,50 @@
+"""While it traces, torch sets globals and patches nn.Module. Ranks must not share that."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from torch.fx import _symbolic_trace
+from torch.utils import _python_dispatch
+
+# With what each holds when nothing is being traced. Not every torch has them all.
+_GLOBALS = [
+    (vars(module), name, idle)
+    for module, name, idle in (
+        (_symbolic_trace, "CURRENT_PATCHER", None),
+        (_symbolic_trace, "_is_fx_tracing_flag", False),
+        (_python_dispatch, "_is_in_torch_dispatch_mode", False),
+        (_python_dispatch, "_is_in_non_infra_torch_dispatch_mode", False),
+        (_python_dispatch, "_is_in_any_mode_without_ignore_compile_internals", False),
+    )
+    if hasattr(module, name)
+]
+
+
+class Tracing(NamedTuple):
+    """One rank's, set aside while the others run."""
+
+    patcher: Any
+    values: list[tuple[dict[str, Any], str, object]]
+
+    def resume(self) -> None:
+        for namespace, name, value in self.values:
+            namespace[name] = value
+        if self.patcher is not None:
+            self.patcher.reapply_all_patches()
+
+
+def suspend() -> Tracing | None:
+    patcher = _symbolic_trace.CURRENT_PATCHER
+    if patcher is None and not _python_dispatch._is_in_torch_dispatch_mode:
+        return None
+    places = list(_GLOBALS)
+    if (module := sys.modules.get("torch.fx.experimental.proxy_tensor")) is not None:
+        places.append((vars(module), "_CURRENT_MAKE_FX_TRACER", None))
+    tracing = Tracing(patcher, [(space, name, space.get(name)) for space, name, _ in places])
+    if patcher is not None:
+        patcher.revert_all_patches()
+    for namespace, name, idle in places:
+        namespace[name] = idle
+    return tracing
