@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, cast
@@ -157,12 +156,6 @@ def _has_ucc(real: Callable[[], bool]) -> bool:
     return current() is not None or real()
 
 
-def _debug_level(real: Callable[[], Any]) -> Any:
-    """torch reads the variable once, on import, which for a rank was before it had its own."""
-    is_asked = current() and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
-    return dist.DebugLevel.DETAIL if is_asked else real()
-
-
 ALIASES = [
     *((stand_in.real, stand_in) for stand_in in _STAND_INS if stand_in.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
@@ -189,7 +182,6 @@ def install(patches: Patches) -> None:
         for module in (dist, distributed_c10d, _c10d) if stand_in.real is None else ():
             patches.set(module, stand_in.__name__, stand_in)
     patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
-    patches.wrap(distributed_c10d, "get_debug_level", _debug_level)
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, around)

@@ -10,6 +10,7 @@ import torch
 from emulator.intercept import (
     clock,
     compiling,
+    debug_level,
     entropy,
     exits,
     groups,
@@ -28,11 +29,14 @@ from emulator.intercept.patches import Aliases, Namespace, Patches
 from emulator.intercept.streamed import factors
 
 _ALIASES = Aliases(
-    pair for seam in (clock, exits, groups, parking, set_up_calls, stores) for pair in seam.ALIASES
+    pair
+    for seam in (clock, debug_level, exits, groups, parking, set_up_calls, stores)
+    for pair in seam.ALIASES
 )
 _SEAMS = (
     clock,
     compiling,
+    debug_level,
     entropy,
     groups,
     helpers,
