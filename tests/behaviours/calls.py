@@ -1,5 +1,8 @@
 """Shorthands for the bodies that ranks run."""
 
+import contextlib
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -28,3 +31,14 @@ def store_for(name):
 def seeded(seed, build, *args):
     torch.manual_seed(seed)
     return build(*args)
+
+
+@contextlib.contextmanager
+def debug_detail():
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+    dist.set_debug_level_from_env()
+    try:
+        yield
+    finally:
+        del os.environ["TORCH_DISTRIBUTED_DEBUG"]
+        dist.set_debug_level_from_env()

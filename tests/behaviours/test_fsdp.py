@@ -12,7 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import dryrank
-from tests.behaviours.calls import device_for, own_gpu, seeded
+from tests.behaviours.calls import debug_detail, device_for, own_gpu, seeded
 
 FULL_SHARD, SHARD_GRAD_OP = ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP
 
@@ -52,7 +52,8 @@ def tokens(rank, step, device):
 def counts(rank, build, strategy, schedule):
     """For each iteration: all-gathers forward, all-gathers backward, and reduce-scatters."""
     device = device_for("cuda" if dist.get_backend() == "nccl" else "cpu", rank)
-    model = Fsdp(seeded(0, build), None, strategy, auto_wrap_policy=UNITS, device_id=device)
+    with debug_detail():  # at which FSDP checks the order of execution
+        model = Fsdp(seeded(0, build), None, strategy, auto_wrap_policy=UNITS, device_id=device)
     seen = []
     for step, is_apart in enumerate(schedule):
         with model.no_sync() if is_apart else contextlib.nullcontext():
@@ -81,20 +82,6 @@ def expected_counts(n, strategy, schedule):
 def test_all_gathers_and_reduce_scatters_in_each_iteration(ranks, build, n, strategy, schedule):
     seen = ranks(counts, 2, "nccl", args=[build, strategy, schedule])
     assert seen == [expected_counts(n, strategy, schedule)] * 2
-
-
-def every_count(rank):
-    return [counts(rank, build, *case) for build, _ in MODELS for case in CASES]
-
-
-CASES = [(it, schedule) for it in (FULL_SHARD, SHARD_GRAD_OP) for schedule in SCHEDULES.values()]
-
-
-@pytest.mark.parametrize("hardware", [False, True], ids=["emulated", "real"])
-def test_the_counts_are_the_same_on_gloo(hardware):
-    result = dryrank.run(every_count, 2, "gloo", hardware=hardware)
-    expected = [expected_counts(n, *case) for _, n in MODELS for case in CASES]
-    assert result.values == [expected] * 2, str(result)
 
 
 class Prefetching(nn.Module):

@@ -1,6 +1,5 @@
 """UCC on CPU and GPU tensors, and DDP over it."""
 
-import copy
 import functools
 import logging
 import math
@@ -61,7 +60,7 @@ def test_a_missing_rank_makes_the_default_store_time_out(ranks):
         patience = timedelta(seconds=1)
         return error_of(dist.init_process_group, "ucc", "env://", patience, world_size=2, rank=0)
 
-    assert ranks(body, 1, needs="ucc") == [
+    assert ranks(body, 1, needs="ucc", findings=["missing-rank"]) == [
         "DistStoreError: Timed out after 2 seconds waiting for clients. 1/2 clients joined."
     ]
 
@@ -412,20 +411,28 @@ def broadcast(tensor):
     return tensor * 2
 
 
-def traced(function, rank, device):
-    """The collectives in a function's graph, and what the graph gives for another input."""
-    graph = make_fx(function)(torch.zeros(1, device=device))
-    names = [str(node.target) for node in graph.graph.nodes]
-    answer = graph(torch.tensor([rank + 1.0], device=device))
-    return [name.split(".")[1] for name in names if "c10d" in name], answer.tolist()
+def collectives_in(graph):
+    return [str(it.target).split(".")[1] for it in graph.graph.nodes if "c10d" in str(it.target)]
+
+
+def traced(function, tensor):
+    """The collectives in a function's graph, and what the function gave while it was traced."""
+    answers = []
+    graph = make_fx(lambda own: answers.append(function(own)))(tensor)
+    return collectives_in(graph), answers[0].tolist()
 
 
 def test_make_fx_traces_collectives(on_each_device):
     def body(rank, device):
         functions = reduced, gathered, broadcast, lambda tensor: gathered(reduced(tensor))
-        return [traced(function, rank, device)[0] for function in functions]
+        return [traced(it, torch.tensor([rank + 1.0], device=device)) for it in functions]
 
-    expected = [["allreduce_"], ["allgather_"], ["broadcast_"], ["allreduce_", "allgather_"]]
+    expected = [
+        (["allreduce_"], [6]),
+        (["allgather_"], [2, 4]),
+        (["broadcast_"], [4]),
+        (["allreduce_", "allgather_"], [12, 12]),
+    ]
     assert on_each_device(body) == [expected] * 2
 
 
@@ -436,23 +443,42 @@ def test_make_fx_traces_collectives_with_their_waits(on_each_device):
         def reduce(tensor):
             return functional.all_reduce(tensor, "sum", group)
 
+        def gather(tensor):
+            # The form without `out` is a coalesced call, which UCC lacks.
+            start = torch.ops._c10d_functional.all_gather_into_tensor_out
+            whole = start(tensor, 2, group.group_name, out=tensor.new_empty(2))
+            return functional.wait_tensor(whole)
+
         functions = [
             lambda tensor: reduce(tensor) * 2,
-            lambda tensor: functional.all_gather_tensor(tensor, 0, group) * 2,
+            lambda tensor: gather(tensor) * 2,
             lambda tensor: functional.broadcast(tensor, 1, group) * 2,
             lambda tensor: reduce(reduce(tensor)) * 2,
             lambda tensor: reduce(tensor) + reduce(tensor * 10),
         ]
-        return [traced(function, rank, device) for function in functions]
+        graphs = [make_fx(function)(torch.zeros(1, device=device)) for function in functions]
+        own = torch.tensor([rank + 1.0], device=device)
+        return [(collectives_in(graph), graph(own).tolist()) for graph in graphs]
 
     expected = [
         (["all_reduce", "wait_tensor"], [6]),
-        (["all_gather_into_tensor", "wait_tensor"], [2, 4]),
+        (["all_gather_into_tensor_out", "wait_tensor"], [2, 4]),
         (["broadcast", "wait_tensor"], [4]),
         (["all_reduce", "wait_tensor"] * 2, [12]),
         (["all_reduce", "wait_tensor"] * 2, [33]),
     ]
     assert on_each_device(body) == [expected] * 2
+
+
+def test_tracing_on_one_rank_leaves_the_others_modules_alone(ranks):
+    def body(rank):
+        if rank == 0:
+            return traced(lambda tensor: reduced(reduced(tensor)), torch.ones(1))
+        return reduced(nn.ReLU()(reduced(torch.ones(1)))).tolist()
+
+    before = nn.Module.__call__
+    assert ranks(body, 2, "ucc") == [(["allreduce_"] * 2, [16]), [16]]
+    assert nn.Module.__call__ is before
 
 
 def test_every_collective_dispatches(on_each_device):
@@ -489,8 +515,10 @@ def test_every_collective_dispatches(on_each_device):
         return seen
 
     for rank, seen in enumerate(on_each_device(body)):
-        assert seen.pop("reduce") == [12, 14] or rank != 0
+        if rank != 0:
+            del seen["reduce"]  # UCC does not say what the others are left with
         assert seen == {
+            **({"reduce": [12, 14]} if rank == 0 else {}),
             "broadcast": [11, 12],
             "all_reduce": [12, 14],
             "all_gather": [1, 2, 11, 12],

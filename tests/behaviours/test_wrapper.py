@@ -1,7 +1,5 @@
 """The wrapper that compares the members' collectives, over Gloo and over NCCL."""
 
-import contextlib
-import os
 from datetime import timedelta
 
 import pytest
@@ -9,24 +7,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from tests.behaviours.calls import device_for, store_for
+from tests.behaviours.calls import debug_detail, device_for, store_for
 from tests.running import error_of
 
 OPTIONS = (
     "TensorOptions(dtype=float (default), device={}, layout=Strided (default), "
     "requires_grad=false (default), pinned_memory=false (default), memory_format=(nullopt))"
 )
-
-
-@contextlib.contextmanager
-def debug_detail():
-    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
-    dist.set_debug_level_from_env()
-    try:
-        yield
-    finally:
-        del os.environ["TORCH_DISTRIBUTED_DEBUG"]
-        dist.set_debug_level_from_env()
 
 
 def by_the_variable(name, timeout):
@@ -60,8 +47,8 @@ def rank_one_stays_away(rank, wrap):
 def other_operations(rank, wrap):
     group, device = wrapped(wrap, "operations")
     own, total = torch.ones(2, 3, device=device), torch.tensor([rank + 1], device=device)
-    for work in [group.allreduce([own * 0]) for _ in range(500)]:
-        work.wait()
+    for _ in range(500):
+        group.allreduce([own.zero_()]).wait()
     shares = [torch.zeros_like(own) for _ in range(2)]
     pairs = [
         [(group.allreduce, [own]), (group.reduce, [own])],
@@ -156,19 +143,44 @@ each_backend = pytest.mark.parametrize(("backend", "device"), [("gloo", "cpu"), 
 @each_way
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_a_rank_that_never_joins_is_named(ranks, backend, wrap):
-    check_absence(ranks(rank_one_stays_away, 3, backend, args=[wrap]))
+    check_absence(ranks(rank_one_stays_away, 3, backend, args=[wrap], findings=["deadlock"]))
 
 
 @each_way
 @each_backend
 def test_other_operations_fail_everywhere_and_the_group_goes_on(ranks, backend, device, wrap):
-    check_operations(ranks(other_operations, 2, backend, args=[wrap]), device, ranks.is_real)
+    answers = ranks(other_operations, 2, backend, args=[wrap], findings=["kind-mismatch"])
+    check_operations(answers, device, ranks.is_real)
 
 
 @each_way
 @each_backend
 def test_other_tensors_fail_everywhere_and_the_group_goes_on(ranks, backend, device, wrap):
-    check_tensors(ranks(other_tensors, 2, backend, args=[wrap]), device, ranks.is_real)
+    answers = ranks(other_tensors, 2, backend, args=[wrap], findings=["size-mismatch"])
+    check_tensors(answers, device, ranks.is_real)
+
+
+@each_backend
+def test_objects_pass_the_checks(ranks, backend, device):
+    def body(rank):
+        objects = [None, None]
+        device_for(device, rank)
+        with debug_detail():
+            dist.all_gather_object(objects, "x" * (rank + 1), dist.new_group())
+        return objects
+
+    assert ranks(body, 2, backend) == [["x", "xx"]] * 2
+
+
+def test_the_debug_level_is_each_ranks_own(ranks):
+    def body(rank):
+        dist.set_debug_level([dist.DebugLevel.INFO, dist.DebugLevel.DETAIL][rank])
+        dist.barrier()
+        return dist.get_debug_level().name
+
+    before = dist.get_debug_level()
+    assert ranks(body, 2, "gloo") == ["INFO", "DETAIL"]
+    assert dist.get_debug_level() == before
 
 
 def built_with_options(rank):
@@ -184,15 +196,3 @@ def built_with_options(rank):
 
 def test_gloo_can_be_built_directly_with_options(ranks):
     assert ranks(built_with_options, 2, "gloo") == [("gloo", 15, 3, 3)] * 2
-
-
-@each_way
-def test_real_gloo_says_the_same(real_gloo, wrap):
-    workers = real_gloo(2)
-    check_operations(workers.call(other_operations, wrap), "cpu", is_real=True)
-    check_tensors(workers.call(other_tensors, wrap), "cpu", is_real=True)
-    check_absence(workers.call(rank_one_stays_away, wrap))
-
-
-def test_real_gloo_takes_the_same_options(real_gloo):
-    assert real_gloo(2).call(built_with_options) == [("gloo", 15, 3, 3)] * 2
