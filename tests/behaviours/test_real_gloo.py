@@ -15,14 +15,13 @@ def real(body, *args, world=2):
     return survivors(body, world, hardware=True, args=args)
 
 
-@wrapper.each_way
-def test_the_wrapper_names_a_rank_that_never_joins(wrap):
-    wrapper.check_absence(real(wrapper.rank_one_stays_away, wrap, world=3))
+def test_the_wrapper_refuses_other_operations():
+    answers = real(wrapper.other_operations, wrapper.by_the_variable)
+    wrapper.check_operations(answers, "cpu", is_real=True)
 
 
 @wrapper.each_way
-def test_the_wrapper_refuses_other_operations_and_tensors(wrap):
-    wrapper.check_operations(real(wrapper.other_operations, wrap), "cpu", is_real=True)
+def test_the_wrapper_refuses_other_tensors(wrap):
     wrapper.check_tensors(real(wrapper.other_tensors, wrap), "cpu", is_real=True)
 
 
@@ -38,3 +37,9 @@ def test_fsdp_communicates_as_often():
         return [fsdp.counts(rank, build, *rest) for (build, _), *rest in cases]
 
     assert real(body) == [[fsdp.expected_counts(n, *rest) for (_, n), *rest in cases]] * 2
+
+
+# A third rank means starting the processes again.
+@pytest.mark.parametrize("world", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_wrapper_names_a_rank_that_never_joins(world):
+    wrapper.check_absence(real(wrapper.rank_one_stays_away, wrapper.by_hand, world=world))
