@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import operator
+import time
 import warnings
 from datetime import timedelta
 
@@ -151,13 +152,17 @@ def test_everyone_sends_to_everyone(on_each_device):
     assert on_each_device(body, 3) == [([True] * 4, it) for it in ([10, 20], [1, 21], [2, 12])]
 
 
-def test_barrier_refuses_device_ids(ranks):
-    def body(rank):
-        with pytest.raises(RuntimeError, match="device_ids not supported"):
-            dist.barrier(device_ids=[rank])
-        return dist.barrier(async_op=True).wait()
+def test_barrier_takes_device_ids(ranks):
+    """Older releases of torch refused them in Python, with "device_ids not supported"."""
 
-    assert ranks(body, 2, "ucc", gpus=2) == [True, True]
+    def body(rank):
+        store = store_for("arrivals")
+        time.sleep(rank / 2)
+        store.add("count", 1)
+        dist.barrier(device_ids=[rank])
+        return store.add("count", 0)
+
+    assert ranks(body, 2, "ucc", gpus=2) == [2, 2]
 
 
 class TwoLayers(nn.Module):

@@ -63,8 +63,6 @@ def _check_tensors(call: Invocation, gpu: int | None) -> None:
     if call.name in _MISSING:
         raise RuntimeError(f"Backend ucc does not support {_MISSING[call.name]}")
     if call.kind is Kind.BARRIER:
-        if call.get("device_ids"):
-            raise RuntimeError("Argument device_ids not supported for the selected backend ucc")
         return
     if len(call.share) > 1:
         raise ValueError("ProcessGroupUCC takes 1 tensor")
