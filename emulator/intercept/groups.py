@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import types
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -157,12 +156,6 @@ def _has_ucc(real: Callable[[], bool]) -> bool:
     return current() is not None or real()
 
 
-def _debug_level(real: Callable[[], Any]) -> Any:
-    """torch reads the variable once, on import, which for a rank was before it had its own."""
-    is_asked = current() and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
-    return dist.DebugLevel.DETAIL if is_asked else real()
-
-
 def _backend_options(real: Callable[[], Any]) -> Any:
     """Since torch 2.14 they hold the parent of a split, and take only a C++ backend for that."""
     return types.SimpleNamespace() if current() else real()
@@ -194,7 +187,6 @@ def install(patches: Patches) -> None:
         for module in (dist, distributed_c10d, _c10d) if stand_in.real is None else ():
             patches.set(module, stand_in.__name__, stand_in)
     patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
-    patches.wrap(distributed_c10d, "get_debug_level", _debug_level)
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):
