@@ -26,6 +26,7 @@ _c10d: Any = torch._C._distributed_c10d
 # Not GLOO or NCCL: C++ code that is told so casts the backend to the real class.
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _real_register = dist.ProcessGroup._register_backend
+_real_get = dist.ProcessGroup._get_backend
 _real_set_default = dist.ProcessGroup._set_default_backend
 
 # By the address of torch's ProcessGroup, and then by the type of device.
@@ -42,12 +43,17 @@ def backend_of(group: Any) -> Backend | None:
     return (own.get("cuda") or own["cpu"]) if own else None
 
 
-def attach(group: Any, device_type: str, backend: Backend) -> None:
-    # torch wants a C++ backend. Anything that reaches this one has got past the emulation.
+def _placeholder(group: Any, backend: Backend) -> Any:
+    """torch wants a C++ backend. Anything that reaches this one has got past the emulation."""
+    if served := backends_of(group):  # it allows a group only one of a type
+        return _real_get(group, torch.device(next(iter(served))))
     options = _c10d.FakeProcessGroup.Options()
     options.error_on_collective = True
-    placeholder = _c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size(), options)
-    _real_register(group, torch.device(device_type), _CUSTOM, placeholder)
+    return _c10d.FakeProcessGroup._create_internal(backend.rank(), backend.size(), options)
+
+
+def attach(group: Any, device_type: str, backend: Backend) -> None:
+    _real_register(group, torch.device(device_type), _CUSTOM, _placeholder(group, backend))
     _real_set_default(group, _CUSTOM)
     torch_groups.register(group, backend.group)
     if group._id() not in _backends:

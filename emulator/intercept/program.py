@@ -24,6 +24,7 @@ from emulator.intercept.injector import injector_of
 from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe
+from emulator.intercept.streamed import nccl_options
 from emulator.job import Function, Script
 from emulator.trace.source import Error
 
@@ -98,6 +99,10 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
         world_size=job.world,
         timeout=None if job.timeout is None else timedelta(seconds=job.timeout),
     )
+    if job.backend != "gloo" and job.timeout is None:
+        # They connect through it later, and a rendezvous would have given it the group's timeout.
+        is_nccl = job.backend == "nccl"
+        store.set_timeout(nccl_options.DEFAULT_TIMEOUT if is_nccl else dist.default_pg_timeout)
     return function.call(rank.index, *[store] * function.takes_store, *function.args)
 
 

@@ -73,6 +73,10 @@ class Watch:
         return self.lands_in_wait or not all(flight.done for flight in self.flights)
 
 
+def is_blind(function: str) -> bool:
+    return function in _BLIND or function.startswith(("is_", "new_")) or function.endswith("_like")
+
+
 def _fingerprint(tensor: torch.Tensor) -> int:
     data = memory.raw(tensor) if tensor.is_contiguous() else memory.read([tensor])
     return xxhash.xxh3_64_intdigest(data)
@@ -90,17 +94,17 @@ def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
     return np.ndarray(tensor.shape, f"V{width}", memory.raw(tensor, end - start), 0, strides)
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in _PLAIN and not tensor.is_nested
     dense = is_plain and tensor.layout is torch.strided and torch._C._has_storage(tensor)
     return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
-def _overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
-    if not others or not _has_memory(tensor):
+def overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
+    if not others or not has_memory(tensor):
         return False
     start, end = _span(tensor)
-    for other in filter(_has_memory, others):
+    for other in filter(has_memory, others):
         other_start, other_end = _span(other)
         near = start < other_end and other_start < end
         if near and np.shares_memory(_as_array(tensor), _as_array(other)):
@@ -109,10 +113,10 @@ def _overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
 
 
 def _only_partly_in(value: object, others: Tensors) -> bool:
-    if not (isinstance(value, torch.Tensor) and _has_memory(value)):
+    if not (isinstance(value, torch.Tensor) and has_memory(value)):
         return False
     start, end = _span(value)
-    spans = [_span(other) for other in others if _has_memory(other) and other.is_contiguous()]
+    spans = [_span(other) for other in others if has_memory(other) and other.is_contiguous()]
     return not any(first <= start and end <= last for first, last in spans)
 
 
@@ -200,13 +204,13 @@ class Races(TorchFunctionMode):
 
     def _suspects(self, func: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
         module = getattr(func, "__module__", None) or ""
-        blind = name in _BLIND or name.startswith(("is_", "new_")) or name.endswith("_like")
+        blind = is_blind(name)
         blind &= not (name == "untyped_storage" and is_on_stack("/torch/_tensor.py"))  # pickling
         if blind or module.startswith("torch.distributed") or (name == "type" and len(args) == 1):
             return []
         watched = [t for watch in self.watches for t in (*watch.inputs, *watch.outputs)]
         with torch._C.DisableTorchFunction():
-            is_indexed = name in ("__getitem__", "__setitem__") and _has_memory(args[0])
+            is_indexed = name in ("__getitem__", "__setitem__") and has_memory(args[0])
             part = args[0].detach()[args[1]] if is_indexed else None
             if part is not None and _shares_storage(part, args[0]):
                 args = (part, *args[1:])
@@ -214,7 +218,7 @@ class Races(TorchFunctionMode):
                 args = [a for a in args if not _only_partly_in(a, watched)]
             elif name in _MODEL_SECOND:
                 args, kwargs = args[:1], {}
-            return [t for t in tensors_in((args, [*kwargs.values()])) if _overlaps(t, watched)]
+            return [t for t in tensors_in((args, [*kwargs.values()])) if overlaps(t, watched)]
 
     @staticmethod
     def _version(tensor: torch.Tensor) -> int:
@@ -234,11 +238,11 @@ class Races(TorchFunctionMode):
 
     def _check(self, read: Tensors, written: Tensors, site: Site, verb: str | None = None) -> None:
         for watch in self.watches:
-            if any(_overlaps(tensor, watch.outputs) for tensor in written):
+            if any(overlaps(tensor, watch.outputs) for tensor in written):
                 self._report(watch, verb or "write[s]", "output", site)
-            elif any(_overlaps(tensor, watch.outputs) for tensor in read):
+            elif any(overlaps(tensor, watch.outputs) for tensor in read):
                 self._report(watch, verb or "read[s]", "output", site)
-            elif any(_overlaps(tensor, watch.inputs) for tensor in written):
+            elif any(overlaps(tensor, watch.inputs) for tensor in written):
                 self._report(watch, verb or "write[s]", "input", site)
 
     def _compare_fingerprints(self, watch: Watch) -> None:

@@ -252,6 +252,15 @@ def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
     return wait(future)
 
 
+def _value(value: Callable[[Any], Any], future: Any) -> Any:
+    """On a stream, a future has its value as soon as its operation is queued."""
+    if (rank := driving()) and rank.job.gpus and not _is_done(future):
+        works = rank.part(Works)
+        if any(flight.group.backend != "gloo" for flight in works.pending_futures()):
+            works.drive(future)
+    return value(future)
+
+
 def _done(done: Callable[[Any], bool], future: Any) -> bool:
     rank = driving()
     if rank and not done(future) and rank.in_flight:
@@ -262,4 +271,5 @@ def _done(done: Callable[[Any], bool], future: Any) -> bool:
 def install(patches: Patches) -> None:
     patches.wrap(torch._C.Future, "wait", _wait)
     patches.wrap(torch._C, "wait", _wait)  # torch.jit.wait
+    patches.wrap(torch._C.Future, "value", _value)
     patches.wrap(torch._C.Future, "done", _done)

@@ -33,7 +33,8 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     finally:
         thread.differentiating_on = before
     for wanted, gradient in zip(inputs or (), gradients or (), strict=False):
-        claim(gpus, (gradient,), tag_of(wanted) if isinstance(wanted, Tensor) else index)
+        leaf = wanted if isinstance(wanted, Tensor) else getattr(wanted.node, "variable", None)
+        claim(gpus, (gradient,), index if leaf is None else tag_of(leaf))
     return gradients
 
 
@@ -79,6 +80,17 @@ def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., 
     return add(future, functools.partial(seeing_gpus, callback) if gpus_here() else callback)
 
 
+def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None) -> None:
+    """`devices` only tells torch which real streams to synchronise."""
+    init(future, devices=None if gpus_here() else devices)
+
+
+def _start_thread(start: Callable[[Any], None], thread: Any) -> None:
+    if (gpus := gpus_here()) and gpus.on_use is not None:
+        gpus.on_use("Thread.start", (), {})
+    start(thread)
+
+
 def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
     if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:  # type: ignore[arg-type]
         return run(thread)
@@ -110,6 +122,8 @@ def install(patches: Patches) -> None:
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saving_hooks)
     for name in ("then", "add_done_callback"):
         patches.wrap(torch._C.Future, name, _add_callback)
+    patches.wrap(torch.futures.Future, "__init__", _make_future)
+    patches.wrap(threading.Thread, "start", _start_thread)
     patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
     patches.set(torch.utils._device, "CURRENT_DEVICE", torch.utils._device.CURRENT_DEVICE)
     patches.wrap(torch.utils._device.DeviceContext, "__torch_function__", _with_default_device)

@@ -17,9 +17,8 @@ from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.streams import Stream
 from emulator.intercept.invocations import OBJECT_APIS, Invocation
 from emulator.intercept.plans import Plan
-from emulator.intercept.races import Races
 from emulator.intercept.sites import capture_site
-from emulator.intercept.streamed.backlog import Backlog
+from emulator.intercept.streamed.backlog import Backlog, share_memory
 from emulator.intercept.streamed.flights import StreamFlight, StreamWork
 from emulator.job import MOST_GPUS
 from emulator.trace.operations import POINT_TO_POINT
@@ -69,10 +68,20 @@ class StreamedBackend(Backend):
             rank.ask(Connect(self.group.id, fresh, where, site, patience))
             self.connected.update(fresh)
 
+    def follow(self, call: Invocation, gpu: int | None, stream: Hashable) -> None:
+        """A call may take what an earlier one on its stream is still producing."""
+        own = None if gpu is None else self._streams.get((gpu, stream))
+        if own is None or all(entry.done for entry in own.pending):
+            return
+        for flight in self.in_flight():
+            is_fed = share_memory([*call.inputs, *call.outputs], flight.outputs)
+            if flight.stream is own and (is_fed or share_memory(call.outputs, flight.inputs)):
+                flight.wait(call.site)
+
     def prepare(self, call: Invocation, plan: Plan, gpu: int | None) -> Queued:
         posting.look_for_hazards(self.owner, plan, call.site)
         seq = self.group.next_seq(call.kind in POINT_TO_POINT)
-        flight = StreamFlight(self.owner, self.group, seq, plan.transfers[0], plan.outputs)
+        flight = StreamFlight(self.owner, self.group, seq, plan, call.site)
         flight.error_type = self.error_type
         return Queued(call, plan, flight, gpu)
 
@@ -92,6 +101,8 @@ class StreamedBackend(Backend):
             ]
             recent = list(rank.part(Backlog).recent(current))
             own.pending[:] = flights
+            for flight in flights:
+                flight.stream = own
         launch = launch._replace(after=tuple(dict.fromkeys([*(it.op for it in earlier), *recent])))
         for call, plan, flight, _ in batch:
             flight.posted, flight.after = rank.now, [it for it in earlier if not it.done]
@@ -117,9 +128,8 @@ class StreamedBackend(Backend):
             )
         work = StreamWork(self, plan, flights, site, gpu, may_go_on)
         posting.hand_over(self.owner, work, plan, flights, call)
-        if (watch := work.watch) is not None and gpu is not None:
-            # On a GPU there are many ways to wait, so only a use in flight counts.
-            flights[-1].after_landing.append(lambda: self.owner.part(Races).release(watch))
+        if gpu is not None:
+            flights[-1].watch = work.watch
         return work
 
     def in_flight(self) -> list[StreamFlight]:

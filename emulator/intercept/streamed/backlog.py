@@ -7,15 +7,16 @@ host blocks at the first use of the operation's output: later than in wait(), so
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from emulator.backends import nccl, ordered_delivery
 from emulator.intercept.gpus.devices import Gpus
-from emulator.intercept.gpus.placement import storages_of, tag_of, tensors_among, unobserved
+from emulator.intercept.gpus.placement import shares_storage, tag_of, tensors_among, unobserved
 from emulator.intercept.gpus.streams import Stream
+from emulator.intercept.races import has_memory, is_blind, overlaps
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
 from emulator.trace.records import Hazard
@@ -31,8 +32,15 @@ _READS_BACK = frozenset(
     | {"__contains__", "__reduce_ex__", "unique", "argwhere"}
 )
 # What these go on to read is out of sight.
-_OPAQUE = frozenset({"backward", "grad", "TorchScript"})
-_BLIND = frozenset({"size", "dim", "numel", "stride", "element_size", "record_stream", "__len__"})
+_OPAQUE = frozenset({"backward", "grad", "TorchScript", "Thread.start"})
+# These may only make a view, so the host waits for them without blaming the program.
+_MAY_NOT_READ = frozenset(
+    {"view", "view_as", "reshape", "flatten", "contiguous", "detach", "narrow", "as_strided"}
+    | {"__getitem__", "__setitem__", "select", "split", "split_with_sizes", "chunk", "unbind"}
+    | {"t", "transpose", "permute", "squeeze", "unsqueeze", "expand", "to", "cuda"}
+)
+# These hand out the memory itself.
+_EXPOSING = frozenset({"data_ptr", "storage", "untyped_storage"})
 
 
 class Backlog:
@@ -58,7 +66,13 @@ class Backlog:
         stream.pending += flights
         for flight in flights:
             flight.is_awaited_at_exit = True
-        if drain or not may_go_on or torch._C._current_graph_task_id() != -1:
+        # Waiting for one is waiting for all that it is queued behind.
+        awaited = _with_those_ahead(flights, self._behind)
+        for flight in awaited:
+            flight.stop_watching()
+        # The rank's other threads cannot be made to wait when they use a result.
+        may_go_on &= torch._C._current_graph_task_id() == -1 and not rank.has_helpers()
+        if drain or not may_go_on:
             for entry in list(stream.pending) if drain else flights:
                 entry.wait(site)
             return
@@ -66,44 +80,50 @@ class Backlog:
         until = rank.now + 3 * max(ordered_delivery.duration(it.signature) for it in flights)
         while rank.now < until and not all(flight.done for flight in flights):
             rank.nap(until)
-        self._behind += [it for it in flights if not (it.done or it in self._behind)]
+        self._behind += [flight for flight in awaited if not flight.done]
         self._gpus.on_use = self.on_use
 
     def on_use(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._behind = [flight for flight in self._behind if not flight.done]
         if not self._behind:
             self._gpus.on_use = None
-        elif driving() and not (name in _BLIND or name.startswith(("get ", "set ", "is_"))):
+        elif driving() and _may_need_values(name):
             tensors = tensors_among((*args, *kwargs.values()))
             if name in _OPAQUE:
                 self.catch_up()
             elif name in _READS_BACK or _leaves_the_gpu(name, args, kwargs, tensors):
                 for gpu in set(map(tag_of, tensors)) - {None}:
                     self._gpus.current_stream(gpu).synchronize()
-            self.before_using(tensors)
+            self.before_using(tensors, is_certain=name not in _MAY_NOT_READ | _EXPOSING)
 
     def catch_up(self) -> None:
         for flight in list(self._behind):
             flight.wait(capture_site())
 
-    def before_using(self, tensors: Sequence[torch.Tensor]) -> None:
-        if not self._behind:
-            return
-        with unobserved():
-            used = {id(storage) for tensor in tensors for storage in storages_of(tensor)}
-            needed = [
-                (flight, tag_of(output))
-                for flight in self._behind
-                for output in flight.outputs
-                if not used.isdisjoint(map(id, storages_of(output)))
-            ]
-        for flight, gpu in needed:
-            if not flight.done:
-                if not _follows(self._gpus.current_stream(gpu).pending, flight):
-                    kind = flight.kind.value
-                    what = f"use[s], on a stream that has not waited, the output of {kind}"
-                    self._rank.tell(Hazard("output-touched", what, capture_site()))
-                flight.wait(capture_site())
+    def before_using(self, tensors: Sequence[torch.Tensor], is_certain: bool = True) -> None:
+        for flight in [it for it in self._behind if share_memory(tensors, it.outputs)]:
+            if flight.done:
+                continue
+            assert flight.stream is not None
+            stream = self._gpus.current_stream(flight.stream.device_index)
+            if is_certain and flight not in _with_those_ahead(stream.pending):
+                kind = flight.kind.value
+                what = f"use[s], on a stream with no wait_stream for it, the output of {kind}"
+                self._rank.tell(Hazard("output-touched", what, capture_site(), (kind, flight.site)))
+            flight.wait(capture_site())
+
+
+def share_memory(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+    with unobserved():
+        return any(
+            overlaps(tensor, others) if has_memory(tensor) else shares_storage(tensor, others)
+            for tensor in tensors
+        )
+
+
+def _may_need_values(name: str) -> bool:
+    is_attribute = name.startswith(("get ", "set "))
+    return name in _OPAQUE or name in _EXPOSING or not (is_attribute or is_blind(name))
 
 
 def _leaves_the_gpu(
@@ -117,12 +137,12 @@ def _leaves_the_gpu(
     return name == "to" and any(str(target) == "cpu" for target in targets)
 
 
-def _follows(pending: Sequence[Any], flight: StreamFlight) -> bool:
-    unseen, seen = list(pending), set()
+def _with_those_ahead(flights: Iterable[Any], known: Iterable[Any] = ()) -> list[StreamFlight]:
+    """Those that are `known` are left out, and are taken to have nothing new ahead of them."""
+    unseen, seen, found = list(flights), set(known), []
     while unseen:
-        if (entry := unseen.pop()) is flight:
-            return True
-        if id(entry) not in seen:
-            seen.add(id(entry))
-            unseen += entry.after
-    return False
+        if (flight := unseen.pop()) not in seen:
+            seen.add(flight)
+            found.append(flight)
+            unseen += flight.after
+    return found

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from emulator.backends import nccl
 from emulator.engine.messages import Await, Completion
 from emulator.intercept.flights import Flight, GroupState
-from emulator.intercept.plans import Plan, Tensors, Transfer
+from emulator.intercept.gpus.streams import Stream
+from emulator.intercept.plans import Plan
+from emulator.intercept.races import Races, Watch
 from emulator.intercept.rank import Rank, own_rank
 from emulator.intercept.sites import capture_site
 from emulator.intercept.streamed.backlog import Backlog
@@ -27,11 +29,12 @@ if TYPE_CHECKING:
 
 
 class StreamFlight(Flight):
-    def __init__(
-        self, rank: Rank, group: GroupState, seq: int, transfer: Transfer, outputs: Tensors
-    ) -> None:
-        super().__init__(rank, group, seq, transfer)
-        self.signature, self.outputs = transfer.signature, outputs
+    def __init__(self, rank: Rank, group: GroupState, seq: int, plan: Plan, site: Site) -> None:
+        super().__init__(rank, group, seq, plan.transfers[0])
+        self.signature, self.site = plan.transfers[0].signature, site
+        self.inputs, self.outputs = plan.inputs, plan.outputs
+        self.watch: Watch | None = None
+        self.stream: Stream | None = None  # the backend's own, on which it runs
         self.posted: int | None = None  # not until its batch ends
         self.after: list[Any] = []  # those that it is queued behind
         self.on_verdict: list[Callable[[], None]] = []
@@ -43,11 +46,17 @@ class StreamFlight(Flight):
             self.after, verdict = [], self.error
             self.group.was_aborted |= completion.error == nccl.aborted(self.group.seat.position)
             super().land(completion)
-            self.error, self.outputs = verdict or self.error, ()
+            self.error, self.inputs, self.outputs = verdict or self.error, (), ()
+            self.stop_watching()  # on a GPU there are many ways to have waited
             if self.error is not None and self.is_awaited_at_exit:
                 self._rank.unheeded[self.op] = Unheeded.of(self.group.id, self.seq, self.kind)
         while self.on_verdict:
             self.on_verdict.pop(0)()
+
+    def stop_watching(self) -> None:
+        if self.watch is not None:
+            self._rank.part(Races).release(self.watch)
+            self.watch = None
 
     def wait_on_the_host(self, site: Site, timeout: int) -> None:
         """Until it ends or has an error. The time counts from when it was queued."""

@@ -79,12 +79,12 @@ class ProcessGroupNCCL(StreamedBackend):
             self._count([call])
             self.connect(self._lanes(call), gpu, call.site)
         nccl_checks.check_types(call)
+        self.follow(call, gpu, self._private_peer(call))
         queued = self.prepare(call, plans.plan(call, self.NAME, *self._scales(call)), gpu)
         if self._batch is not None:
             self._batch.append(queued)
             return StreamWork(self, queued.plan, [queued.flight], call.site, gpu, may_go_on=False)
-        is_private = call.kind in POINT_TO_POINT and self.bound_device_id is None
-        self._launch([queued], queued.plan.op_type, is_private)
+        self._launch([queued], queued.plan.op_type, self._private_peer(call))
         work = self.work_for([queued], self._is_tagged)
         if not queued.plan.is_async and not self.owner.job.faults:
             work.wait()  # it is on the caller's stream, whether or not the caller waits
@@ -111,12 +111,15 @@ class ProcessGroupNCCL(StreamedBackend):
         self._messages += are_messages
         self._collectives += not are_messages
 
-    def _lanes(self, call: Invocation) -> list[Lane]:
+    def _private_peer(self, call: Invocation) -> int | None:
         """Without a bound device, a message on its own has a communicator of its two ranks."""
-        peer = call.get("dst", call.get("src"))
         is_private = self._batch is None and self.bound_device_id is None
+        return call.get("dst", call.get("src")) if is_private else None
+
+    def _lanes(self, call: Invocation) -> list[Lane]:
+        peer, is_private = call.get("dst", call.get("src")), self._private_peer(call) is not None
         if peer is None or peer == self.rank() or not 0 <= peer < self.size():
-            return [] if peer is not None and is_private else [WHOLE_GROUP]
+            return [] if is_private else [WHOLE_GROUP]
         low, high = sorted((self.rank(), peer))
         if is_private:
             return [Lane(f"{low}:{high}", (low, high))]
@@ -131,7 +134,7 @@ class ProcessGroupNCCL(StreamedBackend):
             return (lambda values: values * torch.tensor(1 / size, dtype=values.dtype)), None
         return None, (lambda total: total.div(size, rounding_mode="trunc")) if op == "AVG" else None
 
-    def _launch(self, batch: Sequence[Queued], op_type: str, is_private: bool) -> None:
+    def _launch(self, batch: Sequence[Queued], op_type: str, private_peer: int | None) -> None:
         call = batch[0].call
         is_barrier = call.kind is Kind.BARRIER
         sides = call.inputs or call.outputs, call.outputs or call.inputs
@@ -139,8 +142,7 @@ class ProcessGroupNCCL(StreamedBackend):
         number = self._messages if call.kind in POINT_TO_POINT else self._collectives
         name = "ALLREDUCE" if is_barrier else op_type
         label = nccl.work_label(number, name, numels[0], numels[1], self.group.timeout)
-        stream = call.get("dst", call.get("src")) if is_private else None
-        self.launch(batch, stream, Launch((), number, label, is_private))
+        self.launch(batch, private_peer, Launch((), number, label, private_peer is not None))
 
     def limit_of(self, timeout: int) -> int:
         return timeout or self.group.timeout * self._watch.blocking_wait
@@ -161,7 +163,7 @@ class ProcessGroupNCCL(StreamedBackend):
         self._count([queued.call for queued in batch])
         for some in ([WHOLE_GROUP], lanes):
             self.connect(some, gpu, site)
-        self._launch(batch, "COALESCED", is_private=False)
+        self._launch(batch, "COALESCED", private_peer=None)
         first = Queued(call, plan._replace(is_async=True), flight, gpu)
         return self.work_for([first, *batch[1:]], self._is_tagged)
 

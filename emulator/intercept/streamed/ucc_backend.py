@@ -47,8 +47,10 @@ class ProcessGroupUCC(StreamedBackend):
         _check_types(self, call, gpu)
         size, is_average = self.size(), checks.reduce_op(call) == "AVG"
         average = (lambda total: total * (1 / size)) if is_average else None
+        stream = call.kind if call.kind in POINT_TO_POINT else None
+        self.follow(call, gpu, stream)
         queued = self.prepare(call, plans.plan(call, self.NAME, None, average), gpu)
-        self.launch([queued], call.kind if call.kind in POINT_TO_POINT else None, Launch(()))
+        self.launch([queued], stream, Launch(()))
         return self.work_for([queued], is_tagged=gpu is not None)
 
     def blocks_the_host(self, flights: Sequence[StreamFlight], gpu: int | None, limit: int) -> bool:
