@@ -13,9 +13,9 @@ from tests.running import values
 
 
 def as_a_bound(own):
-    count = own[0].clone()
+    count = own[:1].clone()
     dist.all_reduce(count)
-    return len(torch.arange(9).cuda()[:count])
+    return len(torch.ones(1, 9)[0, :count])
 
 
 def on_a_new_thread(own):

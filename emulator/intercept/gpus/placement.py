@@ -125,8 +125,6 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += tensors_among(value)
-        elif type(value) is slice:
-            found += tensors_among((value.start, value.stop, value.step))
         elif Tensor in type(value).__mro__:  # isinstance would call Parameter-like metaclasses
             found.append(value)
     return found

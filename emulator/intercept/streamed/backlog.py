@@ -88,7 +88,7 @@ class Backlog:
         if not self._behind:
             self._gpus.on_use = None
         elif driving() and _may_need_values(name):
-            tensors = tensors_among((*args, *kwargs.values()))
+            tensors = tensors_among((*args, *kwargs.values(), _bounds_among(args)))
             if name in _OPAQUE:
                 self.catch_up()
             elif name in _READS_BACK or _leaves_the_gpu(name, args, kwargs, tensors):
@@ -119,6 +119,14 @@ def share_memory(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor]
             overlaps(tensor, others) if has_memory(tensor) else shares_storage(tensor, others)
             for tensor in tensors
         )
+
+
+def _bounds_among(values: Iterable[Any]) -> list[Any]:
+    return [
+        (value.start, value.stop, value.step) if type(value) is slice else _bounds_among(value)
+        for value in values
+        if type(value) in (slice, tuple)
+    ]
 
 
 def _may_need_values(name: str) -> bool:
