@@ -278,4 +278,4 @@ def test_a_script_trains_on_the_gpus_that_it_gets_by_default(script):
         assert model.module.bias.grad.device == device
         assert torch.cuda.device_count() == 2
     """)
-    assert values(path, backend=None) == [None, None]
+    assert running.values(path, backend=None) == [None, None]
