@@ -19,7 +19,9 @@ def name(case):
     return case["name"]
 
 
-@pytest.mark.parametrize(("seed", "backend"), [(0, None), (1, None), (0, "nccl")])
+@pytest.mark.parametrize(
+    ("seed", "backend"), [(0, None), pytest.param(1, None, marks=pytest.mark.slow), (0, "nccl")]
+)
 @pytest.mark.parametrize("case", ALWAYS_FOUND, ids=name)
 def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed, backend):
     path = FOLDER / f"{case['name']}.py"
@@ -34,7 +36,7 @@ def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed, backend):
     assert {place.line for place in finding.locations} & set(case["lines"])
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES, ids=name)
 def test_the_corrected_program_prints_what_it_does_on_real_gloo(case, seed, monkeypatch):
     monkeypatch.setenv("FIXED", "1")

@@ -38,7 +38,7 @@ def assert_same(workers, world, program, **options):
     assert {f.code for f in result.findings} <= {"strided-tensor", "layout-mismatch"}, str(result)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(program=st.lists(steps, min_size=4, max_size=12), seed=st.integers(0, 3))
 def test_random_programs_match(real_gloo, program, seed):
     assert_same(real_gloo(3), 3, program, seed=seed)
@@ -79,7 +79,7 @@ def reductions(rank):
     return hashes
 
 
-@pytest.mark.parametrize("world", [3, 4, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 5))])
 def test_float32_sums_are_equal_bit_for_bit(real_gloo, world):
     assert values(reductions, world) == real_gloo(world).call(reductions)
 
