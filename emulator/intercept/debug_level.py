@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import zlib
 from collections.abc import Callable, Sequence
@@ -51,7 +52,9 @@ def _set_from_the_variable(real: Callable[[], None]) -> None:
         raise ValueError("The value of TORCH_DISTRIBUTED_DEBUG must be 'OFF', 'INFO', or 'DETAIL'.")
 
 
-def _hash_tensors(tensors: Sequence[torch.Tensor]) -> int:
+def _hash_tensors(real: Any, tensors: Sequence[torch.Tensor]) -> int:
+    if current() is None:
+        return int(real(tensors))
     with torch._C.DisableTorchFunction():
         return zlib.crc32(memory.read(tensors))
 
@@ -67,6 +70,6 @@ ALIASES = [
 
 
 def install(patches: Patches) -> None:
-    # At DETAIL torch logs this of each object that goes over NCCL. Only its CUDA build has it.
-    if not hasattr(_c10d, "_hash_tensors"):
-        patches.set(_c10d, "_hash_tensors", _hash_tensors)
+    # At DETAIL torch logs this of each object that goes over NCCL. Its own needs a real GPU.
+    real = getattr(_c10d, "_hash_tensors", None)
+    patches.set(_c10d, "_hash_tensors", functools.partial(_hash_tensors, real))

@@ -26,7 +26,6 @@ from emulator.intercept import (
 )
 from emulator.intercept.gpus import seam as gpus
 from emulator.intercept.patches import Aliases, Namespace, Patches
-from emulator.intercept.streamed import factors
 
 _ALIASES = Aliases(
     pair
@@ -45,7 +44,6 @@ _SEAMS = (
     races,
     replicas,
     shortcut,
-    factors,
     work,
 )
 
