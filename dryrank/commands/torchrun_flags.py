@@ -27,6 +27,7 @@ _IDLE_OPTIONS = [
     "--signals-to-handle",
     "--shutdown-timeout",
     "--log-line-prefix-template",
+    "--print-completion",
 ]
 _IDLE_SWITCHES = ("--standalone", "--run-path", "--virtual-local-rank")
 

@@ -140,7 +140,7 @@ def test_a_time_scale_shortens_the_run_and_not_the_report():
 
     result = run(program, time_scale=0.0007, **REAL)
     assert verdict(result) == ("timeout", "slow-rank", [1])
-    assert "1260ms" in result.ranks[0].error.message
+    assert any(f" {ms}ms" in result.ranks[0].error.message for ms in (1259, 1260))  # torch rounds
     assert result.virtual_seconds > 3600
 
 
