@@ -12,6 +12,7 @@ VERSION = 2, 28, 9
 DEFAULT_TIMEOUT = 600 * SECOND
 WATCHDOG_INTERVAL = 100 * MILLISECOND
 MONITOR_INTERVAL = SECOND
+NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
 
 # How much a send can leave with its connection before any receive. It depends on the transport.
 SEND_BUFFERS = (1 << 20, 128 << 10, 512 << 10, 4 << 20)

@@ -11,12 +11,11 @@ from emulator.engine.messages import StoreCall
 from emulator.engine.store_data import StoreData
 from emulator.engine.store_servers import Handle, Server, reach
 from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import KeyWait, Wait
+from emulator.trace.records import KEYS_SHOWN, KeyWait, Wait
 
 # These expect no answer, so the first of them on a dead connection seems to succeed.
 _ONE_WAY = {"set", "append", "queue_push"}
 _WAITING = {"barrier", "wait", "get", "queue_pop_blocking"}
-_KEYS_SHOWN = 200
 
 
 def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Steps[object]:
@@ -134,7 +133,7 @@ def _await_keys(
         server.waiters.remove(rank)
         if in_time and not server.gone:
             continue
-        subject.present = tuple(itertools.islice(data.values, _KEYS_SHOWN))
+        subject.present = tuple(itertools.islice(data.values, KEYS_SHOWN))
         if server.gone:
             world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host_rank)
             return stores.SERVER_GONE

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from emulator.backends.nccl import NO_GPUS
 from emulator.intercept import torch_groups
 from emulator.intercept.backends import Backend, attach, backend_of, backends_of, creating
 from emulator.intercept.gloo_backend import ProcessGroupGloo
@@ -25,7 +26,6 @@ from emulator.job import BACKENDS
 
 _c10d: Any = torch._C._distributed_c10d
 _STAND_INS = (ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC, _ProcessGroupWrapper)
-_NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
 
 
 def _is_emulated(backend: object) -> bool:
@@ -130,7 +130,7 @@ def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:
     for other in names - {*BACKENDS, "undefined", "fake"}:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
     if "nccl" in names and not rank.job.gpus:
-        raise ValueError(_NO_GPUS)
+        raise ValueError(NO_GPUS)
     return backend
 
 

@@ -109,6 +109,9 @@ class Connecting:
     posted: int
 
 
+KEYS_SHOWN = 200  # of those that a store held when a wait on it failed
+
+
 @dataclass(eq=False)
 class KeyWait:
     store: int

@@ -9,13 +9,21 @@ from typing import TypeVar
 
 from emulator.faults.model import FaultKind
 from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.records import Call, Connecting, Group, Joining, KeyWait, Stall, Status, Trace
+from emulator.trace.records import (
+    KEYS_SHOWN,
+    Call,
+    Connecting,
+    Group,
+    Joining,
+    KeyWait,
+    Stall,
+    Status,
+    Trace,
+)
 from hwmode.record import entries
 from hwmode.record.stories import Stay, Story
 
 B = TypeVar("B")
-
-_KEYS_SHOWN = 200
 
 
 def _stays(stories: Sequence[Story], kind: type[B]) -> Iterator[tuple[Story, Stay, B]]:
@@ -143,4 +151,4 @@ class Meetings:
                 wait.met_at, wait.met_by = written[wait.keys[0]]
             if not stay.succeeded:
                 present = (key for key, (time, _) in written.items() if time < stay.until)
-                wait.present = tuple(itertools.islice(present, _KEYS_SHOWN))
+                wait.present = tuple(itertools.islice(present, KEYS_SHOWN))

@@ -73,9 +73,10 @@ class StreamedBackend(Backend):
         own = None if gpu is None else self._streams.get((gpu, stream))
         if own is None or all(entry.done for entry in own.pending):
             return
-        for flight in self.in_flight():
-            is_fed = share_memory([*call.inputs, *call.outputs], flight.outputs)
-            if flight.stream is own and (is_fed or share_memory(call.outputs, flight.inputs)):
+        outputs = call.outputs
+        used = [*call.inputs, *outputs]
+        for flight in [it for it in self.in_flight() if it.stream is own]:
+            if share_memory(used, flight.outputs) or share_memory(outputs, flight.inputs):
                 flight.wait(call.site)
 
     def prepare(self, call: Invocation, plan: Plan, gpu: int | None) -> Queued:

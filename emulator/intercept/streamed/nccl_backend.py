@@ -47,7 +47,7 @@ class ProcessGroupNCCL(StreamedBackend):
     ) -> None:
         owner, options = own_rank("creating a process group"), options or timeout
         if not owner.job.gpus or not owner.part(Gpus).count:
-            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+            raise ValueError(nccl.NO_GPUS)
         if options is None or isinstance(options, timedelta):
             options = nccl_options.Options(_timeout=options or nccl_options.DEFAULT_TIMEOUT)
         made, named = owner.part(_Made), owner.part(Creation)
