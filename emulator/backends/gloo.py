@@ -11,6 +11,7 @@ from emulator.trace.units import MICROSECOND, MILLISECOND
 
 WORKER_THREADS = 2
 LATENCY = 100 * MICROSECOND
+TIMEOUTS_TO_CONNECT = 5  # how many a rank waits for a peer whose address it has
 
 SOURCE = "/__w/pytorch/pytorch/third_party/gloo/gloo"
 _TCP = f"{SOURCE}/transport/tcp"
@@ -145,6 +146,13 @@ def peer_reset(rank: int) -> str:
     return (
         f"[{_TCP}/pair.cc:537] Read error {_address(rank)}: Connection reset by peer. This is "
         f"typically caused by a remote worker hanging or bugs in the application. {_ADVICE}"
+    )
+
+
+def refused(rank: int) -> str:
+    return (
+        f"Gloo connectFullMesh failed with [{_TCP}/pair.cc:152] timed out connecting: "
+        f"SO_ERROR: Connection refused, remote={_address(rank)}$0"
     )
 
 

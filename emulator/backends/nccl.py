@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from emulator.trace.units import MILLISECOND, SECOND
 
+TIME_TO_REDIAL = 59_500 * MILLISECOND  # 34 retries, each after 100 ms more than the last
 VERSION = 2, 28, 9
 DEFAULT_TIMEOUT = 600 * SECOND
 WATCHDOG_INTERVAL = 100 * MILLISECOND
@@ -152,6 +153,18 @@ def _library_error(text: str, detail: str, last: str) -> str:
         f"NCCL error in: {where}, {text} (run with NCCL_DEBUG=WARN for details), "
         f"NCCL version {version}\n{detail}\nLast error:\n{last}"
     )
+
+
+def root_is_gone() -> str:
+    detail = (
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process "
+        "exiting prematurely."
+    )
+    last = (
+        "socketPollConnect: connect to 127.0.0.1<40000> returned Connection refused, "
+        "exceeded error retry count after 35 attempts"
+    )
+    return _library_error("remote process exited or there was a network error", detail, last)
 
 
 def invalid_argument(last: str) -> str:

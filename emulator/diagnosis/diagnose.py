@@ -17,6 +17,7 @@ from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
 from emulator.diagnosis.mismatches import Disagreement, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
+from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
 from emulator.trace.records import Failure, KeyWait, Stall, Status, Trace
 from emulator.trace.source import Site
@@ -68,7 +69,11 @@ def _if_only_removal(history: History, finding: Finding) -> Finding:
 
 
 def _find(history: History, silenced: Collection[str]) -> list[Finding]:
-    disagreements = [*find_membership_conflicts(history), *find_mismatches(history, silenced)]
+    disagreements = [
+        *find_membership_conflicts(history),
+        *find_stale_keys(history),
+        *find_mismatches(history, silenced),
+    ]
     mismatches = [it.finding for it in disagreements if it.finding.verdict is not Verdict.WARNING]
     found = [
         *find_hazards(history),

@@ -28,7 +28,7 @@ class Verdict(str, enum.Enum):
 CODES = {
     code: verdict
     for verdict, codes in {
-        Verdict.RACE: ["input-written", "output-touched"],
+        Verdict.RACE: ["input-written", "output-touched", "stale-key"],
         Verdict.MISMATCH: [
             "corrupted-data",
             "dtype-mismatch",
@@ -65,6 +65,7 @@ CODES = {
         Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],
         Verdict.WARNING: [
             "fault-never-fired",
+            "keys-reused",
             "missing-wait",
             "new-group-differs",
             "replica-drift",

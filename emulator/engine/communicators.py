@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from emulator.backends import nccl, stores
 from emulator.backends.stores import Flavour, Refusal
+from emulator.engine.addresses import REUSED, TOGETHER
 from emulator.engine.messages import Connect, Enrol, Lane
 from emulator.engine.store_servers import Server, Servers
 from emulator.engine.world import Rank, Steps, World
@@ -53,6 +54,7 @@ class Communicators:
         self._groups: defaultdict[Enrolment, list[Group]] = defaultdict(list)
         self._enrolled: Counter[Enrolment] = Counter()
         self._gatherings: dict[tuple[int, Lane], _Gathering] = {}
+        self._reused: set[tuple[int, Lane]] = set()  # under the key of an earlier one
 
     def enrol(self, rank: Rank, request: Enrol) -> int:
         """The nth rank to take a position under a name gets the nth group of that name."""
@@ -76,7 +78,12 @@ class Communicators:
     def connect(self, rank: Rank, request: Connect) -> Steps[Refusal | None]:
         """Announces itself on all the lanes, and then waits on each."""
         seat = self.seats[rank.index][request.group]
-        arrivals = [(lane, *self._arrive(seat, lane, request)) for lane in request.lanes]
+        arrivals = []
+        for lane in request.lanes:
+            joining = self._record(seat, lane, request)
+            if refusal := (yield from self._share_the_id(seat, lane, joining)):
+                return refusal
+            arrivals.append((lane, self._arrive(seat, lane, joining, request.gpu), joining))
         for lane, gathering, joining in arrivals:
             if refusal := (yield from self._wait(seat, lane, gathering, joining, request)):
                 return refusal
@@ -84,25 +91,53 @@ class Communicators:
                 return refusal
         return None
 
-    def _arrive(self, seat: Seat, lane: Lane, request: Connect) -> tuple[_Gathering, Joining]:
+    def _record(self, seat: Seat, lane: Lane, request: Connect) -> Joining:
         world, own, group = self._world, seat.enrolment, seat.group
-        needed = lane.pair or tuple(range(own.size))
         enrolment = own._replace(prefix=f"{own.prefix}{lane.key}", is_lazy=True)
         if lane.pair is not None:
-            declared = tuple(group.members[position] for position in needed)
+            declared = tuple(group.members[position] for position in lane.pair)
             enrolment = enrolment._replace(declared=declared, size=2, is_default=False)
         joining = Joining(seat.rank.index, enrolment, request.site, world.now, made_at=seat.made_at)
         world.trace.joinings.append(joining)
         world.digest.event(world.now, seat.rank.index, f"connect {group.id} {lane.key}")
+        return joining
+
+    def _share_the_id(self, seat: Seat, lane: Lane, joining: Joining) -> Steps[Refusal | None]:
+        """NCCL's first member publishes where it listens, and the others dial what they read."""
+        if seat.watch is None or seat.server is None or not lane.uses_the_store:
+            return None
+        world, addresses = self._world, seat.server.addresses
+        is_first = seat.position == (lane.pair or (0,))[0]
+        if joining.enrolment.size > 1 and addresses.stale(joining):
+            yield world.pause(2 * TOGETHER * world.choices.pick(2) if is_first else TOGETHER)
+            if is_first:
+                self._reused.add((seat.group.id, lane))
+            elif stale := addresses.stale(joining):
+                joining.stale = stale._replace(did_harm=True)
+                wait = world.wait_for(seat.rank, joining, joining.site)
+                yield from world.block(seat.rank, wait, nccl.TIME_TO_REDIAL)
+                world.fail(wait, nccl.root_is_gone())
+                return Refusal("DistBackendError", nccl.root_is_gone())
+        if is_first:
+            addresses.publish(joining.enrolment.prefix, joining)
+        return None
+
+    def _arrive(self, seat: Seat, lane: Lane, joining: Joining, gpu: int | None) -> _Gathering:
+        world, own, group = self._world, seat.enrolment, seat.group
+        needed = lane.pair or tuple(range(own.size))
         gathering = self._gatherings.setdefault((group.id, lane), _Gathering(needed))
-        gathering.came[own.position] = seat, joining, request.gpu
+        gathering.came[own.position] = seat, joining, gpu
         if gathering.is_complete:
             world.progress()
+            if seat.server:
+                seat.server.addresses.spend(joining.enrolment.prefix)
+            if (group.id, lane) in self._reused:
+                world.notice(REUSED)
         for other, theirs, _ in gathering.came.values() if gathering.is_complete else ():
             theirs.group = group
             if other.rank.wait is not None and other.rank.wait.subject is theirs:
                 other.rank.wake()
-        return gathering, joining
+        return gathering
 
     def _wait(
         self, seat: Seat, lane: Lane, gathering: _Gathering, joining: Joining, request: Connect

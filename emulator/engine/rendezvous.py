@@ -1,18 +1,36 @@
-"""Connecting a group: its members meet under one prefix of one store."""
+"""Connecting a Gloo group: its members meet under one prefix of one store.
+
+Each publishes its address there and reads the others'. Of each pair, the one with the higher port
+then dials, and the other listens.
+"""
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 
 from emulator.backends import gloo, stores
 from emulator.backends.stores import Flavour, Refusal
+from emulator.engine.addresses import REUSED, TOGETHER
 from emulator.engine.messages import JoinGroup
 from emulator.engine.store_servers import Server, Servers
 from emulator.engine.transport import Transport
 from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Joining, Wait
+from emulator.trace.records import Joining, StaleKey, Wait
 
 _Meeting = dict[int, tuple[Rank, Joining]]  # by position
+
+
+class _Luck(enum.Enum):
+    """How it goes for a rank that comes while a peer's old address is still in the store."""
+
+    GOOD = enum.auto()  # it reads slowly, and if that is still too soon, the peer dials it
+    DIALS = enum.auto()  # the old address
+    BOTH_LISTEN = enum.auto()
+
+
+def _key(joining: Joining, position: int) -> str:
+    return f"{joining.enrolment.prefix}0/{position}"
 
 
 def _flavour(server: Server | None) -> Flavour:
@@ -37,6 +55,12 @@ class Rendezvous:
 
         server = handle.server if handle else None
         wait = world.wait_for(rank, joining, request.site)
+        if server and not server.has_crashed:
+            server.addresses.publish(_key(joining, enrolment.position), joining)
+            if server.addresses.stale(joining) and (
+                refusal := (yield from self._read(rank, joining, server, wait, request.timeout))
+            ):
+                return refusal
         if not (server and server.has_crashed):
             yield from self._meet(rank, joining, server, wait, request.timeout)
         if joining.group is None:
@@ -45,10 +69,40 @@ class Rendezvous:
             peers = [peer for peer in joining.group.members if peer != rank.index]
             hops = [hop for peer in peers for hop in ((rank.index, peer), (peer, rank.index))]
             if not (yield from world.get_across(rank, hops, wait, request.timeout or None)):
-                world.fail(wait, gloo.CANNOT_CONNECT)
-                return Refusal("RuntimeError", gloo.CANNOT_CONNECT)
+                return self._fail(wait, gloo.CANNOT_CONNECT)
         yield world.pause(gloo.LATENCY)
         return joining.group.id
+
+    def _read(
+        self, rank: Rank, joining: Joining, server: Server, wait: Wait, timeout: int
+    ) -> Steps[Refusal | None]:
+        """Where a key is missing, the rank waits for it, and so gives the others time."""
+        world = self._world
+        has_all = self._first_absent(joining, server) is None
+        luck = list(_Luck)[world.choices.pick(len(_Luck))] if has_all else _Luck.GOOD
+        if luck is _Luck.GOOD:
+            yield world.pause(TOGETHER)
+        if (stale := server.addresses.stale(joining)) is None or not has_all:
+            world.notice(REUSED)
+            return None
+        joining.stale = stale._replace(did_harm=luck is not _Luck.GOOD)
+        if luck is _Luck.GOOD:
+            return None
+        yield world.pause(TOGETHER)
+        if luck is _Luck.DIALS and self._is_gone(stale):
+            return self._fail(wait, gloo.refused(stale.left_by.rank))
+        yield from world.block(rank, wait, gloo.TIMEOUTS_TO_CONNECT * timeout or None)
+        return self._fail(wait, gloo.CANNOT_CONNECT)
+
+    def _is_gone(self, stale: StaleKey) -> bool:
+        old = stale.left_by
+        return stale.is_from_before or not (
+            old.group and self._transport.is_in(old.rank, old.group)
+        )
+
+    def _fail(self, wait: Wait, message: str) -> Refusal:
+        self._world.fail(wait, message)
+        return Refusal("RuntimeError", message)
 
     def _meet(
         self, rank: Rank, joining: Joining, server: Server | None, wait: Wait, timeout: int
@@ -62,11 +116,16 @@ class Rendezvous:
         if len(meeting) == enrolment.size:
             meetings.remove(meeting)
             self._connect([meeting[position] for position in range(enrolment.size)])
+            if server:
+                server.addresses.spend(enrolment.prefix)
             return
         waiters = server.joiners if server else []
         waiters.append(rank)
         try:
-            yield from self._world.block(rank, wait, stores.patience(_flavour(server), timeout))
+            patience = stores.patience(_flavour(server), timeout)
+            in_time = yield from self._world.block(rank, wait, patience)
+            if not in_time and self._first_absent(joining, server) is None:
+                yield from self._world.block(rank, wait, (gloo.TIMEOUTS_TO_CONNECT - 1) * timeout)
         finally:
             waiters.remove(rank)
             if joining.group is None:
@@ -76,17 +135,18 @@ class Rendezvous:
         if server and server.has_crashed:
             self._world.fail(wait, stores.SERVER_GONE.message, server.host_rank)
             return stores.SERVER_GONE
-        if (absent := self._first_absent(joining)) is None:
-            refusal = Refusal("RuntimeError", gloo.CANNOT_CONNECT)
-        else:
-            key = f"{joining.enrolment.prefix}0/{absent}"
-            refusal = stores.timed_out(_flavour(server), "wait", [key], timeout)
+        if (absent := self._first_absent(joining, server)) is None:
+            return self._fail(wait, gloo.CANNOT_CONNECT)
+        refusal = stores.timed_out(_flavour(server), "wait", [_key(joining, absent)], timeout)
         self._world.fail(wait, refusal.message)
         return refusal
 
-    def _first_absent(self, joining: Joining) -> int | None:
+    def _first_absent(self, joining: Joining, server: Server | None) -> int | None:
         """A member that has timed out is not awaited: its key stays in the store."""
         own = joining.enrolment
+        if server is not None:
+            absent = (at for at in range(own.size) if _key(joining, at) not in server.data.values)
+            return next(absent, None)
         came = {
             other.enrolment.position
             for other in self._world.trace.joinings

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from emulator.backends import stores
 from emulator.backends.stores import Flavour, Refusal
+from emulator.engine.addresses import Addresses
 from emulator.engine.messages import RUN_STORE, OpenStore
 from emulator.engine.store_data import StoreData
 from emulator.engine.world import Rank, Steps, World
@@ -32,6 +33,9 @@ class Server:
     has_crashed: bool = False  # by a fault
     waiters: list[Rank] = field(default_factory=list)  # for keys
     joiners: list[Rank] = field(default_factory=list)  # for the other members of a group
+
+    def __post_init__(self) -> None:
+        self.addresses = Addresses(self.data)
 
     @property
     def host_rank(self) -> int | None:

@@ -37,6 +37,10 @@ class Transport:
             self._members[rank.index][record.id] = group.members[-1]
         return record
 
+    def is_in(self, rank: int, group: Group) -> bool:
+        member = self._members[rank][group.id]
+        return member.position not in member.group.closed
+
     def post(self, rank: Rank, post: Post) -> None:
         world = self._world
         member = self._members[rank.index][post.group]

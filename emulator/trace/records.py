@@ -86,6 +86,16 @@ class Joining:
     posted: int
     group: Group | None = None  # once everyone has come
     made_at: Site | None = None  # of a group that connects in its first operation
+    stale: StaleKey | None = None  # the first that it read
+
+
+class StaleKey(NamedTuple):
+    """An address that an earlier group left in the store."""
+
+    key: str
+    left_by: Joining
+    is_from_before: bool = False  # the ranks were started anew since
+    did_harm: bool = False
 
 
 class NewGroup(NamedTuple):

@@ -58,14 +58,20 @@ class StreamedBackend(Backend):
     def blocks_the_host(self, flights: Sequence[StreamFlight], gpu: int | None, limit: int) -> bool:
         raise NotImplementedError
 
-    def connect(self, lanes: Sequence[Lane], gpu: int | None, site: Site) -> None:
+    def connect(
+        self, lanes: Sequence[Lane], gpu: int | None, site: Site, is_split: bool = False
+    ) -> None:
+        """A split connects through its parent, and not through the store."""
         if fresh := tuple(lane for lane in dict.fromkeys(lanes) if lane not in self.connected):
             rank, job, where = self.owner, self.owner.job, None
             if gpu is not None:
                 node = rank.index // (job.world // job.nodes)
                 where = node * MOST_GPUS + rank.part(Gpus).physical(gpu)
             patience = from_seconds(self.store.timeout.total_seconds())
-            rank.ask(Connect(self.group.id, fresh, where, site, patience))
+            asked = tuple(
+                lane._replace(uses_the_store=False) if is_split else lane for lane in fresh
+            )
+            rank.ask(Connect(self.group.id, asked, where, site, patience))
             self.connected.update(fresh)
 
     def follow(self, call: Invocation, gpu: int | None, stream: Hashable) -> None:

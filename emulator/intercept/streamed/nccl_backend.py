@@ -174,7 +174,7 @@ class ProcessGroupNCCL(StreamedBackend):
         self.bound_device_id = device
         if (parent := self.options.split_from) is not None:
             parent.perform_nocolor_split(device)
-        self.connect([WHOLE_GROUP], device.index, capture_site())
+        self.connect([WHOLE_GROUP], device.index, capture_site(), is_split=parent is not None)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Every member of the parent takes part in a split, in the new group or not."""
@@ -195,7 +195,7 @@ class ProcessGroupNCCL(StreamedBackend):
             store = dist.PrefixStore(f"{name}/", self.store)
             child = ProcessGroupNCCL(store, positions.index(self.rank()), len(positions), options)
         child.bound_device_id = device
-        child.connect([WHOLE_GROUP], self._usual_gpu(), capture_site())
+        child.connect([WHOLE_GROUP], self._usual_gpu(), capture_site(), is_split=True)
         return child
 
     def shrink(

@@ -1,0 +1,57 @@
+"""The addresses that groups publish in a store to connect, and which stay there afterwards."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from emulator.engine.store_data import StoreData
+from emulator.trace.records import Joining, StaleKey
+from emulator.trace.units import MILLISECOND
+
+# In the plain schedule, ranks that come within this time of each other count as together.
+TOGETHER = MILLISECOND
+
+REUSED = (
+    "A group connected under store keys that an earlier group had left there. That worked here, "
+    "but on real ranks it is a race, which other seeds show as `stale-key`."
+)
+
+
+class Addresses:
+    """Those of one store. Nothing removes them, so a group of the same name finds the old ones."""
+
+    def __init__(self, data: StoreData) -> None:
+        self._data = data
+        self._published: defaultdict[str, dict[str, Joining]] = defaultdict(dict)  # by prefix
+        self._spent: dict[str, dict[str, StaleKey]] = {}
+
+    def publish(self, key: str, joining: Joining) -> None:
+        prefix = joining.enrolment.prefix
+        self._data.values[key] = b"address of rank %d" % joining.rank
+        self._published[prefix][key] = joining
+        if prefix in self._spent:
+            self._spent[prefix].pop(key, None)
+
+    def spend(self, prefix: str) -> None:
+        """A group has connected, and its addresses are of no use to another."""
+        for key, joining in self._published.pop(prefix, {}).items():
+            self._spent.setdefault(prefix, {})[key] = StaleKey(key, joining)
+
+    def outlive_the_ranks(self) -> None:
+        for prefix in list(self._published):
+            self.spend(prefix)
+        for keys in self._spent.values():
+            keys.update({key: it._replace(is_from_before=True) for key, it in keys.items()})
+
+    def stale(self, reader: Joining) -> StaleKey | None:
+        """The first that this rank would read now.
+
+        Groups of other members that got the same name are a mistake with its own diagnosis.
+        """
+        own = reader.enrolment
+        for it in self._spent.get(own.prefix, {}).values():
+            theirs = it.left_by.enrolment
+            is_read = own.is_lazy or theirs.position < own.size
+            if is_read and theirs.declared == own.declared and it.key in self._data.values:
+                return it
+        return None
