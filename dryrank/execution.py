@@ -18,6 +18,7 @@ from emulator.trace.source import Origin, origin
 from hwmode.settings import Hardware, torchrun_rank
 
 if TYPE_CHECKING:
+    from emulator.engine.choices import Choices
     from emulator.hosts.output import Echo
     from emulator.launch import Execution
 
@@ -25,7 +26,13 @@ _MOST_RANKS_FOR_STEPS = 8192  # each is a thread or a process
 _COPIES_OF_A_TENSOR = 3  # the rank's, the one in flight, and the result
 
 
-def run_trial(trial: Trial, hardware: Hardware | None = None, echo: Echo | None = None) -> Result:
+def run_trial(
+    trial: Trial,
+    hardware: Hardware | None = None,
+    echo: Echo | None = None,
+    choices: Choices | None = None,
+) -> Result:
+    """`choices` decide the schedule in place of the seed."""
     # Late, so that `import dryrank` and `dryrank --help` stay quick.
     from dryrank.expectations import unmet_expectations
     from emulator.diagnosis.diagnose import diagnose
@@ -33,7 +40,9 @@ def run_trial(trial: Trial, hardware: Hardware | None = None, echo: Echo | None 
 
     try:
         with _forgetting_the_entrys_modules(trial):
-            execution = _for_real(trial, hardware, echo) if hardware else _emulate(trial, echo)
+            execution = (
+                _for_real(trial, hardware, echo) if hardware else _emulate(trial, echo, choices)
+            )
     except Interrupted as interrupted:
         raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
@@ -52,12 +61,12 @@ def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
     return run_for_real(trial.job, hardware, echo)
 
 
-def _emulate(trial: Trial, echo: Echo | None) -> Execution:
+def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execution:
     from emulator.launch import emulate
 
     job = trial.job
     _check_that_steps_fit(trial)
-    return emulate(job, echo)
+    return emulate(job, echo, choices)
 
 
 def _check_that_steps_fit(trial: Trial) -> None:

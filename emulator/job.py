@@ -8,10 +8,11 @@ import importlib
 import operator
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from emulator.faults.model import Fault
+from emulator.trace.source import Frame
 from emulator.trace.units import MILLISECOND
 
 BACKENDS = ("gloo", "nccl", "ucc")
@@ -65,6 +66,15 @@ class Isolation(str, enum.Enum):
     PROCESS = "process"
 
 
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """Has the ranks report their clock readings."""
+
+    lists_calls: bool = False  # and each call that a fault could hit
+    # By rank and place: those of an earlier run, which the ranks get in place of their own.
+    readings: Mapping[tuple[int, tuple[Frame, ...]], Sequence[int]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Job:
     program: Script | Function
@@ -81,6 +91,7 @@ class Job:
     variables: tuple[tuple[str, str], ...] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
     hash_seeds: int = DEFAULT_HASH_SEEDS
+    survey: Survey | None = None
     master_addr: str = DEFAULT_MASTER_ADDR
     master_port: int = DEFAULT_MASTER_PORT
     role: str = "default"
@@ -96,6 +107,10 @@ class Job:
     def tears_down(self) -> bool:
         """Whether one rank's failure ends the others."""
         return self.has_launcher if self.teardown is None else self.teardown
+
+    @property
+    def counts_calls(self) -> bool:
+        return bool(self.faults) or (self.survey is not None and self.survey.lists_calls)
 
     def derive(self, purpose: str, index: int) -> int:
         """A 32-bit seed that depends on the run's seed and these two alone."""

@@ -47,13 +47,13 @@ class Interrupted(KeyboardInterrupt):
         self.whereabouts = whereabouts
 
 
-def emulate(job: Job, echo: Echo | None = None, choices: Sequence[int] = ()) -> Execution:
+def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) -> Execution:
     if not _one_run_at_a_time.acquire(blocking=False):
         raise InputError("a run is already under way in this process")
     try:
         start = _threads if job.isolation is Isolation.THREAD else _processes
         with start(job, echo) as hosts:
-            engine = Engine(job, hosts, Choices(job.seed, choices))
+            engine = Engine(job, hosts, choices or Choices(job.seed))
             try:
                 trace = engine.run()
             except KeyboardInterrupt:

@@ -2,22 +2,47 @@
 
 from __future__ import annotations
 
+import enum
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from emulator.engine.messages import Message, Reply
+    from emulator.engine.world import World
+    from emulator.trace.records import Call
+
+
+class Topic(str, enum.Enum):
+    """What a decision is about. Replay files hold these names."""
+
+    TURN = "turn"  # which ready rank runs
+    DELAY = "delay"  # how long a transfer takes
+    SENDER = "sender"  # whose message a receive from any source takes
+    BUFFER = "buffer"  # how much NCCL or UCC sends ahead of the receive
+    REACH = "reach"  # how many peers finish an operation that a fault cuts short
 
 
 class Choices:
     """Picks among options, and keeps the list of picks. Option 0 is always the plainest.
 
     Seed 0 is the plain schedule. `recorded` picks are taken first, so a run's list repeats it.
+    An exploration's strategies are subclasses.
     """
+
+    # Told of each turn: the rank, what it was woken with, and what it said.
+    witness: Callable[[int, Reply, Sequence[Message]], None] | None = None
 
     def __init__(self, seed: int, recorded: Sequence[int] = ()) -> None:
         self.made: list[int] = []
         self._recorded = recorded
         self._random = random.Random(str(seed)) if seed else None
 
-    def pick(self, options: int) -> int:
+    def turn(self, world: World, next_event: float) -> int | None:
+        """A place in the line of ready ranks. None holds them all back until the next event."""
+        return self.pick(len(world.ready))
+
+    def pick(self, options: int, topic: Topic = Topic.TURN, about: Call | None = None) -> int:
         if options < 2:
             return 0
         if len(self.made) < len(self._recorded):

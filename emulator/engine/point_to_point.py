@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.engine.choices import Choices
+from emulator.engine.choices import Choices, Topic
 from emulator.engine.groups import Member, Operation
 from emulator.trace.operations import Kind
 
@@ -16,7 +16,7 @@ def find_partner(operation: Operation, choices: Choices) -> Operation | None:
     if not offers:
         return None
     offers.sort(key=lambda offer: offer.call.posted)
-    return offers[choices.pick(len(offers))]
+    return offers[choices.pick(len(offers), Topic.SENDER, operation.call)]
 
 
 def _first_offer(peer: Member, operation: Operation) -> Operation | None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from emulator.backends import nccl, ucc
-from emulator.engine.choices import Choices
+from emulator.engine.choices import Choices, Topic
 from emulator.engine.kernels import Kernel
 from emulator.engine.messages import Completion
 from emulator.trace.operations import Kind
@@ -62,7 +62,7 @@ class Messages:
         backend = send.call.group.backend
         if backend not in self._buffers:
             sizes = nccl.SEND_BUFFERS if backend == "nccl" else ucc.SEND_BUFFERS
-            self._buffers[backend] = sizes[self._choices.pick(len(sizes))]
+            self._buffers[backend] = sizes[self._choices.pick(len(sizes), Topic.BUFFER, send.call)]
         return self._buffers[backend]
 
 

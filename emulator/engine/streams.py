@@ -91,8 +91,9 @@ class Streams:
                 self._transfer([(it, Completion(it.post.op, next(results))) for it in members])
 
     def _transfer(self, endings: list[Ending]) -> None:
-        signature = endings[0][0].call.signature
-        self._transfers.start(ordered_delivery.duration(signature) + self._world.jitter(), endings)
+        call = endings[0][0].call
+        delay = ordered_delivery.duration(call.signature) + self._world.jitter(call)
+        self._transfers.start(delay, endings)
 
     def _has_its_partners(self, kernel: Kernel) -> bool:
         if kernel.slot is not None:

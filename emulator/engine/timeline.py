@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 
 import simpy
@@ -39,6 +40,10 @@ class Timeline:
         while deadlines and deadlines[0][2].action is None:
             heapq.heappop(deadlines)
         return deadlines[0][0] if deadlines and deadlines[0][0] < event else event
+
+    def next_deadline(self) -> float:
+        """Good just after `next_time()`, which clears away those that were called off."""
+        return self._deadlines[0][0] if self._deadlines else math.inf
 
     def step(self, time: float) -> None:
         """Run what is due at `next_time()`. What arrives exactly at its deadline is in time."""

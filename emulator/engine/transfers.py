@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, Protocol, TypeVar
 
 from emulator.backends import gloo, gloo_routes
+from emulator.engine.choices import Topic
 from emulator.engine.messages import Completion
 from emulator.engine.network import Hop, Trouble
 from emulator.engine.world import World
@@ -116,5 +117,5 @@ class Transfers(Generic[Operation]):
                 call.signature, origin, it.call.position, len(members)
             )
         )
-        lucky = others[: self._world.choices.pick(len(others) + 1)]
+        lucky = others[: self._world.choices.pick(len(others) + 1, Topic.REACH, call)]
         return [it for it in together if it not in lucky]

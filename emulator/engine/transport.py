@@ -161,7 +161,7 @@ class Transport:
             self._transfers.start(delay, [(recv, arrival)])
 
     def _delay(self, operation: Operation) -> int:
-        return gloo.duration(operation.call.signature) + self._world.jitter()
+        return gloo.duration(operation.call.signature) + self._world.jitter(operation.call)
 
     def _abort_after(self, delay: int, operation: Operation, sent: int, room: int) -> None:
         def abort() -> None:

@@ -86,9 +86,9 @@ class Turns:
     def grant(self, next_event: float) -> bool:
         """Give the turn to one of the ready ranks, if there are any."""
         ready, world = self._world.ready, self._world
-        if not ready:
+        if not ready or (place := world.choices.turn(world, next_event)) is None:
             return False
-        ready.pop(world.choices.pick(len(ready)))[1].succeed()
+        ready.pop(place)[1].succeed()
         is_alone = not (ready or self._aside or world.pollers)
         self._horizon = int(min(next_event, _NEVER)) if is_alone else world.now
         return True
@@ -101,7 +101,7 @@ class Turns:
         """Run the rank. Unless what it said is its whole turn, `wait_aside` gives the rest."""
         completions, rank.completions = rank.completions, []
         self.running, began = rank, monotonic()
-        rank.host.resume(Reply(self._world.now, self._horizon, completions, answer))
+        rank.host.resume(reply := Reply(self._world.now, self._horizon, completions, answer))
         said = rank.host.receive(_LOOK_EVERY)
         kinds = set(map(type, said))
         is_whole = not kinds.isdisjoint(_REQUESTS)
@@ -109,6 +109,8 @@ class Turns:
             said, is_whole = self._sit_out(_Turn(rank), said)
             kinds = set(map(type, said))
         self.running = None
+        if witness := self._world.choices.witness:
+            witness(rank.index, reply, said)
         is_silent = kinds.isdisjoint(_COMMUNICATION)
         rank.real_seconds = rank.real_seconds + monotonic() - began if is_silent else 0
         return said, is_whole

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import simpy
 
-from emulator.engine.choices import Choices
+from emulator.engine.choices import Choices, Topic
 from emulator.engine.host import Host
 from emulator.engine.messages import Completion, Post
 from emulator.engine.network import Hop, Network
@@ -74,9 +74,9 @@ class World(Timeline):
         self.digest.call(call, post.payload)
         return call
 
-    def jitter(self) -> int:
+    def jitter(self, call: Call) -> int:
         """What a transfer takes beyond its least."""
-        return self.choices.pick(_DELAYS) * _DELAY_STEP
+        return self.choices.pick(_DELAYS, Topic.DELAY, call) * _DELAY_STEP
 
     def pause(self, delay: int) -> simpy.Event:
         return self.env.timeout(delay)

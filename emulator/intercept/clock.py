@@ -19,6 +19,7 @@ from emulator.intercept.helpers import Helpers
 from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.polling import Backoff
 from emulator.intercept.rank import Rank, current, driving
+from emulator.intercept.survey import Surveyor
 from emulator.trace.source import Origin, origin
 from emulator.trace.units import MICROSECOND, SECOND, from_seconds
 
@@ -71,6 +72,8 @@ class Clock:
         self._follow_a_long_loop(place)
         if origin(place[0]) in (Origin.USER, Origin.LIBRARY):
             self._tick(*place)
+        if rank.job.survey:
+            return rank.part(Surveyor).read_clock(rank.now + self.skew)
         return rank.now + self.skew
 
     def _tick(self, file: str, line: int) -> None:

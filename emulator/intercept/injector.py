@@ -15,6 +15,7 @@ from emulator.faults import model
 from emulator.faults.model import Fault, FaultKind, Phase
 from emulator.faults.triggers import Occasion, Triggers
 from emulator.intercept.rank import Rank
+from emulator.intercept.survey import Surveyor
 from emulator.trace.records import Misfire, Spoilt
 from emulator.trace.source import Site
 
@@ -62,6 +63,8 @@ class Injector:
 
     def due(self, occasion: Occasion, site: Site) -> dict[Phase, list[Due]]:
         """Counts the call, and lets the time pass that earlier faults add to it."""
+        if (survey := self._rank.job.survey) and survey.lists_calls:
+            self._rank.part(Surveyor).reach(occasion, site)
         self._drag_on(occasion)
         found: dict[Phase, list[Due]] = {phase: [] for phase in Phase}
         for fault in self._triggers.due(occasion, self._rank.elapsed()):
@@ -170,4 +173,4 @@ class Injector:
 
 
 def injector_of(rank: Rank | None) -> Injector | None:
-    return rank.part(Injector) if rank is not None and rank.job.faults else None
+    return rank.part(Injector) if rank is not None and rank.job.counts_calls else None

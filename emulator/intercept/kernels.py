@@ -67,7 +67,7 @@ def _kernel(slot: Slot) -> Kernel:
             rank.refuse(f"the operator c10d::{slot.name}")
         call = Invocation(slot.name, args, group, capture_site())
         issuer = _choose(rank, backends, call)
-        faults = rank.part(OperationFaults) if rank.job.faults else None
+        faults = rank.part(OperationFaults) if rank.job.counts_calls else None
         rank.in_hand = faults.carry_out(call, issuer) if faults else issuer.issue(call)
         return slot.pack(args, rank.in_hand)
 

@@ -19,7 +19,7 @@ from emulator.intercept.sites import capture_site
 
 def _around(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     rank, name = driving(), real.__name__
-    if rank is None or not (rank.job.faults or rank.job.imposes_timeout):
+    if rank is None or not (rank.job.counts_calls or rank.job.imposes_timeout):
         return real(*args, **kwargs)
     try:
         bound = inspect.signature(real).bind(*args, **kwargs)

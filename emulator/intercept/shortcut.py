@@ -41,7 +41,7 @@ def _all_reduce(real: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
     if rank is None or backend is None or backend.owner is not rank or site.api != "all_reduce":
         return real(group, *args, **kwargs)
     tensors, options = args
-    is_plain = type(backend) is ProcessGroupGloo and not (rank.job.faults or rank.job.gpus)
+    is_plain = type(backend) is ProcessGroupGloo and not (rank.job.counts_calls or rank.job.gpus)
     if (
         options.asyncOp
         or not is_plain

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from emulator.faults.model import Fault
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
-from emulator.trace.source import Error, Site
+from emulator.trace.source import Error, Frame, Site
 
 
 @dataclass(eq=False)
@@ -252,7 +252,32 @@ class Marked(NamedTuple):
     name: str
 
 
-Remark = NewGroup | Hazard | ReplicaState | ReplicaShapes | Unheeded | Misfire | Spoilt | Marked
+class Reached(NamedTuple):
+    """In a survey: a call that a fault could hit."""
+
+    names: tuple[str, ...]  # its own, then those of its families
+    site: Site
+
+
+class ClockRead(NamedTuple):
+    """In a survey."""
+
+    place: tuple[Frame, ...]
+    time: int
+
+
+Remark = (
+    NewGroup
+    | Hazard
+    | ReplicaState
+    | ReplicaShapes
+    | Unheeded
+    | Misfire
+    | Spoilt
+    | Marked
+    | Reached
+    | ClockRead
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,7 +76,7 @@ def test_the_list_of_choices_alone_repeats_a_schedule():
         return Job(Function(tickets), 4, Isolation.THREAD, seed=seed, backend="gloo")
 
     first = emulate(job(5))
-    again = emulate(job(0), choices=first.trace.choices)
+    again = emulate(job(0), choices=Choices(0, first.trace.choices))
     assert again.values == first.values != emulate(job(0)).values
     assert again.trace.digest == first.trace.digest
 
