@@ -17,6 +17,7 @@ from emulator.intercept.rank import Rank, current
 
 _c10d: Any = torch._C._distributed_c10d
 _LEVELS = {name: getattr(dist.DebugLevel, name) for name in ("OFF", "INFO", "DETAIL")}
+_get_for_the_process, _set_for_the_process = dist.get_debug_level, dist.set_debug_level
 
 
 class _Chosen:
@@ -52,6 +53,16 @@ def _set_from_the_variable(real: Callable[[], None]) -> None:
         raise ValueError("The value of TORCH_DISTRIBUTED_DEBUG must be 'OFF', 'INFO', or 'DETAIL'.")
 
 
+def _at_the_ranks_level(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For C++ that reads the process's level, and does not block."""
+    before = _get_for_the_process()
+    _set_for_the_process(_get(_get_for_the_process))
+    try:
+        return call(*args, **kwargs)
+    finally:
+        _set_for_the_process(before)
+
+
 def _hash_tensors(real: Any, tensors: Sequence[torch.Tensor]) -> int:
     if current() is None:
         return int(real(tensors))
@@ -70,6 +81,9 @@ ALIASES = [
 
 
 def install(patches: Patches) -> None:
+    patches.wrap(dist.Reducer, "__init__", _at_the_ranks_level)
+    for name in ("set_construction_data_and_log", "set_runtime_stats_and_log"):
+        patches.wrap(dist.Logger, name, _at_the_ranks_level)
     # At DETAIL torch logs this of each object that goes over NCCL. Its own needs a real GPU.
     real = getattr(_c10d, "_hash_tensors", None)
     patches.set(_c10d, "_hash_tensors", functools.partial(_hash_tensors, real))

@@ -101,6 +101,7 @@ def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type
     """The C++ hook takes only a future that C++ has made. Its Python twin does the same sums."""
     if backend_of(model.process_group) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
         model.register_comm_hook(model.process_group, fp16_compress_hook)
+        model.logger._set_comm_hook_name(str(comm_hook_type))
     else:
         register(model, comm_hook_type)
 

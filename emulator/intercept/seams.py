@@ -10,6 +10,7 @@ import torch
 from emulator.intercept import (
     clock,
     compiling,
+    ddp_logging,
     debug_level,
     entropy,
     exits,
@@ -35,6 +36,7 @@ _ALIASES = Aliases(
 _SEAMS = (
     clock,
     compiling,
+    ddp_logging,
     debug_level,
     entropy,
     groups,

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from tests.running import run
+from tests.running import error_of, run, survivors, values
 
 WORLD = 4
 
@@ -221,3 +223,29 @@ def test_losses_equal_real_gloos(real_gloo, program, tmp_path):
         assert result.deterministic
         digests.add((seed, result.digest))
     assert len(digests) == 2
+
+
+def logging_data(rank):
+    variables = {"MASTER_ADDR": "here", "MASTER_PORT": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+    with mock.patch.dict(os.environ, variables):
+        model = DDP(network())
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        return model._get_ddp_logging_data()
+
+
+def complaint_of_unused_parameters(rank):
+    dist.set_debug_level(dist.DebugLevel.INFO if rank else dist.DebugLevel.OFF)
+    model = DDP(Branching(0))
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    return error_of(train, model, rank)
+
+
+def test_ddp_logs_what_it_does_on_real_gloo(real_gloo, isolation):
+    assert values(logging_data, WORLD, isolation=isolation) == real_gloo(WORLD).call(logging_data)
+
+
+def test_ddp_names_unused_parameters_at_each_ranks_own_debug_level(real_gloo):
+    seen = survivors(complaint_of_unused_parameters, WORLD)
+    real = real_gloo(WORLD).call(complaint_of_unused_parameters)
+    assert seen == real
+    assert ["heads.1.weight" in error for error in seen] == [False, True, True, True]
