@@ -210,3 +210,17 @@ def test_what_needs_the_real_driver_is_refused_by_name():
     result = run(lambda rank: torch.cuda.cudart(), 1, gpus=1)
     assert result.findings[0].code == "unsupported"
     assert "torch.cuda.cudart" in str(result)
+
+
+@pytest.mark.parametrize("kinds", [["CUDA"], ["CPU", "CUDA"]])
+def test_a_profile_of_cuda_shows_the_operators_and_no_complaint(isolation, kinds):
+    def program(rank):
+        activities = {getattr(torch.profiler.ProfilerActivity, kind) for kind in kinds}
+        with torch.profiler.profile(activities=activities) as profile:
+            torch.ones(2, device=rank).sigmoid()
+        table = profile.key_averages().table(sort_by="self_cuda_time_total")
+        return "aten::sigmoid" in table, activities <= torch.profiler.supported_activities()
+
+    result = run(program, 1, gpus=1, isolation=isolation)
+    assert result.values == [(True, True)], str(result)
+    assert "Failed to record" not in result.ranks[0].stderr

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from emulator.intercept.gpus import api, callbacks, dtensors, native, refusals, saving
+from emulator.intercept.gpus import api, callbacks, dtensors, native, profiling, refusals, saving
 from emulator.intercept.gpus.devices import ATTACHED, Gpus
 from emulator.intercept.gpus.mode import GpuMode
 from emulator.intercept.patches import Aliases, Namespace, Patches
@@ -30,7 +30,7 @@ class _Seam:
         namespaces = [vars(sys.modules["__main__"]), *self._namespaces]
         self._patches.enter_context(_ALIASES.swapped(namespaces))
         inner = self._patches.enter_context(Patches())
-        for part in (api, callbacks, dtensors, factors, native, refusals, saving):
+        for part in (api, callbacks, dtensors, factors, native, profiling, refusals, saving):
             part.install(inner)
 
 
