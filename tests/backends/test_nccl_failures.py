@@ -199,3 +199,15 @@ def test_on_ucc_a_stuck_operation_holds_back_those_of_other_groups():
         return waited
 
     assert run(program, backend="ucc").values == [5, 0]
+
+
+def test_a_timeout_that_wait_raised_and_the_program_caught_is_only_a_warning():
+    def program(rank):
+        tensor = connect(rank)
+        if rank == 0:
+            return error_of(dist.all_reduce(tensor, async_op=True).wait, timedelta(seconds=1))
+        return time.sleep(5)
+
+    result = run(program, backend=None, gpus=2)
+    assert verdict(result) == ("ok", "left-early", [])
+    assert "caught collective operation timeout" in result.values[0]

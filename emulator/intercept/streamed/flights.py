@@ -98,6 +98,8 @@ class StreamWork(Work):
                 self.synchronize(site)
         except dist.DistBackendError:
             self._backend.abort()
+            for flight in self._own:
+                flight.heed()
             raise
         finally:
             self._settle()
