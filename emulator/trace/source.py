@@ -58,6 +58,8 @@ def origin(file: str) -> Origin:
         return Origin.USER
     if any(path.is_relative_to(package) for package in _OWN):
         return Origin.DRYRANK
+    if "/torch/testing/_internal/" in path.as_posix():
+        return Origin.LIBRARY  # tests, which call torch as any program does
     for index, part in enumerate(path.parts[:-1]):
         if part in ("site-packages", "dist-packages"):
             return Origin.TORCH if path.parts[index + 1] == "torch" else Origin.LIBRARY
