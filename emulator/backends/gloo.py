@@ -19,6 +19,10 @@ _ADVICE = "Check the logs of the remote worker before reporting an error. GLHF! 
 
 CLOSED_BY_TIMEOUT = "Application timeout caused pair closure"
 CANNOT_CONNECT = f"Gloo connectFullMesh failed with [{_TCP}/pair.h:311] Connect timeout [none]"
+NO_TIME_TO_MONITOR = (
+    "Rank 0 timed out in monitoredBarrier after 0 ms.\n"
+    "No ranks successfully processed in monitoredBarrier."
+)
 WAIT_TIMED_OUT = "Operation timed out!"
 
 # For a member of a ring: which neighbour it waits for first, and which it receives from.

@@ -79,15 +79,17 @@ def monitored_barrier(
     rank: Rank, group: GroupState, site: Site, ms: int, name_all: bool, continues: bool = False
 ) -> None:
     position = group.seat.position
-    timeout = ms * MILLISECOND if position == 0 and ms >= 0 else group.timeout
-    flight = launch(
-        rank, group, Transfer(Signature(Kind.MONITORED_BARRIER)), site, timeout, continues
-    )
+    timeout = ms * MILLISECOND if position == 0 and ms > 0 else group.timeout
+    has_no_time = position == 0 and ms == 0 and group.seat.size > 1 and not name_all
+    rejected = gloo.NO_TIME_TO_MONITOR if has_no_time else None
+    transfer = Transfer(Signature(Kind.MONITORED_BARRIER), rejected=rejected)
+    flight = launch(rank, group, transfer, site, timeout, continues)
     flight.wait(site)
     if flight.error is not None:
         flight.heed()
         missing = flight.missing or range(1, group.seat.size)
-        message = gloo.monitored_barrier_failed(position, missing, timeout, name_all, flight.error)
+        given = timeout if ms else 0
+        message = gloo.monitored_barrier_failed(position, missing, given, name_all, flight.error)
         raise _caused_by(flight.error, RuntimeError(message))
 
 

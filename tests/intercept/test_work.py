@@ -254,3 +254,18 @@ def test_waiting_for_a_future_on_a_background_thread_is_refused():
         thread.join()
 
     assert verdict(run(program))[:2] == ("crash", "unsupported")
+
+
+def monitor_for_no_time(rank):
+    group, alone = dist.new_group(), dist.new_group([0])
+    errors = [error_of(group.monitored_barrier, timedelta(0), True)]
+    if rank == 0:
+        errors += [error_of(each.monitored_barrier, timedelta(0)) for each in (group, alone)]
+    dist.barrier()
+    return errors
+
+
+def test_a_monitored_barrier_with_no_time_fails_at_once_as_on_real_gloo(real_gloo):
+    seen = survivors(monitor_for_no_time)
+    assert seen == real_gloo(2).call(monitor_for_no_time)
+    assert "Rank 0 timed out" in seen[0][1]
