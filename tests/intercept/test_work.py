@@ -262,7 +262,7 @@ def monitor_for_no_time(rank):
     if rank == 0:
         errors += [error_of(each.monitored_barrier, timedelta(0)) for each in (group, alone)]
     dist.barrier()
-    return errors
+    return [error and error.partition("\nException raised from")[0] for error in errors]
 
 
 def test_a_monitored_barrier_with_no_time_fails_at_once_as_on_real_gloo(real_gloo):
