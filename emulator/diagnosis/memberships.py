@@ -75,6 +75,9 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
     # Groups of one name share their keys in the store. A group of one reads none.
     joined = {call.members for _, _, call in calls if call.is_member}
     collide = len(joined) > 1 and max(map(len, joined)) > 1
+    is_harmful = collide or failed
+    if not (is_harmful or skipped) and all(it.site.api == "new_subgroups" for _, _, it in calls):
+        return None  # torch divides each parent group apart, under the same names
     blame = minority([*([rank for rank, _, _ in camp] for camp in camps), skipped])
     if len(camps) > 1:
         message = f"ranks give different members to new_group call #{first.name}"
@@ -88,7 +91,7 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
         ]
     )
     finding = Finding(
-        "group-mismatch" if collide or failed else "new-group-differs",
+        "group-mismatch" if is_harmful else "new-group-differs",
         message + words.unsure(blame),
         rows,
         NEW_GROUP_RULE,
@@ -97,10 +100,11 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
     )
 
     def explains(subject: Subject) -> bool:
-        if not (collide or failed):
+        if not is_harmful:
             return False
         if isinstance(subject, Call):
             return any(subject.group is joining.group for joining in joinings)
         return isinstance(subject, Joining) and subject.posted >= finding.time
 
-    return Disagreement(finding, explains, all(joining.group is None for joining in joinings))
+    was_refused = is_harmful and all(joining.group is None for joining in joinings)
+    return Disagreement(finding, explains, was_refused)

@@ -177,6 +177,17 @@ def test_an_outsider_that_skips_the_last_new_group_is_only_warned():
     assert result.findings[0].culprits == [2]
 
 
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_groups_of_one_may_differ_only_where_torch_divides_a_subgroup(backend):
+    def divide(rank):
+        dist.new_subgroups(1, group=dist.new_subgroups(2)[0])
+
+    assert run(divide, 4, backend=backend).findings == []
+    (warning,) = run(lambda rank: dist.new_group([rank]), backend=backend).findings
+    assert warning.code == "new-group-differs"
+    assert "caught" not in warning.message
+
+
 def test_groups_with_local_synchronization_need_only_their_members():
     def program(rank):
         group = dist.new_group([rank % 2, rank % 2 + 2], use_local_synchronization=True)
