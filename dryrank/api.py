@@ -34,6 +34,7 @@ def run(
     gpus: int | None = None,
     timeout: float | timedelta | None = None,
     teardown: bool | None = None,
+    max_restarts: int | None = None,
     ignore: Iterable[str] = (),
     wall_limit: float = DEFAULT_WALL_LIMIT,
     hash_seeds: int = DEFAULT_HASH_SEEDS,
@@ -59,7 +60,9 @@ def run(
         nodes: How many nodes the ranks are spread over.
         gpus: Virtual GPUs on each node. Default: one for each rank, and none with gloo.
         timeout: Of the default group, in seconds.
-        teardown: Whether one rank's failure ends the others. Default: only for scripts.
+        teardown: Whether one rank's failure ends the others. Default: only for scripts, and
+            with restarts.
+        max_restarts: How often all ranks are started anew after a failure, as by torchrun.
         ignore: Codes of findings to silence.
         wall_limit: Real seconds for which a rank may run without communicating.
         hash_seeds: How many different string-hash seeds a script's ranks get.
@@ -81,6 +84,7 @@ def run(
         isolation=isolation,
         timeout=_seconds(timeout),
         teardown=teardown,
+        max_restarts=max_restarts,
         faults=list(faults) if is_list else [faults] * bool(faults),
         silenced=options.silenced_codes(ignore),
         of_the_job={"wall_limit": wall_limit, "hash_seeds": hash_seeds},

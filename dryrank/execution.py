@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dryrank.report import render_interruption
-from dryrank.result import Result, build_result
+from dryrank.result import Result
 from dryrank.trials import Trial
 from emulator.errors import MachineError
 from emulator.job import Entry, Function
@@ -34,8 +34,8 @@ def run_trial(
 ) -> Result:
     """`choices` decide the schedule in place of the seed."""
     # Late, so that `import dryrank` and `dryrank --help` stay quick.
+    from dryrank.attempts import result_of
     from dryrank.expectations import unmet_expectations
-    from emulator.diagnosis.diagnose import diagnose
     from emulator.launch import Interrupted
 
     try:
@@ -47,7 +47,7 @@ def run_trial(
         raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
         show_source()
-    result = build_result(trial, execution, diagnose(execution.trace, trial.silenced))
+    result = result_of(trial, execution)
     return dataclasses.replace(result, unmet=unmet_expectations(trial, result, execution.trace))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from dryrank.report import unexpected
-from dryrank.result import Result
+from dryrank.result import Result, traces_of
 from dryrank.trials import Trial
 from dryrank.values import as_plain, brief, shortfall
 from emulator.diagnosis import words
@@ -52,9 +52,10 @@ class _Check:
     def __init__(self, expect: Expect, result: Result, trace: Trace) -> None:
         self._expect, self._result, self._trace = expect, result, trace
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        for call in trace.calls:
-            if call.posted <= trace.duration and not call.continues:
-                self._counts[call.rank].update(counted_as(call.signature.kind))
+        for each in traces_of(result):
+            for call in each.calls:
+                if call.posted <= each.duration and not call.continues:
+                    self._counts[call.rank].update(counted_as(call.signature.kind))
 
     def of_the_run(self) -> Iterator[tuple[Keys, str]]:
         expect, result = self._expect, self._result
@@ -69,6 +70,9 @@ class _Check:
             yield ("findings",), f"no finding {', '.join(missing)} among [{', '.join(codes)}]"
         if expect.findings == () and codes:
             yield ("findings",), f"there are findings: {', '.join(codes)}"
+        if expect.restarts is not None and result.restarts not in expect.restarts:
+            had = words.count(result.restarts, "restart")
+            yield ("restarts",), f"the run had {had}, not {expect.restarts}"
         if off := self._out_of_bounds(self._trace.duration, expect.time):
             yield ("time",), f"the run took {off}"
 

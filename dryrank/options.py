@@ -64,6 +64,8 @@ def check(job: Job) -> Job:
         raise InputError(f"{job.world} ranks do not divide among {job.nodes} nodes")
     if not isinstance(job.seed, numbers.Integral):
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
+    if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:
+        raise InputError(f"max restarts must be a whole number from 0, not {job.max_restarts!r}")
     _check_seconds("wall-clock limit", job.wall_limit)
     check_timeout(job.timeout)
     return job

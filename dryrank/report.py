@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import re
@@ -31,12 +32,19 @@ def printable(text: str) -> str:
     return re.sub(unsafe, lambda found: ascii(found[0])[1:-1], text)
 
 
+def _in_attempt(attempt: int | None) -> str:
+    return "" if attempt is None else f"in attempt {attempt}, "
+
+
 def headline(finding: Finding) -> str:
+    message = _in_attempt(finding.attempt) + finding.message
+    if finding.was_restarted:
+        return f"{message} (the job was restarted)"
     if not finding.survived:
-        return finding.message
+        return message
     if finding.code in REMOVALS:
-        return f"{finding.message} (the other ranks went on to finish)"
-    return f"{finding.message} (the program caught the error and went on)"
+        return f"{message} (the other ranks went on to finish)"
+    return f"{message} (the program caught the error and went on)"
 
 
 def render_finding(finding: Finding) -> str:
@@ -73,16 +81,24 @@ def render_summary(outcome: str, trace: Trace) -> str:
         clock = "on hardware" + f", at a time scale of {trace.time_scale:g}" * (
             trace.time_scale != 1
         )
-    return f"{outcome}: {ranks} {how} in {words.duration(trace.duration)} {clock}"
+    restarts = f", after {words.count(trace.attempt, 'restart')}" * (trace.attempt > 0)
+    return f"{outcome}: {ranks} {how} in {words.duration(trace.duration)} {clock}{restarts}"
+
+
+def render_attempts(outcomes: Sequence[str]) -> str:
+    """For a run that restarts did not save."""
+    runs = [(outcome, len(list(alike))) for outcome, alike in itertools.groupby(outcomes)]
+    told = ", then ".join(name + f" {times} times" * (times > 1) for name, times in runs)
+    return f"{words.count(len(outcomes) - 1, 'restart')} did not help. The attempts: {told}."
 
 
 def unexpected(outcome: str, expected: str) -> str:
     return f"the outcome is {outcome}, not {expected}"
 
 
-def render_injections(trace: Trace) -> str:
+def render_injections(traces: Sequence[Trace]) -> str:
     lines = []
-    for fault in trace.faults:
+    for trace, fault in ((each, fault) for each in traces for fault in each.faults):
         if fired := trace.firings(fault):
             first = fired[0]
             whom = f" on {words.ranks(first.victims)}" if first.victims else ""
@@ -91,7 +107,8 @@ def render_injections(trace: Trace) -> str:
                 occasion = occasion.replace(" its ", f" rank {first.rank}'s ")
             when = ", ".join(filter(None, [occasion, f"at {words.duration(first.time)}"]))
             again = f" (and {words.count(len(fired) - 1, 'more time')})" * (len(fired) > 1)
-            lines.append(f"injected: {fault.kind.value}{whom} {when}{again}")
+            attempt = _in_attempt(trace.attempt if len(traces) > 1 else None)
+            lines.append(f"injected: {attempt}{fault.kind.value}{whom} {when}{again}")
     return "\n".join(lines)
 
 

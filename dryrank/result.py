@@ -82,6 +82,7 @@ class Firing(_Record):
     ranks: list[int]  # those that it hit
     occasion: str  # as in "before its 5th all_reduce"; empty for a fault that has only a time
     location: Location | None
+    attempt: int = 0
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,16 @@ class Result(_Record):
     mode: str = "emulated"  # or "hardware"
     faults: list[FaultResult] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
+    _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
+
+    @property
+    def attempts(self) -> list[Result]:
+        """What happened in each, from the first. The list's index is the restart count."""
+        return list(self._attempts or [self])
+
+    @property
+    def restarts(self) -> int:
+        return self._trace.attempt
 
     @property
     def passed(self) -> bool:
@@ -132,7 +143,7 @@ class Result(_Record):
 
         `group` is "default" or a list of ranks, and `mark` the name of a `dryrank.mark`.
         """
-        return tally(_parts(self._trace, rank, group, mark), kind)[0]
+        return tally(_parts(traces_of(self), rank, group, mark), kind)[0]
 
     def bytes(
         self,
@@ -143,7 +154,7 @@ class Result(_Record):
         mark: str | None = None,
     ) -> int:
         """The bytes of the calls that `count` counts."""
-        return tally(_parts(self._trace, rank, group, mark), kind)[1]
+        return tally(_parts(traces_of(self), rank, group, mark), kind)[1]
 
     def __repr__(self) -> str:
         first = f", {self.findings[0].message!r}" if self.findings else ""
@@ -152,7 +163,9 @@ class Result(_Record):
     def __str__(self) -> str:
         """The diagnosis, as the command line prints it."""
         notes = (f"note: {notice}" for notice in self.notices)
-        parts = [report.render_injections(self._trace), *map(str, self.findings), *notes]
+        parts = [report.render_injections(traces_of(self)), *map(str, self.findings), *notes]
+        if self.restarts and self.attempts[-1].outcome != "ok":
+            parts.append(report.render_attempts([each.outcome for each in self.attempts]))
         if self.outcome == "ok" or not any(f.kind == self.outcome for f in self.findings):
             parts.append(report.render_summary(self.outcome, self._trace))
         if self.unmet != [report.unexpected(self.outcome, "ok")]:
@@ -177,6 +190,19 @@ class Result(_Record):
             "faults": [dataclasses.asdict(fault) for fault in self.faults],
             "ranks": [dataclasses.asdict(rank) for rank in self.ranks],
             "trace": self.trace,
+            "restarts": self.restarts,
+            "attempts": [each._as_an_attempt(each._trace is self._trace) for each in self.attempts],
+        }
+
+    def _as_an_attempt(self, is_last: bool) -> dict[str, Any]:
+        return {
+            "outcome": self.outcome,
+            "culprits": self.culprits,
+            "started": to_seconds(self._trace.start),
+            "virtual_seconds": self.virtual_seconds,
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "ranks": [dataclasses.asdict(rank) for rank in self.ranks],
+            "trace": None if is_last else self.trace,
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -184,19 +210,22 @@ class Result(_Record):
         write_atomically(path, f"{json.dumps(self.to_dict())}\n".encode())
 
 
-def _parts(trace: Trace, rank: int | None, group: Group, mark: str | None) -> list[Part]:
-    if rank is not None and rank not in range(trace.world):
-        raise InputError(f"there is no rank {rank!r} among {trace.world}")
-    names = (noted.remark.name for noted in trace.remarks if isinstance(noted.remark, Marked))
+def _parts(traces: list[Trace], rank: int | None, group: Group, mark: str | None) -> list[Part]:
+    if rank is not None and rank not in range(world := max(trace.world for trace in traces)):
+        raise InputError(f"there is no rank {rank!r} among {world}")
+    remarks = (noted.remark for trace in traces for noted in trace.remarks)
+    names = (remark.name for remark in remarks if isinstance(remark, Marked))
     if mark is not None and mark not in names:
         raise InputError(f"the run had no mark {mark!r}")
-    groups = {it for it in trace.groups if it.is_default or group != DEFAULT_GROUP}
+    groups = {it for trace in traces for it in trace.groups}
+    groups = {it for it in groups if it.is_default or group != DEFAULT_GROUP}
     if group is not None and group != DEFAULT_GROUP:
         groups = {it for it in groups if set(it.members) == set(group)}
     if group is not None and not groups:
         raise InputError(f"the run had no group {group!r}")
     return [
         (call.signature, call.continues)
+        for trace in traces
         for call in trace.calls
         if call.posted <= trace.duration and call.group in groups
         if rank in (None, call.rank) and (mark is None or mark in call.marks)
@@ -205,6 +234,10 @@ def _parts(trace: Trace, rank: int | None, group: Group, mark: str | None) -> li
 
 def trace_of(result: Result) -> Trace:
     return result._trace
+
+
+def traces_of(result: Result) -> list[Trace]:
+    return [attempt._trace for attempt in result.attempts]
 
 
 def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
@@ -223,7 +256,7 @@ def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Re
         digest=trace.digest,
         deterministic=trace.deterministic,
         notices=trace.notices,
-        findings=[_publish(finding) for finding in diagnosis.findings],
+        findings=[publish(finding) for finding in diagnosis.findings],
         ranks=ranks,
         values=execution.values,
         _trace=trace,
@@ -231,22 +264,23 @@ def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Re
         mode="hardware" if trace.is_real else "emulated",
         faults=[
             FaultResult(
-                fault.kind.value, fault.text, [*map(_firing, fired[:_MOST_FIRINGS])], why_not
+                fault.kind.value, fault.text, [_firing(it, trace.attempt) for it in fired], why_not
             )
             for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True)
-            for fired in [trace.firings(fault)]
+            for fired in [trace.firings(fault)[:_MOST_FIRINGS]]
         ],
     )
 
 
-def _firing(injection: Injection) -> Firing:
+def _firing(injection: Injection, attempt: int) -> Firing:
     location = None
     if injection.rank is not None and (frames := injection.site.frames):
         location = Location(injection.rank, report.shorten(frames[0].file), frames[0].line)
-    return Firing(to_seconds(injection.time), list(injection.victims), injection.occasion, location)
+    time, ranks = to_seconds(injection.time), list(injection.victims)
+    return Firing(time, ranks, injection.occasion, location, attempt)
 
 
-def _publish(finding: findings.Finding) -> Finding:
+def publish(finding: findings.Finding) -> Finding:
     # The culprits' lines first, and each rank's own line before those that called it.
     places = [
         (

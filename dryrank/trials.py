@@ -32,6 +32,7 @@ class Settings:
     isolation: str | None = None
     timeout: float | None = None
     teardown: bool | None = None
+    max_restarts: int | None = None
     faults: Sequence[object] = ()
     fault_flag: str = "the fault"  # how one is named in an error
     silenced: frozenset[str] = frozenset()
@@ -73,6 +74,7 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
         isolation=scenario.isolation,
         timeout=scenario.timeout and to_seconds(scenario.timeout),
         teardown=scenario.teardown,
+        max_restarts=scenario.max_restarts,
     )
     unset = {name: value for name, value in vars(own).items() if getattr(settings, name) is None}
     unset.update(world=scope.world, nodes=scope.nodes)
@@ -99,6 +101,7 @@ def _job(program: Script | Function, settings: Settings) -> Job:
         timeout=settings.timeout,
         imposes_timeout=settings.timeout is not None and not is_set_up,
         teardown=settings.teardown,
+        max_restarts=0 if settings.max_restarts is None else settings.max_restarts,
         **settings.of_the_job,
     )
     return dataclasses.replace(options.check(job), gpus=_gpus(job, settings))

@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 
 from emulator.faults.model import Fault
 from emulator.trace.source import Frame
-from emulator.trace.units import MILLISECOND
+from emulator.trace.units import MILLISECOND, SECOND
 
 BACKENDS = ("gloo", "nccl", "ucc")
 MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
+RESTART_TIME = SECOND  # from the end of an attempt to the start of the next
 MOST_GPUS = 127  # torch keeps a device's index in one signed byte
+MOST_RESTARTS = 2**31
 DEFAULT_WALL_LIMIT = 120.0
 DEFAULT_HASH_SEEDS = 2
 DEFAULT_MASTER_ADDR = "127.0.0.1"
@@ -97,6 +99,9 @@ class Job:
     role: str = "default"
     run_id: str = "none"
     max_restarts: int = 0
+    attempt: int = 0  # how many restarts came before
+    start: int = 0  # of this attempt, in the run's time
+    scratch: str | None = None  # a folder that outlives restarts, but not the run
 
     @property
     def has_launcher(self) -> bool:
@@ -106,7 +111,8 @@ class Job:
     @property
     def tears_down(self) -> bool:
         """Whether one rank's failure ends the others."""
-        return self.has_launcher if self.teardown is None else self.teardown
+        is_watched = self.has_launcher or self.max_restarts > 0
+        return is_watched if self.teardown is None else self.teardown
 
     @property
     def counts_calls(self) -> bool:
@@ -116,6 +122,10 @@ class Job:
         """A 32-bit seed that depends on the run's seed and these two alone."""
         text = f"{self.seed} {purpose} {index}".encode()
         return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "big")
+
+    def seed_for(self, purpose: str, rank: int) -> int:
+        """A rank that is started anew gets other random numbers, as a real one does."""
+        return self.derive(purpose, self.attempt * self.world + rank)
 
     def environment(self, rank: int) -> dict[str, str]:
         """The variables that torchrun sets for a worker, and the scenario's."""
@@ -132,11 +142,13 @@ class Job:
             "ROLE_WORLD_SIZE": self.world,
             "MASTER_ADDR": self.master_addr,
             "MASTER_PORT": self.master_port,
-            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_RESTART_COUNT": self.attempt,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
         }
+        if self.scratch is not None:
+            variables["DRYRANK_SCRATCH"] = self.scratch
         return {name: str(value) for name, value in variables.items()} | dict(self.variables)
 
 

@@ -12,31 +12,26 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
 from emulator.errors import InputError, MachineError
 from emulator.hosts import child
 from emulator.hosts.one_core import one_core
-from emulator.hosts.output import Echo, Output
+from emulator.hosts.output import Echo
 from emulator.hosts.preload import Preloads, find_preloads
 from emulator.hosts.processes import Child, ProcessHost
 from emulator.hosts.server import Prepare, Spawn
-from emulator.hosts.servers import Server, import_path, pool_for_a_run
+from emulator.hosts.servers import Server, import_path, keep_warm, pool_for_a_run
 from emulator.hosts.threads import ThreadHost
 from emulator.job import Function, Isolation, Job, Script
-from emulator.trace.records import Trace, Whereabouts
+from emulator.restarts import Execution as Execution
+from emulator.restarts import run_attempts, with_scratch
+from emulator.trace.records import Whereabouts
 
 Hosts = Sequence[ThreadHost] | Sequence[ProcessHost]
 
 _one_run_at_a_time = threading.Lock()
-
-
-class Execution(NamedTuple):
-    trace: Trace
-    values: list[object]
-    outputs: list[Output]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -51,15 +46,27 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
     if not _one_run_at_a_time.acquire(blocking=False):
         raise InputError("a run is already under way in this process")
     try:
-        start = _threads if job.isolation is Isolation.THREAD else _processes
-        with start(job, echo) as hosts:
-            engine = Engine(job, hosts, choices or Choices(job.seed))
-            try:
-                trace = engine.run()
-            except KeyboardInterrupt:
-                raise Interrupted(engine.whereabouts()) from None
+        with (
+            with_scratch(job) as job,
+            keep_warm() if job.max_restarts else contextlib.nullcontext(),
+        ):
+            attempt = functools.partial(_attempt, echo, choices or Choices(job.seed), [])
+            return run_attempts(job, attempt)
     finally:
         _one_run_at_a_time.release()
+
+
+def _attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Job) -> Execution:
+    start = _threads if job.isolation is Isolation.THREAD else _processes
+    with start(job, echo) as hosts:
+        engine = Engine(job, hosts, choices)
+        if earlier:
+            engine.inherit(earlier.pop())
+        earlier.append(engine)
+        try:
+            trace = engine.run()
+        except KeyboardInterrupt:
+            raise Interrupted(engine.whereabouts()) from None
     for host in hosts:
         for name in host.left_behind if isinstance(host, ThreadHost) else ():
             trace.notices.append(

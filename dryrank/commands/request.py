@@ -65,6 +65,7 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
         isolation=parsed.isolation,
         timeout=_seconds("--timeout", parsed.timeout),
         teardown=parsed.teardown,
+        max_restarts=parsed.max_restarts,
         faults=parsed.fault,
         fault_flag="--fault",
         silenced=options.silenced_codes(code for each in parsed.ignore for code in each.split(",")),
@@ -75,7 +76,6 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
             "master_port": parsed.master_port or DEFAULT_MASTER_PORT,
             "role": parsed.role,
             "run_id": parsed.rdzv_id,
-            "max_restarts": parsed.max_restarts,
         },
     )
 

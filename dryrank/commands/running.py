@@ -64,8 +64,6 @@ def _report(parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry
         if trial.loaded and trial.loaded.scenario.expect:
             say(f"\npassed: {trial.name}")
         return
-    if trial.job.max_restarts:
-        say("\nnote: restarts are not emulated; this was the first attempt.")
     seed = ["--seed", str(trial.job.seed)] if parsed.seed is None else []
     say(f"\nReproduce: {shlex.join(['dryrank', 'run', *seed, *argv[1:]])}")
 

@@ -51,7 +51,10 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
         (["-m", "--module"], {"action": "store_true", "help": "TARGET is a module, as python -m"}),
         (["--master-addr"], {"default": DEFAULT_MASTER_ADDR, "help": hidden}),
         (["--master-port"], {"type": int, "help": hidden}),
-        (["--max-restarts"], {"default": 0, "type": int, "help": hidden}),
+        (
+            ["--max-restarts"],
+            {"metavar": "N", "type": int, "help": "start all ranks anew after a failure, N times"},
+        ),
         (["--rdzv-id"], {"default": "none", "help": hidden}),
         (["--role"], {"default": "default", "help": hidden}),
         (["--no-python"], {"action": "store_true", "help": hidden}),

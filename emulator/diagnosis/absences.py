@@ -79,10 +79,10 @@ class Absences:
             return False
         undoing = self._history.undoing(rank)
         was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
-        # So is one that was still communicating when the look ahead ran out. Real runs have none.
+        # So is one that was still communicating when the look ahead ran out, or if there was none.
         is_busy = self._history.fate(rank).status is Status.KILLED and (
             any(call.posted > self._graph.time for call in self._history.calls[rank])
-            or (self._history.trace.is_real and not (wait and isinstance(wait.subject, KeyWait)))
+            or (self._history.trace.is_blind and not (wait and isinstance(wait.subject, KeyWait)))
         )
         return rank in self._arrivals or bool(was_cut_short) or is_busy
 

@@ -35,6 +35,10 @@ class Diagnosis(NamedTuple):
     findings: list[Finding]
     unfired: list[str | None]  # for each fault, why it never fired
 
+    def without_the_unfired(self) -> Diagnosis:
+        found = [finding for finding in self.findings if finding.code != "fault-never-fired"]
+        return self._replace(findings=found, unfired=[None] * len(self.unfired))
+
 
 def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     history = History(trace)
@@ -42,7 +46,7 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     if all_finished and history.removed:
         found = [_if_only_removal(history, finding) for finding in found]
     found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
-    found = [alike[0] for alike in partition(found, _identity)]
+    found = [alike[0] for alike in partition(found, identity)]
     if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
         found.insert(0, _unexplained(trace))
     unfired = [why_unfired(history, fault) for fault in trace.faults]
@@ -108,7 +112,7 @@ def _unexplained(trace: Trace) -> Finding:
     )
 
 
-def _identity(finding: Finding) -> object:
+def identity(finding: Finding) -> object:
     """A loop meets the same fault many times."""
     if finding.code == "stalled":
         return finding.code, finding.verdict, finding.culprits

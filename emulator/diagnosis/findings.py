@@ -100,10 +100,12 @@ class Finding:
     time: int
     survived: bool = False  # the program caught the error and got past it
     traceback: str = ""
+    attempt: int | None = None  # in a run that had several
+    was_restarted: bool = False  # and a restart got past it
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.WARNING if self.survived else CODES[self.code]
+        return Verdict.WARNING if self.survived or self.was_restarted else CODES[self.code]
 
 
 def fold(entries: Iterable[tuple[int, str, Site]]) -> tuple[Row, ...]:

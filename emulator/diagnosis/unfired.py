@@ -17,6 +17,8 @@ _ENDINGS = {Status.FINISHED: "finished", Status.FAILED: "failed", Status.STUCK: 
 
 def why_unfired(history: History, fault: Fault) -> str | None:
     trace = history.trace
+    if not fault.ranks:
+        return f"the run ended with attempt {trace.attempt}, and it is set for {fault.attempt}"
     fired = trace.firings(fault)
     hit = {rank for it in fired for rank in (it.rank, *it.victims)}
     spared = [rank for rank in fault.ranks if rank not in hit]

@@ -42,7 +42,9 @@ _OVERTIME_REQUESTS_PER_RANK = 500
 
 class Engine:
     def __init__(self, job: Job, hosts: Sequence[Host], choices: Choices) -> None:
-        self._world = world = World(hosts, choices)
+        self._world = world = World(hosts, choices, job.start)
+        world.trace.attempt = job.attempt
+        world.trace.is_restartable = job.attempt < job.max_restarts
         self._tears_down = job.tears_down
         world.trace.faults = job.faults
         world.trace.launcher_port = job.master_port if job.has_launcher else None
@@ -61,6 +63,11 @@ class Engine:
         self._overtime: int | None = None  # requests left, once the launcher has ended the run
         self.values: list[object] = [None] * len(hosts)
 
+    def inherit(self, earlier: Engine) -> None:
+        """Take over what outlives a restart."""
+        self._servers.inherit(earlier._servers)
+        self._injections.inherit(earlier._world)
+
     def run(self) -> Trace:
         world, turns = self._world, self._turns
         while self._alive and self._overtime != 0:
@@ -75,7 +82,7 @@ class Engine:
         if self._overtime is None:
             self._close_the_books()
         for rank in world.ranks:
-            if rank.alive and rank.frozen_until == math.inf:
+            if rank.alive and (rank.frozen_until == math.inf or world.trace.is_restartable):
                 rank.host.kill()  # it was never to run another line
         return world.trace
 
@@ -225,7 +232,8 @@ class Engine:
         self._servers.close_all(rank, has_crashed=end.fault is not None)
         is_noticed = end.status is Status.FAILED and not (end.fault and end.fault.silent)
         if is_noticed and self._tears_down and self._overtime is None:
-            curious = bool(world.trace.failures)
+            # What they wrote to files while running on would be there after a restart.
+            curious = bool(world.trace.failures) and not world.trace.is_restartable
             world.after(MONITOR_INTERVAL, lambda: self._tear_down(curious))
 
     def _record_end(self, rank: Rank, end: End) -> None:

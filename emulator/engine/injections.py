@@ -11,7 +11,14 @@ from emulator.engine.store_servers import Servers
 from emulator.engine.streams import Streams
 from emulator.engine.transport import Transport
 from emulator.engine.world import Rank, World
-from emulator.faults.model import DEADLY, FROM_OUTSIDE, Fault, FaultKind
+from emulator.faults.model import (
+    DEADLY,
+    EVERY_ATTEMPT,
+    FROM_OUTSIDE,
+    ON_THE_NETWORK,
+    Fault,
+    FaultKind,
+)
 from emulator.trace.records import Injection
 
 
@@ -29,7 +36,17 @@ class Injections:
         self._kill = kill
         for fault in world.trace.faults:
             if fault.has_timer:
-                world.after(fault.trigger.at, functools.partial(self._on_timer, fault))
+                delay = max(fault.trigger.at - world.now, 0)
+                world.after(delay, functools.partial(self._on_timer, fault))
+
+    def inherit(self, earlier: World) -> None:
+        """A restart mends no link. A fault for every attempt is set off anew instead."""
+        for trouble in earlier.network.troubles:
+            fault, world = trouble.injection.fault, self._world
+            is_lasting = fault.kind in ON_THE_NETWORK and fault.attempt != EVERY_ATTEMPT
+            if is_lasting and world.now < trouble.injection.until:
+                world.network.troubles.append(trouble)
+                world.trace.injections.append(trouble.injection)
 
     def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
         if fault.kind is FaultKind.STORE_CRASH:

@@ -31,6 +31,7 @@ class Server:
     closed_by: list[Rank | None] = field(default_factory=list)
     gone: bool = False
     has_crashed: bool = False  # by a fault
+    is_abandoned: bool = False  # a file of ranks that were killed, which nobody will remove
     waiters: list[Rank] = field(default_factory=list)  # for keys
     joiners: list[Rank] = field(default_factory=list)  # for the other members of a group
 
@@ -64,6 +65,10 @@ def reach(
     return (yield from world.get_across(rank, hops, wait, patience))
 
 
+def _is_still_there(path: str) -> bool:
+    return os.path.exists(path) and os.path.getmtime(path) == 0
+
+
 class Servers:
     def __init__(self, world: World) -> None:
         self._world = world
@@ -77,6 +82,26 @@ class Servers:
         self.handles[RUN_STORE] = Handle(own, None, OpenStore(Flavour.TCP, Site(), 0))
         if (port := world.trace.launcher_port) is not None:
             self._ports[port] = Server(self._new_data(Flavour.TCP), port)
+
+    def inherit(self, earlier: Servers) -> None:
+        """The launcher's store outlives a restart, and so does a file that not all have closed."""
+        self.handles[RUN_STORE].server = self._revive(earlier.handles[RUN_STORE].server)
+        for port in self._ports.keys() & earlier._ports.keys():
+            self._ports[port] = self._revive(earlier._ports[port])
+        for path, versions in earlier._files.items():
+            with contextlib.suppress(IndexError, OSError):
+                left = versions[0]
+                os.utime(path, (0, 0))  # to tell it from a new file of that name
+                self._files[path].append(self._revive(left))
+                self._files[path][0].is_abandoned = True
+
+    def _revive(self, old: Server) -> Server:
+        old.data.id = next(self._ids)
+        old.data.watchers.clear()
+        old.addresses.outlive_the_ranks()
+        server = Server(old.data, old.port)
+        server.addresses = old.addresses
+        return server
 
     def _new_data(self, flavour: Flavour) -> StoreData:
         return StoreData(next(self._ids), flavour)
@@ -93,6 +118,8 @@ class Servers:
     def _file(self, rank: Rank, path: str) -> Server:
         """A rank that has closed a file that is about to go finds it gone, and starts anew."""
         versions = self._files[path]
+        if versions and versions[0].is_abandoned and not _is_still_there(path):
+            del versions[0]
         server = next((each for each in versions if rank not in each.closed_by), None)
         if server is None:
             versions.append(server := Server(self._new_data(Flavour.FILE)))
@@ -163,7 +190,11 @@ class Servers:
         if handle is None:
             return
         server, request = handle.server, handle.opened_as
-        if request.flavour is Flavour.FILE and (request.world_size or 0) > 0:
+        if (
+            request.flavour is Flavour.FILE
+            and (request.world_size or 0) > 0
+            and not server.is_abandoned
+        ):
             server.closed_by.append(handle.rank)
             if len(server.closed_by) == request.world_size:
                 # The last to leave removes the file, and with it the keys.
@@ -180,6 +211,8 @@ class Servers:
         if has_crashed:
             self._crash([server for server in self._ports.values() if server.host is rank])
         for number in [n for n, handle in self.handles.items() if handle.rank is rank]:
+            if has_crashed and self._world.trace.is_restartable:
+                self.handles[number].server.is_abandoned = True
             self.close(number)
 
     def hosts(self) -> tuple[int, ...]:

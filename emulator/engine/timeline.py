@@ -20,9 +20,9 @@ class Deadline:
 class Timeline:
     """Deadlines stay out of SimPy's queue until they are due: nearly all are called off."""
 
-    def __init__(self) -> None:
-        self.env = simpy.Environment()
-        self.now = 0
+    def __init__(self, start: int = 0) -> None:
+        self.env = simpy.Environment(start)
+        self.now = start
         self.next_event = self.env.peek
         self._deadlines: list[tuple[int, int, Deadline]] = []
         self._order = itertools.count()

@@ -53,16 +53,16 @@ class Rank:
 
 
 class World(Timeline):
-    def __init__(self, hosts: Sequence[Host], choices: Choices) -> None:
-        super().__init__()
+    def __init__(self, hosts: Sequence[Host], choices: Choices, start: int = 0) -> None:
+        super().__init__(start)
         self.ranks = [Rank(index, host) for index, host in enumerate(hosts)]
         self.choices = choices
-        self.trace = Trace(world=len(hosts), choices=choices.made)
+        self.trace = Trace(world=len(hosts), choices=choices.made, start=start)
         self.digest = Digest()
         self.network = Network()
         self.is_looking_ahead = False  # the launcher has ended the run
         self.ready: list[tuple[int, simpy.Event]] = []  # ranks in line for the turn, in order
-        self.progressed = 0  # when an operation last ended, a key was set or a rank left
+        self.progressed = start  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
         self._impasse: Impasse | None = None

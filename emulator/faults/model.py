@@ -74,6 +74,7 @@ STORE_CALLS = STORE_WRITES | {
 STORE_WAITS = frozenset({"get", "multi_get", "wait", "barrier", "queue_pop"})
 
 DEFAULT_GROUP = "default"
+EVERY_ATTEMPT = "all"
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Fault:
     dtype: str | None = None
     element: int = 0
     bit: int | None = None
+    attempt: int | str | None = None  # None for whichever comes to it, until it has fired
+    spent: tuple[int, ...] = ()  # the rank of each firing in earlier attempts
 
     @property
     def has_timer(self) -> bool:

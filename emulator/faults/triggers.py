@@ -30,13 +30,13 @@ class Triggers:
     """Draws depend on the seed, the fault and the rank alone, so real ranks make the same."""
 
     def __init__(
-        self, faults: Iterable[Fault], rank: int, seed: int, on_count: Callable[[Fault], None]
+        self, faults: Iterable[Fault], rank: int, seed: int | str, on_count: Callable[[Fault], None]
     ) -> None:
         self.faults = [fault for fault in faults if rank in fault.ranks and not fault.has_timer]
         self._draws = {f.index: random.Random(f"{seed} {f.index} {rank}") for f in self.faults}
         self._on_count = on_count
         self._seen: Counter[int] = Counter()
-        self._fired: Counter[int] = Counter()
+        self._fired = Counter({fault.index: fault.spent.count(rank) for fault in self.faults})
         self._calls: Counter[str] = Counter()
 
     def label(self, occasion: Occasion) -> str:

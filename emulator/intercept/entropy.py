@@ -20,13 +20,13 @@ class Entropy:
     """Stands in for the operating system, where a generator asks it for a seed."""
 
     def __init__(self, rank: Rank) -> None:
-        self.bits = random.Random(rank.job.derive("entropy", rank.index)).getrandbits
+        self.bits = random.Random(rank.job.seed_for("entropy", rank.index)).getrandbits
 
 
 def seed_global_generators(job: Job, index: int) -> None:
-    random.seed(job.derive("python", index))
-    np.random.seed(job.derive("numpy", index))
-    torch.default_generator.manual_seed(job.derive("torch", index))
+    random.seed(job.seed_for("python", index))
+    np.random.seed(job.seed_for("numpy", index))
+    torch.default_generator.manual_seed(job.seed_for("torch", index))
 
 
 def _numpy_bits(real: Callable[[int], int], count: int) -> int:

@@ -53,7 +53,8 @@ class Injector:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         job = rank.job
-        self._triggers = Triggers(job.faults, rank.index, job.seed, self._count)
+        seed = f"{job.seed}.{job.attempt}" if job.attempt else job.seed
+        self._triggers = Triggers(job.faults, rank.index, seed, self._count)
         self._drags: dict[Fault, float] = {}  # until when each slows the rank down
         self._in_set_up: list[Due] = []
         self._patience = 0  # of the store call that is being made, if it waits for keys

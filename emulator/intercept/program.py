@@ -92,9 +92,11 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
     if job.backend != "gloo" and (gpus := gpus_here()) and gpus.count:
         gpus.current_device = rank.index % (job.world // job.nodes) % gpus.count
     store = open_store()
+    # The store outlives a restart, with the addresses of the ranks that are gone.
+    prefix = f"attempt_{job.attempt}/default_pg" if job.attempt else "default_pg"
     dist.init_process_group(
         job.backend,
-        store=dist.PrefixStore("default_pg", store),
+        store=dist.PrefixStore(prefix, store),
         rank=rank.index,
         world_size=job.world,
         timeout=None if job.timeout is None else timedelta(seconds=job.timeout),

@@ -90,7 +90,7 @@ class Rank:
         self.is_in_a_fork = False  # this is a copy, in a child of the rank
         self.has_helpers: Callable[[], bool] = bool  # live threads or processes of its own
         self.has_lost_a_helper = False  # one of its threads was refused
-        self.now = 0
+        self.now = self._engine_now = job.start
         self.clock_reads = 0  # by the program, which may be waiting for a time
         self.activity = 0  # counts what the rank has done other than wait and look
         self.in_flight: dict[int, InFlight] = {}
@@ -100,7 +100,7 @@ class Rank:
         self.chores: deque[Callable[[], None]] = deque()
         self.marks: list[Mark] = []  # the stretches of code that it is in
         self.polled: tuple[int, tuple[str, ...]] | None = None
-        self._engine_now = self._horizon = self._unreported_sleeps = 0
+        self._horizon = self._unreported_sleeps = 0
         self._sleeping_since = self._sleeps = 0
         self._states: deque[object] = deque(maxlen=16)
         self._undelivered: deque[Completion] = deque()

@@ -99,7 +99,8 @@ class Globals:
 
     def start(self, callers: Snapshot, job: Job, index: int) -> None:
         """The caller's globals, with the generators seeded for this rank."""
-        if (seeded := _seeded.get((job.seed, index))) and callers.numpy_in_full is None:
+        key = job.seed, job.attempt * job.world + index
+        if (seeded := _seeded.get(key)) and callers.numpy_in_full is None:
             python, _, numpy, _, generator, *_ = seeded
             self.restore(Snapshot(python, None, numpy, None, generator, *callers[5:]))
             return
@@ -107,7 +108,7 @@ class Globals:
         seed_global_generators(job, index)
         self.restore(seeded := self.save())
         if len(_seeded) < _MOST_SEEDED and seeded.numpy_in_full is None:
-            _seeded[job.seed, index] = seeded._replace(system=(), warning_filters=None)
+            _seeded[key] = seeded._replace(system=(), warning_filters=None)
 
 
 # Seeding takes as long as several collectives, and a test suite uses the same seed throughout.

@@ -67,10 +67,8 @@ def _rank_key(value: object, scope: Scope) -> str:
 
 Culprits = Annotated[tuple[int, ...], Reads(ranks, RANKS_SCHEMA)]
 Code = Annotated[str, one_of("finding code", CODES)]
-Counts = dict[
-    Annotated[str, one_of("kind of call", _COUNTED, **KIND_SYNONYMS)],
-    Annotated[Bounds, Reads(_bounds, {"type": ["integer", "object"]})],
-]
+Number = Annotated[Bounds, Reads(_bounds, {"type": ["integer", "object"]})]
+Counts = dict[Annotated[str, one_of("kind of call", _COUNTED, **KIND_SYNONYMS)], Number]
 Values = Annotated[Any, Reads(lambda value, _: plain(value), {})]
 
 
@@ -111,6 +109,8 @@ class Expect(Model):
     """Codes that must be among the findings; [] for no finding at all."""
     time: Time | None = None
     """How long the run takes."""
+    restarts: Number | None = None
+    """How often the ranks were started anew: a number, or {min, max}."""
     values: Values = None
     """As under `ranks`, for every rank."""
     counts: Counts | None = None

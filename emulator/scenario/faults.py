@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 from emulator.faults import model
 from emulator.faults.model import FOREVER, Fault, FaultKind, Phase, Trigger
 from emulator.scenario import values
-from emulator.scenario.base import Mistake, Model, Scope
+from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import one_line
 from emulator.scenario.values import (
     Count,
@@ -55,6 +55,17 @@ def _node(value: object, scope: Scope) -> int:
     return node
 
 
+def _attempt(value: object, _: Scope) -> int | str:
+    if isinstance(value, str) and fold_case(value) == model.EVERY_ATTEMPT:
+        return model.EVERY_ATTEMPT
+    try:
+        return values.whole(value)
+    except Mistake:
+        raise Mistake(f"expected a number from 0, or `all`, not {shown(value)}") from None
+
+
+_ATTEMPT_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 0}, {"const": model.EVERY_ATTEMPT}]}
+
 Operation = Annotated[
     str, values.one_of("operation", _OPERATIONS, init=model.INIT, **KIND_SYNONYMS)
 ]
@@ -66,6 +77,8 @@ class OnRanks(Model):
     """In place of `rank`."""
     node: Annotated[int, Reads(_node, {"type": "integer", "minimum": 0})] | None = None
     """In place of `rank`: all the ranks of a node."""
+    attempt: Annotated[int | str, Reads(_attempt, _ATTEMPT_SCHEMA)] | None = None
+    """Only after this many restarts, or `all` for each anew. Default: until it has fired."""
 
     needs_ranks: ClassVar[bool] = True
 
@@ -259,7 +272,7 @@ class LostWrite(Triggered):
 
 
 _CARRIED_OVER = {"peers", "by", "lasts", "down", "up", "one_way", "silent", "error", "message"}
-_CARRIED_OVER |= {"shape", "dtype", "element", "bit"}
+_CARRIED_OVER |= {"shape", "dtype", "element", "bit", "attempt"}
 
 
 def _absent(alias: str | None = None) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, model_validator
 
 from emulator.faults.model import DEFAULT_GROUP
-from emulator.job import BACKENDS, MOST_GPUS, Isolation
+from emulator.job import BACKENDS, MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import as_typed
@@ -101,7 +101,9 @@ class Scenario(Grouping, Header):
     """module:function, called with the rank and `args`. The module may lie beside this file."""
     args: Annotated[Any, Reads(_arguments, {"type": "array"})] | None = None
     teardown: bool | None = None
-    """Whether one rank's failure ends the others. Default: true for scripts, else false."""
+    """Whether one rank's failure ends the others. Default: only for scripts, and with restarts."""
+    max_restarts: Annotated[int, values.wholes(0, MOST_RESTARTS)] | None = None
+    """How often all ranks are started anew after a failure, as by torchrun. Default: 0."""
     isolation: Annotated[str, values.one_of("isolation", [i.value for i in Isolation])] | None = (
         None
     )

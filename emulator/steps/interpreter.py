@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -60,7 +61,9 @@ def _init(state: State, step: options.Init) -> Done:
     state.world = step.ranks or state.everyone
     state.rounds[0] += 1
     # The keys of the group before are still in the store, with addresses that are now stale.
-    store = dist.PrefixStore(f"restart_{state.rounds[0]}", state.store)
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    prefix = f"attempt_{attempt}/" * (attempt != "0") + f"restart_{state.rounds[0]}"
+    store = dist.PrefixStore(prefix, state.store)
     rank, size = state.torch_rank(state.rank), len(state.world)
     dist.init_process_group(state.backend, store=store, rank=rank, world_size=size)
     return Done()

@@ -327,12 +327,20 @@ class Trace:
     is_real: bool = False  # then times are real, and nothing is known of what would have been
     time_scale: float = 1  # what real times were divided by
     deterministic: bool = True
-    duration: int = 0
+    attempt: int = 0  # how many restarts came before
+    start: int = 0
+    is_restartable: bool = False
+    duration: int = 0  # from the start of the run, and so of its first attempt
     digest: str = ""
+
+    @property
+    def is_blind(self) -> bool:
+        """Ranks that the launcher ended did not run on, to show what they would have done."""
+        return self.is_real or self.is_restartable
 
     def firings(self, fault: Fault) -> list[Injection]:
         return [
             it
             for it in self.injections
-            if it.fault.index == fault.index and it.time <= self.duration
+            if it.fault.index == fault.index and self.start <= it.time <= self.duration
         ]

@@ -50,7 +50,7 @@ class Gpus:
         self._visible: list[int] | None = None
         self._memories: dict[int, Memory] = {}
         self._generators: dict[int, Generator] = {}
-        self._seed = rank.job.derive("cuda", rank.index)
+        self._seed = rank.job.seed_for("cuda", rank.index)
         self._streams: dict[int, list[Stream]] = {}
 
     @property

@@ -1,0 +1,56 @@
+"""From what a run's attempts did to its one result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from dryrank.result import FaultResult, RankResult, Result, build_result, publish
+from dryrank.trials import Trial
+from emulator.diagnosis.attempts import diagnose_attempts
+from emulator.diagnosis.diagnose import diagnose
+from emulator.restarts import Execution
+from emulator.trace.digest import Digest
+
+
+def result_of(trial: Trial, execution: Execution) -> Result:
+    if not execution.earlier:
+        return build_result(trial, execution, diagnose(execution.trace, trial.silenced))
+    executions = [*execution.earlier, execution]
+    diagnoses = [diagnose(each.trace, trial.silenced) for each in executions]
+    whole = diagnose_attempts([each.trace for each in executions], diagnoses)
+    attempts = [
+        # Whether a fault ever fired is a matter of the whole run.
+        build_result(trial, each, diagnosis.without_the_unfired())
+        for each, diagnosis in zip(executions, diagnoses, strict=True)
+    ]
+    digest = Digest()
+    digest.event(*(each.digest for each in attempts))
+    return dataclasses.replace(
+        attempts[-1],
+        outcome=whole.outcome,
+        culprits=list(whole.culprits),
+        digest=digest.hex(),
+        deterministic=all(each.deterministic for each in attempts),
+        notices=list(dict.fromkeys(text for each in attempts for text in each.notices)),
+        findings=[publish(finding) for finding in whole.findings],
+        ranks=[_rank(lives) for lives in zip(*(each.ranks for each in attempts), strict=True)],
+        faults=[
+            _fault([each.faults[index] for each in attempts], why_not)
+            for index, why_not in enumerate(whole.unfired)
+        ],
+        _attempts=tuple(attempts),
+    )
+
+
+def _rank(lives: Sequence[RankResult]) -> RankResult:
+    return dataclasses.replace(
+        lives[-1],
+        stdout="".join(life.stdout for life in lives),
+        stderr="".join(life.stderr for life in lives),
+    )
+
+
+def _fault(each: Sequence[FaultResult], why_not: str | None) -> FaultResult:
+    fired = [firing for fault in each for firing in fault.fired]
+    return dataclasses.replace(each[0], fired=fired, why_not=why_not)
