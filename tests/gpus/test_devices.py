@@ -1,5 +1,6 @@
 """What `torch.cuda` and `torch.accelerator` answer, and to whom."""
 
+import json
 import os
 import pickle
 import threading
@@ -224,3 +225,22 @@ def test_a_profile_of_cuda_shows_the_operators_and_no_complaint(isolation, kinds
     result = run(program, 1, gpus=1, isolation=isolation)
     assert result.values == [(True, True)], str(result)
     assert "Failed to record" not in result.ranks[0].stderr
+
+
+def test_an_exported_profile_says_what_each_nccl_call_was_about(isolation, tmp_path):
+    def program(rank):
+        group, share = dist.new_group([0, 2]), torch.ones(3, device=rank)
+        if rank == 1:
+            return None
+        with torch.profiler.profile() as profile:
+            dist.all_gather([share.clone(), share.clone()], share, group, async_op=True).wait()
+        profile.export_chrome_trace(f"{tmp_path}/{rank}.json")
+        return [event.name for event in profile.events()].count("record_param_comms")
+
+    assert values(program, 3, backend="nccl", isolation=isolation) == [2, None, 2]
+    trace = json.loads((tmp_path / "2.json").read_text())
+    events = trace if isolation == "thread" else trace["traceEvents"]
+    call, wait = (event["args"] for event in events if event["name"] == "record_param_comms")
+    assert (call["Collective name"], wait["Collective name"]) == ("all_gather", "wait")
+    assert (call["dtype"], call["In msg nelems"], call["Out msg nelems"]) == ("Float", 3, 6)
+    assert (call["Process Group Ranks"], call["Global rank stride"]) == ("[0, 2]", 2)

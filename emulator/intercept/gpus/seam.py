@@ -11,7 +11,7 @@ from emulator.intercept.gpus.devices import ATTACHED, Gpus
 from emulator.intercept.gpus.mode import GpuMode
 from emulator.intercept.patches import Aliases, Namespace, Patches
 from emulator.intercept.rank import Rank
-from emulator.intercept.streamed import factors
+from emulator.intercept.streamed import factors, param_comms
 
 _ALIASES = Aliases(api.ALIASES)
 
@@ -30,7 +30,17 @@ class _Seam:
         namespaces = [vars(sys.modules["__main__"]), *self._namespaces]
         self._patches.enter_context(_ALIASES.swapped(namespaces))
         inner = self._patches.enter_context(Patches())
-        for part in (api, callbacks, dtensors, factors, native, profiling, refusals, saving):
+        for part in (
+            api,
+            callbacks,
+            dtensors,
+            factors,
+            native,
+            param_comms,
+            profiling,
+            refusals,
+            saving,
+        ):
             part.install(inner)
 
 

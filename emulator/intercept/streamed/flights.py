@@ -17,6 +17,7 @@ from emulator.intercept.plans import Plan
 from emulator.intercept.races import Races, Watch
 from emulator.intercept.rank import Rank, own_rank
 from emulator.intercept.sites import capture_site
+from emulator.intercept.streamed import param_comms
 from emulator.intercept.streamed.backlog import Backlog
 from emulator.intercept.work import Work, Works
 from emulator.trace.operations import Kind
@@ -86,6 +87,8 @@ class StreamWork(Work):
         if any(flight.posted is None for flight in self._own):
             return True
         site = capture_site() if self._is_async else self._site
+        if self._is_async and self._backend.NAME == "nccl":
+            param_comms.record_wait(self._backend)
         try:
             limit = self._backend.limit_of(from_seconds(timeout.total_seconds()) if timeout else 0)
             if self._backend.blocks_the_host(self._own, self._gpu, limit):

@@ -19,7 +19,7 @@ from emulator.intercept.gpus.placement import device_of
 from emulator.intercept.invocations import Invocation
 from emulator.intercept.rank import Rank, own_rank
 from emulator.intercept.sites import capture_site
-from emulator.intercept.streamed import checks, nccl_checks, nccl_options, plans
+from emulator.intercept.streamed import checks, nccl_checks, nccl_options, param_comms, plans
 from emulator.intercept.streamed.backend import WHOLE_GROUP, Queued, StreamedBackend
 from emulator.intercept.streamed.factors import Factor
 from emulator.intercept.streamed.flights import StreamFlight, StreamWork
@@ -75,6 +75,7 @@ class ProcessGroupNCCL(StreamedBackend):
             devices = [gpu := self._usual_gpu()]
         nccl_checks.check_tensors(call, devices)
         self._check_the_communicator(gpu)
+        param_comms.record_call(self, call)
         if self._batch is None:
             self._count([call])
             self.connect(self._lanes(call), gpu, call.site)
