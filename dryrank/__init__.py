@@ -1,15 +1,28 @@
 """Run torch.distributed programs in virtual time, and learn why they hang."""
 
-from dryrank.api import keep_warm, run
-from dryrank.marks import mark
-from dryrank.result import FaultResult, Finding, Firing, Location, RankError, RankResult, Result
-from emulator.errors import InputError, MachineError, UnsupportedError
-from emulator.store_collectives import StoreCollectives
-from emulator.trace.marks import Mark
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dryrank.api import keep_warm, run
+    from dryrank.marks import mark
+    from dryrank.result import (
+        FaultResult,
+        Finding,
+        Firing,
+        Location,
+        RankError,
+        RankResult,
+        Result,
+    )
+    from emulator.errors import FindingWarning, InputError, MachineError, UnsupportedError
+    from emulator.store_collectives import StoreCollectives
+    from emulator.trace.marks import Mark
 
 __all__ = [
     "FaultResult",
     "Finding",
+    "FindingWarning",
     "Firing",
     "InputError",
     "Location",
@@ -24,3 +37,24 @@ __all__ = [
     "mark",
     "run",
 ]
+
+# pytest imports this package in every project that has it installed, so each name is only
+# fetched on first use, from the first of these that has it.
+_HOMES = (
+    "emulator.errors",
+    "dryrank.marks",
+    "dryrank.result",
+    "dryrank.api",
+    "emulator.store_collectives",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        for home in _HOMES if name in __all__ else ():
+            if name in (names := vars(importlib.import_module(home))):
+                return globals().setdefault(name, names[name])
+        raise AttributeError(f"module 'dryrank' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

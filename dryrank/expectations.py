@@ -28,24 +28,37 @@ Keys = tuple[str, ...]
 
 def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
     unfired = [f"the fault `{it.fault}` never fired" for it in result.faults if it.why_not]
-    expect = trial.loaded and trial.loaded.scenario.expect
-    if trial.loaded is None or not expect:
+    if (expect := trial.expect) is None:
         return [unexpected(result.outcome, "ok")] * (result.outcome != "ok") + unfired
-    from emulator.scenario.values import ranks
-
     check = _Check(expect, result, trace)
     found = list(check.of_the_run())
     blocks: list[tuple[Keys, Sequence[int], OfRank]] = [
         ((), range(trace.world), expect.for_every_rank())
     ]
-    for key, of_rank in (expect.ranks or {}).items():
-        blocks.append((("ranks", key), ranks(key, trial.loaded.scope), of_rank))
+    blocks += expected_of_ranks(trial)
     for keys, members, of_rank in blocks:
         seen = [(own, text, rank) for rank in members for own, text in check.of_rank(rank, of_rank)]
         for alike in partition(seen, lambda entry: entry[:2]):
             own, text, _ = alike[0]
             found.append(((*keys, *own), words.they([rank for _, _, rank in alike], text)))
-    return [str(trial.loaded.error(text, "expect", *keys)) for keys, text in found] + unfired
+    return [_placed(trial, text, keys) for keys, text in found] + unfired
+
+
+def expected_of_ranks(trial: Trial) -> list[tuple[Keys, Sequence[int], OfRank]]:
+    """The blocks under `expect.ranks`, each with the ranks that it is about."""
+    if trial.expect is None or not trial.expect.ranks:
+        return []
+    from emulator.scenario.base import Scope
+    from emulator.scenario.values import ranks
+
+    scope = trial.loaded.scope if trial.loaded else Scope(trial.job.world, trial.job.nodes)
+    return [(("ranks", key), ranks(key, scope), it) for key, it in trial.expect.ranks.items()]
+
+
+def _placed(trial: Trial, text: str, keys: Keys) -> str:
+    if trial.loaded is None:
+        return f"{'.'.join(['expect', *keys])}: {text}"
+    return str(trial.loaded.error(text, "expect", *keys))
 
 
 class _Check:

@@ -50,14 +50,14 @@ def headline(finding: Finding) -> str:
 def render_finding(finding: Finding) -> str:
     parts = [
         f"{finding.verdict.value}: {headline(finding)} [{finding.code}]",
-        "\n".join(_table(finding.rows)),
+        "\n".join(table(finding.rows)),
         textwrap.indent(finding.traceback.rstrip(), "  "),
         textwrap.fill(finding.advice, _WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]
     return printable("\n\n".join(filter(None, parts)))
 
 
-def _table(rows: Sequence[Row]) -> Iterator[str]:
+def table(rows: Sequence[Row]) -> Iterator[str]:
     shown = rows[:_ROWS_SHOWN]
     width = max((len(words.ranks(row.ranks)) for row in shown), default=0)
     for row in shown:
@@ -121,4 +121,4 @@ def render_interruption(whereabouts: Whereabouts) -> str:
         return rank, where.shown_status.value if where else "[has|have] not started", Site()
 
     rows = fold(entry(rank, where) for rank, where in whereabouts.items())
-    return printable("\n".join(["interrupted; this is where the ranks were", "", *_table(rows)]))
+    return printable("\n".join(["interrupted; this is where the ranks were", "", *table(rows)]))

@@ -17,6 +17,7 @@ from emulator.trace.units import from_seconds, to_seconds
 
 if TYPE_CHECKING:
     from emulator.scenario.base import Scope
+    from emulator.scenario.expectations import Expect
     from emulator.scenario.loading import Loaded
 
 
@@ -45,6 +46,7 @@ class Trial:
     name: str
     silenced: frozenset[str]
     loaded: Loaded | None = None
+    expect: Expect | None = None  # the scenario's, or a marked test's
 
 
 def of_program(program: Script | Function, settings: Settings) -> Trial:
@@ -86,7 +88,7 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
         variables=tuple((scenario.env or {}).items()),
     )
     silenced = settings.silenced.union(scenario.ignore or ())
-    return Trial(job, scenario.name or loaded.file, silenced, loaded)
+    return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
 
 
 def _job(program: Script | Function, settings: Settings) -> Job:

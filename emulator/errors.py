@@ -11,3 +11,7 @@ class MachineError(RuntimeError):
 
 class UnsupportedError(NotImplementedError):
     """Raised inside a rank that asks for something the emulator cannot model."""
+
+
+class FindingWarning(UserWarning):
+    """A finding that leaves the outcome alone, as pytest reports it."""

@@ -47,6 +47,7 @@ class Function:
     call: Callable[..., object]
     args: tuple[object, ...] = ()
     takes_store: bool = False  # the one under the default group, as its second argument
+    preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
 
 
 @dataclass(frozen=True)

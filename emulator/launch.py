@@ -170,7 +170,8 @@ def _spawn(
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
     data, fork = pickled(job), _can_fork()
-    preloads = find_preloads(job.program) if isinstance(job.program, Script) else Preloads()
+    program = job.program
+    preloads = find_preloads(program) if isinstance(program, Script) else Preloads(program.preloads)
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     if fork:
         pool = stack.enter_context(pool_for_a_run())

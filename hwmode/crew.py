@@ -186,6 +186,16 @@ def keep_crew(size: int = 0) -> Iterator[Crew]:
 
 
 @contextlib.contextmanager
+def lending(crew: Crew) -> Iterator[None]:
+    """The runs in this block use the caller's crew, which outlives the block."""
+    _kept.insert(0, crew)
+    try:
+        yield
+    finally:
+        _kept.remove(crew)
+
+
+@contextlib.contextmanager
 def crew_for(world: int) -> Iterator[Crew]:
     with keep_crew() as crew:
         if crew.is_broken:

@@ -111,4 +111,4 @@ def _preloads(job: Job) -> Preloads:
         return find_preloads(program)
     if isinstance(program.call, Entry):
         return find_preloads(Script(program.call.file))
-    return Preloads(("emulator.steps.interpreter",) if program.takes_store else ())
+    return Preloads(("emulator.steps.interpreter",) if program.takes_store else program.preloads)

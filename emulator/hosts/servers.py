@@ -119,6 +119,16 @@ def keep_warm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def lending(pool: Pool) -> Iterator[None]:
+    """The runs in this block use the caller's pool, which outlives the block."""
+    _kept.insert(0, pool)
+    try:
+        yield
+    finally:
+        _kept.remove(pool)
+
+
+@contextlib.contextmanager
 def pool_for_a_run() -> Iterator[Pool]:
     pool = _kept[0] if _kept else Pool()
     try:

@@ -23,9 +23,9 @@ from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit
 from emulator.hosts.one_core import spread_out
 from emulator.hosts.output import Output
-from emulator.intercept import mocks, parking, thread_profiler, views
+from emulator.intercept import loggers, mocks, parking, thread_profiler, views
 from emulator.intercept.helpers import Helpers
-from emulator.intercept.mocks import Mocks
+from emulator.intercept.overlays import Overlay, WorkingFolder, own_overlay
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, current, driving
@@ -71,6 +71,12 @@ def _on_all_cores(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> 
     return call(*args, **kwargs)
 
 
+def _change_folder(change: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if overlay := own_overlay():
+        overlay.keep(WorkingFolder())
+    change(*args, **kwargs)
+
+
 def _unless_ended(report: Callable[[Any], None], failure: Any) -> None:
     if failure.exc_type is not Ended:
         report(failure)
@@ -87,7 +93,7 @@ class SharedProcess(Patches):
             own = _encoded(job.environment(rank.index))
             private.variables = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data | own
             private.output = output
-        self._mocks = [rank.part(Mocks) for rank in self._ranks]
+        self._overlays = [rank.part(Overlay) for rank in self._ranks]
         self._callers_world = distributed_c10d._world
         self._globals = Globals()
         self._on_stage = _CALLER
@@ -116,6 +122,8 @@ class SharedProcess(Patches):
         # Nearly all that a hand-over allocates is freed by the next, with no cycle to look for.
         self.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(gc.get_threshold()[0] * 10)
+        self.wrap(os, "chdir", _change_folder)
+        loggers.install(self)
         mocks.install(self)
         thread_profiler.install(self)
         self.wrap(threading, "excepthook", _unless_ended)
@@ -126,7 +134,6 @@ class SharedProcess(Patches):
         """Ranks share these, but the caller does not inherit what they make of them."""
         root = logging.getLogger()
         self.callback(setattr, root, "handlers", root.handlers.copy())
-        self.callback(root.setLevel, root.level)
         self.callback(os.chdir, os.getcwd())
         anomalies = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
         self.callback(torch.set_anomaly_enabled, *anomalies)
@@ -147,15 +154,15 @@ class SharedProcess(Patches):
         leaving, self._on_stage = self._on_stage, index
         if index == leaving:
             return
-        if leaving != _CALLER and self._mocks[leaving].active:
-            self._mocks[leaving].lift()
+        if leaving != _CALLER and self._overlays[leaving].places:
+            self._overlays[leaving].lift()
         self._snapshots[leaving] = self._globals.save()
         if index in self._snapshots:
             self._globals.restore(self._snapshots[index])
         else:
             self._globals.start(self._snapshots[_CALLER], self._ranks[index].job, index)
-        if index != _CALLER and self._mocks[index].active:
-            self._mocks[index].lay()
+        if index != _CALLER and self._overlays[index].places:
+            self._overlays[index].lay()
 
     def end_processes(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()

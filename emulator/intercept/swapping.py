@@ -19,6 +19,7 @@ _MOST_SEEDED = 64
 _TWISTER_BYTES = 624 * 4 + 4
 _python: Any = random._inst
 _numpy: Any = np.random
+_warnings: Any = warnings
 _torch = torch.default_generator
 
 
@@ -31,6 +32,7 @@ class Snapshot(NamedTuple):
     dtype: torch.dtype
     system: tuple[Any, ...]
     warning_filters: Any
+    warning_hooks: tuple[Any, Any]  # which `catch_warnings` replaces to record them
     tracing: tracing.Tracing | None
 
 
@@ -64,6 +66,7 @@ class Globals:
             torch.get_default_dtype(),
             (sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"]),
             warnings.filters,
+            (_warnings.showwarning, _warnings._showwarnmsg_impl),
             tracing.suspend(),
         )
         return self._current
@@ -94,6 +97,9 @@ class Globals:
             torch.set_default_dtype(snapshot.dtype)
         sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"] = snapshot.system
         warnings.filters = snapshot.warning_filters
+        if snapshot.warning_hooks != left.warning_hooks:
+            _warnings.showwarning, _warnings._showwarnmsg_impl = snapshot.warning_hooks
+            _warnings._filters_mutated()  # or one rank's warning would count as the next one's
         if snapshot.tracing is not None:
             snapshot.tracing.resume()
 
@@ -108,7 +114,9 @@ class Globals:
         seed_global_generators(job, index)
         self.restore(seeded := self.save())
         if len(_seeded) < _MOST_SEEDED and seeded.numpy_in_full is None:
-            _seeded[key] = seeded._replace(system=(), warning_filters=None)
+            _seeded[key] = seeded._replace(
+                system=(), warning_filters=None, warning_hooks=(None, None)
+            )
 
 
 # Seeding takes as long as several collectives, and a test suite uses the same seed throughout.

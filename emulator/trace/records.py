@@ -266,6 +266,12 @@ class ClockRead(NamedTuple):
     time: int
 
 
+class Sent(NamedTuple):
+    """For whoever started the run. Unlike a return value, it arrives whatever the rank's end."""
+
+    content: object
+
+
 Remark = (
     NewGroup
     | Hazard
@@ -277,6 +283,7 @@ Remark = (
     | Marked
     | Reached
     | ClockRead
+    | Sent
 )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.diagnosis import words
 from emulator.intercept import torch_groups
 from emulator.intercept.flights import GroupState
 from emulator.intercept.injector import injector_of
@@ -31,6 +32,15 @@ _numbers = itertools.count()
 
 def available_backends() -> tuple[str, ...]:
     return tuple(name for name in BACKENDS if getattr(dist, f"is_{name}_available")())
+
+
+def lack_here(backend: str | None, gpus: int = 0) -> str | None:
+    """What this machine lacks for certain, however many ranks there are."""
+    if backend and (lack := lack_of_backend(backend, available_backends(), torch.__version__)):
+        return lack
+    count, needed = torch.cuda.device_count(), max(gpus, backend == "nccl")
+    lack = f"the run needs {words.count(needed, 'GPU')}, and this machine has {count or 'none'}"
+    return lack if count < needed else None
 
 
 def _lack(backend: str) -> str | None:

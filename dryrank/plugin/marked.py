@@ -1,0 +1,102 @@
+"""A test that is marked `ranks`, as the pytest process sees it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+
+from dryrank.plugin import reporting, seeds
+from dryrank.plugin.body import Body
+from dryrank.plugin.marker import blaming_the_marker, check_body, read_marker
+from dryrank.plugin.recipes import Division
+from dryrank.plugin.runner import Runner
+from dryrank.plugin.verdicts import Verdict, judge
+from dryrank.trials import Trial
+from emulator.hosts.preload import find_preloads
+from emulator.job import Function, Script
+
+_IN_EACH_RANK = "<set up in each rank>"
+
+
+def take_over(item: pytest.Function) -> None:
+    """Before the test's fixtures are set up."""
+    __tracebackhide__ = True
+    with blaming_the_marker(item):
+        check_body(item)
+        test = MarkedTest(item)
+    for name in filter(test.division.is_in_ranks, item.fixturenames):
+        item.funcargs[name] = _IN_EACH_RANK  # pytest sets up only what is missing here
+    # No hook can take the place of both a function's call and a TestCase's.
+    vars(item)["runtest"] = test.run
+
+
+@functools.cache
+def _preloads(module: Path) -> tuple[str, ...]:
+    return ("dryrank.plugin.travelling", *find_preloads(Script(str(module))).torch)
+
+
+class MarkedTest:
+    def __init__(self, item: pytest.Function) -> None:
+        self._item, self._runner = item, Runner.of(item.config)
+        marker = self._marker = read_marker(item)
+        self.division = Division(item, marker.world)
+        self._hardware = marker.hardware()
+        overrides = self._runner.overrides(takes_a_backend=marker.backend is not None)
+        settings = dataclasses.replace(marker.settings(), **overrides)
+        is_plain = not settings.faults and marker.expect is None
+        if self._runner.is_real and is_plain and marker.teardown is None:
+            # Real ranks would sit out their timeouts after the test has failed.
+            settings = dataclasses.replace(settings, teardown=True)
+        self._trial = marker.trial(Function(item.function), settings)
+        self._seeds = seeds.seeds_for(item.config, self._trial.job.seed, marker.seeds)
+        self._files_at_first: set[Path] | None = None
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        del vars(self._item)["runtest"]
+        with blaming_the_marker(self._item):
+            program = Function(self._body(), preloads=_preloads(self._item.path))
+            job = dataclasses.replace(self._trial.job, program=program)
+            trial = dataclasses.replace(self._trial, job=job)
+            verdict = seeds.try_seeds(trial, self._seeds, self._attempt)
+        reporting.conclude(self._item, verdict)
+        if trial.expect is None and any(value is not None for value in verdict.result.values):
+            message = f"{self._item.nodeid} returned a value. Did you mean to use `assert`?"
+            warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+
+    def _body(self) -> Body:
+        item = self._item
+        is_a_method = inspect.ismethod(item.obj) and item.obj.__self__ is item.instance
+        return Body(
+            item.obj.__func__ if is_a_method else item.obj,
+            is_a_method,
+            item.instance,
+            item._fixtureinfo.argnames,
+            self.division.menu(),
+            self._marker.world,
+            item._request,
+            self.division,
+            shows_locals=item.config.getoption("showlocals", False),
+        )
+
+    def _attempt(self, trial: Trial) -> Verdict:
+        __tracebackhide__ = True
+        self._clear_tmp_path()
+        return judge(trial, self._runner.run(trial, self._hardware))
+
+    def _clear_tmp_path(self) -> None:
+        """Of what an earlier run of this test has added."""
+        if not isinstance(folder := self._item.funcargs.get("tmp_path"), Path):
+            return
+        files = set(folder.rglob("*"))
+        if self._files_at_first is None:
+            self._files_at_first = files
+        for path in sorted(files - self._files_at_first, reverse=True):
+            (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.remove)(path)

@@ -1,0 +1,124 @@
+"""Reading and checking `@pytest.mark.ranks`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from dryrank import options, trials
+from emulator.errors import InputError
+from emulator.job import DEFAULT_WALL_LIMIT, Function
+from hwmode.settings import DEFAULT_DEADLINE, Hardware
+
+if TYPE_CHECKING:
+    from emulator.scenario.expectations import Expect
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Each field is an argument of the marker, and means what it does in `dryrank.run`."""
+
+    world: int
+    backend: str | None = None
+    faults: Any = ()
+    seeds: Any = None
+    expect: Any = None
+    isolation: str | None = None
+    seed: int | None = None
+    nodes: int | None = None
+    gpus: int | None = None
+    timeout: Any = None
+    teardown: bool | None = None
+    ignore: Iterable[str] = ()
+    wall_limit: float = DEFAULT_WALL_LIMIT
+    deadline: Any = DEFAULT_DEADLINE
+    time_scale: float | None = None
+
+    def settings(self) -> trials.Settings:
+        is_list = isinstance(self.faults, Iterable) and not isinstance(self.faults, str | Mapping)
+        return trials.Settings(
+            world=self.world,
+            nodes=self.nodes,
+            gpus=self.gpus,
+            backend=None if self.backend is None else options.backend_named(self.backend),
+            seed=self.seed,
+            isolation=self.isolation,
+            timeout=_seconds(self.timeout),
+            teardown=self.teardown,
+            faults=list(self.faults) if is_list else [self.faults] * bool(self.faults),
+            silenced=options.silenced_codes(self.ignore),
+            of_the_job={"wall_limit": self.wall_limit},
+        )
+
+    def hardware(self) -> Hardware:
+        return options.check_hardware(Hardware(_seconds(self.deadline), self.time_scale))
+
+    def trial(self, program: Function, settings: trials.Settings) -> trials.Trial:
+        trial = trials.of_program(program, settings)
+        if self.expect is None:
+            return trial
+        return dataclasses.replace(trial, expect=_expect(self.expect, self.world, trial.job.nodes))
+
+
+def _seconds(length: Any) -> Any:
+    if not isinstance(length, str):
+        return length.total_seconds() if isinstance(length, timedelta) else length
+    from emulator.scenario.base import Mistake
+    from emulator.scenario.values import duration
+    from emulator.trace.units import to_seconds
+
+    try:
+        return to_seconds(duration(length))
+    except Mistake as mistake:
+        raise InputError(str(mistake)) from None
+
+
+def _expect(written: object, world: int, nodes: int) -> Expect:
+    from emulator.scenario import base, document  # late, as they bring pydantic along
+    from emulator.scenario.expectations import Expect
+
+    try:
+        return base.check(Expect, document.from_python(written), base.Scope(world, nodes))
+    except document.Unreadable as error:
+        raise InputError(f"expect: {error}") from None
+
+
+def read_marker(item: pytest.Function) -> Marker:
+    """A parameter's marker adds to the function's, that to the class's, and so on outwards."""
+    of_the_parameter = getattr(getattr(item, "callspec", None), "marks", ())
+    closest_first = [it for it in of_the_parameter if it.name == "ranks"]
+    closest_first += item.iter_markers("ranks")
+    given: dict[str, Any] = {}
+    names = [field.name for field in dataclasses.fields(Marker)]
+    for mark in reversed(closest_first):
+        if len(mark.args) + ("world" in mark.kwargs) > 1:
+            raise InputError("give the number of ranks once, and all else by name")
+        given.update(zip(["world"], mark.args, strict=False))
+        given.update({options.one_of("argument", k, names): v for k, v in mark.kwargs.items()})
+    if "world" not in given:
+        raise InputError("say how many ranks there are, as in ranks(4)")
+    options.check_count("world", given["world"])
+    return Marker(**given)
+
+
+def check_body(item: pytest.Function) -> None:
+    kinds = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
+    if any(is_of_kind(item.obj) for is_of_kind in kinds):
+        raise InputError("the test must be a plain function; call asyncio.run in one, if need be")
+
+
+@contextlib.contextmanager
+def blaming_the_marker(item: pytest.Item) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        file, line, _ = item.location
+        message = f"{file}:{(line or 0) + 1}: pytest.mark.ranks: {error}"
+        raise pytest.fail.Exception(message, pytrace=False) from None

@@ -1,0 +1,41 @@
+"""Scenario files as tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+
+class ScenarioFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        yield ScenarioItem.from_parent(self, name=self.path.stem)
+
+
+class ScenarioItem(pytest.Item):
+    """It is only read when its turn comes, so that a broken one does not stop the others."""
+
+    def runtest(self) -> None:
+        # Late, since collecting should not wait for torch.
+        from dryrank import report, trials
+        from dryrank.plugin import reporting, seeds
+        from dryrank.plugin.runner import Runner
+        from dryrank.plugin.verdicts import Verdict, judge
+        from emulator.errors import InputError
+        from hwmode.settings import Hardware
+
+        def attempt(trial: trials.Trial) -> Verdict:
+            return judge(trial, runner.run(trial, Hardware()))
+
+        runner = Runner.of(self.config)
+        try:
+            settings = trials.Settings(**runner.overrides(takes_a_backend=True))
+            trial = trials.of_scenario(report.shorten(str(self.path)), settings)
+            verdict = seeds.try_seeds(trial, seeds.seeds_for(self.config, trial.job.seed), attempt)
+        except InputError as error:
+            raise pytest.fail.Exception(report.printable(str(error)), pytrace=False) from None
+        reporting.conclude(self, verdict)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"scenario {self.name}"

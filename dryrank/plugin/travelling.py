@@ -1,0 +1,140 @@
+"""Sending a test to another interpreter: a real rank's, or an emulated one's that cannot be a fork.
+
+As under `spawn`, the test's module is imported anew there, and its arguments are pickled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import logging
+import operator
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from _pytest.assertion import util as assertions
+
+from dryrank.plugin import letters, rewriting
+from dryrank.plugin.abroad import FarConfig, FarRequest, picklable
+from dryrank.plugin.body import Body
+from dryrank.plugin.recipes import Menu, Recipe
+from emulator.errors import InputError
+from emulator.hosts import shipping
+
+
+class Luggage(NamedTuple):
+    modules: dict[str, rewriting.Source]
+    body: bytes  # with what the pytest process has patched, and how it explains assertions
+    warning_filters: list[bytes]
+    log_level: int
+    captures_logs: bool
+
+
+def pack(body: Body) -> Luggage:
+    item = body.request.node
+    config = FarConfig(item.config)
+    menu = Menu(
+        {name: [*map(_by_name, recipes)] for name, recipes in body.menu.recipes.items()},
+        {name: config if it is item.config else it for name, it in body.menu.values.items()},
+        body.menu.params,
+        body.menu.first,
+    )
+    request = FarRequest(item, config)
+    fields = vars(dataclasses.replace(body, menu=menu, request=request, division=None, home=None))
+    patched = _monkeypatched(body.request)
+    hooks = item.ihook.pytest_assertrepr_compare.get_hookimpls()[::-1]
+    explainers = [(shipping.dumps(it.function), it.argnames) for it in hooks if _is_plain(it)]
+    try:
+        data = shipping.dumps((fields, patched, explainers))
+    except Exception as error:
+        parts = menu.values | menu.params | {"self": body.instance} | menu.recipes
+        parts |= {f"monkeypatch.setattr(..., {name!r})": value for _, name, value in patched}
+        culprit = next((name for name, it in parts.items() if not picklable(it)), item.name)
+        remedy = "A fixture that takes `rank` is made there, and need not be pickled"
+        raise InputError(f"`{culprit}` cannot be pickled: {error}. {remedy}") from None
+    filters = [shipping.dumps(each) for each in filter(picklable, warnings.filters)]
+    logs = logging.getLogger().level, bool(letters.pytests_handlers())
+    return Luggage(rewriting.rewritten_modules(), data, filters, *logs)
+
+
+def _is_plain(hook: Any) -> bool:
+    return inspect.isfunction(hook.function) and not inspect.isgeneratorfunction(hook.function)
+
+
+def _monkeypatched(request: Any) -> list[tuple[object, str, object]]:
+    """What fixtures of the pytest process have set on modules and classes."""
+    if "monkeypatch" not in request._fixture_defs:
+        return []
+    return [
+        (owner, name, vars(owner)[name])
+        for owner, name, _ in request.getfixturevalue("monkeypatch")._setattr
+        if (inspect.ismodule(owner) or inspect.isclass(owner)) and name in vars(owner)
+    ]
+
+
+class _Wrapped(NamedTuple):
+    """pickle cannot find a fixture's function, since pytest has put a wrapper in its place."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrap, (self.module, self.name)
+
+
+def _unwrap(module: str, name: str) -> object:
+    return operator.attrgetter(f"{name}.__wrapped__")(importlib.import_module(module))
+
+
+def _by_name(recipe: Recipe) -> Recipe:
+    function = recipe.function
+    wrapped: Any = _Wrapped(function.__module__, getattr(function, "__qualname__", ""))
+    try:
+        is_there = wrapped.module in sys.modules and _unwrap(*wrapped) is function
+    except AttributeError:
+        is_there = False
+    return dataclasses.replace(recipe, function=wrapped) if is_there else recipe
+
+
+def unpack(luggage: Luggage) -> Callable[[int], object]:
+    rewriting.import_as_pytest_did(luggage.modules)
+    try:
+        fields, patched, explainers = pickle.loads(luggage.body)
+    except BaseException as error:
+        return functools.partial(_fail, error)  # as the test's failure, not the machine's
+    body = Body(**fields)
+    for owner, name, value in patched:
+        setattr(owner, name, value)
+    assertions._reprcompare = functools.partial(_explain, explainers, body.request.config)
+    logging.getLogger().setLevel(luggage.log_level)
+    if luggage.captures_logs:
+        logging.getLogger().addHandler(letters.LogForwarder())
+    warnings.resetwarnings()
+    for packed in luggage.warning_filters:
+        warnings.filters.append(pickle.loads(packed))  # type: ignore[attr-defined]
+    return body
+
+
+def _fail(error: BaseException, rank: int) -> NoReturn:
+    letters.Post(is_at_home=False, shows_locals=False).report(error)
+    raise error
+
+
+def _explain(
+    explainers: list[tuple[bytes, tuple[str, ...]]],
+    config: FarConfig,
+    op: str,
+    left: object,
+    right: object,
+) -> str | None:
+    """As pytest does with the answers to `pytest_assertrepr_compare`."""
+    given = {"config": config, "op": op, "left": left, "right": right}
+    for packed, names in explainers:
+        if lines := pickle.loads(packed)(*(given[name] for name in names)):
+            return "\n~".join(line.replace("\n", "\\n") for line in lines).replace("%", "%%")
+    return None
