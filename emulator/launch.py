@@ -17,6 +17,7 @@ from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
 from emulator.errors import InputError, MachineError
 from emulator.hosts import child
+from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.one_core import one_core
 from emulator.hosts.output import Echo
 from emulator.hosts.preload import Preloads, find_preloads
@@ -100,6 +101,7 @@ def _processes(job: Job, echo: Echo | None) -> Iterator[Hosts]:
     hosts: list[ProcessHost] = []
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dryrank-"))
+        stack.enter_context(measuring_ranks(folder))
         servers = stack.enter_context(contextlib.ExitStack())
         stack.callback(_stop_all, hosts)
         try:

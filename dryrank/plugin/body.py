@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import pdb
 import unittest
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ class Body:
     division: Division | None  # only where the pytest process, or a fork of it, is at hand
     home: int | None = dataclasses.field(default_factory=os.getpid)
     shows_locals: bool = False
+    is_traced: bool = False  # rank 0 stops at the test's first line
+    post_mortem_on: int | None = None  # this rank stops at its first exception
 
     @property
     def __globals__(self) -> dict[str, Any]:
@@ -47,7 +50,7 @@ class Body:
     def __call__(self, rank: int) -> object:
         __tracebackhide__ = True
         is_at_home = self.home == os.getpid()
-        post = letters.Post(is_at_home, self.shows_locals)
+        post = letters.Post(is_at_home, self.shows_locals, rank == self.post_mortem_on)
         if not is_at_home:
             letters.forward_warnings()
         with post.reporting():
@@ -73,11 +76,15 @@ class Body:
         fixtures = RankFixtures(menu, given, instance, self.request, teardown, late)
         for name in menu.first:
             fixtures.get(name)
+        function = self.function.__get__(instance) if self.is_a_method else self.function
+        if self.is_traced and rank == 0:
+            function = _traced(function)
         if isinstance(instance, unittest.TestCase):
+            setattr(instance, instance._testMethodName, function)
             _run_case(instance, post)
             return None
         arguments = {name: fixtures.get(name) for name in self.argnames}
-        value = self.function(*[instance] * self.is_a_method, **arguments)
+        value = function(**arguments)
         if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
             pytest.fail(f"the test returned {value!r} in place of running it", pytrace=False)
         return value
@@ -122,6 +129,10 @@ class Body:
         for new in menu.values.keys() - known if is_at_home else ():
             value = menu.values[new]
             menu.values[new] = _copied(Copier([value]).for_one_rank(), new, value)
+
+
+def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(functools.partial(pdb.Pdb().runcall, function))
 
 
 def _copied(copy: Callable[[Any], Any], name: str, value: object) -> Any:

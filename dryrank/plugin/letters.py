@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import pdb
 import warnings
 from collections.abc import Iterator
+from types import TracebackType
 from typing import Any, NamedTuple
 
 from dryrank.plugin import parcels
 from emulator.engine.host import Ended
 from emulator.intercept.rank import current, own_rank
 from emulator.trace.records import Sent
+from emulator.trace.source import Origin, origin
 
 _PLAIN = (str, int, float, bool, type(None))
 
@@ -37,8 +40,8 @@ def _send(letter: Warned | Logged) -> None:
 
 
 class Post:
-    def __init__(self, is_at_home: bool, shows_locals: bool) -> None:
-        self._is_at_home, self._shows_locals = is_at_home, shows_locals
+    def __init__(self, is_at_home: bool, shows_locals: bool, debugs: bool = False) -> None:
+        self._is_at_home, self._shows_locals, self._debugs = is_at_home, shows_locals, debugs
         self._reported: list[BaseException] = []
 
     def report(self, error: BaseException) -> None:
@@ -46,13 +49,27 @@ class Post:
         if is_known or isinstance(error, Ended | SystemExit | GeneratorExit):
             return
         self._reported.append(error)
+        _cut_off_the_emulator(error.__traceback__)
         packed = error if self._is_at_home else parcels.pack(error, self._shows_locals)
         own_rank("a test").tell(Sent(Raised(packed)))
+        if self._debugs and len(self._reported) == 1:
+            pdb.post_mortem(error.__traceback__)
 
     def reporting(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.push(lambda _, error, __: None if error is None else self.report(error))
         return stack
+
+
+def _cut_off_the_emulator(trace: TracebackType | None) -> None:
+    """A real backend's error comes out of C++, and its traceback ends at the call."""
+    last = None
+    while trace is not None:
+        if origin(trace.tb_frame.f_code.co_filename) is not Origin.DRYRANK:
+            last = trace
+        trace = trace.tb_next
+    if last is not None:
+        last.tb_next = None
 
 
 def forward_warnings() -> None:

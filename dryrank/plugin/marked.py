@@ -8,19 +8,22 @@ import inspect
 import os
 import shutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from dryrank.plugin import reporting, seeds
 from dryrank.plugin.body import Body
+from dryrank.plugin.debugging import redirect_post_mortem
 from dryrank.plugin.marker import blaming_the_marker, check_body, read_marker
 from dryrank.plugin.recipes import Division
 from dryrank.plugin.runner import Runner
 from dryrank.plugin.verdicts import Verdict, judge
 from dryrank.trials import Trial
 from emulator.hosts.preload import find_preloads
-from emulator.job import Function, Script
+from emulator.job import Function, Isolation, Script
 
 _IN_EACH_RANK = "<set up in each rank>"
 
@@ -55,17 +58,19 @@ class MarkedTest:
             # Real ranks would sit out their timeouts after the test has failed.
             settings = dataclasses.replace(settings, teardown=True)
         self._trial = marker.trial(Function(item.function), settings)
+        self._runner.require(self._trial.job.backend, marker.gpus or 0)
         self._seeds = seeds.seeds_for(item.config, self._trial.job.seed, marker.seeds)
         self._files_at_first: set[Path] | None = None
 
     def run(self) -> None:
         __tracebackhide__ = True
-        del vars(self._item)["runtest"]
         with blaming_the_marker(self._item):
             program = Function(self._body(), preloads=_preloads(self._item.path))
             job = dataclasses.replace(self._trial.job, program=program)
             trial = dataclasses.replace(self._trial, job=job)
             verdict = seeds.try_seeds(trial, self._seeds, self._attempt)
+        if self._item.config.getoption("usepdb", False) and verdict.mishaps:
+            redirect_post_mortem(self._item, functools.partial(self._post_mortem, verdict))
         reporting.conclude(self._item, verdict)
         if trial.expect is None and any(value is not None for value in verdict.result.values):
             message = f"{self._item.nodeid} returned a value. Did you mean to use `assert`?"
@@ -84,7 +89,18 @@ class MarkedTest:
             item._request,
             self.division,
             shows_locals=item.config.getoption("showlocals", False),
+            is_traced=item.config.getoption("trace", False) and not self._runner.is_real,
         )
+
+    def _post_mortem(self, verdict: Verdict, debug: Callable[[Any], None]) -> None:
+        """A rank's process is gone by now, so the run is repeated up to its exception."""
+        mishap, job = verdict.mishaps[0], verdict.trial.job
+        if job.isolation is Isolation.THREAD or self._runner.is_real:
+            debug(mishap.error.__traceback__)
+            return
+        body = dataclasses.replace(self._body(), post_mortem_on=mishap.rank, is_traced=False)
+        again = dataclasses.replace(job, program=Function(body))
+        self._attempt(dataclasses.replace(verdict.trial, job=again))
 
     def _attempt(self, trial: Trial) -> Verdict:
         __tracebackhide__ = True

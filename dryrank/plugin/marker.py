@@ -36,6 +36,7 @@ class Marker:
     gpus: int | None = None
     timeout: Any = None
     teardown: bool | None = None
+    max_restarts: int | None = None
     ignore: Iterable[str] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
     deadline: Any = DEFAULT_DEADLINE
@@ -52,6 +53,7 @@ class Marker:
             isolation=self.isolation,
             timeout=_seconds(self.timeout),
             teardown=self.teardown,
+            max_restarts=self.max_restarts,
             faults=list(self.faults) if is_list else [self.faults] * bool(self.faults),
             silenced=options.silenced_codes(self.ignore),
             of_the_job={"wall_limit": self.wall_limit},

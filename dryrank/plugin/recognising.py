@@ -10,7 +10,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 KEYS = frozenset(
     {"$schema", "version", "name", "description", "world", "cluster", "backend", "gpus", "timeout"}
     | {"seed", "env", "groups", "steps", "script", "entry", "args", "teardown", "isolation", "data"}
-    | {"faults", "expect", "ignore", "time_scale", "varies"}
+    | {"faults", "expect", "ignore", "time_scale", "varies", "max_restarts"}
 )
 
 _BYTES_READ = 1 << 16

@@ -14,7 +14,7 @@ import pytest
 from dryrank.plugin import REMARKS, letters, parcels
 from dryrank.plugin.verdicts import Verdict
 from dryrank.report import printable
-from dryrank.result import Result, trace_of
+from dryrank.result import Result, traces_of
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import REMOVALS, partition
 from emulator.errors import FindingWarning
@@ -70,7 +70,7 @@ def _add_sections(item: pytest.Item, kind: str, texts: Sequence[str]) -> None:
 
 
 def _letters(result: Result) -> list[tuple[int, object]]:
-    remarks = trace_of(result).remarks
+    remarks = (noted for trace in traces_of(result) for noted in trace.remarks)
     return [(rank, it.content) for rank, _, it in remarks if isinstance(it, Sent)]
 
 

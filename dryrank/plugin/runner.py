@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from hwmode.crew import Crew
 
 _RUNNER = pytest.StashKey["Runner"]()
+_NO_SUCH_GPU = re.compile(
+    "not compiled with CUDA|no attribute '_cuda_|No CUDA GPUs|no NVIDIA driver|invalid device ord"
+)
 
 
 class Runner:
@@ -53,13 +57,24 @@ class Runner:
         given = {"seed": self._option.dryrank_seed, "gpus": self._option.dryrank_gpus}
         return {k: v for k, v in (given | {"backend": backend or None}).items() if v is not None}
 
+    def require(self, backend: str | None, gpus: int = 0) -> None:
+        """Skips the test before any worker has started, where it is plain that it cannot run."""
+        if self.is_real:
+            from hwmode.rank.groups import lack_here
+
+            if lack := lack_here(
+                backend, min(gpus, 1) if self._option.dryrank_share_gpus else gpus
+            ):
+                _skip(lack)
+
     def run(self, trial: trials.Trial, hardware: Hardware) -> Result:
         """Emulated, unless the command line asks for hardware."""
         __tracebackhide__ = True
         hardware = dataclasses.replace(hardware, share_gpus=self._option.dryrank_share_gpus)
-        with self._hosting(self.is_real, trial.job.backend), letters.diverting_logs():
+        with self._hosting(self.is_real), letters.diverting_logs():
             echo = echo_here() if self._is_live else None
-            return run_trial(trial, hardware if self.is_real else None, echo)
+            result = run_trial(trial, hardware if self.is_real else None, echo)
+        return _skip_if_it_lacked_a_gpu(result) if self.is_real else result
 
     def call(self, item: pytest.Item, *args: Any, **options: Any) -> Result:
         """`dryrank.run`, for a test that judges the result itself."""
@@ -68,36 +83,48 @@ class Runner:
         given |= self.overrides(not callable(given["target"]) or bool(given.get("backend")))
         given.setdefault("hardware", self.is_real)
         given.setdefault("share_gpus", self._option.dryrank_share_gpus)
-        with self._hosting(given["hardware"], None):
+        with self._hosting(given["hardware"]):
             result = api.run(**given)
         reporting.show_output(item, result)
         for name in STREAMS if self._is_live else ():
             getattr(sys, name).write("".join(rank[name] for rank in result.ranks))
         reporting.remark(item, str(result))
-        return result
+        return _skip_if_it_lacked_a_gpu(result) if given["hardware"] else result
 
     @property
     def _is_live(self) -> bool:
         return self._config.getoption("capture", "no") not in ("fd", "sys")
 
     @contextlib.contextmanager
-    def _hosting(self, is_real: bool, backend: str | None) -> Iterator[None]:
+    def _hosting(self, is_real: bool) -> Iterator[None]:
         try:
-            with servers.lending(self._pool), self._crew_for(backend) if is_real else _NOTHING:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(servers.lending(self._pool))
+                if is_real:
+                    stack.enter_context(self._lend_the_crew())
                 yield
         except MachineError as error:
-            raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+            _skip(str(error))
 
-    def _crew_for(self, backend: str | None) -> contextlib.AbstractContextManager[None]:
+    def _lend_the_crew(self) -> contextlib.AbstractContextManager[None]:
         from hwmode import crew
-        from hwmode.rank.groups import lack_here
 
         if torchrun_rank() is not None:
-            pytest.exit("dryrank starts the real ranks itself: run pytest without torchrun", 4)
-        if lack := lack_here(backend):  # known before any worker has started
-            raise MachineError(lack)
+            reason = "dryrank starts the real ranks itself: run pytest without torchrun"
+            pytest.exit(reason, pytest.ExitCode.USAGE_ERROR)
         self._crew = self._crew or crew.Crew(0)
         return crew.lending(self._crew)
 
 
-_NOTHING = contextlib.nullcontext()
+def _skip(reason: str) -> NoReturn:
+    raise pytest.skip.Exception(reason, _use_item_location=True) from None
+
+
+def _skip_if_it_lacked_a_gpu(result: Result) -> Result:
+    """Only a run shows that a program on Gloo or UCC puts its tensors on GPUs."""
+    from hwmode.rank.groups import lack_here
+
+    errors = (rank.error.message for rank in result.ranks if rank.error)
+    if any(map(_NO_SUCH_GPU.search, errors)) and (lack := lack_here(None, len(result.ranks))):
+        _skip(lack)
+    return result

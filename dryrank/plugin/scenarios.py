@@ -32,6 +32,7 @@ class ScenarioItem(pytest.Item):
         try:
             settings = trials.Settings(**runner.overrides(takes_a_backend=True))
             trial = trials.of_scenario(report.shorten(str(self.path)), settings)
+            runner.require(trial.job.backend)
             verdict = seeds.try_seeds(trial, seeds.seeds_for(self.config, trial.job.seed), attempt)
         except InputError as error:
             raise pytest.fail.Exception(report.printable(str(error)), pytrace=False) from None

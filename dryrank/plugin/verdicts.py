@@ -13,7 +13,7 @@ from dryrank import report
 from dryrank.expectations import expected_of_ranks
 from dryrank.plugin import parcels
 from dryrank.plugin.letters import Raised
-from dryrank.result import Result, trace_of
+from dryrank.result import Result, trace_of, traces_of
 from dryrank.trials import Trial
 from emulator.diagnosis import words
 from emulator.diagnosis.crashes import summary
@@ -58,6 +58,18 @@ class Verdict:
 
 
 def judge(trial: Trial, result: Result) -> Verdict:
+    for earlier in map(History, traces_of(result)[:-1]):  # a restart excuses all but an assertion
+        own = [it for it in _mishaps(earlier) if _is_own(earlier, it, [])]
+        failed = [
+            it for it in own if isinstance(it.error, _ASSERTIONS) and not _is_named(trial, it)
+        ]
+        if failed := [it for it in failed if not isinstance(it.error, _LEAVING)]:
+            beside = _beside(trial, result, earlier, failed[0], own)
+            return Verdict(trial, result, failed[0].error, beside, failed)
+    return _judge_the_last_attempt(trial, result)
+
+
+def _judge_the_last_attempt(trial: Trial, result: Result) -> Verdict:
     history = History(trace_of(result))
     mishaps = list(_mishaps(history))
     for mishap in mishaps:
@@ -121,11 +133,17 @@ def _carries(mishap: Mishap, messages: list[str], texts: tuple[str, ...]) -> boo
     return any(message in text for message in messages for text in texts)
 
 
+def _is_named(trial: Trial, mishap: Mishap) -> bool:
+    return any(
+        mishap.rank in ranks and of_rank.error and of_rank.error.search(str(mishap.described))
+        for _, ranks, of_rank in expected_of_ranks(trial)
+    )
+
+
 def _is_expected(trial: Trial, result: Result, history: History, mishap: Mishap) -> bool:
     """Expecting a crash excuses no assertion, nor anything beside the crash that was injected."""
-    for _, ranks, of_rank in expected_of_ranks(trial):
-        if mishap.rank in ranks and of_rank.error and of_rank.error.search(str(mishap.described)):
-            return True
+    if _is_named(trial, mishap):
+        return True
     expect = trial.expect
     if expect is None or history.removed or isinstance(mishap.error, _ASSERTIONS):
         return False
@@ -150,7 +168,7 @@ def _beside(
     others = [rank for rank in range(trial.job.world) if rank != first.rank]
     rows = fold(_fate(history, rank, first, own) for rank in others)
     parts = [
-        report.render_injections(history.trace),
+        report.render_injections(traces_of(result)),
         "\n".join([f"rank {first.rank} failed first, as shown above", *report.table(rows)]),
         *(str(it) for it in result.findings if it.code not in REMOVALS or it.kind == "hang"),
         *(f"note: {notice}" for notice in result.notices),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import typing
 from dataclasses import dataclass, field
-from time import monotonic
 
 from emulator.engine.messages import (
     Await,
@@ -21,6 +20,7 @@ from emulator.engine.messages import (
     StoreCall,
     Unparked,
 )
+from emulator.engine.real_time import monotonic
 from emulator.engine.world import Rank, Steps, World
 from emulator.trace.records import Stall
 from emulator.trace.source import Site

@@ -26,6 +26,7 @@ from typing import Any, NoReturn
 from emulator.engine.host import Line
 from emulator.engine.messages import Exit, Note, Notice, Reply, Request
 from emulator.hosts.channel import Channel
+from emulator.hosts.measuring import Measurement
 from emulator.hosts.output import STREAMS, unbuffered_text
 from emulator.hosts.processes import STACK_SIGNAL, file_of
 from emulator.trace.source import Origin, origin
@@ -43,8 +44,8 @@ _finalize: Any = weakref.finalize
 
 
 class _PipeLine:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, measurement: Measurement) -> None:
+        self._channel, self._measurement = channel, measurement
         self._sending = threading.Lock()
 
     def tell(self, note: Note | Request) -> None:
@@ -56,8 +57,11 @@ class _PipeLine:
 
     def listen(self) -> Reply:
         try:
-            reply: Reply = self._channel.receive()
+            reply: Reply | None = self._channel.receive()
         except EOFError:
+            _orphaned()
+        if reply is None:  # it is about to be killed
+            self._measurement.save()
             _orphaned()
         return reply
 
@@ -69,6 +73,7 @@ class _PipeLine:
         value, notice = pack(last.value)
         if notice is not None:
             self.tell(notice)
+        self._measurement.save()
         # File locks must be free before the next rank runs, however long the exit takes.
         low, high = sorted(self._channel.fds)
         for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
@@ -104,7 +109,7 @@ def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
         *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
         redirect(streams, stack)
         os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
-        line = _PipeLine(channel)
+        line = _PipeLine(channel, Measurement(folder, index))
         line.listen()
         line.die(guest(line, exit_handlers))
     except BaseException:

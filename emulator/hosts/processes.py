@@ -15,7 +15,9 @@ from typing import NamedTuple
 from emulator.engine.messages import Exit, Message, Notice, Reply, Request
 from emulator.hosts.activity import Activity
 from emulator.hosts.channel import Channel
+from emulator.hosts.measuring import is_measured
 from emulator.hosts.output import STREAMS, Echo, Output
+from emulator.hosts.terminal import Prompt, answer
 from emulator.trace.source import Error, Frame, user_frames
 
 # Asks a rank for its stack. Programs hardly use it, and by default it is ignored.
@@ -23,6 +25,7 @@ STACK_SIGNAL = signal.SIGURG
 
 _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _STACK_PATIENCE = 1.0
+_TIME_TO_SAVE = 10.0
 
 
 class Child(NamedTuple):
@@ -41,6 +44,7 @@ class ProcessHost:
         self.child: Child | None = None
         self._index = index
         self._folder = folder
+        self._is_waiting = False
         self._read_so_far = dict.fromkeys(STREAMS, 0)
         from_rank, to_engine = os.pipe()
         from_engine, to_rank = os.pipe()
@@ -53,6 +57,7 @@ class ProcessHost:
         self.far_end.close()
 
     def resume(self, reply: Reply) -> None:
+        self._is_waiting = False
         with contextlib.suppress(BrokenPipeError):  # `receive` finds out how it died
             self.channel.send(reply)
 
@@ -64,8 +69,13 @@ class ProcessHost:
             except EOFError:
                 said.append(Exit(death_by(self._kill(), self._dumped_stack())))
                 break
+            if isinstance(message, Prompt):
+                self._read_output()
+                self.resume(answer(message))
+                continue
             said += _unpack(message) if isinstance(message, Exit) else [message]
             if isinstance(message, Request):
+                self._is_waiting = not isinstance(message, Exit)
                 break
         if self.output.echo is not None:
             self._read_output()
@@ -118,9 +128,18 @@ class ProcessHost:
     def signal_to_end(self) -> None:
         """Ends the rank and all that it started, which share its process group."""
         if self.child is not None:
+            self._save_its_coverage()
             for kill in (os.killpg, os.kill):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(self.child.pid, signal.SIGKILL)
+
+    def _save_its_coverage(self) -> None:
+        was_waiting, self._is_waiting = self._is_waiting, False
+        if was_waiting and is_measured(self._folder):
+            with contextlib.suppress(EOFError, BrokenPipeError):
+                self.channel.send(None)
+                while self.channel.poll(_TIME_TO_SAVE):
+                    self.channel.receive()
 
     def _kill(self) -> int:
         self.signal_to_end()

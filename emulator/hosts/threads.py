@@ -15,6 +15,7 @@ from emulator.engine.messages import Exit, Message, Note, Reply, Request
 from emulator.hosts.activity import Activity
 from emulator.hosts.one_core import spread_out
 from emulator.hosts.output import Echo, Output
+from emulator.hosts.terminal import Prompt, answer
 from emulator.hosts.unwinding import skip_the_programs_lines
 from emulator.trace.source import Error, Frame, user_frames, walk
 
@@ -51,7 +52,7 @@ class ThreadHost:
         self._index = index
         self._thread: threading.Thread | None = None
         self._said: list[Message] = []
-        self._asked: SimpleQueue[Request] = SimpleQueue()
+        self._asked: SimpleQueue[Request | Prompt] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
         self._has_the_turn = self._has_exited = self._stopped = self._is_dead = False
@@ -101,7 +102,8 @@ class ThreadHost:
 
     def receive(self, seconds: float) -> list[Message]:
         try:
-            request = self._asked.get(timeout=seconds)
+            while isinstance(request := self._asked.get(timeout=seconds), Prompt):
+                self._replies.put(answer(request))
         except Empty:
             spread_out()  # it is computing, or blocked
             return self._notes()
