@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-torch compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch test-cases test-ray compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -30,6 +30,14 @@ test-torch:
 	$(OTHER)/bin/pip install --quiet --upgrade torch$(if $(TORCH),==$(TORCH)) --editable ".[dev]"
 	$(OTHER)/bin/pytest -n 2 --dist loadfile -m "not slow"
 
+test-cases: install
+	$(BIN)/python tests/exploring/long_checks.py
+
+test-ray:
+	test -d build/ray || $(PYTHON) -m venv build/ray
+	build/ray/bin/pip install --quiet --constraint requirements.lock --editable ".[dev,ray]"
+	build/ray/bin/pytest tests/exploring/test_ray.py
+
 compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/
 
@@ -50,6 +58,7 @@ format: install
 bench: install
 	$(BIN)/python benchmarks/small_runs.py
 	$(BIN)/python benchmarks/virtual_gpus.py
+	$(BIN)/python benchmarks/exploring.py
 
 # Pins whatever is newest today, except torch. A CUDA build of torch pins its own libraries.
 lock:

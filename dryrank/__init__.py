@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dryrank.api import keep_warm, run
+    from dryrank.api import explore, keep_warm, replay, run
+    from dryrank.exploring.exploration import Exploration, SweepPoint
     from dryrank.marks import mark
     from dryrank.result import (
         FaultResult,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from emulator.trace.marks import Mark
 
 __all__ = [
+    "Exploration",
     "FaultResult",
     "Finding",
     "FindingWarning",
@@ -32,9 +34,12 @@ __all__ = [
     "RankResult",
     "Result",
     "StoreCollectives",
+    "SweepPoint",
     "UnsupportedError",
+    "explore",
     "keep_warm",
     "mark",
+    "replay",
     "run",
 ]
 
@@ -44,6 +49,7 @@ _HOMES = (
     "emulator.errors",
     "dryrank.marks",
     "dryrank.result",
+    "dryrank.exploring.exploration",
     "dryrank.api",
     "emulator.store_collectives",
 )

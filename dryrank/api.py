@@ -1,4 +1,4 @@
-"""`dryrank.run`."""
+"""`dryrank.run`, `dryrank.explore` and `dryrank.replay`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any
 
 from dryrank import options, trials
 from dryrank.execution import run_trial
+from dryrank.exploring.exploration import Exploration, has_a_failing_run
+from dryrank.files import check_writable
 from dryrank.result import Result
 from dryrank.targets import find_script, is_scenario_or_folder
 from emulator.errors import InputError
@@ -71,9 +73,144 @@ def run(
         time_scale: Shortens timeouts and sleeps to this much of their length.
         share_gpus: Put several ranks on a GPU where there are too few.
     """
+    trial = _trial(
+        target,
+        world,
+        backend,
+        seed,
+        faults,
+        isolation,
+        args,
+        nodes,
+        gpus,
+        timeout,
+        teardown,
+        max_restarts,
+        ignore,
+        wall_limit,
+        hash_seeds,
+    )
+    return run_trial(trial, _hardware(hardware, deadline, time_scale, share_gpus))
+
+
+def explore(
+    target: Callable[..., object] | str | os.PathLike[str] | Mapping[str, Any],
+    world: int | None = None,
+    backend: str | None = None,
+    seed: int | None = None,
+    faults: Sequence[object] = (),
+    isolation: str | None = None,
+    args: Sequence[object] = (),
+    *,
+    runs: int | None = None,
+    budget: float | timedelta | None = None,
+    strategy: str = "mixed",
+    lag: float | timedelta | None = None,
+    sweep: bool = False,
+    expect: str | Mapping[str, Any] | None = None,
+    check: Callable[[Result], object] | None = None,
+    varies: Iterable[str] = (),
+    compare: Callable[[Result, Result], object] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    save: str | os.PathLike[str] | None = None,
+    **as_for_run: Any,
+) -> Exploration:
+    """Run a program under many schedules, and with faults, and shrink the first run that fails.
+
+    It takes the arguments of `run`, but for those of hardware, and raises as that does. After
+    Ctrl-C, what was found is saved, and the KeyboardInterrupt carries the report.
+
+    Args:
+        seed: Decides the ranks' random state, which is the same in all runs, and what is drawn.
+        faults: Those written in full are in every run. A bare kind, such as "crash", is drawn.
+        runs: At most so many. Default: 100, and no limit with `budget` or `sweep`.
+        budget: Real seconds after which no more runs are made.
+        strategy: "mixed", "pct", "random" or "complete".
+        lag: How far a rank may fall behind, in virtual seconds. Default: 0.01.
+        sweep: Try one fault at every operation of every rank.
+        expect: What every run must meet, as a scenario's `expect`.
+        check: Takes each run's result, and asserts or answers whether it is good.
+        varies: Which of "values", "stdout" and "stderr" may differ between schedules.
+        compare: Takes the results of two schedules, and asserts or answers whether they agree.
+        workers: How many runs are made at once. Default: one for each core.
+        ray: The address of a Ray cluster to make them on.
+        save: Where to write the failing run as a replay file.
+    """
+    from dryrank.exploring import effort, starting
+    from emulator.explore.points import split_faults
+
+    given, templates = split_faults(_listed(faults), "the fault")
+    for name in as_for_run:
+        options.one_of("argument", name, inspect.signature(_trial).parameters)
+    trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
+    subject = starting.subject_of(trial, expect, check, compare, varies, _seconds(lag))
+    how = effort.checked_effort(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
+    if save is not None:
+        check_writable(os.fspath(save), "`save`")
+    exploration, was_interrupted = starting.explore(subject, how)
+    if save is not None and has_a_failing_run(exploration):
+        exploration.save(save)
+    if was_interrupted:
+        raise KeyboardInterrupt(f"interrupted\n\n{exploration}")
+    return exploration
+
+
+def replay(
+    file: str | os.PathLike[str],
+    target: Callable[..., object] | None = None,
+    args: Sequence[object] | None = None,
+    *,
+    check: Callable[[Result], object] | None = None,
+    compare: Callable[[Result, Result], object] | None = None,
+    hardware: bool = False,
+    deadline: float | timedelta = DEFAULT_DEADLINE,
+    time_scale: float | None = None,
+    share_gpus: bool = False,
+) -> Result:
+    """Make the run that a replay file holds. If it leaves the record, a notice says where.
+
+    `target`, `args`, `check` and `compare` take the place of those that the file names. They are
+    needed for what it cannot name, such as a lambda. The rest are as for `run`.
+    """
+    from dryrank.exploring.replaying import Given, Replay
+
+    saved, real = Replay(os.fspath(file)), _hardware(hardware, deadline, time_scale, share_gpus)
+    args = saved.content.program.args if args is None else args
+    given = Given(None if target is None else _program(target, args), check, compare)
+    with saved.in_its_folder():
+        subject = saved.subject(given)
+        return saved.for_real(subject, real) if real else saved.emulate(subject).result
+
+
+def _hardware(
+    is_wanted: bool, deadline: float | timedelta, time_scale: float | None, share_gpus: bool
+) -> Hardware | None:
+    real = options.check_hardware(Hardware(_seconds(deadline), time_scale, share_gpus))
+    if is_wanted and torchrun_rank() is not None:
+        raise InputError("under torchrun, use the command: torchrun ... -m dryrank run --hardware")
+    return real if is_wanted else None
+
+
+def _trial(
+    target: object,
+    world: int | None,
+    backend: str | None,
+    seed: int | None,
+    faults: Sequence[object],
+    isolation: str | None,
+    args: Sequence[object],
+    nodes: int | None = None,
+    gpus: int | None = None,
+    timeout: float | timedelta | None = None,
+    teardown: bool | None = None,
+    max_restarts: int | None = None,
+    ignore: Iterable[str] = (),
+    wall_limit: float = DEFAULT_WALL_LIMIT,
+    hash_seeds: int = DEFAULT_HASH_SEEDS,
+) -> trials.Trial:
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise InputError(f"`args` must be a tuple or a list, not {args!r}")
-    is_list = isinstance(faults, Iterable) and not isinstance(faults, str | Mapping)
     source = _scenario(target)
     settings = trials.Settings(
         world=_DEFAULT_WORLD if world is None and source is None else world,
@@ -85,20 +222,21 @@ def run(
         timeout=_seconds(timeout),
         teardown=teardown,
         max_restarts=max_restarts,
-        faults=list(faults) if is_list else [faults] * bool(faults),
+        faults=_listed(faults),
         silenced=options.silenced_codes(ignore),
         of_the_job={"wall_limit": wall_limit, "hash_seeds": hash_seeds},
     )
     if source is None:
-        trial = trials.of_program(_program(target, args), settings)
-    elif args:
+        return trials.of_program(_program(target, args), settings)
+    if args:
         raise InputError("a scenario's arguments go in its own `args`")
-    else:
-        trial = trials.of_scenario(source, settings)
-    real = options.check_hardware(Hardware(_seconds(deadline), time_scale, share_gpus))
-    if hardware and torchrun_rank() is not None:
-        raise InputError("under torchrun, use the command: torchrun ... -m dryrank run --hardware")
-    return run_trial(trial, real if hardware else None)
+    return trials.of_scenario(source, settings)
+
+
+def _listed(faults: object) -> list[object]:
+    if isinstance(faults, Iterable) and not isinstance(faults, str | Mapping):
+        return list(faults)
+    return [faults] * bool(faults)
 
 
 def _seconds(length: Any) -> Any:

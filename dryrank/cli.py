@@ -26,6 +26,14 @@ def _obey(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         from dryrank.commands.ready import list_or_copy
 
         return list_or_copy(parsed.names, parsed.copy)
+    if parsed.command == "explore":
+        from dryrank.commands.exploring import explore
+
+        return explore(parsed, argv)
+    if parsed.command == "replay":
+        from dryrank.commands.replaying import replay
+
+        return replay(parsed)
     from dryrank.commands.running import run
 
     return run(parsed, argv)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from dryrank.report import unexpected
+from dryrank.report import never_fired, unexpected
 from dryrank.result import Result, traces_of
 from dryrank.trials import Trial
 from dryrank.values import as_plain, brief, shortfall
@@ -27,7 +27,7 @@ Keys = tuple[str, ...]
 
 
 def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
-    unfired = [f"the fault `{it.fault}` never fired" for it in result.faults if it.why_not]
+    unfired = [never_fired(it.fault) for it in result.faults if it.why_not]
     if (expect := trial.expect) is None:
         return [unexpected(result.outcome, "ok")] * (result.outcome != "ok") + unfired
     check = _Check(expect, result, trace)
@@ -56,7 +56,7 @@ def expected_of_ranks(trial: Trial) -> list[tuple[Keys, Sequence[int], OfRank]]:
 
 
 def _placed(trial: Trial, text: str, keys: Keys) -> str:
-    if trial.loaded is None:
+    if trial.loaded is None or trial.expect is not trial.loaded.scenario.expect:
         return f"{'.'.join(['expect', *keys])}: {text}"
     return str(trial.loaded.error(text, "expect", *keys))
 

@@ -48,13 +48,13 @@ def check_gpus(count: object) -> None:
         raise InputError(f"the number of GPUs must be from 0 to {MOST_GPUS}, not {count!r}")
 
 
-def _check_seconds(name: str, seconds: object) -> None:
+def check_seconds(name: str, seconds: object) -> None:
     if not (isinstance(seconds, int | float) and 0 < seconds < _LONGEST):
         raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
 
 
 def check_timeout(timeout: object) -> None:
-    _check_seconds("timeout", 1 if timeout is None else timeout)
+    check_seconds("timeout", 1 if timeout is None else timeout)
 
 
 def check(job: Job) -> Job:
@@ -66,13 +66,13 @@ def check(job: Job) -> Job:
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
     if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:
         raise InputError(f"max restarts must be a whole number from 0, not {job.max_restarts!r}")
-    _check_seconds("wall-clock limit", job.wall_limit)
+    check_seconds("wall-clock limit", job.wall_limit)
     check_timeout(job.timeout)
     return job
 
 
 def check_hardware(hardware: Hardware) -> Hardware:
-    _check_seconds("deadline", hardware.deadline)
+    check_seconds("deadline", hardware.deadline)
     scale = hardware.time_scale
     if scale is not None and not (isinstance(scale, int | float) and 1e-6 <= scale <= 1):
         raise InputError(f"the time scale must be from 0.000001 to 1, not {scale!r}")

@@ -96,6 +96,10 @@ def unexpected(outcome: str, expected: str) -> str:
     return f"the outcome is {outcome}, not {expected}"
 
 
+def never_fired(fault: str) -> str:
+    return f"the fault `{fault}` never fired"
+
+
 def render_injections(traces: Sequence[Trace]) -> str:
     lines = []
     for trace, fault in ((each, fault) for each in traces for fault in each.faults):

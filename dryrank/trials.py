@@ -91,6 +91,19 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
 
 
+def expecting(trial: Trial, written: object) -> Trial:
+    """With an outcome, or what a scenario has under `expect`, in place of its own."""
+    from emulator.scenario import base, document  # late, as they bring pydantic along
+    from emulator.scenario.expectations import Expect
+
+    scope = trial.loaded.scope if trial.loaded else base.Scope(trial.job.world, trial.job.nodes)
+    try:
+        expect = base.check(Expect, document.from_python(written), scope)
+    except document.Unreadable as error:
+        raise InputError(f"expect: {error}") from None
+    return dataclasses.replace(trial, expect=expect)
+
+
 def _job(program: Script | Function, settings: Settings) -> Job:
     is_set_up = isinstance(program, Function) and settings.backend is not None
     job = Job(

@@ -74,8 +74,10 @@ class Survey:
     """Has the ranks report their clock readings."""
 
     lists_calls: bool = False  # and each call that a fault could hit
-    # By rank and place: those of an earlier run, which the ranks get in place of their own.
-    readings: Mapping[tuple[int, tuple[Frame, ...]], Sequence[int]] = field(default_factory=dict)
+    # By attempt, rank and place: those of an earlier run, for the ranks to get as their own.
+    readings: Mapping[tuple[int, int, tuple[Frame, ...]], Sequence[int]] = field(
+        default_factory=dict
+    )
 
 
 @dataclass(frozen=True)

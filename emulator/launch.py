@@ -136,6 +136,11 @@ def _can_fork() -> bool:
     return os.environ.get("DRYRANK_FORK", str(int(sys.platform == "linux"))) != "0"
 
 
+def can_fork_here() -> bool:
+    """CUDA, which can spoil a fork, is not at work in a process that has not imported torch."""
+    return _can_fork() and ("torch" not in sys.modules or _can_fork_the_caller())
+
+
 def _can_fork_the_caller() -> bool:
     from emulator.intercept.seams import can_fork_this_process
 

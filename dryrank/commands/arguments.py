@@ -43,8 +43,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="whether one rank's failure ends the others (default: only for scripts)",
     )
-    add("--json", metavar="FILE", help="write the result to this file")
-    add("--junit", metavar="FILE", help="write JUnit XML to this file")
+    _add_result_files(parser)
     add("--ignore", **repeats, metavar="CODE", help="silence a finding; may repeat")
     add(
         "--wall-limit",
@@ -60,6 +59,15 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many string-hash seeds the ranks share (default: %(default)s)",
     )
+    add_torchrun_flags(parser)
+
+
+def _add_result_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="FILE", help="write the result to this file")
+    parser.add_argument("--junit", metavar="FILE", help="write JUnit XML to this file")
+
+
+def _add_hardware_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("on real process groups").add_argument
     add("--hardware", action="store_true", help="run on real NCCL, UCC or Gloo")
     add(
@@ -73,7 +81,48 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="put several ranks on a GPU where there are too few",
     )
-    add_torchrun_flags(parser)
+
+
+def _add_explore(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "explore",
+        help="try many schedules and faults, and shrink the run that fails",
+        usage="dryrank explore [OPTIONS] [--runs N] [--faults KIND,...] [--save FILE] "
+        "TARGET [ARGS...]",
+        description="Run a program under many schedules, and with faults, until a run fails.",
+        epilog="Exit status: 0 no run failed; 1 one did; 2 bad input; 3 the machine falls short.",
+    )
+    _add_run_options(parser)
+    parser.add_argument("--hardware", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument_group("exploring").add_argument
+    repeats: dict[str, Any] = {"action": "append", "default": []}
+    add("--runs", type=int, metavar="N", help="default: 100; no limit with --budget or --sweep")
+    add("--budget", metavar="DURATION", help="real time after which no more runs are made")
+    add("--save", metavar="FILE", help="write the failing run as a replay file")
+    add("--strategy", default="mixed", metavar="NAME", help="mixed, pct, random or complete")
+    add("--lag", metavar="DURATION", help="how far a rank may fall behind (default: 10ms)")
+    add("--faults", **repeats, metavar="KIND,...", help="draw faults of these kinds too")
+    add("--sweep", action="store_true", help="try one fault at every operation of every rank")
+    add("--expect", metavar="YAML", help="what every run must meet, as a scenario's `expect`")
+    add("--check", metavar="MODULE:FUNCTION", help="says of each result whether it is good")
+    add("--varies", **repeats, metavar="ASPECT", help="values, stdout or stderr may differ")
+    add("--compare", metavar="MODULE:FUNCTION", help="says of two results whether they agree")
+    add("--workers", type=int, metavar="N", help="default: one for each core")
+    add("--ray", metavar="ADDRESS", help="make the runs on this Ray cluster")
+    return parser
+
+
+def _add_replay(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "replay",
+        help="repeat a run that explore has saved",
+        description="Make the run that a replay file holds, or say where the program leaves it.",
+        epilog="Exit status: 0 the run passes; 1 it fails; 2 bad input; 3 the machine falls short.",
+    )
+    parser.add_argument("file", metavar="FILE", help="as written by `dryrank explore --save`")
+    parser.add_argument("--save", metavar="FILE", help="record the run anew, as it goes today")
+    _add_result_files(parser)
+    return parser
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -94,8 +143,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         description="Run a program emulated and on real process groups, and compare rank by rank.",
         epilog="Exit status: 0 they agree; 1 they differ; 2 bad input; 3 the machine falls short.",
     )
+    each: argparse.ArgumentParser
+    explore, replay = _add_explore(commands), _add_replay(commands)
     for each in (run, compare):
         _add_run_options(each)
+    for each in (run, compare, replay):
+        _add_hardware_options(each)
+    for each in (run, replay):
+        each.add_argument("--twice", action="store_true", help="fail unless two runs are the same")
     compare.add_argument(
         "--varies",
         action="append",
@@ -113,7 +168,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     ready.add_argument("--copy", metavar="FOLDER", help="copy them into this folder")
     commands.add_parser("schema", help="print the JSON Schema of scenario files, for editors")
-    return parser, {"run": run, "compare": compare}
+    return parser, {"run": run, "compare": compare, "explore": explore}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -25,9 +25,18 @@ Judge = Callable[[Trial, Echo | None], Judgement]
 
 
 def by_its_expectations(hardware: Hardware | None, trial: Trial, echo: Echo | None) -> Judgement:
-    result = run_trial(trial, hardware, echo)
+    return _of(run_trial(trial, hardware, echo))
+
+
+def by_running_twice(trial: Trial, echo: Echo | None) -> Judgement:
+    from dryrank.exploring.twice import run_twice
+
+    return _of(run_twice(trial, echo))
+
+
+def _of(result: Result) -> Judgement:
     blamed = f", {words.ranks(result.culprits)}" if result.culprits else ""
-    summary = result.unmet[0] if result.unmet else result.outcome + blamed
+    summary = result.unmet[0].partition("\n")[0] if result.unmet else result.outcome + blamed
     return Judgement(result.passed, summary, str(result), result.to_dict, result)
 
 

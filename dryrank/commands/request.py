@@ -14,7 +14,7 @@ from emulator.trace.units import to_seconds
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
 
 
-def _seconds(flag: str, text: str | None) -> float | None:
+def seconds(flag: str, text: str | None) -> float | None:
     if text is None:
         return None
     from emulator.scenario.values import duration
@@ -26,18 +26,20 @@ def _seconds(flag: str, text: str | None) -> float | None:
 
 
 def is_for_real(parsed: argparse.Namespace) -> bool:
-    return parsed.command == "compare" or (parsed.command == "run" and bool(parsed.hardware))
+    return parsed.command == "compare" or (
+        parsed.command in ("run", "replay") and bool(parsed.hardware)
+    )
 
 
 def hardware_of(parsed: argparse.Namespace) -> Hardware | None:
     """The options for hardware are checked either way, so that one command line suits both."""
-    deadline = _seconds("--deadline", parsed.deadline)
+    deadline = seconds("--deadline", parsed.deadline)
     hardware = options.check_hardware(
         Hardware(
             DEFAULT_DEADLINE if deadline is None else deadline,
             parsed.time_scale,
             parsed.share_gpus,
-            parsed.master_port or 0,
+            getattr(parsed, "master_port", None) or 0,
         )
     )
     return hardware if is_for_real(parsed) else None
@@ -63,7 +65,7 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
         backend=parsed.backend and options.backend_named(parsed.backend),
         seed=parsed.seed,
         isolation=parsed.isolation,
-        timeout=_seconds("--timeout", parsed.timeout),
+        timeout=seconds("--timeout", parsed.timeout),
         teardown=parsed.teardown,
         max_restarts=parsed.max_restarts,
         faults=parsed.fault,

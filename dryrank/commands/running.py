@@ -15,10 +15,15 @@ from dryrank.commands.suite import Entry, Standing
 from dryrank.commands.terminal import ExitStatus, echo_here, say, show
 from dryrank.files import check_writable, write_for_the_user
 from dryrank.trials import Trial
+from emulator.errors import InputError
 
 
 def _judge(parsed: argparse.Namespace) -> judging.Judge:
     hardware = request.hardware_of(parsed)
+    if parsed.command == "run" and parsed.twice:
+        if hardware is not None:
+            raise InputError("a real run does not repeat, so --twice does not apply to it")
+        return judging.by_running_twice
     if hardware is None or parsed.command == "run":
         return functools.partial(judging.by_its_expectations, hardware)
     from emulator.scenario.model import ASPECTS

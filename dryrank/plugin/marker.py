@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -16,9 +16,6 @@ from dryrank import options, trials
 from emulator.errors import InputError
 from emulator.job import DEFAULT_WALL_LIMIT, Function
 from hwmode.settings import DEFAULT_DEADLINE, Hardware
-
-if TYPE_CHECKING:
-    from emulator.scenario.expectations import Expect
 
 
 @dataclass(frozen=True)
@@ -64,9 +61,7 @@ class Marker:
 
     def trial(self, program: Function, settings: trials.Settings) -> trials.Trial:
         trial = trials.of_program(program, settings)
-        if self.expect is None:
-            return trial
-        return dataclasses.replace(trial, expect=_expect(self.expect, self.world, trial.job.nodes))
+        return trial if self.expect is None else trials.expecting(trial, self.expect)
 
 
 def _seconds(length: Any) -> Any:
@@ -80,16 +75,6 @@ def _seconds(length: Any) -> Any:
         return to_seconds(duration(length))
     except Mistake as mistake:
         raise InputError(str(mistake)) from None
-
-
-def _expect(written: object, world: int, nodes: int) -> Expect:
-    from emulator.scenario import base, document  # late, as they bring pydantic along
-    from emulator.scenario.expectations import Expect
-
-    try:
-        return base.check(Expect, document.from_python(written), base.Scope(world, nodes))
-    except document.Unreadable as error:
-        raise InputError(f"expect: {error}") from None
 
 
 def read_marker(item: pytest.Function) -> Marker:

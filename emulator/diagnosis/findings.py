@@ -28,7 +28,7 @@ class Verdict(str, enum.Enum):
 CODES = {
     code: verdict
     for verdict, codes in {
-        Verdict.RACE: ["input-written", "output-touched", "stale-key"],
+        Verdict.RACE: ["depends-on-schedule", "input-written", "output-touched", "stale-key"],
         Verdict.MISMATCH: [
             "corrupted-data",
             "dtype-mismatch",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from emulator.engine.messages import Message, Reply
     from emulator.engine.world import World
-    from emulator.trace.records import Call
+    from emulator.trace.records import Call, Joining
 
 
 class Topic(str, enum.Enum):
@@ -21,6 +21,8 @@ class Topic(str, enum.Enum):
     SENDER = "sender"  # whose message a receive from any source takes
     BUFFER = "buffer"  # how much NCCL or UCC sends ahead of the receive
     REACH = "reach"  # how many peers finish an operation that a fault cuts short
+    STALE = "stale"  # whether a rank reads an old group's address before it is replaced
+    OTHER = "other"
 
 
 class Choices:
@@ -40,9 +42,11 @@ class Choices:
 
     def turn(self, world: World, next_event: float) -> int | None:
         """A place in the line of ready ranks. None holds them all back until the next event."""
-        return self.pick(len(world.ready))
+        return self.pick(len(world.ready), Topic.TURN)
 
-    def pick(self, options: int, topic: Topic = Topic.TURN, about: Call | None = None) -> int:
+    def pick(
+        self, options: int, topic: Topic = Topic.OTHER, about: Call | Joining | None = None
+    ) -> int:
         if options < 2:
             return 0
         if len(self.made) < len(self._recorded):

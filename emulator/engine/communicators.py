@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from emulator.backends import nccl, stores
 from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.addresses import REUSED, TOGETHER
+from emulator.engine.choices import Topic
 from emulator.engine.messages import Connect, Enrol, Lane
 from emulator.engine.store_servers import Server, Servers
 from emulator.engine.world import Rank, Steps, World
@@ -109,7 +110,8 @@ class Communicators:
         world, addresses = self._world, seat.server.addresses
         is_first = seat.position == (lane.pair or (0,))[0]
         if joining.enrolment.size > 1 and addresses.stale(joining):
-            yield world.pause(2 * TOGETHER * world.choices.pick(2) if is_first else TOGETHER)
+            is_late = is_first and world.choices.pick(2, Topic.STALE, joining)
+            yield world.pause(2 * TOGETHER * is_late if is_first else TOGETHER)
             if is_first:
                 self._reused.add((seat.group.id, lane))
             elif stale := addresses.stale(joining):

@@ -12,6 +12,7 @@ from collections import defaultdict
 from emulator.backends import gloo, stores
 from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.addresses import REUSED, TOGETHER
+from emulator.engine.choices import Topic
 from emulator.engine.messages import JoinGroup
 from emulator.engine.store_servers import Server, Servers
 from emulator.engine.transport import Transport
@@ -79,7 +80,11 @@ class Rendezvous:
         """Where a key is missing, the rank waits for it, and so gives the others time."""
         world = self._world
         has_all = self._first_absent(joining, server) is None
-        luck = list(_Luck)[world.choices.pick(len(_Luck))] if has_all else _Luck.GOOD
+        luck = (
+            list(_Luck)[world.choices.pick(len(_Luck), Topic.STALE, joining)]
+            if has_all
+            else _Luck.GOOD
+        )
         if luck is _Luck.GOOD:
             yield world.pause(TOGETHER)
         if (stale := server.addresses.stale(joining)) is None or not has_all:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 Steps = Generator[simpy.Event, Any, T]
 
 _DELAYS = 4
-_DELAY_STEP = 50 * MICROSECOND
+DELAY_STEP = 50 * MICROSECOND
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class World(Timeline):
 
     def jitter(self, call: Call) -> int:
         """What a transfer takes beyond its least."""
-        return self.choices.pick(_DELAYS, Topic.DELAY, call) * _DELAY_STEP
+        return self.choices.pick(_DELAYS, Topic.DELAY, call) * DELAY_STEP
 
     def pause(self, delay: int) -> simpy.Event:
         return self.env.timeout(delay)

@@ -39,9 +39,14 @@ class Reap(NamedTuple):
     pid: int
 
 
+class Twin(NamedTuple):
+    """Fork a server like this one. Its socket follows."""
+
+
 def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], child.Guest]) -> None:
     control = Channel(fd, fd)
     children: set[int] = set()
+    twins: set[int] = set()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             match command := control.receive():
@@ -58,13 +63,38 @@ def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], ch
                     channel.close()
                     children.add(pid)
                     control.send(pid)
+                case Twin():
+                    twins = {pid for pid in twins if _is_still_there(pid)}
+                    if pid := _fork_a_twin(fd):
+                        twins.add(pid)
+                    else:
+                        children, twins = set(), set()
                 case Reap(pid):
                     children.discard(pid)
                     control.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     for pid in children:  # the engine is gone without a word
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)
+    for pid in twins:
+        with contextlib.suppress(OSError):
+            os.waitpid(pid, 0)
     _exit(0)
+
+
+def _fork_a_twin(fd: int) -> int:
+    with socket.socket(fileno=os.dup(fd)) as carrier:
+        (theirs,) = socket.recv_fds(carrier, 1, 1)[1]
+    if (pid := os.fork()) == 0:
+        os.dup2(theirs, fd)
+    os.close(theirs)
+    return pid
+
+
+def _is_still_there(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] == 0
+    except ChildProcessError:  # it is a child of the process that served before an import
+        return False
 
 
 def _prepare(command: Prepare) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from emulator.errors import MachineError
 from emulator.hosts.channel import Channel
 from emulator.hosts.processes import Child
-from emulator.hosts.server import Prepare, Reap, Spawn
+from emulator.hosts.server import Prepare, Reap, Spawn, Twin
 from emulator.job import ENVIRONMENT_DEFAULTS
 
 Variables = tuple[tuple[str, str], ...]
@@ -58,6 +58,18 @@ class Server:
             pid = self._control.receive()
         return Child(pid, lambda: self._reap(pid))
 
+    def twin(self) -> Server:
+        """A fork of this one, which has its imports. It serves one other process."""
+        twin = _Twin(self)
+        with self._talking(), twin.far_end:
+            self._control.send(Twin())
+            socket.send_fds(self._socket, [b"."], [twin.far_end.fileno()])
+        return twin
+
+    def let_go(self) -> None:
+        """For a copy that a fork has made, while another process goes on using the server."""
+        self._socket.close()
+
     def _reap(self, pid: int) -> int:
         try:
             self._control.send(Reap(pid))
@@ -82,6 +94,16 @@ class Server:
         except subprocess.TimeoutExpired:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+
+
+class _Twin(Server):
+    def __init__(self, original: Server) -> None:
+        self._socket, self.far_end = socket.socketpair()
+        self._control = Channel(self._socket.fileno(), self._socket.fileno())
+        self._log, self._process = original._log, original._process
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 class Pool:
@@ -116,6 +138,22 @@ def keep_warm() -> Iterator[None]:
         yield
     finally:
         _kept.pop().trim(keep=0)
+
+
+def fork_with_warm_servers() -> int:
+    """As `os.fork`. The child has twins of the kept servers, until `close_warm_servers`."""
+    own, twins = _kept[0]._servers if _kept else {}, Pool()
+    twins._servers = {variables: server.twin() for variables, server in own.items()}
+    if (pid := os.fork()) == 0:
+        _kept[:] = [twins]
+    for server in (own if pid == 0 else twins._servers).values():
+        server.let_go()
+    return pid
+
+
+def close_warm_servers() -> None:
+    for pool in _kept:
+        pool.trim(keep=0)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ class Surveyor:
     def __init__(self, rank: Rank) -> None:
         assert rank.job.survey is not None
         self._rank = rank
+        self._who = rank.job.attempt, rank.index
         self._earlier = rank.job.survey.readings
         self._reads: Counter[tuple[Frame, ...]] = Counter()
 
@@ -31,7 +32,7 @@ class Surveyor:
         place = capture_site().frames
         count = self._reads[place]
         self._reads[place] += 1
-        if count < len(earlier := self._earlier.get((self._rank.index, place), ())):
+        if count < len(earlier := self._earlier.get((*self._who, place), ())):
             return earlier[count]
         if count < _MOST_READINGS:
             self._rank.line.tell(ClockRead(place, time))

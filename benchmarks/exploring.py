@@ -1,0 +1,106 @@
+"""What one more schedule costs, what a second core gives, and whether memory stays flat."""
+
+import argparse
+import gc
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import dryrank
+
+WORLD = 4
+MOST_COST = 1.3
+LEAST_SPEEDUP = 1.6
+MOST_GROWTH = 1.02
+
+SCRIPT = """\
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+values = torch.ones(16)
+for _ in range(10):
+    dist.all_reduce(values)
+print(values[0].item())
+"""
+
+
+def work(rank, steps=10):
+    values = torch.ones(16)
+    for _ in range(steps):
+        dist.all_reduce(values)
+    return values
+
+
+def timed(call, *args, **options):
+    began = time.perf_counter()
+    assert call(*args, **options).passed
+    return time.perf_counter() - began
+
+
+def compare(name, program, runs, rounds):
+    """The three take turns, so that a busy spell of the machine hits all alike.
+
+    An exploration is timed whole: with its second plain run, and the start and end of its workers.
+    """
+    costs, speedups, shares = [], [], []
+    timed(dryrank.explore, *program, runs=4, workers=1)
+    for _ in range(rounds):
+        plain = sum(timed(dryrank.run, *program) for _ in range(runs // 2)) / (runs // 2)
+        one = timed(dryrank.explore, *program, runs=runs, workers=1)
+        own = time.process_time()
+        two = timed(dryrank.explore, *program, runs=runs, workers=2)
+        shares.append((time.process_time() - own) / two)
+        costs.append(one / runs / plain)
+        speedups.append(one / two)
+    cost, speedup, share = map(statistics.median, (costs, speedups, shares))
+    print(f"{name}: a plain warm run takes {plain * 1000:.1f} ms")
+    print(f"  one more schedule  {cost:5.2f} times that (target: at most {MOST_COST})")
+    print(f"  two workers        {speedup:5.2f} times one (target: at least {LEAST_SPEEDUP})")
+    print(f"  the coordinator    {share:5.0%} of a core beside them", flush=True)
+    return cost <= MOST_COST and speedup >= LEAST_SPEEDUP
+
+
+def memory(runs):
+    """Of one process that makes all the runs, from the end of their first tenth."""
+    process, sizes, count = psutil.Process(), [], 0
+
+    def measure(_):
+        nonlocal count
+        if (count := count + 1) % (runs // 10) == 0:
+            gc.collect()
+            sizes.append(process.memory_info().rss / 2**20)
+
+    assert dryrank.explore(work, 2, "gloo", args=(3,), runs=runs, workers=1, check=measure).passed
+    growth = max(sizes) / sizes[0]
+    print(f"memory over {runs:,} runs, in MiB: {' '.join(f'{size:.1f}' for size in sizes)}")
+    print(f"  growth             {growth:5.3f} times (target: at most {MOST_GROWTH})")
+    return growth <= MOST_GROWTH
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory-runs", type=int, default=10_000)
+    asked, met = parser.parse_args(), []
+    print(f"torch {torch.__version__}, {os.cpu_count()} cores; medians of {asked.rounds} rounds")
+    with dryrank.keep_warm(), tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(SCRIPT)
+        os.chdir(folder)
+        if asked.rounds:
+            met.append(compare("a function on threads", (work, WORLD, "gloo"), 200, asked.rounds))
+            met.append(compare("a script on processes", (script, WORLD), 60, asked.rounds))
+        if asked.memory_runs:
+            met.append(memory(asked.memory_runs))
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

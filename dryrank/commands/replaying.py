@@ -1,0 +1,39 @@
+"""`dryrank replay`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from time import monotonic
+
+from dryrank.commands import request
+from dryrank.commands.exploring import check_outputs, write_outputs
+from dryrank.commands.judging import Judgement
+from dryrank.commands.terminal import ExitStatus, echo_here, say
+from dryrank.exploring import recording, replaying, twice
+from emulator.errors import InputError
+
+
+def replay(parsed: argparse.Namespace) -> ExitStatus:
+    if parsed.hardware and (parsed.save or parsed.twice):
+        raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
+    saved, hardware = replaying.Replay(parsed.file), request.hardware_of(parsed)
+    check_outputs(parsed)
+    target, began = parsed.save and Path(parsed.save).resolve(), monotonic()
+    with saved.in_its_folder():
+        subject = saved.subject(replaying.Given())
+        if hardware is not None:
+            text = str(result := saved.for_real(subject, hardware, echo_here()))
+        else:
+            replayed = saved.emulate(subject, echo_here())
+            if parsed.twice:
+                result = twice.checked(subject, replayed.runs[-1], replayed.result)
+                replayed = replayed._replace(result=result)
+            result, text = replayed.result, replaying.describe(replayed)
+            if target:
+                recording.save(target, subject, replayed.runs, result)
+    say("\n" * any(rank.stdout or rank.stderr for rank in result.ranks) + text)
+    summary = result.unmet[0] if result.unmet else result.outcome
+    judgement = Judgement(result.passed, summary, text, result.to_dict, result)
+    write_outputs(parsed, parsed.file, judgement, monotonic() - began)
+    return ExitStatus.OK if result.passed else ExitStatus.FAILED

@@ -1,0 +1,1 @@
+"""Exploring schedules and faults, and replaying what was found."""

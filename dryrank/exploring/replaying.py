@@ -1,0 +1,177 @@
+"""Making the run that a replay file holds."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dryrank import options, report, trials
+from dryrank.execution import run_trial
+from dryrank.exploring import naming, recording, replay_file, telling
+from dryrank.exploring.races import Comparer, plain_run
+from dryrank.exploring.replay_file import Named, ReplayFile, SavedRun
+from dryrank.exploring.runs import Run, Subject, follow, judged, with_faults
+from dryrank.exploring.starting import subject_of
+from dryrank.result import Result
+from dryrank.targets import find_entry, find_module, find_script
+from emulator.diagnosis import words
+from emulator.errors import InputError
+from emulator.explore.schedules import Departure
+from emulator.explore.shrinking import Case
+from emulator.hosts.output import Echo
+from emulator.hosts.servers import keep_warm
+from emulator.job import Function, Script
+from hwmode.settings import Hardware
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the caller supplies in place of what the file names, or cannot name."""
+
+    program: Script | Function | None = None
+    check: Callable[[Result], object] | None = None
+    compare: Callable[[Result, Result], object] | None = None
+
+
+class Replayed(NamedTuple):
+    result: Result
+    runs: Sequence[Run]
+    is_exact: bool
+
+
+class Replay:
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.content: ReplayFile = replay_file.read(file)
+        self.home = Path(file).resolve().parent
+
+    @contextlib.contextmanager
+    def in_its_folder(self) -> Iterator[None]:
+        """The working folder of the recorded run, if that is still there."""
+        here = os.getcwd()
+        with contextlib.suppress(OSError):
+            os.chdir(self.home / self.content.folder)
+        try:
+            with keep_warm():
+                yield
+        finally:
+            os.chdir(here)
+
+    def subject(self, given: Given) -> Subject:
+        saved = self.content.options
+        try:
+            subject = subject_of(
+                self._trial(given.program),
+                saved.expect,
+                given.check or self._function(saved.check, "check"),
+                given.compare or self._function(saved.compare, "compare"),
+                saved.varies,
+                saved.lag,
+            )
+            with_faults(subject.trial, self.content.faults)
+        except InputError as error:
+            raise InputError(f"{self.file}: {error}") from None
+        return subject
+
+    def _function(self, named: Named | None, argument: str) -> Callable[..., Any] | None:
+        if named is None:
+            return None
+        return naming.load_function(named.name, self._folder_of(named, argument))
+
+    def _folder_of(self, named: Named, argument: str) -> Path:
+        if named.path is None:
+            raise InputError(
+                f"{named.name} cannot be imported by name, or its arguments are not plain data. "
+                f"Replay from Python, with dryrank.replay(file, {argument}=...)"
+            )
+        return self.home / named.path
+
+    def _trial(self, given: Script | Function | None) -> trials.Trial:
+        saved, scenario = self.content.options, self.content.program.scenario
+        of_the_job = {name: getattr(saved, name) for name in recording.OF_THE_JOB}
+        settings = trials.Settings(
+            **{name: getattr(saved, name) for name in recording.SETTINGS},
+            faults=saved.faults,
+            silenced=options.silenced_codes(saved.ignore),
+            of_the_job={name: value for name, value in of_the_job.items() if value is not None},
+        )
+        if settings.backend is not None:
+            options.backend_named(settings.backend)
+        if given is not None or scenario is None:
+            return trials.of_program(given or self._program(), settings)
+        source = self._path(scenario) if isinstance(scenario, str) else scenario
+        return trials.of_scenario(source, settings)
+
+    def _path(self, saved: str) -> str:
+        return report.shorten(os.path.normpath(self.home / saved))
+
+    def _program(self) -> Script | Function:
+        program = self.content.program
+        if program.function is not None:
+            entry = find_entry(program.function.name, self._folder_of(program.function, "target"))
+            return Function(entry, tuple(program.args))
+        if program.test is not None:
+            raise InputError(f"it is of the test {program.test}; replay it with pytest")
+        args = [str(arg) for arg in program.args]
+        if program.module is not None:
+            return find_module(program.module, args)
+        return find_script(self._path(program.script or ""), args)
+
+    def _case(self, saved: SavedRun) -> Case:
+        schedule = (Departure(it.topic, it.rank, it.nth, it.pick) for it in saved.departures)
+        return Case(tuple(self.content.faults), tuple(schedule))
+
+    def emulate(self, subject: Subject, echo: Echo | None = None) -> Replayed:
+        *first, last = map(self._case, self.content.runs)
+        runs = [*(plain_run(subject, case) for case in first), follow(subject, last, echo=echo)]
+        result = next((run.result for run in reversed(runs) if run.flaw), runs[-1].result)
+        if first and result.passed:
+            comparer = Comparer(subject, runs[0])
+            if (race := comparer.suspect(runs[1])) and (race := comparer.confirm(race)):
+                result = comparer.result(race)
+        departures = (
+            recording.where_it_left(run, saved, self.content.operations)
+            for run, saved in reversed(list(zip(runs, self.content.runs, strict=True)))
+        )
+        left = next(filter(None, departures), None)
+        return Replayed(self._noted(result, [left] if left else []), runs, left is None)
+
+    def for_real(self, subject: Subject, hardware: Hardware, echo: Echo | None = None) -> Result:
+        trial = with_faults(subject.trial, self.content.faults)
+        result = judged(subject, trial, run_trial(trial, hardware, echo), len(self.content.faults))
+        return self._noted(result, list(self._what_cannot_be_forced()))
+
+    def _noted(self, result: Result, notices: list[str]) -> Result:
+        """A fault that no longer fires tests nothing."""
+        drawn = result.faults[len(result.faults) - len(self.content.faults) :]
+        unmet = [*result.unmet, *(report.never_fired(it.fault) for it in drawn if it.why_not)]
+        return dataclasses.replace(result, unmet=unmet, notices=[*result.notices, *notices])
+
+    def _what_cannot_be_forced(self) -> Iterator[str]:
+        departures = self.content.runs[-1].departures
+        head = "Real ranks keep their own order and timing, which dryrank cannot force"
+        if not departures:
+            yield f"{head}. The recorded run had the plain schedule."
+            return
+        count = words.count(len(departures), "departure")
+        listed = "".join(f"\n  {it.means}" for it in departures if it.means)
+        ending = f":{listed}" if listed else "."
+        yield f"{head}, so this run may pass. The recorded one needed {count}{ending}"
+        if len(self.content.runs) > 1:
+            yield "The record is of a race between two schedules, and this is only one real run."
+
+
+def describe(replayed: Replayed) -> str:
+    result, run = replayed.result, replayed.runs[-1]
+    is_told = len(replayed.runs) > 1 and result.outcome == "race"
+    parts = [
+        str(result),
+        "" if is_told or result.passed else telling.schedule(run),
+        f"This is the recorded run, with the digest {run.result.digest}." * replayed.is_exact,
+    ]
+    return "\n\n".join(filter(None, parts))

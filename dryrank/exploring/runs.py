@@ -1,0 +1,148 @@
+"""One run of an exploration, and whether the program came through it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dryrank import report
+from dryrank.execution import run_trial
+from dryrank.exploring.outputs import Outputs
+from dryrank.result import Finding, Result, traces_of
+from dryrank.trials import Trial
+from emulator.explore.journal import Event, Journal
+from emulator.explore.schedules import DEFAULT_LAG, Following, Steering
+from emulator.explore.shrinking import Case
+from emulator.hosts.output import Echo
+from emulator.job import Survey
+from emulator.trace.records import ClockRead
+from emulator.trace.source import Frame
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A program, with all that decides whether a run of it is a good one."""
+
+    trial: Trial
+    expect: object = None  # as written, if it takes the place of the scenario's
+    check: Callable[[Result], object] | None = None
+    compare: Callable[[Result, Result], object] | None = None
+    varies: frozenset[str] = frozenset()
+    lag: int = DEFAULT_LAG
+    # In place of the expectations: says what is wrong, if anything.
+    judge: Callable[[Trial, Result], str | None] | None = None
+    prepare: Callable[[], None] | None = None  # for each run
+
+
+class Flaw(NamedTuple):
+    identity: tuple[object, ...]  # the same for runs that fail in the same way
+    summary: str  # on one line
+
+
+@dataclass(frozen=True)
+class Run:
+    trial: Trial  # with the faults that were drawn
+    case: Case
+    result: Result
+    steering: Steering
+    events: Sequence[Event]  # if it was asked to keep them
+    outputs: Outputs
+    flaw: Flaw | None
+
+    @functools.cached_property
+    def readings(self) -> Survey:
+        """Gives another run the clock readings of this one, if this one was surveyed."""
+        found: defaultdict[tuple[int, int, tuple[Frame, ...]], list[int]] = defaultdict(list)
+        for trace in traces_of(self.result):
+            for rank, _, remark in trace.remarks:
+                if isinstance(remark, ClockRead):
+                    found[trace.attempt, rank, remark.place].append(remark.time)
+        return Survey(readings=dict(found))
+
+    @property
+    def has_fired(self) -> bool:
+        """Whether the last of the drawn faults did."""
+        return bool(self.case.faults and self.result.faults[-1].fired)
+
+
+def follow(
+    subject: Subject, case: Case, survey: Survey | None = None, echo: Echo | None = None
+) -> Run:
+    """Keeps the run's events."""
+    steering = Following(subject.lag, case.schedule)
+    return steer(subject, case.faults, steering, survey, Journal(steering).events, echo)
+
+
+def steer(
+    subject: Subject,
+    faults: tuple[str, ...],
+    steering: Steering,
+    survey: Survey | None = None,
+    events: Sequence[Event] = (),
+    echo: Echo | None = None,
+) -> Run:
+    if subject.prepare is not None:
+        subject.prepare()
+    trial = with_faults(subject.trial, faults)
+    surveyed = dataclasses.replace(trial, job=dataclasses.replace(trial.job, survey=survey))
+    result = judged(subject, trial, run_trial(surveyed, None, echo, steering), len(faults))
+    declared = trial.loaded and trial.loaded.scenario.varies
+    outputs = Outputs(result, subject.varies.union(declared or ()))
+    return Run(
+        trial, Case(faults, steering.schedule), result, steering, events, outputs, flaw_of(result)
+    )
+
+
+def with_faults(trial: Trial, faults: Sequence[str]) -> Trial:
+    if not faults:
+        return trial
+    from emulator.scenario.base import Scope
+    from emulator.scenario.loading import numbered, read_fault
+
+    job = trial.job
+    scope = trial.loaded.scope if trial.loaded else Scope(job.world, job.nodes)
+    more = [fault for text in faults for fault in read_fault(text, scope, "the fault")]
+    job = dataclasses.replace(job, faults=numbered([*job.faults, *more]))
+    return dataclasses.replace(trial, job=job)
+
+
+def judged(subject: Subject, trial: Trial, result: Result, drawn: int) -> Result:
+    """With the check's complaint among what is unmet. A drawn fault may forestall another."""
+    excused = {report.never_fired(it.fault) for it in result.faults if drawn and it.why_not}
+    if subject.check is not None and result.faults and trial.expect is None:
+        excused.add(report.unexpected(result.outcome, "ok"))  # the check says what surviving is
+    result = dataclasses.replace(result, unmet=[it for it in result.unmet if it not in excused])
+    if subject.judge is not None:
+        complaint = subject.judge(trial, result)
+        return dataclasses.replace(result, unmet=(result.unmet or [complaint]) if complaint else [])
+    if drawn and result.outcome == "ok" and not any(it.fired for it in result.faults[-drawn:]):
+        return dataclasses.replace(result, unmet=[])  # nothing happened that it had to survive
+    complaint = None if result.unmet else complaint_of(subject.check, result)
+    return dataclasses.replace(result, unmet=[complaint]) if complaint else result
+
+
+def complaint_of(check: Callable[[Result], object] | None, result: Result) -> str | None:
+    """A check may assert, or answer."""
+    try:
+        answer = check(result) if check else None
+        return None if answer is None or answer else "the check did not hold"
+    except Exception as error:
+        return f"the check raised {type(error).__name__}{f': {error}' * bool(str(error))}"
+
+
+def cause_of(result: Result) -> Finding | None:
+    return next((it for it in result.findings if it.kind == result.outcome), None)
+
+
+def flaw_of(result: Result) -> Flaw | None:
+    if result.passed:
+        return None
+    if (cause := cause_of(result)) is None:
+        return Flaw((result.outcome,), result.unmet[0].partition("\n")[0])
+    # One exception is not as good as another.
+    line = [(it.file, it.line) for it in cause.locations[:1] if cause.code == "exception"]
+    return Flaw((result.outcome, cause.code, *line), f"{result.outcome} [{cause.code}]")

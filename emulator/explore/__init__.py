@@ -1,0 +1,1 @@
+"""Many runs of one program: steering them, enumerating them, and shrinking one that fails."""

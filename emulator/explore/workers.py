@@ -1,0 +1,218 @@
+"""Doing tasks in other processes, and getting the answers back in the order asked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+import warnings
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any, NoReturn, Protocol
+
+import psutil
+
+from emulator import launch
+from emulator.errors import InputError, MachineError
+from emulator.hosts import child, servers
+from emulator.hosts.channel import Channel
+
+Work = Callable[[Any], Any]
+
+_TIME_TO_LEAVE = 5
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from emulator.explore.workers import main; main()"
+
+
+class Workers(Protocol):
+    width: int  # how many tasks it pays to have handed in
+
+    def submit(self, task: object) -> None: ...
+
+    def take(self) -> Any:
+        """The answer to the oldest task."""
+
+    def settle(self) -> None:
+        """Returns once nothing is running. Nothing starts before the next `submit` or `take`."""
+
+    def drop(self) -> None:
+        """Forgets the tasks whose answers have not been taken."""
+
+    def close(self) -> None: ...
+
+
+class InProcess:
+    width = 1
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._tasks: deque[object] = deque()
+        self.submit: Callable[[object], None] = self._tasks.append
+
+    def take(self) -> Any:
+        return self._work(self._tasks.popleft())
+
+    def settle(self) -> None:
+        pass
+
+    def drop(self) -> None:
+        self._tasks.clear()
+
+    close = drop
+
+
+def cores() -> list[int]:
+    """Those that this process may use."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def shipped(work: Work) -> bytes:
+    from emulator.hosts import shipping
+
+    try:
+        return shipping.dumps(work)
+    except Exception as error:
+        raise InputError(f"the program cannot be sent to another process: {error}") from None
+
+
+class Processes:
+    """Forks of this process, which have its imports; or new interpreters where that is unsafe."""
+
+    def __init__(self, work: Work, count: int) -> None:
+        self.width = 4 * count
+        self._lines: dict[socket.socket, tuple[Channel, psutil.Process]] = {}
+        self._busy: dict[socket.socket, int] = {}
+        self._backlog: deque[tuple[int, object]] = deque()
+        self._answers: dict[int, Any] = {}
+        self._submitted = self._taken = 0
+        data = None if launch.can_fork_here() else shipped(work)
+        try:
+            for number in range(count):
+                self._start(work, data, cores()[number % len(cores())])
+            for channel, _ in self._lines.values() if data else ():
+                channel.send(data)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, work: Work, data: bytes | None, core: int) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a fork beside threads, and of a Popen let go
+            if data is not None:
+                words = [str(theirs.fileno()), str(core), *servers.import_path()]
+                pid = subprocess.Popen(
+                    [sys.executable, "-c", _BOOT, *words],
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                ).pid
+            elif (pid := servers.fork_with_warm_servers()) == 0:
+                for other in (ours, *self._lines):
+                    other.close()
+                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: work, core)
+        self._lines[ours] = Channel(ours.fileno(), ours.fileno()), psutil.Process(pid)
+
+    def submit(self, task: object) -> None:
+        self._backlog.append((self._submitted, task))
+        self._submitted += 1
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        for line, (channel, _) in self._lines.items():
+            if self._backlog and line not in self._busy:
+                self._busy[line], task = self._backlog.popleft()
+                with contextlib.suppress(ConnectionError):  # `_collect` finds out
+                    channel.send(task)
+
+    def _collect(self) -> None:
+        ready: list[Any] = wait(list(self._busy))
+        for line in ready:
+            try:
+                answer = self._lines[line][0].receive()
+            except (EOFError, ConnectionError):
+                raise MachineError(
+                    "a worker died. A program that takes its process down needs process isolation"
+                ) from None
+            self._answers[self._busy.pop(line)] = answer
+
+    def take(self) -> Any:
+        self._hand_out()
+        while self._taken not in self._answers:
+            self._collect()
+            self._hand_out()
+        answer = self._answers.pop(self._taken)
+        self._taken += 1
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def settle(self) -> None:
+        while self._busy:
+            self._collect()
+
+    def drop(self) -> None:
+        self.settle()
+        self._backlog.clear()
+        self._answers.clear()
+        self._taken = self._submitted
+
+    def close(self) -> None:
+        processes = [process for _, process in self._lines.values()]
+        for line, (_, process) in self._lines.items():
+            line.close()
+            if line in self._busy:
+                with contextlib.suppress(psutil.Error):
+                    process.terminate()
+        self._lines.clear()
+        for stubborn in psutil.wait_procs(processes, _TIME_TO_LEAVE)[1]:
+            stubborn.kill()
+            stubborn.wait()
+
+
+def main() -> None:
+    channel = Channel(int(sys.argv[1]), int(sys.argv[1]))
+    with servers.keep_warm():
+        _serve(channel, lambda: pickle.loads(channel.receive()), int(sys.argv[2]))
+
+
+def _serve(channel: Channel, load: Callable[[], Work], core: int) -> NoReturn:
+    """This never returns into the code that forked it."""
+    try:
+        if os.getsid(0) != os.getpid():
+            os.setsid()  # Ctrl-C is for the coordinator, which passes it on once
+        child.die_with_parent()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        os.register_at_fork(after_in_child=channel.close)
+        work = load()
+        while True:
+            task = channel.receive()
+            _move_to(core)
+            try:
+                channel.send(work(task))
+            except (InputError, MachineError) as error:
+                channel.send(error)
+    except (EOFError, ConnectionError, KeyboardInterrupt):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            servers.close_warm_servers()
+        finally:
+            os._exit(0)
+
+
+def _move_to(core: int) -> None:
+    """A run on threads stays on the core where it starts, which must not be another worker's."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            allowed = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
