@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class Row(NamedTuple):
     difference: Difference
     is_same: bool
     race: str | None  # that accounts for it
+    attempt: int | None = None  # in a run that had several
 
     @property
     def is_wrong(self) -> bool:
@@ -62,7 +63,9 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         differences = [
-            row.difference._asdict() | {"race": row.race} for row in self.rows if not row.is_same
+            row.difference._asdict() | {"race": row.race, "attempt": row.attempt}
+            for row in self.rows
+            if not row.is_same
         ]
         return {
             "format": FORMAT,
@@ -73,18 +76,26 @@ class Comparison:
         }
 
     def __str__(self) -> str:
-        by_rank = partition(self.rows, lambda row: row.difference.rank)
         lines = [f"  {'':12}{'emulated':{_COLUMN}}  hardware"]
-        for alike in partition(by_rank, lambda rows: tuple(map(_lines_of, rows))):
-            ranks = [rows[0].difference.rank for rows in alike]
-            lines.append("the run" if None in ranks else words.ranks([r or 0 for r in ranks]))
-            lines += [line for row in alike[0] for line in _lines_of(row)]
+        for of_an_attempt in partition(self.rows, lambda row: row.attempt):
+            lines += _table(of_an_attempt)
         lines += [f"\nnote: {notice}" for notice in self.real.notices]
         return printable("\n".join(lines))
 
 
-def _lines_of(row: Row) -> tuple[str, ...]:
+def _table(of_an_attempt: list[Row]) -> Iterator[str]:
+    attempt = of_an_attempt[0].attempt
+    whole, part = (
+        ("the run", "") if attempt is None else (f"attempt {attempt}", f" in attempt {attempt}")
+    )
+    by_rank = partition(of_an_attempt, lambda row: row.difference.rank)
+    for alike in partition(by_rank, lambda rows: tuple(map(_lines_of, rows))):
+        ranks = [rows[0].difference.rank for rows in alike]
+        yield whole if None in ranks else words.ranks([r or 0 for r in ranks]) + part
+        yield from (line for row in alike[0] for line in _lines_of(row))
 
+
+def _lines_of(row: Row) -> tuple[str, ...]:
     _, aspect, *sides = row.difference
     mark = "" if row.is_same else f"race: {row.race}" if row.race else "DIFFERS"
     most = 2 if row.is_same else 8
@@ -94,16 +105,35 @@ def _lines_of(row: Row) -> tuple[str, ...]:
 
 
 def compare(trial: Trial, emulated: Result, real: Result, varies: frozenset[str]) -> Comparison:
-    pair = Pair(trial.job, emulated, real)
     if trial.loaded is not None:
         varies = varies.union(trial.loaded.scenario.varies or ())
-    rows = []
-    for difference, is_same in _aspects(pair):
-        declared = "declared" if difference.aspect in varies else None
-        rows.append(
-            Row(difference, is_same, None if is_same else excuse(pair, difference) or declared)
+    has_restarts = bool(emulated.restarts or real.restarts)
+    rows: list[Row] = []
+    earlier: list[Pair] = []
+    for attempt, results in enumerate(zip(emulated.attempts, real.attempts, strict=False)):
+        pair = Pair(trial.job, *results, tuple(earlier))
+        rows += _rows(pair, _aspects(pair), varies, attempt if has_restarts else None)
+        earlier.append(pair)
+    if has_restarts:
+        whole = Pair(trial.job, emulated, real, tuple(earlier))
+        one, other = (
+            f"{_verdict(it)}, after {words.count(it.restarts, 'restart')}"
+            for it in (emulated, real)
         )
+        rows[:0] = _rows(whole, [(Difference(None, "outcome", one, other), one == other)], varies)
     return Comparison(emulated, real, rows)
+
+
+def _rows(
+    pair: Pair,
+    aspects: Iterable[tuple[Difference, bool]],
+    varies: frozenset[str],
+    attempt: int | None = None,
+) -> Iterator[Row]:
+    for difference, is_same in aspects:
+        declared = "declared" if difference.aspect in varies else None
+        race = None if is_same else excuse(pair, difference) or declared
+        yield Row(difference, is_same, race, attempt)
 
 
 def _aspects(pair: Pair) -> Iterator[tuple[Difference, bool]]:

@@ -32,6 +32,7 @@ class Pair:
     job: Job
     emulated: Result
     real: Result
+    earlier: tuple[Pair, ...] = ()  # the attempts that led up to this
 
     @property
     def traces(self) -> tuple[Trace, Trace]:
@@ -191,6 +192,19 @@ def _overlap(pair: Pair, it: Difference) -> bool:
     return pair.both_found(_OVERLAP_CODES) and it.aspect in ("outcome", "values", "stdout")
 
 
+def _restart_point(pair: Pair, it: Difference) -> bool:
+    """A rank that got further before a restart may have left a later checkpoint."""
+    ranks = range(pair.job.world)
+    got_further = any(each.extra_calls(rank) for each in pair.earlier for rank in ranks)
+    return got_further and it.aspect in ("operations", "stdout")
+
+
+def _stale_key(pair: Pair, it: Difference) -> bool:
+    """Whether a rank reads an old address, and what comes of it, is chance."""
+    results = (result for each in (*pair.earlier, pair) for result in (each.emulated, each.real))
+    return any(found.code == "stale-key" for result in results for found in result.findings)
+
+
 RACES: dict[str, Callable[[Pair, Difference], bool]] = {
     "closed-or-reset": _closed_or_reset,
     "timeout-or-closed": _timeout_or_closed,
@@ -203,6 +217,8 @@ RACES: dict[str, Callable[[Pair, Difference], bool]] = {
     "first-to-abort": _first_to_abort,
     "shared-group-name": _shared_group_name,
     "overlap": _overlap,
+    "restart-point": _restart_point,
+    "stale-key": _stale_key,
 }
 
 

@@ -84,17 +84,21 @@ class Crew:
             return
         with contextlib.closing(links.Door(self.host)) as door:
             self._launch(door.address)
-            until = monotonic() + TIME_TO_START
-            while len(self.hands) < self.size:
-                if link := door.admit(0.1):
-                    with contextlib.suppress(EOFError, OSError):
-                        self.hands.append(Hand(link.receive(), link))
-                elif self._process is None or self._process.poll() is not None:
-                    raise MachineError(f"the workers did not start: {self._last_words()}")
-                elif monotonic() > until:
-                    came = f"{len(self.hands)} of {self.size} workers"
-                    raise MachineError(f"only {came} started within {TIME_TO_START:g} s")
-        self.hands.sort(key=lambda hand: hand.seat.rank)
+            self.admit(door, self.hands, self.size, TIME_TO_START)
+
+    def admit(self, door: links.Door, hands: list[Hand], count: int, patience: float) -> None:
+        """Fills the list, so that those who came can be sent away if the others do not."""
+        until = monotonic() + patience
+        while len(hands) < count:
+            if link := door.admit(0.1):
+                with contextlib.suppress(EOFError, OSError):
+                    hands.append(Hand(link.receive(), link))
+            elif self._process is None or self._process.poll() is not None:
+                raise MachineError(f"the workers did not start: {self._last_words()}")
+            elif monotonic() > until:
+                came = f"{len(hands)} of {count} workers"
+                raise MachineError(f"only {came} started within {patience:g} s")
+        hands.sort(key=lambda hand: hand.seat.rank)
 
     def _launch(self, address: links.Address) -> None:
         launcher = [
@@ -196,7 +200,8 @@ def lending(crew: Crew) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def crew_for(world: int) -> Iterator[Crew]:
+def crew_for(world: int, has_an_agent: bool = False) -> Iterator[Crew]:
+    """A run's own agent starts the supervisors for it, and needs only one to be forked from."""
     with keep_crew() as crew:
         if crew.is_broken:
             raise MachineError("the workers that torchrun started were lost in an earlier run")
@@ -204,9 +209,9 @@ def crew_for(world: int) -> Iterator[Crew]:
             raise MachineError(f"the run needs {world} ranks, and torchrun started {crew.size}")
         if not (crew.is_guest or has_room_for(world)):
             raise MachineError(f"this machine has too little memory for {world} real ranks")
-        if world > crew.size:
+        if (needed := 1 if has_an_agent else world) > crew.size:
             crew.dismiss()
-            crew.size = world
+            crew.size = needed
         try:
             crew.gather()
         except BaseException:

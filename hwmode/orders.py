@@ -17,10 +17,21 @@ class Seat(NamedTuple):
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
     backends: tuple[str, ...]
     torch: str
+    restarts: int = 0  # as its agent counts them
 
 
 class ReadClock(NamedTuple):
     """Answered with the supervisor's monotonic clock."""
+
+
+class Agency(NamedTuple):
+    """An elastic agent is to serve the store, and to start and restart supervisors of its own."""
+
+    world: int
+    max_restarts: int
+    run_id: str
+    preloads: tuple[str, ...]
+    coordinator: str  # where those supervisors are to report
 
 
 class ServeStore(NamedTuple):
@@ -28,11 +39,13 @@ class ServeStore(NamedTuple):
 
     host: str
     port: int
+    agency: Agency | None = None
 
 
 class Serving(NamedTuple):
     port: int
     spare_port: int
+    scratch: str  # a folder that lasts as long as the store
 
 
 class KillStore(NamedTuple):
@@ -78,6 +91,10 @@ class Wrote(NamedTuple):
 class Died(NamedTuple):
     time: int
     code: int  # minus the signal, if any
+
+
+class Terminated(NamedTuple):
+    """The supervisor's agent has noticed a failure, and is ending its workers."""
 
 
 class Stopped(NamedTuple):

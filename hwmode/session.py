@@ -44,6 +44,12 @@ class Session:
         self._order = itertools.count()
         self._frozen: dict[int, float] = {}  # until when
         self._is_tearing_down = False
+        self._has_an_agent = job.max_restarts > 0
+        self._gone: set[int] = set()  # supervisors that have left, for their agent to notice
+
+    def _send(self, rank: int, order: orders.Order) -> None:
+        if rank not in self._gone:
+            self._hands[rank].send(order)
 
     def _job_time(self, clock: int) -> int:
         return max(round((clock - self._start) / self._hardware.scale), 0)
@@ -74,7 +80,7 @@ class Session:
             if log.death is not None:
                 last = log.output.text("stderr").strip().rpartition("\n")[2]
                 raise MachineError(f"a rank could not be set up: {last or log.death}")
-        self._start = monotonic_ns()
+        self._start = monotonic_ns() - round(self._job.start * self._hardware.scale)
         for hand in self._hands:
             hand.send(orders.Proceed())
         for fault in self._job.faults:
@@ -109,6 +115,12 @@ class Session:
             log.death = message._replace(time=self._job_time(message.time + offset))
             if log.has_failed:
                 self._notice_a_failure()
+            if log.has_failed and log.is_ready and self._has_an_agent and self._job.tears_down:
+                self._selector.unregister(self._hands[rank].link)
+                self._dismiss(rank)
+        elif isinstance(message, orders.Terminated) and not self._is_tearing_down:
+            self._is_tearing_down = True
+            self._tear_down()
         elif isinstance(message, orders.Wrote):
             for clock, entry in log.take(message):
                 time = self._job_time(clock + offset)
@@ -131,7 +143,7 @@ class Session:
         fault = self._job.faults[request.fault]
         self._strike(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
         if fault.kind in entries.STRUCK_FROM_AFAR:
-            self._hands[rank].send(orders.Proceed())
+            self._send(rank, orders.Proceed())
 
     def _strike(self, injection: Injection) -> None:
         fault = injection.fault
@@ -144,22 +156,22 @@ class Session:
             if fault.kind is FaultKind.STALL or fault.silent:
                 self._freeze(rank, injection)
             else:
-                self._hands[rank].send(orders.Signal(signal.SIGKILL))
+                self._send(rank, orders.Signal(signal.SIGKILL))
                 self._notice_a_failure()
 
     def _freeze(self, rank: int, injection: Injection) -> None:
         def thaw() -> None:
             if self._frozen.get(rank) == injection.until:
-                self._hands[rank].send(orders.Signal(signal.SIGCONT))
+                self._send(rank, orders.Signal(signal.SIGCONT))
 
         if injection.rank != rank or injection.fault.silent:
-            self._hands[rank].send(orders.Signal(signal.SIGSTOP))
+            self._send(rank, orders.Signal(signal.SIGSTOP))
         self._frozen[rank] = max(self._frozen.get(rank, 0), injection.until)
         if injection.until < math.inf:
             self._at(injection.until, thaw)
 
     def _notice_a_failure(self) -> None:
-        if self._job.tears_down and not self._is_tearing_down:
+        if self._job.tears_down and not (self._is_tearing_down or self._has_an_agent):
             self._is_tearing_down = True
             self._after(MONITOR_INTERVAL, self._tear_down)
 
@@ -167,15 +179,15 @@ class Session:
         """As torchrun does it, with less patience."""
         self._timers.clear()
         self.pass_sentence(Status.KILLED)
-        for rank, hand in enumerate(self._hands):
-            if self.logs[rank].sentence:
+        for rank, log in enumerate(self.logs):
+            if log.sentence:
                 is_frozen = self._frozen.get(rank, 0) > self.now()
-                hand.send(orders.Signal(signal.SIGKILL if is_frozen else signal.SIGTERM))
+                self._send(rank, orders.Signal(signal.SIGKILL if is_frozen else signal.SIGTERM))
         self._after(_TIME_TO_TERMINATE, lambda: self._signal_all(signal.SIGKILL))
 
     def _signal_all(self, number: int) -> None:
-        for hand in self._hands:
-            hand.send(orders.Signal(number))
+        for rank in range(len(self._hands)):
+            self._send(rank, orders.Signal(number))
 
     def _call_time(self) -> None:
         self._timers.clear()
@@ -190,12 +202,20 @@ class Session:
                 log.sentence = sentence
 
     def stop(self) -> None:
-        """Leaves the supervisors ready for another run."""
+        """Leaves the supervisors ready for another run, or their agent free to go on."""
         self.pass_sentence(Status.KILLED)
-        for hand in self._hands:
-            hand.send(orders.Stop())
-        for log, hand in zip(self.logs, self._hands, strict=True):
-            while not isinstance(message := hand.receive(), orders.Stopped):
+        staying = [rank for rank in range(len(self._hands)) if rank not in self._gone]
+        for rank in staying:
+            self._send(rank, orders.Stop())
+        for rank in staying:
+            while not isinstance(message := self._hands[rank].receive(), orders.Stopped):
                 if isinstance(message, orders.Wrote) and message.pipe != orders.RECORDS:
-                    log.take(message)
+                    self.logs[rank].take(message)
+        for rank, log in enumerate(self.logs):
             log.output.mute()
+            if self._has_an_agent:
+                self._dismiss(rank)
+
+    def _dismiss(self, rank: int) -> None:
+        self._send(rank, orders.Dismiss(int(self.logs[rank].has_failed)))
+        self._gone.add(rank)

@@ -2,17 +2,22 @@
 
 It imports torch once, and forks the rank anew for every run. Faults kill or stop that child, so the
 launcher never sees a failure, and what the child has written outlives it.
+
+For a run that may restart, one of them forks an elastic agent. That agent's workers are supervisors
+too, each for one attempt, and these do exit as their ranks did.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import select
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic, monotonic_ns, sleep
 from typing import Any, NoReturn
@@ -41,7 +46,11 @@ class Supervisor:
         self._store: int | None = None
         self._pipes: dict[int, str] = {}
         self._cue = -1
-        self._folder = ""
+        self._folder = self._scratch = ""
+        self._is_terminated = False
+
+    def pass_on_termination(self, number: int, frame: object) -> None:
+        self._is_terminated = True
 
     def serve(self) -> int:
         """Until it is dismissed. Returns the coordinator's exit status."""
@@ -53,6 +62,9 @@ class Supervisor:
                 ready = select.select([self._link.fileno(), *self._pipes], [], [], patience)[0]
                 self._relay(ready)
                 self._check_on_the_rank()
+                if self._is_terminated and self._rank is not None:
+                    self._is_terminated = False
+                    self._link.send(orders.Terminated())
                 if self._link.fileno() in ready:
                     order = self._link.receive()
                     if isinstance(order, orders.Dismiss):
@@ -67,8 +79,8 @@ class Supervisor:
         match order:
             case orders.ReadClock():
                 self._link.send(monotonic_ns())
-            case orders.ServeStore(host, port):
-                self._link.send(self._serve_store(host, port))
+            case orders.ServeStore():
+                self._link.send(self._serve_store(*order))
             case orders.KillStore() if self._store is not None:
                 os.kill(self._store, signal.SIGKILL)
                 os.waitpid(self._store, 0)
@@ -123,17 +135,21 @@ class Supervisor:
             self._close_pipes()
         return pid
 
-    def _serve_store(self, host: str, port: int) -> orders.Serving | str:
+    def _serve_store(
+        self, host: str, port: int, agency: orders.Agency | None
+    ) -> orders.Serving | str:
+        serve = _be_the_store if agency is None else _prepare_an_agent(agency)
         try:
+            self._scratch = family.make_a_folder()
             with links.listen(host, port) as listener, links.listen(host) as spare:
-                ports = orders.Serving(listener.getsockname()[1], spare.getsockname()[1])
+                port, spare_port = listener.getsockname()[1], spare.getsockname()[1]
                 self._store = self._fork()
                 if self._store == 0:
                     spare.close()
-                    _be_the_store(host, ports.port, listener.detach())
+                    serve(host, port, listener.detach())
         except OSError as error:
             return f"cannot serve a store on {host}, port {port}: {os.strerror(error.errno or 0)}"
-        return ports
+        return orders.Serving(port, spare_port, self._scratch)
 
     def _start(self, order: orders.Start) -> None:
         for module in order.preloads:
@@ -158,7 +174,8 @@ class Supervisor:
             family.kill_descendants(os.getpid())
             family.reap_children()
             self._rank = self._store = None
-            shutil.rmtree(self._folder, ignore_errors=True)
+            for folder in (self._folder, self._scratch):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
@@ -171,6 +188,23 @@ def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
         os._exit(1)
 
 
+def _prepare_an_agent(agency: orders.Agency) -> Callable[[str, int, int], NoReturn]:
+    from hwmode.rank.agent import be_the_agent  # late, as few runs need the launcher's modules
+
+    for module in agency.preloads:
+        import_quietly(module)
+    return functools.partial(be_the_agent, agency, work=_work_for_an_agent)
+
+
+def _work_for_an_agent(coordinator: str) -> None:
+    _take_charge()
+    supervisor = Supervisor(link := links.dial(links.Address.parse(coordinator)))
+    signal.signal(signal.SIGTERM, supervisor.pass_on_termination)
+    link.send(_seat())
+    if status := supervisor.serve():
+        os._exit(status)
+
+
 def _seat() -> orders.Seat:
     count = torch.cuda.device_count()  # which does not initialise CUDA, so forks can
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -181,6 +215,7 @@ def _seat() -> orders.Seat:
         tuple(gpus),
         available_backends(),
         torch.__version__,
+        int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
     )
 
 
@@ -198,12 +233,16 @@ def _leave(number: int, frame: object) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def main(is_guest: bool) -> int:
-    """A guest was started by the user's torchrun, and exits as the coordinator does."""
+def _take_charge() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _leave)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that no orphan gets away
+
+
+def main(is_guest: bool) -> int:
+    """A guest was started by the user's torchrun, and exits as the coordinator does."""
+    _take_charge()
     try:
         link, store = _find_the_coordinator(is_guest)
         link.send(_seat())

@@ -70,7 +70,7 @@ class RealRank(Rank):
         self.overdue_error: BaseException | None = None  # that a fault raised on another thread
 
     def elapsed(self) -> int:
-        return round((monotonic_ns() - self.started) / self.time_scale)
+        return self.job.start + round((monotonic_ns() - self.started) / self.time_scale)
 
     def scaled(self, value: Any) -> Any:
         """A timeout as the backend is to get it. Anything else stays as it is."""

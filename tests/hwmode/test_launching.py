@@ -99,7 +99,7 @@ def test_ctrl_c_shows_the_ranks_and_leaves_nothing(sandbox, script):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(50))
+@pytest.mark.parametrize("number", range(70))
 def test_a_run_leaves_nothing_however_it_ends(sandbox, script, number):
     options, ending, status = [
         ([CRASH], None, 1),
@@ -108,6 +108,9 @@ def test_a_run_leaves_nothing_however_it_ends(sandbox, script, number):
         ([STALL], signal.SIGTERM, 130),
         ([STALL], signal.SIGKILL, -signal.SIGKILL),
     ][number % 5]
+    if number >= 50:
+        first = "--fault=crash: {rank: 0, before: init_process_group}"
+        options = [*options, first, "--max-restarts=1"]
     process = sandbox.start("dryrank", "run", "--hardware", "-n2", *options, script(MESSY))
     if ending is not None:
         if number % 2:

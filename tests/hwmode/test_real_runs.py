@@ -6,12 +6,17 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import dryrank
+from dryrank import trials
+from dryrank.execution import run_trial
+from emulator.job import Function
 from hwmode.crew import keep_crew
+from hwmode.settings import Hardware
 from tests.running import lines, reduce_five_times, run, scenario, statuses, verdict
 from tests.scenario.test_steps import RESULTS
 
@@ -250,3 +255,66 @@ def test_a_harmless_fault_excuses_no_difference(command, script):
     path = script("{world: 2, backend: gloo, entry: 'jobs:show_pid'}", "job.yaml")
     status, out, _ = command("compare", path, "--fault", "stall: {rank: 1, after: any, for: 10ms}")
     assert (status, out.count("DIFFERS")) == (1, 2)
+
+
+def test_the_elastic_agent_ends_the_other_ranks_and_starts_them_all_anew(script):
+    name = script("""
+        import os, pathlib, time, psutil
+        rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        worker, folder = psutil.Process().parent(), pathlib.Path(os.environ["DRYRANK_SCRATCH"])
+        if rank == 0:
+            print(worker.ppid(), worker.pid, folder, len(os.listdir(folder)))
+            (folder / "checkpoint").touch()
+        time.sleep(0 if attempt else 50 * rank)
+        assert attempt
+    """)
+    result = run(name, max_restarts=2, **REAL)
+    assert (result.passed, statuses(result.attempts[0])) == (True, ["failed", "killed"])
+    printed = map(str.split, result.ranks[0].stdout.splitlines())
+    agents, workers, folders, files = zip(*printed, strict=True)
+    assert (len(set(agents)), len(set(workers)), files) == (1, 2, ("0", "1"))
+    assert (psutil.pid_exists(int(agents[0])), os.path.exists(folders[0])) == (False, False)
+
+
+@pytest.mark.parametrize(("most", "outcome"), [(2, "ok"), (1, "crash")])
+def test_a_run_with_restarts_agrees_with_the_emulator(command, script, most, outcome):
+    name = script(
+        f"""
+        world: 2
+        max_restarts: {most}
+        steps: [store_add: {{key: starts, ranks: 0}}, barrier, all_reduce]
+        faults:
+          - crash: {{rank: 1, before: all_reduce}}
+          - raise: {{rank: 0, before: barrier, attempt: 1}}
+        """,
+        "twice.yaml",
+    )
+    status, out, _ = command("compare", name)
+    assert status == 0, out
+    assert out.splitlines()[2].split()[1].strip(",") == outcome
+    assert f"attempt {most}" in out
+
+
+@pytest.mark.slow
+def test_real_gloo_trips_over_the_keys_of_the_attempt_before(script):
+    name = script("""
+        import os, time, torch.distributed as dist
+        time.sleep(0.1 * int(os.environ["RANK"]))
+        dist.init_process_group("gloo")
+        dist.barrier()
+        raise ValueError("again")
+    """)
+    # With a rank this late, two attempts of three fail to connect.
+    runs = (run(name, timeout=0.4, max_restarts=2, **REAL) for _ in range(8))
+    found = next(it for result in runs for it in result.findings if it.code == "stale-key")
+    assert "the store key 'default_pg/0//cpu//0/1', left over from the attempt" in found.message
+
+
+def test_restarts_that_cannot_be_real_are_refused(monkeypatch):
+    with pytest.raises(dryrank.MachineError, match="would end the agent too"):
+        run(reduce_five_times, faults=["store_crash: {at: 1s}"], max_restarts=1, **REAL)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "mine")
+    trial = trials.of_program(Function(reduce_five_times), trials.Settings(2, max_restarts=1))
+    with pytest.raises(dryrank.MachineError, match="under your own torchrun"):
+        run_trial(trial, Hardware())

@@ -216,9 +216,7 @@ def test_a_script_that_connects_as_before_can_meet_the_keys_of_the_attempt_befor
         dist.barrier()
     """)
     options = "-n", 2, "--max-restarts", 1, "--fault", "crash: {rank: 1, before: barrier}"
-    with dryrank.keep_warm(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONHASHSEED", "1")  # one interpreter for every seed
-        runs = [command("run", "--seed", seed, *options, name) for seed in range(4)]
+    runs = [command("run", "--isolation=thread", f"--seed={n}", *options, name) for n in range(4)]
     assert runs[0][0] == 0
     assert "after 1 restart" in runs[0][2]
     report = next(stderr for status, _, stderr in runs if status == 1)
