@@ -47,10 +47,16 @@ class Supervisor:
         self._pipes: dict[int, str] = {}
         self._cue = -1
         self._folder = self._scratch = ""
-        self._is_terminated = False
+        self._is_terminated = self._has_said_so = False
 
-    def pass_on_termination(self, number: int, frame: object) -> None:
-        self._is_terminated = True
+    def serve_an_agent(self) -> None:
+        """For one attempt. The agent's SIGTERM is meant for the rank, so this outlasts it."""
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_terminated", True))
+        self._link.send(_seat())
+        status = self.serve()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if status or self._is_terminated:
+            os._exit(status or 128 + signal.SIGTERM)
 
     def serve(self) -> int:
         """Until it is dismissed. Returns the coordinator's exit status."""
@@ -62,8 +68,8 @@ class Supervisor:
                 ready = select.select([self._link.fileno(), *self._pipes], [], [], patience)[0]
                 self._relay(ready)
                 self._check_on_the_rank()
-                if self._is_terminated and self._rank is not None:
-                    self._is_terminated = False
+                if self._is_terminated and not self._has_said_so and self._rank is not None:
+                    self._has_said_so = True
                     self._link.send(orders.Terminated())
                 if self._link.fileno() in ready:
                     order = self._link.receive()
@@ -198,11 +204,7 @@ def _prepare_an_agent(agency: orders.Agency) -> Callable[[str, int, int], NoRetu
 
 def _work_for_an_agent(coordinator: str) -> None:
     _take_charge()
-    supervisor = Supervisor(link := links.dial(links.Address.parse(coordinator)))
-    signal.signal(signal.SIGTERM, supervisor.pass_on_termination)
-    link.send(_seat())
-    if status := supervisor.serve():
-        os._exit(status)
+    Supervisor(links.dial(links.Address.parse(coordinator))).serve_an_agent()
 
 
 def _seat() -> orders.Seat:

@@ -265,11 +265,12 @@ def test_the_elastic_agent_ends_the_other_ranks_and_starts_them_all_anew(script)
         if rank == 0:
             print(worker.ppid(), worker.pid, folder, len(os.listdir(folder)))
             (folder / "checkpoint").touch()
-        time.sleep(0 if attempt else 50 * rank)
-        assert attempt
+        time.sleep(0 if attempt else [0.3, 50, 0][rank])
+        assert attempt or rank
     """)
-    result = run(name, max_restarts=2, **REAL)
-    assert (result.passed, statuses(result.attempts[0])) == (True, ["failed", "killed"])
+    result = run(name, 3, max_restarts=2, **REAL)
+    assert result.passed
+    assert statuses(result.attempts[0]) == ["failed", "killed", "finished"]
     printed = map(str.split, result.ranks[0].stdout.splitlines())
     agents, workers, folders, files = zip(*printed, strict=True)
     assert (len(set(agents)), len(set(workers)), files) == (1, 2, ("0", "1"))
