@@ -71,17 +71,17 @@ class Clock:
         place = caller.f_code.co_filename, caller.f_lineno
         self._follow_a_long_loop(place)
         if origin(place[0]) in (Origin.USER, Origin.LIBRARY):
-            self._tick(*place)
+            self._tick(caller)
         if rank.job.survey:
             return rank.part(Surveyor).read_clock(rank.now + self.skew)
         return rank.now + self.skew
 
-    def _tick(self, file: str, line: int) -> None:
+    def _tick(self, caller: FrameType) -> None:
         rank = self._rank
         rank.clock_reads += 1
         self._reads += 1
         # A loop that runs until the clock says so may be hurried; one that only logs it may not.
-        if line in loops.conditions(file) and not rank.part(Helpers).any_alive():
+        if loops.is_at_a_condition(caller) and not rank.part(Helpers).any_alive():
             rank.sleep(self._loop.next_cost())
         elif self._reads <= _FREE_READS:
             self.skew += MICROSECOND

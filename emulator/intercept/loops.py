@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import linecache
 import random
 import sys
+import tokenize
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -21,12 +23,31 @@ _IDLE_CALLS = {"sleep", "print", "debug", "info", "warning"}
 _Loop = ast.While | ast.For | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
+# A file, and the line at which a function starts, or 0 for all of it.
+_Scope = tuple[str, int]
+
+
+def _scope(frame: FrameType) -> _Scope:
+    """A long file would take each rank a second to parse."""
+    code = frame.f_code
+    return code.co_filename, 0 if code.co_name.startswith("<") else code.co_firstlineno
+
+
+def _source(file: str, first: int) -> str:
+    """With every line at its own number."""
+    lines = linecache.getlines(file)
+    if not 0 < first <= len(lines):
+        return "".join(lines)
+    opening = "if True:" if lines[first - 1][0].isspace() else ""
+    return opening + "\n" * (first - 1) + "".join(inspect.getblock(lines[first - 1 :]))
+
+
 @functools.cache
-def _loops(file: str) -> list[_Loop]:
+def _loops(scope: _Scope) -> list[_Loop]:
     """Outer ones before those within them."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
+        tree = ast.parse(_source(*scope))
+    except (SyntaxError, ValueError, tokenize.TokenError):
         return []
     return [node for node in ast.walk(tree) if isinstance(node, _Loop)]
 
@@ -35,10 +56,14 @@ def _lines(node: ast.expr | ast.stmt) -> range:
     return range(node.lineno, (node.end_lineno or 0) + 1)
 
 
+def is_at_a_condition(frame: FrameType) -> bool:
+    """Whether its line decides that a `while` loop goes on."""
+    return frame.f_lineno in _conditions(_scope(frame))
+
+
 @functools.cache
-def conditions(file: str) -> frozenset[int]:
-    """The lines that decide whether a `while` loop goes on."""
-    tests = [test for loop in _loops(file) if isinstance(loop, ast.While) for test in _exits(loop)]
+def _conditions(scope: _Scope) -> frozenset[int]:
+    tests = [test for loop in _loops(scope) if isinstance(loop, ast.While) for test in _exits(loop)]
     return frozenset(line for test in tests for line in _lines(test))
 
 
@@ -52,9 +77,9 @@ def _exits(loop: ast.While) -> Iterator[ast.expr]:
 
 
 @functools.cache
-def _only_looks(file: str, line: int) -> bool | None:
+def _only_looks(scope: _Scope, line: int) -> bool | None:
     """Whether the innermost loop at this line does nothing but look and sleep. None if no loop."""
-    loop = next((loop for loop in reversed(_loops(file)) if line in _lines(loop)), None)
+    loop = next((loop for loop in reversed(_loops(scope)) if line in _lines(loop)), None)
     if loop is None:
         return None
     return isinstance(loop, ast.While) and not any(map(_makes_headway, ast.walk(loop)))
@@ -78,8 +103,8 @@ def polling_state() -> int | None:
     only_looks = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION and only_looks is not False:
-        if origin(file := frame.f_code.co_filename) in (Origin.USER, Origin.LIBRARY):
-            only_looks = only_looks or _only_looks(file, frame.f_lineno)
+        if origin(frame.f_code.co_filename) in (Origin.USER, Origin.LIBRARY):
+            only_looks = only_looks or _only_looks(_scope(frame), frame.f_lineno)
             facts += frame.f_lineno, *_counters(frame.f_locals.values(), look_inside=True)
         frame = frame.f_back
     return hash(tuple(facts)) if only_looks else None
