@@ -30,6 +30,7 @@ class Effort:
     sweep: bool = False
     workers: int | None = None
     ray: str | None = None
+    runs_twice: bool = True  # the plain schedule, to see whether the program is deterministic
 
     @property
     def most_to_enumerate(self) -> float:

@@ -72,8 +72,7 @@ class Exploration:
 
         if (found := self._search.found) is None:
             raise InputError("no run failed, so there is nothing to save")
-        plain = [self._search.comparer.plain] if found.race else []
-        save(path, self._search.subject, [*plain, found.run], found.result)
+        save(path, self._search.subject, self._search.runs_to_keep(), found.result)
 
 
 def has_a_failing_run(exploration: Exploration) -> bool:

@@ -25,6 +25,10 @@ class Found:
     original: Case | None = None  # if it has been shrunk
     is_minimal: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        return self.run.case == Case()
+
 
 class _Enough(Exception):
     pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,7 +117,8 @@ class Replay:
             entry = find_entry(program.function.name, self._folder_of(program.function, "target"))
             return Function(entry, tuple(program.args))
         if program.test is not None:
-            raise InputError(f"it is of the test {program.test}; replay it with pytest")
+            command = ["pytest", f"--dryrank-replay={self.file}"]
+            raise InputError(f"it holds a run of a test. Replay it with: {shlex.join(command)}")
         args = [str(arg) for arg in program.args]
         if program.module is not None:
             return find_module(program.module, args)
@@ -166,12 +168,15 @@ class Replay:
             yield "The record is of a race between two schedules, and this is only one real run."
 
 
-def describe(replayed: Replayed) -> str:
+def notes_on(replayed: Replayed) -> list[str]:
     result, run = replayed.result, replayed.runs[-1]
     is_told = len(replayed.runs) > 1 and result.outcome == "race"
-    parts = [
-        str(result),
+    notes = [
         "" if is_told or result.passed else telling.schedule(run),
         f"This is the recorded run, with the digest {run.result.digest}." * replayed.is_exact,
     ]
-    return "\n\n".join(filter(None, parts))
+    return list(filter(None, notes))
+
+
+def describe(replayed: Replayed) -> str:
+    return "\n\n".join([str(replayed.result), *notes_on(replayed)])

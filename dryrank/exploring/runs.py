@@ -14,6 +14,7 @@ from dryrank.execution import run_trial
 from dryrank.exploring.outputs import Outputs
 from dryrank.result import Finding, Result, traces_of
 from dryrank.trials import Trial
+from emulator.engine.choices import Choices
 from emulator.explore.journal import Event, Journal
 from emulator.explore.schedules import DEFAULT_LAG, Following, Steering
 from emulator.explore.shrinking import Case
@@ -33,9 +34,7 @@ class Subject:
     compare: Callable[[Result, Result], object] | None = None
     varies: frozenset[str] = frozenset()
     lag: int = DEFAULT_LAG
-    # In place of the expectations: says what is wrong, if anything.
-    judge: Callable[[Trial, Result], str | None] | None = None
-    prepare: Callable[[], None] | None = None  # for each run
+    execute: Callable[[Trial, Choices], Result] | None = None  # in place of `run_trial`
 
 
 class Flaw(NamedTuple):
@@ -85,11 +84,10 @@ def steer(
     events: Sequence[Event] = (),
     echo: Echo | None = None,
 ) -> Run:
-    if subject.prepare is not None:
-        subject.prepare()
     trial = with_faults(subject.trial, faults)
     surveyed = dataclasses.replace(trial, job=dataclasses.replace(trial.job, survey=survey))
-    result = judged(subject, trial, run_trial(surveyed, None, echo, steering), len(faults))
+    execute = subject.execute or (lambda trial, choices: run_trial(trial, None, echo, choices))
+    result = judged(subject, trial, execute(surveyed, steering), len(faults))
     declared = trial.loaded and trial.loaded.scenario.varies
     outputs = Outputs(result, subject.varies.union(declared or ()))
     return Run(
@@ -116,9 +114,6 @@ def judged(subject: Subject, trial: Trial, result: Result, drawn: int) -> Result
     if subject.check is not None and result.faults and trial.expect is None:
         excused.add(report.unexpected(result.outcome, "ok"))  # the check says what surviving is
     result = dataclasses.replace(result, unmet=[it for it in result.unmet if it not in excused])
-    if subject.judge is not None:
-        complaint = subject.judge(trial, result)
-        return dataclasses.replace(result, unmet=(result.unmet or [complaint]) if complaint else [])
     if drawn and result.outcome == "ok" and not any(it.fired for it in result.faults[-drawn:]):
         return dataclasses.replace(result, unmet=[])  # nothing happened that it had to survive
     complaint = None if result.unmet else complaint_of(subject.check, result)

@@ -20,13 +20,13 @@ from dryrank.exploring import leftovers, telling
 from dryrank.exploring.effort import Effort, Progress
 from dryrank.exploring.found import Found, shrunk
 from dryrank.exploring.probing import Plan, Prober, Report
-from dryrank.exploring.races import Comparer, plain_run
+from dryrank.exploring.races import Comparer
 from dryrank.exploring.runs import Run, Subject, follow, steer
 from dryrank.report import shorten
 from dryrank.result import Finding, trace_of, traces_of
 from emulator.errors import InputError
 from emulator.explore import points, workers
-from emulator.explore.enumeration import Branching, Lesson, Path, Tree
+from emulator.explore.enumeration import Branching, Path, Tree
 from emulator.explore.journal import Journal
 from emulator.explore.schedules import Following, Steering
 from emulator.explore.shrinking import Case
@@ -90,27 +90,41 @@ class Search:
             with keep_warm():
                 if self._begin():
                     self._search()
-                if self.found is not None and self.found.repeats:
+                if self.found is not None and self.found.repeats and not self.found.is_plain:
                     self._shrink(self.found)
         except KeyboardInterrupt:
             if self.plain is None:
                 raise
             self.was_interrupted = True
 
+    def runs_to_keep(self) -> list[Run]:
+        assert self.found is not None
+        return [self.comparer.plain, self.found.run] if self.found.race else [self.found.run]
+
     def _begin(self) -> bool:
-        """Runs the plain schedule twice. False if that is enough."""
-        subject, job = self.subject, self.subject.trial.job
+        """Runs the plain schedule. False if that is enough."""
         self._progress(0, self.effort.runs, "starting")
-        before = leftovers.look(job)
-        self.plain = first = plain_run(subject)
-        if self._is_a_failure(first):
-            self.found = Found(first, first.result, number=1)
+        before = leftovers.look(self.subject.trial.job) if self.effort.runs_twice else None
+        self.plain = first = latest = self._run_plainly()
+        if before is not None and not self._is_a_failure(first):
+            latest = self._run_again(first, before)
+        if self._is_a_failure(latest):
+            self.found = Found(latest, latest.result, number=1, repeats=latest is first)
             return False
-        between, began = leftovers.look(job), monotonic()
-        steering = Branching(subject.lag, ())
-        second = steer(subject, (), steering, Survey(), Journal(steering).events)
+        self.comparer = Comparer(self.subject, latest)
+        self.comparer.learn_noise(first, latest)
+        return True
+
+    def _run_plainly(self) -> Run:
+        steering, began = Branching(self.subject.lag, ()), monotonic()
+        run = steer(self.subject, (), steering, Survey(), Journal(steering).events)
         self._pace = monotonic() - began
-        self._root: Lesson = steering.lesson(trace_of(second.result))
+        self._root = steering.lesson(trace_of(run.result))
+        return run
+
+    def _run_again(self, first: Run, before: leftovers.Listing) -> Run:
+        job = self.subject.trial.job
+        between, second = leftovers.look(job), self._run_plainly()
         if path := leftovers.written(before, between, leftovers.look(job)):
             self._must_be_alone = True
             self.notices.append(
@@ -120,12 +134,7 @@ class Search:
         if difference := telling.nondeterminism(first, second):
             self.is_deterministic = False
             self.notices.append(f"The program is not deterministic: {difference}")
-        if self._is_a_failure(second):
-            self.found = Found(second, second.result, number=1, repeats=False)
-            return False
-        self.comparer = Comparer(subject, second)
-        self.comparer.learn_noise(first, second)
-        return True
+        return second
 
     def _is_a_failure(self, plain: Run) -> bool:
         """Where faults are drawn, what is expected may hold only after one."""
@@ -277,8 +286,6 @@ class Search:
             raise _Over
 
     def _shrink(self, found: Found) -> None:
-        if found.run.case == Case():
-            return
         deadline = max(self._deadline, monotonic() + (self.effort.budget or 0) / 4)
         self._progress(self.runs, self._total, "shrinking")
         for smaller in shrunk(found, self.comparer, deadline):

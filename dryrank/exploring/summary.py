@@ -10,6 +10,7 @@ from dryrank import report
 from dryrank.exploring import telling
 from dryrank.exploring.found import Found
 from dryrank.exploring.search import Search, Swept
+from dryrank.result import Finding
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import partition
 from emulator.explore.shrinking import Case
@@ -28,9 +29,14 @@ def is_complete(search: Search) -> bool:
 
 
 def render(search: Search) -> str:
-    found = search.found
+    assert search.plain is not None
+    if found := search.found:
+        head = [str(found.result), *how_it_was_found(search, found)]
+    else:
+        notes = (f"note: {notice}" for notice in search.plain.result.notices)
+        head = [*map(str, findings_of_all_runs(search)), *notes]
     parts = [
-        *(_failure(search, found) if found else map(str, _warnings(search))),
+        *head,
         sweep_table(search.swept),
         *(f"note: {notice}" for notice in search.notices),
         _sweep_totals(search) if search.swept else "" if found else _nothing_found(search),
@@ -38,22 +44,19 @@ def render(search: Search) -> str:
     return report.printable("\n\n".join(filter(None, parts)))
 
 
-def _warnings(search: Search) -> Iterator[object]:
-    assert search.plain is not None
-    plain = search.plain.result
-    yield from plain.findings
-    known = {finding.code for finding in plain.findings}
-    yield from (finding for code, finding in search.warnings.items() if code not in known)
-    yield from (f"note: {notice}" for notice in plain.notices)
+def findings_of_all_runs(search: Search) -> list[Finding]:
+    """The plain run's, and the warnings that only other schedules gave."""
+    plain = search.plain.result.findings if search.plain else []
+    known = {finding.code for finding in plain}
+    return [*plain, *(finding for code, finding in search.warnings.items() if code not in known)]
 
 
-def _failure(search: Search, found: Found) -> Iterator[str]:
-    yield str(found.result)
+def how_it_was_found(search: Search, found: Found) -> Iterator[str]:
     if found.race is None:
         yield telling.schedule(found.run)
     if not found.repeats:
         yield "It did not fail in another run of the same schedule, so it may not replay."
-    elif found.run.case == Case():
+    elif found.is_plain:
         yield "The plain schedule fails, so there was nothing to explore."
     elif not search.swept:
         was, now = _size(found.original or found.run.case), _size(found.run.case)

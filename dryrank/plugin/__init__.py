@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from dryrank.plugin.recognising import SUFFIXES, is_a_scenario
+from dryrank.plugin.recognising import SUFFIXES, is_a_replay, is_a_scenario
 
 if TYPE_CHECKING:
     from dryrank.result import Result
@@ -26,7 +26,12 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     option = parser.getgroup("dryrank", "distributed tests on emulated ranks").addoption
     option("--dryrank", action="store_true", help="also emulate tests that spawn their own ranks")
     option("--dryrank-seed", type=int, metavar="N", help="the seed of every run (default: 0)")
-    option("--dryrank-seeds", type=int, metavar="N", help="run each test with N seeds")
+    option("--dryrank-seeds", type=int, metavar="N", help="explore N schedules of each test")
+    option(
+        "--dryrank-replay",
+        metavar="FILE",
+        help="run the test that this file is of, on its schedule",
+    )
     option(
         "--dryrank-gpus",
         type=int,
@@ -61,10 +66,21 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
     outcome = yield
     if file_path.suffix.lower() not in SUFFIXES or outcome.excinfo or outcome.get_result():
         return
-    if parent.session.isinitpath(file_path) or is_a_scenario(file_path):
+    if is_a_replay(file_path, is_named=parent.session.isinitpath(file_path)):
+        from dryrank.plugin.replays import ReplayFile
+
+        outcome.force_result([ReplayFile.from_parent(parent, path=file_path)])
+    elif parent.session.isinitpath(file_path) or is_a_scenario(file_path):
         from dryrank.plugin.scenarios import ScenarioFile
 
         outcome.force_result([ScenarioFile.from_parent(parent, path=file_path)])
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("dryrank_replay") is not None:
+        from dryrank.plugin.exploring import select_the_replayed
+
+        select_the_replayed(config, items)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

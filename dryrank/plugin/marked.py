@@ -22,6 +22,7 @@ from dryrank.plugin.recipes import Division
 from dryrank.plugin.runner import Runner
 from dryrank.plugin.verdicts import Verdict, judge
 from dryrank.trials import Trial
+from emulator.engine.choices import Choices
 from emulator.hosts.preload import find_preloads
 from emulator.job import Function, Isolation, Script
 
@@ -68,7 +69,7 @@ class MarkedTest:
             program = Function(self._body(), preloads=_preloads(self._item.path))
             job = dataclasses.replace(self._trial.job, program=program)
             trial = dataclasses.replace(self._trial, job=job)
-            verdict = seeds.try_seeds(trial, self._seeds, self._attempt)
+            verdict = seeds.try_seeds(self._item, trial, self._seeds, self._attempt)
         if self._item.config.getoption("usepdb", False) and verdict.mishaps:
             redirect_post_mortem(self._item, functools.partial(self._post_mortem, verdict))
         reporting.conclude(self._item, verdict)
@@ -100,12 +101,12 @@ class MarkedTest:
             return
         body = dataclasses.replace(self._body(), post_mortem_on=mishap.rank, is_traced=False)
         again = dataclasses.replace(job, program=Function(body))
-        self._attempt(dataclasses.replace(verdict.trial, job=again))
+        self._attempt(dataclasses.replace(verdict.trial, job=again), verdict.schedule())
 
-    def _attempt(self, trial: Trial) -> Verdict:
+    def _attempt(self, trial: Trial, choices: Choices | None) -> Verdict:
         __tracebackhide__ = True
         self._clear_tmp_path()
-        return judge(trial, self._runner.run(trial, self._hardware))
+        return judge(trial, self._runner.run(trial, self._hardware, choices))
 
     def _clear_tmp_path(self) -> None:
         """Of what an earlier run of this test has added."""

@@ -1,4 +1,4 @@
-"""Telling a scenario from a project's other YAML and JSON, without a parser."""
+"""Telling scenarios and replay files from a project's other YAML and JSON, without a parser."""
 
 from __future__ import annotations
 
@@ -37,6 +37,16 @@ def is_a_scenario(path: Path) -> bool:
     if has_a_size:
         return has_a_program or has_a_purpose
     return has_a_program and has_a_backend and has_a_purpose
+
+
+def is_a_replay(path: Path, is_named: bool) -> bool:
+    """By the mark that every one has, so that one that is cut off still gets its error."""
+    if path.name.startswith((".", "_")) and not is_named:
+        return False
+    text = _beginning(path)
+    if re.search(r'"dryrank"\s*:\s*"replay"', text):
+        return "dryrank" in dict(_top_level(text))
+    return is_named and path.name.lower().endswith(".replay.json")
 
 
 def _beginning(path: Path) -> str:

@@ -30,7 +30,7 @@ def conclude(item: pytest.Item, verdict: Verdict) -> None:
         _pass_on_warnings(verdict.result)
         _warn_of_findings(item, verdict)
         return
-    text = f"{verdict.diagnosis}\n\nReproduce: {_command(item, verdict.result.seed)}"
+    text = f"{verdict.diagnosis}\n\nReproduce: {_command(item, verdict)}"
     if verdict.error is None:
         __tracebackhide__ = False  # or pytest would remark that every frame is hidden
         raise pytest.fail.Exception(text, pytrace=False)
@@ -44,11 +44,12 @@ def remark(item: pytest.Item, text: str) -> None:
     item.stash.setdefault(REMARKS, []).append(("dryrank", text))
 
 
-def _command(item: pytest.Item, seed: int) -> str:
+def _command(item: pytest.Item, verdict: Verdict) -> str:
     option, (_, colons, name) = item.config.option, item.nodeid.partition("::")
     here = item.config.invocation_params.dir
     path = item.path.relative_to(here) if item.path.is_relative_to(here) else item.path
-    command = ["pytest", f"{path}{colons}{name}", f"--dryrank-seed={seed}"]
+    command = ["pytest", f"{path}{colons}{name}", f"--dryrank-seed={verdict.result.seed}"]
+    command += verdict.options
     if option.dryrank_gpus is not None:
         command.append(f"--dryrank-gpus={option.dryrank_gpus}")
     if option.dryrank_hardware is not None:

@@ -23,6 +23,7 @@ from emulator.hosts.output import STREAMS
 from hwmode.settings import Hardware, torchrun_rank
 
 if TYPE_CHECKING:
+    from emulator.engine.choices import Choices
     from hwmode.crew import Crew
 
 _RUNNER = pytest.StashKey["Runner"]()
@@ -67,13 +68,15 @@ class Runner:
             ):
                 _skip(lack)
 
-    def run(self, trial: trials.Trial, hardware: Hardware) -> Result:
+    def run(
+        self, trial: trials.Trial, hardware: Hardware, choices: Choices | None = None
+    ) -> Result:
         """Emulated, unless the command line asks for hardware."""
         __tracebackhide__ = True
         hardware = dataclasses.replace(hardware, share_gpus=self._option.dryrank_share_gpus)
-        with self._hosting(self.is_real), letters.diverting_logs():
+        with self.hosting(self.is_real), letters.diverting_logs():
             echo = echo_here() if self._is_live else None
-            result = run_trial(trial, hardware if self.is_real else None, echo)
+            result = run_trial(trial, hardware if self.is_real else None, echo, choices)
         return _skip_if_it_lacked_a_gpu(result) if self.is_real else result
 
     def call(self, item: pytest.Item, *args: Any, **options: Any) -> Result:
@@ -83,7 +86,7 @@ class Runner:
         given |= self.overrides(not callable(given["target"]) or bool(given.get("backend")))
         given.setdefault("hardware", self.is_real)
         given.setdefault("share_gpus", self._option.dryrank_share_gpus)
-        with self._hosting(given["hardware"]):
+        with self.hosting(given["hardware"]):
             result = api.run(**given)
         reporting.show_output(item, result)
         for name in STREAMS if self._is_live else ():
@@ -96,7 +99,7 @@ class Runner:
         return self._config.getoption("capture", "no") not in ("fd", "sys")
 
     @contextlib.contextmanager
-    def _hosting(self, is_real: bool) -> Iterator[None]:
+    def hosting(self, is_real: bool) -> Iterator[None]:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(servers.lending(self._pool))

@@ -22,18 +22,21 @@ class ScenarioItem(pytest.Item):
         from dryrank.plugin import reporting, seeds
         from dryrank.plugin.runner import Runner
         from dryrank.plugin.verdicts import Verdict, judge
+        from emulator.engine.choices import Choices
         from emulator.errors import InputError
         from hwmode.settings import Hardware
 
-        def attempt(trial: trials.Trial) -> Verdict:
-            return judge(trial, runner.run(trial, Hardware()))
+        def attempt(trial: trials.Trial, choices: Choices | None) -> Verdict:
+            return judge(trial, runner.run(trial, Hardware(), choices))
 
         runner = Runner.of(self.config)
         try:
             settings = trials.Settings(**runner.overrides(takes_a_backend=True))
             trial = trials.of_scenario(report.shorten(str(self.path)), settings)
             runner.require(trial.job.backend)
-            verdict = seeds.try_seeds(trial, seeds.seeds_for(self.config, trial.job.seed), attempt)
+            verdict = seeds.try_seeds(
+                self, trial, seeds.seeds_for(self.config, trial.job.seed), attempt
+            )
         except InputError as error:
             raise pytest.fail.Exception(report.printable(str(error)), pytrace=False) from None
         reporting.conclude(self, verdict)

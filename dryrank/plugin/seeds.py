@@ -10,6 +10,7 @@ import pytest
 
 from dryrank.plugin.verdicts import Verdict
 from dryrank.trials import Trial
+from emulator.engine.choices import Choices
 from emulator.errors import InputError
 
 
@@ -27,11 +28,26 @@ def seeds_for(config: pytest.Config, first: int, asked: object = None) -> Sequen
     return seeds if config.getoption("dryrank_seed") is None else [first]
 
 
-def try_seeds(trial: Trial, seeds: Sequence[int], attempt: Callable[[Trial], Verdict]) -> Verdict:
-    """The first verdict that is no pass, or else the last."""
+def try_seeds(
+    item: pytest.Item,
+    trial: Trial,
+    seeds: Sequence[int],
+    attempt: Callable[[Trial, Choices | None], Verdict],
+) -> Verdict:
+    """A count is explored. Listed seeds, and real ranks, get a run each until one does not pass."""
     __tracebackhide__ = True
+    option, is_a_count = item.config.option, isinstance(seeds, range) and len(seeds) > 1
+    if option.dryrank_hardware is None and (is_a_count or option.dryrank_replay is not None):
+        from dryrank.plugin import exploring  # late, since most tests have one run
+
+        if option.dryrank_replay is not None:
+            return exploring.follow(exploring.replay_of(item.config), trial, attempt)
+        return exploring.explore(item, _with_seed(trial, seeds[0]), len(seeds), attempt)
     for seed in seeds:
-        verdict = attempt(dataclasses.replace(trial, job=dataclasses.replace(trial.job, seed=seed)))
-        if not verdict.has_passed:
+        if not (verdict := attempt(_with_seed(trial, seed), None)).has_passed:
             break
     return verdict
+
+
+def _with_seed(trial: Trial, seed: int) -> Trial:
+    return dataclasses.replace(trial, job=dataclasses.replace(trial.job, seed=seed))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unittest
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from emulator.diagnosis import words
 from emulator.diagnosis.crashes import summary
 from emulator.diagnosis.findings import REMOVALS, fold
 from emulator.diagnosis.history import History
+from emulator.engine.choices import Choices
 from emulator.faults.model import FaultKind
 from emulator.intercept.sites import describe
 from emulator.trace.records import Sent, Status
@@ -47,6 +48,8 @@ class Verdict:
     error: BaseException | None = None  # a rank's own, for pytest to show; or its skip
     diagnosis: str = ""  # beside that error, or in place of one
     mishaps: list[Mishap] = field(default_factory=list)  # the one to look into comes first
+    options: tuple[str, ...] = ()  # that pytest needs beside the seed, to come to this run again
+    schedule: Callable[[], Choices | None] = lambda: None  # makes its choices, if the seed does not
 
     @property
     def has_failed(self) -> bool:

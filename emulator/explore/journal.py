@@ -55,6 +55,8 @@ class Journal:
             self.events.append(event := Event(rank, self._turns[rank], time, what, site))
             if isinstance(message, messages.Post):
                 event.content = _content(message)
+            elif isinstance(message, messages.Sleep):
+                event.content = message.until
             elif isinstance(message, messages.StoreCall):
                 event.keys, self._unanswered[rank] = message.keys, event
 
@@ -86,6 +88,8 @@ def _name(message: Message) -> str | None:
             return "connecting a group"
         case messages.OpenStore():
             return "opening a store"
+        case messages.Sleep():
+            return "sleep"
         case messages.Inject():
             return "a fault"
         case messages.Exit():

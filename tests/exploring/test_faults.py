@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.exploring.programs import explore, reduces, store
+
+
+def test_a_sweep_tries_every_phase_of_every_call_of_every_rank():
+    def program(rank):
+        store().set(f"from {rank}", "1")
+        dist.barrier()
+
+    swept = explore(program, 2, sweep=True)
+    assert {point.fault for point in swept.points} == {
+        f"crash: {{rank: {rank}, {phase}: {call}, nth: 1}}"
+        for rank in range(2)
+        for phase in ("before", "during", "after")
+        for call in ("init_process_group", "store_set", "barrier")
+    }
+    survived = [point.fault for point in swept.points if point.survived]
+    assert survived == [f"crash: {{rank: {rank}, after: barrier, nth: 1}}" for rank in range(2)]
+    assert (swept.passed, swept.complete, swept.faults) == (False, True, [swept.points[0].fault])
+    rows = [line.split() for line in str(swept).splitlines() if line.endswith("survived")]
+    assert [row[:6] for row in rows] == [["crash", "ranks", "0-1", "after", "barrier", "1"]]
+    assert str(swept).endswith("failed: the program survives 2 of 18 points")
+
+
+def test_an_expectation_says_what_surviving_is():
+    swept = explore(reduces, 2, args=[1], faults=["stall"], sweep=True, expect="hang")
+    failed = [point.fault for point in swept.points if not point.survived]
+    assert failed == [f"stall: {{rank: {rank}, after: all_reduce, nth: 1}}" for rank in range(2)]
+
+
+def test_a_check_says_what_surviving_is_whatever_the_outcome():
+    def is_noticed_at_once(result):
+        assert result.virtual_seconds < 1, "it took long"
+
+    swept = explore(reduces, 2, args=[1], sweep=True, check=is_noticed_at_once)
+    failed = {point.fault for point in swept.points if not point.survived}
+    assert failed
+    assert all("init_process_group" in fault for fault in failed)
+    assert "the check raised AssertionError: it took long" in str(swept)
+
+
+def test_a_sweep_in_which_no_fault_fires_does_not_pass():
+    swept = explore(lambda rank: dist.all_reduce(torch.tensor(1)), 2, faults=["nan"], sweep=True)
+    assert not swept.passed
+    assert "at 4 more the fault never fired" in str(swept)
+
+
+def test_drawn_faults_shrink_to_the_one_that_matters():
+    found = explore(reduces, faults=["stall: {for: 1s}", "bit_flip"], seed=3)
+    assert (found.outcome, found.departures) == ("mismatch", [])
+    assert [fault.partition(":")[0] for fault in found.faults] == ["bit_flip"]
+
+
+def test_a_second_fault_is_drawn_while_the_program_recovers():
+    def program(rank):
+        Path(os.environ["DRYRANK_SCRATCH"], "attempt").touch()
+        reduces(rank, steps=1)
+        dist.barrier()
+
+    found = explore(program, 2, faults=["crash"], max_restarts=1, runs=16)
+    assert (found.outcome, found.result.restarts) == ("crash", 1)
+    assert ["attempt: 1" in fault for fault in found.faults] == [False, True]
+    assert explore(program, 2, faults=["crash"], max_restarts=2, runs=16).passed
