@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import dryrank
 from dryrank.cli import main
+from emulator.hosts import servers
 from tests.real_workers import Workers
 
 settings.register_profile(
@@ -23,9 +24,16 @@ def isolation(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def fork_servers():
+    yield (pool := servers.Pool())
+    pool.trim(keep=0)
+
+
 @pytest.fixture(scope="module")
-def warm():
-    with dryrank.keep_warm():
+def warm(fork_servers):
+    """All modules that ask for this share their interpreters."""
+    with servers.lending(fork_servers), dryrank.keep_warm():
         yield
 
 

@@ -6,13 +6,14 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
+from hwmode.family import kill_descendants
 from hwmode.settings import LOOPBACK_INTERFACE
 
 _TIME_TO_START = 90
@@ -29,16 +30,12 @@ class Workers:
         self._timeout = timeout
         self._folder = tempfile.TemporaryDirectory(prefix="dryrank-")
         context = multiprocessing.get_context("spawn")
-        self._pipes = []
-        self._processes = []
-        for rank in range(world):
-            ours, theirs = context.Pipe()
-            arguments = rank, world, f"file://{self._folder.name}/store", timeout, theirs
-            process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            theirs.close()
-            self._pipes.append(ours)
-            self._processes.append(process)
+        self._pipes, theirs = zip(*(context.Pipe() for _ in range(world)), strict=True)
+        arguments = f"file://{self._folder.name}/store", timeout, theirs
+        self._first = context.Process(target=_serve, args=arguments, daemon=True)
+        self._first.start()
+        for pipe in theirs:
+            pipe.close()
 
     def call(self, function: Callable[..., object], *args: object) -> list[Any]:
         """What `function(rank, *args)` returns on each rank."""
@@ -60,21 +57,28 @@ class Workers:
         return value
 
     def close(self) -> None:
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            process.join()
+        kill_descendants(self._first.pid, and_itself=True)
+        self._first.join()
+        for pipe in self._pipes:
             pipe.close()
         self._folder.cleanup()
 
 
-def _serve(rank: int, world: int, store: str, timeout: float, pipe: Connection) -> None:
+def _serve(store: str, timeout: float, pipes: Sequence[Connection]) -> None:
+    """Rank 0 forks the others once it has read its first task, so that imports are paid once."""
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE, OMP_NUM_THREADS="1")
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", store, timedelta(seconds=timeout), world, rank)
+    first_task = pipes[0].recv_bytes()
+    cloudpickle.loads(first_task)
+    rank = next((rank for rank in range(1, len(pipes)) if os.fork() == 0), 0)
+    pipe, unread = pipes[rank], [first_task] * (rank == 0)
+    for other in {*pipes} - {pipe}:
+        other.close()
+    dist.init_process_group("gloo", store, timedelta(seconds=timeout), len(pipes), rank)
     while True:
         try:
-            task = pipe.recv_bytes()
+            task = unread.pop() if unread else pipe.recv_bytes()
         except EOFError:
             return
         try:

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,20 +31,12 @@ def test_every_code_is_documented_with_its_kind():
     assert dict(rows) == {code: verdict.value for code, verdict in CODES.items()}
 
 
-def test_the_readme_shows_what_the_demo_prints():
-    command = [
-        sys.executable,
-        "-m",
-        "dryrank",
-        "run",
-        "-n",
-        "4",
-        "scenarios/training/uneven_batches.py",
-    ]
-    demo = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+def test_the_readme_shows_what_the_demo_prints(command, warm, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    status, _, printed = command("run", "-n", 4, "scenarios/training/uneven_batches.py")
     shown = re.search(r"```\n(hang: .*?)```", PAGES[0].read_text(), re.DOTALL)[1]
-    assert demo.returncode == 1
-    assert shown in demo.stderr
+    assert status == 1
+    assert shown in printed
 
 
 SCENARIOS = [

@@ -141,7 +141,8 @@ def test_an_interrupt_shows_each_rank_and_leaves_nothing(script, tmp_path, isola
             while True: pass
         dist.barrier()
     """)
-    command = [sys.executable, "-m", "dryrank", "run", "-n", "2", "--isolation", isolation, path]
+    options = "-n2", "--hash-seeds=1", f"--isolation={isolation}"
+    command = [sys.executable, "-m", "dryrank", "run", *options, path]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, env=environment, **pipes) as process:

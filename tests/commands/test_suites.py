@@ -13,6 +13,7 @@ PASSES = "{name: 'a <b> & \"c\"', world: 2, steps: [barrier]}"
 FAILS = 'world: 2\nsteps: [raise: "\\e[31m]]>"]\n'
 
 
+@pytest.mark.usefixtures("warm")
 def test_every_ready_scenario_passes_and_together_they_cover_everything(command, tmp_path):
     status, out, _ = command("run", READY, "--json", tmp_path / "all.json")
     assert status == 0, out

@@ -264,6 +264,7 @@ def test_a_cpu_mesh_uses_the_default_group_as_it_does_without_gpus():
     assert running.values(program, gpus=2) == running.values(program, gpus=0) == [True, True]
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_script_trains_on_the_gpus_that_it_gets_by_default(script):
     path = script("""
         import os

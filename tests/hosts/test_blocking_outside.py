@@ -132,5 +132,5 @@ def test_nothing_that_a_stuck_rank_started_outlives_the_run(isolation):
         return {*threading.enumerate(), *psutil.Process().children(recursive=True)}
 
     before = living()
-    assert run(program, 1, isolation=isolation).ranks[0].status == "stuck"
+    assert run(program, 1, isolation=isolation, wall_limit=0.5).ranks[0].status == "stuck"
     assert living() <= before

@@ -24,6 +24,10 @@ MESSY = """
     print("connected")
     dist.barrier()
 """
+FAILS_AT_FIRST = """
+    import os
+    assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+"""
 STALL = "--fault=stall: {rank: 1, before: barrier, nth: 2}"
 CRASH = "--fault=crash: {rank: 1, before: barrier, nth: 2}"
 
@@ -108,10 +112,10 @@ def test_a_run_leaves_nothing_however_it_ends(sandbox, script, number):
         ([STALL], signal.SIGTERM, 130),
         ([STALL], signal.SIGKILL, -signal.SIGKILL),
     ][number % 5]
+    source = MESSY
     if number >= 50:
-        first = "--fault=crash: {rank: 0, before: init_process_group}"
-        options = [*options, first, "--max-restarts=1"]
-    process = sandbox.start("dryrank", "run", "--hardware", "-n2", *options, script(MESSY))
+        source, options = FAILS_AT_FIRST + MESSY, [*options, "--max-restarts=1"]
+    process = sandbox.start("dryrank", "run", "--hardware", "-n2", *options, script(source))
     if ending is not None:
         if number % 2:
             process.stdout.readline()
