@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from emulator.engine.store_data import StoreData
-from emulator.trace.records import Joining, StaleKey
+from emulator.trace.records import Enrolment, Joining, StaleKey
 from emulator.trace.units import MILLISECOND
 
 # In the plain schedule, ranks that come within this time of each other count as together.
@@ -32,14 +32,21 @@ class Addresses:
         if prefix in self._spent:
             self._spent[prefix].pop(key, None)
 
-    def spend(self, prefix: str) -> None:
-        """A group has connected, and its addresses are of no use to another."""
-        for key, joining in self._published.pop(prefix, {}).items():
-            self._spent.setdefault(prefix, {})[key] = StaleKey(key, joining)
+    def spend(self, group: Enrolment) -> None:
+        """The group has connected. Another that got the same name may still be meeting."""
+        published = self._published[group.prefix]
+        for key in [
+            key for key, it in published.items() if it.enrolment.declared == group.declared
+        ]:
+            self._spend(key, published.pop(key))
+
+    def _spend(self, key: str, joining: Joining) -> None:
+        self._spent.setdefault(joining.enrolment.prefix, {})[key] = StaleKey(key, joining)
 
     def outlive_the_ranks(self) -> None:
-        for prefix in list(self._published):
-            self.spend(prefix)
+        while self._published:
+            for key, joining in self._published.popitem()[1].items():
+                self._spend(key, joining)
         for keys in self._spent.values():
             keys.update({key: it._replace(is_from_before=True) for key, it in keys.items()})
 

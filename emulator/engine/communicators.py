@@ -132,7 +132,7 @@ class Communicators:
         if gathering.is_complete:
             world.progress()
             if seat.server:
-                seat.server.addresses.spend(joining.enrolment.prefix)
+                seat.server.addresses.spend(joining.enrolment)
             if (group.id, lane) in self._reused:
                 world.notice(REUSED)
         for other, theirs, _ in gathering.came.values() if gathering.is_complete else ():

@@ -122,7 +122,7 @@ class Rendezvous:
             meetings.remove(meeting)
             self._connect([meeting[position] for position in range(enrolment.size)])
             if server:
-                server.addresses.spend(enrolment.prefix)
+                server.addresses.spend(enrolment)
             return
         waiters = server.joiners if server else []
         waiters.append(rank)

@@ -9,6 +9,8 @@ import dryrank
 
 SEEDS = range(12)
 
+pytestmark = pytest.mark.filterwarnings("ignore:barrier")
+
 
 def connect_and_leave(rank, store, backend):
     dist.init_process_group(
@@ -114,3 +116,13 @@ def test_a_safe_way_to_connect_again_never_alarms(program, backend):
     for seed in SEEDS:
         result = dryrank.run(on_its_gpu, 2, seed=seed)
         assert (result.outcome, result.findings, result.notices) == ("ok", [], [])
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_groups_that_share_a_name_at_one_time_get_only_their_own_diagnosis(backend):
+    def own_pair_only(rank):
+        dist.barrier(dist.new_group([rank % 2, rank % 2 + 2]))
+
+    for seed in SEEDS:
+        result = dryrank.run(own_pair_only, 4, backend, seed)
+        assert [finding.code for finding in result.findings] == ["group-mismatch"]
