@@ -38,14 +38,14 @@ def assert_same(workers, world, program, **options):
     assert {f.code for f in result.findings} <= {"strided-tensor", "layout-mismatch"}, str(result)
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(program=st.lists(steps, min_size=4, max_size=12), seed=st.integers(0, 3))
 def test_random_programs_match(real_gloo, program, seed):
     assert_same(real_gloo(3), 3, program, seed=seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("world", [2, 4, 5])
+@pytest.mark.parametrize("world", [2, 3, 4, 5])
 @settings(max_examples=300)
 @given(program=st.lists(steps, min_size=4, max_size=12), seed=st.integers(0, 3))
 def test_many_random_programs_match(real_gloo, world, program, seed):
