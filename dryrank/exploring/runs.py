@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -137,7 +138,8 @@ def flaw_of(result: Result) -> Flaw | None:
     if result.passed:
         return None
     if (cause := cause_of(result)) is None:
-        return Flaw((result.outcome,), result.unmet[0].partition("\n")[0])
+        key = re.search(r"(?:^|: )(expect(?:\.\S+)?): ", first := result.unmet[0])
+        return Flaw((result.outcome, key and key[1]), key[1] if key else first.partition("\n")[0])
     # One exception is not as good as another.
     line = [(it.file, it.line) for it in cause.locations[:1] if cause.code == "exception"]
     return Flaw((result.outcome, cause.code, *line), f"{result.outcome} [{cause.code}]")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from dryrank.exploring.search import Search, Swept
 from dryrank.result import Finding
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import partition
+from emulator.explore.points import Point
 from emulator.explore.shrinking import Case
 from emulator.explore.strategies import PCT_DEPTHS, odds
 from emulator.faults.model import START
@@ -138,7 +140,6 @@ def sweep_table(swept: Sequence[Swept]) -> str:
     rows = [["fault", "on", "when", "where", "result"]]
     for alike in partition(swept, _line_and_result):
         point, result = alike[0].point, _line_and_result(alike[0])[-1]
-        place = [f"{report.shorten(it.file)}:{it.line}" for it in point.site.frames[:1]]
         for ranks, phases, calls in _folded(alike):
             when = (
                 "at the start"
@@ -146,15 +147,20 @@ def sweep_table(swept: Sequence[Swept]) -> str:
                 else (f"{'/'.join(phases)} {point.operation} {words.numbers(calls)}")
             )
             when += f" of attempt {point.attempt}" * has_attempts
-            rows.append([point.kind, words.ranks(ranks), when, "".join(place), result])
+            rows.append([point.kind, words.ranks(ranks), when, _place(point), result])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _line_and_result(swept: Swept) -> tuple[str, int, str, object, str]:
+def _line_and_result(swept: Swept) -> tuple[str, int, str, str, str]:
     point, passed = swept.point, "survived" if swept.has_fired else "never fired"
     result = f"FAILED: {textwrap.shorten(swept.failure, _WIDTH)}" if swept.failure else passed
-    return point.kind, point.attempt, point.operation, point.site.frames[:1], result
+    return point.kind, point.attempt, point.operation, _place(point), result
+
+
+def _place(point: Point) -> str:
+    """With the line that called it, since one helper may serve in many places."""
+    return " from ".join(f"{os.path.basename(it.file)}:{it.line}" for it in point.site.frames[:2])
 
 
 def _folded(alike: list[Swept]) -> Iterator[tuple[list[int], tuple[str, ...], tuple[int, ...]]]:

@@ -93,6 +93,8 @@ class Processes:
         self._answers: dict[int, Any] = {}
         self._submitted = self._taken = 0
         data = None if launch.can_fork_here() else shipped(work)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()  # or a fork would write it again
         try:
             for number in range(count):
                 self._start(work, data, cores()[number % len(cores())])

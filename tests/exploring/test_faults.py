@@ -1,9 +1,12 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
+import dryrank
+from dryrank.commands.ready import HOME
 from tests.exploring.programs import explore, reduces, store
 
 
@@ -66,3 +69,19 @@ def test_a_second_fault_is_drawn_while_the_program_recovers():
     assert (found.outcome, found.result.restarts) == ("crash", 1)
     assert ["attempt: 1" in fault for fault in found.faults] == [False, True]
     assert explore(program, 2, faults=["crash"], max_restarts=2, runs=16).passed
+
+
+@pytest.mark.slow
+def test_training_resumes_wherever_it_is_killed_and_again_while_it_recovers():
+    swept = dryrank.explore(HOME / "restarts/ddp_resumes.yaml", sweep=True)
+    assert (swept.passed, swept.complete) == (True, True), str(swept)
+    assert sum("attempt: 1" in point.fault and point.survived for point in swept.points) > 50
+
+
+@pytest.mark.slow
+def test_the_sweep_finds_the_torn_checkpoint():
+    swept = dryrank.explore(HOME / "restarts/torn_checkpoint.yaml", sweep=True)
+    survived = {point.fault: point.survived for point in swept.points}
+    at_barriers = [survived[f"crash: {{rank: 0, before: barrier, nth: {n}}}"] for n in range(1, 9)]
+    assert at_barriers == [False, True] * 4
+    assert (swept.passed, swept.outcome) == (False, "ok")
