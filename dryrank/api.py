@@ -36,6 +36,7 @@ def run(
     gpus: int | None = None,
     timeout: float | timedelta | None = None,
     teardown: bool | None = None,
+    spawns: bool | None = None,
     max_restarts: int | None = None,
     ignore: Iterable[str] = (),
     wall_limit: float = DEFAULT_WALL_LIMIT,
@@ -64,6 +65,7 @@ def run(
         timeout: Of the default group, in seconds.
         teardown: Whether one rank's failure ends the others. Default: only for scripts, and
             with restarts.
+        spawns: Whether a script starts its own ranks. Default: judged from its source.
         max_restarts: How often all ranks are started anew after a failure, as by torchrun.
         ignore: Codes of findings to silence.
         wall_limit: Real seconds for which a rank may run without communicating.
@@ -89,6 +91,7 @@ def run(
         ignore,
         wall_limit,
         hash_seeds,
+        spawns,
     )
     return run_trial(trial, _hardware(hardware, deadline, time_scale, share_gpus))
 
@@ -208,6 +211,7 @@ def _trial(
     ignore: Iterable[str] = (),
     wall_limit: float = DEFAULT_WALL_LIMIT,
     hash_seeds: int = DEFAULT_HASH_SEEDS,
+    spawns: bool | None = None,
 ) -> trials.Trial:
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise InputError(f"`args` must be a tuple or a list, not {args!r}")
@@ -221,6 +225,7 @@ def _trial(
         isolation=isolation,
         timeout=_seconds(timeout),
         teardown=teardown,
+        spawns=spawns,
         max_restarts=max_restarts,
         faults=_listed(faults),
         silenced=options.silenced_codes(ignore),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from dryrank.generations import result_of_generations
 from dryrank.result import FaultResult, RankResult, Result, build_result, publish
 from dryrank.trials import Trial
 from emulator.diagnosis.attempts import diagnose_attempts
@@ -14,6 +15,8 @@ from emulator.trace.digest import Digest
 
 
 def result_of(trial: Trial, execution: Execution) -> Result:
+    if trial.job.spawning:
+        return result_of_generations(trial, execution)
     if not execution.earlier:
         return build_result(trial, execution, diagnose(execution.trace, trial.silenced))
     executions = [*execution.earlier, execution]

@@ -54,6 +54,10 @@ def run_trial(
 def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
     from hwmode.launch import run_for_real
 
+    if trial.job.spawning:
+        raise MachineError(
+            "hardware mode cannot follow ranks that a script starts itself; run it with `python`"
+        )
     if torchrun_rank() is None:
         _check_that_steps_fit(trial)
     if hardware.time_scale is None and trial.loaded is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import os
 from collections.abc import Collection, Iterable
 
 from emulator.diagnosis.findings import CODES
@@ -41,6 +42,10 @@ def backend_named(name: object) -> str:
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise InputError(f"the {_COUNTS[name]} must be a whole number from 1, not {value!r}")
+
+
+def default_gpus(ranks: int) -> int:
+    return 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else min(ranks, MOST_GPUS)
 
 
 def check_gpus(count: object) -> None:

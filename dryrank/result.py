@@ -16,12 +16,13 @@ from emulator.diagnosis import findings
 from emulator.errors import InputError
 from emulator.faults.model import ANY, DEFAULT_GROUP
 from emulator.trace.marks import Part, tally
-from emulator.trace.records import Injection, Marked, Trace
+from emulator.trace.records import End, Injection, Marked, Trace
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
     from dryrank.trials import Trial
     from emulator.diagnosis.diagnose import Diagnosis
+    from emulator.hosts.output import Output
     from emulator.launch import Execution
 
 Group = Sequence[int] | str | None
@@ -111,6 +112,7 @@ class Result(_Record):
     mode: str = "emulated"  # or "hardware"
     faults: list[FaultResult] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
+    parent: RankResult | None = None  # of a script that starts its own ranks
     _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
 
     @property
@@ -189,6 +191,7 @@ class Result(_Record):
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "faults": [dataclasses.asdict(fault) for fault in self.faults],
             "ranks": [dataclasses.asdict(rank) for rank in self.ranks],
+            "parent": self.parent and dataclasses.asdict(self.parent),
             "trace": self.trace,
             "restarts": self.restarts,
             "attempts": [each._as_an_attempt(each._trace is self._trace) for each in self.attempts],
@@ -240,14 +243,15 @@ def traces_of(result: Result) -> list[Trace]:
     return [attempt._trace for attempt in result.attempts]
 
 
+def rank_result(rank: int, end: End, output: Output) -> RankResult:
+    error = end.error and RankError(end.error.type, end.error.message, end.error.traceback)
+    status = end.shown_status.value
+    return RankResult(rank, status, error, output.text("stdout"), output.text("stderr"))
+
+
 def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     job, trace = trial.job, execution.trace
-    ranks = []
-    for rank, output in enumerate(execution.outputs):
-        status, error = trace.ends[rank].shown_status, trace.ends[rank].error
-        raised = RankError(error.type, error.message, error.traceback) if error else None
-        stdout, stderr = output.text("stdout"), output.text("stderr")
-        ranks.append(RankResult(rank, status.value, raised, stdout, stderr))
+    ranks = [rank_result(r, trace.ends[r], output) for r, output in enumerate(execution.outputs)]
     return Result(
         outcome=diagnosis.outcome,
         culprits=list(diagnosis.culprits),

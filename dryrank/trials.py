@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dryrank import options
+from dryrank.spawners import starts_its_own_ranks
 from dryrank.targets import find_entry, find_script
 from emulator.errors import InputError
 from emulator.faults.model import Fault
-from emulator.job import MOST_GPUS, Function, Job, Script
+from emulator.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spawning
 from emulator.trace.units import from_seconds, to_seconds
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Settings:
     timeout: float | None = None
     teardown: bool | None = None
     max_restarts: int | None = None
+    spawns: bool | None = None
     faults: Sequence[object] = ()
     fault_flag: str = "the fault"  # how one is named in an error
     silenced: frozenset[str] = frozenset()
@@ -119,15 +121,33 @@ def _job(program: Script | Function, settings: Settings) -> Job:
         max_restarts=0 if settings.max_restarts is None else settings.max_restarts,
         **settings.of_the_job,
     )
-    return dataclasses.replace(options.check(job), gpus=_gpus(job, settings))
+    job = _if_it_spawns(options.check(job), settings)
+    return dataclasses.replace(job, gpus=_gpus(job, settings))
+
+
+def _if_it_spawns(job: Job, settings: Settings) -> Job:
+    script = job.program
+    is_possible = job.nodes == 1 and not job.max_restarts
+    if settings.spawns and not (is_possible and isinstance(script, Script)):
+        raise InputError("only a script can spawn its ranks, on one node and without restarts")
+    if not (is_possible and isinstance(script, Script)) or settings.spawns is False:
+        return job
+    if not (settings.spawns or starts_its_own_ranks(script, job.world)):
+        return job
+    return dataclasses.replace(
+        job,
+        world=DEFAULT_SPAWNED if job.world == 1 else job.world,
+        isolation=Isolation.PROCESS,
+        teardown=False,  # that is the parent's business
+        spawning=Spawning(adds_gpus=settings.gpus is None),
+    )
 
 
 def _gpus(job: Job, settings: Settings) -> int:
     if settings.gpus is not None:
         options.check_gpus(settings.gpus)
         return settings.gpus
-    are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    return 0 if job.backend == "gloo" or are_hidden else min(job.world // job.nodes, MOST_GPUS)
+    return 0 if job.backend == "gloo" else options.default_gpus(job.world // job.nodes)
 
 
 def _faults(own: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:

@@ -22,6 +22,7 @@ MOST_GPUS = 127  # torch keeps a device's index in one signed byte
 MOST_RESTARTS = 2**31
 DEFAULT_WALL_LIMIT = 120.0
 DEFAULT_HASH_SEEDS = 2
+DEFAULT_SPAWNED = 4  # the ranks that a program which spawns is expected to start
 DEFAULT_MASTER_ADDR = "127.0.0.1"
 DEFAULT_MASTER_PORT = 29500
 
@@ -81,6 +82,15 @@ class Survey:
 
 
 @dataclass(frozen=True)
+class Spawning:
+    """For a program that starts its own ranks. The job's `world` is then only a guess."""
+
+    adds_gpus: bool = True  # where there are more ranks than that
+    folder: str = ""  # where they find the engine
+    clocks: tuple[int, int] | None = None  # the wall and monotonic readings at the start
+
+
+@dataclass(frozen=True)
 class Job:
     program: Script | Function
     world: int
@@ -105,11 +115,20 @@ class Job:
     attempt: int = 0  # how many restarts came before
     start: int = 0  # of this attempt, in the run's time
     scratch: str | None = None  # a folder that outlives restarts, but not the run
+    spawning: Spawning | None = None
+
+    @property
+    def is_script(self) -> bool:
+        return isinstance(self.program, Script)
 
     @property
     def has_launcher(self) -> bool:
-        """Scripts run as under torchrun, which serves a store."""
-        return isinstance(self.program, Script)
+        """Scripts run as under torchrun, which serves a store, unless they spawn."""
+        return self.is_script and self.spawning is None
+
+    def place(self, rank: int) -> tuple[int, int]:
+        """The rank's node, and its number there."""
+        return (0, rank) if self.spawning else divmod(rank, self.world // self.nodes)
 
     @property
     def tears_down(self) -> bool:
@@ -150,6 +169,8 @@ class Job:
             "TORCHELASTIC_RUN_ID": self.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
         }
+        if self.spawning:
+            variables.clear()  # it runs as under plain `python`
         if self.scratch is not None:
             variables["DRYRANK_SCRATCH"] = self.scratch
         return {name: str(value) for name, value in variables.items()} | dict(self.variables)

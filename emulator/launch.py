@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pickle
@@ -11,28 +12,34 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
+from emulator.engine.family import Family
+from emulator.engine.generation import Generation
 from emulator.errors import InputError, MachineError
 from emulator.hosts import child
+from emulator.hosts.adopted import Door
 from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.one_core import one_core
 from emulator.hosts.output import Echo
 from emulator.hosts.preload import Preloads, find_preloads
 from emulator.hosts.processes import Child, ProcessHost
 from emulator.hosts.server import Prepare, Spawn
-from emulator.hosts.servers import Server, import_path, keep_warm, pool_for_a_run
+from emulator.hosts.servers import Server, can_fork, import_path, keep_warm, pool_for_a_run
 from emulator.hosts.threads import ThreadHost
 from emulator.job import Function, Isolation, Job, Script
 from emulator.restarts import Execution as Execution
 from emulator.restarts import run_attempts, with_scratch
-from emulator.trace.records import Whereabouts
+from emulator.trace.records import Status, Trace, Whereabouts
 
 Hosts = Sequence[ThreadHost] | Sequence[ProcessHost]
 
 _one_run_at_a_time = threading.Lock()
+# Whoever keeps the seams open between runs sets this, to close them for the length of one.
+make_way: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 class Interrupted(KeyboardInterrupt):
@@ -48,9 +55,12 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
         raise InputError("a run is already under way in this process")
     try:
         with (
+            make_way(),
             with_scratch(job) as job,
             keep_warm() if job.max_restarts else contextlib.nullcontext(),
         ):
+            if job.spawning:
+                return _with_a_parent(job, echo, choices or Choices(job.seed))
             attempt = functools.partial(_attempt, echo, choices or Choices(job.seed), [])
             return run_attempts(job, attempt)
     finally:
@@ -64,10 +74,7 @@ def _attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Jo
         if earlier:
             engine.inherit(earlier.pop())
         earlier.append(engine)
-        try:
-            trace = engine.run()
-        except KeyboardInterrupt:
-            raise Interrupted(engine.whereabouts()) from None
+        trace = _run(engine)
     for host in hosts:
         for name in host.left_behind if isinstance(host, ThreadHost) else ():
             trace.notices.append(
@@ -75,6 +82,37 @@ def _attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Jo
                 "Process isolation can end anything."
             )
     return Execution(trace, engine.values, [host.output for host in hosts])
+
+
+def _run(engine: Engine) -> Trace:
+    try:
+        return engine.run()
+    except KeyboardInterrupt:
+        raise Interrupted(engine.whereabouts()) from None
+
+
+def _with_a_parent(job: Job, echo: Echo | None, choices: Choices) -> Execution:
+    assert job.spawning is not None
+    with tempfile.TemporaryDirectory(prefix="dryrank-", ignore_cleanup_errors=True) as folder:
+        spawning = dataclasses.replace(job.spawning, folder=folder)
+        job = dataclasses.replace(job, spawning=spawning, world=1)
+        with (
+            measuring_ranks(folder),
+            _processes(job, echo) as (parent,),
+            contextlib.closing(Door(folder, echo)) as door,
+        ):
+            end = _run(family := Family(job, parent, door.adopt, choices)).parent
+    *before, last = family.generations
+    if not last.trace.world:
+        last.count_the_parent_as_a_rank(parent)
+    execution = execution_of(last, end is not None and end.status is not Status.FINISHED)
+    earlier = tuple(execution_of(each, parent_failed=False) for each in before)
+    return execution._replace(earlier=earlier, parents_output=parent.output)
+
+
+def execution_of(generation: Generation, parent_failed: bool) -> Execution:
+    outputs = [host.output for host in cast(Hosts, generation.hosts)]
+    return Execution(generation.review(parent_failed), [None] * len(outputs), outputs)
 
 
 def _namespaces(job: Job) -> list[dict[str, object]]:
@@ -107,7 +145,7 @@ def _processes(job: Job, echo: Echo | None) -> Iterator[Hosts]:
         try:
             _allow_open_files(4 * job.world)
             hosts.extend(ProcessHost(index, folder, echo) for index in range(job.world))
-            if isinstance(job.program, Function) and _can_fork() and _can_fork_the_caller():
+            if isinstance(job.program, Function) and can_fork() and _can_fork_the_caller():
                 _fork_the_caller(job, hosts, folder)
             else:
                 _spawn(job, hosts, folder, servers)
@@ -131,14 +169,9 @@ def _allow_open_files(more: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _can_fork() -> bool:
-    """macOS's system libraries do not survive a fork."""
-    return os.environ.get("DRYRANK_FORK", str(int(sys.platform == "linux"))) != "0"
-
-
 def can_fork_here() -> bool:
     """CUDA, which can spoil a fork, is not at work in a process that has not imported torch."""
-    return _can_fork() and ("torch" not in sys.modules or _can_fork_the_caller())
+    return can_fork() and ("torch" not in sys.modules or _can_fork_the_caller())
 
 
 def _can_fork_the_caller() -> bool:
@@ -176,7 +209,7 @@ def _spawn(
     job: Job, hosts: Sequence[ProcessHost], folder: str, stack: contextlib.ExitStack
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
-    data, fork = pickled(job), _can_fork()
+    data, fork = pickled(job), can_fork()
     program = job.program
     preloads = find_preloads(program) if isinstance(program, Script) else Preloads(program.preloads)
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]

@@ -22,6 +22,7 @@ class Execution(NamedTuple):
     values: list[object]
     outputs: list[Output]
     earlier: tuple[Execution, ...] = ()  # the run's generations before this one, in order
+    parents_output: Output | None = None  # of a script that starts its own ranks
 
 
 def run_attempts(job: Job, run: Callable[[Job], Execution]) -> Execution:

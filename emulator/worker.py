@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from emulator.engine.host import Line
 from emulator.engine.messages import Exit
@@ -13,11 +14,14 @@ from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
 from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.helpers import Helpers
+from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank
 from emulator.intercept.seams import open_seams
+from emulator.intercept.spawning import children, offspring
 from emulator.intercept.views import forget_the_callers_groups
 from emulator.job import ENVIRONMENT_DEFAULTS, Job, Script
+from emulator.trace.records import PARENT
 
 
 def guest(load_job: Callable[[], Job], index: int) -> Guest:
@@ -26,16 +30,27 @@ def guest(load_job: Callable[[], Job], index: int) -> Guest:
         job = load_job()
         unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
         os.environ.update(unset | job.environment(index))
-        rank = Rank(job, index, line)
+        rank = Rank(job, PARENT if job.spawning else index, line)
         seed_global_generators(job, index)
 
         def clean_up() -> None:
             exit_handlers(isinstance(job.program, Script))
             rank.part(Helpers).kill_processes()  # those that left the rank's process group too
 
-        return run_rank(rank, clean_up)
+        with Patches() as patches:
+            if job.spawning:
+                children.install(patches)
+            return run_rank(rank, clean_up)
 
     return run
+
+
+def spawned() -> None:
+    """A rank that its parent could not fork."""
+    offspring.tracker._fd, ticket = pickle.loads(Path(sys.argv[1]).read_bytes())
+    with open_seams() as patches:
+        children.install(patches)
+        offspring.live(ticket)
 
 
 def main() -> None:

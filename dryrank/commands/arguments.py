@@ -43,6 +43,11 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="whether one rank's failure ends the others (default: only for scripts)",
     )
+    add(
+        "--spawns",
+        action=argparse.BooleanOptionalAction,
+        help="whether the script starts its own ranks (default: judged from its source)",
+    )
     _add_result_files(parser)
     add("--ignore", **repeats, metavar="CODE", help="silence a finding; may repeat")
     add(

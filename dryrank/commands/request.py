@@ -67,6 +67,7 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
         isolation=parsed.isolation,
         timeout=seconds("--timeout", parsed.timeout),
         teardown=parsed.teardown,
+        spawns=parsed.spawns,
         max_restarts=parsed.max_restarts,
         faults=parsed.fault,
         fault_flag="--fault",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,10 +56,27 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     to_rewrite.difference_update(("dryrank", "emulator", "hwmode"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may already ask for GPUs."""
+    _emulate_spawning(early_config, early_config.known_args_namespace)
+
+
+def _emulate_spawning(config: pytest.Config, option: argparse.Namespace) -> None:
+    is_wanted = option.dryrank and option.dryrank_hardware is None
+    if is_wanted and not config.pluginmanager.has_plugin("dryrank-spawning"):
+        from dryrank.plugin.spawning import SpawningPlugin
+
+        plugin = SpawningPlugin(option.dryrank_seed, option.dryrank_gpus)
+        config.add_cleanup(plugin.close)
+        config.pluginmanager.register(plugin, "dryrank-spawning")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     if (seeds := config.getoption("dryrank_seeds")) is not None and seeds < 1:
         raise pytest.UsageError(f"--dryrank-seeds takes a number from 1, not {seeds}")
+    _emulate_spawning(config, config.option)
 
 
 @pytest.hookimpl(hookwrapper=True)

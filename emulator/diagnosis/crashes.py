@@ -26,7 +26,7 @@ def summary(error: Error) -> str:
     return str(error._replace(message=message))
 
 
-def _ending(error: Error) -> str:
+def ending(error: Error) -> str:
     if error.traceback:
         return f"raised {summary(error)}"
     if error.type.startswith("SIG"):
@@ -77,15 +77,15 @@ def find_crashes(history: History) -> Iterator[Finding]:
     if not crashes:
         return
     first, time = min(crashes.values(), key=lambda crash: crash[1])
-    alike = [rank for rank, (error, _) in crashes.items() if _ending(error) == _ending(first)]
-    entries = [(r, _ending(error), Site(error.frames)) for r, (error, _) in sorted(crashes.items())]
+    alike = [rank for rank, (error, _) in crashes.items() if ending(error) == ending(first)]
+    entries = [(r, ending(error), Site(error.frames)) for r, (error, _) in sorted(crashes.items())]
     for rank, (_, site, _) in in_clean_up.items():
         entries.append((rank, f"then hung in {site.api or 'a wait'} while cleaning up", site))
     for rank, end in sorted(history.trace.ends.items()):
         if rank in crashes or rank in history.crashed:
             continue
         if end.error is not None:
-            text = _ending(end.error).replace("raised ", "got ", 1)
+            text = ending(end.error).replace("raised ", "got ", 1)
             entries.append((rank, f"then {text}", Site(end.error.frames)))
         elif end.status is not Status.FINISHED:
             text = "[was|were] then ended by the launcher"
@@ -94,7 +94,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
     others = len(crashes) < len({rank for rank, _, _ in entries})
     yield Finding(
         "exception" if first.traceback or first.type == "SystemExit" else "died",
-        f"{words.ranks(alike)} {_ending(first)}",
+        f"{words.ranks(alike)} {ending(first)}",
         fold(entries),
         "What the other ranks report follows from this." if others else "",
         # A later crash with another error may well follow from the first.

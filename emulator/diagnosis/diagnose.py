@@ -62,7 +62,9 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
 def _all_that_were_left_finished(history: History) -> bool:
     ends = history.trace.ends
     left = [rank for rank in ends if rank not in history.removed]
-    if not left or any(ends[rank].status is not Status.FINISHED for rank in left):
+    if not (left or history.trace.dismissed) or any(
+        ends[rank].status is not Status.FINISHED for rank in left
+    ):
         return False
     return not (history.removed and any(map(history.undoing, left)))
 

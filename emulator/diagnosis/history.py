@@ -85,9 +85,10 @@ class History:
 
     @functools.cached_property
     def removed(self) -> set[int]:
-        """Ranks that a fault took out of the run."""
+        """Ranks that a fault or their parent took out of the run."""
         stalls = self.frozen(self.trace.duration).items()
-        return self.struck_down | {rank for rank, stall in stalls if stall.until == math.inf}
+        frozen = {rank for rank, stall in stalls if stall.until == math.inf}
+        return self.struck_down | self.trace.dismissed | frozen
 
     def finished(self, ranks: Iterable[int]) -> list[int]:
         return sorted(rank for rank in ranks if self.fate(rank).status is Status.FINISHED)

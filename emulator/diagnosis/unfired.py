@@ -21,7 +21,9 @@ def why_unfired(history: History, fault: Fault) -> str | None:
         return f"the run ended with attempt {trace.attempt}, and it is set for {fault.attempt}"
     fired = trace.firings(fault)
     hit = {rank for it in fired for rank in (it.rank, *it.victims)}
-    spared = [rank for rank in fault.ranks if rank not in hit]
+    spared = [rank for rank in fault.ranks if rank not in hit and rank < trace.world]
+    if not (fired or spared):
+        return f"the program started only {words.count(trace.world, 'rank')}"
     if fired and not (spared and fault.on_each and fault.trigger.probability is None):
         return None
     if fault.has_timer:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from emulator.diagnosis.findings import Blame, Row, fold
 from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.records import Call, Connecting, Group, Joining, KeyWait, Stall, Wait
+from emulator.trace.records import PARENT, Call, Connecting, Group, Joining, KeyWait, Stall, Wait
 from emulator.trace.source import Site
 from emulator.trace.units import to_seconds
 
@@ -29,6 +29,8 @@ def numbers(values: Iterable[int]) -> str:
 
 
 def ranks(values: Collection[int]) -> str:
+    if PARENT in values:
+        return "the parent"
     return f"{'rank' if len(values) == 1 else 'ranks'} {numbers(values)}"
 
 

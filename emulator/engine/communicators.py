@@ -51,7 +51,7 @@ class Communicators:
     def __init__(self, world: World, servers: Servers) -> None:
         self._world = world
         self._servers = servers
-        self.seats: list[dict[int, Seat]] = [{} for _ in world.ranks]  # by group
+        self.seats: defaultdict[int, dict[int, Seat]] = defaultdict(dict)  # by group
         self._groups: defaultdict[Enrolment, list[Group]] = defaultdict(list)
         self._enrolled: Counter[Enrolment] = Counter()
         self._gatherings: dict[tuple[int, Lane], _Gathering] = {}

@@ -50,16 +50,15 @@ class Engine:
         world.trace.launcher_port = job.master_port if job.has_launcher else None
         world.abort = self._abort
         self._turns = Turns(world, job.wall_limit)
-        self._transport = Transport(world)
         self._servers = Servers(world)
-        self._rendezvous = Rendezvous(world, self._servers, self._transport)
-        self._communicators = Communicators(world, self._servers)
-        self._streams = Streams(world, self._communicators)
+        self._connect_the_parts()
         self._injections = Injections(
-            world, (self._transport, self._streams), self._servers, self._kill
+            world, lambda: (self._transport, self._streams), self._servers, self._kill
         )
-        self._lives = [world.env.process(self._live(rank)) for rank in world.ranks]
-        self._alive = len(hosts)
+        self._lives: dict[Rank, simpy.Process] = {}
+        self._alive = 0
+        for rank in world.ranks:
+            self._start(rank)
         self._overtime: int | None = None  # requests left, once the launcher has ended the run
         self.values: list[object] = [None] * len(hosts)
 
@@ -68,7 +67,28 @@ class Engine:
         self._servers.inherit(earlier._servers)
         self._injections.inherit(earlier._world)
 
+    def _connect_the_parts(self) -> None:
+        """Those that know ranks by their numbers."""
+        world = self._world
+        self._transport = Transport(world)
+        self._rendezvous = Rendezvous(world, self._servers, self._transport)
+        self._communicators = Communicators(world, self._servers)
+        self._streams = Streams(world, self._communicators)
+
+    def _start(self, rank: Rank) -> None:
+        self._lives[rank] = self._world.env.process(self._live(rank))
+        self._alive += 1
+
     def run(self) -> Trace:
+        self._go_on()
+        if self._overtime is None:
+            self._close_the_books()
+        for rank in self._world.ranks:
+            if rank.alive and (rank.frozen_until == math.inf or self._world.trace.is_restartable):
+                rank.host.kill()  # it was never to run another line
+        return self._world.trace
+
+    def _go_on(self) -> None:
         world, turns = self._world, self._turns
         while self._alive and self._overtime != 0:
             time = world.next_time()
@@ -76,15 +96,10 @@ class Engine:
             if time > world.now and (turns.grant(time) or turns.wait_for_those_aside(time)):
                 time = world.now
             elif time == math.inf:
-                self._give_up()
-                break
+                if self._give_up():
+                    break
+                time = world.now
             world.step(time)
-        if self._overtime is None:
-            self._close_the_books()
-        for rank in world.ranks:
-            if rank.alive and (rank.frozen_until == math.inf or world.trace.is_restartable):
-                rank.host.kill()  # it was never to run another line
-        return world.trace
 
     def whereabouts(self) -> Whereabouts:
         """Where each rank is, for a run that is being interrupted."""
@@ -215,10 +230,13 @@ class Engine:
         self._die(rank, Error("SIGKILL", "Killed", site.frames), injection.fault)
 
     def _die(self, rank: Rank, error: Error, fault: Fault | None = None) -> None:
+        self._cut_off(rank, End(Status.FAILED, self._world.now, error, fault=fault))
+
+    def _cut_off(self, rank: Rank, end: End) -> None:
         rank.host.kill()
         self._turns.forget(rank)
-        self._end(rank, End(Status.FAILED, self._world.now, error, fault=fault), abruptly=True)
-        if (life := self._lives[rank.index]) is not self._world.env.active_process:
+        self._end(rank, end, abruptly=True)
+        if (life := self._lives[rank]) is not self._world.env.active_process:
             life.interrupt()
 
     def _end(self, rank: Rank, end: End, abruptly: bool = False) -> None:
@@ -258,8 +276,8 @@ class Engine:
         world.is_looking_ahead = True
         self._overtime = _OVERTIME_REQUESTS_PER_RANK * self._alive if curious else 0
 
-    def _give_up(self) -> None:
-        """Nothing is left that could wake anyone."""
+    def _give_up(self) -> bool:
+        """Nothing is left that could wake anyone. False if someone has been woken after all."""
         world = self._world
         for rank in world.ranks:
             if rank.alive:
@@ -267,6 +285,7 @@ class Engine:
                 if self._overtime is None:
                     world.fail(rank.wait, None)
                 self._record_end(rank, End(Status.STUCK, world.now, wait=rank.wait))
+        return True
 
     def _close_the_books(self) -> None:
         world = self._world

@@ -26,7 +26,7 @@ class Injections:
     def __init__(
         self,
         world: World,
-        transports: Sequence[Transport | Streams],
+        transports: Callable[[], Sequence[Transport | Streams]],
         servers: Servers,
         kill: Callable[[Rank, Injection], None],
     ) -> None:
@@ -51,7 +51,8 @@ class Injections:
     def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
         if fault.kind is FaultKind.STORE_CRASH:
             return self._servers.hosts()
-        return tuple(rank for rank in fault.side or otherwise if self._world.ranks[rank].alive)
+        ranks = self._world.ranks  # a parent may have started fewer than the fault names
+        return tuple(r for r in fault.side or otherwise if r < len(ranks) and ranks[r].alive)
 
     def _on_timer(self, fault: Fault) -> None:
         victims = self._victims(fault, fault.ranks)
@@ -73,7 +74,7 @@ class Injections:
         trouble = Trouble(injection)
         if fault.kind not in DEADLY or fault.silent:
             world.network.troubles.append(trouble)
-        for transport in () if trouble.is_delay else self._transports:
+        for transport in () if trouble.is_delay else self._transports():
             transport.interrupt(trouble)
         if fault.kind is FaultKind.STORE_CRASH:
             self._servers.crash()

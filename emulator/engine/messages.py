@@ -182,10 +182,62 @@ class Exit(NamedTuple):
     value: Any = None
 
 
-Note = Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Counted | Remark
+class Spawn(NamedTuple):
+    """The parent has started a rank. Its end completes `op`."""
+
+    op: int
+    pid: int
+    is_from_a_rank: bool  # the parent has a default group itself
+
+
+class Reaped(NamedTuple):
+    code: int  # minus the signal, if any
+    unseen: int = 0  # time that was spent looking ahead, which the parent's clock leaves out
+
+
+class Signal(NamedTuple):
+    op: int  # of the rank's Spawn
+    number: int
+
+
+class Trapping(NamedTuple):
+    number: int
+    is_trapped: bool
+
+
+SIGNALS = 0  # the operation through which a spawned rank gets those that it traps
+
+
+class Heeded(NamedTuple):
+    """The parent has read the exit code of a rank that failed."""
+
+
+class Stirred(NamedTuple):
+    """The process has fed a pipe or freed a lock that another of its family may wait for."""
+
+
+class Listen(NamedTuple):
+    """Block until then, until someone has stirred, or until any of the rank's operations ends."""
+
+    until: int | None
+    site: Site
+    is_for_an_exit: bool
+
+
+class Arrive(NamedTuple):
+    """A spawned rank's first words. Answered with its number, and how many there are."""
+
+
+class Review(NamedTuple):
+    """Answered with the generations of ranks since the parent last asked."""
+
+
+Note = (Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Counted | Remark) | (
+    Spawn | Signal | Trapping | Heeded | Stirred
+)
 Request = (
     Await | Sleep | Unparked | JoinGroup | Enrol | Connect | OpenStore | StoreCall | Inject | Exit
-)
+) | (Listen | Arrive | Review)
 Message = Note | Request
 
 
@@ -196,6 +248,7 @@ class Completion(NamedTuple):
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
     is_interim: bool = False  # the Work has its error, and the operation has yet to end
+    news: Any = None  # for what is no transfer: a signal, or a child's end
 
 
 class Reply(NamedTuple):

@@ -14,7 +14,7 @@ from emulator.engine.addresses import Addresses
 from emulator.engine.messages import RUN_STORE, OpenStore
 from emulator.engine.store_data import StoreData
 from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Connecting, Wait
+from emulator.trace.records import PARENT, Connecting, Wait
 from emulator.trace.source import Site
 
 _FIRST_FREE_PORT = 49152
@@ -40,7 +40,7 @@ class Server:
 
     @property
     def host_rank(self) -> int | None:
-        return None if self.host is None else self.host.index
+        return None if self.host is None or self.host.index == PARENT else self.host.index
 
     def is_frozen(self, now: int) -> bool:
         return self.host is not None and now < self.host.frozen_until
@@ -216,7 +216,8 @@ class Servers:
             self.close(number)
 
     def hosts(self) -> tuple[int, ...]:
-        return tuple(sorted({server.host.index for server in self._ports.values() if server.host}))
+        hosts = (server.host_rank for server in self._ports.values())
+        return tuple(sorted({rank for rank in hosts if rank is not None}))
 
     def crash(self) -> None:
         """The stores that no rank serves."""

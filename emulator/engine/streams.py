@@ -25,9 +25,9 @@ class Streams:
     def __init__(self, world: World, communicators: Communicators) -> None:
         self._world = world
         self._seats = communicators.seats
-        self._kernels: list[dict[int, Kernel]] = [{} for _ in world.ranks]
-        self._calls: list[dict[int, Call]] = [{} for _ in world.ranks]  # over or not
-        self._ucc_order: list[deque[Kernel]] = [deque() for _ in world.ranks]
+        self._kernels: defaultdict[int, dict[int, Kernel]] = defaultdict(dict)
+        self._calls: defaultdict[int, dict[int, Call]] = defaultdict(dict)  # over or not
+        self._ucc_order: defaultdict[int, deque[Kernel]] = defaultdict(deque)
         self._slots: defaultdict[object, dict[int, Kernel]] = defaultdict(dict)
         self._transfers: Transfers[Kernel] = Transfers(world, self._finish, self._has_its_partners)
         self._messages = Messages(world.choices, self._transfer)
@@ -174,6 +174,6 @@ class Streams:
             kernel.call_off_deadline()
 
     def interrupt(self, trouble: Trouble) -> None:
-        in_flight = [kernel for own in self._kernels for kernel in own.values()]
+        in_flight = [kernel for _, own in sorted(self._kernels.items()) for kernel in own.values()]
         for kernel in self._transfers.interrupt(in_flight, trouble):
             self._arm(kernel)

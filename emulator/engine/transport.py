@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from emulator.backends import gloo
@@ -22,8 +23,8 @@ from emulator.trace.records import Call, Failure, Group, Wait
 class Transport:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._members: list[dict[int, Member]] = [{} for _ in world.ranks]
-        self._operations: list[dict[int, Operation]] = [{} for _ in world.ranks]
+        self._members: defaultdict[int, dict[int, Member]] = defaultdict(dict)
+        self._operations: defaultdict[int, dict[int, Operation]] = defaultdict(dict)
         self._slots: dict[object, Slot] = {}
         self._transfers: Transfers[Operation] = Transfers(world, self._end, self._has_its_partners)
 
@@ -92,7 +93,9 @@ class Transport:
             self._close(member, Closure(message))
 
     def interrupt(self, trouble: Trouble) -> None:
-        in_flight = [operation for own in self._operations for operation in own.values()]
+        in_flight = [
+            operation for _, own in sorted(self._operations.items()) for operation in own.values()
+        ]
         for operation in self._transfers.interrupt(in_flight, trouble):
             self._set_deadline(operation, operation.post.timeout)
 

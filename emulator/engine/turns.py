@@ -10,6 +10,7 @@ from emulator.engine.messages import (
     Await,
     Connect,
     JoinGroup,
+    Listen,
     Message,
     OpenStore,
     Parked,
@@ -33,7 +34,7 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
-_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall})
+_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall, Listen})
 _REQUESTS = frozenset(typing.get_args(Request))
 
 
@@ -116,7 +117,10 @@ class Turns:
         return said, is_whole
 
     def is_past_the_limit(self, rank: Rank) -> bool:
-        return rank.real_seconds > self._wall_limit
+        return rank.real_seconds > self._wall_limit and not rank.is_parent
+
+    def is_aside(self, rank: Rank) -> bool:
+        return rank in self._aside
 
     def _sit_out(self, turn: _Turn, heard: list[Message]) -> tuple[list[Message], bool]:
         turn.hear(heard)
@@ -184,6 +188,7 @@ class Turns:
                 return False
 
     def _is_lost(self, turn: _Turn, nobody_can_help: bool) -> bool:
-        if monotonic() - turn.began > self._wall_limit:
+        has_other_business = turn.rank.is_parent and turn.parked is None
+        if monotonic() - turn.began > self._wall_limit and not has_other_business:
             return True
         return nobody_can_help and turn.needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK

@@ -76,7 +76,7 @@ class Watchdog:
         """Through the store, to the monitor of every rank's default group."""
         if sender.server is not None and sender.server.gone:
             return
-        for seat in (seat for own in self._seats for seat in own.values()):
+        for seat in (seat for _, own in sorted(self._seats.items()) for seat in own.values()):
             watch, is_new = seat.watch, seat not in self._told_to_dump and seat.group.is_default
             if watch and watch.dump_time and is_new and not (watch.blocking_wait or seat.is_closed):
                 self._told_to_dump.add(seat)

@@ -17,7 +17,7 @@ from emulator.engine.network import Hop, Network
 from emulator.engine.timeline import Timeline
 from emulator.faults.model import FaultKind
 from emulator.trace.digest import Digest
-from emulator.trace.records import Call, Failure, Group, Impasse, Subject, Trace, Wait
+from emulator.trace.records import PARENT, Call, Failure, Group, Impasse, Subject, Trace, Wait
 from emulator.trace.source import Site
 from emulator.trace.units import MICROSECOND
 
@@ -32,6 +32,7 @@ DELAY_STEP = 50 * MICROSECOND
 class Rank:
     index: int
     host: Host
+    is_parent: bool = False  # of the others
     alive: bool = True
     wait: Wait | None = None
     completions: list[Completion] = field(default_factory=list)
@@ -66,6 +67,13 @@ class World(Timeline):
         self.pollers: list[Rank] = []  # left asleep until then
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
         self._impasse: Impasse | None = None
+
+    def start_over(self) -> None:
+        """For another set of ranks. Time, the stores and the digest go on."""
+        old = self.trace
+        self.ranks, self.network, self._impasse = [], Network(), None
+        self.trace = Trace(0, faults=old.faults, choices=old.choices, notices=old.notices)
+        self.trace.deterministic = old.deterministic
 
     def record_call(self, rank: Rank, group: Group, position: int, post: Post) -> Call:
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
@@ -182,7 +190,8 @@ class World(Timeline):
     ) -> Failure:
         failure = Failure(wait, self.impasse(), message, closed_by, follows)
         self.trace.failures.append(failure)
-        self.ranks[wait.rank].failed_at = self.now
+        if wait.rank != PARENT:
+            self.ranks[wait.rank].failed_at = self.now
         self.digest.event(self.now, wait.rank, "failure")
         return failure
 

@@ -31,6 +31,13 @@ def find_preloads(script: Script) -> Preloads:
     return Preloads(tuple(reader.torch), tuple(reader.libraries), tuple(reader.variables.items()))
 
 
+def own_sources(script: Script) -> list[Path]:
+    """The script, and the modules beside it that it imports."""
+    reader = _Reader(Path(script.search_folder))
+    reader.read(Path(script.path))
+    return list(reader.seen)
+
+
 class _Reader:
     def __init__(self, folder: Path) -> None:
         self.torch: dict[str, None] = {}
@@ -38,12 +45,12 @@ class _Reader:
         self.variables: dict[str, str] = {}
         self._has_torch = False
         self._folder = folder
-        self._seen: set[Path] = set()
+        self.seen: dict[Path, None] = {}
         # After other code has run, an import may depend on it: on a variable that it set, say.
         self._only_imports_so_far = True
 
     def read(self, path: Path) -> None:
-        self._seen.add(path)
+        self.seen[path] = None
         try:
             source = path.read_bytes()
             statements = ast.parse(source).body
@@ -65,7 +72,7 @@ class _Reader:
         base = self._folder.joinpath(*module.split("."))
         if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
             for path in (base.with_suffix(".py"), base / "__init__.py"):
-                if path.is_file() and path not in self._seen:
+                if path.is_file() and path not in self.seen:
                     self.read(path)
         elif package == "torch":
             self.torch[module], self._has_torch = None, True

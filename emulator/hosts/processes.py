@@ -58,7 +58,7 @@ class ProcessHost:
 
     def resume(self, reply: Reply) -> None:
         self._is_waiting = False
-        with contextlib.suppress(BrokenPipeError):  # `receive` finds out how it died
+        with contextlib.suppress(ConnectionError):  # `receive` finds out how it died
             self.channel.send(reply)
 
     def receive(self, seconds: float) -> list[Message]:
@@ -66,7 +66,7 @@ class ProcessHost:
         while self.channel.poll(seconds):
             try:
                 message = self.channel.receive()
-            except EOFError:
+            except (EOFError, ConnectionError):
                 said.append(Exit(death_by(self._kill(), self._dumped_stack())))
                 break
             if isinstance(message, Prompt):

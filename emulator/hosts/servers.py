@@ -23,6 +23,11 @@ _TIME_TO_LEAVE = 0.5
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from emulator.worker import main; main()"
 
 
+def can_fork() -> bool:
+    """macOS's system libraries do not survive a fork."""
+    return os.environ.get("DRYRANK_FORK", str(int(sys.platform == "linux"))) != "0"
+
+
 def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 

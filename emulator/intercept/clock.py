@@ -26,6 +26,7 @@ from emulator.trace.units import MICROSECOND, SECOND, from_seconds
 # Every run starts at 2026-01-01 00:00 UTC, on a machine that has been up for a while.
 _EPOCH = 1_767_225_600 * SECOND
 _UPTIME = 1000 * SECOND
+_WALL, _MONOTONIC = range(2)
 _FREE_READS = 10_000
 _LONG_LOOP = 2 * SECOND  # real
 _LONG_LOOP_READS = 20
@@ -35,6 +36,7 @@ _LONGEST_SLEEP = 2**63 / SECOND
 # These time real waits, and would hang or give up early on a virtual clock.
 REAL_TIME_PACKAGES = frozenset(
     [
+        "_pytest",
         "asyncio",
         "concurrent",
         "multiprocessing",
@@ -113,12 +115,17 @@ def _virtual(caller: FrameType) -> Rank | None:
     return None if rank is None or rank.is_in_a_fork or package in REAL_TIME_PACKAGES else rank
 
 
-def _reader(start: int, in_seconds: bool) -> Callable[..., float]:
+def _reading(rank: Rank, kind: int, caller: FrameType) -> int:
+    starts = (rank.job.spawning and rank.job.spawning.clocks) or (_EPOCH, _UPTIME)
+    return starts[kind] + rank.part(Clock).read(caller)
+
+
+def _reader(kind: int, in_seconds: bool) -> Callable[..., float]:
     def read(real: Callable[[], float]) -> float:
         caller = sys._getframe(2)
         if (rank := _virtual(caller)) is None:
             return real()
-        now = start + rank.part(Clock).read(caller)
+        now = _reading(rank, kind, caller)
         return now / SECOND if in_seconds else now
 
     return read
@@ -126,7 +133,7 @@ def _reader(start: int, in_seconds: bool) -> Callable[..., float]:
 
 def _wall_time(caller: FrameType) -> float | None:
     rank = _virtual(caller)
-    return None if rank is None else (_EPOCH + rank.part(Clock).read(caller)) / SECOND
+    return None if rank is None else _reading(rank, _WALL, caller) / SECOND
 
 
 def _convert(real: Callable[[float | None], object], seconds: float | None = None) -> object:
@@ -153,12 +160,12 @@ ALIASES = [
     (real, StandIn(real, around))
     for real, around in (
         (time.sleep, _sleep),
-        (time.time, _reader(_EPOCH, in_seconds=True)),
-        (time.time_ns, _reader(_EPOCH, in_seconds=False)),
-        (time.monotonic, _reader(_UPTIME, in_seconds=True)),
-        (time.monotonic_ns, _reader(_UPTIME, in_seconds=False)),
-        (time.perf_counter, _reader(_UPTIME, in_seconds=True)),
-        (time.perf_counter_ns, _reader(_UPTIME, in_seconds=False)),
+        (time.time, _reader(_WALL, in_seconds=True)),
+        (time.time_ns, _reader(_WALL, in_seconds=False)),
+        (time.monotonic, _reader(_MONOTONIC, in_seconds=True)),
+        (time.monotonic_ns, _reader(_MONOTONIC, in_seconds=False)),
+        (time.perf_counter, _reader(_MONOTONIC, in_seconds=True)),
+        (time.perf_counter_ns, _reader(_MONOTONIC, in_seconds=False)),
         (time.localtime, _convert),
         (time.gmtime, _convert),
         (time.ctime, _convert),

@@ -15,9 +15,10 @@ from emulator.backends.nccl import NO_GPUS
 from emulator.intercept import torch_groups
 from emulator.intercept.backends import Backend, attach, backend_of, backends_of, creating
 from emulator.intercept.gloo_backend import ProcessGroupGloo
+from emulator.intercept.gpus.devices import gpus_here
 from emulator.intercept.injector import injector_of
 from emulator.intercept.patches import Patches, StandIn
-from emulator.intercept.rank import Rank, current, own_rank
+from emulator.intercept.rank import Rank, current, is_ready_to_emulate, own_rank, summon
 from emulator.intercept.streamed import nccl_options
 from emulator.intercept.streamed.nccl_backend import ProcessGroupNCCL
 from emulator.intercept.streamed.ucc_backend import ProcessGroupUCC
@@ -135,7 +136,8 @@ def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:
 
 
 def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any:
-    if current() is None:
+    is_ours = not torch_groups.backend_names(request.backend).isdisjoint({*BACKENDS, "undefined"})
+    if (summon() if is_ours else current()) is None:
         return create(request.backend, request.timeout)
     rank = own_rank("creating a process group")
     if injector := injector_of(rank):
@@ -149,11 +151,11 @@ def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any
 
 
 def _has_nccl(real: Callable[[], bool]) -> bool:
-    return bool((rank := current()) and rank.job.gpus) or real()
+    return gpus_here() is not None or real()
 
 
 def _has_ucc(real: Callable[[], bool]) -> bool:
-    return current() is not None or real()
+    return is_ready_to_emulate() or real()
 
 
 def _backend_options(real: Callable[[], Any]) -> Any:

@@ -7,16 +7,25 @@ import multiprocessing.process
 import os
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
+from emulator.engine.messages import Notice
 from emulator.intercept.patches import Patches
-from emulator.intercept.rank import Rank, current
+from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import is_on_stack
 
 DATA_LOADER = "/torch/utils/data/"
 
+FEEDER = "QueueFeederThread"
+_MANAGER = "/multiprocessing/managers.py"
+
+_TORCH_SPAWN = "/torch/multiprocessing/spawn.py"
+_UNSEEN_RANKS = Notice(
+    "A rank spawned processes of its own, which were not emulated. If they are the program's "
+    "ranks, run it with --spawns."
+)
 _POPEN_ENV_POSITION = 10
 
 # All in real seconds.
@@ -30,6 +39,7 @@ _TIME_TO_CLOSE = 0.02
 class _Helper(NamedTuple):
     is_alive: Callable[[], bool]
     is_daemon: bool
+    thread: threading.Thread | None
 
 
 class Helpers:
@@ -42,10 +52,12 @@ class Helpers:
         self._time_given = 0.0
         self.threads: list[threading.Thread] = []
 
-    def add(self, is_alive: Callable[[], bool], is_daemon: bool) -> None:
+    def add(
+        self, is_alive: Callable[[], bool], is_daemon: bool, thread: threading.Thread | None = None
+    ) -> None:
         # A DataLoader's helpers are only ever waited for inside the DataLoader.
-        if not is_on_stack(DATA_LOADER):
-            self._helpers.append(_Helper(is_alive, is_daemon))
+        if not (is_on_stack(DATA_LOADER) or (self._rank.job.spawning and _only_relays())):
+            self._helpers.append(_Helper(is_alive, is_daemon, thread))
             self._time_given = 0.0
 
     def kill_at_the_end(self, kill: Callable[[], object]) -> None:
@@ -54,7 +66,7 @@ class Helpers:
     def any_alive(self) -> bool:
         if self._helpers:
             self._helpers = [helper for helper in self._helpers if helper.is_alive()]
-        return bool(self._helpers)
+        return any(helper.thread not in _dormant for helper in self._helpers)
 
     def give_time(self, seconds: float) -> None:
         """A rank that sleeps may be waiting for its helpers, so let them have some real time."""
@@ -83,10 +95,33 @@ class Helpers:
             thread.dryrank_owner = None  # type: ignore[attr-defined]
         return [thread for thread in self.threads if not _serves_an_object(thread)]
 
+    def release(self) -> None:
+        """They outlive the run, as those of a test's fixtures may."""
+        for thread in self.threads:
+            thread.dryrank_owner = None  # type: ignore[attr-defined]
+
     def kill_processes(self) -> None:
         while self._kills:
             with contextlib.suppress(OSError, ValueError):
                 self._kills.pop()()
+
+
+_dormant: set[threading.Thread] = set()
+
+
+@contextlib.contextmanager
+def dormant(is_indefinite: bool) -> Iterator[None]:
+    """A thread that waits for another process to write is doing nothing for its own rank."""
+    if is_indefinite:
+        _dormant.add(threading.current_thread())
+    try:
+        yield
+    finally:
+        _dormant.discard(threading.current_thread())
+
+
+def _only_relays() -> bool:
+    return is_on_stack(_MANAGER) or is_on_stack("/multiprocessing/resource_sharer.py")
 
 
 def _serves_an_object(thread: threading.Thread) -> bool:
@@ -106,11 +141,13 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
     if helpers := _helpers():
         helpers.threads = [*filter(threading.Thread.is_alive, helpers.threads), thread]
         # A queue's feeder only passes on what was put, and never ends a wait.
-        if thread.name != "QueueFeederThread":
-            helpers.add(thread.is_alive, thread.daemon)
+        if thread.name != FEEDER:
+            helpers.add(thread.is_alive, thread.daemon, thread)
 
 
 def _start_process(start: Callable[[Any], None], process: Any) -> None:
+    if (rank := driving()) and rank.job.has_launcher and is_on_stack(_TORCH_SPAWN):
+        rank.tell(_UNSEEN_RANKS)
     start(process)
     if helpers := _helpers():
         child = process._popen  # outlives Process.close(), and holds none of the arguments

@@ -26,6 +26,7 @@ from emulator.intercept.helpers import DATA_LOADER, Helpers
 from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import capture_site, is_on_stack
+from emulator.intercept.spawning.waits import listener
 from emulator.intercept.work import Works
 from emulator.trace.units import from_seconds
 
@@ -109,6 +110,19 @@ def _guess(rank: Rank) -> Releaser:
     return Releaser.UNKNOWN if has_helpers else Releaser.OTHER_RANK
 
 
+def _unless_in_a_family(parking: Callable[..., Any]) -> Callable[..., Any]:
+    """A parent and its ranks wait for each other in virtual time."""
+
+    def around(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(args[0], multiprocessing.process.BaseProcess):
+            is_virtual = hasattr(args[0]._popen, "is_a_rank")  # type: ignore[attr-defined]
+        else:
+            is_virtual = listener() is not None
+        return block(*args, **kwargs) if is_virtual else parking(block, *args, **kwargs)
+
+    return around
+
+
 _park_on_a_file = _parking(releaser=Releaser.OTHER_RANK)
 
 
@@ -130,14 +144,19 @@ _BLOCKING_METHODS = [
     (threading.Thread, "join", _parking(1, _OWN)),
     (subprocess.Popen, "wait", _parking(1, _OWN)),
     (subprocess.Popen, "communicate", _parking(2, _OWN)),
-    (multiprocessing.process.BaseProcess, "join", _parking(1, _OWN)),
-    (multiprocessing.queues.Queue, "get", _parking(2)),
-    (multiprocessing.queues.SimpleQueue, "get", _parking()),
-    (multiprocessing.connection.Connection, "recv", _parking()),
-    (multiprocessing.connection.Connection, "poll", _parking(1)),
-    (multiprocessing.synchronize.Barrier, "wait", _parking(1)),
-    (multiprocessing.synchronize.Event, "wait", _parking(1)),
-    (multiprocessing.synchronize.SemLock, "__enter__", _parking()),
+    *(
+        (owner, name, _unless_in_a_family(parking))
+        for owner, name, parking in (
+            (multiprocessing.process.BaseProcess, "join", _parking(1, _OWN)),
+            (multiprocessing.queues.Queue, "get", _parking(2)),
+            (multiprocessing.queues.SimpleQueue, "get", _parking()),
+            (multiprocessing.connection.Connection, "recv", _parking()),
+            (multiprocessing.connection.Connection, "poll", _parking(1)),
+            (multiprocessing.synchronize.Barrier, "wait", _parking(1)),
+            (multiprocessing.synchronize.Event, "wait", _parking(1)),
+            (multiprocessing.synchronize.SemLock, "__enter__", _parking()),
+        )
+    ),
 ]
 
 

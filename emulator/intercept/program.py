@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from importlib.machinery import SourceFileLoader
 
 import torch
@@ -34,25 +35,29 @@ def run_rank(
     clean_up: Callable[[], None],
     open_store: Callable[[], dist.Store] = stores.RunStore,
     finish: Callable[[Rank], None] = finish_collectives,
+    program: Callable[[], object] | None = None,
 ) -> Exit:
     """`clean_up` is what the host does in place of the interpreter's exit.
 
-    A real rank brings its own store, and its own way to see its last collectives through.
+    A real rank brings its own store, and its own way to see its last collectives through. One that
+    a parent has spawned brings its own program.
     """
     rank.adopt_this_thread()
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     with virtual_gpus(rank):
-        return _run_to_the_end(rank, clean_up, open_store, finish)
+        return _run_to_the_end(
+            rank, program or partial(_the_jobs, rank, open_store), clean_up, finish
+        )
 
 
 def _run_to_the_end(
     rank: Rank,
+    program: Callable[[], object],
     clean_up: Callable[[], None],
-    open_store: Callable[[], dist.Store],
     finish: Callable[[Rank], None],
 ) -> Exit:
     try:
-        last = Exit(value=_run(rank, open_store))
+        last = Exit(value=_run(rank, program))
     except Ended:
         raise
     except SystemExit as exit:
@@ -72,17 +77,20 @@ def _run_to_the_end(
     return last
 
 
-def _run(rank: Rank, open_store: Callable[[], dist.Store]) -> object:
-    program, value = rank.job.program, None
+def _run(rank: Rank, program: Callable[[], object]) -> object:
     if injector := injector_of(rank):
         injector.start()
-    if isinstance(program, Script):
-        _run_script(program)
-    else:
-        value = _call(rank, program, open_store)
+    value = program()
     if injector:
         rank.part(OperationFaults).finish()
     return value
+
+
+def _the_jobs(rank: Rank, open_store: Callable[[], dist.Store]) -> object:
+    if isinstance(program := rank.job.program, Function):
+        return _call(rank, program, open_store)
+    _run_script(program)
+    return None
 
 
 def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) -> object:
@@ -90,7 +98,7 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
     if job.backend is None:
         return function.call(rank.index, *function.args)
     if job.backend != "gloo" and (gpus := gpus_here()) and gpus.count:
-        gpus.current_device = rank.index % (job.world // job.nodes) % gpus.count
+        gpus.current_device = job.place(rank.index)[1] % gpus.count
     store = open_store()
     # The store outlives a restart, with the addresses of the ranks that are gone.
     prefix = f"attempt_{job.attempt}/default_pg" if job.attempt else "default_pg"

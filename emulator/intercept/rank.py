@@ -72,6 +72,23 @@ def driving() -> Rank | None:
     return rank if rank is not None and not rank.is_in_a_fork else None
 
 
+def disown_this_thread() -> None:
+    _local.rank = None
+
+
+# Set while the process stands ready to become the parent of a run.
+summoner: Callable[[], Rank | None] | None = None
+
+
+def summon() -> Rank | None:
+    """The rank of this thread, for a call that may begin such a run."""
+    return current() or (summoner() if summoner else None)
+
+
+def is_ready_to_emulate() -> bool:
+    return current() is not None or summoner is not None
+
+
 def own_rank(what: str) -> Rank:
     """The rank on whose behalf `what` may be done here."""
     if rank := driving():
@@ -104,7 +121,7 @@ class Rank:
         self._sleeping_since = self._sleeps = 0
         self._states: deque[object] = deque(maxlen=16)
         self._undelivered: deque[Completion] = deque()
-        self._op_ids = itertools.count()
+        self._op_ids = itertools.count(messages.SIGNALS + 1)
         self._parts: dict[type, Any] = {}
 
     def adopt_this_thread(self) -> None:
@@ -116,6 +133,10 @@ class Rank:
             part: T = self._parts[kind]
         except KeyError:
             part = self._parts[kind] = kind(self)  # type: ignore[call-arg]
+        return part
+
+    def share(self, kind: type[T], owner: Rank) -> T:
+        part = self._parts[kind] = owner.part(kind)
         return part
 
     def let_go(self) -> None:

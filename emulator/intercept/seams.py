@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 
@@ -81,4 +82,4 @@ def _one_thread(set_threads: Callable[[int], None], wanted: int) -> None:
 
 def can_fork_this_process() -> bool:
     """CUDA's state, and the autograd threads that serve a device, do not survive a fork."""
-    return not torch.backends.cuda.is_built() or torch.cuda.device_count() == 0
+    return not torch.backends.cuda.is_built() or inspect.unwrap(torch.cuda.device_count)() == 0

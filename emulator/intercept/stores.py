@@ -16,7 +16,7 @@ from emulator.engine.messages import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.faults.model import STORE_CALLS
 from emulator.intercept import injector as faults
 from emulator.intercept.polling import Backoff
-from emulator.intercept.rank import Rank, current, own_rank
+from emulator.intercept.rank import Rank, current, own_rank, summon
 from emulator.intercept.sites import capture_site
 from emulator.trace.units import MICROSECOND, from_seconds
 
@@ -97,7 +97,9 @@ class _StandInType(type(dist.Store)):  # type: ignore[misc]
     """Outside a rank, a stand-in is the real class."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if "real" in vars(cls) and not (current() and cls.emulates(*args, **kwargs)):
+        # Only a store that other processes can reach is worth beginning a run for.
+        find_rank = summon if cls in (TCPStore, FileStore) else current
+        if "real" in vars(cls) and not (find_rank() and cls.emulates(*args, **kwargs)):
             return cls.real(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 

@@ -90,8 +90,8 @@ def backend_for(job: Job, request: Request) -> dist.Backend:
 
     Gloo also takes the place of any other for a script, or where there are no GPUs.
     """
-    is_for_all = job.backend == "gloo" and (job.has_launcher or not job.gpus)
-    is_overridden = job.backend and (is_for_all or (job.has_launcher and not dist.is_initialized()))
+    is_for_all = job.backend == "gloo" and (job.is_script or not job.gpus)
+    is_overridden = job.backend and (is_for_all or (job.is_script and not dist.is_initialized()))
     return dist.Backend(job.backend if is_overridden and job.backend else request.backend)
 
 

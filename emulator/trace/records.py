@@ -11,6 +11,8 @@ from emulator.faults.model import Fault
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
 from emulator.trace.source import Error, Frame, Site
 
+PARENT = -1  # in place of a rank, for a process that has only started the ranks
+
 
 @dataclass(eq=False)
 class Group:
@@ -330,6 +332,9 @@ class Trace:
     releases: dict[Subject, int] = field(default_factory=dict)  # when those got through after all
     choices: list[int] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    parent: End | None = None  # of a program that starts its own ranks
+    dismissed: frozenset[int] = frozenset()  # ranks that it ended on purpose
+    was_heeded: bool = False  # it has read the exit code of one that failed
     launcher_port: int | None = None
     is_real: bool = False  # then times are real, and nothing is known of what would have been
     time_scale: float = 1  # what real times were divided by

@@ -59,7 +59,7 @@ def _properties(gpus: Gpus, device: Any = None) -> Properties:
     if isinstance(device, int) and not 0 <= device < gpus.count:
         raise AssertionError("Invalid device id")
     job, number = gpus.rank.job, gpus.physical(gpus.index(device))
-    node = gpus.rank.index // (job.world // job.nodes)
+    node = job.place(gpus.rank.index)[0]
     return Properties(uuid.UUID(int=node << 32 | number), number)
 
 

@@ -92,7 +92,7 @@ def _start_thread(start: Callable[[Any], None], thread: Any) -> None:
 
 
 def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
-    if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:  # type: ignore[arg-type]
+    if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:
         return run(thread)
     with gpus.mode:
         return run(thread)

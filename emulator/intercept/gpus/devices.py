@@ -170,11 +170,12 @@ class Gpus:
             memory.index = None
 
 
-ATTACHED: dict[Rank, Gpus] = {}  # of the ranks in this process that are running with GPUs
+# Of the ranks in this process that are running with GPUs. None stands for code outside any rank.
+ATTACHED: dict[Rank | None, Gpus] = {}
 
 
 def gpus_here() -> Gpus | None:
-    return ATTACHED.get(current()) if ATTACHED else None  # type: ignore[arg-type]
+    return ATTACHED.get(current()) if ATTACHED else None
 
 
 def seeing_gpus(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

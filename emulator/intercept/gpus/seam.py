@@ -67,3 +67,32 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
     finally:
         del ATTACHED[rank]
         gpus.close()
+
+
+@contextlib.contextmanager
+def outside_gpus(owner: Rank) -> Iterator[None]:
+    """For all code that belongs to no rank. What they hold outlasts the block."""
+    if not owner.job.gpus:
+        yield
+        return
+    _seams[-1].open()
+    gpus = ATTACHED[None] = owner.part(Gpus)
+    gpus.mode = GpuMode(gpus)
+    try:
+        with gpus.mode:
+            yield
+    finally:
+        ATTACHED.clear()
+
+
+def hand_over_gpus(owner: Rank, heir: Rank) -> None:
+    if (gpus := ATTACHED.get(None)) is not None:
+        ATTACHED.pop(gpus.rank, None)
+        ATTACHED[heir], gpus.rank = heir.share(Gpus, owner), heir
+
+
+def leave_the_parents_gpus() -> None:
+    """In a fork that is to be a rank of its own."""
+    for gpus in set(ATTACHED.values()):
+        gpus.mode.__exit__(None, None, None)
+    ATTACHED.clear()

@@ -65,7 +65,7 @@ class StreamedBackend(Backend):
         if fresh := tuple(lane for lane in dict.fromkeys(lanes) if lane not in self.connected):
             rank, job, where = self.owner, self.owner.job, None
             if gpu is not None:
-                node = rank.index // (job.world // job.nodes)
+                node = job.place(rank.index)[0]
                 where = node * MOST_GPUS + rank.part(Gpus).physical(gpu)
             patience = from_seconds(self.store.timeout.total_seconds())
             asked = tuple(

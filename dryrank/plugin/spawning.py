@@ -1,0 +1,118 @@
+"""`pytest --dryrank`: emulating the ranks that tests start by themselves."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Generator
+from typing import Any, NoReturn
+
+import pytest
+
+from dryrank import options
+from dryrank.generations import result_of_generations
+from dryrank.plugin import reporting
+from dryrank.result import Result, trace_of
+from dryrank.trials import Trial
+from emulator.caller import Caller
+from emulator.diagnosis.findings import CODES
+from emulator.errors import FindingWarning, InputError
+from emulator.hosts.preload import find_preloads, import_quietly
+from emulator.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spawning
+
+Wrapper = Generator[None, Any, None]
+
+
+def _echo(stream: str, text: str) -> None:
+    getattr(sys, stream).write(text)
+
+
+def _fail_at_an_impasse() -> NoReturn:
+    __tracebackhide__ = True
+    pytest.fail("the test would wait for ever: nothing is left that could wake it", pytrace=False)
+
+
+class SpawningPlugin:
+    def __init__(self, seed: int | None, gpus: int | None) -> None:
+        try:
+            options.check_gpus(gpus or 0)
+        except InputError as error:
+            raise pytest.UsageError(f"--dryrank-gpus: {error}") from None
+        job = Job(
+            Function(print),  # never called: the program is pytest
+            DEFAULT_SPAWNED,
+            Isolation.PROCESS,
+            gpus=options.default_gpus(DEFAULT_SPAWNED) if gpus is None else gpus,
+            seed=seed or 0,
+            spawning=Spawning(adds_gpus=gpus is None),
+        )
+        self._trial = Trial(job, "", frozenset())
+        self._caller = Caller(job, _echo, _fail_at_an_impasse)
+        self._told: set[tuple[str, ...]] = set()  # of ranks that serve several tests
+        self._caller.open()
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Imports what each rank would otherwise import for itself, in seconds."""
+        with self._caller.away():
+            for file in dict.fromkeys(str(item.path) for item in session.items):
+                for module in find_preloads(Script(file)).torch if file.endswith(".py") else ():
+                    import_quietly(module)
+
+    def _on_duty(self) -> Wrapper:
+        with self._caller.on_duty():
+            yield
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Wrapper:
+        yield from self._on_duty()
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Wrapper:
+        yield from self._on_duty()
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_teardown(self) -> Wrapper:
+        yield from self._on_duty()
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Wrapper:
+        report = (yield).get_result()
+        if report.when == "setup" and report.passed:
+            return
+        executions = self._caller.account(report.failed)
+        results = [result_of_generations(self._trial, each) for each in executions]
+        if report.when == "teardown":
+            self._caller.end_if_unused()
+        for result in filter(self._is_news, results):
+            if report.passed and not trace_of(result).was_heeded:
+                _point_out(item, report, result)
+            elif report.failed:
+                reporting.remark(item, str(result))
+
+    def _is_news(self, result: Result) -> bool:
+        told = tuple(finding.text for finding in result.findings)
+        is_new = bool(told) and told not in self._told
+        self._told.add(told)
+        return is_new
+
+    def pytest_runtest_logstart(self) -> None:
+        if not self._caller.has_a_run:
+            self._told.clear()
+
+
+def _point_out(item: pytest.Item, report: pytest.TestReport, result: Result) -> None:
+    """What went wrong in a test that passed without looking."""
+    if result.outcome == "hang":
+        report.outcome, report.longrepr = "failed", str(result)
+        return
+    file, line, _ = item.reportinfo()
+    try:
+        for finding in result.findings:
+            if finding.kind == CODES[finding.code].value:  # else a rank caught it, on purpose
+                text = finding.text.removeprefix("warning: ")
+                warnings.warn_explicit(text, FindingWarning, str(file), (line or 0) + 1)
+    except FindingWarning:  # a filter has made it an error
+        report.outcome, report.longrepr = "failed", str(result)

@@ -1,0 +1,208 @@
+"""This very process as the parent of ranks, for tests that spawn their own.
+
+Until it starts a process, opens a store or makes a group, it only has virtual GPUs. From then on it
+takes turns with its ranks, on a virtual clock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic_ns, time_ns
+from typing import NoReturn
+
+from emulator import launch
+from emulator.engine.choices import Choices
+from emulator.engine.family import Family
+from emulator.engine.generation import Generation
+from emulator.engine.host import Ended
+from emulator.engine.messages import Exit, Note, Reply, Request, Review
+from emulator.hosts.adopted import Door
+from emulator.hosts.caller import CallerHost
+from emulator.hosts.measuring import measuring_ranks
+from emulator.hosts.output import Echo
+from emulator.intercept import rank as ranks
+from emulator.intercept import seams
+from emulator.intercept.gpus.seam import hand_over_gpus, outside_gpus
+from emulator.intercept.helpers import Helpers
+from emulator.intercept.patches import Patches
+from emulator.intercept.rank import Rank
+from emulator.intercept.spawning import children
+from emulator.intercept.spawning.children import Children
+from emulator.job import Job, Spawning
+from emulator.restarts import Execution
+from emulator.trace.records import PARENT
+
+
+class _NoRun:
+    """The line of the rank that owns the virtual GPUs between runs."""
+
+    def tell(self, note: Note) -> None:
+        pass
+
+    def ask(self, request: Request) -> Reply:
+        return Reply(getattr(request, "until", 0), 0)
+
+    def die(self, last: Exit) -> NoReturn:
+        raise AssertionError("it runs no program")
+
+
+class _Run:
+    """Is the parent's Line."""
+
+    def __init__(self, job: Job, echo: Echo, on_impasse: Callable[[], NoReturn]) -> None:
+        self._on_impasse = on_impasse
+        self._stack = contextlib.ExitStack()
+        folder = self._stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="dryrank-", ignore_cleanup_errors=True)
+        )
+        self._stack.enter_context(measuring_ranks(folder))
+        assert job.spawning is not None
+        spawning = Spawning(job.spawning.adds_gpus, folder, (time_ns(), monotonic_ns()))
+        job = dataclasses.replace(job, spawning=spawning)
+        self._host, self._door = CallerHost(), Door(folder, echo)
+        self.tell = self._host.tell
+        self.engine = Family(job, self._host, self._door.adopt, Choices(job.seed))
+        self.parent = Rank(job, PARENT, self)
+        self.is_over = False
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._serve, name="dryrank", daemon=True)
+        self._thread.start()
+        self._host.wait_for_the_first_turn()
+
+    def _serve(self) -> None:
+        try:
+            self.engine.run()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._host.stop()
+
+    def ask(self, request: Request) -> Reply:
+        __tracebackhide__ = True
+        try:
+            return self._host.ask(request)
+        except Ended:
+            self.close()
+        except BaseException:  # Ctrl-C, or a test's time limit
+            self.close()
+            raise
+        if self._error is not None:
+            raise self._error
+        return self._on_impasse()
+
+    def die(self, last: Exit) -> NoReturn:
+        self.close()
+        os._exit(1 if last.error else 0)
+
+    def close(self) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        ranks.disown_this_thread()
+        self._host.leave()
+        self._door.end_the_ranks()
+        for child in list(self.parent.part(Children).living.values()):
+            child.bury(-signal.SIGKILL)
+        self._thread.join()
+        self._door.close()
+        self.parent.part(Helpers).release()
+        self._stack.close()
+
+
+class Caller:
+    def __init__(self, job: Job, echo: Echo, on_impasse: Callable[[], NoReturn]) -> None:
+        """`on_impasse` raises in the parent, when it and all its ranks would wait for ever."""
+        self._start = functools.partial(_Run, job, echo, on_impasse)
+        self._idle = Rank(job, PARENT, _NoRun())
+        self._runs: list[_Run] = []
+        self._patches: Patches | None = None
+        self._is_on_duty = False
+        self._pid = os.getpid()
+
+    def open(self) -> None:
+        self._patches = patches = seams.open_seams()
+        children.install(patches)
+        patches.enter_context(outside_gpus(self._idle))
+        patches.set(ranks, "summoner", self._summon)
+        patches.set(launch, "make_way", self.away)
+
+    def close(self) -> None:
+        for run in self._runs if os.getpid() == self._pid else ():
+            run.close()
+        self._close_the_seams()
+
+    def _close_the_seams(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
+
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Leaves the process as it was, for a run of the usual kind."""
+        was_on_duty, self._is_on_duty = self._is_on_duty, False
+        ranks.disown_this_thread()
+        self._close_the_seams()
+        try:
+            yield
+        finally:
+            self.open()
+            if was_on_duty:
+                self._take_up_duty()
+
+    @contextlib.contextmanager
+    def on_duty(self) -> Iterator[None]:
+        """Only in here can a run begin, or go on."""
+        self._take_up_duty()
+        try:
+            yield
+        finally:
+            self._is_on_duty = False
+            ranks.disown_this_thread()
+
+    def _take_up_duty(self) -> None:
+        self._is_on_duty, run = True, self._current()
+        hand_over_gpus(self._idle, run.parent if run else self._idle)
+        if run is not None:
+            run.parent.adopt_this_thread()
+
+    @property
+    def has_a_run(self) -> bool:
+        return self._current() is not None
+
+    def _current(self) -> _Run | None:
+        return self._runs[-1] if self._runs and not self._runs[-1].is_over else None
+
+    def _summon(self) -> Rank | None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (self._is_on_duty and is_main and os.getpid() == self._pid):
+            return None
+        self._runs.append(run := self._start())
+        self._take_up_duty()
+        return run.parent
+
+    def account(self, has_failed: bool) -> list[Execution]:
+        """Of each set of ranks since the last time of asking, one that is still there included."""
+        generations: list[Generation] = []
+        for run in self._runs:
+            generations += run.engine.generations if run.is_over else run.parent.ask(Review())
+        self._runs = [run for run in self._runs if not run.is_over]
+        return [launch.execution_of(each, has_failed) for each in generations if each.trace.world]
+
+    def end_if_unused(self) -> None:
+        """A run goes on while a rank lives, or the parent holds a store or a group."""
+        if (run := self._current()) is None or run.parent.part(Children).living:
+            return
+        if run.engine.is_of_use_to_the_parent():
+            gc.collect()
+            run.parent.ask(Review())  # with which go the notes of what has been let go
+        if not run.engine.is_of_use_to_the_parent() and not children.is_a_rank():
+            run.close()
+            self._runs.remove(run)

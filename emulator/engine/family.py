@@ -1,0 +1,284 @@
+"""The engine for a program that starts its own ranks.
+
+The parent takes turns like a rank, but has no number unless it joins a group itself. Its children
+are numbered as they are started, and from 0 again once all have ended.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import simpy
+
+from emulator.engine import messages
+from emulator.engine.choices import Choices
+from emulator.engine.engine import Engine
+from emulator.engine.generation import Generation
+from emulator.engine.host import Host
+from emulator.engine.messages import SIGNALS, Completion, Reaped
+from emulator.engine.world import Rank, Steps
+from emulator.job import Job
+from emulator.trace.records import PARENT, End, Impasse, Stall, Status, Trace
+from emulator.trace.source import Error
+from emulator.trace.units import MILLISECOND
+
+_TIME_TO_EXIT = MILLISECOND  # in which ranks that fail alike can all do so
+
+
+@dataclass(eq=False)
+class _Child:
+    spawn: messages.Spawn
+    rank: Rank
+    traps: set[int] = field(default_factory=set)  # the signals that it handles
+    code: int | None = None
+
+
+class Family(Engine):
+    def __init__(
+        self, job: Job, parent: Host, adopt: Callable[[messages.Spawn], Host], choices: Choices
+    ) -> None:
+        super().__init__(job, [], choices)
+        self._adopt = adopt
+        self._parent = Rank(PARENT, parent, is_parent=True)
+        self._start(self._parent)
+        self._children: dict[Rank, _Child] = {}  # the living
+        self._newcomers: list[_Child] = []
+        self._listeners: dict[Rank, messages.Listen] = {}
+        self._have_looked: set[Rank] = set()  # in real time, since anything last happened
+        self._look_ahead: simpy.Event | None = None
+        self.generations = [Generation(self._world.trace)]
+
+    def run(self) -> Trace:
+        self._go_on()
+        while self._look_ahead is not None:
+            self._stop_looking_ahead()
+            self._go_on()
+        self._take_stock()
+        return self._world.trace
+
+    def is_of_use_to_the_parent(self) -> bool:
+        """Whether it holds a store. Safe to ask from its thread while it has the turn."""
+        return any(handle.rank is self._parent for handle in self._servers.handles.values())
+
+    def _hear(self, rank: Rank, said: list[messages.Message]) -> Steps[object]:
+        signals: list[messages.Signal] = []
+        request = said.pop() if said and isinstance(said[-1], messages.Request) else None
+        for note in said:
+            match note:
+                case messages.Spawn():
+                    self._newcomers.append(_Child(note, Rank(PARENT, self._adopt(note))))
+                case messages.Signal():
+                    signals.append(note)
+                case messages.Trapping(number, is_trapped):
+                    traps = self._children[rank].traps
+                    traps.add(number) if is_trapped else traps.discard(number)
+                case messages.Heeded():
+                    self._world.trace.was_heeded = True
+                case messages.Stirred():
+                    self._stir()
+                case messages.CloseGroup() | messages.Drop() if rank.index == PARENT:
+                    pass  # left from when it was a rank, of an earlier generation
+                case _:
+                    yield from super()._hear(rank, [note])
+        if rank is self._parent:
+            self._number_the_newcomers(request)
+            yield from self._send(signals)
+        return (yield from super()._hear(rank, [] if request is None else [request]))
+
+    def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
+        match request:
+            case messages.Listen():
+                return (yield from self._listen(rank, request))
+            case messages.Arrive():
+                self._children[rank].traps.add(signal.SIGINT)
+                return rank.index, len(self._world.ranks)
+            case messages.Review():
+                self._take_stock()
+                taken, self.generations = self.generations, self.generations[-1:]
+                return taken
+            case messages.Exit(error, code):
+                if (child := self._children.get(rank)) and child.code is None:
+                    child.code = _exit_code(error) if code is None else code
+                self._end(rank, End(Status.FAILED if error else Status.FINISHED, self._now, error))
+                return None
+            case messages.JoinGroup(enrolment) | messages.Enrol(enrolment):
+                if enrolment.is_default and enrolment.position != rank.index:
+                    self._world.notice(
+                        "Processes are numbered in the order in which they were started, which "
+                        "in this run is not the order of their ranks."
+                    )
+        return (yield from super()._answer(rank, request))
+
+    @property
+    def _now(self) -> int:
+        return self._world.now
+
+    def _number_the_newcomers(self, request: messages.Message | None) -> None:
+        world, parent = self._world, self._parent
+        members = [child.rank for child in self._newcomers]
+        is_alone = parent.index != PARENT and not self._children
+        if is_alone and members and not self._newcomers[0].spawn.is_from_a_rank:
+            self._record_end(parent, End(Status.FINISHED, self._now))
+            parent.index = PARENT
+        if parent.index == PARENT and _is_joining(request, len(members)):
+            members.insert(0, parent)
+        if members and world.ranks and not any(r.alive and r.index != PARENT for r in world.ranks):
+            self._begin_a_generation()
+        for rank in members:
+            rank.index = len(world.ranks)
+            world.ranks.append(rank)
+            if rank is not parent:
+                self._start(rank)
+        world.trace.world = len(world.ranks)
+        self._children |= {child.rank: child for child in self._newcomers}
+        self._newcomers.clear()
+        self.generations[-1].hosts = [rank.host for rank in world.ranks]
+
+    def _begin_a_generation(self) -> None:
+        self._take_stock()
+        self._world.start_over()
+        self._connect_the_parts()
+        self.generations.append(Generation(self._world.trace))
+
+    def _take_stock(self) -> None:
+        generation = self.generations[-1]
+        if not generation.is_closed:
+            self._close_the_books()
+            if not generation.dismissed:
+                generation.last_seen = self._whereabouts_of_the_children()
+
+    def _whereabouts_of_the_children(self) -> Impasse | None:
+        waits = {rank.index: rank.wait for rank in self._children if rank.wait}
+        return Impasse(self._now, waits) if waits else None
+
+    def _listen(self, rank: Rank, request: messages.Listen) -> Steps[bool]:
+        """True if nothing else can happen, so that the rank should take a look in real time."""
+        if rank.completions:
+            return False
+        world, until = self._world, request.until
+        wait = world.wait_for(rank, Stall.LOCKED if until is None else Stall.SLEEPING, request.site)
+        self._listeners[rank] = request
+        try:
+            patience = None if until is None else max(until - self._now, 0)
+            yield from world.block(rank, wait, patience, wakes_on_completion=True)
+        finally:
+            del self._listeners[rank]
+        return rank in self._have_looked
+
+    def _stir(self) -> None:
+        self._world.progress()
+        self._have_looked.clear()
+        for rank, request in self._listeners.items():
+            if not request.is_for_an_exit:
+                rank.wake()
+
+    def _send(self, signals: list[messages.Signal]) -> Steps[None]:
+        by_op = {child.spawn.op: child for child in self._children.values()}
+        fatal: dict[_Child, int] = {}
+        for op, number in signals:
+            if (child := by_op.get(op)) is None:
+                continue
+            if number not in child.traps:
+                fatal.setdefault(child, number)
+            elif self._turns.is_aside(child.rank):
+                os.kill(child.spawn.pid, number)
+            else:
+                self._world.complete(child.rank, Completion(SIGNALS, news=number, is_interim=True))
+        for child, number in fatal.items():
+            child.code = -number
+        if fatal and len(fatal) == len(self._children) and self._is_curious():
+            yield from self._look_ahead_without_the_parent()
+            return
+        for child, number in fatal.items():
+            self._dismiss(child.rank, number)
+
+    def _dismiss(self, rank: Rank, number: int) -> None:
+        generation, wait = self.generations[-1], rank.wait
+        if not generation.dismissed:
+            generation.last_seen = self._whereabouts_of_the_children()
+        name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
+        generation.dismissed[rank.index] = Error(name, signal.strsignal(number) or "", frames)
+        self._cut_off(rank, End(Status.KILLED, self._now, wait=wait))
+
+    def _is_curious(self) -> bool:
+        trace = self._world.trace
+        has_failed = any(end.status is Status.FAILED for end in trace.ends.values())
+        return bool(trace.failures) and has_failed and self._parent.index == PARENT
+
+    def _look_ahead_without_the_parent(self) -> Steps[None]:
+        self._tear_down(curious=True)
+        self.generations[-1].is_closed = True
+        self._alive -= 1
+        began, doomed = self._now, list(self._children.values())
+        self._look_ahead = simpy.Event(self._world.env)
+        yield self._look_ahead
+        for child in doomed:
+            assert child.code is not None
+            unseen = (self._now - began) * (child is doomed[0])
+            self._tell_the_parent(child, Reaped(child.code, unseen))
+
+    def _stop_looking_ahead(self) -> None:
+        assert self._look_ahead is not None
+        fates = dict(self._world.trace.would_end)
+        for rank in list(self._children):
+            self._cut_off(rank, End(Status.KILLED, self._now))
+        self._world.trace.would_end = fates
+        self._world.is_looking_ahead, self._overtime = False, None
+        self._alive += 1
+        self._look_ahead.succeed()
+        self._look_ahead = None
+
+    def _tell_the_parent(self, child: _Child, reaped: Reaped) -> None:
+        self._world.complete(self._parent, Completion(child.spawn.op, news=reaped))
+
+    def _end(self, rank: Rank, end: End, abruptly: bool = False) -> None:
+        if rank is self._parent:
+            for orphan in list(self._children):
+                self._dismiss(orphan, signal.SIGKILL)
+        super()._end(rank, end, abruptly)
+        self._stir()  # its pipes have closed
+        if (child := self._children.pop(rank, None)) is not None:
+            rank.host.stop()
+            if self._look_ahead is None:
+                reaped = Reaped(_exit_code(end.error) if child.code is None else child.code)
+                self._world.after(_TIME_TO_EXIT, lambda: self._tell_the_parent(child, reaped))
+
+    def _record_end(self, rank: Rank, end: End) -> None:
+        if rank.index == PARENT:
+            self._world.trace.parent = end
+        else:
+            super()._record_end(rank, end)
+
+    def _give_up(self) -> bool:
+        """A thread or a process that the engine knows nothing of may yet feed a queue."""
+        for rank, request in self._listeners.items():
+            if not (request.is_for_an_exit or rank in self._have_looked or self._look_ahead):
+                self._have_looked.add(rank)
+                rank.wake()
+                return False
+        super()._give_up()
+        if self._look_ahead is None and self._parent.index == PARENT and self._parent.alive:
+            self._record_end(self._parent, End(Status.STUCK, self._now, wait=self._parent.wait))
+        return True
+
+
+def _is_joining(request: messages.Message | None, newcomers: int) -> bool:
+    """Whether the parent is about to be a rank itself."""
+    if isinstance(request, messages.OpenStore):
+        counts_itself = request.is_server and newcomers > 0 and request.world_size == newcomers + 1
+        return request.site.api == "init_process_group" or counts_itself
+    return isinstance(request, messages.JoinGroup | messages.Enrol)
+
+
+def _exit_code(error: Error | None) -> int:
+    """Of a process that ended without giving one."""
+    if error is None:
+        return 0
+    if error.type in signal.Signals.__members__:
+        return -signal.Signals[error.type]
+    status = re.search(r"-?\d+", error.message) if error.type == "Exit" else None
+    return int(status[0]) % 256 if status else 1

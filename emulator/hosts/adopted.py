@@ -1,0 +1,70 @@
+"""Ranks that a parent has started, and that come to the engine through a socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+
+from emulator.engine.messages import Spawn
+from emulator.errors import MachineError
+from emulator.hosts.channel import Channel
+from emulator.hosts.output import Echo
+from emulator.hosts.processes import Child, ProcessHost, file_of
+
+
+def door_in(folder: str) -> str:
+    return os.path.join(folder, "door")
+
+
+class Door:
+    def __init__(self, folder: str, echo: Echo | None) -> None:
+        self._folder = folder
+        self._echo = echo
+        self._hosts: list[ProcessHost] = []
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.bind(door_in(folder))
+        except OSError as error:
+            self._socket.close()
+            raise MachineError(f"cannot open a socket in {folder}: {error}") from None
+        self._socket.listen(socket.SOMAXCONN)
+
+    def adopt(self, spawn: Spawn) -> ProcessHost:
+        """The parent has connected for each rank, in the order in which it tells of them."""
+        host = ProcessHost(spawn.op, self._folder, self._echo)
+        host.channel.close()
+        fd = self._socket.accept()[0].detach()
+        host.channel = Channel(fd, fd)
+        host.adopt(Child(spawn.pid, lambda: -self._fatal_signal(spawn)))
+        self._hosts = [*(other for other in self._hosts if other.child), host]
+        return host
+
+    def _fatal_signal(self, spawn: Spawn) -> int:
+        """Only the parent can ask the system, but the rank has said so in its last dump."""
+        with contextlib.suppress(OSError):
+            dump = file_of(self._folder, spawn.op, "stack").read_text(errors="replace")
+            for text, number in _FATAL_ERRORS.items():
+                if f"Fatal Python error: {text}" in dump:
+                    return number
+        return signal.SIGKILL
+
+    def end_the_ranks(self) -> None:
+        for host in self._hosts:
+            host.signal_to_end()
+
+    def close(self) -> None:
+        self.end_the_ranks()
+        for host in self._hosts:
+            host.stop()
+        self._socket.close()
+
+
+_FATAL_ERRORS = {
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Floating": signal.SIGFPE,
+    "Illegal": signal.SIGILL,
+    "Segmentation": signal.SIGSEGV,
+}

@@ -1,0 +1,1 @@
+"""Emulating a program that starts its own ranks with `multiprocessing`."""

@@ -1,0 +1,140 @@
+"""A spawned rank, from its start to its exit."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import multiprocessing.resource_tracker
+import multiprocessing.spawn
+import os
+import pickle
+import random
+import signal
+import stat
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from emulator.engine.host import Line
+from emulator.engine.messages import SIGNALS, Arrive, Completion, Exit, Trapping
+from emulator.hosts import child
+from emulator.hosts.channel import Channel
+from emulator.intercept.entropy import seed_global_generators
+from emulator.intercept.gpus.seam import leave_the_parents_gpus
+from emulator.intercept.helpers import Helpers
+from emulator.intercept.patches import Patches
+from emulator.intercept.program import run_rank
+from emulator.intercept.rank import Rank, driving
+from emulator.intercept.spawning.waits import Waits
+from emulator.intercept.views import forget_the_callers_groups
+from emulator.job import MOST_GPUS, Job
+from emulator.trace.units import MILLISECOND
+
+tracker: Any = multiprocessing.resource_tracker._resource_tracker
+
+
+class Ticket(NamedTuple):
+    job: Job
+    op: int
+    line: int  # file descriptors: the engine's socket, and those that the arguments hold
+    kept: tuple[int, ...]
+    preparation: dict[str, Any] | None  # multiprocessing's; None for the fork method
+    process: Any  # pickled, unless the method is fork
+
+
+class _Signals:
+    """Those that the rank traps arrive between its turns."""
+
+    def land(self, completion: Completion) -> None:
+        signal.raise_signal(completion.news)
+
+
+def _set_handler(real: Callable[..., object], signalnum: int, handler: object) -> object:
+    before = real(signalnum, handler)
+    if rank := driving():
+        rank.tell(Trapping(signalnum, handler is not signal.SIG_DFL))
+    return before
+
+
+def live(ticket: Ticket) -> NoReturn:
+    def guest(line: Line, exit_handlers: Callable[[bool], None]) -> Exit:
+        rank = _arrive(ticket.job, line)
+        codes: list[int] = []
+
+        def clean_up() -> None:
+            exit_handlers(False)
+            rank.part(Helpers).kill_processes()
+
+        with Patches() as patches:
+            patches.wrap(signal, "signal", _set_handler)
+            last = run_rank(rank, clean_up, program=lambda: _run(rank, ticket, codes))
+        return last._replace(value=codes[0] if codes else None)
+
+    assert ticket.job.spawning is not None
+    leave_the_parents_gpus()
+    if ticket.preparation is not None:
+        _drop_pipes(keep={ticket.line, tracker._fd, *ticket.kept})
+    child.live(ticket.op, ticket.job.spawning.folder, Channel(ticket.line, ticket.line), guest)
+
+
+def _drop_pipes(keep: set[int]) -> None:
+    """A new interpreter would not have them, and their other ends wait for them to close."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in set(map(int, os.listdir("/dev/fd"))) - keep - {0, 1, 2}:
+        with contextlib.suppress(OSError):
+            if stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                os.dup2(nothing, fd, inheritable=False)  # inherited objects may yet close it
+    os.close(nothing)
+
+
+def _arrive(job: Job, line: Line) -> Rank:
+    forget_the_callers_groups()
+    reply = line.ask(Arrive())
+    index, siblings = reply.answer
+    if job.gpus and job.spawning and job.spawning.adds_gpus:
+        job = dataclasses.replace(job, gpus=min(max(job.gpus, siblings), MOST_GPUS))
+    rank = Rank(job, index, line)
+    rank.now = reply.now
+    rank.in_flight[SIGNALS] = _Signals()
+    return rank
+
+
+def _unpack(rank: Rank, ticket: Ticket) -> Any:
+    if ticket.preparation is None:
+        random.seed(rank.job.seed_for("python", rank.index))  # the only one that a fork seeds anew
+        return ticket.process
+    seed_global_generators(rank.job, rank.index)
+    running: Any = multiprocessing.current_process()
+    running._inheriting = True  # which refuses a script that would spawn again
+    if ticket.preparation.keys() & {"init_main_from_path", "init_main_from_name"}:
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        sys.modules["__main__"].__spec__ = None
+    multiprocessing.spawn.prepare(ticket.preparation)
+    process = pickle.loads(ticket.process)
+    del running._inheriting
+    return process
+
+
+def _run(rank: Rank, ticket: Ticket, codes: list[int]) -> None:
+    """Raises what the process raised, which multiprocessing has turned into an exit code."""
+    process = _unpack(rank, ticket)
+    run, errors = process.run, []
+
+    def watched_run() -> None:
+        try:
+            run()
+        except BaseException as error:
+            errors.append(error)
+            raise
+        finally:
+            if rank.part(Waits).has_stirred:
+                rank.sleep(MILLISECOND)  # a tensor can be fetched only while its sender lives
+
+    process.run = watched_run
+    process._config["tempdir"] = ticket.job.spawning and ticket.job.spawning.folder
+    codes.append(process._bootstrap() % 256)
+    if codes[0] and errors:
+        # torch's launchers catch the exception, pass it on as text, and exit.
+        caught = errors[0].__context__ if isinstance(errors[0], SystemExit) else None
+        raise caught or errors[0]
