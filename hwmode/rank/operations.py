@@ -79,6 +79,8 @@ class _Issuer:
         return flight
 
     def _take_back(self, flight: Flight, error: str) -> None:
+        if flight.watch is not None:  # a call that raised has left no Work to wait for
+            self._rank.part(Races).release(flight.watch)
         if has_reached_the_peers(error) or flight.kind is Kind.MONITORED_BARRIER:
             flight.land(error)
             return
