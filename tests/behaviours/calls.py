@@ -3,8 +3,12 @@
 import contextlib
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
+
+# Unless the test expects them.
+no_findings = pytest.mark.filterwarnings("error::dryrank.FindingWarning")
 
 
 def own_gpu(rank):

@@ -1,41 +1,21 @@
-"""The same bodies run emulated or, with DRYRANK_TEST_HARDWARE=1, on the machine's own backends."""
-
-import os
+"""These tests run emulated or, with --dryrank-hardware, on the machine's own backends."""
 
 import pytest
-import torch
-import torch.distributed as dist
 
-import dryrank
-
-
-def _run_on_hardware(body, world, backend, needs, gpus, **options):
-    if not dist.is_backend_available(needs):
-        pytest.skip(f"this build of torch has no {needs}")
-    if torch.cuda.device_count() < gpus:
-        pytest.skip(f"needs {gpus} GPUs")
-    return dryrank.run(body, world, backend, hardware=True, **options)
+from hwmode.rank.groups import lack_here
 
 
 @pytest.fixture
-def ranks():
-    """Runs a body on each rank, and gives what the ranks return.
+def is_real(pytestconfig):
+    return pytestconfig.getoption("dryrank_hardware") is not None
 
-    Without `backend` the body makes its own group, and `needs` names its backend. `findings` are
-    the codes that a body earns on purpose.
-    """
 
-    def run(body, world=2, backend=None, *, needs=None, gpus=None, findings=(), **options):
-        needs = needs or backend
-        gpus = (world if needs == "nccl" else 0) if gpus is None else gpus
-        if run.is_real:
-            result = _run_on_hardware(body, world, backend, needs, gpus, **options)
-            assert {finding.code for finding in result.findings} <= set(findings), str(result)
-        else:
-            result = dryrank.run(body, world, backend, gpus=gpus, wall_limit=60, **options)
-            assert {finding.code for finding in result.findings} == set(findings), str(result)
-        assert [rank.status for rank in result.ranks] == ["finished"] * world, str(result)
-        return result.values
-
-    run.is_real = os.environ.get("DRYRANK_TEST_HARDWARE") == "1"
-    return run
+def pytest_runtest_setup(item):
+    hardware = item.config.getoption("dryrank_hardware")
+    for (backend,) in (mark.args for mark in item.iter_markers("only_on") if hardware is not None):
+        if lack := lack_here(backend) if hardware in ("", backend) else f"only for {backend}":
+            pytest.skip(lack)
+    for (code,) in (mark.args for mark in item.iter_markers("earns")):
+        # Hardware mode does not see the calls on a backend that is built directly.
+        expect = {"outcome": "ok", "findings": code} if hardware is None else None
+        item.add_marker(pytest.mark.ranks(expect=expect, ignore=[code] * (expect is None)))

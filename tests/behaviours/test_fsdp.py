@@ -12,7 +12,9 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import dryrank
-from tests.behaviours.calls import debug_detail, device_for, own_gpu, seeded
+from tests.behaviours.calls import debug_detail, device_for, no_findings, own_gpu, seeded
+
+pytestmark = [pytest.mark.ranks(2, backend="nccl"), no_findings]
 
 FULL_SHARD, SHARD_GRAD_OP = ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP
 
@@ -79,9 +81,8 @@ def expected_counts(n, strategy, schedule):
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 @pytest.mark.parametrize("strategy", [FULL_SHARD, SHARD_GRAD_OP], ids=lambda it: it.name)
 @pytest.mark.parametrize(("build", "n"), MODELS)
-def test_all_gathers_and_reduce_scatters_in_each_iteration(ranks, build, n, strategy, schedule):
-    seen = ranks(counts, 2, "nccl", args=[build, strategy, schedule])
-    assert seen == [expected_counts(n, strategy, schedule)] * 2
+def test_all_gathers_and_reduce_scatters_in_each_iteration(rank, build, n, strategy, schedule):
+    assert counts(rank, build, strategy, schedule) == expected_counts(n, strategy, schedule)
 
 
 class Prefetching(nn.Module):
@@ -105,9 +106,10 @@ class Prefetching(nn.Module):
         return hidden
 
 
+@pytest.mark.only_on("nccl")
 @pytest.mark.parametrize("use_orig_params", [False, True])
-def test_explicit_asynchronous_unsharding_trains_as_ddp_does(ranks, use_orig_params):
-    def losses(model, rank, gpu):
+def test_explicit_asynchronous_unsharding_trains_as_ddp_does(rank, use_orig_params):
+    def losses(model):
         optimizer, seen = torch.optim.Adam(model.parameters(), lr=0.05), []
         for step in range(5):
             optimizer.zero_grad()
@@ -116,16 +118,13 @@ def test_explicit_asynchronous_unsharding_trains_as_ddp_does(ranks, use_orig_par
             seen.append(loss.item())
         return seen
 
-    def body(rank):
-        gpu = own_gpu(rank)
-        whole = DistributedDataParallel(seeded(0, Prefetching).to(gpu), [rank])
-        settings = {"auto_wrap_policy": UNITS, "use_orig_params": use_orig_params}
-        sharded = Fsdp(seeded(0, Prefetching), device_id=gpu, **settings)
-        with dryrank.mark("sharded") as mark:
-            seen = losses(sharded, rank, gpu)
-        return seen, losses(whole, rank, gpu), mark.count("reduce_scatter")
-
-    for sharded, whole, scatters in ranks(body, 2, "nccl"):
-        assert sharded == pytest.approx(whole, rel=1e-5)
-        assert whole[-1] < whole[0] / 2
-        assert scatters == 5 * 4
+    gpu = own_gpu(rank)
+    whole = DistributedDataParallel(seeded(0, Prefetching).to(gpu), [rank])
+    settings = {"auto_wrap_policy": UNITS, "use_orig_params": use_orig_params}
+    sharded = Fsdp(seeded(0, Prefetching), device_id=gpu, **settings)
+    with dryrank.mark("sharded") as mark:
+        seen = losses(sharded)
+    expected = losses(whole)
+    assert seen == pytest.approx(expected, rel=1e-5)
+    assert expected[-1] < expected[0] / 2
+    assert mark.count("reduce_scatter") == 5 * 4
