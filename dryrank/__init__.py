@@ -1,4 +1,7 @@
-"""Run torch.distributed programs in virtual time, and learn why they hang."""
+"""Run torch.distributed programs in virtual time, and learn why they hang.
+
+PYTEST_DONT_REWRITE
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,1 +1,4 @@
-"""The simulation. Internal: programs use the names that `dryrank` exports."""
+"""The simulation. Internal: programs use the names that `dryrank` exports.
+
+PYTEST_DONT_REWRITE
+"""

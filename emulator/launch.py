@@ -243,5 +243,7 @@ def pickled(job: Job) -> bytes:
 
     try:
         return shipping.dumps(job)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"the function cannot be sent to another process: {error}") from None

@@ -1,1 +1,4 @@
-"""Real process groups. Internal: programs use the names that `dryrank` exports."""
+"""Real process groups. Internal: programs use the names that `dryrank` exports.
+
+PYTEST_DONT_REWRITE
+"""

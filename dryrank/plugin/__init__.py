@@ -1,4 +1,7 @@
-"""The pytest plugin. pytest loads it in every project, so it imports next to nothing."""
+"""The pytest plugin. pytest loads it in every project, so it imports next to nothing.
+
+PYTEST_DONT_REWRITE
+"""
 
 from __future__ import annotations
 

@@ -15,9 +15,9 @@ from emulator.hosts import shipping
 _PLAIN = (str, int, float, bool, type(None))
 
 
-def picklable(value: object) -> bool:
+def picklable(value: object, stand_in: shipping.StandIn | None = None) -> bool:
     try:
-        shipping.dumps(value)
+        shipping.dumps(value, stand_in)
     except Exception:
         return False
     return True
@@ -94,8 +94,10 @@ class FarNode(_Far):
 
 
 class FarRequest(_Far):
-    scope = "function"
-
-    def __init__(self, item: pytest.Function, config: FarConfig) -> None:
-        self.node, self.config, self.path = FarNode(item), config, item.path
-        self.fixturenames = list(item.fixturenames)
+    def __init__(self, request: Any) -> None:
+        names = "config", "scope", "fixturename", "fixturenames", "param", "path"
+        vars(self).update(
+            {name: getattr(request, name) for name in names if hasattr(request, name)}
+        )
+        if request.scope == "function":
+            self.node = request.node

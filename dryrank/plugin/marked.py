@@ -66,7 +66,9 @@ class MarkedTest:
     def run(self) -> None:
         __tracebackhide__ = True
         with blaming_the_marker(self._item):
-            program = Function(self._body(), preloads=_preloads(self._item.path))
+            is_at_home = self._trial.job.isolation is Isolation.THREAD and not self._runner.is_real
+            preloads = () if is_at_home else _preloads(self._item.path)
+            program = Function(self._body(), preloads=preloads)
             job = dataclasses.replace(self._trial.job, program=program)
             trial = dataclasses.replace(self._trial, job=job)
             verdict = seeds.try_seeds(self._item, trial, self._seeds, self._attempt)

@@ -89,7 +89,9 @@ class Division:
             return
         definitions = self._definitions(name)
         count = len(definitions) if name in ONE_FOR_EACH else self._count_in_ranks(name)
-        is_new = is_late and definitions and name not in self._item.fixturenames
+        if is_late and not definitions:
+            pytest.fail(f"fixture {name!r} not found", pytrace=False)
+        is_new = is_late and name not in self._item.fixturenames
         if is_new and definitions[-1].scope == "function" and name != "tmp_path":
             count = count or 1
         elif not self.is_in_ranks(name):

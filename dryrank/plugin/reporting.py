@@ -102,7 +102,6 @@ def _pass_on_warnings(result: Result) -> None:
 
 def _warn_of_findings(item: pytest.Item, verdict: Verdict) -> None:
     """But not of those that the test asks for, by expecting them or with a fault."""
-    __tracebackhide__ = True
     expect, result = verdict.trial.expect, verdict.result
     wanted = {*((expect and expect.findings) or ()), *(REMOVALS if result.faults else ())}
     for finding in result.findings:
@@ -110,4 +109,8 @@ def _warn_of_findings(item: pytest.Item, verdict: Verdict) -> None:
             place = next(iter(finding.locations), None)
             file, line = (place.file, place.line) if place else (item.path, 1)
             text = finding.text.removeprefix("warning: ")
-            warnings.warn_explicit(text, FindingWarning, os.path.abspath(file), line)
+            try:
+                warnings.warn_explicit(text, FindingWarning, os.path.abspath(file), line)
+            except FindingWarning:  # a filter has made it an error
+                text = f"FindingWarning: {text}\n\nReproduce: {_command(item, verdict)}"
+                raise pytest.fail.Exception(text, pytrace=False) from None

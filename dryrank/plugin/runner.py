@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 _RUNNER = pytest.StashKey["Runner"]()
 _NO_SUCH_GPU = re.compile(
-    "not compiled with CUDA|no attribute '_cuda_|No CUDA GPUs|no NVIDIA driver|invalid device ord"
+    "not compiled with CUDA|no attribute '_cuda_|No CUDA GPUs|no NVIDIA driver"
+    "|invalid device ordinal|Cannot access accelerator device|not linked with support for cuda"
 )
 
 

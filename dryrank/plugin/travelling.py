@@ -5,6 +5,7 @@ As under `spawn`, the test's module is imported anew there, and its arguments ar
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -15,14 +16,15 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
+import pytest
 from _pytest.assertion import util as assertions
 
 from dryrank.plugin import letters, rewriting
-from dryrank.plugin.abroad import FarConfig, FarRequest, picklable
+from dryrank.plugin.abroad import FarConfig, FarNode, FarRequest, picklable
 from dryrank.plugin.body import Body
-from dryrank.plugin.recipes import Menu, Recipe
 from emulator.errors import InputError
 from emulator.hosts import shipping
 
@@ -36,25 +38,20 @@ class Luggage(NamedTuple):
 
 
 def pack(body: Body) -> Luggage:
-    item = body.request.node
-    config = FarConfig(item.config)
-    menu = Menu(
-        {name: [*map(_by_name, recipes)] for name, recipes in body.menu.recipes.items()},
-        {name: config if it is item.config else it for name, it in body.menu.values.items()},
-        body.menu.params,
-        body.menu.first,
-    )
-    request = FarRequest(item, config)
-    fields = vars(dataclasses.replace(body, menu=menu, request=request, division=None, home=None))
+    item, menu = body.request.node, body.menu
+    stand_in = functools.partial(_stand_in, item, FarConfig(item.config))
+    fields = vars(dataclasses.replace(body, division=None, home=None))
     patched = _monkeypatched(body.request)
     hooks = item.ihook.pytest_assertrepr_compare.get_hookimpls()[::-1]
     explainers = [(shipping.dumps(it.function), it.argnames) for it in hooks if _is_plain(it)]
     try:
-        data = shipping.dumps((fields, patched, explainers))
+        data = shipping.dumps((fields, patched, explainers), stand_in)
     except Exception as error:
         parts = menu.values | menu.params | {"self": body.instance} | menu.recipes
         parts |= {f"monkeypatch.setattr(..., {name!r})": value for _, name, value in patched}
-        culprit = next((name for name, it in parts.items() if not picklable(it)), item.name)
+        culprit = next(
+            (name for name, it in parts.items() if not picklable(it, stand_in)), item.name
+        )
         remedy = "A fixture that takes `rank` is made there, and need not be pickled"
         raise InputError(f"`{culprit}` cannot be pickled: {error}. {remedy}") from None
     filters = [shipping.dumps(each) for each in filter(picklable, warnings.filters)]
@@ -91,14 +88,19 @@ def _unwrap(module: str, name: str) -> object:
     return operator.attrgetter(f"{name}.__wrapped__")(importlib.import_module(module))
 
 
-def _by_name(recipe: Recipe) -> Recipe:
-    function = recipe.function
-    wrapped: Any = _Wrapped(function.__module__, getattr(function, "__qualname__", ""))
-    try:
-        is_there = wrapped.module in sys.modules and _unwrap(*wrapped) is function
-    except AttributeError:
-        is_there = False
-    return dataclasses.replace(recipe, function=wrapped) if is_there else recipe
+def _stand_in(item: pytest.Function, config: FarConfig, value: Any) -> object:
+    """Wherever it is met: a fixture may return a closure that holds its `request`."""
+    if value is item.config:
+        return config
+    if value is item:
+        return FarNode(item)
+    if issubclass(type(value), pytest.FixtureRequest):
+        return FarRequest(value)
+    if type(value) is FunctionType and value.__module__ in sys.modules:
+        with contextlib.suppress(AttributeError):
+            if _unwrap(value.__module__, value.__qualname__) is value:
+                return _Wrapped(value.__module__, value.__qualname__)
+    return None
 
 
 def unpack(luggage: Luggage) -> Callable[[int], object]:

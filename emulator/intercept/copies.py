@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import gc
+import sys
 import types
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -27,32 +28,33 @@ _STATEFUL = (
 # These lead to all the rest of the process.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType)
 _OPAQUE_PACKAGES = ("_pytest.", "pluggy.", "pytest_", "logging", "unittest.mock", "dryrank.")
+_CONTAINERS = (list, tuple, set, dict, deque, types.SimpleNamespace)
 
 
 class Copier:
     """Copies the tensors, modules and optimizers within some values, and whatever holds them.
 
-    All else stays the very same object, so a lock, a mock or a list of results is shared.
+    A container's other items stay the very same objects, so a list of results is shared. Any other
+    holder, such as a trainer, is copied whole, but for the locks, files and mocks in it.
     """
 
     def __init__(self, values: Iterable[object], always: Iterable[object] = ()) -> None:
-        holders: defaultdict[int, list[object]] = defaultdict(list)
-        copied = list(always)
-        pending = [*values, *copied]
-        self._shared = {id(value): value for value in pending}
+        given = {id(value): value for value in always}
+        self._shared, holders = _survey([*values, *given.values()])
+        stateful = [it for it in self._shared.values() if issubclass(type(it), _STATEFUL)]
+        copied = self._unshare([*stateful, *given.values()], lambda it: holders[id(it)])
+        whole = [it for it in copied if id(it) not in given and not _is_a_container(it)]
+        self._unshare([part for it in whole for part in _own_parts(it)], _own_parts)
+
+    def _unshare(
+        self, pending: list[object], further: Callable[[object], list[object]]
+    ) -> list[object]:
+        done = []
         while pending:
-            value = pending.pop()
-            if issubclass(type(value), _STATEFUL):
-                copied.append(value)
-                continue
-            for part in _parts(value):
-                holders[id(part)].append(value)
-                if id(part) not in self._shared:
-                    self._shared[id(part)] = part
-                    pending.append(part)
-        while copied:
-            if self._shared.pop(key := id(copied.pop()), None) is not None:
-                copied += holders[key]
+            if self._shared.pop(id(value := pending.pop()), None) is not None:
+                done.append(value)
+                pending += further(value)
+        return done
 
     def for_one_rank(self) -> Callable[[T], T]:
         """Its copies refer to each other as the originals do: an optimizer to its model, say."""
@@ -60,9 +62,39 @@ class Copier:
         return lambda value: copy.deepcopy(value, memo)
 
 
+def _survey(pending: list[object]) -> tuple[dict[int, object], dict[int, list[object]]]:
+    """By id: all that these lead to, and the holders of each."""
+    found = {id(value): value for value in pending}
+    holders = defaultdict(list)
+    while pending:
+        for part in _parts(value := pending.pop()):
+            holders[id(part)].append(value)
+            if id(part) not in found:
+                found[id(part)] = part
+                pending.append(part)
+    return found, holders
+
+
+def _is_a_container(value: object) -> bool:
+    return issubclass(type(value), _CONTAINERS)
+
+
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES)
+
+
+def _own_parts(value: object) -> list[object]:
+    """Those that are plain data, or objects of the program and its libraries."""
+
+    def is_an_object(kind: type) -> bool:
+        is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+        return kind.__dictoffset__ != 0 and not (is_standard or _is_opaque(kind))
+
+    return [part for part in _parts(value) if _is_a_container(part) or is_an_object(type(part))]
+
+
 def _parts(value: object) -> list[object]:
-    kind = type(value)
-    if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES):
+    if issubclass(type(value), _STATEFUL) or _is_opaque(type(value)):
         return []
     return [part for part in gc.get_referents(value) if type(part) not in (int, float, str)]
 

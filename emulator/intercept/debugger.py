@@ -56,7 +56,9 @@ def _interact(interact: Callable[..., None], debugger: Any, *args: Any, **kwargs
     debugger.use_rawinput, debugger.nosigint = False, True
     debugger.skip = debugger.skip or _NOT_STEPPED_INTO
     relay.announce()
-    with _standard_streams(relay):
+    with _standard_streams(relay), Patches() as patches:
+        # That of an earlier session is for the main thread to put back.
+        patches.set(sys.modules["pdb"].Pdb, "_previous_sigint_handler", None)
         interact(debugger, *args, **kwargs)
     relay.send(quits=getattr(debugger, "quitting", False))
     return None
