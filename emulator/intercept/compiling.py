@@ -23,9 +23,10 @@ def install(patches: Patches) -> None:
         nonlocal is_eager
         if not is_eager:
             is_eager = True
-            from torch._dynamo import eval_frame
+            from torch._dynamo import decorators, eval_frame
 
             patches.set(eval_frame, "_stance", eval_frame.DynamoStance("force_eager"))
+            patches.wrap(decorators, "_set_stance", _stay_eager)
             patches.wrap(eval_frame, "_callback_from_stance", _note_compiled_call)
 
     def compile(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +36,10 @@ def install(patches: Patches) -> None:
     if "torch._dynamo" in sys.modules:
         force_eager()
     patches.wrap(torch, "compile", compile)
+
+
+def _stay_eager(set_stance: Callable[[Any], Any], stance: Any) -> Any:
+    return set_stance(type(stance)("force_eager"))
 
 
 def _note_compiled_call(choose: Callable[[object], object], callback: object) -> object:

@@ -224,6 +224,15 @@ def test_compiled_code_runs_eagerly_with_a_notice(isolation):
     assert [notice for notice in result.notices if "torch.compile" in notice]
 
 
+def test_a_stance_that_the_program_sets_does_not_start_the_compiler():
+    def program(rank):
+        compiled = torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")
+        torch.compiler.set_stance("default")
+        return compiled()
+
+    assert values(program, 1) == [False]
+
+
 def test_each_rank_exports_its_own_profile(tmp_path, isolation):
     def program(rank):
         with torch.profiler.profile() as profile:
