@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-torch test-cases test-ray compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch test-cases test-ray test-frameworks compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -37,6 +37,11 @@ test-ray:
 	test -d build/ray || $(PYTHON) -m venv build/ray
 	build/ray/bin/pip install --quiet --constraint requirements.lock --editable ".[dev,ray]"
 	build/ray/bin/pytest tests/exploring/test_ray.py
+
+test-frameworks:
+	test -d build/frameworks || $(PYTHON) -m venv build/frameworks
+	build/frameworks/bin/pip install --quiet torch==2.13.0 --editable ".[dev,frameworks]"
+	build/frameworks/bin/pytest tests/frameworks
 
 compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/

@@ -37,6 +37,9 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
     ]
     blocks += expected_of_ranks(trial)
     for keys, members, of_rank in blocks:
+        if absent := [rank for rank in members if rank >= trace.world]:  # the script spawned fewer
+            found.append((keys, words.they(absent, "[was|were] never started")))
+            continue
         seen = [(own, text, rank) for rank in members for own, text in check.of_rank(rank, of_rank)]
         for alike in partition(seen, lambda entry: entry[:2]):
             own, text, _ = alike[0]

@@ -63,7 +63,8 @@ def table(rows: Sequence[Row]) -> Iterator[str]:
     for row in shown:
         text = words.agree(row.text, len(row.ranks))
         yield f"  {words.ranks(row.ranks):{width}}  {text}"
-        for frame in row.site.frames[:FRAMES_SHOWN]:
+        # A comprehension or a lambda has a frame of its own on its caller's line.
+        for frame in {it[:2]: it for it in row.site.frames[:FRAMES_SHOWN]}.values():
             linecache.checkcache(frame.file)
             source = linecache.getline(frame.file, frame.line).strip()
             yield f"  {'':{width}}  {shorten(frame.file)}:{frame.line}   {source}".rstrip()

@@ -289,7 +289,8 @@ def test_exit_codes_and_signals_are_the_real_ones(run):
     processes = start(6)
     time.sleep(1)
     processes[0].terminate(), processes[1].terminate(), os.kill(processes[2].pid, signal.SIGKILL)
-    print(codes(processes))
+    time.sleep(1)
+    print([process.exitcode for process in processes])
     """
     assert run(work, main).parent.stdout == "[7, -15, -9, 43, 44, -11]\n"
 
@@ -304,12 +305,13 @@ def test_the_spawn_method_keeps_its_rules(run):
 
 def test_each_rank_has_a_virtual_gpu_and_none_of_torchruns_variables(run):
     work = """
-    def work(rank):
+    def work(rank, given):
         join_in(rank, 5, "nccl")
-        print(total(rank, f"cuda:{rank}"), "RANK" in os.environ)
+        print(total(rank, f"cuda:{rank}"), given.device, "RANK" in os.environ)
     """
-    result = run(work, "print(torch.cuda.device_count()); mp.spawn(work, nprocs=5)")
-    assert (printed(result), result.ranks[4].stdout) == (["4"], "15 False\n")
+    main = "print(torch.cuda.device_count()); mp.spawn(work, [torch.ones(1).cuda(2)], 5)"
+    result = run(work, main)
+    assert (printed(result), result.ranks[4].stdout) == (["4"], "15 cuda:2 False\n")
 
 
 def test_faults_hit_spawned_ranks(run):

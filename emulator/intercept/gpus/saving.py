@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 import torch.serialization
+from torch.multiprocessing.reductions import reduce_storage
 
 from emulator.intercept.gpus.devices import gpus_here
 from emulator.intercept.gpus.moves import as_device
@@ -46,7 +48,22 @@ def _cuda(move: Callable[..., Any], storage: Any, device: Any = None, *args: Any
     return storage.to(device="cuda" if device is None else device)
 
 
+def _share(storage: Any) -> Any:
+    """A tensor that multiprocessing passes on is on the same GPU in the other process."""
+    reduced, index = reduce_storage(storage), storage_device(storage)
+    return reduced if index is None else (_shared_on, (index, *reduced))
+
+
+def _shared_on(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    storage = rebuild(*args)
+    if (gpus := gpus_here()) is not None:
+        tag_storage(storage, gpus.memory(index))
+    return storage
+
+
 def install(patches: Patches) -> None:
+    ForkingPickler.register(torch.UntypedStorage, _share)
+    patches.callback(ForkingPickler.register, torch.UntypedStorage, reduce_storage)
     patches.wrap(torch.serialization, "location_tag", _location)
     patches.wrap(torch.serialization, "default_restore_location", _restore)
     patches.wrap(torch.UntypedStorage, "to", _to)

@@ -139,7 +139,8 @@ class Child:
         if number in _STOPPING:
             self._parent.refuse("stopping a spawned rank with a signal; the `stall` fault does it")
         if self.returncode is None and number not in _NOT_FATAL:
-            self._parent.line.tell(Signal(self._op, number))
+            tell = self._parent.tell if driving() is self._parent else self._parent.line.tell
+            tell(Signal(self._op, number))
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
