@@ -64,7 +64,10 @@ def test_losses_and_metrics_are_those_of_real_gloo_across_a_resume(
     pairs = zip(records(tmp_path), under_torchrun(script, peer), strict=True)
     for rank, (emulated, real) in enumerate(pairs):
         place = ("cpu", "gloo") if is_cpu else (f"cuda:{rank}", "nccl")
-        assert (emulated["device"], emulated["backend"], emulated["steps"]) == (*place, real["steps"])
+        assert (emulated["device"], emulated["backend"], emulated["steps"]) == (
+            *place,
+            real["steps"],
+        )
         assert real["losses"][-1] < real["losses"][0]
         for name in ("losses", "metrics"):
             assert emulated[name] == pytest.approx(real[name], rel=0 if is_cpu else 1e-4, abs=0)

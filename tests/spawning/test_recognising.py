@@ -16,7 +16,11 @@ SOURCES = {
     "ranks by variable": ("os.environ['RANK'] = r\nos.environ['RANK']\nmp.Process()", True, True),
     "a subclass": (f"{JOINS}class Worker(mp.Process): pass", True, True),
     "a helper": ("dist.init_process_group('gloo')\nmp.Process(target=load).start()", False, False),
-    "a helper under torchrun": (f"{JOINS}work(int(os.environ['RANK']))\nmp.Process()", False, False),
+    "a helper under torchrun": (
+        f"{JOINS}work(int(os.environ['RANK']))\nmp.Process()",
+        False,
+        False,
+    ),
     "either way": ("work(0) if 'RANK' in os.environ else mp.spawn(work)", True, False),
     "on request": ("if args.spawn:\n    mp.spawn(work)", True, False),
     "in a module beside it": ("import launching\nlaunching.go()", True, False),

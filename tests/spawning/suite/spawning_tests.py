@@ -22,7 +22,9 @@ needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 G
 
 
 def join_in(rank, world=2, backend="gloo"):
-    dist.init_process_group(backend, "tcp://127.0.0.1:29533", rank=rank, world_size=world)
+    options = dist.ProcessGroupNCCL.Options(True) if backend == "nccl" else None
+    address = "tcp://127.0.0.1:29533"
+    dist.init_process_group(backend, address, rank=rank, world_size=world, pg_options=options)
 
 
 def total(rank, device="cpu"):
