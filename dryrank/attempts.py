@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from dryrank.generations import result_of_generations
+from dryrank.report import unexpected
 from dryrank.result import FaultResult, RankResult, Result, build_result, publish
 from dryrank.trials import Trial
 from emulator.diagnosis.attempts import diagnose_attempts
-from emulator.diagnosis.diagnose import diagnose
+from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.restarts import Execution
 from emulator.trace.digest import Digest
 
@@ -22,11 +23,7 @@ def result_of(trial: Trial, execution: Execution) -> Result:
     executions = [*execution.earlier, execution]
     diagnoses = [diagnose(each.trace, trial.silenced) for each in executions]
     whole = diagnose_attempts([each.trace for each in executions], diagnoses)
-    attempts = [
-        # Whether a fault ever fired is a matter of the whole run.
-        build_result(trial, each, diagnosis.without_the_unfired())
-        for each, diagnosis in zip(executions, diagnoses, strict=True)
-    ]
+    attempts = [_attempt(trial, *each) for each in zip(executions, diagnoses, strict=True)]
     digest = Digest()
     digest.event(*(each.digest for each in attempts))
     return dataclasses.replace(
@@ -42,8 +39,16 @@ def result_of(trial: Trial, execution: Execution) -> Result:
             _fault([each.faults[index] for each in attempts], why_not)
             for index, why_not in enumerate(whole.unfired)
         ],
+        unmet=[],
         _attempts=tuple(attempts),
     )
+
+
+def _attempt(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
+    """Expectations, and whether a fault ever fired, are matters of the whole run."""
+    result = build_result(trial, execution, diagnosis.without_the_unfired())
+    unmet = [unexpected(result.outcome, "ok")] * (result.outcome != "ok")
+    return dataclasses.replace(result, unmet=unmet)
 
 
 def _rank(lives: Sequence[RankResult]) -> RankResult:

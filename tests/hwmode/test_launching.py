@@ -26,7 +26,7 @@ MESSY = """
 """
 FAILS_AT_FIRST = """
     import os
-    assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0": os._exit(1)
 """
 STALL = "--fault=stall: {rank: 1, before: barrier, nth: 2}"
 CRASH = "--fault=crash: {rank: 1, before: barrier, nth: 2}"

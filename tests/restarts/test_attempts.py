@@ -36,7 +36,10 @@ def test_a_killed_job_starts_anew_and_finds_its_files(isolation):
     result = run(count_with_a_checkpoint, faults=[KILL], max_restarts=3, isolation=isolation)
     assert (result.passed, result.restarts, outcomes(result)) == (True, 1, ["crash", "ok"])
     assert result.ranks[0].stdout == "0 0\n0 1\n1 2\n1 3\n"
-    assert statuses(result.attempts[0]) == ["failed", "killed"]
+    assert (result.attempts[0].passed, statuses(result.attempts[0])) == (
+        False,
+        ["failed", "killed"],
+    )
     assert [(it.kind, it.message) for it in result.findings] == [
         ("warning", "in attempt 0, rank 1 died of SIGKILL (the job was restarted)")
     ]
