@@ -143,7 +143,7 @@ def explore(
     from dryrank.exploring import effort, starting
     from emulator.explore.points import split_faults
 
-    given, templates = split_faults(_listed(faults), "the fault")
+    given, templates = split_faults(options.listed_faults(faults), "the fault")
     for name in as_for_run:
         options.one_of("argument", name, inspect.signature(_trial).parameters)
     trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
@@ -227,7 +227,7 @@ def _trial(
         teardown=teardown,
         spawns=spawns,
         max_restarts=max_restarts,
-        faults=_listed(faults),
+        faults=options.listed_faults(faults),
         silenced=options.silenced_codes(ignore),
         of_the_job={"wall_limit": wall_limit, "hash_seeds": hash_seeds},
     )
@@ -236,12 +236,6 @@ def _trial(
     if args:
         raise InputError("a scenario's arguments go in its own `args`")
     return trials.of_scenario(source, settings)
-
-
-def _listed(faults: object) -> list[object]:
-    if isinstance(faults, Iterable) and not isinstance(faults, str | Mapping):
-        return list(faults)
-    return [faults] * bool(faults)
 
 
 def _seconds(length: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import numbers
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
@@ -27,6 +27,12 @@ def one_of(name: str, value: object, allowed: Collection[str]) -> str:
 def silenced_codes(codes: Iterable[str] | str) -> frozenset[str]:
     listed = codes if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
     return frozenset(one_of("finding code", code, CODES) for code in listed)
+
+
+def listed_faults(faults: object) -> list[object]:
+    if isinstance(faults, Iterable) and not isinstance(faults, str | Mapping):
+        return list(faults)
+    return [faults] * bool(faults)
 
 
 def isolation_for(program: Script | Function, chosen: str | None) -> Isolation:

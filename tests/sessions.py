@@ -17,7 +17,7 @@ each_host = pytest.mark.parametrize(
 _LEFT_OUT = ("cacheprovider", "faulthandler", "unraisableexception")
 
 
-@dataclass
+@dataclass(eq=False)
 class Session:
     """Each test's report is that of its call, unless another phase did not pass."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 
 from dryrank import options, trials
+from dryrank.commands import request
 from emulator.errors import InputError
 from emulator.job import DEFAULT_WALL_LIMIT, Function
 from hwmode.settings import DEFAULT_DEADLINE, Hardware
@@ -40,7 +41,6 @@ class Marker:
     time_scale: float | None = None
 
     def settings(self) -> trials.Settings:
-        is_list = isinstance(self.faults, Iterable) and not isinstance(self.faults, str | Mapping)
         return trials.Settings(
             world=self.world,
             nodes=self.nodes,
@@ -48,33 +48,28 @@ class Marker:
             backend=None if self.backend is None else options.backend_named(self.backend),
             seed=self.seed,
             isolation=self.isolation,
-            timeout=_seconds(self.timeout),
+            timeout=_seconds("timeout", self.timeout),
             teardown=self.teardown,
             max_restarts=self.max_restarts,
-            faults=list(self.faults) if is_list else [self.faults] * bool(self.faults),
+            faults=options.listed_faults(self.faults),
             silenced=options.silenced_codes(self.ignore),
             of_the_job={"wall_limit": self.wall_limit},
         )
 
     def hardware(self) -> Hardware:
-        return options.check_hardware(Hardware(_seconds(self.deadline), self.time_scale))
+        return options.check_hardware(
+            Hardware(_seconds("deadline", self.deadline), self.time_scale)
+        )
 
     def trial(self, program: Function, settings: trials.Settings) -> trials.Trial:
         trial = trials.of_program(program, settings)
         return trial if self.expect is None else trials.expecting(trial, self.expect)
 
 
-def _seconds(length: Any) -> Any:
-    if not isinstance(length, str):
-        return length.total_seconds() if isinstance(length, timedelta) else length
-    from emulator.scenario.base import Mistake
-    from emulator.scenario.values import duration
-    from emulator.trace.units import to_seconds
-
-    try:
-        return to_seconds(duration(length))
-    except Mistake as mistake:
-        raise InputError(str(mistake)) from None
+def _seconds(name: str, length: Any) -> Any:
+    if isinstance(length, timedelta):
+        return length.total_seconds()
+    return request.seconds(name, length) if isinstance(length, str) else length
 
 
 def read_marker(item: pytest.Function) -> Marker:

@@ -26,8 +26,8 @@ def conclude(item: pytest.Item, verdict: Verdict) -> None:
     """Returns only if the test has passed."""
     __tracebackhide__ = True
     show_output(item, verdict.result)
+    _pass_on_warnings(verdict.result)
     if verdict.has_passed:
-        _pass_on_warnings(verdict.result)
         _warn_of_findings(item, verdict)
         return
     text = f"{verdict.diagnosis}\n\nReproduce: {_command(item, verdict)}"

@@ -64,6 +64,24 @@ def test_fixtures_that_depend_on_the_rank_run_in_it(rank, shard, journal, host):
     assert shard == 10 * rank + 3
 
 
+@pytest.fixture
+def endings(tmp_path):
+    yield tmp_path
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "2"]
+
+
+@pytest.fixture
+def ending(rank, endings):
+    yield
+    (endings / str(rank)).touch()
+
+
+@each_host
+@pytest.mark.ranks(faults={"crash": {"rank": 1, "before": "barrier"}}, expect="crash")
+def test_only_a_rank_that_is_killed_has_no_teardown(ending, host):
+    dist.barrier()
+
+
 @pytest.fixture(scope="module")
 def base():
     return 100

@@ -135,7 +135,7 @@ MISTAKES = {
     "expect='hung'": "expect: unknown outcome 'hung'; did you mean 'hang'?",
     "faults={'crash': {'rank': 9, 'at': 1}}": "the fault {crash: {rank: 9, at: 1}}: ",
     "seeds=0": "`seeds` must be a number from 1",
-    "timeout='soon'": "expected a duration",
+    "timeout='soon'": "timeout: expected a duration",
 }
 
 
