@@ -1,6 +1,7 @@
 """What one more schedule costs, what a second core gives, and whether memory stays flat."""
 
 import argparse
+import contextlib
 import gc
 import os
 import statistics
@@ -14,8 +15,10 @@ import torch
 import torch.distributed as dist
 
 import dryrank
+from emulator.explore.workers import cores
 
 WORLD = 4
+CORES = cores()
 MOST_COST = 1.3
 LEAST_SPEEDUP = 1.6
 MOST_GROWTH = 1.02
@@ -45,6 +48,13 @@ def timed(call, *args, **options):
     return time.perf_counter() - began
 
 
+def keep_to(count):
+    """With the fork servers, since even one run of a script makes some use of a second core."""
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error, AttributeError):  # macOS cannot
+            process.cpu_affinity(CORES[:count])
+
+
 def compare(name, program, runs, rounds):
     """The three take turns, so that a busy spell of the machine hits all alike.
 
@@ -53,8 +63,10 @@ def compare(name, program, runs, rounds):
     costs, speedups, shares = [], [], []
     timed(dryrank.explore, *program, runs=4, workers=1)
     for _ in range(rounds):
+        keep_to(1)
         plain = sum(timed(dryrank.run, *program) for _ in range(runs // 2)) / (runs // 2)
         one = timed(dryrank.explore, *program, runs=runs, workers=1)
+        keep_to(2)
         own = time.process_time()
         two = timed(dryrank.explore, *program, runs=runs, workers=2)
         shares.append((time.process_time() - own) / two)
@@ -63,7 +75,7 @@ def compare(name, program, runs, rounds):
     cost, speedup, share = map(statistics.median, (costs, speedups, shares))
     print(f"{name}: a plain warm run takes {plain * 1000:.1f} ms")
     print(f"  one more schedule  {cost:5.2f} times that (target: at most {MOST_COST})")
-    print(f"  two workers        {speedup:5.2f} times one (target: at least {LEAST_SPEEDUP})")
+    print(f"  two cores          {speedup:5.2f} times one (target: at least {LEAST_SPEEDUP})")
     print(f"  the coordinator    {share:5.0%} of a core beside them", flush=True)
     return cost <= MOST_COST and speedup >= LEAST_SPEEDUP
 

@@ -172,7 +172,7 @@ def _parse(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        if not text.lstrip().startswith("{"):
+        if not text.lstrip().startswith("{") and '"dryrank"' not in text:
             return None
         is_cut = text.count("{") > text.count("}") or error.pos >= len(text.rstrip())
         cause = "the file is cut off" if is_cut else f"not valid JSON: {error.msg.lower()}"

@@ -35,14 +35,22 @@ _PHASES = {
 
 
 class Point(NamedTuple):
-    kind: str
+    template: Template
     rank: int
     phase: Phase
     operation: str
     nth: int
     attempt: int
     site: Site
-    fault: str  # as `--fault` takes it
+
+    @property
+    def kind(self) -> str:
+        return self.template.kind.value
+
+    @property
+    def fault(self) -> str:
+        """As `--fault` takes it."""
+        return self.template.aimed(self.rank, self.phase, self.operation, self.nth, self.attempt)
 
 
 @dataclass(frozen=True)
@@ -114,14 +122,13 @@ def find_points(
 ) -> list[Point]:
     """In the attempts of a run whose survey lists its calls, from a time on."""
     calls = [call for trace in traces for call in _calls(trace, since)]
-    points = []
-    for template in templates:
-        for rank, operation, nth, attempt, site in calls:
-            for phase in _PHASES.get(template.kind, Phase) if template.can_hit(operation) else ():
-                fault = template.aimed(rank, phase, operation, nth, attempt)
-                kind = template.kind.value
-                points.append(Point(kind, rank, phase, operation, nth, attempt, site, fault))
-    return points
+    return [
+        Point(template, rank, phase, operation, nth, attempt, site)
+        for template in templates
+        for rank, operation, nth, attempt, site in calls
+        if template.can_hit(operation)
+        for phase in _PHASES.get(template.kind, Phase)
+    ]
 
 
 def _calls(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, Site]]:

@@ -115,6 +115,7 @@ def _place(data: Any, error: Any) -> Unreadable:
     if error["type"] == "missing":
         return at(data, f"{keys[-1]!r} is missing", *keys[:-1])
     expected = _EXPECTED.get(error["type"].partition("_")[0], error["msg"].lower())
+    expected = expected.removeprefix("input should be ")
     return at(data, f"expected {expected}, not {shown(error['input'])}", *keys)
 
 
@@ -123,6 +124,7 @@ _EXPECTED = {
     "tuple": "a list",
     "dict": "keys and values",
     "bool": "true or false",
+    "string": "well-formed text",
 }
 
 
