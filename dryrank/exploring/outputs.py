@@ -46,7 +46,8 @@ class Outputs:
     def __init__(self, result: Result, varies: Collection[str] = ()) -> None:
         self._texts: dict[tuple[int, str], str] = {}
         self._leaves: dict[Part, _Leaf] = {}
-        for own, value in zip(result.ranks, result.values, strict=False):
+        everyone = [*result.ranks, *filter(None, [result.parent])]
+        for own, value in zip(everyone, [*result.values, None], strict=False):
             if own.status != "finished":
                 continue  # how far it got before a fault took it out is no result
             if "values" not in varies:

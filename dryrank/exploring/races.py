@@ -17,13 +17,14 @@ from emulator.diagnosis.findings import Finding, Row
 from emulator.errors import InputError
 from emulator.explore.shrinking import Case
 from emulator.job import Survey
+from emulator.trace.records import PARENT
 
 CODE = "depends-on-schedule"
 
 _REPEATS = 4  # of each schedule, all of which must agree, before a difference is believed
 _MOST_PARTS = 10_000
 _RANKS_SHOWN = 2
-_WHOLE = Part(-1, "the result")  # what a user's comparison speaks of
+_WHOLE = Part(0, "the whole")  # what a user's comparison speaks of
 
 
 class Race(NamedTuple):
@@ -94,7 +95,7 @@ class Comparer:
         if not firsts:  # the user's comparison does not say where
             parts = self.plain.outputs.differences(race.compared.outputs)
             firsts = {part.rank: part for part in reversed(list(parts))}
-        ranks = sorted(firsts)
+        ranks = sorted(firsts.keys() - {PARENT} or firsts)
         rows = [
             *(row for rank in ranks[:_RANKS_SHOWN] for row in self._contrast(race, firsts[rank])),
             *telling.what_differed_first(self.plain, race.run),
@@ -106,7 +107,7 @@ class Comparer:
             tuple(rows),
             "Both schedules can happen for real. Make the ranks agree on an order; or, if any "
             "order will do, say so with `varies`.",
-            tuple(ranks),
+            tuple(rank for rank in ranks if rank != PARENT),
             0,
         )
 

@@ -15,6 +15,7 @@ from dryrank.exploring import naming, replay_file, telling
 from dryrank.exploring.replay_file import Options, Program, ReplayFile, SavedDeparture, SavedRun
 from dryrank.exploring.runs import Run, Subject, cause_of
 from dryrank.result import Result
+from emulator.diagnosis import words
 from emulator.diagnosis.findings import Row
 from emulator.explore.journal import Event
 from emulator.job import Job
@@ -74,6 +75,10 @@ def _options(subject: Subject, home: Path) -> Options:
         if (value := getattr(job, name)) != getattr(usual, name)
     }
     values.update(world=job.world, nodes=job.nodes, gpus=job.gpus, isolation=job.isolation.value)
+    if job.is_script:
+        values["spawns"] = job.spawning is not None
+    if job.spawning is not None and job.spawning.adds_gpus:
+        del values["gpus"]
     return Options(
         **values,
         faults=[fault.text for fault in job.faults[len(usual.faults) :]],
@@ -119,7 +124,7 @@ def where_it_left(run: Run, saved: SavedRun, operations: Sequence[str]) -> str |
         if entry is None:
             return f"{head}, where the record ends\n\n{_row(event, 'get[s] to {}')}"
         rank, what = int(entry[0]), operations[int(entry[1])]
-        then = f"where rank {rank} got to {what}"
+        then = f"where {words.ranks([rank])} got to {what}"
         if event is None:
             return f"{head}, {then}. It has ended by then."
         if (event.rank, event.what) != (rank, what):

@@ -15,6 +15,7 @@ from emulator.engine.choices import Topic
 from emulator.errors import InputError
 from emulator.scenario import base, document, limits
 from emulator.scenario.document import Unreadable
+from emulator.trace.records import PARENT
 
 FORMAT = 1
 
@@ -52,6 +53,7 @@ class Options(_Part):
     timeout: float | None = None
     teardown: bool | None = None
     max_restarts: int | None = None
+    spawns: bool | None = None
     wall_limit: float | None = None
     hash_seeds: int | None = None
     master_addr: Text | None = None
@@ -70,7 +72,7 @@ class Options(_Part):
 class SavedDeparture(_Part):
     means: str = ""
     topic: Topic
-    rank: Whole
+    rank: Annotated[int, Field(ge=PARENT)]
     nth: Whole
     pick: Whole
 
@@ -78,7 +80,7 @@ class SavedDeparture(_Part):
 class SavedRun(_Part):
     departures: list[SavedDeparture]
     digest: str
-    events: Annotated[str, Field(pattern=r"^(\d{1,9}:\d{1,9}:[0-9a-f]{2}( |$))*$")]
+    events: Annotated[str, Field(pattern=r"^(-?\d{1,9}:\d{1,9}:[0-9a-f]{2}( |$))*$")]
 
 
 class ReplayFile(_Part):

@@ -104,6 +104,8 @@ def with_faults(trial: Trial, faults: Sequence[str]) -> Trial:
 
     job = trial.job
     scope = trial.loaded.scope if trial.loaded else Scope(job.world, job.nodes)
+    if job.spawning is not None:
+        scope = Scope()  # its number of ranks is only a guess
     more = [fault for text in faults for fault in read_fault(text, scope, "the fault")]
     job = dataclasses.replace(job, faults=numbered([*job.faults, *more]))
     return dataclasses.replace(trial, job=job)

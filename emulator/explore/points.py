@@ -14,7 +14,7 @@ from emulator.scenario import base, document, faults
 from emulator.scenario.base import Scope
 from emulator.scenario.document import Unreadable, one_line
 from emulator.scenario.loading import read_fault
-from emulator.trace.records import Reached, Trace
+from emulator.trace.records import PARENT, Reached, Trace
 from emulator.trace.source import Site
 
 # For the options that a fault cannot do without.
@@ -134,7 +134,7 @@ def find_points(
 def _calls(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, Site]]:
     counts: Counter[tuple[int, str]] = Counter()
     for rank, time, remark in trace.remarks:
-        if isinstance(remark, Reached) and time <= trace.duration:
+        if isinstance(remark, Reached) and time <= trace.duration and rank != PARENT:
             counts[rank, remark.names[0]] += 1
             if time >= since:
                 yield (

@@ -92,3 +92,24 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process(script):
     assert b"before the interruption" in os.read(ours, 1 << 16)
     assert len(family) >= 6
     assert [it for it in family if it.is_running()] == []
+
+
+@pytest.mark.slow
+def test_a_script_that_spawns_its_ranks_is_explored_with_its_parents_output(script, command, warm):
+    file = script("""
+        import torch, torch.distributed as dist, torch.multiprocessing as mp
+
+        def work(rank, queue):
+            dist.init_process_group("gloo", "tcp://127.0.0.1:29511", rank=rank, world_size=3)
+            if rank:
+                dist.send(torch.ones(1), 0)
+            else:
+                queue.put([dist.recv(torch.ones(1)) for _ in range(2)])
+
+        if __name__ == "__main__":
+            mp.spawn(work, (queue := mp.get_context("spawn").SimpleQueue(),), 3)
+            print(queue.get())
+    """)
+    status, _, said = command("explore", "--save", "found.json", file)
+    assert (status, "prints '[2, 1]' on this one" in said) == (1, True), said
+    assert "This is the recorded run" in command("replay", "found.json")[2]
