@@ -205,7 +205,7 @@ class Trapping(NamedTuple):
     is_trapped: bool
 
 
-SIGNALS = 0  # the operation through which a spawned rank gets those that it traps
+SIGNALS = -1  # the operation through which a spawned rank gets those that it traps
 
 
 class Heeded(NamedTuple):

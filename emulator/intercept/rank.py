@@ -121,7 +121,7 @@ class Rank:
         self._sleeping_since = self._sleeps = 0
         self._states: deque[object] = deque(maxlen=16)
         self._undelivered: deque[Completion] = deque()
-        self._op_ids = itertools.count(messages.SIGNALS + 1)
+        self._op_ids = itertools.count()
         self._parts: dict[type, Any] = {}
 
     def adopt_this_thread(self) -> None:
