@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import dryrank
+from tests.exploring.long_checks import is_found_and_replays
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = json.loads((FOLDER / "cases.json").read_text())
@@ -43,6 +44,11 @@ def test_the_corrected_program_prints_what_it_does_on_real_gloo(case, seed, monk
     result = dryrank.run(FOLDER / f"{case['name']}.py", case["world"], seed=seed)
     assert (result.outcome, result.findings) == ("ok", [])
     assert [rank.stdout.strip() for rank in result.ranks] == case["fixed_output"]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ALWAYS_FOUND], ids=name)
+def test_a_bug_that_needs_another_schedule_is_found_shrunk_and_replayed(case, tmp_path):
+    assert is_found_and_replays(case, seed=0, replays=1, file=tmp_path / "found.json")
 
 
 def test_tags_that_nccl_ignores_swap_the_messages():

@@ -88,7 +88,7 @@ def conclude(search: Search) -> Exploration:
     is_untested = bool(search.swept) and not any(it.has_fired for it in search.swept)
     return Exploration(
         passed=found is None and not is_untested,
-        result=found.result if found else plain,
+        result=found.result if found else dataclasses.replace(plain, unmet=[]),
         plain=plain,
         runs=search.runs,
         complete=summary.is_complete(search),

@@ -9,15 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.exploring.long_checks import is_found_and_replays
-from tests.test_cases import ALWAYS_FOUND, CASES, name
-
 STEPS = "{world: 2, steps: [{all_reduce: {shape: [2]}}, barrier]}"
-
-
-@pytest.mark.parametrize("case", [it for it in CASES if it not in ALWAYS_FOUND], ids=name)
-def test_a_real_bug_that_needs_a_schedule_is_found_shrunk_and_replayed(case, tmp_path, warm):
-    assert is_found_and_replays(case, 0, 1, tmp_path / "found.json")
 
 
 def test_json_holds_the_failing_run_and_the_sweeps_table(script, command):
