@@ -19,6 +19,7 @@ from dryrank.plugin import letters
 from dryrank.plugin.rank_fixtures import RankFixtures
 from dryrank.plugin.recipes import Division, Menu
 from emulator.engine.host import Ended
+from emulator.intercept import given_seeds
 from emulator.intercept.copies import Copier
 
 
@@ -33,6 +34,7 @@ class Body:
     request: Any
     division: Division | None  # only where the pytest process, or a fork of it, is at hand
     home: int | None = dataclasses.field(default_factory=os.getpid)
+    random_states: dict[str, Any] = dataclasses.field(default_factory=dict)  # seeded by fixtures
     shows_locals: bool = False
     is_traced: bool = False  # rank 0 stops at the test's first line
     post_mortem_on: int | None = None  # this rank stops at its first exception
@@ -71,6 +73,7 @@ class Body:
     ) -> object:
         __tracebackhide__ = True
         menu, instance = self._own_copies() if is_at_home else (self.menu, self.instance)
+        given_seeds.take_up(self.random_states)
         given = {"rank": rank, "world_size": self.world}
         late = functools.partial(self._order_late, menu, is_at_home)
         fixtures = RankFixtures(menu, given, instance, self.request, teardown, late)
@@ -84,7 +87,12 @@ class Body:
             _run_case(instance, post)
             return None
         arguments = {name: fixtures.get(name) for name in self.argnames}
-        value = function(**arguments)
+        try:
+            value = function(**arguments)
+        except SystemExit as exit:
+            if exit.code in (None, 0):  # the rank would count as finished
+                raise pytest.fail.Exception("the test called sys.exit before its end") from exit
+            raise
         if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
             pytest.fail(f"the test returned {value!r} in place of running it", pytrace=False)
         return value

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import os
 import shutil
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,11 @@ from dryrank.plugin.verdicts import Verdict, judge
 from dryrank.trials import Trial
 from emulator.engine.choices import Choices
 from emulator.hosts.preload import find_preloads
+from emulator.intercept import given_seeds
 from emulator.job import Function, Isolation, Script
 
 _IN_EACH_RANK = "<set up in each rank>"
+_SEEDED = pytest.StashKey[set[str]]()
 
 
 def take_over(item: pytest.Function) -> None:
@@ -37,8 +41,19 @@ def take_over(item: pytest.Function) -> None:
         test = MarkedTest(item)
     for name in filter(test.division.is_in_ranks, item.fixturenames):
         item.funcargs[name] = _IN_EACH_RANK  # pytest sets up only what is missing here
+    item.stash[_SEEDED] = set()
+    if not item.config.pluginmanager.has_plugin(__name__):
+        item.config.pluginmanager.register(sys.modules[__name__], __name__)
     # No hook can take the place of both a function's call and a TestCase's.
     vars(item)["runtest"] = test.run
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any, None]:
+    """A wider fixture's seed does not count: it would reach only the test that comes first."""
+    seeded = request.node.stash.get(_SEEDED, None)
+    with contextlib.nullcontext() if seeded is None else given_seeds.noting_seeds(seeded):
+        yield
 
 
 @functools.cache
@@ -62,9 +77,11 @@ class MarkedTest:
         self._runner.require(self._trial.job.backend, marker.gpus or 0)
         self._seeds = seeds.seeds_for(item.config, self._trial.job.seed, marker.seeds)
         self._files_at_first: set[Path] | None = None
+        self._random_states: dict[str, Any] = {}
 
     def run(self) -> None:
         __tracebackhide__ = True
+        self._random_states = given_seeds.states_of(self._item.stash[_SEEDED])
         with blaming_the_marker(self._item):
             is_at_home = self._trial.job.isolation is Isolation.THREAD and not self._runner.is_real
             preloads = () if is_at_home else _preloads(self._item.path)
@@ -91,6 +108,7 @@ class MarkedTest:
             self._marker.world,
             item._request,
             self.division,
+            random_states=self._random_states,
             shows_locals=item.config.getoption("showlocals", False),
             is_traced=item.config.getoption("trace", False) and not self._runner.is_real,
         )

@@ -94,6 +94,10 @@ def check_body(item: pytest.Function) -> None:
     kinds = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
     if any(is_of_kind(item.obj) for is_of_kind in kinds):
         raise InputError("the test must be a plain function; call asyncio.run in one, if need be")
+    if getattr(item.obj, "is_hypothesis_test", False):
+        raise InputError(
+            "ranks would draw different examples; call dryrank.run under @given instead"
+        )
 
 
 @contextlib.contextmanager

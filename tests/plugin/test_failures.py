@@ -135,6 +135,9 @@ OUTCOMES = """
         assert rank != 2
         dist.all_reduce(torch.ones(1))
 
+    def test_an_exit_is_no_pass(rank):
+        raise SystemExit
+
     def test_teardown_fails(bad_ending): ...
 
     class Case(unittest.TestCase):
@@ -151,6 +154,7 @@ FAILURES = {
     "test_a_skip_hides_no_deadlock": "[deadlock]",
     "test_a_skip_hides_no_death": "os._exit(3)",
     "test_teardown_hides_no_assertion": "assert 2 != 2",
+    "test_an_exit_is_no_pass": "called sys.exit",
     "test_teardown_fails": "assert 1 != 1",
     "test_case_fails": "AssertionError: 1 != 0",
 }

@@ -261,3 +261,17 @@ def test_warnings_are_recorded_for_one_rank(rank, recwarn):
     warnings.warn(f"of {rank}", stacklevel=1)
     dist.barrier()
     assert (len(inner), [str(it.message) for it in recwarn]) == (1, [f"of {rank}"])
+
+
+@pytest.fixture
+def drawn_after_seeding():
+    torch.manual_seed(7)
+    return torch.rand(1).item(), np.random.rand()
+
+
+@each_host
+def test_a_fixtures_seed_holds_in_each_rank(host, drawn_after_seeding):
+    expected = torch.rand(2, generator=torch.Generator().manual_seed(7)).tolist()
+    assert [drawn_after_seeding[0], torch.rand(1).item()] == expected
+    dist.all_gather_object(unseeded := [None] * 3, np.random.rand())
+    assert len(set(unseeded)) == 3
