@@ -9,7 +9,8 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from emulator.faults.model import Fault
 from emulator.trace.source import Frame
@@ -18,6 +19,7 @@ from emulator.trace.units import MILLISECOND, SECOND
 BACKENDS = ("gloo", "nccl", "ucc")
 MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
 RESTART_TIME = SECOND  # from the end of an attempt to the start of the next
+SCRATCH = "$DRYRANK_SCRATCH"
 MOST_GPUS = 127  # torch keeps a device's index in one signed byte
 MOST_RESTARTS = 2**31
 DEFAULT_WALL_LIMIT = 120.0
@@ -140,6 +142,23 @@ class Job:
     def counts_calls(self) -> bool:
         return bool(self.faults) or (self.survey is not None and self.survey.lists_calls)
 
+    @property
+    def mentions_scratch(self) -> bool:
+        return any(map(_mentions_scratch, (*self.program.args, *dict(self.variables).values())))
+
+    def with_scratch(self, folder: str) -> Job:
+        """Also where an argument or a variable names it, which no shell could have filled in."""
+
+        def filled(it: Any) -> Any:
+            return it.replace(SCRATCH, folder) if _mentions_scratch(it) else it
+
+        return replace(
+            self,
+            scratch=folder,
+            program=replace(self.program, args=tuple(map(filled, self.program.args))),
+            variables=tuple((name, filled(value)) for name, value in self.variables),
+        )
+
     def derive(self, purpose: str, index: int) -> int:
         """A 32-bit seed that depends on the run's seed and these two alone."""
         text = f"{self.seed} {purpose} {index}".encode()
@@ -178,3 +197,7 @@ class Job:
 
 # torchrun sets these only where the user has not.
 ENVIRONMENT_DEFAULTS = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+
+def _mentions_scratch(argument: object) -> bool:
+    return isinstance(argument, str) and SCRATCH in argument

@@ -58,8 +58,9 @@ def _calls_for_a_restart(trace: Trace) -> bool:
 def with_scratch(job: Job) -> Iterator[Job]:
     """A plain function on threads gets no folder: making one would be much of a small run."""
     is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, Entry)
-    if is_plain and job.isolation is Isolation.THREAD and not job.max_restarts:
+    needs_one = job.max_restarts or job.mentions_scratch
+    if is_plain and job.isolation is Isolation.THREAD and not needs_one:
         yield job
         return
     with tempfile.TemporaryDirectory(prefix="dryrank-", ignore_cleanup_errors=True) as folder:
-        yield dataclasses.replace(job, scratch=folder)
+        yield job.with_scratch(folder)

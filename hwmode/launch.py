@@ -130,7 +130,7 @@ class _Run:
         self._store_port = serving.port
         # Without a launcher, it is for rank 0 to serve MASTER_PORT.
         port = serving.port if job.has_launcher else wanted or serving.spare_port
-        return replace(job, master_addr=address, master_port=port, scratch=serving.scratch)
+        return replace(job, master_addr=address, master_port=port).with_scratch(serving.scratch)
 
     def _attempt(self, job: Job, hands: list[Hand], places: list[Place]) -> Execution:
         hardware = self._hardware

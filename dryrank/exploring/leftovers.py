@@ -5,12 +5,21 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
-from emulator.job import Job
+from dryrank.exploring.runs import Run
+from dryrank.report import shorten
+from dryrank.result import traces_of
+from emulator.errors import InputError
+from emulator.job import SCRATCH, Job
 
 _MOST_ENTRIES = 3000  # in each place, the shallowest first
+
+ADVICE = (
+    f"{SCRATCH} names a folder that is new for every run. Read it from the environment, or pass "
+    f"it in an argument, as in '{SCRATCH}/checkpoint' with the quotes."
+)
 
 Listing = dict[str, tuple[int, int]]
 
@@ -38,6 +47,25 @@ def _walk(place: str) -> Iterator[tuple[str, tuple[int, int]]]:
 
 def written(before: Listing, between: Listing, after: Listing) -> str | None:
     """A path that two runs have changed. A folder may have only got a __pycache__ in the first."""
-    files = (it for it in between if between[it] != before.get(it) and not os.path.isdir(it))
+    changed = (it for it in reversed(between) if between[it] != before.get(it))
+    files = (it for it in changed if it not in before or not os.path.isdir(it))
     again = (it for it in reversed(after) if after[it] != between.get(it))
     return next(itertools.chain(files, again), None)
+
+
+def do_the_same_work(one: Run, other: Run) -> bool:
+    """Values aside. A run that resumes from the other's last checkpoint does not."""
+    ours, theirs = (
+        Counter((it.rank, it.signature.kind) for t in traces_of(run.result) for it in t.calls)
+        for run in (one, other)
+    )
+    return ours == theirs
+
+
+def cannot_start_afresh(path: str | None, symptom: str) -> InputError:
+    cause = (
+        f"it finds {shorten(path)} as the last run has left it"
+        if path
+        else "it finds a file or a global as the last run has left it, or draws unseeded numbers"
+    )
+    return InputError(f"the program cannot be explored, as {cause}. {ADVICE}\n\nHere, {symptom}")

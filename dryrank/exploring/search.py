@@ -66,6 +66,7 @@ class Search:
         self._progress = progress or (lambda done, total, stage: None)
         self._deadline = monotonic() + (effort.budget or math.inf)
         self._must_be_alone = False
+        self._written: str | None = None  # a path that the plain runs have changed
         self._forget()
 
     def _forget(self) -> None:
@@ -125,16 +126,26 @@ class Search:
     def _run_again(self, first: Run, before: leftovers.Listing) -> Run:
         job = self.subject.trial.job
         between, second = leftovers.look(job), self._run_plainly()
-        if path := leftovers.written(before, between, leftovers.look(job)):
+        path = self._written = leftovers.written(before, between, leftovers.look(job))
+        if path:
+            self._refuse_if_it_fails_now(second)
             self._must_be_alone = True
             self.notices.append(
                 f"{shorten(path)} changed while the program ran, {_ALONE}, and each saw what the "
-                "last had left. $DRYRANK_SCRATCH names a folder that is new for every run."
+                f"last had left. {leftovers.ADVICE}"
             )
         if difference := telling.nondeterminism(first, second):
+            is_another_run = not (second.flaw or leftovers.do_the_same_work(first, second))
+            if is_another_run and (path or self.effort.templates):
+                raise leftovers.cannot_start_afresh(path, difference)
             self.is_deterministic = False
             self.notices.append(f"The program is not deterministic: {difference}")
         return second
+
+    def _refuse_if_it_fails_now(self, plain: Run) -> None:
+        if self._is_a_failure(plain):
+            symptom = f"the plain schedule passed at first, and now fails:\n\n{plain.result}"
+            raise leftovers.cannot_start_afresh(self._written, symptom)
 
     def _is_a_failure(self, plain: Run) -> bool:
         """Where faults are drawn, what is expected may hold only after one."""
@@ -278,6 +289,8 @@ class Search:
                 self.found = Found(run, self.comparer.result(race), self.runs, race)
         elif run.flaw is not None:
             self.found = Found(run, run.result, self.runs)
+            if not plan.faults and (plain := follow(self.subject, Case())).flaw == run.flaw:
+                self._refuse_if_it_fails_now(plain)  # so the schedule is not to blame
         elif report.run is None:
             raise _Crowded
         else:
