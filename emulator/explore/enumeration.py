@@ -12,6 +12,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from emulator.backends.stores import LINGER
 from emulator.engine import messages
 from emulator.engine.choices import Topic
 from emulator.engine.messages import Message, Reply
@@ -39,6 +40,7 @@ _STORE_USES = {
     "barrier": Use.JOIN,
 }
 _ALL_KEYS, _GROUPS, _PORTS = "all keys", "groups", "ports"
+_WILDCARDS, _OVERLAPS = "wildcard receives", "calls beside an operation in flight"
 
 
 class Branch(NamedTuple):
@@ -72,6 +74,9 @@ class Branching(Steering):
         self._counts: Counter[Hashable] = Counter()  # of what makes a thing contested
         self._in_flight: Counter[int] = Counter()
         self._servers: set[int] = set()
+        self._now = 0
+        self._last_uses: dict[int, int] = {}  # by rank, of a store that another may be serving
+        self._closings: dict[int, int] = {}  # when a rank that serves one first closed any
         self._gap: str | None = None
 
     def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
@@ -97,6 +102,7 @@ class Branching(Steering):
 
     def _note(self, rank: int, reply: Reply, said: Sequence[Message]) -> None:
         self._in_flight[rank] -= sum(not it.is_interim for it in reply.completions)
+        self._now = reply.now
         touches = frozenset(touch for message in said for touch in self._touches(rank, message))
         if touches:
             self._turns.append((Branch(self._step - 1, rank, touches), self._is_redundant))
@@ -105,14 +111,18 @@ class Branching(Steering):
                 del self._asleep[sleeper]
 
     def _touches(self, rank: int, message: Message) -> Iterator[Touch]:
+        if isinstance(message, messages.Post | messages.StoreCall):
+            self._counts[_OVERLAPS] += self._in_flight[rank] > 0
         match message:
             case messages.Post(signature=signature):
                 self._in_flight[rank] += 1
                 if signature.kind is Kind.SEND:
                     yield ("inbox", signature.peer, signature.tag), Use.WRITE
                 elif signature.kind is Kind.RECV and signature.peer is None:
-                    self._counts["wildcards", signature.tag] += 1
+                    self._counts.update([("wildcards", signature.tag), _WILDCARDS])
             case messages.StoreCall():
+                if message.handle != messages.RUN_STORE:
+                    self._last_uses[rank] = self._now
                 yield from self._keys(message)
             case messages.JoinGroup(enrolment) | messages.Enrol(enrolment):
                 self._counts[seat := ("seat", enrolment.prefix, enrolment.position)] += 1
@@ -126,6 +136,7 @@ class Branching(Steering):
             case messages.OpenStore():
                 yield _PORTS, Use.READ
             case messages.CloseStore() | messages.Exit() if rank in self._servers:
+                self._closings.setdefault(rank, self._now)
                 yield _PORTS, Use.JOIN
             case messages.Sleep() | messages.Drop() if self._in_flight[rank]:
                 self._gap = "a rank polls, sleeps or lets go while an operation is in flight"
@@ -163,6 +174,15 @@ class Branching(Steering):
             "ranks block on each other outside torch.distributed": not trace.deterministic,
             "a wait fails or a fault fires": bool(trace.failures or trace.injections),
             "a rank would have to be held back for longer than the lag": self.ran_out_of_lag,
+            # A turn is never split, though a real message can be overtaken by what follows it.
+            "ranks go on while messages for a wildcard receive may be under way": (
+                self._counts[_WILDCARDS] > 0 and self._counts[_OVERLAPS] > 0
+            ),
+            "a rank that falls behind could find a store's server gone": any(
+                user != server and used + self._lag >= closed + LINGER
+                for server, closed in self._closings.items()
+                for user, used in self._last_uses.items()
+            ),
         }
         gap = next((why for why, holds in gaps.items() if holds), self._gap)
         return Lesson(sorted(branches, key=lambda branch: (branch.step, branch.pick)), gap)

@@ -99,3 +99,30 @@ def test_the_reduction_reaches_all_that_any_order_of_store_calls_gives(seed):
     }
     exploration, seen = results_of(program, len(scripts), strategy="complete")
     assert (seen, exploration.complete) == (possible, True)
+
+
+def is_overtaken(rank):
+    """Rank 2's message can reach rank 0 first, though it follows from one of rank 1's."""
+    if rank == 0:
+        return [dist.recv(torch.ones(1)) for _ in range(2)]
+    if rank == 1:
+        return [work.wait() for work in [dist.isend(torch.ones(1), peer) for peer in (2, 0)]]
+    dist.recv(torch.ones(1), 1)
+    return dist.send(torch.ones(1), 0)
+
+
+def test_a_message_that_can_be_overtaken_is_left_to_sampling():
+    assert not explore(is_overtaken, strategy="complete").complete
+    assert explore(is_overtaken).outcome == "race"
+
+
+def serves_too_briefly(rank):
+    own = dist.TCPStore("127.0.0.1", 29611, 2, is_master=rank == 0)
+    return own.get("ready") if rank == 0 else (own.set("ready", "1"), own.add("last", 1))
+
+
+def test_a_server_that_leaves_early_is_found_with_a_lag_that_outlasts_it():
+    options = {"world": 2, "backend": None, "lag": 0.3}
+    assert not explore(serves_too_briefly, strategy="complete", **options).complete
+    found = explore(serves_too_briefly, **options)
+    assert (found.plain.outcome, found.passed) == ("ok", False)
