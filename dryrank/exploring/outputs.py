@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 import itertools
 import re
 from collections import deque
@@ -51,7 +52,7 @@ class Outputs:
             if own.status != "finished":
                 continue  # how far it got before a fault took it out is no result
             if "values" not in varies:
-                for path, leaf in _flatten(value, (), ()):
+                for path, leaf in _flatten(value, (), (), {}):
                     self._leaves[Part(own.rank, "values", path)] = leaf
             if "stdout" not in varies:
                 self._texts[own.rank, "stdout"] = _ADDRESS.sub("at 0x", own.stdout)
@@ -109,21 +110,36 @@ def _different_words(one: str, other: str) -> Iterator[tuple[int, int]]:
 
 
 def _flatten(
-    value: Any, path: tuple[str, ...], within: tuple[int, ...]
+    value: Any, path: tuple[str, ...], within: tuple[int, ...], opened: dict[int, object]
 ) -> Iterator[tuple[tuple[str, ...], _Leaf]]:
-    if isinstance(value, _SCALARS):
-        yield path, _Leaf(repr(value + 0.0 if type(value) is float else value), value)  # -0.0 is 0
-    elif (array := _as_array(value)) is not None:
-        yield path, _Leaf(f"{array.dtype} {array.shape} {_hash(array)}", array)
-    elif id(value) in within or len(within) > _DEEPEST:
+    """An object is opened once, since those that refer to each other have paths without end."""
+    if id(value) in within or id(value) in opened or len(within) > _DEEPEST:
         return
-    elif inner := _inside(value):
-        for step, item in inner:
-            yield from _flatten(item, (*path, step), (*within, id(value)))
-    else:
-        is_a_set = isinstance(value, set | frozenset)
-        text = f"{{{', '.join(sorted(map(repr, value)))}}}" if is_a_set else repr(value)
-        yield path, _Leaf(text := _ADDRESS.sub("at 0x", text), _Verbatim(text))
+    try:
+        found = _leaf_or_parts(value)
+    except Exception:  # of the value's own code, as in a lazy module that has no weights yet
+        found = _Leaf(name := f"<{type(value).__name__}>", _Verbatim(name))
+    if isinstance(found, _Leaf):
+        yield path, found
+        return
+    if not isinstance(value, Collection):
+        opened[id(value)] = value
+    for step, item in found:
+        yield from _flatten(item, (*path, step), (*within, id(value)), opened)
+
+
+def _leaf_or_parts(value: Any) -> _Leaf | list[tuple[str, Any]]:
+    if isinstance(value, _SCALARS):
+        return _Leaf(repr(value + 0.0 if type(value) is float else value), value)  # -0.0 is 0
+    if getattr(type(value), "is_nested", None) is not None and value.is_nested:
+        return _inside(value.unbind())
+    if (array := _as_array(value)) is not None:
+        return _Leaf(f"{array.dtype} {array.shape} {_hash(array)}", array)
+    if inner := _inside(value):
+        return inner
+    is_a_set = isinstance(value, set | frozenset)
+    text = f"{{{', '.join(sorted(map(repr, value)))}}}" if is_a_set else repr(value)
+    return _Leaf(text := _ADDRESS.sub("at 0x", text), _Verbatim(text))
 
 
 class _Verbatim(str):
@@ -141,7 +157,12 @@ def _inside(value: Any) -> list[tuple[str, Any]]:
         return [(".state_dict()", state(value))]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(f".{it.name}", getattr(value, it.name, None)) for it in dataclasses.fields(value)]
-    attributes = {} if callable(value) else getattr(value, "__dict__", {})
+    if callable(value) or inspect.ismodule(value):
+        return []
+    attributes = dict(getattr(value, "__dict__", {}))
+    if not attributes and repr(value) == object.__repr__(value):  # it hides its slots
+        slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+        attributes |= {name: getattr(value, name, None) for name, _ in slots}
     return [(f".{name}", item) for name, item in attributes.items() if not name.startswith("__")]
 
 

@@ -72,12 +72,31 @@ class Comparer:
 
     def confirm(self, race: Race) -> Race | None:
         """Only what each schedule gives every time is the schedule's doing."""
+        self.noise.update(self._what_follows_from_polled_clocks(race))
         for _, first in itertools.product(range(_REPEATS), (self.plain, race.compared)):
             again = follow(self.subject, first.case, self.plain.readings)
             self.learn_noise(first, again)
             if self.noise.issuperset(race.parts) or again.result.outcome != "ok":
                 return None
         return race._replace(parts=[part for part in race.parts if part not in self.noise])
+
+    def _what_follows_from_polled_clocks(self, race: Race) -> set[Part]:
+        """A loop that goes round more often gets to other readings. So its clock is stopped."""
+        if not (ours := self.plain.readings.readings):
+            return set()
+        theirs = plain_run(self.subject, race.run.case).readings.readings
+        stopped = {
+            place: [(one or other)[0]] * max(len(one), len(other))
+            for place in ours.keys() | theirs.keys()
+            if len(one := ours.get(place, ())) != len(other := theirs.get(place, ()))
+        }
+        if not stopped:
+            return set()
+        survey = Survey(readings={**ours, **stopped})
+        runs = [follow(self.subject, it.case, survey) for it in (self.plain, race.run)]
+        if any(run.result.outcome != "ok" for run in runs):
+            return set()
+        return set(race.parts).difference(self._differences(*runs))
 
     def result(self, race: Race) -> Result:
         """That of the other schedule, with the race as its finding."""

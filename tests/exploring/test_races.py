@@ -7,6 +7,7 @@ import secrets
 import sys
 import tempfile
 import time
+import types
 import uuid
 import warnings
 
@@ -76,10 +77,51 @@ def returns_nans(rank):
     return odd, odd.bfloat16(), odd.numpy(), float("nan"), odd.tolist() * 40, torch.nn.Linear(2, 2)
 
 
-@pytest.mark.parametrize("program", [prints_timings, logs, prints_noise, warns_once, returns_nans])
+def reads_the_clock_while_it_polls(rank):
+    for _ in range(2):
+        began, work = time.monotonic(), dist.all_reduce(torch.ones(1), async_op=True)
+        while (waited := time.monotonic() - began) < 5 and not work.is_completed():
+            time.sleep(0.0001)
+        print(waited)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [prints_timings, logs, prints_noise, warns_once, returns_nans, reads_the_clock_while_it_polls],
+)
 def test_what_is_not_the_schedules_doing_is_no_race(program):
     exploration = explore(program, 2, runs=12)
     assert exploration.passed, str(exploration)
+
+
+def test_a_race_is_found_beside_a_polled_clock():
+    def program(rank):
+        reads_the_clock_while_it_polls(rank)
+        return takes_tickets(rank)
+
+    assert "returns 2 on this one" in str(explore(program, 2))
+
+
+def test_times_between_cuda_events_are_no_race():
+    def program(rank):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        dist.all_reduce(torch.ones(1).cuda())
+        end.record()
+        torch.cuda.synchronize()
+        return start.elapsed_time(end)
+
+    assert explore(program, 2, backend="nccl", runs=4).passed
+
+
+def test_a_value_that_cannot_be_taken_apart_does_not_end_the_search():
+    def program(rank):
+        peers = [types.SimpleNamespace(library=torch) for _ in range(20)]
+        for peer in peers:
+            peer.peers = list(peers)
+        return torch.nn.LazyLinear(2), peers
+
+    assert explore(program, 1, runs=2).passed
 
 
 def test_what_an_earlier_run_left_behind_is_no_race():
@@ -92,6 +134,13 @@ class Box:
     content: object
 
 
+class Slotted:
+    __slots__ = ("content",)
+
+    def __init__(self, content):
+        self.content = content
+
+
 @pytest.mark.parametrize(
     ("wrap", "shown"),
     [
@@ -99,11 +148,14 @@ class Box:
         (lambda n: torch.tensor(n, dtype=torch.bfloat16, requires_grad=True), "returns 2.0"),
         (lambda n: torch.tensor([[0, n]]).to_sparse(), "value[0, 1] = 2"),
         (lambda n: Box(np.array([n, float("nan")])), "value.content[0] = 2.0"),
+        (lambda n: Slotted(n), "value.content = 2"),
+        (lambda n: torch.nested.nested_tensor([[n]]), "value[0][0] = 2"),
         (lambda n: [0] * n, "value[1] = 0"),
         (lambda n: {n}, "returns {2}"),
         (lambda n: ValueError(n), "value.args[0] = 2"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_difference_is_found_within_any_kind_of_value(wrap, shown):
     assert f"{shown} on this one" in str(explore(lambda rank: wrap(takes_tickets(rank)), 2))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from emulator.intercept.sites import capture_site
+from emulator.intercept.survey import Surveyor
 from emulator.intercept.work import Works
 from emulator.trace.source import Site
 from emulator.trace.units import MICROSECOND, MILLISECOND
@@ -120,8 +121,11 @@ class Event(_Queue):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         if self._tidy() or end_event._tidy():
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        rank, elapsed = self._gpus.rank, end_event._time - self._time
+        if rank.job.survey:
+            elapsed = rank.part(Surveyor).read_clock(elapsed)
         # Never zero, since programs divide by it.
-        return (end_event._time - self._time or MICROSECOND) / MILLISECOND
+        return (elapsed or MICROSECOND) / MILLISECOND
 
     def ipc_handle(self) -> bytes:
         self._gpus.rank.refuse("sharing a CUDA event between processes")
