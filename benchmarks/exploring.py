@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import gc
+import itertools
 import os
 import statistics
 import sys
@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -81,16 +82,18 @@ def compare(name, program, runs, rounds):
 
 
 def memory(runs):
-    """Of one process that makes all the runs, from the end of their first tenth."""
-    process, sizes, count = psutil.Process(), [], 0
+    """Of the coordinator and one of two workers: the most in each fifth of the runs."""
+    count = itertools.count(1)
+    with tempfile.TemporaryFile("a+") as log:
 
-    def measure(_):
-        nonlocal count
-        if (count := count + 1) % (runs // 10) == 0:
-            gc.collect()
-            sizes.append(process.memory_info().rss / 2**20)
+        def measure(_):
+            if next(count) % 50 == 0:
+                both = psutil.Process(), psutil.Process().parent()
+                print(sum(it.memory_info().rss for it in both) / 2**20, file=log, flush=True)
 
-    assert dryrank.explore(work, 2, "gloo", args=(3,), runs=runs, workers=1, check=measure).passed
+        timed(dryrank.explore, work, 2, "gloo", args=(3,), runs=runs, workers=2, check=measure)
+        log.seek(0)
+        sizes = [fifth.max() for fifth in np.array_split(np.loadtxt(log), 5)]
     growth = max(sizes) / sizes[0]
     print(f"memory over {runs:,} runs, in MiB: {' '.join(f'{size:.1f}' for size in sizes)}")
     print(f"  growth             {growth:5.3f} times (target: at most {MOST_GROWTH})")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import pickle
 import signal
@@ -13,6 +14,7 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any, NoReturn, Protocol
 
@@ -24,6 +26,9 @@ from emulator.hosts import child, servers
 from emulator.hosts.channel import Channel
 
 Work = Callable[[Any], Any]
+
+# torch keeps a little for every thread that it has seen, and a program may leak more.
+TASKS_IN_A_LIFE = 1000
 
 _TIME_TO_LEAVE = 5
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from emulator.explore.workers import main; main()"
@@ -82,33 +87,58 @@ def shipped(work: Work) -> bytes:
         raise InputError(f"the program cannot be sent to another process: {error}") from None
 
 
+@dataclass(eq=False)
+class _Worker:
+    line: socket.socket
+    channel: Channel
+    process: psutil.Process
+    core: int
+    tasks: int = 0
+    doing: int | None = None  # the number of its task
+
+    def fileno(self) -> int:
+        return self.line.fileno()
+
+    def dismiss(self) -> None:
+        self.line.close()
+        if self.doing is not None:
+            with contextlib.suppress(psutil.Error):
+                self.process.terminate()
+
+
+def _see_off(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.dismiss()
+    for stubborn in psutil.wait_procs([it.process for it in workers], _TIME_TO_LEAVE)[1]:
+        stubborn.kill()
+        stubborn.wait()
+
+
 class Processes:
     """Forks of this process, which have its imports; or new interpreters where that is unsafe."""
 
     def __init__(self, work: Work, count: int) -> None:
         self.width = 4 * count
-        self._lines: dict[socket.socket, tuple[Channel, psutil.Process]] = {}
-        self._busy: dict[socket.socket, int] = {}
+        self._work = work
+        self._data = None if launch.can_fork_here() else shipped(work)
+        self._workers: list[_Worker] = []
         self._backlog: deque[tuple[int, object]] = deque()
         self._answers: dict[int, Any] = {}
         self._submitted = self._taken = 0
-        data = None if launch.can_fork_here() else shipped(work)
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()  # or a fork would write it again
         try:
-            for number in range(count):
-                self._start(work, data, cores()[number % len(cores())])
-            for channel, _ in self._lines.values() if data else ():
-                channel.send(data)
+            for core in itertools.islice(itertools.cycle(cores()), count):
+                self._start(core)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, work: Work, data: bytes | None, core: int) -> None:
+    def _start(self, core: int) -> None:
         ours, theirs = socket.socketpair()
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()  # or a fork would write it again
         with theirs, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a fork beside threads, and of a Popen let go
-            if data is not None:
+            if self._data is not None:
                 words = [str(theirs.fileno()), str(core), *servers.import_path()]
                 pid = subprocess.Popen(
                     [sys.executable, "-c", _BOOT, *words],
@@ -116,10 +146,11 @@ class Processes:
                     start_new_session=True,
                 ).pid
             elif (pid := servers.fork_with_warm_servers()) == 0:
-                for other in (ours, *self._lines):
+                for other in (ours, *(worker.line for worker in self._workers)):
                     other.close()
-                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: work, core)
-        self._lines[ours] = Channel(ours.fileno(), ours.fileno()), psutil.Process(pid)
+                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: self._work, core)
+        channel = Channel(ours.fileno(), ours.fileno())
+        self._workers.append(_Worker(ours, channel, psutil.Process(pid), core))
 
     def submit(self, task: object) -> None:
         self._backlog.append((self._submitted, task))
@@ -127,22 +158,31 @@ class Processes:
         self._hand_out()
 
     def _hand_out(self) -> None:
-        for line, (channel, _) in self._lines.items():
-            if self._backlog and line not in self._busy:
-                self._busy[line], task = self._backlog.popleft()
+        for worker in self._workers:
+            if self._backlog and worker.doing is None:
+                worker.doing, task = self._backlog.popleft()
                 with contextlib.suppress(ConnectionError):  # `_collect` finds out
-                    channel.send(task)
+                    if self._data is not None and worker.tasks == 0:
+                        worker.channel.send(self._data)
+                    worker.channel.send(task)
+                worker.tasks += 1
+
+    def _busy(self) -> list[Any]:
+        return [worker for worker in self._workers if worker.doing is not None]
 
     def _collect(self) -> None:
-        ready: list[Any] = wait(list(self._busy))
-        for line in ready:
+        ready: list[Any] = wait(self._busy())
+        for worker in ready:
             try:
-                answer = self._lines[line][0].receive()
+                self._answers[worker.doing], worker.doing = worker.channel.receive(), None
             except (EOFError, ConnectionError):
                 raise MachineError(
                     "a worker died. A program that takes its process down needs process isolation"
                 ) from None
-            self._answers[self._busy.pop(line)] = answer
+            if worker.tasks >= TASKS_IN_A_LIFE:
+                _see_off([worker])
+                self._workers.remove(worker)
+                self._start(worker.core)
 
     def take(self) -> Any:
         self._hand_out()
@@ -156,7 +196,7 @@ class Processes:
         return answer
 
     def settle(self) -> None:
-        while self._busy:
+        while self._busy():
             self._collect()
 
     def drop(self) -> None:
@@ -166,16 +206,8 @@ class Processes:
         self._taken = self._submitted
 
     def close(self) -> None:
-        processes = [process for _, process in self._lines.values()]
-        for line, (_, process) in self._lines.items():
-            line.close()
-            if line in self._busy:
-                with contextlib.suppress(psutil.Error):
-                    process.terminate()
-        self._lines.clear()
-        for stubborn in psutil.wait_procs(processes, _TIME_TO_LEAVE)[1]:
-            stubborn.kill()
-            stubborn.wait()
+        leaving, self._workers = self._workers, []
+        _see_off(leaving)
 
 
 def main() -> None:

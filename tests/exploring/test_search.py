@@ -125,6 +125,17 @@ def test_the_verdict_is_the_same_for_any_number_of_workers(program, options):
     assert psutil.Process().children() == before
 
 
+def test_workers_are_replaced_after_a_while_and_no_run_is_lost(tmp_path, monkeypatch):
+    def note_the_worker(_):
+        with (tmp_path / "pids").open("a") as file:
+            print(os.getpid(), file=file)
+
+    monkeypatch.setattr("emulator.explore.workers.TASKS_IN_A_LIFE", 2)
+    assert explore(reduces, 2, runs=9, workers=2, check=note_the_worker).runs == 9
+    pids = (tmp_path / "pids").read_text().split()[2:]  # the plain schedule is run twice, here
+    assert (len(pids), max(map(pids.count, pids))) == (8, 2)
+
+
 @pytest.mark.slow
 def test_workers_are_new_interpreters_where_there_is_no_fork(monkeypatch):
     alone = explore(gathers_as_they_come)
