@@ -66,14 +66,26 @@ class _Reader:
                 self.variables.update(_constant_variables(statement))
             for module in _imported(statement):
                 self._note(module)
+            for base in self._own_imports(statement, path):
+                self._read_module(base)
+
+    def _own_imports(self, statement: ast.stmt, importer: Path) -> Iterator[Path]:
+        """Where the modules of `from . import a` and `from package import b` would be."""
+        for node in ast.walk(statement):
+            if isinstance(node, ast.ImportFrom) and node.level <= len(importer.parents):
+                top = importer.parents[node.level - 1] if node.level else self._folder
+                yield (base := top.joinpath(*(node.module or "").split(".")))
+                yield from (base / alias.name for alias in node.names)
+
+    def _read_module(self, base: Path) -> None:
+        for path in (Path(f"{base}.py"), base / "__init__.py"):
+            if path.is_file() and path not in self.seen:
+                self.read(path)
 
     def _note(self, module: str) -> None:
         package = module.partition(".")[0]
-        base = self._folder.joinpath(*module.split("."))
         if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
-            for path in (base.with_suffix(".py"), base / "__init__.py"):
-                if path.is_file() and path not in self.seen:
-                    self.read(path)
+            self._read_module(self._folder.joinpath(*module.split(".")))
         elif package == "torch":
             self.torch[module], self._has_torch = None, True
         elif self._only_imports_so_far:

@@ -24,6 +24,24 @@ SOURCES = {
     "either way": ("work(0) if 'RANK' in os.environ else mp.spawn(work)", True, False),
     "on request": ("if args.spawn:\n    mp.spawn(work)", True, False),
     "in a module beside it": ("import launching\nlaunching.go()", True, False),
+    "a helper, where the group knows the rank": (
+        "dist.init_process_group('gloo')\nrank = dist.get_rank()\nmp.Process(target=load)",
+        False,
+        False,
+    ),
+    "another library's process": (f"{JOINS}import psutil\npsutil.Process()", False, False),
+    "another library's spawn": ("numpy.random.SeedSequence(1).spawn(4)", False, False),
+    "under another name": ("from torch.multiprocessing import spawn as go\ngo(work)", True, True),
+    "by its full name": ("import torch\ntorch.multiprocessing.spawn(work)", True, True),
+    "through a context": (f"{JOINS}mp.get_context('spawn').Process(target=work)", True, True),
+    "a pool": (f"{JOINS}mp.Pool(2).map(work, [0, 1])", True, True),
+    "a launcher that it does not use": ("import launching\nos.environ['RANK']", False, False),
+    "either way, by variable": (
+        "def go():\n    os.environ['RANK'] = r\n    mp.spawn(work)\n'RANK' in os.environ or go()",
+        True,
+        False,
+    ),
+    "in a module of its package": ("from . import launching\nlaunching.go()", True, False),
     "only in words": ("'mp.spawn(work)'  # mp.spawn(work)", False, False),
 }
 
