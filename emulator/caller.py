@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import multiprocessing.process
 import os
 import signal
 import tempfile
@@ -31,14 +32,19 @@ from emulator.hosts.output import Echo
 from emulator.intercept import rank as ranks
 from emulator.intercept import seams
 from emulator.intercept.gpus.seam import hand_over_gpus, outside_gpus
-from emulator.intercept.helpers import Helpers
+from emulator.intercept.helpers import FEEDER, Helpers
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank
+from emulator.intercept.sites import is_on_stack
 from emulator.intercept.spawning import children
 from emulator.intercept.spawning.children import Children
+from emulator.intercept.spawning.waits import Waits
 from emulator.job import Job, Spawning
 from emulator.restarts import Execution
 from emulator.trace.records import PARENT
+
+_POOLS = "/multiprocessing/pool.py", "/concurrent/futures/process.py"
+_TIME_TO_FINISH = 0.05  # virtual seconds; ranks that go on for ever have to be run for them
 
 
 class _NoRun:
@@ -73,13 +79,15 @@ class _Run:
         self.parent = Rank(job, PARENT, self)
         self.is_over = False
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._serve, name="dryrank", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._serve, name="dryrank", daemon=True)
+        self.thread.start()
         self._host.wait_for_the_first_turn()
 
     def _serve(self) -> None:
         try:
             self.engine.run()
+        except Ended:
+            pass
         except BaseException as error:
             self._error = error
         finally:
@@ -108,11 +116,11 @@ class _Run:
         self.is_over = True
         ranks.disown_this_thread()
         self._host.leave()
-        self._door.end_the_ranks()
+        self._door.abandon()
+        self.thread.join()
+        self._door.close()
         for child in list(self.parent.part(Children).living.values()):
             child.bury(-signal.SIGKILL)
-        self._thread.join()
-        self._door.close()
         self.parent.part(Helpers).release()
         self._stack.close()
 
@@ -126,10 +134,13 @@ class Caller:
         self._patches: Patches | None = None
         self._is_on_duty = False
         self._pid = os.getpid()
+        self._old_threads: set[threading.Thread] = set()
+        self.has_used_a_pool = False
 
     def open(self) -> None:
         self._patches = patches = seams.open_seams()
         children.install(patches)
+        patches.wrap(multiprocessing.process.BaseProcess, "start", self._note_pools)
         patches.enter_context(outside_gpus(self._idle))
         patches.set(ranks, "summoner", self._summon)
         patches.set(launch, "make_way", self.away)
@@ -185,8 +196,28 @@ class Caller:
         if not (self._is_on_duty and is_main and os.getpid() == self._pid):
             return None
         self._runs.append(run := self._start())
+        run.parent.part(Waits).earlier_threads = [
+            thread
+            for thread in threading.enumerate()
+            if thread not in self._old_threads
+            and thread is not run.thread
+            and thread.name != FEEDER
+        ]
         self._take_up_duty()
         return run.parent
+
+    def begin_a_test(self) -> None:
+        """The threads that it starts may serve its ranks."""
+        self._old_threads, self.has_used_a_pool = set(threading.enumerate()), False
+
+    def _note_pools(self, start: Callable[[object], None], process: object) -> None:
+        self.has_used_a_pool |= any(map(is_on_stack, _POOLS))
+        start(process)
+
+    def let_the_ranks_finish(self) -> None:
+        """Real ones that nobody has joined are gone before the next have started."""
+        if (run := self._current()) is not None and (living := run.parent.part(Children).living):
+            run.parent.part(Waits).until(lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True)
 
     def account(self, has_failed: bool) -> list[Execution]:
         """Of each set of ranks since the last time of asking, one that is still there included."""

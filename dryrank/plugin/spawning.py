@@ -22,6 +22,11 @@ from emulator.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spaw
 
 Wrapper = Generator[None, Any, None]
 
+_REAL_WORKERS = (
+    "note: The workers of a Pool or an executor are real processes. They are not emulated, and "
+    "have no virtual GPUs."
+)
+
 
 def _echo(stream: str, text: str) -> None:
     getattr(sys, stream).write(text)
@@ -82,10 +87,15 @@ class SpawningPlugin:
         report = (yield).get_result()
         if report.when == "setup" and report.passed:
             return
+        if report.when == "teardown":
+            with self._caller.on_duty():
+                self._caller.let_the_ranks_finish()
         executions = self._caller.account(report.failed)
         results = [result_of_generations(self._trial, each) for each in executions]
         if report.when == "teardown":
             self._caller.end_if_unused()
+        if report.failed and self._caller.has_used_a_pool:
+            reporting.remark(item, _REAL_WORKERS)
         for result in filter(self._is_news, results):
             if report.passed and not trace_of(result).was_heeded:
                 _point_out(item, report, result)
@@ -99,6 +109,7 @@ class SpawningPlugin:
         return is_new
 
     def pytest_runtest_logstart(self) -> None:
+        self._caller.begin_a_test()
         if not self._caller.has_a_run:
             self._told.clear()
 

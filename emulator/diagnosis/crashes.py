@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Finding, fold
 from emulator.diagnosis.history import History
-from emulator.trace.records import Status
+from emulator.trace.records import Hazard, Status
 from emulator.trace.source import Error, Frame, Site
 
 _LONGEST = 160
@@ -66,10 +66,12 @@ def _recovers(frame: Frame) -> bool:
 
 
 def find_crashes(history: History) -> Iterator[Finding]:
+    # A refusal has its own finding, unless it came from a process that the rank started.
+    has_refusals = any(hazard.code == "unsupported" for *_, hazard in history.remarks(Hazard))
     crashes = {
         rank: (end.error, end.time)
         for rank, end in history.crashed.items()
-        if end.error and end.error.type != "UnsupportedError"
+        if end.error and not (has_refusals and end.error.type == "UnsupportedError")
     }
     in_clean_up = unwinding(history)
     for rank, (error, _, time) in in_clean_up.items():

@@ -50,6 +50,7 @@ class Engine:
         world.trace.launcher_port = job.master_port if job.has_launcher else None
         world.abort = self._abort
         self._turns = Turns(world, job.wall_limit)
+        self._holds_time_back = self._turns.wait_for_those_aside
         self._servers = Servers(world)
         self._connect_the_parts()
         self._injections = Injections(
@@ -93,7 +94,7 @@ class Engine:
         while self._alive and self._overtime != 0:
             time = world.next_time()
             # Ranks run once all else of this instant has happened.
-            if time > world.now and (turns.grant(time) or turns.wait_for_those_aside(time)):
+            if time > world.now and (turns.grant(time) or self._holds_time_back(time)):
                 time = world.now
             elif time == math.inf:
                 if self._give_up():

@@ -19,10 +19,11 @@ from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
 from emulator.engine.generation import Generation
 from emulator.engine.host import Host
+from emulator.engine.listening import Listeners
 from emulator.engine.messages import SIGNALS, Completion, Reaped
 from emulator.engine.world import Rank, Steps
 from emulator.job import Job
-from emulator.trace.records import PARENT, End, Impasse, Stall, Status, Trace
+from emulator.trace.records import PARENT, End, Impasse, Status, Trace
 from emulator.trace.source import Error
 from emulator.trace.units import MILLISECOND
 
@@ -47,17 +48,19 @@ class Family(Engine):
         self._start(self._parent)
         self._children: dict[Rank, _Child] = {}  # the living
         self._newcomers: list[_Child] = []
-        self._listeners: dict[Rank, messages.Listen] = {}
-        self._have_looked: set[Rank] = set()  # in real time, since anything last happened
+        self._listeners = Listeners(self._world, job.wall_limit)
+        self._holds_time_back = self._wait_for_the_outside
         self._look_ahead: simpy.Event | None = None
         self.generations = [Generation(self._world.trace)]
 
     def run(self) -> Trace:
-        self._go_on()
-        while self._look_ahead is not None:
-            self._stop_looking_ahead()
+        try:
             self._go_on()
-        self._take_stock()
+            while self._look_ahead is not None:
+                self._stop_looking_ahead()
+                self._go_on()
+        finally:
+            self._take_stock()
         return self._world.trace
 
     def is_of_use_to_the_parent(self) -> bool:
@@ -79,7 +82,7 @@ class Family(Engine):
                 case messages.Heeded():
                     self._world.trace.was_heeded = True
                 case messages.Stirred():
-                    self._stir()
+                    self._listeners.stir(is_news=not rank.is_polling)
                 case messages.CloseGroup() | messages.Drop() if rank.index == PARENT:
                     pass  # left from when it was a rank, of an earlier generation
                 case _:
@@ -92,7 +95,7 @@ class Family(Engine):
     def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
         match request:
             case messages.Listen():
-                return (yield from self._listen(rank, request))
+                return (yield from self._listeners.listen(rank, request))
             case messages.Arrive():
                 self._children[rank].traps.add(signal.SIGINT)
                 return rank.index, len(self._world.ranks)
@@ -155,26 +158,10 @@ class Family(Engine):
         waits = {rank.index: rank.wait for rank in self._children if rank.wait}
         return Impasse(self._now, waits) if waits else None
 
-    def _listen(self, rank: Rank, request: messages.Listen) -> Steps[bool]:
-        """True if nothing else can happen, so that the rank should take a look in real time."""
-        if rank.completions:
-            return False
-        world, until = self._world, request.until
-        wait = world.wait_for(rank, Stall.LOCKED if until is None else Stall.SLEEPING, request.site)
-        self._listeners[rank] = request
-        try:
-            patience = None if until is None else max(until - self._now, 0)
-            yield from world.block(rank, wait, patience, wakes_on_completion=True)
-        finally:
-            del self._listeners[rank]
-        return rank in self._have_looked
-
-    def _stir(self) -> None:
-        self._world.progress()
-        self._have_looked.clear()
-        for rank, request in self._listeners.items():
-            if not request.is_for_an_exit:
-                rank.wake()
+    def _wait_for_the_outside(self, next_time: float) -> bool:
+        if self._look_ahead is None and self._listeners.wait_for_helpers(next_time):
+            return True
+        return self._turns.wait_for_those_aside(next_time)
 
     def _send(self, signals: list[messages.Signal]) -> Steps[None]:
         by_op = {child.spawn.op: child for child in self._children.values()}
@@ -240,7 +227,7 @@ class Family(Engine):
             for orphan in list(self._children):
                 self._dismiss(orphan, signal.SIGKILL)
         super()._end(rank, end, abruptly)
-        self._stir()  # its pipes have closed
+        self._listeners.stir()  # its pipes have closed
         if (child := self._children.pop(rank, None)) is not None:
             rank.host.stop()
             if self._look_ahead is None:
@@ -254,12 +241,8 @@ class Family(Engine):
             super()._record_end(rank, end)
 
     def _give_up(self) -> bool:
-        """A thread or a process that the engine knows nothing of may yet feed a queue."""
-        for rank, request in self._listeners.items():
-            if not (request.is_for_an_exit or rank in self._have_looked or self._look_ahead):
-                self._have_looked.add(rank)
-                rank.wake()
-                return False
+        if self._look_ahead is None and self._listeners.take_a_last_look():
+            return False
         super()._give_up()
         if self._look_ahead is None and self._parent.index == PARENT and self._parent.alive:
             self._record_end(self._parent, End(Status.STUCK, self._now, wait=self._parent.wait))

@@ -11,6 +11,10 @@ from emulator.trace.source import Error
 from emulator.trace.units import MILLISECOND
 
 _LONG_WAIT = 100 * MILLISECOND
+_NO_RANKS = (
+    "The script ran once, as one that spawns, but started no ranks. The workers of a Pool or an "
+    "executor are not emulated. If it expects torchrun's ranks, run it with --no-spawns."
+)
 
 
 @dataclass
@@ -26,6 +30,7 @@ class Generation:
         """For a program that started none after all."""
         trace, self.hosts = self.trace, [parent]
         trace.world = 1
+        trace.notices.append(_NO_RANKS)
         if trace.parent is not None and trace.parent.status is not Status.STUCK:
             trace.ends[0], trace.parent = trace.parent, None
 

@@ -219,9 +219,13 @@ class Stirred(NamedTuple):
 class Listen(NamedTuple):
     """Block until then, until someone has stirred, or until any of the rank's operations ends."""
 
+    since: int
     until: int | None
     site: Site
     is_for_an_exit: bool
+    polls: int  # 1, or 0 if it has been woken in vain and waits on
+    is_steady: bool  # as for a Sleep
+    has_helpers: bool  # threads or real processes, which may feed any of the family
 
 
 class Arrive(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emulator.engine.messages import Sleep
+from emulator.engine.messages import Listen, Sleep
 from emulator.engine.store_servers import Servers
 from emulator.engine.world import Rank, Steps, World
 from emulator.trace.records import KeyWait, Stall
@@ -20,7 +20,7 @@ def sleep(world: World, servers: Servers, rank: Rank, request: Sleep) -> Steps[N
         return
     rank.is_polling = request.is_steady
     wait = world.wait_for(rank, Stall.SLEEPING, request.site)
-    if _polls_for_ever(world, rank, request):
+    if polls_for_ever(world, rank, request):
         wait = wait._replace(subject=Stall.POLLING, since=world.progressed)
         if request.polled and (handle := servers.handles.get(request.polled[0])):
             data = handle.server.data
@@ -35,7 +35,7 @@ def sleep(world: World, servers: Servers, rank: Rank, request: Sleep) -> Steps[N
         world.pollers.remove(rank)
 
 
-def _polls_for_ever(world: World, rank: Rank, request: Sleep) -> bool:
+def polls_for_ever(world: World, rank: Rank, request: Sleep | Listen) -> bool:
     if rank.polling_since != world.progressed:
         rank.polling_since, rank.polls, rank.steady_polls = world.progressed, 0, 0
     rank.polls += request.polls

@@ -6,8 +6,10 @@ import contextlib
 import os
 import signal
 import socket
+from collections.abc import Callable
 
-from emulator.engine.messages import Spawn
+from emulator.engine.host import Ended
+from emulator.engine.messages import Message, Spawn
 from emulator.errors import MachineError
 from emulator.hosts.channel import Channel
 from emulator.hosts.output import Echo
@@ -18,11 +20,21 @@ def door_in(folder: str) -> str:
     return os.path.join(folder, "door")
 
 
+class _AdoptedHost(ProcessHost):
+    is_abandoned: Callable[[], bool]
+
+    def receive(self, seconds: float) -> list[Message]:
+        if self.is_abandoned():
+            raise Ended
+        return super().receive(seconds)
+
+
 class Door:
     def __init__(self, folder: str, echo: Echo | None) -> None:
         self._folder = folder
         self._echo = echo
         self._hosts: list[ProcessHost] = []
+        self._is_abandoned = False
         self._socket = socket.socket(socket.AF_UNIX)
         try:
             self._socket.bind(door_in(folder))
@@ -33,7 +45,8 @@ class Door:
 
     def adopt(self, spawn: Spawn) -> ProcessHost:
         """The parent has connected for each rank, in the order in which it tells of them."""
-        host = ProcessHost(spawn.op, self._folder, self._echo)
+        host = _AdoptedHost(spawn.op, self._folder, self._echo)
+        host.is_abandoned = lambda: self._is_abandoned
         host.channel.close()
         fd = self._socket.accept()[0].detach()
         host.channel = Channel(fd, fd)
@@ -50,12 +63,13 @@ class Door:
                     return number
         return signal.SIGKILL
 
-    def end_the_ranks(self) -> None:
-        for host in self._hosts:
-            host.signal_to_end()
+    def abandon(self) -> None:
+        """From another thread than the engine's, which gets Ended when it next hears a rank."""
+        self._is_abandoned = True
 
     def close(self) -> None:
-        self.end_the_ranks()
+        for host in self._hosts:
+            host.signal_to_end()
         for host in self._hosts:
             host.stop()
         self._socket.close()

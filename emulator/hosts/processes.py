@@ -136,7 +136,7 @@ class ProcessHost:
     def _save_its_coverage(self) -> None:
         was_waiting, self._is_waiting = self._is_waiting, False
         if was_waiting and is_measured(self._folder):
-            with contextlib.suppress(EOFError, BrokenPipeError):
+            with contextlib.suppress(EOFError, ConnectionError):
                 self.channel.send(None)
                 while self.channel.poll(_TIME_TO_SAVE):
                     self.channel.receive()

@@ -68,6 +68,13 @@ class Helpers:
             self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         return any(helper.thread not in _dormant for helper in self._helpers)
 
+    def any_at_work(self) -> bool:
+        """Not a daemon thread that waits to be called on, as a progress bar's monitor does."""
+        return self.any_alive() and not all(
+            thread in _dormant or (is_daemon and thread and thread.ident in blocked_on)
+            for _, is_daemon, thread in self._helpers
+        )
+
     def give_time(self, seconds: float) -> None:
         """A rank that sleeps may be waiting for its helpers, so let them have some real time."""
         if not self.any_alive():
@@ -107,6 +114,8 @@ class Helpers:
 
 
 _dormant: set[threading.Thread] = set()
+# What each thread of a rank is blocked on, by the thread's id.
+blocked_on: dict[int | None, object] = {}
 
 
 @contextlib.contextmanager

@@ -94,19 +94,37 @@ def _makes_headway(node: ast.AST) -> bool:
     return isinstance(node, ast.Assign | ast.AugAssign | ast.Delete | ast.Yield | ast.YieldFrom)
 
 
-def polling_state() -> int | None:
+def _frames_of_the_program() -> Iterator[FrameType]:
+    """From the innermost out. A test's end where pytest's begin."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION:
+        if frame.f_globals.get("__package__") == "_pytest":
+            return
+        if origin(frame.f_code.co_filename) in (Origin.USER, Origin.LIBRARY):
+            yield frame
+        frame = frame.f_back
+
+
+def is_in_a_while_loop() -> bool:
+    return any(
+        isinstance(loop, ast.While) and frame.f_lineno in _lines(loop)
+        for frame in _frames_of_the_program()
+        for loop in _loops(_scope(frame))
+    )
+
+
+def polling_state(whatever_the_loop: bool = False) -> int | None:
     """In a loop that only looks and sleeps, a hash of where the program is and of its counters.
 
-    If that repeats, only something outside the rank can end the loop.
+    If that repeats, only something outside the rank can end the loop. One around a wait that keeps
+    running out does not get to its work, so any `while` loop will do for that.
     """
     facts: list[object] = [random.getstate()]
-    only_looks = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != ENTRY_FUNCTION and only_looks is not False:
-        if origin(frame.f_code.co_filename) in (Origin.USER, Origin.LIBRARY):
-            only_looks = only_looks or _only_looks(_scope(frame), frame.f_lineno)
-            facts += frame.f_lineno, *_counters(frame.f_locals.values(), look_inside=True)
-        frame = frame.f_back
+    only_looks: bool | None = (whatever_the_loop and is_in_a_while_loop()) or None
+    for frame in _frames_of_the_program():
+        if not only_looks and (only_looks := _only_looks(_scope(frame), frame.f_lineno)) is False:
+            break
+        facts += frame.f_lineno, *_counters(frame.f_locals.values(), look_inside=True)
     return hash(tuple(facts)) if only_looks else None
 
 

@@ -22,7 +22,7 @@ from typing import Any
 
 from emulator.engine.messages import Parked, Releaser, Unparked
 from emulator.intercept.clock import Clock
-from emulator.intercept.helpers import DATA_LOADER, Helpers
+from emulator.intercept.helpers import DATA_LOADER, Helpers, blocked_on
 from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import capture_site, is_on_stack
@@ -32,13 +32,10 @@ from emulator.trace.units import from_seconds
 
 _OWN = Releaser.OWN_HELPER
 
-# What each thread of a rank is blocked on, by the thread's id.
-_blocked_on: dict[int | None, object] = {}
-
 
 def unblock(thread: threading.Thread) -> None:
     """Wake a thread that is to be ended, where that can be done."""
-    condition = _blocked_on.get(thread.ident)
+    condition = blocked_on.get(thread.ident)
     if isinstance(condition, threading.Condition) and condition.acquire(timeout=0.1):
         condition.notify_all()
         condition.release()
@@ -49,7 +46,7 @@ def _parking(
 ) -> Callable[..., Any]:
     def around(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
-        if thread in _blocked_on or current() is None:
+        if thread in blocked_on or current() is None:
             return block(*args, **kwargs)
         timeout = kwargs.get("timeout")
         if timeout_position is not None and len(args) > timeout_position:
@@ -59,11 +56,11 @@ def _parking(
             parked = Parked(capture_site(), releaser or _guess(rank), timeout is not None)
             rank.line.tell(parked)
             began = rank.now, monotonic()
-        _blocked_on[thread] = args[0]
+        blocked_on[thread] = args[0]
         try:
             return block(*args, **kwargs)
         finally:
-            del _blocked_on[thread]
+            del blocked_on[thread]
             if rank:
                 has_expired = timeout is not None and 0 < timeout <= monotonic() - began[1]
                 _regain_turn(rank, args[0], Unparked(parked.site))
@@ -96,7 +93,7 @@ def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None
 def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A future's callback may be what ends this wait, and it runs only on this thread."""
     rank = driving()
-    if rank and threading.get_ident() not in _blocked_on:
+    if rank and threading.get_ident() not in blocked_on:
         works = rank.part(Works)
         if works.pending_futures() and not is_on_stack(DATA_LOADER):
             works.finish_futures()

@@ -21,7 +21,7 @@ from emulator.intercept.sites import capture_site
 from emulator.job import Job
 from emulator.trace.marks import Mark
 from emulator.trace.operations import Signature
-from emulator.trace.records import Hazard, Unheeded
+from emulator.trace.records import PARENT, Hazard, Unheeded
 from emulator.trace.source import Site
 
 T = TypeVar("T")
@@ -61,6 +61,9 @@ def current() -> Rank | None:
 def _note_fork() -> None:
     if rank := current():
         rank.is_in_a_fork = True
+        if rank.index == PARENT and not rank.job.is_script:
+            # A test's real children are the same whether or not a run happens to be going on.
+            _local.rank = threading.current_thread().dryrank_owner = None  # type: ignore[attr-defined]
 
 
 os.register_at_fork(after_in_child=_note_fork)
@@ -94,7 +97,12 @@ def own_rank(what: str) -> Rank:
     if rank := driving():
         return rank
     owner = current()
-    if owner is None or owner.is_in_a_fork:
+    if owner is not None and owner.is_in_a_fork:
+        raise UnsupportedError(
+            f"dryrank cannot emulate {what} outside the rank that it belongs to: the workers of "
+            "a Pool, an executor or a DataLoader, and whatever a rank starts, are not ranks"
+        )
+    if owner is None:
         raise UnsupportedError(f"dryrank cannot emulate {what} outside the rank that it belongs to")
     return owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
 
@@ -204,17 +212,17 @@ class Rank:
         elif not self.deliver():
             polls, self._unreported_sleeps = self._unreported_sleeps, 0
             self.ask(
-                messages.Sleep(until, capture_site(), polls, self._is_steady(polls), self.polled)
+                messages.Sleep(until, capture_site(), polls, self.is_steady(polls), self.polled)
             )
 
-    def _is_steady(self, polls: int) -> bool:
+    def is_steady(self, polls: int, whatever_the_loop: bool = False) -> bool:
         if self._sleeping_since != self.activity:
             self._sleeping_since, self._sleeps = self.activity, 0
             self._states.clear()
         self._sleeps += polls
         if self._sleeps < _SLEEPS_PER_REPORT:
             return False
-        state = loops.polling_state(), self.clock_reads
+        state = loops.polling_state(whatever_the_loop), self.clock_reads
         is_known = state[0] is not None and state in self._states and not self.has_helpers()
         self._states.append(state)
         return is_known

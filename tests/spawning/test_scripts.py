@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 
 import psutil
 import pytest
@@ -12,7 +13,7 @@ from tests.running import statuses, verdict
 pytestmark = pytest.mark.usefixtures("warm")
 
 PRELUDE = """
-import os, queue, signal, sys, time
+import os, queue, signal, sys, threading, time
 from datetime import timedelta
 import torch
 import torch.distributed as dist
@@ -152,6 +153,70 @@ def test_a_parent_that_expects_one_result_too_many(run):
     result = run(work, main, spawns=True)
     assert verdict(result) == ("hang", "blocked-outside", [])
     assert "results.get()" in result.findings[0].text
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        "while not done.is_set():\n    time.sleep(0.1)",
+        "while len(got) < 2:\n try: got.append(results.get(timeout=1))\n except queue.Empty: pass",
+    ],
+    ids=["event", "queue"],
+)
+def test_a_parent_that_would_poll_for_ever(run, look):
+    work = "def work(rank, results):\n    results.put(rank)"
+    main = (
+        f"done, results, got = mp.Event(), mp.Queue(), []\nstart(1, results, method='fork')\n{look}"
+    )
+    assert verdict(run(work, main, spawns=True)) == ("hang", "blocked-outside", [])
+
+
+def test_a_thread_of_the_parent_has_time_to_feed_a_rank(run):
+    work = """
+    def work(rank, tasks):
+        join_in(rank, 2)
+        print(total(tasks.get(timeout=10) if rank else 0))
+    """
+    main = """
+    processes = start(2, tasks := mp.get_context("spawn").Queue())
+    threading.Timer(0.7, tasks.put, [5]).start()
+    print(codes(processes))
+    """
+    result = run(work, main)
+    assert (printed(result), result.ranks[0].stdout) == (["[0, 0]"], "7\n")
+
+
+def test_an_idle_thread_leaves_the_parents_waits_virtual(run):
+    work = "def work(rank, results):\n    time.sleep(1000), results.put(rank)"
+    main = """
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    start(1, results := mp.get_context("spawn").Queue()), time.sleep(0.2)
+    print(results.get())
+    """
+    result = run(work, main, spawns=True)
+    assert (printed(result), result.virtual_seconds) == (["0"], pytest.approx(1000, abs=1))
+
+
+def test_work_under_a_lock_is_not_taken_for_polling(run):
+    work = """
+    def work(rank, counter):
+        join_in(rank, 2, timeout=timedelta(seconds=1))
+        for _ in range(500 * rank):
+            with counter.get_lock():
+                counter.value += 1
+        total(rank)
+    """
+    main = (
+        "mp.spawn(work, [counter := mp.get_context('spawn').Value('i')], 2); print(counter.value)"
+    )
+    assert printed(run(work, main)) == ["500"]
+
+
+def test_a_pool_that_makes_a_group_is_told_that_it_has_no_ranks(run):
+    result = run(SUM, "mp.get_context('fork').Pool(1).starmap(work, [(0, 1)])")
+    assert verdict(result) == ("crash", "exception", [0])
+    assert "workers of a Pool" in result.findings[0].text
+    assert "started no ranks" in result.notices[0]
 
 
 def test_ranks_are_numbered_anew_for_each_spawn(run):
@@ -326,8 +391,17 @@ def test_no_rank_outlives_a_parent_that_dies(run):
     work = "def work(rank):\n    print(os.getpid()), time.sleep(100)"
     result = run(work, "start(2); time.sleep(1); os._exit(3)")
     assert result.findings[0].message == "the parent ended with os._exit(3)"
-    found = [psutil.Process(p) for r in result.ranks if psutil.pid_exists(p := int(r.stdout))]
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in found)
+    until = time.monotonic() + 10  # they are not dryrank's children, so it cannot wait for them
+    while any(is_running(int(rank.stdout)) for rank in result.ranks):
+        assert time.monotonic() < until
+        time.sleep(0.01)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @pytest.mark.slow

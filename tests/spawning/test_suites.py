@@ -12,7 +12,9 @@ FAILURES = {
     "test_hang_under_spawn": ["ProcessRaisedException", "hang: rank 1 finished while ranks 0, 2"],
     "test_hang_that_nobody_looks_at": ["hang: rank 1 finished while ranks 0, 2", "total(rank)"],
     "test_result_that_never_comes": ["would wait for ever", "results.get()"],
-    "test_deadlock": ["but got -15", "[deadlock]", "dist.recv(torch.zeros(1), 1 - self.rank)"],
+    "test_a_pool_has_no_gpus": ["workers of a Pool or an executor are real"],
+    "test_cut_short_from_outside": ["out of time"],
+    "test_deadlock": ["timed out after", "[deadlock]", "dist.recv(torch.zeros(1), 1 - self.rank)"],
     "test_3_wrong": ["Exception in worker process", "assert 3 == 4"],
 }
 
@@ -31,13 +33,17 @@ def test_what_should_pass_does_and_only_a_lack_of_gpus_skips(session):
     cases, printed = session
     others = {name: end.tag for name, end in cases.items() if end is not None}
     expected = dict.fromkeys(FAILURES, "failure") | {"test_with_too_few_gpus": "skipped"}
-    assert (others, len(cases)) == (expected, 21), printed
+    assert (others, len(cases)) == (expected, 28), printed
 
 
 @pytest.mark.parametrize("name", FAILURES)
 def test_a_failure_comes_with_its_diagnosis(session, name):
     text = session[0][name].text
     assert [part for part in FAILURES[name] if part not in text] == [], text
+
+
+def test_ranks_that_end_because_their_test_was_cut_short_are_not_blamed(session):
+    assert "SIGKILL" not in session[0]["test_cut_short_from_outside"].text
 
 
 def test_a_finding_that_a_passing_test_missed_is_a_warning(session):

@@ -13,8 +13,10 @@ import signal
 import stat
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from emulator.engine.host import Line
 from emulator.engine.messages import SIGNALS, Arrive, Completion, Exit, Trapping
@@ -116,6 +118,15 @@ def _unpack(rank: Rank, ticket: Ticket) -> Any:
     return process
 
 
+@contextlib.contextmanager
+def _outside_the_parents_blocks() -> Iterator[None]:
+    """A new interpreter is in none of the `with` blocks in which it was started."""
+    for device_type in ("cpu", "cuda"):
+        torch.set_autocast_enabled(device_type, False)
+    with torch.inference_mode(False):  # which also turns gradients on
+        yield
+
+
 def _run(rank: Rank, ticket: Ticket, codes: list[int]) -> None:
     """Raises what the process raised, which multiprocessing has turned into an exit code."""
     process = _unpack(rank, ticket)
@@ -133,7 +144,9 @@ def _run(rank: Rank, ticket: Ticket, codes: list[int]) -> None:
 
     process.run = watched_run
     process._config["tempdir"] = ticket.job.spawning and ticket.job.spawning.folder
-    codes.append(process._bootstrap() % 256)
+    parents_sentinel, _ = os.pipe()  # never ready, since no rank outlives its parent
+    with contextlib.nullcontext() if ticket.preparation is None else _outside_the_parents_blocks():
+        codes.append(process._bootstrap(parents_sentinel) % 256)
     if codes[0] and errors:
         # torch's launchers catch the exception, pass it on as text, and exit.
         caught = errors[0].__context__ if isinstance(errors[0], SystemExit) else None

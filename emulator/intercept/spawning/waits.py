@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 from emulator.engine.messages import Listen, Stirred
 from emulator.intercept.helpers import FEEDER, Helpers, dormant
+from emulator.intercept.loops import is_in_a_while_loop
 from emulator.intercept.patches import Patches
 from emulator.intercept.polling import Backoff
 from emulator.intercept.rank import Rank, current, driving
@@ -43,7 +44,7 @@ WITH_OWN_WORKERS = (
 _FREE_LOOKS = 200
 _MAY_FILL_A_PIPE = 8192  # bytes
 # In real seconds: for what a thread of another process may be about to write.
-_BRIEF_LOOK, _LAST_LOOK = 0.2, 0.5
+_BRIEF_LOOK = 0.2
 _LONGEST_FEEDING = 10.0
 
 _Connection: Any = multiprocessing.connection.Connection
@@ -66,15 +67,16 @@ def member() -> Rank | None:
 def listener() -> Rank | None:
     """Likewise, and no helper of its own could be what it waits for."""
     rank = member()
-    return rank if rank and not rank.part(Helpers).any_alive() else None
+    return rank if rank and not rank.part(Helpers).any_at_work() else None
 
 
 class Waits:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._backoff = Backoff(rank, MICROSECOND, _FREE_LOOKS)
-        self._looks = self._looked_at = 0
+        self._looks, self._looked_at = 0, (0, 0)
         self.sentinels: set[int] = set()
+        self.earlier_threads: list[threading.Thread] = []  # a test's, from before its run began
         self.has_stirred = False
         self.has_asked = False  # it has written to a pipe, which a thread may answer
         self.bytes_read = 0  # since it last found a pipe empty for good
@@ -84,28 +86,42 @@ class Waits:
     ) -> T:
         """`look` waits for as many real seconds as it is given, and is true on success."""
         rank = self._rank
-        until = None if timeout is None else rank.now + from_seconds(max(timeout, 0))
-        patience = 0.0
+        since = rank.now
+        until = None if timeout is None else since + from_seconds(max(timeout, 0))
+        patience, request = 0.0, None
         while not (found := look(patience)):
             patience = 0
             if self.bytes_read >= _MAY_FILL_A_PIPE and not is_for_an_exit:
                 self.bytes_read, patience = 0, _BRIEF_LOOK  # a feeder may have more
             elif until is None or rank.now < until:
-                if not rank.deliver() and rank.ask(Listen(until, capture_site(), is_for_an_exit)):
-                    patience = _LAST_LOOK
+                if rank.deliver():
+                    continue
+                if request is None:
+                    is_steady = until is not None and rank.is_steady(1, whatever_the_loop=True)
+                    site = capture_site()
+                    request = Listen(since, until, site, is_for_an_exit, 1, is_steady, False)
+                patience = rank.ask(request._replace(has_helpers=self._has_helpers()))
+                request = request._replace(polls=0)
             elif self.has_asked and timeout and not is_for_an_exit:
                 self.has_asked, patience = False, _BRIEF_LOOK
             else:
                 break
         return found
 
+    def _has_helpers(self) -> bool:
+        is_alive = threading.Thread.is_alive
+        return self._rank.part(Helpers).any_alive() or any(map(is_alive, self.earlier_threads))
+
     def glance(self) -> None:
         """A loop that looks without waiting must still let the others run."""
         rank = self._rank
-        self._looks = self._looks + 1 if self._looked_at == rank.activity else 0
-        self._looked_at = rank.activity
-        if self._looks > _FREE_LOOKS:
+        self._looks = self._looks + 1 if self._looked_at == (rank.activity, rank.now) else 0
+        if self._looks > _FREE_LOOKS and is_in_a_while_loop():
             rank.sleep(self._backoff.next_cost())
+        elif self._looks > _FREE_LOOKS:
+            self._looks = 0  # it ends by itself, and costly looks would run others into timeouts
+            rank.sleep(MICROSECOND)
+        self._looked_at = rank.activity, rank.now
 
     def stir(self) -> None:
         self.has_stirred = True
@@ -142,6 +158,7 @@ def _receive(real: Callable[..., Any], connection: Any, *args: Any) -> Any:
     waits = rank.part(Waits)
     waits.until(functools.partial(_select, [connection]), None)
     data = real(connection, *args)
+    rank.activity += 1
     waits.bytes_read += data.tell() if data else 0
     waits.stir()  # there is room in the pipe
     return data

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -116,6 +118,64 @@ def test_pools_and_data_loaders_stay_real():
         assert pool.map(abs, [-1]) == [1]
     loader = torch.utils.data.DataLoader(range(2), num_workers=1)
     assert [batch.item() for batch in loader] == [0, 1]
+
+
+def join_for_real(file):
+    dist.init_process_group("gloo", f"file://{file}", rank=0, world_size=1)
+    return total(0)
+
+
+def test_a_pool_is_as_real_during_a_run(tmp_path):
+    start(abs, 1)[0].join()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map(join_for_real, [tmp_path / "store"]) == [1]
+
+
+def test_a_pool_has_no_gpus():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.starmap(join_in, [(0, 1, "nccl")])
+
+
+def look_around(rank):
+    assert torch.is_grad_enabled()
+    assert multiprocessing.parent_process().is_alive()
+
+
+def test_a_rank_is_outside_the_parents_blocks():
+    with torch.inference_mode():
+        mp.spawn(look_around)
+
+
+def take(rank, tasks):
+    assert tasks.get(timeout=10) == 1
+
+
+def test_a_thread_from_before_the_run_may_feed_a_rank():
+    threading.Timer(0.7, (tasks := mp.get_context("spawn").Queue()).put, [1]).start()
+    mp.spawn(take, [tasks])
+
+
+def answer_early(rank, results):
+    join_in(rank)
+    results.put(rank)
+    total(rank)
+
+
+@pytest.mark.parametrize("test", ["first", "next"])
+def test_ranks_that_nobody_joins_free_their_port(test):
+    start(answer_early, 2, results := multiprocessing.Queue())
+    assert {results.get(), results.get()} == {0, 1}
+
+
+def spin(rank):
+    os.kill(os.getppid(), signal.SIGUSR1)
+    while True:
+        pass
+
+
+def test_cut_short_from_outside():
+    signal.signal(signal.SIGUSR1, lambda *_: pytest.fail("out of time"))
+    mp.spawn(spin, nprocs=2)
 
 
 def serve(rank, questions, answers):
