@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-torch test-cases test-ray test-frameworks compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch test-torch-suite test-cases test-ray test-frameworks compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -29,6 +29,14 @@ test-torch:
 	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)
 	$(OTHER)/bin/pip install --quiet --upgrade torch$(if $(TORCH),==$(TORCH)) --editable ".[dev]"
 	$(OTHER)/bin/pytest -n 2 --dist loadfile -m "not slow"
+
+SUITE := $(BIN)/pytest --dryrank tests/torch_suite/suite.py
+
+test-torch-suite: install
+	@failed=0; export WORLD_SIZE=4; \
+	BACKEND=gloo $(SUITE) --dryrank-gpus 0 || failed=1; \
+	for backend in gloo nccl ucc; do BACKEND=$$backend $(SUITE) || failed=1; done; \
+	exit $$failed
 
 test-cases: install
 	$(BIN)/python tests/exploring/long_checks.py
@@ -63,6 +71,7 @@ format: install
 bench: install
 	$(BIN)/python benchmarks/small_runs.py
 	$(BIN)/python benchmarks/virtual_gpus.py
+	$(BIN)/python benchmarks/torch_suite.py
 	$(BIN)/python benchmarks/exploring.py
 
 # Pins whatever is newest today, except torch. A CUDA build of torch pins its own libraries.
