@@ -58,6 +58,9 @@ def shrunk(found: Found, comparer: Comparer, deadline: float) -> Iterator[Found]
 def _again(found: Found, run: Run, comparer: Comparer) -> Found | None:
     if found.race is None:
         is_same = run.flaw and found.run.flaw and run.flaw.identity == found.run.flaw.identity
+        # What is to hold after a fault need not hold without one.
+        if not run.case.faults and comparer.plain.flaw and run.result.outcome == "ok":
+            return None
         return dataclasses.replace(found, run=run, result=run.result) if is_same else None
     race, confirmed = comparer.suspect(run), set(found.race.parts)
     if race is None or not (parts := [part for part in race.parts if part in confirmed]):

@@ -64,7 +64,7 @@ def do_the_same_work(one: Run, other: Run) -> bool:
 
 def cannot_start_afresh(path: str | None, symptom: str) -> InputError:
     cause = (
-        f"it finds {shorten(path)} as the last run has left it"
+        f"it finds {shorten(path)} as the last run has left it. Remove that, unless it is a cache"
         if path
         else "it finds a file or a global as the last run has left it, or draws unseeded numbers"
     )

@@ -47,10 +47,11 @@ class Outputs:
     def __init__(self, result: Result, varies: Collection[str] = ()) -> None:
         self._texts: dict[tuple[int, str], str] = {}
         self._leaves: dict[Part, _Leaf] = {}
+        result = result.attempts[-1]  # how far ranks got before a restart is no result
         everyone = [*result.ranks, *filter(None, [result.parent])]
         for own, value in zip(everyone, [*result.values, None], strict=False):
             if own.status != "finished":
-                continue  # how far it got before a fault took it out is no result
+                continue  # nor how far one got before a fault took it out
             if "values" not in varies:
                 for path, leaf in _flatten(value, (), (), {}):
                     self._leaves[Part(own.rank, "values", path)] = leaf

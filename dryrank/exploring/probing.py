@@ -32,6 +32,7 @@ class Report:
     case: Case | None  # if there is either
     has_fired: bool
     warnings: list[Finding]
+    notices: Sequence[str]
     lesson: Lesson | None
     sequel: str | None
     run: Run | None  # it does not leave its process
@@ -63,6 +64,7 @@ class Prober:
             run.case if run.flaw or race else None,
             run.has_fired,
             [it for it in run.result.findings if it.kind == "warning" and not plan.faults],
+            run.result.notices,
             steering.lesson(trace_of(run.result)) if isinstance(steering, Branching) else None,
             self._sequel(run, plan.sequel_seed) if survey and run.has_fired else None,
             run if run.flaw else None,

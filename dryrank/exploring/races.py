@@ -45,6 +45,10 @@ class Comparer:
     def is_on(self) -> bool:
         return CODE not in self.subject.trial.silenced and self.plain.result.outcome == "ok"
 
+    @property
+    def has_given_up(self) -> bool:
+        return _WHOLE in self.noise
+
     def _differences(self, one: Run, other: Run) -> list[Part]:
         if not (self.is_on and one.result.outcome == other.result.outcome == "ok"):
             return []
@@ -52,12 +56,16 @@ class Comparer:
             parts = (it for it in one.outputs.differences(other.outputs) if it not in self.noise)
             return list(itertools.islice(parts, _MOST_PARTS))
         try:
-            answer = _WHOLE in self.noise or compare(one.result, other.result)
+            answer = self.has_given_up or compare(one.result, other.result)
             return [] if answer is None or answer else [_WHOLE]
         except AssertionError:
             return [_WHOLE]
         except Exception as error:
             raise InputError(f"the comparison raised {type(error).__name__}: {error}") from error
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # pytest's failures are no Exception
+            return [_WHOLE]
 
     def learn_noise(self, one: Run, again: Run) -> None:
         self.noise.update(self._differences(one, again))

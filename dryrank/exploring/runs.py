@@ -128,7 +128,9 @@ def complaint_of(check: Callable[[Result], object] | None, result: Result) -> st
     try:
         answer = check(result) if check else None
         return None if answer is None or answer else "the check did not hold"
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # pytest's failures are no Exception
         return f"the check raised {type(error).__name__}{f': {error}' * bool(str(error))}"
 
 

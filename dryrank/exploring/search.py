@@ -167,6 +167,11 @@ class Search:
             self._must_be_alone = True
             self.notices.append(f"A run that failed beside others passed alone, {_ALONE}.")
             self._see_through(course)
+        if self.comparer.has_given_up:
+            self.notices.append(
+                "The comparison does not hold even between two runs of one schedule, so it could "
+                "find no race. Have it leave out what changes from run to run."
+            )
 
     def _see_through(self, course: Callable[[], None]) -> None:
         try:
@@ -276,6 +281,8 @@ class Search:
         self.idle += bool(plan.faults) and not report.has_fired
         for warning in report.warnings:
             self.warnings.setdefault(warning.code, warning)
+        known = {*self.notices, *self.comparer.plain.result.notices}
+        self.notices += [notice for notice in report.notices if notice not in known]
         is_suspect = report.flaw or not self.comparer.noise.issuperset(report.differences)
         if self.found is not None or report.case is None or not is_suspect:
             return

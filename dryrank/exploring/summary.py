@@ -40,7 +40,7 @@ def render(search: Search) -> str:
     parts = [
         *head,
         sweep_table(search.swept),
-        *(f"note: {notice}" for notice in search.notices),
+        *(f"note: {it}" for it in search.notices if not (found and it in found.result.notices)),
         _sweep_totals(search) if search.swept else "" if found else _nothing_found(search),
     ]
     return report.printable("\n\n".join(filter(None, parts)))

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import dryrank
 from dryrank.commands.ready import HOME
-from tests.exploring.programs import explore, reduces, store
+from tests.exploring.programs import explore, reduces, store, takes_tickets
 
 
 def test_a_sweep_tries_every_phase_of_every_call_of_every_rank():
@@ -85,3 +85,49 @@ def test_the_sweep_finds_the_torn_checkpoint():
     at_barriers = [survived[f"crash: {{rank: 0, before: barrier, nth: {n}}}"] for n in range(1, 9)]
     assert at_barriers == [False, True] * 4
     assert (swept.passed, swept.outcome) == (False, "ok")
+
+
+def test_shrinking_keeps_a_fault_where_the_check_holds_only_after_one():
+    def program(rank):
+        ticket = takes_tickets(rank)
+        dist.barrier()
+        return ticket
+
+    def check(result):
+        return result.faults and result.values == [1, 2]
+
+    found = explore(program, 2, faults=["slow: {by: 1us}"], check=check, strategy="random")
+    assert (len(found.faults), found.result.values) == (1, [2, 1])
+
+
+def test_what_ranks_printed_before_a_restart_is_no_result():
+    def program(rank):
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            dist.all_reduce(torch.ones(1))
+            print("got through")
+
+    kill = "crash: {rank: 1, during: all_reduce}"
+    exploration = explore(program, 2, faults=[kill], max_restarts=1, runs=4)
+    assert exploration.passed, str(exploration)
+
+
+@pytest.mark.parametrize("name", ["check", "compare"])
+def test_a_check_may_fail_in_pytests_way(name):
+    def judge(*results):
+        if results[-1].values != (results[0].values if name == "compare" else [1, 2]):
+            pytest.fail("out of order")
+
+    assert explore(takes_tickets, 2, **{name: judge}).result.values == [2, 1]
+
+
+def test_a_sweep_passes_on_the_notes_of_the_runs_that_survived():
+    def program(rank):
+        kept = store()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            for _ in range(2):
+                dist.destroy_process_group()
+                dist.init_process_group("gloo", store=kept, rank=rank, world_size=2)
+
+    swept = explore(program, 2, sweep=True, runs=3, max_restarts=1)
+    assert (swept.passed, swept.plain.notices) == (True, [])
+    assert str(swept).count("stale-key") == 1

@@ -188,6 +188,11 @@ def test_a_users_comparison_can_find_a_race_and_its_own_mistakes_are_named():
         explore(takes_tickets, compare=lambda a, b: a.values[3])
 
 
+def test_a_comparison_that_never_holds_is_said_to_find_nothing():
+    exploration = explore(takes_tickets, 2, runs=2, compare=lambda a, b: False)
+    assert "so it could find no race" in exploration.notices[0]
+
+
 def test_the_first_event_at_which_a_program_is_not_deterministic_is_named():
     def program(rank):
         dist.barrier()
