@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from emulator.engine.host import Line
 from emulator.engine.messages import Exit
+from emulator.hosts.adopted import semaphore_prefix
 from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
 from emulator.intercept.entropy import seed_global_generators
@@ -39,6 +42,8 @@ def guest(load_job: Callable[[], Job], index: int) -> Guest:
 
         with Patches() as patches:
             if job.spawning:
+                process: Any = multiprocessing.current_process()
+                process._config["semprefix"] = semaphore_prefix(job.spawning.folder)
                 children.install(patches)
             return run_rank(rank, clean_up)
 

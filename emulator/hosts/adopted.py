@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from pathlib import Path
 
 from emulator.engine.host import Ended
 from emulator.engine.messages import Message, Spawn
@@ -18,6 +19,11 @@ from emulator.hosts.processes import Child, ProcessHost, file_of
 
 def door_in(folder: str) -> str:
     return os.path.join(folder, "door")
+
+
+def semaphore_prefix(folder: str) -> str:
+    """For a script's: multiprocessing's tracker, which would remove them, is killed with it."""
+    return f"/{os.path.basename(folder)}"
 
 
 class _AdoptedHost(ProcessHost):
@@ -73,6 +79,8 @@ class Door:
         for host in self._hosts:
             host.stop()
         self._socket.close()
+        for file in Path("/dev/shm").glob(f"sem.{semaphore_prefix(self._folder)[1:]}-*"):
+            file.unlink(missing_ok=True)
 
 
 _FATAL_ERRORS = {

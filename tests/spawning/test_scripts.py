@@ -3,6 +3,7 @@
 import json
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -148,11 +149,13 @@ def test_a_parent_that_expects_one_result_too_many(run):
     work = "def work(rank, results):\n    results.put(rank)"
     main = """
     start(2, results := mp.get_context("spawn").Queue(), method="spawn")
+    print(results._rlock._semlock.name[1:])
     print([results.get() for _ in range(3)])
     """
     result = run(work, main, spawns=True)
     assert verdict(result) == ("hang", "blocked-outside", [])
     assert "results.get()" in result.findings[0].text
+    assert not Path(f"/dev/shm/sem.{result.parent.stdout.strip()}").exists()
 
 
 @pytest.mark.parametrize(
