@@ -30,7 +30,7 @@ def starts_its_own_ranks(script: Script, world: int) -> bool:
         return False
     starters = _LAUNCHERS
     if not needs_a_launcher and (sets_ranks or _joins(trees) or "Store(" in code):
-        starters = _LAUNCHERS | _WORKERS
+        starters = _LAUNCHERS | (_WORKERS if world == 1 else {"Process"})  # a pool gives no ranks
     if world > 1 or (needs_a_launcher and _expects_a_rank(trees[:1])):
         del trees[1:]  # what those could start may be meant for other scripts
     return any(name in starters for tree in trees for name in _starters(tree, world > 1))

@@ -34,7 +34,7 @@ SOURCES = {
     "under another name": ("from torch.multiprocessing import spawn as go\ngo(work)", True, True),
     "by its full name": ("import torch\ntorch.multiprocessing.spawn(work)", True, True),
     "through a context": (f"{JOINS}mp.get_context('spawn').Process(target=work)", True, True),
-    "a pool": (f"{JOINS}mp.Pool(2).map(work, [0, 1])", True, True),
+    "a pool": (f"{JOINS}mp.Pool(2).map(work, [0, 1])", True, False),
     "a launcher that it does not use": ("import launching\nos.environ['RANK']", False, False),
     "either way, by variable": (
         "def go():\n    os.environ['RANK'] = r\n    mp.spawn(work)\n'RANK' in os.environ or go()",
