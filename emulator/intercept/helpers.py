@@ -108,6 +108,7 @@ class Helpers:
             thread.dryrank_owner = None  # type: ignore[attr-defined]
 
     def kill_processes(self) -> None:
+        self._helpers = []  # a rank that sleeps on its way out must not wait for its threads
         while self._kills:
             with contextlib.suppress(OSError, ValueError):
                 self._kills.pop()()

@@ -58,9 +58,7 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
     if not (rank.job.gpus and _seams):
         yield
         return
-    _seams[-1].open()
-    gpus = ATTACHED[rank] = rank.part(Gpus)
-    gpus.mode = GpuMode(gpus)
+    gpus = _attach(rank, rank)
     try:
         with gpus.mode:
             yield
@@ -69,17 +67,18 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
         gpus.close()
 
 
+def _attach(owner: Rank, user: Rank | None) -> Gpus:
+    _seams[-1].open()
+    gpus = ATTACHED[user] = owner.part(Gpus)
+    gpus.mode = GpuMode(gpus)
+    return gpus
+
+
 @contextlib.contextmanager
 def outside_gpus(owner: Rank) -> Iterator[None]:
     """For all code that belongs to no rank. What they hold outlasts the block."""
-    if not owner.job.gpus:
-        yield
-        return
-    _seams[-1].open()
-    gpus = ATTACHED[None] = owner.part(Gpus)
-    gpus.mode = GpuMode(gpus)
     try:
-        with gpus.mode:
+        with _attach(owner, None).mode if owner.job.gpus else contextlib.nullcontext():
             yield
     finally:
         ATTACHED.clear()
