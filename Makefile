@@ -69,10 +69,7 @@ format: install
 	$(BIN)/ruff format .
 
 bench: install
-	$(BIN)/python benchmarks/small_runs.py
-	$(BIN)/python benchmarks/virtual_gpus.py
-	$(BIN)/python benchmarks/torch_suite.py
-	$(BIN)/python benchmarks/exploring.py
+	@missed=0; for file in benchmarks/*.py; do $(BIN)/python $$file || missed=1; done; exit $$missed
 
 # Pins whatever is newest today, except torch. A CUDA build of torch pins its own libraries.
 lock:

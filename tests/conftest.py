@@ -1,4 +1,5 @@
 import contextlib
+import os
 import textwrap
 
 import pytest
@@ -17,6 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Tests run pytest themselves, and what was meant for this session is not for those.
+os.environ.pop("PYTEST_ADDOPTS", None)
 
 
 @pytest.fixture(params=["thread", "process"])
