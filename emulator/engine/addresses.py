@@ -12,8 +12,8 @@ from emulator.trace.units import MILLISECOND
 TOGETHER = MILLISECOND
 
 REUSED = (
-    "A group connected under store keys that an earlier group had left there. That worked here, "
-    "but on real ranks it is a race, which other seeds show as `stale-key`."
+    "A group connected under store keys that an earlier group had left there. On real ranks "
+    "that is a race, which some schedules show as `stale-key`."
 )
 
 
