@@ -20,7 +20,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Tests run pytest themselves, and what was meant for this session is not for those.
-os.environ.pop("PYTEST_ADDOPTS", None)
+# pytest also words its reports differently where it sees that it is in CI.
+for variable in ("PYTEST_ADDOPTS", "CI", "BUILD_NUMBER"):
+    os.environ.pop(variable, None)
 
 
 @pytest.fixture(params=["thread", "process"])
