@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import NamedTuple
 
+from emulator.engine import routes
+from emulator.engine.routes import Hop
 from emulator.faults.model import FaultKind
-from emulator.trace.records import Injection
-
-Hop = tuple[int, int]  # from one rank to another
+from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.records import Call, Injection
 
 
 class Obstacle(NamedTuple):
@@ -25,6 +26,7 @@ class Trouble:
         self._side = frozenset(injection.victims)
         self._peers = None if fault.peers is None else frozenset(fault.peers)
         self.is_delay = fault.kind is FaultKind.DELAY
+        self._verdicts: dict[Hashable, bool] = {}  # by route
 
     def _leads_out(self, source: int, target: int) -> bool:
         if self._fault.kind is FaultKind.STALL:
@@ -35,6 +37,30 @@ class Trouble:
     def crosses(self, hops: Iterable[Hop]) -> bool:
         both_ways = not self._fault.one_way
         return any(self._leads_out(a, b) or (both_ways and self._leads_out(b, a)) for a, b in hops)
+
+    def hits(self, call: Call) -> bool:
+        """Whether this member cannot finish without crossing it."""
+        route = routes.common_route(call)
+        if route is None:
+            return self._lies_on_the_way(call)
+        if route not in self._verdicts:
+            self._verdicts[route] = self._is_near(call) and self._lies_on_the_way(call)
+        return self._verdicts[route]
+
+    def touches(self, call: Call) -> bool:
+        """Whether it may hit any member of this call's operation."""
+        if call.signature.kind in POINT_TO_POINT:
+            return self.hits(call) or (call.partner is not None and self.hits(call.partner))
+        return self._is_near(call) if routes.common_route(call) is None else self.hits(call)
+
+    def _is_near(self, call: Call) -> bool:
+        group = call.group
+        if group not in self._verdicts:
+            self._verdicts[group] = not self._side.isdisjoint(group.members)
+        return self._verdicts[group]
+
+    def _lies_on_the_way(self, call: Call) -> bool:
+        return self.crosses(routes.hops(call))
 
     def clears_at(self, now: int) -> float:
         """When what is sent now gets through."""
@@ -53,12 +79,27 @@ class Network:
     def __init__(self) -> None:
         self.troubles: list[Trouble] = []
 
+    def is_clear(self, call: Call) -> bool:
+        """Whether no trouble so far can touch any member of this call's operation."""
+        return not any(
+            call.posted < trouble.injection.until and trouble.touches(call)
+            for trouble in self.troubles
+        )
+
     def obstacle(self, hops: Collection[Hop], now: int, delays: bool = True) -> Obstacle | None:
-        """What holds these up longest. Delays add up, and count once the links are all up."""
+        return self._worst(lambda trouble: trouble.crosses(hops), now, delays)
+
+    def obstacle_to(self, call: Call, now: int, delays: bool) -> Obstacle | None:
+        return self._worst(lambda trouble: trouble.hits(call), now, delays)
+
+    def _worst(
+        self, is_in_the_way: Callable[[Trouble], bool], now: int, delays: bool
+    ) -> Obstacle | None:
+        """What holds things up longest. Delays add up, and count once the links are all up."""
         found = [
             (trouble.is_delay, Obstacle(trouble.injection, until))
             for trouble in self.troubles
-            if (until := trouble.clears_at(now)) > now and trouble.crosses(hops)
+            if (until := trouble.clears_at(now)) > now and is_in_the_way(trouble)
         ]
         cuts = [obstacle for is_delay, obstacle in found if not is_delay]
         if cuts or not (found and delays):

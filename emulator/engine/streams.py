@@ -92,8 +92,7 @@ class Streams:
 
     def _transfer(self, endings: list[Ending]) -> None:
         call = endings[0][0].call
-        delay = ordered_delivery.duration(call.signature) + self._world.jitter(call)
-        self._transfers.start(delay, endings)
+        self._transfers.start(call, self._world.jitter(call), endings)
 
     def _has_its_partners(self, kernel: Kernel) -> bool:
         if kernel.slot is not None:

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Generic, Protocol, TypeVar
 
-from emulator.backends import gloo, gloo_routes
+from emulator.backends import gloo_routes
+from emulator.engine import routes
 from emulator.engine.choices import Topic
 from emulator.engine.messages import Completion
-from emulator.engine.network import Hop, Trouble
+from emulator.engine.network import Trouble
 from emulator.engine.world import World
 from emulator.faults.model import FaultKind
-from emulator.trace.operations import Kind, Signature
 from emulator.trace.records import Call
 
 
@@ -29,21 +29,6 @@ class Transferable(Protocol):
 Operation = TypeVar("Operation", bound=Transferable)
 
 
-def _hops(operation: Transferable) -> list[Hop]:
-    call = operation.call
-    signature, members = call.signature, call.group.members
-    if call.was_buffered:
-        return []
-    if call.group.backend != "gloo" and call.peer is None:
-        signature = Signature(Kind.ALL_REDUCE)  # every collective of theirs is taken for a ring
-    if call.partner is not None:
-        signature = signature._replace(peer=call.partner.position)
-    return [
-        (members[a], members[b])
-        for a, b in gloo_routes.hops(signature, call.position, len(members))
-    ]
-
-
 class Transfers(Generic[Operation]):
     def __init__(
         self,
@@ -56,66 +41,93 @@ class Transfers(Generic[Operation]):
         self._can_go_on = can_go_on  # whether its partners are still there
 
     def start(
-        self, delay: int, endings: list[tuple[Operation, Completion]], delays: bool = True
+        self,
+        call: Call,
+        extra: int,
+        endings: list[tuple[Operation, Completion]],
+        delays: bool = True,
     ) -> None:
+        """`call` stands for them all, and `extra` is what they take beyond the least."""
+
         def complete() -> None:
             for operation, completion in endings:
                 if operation.ending is completion:
                     self._end(operation, completion)
 
         if self._world.network.troubles:
-            endings = [ending for ending in endings if not self._hold(ending, delay, delays)]
+            endings = self._not_held(call, extra, endings, delays)
+            if not endings:
+                return
         for operation, completion in endings:
             operation.under_way, operation.ending = True, completion
             operation.call_off_deadline()
-        self._world.after(delay, complete)
+        self._world.traffic.carry(call, extra, complete)
 
-    def _hold(self, ending: tuple[Operation, Completion], delay: int, delays: bool) -> bool:
-        world, (operation, _) = self._world, ending
-        obstacle = world.network.obstacle(_hops(operation), world.now, delays)
+    def _not_held(
+        self, call: Call, extra: int, endings: list[tuple[Operation, Completion]], delays: bool
+    ) -> list[tuple[Operation, Completion]]:
+        """Those that have the same way to go are held, and let go, together."""
+        is_common = routes.common_route(call) is not None
+        batches = [endings] if is_common and endings else [[ending] for ending in endings]
+        return [it for each in batches if not self._hold(call, extra, each, delays) for it in each]
+
+    def _hold(
+        self, call: Call, extra: int, batch: list[tuple[Operation, Completion]], delays: bool
+    ) -> bool:
+        world = self._world
+        obstacle = world.network.obstacle_to(batch[0][0].call, world.now, delays)
         if obstacle is None:
-            world.release(operation.call)
+            for operation, _ in batch:
+                world.release(operation.call)
             return False
 
         def try_again() -> None:
-            if operation.call.ended is None and self._can_go_on(operation):
+            if left := self._still_wanted(batch):
                 was_delayed = obstacle.injection.fault.kind is FaultKind.DELAY
-                self.start(delay, [ending], delays and not was_delayed)
+                self.start(call, extra, left, delays and not was_delayed)
 
-        world.trace.holdups[operation.call] = obstacle.injection
-        world.trace.releases.pop(operation.call, None)
+        for operation, _ in batch:
+            world.trace.holdups[operation.call] = obstacle.injection
+            world.trace.releases.pop(operation.call, None)
         if obstacle.until < math.inf:
             world.after(int(obstacle.until) - world.now, try_again)
         return True
+
+    def _still_wanted(
+        self, batch: list[tuple[Operation, Completion]]
+    ) -> list[tuple[Operation, Completion]]:
+        left = [ending for ending in batch if ending[0].call.ended is None]
+        if left and left[0][0].call.group.backend != "gloo":  # they go on together or not at all
+            return left if self._can_go_on(left[0][0]) else []
+        return [ending for ending in left if self._can_go_on(ending[0])]
 
     def interrupt(self, operations: Iterable[Operation], trouble: Trouble) -> list[Operation]:
         """Of those that the trouble catches under way, the ones that now do not finish."""
         caught: defaultdict[object, list[Operation]] = defaultdict(list)
         for operation in operations:
-            if operation.ending is not None and trouble.crosses(_hops(operation)):
+            if operation.ending is not None and trouble.hits(operation.call):
                 call = operation.call
                 caught[operation.slot or frozenset((call, call.partner))].append(operation)
-        victims = trouble.injection.victims
-        stopped = [it for together in caught.values() for it in self._unlucky(together, victims)]
-        for operation in stopped:
-            assert operation.ending is not None
-            completion = Completion(
-                *operation.ending
-            )  # a copy, which the first start does not know
-            operation.under_way, operation.ending = False, None
-            self._hold((operation, completion), gloo.duration(operation.call.signature), False)
-        return stopped
+        victims = frozenset(trouble.injection.victims)
+        stopped = [self._unlucky(together, victims) for together in caught.values()]
+        for together in filter(None, stopped):
+            # Copies, which the first start does not know.
+            endings = [(it, Completion(*it.ending)) for it in together if it.ending is not None]
+            for operation in together:
+                operation.under_way, operation.ending = False, None
+            self._not_held(routes.sending_side(together[0].call), 0, endings, delays=False)
+        return [operation for together in stopped for operation in together]
 
-    def _unlucky(self, together: list[Operation], victims: tuple[int, ...]) -> list[Operation]:
+    def _unlucky(self, together: list[Operation], victims: frozenset[int]) -> list[Operation]:
         """How many of the others had all their data by then is a choice."""
         call = together[0].call
         members = call.group.members
-        origin = next((at for at, rank in enumerate(members) if rank in victims), 0)
-        others = [it for it in together if it.call.rank not in victims]
+        origin = 0
+        if len(together) > 1 and call.partner is None:
+            origin = next((at for at, rank in enumerate(members) if rank in victims), 0)
+        others = [it.call for it in together if it.call.rank not in victims]
         others.sort(
-            key=lambda it: gloo_routes.upstream(
-                call.signature, origin, it.call.position, len(members)
-            )
+            key=lambda it: gloo_routes.upstream(call.signature, origin, it.position, len(members))
         )
-        lucky = others[: self._world.choices.pick(len(others) + 1, Topic.REACH, call)]
-        return [it for it in together if it not in lucky]
+        lucky = set(others[: self._world.choices.pick(len(others) + 1, Topic.REACH, call)])
+        return [it for it in together if it.call not in lucky]

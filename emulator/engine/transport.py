@@ -127,21 +127,21 @@ class Transport:
         if member.group.closed and self._fail_if_cut_off(operation):
             return
         if ready := slot.arrive(operation, self._world.now):
-            self._transfer(ready, slot.exchange, self._delay(operation))
+            self._transfer(ready, slot.exchange, operation.call)
         if not operation.under_way:
             self._set_deadline(operation, operation.post.timeout)
 
-    def _transfer(self, ready: list[Operation], exchange: Exchange, delay: int) -> None:
-        endings = []
+    def _transfer(self, ready: list[Operation], exchange: Exchange, last: Call) -> None:
+        endings, extra = [], self._world.jitter(last)
         for operation in ready:
             position = operation.member.position
             if not exchange.is_uniform and (overrun := exchange.overrun(position)):
-                self._abort_after(delay, operation, *overrun)
+                self._abort_after(last, extra, operation, *overrun)
             elif exchange.is_uniform or not exchange.is_garbled(position):
                 endings.append(
                     (operation, Completion(operation.post.op, exchange.result(position)))
                 )
-        self._transfers.start(delay, endings)
+        self._transfers.start(last, extra, endings)
 
     def _offer(self, operation: Operation) -> None:
         operation.member.messages.append(operation)
@@ -153,27 +153,26 @@ class Transport:
         operation.call.partner, partner.call.partner = partner.call, operation.call
         is_send = operation.call.signature.kind is Kind.SEND
         send, recv = (operation, partner) if is_send else (partner, operation)
-        delay = self._delay(send)
-        self._transfers.start(delay, [(send, Completion(send.post.op))])
+        extra = self._world.jitter(send.call)
+        self._transfers.start(send.call, extra, [(send, Completion(send.post.op))])
         sent, room = send.call.signature.nbytes, recv.call.signature.nbytes
         if sent > room:
             recv.under_way = True
-            self._abort_after(delay, recv, sent, room)
+            self._abort_after(send.call, extra, recv, sent, room)
         else:
             arrival = Completion(recv.post.op, send.post.payload, source=send.member.position)
-            self._transfers.start(delay, [(recv, arrival)])
+            self._transfers.start(send.call, extra, [(recv, arrival)])
 
-    def _delay(self, operation: Operation) -> int:
-        return gloo.duration(operation.call.signature) + self._world.jitter(operation.call)
-
-    def _abort_after(self, delay: int, operation: Operation, sent: int, room: int) -> None:
+    def _abort_after(
+        self, call: Call, extra: int, operation: Operation, sent: int, room: int
+    ) -> None:
         def abort() -> None:
             last_words = operation.call.error = gloo.overrun(sent, room)
             self._world.fail(self._as_wait(operation), last_words)
             self._world.abort(operation.member.rank, last_words)
 
         operation.call_off_deadline()
-        self._world.after(delay, abort)
+        self._world.after(self._world.traffic.duration(call) + extra, abort)
 
     def _end(self, operation: Operation, completion: Completion) -> None:
         call, member, world = operation.call, operation.member, self._world

@@ -13,8 +13,10 @@ import simpy
 from emulator.engine.choices import Choices, Topic
 from emulator.engine.host import Host
 from emulator.engine.messages import Completion, Post
-from emulator.engine.network import Hop, Network
+from emulator.engine.network import Network
+from emulator.engine.routes import Hop
 from emulator.engine.timeline import Timeline
+from emulator.engine.traffic import Traffic
 from emulator.faults.model import FaultKind
 from emulator.trace.digest import Digest
 from emulator.trace.records import PARENT, Call, Failure, Group, Impasse, Subject, Trace, Wait
@@ -61,6 +63,7 @@ class World(Timeline):
         self.trace = Trace(world=len(hosts), choices=choices.made, start=start)
         self.digest = Digest()
         self.network = Network()
+        self.traffic = Traffic(self)
         self.is_looking_ahead = False  # the launcher has ended the run
         self.ready: list[tuple[int, simpy.Event]] = []  # ranks in line for the turn, in order
         self.progressed = start  # when an operation last ended, a key was set or a rank left

@@ -1,0 +1,29 @@
+"""How long the bytes of an operation take, once its members have met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from emulator.backends import gloo, ordered_delivery
+from emulator.engine.timeline import Timeline
+from emulator.trace.records import Call
+
+
+class Traffic:
+    """With no cluster, every operation has a nominal link to itself."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+
+    def duration(self, call: Call) -> int:
+        """With the links to itself."""
+        if call.group.backend == "gloo":
+            return gloo.duration(call.signature)
+        return ordered_delivery.duration(call.signature)
+
+    def carry(self, call: Call, extra: int, done: Callable[[], None]) -> None:
+        """Calls `done` once, when the bytes are across. One call stands for its whole operation.
+
+        That of a collective is the first member's, and that of a message is the send.
+        """
+        self._timeline.after(self.duration(call) + extra, done)
