@@ -52,7 +52,7 @@ def expected_of_ranks(trial: Trial) -> list[tuple[Keys, Sequence[int], OfRank]]:
     if trial.expect is None or not trial.expect.ranks:
         return []
     from emulator.scenario.base import Scope
-    from emulator.scenario.values import ranks
+    from emulator.scenario.selections import ranks
 
     scope = trial.loaded.scope if trial.loaded else Scope(trial.job.world, trial.job.nodes)
     return [(("ranks", key), ranks(key, scope), it) for key, it in trial.expect.ranks.items()]

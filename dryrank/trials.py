@@ -165,7 +165,8 @@ def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
     if scenario.steps is not None:
         patience = None if timeout is None else from_seconds(timeout)
         file = os.path.abspath(loaded.file) if loaded.is_a_file else loaded.file
-        steps = Program(scenario.steps, scenario.groups or {}, patience, file, loaded.source)
+        groups, mesh = scenario.groups or {}, loaded.scope.mesh
+        steps = Program(scenario.steps, groups, patience, file, loaded.source, mesh)
         return Function(steps, takes_store=True)
     words = [as_typed(args, index) for index in range(len(args))]
     for index, word in enumerate(words if scenario.script is not None else ()):

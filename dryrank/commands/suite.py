@@ -28,7 +28,7 @@ from emulator.scenario import limits
 from hwmode.crew import has_room_for, keep_crew
 from hwmode.settings import NeedsPrivileges
 
-_SCENARIO_KEY = re.compile(rb'(?i)"(world|cluster|steps|script|entry|expect)"\s*:')
+_SCENARIO_KEY = re.compile(rb'(?i)"(world|mesh|cluster|steps|script|entry|expect)"\s*:')
 
 
 class Standing(str, enum.Enum):

@@ -10,7 +10,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 KEYS = frozenset(
     {"$schema", "version", "name", "description", "world", "cluster", "backend", "gpus", "timeout"}
     | {"seed", "env", "groups", "steps", "script", "entry", "args", "teardown", "isolation", "data"}
-    | {"faults", "expect", "ignore", "time_scale", "varies", "max_restarts"}
+    | {"faults", "expect", "ignore", "time_scale", "varies", "max_restarts", "mesh"}
 )
 
 _BYTES_READ = 1 << 16
@@ -21,7 +21,7 @@ _OF_A_FLOW = r"""["']?([\w$-]+)["']?\s*:|"(?:\\.|[^"\\])*"|#.*|[][{}]"""
 def is_a_scenario(path: Path) -> bool:
     """Loose enough that one with a mistake is still found, and so gets its error."""
     text = "" if path.name.startswith((".", "_")) else _beginning(path)
-    if not any(word in text for word in ("world", "gpus_per_node", "faults", "expect")):
+    if not any(word in text for word in ("world", "mesh", "gpus_per_node", "faults", "expect")):
         return False
     found = dict(_top_level(text))
 
@@ -29,6 +29,7 @@ def is_a_scenario(path: Path) -> bool:
         return key in found and re.compile(value).match(text, found[key]) is not None
 
     has_a_size = has("world", r"\s*\d") or (has("cluster") and "gpus_per_node" in text)
+    has_a_size = has_a_size or (has("mesh") and has("steps", r"\s*[-\[]"))
     has_a_program = has("steps", r"\s*[^\s\d]") or has("script") or has("entry")
     has_a_backend = has("backend", r"""\s*["']?(gloo|nccl|ucc)\b""")
     has_a_purpose = has("faults") or has("expect")

@@ -59,7 +59,9 @@ def unsure(blame: Blame) -> str:
 
 
 def group(of: Group) -> str:
-    return "the default group" if of.is_default else f"the group of {ranks(of.members)}"
+    if of.is_default:
+        return "the default group"
+    return f"the {f'{of.dimension} ' if of.dimension else ''}group of {ranks(of.members)}"
 
 
 def name(call: Call) -> str:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from emulator.scenario import limits
 from emulator.scenario.document import Table, Unreadable, one_line
+from emulator.scenario.mesh import Mesh
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -31,6 +32,7 @@ class Scope:
     nodes: int = 1
     has_steps: bool = False
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    mesh: Mesh = field(default_factory=Mesh)
     names: set[str] = field(default_factory=set)  # of the steps' results
     # For steps that came from Python: each as a line of text, in place of a file's.
     listing: list[str] = field(default_factory=list)

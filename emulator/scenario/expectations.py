@@ -11,16 +11,14 @@ from emulator.diagnosis.findings import CODES, Verdict
 from emulator.faults.model import ANY, COLLECTIVE
 from emulator.scenario.base import Mistake, Model, Scope
 from emulator.scenario.document import plain
+from emulator.scenario.selections import RANKS_SCHEMA, ranks, some_ranks
 from emulator.scenario.values import (
-    RANKS_SCHEMA,
     Duration,
     Margin,
     Pattern,
     Reads,
     choose,
     one_of,
-    ranks,
-    some_ranks,
     whole,
 )
 from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS
@@ -118,7 +116,7 @@ class Expect(Model):
     tolerance: Margin = 1e-6
     """How far a floating-point value may be off, relative to its size."""
     ranks: dict[Annotated[str, Reads(_rank_key, {"type": "string"})], OfRank] | None = None
-    """By rank; a key may be 2, 0-3, "0,2" or all."""
+    """By rank; a key may be 2, 0-3, "0,2", all, or coordinates such as pipeline=0."""
 
     def for_every_rank(self) -> OfRank:
         given = self.model_fields_set & {"values", "counts"}

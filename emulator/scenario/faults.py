@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Annotated, Any, ClassVar
 
@@ -12,14 +13,13 @@ from emulator.faults.model import FOREVER, Fault, FaultKind, Phase, Trigger
 from emulator.scenario import values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import one_line
+from emulator.scenario.selections import Rank, Ranks, some_ranks
 from emulator.scenario.values import (
     Count,
     Dtype,
     Duration,
     Fraction,
     Lasting,
-    Rank,
-    Ranks,
     Reads,
     Shape,
     Span,
@@ -43,10 +43,22 @@ _ERRORS = [
 
 def _group(value: object, scope: Scope) -> tuple[int, ...] | str:
     if isinstance(value, list):
-        return values.some_ranks(value, scope)
+        return some_ranks(value, scope)
     name = values.group_name(value, scope)
     # A script does not know the names, so its groups are told by their members.
     return name if scope.has_steps else scope.groups.get(name, name)
+
+
+def _for_a_script(trigger: Trigger, ranks: tuple[int, ...], scope: Scope) -> Trigger:
+    """Likewise a dimension, once it is known whose calls are counted."""
+    dimension = trigger.group
+    if scope.has_steps or not (isinstance(dimension, str) and dimension in scope.mesh.sizes):
+        return trigger
+    members = scope.mesh.members(dimension, ranks[0])
+    if not all(rank in members for rank in ranks):
+        cause = f"these ranks are in several groups along {dimension!r}; give a fault for each"
+        raise Mistake(cause, "group")
+    return dataclasses.replace(trigger, group=members)
 
 
 def _node(value: object, scope: Scope) -> int:
@@ -116,7 +128,7 @@ class Triggered(OnRanks):
     group: Annotated[tuple[int, ...] | str, Reads(_group, {"type": ["string", "array"]})] | None = (
         None
     )
-    """Count only calls on this group: default, a name from `groups`, or its ranks."""
+    """Count only calls on this group: default, a name from `groups` or `mesh`, or its ranks."""
     key: Text | None = None
     """Count only store calls on this key; * and ? are wildcards."""
     at: Duration | None = None
@@ -334,6 +346,7 @@ class FaultEntry(Model):
         kind, spec = FaultKind(name.rstrip("_")), getattr(entry, name)
         try:
             aim, trigger = spec.aim(kind, info.context), spec.trigger(kind)
+            trigger = _for_a_script(trigger, aim["ranks"], info.context)
         except Mistake as mistake:
             raise Mistake(str(mistake), kind.value, *mistake.keys) from None
         details = {key: value for key, value in spec if key in _CARRIED_OVER}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from emulator.scenario import base, document, limits
 from emulator.scenario.base import Scope
 from emulator.scenario.document import Unreadable
 from emulator.scenario.faults import FaultEntry
+from emulator.scenario.mesh import Mesh
 from emulator.scenario.model import Grouping, Header, Scenario
 
 FROM_PYTHON = "<scenario>"
@@ -58,8 +60,8 @@ def load(
             raise Unreadable(line, "expected a scenario, with keys such as `world` and `steps`")
         scope = _scope(data, world, nodes)
         scenario = base.check(Scenario, data, scope)
-        if scope.world == limits.WORLD and not (world or scenario.world or _cluster_size(scenario)):
-            raise base.at(data, "say how many ranks there are, with `world` or `cluster`")
+        if not (world or scenario.world or scenario.mesh or _cluster_size(scenario)):
+            raise base.at(data, "say how many ranks there are, with `world`, `mesh` or `cluster`")
     except Unreadable as error:
         raise _located(file, error) from None
     return Loaded(file, scenario, scope, tuple(scope.listing or text.split("\n")), data)
@@ -86,13 +88,36 @@ def _scope(data: Any, world: int | None, nodes: int | None) -> Scope:
         raise base.at(
             data, f"{header.world} ranks do not fit on the cluster's {room} GPUs", "world"
         )
-    if size := world or header.world or room:
+    size = world or header.world
+    if header.mesh:
+        scope.mesh = _mesh(data, header.mesh, size, room)
+        size = scope.mesh.world
+    if size := size or room:
         scope.world = size
         if size % scope.nodes:
             raise base.at(data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
     scope.has_steps = "steps" in map(base.fold_case, data)
     scope.groups.update(base.check(Grouping, data, scope).groups or {})
     return scope
+
+
+def _mesh(data: Any, sizes: Mapping[str, int | None], world: int | None, room: int) -> Mesh:
+    known, total = math.prod(filter(None, sizes.values())), world or room
+    shape = " x ".join(str(size) for size in sizes.values() if size)
+    shape += f" = {known:,}" * (" x " in shape)
+    if known > limits.WORLD:
+        raise base.at(data, f"{shape} ranks is past the limit of {limits.WORLD:,}", "mesh")
+    if open_one := next((name for name, size in sizes.items() if size is None), None):
+        if not total:
+            raise base.at(data, "to infer this size, give `world` or `cluster`", "mesh", open_one)
+        if total % known:
+            cause = f"cannot be inferred: {total:,} ranks do not divide by {shape}"
+            raise base.at(data, cause, "mesh", open_one)
+    elif world and world != known:
+        raise base.at(data, f"it holds {shape} ranks, and the world has {world:,}", "mesh")
+    elif not world and 0 < room < known:
+        raise base.at(data, f"{shape} ranks do not fit on the cluster's {room:,} GPUs", "mesh")
+    return Mesh({name: size or total // known for name, size in sizes.items()})
 
 
 def read_fault(written: object, scope: Scope, origin: str) -> list[Fault]:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from emulator.faults.model import DEFAULT_GROUP
 from emulator.job import BACKENDS, MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import as_typed
 from emulator.scenario.expectations import Code, Expect
 from emulator.scenario.faults import FaultEntry
+from emulator.scenario.selections import Ranks
 from emulator.scenario.steps import Step
-from emulator.scenario.values import Count, Fraction, Ranks, Rate, Reads, Text, Timeout
+from emulator.scenario.values import Count, Fraction, Rate, Reads, Text, Timeout
 
 FORMAT = 1
 # What `dryrank compare` can be told to overlook.
@@ -46,10 +47,30 @@ def _arguments(value: object, _: Scope) -> object:
     return value
 
 
-def _group_name(value: object, _: Scope) -> str:
-    if fold_case(value) == DEFAULT_GROUP:
-        raise Mistake("this is the name of the default group")
-    return values.text(value)
+def _mesh(value: object, _: Scope) -> dict[str, int | None]:
+    if not (isinstance(value, dict) and value):
+        raise Mistake(f"expected sizes by name, as in {{data: 4, tensor: 2}}, not {shown(value)}")
+    if len(value) > limits.DIMENSIONS:
+        raise Mistake(f"more than the limit of {limits.DIMENSIONS} dimensions")
+    sizes: dict[str, int | None] = {}
+    for name, size in value.items():
+        is_open = size is None or values.number(size) == -1 or fold_case(size) == "auto"
+        try:
+            if is_open and None in sizes.values():
+                raise Mistake("only one size can be left to be inferred")
+            if not re.fullmatch(r"[^\s,=]+", name):
+                raise Mistake("a dimension's name is one word")
+            if fold_case(name) in map(fold_case, sizes):
+                raise Mistake(f"{name!r} is given twice")
+            name = values.new_group_name(name, Scope())
+            sizes[name] = None if is_open else values.whole(size, 1, limits.WORLD)
+        except Mistake as mistake:
+            raise Mistake(str(mistake), name) from None
+    return sizes
+
+
+_SIZE = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": [-1, "auto", None]}]}
+_MESH = {"type": "object", "minProperties": 1, "additionalProperties": _SIZE}
 
 
 class Cluster(Model):
@@ -68,14 +89,16 @@ class Header(Model):
 
     version: Annotated[int, Reads(_version, {"const": FORMAT})] = FORMAT
     world: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
-    """The number of ranks. It follows from `cluster` when left out."""
+    """The number of ranks. It follows from `mesh` or `cluster` when left out."""
+    mesh: Annotated[dict[str, int | None], Reads(_mesh, _MESH)] | None = None
+    """The sizes of named dimensions, outermost first. One may be `auto`."""
     cluster: Cluster = Field(default_factory=Cluster.model_construct)
 
 
 class Grouping(Model):
     model_config = ConfigDict(extra="ignore")
 
-    groups: dict[Annotated[str, Reads(_group_name, {"type": "string"})], Ranks] | None = None
+    groups: dict[values.NewGroupName, Ranks] | None = None
     """Subgroups for steps, by name. Every rank creates them at the start, in this order."""
 
 

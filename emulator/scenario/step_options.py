@@ -8,16 +8,15 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, ValidationInfo, model_validator
 
 from emulator.faults.model import DEFAULT_GROUP
-from emulator.scenario import values
+from emulator.scenario import selections, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import plain
+from emulator.scenario.selections import Position, Rank, Ranks, Root, Takers
 from emulator.scenario.values import (
     DTYPE_BYTES,
     Dtype,
     Duration,
     GroupName,
-    Rank,
-    Ranks,
     Reads,
     Shape,
     Size,
@@ -31,6 +30,7 @@ ANY_SOURCE = "any"
 _REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 _FILLINGS = ("rank", "arange", "random")
 
+Peer = int | str | Position
 Filling = float | str | tuple[float, ...]
 
 
@@ -63,39 +63,60 @@ def _holds(dtype: str, number: float) -> bool:
 
 
 def _peer(*words: str) -> Reads:
-    def read(value: object, scope: Scope) -> int | str:
-        if values.number(value) is not None:
-            return values.rank(value, scope)
-        return values.choose("peer", value, words, prev="previous")
+    def read(value: object, scope: Scope) -> Peer:
+        if selections.is_a_member(value):
+            return selections.member(value, scope)
+        return values.choose("peer", value, (*words, *selections.ENDS), prev="previous")
 
-    return Reads(read, {"anyOf": [{"type": "integer", "minimum": 0}, {"enum": list(words)}]})
+    return Reads(read, selections.member_schema(*words))
+
+
+def rank_of(peer: Peer | None, members: tuple[int, ...], rank: int) -> int:
+    """Whom this member of a group means by a peer other than `any`, or by a root."""
+    if isinstance(peer, int):
+        return peer
+    if isinstance(peer, str):
+        return members[(members.index(rank) + NEIGHBOURS[peer]) % len(members)]
+    return members[0 if peer is None else peer.place]
 
 
 NewName = Annotated[str, Reads(_new_name, {"type": "string"})]
 EarlierName = Annotated[str, Reads(_earlier_name, {"type": "string"})]
-Destination = Annotated[int | str, _peer(*NEIGHBOURS)]
-Source = Annotated[int | str, _peer(*NEIGHBOURS, ANY_SOURCE)]
+Destination = Annotated[Peer, _peer(*NEIGHBOURS)]
+Source = Annotated[Peer, _peer(*NEIGHBOURS, ANY_SOURCE)]
 Data = Annotated[Any, Reads(lambda value, _: plain(value), {})]
 
 
 class Options(Model):
-    ranks: Ranks | None = None
+    ranks: Takers | None = None
     """Only these ranks take the step."""
 
 
 class OnGroup(Options):
     group: GroupName = DEFAULT_GROUP
-    """Only its members take the step."""
+    """Only its members take the step. A dimension of the mesh is each rank's own group along it."""
 
     @model_validator(mode="after")
     def _peers_are_members(self, info: ValidationInfo) -> OnGroup:
         assert info.context is not None
-        members = info.context.groups.get(self.group)
         for key in ("src", "dst"):
-            peer = getattr(self, key, None)
-            if members is not None and isinstance(peer, int) and peer not in members:
-                raise Mistake(f"rank {peer} is not in the group {self.group!r}", key)
+            if cause := self._why_no_member(getattr(self, key, None), info.context):
+                raise Mistake(cause, key)
         return self
+
+    def _why_no_member(self, peer: Peer | None, scope: Scope) -> str | None:
+        group = self.group
+        if isinstance(peer, Position) and peer.dimension not in (None, group):
+            return f"a coordinate along {peer.dimension!r} needs `group: {peer.dimension}`"
+        if not isinstance(peer, int):
+            return None
+        if scope.mesh.sizes.get(group, scope.world) < scope.world:
+            return (
+                f"rank {peer} is in only one of the groups along {group!r}; name a member of "
+                f"each, as first, last or {{{group}: {scope.mesh.coordinate(group, peer)}}}"
+            )
+        is_outside = group in scope.groups and peer not in scope.groups[group]
+        return f"rank {peer} is not in the group {group!r}" if is_outside else None
 
 
 class WithTensor(OnGroup):
@@ -154,17 +175,17 @@ class Reduction(Collective):
 
 
 class Reduce(Reduction):
-    dst: Rank | None = None
+    dst: Root | None = None
     """Default: the group's first rank."""
 
 
 class FromRoot(Collective):
-    src: Rank | None = None
+    src: Root | None = None
     """Default: the group's first rank."""
 
 
 class ToRoot(Collective):
-    dst: Rank | None = None
+    dst: Root | None = None
     """Default: the group's first rank."""
 
 
@@ -213,11 +234,11 @@ class WithObject(OnGroup):
 
 
 class ObjectFromRoot(WithObject):
-    src: Rank | None = None
+    src: Root | None = None
 
 
 class ObjectToRoot(WithObject):
-    dst: Rank | None = None
+    dst: Root | None = None
 
 
 class SendObject(WithObject):
@@ -253,7 +274,7 @@ class Raise(Options):
 
 class NewGroup(Options):
     members: Ranks
-    name: Text = Field(alias="as")
+    name: values.NewGroupName = Field(alias="as")
     timeout: Timeout | None = None
     use_local_synchronization: bool = False
     """Only the members need make the call."""
@@ -261,8 +282,6 @@ class NewGroup(Options):
     @model_validator(mode="after")
     def _declare(self, info: ValidationInfo) -> NewGroup:
         assert info.context is not None
-        if fold_case(self.name) == DEFAULT_GROUP:
-            raise Mistake("this is the name of the default group", "as")
         earlier = info.context.groups.get(self.name, ())
         info.context.groups[self.name] = tuple(sorted({*earlier, *self.members}))
         return self

@@ -10,7 +10,8 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 from emulator.scenario import step_options as takes
 from emulator.scenario.base import Mistake, Model, fold_case
 from emulator.scenario.document import one_line
-from emulator.scenario.values import Ranks, Whole
+from emulator.scenario.selections import Takers
+from emulator.scenario.values import Whole
 
 # Keys that go with another, and with which.
 _COMPANIONS = {"steps": "repeat", "fallback": "attempt"}
@@ -95,7 +96,7 @@ class Step(Model):
     """If one of these raises, the rest are left out and those under `except` run."""
     fallback: list[Step] = _absent("except")
 
-    ranks: Ranks | None = None
+    ranks: Takers | None = None
     """Only these ranks take the step."""
 
     _line: int = PrivateAttr(0)
@@ -128,7 +129,7 @@ class Step(Model):
             _check_placement(data)
         step: Step = read(data)
         step._line, step._action = line, step._find_action()
-        if step.ranks and getattr(step.options, "ranks", None):
+        if None not in (step.ranks, getattr(step.options, "ranks", None)):
             raise Mistake("`ranks` is given twice, inside the step and beside it", "ranks")
         if hasattr(step.options, "name"):
             info.context.names.add(step.action)

@@ -188,37 +188,6 @@ def one_of(noun: str, names: Collection[str], **synonyms: str) -> Reads:
     return Reads(lambda value, _: choose(noun, value, names, **synonyms), schema)
 
 
-def rank(value: object, scope: Scope) -> int:
-    read = whole(value, -math.inf, math.inf)
-    if not 0 <= read < scope.world:
-        raise Mistake(f"rank {read} is out of range: the world has ranks 0 to {scope.world - 1}")
-    return read
-
-
-def ranks(value: object, scope: Scope) -> tuple[int, ...]:
-    found: set[int] = set()
-    for item in value if isinstance(value, list) else [value]:
-        for part in item.split(",") if isinstance(item, str) else [item]:
-            if fold_case(part) == "all":
-                found.update(range(scope.world))
-            elif span := re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", str(part)):
-                first, last = rank(span[1], scope), rank(span[2], scope)
-                if first > last:
-                    raise Mistake(f"the range {shown(part)} runs backwards")
-                found.update(range(first, last + 1))
-            elif number(part) is None:
-                raise Mistake(f"expected ranks such as 2, [0, 1], 0-3 or all, not {shown(value)}")
-            else:
-                found.add(rank(part, scope))
-    return tuple(sorted(found))
-
-
-def some_ranks(value: object, scope: Scope) -> tuple[int, ...]:
-    if not (found := ranks(value, scope)):
-        raise Mistake("name at least one rank")
-    return found
-
-
 def declared(noun: str, value: object, names: Collection[str]) -> str:
     """The user's own names match in any letter case too, unless that is ambiguous."""
     if (name := text(value)) in names:
@@ -230,7 +199,15 @@ def declared(noun: str, value: object, names: Collection[str]) -> str:
 
 
 def group_name(value: object, scope: Scope) -> str:
-    return declared("group", value, [DEFAULT_GROUP, *scope.groups])
+    return declared("group", value, [DEFAULT_GROUP, *scope.mesh.sizes, *scope.groups])
+
+
+def new_group_name(value: object, scope: Scope) -> str:
+    if fold_case(value) == DEFAULT_GROUP:
+        raise Mistake("this is the name of the default group")
+    if fold_case(value) in map(fold_case, scope.mesh.sizes):
+        raise Mistake("this is the name of a dimension of the mesh")
+    return text(value)
 
 
 def _shape(value: object, _: Scope) -> tuple[int, ...]:
@@ -243,8 +220,6 @@ def _shape(value: object, _: Scope) -> tuple[int, ...]:
     check_tensor_bytes(math.prod(filter(None, shape)))
     return shape
 
-
-RANKS_SCHEMA = {"type": ["integer", "string", "array"], "items": {"type": ["integer", "string"]}}
 
 Whole = Annotated[int, wholes(0)]
 Count = Annotated[int, wholes(1)]
@@ -263,8 +238,7 @@ Fraction = Annotated[float, Reads(_fraction, _NUMBER_OR_TEXT)]
 Margin = Annotated[float, Reads(_margin, {"type": "number", "minimum": 0})]
 Text = Annotated[str, Reads(text, _NUMBER_OR_TEXT)]
 Pattern = Annotated[re.Pattern[str], Reads(_pattern, {"type": "string", "format": "regex"})]
-Rank = Annotated[int, Reads(rank, _WHOLE)]
-Ranks = Annotated[tuple[int, ...], Reads(some_ranks, RANKS_SCHEMA)]
 GroupName = Annotated[str, Reads(group_name, {"type": "string"})]
+NewGroupName = Annotated[str, Reads(new_group_name, {"type": "string"})]
 Shape = Annotated[tuple[int, ...], Reads(_shape, {"type": ["array", "integer"], "items": _WHOLE})]
 Dtype = Annotated[str, one_of("dtype", DTYPE_BYTES, **_DTYPE_SYNONYMS)]

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from emulator.faults.model import DEFAULT_GROUP
 from emulator.scenario import step_options as options
+from emulator.scenario.mesh import Mesh
 from emulator.scenario.steps import Step
 from emulator.steps import collectives, messages, store_steps
 from emulator.steps.collectives import Done
@@ -114,9 +115,13 @@ class Interpreter:
         self._file = file
 
     def run(
-        self, groups: Mapping[str, tuple[int, ...]], steps: Sequence[Step]
+        self, mesh: Mesh, groups: Mapping[str, tuple[int, ...]], steps: Sequence[Step]
     ) -> dict[str, object]:
         warnings.filterwarnings("ignore", ".*_coalesced` will be deprecated")
+        # First, since torch names these by their members and by how many groups the rank has.
+        for name in mesh.sizes:
+            own = mesh.members(name, self._state.rank)
+            _make_group(self._state, name, own, use_local_synchronization=True)
         for name, members in groups.items():
             _make_group(self._state, name, members)
         with contextlib.suppress(_Finished):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import linecache
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from emulator.scenario.mesh import Mesh
 from emulator.scenario.steps import Step
 
 
@@ -17,6 +18,7 @@ class Program:
     timeout: int | None
     file: str
     source: Sequence[str]
+    mesh: Mesh = field(default_factory=Mesh)
 
     def show_source(self) -> None:
         """For tracebacks and reports, which could not read UTF-16, or steps from Python."""
@@ -26,4 +28,5 @@ class Program:
         from emulator.steps.interpreter import Interpreter
 
         self.show_source()
-        return Interpreter(rank, store, self.file, self.timeout).run(self.groups, self.steps)
+        interpreter = Interpreter(rank, store, self.file, self.timeout)
+        return interpreter.run(self.mesh, self.groups, self.steps)

@@ -12,8 +12,9 @@ import torch.distributed as dist
 import xxhash
 
 from emulator.faults.model import DEFAULT_GROUP
-from emulator.scenario.step_options import ANY_SOURCE, NEIGHBOURS, OnGroup, WithTensor
+from emulator.scenario.step_options import ANY_SOURCE, OnGroup, Peer, WithTensor, rank_of
 from emulator.steps.results import MOST_LISTED, Summary
+from emulator.trace.rank_set import RankSet
 from emulator.trace.units import to_seconds
 
 # What sets the shares for different members apart.
@@ -42,7 +43,8 @@ class State:
         self.store = store
         self.timeout = timeout
         self.backend = dist.get_backend()
-        self.world = self.everyone = tuple(range(dist.get_world_size()))
+        self.everyone: tuple[int, ...] = RankSet(range(dist.get_world_size()))
+        self.world: tuple[int, ...] = self.everyone
         self.groups: dict[str, Group] = {}
         self.results: dict[str, Any] = {}
         self.in_flight: list[InFlight] = []
@@ -62,20 +64,13 @@ class State:
             raise LookupError(f"rank {rank} is no longer in the default group")
         return self.world.index(rank)
 
-    def root(self, options: OnGroup, rank: int | None) -> tuple[int, bool]:
+    def root(self, options: OnGroup, rank: Peer | None) -> tuple[int, bool]:
         """As torch numbers it, and whether it is this rank."""
-        root = self.group(options).members[0] if rank is None else rank
+        root = rank_of(rank, self.group(options).members, self.rank)
         return self.torch_rank(root), root == self.rank
 
-    def peer(self, options: OnGroup, peer: int | str) -> int | None:
-        if isinstance(peer, int):
-            return self.torch_rank(peer)
-        if peer == ANY_SOURCE:
-            return None
-        members = self.group(options).members
-        return self.torch_rank(
-            members[(members.index(self.rank) + NEIGHBOURS[peer]) % len(members)]
-        )
+    def peer(self, options: OnGroup, peer: Peer) -> int | None:
+        return None if peer == ANY_SOURCE else self.root(options, peer)[0]
 
     def earlier(self, name: str) -> torch.Tensor:
         result = self.results.get(name)

@@ -21,6 +21,7 @@ class Group:
     members: tuple[int, ...]  # by position
     is_default: bool
     backend: str = "gloo"
+    dimension: str | None = None  # of the scenario's mesh, if the group lies along one
 
 
 @dataclass(eq=False, slots=True)

@@ -75,7 +75,7 @@ def test_options_count_after_a_scenario_and_expectations_decide_the_status(comma
 
 
 def test_ready_scenarios_are_listed_and_copied_with_their_code(command, script, tmp_path):
-    assert command("scenarios", "stalls")[1].count("stalls/") == 3
+    assert command("scenarios", "stalls")[1].count("stalls/") == 4
     assert "did you mean 'stalls'" in command("scenarios", "stals")[2]
     assert command("scenarios", "skip_the_bad_step", "--copy", "mine")[0] == 0
     assert len(list(tmp_path.glob("mine/*/*"))) == 2
