@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dryrank import report
 from dryrank.files import write_atomically
+from dryrank.result_format import export_result
 from dryrank.trace_format import export_trace
 from emulator.diagnosis import findings
 from emulator.errors import InputError
@@ -22,6 +22,7 @@ from emulator.trace.units import to_seconds
 if TYPE_CHECKING:
     from dryrank.trials import Trial
     from emulator.diagnosis.diagnose import Diagnosis
+    from emulator.diagnosis.findings import Finding as Cause
     from emulator.hosts.output import Output
     from emulator.launch import Execution
 
@@ -114,6 +115,7 @@ class Result(_Record):
     unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
     parent: RankResult | None = None  # of a script that starts its own ranks
     _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
+    _cause: Cause | None = field(default=None, compare=False)  # the first, unpublished
 
     @property
     def attempts(self) -> list[Result]:
@@ -131,7 +133,7 @@ class Result(_Record):
 
     @property
     def trace(self) -> dict[str, Any]:
-        return export_trace(self._trace)
+        return export_trace(self._trace, self._cause)
 
     def count(
         self,
@@ -175,38 +177,7 @@ class Result(_Record):
         return "\n\n".join(filter(None, parts))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "format": self.format,
-            "name": self.name,
-            "mode": self.mode,
-            "passed": self.passed,
-            "unmet": self.unmet,
-            "outcome": self.outcome,
-            "culprits": self.culprits,
-            "seed": self.seed,
-            "virtual_seconds": self.virtual_seconds,
-            "digest": self.digest,
-            "deterministic": self.deterministic,
-            "notices": self.notices,
-            "findings": [dataclasses.asdict(finding) for finding in self.findings],
-            "faults": [dataclasses.asdict(fault) for fault in self.faults],
-            "ranks": [dataclasses.asdict(rank) for rank in self.ranks],
-            "parent": self.parent and dataclasses.asdict(self.parent),
-            "trace": self.trace,
-            "restarts": self.restarts,
-            "attempts": [each._as_an_attempt(each._trace is self._trace) for each in self.attempts],
-        }
-
-    def _as_an_attempt(self, is_last: bool) -> dict[str, Any]:
-        return {
-            "outcome": self.outcome,
-            "culprits": self.culprits,
-            "started": to_seconds(self._trace.start),
-            "virtual_seconds": self.virtual_seconds,
-            "findings": [dataclasses.asdict(finding) for finding in self.findings],
-            "ranks": [dataclasses.asdict(rank) for rank in self.ranks],
-            "trace": None if is_last else self.trace,
-        }
+        return export_result(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON. A reader sees the old file or the new one, never a part."""
@@ -264,6 +235,7 @@ def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Re
         ranks=ranks,
         values=execution.values,
         _trace=trace,
+        _cause=next(iter(diagnosis.findings), None),
         name=trial.name,
         mode="hardware" if trace.is_real else "emulated",
         faults=[

@@ -1,0 +1,77 @@
+"""A result as plain data. docs/results.md describes the keys."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from emulator.trace.units import to_seconds
+
+if TYPE_CHECKING:
+    from dryrank.result import Finding, RankResult, Result
+
+
+def export_result(result: Result) -> dict[str, Any]:
+    findings, ranks = list(map(_finding, result.findings)), list(map(_rank, result.ranks))
+    attempts = [
+        {
+            "outcome": each.outcome,
+            "culprits": each.culprits,
+            "started": to_seconds(each._trace.start),
+            "virtual_seconds": each.virtual_seconds,
+            "findings": findings if each is result else list(map(_finding, each.findings)),
+            "ranks": ranks if each is result else list(map(_rank, each.ranks)),
+            "trace": None if each._trace is result._trace else each.trace,
+        }
+        for each in result.attempts
+    ]
+    return {
+        "format": result.format,
+        "name": result.name,
+        "mode": result.mode,
+        "passed": result.passed,
+        "unmet": result.unmet,
+        "outcome": result.outcome,
+        "culprits": result.culprits,
+        "seed": result.seed,
+        "virtual_seconds": result.virtual_seconds,
+        "digest": result.digest,
+        "deterministic": result.deterministic,
+        "notices": result.notices,
+        "text": str(result),
+        "findings": findings,
+        "faults": [dataclasses.asdict(fault) for fault in result.faults],
+        "ranks": ranks,
+        "parent": result.parent and _rank(result.parent),
+        "trace": result.trace,
+        "restarts": result.restarts,
+        "attempts": attempts,
+    }
+
+
+# These two grow with the world, and dataclasses.asdict takes ten times as long.
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "kind": finding.kind,
+        "code": finding.code,
+        "message": finding.message,
+        "culprits": list(finding.culprits),
+        "locations": [
+            {"rank": at.rank, "file": at.file, "line": at.line} for at in finding.locations
+        ],
+        "text": finding.text,
+    }
+
+
+def _rank(rank: RankResult) -> dict[str, Any]:
+    error = rank.error
+    return {
+        "rank": rank.rank,
+        "status": rank.status,
+        "error": error
+        and {"type": error.type, "message": error.message, "traceback": error.traceback},
+        "stdout": rank.stdout,
+        "stderr": rank.stderr,
+    }
