@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from emulator.backends import gloo_ring
+from emulator.backends.loans import Loan
 from emulator.trace.operations import Kind, Signature
 
 Payload = tuple[bytes, ...]
@@ -18,6 +19,7 @@ class Exchange:
         self.size = size
         self.signatures: dict[int, Signature] = {}
         self.payloads: dict[int, Payload] = {}
+        self.loans: dict[int, Loan] = {}  # in place of payloads
         self.is_uniform = True  # all have made the very same call, so nothing can go wrong
         self._all_reduced: Payload = ()
         self._reduced: list[bytes] = []
@@ -65,11 +67,17 @@ class Exchange:
     def gathered(self) -> Payload:
         return tuple(part for position in range(self.size) for part in self.payloads[position])
 
-    def all_reduced(self) -> Payload:
+    def all_reduced(self, position: int) -> Payload:
         if not self._all_reduced:
-            inputs = [self.payloads[position][0] for position in range(self.size)]
-            self._all_reduced = (gloo_ring.all_reduce(self._in_order(), inputs),)
-        return self._all_reduced
+            self._all_reduced = (self._all_reduce(),)
+        return () if position in self.loans else self._all_reduced
+
+    def _all_reduce(self) -> bytes:
+        first, everyone = self.signatures[0], range(self.size)
+        if self.is_uniform and first.nbytes <= gloo_ring.SMALL:
+            return gloo_ring.all_reduce_small(first, [self.payloads[at][0] for at in everyone])
+        inputs = [self.loans.get(at) or self.payloads[at][0] for at in everyone]
+        return gloo_ring.all_reduce([self.signatures[at] for at in everyone], inputs)
 
     def reduced(self) -> list[bytes]:
         """A member that can finish before all have come has had nothing from the absent."""
@@ -82,9 +90,6 @@ class Exchange:
             self._reduced_from = len(self.signatures)
         return self._reduced
 
-    def _in_order(self) -> list[Signature]:
-        return [self.signatures[position] for position in range(self.size)]
-
     def is_root(self, position: int) -> bool:
         return self.signatures[position].root == position
 
@@ -96,14 +101,14 @@ _RINGS = {Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE, Kind.ALL_GATHER}
 
 _RESULTS: dict[Kind, Callable[[Exchange, int], Payload]] = {
     Kind.ALL_GATHER: lambda x, at: x.gathered,
-    Kind.ALL_REDUCE: lambda x, at: x.all_reduced(),
+    Kind.ALL_REDUCE: Exchange.all_reduced,
     Kind.ALL_TO_ALL: lambda x, at: tuple(x.payloads[sender][at] for sender in range(x.size)),
     Kind.BARRIER: lambda x, at: (),
     Kind.BROADCAST: lambda x, at: () if x.is_root(at) else x.from_root(at),
     Kind.GATHER: lambda x, at: x.gathered if x.is_root(at) else (),
     Kind.MONITORED_BARRIER: lambda x, at: (),
     Kind.REDUCE: lambda x, at: (x.reduced()[at],),
-    Kind.REDUCE_SCATTER: lambda x, at: x.all_reduced(),
+    Kind.REDUCE_SCATTER: Exchange.all_reduced,
     Kind.SCATTER: lambda x, at: (x.from_root(at)[at],),
     Kind.SPARSE_ALL_REDUCE: lambda x, at: x.gathered,
 }

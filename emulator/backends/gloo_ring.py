@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from emulator.backends.loans import BLOCK, Loan, LocalLoan, pieces
 from emulator.trace.operations import Kind, Signature
 
 Array = NDArray[Any]
 
 _MAX_SEGMENT = 1 << 20
-_SMALL = 2048
+SMALL = 2048
+_IN_CACHE = 1 << 17
 
 # Each takes the member's own values, then those that it was sent. MIN and MAX keep their own
 # unless the comparison holds, as C++ does: that settles NaN and the sign of zero.
@@ -71,7 +74,7 @@ def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
     segment = segment_bytes(widest, size)
     length = segment * segment_count(widest, size) // size
     for owner, start in enumerate(range(0, widest.nbytes, length)):
-        yield owner, slice(start, start + length)
+        yield owner, slice(start, min(start + length, widest.nbytes))
 
 
 def _partial_results(
@@ -91,17 +94,42 @@ def _partial_results(
 
 
 @np.errstate(all="ignore")
-def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
-    if len(inputs) == 1:
-        return inputs[0]
-    first = signatures[0]
-    if first.nbytes <= _SMALL and signatures.count(first) == len(signatures):
-        return _all_reduce_at_once(first, inputs)
-    hops = _partial_results(signatures, inputs)
-    return b"".join(values.view(np.uint8).data for at, owner, _, values in hops if at == owner)
+def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes | Loan]) -> bytes:
+    """Loans get the result in place. It is only returned if a member has sent a copy."""
+    loans = [it if isinstance(it, Loan) else LocalLoan(memoryview(it)) for it in inputs]
+    result = None if loans == inputs else io.BytesIO()
+    for owner, chunk in _chunks(signatures):
+        ring = [(owner - hop) % len(loans) for hop in range(1, len(loans) + 1)]
+        for span in pieces(chunk, BLOCK):
+            blocks = _open(loans, span)
+            _reduce_block([(signatures[at], blocks[at]) for at in ring], result)
+    _open(loans, slice(0, 0))
+    return result.getvalue() if result else b""
 
 
-def _all_reduce_at_once(signature: Signature, inputs: Sequence[bytes]) -> bytes:
+def _open(loans: Sequence[Loan], span: slice) -> list[Array]:
+    for loan in loans:
+        loan.turn_to(span)  # first, so that the lenders work side by side
+    return [np.frombuffer(loan.block(), np.uint8) for loan in loans]
+
+
+def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | None) -> None:
+    (_, first), *hops = ring
+    lent = [block for _, block in ring if block.flags.writeable]
+    for piece in pieces(slice(0, len(first)), _IN_CACHE):
+        values = first[piece]
+        for signature, block in hops:
+            dtype = _dtype(signature.dtype)
+            values = _COMBINE[signature.reduce_op](block[piece].view(dtype), values.view(dtype))
+        values = values.view(np.uint8)
+        for block in lent:
+            block[piece] = values
+        if result:
+            result.write(values.data)
+
+
+@np.errstate(all="ignore")
+def all_reduce_small(signature: Signature, inputs: Sequence[bytes]) -> bytes:
     """Each hop for all chunks together, since for small tensors the calls are the cost."""
     values = np.frombuffer(b"".join(inputs), _dtype(signature.dtype))
     hops = values[_ring_order(signature, len(inputs))]

@@ -32,6 +32,8 @@ class Slot:
         position, signature = operation.member.position, operation.call.signature
         self.present[position], self.started[position] = operation, now
         self.exchange.add(position, signature, operation.post.payload)
+        if operation.post.loan:
+            self.exchange.loans[position] = operation.post.loan
         ready = []
         needed = gloo.needs(signature, position, self.size)
         if needed is None:

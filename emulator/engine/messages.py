@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from emulator.backends import nccl
+from emulator.backends.loans import Loan
 from emulator.backends.stores import Flavour
 from emulator.trace.operations import Signature
 from emulator.trace.records import Enrolment, Remark
@@ -44,6 +45,7 @@ class Post(NamedTuple):
     marks: tuple[str, ...] = ()
     launch: Launch | None = None
     is_verdict: bool = False  # it was rejected for disagreeing with the others' calls
+    loan: Loan | None = None  # in place of a payload
 
 
 class Counted(NamedTuple):

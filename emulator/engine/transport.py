@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from emulator.backends import gloo
 from emulator.backends.gloo_delivery import Exchange
+from emulator.backends.loans import LenderGoneError
 from emulator.backends.stores import Refusal
 from emulator.engine.collectives import Slot, slot_key
 from emulator.engine.groups import Closure, LiveGroup, Member, Operation
@@ -127,8 +128,13 @@ class Transport:
         if member.group.closed and self._fail_if_cut_off(operation):
             return
         if ready := slot.arrive(operation, self._world.now):
-            self._transfer(ready, slot.exchange, operation.call)
-        if not operation.under_way:
+            try:
+                self._transfer(ready, slot.exchange, operation.call)
+            except LenderGoneError as gone:
+                # Its rank's next turn shows how it died, and the others then lose their peer.
+                lost = next(it for it in ready if it.post.loan is gone.loan)
+                self._end(lost, Completion(lost.post.op, error="gone"))
+        if not operation.under_way and operation.call.ended is None:
             self._set_deadline(operation, operation.post.timeout)
 
     def _transfer(self, ready: list[Operation], exchange: Exchange, last: Call) -> None:

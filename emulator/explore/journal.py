@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from emulator.backends.loans import LenderGoneError
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,19 +63,16 @@ class Journal:
                 event.keys, self._unanswered[rank] = message.keys, event
 
 
-def _hash(*parts: bytes) -> int:
-    state = xxhash.xxh3_64()
-    for part in parts:
-        state.update(part)
-    return state.intdigest()
-
-
 def _content(post: messages.Post) -> int:
     signature = post.signature
     if signature.pickled:
         return 0
     arguments = signature.root, signature.peer, signature.tag, signature.reduce_op, signature.sends
-    return _hash(repr(arguments).encode(), *post.payload)
+    state = xxhash.xxh3_64(repr(arguments).encode())
+    with contextlib.suppress(LenderGoneError):  # the engine finds that out for itself
+        for part in post.loan.blocks() if post.loan else post.payload:
+            state.update(part)
+    return state.intdigest()
 
 
 def _name(message: Message) -> str | None:

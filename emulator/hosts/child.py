@@ -9,6 +9,7 @@ import faulthandler
 import gc
 import io
 import logging
+import mmap
 import multiprocessing.process
 import multiprocessing.util
 import os
@@ -21,14 +22,17 @@ import types
 import weakref
 from collections.abc import Callable, Sequence
 from os import _exit
+from pathlib import Path
 from typing import Any, NoReturn
 
+from emulator.backends.loans import Loan, LocalLoan
 from emulator.engine.host import Line
-from emulator.engine.messages import Exit, Note, Notice, Reply, Request
+from emulator.engine.messages import Exit, Note, Notice, Post, Reply, Request
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import Measurement
 from emulator.hosts.output import STREAMS, unbuffered_text
 from emulator.hosts.processes import STACK_SIGNAL, file_of
+from emulator.hosts.windows import Move, create_window
 from emulator.trace.source import Origin, origin
 
 # Runs the rank, given its line and what to call in place of the interpreter's exit. That takes
@@ -44,20 +48,37 @@ _finalize: Any = weakref.finalize
 
 
 class _PipeLine:
-    def __init__(self, channel: Channel, measurement: Measurement) -> None:
-        self._channel, self._measurement = channel, measurement
+    def __init__(self, channel: Channel, measurement: Measurement, window: Path) -> None:
+        self._channel, self._measurement, self._window_file = channel, measurement, window
+        self._window: mmap.mmap | None = None
+        self._lent = memoryview(b"")
         self._sending = threading.Lock()
 
-    def tell(self, note: Note | Request) -> None:
+    def tell(self, note: Note | Request | Move) -> None:
+        if type(note) is Post and isinstance(note.loan, LocalLoan):
+            note = self._lend(note, note.loan)
         with self._sending:
             try:
                 self._channel.send(note)
             except BrokenPipeError:
                 _orphaned()
 
-    def listen(self) -> Reply:
+    def _lend(self, post: Post, loan: LocalLoan) -> Post:
+        """The memory stays here, and the engine gets its size and fingerprint."""
         try:
-            reply: Reply | None = self._channel.receive()
+            self._window = self._window or create_window(self._window_file)
+        except OSError:
+            return post._replace(payload=(loan.memory.tobytes(),), loan=None)
+        self._lent = loan.memory
+        return post._replace(loan=Loan(loan.nbytes, loan.fingerprint))
+
+    def listen(self) -> Reply:
+        reply: Reply | Move | None
+        try:
+            while isinstance(reply := self._channel.receive(), Move):
+                assert self._window is not None
+                reply.carry_out(self._lent, self._window)
+                self.tell(reply)
         except EOFError:
             _orphaned()
         if reply is None:  # it is about to be killed
@@ -109,7 +130,7 @@ def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
         *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
         redirect(streams, stack)
         os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
-        line = _PipeLine(channel, Measurement(folder, index))
+        line = _PipeLine(channel, Measurement(folder, index), file_of(folder, index, "window"))
         line.listen()
         line.die(guest(line, exit_handlers))
     except BaseException:

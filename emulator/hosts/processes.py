@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import pickle
 import re
 import signal
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic, sleep
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from emulator.engine.messages import Exit, Message, Notice, Reply, Request
+from emulator.backends.loans import Loan
+from emulator.engine.messages import Exit, Message, Notice, Post, Reply, Request
 from emulator.hosts.activity import Activity
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import is_measured
 from emulator.hosts.output import STREAMS, Echo, Output
 from emulator.hosts.terminal import Prompt, answer
+from emulator.hosts.windows import Move, RemoteLoan, open_window
 from emulator.trace.source import Error, Frame, user_frames
 
 # Asks a rank for its stack. Programs hardly use it, and by default it is ignored.
@@ -26,6 +30,7 @@ STACK_SIGNAL = signal.SIGURG
 _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _STACK_PATIENCE = 1.0
 _TIME_TO_SAVE = 10.0
+_TIME_TO_MOVE = 60.0
 
 
 class Child(NamedTuple):
@@ -45,6 +50,8 @@ class ProcessHost:
         self._index = index
         self._folder = folder
         self._is_waiting = False
+        self._window: mmap.mmap | None = None
+        self._overheard: deque[Any] = deque()  # while waiting for a move
         self._read_so_far = dict.fromkeys(STREAMS, 0)
         from_rank, to_engine = os.pipe()
         from_engine, to_rank = os.pipe()
@@ -58,14 +65,17 @@ class ProcessHost:
 
     def resume(self, reply: Reply) -> None:
         self._is_waiting = False
+        self._send(reply)
+
+    def _send(self, message: Reply | Move) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` finds out how it died
-            self.channel.send(reply)
+            self.channel.send(message)
 
     def receive(self, seconds: float) -> list[Message]:
         said: list[Message] = []
-        while self.channel.poll(seconds):
+        while self._overheard or self.channel.poll(seconds):
             try:
-                message = self.channel.receive()
+                message = self._overheard.popleft() if self._overheard else self.channel.receive()
             except (EOFError, ConnectionError):
                 said.append(Exit(death_by(self._kill(), self._dumped_stack())))
                 break
@@ -73,6 +83,10 @@ class ProcessHost:
                 self._read_output()
                 self.resume(answer(message))
                 continue
+            if isinstance(message, Move):
+                continue  # for an all-reduce that was given up
+            if isinstance(message, Post) and message.loan:
+                message = message._replace(loan=self._borrow(message.loan))
             said += _unpack(message) if isinstance(message, Exit) else [message]
             if isinstance(message, Request):
                 self._is_waiting = not isinstance(message, Exit)
@@ -80,6 +94,20 @@ class ProcessHost:
         if self.output.echo is not None:
             self._read_output()
         return said
+
+    def _borrow(self, terms: Loan) -> Loan:
+        self._window = self._window or open_window(file_of(self._folder, self._index, "window"))
+        return RemoteLoan(terms, self._window, self._send, self._await_the_move)
+
+    def _await_the_move(self) -> bool:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while self.channel.poll(_TIME_TO_MOVE):
+                if isinstance(message := self.channel.receive(), Move):
+                    return True
+                self._overheard.append(message)
+        self._is_waiting = False
+        self.signal_to_end()  # it may only have been stopped
+        return False
 
     def is_idle(self) -> bool:
         return self._activity.is_idle()
@@ -149,6 +177,9 @@ class ProcessHost:
     def stop(self) -> None:
         self._kill()
         self.mute()
+        if self._window is not None:
+            with contextlib.suppress(BufferError):  # a traceback holds a block, and frees it later
+                self._window.close()
         self.channel.close()
         self.far_end.close()
 

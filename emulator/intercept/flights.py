@@ -54,7 +54,7 @@ class Flight:
         self.before_landing: list[Callable[[], None]] = []
         self.after_landing: list[Callable[[], None]] = []
         self._rank = rank
-        self._receive = transfer.receive
+        self._receive, self._loan = transfer.receive, transfer.loan
         self._end_event = profiler.begin_event(transfer, group.backend)
         self.op = rank.new_op(self)
 
@@ -84,6 +84,8 @@ class Flight:
         with torch._C.DisableTorchFunction():
             while self.before_landing:
                 self.before_landing.pop()()
+            if self._loan is not None:
+                self._loan.take_back(holds_the_result=self.error is None)
             if self.error is None and self._receive is not None:
                 try:
                     self._receive(completion.payload)
@@ -91,7 +93,7 @@ class Flight:
                     self.error, self.error_type = str(error), type(error)
         if self.error is not None and self.is_awaited_at_exit:
             self._rank.unheeded[self.op] = Unheeded.of(self.group.id, self.seq, self.kind)
-        self.done, self._receive = True, None
+        self.done, self._receive, self._loan = True, None, None
         if self._end_event is not None:
             self._end_event()
         if self.group.abandoned:
@@ -109,6 +111,12 @@ def waited_twice(kind: Kind, began: Site, site: Site) -> Hazard:
 def _collectives(rank: Rank) -> list[Flight]:
     flights = [flight for flight in rank.in_flight.values() if isinstance(flight, Flight)]
     return [flight for flight in flights if flight.is_awaited_at_exit]
+
+
+def may_lend(rank: Rank) -> bool:
+    """Not where a fault could undo the operation, or another's callback take the rank away."""
+    is_busy = any(isinstance(flight, Flight) for flight in rank.in_flight.values())
+    return not (rank.job.faults or is_busy)
 
 
 def abandon(rank: Rank, group: GroupState) -> None:

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 
 from emulator.backends import gloo_ring
+from emulator.backends.loans import BLOCK
 from emulator.intercept import memory
+from emulator.intercept.flights import may_lend
+from emulator.intercept.lending import LentTensor, lend
+from emulator.intercept.rank import driving
+from emulator.intercept.sites import capture_site
 from emulator.intercept.gloo_checks import OP_NUMBERS, Checks, bad_dtype, bad_reduction, check_equal
 from emulator.intercept.plans import (
     Payload,
@@ -36,19 +41,26 @@ def _average(data: bytes, dtype: torch.dtype, size: int) -> bytes:
     return memory.read_raw(total.div_(size))
 
 
-def reduce_in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, **fields: Any) -> Transfer:
+def _loan_of(tensor: torch.Tensor) -> LentTensor | None:
+    rank = driving()
+    return lend(tensor) if rank and may_lend(rank) else None
+
+
+def reduce_in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, blocks: bool = False, **fields: Any) -> Transfer:
     first = as_real(tensors[0])
     signature = raw_signature(kind, first, reduce_op=op, **fields)
     if rejected := bad_reduction(tensors[0].dtype, op, kind):
         return Transfer(signature, rejected=rejected, profiled=tensors)
 
     def receive(payload: Payload) -> None:
-        data = b"".join(payload)
-        for tensor in tensors:
-            memory.write_raw(tensor, data)
+        for tensor in tensors if payload else ():
+            memory.write_raw(tensor, payload[0])
         if op == "AVG":
+            data = payload[0] if payload else memory.read_raw(first)
             memory.write_raw(first, _average(data, tensors[0].dtype, seat.size))
 
+    if blocks and first.nbytes >= BLOCK and len(tensors) == 1 and (loan := _loan_of(first)):
+        return Transfer(signature, (), receive, profiled=tensors, loan=loan)
     data = memory.read_raw(first)
     for other in tensors[1:]:
         data = gloo_ring.combine(signature, data, memory.read_raw(other))
@@ -62,7 +74,8 @@ def all_reduce(
         Checks("allreduce").alike(tensors[1:], tensors[0])
     if tensors[0].is_sparse:
         return _sparse_all_reduce(tensors, _name(op), is_async, ms)
-    transfer = reduce_in_place(seat, Kind.ALL_REDUCE, tensors, _name(op))
+    blocks = not is_async and capture_site().api == "all_reduce"
+    transfer = reduce_in_place(seat, Kind.ALL_REDUCE, tensors, _name(op), blocks)
     garbage = strided(tensors)
     return Plan("ALLREDUCE", [transfer], ms, is_async, tensors, outputs=tensors, garbage=garbage)
 

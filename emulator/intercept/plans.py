@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from emulator.intercept import memory
+from emulator.intercept.lending import LentTensor
 from emulator.trace.operations import Kind, Signature
 
 Tensors = Sequence[torch.Tensor]
@@ -30,6 +31,7 @@ class Transfer(NamedTuple):
     receive: Callable[[Payload], None] | None = None
     rejected: str | None = None  # an error that Gloo reports only when the Work is waited on
     profiled: Tensors = ()
+    loan: LentTensor | None = None  # in place of a payload
 
 
 class Plan(NamedTuple):

@@ -65,12 +65,12 @@ def launch(
     on: Launch | None = None,
     is_verdict: bool = False,
 ) -> Flight:
-    signature, payload, _, rejected, _ = transfer
+    signature, payload, _, rejected, _, loan = transfer
     if site.api in OBJECT_APIS:
         signature = signature._replace(pickled=True)
     seq = group.next_seq(signature.kind in POINT_TO_POINT)
     flight = Flight(rank, group, seq, transfer)
-    extras = continues, rank.mark(signature, continues) if rank.marks else (), on, is_verdict
+    extras = continues, rank.mark(signature, continues) if rank.marks else (), on, is_verdict, loan
     rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected, *extras))
     return flight
 

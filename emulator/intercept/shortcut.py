@@ -50,7 +50,8 @@ def _all_reduce(real: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
     ):
         return real(group, tensors, options)
     state, op = backend.group, OP_NAMES[options.reduceOp.op.value]
-    transfer = reduce_in_place(state.seat, Kind.ALL_REDUCE, tensors, op)
+    with torch._C.DisableTorchFunction():
+        transfer = reduce_in_place(state.seat, Kind.ALL_REDUCE, tensors, op, blocks=True)
     flight = launch(rank, state, transfer, site, state.timeout)
     flight.wait(site)
     flight.raise_if_failed()

@@ -23,9 +23,12 @@ class Digest:
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
 
-    def call(self, call: Call, payload: Iterable[bytes]) -> None:
+    def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
+        """`lent` is the fingerprint of what takes the payload's place."""
         signature = call.signature
-        values = () if signature.pickled else map(xxhash.xxh3_64_intdigest, payload)
+        values: Iterable[int] = () if lent is None else (lent,)
+        if payload and not signature.pickled:
+            values = map(xxhash.xxh3_64_intdigest, payload)
         self._events.append((call.posted, call.rank, call.group.id, _summary(signature), *values))
         if len(self._events) > _BATCH:
             self._absorb()
