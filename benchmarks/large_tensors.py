@@ -95,7 +95,9 @@ def main():
     missed = False
     for name in names:
         speed = medians["real Gloo"] / medians[name]
-        line = f"{name:10}{medians[name] * 1000:7.0f} ms{memory[name]:6.2f} times the tensors' memory"
+        line = (
+            f"{name:10}{medians[name] * 1000:7.0f} ms{memory[name]:6.2f} times the tensors' memory"
+        )
         if name in HOSTS:
             line += f" (at most {MOST_MEMORY}){speed:6.2f} times as fast (target 1)"
             missed |= speed < 1 or memory[name] > MOST_MEMORY

@@ -74,7 +74,7 @@ def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
     segment = segment_bytes(widest, size)
     length = segment * segment_count(widest, size) // size
     for owner, start in enumerate(range(0, widest.nbytes, length)):
-        yield owner, slice(start, min(start + length, widest.nbytes))
+        yield owner, slice(start, start + length)
 
 
 def _partial_results(
@@ -100,7 +100,7 @@ def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes | Loan]) 
     result = None if loans == inputs else io.BytesIO()
     for owner, chunk in _chunks(signatures):
         ring = [(owner - hop) % len(loans) for hop in range(1, len(loans) + 1)]
-        for span in pieces(chunk, BLOCK):
+        for span in pieces(slice(*chunk.indices(signatures[0].nbytes)), BLOCK):
             blocks = _open(loans, span)
             _reduce_block([(signatures[at], blocks[at]) for at in ring], result)
     _open(loans, slice(0, 0))

@@ -82,7 +82,7 @@ class World(Timeline):
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
         call.continues, call.marks = post.continues, post.marks
         self.trace.calls.append(call)
-        self.digest.call(call, post.payload, post.loan and post.loan.fingerprint)
+        self.digest.call(call, post.payload, post.loan.fingerprint if post.loan else None)
         return call
 
     def jitter(self, call: Call) -> int:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from emulator.backends.loans import LenderGoneError
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import xxhash
 
+from emulator.backends.loans import LenderGoneError
 from emulator.engine import messages
 from emulator.engine.messages import Message, Reply
 from emulator.explore.schedules import Steering
@@ -47,7 +47,7 @@ class Journal:
         if self._other_witness:
             self._other_witness(rank, reply, said)
         if asked := self._unanswered.pop(rank, None):
-            asked.answer = _hash(repr(reply.answer).encode())
+            asked.answer = xxhash.xxh3_64_intdigest(repr(reply.answer).encode())
         time = reply.now
         for message in said:
             time = message.until if isinstance(message, messages.Elapsed) else time

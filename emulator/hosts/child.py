@@ -73,14 +73,14 @@ class _PipeLine:
         return post._replace(loan=Loan(loan.nbytes, loan.fingerprint))
 
     def listen(self) -> Reply:
-        reply: Reply | Move | None
         try:
-            while isinstance(reply := self._channel.receive(), Move):
+            while isinstance(heard := self._channel.receive(), Move):
                 assert self._window is not None
-                reply.carry_out(self._lent, self._window)
-                self.tell(reply)
+                heard.carry_out(self._lent, self._window)
+                self.tell(heard)
         except EOFError:
             _orphaned()
+        reply: Reply | None = heard
         if reply is None:  # it is about to be killed
             self._measurement.save()
             _orphaned()

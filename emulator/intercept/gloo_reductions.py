@@ -11,10 +11,8 @@ from emulator.backends import gloo_ring
 from emulator.backends.loans import BLOCK
 from emulator.intercept import memory
 from emulator.intercept.flights import may_lend
-from emulator.intercept.lending import LentTensor, lend
-from emulator.intercept.rank import driving
-from emulator.intercept.sites import capture_site
 from emulator.intercept.gloo_checks import OP_NUMBERS, Checks, bad_dtype, bad_reduction, check_equal
+from emulator.intercept.lending import LentTensor, lend
 from emulator.intercept.plans import (
     Payload,
     Plan,
@@ -26,6 +24,8 @@ from emulator.intercept.plans import (
     signature_of,
     strided,
 )
+from emulator.intercept.rank import driving
+from emulator.intercept.sites import capture_site
 from emulator.trace.operations import Kind, Signature
 
 OP_NAMES = {number: name for name, number in OP_NUMBERS.items()}
@@ -46,7 +46,9 @@ def _loan_of(tensor: torch.Tensor) -> LentTensor | None:
     return lend(tensor) if rank and may_lend(rank) else None
 
 
-def reduce_in_place(seat: Seat, kind: Kind, tensors: Tensors, op: str, blocks: bool = False, **fields: Any) -> Transfer:
+def reduce_in_place(
+    seat: Seat, kind: Kind, tensors: Tensors, op: str, blocks: bool = False, **fields: Any
+) -> Transfer:
     first = as_real(tensors[0])
     signature = raw_signature(kind, first, reduce_op=op, **fields)
     if rejected := bad_reduction(tensors[0].dtype, op, kind):
