@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-torch test-torch-suite test-cases test-ray test-frameworks compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch test-torch-suite test-cases test-ray test-frameworks test-browser compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -50,6 +51,11 @@ test-frameworks:
 	test -d build/frameworks || $(PYTHON) -m venv build/frameworks
 	build/frameworks/bin/pip install --quiet torch==2.13.0 --editable ".[dev,frameworks]"
 	build/frameworks/bin/pytest tests/frameworks
+
+test-browser: install
+	command -v chromium || { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
+	$(BIN)/pip install --quiet --constraint requirements.lock --no-build-isolation --editable ".[browser]"
+	$(BIN)/pytest tests/viewing/test_browser.py
 
 compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/

@@ -34,6 +34,10 @@ def _obey(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         from dryrank.commands.replaying import replay
 
         return replay(parsed)
+    if parsed.command == "report":
+        from dryrank.commands.reporting import report
+
+        return report(parsed)
     from dryrank.commands.running import run
 
     return run(parsed, argv)

@@ -71,6 +71,7 @@ class Comparison:
             "format": FORMAT,
             "agree": self.agrees,
             "differences": differences,
+            "text": str(self),
             "emulated": self.emulated.to_dict(),
             "hardware": self.real.to_dict(),
         }

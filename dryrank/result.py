@@ -183,6 +183,18 @@ class Result(_Record):
         """Write the JSON. A reader sees the old file or the new one, never a part."""
         write_atomically(path, f"{json.dumps(self.to_dict())}\n".encode())
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the page that `--html` writes."""
+        from dryrank.viewing.page import render_page
+
+        write_atomically(path, render_page(self.to_dict()))
+
+    def save_perfetto(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace that `--perfetto` writes."""
+        from dryrank.viewing.perfetto import render_perfetto
+
+        write_atomically(path, render_perfetto(self.to_dict()))
+
 
 def _parts(traces: list[Trace], rank: int | None, group: Group, mark: str | None) -> list[Part]:
     if rank is not None and rank not in range(world := max(trace.world for trace in traces)):

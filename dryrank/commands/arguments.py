@@ -70,6 +70,23 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
 def _add_result_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", help="write the result to this file")
     parser.add_argument("--junit", metavar="FILE", help="write JUnit XML to this file")
+    _add_views(parser)
+
+
+def _add_views(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="write the diagnosis and timeline as a page")
+    parser.add_argument("--perfetto", metavar="FILE", help="write a trace for ui.perfetto.dev")
+
+
+def _add_report(commands: Any) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="show a saved result as text, as a page or as a Perfetto trace",
+        description="Show a result file. With no option, print its diagnosis.",
+        epilog="Exit status: 0 it was shown, whatever the run's outcome; 2 bad input.",
+    )
+    parser.add_argument("file", metavar="RESULT.json", help="as written by --json")
+    _add_views(parser)
 
 
 def _add_hardware_options(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +180,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="ASPECT",
         help="overlook stdout, values, error, status, operations or outcome; may repeat",
     )
+    _add_report(commands)
     ready = commands.add_parser(
         "scenarios",
         help="list the ready scenarios, or copy them",

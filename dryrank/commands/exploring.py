@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import math
 import os
 import shlex
@@ -16,6 +15,7 @@ from typing import Any
 
 from dryrank.commands import junit, request
 from dryrank.commands.judging import Judgement
+from dryrank.commands.reporting import check_result_files, write_result_files
 from dryrank.commands.suite import Entry, Standing
 from dryrank.commands.terminal import ExitStatus, say, write
 from dryrank.exploring import naming, starting
@@ -59,14 +59,14 @@ def _keep(exploration: Exploration, file: str | None, argv: Sequence[str]) -> No
 
 
 def check_outputs(parsed: argparse.Namespace) -> None:
-    for name in ("save", "json", "junit"):
+    check_result_files(parsed)
+    for name in ("save", "junit"):
         if (file := getattr(parsed, name)) is not None:
             check_writable(file, f"--{name}")
 
 
 def write_outputs(parsed: argparse.Namespace, name: str, judgement: Judgement, took: float) -> None:
-    if parsed.json is not None:
-        write_for_the_user(parsed.json, f"{json.dumps(judgement.to_dict())}\n".encode())
+    write_result_files(parsed, judgement.to_dict)
     if parsed.junit is not None:
         standing = Standing.PASSED if judgement.passed else Standing.FAILED
         entry = Entry(name, name, standing, judgement.summary, took, judgement)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 import shlex
 from collections.abc import Sequence
 from time import monotonic
 
 from dryrank import options
 from dryrank.commands import judging, junit, request, suite
+from dryrank.commands.reporting import check_result_files, write_result_files
 from dryrank.commands.suite import Entry, Standing
 from dryrank.commands.terminal import ExitStatus, echo_here, say, show
 from dryrank.files import check_writable, write_for_the_user
@@ -36,9 +36,9 @@ def _judge(parsed: argparse.Namespace) -> judging.Judge:
 def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     settings, judge = request.settings_of(parsed), _judge(parsed)
     trial = request.only_trial(parsed, settings)
-    for flag, file in (("--json", parsed.json), ("--junit", parsed.junit)):
-        if file is not None:
-            check_writable(file, flag)
+    check_result_files(parsed)
+    if parsed.junit is not None:
+        check_writable(parsed.junit, "--junit")
     entries: list[Entry] = []
     began = monotonic()
     try:
@@ -74,11 +74,10 @@ def _report(parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry
 
 
 def _save(parsed: argparse.Namespace, entries: Sequence[Entry], is_suite: bool) -> None:
-    if parsed.json is not None:
-        only = entries[0].judgement
-        data = only.to_dict() if only and not is_suite else suite.to_dict(entries)
-        if is_suite or only:
-            write_for_the_user(parsed.json, f"{json.dumps(data)}\n".encode())
+    if is_suite:
+        write_result_files(parsed, lambda: suite.to_dict(entries))
+    elif only := entries[0].judgement:
+        write_result_files(parsed, only.to_dict)
     if parsed.junit is not None:
         title = f"dryrank {parsed.command}{' --hardware' * parsed.hardware}"
         write_for_the_user(parsed.junit, junit.to_xml(entries, title))

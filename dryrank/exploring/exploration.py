@@ -64,7 +64,8 @@ class Exploration:
         names = "runs", "complete", "faults", "departures", "notices"
         own = {name: getattr(self, name) for name in names}
         own["points"] = [dataclasses.asdict(point) for point in self.points]
-        return self.result.to_dict() | {"passed": self.passed, "exploration": own}
+        whole = {"passed": self.passed, "text": str(self), "exploration": own}
+        return self.result.to_dict() | whole
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the failing run as a replay file."""

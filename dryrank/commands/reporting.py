@@ -1,0 +1,61 @@
+"""`dryrank report`, and the files in which every command can leave its result."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from dryrank.commands.terminal import ExitStatus, show
+from dryrank.files import check_writable, write_for_the_user
+from emulator.errors import InputError
+
+_FORMS = ("json", "html", "perfetto")
+
+
+def _wanted(parsed: argparse.Namespace) -> dict[str, str]:
+    files = {form: getattr(parsed, form, None) for form in _FORMS}
+    return {form: file for form, file in files.items() if file is not None}
+
+
+def check_result_files(parsed: argparse.Namespace) -> None:
+    """Before the run, so that its result is not lost."""
+    taken = {os.path.realpath(parsed.file): "the input"} if hasattr(parsed, "file") else {}
+    for form, file in _wanted(parsed).items():
+        check_writable(file, flag := f"--{form}")
+        other = taken.setdefault(os.path.realpath(file), f"the file of {flag}")
+        if other != f"the file of {flag}" and (os.path.isfile(file) or not os.path.exists(file)):
+            raise InputError(f"{file}: {flag} would overwrite {other}")
+
+
+def write_result_files(parsed: argparse.Namespace, to_dict: Callable[[], dict[str, Any]]) -> None:
+    if wanted := _wanted(parsed):
+        data = to_dict()
+        for form, file in wanted.items():
+            write_for_the_user(file, _render(form, data))
+
+
+def _render(form: str, data: dict[str, Any]) -> bytes:
+    if form == "html":
+        from dryrank.viewing.page import render_page
+
+        return render_page(data)
+    if form == "perfetto":
+        from dryrank.viewing.perfetto import render_perfetto
+
+        return render_perfetto(data)
+    return json.dumps(data).encode() + b"\n"
+
+
+def report(parsed: argparse.Namespace) -> ExitStatus:
+    from dryrank.viewing.reading import read_result
+    from dryrank.viewing.runs import as_text
+
+    check_result_files(parsed)
+    data = read_result(parsed.file)
+    if not _wanted(parsed):
+        show(as_text(data))
+    write_result_files(parsed, lambda: data)
+    return ExitStatus.OK

@@ -1,0 +1,1 @@
+"""A result as a page, a Perfetto trace or text. All three are made from its JSON form."""

@@ -1,0 +1,128 @@
+// Where a time lies along the timeline. A hang is microseconds of work and then minutes of nothing,
+// so by events a gap is as wide as the logarithm of its length.
+
+const NARROWEST = 0.06;
+const WIDEST = 3.5;
+const IDLE_SHARE = 0.16; // of its width, for a gap in which no lane has a bar
+const INSTANT = 0.8; // the width of a bar that takes no time
+
+class Axis {
+  constructor(model, isByEvents) {
+    const { data, lanes } = model;
+    const bars = lanes.flatMap((lane) => lane.bars);
+    const marks = [data.started, data.ended, data.divergence?.time, ...data.faults.map((it) => it.time)];
+    const all = [...marks, ...lanes.map((lane) => lane.end), ...bars.flatMap((bar) => [bar.start, bar.end])];
+    this.times = [...new Set(all.filter(Number.isFinite))].sort((a, b) => a - b);
+    this.indexes = new Map(this.times.map((time, index) => [time, index]));
+    this.isByEvents = isByEvents;
+    const lengths = bars.filter((bar) => bar.call && !bar.isBad).map((bar) => bar.end - bar.start).filter(Boolean);
+    this.usual = lengths.sort((a, b) => a - b)[lengths.length >> 1] ?? this.shortestGap();
+    this.layOut(lanes, bars);
+    lanes.forEach((lane) => this.place(lane.bars));
+  }
+
+  shortestGap() {
+    return this.times.reduce((least, time, i) => (i ? Math.min(least, time - this.times[i - 1]) : least), 1);
+  }
+
+  // A time is entered at one place and left at a later one, if bars begin and end within it.
+  layOut(lanes, bars) {
+    const change = this.times.map(() => 0);
+    for (const bar of bars) {
+      change[this.indexes.get(bar.start)]++;
+      change[this.indexes.get(bar.end)]--;
+    }
+    const instants = this.times.map(() => 0);
+    for (const lane of this.isByEvents ? lanes : []) {
+      for (const [bar, nth] of Axis.instantsOf(lane.bars)) {
+        const index = this.indexes.get(bar.start);
+        instants[index] = Math.max(instants[index], nth + 1);
+      }
+    }
+    let [place, running] = [0, 0];
+    this.enters = [];
+    this.leaves = this.times.map((time, index) => {
+      if (index) place += this.width(time - this.times[index - 1], running > 0);
+      running += change[index];
+      this.enters.push(place);
+      return (place += instants[index] * INSTANT);
+    });
+    this.length = place || 1;
+  }
+
+  width(gap, isBusy) {
+    if (!this.isByEvents) return gap;
+    const width = Math.log10(1 + (9 * gap) / this.usual) * (isBusy ? 1 : IDLE_SHARE);
+    return clamp(width, NARROWEST, WIDEST);
+  }
+
+  // Bars that take no time, each with its number among those of the same moment.
+  static *instantsOf(bars) {
+    let [time, nth] = [null, 0];
+    for (const bar of bars.filter((it) => it.start === it.end)) {
+      [time, nth] = [bar.start, bar.start === time ? nth + 1 : 0];
+      yield [bar, nth];
+    }
+  }
+
+  place(bars) {
+    for (const bar of bars) [bar.from, bar.to] = [this.leave(bar.start), this.enter(bar.end)];
+    for (const [bar, nth] of this.isByEvents ? Axis.instantsOf(bars) : []) {
+      bar.from = this.enter(bar.start) + nth * INSTANT;
+      bar.to = bar.from + INSTANT;
+    }
+  }
+
+  enter(time) { return this.enters[this.indexes.get(time)]; }
+
+  leave(time) { return this.leaves[this.indexes.get(time)]; }
+
+  // The index of the last value that is not above this one.
+  static before(values, value) {
+    let [low, high] = [0, values.length - 1];
+    while (low < high) {
+      const middle = (low + high + 1) >> 1;
+      if (values[middle] <= value) low = middle;
+      else high = middle - 1;
+    }
+    return low;
+  }
+
+  timeAt(place) {
+    const i = Axis.before(this.enters, place);
+    const share = clamp((place - this.leaves[i]) / (this.enters[i + 1] - this.leaves[i]), 0, 1);
+    return share ? this.times[i] + share * (this.times[i + 1] - this.times[i]) : this.times[i];
+  }
+
+  placeOf(time) {
+    const i = Axis.before(this.times, time);
+    const share = clamp((time - this.times[i]) / (this.times[i + 1] - this.times[i]), 0, 1);
+    return share ? this.leaves[i] + share * (this.enters[i + 1] - this.leaves[i]) : this.enters[i];
+  }
+
+  // Pairs of place and time between two places, at least `room` apart.
+  *ticks(from, to, room) {
+    if (!this.isByEvents) {
+      const power = 10 ** Math.floor(Math.log10(room));
+      const step = [1, 2, 5, 10].map((it) => it * power).find((it) => it >= room);
+      const first = Math.ceil((Math.max(from, 0) + this.times[0]) / step);
+      for (let n = 0; n * step <= to - from; n++) yield [(first + n) * step - this.times[0], (first + n) * step];
+      return;
+    }
+    let next = from;
+    for (let i = Axis.before(this.enters, from); this.enters[i] <= to; i++) {
+      if (this.enters[i] < next) continue;
+      yield [this.enters[i], this.times[i]];
+      next = this.enters[i] + room;
+    }
+  }
+
+  // The gaps between two places that are drawn far shorter than they are.
+  *shortened(from, to) {
+    if (!this.isByEvents) return;
+    for (let i = Axis.before(this.enters, from); this.leaves[i] <= to && i + 1 < this.times.length; i++) {
+      const length = this.times[i + 1] - this.times[i];
+      if (length > 8 * this.usual) yield [this.leaves[i], this.enters[i + 1], length];
+    }
+  }
+}

@@ -1,0 +1,64 @@
+// What is said of the selected call, wait, fault or end.
+
+function describe(model, selected) {
+  if (!selected) return [element("span", "muted", "Click an operation for its shapes, group and source line.")];
+  const { lane } = selected;
+  const tell = selected.call ? ofCall : selected.node ? ofWait : selected.fault ? ofFault : ofEnd;
+  const [title, facts] = tell(model.data, selected);
+  const list = element("dl");
+  for (const [name, ...value] of facts.filter((fact) => fact[1])) {
+    list.append(element("dt", "", name), element("dd", "", ...value));
+  }
+  const others = lane.isInner ? "" : lane.fold.size > 1 && `, which stands for ${count(lane.fold.size, "rank")}`;
+  const standIn = lane.recorded !== lane.rank && `, which stands for rank ${lane.rank}`;
+  return [element("b", "", title), element("span", "muted", ` on rank ${lane.recorded}`, others, standIn), list];
+}
+
+function ofCall(data, { call, label }) {
+  const group = data.groups[call.group];
+  const site = data.table[call.site];
+  const shapes = (call.shapes ?? []).slice(0, 12).map((shape) => `${call.dtype ?? ""}[${shape.join(", ")}]`);
+  if (call.shapes?.length > shapes.length) shapes.push(`and ${call.shapes.length - shapes.length} more`);
+  const options = [
+    call.reduce_op && `op=${call.reduce_op}`,
+    "root" in call && `root=${call.root}`,
+    call.tag && `tag=${call.tag}`,
+  ];
+  return [label, [
+    ["data", joined(shapes.join(", "), call.bytes && nameBytes(call.bytes), ...options)],
+    ["group", joined(group.default ? "default" : `"${group.name}"`, nameRanks(group.ranks, 8), group.backend)],
+    ["time", timesOf(call)],
+    ["called by", site.via !== "torch" && site.via],
+    ["marks", call.marks?.join(" > ")],
+    ["source", ...sourceOf(site)],
+    ["error", call.error],
+  ]];
+}
+
+function timesOf({ posted, started, ended, error }) {
+  const start = started === null ? "never started" : started !== posted && `started at ${exactTime(started)}`;
+  const end = ended === null ? "never ended" : `${error ? "failed after" : "took"} ${nameDuration(ended - (started ?? posted))}`;
+  return joined(`called at ${exactTime(posted)}`, start, end);
+}
+
+function ofWait(data, { node, label, start, end }) {
+  return [label, [
+    ["time", joined(`from ${exactTime(start)}`, `for at least ${nameDuration(end - start)}`)],
+    ["source", ...sourceOf(data.table[node.site])],
+  ]];
+}
+
+function ofFault(data, { fault }) {
+  return [`injected ${fault.kind}`, [
+    ["fault", fault.fault],
+    ["fired", joined(`at ${exactTime(fault.time)}`, fault.occasion)],
+    ["source", ...(fault.location ? sourceLine(fault.location) : [])],
+  ]];
+}
+
+function ofEnd(data, { lane }) {
+  return [lane.status, [["time", lane.end !== null && `at ${exactTime(lane.end)}`], ["error", lane.error]]];
+}
+
+const joined = (...parts) => parts.filter(Boolean).join(" · ");
+const sourceOf = (site) => site.frames.slice(0, 6).flatMap((frame, n) => [...(n ? ["\n"] : []), ...sourceLine(frame)]);

@@ -1,0 +1,81 @@
+"""Small runs that between them have all that a page can show."""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.running import run, scenario
+
+STORED = Path(__file__).parent / "stored/format_1.json"
+HOSTILE = "</script><img src=x onerror=alert(1)><!-- \x1b[2J \u202e \udc80 &amp;"
+
+
+def loop(rank):
+    for _ in range(3):
+        dist.all_reduce(torch.ones(4, 2))
+
+
+def receive_first(rank):
+    dist.recv(torch.ones(1), (rank + 1) % 3)
+
+
+def exchange(rank):
+    works = [dist.all_reduce(torch.ones(size), async_op=True) for size in (900, 9, 90)]
+    for _ in range(2):
+        (dist.recv if rank else dist.send)(torch.ones(2), 1 - rank)
+    for work in works:
+        work.wait()
+
+
+def raise_markup(rank):
+    dist.barrier()
+    if rank == 1:
+        raise ValueError(HOSTILE)
+    dist.barrier()
+
+
+def stall(rank, nth=3):
+    return [{"stall": {"rank": rank, "before": "all_reduce", "nth": nth}}]
+
+
+_RUNS = {
+    "stall": lambda: run(loop, 4, faults=stall(2)),
+    "crowd": lambda: run(loop, 24, faults=stall(13)),
+    "cycle": lambda: run(receive_first, 3),
+    "exchange": lambda: run(exchange, 2),
+    "markup": lambda: run(raise_markup, 2),
+    "queued": lambda: run_ahead(),
+    "restart": lambda: run(
+        loop, 2, max_restarts=1, faults=["crash: {rank: 1, before: all_reduce, nth: 2}"]
+    ),
+}
+NAMES = list(_RUNS)
+
+
+def run_ahead():
+    return scenario("""
+        world: 3
+        backend: nccl
+        steps:
+          - repeat: 4
+            steps: [all_reduce: {shape: [8], async_op: true}, compute: 1ms]
+          - wait
+        faults: [stall: {rank: 1, before: all_reduce, nth: 2}]
+    """)
+
+
+@functools.cache
+def result(name):
+    return _RUNS[name]()
+
+
+@functools.cache
+def _text(name):
+    return STORED.read_text() if name == "stored" else json.dumps(result(name).to_dict())
+
+
+def data(name):
+    return json.loads(_text(name))
