@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from emulator.backends import nccl, stores
@@ -17,7 +18,7 @@ from emulator.trace.records import Enrolment, Group, Joining, Wait
 from emulator.trace.source import Site
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Seat:
     """One member of a group."""
 
@@ -39,12 +40,22 @@ class Seat:
 
 @dataclass(eq=False)
 class _Gathering:
-    needed: tuple[int, ...]  # positions
+    needed: Sequence[int]  # positions
     came: dict[int, tuple[Seat, Joining, int | None]] = field(default_factory=dict)  # with its GPU
+    refusal: Refusal | None = None  # for every member, once all have come
 
     @property
     def is_complete(self) -> bool:
         return len(self.came) == len(self.needed)
+
+
+@dataclass(eq=False)
+class _Namesakes:
+    """The groups that have been made under one name, with the same members."""
+
+    declared: tuple[int, ...]
+    groups: list[Group] = field(default_factory=list)
+    enrolled: Counter[int] = field(default_factory=Counter)  # by position
 
 
 class Communicators:
@@ -52,29 +63,42 @@ class Communicators:
         self._world = world
         self._servers = servers
         self.seats: defaultdict[int, dict[int, Seat]] = defaultdict(dict)  # by group
-        self._groups: defaultdict[Enrolment, list[Group]] = defaultdict(list)
-        self._enrolled: Counter[Enrolment] = Counter()
+        self.default_seats: list[Seat] = []
+        self._namesakes: defaultdict[object, list[_Namesakes]] = defaultdict(list)
         self._gatherings: dict[tuple[int, Lane], _Gathering] = {}
         self._reused: set[tuple[int, Lane]] = set()  # under the key of an earlier one
 
     def enrol(self, rank: Rank, request: Enrol) -> int:
         """The nth rank to take a position under a name gets the nth group of that name."""
         handle = self._servers.handles.get(request.enrolment.store)
-        enrolment = request.enrolment._replace(store=handle.server.data.id if handle else -1)
-        alike, trace = self._groups[enrolment._replace(position=0)], self._world.trace
-        if (turn := self._enrolled[enrolment]) == len(alike):
+        enrolment, trace = request.enrolment, self._world.trace
+        if (store := handle.server.data.id if handle else -1) != enrolment.store:
+            enrolment = enrolment._replace(store=store)
+        alike, at = self._namesakes_of(enrolment), enrolment.position
+        if (turn := alike.enrolled[at]) == len(alike.groups):
             members = enrolment.declared or tuple(range(enrolment.size))  # until they come
-            alike.append(Group(len(trace.groups), enrolment.name, members, enrolment.is_default))
-            alike[-1].backend = request.backend
-            trace.groups.append(alike[-1])
-        self._enrolled[enrolment] += 1
-        group, at = alike[turn], enrolment.position
+            name, is_default = enrolment.name, enrolment.is_default
+            trace.groups.append(Group(len(trace.groups), name, members, is_default, request.backend))
+            alike.groups.append(trace.groups[-1])
+        alike.enrolled[at] += 1
+        group = alike.groups[turn]
         if group.members[at] != rank.index:
             group.members = (*group.members[:at], rank.index, *group.members[at + 1 :])
         server = handle.server if handle else None
         seat = Seat(rank, group, enrolment, request.site, server, request.watch)
         self.seats[rank.index][group.id] = seat
+        if group.is_default:
+            self.default_seats.append(seat)
         return group.id
+
+    def _namesakes_of(self, own: Enrolment) -> _Namesakes:
+        # The members stay out of the key: each of them would hash them all.
+        known = self._namesakes[own.store, own.prefix, own.name, own.size, own.is_default]
+        for each in known:
+            if each.declared is own.declared or each.declared == own.declared:
+                return each
+        known.append(_Namesakes(own.declared))
+        return known[-1]
 
     def connect(self, rank: Rank, request: Connect) -> Steps[Refusal | None]:
         """Announces itself on all the lanes, and then waits on each."""
@@ -88,8 +112,8 @@ class Communicators:
         for lane, gathering, joining in arrivals:
             if refusal := (yield from self._wait(seat, lane, gathering, joining, request)):
                 return refusal
-            if refusal := self._shared_gpu(seat, gathering):
-                return refusal
+            if gathering.refusal:
+                return gathering.refusal
         return None
 
     def _record(self, seat: Seat, lane: Lane, request: Connect) -> Joining:
@@ -126,11 +150,12 @@ class Communicators:
 
     def _arrive(self, seat: Seat, lane: Lane, joining: Joining, gpu: int | None) -> _Gathering:
         world, own, group = self._world, seat.enrolment, seat.group
-        needed = lane.pair or tuple(range(own.size))
-        gathering = self._gatherings.setdefault((group.id, lane), _Gathering(needed))
+        if (gathering := self._gatherings.get((group.id, lane))) is None:
+            gathering = self._gatherings[group.id, lane] = _Gathering(lane.pair or range(own.size))
         gathering.came[own.position] = seat, joining, gpu
         if gathering.is_complete:
             world.progress()
+            gathering.refusal = self._shared_gpu(seat, gathering)
             if seat.server:
                 seat.server.addresses.spend(joining.enrolment)
             if (group.id, lane) in self._reused:
@@ -152,17 +177,17 @@ class Communicators:
         while not gathering.is_complete:
             if seat.server and seat.server.has_crashed and lane.uses_the_store:
                 return self._refuse(seat, gathering, lane, wait, stores.SERVER_GONE)
-            waiters = seat.server.joiners if seat.server else []
-            waiters.append(rank)
+            waiters = seat.server.joiners if seat.server else {}
+            waiters[rank] = None
             in_time = yield from world.block(rank, wait, patience)
-            waiters.remove(rank)
+            del waiters[rank]
             if not in_time and (seat.watch is None or gathering.needed[0] not in gathering.came):
                 key = f"{seat.enrolment.prefix}{lane.key}"
                 refusal = stores.timed_out(flavour, "get", [key], request.timeout)
                 return self._refuse(seat, gathering, lane, wait, refusal)
             patience = patience if in_time else None
-        peers = [other.rank.index for other, _, _ in gathering.came.values() if other is not seat]
         if world.network.troubles:
+            peers = [it.rank.index for it, _, _ in gathering.came.values() if it is not seat]
             hops = [hop for peer in peers for hop in ((rank.index, peer), (peer, rank.index))]
             yield from world.get_across(rank, hops, wait, None)
         return None

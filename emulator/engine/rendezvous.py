@@ -124,15 +124,15 @@ class Rendezvous:
             if server:
                 server.addresses.spend(enrolment)
             return
-        waiters = server.joiners if server else []
-        waiters.append(rank)
+        waiters = server.joiners if server else {}
+        waiters[rank] = None
         try:
             patience = stores.patience(_flavour(server), timeout)
             in_time = yield from self._world.block(rank, wait, patience)
             if not in_time and self._first_absent(joining, server) is None:
                 yield from self._world.block(rank, wait, (gloo.TIMEOUTS_TO_CONNECT - 1) * timeout)
         finally:
-            waiters.remove(rank)
+            del waiters[rank]
             if joining.group is None:
                 del meeting[enrolment.position]
 

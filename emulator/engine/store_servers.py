@@ -33,7 +33,7 @@ class Server:
     has_crashed: bool = False  # by a fault
     is_abandoned: bool = False  # a file of ranks that were killed, which nobody will remove
     waiters: list[Rank] = field(default_factory=list)  # for keys
-    joiners: list[Rank] = field(default_factory=list)  # for the other members of a group
+    joiners: dict[Rank, None] = field(default_factory=dict)  # for the other members of a group
 
     def __post_init__(self) -> None:
         self.addresses = Addresses(self.data)
@@ -231,6 +231,6 @@ class Servers:
 
     def _shut_down(self, server: Server) -> None:
         server.gone = True
-        for waiter in server.waiters + server.joiners * server.has_crashed:
+        for waiter in [*server.waiters, *(server.joiners if server.has_crashed else ())]:
             self._world.impasse()
             waiter.wake()

@@ -5,7 +5,7 @@ The kth collective of a group meets every member's kth. A peer's death is never 
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
 from emulator.backends import nccl, ordered_delivery, ucc
 from emulator.backends.stores import Refusal
@@ -29,6 +29,7 @@ class Streams:
         self._calls: defaultdict[int, dict[int, Call]] = defaultdict(dict)  # over or not
         self._ucc_order: defaultdict[int, deque[Kernel]] = defaultdict(deque)
         self._slots: defaultdict[object, dict[int, Kernel]] = defaultdict(dict)
+        self._ended: Counter[object] = Counter()  # of each slot's
         self._transfers: Transfers[Kernel] = Transfers(world, self._finish, self._has_its_partners)
         self._messages = Messages(world.choices, self._transfer)
         self._watchdog = Watchdog(world, communicators, self.abort)
@@ -130,9 +131,10 @@ class Streams:
         world.digest.event(world.now, call.rank, completion.op, completion.source)
         world.complete(kernel.seat.rank, completion)
         self._make_way(kernel)
-        slot = self._slots.get(kernel.slot, {})
-        if len(slot) == len(call.group.members) and all(it.call.ended for it in slot.values()):
-            del self._slots[kernel.slot]
+        if (key := kernel.slot) is not None:
+            self._ended[key] += 1
+            if self._ended[key] == len(call.group.members):
+                del self._slots[key], self._ended[key]
 
     def _make_way(self, kernel: Kernel) -> None:
         followers, kernel.ahead_of = kernel.ahead_of, []

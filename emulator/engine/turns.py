@@ -86,16 +86,23 @@ class Turns:
 
     def grant(self, next_event: float) -> bool:
         """Give the turn to one of the ready ranks, if there are any."""
-        ready, world = self._world.ready, self._world
+        world = self._world
+        ready = world.ready.last_first()
         if not ready or (place := world.choices.turn(world, next_event)) is None:
             return False
-        ready.pop(place)[1].succeed()
+        self.give(ready.pop(-1 - place)[1])
         is_alone = not (ready or self._aside or world.pollers)
         self._horizon = int(min(next_event, _NEVER)) if is_alone else world.now
         return True
 
+    def give(self, rank: Rank) -> None:
+        assert rank.turn is not None
+        rank.turn.succeed()
+        rank.turn = None
+
     def forget(self, rank: Rank) -> None:
-        self._world.ready = [entry for entry in self._world.ready if entry[0] != rank.index]
+        if rank.turn is not None:
+            self._world.ready.remove(rank.index)
         self._aside.pop(rank, None)
 
     def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:

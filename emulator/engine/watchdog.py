@@ -18,9 +18,9 @@ class Watchdog:
         self, world: World, communicators: Communicators, abort: Callable[[Seat], None]
     ) -> None:
         self._world = world
-        self._seats = communicators.seats
+        self._default_seats = communicators.default_seats
         self._abort = abort
-        self._told_to_dump: set[Seat] = set()
+        self._told_to_dump = 0  # of those
 
     def watch(self, kernel: Kernel) -> None:
         """The clock runs from when the operation was queued, not from when it started."""
@@ -76,10 +76,10 @@ class Watchdog:
         """Through the store, to the monitor of every rank's default group."""
         if sender.server is not None and sender.server.gone:
             return
-        for seat in (seat for _, own in sorted(self._seats.items()) for seat in own.values()):
-            watch, is_new = seat.watch, seat not in self._told_to_dump and seat.group.is_default
-            if watch and watch.dump_time and is_new and not (watch.blocking_wait or seat.is_closed):
-                self._told_to_dump.add(seat)
+        untold, self._told_to_dump = self._default_seats[self._told_to_dump :], len(self._default_seats)
+        for seat in sorted(untold, key=lambda seat: seat.rank.index):
+            watch = seat.watch
+            if watch and watch.dump_time and not (watch.blocking_wait or seat.is_closed):
                 who = None if seat.rank is sender.rank else sender.rank.index
                 lines = nccl.dump_signal(watch.prefix, who, seat.enqueued, seat.completed)
                 if self._world.now >= seat.rank.frozen_until:

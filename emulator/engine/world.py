@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import simpy
 
 from emulator.engine.choices import Choices, Topic
 from emulator.engine.host import Host
+from emulator.engine.line import Line
 from emulator.engine.messages import Completion, Post
 from emulator.engine.network import Network
 from emulator.engine.routes import Hop
@@ -30,7 +30,7 @@ _DELAYS = 4
 DELAY_STEP = 50 * MICROSECOND
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Rank:
     index: int
     host: Host
@@ -48,6 +48,7 @@ class Rank:
     is_polling: bool = False
     polling_since: int = -1
     real_seconds: float = 0  # spent in its turns since it last communicated
+    turn: simpy.Event | None = None  # that it waits for while it is in line
     _wakeup: simpy.Event | None = None
 
     def wake(self, in_time: bool = True) -> None:
@@ -65,7 +66,7 @@ class World(Timeline):
         self.network = Network()
         self.traffic = Traffic(self)
         self.is_looking_ahead = False  # the launcher has ended the run
-        self.ready: list[tuple[int, simpy.Event]] = []  # ranks in line for the turn, in order
+        self.ready: Line[Rank] = Line()
         self.progressed = start  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
@@ -168,14 +169,14 @@ class World(Timeline):
         else:
             # The usual case, worth a short cut: one event both wakes it and gives it the turn.
             rank.wait = rank._wakeup = None
-            rank.is_lined_up = True
-            bisect.insort(self.ready, (rank.index, wakeup))
+            rank.is_lined_up, rank.turn = True, wakeup
+            self.ready.arrivals.append((-rank.index, rank))
 
     def line_up(self, rank: Rank) -> simpy.Event:
         """Triggers when the rank is given the turn."""
-        event = simpy.Event(self.env)
-        bisect.insort(self.ready, (rank.index, event))
-        return event
+        rank.turn = simpy.Event(self.env)
+        self.ready.arrivals.append((-rank.index, rank))
+        return rank.turn
 
     def impasse(self) -> Impasse:
         """Who waits for what. Failures of the same instant share the picture before the first."""

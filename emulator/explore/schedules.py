@@ -66,7 +66,7 @@ class Steering(Choices):
         return Topic.TURN, rank, self.turns[rank] + 1
 
     def turn(self, world: World, next_event: float) -> int | None:
-        ready, gap = [rank for rank, _ in world.ready], next_event - world.now
+        ready, gap = world.ready.numbers(), next_event - world.now
         is_soon = gap < self._lag and next_event + 2 * self._lag < world.next_deadline()
         may_wait = is_soon and all(self._behind[rank] + gap < self._lag for rank in ready)
         self.ran_out_of_lag |= is_soon and not may_wait
