@@ -50,6 +50,7 @@ class Function:
     call: Callable[..., object]
     args: tuple[object, ...] = ()
     takes_store: bool = False  # the one under the default group, as its second argument
+    synchronizes: bool = False  # after each wait for a GPU, so that its host never runs ahead
     preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
 
 
@@ -118,6 +119,7 @@ class Job:
     start: int = 0  # of this attempt, in the run's time
     scratch: str | None = None  # a folder that outlives restarts, but not the run
     spawning: Spawning | None = None
+    on_shapes: bool = False  # its steps run as generators, with no tensors
 
     @property
     def is_script(self) -> bool:

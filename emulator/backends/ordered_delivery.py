@@ -60,6 +60,9 @@ class Meeting:
         if any(signature.kind is not signatures[0].kind for signature in signatures):
             return False
         if signatures[0].kind is Kind.ALL_TO_ALL:
+            first = signatures[0]
+            if all(it is first for it in signatures):  # else this is quadratic
+                return len({*first.sends, *first.receives}) == 1
             sent = np.array([signature.sends for signature in signatures])
             return np.array_equal(sent.T, [signature.receives for signature in signatures])
         return len({(signature.root, signature.nbytes) for signature in signatures}) == 1

@@ -40,6 +40,11 @@ class Choices:
         self._recorded = recorded
         self._random = random.Random(str(seed)) if seed else None
 
+    @property
+    def is_steered(self) -> bool:
+        """Whether anything but `pick` decides or watches the turns."""
+        return self.witness is not None or type(self).turn is not Choices.turn
+
     def turn(self, world: World, next_event: float) -> int | None:
         """A place in the line of ready ranks. None holds them all back until the next event."""
         return self.pick(len(world.ready), Topic.TURN)

@@ -78,7 +78,9 @@ class Communicators:
         if (turn := alike.enrolled[at]) == len(alike.groups):
             members = enrolment.declared or tuple(range(enrolment.size))  # until they come
             name, is_default = enrolment.name, enrolment.is_default
-            trace.groups.append(Group(len(trace.groups), name, members, is_default, request.backend))
+            trace.groups.append(
+                Group(len(trace.groups), name, members, is_default, request.backend)
+            )
             alike.groups.append(trace.groups[-1])
         alike.enrolled[at] += 1
         group = alike.groups[turn]

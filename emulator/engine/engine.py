@@ -12,6 +12,7 @@ from emulator.backends.stores import Refusal
 from emulator.engine import messages
 from emulator.engine.choices import Choices
 from emulator.engine.communicators import Communicators
+from emulator.engine.express import Express
 from emulator.engine.host import Host
 from emulator.engine.injections import Injections
 from emulator.engine.rendezvous import Rendezvous
@@ -43,6 +44,7 @@ _OVERTIME_REQUESTS_PER_RANK = 500
 class Engine:
     def __init__(self, job: Job, hosts: Sequence[Host], choices: Choices) -> None:
         self._world = world = World(hosts, choices, job.start)
+        world.moves_data = not job.on_shapes
         world.trace.attempt = job.attempt
         world.trace.is_restartable = job.attempt < job.max_restarts
         self._tears_down = job.tears_down
@@ -75,6 +77,7 @@ class Engine:
         self._rendezvous = Rendezvous(world, self._servers, self._transport)
         self._communicators = Communicators(world, self._servers)
         self._streams = Streams(world, self._communicators)
+        self._express = Express(world, self._turns, self._communicators, self._streams)
 
     def _start(self, rank: Rank) -> None:
         self._lives[rank] = self._world.env.process(self._live(rank))
@@ -93,6 +96,8 @@ class Engine:
         world, turns = self._world, self._turns
         while self._alive and self._overtime != 0:
             time = world.next_time()
+            if time > world.now and self._express.aboard and self._express.take_turns():
+                continue
             # Ranks run once all else of this instant has happened.
             if time > world.now and (turns.grant(time) or self._holds_time_back(time)):
                 time = world.now
@@ -105,6 +110,8 @@ class Engine:
     def whereabouts(self) -> Whereabouts:
         """Where each rank is, for a run that is being interrupted."""
         world = self._world
+        with contextlib.suppress(KeyError):  # it may have been interrupted in the middle of one
+            world.unload()
         found = {
             r.index: world.trace.ends.get(r.index) or r.wait or r.last_site for r in world.ranks
         }
@@ -145,6 +152,10 @@ class Engine:
                 case messages.Await():
                     self._count_overtime()
                     return (yield from self._await(rank, message))
+                case messages.Stride():
+                    if not self._express.board(rank, message):
+                        return (yield from self._hear(rank, message.in_full(world.now)))
+                    yield from self._express.ride(rank)
                 case messages.Elapsed(until):
                     if until > world.now:
                         yield world.pause(until - world.now)
@@ -234,6 +245,7 @@ class Engine:
         self._cut_off(rank, End(Status.FAILED, self._world.now, error, fault=fault))
 
     def _cut_off(self, rank: Rank, end: End) -> None:
+        self._world.unload()
         rank.host.kill()
         self._turns.forget(rank)
         self._end(rank, end, abruptly=True)
@@ -269,6 +281,7 @@ class Engine:
         if self._overtime is not None:
             return
         world = self._world
+        world.unload()
         for rank in world.ranks:
             if rank.alive:
                 rank.host.mute()

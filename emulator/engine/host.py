@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn, Protocol
 
-from emulator.engine.messages import Exit, Message, Note, Reply, Request
+from emulator.engine.messages import Exit, Message, Note, Reply, Request, Stride
 from emulator.trace.source import Frame
 
 
@@ -48,3 +48,13 @@ class Host(Protocol):
 
     def kill(self) -> None:
         """Likewise, and none of the program's own clean-up runs."""
+
+
+class Strider(Host, Protocol):
+    """A host whose ranks may ask for strides."""
+
+    def stride(self, now: int) -> Stride | None:
+        """Run the rank, whose last stride is over. Anything but another is kept for `receive`."""
+
+    def keep(self, stride: Stride) -> None:
+        """Likewise keep this one, which the rank has just asked for."""

@@ -16,6 +16,7 @@ class Kernel:
     post: Post
     launch: Launch
     call: Call
+    order: int  # among deadlines
     behind: list[Kernel] = field(default_factory=list)  # on its stream or its communicator
     ahead_of: list[Kernel] = field(default_factory=list)
     slot: object = None

@@ -122,6 +122,20 @@ class Sleep(NamedTuple):
     polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
 
 
+class Stride(NamedTuple):
+    """From a generator with nothing in flight: a blocking collective of NCCL or UCC, or a sleep."""
+
+    site: Site
+    post: Post | None = None
+    length: int = 0
+    is_linked: bool = False  # the trace is to say what the call was queued behind
+
+    def in_full(self, now: int) -> list[Message]:
+        if self.post is None:
+            return [Sleep(now + self.length, self.site, polls=0)]
+        return [self.post, Await(self.post.op, self.site, None, now)]
+
+
 class JoinGroup(NamedTuple):
     enrolment: Enrolment  # with the rank's handle as its store, or -1 for a foreign store
     site: Site
@@ -243,7 +257,7 @@ Note = (Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Coun
 )
 Request = (
     Await | Sleep | Unparked | JoinGroup | Enrol | Connect | OpenStore | StoreCall | Inject | Exit
-) | (Listen | Arrive | Review)
+) | (Stride | Listen | Arrive | Review)
 Message = Note | Request
 
 

@@ -6,6 +6,7 @@ The kth collective of a group meets every member's kth. A peer's death is never 
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 
 from emulator.backends import nccl, ordered_delivery, ucc
 from emulator.backends.stores import Refusal
@@ -20,6 +21,9 @@ from emulator.engine.world import Rank, World
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Wait
 
+# A collective that has started elsewhere, with its place among deadlines.
+Started = tuple[Seat, Post, Call, int]
+
 
 class Streams:
     def __init__(self, world: World, communicators: Communicators) -> None:
@@ -33,6 +37,7 @@ class Streams:
         self._transfers: Transfers[Kernel] = Transfers(world, self._finish, self._has_its_partners)
         self._messages = Messages(world.choices, self._transfer)
         self._watchdog = Watchdog(world, communicators, self.abort)
+        self.before_meeting: Callable[[tuple[int, int]], None] = lambda key: None
 
     def holds(self, rank: Rank, op: int) -> bool:
         return op in self._kernels[rank.index]
@@ -41,15 +46,14 @@ class Streams:
         assert post.launch is not None
         seat, own = self._seats[rank.index][post.group], self._kernels[rank.index]
         call = self._world.record_call(rank, seat.group, seat.position, post)
-        kernel = own[post.op] = Kernel(seat, post, post.launch, call)
+        kernel = own[post.op] = Kernel(seat, post, post.launch, call, next(self._world.order))
         call.started = None
         if post.rejected is not None:
             self._world.fail(kernel.as_wait(), post.rejected)
             self._end(kernel, Completion(post.op, error=post.rejected))
             return
         kernel.behind = [own[op] for op in post.launch.after if op in own]
-        calls = self._calls[rank.index]
-        calls[post.op], call.after = call, tuple(filter(None, map(calls.get, post.launch.after)))
+        self.link(call, post)
         for earlier in kernel.behind:
             earlier.ahead_of.append(kernel)
         seat.enqueued = post.launch.number
@@ -59,12 +63,38 @@ class Streams:
         if not kernel.behind:
             self._start(kernel)
 
+    def link(self, call: Call, post: Post) -> None:
+        """Note in the trace what the call was queued behind."""
+        assert post.launch is not None
+        calls = self._calls[call.rank]
+        calls[post.op], call.after = call, tuple(filter(None, map(calls.get, post.launch.after)))
+
+    def is_meeting(self, key: tuple[int, int]) -> bool:
+        return key in self._slots
+
+    def adopt_waiting(self, members: Sequence[Started]) -> None:
+        for member in members:
+            self._arm(self._adopt(*member))
+
+    def adopt_under_way(self, members: Sequence[Started]) -> Callable[[], None]:
+        """The caller is to say when the bytes are across."""
+        kernels = [self._adopt(*member) for member in members]
+        return self._transfers.set_off([(it, Completion(it.post.op)) for it in kernels])
+
+    def _adopt(self, seat: Seat, post: Post, call: Call, order: int) -> Kernel:
+        assert post.launch is not None
+        kernel = Kernel(seat, post, post.launch, call, order, slot=(post.group, post.seq))
+        self._kernels[call.rank][post.op] = self._slots[kernel.slot][call.position] = kernel
+        if seat.watch is None:
+            self._ucc_order[call.rank].append(kernel)
+        return kernel
+
     def _arm(self, kernel: Kernel) -> None:
         if kernel.seat.watch is not None:
             self._watchdog.watch(kernel)
         elif kernel.post.timeout:
             left = max(kernel.call.posted + kernel.post.timeout - self._world.now, 0)
-            kernel.deadline = self._world.deadline(left, lambda: self._expire(kernel))
+            kernel.deadline = self._world.deadline(left, lambda: self._expire(kernel), kernel.order)
 
     def _expire(self, kernel: Kernel) -> None:
         rank, signature = kernel.seat.rank, kernel.call.signature
@@ -81,15 +111,20 @@ class Streams:
             self._messages.offer(kernel)
             return
         key = kernel.slot = call.group.id, call.seq
+        self.before_meeting(key)
         slot = self._slots[key]
         slot[call.position] = kernel
         if len(slot) == len(call.group.members) and self._has_its_partners(kernel):
-            members = [slot[position] for position in range(len(slot))]
-            sides = [(it.call.signature, it.post.payload) for it in members]
-            meeting = ordered_delivery.Meeting(call.group.backend, sides)
-            if meeting.can_end():
-                results = map(meeting.result, range(len(members)))
-                self._transfer([(it, Completion(it.post.op, next(results))) for it in members])
+            self._meet([slot[position] for position in range(len(slot))])
+
+    def _meet(self, members: list[Kernel]) -> None:
+        sides = [(it.call.signature, it.post.payload) for it in members]
+        meeting = ordered_delivery.Meeting(members[0].call.group.backend, sides)
+        if meeting.can_end():
+            result = meeting.result if self._world.moves_data else lambda position: ()
+            self._transfer(
+                [(it, Completion(it.post.op, result(at))) for at, it in enumerate(members)]
+            )
 
     def _transfer(self, endings: list[Ending]) -> None:
         call = endings[0][0].call
@@ -175,6 +210,7 @@ class Streams:
             kernel.call_off_deadline()
 
     def interrupt(self, trouble: Trouble) -> None:
+        self._world.unload()
         in_flight = [kernel for _, own in sorted(self._kernels.items()) for kernel in own.values()]
         for kernel in self._transfers.interrupt(in_flight, trouble):
             self._arm(kernel)

@@ -16,6 +16,9 @@ class Deadline:
     def __init__(self, action: Callable[[], None]) -> None:
         self.action: Callable[[], None] | None = action  # None calls it off
 
+    def __lt__(self, other: Deadline) -> bool:
+        return False  # only one that was called off can tie with another
+
 
 class Timeline:
     """Deadlines stay out of SimPy's queue until they are due: nearly all are called off."""
@@ -25,14 +28,17 @@ class Timeline:
         self.now = start
         self.next_event = self.env.peek
         self._deadlines: list[tuple[int, int, Deadline]] = []
-        self._order = itertools.count()
+        self.order = itertools.count()  # of deadlines that fall together
 
     def after(self, delay: int, action: Callable[[], None]) -> None:
         simpy.Timeout(self.env, delay).callbacks.append(lambda _: action())
 
-    def deadline(self, delay: int, action: Callable[[], None]) -> Deadline:
+    def deadline(
+        self, delay: int, action: Callable[[], None], order: int | None = None
+    ) -> Deadline:
         deadline = Deadline(action)
-        heapq.heappush(self._deadlines, (self.now + delay, next(self._order), deadline))
+        order = next(self.order) if order is None else order
+        heapq.heappush(self._deadlines, (self.now + delay, order, deadline))
         return deadline
 
     def next_time(self) -> float:

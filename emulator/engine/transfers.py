@@ -48,20 +48,24 @@ class Transfers(Generic[Operation]):
         delays: bool = True,
     ) -> None:
         """`call` stands for them all, and `extra` is what they take beyond the least."""
+        if self._world.network.troubles:
+            endings = self._not_held(call, extra, endings, delays)
+            if not endings:
+                return
+        self._world.traffic.carry(call, extra, self.set_off(endings))
+
+    def set_off(self, endings: list[tuple[Operation, Completion]]) -> Callable[[], None]:
+        """What it returns ends those that nothing has stopped meanwhile."""
 
         def complete() -> None:
             for operation, completion in endings:
                 if operation.ending is completion:
                     self._end(operation, completion)
 
-        if self._world.network.troubles:
-            endings = self._not_held(call, extra, endings, delays)
-            if not endings:
-                return
         for operation, completion in endings:
             operation.under_way, operation.ending = True, completion
             operation.call_off_deadline()
-        self._world.traffic.carry(call, extra, complete)
+        return complete
 
     def _not_held(
         self, call: Call, extra: int, endings: list[tuple[Operation, Completion]], delays: bool

@@ -144,9 +144,8 @@ class Transport:
             if not exchange.is_uniform and (overrun := exchange.overrun(position)):
                 self._abort_after(last, extra, operation, *overrun)
             elif exchange.is_uniform or not exchange.is_garbled(position):
-                endings.append(
-                    (operation, Completion(operation.post.op, exchange.result(position)))
-                )
+                result = exchange.result(position) if self._world.moves_data else ()
+                endings.append((operation, Completion(operation.post.op, result)))
         self._transfers.start(last, extra, endings)
 
     def _offer(self, operation: Operation) -> None:

@@ -19,6 +19,7 @@ from emulator.engine.messages import (
     Reply,
     Request,
     StoreCall,
+    Stride,
     Unparked,
 )
 from emulator.engine.real_time import monotonic
@@ -34,7 +35,7 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
-_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall, Listen})
+_COMMUNICATION = frozenset({Post, Await, Stride, Connect, JoinGroup, OpenStore, StoreCall, Listen})
 _REQUESTS = frozenset(typing.get_args(Request))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from emulator.backends import nccl
@@ -28,7 +29,8 @@ class Watchdog:
         if watch is not None and not watch.blocking_wait and timeout:
             due = max(kernel.call.posted + timeout, world.now)
             look = due - due % nccl.WATCHDOG_INTERVAL + nccl.WATCHDOG_INTERVAL
-            kernel.deadline = world.deadline(look - world.now, lambda: self._time_out(kernel))
+            expire = functools.partial(self._time_out, kernel)
+            kernel.deadline = world.deadline(look - world.now, expire, kernel.order)
 
     def _verdict(self, kernel: Kernel) -> str:
         call = kernel.call
@@ -76,7 +78,10 @@ class Watchdog:
         """Through the store, to the monitor of every rank's default group."""
         if sender.server is not None and sender.server.gone:
             return
-        untold, self._told_to_dump = self._default_seats[self._told_to_dump :], len(self._default_seats)
+        untold, self._told_to_dump = (
+            self._default_seats[self._told_to_dump :],
+            len(self._default_seats),
+        )
         for seat in sorted(untold, key=lambda seat: seat.rank.index):
             watch = seat.watch
             if watch and watch.dump_time and not (watch.blocking_wait or seat.is_closed):

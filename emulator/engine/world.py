@@ -49,7 +49,18 @@ class Rank:
     polling_since: int = -1
     real_seconds: float = 0  # spent in its turns since it last communicated
     turn: simpy.Event | None = None  # that it waits for while it is in line
+    in_line: tuple[int, Rank] = field(init=False, repr=False)
     _wakeup: simpy.Event | None = None
+
+    def __post_init__(self) -> None:
+        self.in_line = -self.index, self
+
+    def wait_on(self, wait: Wait) -> None:
+        """What it awaited for its turn is now what wakes it."""
+        self.wait, self._wakeup, self.turn, self.wakes_on_completion = wait, self.turn, None, True
+
+    def leave_off_waiting(self) -> None:
+        self.wait = self._wakeup = None
 
     def wake(self, in_time: bool = True) -> None:
         if self._wakeup is not None and not self._wakeup.triggered:
@@ -70,6 +81,8 @@ class World(Timeline):
         self.progressed = start  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
+        self.unload: Callable[[], None] = lambda: None  # see express.py
+        self.moves_data = True
         self._impasse: Impasse | None = None
 
     def start_over(self) -> None:
@@ -170,17 +183,18 @@ class World(Timeline):
             # The usual case, worth a short cut: one event both wakes it and gives it the turn.
             rank.wait = rank._wakeup = None
             rank.is_lined_up, rank.turn = True, wakeup
-            self.ready.arrivals.append((-rank.index, rank))
+            self.ready.arrivals.append(rank.in_line)
 
     def line_up(self, rank: Rank) -> simpy.Event:
         """Triggers when the rank is given the turn."""
         rank.turn = simpy.Event(self.env)
-        self.ready.arrivals.append((-rank.index, rank))
+        self.ready.arrivals.append(rank.in_line)
         return rank.turn
 
     def impasse(self) -> Impasse:
         """Who waits for what. Failures of the same instant share the picture before the first."""
         if self._impasse is None or self._impasse.time != self.now:
+            self.unload()
             waits = {rank.index: rank.wait for rank in self.ranks if rank.wait is not None}
             self._impasse = Impasse(self.now, waits)
         return self._impasse

@@ -14,39 +14,46 @@ STREAMS = ("stdout", "stderr")
 
 
 class Output:
+    """It holds nothing until the rank prints, which most ranks of a large world never do."""
+
+    __slots__ = ("_decoders", "_streams", "_text", "_unechoed", "echo", "muted")
+
     def __init__(self, echo: Echo | None) -> None:
         self.echo = echo
         self.muted = False
-        self._text: dict[str, list[str]] = {name: [] for name in STREAMS}
-        self._unechoed = dict.fromkeys(STREAMS, "")
-        self._decoders = {
-            name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
-        }
+        self._text: dict[str, list[str]] = {}
+        self._unechoed: dict[str, str] = {}
+        self._decoders: dict[str, codecs.IncrementalDecoder] = {}
         self._streams: dict[str, io.TextIOWrapper] = {}
 
     def add(self, name: str, data: bytes) -> None:
-        if self.muted:
+        if not self.muted:
+            if name not in self._decoders:
+                self._decoders[name] = codecs.getincrementaldecoder("utf-8")("replace")
+            self.write(name, self._decoders[name].decode(data))
+
+    def write(self, name: str, text: str) -> None:
+        if self.muted or not text:
             return
-        text = self._decoders[name].decode(data)
-        self._text[name].append(text)
+        self._text.setdefault(name, []).append(text)
         if self.echo is not None:
             # Whole lines only, so that ranks do not cut into each other's.
-            text = self._unechoed[name] + text
+            text = self._unechoed.pop(name, "") + text
             end = max(text.rfind("\n"), text.rfind("\r")) + 1
-            self._unechoed[name] = text[end:]
+            if end < len(text):
+                self._unechoed[name] = text[end:]
             if end:
                 self.echo(name, text[:end])
 
     def mute(self, last_words: str = "") -> None:
-        self.add("stderr", last_words.encode())
+        self.write("stderr", last_words)
         self.muted = True
-        for name, rest in self._unechoed.items():
-            if rest and self.echo is not None:
+        for name in STREAMS if self._unechoed else ():
+            if (rest := self._unechoed.pop(name, "")) and self.echo is not None:
                 self.echo(name, rest)
-        self._unechoed = dict.fromkeys(STREAMS, "")
 
     def text(self, name: str) -> str:
-        return "".join(self._text[name])
+        return "".join(self._text.get(name, ()))
 
     def stream(self, name: str) -> io.TextIOWrapper:
         """A file object that writes here."""

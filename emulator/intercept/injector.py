@@ -1,32 +1,23 @@
-"""Firing one rank's faults at its calls. Emulated and real ranks both go through here."""
+"""Firing the faults of a rank that runs torch, emulated or real."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from emulator.engine.messages import Counted, Inject
+from emulator.engine.messages import Inject
 from emulator.faults import model
-from emulator.faults.model import Fault, FaultKind, Phase
-from emulator.faults.triggers import Occasion, Triggers
+from emulator.faults.model import FaultKind, Phase
+from emulator.faults.triggers import Occasion
+from emulator.firing import Act, Due, Dues, Firing
 from emulator.intercept.rank import Rank
 from emulator.intercept.survey import Surveyor
-from emulator.trace.records import Misfire, Spoilt
 from emulator.trace.source import Site
-
-
-class Due(NamedTuple):
-    """A fault, at the call where it is to fire."""
-
-    fault: Fault
-    label: str
-    site: Site
-    occasion: Occasion
 
 
 class StoreCall(NamedTuple):
@@ -43,76 +34,38 @@ class _TooSlow(Exception):
     pass
 
 
-def _slows(fault: Fault, occasion: Occasion) -> bool:
-    if fault.kind is FaultKind.STORE_SLOW:
-        return model.STORE_USE in occasion.names
-    return occasion.fits(fault.trigger)
-
-
-class Injector:
+class Injector(Firing):
     def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        job = rank.job
-        seed = f"{job.seed}.{job.attempt}" if job.attempt else job.seed
-        self._triggers = Triggers(job.faults, rank.index, seed, self._count)
-        self._drags: dict[Fault, float] = {}  # until when each slows the rank down
+        super().__init__(rank)
+        self._owner = rank
         self._in_set_up: list[Due] = []
         self._patience = 0  # of the store call that is being made, if it waits for keys
 
-    def _count(self, fault: Fault) -> None:
-        self._rank.tell(Counted(fault.index))
-
-    def due(self, occasion: Occasion, site: Site) -> dict[Phase, list[Due]]:
+    def due(self, occasion: Occasion, site: Site) -> Dues:
         """Counts the call, and lets the time pass that earlier faults add to it."""
-        if (survey := self._rank.job.survey) and survey.lists_calls:
-            self._rank.part(Surveyor).reach(occasion, site)
-        self._drag_on(occasion)
-        found: dict[Phase, list[Due]] = {phase: [] for phase in Phase}
-        for fault in self._triggers.due(occasion, self._rank.elapsed()):
-            label = self._triggers.label(occasion)
-            found[fault.trigger.phase].append(Due(fault, label, site, occasion))
-        return found
-
-    def _drag_on(self, occasion: Occasion) -> None:
-        for fault, until in self._drags.items():
-            if _slows(fault, occasion) and self._rank.elapsed() < until:
-                self._delay(fault)
+        if (survey := self._owner.job.survey) and survey.lists_calls:
+            self._owner.part(Surveyor).reach(occasion, site)
+        self._carry_out(self.drags(occasion))
+        return self.count(occasion, site)
 
     def record(self, due: Due) -> None:
-        """Does not return if the fault kills this rank."""
-        fault = due.fault
-        is_start = fault.kind is FaultKind.LATE_START
-        occasion = "at its start" if is_start else f"{fault.trigger.phase.value} {due.label}"
-        self._rank.ask(Inject(fault.index, occasion, due.site, due.occasion.keys))
-
-    def misfire(self, due: Due, why: str) -> None:
-        self._rank.tell(Misfire(due.fault.index, f"{due.label} {why}"))
-
-    def spoil(self, due: Due) -> None:
-        self._rank.tell(Spoilt(due.fault.index))
-
-    def fire(self, due: Due) -> None:
-        """For faults that leave the call itself alone."""
-        fault, rank = due.fault, self._rank
-        self.record(due)
-        if fault.kind is FaultKind.RAISE:
-            homes = (builtins, torch, dist)
-            error = next(getattr(home, fault.error) for home in homes if hasattr(home, fault.error))
-            raise error(fault.message)
-        if fault.kind in (FaultKind.SLOW, FaultKind.STORE_SLOW, FaultKind.LATE_START):
-            was_dragging = rank.elapsed() < self._drags.get(fault, 0)
-            self._drags[fault] = rank.elapsed() + fault.lasts
-            if _slows(fault, due.occasion) and not was_dragging:
-                self._delay(fault)
-
-    def _delay(self, fault: Fault) -> None:
-        if fault.kind is FaultKind.STORE_SLOW and 0 < self._patience <= fault.by:
-            raise _TooSlow
-        self._rank.sleep(fault.by)
+        self._owner.ask(due.request)
 
     def fire_all(self, dues: list[Due]) -> None:
-        for due in dues:
-            self.fire(due)
+        self._carry_out(self.acts(dues))
+
+    def _carry_out(self, acts: Iterable[Act]) -> None:
+        for act in acts:
+            if isinstance(act, Inject):
+                self._owner.ask(act)
+            elif act.kind is FaultKind.RAISE:
+                homes = (builtins, torch, dist)
+                error = next(getattr(home, act.error) for home in homes if hasattr(home, act.error))
+                raise error(act.message)
+            elif act.kind is FaultKind.STORE_SLOW and 0 < self._patience <= act.by:
+                raise _TooSlow
+            else:
+                self._owner.sleep(act.by)
 
     def start(self) -> None:
         self.fire_all(self.due(Occasion((model.START,)), Site())[Phase.BEFORE])
@@ -169,7 +122,7 @@ class Injector:
             elif is_write and each in due[Phase.DURING]:
                 due[Phase.AFTER].append(each)  # it has left the rank; a read has no answer yet
             else:
-                self.fire(each)
+                self.fire_all([each])
         return make, due[Phase.AFTER]
 
 

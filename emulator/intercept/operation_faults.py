@@ -12,15 +12,13 @@ import torch.distributed as dist
 
 from emulator.faults.model import DEFAULT_GROUP, ON_DATA, FaultKind, Phase
 from emulator.faults.triggers import Occasion
+from emulator.firing import DISGUISES, REORDERINGS, Due
 from emulator.intercept import tampering
-from emulator.intercept.injector import Due, Injector
+from emulator.intercept.injector import Injector
 from emulator.intercept.invocations import Invocation
 from emulator.intercept.rank import Rank
 from emulator.intercept.stand_in_work import StandInWork
 from emulator.trace.operations import POINT_TO_POINT, Kind, counted_as
-
-_DISGUISES = (FaultKind.WRONG_SHAPE, FaultKind.WRONG_DTYPE)
-_REORDERINGS = (FaultKind.SKIP, FaultKind.REPEAT, FaultKind.SWAP)
 
 
 class Issuer(Protocol):
@@ -59,11 +57,6 @@ def _lane(call: Invocation) -> tuple[object, ...]:
     return id(call.group), call.get("src"), call.get("dst"), call.get("tag")
 
 
-def _hits_all_members(due: Due) -> bool:
-    fault = due.fault
-    return fault.trigger.probability is None and set(due.occasion.members) <= set(fault.ranks)
-
-
 class OperationFaults:
     def __init__(self, rank: Rank) -> None:
         self._injector = rank.part(Injector)
@@ -73,19 +66,17 @@ class OperationFaults:
     def carry_out(self, call: Invocation, issuer: Issuer) -> dist.Work | None:
         due = self._injector.due(_occasion(call), call.site)
         early = due[Phase.BEFORE] + due[Phase.DURING]
-        on_the_call = [
-            it for it in early if it.fault.kind in (*_REORDERINGS, *_DISGUISES, *ON_DATA)
-        ]
+        on_the_call = [it for it in early if it.fault.kind in (*REORDERINGS, *DISGUISES, *ON_DATA)]
         before, during = ([it for it in due[p] if it not in on_the_call] for p in list(Phase)[:2])
         self._injector.fire_all(before)
         make = functools.partial(self._make, issuer, on_the_call, during, due[Phase.AFTER])
         earlier, self._put_off = self._put_off, None
-        reorderings = [it for it in on_the_call if it.fault.kind in _REORDERINGS]
+        reorderings = [it for it in on_the_call if it.fault.kind in REORDERINGS]
         for surplus in reorderings[1:]:
             self._injector.misfire(surplus, f"was taken by `{reorderings[0].fault.text}`")
         work = self._reorder(reorderings[0], call, issuer, make) if reorderings else make(call)
         if earlier is not None:
-            if _lane(earlier.call) == _lane(call) and not _hits_all_members(earlier.due):
+            if _lane(earlier.call) == _lane(call) and not earlier.due.hits_all_members:
                 self._injector.spoil(earlier.due)
             if call.is_blocking and work is not None:
                 self._kept.append(stand_in := StandInWork(call))
@@ -109,7 +100,7 @@ class OperationFaults:
         self._injector.record(due)
         forged = dataclasses.replace(call, is_forged=True)
         if due.fault.kind is FaultKind.REPEAT:
-            if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE) or not _hits_all_members(due):
+            if call.kind in (Kind.ALL_REDUCE, Kind.REDUCE) or not due.hits_all_members:
                 self._injector.spoil(due)
             self._kept.append(extra := issuer.issue(forged))
             if extra is not None and (call.is_blocking or call.kind not in POINT_TO_POINT):
@@ -144,7 +135,7 @@ class OperationFaults:
             for due in on_the_call:
                 if due.fault.kind in ON_DATA and not sent.inputs:
                     after.append(due)  # all that the rank has is what it receives
-                elif due.fault.kind not in _REORDERINGS:
+                elif due.fault.kind not in REORDERINGS:
                     sent = self._tamper(due, sent, sent.inputs, spoiling)
         work = issuer.issue(sent)
         if after or spoiling or sent is not call:

@@ -19,6 +19,7 @@ class Digest:
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
         self._events: list[tuple[object, ...]] = []
+        self._last: tuple[Signature | None, int] = None, 0  # hashing one takes long
 
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
@@ -26,10 +27,14 @@ class Digest:
     def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
         """`lent` is the fingerprint of what takes the payload's place."""
         signature = call.signature
-        values: Iterable[int] = () if lent is None else (lent,)
-        if payload and not signature.pickled:
-            values = map(xxhash.xxh3_64_intdigest, payload)
-        self._events.append((call.posted, call.rank, call.group.id, _summary(signature), *values))
+        if signature is not self._last[0]:
+            self._last = signature, _summary(signature)
+        event: tuple[int, ...] = call.posted, call.rank, call.group.id, self._last[1]
+        if lent is not None:
+            event += (lent,)
+        elif payload and not signature.pickled:
+            event += tuple(map(xxhash.xxh3_64_intdigest, payload))
+        self._events.append(event)
         if len(self._events) > _BATCH:
             self._absorb()
 

@@ -46,6 +46,7 @@ _EXPOSING = frozenset({"data_ptr", "storage", "untyped_storage"})
 class Backlog:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._gpus = rank, rank.part(Gpus)
+        self._naps = not getattr(rank.job.program, "synchronizes", False)
         self._behind: list[StreamFlight] = []  # the host has run ahead of these
         self._recent: defaultdict[int, deque[int]] = defaultdict(
             lambda: deque(maxlen=nccl.SEND_SLOTS)
@@ -78,7 +79,7 @@ class Backlog:
             return
         # When all the members are there it is soon over, and then nothing has to be watched.
         until = rank.now + 3 * max(ordered_delivery.duration(it.signature) for it in flights)
-        while rank.now < until and not all(flight.done for flight in flights):
+        while self._naps and rank.now < until and not all(flight.done for flight in flights):
             rank.nap(until)
         self._behind += [flight for flight in awaited if not flight.done]
         self._gpus.on_use = self.on_use
