@@ -68,26 +68,52 @@ def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
 def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execution:
     from emulator.launch import emulate
 
-    job = trial.job
-    _check_that_steps_fit(trial)
-    return emulate(job, echo, choices)
+    job, need = trial.job, _need_for_tensors(trial)
+    if need is None:
+        return emulate(dataclasses.replace(job, on_shapes=True), echo, choices)
+    _check_that_steps_fit(trial, need)
+    execution = emulate(job, echo, choices)
+    execution.trace.notices += [f"{need}, so this run had them."] * bool(need)
+    return execution
 
 
-def _check_that_steps_fit(trial: Trial) -> None:
+def _need_for_tensors(trial: Trial) -> str | None:
+    """None if the steps can run on shapes alone; else why not, unless nobody asked for that."""
+    loaded, program = trial.loaded, getattr(trial.job.program, "call", None)
+    if loaded is None or loaded.scenario.data or loaded.scenario.steps is None:
+        return ""
+    from emulator.shapes.limits import Need, need_for_tensors
+    from emulator.steps.program import Program
+
+    assert isinstance(program, Program)
+    need = need_for_tensors(trial.job, program)
+    blocks = [trial.expect, *(trial.expect.ranks or {}).values()] if trial.expect else []
+    if any("values" in block.model_fields_set for block in blocks):
+        need = need or Need("`values` under `expect`")
+    if need is None:
+        return None
+    place = loaded.file if need.line is None else f"{loaded.file}:{need.line}"
+    return f"{place}: in spite of `data: false`, {need.what} needs real tensors"
+
+
+def _check_that_steps_fit(trial: Trial, why: str = "") -> None:
     if trial.loaded is None or trial.loaded.scenario.steps is None:
         return
     import psutil
 
     from emulator.scenario.steps import most_bytes
 
-    world = trial.job.world
+    world, why = trial.job.world, why and f"{why}, and "
     if world > _MOST_RANKS_FOR_STEPS:
-        raise MachineError(f"steps run on at most {_MOST_RANKS_FOR_STEPS:,} ranks, not {world:,}")
+        raise MachineError(
+            f"{why}steps with tensors run on at most {_MOST_RANKS_FOR_STEPS:,} ranks, not {world:,}"
+            + ("" if why else "; `data: false` emulates more")
+        )
     needed = _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
     if needed > (memory := psutil.virtual_memory().total):
         raise MachineError(
-            f"the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and this "
-            f"machine has {memory / 2**30:,.0f} GiB"
+            f"{why}the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and "
+            f"this machine has {memory / 2**30:,.0f} GiB"
         )
 
 

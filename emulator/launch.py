@@ -22,6 +22,7 @@ from emulator.engine.generation import Generation
 from emulator.errors import InputError, MachineError
 from emulator.hosts import child
 from emulator.hosts.adopted import Door
+from emulator.hosts.generators import GeneratorHost
 from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.one_core import one_core
 from emulator.hosts.output import Echo
@@ -35,7 +36,7 @@ from emulator.restarts import Execution as Execution
 from emulator.restarts import run_attempts, with_scratch
 from emulator.trace.records import Status, Trace, Whereabouts
 
-Hosts = Sequence[ThreadHost] | Sequence[ProcessHost]
+Hosts = Sequence[ThreadHost] | Sequence[ProcessHost] | Sequence[GeneratorHost]
 
 _one_run_at_a_time = threading.Lock()
 # Whoever keeps the seams open between runs sets this, to close them for the length of one.
@@ -69,7 +70,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
 
 def _attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Job) -> Execution:
     start = _threads if job.isolation is Isolation.THREAD else _processes
-    with start(job, echo) as hosts:
+    with (_generators if job.on_shapes else start)(job, echo) as hosts:
         engine = Engine(job, hosts, choices)
         if earlier:
             engine.inherit(earlier.pop())
@@ -118,6 +119,12 @@ def execution_of(generation: Generation, parent_failed: bool) -> Execution:
 def _namespaces(job: Job) -> list[dict[str, object]]:
     program = job.program
     return [getattr(program.call, "__globals__", {})] if isinstance(program, Function) else []
+
+
+def _generators(job: Job, echo: Echo | None) -> contextlib.AbstractContextManager[Hosts]:
+    from emulator.shapes.cast import generators
+
+    return generators(job, echo)
 
 
 @contextlib.contextmanager

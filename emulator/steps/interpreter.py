@@ -13,13 +13,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from emulator.faults.model import DEFAULT_GROUP
 from emulator.scenario import step_options as options
 from emulator.scenario.mesh import Mesh
 from emulator.scenario.steps import Step
 from emulator.steps import collectives, messages, store_steps
 from emulator.steps.collectives import Done
-from emulator.steps.state import Group, InFlight, State, as_timedelta
+from emulator.steps.roster import Group, prefix_of_a_new_world
+from emulator.steps.state import InFlight, State, as_timedelta
 from emulator.trace.units import to_seconds
 
 
@@ -53,17 +53,14 @@ def _new_group(state: State, step: options.NewGroup) -> Done:
 
 def _destroy(state: State, step: options.OnGroup) -> Done:
     dist.destroy_process_group(state.group(step).handle)
-    for name in list(state.groups) if step.group == DEFAULT_GROUP else [step.group]:
-        del state.groups[name]
+    state.forget(step)
     return Done()
 
 
 def _init(state: State, step: options.Init) -> Done:
     state.world = step.ranks or state.everyone
     state.rounds[0] += 1
-    # The keys of the group before are still in the store, with addresses that are now stale.
-    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    prefix = f"attempt_{attempt}/" * (attempt != "0") + f"restart_{state.rounds[0]}"
+    prefix = prefix_of_a_new_world(int(os.environ["TORCHELASTIC_RESTART_COUNT"]), state.rounds[0])
     store = dist.PrefixStore(prefix, state.store)
     rank, size = state.torch_rank(state.rank), len(state.world)
     dist.init_process_group(state.backend, store=store, rank=rank, world_size=size)
@@ -128,14 +125,8 @@ class Interpreter:
             self._take_all(steps)
         return self._state.report()
 
-    def _is_mine(self, step: Step) -> bool:
-        state, own = self._state, step.options
-        group = state.groups.get(getattr(own, "group", ""))
-        limits = step.ranks, getattr(own, "ranks", None), group and group.members
-        return all(ranks is None or state.rank in ranks for ranks in limits)
-
     def _take_all(self, steps: Sequence[Step]) -> None:
-        for step in filter(self._is_mine, steps):
+        for step in filter(self._state.takes, steps):
             if step.action == "repeat":
                 for _ in range(step.repeat):
                     self._take_all(step.steps)
@@ -155,7 +146,7 @@ class Interpreter:
     def _take(self, step: Step) -> None:
         state, own = self._state, step.options
         if step.action == "batch_isend_irecv":
-            if parts := list(filter(self._is_mine, own)):
+            if parts := list(filter(state.takes, own)):
                 messages.batch_isend_irecv(state, parts)
             return
         if step.action == "init_process_group" and step.ranks:

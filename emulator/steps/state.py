@@ -11,19 +11,14 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from emulator.faults.model import DEFAULT_GROUP
-from emulator.scenario.step_options import ANY_SOURCE, OnGroup, Peer, WithTensor, rank_of
+from emulator.scenario.step_options import WithTensor
 from emulator.steps.results import MOST_LISTED, Summary
+from emulator.steps.roster import Roster
 from emulator.trace.rank_set import RankSet
 from emulator.trace.units import to_seconds
 
 # What sets the shares for different members apart.
 _SHARE_STEP = 10
-
-
-class Group(NamedTuple):
-    handle: Any  # None for the default group, whose connections must close when it is destroyed
-    members: tuple[int, ...]
 
 
 class InFlight(NamedTuple):
@@ -35,42 +30,17 @@ def as_timedelta(length: int | None) -> Any:
     return None if length is None else timedelta(seconds=to_seconds(length))
 
 
-class State:
-    """Ranks are the launcher's throughout, even once a smaller default group renumbers them."""
-
+class State(Roster):
     def __init__(self, rank: int, store: dist.Store, timeout: int | None) -> None:
-        self.rank = rank
+        super().__init__(rank, RankSet(range(dist.get_world_size())))
         self.store = store
         self.timeout = timeout
         self.backend = dist.get_backend()
-        self.everyone: tuple[int, ...] = RankSet(range(dist.get_world_size()))
-        self.world: tuple[int, ...] = self.everyone
-        self.groups: dict[str, Group] = {}
         self.results: dict[str, Any] = {}
         self.in_flight: list[InFlight] = []
         self.rounds: Counter[int] = Counter()  # by the id of a step's options
         self.on_gpu = self.backend != "gloo" and torch.cuda.is_available()
         self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if self.on_gpu else "cpu")
-
-    def group(self, options: OnGroup) -> Group:
-        if options.group == DEFAULT_GROUP:
-            return Group(None, self.world)
-        if options.group not in self.groups:
-            raise LookupError(f"rank {self.rank} has no group {options.group!r} at this step")
-        return self.groups[options.group]
-
-    def torch_rank(self, rank: int) -> int:
-        if rank not in self.world:
-            raise LookupError(f"rank {rank} is no longer in the default group")
-        return self.world.index(rank)
-
-    def root(self, options: OnGroup, rank: Peer | None) -> tuple[int, bool]:
-        """As torch numbers it, and whether it is this rank."""
-        root = rank_of(rank, self.group(options).members, self.rank)
-        return self.torch_rank(root), root == self.rank
-
-    def peer(self, options: OnGroup, peer: Peer) -> int | None:
-        return None if peer == ANY_SOURCE else self.root(options, peer)[0]
 
     def earlier(self, name: str) -> torch.Tensor:
         result = self.results.get(name)

@@ -103,3 +103,16 @@ def test_a_gradient_for_an_edge_and_a_future_for_a_device_are_on_the_gpu():
         return future.wait().get_device()
 
     assert values(program, backend="nccl") == [0, 1]
+
+
+def test_a_reduction_does_not_make_the_host_wait_for_earlier_operations():
+    def program(rank):
+        first, second = torch.ones(1).cuda(), torch.ones(1).cuda()
+        dist.barrier()
+        time.sleep(5 * rank)
+        began = time.monotonic()
+        dist.all_reduce(first)
+        dist.all_reduce(second)
+        return time.monotonic() - began < 1, second.item()
+
+    assert values(program, world=2, backend="nccl") == [(True, 2), (True, 2)]

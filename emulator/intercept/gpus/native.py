@@ -120,8 +120,13 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return wrapper
 
 
+def _names_a_reduction(script: Any) -> bool:
+    """A kernel reads its reduce op through such a method, which touches no tensor."""
+    return bool(script.name == "op") and "c10d.ReduceOp" in str(script.schema)
+
+
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (gpus := gpus_here()) is None:
+    if (gpus := gpus_here()) is None or _names_a_reduction(args[0]):
         return run(*args, **kwargs)
     if gpus.on_use is not None:
         gpus.on_use("TorchScript", args, kwargs)

@@ -1,0 +1,88 @@
+"""What the backends on shapes share: one rank's side of a group, and the Work of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from emulator.engine.messages import Stride
+from emulator.shapes.calls import Invocation
+from emulator.shapes.player import Flight, Play, Player
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.records import Enrolment, Unheeded
+
+# It is told whether the call succeeded, before the steps learn of that.
+WhenOver = Callable[[bool], Play[None]]
+
+
+class Work(Protocol):
+    def wait(self, timeout: int = 0) -> Play[None]: ...
+
+    def when_over(self, action: WhenOver) -> None: ...
+
+    def let_go(self) -> None:
+        """The steps hold it no longer."""
+
+
+class Backend:
+    __slots__ = (
+        *("collectives", "description", "enrolment", "id"),
+        *("members", "messages", "player", "timeout"),
+    )
+    error_type = "RuntimeError"
+
+    def __init__(
+        self,
+        player: Player,
+        enrolment: Enrolment,
+        description: str,
+        members: tuple[int, ...],
+        timeout: int,
+    ) -> None:
+        """`members` are numbered as torch numbers them."""
+        self.player, self.enrolment, self.description = player, enrolment, description
+        self.members, self.timeout = members, timeout
+        self.id = -1
+        self.collectives = self.messages = 0
+
+    def join(self) -> Play[None]:
+        raise NotImplementedError
+
+    def issue(self, call: Invocation, again: Work | None = None) -> Play[Work | None]:
+        """None if it is over. `again` is the Work of an earlier call on the same tensors."""
+        raise NotImplementedError
+
+    def stride(self, call: Invocation) -> Stride | None:
+        """Issue a blocking collective with nothing else in flight, if there is a short way."""
+        return None
+
+    def start_a_batch(self) -> None:
+        """Only NCCL has batches."""
+
+    def end_the_batch(self, works: list[Work]) -> Play[list[Work]]:
+        yield from ()
+        return works
+
+    def shut_down(self) -> Play[None]:
+        yield from ()
+
+    def abandon(self) -> None:
+        """Nobody holds the group any more."""
+
+    def new_flight(self, kind: Kind) -> tuple[Flight, int]:
+        """With its number in the group."""
+        player, is_message = self.player, kind in POINT_TO_POINT
+        self.messages += is_message
+        self.collectives += not is_message
+        player.ops += 1
+        seq = self.messages if is_message else self.collectives
+        return self.track(player.ops - 1, seq, kind), seq
+
+    def track(self, op: int, seq: int, kind: Kind) -> Flight:
+        name = Unheeded.of(self.id, seq, kind)
+        flight = Flight(op, name, self.error_type, kind not in POINT_TO_POINT)
+        self.player.in_flight[op] = flight
+        return flight
+
+    def in_flight(self) -> list[Flight]:
+        return [it for it in self.player.in_flight.values() if it.name.group == self.id]

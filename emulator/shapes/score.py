@@ -1,0 +1,102 @@
+"""What all the ranks of a run share: the steps, made ready for taking, and the settings."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+from emulator.backends import nccl
+from emulator.engine.messages import Stride
+from emulator.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.scenario.steps import Step, every_step
+from emulator.shapes import gloo
+from emulator.shapes.calls import FORMS, Invocation, invocation
+from emulator.shapes.player import as_torch_takes_it
+from emulator.steps.program import Program
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.rank_set import RankSet
+from emulator.trace.source import Frame, Site
+from emulator.trace.units import MICROSECOND, SECOND, from_seconds
+
+_STORE_TIMEOUT = 300 * SECOND
+_CALLING_TORCH = ("new_group", "destroy_process_group", "init_process_group", "batch_isend_irecv")
+_ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
+
+
+def variables_of(job: Job) -> dict[str, str]:
+    return {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(job.variables)}
+
+
+class Part:
+    """A step, with all that can be worked out once for every rank."""
+
+    def __init__(self, step: Step, file: str, batch: Site | None = None) -> None:
+        self.step, self.action, self.options = step, step.action, step.options
+        own = self.options
+        self.ranks = getattr(own, "ranks", None) if step.ranks is None else step.ranks
+        self.group: str = getattr(own, "group", "")
+        self.name: str = getattr(own, "name", None) or self.action
+        self.form = form = FORMS.get(self.action)
+        api = form.api if form else self.action if self.action in _CALLING_TORCH else None
+        self.site = batch or Site((Frame(file, step.line, "step"),), api)
+        self.sleep: Stride | None = None
+        if self.action == "compute":
+            self.sleep = Stride(self.site, length=max(own.length, MICROSECOND))
+        self.inner = parts_of(step.steps or step.attempt or (), file)
+        self.inner += [Part(it, file, self.site) for it in step.batch_isend_irecv or ()]
+        self.fallback = parts_of(step.fallback or (), file)
+        self.other = getattr(own, "src", getattr(own, "dst", None))  # the root or the peer
+        self.has_root = form is not None and form.kind in _ROOTED
+        # Then the call follows from the size of the group and the rank's position alone.
+        self.is_plain = (
+            form is not None
+            and form.kind not in POINT_TO_POINT
+            and self.other is None
+            and not (getattr(own, "async_op", False) or getattr(own, "input_split_sizes", None))
+        )
+        self._calls: dict[tuple[int, int | None, bool], Invocation] = {}
+
+    def call(self, size: int, other: int | None, is_root: bool) -> Invocation:
+        if (found := self._calls.get(key := (size, other, is_root))) is None:
+            assert self.form is not None
+            found = self._calls[key] = invocation(self.form, self.options, self.site, *key)
+        return found
+
+
+def parts_of(steps: Sequence[Step], file: str) -> list[Part]:
+    return [Part(step, file) for step in steps]
+
+
+class Score:
+    def __init__(self, job: Job, program: Program) -> None:
+        self.job, self.program = job, program
+        self.parts = parts_of(program.steps, program.file)
+        self.everyone = RankSet(range(job.world))
+        forms = (FORMS.get(step.action) for step in every_step(program.steps))
+        self.has_messages = any(form and form.kind in POINT_TO_POINT for form in forms)
+        self.watch = nccl.Watch.read("", variables_of(job)) if job.backend == "nccl" else None
+        given = as_torch_takes_it(from_seconds(job.timeout or 0))
+        self.timeout = given or (nccl.DEFAULT_TIMEOUT if self.watch else gloo.DEFAULT_TIMEOUT)
+        self.store_timeout = _STORE_TIMEOUT if given else self.timeout
+        counted = (fault.ranks for fault in job.faults if not fault.has_timer)
+        is_surveyed = job.survey is not None and job.survey.lists_calls
+        self.victims = frozenset(self.everyone if is_surveyed else ()).union(*counted)
+        self._numbered: dict[tuple[int, int], tuple[int, ...]] = {}
+        self._hashed: dict[tuple[tuple[int, ...], int], str] = {}
+
+    def as_torch_numbers(self, members: tuple[int, ...], world: tuple[int, ...]) -> tuple[int, ...]:
+        """Raises ValueError if one has left the world."""
+        if world is self.everyone:
+            return members
+        # Both live as long as the program does.
+        if (key := (id(members), id(world))) not in self._numbered:
+            self._numbered[key] = RankSet(map(world.index, members))
+        return self._numbered[key]
+
+    def hashed_name(self, members: tuple[int, ...], groups_so_far: int) -> str:
+        """torch's for a group that only its members create."""
+        if (key := (members, groups_so_far)) not in self._hashed:
+            text = "_".join(map(str, (*members, groups_so_far)))
+            self._hashed[key] = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+        return self._hashed[key]
