@@ -1,8 +1,11 @@
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+from ruamel.yaml import YAML
 
+from dryrank import trials
 from dryrank.real_races import RACES
 from emulator.diagnosis.findings import CODES
 from emulator.scenario.expectations import Expect, OfRank
@@ -39,17 +42,66 @@ def test_the_readme_shows_what_the_demo_prints(command, warm, monkeypatch):
     assert shown in printed
 
 
+class Block(NamedTuple):
+    language: str
+    text: str
+    follows_a_block: bool
+
+
+def blocks(page):
+    found = re.finditer(r"^```(\w*)\n(.*?)^```", text := page.read_text(), re.DOTALL | re.M)
+    return [Block(it[1], it[2], text[: it.start()].rstrip().endswith("```")) for it in found]
+
+
+def as_a_scenario(text):
+    """An excerpt gets the keys that it lacks. None for YAML of another kind."""
+    keys = set(re.findall(r"^(\w+):", text, re.M))
+    if not keys or "jobs" in keys:
+        return None
+    text += "steps: [barrier]\n" * keys.isdisjoint({"steps", "script", "entry"})
+    return text + "world: 4\n" * keys.isdisjoint({"world", "cluster", "mesh"})
+
+
 SCENARIOS = [
     pytest.param(text, id=page.name)
     for page in PAGES
-    for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
-    if "\nfaults:" in text
+    for block in blocks(page)
+    if block.language == "yaml" and (text := as_a_scenario(block.text))
 ]
 
 
+def is_cheap(text):
+    """Raises for a scenario with a mistake."""
+    trial = trials.of_scenario(YAML(typ="safe", pure=True).load(text), trials.Settings())
+    return trial.job.world <= 64 and trial.loaded.scenario.steps is not None
+
+
+@pytest.mark.parametrize("cheap", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("text", SCENARIOS)
-def test_an_example_scenario_passes(text):
-    assert scenario(text).passed
+def test_an_example_scenario_is_valid_and_does_what_it_says(text, cheap):
+    if is_cheap(text) == cheap:
+        result = scenario(text)
+        assert all(fault.fired for fault in result.faults), str(result)
+        assert result.passed or (result.faults and "\nexpect:" not in text), str(result)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
+    ] == []
 
 
 @pytest.mark.parametrize(
