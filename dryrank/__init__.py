@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dryrank.api import explore, keep_warm, replay, run
+    from dryrank.api import explore, import_dumps, keep_warm, replay, run
     from dryrank.exploring.exploration import Exploration, SweepPoint
     from dryrank.marks import mark
     from dryrank.result import (
@@ -40,6 +40,7 @@ __all__ = [
     "SweepPoint",
     "UnsupportedError",
     "explore",
+    "import_dumps",
     "keep_warm",
     "mark",
     "replay",

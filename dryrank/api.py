@@ -1,4 +1,4 @@
-"""`dryrank.run`, `dryrank.explore` and `dryrank.replay`."""
+"""`dryrank.run`, `dryrank.explore`, `dryrank.replay` and `dryrank.import_dumps`."""
 
 from __future__ import annotations
 
@@ -184,6 +184,32 @@ def replay(
     with saved.in_its_folder():
         subject = saved.subject(given)
         return saved.for_real(subject, real) if real else saved.emulate(subject).result
+
+
+def import_dumps(
+    dumps: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    scenario: str | os.PathLike[str] | None = None,
+    ignore: Iterable[str] = (),
+) -> Result:
+    """Diagnose a real job from its Flight Recorder dumps. If none can be read, raises InputError.
+
+    Args:
+        dumps: A folder, or files that each have their rank in their name.
+        scenario: Where to write a scenario that repeats the fault.
+        ignore: Codes of findings to silence.
+    """
+    from dryrank.importing import diagnose_dumps
+
+    paths = list(dumps) if isinstance(dumps, Iterable) and not isinstance(dumps, str) else [dumps]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError(f"`dumps` must be a path or a list of paths, not {dumps!r}")
+    if scenario is not None:
+        check_writable(os.fspath(scenario), "`scenario`")
+    found = diagnose_dumps([os.fspath(path) for path in paths], options.silenced_codes(ignore))
+    if scenario is not None:
+        found.save_scenario(os.fspath(scenario))
+    return found.result
 
 
 def _hardware(

@@ -34,6 +34,10 @@ def _obey(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         from dryrank.commands.replaying import replay
 
         return replay(parsed)
+    if parsed.command == "import":
+        from dryrank.commands.importing import import_dumps
+
+        return import_dumps(parsed)
     if parsed.command == "report":
         from dryrank.commands.reporting import report
 

@@ -73,6 +73,9 @@ def table(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def render_summary(outcome: str, trace: Trace) -> str:
+    if trace.is_imported:
+        shown = "no fault" if outcome == "ok" else "a fault"
+        return f"{outcome}: the dumps show {shown} in a job of {words.count(trace.world, 'rank')}"
     finished = sum(end.status is Status.FINISHED for end in trace.ends.values())
     ranks = words.count(trace.world, "rank")
     if outcome == "ok" and finished < trace.world:

@@ -110,10 +110,11 @@ class Result(_Record):
     _trace: Trace = field(compare=False)
     format: int = FORMAT
     name: str = ""
-    mode: str = "emulated"  # or "hardware"
+    mode: str = "emulated"  # "hardware" or "imported"
     faults: list[FaultResult] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
     parent: RankResult | None = None  # of a script that starts its own ranks
+    confidence: str | None = None  # in an imported one: "high", "medium" or "low"
     _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
     _cause: Cause | None = field(default=None, compare=False)  # the first, unpublished
 
@@ -194,6 +195,12 @@ class Result(_Record):
         from dryrank.viewing.perfetto import render_perfetto
 
         write_atomically(path, render_perfetto(self.to_dict()))
+
+    def save_dumps(self, folder: str | os.PathLike[str]) -> None:
+        """Write the Flight Recorder dumps that `--dumps` writes."""
+        from dryrank.dumping import write_dumps
+
+        write_dumps(self._trace, os.fspath(folder))
 
 
 def _parts(traces: list[Trace], rank: int | None, group: Group, mark: str | None) -> list[Part]:

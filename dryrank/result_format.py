@@ -29,6 +29,7 @@ def export_result(result: Result) -> dict[str, Any]:
         "format": result.format,
         "name": result.name,
         "mode": result.mode,
+        "confidence": result.confidence,
         "passed": result.passed,
         "unmet": result.unmet,
         "outcome": result.outcome,

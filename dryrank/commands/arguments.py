@@ -78,6 +78,21 @@ def _add_views(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--perfetto", metavar="FILE", help="write a trace for ui.perfetto.dev")
 
 
+def _add_import(commands: Any) -> None:
+    parser = commands.add_parser(
+        "import",
+        help="diagnose a real job from its Flight Recorder dumps",
+        description="Say why a job hung, from the dumps of its ranks, and make that a scenario.",
+        epilog="Exit status: 0 the dumps show no fault; 1 they show one; 2 bad input.",
+    )
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="DUMPS", help="files, with the rank in each name, or a folder")
+    add("-o", "--output", metavar="scenario.yaml", help="write a scenario that repeats the fault")
+    add("--json", metavar="FILE", help="write the result to this file")
+    _add_views(parser)
+    add("--ignore", action="append", default=[], metavar="CODE", help="silence a finding")
+
+
 def _add_report(commands: Any) -> None:
     parser = commands.add_parser(
         "report",
@@ -173,6 +188,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         _add_hardware_options(each)
     for each in (run, replay):
         each.add_argument("--twice", action="store_true", help="fail unless two runs are the same")
+        each.add_argument("--dumps", metavar="FOLDER", help="write Flight Recorder dumps there")
     compare.add_argument(
         "--varies",
         action="append",
@@ -180,6 +196,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="ASPECT",
         help="overlook stdout, values, error, status, operations or outcome; may repeat",
     )
+    _add_import(commands)
     _add_report(commands)
     ready = commands.add_parser(
         "scenarios",

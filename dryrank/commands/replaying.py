@@ -7,6 +7,7 @@ from pathlib import Path
 from time import monotonic
 
 from dryrank.commands import request
+from dryrank.commands.dumping import check_dumps, leave_dumps
 from dryrank.commands.exploring import check_outputs, write_outputs
 from dryrank.commands.judging import Judgement
 from dryrank.commands.terminal import ExitStatus, echo_here, say
@@ -19,6 +20,7 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
         raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
     saved, hardware = replaying.Replay(parsed.file), request.hardware_of(parsed)
     check_outputs(parsed)
+    check_dumps(parsed)
     target, began = parsed.save and Path(parsed.save).resolve(), monotonic()
     with saved.in_its_folder():
         subject = saved.subject(replaying.Given())
@@ -36,4 +38,5 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
     summary = result.unmet[0] if result.unmet else result.outcome
     judgement = Judgement(result.passed, summary, text, result.to_dict, result)
     write_outputs(parsed, parsed.file, judgement, monotonic() - began)
+    leave_dumps(parsed, result)
     return ExitStatus.OK if result.passed else ExitStatus.FAILED

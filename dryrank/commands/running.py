@@ -10,6 +10,7 @@ from time import monotonic
 
 from dryrank import options
 from dryrank.commands import judging, junit, request, suite
+from dryrank.commands.dumping import check_dumps, leave_dumps
 from dryrank.commands.reporting import check_result_files, write_result_files
 from dryrank.commands.suite import Entry, Standing
 from dryrank.commands.terminal import ExitStatus, echo_here, say, show
@@ -39,6 +40,9 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     check_result_files(parsed)
     if parsed.junit is not None:
         check_writable(parsed.junit, "--junit")
+    if trial is None and getattr(parsed, "dumps", None) is not None:
+        raise InputError("--dumps takes one script or scenario at a time")
+    check_dumps(parsed)
     entries: list[Entry] = []
     began = monotonic()
     try:
@@ -78,6 +82,7 @@ def _save(parsed: argparse.Namespace, entries: Sequence[Entry], is_suite: bool) 
         write_result_files(parsed, lambda: suite.to_dict(entries))
     elif only := entries[0].judgement:
         write_result_files(parsed, only.to_dict)
+        leave_dumps(parsed, only.result)
     if parsed.junit is not None:
         title = f"dryrank {parsed.command}{' --hardware' * parsed.hardware}"
         write_for_the_user(parsed.junit, junit.to_xml(entries, title))

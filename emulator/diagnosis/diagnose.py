@@ -200,6 +200,10 @@ def _explain(
             return disagreement.finding
     if history.trace.injections and (injected := explain_by_a_fault(history, graph)):
         return injected
+    if history.trace.is_imported:
+        from emulator.diagnosis.silences import explain_by_dumps
+
+        return explain_by_dumps(history, graph)
     if deadlock := find_deadlock(history, graph):
         return deadlock
     return None if _follows_a_death(history, graph) else Absences(history, graph).explain()

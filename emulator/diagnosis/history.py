@@ -91,6 +91,8 @@ class History:
         return self.struck_down | self.trace.dismissed | frozen
 
     def finished(self, ranks: Iterable[int]) -> list[int]:
+        if self.trace.is_imported:
+            return []
         return sorted(rank for rank in ranks if self.fate(rank).status is Status.FINISHED)
 
     def undoing(self, rank: int) -> Failure | None:

@@ -137,6 +137,7 @@ _STALLS = {
     Stall.OUTSIDE: "[is|are] blocked outside torch.distributed",
     Stall.FROZEN: "[is|are] stalled",
     Stall.OVERDUE: "[is|are] still running",
+    Stall.SILENT: "made no further call",
 }
 
 

@@ -94,7 +94,7 @@ class World(Timeline):
 
     def record_call(self, rank: Rank, group: Group, position: int, post: Post) -> Call:
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
-        call.continues, call.marks = post.continues, post.marks
+        call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
         self.trace.calls.append(call)
         self.digest.call(call, post.payload, post.loan.fingerprint if post.loan else None)
         return call

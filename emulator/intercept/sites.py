@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from emulator.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMBING, RANKING
 from emulator.trace.source import (
     ENTRY_FUNCTION,
     Error,
@@ -20,36 +21,6 @@ from emulator.trace.source import (
     origin,
     user_frames,
     walk,
-)
-
-DDP = "DistributedDataParallel"
-_OTHER_TORCH = "torch"
-
-# Paths within torch. Where several are on the stack, the earliest here is named.
-_CALLERS = {
-    "distributed/fsdp/": "FSDP",
-    "nn/parallel/distributed.py": DDP,
-    "distributed/algorithms/ddp_comm_hooks/": DDP,
-    "distributed/algorithms/join.py": "Join",
-    "nn/modules/_functions.py": "SyncBatchNorm",
-    "distributed/optim/": "a distributed optimizer",
-    "distributed/pipelining/": "a pipeline schedule",
-    "distributed/checkpoint/state_dict.py": "the state dict of an FSDP or DTensor model",
-    "distributed/checkpoint/": "distributed checkpointing",
-    "distributed/tensor/": "DTensor",
-    "distributed/device_mesh.py": "DeviceMesh",
-    "distributed/_functional_collectives.py": "a functional collective",
-    "": _OTHER_TORCH,
-}
-_RANKING = {label: place for place, label in reversed(list(enumerate(_CALLERS.values())))}
-_API_FILE = "distributed/distributed_c10d.py"
-_PLUMBING = (
-    _API_FILE,
-    "distributed/c10d_logger.py",
-    "distributed/rendezvous.py",
-    "futures/",
-    "overrides.py",
-    "utils/_device.py",
 )
 
 
@@ -67,9 +38,9 @@ def _classify(file: str) -> _File:
     if source is not Origin.TORCH:
         return _File(source)
     within = file.rpartition("/torch/")[2]
-    if within.startswith(_PLUMBING):
-        return _File(source, is_api=within == _API_FILE)
-    return _File(source, caller=next(v for k, v in _CALLERS.items() if within.startswith(k)))
+    if within.startswith(PLUMBING):
+        return _File(source, is_api=within == API_FILE)
+    return _File(source, caller=next(v for k, v in CALLERS.items() if within.startswith(k)))
 
 
 def capture_site() -> Site:
@@ -86,7 +57,7 @@ def capture_site() -> Site:
         known = _known[key] = _read_stack(sys._getframe(1))
     site = known.site
     if known.is_from_autograd and _is_reducer():
-        site = site._replace(via=min(site.via or DDP, DDP, key=_RANKING.__getitem__))
+        site = site._replace(via=min(site.via or DDP, DDP, key=RANKING.__getitem__))
     handled = sys.exc_info()[1]
     return site if handled is None else site._replace(handling=describe(handled, brief=True))
 
@@ -112,8 +83,8 @@ def _read_stack(innermost: FrameType) -> _Known:
         if file.is_api and via is None and not code.co_name.startswith(("_", "<")):
             api = code.co_name
         elif caller := file.caller:
-            is_from_autograd |= via is None and code.co_name == "_engine_run_backward"
-            via = min(via or caller, caller, key=_RANKING.__getitem__)
+            is_from_autograd |= via is None and code.co_name == BACKWARD
+            via = min(via or caller, caller, key=RANKING.__getitem__)
     return _Known(Site(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
 
 

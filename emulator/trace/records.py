@@ -22,6 +22,7 @@ class Group:
     is_default: bool
     backend: str = "gloo"
     dimension: str | None = None  # of the scenario's mesh, if the group lies along one
+    timeout: int = 0  # of its latest call
 
 
 @dataclass(eq=False, slots=True)
@@ -144,6 +145,7 @@ class Stall(enum.Enum):
     LOCKED = "locked"  # likewise, and only another rank can release it
     FROZEN = "frozen"  # by a fault
     OVERDUE = "overdue"  # still running when a hardware run reached its deadline
+    SILENT = "silent"  # its dump shows no further call, and no more is known
 
 
 Subject = Call | Joining | Connecting | KeyWait | Stall
@@ -338,6 +340,7 @@ class Trace:
     was_heeded: bool = False  # it has read the exit code of one that failed
     launcher_port: int | None = None
     is_real: bool = False  # then times are real, and nothing is known of what would have been
+    is_imported: bool = False  # from dumps, which do not say whether a rank finished
     time_scale: float = 1  # what real times were divided by
     deterministic: bool = True
     attempt: int = 0  # how many restarts came before

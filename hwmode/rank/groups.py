@@ -22,6 +22,7 @@ from emulator.intercept.rank import driving
 from emulator.intercept.sites import capture_site
 from emulator.job import BACKENDS
 from emulator.trace.records import Enrolment
+from emulator.trace.units import from_seconds
 from hwmode.placement import lack_of_backend, lack_of_gpus
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.stores import home_of
@@ -73,7 +74,9 @@ def _create(rank: RealRank, request: torch_groups.Request, create: Callable[...,
         request.members,
         not dist.is_initialized(),
     )
-    with rank.blocked(entries.Joins(number, home.store, enrolment, capture_site(), backend)):
+    patience = from_seconds(request.timeout.total_seconds()) if request.timeout else 0
+    joins = entries.Joins(number, home.store, enrolment, capture_site(), backend, patience)
+    with rank.blocked(joins):
         group, store = create(backend=backend, timeout=timeout)
     if driving():
         torch_groups.register(group, GroupState(number, Seat(request.position, request.size), 0))

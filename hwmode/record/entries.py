@@ -74,6 +74,7 @@ class Joins(NamedTuple):
     enrolment: Enrolment  # but for its store
     site: Site
     backend: str
+    timeout: int = 0  # before it was scaled
 
 
 class Dials(NamedTuple):

@@ -99,6 +99,7 @@ class Meetings:
         group = Group(len(groups), last.enrolment.name, members, last.enrolment.is_default)
         groups.append(group)
         group.backend = joins.backend.rpartition(":")[2]  # of several, the one for GPUs
+        group.timeout = joins.timeout
         for story, _, joins, joining in came.values():
             story.groups[joins.group] = joining.group = group
 

@@ -1,0 +1,29 @@
+"""The `--dumps` of `run` and `replay`."""
+
+from __future__ import annotations
+
+import argparse
+
+from dryrank.commands.terminal import say
+from dryrank.result import Result, trace_of
+from emulator.diagnosis import words
+
+
+def check_dumps(parsed: argparse.Namespace) -> None:
+    """Before the run, so that its result is not lost."""
+    if getattr(parsed, "dumps", None) is not None:
+        from dryrank.dumping import check_folder
+
+        check_folder(parsed.dumps)
+
+
+def leave_dumps(parsed: argparse.Namespace, result: Result) -> None:
+    if getattr(parsed, "dumps", None) is None:
+        return
+    from dryrank.dumping import write_dumps
+
+    if dead := write_dumps(trace_of(result), parsed.dumps):
+        say(
+            f"\nnote: {words.ranks(dead)} crashed, and so left no dump; torchfrtrace then needs "
+            "--allow-incomplete-ranks"
+        )

@@ -1,0 +1,56 @@
+"""The result of a job that has left Flight Recorder dumps."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from dryrank.files import write_for_the_user
+from dryrank.report import unexpected
+from dryrank.result import RankResult, Result, publish
+from emulator.diagnosis.diagnose import diagnose
+from emulator.diagnosis.findings import Finding, Verdict
+from emulator.recorder import confidence, fields
+from emulator.recorder.files import gather
+from emulator.recorder.tracing import Imported, import_trace
+from emulator.trace.units import to_seconds
+
+
+class Diagnosed(NamedTuple):
+    result: Result
+    imported: Imported
+    cause: Finding | None
+
+    def save_scenario(self, file: str) -> None:
+        from emulator.recorder.scenarios.writing import write_scenario
+
+        write_for_the_user(file, write_scenario(self.imported, self.cause).encode())
+
+
+def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed:
+    imported = import_trace(gather(paths))
+    trace, diagnosis = imported.trace, diagnose(imported.trace, silenced)
+    cause = next((it for it in diagnosis.findings if it.verdict is not Verdict.WARNING), None)
+    level, why = confidence.assess(imported, cause)
+    trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]
+    result = Result(
+        outcome=diagnosis.outcome,
+        culprits=list(diagnosis.culprits),
+        seed=0,
+        virtual_seconds=to_seconds(trace.duration),
+        digest=trace.digest,
+        deterministic=trace.deterministic,
+        notices=trace.notices,
+        findings=[publish(finding) for finding in diagnosis.findings],
+        ranks=[
+            RankResult(rank, end.status.value, None, "", "") for rank, end in trace.ends.items()
+        ],
+        values=[None] * trace.world,
+        _trace=trace,
+        _cause=next(iter(diagnosis.findings), None),
+        name=fields.text(paths[0]) + " and others" * (len(paths) > 1),
+        mode="imported",
+        unmet=[unexpected(diagnosis.outcome, "ok")] * (diagnosis.outcome != "ok"),
+        confidence=level.name.lower(),
+    )
+    return Diagnosed(result, imported, cause)

@@ -1,0 +1,99 @@
+"""Why waits failed, in a trace made of dumps, which do not say what became of a rank."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from emulator.diagnosis import words
+from emulator.diagnosis.absences import Absences
+from emulator.diagnosis.deadlocks import find_deadlock
+from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
+from emulator.diagnosis.history import History
+from emulator.diagnosis.mismatches import advice_on_ddp
+from emulator.diagnosis.wait_graph import WaitGraph
+from emulator.trace.records import Call, Stall, Status, Wait
+
+_STOPPED = (
+    "Look at {}: it may be stuck on its GPU, its data or a lock, be in a call that is not "
+    "recorded, or have left the loop early."
+)
+_BRANCH = "Every member must make this call. Look for a branch that only some ranks take."
+
+
+def explain_by_dumps(history: History, graph: WaitGraph) -> Finding:
+    ends, sinks = history.trace.ends, graph.sinks()
+    late = graph.arrivals()
+    missing = [rank for rank in sinks if ends[rank].status is Status.KILLED]
+    silent = [r for r in sinks if r in graph.waits and graph.waits[r].subject is Stall.SILENT]
+    # A file may be missing for many reasons, so many such count for less than a few that stopped.
+    if missing and not 0 < len(silent) < len(missing):
+        advice = "A rank that is killed or frozen writes none. Look at its log and its node."
+        return _absent("died", "left no dump", graph, missing, advice)
+    if silent:
+        return _silent(graph, silent)
+    if deadlock := find_deadlock(history, graph):
+        return deadlock
+    if late and late.keys() >= set(sinks):
+        return Absences(history, graph).explain()
+    if unknown := [rank for rank in sinks if rank not in graph.waits and rank not in late]:
+        advice = "All that have a dump had come. Find the other dumps, or those ranks' logs."
+        return _absent("never-arrived", "[has|have] no usable dump", graph, unknown, advice)
+    return _all_came(graph, [rank for rank in sinks if rank in graph.failed])
+
+
+def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[Wait]:
+    """The ranks in the operation that was the first to lack one of these."""
+    waits = sorted((graph.waits[r] for r in graph.waiting_for(awaited)), key=lambda it: it.since)
+    return partition(waits, lambda wait: graph.needs[wait.rank].key)[0]
+
+
+def _while(waits: list[Wait], awaited: Collection[int]) -> str:
+    waiting = f"wait[s] for {'it' if len(awaited) == 1 else 'them'} {words.awaited(waits[0])}"
+    return f"while {words.they([wait.rank for wait in waits], waiting)}"
+
+
+def _waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+    named = {wait.rank for wait in first}
+    rest = (wait for rank, wait in graph.failed.items() if rank not in named)
+    return words.rows([*first, *rest])
+
+
+def _absent(code: str, what: str, graph: WaitGraph, ranks: list[int], advice: str) -> Finding:
+    first = _first_to_wait(graph, ranks)
+    message = f"{words.they(ranks, what)}, {_while(first, ranks)}"
+    return Finding(code, message, _waiters(graph, first), advice, tuple(ranks), graph.time)
+
+
+def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
+    first = _first_to_wait(graph, silent)
+    blame = Blame(tuple(silent), True)
+    if len(silent) >= len(graph.failed):
+        silent = sorted(graph.needs[first[0].rank].absent.keys() & silent)
+        blame = minority([[wait.rank for wait in first], silent])
+    code, advice = "stalled", _STOPPED.format(words.ranks(silent[:1]))
+    if blame.culprits != tuple(silent):
+        call = first[0].subject
+        assert isinstance(call, Call)
+        code, advice = "left-early", advice_on_ddp(call) or _BRANCH
+    last = fold((r, _last_words(graph.waits[r]), graph.waits[r].site) for r in silent)
+    message = f"{words.ranks(silent)} made no further call {_while(first, silent)}"
+    rows = words.rows(first) + last + _waiters(graph, first)[len(words.rows(first)) :]
+    return Finding(code, message + words.unsure(blame), rows, advice, blame.culprits, graph.time)
+
+
+def _last_words(wait: Wait) -> str:
+    return words.doing(wait) + "; the last was at" * bool(wait.site.frames)
+
+
+def _all_came(graph: WaitGraph, stuck: list[int]) -> Finding:
+    stuck = stuck or list(graph.failed)
+    first = partition((graph.failed[rank] for rank in stuck), words.awaited)[0]
+    ranks = [wait.rank for wait in first]
+    message = f"{words.they(ranks, f'wait[s] {words.awaited(first[0])}')}, though all have come"
+    if len(stuck) == len(graph.failed):
+        message += "; the dumps can't tell which is at fault"
+    advice = (
+        "The calls agree in all that is recorded, which leaves out roots and reduce ops. Check "
+        "those, and then the network and the GPUs of these ranks."
+    )
+    return Finding("link-down", message, _waiters(graph, first), advice, tuple(stuck), graph.time)

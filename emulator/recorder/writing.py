@@ -1,0 +1,246 @@
+"""From a trace to the dumps that torch would have written at the end of the run."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from emulator.diagnosis.history import History
+from emulator.recorder import stacks
+from emulator.recorder.vocabulary import (
+    BATCH_API,
+    BATCH_END,
+    BATCH_ENDS,
+    DEFAULT_DESCRIPTION,
+    DTYPES,
+    NO_DESCRIPTION,
+)
+from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
+from emulator.trace.records import Call, Group, Trace
+from emulator.trace.units import MILLISECOND, SECOND
+
+VERSION = "2.10"
+RING = 2000
+BACKENDS = ("gloo", "nccl")  # UCC has no recorder, so its calls are written as NCCL's
+MARK = "written_by_dryrank"
+_EPOCH = 1_700_000_000 * SECOND
+_DTYPES = {dtype: (name, width) for name, (dtype, width) in DTYPES.items()}
+_NOT_ON_GLOO = {*POINT_TO_POINT, Kind.MONITORED_BARRIER}
+_GLOO_NAMES = dict.fromkeys([Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE], "all_reduce")
+_COALESCED = {
+    Kind.ALL_REDUCE: "allreduce_coalesced",
+    Kind.ALL_GATHER: "all_gather_into_tensor_coalesced",
+    Kind.REDUCE_SCATTER: "reduce_scatter_tensor_coalesced",
+}
+_IN_ONE_TENSOR = {Kind.ALL_GATHER: "_all_gather_base", Kind.REDUCE_SCATTER: "_reduce_scatter_base"}
+_UNEVEN_PARTS = {Kind.ALL_GATHER: "_broadcast_oop", Kind.REDUCE_SCATTER: "_reduce_oop"}
+
+
+class _Form(NamedTuple):
+    """How an entry describes its operation."""
+
+    name: str
+    inputs: tuple[Shape, ...] = ()
+    outputs: tuple[Shape, ...] = ()
+    dtype: str = ""
+
+
+class Recorders:
+    """Every rank's two ring buffers."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._end = trace.duration
+        self._calls: defaultdict[tuple[int, str], list[Call]] = defaultdict(list)
+        for call in trace.calls:
+            is_recorded = call.group.backend != "gloo" or call.signature.kind not in _NOT_ON_GLOO
+            if is_recorded and call.posted <= trace.duration:
+                self._calls[call.rank, _backend(call.group)].append(call)
+        self._groups: defaultdict[tuple[int, str], list[Group]] = defaultdict(list)
+        self._names: dict[Group, str] = {}
+        for group in trace.groups:
+            self._enrol(group)
+        used = {backend for _, backend in self._calls} or set(map(_backend, trace.groups[:1]))
+        self.backends = sorted(used or {"gloo"})
+        crashed = {} if trace.is_imported else History(trace).crashed
+        self.dead = sorted(crashed) if len(crashed) < trace.world else []
+        self.living = sorted(set(range(trace.world)).difference(self.dead))
+
+    def _enrol(self, group: Group) -> None:
+        """torch's analyzer would take a new life of a group for the old one, under one name."""
+        owns = [self._groups[rank, _backend(group)] for rank in group.members]
+        is_taken = any(other.name == group.name for own in owns for other in own)
+        self._names[group] = f"{group.name}.{group.id}" if is_taken else group.name
+        for own in owns:
+            own.append(group)
+
+    def dump(self, rank: int, backend: str) -> bytes:
+        groups = self._groups[rank, backend]
+        entries = list(self._entries(self._calls[rank, backend], groups))
+        content = {
+            MARK: True,
+            "version": VERSION,
+            "comm_lib_version": "",
+            "pg_config": {
+                self._names[it]: {"name": self._names[it], "desc": _about(it), "ranks": _listed(it)}
+                for it in groups
+            },
+            "pg_status": _status(entries),
+            "entries": entries[-RING:],
+        }
+        return pickle.dumps(content, protocol=2)
+
+    def _entries(self, calls: list[Call], groups: list[Group]) -> Iterator[dict[str, Any]]:
+        records, seqs = itertools.count(), dict.fromkeys(groups, 0)
+        messages, operations = Counter[Group](), Counter[Group]()
+        for _, alike in itertools.groupby(calls, _batch):
+            batch = list(alike)
+            call, group = batch[0], batch[0].group
+            if is_message := call.signature.kind in POINT_TO_POINT:
+                messages[group] += 1
+            else:
+                seqs[group] = call.seq
+            forms = _forms(batch)
+            for form in forms:
+                operations[group] += form.name not in BATCH_ENDS
+                yield {
+                    "record_id": next(records),
+                    "pg_id": groups.index(group),
+                    "process_group": (self._names[group], _about(group)),
+                    "collective_seq_id": seqs[group],
+                    "p2p_seq_id": messages[group],
+                    "op_id": operations[group],
+                    "is_p2p": is_message and form.name != BATCH_END,
+                    "time_created_ns": _EPOCH + call.posted,
+                    "timeout_ms": group.timeout // MILLISECOND,
+                    "thread_id": "0",
+                    "thread_name": "python",
+                    "frames": _stack(call.site._replace(handling=None)),
+                    **_described(_backend(group), form),
+                    **self._state(batch, is_its_own=form is forms[-1]),
+                }
+
+    def _state(self, batch: list[Call], is_its_own: bool) -> dict[str, Any]:
+        """Gloo only ever retires an entry. So does NCCL with the parts of a batch."""
+        ends = [it.ended for it in batch if it.ended is not None and it.ended <= self._end]
+        is_over, is_gloo = len(ends) == len(batch), batch[0].group.backend == "gloo"
+        is_completed = is_over and is_its_own and not is_gloo and not any(it.error for it in batch)
+        time = _EPOCH + max(ends) if is_completed else None
+        return {
+            "state": "completed" if is_completed else "scheduled",
+            "retired": is_completed or (is_gloo and is_over),
+            "time_discovered_started_ns": None,
+            "time_discovered_completed_ns": time,
+        }
+
+
+_stack = functools.lru_cache(maxsize=1024)(stacks.stack_of)
+
+
+def _backend(group: Group) -> str:
+    return "gloo" if group.backend == "gloo" else "nccl"
+
+
+def _about(group: Group) -> str:
+    return DEFAULT_DESCRIPTION if group.is_default else group.dimension or NO_DESCRIPTION
+
+
+@functools.lru_cache(maxsize=64)
+def _listed(group: Group) -> str:
+    return str(list(group.members))
+
+
+def _is_batched(call: Call) -> bool:
+    is_message = call.signature.kind in POINT_TO_POINT
+    return is_message and call.site.api == BATCH_API and call.group.backend == "nccl"
+
+
+def _batch(call: Call) -> object:
+    return (call.group, call.posted, call.site) if _is_batched(call) else call
+
+
+def _status(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
+    found: dict[str, dict[str, int]] = {}
+    keys = "last_enqueued_collective", "last_started_collective", "last_completed_collective"
+    for entry in entries:
+        status = found.setdefault(str(entry["pg_id"]), dict.fromkeys(keys, -1))
+        number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
+        status.update(dict.fromkeys(keys[::2] if entry["retired"] else keys[:1], number))
+    return found
+
+
+def _described(backend: str, form: _Form) -> dict[str, Any]:
+    dtype = _DTYPES.get(form.dtype, (form.dtype,))[0]
+    return {
+        "profiling_name": f"{backend}:{form.name}",
+        "input_sizes": [list(shape) for shape in form.inputs],
+        "output_sizes": [list(shape) for shape in form.outputs],
+        "input_dtypes": [dtype] * len(form.inputs),
+        "output_dtypes": [dtype] * len(form.outputs),
+    }
+
+
+def _forms(batch: list[Call]) -> list[_Form]:
+    call, signature = batch[0], batch[0].signature
+    if _is_batched(call):
+        return [*map(_form, batch), _Form(BATCH_END)]
+    is_uneven = len(signature.shapes) > 1 and call.site.api == signature.kind.value
+    if is_uneven and call.group.backend != "gloo" and signature.kind in _UNEVEN_PARTS:
+        name = _UNEVEN_PARTS[signature.kind]
+        end = next(it for it, kind in BATCH_ENDS.items() if kind is signature.kind)
+        return [
+            *(_Form(name, (it,), (it,), signature.dtype) for it in signature.shapes),
+            _Form(end),
+        ]
+    return [_form(call)]
+
+
+def _form(call: Call) -> _Form:
+    signature, kind = call.signature, call.signature.kind
+    if call.group.backend == "gloo":
+        name = _GLOO_NAMES.get(kind, kind.value)
+    elif kind in (Kind.BARRIER, Kind.MONITORED_BARRIER):
+        return _Form("all_reduce_barrier", ((1,),), ((1,),), "float32")
+    elif kind in POINT_TO_POINT:
+        name = f"{kind.value} {call.position}{'->' if kind is Kind.SEND else '<-'}{signature.peer}"
+    elif len(signature.shapes) > 1:
+        name = _COALESCED.get(kind, kind.value)
+    elif (call.site.api or "").endswith(("_tensor", "_single")):
+        name = _IN_ONE_TENSOR.get(kind, kind.value)
+    else:
+        name = kind.value
+    return _Form(name, *_tensors(call, name), signature.dtype)
+
+
+def _tensors(call: Call, name: str) -> tuple[tuple[Shape, ...], tuple[Shape, ...]]:
+    signature, size, own = call.signature, len(call.group.members), call.signature.shapes
+    stacked = tuple((size, *shape) for shape in own)
+    is_root = call.position == signature.root
+    if name == "_all_gather_base":
+        return own, tuple((size * math.prod(shape[:1]), *shape[1:]) for shape in own)
+    if signature.kind is Kind.ALL_GATHER:
+        return own, stacked
+    if signature.kind is Kind.REDUCE_SCATTER and name != "all_reduce":
+        return own, tuple(_share(shape, size, name) for shape in own)
+    if signature.kind is Kind.GATHER:
+        return own, stacked * is_root
+    if signature.kind is Kind.SCATTER:
+        return stacked * is_root, own
+    if signature.kind is Kind.ALL_TO_ALL and len({*signature.sends, *signature.receives}) > 1:
+        return ((signature.numel,),), ((_expected(signature),),)
+    return own, own
+
+
+def _share(whole: Shape, size: int, name: str) -> Shape:
+    if name == "reduce_scatter" and whole[:1] == (size,):
+        return whole[1:]
+    divides = whole and not whole[0] % size
+    return (whole[0] // size, *whole[1:]) if divides else (math.prod(whole) // size,)
+
+
+def _expected(signature: Signature) -> int:
+    return sum(signature.receives) // _DTYPES.get(signature.dtype, ("", 1))[1]

@@ -1,0 +1,32 @@
+"""The parts of torch that make calls on a program's behalf, by their files."""
+
+DDP = "DistributedDataParallel"
+_OTHER_TORCH = "torch"
+
+# Paths within torch. Where several are on the stack, the earliest here is named.
+CALLERS = {
+    "distributed/fsdp/": "FSDP",
+    "nn/parallel/distributed.py": DDP,
+    "distributed/algorithms/ddp_comm_hooks/": DDP,
+    "distributed/algorithms/join.py": "Join",
+    "nn/modules/_functions.py": "SyncBatchNorm",
+    "distributed/optim/": "a distributed optimizer",
+    "distributed/pipelining/": "a pipeline schedule",
+    "distributed/checkpoint/state_dict.py": "the state dict of an FSDP or DTensor model",
+    "distributed/checkpoint/": "distributed checkpointing",
+    "distributed/tensor/": "DTensor",
+    "distributed/device_mesh.py": "DeviceMesh",
+    "distributed/_functional_collectives.py": "a functional collective",
+    "": _OTHER_TORCH,
+}
+RANKING = {label: place for place, label in reversed(list(enumerate(CALLERS.values())))}
+API_FILE = "distributed/distributed_c10d.py"
+PLUMBING = (
+    API_FILE,
+    "distributed/c10d_logger.py",
+    "distributed/rendezvous.py",
+    "futures/",
+    "overrides.py",
+    "utils/_device.py",
+)
+BACKWARD = "_engine_run_backward"
