@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 Spans = list[list[int]]  # each is first, last and step
@@ -32,13 +32,14 @@ def from_spans(spans: Iterable[Sequence[int]]) -> Iterator[int]:
         yield from range(first, last + 1, step)
 
 
-def roles(*camps: Sequence[int]) -> dict[int, tuple[int, ...]]:
-    """What keeps the ranks of each camp apart from the rest, and a few also from each other."""
-    found: dict[int, tuple[int, ...]] = {}
-    for index, camp in enumerate(camps):
+def roles(
+    culprits: Collection[int], victims: Collection[int], nodes: Iterable[Iterable[int]]
+) -> dict[int, Hashable]:
+    """What keeps these ranks apart from the rest, and a few culprits or victims from each other."""
+    found: dict[int, Hashable] = {rank: n for n, ranks in enumerate(nodes) for rank in ranks}
+    for name, camp in (("culprit", culprits), ("victim", victims)):
         for rank in camp:
-            own = rank if len(camp) <= _MOST_SINGLED_OUT else -1
-            found[rank] = (*found.get(rank, ()), index, own)
+            found[rank] = found.get(rank), name, rank if len(camp) <= _MOST_SINGLED_OUT else None
     return found
 
 

@@ -185,7 +185,18 @@ class _States:
             return Node(ranks, words.agree(text, len(ranks)), site, None, False, waits_for)
         call, text = wait.subject, words.doing(wait)
         if not is_exact and len(set(map(self.exactly, ranks))) > 1:
-            where = f"in {words.name(call)}" if isinstance(call, Call) else "here"
-            text = f"wait[s] {where}, not all for the same"
+            text = self._in_general(ranks)
         text = words.agree(text, len(ranks))
         return Node(ranks, text, wait.site, wait.since, isinstance(call, Call), waits_for)
+
+    def _in_general(self, ranks: list[int]) -> str:
+        """For ranks at one line whose arguments, peers or groups differ."""
+        subjects = [self._graph.waits[rank].subject for rank in ranks]
+        if not (calls := [it for it in subjects if isinstance(it, Call)]):
+            return "wait here, for different things"
+        first, groups = calls[0], len({call.group for call in calls})
+        if first.signature.kind in POINT_TO_POINT:
+            return f"wait in {words.name(first)}, each for its own peer"
+        kind = f"{first.group.dimension} group" if first.group.dimension else "group"
+        where = words.count(groups, kind) if groups > 1 else words.group(first.group)
+        return f"wait in {words.name(first)} on {where}"

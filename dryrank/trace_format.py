@@ -50,6 +50,7 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
                 "ranks": list(group.members),
                 "default": group.is_default,
                 "backend": group.backend,
+                **({"dimension": group.dimension} if group.dimension else {}),
             }
             for group in trace.groups
         ],
@@ -75,9 +76,9 @@ def _standstill(trace: Trace, cause: Finding | None) -> Standstill | None:
 def _fold(
     trace: Trace, by_rank: list[list[Call]], cause: Finding | None, standstill: Standstill | None
 ) -> list[folding.Fold]:
-    victims = sorted({rank for injection in trace.injections for rank in injection.victims})
+    victims = {rank for injection in trace.injections for rank in injection.victims}
     nodes = [node.ranks for node in standstill.nodes] if standstill else []
-    roles = folding.roles(cause.culprits if cause else (), victims, *nodes)
+    roles = folding.roles(cause.culprits if cause else (), victims, nodes)
 
     def fate(rank: int) -> Hashable:
         return roles.get(rank), trace.ends[rank].shown_status

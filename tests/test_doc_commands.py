@@ -35,10 +35,11 @@ def work(rank, file):
 def test_barrier(tmp_path):
     mp.spawn(work, (tmp_path / "store",), nprocs=2)
 """
+ROUNDS = (ROOT / "tests/cases/recv_any_source_rounds.py").read_text()
 # What the pages take the reader to have.
 READERS_FILES = {
     "train.py": TRAIN,
-    "rounds.py": (ROOT / "tests/cases/recv_any_source_rounds.py").read_text(),
+    "rounds.py": ROUNDS.replace(", src=worker if FIXED else None", ""),
     "tests/test_spawning.py": SPAWNING_TEST,
 }
 PROGRAMS = re.compile(r"(\w+=\S+ )*(\.venv/bin/)?(dryrank|pytest|make|pip) ")

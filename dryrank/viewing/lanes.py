@@ -30,9 +30,9 @@ class Lanes:
             ]
         if len(world) <= most_unfolded:
             return [Fold(rank, [rank], "times") for rank in world]
-        victims = sorted({rank for firing in attempt.firings for rank in firing["ranks"]})
-        nodes = [list(folding.from_spans(node["ranks"])) for node in attempt.nodes]
-        self._roles = folding.roles(attempt.culprits, victims, *nodes)
+        victims = {rank for firing in attempt.firings for rank in firing["ranks"]}
+        nodes = [folding.from_spans(node["ranks"]) for node in attempt.nodes]
+        self._roles = folding.roles(attempt.culprits, victims, nodes)
         likenesses = {"times": self._times, "calls": self._calls, "fate": self._fate}
         return folding.fold(world, likenesses, self._partners)
 

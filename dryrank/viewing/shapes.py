@@ -36,6 +36,7 @@ class Group(TypedDict):
     ranks: list[Rank]
     default: bool
     backend: NotRequired[str]
+    dimension: NotRequired[str]
 
 
 class Call(TypedDict):

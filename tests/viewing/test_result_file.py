@@ -39,7 +39,7 @@ def test_the_graph_of_a_deadlock_is_its_cycle():
 def test_a_long_cycle_folds_into_a_node_that_waits_for_itself():
     world = standstill.MOST_NODES + 1
     trace = run(lambda rank: dist.recv(torch.ones(1), (rank + 1) % world), world).trace
-    assert graph(trace) == [(list(range(world)), "wait in recv, not all for the same", [0])]
+    assert graph(trace) == [(list(range(world)), "wait in recv, each for its own peer", [0])]
 
 
 def test_a_hang_diverges_where_the_wait_began_and_not_where_it_timed_out():

@@ -26,7 +26,7 @@ function ofCall(data, { call, label }) {
   ];
   return [label, [
     ["data", joined(shapes.join(", "), call.bytes && nameBytes(call.bytes), ...options)],
-    ["group", joined(group.default ? "default" : `"${group.name}"`, nameRanks(group.ranks, 8), group.backend)],
+    ["group", joined(group.default ? "default" : group.dimension ?? `"${group.name}"`, nameRanks(group.ranks, 8), group.backend)],
     ["time", timesOf(call)],
     ["called by", site.via !== "torch" && site.via],
     ["marks", call.marks?.join(" > ")],

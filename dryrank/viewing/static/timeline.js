@@ -42,7 +42,7 @@ class Timeline {
     this.showCause();
     const bars = this.model.lanes.flatMap((lane) => lane.bars);
     const suspects = [...this.model.atDivergence().bars, ...bars.filter((bar) => bar.isBad)];
-    this.select(suspects.find((bar) => bar.lane.isCulprit && bar.link === suspects[0].link) ?? suspects[0]);
+    this.select(suspects.find((bar) => bar.lane.isCulprit && bar.link === suspects[0].link) ?? suspects[0], false);
   }
 
   // After the lanes or the scale have changed. The same stretch of time stays in view.
@@ -134,8 +134,10 @@ class Timeline {
     this.show(this.from + by, this.to + by);
   }
 
-  select(selected) {
+  // Under many lanes, the details stay in the window once the user has chosen something.
+  select(selected, isChosen = true) {
     this.selected = selected;
+    this.part("details").classList.toggle("pinned", Boolean(selected && isChosen && this.height > innerHeight / 2));
     this.part("details").replaceChildren(...describe(this.model, selected));
     this.paint();
   }
@@ -143,7 +145,7 @@ class Timeline {
   reveal(item) {
     if (!item) return;
     if (item.to < this.from || item.from > this.to) this.pan((item.from - this.from) / (this.to - this.from) - 0.4);
-    item.lane.label.scrollIntoView({ block: "nearest" });
+    item.lane.label.scrollIntoView({ block: this.height > innerHeight / 2 ? "center" : "nearest" });
     this.select(item);
   }
 
