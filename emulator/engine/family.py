@@ -126,13 +126,13 @@ class Family(Engine):
         is_alone = parent.index != PARENT and not self._children
         if is_alone and members and not self._newcomers[0].spawn.is_from_a_rank:
             self._record_end(parent, End(Status.FINISHED, self._now))
-            parent.index = PARENT
+            parent.renumber(PARENT)
         if parent.index == PARENT and _is_joining(request, len(members)):
             members.insert(0, parent)
         if members and world.ranks and not any(r.alive and r.index != PARENT for r in world.ranks):
             self._begin_a_generation()
         for rank in members:
-            rank.index = len(world.ranks)
+            rank.renumber(len(world.ranks))
             world.ranks.append(rank)
             if rank is not parent:
                 self._start(rank)

@@ -53,7 +53,10 @@ class Rank:
     _wakeup: simpy.Event | None = None
 
     def __post_init__(self) -> None:
-        self.in_line = -self.index, self
+        self.renumber(self.index)
+
+    def renumber(self, index: int) -> None:
+        self.index, self.in_line = index, (-index, self)
 
     def wait_on(self, wait: Wait) -> None:
         """What it awaited for its turn is now what wakes it."""
