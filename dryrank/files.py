@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from emulator.errors import InputError
 
+Content = bytes | Iterable[bytes]
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+
+def _write(path: Path, data: Content) -> None:
+    with path.open("wb") as file:
+        file.writelines([data] if isinstance(data, bytes) else data)
+
+
+def write_atomically(path: str | os.PathLike[str], data: Content) -> None:
     target = Path(path)
     if target.exists() and not target.is_file():
-        target.write_bytes(data)  # /dev/stdout, or a pipe
+        _write(target, data)  # /dev/stdout, or a pipe
         return
     target = target.resolve()
     draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
     try:
-        draft.write_bytes(data)
+        _write(draft, data)
         draft.replace(target)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
 
 
-def write_for_the_user(file: str | Path, data: bytes) -> None:
+def write_for_the_user(file: str | Path, data: Content) -> None:
     try:
         write_atomically(file, data)
     except OSError as error:

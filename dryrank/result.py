@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dryrank import report
 from dryrank.files import write_atomically
-from dryrank.result_format import export_result
+from dryrank.result_format import as_json, export_result
 from dryrank.trace_format import export_trace
 from emulator.diagnosis import findings
 from emulator.errors import InputError
@@ -182,7 +181,7 @@ class Result(_Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON. A reader sees the old file or the new one, never a part."""
-        write_atomically(path, f"{json.dumps(self.to_dict())}\n".encode())
+        write_atomically(path, as_json(self.to_dict()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the page that `--html` writes."""

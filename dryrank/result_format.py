@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from emulator.trace.units import to_seconds
@@ -10,9 +12,13 @@ from emulator.trace.units import to_seconds
 if TYPE_CHECKING:
     from dryrank.result import Finding, RankResult, Result
 
+MOST_RANKS_TOLD_TWICE = 8192
+_ITEMS_AT_ONCE = 256
+
 
 def export_result(result: Result) -> dict[str, Any]:
     findings, ranks = list(map(_finding, result.findings)), list(map(_rank, result.ranks))
+    again = ranks if len(ranks) <= MOST_RANKS_TOLD_TWICE else None
     attempts = [
         {
             "outcome": each.outcome,
@@ -20,7 +26,7 @@ def export_result(result: Result) -> dict[str, Any]:
             "started": to_seconds(each._trace.start),
             "virtual_seconds": each.virtual_seconds,
             "findings": findings if each is result else list(map(_finding, each.findings)),
-            "ranks": ranks if each is result else list(map(_rank, each.ranks)),
+            "ranks": again if each is result else list(map(_rank, each.ranks)),
             "trace": None if each._trace is result._trace else each.trace,
         }
         for each in result.attempts
@@ -48,6 +54,31 @@ def export_result(result: Result) -> dict[str, Any]:
         "restarts": result.restarts,
         "attempts": attempts,
     }
+
+
+def as_json(data: dict[str, Any]) -> Iterator[bytes]:
+    """In pieces, so that the text of a large world is never in memory as a whole."""
+    yield from (piece.encode() for piece in _pieces(data))
+    yield b"\n"
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            yield from _pieces(item)
+        yield "}"
+    elif isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            yield (", " if start else "[") + json.dumps(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+        yield "]"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for index, item in enumerate(value):
+            yield ", " if index else "["
+            yield from _pieces(item)
+        yield "]"
+    else:
+        yield json.dumps(value)
 
 
 # These two grow with the world, and dataclasses.asdict takes ten times as long.

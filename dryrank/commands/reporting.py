@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from collections.abc import Callable
 from typing import Any
 
 from dryrank.commands.terminal import ExitStatus, show
-from dryrank.files import check_writable, write_for_the_user
+from dryrank.files import Content, check_writable, write_for_the_user
+from dryrank.result_format import as_json
 from emulator.errors import InputError
 
 _FORMS = ("json", "html", "perfetto")
@@ -37,7 +37,7 @@ def write_result_files(parsed: argparse.Namespace, to_dict: Callable[[], dict[st
             write_for_the_user(file, _render(form, data))
 
 
-def _render(form: str, data: dict[str, Any]) -> bytes:
+def _render(form: str, data: dict[str, Any]) -> Content:
     if form == "html":
         from dryrank.viewing.page import render_page
 
@@ -46,7 +46,7 @@ def _render(form: str, data: dict[str, Any]) -> bytes:
         from dryrank.viewing.perfetto import render_perfetto
 
         return render_perfetto(data)
-    return json.dumps(data).encode() + b"\n"
+    return as_json(data)
 
 
 def report(parsed: argparse.Namespace) -> ExitStatus:

@@ -111,7 +111,8 @@ def _diagnosis(run: Run) -> Iterator[str]:
     yield from (f"<span>{_text(fact)}</span>" for fact in _facts(run))
     yield "</p>"
     if findings and findings[0]["kind"] == result["outcome"]:
-        yield from _finding(findings.pop(0), "h1")
+        yield f"<h1>{_text(findings[0]['message'])}</h1>"
+        yield from _body(findings.pop(0))
     else:
         prefix = f"{result['outcome']}: "
         summary = next((part for part in paragraphs if part.startswith(prefix)), prefix[:-2])
@@ -120,7 +121,9 @@ def _diagnosis(run: Run) -> Iterator[str]:
     if paragraphs:
         yield '<pre class="notes">' + _marked_up("\n\n".join(paragraphs)) + "</pre>"
     for finding in findings:
-        yield from _finding(finding, "h3", _badge(finding["kind"]))
+        yield f"<h3>{_badge(finding['kind'])} {_text(finding['message'])}"
+        yield f'<code class="muted">{_text(_code(finding))}</code></h3>'
+        yield from _body(finding)
 
 
 def _facts(run: Run) -> Iterator[str]:
@@ -134,13 +137,16 @@ def _facts(run: Run) -> Iterator[str]:
         yield f"seed {result['seed']}"
     if result.get("passed") and result["outcome"] != "ok":
         yield "as expected"
+    if result["findings"] and result["findings"][0]["kind"] == result["outcome"]:
+        yield _code(result["findings"][0])
 
 
-def _finding(finding: Data, tag: str, badge: str = "") -> Iterator[str]:
-    code = f" [{finding['code']}]" if "code" in finding else ""
-    heading = printable(f"{finding['kind']}: {finding['message']}{code}")
-    named = f' <code class="muted">{_text(code.strip())}</code>' * bool(code)
-    yield f"<{tag}>{badge} {_text(finding['message'])}{named}</{tag}>"
+def _code(finding: Data) -> str:
+    return f"[{finding['code']}]" if "code" in finding else ""
+
+
+def _body(finding: Data) -> Iterator[str]:
+    heading = printable(f"{finding['kind']}: {finding['message']} {_code(finding)}".rstrip())
     if body := text_of(finding).removeprefix(heading).strip("\n"):
         yield f'<pre class="card">{_marked_up(body)}</pre>'
 

@@ -13,7 +13,7 @@ from dryrank.result import FORMAT
 from dryrank.viewing import shapes
 from emulator.errors import InputError
 
-FILE_BYTES = 1 << 30
+FILE_BYTES = 2 << 30
 NESTING = 40
 
 _NOT_A_RESULT = "this is not a result file; `dryrank run --json FILE` writes one"
@@ -142,7 +142,7 @@ def _malformed(path: Path, cause: str) -> _Unreadable:
 def _check_references(attempt: dict[str, Any], path: Path) -> None:
     if not (trace := attempt.get("trace")):
         return
-    path, world = (*path, "trace"), len(attempt["ranks"])
+    path, world = (*path, "trace"), len(attempt["ranks"] or ())
     nodes = trace["waits"]["nodes"] if trace.get("waits") else []
     folds = trace.get("folds") or []
     sizes = {"rank": world, "shown": world, "group": len(trace["groups"])}

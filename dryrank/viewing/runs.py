@@ -66,7 +66,7 @@ class Run:
                 it["culprits"],
                 it.get("started", 0),
                 it["virtual_seconds"],
-                it["ranks"],
+                it["ranks"] or [],
                 it.get("trace") or _NO_TRACE,
                 list(self._firings(number)),
             )

@@ -133,18 +133,22 @@ class Fault(TypedDict):
     fired: list[Firing]
 
 
-class Attempt(TypedDict):
+class _Verdict(TypedDict):
     outcome: str
     culprits: list[Rank]
     started: NotRequired[Time]
     virtual_seconds: Time
     findings: list[Finding]
-    ranks: Annotated[list[RankEntry], Field(max_length=limits.WORLD)]
     trace: NotRequired[Trace | None]
 
 
+class Attempt(_Verdict):
+    ranks: Annotated[list[RankEntry], Field(max_length=limits.WORLD)] | None
+
+
 @_strict
-class Result(Attempt):
+class Result(_Verdict):
+    ranks: Annotated[list[RankEntry], Field(max_length=limits.WORLD)]
     name: NotRequired[str]
     mode: NotRequired[str]
     seed: int

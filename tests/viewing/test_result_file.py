@@ -1,10 +1,12 @@
+import json
+
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dryrank import folding, standstill, trace_format
+from dryrank import folding, result_format, standstill, trace_format
 from tests.running import run
 from tests.viewing import samples
 
@@ -94,3 +96,18 @@ def test_ranks_that_all_differ_fold_by_a_coarser_likeness():
         (0, 50, "calls"),
         (51, 50, "calls"),  # a partner of rank 0, so that their calls can be linked
     ]
+
+
+@pytest.mark.parametrize("name", ["crowd", "restart"])
+def test_the_file_is_written_in_pieces_that_make_its_json(monkeypatch, name):
+    monkeypatch.setattr(result_format, "_ITEMS_AT_ONCE", 5)
+    data = samples.data(name)
+    assert b"".join(result_format.as_json(data)).decode() == json.dumps(data) + "\n"
+
+
+def test_a_large_worlds_ranks_are_told_once(monkeypatch, command, tmp_path):
+    monkeypatch.setattr(result_format, "MOST_RANKS_TOLD_TWICE", 20)
+    samples.result("crowd").save(file := tmp_path / "result.json")
+    data = json.loads(file.read_text())
+    assert (len(data["ranks"]), data["attempts"][0]["ranks"]) == (24, None)
+    assert command("report", file, "--html", tmp_path / "page.html")[0] == 0

@@ -2,8 +2,9 @@
 // so by events a gap is as wide as the logarithm of its length.
 
 const NARROWEST = 0.06;
-const WIDEST = 3.5;
-const IDLE_SHARE = 0.16; // of its width, for a gap in which no lane has a bar
+const WIDEST = 2.2;
+const WIDER_BY_DECADE = 0.25; // for a gap that is longer than a usual call
+const IDLE_SHARE = 0.2; // of its width, for a gap in which no lane has a bar
 const INSTANT = 0.8; // the width of a bar that takes no time
 
 class Axis {
@@ -52,8 +53,9 @@ class Axis {
 
   width(gap, isBusy) {
     if (!this.isByEvents) return gap;
-    const width = Math.log10(1 + (9 * gap) / this.usual) * (isBusy ? 1 : IDLE_SHARE);
-    return clamp(width, NARROWEST, WIDEST);
+    const decades = Math.log10(1 + (9 * gap) / this.usual); // 1 for a usual call
+    const width = Math.min(decades, 1 + (decades - 1) * WIDER_BY_DECADE);
+    return clamp(width * (isBusy ? 1 : IDLE_SHARE), NARROWEST, WIDEST);
   }
 
   // Bars that take no time, each with its number among those of the same moment.

@@ -1,6 +1,6 @@
 // The timeline of one run: what is in view, what is selected, and how the user changes both.
 
-const FIRST_VIEW = 11; // in widths of a usual call, on either side of the cause
+const USUAL_BAR = 112; // pixels in the first view, which is room for a call's name
 const KEYS = {
   "+": "zoomIn", "=": "zoomIn", w: "zoomIn", "-": "zoomOut", s: "zoomOut",
   ArrowLeft: "left", a: "left", ArrowRight: "right", d: "right",
@@ -36,7 +36,7 @@ class Timeline {
     this.part("when").textContent = `at ${nameTime(data.waitedUntil ?? 0)}${hasEdges ? "" : ", no wait is for a rank that can be named"}`;
     this.graph = new Graph(this.part("graph"), data, (rank) => this.find(rank));
     this.graph.draw();
-    this.part("caveat").textContent = data.leftOut ? `${count(data.leftOut, "call")}, earlier or of folded ranks, are left out.` : "";
+    this.part("caveat").textContent = data.leftOut ? `Not shown: ${count(data.leftOut, "call")} from earlier on, or of folded ranks.` : "";
     this.axis = null;
     this.layOut(true);
     this.showCause();
@@ -118,11 +118,11 @@ class Timeline {
     const { axis, model: { data, lanes } } = this;
     const time = data.divergence?.time ?? data.faults[0]?.time;
     const widths = lanes.flatMap((lane) => lane.bars.map((bar) => bar.to - bar.from)).sort((a, b) => a - b);
-    const reach = FIRST_VIEW * Math.max(widths[widths.length >> 1] ?? 1, 1);
-    if (axis.length < 2 * reach) return this.showAll();
+    const width = Math.max(widths[widths.length >> 1] ?? 1, INSTANT) * Math.max(this.part("plot").clientWidth / USUAL_BAR, 6);
+    if (axis.length < 1.3 * width) return this.showAll();
     const cause = time === undefined ? axis.length : axis.leave(time);
-    const to = Math.min(cause + reach, axis.length);
-    return this.frame(Math.max(Math.min(cause - 0.7 * reach, to - 1.3 * reach), 0), to);
+    const from = clamp(cause - 0.45 * width, 0, axis.length - width);
+    return this.frame(from, from + width);
   }
 
   zoom(factor, around = this.selected?.from >= this.from && this.selected.from <= this.to ? this.selected.from : (this.from + this.to) / 2) {

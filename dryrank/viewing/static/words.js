@@ -34,7 +34,7 @@ function nameTime(seconds, apart = seconds) {
   if (seconds === 0) return "0";
   const size = Math.abs(seconds);
   const [unit, factor] = size >= 1 ? ["s", 1] : size >= 1e-3 ? ["ms", 1e3] : size >= 1e-6 ? ["µs", 1e6] : ["ns", 1e9];
-  const digits = clamp(Math.ceil(Math.log10(size / Math.abs(apart || seconds))) + 1, 3, 13);
+  const digits = clamp(Math.ceil(Math.log10(size / Math.abs(apart || seconds))) + 1, size < 1000 ? 3 : 5, 13);
   return `${Number((seconds * factor).toPrecision(digits))} ${unit}`;
 }
 
