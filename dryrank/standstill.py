@@ -93,13 +93,14 @@ def _odd_call(trace: Trace, time: int, blamed: set[int]) -> Call | None:
 
 
 def _nodes(history: History, graph: WaitGraph, culprits: Iterable[int]) -> list[Node]:
-    states = _States(history, graph)
+    states = _States(history, graph, set(culprits))
     waiters: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, need in graph.needs.items():
         if states.wait(rank):
             waiters[need.key].append(rank)
     absent = {key: graph.needs[ranks[0]].absent for key, ranks in waiters.items()}
-    awaited = (rank for lacking in absent.values() for rank in lacking)
+    knots = _knots(graph)
+    awaited = (rank for ranks in (*absent.values(), *knots) for rank in ranks)
     involved = sorted({*culprits, *graph.needs, *graph.failed, *awaited})
     classes, is_exact = _classes(involved, states, _distances(involved, waiters, absent))
     index = {rank: number for number, ranks in enumerate(classes) for rank in ranks}
@@ -108,7 +109,21 @@ def _nodes(history: History, graph: WaitGraph, culprits: Iterable[int]) -> list[
         targets = {index[rank] for rank in absent[key]}
         for source in {index[rank] for rank in ranks}:
             edges[source] |= targets
+    for parties in ({index[rank] for rank in knot if states.wait(rank)} for knot in knots):
+        for source in parties:
+            edges[source] |= parties - {source}
     return [states.node(it, is_exact, sorted(edges[n])) for n, it in enumerate(classes)]
+
+
+def _knots(graph: WaitGraph) -> list[list[int]]:
+    """Ranks in an operation that failed though all had come: they disagree, or are cut off."""
+    meetings: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for rank, wait in graph.waits.items():
+        if isinstance(call := wait.subject, Call) and rank not in graph.needs:
+            is_message = call.signature.kind in POINT_TO_POINT
+            key = frozenset((call, call.partner)) if is_message else (call.group, call.seq)
+            meetings[key].append(rank)
+    return [ranks for ranks in meetings.values() if any(rank in graph.failed for rank in ranks)]
 
 
 def _distances(
@@ -132,7 +147,9 @@ def _classes(
     ranks: list[int], states: _States, distances: dict[int, int]
 ) -> tuple[list[list[int]], bool]:
     """And whether the ranks of each also agree on their arguments, peers and groups."""
-    alike = partition(ranks, lambda rank: (distances.get(rank), states.roughly(rank)))
+    alike = partition(
+        ranks, lambda rank: (distances.get(rank), rank in states.culprits, states.roughly(rank))
+    )
     if len(alike) > MOST_NODES:
         alike.sort(key=lambda it: distances.get(it[0], _FARTHEST))
         rest = sorted(rank for it in alike[MOST_NODES - 1 :] for rank in it)
@@ -144,7 +161,8 @@ def _classes(
 class _States:
     """What each rank was doing."""
 
-    def __init__(self, history: History, graph: WaitGraph) -> None:
+    def __init__(self, history: History, graph: WaitGraph, culprits: set[int]) -> None:
+        self.culprits = culprits
         self._history = history
         self._graph = graph
 

@@ -124,7 +124,9 @@ def _slices(attempt: Attempt, calls: list[Data], pid: int) -> Iterator[_Slice]:
 def _call(attempt: Attempt, call: Data) -> Data:
     group, site = attempt.trace["groups"][call["group"]], attempt.trace["sites"][call["site"]]
     args = {key: call[key] for key in (*_ARGUMENTS, "marks") if key in call}
-    args["group"] = f"{group.get('dimension', group['name'])}, of {words.count(len(group['ranks']), 'rank')}"
+    args["group"] = (
+        f"{group.get('dimension', group['name'])}, of {words.count(len(group['ranks']), 'rank')}"
+    )
     lines = (f"{it['file']}:{it['line']}   {it.get('source', '')}".strip() for it in site["frames"])
     args |= {"source": "\n".join(lines)} if site["frames"] else {}
     args = {key: it if isinstance(it, int) else printable(str(it)) for key, it in args.items()}

@@ -111,3 +111,11 @@ def test_a_large_worlds_ranks_are_told_once(monkeypatch, command, tmp_path):
     data = json.loads(file.read_text())
     assert (len(data["ranks"]), data["attempts"][0]["ranks"]) == (24, None)
     assert command("report", file, "--html", tmp_path / "page.html")[0] == 0
+
+
+def test_ranks_that_disagree_on_a_collective_wait_for_each_other():
+    result = run(lambda rank: dist.barrier() if rank == 2 else dist.all_reduce(torch.ones(9)), 3)
+    assert graph(result.trace) == [
+        ([0, 1], "wait in all_reduce(float32[9])", [1]),
+        ([2], "waits in barrier()", [0]),
+    ]

@@ -33,7 +33,7 @@ class Timeline {
     this.model = new Model(data);
     this.part("waits").hidden = !data.nodes.length;
     const hasEdges = data.nodes.some((node) => node.waits_for.length);
-    this.part("when").textContent = `at ${nameTime(data.waitedUntil ?? 0)}${hasEdges ? "" : ", no wait is for a rank that can be named"}`;
+    this.part("when").textContent = `at ${nameTime(data.waitedUntil ?? 0)}${hasEdges ? "" : "; no one rank is awaited"}`;
     this.graph = new Graph(this.part("graph"), data, (rank) => this.find(rank));
     this.graph.draw();
     this.part("caveat").textContent = data.leftOut ? `Not shown: ${count(data.leftOut, "call")} from earlier on, or of folded ranks.` : "";
