@@ -74,6 +74,7 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# NCCL_MEASURED names the published timings against which the cost model is judged.
 bench: install
 	@missed=0; for file in benchmarks/*.py; do $(BIN)/python $$file || missed=1; done; exit $$missed
 

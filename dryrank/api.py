@@ -33,6 +33,7 @@ def run(
     args: Sequence[object] = (),
     *,
     nodes: int | None = None,
+    cluster: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     gpus: int | None = None,
     timeout: float | timedelta | None = None,
     teardown: bool | None = None,
@@ -61,6 +62,8 @@ def run(
         faults: Each as a scenario would write it: a dict, or YAML text.
         isolation: "thread" (the default for functions and steps) or "process" (for scripts).
         nodes: How many nodes the ranks are spread over.
+        cluster: A preset such as "dgx-h100", a file, or the keys of a scenario's `cluster`.
+            With no `world`, the ranks fill it.
         gpus: Virtual GPUs on each node. Default: one for each rank, and none with gloo.
         timeout: Of the default group, in seconds.
         teardown: Whether one rank's failure ends the others. Default: only for scripts, and
@@ -92,6 +95,7 @@ def run(
         wall_limit,
         hash_seeds,
         spawns,
+        cluster,
     )
     return run_trial(trial, _hardware(hardware, deadline, time_scale, share_gpus))
 
@@ -238,13 +242,15 @@ def _trial(
     wall_limit: float = DEFAULT_WALL_LIMIT,
     hash_seeds: int = DEFAULT_HASH_SEEDS,
     spawns: bool | None = None,
+    cluster: object = None,
 ) -> trials.Trial:
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise InputError(f"`args` must be a tuple or a list, not {args!r}")
     source = _scenario(target)
     settings = trials.Settings(
-        world=_DEFAULT_WORLD if world is None and source is None else world,
+        world=_DEFAULT_WORLD if (world, source, cluster) == (None, None, None) else world,
         nodes=nodes,
+        cluster=cluster,
         gpus=gpus,
         backend=None if backend is None else options.backend_named(backend),
         seed=seed,

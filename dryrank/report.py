@@ -110,8 +110,9 @@ def render_injections(traces: Sequence[Trace]) -> str:
         if fired := trace.firings(fault):
             first = fired[0]
             whom = f" on {words.ranks(first.victims)}" if first.victims else ""
+            whom = f" on {fault.part.name}" if fault.part else whom
             occasion = first.occasion
-            if first.victims != (first.rank,):
+            if fault.part or first.victims != (first.rank,):
                 occasion = occasion.replace(" its ", f" rank {first.rank}'s ")
             when = ", ".join(filter(None, [occasion, f"at {words.duration(first.time)}"]))
             again = f" (and {words.count(len(fired) - 1, 'more time')})" * (len(fired) > 1)

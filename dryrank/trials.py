@@ -28,6 +28,7 @@ class Settings:
 
     world: int | None = None
     nodes: int | None = None
+    cluster: object = None
     gpus: int | None = None
     backend: str | None = None
     seed: int | None = None
@@ -52,24 +53,45 @@ class Trial:
 
 
 def of_program(program: Script | Function, settings: Settings) -> Trial:
-    assert settings.world is not None
-    job = _job(program, settings)
+    job = _job(program, settings) if settings.cluster is None else _on_a_cluster(program, settings)
     if settings.faults:
         from emulator.scenario.base import Scope  # late, as it brings pydantic along
 
-        job = dataclasses.replace(job, faults=_faults((), settings, Scope(job.world, job.nodes)))
+        scope = Scope(job.world, job.nodes, job.cluster)
+        job = dataclasses.replace(job, faults=_faults((), settings, scope))
     name = program.path if isinstance(program, Script) else getattr(program.call, "__name__", "")
     return Trial(job, name, settings.silenced)
 
 
-def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
-    from emulator.scenario.loading import load
-
+def _check_counts(settings: Settings) -> None:
     for name in ("world", "nodes"):
         if (count := getattr(settings, name)) is not None:
             options.check_count(name, count)
+
+
+def _on_a_cluster(program: Script | Function, settings: Settings) -> Job:
+    """With no world given, the ranks fill it."""
+    from emulator.scenario import cluster  # late, as it brings pydantic along
+
+    _check_counts(settings)
+    keys = cluster.read_cluster(settings.cluster, "the cluster")
+    nodes, gpus = cluster.shape(keys, settings.world or 1)
+    nodes = settings.nodes or nodes
+    world = settings.world or nodes * (gpus or 1)
+    if gpus and world > nodes * gpus:
+        raise InputError(f"{world} ranks do not fit on the cluster's {nodes * gpus} GPUs")
+    job = _job(program, dataclasses.replace(settings, world=world, nodes=nodes))
+    return dataclasses.replace(job, cluster=cluster.build(keys, job.world, job.nodes))
+
+
+def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
+    from emulator.scenario.cluster import read_cluster
+    from emulator.scenario.loading import load
+
+    _check_counts(settings)
     options.check_timeout(settings.timeout)
-    loaded = load(source, settings.world, settings.nodes)
+    keys = None if settings.cluster is None else read_cluster(settings.cluster, "the cluster")
+    loaded = load(source, settings.world, settings.nodes, keys)
     scenario, scope = loaded.scenario, loaded.scope
     own = Settings(
         backend=scenario.backend or ("gloo" if scenario.steps is not None else None),
@@ -87,6 +109,7 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
         _job(_program(loaded, settings.timeout), settings),
         imposes_timeout=settings.timeout is not None,
         faults=_faults([entry.fault for entry in scenario.faults or ()], settings, scope),
+        cluster=scope.cluster,
         variables=tuple((scenario.env or {}).items()),
     )
     silenced = settings.silenced.union(scenario.ignore or ())

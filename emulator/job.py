@@ -10,11 +10,14 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from emulator.faults.model import Fault
 from emulator.trace.source import Frame
 from emulator.trace.units import MILLISECOND, SECOND
+
+if TYPE_CHECKING:
+    from emulator.network.cluster import Cluster
 
 BACKENDS = ("gloo", "nccl", "ucc")
 MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
@@ -120,6 +123,16 @@ class Job:
     scratch: str | None = None  # a folder that outlives restarts, but not the run
     spawning: Spawning | None = None
     on_shapes: bool = False  # its steps run as generators, with no tensors
+    cluster: Cluster | None = None
+
+    @property
+    def runs_on(self) -> Cluster | None:
+        """A fault that names a part implies a cluster."""
+        if self.cluster is None and any(fault.part for fault in self.faults):
+            from emulator.network.cluster import usual_cluster
+
+            return usual_cluster(self.world, self.nodes)
+        return self.cluster
 
     @property
     def is_script(self) -> bool:

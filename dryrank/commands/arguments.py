@@ -34,6 +34,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="decides the schedule (default: 0)")
     add("--backend", metavar="nccl|ucc|gloo", help="in place of the scenario's or the script's")
     add("--gpus", type=int, metavar="N", help="virtual GPUs on each node (default: one a rank)")
+    add("--cluster", metavar="MACHINE|YAML", help="a preset such as dgx-h100, a file, or its keys")
     add("--isolation", metavar="thread|process", help="default: process for scripts, else thread")
     repeats: dict[str, Any] = {"action": "append", "default": []}
     add("--fault", **repeats, metavar="YAML", help="a fault as a scenario writes it; may repeat")

@@ -51,16 +51,22 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
     if parsed.master_port is not None and not 0 < parsed.master_port < 1 << 16:
         raise InputError(f"--master-port must be from 1 to 65535, not {parsed.master_port}")
     nodes = None if parsed.nnodes is None else node_count(parsed.nnodes)
-    world = None
+    world, cluster = None, None
+    if parsed.cluster is not None:
+        from emulator.scenario.cluster import read_cluster, shape
+
+        cluster = read_cluster(parsed.cluster, "--cluster")
+        nodes = nodes or (shape(cluster, 1)[0] if cluster.get("nodes") else None)
     if parsed.nproc_per_node is not None:
         world = (nodes or 1) * ranks_per_node(parsed.nproc_per_node)
     elif not parsed.scenarios and is_for_real(parsed) and torchrun_rank() is not None:
         world, nodes = (int(os.environ[name]) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
-    elif not parsed.scenarios:
+    elif not parsed.scenarios and cluster is None:
         world = nodes or 1
     return trials.Settings(
         world=world,
         nodes=nodes,
+        cluster=cluster,
         gpus=parsed.gpus,
         backend=parsed.backend and options.backend_named(parsed.backend),
         seed=parsed.seed,

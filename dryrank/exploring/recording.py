@@ -75,6 +75,8 @@ def _options(subject: Subject, home: Path) -> Options:
         if (value := getattr(job, name)) != getattr(usual, name)
     }
     values.update(world=job.world, nodes=job.nodes, gpus=job.gpus, isolation=job.isolation.value)
+    if job.cluster not in (None, usual.cluster):
+        values["cluster"] = job.cluster and job.cluster.written
     if job.is_script:
         values["spawns"] = job.spawning is not None
     if job.spawning is not None and job.spawning.adds_gpus:

@@ -46,6 +46,7 @@ class Program(_Part):
 class Options(_Part):
     world: Annotated[int, Field(ge=1, le=limits.WORLD)]
     nodes: int | None = None
+    cluster: dict[str, Any] | None = None
     gpus: int | None = None
     seed: int | None = None
     backend: str | None = None

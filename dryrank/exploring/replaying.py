@@ -97,6 +97,7 @@ class Replay:
         of_the_job = {name: getattr(saved, name) for name in recording.OF_THE_JOB}
         settings = trials.Settings(
             **{name: getattr(saved, name) for name in recording.SETTINGS},
+            cluster=saved.cluster,
             spawns=saved.spawns,
             faults=saved.faults,
             silenced=options.silenced_codes(saved.ignore),

@@ -103,7 +103,7 @@ def with_faults(trial: Trial, faults: Sequence[str]) -> Trial:
     from emulator.scenario.loading import numbered, read_fault
 
     job = trial.job
-    scope = trial.loaded.scope if trial.loaded else Scope(job.world, job.nodes)
+    scope = trial.loaded.scope if trial.loaded else Scope(job.world, job.nodes, job.cluster)
     if job.spawning is not None:
         scope = Scope()  # its number of ranks is only a guess
     more = [fault for text in faults for fault in read_fault(text, scope, "the fault")]

@@ -48,7 +48,7 @@ def explore(
 ) -> tuple[Exploration, bool]:
     """With whether it was interrupted."""
     job = subject.trial.job
-    check_templates(effort.templates, Scope(job.world, job.nodes))
+    check_templates(effort.templates, Scope(job.world, job.nodes, job.cluster))
     if effort.ray is not None:
         from emulator.explore.on_ray import import_ray
 

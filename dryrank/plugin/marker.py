@@ -31,6 +31,7 @@ class Marker:
     isolation: str | None = None
     seed: int | None = None
     nodes: int | None = None
+    cluster: Any = None
     gpus: int | None = None
     timeout: Any = None
     teardown: bool | None = None
@@ -44,6 +45,7 @@ class Marker:
         return trials.Settings(
             world=self.world,
             nodes=self.nodes,
+            cluster=self.cluster,
             gpus=self.gpus,
             backend=None if self.backend is None else options.backend_named(self.backend),
             seed=self.seed,

@@ -14,6 +14,7 @@ KEYS = frozenset(
 )
 
 _BYTES_READ = 1 << 16
+_OF_A_SIZE = r"gpus_per_node|\b(dgx|pcie|aws|azure|gcp)-"  # a preset has one
 _OF_A_BLOCK = r"""(?m)^["']?([\w$-]+)["']?[ \t]*:(?=\s|$)"""
 _OF_A_FLOW = r"""["']?([\w$-]+)["']?\s*:|"(?:\\.|[^"\\])*"|#.*|[][{}]"""
 
@@ -28,7 +29,7 @@ def is_a_scenario(path: Path) -> bool:
     def has(key: str, value: str = "") -> bool:
         return key in found and re.compile(value).match(text, found[key]) is not None
 
-    has_a_size = has("world", r"\s*\d") or (has("cluster") and "gpus_per_node" in text)
+    has_a_size = has("world", r"\s*\d") or (has("cluster") and bool(re.search(_OF_A_SIZE, text)))
     has_a_size = has_a_size or (has("mesh") and has("steps", r"\s*[-\[]"))
     has_a_program = has("steps", r"\s*[^\s\d]") or has("script") or has("entry")
     has_a_backend = has("backend", r"""\s*["']?(gloo|nccl|ucc)\b""")

@@ -92,6 +92,10 @@ def _find(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_ignored_tags(history),
         *find_reliance_on_buffers(history),
     ]
+    if (cluster := history.trace.cluster) is not None and (found or history.trace.passages):
+        from emulator.diagnosis.shared_parts import name_shared_parts
+
+        found = name_shared_parts(history.trace, cluster, found)
     # A collective on the way out of an exception is bound to disagree with the others'.
     clean_ups = {site for _, site, _ in unwinding(history).values()}
     return [

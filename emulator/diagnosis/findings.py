@@ -71,6 +71,7 @@ CODES = {
             "replica-drift",
             "relies-on-buffering",
             "shape-differs",
+            "slow-part",
             "tags-ignored",
             "work-dropped",
         ],

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Finding, fold, minority, partition
+from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.faults.model import ON_DATA, ON_THE_NETWORK, FaultKind
 from emulator.trace.records import Call, Connecting, Injection, KeyWait, Spoilt, Wait
@@ -48,11 +48,8 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Find
     cause = next((it for it in causes if it and it.fault.kind in ON_THE_NETWORK), None)
     if cause is None:
         return None
-    fault, side = cause.fault, cause.victims
-    peers = fault.peers or tuple(rank for rank in range(history.trace.world) if rank not in side)
+    fault, (link, blame) = cause.fault, _link_and_blame(cause, history.trace.world)
     held = [wait for wait in graph.waits.values() if holdups[wait.rank] is cause]
-    ends = f"from {words.ranks(side)} to" if fault.one_way else f"between {words.ranks(side)} and"
-    link = f"the link {ends} {words.ranks(peers)}"
     alike = [wait.rank for wait in partition(held, words.awaited)[0]]
     waiting = words.they(alike, f"wait[s] {words.awaited(held[0])}")
     code, advice = "slow-link", "It would have got through, but only after the timeout."
@@ -64,9 +61,17 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Find
     else:
         message = f"{link} is down while {waiting}"
         code, advice = "link-down", "Every rank is alive and has made its call."
-    blame = minority([side, peers])
-    rows = words.rows([*held, *(wait for wait in waits if wait not in held)])
+    rows = words.rows([*held, *(wait for wait in waits if holdups[wait.rank] is not cause)])
     return Finding(code, message + words.unsure(blame), rows, advice, blame.culprits, graph.time)
+
+
+def _link_and_blame(cause: Injection, world: int) -> tuple[str, Blame]:
+    fault, side = cause.fault, cause.victims
+    if fault.part is not None:
+        return fault.part.name, Blame(side if len(side) < world else (), is_certain=True)
+    peers = fault.peers or tuple(sorted(set(range(world)).difference(side)))
+    ends = f"from {words.ranks(side)} to" if fault.one_way else f"between {words.ranks(side)} and"
+    return f"the link {ends} {words.ranks(peers)}", minority([side, peers])
 
 
 def _lost_store(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Finding | None:

@@ -51,6 +51,10 @@ class Engine:
         world.trace.faults = job.faults
         world.trace.launcher_port = job.master_port if job.has_launcher else None
         world.abort = self._abort
+        if (cluster := job.runs_on) is not None:
+            from emulator.engine.cluster_traffic import ClusterTraffic  # only those runs pay for it
+
+            world.trace.cluster, world.traffic = cluster, ClusterTraffic(world, cluster)
         self._turns = Turns(world, job.wall_limit)
         self._holds_time_back = self._turns.wait_for_those_aside
         self._servers = Servers(world)

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 from emulator.engine.messages import Inject
-from emulator.engine.network import Trouble
 from emulator.engine.store_servers import Servers
 from emulator.engine.streams import Streams
 from emulator.engine.transport import Transport
@@ -45,18 +44,19 @@ class Injections:
             fault, world = trouble.injection.fault, self._world
             is_lasting = fault.kind in ON_THE_NETWORK and fault.attempt != EVERY_ATTEMPT
             if is_lasting and world.now < trouble.injection.until:
-                world.network.troubles.append(trouble)
+                world.network.troubles.append(world.traffic.strike(trouble.injection))
                 world.trace.injections.append(trouble.injection)
 
     def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
         if fault.kind is FaultKind.STORE_CRASH:
             return self._servers.hosts()
         ranks = self._world.ranks  # a parent may have started fewer than the fault names
-        return tuple(r for r in fault.side or otherwise if r < len(ranks) and ranks[r].alive)
+        meant = fault.part.ranks if fault.part else fault.side or otherwise
+        return tuple(r for r in meant if r < len(ranks) and ranks[r].alive)
 
     def _on_timer(self, fault: Fault) -> None:
         victims = self._victims(fault, fault.ranks)
-        if victims or fault.kind is FaultKind.STORE_CRASH:
+        if victims or fault.part or fault.kind is FaultKind.STORE_CRASH:
             self._carry_out(Injection(fault, self._world.now, victims))
 
     def on_request(self, rank: Rank, request: Inject) -> None:
@@ -71,10 +71,10 @@ class Injections:
         if fault.kind not in FROM_OUTSIDE:
             return
         victims = [world.ranks[rank] for rank in injection.victims]
-        trouble = Trouble(injection)
+        trouble = world.traffic.strike(injection)
         if fault.kind not in DEADLY or fault.silent:
             world.network.troubles.append(trouble)
-        for transport in () if trouble.is_delay else self._transports():
+        for transport in self._transports() if trouble.stops_things else ():
             transport.interrupt(trouble)
         if fault.kind is FaultKind.STORE_CRASH:
             self._servers.crash()

@@ -26,6 +26,7 @@ class Trouble:
         self._side = frozenset(injection.victims)
         self._peers = None if fault.peers is None else frozenset(fault.peers)
         self.is_delay = fault.kind is FaultKind.DELAY
+        self.stops_things = fault.kind not in (FaultKind.DELAY, FaultKind.THROTTLE)
         self._verdicts: dict[Hashable, bool] = {}  # by route
 
     def _leads_out(self, source: int, target: int) -> bool:
@@ -65,7 +66,7 @@ class Trouble:
     def clears_at(self, now: int) -> float:
         """When what is sent now gets through."""
         fault, end = self._fault, self.injection.until
-        if now >= end:
+        if now >= end or fault.kind is FaultKind.THROTTLE:
             return now
         if self.is_delay:
             return now + fault.by

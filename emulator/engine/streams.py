@@ -101,7 +101,7 @@ class Streams:
         if kernel.deadline and not self._world.put_off(rank, lambda: self._expire(kernel)):
             rank.host.log(ucc.timeout_log(kernel.post.timeout, signature.kind.value))
             self._world.fail(kernel.as_wait(), ucc.TIMED_OUT)
-            kernel.call.error = ucc.TIMED_OUT
+            kernel.call.error, kernel.ending = ucc.TIMED_OUT, None
             self._finish(kernel, Completion(kernel.post.op, error=ucc.TIMED_OUT))
 
     def _start(self, kernel: Kernel) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from emulator.backends import gloo, ordered_delivery
+from emulator.engine.network import Trouble
 from emulator.engine.timeline import Timeline
-from emulator.trace.records import Call
+from emulator.trace.records import Call, Injection
 
 
 class Traffic:
@@ -14,6 +15,13 @@ class Traffic:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
+
+    def strike(self, injection: Injection) -> Trouble:
+        return Trouble(injection)
+
+    def can_outlast_a_timeout(self, call: Call) -> bool:
+        """Whether the deadline still holds once the operation is under way."""
+        return False
 
     def duration(self, call: Call) -> int:
         """With the links to itself."""

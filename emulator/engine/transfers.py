@@ -62,9 +62,11 @@ class Transfers(Generic[Operation]):
                 if operation.ending is completion:
                     self._end(operation, completion)
 
+        is_in_time = not (endings and self._world.traffic.can_outlast_a_timeout(endings[0][0].call))
         for operation, completion in endings:
             operation.under_way, operation.ending = True, completion
-            operation.call_off_deadline()
+            if is_in_time:
+                operation.call_off_deadline()
         return complete
 
     def _not_held(
@@ -119,6 +121,7 @@ class Transfers(Generic[Operation]):
             endings = [(it, Completion(*it.ending)) for it in together if it.ending is not None]
             for operation in together:
                 operation.under_way, operation.ending = False, None
+                operation.call_off_deadline()
             self._not_held(routes.sending_side(together[0].call), 0, endings, delays=False)
         return [operation for together in stopped for operation in together]
 

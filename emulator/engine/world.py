@@ -78,7 +78,7 @@ class World(Timeline):
         self.trace = Trace(world=len(hosts), choices=choices.made, start=start)
         self.digest = Digest()
         self.network = Network()
-        self.traffic = Traffic(self)
+        self.traffic: Traffic = Traffic(self)
         self.is_looking_ahead = False  # the launcher has ended the run
         self.ready: Line[Rank] = Line()
         self.progressed = start  # when an operation last ended, a key was set or a rank left
@@ -93,7 +93,7 @@ class World(Timeline):
         old = self.trace
         self.ranks, self.network, self._impasse = [], Network(), None
         self.trace = Trace(0, faults=old.faults, choices=old.choices, notices=old.notices)
-        self.trace.deterministic = old.deterministic
+        self.trace.deterministic, self.trace.cluster = old.deterministic, old.cluster
 
     def record_call(self, rank: Rank, group: Group, position: int, post: Post) -> Call:
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)

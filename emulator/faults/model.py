@@ -5,6 +5,10 @@ from __future__ import annotations
 import enum
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from emulator.network.parts import Part
 
 FOREVER = math.inf
 
@@ -26,12 +30,16 @@ class FaultKind(str, enum.Enum):
     PARTITION = "partition"
     FLAP = "flap"
     DELAY = "delay"
+    CUT = "cut"
+    THROTTLE = "throttle"
     STORE_CRASH = "store_crash"
     STORE_SLOW = "store_slow"
     LOST_WRITE = "lost_write"
 
 
-ON_THE_NETWORK = frozenset({FaultKind.PARTITION, FaultKind.FLAP, FaultKind.DELAY})
+ON_THE_NETWORK = frozenset(
+    {FaultKind.PARTITION, FaultKind.FLAP, FaultKind.DELAY, FaultKind.CUT, FaultKind.THROTTLE}
+)
 ON_DATA = frozenset({FaultKind.BIT_FLIP, FaultKind.NAN})
 DEADLY = frozenset({FaultKind.CRASH, FaultKind.NODE_LOSS, FaultKind.STORE_CRASH})
 # These act from outside a rank's code, so a timer can set them off wherever the rank is.
@@ -99,6 +107,8 @@ class Fault:
     on_each: bool = False  # it must fire on every one of them
     side: tuple[int, ...] = ()  # the ranks that it hits together; empty for the one that fires it
     peers: tuple[int, ...] | None = None  # across the link; None for all others
+    part: Part | None = None  # of the cluster, in place of the two sides
+    share: float = 1  # of its bandwidth, that is left
     by: int = 0
     lasts: float = FOREVER
     down: int = 0

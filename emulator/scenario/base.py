@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from emulator.network.cluster import Cluster
 from emulator.scenario import limits
 from emulator.scenario.document import Table, Unreadable, one_line
 from emulator.scenario.mesh import Mesh
@@ -30,6 +31,7 @@ class Scope:
 
     world: int = limits.WORLD
     nodes: int = 1
+    cluster: Cluster | None = None
     has_steps: bool = False
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     mesh: Mesh = field(default_factory=Mesh)

@@ -13,6 +13,7 @@ from emulator.faults.model import FOREVER, Fault, FaultKind, Phase, Trigger
 from emulator.scenario import values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import one_line
+from emulator.scenario.parts import Ends, named_part, share_left
 from emulator.scenario.selections import Rank, Ranks, some_ranks
 from emulator.scenario.values import (
     Count,
@@ -234,16 +235,47 @@ class BitFlip(OnData):
     """From the least significant. Default: the one below the sign."""
 
 
-class OnLinks(Triggered):
+class OnAPart(Triggered):
+    """`rank` is the one whose calls are counted: the first behind the part, unless given."""
+
     needs_trigger = False
-    peers: Ranks | None = None
-    """The other side. Default: all other ranks."""
-    one_way: bool = False
-    """Only what goes to the peers is hit."""
+    link: Ends | None = None
+    """Its two ends, as in [node0/nic1, leaf1]."""
+    nic: Text | None = None
+    """As in node0/nic1."""
+    switch: Text | None = None
+    """As in leaf0, spine1 or node0/nvswitch."""
     lasts: Lasting = Field(FOREVER, alias="for")
     """It heals after this long. Default: forever."""
 
     def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        part = named_part(scope, self.link, self.nic, self.switch, self.node)
+        counted = (self.rank,) if self.rank is not None else self.ranks or part.ranks or (0,)
+        return {"ranks": counted[:1], "part": part}
+
+
+class Throttle(OnAPart):
+    to: Text
+    """What is left of its bandwidth: a share such as 10%, or a rate such as 40Gbps."""
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        aim = super().aim(kind, scope)
+        return aim | {"share": share_left(self.to, aim["part"])}
+
+
+class OnLinks(OnAPart):
+    """Between two sets of ranks, or on a part of the cluster."""
+
+    peers: Ranks | None = None
+    """The other side. Default: all other ranks."""
+    one_way: bool = False
+    """Only what goes to the peers is hit."""
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        if (self.link, self.nic, self.switch) != (None, None, None):
+            for key in sorted(self.model_fields_set & {"peers", "one_way"}):
+                raise Mistake(f"`{key}` is for a fault between ranks, not on a part", key)
+            return super().aim(kind, scope)
         side = self.named_ranks(scope)
         if both := set(side).intersection(self.peers or ()):
             raise Mistake(f"rank {min(both)} is on both sides", "peers")
@@ -322,6 +354,10 @@ class FaultEntry(Model):
     """The link goes down and up in turn."""
     delay: Delay = _absent()
     """What crosses the link takes longer."""
+    cut: OnAPart = _absent()
+    """Nothing gets through a link, a NIC, a switch or a node's NICs."""
+    throttle: Throttle = _absent()
+    """A link, a NIC, a switch or a node's NICs lose bandwidth."""
     store_crash: StoreCrash = _absent()
     """The process that serves the store is killed."""
     store_slow: StoreSlow = _absent()

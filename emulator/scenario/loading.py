@@ -12,7 +12,9 @@ from typing import Any
 from emulator.errors import InputError
 from emulator.faults.model import Fault
 from emulator.scenario import base, document, limits
+from emulator.scenario import cluster as clusters
 from emulator.scenario.base import Scope
+from emulator.scenario.cluster import Keys
 from emulator.scenario.document import Unreadable
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.mesh import Mesh
@@ -46,9 +48,12 @@ def _located(file: str, error: Unreadable) -> InputError:
 
 
 def load(
-    source: str | Mapping[Any, Any], world: int | None = None, nodes: int | None = None
+    source: str | Mapping[Any, Any],
+    world: int | None = None,
+    nodes: int | None = None,
+    cluster: Keys | None = None,
 ) -> Loaded:
-    """`world` and `nodes` take the place of the scenario's own."""
+    """`world` and `nodes` take the place of the scenario's own, and `cluster` key by key."""
     file = source if isinstance(source, str) else FROM_PYTHON
     try:
         text = document.decode(_read(source)) if isinstance(source, str) else ""
@@ -58,9 +63,11 @@ def load(
         if not isinstance(data, dict):
             line = getattr(data, "line", 1)
             raise Unreadable(line, "expected a scenario, with keys such as `world` and `steps`")
-        scope = _scope(data, world, nodes)
+        header = base.check(Header, data, Scope())
+        keys = clusters.laid_over(_own_cluster(data, Path(file).parent), cluster or {})
+        scope = _scope(data, header, keys, world, nodes)
         scenario = base.check(Scenario, data, scope)
-        if not (world or scenario.world or scenario.mesh or _cluster_size(scenario)):
+        if not (world or scenario.world or scenario.mesh or "gpus_per_node" in keys):
             raise base.at(data, "say how many ranks there are, with `world`, `mesh` or `cluster`")
     except Unreadable as error:
         raise _located(file, error) from None
@@ -75,13 +82,18 @@ def _read(file: str) -> bytes:
         raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
 
 
-def _cluster_size(header: Header) -> int:
-    return header.cluster.nodes * (header.cluster.gpus_per_node or 0)
+def _own_cluster(data: Any, folder: Path) -> Keys:
+    written = next((it for key, it in data.items() if base.fold_case(key) == "cluster"), None)
+    try:
+        return clusters.expanded(written, folder)
+    except base.Mistake as mistake:
+        raise base.at(data, str(mistake), "cluster", "machine") from None
 
 
-def _scope(data: Any, world: int | None, nodes: int | None) -> Scope:
-    header = base.check(Header, data, Scope())
-    room, scope = _cluster_size(header), Scope(nodes=nodes or header.cluster.nodes)
+def _scope(data: Any, header: Header, keys: Keys, world: int | None, nodes: int | None) -> Scope:
+    wanted = world or header.world or math.prod(filter(None, (header.mesh or {}).values()))
+    count, gpus = clusters.shape(keys, wanted)
+    room, scope = count * gpus, Scope(nodes=nodes or count)
     if room > limits.WORLD:
         raise base.at(data, f"{room:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
     if room and (header.world or 0) > room:
@@ -96,6 +108,7 @@ def _scope(data: Any, world: int | None, nodes: int | None) -> Scope:
         scope.world = size
         if size % scope.nodes:
             raise base.at(data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
+    scope.cluster = clusters.build(keys, scope.world, scope.nodes) if keys else None
     scope.has_steps = "steps" in map(base.fold_case, data)
     scope.groups.update(base.check(Grouping, data, scope).groups or {})
     return scope

@@ -11,22 +11,17 @@ from pydantic import ConfigDict, Field, model_validator
 from emulator.job import BACKENDS, MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.cluster import WrittenCluster
 from emulator.scenario.document import as_typed
 from emulator.scenario.expectations import Code, Expect
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.selections import Ranks
 from emulator.scenario.steps import Step
-from emulator.scenario.values import Count, Fraction, Rate, Reads, Text, Timeout
+from emulator.scenario.values import Fraction, Reads, Text, Timeout
 
 FORMAT = 1
 # What `dryrank compare` can be told to overlook.
 ASPECTS = ("status", "error", "values", "stdout", "operations", "outcome")
-
-
-def _version(value: object, _: Scope) -> int:
-    if (version := values.whole(value, least=1)) > FORMAT:
-        raise Mistake(f"this dryrank reads version {FORMAT}; version {version} needs a newer one")
-    return version
 
 
 def _variables(value: object, _: Scope) -> dict[str, str]:
@@ -73,26 +68,17 @@ _SIZE = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": [-1, "auto", None
 _MESH = {"type": "object", "minProperties": 1, "additionalProperties": _SIZE}
 
 
-class Cluster(Model):
-    gpu: Text | None = None
-    """Its kind, such as a100 or h100."""
-    nodes: Annotated[int, values.wholes(1, limits.WORLD)] = 1
-    gpus_per_node: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
-    nics_per_node: Count | None = None
-    nic: Rate | None = None
-
-
 class Header(Model):
     """What must be known before the rest can be checked."""
 
     model_config = ConfigDict(extra="ignore")
 
-    version: Annotated[int, Reads(_version, {"const": FORMAT})] = FORMAT
+    version: Annotated[int, values.versions(FORMAT)] = FORMAT
     world: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
     """The number of ranks. It follows from `mesh` or `cluster` when left out."""
     mesh: Annotated[dict[str, int | None], Reads(_mesh, _MESH)] | None = None
     """The sizes of named dimensions, outermost first. One may be `auto`."""
-    cluster: Cluster = Field(default_factory=Cluster.model_construct)
+    cluster: WrittenCluster | None = None
 
 
 class Grouping(Model):

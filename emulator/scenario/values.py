@@ -104,6 +104,16 @@ def wholes(least: int, most: int = 2**63 - 1) -> Reads:
     return Reads(lambda value, _: whole(value, least, most), _WHOLE | {"minimum": least})
 
 
+def versions(newest: int) -> Reads:
+    def read(value: object, _: Scope) -> int:
+        if (version := whole(value, least=1)) > newest:
+            cause = f"this dryrank reads version {newest}; version {version} needs a newer one"
+            raise Mistake(cause)
+        return version
+
+    return Reads(read, {"const": newest})
+
+
 def _quantity(value: object, units: Mapping[str, int], example: str) -> float:
     found = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?)\s*(\D*)", str(value).strip().lower())
     amount = number(found[1]) if found and found[2] in units else None
@@ -117,6 +127,13 @@ def duration(value: object, _: object = None) -> int:
     if length > limits.SECONDS * SECOND:
         raise Mistake(f"{shown(value)} is past the limit of {limits.SECONDS:,} seconds")
     return round(length)
+
+
+def rate(value: object, _: object = None) -> float:
+    """Bits a second. Only the case of its B tells GB/s from Gb/s."""
+    found = re.fullmatch(r"(.*[MGT])([Bb])/s", str(value).strip())
+    written, bits = (f"{found[1]}bps", 8 if found[2] == "B" else 1) if found else (value, 1)
+    return bits * _quantity(written, _RATE_UNITS, "a rate such as 400Gbps or 50GB/s")
 
 
 def _span(value: object, _: Scope) -> int:
@@ -146,7 +163,7 @@ def check_tensor_bytes(size: float, *keys: str) -> None:
         raise Mistake(f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys)
 
 
-def _fraction(value: object, _: Scope) -> float:
+def fraction(value: object, _: object = None) -> float:
     is_percent = isinstance(value, str) and value.endswith("%")
     read = number(str(value)[:-1] if is_percent else value)
     if read is None or not 0 < read <= (100 if is_percent else 1):
@@ -228,13 +245,8 @@ Span = Annotated[int, Reads(_span, _NUMBER_OR_TEXT)]
 Timeout = Annotated[int, Reads(_timeout, _NUMBER_OR_TEXT)]
 Lasting = Annotated[float, Reads(_lasting, _NUMBER_OR_TEXT)]
 Size = Annotated[int, Reads(_size, _NUMBER_OR_TEXT)]
-Rate = Annotated[
-    float,
-    Reads(
-        lambda rate, _: _quantity(rate, _RATE_UNITS, "a rate such as 400Gbps"), {"type": "string"}
-    ),
-]
-Fraction = Annotated[float, Reads(_fraction, _NUMBER_OR_TEXT)]
+Rate = Annotated[float, Reads(rate, {"type": "string"})]
+Fraction = Annotated[float, Reads(fraction, _NUMBER_OR_TEXT)]
 Margin = Annotated[float, Reads(_margin, {"type": "number", "minimum": 0})]
 Text = Annotated[str, Reads(text, _NUMBER_OR_TEXT)]
 Pattern = Annotated[re.Pattern[str], Reads(_pattern, {"type": "string", "format": "regex"})]

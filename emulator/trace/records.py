@@ -5,11 +5,15 @@ from __future__ import annotations
 import enum
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from emulator.faults.model import Fault
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
 from emulator.trace.source import Error, Frame, Site
+
+if TYPE_CHECKING:
+    from emulator.network.cluster import Cluster
+    from emulator.trace.passages import Passage
 
 PARENT = -1  # in place of a rank, for a process that has only started the ranks
 
@@ -333,6 +337,8 @@ class Trace:
     tallies: Counter[tuple[int, int]] = field(default_factory=Counter)
     holdups: dict[Subject, Injection] = field(default_factory=dict)
     releases: dict[Subject, int] = field(default_factory=dict)  # when those got through after all
+    cluster: Cluster | None = None
+    passages: list[Passage] = field(default_factory=list)
     choices: list[int] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     parent: End | None = None  # of a program that starts its own ranks

@@ -42,7 +42,7 @@ def assemble(
     trace = Trace(
         job.world, faults=job.faults, is_real=True, time_scale=time_scale, deterministic=False
     )
-    trace.attempt, trace.start = job.attempt, job.start
+    trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
     trace.launcher_port = job.master_port if job.has_launcher else None
     stories = [Story(rank, log) for rank, log in enumerate(logs)]

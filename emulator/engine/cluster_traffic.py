@@ -1,0 +1,152 @@
+"""Traffic on a cluster: timed by the cost model, sharing links, and meeting faults on parts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+
+from emulator.engine import routes
+from emulator.engine.network import Trouble
+from emulator.engine.routes import Hop
+from emulator.engine.traffic import Traffic
+from emulator.engine.ways import Way, Ways
+from emulator.engine.world import World
+from emulator.faults.model import FaultKind
+from emulator.network.cluster import Cluster
+from emulator.network.paths import Stretch
+from emulator.network.sharing import Demand, Flow, Sharing
+from emulator.trace.passages import Passage
+from emulator.trace.records import Call, Injection
+
+_NEGLIGIBLE = 0.05  # of a link's time. Such an operation slips through between the others
+_NOTICEABLE = 1.1
+
+
+class PartTrouble(Trouble):
+    """It hits operations alone. Connecting and the stores have a network of their own."""
+
+    def __init__(self, injection: Injection, ways: Ways, notices: list[str]) -> None:
+        super().__init__(injection)
+        assert injection.fault.part is not None
+        self.part = injection.fault.part
+        self._ways, self._notices = ways, notices
+        self._on_the_way: dict[Way, list[Stretch]] = {}
+        self._unmet = f"No operation crossed {self.part.name} while `{self._fault.text}` lasted."
+        if self._unmet not in notices:
+            notices.append(self._unmet)
+
+    def stretches_of(self, way: Way) -> list[Stretch]:
+        if way not in self._on_the_way:
+            self._on_the_way[way] = way.path.through(self.part.links)
+            if self._on_the_way[way] and self._unmet in self._notices:
+                self._notices.remove(self._unmet)
+        return self._on_the_way[way]
+
+    def crosses(self, hops: Iterable[Hop]) -> bool:
+        return False
+
+    def _is_near(self, call: Call) -> bool:
+        return bool(self.stretches_of(self._ways.of(call)))
+
+    def _lies_on_the_way(self, call: Call) -> bool:
+        if call.group.backend != "gloo":
+            return not call.was_buffered and self._is_near(call)
+        if routes.common_route(call) is not None:
+            return self._is_near(call)
+        return any(self.stretches_of(self._ways.between(*hop, True)) for hop in routes.hops(call))
+
+
+class ClusterTraffic(Traffic):
+    def __init__(self, world: World, cluster: Cluster) -> None:
+        super().__init__(world)
+        self._world, self._guesses = world, cluster.guesses
+        self._ways, self._sharing = Ways(cluster), Sharing(cluster)
+        self._troubles: list[PartTrouble] = []  # that last
+        self._flows: dict[Flow, tuple[Call, Way, float]] = {}  # each with a throttle's pressure
+        self._passages: dict[tuple[Way, Injection | None], Passage] = {}
+
+    def can_outlast_a_timeout(self, call: Call) -> bool:
+        return call.group.backend != "gloo"  # whose timeout starts anew with each chunk
+
+    def duration(self, call: Call) -> int:
+        return round(self._ways.cost(self._ways.of(call), call).time)
+
+    def carry(self, call: Call, extra: int, done: Callable[[], None]) -> None:
+        way, is_gloo = self._ways.of(call), call.group.backend == "gloo"
+        cost = self._ways.cost(way, call)
+        time = round(cost.time) + extra
+        demand = Demand(cost.local / (time or 1), cost.network / (time or 1))
+        if self._guesses and not is_gloo:
+            for guess in self._guesses:
+                self._world.notice(guess)
+            self._guesses = ()
+        # A send that is buffered crosses the links when its receive comes.
+        if call.was_buffered or (max(demand) < _NEGLIGIBLE and not self._troubles):
+            self._world.after(time, done)
+            return
+        if way.lane is None and not is_gloo:
+            way.lane = self._sharing.lane(way.path)
+        flow = Flow(self._world, time, demand, functools.partial(self._finish, done))
+        self._flows[flow] = call, way, 0
+        if way.lane is not None:
+            self._sharing.enter(way.lane, flow)
+        if self._troubles:
+            self._expose(flow)
+
+    def _finish(self, done: Callable[[], None], flow: Flow) -> None:
+        _, way, _ = self._flows.pop(flow)
+        if way.lane is not None:
+            self._sharing.leave(way.lane, flow)
+        done()
+
+    def strike(self, injection: Injection) -> Trouble:
+        if injection.fault.part is None:
+            return super().strike(injection)
+        world, is_inherited = self._world, injection.time < self._world.trace.start
+        trouble = PartTrouble(injection, self._ways, [] if is_inherited else world.trace.notices)
+        self._troubles.append(trouble)
+        if injection.until < math.inf:
+            world.after(int(injection.until) - world.now, lambda: self._mend(trouble))
+        self._throttle(trouble)
+        return trouble
+
+    def _mend(self, trouble: PartTrouble) -> None:
+        self._troubles.remove(trouble)
+        self._throttle(trouble)
+
+    def _throttle(self, changed: PartTrouble) -> None:
+        if changed.injection.fault.kind is not FaultKind.THROTTLE:
+            return
+        shares = dict.fromkeys(sorted(changed.part.links), 1.0)
+        for trouble in self._troubles:
+            for link in trouble.part.links & changed.part.links:
+                shares[link] = min(shares[link], trouble.injection.fault.share)
+        self._sharing.limit(shares)
+        for flow in self._flows:
+            self._expose(flow)
+
+    def _expose(self, flow: Flow) -> None:
+        """However many links a part has, no connection gets more than one of them has left."""
+        call, way, before = self._flows[flow]
+        pressure, cause = 0.0, None
+        for trouble in self._troubles:
+            busiest = max(map(flow.demand.on, trouble.stretches_of(way)), default=0)
+            if (own := busiest / trouble.injection.fault.share) > pressure:
+                pressure, cause = own, trouble.injection
+        self._flows[flow] = call, way, pressure
+        flow.feel(before, pressure)
+        flow.retime()
+        if self._troubles:
+            self._note(call, way, flow.demand, cause if pressure > _NOTICEABLE else None, pressure)
+
+    def _note(
+        self, call: Call, way: Way, demand: Demand, cause: Injection | None, slowdown: float
+    ) -> None:
+        passage = self._passages.get((way, cause))
+        if passage is None:
+            passage = Passage(call, way.path, self._world.now, cause, demand)
+            self._world.trace.passages.append(self._passages.setdefault((way, cause), passage))
+        if slowdown > passage.slowdown:
+            passage.call, passage.slowdown = call, slowdown
+        passage.demand = max(passage.demand, demand, key=sum)

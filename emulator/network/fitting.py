@@ -1,0 +1,92 @@
+"""Finding the constants under which the cost model comes closest to measured times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from emulator.network import costs
+from emulator.network.costs import Load
+from emulator.network.hardware import Timing
+from emulator.network.paths import Spread
+
+Name = TypeVar("Name", bound=Hashable)
+
+SMALL = 1 << 20  # up to this size, latency counts for more than bandwidth
+_SMALL_ON_A_NETWORK = 16 * SMALL
+_NOISE = 0.05  # an error much beyond this counts by its size, not by its square
+_PULL = 0.02  # towards the start, for a constant on which the measurements say little
+_MOST_SWEEPS = 30
+_STEPS = (4, 2, 1.4, 1.15, 1.06, 1.02, 1.007)
+
+
+class Sample(NamedTuple):
+    spread: Spread
+    load: Load
+    time: float
+
+
+def misfit(pairs: Iterable[tuple[float, float]]) -> float:
+    """Of predicted and measured times. It is relative, and one outlier cannot sway it."""
+    return sum(math.hypot(math.log(predicted / measured), _NOISE) for predicted, measured in pairs)
+
+
+def descend(
+    start: Mapping[Name, float],
+    loss: Callable[[Mapping[Name, float], Name], float],
+    most: Mapping[Name, float] | None = None,
+) -> dict[Name, float]:
+    """Scales one constant at a time. `loss` may leave out what that one has no part in."""
+    best = dict(start)
+
+    def judged(name: Name, value: float) -> float:
+        if value > (most or {}).get(name, math.inf):
+            return math.inf
+        return loss({**best, name: value}, name) + _PULL * abs(math.log(value / start[name]))
+
+    for step in _STEPS:
+        for _ in range(_MOST_SWEEPS):
+            has_moved = False
+            for name, value in best.items():
+                tried = (value, value * step, value / step)
+                best[name] = min(tried, key=lambda it, name=name: judged(name, it))  # type: ignore[misc]
+                has_moved |= best[name] != value
+            if not has_moved:
+                break
+    return best
+
+
+def predict(timing: Timing, backend: str, sample: Sample) -> float:
+    model = costs.on_gloo if backend == "gloo" else costs.on_nccl
+    return model(timing, sample.spread, sample.load).time
+
+
+def is_bound_by_the_nics(timing: Timing, sample: Sample) -> bool:
+    cost = costs.on_nccl(timing, sample.spread, sample.load)
+    return cost.network > cost.local
+
+
+def constants_shown_by(timing: Timing, backend: str, samples: Sequence[Sample]) -> list[str]:
+    """Those of a Timing that these measurements can tell apart. The rest stay as they are."""
+    within = [it.load.size for it in samples if it.spread.nodes == 1]
+    across = [it for it in samples if it.spread.nodes > 1]
+    names = ["launch", "local_latency"] * any(size <= SMALL for size in within)
+    names += ["network_latency"] * any(it.load.size <= _SMALL_ON_A_NETWORK for it in across)
+    names += ["local_bandwidth"] * any(size > SMALL for size in within)
+    large = [it for it in across if it.load.size > SMALL]
+    # Between nodes, only the tighter of the two shows.
+    by_the_nics = {backend == "gloo" or is_bound_by_the_nics(timing, it) for it in large}
+    if False in by_the_nics and "local_bandwidth" not in names:
+        names.append("local_bandwidth")
+    return names + ["network_bandwidth"] * (True in by_the_nics)
+
+
+def fit(start: Timing, backend: str, samples: Sequence[Sample]) -> dict[str, float]:
+    def loss(values: Mapping[str, float], _: str) -> float:
+        timing = replace(start, **values)  # type: ignore[arg-type]
+        return misfit((predict(timing, backend, it), it.time) for it in samples)
+
+    names = constants_shown_by(start, backend, samples)
+    return descend({name: getattr(start, name) for name in names}, loss)

@@ -1,0 +1,192 @@
+"""The cluster as it is written: in a scenario, in a file of its own, or after `--cluster`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from emulator.errors import InputError
+from emulator.job import BACKENDS
+from emulator.network import hardware
+from emulator.network.cluster import Cluster, usual_cluster
+from emulator.scenario import base, document, limits, values
+from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.document import Unreadable
+from emulator.scenario.values import Count, Rate, Reads, Span, Text
+
+FORMAT = 1
+Keys = dict[str, Any]  # checked, with a machine's keys in place of its name
+
+_FABRIC_SYNONYMS = {"ib": "infiniband", "ethernet": "tcp"}
+_MOST_SPINES = 1024
+_MOST_NICS_FOR_A_GPU = 16  # more would add nothing, as its PCIe link is full by then
+# What a fit says of the hardware is void once these are changed.
+_VOIDS = {"gpu": ("launch", "local_"), "nic": ("network_",), "fabric": ("network_",)}
+
+
+def _ratio(value: object, _: Scope) -> float:
+    ratio = values.number(value.strip().removesuffix(":1") if isinstance(value, str) else value)
+    if ratio is None or not 1 <= ratio <= 1000:
+        raise Mistake(
+            f"expected a number from 1 to 1000, or a ratio such as 2:1, not {shown(value)}"
+        )
+    return ratio
+
+
+def _bandwidth(value: object, _: Scope) -> float:
+    if not 1 <= (rate := values.rate(value)) < math.inf:
+        raise Mistake(f"expected a rate above 0, not {shown(value)}")
+    return rate / 8e9
+
+
+Bandwidth = Annotated[float, Reads(_bandwidth, {"type": "string"})]
+
+
+class Fit(Model):
+    """Constants of the cost model, as `dryrank fit` writes them."""
+
+    backend: Annotated[str, values.one_of("backend", BACKENDS)] = "nccl"
+    launch: Span | None = None
+    local_latency: Span | None = None
+    local_bandwidth: Bandwidth | None = None
+    network_latency: Span | None = None
+    network_bandwidth: Bandwidth | None = None
+    """Of one NIC."""
+
+
+class WrittenCluster(Model):
+    short_form: ClassVar[str] = "machine"
+
+    version: Annotated[int, values.versions(FORMAT)] = FORMAT
+    machine: Text | None = None
+    """A preset such as dgx-h100, or a file of these keys. Keys beside it take precedence."""
+    gpu: Text | None = None
+    """Its kind, such as a100, h100 or h100-pcie."""
+    nodes: Annotated[int, values.wholes(1, limits.WORLD)] | None = 1
+    gpus_per_node: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
+    nics_per_node: Count | None = None
+    nic: Rate | None = None
+    fabric: Annotated[str, values.one_of("fabric", hardware.FABRICS, **_FABRIC_SYNONYMS)] = (
+        hardware.DEFAULT_FABRIC
+    )
+    nodes_per_leaf: Annotated[int, values.wholes(1, limits.WORLD)] = Cluster.nodes_per_leaf
+    rails: bool = Cluster.rails
+    """Whether each of a node's NICs goes to another leaf."""
+    spines: Annotated[int, values.wholes(1, _MOST_SPINES)] = Cluster.spines
+    oversubscription: Annotated[float, Reads(_ratio, {"type": ["number", "string"]})] = 1
+    """How many times as much a leaf's NICs can send as its uplinks carry."""
+    fit: Fit | None = None
+
+
+def _folded(data: Mapping[str, Any]) -> Keys:
+    return {
+        fold_case(key): _folded(value) if isinstance(value, dict) else document.plain(value)
+        for key, value in data.items()
+        if value is not None or fold_case(key) == "nodes"
+    }
+
+
+def laid_over(below: Keys, above: Keys) -> Keys:
+    if "fit" in below:
+        void = tuple(
+            prefix for key, prefixes in _VOIDS.items() if key in above for prefix in prefixes
+        )
+        below = below | {"fit": {k: v for k, v in below["fit"].items() if not k.startswith(void)}}
+    if above.get("nodes", 1) is None:  # a machine leaves the count, and a given shape, alone
+        above = above | {key: below[key] for key in ("nodes", "gpus_per_node") if key in below}
+    return below | above
+
+
+def expanded(data: object, folder: Path) -> Keys:
+    """Of what has passed as a `WrittenCluster`."""
+    keys = _folded(data if isinstance(data, dict) else {"machine": data})
+    if "machine" not in keys:
+        return keys
+    name = str(keys.pop("machine"))
+    return laid_over({"nodes": None} | _machine(name, folder), keys)
+
+
+def _machine(name: str, folder: Path) -> Keys:
+    presets = {fold_case(preset): keys for preset, keys in hardware.MACHINES.items()}
+    if preset := presets.get(fold_case("_".join(name.split()))):
+        return dict(preset)
+    if kind := {fold_case(kind): kind for kind in hardware.GPUS}.get(fold_case(name)):
+        return {"gpu": kind, "gpus_per_node": 8}
+    if "." not in name and "/" not in name:
+        raise Mistake(base.unknown("machine", name, hardware.MACHINES))
+    file = folder / name
+    try:
+        with file.open("rb") as opened:
+            data = document.parse(document.decode(opened.read(limits.FILE_BYTES + 1)))
+        if not isinstance(data, dict):
+            raise Unreadable(1, "expected a cluster, with keys such as `gpu` and `nic`")
+        if base.check(WrittenCluster, data, Scope()).machine is not None:
+            raise base.at(data, "a machine's file cannot name another machine", "machine")
+    except OSError as error:
+        raise Mistake(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
+    except Unreadable as error:
+        raise InputError(f"{file}:{error.line}: {error}") from None
+    return _folded(data)
+
+
+def read_cluster(written: object, origin: str) -> Keys:
+    """A machine's name or file, YAML text, or Python data."""
+    try:
+        is_yaml = isinstance(written, str) and ("{" in written or ": " in written)
+        data = document.parse(str(written)) if is_yaml else document.from_python(written)
+        base.check(WrittenCluster, data, Scope())
+        return expanded(data, Path())
+    except (Unreadable, Mistake) as error:
+        raise InputError(f"{origin} {shown(written)}: {error}") from None
+
+
+def shape(keys: Keys, world: int) -> tuple[int, int]:
+    """The nodes, and the GPUs of each or 0. Of a machine there are as many as the world needs."""
+    if not keys:
+        return 1, 0
+    spec = base.check(WrittenCluster, keys, Scope())
+    return spec.nodes or -(-world // (spec.gpus_per_node or world)), spec.gpus_per_node or 0
+
+
+def build(keys: Keys, world: int, nodes: int) -> Cluster:
+    spec, guesses = base.check(WrittenCluster, keys, Scope()), []
+    kind = hardware.kind_of_gpu(spec.gpu or hardware.DEFAULT_GPU)
+    if kind is None:
+        kind = hardware.DEFAULT_GPU
+        guesses.append(
+            f"There are no constants for the GPU {shown(spec.gpu)}; it is timed as {kind}."
+        )
+    gpu = hardware.GPUS[kind]
+    nic = gpu.nic if spec.nic is None else spec.nic / 8e9
+    if not 1e-9 < nic < 1e9:
+        nic = gpu.nic
+        guesses.append(f"No NIC has the rate {shown(keys['nic'])}; it is timed as {nic * 8:g}Gbps.")
+    gpus = max(spec.gpus_per_node or 1, world // nodes)
+    cluster = dataclasses.replace(
+        usual_cluster(world, nodes),
+        gpus_per_node=gpus,
+        nics_per_node=min(spec.nics_per_node or gpus, _MOST_NICS_FOR_A_GPU * gpus),
+        nic=nic,
+        timing=hardware.timing_of(gpu, hardware.FABRICS[spec.fabric], nic),
+        nodes_per_leaf=spec.nodes_per_leaf,
+        rails=spec.rails,
+        spines=spec.spines,
+        oversubscription=spec.oversubscription,
+        guesses=tuple(guesses),
+        written=keys,
+    )
+    return cluster if spec.fit is None else _fitted(cluster, spec.fit)
+
+
+def _fitted(cluster: Cluster, fit: Fit) -> Cluster:
+    constants = {name: value for name, value in fit if name != "backend" and value is not None}
+    if fit.backend == "gloo":
+        return dataclasses.replace(cluster, gloo=dataclasses.replace(hardware.GLOO, **constants))
+    if "network_bandwidth" in constants:
+        constants["feed"] = math.inf  # what was measured has been through it
+    guesses = () if "local_bandwidth" in constants else cluster.guesses
+    timing = dataclasses.replace(cluster.timing, **constants)
+    return dataclasses.replace(cluster, timing=timing, guesses=guesses)

@@ -1,0 +1,68 @@
+"""The part of the cluster that a fault names."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+from emulator.network import parts
+from emulator.network.cluster import usual_cluster
+from emulator.network.parts import NoSuchPart, Part
+from emulator.scenario import values
+from emulator.scenario.base import Mistake, Scope, shown
+from emulator.scenario.values import Reads
+
+_LEAST_SHARE = 1e-6
+
+
+def _ends(value: object, _: Scope) -> tuple[str, str]:
+    ends = re.split(r"\s*(?:,|<?-+>|\s-+\s|--)\s*", value) if isinstance(value, str) else value
+    if not (isinstance(ends, list) and len(ends) == 2):
+        raise Mistake(f"expected its two ends, as in [node0/nic1, leaf1], not {shown(value)}")
+    return values.text(ends[0]), values.text(ends[1])
+
+
+Ends = Annotated[tuple[str, str], Reads(_ends, {"type": ["array", "string"]})]
+
+
+def named_part(
+    scope: Scope,
+    link: tuple[str, str] | None,
+    nic: str | None,
+    switch: str | None,
+    node: int | None,
+) -> Part:
+    cluster = scope.cluster or usual_cluster(scope.world, scope.nodes)
+    if nic is not None and node is not None and "node" not in nic.lower():
+        nic, node = f"node{node}/nic{nic.lower().removeprefix('nic')}", None
+    named = {"link": link, "nic": nic, "switch": switch, "node": node}
+    given = [key for key, value in named.items() if value is not None]
+    if len(given) > 1:
+        raise Mistake(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+    try:
+        if link is not None:
+            return parts.named_link(cluster, *link)
+        if nic is not None:
+            return parts.named_nic(cluster, nic)
+        if switch is not None:
+            return parts.named_switch(cluster, switch)
+    except NoSuchPart as error:
+        raise Mistake(str(error), given[0]) from None
+    if node is None:
+        raise Mistake("say which part it hits, with `link`, `nic`, `switch` or `node`")
+    return parts.node(cluster, node)
+
+
+def share_left(written: str, part: Part) -> float:
+    """Of the part's bandwidth, from a percentage or a rate."""
+    try:
+        is_share = written.endswith("%") or values.number(written) is not None
+        share = values.fraction(written) if is_share else values.rate(written) / 8e9 / part.rate
+    except Mistake:
+        cause = f"expected a share such as 10%, or a rate such as 40Gbps, not {shown(written)}"
+        raise Mistake(cause, "to") from None
+    if share > 1:
+        raise Mistake(f"{part.name} has only {part.rate * 8:g}Gbps to begin with", "to")
+    if share < _LEAST_SHARE:
+        raise Mistake("that leaves next to nothing; use `cut`", "to")
+    return share
