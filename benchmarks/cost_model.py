@@ -154,7 +154,7 @@ def main():
         unseen += [] if alone else found
     show("all", together, "targets: {:.0%} and {:.0%}".format(*TARGETS))
     show("those wholly left out", unseen)
-    show("as shipped, fitted to all", [error for it in systems for error in errors(it)])
+    show("with the constants as shipped", [error for it in systems for error in errors(it)])
     constants = sorted(fit(systems).items())
     print("Fitted to all:", ", ".join(f"{k} {name} {value:.4g}" for (k, name), value in constants))
     return int(any(error > most for error, most in zip(medians(together), TARGETS, strict=True)))

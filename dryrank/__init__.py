@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dryrank.api import explore, import_dumps, keep_warm, replay, run
+    from dryrank.api import cluster_graph, explore, import_dumps, keep_warm, replay, run
     from dryrank.exploring.exploration import Exploration, SweepPoint
     from dryrank.marks import mark
     from dryrank.result import (
@@ -39,6 +39,7 @@ __all__ = [
     "StoreCollectives",
     "SweepPoint",
     "UnsupportedError",
+    "cluster_graph",
     "explore",
     "import_dumps",
     "keep_warm",

@@ -7,7 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dryrank import options, trials
 from dryrank.execution import run_trial
@@ -19,6 +19,9 @@ from emulator.errors import InputError
 from emulator.hosts import servers
 from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT, Function, Script
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _DEFAULT_WORLD = 4
 
@@ -214,6 +217,15 @@ def import_dumps(
     if scenario is not None:
         found.save_scenario(os.fspath(scenario))
     return found.result
+
+
+def cluster_graph(cluster: str | os.PathLike[str] | Mapping[str, Any]) -> nx.Graph[str]:
+    """The parts and links of a cluster, given as for `run`, under the names that faults use."""
+    from emulator.network.graph import graph_of
+    from emulator.scenario.cluster import build, read_cluster, shape
+
+    nodes, gpus = shape(keys := read_cluster(cluster, "the cluster"), 1)
+    return graph_of(build(keys, nodes * (gpus or 1), nodes))
 
 
 def _hardware(

@@ -38,6 +38,10 @@ def _obey(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         from dryrank.commands.importing import import_dumps
 
         return import_dumps(parsed)
+    if parsed.command == "fit":
+        from dryrank.commands.fitting import fit
+
+        return fit(parsed)
     if parsed.command == "report":
         from dryrank.commands.reporting import report
 

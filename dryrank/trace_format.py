@@ -57,6 +57,7 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
         "sites": [_site(site) for site in sites],
         "calls": calls,
         "calls_left_out": len(made) - len(kept),
+        **({"machines": trace.machines, "time_scale": trace.time_scale} if trace.is_real else {}),
         "choices": [[place, pick] for place, pick in enumerate(trace.choices) if pick],
         "ends": [to_seconds(trace.ends[rank].time) for rank in range(trace.world)],
         "folds": folds and [it._asdict() | {"ranks": folding.to_spans(it.ranks)} for it in folds],

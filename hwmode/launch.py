@@ -141,6 +141,7 @@ class _Run:
         self._under_way = None
         self.lack = next((log.lack for log in session.logs if log.lack and log.has_failed), None)
         trace, values = assemble(job, session.logs, session.injections, hardware.scale), []
+        trace.machines = len({each.seat.node for each in places})
         note_stale_keys(trace, self._joinings)
         self._joinings += trace.joinings
         spent = to_seconds(trace.duration - job.start) * hardware.scale

@@ -105,6 +105,19 @@ def _add_report(commands: Any) -> None:
     _add_views(parser)
 
 
+def _add_fit(commands: Any) -> None:
+    add = commands.add_parser(
+        "fit",
+        help="fit the cost model to your own cluster",
+        description="Write a machine's file for --cluster, from measured times.",
+        epilog="Exit status: 0 it was written; 2 bad input.",
+    ).add_argument
+    add("files", nargs="+", metavar="FILE", help="nccl-tests output, or a hardware run's --json")
+    add("-o", "--output", metavar="FILE", help="default: print it")
+    add("--cluster", metavar="MACHINE|YAML", help="what the files do not say, such as the NICs")
+    add("--collective", metavar="NAME", help="what a log measures, if it does not say")
+
+
 def _add_hardware_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("on real process groups").add_argument
     add("--hardware", action="store_true", help="run on real NCCL, UCC or Gloo")
@@ -199,6 +212,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     _add_import(commands)
     _add_report(commands)
+    _add_fit(commands)
     ready = commands.add_parser(
         "scenarios",
         help="list the ready scenarios, or copy them",

@@ -91,6 +91,8 @@ class Trace(TypedDict):
     sites: list[Site]
     calls: list[Call]
     calls_left_out: Count
+    machines: NotRequired[Annotated[int, Field(ge=1, le=limits.WORLD)]]
+    time_scale: NotRequired[Annotated[float, Field(gt=0, le=1)]]
     ends: NotRequired[list[Time]]
     folds: NotRequired[Annotated[list[Fold], Field(min_length=1, max_length=4096)] | None]
     waits: NotRequired[Waits | None]

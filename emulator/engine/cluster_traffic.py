@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from emulator.engine import routes
 from emulator.engine.network import Trouble
-from emulator.engine.routes import Hop
+from emulator.engine.routes import Hop, Spokes
 from emulator.engine.traffic import Traffic
 from emulator.engine.ways import Way, Ways
 from emulator.engine.world import World
@@ -43,7 +43,7 @@ class PartTrouble(Trouble):
                 self._notices.remove(self._unmet)
         return self._on_the_way[way]
 
-    def crosses(self, hops: Iterable[Hop]) -> bool:
+    def crosses(self, hops: Iterable[Hop] | Spokes) -> bool:
         return False
 
     def _is_near(self, call: Call) -> bool:

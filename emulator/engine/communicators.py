@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 
 from emulator.backends import nccl, stores
 from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.addresses import REUSED, TOGETHER
 from emulator.engine.choices import Topic
 from emulator.engine.messages import Connect, Enrol, Lane
+from emulator.engine.routes import Hops, Spokes
 from emulator.engine.store_servers import Server, Servers
 from emulator.engine.world import Rank, Steps, World
 from emulator.job import MOST_GPUS
@@ -189,8 +191,8 @@ class Communicators:
                 return self._refuse(seat, gathering, lane, wait, refusal)
             patience = patience if in_time else None
         if world.network.troubles:
-            peers = [it.rank.index for it, _, _ in gathering.came.values() if it is not seat]
-            hops = [hop for peer in peers for hop in ((rank.index, peer), (peer, rank.index))]
+            ends = [gathering.came[at][0].rank.index for at in lane.pair or ()]
+            hops: Hops = list(permutations(ends, 2)) if ends else Spokes(rank.index, seat.group)
             yield from world.get_across(rank, hops, wait, None)
         return None
 

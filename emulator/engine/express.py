@@ -138,12 +138,16 @@ class Express:
         return not network.troubles or (bool(riders) and network.is_clear(riders[0][2]))
 
     def _set_off(self, meeting: _Meeting) -> None:
-        world, meeting.deadline.action, self._has_set_off = self._world, None, True
+        world, self._has_set_off = self._world, True
         meeting.riders.sort(key=lambda rider: rider[2].position)
         self._under_way[meeting], first = None, meeting.riders[0][2]
+        meeting.deadline.action = (
+            self.unload if world.traffic.can_outlast_a_timeout(first) else None
+        )
         world.traffic.carry(first, world.jitter(first), functools.partial(self._arrive, meeting))
 
     def _arrive(self, meeting: _Meeting) -> None:
+        meeting.deadline.action = None
         if meeting.arrive is not None:
             meeting.arrive()
             return
@@ -164,6 +168,7 @@ class Express:
             self._unload_the_meeting(key)
         while self._under_way:
             meeting = self._under_way.popitem()[0]
+            meeting.deadline.action = None
             meeting.arrive = self._streams.adopt_under_way(self._hand_over(meeting))
         while self._sleepers:
             until, sleepers = self._sleepers.popitem()

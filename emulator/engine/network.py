@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from emulator.engine import routes
-from emulator.engine.routes import Hop
+from emulator.engine.routes import Hop, Hops, Spokes
 from emulator.faults.model import FaultKind
 from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, Injection
+from emulator.trace.records import Call, Group, Injection
 
 
 class Obstacle(NamedTuple):
@@ -28,6 +28,7 @@ class Trouble:
         self.is_delay = fault.kind is FaultKind.DELAY
         self.stops_things = fault.kind not in (FaultKind.DELAY, FaultKind.THROTTLE)
         self._verdicts: dict[Hashable, bool] = {}  # by route
+        self._samples: dict[Group, list[int]] = {}
 
     def _leads_out(self, source: int, target: int) -> bool:
         if self._fault.kind is FaultKind.STALL:
@@ -35,7 +36,20 @@ class Trouble:
         is_peer = target not in self._side if self._peers is None else target in self._peers
         return source in self._side and is_peer
 
-    def crosses(self, hops: Iterable[Hop]) -> bool:
+    def _sample(self, group: Group) -> list[int]:
+        """Two members of each sort, which stand for the rest."""
+        if group not in self._samples:
+            sorts: dict[tuple[bool, bool], list[int]] = {}
+            for rank in group.members:
+                sorts.setdefault((rank in self._side, rank in (self._peers or ())), []).append(rank)
+            self._samples[group] = [rank for alike in sorts.values() for rank in alike[:2]]
+        return self._samples[group]
+
+    def crosses(self, hops: Iterable[Hop] | Spokes) -> bool:
+        if isinstance(hops, Spokes):
+            own = hops.rank
+            others = (rank for rank in self._sample(hops.group) if rank != own)
+            hops = [hop for rank in others for hop in ((own, rank), (rank, own))]
         both_ways = not self._fault.one_way
         return any(self._leads_out(a, b) or (both_ways and self._leads_out(b, a)) for a, b in hops)
 
@@ -87,7 +101,7 @@ class Network:
             for trouble in self.troubles
         )
 
-    def obstacle(self, hops: Collection[Hop], now: int, delays: bool = True) -> Obstacle | None:
+    def obstacle(self, hops: Hops, now: int, delays: bool = True) -> Obstacle | None:
         return self._worst(lambda trouble: trouble.crosses(hops), now, delays)
 
     def obstacle_to(self, call: Call, now: int, delays: bool) -> Obstacle | None:

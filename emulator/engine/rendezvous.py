@@ -14,6 +14,7 @@ from emulator.backends.stores import Flavour, Refusal
 from emulator.engine.addresses import REUSED, TOGETHER
 from emulator.engine.choices import Topic
 from emulator.engine.messages import JoinGroup
+from emulator.engine.routes import Spokes
 from emulator.engine.store_servers import Server, Servers
 from emulator.engine.transport import Transport
 from emulator.engine.world import Rank, Steps, World
@@ -67,8 +68,7 @@ class Rendezvous:
         if joining.group is None:
             return self._refuse(joining, server, wait, request.timeout)
         if world.network.troubles:
-            peers = [peer for peer in joining.group.members if peer != rank.index]
-            hops = [hop for peer in peers for hop in ((rank.index, peer), (peer, rank.index))]
+            hops = Spokes(rank.index, joining.group)
             if not (yield from world.get_across(rank, hops, wait, request.timeout or None)):
                 return self._fail(wait, gloo.CANNOT_CONNECT)
         yield world.pause(gloo.LATENCY)

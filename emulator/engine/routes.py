@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from typing import NamedTuple
 
 from emulator.backends import gloo, gloo_routes
 from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.records import Call
+from emulator.trace.records import Call, Group
 
 Hop = tuple[int, int]  # from one rank to another
+
+
+class Spokes(NamedTuple):
+    """The hops between a rank and all the others of a group, which can be too many to list."""
+
+    rank: int
+    group: Group
+
+
+Hops = Collection[Hop] | Spokes
 
 
 def common_route(call: Call) -> Hashable | None:

@@ -79,6 +79,8 @@ class Streams:
     def adopt_under_way(self, members: Sequence[Started]) -> Callable[[], None]:
         """The caller is to say when the bytes are across."""
         kernels = [self._adopt(*member) for member in members]
+        for kernel in kernels if self._world.traffic.can_outlast_a_timeout(kernels[0].call) else ():
+            self._arm(kernel)
         return self._transfers.set_off([(it, Completion(it.post.op)) for it in kernels])
 
     def _adopt(self, seat: Seat, post: Post, call: Call, order: int) -> Kernel:

@@ -108,13 +108,14 @@ class Ways:
             return load_of(signature.kind, 0, ranks)
         if call.site.api == "all_gather" and len(signature.shapes) > 1:  # uneven, and so listed
             return Load(signature.kind.value, signature.nbytes)
-        load = load_of(signature.kind, signature.nbytes, ranks)
+        if signature.kind is not Kind.ALL_TO_ALL:
+            return load_of(signature.kind, signature.nbytes, ranks)
         if len(set(signature.sends)) <= 1 and signature.sends == signature.receives:
-            return load
+            return Load(signature.kind.value, sum(signature.sends))
         sizes = max(signature.sends, signature.receives, key=sum)
         node_of, members = self._cluster.node_of, call.group.members
         home = node_of(call.rank)
         afar = sum(
             size for rank, size in zip(members, sizes, strict=False) if node_of(rank) != home
         )
-        return load._replace(size=sum(sizes), afar=afar)
+        return Load(signature.kind.value, sum(sizes), afar)

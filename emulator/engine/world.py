@@ -14,7 +14,7 @@ from emulator.engine.host import Host
 from emulator.engine.line import Line
 from emulator.engine.messages import Completion, Post
 from emulator.engine.network import Network
-from emulator.engine.routes import Hop
+from emulator.engine.routes import Hops
 from emulator.engine.timeline import Timeline
 from emulator.engine.traffic import Traffic
 from emulator.faults.model import FaultKind
@@ -138,9 +138,7 @@ class World(Timeline):
             self.after(int(rank.frozen_until) - self.now, action)
         return self.now < rank.frozen_until
 
-    def get_across(
-        self, rank: Rank, hops: list[Hop], wait: Wait, patience: int | None
-    ) -> Steps[bool]:
+    def get_across(self, rank: Rank, hops: Hops, wait: Wait, patience: int | None) -> Steps[bool]:
         """Block while these links are down or slow. False if the rank's patience runs out."""
         delays = True
         while obstacle := self.network.obstacle(hops, self.now, delays):

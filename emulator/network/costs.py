@@ -187,8 +187,8 @@ def _gloo_steps(kind: str, ranks: int) -> tuple[float, float]:
 
 def on_gloo(timing: Timing, spread: Spread, load: Load) -> Cost:
     hops, times = _gloo_steps(load.kind, spread.ranks)
-    local = times * load.size / timing.local_bandwidth * (spread.most > 1)
+    local = times * load.size / timing.local_bandwidth * (spread.nodes == 1)
     network = times * load.size / timing.network_bandwidth * (spread.nodes > 1)
     across = (spread.nodes - 1) / max(spread.ranks - 1, 1)
     latency = across * timing.network_latency + (1 - across) * timing.local_latency
-    return Cost(timing.launch + hops * latency + max(local, network), local, network)
+    return Cost(timing.launch + hops * latency + local + network, local, network)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from emulator.network import costs
@@ -14,8 +13,9 @@ from emulator.network.paths import Spread
 
 Name = TypeVar("Name", bound=Hashable)
 
-SMALL = 1 << 20  # up to this size, latency counts for more than bandwidth
-_SMALL_ON_A_NETWORK = 16 * SMALL
+_SMALL = 1 << 20  # up to this size, latency counts for more than bandwidth
+_SMALL_ON_A_NETWORK = 16 * _SMALL
+_SURPRISE = 1.15
 _NOISE = 0.05  # an error much beyond this counts by its size, not by its square
 _PULL = 0.02  # towards the start, for a constant on which the measurements say little
 _MOST_SWEEPS = 30
@@ -63,29 +63,33 @@ def predict(timing: Timing, backend: str, sample: Sample) -> float:
     return model(timing, sample.spread, sample.load).time
 
 
-def is_bound_by_the_nics(timing: Timing, sample: Sample) -> bool:
+def _bottlenecks(timing: Timing, sample: Sample) -> set[str]:
+    """Between nodes only the tighter of the two bandwidths shows."""
     cost = costs.on_nccl(timing, sample.spread, sample.load)
-    return cost.network > cost.local
+    if sample.time * _SURPRISE < cost.time and cost.local:
+        return {"local_bandwidth", "network_bandwidth"}
+    is_the_network = cost.network > cost.local or sample.time > cost.time * _SURPRISE
+    return {"network_bandwidth" if is_the_network else "local_bandwidth"}
 
 
 def constants_shown_by(timing: Timing, backend: str, samples: Sequence[Sample]) -> list[str]:
     """Those of a Timing that these measurements can tell apart. The rest stay as they are."""
     within = [it.load.size for it in samples if it.spread.nodes == 1]
-    across = [it for it in samples if it.spread.nodes > 1]
-    names = ["launch", "local_latency"] * any(size <= SMALL for size in within)
-    names += ["network_latency"] * any(it.load.size <= _SMALL_ON_A_NETWORK for it in across)
-    names += ["local_bandwidth"] * any(size > SMALL for size in within)
-    large = [it for it in across if it.load.size > SMALL]
-    # Between nodes, only the tighter of the two shows.
-    by_the_nics = {backend == "gloo" or is_bound_by_the_nics(timing, it) for it in large}
-    if False in by_the_nics and "local_bandwidth" not in names:
-        names.append("local_bandwidth")
-    return names + ["network_bandwidth"] * (True in by_the_nics)
+    across = sorted((it for it in samples if it.spread.nodes > 1), key=lambda it: it.load.size)
+    names = {"launch", "local_latency"} if any(size <= _SMALL for size in within) else set()
+    if any(size > _SMALL for size in within):
+        names.add("local_bandwidth")
+    if across and across[0].load.size <= _SMALL_ON_A_NETWORK:
+        names.add("network_latency")
+    for largest in {(it.spread, it.load.kind): it for it in across}.values():
+        if largest.load.size > _SMALL:
+            names |= {"network_bandwidth"} if backend == "gloo" else _bottlenecks(timing, largest)
+    return sorted(names)
 
 
 def fit(start: Timing, backend: str, samples: Sequence[Sample]) -> dict[str, float]:
     def loss(values: Mapping[str, float], _: str) -> float:
-        timing = replace(start, **values)  # type: ignore[arg-type]
+        timing = start.with_fit(values)
         return misfit((predict(timing, backend, it), it.time) for it in samples)
 
     names = constants_shown_by(start, backend, samples)

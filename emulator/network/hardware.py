@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 GBPS = 1 / 8
 
@@ -24,6 +26,11 @@ class Timing:
     has_nvlink: bool = True
     has_nvls: bool = False  # the NVSwitch can reduce
     feed: float = math.inf  # the most that a GPU's PCIe link gives its NICs
+
+    def with_fit(self, constants: Mapping[str, Any]) -> Timing:
+        """A bandwidth that was measured has been through the PCIe link already."""
+        feed = math.inf if "network_bandwidth" in constants else self.feed
+        return replace(self, feed=feed, **constants)
 
 
 @dataclass(frozen=True)

@@ -184,9 +184,7 @@ def build(keys: Keys, world: int, nodes: int) -> Cluster:
 def _fitted(cluster: Cluster, fit: Fit) -> Cluster:
     constants = {name: value for name, value in fit if name != "backend" and value is not None}
     if fit.backend == "gloo":
-        return dataclasses.replace(cluster, gloo=dataclasses.replace(hardware.GLOO, **constants))
-    if "network_bandwidth" in constants:
-        constants["feed"] = math.inf  # what was measured has been through it
+        return dataclasses.replace(cluster, gloo=hardware.GLOO.with_fit(constants))
     guesses = () if "local_bandwidth" in constants else cluster.guesses
-    timing = dataclasses.replace(cluster.timing, **constants)
+    timing = cluster.timing.with_fit(constants)
     return dataclasses.replace(cluster, timing=timing, guesses=guesses)

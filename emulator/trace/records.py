@@ -347,6 +347,7 @@ class Trace:
     launcher_port: int | None = None
     is_real: bool = False  # then times are real, and nothing is known of what would have been
     is_imported: bool = False  # from dumps, which do not say whether a rank finished
+    machines: int = 1  # on which the real ranks ran
     time_scale: float = 1  # what real times were divided by
     deterministic: bool = True
     attempt: int = 0  # how many restarts came before

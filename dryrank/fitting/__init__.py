@@ -1,0 +1,1 @@
+"""`dryrank fit`: from measured times to a machine's file."""
