@@ -18,7 +18,7 @@ from emulator.trace.digest import Digest
 def result_of(trial: Trial, execution: Execution) -> Result:
     if trial.loaded is not None:
         for each in (*execution.earlier, execution):
-            trial.loaded.scope.mesh.label(each.trace.groups)
+            trial.loaded.scope.mesh.label(each.trace)
     if trial.job.spawning:
         return result_of_generations(trial, execution)
     if not execution.earlier:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -11,9 +12,9 @@ from dryrank.result import Result, traces_of
 from dryrank.trials import Trial
 from dryrank.values import as_plain, brief, shortfall
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import partition
-from emulator.trace.operations import counted_as
+from emulator.trace.marks import kinds_named
 from emulator.trace.records import Trace
+from emulator.trace.totals import Total
 from emulator.trace.units import SECOND
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # Starting, connecting and noticing a death take real time that the emulator does not charge.
 _REAL_SLACK = SECOND
 _EARLY_TIMERS = 0.99
+_MOST_WAYS = 8
 
 Keys = tuple[str, ...]
 
@@ -40,11 +42,18 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
         if absent := [rank for rank in members if rank >= trace.world]:  # the script spawned fewer
             found.append((keys, words.they(absent, "[was|were] never started")))
             continue
-        seen = [(own, text, rank) for rank in members for own, text in check.of_rank(rank, of_rank)]
-        for alike in partition(seen, lambda entry: entry[:2]):
-            own, text, _ = alike[0]
-            found.append(((*keys, *own), words.they([rank for _, _, rank in alike], text)))
+        for own, alike in check.of_ranks(members, of_rank).items():
+            found += [((*keys, *own), text) for text in _told(alike)]
     return [_placed(trial, text, keys) for keys, text in found] + unfired
+
+
+def _told(alike: dict[str, list[int]]) -> Iterator[str]:
+    """Each rank may fall short in a way of its own."""
+    entries = list(alike.items())
+    shown = entries if len(entries) <= _MOST_WAYS else entries[: _MOST_WAYS // 2]
+    yield from (words.they(ranks, text) for text, ranks in shown)
+    if rest := [rank for _, ranks in entries[len(shown) :] for rank in ranks]:
+        yield words.they(rest, "fall[s] short too, in other ways")
 
 
 def expected_of_ranks(trial: Trial) -> list[tuple[Keys, Sequence[int], OfRank]]:
@@ -67,11 +76,6 @@ def _placed(trial: Trial, text: str, keys: Keys) -> str:
 class _Check:
     def __init__(self, expect: Expect, result: Result, trace: Trace) -> None:
         self._expect, self._result, self._trace = expect, result, trace
-        self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        for each in traces_of(result):
-            for call in each.calls:
-                if call.posted <= each.duration and not call.continues:
-                    self._counts[call.rank].update(counted_as(call.signature.kind))
 
     def of_the_run(self) -> Iterator[tuple[Keys, str]]:
         expect, result = self._expect, self._result
@@ -92,7 +96,34 @@ class _Check:
         if off := self._out_of_bounds(self._trace.duration, expect.time):
             yield ("time",), f"the run took {off}"
 
-    def of_rank(self, rank: int, expect: OfRank) -> Iterator[tuple[Keys, str]]:
+    def of_ranks(self, ranks: Sequence[int], expect: OfRank) -> dict[Keys, dict[str, list[int]]]:
+        """For each key that does not hold, who falls short in which way."""
+        found: defaultdict[Keys, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for rank in ranks if expect.model_fields_set - {"counts", "group"} else ():
+            for keys, text in self._of_rank(rank, expect):
+                found[keys][text].append(rank)
+        for kind, bounds in (expect.counts or {}).items():
+            counts = self._counts(kind, expect.group)
+            for rank in (rank for rank in ranks if counts[rank] not in bounds):
+                text = f"made {words.count(counts[rank], f'{kind} call')}, not {bounds}"
+                found["counts", kind][text].append(rank)
+        return found
+
+    @functools.cached_property
+    def _totals(self) -> list[Total]:
+        return [
+            it for trace in traces_of(self._result) for it in trace.totals() if not it.continues
+        ]
+
+    def _counts(self, kind: str, group: tuple[int, ...] | str | None) -> Counter[int]:
+        kinds, name = kinds_named(kind), set(group) if isinstance(group, tuple) else group
+        is_chosen, counts = functools.cache(lambda it: it.is_called(name)), Counter[int]()
+        for total in self._totals:
+            for rank in total.ranks if total.kind in kinds and is_chosen(total.group) else ():
+                counts[rank] += total.calls
+        return counts
+
+    def _of_rank(self, rank: int, expect: OfRank) -> Iterator[tuple[Keys, str]]:
         own = self._result.ranks[rank]
         if expect.status is not None and own.status not in expect.status:
             yield (
@@ -111,9 +142,6 @@ class _Check:
                 yield ("values",), f"did not finish, where {brief(expect.values)} was expected"
             elif off := shortfall(expect.values, actual, self._expect.tolerance):
                 yield ("values",), f"[has|have] {off}"
-        for kind, bounds in (expect.counts or {}).items():
-            if (count := self._counts[rank][kind]) not in bounds:
-                yield ("counts", kind), f"made {words.count(count, f'{kind} call')}, not {bounds}"
         if off := self._out_of_bounds(self._trace.ends[rank].time, expect.time):
             yield ("time",), f"ended after {off}"
 

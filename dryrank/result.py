@@ -13,9 +13,10 @@ from dryrank.result_format import as_json, export_result
 from dryrank.trace_format import export_trace
 from emulator.diagnosis import findings
 from emulator.errors import InputError
-from emulator.faults.model import ANY, DEFAULT_GROUP
-from emulator.trace.marks import Part, tally
+from emulator.faults.model import ANY
+from emulator.trace.marks import kinds_named
 from emulator.trace.records import End, Injection, Marked, Trace
+from emulator.trace.totals import Total
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
@@ -145,9 +146,11 @@ class Result(_Record):
     ) -> int:
         """How many calls of a kind were made: by all ranks together, unless one is named.
 
-        `group` is "default" or a list of ranks, and `mark` the name of a `dryrank.mark`.
+        `group` is "default", a dimension of the mesh or a list of ranks, and `mark` the name of a
+        `dryrank.mark`.
         """
-        return tally(_parts(traces_of(self), rank, group, mark), kind)[0]
+        chosen = _chosen(traces_of(self), kind, rank, group, mark)
+        return sum(ranks * it.calls for ranks, it in chosen if not it.continues)
 
     def bytes(
         self,
@@ -158,7 +161,8 @@ class Result(_Record):
         mark: str | None = None,
     ) -> int:
         """The bytes of the calls that `count` counts."""
-        return tally(_parts(traces_of(self), rank, group, mark), kind)[1]
+        chosen = _chosen(traces_of(self), kind, rank, group, mark)
+        return sum(ranks * it.nbytes for ranks, it in chosen)
 
     def __repr__(self) -> str:
         first = f", {self.findings[0].message!r}" if self.findings else ""
@@ -202,25 +206,26 @@ class Result(_Record):
         write_dumps(self._trace, os.fspath(folder))
 
 
-def _parts(traces: list[Trace], rank: int | None, group: Group, mark: str | None) -> list[Part]:
+def _chosen(
+    traces: list[Trace], kind: str, rank: int | None, group: Group, mark: str | None
+) -> list[tuple[int, Total]]:
+    """Each after the number of ranks that it counts for."""
     if rank is not None and rank not in range(world := max(trace.world for trace in traces)):
         raise InputError(f"there is no rank {rank!r} among {world}")
     remarks = (noted.remark for trace in traces for noted in trace.remarks)
     names = (remark.name for remark in remarks if isinstance(remark, Marked))
     if mark is not None and mark not in names:
         raise InputError(f"the run had no mark {mark!r}")
-    groups = {it for trace in traces for it in trace.groups}
-    groups = {it for it in groups if it.is_default or group != DEFAULT_GROUP}
-    if group is not None and group != DEFAULT_GROUP:
-        groups = {it for it in groups if set(it.members) == set(group)}
+    name = group if group is None or isinstance(group, str) else set(group)
+    groups = {it for trace in traces for it in trace.groups if it.is_called(name)}
     if group is not None and not groups:
         raise InputError(f"the run had no group {group!r}")
+    kinds = kinds_named(kind)
     return [
-        (call.signature, call.continues)
+        (len(total.ranks) if rank is None else rank in total.ranks, total)
         for trace in traces
-        for call in trace.calls
-        if call.posted <= trace.duration and call.group in groups
-        if rank in (None, call.rank) and (mark is None or mark in call.marks)
+        for total in trace.totals()
+        if total.kind in kinds and total.group in groups and (mark is None or mark in total.marks)
     ]
 
 

@@ -12,12 +12,12 @@ from emulator.diagnosis.findings import CODES, Finding, Verdict
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Trace
 from emulator.trace.source import Frame, Site
+from emulator.trace.trimming import calls_kept
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
     from dryrank.standstill import Divergence, Standstill
 
-CALLS_KEPT_PER_RANK = 2000
 CALLS_KEPT = 200_000  # with more than these, like ranks fold
 _LONGEST_SOURCE = 200
 
@@ -35,7 +35,7 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
     for call in made:
         by_rank[call.rank].append(call)
     for own in by_rank:
-        del own[:-CALLS_KEPT_PER_RANK]
+        del own[: -calls_kept(trace.world)]
     folds = None
     if sum(map(len, by_rank)) > CALLS_KEPT:
         folds = _fold(trace, by_rank, cause, standstill)
@@ -56,9 +56,9 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
         ],
         "sites": [_site(site) for site in sites],
         "calls": calls,
-        "calls_left_out": len(made) - len(kept),
+        "calls_left_out": trace.trimmed.calls + len(made) - len(kept),
         **({"machines": trace.machines, "time_scale": trace.time_scale} if trace.is_real else {}),
-        "choices": [[place, pick] for place, pick in enumerate(trace.choices) if pick],
+        "choices": list(map(list, trace.choices.departures())),
         "ends": [to_seconds(trace.ends[rank].time) for rank in range(trace.world)],
         "folds": folds and [it._asdict() | {"ranks": folding.to_spans(it.ranks)} for it in folds],
         "waits": waits,

@@ -123,6 +123,7 @@ class Job:
     scratch: str | None = None  # a folder that outlives restarts, but not the run
     spawning: Spawning | None = None
     on_shapes: bool = False  # its steps run as generators, with no tensors
+    keeps_every_call: bool = False  # however long the run
     cluster: Cluster | None = None
 
     @property

@@ -55,11 +55,14 @@ def written(before: Listing, between: Listing, after: Listing) -> str | None:
 
 def do_the_same_work(one: Run, other: Run) -> bool:
     """Values aside. A run that resumes from the other's last checkpoint does not."""
-    ours, theirs = (
-        Counter((it.rank, it.signature.kind) for t in traces_of(run.result) for it in t.calls)
-        for run in (one, other)
-    )
-    return ours == theirs
+    return _work(one) == _work(other)
+
+
+def _work(run: Run) -> Counter[object]:
+    calls: Counter[object] = Counter()
+    for total in (it for trace in traces_of(run.result) for it in trace.totals()):
+        calls.update({(rank, total.kind): total.calls for rank in total.ranks})
+    return calls
 
 
 def cannot_start_afresh(path: str | None, symptom: str) -> InputError:

@@ -71,11 +71,11 @@ def _departure(run: Run, departure: Departure) -> Row:
 
 def what_differed_first(plain: Run, other: Run) -> Iterator[Row]:
     """The earliest call that told a rank something else, if that shows."""
+    usual = _wildcards(plain)
     senders = [
-        (theirs, ours)
-        for rank, own in _wildcards(other).items()
-        for ours, theirs in zip(_wildcards(plain)[rank], own, strict=False)
-        if ours.peer != theirs.peer
+        (theirs, usual[place])
+        for place, theirs in _wildcards(other).items()
+        if place in usual and usual[place].peer != theirs.peer
     ]
     if senders:
         theirs, ours = min(senders, key=lambda pair: pair[0].posted)
@@ -92,12 +92,14 @@ def what_differed_first(plain: Run, other: Run) -> Iterator[Row]:
             return
 
 
-def _wildcards(run: Run) -> defaultdict[int, list[Call]]:
-    found = defaultdict(list)
-    for call in (call for trace in traces_of(run.result) for call in trace.calls):
-        if call.signature.kind is Kind.RECV and call.signature.peer is None:
-            found[call.rank].append(call)
-    return found
+def _wildcards(run: Run) -> dict[object, Call]:
+    """By their numbers, since two long runs need not keep the same ones."""
+    return {
+        (trace.attempt, call.rank, call.group.name, call.seq): call
+        for trace in traces_of(run.result)
+        for call in trace.calls
+        if call.signature.kind is Kind.RECV and call.signature.peer is None
+    }
 
 
 def table(rows: list[Row]) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from emulator.diagnosis import words
 from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
-from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
+from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
 from emulator.diagnosis.mismatches import advice_on_ddp
@@ -55,7 +55,7 @@ class Absences:
         self._sinks = graph.sinks()
         self._arrivals = graph.arrivals()
         self._late = [rank for rank in self._sinks if self._was_on_its_way(rank)]
-        self._absent = [rank for rank in self._sinks if rank not in self._late]
+        self._absent = sorted(set(self._sinks).difference(self._late))
 
     def explain(self) -> Finding:
         return (
@@ -95,9 +95,8 @@ class Absences:
         return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
 
     def _bystanders(self, named: Collection[int]) -> tuple[Row, ...]:
-        return words.rows(
-            self._graph.waits[rank] for rank in self._graph.needs if rank not in named
-        )
+        waits, told = self._graph.waits, set(named)
+        return words.rows(waits[rank] for rank in self._graph.needs if rank not in told)
 
     def _finding(
         self, code: str, message: str, rows: tuple[Row, ...], advice: str, culprits: Collection[int]
@@ -109,9 +108,7 @@ class Absences:
 
     def _frozen(self) -> Finding | None:
         graph = self._graph
-        ranks = [
-            rank for rank in self._absent if rank in graph.frozen.keys() & self._history.removed
-        ]
+        ranks = [r for r in self._absent if r in graph.frozen and r in self._history.removed]
         if not ranks:
             return None
         message = f"{words.ranks(ranks)} stalled{self._while_waiting(ranks)}"
@@ -121,8 +118,7 @@ class Absences:
 
     def _missing_rank(self) -> Finding | None:
         world = self._history.trace.world
-        waits = [self._graph.waits[r] for r in self._graph.involved if r in self._graph.waits]
-        hopeful = [wait for wait in waits if _expected_ranks(wait) > world]
+        hopeful = [wait for wait in self._graph.involved_waits if _expected_ranks(wait) > world]
         if not hopeful:
             return None
         size, ranks = _expected_ranks(hopeful[0]), [wait.rank for wait in hopeful]
@@ -151,7 +147,7 @@ class Absences:
         callers, slip = set(waits), tuple[Row, ...]()
         if call is not None and call.signature.kind not in POINT_TO_POINT:
             # Those that came later, or that a broadcast let go, are on the waiters' side too.
-            came = history.rounds[call.group][call.seq - 1]
+            came = history.round_of(call)
             callers |= came.keys()
             unserved = [c for c in came.values() if c.error is not None or c.ended is None]
             waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unserved} | waits
@@ -175,13 +171,11 @@ class Absences:
     ) -> Finding:
         """Nothing says which rank should have acted, so the waiters stand against the rest."""
         history, waiters = self._history, [wait.rank for wait in waits]
-        rest = [rank for rank in range(history.trace.world) if rank not in waiters]
+        rest = sorted(set(range(history.trace.world)).difference(waiters))
         blame = blame or minority([waiters, rest])
         gone = history.finished(rest)
-        rows = fold(
-            [*((w.rank, words.doing(w), w.site) for w in waits), *map(history.last_seen, gone)]
-        )
-        alike = [wait.rank for wait in partition(waits, words.awaited)[0]]
+        rows = words.rows(waits) + fold(map(history.last_seen, gone))
+        alike = words.first_alike(waits)
         message = words.they(alike, f"wait[s] {words.awaited(waits[0])}, {what}")
         rows += self._bystanders(waiters)
         return self._finding(code, message + words.unsure(blame), rows, advice, blame.culprits)
@@ -239,12 +233,8 @@ class Absences:
 
     def _whereabouts(self, ranks: Collection[int]) -> tuple[Row, ...]:
         waits = self._graph.waits
-        return fold(
-            (r, words.doing(waits[r]), waits[r].site)
-            if r in waits
-            else (r, "[is|are] busy", Site())
-            for r in ranks
-        )
+        busy = fold((rank, "[is|are] busy", Site()) for rank in ranks if rank not in waits)
+        return words.rows(waits[rank] for rank in ranks if rank in waits) + busy
 
     def _never_arrived(self) -> Finding | None:
         ranks = [rank for rank in self._absent if rank not in self._graph.failed]
@@ -285,13 +275,13 @@ class Absences:
         return self._finding("slow-operation", message, words.rows(failed.values()), advice, ())
 
 
-def _while(waits: Iterable[Wait], awaited: Collection[int]) -> str:
+def _while(waits: Collection[Wait], awaited: Collection[int]) -> str:
     """The clause for the ranks that wait in the first one's way."""
-    for alike in partition(waits, words.awaited)[:1]:
-        them = "it" if len(awaited) == 1 else "them"
-        waiting = f"wait[s] for {them} {words.awaited(alike[0])}"
-        return f" while {words.they([wait.rank for wait in alike], waiting)}"
-    return ""
+    if not waits:
+        return ""
+    them = "it" if len(awaited) == 1 else "them"
+    waiting = f"wait[s] for {them} {words.awaited(next(iter(waits)))}"
+    return f" while {words.they(words.first_alike(waits), waiting)}"
 
 
 def _setters(wait: KeyWait, world: int) -> tuple[int, ...]:

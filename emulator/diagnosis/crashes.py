@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import re
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ def summary(error: Error) -> str:
         message = re.sub(r"^\[.*?\] | \[[\d.]+\]:\d+|\. This is typically.*", "", message)
     if len(message) > _LONGEST:
         message = message[:_LONGEST] + "..."
-    return str(error._replace(message=message))
+    return str(Error(error.type, message))
 
 
 def ending(error: Error) -> str:
@@ -38,15 +39,14 @@ def ending(error: Error) -> str:
 
 def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
     """Ranks that raised, and then hung in their clean-up before the exception could get out."""
-    found = {}
-    for rank in history.trace.ends:
-        failure = history.undoing(rank)
-        if failure is None or (error := failure.wait.site.handling) is None:
+    found, recovers = {}, functools.cache(_recovers)
+    for rank, failure in history.undoings.items():
+        if (error := failure.wait.site.handling) is None:
             continue
         site = failure.wait.site
         is_own = not any(f.message and f.message in error.message for f in history.failures[rank])
         is_failure = str(error) not in ("SystemExit", "SystemExit: 0")
-        if is_own and is_failure and not any(map(_recovers, site.frames)):
+        if is_own and is_failure and not any(map(recovers, site.frames)):
             found[rank] = error, site, failure.wait.since
     return found
 
@@ -79,17 +79,18 @@ def find_crashes(history: History) -> Iterator[Finding]:
     if not crashes:
         return
     first, time = min(crashes.values(), key=lambda crash: crash[1])
-    alike = [rank for rank, (error, _) in crashes.items() if ending(error) == ending(first)]
-    entries = [(r, ending(error), Site(error.frames)) for r, (error, _) in sorted(crashes.items())]
+    told, site_at = functools.cache(ending), functools.cache(Site)
+    alike = [rank for rank, (error, _) in crashes.items() if told(error) == told(first)]
+    entries = [(r, told(error), site_at(error.frames)) for r, (error, _) in sorted(crashes.items())]
     for rank, (_, site, _) in in_clean_up.items():
         entries.append((rank, f"then hung in {site.api or 'a wait'} while cleaning up", site))
-    for rank, end in sorted(history.trace.ends.items()):
+    for rank, end in sorted(history.unfinished.items()):
         if rank in crashes or rank in history.crashed:
             continue
         if end.error is not None:
-            text = ending(end.error).replace("raised ", "got ", 1)
-            entries.append((rank, f"then {text}", Site(end.error.frames)))
-        elif end.status is not Status.FINISHED:
+            text = told(end.error).replace("raised ", "got ", 1)
+            entries.append((rank, f"then {text}", site_at(end.error.frames)))
+        else:
             text = "[was|were] then ended by the launcher"
             site = end.wait.site if end.wait else Site()
             entries.append((rank, text if end.status is Status.KILLED else "then hung", site))

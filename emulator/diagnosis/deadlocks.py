@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from emulator.diagnosis import words
 from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
-from emulator.diagnosis.findings import Finding, fold, minority, partition
+from emulator.diagnosis.findings import Finding, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.memberships import NEW_GROUP_RULE
 from emulator.diagnosis.messages import SEND_BUFFER
@@ -31,12 +31,13 @@ def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
         where = f" {words.awaited(waits[0])}" if len(camps) == 1 else ""
         message = f"{words.ranks([wait.rank for wait in waits])} wait for each other{where}"
 
-    def text(wait: Wait) -> str:
-        return f"{words.doing(wait)}, for {words.ranks(graph.needs[wait.rank].absent)}"
+    def say(wait: Wait, groups: int) -> str:
+        whom = "" if groups else f", for {words.ranks(graph.needs[wait.rank].absent)}"
+        return words.doing(wait, groups) + whom
 
     dropped = dropped_rows(history, waits)
     code, advice = ("deadlock", DROPPED_WORK) if dropped else _remedy(waits)
-    rows = fold((wait.rank, text(wait), wait.site) for wait in waits) + dropped
+    rows = words.rows(waits, say, lambda wait: graph.needs[wait.rank].key) + dropped
     return Finding(code, message + words.unsure(blame), rows, advice, blame.culprits, graph.time)
 
 
@@ -49,7 +50,7 @@ def _activity(wait: Wait) -> Hashable:
         case Joining(enrolment=enrolment) if enrolment.is_lazy and enrolment.prefix[-2:] != "/0":
             return wait.site.api  # for a message, or for a split
         case Joining(enrolment=enrolment):
-            return enrolment._replace(position=0)
+            return enrolment.meeting
     return words.awaited(wait)
 
 

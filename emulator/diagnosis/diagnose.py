@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from emulator.diagnosis import words
 from emulator.diagnosis.crashes import find_crashes, summary, unwinding
 from emulator.diagnosis.dropped_work import find_dropped_work
-from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, fold, partition
+from emulator.diagnosis.findings import REMOVALS, Finding, Row, Verdict, fold, partition
 from emulator.diagnosis.hazards import find_hazards
 from emulator.diagnosis.history import History
 from emulator.diagnosis.injected import blame_the_disorder, explain_by_a_fault, find_spoilt_data
 from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
-from emulator.diagnosis.mismatches import Disagreement, find_mismatches
+from emulator.diagnosis.mismatches import Awaited, Disagreement, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
-from emulator.trace.records import Failure, KeyWait, Stall, Status, Trace
-from emulator.trace.source import Site
+from emulator.trace.records import Call, Failure, Joining, KeyWait, Stall, Status, Subject, Trace
+from emulator.trace.source import Error, Site
 
 if TYPE_CHECKING:
     from emulator.diagnosis.wait_graph import WaitGraph
@@ -60,13 +61,12 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
 
 
 def _all_that_were_left_finished(history: History) -> bool:
-    ends = history.trace.ends
-    left = [rank for rank in ends if rank not in history.removed]
-    if not (left or history.trace.dismissed) or any(
-        ends[rank].status is not Status.FINISHED for rank in left
-    ):
+    removed, trace = history.removed, history.trace
+    if not (trace.dismissed or any(rank not in removed for rank in trace.ends)):
         return False
-    return not (history.removed and any(map(history.undoing, left)))
+    return removed >= history.unfinished.keys() and not (
+        removed and history.undoings.keys() - removed
+    )
 
 
 def _if_only_removal(history: History, finding: Finding) -> Finding:
@@ -127,10 +127,11 @@ def identity(finding: Finding) -> object:
 
 def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator[Finding]:
     trace = history.trace
-    undoings = [
-        history.undoing(r) for r, end in trace.ends.items() if end.status is not Status.KILLED
-    ]
-    fatal = {history.root_of(failure) for failure in undoings if failure is not None}
+    fatal = {
+        history.root_of(failure)
+        for rank, failure in history.undoings.items()
+        if trace.ends[rank].status is not Status.KILLED
+    }
     roots = [
         failure
         for failure in trace.failures
@@ -138,28 +139,36 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
         and history.root_of(failure) is failure
         and (failure in fatal or history.got_past(failure))
     ]
-    proved_fatal: set[Finding] = set()
+    proved_fatal: set[int] = set()  # by id, as a large finding takes long to hash
+    of_disagreements = {id(each.finding) for each in disagreements}
     hangs: list[tuple[int, Finding]] = []  # each after the time at which its waits began
+    # Ranks that time out one after another each come upon the same hang.
+    explained: set[Subject] = set()
+    can_skip = not any(map(_is_for_a_key, roots))
     for together in partition(roots, lambda it: (it.impasse, it in fatal, _is_for_a_key(it))):
         is_fatal = together[0] in fatal
-        cause = _explain(history, together, disagreements)
-        if any(cause is each.finding for each in disagreements):
-            proved_fatal |= {cause} if cause and is_fatal else set()
+        if is_fatal and all(failure.wait.subject in explained for failure in together):
+            continue
+        cause, covered = _explain(history, together, disagreements)
+        if is_fatal and can_skip:
+            explained.update(covered)
+        if id(cause) in of_disagreements:
+            proved_fatal.update([id(cause)] * is_fatal)
         elif cause is not None and not is_fatal:
             yield dataclasses.replace(cause, survived=True)
         elif cause is not None:
             hangs.append((min(failure.wait.since for failure in together), cause))
-    # Ranks that time out one after another each come upon the same hang.
+    with_last_words = _last_words(history)
     accounted_for: set[int] = set()
     for _, cause in hangs:
         ranks = {rank for row in cause.rows for rank in row.ranks}
         if not _waits_for_the_stuck(cause, hangs):
             if ranks.isdisjoint(accounted_for):
-                yield _with_last_words(history, cause)
+                yield with_last_words(cause)
             accounted_for |= ranks
     for finding, _, was_refused in disagreements:
-        survived = was_refused and finding not in proved_fatal
-        yield dataclasses.replace(_with_last_words(history, finding), survived=survived)
+        survived = was_refused and id(finding) not in proved_fatal
+        yield dataclasses.replace(with_last_words(finding), survived=survived)
 
 
 def _is_for_a_key(failure: Failure) -> bool:
@@ -175,33 +184,54 @@ def _waits_for_the_stuck(cause: Finding, hangs: list[tuple[int, Finding]]) -> bo
     )
 
 
-def _with_last_words(history: History, finding: Finding) -> Finding:
+def _last_words(history: History) -> Callable[[Finding], Finding]:
     """Adds the exceptions that ranks raised once their waits had failed, or their sleep ended."""
-    errors = {f.wait.rank: history.raised_after(f) for f in history.trace.failures}
-    for rank in finding.culprits:
-        if rank in history.trace.would_end and not history.undoing(rank):
-            errors[rank] = history.fate(rank).error
-    entries = [(r, f"then raised {summary(e)}", Site(e.frames)) for r, e in errors.items() if e]
-    return dataclasses.replace(finding, rows=finding.rows + fold(entries))
+
+    def rows(errors: Iterable[tuple[int, Error | None]]) -> tuple[Row, ...]:
+        return fold((r, f"then raised {summary(e)}", Site(e.frames)) for r, e in errors if e)
+
+    @functools.cache
+    def after_failures() -> tuple[Row, ...]:
+        lasts = {failure.wait.rank: failure for failure in history.trace.failures}
+        return rows((rank, history.raised_after(failure)) for rank, failure in lasts.items())
+
+    def add(finding: Finding) -> Finding:
+        would_end = history.trace.would_end
+        sleepers = [r for r in finding.culprits if r in would_end and not history.undoing(r)]
+        more = after_failures() + rows((rank, would_end[rank].error) for rank in sleepers)
+        return dataclasses.replace(finding, rows=finding.rows + more)
+
+    return add
 
 
 def _explain(
     history: History, failures: list[Failure], disagreements: list[Disagreement]
-) -> Finding | None:
-    """Why these waits failed. None if it follows from a crash or from an earlier failure."""
-    # Late, since networkx takes longer to import than a healthy run takes.
-    from emulator.diagnosis.absences import Absences
-    from emulator.diagnosis.deadlocks import find_deadlock
+) -> tuple[Finding | None, Iterable[Subject]]:
+    """Why these waits failed, and which other calls and joinings that accounts for.
+
+    None if it follows from a crash or from an earlier failure.
+    """
+    # Late, so that a healthy run does not import them.
     from emulator.diagnosis.wait_graph import WaitGraph
 
     first = failures[0]
     if isinstance(first.wait.subject, KeyWait) and first.closed_by is not None:
-        return _server_left(history, failures, first.closed_by)
+        return _server_left(history, failures, first.closed_by), ()
     graph = WaitGraph(history, first.impasse, [failure.wait for failure in failures])
-    subjects = [graph.waits[rank].subject for rank in graph.involved if rank in graph.waits]
-    for disagreement in disagreements:
-        if any(map(disagreement.explains, subjects)):
-            return disagreement.finding
+    awaited = Awaited(wait.subject for wait in graph.involved_waits if disagreements)
+    found = next((it.finding for it in disagreements if it.explains(awaited)), None)
+    cause = found or _from_the_graph(history, graph)
+    if len(disagreements) > (found is not None):
+        return cause, ()  # a later failure may show another of them to be fatal
+    # Those that wait for these ranks will fail in their turn, and for the same reason.
+    subjects = (graph.waits[rank].subject for rank in graph.behind(graph.involved))
+    return cause, [it for it in subjects if isinstance(it, Call | Joining)]
+
+
+def _from_the_graph(history: History, graph: WaitGraph) -> Finding | None:
+    from emulator.diagnosis.absences import Absences
+    from emulator.diagnosis.deadlocks import find_deadlock
+
     if history.trace.injections and (injected := explain_by_a_fault(history, graph)):
         return injected
     if history.trace.is_imported:
@@ -214,15 +244,16 @@ def _explain(
 
 
 def _follows_a_death(history: History, graph: WaitGraph) -> bool:
-    ends = history.trace.ends
+    ends = history.unfinished
     dead = {r for r, end in ends.items() if end.status is Status.FAILED and end.time <= graph.time}
+    has_other_dead = bool(dead - graph.failed.keys())
     for rank in graph.sinks():
         if rank in dead and rank not in graph.failed:
             return True
         # Nothing says who should have set a key or released a lock. A dead rank is likely.
         wait = history.fate(rank).wait or graph.waits.get(rank)
         is_open_ended = wait is not None and wait.subject not in _SELF_CONTAINED
-        if is_open_ended and dead - graph.failed.keys():
+        if is_open_ended and has_other_dead:
             return True
     return False
 

@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Finding, Row, fold
+from emulator.diagnosis.findings import Finding, Row
 from emulator.diagnosis.history import History
-from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Status, Wait
 
 DROPPED_WORK = (
     "Gloo withdraws a send or receive when its Work is freed or its process ends. Keep the Work "
     "and call wait() on it."
 )
+_NEVER_WAITED = "never waited for"
 
 
-def _was_let_go(history: History, call: Call) -> bool:
-    if call.signature.kind not in POINT_TO_POINT or call.group.backend != "gloo":
+def _was_let_go(history: History, message: Call) -> bool:
+    if not (message.dropped or message.ended is None) or message.group.backend != "gloo":
         return False
-    finished = history.fate(call.rank).status is Status.FINISHED
-    return call.dropped or (finished and call.ended is None)
-
-
-def _rows(calls: Iterable[Call]) -> tuple[Row, ...]:
-    return fold((c.rank, f"never waited for {words.operation(c)}", c.site) for c in calls)
+    return message.dropped or history.fate(message.rank).status is Status.FINISHED
 
 
 def dropped_rows(history: History, waits: Iterable[Wait]) -> tuple[Row, ...]:
     """The abandoned sends and receives that these waits could have met."""
-    messages = [wait.subject for wait in waits if isinstance(wait.subject, Call)]
-    lost = [call for call in history.trace.calls if _was_let_go(history, call)]
-    return _rows(call for call in lost if any(call.could_meet(other) for other in messages))
+    lost = [call for call in history.messages if _was_let_go(history, call)]
+    # By group, own position (or None for any) and peer's.
+    waiting: defaultdict[Hashable, list[Call]] = defaultdict(list)
+    for wait in waits if lost else ():
+        if isinstance(call := wait.subject, Call):
+            for position in (call.position, None):
+                waiting[call.group, position, call.signature.peer].append(call)
+
+    def is_missed(call: Call) -> bool:
+        keys = ((call.group, call.signature.peer, peer) for peer in (call.position, None))
+        return any(call.could_meet(other) for key in keys for other in waiting.get(key, ()))
+
+    return words.calls(filter(is_missed, lost), _NEVER_WAITED)
 
 
 def find_dropped_work(history: History) -> Iterator[Finding]:
-    if any(end.status is not Status.FINISHED for end in history.trace.ends.values()):
+    if history.unfinished:
         return  # an exception frees Work too
-    clean = [rank for rank in range(history.trace.world) if not history.failures[rank]]
-    calls = [call for rank in clean for call in history.calls[rank] if _was_let_go(history, call)]
+    calls = [it for it in history.messages if _was_let_go(history, it)]
+    calls = sorted((it for it in calls if not history.failures[it.rank]), key=lambda it: it.rank)
     if calls:
-        ranks = tuple(sorted({call.rank for call in calls}))
+        ranks, rows = (
+            tuple(sorted({call.rank for call in calls})),
+            words.calls(calls, _NEVER_WAITED),
+        )
         message = f"{words.ranks(ranks)} let go of {words.name(calls[0])} while it was in flight"
-        yield Finding("work-dropped", message, _rows(calls), DROPPED_WORK, ranks, calls[0].posted)
+        yield Finding("work-dropped", message, rows, DROPPED_WORK, ranks, calls[0].posted)

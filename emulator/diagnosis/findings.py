@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from emulator.trace.source import Frame, Site
 
 T = TypeVar("T")
+
+MOST_ALIKE = 4  # rows that differ only in a detail; more are told as one
+_DIGITS = b"0123456789"
+_NUMBER = re.compile("([0-9]+)")
 
 
 class Verdict(str, enum.Enum):
@@ -111,12 +116,55 @@ class Finding:
 
 def fold(entries: Iterable[tuple[int, str, Site]]) -> tuple[Row, ...]:
     """One row for each distinct text and place, in order of first appearance."""
-    alike: defaultdict[tuple[str, tuple[Frame, ...]], list[int]] = defaultdict(list)
-    sites = {}
+    alike: defaultdict[tuple[str, Site], list[int]] = defaultdict(list)
     for rank, text, site in entries:
-        alike[text, site.frames].append(rank)
+        alike[text, site].append(rank)
+    return merge([(ranks, text, site) for (text, site), ranks in alike.items()])
+
+
+def merge(parts: Sequence[tuple[Collection[int], str, Site]]) -> tuple[Row, ...]:
+    """As `fold`, for entries of several ranks each."""
+    texts = [text for _, text, _ in parts]
+    if len(parts) > MOST_ALIKE:
+        texts = _without_varying_numbers(parts)
+    alike: defaultdict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
+    sites = {}
+    for text, (ranks, _, site) in zip(texts, parts, strict=True):
+        alike[text, site.frames].update(ranks)
         sites[text, site.frames] = site
-    return tuple(Row(tuple(sorted(set(ranks))), key[0], sites[key]) for key, ranks in alike.items())
+    return tuple(Row(tuple(sorted(ranks)), key[0], sites[key]) for key, ranks in alike.items())
+
+
+def _without_varying_numbers(parts: Sequence[tuple[Collection[int], str, Site]]) -> list[str]:
+    """Many texts that differ only in some numbers become one, with N for those."""
+    texts = [text for _, text, _ in parts]
+    bare = [
+        (text.encode(errors="replace").translate(None, _DIGITS), at.frames) for _, text, at in parts
+    ]
+    for alike in partition(range(len(parts)), bare.__getitem__):
+        if len({texts[at] for at in alike}) > MOST_ALIKE:
+            # What many ranks say stays apart, as that is what the others differ from.
+            many = max(2, sum(len(parts[at][0]) for at in alike) // MOST_ALIKE)
+            rare = [at for at in alike if len(parts[at][0]) < many]
+            common = _pattern_of([texts[at] for at in rare]) if len(rare) > 1 else None
+            for at in rare:
+                texts[at] = common or texts[at]
+    return texts
+
+
+def _pattern_of(texts: list[str]) -> str | None:
+    """None if their numbers are not in the same places."""
+    pieces = _NUMBER.split(texts[0])
+    varying: set[int] = set()
+    pattern = re.compile(re.escape(texts[0]))
+    for text in texts:
+        if not pattern.fullmatch(text):
+            if (own := _NUMBER.split(text))[::2] != pieces[::2]:
+                return None
+            varying.update(at for at, piece in enumerate(pieces) if piece != own[at])
+            parts = ("[0-9]+" if at in varying else re.escape(it) for at, it in enumerate(pieces))
+            pattern = re.compile("".join(parts))
+    return "".join("N" if at in varying else piece for at, piece in enumerate(pieces))
 
 
 def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, TypeVar
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Row, fold
+from emulator.diagnosis.findings import Row, partition
 from emulator.faults.model import FaultKind
-from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.meetings import Slips, is_plain, message_differences, message_discord, sort_out
+from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import (
     Call,
     End,
     Failure,
     Group,
     Injection,
+    Joining,
     KeyWait,
     Status,
     Subject,
@@ -25,6 +27,7 @@ from emulator.trace.records import (
     Unheeded,
 )
 from emulator.trace.source import Error, Site
+from emulator.trace.totals import Total
 
 R = TypeVar("R")
 
@@ -32,19 +35,55 @@ R = TypeVar("R")
 class History:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.calls: defaultdict[int, list[Call]] = defaultdict(list)
-        # For each group, its collectives in order, each as the members' calls by rank.
-        self.rounds: defaultdict[Group, list[dict[int, Call]]] = defaultdict(list)
-        for call in trace.calls:
-            self.calls[call.rank].append(call)
-            if call.signature.kind not in POINT_TO_POINT:
-                rounds = self.rounds[call.group]
-                if call.seq > len(rounds):
-                    rounds.append({})
-                rounds[call.seq - 1][call.rank] = call
+        self.rounds, self.messages = sort_out(trace.calls)
         self.failures: defaultdict[int, list[Failure]] = defaultdict(list)
         for failure in trace.failures:
             self.failures[failure.wait.rank].append(failure)
+        self._roots: dict[Failure, Failure | None] = {}
+        self._slips: dict[Group, Slips] = {}
+        self._by_rank: dict[tuple[Group, int], dict[int, Call]] = {}
+
+    @functools.cached_property
+    def calls(self) -> defaultdict[int, list[Call]]:
+        """Those that the trace still holds, by rank."""
+        found = defaultdict(list)
+        for call in self.trace.calls:
+            found[call.rank].append(call)
+        return found
+
+    @functools.cached_property
+    def trimmed(self) -> defaultdict[int, list[Total]]:
+        """The others."""
+        found = defaultdict(list)
+        for total in self.trace.trimmed:
+            for rank in total.ranks:
+                found[rank].append(total)
+        return found
+
+    @functools.cached_property
+    def joinings(self) -> dict[Hashable, list[Joining]]:
+        alike = partition(self.trace.joinings, lambda joining: joining.enrolment.meeting)
+        return {each[0].enrolment.meeting: each for each in alike}
+
+    @functools.cached_property
+    def odd_messages(self) -> list[tuple[tuple[Call, Call], tuple[str, ...]]]:
+        """Sends and receives that differ, and in what. Of many that went through, the first."""
+        found: dict[Hashable, tuple[Call, Call]] = {}
+        for send in self.messages:
+            recv = send.partner
+            if recv and send.signature.kind is Kind.SEND and (key := message_discord(send, recv)):
+                found.setdefault(send if send.error or recv.error else key, (send, recv))
+        return [(pair, message_differences(*pair)) for pair in found.values()]
+
+    @functools.cached_property
+    def failed_subjects(self) -> set[Subject]:
+        return {failure.wait.subject for failure in self.trace.failures}
+
+    def round_of(self, call: Call) -> dict[int, Call]:
+        """The members' calls of this collective, by rank."""
+        if (key := (call.group, call.seq)) not in self._by_rank:
+            self._by_rank[key] = {it.rank: it for it in self.rounds[call.group][call.seq]}
+        return self._by_rank[key]
 
     def fate(self, rank: int) -> End:
         """How the rank ended, or would have but for the launcher."""
@@ -52,7 +91,14 @@ class History:
 
     def remarks(self, kind: type[R]) -> list[tuple[int, int, R]]:
         """Those of one kind, each after its rank and time."""
-        return [(rank, time, it) for rank, time, it in self.trace.remarks if isinstance(it, kind)]
+        return self._remarks.get(kind, [])
+
+    @functools.cached_property
+    def _remarks(self) -> dict[type, list[Any]]:
+        found = defaultdict(list)
+        for noted in self.trace.remarks:
+            found[type(noted.remark)].append(noted)
+        return dict(found)
 
     def injections(self, *kinds: FaultKind, until: int | None = None) -> list[Injection]:
         last = self.trace.duration if until is None else until
@@ -76,7 +122,7 @@ class History:
     def struck_down(self) -> set[int]:
         """Ranks that a fault killed, or that ended with the exception that one raised."""
         ends = self.trace.ends
-        found = {rank for rank, end in ends.items() if end.fault is not None}
+        found = {rank for rank, end in self.unfinished.items() if end.fault is not None}
         for raised in self.injections(FaultKind.RAISE):
             error = ends[raised.victims[0]].error
             if error and any(raised.fault.message in text for text in error.causes):
@@ -97,18 +143,26 @@ class History:
 
     def undoing(self, rank: int) -> Failure | None:
         """The failed wait that this rank did not get past."""
-        end, failures = self.fate(rank), self.failures[rank]
-        if rank in self.struck_down:
-            return None
+        return self.undoings.get(rank)
+
+    @functools.cached_property
+    def undoings(self) -> dict[int, Failure]:
+        ends, failures = self.trace.ends, self.failures
+        ranks = [r for r in ends if r in failures and r not in self.struck_down] if failures else ()
+        return {r: it for r in ranks if failures[r] and (it := self._undoing(r, failures[r]))}
+
+    def _undoing(self, rank: int, failures: list[Failure]) -> Failure | None:
+        end = self.fate(rank)
         if end.status is Status.STUCK:
-            return failures[-1] if failures else None
+            return failures[-1]
         if end.error is None:
             return next(filter(self._went_unheeded, failures), None)
         texts = (end.error.message, *end.error.causes)
         for failure in reversed(failures):
-            if failure.message and any(failure.message in text for text in texts):
-                return failure
-        return failures[-1] if failures and self._gave_up(failures[-1], end.error) else None
+            for text in texts if failure.message else ():
+                if str(failure.message) in text:
+                    return failure
+        return failures[-1] if self._gave_up(failures[-1], end.error) else None
 
     def _gave_up(self, failure: Failure, error: Error) -> bool:
         """Whether the rank caught this failure's error, only to end with one of its own."""
@@ -147,68 +201,78 @@ class History:
         return lived_on or self._communicated_since(rank, failure.impasse.time)
 
     def _communicated_since(self, rank: int, time: int) -> bool:
-        return any(call.posted > time and call.error is None for call in self.calls[rank])
+        return self._last_sound_calls.get(rank, time) > time
+
+    @functools.cached_property
+    def _last_sound_calls(self) -> dict[int, int]:
+        return {call.rank: call.posted for call in self.trace.calls if call.error is None}
 
     @functools.cached_property
     def crashed(self) -> dict[int, End]:
         """Ranks that failed for a reason of their own."""
-        ends = self.trace.ends.items()
+        ends = self.unfinished.items()
         return {r: end for r, end in ends if end.status is Status.FAILED and not self.undoing(r)}
+
+    @functools.cached_property
+    def unfinished(self) -> dict[int, End]:
+        finished = Status.FINISHED
+        return {rank: end for rank, end in self.trace.ends.items() if end.status is not finished}
 
     def root_of(self, failure: Failure) -> Failure | None:
         """The first in the chain of closed connections that led here. None if a crash did."""
-        seen = set()
-        while failure not in seen:
-            seen.add(failure)
-            peer = failure.closed_by
-            if failure.follows is not None:
-                failure = failure.follows
-            elif peer in self.crashed:
-                return None
-            elif peer is not None and self.trace.ends[peer].time <= failure.impasse.time:
-                failure = self.undoing(peer) or failure
-        return failure
+        chain: dict[Failure, None] = {}
+        link: Failure | None = failure
+        while link is not None and link not in chain and link not in self._roots:
+            chain[link] = None
+            link = self._cause_of(link)
+        if link in chain and link is not next(reversed(chain)):  # a ring, in which each is first
+            ring = list(chain)[list(chain).index(link) :]
+            self._roots.update(zip(ring, ring, strict=True))
+        root = link and self._roots.get(link, link)
+        for each in chain:
+            self._roots.setdefault(each, root)
+        return root
 
-    def let_down_by(self, gone: Collection[int]) -> set[int]:
+    def _cause_of(self, failure: Failure) -> Failure | None:
+        """Itself, if it is the first."""
+        peer = failure.closed_by
+        if failure.follows is not None or peer is None:
+            return failure.follows or failure
+        if peer in self.crashed:
+            return None
+        has_ended = self.trace.ends[peer].time <= failure.impasse.time
+        return (has_ended and self.undoing(peer)) or failure
+
+    def let_down_by(self, ranks: Collection[int]) -> set[int]:
         """The ranks that made a call which one of these never answered."""
-        calls = [c for c in self.trace.calls if c.partner is None and c.peer in gone]
+        gone = set(ranks)
+        found = {call.rank for call in self.messages if call.partner is None and call.peer in gone}
         for group, rounds in self.rounds.items():
-            members = set(gone).intersection(group.members)
-            calls += [c for came in rounds if members - came.keys() for c in came.values()]
-        return {call.rank for call in calls}.difference(gone)
+            unfilled = [calls for calls in rounds.values() if len(calls) < len(group.members)]
+            members = gone.intersection(group.members) if unfilled else set()
+            for came in ({call.rank for call in calls} for calls in unfilled if members):
+                if not members <= came:
+                    found |= came
+        return found - gone
 
     def last_seen(self, rank: int, group: Group | None = None) -> tuple[int, str, Site]:
         """A row's entry for a rank that finished."""
-        calls = [call for call in self.calls[rank] if group in (None, call.group)]
+        calls = [call for call in self.calls[rank] if group is None or call.group is group]
         if not calls:
             return rank, f"finished without a call{' on this group' * (group is not None)}", Site()
-        is_collective = [call.signature.kind not in POINT_TO_POINT for call in calls]
-        done = words.count(len(calls), "collective" if all(is_collective) else "operation")
+        count, kinds = len(calls), {call.signature.kind for call in calls}
+        for total in self.trimmed[rank]:
+            if group is None or total.group is group:
+                count += total.calls
+                kinds.add(total.kind)
+        done = words.count(count, "operation" if kinds & POINT_TO_POINT else "collective")
         return rank, f"finished after {done}; the last was at", calls[-1].site
 
     def earlier_slip(self, group: Group, seq: int) -> tuple[Row, ...]:
-        """Where a skipped or extra call first paired collectives from different lines.
-
-        Ranks may well call one collective from different lines. It is a slip if one rank comes
-        to the other's line later on.
-        """
-        rounds = self.rounds[group][:seq]
-        last_at = {(c.rank, c.site.frames): c.seq for calls in rounds for c in calls.values()}
-        for calls in rounds[:-1]:
-            # A root often has a line of its own, and the role may go round.
-            by_place = {c.site.frames: c for c in calls.values() if c.position != c.signature.root}
-            if any(
-                last_at.get((call.rank, place), 0) > call.seq
-                for call in by_place.values()
-                for place in by_place
-                if place != call.site.frames
-            ):
-                return fold(
-                    (
-                        rank,
-                        f"fell out of step at #{call.seq}, with {words.operation(call)}",
-                        call.site,
-                    )
-                    for rank, call in sorted(calls.items())
-                )
-        return ()
+        """Where a skipped or extra call first paired collectives from different lines."""
+        if group not in self._slips:
+            self._slips[group] = Slips()
+            for calls in self.rounds[group].values():
+                self._slips[group].note(calls, is_plain(calls))
+        calls = sorted(self._slips[group].first_shown_by(seq), key=lambda call: call.rank)
+        return words.calls(calls, f"fell out of step at #{calls[0].seq}, with") if calls else ()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.faults.model import ON_DATA, ON_THE_NETWORK, FaultKind
-from emulator.trace.records import Call, Connecting, Injection, KeyWait, Spoilt, Wait
+from emulator.trace.records import Call, Connecting, Group, Injection, KeyWait, Spoilt, Wait
 
 if TYPE_CHECKING:
     from emulator.diagnosis.wait_graph import WaitGraph
@@ -31,7 +31,7 @@ _TIMERS_RUN_OVER = 1.1  # real ones do
 
 
 def explain_by_a_fault(history: History, graph: WaitGraph) -> Finding | None:
-    waits = [graph.waits[rank] for rank in graph.involved if rank in graph.waits]
+    waits = graph.involved_waits
     return (
         _bad_link(history, graph, waits)
         or _lost_store(history, graph, waits)
@@ -41,6 +41,8 @@ def explain_by_a_fault(history: History, graph: WaitGraph) -> Finding | None:
 
 
 def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Finding | None:
+    if not history.trace.holdups:
+        return None
     holdups = {rank: history.holdup(wait.subject, graph.time) for rank, wait in graph.waits.items()}
     # Nothing says whom a wait on a store is for, so any rank that is cut off may be the one.
     is_open_ended = any(isinstance(wait.subject, Connecting | KeyWait) for wait in waits)
@@ -50,8 +52,7 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Find
         return None
     fault, (link, blame) = cause.fault, _link_and_blame(cause, history.trace.world)
     held = [wait for wait in graph.waits.values() if holdups[wait.rank] is cause]
-    alike = [wait.rank for wait in partition(held, words.awaited)[0]]
-    waiting = words.they(alike, f"wait[s] {words.awaited(held[0])}")
+    waiting = words.they(words.first_alike(held), f"wait[s] {words.awaited(held[0])}")
     code, advice = "slow-link", "It would have got through, but only after the timeout."
     if fault.kind is FaultKind.DELAY:
         message = f"{link} adds {words.duration(fault.by)} while {waiting}"
@@ -109,10 +110,12 @@ def _slow_store(history: History, graph: WaitGraph) -> Finding | None:
 
 def _lost_write(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Finding | None:
     writes = history.injections(FaultKind.LOST_WRITE, until=graph.time)
-    lost = [it for it in writes if any(_depends_on(wait, it) for wait in waits)]
+    needed = {need for wait in waits for need in _needs(wait)} if writes else set()
+    lost = [it for it in writes if not needed.isdisjoint(_with_folders(it.keys))]
     if not lost:
         return None
-    waiters = [wait for wait in graph.waits.values() if any(_depends_on(wait, it) for it in lost)]
+    missing = {each for it in lost for each in _with_folders(it.keys)}
+    waiters = [wait for wait in graph.waits.values() if not missing.isdisjoint(_needs(wait))]
     writers = tuple(sorted({rank for it in lost for rank in it.victims}))
     waiting = words.they([wait.rank for wait in waiters], f"wait[s] {words.awaited(waiters[0])}")
     return Finding(
@@ -125,46 +128,58 @@ def _lost_write(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Fi
     )
 
 
-def _depends_on(wait: Wait, lost: Injection) -> bool:
+def _needs(wait: Wait) -> list[tuple[bool, str]]:
+    subject = wait.subject
+    if isinstance(subject, KeyWait) and subject.met_by is None:
+        return _with_folders(subject.keys)
+    return []
+
+
+def _with_folders(keys: Sequence[str]) -> list[tuple[bool, str]]:
     """A barrier's counter and the key that it releases share a folder."""
-    if not isinstance(wait.subject, KeyWait) or wait.subject.met_by is not None:
-        return False
-    folders = {key.rpartition("/")[0] for key in lost.keys} - {""}
-    return any(key in lost.keys or key.rpartition("/")[0] in folders for key in wait.subject.keys)
+    folders = filter(None, (key.rpartition("/")[0] for key in keys))
+    return [*((False, key) for key in keys), *((True, folder) for folder in folders)]
 
 
 def blame_the_disorder(history: History, finding: Finding) -> Finding:
     """Ranks that wait because another's call went missing are not the ones that diverged."""
+    if finding.code not in ("deadlock", "left-early"):
+        return finding
     earlier = history.injections(*_DISORDERS, until=finding.time)
     ranks = tuple(sorted({rank for it in earlier for rank in it.victims}))
-    if finding.code not in ("deadlock", "left-early") or not 0 < len(ranks) < history.trace.world:
-        return finding
-    if not set(ranks).isdisjoint(finding.culprits):
+    if not 0 < len(ranks) < history.trace.world or not set(ranks).isdisjoint(finding.culprits):
         return finding
     rows = fold((it.victims[0], _SPOILS[it.fault.kind], it.site) for it in earlier)
     return dataclasses.replace(finding, culprits=ranks, rows=rows + finding.rows)
 
 
-def _was_exposed(history: History, injection: Injection, mismatches: Sequence[Finding]) -> bool:
+def _exposure(history: History, mismatches: Sequence[Finding]) -> Callable[[Injection], bool]:
     """A call that led to an error or a mismatch is reported as that."""
-    if injection.fault.kind in ON_DATA:
-        return False
-    later = [it.wait.subject for it in history.trace.failures if it.impasse.time >= injection.time]
-    if injection.fault.kind is FaultKind.LOST_WRITE:
-        return any(isinstance(subject, KeyWait) for subject in later)
-    ranks = [subject.group.members for subject in later if isinstance(subject, Call)]
-    ranks += [row.ranks for finding in mismatches for row in finding.rows]
-    return any(injection.rank in involved for involved in ranks)
+    key_failed, groups_failed = -math.inf, dict[Group, int]()  # when one last did
+    for failure in sorted(history.trace.failures, key=lambda it: it.impasse.time):
+        if isinstance(subject := failure.wait.subject, Call):
+            groups_failed[subject.group] = failure.impasse.time
+        elif isinstance(subject, KeyWait):
+            key_failed = failure.impasse.time
+    in_order = sorted(groups_failed.items(), key=lambda entry: entry[1])
+    until: dict[int | None, float] = {r: time for group, time in in_order for r in group.members}
+    until |= {rank: math.inf for it in mismatches for row in it.rows for rank in row.ranks}
+
+    def was_exposed(injection: Injection) -> bool:
+        is_write = injection.fault.kind is FaultKind.LOST_WRITE
+        last = key_failed if is_write else until.get(injection.rank, -math.inf)
+        return injection.fault.kind not in ON_DATA and injection.time <= last
+
+    return was_exposed
 
 
 def find_spoilt_data(history: History, mismatches: Sequence[Finding]) -> Iterator[Finding]:
     harmful = {(rank, spoilt.fault) for rank, _, spoilt in history.remarks(Spoilt)}
+    if not harmful:
+        return
     firsts = {(it.rank, it.fault.index): it for it in reversed(history.injections(*_SPOILS))}
-    spoilt = [
-        injection
-        for key, injection in reversed(firsts.items())
-        if key in harmful and not _was_exposed(history, injection, mismatches)
-    ]
+    was_exposed = _exposure(history, mismatches)
+    spoilt = [it for key, it in reversed(firsts.items()) if key in harmful and not was_exposed(it)]
     spoilt.sort(key=lambda injection: injection.time)
     for alike in partition(spoilt, lambda it: it.fault.kind):
         first, ranks = alike[0], sorted({rank for it in alike for rank in it.victims})

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
 from emulator.diagnosis.history import History
-from emulator.diagnosis.mismatches import Disagreement
-from emulator.trace.records import Call, Joining, NewGroup, Subject
+from emulator.diagnosis.mismatches import Awaited, Disagreement
+from emulator.trace.records import Joining, NewGroup
 from emulator.trace.source import Site
 
 NEW_GROUP_RULE = (
@@ -19,16 +20,20 @@ NEW_GROUP_RULE = (
 
 def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
     yield from _in_default_group(history)
-    for of_world in partition(history.remarks(NewGroup), lambda call: call[2].world):
+    if not (calls := history.remarks(NewGroup)):
+        return
+    alike = partition(history.trace.joinings, lambda joining: joining.enrolment.name)
+    by_name = {each[0].enrolment.name: each for each in alike}
+    for of_world in partition(calls, lambda call: call[2].world):
         for same_name in partition(of_world, lambda call: call[2].name):
-            if found := _in_new_group(history, same_name):
+            if found := _in_new_group(history, same_name, by_name.get(same_name[0][2].name, [])):
                 yield found
                 if found.finding.code == "group-mismatch":
                     break
 
 
 def _in_default_group(history: History) -> Iterator[Disagreement]:
-    failed = [j for j in history.trace.joinings if j.enrolment.is_default and j.group is None]
+    failed = [j for j in history.trace.joinings if j.group is None and j.enrolment.is_default]
     for attempts in partition(failed, lambda joining: joining.enrolment[:2]):
         joinings = list({joining.rank: joining for joining in reversed(attempts)}.values())
         sizes = partition(joinings, lambda joining: joining.enrolment.size)
@@ -48,7 +53,7 @@ def _in_default_group(history: History) -> Iterator[Disagreement]:
         advice = "Take `rank` and `world_size` from RANK and WORLD_SIZE, or leave them out."
         time = max(joining.posted for joining in joinings)
         finding = Finding("rank-mismatch", message, rows, advice, blame.culprits, time)
-        yield Disagreement(finding, attempts.__contains__, was_refused=True)
+        yield Disagreement(finding, partial(Awaited.includes_any, subjects=attempts), True)
 
 
 def _claim(joining: Joining) -> str:
@@ -57,18 +62,18 @@ def _claim(joining: Joining) -> str:
     return f"call[s] init_process_group({rank}world_size={enrolment.size})"
 
 
-def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> Disagreement | None:
-    """All the calls that torch gave one name."""
+def _in_new_group(
+    history: History, calls: list[tuple[int, int, NewGroup]], named: list[Joining]
+) -> Disagreement | None:
+    """All the calls that torch gave one name, and the joinings under that name."""
     first, callers = calls[0][2], {rank for rank, _, _ in calls}
     camps = partition(calls, lambda call: call[2].members)
-    everyone = history.trace.groups[first.world].members
-    skipped = history.finished(set(everyone).intersection(history.trace.ends) - callers)
+    everyone, ends = history.trace.groups[first.world].members, history.trace.ends
+    skipped = history.finished(rank for rank in everyone if rank not in callers and rank in ends)
     if len(camps) == 1 and not skipped:
         return None
-    moments = {(rank, time, first.name) for rank, time, _ in calls}
-    joinings = [
-        j for j in history.trace.joinings if (j.rank, j.posted, j.enrolment.name) in moments
-    ]
+    moments = {(rank, time) for rank, time, _ in calls}
+    joinings = [it for it in named if (it.rank, it.posted) in moments]
     failed = any(joining.group is None for joining in joinings)
     if len(camps) == 1 and failed:
         return None  # a member that never came is for the wait-for graph to explain
@@ -86,7 +91,10 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
         blame = Blame(tuple(skipped), True)
     rows = fold(
         [
-            *((r, f"call[s] new_group({list(call.members)})", call.site) for r, _, call in calls),
+            *(
+                (r, f"call[s] new_group({words.listed(call.members)})", call.site)
+                for r, _, call in calls
+            ),
             *((rank, "finished without this call", Site()) for rank in skipped),
         ]
     )
@@ -99,12 +107,9 @@ def _in_new_group(history: History, calls: list[tuple[int, int, NewGroup]]) -> D
         min(time for _, time, _ in calls),
     )
 
-    def explains(subject: Subject) -> bool:
-        if not is_harmful:
-            return False
-        if isinstance(subject, Call):
-            return any(subject.group is joining.group for joining in joinings)
-        return isinstance(subject, Joining) and subject.posted >= finding.time
+    def explains(awaited: Awaited) -> bool:
+        is_used = any(joining.group in awaited.furthest for joining in joinings)
+        return is_harmful and (is_used or awaited.last_joining >= finding.time)
 
     was_refused = is_harmful and all(joining.group is None for joining in joinings)
     return Disagreement(finding, explains, was_refused)

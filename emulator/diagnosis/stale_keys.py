@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.diagnosis.history import History
-from emulator.diagnosis.mismatches import Disagreement
+from emulator.diagnosis.mismatches import Awaited, Disagreement
 from emulator.trace.records import Joining, StaleKey
 
 _RACE = "A rank that comes before its peer reads the peer's old address. "
@@ -26,16 +27,15 @@ _AFTER_DESTROYING = (
 def find_stale_keys(history: History) -> Iterator[Disagreement]:
     trace = history.trace
     reads = [(it, it.stale) for it in trace.joinings if it.stale and it.posted <= trace.duration]
+    meetings = partition(trace.joinings if reads else (), lambda it: it.enrolment[:2])
+    by_prefix = {each[0].enrolment[:2]: each for each in meetings}
     for alike in partition(reads, lambda read: (read[0].enrolment[:2], read[1].did_harm)):
         first, stale = alike[0]
-        failed = {
-            it
-            for it in trace.joinings
-            if stale.did_harm and it.enrolment[:2] == first.enrolment[:2]
-            if it.group is None or it.stale
-        }
-        if any(failure.wait.subject in failed for failure in trace.failures):
-            yield Disagreement(_finding("stale-key", alike), failed.__contains__, was_refused=True)
+        joinings = by_prefix[first.enrolment[:2]] if stale.did_harm else []
+        failed = [it for it in joinings if it.group is None or it.stale]
+        if not history.failed_subjects.isdisjoint(failed):
+            explains = functools.partial(Awaited.includes_any, subjects=failed)
+            yield Disagreement(_finding("stale-key", alike), explains, was_refused=True)
         elif first.group is not None:
             yield Disagreement(_finding("keys-reused", alike), lambda _: False, was_refused=False)
 

@@ -32,7 +32,7 @@ def why_unfired(history: History, fault: Fault) -> str | None:
             return f"the run ended after {words.duration(trace.duration)}, and it is set for {at}"
         return f"{words.ranks(spared)} had already ended at {at}"
     for rank, _, misfire in history.remarks(Misfire):
-        if misfire.fault == fault.index and rank in spared:
+        if misfire.fault == fault.index and rank in fault.ranks and rank not in hit:
             return f"on rank {rank}, {misfire.why}"
     return _too_few_calls(history, fault, max(spared, key=lambda r: trace.tallies[fault.index, r]))
 
@@ -57,7 +57,10 @@ def _too_few_calls(history: History, fault: Fault, rank: int) -> str:
 
 def _what_it_called(history: History, rank: int) -> str:
     kinds = Counter(counted_as(c.signature.kind)[0] for c in history.calls[rank] if not c.continues)
-    listed = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+    for total in history.trimmed[rank]:
+        kinds[counted_as(total.kind)[0]] += 0 if total.continues else total.calls
+    in_order = sorted((+kinds).items(), key=lambda entry: (-entry[1], entry[0]))
+    listed = ", ".join(f"{count} {kind}" for kind, count in in_order)
     return f" (it made {listed})" if listed else ""
 
 

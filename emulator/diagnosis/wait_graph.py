@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import NamedTuple
-
-import networkx as nx
 
 from emulator.backends import gloo
 from emulator.diagnosis.history import History
 from emulator.faults.model import ON_THE_NETWORK
-from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, Connecting, Impasse, Joining, KeyWait, Stall, Status, Wait
+from emulator.trace.cycles import cycles, reached
+from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.records import (
+    Call,
+    Connecting,
+    Group,
+    Impasse,
+    Joining,
+    KeyWait,
+    Stall,
+    Status,
+    Wait,
+)
 from emulator.trace.units import SECOND
 
 # How soon after its operation fails a rank that was polling it has ended.
 _PROMPTLY = 60 * SECOND
+_ASLEEP = frozenset({Stall.SLEEPING, Stall.POLLING})
 
 
 class Need(NamedTuple):
@@ -37,7 +49,10 @@ class WaitGraph:
         self._history = history
         self.time = impasse.time
         self.failed = {wait.rank: wait for wait in failed}
-        self.waits = {**{r: self._behind(w) for r, w in impasse.waits.items()}, **self.failed}
+        self.waits = {
+            rank: self._behind(wait) if wait.subject in _ASLEEP else wait
+            for rank, wait in impasse.waits.items()
+        } | self.failed
         self.frozen = history.frozen(self.time)
         for rank, stall in self.frozen.items():
             site = (
@@ -46,88 +61,91 @@ class WaitGraph:
             self.waits[rank] = Wait(rank, Stall.FROZEN, site, stall.time)
         ends = history.trace.ends
         self._dead = {rank for rank in history.struck_down if ends[rank].time <= self.time}
-        self.needs: dict[int, Need] = {}
         self._shared: dict[Hashable, Need] = {}
-        self._graph: nx.DiGraph[Hashable] = nx.DiGraph()
-        self._graph.add_nodes_from(self.failed)
-        for rank, wait in self.waits.items():
-            need = self._need(wait)
-            if need is not None and need.absent:
-                self.needs[rank] = need
-                if need.key not in self._graph:
-                    self._graph.add_edges_from((need.key, other) for other in need.absent)
-                self._graph.add_edge(rank, need.key)
-        layers = nx.bfs_layers(self._graph, list(self.failed))
-        self._graph = self._graph.subgraph(node for layer in layers for node in layer)
+        needs = ((rank, self._need(wait)) for rank, wait in self.waits.items())
+        self.needs = {rank: need for rank, need in needs if need is not None and need.absent}
+        edges: dict[Hashable, Collection[Hashable]] = {r: (n.key,) for r, n in self.needs.items()}
+        distinct = {need.key: need for need in self.needs.values()}
+        edges.update((key, need.absent) for key, need in distinct.items())
+        nodes = reached(edges, self.failed)
+        # The ranks whose waits failed, and all that they wait for, however indirectly.
+        self.involved = sorted(node for node in nodes if isinstance(node, int))
+        self._involved_needs = [need for key, need in distinct.items() if key in nodes]
 
-    @property
-    def involved(self) -> list[int]:
-        """The ranks whose waits failed, and all that they wait for, however indirectly."""
-        return sorted(node for node in self._graph if isinstance(node, int))
+    @functools.cached_property
+    def involved_waits(self) -> list[Wait]:
+        return [self.waits[rank] for rank in self.involved if rank in self.waits]
 
     def sinks(self) -> list[int]:
         return [rank for rank in self.involved if rank not in self.needs]
 
     def waiting_for(self, ranks: Iterable[int]) -> list[int]:
         wanted = set(ranks)
-        keys = {need.key for need in self._distinct_needs() if not wanted.isdisjoint(need.absent)}
-        return sorted(rank for rank, need in self.needs.items() if need.key in keys)
+        return self._waiting_in(
+            n.key for n in self._involved_needs if not wanted.isdisjoint(n.absent)
+        )
+
+    def _waiting_in(self, keys: Iterable[Hashable]) -> list[int]:
+        wanted = set(keys)
+        return sorted(rank for rank, need in self.needs.items() if need.key in wanted)
+
+    def behind(self, ranks: Iterable[int]) -> list[int]:
+        """Those that wait, of these ranks and of all that wait for them however indirectly."""
+        edges: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
+        for rank, need in self.needs.items():
+            for other in () if need.key in edges else need.absent:
+                edges[other].append(need.key)
+            edges[need.key].append(rank)
+        return [it for it in reached(edges, ranks) if isinstance(it, int) and it in self.waits]
 
     def arrivals(self) -> dict[int, int]:
         """The ranks that came after all, and when."""
-        needs = self._distinct_needs()
+        needs = self._involved_needs
         return {r: time for need in needs for r, time in need.absent.items() if time is not None}
-
-    def _distinct_needs(self) -> list[Need]:
-        return list({n.key: n for n in self.needs.values() if n.key in self._graph}.values())
 
     def deadlocked(self) -> list[int]:
         """The ranks on a cycle, with those that wait in the same operations."""
-        graph = self._graph.copy()
-        stuck = {rank for rank, need in self.needs.items() if rank in graph}
-        for need in self._distinct_needs():
-            if need.any_will_do and not stuck.issuperset(need.absent):
-                graph.remove_node(need.key)
-        cycles = [part for part in nx.strongly_connected_components(graph) if len(part) > 1]
-        keys = {node for part in cycles for node in part}
-        return sorted(rank for rank, need in self.needs.items() if need.key in keys)
+        needs = self.needs
+        edges = {
+            need.key: [needs[rank].key for rank in need.absent if rank in needs]
+            for need in self._involved_needs
+            if not need.any_will_do or all(rank in needs for rank in need.absent)
+        }
+        return self._waiting_in(key for cycle in cycles(edges) for key in cycle)
 
     def _behind(self, wait: Wait) -> Wait:
         """A rank that sleeps until its own operation fails is polling that operation."""
-        if wait.subject in (Stall.SLEEPING, Stall.POLLING):
-            later = [f for f in self._history.failures[wait.rank] if f.impasse.time >= self.time]
-            call = later[0].wait.subject if later else None
-            if isinstance(call, Call) and call.posted <= self.time:
-                until, calls = later[0].impasse.time, self._history.calls[wait.rank]
-                end = self._history.fate(wait.rank).time
-                if end <= until + _PROMPTLY and not any(
-                    self.time < c.posted < until for c in calls
-                ):
-                    return wait._replace(subject=call)
+        later = [f for f in self._history.failures[wait.rank] if f.impasse.time >= self.time]
+        call = later[0].wait.subject if later else None
+        if isinstance(call, Call) and call.posted <= self.time:
+            until, calls = later[0].impasse.time, self._history.calls[wait.rank]
+            end = self._history.fate(wait.rank).time
+            if end <= until + _PROMPTLY and not any(self.time < c.posted < until for c in calls):
+                return wait._replace(subject=call)
         return wait
 
     def _need(self, wait: Wait) -> Need | None:
-        holdup = self._history.holdup(wait.subject, self.time)
-        if (
-            holdup
-            and not isinstance(wait.subject, Call)
-            and holdup.fault.kind not in ON_THE_NETWORK
-        ):
-            return Need(
-                (wait.subject,), self._lacking(holdup.victims, dict.fromkeys(holdup.victims, 0))
-            )
-        match wait.subject:
-            case Call() as call if call.signature.kind in POINT_TO_POINT:
-                return self._of_message(call)
-            case Call() as call:
-                return self._of_collective(call)
-            case Joining() as joining:
-                return self._of_joining(joining)
-            case Connecting() as connecting:
-                return self._of_connecting(connecting)
-            case KeyWait(met_by=int(writer), met_at=time) as subject if writer != wait.rank:
+        subject = wait.subject
+        if isinstance(subject, Call):
+            is_message = subject.signature.kind in POINT_TO_POINT
+            return self._of_message(subject) if is_message else self._of_collective(subject)
+        holdup = self._history.holdup(subject, self.time)
+        if holdup and holdup.fault.kind not in ON_THE_NETWORK:
+            victims = holdup.victims
+            return self._share((holdup,), lambda: self._lacking(victims, dict.fromkeys(victims, 0)))
+        match subject:
+            case Joining():
+                return self._of_joining(subject)
+            case Connecting():
+                return self._of_connecting(subject)
+            case KeyWait(met_by=int(writer), met_at=time) if writer != wait.rank:
                 return Need((subject,), {writer: time})
         return None
+
+    def _share(self, key: Hashable, absent: Callable[[], dict[int, int | None]]) -> Need:
+        if key not in self._shared:
+            self._shared[key] = Need(key, absent())
+        return self._shared[key]
 
     def _lacking(self, ranks: Iterable[int], came: dict[int, int]) -> dict[int, int | None]:
         """A rank that has come is no help while it is frozen, or once it is dead."""
@@ -140,24 +158,24 @@ class WaitGraph:
         return lacking
 
     def _of_collective(self, call: Call) -> Need:
-        members = call.group.members
-        is_gloo = call.group.backend == "gloo"
-        positions = gloo.needs(call.signature, call.position, len(members)) if is_gloo else None
+        members, positions = call.group.members, None
+        if call.signature.root is not None and call.group.backend == "gloo":
+            positions = gloo.needs(call.signature, call.position, len(members))
         key = call.group, call.seq, None if positions is None else call.rank
-        if key not in self._shared:
-            calls = self._history.rounds[call.group][call.seq - 1]
+        if (need := self._shared.get(key)) is None:
+            calls = self._history.round_of(call)
             needed = members if positions is None else [members[p] for p in positions]
             offers = (calls[r] for r in needed if r in calls and not self._has_given_up(calls[r]))
-            came = {offer.rank: offer.arrival for offer in offers if offer.arrival is not None}
-            self._shared[key] = Need(key, self._lacking(needed, came))
-        return self._shared[key]
+            came = {it.rank: time for it in offers if (time := it.arrival) is not None}
+            need = self._shared[key] = Need(key, self._lacking(needed, came))
+        return need
 
     def _has_given_up(self, call: Call) -> bool:
         """Where nobody is told of a peer's failure, one that has failed is as good as absent."""
         if call.group.backend == "gloo":
             return False
-        end = self._history.fate(call.rank)
         if call.ended is None:
+            end = self._history.fate(call.rank)
             return end.status is Status.FAILED and end.time < self.time
         return call.error is not None and call.ended < self.time
 
@@ -167,31 +185,56 @@ class WaitGraph:
             return Need(
                 (call,), self._lacking([partner.rank], {partner.rank: partner.arrival or 0})
             )
-        members, peer = call.group.members, call.signature.peer
-        peers = [r for r in members if r != call.rank] if peer is None else [members[peer]]
-        came = {
-            other.rank: other.arrival
-            for rank in peers
-            for other in reversed(self._history.calls[rank])
-            if other.arrival is not None and other.arrival > self.time and other.could_meet(call)
-        }
-        wildcard = peer is None
-        return Need((call,), self._lacking(came if wildcard and came else peers, came), wildcard)
+        group, peer = call.group, call.signature.peer
+        other = Kind.RECV if call.signature.kind is Kind.SEND else Kind.SEND
+        offers = [
+            offer
+            for theirs in (call.position, None)
+            for offer in self._later_offers.get((group, other, peer, theirs), ())
+            if offer.could_meet(call) and (peer is not None or offer.rank != call.rank)
+        ]
+        offers.sort(key=lambda offer: offer.posted, reverse=True)
+        came = {offer.rank: offer.arrival or 0 for offer in offers}
+        if peer is not None or came:
+            peers = came if peer is None else [group.members[peer]]
+            return Need((call,), self._lacking(peers, came), any_will_do=peer is None)
+        # Several that would take anybody's message wait for each other, and so for the whole group.
+        is_alone = self._wildcards[group] == 1
+        key = call if is_alone else group, None
+        if key not in self._shared:
+            others = (rank for rank in group.members if rank != call.rank or not is_alone)
+            self._shared[key] = Need(key, self._lacking(others, {}), any_will_do=True)
+        return self._shared[key]
+
+    @functools.cached_property
+    def _later_offers(self) -> dict[Hashable, list[Call]]:
+        """Unmatched messages, by their group, kind, own position (or None for any) and peer's."""
+        found: defaultdict[Hashable, list[Call]] = defaultdict(list)
+        for call in self._history.messages:
+            if call.partner is None and (call.arrival or 0) > self.time:
+                for position in (call.position, None):
+                    found[call.group, call.signature.kind, position, call.signature.peer] += [call]
+        return found
+
+    @functools.cached_property
+    def _wildcards(self) -> Counter[Group]:
+        calls = (wait.subject for wait in self.waits.values() if isinstance(wait.subject, Call))
+        receives = (it for it in calls if it.signature.kind is Kind.RECV and it.partner is None)
+        return Counter(call.group for call in receives if call.signature.peer is None)
 
     def _of_joining(self, joining: Joining) -> Need:
-        trace, own = self._history.trace, joining.enrolment._replace(position=0)
-        if (own,) not in self._shared:
+        def absent() -> dict[int, int | None]:
+            own = joining.enrolment
             # Earlier groups of this name, since destroyed, do not count.
-            alike = [
-                other
-                for other in reversed(trace.joinings)
-                if other.enrolment._replace(position=0) == own and other.group is joining.group
-            ]
+            alike = (
+                it for it in reversed(self._history.joinings[key]) if it.group is joining.group
+            )
             came = self._dialled_late() if own.is_default else {}
             came |= {other.rank: other.posted for other in alike}
-            expected = own.declared or range(min(own.size, trace.world))
-            self._shared[own,] = Need((own,), self._lacking(expected, came))
-        return self._shared[own,]
+            expected = own.declared or range(min(own.size, self._history.trace.world))
+            return self._lacking(expected, came)
+
+        return self._share(key := joining.enrolment.meeting, absent)
 
     def _dialled_late(self) -> dict[int, int]:
         """A late rank may find the store's server gone, and get no further than dialling."""
@@ -199,12 +242,16 @@ class WaitGraph:
         return {each.rank: each.posted for each in connectings if each.posted > self.time}
 
     def _of_connecting(self, connecting: Connecting) -> Need:
-        trace = self._history.trace
-        same_port = [each for each in reversed(trace.connectings) if each.port == connecting.port]
+        trace, port = self._history.trace, connecting.port
+        same_port = (each for each in reversed(trace.connectings) if each.port == port)
         if connecting.is_server:
             came = {each.rank: each.posted for each in same_port}
             expected = range(min(connecting.expected or 0, trace.world))
             return Need((connecting,), self._lacking(expected, came))
-        servers = {e.rank: e.posted for e in same_port if e.is_server and e.posted > self.time}
-        servers.pop(connecting.rank, None)
-        return Need((connecting,), self._lacking(servers, servers))
+
+        def servers() -> dict[int, int | None]:
+            came = {e.rank: e.posted for e in same_port if e.is_server and e.posted > self.time}
+            return self._lacking(came, came)
+
+        late = self._share(("port", port), servers).absent
+        return Need((connecting,), {r: time for r, time in late.items() if r != connecting.rank})

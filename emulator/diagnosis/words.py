@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import re
-from collections.abc import Collection, Iterable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
-from emulator.diagnosis.findings import Blame, Row, fold
+from emulator.diagnosis.findings import MOST_ALIKE, Blame, Row, merge, partition
+from emulator.diagnosis.ranges import in_ranges
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import PARENT, Call, Connecting, Group, Joining, KeyWait, Stall, Wait
 from emulator.trace.source import Site
 from emulator.trace.units import to_seconds
 
-_MOST_RANGES = 8
 _MOST_SHAPES = 3
+_MOST_LISTED = 8
+
+# Thousands of ranks may wait in one group.
+_GROUPS: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
 
 
 def numbers(values: Iterable[int]) -> str:
-    ordered = sorted(set(values))
-    runs = [
-        [value for _, value in run]
-        for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
-    ]
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    if len(parts) > _MOST_RANGES:
-        return f"{', '.join(parts[:_MOST_RANGES])} and {sum(map(len, runs[_MOST_RANGES:]))} more"
-    return ", ".join(parts)
+    return in_ranges(values)
+
+
+def listed(values: Sequence[int]) -> str:
+    """As Python shows a list, unless that is long."""
+    shown = [*values[:3], "...", values[-1]] if len(values) > _MOST_LISTED else values
+    return f"[{', '.join(map(str, shown))}]"
 
 
 def ranks(values: Collection[int]) -> str:
@@ -61,7 +65,20 @@ def unsure(blame: Blame) -> str:
 def group(of: Group) -> str:
     if of.is_default:
         return "the default group"
-    return f"the {f'{of.dimension} ' if of.dimension else ''}group of {ranks(of.members)}"
+    if of not in _GROUPS:
+        _GROUPS[of] = f"the {_kind_of_group(of.dimension)} of {ranks(of.members)}"
+    return _GROUPS[of]
+
+
+def _kind_of_group(dimension: str | None) -> str:
+    return f"{dimension} group" if dimension else "group"
+
+
+@functools.lru_cache(maxsize=16)
+def _to_be_connected(declared: tuple[int, ...], dimension: str | None) -> str:
+    if dimension:
+        return f"the {_kind_of_group(dimension)} of {ranks(declared)}"
+    return ranks(declared) if declared else "the default group"
 
 
 def name(call: Call) -> str:
@@ -81,7 +98,18 @@ def place(call: Call) -> str:
     return f"{name(call)} #{call.seq} on {group(call.group)}"
 
 
-def operation(call: Call) -> str:
+def _direction(call: Call) -> str:
+    """A peer or a root, in words that suit other ranks and groups as well."""
+    signature, size = call.signature, len(call.group.members)
+    if signature.peer is None:
+        return {size - 1: "last", 0: "first", None: "any"}.get(signature.root, "...")
+    names = {size - 1: "previous", 1: "next"}
+    if size == 2:
+        return "next" if signature.peer else "previous"
+    return names.get((signature.peer - call.position) % size, "...")
+
+
+def operation(call: Call, is_general: bool = False) -> str:
     """The call with its arguments, and who made it."""
     signature, members = call.signature, call.group.members
     arguments = []
@@ -93,9 +121,8 @@ def operation(call: Call) -> str:
     end = signature.peer if signature.root is None else signature.root
     is_source = signature.kind in (Kind.BROADCAST, Kind.SCATTER, Kind.RECV)
     if end is not None or signature.kind is Kind.RECV:
-        arguments.append(
-            f"{'src' if is_source else 'dst'}={'any' if end is None else members[end]}"
-        )
+        whom = _direction(call) if is_general or end is None else members[end]
+        arguments.append(f"{'src' if is_source else 'dst'}={whom}")
     if signature.tag:
         arguments.append(f"tag={signature.tag}")
     return f"{name(call)}({', '.join(arguments)}){called_by(call.site)}"
@@ -115,11 +142,13 @@ def awaited(wait: Wait) -> str:
     match wait.subject:
         case Call() as call:
             return f"in {place(call)}"
-        case Joining(enrolment=enrolment) if enrolment.is_lazy:
-            whom = ranks(enrolment.declared) if enrolment.declared else "the default group"
+        case Joining(enrolment=enrolment, dimension=dimension) if enrolment.is_lazy:
+            whom = _to_be_connected(enrolment.declared, dimension)
             return f"in {wait.site.api or 'a first call'}, to connect {whom}"
+        case Joining(enrolment=enrolment, dimension=str(dimension)):
+            return f"in new_group, for {_to_be_connected(enrolment.declared, dimension)}"
         case Joining(enrolment=enrolment) if enrolment.declared:
-            return f"in new_group({list(enrolment.declared)})"
+            return f"in new_group({listed(enrolment.declared)})"
         case Joining() | Connecting(is_server=True):
             return f"in {wait.site.api or 'the rendezvous'}"
         case Connecting(port=port):
@@ -141,17 +170,96 @@ _STALLS = {
 }
 
 
-def doing(wait: Wait) -> str:
-    """A row's text for a rank that is in this wait."""
+def doing(wait: Wait, groups: int = 0) -> str:
+    """A row's text for a rank that is in this wait, or for many alike in so many groups."""
     subject = wait.subject
     if isinstance(subject, Stall):
         return _STALLS[subject]
     if isinstance(subject, Call):
         where = "" if subject.group.is_default else f" on {group(subject.group)}"
-        call, _, caller = operation(subject).partition(", called by")
+        if groups > 1:
+            where = f" on their {_kind_of_group(subject.group.dimension)}s"
+        call, _, caller = operation(subject, groups > 0).partition(", called by")
         return f"wait[s] in {call}{where}" + (f", called by{caller}" if caller else "")
+    if isinstance(subject, Joining) and groups > 1:
+        call, whom = wait.site.api or "a first call", f"{_kind_of_group(subject.dimension)}s"
+        return f"wait[s] in {call}, to connect their {whom}{called_by(wait.site)}"
     return f"wait[s] {awaited(wait)}{called_by(wait.site)}"
 
 
-def rows(waits: Iterable[Wait]) -> tuple[Row, ...]:
-    return fold((wait.rank, doing(wait), wait.site) for wait in waits)
+def first_alike(waits: Iterable[Wait]) -> list[int]:
+    """The ranks that wait for what the first does."""
+    classes = partition(waits, _detail)
+    text, own = awaited(classes[0][0]), _place(classes[0][0])
+    alike = (it for it in classes if _place(it[0]) == own and awaited(it[0]) == text)
+    return [wait.rank for each in alike for wait in each]
+
+
+def rows(
+    waits: Iterable[Wait],
+    say: Callable[[Wait, int], str] = doing,
+    tell_apart: Callable[[Wait], Hashable] | None = None,
+) -> tuple[Row, ...]:
+    """Waits that differ only in their groups and peers share a row, if they are many.
+
+    `say` is like `doing`, and `tell_apart` gives what else it looks at.
+    """
+    key = _detail if tell_apart is None else lambda wait: (_detail(wait), tell_apart(wait))
+    classes = partition(waits, key)
+    gists = [_gist(alike[0]) for alike in classes]
+    variants: defaultdict[Hashable, set[tuple[Hashable, ...]]] = defaultdict(set)
+    for gist, (wait, *_) in zip(gists, classes, strict=True):
+        peer = wait.subject.signature.peer if isinstance(wait.subject, Call) else None
+        variants[gist].add((_place(wait), peer, tell_apart and tell_apart(wait)))
+    parts: dict[Hashable, tuple[list[int], str, Site]] = {}
+    for at, (gist, alike) in enumerate(zip(gists, classes, strict=True)):
+        is_general = len(variants[gist]) > MOST_ALIKE
+        if (part := gist if is_general else at) not in parts:
+            groups = len({place for place, *_ in variants[gist]}) if is_general else 0
+            parts[part] = [], say(alike[0], groups), alike[0].site
+        parts[part][0].extend([wait.rank for wait in alike])
+    return merge(list(parts.values()))
+
+
+def calls(made: Iterable[Call], lead: str = "call[s]") -> tuple[Row, ...]:
+    """Rows that give each call, with its arguments, after these words."""
+
+    def say(wait: Wait, groups: int) -> str:
+        call = wait.subject
+        assert isinstance(call, Call)
+        order = call.signature.dim_order
+        layout = f", with dimensions in memory as {list(order)}" if order else ""
+        return f"{lead} {operation(call, groups > 0)}{layout}"
+
+    return rows((Wait(call.rank, call, call.site, 0) for call in made), say)
+
+
+def _detail(wait: Wait) -> Hashable:
+    """Quick to work out, and equal only for waits that read the same."""
+    subject = wait.subject
+    if isinstance(subject, Call):
+        position = subject.signature.peer is not None and subject.position
+        alike = id(subject.signature), id(subject.site), id(wait.site)
+        return subject.group, subject.seq, position, alike
+    if isinstance(subject, Joining):
+        return subject.enrolment.declared, subject.enrolment.is_lazy, subject.dimension, wait.site
+    return doing(wait), wait.site
+
+
+def _gist(wait: Wait) -> Hashable:
+    """What is left when groups and peers are left out."""
+    subject = wait.subject
+    if isinstance(subject, Call):
+        signature, of = subject.signature, subject.group
+        arguments = signature[:3], signature.reduce_op, signature.root, _direction(subject)
+        rest = signature.tag, signature.dim_order, signature.pickled, of.is_default, of.dimension
+        return arguments, rest, subject.site, wait.site
+    if isinstance(subject, Joining) and subject.enrolment.declared:
+        return subject.enrolment.is_lazy, subject.dimension, wait.site
+    return _detail(wait)
+
+
+def _place(wait: Wait) -> Hashable:
+    if isinstance(subject := wait.subject, Call):
+        return subject.group
+    return subject.enrolment.declared if isinstance(subject, Joining) else None

@@ -7,6 +7,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from emulator.trace.picks import Picks
+
 if TYPE_CHECKING:
     from emulator.engine.messages import Message, Reply
     from emulator.engine.world import World
@@ -36,8 +38,8 @@ class Choices:
     witness: Callable[[int, Reply, Sequence[Message]], None] | None = None
 
     def __init__(self, seed: int, recorded: Sequence[int] = ()) -> None:
-        self.made: list[int] = []
-        self._recorded = recorded
+        self.made = Picks()
+        self._recorded = list(reversed(recorded))
         self._random = random.Random(str(seed)) if seed else None
 
     @property
@@ -54,8 +56,8 @@ class Choices:
     ) -> int:
         if options < 2:
             return 0
-        if len(self.made) < len(self._recorded):
-            choice = self._recorded[len(self.made)] % options
+        if self._recorded:
+            choice = self._recorded.pop() % options
         else:
             choice = self._random.randrange(options) if self._random else 0
         self.made.append(choice)

@@ -50,7 +50,7 @@ class Engine:
         self._tears_down = job.tears_down
         world.trace.faults = job.faults
         world.trace.launcher_port = job.master_port if job.has_launcher else None
-        world.abort = self._abort
+        world.abort, world.trims = self._abort, not job.keeps_every_call
         if (cluster := job.runs_on) is not None:
             from emulator.engine.cluster_traffic import ClusterTraffic  # only those runs pay for it
 

@@ -38,6 +38,11 @@ class Streams:
         self._messages = Messages(world.choices, self._transfer)
         self._watchdog = Watchdog(world, communicators, self.abort)
         self.before_meeting: Callable[[tuple[int, int]], None] = lambda key: None
+        world.after_trimming = self._forget_the_trimmed
+
+    def _forget_the_trimmed(self) -> None:
+        for rank, calls in self._calls.items():
+            self._calls[rank] = {op: call for op, call in calls.items() if not call.is_trimmed}
 
     def holds(self, rank: Rank, op: int) -> bool:
         return op in self._kernels[rank.index]

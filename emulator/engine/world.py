@@ -21,6 +21,7 @@ from emulator.faults.model import FaultKind
 from emulator.trace.digest import Digest
 from emulator.trace.records import PARENT, Call, Failure, Group, Impasse, Subject, Trace, Wait
 from emulator.trace.source import Site
+from emulator.trace.trimming import Trimmer
 from emulator.trace.units import MICROSECOND
 
 T = TypeVar("T")
@@ -86,6 +87,9 @@ class World(Timeline):
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
         self.unload: Callable[[], None] = lambda: None  # see express.py
         self.moves_data = True
+        self.trims = True
+        self.after_trimming: Callable[[], None] = lambda: None
+        self._trimmer = Trimmer(self.trace)
         self._impasse: Impasse | None = None
 
     def start_over(self) -> None:
@@ -94,13 +98,23 @@ class World(Timeline):
         self.ranks, self.network, self._impasse = [], Network(), None
         self.trace = Trace(0, faults=old.faults, choices=old.choices, notices=old.notices)
         self.trace.deterministic, self.trace.cluster = old.deterministic, old.cluster
+        self._trimmer = Trimmer(self.trace)
 
     def record_call(self, rank: Rank, group: Group, position: int, post: Post) -> Call:
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
         call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
         self.trace.calls.append(call)
         self.digest.call(call, post.payload, post.loan.fingerprint if post.loan else None)
+        if len(self.trace.calls) > self.trace.room:
+            self.trim()
         return call
+
+    def trim(self) -> None:
+        """Calls made while looking ahead must not take the place of the run's own."""
+        if self.is_looking_ahead or not self.trims:
+            self.trace.room = math.inf
+        elif self._trimmer.trim():
+            self.after_trimming()
 
     def jitter(self, call: Call) -> int:
         """What a transfer takes beyond its least."""

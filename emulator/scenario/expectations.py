@@ -18,6 +18,7 @@ from emulator.scenario.values import (
     Pattern,
     Reads,
     choose,
+    group_name,
     one_of,
     whole,
 )
@@ -63,6 +64,13 @@ def _rank_key(value: object, scope: Scope) -> str:
     return str(value)
 
 
+def _group(value: object, scope: Scope) -> tuple[int, ...] | str:
+    if isinstance(value, list):
+        return some_ranks(value, scope)
+    return scope.groups.get(name := group_name(value, scope), name)
+
+
+Group = Annotated[tuple[int, ...] | str, Reads(_group, {"type": ["string", "array"]})]
 Culprits = Annotated[tuple[int, ...], Reads(ranks, RANKS_SCHEMA)]
 Code = Annotated[str, one_of("finding code", CODES)]
 Number = Annotated[Bounds, Reads(_bounds, {"type": ["integer", "object"]})]
@@ -83,7 +91,15 @@ class Time(Model):
         return self
 
 
-class OfRank(Model):
+class Counting(Model):
+    @model_validator(mode="after")
+    def _has_counts(self) -> Counting:
+        if self.model_fields_set & {"group", "counts"} == {"group"}:
+            raise Mistake("`group` says which calls `counts` is about; give both", "group")
+        return self
+
+
+class OfRank(Counting):
     status: Annotated[tuple[str, ...], _several("status", _STATUSES)] | None = None
     """One, or a list of those that will do."""
     error: Pattern | None = None
@@ -94,11 +110,13 @@ class OfRank(Model):
     """What the function returns, or the steps' results by name. A number is every element."""
     counts: Counts | None = None
     """Calls by kind: a number, or {min, max}."""
+    group: Group | None = None
+    """Count only the calls on this group: default, a name from `groups` or `mesh`, or its ranks."""
     time: Time | None = None
     """When the rank ends."""
 
 
-class Expect(Model):
+class Expect(Counting):
     short_form: ClassVar[str] = "outcome"
     outcome: Annotated[str, one_of("outcome", _OUTCOMES)] | None = None
     """Default: ok, unless culprits, findings, a status or an error say otherwise."""
@@ -113,13 +131,15 @@ class Expect(Model):
     """As under `ranks`, for every rank."""
     counts: Counts | None = None
     """As under `ranks`, for every rank."""
+    group: Group | None = None
+    """Likewise."""
     tolerance: Margin = 1e-6
     """How far a floating-point value may be off, relative to its size."""
     ranks: dict[Annotated[str, Reads(_rank_key, {"type": "string"})], OfRank] | None = None
     """By rank; a key may be 2, 0-3, "0,2", all, or coordinates such as pipeline=0."""
 
     def for_every_rank(self) -> OfRank:
-        given = self.model_fields_set & {"values", "counts"}
+        given = self.model_fields_set & {"values", "counts", "group"}
         return OfRank.model_construct(**{name: getattr(self, name) for name in given})
 
     def describes_a_failure(self) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from emulator.trace.rank_set import RankSet
-from emulator.trace.records import Group
+from emulator.trace.records import Trace
 
 
 class Mesh:
@@ -53,14 +53,28 @@ class Mesh:
             self._selections[wanted] = RankSet(map(self._everyone.__getitem__, ranks))
         return self._selections[wanted]
 
-    def label(self, groups: Iterable[Group]) -> None:
-        """Ranks make their mesh groups before any other, which may have the same members."""
-        found: set[tuple[str, int]] = set()
-        for group in groups if self.sizes else ():
-            first = group.members[0]
-            for name, size in () if group.is_default else self.sizes.items():
-                is_open = size == len(group.members) and (name, first) not in found
-                if is_open and group.members == self.members(name, first):
-                    found.add((name, first))
-                    group.dimension = name
-                    break
+    def label(self, trace: Trace) -> None:
+        """Says of the groups that lie along a dimension which one that is."""
+        if not self.sizes:
+            return
+        # Ranks make their mesh groups before any other, which may have the same members.
+        by_name: dict[str, str | None] = {}
+        taken: set[tuple[str, int]] = set()
+        for group in trace.groups:
+            if not group.is_default:
+                by_name[group.name] = group.dimension = self._claim(group.members, taken)
+        # Only the diagnosis of a failure speaks of ranks that are connecting.
+        for joining in trace.joinings if trace.failures else ():
+            own = joining.enrolment
+            if own.declared and own.name not in by_name:
+                by_name[own.name] = self._claim(own.declared, taken)
+            if (name := by_name.get(own.name)) and own.size == self.sizes[name]:
+                joining.dimension = name
+
+    def _claim(self, members: tuple[int, ...], taken: set[tuple[str, int]]) -> str | None:
+        for name, size in self.sizes.items():
+            is_open = size == len(members) and (name, members[0]) not in taken
+            if is_open and members == self.members(name, members[0]):
+                taken.add((name, members[0]))
+                return name
+        return None

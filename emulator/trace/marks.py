@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
 
 from emulator.errors import InputError
 from emulator.faults.model import ANY, COLLECTIVE
-from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS, Signature, counted_as
-
-Part = tuple[Signature, bool]  # and whether it only continues the program's call before it
+from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS, Kind, Signature, counted_as
 
 
-def tally(parts: Iterable[Part], kind: str) -> tuple[int, int]:
-    """The number of calls of a kind, and their bytes."""
+def kinds_named(kind: str) -> list[Kind]:
     if (name := KIND_SYNONYMS.get(kind, kind)) not in (known := (ANY, COLLECTIVE, *COUNTED_KINDS)):
         raise InputError(f"unknown kind of operation {kind!r}; choose from {', '.join(known)}")
-    chosen = [part for part in parts if name in counted_as(part[0].kind)]
-    return sum(not continues for _, continues in chosen), sum(it.nbytes for it, _ in chosen)
+    return [each for each in Kind if name in counted_as(each)]
 
 
 class Mark:
@@ -24,14 +20,16 @@ class Mark:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._parts: list[Part] = []
+        self._calls: Counter[Kind] = Counter()
+        self._bytes: Counter[Kind] = Counter()
 
     def add(self, signature: Signature, continues: bool) -> str:
-        self._parts.append((signature, continues))
+        self._calls[signature.kind] += not continues
+        self._bytes[signature.kind] += signature.nbytes
         return self.name
 
     def count(self, kind: str = ANY) -> int:
-        return tally(self._parts, kind)[0]
+        return sum(self._calls[each] for each in kinds_named(kind))
 
     def bytes(self, kind: str = ANY) -> int:
-        return tally(self._parts, kind)[1]
+        return sum(self._bytes[each] for each in kinds_named(kind))

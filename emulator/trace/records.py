@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from emulator.faults.model import Fault
+from emulator.faults.model import DEFAULT_GROUP, Fault
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
+from emulator.trace.picks import Picks
 from emulator.trace.source import Error, Frame, Site
+from emulator.trace.totals import Total, Totals
 
 if TYPE_CHECKING:
     from emulator.network.cluster import Cluster
@@ -27,6 +30,12 @@ class Group:
     backend: str = "gloo"
     dimension: str | None = None  # of the scenario's mesh, if the group lies along one
     timeout: int = 0  # of its latest call
+
+    def is_called(self, name: set[int] | str | None) -> bool:
+        """As users pick groups: all, the default one, those along a dimension, or by members."""
+        if name is None or isinstance(name, str):
+            return name in (None, DEFAULT_GROUP if self.is_default else self.dimension)
+        return len(self.members) == len(name) and name.issuperset(self.members)
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +56,7 @@ class Call:
     started: int | None = 0  # a call on a stream may have to wait for its turn there
     after: tuple[Call, ...] = field(default=(), repr=False)  # what it had to wait for
     was_buffered: bool = False  # a send that did not wait for its receive
+    is_trimmed: bool = False  # it has left the trace
 
     @property
     def arrival(self) -> int | None:
@@ -85,6 +95,11 @@ class Enrolment(NamedTuple):
     is_default: bool
     is_lazy: bool = False  # the group exists, and this is its members' meeting in their first call
 
+    @property
+    def meeting(self) -> Hashable:
+        """What all the members share."""
+        return self[:3] + self[4:]
+
 
 @dataclass(eq=False)
 class Joining:
@@ -95,6 +110,7 @@ class Joining:
     group: Group | None = None  # once everyone has come
     made_at: Site | None = None  # of a group that connects in its first operation
     stale: StaleKey | None = None  # the first that it read
+    dimension: str | None = None  # as for a group
 
 
 class StaleKey(NamedTuple):
@@ -324,6 +340,8 @@ class Trace:
     world: int
     groups: list[Group] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    trimmed: Totals = field(default_factory=Totals)  # of the calls that are no longer among those
+    room: float = 0  # with more calls than this, it is time to trim
     joinings: list[Joining] = field(default_factory=list)
     connectings: list[Connecting] = field(default_factory=list)
     remarks: list[Noted] = field(default_factory=list)
@@ -339,7 +357,7 @@ class Trace:
     releases: dict[Subject, int] = field(default_factory=dict)  # when those got through after all
     cluster: Cluster | None = None
     passages: list[Passage] = field(default_factory=list)
-    choices: list[int] = field(default_factory=list)
+    choices: Picks = field(default_factory=Picks)
     notices: list[str] = field(default_factory=list)
     parent: End | None = None  # of a program that starts its own ranks
     dismissed: frozenset[int] = frozenset()  # ranks that it ended on purpose
@@ -360,6 +378,10 @@ class Trace:
     def is_blind(self) -> bool:
         """Ranks that the launcher ended did not run on, to show what they would have done."""
         return self.is_real or self.is_restartable
+
+    def totals(self) -> list[Total]:
+        """Of all the calls of the run, trimmed or not."""
+        return [*self.trimmed, *Totals().add(c for c in self.calls if c.posted <= self.duration)]
 
     def firings(self, fault: Fault) -> list[Injection]:
         return [
