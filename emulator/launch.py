@@ -195,16 +195,27 @@ def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> Non
         stream.flush()
     with open_seams(*_namespaces(job)) as patches:
         keep_to_one_thread(patches)
-        for index, host in enumerate(hosts):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
-                pid = os.fork()
-            if pid == 0:
-                for other in hosts:
-                    other.channel.close()
-                    if other is not host:
-                        other.far_end.close()
-                child.live(index, folder, host.far_end, guest(lambda: job, index))
+        if (index := _fork_for(hosts)) is not None:
+            for host in hosts:
+                host.channel.close()
+                if host is not hosts[index]:
+                    host.far_end.close()
+            child.live(index, folder, hosts[index].far_end, guest(lambda: job, index))
+
+
+def _fork_for(hosts: Sequence[ProcessHost]) -> int | None:
+    """In a child, its rank. Nothing is done between forks: each page that it touched would fault."""
+    pids: list[int] = []
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+            for index in range(len(hosts)):
+                pids.append(os.fork())
+                if pids[-1] == 0:
+                    return index
+        return None
+    finally:
+        for host, pid in zip(hosts, pids if all(pids) else (), strict=False):
             host.adopt(Child(pid, functools.partial(_reap, pid)))
 
 

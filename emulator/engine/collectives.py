@@ -14,6 +14,10 @@ def slot_key(operation: Operation) -> object:
     return call.group.id, call.seq, gloo.wire_kind(call.signature.kind), call.signature.root
 
 
+def _not_ended(operations: list[Operation]) -> list[Operation]:
+    return [operation for operation in operations if operation.call.ended is None]
+
+
 class Slot:
     """One collective, as its members arrive."""
 
@@ -34,6 +38,9 @@ class Slot:
         self.exchange.add(position, signature, operation.post.payload)
         if operation.post.loan:
             self.exchange.loans[position] = operation.post.loan
+        if signature.root is None:  # for all alike, since the root is part of the key
+            self._need_all.append(operation)
+            return _not_ended(self._need_all) if len(self.present) == self.size else []
         ready = []
         needed = gloo.needs(signature, position, self.size)
         if needed is None:
@@ -54,7 +61,7 @@ class Slot:
             ready = []
         if len(self.present) == self.size:
             ready += self._need_all
-        return ready and [operation for operation in ready if operation.call.ended is None]
+        return _not_ended(ready)
 
     def withdraw(self, operation: Operation) -> None:
         """A member that gave up no longer passes anything on."""

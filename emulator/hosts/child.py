@@ -139,6 +139,11 @@ def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
         _exit(1)
 
 
+def note_the_inherited_modules() -> None:
+    """Before the fork: after it, to touch their names would copy a thousand pages."""
+    _inherited_modules.update(sys.modules)
+
+
 def die_with_parent() -> None:
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -147,7 +152,6 @@ def die_with_parent() -> None:
 def detach(folder: str) -> None:
     """Leave the parent's terminal, signal handlers, children and clean-up behind."""
     gc.freeze()
-    _inherited_modules.update(sys.modules)
     if os.getsid(0) != os.getpid():
         os.setsid()
     die_with_parent()

@@ -11,9 +11,14 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from time import monotonic, process_time
 
 _libc = ctypes.CDLL(None)
 _held: list[tuple[set[int], set[int]]] = []  # the core, and those that were allowed
+_last_look = [0.0, 0.0]  # real time, and the processor's
+
+_LEAST_SHARE = 0.7
+_LONGEST_TURN = 0.001
 
 
 @contextlib.contextmanager
@@ -24,10 +29,20 @@ def one_core() -> Iterator[None]:
             if os.sched_getscheduler(0) == os.SCHED_OTHER and os.path.isdir("/proc/self/task"):
                 allowed = os.sched_getaffinity(0)
                 _held.append(({_libc.sched_getcpu()}, allowed))
+                _last_look[:] = monotonic(), process_time()
                 _schedule(0, _held[0][0], os.SCHED_BATCH)  # which lets the waker finish first
     try:
         yield
     finally:
+        spread_out()
+
+
+def reconsider(turns: int) -> None:
+    """A run must get away from another that has its core, and long turns gain nothing there."""
+    began, used = _last_look
+    _last_look[:] = monotonic(), process_time()
+    passed = _last_look[0] - began
+    if passed > turns * _LONGEST_TURN or _last_look[1] - used < passed * _LEAST_SHARE:
         spread_out()
 
 

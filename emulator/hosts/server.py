@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -51,8 +52,12 @@ def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], ch
         while True:
             match command := control.receive():
                 case Prepare():
+                    gc.disable()  # imports leave little garbage, and the search is a fifth of them
                     _prepare(command)
                     reopen_seams()
+                    child.note_the_inherited_modules()
+                    gc.freeze()
+                    gc.enable()
                 case Spawn():
                     with socket.socket(fileno=os.dup(fd)) as carrier:
                         channel = Channel(*socket.recv_fds(carrier, 1, 2)[1])

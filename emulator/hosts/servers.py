@@ -20,7 +20,10 @@ from emulator.job import ENVIRONMENT_DEFAULTS
 Variables = tuple[tuple[str, str], ...]
 
 _TIME_TO_LEAVE = 0.5
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from emulator.worker import main; main()"
+_BOOT = (  # the collector stays off until the server has made its imports
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+    "from emulator.worker import main; main()"
+)
 
 
 def can_fork() -> bool:

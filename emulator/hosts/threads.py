@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from typing import NoReturn, Protocol
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit, Message, Note, Reply, Request
 from emulator.hosts.activity import Activity
-from emulator.hosts.one_core import spread_out
+from emulator.hosts.one_core import reconsider, spread_out
 from emulator.hosts.output import Echo, Output
 from emulator.hosts.terminal import Prompt, answer
 from emulator.hosts.unwinding import skip_the_programs_lines
@@ -22,8 +23,10 @@ from emulator.trace.source import Error, Frame, user_frames, walk
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
 _GRACE = (0.1, 0.2, 0.7)
 _TIME_TO_IMPORT = 20
-_TURNS_ON_ONE_CORE = 200
 _CALLS_WHILE_UNWINDING = 100
+_TURNS_BETWEEN_LOOKS = 500
+
+_turns = itertools.cycle(range(_TURNS_BETWEEN_LOOKS))
 
 
 class Stage(Protocol):
@@ -56,7 +59,7 @@ class ThreadHost:
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
         self._has_the_turn = self._has_exited = self._stopped = self._is_dead = False
-        self._late_calls = self._turns = 0
+        self._late_calls = 0
 
     def tell(self, note: Note) -> None:
         self._said.append(note)
@@ -89,9 +92,8 @@ class ThreadHost:
     def resume(self, reply: Reply) -> None:
         self.stage.bring_on(self._index)
         self._has_the_turn = True
-        self._turns += 1
-        if self._turns == _TURNS_ON_ONE_CORE:
-            spread_out()  # or a long run could not get away from another that shares its core
+        if next(_turns) == 0:
+            reconsider(_TURNS_BETWEEN_LOOKS)
         if self._thread is None:
             self._thread = threading.Thread(
                 target=self._main, name=f"rank {self._index}", daemon=True
@@ -102,13 +104,15 @@ class ThreadHost:
 
     def receive(self, seconds: float) -> list[Message]:
         try:
-            while isinstance(request := self._asked.get(timeout=seconds), Prompt):
+            while isinstance(request := self._asked.get(True, seconds), Prompt):
                 self._replies.put(answer(request))
         except Empty:
             spread_out()  # it is computing, or blocked
             return self._notes()
         self._has_the_turn = False
-        return [*self._notes(), request]
+        said = self._notes()
+        said.append(request)
+        return said
 
     def _notes(self) -> list[Message]:
         """The rank's other threads may add more meanwhile."""

@@ -107,6 +107,7 @@ class Backend(metaclass=_StandInType):
     NAME: ClassVar[str]
     supports_coalescing = supports_splitting = supports_shrinking = False
     supports_time_estimate = False
+    allows_the_shortcut = False
 
     group: GroupState
     options: Any

@@ -9,7 +9,8 @@ import torch
 
 from emulator.engine.messages import Await, CloseGroup, Completion
 from emulator.intercept import profiler
-from emulator.intercept.plans import Seat, Transfer
+from emulator.intercept.lending import LentTensor
+from emulator.intercept.plans import Payload, Seat, Transfer
 from emulator.intercept.rank import Rank
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Hazard, Unheeded
@@ -41,16 +42,21 @@ class GroupState:
 
 
 class Flight:
+    is_awaited_at_exit = True
+    done = False
+    error: str | None = None
+    error_type: type[RuntimeError] = RuntimeError
+    source: int | None = None
+    missing: tuple[int, ...] = ()
+    _receive: Callable[[Payload], None] | None = None
+    _loan: LentTensor | None = None
+    _end_event: Callable[[], None] | None = None
+
     def __init__(self, rank: Rank, group: GroupState, seq: int, transfer: Transfer) -> None:
         self.group = group
         self.seq = seq
         self.kind = transfer.signature.kind
         self.is_awaited_at_exit = self.kind not in POINT_TO_POINT
-        self.done = False
-        self.error: str | None = None
-        self.error_type: type[RuntimeError] = RuntimeError
-        self.source: int | None = None
-        self.missing: tuple[int, ...] = ()
         self.before_landing: list[Callable[[], None]] = []
         self.after_landing: list[Callable[[], None]] = []
         self._rank = rank
@@ -62,7 +68,7 @@ class Flight:
         rank = self._rank
         since = rank.now
         while not self.done:
-            if not rank.deliver():
+            if not (rank.undelivered and rank.deliver()):
                 rank.ask(Await(self.op, site, timeout, since))
 
     def heed(self) -> RuntimeError | None:

@@ -47,7 +47,7 @@ def _loan_of(tensor: torch.Tensor) -> LentTensor | None:
 
 
 def reduce_in_place(
-    seat: Seat, kind: Kind, tensors: Tensors, op: str, blocks: bool = False, **fields: Any
+    seat: Seat, kind: Kind, tensors: Tensors, op: str, lends: bool = False, **fields: Any
 ) -> Transfer:
     first = as_real(tensors[0])
     signature = raw_signature(kind, first, reduce_op=op, **fields)
@@ -61,7 +61,7 @@ def reduce_in_place(
             data = payload[0] if payload else memory.read_raw(first)
             memory.write_raw(first, _average(data, tensors[0].dtype, seat.size))
 
-    if blocks and first.nbytes >= BLOCK and len(tensors) == 1 and (loan := _loan_of(first)):
+    if lends and len(tensors) == 1 and (loan := _loan_of(first)):
         return Transfer(signature, (), receive, profiled=tensors, loan=loan)
     data = memory.read_raw(first)
     for other in tensors[1:]:
@@ -76,8 +76,8 @@ def all_reduce(
         Checks("allreduce").alike(tensors[1:], tensors[0])
     if tensors[0].is_sparse:
         return _sparse_all_reduce(tensors, _name(op), is_async, ms)
-    blocks = not is_async and capture_site().api == "all_reduce"
-    transfer = reduce_in_place(seat, Kind.ALL_REDUCE, tensors, _name(op), blocks)
+    lends = not is_async and tensors[0].nbytes >= BLOCK and capture_site().api == "all_reduce"
+    transfer = reduce_in_place(seat, Kind.ALL_REDUCE, tensors, _name(op), lends)
     garbage = strided(tensors)
     return Plan("ALLREDUCE", [transfer], ms, is_async, tensors, outputs=tensors, garbage=garbage)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -12,11 +13,12 @@ _WRITABLE = 0x200
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+# From address 1, since Python takes no null pointer. To cut this is quicker than to call ctypes.
+_ALL_MEMORY: memoryview = _from_memory(1, sys.maxsize, _WRITABLE)
 
 
 def at_address(address: int, length: int) -> memoryview:
-    view: memoryview = _from_memory(address, length, _WRITABLE)
-    return view
+    return _ALL_MEMORY[address - 1 : address - 1 + length]
 
 
 def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
@@ -25,9 +27,10 @@ def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
     It stops where the storage does, and is valid only until the tensor is next changed.
     """
     storage, start = tensor.untyped_storage(), tensor.data_ptr()
-    room = storage.data_ptr() + storage.nbytes() - start
-    length = min(tensor.nbytes if length is None else length, room)
-    return at_address(start, length) if length > 0 else memoryview(bytearray())
+    end, limit = start + (tensor.nbytes if length is None else length), storage.data_ptr() + storage.nbytes()
+    if end > limit:
+        end = limit
+    return _ALL_MEMORY[start - 1 : end - 1] if end > start > 0 else memoryview(bytearray())
 
 
 def read_raw(tensor: torch.Tensor) -> bytes:
@@ -36,8 +39,11 @@ def read_raw(tensor: torch.Tensor) -> bytes:
 
 
 def write_raw(tensor: torch.Tensor, data: bytes) -> None:
-    view = raw(tensor, min(len(data), tensor.nbytes))
-    view[:] = data if len(data) == len(view) else data[: len(view)]
+    view = raw(tensor)
+    if len(data) == len(view):
+        view[:] = data
+    else:
+        view[: len(data)] = data[: len(view)]
 
 
 def read(tensors: Sequence[torch.Tensor]) -> bytes:

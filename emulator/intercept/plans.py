@@ -63,11 +63,11 @@ def signature_of(kind: Kind, tensors: Tensors, **fields: Any) -> Signature:
 
 def raw_signature(kind: Kind, tensor: torch.Tensor, **fields: Any) -> Signature:
     """For a tensor whose memory Gloo takes as it lies."""
-    return _raw_signature(kind, tensor.dtype, tensor.shape, memory.dim_order(tensor), **fields)
+    return dense_signature(kind, tensor.dtype, tensor.shape, memory.dim_order(tensor), **fields)
 
 
 @functools.lru_cache(maxsize=1024)
-def _raw_signature(
+def dense_signature(
     kind: Kind, dtype: torch.dtype, shape: torch.Size, order: tuple[int, ...] | None, **fields: Any
 ) -> Signature:
     name, nbytes = memory.dtype_name(dtype), shape.numel() * dtype.itemsize

@@ -24,12 +24,13 @@ from emulator.intercept.gpus.seam import virtual_gpus
 from emulator.intercept.injector import injector_of
 from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.rank import Rank
-from emulator.intercept.sites import describe
+from emulator.intercept.sites import describe, floor
 from emulator.intercept.streamed import nccl_options
 from emulator.job import Function, Script
 from emulator.trace.source import Error
 
 
+@floor
 def run_rank(
     rank: Rank,
     clean_up: Callable[[], None],
@@ -93,6 +94,7 @@ def _the_jobs(rank: Rank, open_store: Callable[[], dist.Store]) -> object:
     return None
 
 
+@floor
 def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) -> object:
     job = rank.job
     if job.backend is None:
@@ -116,6 +118,7 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
     return function.call(rank.index, *[store] * function.takes_store, *function.args)
 
 
+@floor
 def _run_script(script: Script) -> None:
     path = os.path.abspath(script.path)
     sys.argv = [path if script.module else script.path, *script.args]

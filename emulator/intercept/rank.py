@@ -107,6 +107,20 @@ def own_rank(what: str) -> Rank:
     return owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
 
 
+class _Parts(dict[type, Any]):
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+
+    def __missing__(self, kind: type) -> Any:
+        part = self[kind] = kind(self._rank)
+        return part
+
+
+class _Part(Protocol):
+    def __call__(self, kind: type[T], /) -> T:
+        """This rank's instance of a seam's state, made on first use from the rank."""
+
+
 class Rank:
     def __init__(self, job: Job, index: int, line: Line) -> None:
         self.job = job
@@ -128,20 +142,13 @@ class Rank:
         self._horizon = self._unreported_sleeps = 0
         self._sleeping_since = self._sleeps = 0
         self._states: deque[object] = deque(maxlen=16)
-        self._undelivered: deque[Completion] = deque()
+        self.undelivered: deque[Completion] = deque()
         self._op_ids = itertools.count()
-        self._parts: dict[type, Any] = {}
+        self._parts = _Parts(self)
+        self.part: _Part = self._parts.__getitem__
 
     def adopt_this_thread(self) -> None:
         _local.rank = self
-
-    def part(self, kind: type[T]) -> T:
-        """This rank's instance of a seam's state, made on first use from the rank."""
-        try:
-            part: T = self._parts[kind]
-        except KeyError:
-            part = self._parts[kind] = kind(self)  # type: ignore[call-arg]
-        return part
 
     def share(self, kind: type[T], owner: Rank) -> T:
         part = self._parts[kind] = owner.part(kind)
@@ -173,26 +180,25 @@ class Rank:
 
     def ask(self, request: Request) -> Any:
         self.flush()
-        reply = self.line.ask(request)
-        if reply.now > self.now:
-            self.now = self._engine_now = reply.now
-        self._horizon = reply.horizon
-        if reply.completions:
-            self._undelivered.extend(reply.completions)
+        now, self._horizon, completions, answer = self.line.ask(request)
+        if now > self.now:
+            self.now = self._engine_now = now
+        if completions:
+            self.undelivered += completions
             self.deliver()
-        if isinstance(reply.answer, Refusal):
-            raise _ERRORS[reply.answer.type](reply.answer.message)
-        return reply.answer
+        if type(answer) is Refusal:
+            raise _ERRORS[answer.type](answer.message)
+        return answer
 
     def deliver(self) -> bool:
         """Act on completions. A future's callback may block, and so come back here."""
-        any_delivered = bool(self._undelivered)
-        while self._undelivered:
-            completion = self._undelivered.popleft()
-            flight = self.in_flight[completion.op]
-            if not completion.is_interim:
-                del self.in_flight[completion.op]
-            flight.land(completion)
+        any_delivered = bool(self.undelivered)
+        while self.undelivered:
+            completion = self.undelivered.popleft()
+            if completion.is_interim:
+                self.in_flight[completion.op].land(completion)
+            else:
+                self.in_flight.pop(completion.op).land(completion)
         return any_delivered
 
     def flush(self) -> None:

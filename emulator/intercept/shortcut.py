@@ -1,62 +1,100 @@
-"""A blocking all-reduce of an ordinary tensor, without the trip through the dispatcher.
+"""A blocking all-reduce of a small, ordinary tensor, with no dispatcher, plan or Work.
 
-It is by far the most frequent call, and the trip and its Work are half of its cost.
+It is by far the most frequent call, and those are two thirds of what it costs a rank.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from emulator.backends.loans import BLOCK
+from emulator.engine.messages import Completion, Post
+from emulator.intercept import memory
 from emulator.intercept.backends import backend_of
-from emulator.intercept.gloo_backend import ProcessGroupGloo
-from emulator.intercept.gloo_reductions import OP_NAMES, reduce_in_place
+from emulator.intercept.flights import Flight, GroupState
+from emulator.intercept.gloo_checks import bad_reduction
+from emulator.intercept.gloo_reductions import OP_NAMES
 from emulator.intercept.patches import Patches
-from emulator.intercept.posting import launch
+from emulator.intercept.plans import dense_signature
 from emulator.intercept.races import Races
-from emulator.intercept.rank import driving
+from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
-from emulator.trace.operations import Kind
+from emulator.trace.operations import Kind, Signature
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_profiled = torch.autograd._profiler_enabled
 
 
-def _nobody_would_notice(tensor: torch.Tensor) -> bool:
-    return (
+class _InPlace(Flight):
+    """One that nobody holds, so that nothing is hung on its landing."""
+
+    kind = Kind.ALL_REDUCE
+
+    def __init__(self, rank: Rank, group: GroupState, tensor: torch.Tensor) -> None:
+        self._rank, self.group, self._tensor = rank, group, tensor
+        self.seq = group.collectives = group.collectives + 1
+        self.op = rank.new_op(self)
+
+    def land(self, completion: Completion) -> None:
+        if completion.error is None:
+            memory.write_raw(self._tensor, completion.payload[0])
+            if not self.group.abandoned:
+                self.done = True
+                return
+        self.before_landing, self.after_landing = [], []
+        super().land(completion)
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(dtype: torch.dtype, shape: torch.Size, number: int) -> Signature | None:
+    """None where there is more to it than sending the bytes, and writing those that come."""
+    op = OP_NAMES[number]
+    signature = dense_signature(Kind.ALL_REDUCE, dtype, shape, (), reduce_op=op)
+    is_special = op == "AVG" or dtype.is_complex or bad_reduction(dtype, op, Kind.ALL_REDUCE)
+    return signature if 0 < signature.nbytes < BLOCK and not is_special else None
+
+
+def _if_nobody_would_notice(rank: Rank, tensor: torch.Tensor, options: Any) -> Signature | None:
+    if (
         type(tensor) is torch.Tensor
+        and not (options.asyncOp or tensor.requires_grad or rank.marks or rank.part(Races).watches)
+        and not (_dispatch_modes() or _is_transformed() or _is_profiled())
         and tensor.is_cpu
         and tensor.layout is torch.strided
-        and not tensor.requires_grad
         and tensor.is_contiguous()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch.autograd._profiler_enabled()
-    )
-
-
-def _all_reduce(real: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    rank, backend, site = driving(), backend_of(group), capture_site()
-    # That function passes one tensor and its options, and takes None for a Work that is over.
-    if rank is None or backend is None or backend.owner is not rank or site.api != "all_reduce":
-        return real(group, *args, **kwargs)
-    tensors, options = args
-    is_plain = type(backend) is ProcessGroupGloo and not (rank.job.counts_calls or rank.job.gpus)
-    if (
-        options.asyncOp
-        or not is_plain
-        or rank.part(Races).watches
-        or not _nobody_would_notice(tensors[0])
     ):
-        return real(group, tensors, options)
-    state, op = backend.group, OP_NAMES[options.reduceOp.op.value]
-    with torch._C.DisableTorchFunction():
-        transfer = reduce_in_place(state.seat, Kind.ALL_REDUCE, tensors, op, blocks=True)
-    flight = launch(rank, state, transfer, site, state.timeout)
-    flight.wait(site)
-    flight.raise_if_failed()
+        return _signature(tensor.dtype, tensor.shape, options.reduceOp.op.value)
     return None
 
 
+@functools.lru_cache(maxsize=8)
+def _in_place_of(real: Callable[..., Any]) -> Callable[..., Any]:
+    def allreduce(group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        rank, backend = driving(), backend_of(group)
+        if backend is None or backend.owner is not rank or not backend.allows_the_shortcut:
+            return real(group, *args, **kwargs)
+        # That function passes one tensor and its options, and takes None for a Work that is over.
+        site = capture_site()
+        if site.api != "all_reduce":
+            return real(group, *args, **kwargs)
+        (tensor,), options = args
+        if (signature := _if_nobody_would_notice(rank, tensor, options)) is None:
+            return real(group, *args)
+        state, payload = backend.group, (memory.read_raw(tensor),)
+        flight = _InPlace(rank, state, tensor)
+        rank.tell(Post(flight.op, state.id, flight.seq, signature, site, state.timeout, payload))
+        flight.wait(site)
+        flight.raise_if_failed()
+        return None
+
+    return allreduce
+
+
 def install(patches: Patches) -> None:
-    patches.wrap(dist.ProcessGroup, "allreduce", _all_reduce)
+    patches.set(dist.ProcessGroup, "allreduce", _in_place_of(dist.ProcessGroup.allreduce))

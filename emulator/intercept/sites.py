@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import PurePath
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from emulator.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMBING, RANKING
 from emulator.trace.source import (
-    ENTRY_FUNCTION,
     Error,
     Frame,
     Origin,
@@ -22,6 +22,8 @@ from emulator.trace.source import (
     user_frames,
     walk,
 )
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _File(NamedTuple):
@@ -43,20 +45,29 @@ def _classify(file: str) -> _File:
     return _File(source, caller=next(v for k, v in CALLERS.items() if within.startswith(k)))
 
 
+_floors: set[int] = set()
+
+
+def floor(function: F) -> F:
+    """For one that calls the program: all that lies under it on the stack is dryrank's."""
+    _floors.add(id(function.__code__))
+    return function
+
+
 def capture_site() -> Site:
     """`via` is None when the program itself made the call."""
     path: list[int] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (code := frame.f_code).co_name != ENTRY_FUNCTION:
-        path += id(code), frame.f_lasti
+    while frame is not None and (code := id(frame.f_code)) not in _floors:
+        path += code, frame.f_lasti
         frame = frame.f_back
     key = tuple(path)
     if (known := _known.get(key)) is None:
         if len(_known) > _MOST_KNOWN:
             _known.clear()
         known = _known[key] = _read_stack(sys._getframe(1))
-    site = known.site
-    if known.is_from_autograd and _is_reducer():
+    site, is_from_autograd, _ = known
+    if is_from_autograd and _is_reducer():
         site = site._replace(via=min(site.via or DDP, DDP, key=RANKING.__getitem__))
     handled = sys.exc_info()[1]
     return site if handled is None else site._replace(handling=describe(handled, brief=True))
@@ -78,7 +89,7 @@ def _read_stack(innermost: FrameType) -> _Known:
     codes = [frame.f_code for frame, _ in traceback.walk_stack(innermost)]
     for code in codes:
         file = _classify(code.co_filename)
-        if file.origin in (Origin.USER, Origin.LIBRARY) or code.co_name == ENTRY_FUNCTION:
+        if file.origin in (Origin.USER, Origin.LIBRARY) or id(code) in _floors:
             break
         if file.is_api and via is None and not code.co_name.startswith(("_", "<")):
             api = code.co_name

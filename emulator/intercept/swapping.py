@@ -84,12 +84,10 @@ class Globals:
         """Must follow `save`, which leaves NumPy's generator in no state to use."""
         left, self._current = self._current, snapshot
         assert left is not None
-        self._python[:] = snapshot.python
-        _python.gauss_next = snapshot.python_spare
-        self._numpy[:] = snapshot.numpy
-        if snapshot.numpy_in_full is not None:
-            _numpy.set_bit_generator(snapshot.numpy_in_full[0])
-            np.random.set_state(snapshot.numpy_in_full[1])
+        self._python[:], _python.gauss_next, self._numpy[:], in_full = snapshot[:4]
+        if in_full is not None:
+            _numpy.set_bit_generator(in_full[0])
+            np.random.set_state(in_full[1])
         elif left.numpy_in_full is not None:
             _numpy.set_bit_generator(self._generator)
         _torch.set_state(snapshot.torch)

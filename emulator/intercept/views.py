@@ -17,6 +17,7 @@ from emulator.trace.source import Origin, origin
 
 _c10d: Any = torch._C._distributed_c10d
 _TABLES = [k for k, v in vars(distributed_c10d._World).items() if isinstance(v, property)]
+_DICTS = set(_TABLES) - {"pg_config_info", "default_pg", "group_count", "comms"}
 
 
 class GroupTables:
@@ -28,9 +29,8 @@ class GroupTables:
         self.default_pg = None
         self.group_count = 0
         self.comms: list[object] = []
-        for name in _TABLES:
-            if not hasattr(type(self), name):
-                vars(self).setdefault(name, {})
+        for name in _DICTS:
+            setattr(self, name, {})
 
 
 def _table_of_each_rank(name: str) -> property:

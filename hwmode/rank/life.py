@@ -47,6 +47,7 @@ _ALIASES = Aliases([*set_up_calls.ALIASES, (time.sleep, StandIn(time.sleep, _sle
 def live(start: orders.Start, pipes: dict[str, int], cue: int, folder: str) -> NoReturn:
     """This never returns into the supervisor."""
     try:
+        child.note_the_inherited_modules()
         child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[orders.STACK])
         _move_in(start)
