@@ -204,7 +204,7 @@ def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> Non
 
 
 def _fork_for(hosts: Sequence[ProcessHost]) -> int | None:
-    """In a child, its rank. Nothing is done between forks: each page that it touched would fault."""
+    """In a child, its rank. Nothing is done between forks, where every write would fault."""
     pids: list[int] = []
     try:
         with warnings.catch_warnings():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from emulator.engine.messages import Completion, Post
 from emulator.engine.timeline import Deadline
 from emulator.engine.world import Rank
+from emulator.trace.operations import Kind
 from emulator.trace.records import Call, Failure, Group
 
 
@@ -37,7 +38,9 @@ class Member:
     position: int
     queued: deque[Operation] = field(default_factory=deque)  # collectives with no worker yet
     running: list[Operation] = field(default_factory=list)
-    messages: list[Operation] = field(default_factory=list)  # sends and receives in flight
+    messages: dict[Operation, None] = field(default_factory=dict)  # sends and receives in flight
+    # The same in order, by kind, peer and tag. Those that are over are cleared away on sight.
+    offers: dict[tuple[Kind, int | None, int], deque[Operation]] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from emulator.engine.choices import Choices, Topic
 from emulator.engine.groups import Member, Operation
 from emulator.trace.operations import Kind
@@ -19,13 +21,30 @@ def find_partner(operation: Operation, choices: Choices) -> Operation | None:
     return offers[choices.pick(len(offers), Topic.SENDER, operation.call)]
 
 
+def await_a_partner(operation: Operation) -> None:
+    signature = operation.call.signature
+    key = signature.kind, signature.peer, signature.tag
+    operation.member.offers.setdefault(key, deque()).append(operation)
+
+
+def withdraw(operation: Operation) -> None:
+    member, signature = operation.member, operation.call.signature
+    del member.messages[operation]
+    _oldest(member, (signature.kind, signature.peer, signature.tag))
+
+
 def _first_offer(peer: Member, operation: Operation) -> Operation | None:
     own = operation.call.signature
     wanted = Kind.RECV if own.kind is Kind.SEND else Kind.SEND
-    for candidate in peer.messages:
-        theirs = candidate.call.signature
-        addressed = theirs.peer in (operation.member.position, None)
-        is_free = candidate.call.partner is None
-        if theirs.kind is wanted and theirs.tag == own.tag and addressed and is_free:
-            return candidate
+    found = (_oldest(peer, (wanted, to, own.tag)) for to in (operation.member.position, None))
+    return min(filter(None, found), key=lambda offer: offer.call.seq, default=None)
+
+
+def _oldest(member: Member, key: tuple[Kind, int | None, int]) -> Operation | None:
+    queue = member.offers.get(key)
+    while queue:
+        if queue[0].call.partner is None and queue[0] in member.messages:
+            return queue[0]
+        queue.popleft()
+    member.offers.pop(key, None)
     return None

@@ -14,7 +14,7 @@ from emulator.engine.collectives import Slot, slot_key
 from emulator.engine.groups import Closure, LiveGroup, Member, Operation
 from emulator.engine.messages import Completion, Post
 from emulator.engine.network import Trouble
-from emulator.engine.point_to_point import find_partner
+from emulator.engine.point_to_point import await_a_partner, find_partner, withdraw
 from emulator.engine.transfers import Transfers
 from emulator.engine.world import Rank, World
 from emulator.trace.operations import POINT_TO_POINT, Kind
@@ -149,11 +149,12 @@ class Transport:
         self._transfers.start(last, extra, endings)
 
     def _offer(self, operation: Operation) -> None:
-        operation.member.messages.append(operation)
+        operation.member.messages[operation] = None
         if self._fail_if_cut_off(operation):
             return
         partner = find_partner(operation, self._world.choices)
         if partner is None:
+            await_a_partner(operation)
             return
         operation.call.partner, partner.call.partner = partner.call, operation.call
         is_send = operation.call.signature.kind is Kind.SEND
@@ -195,7 +196,7 @@ class Transport:
                 # Not at once: a long queue on a closed group would recurse too deep.
                 world.after(0, lambda: self._fill_workers(member))
         elif operation in member.messages:
-            member.messages.remove(operation)
+            withdraw(operation)
 
     def _leave_slot(self, operation: Operation) -> None:
         key = operation.slot

@@ -135,6 +135,7 @@ def abandon(rank: Rank, group: GroupState) -> None:
 def finish_collectives(rank: Rank) -> None:
     """As Gloo does before a process exits."""
     while flights := _collectives(rank):
-        flights[0].wait(Site())
+        for flight in flights:
+            flight.wait(Site())
     while rank.unheeded:
         rank.tell(rank.unheeded.popitem()[1])

@@ -69,7 +69,9 @@ class ProcessGroupGloo(Backend):
         threads = getattr(options, "_threads", 2)
         self.options = types.SimpleNamespace(backend="gloo", _timeout=timeout, _threads=threads)
         job = self.owner.job
-        self.allows_the_shortcut = type(self) is ProcessGroupGloo and not (job.counts_calls or job.gpus)
+        self.allows_the_shortcut = type(self) is ProcessGroupGloo and not (
+            job.counts_calls or job.gpus
+        )
         request = JoinGroup(self.enrolment, capture_site(), from_seconds(timeout.total_seconds()))
         self._joined(self.owner.ask(request), timeout)
 

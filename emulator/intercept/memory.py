@@ -27,7 +27,10 @@ def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
     It stops where the storage does, and is valid only until the tensor is next changed.
     """
     storage, start = tensor.untyped_storage(), tensor.data_ptr()
-    end, limit = start + (tensor.nbytes if length is None else length), storage.data_ptr() + storage.nbytes()
+    end, limit = (
+        start + (tensor.nbytes if length is None else length),
+        storage.data_ptr() + storage.nbytes(),
+    )
     if end > limit:
         end = limit
     return _ALL_MEMORY[start - 1 : end - 1] if end > start > 0 else memoryview(bytearray())

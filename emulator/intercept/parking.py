@@ -95,7 +95,7 @@ def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     rank = driving()
     if rank and threading.get_ident() not in blocked_on:
         works = rank.part(Works)
-        if works.pending_futures() and not is_on_stack(DATA_LOADER):
+        if works.oldest_pending() and not is_on_stack(DATA_LOADER):
             works.finish_futures()
     return block(*args, **kwargs)
 

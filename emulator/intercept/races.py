@@ -6,15 +6,14 @@ see, such as those through NumPy.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 import torch.utils._device
 import xxhash
-from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
 from emulator.intercept import memory
@@ -24,6 +23,7 @@ from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Plan, Tensors
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site, is_on_stack
+from emulator.intercept.spans import PLAIN, Index, has_memory, overlaps, span
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Hazard
 from emulator.trace.source import Site
@@ -42,7 +42,6 @@ _SELECTIVE = frozenset(
     | {"index_add_", "index_copy_", "index_fill_", "index_put_", "masked_fill_", "masked_scatter_"}
 )
 _LANDED_KEPT = 16
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Functions that only read their first argument.
 _MODEL_SECOND = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 
@@ -82,46 +81,8 @@ def _fingerprint(tensor: torch.Tensor) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def _as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    start, end = _span(tensor)
-    width = tensor.element_size()
-    strides = [step * width for step in tensor.stride()]
-    return np.ndarray(tensor.shape, f"V{width}", memory.raw(tensor, end - start), 0, strides)
-
-
-def has_memory(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in _PLAIN and not tensor.is_nested
-    dense = is_plain and tensor.layout is torch.strided and torch._C._has_storage(tensor)
-    return dense and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
-
-
-def overlaps(tensor: torch.Tensor, others: Tensors) -> bool:
-    if not others or not has_memory(tensor):
-        return False
-    start, end = _span(tensor)
-    for other in filter(has_memory, others):
-        other_start, other_end = _span(other)
-        near = start < other_end and other_start < end
-        if near and np.shares_memory(_as_array(tensor), _as_array(other)):
-            return True
-    return False
-
-
-def _only_partly_in(value: object, others: Tensors) -> bool:
-    if not (isinstance(value, torch.Tensor) and has_memory(value)):
-        return False
-    start, end = _span(value)
-    spans = [_span(other) for other in others if has_memory(other) and other.is_contiguous()]
-    return not any(first <= start and end <= last for first, last in spans)
-
-
 def _shares_storage(result: torch.Tensor, tensor: torch.Tensor) -> bool:
-    has_storage = type(result) in _PLAIN and torch._C._has_storage(result)
+    has_storage = type(result) in PLAIN and torch._C._has_storage(result)
     return has_storage and result.untyped_storage() is tensor.untyped_storage()
 
 
@@ -130,7 +91,10 @@ class Races(TorchFunctionMode):
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self.watches: list[Watch] = []
+        self.watches: dict[Watch, int] = {}  # numbered in order
+        self._numbers = itertools.count()
+        self._inputs, self._outputs = Index[Watch](), Index[Watch]()
+        self._until_a_sweep = 0
         self._reported: set[Hazard] = set()
         self._in_handler = False
 
@@ -149,18 +113,31 @@ class Races(TorchFunctionMode):
         )
         for flight in flights[:1] if len(flights) == 1 else ():
             flight.before_landing.append(lambda: self._compare_fingerprints(watch))
-        # Those whose Work is never waited on must not pile up.
-        landed = [other for other in self.watches if not other.in_flight]
-        for other in landed[:-_LANDED_KEPT]:
-            self.watches.remove(other)
-        self.watches.append(watch)
+        self._sweep_now_and_then()
+        self.watches[watch] = next(self._numbers)
+        self._inputs.add(watch, plan.inputs)
+        self._outputs.add(watch, plan.outputs)
         self.arm()
         return watch
+
+    def _sweep_now_and_then(self) -> None:
+        """Those whose Work is never waited on must not pile up."""
+        self._until_a_sweep -= 1
+        if self._until_a_sweep <= 0:
+            landed = [watch for watch in self.watches if not watch.in_flight]
+            for watch in landed[:-_LANDED_KEPT]:
+                self._forget(watch)
+            self._until_a_sweep = len(self.watches) // _LANDED_KEPT
+
+    def _forget(self, watch: Watch) -> None:
+        del self.watches[watch]
+        self._inputs.discard(watch)
+        self._outputs.discard(watch)
 
     def release(self, watch: Watch) -> None:
         watch.fingerprints = []  # on a stream, a wait returns before the operation lands
         if watch in self.watches:
-            self.watches.remove(watch)
+            self._forget(watch)
             self.arm()
 
     def release_group(self, group: GroupState) -> None:
@@ -208,17 +185,31 @@ class Races(TorchFunctionMode):
         blind &= not (name == "untyped_storage" and is_on_stack("/torch/_tensor.py"))  # pickling
         if blind or module.startswith("torch.distributed") or (name == "type" and len(args) == 1):
             return []
-        watched = [t for watch in self.watches for t in (*watch.inputs, *watch.outputs)]
         with torch._C.DisableTorchFunction():
             is_indexed = name in ("__getitem__", "__setitem__") and has_memory(args[0])
             part = args[0].detach()[args[1]] if is_indexed else None
             if part is not None and _shares_storage(part, args[0]):
                 args = (part, *args[1:])
             elif is_indexed or name in _SELECTIVE:
-                args = [a for a in args if not _only_partly_in(a, watched)]
+                args = [a for a in args if not self._is_only_partly_watched(a)]
             elif name in _MODEL_SECOND:
                 args, kwargs = args[:1], {}
-            return [t for t in tensors_in((args, [*kwargs.values()])) if overlaps(t, watched)]
+            return list(filter(self._is_watched, tensors_in((args, [*kwargs.values()]))))
+
+    def _watched_near(self, tensor: torch.Tensor) -> Iterator[Tensors]:
+        yield from (watch.inputs for watch in self._inputs.near(tensor))
+        yield from (watch.outputs for watch in self._outputs.near(tensor))
+
+    def _is_watched(self, tensor: torch.Tensor) -> bool:
+        return has_memory(tensor) and any(overlaps(tensor, it) for it in self._watched_near(tensor))
+
+    def _is_only_partly_watched(self, value: object) -> bool:
+        if not (isinstance(value, torch.Tensor) and has_memory(value)):
+            return False
+        start, end = span(value)
+        others = itertools.chain.from_iterable(self._watched_near(value))
+        spans = (span(other) for other in others if has_memory(other) and other.is_contiguous())
+        return not any(first <= start and end <= last for first, last in spans)
 
     @staticmethod
     def _version(tensor: torch.Tensor) -> int:
@@ -237,7 +228,9 @@ class Races(TorchFunctionMode):
             self._check(read, written, capture_site())
 
     def _check(self, read: Tensors, written: Tensors, site: Site, verb: str | None = None) -> None:
-        for watch in self.watches:
+        near = {watch for tensor in (*read, *written) for watch in self._outputs.near(tensor)}
+        near.update(watch for tensor in written for watch in self._inputs.near(tensor))
+        for watch in sorted(near, key=self.watches.__getitem__):
             if any(overlaps(tensor, watch.outputs) for tensor in written):
                 self._report(watch, verb or "write[s]", "output", site)
             elif any(overlaps(tensor, watch.outputs) for tensor in read):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -25,8 +27,10 @@ from emulator.trace.units import MICROSECOND, from_seconds
 
 _OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 _is_done = torch._C.Future.done
+_has_landed = operator.attrgetter("done")
 # To a kept Work while it is tidied: two lists, a loop variable and getrefcount's argument.
 _OWN_REFERENCES = 4
+_TIDIED_EACH_CALL = 32  # on average
 
 
 class Work(dist.Work):
@@ -182,6 +186,7 @@ class Works:
         self._kept: list[Work] = []
         self.kept_with_tensors: list[Work] = []
         self._with_futures: list[Flight] = []
+        self._until_tidying = 0
         self._draining_task = -1
         self._is_draining = False
         self._backoff = Backoff(rank, 10 * MICROSECOND, free_looks=100)
@@ -193,13 +198,16 @@ class Works:
 
     def tidy(self) -> None:
         """Free the tensors of settled Work that no Python code holds."""
+        self._until_tidying -= 1
+        if self._until_tidying > 0:
+            return
         busy = []
         for work in self.kept_with_tensors:
             if work.settled and sys.getrefcount(work) <= _OWN_REFERENCES:
                 work.let_go_of_tensors()
             else:
                 busy.append(work)
-        self.kept_with_tensors = busy
+        self.kept_with_tensors, self._until_tidying = busy, len(busy) // _TIDIED_EACH_CALL
 
     def poll(self) -> None:
         self._rank.nap(self._rank.now + self._backoff.next_cost())
@@ -228,26 +236,28 @@ class Works:
         finally:
             self._is_draining = False
 
-    def pending_futures(self) -> list[Flight]:
-        return [flight for flight in self._with_futures if not flight.done]
+    def pending_futures(self) -> Iterator[Flight]:
+        return itertools.filterfalse(_has_landed, self._with_futures)
+
+    def oldest_pending(self) -> Flight | None:
+        return next(self.pending_futures(), None)
 
     def finish_futures(self) -> None:
-        while pending := self.pending_futures():
-            pending[0].wait(capture_site())
+        while pending := self.oldest_pending():
+            pending.wait(capture_site())
 
     def drive(self, future: Any) -> None:
         """Run the engine until the future is done, or no operation is left that could do it."""
         while not _is_done(future):
             if self._rank.deliver():
                 continue
-            pending = self.pending_futures()
-            if not pending:
+            if (pending := self.oldest_pending()) is None:
                 return
-            self._rank.ask(Await(pending[0].op, capture_site(), None, self._rank.now))
+            self._rank.ask(Await(pending.op, capture_site(), None, self._rank.now))
 
 
 def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
-    if (rank := current()) and not _is_done(future) and rank.part(Works).pending_futures():
+    if (rank := current()) and not _is_done(future) and rank.part(Works).oldest_pending():
         own_rank("waiting for a collective's future").part(Works).drive(future)
     return wait(future)
 

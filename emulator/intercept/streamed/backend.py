@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Hashable, Sequence
 from datetime import timedelta
@@ -14,10 +15,12 @@ from emulator.engine.messages import Connect, Enrol, Lane, Launch, Post
 from emulator.intercept import posting
 from emulator.intercept.backends import Backend
 from emulator.intercept.gpus.devices import Gpus
+from emulator.intercept.gpus.placement import unobserved
 from emulator.intercept.gpus.streams import Stream
 from emulator.intercept.invocations import OBJECT_APIS, Invocation
 from emulator.intercept.plans import Plan
 from emulator.intercept.sites import capture_site
+from emulator.intercept.spans import Index
 from emulator.intercept.streamed.backlog import Backlog, share_memory
 from emulator.intercept.streamed.flights import StreamFlight, StreamWork
 from emulator.job import MOST_GPUS
@@ -47,6 +50,7 @@ class StreamedBackend(Backend):
         super().__init__(store, rank, size)
         self.options = types.SimpleNamespace(backend=self.NAME, _timeout=timeout)
         self.connected: set[Lane] = set()
+        self._inputs, self._outputs = Index[StreamFlight](), Index[StreamFlight]()  # in flight
         self._streams: dict[tuple[int, Hashable], Stream] = {}
         request = Enrol(self.enrolment, capture_site(), self.NAME, watch)
         self._joined(self.owner.ask(request), timeout)
@@ -81,7 +85,10 @@ class StreamedBackend(Backend):
             return
         outputs = call.outputs
         used = [*call.inputs, *outputs]
-        for flight in [it for it in self.in_flight() if it.stream is own]:
+        with unobserved():
+            near = {flight for tensor in used for flight in self._outputs.near(tensor)}
+            near.update(flight for tensor in outputs for flight in self._inputs.near(tensor))
+        for flight in sorted((it for it in near if it.stream is own), key=lambda it: it.op):
             if share_memory(used, flight.outputs) or share_memory(outputs, flight.inputs):
                 flight.wait(call.site)
 
@@ -110,6 +117,7 @@ class StreamedBackend(Backend):
             own.pending[:] = flights
             for flight in flights:
                 flight.stream = own
+                self._index(flight)
         launch = launch._replace(after=tuple(dict.fromkeys([*(it.op for it in earlier), *recent])))
         for call, plan, flight, _ in batch:
             flight.posted, flight.after = rank.now, [it for it in earlier if not it.done]
@@ -119,6 +127,12 @@ class StreamedBackend(Backend):
             rank.tell(
                 Post(flight.op, self.group.id, flight.seq, *about, marks=marks, launch=launch)
             )
+
+    def _index(self, flight: StreamFlight) -> None:
+        with unobserved():
+            for index, tensors in ((self._inputs, flight.inputs), (self._outputs, flight.outputs)):
+                index.add(flight, tensors)
+                flight.before_landing.append(functools.partial(index.discard, flight))
 
     def work_for(self, batch: Sequence[Queued], is_tagged: bool) -> StreamWork:
         """`is_tagged` is whether the tensors are on a virtual GPU, where every use shows."""

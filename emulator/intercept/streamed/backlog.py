@@ -16,9 +16,10 @@ from emulator.backends import nccl, ordered_delivery
 from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.placement import shares_storage, tag_of, tensors_among, unobserved
 from emulator.intercept.gpus.streams import Stream
-from emulator.intercept.races import has_memory, is_blind, overlaps
+from emulator.intercept.races import is_blind
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
+from emulator.intercept.spans import has_memory, overlaps
 from emulator.trace.records import Hazard
 from emulator.trace.source import Site
 
