@@ -31,6 +31,7 @@ class System:
     gpu: str
     fabric: str | None  # None on one node
     nic: float
+    is_stated: bool
     samples: list[Sample] = field(default_factory=list)
 
     @property
@@ -54,10 +55,11 @@ def read(path):
     with open(path, newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
             gpu = hardware.kind_of_gpu(row["gpu"])
-            if gpu not in GPU_START or not (stated := fabric_of(row["interconnect"], gpu)):
+            if gpu not in GPU_START:
                 continue
-            fabric, nics, gbps = stated
-            system = System(row["system"], gpu, fabric, gbps * hardware.GBPS)
+            stated = fabric_of(row["interconnect"], gpu)
+            fabric, nics, gbps = stated or (hardware.DEFAULT_FABRIC, 8, 0)
+            system = System(row["system"], gpu, fabric, gbps * hardware.GBPS, stated is not None)
             nodes, each = int(row["nodes"]), int(row["gpus_per_node"])
             kind = row["collective"].replace("sendrecv", "send")
             spread = Spread(nodes * each, nodes, each, each, nics)
@@ -140,9 +142,10 @@ def main():
         print("cost model: SKIPPED, for want of measurements; set NCCL_MEASURED to their file")
         return 0
     try:
-        systems = read(path)
+        everything = read(path)
     except (OSError, KeyError, ValueError) as error:
         sys.exit(f"{path}: cannot be read as measurements: {error!r}")
+    systems = [system for system in everything if system.is_stated]
     print(f"{'Median error':<30}{'rows':>5}{'all':>8}{'from 64 MiB':>13}{'worst':>7}")
     together, unseen = [], []
     for system in systems:
@@ -155,6 +158,8 @@ def main():
     show("all", together, "targets: {:.0%} and {:.0%}".format(*TARGETS))
     show("those wholly left out", unseen)
     show("with the constants as shipped", [error for it in systems for error in errors(it)])
+    for system in (it for it in everything if not it.is_stated):
+        show(system.name, errors(system), "not counted: the usual NICs are assumed")
     constants = sorted(fit(systems).items())
     print("Fitted to all:", ", ".join(f"{k} {name} {value:.4g}" for (k, name), value in constants))
     return int(any(error > most for error, most in zip(medians(together), TARGETS, strict=True)))

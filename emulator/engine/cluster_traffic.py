@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from emulator.engine import routes
 from emulator.engine.network import Trouble
@@ -21,6 +21,12 @@ from emulator.trace.records import Call, Injection
 
 _NEGLIGIBLE = 0.05  # of a link's time. Such an operation slips through between the others
 _NOTICEABLE = 1.1
+
+
+def _moved(call: Call) -> int:
+    """In an all-to-all, what a rank keeps for itself is not moved."""
+    sends, receives = call.signature.sends, call.signature.receives
+    return max(sum(sends), sum(receives)) - sends[call.position]
 
 
 class PartTrouble(Trouble):
@@ -68,6 +74,10 @@ class ClusterTraffic(Traffic):
 
     def can_outlast_a_timeout(self, call: Call) -> bool:
         return call.group.backend != "gloo"  # whose timeout starts anew with each chunk
+
+    def representative(self, calls: Iterator[Call]) -> Call:
+        first = next(calls)
+        return max([first, *calls], key=_moved) if first.signature.sends else first
 
     def duration(self, call: Call) -> int:
         return round(self._ways.cost(self._ways.of(call), call).time)

@@ -134,8 +134,8 @@ class Streams:
             )
 
     def _transfer(self, endings: list[Ending]) -> None:
-        call = endings[0][0].call
-        self._transfers.start(call, self._world.jitter(call), endings)
+        call = self._world.traffic.representative(kernel.call for kernel, _ in endings)
+        self._transfers.start(call, self._world.jitter(endings[0][0].call), endings)
 
     def _has_its_partners(self, kernel: Kernel) -> bool:
         if kernel.slot is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from emulator.backends import gloo, ordered_delivery
 from emulator.engine.network import Trouble
@@ -23,6 +23,10 @@ class Traffic:
         """Whether the deadline still holds once the operation is under way."""
         return False
 
+    def representative(self, calls: Iterator[Call]) -> Call:
+        """The one that stands for an operation's calls, which come in order of position."""
+        return next(calls)
+
     def duration(self, call: Call) -> int:
         """With the links to itself."""
         if call.group.backend == "gloo":
@@ -30,8 +34,5 @@ class Traffic:
         return ordered_delivery.duration(call.signature)
 
     def carry(self, call: Call, extra: int, done: Callable[[], None]) -> None:
-        """Calls `done` once, when the bytes are across. One call stands for its whole operation.
-
-        That of a collective is the first member's, and that of a message is the send.
-        """
+        """Calls `done` once, when the bytes are across. One call stands for its whole operation."""
         self._timeline.after(self.duration(call) + extra, done)

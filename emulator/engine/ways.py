@@ -118,4 +118,5 @@ class Ways:
         afar = sum(
             size for rank, size in zip(members, sizes, strict=False) if node_of(rank) != home
         )
-        return Load(signature.kind.value, sum(sizes), afar)
+        moved = sum(sizes) - sizes[call.position]
+        return Load(signature.kind.value, moved * ranks // max(ranks - 1, 1), afar)

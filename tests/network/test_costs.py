@@ -78,6 +78,14 @@ def test_oversubscription_slows_all_to_all_and_spares_a_ring():
         assert full / thin == pytest.approx(slowdown, rel=0.05)
 
 
+def test_an_uneven_all_to_all_waits_for_its_busiest_rank():
+    def to_one(busy):
+        splits = [int(rank == busy) for rank in range(8)]
+        return took({"all_to_all_single": {"bytes": GIB, "input_split_sizes": splits}})
+
+    assert to_one(0) == to_one(5) == pytest.approx(7 * GIB / 340e9, rel=0.05)
+
+
 def test_gloo_keeps_its_times_on_a_cluster_until_it_is_fitted():
     plain = run(reduce_five_times, 4, nodes=2)
     assert (
