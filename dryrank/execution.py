@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dryrank import tensors
 from dryrank.report import render_interruption
 from dryrank.result import Result
 from dryrank.trials import Trial
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from emulator.hosts.output import Echo
     from emulator.launch import Execution
 
-_MOST_RANKS_FOR_STEPS = 8192  # each is a thread or a process
-_COPIES_OF_A_TENSOR = 3  # the rank's, the one in flight, and the result
-
 
 def run_trial(
     trial: Trial,
@@ -33,6 +31,13 @@ def run_trial(
     choices: Choices | None = None,
 ) -> Result:
     """`choices` decide the schedule in place of the seed."""
+    with tensors.collecting_seldom(trial):
+        return _run_and_judge(trial, hardware, echo, choices)
+
+
+def _run_and_judge(
+    trial: Trial, hardware: Hardware | None, echo: Echo | None, choices: Choices | None
+) -> Result:
     # Late, so that `import dryrank` and `dryrank --help` stay quick.
     from dryrank.attempts import result_of
     from dryrank.expectations import unmet_expectations
@@ -59,7 +64,7 @@ def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
             "hardware mode cannot follow ranks that a script starts itself; run it with `python`"
         )
     if torchrun_rank() is None:
-        _check_that_steps_fit(trial)
+        tensors.check_that_they_fit(trial)
     if hardware.time_scale is None and trial.loaded is not None:
         hardware = dataclasses.replace(hardware, time_scale=trial.loaded.scenario.time_scale)
     return run_for_real(trial.job, hardware, echo)
@@ -68,53 +73,14 @@ def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
 def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execution:
     from emulator.launch import emulate
 
-    job, need = trial.job, _need_for_tensors(trial)
-    if need is None:
-        return emulate(dataclasses.replace(job, on_shapes=True), echo, choices)
-    _check_that_steps_fit(trial, need)
-    execution = emulate(job, echo, choices)
-    execution.trace.notices += [f"{need}, so this run had them."] * bool(need)
+    need = None
+    if tensors.asks_for_shapes(trial) and (need := tensors.need_for_tensors(trial)) is None:
+        return emulate(dataclasses.replace(trial.job, on_shapes=True), echo, choices)
+    tensors.check_that_they_fit(trial, need)
+    execution = emulate(trial.job, echo, choices)
+    if need:
+        execution.trace.notices.append(f"{need}, so this run had them.")
     return execution
-
-
-def _need_for_tensors(trial: Trial) -> str | None:
-    """None if the steps can run on shapes alone; else why not, unless nobody asked for that."""
-    loaded, program = trial.loaded, getattr(trial.job.program, "call", None)
-    if loaded is None or loaded.scenario.data or loaded.scenario.steps is None:
-        return ""
-    from emulator.shapes.limits import Need, need_for_tensors
-    from emulator.steps.program import Program
-
-    assert isinstance(program, Program)
-    need = need_for_tensors(trial.job, program)
-    blocks = [trial.expect, *(trial.expect.ranks or {}).values()] if trial.expect else []
-    if any("values" in block.model_fields_set for block in blocks):
-        need = need or Need("`values` under `expect`")
-    if need is None:
-        return None
-    place = loaded.file if need.line is None else f"{loaded.file}:{need.line}"
-    return f"{place}: in spite of `data: false`, {need.what} needs real tensors"
-
-
-def _check_that_steps_fit(trial: Trial, why: str = "") -> None:
-    if trial.loaded is None or trial.loaded.scenario.steps is None:
-        return
-    import psutil
-
-    from emulator.scenario.steps import most_bytes
-
-    world, why = trial.job.world, why and f"{why}, and "
-    if world > _MOST_RANKS_FOR_STEPS:
-        raise MachineError(
-            f"{why}steps with tensors run on at most {_MOST_RANKS_FOR_STEPS:,} ranks, not {world:,}"
-            + ("" if why else "; `data: false` emulates more")
-        )
-    needed = _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
-    if needed > (memory := psutil.virtual_memory().total):
-        raise MachineError(
-            f"{why}the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and "
-            f"this machine has {memory / 2**30:,.0f} GiB"
-        )
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ class Seat:
 
     rank: Rank
     group: Group
+    position: int
     enrolment: Enrolment
     made_at: Site
     server: Server | None
@@ -34,10 +35,6 @@ class Seat:
     has_timed_out: bool = False
     enqueued: int = -1  # the numbers that the watchdog shows
     completed: int = -1
-
-    @property
-    def position(self) -> int:
-        return self.enrolment.position
 
 
 @dataclass(eq=False)
@@ -89,7 +86,7 @@ class Communicators:
         if group.members[at] != rank.index:
             group.members = (*group.members[:at], rank.index, *group.members[at + 1 :])
         server = handle.server if handle else None
-        seat = Seat(rank, group, enrolment, request.site, server, request.watch)
+        seat = Seat(rank, group, at, enrolment, request.site, server, request.watch)
         self.seats[rank.index][group.id] = seat
         if group.is_default:
             self.default_seats.append(seat)
@@ -122,7 +119,7 @@ class Communicators:
 
     def _record(self, seat: Seat, lane: Lane, request: Connect) -> Joining:
         world, own, group = self._world, seat.enrolment, seat.group
-        enrolment = own._replace(prefix=f"{own.prefix}{lane.key}", is_lazy=True)
+        enrolment = Enrolment(own.store, f"{own.prefix}{lane.key}", *own[2:-1], is_lazy=True)
         if lane.pair is not None:
             declared = tuple(group.members[position] for position in lane.pair)
             enrolment = enrolment._replace(declared=declared, size=2, is_default=False)

@@ -21,7 +21,7 @@ from emulator.engine.store_calls import call_store
 from emulator.engine.store_servers import Servers
 from emulator.engine.streams import Streams
 from emulator.engine.transport import Transport
-from emulator.engine.turns import Turns
+from emulator.engine.turns import Turns, TurnsOfGenerators
 from emulator.engine.world import Rank, Steps, World
 from emulator.faults.model import Fault
 from emulator.job import MONITOR_INTERVAL, Job
@@ -55,7 +55,7 @@ class Engine:
             from emulator.engine.cluster_traffic import ClusterTraffic  # only those runs pay for it
 
             world.trace.cluster, world.traffic = cluster, ClusterTraffic(world, cluster)
-        self._turns = Turns(world, job.wall_limit)
+        self._turns = (TurnsOfGenerators if job.on_shapes else Turns)(world, job.wall_limit)
         self._holds_time_back = self._turns.wait_for_those_aside
         self._servers = Servers(world)
         self._connect_the_parts()
@@ -100,10 +100,12 @@ class Engine:
         world, turns = self._world, self._turns
         while self._alive and self._overtime != 0:
             time = world.next_time()
-            if time > world.now and self._express.aboard and self._express.take_turns():
-                continue
             # Ranks run once all else of this instant has happened.
-            if time > world.now and (turns.grant(time) or self._holds_time_back(time)):
+            if time > world.now and self._express.aboard and self._express.take_turns():
+                if world.next_event() > world.now:
+                    continue
+                time = world.now
+            elif time > world.now and (turns.grant(time) or self._holds_time_back(time)):
                 time = world.now
             elif time == math.inf:
                 if self._give_up():

@@ -36,6 +36,10 @@ class _Meeting:
     arrive: Callable[[], None] | None = None  # what ends it, if it was unloaded under way
 
 
+def _are_alike(one: Post, other: Post) -> bool:
+    return one.signature == other.signature and one.timeout == other.timeout
+
+
 class Express:
     def __init__(
         self, world: World, turns: Turns, communicators: Communicators, streams: Streams
@@ -76,9 +80,9 @@ class Express:
         """Until a rank needs the engine, or an operation sets off. False if none is ready."""
         world, aboard = self._world, self.aboard
         ready, pick, now = world.ready.last_first(), world.choices.pick, world.now
-        was_any, self._has_set_off = bool(ready), False
+        was_any, self._has_set_off, turn = bool(ready), False, Topic.TURN
         while ready and not self._has_set_off:
-            rank = ready.pop(-1 - pick(len(ready), Topic.TURN))[1]
+            rank = ready.pop(-1 - pick(len(ready), turn))[1]
             if rank in aboard:
                 host: Strider = rank.host  # type: ignore[assignment]
                 if (stride := host.stride(now)) is not None:
@@ -106,10 +110,7 @@ class Express:
             return False
         first, riders = meeting.first, meeting.riders
         is_last = len(riders) + 1 == meeting.size
-        is_alike = post is first or (post.signature, post.timeout) == (
-            first.signature,
-            first.timeout,
-        )
+        is_alike = post is first or _are_alike(post, first)
         if not is_alike or (is_last and not self._may_set_off(riders)):
             self._unload_the_meeting(key)
             return False

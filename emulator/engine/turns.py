@@ -19,7 +19,6 @@ from emulator.engine.messages import (
     Reply,
     Request,
     StoreCall,
-    Stride,
     Unparked,
 )
 from emulator.engine.real_time import monotonic
@@ -35,7 +34,7 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
-_COMMUNICATION = frozenset({Post, Await, Stride, Connect, JoinGroup, OpenStore, StoreCall, Listen})
+_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall, Listen})
 _REQUESTS = frozenset(typing.get_args(Request))
 
 
@@ -200,3 +199,15 @@ class Turns:
         if monotonic() - turn.began > self._wall_limit and not has_other_business:
             return True
         return nobody_can_help and turn.needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK
+
+
+class TurnsOfGenerators(Turns):
+    """Their turns are always whole, and take no real time to speak of."""
+
+    def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:
+        completions, rank.completions = rank.completions, []
+        rank.host.resume(reply := Reply(self._world.now, 0, completions, answer))
+        said = rank.host.receive(0)
+        if witness := self._world.choices.witness:
+            witness(rank.index, reply, said)
+        return said, True

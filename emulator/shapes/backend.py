@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from emulator.engine.messages import Stride
-from emulator.shapes.calls import Invocation
+from emulator.shapes.calls import Invocation, Strides
 from emulator.shapes.player import Flight, Play, Player
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.records import Enrolment, Unheeded
 
 # It is told whether the call succeeded, before the steps learn of that.
 WhenOver = Callable[[bool], Play[None]]
+_UNKNOWN = -1, -1, None
 
 
 class Work(Protocol):
@@ -26,7 +27,7 @@ class Work(Protocol):
 
 class Backend:
     __slots__ = (
-        *("collectives", "description", "enrolment", "id"),
+        *("collectives", "description", "enrolment", "id", "key"),
         *("members", "messages", "player", "timeout"),
     )
     error_type = "RuntimeError"
@@ -43,6 +44,7 @@ class Backend:
         self.player, self.enrolment, self.description = player, enrolment, description
         self.members, self.timeout = members, timeout
         self.id = -1
+        self.key: object = None  # once it can stride; members with equal ones stride alike
         self.collectives = self.messages = 0
 
     def join(self) -> Play[None]:
@@ -51,6 +53,18 @@ class Backend:
     def issue(self, call: Invocation, again: Work | None = None) -> Play[Work | None]:
         """None if it is over. `again` is the Work of an earlier call on the same tensors."""
         raise NotImplementedError
+
+    def warm_up(self, call: Invocation) -> Play[None]:
+        """Do for a blocking collective what must come before any stride."""
+        yield from ()
+
+    def stride_again(self, known: Strides) -> Stride | None:
+        """Issue what another member has just issued, if this one is in step with it."""
+        op, seq, stride = known.get(self.key, _UNKNOWN)
+        if op != self.player.ops or seq != self.collectives + 1:
+            return None
+        self.player.ops, self.collectives = op + 1, seq
+        return stride
 
     def stride(self, call: Invocation) -> Stride | None:
         """Issue a blocking collective with nothing else in flight, if there is a short way."""

@@ -125,7 +125,11 @@ FORMS["all_gather_into_tensor"] = FORMS["all_gather_single"]
 FORMS["reduce_scatter_tensor"] = FORMS["reduce_scatter_single"]
 
 
-@dataclass(frozen=True, eq=False)
+# The last that was made of a call, for each `Backend.key`, with its `op` and `seq`.
+Strides = dict[object, tuple[int, int, Stride]]
+
+
+@dataclass(eq=False)
 class Invocation:
     """Ranks that make the same call share one."""
 
@@ -139,8 +143,7 @@ class Invocation:
     peer: int | None = None
     is_root: bool = False
     splits: Splits | None = None
-    # By group, the last that was made of it, with what that was made from.
-    strides: dict[int, tuple[object, Stride]] = field(default_factory=dict, init=False)
+    strides: Strides = field(default_factory=dict, init=False)
 
     @cached_property
     def kind(self) -> Kind:

@@ -15,7 +15,7 @@ from emulator.shapes.faults import Faults
 from emulator.shapes.gloo import Gloo
 from emulator.shapes.nccl import Nccl
 from emulator.shapes.player import Play, Player, Raised, as_torch_takes_it
-from emulator.shapes.score import Score
+from emulator.shapes.score import Part, Score
 from emulator.shapes.streamed import Gpu, Ucc
 from emulator.steps.roster import Group, Roster, prefix_of_a_new_world
 from emulator.trace.records import Enrolment, NewGroup
@@ -34,6 +34,11 @@ class Groups(Roster):
         self._alive: list[Backend] = []  # also those whose names the steps have given to others
         self._prefix = ""
         self._counted = self._worlds = self._communicators = 0
+
+    def takes(self, part: Part) -> bool:
+        """A step on a group that is gone is taken, and raises."""
+        is_outside = part.group in self.groups and part.group not in self.backends
+        return not is_outside and (part.ranks is None or self.rank in part.ranks)
 
     def backend(self, options: OnGroup) -> Backend:
         self.group(options)  # which raises for one that is gone
@@ -110,7 +115,8 @@ class Groups(Roster):
         for each in doomed:
             self._alive.remove(each)
             each.abandon()
-        self.backends = {name: it for name, it in self.backends.items() if it not in doomed}
+        for name in [name for name, it in self.backends.items() if it in doomed]:
+            del self.backends[name]
         self._counted *= options.group != DEFAULT_GROUP
         self.forget(options)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 from emulator.engine.messages import Exit, Message, Reply, Stride
 from emulator.faults.model import INIT, NEW_GROUP, START, Phase
@@ -69,24 +70,29 @@ class Interpreter:
             yield from self._faults.finish()
         yield from self._player.finish()
 
-    def _take_all(self, parts: Sequence[Part]) -> Play[None]:
+    def _take_all(self, parts: Iterable[Part]) -> Play[None]:
         """Nearly all of a large run is spent in this loop, with strides."""
-        player, groups, is_spared = self._player, self._groups, self._faults is None
+        player, backends, is_spared = self._player, self._groups.backends, self._faults is None
         for part in parts:
             if part.ranks is not None and player.index not in part.ranks:
                 continue
-            stride = None if player.in_flight else part.sleep
-            backend = groups.backends.get(part.group) if part.is_plain else None
-            if backend is not None and is_spared and not player.in_flight:
-                own = backend.enrolment
-                root = 0 if part.has_root else None
-                stride = backend.stride(part.call(own.size, root, own.position == root))
-            if stride is None:
-                yield from self._take(part)
-            elif type(woken := (yield stride)) is int:
-                player.now = woken
+            stride, backend = part.sleep, None
+            if player.in_flight:
+                stride = None
+            elif part.is_plain and is_spared and (backend := backends.get(part.group)):
+                if backend.key is None:
+                    player.site = part.site
+                    yield from backend.warm_up(part.call_on(backend))
+                stride = backend.stride_again(part.strides) or backend.stride(part.call_on(backend))
+            if stride is not None:
+                if type(woken := (yield stride)) is int:
+                    player.now = woken
+                else:
+                    yield from self._see_through(stride, backend, woken)
+            elif part.action == "repeat":
+                yield from self._take_all(chain.from_iterable(repeat(part.inner, part.times)))
             else:
-                yield from self._see_through(stride, backend, woken)
+                yield from self._take(part)
 
     def _see_through(self, stride: Stride, backend: Backend | None, reply: Reply) -> Play[None]:
         player = self._player
@@ -99,12 +105,9 @@ class Interpreter:
             yield from backend.see_through(stride.post, reply)
 
     def _take(self, part: Part) -> Play[None]:
-        if part.action == "repeat":
-            for _ in range(part.step.repeat):
-                yield from self._take_all(part.inner)
-        elif part.action == "attempt":
+        if part.action == "attempt":
             yield from self._attempt(part)
-        elif self._groups.takes(part.step):
+        elif self._groups.takes(part):
             self._player.site = part.site
             try:
                 yield from self._act(part)
@@ -128,7 +131,7 @@ class Interpreter:
             return
         match part.action:
             case "batch_isend_irecv":
-                yield from self._batch([it for it in part.inner if groups.takes(it.step)])
+                yield from self._batch([it for it in part.inner if groups.takes(it)])
                 return
             case "wait":
                 yield from self._wait(own.name, as_torch_takes_it(own.timeout))
@@ -171,12 +174,16 @@ class Interpreter:
         )
 
     def _issue(self, backend: Backend, call: Invocation) -> Play[Work | None]:
-        if (faults := self._faults) is None:
+        faults, player = self._faults, self._player
+        if faults is not None:
+            due = yield from faults.due_at(backend, call)
+            if faults.put_off or any(due.values()):
+                return (yield from faults.carry_out(backend, call, due))
+        if call.is_message or not call.is_blocking or player.in_flight:
             return (yield from backend.issue(call))
-        due, player = (yield from faults.due_at(backend, call)), self._player
-        is_plain = call.is_blocking and not (call.is_message or player.in_flight or faults.put_off)
-        if not is_plain or any(due.values()) or (stride := backend.stride(call)) is None:
-            return (yield from faults.carry_out(backend, call, due))
+        yield from backend.warm_up(call)
+        if (stride := backend.stride(call)) is None:
+            return (yield from backend.issue(call))
         if type(woken := (yield stride)) is int:
             player.now = woken
         else:

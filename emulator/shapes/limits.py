@@ -12,7 +12,7 @@ from emulator.scenario.selections import Position
 from emulator.scenario.step_options import ANY_SOURCE
 from emulator.scenario.steps import Step, every_step
 from emulator.shapes.calls import FORMS
-from emulator.shapes.score import variables_of
+from emulator.shapes.score import program_of, variables_of
 from emulator.steps.program import Program
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.units import MILLISECOND
@@ -41,7 +41,8 @@ class Need(NamedTuple):
     line: int | None = None
 
 
-def need_for_tensors(job: Job, program: Program) -> Need | None:
+def need_for_tensors(job: Job) -> Need | None:
+    program = program_of(job)
     steps = list(every_step(program.steps))
     for step, takers in _with_their_takers(program.steps, ()):
         if what := _of_a_step(job, step) or _of_a_message(job, program, steps, step, takers):

@@ -15,13 +15,14 @@ from emulator.trace.operations import Kind
 
 
 class Nccl(Streamed):
-    __slots__ = ("_batch", "_counts", "_is_aborted")
+    __slots__ = ("_batch", "_extra", "_is_aborted", "_messages")
     name = "nccl"
     error_type = "DistBackendError"
 
     def join(self) -> Play[None]:
         self._batch: list[Queued] | None = None
-        self._counts = [0, 0]  # of collectives and of messages, as torch counts them
+        # torch counts a batch as one, and also counts a call that then fails to connect.
+        self._messages = self._extra = 0
         self._is_aborted = False
         return super().join()
 
@@ -32,8 +33,8 @@ class Nccl(Streamed):
         if self._is_aborted:
             raise Raised(self.error_type, nccl.aborted(self.enrolment.position))
         if self._batch is None:
-            self._counts[call.is_message] += 1
-            yield from self.connect([self._lane(call, is_private=True)], call, self._where(call))
+            self._messages += call.is_message
+            yield from self._connect_for(call)
         yield from self.follow(call, again)
         flight, seq = self.new_flight(call.kind)
         self.watch_over(flight)
@@ -43,19 +44,28 @@ class Nccl(Streamed):
             self._batch.append((call, flight, seq))
         return StreamWork(self, call, [flight], not call.is_blocking or call.is_message)
 
+    def _connect_for(self, call: Invocation) -> Play[None]:
+        try:
+            yield from self.connect([self._lane(call, is_private=True)], call, self._where(call))
+        except Raised:
+            self._extra += not call.is_message
+            raise
+
+    def warm_up(self, call: Invocation) -> Play[None]:
+        if self.key is None and not (self._is_aborted or self.raises_when_blocking):
+            yield from self._connect_for(call)
+            self.key = self.id, self.timeout, self._extra, self.enrolment.position == 0
+
     def stride(self, call: Invocation) -> Stride | None:
-        if self._is_aborted or WHOLE_GROUP not in self._connected or self.raises_when_blocking:
-            return None
-        self._counts[0] += 1
-        return self.stride_with(call, self._counts[0])
+        number = self.collectives + self._extra + 1
+        return None if self.key is None else self.stride_with(call, number)
 
     def watch_over(self, flight: Flight) -> None:
         flight.on_landing.append(self._note_an_abort)
 
     def _note_an_abort(self, ending: Completion) -> Play[None]:
-        self._is_aborted |= ending.error is not None and ending.error == nccl.aborted(
-            self.enrolment.position
-        )
+        if ending.error is not None and ending.error == nccl.aborted(self.enrolment.position):
+            self._is_aborted, self.key = True, None
         yield from ()
 
     def _where(self, call: Invocation) -> int:
@@ -78,7 +88,7 @@ class Nccl(Streamed):
 
     def _launch(self, batch: Sequence[Queued], op_type: str, private_peer: int | None) -> None:
         call = batch[0][0]
-        number = self._counts[call.is_message]
+        number = self._messages if call.is_message else self.collectives + self._extra
         label = self.label(call, op_type, number)
         self.launch(batch, private_peer, Launch((), number, label, private_peer is not None))
 
@@ -90,14 +100,15 @@ class Nccl(Streamed):
         if not batch:
             return []
         calls, flights = [it[0] for it in batch], [it[1] for it in batch]
-        self._counts[all(call.is_message for call in calls)] += 1
+        self._messages += all(call.is_message for call in calls)
         for lanes in ([WHOLE_GROUP], [self._lane(call, is_private=False) for call in calls]):
             yield from self.connect(lanes, calls[0], self._where(calls[0]))
         self._launch(batch, "COALESCED", private_peer=None)
         return [StreamWork(self, calls[0], flights, is_async=True)]
 
     def abort(self) -> Play[None]:
-        self._is_aborted, flights, player = True, self.in_flight(), self.player
+        self._is_aborted, self.key = True, None
+        flights, player = self.in_flight(), self.player
         player.tell(CloseGroup(self.id))
         for flight in flights:
             if flight.posted is not None:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from emulator.backends import nccl
 from emulator.engine.messages import Stride
-from emulator.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.job import ENVIRONMENT_DEFAULTS, Function, Job
 from emulator.scenario.steps import Step, every_step
 from emulator.shapes import gloo
-from emulator.shapes.calls import FORMS, Invocation, invocation
+from emulator.shapes.backend import Backend
+from emulator.shapes.calls import FORMS, Invocation, Strides, invocation
 from emulator.shapes.player import as_torch_takes_it
 from emulator.steps.program import Program
 from emulator.trace.operations import POINT_TO_POINT, Kind
@@ -24,6 +25,12 @@ _CALLING_TORCH = ("new_group", "destroy_process_group", "init_process_group", "b
 _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
 
 
+def program_of(job: Job) -> Program:
+    assert isinstance(job.program, Function)
+    assert isinstance(job.program.call, Program)
+    return job.program.call
+
+
 def variables_of(job: Job) -> dict[str, str]:
     return {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(job.variables)}
 
@@ -32,7 +39,7 @@ class Part:
     """A step, with all that can be worked out once for every rank."""
 
     def __init__(self, step: Step, file: str, batch: Site | None = None) -> None:
-        self.step, self.action, self.options = step, step.action, step.options
+        self.action, self.options, self.times = step.action, step.options, step.repeat
         own = self.options
         self.ranks = getattr(own, "ranks", None) if step.ranks is None else step.ranks
         self.group: str = getattr(own, "group", "")
@@ -55,13 +62,20 @@ class Part:
             and self.other is None
             and not (getattr(own, "async_op", False) or getattr(own, "input_split_sizes", None))
         )
+        self.strides: Strides = {}
         self._calls: dict[tuple[int, int | None, bool], Invocation] = {}
 
     def call(self, size: int, other: int | None, is_root: bool) -> Invocation:
         if (found := self._calls.get(key := (size, other, is_root))) is None:
             assert self.form is not None
             found = self._calls[key] = invocation(self.form, self.options, self.site, *key)
+            found.strides = self.strides if self.is_plain else {}
         return found
+
+    def call_on(self, backend: Backend) -> Invocation:
+        """Of a plain one."""
+        own, root = backend.enrolment, 0 if self.has_root else None
+        return self.call(own.size, root, own.position == root)
 
 
 def parts_of(steps: Sequence[Step], file: str) -> list[Part]:
@@ -69,8 +83,9 @@ def parts_of(steps: Sequence[Step], file: str) -> list[Part]:
 
 
 class Score:
-    def __init__(self, job: Job, program: Program) -> None:
-        self.job, self.program = job, program
+    def __init__(self, job: Job) -> None:
+        self.job, self.program = job, (program := program_of(job))
+        program.show_source()
         self.parts = parts_of(program.steps, program.file)
         self.everyone = RankSet(range(job.world))
         forms = (FORMS.get(step.action) for step in every_step(program.steps))

@@ -152,7 +152,9 @@ class Streamed(Backend):
             self.player.tell(Post(flight.op, self.id, seq, *about, launch=launch))
 
     def stride_with(self, call: Invocation, number: int) -> Stride:
-        """Members that are in step share one."""
+        """`number` is the watchdog's for it."""
+        if not self.gpu.keeps_order and (known := self.stride_again(call.strides)):
+            return known
         player, gpu, op = self.player, self.gpu, self.player.ops
         player.ops += 1
         self.collectives += 1
@@ -160,14 +162,12 @@ class Streamed(Backend):
         if gpu.keeps_order:
             after = tuple(dict.fromkeys(self._queue(None, (op,)) + gpu.recent))
             gpu.pending, gpu.recent = (), (*gpu.recent, op)[-nccl.SEND_SLOTS :]
-        origin = op, self.collectives, number, self.timeout, after
-        known = call.strides.get(self.id)
-        if known is None or known[0] != origin:
-            launch = Launch(after, number, self.label(call, call.form.op_type, number))
-            about = call.signature, call.site, self.timeout
-            post = Post(op, self.id, self.collectives, *about, launch=launch)
-            known = call.strides[self.id] = origin, Stride(call.site, post, 0, gpu.keeps_order)
-        return known[1]
+        launch = Launch(after, number, self.label(call, call.form.op_type, number))
+        about = self.id, self.collectives, call.signature, call.site, self.timeout
+        stride = Stride(call.site, Post(op, *about, launch=launch), 0, gpu.keeps_order)
+        if not gpu.keeps_order:
+            call.strides[self.key] = op, self.collectives, stride
+        return stride
 
     def see_through(self, post: Post, reply: Reply) -> Play[None]:
         """The engine has taken the long way with a stride."""
@@ -201,6 +201,10 @@ class Ucc(Streamed):
             self.launch([(call, flight, seq)], call.kind if call.is_message else None, Launch(()))
         return StreamWork(self, call, [flight], not call.is_blocking or call.is_message)
 
+    def warm_up(self, call: Invocation) -> Play[None]:
+        if self.key is None and call.kind is not Kind.BARRIER:
+            yield from self.connect([WHOLE_GROUP], call, None)
+            self.key = self.id, self.timeout
+
     def stride(self, call: Invocation) -> Stride | None:
-        is_possible = self._connected and call.kind is not Kind.BARRIER
-        return self.stride_with(call, 0) if is_possible else None
+        return None if call.kind is Kind.BARRIER else self.stride_with(call, 0)

@@ -125,8 +125,14 @@ class Interpreter:
             self._take_all(steps)
         return self._state.report()
 
+    def _is_mine(self, step: Step) -> bool:
+        state, own = self._state, step.options
+        group = state.groups.get(getattr(own, "group", ""))
+        limits = step.ranks, getattr(own, "ranks", None), group and group.members
+        return all(ranks is None or state.rank in ranks for ranks in limits)
+
     def _take_all(self, steps: Sequence[Step]) -> None:
-        for step in filter(self._state.takes, steps):
+        for step in filter(self._is_mine, steps):
             if step.action == "repeat":
                 for _ in range(step.repeat):
                     self._take_all(step.steps)
@@ -146,7 +152,7 @@ class Interpreter:
     def _take(self, step: Step) -> None:
         state, own = self._state, step.options
         if step.action == "batch_isend_irecv":
-            if parts := list(filter(state.takes, own)):
+            if parts := list(filter(self._is_mine, own)):
                 messages.batch_isend_irecv(state, parts)
             return
         if step.action == "init_process_group" and step.ranks:

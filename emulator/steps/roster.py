@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from emulator.faults.model import DEFAULT_GROUP
 from emulator.scenario.step_options import ANY_SOURCE, OnGroup, Peer, rank_of
-from emulator.scenario.steps import Step
 
 
 class Group(NamedTuple):
@@ -19,12 +18,6 @@ class Roster:
         self.rank = rank
         self.everyone = self.world = everyone  # a new default group may have fewer
         self.groups: dict[str, Group] = {}
-
-    def takes(self, step: Step) -> bool:
-        own = step.options
-        group = self.groups.get(getattr(own, "group", ""))
-        limits = step.ranks, getattr(own, "ranks", None), group and group.members
-        return all(ranks is None or self.rank in ranks for ranks in limits)
 
     def group(self, options: OnGroup) -> Group:
         if options.group == DEFAULT_GROUP:
@@ -39,6 +32,8 @@ class Roster:
             del self.groups[name]
 
     def torch_rank(self, rank: int) -> int:
+        if self.world is self.everyone:
+            return rank
         if rank not in self.world:
             raise LookupError(f"rank {rank} is no longer in the default group")
         return self.world.index(rank)

@@ -15,9 +15,10 @@ class RankSet(tuple[int, ...]):
         return at < len(self) and self[at] == rank
 
     def index(self, rank: Any, *_: object) -> int:
-        if rank not in self:
+        at = bisect.bisect_left(self, rank)
+        if at == len(self) or self[at] != rank:
             raise ValueError(f"rank {rank} is not among them")
-        return bisect.bisect_left(self, rank)
+        return at
 
     def __hash__(self) -> int:
         return self._hash
