@@ -37,7 +37,7 @@ class Seat:
     completed: int = -1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Gathering:
     needed: Sequence[int]  # positions
     came: dict[int, tuple[Seat, Joining, int | None]] = field(default_factory=dict)  # with its GPU

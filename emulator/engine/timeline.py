@@ -20,6 +20,10 @@ class Deadline:
         return False  # only one that was called off can tie with another
 
 
+def _act(event: simpy.Event) -> None:
+    event.value()  # type: ignore[misc]
+
+
 class Timeline:
     """Deadlines stay out of SimPy's queue until they are due: nearly all are called off."""
 
@@ -31,7 +35,7 @@ class Timeline:
         self.order = itertools.count()  # of deadlines that fall together
 
     def after(self, delay: int, action: Callable[[], None]) -> None:
-        simpy.Timeout(self.env, delay).callbacks.append(lambda _: action())
+        simpy.Timeout(self.env, delay, action).callbacks.append(_act)
 
     def deadline(
         self, delay: int, action: Callable[[], None], order: int | None = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from emulator.backends import nccl
 from emulator.engine.communicators import Communicators, Seat
@@ -22,6 +23,7 @@ class Watchdog:
         self._default_seats = communicators.default_seats
         self._abort = abort
         self._told_to_dump = 0  # of those
+        self._last_signal: object = None
 
     def watch(self, kernel: Kernel) -> None:
         """The clock runs from when the operation was queued, not from when it started."""
@@ -29,7 +31,7 @@ class Watchdog:
         if watch is not None and not watch.blocking_wait and timeout:
             due = max(kernel.call.posted + timeout, world.now)
             look = due - due % nccl.WATCHDOG_INTERVAL + nccl.WATCHDOG_INTERVAL
-            expire = functools.partial(self._time_out, kernel)
+            expire = partial(self._time_out, kernel)
             kernel.deadline = world.deadline(look - world.now, expire, kernel.order)
 
     def _verdict(self, kernel: Kernel) -> str:
@@ -42,7 +44,7 @@ class Watchdog:
     def _time_out(self, kernel: Kernel) -> None:
         world, seat, watch = self._world, kernel.seat, kernel.seat.watch
         assert watch is not None
-        if kernel.deadline is None or world.put_off(seat.rank, lambda: self._time_out(kernel)):
+        if kernel.deadline is None or world.put_off(seat.rank, partial(self._time_out, kernel)):
             return
         wait, message = kernel.as_wait(), self._verdict(kernel)
         is_first, seat.has_timed_out = not seat.has_timed_out, True
@@ -60,12 +62,14 @@ class Watchdog:
         seat.rank.host.log("\n".join([*lines, "Stack trace of the failed collective: ", *stack]))
         if watch.dump_time:
             seat.rank.host.log(f"{watch.prefix}First PG on this rank to signal dumping.")
-            world.after(nccl.MONITOR_INTERVAL, lambda: self._spread_the_signal(seat, failure))
-        world.after(watch.dump_time, lambda: self._act(seat, watch, message, wait.site))
+            if self._last_signal != (signal := (world.now, seat.server)):
+                self._last_signal = signal  # another through the same store would add nothing
+                world.after(nccl.MONITOR_INTERVAL, partial(self._spread_the_signal, seat, failure))
+        world.after(watch.dump_time, partial(self._act, seat, watch, message))
 
-    def _act(self, seat: Seat, watch: nccl.Watch, message: str, site: Site) -> None:
+    def _act(self, seat: Seat, watch: nccl.Watch, message: str) -> None:
         rank, world = seat.rank, self._world
-        if not rank.alive or world.put_off(rank, lambda: self._act(seat, watch, message, site)):
+        if not rank.alive or world.put_off(rank, partial(self._act, seat, watch, message)):
             return
         rank.host.log(nccl.may_be_corrupt(seat.position))
         if watch.handling.kills:
@@ -82,6 +86,7 @@ class Watchdog:
             self._default_seats[self._told_to_dump :],
             len(self._default_seats),
         )
+        counting_down: defaultdict[int, list[Seat]] = defaultdict(list)
         for seat in sorted(untold, key=lambda seat: seat.rank.index):
             watch = seat.watch
             if watch and watch.dump_time and not (watch.blocking_wait or seat.is_closed):
@@ -90,20 +95,21 @@ class Watchdog:
                 if self._world.now >= seat.rank.frozen_until:
                     seat.rank.host.log("\n".join(lines))
                 if watch.heartbeat:
-                    self._start_the_countdown(seat, watch, failure)
+                    counting_down[watch.heartbeat].append(seat)
+        for heartbeat, seats in counting_down.items():
+            self._world.deadline(heartbeat, partial(self._end_the_ranks, seats, failure))
 
-    def _start_the_countdown(self, seat: Seat, watch: nccl.Watch, failure: Failure) -> None:
-        def end_the_rank() -> None:
-            world, rank = self._world, seat.rank
+    def _end_the_ranks(self, seats: list[Seat], failure: Failure) -> None:
+        world = self._world
+        for seat in seats:
             # The look ahead is to learn what the rank would have done, given the time.
-            if seat.is_closed or world.is_looking_ahead or world.put_off(rank, end_the_rank):
-                return
-            message = nccl.ended_by_the_monitor(watch.prefix)
-            wait = rank.wait or world.wait_for(rank, Stall.SLEEPING, Site())
-            world.fail(wait, message, follows=failure)
-            world.abort(rank, message)
-
-        self._world.deadline(watch.heartbeat, end_the_rank)
+            if seat.is_closed or world.is_looking_ahead or seat.watch is None:
+                continue
+            if not world.put_off(seat.rank, partial(self._end_the_ranks, [seat], failure)):
+                message = nccl.ended_by_the_monitor(seat.watch.prefix)
+                wait = seat.rank.wait or world.wait_for(seat.rank, Stall.SLEEPING, Site())
+                world.fail(wait, message, follows=failure)
+                world.abort(seat.rank, message)
 
     def time_out_a_blocking_wait(self, kernel: Kernel, wait: Wait) -> str:
         seat, message = kernel.seat, self._verdict(kernel)

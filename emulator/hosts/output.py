@@ -53,7 +53,9 @@ class Output:
                 self.echo(name, rest)
 
     def text(self, name: str) -> str:
-        return "".join(self._text.get(name, ()))
+        if len(parts := self._text.get(name, [""])) > 1:
+            parts[:] = ["".join(parts)]  # or a large world would hold it twice
+        return parts[0]
 
     def stream(self, name: str) -> io.TextIOWrapper:
         """A file object that writes here."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 from emulator.backends import nccl
@@ -26,6 +27,11 @@ _NO_WORLD = (
 
 
 class Groups(Roster):
+    __slots__ = (
+        *("_alive", "_communicators", "_counted", "_faults", "_player", "_prefix", "_score"),
+        *("_worlds", "backends", "gpu"),
+    )
+
     def __init__(self, score: Score, player: Player, faults: Faults | None) -> None:
         super().__init__(player.index, score.everyone)
         self._score, self._player, self._faults = score, player, faults
@@ -152,7 +158,7 @@ class Groups(Roster):
     def _enrolment(
         self, prefix: str, name: str, members: tuple[int, ...], is_default: bool
     ) -> Enrolment:
-        prefix += "cuda//" if self._score.watch else "cpu//"
+        prefix = sys.intern(prefix + ("cuda//" if self._score.watch else "cpu//"))
         position, declared = (
             members.index(self.torch_rank(self.rank)),
             () if is_default else members,

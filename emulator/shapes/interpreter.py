@@ -97,12 +97,11 @@ class Interpreter:
     def _see_through(self, stride: Stride, backend: Backend | None, reply: Reply) -> Play[None]:
         player = self._player
         player.site, until = stride.site, player.now + stride.length
-        if stride.post is None:
-            yield from player.hear(reply)
-            yield from player.sleep_until(until)
-        else:
+        if stride.post is not None:
             assert isinstance(backend, Streamed)
-            yield from backend.see_through(stride.post, reply)
+            backend.take_back(stride.post)
+        yield from player.hear(reply)
+        yield from self._groups.gpu.drain() if stride.post else player.sleep_until(until)
 
     def _take(self, part: Part) -> Play[None]:
         if part.action == "attempt":
@@ -154,7 +153,7 @@ class Interpreter:
                     self._works.append(((part.name,), work))
                     return
                 yield from work.wait() if work else ()
-        yield from groups.gpu.synchronize()
+        yield from groups.gpu.drain()
 
     def _call_of(self, part: Part) -> tuple[Backend, Invocation]:
         groups, own, other, is_root = self._groups, part.options, None, False

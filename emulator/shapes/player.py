@@ -130,7 +130,10 @@ class Player:
     def wait(self, flight: Flight, site: Site, timeout: int | None = None) -> Play[None]:
         since = self.now
         while not flight.done:
-            yield from self._block(Await(flight.op, site, timeout, since))
+            if self._undelivered:
+                yield from self._deliver()
+            else:  # `ask`, without the two frames that each rank of a large hang would hold
+                yield from self.hear((yield Await(flight.op, site, timeout, since)))
 
     def wait_for_a_verdict(self, flight: Flight, timeout: int) -> Play[None]:
         """The time counts from when it was queued."""

@@ -12,7 +12,6 @@ from emulator.engine.messages import (
     Lane,
     Launch,
     Post,
-    Reply,
     Stride,
 )
 from emulator.shapes.backend import Backend, WhenOver, Work
@@ -45,15 +44,12 @@ class Gpu:
         for flight in flights:
             flight.is_awaited_at_exit = True
 
-    def drain(self) -> Play[None]:
+    def drain(self, forgets: bool = True) -> Play[None]:
         player = self.player
         for op in self.pending:
             if flight := player.in_flight.get(op):
                 yield from player.wait(flight, player.site)
-
-    def synchronize(self) -> Play[None]:
-        yield from self.drain()
-        self.pending = ()
+        self.pending = () if forgets else self.pending
 
 
 @dataclass(eq=False)
@@ -77,7 +73,7 @@ class StreamWork:
             if limit is None:
                 backend.gpu.order(self.flights)
                 if self.call.kind is Kind.BARRIER:
-                    yield from backend.gpu.drain()
+                    yield from backend.gpu.drain(forgets=False)
         except Raised as error:
             if error.type == "DistBackendError":
                 yield from backend.abort()
@@ -107,7 +103,7 @@ class Streamed(Backend):
     ) -> None:
         super().__init__(gpu.player, enrolment, description, members, timeout)
         self.gpu, self.watch = gpu, watch
-        self._connected: set[Lane] = set()
+        self._connected: tuple[Lane, ...] = ()
         self._streams: dict[Hashable, tuple[int, ...]] = {}  # the last on each of its own
 
     @property
@@ -128,7 +124,7 @@ class Streamed(Backend):
     def connect(self, lanes: Sequence[Lane], call: Invocation, gpu: int | None) -> Play[None]:
         if fresh := tuple(lane for lane in dict.fromkeys(lanes) if lane not in self._connected):
             yield from self.player.ask(Connect(self.id, fresh, gpu, call.site, self.gpu.patience))
-            self._connected.update(fresh)
+            self._connected += fresh
 
     def follow(self, call: Invocation, again: Work | None) -> Play[None]:
         """A call waits for an earlier one that is still writing its tensors."""
@@ -169,13 +165,10 @@ class Streamed(Backend):
             call.strides[self.key] = op, self.collectives, stride
         return stride
 
-    def see_through(self, post: Post, reply: Reply) -> Play[None]:
-        """The engine has taken the long way with a stride."""
-        flight = self.track(post.op, post.seq, post.signature.kind)
-        self.watch_over(flight)
+    def take_back(self, post: Post) -> None:
+        """The engine has taken the long way with a stride, which is now in flight."""
+        self.watch_over(self.track(post.op, post.seq, post.signature.kind))
         self.gpu.pending = (post.op,)
-        yield from self.player.hear(reply)
-        yield from self.gpu.synchronize()
 
     def watch_over(self, flight: Flight) -> None:
         """For a backend that learns from how its operations end."""

@@ -14,6 +14,8 @@ class Group(NamedTuple):
 
 
 class Roster:
+    __slots__ = ("everyone", "groups", "rank", "world")
+
     def __init__(self, rank: int, everyone: tuple[int, ...]) -> None:
         self.rank = rank
         self.everyone = self.world = everyone  # a new default group may have fewer

@@ -101,7 +101,7 @@ class Enrolment(NamedTuple):
         return self[:3] + self[4:]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Joining:
     rank: int
     enrolment: Enrolment
@@ -186,7 +186,7 @@ class Impasse:
     waits: dict[int, Wait]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Failure:
     """A wait that ended in an error, or that could never end."""
 
