@@ -65,7 +65,8 @@ def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> Diverg
     verdict, blamed = CODES[cause.code], set(cause.culprits)
     if verdict is Verdict.MISMATCH and (odd := _odd_call(trace, cause.time, blamed)):
         return Divergence(odd.arrival or odd.posted, odd)
-    if graph is None or verdict not in (Verdict.HANG, Verdict.TIMEOUT):
+    # Dumps do not say when a rank died, only since when others have waited for it.
+    if graph is None or not (trace.is_imported or verdict in (Verdict.HANG, Verdict.TIMEOUT)):
         return Divergence(min(cause.time, trace.duration))
     needs = {need.key: need for need in graph.needs.values()}
     direct = {key for key, need in needs.items() if not blamed.isdisjoint(need.absent)}
@@ -177,7 +178,9 @@ class _States:
             return "[is|are] busy", Site()
         if end.error is not None:
             return ending(end.error), Site(end.error.frames)
-        return "finished" if end.status is Status.FINISHED else "[is|are] gone", Site()
+        if end.status is Status.FINISHED:
+            return "finished", Site()
+        return "left no dump" if self._history.trace.is_imported else "[is|are] gone", Site()
 
     def roughly(self, rank: int) -> Hashable:
         if (wait := self.wait(rank)) is None:

@@ -87,7 +87,8 @@ def _suite(chapters: list[Chapter], most_calls: int) -> Iterator[str]:
 
 def _chapter(chapter: Chapter, most_calls: int) -> Iterator[str]:
     if chapter.preface:
-        yield f'<pre class="card">{_text(chapter.preface)}</pre>'
+        verdict, _, table = chapter.preface.partition("\n\n")
+        yield f"<h1>{_text(verdict)}</h1>" + f'<pre class="card">{_text(table)}</pre>' * bool(table)
     for run in chapter.runs:
         timelines = [timeline_of(attempt, most_calls) for attempt in run.attempts]
         data = json.dumps(

@@ -151,7 +151,7 @@ def _besides_calls(
         error = {
             key: printable(entry["error"][key]) for key in ("type", "message") if entry["error"]
         }
-        yield _instant(entry["status"], "end", ended, pid) | {"args": error}
+        yield _instant(attempt.status_of(rank), "end", ended, pid) | {"args": error}
 
 
 def _flows(slices: list[_Slice], ids: Iterator[int]) -> Iterator[Data]:

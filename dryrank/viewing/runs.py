@@ -11,6 +11,7 @@ from emulator.trace.units import from_seconds
 
 Data = dict[str, Any]
 
+_OF_A_DUMP = {"finished": "dump ends", "killed": "no dump"}  # since no more is known
 _NO_TRACE: Data = {"groups": [], "sites": [], "calls": [], "calls_left_out": 0}
 
 
@@ -23,6 +24,11 @@ class Attempt:
     ranks: list[Data]
     trace: Data
     firings: list[Data]  # each with its fault's `kind` and `fault`
+    is_imported: bool
+
+    def status_of(self, rank: int) -> str:
+        status = str(self.ranks[rank]["status"])
+        return _OF_A_DUMP.get(status, status) if self.is_imported else status
 
     def end_of(self, rank: int) -> float | None:
         return float(self.trace["ends"][rank]) if "ends" in self.trace else None
@@ -69,6 +75,7 @@ class Run:
                 it["ranks"] or [],
                 it.get("trace") or _NO_TRACE,
                 list(self._firings(number)),
+                self.mode == "imported",
             )
             for number, it in enumerate(each)
         ]

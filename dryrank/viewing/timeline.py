@@ -51,7 +51,7 @@ def timeline_of(attempt: Attempt, most_calls: int = CALLS_ON_A_PAGE) -> Data:
             rank: {
                 "calls": [_call(call, sites[call["site"]], table) for call in own],
                 "end": attempt.end_of(rank),
-                "fate": table.place(_fate(attempt.ranks[rank])),
+                "fate": table.place(_fate(attempt, rank)),
             }
             for rank, own in calls.items()
         },
@@ -86,9 +86,10 @@ def _fault(firing: Data) -> Data:
     return dict(_as_text(told | {"location": place})) | _set(firing["ranks"])
 
 
-def _fate(rank: Data) -> Data:
-    error = rank["error"]
-    return {"status": rank["status"], "error": error and f"{error['type']}: {error['message']}"}
+def _fate(attempt: Attempt, rank: int) -> Data:
+    error = attempt.ranks[rank]["error"]
+    said = error and f"{error['type']}: {error['message']}"
+    return {"status": attempt.status_of(rank), "error": said}
 
 
 def _call(call: Data, site: int, table: _Table) -> list[Any]:

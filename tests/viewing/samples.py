@@ -2,11 +2,13 @@
 
 import functools
 import json
+import tempfile
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import dryrank
 from tests.running import run, scenario
 
 STORED = Path(__file__).parent / "stored/format_1.json"
@@ -48,6 +50,7 @@ _RUNS = {
     "exchange": lambda: run(exchange, 2),
     "markup": lambda: run(raise_markup, 2),
     "queued": lambda: run_ahead(),
+    "imported": lambda: without_a_dump(),
     "restart": lambda: run(
         loop, 2, max_restarts=1, faults=["crash: {rank: 1, before: all_reduce, nth: 2}"]
     ),
@@ -65,6 +68,13 @@ def run_ahead():
           - wait
         faults: [stall: {rank: 1, before: all_reduce, nth: 2}]
     """)
+
+
+def without_a_dump():
+    with tempfile.TemporaryDirectory() as folder:
+        result("stall").save_dumps(folder)
+        next(Path(folder).glob("*2*")).unlink()
+        return dryrank.import_dumps(folder)
 
 
 @functools.cache

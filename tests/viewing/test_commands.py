@@ -24,10 +24,11 @@ def test_each_command_writes_the_page_that_report_makes_of_its_json(command, scr
     for words in (
         ("run", file),
         ("explore", "--workers", 1, "--save", "found.json", file),
-        ("replay", "found.json"),
+        ("replay", "found.json", "--dumps", "dumps"),
+        ("import", "dumps"),
     ):
         assert command(*words, *FILES)[0] == 1
-        assert "finished while rank 0 waits" in (tmp_path / "r.html").read_text()
+        assert "while rank 0 waits" in (tmp_path / "r.html").read_text()
         check_that_report_agrees(command, tmp_path)
 
 

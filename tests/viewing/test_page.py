@@ -96,3 +96,9 @@ def test_an_older_file_has_its_calls_and_faults_and_marks_the_first_failed_call(
     assert [len(own["calls"]) for own in shown["ranks"].values()] == [3, 2, 3]
     assert [fault["kind"] for fault in shown["faults"]] == ["stall"]
     assert (shown["divergence"]["seq"], shown["divergence"]["is_a_guess"]) == (3, True)
+
+
+def test_a_rank_without_a_dump_is_not_said_to_be_killed():
+    (shown,) = Page(samples.data("imported")).timelines
+    assert shown["table"][shown["ranks"]["2"]["fate"]]["status"] == "no dump"
+    assert (shown["nodes"][-1]["text"], shown["divergence"]["seq"]) == ("left no dump", 3)

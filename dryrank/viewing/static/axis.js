@@ -2,10 +2,10 @@
 // so by events a gap is as wide as the logarithm of its length.
 
 const NARROWEST = 0.06;
-const WIDEST = 2.2;
+const WIDEST = 2;
 const WIDER_BY_DECADE = 0.25; // for a gap that is longer than a usual call
 const IDLE_SHARE = 0.2; // of its width, for a gap in which no lane has a bar
-const INSTANT = 0.8; // the width of a bar that takes no time
+const INSTANT = 1; // the width of a bar that has no length
 
 class Axis {
   constructor(model, isByEvents) {
@@ -16,8 +16,9 @@ class Axis {
     this.times = [...new Set(all.filter(Number.isFinite))].sort((a, b) => a - b);
     this.indexes = new Map(this.times.map((time, index) => [time, index]));
     this.isByEvents = isByEvents;
-    const lengths = bars.filter((bar) => bar.call && !bar.isBad).map((bar) => bar.end - bar.start).filter(Boolean);
-    this.usual = lengths.sort((a, b) => a - b)[lengths.length >> 1] ?? this.shortestGap();
+    const lengths = bars.filter((bar) => bar.call && !bar.isBad && !bar.isUntimed).map((bar) => bar.end - bar.start);
+    const pauses = lanes.flatMap((lane) => lane.bars.map((bar, i) => bar.start - lane.bars[i - 1]?.start));
+    this.usual = median(lengths) ?? 4 * (median(pauses) ?? this.shortestGap());
     this.layOut(lanes, bars);
     lanes.forEach((lane) => this.place(lane.bars));
   }
@@ -26,7 +27,8 @@ class Axis {
     return this.times.reduce((least, time, i) => (i ? Math.min(least, time - this.times[i - 1]) : least), 1);
   }
 
-  // A time is entered at one place and left at a later one, if bars begin and end within it.
+  // A time is entered at one place and left at a later one, if bars without a length lie in it or
+  // short open ones run up to it.
   layOut(lanes, bars) {
     const change = this.times.map(() => 0);
     for (const bar of bars) {
@@ -36,10 +38,12 @@ class Axis {
     const instants = this.times.map(() => 0);
     for (const lane of this.isByEvents ? lanes : []) {
       for (const [bar, nth] of Axis.instantsOf(lane.bars)) {
-        const index = this.indexes.get(bar.start);
+        const index = this.indexes.get(bar.end);
         instants[index] = Math.max(instants[index], nth + 1);
       }
     }
+    const isShort = (bar) => bar.isOpen && bar.end - bar.start < this.usual;
+    for (const bar of this.isByEvents ? bars.filter(isShort) : []) instants[this.indexes.get(bar.end)] ||= 1;
     let [place, running] = [0, 0];
     this.enters = [];
     this.leaves = this.times.map((time, index) => {
@@ -58,20 +62,23 @@ class Axis {
     return clamp(width * (isBusy ? 1 : IDLE_SHARE), NARROWEST, WIDEST);
   }
 
-  // Bars that take no time, each with its number among those of the same moment.
+  // Bars that have no length of their own, each with its number among those of the same moment.
   static *instantsOf(bars) {
     let [time, nth] = [null, 0];
-    for (const bar of bars.filter((it) => it.start === it.end)) {
-      [time, nth] = [bar.start, bar.start === time ? nth + 1 : 0];
+    for (const bar of bars.filter((it) => !it.isOpen && (it.isUntimed || it.start === it.end))) {
+      [time, nth] = [bar.end, bar.end === time ? nth + 1 : 0];
       yield [bar, nth];
     }
   }
 
   place(bars) {
-    for (const bar of bars) [bar.from, bar.to] = [this.leave(bar.start), this.enter(bar.end)];
+    for (const bar of bars) {
+      bar.from = Math.min(this.leave(bar.start), this.enter(bar.end));
+      bar.to = bar.isOpen ? this.leave(bar.end) : this.enter(bar.end);
+    }
     for (const [bar, nth] of this.isByEvents ? Axis.instantsOf(bars) : []) {
-      bar.from = this.enter(bar.start) + nth * INSTANT;
-      bar.to = bar.from + INSTANT;
+      bar.to = this.enter(bar.end) + (nth + 1) * INSTANT;
+      if (bar.start === bar.end) bar.from = bar.to - INSTANT;
     }
   }
 

@@ -37,7 +37,8 @@ function ofCall(data, { call, label }) {
 
 function timesOf({ posted, started, ended, error }) {
   const start = started === null ? "never started" : started !== posted && `started at ${exactTime(started)}`;
-  const end = ended === null ? "never ended" : `${error ? "failed after" : "took"} ${nameDuration(ended - (started ?? posted))}`;
+  const length = ended - (started ?? posted);
+  const end = ended === null ? "never ended" : length > 0 && `${error ? "failed after" : "took"} ${nameDuration(length)}`;
   return joined(`called at ${exactTime(posted)}`, start, end);
 }
 

@@ -5,6 +5,7 @@ const BAR = 20;
 const LANE_MARGIN = 9;
 const AXIS_HEIGHT = 46;
 const MOST_LINKS = 150; // more than these in view would hide the bars
+const END_COLOURS = new Map([["finished", "good"], ["failed", "bad"], ["killed", "bad"], ["no dump", "bad"]]);
 const COLOURS = ["paper", "card", "line", "ink", "muted", "bad", "good", "fault", "collective", "message", "on-bar"];
 
 const heightOf = (lane) => lane.rows * ROW + 2 * LANE_MARGIN - (ROW - BAR);
@@ -94,7 +95,7 @@ class Painter {
   }
 
   paintBar(bar, left, right, top) {
-    const texts = [bar.label, ...(bar.call ? [bar.call.kind, `#${bar.call.seq}`] : [])];
+    const texts = [bar.label, ...(bar.call ? [bar.call.kind, `#${bar.call.seq}`] : [24, 12].map((n) => `${bar.label.slice(0, n)}…`))];
     const label = (x, colour) => this.write(texts, Math.max(x, 0) + 6, top + BAR / 2, right - Math.max(x, 0) - 9, colour);
     if (bar.node || bar.isQueued) {
       this.box(left, top, right, BAR, bar.node ? "muted" : "paper", 0.18, 3);
@@ -105,7 +106,7 @@ class Painter {
     const met = bar.isBad || !(bar.met > bar.start) ? left : clamp(this.x(this.axis.enter(bar.met)), left, right - 2);
     if (met > left) this.box(left, top, right, BAR, colour, 0.25, 3);
     this.box(Math.max(met, left), top, right, BAR, colour, 1, 3);
-    if (met - left <= right - met) return label(met, "on-bar");
+    if (met - left <= right - met || this.measure(bar.label) + 9 < right - met) return label(met, "on-bar");
     return this.write(texts, Math.max(left, 0) + 6, top + BAR / 2, met - Math.max(left, 0) - 9, "ink");
   }
 
@@ -154,7 +155,7 @@ class Painter {
   paintMarks(lane) {
     if (lane.end !== null) {
       const [x, top] = [this.x(this.axis.leave(lane.end)), lane.top + LANE_MARGIN];
-      const colour = { finished: "good", failed: "bad", killed: "bad" }[lane.status] ?? "muted";
+      const colour = END_COLOURS.get(lane.status) ?? "muted";
       this.box(x + 1, top, x + 3.5, BAR, colour, 1, 1);
       this.write([lane.status], x + 8, top + BAR / 2, Infinity, colour, 600);
     }

@@ -24,9 +24,28 @@ class Model {
       this.links.get(bar.link).push(bar);
     }
     for (const bars of this.links.values()) {
-      const last = Math.max(...bars.map((bar) => (bar.isQueued ? -Infinity : bar.start)));
-      for (const bar of bars) bar.met = clamp(last, bar.start, bar.end);
+      const last = Math.max(...bars.map((bar) => bar.start));
+      for (const bar of bars) bar.met = bar.isUntimed && !bar.isMessage ? last : clamp(last, bar.start, bar.end);
     }
+    this.lanes.forEach(Model.stack);
+  }
+
+  // Dumps often say only when a call was made. It is then drawn up to its last member's coming.
+  static stack(lane) {
+    let previous = -Infinity;
+    for (const bar of lane.bars.filter((it) => it.isUntimed)) {
+      bar.end = bar.met ?? bar.start;
+      bar.start = clamp(previous, bar.start, bar.end);
+      previous = bar.end;
+    }
+    for (const wait of lane.bars.filter((it) => it.node)) wait.start = clamp(previous, wait.start, wait.end);
+    const busyUntil = [];
+    for (const bar of lane.bars.sort((a, b) => a.start - b.start)) {
+      const free = busyUntil.findIndex((until) => until <= bar.start);
+      bar.row = Math.min(free < 0 ? busyUntil.length : free, MOST_ROWS - 1);
+      busyUntil[bar.row] = Math.max(busyUntil[bar.row] ?? -Infinity, bar.end);
+    }
+    lane.rows = Math.max(busyUntil.length, 1);
   }
 
   lane(fold, rank, isInner) {
@@ -36,14 +55,7 @@ class Model {
     const lane = { fold, rank, recorded, isInner, end, ...data.table[fate] };
     lane.isCulprit = holds(data.culprits, rank);
     lane.faults = data.faults.filter((fault) => holds(fault.ranks, rank));
-    lane.bars = [...this.callBars(lane, calls), ...this.waitBars(lane, calls)].sort((a, b) => a.start - b.start);
-    const busyUntil = [];
-    for (const bar of lane.bars) {
-      const free = busyUntil.findIndex((until) => until <= bar.start);
-      bar.row = Math.min(free < 0 ? busyUntil.length : free, MOST_ROWS - 1);
-      busyUntil[bar.row] = Math.max(busyUntil[bar.row] ?? -Infinity, bar.end);
-    }
-    lane.rows = Math.max(busyUntil.length, 1);
+    lane.bars = [...this.callBars(lane, calls), ...this.waitBars(lane, calls)];
     return lane;
   }
 
@@ -59,6 +71,8 @@ class Model {
         lane, call, start, isMessage,
         end: Math.max(start, ended ?? lane.end ?? endOfRun),
         isQueued: started === null,
+        isOpen: ended === null,
+        isUntimed: ended === started && ended !== null,
         isBad: ended === null || error !== null,
         link: isMessage ? partner !== null && `${group}:${sender}` : `${group}#${seq}`,
         label: isMessage ? `${call.kind} ${call.kind === "send" ? "to" : "from"} ${peer ?? "any"}` : `${call.kind} #${seq}`,
@@ -78,7 +92,7 @@ class Model {
     const label = node.text.replace(/^(is|are) /, "").replace(/^waits? /, "waiting ");
     const wentOn = lane.status !== "stuck" || calls.some(([, , , posted]) => posted > node.since);
     const end = wentOn ? this.data.waitedUntil : lane.end;
-    return [{ lane, node, label, start: node.since, end: Math.max(node.since, end) }];
+    return [{ lane, node, label, isOpen: true, start: node.since, end: Math.max(node.since, end) }];
   }
 
   // The calls at which the ranks diverged, and the members' lanes that have none.

@@ -41,7 +41,7 @@ class Timeline {
     this.layOut(true);
     this.showCause();
     const bars = this.model.lanes.flatMap((lane) => lane.bars);
-    const suspects = [...this.model.atDivergence().bars, ...bars.filter((bar) => bar.isBad)];
+    const suspects = [...this.model.atDivergence().bars, ...bars.filter((bar) => bar.isBad).sort((a, b) => a.start - b.start)];
     this.select(suspects.find((bar) => bar.lane.isCulprit && bar.link === suspects[0].link) ?? suspects[0], false);
   }
 
@@ -107,8 +107,8 @@ class Timeline {
   // With room at the sides, and for the words after a rank's end.
   frame(from, to) {
     const [width, pixels] = [to - from || this.axis.length, this.part("plot").clientWidth || 1000];
-    const perPixel = width / Math.max(pixels - 84, 1);
-    this.show(from - 14 * perPixel, from + width + 70 * perPixel);
+    const perPixel = width / Math.max(pixels - 98, 1);
+    this.show(from - 14 * perPixel, from + width + 84 * perPixel);
   }
 
   showAll() { this.frame(0, this.axis.length); }
@@ -117,8 +117,8 @@ class Timeline {
     if (!this.axis.isByEvents) this.layOut(true);
     const { axis, model: { data, lanes } } = this;
     const time = data.divergence?.time ?? data.faults[0]?.time;
-    const widths = lanes.flatMap((lane) => lane.bars.map((bar) => bar.to - bar.from)).sort((a, b) => a - b);
-    const width = Math.max(widths[widths.length >> 1] ?? 1, INSTANT) * Math.max(this.part("plot").clientWidth / USUAL_BAR, 6);
+    const widths = lanes.flatMap((lane) => lane.bars.map((bar) => bar.to - bar.from));
+    const width = Math.max(median(widths) ?? 1, INSTANT) * Math.max(this.part("plot").clientWidth / USUAL_BAR, 6);
     if (axis.length < 1.3 * width) return this.showAll();
     const cause = time === undefined ? axis.length : axis.leave(time);
     const from = clamp(cause - 0.45 * width, 0, axis.length - width);

@@ -10,6 +10,12 @@ function element(tag, className, ...children) {
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
+// Of those above zero.
+function median(values) {
+  const ordered = values.filter((it) => it > 0).sort((a, b) => a - b);
+  return ordered[ordered.length >> 1];
+}
+
 // A set of ranks is a list of spans, each [first, last, step].
 const sizeOf = (spans) => spans.reduce((sum, [a, b, step]) => sum + Math.floor((b - a) / step) + 1, 0);
 const holds = (spans, rank) => spans.some(([a, b, step]) => a <= rank && rank <= b && (rank - a) % step === 0);
