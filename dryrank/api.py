@@ -263,6 +263,7 @@ def _trial(
         world=_DEFAULT_WORLD if (world, source, cluster) == (None, None, None) else world,
         nodes=nodes,
         cluster=cluster,
+        usual_world=_DEFAULT_WORLD,
         gpus=gpus,
         backend=None if backend is None else options.backend_named(backend),
         seed=seed,

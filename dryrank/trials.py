@@ -29,6 +29,7 @@ class Settings:
     world: int | None = None
     nodes: int | None = None
     cluster: object = None
+    usual_world: int = 1  # where neither `world` nor the cluster gives one
     gpus: int | None = None
     backend: str | None = None
     seed: int | None = None
@@ -77,7 +78,7 @@ def _on_a_cluster(program: Script | Function, settings: Settings) -> Job:
     keys = cluster.read_cluster(settings.cluster, "the cluster")
     nodes, gpus = cluster.shape(keys, settings.world or 1)
     nodes = settings.nodes or nodes
-    world = settings.world or nodes * (gpus or 1)
+    world = settings.world or nodes * gpus or (nodes if nodes > 1 else settings.usual_world)
     if gpus and world > nodes * gpus:
         raise InputError(f"{world} ranks do not fit on the cluster's {nodes * gpus} GPUs")
     job = _job(program, dataclasses.replace(settings, world=world, nodes=nodes))

@@ -91,7 +91,7 @@ def _slow_parts(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
         yield Finding(
             "slow-part",
             f"{cause.fault.part.name} has {cause.fault.share * 100:.3g}% of its bandwidth, "
-            f"and {words.place(worst.call)} takes {worst.slowdown:.1f} times as long",
+            f"and {words.place(worst.call)} goes {worst.slowdown:.1f} times as slowly",
             fold(
                 (rank, f"[is|are] slowed in {words.operation(it.call)}", it.call.site)
                 for it in passages

@@ -69,7 +69,7 @@ class ClusterTraffic(Traffic):
         self._world, self._guesses = world, cluster.guesses
         self._ways, self._sharing = Ways(cluster), Sharing(cluster)
         self._troubles: list[PartTrouble] = []  # that last
-        self._flows: dict[Flow, tuple[Call, Way, float]] = {}  # each with a throttle's pressure
+        self._flows: dict[Flow, tuple[Call, Way]] = {}
         self._passages: dict[tuple[Way, Injection | None], Passage] = {}
 
     def can_outlast_a_timeout(self, call: Call) -> bool:
@@ -98,14 +98,14 @@ class ClusterTraffic(Traffic):
         if way.lane is None and not is_gloo:
             way.lane = self._sharing.lane(way.path)
         flow = Flow(self._world, time, demand, functools.partial(self._finish, done))
-        self._flows[flow] = call, way, 0
+        self._flows[flow] = call, way
         if way.lane is not None:
             self._sharing.enter(way.lane, flow)
         if self._troubles:
             self._expose(flow)
 
     def _finish(self, done: Callable[[], None], flow: Flow) -> None:
-        _, way, _ = self._flows.pop(flow)
+        _, way = self._flows.pop(flow)
         if way.lane is not None:
             self._sharing.leave(way.lane, flow)
         done()
@@ -138,17 +138,16 @@ class ClusterTraffic(Traffic):
 
     def _expose(self, flow: Flow) -> None:
         """However many links a part has, no connection gets more than one of them has left."""
-        call, way, before = self._flows[flow]
-        pressure, cause = 0.0, None
+        call, way = self._flows[flow]
+        drag, cause = 1.0, None
         for trouble in self._troubles:
             busiest = max(map(flow.demand.on, trouble.stretches_of(way)), default=0)
-            if (own := busiest / trouble.injection.fault.share) > pressure:
-                pressure, cause = own, trouble.injection
-        self._flows[flow] = call, way, pressure
-        flow.feel(before, pressure)
-        flow.retime()
+            if (own := busiest / trouble.injection.fault.share) > drag:
+                drag, cause = own, trouble.injection
+        if drag != flow.drag:
+            self._sharing.hold_back(way.lane, flow, drag)
         if self._troubles:
-            self._note(call, way, flow.demand, cause if pressure > _NOTICEABLE else None, pressure)
+            self._note(call, way, flow.demand, cause if drag > _NOTICEABLE else None, drag)
 
     def _note(
         self, call: Call, way: Way, demand: Demand, cause: Injection | None, slowdown: float

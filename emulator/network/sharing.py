@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from emulator.network.cluster import Cluster, Tier, tier_of
 from emulator.network.paths import BOTH, Path, Stretch
 
-_FULL = 1 << 20  # loads are whole numbers, so that they come back to exactly nothing
+_FULL = 1 << 40  # loads are whole numbers, so that they come back to exactly nothing
 
 
 class Clock(Protocol):
@@ -38,7 +38,7 @@ class Flow:
 
     __slots__ = (
         *("_alarm", "_clock", "_done", "_due", "_left", "_pace", "_pressures", "_since"),
-        *("demand", "loads"),
+        *("demand", "drag", "loads"),
     )
 
     def __init__(
@@ -48,6 +48,7 @@ class Flow:
         self._left, self._since, self._pace = float(time), clock.now, 1.0
         self._pressures: dict[float, int] = {}  # those above 1, and on how many links each is
         self.loads: dict[_Port, int] = {}
+        self.drag = 1.0  # how much slower it is even alone, and so how much less it asks
         self._due = clock.now + time
         self._set_the_alarm()
 
@@ -59,8 +60,12 @@ class Flow:
         if after > 1:
             pressures[after] = pressures.get(after, 0) + 1
 
+    def start_over(self, drag: float) -> None:
+        """It is on no link. `retime` must follow."""
+        self.drag, self._pressures, self.loads = drag, {}, {}
+
     def retime(self) -> None:
-        pace, now = max(self._pressures, default=1.0), self._clock.now
+        pace, now = self.drag * max(self._pressures, default=1.0), self._clock.now
         if pace != self._pace:
             self._left = max(self._left - (now - self._since) / self._pace, 0)
             self._since, self._pace, self._due = now, pace, now + round(self._left * pace)
@@ -103,7 +108,7 @@ class _Port:
         if flow not in self.flows:
             self.flows[flow], flow.loads[self] = None, 0
             flow.feel(0, self.load / self.capacity)
-        amount = int(flow.demand.on(stretch) * _FULL)
+        amount = int(flow.demand.on(stretch) / flow.drag * _FULL)
         flow.loads[self] += amount
         self.change(self.load + amount, self.capacity, touched)
 
@@ -165,6 +170,15 @@ class Sharing:
             del port.flows[flow]
             port.change(port.load - amount, port.capacity, touched)
         _retime(touched)
+
+    def hold_back(self, lane: Lane | None, flow: Flow, drag: float) -> None:
+        """Without a lane, it shares nothing."""
+        if lane is not None:
+            self.leave(lane, flow)
+        flow.start_over(drag)
+        if lane is not None:
+            self.enter(lane, flow)
+        flow.retime()
 
     def limit(self, shares: dict[int, float]) -> None:
         """Leaves each of these links with this share of its bandwidth."""

@@ -2,6 +2,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import dryrank
 from tests.running import reduce_five_times, run
@@ -98,9 +100,6 @@ def test_gloo_keeps_its_times_on_a_cluster_until_it_is_fitted():
 
 
 def test_the_size_of_a_pickled_object_takes_no_time():
-    import torch
-    import torch.distributed as dist
-
     def share(rank, size):
         torch.cuda.set_device(rank)
         dist.broadcast_object_list(["x" * size])
@@ -120,6 +119,7 @@ def test_hardware_that_cannot_be_timed_is_taken_for_the_usual_with_a_notice(keys
     assert "it is timed as" in odd.notices[0]
 
 
+@pytest.mark.slow
 def test_a_run_on_a_cluster_needs_no_networkx_and_one_without_no_cost_model():
     code = """if True:
         import sys, dryrank

@@ -63,6 +63,18 @@ def test_a_throttle_takes_bandwidth_and_adds_no_latency():
         assert slow / sound == pytest.approx(slowdown, rel=0.02)
 
 
+def test_throttled_groups_share_what_is_left_and_leave_other_links_to_the_rest():
+    def took(nic, *groups):
+        fault = nic and {"throttle": {"nic": nic, "to": "1%"}}
+        cluster = CLUSTER | {"nics_per_node": 1}
+        return durations(on_groups(fault, groups, "128MiB", cluster=cluster))
+
+    alone = took("node1/nic0", "rail")["rail"]
+    assert took("node1/nic0", "rail", "other_rail")["rail"] == pytest.approx(2 * alone, rel=0.01)
+    beside = took("node1/nic0", "rail", "afar")["afar"]
+    assert beside == pytest.approx(took(None, "afar")["afar"], rel=0.02)
+
+
 def test_a_throttle_that_comes_and_goes_costs_what_it_held_back():
     fault = {"throttle": {"nic": "node0/nic0", "to": "25%", "at": "5ms", "for": "8ms"}}
     sound, slow = (durations(on_groups(it, ["rail"], "1GiB"))["rail"] for it in (None, fault))
@@ -83,6 +95,20 @@ def test_a_cut_that_heals_in_time_only_delays():
     result = on_groups({"cut": {"nic": "node1/nic0", "at": "100us", "for": "2s"}}, ["rail"])
     assert (result.outcome, result.findings) == ("ok", [])
     assert 2 < durations(result)["rail"] < 2.01
+
+
+@pytest.mark.parametrize("size", [4, "64MiB"])
+@pytest.mark.parametrize(
+    ("part", "outcome"),
+    [("switch: spine0", "hang"), ("nic: node1/nic1", "hang"), ("nic: node1/nic0", "ok")],
+)
+def test_a_message_between_rails_crosses_two_nics_and_the_spines(part, outcome, size):
+    steps = [{"send": {"ranks": 0, "dst": 3, "bytes": size}}]
+    steps += [{"recv": {"ranks": 3, "src": 0, "bytes": size}}]
+    keys = {"backend": "nccl", "cluster": CLUSTER, "data": False, "steps": steps}
+    result = dryrank.run(keys, faults=[f"cut: {{{part}}}"])
+    assert result.outcome == outcome
+    assert [it.code for it in result.findings] == ["link-down"] * (outcome == "hang")
 
 
 def test_flap_and_delay_take_a_part():

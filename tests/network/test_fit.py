@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -30,6 +31,7 @@ def times(*args, **kwargs):
     return [call["ended"] - call["posted"] for call in calls if call["rank"] == 0]
 
 
+@functools.cache
 def log(kind="all_reduce", nodes=1, gpu="NVIDIA A100-SXM4-80GB", columns="     sum      -1"):
     """As nccl-tests would print it on a cluster whose constants are known."""
     ranks = 2 * nodes

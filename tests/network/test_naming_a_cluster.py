@@ -21,6 +21,7 @@ def layout(rank):
         ("dgx-a100", {"world": 2}, (2, 1)),
         ("{machine: h100, gpus_per_node: 2}", {"world": 6}, (6, 3)),
         ({"gpus_per_node": 2}, {"nodes": 2}, (4, 2)),
+        ({"gpu": "a100"}, {}, (4, 1)),
         ("nodes: 3", {}, (3, 3)),
     ],
 )

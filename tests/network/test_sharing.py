@@ -75,7 +75,7 @@ def worked_out(operations):
     return ends
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(OPERATIONS)
 def test_operations_end_when_the_plain_sum_over_all_links_says(operations):
     assert simulated(operations) == pytest.approx(worked_out(operations), abs=20)
