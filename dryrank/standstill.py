@@ -37,15 +37,17 @@ class Standstill(NamedTuple):
     time: int
     nodes: list[Node]
     divergence: Divergence
+    calls: set[Call]  # those that ranks wait in
 
 
 def find_standstill(trace: Trace, cause: Finding) -> Standstill:
     history = History(trace)
     graph = _graph(history, cause)
-    divergence = _divergence(trace, graph, cause)
+    divergence = _back_to_a_slip(history, cause, _divergence(trace, graph, cause))
     if graph is None:
-        return Standstill(cause.time, [], divergence)
-    return Standstill(graph.time, _nodes(history, graph, cause.culprits), divergence)
+        return Standstill(cause.time, [], divergence, set())
+    calls = {wait.subject for wait in graph.waits.values() if isinstance(wait.subject, Call)}
+    return Standstill(graph.time, _nodes(history, graph, cause.culprits), divergence, calls)
 
 
 def _graph(history: History, cause: Finding) -> WaitGraph | None:
@@ -74,6 +76,18 @@ def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> Diverg
     waits = waits or [graph.waits[rank] for rank in graph.needs] or list(graph.failed.values())
     first = min(waits, key=_beginning)
     return Divergence(_beginning(first), first.subject if isinstance(first.subject, Call) else None)
+
+
+def _back_to_a_slip(history: History, cause: Finding, noticed: Divergence) -> Divergence:
+    """Ranks may have been out of step for a while, and then the finding says so."""
+    call = noticed.call
+    if call is None or call.signature.kind in POINT_TO_POINT:
+        return noticed
+    if CODES[cause.code] is not Verdict.MISMATCH and cause.code != "left-early":
+        return noticed
+    slip = history.slip(call.group, call.seq)
+    first = next((it for it in slip if it.rank in cause.culprits), None)
+    return noticed if first is None else Divergence(first.arrival or first.posted, first)
 
 
 def _beginning(wait: Wait) -> int:

@@ -12,7 +12,7 @@ from emulator.diagnosis.findings import CODES, Finding, Verdict
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call, Trace
 from emulator.trace.source import Frame, Site
-from emulator.trace.trimming import calls_kept
+from emulator.trace.trimming import MOST_KEPT, calls_kept
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
     by_rank: list[list[Call]] = [[] for _ in range(trace.world)]
     for call in made:
         by_rank[call.rank].append(call)
-    for own in by_rank:
-        del own[: -calls_kept(trace.world)]
+    share = calls_kept(trace.world) if trace.trimmed.calls else MOST_KEPT
+    by_rank = [_latest(own, share, standstill) for own in by_rank]
     folds = None
     if sum(map(len, by_rank)) > CALLS_KEPT:
         folds = _fold(trace, by_rank, cause, standstill)
-        by_rank = [by_rank[it.shown][-(CALLS_KEPT // len(folds)) :] for it in folds]
+        by_rank = [_latest(by_rank[it.shown], CALLS_KEPT // len(folds), standstill) for it in folds]
     kept, sites = {call for own in by_rank for call in own}, _Sites()
     calls = [_call(call, sites.index(call.site), trace.duration) for call in made if call in kept]
     waits = _waits(standstill, sites) if standstill and standstill.nodes else None
@@ -64,6 +64,16 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
         "waits": waits,
         "divergence": standstill and _divergence(standstill.divergence),
     }
+
+
+def _latest(calls: list[Call], share: int, standstill: Standstill | None) -> list[Call]:
+    """With what the cause is about, since a host may have run far ahead of that."""
+    if len(calls) <= share or standstill is None:
+        return calls if len(calls) <= share else calls[-share:]
+    odd = standstill.divergence.call
+    place = odd and (odd.group, odd.seq)
+    earlier = [it for it in calls[:-share] if it in standstill.calls or (it.group, it.seq) == place]
+    return earlier + calls[-share:]
 
 
 def _standstill(trace: Trace, cause: Finding | None) -> Standstill | None:

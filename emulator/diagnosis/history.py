@@ -268,11 +268,14 @@ class History:
         done = words.count(count, "operation" if kinds & POINT_TO_POINT else "collective")
         return rank, f"finished after {done}; the last was at", calls[-1].site
 
-    def earlier_slip(self, group: Group, seq: int) -> tuple[Row, ...]:
+    def slip(self, group: Group, seq: int) -> list[Call]:
         """Where a skipped or extra call first paired collectives from different lines."""
         if group not in self._slips:
             self._slips[group] = Slips()
             for calls in self.rounds[group].values():
                 self._slips[group].note(calls, is_plain(calls))
-        calls = sorted(self._slips[group].first_shown_by(seq), key=lambda call: call.rank)
+        return sorted(self._slips[group].first_shown_by(seq), key=lambda call: call.rank)
+
+    def earlier_slip(self, group: Group, seq: int) -> tuple[Row, ...]:
+        calls = self.slip(group, seq)
         return words.calls(calls, f"fell out of step at #{calls[0].seq}, with") if calls else ()

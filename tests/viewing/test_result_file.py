@@ -119,3 +119,21 @@ def test_ranks_that_disagree_on_a_collective_wait_for_each_other():
         ([0, 1], "wait in all_reduce(float32[9])", [1]),
         ([2], "waits in barrier()", [0]),
     ]
+
+
+def test_a_skipped_call_diverges_where_ranks_fell_out_of_step():
+    def program(rank):
+        if rank != 2:
+            dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1))
+        dist.barrier()
+
+    result = run(program, 3)
+    assert "collective #2" in result.findings[0].message
+    assert result.trace["divergence"]["seq"] == 1
+
+
+def test_the_stuck_call_is_kept_however_far_the_host_ran_ahead(monkeypatch):
+    monkeypatch.setattr(trace_format, "MOST_KEPT", 1)
+    calls = samples.result("queued").trace["calls"]
+    assert [call["seq"] for call in calls if call["rank"] == 0] == [2, 4]

@@ -85,6 +85,12 @@ class Painter {
   edges(bar) { return [this.inView(this.x(bar.from)) + 1, this.inView(this.x(bar.to)) - 1]; }
 
   paintBars(lane) {
+    const first = lane.bars.find((bar) => bar.call);
+    if (first?.call.seq > 1) {
+      const right = this.x(first.from) - 8;
+      const text = ["earlier calls are not kept …", "…"].find((it) => this.measure(it, 400) < right);
+      if (text) this.write([text], right - this.measure(text, 400), lane.top + LANE_MARGIN + BAR / 2, Infinity, "muted", 400);
+    }
     const paintedUntil = [];
     for (const bar of lane.bars.filter((it) => it.to >= this.from && it.from <= this.to)) {
       const [left, right] = this.edges(bar);
