@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from dryrank.trace_format import CALLS_KEPT_PER_RANK
+from emulator.trace.trimming import MOST_KEPT
 from tests.running import run
 
 
@@ -58,7 +58,7 @@ def test_a_result_reads_like_its_json(tmp_path):
 
 def test_a_long_trace_keeps_each_ranks_latest_calls():
     def program(rank):
-        for _ in range(CALLS_KEPT_PER_RANK + 5):
+        for _ in range(MOST_KEPT + 5):
             dist.barrier()
 
     trace = run(program, 1).trace
