@@ -12,6 +12,7 @@ from emulator.diagnosis.diagnose import diagnose
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.recorder import confidence, fields
 from emulator.recorder.files import gather
+from emulator.recorder.splits import with_uneven_splits
 from emulator.recorder.tracing import Imported, import_trace
 from emulator.trace.units import to_seconds
 
@@ -30,6 +31,8 @@ class Diagnosed(NamedTuple):
 def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed:
     imported = import_trace(gather(paths))
     trace, diagnosis = imported.trace, diagnose(imported.trace, silenced)
+    if "split-mismatch" not in silenced:
+        diagnosis = with_uneven_splits(imported, diagnosis)
     cause = next((it for it in diagnosis.findings if it.verdict is not Verdict.WARNING), None)
     level, why = confidence.assess(imported, cause)
     trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]

@@ -93,7 +93,7 @@ def _all_came(graph: WaitGraph, stuck: list[int]) -> Finding:
     if len(stuck) == len(graph.failed):
         message += "; the dumps can't tell which is at fault"
     advice = (
-        "The calls agree in all that is recorded, which leaves out roots and reduce ops. Check "
-        "those, and then the network and the GPUs of these ranks."
+        "The calls agree in all that is recorded, which leaves out roots, reduce ops and splits. "
+        "Check those, and then the network and the GPUs of these ranks."
     )
     return Finding("link-down", message, _waiters(graph, first), advice, tuple(stuck), graph.time)

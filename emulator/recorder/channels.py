@@ -111,7 +111,11 @@ def _is_answered(own: Lane, peer: Lane) -> bool:
     pending = _pending(own)
     if not pending or (end := _last_end(own)) == 0:
         return False
-    return bool(_completed_since(peer, max(end or 0, own.dump.posted[pending[0]])))
+    # But a send that was buffered may end before its own receive begins.
+    is_sending = own.operations[0].signature.kind is Kind.SEND
+    if end is None or (is_sending and not _outgrow_the_buffer(own, pending[:1])):
+        end = max(end or 0, own.dump.posted[pending[0]])
+    return bool(_completed_since(peer, end))
 
 
 def _went_on_without(lane: Lane, peer: Lane) -> bool:

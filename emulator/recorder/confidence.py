@@ -64,10 +64,16 @@ def _grounds(imported: Imported, cause: Finding | None) -> Iterator[Reason]:
             "have completed, so the dumps seem to be of different moments of a running job. If "
             f"it was stuck, look at {words.ranks(ranks)}",
         )
+    elif progress.unretired:
+        yield Reason(
+            Confidence.LOW,
+            f"the calls agree, but {words.they(progress.unretired, '[is|are] still')} in one to "
+            "which all have come. If the job was stuck there, check the roots and the network",
+        )
     else:
         yield Reason(Confidence.HIGH, "the calls agree, and none is pending")
     if has_gloo:
-        yield Reason(Confidence.MEDIUM, f"but {_GLOO}")
+        yield Reason(Confidence.MEDIUM, _GLOO)
 
 
 def _gaps(imported: Imported, cause: Finding | None) -> Iterator[Reason]:

@@ -6,7 +6,7 @@ import dataclasses
 import marshal
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from emulator.recorder.fields import Allowance
 from emulator.recorder.plain_data import Unreadable
 from emulator.recorder.vocabulary import BATCH_ENDS, DEFAULT_DESCRIPTION, DTYPES, KINDS
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
-from emulator.trace.source import Frame, Site
+from emulator.trace.source import Site
 from emulator.trace.units import MILLISECOND
 
 # In the order of `_operation`'s parameters. Older versions lack some.
@@ -60,16 +60,12 @@ class Catalogue:
         self._by_bytes: dict[bytes, Operation] = {}
         self._by_value: dict[tuple[object, ...], Operation] = {}
         self._signatures: dict[Signature, Signature] = {}
-        self._sites: dict[tuple[Frame, ...], Site] = {}
+        self._sites: dict[bytes, Site] = {}
+        self._distinct_sites: dict[Site, Site] = {}
 
     def operations(self, described: Sequence[Any], allowance: Allowance) -> list[Operation]:
         found, known = [], self._by_bytes
-        for values in described:
-            try:  # the quickest way to a key, and it copes with lists that hold themselves
-                key = marshal.dumps(values)
-            except ValueError:
-                raise Unreadable("its entries are nested too deep") from None
-            allowance.spend(len(key))
+        for key, values in zip(_keys(described, allowance), described, strict=True):
             if (operation := known.get(key)) is None:
                 operation = known[key] = self.share(_operation(allowance, *values))
             found.append(operation)
@@ -80,25 +76,30 @@ class Catalogue:
         values["signature"] = self._signatures.setdefault(values["signature"], values["signature"])
         return self._by_value.setdefault(tuple(values.values()), Operation(**values))
 
-    def sites(self, written: Sequence[object], allowance: Allowance) -> list[Site]:
+    def sites(self, written: Sequence[Any], allowance: Allowance) -> list[Site]:
+        if not set(map(type, written)) <= {list}:
+            raise Unreadable("its stacks are not lists")
+        allowance.spend(sum(map(len, written)))
         # torch writes each distinct frame once, so within a file their ids tell stacks apart.
-        found = []
-        known: dict[tuple[int, ...], Site] = {}
-        frames: dict[int, Frame] = {}
-        for stack in map(fields.items, written):
-            allowance.spend(len(stack))
-            if (site := known.get(key := tuple(map(id, stack)))) is None:
-                frames.update(
-                    {id(it): stacks.read_frame(it) for it in stack if id(it) not in frames}
-                )
-                site = known[key] = self._site(tuple(map(frames.__getitem__, key)))
-            found.append(site)
-        return found
+        ids = [tuple(map(id, stack)) for stack in written]
+        distinct = dict(zip(ids, written, strict=True))
+        sites, keys = {}, _keys(distinct.values(), allowance)
+        for key, (own, stack) in zip(keys, distinct.items(), strict=True):
+            if key not in self._sites:
+                site = stacks.site_of(map(stacks.read_frame, stack))
+                self._sites[key] = self._distinct_sites.setdefault(site, site)
+            sites[own] = self._sites[key]
+        return list(map(sites.__getitem__, ids))
 
-    def _site(self, frames: tuple[Frame, ...]) -> Site:
-        if frames not in self._sites:
-            self._sites[frames] = stacks.site_of(frames)
-        return self._sites[frames]
+
+def _keys(values: Iterable[Any], allowance: Allowance) -> Iterator[bytes]:
+    """marshal is the quickest way to a key, and copes with lists that hold themselves."""
+    try:
+        for key in map(marshal.dumps, values):
+            allowance.spend(len(key))
+            yield key
+    except ValueError:
+        raise Unreadable("its entries are nested too deep") from None
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Operation)]

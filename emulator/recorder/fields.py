@@ -53,7 +53,7 @@ class Allowance:
     """A pickle can name one long list many times over, so the walking of lists is rationed."""
 
     def __init__(self, file_bytes: int) -> None:
-        self._left = 8 * file_bytes + 100_000
+        self._left = 200 * file_bytes + 100_000
 
     def spend(self, amount: int) -> None:
         self._left -= amount

@@ -14,15 +14,13 @@ import re
 FILE_BYTES = 256 << 20
 NESTING = 100  # of JSON. What a pickle nests is never walked
 
-_TWO_BYTES = rb"[hKq]."  # a short get, number or put: most of a dump
 _HARMLESS = [
-    _TWO_BYTES * 4,
-    _TWO_BYTES * 2,
-    _TWO_BYTES,
+    rb"h.(?:h.(?:h.h.h.h.h.|h.|)|J....|K.|M..|\x8a\x08........|)",  # gets, unrolled for speed
+    rb"r..[\x00-\x7f]\x00",  # the memo is an array, as long as the highest index put
     rb"[](}euasN\x88\x89\x94]+",  # lists, dicts, marks and constants
+    rb"[Kq].",
     rb"M..",
     rb"[Jj]....",
-    rb"r..[\x00-\x7f]\x00",  # the memo is an array, as long as the highest index put
     rb"G.{8}",
     *(rb"\x8a\x%02x.{%d}" % (size, size) for size in reversed(range(10))),
     rb"\x80[\x02-\x05]",
@@ -48,7 +46,8 @@ class _Unpickler(pickle.Unpickler):
 def load(data: bytes) -> object:
     if data.startswith(pickle.PROTO):
         try:
-            return _Unpickler(io.BytesIO(_vetted(data))).load()
+            # A stream that it cannot peek into is read an instruction at a time.
+            return _Unpickler(io.BufferedReader(io.BytesIO(_vetted(data)), 1 << 17)).load()
         except (pickle.UnpicklingError, ValueError, TypeError, LookupError, AttributeError):
             raise Unreadable("it is a damaged pickle") from None
     if re.match(rb"(\xef\xbb\xbf)?\s*[{[]", data):

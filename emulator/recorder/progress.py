@@ -33,6 +33,7 @@ class Progress:
         self.channels = Channels(job.teams)
         self.outdated: set[int] = set()  # their dumps are from long before the others
         self.behind: set[int] = set(self.channels.behind)  # their dumps are from a little before
+        self.unretired: set[int] = set()  # on Gloo, in a collective to which all have come
         self.pending: defaultdict[int, list[Spot]] = defaultdict(list)
         self._reached: dict[Team, int] = {}
         self._done = {team: self._last_done(team) for team in job.teams}
@@ -132,10 +133,13 @@ class Progress:
             return False
         if spot.row == len(dump) - 1:
             return True
-        if spot.seq <= reached or lane.indexes[-1] != len(dump) - 1:
+        if (
+            spot.seq <= reached
+            or lane.indexes[-1] != len(dump) - 1
+            or spot.seq + _MOST_PENDING < lane.last_seq
+        ):
             return False
-        start = next((i for i in reversed(lane.indexes) if dump.seqs[i] <= reached), -1)
-        extra = [index for index in lane.indexes[-_MOST_PENDING:] if index > start]
+        extra = [row for row in lane.indexes[-_MOST_PENDING:] if dump.seqs[row] > reached]
         if not extra:
             return False
         if 0 < spot.operation.timeout <= dump.posted[-1] - dump.posted[extra[0]]:
@@ -188,22 +192,29 @@ class Progress:
         return next(team.spots(lane, _pending(lane)), None)
 
     def _unfinished(self, team: Team) -> Iterator[Spot]:
-        for lane in team.lanes:
-            yield from team.spots(lane, _pending(lane))
         if not team.is_gloo:
+            yield from (spot for lane in team.lanes for spot in team.spots(lane, _pending(lane)))
             return
-        reached, has_lost_one = (
-            self._reached_by_all(team),
-            not self.missing.isdisjoint(team.members),
-        )
+        # Gloo retires an entry a little after the call has returned, so being retired or not
+        # settles nothing. What counts is whether the collective had all its members, in time.
+        reached = self._reached_by_all(team)
+        has_lost_one = not self.missing.isdisjoint(team.members)
         for lane in team.collectives.values():
-            for spot in team.spots(lane, reversed(lane.indexes[-_MOST_PENDING:])):
-                if not self._may_have_failed(spot, lane, reached):
-                    break
+            for spot in {*self._doubtful(team, lane), *team.spots(lane, _pending(lane))}:
                 was_late = self.lateness is not None and self.lateness[1:] == (team, spot.seq)
-                is_odd = was_late or has_lost_one or (team, spot.seq) in self._disputed
-                if spot.ended != PENDING and (spot.seq > reached or is_odd):
+                if (
+                    spot.seq > reached
+                    or was_late
+                    or has_lost_one
+                    or (team, spot.seq) in self._disputed
+                ):
                     yield spot
+                elif spot.ended == PENDING:
+                    self.unretired.add(spot.rank)
+
+    def _doubtful(self, team: Team, lane: Lane) -> Iterator[Spot]:
+        latest, reached = team.spots(lane, reversed(lane.indexes)), self._reached_by_all(team)
+        return itertools.takewhile(lambda it: self._may_have_failed(it, lane, reached), latest)
 
 
 def _pending(lane: Lane) -> Iterator[int]:

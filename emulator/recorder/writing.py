@@ -10,11 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from emulator.diagnosis.findings import partition
 from emulator.diagnosis.history import History
 from emulator.recorder import stacks
 from emulator.recorder.vocabulary import (
-    BATCH_API,
-    BATCH_END,
     BATCH_ENDS,
     DEFAULT_DESCRIPTION,
     DTYPES,
@@ -22,12 +21,16 @@ from emulator.recorder.vocabulary import (
 )
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
 from emulator.trace.records import Call, Group, Trace
+from emulator.trace.trimming import calls_kept
 from emulator.trace.units import MILLISECOND, SECOND
 
 VERSION = "2.10"
 RING = 2000
 BACKENDS = ("gloo", "nccl")  # UCC has no recorder, so its calls are written as NCCL's
 MARK = "written_by_dryrank"
+# torch's analyzer takes neighbours of one number for a batch, even a message and a collective, and
+# crashes on many real batches. So each message is written by itself, and numbered far away.
+_BEFORE_MESSAGES = 1_000_000_000
 _EPOCH = 1_700_000_000 * SECOND
 _DTYPES = {dtype: (name, width) for name, (dtype, width) in DTYPES.items()}
 _NOT_ON_GLOO = {*POINT_TO_POINT, Kind.MONITORED_BARRIER}
@@ -56,10 +59,8 @@ class Recorders:
     def __init__(self, trace: Trace) -> None:
         self._end = trace.duration
         self._calls: defaultdict[tuple[int, str], list[Call]] = defaultdict(list)
-        for call in trace.calls:
-            is_recorded = call.group.backend != "gloo" or call.signature.kind not in _NOT_ON_GLOO
-            if is_recorded and call.posted <= trace.duration:
-                self._calls[call.rank, _backend(call.group)].append(call)
+        self._overwritten: Counter[tuple[int, str]] = Counter()
+        self._record(trace)
         self._groups: defaultdict[tuple[int, str], list[Group]] = defaultdict(list)
         self._names: dict[Group, str] = {}
         for group in trace.groups:
@@ -69,6 +70,22 @@ class Recorders:
         crashed = {} if trace.is_imported else History(trace).crashed
         self.dead = sorted(crashed) if len(crashed) < trace.world else []
         self.living = sorted(set(range(trace.world)).difference(self.dead))
+
+    def _record(self, trace: Trace) -> None:
+        """Where the trace has let old calls go, the ring starts after the last gap."""
+        for total in trace.trimmed:
+            for rank in total.ranks if _is_recorded(total.group, total.kind) else ():
+                self._overwritten[rank, _backend(total.group)] += total.calls
+        calls = (call for call in trace.calls if call.posted <= trace.duration)
+        for own in partition(calls, lambda call: call.rank):
+            start = len(own) - calls_kept(trace.world) if trace.trimmed.calls else 0
+            for index, call in enumerate(own):
+                if not _is_recorded(call.group, call.signature.kind):
+                    continue
+                if index >= start or call.ended is None or call.error is not None:
+                    self._calls[call.rank, _backend(call.group)].append(call)
+                else:
+                    self._overwritten[call.rank, _backend(call.group)] += 1
 
     def _enrol(self, group: Group) -> None:
         """torch's analyzer would take a new life of a group for the old one, under one name."""
@@ -80,7 +97,7 @@ class Recorders:
 
     def dump(self, rank: int, backend: str) -> bytes:
         groups = self._groups[rank, backend]
-        entries = list(self._entries(self._calls[rank, backend], groups))
+        entries = list(self._entries(rank, backend))
         content = {
             MARK: True,
             "version": VERSION,
@@ -94,17 +111,21 @@ class Recorders:
         }
         return pickle.dumps(content, protocol=2)
 
-    def _entries(self, calls: list[Call], groups: list[Group]) -> Iterator[dict[str, Any]]:
-        records, seqs = itertools.count(), dict.fromkeys(groups, 0)
+    def _entries(self, rank: int, backend: str) -> Iterator[dict[str, Any]]:
+        calls, groups = self._calls[rank, backend], self._groups[rank, backend]
+        records = itertools.count(self._overwritten[rank, backend])
+        seqs = dict.fromkeys(groups, 0)
+        for call in reversed(calls):  # a message carries the number of the collective before it
+            if call.signature.kind not in POINT_TO_POINT:
+                seqs[call.group] = call.seq - 1
         messages, operations = Counter[Group](), Counter[Group]()
-        for _, alike in itertools.groupby(calls, _batch):
-            batch = list(alike)
-            call, group = batch[0], batch[0].group
+        for call in calls:
+            group = call.group
             if is_message := call.signature.kind in POINT_TO_POINT:
                 messages[group] += 1
             else:
                 seqs[group] = call.seq
-            forms = _forms(batch)
+            forms = _forms(call)
             for form in forms:
                 operations[group] += form.name not in BATCH_ENDS
                 yield {
@@ -112,24 +133,24 @@ class Recorders:
                     "pg_id": groups.index(group),
                     "process_group": (self._names[group], _about(group)),
                     "collective_seq_id": seqs[group],
-                    "p2p_seq_id": messages[group],
+                    "p2p_seq_id": messages[group] and _BEFORE_MESSAGES + messages[group],
                     "op_id": operations[group],
-                    "is_p2p": is_message and form.name != BATCH_END,
+                    "is_p2p": is_message,
                     "time_created_ns": _EPOCH + call.posted,
                     "timeout_ms": group.timeout // MILLISECOND,
                     "thread_id": "0",
                     "thread_name": "python",
                     "frames": _stack(call.site._replace(handling=None)),
-                    **_described(_backend(group), form),
-                    **self._state(batch, is_its_own=form is forms[-1]),
+                    **_described(backend, form),
+                    **self._state(call, is_its_own=form is forms[-1]),
                 }
 
-    def _state(self, batch: list[Call], is_its_own: bool) -> dict[str, Any]:
-        """Gloo only ever retires an entry. So does NCCL with the parts of a batch."""
-        ends = [it.ended for it in batch if it.ended is not None and it.ended <= self._end]
-        is_over, is_gloo = len(ends) == len(batch), batch[0].group.backend == "gloo"
-        is_completed = is_over and is_its_own and not is_gloo and not any(it.error for it in batch)
-        time = _EPOCH + max(ends) if is_completed else None
+    def _state(self, call: Call, is_its_own: bool) -> dict[str, Any]:
+        """Gloo only ever retires an entry, and NCCL never completes the parts of one."""
+        is_over = call.ended is not None and call.ended <= self._end
+        is_gloo = call.group.backend == "gloo"
+        is_completed = is_over and is_its_own and not is_gloo and call.error is None
+        time = _EPOCH + (call.ended or 0) if is_completed else None
         return {
             "state": "completed" if is_completed else "scheduled",
             "retired": is_completed or (is_gloo and is_over),
@@ -145,6 +166,10 @@ def _backend(group: Group) -> str:
     return "gloo" if group.backend == "gloo" else "nccl"
 
 
+def _is_recorded(group: Group, kind: Kind) -> bool:
+    return group.backend != "gloo" or kind not in _NOT_ON_GLOO
+
+
 def _about(group: Group) -> str:
     return DEFAULT_DESCRIPTION if group.is_default else group.dimension or NO_DESCRIPTION
 
@@ -152,15 +177,6 @@ def _about(group: Group) -> str:
 @functools.lru_cache(maxsize=64)
 def _listed(group: Group) -> str:
     return str(list(group.members))
-
-
-def _is_batched(call: Call) -> bool:
-    is_message = call.signature.kind in POINT_TO_POINT
-    return is_message and call.site.api == BATCH_API and call.group.backend == "nccl"
-
-
-def _batch(call: Call) -> object:
-    return (call.group, call.posted, call.site) if _is_batched(call) else call
 
 
 def _status(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
@@ -184,10 +200,8 @@ def _described(backend: str, form: _Form) -> dict[str, Any]:
     }
 
 
-def _forms(batch: list[Call]) -> list[_Form]:
-    call, signature = batch[0], batch[0].signature
-    if _is_batched(call):
-        return [*map(_form, batch), _Form(BATCH_END)]
+def _forms(call: Call) -> list[_Form]:
+    signature = call.signature
     is_uneven = len(signature.shapes) > 1 and call.site.api == signature.kind.value
     if is_uneven and call.group.backend != "gloo" and signature.kind in _UNEVEN_PARTS:
         name = _UNEVEN_PARTS[signature.kind]

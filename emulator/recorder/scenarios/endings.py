@@ -37,7 +37,7 @@ class Ending(NamedTuple):
 
 def calls_at_fault(trace: Trace, cause: Finding) -> list[Call]:
     """The calls that disagree, or else those in which ranks wait: for the culprits first."""
-    if cause.verdict is Verdict.MISMATCH:
+    if cause.verdict is Verdict.MISMATCH and cause.code != "split-mismatch":
         return _disagreeing(trace, cause)
     calls = [it.wait.subject for it in trace.failures if isinstance(it.wait.subject, Call)]
     first = set(cause.rows[0].ranks)
@@ -61,6 +61,10 @@ def _disagreeing(trace: Trace, cause: Finding) -> list[Call]:
 
 
 def ending(trace: Trace, cause: Finding, calls: list[Call], layout: Layout, timeout: int) -> Ending:
+    if cause.code == "split-mismatch":
+        return _expecting_too_much(
+            next(it for it in calls if it.signature.kind is Kind.ALL_TO_ALL), layout
+        )
     if cause.verdict is Verdict.MISMATCH:
         return _mismatch(calls, cause, layout)
     if cause.code == "deadlock":
@@ -117,6 +121,14 @@ def _mismatch(calls: list[Call], cause: Finding, layout: Layout) -> Ending:
         name = layout.part_of(group, came)
     found = (steps.collective(camp[0], name, own) for camp, own in zip(camps, ranks, strict=True))
     return Ending(Block(tuple(found)))
+
+
+def _expecting_too_much(call: Call, layout: Layout) -> Ending:
+    """Every rank does, so that none stands out."""
+    members = call.group.members
+    step = steps.collective(call, layout.name(call.group), members)
+    splits = f"output_split_sizes: {[2] * len(members)}"
+    return Ending(Block((step._replace(options=(*step.options, splits)),)))
 
 
 def _size(call: Call) -> object:

@@ -19,7 +19,7 @@ from emulator.trace.units import HOUR, MILLISECOND, SECOND
 
 _MOST_LINES = 40  # of the steps before the fault
 _MOST_RANKS_WITH_DATA = 64
-_MOST_DATA = 256 << 20  # in one step, on all ranks together
+_MOST_DATA = 16 << 20  # in one step, on all ranks together
 _USUAL_TIMEOUT = 600 * SECOND
 _REAL_TIMEOUT = 3 * SECOND  # what a run on hardware is scaled to
 _ONE_ELEMENT = Signature(Kind.SEND, "float32", ((1,),))
