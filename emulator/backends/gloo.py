@@ -52,6 +52,11 @@ def is_local(signature: Signature) -> bool:
     return signature.nbytes == 0 and not signature.pickled and signature.kind in _SKIPPED_WHEN_EMPTY
 
 
+def is_a_plain_meeting(signature: Signature) -> bool:
+    """Whether members that all make this call need each other, and then all finish together."""
+    return wire_kind(signature.kind) in RINGS and signature.root is None and not is_local(signature)
+
+
 def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
     """The members that must have started before this one can finish; None for all."""
     root = signature.root

@@ -15,6 +15,7 @@ from emulator.engine.communicators import Communicators
 from emulator.engine.express import Express
 from emulator.engine.host import Host
 from emulator.engine.injections import Injections
+from emulator.engine.lockstep import Lockstep
 from emulator.engine.rendezvous import Rendezvous
 from emulator.engine.sleeping import sleep
 from emulator.engine.store_calls import call_store
@@ -48,6 +49,7 @@ class Engine:
         world.trace.attempt = job.attempt
         world.trace.is_restartable = job.attempt < job.max_restarts
         self._tears_down = job.tears_down
+        self._may_go_in_step = not (job.faults or job.spawning or job.on_shapes or job.runs_on)
         world.trace.faults = job.faults
         world.trace.launcher_port = job.master_port if job.has_launcher else None
         world.abort, world.trims = self._abort, not job.keeps_every_call
@@ -82,6 +84,7 @@ class Engine:
         self._communicators = Communicators(world, self._servers)
         self._streams = Streams(world, self._communicators)
         self._express = Express(world, self._turns, self._communicators, self._streams)
+        self._lockstep = Lockstep(world, self._turns, self._transport)
 
     def _start(self, rank: Rank) -> None:
         self._lives[rank] = self._world.env.process(self._live(rank))
@@ -101,6 +104,8 @@ class Engine:
         while self._alive and self._overtime != 0:
             time = world.next_time()
             # Ranks run once all else of this instant has happened.
+            if time > world.now and self._lockstep.aboard and self._lockstep.take_turns():
+                continue
             if time > world.now and self._express.aboard and self._express.take_turns():
                 if world.next_event() > world.now:
                     continue
@@ -121,6 +126,7 @@ class Engine:
         found = {
             r.index: world.trace.ends.get(r.index) or r.wait or r.last_site for r in world.ranks
         }
+        found.update(self._lockstep.waits())
         if (rank := self._turns.running) is not None:
             found[rank.index] = world.wait_for(rank, Stall.SPINNING, Site(rank.host.stack()))
         return found
@@ -139,7 +145,11 @@ class Engine:
                 if world.now < rank.frozen_until:
                     yield from self._stay_frozen(rank)
                     continue
-                said, is_whole = turns.play(rank, answer)
+                turn, answer = turns.play(rank, answer), None
+                ride = self._lockstep.board(rank, turn) if self._may_go_in_step else None
+                if ride is not None and (turn := (yield ride)) is None:
+                    continue
+                said, is_whole = turn
                 answer = yield from self._hear(rank, said)
                 if not is_whole and rank.alive:
                     answer = yield from self._hear(rank, (yield from turns.wait_aside(rank)))

@@ -43,6 +43,15 @@ class Transport:
         member = self._members[rank][group.id]
         return member.position not in member.group.closed
 
+    def position(self, rank: Rank, group: int) -> int:
+        return self._members[rank.index][group].position
+
+    def group_at_rest(self, rank: Rank, post: Post) -> Group | None:
+        """The call's group, if it would just wait there for all, with nothing else in its way."""
+        group = self._members[rank.index][post.group].group
+        is_at_rest = not (self._slots or group.closed) and gloo.is_a_plain_meeting(post.signature)
+        return group.record if is_at_rest else None
+
     def post(self, rank: Rank, post: Post) -> None:
         world = self._world
         member = self._members[rank.index][post.group]

@@ -86,14 +86,20 @@ class Turns:
 
     def grant(self, next_event: float) -> bool:
         """Give the turn to one of the ready ranks, if there are any."""
+        if rank := self.choose(next_event):
+            self.give(rank)
+        return rank is not None
+
+    def choose(self, next_event: float) -> Rank | None:
+        """The rank that is to play next, which leaves the line."""
         world = self._world
         ready = world.ready.last_first()
         if not ready or (place := world.choices.turn(world, next_event)) is None:
-            return False
-        self.give(ready.pop(-1 - place)[1])
+            return None
+        rank = ready.pop(-1 - place)[1]
         is_alone = not (ready or self._aside or world.pollers)
         self._horizon = int(min(next_event, _NEVER)) if is_alone else world.now
-        return True
+        return rank
 
     def give(self, rank: Rank) -> None:
         assert rank.turn is not None
