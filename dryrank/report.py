@@ -7,16 +7,24 @@ import linecache
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from dryrank import layout
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import REMOVALS, Finding, Row, fold
+from emulator.diagnosis.findings import REMOVALS, Finding, Row, fold, partition
 from emulator.trace.records import End, Status, Trace, Wait, Whereabouts
-from emulator.trace.source import Site
+from emulator.trace.source import Frame, Site
+
+if TYPE_CHECKING:
+    from dryrank.result import Finding as Published
 
 FRAMES_SHOWN = 3
 _ROWS_SHOWN = 10
+_LINES_OF_ROWS = 20
+_WIDEST_LABEL = 28
+_MOST_INJECTIONS = 4
 _WIDTH = 100
 
 
@@ -47,29 +55,77 @@ def headline(finding: Finding) -> str:
     return f"{message} (the program caught the error and went on)"
 
 
+def render_headline(kind: str, message: str, code: str) -> str:
+    return "\n".join(layout.wrap(f"{kind}: {message} [{code}]", " " * len(f"{kind}: ")))
+
+
 def render_finding(finding: Finding) -> str:
     parts = [
-        f"{finding.verdict.value}: {headline(finding)} [{finding.code}]",
-        "\n".join(table(finding.rows)),
+        render_headline(finding.verdict.value, headline(finding), finding.code),
+        "\n".join(table(finding.rows, finding.culprits)),
         textwrap.indent(finding.traceback.rstrip(), "  "),
         textwrap.fill(finding.advice, _WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]
     return printable("\n\n".join(filter(None, parts)))
 
 
-def table(rows: Sequence[Row]) -> Iterator[str]:
-    shown = rows[:_ROWS_SHOWN]
-    width = max((len(words.ranks(row.ranks)) for row in shown), default=0)
-    for row in shown:
-        text = words.agree(row.text, len(row.ranks))
-        yield f"  {words.ranks(row.ranks):{width}}  {text}"
-        # A comprehension or a lambda has a frame of its own on its caller's line.
-        for frame in {it[:2]: it for it in row.site.frames[:FRAMES_SHOWN]}.values():
-            linecache.checkcache(frame.file)
-            source = linecache.getline(frame.file, frame.line).strip()
-            yield f"  {'':{width}}  {shorten(frame.file)}:{frame.line}   {source}".rstrip()
-    if rest := {rank for row in rows[_ROWS_SHOWN:] for rank in row.ranks}:
-        yield f"  and {len(rows) - _ROWS_SHOWN} more like these, for {words.ranks(rest)}"
+def table(rows: Sequence[Row], culprits: Collection[int] = ()) -> Iterator[str]:
+    chosen = _by_importance(rows, set(culprits))[:_ROWS_SHOWN]
+    labels = {at: words.ranks(rows[at].ranks) for at in chosen}
+    lengths = [len(label) for label in labels.values() if len(label) <= _WIDEST_LABEL]
+    lines = {at: _lines(rows[at], labels[at], max(lengths, default=2)) for at in chosen}
+    while len(lines) > 2 and sum(map(len, lines.values())) > _LINES_OF_ROWS:
+        lines.popitem()
+    for at in sorted(lines):
+        yield from lines[at]
+    if rest := {rank for at, row in enumerate(rows) if at not in lines for rank in row.ranks}:
+        yield f"  and {len(rows) - len(lines)} more like these, for {words.ranks(rest)}"
+
+
+def _by_importance(rows: Sequence[Row], culprits: set[int]) -> list[int]:
+    """The culprits' rows and the others' take turns, so that neither can crowd the other out."""
+    sides = partition(range(len(rows)), lambda at: culprits.issuperset(rows[at].ranks))
+    return [at for both in itertools.zip_longest(*sides) for at in both if at is not None]
+
+
+def _lines(row: Row, label: str, width: int) -> list[str]:
+    text, indent = words.agree(row.text, len(row.ranks)), " " * (width + 4)
+    lines = layout.wrap(f"  {label:{width}}  {text}", indent)
+    # A comprehension or a lambda has a frame of its own on its caller's line.
+    for frame in {it[:2]: it for it in row.site.frames[:FRAMES_SHOWN]}.values():
+        lines += _source(frame, indent)
+    return lines
+
+
+def _source(frame: Frame, indent: str) -> list[str]:
+    linecache.checkcache(frame.file)
+    source = linecache.getline(frame.file, frame.line).strip()
+    place = f"{indent}{shorten(frame.file)}:{frame.line}"
+    if not source or len(line := f"{place}   {source}") <= layout.COLUMNS:
+        return [f"{place}   {source}".rstrip()]
+    return (
+        [layout.cut(line)]
+        if len(place) < layout.COLUMNS / 2
+        else [place, layout.cut(f"{indent}  {source}")]
+    )
+
+
+def render_findings(findings: Sequence[Published], room: int) -> list[str]:
+    """The first whole, and the others as far as there are lines for them."""
+    parts: list[str] = []
+    left = list(findings)
+    while left and (not parts or layout.height(*parts, left[0].text) + len(left) - 1 <= room):
+        parts.append(left.pop(0).text)
+    heads = [printable(render_headline(it.kind, it.message, it.code)) for it in left[:room]]
+    while len(heads) > 1 and layout.height(*parts, "\n".join(heads)) >= room:
+        heads.pop()
+    if left:
+        more = words.count(len(left) - len(heads), "more finding")
+        rest = f"and {more}; " * (len(heads) < len(left))
+        parts.append(
+            "\n".join([*heads, f"({rest}the result holds each in full, as does --json FILE)"])
+        )
+    return parts
 
 
 def render_summary(outcome: str, trace: Trace) -> str:
@@ -117,17 +173,19 @@ def render_injections(traces: Sequence[Trace]) -> str:
             when = ", ".join(filter(None, [occasion, f"at {words.duration(first.time)}"]))
             again = f" (and {words.count(len(fired) - 1, 'more time')})" * (len(fired) > 1)
             attempt = _in_attempt(trace.attempt if len(traces) > 1 else None)
-            lines.append(f"injected: {attempt}{fault.kind.value}{whom} {when}{again}")
-    return "\n".join(lines)
+            lines.append(f"{attempt}{fault.kind.value}{whom} {when}{again}")
+    return layout.first_few(lines, _MOST_INJECTIONS, "injected")
 
 
 def render_interruption(whereabouts: Whereabouts) -> str:
-    def entry(rank: int, where: End | Wait | Site | None) -> tuple[int, str, Site]:
-        if isinstance(where, Wait):
-            return rank, words.doing(where), where.site
+    def entry(rank: int, where: End | Site | None) -> tuple[int, str, Site]:
         if isinstance(where, Site):
             return rank, "[is|are] ready to go on from", where
         return rank, where.shown_status.value if where else "[has|have] not started", Site()
 
-    rows = fold(entry(rank, where) for rank, where in whereabouts.items())
+    others = fold(
+        entry(r, where) for r, where in whereabouts.items() if not isinstance(where, Wait)
+    )
+    waiting = words.rows(where for where in whereabouts.values() if isinstance(where, Wait))
+    rows = sorted(others + waiting, key=lambda row: row.ranks[0])
     return printable("\n".join(["interrupted; this is where the ranks were", "", *table(rows)]))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dryrank import report
+from dryrank import layout, report
 from dryrank.files import write_atomically
 from dryrank.result_format import as_json, export_result
 from dryrank.trace_format import export_trace
@@ -30,6 +33,7 @@ Group = Sequence[int] | str | None
 
 FORMAT = 1
 _MOST_FIRINGS = 1000  # kept for each fault
+_MOST_NOTES = _MOST_UNMET = 6  # in the report
 
 
 class _Record:
@@ -170,14 +174,16 @@ class Result(_Record):
 
     def __str__(self) -> str:
         """The diagnosis, as the command line prints it."""
-        notes = (f"note: {notice}" for notice in self.notices)
-        parts = [report.render_injections(traces_of(self)), *map(str, self.findings), *notes]
+        injections = report.render_injections(traces_of(self))
+        last = [layout.first_few(self.notices, _MOST_NOTES, "note")]
         if self.restarts and self.attempts[-1].outcome != "ok":
-            parts.append(report.render_attempts([each.outcome for each in self.attempts]))
+            last.append(report.render_attempts([each.outcome for each in self.attempts]))
         if self.outcome == "ok" or not any(f.kind == self.outcome for f in self.findings):
-            parts.append(report.render_summary(self.outcome, self._trace))
+            last.append(report.render_summary(self.outcome, self._trace))
         if self.unmet != [report.unexpected(self.outcome, "ok")]:
-            parts.append(report.printable("\n".join(f"failed: {text}" for text in self.unmet)))
+            last.append(report.printable(layout.first_few(self.unmet, _MOST_UNMET, "failed")))
+        room = layout.LINES - layout.height(injections, *last)
+        parts = [injections, *report.render_findings(self.findings, room), *last]
         return "\n\n".join(filter(None, parts))
 
     def to_dict(self) -> dict[str, Any]:
@@ -279,24 +285,27 @@ def _firing(injection: Injection, attempt: int) -> Firing:
     return Firing(time, ranks, injection.occasion, location, attempt)
 
 
+def _locations(finding: findings.Finding) -> list[Location]:
+    """The culprits' lines first, and each rank's own line before those that called it."""
+    culprits, shorten = set(finding.culprits), functools.cache(report.shorten)
+    found: list[Location] = []
+    placed: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+    for depth, are_culprits in itertools.product(range(report.FRAMES_SHOWN), (True, False)):
+        for row in (row for row in finding.rows if depth < len(row.site.frames)):
+            file, line = shorten(row.site.frames[depth].file), row.site.frames[depth].line
+            known = placed[file, line]
+            ranks = [r for r in row.ranks if (r in culprits) is are_culprits and r not in known]
+            known.update(ranks)
+            found += [Location(rank, file, line) for rank in ranks]
+    return found
+
+
 def publish(finding: findings.Finding) -> Finding:
-    # The culprits' lines first, and each rank's own line before those that called it.
-    places = [
-        (
-            depth,
-            rank not in finding.culprits,
-            Location(rank, report.shorten(frame.file), frame.line),
-        )
-        for row in finding.rows
-        for depth, frame in enumerate(row.site.frames[: report.FRAMES_SHOWN])
-        for rank in row.ranks
-    ]
-    places.sort(key=lambda place: place[:2])
     return Finding(
         finding.verdict.value,
         finding.code,
         report.headline(finding),
         list(finding.culprits),
-        list(dict.fromkeys(location for _, _, location in places)),
+        _locations(finding),
         report.render_finding(finding),
     )

@@ -52,6 +52,9 @@ class Trial:
     loaded: Loaded | None = None
     expect: Expect | None = None  # the scenario's, or a marked test's
 
+    def keeping_every_call(self) -> Trial:
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, keeps_every_call=True))
+
 
 def of_program(program: Script | Function, settings: Settings) -> Trial:
     job = _job(program, settings) if settings.cluster is None else _on_a_cluster(program, settings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,8 +47,7 @@ def by_comparing(
     from hwmode.launch import check_that_faults_can_be_real
 
     check_that_faults_can_be_real(trial.job)
-    whole = dataclasses.replace(trial.job, keeps_every_call=True)  # as a real run's trace does
-    emulated = run_trial(dataclasses.replace(trial, job=whole))
+    emulated = run_trial(trial.keeping_every_call())  # as a real run does
     found = compare(trial, emulated, run_trial(trial, hardware), varies)
     wrong = dict.fromkeys(row.difference.aspect for row in found.rows if row.is_wrong)
     summary = f"they differ in {', '.join(wrong)}" if wrong else "they agree"

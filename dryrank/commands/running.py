@@ -17,6 +17,9 @@ from dryrank.commands.terminal import ExitStatus, echo_here, say, show
 from dryrank.files import check_writable, write_for_the_user
 from dryrank.trials import Trial
 from emulator.errors import InputError
+from emulator.hosts.output import Chorus, Echo
+
+_MOST_RANKS_HEARD = 8  # in full, as on one node under torchrun
 
 
 def _judge(parsed: argparse.Namespace) -> judging.Judge:
@@ -50,8 +53,10 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
             suite.run_suite(parsed.scenarios, settings, judge, entries)
         else:
             file = parsed.scenarios[0] if parsed.scenarios else trial.name
-            entries.append(suite.judge_one(file, trial, judge, echo_here()))
-            _report(parsed, argv, trial, entries[0])
+            if getattr(parsed, "dumps", None) is not None:  # which number every call
+                trial = trial.keeping_every_call()
+            entries.append(suite.judge_one(file, trial, judge, echo := _echo_for(trial)))
+            _report(parsed, argv, trial, entries[0], echo)
     finally:
         if entries and trial is None:
             show(suite.sum_up(entries, monotonic() - began))
@@ -60,7 +65,17 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     return suite.exit_status(entries)
 
 
-def _report(parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry: Entry) -> None:
+def _echo_for(trial: Trial) -> Echo | None:
+    """Steps print nothing but their backend's logs, which the diagnosis sums up."""
+    if trial.job.world <= _MOST_RANKS_HEARD:
+        return echo_here()
+    has_steps = trial.loaded is not None and trial.loaded.scenario.steps is not None
+    return None if has_steps else Chorus(echo_here())
+
+
+def _report(
+    parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry: Entry, echo: Echo | None
+) -> None:
     if entry.judgement is None:
         say(f"dryrank: {'skipped: ' * (entry.standing is Standing.SKIPPED)}{entry.summary}")
         return
@@ -68,6 +83,9 @@ def _report(parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry
         show(entry.judgement.text)
         return
     printed = any(rank.stdout or rank.stderr for rank in entry.judgement.result.ranks)
+    if echo.is_abridged if isinstance(echo, Chorus) else printed and echo is None:
+        what = "what the ranks logged" if echo is None else "what ranks repeated on stderr"
+        say("\n" * bool(echo) + f"note: {what} is left out; --json FILE has it")
     say("\n" * printed + entry.judgement.text)
     if entry.standing is Standing.PASSED:
         if trial.loaded and trial.loaded.scenario.expect:

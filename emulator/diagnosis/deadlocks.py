@@ -22,13 +22,13 @@ def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
     camps = sorted(partition(waits, _activity), key=len, reverse=True)
     blame = minority([wait.rank for wait in camp] for camp in camps)
     clauses = [
-        words.they([wait.rank for wait in camp], f"wait[s] {words.awaited(camp[0])}")
+        words.they([wait.rank for wait in camp], f"wait[s] {words.awaited_by(camp)}")
         for camp in reversed(camps[:2])
     ]
     if len(camps) == 2:
         message = " while ".join(clauses)
     else:
-        where = f" {words.awaited(waits[0])}" if len(camps) == 1 else ""
+        where = f" {words.awaited_by(waits)}" if len(camps) == 1 else ""
         message = f"{words.ranks([wait.rank for wait in waits])} wait for each other{where}"
 
     def say(wait: Wait, groups: int) -> str:

@@ -20,7 +20,7 @@ from emulator.diagnosis.mismatches import Awaited, Disagreement, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
-from emulator.trace.records import Call, Failure, Joining, KeyWait, Stall, Status, Subject, Trace
+from emulator.trace.records import Failure, KeyWait, Stall, Status, Subject, Trace
 from emulator.trace.source import Error, Site
 
 if TYPE_CHECKING:
@@ -145,12 +145,13 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
     # Ranks that time out one after another each come upon the same hang.
     explained: set[Subject] = set()
     can_skip = not any(map(_is_for_a_key, roots))
-    for together in partition(roots, lambda it: (it.impasse, it in fatal, _is_for_a_key(it))):
+    batches = partition(roots, lambda it: (it.impasse, it in fatal, _is_for_a_key(it)))
+    for together in batches:
         is_fatal = together[0] in fatal
         if is_fatal and all(failure.wait.subject in explained for failure in together):
             continue
         cause, covered = _explain(history, together, disagreements)
-        if is_fatal and can_skip:
+        if is_fatal and can_skip and together is not batches[-1]:
             explained.update(covered)
         if id(cause) in of_disagreements:
             proved_fatal.update([id(cause)] * is_fatal)
@@ -166,8 +167,10 @@ def _from_waits(history: History, disagreements: list[Disagreement]) -> Iterator
             if ranks.isdisjoint(accounted_for):
                 yield with_last_words(cause)
             accounted_for |= ranks
-    for finding, _, was_refused in disagreements:
-        survived = was_refused and id(finding) not in proved_fatal
+    # Many groups may fail at one time, each of a disagreement of its own.
+    undone = Awaited(it.wait.subject for it in roots if disagreements and it in fatal)
+    for finding, explains, was_refused in disagreements:
+        survived = was_refused and id(finding) not in proved_fatal and not explains(undone)
         yield dataclasses.replace(with_last_words(finding), survived=survived)
 
 
@@ -221,11 +224,7 @@ def _explain(
     awaited = Awaited(wait.subject for wait in graph.involved_waits if disagreements)
     found = next((it.finding for it in disagreements if it.explains(awaited)), None)
     cause = found or _from_the_graph(history, graph)
-    if len(disagreements) > (found is not None):
-        return cause, ()  # a later failure may show another of them to be fatal
-    # Those that wait for these ranks will fail in their turn, and for the same reason.
-    subjects = (graph.waits[rank].subject for rank in graph.behind(graph.involved))
-    return cause, [it for it in subjects if isinstance(it, Call | Joining)]
+    return cause, graph.subjects_behind()
 
 
 def _from_the_graph(history: History, graph: WaitGraph) -> Finding | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from emulator.backends import gloo
@@ -89,14 +89,16 @@ class WaitGraph:
         wanted = set(keys)
         return sorted(rank for rank, need in self.needs.items() if need.key in wanted)
 
-    def behind(self, ranks: Iterable[int]) -> list[int]:
-        """Those that wait, of these ranks and of all that wait for them however indirectly."""
+    def subjects_behind(self) -> Iterator[Call | Joining]:
+        """What is awaited by the ranks involved, and by all that wait for those in their turn."""
         edges: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
         for rank, need in self.needs.items():
             for other in () if need.key in edges else need.absent:
                 edges[other].append(need.key)
             edges[need.key].append(rank)
-        return [it for it in reached(edges, ranks) if isinstance(it, int) and it in self.waits]
+        for rank in self.waits.keys() & reached(edges, self.involved):
+            if isinstance(subject := self.waits[rank].subject, Call | Joining):
+                yield subject
 
     def arrivals(self) -> dict[int, int]:
         """The ranks that came after all, and when."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from emulator.diagnosis.findings import MOST_ALIKE, Blame, Row, merge, partition
 from emulator.diagnosis.ranges import in_ranges
-from emulator.trace.operations import POINT_TO_POINT, Kind
+from emulator.trace.operations import KIND_SYNONYMS, POINT_TO_POINT, Kind
 from emulator.trace.records import PARENT, Call, Connecting, Group, Joining, KeyWait, Stall, Wait
 from emulator.trace.source import Site
 from emulator.trace.units import to_seconds
@@ -77,7 +77,7 @@ def _kind_of_group(dimension: str | None) -> str:
 @functools.lru_cache(maxsize=16)
 def _to_be_connected(declared: tuple[int, ...], dimension: str | None) -> str:
     if dimension:
-        return f"the {_kind_of_group(dimension)} of {ranks(declared)}"
+        return f"{ranks(declared)} along {dimension}"
     return ranks(declared) if declared else "the default group"
 
 
@@ -146,7 +146,7 @@ def awaited(wait: Wait) -> str:
             whom = _to_be_connected(enrolment.declared, dimension)
             return f"in {wait.site.api or 'a first call'}, to connect {whom}"
         case Joining(enrolment=enrolment, dimension=str(dimension)):
-            return f"in new_group, for {_to_be_connected(enrolment.declared, dimension)}"
+            return f"in new_group, to connect {_to_be_connected(enrolment.declared, dimension)}"
         case Joining(enrolment=enrolment) if enrolment.declared:
             return f"in new_group({listed(enrolment.declared)})"
         case Joining() | Connecting(is_server=True):
@@ -182,9 +182,24 @@ def doing(wait: Wait, groups: int = 0) -> str:
         call, _, caller = operation(subject, groups > 0).partition(", called by")
         return f"wait[s] in {call}{where}" + (f", called by{caller}" if caller else "")
     if isinstance(subject, Joining) and groups > 1:
-        call, whom = wait.site.api or "a first call", f"{_kind_of_group(subject.dimension)}s"
-        return f"wait[s] in {call}, to connect their {whom}{called_by(wait.site)}"
+        return f"wait[s] {_in_many_groups(wait, subject)}{called_by(wait.site)}"
     return f"wait[s] {awaited(wait)}{called_by(wait.site)}"
+
+
+def _in_many_groups(wait: Wait, subject: Call | Joining) -> str:
+    if isinstance(subject, Call):
+        return f"in {name(subject)} on their {_kind_of_group(subject.group.dimension)}s"
+    is_message = KIND_SYNONYMS.get(api := wait.site.api or "", api) in POINT_TO_POINT
+    whom = "with their peers" if is_message else f"their {_kind_of_group(subject.dimension)}s"
+    return f"in {api or 'a first call'}, to connect {whom}"
+
+
+def awaited_by(waits: Sequence[Wait]) -> str:
+    """As `awaited`, for ranks that do the same, though perhaps each in a group of its own."""
+    subject = waits[0].subject
+    if isinstance(subject, Call | Joining) and len(set(map(_place, waits))) > MOST_ALIKE:
+        return _in_many_groups(waits[0], subject)
+    return awaited(waits[0])
 
 
 def first_alike(waits: Iterable[Wait]) -> list[int]:

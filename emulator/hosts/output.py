@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import io
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,29 @@ Echo = Callable[[str, str], None]
 STREAMS = ("stdout", "stderr")
 
 
+class Chorus:
+    """An echo for many ranks. Of those that say the same on stderr, only the first is heard."""
+
+    def __init__(self, echo: Echo) -> None:
+        self._echo = echo
+        self._speakers: dict[int, int] = {}  # by the hash of what they said, numbers aside
+        self.is_abridged = False
+
+    def __call__(self, name: str, text: str, speaker: int = 0) -> None:
+        said = hash(text.encode(errors="replace").translate(None, b"0123456789"))
+        if name == "stdout" or self._speakers.setdefault(said, speaker) == speaker:
+            self._echo(name, text)
+        else:
+            self.is_abridged = True
+
+
 class Output:
     """It holds nothing until the rank prints, which most ranks of a large world never do."""
 
     __slots__ = ("_decoders", "_streams", "_text", "_unechoed", "echo", "muted")
 
     def __init__(self, echo: Echo | None) -> None:
-        self.echo = echo
+        self.echo = functools.partial(echo, speaker=id(self)) if isinstance(echo, Chorus) else echo
         self.muted = False
         self._text: dict[str, list[str]] = {}
         self._unechoed: dict[str, str] = {}

@@ -68,8 +68,7 @@ class Mesh:
             own = joining.enrolment
             if own.declared and own.name not in by_name:
                 by_name[own.name] = self._claim(own.declared, taken)
-            if (name := by_name.get(own.name)) and own.size == self.sizes[name]:
-                joining.dimension = name
+            joining.dimension = by_name.get(own.name)
 
     def _claim(self, members: tuple[int, ...], taken: set[tuple[str, int]]) -> str | None:
         for name, size in self.sizes.items():

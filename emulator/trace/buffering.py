@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from emulator.trace.cycles import cycles, reached
 from emulator.trace.meetings import meeting_of
+from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.records import Call
 
 
@@ -26,20 +27,17 @@ class Knot(NamedTuple):
 
 class StreamOrder:
     def __init__(self, calls: Sequence[Call]) -> None:
-        # All else begins after what it follows has met its partners, which allows of no cycle.
-        self._overtaken = [
-            earlier
-            for call in calls
-            if call.after and call.started is not None
-            for earlier in call.after
-            if earlier.was_buffered
-            and not earlier.is_trimmed
-            and (earlier.partner is None or (earlier.partner.started or 0) >= call.started)
-        ]
         self._followers: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
-        for call in calls if self._overtaken else ():
+        buffered = [call for call in calls if call.was_buffered and call.ended is not None]
+        self._unreceived = [send for send in buffered if send.partner is None]
+        # A send that ends after its receive has started is as good as unbuffered.
+        is_any_early = self._unreceived or any(
+            (send.partner.started or 0) >= (send.ended or 0) for send in buffered if send.partner
+        )
+        for call in _left_waiting(calls) if is_any_early else ():
+            own = meeting_of(call)
             for earlier in call.after:
-                self._followers[meeting_of(earlier)].append(meeting_of(call))
+                self._followers[meeting_of(earlier)].append(own)
 
     def knots(self) -> Iterator[Knot]:
         for cycle in cycles(self._followers):
@@ -49,4 +47,33 @@ class StreamOrder:
 
     def undecided(self) -> set[Hashable]:
         """The meetings that a receive which is yet to come could tie into a knot."""
-        return reached(self._followers, (send for send in self._overtaken if send.partner is None))
+        return reached(self._followers, self._unreceived)
+
+
+def _left_waiting(calls: Sequence[Call]) -> list[Call]:
+    """Plays the calls through with no buffers, at a fraction of a graph's cost."""
+    over: set[Call] = set()
+    come: set[Call] = set()  # messages
+    rounds: defaultdict[Hashable, list[Call]] = defaultdict(list)
+    behind: dict[Call, list[Call]] = {}
+    for first in calls:
+        queue = [first]
+        for call in queue:
+            if not over.issuperset(call.after):
+                ahead = [it for it in call.after if it not in over and not it.is_trimmed]
+                if ahead:
+                    behind.setdefault(ahead[-1], []).append(call)
+                    continue
+            if call.signature.kind in POINT_TO_POINT:
+                come.add(call)
+                if call.partner is None or call.partner not in come:
+                    continue
+                met = [call, call.partner]
+            else:
+                (met := rounds[call.group, call.seq]).append(call)
+                if len(met) < len(call.group.members):
+                    continue
+            over.update(met)
+            for each in met if behind else ():
+                queue += behind.pop(each, ())
+    return [call for call in calls if call not in over] if behind else []

@@ -52,6 +52,7 @@ class Trimmer:
         if is_due := len(trace.calls) > 2 * share:
             self._trim_calls()
             trace.remarks[:] = _telling_remarks(trace)
+            _thin_the_holdups(trace)
             trace.choices.fold()
         trace.room = 2 * max(share, len(trace.calls))
         return is_due
@@ -74,7 +75,9 @@ class Trimmer:
         trace.trimmed.add((calls[0] for calls in plain), for_every_member=True).add(other)
         for calls in (*plain, other):
             for call in calls:
-                call.is_trimmed, call.after, call.partner = True, (), None
+                call.is_trimmed, call.after = True, ()
+        for send in (call for call in other if call.signature.kind is Kind.SEND):
+            send.partner = None  # or only the garbage collector could free the pair
         trace.calls[:] = [call for call in trace.calls if not call.is_trimmed]
 
     def _beyond_the_latest(self) -> list[Call]:
@@ -170,6 +173,17 @@ def _is_odd(calls: Round, past: _Past) -> bool:
     is_new = discord is not None and discord not in past.discords
     past.discords.add(discord)
     return is_new or any(call.error is not None for call in calls)
+
+
+def _thin_the_holdups(trace: Trace) -> None:
+    """A slow link holds up every call. Of those that took the same way, one says as much as all."""
+    seen = set()
+    for call, cause in list(trace.holdups.items()):
+        if isinstance(call, Call) and call.is_trimmed:
+            if (way := (cause, call.group, call.rank, call.peer, call.signature.kind)) in seen:
+                del trace.holdups[call]
+                trace.releases.pop(call, None)
+            seen.add(way)
 
 
 def _telling_remarks(trace: Trace) -> list[Noted]:

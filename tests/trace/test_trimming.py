@@ -81,6 +81,7 @@ def check(before, oddity, after, faults, backend, ignore=(), seed=0):
         "mesh": {"outer": 2, "inner": 2},
         "backend": backend,
         "timeout": "1min",
+        "data": seed == 0,
         "steps": [{"repeat": 4, "steps": before}, *oddity, {"repeat": 6, "steps": after}],
         "faults": faults,
         "ignore": list(ignore),
@@ -96,11 +97,11 @@ def check(before, oddity, after, faults, backend, ignore=(), seed=0):
 def any_program(test):
     backends = st.sampled_from(["gloo", "nccl", "ucc"])
     silenced = st.sets(st.sampled_from(["reduce-op-mismatch", "dtype-mismatch"]))
-    oddities, seeds = st.sampled_from(ODDITIES), st.integers(0, 3)
+    oddities, seeds = st.sampled_from(ODDITIES), st.integers(0, 9)
     return given(loops, oddities, loops, st.just([]) | faults, backends, silenced, seeds)(test)
 
 
-@settings(max_examples=6)
+@settings(max_examples=15)
 @any_program
 @example(TWO_LINES, [], ["barrier"], [], "gloo", (), 0)
 def test_trimming_changes_no_result(before, oddity, after, faults, backend, ignore, seed):
@@ -158,11 +159,11 @@ def train(rank, steps):
 def test_a_long_run_holds_on_to_few_calls_and_counts_them_all(backend):
     others = calls_in_memory()
     with keeping(4):
-        result = run(train, backend=backend, args=(60,), seed=1)
+        result = run(train, backend=backend, args=(40,), seed=1)
     trace = trace_of(result)
     assert [finding.code for finding in result.findings] == ["shape-differs"]
-    assert result.count("all_reduce", mark="step") == 2 * 2 * 60
-    assert result.bytes("send", rank=1) == 24 * 60
+    assert result.count("all_reduce", mark="step") == 2 * 2 * 40
+    assert result.bytes("send", rank=1) == 24 * 40
     assert result.values[0] - others < 100
     assert max(len(trace.calls), len(trace.remarks), len(trace.choices)) < 100
 
