@@ -109,7 +109,12 @@ class Streams:
             rank.host.log(ucc.timeout_log(kernel.post.timeout, signature.kind.value))
             self._world.fail(kernel.as_wait(), ucc.TIMED_OUT)
             kernel.call.error, kernel.ending = ucc.TIMED_OUT, None
+            self._transfers.pass_on_the_holdup(kernel, self._expiring_behind(kernel))
             self._finish(kernel, Completion(kernel.post.op, error=ucc.TIMED_OUT))
+
+    def _expiring_behind(self, kernel: Kernel) -> list[Kernel]:
+        now = self._world.now
+        return [it for it in kernel.ahead_of if 0 < it.post.timeout <= now - it.call.posted]
 
     def _start(self, kernel: Kernel) -> None:
         call = kernel.call

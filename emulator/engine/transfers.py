@@ -99,6 +99,12 @@ class Transfers(Generic[Operation]):
             world.after(int(obstacle.until) - world.now, try_again)
         return True
 
+    def pass_on_the_holdup(self, held: Operation, followers: Iterable[Operation]) -> None:
+        """Those that spent all their time queued behind it were held up by the same fault."""
+        trace = self._world.trace
+        if held.call in trace.holdups and held.call not in trace.releases:
+            trace.holdups.update((it.call, trace.holdups[held.call]) for it in followers)
+
     def _still_wanted(
         self, batch: list[tuple[Operation, Completion]]
     ) -> list[tuple[Operation, Completion]]:

@@ -111,6 +111,15 @@ def test_a_message_between_rails_crosses_two_nics_and_the_spines(part, outcome, 
     assert [it.code for it in result.findings] == ["link-down"] * (outcome == "hang")
 
 
+@pytest.mark.parametrize(
+    "fault", ["cut: {nic: node1/nic1}", "partition: {rank: 3, after: barrier}"]
+)
+def test_on_ucc_what_is_queued_behind_a_stuck_operation_is_stuck_for_the_same_reason(fault):
+    steps = ["barrier"] * ("barrier" in fault) + [{"scatter": {"async_op": True}}, "gather"]
+    keys = {"backend": "ucc", "cluster": CLUSTER, "data": False, "steps": steps}
+    assert verdict(dryrank.run(keys, faults=[fault])) == ("hang", "link-down", [3])
+
+
 def test_flap_and_delay_take_a_part():
     sound = durations(on_groups(None, ["rail", "last"]))
     for fault in (
