@@ -7,18 +7,18 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from dryrank.trace_format import RANKS_KEPT
 from emulator.trace.units import to_seconds
 
 if TYPE_CHECKING:
     from dryrank.result import Finding, RankResult, Result
 
-MOST_RANKS_TOLD_TWICE = 8192
 _ITEMS_AT_ONCE = 256
 
 
 def export_result(result: Result) -> dict[str, Any]:
     findings, ranks = list(map(_finding, result.findings)), list(map(_rank, result.ranks))
-    again = ranks if len(ranks) <= MOST_RANKS_TOLD_TWICE else None
+    again = ranks if len(ranks) <= RANKS_KEPT else None
     attempts = [
         {
             "outcome": each.outcome,

@@ -16,6 +16,7 @@ from emulator.trace.records import Call, Impasse, Status, Trace, Wait
 from emulator.trace.source import Site
 
 MOST_NODES = 16
+_OF_CYCLES = ("deadlock", "group-mismatch")
 _FARTHEST = 4  # in a graph that must be folded, ranks farther from the cause count as this far
 
 
@@ -26,6 +27,7 @@ class Node(NamedTuple):
     since: int | None  # None for ranks that are in no wait
     is_in_a_call: bool
     waits_for: list[int]  # indexes of nodes
+    is_on_a_cycle: bool = False  # a folded chain of waits can look like one too
 
 
 class Divergence(NamedTuple):
@@ -47,7 +49,7 @@ def find_standstill(trace: Trace, cause: Finding) -> Standstill:
     if graph is None:
         return Standstill(cause.time, [], divergence, set())
     calls = {wait.subject for wait in graph.waits.values() if isinstance(wait.subject, Call)}
-    return Standstill(graph.time, _nodes(history, graph, cause.culprits), divergence, calls)
+    return Standstill(graph.time, _nodes(history, graph, cause), divergence, calls)
 
 
 def _graph(history: History, cause: Finding) -> WaitGraph | None:
@@ -107,8 +109,8 @@ def _odd_call(trace: Trace, time: int, blamed: set[int]) -> Call | None:
     return next((call for call in suspects if call.partner is not None), None)
 
 
-def _nodes(history: History, graph: WaitGraph, culprits: Iterable[int]) -> list[Node]:
-    states = _States(history, graph, set(culprits))
+def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[Node]:
+    states = _States(history, graph, set(cause.culprits))
     waiters: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, need in graph.needs.items():
         if states.wait(rank):
@@ -116,7 +118,7 @@ def _nodes(history: History, graph: WaitGraph, culprits: Iterable[int]) -> list[
     absent = {key: graph.needs[ranks[0]].absent for key, ranks in waiters.items()}
     knots = _knots(graph)
     awaited = (rank for ranks in (*absent.values(), *knots) for rank in ranks)
-    involved = sorted({*culprits, *graph.needs, *graph.failed, *awaited})
+    involved = sorted({*cause.culprits, *graph.needs, *graph.failed, *awaited})
     classes, is_exact = _classes(involved, states, _distances(involved, waiters, absent))
     index = {rank: number for number, ranks in enumerate(classes) for rank in ranks}
     edges: defaultdict[int, set[int]] = defaultdict(set)
@@ -127,7 +129,12 @@ def _nodes(history: History, graph: WaitGraph, culprits: Iterable[int]) -> list[
     for parties in ({index[rank] for rank in knot if states.wait(rank)} for knot in knots):
         for source in parties:
             edges[source] |= parties - {source}
-    return [states.node(it, is_exact, sorted(edges[n])) for n, it in enumerate(classes)]
+    cycles = [*knots, graph.deadlocked() if cause.code in _OF_CYCLES else []]
+    cyclic = {index[rank] for ranks in cycles for rank in ranks if rank in index}
+    return [
+        states.node(it, is_exact, sorted(edges[n]))._replace(is_on_a_cycle=n in cyclic)
+        for n, it in enumerate(classes)
+    ]
 
 
 def _knots(graph: WaitGraph) -> list[list[int]]:

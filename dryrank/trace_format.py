@@ -18,13 +18,15 @@ from emulator.trace.units import to_seconds
 if TYPE_CHECKING:
     from dryrank.standstill import Divergence, Standstill
 
-CALLS_KEPT = 200_000  # with more than these, like ranks fold
+# With more than either, like ranks fold.
+CALLS_KEPT = 200_000
+RANKS_KEPT = 8192
 _LONGEST_SOURCE = 200
 
 
 class _Sites(dict[Site, int]):
     def index(self, site: Site) -> int:
-        return self.setdefault(site._replace(handling=None), len(self))
+        return self.setdefault(site._replace(handling=None) if site.handling else site, len(self))
 
 
 def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
@@ -37,7 +39,7 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> dict[str, Any]:
     share = calls_kept(trace.world) if trace.trimmed.calls else MOST_KEPT
     by_rank = [_latest(own, share, standstill) for own in by_rank]
     folds = None
-    if sum(map(len, by_rank)) > CALLS_KEPT:
+    if trace.world > RANKS_KEPT or sum(map(len, by_rank)) > CALLS_KEPT:
         folds = _fold(trace, by_rank, cause, standstill)
         by_rank = [_latest(by_rank[it.shown], CALLS_KEPT // len(folds), standstill) for it in folds]
     kept, sites = {call for own in by_rank for call in own}, _Sites()
@@ -168,6 +170,7 @@ def _waits(standstill: Standstill, sites: _Sites) -> dict[str, Any]:
             "since": None if node.since is None else to_seconds(node.since),
             "in_call": node.is_in_a_call,
             "waits_for": node.waits_for,
+            "on_cycle": node.is_on_a_cycle,
         }
         for node in standstill.nodes
     ]

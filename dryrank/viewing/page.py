@@ -19,7 +19,7 @@ from emulator.trace.units import from_seconds
 
 _SCRIPTS = ("words", "model", "axis", "drawing", "details", "graph", "timeline", "main")
 _FEWEST_CALLS = 1000  # of each timeline, where many share a page
-_ROW = re.compile(r"^  (?:ranks? [\d, -]*\d(?: and \d+ more)?|the parent)(?=  )", re.MULTILINE)
+_ROW = re.compile(r"^  (?:ranks? [\d, .-]*\d(?: and \d+ more)?|the parent)(?=  )", re.MULTILINE)
 _SOURCE = re.compile(r"^( {4,}\S.*?:\d+)(   .*)?$", re.MULTILINE)
 
 

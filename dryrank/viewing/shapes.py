@@ -73,6 +73,7 @@ class Node(TypedDict):
     since: Time | None
     in_call: bool
     waits_for: list[Count]
+    on_cycle: bool
 
 
 class Waits(TypedDict):

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 import torch
@@ -36,6 +37,17 @@ def test_the_graph_leads_from_the_waiters_to_the_stalled_rank():
 
 def test_the_graph_of_a_deadlock_is_its_cycle():
     assert [waits_for for *_, waits_for in graph(samples.data("cycle")["trace"])] == [[1], [2], [0]]
+    assert all(node["on_cycle"] for node in samples.data("cycle")["trace"]["waits"]["nodes"])
+
+
+def test_a_long_chain_folds_without_being_called_a_cycle():
+    world = standstill.MOST_NODES + 1
+    result = run(
+        lambda rank: dist.recv(torch.ones(1), rank - 1) if rank else time.sleep(1e4), world
+    )
+    *_, farthest = nodes = result.trace["waits"]["nodes"]
+    assert (farthest["ranks"], farthest["waits_for"]) == ([[4, world - 1, 1]], [3, 4])
+    assert not any(node["on_cycle"] for node in nodes)
 
 
 def test_a_long_cycle_folds_into_a_node_that_waits_for_itself():
@@ -106,7 +118,7 @@ def test_the_file_is_written_in_pieces_that_make_its_json(monkeypatch, name):
 
 
 def test_a_large_worlds_ranks_are_told_once(monkeypatch, command, tmp_path):
-    monkeypatch.setattr(result_format, "MOST_RANKS_TOLD_TWICE", 20)
+    monkeypatch.setattr(result_format, "RANKS_KEPT", 20)
     samples.result("crowd").save(file := tmp_path / "result.json")
     data = json.loads(file.read_text())
     assert (len(data["ranks"]), data["attempts"][0]["ranks"]) == (24, None)

@@ -3,7 +3,6 @@
 class Graph {
   constructor(box, data, onPick) {
     Object.assign(this, { box, nodes: data.nodes });
-    this.reach = this.nodes.map((_, index) => this.reachedFrom(index));
     this.depths = [];
     this.nodes.forEach((_, index) => this.depthOf(index, new Set()));
     this.cards = this.nodes.map((node) => Graph.card(data, node, onPick));
@@ -19,21 +18,17 @@ class Graph {
     const [frame] = data.table[node.site].frames;
     const card = element(
       "button", holds(data.culprits, first) ? "node culprit" : "node",
-      element("b", "", nameRanks(node.ranks, 3), size > 8 && element("span", "muted", ` (${count(size, "rank")})`)),
+      element("b", "", size > 8 ? count(size, "rank") : nameRanks(node.ranks)),
+      size > 8 && element("span", "brief muted", nameRanks(node.ranks).replace("ranks ", "")),
       element("span", "", node.text),
       frame && element("code", "", ...sourceLine(frame)),
     );
+    card.title = [nameRanks(node.ranks, 12), frame?.source].filter(Boolean).join("\n");
     card.addEventListener("click", () => onPick(first));
     return card;
   }
 
   edges() { return this.nodes.flatMap((node, from) => node.waits_for.map((to) => [from, to])); }
-
-  reachedFrom(index) {
-    const reached = new Set(this.nodes[index].waits_for);
-    for (const next of reached) this.nodes[next].waits_for.forEach((it) => reached.add(it));
-    return reached;
-  }
 
   // The longest way to a node that waits for nobody, leaving out the edges that close a cycle.
   depthOf(index, above) {
@@ -48,7 +43,7 @@ class Graph {
     this.svg.replaceChildren(...this.edges().map(([from, to]) => {
       const path = document.createElementNS(this.svg.namespaceURI, "path");
       path.setAttribute("d", this.route(from, to));
-      path.classList.toggle("cycle", this.reach[to].has(from));
+      path.classList.toggle("cycle", this.nodes[from].on_cycle && this.nodes[to].on_cycle);
       return path;
     }));
   }
