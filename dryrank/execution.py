@@ -53,7 +53,8 @@ def _run_and_judge(
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
         show_source()
     result = result_of(trial, execution)
-    return dataclasses.replace(result, unmet=unmet_expectations(trial, result, execution.trace))
+    unmet = unmet_expectations(trial, result, execution.trace)
+    return result if unmet == result.unmet else dataclasses.replace(result, unmet=unmet)
 
 
 def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:

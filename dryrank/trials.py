@@ -149,7 +149,8 @@ def _job(program: Script | Function, settings: Settings) -> Job:
         **settings.of_the_job,
     )
     job = _if_it_spawns(options.check(job), settings)
-    return dataclasses.replace(job, gpus=_gpus(job, settings))
+    gpus = _gpus(job, settings)
+    return job if gpus == job.gpus else dataclasses.replace(job, gpus=gpus)
 
 
 def _if_it_spawns(job: Job, settings: Settings) -> Job:

@@ -39,6 +39,8 @@ def ending(error: Error) -> str:
 
 def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
     """Ranks that raised, and then hung in their clean-up before the exception could get out."""
+    if not history.undoings:
+        return {}
     found, recovers = {}, functools.cache(_recovers)
     for rank, failure in history.undoings.items():
         if (error := failure.wait.site.handling) is None:

@@ -117,6 +117,11 @@ class Turns:
         self.running, began = rank, monotonic()
         rank.host.resume(reply := Reply(self._world.now, self._horizon, completions, answer))
         said = rank.host.receive(_LOOK_EVERY)
+        if len(said) == 2 and type(said[0]) is Post and type(said[1]) is Await:  # as most are
+            self.running, rank.real_seconds = None, 0
+            if witness := self._world.choices.witness:
+                witness(rank.index, reply, said)
+            return said, True
         kinds = set(map(type, said))
         is_whole = not kinds.isdisjoint(_REQUESTS)
         if not is_whole or Parked in kinds or Unparked in kinds:

@@ -39,7 +39,7 @@ _CALLER = -1
 
 
 def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
-    return {name.encode(): value.encode() for name, value in variables.items()}
+    return dict(zip(map(str.encode, variables), map(str.encode, variables.values()), strict=True))
 
 
 def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
@@ -88,12 +88,13 @@ class SharedProcess(Patches):
     def __init__(self, job: Job, lines: Sequence[Line], outputs: Sequence[Output]) -> None:
         super().__init__()
         self._ranks = [Rank(job, index, line) for index, line in enumerate(lines)]
+        inherited = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data
         for rank, output in zip(self._ranks, outputs, strict=True):
             private = rank.part(views.Private)
-            own = _encoded(job.environment(rank.index))
-            private.variables = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data | own
+            private.variables = inherited | _encoded(job.environment(rank.index))
             private.output = output
         self._overlays = [rank.part(Overlay) for rank in self._ranks]
+        self._overlays.append(Overlay(self._ranks[0]))  # the caller's, which stays empty
         self._callers_world = distributed_c10d._world
         self._globals = Globals()
         self._on_stage = _CALLER
@@ -154,15 +155,16 @@ class SharedProcess(Patches):
         leaving, self._on_stage = self._on_stage, index
         if index == leaving:
             return
-        if leaving != _CALLER and self._overlays[leaving].places:
-            self._overlays[leaving].lift()
-        self._snapshots[leaving] = self._globals.save()
-        if index in self._snapshots:
-            self._globals.restore(self._snapshots[index])
+        snapshots, overlays = self._snapshots, self._overlays
+        if overlays[leaving].places:
+            overlays[leaving].lift()
+        snapshots[leaving] = self._globals.save()
+        if index in snapshots:
+            self._globals.restore(snapshots[index])
         else:
-            self._globals.start(self._snapshots[_CALLER], self._ranks[index].job, index)
-        if index != _CALLER and self._overlays[index].places:
-            self._overlays[index].lay()
+            self._globals.start(snapshots[_CALLER], self._ranks[index].job, index)
+        if overlays[index].places:
+            overlays[index].lay()
 
     def end_processes(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()

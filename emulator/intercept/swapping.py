@@ -5,39 +5,34 @@ from __future__ import annotations
 import random
 import sys
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from emulator.intercept import tracing
+from emulator.intercept import torch_state, tracing
 from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.memory import at_address
 from emulator.job import Job
 
 _MOST_SEEDED = 64
+_IN_FULL = 3  # among the generators
 _TWISTER_BYTES = 624 * 4 + 4
 _python: Any = random._inst
 _numpy: Any = np.random
 _warnings: Any = warnings
-_torch = torch.default_generator
+_torch = torch_state.state_of(torch.default_generator)
 
 
-class Snapshot(NamedTuple):
-    python: bytes
-    python_spare: float | None
-    numpy: bytes
-    numpy_in_full: Any  # only where the twister's state is not all of it
-    torch: torch.Tensor
-    dtype: torch.dtype
-    system: tuple[Any, ...]
-    warning_filters: Any
-    warning_hooks: tuple[Any, Any]  # which `catch_warnings` replaces to record them
-    tracing: tracing.Tracing | None
+# Plain tuples, which are quickest to make and to take apart.
+# Python's twister and spare normal; NumPy's twister, and its whole state if that is more; torch's.
+Generators = tuple[bytes, float | None, bytes, Any, Any]
+# The generators, the default dtype, things of `sys` and `warnings`, and what torch is tracing.
+Snapshot = tuple[Generators, torch.dtype, tuple[Any, ...], tuple[Any, Any], tracing.Tracing | None]
 
 
 class Globals:
-    """Python's and NumPy's generators are copied as memory.
+    """The generators are copied as memory.
 
     Their own getstate and setstate would take longer than all the rest of a hand-over.
     """
@@ -48,28 +43,27 @@ class Globals:
         self._is_twister = type(self._generator) is np.random.MT19937
         length = _TWISTER_BYTES if self._is_twister else 0
         self._numpy = at_address(self._generator.ctypes.state_address, length)
-        self._current: Snapshot | None = None
+        # As they were last saved or restored.
+        self._plain_twister: bytes | None = None  # NumPy's, if that was all of its state
+        self._dtype = torch.get_default_dtype()
+        self._hooks: tuple[Any, Any] = None, None
 
     def save(self) -> Snapshot:
-        numpy, before = self._numpy.tobytes(), self._current
-        in_full = None
-        if not self._is_twister or _numpy.get_bit_generator() is not self._generator:
+        numpy, in_full = self._numpy.tobytes(), None
+        if _numpy.get_bit_generator() is not self._generator or not self._is_twister:
             in_full = _numpy.get_bit_generator(), np.random.get_state(legacy=False)
-        elif before is None or before.numpy != numpy or before.numpy_in_full is not None:
+        elif numpy != self._plain_twister:
             in_full = self._with_spare_normal(numpy)
-        self._current = Snapshot(
-            self._python.tobytes(),
-            _python.gauss_next,
-            numpy,
-            in_full,
-            _torch.get_state(),
-            torch.get_default_dtype(),
-            (sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"]),
-            warnings.filters,
-            (_warnings.showwarning, _warnings._showwarnmsg_impl),
+        self._plain_twister = numpy if in_full is None else None
+        self._dtype = torch.get_default_dtype()
+        self._hooks = _warnings.showwarning, _warnings._showwarnmsg_impl  # catch_warnings sets them
+        return (
+            (self._python.tobytes(), _python.gauss_next, numpy, in_full, _torch.tobytes()),
+            self._dtype,
+            (sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"], warnings.filters),
+            self._hooks,
             tracing.suspend(),
         )
-        return self._current
 
     def _with_spare_normal(self, twister: bytes) -> Any:
         """NumPy draws normals in pairs. One that leaves the twister as it was is the spare."""
@@ -82,40 +76,38 @@ class Globals:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Must follow `save`, which leaves NumPy's generator in no state to use."""
-        left, self._current = self._current, snapshot
-        assert left is not None
-        self._python[:], _python.gauss_next, self._numpy[:], in_full = snapshot[:4]
+        generators, dtype, system, hooks, traced = snapshot
+        self._python[:], _python.gauss_next, numpy, in_full, _torch[:] = generators
+        self._numpy[:] = numpy
         if in_full is not None:
             _numpy.set_bit_generator(in_full[0])
             np.random.set_state(in_full[1])
-        elif left.numpy_in_full is not None:
+        elif self._plain_twister is None:
             _numpy.set_bit_generator(self._generator)
-        _torch.set_state(snapshot.torch)
-        if snapshot.dtype is not left.dtype:
-            torch.set_default_dtype(snapshot.dtype)
-        sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"] = snapshot.system
-        warnings.filters = snapshot.warning_filters
-        if snapshot.warning_hooks != left.warning_hooks:
-            _warnings.showwarning, _warnings._showwarnmsg_impl = snapshot.warning_hooks
+        self._plain_twister = numpy if in_full is None else None
+        if dtype is not self._dtype:
+            torch.set_default_dtype(dtype)
+        sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"], _warnings.filters = (
+            system
+        )
+        if hooks != self._hooks:
+            _warnings.showwarning, _warnings._showwarnmsg_impl = hooks
             _warnings._filters_mutated()  # or one rank's warning would count as the next one's
-        if snapshot.tracing is not None:
-            snapshot.tracing.resume()
+        if traced is not None:
+            traced.resume()
 
     def start(self, callers: Snapshot, job: Job, index: int) -> None:
         """The caller's globals, with the generators seeded for this rank."""
         key = job.seed, job.attempt * job.world + index
-        if (seeded := _seeded.get(key)) and callers.numpy_in_full is None:
-            python, _, numpy, _, generator, *_ = seeded
-            self.restore(Snapshot(python, None, numpy, None, generator, *callers[5:]))
+        if (seeded := _seeded.get(key)) and callers[0][_IN_FULL] is None:
+            self.restore((seeded, *callers[1:]))
             return
         self.restore(callers)
         seed_global_generators(job, index)
-        self.restore(seeded := self.save())
-        if len(_seeded) < _MOST_SEEDED and seeded.numpy_in_full is None:
-            _seeded[key] = seeded._replace(
-                system=(), warning_filters=None, warning_hooks=(None, None)
-            )
+        self.restore(snapshot := self.save())
+        if len(_seeded) < _MOST_SEEDED and snapshot[0][_IN_FULL] is None:
+            _seeded[key] = snapshot[0]
 
 
 # Seeding takes as long as several collectives, and a test suite uses the same seed throughout.
-_seeded: dict[tuple[int, int], Snapshot] = {}
+_seeded: dict[tuple[int, int], Generators] = {}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
+from inspect import CO_OPTIMIZED
 from typing import Any, TextIO
 
 import torch
@@ -57,7 +57,7 @@ for _name in _TABLES:
 def _default_group(_: type) -> object:
     """Some of torch's modules make this a default argument, which would keep one rank's."""
     reader = sys._getframe(1).f_code
-    if not reader.co_flags & inspect.CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:
+    if not reader.co_flags & CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:
         return None
     rank = current()
     return rank.part(GroupTables).default_pg if rank else distributed_c10d._world.default_pg
