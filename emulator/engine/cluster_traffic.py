@@ -132,7 +132,8 @@ class ClusterTraffic(Traffic):
         for trouble in self._troubles:
             for link in trouble.part.links & changed.part.links:
                 shares[link] = min(shares[link], trouble.injection.fault.share)
-        self._sharing.limit(shares)
+        for share in sorted(set(shares.values())):
+            self._sharing.limit([link for link, left in shares.items() if left == share], share)
         for flow in self._flows:
             self._expose(flow)
 

@@ -2,12 +2,13 @@
 
 Alone, an operation keeps each of its links busy for some share of its time. Where the shares on a
 link add up to more than it has, all that cross it slow down in proportion. A change on a link
-touches only the operations on that link, and links that one group has to itself count as one.
+touches only the operations on that link, and links that the same groups use count as one.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
@@ -87,14 +88,26 @@ class Flow:
 
 
 class _Port:
-    """One direction of a link."""
+    """Links, each in one direction, that the same lanes use and that are therefore loaded alike."""
 
-    __slots__ = ("capacity", "flows", "load")
+    __slots__ = ("_lanes", "capacity", "flows", "load", "size")
 
-    def __init__(self) -> None:
-        self.capacity: float = _FULL
-        self.load = 0
+    def __init__(self, size: int, capacity: float = _FULL) -> None:
+        self.size, self.capacity, self.load = size, capacity, 0
+        self._lanes: list[tuple[Lane, Stretch]] = []
         self.flows: dict[Flow, None] = {}
+
+    def serve(self, lane: Lane, stretch: Stretch) -> None:
+        self._lanes.append((lane, stretch))
+        lane.ports.append((self, stretch))
+
+    def split_off(self, size: int) -> _Port:
+        twin, self.size = _Port(size, self.capacity), self.size - size
+        for lane, stretch in self._lanes:
+            twin.serve(lane, stretch)
+            for flow in lane.flows:
+                twin.add(flow, stretch, {})  # it is loaded as this one is, so no pace changes
+        return twin
 
     def change(self, load: int, capacity: float, touched: dict[Flow, None]) -> None:
         before, after = self.load / self.capacity, load / capacity
@@ -128,33 +141,30 @@ class Sharing:
         self._uplink_capacity = cluster.uplink_capacity
         # The others can carry all that these let through.
         self._tiers = {Tier.LOCAL, Tier.NIC, *[Tier.UPLINK] * (cluster.oversubscription > 1)}
-        self._claims: dict[int, _Port | tuple[Lane, Stretch]] = {}
+        self._ports: dict[int, _Port] = {}  # by link and direction
 
     def lane(self, path: Path) -> Lane:
-        lane, claims = Lane(), self._claims
+        lane = Lane()
         for stretch in path.stretches:
-            if stretch.tier not in self._tiers:
-                continue
             if stretch.tier is Tier.UPLINK:
                 stretch = stretch._replace(weight=stretch.connections / self._uplink_capacity)
-            claim = lane, stretch
-            lane.ports.append((_Port(), stretch))  # for those that no other lane has
-            for way in (link + it for link in stretch.links for it in stretch.directions):
-                if claims.setdefault(way, claim) is not claim:
-                    lane.ports.append((self._port(way), stretch))
+            if stretch.tier in self._tiers:
+                for port in self._ports_for(stretch.links, stretch.directions):
+                    port.serve(lane, stretch)
         return lane
 
-    def _port(self, way: int) -> _Port:
-        claim = self._claims.get(way)
-        if isinstance(claim, _Port):
-            return claim
-        port = self._claims[way] = _Port()
-        if claim is not None:
-            lane, stretch = claim
-            lane.ports.append((port, stretch))
-            for flow in lane.flows:
-                port.add(flow, stretch, {})  # as on the lane's own port, so its pace stays
-        return port
+    def _ports_for(self, links: Iterable[int], directions: tuple[int, ...]) -> list[_Port]:
+        """Those that stand for just these. One that stood for others too is split."""
+        alike: defaultdict[_Port | None, list[int]] = defaultdict(list)
+        for way in (link + direction for link in links for direction in directions):
+            alike[self._ports.get(way)].append(way)
+        ports = []
+        for port, ways in alike.items():
+            if port is None or port.size > len(ways):
+                port = _Port(len(ways)) if port is None else port.split_off(len(ways))
+                self._ports.update(dict.fromkeys(ways, port))
+            ports.append(port)
+        return ports
 
     def enter(self, lane: Lane, flow: Flow) -> None:
         lane.flows[flow] = None
@@ -180,13 +190,11 @@ class Sharing:
             self.enter(lane, flow)
         flow.retime()
 
-    def limit(self, shares: dict[int, float]) -> None:
+    def limit(self, links: Iterable[int], share: float) -> None:
         """Leaves each of these links with this share of its bandwidth."""
         touched: dict[Flow, None] = {}
-        for link, share in shares.items():
-            for direction in BOTH if tier_of(link)[0] in self._tiers else ():
-                port = self._port(link + direction)
-                port.change(port.load, share * _FULL, touched)
+        for port in self._ports_for((it for it in links if tier_of(it)[0] in self._tiers), BOTH):
+            port.change(port.load, share * _FULL, touched)
         _retime(touched)
 
 
