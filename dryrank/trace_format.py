@@ -81,6 +81,8 @@ def _latest(calls: list[Call], share: int, standstill: Standstill | None) -> lis
 def _standstill(trace: Trace, cause: Finding | None) -> Standstill | None:
     if cause is None or CODES[cause.code] is Verdict.WARNING:
         return None
+    if cause.time < trace.start or any(rank not in trace.ends for rank in cause.culprits):
+        return None  # it is about ranks that a script had spawned before these
     from dryrank.standstill import find_standstill  # late, as it needs networkx
 
     return find_standstill(trace, cause)
