@@ -36,5 +36,14 @@ def test_an_installed_copy_runs_a_script_outside_the_checkout(source, tmp_path):
     printed = call(tmp_path / "env/bin/dryrank", "run", "-n", "2", "train.py", cwd=tmp_path)
     assert printed == f"2.0 {packages}/dryrank/__init__.py\n" * 2
     installed = tmp_path / "env/bin/dryrank"
+    call(
+        installed,
+        "report",
+        ROOT / "tests/viewing/stored/format_1.json",
+        "--html",
+        "page.html",
+        cwd=tmp_path,
+    )
+    assert "class Timeline" in (tmp_path / "page.html").read_text()
     call(installed, "scenarios", "recovery", "--copy", "mine", cwd=tmp_path)
     assert "4 passed" in call(installed, "run", "mine", cwd=tmp_path)

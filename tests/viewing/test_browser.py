@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from dryrank.viewing.page import render_page
+from tests.running import scenario
 from tests.viewing import samples
 from tests.viewing.test_page import with_markup
 
@@ -166,6 +167,22 @@ def test_a_fold_opens_and_a_rank_can_be_found(visit):
     page.fill(".find", "24")
     page.press(".find", "Enter")
     assert page.evaluate("document.querySelector('.find').validationMessage").endswith("0 to 23.")
+
+
+def test_a_world_of_16384_is_two_lanes_on_a_small_page(visit):
+    data = scenario("""
+        backend: nccl
+        cluster: {nodes: 2048, gpus_per_node: 8}
+        data: false
+        steps: [all_reduce, all_reduce]
+        faults: [stall: {rank: 9001, before: all_reduce, nth: 2}]
+    """).to_dict()
+    assert len(render_page(data)) < 100_000
+    page = visit(data)
+    assert labels(page) == ["▸ 16,383 ranks", "rank 9001"]
+    page.fill(".find", "12345")
+    page.press(".find", "Enter")
+    assert "on rank 0, which stands for rank 12345" in page.inner_text(".details")
 
 
 def test_the_graph_draws_a_cycle(visit):
