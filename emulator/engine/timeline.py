@@ -51,6 +51,11 @@ class Timeline:
             heapq.heappop(deadlines)
         return deadlines[0][0] if deadlines and deadlines[0][0] < event else event
 
+    def clear_away(self) -> None:
+        """Deadlines that were called off pile up behind one that stands for long."""
+        self._deadlines[:] = [it for it in self._deadlines if it[2].action is not None]
+        heapq.heapify(self._deadlines)
+
     def next_deadline(self) -> float:
         """Good just after `next_time()`, which clears away those that were called off."""
         return self._deadlines[0][0] if self._deadlines else math.inf

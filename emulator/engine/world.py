@@ -114,6 +114,7 @@ class World(Timeline):
         if self.is_looking_ahead or not self.trims:
             self.trace.room = math.inf
         elif self._trimmer.trim():
+            self.clear_away()
             self.after_trimming()
 
     def jitter(self, call: Call) -> int:
