@@ -59,8 +59,7 @@ def _what_it_called(history: History, rank: int) -> str:
     kinds = Counter(counted_as(c.signature.kind)[0] for c in history.calls[rank] if not c.continues)
     for total in history.trimmed[rank]:
         kinds[counted_as(total.kind)[0]] += 0 if total.continues else total.calls
-    in_order = sorted((+kinds).items(), key=lambda entry: (-entry[1], entry[0]))
-    listed = ", ".join(f"{count} {kind}" for kind, count in in_order)
+    listed = ", ".join(f"{count} {kind}" for kind, count in (+kinds).most_common())
     return f" (it made {listed})" if listed else ""
 
 
