@@ -189,7 +189,7 @@ def _can_fork_the_caller() -> bool:
 
 def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> None:
     from emulator.intercept.seams import keep_to_one_thread, open_seams
-    from emulator.worker import guest
+    from emulator.worker import guest, settle_in
 
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
@@ -200,7 +200,8 @@ def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> Non
                 host.channel.close()
                 if host is not hosts[index]:
                     host.far_end.close()
-            child.live(index, folder, hosts[index].far_end, guest(lambda: job, index))
+            ahead = functools.partial(settle_in, job, index)
+            child.live(index, folder, hosts[index].far_end, guest(lambda: job, index), ahead)
 
 
 def _fork_for(hosts: Sequence[ProcessHost]) -> int | None:

@@ -27,14 +27,20 @@ from emulator.job import ENVIRONMENT_DEFAULTS, Job, Script
 from emulator.trace.records import PARENT
 
 
+def settle_in(job: Job, index: int) -> Job:
+    forget_the_callers_groups()
+    unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
+    os.environ.update(unset | job.environment(index))
+    seed_global_generators(job, index)
+    return job
+
+
 def guest(load_job: Callable[[], Job], index: int) -> Guest:
+    """By the time that it has the job, the process must have settled in."""
+
     def run(line: Line, exit_handlers: Callable[[bool], None]) -> Exit:
-        forget_the_callers_groups()
         job = load_job()
-        unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
-        os.environ.update(unset | job.environment(index))
         rank = Rank(job, PARENT if job.spawning else index, line)
-        seed_global_generators(job, index)
 
         def clean_up() -> None:
             exit_handlers(isinstance(job.program, Script))
@@ -68,6 +74,6 @@ def main() -> None:
         seams = open_seams()
 
     def guest_for(spawn: Spawn) -> Guest:
-        return guest(lambda: pickle.loads(spawn.job), spawn.rank)
+        return guest(lambda: settle_in(pickle.loads(spawn.job), spawn.rank), spawn.rank)
 
     serve(int(sys.argv[1]), reopen_seams, guest_for)

@@ -122,8 +122,13 @@ def _orphaned() -> NoReturn:
     _exit(1)
 
 
-def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
-    """Be one rank. This never returns into the code that forked it."""
+def live(
+    index: int, folder: str, channel: Channel, guest: Guest, ahead: Callable[[], object] = bool
+) -> NoReturn:
+    """Be one rank. This never returns into the code that forked it.
+
+    `ahead` is called before the rank's first turn, side by side with the other ranks.
+    """
     try:
         detach(folder)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -131,6 +136,7 @@ def live(index: int, folder: str, channel: Channel, guest: Guest) -> NoReturn:
         redirect(streams, stack)
         os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
         line = _PipeLine(channel, Measurement(folder, index), file_of(folder, index, "window"))
+        ahead()
         line.listen()
         line.die(guest(line, exit_handlers))
     except BaseException:

@@ -122,7 +122,7 @@ class SharedProcess(Patches):
         self._restore_settings_at_the_end()
         # Nearly all that a hand-over allocates is freed by the next, with no cycle to look for.
         self.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(gc.get_threshold()[0] * 10)
+        gc.set_threshold(gc.get_threshold()[0] * max(10, len(self._ranks) // 8))
         self.wrap(os, "chdir", _change_folder)
         loggers.install(self)
         mocks.install(self)

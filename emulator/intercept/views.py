@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from inspect import CO_OPTIMIZED
-from typing import Any, TextIO
+from typing import Any, ClassVar, TextIO
 
 import torch
 from torch.distributed import distributed_c10d
@@ -20,6 +20,17 @@ _TABLES = [k for k, v in vars(distributed_c10d._World).items() if isinstance(v, 
 _DICTS = set(_TABLES) - {"pg_config_info", "default_pg", "group_count", "comms"}
 
 
+class _Numberings(dict[Any, dict[int, int]]):
+    """Each group's table of its members. Ranks share equal ones, or the square would be kept."""
+
+    _last: ClassVar[dict[int, int]] = {}
+
+    def __setitem__(self, group: Any, numbering: dict[int, int]) -> None:
+        if numbering != _Numberings._last:
+            _Numberings._last = numbering
+        super().__setitem__(group, _Numberings._last)
+
+
 class GroupTables:
     """What torch's `_World` keeps in module globals."""
 
@@ -31,6 +42,7 @@ class GroupTables:
         self.comms: list[object] = []
         for name in _DICTS:
             setattr(self, name, {})
+        self.pg_group_ranks = _Numberings()
 
 
 def _table_of_each_rank(name: str) -> property:
