@@ -107,6 +107,14 @@ def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes | Loan]) 
     return result.getvalue() if result else b""
 
 
+@np.errstate(all="ignore")
+def in_a_row(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
+    """From the first member to the last, for all elements alike."""
+    arrays, result = (np.frombuffer(data, np.uint8) for data in inputs), io.BytesIO()
+    _reduce_block(list(zip(signatures, arrays, strict=True)), result)
+    return result.getvalue()
+
+
 def _open(loans: Sequence[Loan], span: slice) -> list[Array]:
     for loan in loans:
         loan.turn_to(span)  # first, so that the lenders work side by side

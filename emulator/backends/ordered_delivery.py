@@ -30,10 +30,7 @@ def _on_the_wire(signature: Signature, backend: str) -> Signature:
 
 def _reduce(signatures: Sequence[Signature], parts: Sequence[bytes]) -> bytes:
     """Each member adds its own to what came before, with its own idea of the dtype and the op."""
-    total = parts[0]
-    for signature, own in zip(signatures[1:], parts[1:], strict=True):
-        total = gloo_ring.combine(_as_reduced(signature), own, total)
-    return total
+    return gloo_ring.in_a_row(list(map(_as_reduced, signatures)), parts)
 
 
 def _as_reduced(signature: Signature) -> Signature:

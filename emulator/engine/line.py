@@ -23,6 +23,8 @@ class Line(Generic[T]):
     def last_first(self) -> list[tuple[int, T]]:
         """The line itself, for the caller to take from."""
         line, arrivals = self._last_first, self.arrivals
+        if not arrivals:
+            return line
         if len(arrivals) > _FEW:
             line += arrivals
             line.sort()

@@ -9,6 +9,7 @@ import struct
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
+_WORTH_A_COPY = 1 << 16  # to send a message in one piece
 
 
 class Channel:
@@ -22,7 +23,11 @@ class Channel:
 
     def send(self, message: object) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        unsent = memoryview(_LENGTH.pack(len(body)) + body)
+        head = _LENGTH.pack(len(body))
+        for part in (head + body,) if len(body) < _WORTH_A_COPY else (head, body):
+            self._write(memoryview(part))
+
+    def _write(self, unsent: memoryview) -> None:
         while unsent:
             unsent = unsent[os.write(self.fds[1], unsent) :]
 

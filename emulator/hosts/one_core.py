@@ -18,7 +18,7 @@ _held: list[tuple[set[int], set[int]]] = []  # the core, and those that were all
 _last_look = [0.0, 0.0]  # real time, and the processor's
 
 _LEAST_SHARE = 0.7
-_LONGEST_TURN = 0.001
+_LONGEST_TURN = 0.005  # real seconds, on average
 
 
 @contextlib.contextmanager

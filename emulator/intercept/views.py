@@ -16,6 +16,7 @@ from emulator.intercept.rank import Rank, current
 from emulator.trace.source import Origin, origin
 
 _c10d: Any = torch._C._distributed_c10d
+_imports_under_way = getattr(sys.modules["_frozen_importlib"], "_module_locks", True)
 _TABLES = [k for k, v in vars(distributed_c10d._World).items() if isinstance(v, property)]
 _DICTS = set(_TABLES) - {"pg_config_info", "default_pg", "group_count", "comms"}
 
@@ -68,9 +69,10 @@ for _name in _TABLES:
 
 def _default_group(_: type) -> object:
     """Some of torch's modules make this a default argument, which would keep one rank's."""
-    reader = sys._getframe(1).f_code
-    if not reader.co_flags & CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:
-        return None
+    if _imports_under_way:
+        reader = sys._getframe(1).f_code
+        if not reader.co_flags & CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:
+            return None
     rank = current()
     return rank.part(GroupTables).default_pg if rank else distributed_c10d._world.default_pg
 
