@@ -34,12 +34,12 @@ GROUPS = ["world", "data", "tensor"]
 def stacks():
     """A dozen frames for each operation of a layer, shared as torch shares them."""
 
-    def frame(file, line):
-        return {"name": "forward", "filename": file, "line": line}
+    def frame(file, line, name="forward"):
+        return {"name": name, "filename": file, "line": line}
 
     torchs = [frame("/env/site-packages/torch/nn/modules/module.py", 1700 + n) for n in range(8)]
     outer = [*torchs, frame("/job/train.py", 88), frame("/job/train.py", 140)]
-    call = frame("/env/site-packages/torch/distributed/distributed_c10d.py", 3245)
+    call = frame("/env/site-packages/torch/distributed/distributed_c10d.py", 3245, "_call")
     return {kind: [call, frame("/job/model.py", 20 + n), *outer] for n, kind in enumerate(STEP)}
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+import gc
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from dryrank.files import write_for_the_user
@@ -28,6 +30,19 @@ class Diagnosed(NamedTuple):
         write_for_the_user(file, write_scenario(self.imported, self.cause).encode())
 
 
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """The collector would walk each file's containers over and over, for most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting_garbage()
 def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed:
     imported = import_trace(gather(paths))
     trace, diagnosis = imported.trace, diagnose(imported.trace, silenced)

@@ -17,7 +17,7 @@ _STOPPED = (
     "Look at {}: it may be stuck on its GPU, its data or a lock, be in a call that is not "
     "recorded, or have left the loop early."
 )
-_BRANCH = "Every member must make this call. Look for a branch that only some ranks take."
+_BRANCH = "Look for a branch or a loop that only some ranks take."
 
 
 def explain_by_dumps(history: History, graph: WaitGraph) -> Finding:
@@ -74,7 +74,8 @@ def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
     if blame.culprits != tuple(silent):
         call = first[0].subject
         assert isinstance(call, Call)
-        code, advice = "left-early", advice_on_ddp(call) or _BRANCH
+        branch = advice_on_ddp(call) or _BRANCH
+        code, advice = "left-early", branch if blame.is_certain else f"{advice} {branch}"
     last = fold((r, _last_words(graph.waits[r]), graph.waits[r].site) for r in silent)
     message = f"{words.ranks(silent)} made no further call {_while(first, silent)}"
     rows = words.rows(first) + last + _waiters(graph, first)[len(words.rows(first)) :]

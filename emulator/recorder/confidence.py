@@ -71,7 +71,8 @@ def _grounds(imported: Imported, cause: Finding | None) -> Iterator[Reason]:
             "which all have come. If the job was stuck there, check the roots and the network",
         )
     else:
-        yield Reason(Confidence.HIGH, "the calls agree, and none is pending")
+        unseen = "a wait on a store or for a connection would leave no entry"
+        yield Reason(Confidence.HIGH, f"the calls agree, and none is pending, though {unseen}")
     if has_gloo:
         yield Reason(Confidence.MEDIUM, _GLOO)
 

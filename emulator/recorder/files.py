@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -56,24 +54,23 @@ def describe(skipped: list[Skipped]) -> list[str]:
 def gather(paths: Iterable[str]) -> Evidence:
     evidence, catalogue, digests = Evidence(), Catalogue(), []
     chosen: dict[tuple[int, str | None], tuple[Path, Dump]] = {}
-    with _without_collecting_garbage():
-        for path in _files(paths):
-            rank = _rank_in(path)
-            try:
-                dump = read_dump(data := _content(path), catalogue)
-                if rank is None:
-                    raise Unreadable(f"its name holds no rank below {MOST_RANKS:,}")
-            except Unreadable as error:
-                evidence.skipped.append(Skipped(str(path), str(error), rank))
-                continue
-            evidence.files.append(path)
-            digests.append((rank, xxhash.xxh3_64_intdigest(data)))
-            if rival := chosen.get((rank, dump.backend)):
-                loser, (path, dump) = sorted([(path, dump), rival], key=lambda it: _worth(it[1]))
-                if _worth(loser[1])[0] != _worth(dump)[0]:
-                    why = f"{fields.text(str(path))} is a later dump of rank {rank}"
-                    evidence.skipped.append(Skipped(str(loser[0]), why))
-            chosen[rank, dump.backend] = path, dump
+    for path in _files(paths):
+        rank = _rank_in(path)
+        try:
+            dump = read_dump(data := _content(path), catalogue)
+            if rank is None:
+                raise Unreadable(f"its name holds no rank below {MOST_RANKS:,}")
+        except Unreadable as error:
+            evidence.skipped.append(Skipped(str(path), str(error), rank))
+            continue
+        evidence.files.append(path)
+        digests.append((rank, xxhash.xxh3_64_intdigest(data)))
+        if rival := chosen.get((rank, dump.backend)):
+            loser, (path, dump) = sorted([(path, dump), rival], key=lambda it: _worth(it[1]))
+            if _worth(loser[1])[0] != _worth(dump)[0]:
+                why = f"{fields.text(str(path))} is a later dump of rank {rank}"
+                evidence.skipped.append(Skipped(str(loser[0]), why))
+        chosen[rank, dump.backend] = path, dump
     if not chosen:
         reasons = "".join(f"\n  {line}" for line in describe(evidence.skipped))
         raise InputError(f"found no Flight Recorder dump{reasons}")
@@ -87,18 +84,6 @@ def gather(paths: Iterable[str]) -> Evidence:
     ]
     evidence.digest = xxhash.xxh3_128_hexdigest(repr(sorted(digests)).encode())
     return evidence
-
-
-@contextlib.contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """The collector would walk each file's containers over and over, for most of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _files(paths: Iterable[str]) -> list[Path]:

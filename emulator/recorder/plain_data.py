@@ -10,6 +10,7 @@ import io
 import json
 import pickle
 import re
+import sys
 
 FILE_BYTES = 256 << 20
 NESTING = 100  # of JSON. What a pickle nests is never walked
@@ -24,10 +25,16 @@ _HARMLESS = [
     rb"G.{8}",
     *(rb"\x8a\x%02x.{%d}" % (size, size) for size in reversed(range(10))),
     rb"\x80[\x02-\x05]",
+    b"X(?:%s)" % b"|".join(rb"\x%02x\0\0\0.{%d}" % (size, size) for size in range(128)),
+    rb"\x8c(?:%s)" % b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(128)),
 ]
-_RUN = re.compile(b"(?:%s){0,4096}" % b"|".join(_HARMLESS), re.DOTALL)
+_POSSESSIVELY = b"+" * (sys.version_info >= (3, 11, 5))  # which is faster, and works from then on
+_RUN = re.compile(b"(?:%s)*%s" % (b"|".join(_HARMLESS), _POSSESSIVELY), re.DOTALL)
+# Each piece ends in an instruction that makes a tuple, but for the last, which takes what is left.
+_PIECE = re.compile(_RUN.pattern + rb"(?:[)t\x85-\x87]|.*)", re.DOTALL)
+_TUPLES = b")t\x85\x86\x87"
+_WINDOW = 1 << 14
 _LENGTH_BYTES = {pickle.BINUNICODE[0]: 4, pickle.SHORT_BINUNICODE[0]: 1}
-_TUPLES = pickle.EMPTY_TUPLE + pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 _LONGEST_INSTRUCTION = 11
 _CUT_OFF = "it is cut off"
 
@@ -57,26 +64,30 @@ def load(data: bytes) -> object:
 
 def _vetted(data: bytes) -> bytes:
     """The same instructions, but that each tuple is made a list, which nothing can hash."""
-    parts: list[bytes] = []
-    copied = at = 0
-    while True:
-        began, at = at, _RUN.match(data, at).end()  # type: ignore[union-attr]
-        if at >= len(data):
-            raise Unreadable(_CUT_OFF)
-        code = data[at]
-        if code in _TUPLES:
-            parts += data[copied : at + 1], pickle.BINPERSID
-            at = copied = at + 1
-        elif width := _LENGTH_BYTES.get(code):
-            at += 1 + width + int.from_bytes(data[at + 1 : at + 1 + width], "little")
-        elif code == pickle.FRAME[0]:  # only a hint, whose length would no longer hold
-            parts.append(data[copied:at])
-            at = copied = at + 9
-        elif code == pickle.STOP[0]:
-            return b"".join([*parts, data[copied : at + 1]])
+    parts, at = [], 0
+    while at < len(data):
+        *tuples, last = filter(None, _PIECE.findall(data, at, at + _WINDOW))
+        last = last[: _RUN.match(last).end()]  # type: ignore[union-attr]
+        parts.append(pickle.BINPERSID.join([*tuples, last]))
+        began, at = at, at + sum(map(len, tuples)) + len(last)
+        code = data[at] if at < len(data) else None
+        if code == pickle.STOP[0]:
+            return b"".join([*parts, pickle.STOP])
+        if code == pickle.FRAME[0]:  # only a hint, whose length would no longer hold
+            at += 9
+        elif code in _LENGTH_BYTES:
+            text = at + 1 + _LENGTH_BYTES[code]
+            end = text + int.from_bytes(data[at + 1 : text], "little")
+            parts.append(data[at:end])
+            at = end
+        elif code is not None and code in _TUPLES:
+            parts += data[at : at + 1], pickle.BINPERSID
+            at += 1
+        elif at == began and (len(data) - at >= _LONGEST_INSTRUCTION or data.endswith(pickle.STOP)):
+            raise Unreadable("it holds more than plain data")
         elif at == began:
-            is_cut = len(data) - at < _LONGEST_INSTRUCTION and not data.endswith(pickle.STOP)
-            raise Unreadable(_CUT_OFF if is_cut else "it holds more than plain data")
+            break
+    raise Unreadable(_CUT_OFF)
 
 
 def _from_json(data: bytes) -> object:

@@ -24,7 +24,7 @@ _MOST_PENDING = 256  # of a lane. The rest only queue behind these
 class Lateness(NamedTuple):
     deadline: int
     team: Team
-    seq: int
+    seq: int | None  # of a collective
 
 
 class Progress:
@@ -44,7 +44,8 @@ class Progress:
         without = set(range(job.world)) - evidence.dumps.keys() - evidence.damaged
         # Where most files are not there, they were not collected.
         self.missing = without if 2 * len(without) <= job.world else set()
-        self.lateness = min(self._latenesses(), key=lambda it: it.deadline, default=None)
+        late = (*self._late_collectives(), *self._late_messages())
+        self.lateness = min(late, key=lambda it: it.deadline, default=None)
         for spot in (spot for team in job.teams for spot in self._unfinished(team)):
             if spot.rank not in self.outdated:
                 self.pending[spot.rank].append(spot)
@@ -168,7 +169,7 @@ class Progress:
         done = self._done[spot.team]
         return done is not None and spot.ended == PENDING and spot.seq <= done.seq
 
-    def _latenesses(self) -> Iterator[Lateness]:
+    def _late_collectives(self) -> Iterator[Lateness]:
         """Collectives that a member reached only after the others' time had run out."""
         for team in self._job.teams:
             lanes = [lane for lane in team.collectives.values() if lane.indexes]
@@ -184,6 +185,14 @@ class Progress:
                 if 0 < one.operation.timeout < following.posted - one.posted:
                     yield Lateness(one.posted + one.operation.timeout, team, seq)
                     break
+
+    def _late_messages(self) -> Iterator[Lateness]:
+        for team in self._job.teams:
+            for lane in (*team.sends.values(), *team.receives.values()):
+                spot = next(team.spots(lane, _pending(lane)), None)
+                partner = spot and self.channels.partner(spot)
+                if spot and partner and 0 < spot.operation.timeout < partner.posted - spot.posted:
+                    yield Lateness(spot.posted + spot.operation.timeout, team, None)
 
     def _first_in_doubt(self, team: Team, lane: Lane) -> Spot | None:
         if team.is_gloo:

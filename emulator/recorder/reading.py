@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import re
 from array import array
@@ -29,12 +30,12 @@ def read_dump(data: bytes, catalogue: Catalogue) -> Dump:
     ):
         raise Unreadable("it is not a Flight Recorder dump")
     entries = fields.items(content.get("entries") or [])
-    if not all(isinstance(entry, dict) and "profiling_name" in entry for entry in entries):
+    if not set(map(type, entries)) <= {dict} or not all(_column(entries, "profiling_name")):
         raise Unreadable("its entries are not a Flight Recorder's")
     operations = catalogue.operations(_rows(entries, *DESCRIBING_KEYS), allowance)
     dump = Dump(
         operations,
-        catalogue.sites([entry.get("frames") or [] for entry in entries], allowance),
+        catalogue.sites(_column(entries, "frames", []), allowance),
         _numbers(entries, "collective_seq_id", "seq_id"),
         _numbers(entries, "time_created_ns"),
         _ends(entries, is_gloo=bool(operations) and operations[0].membership.backend == "gloo"),
@@ -61,9 +62,13 @@ def _rows(entries: list[dict[str, Any]], *keys: str) -> list[tuple[Any, ...]]:
         return [tuple(map(entry.get, keys)) for entry in entries]
 
 
+def _column(entries: list[dict[str, Any]], key: str, default: object = None) -> list[Any]:
+    return list(map(dict.get, entries, itertools.repeat(key), itertools.repeat(default)))
+
+
 def _numbers(entries: list[dict[str, Any]], *names: str) -> array[int]:
     key = next((name for name in names if entries and name in entries[0]), names[0])
-    return _counts(key, [entry.get(key) or 0 for entry in entries])
+    return _counts(key, _column(entries, key, 0))
 
 
 def _counts(key: str, values: list[Any], least: int = 0) -> array[int]:

@@ -123,6 +123,8 @@ def find_teams(evidence: Evidence) -> Job:
             _infer_members(team, lanes, world, absent)
         # The sizes of an all-gather can show that these are several groups of one name.
         is_several = team.is_inferred and 0 < _size(lanes) < len(team.members)
+        # Nothing ties together the entries of a group without a name, as of torch's debug checks.
+        is_several |= not team.membership.name
         if is_several or [lane for lane in lanes if not _place(team, lane)]:
             ignored.append(team.membership.name)
         if any(it.operations[0].membership in it.dump.misnumbered for it in lanes):

@@ -172,6 +172,12 @@ def _late(backend):
     return job.call(ranks=[1], done=backend == "gloo")
 
 
+def _late_message():
+    job = Job(3).message(0, 1).post(1, "recv", 0)
+    job.now += 2 * TIMEOUT_MS * TICK
+    return job.post(0, "send", 1)
+
+
 def _crossed_groups():
     job = Job(3, a=range(3), b=range(3)).call(group="a").call(group="b")
     job.call(group="b", ranks=[2], done=False).call(group="a", done=False)
@@ -230,6 +236,7 @@ FAULTS = {
         ("hang", ["stalled"], [0]),
         [5, 6],
     ),
+    "a message comes late": (_late_message, ("timeout", ["slow-rank"], [0])),
     "a rank comes late": (lambda: _late("nccl"), ("timeout", ["slow-rank"], [1])),
     "a Gloo rank comes late": (lambda: _late("gloo"), ("timeout", ["slow-rank"], [1])),
     "another size": (

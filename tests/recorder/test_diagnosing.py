@@ -276,3 +276,9 @@ def test_gloo_may_retire_an_entry_after_the_dump(unretired, tmp_path):
         ["left-early"],
         [1],
     )
+
+
+def test_groups_without_a_name_are_not_taken_for_one(tmp_path):
+    job = Job(4, "gloo", a=[0, 1], b=[2, 3]).call()
+    job.call(group="a", process_group=("", "")).call("barrier", group="b", process_group=("", ""))
+    assert verdict(job.diagnose(tmp_path)) == HEALTHY

@@ -59,12 +59,12 @@ def test_loops_are_folded_with_the_fault_in_their_last_round(tmp_path):
 
 
 def test_a_large_job_becomes_a_short_scenario_on_a_mesh_without_data(tmp_path):
-    job = mesh(16, 8).call(
+    job = mesh(20, 8, steps=2).call(
         size=64, group="t5", ranks=[40, 41, 42, 44, 45, 46, 47], done=False, line=10
     )
     imported, file = scenario_of(job.save(tmp_path / "dumps"), tmp_path)
     made = YAML(typ="safe").load(file)
-    assert (list(made["mesh"].values()), made["data"]) == ([16, 8], False)
+    assert (list(made["mesh"].values()), made["data"]) == ([20, 8], False)
     assert len(file.read_text().splitlines()) < 25
     assert verdict(dryrank.run(file)) == verdict(imported) == ("hang", ["stalled"], [43])
 

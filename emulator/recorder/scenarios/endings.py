@@ -94,13 +94,13 @@ def _other_end(side: Message) -> Message:
 
 def _unbuffered(side: Message) -> Message:
     """A send that was seen to wait must not get through the emulator's buffer."""
-    is_small = side.kind is Kind.SEND and side.signature.nbytes <= max(SEND_BUFFERS)
+    is_small = side.signature.nbytes <= max(SEND_BUFFERS)
     return side._replace(signature=_UNBUFFERED) if is_small else side
 
 
 def _as_they_were(calls: list[Call], layout: Layout, outgrow_buffers: bool) -> Ending:
     sides = [_side(call) for call in calls if call.signature.kind in POINT_TO_POINT]
-    sides = list(map(_unbuffered, sides)) if outgrow_buffers else sides
+    sides = [_unbuffered(it) if outgrow_buffers and it.kind is Kind.SEND else it for it in sides]
     collectives = [call for call in calls if call.signature.kind not in POINT_TO_POINT]
     found = [
         steps.collective(alike[0], layout.name(alike[0].group), [call.rank for call in alike])
@@ -157,7 +157,9 @@ def _with(fault: Fault, calls: list[Call], layout: Layout) -> Ending:
     ranks = set(fault.ranks)
     for call, *_ in partition(calls, lambda it: (it.group, it.seq, it.peer)):
         if call.signature.kind in POINT_TO_POINT:
-            side = _unbuffered(_side(call))
+            side = _side(call)
+            if side.kind is Kind.SEND or fault.moment == "during":
+                side = _unbuffered(side)
             if len(ranks) == 1 and ranks < {side.rank, side.peer}:
                 both = side, _other_end(side)
                 return Ending(Block(tuple(steps.messages(both, layout))), fault, both)

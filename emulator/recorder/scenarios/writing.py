@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from emulator.diagnosis.findings import Finding, partition
 from emulator.faults.model import DEFAULT_GROUP
+from emulator.job import MOST_GPUS
 from emulator.recorder.scenarios import endings, past, steps
 from emulator.recorder.scenarios.endings import Ending
 from emulator.recorder.scenarios.layout import Layout, spans
@@ -20,6 +21,7 @@ from emulator.trace.units import HOUR, MILLISECOND, SECOND
 _MOST_LINES = 40  # of the steps before the fault
 _MOST_RANKS_WITH_DATA = 64
 _MOST_DATA = 16 << 20  # in one step, on all ranks together
+_USUAL_NODE = 8
 _USUAL_TIMEOUT = 600 * SECOND
 _REAL_TIMEOUT = 3 * SECOND  # what a run on hardware is scaled to
 _ONE_ELEMENT = Signature(Kind.SEND, "float32", ((1,),))
@@ -135,6 +137,9 @@ def _heading(
     yield f"name: {json.dumps(cause.message.partition(';')[0] if cause else 'A job with no fault')}"
     yield f"world: {layout.world}"
     yield f"backend: {backend}"
+    if backend != "gloo" and layout.world > MOST_GPUS:  # of one node
+        size = next(size for size in range(_USUAL_NODE, 0, -1) if not layout.world % size)
+        yield f"cluster: {{nodes: {layout.world // size}, gpus_per_node: {size}}}"
     yield f"timeout: {_duration(timeout)}"
     if cause and timeout > _REAL_TIMEOUT:
         yield f"time_scale: {_REAL_TIMEOUT / timeout:.5f}".rstrip("0")
