@@ -75,6 +75,7 @@ def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> Diverg
     needs = {need.key: need for need in graph.needs.values()}
     direct = {key for key, need in needs.items() if not blamed.isdisjoint(need.absent)}
     waits = [graph.waits[rank] for rank, need in graph.needs.items() if need.key in direct]
+    waits += [graph.waits[rank] for knot in _knots(graph) for rank in knot]
     waits = waits or [graph.waits[rank] for rank in graph.needs] or list(graph.failed.values())
     first = min(waits, key=_beginning)
     return Divergence(_beginning(first), first.subject if isinstance(first.subject, Call) else None)

@@ -73,7 +73,7 @@ class Node(TypedDict):
     since: Time | None
     in_call: bool
     waits_for: list[Count]
-    on_cycle: bool
+    on_cycle: NotRequired[bool]
 
 
 class Waits(TypedDict):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dryrank import folding, result_format, standstill, trace_format
-from tests.running import run
+from tests.running import run, scenario
 from tests.viewing import samples
 
 
@@ -149,3 +149,13 @@ def test_the_stuck_call_is_kept_however_far_the_host_ran_ahead(monkeypatch):
     monkeypatch.setattr(trace_format, "MOST_KEPT", 1)
     calls = samples.result("queued").trace["calls"]
     assert [call["seq"] for call in calls if call["rank"] == 0] == [2, 4]
+
+
+def test_a_cut_link_diverges_in_the_call_that_it_holds_up():
+    trace = scenario("""
+        world: 3
+        groups: {pair: [0, 1]}
+        steps: [all_reduce: {group: pair}, compute: 1s, barrier]
+        faults: [partition: {rank: 1, peers: [0], before: all_reduce}]
+    """).trace
+    assert trace["groups"][trace["divergence"]["group"]]["ranks"] == [0, 1]

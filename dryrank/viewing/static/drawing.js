@@ -94,9 +94,12 @@ class Painter {
     const paintedUntil = [];
     for (const bar of lane.bars.filter((it) => it.to >= this.from && it.from <= this.to)) {
       const [left, right] = this.edges(bar);
-      if (right < paintedUntil[bar.row] && left < paintedUntil[bar.row] && right - left < 1 && !bar.isBad) continue;
-      paintedUntil[bar.row] = Math.max(right, left + 1);
-      this.paintBar(bar, left, right, topOf(bar));
+      if (right - left >= 2 || bar.isBad || !bar.call) this.paintBar(bar, left, right, topOf(bar));
+      else if (!(left < paintedUntil[bar.row])) { // thousands may share a few pixels
+        Object.assign(this.pen, { fillStyle: this.colour[bar.isMessage ? "message" : "collective"], globalAlpha: 1 });
+        this.pen.fillRect(Math.floor(left), topOf(bar), 2, BAR);
+        paintedUntil[bar.row] = Math.floor(left) + 2;
+      }
     }
   }
 
@@ -174,12 +177,14 @@ class Painter {
   }
 
   paintAxis() {
+    this.paintFlags();
     const ticks = [...this.axis.ticks(this.from, this.to, ((this.to - this.from) * 104) / this.width)];
     const taken = ticks.map(([place, time], index) => {
       const neighbours = [ticks[index - 1], ticks[index + 1]].filter(Boolean);
       const text = nameTime(time, Math.min(time, ...neighbours.map(([, other]) => Math.abs(other - time))));
       const x = this.x(place);
       this.line([[x, 28], [x, AXIS_HEIGHT]], "muted", 0.5);
+      this.box(x + 3, 29, x + 5 + this.measure(text, 400), 12, "card");
       this.write([text], x + 4, 35, this.width - x - 4, "muted", 400);
       return [x, x + 8 + this.measure(text, 400)];
     });
@@ -190,7 +195,6 @@ class Painter {
       const x = (left + right - this.measure(text)) / 2;
       if (taken.every(([a, b]) => b < x || a > x + this.measure(text))) this.write([text], x, 35, right - left, "ink");
     }
-    this.paintFlags();
   }
 
   // A flag flies to the right of its time, or to the left where that place is taken.
