@@ -1,13 +1,18 @@
 """The page as a user meets it. `make test-browser` installs what these need."""
 
+import contextlib
+import random
 import shutil
 
 import pytest
 
 from dryrank.viewing.page import render_page
+from dryrank.viewing.reading import read_result
+from emulator.errors import InputError
 from tests.running import scenario
 from tests.viewing import samples
 from tests.viewing.test_page import with_markup
+from tests.viewing.test_reading import damaged
 
 playwright = pytest.importorskip("playwright.sync_api")
 pytestmark = pytest.mark.slow
@@ -191,6 +196,15 @@ def test_the_graph_draws_a_cycle(visit):
     assert page.locator(".graph path.cycle").count() == 3
     page.locator(".node").last.click()
     assert page.inner_text(".details").startswith("recv from 0 on rank 2")
+
+
+def test_a_damaged_file_that_is_let_through_still_opens(visit, tmp_path):
+    file, chance, opened = tmp_path / "result.json", random.Random(0), 0
+    while opened < 40:
+        file.write_bytes(damaged(chance))
+        with contextlib.suppress(InputError):
+            visit(read_result(str(file))).close()
+            opened += 1
 
 
 def test_a_send_is_linked_to_its_own_receive(visit):

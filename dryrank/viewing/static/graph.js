@@ -43,7 +43,7 @@ class Graph {
     this.svg.replaceChildren(...this.edges().map(([from, to]) => {
       const path = document.createElementNS(this.svg.namespaceURI, "path");
       path.setAttribute("d", this.route(from, to));
-      path.classList.toggle("cycle", this.nodes[from].on_cycle && this.nodes[to].on_cycle);
+      path.classList.toggle("cycle", [from, to].every((it) => this.nodes[it].on_cycle));
       return path;
     }));
   }
