@@ -86,6 +86,7 @@ def test_the_world_and_the_mesh_follow_from_each_other(header, data):
         ({"steps": [{"broadcast": {"group": "data", "src": 2}}]}, "first, last or {data: 1}"),
         ({"steps": [{"broadcast": {"src": {"data": 1}}}]}, "needs `group: data`"),
         ({"faults": [{"crash": {"rank": {"data": 1}, "at": 1}}]}, "selects 6"),
+        ({"expect": {"group": "data"}}, "`group` says which calls `counts` is about"),
         ({"mesh": None, "world": 2, "expect": {"culprits": {"data": 1}}}, "need a `mesh`"),
     ],
 )
@@ -113,11 +114,13 @@ def test_steps_run_on_each_ranks_own_groups(backend):
           ranks:
             pipeline=last: {values: {before: 7, sum: 11}}
             pipeline=1 tensor=0: {values: {before: 3, own: 3}}
+            pipeline=1: {group: pipeline, counts: {any: 5, broadcast: 3}}
             tensor=1: {values: {first: 2, middle: 4, last: 6}}
         """,
         backend=backend,
     )
     assert (result.unmet, result.findings) == ([], [])
+    assert result.count("all_reduce", group="tensor") == 6
 
 
 def test_a_diagnosis_names_the_dimension_and_no_other_group_with_its_members():
