@@ -77,8 +77,8 @@ class Transport:
         member = operation.member
         if operation in member.messages and operation.deadline is None and not operation.under_way:
             self._set_deadline(operation, timeout or operation.post.timeout)
-        held_up = member.running and operation in member.queued
-        return member.running[0].call if held_up else operation.call
+        is_queued = operation.slot is None and operation not in member.messages
+        return member.running[0].call if is_queued and member.running else operation.call
 
     def limits_the_wait(self, rank: Rank, op: int) -> bool:
         """A message takes a wait's timeout for its own."""

@@ -156,7 +156,9 @@ class ThreadHost:
         while at_once and _is_importing(thread) and monotonic() < until:
             thread.join(0.05)
         for attempt, grace in enumerate(_GRACE):
-            if thread.is_alive() and (at_once or attempt):
+            if not thread.is_alive():
+                return
+            if at_once or attempt:
                 _interrupt(thread)
                 self.stage.unblock(thread)
             thread.join(grace)

@@ -43,9 +43,9 @@ def backend_of(group: Any) -> Backend | None:
     return (own.get("cuda") or own["cpu"]) if own else None
 
 
-def _placeholder(group: Any, backend: Backend) -> Any:
+def _placeholder(group: Any, backend: Backend, served: dict[str, Backend] | None) -> Any:
     """torch wants a C++ backend. Anything that reaches this one has got past the emulation."""
-    if served := backends_of(group):  # it allows a group only one of a type
+    if served:  # it allows a group only one of a type
         return _real_get(group, torch.device(next(iter(served))))
     options = _c10d.FakeProcessGroup.Options()
     options.error_on_collective = True
@@ -53,12 +53,13 @@ def _placeholder(group: Any, backend: Backend) -> Any:
 
 
 def attach(group: Any, device_type: str, backend: Backend) -> None:
-    _real_register(group, torch.device(device_type), _CUSTOM, _placeholder(group, backend))
+    served = _backends.get(address := group._id())
+    _real_register(group, torch.device(device_type), _CUSTOM, _placeholder(group, backend, served))
     _real_set_default(group, _CUSTOM)
     torch_groups.register(group, backend.group)
-    if group._id() not in _backends:
-        weakref.finalize(group, _backends.pop, group._id(), None).atexit = False
-    _backends.setdefault(group._id(), {})[device_type] = backend
+    if served is None:
+        weakref.finalize(group, _backends.pop, address, None).atexit = False
+    _backends.setdefault(address, {})[device_type] = backend
 
 
 class Creation:

@@ -37,7 +37,8 @@ class LentTensor(LocalLoan):
 def lend(tensor: torch.Tensor) -> LentTensor | None:
     """None for one whose memory others know the address of, as NumPy may."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_contiguous()
-    if not is_plain or torch._C._len_torch_dispatch_stack():
+    is_observed = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
+    if is_observed or not is_plain:
         return None
     storage = tensor.untyped_storage()
     if not storage.resizable() or storage.is_shared() or len(memory.raw(tensor)) < tensor.nbytes:

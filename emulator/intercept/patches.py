@@ -77,6 +77,7 @@ class Aliases:
         self._pairs = list(pairs)  # keeps the ids below alive
         self._forward = {id(real): stand_in for real, stand_in in self._pairs}
         self._back = {id(stand_in): real for real, stand_in in self._pairs}
+        self._ids = {*self._forward, *self._back}
         self._scanned: set[str] = set()
         self._last_seen = 0, ""
         self._names: list[tuple[Namespace, str]] = []
@@ -111,8 +112,8 @@ class Aliases:
                     self._names += self._search(namespace)
 
     def _search(self, namespace: Namespace) -> list[tuple[Namespace, str]]:
+        if self._ids.isdisjoint(map(id, list(namespace.values()))):  # as most are
+            return []
         return [
-            (namespace, name)
-            for name, value in list(namespace.items())
-            if id(value) in self._forward or id(value) in self._back
+            (namespace, name) for name, value in list(namespace.items()) if id(value) in self._ids
         ]

@@ -24,9 +24,9 @@ _states: dict[int, GroupState] = {}
 
 
 def register(group: Any, state: GroupState) -> None:
-    if group._id() not in _states:
-        weakref.finalize(group, _states.pop, group._id(), None).atexit = False
-    _states[group._id()] = state
+    if (address := group._id()) not in _states:
+        weakref.finalize(group, _states.pop, address, None).atexit = False
+    _states[address] = state
 
 
 def state_of(group: Any) -> GroupState | None:
