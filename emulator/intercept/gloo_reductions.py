@@ -24,6 +24,7 @@ from emulator.intercept.plans import (
     signature_of,
     strided,
 )
+from emulator.intercept.races import Races
 from emulator.intercept.rank import driving
 from emulator.intercept.sites import capture_site
 from emulator.trace.operations import Kind, Signature
@@ -42,8 +43,9 @@ def _average(data: bytes, dtype: torch.dtype, size: int) -> bytes:
 
 
 def _loan_of(tensor: torch.Tensor) -> LentTensor | None:
+    """To look for a race on it would take its address, and so make it move."""
     rank = driving()
-    return lend(tensor) if rank and may_lend(rank) else None
+    return lend(tensor) if rank and may_lend(rank) and not rank.part(Races).watches else None
 
 
 def reduce_in_place(

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -107,3 +108,22 @@ def test_a_rank_with_no_room_for_a_window_sends_a_copy(monkeypatch):
     monkeypatch.setattr(child, "create_window", full)
     result = run(reduce_noise, 2, args=((0, 1),), isolation="process")
     assert set(result.values) == set(expected)
+
+
+def test_a_tensor_stays_where_it_is_beside_a_work_that_is_watched():
+    def program(rank):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        time.sleep(1)
+        reduce_noise(rank, lenders=(0, 1))
+        work.wait()
+
+    assert run(program, 2).outcome == "ok"
+
+
+@pytest.mark.parametrize("length", [1, 1000, LENGTH])
+def test_a_rank_that_is_alone_keeps_its_values(length):
+    def program(rank):
+        dist.all_reduce(values := noise(rank)[:length].clone())
+        return torch.equal(values, noise(rank)[:length])
+
+    assert run(program, 1).values == [True]
