@@ -148,7 +148,10 @@ def _code(finding: Data) -> str:
 
 def _body(finding: Data) -> Iterator[str]:
     heading = printable(f"{finding['kind']}: {finding['message']} {_code(finding)}".rstrip())
-    if body := text_of(finding).removeprefix(heading).strip("\n"):
+    first, _, body = (text := text_of(finding)).partition("\n\n")
+    if "".join(first.split()) != "".join(heading.split()):  # which the terminal wraps
+        body = text.removeprefix(heading).strip("\n")
+    if body:
         yield f'<pre class="card">{_marked_up(body)}</pre>'
 
 

@@ -102,3 +102,10 @@ def test_a_rank_without_a_dump_is_not_said_to_be_killed():
     (shown,) = Page(samples.data("imported")).timelines
     assert shown["table"][shown["ranks"]["2"]["fate"]]["status"] == "no dump"
     assert (shown["nodes"][-1]["text"], shown["divergence"]["seq"]) == ("left no dump", 3)
+
+
+def test_a_headline_that_the_terminal_wraps_is_shown_once():
+    data = samples.data("stall")
+    finding = data["findings"][0]
+    finding["text"] = data["text"] = finding["text"].replace(" while ", "\n      while ", 1)
+    assert Page(data).words.count("rank 2 stalled") == 1
