@@ -76,7 +76,9 @@ def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execut
 
     need = None
     if tensors.asks_for_shapes(trial) and (need := tensors.need_for_tensors(trial)) is None:
-        return emulate(dataclasses.replace(trial.job, on_shapes=True), echo, choices)
+        execution = emulate(dataclasses.replace(trial.job, on_shapes=True), echo, choices)
+        tensors.make_room(trial)
+        return execution
     tensors.check_that_they_fit(trial, need)
     execution = emulate(trial.job, echo, choices)
     if need:

@@ -57,6 +57,12 @@ def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
     raise MachineError(f"{need}, and {cause}" if need else cause + advice)
 
 
+def make_room(trial: Trial) -> None:
+    """The engine of a large world is garbage by now, and the diagnosis can use its memory."""
+    if trial.job.world > _MOST_RANKS:
+        gc.collect()
+
+
 @contextlib.contextmanager
 def collecting_seldom(trial: Trial) -> Iterator[None]:
     """Or Python spends a third of a large run looking through its ranks for garbage."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +14,15 @@ from dryrank.spawners import starts_its_own_ranks
 from dryrank.targets import find_entry, find_script
 from emulator.errors import InputError
 from emulator.faults.model import Fault
-from emulator.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spawning
+from emulator.job import DEFAULT_SPAWNED, MOST_GPUS, Function, Isolation, Job, Script, Spawning
 from emulator.trace.units import from_seconds, to_seconds
 
 if TYPE_CHECKING:
     from emulator.scenario.base import Scope
     from emulator.scenario.expectations import Expect
     from emulator.scenario.loading import Loaded
+
+_USUAL_GPUS = 8
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     unset = {name: value for name, value in vars(own).items() if getattr(settings, name) is None}
     unset.update(world=scope.world, nodes=scope.nodes)
     settings = dataclasses.replace(settings, **unset)
+    if scenario.steps is not None and scope.cluster is None:
+        settings = _with_a_gpu_each(settings)
     job = dataclasses.replace(
         _job(_program(loaded, settings.timeout), settings),
         imposes_timeout=settings.timeout is not None,
@@ -118,6 +123,15 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     )
     silenced = settings.silenced.union(scenario.ignore or ())
     return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
+
+
+def _with_a_gpu_each(settings: Settings) -> Settings:
+    """NCCL refuses ranks that share one, and no node can have that many."""
+    world = settings.world or 1
+    is_crowded = world > MOST_GPUS and settings.nodes == 1 and settings.gpus is None
+    if settings.backend != "nccl" or not is_crowded:
+        return settings
+    return dataclasses.replace(settings, nodes=world // math.gcd(world, _USUAL_GPUS))
 
 
 def expecting(trial: Trial, written: object) -> Trial:

@@ -57,9 +57,10 @@ class Meeting:
         if any(signature.kind is not signatures[0].kind for signature in signatures):
             return False
         if signatures[0].kind is Kind.ALL_TO_ALL:
-            first = signatures[0]
-            if all(it is first for it in signatures):  # else this is quadratic
-                return len({*first.sends, *first.receives}) == 1
+            distinct = {id(it): it for it in signatures}.values()
+            sizes = [{*it.sends, *it.receives} for it in distinct]
+            if all(len(own) == 1 for own in sizes):  # even splits need no table of all pairs
+                return len(set().union(*sizes)) == 1
             sent = np.array([signature.sends for signature in signatures])
             return np.array_equal(sent.T, [signature.receives for signature in signatures])
         return len({(signature.root, signature.nbytes) for signature in signatures}) == 1

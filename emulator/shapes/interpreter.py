@@ -97,11 +97,14 @@ class Interpreter:
     def _see_through(self, stride: Stride, backend: Backend | None, reply: Reply) -> Play[None]:
         player = self._player
         player.site, until = stride.site, player.now + stride.length
-        if stride.post is not None:
+        if stride.post is None:
+            yield from player.hear(reply)
+            yield from player.sleep_until(until)
+        else:
             assert isinstance(backend, Streamed)
-            backend.take_back(stride.post)
-        yield from player.hear(reply)
-        yield from self._groups.gpu.drain() if stride.post else player.sleep_until(until)
+            flight = backend.take_back(stride.post)
+            yield from player.hear(reply)
+            yield from player.wait(flight, stride.site)
 
     def _take(self, part: Part) -> Play[None]:
         if part.action == "attempt":

@@ -165,10 +165,10 @@ class Streamed(Backend):
             call.strides[self.key] = op, self.collectives, stride
         return stride
 
-    def take_back(self, post: Post) -> None:
+    def take_back(self, post: Post) -> Flight:
         """The engine has taken the long way with a stride, which is now in flight."""
-        self.watch_over(self.track(post.op, post.seq, post.signature.kind))
-        self.gpu.pending = (post.op,)
+        self.watch_over(flight := self.track(post.op, post.seq, post.signature.kind))
+        return flight
 
     def watch_over(self, flight: Flight) -> None:
         """For a backend that learns from how its operations end."""

@@ -20,6 +20,7 @@ class Writer:
         self.random, self.pick = random, random.choice
         self.backend = self.pick(["nccl", "nccl", "gloo", "ucc"])
         self.world = self.pick([2, 3, 4, 4, 6])
+        self.has_cluster = self.world != 3 and self.chance(0.3)
         self.groups = {"default": list(range(self.world))}
 
     def chance(self, probability):
@@ -125,10 +126,15 @@ class Writer:
                 ("bit_flip", on_a_call | {"element": 2, "bit": 9}),
             ]
         )
+        if self.has_cluster and self.chance(0.5):
+            kind, options = self.pick([("cut", {}), ("throttle", {"to": "0.001%"})])
+            return {kind: {"nic": "node1/nic0"} | options | trigger | lasting}
         return {kind: rank | options}
 
     def scenario(self):
         found = {"backend": self.backend, "world": self.world, "seed": self.pick([0, 0, 1, 2, 3])}
+        if self.has_cluster:
+            found["cluster"] = {"gpu": "a100", "nodes": 2, "gpus_per_node": self.world // 2}
         if self.world > 3 and self.chance(0.3):
             found["mesh"] = {"data": self.world // 2, "tensor": 2}
             self.groups |= {"data": [], "tensor": []}

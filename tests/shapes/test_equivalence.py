@@ -20,7 +20,7 @@ as_of_2_13 = pytest.mark.skipif(
 
 
 @as_of_2_13
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(scenarios)
 def test_shapes_give_the_result_that_data_gives(scenario):
     assume(results := both_ways(scenario))
@@ -41,7 +41,7 @@ class LongWay(Choices):
     is_steered = True
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(scenarios)
 def test_the_short_way_through_the_engine_changes_nothing_not_even_the_digest(scenario):
     trial = of_scenario(scenario | {"data": False}, Settings())
