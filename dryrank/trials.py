@@ -209,7 +209,7 @@ def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
         file = os.path.abspath(loaded.file) if loaded.is_a_file else loaded.file
         groups, mesh = scenario.groups or {}, loaded.scope.mesh
         steps = Program(scenario.steps, groups, patience, file, loaded.source, mesh)
-        return Function(steps, takes_store=True, synchronizes=True)
+        return Function(steps, takes_store=True, is_steps=True)
     words = [as_typed(args, index) for index in range(len(args))]
     for index, word in enumerate(words if scenario.script is not None else ()):
         if not isinstance(word, str) or "\0" in word:

@@ -53,7 +53,7 @@ class Function:
     call: Callable[..., object]
     args: tuple[object, ...] = ()
     takes_store: bool = False  # the one under the default group, as its second argument
-    synchronizes: bool = False  # after each wait for a GPU, so that its host never runs ahead
+    is_steps: bool = False  # of a scenario
     preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
 
 
@@ -138,6 +138,10 @@ class Job:
     @property
     def is_script(self) -> bool:
         return isinstance(self.program, Script)
+
+    @property
+    def runs_steps(self) -> bool:
+        return isinstance(self.program, Function) and self.program.is_steps
 
     @property
     def has_launcher(self) -> bool:

@@ -217,6 +217,7 @@ class Rank:
             self.now = until
         elif not self.deliver():
             polls, self._unreported_sleeps = self._unreported_sleeps, 0
+            polls *= not self.job.runs_steps  # no loop of theirs is endless
             self.ask(
                 messages.Sleep(until, capture_site(), polls, self.is_steady(polls), self.polled)
             )

@@ -47,7 +47,7 @@ _EXPOSING = frozenset({"data_ptr", "storage", "untyped_storage"})
 class Backlog:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._gpus = rank, rank.part(Gpus)
-        self._naps = not getattr(rank.job.program, "synchronizes", False)
+        self._naps = not rank.job.runs_steps  # which synchronize after each wait anyway
         self._behind: list[StreamFlight] = []  # the host has run ahead of these
         self._recent: defaultdict[int, deque[int]] = defaultdict(
             lambda: deque(maxlen=nccl.SEND_SLOTS)
