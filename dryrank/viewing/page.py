@@ -108,6 +108,9 @@ def _diagnosis(run: Run) -> Iterator[str]:
         rest = rest.replace(text_of(finding), "", 1)
     paragraphs = [part.strip("\n") for part in rest.split("\n\n") if part.strip()]
     findings = list(result["findings"])
+    # A terminal gets only the headlines of the last findings, and here they follow in full.
+    headlines = tuple(_squeezed(_headline(finding)) for finding in findings)
+    paragraphs = [part for part in paragraphs if not _squeezed(part).startswith(headlines)]
     yield f'<p class="facts">{_badge(result["outcome"])} <b>{_text(run.name)}</b>'
     yield from (f"<span>{_text(fact)}</span>" for fact in _facts(run))
     yield "</p>"
@@ -146,10 +149,19 @@ def _code(finding: Data) -> str:
     return f"[{finding['code']}]" if "code" in finding else ""
 
 
+def _headline(finding: Data) -> str:
+    return printable(f"{finding['kind']}: {finding['message']} {_code(finding)}".rstrip())
+
+
+def _squeezed(text: str) -> str:
+    """The same however it was wrapped."""
+    return "".join(text.split())
+
+
 def _body(finding: Data) -> Iterator[str]:
-    heading = printable(f"{finding['kind']}: {finding['message']} {_code(finding)}".rstrip())
+    heading = _headline(finding)
     first, _, body = (text := text_of(finding)).partition("\n\n")
-    if "".join(first.split()) != "".join(heading.split()):  # which the terminal wraps
+    if _squeezed(first) != _squeezed(heading):
         body = text.removeprefix(heading).strip("\n")
     if body:
         yield f'<pre class="card">{_marked_up(body)}</pre>'

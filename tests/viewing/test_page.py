@@ -109,3 +109,5 @@ def test_a_headline_that_the_terminal_wraps_is_shown_once():
     finding = data["findings"][0]
     finding["text"] = data["text"] = finding["text"].replace(" while ", "\n      while ", 1)
     assert Page(data).words.count("rank 2 stalled") == 1
+    data["text"] = finding["text"].partition("\n\n")[0]
+    assert Page(data).words.count("rank 2 stalled") == 1
