@@ -47,20 +47,29 @@ def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[Wait]:
     return partition(waits, lambda wait: graph.needs[wait.rank].key)[0]
 
 
-def _while(waits: list[Wait], awaited: Collection[int]) -> str:
-    waiting = f"wait[s] for {'it' if len(awaited) == 1 else 'them'} {words.awaited(waits[0])}"
+def _while(graph: WaitGraph, waits: list[Wait], blamed: Collection[int]) -> str:
+    awaited = graph.needs[waits[0].rank].absent.keys() & blamed
+    whom = (
+        words.ranks(awaited)
+        if len(awaited) < len(blamed)
+        else words.agree("[it|them]", len(blamed))
+    )
+    waiting = f"wait[s] for {whom} {words.awaited(waits[0])}"
     return f"while {words.they([wait.rank for wait in waits], waiting)}"
 
 
-def _waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+def _bystanders(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
     named = {wait.rank for wait in first}
-    rest = (wait for rank, wait in graph.failed.items() if rank not in named)
-    return words.rows([*first, *rest])
+    return words.rows(wait for rank, wait in graph.failed.items() if rank not in named)
+
+
+def _waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+    return words.rows(first) + _bystanders(graph, first)
 
 
 def _absent(code: str, what: str, graph: WaitGraph, ranks: list[int], advice: str) -> Finding:
     first = _first_to_wait(graph, ranks)
-    message = f"{words.they(ranks, what)}, {_while(first, ranks)}"
+    message = f"{words.they(ranks, what)}, {_while(graph, first, ranks)}"
     return Finding(code, message, _waiters(graph, first), advice, tuple(ranks), graph.time)
 
 
@@ -77,8 +86,8 @@ def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
         branch = advice_on_ddp(call) or _BRANCH
         code, advice = "left-early", branch if blame.is_certain else f"{advice} {branch}"
     last = fold((r, _last_words(graph.waits[r]), graph.waits[r].site) for r in silent)
-    message = f"{words.ranks(silent)} made no further call {_while(first, silent)}"
-    rows = words.rows(first) + last + _waiters(graph, first)[len(words.rows(first)) :]
+    message = f"{words.ranks(silent)} made no further call {_while(graph, first, silent)}"
+    rows = words.rows(first) + last + _bystanders(graph, first)
     return Finding(code, message + words.unsure(blame), rows, advice, blame.culprits, graph.time)
 
 

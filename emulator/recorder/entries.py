@@ -125,14 +125,15 @@ def _operation(
     if is_message and peer is not None:
         signature = signature._replace(peer=int(peer))
     sent, expected = (sum(map(math.prod, shapes)) for shapes in (inputs, outputs))
-    is_counted = name in _WHOLE_OUTPUT and len(inputs) == 1 and sent and not expected % sent
+    # Of a coalesced all-gather, which DTensor uses, Gloo records one member's output only.
+    is_counted = name in _WHOLE_OUTPUT and len(inputs) == 1 and 0 < sent < expected
     return Operation(
         _membership("gloo" if library == "gloo" else "nccl", fields.whole(index or 0), group),
         name,
         signature,
         fields.whole(timeout) * MILLISECOND if isinstance(timeout, int) and timeout > 0 else 0,
         int(own) if is_message and own is not None else None,
-        expected // sent or None if is_counted else None,
+        expected // sent if is_counted and not expected % sent else None,
         sent - expected if kind is Kind.ALL_TO_ALL else 0,
         is_message,
         name in BATCH_ENDS,

@@ -282,3 +282,11 @@ def test_groups_without_a_name_are_not_taken_for_one(tmp_path):
     job = Job(4, "gloo", a=[0, 1], b=[2, 3]).call()
     job.call(group="a", process_group=("", "")).call("barrier", group="b", process_group=("", ""))
     assert verdict(job.diagnose(tmp_path)) == HEALTHY
+
+
+def test_an_all_gathers_output_gives_a_size_to_a_gloo_group_unless_it_is_one_share(tmp_path):
+    job = Job(4, "gloo", a=[0, 1, 2]).call("all_gather", group="a", output_sizes=[[1, 4]])
+    result = job.call(group="a", ranks=[0, 2]).diagnose(tmp_path / "coalesced")
+    assert verdict(result) == ("hang", ["stalled"], [1])
+    job = Job(3, "gloo", a=[0, 1]).call("all_gather", output_sizes=[[3, 4]])
+    assert verdict(job.diagnose(tmp_path / "whole", without=[2])) == ("crash", ["died"], [2])

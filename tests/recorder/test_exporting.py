@@ -26,9 +26,18 @@ BEYOND_DUMPS = {
         *("crashes/dies_in_the_rendezvous", "nccl/late_for_the_first_call"),
         *("stragglers/late_start", "ucc/first_call_is_a_message"),
     ],
-    "Gloo records no messages": ["deadlocks/everyone_receives_first", "network/one_way_firewall"],
+    "Gloo records no messages": [
+        "deadlocks/everyone_receives_first",
+        "network/one_way_firewall",
+        "stalls/stall_in_a_mesh",
+    ],
     "all ranks made the call, and nothing says which link held it up": [
-        *("network/congested_link", "network/dead_cable"),
+        *(
+            "network/congested_link",
+            "network/dead_cable",
+            "network/dead_nic",
+            "network/spine_outage",
+        ),
     ],
 }
 NOT_EXPRESSED = {name for names in BEYOND_DUMPS.values() for name in names}
@@ -79,6 +88,16 @@ def test_torchs_analyzer_finds_nothing_in_a_healthy_run(backend, tmp_path):
     assert analyze(tmp_path) == []
 
 
+def test_what_gloos_dumps_leave_open_nccls_settle(tmp_path):
+    dryrank.run(READY / "stalls/stall_in_a_mesh.yaml").save_dumps(tmp_path)
+    (finding,) = dryrank.import_dumps(tmp_path).findings
+    assert finding.message.startswith(
+        "ranks 3, 6-7 made no further call while rank 2 waits for rank 3 "
+    )
+    dryrank.run(READY / "stalls/stall_in_a_mesh.yaml", backend="nccl").save_dumps(tmp_path)
+    assert verdict(dryrank.import_dumps(tmp_path)) == ("hang", ["stalled"], [3])
+
+
 def test_torchs_analyzer_finds_the_injected_fault(tmp_path):
     dryrank.run(READY / "nccl/watchdog_timeout.yaml").save_dumps(tmp_path)
     (found,) = analyze(tmp_path)
@@ -110,7 +129,7 @@ def test_messages_and_uneven_lists_are_written_so_that_the_analyzer_takes_them(t
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_the_entries_are_those_of_torchs_own_recorder(case, hardware, tmp_path, monkeypatch):
     def gist(file):
-        keys = "collective_seq_id", "profiling_name", "input_sizes", "output_sizes", "input_dtypes"
+        keys = "collective_seq_id", "profiling_name", "input_sizes", "input_dtypes"
         entries = pickle.loads(file.read_bytes())["entries"]
         return [[it[key] for key in (*keys, "state", "retired", "timeout_ms")] for it in entries]
 
