@@ -25,6 +25,7 @@ class LiveGroup:
     record: Group
     members: list[Member] = field(default_factory=list)
     closed: dict[int, Closure] = field(default_factory=dict)  # by position
+    last_closed: int = -1
 
     @property
     def size(self) -> int:

@@ -269,7 +269,9 @@ class Transport:
             member.messages.clear()
         else:
             self._notice_closures(member)
-        self._world.after(gloo.LATENCY, lambda: self._spread_closures(group))
+        if group.last_closed != self._world.now:  # one look serves all that close together
+            group.last_closed = self._world.now
+            self._world.after(gloo.LATENCY, lambda: self._spread_closures(group))
 
     def _spread_closures(self, group: LiveGroup) -> None:
         for member in group.members:
