@@ -59,6 +59,7 @@ class ThreadHost:
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
         self._has_the_turn = self._has_exited = self._stopped = self._is_dead = False
+        self._is_late = False
         self._late_calls = 0
 
     def tell(self, note: Note) -> None:
@@ -107,9 +108,11 @@ class ThreadHost:
             while isinstance(request := self._asked.get(True, seconds), Prompt):
                 self._replies.put(answer(request))
         except Empty:
-            spread_out()  # it is computing, or blocked
+            if self._is_late:  # so it is computing or blocked, and not just collecting garbage
+                spread_out()
+            self._is_late = True
             return self._notes()
-        self._has_the_turn = False
+        self._has_the_turn = self._is_late = False
         said = self._notes()
         said.append(request)
         return said
