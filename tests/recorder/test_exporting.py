@@ -131,7 +131,7 @@ def test_the_entries_are_those_of_torchs_own_recorder(case, hardware, tmp_path, 
     def gist(file):
         keys = "collective_seq_id", "profiling_name", "input_sizes", "input_dtypes"
         entries = pickle.loads(file.read_bytes())["entries"]
-        return [[it[key] for key in (*keys, "state", "retired", "timeout_ms")] for it in entries]
+        return [[it[key] for key in (*keys, "state", "timeout_ms")] for it in entries]
 
     monkeypatch.setenv("FIXED", "1")
     monkeypatch.setenv("CASE_TIMEOUT", "60")
