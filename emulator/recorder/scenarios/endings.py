@@ -124,11 +124,14 @@ def _mismatch(calls: list[Call], cause: Finding, layout: Layout) -> Ending:
 
 
 def _expecting_too_much(call: Call, layout: Layout) -> Ending:
-    """Every rank does, so that none stands out."""
-    members = call.group.members
-    step = steps.collective(call, layout.name(call.group), members)
-    splits = f"output_split_sizes: {[2] * len(members)}"
-    return Ending(Block((step._replace(options=(*step.options, splits)),)))
+    """Two ranks do, from all the others, so that none stands out."""
+    members, name = call.group.members, layout.name(call.group)
+    found = [steps.collective(call, name, members[2:])] * (len(members) > 2)
+    for rank in members[:2]:
+        step = steps.collective(call, name, [rank])
+        splits = f"output_split_sizes: {[1 if it == rank else 2 for it in members]}"
+        found.append(step._replace(options=(*step.options, splits)))
+    return Ending(Block(tuple(found)))
 
 
 def _size(call: Call) -> object:
