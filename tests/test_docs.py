@@ -9,7 +9,8 @@ from dryrank import trials
 from dryrank.real_races import RACES
 from emulator.diagnosis.findings import CODES
 from emulator.scenario.expectations import Expect, OfRank
-from emulator.scenario.faults import FaultEntry, Triggered
+from emulator.scenario.fault_aims import Triggered
+from emulator.scenario.faults import FaultEntry
 from emulator.scenario.model import Scenario
 from emulator.scenario.steps import Step
 from tests.running import scenario

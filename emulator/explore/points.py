@@ -13,6 +13,7 @@ from emulator.faults.model import START, FaultKind, Phase
 from emulator.scenario import base, document, faults
 from emulator.scenario.base import Scope
 from emulator.scenario.document import Unreadable, one_line
+from emulator.scenario.fault_aims import Triggered
 from emulator.scenario.loading import read_fault
 from emulator.trace.records import PARENT, Reached, Trace
 from emulator.trace.source import Site
@@ -103,7 +104,7 @@ def _template(entry: object) -> Template | None:
     if not isinstance(options, dict | None):
         return None
     options = {base.fold_case(key): value for key, value in (options or {}).items()}
-    if not options.keys().isdisjoint(faults.Triggered.keys()):
+    if not options.keys().isdisjoint(Triggered.keys()):
         return None
     if base.fold_case(name) not in (names := [kind.value for kind in FaultKind]):
         raise ValueError(base.unknown("fault", name, names))

@@ -1,0 +1,168 @@
+"""The options of each kind of fault."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from emulator.faults import model
+from emulator.faults.model import FOREVER, FaultKind, Phase
+from emulator.scenario import values
+from emulator.scenario.base import Mistake, Scope
+from emulator.scenario.fault_aims import OPERATIONS, TRAFFIC, OnRanks, Triggered, ranks_of
+from emulator.scenario.parts import Ends, named_part, share_left
+from emulator.scenario.selections import Ranks
+from emulator.scenario.values import (
+    Dtype,
+    Lasting,
+    Shape,
+    Span,
+    Text,
+    Whole,
+)
+
+_WITH_TENSORS = tuple(name for name in TRAFFIC if not name.endswith("barrier"))
+_WRITES = (model.STORE_WRITE, "store_set", "store_add", "store_append", "store_queue_push")
+_ERRORS = [
+    *("RuntimeError", "ValueError", "AssertionError", "MemoryError", "KeyboardInterrupt"),
+    *("OSError", "TimeoutError", "ConnectionError", "FileNotFoundError", "FloatingPointError"),
+    *("OutOfMemoryError", "DistBackendError", "DistNetworkError", "DistStoreError"),
+]
+
+
+class Raise(Triggered):
+    error: Annotated[str, values.one_of("error", _ERRORS)] = "RuntimeError"
+    message: Text = "injected by dryrank"
+
+
+class Stall(Triggered):
+    lasts: Lasting = Field(FOREVER, alias="for")
+    """Default: forever."""
+
+
+class Slow(Triggered):
+    by: Span
+    lasts: Lasting = Field(0, alias="for")
+    """Every such call is as slow for this long, or `forever`. Default: only this one."""
+
+
+class LateStart(OnRanks):
+    by: Span
+
+
+class NodeLoss(Triggered):
+    silent: bool = False
+    """No connection is closed, as when the power fails."""
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        named, size = self.named_ranks(scope), scope.world // scope.nodes
+        nodes = sorted({rank // size for rank in named})
+        return {"ranks": named[:1], "side": sum((ranks_of(node, scope) for node in nodes), ())}
+
+
+class OnCall(Triggered):
+    operations = TRAFFIC
+    phases = (Phase.BEFORE, Phase.DURING)
+
+
+class WrongShape(OnCall):
+    operations = _WITH_TENSORS
+    shape: Shape | None = None
+    """Default: twice as many rows."""
+
+
+class WrongDtype(OnCall):
+    operations = _WITH_TENSORS
+    dtype: Dtype | None = None
+    """Default: float64, or float32 in place of that."""
+
+
+class OnData(Triggered):
+    operations = _WITH_TENSORS
+    element: Whole = 0
+
+
+class BitFlip(OnData):
+    bit: Annotated[int, values.wholes(0, 127)] | None = None
+    """From the least significant. Default: the one below the sign."""
+
+
+class OnAPart(Triggered):
+    """`rank` is the one whose calls are counted: the first behind the part, unless given."""
+
+    needs_trigger = False
+    link: Ends | None = None
+    """Its two ends, as in [node0/nic1, leaf1]."""
+    nic: Text | None = None
+    """As in node0/nic1."""
+    switch: Text | None = None
+    """As in leaf0, spine1 or node0/nvswitch."""
+    lasts: Lasting = Field(FOREVER, alias="for")
+    """It heals after this long. Default: forever."""
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        part = named_part(scope, self.link, self.nic, self.switch, self.node)
+        counted = (self.rank,) if self.rank is not None else self.ranks or part.ranks or (0,)
+        return {"ranks": counted[:1], "part": part}
+
+
+class Throttle(OnAPart):
+    to: Text
+    """What is left of its bandwidth: a share such as 10%, or a rate such as 40Gbps."""
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        aim = super().aim(kind, scope)
+        return aim | {"share": share_left(self.to, aim["part"])}
+
+
+class OnLinks(OnAPart):
+    """Between two sets of ranks, or on a part of the cluster."""
+
+    peers: Ranks | None = None
+    """The other side. Default: all other ranks."""
+    one_way: bool = False
+    """Only what goes to the peers is hit."""
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        if (self.link, self.nic, self.switch) != (None, None, None):
+            for key in sorted(self.model_fields_set & {"peers", "one_way"}):
+                raise Mistake(f"`{key}` is for a fault between ranks, not on a part", key)
+            return super().aim(kind, scope)
+        side = self.named_ranks(scope)
+        if both := set(side).intersection(self.peers or ()):
+            raise Mistake(f"rank {min(both)} is on both sides", "peers")
+        if len(side) == scope.world:
+            raise Mistake("no rank is left for the other side")
+        return {"ranks": side[:1], "side": side}
+
+
+class Flap(OnLinks):
+    down: Span
+    up: Span
+
+
+class Delay(OnLinks):
+    by: Span
+
+
+class StoreCrash(Triggered):
+    """`rank` is the one whose calls are counted: 0 unless given."""
+
+    needs_ranks = False
+
+    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+        return {"ranks": self.named_ranks(scope)[:1] or (0,)}
+
+
+class StoreSlow(Triggered):
+    needs_ranks = needs_trigger = False
+    operations = (model.STORE_USE, *OPERATIONS)
+    by: Span
+    lasts: Lasting = Field(FOREVER, alias="for")
+
+
+class LostWrite(Triggered):
+    needs_ranks = needs_trigger = False
+    operations = _WRITES
+    phases = (Phase.BEFORE, Phase.DURING)
