@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import sys
 
@@ -18,6 +19,7 @@ from emulator.errors import InputError
 from emulator.scenario import cluster
 
 _LOG_BYTES = 256 << 20
+_POOR = 0.25  # a median error
 _CONSTANTS = [name for name in cluster.Fit.keys() if name != "backend"]  # noqa: SIM118
 
 
@@ -27,6 +29,8 @@ def fit(parsed: argparse.Namespace) -> ExitStatus:
     kind = parsed.collective and _collective(parsed.collective)
     if parsed.output is not None:
         check_writable(parsed.output, "-o")
+        if os.path.realpath(parsed.output) in map(os.path.realpath, parsed.files):
+            raise InputError(f"-o {parsed.output}: that would overwrite the measurements")
     fitted = fit_machine([it for file in parsed.files for it in _read(file, kind, shape)], known)
     if parsed.output is None:
         write(sys.stdout, fitted.text())
@@ -57,7 +61,7 @@ def _read(file: str, collective: str | None, shape: tuple[int, int] | None) -> l
 
 def _summary(fitted: Fitted, output: str | None) -> list[str]:
     def spread(errors: list[float]) -> str:
-        return f"{statistics.median(errors):.1%} at the median, and {max(errors):.0%} at worst"
+        return f"{statistics.median(errors):.1%} at the median, and {max(errors):.1%} at worst"
 
     count = len(fitted.errors)
     lines = [
@@ -67,6 +71,8 @@ def _summary(fitted: Fitted, output: str | None) -> list[str]:
         lines.append(f"On sizes left out of the fit, it is {spread(fitted.held_out)}.")
     else:
         lines.append("Those are too few to check the fit on others. Measure more sizes.")
+    if statistics.median(fitted.errors) > _POOR:
+        lines.append("That is a poor fit. Check that all are of one cluster, and that it was idle.")
     if missing := [name for name in _CONSTANTS if name not in fitted.keys["fit"]]:
         lines.append(f"They do not show {', '.join(missing)}; the usual values are kept for those.")
     if fitted.is_a_stand_in:

@@ -27,6 +27,7 @@ COLLECTIVES = {
 _ONLY_OUT_OF_PLACE = {"all_to_all", "send"}
 _LEAST_BANDWIDTH = 1  # GB/s. Below this, its two decimals cannot check anything
 _TOLERANCE = 0.03
+_SHORTEST, _LONGEST = 0.001, 1e10  # microseconds
 
 _NUMBER = r"\d{1,15}(?:\.\d*)?(?:e[-+]\d\d)?"
 _HALF = rf"\s+({_NUMBER})\s+({_NUMBER})\s+({_NUMBER})\s+(?:{_NUMBER}|N/A)"
@@ -125,6 +126,8 @@ def _measure(
         time, algbw, busbw = columns[:3] if kind in _ONLY_OUT_OF_PLACE else columns[3:]
         if not (size and time):
             continue  # too small to give each rank an element
+        if not _SHORTEST <= time <= _LONGEST:
+            raise InputError(f"{file}:{line}: no operation takes {time:g} us")
         if algbw >= _LEAST_BANDWIDTH and abs(size / time / 1000 / algbw - 1) > _TOLERANCE:
             raise InputError(f"{file}:{line}: {time:g} us for this size is not {algbw:g} GB/s")
         if algbw >= _LEAST_BANDWIDTH and abs(busbw / algbw - _bus_factor(kind, world)) > _TOLERANCE:

@@ -148,3 +148,22 @@ def test_a_fit_to_real_gloo_gives_a_cluster_that_runs(command, script, tmp_path)
     assert (
         dryrank.run(keys, cluster="mine.yaml").virtual_seconds != dryrank.run(keys).virtual_seconds
     )
+
+
+def test_a_fit_is_not_written_over_its_measurements(command, script, tmp_path):
+    script(log(), "one.log")
+    status, _, err = command("fit", "one.log", "-o", "./one.log")
+    assert (status, (tmp_path / "one.log").read_text()) == (2, log())
+    assert "would overwrite the measurements" in err
+
+
+@pytest.mark.parametrize(
+    ("times", "status", "said"),
+    [([9000, 3, 900_000, 30], 0, "a poor fit"), (["1e+99"], 2, "odd.log:5: no operation takes")],
+)
+def test_times_that_no_cluster_gives_are_not_passed_off(command, script, times, status, said):
+    rows = [f"{256**n} 1 float" + f" {time} 0 0 0" * 2 for n, time in enumerate(times)]
+    script("\n".join([*log().splitlines()[:4], *rows]), "odd.log")
+    ended, _, err = command("fit", "odd.log")
+    assert ended == status
+    assert said in err
