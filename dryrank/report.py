@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dryrank import layout
+from dryrank import layout, tracebacks
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import REMOVALS, Finding, Row, fold, partition
 from emulator.trace.records import End, Status, Trace, Wait, Whereabouts
@@ -63,7 +63,7 @@ def render_finding(finding: Finding) -> str:
     parts = [
         render_headline(finding.verdict.value, headline(finding), finding.code),
         "\n".join(table(finding.rows, finding.culprits)),
-        textwrap.indent(finding.traceback.rstrip(), "  "),
+        textwrap.indent(tracebacks.abridged(finding.traceback.rstrip()), "  "),
         textwrap.fill(finding.advice, _WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]
     return printable("\n\n".join(filter(None, parts)))
@@ -160,20 +160,32 @@ def never_fired(fault: str) -> str:
     return f"the fault `{fault}` never fired"
 
 
+def firings(fired: Sequence[tuple[Sequence[int], str]], time: int, part: str | None = None) -> str:
+    """Of one fault, each as its victims and occasion. Ranks that were hit alike are told as one."""
+    (victims, occasion), more = fired[0], 0
+    hit = set(victims)
+    for others, theirs in fired[1:]:
+        if theirs == occasion and others and hit.isdisjoint(others):
+            hit.update(others)
+        else:
+            more += 1
+    whom = f" on {part or words.ranks(hit)}" if part or hit else ""
+    occasion = occasion.replace(" its ", " their ") if len(hit) > len(victims) else occasion
+    when = ", ".join(filter(None, [occasion, f"at {words.duration(time)}"]))
+    return f"{whom} {when}" + f" (and {words.count(more, 'more time')})" * (more > 0)
+
+
 def render_injections(traces: Sequence[Trace]) -> str:
     lines = []
     for trace, fault in ((each, fault) for each in traces for fault in each.faults):
         if fired := trace.firings(fault):
-            first = fired[0]
-            whom = f" on {words.ranks(first.victims)}" if first.victims else ""
-            whom = f" on {fault.part.name}" if fault.part else whom
-            occasion = first.occasion
+            first, occasions = fired[0], [(it.victims, it.occasion) for it in fired]
             if fault.part or first.victims != (first.rank,):
-                occasion = occasion.replace(" its ", f" rank {first.rank}'s ")
-            when = ", ".join(filter(None, [occasion, f"at {words.duration(first.time)}"]))
-            again = f" (and {words.count(len(fired) - 1, 'more time')})" * (len(fired) > 1)
+                occasion = first.occasion.replace(" its ", f" rank {first.rank}'s ")
+                occasions[0] = first.victims, occasion
+            told = firings(occasions, first.time, fault.part and fault.part.name)
             attempt = _in_attempt(trace.attempt if len(traces) > 1 else None)
-            lines.append(f"{attempt}{fault.kind.value}{whom} {when}{again}")
+            lines.append(f"{attempt}{fault.kind.value}{told}")
     return layout.first_few(lines, _MOST_INJECTIONS, "injected")
 
 

@@ -8,9 +8,10 @@ from time import monotonic
 
 from dryrank.commands import request
 from dryrank.commands.dumping import check_dumps, leave_dumps
+from dryrank.commands.echoing import echo_for, say_after_the_ranks
 from dryrank.commands.exploring import check_outputs, write_outputs
 from dryrank.commands.judging import Judgement
-from dryrank.commands.terminal import ExitStatus, echo_here, say
+from dryrank.commands.terminal import ExitStatus
 from dryrank.exploring import recording, replaying, twice
 from emulator.errors import InputError
 
@@ -24,17 +25,18 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
     target, began = parsed.save and Path(parsed.save).resolve(), monotonic()
     with saved.in_its_folder():
         subject = saved.subject(replaying.Given())
+        echo = echo_for(subject.trial)
         if hardware is not None:
-            text = str(result := saved.for_real(subject, hardware, echo_here()))
+            text = str(result := saved.for_real(subject, hardware, echo))
         else:
-            replayed = saved.emulate(subject, echo_here())
+            replayed = saved.emulate(subject, echo)
             if parsed.twice:
                 result = twice.checked(subject, replayed.runs[-1], replayed.result)
                 replayed = replayed._replace(result=result)
             result, text = replayed.result, replaying.describe(replayed)
             if target:
                 recording.save(target, subject, replayed.runs, result)
-    say("\n" * any(rank.stdout or rank.stderr for rank in result.ranks) + text)
+    say_after_the_ranks(text, result, echo)
     summary = result.unmet[0] if result.unmet else result.outcome
     judgement = Judgement(result.passed, summary, text, result.to_dict, result)
     write_outputs(parsed, parsed.file, judgement, monotonic() - began)

@@ -11,15 +11,14 @@ from time import monotonic
 from dryrank import options
 from dryrank.commands import judging, junit, request, suite
 from dryrank.commands.dumping import check_dumps, leave_dumps
+from dryrank.commands.echoing import echo_for, say_after_the_ranks
 from dryrank.commands.reporting import check_result_files, write_result_files
 from dryrank.commands.suite import Entry, Standing
-from dryrank.commands.terminal import ExitStatus, echo_here, say, show
+from dryrank.commands.terminal import ExitStatus, say, show
 from dryrank.files import check_writable, write_for_the_user
 from dryrank.trials import Trial
 from emulator.errors import InputError
-from emulator.hosts.output import Chorus, Echo
-
-_MOST_RANKS_HEARD = 8  # in full, as on one node under torchrun
+from emulator.hosts.output import Echo
 
 
 def _judge(parsed: argparse.Namespace) -> judging.Judge:
@@ -55,7 +54,7 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
             file = parsed.scenarios[0] if parsed.scenarios else trial.name
             if getattr(parsed, "dumps", None) is not None:  # which number every call
                 trial = trial.keeping_every_call()
-            entries.append(suite.judge_one(file, trial, judge, echo := _echo_for(trial)))
+            entries.append(suite.judge_one(file, trial, judge, echo := echo_for(trial)))
             _report(parsed, argv, trial, entries[0], echo)
     finally:
         if entries and trial is None:
@@ -63,14 +62,6 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         if entries:
             _save(parsed, entries, is_suite=trial is None)
     return suite.exit_status(entries)
-
-
-def _echo_for(trial: Trial) -> Echo | None:
-    """Steps print nothing but their backend's logs, which the diagnosis sums up."""
-    if trial.job.world <= _MOST_RANKS_HEARD:
-        return echo_here()
-    has_steps = trial.loaded is not None and trial.loaded.scenario.steps is not None
-    return None if has_steps else Chorus(echo_here())
 
 
 def _report(
@@ -82,11 +73,7 @@ def _report(
     if parsed.command == "compare":
         show(entry.judgement.text)
         return
-    printed = any(rank.stdout or rank.stderr for rank in entry.judgement.result.ranks)
-    if echo.is_abridged if isinstance(echo, Chorus) else printed and echo is None:
-        what = "what the ranks logged" if echo is None else "what ranks repeated on stderr"
-        say("\n" * bool(echo) + f"note: {what} is left out; --json FILE has it")
-    say("\n" * printed + entry.judgement.text)
+    say_after_the_ranks(entry.judgement.text, entry.judgement.result, echo)
     if entry.standing is Standing.PASSED:
         if trial.loaded and trial.loaded.scenario.expect:
             say(f"\npassed: {trial.name}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from dryrank import report
 from emulator.diagnosis import words
 from emulator.trace.units import from_seconds
 
@@ -163,8 +164,6 @@ def start_of(call: Data) -> float | None:
 
 
 def _injected(fault: Data) -> str:
-    first, more = fault["fired"][0], len(fault["fired"]) - 1
-    whom = f" on {words.ranks(first['ranks'])}" if first["ranks"] else ""
-    when = [first["occasion"], f"at {words.duration(from_seconds(first['time']))}"]
-    again = f" (and {words.count(more, 'more time')})" * (more > 0)
-    return f"injected: {fault['kind']}{whom} {', '.join(filter(None, when))}{again}"
+    fired = [(it["ranks"], it["occasion"]) for it in fault["fired"]]
+    time = from_seconds(fault["fired"][0]["time"])
+    return f"injected: {fault['kind']}{report.firings(fired, time)}"
