@@ -113,7 +113,8 @@ class Absences:
             return None
         message = f"{words.ranks(ranks)} stalled{self._while_waiting(ranks)}"
         rows = words.rows(graph.waits[rank] for rank in ranks) + self._bystanders(ranks)
-        advice = "Its connections stay open, so only a timeout tells the others."
+        whose = "Its" if len(ranks) == 1 else "Their"
+        advice = f"{whose} connections stay open, so only a timeout tells the others."
         return self._finding("stalled", message, rows, advice, ranks)
 
     def _missing_rank(self) -> Finding | None:

@@ -16,7 +16,7 @@ from emulator.diagnosis.history import History
 from emulator.diagnosis.injected import blame_the_disorder, explain_by_a_fault, find_spoilt_data
 from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
-from emulator.diagnosis.mismatches import Awaited, Disagreement, find_mismatches
+from emulator.diagnosis.mismatches import Awaited, Disagreement, across_groups, find_mismatches
 from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
@@ -47,7 +47,7 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     if all_finished and history.removed:
         found = [_if_only_removal(history, finding) for finding in found]
     found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
-    found = [alike[0] for alike in partition(found, identity)]
+    found = [across_groups(alike) for alike in partition(found, identity)]
     if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
         found.insert(0, _unexplained(trace))
     unfired = [why_unfired(history, fault) for fault in trace.faults]
@@ -92,10 +92,11 @@ def _find(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_ignored_tags(history),
         *find_reliance_on_buffers(history),
     ]
-    if (cluster := history.trace.cluster) is not None and (found or history.trace.passages):
+    trace = history.trace
+    if trace.cluster is not None and (found or trace.injections):
         from emulator.diagnosis.shared_parts import name_shared_parts
 
-        found = name_shared_parts(history.trace, cluster, found)
+        found = name_shared_parts(trace, trace.cluster, found)
     # A collective on the way out of an exception is bound to disagree with the others'.
     clean_ups = {site for _, site, _ in unwinding(history).values()}
     return [

@@ -96,6 +96,13 @@ class Row(NamedTuple):
     site: Site = Site()
 
 
+class Scene(NamedTuple):
+    """Where ranks disagree."""
+
+    members: tuple[int, ...]  # of the group
+    seq: int
+
+
 @dataclass(frozen=True)
 class Finding:
     code: str
@@ -108,6 +115,7 @@ class Finding:
     traceback: str = ""
     attempt: int | None = None  # in a run that had several
     was_restarted: bool = False  # and a restart got past it
+    scene: Scene | None = None
 
     @property
     def verdict(self) -> Verdict:

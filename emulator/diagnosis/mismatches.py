@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Blame, Finding, fold, merge, minority, partition
+from emulator.diagnosis.findings import Blame, Finding, Scene, fold, merge, minority, partition
 from emulator.diagnosis.history import History
 from emulator.trace import meetings
 from emulator.trace.meetings import Round, Rounds
@@ -94,6 +95,31 @@ def find_mismatches(history: History, silenced: Collection[str]) -> Iterator[Dis
     yield from _in_messages(history, silenced)
 
 
+def across_groups(alike: Sequence[Finding]) -> Finding:
+    """The first, joined by those that groups of other ranks meet at the same step.
+
+    One that comes later, or in a group that overlaps, may only follow from it.
+    """
+    first = alike[0]
+    if first.scene is None:
+        return first
+    twins, covered = [first], set(first.scene.members)
+    for other in alike[1:]:
+        scene = other.scene
+        if scene and scene.seq == first.scene.seq and covered.isdisjoint(scene.members):
+            twins.append(other)
+            covered.update(scene.members)
+    if len(twins) == 1:
+        return first
+    rows = {id(row): row for it in twins for row in it.rows}  # all share the ranks' last words
+    return dataclasses.replace(
+        first,
+        message=f"{first.message}; likewise on {words.count(len(twins) - 1, 'more group')}",
+        rows=merge(list(rows.values())),
+        culprits=tuple(sorted({rank for it in twins for rank in it.culprits})),
+    )
+
+
 def _in_collectives(
     history: History, rounds: Rounds, silenced: Collection[str]
 ) -> Iterator[Disagreement]:
@@ -122,6 +148,7 @@ def _is_broken(history: History, calls: Round) -> bool:
 def _in_round(history: History, aspect: str, calls: Round) -> Disagreement:
     finding = _in_splits(calls) if aspect == meetings.SPLITS else _between(history, aspect, calls)
     group, seq = calls[0].group, calls[0].seq
+    finding = dataclasses.replace(finding, scene=Scene(group.members, seq))
 
     def explains(awaited: Awaited) -> bool:
         return aspect != _SHAPE and awaited.furthest.get(group, 0) >= seq
@@ -203,6 +230,7 @@ def _in_messages(history: History, silenced: Collection[str]) -> Iterator[Disagr
         ):
             was_refused = send.error is not None and recv.error is not None
             rest = (
+                send.group,
                 send.site.frames,
                 recv.site.frames,
                 was_refused and undone.isdisjoint((send, recv)),
@@ -223,4 +251,5 @@ def _in_message(send: Call, recv: Call, aspect: str) -> Finding:
     )
     advice = "The receiver's tensor must be like the sender's. Send its shape first."
     rows, time = words.calls((send, recv)), max(send.posted, recv.posted)
-    return Finding(_FINDINGS[aspect][0], message, rows, advice, blame.culprits, time)
+    scene = Scene(send.group.members, send.seq)
+    return Finding(_FINDINGS[aspect][0], message, rows, advice, blame.culprits, time, scene=scene)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.engine.ways import Ways
+from emulator.faults.model import FaultKind
 from emulator.network import parts
 from emulator.network.cluster import Cluster
 from emulator.network.parts import Part
@@ -28,7 +29,11 @@ def name_shared_parts(trace: Trace, cluster: Cluster, found: Sequence[Finding]) 
     slow = list(_slow_parts(trace, cluster))
     named = [_with_its_part(trace, cluster, finding, slow) for finding in found]
     causes = {finding.advice for finding in named}
-    return named + [finding for finding in slow if finding.advice not in causes]
+    named += [finding for finding in slow if finding.advice not in causes]
+    # A fault that made a wait time out has been told of, with its part.
+    blamed = {finding.culprits for finding in found if finding.code in _OF_HARDWARE}
+    lagging = (*_slow_ranks(trace, cluster), *_delaying_parts(trace))
+    return named + [finding for finding in lagging if finding.culprits not in blamed]
 
 
 def _with_its_part(
@@ -50,11 +55,55 @@ def _with_its_part(
 
 def _about_the_culprits(cluster: Cluster, finding: Finding) -> str:
     ranks = finding.culprits
-    is_telling = 1 < len(ranks) < cluster.nodes * cluster.ranks_per_node and cluster.nodes > 1
-    part = parts.in_front_of(cluster, ranks) if is_telling and min(ranks) >= 0 else None
-    if part is None:
+    if (part := _shared_by(cluster, ranks)) is None:
         return ""
+    if len(part.ranks) > len(ranks):
+        return f"{words.ranks(ranks).capitalize()} are all on {part.name}."
     return f"{words.ranks(ranks).capitalize()} share {part.name}, and no other rank does."
+
+
+def _shared_by(cluster: Cluster, ranks: Sequence[int]) -> Part | None:
+    is_telling = 1 < len(ranks) < cluster.nodes * cluster.ranks_per_node and cluster.nodes > 1
+    if not is_telling or min(ranks) < 0:
+        return None
+    home = parts.node(cluster, cluster.node_of(ranks[0]))
+    return parts.in_front_of(cluster, ranks) or (home if set(ranks) <= set(home.ranks) else None)
+
+
+def _slow_ranks(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
+    """Only those that a fault slowed. A program may well give one node more to do."""
+    faults = (it for it in trace.faults if it.kind is FaultKind.SLOW)
+    fired = [it for fault in faults for it in trace.firings(fault)]
+    ranks = tuple(sorted({rank for it in fired for rank in it.victims}))
+    if (part := _shared_by(cluster, ranks)) is None:
+        return
+    lags = ((it, f"[is|are] {words.duration(it.fault.by)} late") for it in fired)
+    yield Finding(
+        "slow-part",
+        f"{words.ranks(ranks)} are slow, and share {part.name}",
+        fold((rank, text, it.site) for it, text in lags for rank in it.victims),
+        "A group goes at the pace of its slowest member.",
+        ranks,
+        min(it.time for it in fired),
+    )
+
+
+def _delaying_parts(trace: Trace) -> Iterator[Finding]:
+    delayed: dict[Injection, list[Call]] = {}
+    for call, cause in trace.holdups.items():
+        if isinstance(call, Call) and cause.fault.kind is FaultKind.DELAY:
+            delayed.setdefault(cause, []).append(call)
+    for cause, calls in delayed.items():
+        if cause.fault.part is not None and calls[0].posted <= trace.duration:
+            by = words.duration(cause.fault.by)
+            yield Finding(
+                "slow-part",
+                f"{cause.fault.part.name} adds {by} to {words.place(calls[0])}",
+                fold((it.rank, f"[is|are] slowed in {words.name(it)}", it.site) for it in calls),
+                "A group goes at the pace of its slowest link.",
+                cause.victims * (len(cause.victims) < trace.world),
+                cause.time,
+            )
 
 
 def _about_the_stuck(trace: Trace, cluster: Cluster, finding: Finding) -> str:
@@ -142,6 +191,7 @@ def _from_the_pattern(
     shared = f"every {state} operation crosses and no sound one does"
     if len(found) == 1:
         return f"The pattern alone points to {found[0].name}, which {shared}."
-    names = [it.name for it in sorted(found, key=lambda it: part.links.isdisjoint(it.links))]
+    found.sort(key=lambda it: (it.name != part.name, part.links.isdisjoint(it.links)))
+    names = [it.name for it in found]
     listed = ", ".join(names[:_MOST_NAMES]) + " and more" * (len(names) > _MOST_NAMES)
     return f"The pattern alone leaves {len(names)} parts that {shared}: {listed}."

@@ -170,3 +170,45 @@ def test_rows_that_differ_only_in_numbers_become_one_but_for_the_usual():
         (0, "has float32[7]"),
         (10, "has float32[N]"),
     ]
+
+
+def test_the_same_mismatch_in_many_groups_blames_the_minority_of_each():
+    result = large(32, **fault("wrong_shape", ranks="1,6", group="tensor", nth=1))
+    assert verdict(result) == ("mismatch", "size-mismatch", [1, 6])
+    assert result.findings[0].message.endswith("likewise on 1 more group")
+
+
+def test_a_mismatch_at_a_later_step_of_another_group_adds_no_culprit():
+    faults = [
+        {"wrong_dtype": {"rank": rank, "before": "any", "nth": nth}}
+        for rank, nth in [(1, 1), (6, 2)]
+    ]
+    steps = [{"repeat": 2, "steps": [{"all_reduce": {"group": "tensor"}}]}]
+    assert large(16, steps=steps, faults=faults).culprits == [1]
+
+
+def test_messages_that_disagree_in_many_groups_are_one_finding():
+    steps = [
+        {"send": {"group": "pipeline", "dst": "next", "ranks": {"pipeline": 0}}},
+        {"recv": {"group": "pipeline", "src": "previous", "ranks": {"pipeline": 1}, "shape": [2]}},
+    ]
+    result = large(16, steps=steps)
+    assert verdict(result) == ("mismatch", "size-mismatch", list(range(8)))
+    assert len(result.findings) == 1
+
+
+def test_ranks_that_a_fault_hits_alike_are_told_as_one():
+    text = str(large(16, **fault("slow", ranks="3-5", by=1, nth=1, times=2)))
+    assert text.startswith(
+        "injected: slow on ranks 3-5 before their 1st all_reduce, at 0 ms (and 3 more times)"
+    )
+
+
+def test_a_replay_leaves_out_the_logs_of_many_ranks(command, tmp_path):
+    file, saved = tmp_path / "many.yaml", tmp_path / "saved.json"
+    stall = "stall: {rank: 3, before: barrier, nth: 2}"
+    file.write_text(f"{{world: 16, backend: nccl, steps: [barrier, barrier], faults: [{stall}]}}")
+    command("explore", file, "--save", saved)
+    status, _, err = command("replay", saved)
+    assert (status, err[:28]) == (1, "note: what the ranks logged ")
+    assert_fits_a_screen(err)
