@@ -8,6 +8,7 @@ import re
 _MOST_LINES = 20
 _MOST_OF_A_MESSAGE = 8  # lines
 _LONGEST_LINE = 1200  # torch's own advice runs to a thousand characters; a list of ranks to more
+_ENDING = 200
 
 _FRAME = re.compile(r'^  File ".*", line \d+.*(?:\n    .*)*', re.MULTILINE)
 _LIBRARY = re.compile(r'  File ".*[/\\](?:site|dist)-packages[/\\]')
@@ -15,6 +16,9 @@ _LIBRARY = re.compile(r'  File ".*[/\\](?:site|dist)-packages[/\\]')
 
 def abridged(traceback: str) -> str:
     """Each exception of a chain keeps its message, and the frame that raised it."""
+    traceback = "\n".join(map(_line, traceback.split("\n")))
+    if traceback.count("\n") < _MOST_LINES:
+        return traceback
     frames = _FRAME.findall(traceback)
     between = [_message(text) for text in _FRAME.split(traceback)]
     excess = "".join(frames + between).count("\n") + 1 - _MOST_LINES
@@ -42,11 +46,14 @@ def _by_dispensability(frames: list[str], between: list[str]) -> list[int]:
     return sorted((at for at in inner if at != last_own), key=own.__contains__)
 
 
+def _line(line: str) -> str:
+    if len(line) <= _LONGEST_LINE:
+        return line
+    return f"{line[: _LONGEST_LINE - _ENDING]} ... {line[-_ENDING:]}"
+
+
 def _message(text: str) -> str:
-    lines = [
-        line if len(line) <= _LONGEST_LINE else f"{line[: _LONGEST_LINE - 200]} ... {line[-195:]}"
-        for line in text.split("\n")
-    ]
+    lines = text.split("\n")
     if (more := len(lines) - _MOST_OF_A_MESSAGE) > 1:
         half = _MOST_OF_A_MESSAGE // 2
         lines[half:-half] = [f"... {more} more lines"]

@@ -9,7 +9,7 @@ def frames(file, count):
 
 
 def test_a_short_traceback_stays_whole():
-    text = "\n".join([HEAD, *frames("train.py", 8), "ValueError: two\nlines"])
+    text = "\n".join([HEAD, *frames("train.py", 2), "ValueError: keys" + "\nkey" * 14])
     assert abridged(text) == text
 
 
