@@ -121,7 +121,7 @@ def _unexplained(trace: Trace) -> Finding:
 
 def identity(finding: Finding) -> object:
     """A loop meets the same fault many times."""
-    if finding.code == "stalled":
+    if finding.code in ("stalled", "slow-part"):
         return finding.code, finding.verdict, finding.culprits
     return finding.code, finding.verdict, frozenset(row.site.frames[:1] for row in finding.rows)
 

@@ -8,9 +8,9 @@ CLUSTER = {"nodes": 4, "gpus_per_node": 4, "nics_per_node": 2}
 STEPS = [{"all_reduce": {"group": it, "bytes": "64MiB"}} for it in ("tensor", "data")] * 2
 
 
-def with_fault(fault, steps=STEPS):
+def with_fault(*faults, steps=STEPS):
     keys = {"backend": "nccl", "cluster": CLUSTER, "mesh": {"data": 4, "tensor": 4}}
-    return dryrank.run(keys | {"data": False, "steps": steps}, timeout=10, faults=fault and [fault])
+    return dryrank.run(keys | {"data": False, "steps": steps}, timeout=10, faults=faults)
 
 
 @pytest.mark.parametrize(
@@ -38,4 +38,12 @@ def test_slow_ranks_of_several_nodes_share_nothing():
 
 
 def test_a_node_that_has_more_to_do_is_no_slow_part():
-    assert with_fault(None, [{"compute": {"for": "1s", "ranks": "8-11"}}, *STEPS]).findings == []
+    steps = [{"compute": {"for": "1s", "ranks": "8-11"}}, *STEPS]
+    assert with_fault(steps=steps).findings == []
+
+
+def test_two_slow_parts_that_show_at_one_line_are_both_named():
+    result = with_fault(
+        "throttle: {nic: node0/nic0, to: 5%}", "throttle: {nic: node3/nic1, to: 9%}"
+    )
+    assert sorted(finding.culprits for finding in result.findings) == [[0, 1], [14, 15]]
