@@ -39,7 +39,7 @@ class _Tripwire(functools.partial[None]):
     laid: int
 
     def __del__(self) -> None:
-        if sys._getframe(1) is self.frame:
+        if sys._getframe().f_back is self.frame:
             _lay(self.frame, self.laid + 1)
 
 
