@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from dryrank.files import write_for_the_user
 from dryrank.report import unexpected
 from dryrank.result import RankResult, Result, publish
-from emulator.diagnosis.diagnose import diagnose
+from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Verdict
+from emulator.errors import InputError
 from emulator.recorder import confidence, fields
 from emulator.recorder.files import gather
 from emulator.recorder.splits import with_uneven_splits
@@ -24,9 +26,16 @@ class Diagnosed(NamedTuple):
     imported: Imported
     cause: Finding | None
 
+    def spare_the_dumps(self, *targets: str | None) -> None:
+        sources = set(map(os.path.realpath, self.imported.evidence.files))
+        for file in filter(None, targets):
+            if os.path.realpath(file) in sources:
+                raise InputError(f"{file}: is one of the dumps, and was not overwritten")
+
     def save_scenario(self, file: str) -> None:
         from emulator.recorder.scenarios.writing import write_scenario
 
+        self.spare_the_dumps(file)
         write_for_the_user(file, write_scenario(self.imported, self.cause).encode())
 
 
@@ -42,13 +51,22 @@ def _without_collecting_garbage() -> Iterator[None]:
             gc.enable()
 
 
+def _diagnose(imported: Imported, silenced: Collection[str]) -> Diagnosis:
+    diagnosis = diagnose(imported.trace, silenced)
+    return diagnosis if "split-mismatch" in silenced else with_uneven_splits(imported, diagnosis)
+
+
+def _cause(diagnosis: Diagnosis) -> Finding | None:
+    return next((it for it in diagnosis.findings if it.verdict is not Verdict.WARNING), None)
+
+
 @_without_collecting_garbage()
 def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed:
     imported = import_trace(gather(paths))
-    trace, diagnosis = imported.trace, diagnose(imported.trace, silenced)
-    if "split-mismatch" not in silenced:
-        diagnosis = with_uneven_splits(imported, diagnosis)
-    cause = next((it for it in diagnosis.findings if it.verdict is not Verdict.WARNING), None)
+    trace, diagnosis = imported.trace, _diagnose(imported, silenced)
+    cause = _cause(diagnosis)
+    if cause is None and silenced:  # the note and the scenario must not call the job healthy
+        cause = _cause(_diagnose(imported, ()))
     level, why = confidence.assess(imported, cause)
     trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]
     result = Result(

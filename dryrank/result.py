@@ -34,6 +34,7 @@ Group = Sequence[int] | str | None
 FORMAT = 1
 _MOST_FIRINGS = 1000  # kept for each fault
 _MOST_NOTES = _MOST_UNMET = 6  # in the report
+_MOST_NOTES_ON_DUMPS = 24  # they name the files that were left out
 
 
 class _Record:
@@ -175,7 +176,8 @@ class Result(_Record):
     def __str__(self) -> str:
         """The diagnosis, as the command line prints it."""
         injections = report.render_injections(traces_of(self))
-        last = [layout.first_few(self.notices, _MOST_NOTES, "note")]
+        most_notes = _MOST_NOTES_ON_DUMPS if self.mode == "imported" else _MOST_NOTES
+        last = [layout.first_few(self.notices, most_notes, "note")]
         if self.restarts and self.attempts[-1].outcome != "ok":
             last.append(report.render_attempts([each.outcome for each in self.attempts]))
         if self.outcome == "ok" or not any(f.kind == self.outcome for f in self.findings):

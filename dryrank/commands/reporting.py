@@ -20,11 +20,12 @@ def _wanted(parsed: argparse.Namespace) -> dict[str, str]:
     return {form: file for form, file in files.items() if file is not None}
 
 
-def check_result_files(parsed: argparse.Namespace) -> None:
+def check_result_files(parsed: argparse.Namespace, scenario: str | None = None) -> None:
     """Before the run, so that its result is not lost."""
     taken = {os.path.realpath(parsed.file): "the input"} if hasattr(parsed, "file") else {}
-    for form, file in _wanted(parsed).items():
-        check_writable(file, flag := f"--{form}")
+    flags = {f"--{form}": file for form, file in _wanted(parsed).items()}
+    for flag, file in (flags if scenario is None else flags | {"-o": scenario}).items():
+        check_writable(file, flag)
         other = taken.setdefault(os.path.realpath(file), f"the file of {flag}")
         if other != f"the file of {flag}" and (os.path.isfile(file) or not os.path.exists(file)):
             raise InputError(f"{file}: {flag} would overwrite {other}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from emulator.recorder.dump import PENDING
 from emulator.recorder.teams import Lane, Spot, Team
 from emulator.recorder.vocabulary import BATCH_API
 from emulator.trace.operations import Kind
+
+_HISTORY = 64  # of a channel's messages, by whose sizes its two ends are lined up
 
 
 class _Side(NamedTuple):
@@ -32,13 +35,14 @@ class Channels:
 
     def _pair(self, team: Team, sends: Lane, receives: Lane) -> None:
         can_count = _can_be_counted(sends) and _can_be_counted(receives)
+        rows = {} if can_count else _lined_up(sends, receives)
         for own, peer in ((sends, receives), (receives, sends)):
             if can_count:
                 side = _Side(own.indexes, peer, peer.indexes)
                 unmet = [it for it in peer.indexes[len(own.indexes) :] if _is_over(peer, it)]
                 is_behind = bool(unmet) and (own is sends or _outgrow_the_buffer(peer, unmet))
             else:
-                side = _Side(_pending(own), peer, _pending(peer), _is_answered(own, peer))
+                side = _Side(rows[own], peer, rows[peer], _is_answered(own, peer))
                 is_behind = _went_on_without(peer, own)
             self._sides[team, own.rank, peer.rank, own is sends] = side
             self.behind.update([own.rank] * is_behind)
@@ -89,6 +93,32 @@ def _is_over(lane: Lane, row: int) -> bool:
 def _pending(lane: Lane) -> list[int]:
     start = bisect.bisect_left(lane.indexes, lane.dump.first_pending)
     return [row for row in lane.indexes[start:] if not _is_over(lane, row)]
+
+
+def _lined_up(sends: Lane, receives: Lane) -> dict[Lane, list[int]]:
+    """The pending entries, after those that one end has completed ahead of the other."""
+    pending = {lane: _pending(lane) for lane in (sends, receives)}
+    if not all(pending.values()) or _agree(pending):
+        return pending
+    done = {it: [row for row in it.indexes if _is_over(it, row)][-_HISTORY:] for it in pending}
+    if all(done.values()) and _agree({lane: rows[::-1] for lane, rows in done.items()}):
+        return pending  # in step so far, so these do differ
+    for lead, ahead in itertools.product(range(1, _HISTORY), pending):
+        if lead <= len(done[ahead]):
+            rows = pending | {ahead: sorted(done[ahead][-lead:] + pending[ahead])}
+            earlier = done | {ahead: done[ahead][:-lead]}
+            if _agree(rows) and _agree({lane: own[::-1] for lane, own in earlier.items()}):
+                return rows
+    return pending
+
+
+def _agree(rows: dict[Lane, list[int]]) -> bool:
+    """Whether two lanes' tensors are alike, as far as both go."""
+    ends = [map(lane.dump.operations.__getitem__, own) for lane, own in rows.items()]
+    return all(
+        len({(it.signature.dtype, it.signature.numel) for it in pair}) == 1
+        for pair in zip(*ends, strict=False)
+    )
 
 
 def _completed_since(lane: Lane, time: int) -> list[int]:

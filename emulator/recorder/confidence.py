@@ -54,8 +54,14 @@ def _grounds(imported: Imported, cause: Finding | None) -> Iterator[Reason]:
             is_all_guessed = cause.code == "died"
             yield Reason(Confidence.LOW if is_all_guessed else Confidence.MEDIUM, _GLOO)
         return
-    if not imported.trace.calls:
+    if not imported.job.teams:
         yield Reason(Confidence.LOW, "the dumps hold no operation")
+    elif progress.was_moving and not (progress.behind or progress.lagging):
+        yield Reason(
+            Confidence.LOW,
+            f"the calls agree, and {words.they(progress.pending, '[was|were]')} dumped just after "
+            "completing one, so the job seems to have been running. If it hangs, dump it again",
+        )
     elif progress.was_moving:
         ranks = sorted(progress.behind | {spot.rank for spot in progress.lagging})
         yield Reason(

@@ -118,7 +118,8 @@ def _operation(
     allowance.spend(sum(map(len, inputs + outputs)))
     # What is not known is compared with nothing but its like, and keeps its name.
     kind = KINDS.get(name) or BATCH_ENDS.get(name) or Kind.BARRIER
-    takes_output = kind is Kind.SCATTER or name == "_broadcast_oop" or not inputs
+    is_scatter = kind is Kind.SCATTER and not _are_swapped(inputs, outputs)
+    takes_output = is_scatter or name == "_broadcast_oop" or not inputs
     dtypes = fields.items(tensors[3 if takes_output else 2] or [])
     signature = _signature(kind, outputs if takes_output else inputs, dtypes)
     is_message = kind in POINT_TO_POINT
@@ -138,6 +139,11 @@ def _operation(
         is_message,
         name in BATCH_ENDS,
     )
+
+
+def _are_swapped(inputs: tuple[Shape, ...], outputs: tuple[Shape, ...]) -> bool:
+    """NCCL records a scatter's share as input, and as output the root's list or an empty tensor."""
+    return len(inputs) == 1 and (len(outputs) > 1 or outputs == ((0,),))
 
 
 def _signature(kind: Kind, shapes: tuple[Shape, ...], dtypes: list[object]) -> Signature:

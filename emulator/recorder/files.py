@@ -19,6 +19,7 @@ from emulator.recorder.plain_data import FILE_BYTES, Unreadable
 from emulator.recorder.reading import MOST_RANKS, read_dump
 
 _SHOWN = 10
+_RANK = r"rank[-_=.]?([0-9]+)"
 
 
 class Skipped(NamedTuple):
@@ -34,7 +35,7 @@ class Skipped(NamedTuple):
 class Evidence:
     dumps: dict[int, list[Dump]] = field(default_factory=dict)  # by rank, one for each backend
     skipped: list[Skipped] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)  # all that held a dump
+    files: list[Path] = field(default_factory=list)  # all that hold a dump, or seem to
     digest: str = ""
 
     @property
@@ -58,12 +59,19 @@ def gather(paths: Iterable[str]) -> Evidence:
         rank = _rank_in(path)
         try:
             dump = read_dump(data := _content(path), catalogue)
-            if rank is None:
-                raise Unreadable(f"its name holds no rank below {MOST_RANKS:,}")
         except Unreadable as error:
             evidence.skipped.append(Skipped(str(path), str(error), rank))
             continue
         evidence.files.append(path)
+        if rank is None or not _could_be_of(rank, dump):
+            why = f"its name holds no rank below {MOST_RANKS:,}"
+            why = (
+                why
+                if rank is None
+                else f"its name says rank {rank}, which is in none of its groups"
+            )
+            evidence.skipped.append(Skipped(str(path), why))
+            continue
         digests.append((rank, xxhash.xxh3_64_intdigest(data)))
         if rival := chosen.get((rank, dump.backend)):
             loser, (path, dump) = sorted([(path, dump), rival], key=lambda it: _worth(it[1]))
@@ -82,6 +90,7 @@ def gather(paths: Iterable[str]) -> Evidence:
         it if _pattern(Path(it.file)) in patterns else it._replace(rank=None)
         for it in evidence.skipped
     ]
+    evidence.files += (Path(it.file) for it in evidence.skipped if it.rank is not None)
     evidence.digest = xxhash.xxh3_128_hexdigest(repr(sorted(digests)).encode())
     return evidence
 
@@ -120,11 +129,20 @@ def _content(path: Path) -> bytes:
 
 def _rank_in(path: Path) -> int | None:
     """The number after the word "rank", or else the last number of the name or of its folder."""
-    for name in (path.name, path.parent.name):
-        for pattern in (r"(?i)rank[-_=.]?([0-9]+)", r"[0-9]+"):
-            if numbers := re.findall(pattern, name):
-                return rank if (rank := int(numbers[-1])) < MOST_RANKS else None
+    name, folder = path.name, path.parent.name
+    for pattern, text in (
+        *((_RANK, name), (f"^{_RANK}$", folder)),
+        *(("[0-9]+", name), (_RANK, folder), ("[0-9]+", folder)),
+    ):
+        if numbers := re.findall(pattern, text, re.IGNORECASE):
+            return rank if (rank := int(numbers[-1])) < MOST_RANKS else None
     return None
+
+
+def _could_be_of(rank: int, dump: Dump) -> bool:
+    """A copy with a date in its name must not pass for one more rank."""
+    listed = [members for name, members in dump.members.items() if name]
+    return not listed or any(rank in members for members in listed)
 
 
 def _pattern(path: Path) -> str:

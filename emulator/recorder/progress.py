@@ -1,7 +1,7 @@
 """How far each rank had got: what it was waiting in, and whether the job stood still at all.
 
-A dump does not say when it was taken. Ranks that seem to wait are taken to be stuck, unless one
-dump shows something done that another shows still to do: then the job moved between them.
+Few dumps say when they were taken. Ranks that seem to wait are taken to be stuck, unless they
+had only just begun, or one dump shows something done that another shows still to do.
 """
 
 from __future__ import annotations
@@ -17,8 +17,10 @@ from emulator.recorder.files import Evidence
 from emulator.recorder.teams import Job, Lane, Spot, Team
 from emulator.recorder.vocabulary import ROOTED
 from emulator.trace.operations import Kind
+from emulator.trace.units import SECOND
 
 _MOST_PENDING = 256  # of a lane. The rest only queue behind these
+_A_MOMENT = 10 * SECOND
 
 
 class Lateness(NamedTuple):
@@ -55,7 +57,10 @@ class Progress:
         self.lagging = [spot for spot in heads if self._is_done_elsewhere(spot)]
         now = max(dump.latest for own in evidence.dumps.values() for dump in own)
         self.is_overdue = any(0 < it.operation.timeout < now - it.posted for it in heads)
-        self.was_moving = bool(self.behind or self.lagging) and not self.is_overdue
+        # One fresh dump may be the last act of a rank that failed; a missing file needs a reason.
+        fresh = sum(0 < it.dump.taken < it.posted + _A_MOMENT for it in heads)
+        is_in_flight = 0 < len(heads) <= 2 * fresh and not self.missing
+        self.was_moving = bool(self.behind or self.lagging or is_in_flight) and not self.is_overdue
 
     def has_a_dump(self, rank: int, team: Team) -> bool:
         """An empty one may be of either backend."""

@@ -42,6 +42,9 @@ def read_dump(data: bytes, catalogue: Catalogue) -> Dump:
         _members(content.get("pg_config") or {}, allowance),
         _is_whole(entries),
     )
+    # Only the dump itself notices a completion before the watchdog has, which retires the entry.
+    unretired = map(operator.not_, _column(entries, "retired", True))
+    dump.taken = max([0, *itertools.compress(dump.ended, unretired)])
     if entries and "time_created_us" in entries[0]:
         times = _numbers(entries, "time_created_us")
         dump.posted = array("q", (min(time * MICROSECOND, _LATEST) for time in times))

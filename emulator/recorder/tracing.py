@@ -40,6 +40,8 @@ def import_trace(evidence: Evidence) -> Imported:
     kept = dict.fromkeys(_kept(job, wanted))
     kept.update(dict.fromkeys([*waits.values(), *(own[0] for own in progress.pending.values())]))
     kept.update(dict.fromkeys(_odd_messages(job, progress)))
+    if progress.was_moving:  # guessed numbers line up only the calls of a job that stands still
+        kept = {it: None for it in kept if it.operation.is_message or not it.team.is_guessed}
     partners = {it: progress.channels.partner(it) for it in kept if it.operation.is_message}
     kept.update(dict.fromkeys(filter(None, partners.values())))
     start = min((spot.posted for spot in kept), default=0)

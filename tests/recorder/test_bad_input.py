@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import dryrank
 from dryrank import trials
+from emulator.errors import InputError
 from emulator.recorder import files, plain_data
 from emulator.recorder.entries import Catalogue
 from emulator.recorder.plain_data import Unreadable
@@ -262,3 +263,22 @@ def fuzz(seed, folder):
 def test_spoilt_dumps_give_a_result_and_a_valid_scenario_or_a_clear_error(seeds, tmp_path):
     for seed in seeds:
         assert fuzz(seed, tmp_path / str(seed)), seed
+
+
+def test_the_terminal_names_each_of_several_damaged_dumps(tmp_path):
+    Job(12).call().save(tmp_path)
+    for rank in range(8):
+        (tmp_path / f"trace_{rank}").write_bytes(b"")
+    printed = str(dryrank.import_dumps(tmp_path))
+    assert all(f"trace_{rank} was left" in " ".join(printed.split()) for rank in range(8))
+
+
+def test_a_scenario_overwrites_no_dump_and_no_other_output(command, tmp_path):
+    folder, both = Job(3).call().save(tmp_path / "dumps"), tmp_path / "out"
+    (damaged := folder / "trace_1").write_bytes(b"\x80\x02}")
+    assert command("import", folder, "-o", damaged)[0] == 2
+    with pytest.raises(InputError, match="is one of the dumps"):
+        dryrank.import_dumps(folder, scenario=damaged)
+    assert damaged.read_bytes() == b"\x80\x02}"
+    status, _, said = command("import", folder, "-o", both, "--json", both)
+    assert (status, "-o would overwrite the file of --json" in said) == (2, True)

@@ -60,7 +60,15 @@ def busy(backend, rounds=8):
     return job
 
 
+def scattered_as_nccl_records_it(job):
+    for rank in job.entries:
+        sizes, dtypes = ([[4]] * 3, ["Float"] * 3) if rank == 1 else ([[0]], ["Undefined"])
+        job.call("scatter", ranks=[rank], output_sizes=sizes, output_dtypes=dtypes)
+    return job
+
+
 HEALTHY_JOBS = {
+    "NCCL's scatter, whose share is its input": lambda: scattered_as_nccl_records_it(Job(3)),
     "gloo": lambda: busy("gloo"),
     "nccl": lambda: busy("nccl"),
     "a mesh": lambda: mesh(2, 4),
@@ -115,6 +123,58 @@ def test_a_rank_that_lags_is_named_without_an_alarm_until_the_time_has_run_out(t
     assert result.notices[0].endswith("If it was stuck, look at rank 2")
     job.now += TIMEOUT_MS * TICK
     assert verdict(job.call(group="own").diagnose(tmp_path)) == ("hang", ["link-down"], [2])
+
+
+def ahead_of_the_watchdog(job, ranks, by=TICK):
+    for rank in ranks:
+        last = [it for it in job.entries[rank] if it["state"] == "completed"][-1]
+        last.update(retired=False, time_discovered_completed_ns=job.now + by)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("ranks", "by", "without", "expected"),
+    [
+        (range(4), TICK, [], HEALTHY),
+        ([3], TICK, [], ("hang", ["stalled"], [3])),  # it dumped as it failed
+        (range(3), TICK, [3], ("crash", ["died"], [3])),
+        (range(4), 480_000 * TICK, [], ("hang", ["stalled"], [3])),  # the watchdogs are stuck too
+    ],
+)
+def test_waits_that_had_only_just_begun_are_no_hang(ranks, by, without, expected, tmp_path):
+    job = ahead_of_the_watchdog(Job(4).call(times=3).call(ranks=range(3), done=False), ranks, by)
+    result = job.diagnose(tmp_path, without=without)
+    assert verdict(result) == expected
+    assert ("seems to have been running" in result.notices[0]) == (expected == HEALTHY)
+
+
+def test_a_buffered_send_does_not_put_a_wrapped_channel_out_of_step(tmp_path):
+    def job():
+        job = Job(3, pair=[1, 2])
+        for _ in range(5):
+            job.call(group="pair").message(0, 1, size=3).message(0, 1)
+        return job
+
+    held_up = job().call(group="pair", ranks=[1], done=False)
+    held_up.post(0, "send", 1, 3, done=True).post(0, "send", 1).post(1, "recv", 0, 3)
+    assert verdict(held_up.wrap(lambda _: 7).diagnose(tmp_path)) == ("hang", ["stalled"], [2])
+    wrong = job().message(0, 1, size=3).post(0, "send", 1).post(1, "recv", 0, 3).wrap(lambda _: 7)
+    assert verdict(wrong.diagnose(tmp_path)) == ("mismatch", ["size-mismatch"], [0, 1])
+
+
+def test_a_copy_with_another_number_in_its_name_does_not_hide_a_hang(tmp_path):
+    save_fault("a rank stops", tmp_path)
+    (tmp_path / "copy_2024").write_bytes((tmp_path / "trace_1").read_bytes())
+    result = dryrank.import_dumps(tmp_path)
+    assert (verdict(result), len(result.ranks)) == (("hang", ["stalled"], [2]), 4)
+    assert "copy_2024 was left out: its name says rank 2024" in result.notices[1]
+
+
+def test_an_ignored_hang_is_not_called_healthy(tmp_path):
+    folder, scenario = save_fault("a rank stops", tmp_path / "dumps"), tmp_path / "hang.yaml"
+    result = dryrank.import_dumps(folder, ignore=["stalled"], scenario=scenario)
+    assert (verdict(result), result.confidence) == (("hang", [], [2]), "medium")
+    assert "outcome: hang" in scenario.read_text()
 
 
 def test_a_dump_left_from_long_before_does_not_hide_a_hang(tmp_path):
@@ -223,6 +283,15 @@ def test_older_versions_are_read(version, kept, tmp_path):
     assert diagnose(odd) == ("mismatch", ["kind-mismatch"], [2])
 
 
+def test_guessed_numbers_accuse_nobody_in_a_running_job(tmp_path):
+    job = Job(3)
+    for _ in range(4):
+        job.message(0, 1).call()
+    job.call("broadcast", ranks=[0]).call("broadcast", ranks=[1, 2], done=False).call(done=False)
+    ahead_of_the_watchdog(job.wrap(lambda _: 5), range(3))
+    assert verdict(job.diagnose(tmp_path, change=as_version("1.5"))) == HEALTHY
+
+
 def test_batches_that_take_a_collectives_number_do_not_put_ranks_out_of_step(tmp_path):
     job = Job(3, pair=[0, 1]).call()
     job.batch(0, [("send", 1)], takes_a_number=True).batch(1, [("recv", 0)], takes_a_number=True)
@@ -255,7 +324,10 @@ def test_of_a_ranks_several_dumps_the_latest_counts(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["nccl_trace_rank_{}", "{}.pkl", "job77_rank{}_try3.pickle", "rank-{}/dump", "host9/t_{}"],
+    [
+        *("nccl_trace_rank_{}", "{}.pkl", "job77_rank{}_try3.pickle", "rank-{}/dump", "host9/t_{}"),
+        *("rank_{}/trace_v2.pkl", "node_rank_0/t_{}"),
+    ],
 )
 def test_the_rank_is_taken_from_the_files_name(name, tmp_path):
     job = Job(3).call(ranks=[0, 2], done=False)
