@@ -55,7 +55,8 @@ def kill_descendants(pid: int, and_itself: bool = False) -> None:
 
 def _is_alive(process: psutil.Process) -> bool:
     try:
-        return process.status() != psutil.STATUS_ZOMBIE
+        # It shows as a zombie once its main thread is gone, but cannot be reaped until all are.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.Error:
         return False
 

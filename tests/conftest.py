@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import textwrap
 
 import pytest
@@ -23,6 +24,16 @@ settings.load_profile("seeded")
 # pytest also words its reports differently where it sees that it is in CI.
 for variable in ("PYTEST_ADDOPTS", "CI", "BUILD_NUMBER"):
     os.environ.pop(variable, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """pdb takes over Ctrl-C when it continues, and never gives it back."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        return (yield)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture(params=["thread", "process"])

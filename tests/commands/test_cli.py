@@ -129,7 +129,11 @@ def test_help_needs_no_torch():
 
 @pytest.mark.parametrize(
     ("isolation", "number"),
-    [("process", signal.SIGINT), ("thread", signal.SIGTERM), ("process", signal.SIGKILL)],
+    [
+        ("process", signal.SIGINT),
+        pytest.param("thread", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("process", signal.SIGKILL, marks=pytest.mark.slow),
+    ],
 )
 def test_an_interrupt_shows_each_rank_and_leaves_nothing(script, tmp_path, isolation, number):
     path = script("""

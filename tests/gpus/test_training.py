@@ -177,6 +177,7 @@ def test_fsdp2_equals_one_process_as_nearly_as_its_precision_allows(values, dtyp
     assert matches(values(program, gpus=2), train(network()), tolerance)
 
 
+@pytest.mark.slow
 def test_fsdp2_with_tensor_parallel_on_a_2d_mesh_equals_one_process(values, isolation):
     def program(rank):
         mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -265,6 +266,7 @@ def test_a_cpu_mesh_uses_the_default_group_as_it_does_without_gpus():
 
 
 @pytest.mark.usefixtures("warm")
+@pytest.mark.slow
 def test_a_script_trains_on_the_gpus_that_it_gets_by_default(script):
     path = script("""
         import os

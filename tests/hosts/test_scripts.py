@@ -43,6 +43,7 @@ def test_fresh_interpreters_give_the_same_run_and_all_end_with_it(script, monkey
     assert psutil.Process().children(recursive=True) == before
 
 
+@pytest.mark.slow
 def test_a_closure_runs_in_fresh_interpreters(monkeypatch):
     monkeypatch.setenv("DRYRANK_FORK", "0")
     base = 10

@@ -69,6 +69,7 @@ def sandbox(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_scenario_runs_under_two_torchrun_agents_as_two_nodes(sandbox, tmp_path):
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]

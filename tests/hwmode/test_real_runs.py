@@ -25,15 +25,11 @@ QUICK = [
     "basics",
     "crashes/killed_in_a_collective.yaml",
     "crashes/launcher_tears_down.yaml",
-    "crashes/node_preempted.yaml",
     "data",
     "mismatches/one_rank_broadcasts.yaml",
-    "mismatches/ragged_batch.yaml",
-    "mismatches/retried_call.yaml",
     "recovery/partition_heals.yaml",
     "recovery/regroup_without_the_dead.yaml",
     "stalls/stuck_in_a_driver.yaml",
-    "stores/lost_write.yaml",
     "stores/server_dies.yaml",
 ]
 REAL = {"hardware": True, "deadline": 60}

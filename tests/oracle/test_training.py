@@ -204,7 +204,7 @@ def checkpoint(rank, folder):
         fsdp,
         fsdp2,
         tensor_parallel,
-        fsdp2_with_tensor_parallel,
+        pytest.param(fsdp2_with_tensor_parallel, marks=pytest.mark.slow),
         pipeline_1f1b,
         checkpoint,
     ],
