@@ -183,10 +183,8 @@ class WaitGraph:
 
     def _of_message(self, call: Call) -> Need:
         if call.partner is not None:
-            partner = call.partner
-            return Need(
-                (call,), self._lacking([partner.rank], {partner.rank: partner.arrival or 0})
-            )
+            rank, time = call.partner.rank, call.partner.arrival
+            return Need((call,), self._lacking([rank], {} if time is None else {rank: time}))
         group, peer = call.group, call.signature.peer
         other = Kind.RECV if call.signature.kind is Kind.SEND else Kind.SEND
         offers = [

@@ -10,6 +10,8 @@ from emulator.diagnosis import words
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.recorder.files import describe
 from emulator.recorder.tracing import Imported
+from emulator.trace.operations import POINT_TO_POINT
+from emulator.trace.records import Call
 
 
 class Confidence(enum.IntEnum):
@@ -34,6 +36,7 @@ _GROUNDS = {
     "link-down": Reason(Confidence.LOW, "dumps of a job that is still running can look the same"),
     "split-mismatch": Reason(Confidence.HIGH, "the dumps record each rank's totals"),
 }
+_QUEUED = "a later call is taken to queue behind those, as an asynchronous one need not"
 _GLOO = "Gloo records no sends and receives, and an operation that failed as if it had ended well"
 
 
@@ -50,6 +53,10 @@ def _grounds(imported: Imported, cause: Finding | None) -> Iterator[Reason]:
         return
     if cause is not None:
         yield _GROUNDS.get(cause.code, Reason(Confidence.LOW, "no rule explains these dumps"))
+        if cause.code == "deadlock" and _awaits_a_queued_call(imported):
+            yield Reason(Confidence.MEDIUM, _QUEUED)
+        if cause.code == "link-down":
+            yield from _by_the_timing(imported)
         if not any(own[0].ended < 0 for own in progress.pending.values()):
             is_all_guessed = cause.code == "died"
             yield Reason(Confidence.LOW if is_all_guessed else Confidence.MEDIUM, _GLOO)
@@ -81,6 +88,24 @@ def _grounds(imported: Imported, cause: Finding | None) -> Iterator[Reason]:
         yield Reason(Confidence.HIGH, f"the calls agree, and none is pending, though {unseen}")
     if has_gloo:
         yield Reason(Confidence.MEDIUM, _GLOO)
+
+
+def _awaits_a_queued_call(imported: Imported) -> bool:
+    def meeting(call: Call) -> object:
+        is_message = call.signature.kind in POINT_TO_POINT
+        return frozenset((call, call.partner)) if is_message else (call.group, call.seq)
+
+    queued = {meeting(call) for call in imported.trace.calls if call.started is None}
+    awaited = (failure.wait.subject for failure in imported.trace.failures)
+    return any(meeting(it) in queued for it in awaited if isinstance(it, Call))
+
+
+def _by_the_timing(imported: Imported) -> Iterator[Reason]:
+    pending = imported.progress.pending
+    idle = [rank for rank, own in pending.items() if not own[0].dump.has_a_kernel_running]
+    if 0 < len(idle) < len(pending):
+        text = f"look first at {words.ranks(idle)}, where the GPU had not started the operation"
+        yield Reason(Confidence.LOW, text)
 
 
 def _gaps(imported: Imported, cause: Finding | None) -> Iterator[Reason]:

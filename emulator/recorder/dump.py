@@ -23,6 +23,7 @@ class Dump:
     ended: array[int]  # 0 where it is over and nothing says since when
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by group name
     is_whole: bool = True  # no entry has been overwritten or left out
+    has_a_kernel_running: bool = False  # known only under TORCH_NCCL_ENABLE_TIMING
     taken: int = 0  # the time of the dump itself, if an entry gives it away
     # Where messages took numbers from the collectives, which then differ between ranks.
     misnumbered: set[Membership] = field(default_factory=set)

@@ -33,15 +33,17 @@ def read_dump(data: bytes, catalogue: Catalogue) -> Dump:
     if not set(map(type, entries)) <= {dict} or not all(_column(entries, "profiling_name")):
         raise Unreadable("its entries are not a Flight Recorder's")
     operations = catalogue.operations(_rows(entries, *DESCRIBING_KEYS), allowance)
+    is_gloo = bool(operations) and operations[0].membership.backend == "gloo"
     dump = Dump(
         operations,
         catalogue.sites(_column(entries, "frames", []), allowance),
         _numbers(entries, "collective_seq_id", "seq_id"),
         _numbers(entries, "time_created_ns"),
-        _ends(entries, is_gloo=bool(operations) and operations[0].membership.backend == "gloo"),
+        _ends(entries, is_gloo),
         _members(content.get("pg_config") or {}, allowance),
-        _is_whole(entries),
+        _is_whole(entries, is_gloo),
     )
+    dump.has_a_kernel_running = "started" in _column(entries, "state")
     # Only the dump itself notices a completion before the watchdog has, which retires the entry.
     unretired = map(operator.not_, _column(entries, "retired", True))
     dump.taken = max([0, *itertools.compress(dump.ended, unretired)])
@@ -96,9 +98,12 @@ def _ends(entries: list[dict[str, Any]], is_gloo: bool) -> array[int]:
     return _counts(key, ends, PENDING)
 
 
-def _is_whole(entries: list[dict[str, Any]]) -> bool:
+def _is_whole(entries: list[dict[str, Any]], is_gloo: bool) -> bool:
     if entries and "record_id" not in entries[0]:
         return entries[0].get("seq_id") == 1
+    # A reset of the recorder starts the ids anew, but not a group's count of operations.
+    if entries and entries[0].get("op_id", 1) not in (0, 1) and not is_gloo:
+        return False
     return not entries or entries[-1].get("record_id") == len(entries) - 1
 
 

@@ -12,7 +12,7 @@ from emulator.recorder.files import Evidence
 from emulator.recorder.progress import Progress
 from emulator.recorder.teams import Job, Spot, Team, find_teams
 from emulator.recorder.vocabulary import BATCH_API, KINDS
-from emulator.trace.operations import Kind, Signature
+from emulator.trace.operations import POINT_TO_POINT, Kind, Signature
 from emulator.trace.records import Call, End, Failure, Group, Impasse, Stall, Status, Trace, Wait
 from emulator.trace.source import Site
 
@@ -145,6 +145,7 @@ def _calls(spots: list[Spot], groups: dict[Team, Group], start: int) -> dict[Spo
 def _stop(trace: Trace, progress: Progress, heads: dict[Call, Spot], start: int) -> None:
     """One impasse: when the first wait ran out, if a rank came after that; else at the end."""
     time = trace.duration if progress.lateness is None else progress.lateness.deadline - start
+    time = max(time, min(call.posted for call in heads))  # or no wait would have failed
     trace.duration = max(trace.duration, time)
     waits = {call.rank: Wait(call.rank, call, call.site, call.posted) for call in heads}
     last: dict[int, Call] = {}
@@ -153,7 +154,7 @@ def _stop(trace: Trace, progress: Progress, heads: dict[Call, Spot], start: int)
         if call in heads:
             call.ended = None
         elif call.ended is None and call.rank in waits and call.group.backend != "gloo":
-            call.started = 0 if _is_of_one_batch(call, waits[call.rank]) else None
+            call.started = 0 if _runs_beside(call, waits[call.rank]) else None
     impasse = Impasse(time, {rank: wait for rank, wait in waits.items() if wait.since <= time})
     trace.failures = [Failure(wait, impasse, None) for wait in impasse.waits.values()]
     idle = {rank for team in {spot.team for spot in heads.values()} for rank in progress.idle(team)}
@@ -165,5 +166,8 @@ def _stop(trace: Trace, progress: Progress, heads: dict[Call, Spot], start: int)
     trace.ends |= dict.fromkeys(progress.missing, End(Status.KILLED, time))
 
 
-def _is_of_one_batch(call: Call, wait: Wait) -> bool:
+def _runs_beside(call: Call, wait: Wait) -> bool:
+    """The parts of a batch do, and asynchronous messages, each pair having a stream of its own."""
+    if wait.site.api in ("isend", "irecv") and call.signature.kind in POINT_TO_POINT:
+        return isinstance(wait.subject, Call) and call.peer != wait.subject.peer
     return call.site.api == wait.site.api == BATCH_API and call.posted == wait.since

@@ -184,6 +184,15 @@ def _crossed_groups():
     return job.call(group="b", ranks=[0, 1], done=False)
 
 
+def _all_send_first():
+    job = Job(3).call()
+    for verb, step in (("send", 1), ("recv", -1)):
+        job.now += TICK
+        for rank in range(3):
+            job.post(rank, verb, (rank + step) % 3)
+    return job
+
+
 def _stopped_stage():
     job = pipeline(Job(4), 30).message(0, 1)
     return job.post(0, "send", 1).post(2, "recv", 1).post(3, "recv", 2).wrap(lambda rank: 9 + rank)
@@ -255,6 +264,10 @@ FAULTS = {
     "both send first": (
         lambda: Job(2).message(0, 1).post(0, "send", 1, 9).post(1, "send", 0, 9),
         ("hang", ["deadlock"], [0, 1]),
+    ),
+    "all send first, with their receives queued": (
+        _all_send_first,
+        ("hang", ["deadlock"], [0, 1, 2]),
     ),
     "a message of another size": (
         lambda: Job(3).message(0, 1).post(0, "send", 1).post(1, "recv", 0, 1 << 20),

@@ -258,7 +258,7 @@ def fuzz(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 5000), marks=pytest.mark.slow)]
+    "seeds", [[*range(40), 1655], pytest.param(range(40, 5000), marks=pytest.mark.slow)]
 )
 def test_spoilt_dumps_give_a_result_and_a_valid_scenario_or_a_clear_error(seeds, tmp_path):
     for seed in seeds:

@@ -162,6 +162,37 @@ def test_a_buffered_send_does_not_put_a_wrapped_channel_out_of_step(tmp_path):
     assert verdict(wrong.diagnose(tmp_path)) == ("mismatch", ["size-mismatch"], [0, 1])
 
 
+def test_a_deadlock_is_less_sure_if_the_awaited_calls_are_queued(tmp_path):
+    for name, level in (
+        ("both send first", "high"),
+        ("all send first, with their receives queued", "medium"),
+    ):
+        assert dryrank.import_dumps(save_fault(name, tmp_path / level)).confidence == level
+
+
+def test_asynchronous_messages_to_different_peers_do_not_queue(tmp_path):
+    job = FAULTS["all send first, with their receives queued"][0]()
+    for own in job.entries.values():
+        file = "torch/distributed/distributed_c10d.py"
+        own[1]["frames"].insert(0, {"name": "isend", "filename": file, "line": 1})
+    assert verdict(job.diagnose(tmp_path)) == ("hang", ["link-down"], [0, 1, 2])
+
+
+def test_the_timing_shows_whose_gpu_never_started(tmp_path):
+    job = Job(3).call().call(ranks=[0, 2], done=False, state="started").call(ranks=[1], done=False)
+    assert "look first at rank 1," in job.diagnose(tmp_path).notices[0]
+
+
+def test_messages_are_not_counted_from_a_reset_of_the_recorder(tmp_path):
+    job = Job(2)
+    for size in (1, 2) * 3:
+        job.message(0, 1, size << 21)
+    for rank, own in job.entries.items():
+        kept = enumerate(own[2 + rank :])
+        job.entries[rank] = [it | {"record_id": n, "op_id": it["p2p_seq_id"]} for n, it in kept]
+    assert verdict(job.diagnose(tmp_path)) == HEALTHY
+
+
 def test_a_copy_with_another_number_in_its_name_does_not_hide_a_hang(tmp_path):
     save_fault("a rank stops", tmp_path)
     (tmp_path / "copy_2024").write_bytes((tmp_path / "trace_1").read_bytes())
