@@ -29,7 +29,7 @@ _Rider = tuple[Seat, Post, Call, int, int]
 class _Meeting:
     """One collective, all of whose members so far have made the very same call."""
 
-    first: Post
+    latest: Post
     size: int
     deadline: Deadline
     riders: list[_Rider] = field(default_factory=list)
@@ -61,9 +61,9 @@ class Express:
         world = self._world
         if world.trace.failures or self._is_steered:
             return False
-        if stride.post is None:
+        if (post := stride.post) is None:
             self._sleep(rank, world.now + stride.length)
-        elif not self._join(rank, stride.post, stride.is_linked):
+        elif not self._join(rank, stride, post):
             return False
         self.aboard[rank] = stride
         return True
@@ -103,23 +103,25 @@ class Express:
     def _wake(self, time: int) -> None:
         self._world.ready.arrivals += [rank.in_line for rank in self._sleepers.pop(time, ())]
 
-    def _join(self, rank: Rank, post: Post, is_linked: bool) -> bool:
-        world, seat = self._world, self._seats[rank.index][post.group]
-        meeting = self._meetings.get(key := (post.group, post.seq)) or self._open(key, seat, post)
+    def _join(self, rank: Rank, stride: Stride, post: Post) -> bool:
+        world, seat, key = self._world, self._seats[rank.index][stride.group], stride.key
+        meeting = self._meetings.get(key) or self._open(key, seat, post)
         if meeting is None:
             return False
-        first, riders = meeting.first, meeting.riders
+        riders = meeting.riders
         is_last = len(riders) + 1 == meeting.size
-        is_alike = post is first or _are_alike(post, first)
+        is_alike = post is meeting.latest or _are_alike(post, meeting.latest)
         if not is_alike or (is_last and not self._may_set_off(riders)):
             self._unload_the_meeting(key)
             return False
-        call = world.record_call(rank, seat.group, seat.position, post)
+        if riders and post is meeting.latest:
+            call = world.record_the_like(riders[-1][2], rank.index, seat.position)
+        else:
+            call, meeting.latest = world.record_call(rank, seat.group, seat.position, post), post
         call.started = world.now
         riders.append((seat, post, call, next(world.order), seat.completed))
-        assert post.launch is not None
-        seat.enqueued = seat.completed = post.launch.number
-        if is_linked:
+        seat.enqueued = seat.completed = stride.number
+        if stride.is_linked:
             self._streams.link(call, post)
         if is_last:
             self._set_off(self._meetings.pop(key))
@@ -154,11 +156,11 @@ class Express:
             return
         del self._under_way[meeting]
         world = self._world
-        now, line_up, digest = world.now, world.ready.arrivals.append, world.digest.event
-        for seat, post, call, _, _ in meeting.riders:
-            call.ended = now
-            digest(now, call.rank, post.op, None)
-            line_up(seat.rank.in_line)
+        now, riders = world.now, meeting.riders
+        for rider in riders:
+            rider[2].ended = now
+        world.digest.events([(now, call.rank, post.op, None) for _, post, call, _, _ in riders])
+        world.ready.arrivals += [rider[0].rank.in_line for rider in riders]
         world.progress()
 
     def unload(self) -> None:

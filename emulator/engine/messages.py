@@ -122,13 +122,22 @@ class Sleep(NamedTuple):
     polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
 
 
-class Stride(NamedTuple):
-    """From a generator with nothing in flight: a blocking collective of NCCL or UCC, or a sleep."""
+class Stride:
+    """From a generator with nothing in flight: a blocking collective of NCCL or UCC, or a sleep.
 
-    site: Site
-    post: Post | None = None
-    length: int = 0
-    is_linked: bool = False  # the trace is to say what the call was queued behind
+    Ranks that are in step share one, and slots are quicker to read than a tuple's names.
+    """
+
+    __slots__ = ("group", "is_linked", "key", "length", "number", "post", "site")
+
+    def __init__(
+        self, site: Site, post: Post | None = None, length: int = 0, is_linked: bool = False
+    ) -> None:
+        """`is_linked` is whether the trace is to say what the call was queued behind."""
+        self.site, self.post, self.length, self.is_linked = site, post, length, is_linked
+        if post is not None and post.launch is not None:
+            self.group, self.number = post.group, post.launch.number
+            self.key = post.group, post.seq
 
     def in_full(self, now: int) -> list[Message]:
         if self.post is None:

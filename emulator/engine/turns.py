@@ -19,6 +19,7 @@ from emulator.engine.messages import (
     Reply,
     Request,
     StoreCall,
+    Stride,
     Unparked,
 )
 from emulator.engine.real_time import monotonic
@@ -220,5 +221,7 @@ class TurnsOfGenerators(Turns):
         rank.host.resume(reply := Reply(self._world.now, 0, completions, answer))
         said = rank.host.receive(0)
         if witness := self._world.choices.witness:
-            witness(rank.index, reply, said)
+            *notes, last = said
+            whole = last.in_full(reply.now) if isinstance(last, Stride) else [last]
+            witness(rank.index, reply, notes + whole)
         return said, True

@@ -109,6 +109,15 @@ class World(Timeline):
             self.trim()
         return call
 
+    def record_the_like(self, model: Call, rank: int, position: int) -> Call:
+        """For a member that posts just what another has, with no data and no marks."""
+        call = Call(rank, model.group, position, model.seq, model.signature, model.site, self.now)
+        self.trace.calls.append(call)
+        self.digest.call(call, ())
+        if len(self.trace.calls) > self.trace.room:
+            self.trim()
+        return call
+
     def trim(self) -> None:
         """Calls made while looking ahead must not take the place of the run's own."""
         if self.is_looking_ahead or not self.trims:

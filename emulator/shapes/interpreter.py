@@ -83,7 +83,8 @@ class Interpreter:
                 if backend.key is None:
                     player.site = part.site
                     yield from backend.warm_up(part.call_on(backend))
-                stride = backend.stride_again(part.strides) or backend.stride(part.call_on(backend))
+                if (stride := backend.stride_again(part.strides)) is None:
+                    stride = backend.stride(part.call_on(backend))
             if stride is not None:
                 if type(woken := (yield stride)) is int:
                     player.now = woken

@@ -54,7 +54,7 @@ class Nccl(Streamed):
     def warm_up(self, call: Invocation) -> Play[None]:
         if self.key is None and not (self._is_aborted or self.raises_when_blocking):
             yield from self._connect_for(call)
-            self.key = self.id, self.timeout, self._extra, self.enrolment.position == 0
+            self.set_key(self._extra, self.enrolment.position == 0)
 
     def stride(self, call: Invocation) -> Stride | None:
         number = self.collectives + self._extra + 1

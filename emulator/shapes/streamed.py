@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -147,6 +148,10 @@ class Streamed(Backend):
             flight.posted, about = self.player.now, (call.signature, call.site, self.timeout)
             self.player.tell(Post(flight.op, self.id, seq, *about, launch=launch))
 
+    def set_key(self, *differences: object) -> None:
+        """As a string that members share, which is hashed once and not at every stride."""
+        self.key = sys.intern(repr((self.id, self.timeout, *differences)))
+
     def stride_with(self, call: Invocation, number: int) -> Stride:
         """`number` is the watchdog's for it."""
         if not self.gpu.keeps_order and (known := self.stride_again(call.strides)):
@@ -197,7 +202,7 @@ class Ucc(Streamed):
     def warm_up(self, call: Invocation) -> Play[None]:
         if self.key is None and call.kind is not Kind.BARRIER:
             yield from self.connect([WHOLE_GROUP], call, None)
-            self.key = self.id, self.timeout
+            self.set_key()
 
     def stride(self, call: Invocation) -> Stride | None:
         return None if call.kind is Kind.BARRIER else self.stride_with(call, 0)

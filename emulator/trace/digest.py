@@ -24,6 +24,9 @@ class Digest:
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
 
+    def events(self, many: Iterable[tuple[int | str | None, ...]]) -> None:
+        self._events += many
+
     def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
         """`lent` is the fingerprint of what takes the payload's place."""
         signature = call.signature
