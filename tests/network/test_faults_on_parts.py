@@ -40,14 +40,19 @@ PARTS = [
 ]
 
 
-@pytest.mark.parametrize(("part", "crossing"), PARTS, ids=str)
+def steady_id(value):
+    """Workers must collect the same ids, and a set's order differs between them."""
+    return str(sorted(value) if isinstance(value, set) else value)
+
+
+@pytest.mark.parametrize(("part", "crossing"), PARTS, ids=steady_id)
 def test_a_cut_stops_just_the_groups_that_cross_it(part, crossing):
     result = on_groups({"cut": part})
     assert {name for name, time in durations(result).items() if time is None} == crossing
     assert verdict(result)[:2] == ("hang", "link-down")
 
 
-@pytest.mark.parametrize(("part", "crossing"), PARTS, ids=str)
+@pytest.mark.parametrize(("part", "crossing"), PARTS, ids=steady_id)
 def test_a_throttle_slows_just_the_groups_that_cross_it(part, crossing):
     sound, result = durations(on_groups(None)), on_groups({"throttle": part | {"to": "10%"}})
     slowed = {name: time / sound[name] for name, time in durations(result).items()}
