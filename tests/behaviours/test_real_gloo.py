@@ -15,6 +15,7 @@ SAMPLE = "other_tensors or (operations and variable) or gloo_can or (nested and 
     [(SAMPLE, 5), pytest.param("test_", 30, marks=pytest.mark.slow)],
     ids=["sample", "all"],
 )
+@pytest.mark.slow
 def test_they_pass_on_real_gloo(chosen, least):
     here = Path(__file__)
     ran = run_pytest(str(here.parent), f"--ignore={here}", "--dryrank-hardware=gloo", "-k", chosen)

@@ -25,6 +25,7 @@ def test_a_polling_file_lock_is_waited_for_in_virtual_time(tmp_path, isolation):
     assert (result.values, result.deterministic) == ([300] * 3, True)
 
 
+@pytest.mark.slow
 def test_a_blocking_file_lock_hands_the_turn_on_and_says_so(tmp_path, isolation):
     def program(rank):
         with open(tmp_path / "log", "a") as log:

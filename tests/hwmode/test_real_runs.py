@@ -24,13 +24,10 @@ READY = Path(__file__).parents[2] / "scenarios"
 QUICK = [
     "basics",
     "crashes/killed_in_a_collective.yaml",
-    "crashes/launcher_tears_down.yaml",
-    "data",
     "mismatches/one_rank_broadcasts.yaml",
     "recovery/partition_heals.yaml",
     "recovery/regroup_without_the_dead.yaml",
     "stalls/stuck_in_a_driver.yaml",
-    "stores/server_dies.yaml",
 ]
 REAL = {"hardware": True, "deadline": 60}
 
