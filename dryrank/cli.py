@@ -60,7 +60,7 @@ def _without_tracebacks(parsed: argparse.Namespace, argv: Sequence[str]) -> Exit
 
 def _complain(error: InputError | MachineError) -> ExitStatus:
     say(f"dryrank: {error}")
-    return ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.MACHINE_FALLS_SHORT
+    return ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.NO_VERDICT
 
 
 def _as_a_worker(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:

@@ -30,8 +30,10 @@ Keys = tuple[str, ...]
 
 def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
     unfired = [never_fired(it.fault) for it in result.faults if it.why_not]
-    if (expect := trial.expect) is None:
-        return [unexpected(result.outcome, "ok")] * (result.outcome != "ok") + unfired
+    # Whatever else is expected of it, a run that could not be judged does not pass.
+    if (expect := trial.expect) is None or result.outcome == "undecided":
+        wanted = (expect and expect.outcome) or "ok"
+        return [unexpected(result.outcome, wanted)] * (result.outcome != "ok") + unfired
     check = _Check(expect, result, trace)
     found = list(check.of_the_run())
     blocks: list[tuple[Keys, Sequence[int], OfRank]] = [

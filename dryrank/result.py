@@ -102,7 +102,7 @@ class FaultResult(_Record):
 
 @dataclass(frozen=True, repr=False)
 class Result(_Record):
-    outcome: str  # "ok", "hang", "mismatch", "timeout", "crash" or "race"
+    outcome: str  # "ok", "hang", "mismatch", "timeout", "crash", "race" or "undecided"
     culprits: list[int]
     seed: int
     virtual_seconds: float

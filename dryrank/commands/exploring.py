@@ -16,7 +16,7 @@ from typing import Any
 from dryrank.commands import junit, request
 from dryrank.commands.judging import Judgement
 from dryrank.commands.reporting import check_result_files, write_result_files
-from dryrank.commands.suite import Entry, Standing
+from dryrank.commands.suite import Entry, exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus, say, write
 from dryrank.exploring import naming, starting
 from dryrank.exploring.effort import Effort, Progress, checked_effort
@@ -46,7 +46,7 @@ def explore(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     write_outputs(parsed, subject.trial.name, judgement, monotonic() - began)
     if was_interrupted:
         return ExitStatus.INTERRUPTED
-    return ExitStatus.OK if exploration.passed else ExitStatus.FAILED
+    return exit_status(standing_of(exploration.passed, exploration.result))
 
 
 def _keep(exploration: Exploration, file: str | None, argv: Sequence[str]) -> None:
@@ -68,7 +68,7 @@ def check_outputs(parsed: argparse.Namespace) -> None:
 def write_outputs(parsed: argparse.Namespace, name: str, judgement: Judgement, took: float) -> None:
     write_result_files(parsed, judgement.to_dict)
     if parsed.junit is not None:
-        standing = Standing.PASSED if judgement.passed else Standing.FAILED
+        standing = standing_of(judgement.passed, judgement.result)
         entry = Entry(name, name, standing, judgement.summary, took, judgement)
         write_for_the_user(parsed.junit, junit.to_xml([entry], f"dryrank {parsed.command}"))
 

@@ -7,6 +7,7 @@ import shlex
 
 from dryrank import options
 from dryrank.commands.reporting import check_result_files, write_result_files
+from dryrank.commands.suite import exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus, say, show
 from dryrank.importing import diagnose_dumps
 
@@ -20,4 +21,4 @@ def import_dumps(parsed: argparse.Namespace) -> ExitStatus:
     if parsed.output is not None:
         found.save_scenario(parsed.output)
         say(f"\nReproduce: {shlex.join(['dryrank', 'run', parsed.output])}")
-    return ExitStatus.OK if found.result.passed else ExitStatus.FAILED
+    return exit_status(standing_of(found.result.passed, found.result))

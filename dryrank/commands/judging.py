@@ -48,6 +48,8 @@ def by_comparing(
 
     check_that_faults_can_be_real(trial.job)
     emulated = run_trial(trial.keeping_every_call())  # as a real run does
+    if emulated.outcome == "undecided":
+        return _of(emulated)  # there is nothing to hold the real run to
     found = compare(trial, emulated, run_trial(trial, hardware), varies)
     wrong = dict.fromkeys(row.difference.aspect for row in found.rows if row.is_wrong)
     summary = f"they differ in {', '.join(wrong)}" if wrong else "they agree"

@@ -13,6 +13,7 @@ from dryrank.report import printable
 
 _TAGS = {
     Standing.FAILED: "failure",
+    Standing.UNDECIDED: "error",
     Standing.SKIPPED: "skipped",
     Standing.UNAVAILABLE: "error",
     Standing.INVALID: "error",

@@ -11,6 +11,7 @@ from dryrank.commands.dumping import check_dumps, leave_dumps
 from dryrank.commands.echoing import echo_for, say_after_the_ranks
 from dryrank.commands.exploring import check_outputs, write_outputs
 from dryrank.commands.judging import Judgement
+from dryrank.commands.suite import exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus
 from dryrank.exploring import recording, replaying, twice
 from emulator.errors import InputError
@@ -41,4 +42,4 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
     judgement = Judgement(result.passed, summary, text, result.to_dict, result)
     write_outputs(parsed, parsed.file, judgement, monotonic() - began)
     leave_dumps(parsed, result)
-    return ExitStatus.OK if result.passed else ExitStatus.FAILED
+    return exit_status(standing_of(result.passed, result))

@@ -61,7 +61,7 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
             show(suite.sum_up(entries, monotonic() - began))
         if entries:
             _save(parsed, entries, is_suite=trial is None)
-    return suite.exit_status(entries)
+    return suite.exit_status(*(entry.standing for entry in entries))
 
 
 def _report(

@@ -19,7 +19,7 @@ from dryrank.api import keep_warm
 from dryrank.commands.judging import Judge, Judgement
 from dryrank.commands.terminal import ExitStatus, show, write
 from dryrank.report import printable
-from dryrank.result import FORMAT
+from dryrank.result import FORMAT, Result
 from dryrank.targets import SCENARIO_SUFFIXES
 from emulator.errors import InputError, MachineError
 from emulator.faults.model import ON_THE_NETWORK
@@ -34,9 +34,16 @@ _SCENARIO_KEY = re.compile(rb'(?i)"(world|mesh|cluster|steps|script|entry|expect
 class Standing(str, enum.Enum):
     PASSED = "passed"
     FAILED = "failed"
+    UNDECIDED = "undecided"
     SKIPPED = "skipped"  # a fault cannot be made real
     UNAVAILABLE = "unavailable"  # the machine falls short
     INVALID = "invalid"
+
+
+def standing_of(passed: bool, result: Result) -> Standing:
+    if result.outcome == "undecided":
+        return Standing.UNDECIDED
+    return Standing.PASSED if passed else Standing.FAILED
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ def judge_one(file: str, trial: trials.Trial, judge: Judge, echo: Echo | None = 
         return Entry(file, trial.name, Standing.SKIPPED, str(error))
     except MachineError as error:
         return Entry(file, trial.name, Standing.UNAVAILABLE, str(error))
-    standing = Standing.PASSED if judgement.passed else Standing.FAILED
+    standing = standing_of(judgement.passed, judgement.result)
     return Entry(file, trial.name, standing, judgement.summary, monotonic() - began, judgement)
 
 
@@ -139,10 +146,10 @@ def _show_for_now(text: str) -> None:
 def sum_up(entries: Sequence[Entry], seconds: float) -> str:
     parts = []
     for entry in entries:
-        if entry.standing is Standing.FAILED and entry.judgement is not None:
+        if entry.standing is not Standing.PASSED and entry.judgement is not None:
             text = textwrap.indent(entry.judgement.text, "    ")
-            parts.append(f"\nfailed: {entry.file}\n\n{text}\n")
-    others = [it for it in entries if it.standing not in (Standing.PASSED, Standing.FAILED)]
+            parts.append(f"\n{entry.standing.value}: {entry.file}\n\n{text}\n")
+    others = [it for it in entries if it.judgement is None]
     for entry in others:
         where = "" if entry.summary.startswith(entry.file) else f"{entry.file}: "
         parts.append(f"{entry.standing.value}: {where}{entry.summary}")
@@ -155,16 +162,14 @@ def sum_up(entries: Sequence[Entry], seconds: float) -> str:
     )
 
 
-def exit_status(entries: Sequence[Entry]) -> ExitStatus:
+def exit_status(*standings: Standing) -> ExitStatus:
     """A skip does not fail a suite, unless nothing else is in it."""
-    standings = {entry.standing for entry in entries}
     if Standing.INVALID in standings:
         return ExitStatus.BAD_INPUT
     if Standing.FAILED in standings:
         return ExitStatus.FAILED
-    if Standing.UNAVAILABLE in standings or Standing.PASSED not in standings:
-        return ExitStatus.MACHINE_FALLS_SHORT
-    return ExitStatus.OK
+    is_open = Standing.UNAVAILABLE in standings or Standing.UNDECIDED in standings
+    return ExitStatus.NO_VERDICT if is_open or Standing.PASSED not in standings else ExitStatus.OK
 
 
 def to_dict(entries: Sequence[Entry]) -> dict[str, Any]:

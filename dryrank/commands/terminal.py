@@ -15,7 +15,7 @@ class ExitStatus(enum.IntEnum):
     OK = 0
     FAILED = 1
     BAD_INPUT = 2
-    MACHINE_FALLS_SHORT = 3
+    NO_VERDICT = 3  # the machine falls short, or the outcome is undecided
     INTERRUPTED = 130
 
 

@@ -114,7 +114,8 @@ def with_faults(trial: Trial, faults: Sequence[str]) -> Trial:
 def judged(subject: Subject, trial: Trial, result: Result, drawn: int) -> Result:
     """With the check's complaint among what is unmet. A drawn fault may forestall another."""
     excused = {report.never_fired(it.fault) for it in result.faults if drawn and it.why_not}
-    if subject.check is not None and result.faults and trial.expect is None:
+    is_decided = result.outcome != "undecided"
+    if subject.check is not None and result.faults and trial.expect is None and is_decided:
         excused.add(report.unexpected(result.outcome, "ok"))  # the check says what surviving is
     result = dataclasses.replace(result, unmet=[it for it in result.unmet if it not in excused])
     if drawn and result.outcome == "ok" and not any(it.fired for it in result.faults[-drawn:]):

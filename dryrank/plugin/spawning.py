@@ -97,7 +97,8 @@ class SpawningPlugin:
         if report.failed and self._caller.has_used_a_pool:
             reporting.remark(item, _REAL_WORKERS)
         for result in filter(self._is_news, results):
-            if report.passed and not trace_of(result).was_heeded:
+            is_undecided = result.outcome == "undecided"
+            if report.passed and (is_undecided or not trace_of(result).was_heeded):
                 _point_out(item, report, result)
             elif report.failed:
                 reporting.remark(item, str(result))
@@ -116,7 +117,7 @@ class SpawningPlugin:
 
 def _point_out(item: pytest.Item, report: pytest.TestReport, result: Result) -> None:
     """What went wrong in a test that passed without looking."""
-    if result.outcome == "hang":
+    if result.outcome in ("hang", "undecided"):
         report.outcome, report.longrepr = "failed", str(result)
         return
     file, line, _ = item.reportinfo()

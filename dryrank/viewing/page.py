@@ -65,7 +65,7 @@ def _text(text: str) -> str:
 
 def _badge(word: str) -> str:
     tone = "good" if word in ("ok", "passed") else "bad"
-    tone = "mild" if word in ("warning", "skipped", "unavailable") else tone
+    tone = "mild" if word in ("warning", "skipped", "unavailable", "undecided") else tone
     return f'<span class="badge {tone}">{_text(word)}</span>'
 
 

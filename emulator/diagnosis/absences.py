@@ -39,7 +39,7 @@ _STALLS = {
         "Do not hold a lock across a collective, and feed a queue before waiting for its reader.",
     ),
     Stall.OUTSIDE: (
-        "blocked-outside",
+        "wall-limit",
         "stayed blocked outside torch.distributed past the wall-clock limit",
         "If the wait would have ended, raise the limit with --wall-limit.",
     ),

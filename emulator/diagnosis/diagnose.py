@@ -17,6 +17,7 @@ from emulator.diagnosis.injected import blame_the_disorder, explain_by_a_fault, 
 from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
 from emulator.diagnosis.mismatches import Awaited, Disagreement, across_groups, find_mismatches
+from emulator.diagnosis.precedence import in_order
 from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
@@ -46,8 +47,7 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     found, all_finished = _find(history, silenced), _all_that_were_left_finished(history)
     if all_finished and history.removed:
         found = [_if_only_removal(history, finding) for finding in found]
-    found.sort(key=lambda f: (f.verdict is Verdict.WARNING, f.time, list(Verdict).index(f.verdict)))
-    found = [across_groups(alike) for alike in partition(found, identity)]
+    found = [across_groups(alike) for alike in partition(in_order(found), identity)]
     if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
         found.insert(0, _unexplained(trace))
     unfired = [why_unfired(history, fault) for fault in trace.faults]

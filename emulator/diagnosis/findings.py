@@ -26,6 +26,7 @@ class Verdict(str, enum.Enum):
     CRASH = "crash"
     HANG = "hang"
     TIMEOUT = "timeout"
+    UNDECIDED = "undecided"  # dryrank can't judge the program
     WARNING = "warning"
 
 
@@ -49,7 +50,7 @@ CODES = {
             "strided-tensor",
             "uneven-split",
         ],
-        Verdict.CRASH: ["died", "exception", "store-lost", "unsupported"],
+        Verdict.CRASH: ["died", "exception", "store-lost"],
         Verdict.HANG: [
             "blocked-outside",
             "deadline",
@@ -65,9 +66,12 @@ CODES = {
             "stalled",
             "unexplained",
             "waited-twice",
-            "wall-limit",
         ],
         Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],
+        Verdict.UNDECIDED: [
+            "unsupported",
+            "wall-limit",
+        ],
         Verdict.WARNING: [
             "fault-never-fired",
             "keys-reused",
@@ -119,7 +123,9 @@ class Finding:
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.WARNING if self.survived or self.was_restarted else CODES[self.code]
+        """Getting past an error makes a warning of it, but not of what dryrank could not see."""
+        verdict, got_past = CODES[self.code], self.survived or self.was_restarted
+        return Verdict.WARNING if got_past and verdict is not Verdict.UNDECIDED else verdict
 
 
 def fold(entries: Iterable[tuple[int, str, Site]]) -> tuple[Row, ...]:

@@ -19,7 +19,10 @@ def diagnose_generations(
     """The generation that tells the most, and the diagnosis of them all."""
     each = [diagnose(trace, silenced) for trace in traces]
     # A parent that has seen ranks fail, and starts others, has got past that.
-    got_past = [trace.was_heeded for trace in traces[:-1]] + [False]
+    got_past = [
+        trace.was_heeded and it.outcome != "undecided"
+        for trace, it in zip(traces[:-1], each, strict=False)
+    ] + [False]
     failed = (n for n, it in enumerate(each) if it.outcome != "ok" and not got_past[n])
     telling = next(failed, len(each) - 1)
     found = [

@@ -64,8 +64,7 @@ def find_hazards(history: History) -> Iterator[Finding]:
             fold(entries),
             advice,
             tuple(sorted(firsts)),
-            # Whatever else such a run shows may be the emulator's doing.
-            -1 if first.code == "unsupported" else time,
+            time,
         )
 
 

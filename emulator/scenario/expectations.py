@@ -25,7 +25,7 @@ from emulator.scenario.values import (
 from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS
 from emulator.trace.records import Status
 
-_OUTCOMES = ["ok", *(verdict.value for verdict in Verdict if verdict is not Verdict.WARNING)]
+_OUTCOMES = ["ok", *(it.value for it in Verdict if it not in (Verdict.UNDECIDED, Verdict.WARNING))]
 _STATUSES = [status.value for status in Status]
 _COUNTED = (ANY, COLLECTIVE, *COUNTED_KINDS)
 

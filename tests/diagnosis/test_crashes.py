@@ -111,14 +111,14 @@ def test_a_rank_that_spins_is_reported_with_its_stack(isolation):
         spin() if rank == 1 else dist.barrier()
 
     result = run(program, 3, isolation=isolation, wall_limit=1.5)
-    assert verdict(result) == ("hang", "wall-limit", [1])
+    assert verdict(result) == ("undecided", "wall-limit", [])
     assert "spin() if rank == 1 else dist.barrier()" in lines(result.findings[0], 1)
     assert result.ranks[1].status == "stuck"
 
 
 def test_a_backend_that_is_not_emulated_is_refused_by_name():
     result = run(lambda rank: dist.init_process_group("xccl"), backend=None)
-    assert verdict(result) == ("crash", "unsupported", [0, 1])
+    assert verdict(result) == ("undecided", "unsupported", [])
     assert "the xccl backend" in result.findings[0].message
 
 
@@ -141,5 +141,5 @@ def test_sleeps_and_timed_waits_do_not_renew_the_wall_limit(look):
             look()
 
     result = run(program, 1, wall_limit=1)
-    assert (result.outcome, result.ranks[0].status) == ("hang", "stuck")
-    assert result.findings[0].code in ("wall-limit", "blocked-outside")
+    assert (result.outcome, result.ranks[0].status) == ("undecided", "stuck")
+    assert result.findings[0].code == "wall-limit"

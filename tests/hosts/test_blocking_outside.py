@@ -101,7 +101,7 @@ def test_a_collective_on_a_background_thread_is_refused_by_name(isolation):
             pool.submit(dist.barrier).result()
 
     result = run(program, isolation=isolation)
-    assert verdict(result) == ("crash", "unsupported", [0, 1])
+    assert verdict(result) == ("undecided", "unsupported", [])
     assert "background thread (saver_0)" in result.findings[0].message
 
 
@@ -112,7 +112,7 @@ def test_a_rank_that_waits_for_its_refused_thread_does_not_hang_the_run(isolatio
         threading.Thread(target=lambda: (dist.barrier(), done.set())).start()
         done.wait()
 
-    assert verdict(run(program, 1, isolation=isolation))[:2] == ("crash", "unsupported")
+    assert verdict(run(program, 1, isolation=isolation))[:2] == ("undecided", "unsupported")
 
 
 def test_nothing_that_a_stuck_rank_started_outlives_the_run(isolation):

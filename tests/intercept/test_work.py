@@ -262,7 +262,7 @@ def test_waiting_for_a_future_on_a_background_thread_is_refused():
         thread.start()
         thread.join()
 
-    assert verdict(run(program))[:2] == ("crash", "unsupported")
+    assert verdict(run(program))[:2] == ("undecided", "unsupported")
 
 
 def monitor_for_no_time(rank):
