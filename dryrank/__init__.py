@@ -62,10 +62,16 @@ _HOMES = (
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        for home in _HOMES if name in __all__ else ():
+        if name not in __all__:
+            raise AttributeError(f"module 'dryrank' has no attribute {name!r}")
+        from dryrank.name_clash import name_clash
+
+        if message := name_clash():
+            raise ImportError(message)
+        for home in _HOMES:
             if name in (names := vars(importlib.import_module(home))):
                 return globals().setdefault(name, names[name])
-        raise AttributeError(f"module 'dryrank' has no attribute {name!r}")
+        raise AssertionError(f"{name} has no home")
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dryrank import options, trials
 from dryrank.execution import run_trial
 from dryrank.exploring.exploration import Exploration, has_a_failing_run
-from dryrank.files import check_writable
+from dryrank.outputs import Kind, Output, check_outputs, files_read_by
 from dryrank.result import Result
 from dryrank.targets import find_script, is_scenario_or_folder
 from emulator.errors import InputError
@@ -156,8 +156,7 @@ def explore(
     trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
     subject = starting.subject_of(trial, expect, check, compare, varies, _seconds(lag))
     how = effort.checked_effort(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
-    if save is not None:
-        check_writable(os.fspath(save), "`save`")
+    check_outputs([Output("`save`", save, Kind.REPLAY)], files_read_by(trial))
     exploration, was_interrupted = starting.explore(subject, how)
     if save is not None and has_a_failing_run(exploration):
         exploration.save(save)
@@ -211,10 +210,9 @@ def import_dumps(
     paths = list(dumps) if isinstance(dumps, Iterable) and not isinstance(dumps, str) else [dumps]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"`dumps` must be a path or a list of paths, not {dumps!r}")
-    if scenario is not None:
-        check_writable(os.fspath(scenario), "`scenario`")
     found = diagnose_dumps([os.fspath(path) for path in paths], options.silenced_codes(ignore))
     if scenario is not None:
+        check_outputs([Output("`scenario`", scenario, Kind.SCENARIO)], found.files)
         found.save_scenario(os.fspath(scenario))
     return found.result
 

@@ -33,6 +33,14 @@ def check_folder(folder: str) -> list[Path]:
     return earlier
 
 
+def is_needed_for_dumps(file: str, folder: str) -> bool:
+    """Whether a dump, or a folder that leads to one, could come to lie there."""
+    path, home = Path(os.path.realpath(file)), Path(os.path.realpath(folder))
+    folders = [home, *(home / name for name in BACKENDS)]
+    is_a_dump = path.parent in folders and _NAME.fullmatch(path.name) is not None
+    return is_a_dump or path in folders or path in home.parents
+
+
 def _is_our_own(file: Path) -> bool:
     if not file.is_file():
         return False
@@ -44,6 +52,11 @@ def write_dumps(trace: Trace, folder: str) -> list[int]:
     """Gives the ranks that leave none."""
     earlier, recorders = check_folder(folder), Recorders(trace)
     is_mixed = len(recorders.backends) > 1  # torch's analyzer reads one backend's at a time
+    files = {
+        Path(folder, backend * is_mixed, f"rank_{rank}"): (rank, backend)
+        for backend in recorders.backends
+        for rank in recorders.living
+    }
     try:
         for backend in recorders.backends:
             (place := Path(folder, backend * is_mixed)).mkdir(parents=True, exist_ok=True)
@@ -51,12 +64,10 @@ def write_dumps(trace: Trace, folder: str) -> list[int]:
             if needed > (free := shutil.disk_usage(place).free):
                 sizes = f"about {needed >> 20:,} MiB, and {free >> 20:,} MiB are free"
                 raise MachineError(f"{folder}: the dumps need {sizes}")
-        for file in earlier:
+        for file in set(earlier) - files.keys():
             file.unlink()
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from None
-    for backend in recorders.backends:
-        for rank in recorders.living:
-            file = Path(folder, backend * is_mixed, f"rank_{rank}")
-            write_for_the_user(file, recorders.dump(rank, backend))
+    for file, (rank, backend) in files.items():
+        write_for_the_user(file, recorders.dump(rank, backend))
     return recorders.dead

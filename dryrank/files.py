@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,20 +13,34 @@ from emulator.errors import InputError
 Content = bytes | Iterable[bytes]
 
 
-def _write(path: Path, data: Content) -> None:
-    with path.open("wb") as file:
-        file.writelines([data] if isinstance(data, bytes) else data)
+def _own_stream(status: os.stat_result) -> int | None:
+    """Stdout or stderr, if the shell has sent it to this file."""
+    for fd in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, os.fstat(fd)):
+                return fd
+    return None
 
 
 def write_atomically(path: str | os.PathLike[str], data: Content) -> None:
-    target = Path(path)
-    if target.exists() and not target.is_file():
-        _write(target, data)  # /dev/stdout, or a pipe
+    """A file that is replaced keeps its mode, and its owner where that is allowed."""
+    pieces = [data] if isinstance(data, bytes) else data
+    old = os.stat(path) if os.path.exists(path) else None
+    stream = old and _own_stream(old)
+    if stream or (old and not stat.S_ISREG(old.st_mode)):
+        with open(os.dup(stream) if stream else path, "wb") as file:
+            file.writelines(pieces)
         return
-    target = target.resolve()
+    target = Path(path).resolve()
     draft = target.with_name(f".{target.name[:40]}.{os.getpid()}.tmp")
     try:
-        _write(draft, data)
+        with draft.open("wb") as file:
+            if old is not None:
+                with contextlib.suppress(OSError):
+                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+            file.writelines(pieces)
         draft.replace(target)
     finally:
         with contextlib.suppress(OSError):
@@ -37,18 +52,3 @@ def write_for_the_user(file: str | Path, data: Content) -> None:
         write_atomically(file, data)
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from None
-
-
-def check_writable(file: str, flag: str) -> None:
-    """Before the run, so that its result is not lost."""
-    path = Path(file)
-    try:
-        is_folder = path.is_dir()
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}") from None
-    if is_folder:
-        raise InputError(f"{file}: is a folder; {flag} takes a file's name")
-    if not path.parent.is_dir():
-        raise InputError(f"{file}: there is no folder {path.parent}")
-    if not os.access(path if path.exists() and not path.is_file() else path.parent, os.W_OK):
-        raise InputError(f"{file}: permission denied")

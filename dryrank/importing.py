@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from dryrank.files import write_for_the_user
+from dryrank.outputs import sealed
 from dryrank.report import unexpected
 from dryrank.result import RankResult, Result, publish
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Verdict
-from emulator.errors import InputError
 from emulator.recorder import confidence, fields
 from emulator.recorder.files import gather
 from emulator.recorder.splits import with_uneven_splits
@@ -26,17 +26,14 @@ class Diagnosed(NamedTuple):
     imported: Imported
     cause: Finding | None
 
-    def spare_the_dumps(self, *targets: str | None) -> None:
-        sources = set(map(os.path.realpath, self.imported.evidence.files))
-        for file in filter(None, targets):
-            if os.path.realpath(file) in sources:
-                raise InputError(f"{file}: is one of the dumps, and was not overwritten")
+    @property
+    def files(self) -> list[Path]:
+        return self.imported.evidence.files
 
     def save_scenario(self, file: str) -> None:
         from emulator.recorder.scenarios.writing import write_scenario
 
-        self.spare_the_dumps(file)
-        write_for_the_user(file, write_scenario(self.imported, self.cause).encode())
+        write_for_the_user(file, sealed(write_scenario(self.imported, self.cause)))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dryrank import layout, report
-from dryrank.files import write_atomically
+from dryrank.files import Content, write_for_the_user
+from dryrank.outputs import Output as OutputFile
+from dryrank.outputs import check_outputs
 from dryrank.result_format import as_json, export_result
 from dryrank.trace_format import export_trace
 from emulator.diagnosis import findings
@@ -193,25 +195,30 @@ class Result(_Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON. A reader sees the old file or the new one, never a part."""
-        write_atomically(path, as_json(self.to_dict()))
+        _save(path, as_json(self.to_dict()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the page that `--html` writes."""
         from dryrank.viewing.page import render_page
 
-        write_atomically(path, render_page(self.to_dict()))
+        _save(path, render_page(self.to_dict()))
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
         """Write the trace that `--perfetto` writes."""
         from dryrank.viewing.perfetto import render_perfetto
 
-        write_atomically(path, render_perfetto(self.to_dict()))
+        _save(path, render_perfetto(self.to_dict()))
 
     def save_dumps(self, folder: str | os.PathLike[str]) -> None:
         """Write the Flight Recorder dumps that `--dumps` writes."""
         from dryrank.dumping import write_dumps
 
         write_dumps(self._trace, os.fspath(folder))
+
+
+def _save(path: str | os.PathLike[str], data: Content) -> None:
+    check_outputs([OutputFile("saving", path)])
+    write_for_the_user(os.fspath(path), data)
 
 
 def _chosen(

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-import emulator
+from dryrank import name_clash
 from dryrank.options import one_of
 from emulator.errors import InputError
+from emulator.hosts.preload import own_sources
 from emulator.job import Entry, Script
 
 SCENARIO_SUFFIXES = (".yaml", ".yml", ".json")
@@ -97,9 +98,9 @@ def _checked(script: Script) -> Script:
 
 
 def _check_for_a_clash(script: Script) -> None:
-    """A rank has already imported dryrank's `emulator`, and would get that in place of its own."""
-    spec = importlib.machinery.PathFinder.find_spec("emulator", [script.search_folder])
-    if spec and spec.origin and not os.path.samefile(spec.origin, emulator.__file__):
-        imports_it = rb"^\s*(import|from)\s+emulator\b"
-        if re.search(imports_it, Path(script.path).read_bytes(), re.MULTILINE):
-            raise InputError(f"{spec.origin}: dryrank has a package of this name; rename yours")
+    """A rank may have imported dryrank's package already, and would get that for its own."""
+    for name in name_clash.PACKAGES:
+        if message := name_clash.complaint(name, name_clash.file_in([script.search_folder], name)):
+            imports_it = re.compile(rf"^\s*(import\s.*|from\s+)\b{name}\b".encode(), re.MULTILINE)
+            if any(imports_it.search(file.read_bytes()) for file in own_sources(script)):
+                raise InputError(message)

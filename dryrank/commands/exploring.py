@@ -15,14 +15,16 @@ from typing import Any
 
 from dryrank.commands import junit, request
 from dryrank.commands.judging import Judgement
-from dryrank.commands.reporting import check_result_files, write_result_files
+from dryrank.commands.outputs import check_output_options
+from dryrank.commands.reporting import write_result_files
 from dryrank.commands.suite import Entry, exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus, say, write
 from dryrank.exploring import naming, starting
 from dryrank.exploring.effort import Effort, Progress, checked_effort
 from dryrank.exploring.exploration import Exploration, has_a_failing_run
 from dryrank.exploring.runs import Subject
-from dryrank.files import check_writable, write_for_the_user
+from dryrank.files import write_for_the_user
+from dryrank.outputs import files_read_by
 from emulator.errors import InputError
 from emulator.explore.points import split_faults
 from emulator.scenario import document
@@ -33,7 +35,7 @@ _REDRAW_EVERY = 0.1
 
 def explore(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     effort, subject, began = _effort(parsed), _subject(parsed), monotonic()
-    check_outputs(parsed)
+    check_output_options(parsed, files_read_by(subject.trial))
     with _progress_bar(effort.budget) as progress:
         exploration, was_interrupted = starting.explore(subject, effort, progress)
     say(text := "interrupted\n\n" * was_interrupted + str(exploration))
@@ -59,10 +61,7 @@ def _keep(exploration: Exploration, file: str | None, argv: Sequence[str]) -> No
 
 
 def check_outputs(parsed: argparse.Namespace) -> None:
-    check_result_files(parsed)
-    for name in ("save", "junit"):
-        if (file := getattr(parsed, name)) is not None:
-            check_writable(file, f"--{name}")
+    check_output_options(parsed, [])
 
 
 def write_outputs(parsed: argparse.Namespace, name: str, judgement: Judgement, took: float) -> None:

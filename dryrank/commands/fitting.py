@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import statistics
 import sys
 
+from dryrank.commands.outputs import check_output_options
 from dryrank.commands.terminal import ExitStatus, say, write
-from dryrank.files import check_writable, write_for_the_user
+from dryrank.files import write_for_the_user
 from dryrank.fitting import nccl_tests
 from dryrank.fitting.machine import Fitted, fit_machine
 from dryrank.fitting.measurements import Measurement
 from dryrank.fitting.results import read_hardware_result
 from dryrank.options import one_of
+from dryrank.outputs import sealed
 from emulator.errors import InputError
 from emulator.scenario import cluster
 
@@ -27,15 +28,12 @@ def fit(parsed: argparse.Namespace) -> ExitStatus:
     known = {} if parsed.cluster is None else cluster.read_cluster(parsed.cluster, "--cluster")
     shape = cluster.shape(known, 1) if known.get("nodes") and "gpus_per_node" in known else None
     kind = parsed.collective and _collective(parsed.collective)
-    if parsed.output is not None:
-        check_writable(parsed.output, "-o")
-        if os.path.realpath(parsed.output) in map(os.path.realpath, parsed.files):
-            raise InputError(f"-o {parsed.output}: that would overwrite the measurements")
+    check_output_options(parsed, parsed.files)
     fitted = fit_machine([it for file in parsed.files for it in _read(file, kind, shape)], known)
     if parsed.output is None:
-        write(sys.stdout, fitted.text())
+        write(sys.stdout, sealed(fitted.text()).decode())
     else:
-        write_for_the_user(parsed.output, fitted.text().encode())
+        write_for_the_user(parsed.output, sealed(fitted.text()))
     say("\n".join(_summary(fitted, parsed.output)))
     return ExitStatus.OK
 

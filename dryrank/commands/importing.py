@@ -6,17 +6,18 @@ import argparse
 import shlex
 
 from dryrank import options
-from dryrank.commands.reporting import check_result_files, write_result_files
+from dryrank.commands.outputs import check_output_options
+from dryrank.commands.reporting import write_result_files
 from dryrank.commands.suite import exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus, say, show
 from dryrank.importing import diagnose_dumps
 
 
 def import_dumps(parsed: argparse.Namespace) -> ExitStatus:
-    check_result_files(parsed, scenario=parsed.output)
+    check_output_options(parsed, parsed.paths)
     found = diagnose_dumps(parsed.paths, options.silenced_codes(parsed.ignore))
+    check_output_options(parsed, found.files)  # only reading tells which in a folder are dumps
     show(str(found.result))
-    found.spare_the_dumps(parsed.output, parsed.json, parsed.html, parsed.perfetto)
     write_result_files(parsed, found.result.to_dict)
     if parsed.output is not None:
         found.save_scenario(parsed.output)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable
 from typing import Any
 
+from dryrank.commands.outputs import check_output_options
 from dryrank.commands.terminal import ExitStatus, show
-from dryrank.files import Content, check_writable, write_for_the_user
+from dryrank.files import Content, write_for_the_user
 from dryrank.result_format import as_json
-from emulator.errors import InputError
 
 _FORMS = ("json", "html", "perfetto")
 
@@ -18,17 +17,6 @@ _FORMS = ("json", "html", "perfetto")
 def _wanted(parsed: argparse.Namespace) -> dict[str, str]:
     files = {form: getattr(parsed, form, None) for form in _FORMS}
     return {form: file for form, file in files.items() if file is not None}
-
-
-def check_result_files(parsed: argparse.Namespace, scenario: str | None = None) -> None:
-    """Before the run, so that its result is not lost."""
-    taken = {os.path.realpath(parsed.file): "the input"} if hasattr(parsed, "file") else {}
-    flags = {f"--{form}": file for form, file in _wanted(parsed).items()}
-    for flag, file in (flags if scenario is None else flags | {"-o": scenario}).items():
-        check_writable(file, flag)
-        other = taken.setdefault(os.path.realpath(file), f"the file of {flag}")
-        if other != f"the file of {flag}" and (os.path.isfile(file) or not os.path.exists(file)):
-            raise InputError(f"{file}: {flag} would overwrite {other}")
 
 
 def write_result_files(parsed: argparse.Namespace, to_dict: Callable[[], dict[str, Any]]) -> None:
@@ -54,7 +42,7 @@ def report(parsed: argparse.Namespace) -> ExitStatus:
     from dryrank.viewing.reading import read_result
     from dryrank.viewing.runs import as_text
 
-    check_result_files(parsed)
+    check_output_options(parsed, [parsed.file])
     data = read_result(parsed.file)
     if not _wanted(parsed):
         show(as_text(data))

@@ -10,12 +10,14 @@ from time import monotonic
 
 from dryrank import options
 from dryrank.commands import judging, junit, request, suite
-from dryrank.commands.dumping import check_dumps, leave_dumps
+from dryrank.commands.dumping import leave_dumps
 from dryrank.commands.echoing import echo_for, say_after_the_ranks
-from dryrank.commands.reporting import check_result_files, write_result_files
+from dryrank.commands.outputs import check_output_options
+from dryrank.commands.reporting import write_result_files
 from dryrank.commands.suite import Entry, Standing
 from dryrank.commands.terminal import ExitStatus, say, show
-from dryrank.files import check_writable, write_for_the_user
+from dryrank.files import write_for_the_user
+from dryrank.outputs import files_read_by
 from dryrank.trials import Trial
 from emulator.errors import InputError
 from emulator.hosts.output import Echo
@@ -39,17 +41,16 @@ def _judge(parsed: argparse.Namespace) -> judging.Judge:
 def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     settings, judge = request.settings_of(parsed), _judge(parsed)
     trial = request.only_trial(parsed, settings)
-    check_result_files(parsed)
-    if parsed.junit is not None:
-        check_writable(parsed.junit, "--junit")
     if trial is None and getattr(parsed, "dumps", None) is not None:
         raise InputError("--dumps takes one script or scenario at a time")
-    check_dumps(parsed)
+    loaded = suite.load_suite(parsed.scenarios, settings) if trial is None else {}
+    trials = [it for it in (trial, *loaded.values()) if isinstance(it, Trial)]
+    check_output_options(parsed, [*loaded, *(file for it in trials for file in files_read_by(it))])
     entries: list[Entry] = []
     began = monotonic()
     try:
         if trial is None:
-            suite.run_suite(parsed.scenarios, settings, judge, entries)
+            suite.run_suite(loaded, judge, entries)
         else:
             file = parsed.scenarios[0] if parsed.scenarios else trial.name
             if getattr(parsed, "dumps", None) is not None:  # which number every call

@@ -18,6 +18,7 @@ from dryrank import trials
 from dryrank.api import keep_warm
 from dryrank.commands.judging import Judge, Judgement
 from dryrank.commands.terminal import ExitStatus, show, write
+from dryrank.outputs import Kind, kind_of
 from dryrank.report import printable
 from dryrank.result import FORMAT, Result
 from dryrank.targets import SCENARIO_SUFFIXES
@@ -29,6 +30,8 @@ from hwmode.crew import has_room_for, keep_crew
 from hwmode.settings import NeedsPrivileges
 
 _SCENARIO_KEY = re.compile(rb'(?i)"(world|mesh|cluster|steps|script|entry|expect)"\s*:')
+
+Suite = dict[str, trials.Trial | InputError]  # by file
 
 
 class Standing(str, enum.Enum):
@@ -82,6 +85,8 @@ def _is_other_json(path: Path) -> bool:
     """Results, settings and schemas often lie beside scenarios."""
     if path.suffix.lower() != ".json" or not (path.is_file() and os.access(path, os.R_OK)):
         return False
+    if kind_of(path) in (Kind.REPORT, Kind.REPLAY):
+        return True
     with path.open("rb") as file:
         text = file.read(limits.FILE_BYTES).replace(b"\0", b"")
     return b'"$defs"' in text or not _SCENARIO_KEY.search(text)
@@ -99,22 +104,24 @@ def judge_one(file: str, trial: trials.Trial, judge: Judge, echo: Echo | None = 
     return Entry(file, trial.name, standing, judgement.summary, monotonic() - began, judgement)
 
 
-def run_suite(
-    targets: Sequence[str], settings: trials.Settings, judge: Judge, entries: list[Entry]
-) -> None:
-    """Adds to `entries` as it goes, so that an interrupted suite keeps what it has."""
+def load_suite(targets: Sequence[str], settings: trials.Settings) -> Suite:
     files = list(dict.fromkeys(file for target in targets for file in find_scenarios(target)))
     if not files:
         raise InputError(f"{targets[0]}: no scenario (.yaml, .yml or .json) is in this folder")
-    loaded: dict[str, trials.Trial | InputError] = {}
+    loaded: Suite = {}
     for file in files:
         try:
             loaded[file] = trials.of_scenario(file, settings)
         except InputError as error:
             loaded[file] = error
+    return loaded
+
+
+def run_suite(loaded: Suite, judge: Judge, entries: list[Entry]) -> None:
+    """Adds to `entries` as it goes, so that an interrupted suite keeps what it has."""
     with keep_warm(), keep_crew(_most_real_ranks(list(loaded.values()))):
         for number, (file, trial) in enumerate(loaded.items(), start=1):
-            count = f"[{number:{len(str(len(files)))}}/{len(files)}]"
+            count = f"[{number:{len(str(len(loaded)))}}/{len(loaded)}]"
             if isinstance(trial, InputError):
                 entries.append(Entry(file, file, Standing.INVALID, str(trial)))
             else:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from dryrank.plugin.name_clash import fail_at_a_name_clash
+
 
 class ReplayFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
@@ -19,6 +21,7 @@ class ReplayItem(pytest.Item):
     """It is only read when its turn comes, so that a broken one does not stop the others."""
 
     def runtest(self) -> None:
+        fail_at_a_name_clash()
         from dryrank import report
         from emulator.errors import InputError
 

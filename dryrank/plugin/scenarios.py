@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from dryrank.plugin.name_clash import fail_at_a_name_clash
+
 
 class ScenarioFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
@@ -17,6 +19,7 @@ class ScenarioItem(pytest.Item):
     """It is only read when its turn comes, so that a broken one does not stop the others."""
 
     def runtest(self) -> None:
+        fail_at_a_name_clash()
         # Late, since collecting should not wait for torch.
         from dryrank import report, trials
         from dryrank.plugin import reporting, seeds

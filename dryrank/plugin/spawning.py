@@ -12,6 +12,7 @@ import pytest
 from dryrank import options
 from dryrank.generations import result_of_generations
 from dryrank.plugin import reporting
+from dryrank.plugin.name_clash import stop_at_a_name_clash
 from dryrank.result import Result, trace_of
 from dryrank.trials import Trial
 from emulator.caller import Caller
@@ -61,6 +62,7 @@ class SpawningPlugin:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Imports what each rank would otherwise import for itself, in seconds."""
+        stop_at_a_name_clash()  # collecting has added the tests' folders to the path
         with self._caller.away():
             for file in dict.fromkeys(str(item.path) for item in session.items):
                 for module in find_preloads(Script(file)).torch if file.endswith(".py") else ():

@@ -22,7 +22,7 @@ def test_every_ready_scenario_passes_and_together_they_cover_everything(command,
     ]
     assert len(results) >= 30
     assert {fault["kind"] for it in results for fault in it["faults"]} == set(FaultKind)
-    assert {it["outcome"] for it in results} == {"ok", *Verdict} - {"warning"}
+    assert {it["outcome"] for it in results} == {"ok", *Verdict} - {"undecided", "warning"}
 
 
 def test_every_ready_scenario_says_what_it_shows():

@@ -154,7 +154,7 @@ def test_a_fit_is_not_written_over_its_measurements(command, script, tmp_path):
     script(log(), "one.log")
     status, _, err = command("fit", "one.log", "-o", "./one.log")
     assert (status, (tmp_path / "one.log").read_text()) == (2, log())
-    assert "would overwrite the measurements" in err
+    assert "would overwrite the input" in err
 
 
 @pytest.mark.parametrize(

@@ -277,7 +277,7 @@ def test_a_scenario_overwrites_no_dump_and_no_other_output(command, tmp_path):
     folder, both = Job(3).call().save(tmp_path / "dumps"), tmp_path / "out"
     (damaged := folder / "trace_1").write_bytes(b"\x80\x02}")
     assert command("import", folder, "-o", damaged)[0] == 2
-    with pytest.raises(InputError, match="is one of the dumps"):
+    with pytest.raises(InputError, match="would overwrite the input"):
         dryrank.import_dumps(folder, scenario=damaged)
     assert damaged.read_bytes() == b"\x80\x02}"
     status, _, said = command("import", folder, "-o", both, "--json", both)

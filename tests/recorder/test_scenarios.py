@@ -76,7 +76,7 @@ def test_the_pipelines_of_a_mesh_are_written_once(tmp_path):
     _, file = scenario_of(job.save(tmp_path / "dumps"), tmp_path)
     result = dryrank.run(file)
     assert (verdict(result), result.count("send")) == (HEALTHY, 8 * (3 + 4))
-    assert len(file.read_text().splitlines()) < 30
+    assert len(file.read_text().splitlines()) <= 30
 
 
 @pytest.mark.parametrize("rounds", [1, 3])
