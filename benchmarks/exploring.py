@@ -91,7 +91,8 @@ def memory(runs):
                 both = psutil.Process(), psutil.Process().parent()
                 print(sum(it.memory_info().rss for it in both) / 2**20, file=log, flush=True)
 
-        timed(dryrank.explore, work, 2, "gloo", args=(3,), runs=runs, workers=2, check=measure)
+        options = {"isolation": "thread", "runs": runs, "workers": 2, "check": measure}
+        timed(dryrank.explore, work, 2, "gloo", args=(3,), **options)
         log.seek(0)
         sizes = [fifth.max() for fifth in np.array_split(np.loadtxt(log), 5)]
     growth = max(sizes) / sizes[0]
@@ -110,7 +111,8 @@ def main():
         (script := Path(folder, "train.py")).write_text(SCRIPT)
         os.chdir(folder)
         if asked.rounds:
-            met.append(compare("a function on threads", (work, WORLD, "gloo"), 200, asked.rounds))
+            on_threads = work, WORLD, "gloo", 0, (), "thread"
+            met.append(compare("a function on threads", on_threads, 200, asked.rounds))
             met.append(compare("a script on processes", (script, WORLD), 60, asked.rounds))
         if asked.memory_runs:
             met.append(memory(asked.memory_runs))

@@ -46,7 +46,8 @@ def main():
     for _ in range(rounds):
         for device, measured in times.items():
             gpus = int(device == "cuda")
-            result = dryrank.run(train, 1, "gloo", args=(device, options.batch), gpus=gpus)
+            args = device, options.batch
+            result = dryrank.run(train, 1, "gloo", isolation="thread", args=args, gpus=gpus)
             assert result.outcome == "ok", result
             measured += result.values[0]
 

@@ -37,7 +37,8 @@ def listed_faults(faults: object) -> list[object]:
 
 def isolation_for(program: Script | Function, chosen: str | None) -> Isolation:
     if chosen is None:
-        return Isolation.PROCESS if isinstance(program, Script) else Isolation.THREAD
+        has_no_globals = isinstance(program, Function) and program.is_steps
+        return Isolation.THREAD if has_no_globals else Isolation.PROCESS
     return Isolation(one_of("isolation", chosen, [each.value for each in Isolation]))
 
 

@@ -56,6 +56,11 @@ class Function:
     is_steps: bool = False  # of a scenario
     preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
 
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """The globals of its module."""
+        return getattr(self.call, "__globals__", {})
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -20,7 +20,7 @@ from emulator.engine.engine import Engine
 from emulator.engine.family import Family
 from emulator.engine.generation import Generation
 from emulator.errors import InputError, MachineError
-from emulator.hosts import child
+from emulator.hosts import child, torch_imports
 from emulator.hosts.adopted import Door
 from emulator.hosts.generators import GeneratorHost
 from emulator.hosts.measuring import measuring_ranks
@@ -118,7 +118,7 @@ def execution_of(generation: Generation, parent_failed: bool) -> Execution:
 
 def _namespaces(job: Job) -> list[dict[str, object]]:
     program = job.program
-    return [getattr(program.call, "__globals__", {})] if isinstance(program, Function) else []
+    return [program.namespace] if isinstance(program, Function) else []
 
 
 def _generators(job: Job, echo: Echo | None) -> contextlib.AbstractContextManager[Hosts]:
@@ -188,13 +188,17 @@ def _can_fork_the_caller() -> bool:
 
 
 def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> None:
+    from emulator.intercept import callers_threads
     from emulator.intercept.seams import keep_to_one_thread, open_seams
     from emulator.worker import guest, settle_in
 
+    assert isinstance(job.program, Function)
+    torch_imports.import_here(torch_imports.expected_of(job.program))
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     with open_seams(*_namespaces(job)) as patches:
         keep_to_one_thread(patches)
+        callers_threads.install(patches)
         if (index := _fork_for(hosts)) is not None:
             for host in hosts:
                 host.channel.close()
@@ -229,8 +233,7 @@ def _spawn(
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
     data, fork = pickled(job), can_fork()
-    program = job.program
-    preloads = find_preloads(program) if isinstance(program, Script) else Preloads(program.preloads)
+    preloads = preloads_of(job.program)
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     if fork:
         pool = stack.enter_context(pool_for_a_run())
@@ -245,6 +248,12 @@ def _spawn(
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
         spawn = Spawn(index, folder, data, os.getcwd(), import_path(), dict(os.environ), fork)
         host.adopt(server.spawn(spawn, host.far_end))
+
+
+def preloads_of(program: Script | Function) -> Preloads:
+    if isinstance(program, Script):
+        return find_preloads(program)
+    return Preloads((*program.preloads, *torch_imports.expected_of(program)))
 
 
 def _hash_seeds(job: Job) -> list[str]:

@@ -11,11 +11,11 @@ from dataclasses import replace
 from emulator.errors import MachineError
 from emulator.faults.model import ON_THE_NETWORK, FaultKind
 from emulator.hosts.output import Echo
-from emulator.hosts.preload import Preloads, find_preloads
-from emulator.hosts.processes import unpack
+from emulator.hosts.preload import Preloads
+from emulator.hosts.returning import unpack
 from emulator.hosts.servers import import_path
-from emulator.job import ENVIRONMENT_DEFAULTS, Entry, Job, Script
-from emulator.launch import Interrupted, pickled
+from emulator.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.launch import Interrupted, pickled, preloads_of
 from emulator.restarts import Execution, run_attempts
 from emulator.trace.records import Joining, Status
 from emulator.trace.units import to_seconds
@@ -187,9 +187,4 @@ def _dump_wait(scale: float) -> dict[str, str]:
 
 def _preloads(job: Job) -> Preloads:
     """Imports take seconds, and differently long on each rank. They must not count as lateness."""
-    program = job.program
-    if isinstance(program, Script):
-        return find_preloads(program)
-    if isinstance(program.call, Entry):
-        return find_preloads(Script(program.call.file))
-    return Preloads(("emulator.steps.interpreter",) if program.takes_store else program.preloads)
+    return Preloads(("emulator.steps.interpreter",)) if job.runs_steps else preloads_of(job.program)

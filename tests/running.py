@@ -11,7 +11,11 @@ import dryrank
 
 
 def run(program, world=2, **options):
-    return dryrank.run(program, world, **{"backend": "gloo", "wall_limit": 30, **options})
+    """A function gets threads, which start faster. `isolation=None` is the product's default."""
+    usual = {"backend": "gloo", "wall_limit": 30}
+    if callable(program):
+        usual["isolation"] = "thread"
+    return dryrank.run(program, world, **usual | options)
 
 
 def values(program, world=2, **options):

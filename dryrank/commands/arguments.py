@@ -35,7 +35,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--backend", metavar="nccl|ucc|gloo", help="in place of the scenario's or the script's")
     add("--gpus", type=int, metavar="N", help="virtual GPUs on each node (default: one a rank)")
     add("--cluster", metavar="MACHINE|YAML", help="a preset such as dgx-h100, a file, or its keys")
-    add("--isolation", metavar="thread|process", help="default: process for scripts, else thread")
+    add("--isolation", metavar="thread|process", help="default: thread for steps, else process")
     repeats: dict[str, Any] = {"action": "append", "default": []}
     add("--fault", **repeats, metavar="YAML", help="a fault as a scenario writes it; may repeat")
     add("--timeout", metavar="DURATION", help="of the default group, and of groups given none")

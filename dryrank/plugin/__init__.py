@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 REMARKS = pytest.StashKey[list[tuple[str, str]]]()
 
 _MARKER = (
-    "ranks(N, backend=None, faults=(), seeds=1, expect='ok', isolation='thread', ...): "
+    "ranks(N, backend=None, faults=(), seeds=1, expect='ok', isolation='process', ...): "
     "run the test's body on N emulated ranks, with the fixtures `rank` and `world_size`"
 )
 

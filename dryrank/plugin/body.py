@@ -150,7 +150,7 @@ def _copied(copy: Callable[[Any], Any], name: str, value: object) -> Any:
     except Exception as error:
         message = (
             f"`{name}` holds tensors, and cannot be copied for each rank: {error}\n"
-            "Make it in a fixture that takes `rank`, or use isolation='process'."
+            "Make it in a fixture that takes `rank`, or leave out isolation='thread'."
         )
         raise pytest.fail.Exception(message, pytrace=False) from None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from dryrank import report
+from dryrank import options, report
 from dryrank.exploring import recording, summary
 from dryrank.exploring.effort import Effort
 from dryrank.exploring.replay_file import Program
@@ -96,7 +96,10 @@ def select_the_replayed(config: pytest.Config, items: list[pytest.Item]) -> None
 def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
     __tracebackhide__ = True
     saved = replay.content.options
-    job = dataclasses.replace(trial.job, seed=saved.seed or 0, gpus=saved.gpus or 0)
+    isolation = options.isolation_for(trial.job.program, saved.isolation)
+    job = dataclasses.replace(
+        trial.job, seed=saved.seed or 0, gpus=saved.gpus or 0, isolation=isolation
+    )
     subject = _subject(dataclasses.replace(trial, job=job), attempt)
     replayed = replay.emulate(subject := dataclasses.replace(subject, lag=from_seconds(saved.lag)))
     option = f"--dryrank-replay={report.shorten(replay.file)}"

@@ -33,7 +33,16 @@ class Logged(NamedTuple):
     fields: dict[str, Any]  # of a LogRecord
 
 
-def _send(letter: Warned | Logged) -> None:
+class Recorded(NamedTuple):
+    name: str
+    value: object
+
+
+def record_property(name: str, value: object) -> None:
+    _send(Recorded(name, value if type(value) in _PLAIN else str(value)))
+
+
+def _send(letter: Warned | Logged | Recorded) -> None:
     """From any thread of the rank."""
     if (rank := current()) is not None and not rank.is_in_a_fork:
         rank.line.tell(Sent(letter))

@@ -25,9 +25,8 @@ from dryrank.plugin.runner import Runner
 from dryrank.plugin.verdicts import Verdict, judge
 from dryrank.trials import Trial
 from emulator.engine.choices import Choices
-from emulator.hosts.preload import find_preloads
 from emulator.intercept import given_seeds
-from emulator.job import Function, Isolation, Script
+from emulator.job import Function, Isolation
 
 _IN_EACH_RANK = "<set up in each rank>"
 _SEEDED = pytest.StashKey[set[str]]()
@@ -56,11 +55,6 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any,
         yield
 
 
-@functools.cache
-def _preloads(module: Path) -> tuple[str, ...]:
-    return ("dryrank.plugin.travelling", *find_preloads(Script(str(module))).torch)
-
-
 class MarkedTest:
     def __init__(self, item: pytest.Function) -> None:
         self._item, self._runner = item, Runner.of(item.config)
@@ -83,9 +77,7 @@ class MarkedTest:
         __tracebackhide__ = True
         self._random_states = given_seeds.states_of(self._item.stash[_SEEDED])
         with blaming_the_marker(self._item):
-            is_at_home = self._trial.job.isolation is Isolation.THREAD and not self._runner.is_real
-            preloads = () if is_at_home else _preloads(self._item.path)
-            program = Function(self._body(), preloads=preloads)
+            program = Function(self._body(), preloads=("dryrank.plugin.travelling",))
             job = dataclasses.replace(self._trial.job, program=program)
             trial = dataclasses.replace(self._trial, job=job)
             verdict = seeds.try_seeds(self._item, trial, self._seeds, self._attempt)

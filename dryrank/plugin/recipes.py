@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,10 @@ from emulator.errors import InputError
 # They act on the code that uses them, so a rank gets its own. A fixture of the pytest process
 # that takes one of these gets the ordinary one, and is not drawn into the ranks by that.
 ONE_FOR_EACH = frozenset(
-    {"monkeypatch", "mocker", "recwarn", "caplog", "subtests"}
+    {"monkeypatch", "mocker", "recwarn", "caplog", "subtests", "record_property"}
     | {"capsys", "capsysbinary", "capteesys", "capfd", "capfdbinary"}
 )
+_FOLDER = "tmp_path"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Division:
     """Of a test's fixtures, between the pytest process and the ranks."""
 
     def __init__(self, item: pytest.Function, world: int) -> None:
-        self._item = item
+        self._item, self._home = item, os.getpid()
         self._params: dict[str, Any] = getattr(getattr(item, "callspec", None), "params", {})
         if "rank" in self._params:
             raise InputError("`rank` cannot be a parameter: the test runs on every rank at once")
@@ -81,6 +83,10 @@ class Division:
         menu = Menu(first=[n for n in self._item._fixtureinfo.initialnames if self.is_in_ranks(n)])
         for name in (*menu.first, *self._item._fixtureinfo.argnames):
             self.add(menu, name)
+        needs = [it for recipes in menu.recipes.values() for each in recipes for it in each.needs]
+        if "request" in (*self._item._fixtureinfo.argnames, *needs) and self._definitions(_FOLDER):
+            # Ranks in processes that asked for it on the way would each get another folder.
+            self.add(menu, _FOLDER, is_late=True)
         return menu
 
     def add(self, menu: Menu, name: str, is_late: bool = False) -> None:
@@ -92,7 +98,7 @@ class Division:
         if is_late and not definitions:
             pytest.fail(f"fixture {name!r} not found", pytrace=False)
         is_new = is_late and name not in self._item.fixturenames
-        if is_new and definitions[-1].scope == "function" and name != "tmp_path":
+        if is_new and name != _FOLDER and self._is_for_the_rank_to_set_up(definitions[-1]):
             count = count or 1
         elif not self.is_in_ranks(name):
             funcargs = self._item.funcargs
@@ -106,6 +112,11 @@ class Division:
             menu.values[name] = self._value(name, definitions[:-count])
         for needed in (needed for recipe in own for needed in recipe.needs):
             self.add(menu, needed, is_late)
+
+    def _is_for_the_rank_to_set_up(self, definition: Any) -> bool:
+        """In a fork, pytest would never tear down what it sets up."""
+        is_in_a_fork = os.getpid() != self._home
+        return definition.scope == "function" or (is_in_a_fork and not definition.cached_result)
 
     def _value(self, name: str, definitions: Sequence[Any]) -> Any:
         """By the last of these definitions, which need not be the last of all."""

@@ -27,6 +27,8 @@ def conclude(item: pytest.Item, verdict: Verdict) -> None:
     __tracebackhide__ = True
     show_output(item, verdict.result)
     _pass_on_warnings(verdict.result)
+    recorded = (it for _, it in _letters(verdict.result) if isinstance(it, letters.Recorded))
+    item.user_properties += [(it.name, it.value) for it in recorded]
     if verdict.has_passed:
         _warn_of_findings(item, verdict)
         return

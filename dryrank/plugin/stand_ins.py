@@ -1,4 +1,4 @@
-"""A rank's own `capsys`, `capfd`, `caplog` and `subtests`. pytest's serve a whole process."""
+"""A rank's own `capsys`, `caplog` and the like. pytest's serve a whole process."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import pytest
 from _pytest import logging as pytest_logging
 
+from dryrank.plugin import letters
 from emulator.hosts.output import STREAMS, unbuffered_text
 from emulator.intercept import overlays
 
@@ -123,4 +124,5 @@ STAND_INS: dict[str, Callable[[], object]] = {
     "capfdbinary": functools.partial(_capture, has_descriptors=True, is_binary=True),
     "caplog": _caplog,
     "subtests": _Subtests,
+    "record_property": lambda: letters.record_property,
 }

@@ -13,7 +13,6 @@ import mmap
 import multiprocessing.process
 import multiprocessing.util
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -27,11 +26,13 @@ from typing import Any, NoReturn
 
 from emulator.backends.loans import Loan, LocalLoan
 from emulator.engine.host import Line
-from emulator.engine.messages import Exit, Note, Notice, Post, Reply, Request
+from emulator.engine.messages import Exit, Note, Post, Reply, Request
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import Measurement
 from emulator.hosts.output import STREAMS, unbuffered_text
 from emulator.hosts.processes import STACK_SIGNAL, file_of
+from emulator.hosts.returning import pack
+from emulator.hosts.torch_imports import Imported
 from emulator.hosts.windows import Move, create_window
 from emulator.trace.source import Origin, origin
 
@@ -53,8 +54,9 @@ class _PipeLine:
         self._window: mmap.mmap | None = None
         self._lent = memoryview(b"")
         self._sending = threading.Lock()
+        self._modules_at_first = len(sys.modules)
 
-    def tell(self, note: Note | Request | Move) -> None:
+    def tell(self, note: Note | Request | Move | Imported) -> None:
         if type(note) is Post and isinstance(note.loan, LocalLoan):
             note = self._lend(note, note.loan)
         with self._sending:
@@ -94,6 +96,8 @@ class _PipeLine:
         value, notice = pack(last.value)
         if notice is not None:
             self.tell(notice)
+        if (imported := Imported.since(self._modules_at_first)).modules:
+            self.tell(imported)
         self._measurement.save()
         # File locks must be free before the next rank runs, however long the exit takes.
         low, high = sorted(self._channel.fds)
@@ -101,20 +105,6 @@ class _PipeLine:
             os.closerange(start, end)
         self.tell(last._replace(value=value))
         _exit(0)
-
-
-def pack(value: object) -> tuple[bytes | None, Notice | None]:
-    """A return value for its way out of the process."""
-    if value is None:
-        return None, None
-    with contextlib.suppress(Exception):
-        return pickle.dumps(value), None
-    import cloudpickle
-
-    try:
-        return bytes(cloudpickle.dumps(value)), None
-    except Exception as error:
-        return None, Notice(f"A rank's return value could not be pickled, and is None: {error}")
 
 
 def _orphaned() -> NoReturn:

@@ -23,11 +23,18 @@ class Chorus:
         self.is_abridged = False
 
     def __call__(self, name: str, text: str, speaker: int = 0) -> None:
-        said = hash(text.encode(errors="replace").translate(None, b"0123456789"))
-        if name == "stdout" or self._speakers.setdefault(said, speaker) == speaker:
+        if name == "stdout":
             self._echo(name, text)
-        else:
-            self.is_abridged = True
+            return
+        # A process's whole turn comes at once, and may begin with all that another has said.
+        lines, said, repeated = text.splitlines(keepends=True), 0, 0
+        for count, line in enumerate(lines, start=1):
+            said = hash((said, line.encode(errors="replace").translate(None, b"0123456789")))
+            if self._speakers.get(said, speaker) != speaker:
+                repeated, self.is_abridged = count, True
+        self._speakers.setdefault(said, speaker)
+        if repeated < len(lines):
+            self._echo(name, "".join(lines[repeated:]))
 
 
 class Output:

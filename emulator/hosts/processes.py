@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import pickle
 import re
 import signal
 from collections import deque
@@ -15,12 +14,14 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from emulator.backends.loans import Loan
-from emulator.engine.messages import Exit, Message, Notice, Post, Reply, Request
+from emulator.engine.messages import Exit, Message, Post, Reply, Request
 from emulator.hosts.activity import Activity
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import is_measured
 from emulator.hosts.output import STREAMS, Echo, Output
+from emulator.hosts.returning import unpack
 from emulator.hosts.terminal import Prompt, answer
+from emulator.hosts.torch_imports import Imported, learn
 from emulator.hosts.windows import Move, RemoteLoan, open_window
 from emulator.trace.source import Error, Frame, user_frames
 
@@ -85,6 +86,9 @@ class ProcessHost:
                 continue
             if isinstance(message, Move):
                 continue  # for an all-reduce that was given up
+            if isinstance(message, Imported):
+                learn(message)
+                continue
             if isinstance(message, Post) and message.loan:
                 message = message._replace(loan=self._borrow(message.loan))
             said += _unpack(message) if isinstance(message, Exit) else [message]
@@ -189,13 +193,6 @@ class ProcessHost:
 def _unpack(last: Exit) -> list[Message]:
     value, notice = unpack(last.value)
     return [notice, last._replace(value=value)] if notice else [last._replace(value=value)]
-
-
-def unpack(packed: bytes | None) -> tuple[object, Notice | None]:
-    try:
-        return packed and pickle.loads(packed), None
-    except Exception as error:
-        return None, Notice(f"A rank's return value could not be unpickled, and is None: {error}")
 
 
 def death_by(code: int, frames: tuple[Frame, ...]) -> Error | None:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from emulator.engine.messages import Exit, Inject, Note, Reply, Request
 from emulator.faults.model import FaultKind
-from emulator.hosts.child import pack
+from emulator.hosts.returning import pack
 from emulator.intercept.rank import Rank, driving
 from emulator.intercept.sites import capture_site
 from emulator.job import Job

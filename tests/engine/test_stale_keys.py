@@ -1,3 +1,4 @@
+import functools
 import time
 from datetime import timedelta
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import dryrank
 
 SEEDS = range(12)
+on_threads = functools.partial(dryrank.run, isolation="thread")
 
 pytestmark = pytest.mark.filterwarnings("ignore:barrier")
 
@@ -66,18 +68,18 @@ def test_a_gloo_group_leaves_the_keys_that_a_real_one_does():
         connect_and_leave(rank, store := open_store(rank), "gloo")
         return sorted(store.list_keys())
 
-    assert dryrank.run(keys, 2).values[0] == ["0//cpu//0/0", "0//cpu//0/1"]
+    assert on_threads(keys, 2).values[0] == ["0//cpu//0/0", "0//cpu//0/1"]
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_the_plain_schedule_gets_away_with_reused_keys_and_says_so(backend):
-    result = dryrank.run(twice_on_one_store, 2, args=[backend])
+    result = on_threads(twice_on_one_store, 2, args=[backend])
     assert (result.outcome, result.findings) == ("ok", [])
     assert "stale-key" in result.notices[0]
 
 
 def test_other_schedules_fail_in_each_of_gloos_ways():
-    results = [dryrank.run(twice_on_one_store, 2, seed=seed, args=["gloo"]) for seed in SEEDS]
+    results = [on_threads(twice_on_one_store, 2, seed=seed, args=["gloo"]) for seed in SEEDS]
     assert {result.outcome for result in results} == {"ok", "race"}
     errors = set()
     for result in (it for it in results if it.outcome == "race"):
@@ -91,13 +93,13 @@ def test_other_schedules_fail_in_each_of_gloos_ways():
 
 
 def test_a_stale_read_that_does_no_harm_is_a_warning():
-    result = dryrank.run(twice_on_one_store, 2, args=["gloo", 1])
+    result = on_threads(twice_on_one_store, 2, args=["gloo", 1])
     assert (result.outcome, [it.code for it in result.findings]) == ("ok", ["keys-reused"])
 
 
 def test_on_nccl_only_a_late_first_member_leaves_a_stale_id():
-    assert dryrank.run(twice_on_one_store, 2, args=["nccl", 1]).outcome == "ok"
-    result = dryrank.run(twice_on_one_store, 2, args=["nccl", 0])
+    assert on_threads(twice_on_one_store, 2, args=["nccl", 1]).outcome == "ok"
+    result = on_threads(twice_on_one_store, 2, args=["nccl", 0])
     assert [(it.kind, it.code) for it in result.findings] == [("race", "stale-key")]
     assert [rank.status for rank in result.ranks] == ["stuck", "failed"]
     assert "Connection refused" in result.ranks[1].error.message
@@ -114,7 +116,7 @@ def test_a_safe_way_to_connect_again_never_alarms(program, backend):
         program(rank, backend)
 
     for seed in SEEDS:
-        result = dryrank.run(on_its_gpu, 2, seed=seed)
+        result = on_threads(on_its_gpu, 2, seed=seed)
         assert (result.outcome, result.findings, result.notices) == ("ok", [], [])
 
 
@@ -124,5 +126,5 @@ def test_groups_that_share_a_name_at_one_time_get_only_their_own_diagnosis(backe
         dist.barrier(dist.new_group([rank % 2, rank % 2 + 2]))
 
     for seed in SEEDS:
-        result = dryrank.run(own_pair_only, 4, backend, seed)
+        result = on_threads(own_pair_only, 4, backend, seed)
         assert [finding.code for finding in result.findings] == ["group-mismatch"]

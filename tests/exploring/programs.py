@@ -7,7 +7,8 @@ import dryrank
 
 
 def explore(program, world=3, **options):
-    return dryrank.explore(program, world, **{"backend": "gloo", "workers": 1, **options})
+    usual = {"backend": "gloo", "workers": 1, "isolation": "thread"}
+    return dryrank.explore(program, world, **usual | options)
 
 
 def store():

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from tests.sessions import each_host
 
 pytestmark = pytest.mark.ranks(3, backend="gloo")
+on_threads = pytest.mark.ranks(isolation="thread")
 
 SETTINGS = types.SimpleNamespace(mode="plain", table={"size": 0})
 
@@ -128,6 +129,7 @@ def optimizer(training):
 
 
 @pytest.mark.parametrize("total", [torch.ones(1)])
+@on_threads
 def test_each_rank_has_its_own_tensors_and_shares_the_rest(rank, training, optimizer, total):
     training["model"](torch.tensor([rank + 1.0])).backward()
     optimizer.step()
@@ -142,28 +144,31 @@ class Trainer:
         self.weights, self.history, self.lock = torch.ones(1), {"losses": []}, threading.Lock()
 
 
+@each_host
 @pytest.mark.parametrize("trainer", [Trainer()])
-def test_an_object_that_holds_tensors_is_copied_whole(rank, trainer):
+def test_an_object_that_holds_tensors_is_copied_whole(rank, trainer, host):
     with trainer.lock:
         trainer.history["losses"].append(rank)
     dist.all_reduce(trainer.weights)
     assert (trainer.history, trainer.weights) == ({"losses": [rank]}, 3)
 
 
+@each_host
 class TestSelf:
     of_the_class = torch.ones(1)
 
     def setup_method(self):
         self.of_the_test = torch.ones(1)
 
-    def test_each_rank_has_its_own(self, rank):
+    def test_each_rank_has_its_own(self, rank, host):
         self.rank = rank
         dist.all_reduce(self.of_the_class)
         dist.all_reduce(self.of_the_test)
         assert (self.rank, self.of_the_class, self.of_the_test) == (rank, 3, 3)
-        assert TestSelf.of_the_class == 1
+        assert TestSelf.of_the_class == {"thread": 1, "process": 3}[host]
 
 
+@on_threads
 class TestACase(unittest.TestCase):
     cleaned = None
 
@@ -191,9 +196,10 @@ def nothing_leaks():
     assert (os.getcwd(), vars(SETTINGS), SETTINGS.table, warnings.filters) == before
 
 
+@each_host
 @pytest.mark.usefixtures("nothing_leaks")
 @pytest.mark.ranks(faults={"crash": {"rank": 2, "before": "barrier", "nth": 2}}, expect="crash")
-def test_monkeypatch_acts_on_one_rank_even_if_that_is_killed(rank, monkeypatch, tmp_path):
+def test_monkeypatch_acts_on_one_rank_even_if_that_is_killed(rank, monkeypatch, tmp_path, host):
     if rank:
         monkeypatch.setattr(SETTINGS, "mode", rank)
         monkeypatch.setattr(SETTINGS, "new", rank, raising=False)
@@ -214,7 +220,8 @@ def set_mode(nothing_leaks, monkeypatch):
     monkeypatch.undo()
 
 
-def test_a_shared_fixtures_monkeypatch_reaches_all_ranks(rank, set_mode):
+@each_host
+def test_a_shared_fixtures_monkeypatch_reaches_all_ranks(rank, set_mode, host):
     if rank == 0:
         set_mode("first")
     dist.barrier()
@@ -253,8 +260,9 @@ def test_capfd_reads_one_ranks_output(rank, capfd, host):
     assert capfd.readouterr().out == f"{rank}!\n"
 
 
+@each_host
 @pytest.mark.usefixtures("nothing_leaks")
-def test_warnings_are_recorded_for_one_rank(rank, recwarn):
+def test_warnings_are_recorded_for_one_rank(rank, recwarn, host):
     with pytest.warns(UserWarning, match="the same") as inner:  # noqa: PT031
         dist.barrier()
         warnings.warn("the same", stacklevel=1)
@@ -275,3 +283,39 @@ def test_a_fixtures_seed_holds_in_each_rank(host, drawn_after_seeding):
     assert [drawn_after_seeding[0], torch.rand(1).item()] == expected
     dist.all_gather_object(unseeded := [None] * 3, np.random.rand())
     assert len(set(unseeded)) == 3
+
+
+@pytest.fixture
+def properties_of_all_ranks(request):
+    yield
+    assert sorted(request.node.user_properties) == [("loss", 0.0), ("loss", 0.5), ("loss", 1.0)]
+
+
+@each_host
+@pytest.mark.usefixtures("properties_of_all_ranks")
+def test_a_recorded_property_reaches_the_report(rank, record_property, host):
+    record_property("loss", rank / 2)
+
+
+@each_host
+def test_a_tmp_path_that_is_asked_for_on_the_way_is_one_folder(request, host):
+    dist.all_gather_object(folders := [None] * 3, request.getfixturevalue("tmp_path"))
+    assert len(set(folders)) == 1
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    (file := tmp_path_factory.getbasetemp() / f"wide {os.getpid()}").touch()
+    yield
+    file.unlink()
+
+
+@pytest.fixture
+def nothing_wide_is_left(tmp_path):
+    yield
+    assert not list(tmp_path.parent.glob("wide *"))
+
+
+@pytest.mark.usefixtures("nothing_wide_is_left")
+def test_a_wide_fixture_that_a_process_asks_for_on_the_way_is_torn_down(request):
+    request.getfixturevalue("wide")
