@@ -112,15 +112,6 @@ def _teardown(pair: Pair, it: Difference) -> bool:
     return it.aspect != "stdout" or longer.startswith(shorter)
 
 
-def _unknown_future(pair: Pair, it: Difference) -> bool:
-    """Only the emulator can tell that a rank which the launcher ended would never have come."""
-    were_ended = all(
-        pair.traces[1].ends[rank].status is Status.KILLED for rank in pair.real.culprits
-    )
-    outcomes = pair.emulated.outcome, pair.real.outcome
-    return it.aspect == "outcome" and outcomes == ("hang", "timeout") and were_ended
-
-
 def _partial_completion(pair: Pair, it: Difference) -> bool:
     """When a rank is struck down in an operation, or just after, some peers still finish it."""
     struck = [each for each in pair.traces[0].injections if each.fault.kind in _STRIKES]
@@ -210,7 +201,6 @@ RACES: dict[str, Callable[[Pair, Difference], bool]] = {
     "timeout-or-closed": _timeout_or_closed,
     "send-or-receive": _send_or_receive,
     "teardown": _teardown,
-    "unknown-future": _unknown_future,
     "partial-completion": _partial_completion,
     "fault-timing": _fault_timing,
     "any-source": _any_source,

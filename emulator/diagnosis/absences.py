@@ -79,15 +79,13 @@ class Absences:
             return False
         undoing = self._history.undoing(rank)
         was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
-        # So is one that was still communicating when the look ahead ran out, or if there was none.
-        is_busy = self._history.fate(rank).status is Status.KILLED and (
-            any(call.posted > self._graph.time for call in self._history.calls[rank])
-            or (self._history.trace.is_blind and not (wait and isinstance(wait.subject, KeyWait)))
-        )
-        return rank in self._arrivals or bool(was_cut_short) or is_busy
+        # Nobody knows what a rank that was ended would have done, unless it was stuck itself.
+        is_stuck = wait and (isinstance(wait.subject, KeyWait) or wait.subject is Stall.POLLING)
+        was_ended = self._history.trace.ends[rank].status is Status.KILLED and not is_stuck
+        return rank in self._arrivals or bool(was_cut_short) or was_ended
 
     def _final_wait(self, rank: int) -> Wait | None:
-        end = self._history.fate(rank)
+        end = self._history.trace.ends[rank]
         return end.wait if end.status is Status.STUCK else self._graph.waits.get(rank)
 
     def _waits_of(self, kind: type) -> list[Wait]:
@@ -251,7 +249,7 @@ class Absences:
             return None
         graph = self._graph
         first = min(graph.failed.values(), key=lambda wait: wait.since)
-        came = max(self._arrivals.get(r) or self._history.fate(r).time for r in self._late)
+        came = max(self._arrivals.get(r) or self._history.trace.ends[r].time for r in self._late)
         at_least = "" if self._arrivals.keys() >= set(self._late) else "more than "
         waited, needed = (words.duration(time - first.since) for time in (graph.time, came))
         message = (

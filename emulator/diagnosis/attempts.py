@@ -51,19 +51,12 @@ def _to_blame(traces: Sequence[Trace], each: Sequence[Diagnosis]) -> int | None:
     if each[last].outcome == "ok":
         return None
     own = (n for n, it in enumerate(each) if it.outcome != "ok" and not _is_injected(traces[n], it))
-    first = next(own, last)
-    return last if _is_seen_better(each[first], each[last]) else first
+    return next(own, last)
 
 
 def _is_injected(trace: Trace, diagnosis: Diagnosis) -> bool:
     blamed = set(diagnosis.culprits)
     return any(not blamed or not blamed.isdisjoint(it.victims) for it in trace.injections)
-
-
-def _is_seen_better(earlier: Diagnosis, last: Diagnosis) -> bool:
-    """Only in the last attempt can the emulator look ahead, to tell never from late."""
-    are_same_ranks = set(earlier.culprits).issubset(last.culprits)
-    return (earlier.outcome, last.outcome) == ("timeout", "hang") and are_same_ranks
 
 
 def _as_part_of_the_run(finding: Finding, attempt: int, is_made_good: bool) -> Finding:

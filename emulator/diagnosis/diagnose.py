@@ -22,7 +22,7 @@ from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
 from emulator.trace.records import Failure, KeyWait, Stall, Status, Subject, Trace
-from emulator.trace.source import Error, Site
+from emulator.trace.source import Site
 
 if TYPE_CHECKING:
     from emulator.diagnosis.wait_graph import WaitGraph
@@ -189,23 +189,15 @@ def _waits_for_the_stuck(cause: Finding, hangs: list[tuple[int, Finding]]) -> bo
 
 
 def _last_words(history: History) -> Callable[[Finding], Finding]:
-    """Adds the exceptions that ranks raised once their waits had failed, or their sleep ended."""
-
-    def rows(errors: Iterable[tuple[int, Error | None]]) -> tuple[Row, ...]:
-        return fold((r, f"then raised {summary(e)}", Site(e.frames)) for r, e in errors if e)
+    """Adds the exceptions that ranks raised once their waits had failed."""
 
     @functools.cache
-    def after_failures() -> tuple[Row, ...]:
+    def rows() -> tuple[Row, ...]:
         lasts = {failure.wait.rank: failure for failure in history.trace.failures}
-        return rows((rank, history.raised_after(failure)) for rank, failure in lasts.items())
+        errors = ((rank, history.raised_after(failure)) for rank, failure in lasts.items())
+        return fold((r, f"then raised {summary(e)}", Site(e.frames)) for r, e in errors if e)
 
-    def add(finding: Finding) -> Finding:
-        would_end = history.trace.would_end
-        sleepers = [r for r in finding.culprits if r in would_end and not history.undoing(r)]
-        more = after_failures() + rows((rank, would_end[rank].error) for rank in sleepers)
-        return dataclasses.replace(finding, rows=finding.rows + more)
-
-    return add
+    return lambda finding: dataclasses.replace(finding, rows=finding.rows + rows())
 
 
 def _explain(
@@ -251,7 +243,7 @@ def _follows_a_death(history: History, graph: WaitGraph) -> bool:
         if rank in dead and rank not in graph.failed:
             return True
         # Nothing says who should have set a key or released a lock. A dead rank is likely.
-        wait = history.fate(rank).wait or graph.waits.get(rank)
+        wait = history.trace.ends[rank].wait or graph.waits.get(rank)
         is_open_ended = wait is not None and wait.subject not in _SELF_CONTAINED
         if is_open_ended and has_other_dead:
             return True

@@ -20,7 +20,7 @@ _NEVER_WAITED = "never waited for"
 def _was_let_go(history: History, message: Call) -> bool:
     if not (message.dropped or message.ended is None) or message.group.backend != "gloo":
         return False
-    return message.dropped or history.fate(message.rank).status is Status.FINISHED
+    return message.dropped or history.trace.ends[message.rank].status is Status.FINISHED
 
 
 def dropped_rows(history: History, waits: Iterable[Wait]) -> tuple[Row, ...]:

@@ -43,7 +43,7 @@ def find_hazards(history: History) -> Iterator[Finding]:
     seen = [
         (rank, time, hazard)
         for rank, time, hazard in history.remarks(Hazard)
-        if time <= history.trace.duration or hazard.code == "unsupported"
+        if time <= history.trace.duration
     ]
     # One finding for each faulty operation, at the first line on which each rank goes wrong.
     for alike in partition(seen, lambda entry: (entry[2].code, _operation(entry[2]))):

@@ -85,10 +85,6 @@ class History:
             self._by_rank[key] = {it.rank: it for it in self.rounds[call.group][call.seq]}
         return self._by_rank[key]
 
-    def fate(self, rank: int) -> End:
-        """How the rank ended, or would have but for the launcher."""
-        return self.trace.would_end.get(rank) or self.trace.ends[rank]
-
     def remarks(self, kind: type[R]) -> list[tuple[int, int, R]]:
         """Those of one kind, each after its rank and time."""
         return self._remarks.get(kind, [])
@@ -139,7 +135,7 @@ class History:
     def finished(self, ranks: Iterable[int]) -> list[int]:
         if self.trace.is_imported:
             return []
-        return sorted(rank for rank in ranks if self.fate(rank).status is Status.FINISHED)
+        return sorted(rank for rank in ranks if self.trace.ends[rank].status is Status.FINISHED)
 
     def undoing(self, rank: int) -> Failure | None:
         """The failed wait that this rank did not get past."""
@@ -152,7 +148,7 @@ class History:
         return {r: it for r in ranks if failures[r] and (it := self._undoing(r, failures[r]))}
 
     def _undoing(self, rank: int, failures: list[Failure]) -> Failure | None:
-        end = self.fate(rank)
+        end = self.trace.ends[rank]
         if end.status is Status.STUCK:
             return failures[-1]
         if end.error is None:
@@ -190,14 +186,14 @@ class History:
 
     def raised_after(self, failure: Failure) -> Error | None:
         """An exception of the rank's own, with which it gave up after this failure."""
-        error = self.fate(failure.wait.rank).error
+        error = self.trace.ends[failure.wait.rank].error
         if error is None or not error.traceback or self.undoing(failure.wait.rank) is not failure:
             return None
         return None if any((failure.message or "") in text for text in error.causes) else error
 
     def got_past(self, failure: Failure) -> bool:
         rank = failure.wait.rank
-        lived_on = self.fate(rank).status is Status.FINISHED or rank in self.crashed
+        lived_on = self.trace.ends[rank].status is Status.FINISHED or rank in self.crashed
         return lived_on or self._communicated_since(rank, failure.impasse.time)
 
     def _communicated_since(self, rank: int, time: int) -> bool:

@@ -29,6 +29,7 @@ from emulator.trace.units import SECOND
 # How soon after its operation fails a rank that was polling it has ended.
 _PROMPTLY = 60 * SECOND
 _ASLEEP = frozenset({Stall.SLEEPING, Stall.POLLING})
+_AT_WORK = frozenset({Stall.SLEEPING, Stall.SPINNING, Stall.OUTSIDE, Stall.FROZEN})
 
 
 class Need(NamedTuple):
@@ -121,7 +122,7 @@ class WaitGraph:
         call = later[0].wait.subject if later else None
         if isinstance(call, Call) and call.posted <= self.time:
             until, calls = later[0].impasse.time, self._history.calls[wait.rank]
-            end = self._history.fate(wait.rank).time
+            end = self._history.trace.ends[wait.rank].time
             if end <= until + _PROMPTLY and not any(self.time < c.posted < until for c in calls):
                 return wait._replace(subject=call)
         return wait
@@ -142,7 +143,26 @@ class WaitGraph:
                 return self._of_connecting(subject)
             case KeyWait(met_by=int(writer), met_at=time) if writer != wait.rank:
                 return Need((subject,), {writer: time})
+            case KeyWait(met_by=None):
+                return self._of_the_busy(wait.rank)
         return None
+
+    def _of_the_busy(self, waiter: int) -> Need | None:
+        """Nobody did what it waits for, but a rank that was ended at work might have."""
+        need = self._share(("busy",), lambda: dict.fromkeys(self._ended_at_work()))
+        return None if waiter in need.absent else need
+
+    def _ended_at_work(self) -> Iterator[int]:
+        for rank, end in self._history.unfinished.items():
+            if end.status is Status.KILLED and rank not in self._history.removed:
+                is_busy = end.wait is None or end.wait.subject in _AT_WORK or self._goes_on(rank)
+                if is_busy and rank not in self.failed:
+                    yield rank
+
+    def _goes_on(self, rank: int) -> bool:
+        """Whether an operation of the rank's has gone through since."""
+        calls = self._history.calls[rank]
+        return any(call.error is None and (call.ended or 0) > self.time for call in calls)
 
     def _share(self, key: Hashable, absent: Callable[[], dict[int, int | None]]) -> Need:
         if key not in self._shared:
@@ -177,7 +197,7 @@ class WaitGraph:
         if call.group.backend == "gloo":
             return False
         if call.ended is None:
-            end = self._history.fate(call.rank)
+            end = self._history.trace.ends[call.rank]
             return end.status is Status.FAILED and end.time < self.time
         return call.error is not None and call.ended < self.time
 
@@ -241,7 +261,7 @@ class WaitGraph:
         connectings = reversed(self._history.trace.connectings)
         return {each.rank: each.posted for each in connectings if each.posted > self.time}
 
-    def _of_connecting(self, connecting: Connecting) -> Need:
+    def _of_connecting(self, connecting: Connecting) -> Need | None:
         trace, port = self._history.trace, connecting.port
         same_port = (each for each in reversed(trace.connectings) if each.port == port)
         if connecting.is_server:
@@ -254,4 +274,6 @@ class WaitGraph:
             return self._lacking(came, came)
 
         late = self._share(("port", port), servers).absent
+        if not late:
+            return self._of_the_busy(connecting.rank)
         return Need((connecting,), {r: time for r, time in late.items() if r != connecting.rank})

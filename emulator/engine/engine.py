@@ -39,8 +39,6 @@ from emulator.trace.records import (
 )
 from emulator.trace.source import Error, Site
 
-_OVERTIME_REQUESTS_PER_RANK = 500
-
 
 class Engine:
     def __init__(self, job: Job, hosts: Sequence[Host], choices: Choices) -> None:
@@ -68,7 +66,6 @@ class Engine:
         self._alive = 0
         for rank in world.ranks:
             self._start(rank)
-        self._overtime: int | None = None  # requests left, once the launcher has ended the run
         self.values: list[object] = [None] * len(hosts)
 
     def inherit(self, earlier: Engine) -> None:
@@ -92,16 +89,12 @@ class Engine:
 
     def run(self) -> Trace:
         self._go_on()
-        if self._overtime is None:
-            self._close_the_books()
-        for rank in self._world.ranks:
-            if rank.alive and (rank.frozen_until == math.inf or self._world.trace.is_restartable):
-                rank.host.kill()  # it was never to run another line
+        self._close_the_books()
         return self._world.trace
 
     def _go_on(self) -> None:
         world, turns = self._world, self._turns
-        while self._alive and self._overtime != 0:
+        while self._alive:
             time = world.next_time()
             # Ranks run once all else of this instant has happened.
             if time > world.now and self._lockstep.aboard and self._lockstep.take_turns():
@@ -166,7 +159,6 @@ class Engine:
                 case messages.Post():
                     (self._streams if message.launch else self._transport).post(rank, message)
                 case messages.Await():
-                    self._count_overtime()
                     return (yield from self._await(rank, message))
                 case messages.Stride():
                     if not self._express.board(rank, message):
@@ -185,7 +177,7 @@ class Engine:
                 case messages.Notice(text):
                     world.notice(text)
                 case messages.Counted(fault):
-                    world.trace.tallies[fault, rank.index] += self._overtime is None
+                    world.trace.tallies[fault, rank.index] += 1
                 case _ if isinstance(message, Remark):
                     world.trace.remarks.append(Noted(rank.index, world.now, message))
                 case _:
@@ -194,11 +186,10 @@ class Engine:
 
     def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
         world = self._world
-        if not isinstance(request, messages.Sleep):
-            self._count_overtime()
-            # It may have done what a poller waits for, unless it is only polling a store itself.
-            if not (isinstance(request, messages.StoreCall) and rank.is_polling):
-                world.wake_pollers()
+        # It may have done what a poller waits for, unless it is only polling a store itself.
+        is_a_look = isinstance(request, messages.StoreCall) and rank.is_polling
+        if not (is_a_look or isinstance(request, messages.Sleep)):
+            world.wake_pollers()
         match request:
             case messages.Sleep() | messages.Unparked() if self._turns.is_past_the_limit(rank):
                 yield from world.block(rank, world.wait_for(rank, Stall.SPINNING, request.site))
@@ -219,14 +210,9 @@ class Engine:
                 rank.last_site = request.site
                 self._injections.on_request(rank, request)
             case messages.Exit(error, value):
-                if self._overtime is None:
-                    self.values[rank.index] = value
+                self.values[rank.index] = value
                 self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
         return None
-
-    def _count_overtime(self) -> None:
-        if self._overtime:
-            self._overtime -= 1
 
     def _await(self, rank: Rank, request: messages.Await) -> Steps[Refusal | None]:
         if rank.completions:
@@ -262,7 +248,7 @@ class Engine:
 
     def _cut_off(self, rank: Rank, end: End) -> None:
         self._world.unload()
-        rank.host.kill()
+        rank.host.stop()
         self._turns.forget(rank)
         self._end(rank, end, abruptly=True)
         if (life := self._lives[rank]) is not self._world.env.active_process:
@@ -278,33 +264,21 @@ class Engine:
         self._streams.leave(rank)
         self._servers.close_all(rank, has_crashed=end.fault is not None)
         is_noticed = end.status is Status.FAILED and not (end.fault and end.fault.silent)
-        if is_noticed and self._tears_down and self._overtime is None:
-            # What they wrote to files while running on would be there after a restart.
-            curious = bool(world.trace.failures) and not world.trace.is_restartable
-            world.after(MONITOR_INTERVAL, lambda: self._tear_down(curious))
+        if is_noticed and self._tears_down:
+            world.after(MONITOR_INTERVAL, self._tear_down)
 
     def _record_end(self, rank: Rank, end: End) -> None:
-        trace = self._world.trace
-        (trace.ends if self._overtime is None else trace.would_end)[rank.index] = end
+        self._world.trace.ends[rank.index] = end
         self._world.digest.event(end.time, rank.index, end.status.value)
 
-    def _tear_down(self, curious: bool) -> None:
-        """The launcher ends the run.
-
-        If a wait failed first, the others run on unheard for a while: only that shows whether
-        they were late or would never have come.
-        """
-        if self._overtime is not None:
-            return
+    def _tear_down(self) -> None:
+        """The launcher ends the run. No rank gets another turn."""
         world = self._world
         world.unload()
         for rank in world.ranks:
             if rank.alive:
-                rank.host.mute()
                 self._record_end(rank, End(Status.KILLED, world.now, wait=rank.wait))
-        self._close_the_books()
-        world.is_looking_ahead = True
-        self._overtime = _OVERTIME_REQUESTS_PER_RANK * self._alive if curious else 0
+        self._alive = 0
 
     def _give_up(self) -> bool:
         """Nothing is left that could wake anyone. False if someone has been woken after all."""
@@ -312,8 +286,7 @@ class Engine:
         for rank in world.ranks:
             if rank.alive:
                 assert rank.wait is not None
-                if self._overtime is None:
-                    world.fail(rank.wait, None)
+                world.fail(rank.wait, None)
                 self._record_end(rank, End(Status.STUCK, world.now, wait=rank.wait))
         return True
 

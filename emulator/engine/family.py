@@ -12,8 +12,6 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import simpy
-
 from emulator.engine import messages
 from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
@@ -50,15 +48,11 @@ class Family(Engine):
         self._newcomers: list[_Child] = []
         self._listeners = Listeners(self._world, job.wall_limit)
         self._holds_time_back = self._wait_for_the_outside
-        self._look_ahead: simpy.Event | None = None
         self.generations = [Generation(self._world.trace)]
 
     def run(self) -> Trace:
         try:
             self._go_on()
-            while self._look_ahead is not None:
-                self._stop_looking_ahead()
-                self._go_on()
         finally:
             self._take_stock()
         return self._world.trace
@@ -89,7 +83,7 @@ class Family(Engine):
                     yield from super()._hear(rank, [note])
         if rank is self._parent:
             self._number_the_newcomers(request)
-            yield from self._send(signals)
+            self._send(signals)
         return (yield from super()._hear(rank, [] if request is None else [request]))
 
     def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
@@ -149,21 +143,20 @@ class Family(Engine):
 
     def _take_stock(self) -> None:
         generation = self.generations[-1]
-        if not generation.is_closed:
-            self._close_the_books()
-            if not generation.dismissed:
-                generation.last_seen = self._whereabouts_of_the_children()
+        self._close_the_books()
+        if not generation.dismissed:
+            generation.last_seen = self._whereabouts_of_the_children()
 
     def _whereabouts_of_the_children(self) -> Impasse | None:
         waits = {rank.index: rank.wait for rank in self._children if rank.wait}
         return Impasse(self._now, waits) if waits else None
 
     def _wait_for_the_outside(self, next_time: float) -> bool:
-        if self._look_ahead is None and self._listeners.wait_for_helpers(next_time):
+        if self._listeners.wait_for_helpers(next_time):
             return True
         return self._turns.wait_for_those_aside(next_time)
 
-    def _send(self, signals: list[messages.Signal]) -> Steps[None]:
+    def _send(self, signals: list[messages.Signal]) -> None:
         by_op = {child.spawn.op: child for child in self._children.values()}
         fatal: dict[_Child, int] = {}
         for op, number in signals:
@@ -177,50 +170,20 @@ class Family(Engine):
                 self._world.complete(child.rank, Completion(SIGNALS, news=number, is_interim=True))
         for child, number in fatal.items():
             child.code = -number
-        if fatal and len(fatal) == len(self._children) and self._is_curious():
-            yield from self._look_ahead_without_the_parent()
-            return
-        for child, number in fatal.items():
             self._dismiss(child.rank, number)
 
     def _dismiss(self, rank: Rank, number: int) -> None:
         generation, wait = self.generations[-1], rank.wait
-        if not generation.dismissed:
-            generation.last_seen = self._whereabouts_of_the_children()
-        name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
-        generation.dismissed[rank.index] = Error(name, signal.strsignal(number) or "", frames)
+        if not self._has_a_wait_been_fatal():  # or else the parent only acts as a launcher
+            if not generation.dismissed:
+                generation.last_seen = self._whereabouts_of_the_children()
+            name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
+            generation.dismissed[rank.index] = Error(name, signal.strsignal(number) or "", frames)
         self._cut_off(rank, End(Status.KILLED, self._now, wait=wait))
 
-    def _is_curious(self) -> bool:
+    def _has_a_wait_been_fatal(self) -> bool:
         trace = self._world.trace
-        has_failed = any(end.status is Status.FAILED for end in trace.ends.values())
-        return bool(trace.failures) and has_failed and self._parent.index == PARENT
-
-    def _look_ahead_without_the_parent(self) -> Steps[None]:
-        self._tear_down(curious=True)
-        self.generations[-1].is_closed = True
-        self._alive -= 1
-        began, doomed = self._now, list(self._children.values())
-        self._look_ahead = simpy.Event(self._world.env)
-        yield self._look_ahead
-        for child in doomed:
-            assert child.code is not None
-            unseen = (self._now - began) * (child is doomed[0])
-            self._tell_the_parent(child, Reaped(child.code, unseen))
-
-    def _stop_looking_ahead(self) -> None:
-        assert self._look_ahead is not None
-        fates = dict(self._world.trace.would_end)
-        for rank in list(self._children):
-            self._cut_off(rank, End(Status.KILLED, self._now))
-        self._world.trace.would_end = fates
-        self._world.is_looking_ahead, self._overtime = False, None
-        self._alive += 1
-        self._look_ahead.succeed()
-        self._look_ahead = None
-
-    def _tell_the_parent(self, child: _Child, reaped: Reaped) -> None:
-        self._world.complete(self._parent, Completion(child.spawn.op, news=reaped))
+        return bool(trace.failures) and any(e.status is Status.FAILED for e in trace.ends.values())
 
     def _end(self, rank: Rank, end: End, abruptly: bool = False) -> None:
         if rank is self._parent:
@@ -230,9 +193,9 @@ class Family(Engine):
         self._listeners.stir()  # its pipes have closed
         if (child := self._children.pop(rank, None)) is not None:
             rank.host.stop()
-            if self._look_ahead is None:
-                reaped = Reaped(_exit_code(end.error) if child.code is None else child.code)
-                self._world.after(_TIME_TO_EXIT, lambda: self._tell_the_parent(child, reaped))
+            code = _exit_code(end.error) if child.code is None else child.code
+            reaped = Completion(child.spawn.op, news=Reaped(code))
+            self._world.after(_TIME_TO_EXIT, lambda: self._world.complete(self._parent, reaped))
 
     def _record_end(self, rank: Rank, end: End) -> None:
         if rank.index == PARENT:
@@ -241,10 +204,10 @@ class Family(Engine):
             super()._record_end(rank, end)
 
     def _give_up(self) -> bool:
-        if self._look_ahead is None and self._listeners.take_a_last_look():
+        if self._listeners.take_a_last_look():
             return False
         super()._give_up()
-        if self._look_ahead is None and self._parent.index == PARENT and self._parent.alive:
+        if self._parent.index == PARENT and self._parent.alive:
             self._record_end(self._parent, End(Status.STUCK, self._now, wait=self._parent.wait))
         return True
 

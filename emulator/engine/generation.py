@@ -24,7 +24,6 @@ class Generation:
     # Where the ranks were when the parent first ended one, or when it was last asked.
     last_seen: Impasse | None = None
     dismissed: dict[int, Error] = field(default_factory=dict)
-    is_closed: bool = False
 
     def count_the_parent_as_a_rank(self, parent: Host) -> None:
         """For a program that started none after all."""

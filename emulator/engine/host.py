@@ -44,10 +44,7 @@ class Host(Protocol):
         """Add this to the rank's stderr, and keep none of its output from here on."""
 
     def stop(self) -> None:
-        """End the rank, wherever it is."""
-
-    def kill(self) -> None:
-        """Likewise, and none of the program's own clean-up runs."""
+        """End the rank, wherever it is. No further line of the program runs."""
 
 
 class Strider(Host, Protocol):

@@ -217,7 +217,6 @@ class Spawn(NamedTuple):
 
 class Reaped(NamedTuple):
     code: int  # minus the signal, if any
-    unseen: int = 0  # time that was spent looking ahead, which the parent's clock leaves out
 
 
 class Signal(NamedTuple):

@@ -102,8 +102,7 @@ class Watchdog:
     def _end_the_ranks(self, seats: list[Seat], failure: Failure) -> None:
         world = self._world
         for seat in seats:
-            # The look ahead is to learn what the rank would have done, given the time.
-            if seat.is_closed or world.is_looking_ahead or seat.watch is None:
+            if seat.is_closed or seat.watch is None:
                 continue
             if not world.put_off(seat.rank, partial(self._end_the_ranks, [seat], failure)):
                 message = nccl.ended_by_the_monitor(seat.watch.prefix)

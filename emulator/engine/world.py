@@ -80,7 +80,6 @@ class World(Timeline):
         self.digest = Digest()
         self.network = Network()
         self.traffic: Traffic = Traffic(self)
-        self.is_looking_ahead = False  # the launcher has ended the run
         self.ready: Line[Rank] = Line()
         self.progressed = start  # when an operation last ended, a key was set or a rank left
         self.pollers: list[Rank] = []  # left asleep until then
@@ -119,8 +118,7 @@ class World(Timeline):
         return call
 
     def trim(self) -> None:
-        """Calls made while looking ahead must not take the place of the run's own."""
-        if self.is_looking_ahead or not self.trims:
+        if not self.trims:
             self.trace.room = math.inf
         elif self._trimmer.trim():
             self.clear_away()

@@ -59,5 +59,3 @@ class GeneratorHost:
     def stop(self) -> None:
         self.mute()
         self._life.close()
-
-    kill = stop

@@ -187,8 +187,6 @@ class ProcessHost:
         self.channel.close()
         self.far_end.close()
 
-    kill = stop
-
 
 def _unpack(last: Exit) -> list[Message]:
     value, notice = unpack(last.value)

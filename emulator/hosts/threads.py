@@ -23,10 +23,16 @@ from emulator.trace.source import Error, Frame, user_frames, walk
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
 _GRACE = (0.1, 0.2, 0.7)
 _TIME_TO_IMPORT = 20
-_CALLS_WHILE_UNWINDING = 100
 _TURNS_BETWEEN_LOOKS = 500
 
 _turns = itertools.cycle(range(_TURNS_BETWEEN_LOOKS))
+
+
+class _Killed(Ended):
+    """Python makes the instance on the thread that it ends, even if another has raised it there."""
+
+    def __init__(self) -> None:
+        skip_the_programs_lines()
 
 
 class Stage(Protocol):
@@ -58,9 +64,8 @@ class ThreadHost:
         self._asked: SimpleQueue[Request | Prompt] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
-        self._has_the_turn = self._has_exited = self._stopped = self._is_dead = False
+        self._has_the_turn = self._has_exited = self._stopped = False
         self._is_late = False
-        self._late_calls = 0
 
     def tell(self, note: Note) -> None:
         self._said.append(note)
@@ -70,13 +75,9 @@ class ThreadHost:
             self._asked.put(request)
             if reply := self._replies.get():
                 return reply
-        self._late_calls += 1
-        if self._is_dead or self._late_calls > _CALLS_WHILE_UNWINDING:
-            skip_the_programs_lines()
-        raise Ended
+        raise _Killed
 
     def die(self, last: Exit) -> NoReturn:
-        self._is_dead = True
         self.ask(last)
         raise Ended
 
@@ -136,10 +137,6 @@ class ThreadHost:
     def mute(self, last_words: str = "") -> None:
         self.output.mute(last_words)
 
-    def kill(self) -> None:
-        self._is_dead = True
-        self.stop()
-
     def stop(self) -> None:
         if self._stopped or self._thread is None:
             return
@@ -176,4 +173,4 @@ def _is_importing(thread: threading.Thread) -> bool:
 
 def _interrupt(thread: threading.Thread) -> None:
     ident = ctypes.c_ulong(thread.ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Ended))
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(_Killed))

@@ -347,8 +347,6 @@ class Trace:
     remarks: list[Noted] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     ends: dict[int, End] = field(default_factory=dict)
-    # How ranks that the launcher ended would have ended. Entries after `duration` are theirs.
-    would_end: dict[int, End] = field(default_factory=dict)
     faults: tuple[Fault, ...] = ()
     injections: list[Injection] = field(default_factory=list)
     # By fault and rank, the calls that fitted its trigger until it first fired.
@@ -363,7 +361,7 @@ class Trace:
     dismissed: frozenset[int] = frozenset()  # ranks that it ended on purpose
     was_heeded: bool = False  # it has read the exit code of one that failed
     launcher_port: int | None = None
-    is_real: bool = False  # then times are real, and nothing is known of what would have been
+    is_real: bool = False  # then times are real
     is_imported: bool = False  # from dumps, which do not say whether a rank finished
     machines: int = 1  # on which the real ranks ran
     time_scale: float = 1  # what real times were divided by
@@ -373,11 +371,6 @@ class Trace:
     is_restartable: bool = False
     duration: int = 0  # from the start of the run, and so of its first attempt
     digest: str = ""
-
-    @property
-    def is_blind(self) -> bool:
-        """Ranks that the launcher ended did not run on, to show what they would have done."""
-        return self.is_real or self.is_restartable
 
     def totals(self) -> list[Total]:
         """Of all the calls of the run, trimmed or not."""

@@ -56,7 +56,7 @@ def assemble(
             quiet = None if progressed is None else (story.end.time - progressed) * time_scale
             is_lively = bool(progressed) and quiet is not None and quiet < _QUIET_BEFORE_A_HANG
             story.end = story.end._replace(wait=_last_wait(trace, story, is_lively))
-    meetings.note_who_was_kept_from_answering()
+    meetings.note_frozen_store_hosts()
     if any(log.sentence and log.sentence.is_overdue for log in logs):
         trace.notices.append(_DEADLINE)
     Failures(trace, stories, meetings, round(_SLACK / time_scale)).record()

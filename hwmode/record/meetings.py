@@ -17,7 +17,6 @@ from emulator.trace.records import (
     Joining,
     KeyWait,
     Stall,
-    Status,
     Trace,
 )
 from hwmode.record import entries
@@ -53,23 +52,14 @@ class Meetings:
         for _, stay, _ in _stays(stories, entries.Sleeps):
             stay.subject = Stall.SLEEPING
 
-    def note_who_was_kept_from_answering(self) -> None:
-        """A store's host that is frozen, or a rank that the launcher ended in the midst of work."""
+    def note_frozen_store_hosts(self) -> None:
         stalls = [it for it in self._trace.injections if it.fault.kind is FaultKind.STALL]
-        busy = [
-            story.rank
-            for story in self._stories
-            if story.end.status is Status.KILLED
-            and (story.end.wait is None or isinstance(story.end.wait.subject, Stall))
-        ]
         for _, stay, asks in _stays(self._stories, entries.Asks):
             wait, host = stay.subject, self.hosts.get(asks.store)
             assert isinstance(wait, KeyWait)
             for stall in stalls if not stay.succeeded else ():
                 if host in stall.victims and stall.time < stay.until and stay.since < stall.until:
                     self._trace.holdups[wait] = stall
-            if busy and wait.met_by is None and not stay.succeeded:
-                wait.met_by = busy[0]
 
     def _connect_groups(self) -> None:
         """A rank's nth group under one name is every other member's nth."""

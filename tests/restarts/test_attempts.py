@@ -122,12 +122,12 @@ def test_the_first_failure_of_the_programs_own_is_the_cause():
     assert [it.kind for it in result.findings] == ["crash", "crash", "warning"]
 
 
-def test_a_rank_that_never_comes_is_a_hang_however_often_it_is_restarted():
+def test_a_rank_that_is_ended_while_awaited_is_late_in_every_attempt():
     def dozes(rank):
         time.sleep(3600 * rank)
         return rank or dist.barrier()
 
-    assert verdict(run(dozes, timeout=5, max_restarts=2)) == ("hang", "left-early", [0, 1])
+    assert verdict(run(dozes, timeout=5, max_restarts=2)) == ("timeout", "slow-rank", [1])
 
 
 def test_ranks_that_the_launcher_ends_write_nothing_more(isolation):

@@ -27,7 +27,6 @@ from emulator.engine.messages import Completion, Heeded, Reaped, Signal, Spawn
 from emulator.hosts.adopted import door_in
 from emulator.hosts.processes import file_of
 from emulator.hosts.servers import can_fork, import_path
-from emulator.intercept.clock import Clock
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving, summon
 from emulator.intercept.seams import can_fork_this_process, keep_to_one_thread
@@ -106,7 +105,6 @@ class Child:
 
     def land(self, completion: Completion) -> None:
         reaped: Reaped = completion.news
-        self._parent.part(Clock).skew -= reaped.unseen
         self.bury(reaped.code)
 
     def bury(self, code: int) -> None:
