@@ -29,6 +29,7 @@ OTHER := build/torch-$(or $(TORCH),newest)
 test-torch:
 	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)
 	$(OTHER)/bin/pip install --quiet --upgrade torch$(if $(TORCH),==$(TORCH)) --editable ".[dev]"
+	$(OTHER)/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(OTHER)/bin/pytest -n 2 --dist loadfile -m "not slow"
 
 SUITE := $(BIN)/pytest --dryrank tests/torch_suite/suite.py

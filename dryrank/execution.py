@@ -13,6 +13,7 @@ from dryrank import tensors
 from dryrank.report import render_interruption
 from dryrank.result import Result
 from dryrank.trials import Trial
+from emulator.backends import versions
 from emulator.errors import MachineError
 from emulator.job import Entry, Function
 from emulator.trace.source import Origin, origin
@@ -52,6 +53,7 @@ def _run_and_judge(
         raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
         show_source()
+    execution.trace.notices += versions.notices()
     result = result_of(trial, execution)
     unmet = unmet_expectations(trial, result, execution.trace)
     return result if unmet == result.unmet else dataclasses.replace(result, unmet=unmet)

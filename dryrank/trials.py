@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dryrank import options
 from dryrank.spawners import starts_its_own_ranks
 from dryrank.targets import find_entry, find_script
+from emulator.backends import versions
 from emulator.errors import InputError
 from emulator.faults.model import Fault
 from emulator.job import DEFAULT_SPAWNED, MOST_GPUS, Function, Isolation, Job, Script, Spawning
@@ -100,6 +101,8 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     keys = None if settings.cluster is None else read_cluster(settings.cluster, "the cluster")
     loaded = load(source, settings.world, settings.nodes, keys)
     scenario, scope = loaded.scenario, loaded.scope
+    if settings.backend is None and (lack := versions.lack_of(scenario.backend)):
+        raise loaded.error(lack, "backend")
     own = Settings(
         backend=scenario.backend or ("gloo" if scenario.steps is not None else None),
         gpus=scenario.gpus,
@@ -129,7 +132,7 @@ def _with_a_gpu_each(settings: Settings) -> Settings:
     """NCCL refuses ranks that share one, and no node can have that many."""
     world = settings.world or 1
     is_crowded = world > MOST_GPUS and settings.nodes == 1 and settings.gpus is None
-    if settings.backend != "nccl" or not is_crowded:
+    if settings.backend not in versions.NCCL_NAMES or not is_crowded:
         return settings
     return dataclasses.replace(settings, nodes=world // math.gcd(world, _USUAL_GPUS))
 
@@ -148,6 +151,8 @@ def expecting(trial: Trial, written: object) -> Trial:
 
 
 def _job(program: Script | Function, settings: Settings) -> Job:
+    if lack := versions.lack_of(settings.backend):
+        raise InputError(lack)
     is_set_up = isinstance(program, Function) and settings.backend is not None
     job = Job(
         program,

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from emulator.backends import versions
 from emulator.diagnosis import words
 from emulator.errors import MachineError
 from emulator.job import Job
@@ -24,7 +25,8 @@ def lack_of_backend(backend: str, available: Sequence[str], version: str) -> str
     if backend in available:
         return None
     hint = {"nccl": "it needs a CUDA build", "ucc": "PyPI's builds lack it, NVIDIA's have it"}
-    because = f": {hint[backend]}" if backend in hint else ""
+    library = versions.library_of(backend)
+    because = f": {hint[library]}" if library in hint and library not in available else ""
     return f"torch {version} has no {backend} backend{because}"
 
 
@@ -59,7 +61,7 @@ def place(job: Job, seats: Sequence[Seat], share_gpus: bool) -> list[Place]:
 
 
 def _uses_gpus(job: Job, seat: Seat) -> bool:
-    return job.backend == "nccl" or (job.backend == "ucc" and bool(seat.gpus))
+    return job.backend in versions.NCCL_NAMES or (job.backend == "ucc" and bool(seat.gpus))
 
 
 def _check(job: Job, own: Sequence[Seat], share_gpus: bool, where: str) -> bool:

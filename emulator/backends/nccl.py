@@ -28,6 +28,10 @@ class Handling(enum.IntEnum):
     CLEAN_UP_ONLY = 2
     SKIP_CLEAN_UP = 3
 
+    @classmethod
+    def read(cls, variables: Mapping[str, str]) -> Handling:
+        return cls(min(setting(variables, "ASYNC_ERROR_HANDLING", 3), 3))
+
     @property
     def aborts(self) -> bool:
         return self in (Handling.TEAR_DOWN, Handling.CLEAN_UP_ONLY)
@@ -45,26 +49,41 @@ class Watch(NamedTuple):
     blocking_wait: bool  # then there is no watchdog
     dump_time: int  # for which the watchdog sleeps before it acts; 0 if it asks for no dump
     heartbeat: int  # after which the monitor ends a rank that was told to dump; 0 for never
+    interval: int = WATCHDOG_INTERVAL  # between the watchdog's checks
+    is_nccl2: bool = False
 
     @classmethod
     def read(cls, prefix: str, variables: Mapping[str, str]) -> Watch:
-        def setting(name: str, default: int) -> int:
-            text = variables.get(f"TORCH_NCCL_{name}", variables.get(f"NCCL_{name}", "")).lower()
-            if text in _SWITCHES:
-                return _SWITCHES[text]
-            if text and not text.isdecimal():
-                raise RuntimeError(f"Invalid value for environment variable: TORCH_NCCL_{name}")
-            return int(text or default)
-
-        dump_time = 4 * setting("WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
-        heartbeat = setting("HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
+        heartbeat = setting(variables, "HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
         return cls(
             prefix,
-            Handling(min(setting("ASYNC_ERROR_HANDLING", 3), 3)),
-            bool(setting("BLOCKING_WAIT", 0)),
-            dump_time * bool(setting("DUMP_ON_TIMEOUT", 1)),
-            heartbeat * bool(setting("ENABLE_MONITORING", 1)),
+            Handling.read(variables),
+            bool(setting(variables, "BLOCKING_WAIT", 0)),
+            4 * dump_wait(variables) * bool(setting(variables, "DUMP_ON_TIMEOUT", 1)),
+            heartbeat * bool(setting(variables, "ENABLE_MONITORING", 1)),
         )
+
+    def next_look(self, time: int) -> int:
+        return time - time % self.interval + self.interval
+
+    @property
+    def time_to_abort(self) -> int:
+        """The longest from a timeout to the end of the process; 0 if nothing ends it."""
+        kills = self.handling.kills and not self.blocking_wait
+        return (2 * self.interval + self.dump_time) * kills
+
+
+def setting(variables: Mapping[str, str], name: str, default: int) -> int:
+    text = variables.get(f"TORCH_NCCL_{name}", variables.get(f"NCCL_{name}", "")).lower()
+    if text in _SWITCHES:
+        return _SWITCHES[text]
+    if text and not text.isdecimal():
+        raise RuntimeError(f"Invalid value for environment variable: TORCH_NCCL_{name}")
+    return int(text or default)
+
+
+def dump_wait(variables: Mapping[str, str]) -> int:
+    return setting(variables, "WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
 
 
 _SWITCHES = dict.fromkeys(("y", "yes", "t", "true"), 1) | dict.fromkeys(

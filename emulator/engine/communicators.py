@@ -1,4 +1,4 @@
-"""NCCL's and UCC's groups. Making one costs nothing; its members meet in their first operation."""
+"""NCCL's and UCC's groups. Making one costs nothing; its members meet when they connect."""
 
 from __future__ import annotations
 
@@ -35,6 +35,15 @@ class Seat:
     has_timed_out: bool = False
     enqueued: int = -1  # the numbers that the watchdog shows
     completed: int = -1
+
+    @property
+    def is_nccl2(self) -> bool:
+        return self.watch is not None and self.watch.is_nccl2
+
+    @property
+    def gives_up(self) -> bool:
+        """Whether an operation that has timed out can no longer meet a late peer."""
+        return self.watch is None or (self.watch.is_nccl2 and self.watch.handling.kills)
 
 
 @dataclass(eq=False, slots=True)
@@ -197,7 +206,7 @@ class Communicators:
         self, seat: Seat, gathering: _Gathering, lane: Lane, wait: Wait, refusal: Refusal
     ) -> Refusal:
         del gathering.came[seat.position]
-        if seat.watch is not None:
+        if seat.watch is not None and not seat.is_nccl2:
             message = nccl.no_unique_id(seat.position, lane.key, refusal.message)
             refusal = Refusal("DistBackendError", message)
         has_crashed = seat.server is not None and seat.server.has_crashed

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 
-from emulator.backends import nccl, ordered_delivery, ucc
+from emulator.backends import nccl, nccl2, ordered_delivery, ucc
 from emulator.backends.stores import Refusal
 from emulator.engine.communicators import Communicators, Seat
 from emulator.engine.kernels import Kernel
 from emulator.engine.messages import Completion, Post
+from emulator.engine.nccl2_watchdog import Nccl2Watchdog
 from emulator.engine.network import Trouble
 from emulator.engine.stream_messages import Ending, Messages
 from emulator.engine.transfers import Transfers
@@ -37,6 +38,7 @@ class Streams:
         self._transfers: Transfers[Kernel] = Transfers(world, self._finish, self._has_its_partners)
         self._messages = Messages(world.choices, self._transfer)
         self._watchdog = Watchdog(world, communicators, self.abort)
+        self._nccl2_watchdog = Nccl2Watchdog(world, communicators, self._end_the_operations)
         self.before_meeting: Callable[[tuple[int, int]], None] = lambda key: None
         world.after_trimming = self._forget_the_trimmed
 
@@ -96,9 +98,12 @@ class Streams:
             self._ucc_order[call.rank].append(kernel)
         return kernel
 
+    def _watchdog_of(self, seat: Seat) -> Watchdog:
+        return self._nccl2_watchdog if seat.is_nccl2 else self._watchdog
+
     def _arm(self, kernel: Kernel) -> None:
         if kernel.seat.watch is not None:
-            self._watchdog.watch(kernel)
+            self._watchdog_of(kernel.seat).watch(kernel)
         elif kernel.post.timeout:
             left = max(kernel.call.posted + kernel.post.timeout - self._world.now, 0)
             kernel.deadline = self._world.deadline(left, lambda: self._expire(kernel), kernel.order)
@@ -153,7 +158,7 @@ class Streams:
     def _has_given_up(self, call: Call) -> bool:
         if call.ended is not None:
             return call.error is not None
-        has_expired = call.error is not None and call.group.backend == "ucc"
+        has_expired = call.error is not None and self._seats[call.rank][call.group.id].gives_up
         return has_expired or not self._world.ranks[call.rank].alive
 
     def _finish(self, kernel: Kernel, completion: Completion) -> None:
@@ -203,15 +208,20 @@ class Streams:
         return True
 
     def time_out_the_wait(self, rank: Rank, op: int, wait: Wait) -> Refusal:
-        message = self._watchdog.time_out_a_blocking_wait(self._kernels[rank.index][op], wait)
+        kernel = self._kernels[rank.index][op]
+        message = self._watchdog_of(kernel.seat).time_out_a_blocking_wait(kernel, wait)
         return Refusal("DistBackendError", message)
 
     def abort(self, seat: Seat) -> None:
         """It ends this member's operations, and tells no peer."""
         seat.is_closed = True
+        self._end_the_operations(seat)
+
+    def _end_the_operations(self, seat: Seat) -> None:
+        error = nccl2.WORK_FAILED if seat.is_nccl2 else nccl.aborted(seat.position)
         for kernel in list(self._kernels[seat.rank.index].values()):
             if kernel.seat is seat:
-                self._end(kernel, Completion(kernel.post.op, error=nccl.aborted(seat.position)))
+                self._end(kernel, Completion(kernel.post.op, error=error))
 
     def leave(self, rank: Rank, group: int | None = None) -> None:
         for number, seat in self._seats[rank.index].items():

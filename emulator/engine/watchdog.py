@@ -29,8 +29,7 @@ class Watchdog:
         """The clock runs from when the operation was queued, not from when it started."""
         watch, timeout, world = kernel.seat.watch, kernel.post.timeout, self._world
         if watch is not None and not watch.blocking_wait and timeout:
-            due = max(kernel.call.posted + timeout, world.now)
-            look = due - due % nccl.WATCHDOG_INTERVAL + nccl.WATCHDOG_INTERVAL
+            look = watch.next_look(max(kernel.call.posted + timeout, world.now))
             expire = partial(self._time_out, kernel)
             kernel.deadline = world.deadline(look - world.now, expire, kernel.order)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -137,6 +137,10 @@ class Backend(metaclass=_StandInType):
     def size(self) -> int:
         return self.group.seat.size
 
+    def members_at(self, positions: Sequence[int]) -> tuple[int, ...]:
+        declared = self.enrolment.declared
+        return tuple(declared[at] if declared else at for at in positions)
+
     def name(self) -> str:
         return self.NAME
 
@@ -169,6 +173,12 @@ class Backend(metaclass=_StandInType):
         """Only NCCL does anything here."""
 
     def shutdown(self) -> None:
+        """Likewise."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """Likewise."""
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
         """Likewise."""
 
     def __getattr__(self, name: str) -> Any:

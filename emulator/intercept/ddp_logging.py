@@ -25,7 +25,7 @@ def _logging_data(get: Callable[[Any], dict[str, object]], model: Any) -> dict[s
     data = get(model)
     if (backend := backend_of(model.process_group)) is None:
         return data
-    data["backend_name"] = name = backend.name()
+    data["backend_name"] = name = backend.group.backend
     for variable in (*_VARIABLES, *_BACKENDS_VARIABLES.get(name, ())):
         data[variable.lower()] = os.environ.get(variable, "N/A")
     for variable in _RENAMED.get(name, ()):

@@ -50,6 +50,7 @@ class ProcessGroupGloo(Backend):
     real: ClassVar[Any] = torch._C._distributed_c10d.ProcessGroupGloo
     NAME = "gloo"
     _Options = real._Options
+    supports_splitting = True
 
     def __init__(
         self,

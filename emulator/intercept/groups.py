@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from emulator.backends import versions
 from emulator.backends.nccl import NO_GPUS
+from emulator.engine.messages import Notice
 from emulator.intercept import torch_groups
 from emulator.intercept.backends import Backend, attach, backend_of, backends_of, creating
 from emulator.intercept.gloo_backend import ProcessGroupGloo
@@ -20,13 +22,22 @@ from emulator.intercept.injector import injector_of
 from emulator.intercept.patches import Patches, StandIn
 from emulator.intercept.rank import Rank, current, is_ready_to_emulate, own_rank, summon
 from emulator.intercept.streamed import nccl_options
+from emulator.intercept.streamed.nccl2_backend import ProcessGroupNCCL2, ProcessGroupNCCLLazy
 from emulator.intercept.streamed.nccl_backend import ProcessGroupNCCL
 from emulator.intercept.streamed.ucc_backend import ProcessGroupUCC
 from emulator.intercept.wrapper import _ProcessGroupWrapper
-from emulator.job import BACKENDS
 
 _c10d: Any = torch._C._distributed_c10d
-_STAND_INS = (ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC, _ProcessGroupWrapper)
+_EMULATED = {*versions.BACKEND_NAMES, "undefined"}
+# By the names that the installed torch has for them, in a build with every backend.
+_STAND_INS: dict[str, type[Backend]] = {
+    it.__name__: it
+    for it in (ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC, _ProcessGroupWrapper)
+}
+if not versions.lack_of(versions.NCCL2):
+    _STAND_INS |= {it.__name__: it for it in (ProcessGroupNCCL2, ProcessGroupNCCLLazy)}
+    if versions.lack_of(versions.LEGACY):
+        _STAND_INS["ProcessGroupNCCL"] = ProcessGroupNCCL2
 
 
 def _is_emulated(backend: object) -> bool:
@@ -36,7 +47,7 @@ def _is_emulated(backend: object) -> bool:
 def _register_backend(register: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
     if len(args) != 3 or not _is_emulated(backend := args[2]):
         register(group, *args, **kwargs)
-    elif backend.name() != "nccl":
+    elif backend.group.backend != "nccl":
         attach(group, args[0].type, backend)
     else:
         for device_type in ("cpu", "cuda") if backend.takes_cpu else ("cuda",):
@@ -60,6 +71,11 @@ def _to_the_default(name: str) -> Callable[..., Any]:
         return method(group, *args, **kwargs)
 
     return around
+
+
+def _library(method: Callable[..., str], group: Any) -> str:
+    """A group has one name for all of NCCL's backends."""
+    return backend.group.backend if (backend := backend_of(group)) else method(group)
 
 
 def _to_the_device(name: str) -> Callable[..., Any]:
@@ -100,22 +116,36 @@ def _split(
     device_types: Sequence[torch.device] | None = None,
 ) -> dist.ProcessGroup | None:
     rank, backends = own_rank("splitting a group"), backends_of(parent)
-    nccl: Any = getattr(backends.get("cuda"), "wrapped_pg", backends.get("cuda"))
-    if type(nccl) is not ProcessGroupNCCL or nccl.bound_device_id is None:
-        rank.refuse("ProcessGroup.split_group, except on NCCL with a device_id")
-    nccl.perform_nocolor_split(nccl.bound_device_id)
+    wanted = list(backends) if device_types is None else [device.type for device in device_types]
+    sources = {kind: getattr(backends[kind], "wrapped_pg", backends[kind]) for kind in wanted}
+    nccl = next((it for it in sources.values() if isinstance(it, ProcessGroupNCCL)), None)
+    on_gloo = [kind for kind, it in sources.items() if isinstance(it, ProcessGroupGloo)]
+    if not all(it.supports_splitting for it in sources.values()):
+        rank.refuse("ProcessGroup.split_group on UCC")
+    if nccl is not None:
+        if (device := nccl.device_to_split_on()) is None:
+            rank.refuse("ProcessGroup.split_group on NCCL without a device_id")
+        nccl.perform_nocolor_split(device)
     if parent.rank() not in (positions := list(ranks)):
         return None
-    name = group_name or f"{parent.group_name}:split:{positions}"
-    child = nccl.offspring(name, positions, opts)
-    child.set_timeout(timeout or nccl.options._timeout)
-    group: Any = dist.ProcessGroup(child.store, child.rank(), child.size())
-    wanted = backends if device_types is None else [device.type for device in device_types]
-    if "cpu" in backends and "cpu" in wanted and backends["cpu"].name() == "gloo":
-        with creating(rank, name, child.enrolment.declared):
-            store = dist.PrefixStore("cpu/", child.store)
-            attach(group, "cpu", ProcessGroupGloo(store, child.rank(), child.size(), timeout))
-    group._register_backend(nccl.bound_device_id, dist.ProcessGroup.BackendType.NCCL, child)
+    name, source = (
+        group_name or f"{parent.group_name}:split:{positions}",
+        nccl or sources[wanted[0]],
+    )
+    timeout = timeout or source.options._timeout
+    store = dist.PrefixStore(f"{name}/", source.store)
+    seat = positions.index(parent.rank()), len(positions)
+    group: Any = dist.ProcessGroup(store, *seat)
+    with creating(rank, name, source.members_at(positions)):
+        if on_gloo:
+            gloo = ProcessGroupGloo(dist.PrefixStore("cpu/", store), *seat, timeout)
+            for kind in on_gloo:
+                attach(group, kind, gloo)
+        if nccl is not None:
+            child = nccl.child(store, positions, opts)
+            child.set_timeout(timeout)
+            for kind in sources.keys() - on_gloo:
+                attach(group, kind, child)
     group._set_group_name(name)
     group._set_group_desc(group_desc or f"{parent.group_desc}:split")
     return cast(dist.ProcessGroup, group)
@@ -128,15 +158,17 @@ def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:
         has_gpus = torch.cuda.is_available() and rank.job.gpus
         return dist.Backend("cpu:gloo,cuda:nccl" if has_gpus else "cpu:gloo")
     names = torch_groups.backend_names(backend)
-    for other in names - {*BACKENDS, "undefined", "fake"}:
+    for other in names - _EMULATED - {"fake"}:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
-    if "nccl" in names and not rank.job.gpus:
+    if lacks := [lack for name in sorted(names) if (lack := versions.lack_of(name))]:
+        rank.tell(Notice(f"{lacks[0]}."))  # torch raises next, and gives no reason
+    elif not (names.isdisjoint(versions.NCCL_NAMES) or rank.job.gpus):
         raise ValueError(NO_GPUS)
     return backend
 
 
 def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any:
-    is_ours = not torch_groups.backend_names(request.backend).isdisjoint({*BACKENDS, "undefined"})
+    is_ours = not torch_groups.backend_names(request.backend).isdisjoint(_EMULATED)
     if (summon() if is_ours else current()) is None:
         return create(request.backend, request.timeout)
     rank = own_rank("creating a process group")
@@ -163,21 +195,31 @@ def _backend_options(real: Callable[[], Any]) -> Any:
     return types.SimpleNamespace() if current() else real()
 
 
+def _attach_flight_recorder(attach: Callable[..., None], group: Any, *args: Any) -> None:
+    """torch's hook would ask a Work for what only a C++ one has. `--dumps` writes the dumps."""
+    if not backends_of(group):
+        attach(group, *args)
+
+
 ALIASES = [
-    *((stand_in.real, stand_in) for stand_in in _STAND_INS if stand_in.real is not None),
+    *((it.real, it) for it in dict.fromkeys(_STAND_INS.values()) if it.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
     (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),
 ]
 
-_DEFAULTS_OWN = "name", "_get_backend_name", "_get_sequence_number_for_group"
+_DEFAULTS_OWN = "_get_sequence_number_for_group", "_set_sequence_number_for_group"
 # Not every torch has them all.
 _GROUP_METHODS: dict[str, Callable[..., Any]] = {
     "_register_backend": _register_backend,
     "_set_default_backend": _set_default_backend,
     "_get_backend": _get_backend,
+    "get_backend": _get_backend,
     "split_group": _split_group,
     "merge_remote_group": _merge,
-    **{name: _to_the_default(name) for name in (*_DEFAULTS_OWN, "_set_sequence_number_for_group")},
+    "name": _library,
+    "_get_backend_name": _library,
+    "_add_ephemeral_timeout": _to_all("_add_ephemeral_timeout"),
+    **{name: _to_the_default(name) for name in _DEFAULTS_OWN},
     **{name: _to_the_device(name) for name in ("_start_coalescing", "_end_coalescing")},
     **{name: _to_all(name) for name in ("set_timeout", "abort", "shutdown")},
 }
@@ -185,9 +227,11 @@ _GROUP_METHODS: dict[str, Callable[..., Any]] = {
 
 def install(patches: Patches) -> None:
     torch_groups.around_creation(patches, _new_group)
-    for stand_in in _STAND_INS:
+    for name, stand_in in _STAND_INS.items():
         for module in (dist, distributed_c10d, _c10d) if stand_in.real is None else ():
-            patches.set(module, stand_in.__name__, stand_in)
+            patches.set(module, name, stand_in)
+    if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
+        patches.wrap(distributed_c10d, "_maybe_attach_flight_recorder", _attach_flight_recorder)
     patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
     for name, around in _GROUP_METHODS.items():

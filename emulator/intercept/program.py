@@ -14,6 +14,7 @@ from importlib.machinery import SourceFileLoader
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
@@ -25,7 +26,6 @@ from emulator.intercept.injector import injector_of
 from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe, floor
-from emulator.intercept.streamed import nccl_options
 from emulator.job import Function, Script
 from emulator.trace.source import Error
 
@@ -102,6 +102,9 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
     if job.backend != "gloo" and (gpus := gpus_here()) and gpus.count:
         gpus.current_device = job.place(rank.index)[1] % gpus.count
     store = open_store()
+    timeout = None if job.timeout is None else timedelta(seconds=job.timeout)
+    # As torch's rendezvous does. NCCL and UCC connect through the store, with its timeout.
+    store.set_timeout(timeout or distributed_c10d._get_default_timeout(dist.Backend(job.backend)))
     # The store outlives a restart, with the addresses of the ranks that are gone.
     prefix = f"attempt_{job.attempt}/default_pg" if job.attempt else "default_pg"
     dist.init_process_group(
@@ -109,12 +112,8 @@ def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) 
         store=dist.PrefixStore(prefix, store),
         rank=rank.index,
         world_size=job.world,
-        timeout=None if job.timeout is None else timedelta(seconds=job.timeout),
+        timeout=timeout,
     )
-    if job.backend != "gloo" and job.timeout is None:
-        # They connect through it later, and a rendezvous would have given it the group's timeout.
-        is_nccl = job.backend == "nccl"
-        store.set_timeout(nccl_options.DEFAULT_TIMEOUT if is_nccl else dist.default_pg_timeout)
     return function.call(rank.index, *[store] * function.takes_store, *function.args)
 
 

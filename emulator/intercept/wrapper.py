@@ -109,8 +109,8 @@ class _ProcessGroupWrapper(Backend):
         exchange.raise_if_failed()
         if complaint := own.complaint(self.rank(), everyones):
             # It goes into the trace, so that the diagnosis can name the odd one out.
-            refused = Transfer(signatures(call, self.name())[0], rejected=complaint)
-            on = None if self.name() == "gloo" else Launch(())
+            refused = Transfer(signatures(call, self.group.backend)[0], rejected=complaint)
+            on = None if self.group.backend == "gloo" else Launch(())
             flight = launch(rank, self.group, refused, call.site, 0, on=on, is_verdict=True)
             flight.wait(call.site)
             flight.raise_if_failed()

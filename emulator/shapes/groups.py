@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from emulator.backends import nccl
+from emulator.backends import nccl, nccl2, versions
 from emulator.engine.messages import RUN_STORE
 from emulator.faults.model import DEFAULT_GROUP, INIT, NEW_GROUP, STORE_USE, Phase
 from emulator.faults.triggers import Occasion
@@ -15,6 +15,7 @@ from emulator.shapes.backend import Backend
 from emulator.shapes.faults import Faults
 from emulator.shapes.gloo import Gloo
 from emulator.shapes.nccl import Nccl
+from emulator.shapes.nccl2 import Nccl2, NcclLazy
 from emulator.shapes.player import Play, Player, Raised, as_torch_takes_it
 from emulator.shapes.score import Part, Score
 from emulator.shapes.streamed import Gpu, Ucc
@@ -35,7 +36,7 @@ class Groups(Roster):
     def __init__(self, score: Score, player: Player, faults: Faults | None) -> None:
         super().__init__(player.index, score.everyone)
         self._score, self._player, self._faults = score, player, faults
-        self.gpu = Gpu(player, score.store_timeout, score.has_messages)
+        self.gpu = Gpu(player, score.timeout, score.has_messages)
         self.backends: dict[str, Backend] = {}  # of the groups that the rank is in
         self._alive: list[Backend] = []  # also those whose names the steps have given to others
         self._prefix = ""
@@ -106,6 +107,8 @@ class Groups(Roster):
             yield from self._faults.fire(during)
         if not is_local:
             self._player.tell(NewGroup(world.id, name, members, is_member, self._player.site))
+        if isinstance(world, Nccl2):
+            yield from world.split()
         if not is_member:
             return None
         own = self._enrolment(f"{self._prefix}{name}//", name, members, is_default=False)
@@ -169,7 +172,13 @@ class Groups(Roster):
         self, own: Enrolment, description: str, members: tuple[int, ...], timeout: int
     ) -> Play[Backend]:
         backend: Backend
-        if watch := self._score.watch:
+        if (watch := self._score.watch) and watch.is_nccl2:
+            watch = watch._replace(prefix=nccl2.log_prefix(own.name, own.position))
+            # A split of the lazy variant is a plain one.
+            is_lazy = own.is_default and self._score.implementation == versions.LAZY
+            kind = NcclLazy if is_lazy else Nccl2
+            backend = kind(self.gpu, watch, own, description, members, timeout)
+        elif watch:
             prefix = nccl.log_prefix(self._communicators, own.name, description, own.position)
             self._communicators += 1
             watch = nccl.Watch(prefix, *watch[1:])

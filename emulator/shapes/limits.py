@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from emulator.backends import nccl
+from emulator.backends import versions
 from emulator.faults.model import DEFAULT_GROUP, Fault, FaultKind
 from emulator.job import Job
 from emulator.scenario.selections import Position
 from emulator.scenario.step_options import ANY_SOURCE
 from emulator.scenario.steps import Step, every_step
 from emulator.shapes.calls import FORMS
-from emulator.shapes.score import program_of, variables_of
+from emulator.shapes.score import implementation_of, program_of, variables_of, watch_of
 from emulator.steps.program import Program
 from emulator.trace.operations import POINT_TO_POINT
 from emulator.trace.units import MILLISECOND
@@ -60,14 +60,17 @@ def _of_the_surroundings(job: Job) -> Iterator[str]:
             yield f"{name}={variables[name]}"
     if job.backend != "gloo" and (not job.gpus or "CUDA_VISIBLE_DEVICES" in dict(job.variables)):
         yield f"{job.backend} with its GPUs missing or hidden"
+    is_nccl2 = implementation_of(job) in (versions.NCCL2, versions.LAZY)
+    if is_nccl2 and versions.release() < versions.NCCL2_BY_DEFAULT_SINCE:
+        yield f"nccl2 on torch {versions.installed()}"  # which binds no device of its own accord
     try:
-        nccl.Watch.read("", variables)
+        watch_of(job)
     except RuntimeError:
         yield "an invalid setting of NCCL's"
 
 
 def _of_a_step(job: Job, step: Step) -> str | None:
-    action, own, backend = step.action, step.options, job.backend or "gloo"
+    action, own, backend = step.action, step.options, versions.library_of(job.backend) or "gloo"
     if action in _FLOW | _ON_GROUPS:
         return None
     if action not in FORMS:

@@ -30,8 +30,7 @@ class Nccl(Streamed):
         return timeout or self.timeout * self.raises_when_blocking or None
 
     def issue(self, call: Invocation, again: Work | None = None) -> Play[Work | None]:
-        if self._is_aborted:
-            raise Raised(self.error_type, nccl.aborted(self.enrolment.position))
+        yield from self._check_the_communicator()
         if self._batch is None:
             self._messages += call.is_message
             yield from self._connect_for(call)
@@ -39,14 +38,23 @@ class Nccl(Streamed):
         flight, seq = self.new_flight(call.kind)
         self.watch_over(flight)
         if self._batch is None:
-            self._launch([(call, flight, seq)], call.form.op_type, call.peer)
+            self._launch([(call, flight, seq)], call.form.op_type, self._private_peer(call))
         else:
             self._batch.append((call, flight, seq))
         return StreamWork(self, call, [flight], not call.is_blocking or call.is_message)
 
+    def _check_the_communicator(self) -> Play[None]:
+        if self._is_aborted:
+            raise Raised(self.error_type, nccl.aborted(self.enrolment.position))
+        yield from ()
+
+    def _private_peer(self, call: Invocation) -> int | None:
+        return call.peer
+
     def _connect_for(self, call: Invocation) -> Play[None]:
+        lane = self._lane(call, is_private=self._private_peer(call) is not None)
         try:
-            yield from self.connect([self._lane(call, is_private=True)], call, self._where(call))
+            yield from self.connect([lane], call.site, self._where(call))
         except Raised:
             self._extra += not call.is_message
             raise
@@ -102,7 +110,7 @@ class Nccl(Streamed):
         calls, flights = [it[0] for it in batch], [it[1] for it in batch]
         self._messages += all(call.is_message for call in calls)
         for lanes in ([WHOLE_GROUP], [self._lane(call, is_private=False) for call in calls]):
-            yield from self.connect(lanes, calls[0], self._where(calls[0]))
+            yield from self.connect(lanes, calls[0].site, self._where(calls[0]))
         self._launch(batch, "COALESCED", private_peer=None)
         return [StreamWork(self, calls[0], flights, is_async=True)]
 

@@ -67,6 +67,7 @@ class Player:
         "now",
         "ops",
         "site",
+        "timed_out",
         "unheeded",
     )
 
@@ -77,6 +78,7 @@ class Player:
         self.ops = 0
         self.in_flight: dict[int, Flight] = {}
         self.unheeded: dict[int, Unheeded] = {}  # errors that no step has been told of
+        self.timed_out: tuple[int, ...] = ()  # the groups in which a watchdog has seen a timeout
         self._undelivered: deque[Completion] | None = None
 
     def elapsed(self) -> int:
@@ -107,7 +109,9 @@ class Player:
                 completion.error,
                 completion.missing,
             )
-            if not completion.is_interim:
+            if completion.is_interim:
+                self.timed_out += (flight.name.group,)
+            else:
                 del self.in_flight[flight.op]
                 flight.done, flight.error = True, verdict or flight.error
                 if flight.error is not None and flight.is_awaited_at_exit:

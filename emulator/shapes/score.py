@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from emulator.backends import nccl
+from emulator.backends import nccl, nccl2, versions
 from emulator.engine.messages import Stride
 from emulator.job import ENVIRONMENT_DEFAULTS, Function, Job
 from emulator.scenario.steps import Step, every_step
@@ -18,9 +18,8 @@ from emulator.steps.program import Program
 from emulator.trace.operations import POINT_TO_POINT, Kind
 from emulator.trace.rank_set import RankSet
 from emulator.trace.source import Frame, Site
-from emulator.trace.units import MICROSECOND, SECOND, from_seconds
+from emulator.trace.units import MICROSECOND, from_seconds
 
-_STORE_TIMEOUT = 300 * SECOND
 _CALLING_TORCH = ("new_group", "destroy_process_group", "init_process_group", "batch_isend_irecv")
 _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
 
@@ -33,6 +32,20 @@ def program_of(job: Job) -> Program:
 
 def variables_of(job: Job) -> dict[str, str]:
     return {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(job.variables)}
+
+
+def implementation_of(job: Job) -> str | None:
+    """Which of NCCL's backends the job runs on, if any."""
+    if job.backend is None or job.backend not in versions.NCCL_NAMES:
+        return None
+    return versions.implementation_of(job.backend, variables_of(job))
+
+
+def watch_of(job: Job) -> nccl.Watch | None:
+    if (implementation := implementation_of(job)) is None:
+        return None
+    read = nccl.Watch.read if implementation == versions.LEGACY else nccl2.read_watch
+    return read("", variables_of(job))
 
 
 class Part:
@@ -90,10 +103,9 @@ class Score:
         self.everyone = RankSet(range(job.world))
         forms = (FORMS.get(step.action) for step in every_step(program.steps))
         self.has_messages = any(form and form.kind in POINT_TO_POINT for form in forms)
-        self.watch = nccl.Watch.read("", variables_of(job)) if job.backend == "nccl" else None
+        self.implementation, self.watch = implementation_of(job), watch_of(job)
         given = as_torch_takes_it(from_seconds(job.timeout or 0))
         self.timeout = given or (nccl.DEFAULT_TIMEOUT if self.watch else gloo.DEFAULT_TIMEOUT)
-        self.store_timeout = _STORE_TIMEOUT if given else self.timeout
         counted = (fault.ranks for fault in job.faults if not fault.has_timer)
         is_surveyed = job.survey is not None and job.survey.lists_calls
         self.victims = frozenset(self.everyone if is_surveyed else ()).union(*counted)

@@ -20,6 +20,7 @@ from emulator.shapes.calls import Invocation
 from emulator.shapes.player import Flight, Play, Player, Raised
 from emulator.trace.operations import Kind
 from emulator.trace.records import Enrolment
+from emulator.trace.source import Site
 
 WHOLE_GROUP = Lane("0")
 Queued = tuple[Invocation, Flight, int]  # with its number in the group
@@ -77,7 +78,7 @@ class StreamWork:
                     yield from backend.gpu.drain(forgets=False)
         except Raised as error:
             if error.type == "DistBackendError":
-                yield from backend.abort()
+                yield from backend.after_a_failed_wait()
                 for flight in self.flights:
                     player.heed(flight)
             raise
@@ -118,13 +119,21 @@ class Streamed(Backend):
     def abort(self) -> Play[None]:
         yield from ()
 
+    def after_a_failed_wait(self) -> Play[None]:
+        return self.abort()
+
+    def connecting_timeout(self) -> int:
+        return self.gpu.patience
+
     def join(self) -> Play[None]:
         request = Enrol(self.enrolment, self.player.site, self.name, self.watch)
         self.id = yield from self.player.ask(request)
 
-    def connect(self, lanes: Sequence[Lane], call: Invocation, gpu: int | None) -> Play[None]:
+    def connect(self, lanes: Sequence[Lane], site: Site, gpu: int | None) -> Play[None]:
         if fresh := tuple(lane for lane in dict.fromkeys(lanes) if lane not in self._connected):
-            yield from self.player.ask(Connect(self.id, fresh, gpu, call.site, self.gpu.patience))
+            yield from self.player.ask(
+                Connect(self.id, fresh, gpu, site, self.connecting_timeout())
+            )
             self._connected += fresh
 
     def follow(self, call: Invocation, again: Work | None) -> Play[None]:
@@ -190,7 +199,7 @@ class Ucc(Streamed):
         return 0 if call.kind is Kind.BARRIER else None
 
     def issue(self, call: Invocation, again: Work | None = None) -> Play[Work | None]:
-        yield from self.connect([WHOLE_GROUP], call, None)
+        yield from self.connect([WHOLE_GROUP], call.site, None)
         yield from self.follow(call, again)
         flight, seq = self.new_flight(call.kind)
         if call.kind is Kind.BARRIER:  # it runs on the CPU
@@ -201,7 +210,7 @@ class Ucc(Streamed):
 
     def warm_up(self, call: Invocation) -> Play[None]:
         if self.key is None and call.kind is not Kind.BARRIER:
-            yield from self.connect([WHOLE_GROUP], call, None)
+            yield from self.connect([WHOLE_GROUP], call.site, None)
             self.set_key()
 
     def stride(self, call: Invocation) -> Stride | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.backends import versions
 from emulator.diagnosis import words
 from emulator.intercept import torch_groups
 from emulator.intercept.flights import GroupState
@@ -20,7 +21,6 @@ from emulator.intercept.patches import Patches
 from emulator.intercept.plans import Seat
 from emulator.intercept.rank import driving
 from emulator.intercept.sites import capture_site
-from emulator.job import BACKENDS
 from emulator.trace.records import Enrolment
 from emulator.trace.units import from_seconds
 from hwmode.placement import lack_of_backend, lack_of_gpus
@@ -32,24 +32,25 @@ _numbers = itertools.count()
 
 
 def available_backends() -> tuple[str, ...]:
-    return tuple(name for name in BACKENDS if getattr(dist, f"is_{name}_available")())
+    known = (name for name in versions.BACKEND_NAMES if not versions.lack_of(name))
+    return tuple(it for it in known if getattr(dist, f"is_{versions.library_of(it)}_available")())
 
 
 def lack_here(backend: str | None, gpus: int = 0) -> str | None:
     """What this machine lacks for certain, however many ranks there are."""
     if backend and (lack := lack_of_backend(backend, available_backends(), torch.__version__)):
         return lack
-    count, needed = torch.cuda.device_count(), max(gpus, backend == "nccl")
+    count, needed = torch.cuda.device_count(), max(gpus, backend in versions.NCCL_NAMES)
     lack = f"the run needs {words.count(needed, 'GPU')}, and this machine has {count or 'none'}"
     return lack if count < needed else None
 
 
 def _lack(backend: str) -> str | None:
-    for name in set(BACKENDS) & torch_groups.backend_names(backend):
+    for name in set(versions.BACKEND_NAMES) & torch_groups.backend_names(backend):
         if lack := lack_of_backend(name, available_backends(), torch.__version__):
             return lack
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-        if name == "nccl" and gpus < ranks:
+        if name in versions.NCCL_NAMES and gpus < ranks:
             return lack_of_gpus(name, ranks, gpus)
     return None
 

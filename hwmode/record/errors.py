@@ -37,7 +37,8 @@ class Abort(NamedTuple):
 def find_abort(stderr: str) -> Abort | None:
     overrun = r"terminate called after throwing an instance of 'gloo::EnforceNotMet'\n.*"
     watchdog = r"Watchdog caught collective operation timeout: .*Timeout\(ms\)=(\d+).*"
-    if found := re.search(watchdog, stderr):
+    of_nccl2 = r"\[TC\].* Operation timed out after (\d+) ms"
+    if found := re.search(watchdog, stderr) or re.search(of_nccl2, stderr):
         return Abort(found[0], int(found[1]))
     found = re.search(f"{overrun}|raised the following async exception: .*", stderr)
     return Abort(found[0]) if found else None

@@ -55,9 +55,18 @@ class StreamedBackend(Backend):
         request = Enrol(self.enrolment, capture_site(), self.NAME, watch)
         self._joined(self.owner.ask(request), timeout)
 
-    def limit_of(self, timeout: int) -> int:
+    def timeout_of(self, call: Invocation) -> int:
+        return self.group.timeout
+
+    def connecting_timeout(self) -> int:
+        return from_seconds(self.store.timeout.total_seconds())
+
+    def limit_of(self, flight: StreamFlight, timeout: int) -> int:
         """How long a wait() with this timeout may block the host. 0 is without limit."""
         return 0
+
+    def after_a_failed_wait(self) -> None:
+        self.abort()
 
     def blocks_the_host(self, flights: Sequence[StreamFlight], gpu: int | None, limit: int) -> bool:
         raise NotImplementedError
@@ -71,11 +80,10 @@ class StreamedBackend(Backend):
             if gpu is not None:
                 node = job.place(rank.index)[0]
                 where = node * MOST_GPUS + rank.part(Gpus).physical(gpu)
-            patience = from_seconds(self.store.timeout.total_seconds())
             asked = tuple(
                 lane._replace(uses_the_store=False) if is_split else lane for lane in fresh
             )
-            rank.ask(Connect(self.group.id, asked, where, site, patience))
+            rank.ask(Connect(self.group.id, asked, where, site, self.connecting_timeout()))
             self.connected.update(fresh)
 
     def follow(self, call: Invocation, gpu: int | None, stream: Hashable) -> None:
@@ -96,7 +104,7 @@ class StreamedBackend(Backend):
         posting.look_for_hazards(self.owner, plan, call.site)
         seq = self.group.next_seq(call.kind in POINT_TO_POINT)
         flight = StreamFlight(self.owner, self.group, seq, plan, call.site)
-        flight.error_type = self.error_type
+        flight.error_type, flight.timeout = self.error_type, self.timeout_of(call)
         return Queued(call, plan, flight, gpu)
 
     def launch(self, batch: Sequence[Queued], stream: Hashable, launch: Launch) -> None:
@@ -123,7 +131,7 @@ class StreamedBackend(Backend):
             flight.posted, flight.after = rank.now, [it for it in earlier if not it.done]
             signature, payload = plan.transfers[0][:2]
             marks = rank.mark(signature, continues=False)
-            about = signature, call.site, self.group.timeout, payload
+            about = signature, call.site, flight.timeout, payload
             rank.tell(
                 Post(flight.op, self.group.id, flight.seq, *about, marks=marks, launch=launch)
             )

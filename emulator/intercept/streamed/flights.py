@@ -34,6 +34,7 @@ class StreamFlight(Flight):
         super().__init__(rank, group, seq, plan.transfers[0])
         self.signature, self.site = plan.transfers[0].signature, site
         self.inputs, self.outputs = plan.inputs, plan.outputs
+        self.timeout = group.timeout
         self.watch: Watch | None = None
         self.stream: Stream | None = None  # the backend's own, on which it runs
         self.posted: int | None = None  # not until its batch ends
@@ -90,7 +91,8 @@ class StreamWork(Work):
         if self._is_async and self._backend.NAME == "nccl":
             param_comms.record_wait(self._backend)
         try:
-            limit = self._backend.limit_of(from_seconds(timeout.total_seconds()) if timeout else 0)
+            given = from_seconds(timeout.total_seconds()) if timeout else 0
+            limit = self._backend.limit_of(self._own[0], given)
             if self._backend.blocks_the_host(self._own, self._gpu, limit):
                 own_rank("waiting for a collective")
                 for flight in self._own:
@@ -100,7 +102,7 @@ class StreamWork(Work):
                 self._raise_any_error()
                 self.synchronize(site)
         except dist.DistBackendError:
-            self._backend.abort()
+            self._backend.after_a_failed_wait()
             for flight in self._own:
                 flight.heed()
             raise

@@ -1,4 +1,4 @@
-"""`ProcessGroupNCCL`."""
+"""`ProcessGroupNCCL`, which torch calls `nccl-legacy` where it has a second NCCL backend."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.backends import nccl
+from emulator.backends import nccl, versions
 from emulator.engine.messages import CloseGroup, Lane, Launch
 from emulator.intercept.backends import Creation, creating
 from emulator.intercept.gpus.devices import Gpus
@@ -23,7 +23,6 @@ from emulator.intercept.streamed import checks, nccl_checks, nccl_options, param
 from emulator.intercept.streamed.backend import WHOLE_GROUP, Queued, StreamedBackend
 from emulator.intercept.streamed.factors import Factor
 from emulator.intercept.streamed.flights import StreamFlight, StreamWork
-from emulator.job import Script
 from emulator.trace.operations import POINT_TO_POINT, Kind
 
 _c10d: Any = torch._C._distributed_c10d
@@ -37,8 +36,11 @@ class _Made:
 
 class ProcessGroupNCCL(StreamedBackend):
     real = getattr(_c10d, "ProcessGroupNCCL", None)
+    if real is getattr(_c10d, "ProcessGroupNCCL2", None):  # torch has dropped this one
+        real = None
     NAME = "nccl"
     Options, NCCLConfig = nccl_options.Options, nccl_options.NCCLConfig
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
     supports_coalescing = supports_splitting = supports_shrinking = True
     error_type = dist.DistBackendError
 
@@ -50,21 +52,25 @@ class ProcessGroupNCCL(StreamedBackend):
             raise ValueError(nccl.NO_GPUS)
         if options is None or isinstance(options, timedelta):
             options = nccl_options.Options(_timeout=options or nccl_options.DEFAULT_TIMEOUT)
-        made, named = owner.part(_Made), owner.part(Creation)
+        made = owner.part(_Made)
         self.uid, made.count = made.count, made.count + 1
-        prefix = nccl.log_prefix(self.uid, named.name, named.description, rank)
-        self._watch = nccl.Watch.read(prefix, os.environ)
+        self._watch = self._read_the_watch(owner, rank)
         super().__init__(store, rank, size, options._timeout, self._watch)
         self.options = options
         self.raises_in_blocking_calls = self._watch.blocking_wait
         # A script that was written for the CPU, and is being tried on NCCL.
-        self.takes_cpu = owner.job.backend == "nccl" and isinstance(owner.job.program, Script)
+        self.takes_cpu = owner.job.backend in versions.NCCL_NAMES and owner.job.is_script
         self.bound_device_id: torch.device | None = None
         self._last_gpu: int | None = None
         self._batch: list[Queued] | None = None
         self._is_tagged = True
         self._collectives = self._messages = self._splits = 0  # as torch counts them
         self._is_aborted = False
+
+    def _read_the_watch(self, owner: Rank, position: int) -> nccl.Watch:
+        named = owner.part(Creation)
+        prefix = nccl.log_prefix(self.uid, named.name, named.description, position)
+        return nccl.Watch.read(prefix, os.environ)
 
     def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
         self._is_tagged = gpu is not None
@@ -78,7 +84,7 @@ class ProcessGroupNCCL(StreamedBackend):
         param_comms.record_call(self, call)
         if self._batch is None:
             self._count([call])
-            self.connect(self._lanes(call), gpu, call.site)
+            self._connect_for(call, gpu)
         nccl_checks.check_types(call)
         self.follow(call, gpu, self._private_peer(call))
         queued = self.prepare(call, plans.plan(call, self.NAME, *self._scales(call)), gpu)
@@ -117,6 +123,9 @@ class ProcessGroupNCCL(StreamedBackend):
         is_private = self._batch is None and self.bound_device_id is None
         return call.get("dst", call.get("src")) if is_private else None
 
+    def _connect_for(self, call: Invocation, gpu: int | None) -> None:
+        self.connect(self._lanes(call), gpu, call.site)
+
     def _lanes(self, call: Invocation) -> list[Lane]:
         peer, is_private = call.get("dst", call.get("src")), self._private_peer(call) is not None
         if peer is None or peer == self.rank() or not 0 <= peer < self.size():
@@ -145,8 +154,8 @@ class ProcessGroupNCCL(StreamedBackend):
         label = nccl.work_label(number, name, numels[0], numels[1], self.group.timeout)
         self.launch(batch, private_peer, Launch((), number, label, private_peer is not None))
 
-    def limit_of(self, timeout: int) -> int:
-        return timeout or self.group.timeout * self._watch.blocking_wait
+    def limit_of(self, flight: StreamFlight, timeout: int) -> int:
+        return timeout or flight.timeout * self._watch.blocking_wait
 
     def blocks_the_host(self, flights: Sequence[StreamFlight], gpu: int | None, limit: int) -> bool:
         return limit > 0
@@ -186,18 +195,20 @@ class ProcessGroupNCCL(StreamedBackend):
     def comm_split_count(self) -> int:
         return self._splits
 
-    def offspring(self, name: str, positions: Sequence[int], options: Any) -> ProcessGroupNCCL:
+    def device_to_split_on(self) -> torch.device | None:
+        return self.bound_device_id
+
+    def child(self, store: dist.Store, positions: Sequence[int], options: Any) -> ProcessGroupNCCL:
         """A group of some of the members, which is connected when this returns."""
-        own, device = self.enrolment, self.bound_device_id
-        members = tuple(own.declared[at] if own.declared else at for at in positions)
         options = copy.deepcopy(options or self.options)
         options.split_from = None
-        with creating(self.owner, name, members):
-            store = dist.PrefixStore(f"{name}/", self.store)
-            child = ProcessGroupNCCL(store, positions.index(self.rank()), len(positions), options)
-        child.bound_device_id = device
+        child = self._childs_type()(store, positions.index(self.rank()), len(positions), options)
+        child.bound_device_id = self.bound_device_id
         child.connect([WHOLE_GROUP], self._usual_gpu(), capture_site(), is_split=True)
         return child
+
+    def _childs_type(self) -> type[ProcessGroupNCCL]:
+        return ProcessGroupNCCL
 
     def shrink(
         self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None
@@ -214,7 +225,8 @@ class ProcessGroupNCCL(StreamedBackend):
             raise dist.DistBackendError("The parent communicator must exist before it is shrunk")
         self.abort() if shrink_flags & _SHRINK_ABORT else self._finish()
         staying = [position for position in range(size) if position not in excluded]
-        return self.offspring(f"without {excluded}", staying, opts_override)
+        with creating(self.owner, name := f"without {excluded}", self.members_at(staying)):
+            return self.child(dist.PrefixStore(f"{name}/", self.store), staying, opts_override)
 
     def _is_initialized(self) -> bool:
         return WHOLE_GROUP in self.connected

@@ -24,8 +24,10 @@ _COALESCED = {"allreduce_coalesced_", "allgather_into_tensor_coalesced_"}
 _COALESCED |= {"reduce_scatter_tensor_coalesced_"}
 
 
-def _is_contiguous(tensor: torch.Tensor) -> bool:
-    return any(tensor.is_contiguous(memory_format=layout) for layout in _FORMATS)
+def check_contiguous(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if not any(tensor.is_contiguous(memory_format=layout) for layout in _FORMATS):
+            raise ValueError("Tensors must be contiguous")
 
 
 def check_tensors(call: Invocation, gpus: list[int | None]) -> None:
@@ -63,8 +65,7 @@ def _check_layout(call: Invocation) -> None:
             raise ValueError("Tensors must be non-overlapping and dense")
     elif call.name not in ("_reduce_scatter_base_", "scatter_"):
         both = call.kind is Kind.ALL_TO_ALL or call.name == "_allgather_base_"
-        if not all(map(_is_contiguous, call.inputs + call.outputs if both else call.share)):
-            raise ValueError("Tensors must be contiguous")
+        check_contiguous(call.inputs + call.outputs if both else call.share)
 
 
 def _all_gather_tensors(call: Invocation) -> None:

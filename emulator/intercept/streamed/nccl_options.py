@@ -1,4 +1,4 @@
-"""`ProcessGroupNCCL.Options` and its `NCCLConfig`. They tune what is not modelled."""
+"""`ProcessGroupNCCL.Options` and its `NCCLConfig`. Most tune what is not modelled."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Options:
     split_color: int = -2
     global_ranks_in_group: list[int] = field(default_factory=list)
     group_name: str = ""
+    lazy_init: bool = False
     backend: str = "nccl"
     _timeout: timedelta = DEFAULT_TIMEOUT
 

@@ -1,0 +1,74 @@
+"""The installed torch's version, and the names that it has for NCCL. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import runpy
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+Release = tuple[int, int]
+
+NEWEST_TESTED = 2, 16
+NCCL2_SINCE = 2, 14
+NCCL2_BY_DEFAULT_SINCE = 2, 15
+LEGACY_GONE_SINCE = 2, 16
+
+LEGACY, NCCL2, LAZY = "nccl-legacy", "nccl2", "nccl-lazy"
+NCCL_NAMES = "nccl", NCCL2, LAZY, LEGACY
+BACKEND_NAMES = "gloo", *NCCL_NAMES, "ucc"
+
+
+def installed() -> str:
+    return str(getattr(sys.modules.get("torch"), "__version__", None) or _on_disk())
+
+
+@functools.cache
+def _on_disk() -> str:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:  # steps without data need no torch
+        return "{}.{}".format(*NEWEST_TESTED)
+    return str(runpy.run_path(str(Path(spec.origin).with_name("version.py")))["__version__"])
+
+
+def release() -> Release:
+    major, minor = re.findall(r"\d+", installed())[:2]
+    return int(major), int(minor)
+
+
+def library_of(backend: str | None) -> str | None:
+    return "nccl" if backend in NCCL_NAMES else backend
+
+
+def lack_of(backend: str | None) -> str | None:
+    """Why the installed torch does not know this name."""
+    if backend in (NCCL2, LAZY, LEGACY) and release() < NCCL2_SINCE:
+        reason = "the name came with torch {}.{}".format(*NCCL2_SINCE)
+    elif backend == LEGACY and release() >= LEGACY_GONE_SINCE:
+        reason = "torch {}.{} dropped it".format(*LEGACY_GONE_SINCE)
+    else:
+        return None
+    return f"torch {installed()} has no backend {backend!r}: {reason}. Use 'nccl'"
+
+
+def implementation_of(backend: str, variables: Mapping[str, str]) -> str:
+    """Which of its implementations torch builds for one of NCCL's names."""
+    if backend != "nccl":
+        return backend
+    usual = NCCL2 if release() >= NCCL2_BY_DEFAULT_SINCE else LEGACY
+    wanted = {"0": LEGACY, "1": NCCL2}.get(variables.get("TORCH_DIST_USE_NCCL2", ""), usual)
+    return usual if lack_of(wanted) else wanted
+
+
+def notices() -> list[str]:
+    if release() <= NEWEST_TESTED:
+        return []
+    return [
+        "torch {} is newer than any that dryrank was tested with, and may behave in ways that "
+        "dryrank does not know. It follows the rules of torch {}.{}.".format(
+            installed(), *NEWEST_TESTED
+        )
+    ]
