@@ -37,17 +37,11 @@ def timed_out(prefix: str, elapsed: int) -> str:
     return f"{prefix}Operation timed out after {elapsed // MILLISECOND} ms"
 
 
-def aborting(prefix: str, position: int) -> str:
+def aborting(prefix: str, position: int, pause: int) -> str:
     return (
         f"{prefix}Aborting process on rank {position} due to timeout - timeout watchdog detected "
-        "operation timeout"
-    )
-
-
-def waiting_for_the_dump(prefix: str, pause: int) -> str:
-    return (
-        f"{prefix}Waiting {pause // MILLISECOND}ms for health check and flight recorder dump "
-        "before aborting"
+        f"operation timeout\n{prefix}Waiting {pause // MILLISECOND}ms for health check and flight "
+        "recorder dump before aborting"
     )
 
 

@@ -10,7 +10,7 @@ from emulator.diagnosis import words
 from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority
 from emulator.diagnosis.history import History
-from emulator.diagnosis.memberships import NEW_GROUP_RULE
+from emulator.diagnosis.memberships import NEW_GROUP_RULE, SPLIT_RULE
 from emulator.diagnosis.mismatches import advice_on_ddp
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.trace.operations import POINT_TO_POINT
@@ -260,7 +260,7 @@ class Absences:
             "Do the slow work before the job or on every rank, or wait for it in a group with a "
             "longer timeout."
         )
-        if isinstance(first.subject, Joining) and first.subject.enrolment.is_lazy:
+        if isinstance(first.subject, Joining) and first.subject.is_in_a_first_call:
             advice += " Use that group once beforehand: connecting has the store's timeout."
         rows = self._whereabouts(self._late) + self._bystanders(self._late)
         return self._finding("slow-rank", message, rows, advice, self._late)
@@ -305,7 +305,9 @@ def _expected_ranks(wait: Wait) -> int:
 
 def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
     subject = wait.subject
-    if isinstance(subject, Joining) and subject.enrolment.is_lazy:
+    if isinstance(subject, Joining) and subject.is_split:
+        return SPLIT_RULE
+    if isinstance(subject, Joining) and subject.is_in_a_first_call:
         return "A first call blocks, with no timeout, until the other ranks make theirs."
     if isinstance(subject, Joining) and subject.enrolment.declared:
         return NEW_GROUP_RULE

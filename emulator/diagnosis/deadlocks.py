@@ -8,7 +8,7 @@ from emulator.diagnosis import words
 from emulator.diagnosis.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.findings import Finding, minority, partition
 from emulator.diagnosis.history import History
-from emulator.diagnosis.memberships import NEW_GROUP_RULE
+from emulator.diagnosis.memberships import NEW_GROUP_RULE, SPLIT_RULE
 from emulator.diagnosis.messages import SEND_BUFFER
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.trace.operations import POINT_TO_POINT, Kind
@@ -58,7 +58,9 @@ def _remedy(waits: list[Wait]) -> tuple[str, str]:
     joinings = [wait.subject for wait in waits if isinstance(wait.subject, Joining)]
     calls = [wait.subject for wait in waits if isinstance(wait.subject, Call)]
     kinds = {call.signature.kind for call in calls}
-    if any(joining.enrolment.is_lazy for joining in joinings):
+    if any(joining.is_split for joining in joinings):
+        return "group-mismatch", SPLIT_RULE
+    if any(joining.is_in_a_first_call for joining in joinings):
         return "deadlock", (
             "The first call on a group, and the first message between two ranks, blocks until the "
             "others make theirs. Make them in the same order, or in one batch_isend_irecv."

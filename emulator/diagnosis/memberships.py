@@ -16,6 +16,10 @@ NEW_GROUP_RULE = (
     "Every rank must call new_group for every group, in the same order, even for groups that it "
     "is not in: torch names groups by counting the calls."
 )
+SPLIT_RULE = (
+    "NCCL makes this group by splitting its parent, so every rank of the parent must make the "
+    "call, in the same order: also those that stay outside, and with use_local_synchronization too."
+)
 
 
 def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
@@ -73,13 +77,14 @@ def _in_new_group(
     if len(camps) == 1 and not skipped:
         return None
     moments = {(rank, time) for rank, time, _ in calls}
-    joinings = [it for it in named if (it.rank, it.posted) in moments]
+    joinings = [it for it in named if it.is_split or (it.rank, it.posted) in moments]
     failed = any(joining.group is None for joining in joinings)
     if len(camps) == 1 and failed:
         return None  # a member that never came is for the wait-for graph to explain
-    # Groups of one name share their keys in the store. A group of one reads none.
+    # Groups of one name share their keys in the store. A group of one reads none, nor a split.
+    is_split = bool(joinings) and all(joining.is_split for joining in joinings)
     joined = {call.members for _, _, call in calls if call.is_member}
-    collide = len(joined) > 1 and max(map(len, joined)) > 1
+    collide = len(joined) > 1 and max(map(len, joined)) > 1 and not is_split
     is_harmful = collide or failed
     if not (is_harmful or skipped) and all(it.site.api == "new_subgroups" for _, _, it in calls):
         return None  # torch divides each parent group apart, under the same names

@@ -133,6 +133,7 @@ class Communicators:
             declared = tuple(group.members[position] for position in lane.pair)
             enrolment = enrolment._replace(declared=declared, size=2, is_default=False)
         joining = Joining(seat.rank.index, enrolment, request.site, world.now, made_at=seat.made_at)
+        joining.is_split = lane.pair is None and not lane.uses_the_store
         world.trace.joinings.append(joining)
         world.digest.event(world.now, seat.rank.index, f"connect {group.id} {lane.key}")
         return joining

@@ -43,7 +43,7 @@ class Nccl2Watchdog(Watchdog):
         seat, elapsed = kernel.seat, self._world.now - kernel.call.posted
         seat.has_timed_out = True
         seat.rank.host.log(nccl2.timed_out(_watch_of(seat).prefix, elapsed))
-        self._world.fail(wait, nccl2.WORK_TIMED_OUT)
+        self._world.fail(wait, nccl2.GROUP_TIMED_OUT)  # words that the Work's error has too
 
     def _handle_the_failure(self, seat: Seat) -> None:
         """Closing the group stops the watchdog, unless it has already got here."""
@@ -51,7 +51,7 @@ class Nccl2Watchdog(Watchdog):
         if seat.is_closed or world.put_off(seat.rank, partial(self._handle_the_failure, seat)):
             return
         if watch.handling.kills:
-            seat.rank.host.log(nccl2.waiting_for_the_dump(watch.prefix, watch.dump_time))
+            seat.rank.host.log(nccl2.aborting(watch.prefix, seat.position, watch.dump_time))
             world.after(watch.dump_time, partial(self._end_the_process, seat))
         elif watch.handling.aborts:
             self._abort(seat)
@@ -59,7 +59,7 @@ class Nccl2Watchdog(Watchdog):
     def _end_the_process(self, seat: Seat) -> None:
         rank, world = seat.rank, self._world
         if rank.alive and not world.put_off(rank, partial(self._end_the_process, seat)):
-            world.abort(rank, nccl2.aborting(_watch_of(seat).prefix, seat.position))
+            world.abort(rank, nccl2.WORK_TIMED_OUT)
 
 
 def _watch_of(seat: Seat) -> nccl.Watch:

@@ -128,10 +128,8 @@ def _split(
         nccl.perform_nocolor_split(device)
     if parent.rank() not in (positions := list(ranks)):
         return None
-    name, source = (
-        group_name or f"{parent.group_name}:split:{positions}",
-        nccl or sources[wanted[0]],
-    )
+    name = group_name or f"{parent.group_name}:split:{positions}"
+    source = nccl or sources[wanted[0]]
     timeout = timeout or source.options._timeout
     store = dist.PrefixStore(f"{name}/", source.store)
     seat = positions.index(parent.rank()), len(positions)

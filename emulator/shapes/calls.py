@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from emulator.backends import versions
 from emulator.engine.messages import Stride
 from emulator.scenario.values import DTYPE_BYTES
 from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
@@ -121,6 +122,12 @@ FORMS = {
         *(Form(Kind.RECV, api, "RECV", lambda own, size: (None, own)) for api in ("recv", "irecv")),
     )
 }
+if versions.release() < (2, 13):  # the steps then call these two under their earlier names
+    for _name, _api in (
+        ("all_gather_single", "all_gather_into_tensor"),
+        ("reduce_scatter_single", "reduce_scatter_tensor"),
+    ):
+        FORMS[_name] = FORMS[_name]._replace(api=_api)
 FORMS["all_gather_into_tensor"] = FORMS["all_gather_single"]
 FORMS["reduce_scatter_tensor"] = FORMS["reduce_scatter_single"]
 

@@ -111,6 +111,12 @@ class Joining:
     made_at: Site | None = None  # of a group that connects in its first operation
     stale: StaleKey | None = None  # the first that it read
     dimension: str | None = None  # as for a group
+    is_split: bool = False  # it connects through a parent group, and not through the store
+
+    @property
+    def is_in_a_first_call(self) -> bool:
+        """As opposed to the call that makes the group."""
+        return self.enrolment.is_lazy and not self.is_split and self.site != self.made_at
 
 
 class StaleKey(NamedTuple):

@@ -1,7 +1,7 @@
 name: Rank 0 is late for a group's first call
 description: >-
   NCCL connects in the first collective. While rank 0 prepares the data, the others time out in the
-  store, waiting for its id.
+  store, waiting for its id. From torch 2.15 it has connected before, and the watchdog ends them.
 world: 3
 backend: nccl
 timeout: 10min
@@ -13,4 +13,4 @@ expect:
   outcome: timeout
   culprits: [0]
   ranks:
-    1-2: {error: "setting up NCCL communicator"}
+    1-2: {error: "setting up NCCL communicator|Watchdog caught collective operation timeout"}

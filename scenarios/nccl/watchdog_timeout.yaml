@@ -1,7 +1,7 @@
 name: The watchdog ends the ranks that wait
 description: >-
-  A rank hangs in its data loader. The others are aborted a minute after the timeout, with a
-  message that names the collective and not the rank.
+  A rank hangs in its data loader. The others are aborted soon after the timeout, with a
+  message that does not name the rank.
 world: 4
 backend: nccl
 timeout: 10min
@@ -16,5 +16,5 @@ expect:
   outcome: hang
   culprits: [2]
   ranks:
-    0-1,3: {status: failed, error: "Watchdog caught collective operation timeout.*SeqNum=3"}
-  time: {min: 11min}
+    0-1,3: {status: failed, error: "Watchdog caught collective operation timeout"}
+  time: {min: 10min}

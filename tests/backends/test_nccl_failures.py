@@ -11,12 +11,15 @@ import torch.distributed as dist
 
 import dryrank
 from tests.running import error_of, lines, run, statuses, verdict
+from tests.torch_versions import NCCL_IS_NCCL2, by_nccl
 
 on_nccl = functools.partial(run, backend="nccl")
-TIMED_OUT = (
+TIMED_OUT = by_nccl(
     "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, OpType=ALLREDUCE, "
-    "NumelIn=3, NumelOut=3, Timeout(ms)=10000) ran for "
+    "NumelIn=3, NumelOut=3, Timeout(ms)=10000) ran for ",
+    "Watchdog caught collective operation timeout: NCCL operation timed out",
 )
+ABORTED_AFTER = by_nccl(10 + 60, 10 + 1 + 15)
 
 
 def connect(rank, **variables):
@@ -38,20 +41,29 @@ def reduce_alone(rank, **variables):
     return round(time.monotonic())
 
 
-def test_the_host_goes_on_until_it_reads_and_the_watchdog_ends_it_a_minute_after_the_timeout():
+def test_the_host_goes_on_until_it_reads_and_the_watchdog_ends_it_after_the_timeout():
     result = dryrank.run(reduce_alone, 2, teardown=False)
     waiter = result.ranks[0]
     assert (waiter.stdout, waiter.error.type) == ("went on\n", "SIGABRT")
     assert TIMED_OUT in waiter.error.message
-    assert "last enqueued work: 2, last completed work: 1" in waiter.stderr
-    assert "To avoid data inconsistency, we are taking the entire process down." in waiter.stderr
-    assert "Observed flight recorder dump signal from another rank" in result.ranks[1].stderr
+    logged = by_nccl(
+        ["last enqueued work: 2, last completed work: 1", "we are taking the entire process down."],
+        ["[TC][rank=0][name=0] Operation timed out after 10", "Waiting 15000ms for health check"],
+    )
+    assert [text for text in logged if text not in waiter.stderr] == []
+    is_told = "Observed flight recorder dump signal from another rank" in result.ranks[1].stderr
+    assert is_told == (not NCCL_IS_NCCL2)
     assert lines(result.findings[0], 0) == ["dist.all_reduce(tensor)"]
 
 
 @pytest.mark.parametrize(
     ("mode", "status", "seconds"),
-    [("0", "failed", 491), ("1", "failed", 70), ("2", "finished", 70), ("3", "failed", 70)],
+    [
+        ("0", *by_nccl(("failed", 491), ("stuck", 11))),
+        ("1", "failed", ABORTED_AFTER),
+        ("2", "finished", by_nccl(70, 11)),
+        ("3", "failed", ABORTED_AFTER),
+    ],
 )
 def test_each_way_of_handling_errors(mode, status, seconds):
     def program(rank):
@@ -68,7 +80,7 @@ def test_each_way_of_handling_errors(mode, status, seconds):
 @pytest.mark.parametrize("how", ["variable", "argument"])
 def test_a_blocking_wait_raises_and_aborts_the_communicator(how):
     def program(rank):
-        tensor = connect(rank, BLOCKING_WAIT=str(int(how == "variable")))
+        tensor = connect(rank, BLOCKING_WAIT=str(int(how == "variable")), ASYNC_ERROR_HANDLING="2")
         if rank == 0:
             limit = [timedelta(seconds=2)] * (how == "argument")
             first = error_of(dist.all_reduce(tensor, async_op=True).wait, *limit)
@@ -77,8 +89,12 @@ def test_a_blocking_wait_raises_and_aborts_the_communicator(how):
 
     result = dryrank.run(program, 2)
     first, second = result.values[0]
-    assert first.startswith(f"DistBackendError: {TIMED_OUT}{10 if how == 'variable' else 2}000")
-    assert second == "DistBackendError: NCCL communicator was aborted on rank 0. "
+    waited = "10000" if how == "variable" else "2000"
+    assert first.startswith(f"DistBackendError: {TIMED_OUT}{by_nccl(waited, '')}")
+    assert second == by_nccl(
+        "DistBackendError: NCCL communicator was aborted on rank 0. ",
+        "RuntimeError: NCCL operation timed out",
+    )
 
 
 def test_the_clock_of_an_operation_starts_when_it_is_queued():
@@ -91,7 +107,7 @@ def test_the_clock_of_an_operation_starts_when_it_is_queued():
 
     result = dryrank.run(program, 2)
     assert verdict(result) == ("timeout", "slow-rank", [1])
-    assert "SeqNum=3" in result.ranks[0].stderr
+    assert by_nccl("SeqNum=3", "Operation timed out after 10") in result.ranks[0].stderr
 
 
 def reduce_thrice(rank):
@@ -106,7 +122,7 @@ def test_nobody_notices_a_dead_peer_before_the_watchdog():
     result = on_nccl(reduce_thrice, 3, faults=[fault], timeout=10, teardown=False)
     assert verdict(result) == ("crash", "died", [2])
     assert [rank.error.type for rank in result.ranks] == ["SIGABRT", "SIGABRT", "SIGKILL"]
-    assert round(result.virtual_seconds) == 70
+    assert round(result.virtual_seconds) == ABORTED_AFTER
 
 
 @pytest.mark.parametrize("backend", ["nccl", "ucc"])
@@ -143,31 +159,44 @@ def test_a_fault_that_passes_in_time_only_delays(backend, fault):
     assert (result.values, round(result.virtual_seconds)) == ([[27.0] * 3] * 3, 5)
 
 
-def test_without_rank_0_the_first_operation_times_out_in_the_store():
-    def program(rank):
-        return error_of(dist.all_reduce, torch.ones(1, device=rank)) if rank else time.sleep(99)
+def connect_and_reduce(rank, store):
+    store.set_timeout(timeout := timedelta(seconds=10))
+    size = int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.all_reduce(torch.ones(1, device=rank))
 
-    assert (
-        on_nccl(program, timeout=10)
-        .values[1]
-        .startswith("DistBackendError: [1] is setting up NCCL communicator and retrieving")
+
+def test_without_rank_0_connecting_times_out_in_the_store():
+    def program(rank):
+        store = dist.TCPStore("localhost", 29500, 2, is_master=rank == 0)
+        return error_of(connect_and_reduce, rank, store) if rank else time.sleep(99)
+
+    error = dryrank.run(program, 2).values[1]
+    assert error.startswith(
+        by_nccl("DistBackendError: [1] is setting up NCCL communicator", "DistStoreError: wait")
     )
 
 
-def test_without_another_rank_the_first_operation_waits_for_ever():
+def test_without_another_rank_connecting_waits_for_ever():
     def program(rank):
-        if rank < 2:
-            dist.all_reduce(torch.ones(1, device=rank))
+        store = dist.TCPStore("localhost", 29500, 3, is_master=rank == 0)
+        return connect_and_reduce(rank, store) if rank < 2 else None
 
-    result = on_nccl(program, 3)
+    result = dryrank.run(program, 3)
     assert (statuses(result), result.culprits) == (["stuck", "stuck", "finished"], [2])
 
 
 def test_two_ranks_on_one_gpu_are_refused():
-    result = on_nccl(lambda rank: dist.all_reduce(torch.ones(1).cuda(0)))
+    result = on_nccl(lambda rank: dist.all_reduce(torch.ones(1).cuda(0)), gpus=1)
     error = next(rank.error for rank in result.ranks if rank.error)
     assert (result.outcome, error.type) == ("crash", "DistBackendError")
     assert "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device" in error.message
+
+
+def test_a_forgotten_set_device_is_the_programs_error():
+    result = on_nccl(lambda rank: dist.all_reduce(torch.ones(1).cuda()))
+    expected = by_nccl("Duplicate GPU", "Expected tensor on cuda:1 but found tensor on cuda:0")
+    assert (result.outcome, expected in result.ranks[1].error.message) == ("crash", True)
 
 
 def test_ranks_on_two_nodes_may_use_the_same_gpu_number():

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import dryrank
 from tests.running import error_of, lines, run, values, verdict
+from tests.torch_versions import by_nccl
 
 on_nccl = functools.partial(run, backend="nccl")
 nccl_values = functools.partial(values, backend="nccl")
@@ -109,7 +110,7 @@ def test_both_directions_of_a_pair_share_a_stream():
     assert verdict(on_nccl(program))[:2] == ("hang", "deadlock")
 
 
-def test_a_batched_message_never_meets_an_unbatched_one():
+def test_a_batched_message_meets_an_unbatched_one_only_on_a_shared_communicator():
     def program(rank):
         tensor = torch.ones(1, device=rank)
         dist.all_reduce(tensor)
@@ -118,7 +119,7 @@ def test_a_batched_message_never_meets_an_unbatched_one():
         else:
             dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, 1)])[0].wait()
 
-    assert on_nccl(program).outcome == "hang"
+    assert on_nccl(program).outcome == by_nccl("hang", "ok")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 
 from tests.behaviours.calls import no_findings, options, own_gpu, store_for
 from tests.running import error_of
+from tests.torch_versions import by_nccl
 
 pytestmark = [pytest.mark.ranks(2, backend="nccl"), pytest.mark.only_on("nccl"), no_findings]
 
@@ -326,7 +327,7 @@ def test_the_backend_can_be_built_directly_with_options(rank):
         backend.size(),
         settings,
         torch.cat(totals).tolist(),
-    ) == ("nccl", rank, 2, (True, 45, 4), [3, 2])
+    ) == (by_nccl("nccl", "nccl2"), rank, 2, (True, 45, 4), [3, 2])
 
 
 def test_one_group_serves_many_tests_even_after_refusals(rank):

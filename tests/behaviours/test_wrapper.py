@@ -25,8 +25,12 @@ def by_the_variable(name, timeout):
 
 def by_hand(name, timeout):
     rank, size, store = dist.get_rank(), dist.get_world_size(), store_for(name)
-    kind = dist.ProcessGroupNCCL if dist.get_backend() == "nccl" else dist.ProcessGroupGloo
-    inner = kind(store, rank, size, timeout=timeout)
+    if dist.get_backend() == "nccl":
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        inner = dist.ProcessGroupNCCL(store, rank, size, options)
+    else:
+        inner = dist.ProcessGroupGloo(store, rank, size, timeout=timeout)
     return distributed_c10d._create_process_group_wrapper(inner, name, store, rank, size, timeout)
 
 

@@ -22,6 +22,7 @@ from emulator.intercept.gloo_backend import PLANNERS
 from emulator.intercept.gpus.placement import device_of, tensors_among
 from emulator.intercept.rank import current
 from tests import running
+from tests.torch_versions import NCCL_IS_NCCL2
 
 STEPS = 3
 BATCH = 8
@@ -86,7 +87,8 @@ def test_ddp_with_a_fused_optimizer_equals_one_process_on_either_host(values, is
     assert matches(values(program, gpus=2, isolation=isolation), expected)
 
 
-def test_ddp_takes_a_module_over_several_gpus(values):
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_ddp_takes_a_module_over_several_gpus_except_on_nccl2(backend):
     class Split(nn.Module):
         def __init__(self, first, second):
             super().__init__()
@@ -100,7 +102,11 @@ def test_ddp_takes_a_module_over_several_gpus(values):
         model = DistributedDataParallel(Split(2 * rank, 2 * rank + 1))
         return train(model, f"cuda:{2 * rank}", rank, 2)
 
-    assert matches(values(program, gpus=4), train(network()))
+    if backend == "nccl" and NCCL_IS_NCCL2:
+        error = running.run(program, backend=backend, gpus=4).ranks[1].error
+        assert error.message == "Expected tensor on cuda:1 but found tensor on cuda:2"
+    else:
+        assert matches(running.values(program, backend=backend, gpus=4), train(network()))
 
 
 def test_a_comm_hook_gets_buckets_on_the_gpu(values):

@@ -250,7 +250,7 @@ def test_a_callback_can_end_a_wait_outside_torch():
     def program(rank):
         event = threading.Event()
         dist.barrier(async_op=True).get_future().then(lambda _: event.set())
-        return event.wait(3), torch.jit.wait(dist.barrier(async_op=True).get_future())
+        return event.wait(3), torch._C.wait(dist.barrier(async_op=True).get_future())
 
     assert values(program) == [(True, [])] * 2
 

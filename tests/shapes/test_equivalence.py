@@ -3,7 +3,6 @@
 import random
 
 import pytest
-import torch.distributed as dist
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -14,12 +13,8 @@ from tests.shapes.comparing import both_ways
 from tests.shapes.programs import Writer
 
 scenarios = st.randoms(use_true_random=True).map(lambda source: Writer(source).scenario())
-as_of_2_13 = pytest.mark.skipif(
-    not hasattr(dist, "all_gather_single"), reason="on shapes, calls have the names of torch 2.13"
-)
 
 
-@as_of_2_13
 @settings(max_examples=40)
 @given(scenarios)
 def test_shapes_give_the_result_that_data_gives(scenario):
@@ -27,7 +22,6 @@ def test_shapes_give_the_result_that_data_gives(scenario):
     assert results[0] == results[1]
 
 
-@as_of_2_13
 @pytest.mark.slow
 @pytest.mark.parametrize("start", range(0, 3000, 500))
 def test_so_do_thousands_of_scenarios(start):

@@ -165,7 +165,7 @@ def _run_again(
 
 
 class Graph:
-    def __init__(self, gpus: Gpus, keep_graph: bool = False) -> None:
+    def __init__(self, gpus: Gpus, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         self._gpus = gpus
         self._recording = contextlib.ExitStack()
         self._capturing: _Recorder | None = None
