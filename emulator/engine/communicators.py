@@ -82,7 +82,7 @@ class Communicators:
         enrolment, trace = request.enrolment, self._world.trace
         if (store := handle.server.data.id if handle else -1) != enrolment.store:
             enrolment = enrolment._replace(store=store)
-        alike, at = self._namesakes_of(enrolment), enrolment.position
+        alike, at = self._namesakes_of(enrolment, request.split), enrolment.position
         if (turn := alike.enrolled[at]) == len(alike.groups):
             members = enrolment.declared or tuple(range(enrolment.size))  # until they come
             name, is_default = enrolment.name, enrolment.is_default
@@ -101,9 +101,12 @@ class Communicators:
             self.default_seats.append(seat)
         return group.id
 
-    def _namesakes_of(self, own: Enrolment) -> _Namesakes:
+    def _namesakes_of(self, own: Enrolment, split: tuple[int, int] | None) -> _Namesakes:
+        """The members of a split find each other through its parent, whatever they call it."""
         # The members stay out of the key: each of them would hash them all.
-        known = self._namesakes[own.store, own.prefix, own.name, own.size, own.is_default]
+        known = self._namesakes[
+            split or (own.store, own.prefix, own.name), own.size, own.is_default
+        ]
         for each in known:
             if each.declared is own.declared or each.declared == own.declared:
                 return each

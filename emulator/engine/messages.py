@@ -158,6 +158,7 @@ class Enrol(NamedTuple):
     site: Site
     backend: str
     watch: nccl.Watch | None
+    split: tuple[int, int] | None = None  # the parent group, and which of its splits makes this one
 
 
 class Lane(NamedTuple):

@@ -69,6 +69,7 @@ class Creation:
         self.name, self.description = "unnamed", "undefined"
         self.members: tuple[int, ...] = ()
         self.is_default = False
+        self.split: tuple[int, int] | None = None  # as in `Enrol`
 
 
 @contextlib.contextmanager

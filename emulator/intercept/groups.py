@@ -140,7 +140,7 @@ def _split(
             for kind in on_gloo:
                 attach(group, kind, gloo)
         if nccl is not None:
-            child = nccl.child(store, positions, opts)
+            child = nccl.child_of_the_split(store, positions, opts)
             child.set_timeout(timeout)
             for kind in sources.keys() - on_gloo:
                 attach(group, kind, child)
@@ -228,6 +228,9 @@ def install(patches: Patches) -> None:
     for name, stand_in in _STAND_INS.items():
         for module in (dist, distributed_c10d, _c10d) if stand_in.real is None else ():
             patches.set(module, name, stand_in)
+    if not versions.lack_of(versions.LEGACY) and "NCCL" not in dist.Backend._plugins:
+        # torch reads TORCH_DIST_USE_NCCL2 once in a process, and the next run may set another.
+        patches.callback(dist.Backend._plugins.pop, "NCCL", None)
     if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
         patches.wrap(distributed_c10d, "_maybe_attach_flight_recorder", _attach_flight_recorder)
     patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)

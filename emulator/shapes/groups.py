@@ -102,17 +102,16 @@ class Groups(Roster):
         is_member = world.enrolment.position in members
         if is_local and not is_member:
             return None
-        name = self._score.hashed_name(members, len(self._alive)) if is_local else self._count()
+        name = self._hashed_name(members) if is_local else self._count()
         if self._faults and during:
             yield from self._faults.fire(during)
         if not is_local:
             self._player.tell(NewGroup(world.id, name, members, is_member, self._player.site))
-        if isinstance(world, Nccl2):
-            yield from world.split()
+        split = (yield from world.split()) if isinstance(world, Nccl2) else None
         if not is_member:
             return None
         own = self._enrolment(f"{self._prefix}{name}//", name, members, is_default=False)
-        return (yield from self._join(own, label, members, timeout))
+        return (yield from self._join(own, label, members, timeout, split))
 
     def destroy(self, options: OnGroup) -> Play[None]:
         if options.group == DEFAULT_GROUP and DEFAULT_GROUP not in self.backends:
@@ -132,6 +131,11 @@ class Groups(Roster):
     def _count(self) -> str:
         self._counted += 1
         return str(self._counted - 1)
+
+    def _hashed_name(self, members: tuple[int, ...]) -> str:
+        """From torch 2.14 such a group is counted too, and the count goes into its name."""
+        so_far = int(self._count()) if self._score.counts_every_group else len(self._alive)
+        return self._score.hashed_name(members, so_far)
 
     def _numbered(self, members: tuple[int, ...]) -> tuple[int, ...]:
         try:
@@ -169,7 +173,12 @@ class Groups(Roster):
         return Enrolment(RUN_STORE, prefix, name, position, len(members), declared, is_default)
 
     def _join(
-        self, own: Enrolment, description: str, members: tuple[int, ...], timeout: int
+        self,
+        own: Enrolment,
+        description: str,
+        members: tuple[int, ...],
+        timeout: int,
+        split: tuple[int, int] | None = None,
     ) -> Play[Backend]:
         backend: Backend
         if (watch := self._score.watch) and watch.is_nccl2:
@@ -187,6 +196,6 @@ class Groups(Roster):
             backend = Ucc(self.gpu, None, own, description, members, timeout)
         else:
             backend = Gloo(self._player, own, description, members, timeout)
-        yield from backend.join()
+        yield from backend.join(split) if isinstance(backend, Nccl2) else backend.join()
         self._alive.append(backend)
         return backend

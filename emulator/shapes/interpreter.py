@@ -103,9 +103,9 @@ class Interpreter:
             yield from player.sleep_until(until)
         else:
             assert isinstance(backend, Streamed)
-            flight = backend.take_back(stride.post)
+            flight, since = backend.take_back(stride.post), player.now
             yield from player.hear(reply)
-            yield from player.wait(flight, stride.site)
+            yield from player.wait(flight, stride.site, since=since)
 
     def _take(self, part: Part) -> Play[None]:
         if part.action == "attempt":

@@ -19,12 +19,12 @@ class Nccl(Streamed):
     name = "nccl"
     error_type = "DistBackendError"
 
-    def join(self) -> Play[None]:
+    def join(self, split: tuple[int, int] | None = None) -> Play[None]:
         self._batch: list[Queued] | None = None
         # torch counts a batch as one, and also counts a call that then fails to connect.
         self._messages = self._extra = 0
         self._is_aborted = False
-        return super().join()
+        return super().join(split)
 
     def limit_of(self, call: Invocation, timeout: int) -> int | None:
         return timeout or self.timeout * self.raises_when_blocking or None

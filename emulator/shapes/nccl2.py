@@ -15,19 +15,20 @@ class Nccl2(Nccl):
     __slots__ = ("_gave_up_at", "_splits")
     watch: nccl.Watch
 
-    def join(self) -> Play[None]:
+    def join(self, split: tuple[int, int] | None = None) -> Play[None]:
         self._gave_up_at: int | None = None  # when a wait timed out
         self._splits = 0
-        yield from super().join()
-        lane = WHOLE_GROUP._replace(uses_the_store=self.enrolment.is_default)
+        yield from super().join(split)
+        lane = WHOLE_GROUP._replace(uses_the_store=split is None)
         yield from self._meet(lane)
         self._connected = (WHOLE_GROUP,)
 
-    def split(self) -> Play[None]:
+    def split(self) -> Play[tuple[int, int]]:
         """Every member takes part, in the new group or not."""
         yield from self._check_the_communicator()
         self._splits += 1
         yield from self._meet(Lane(f"0/split {self._splits}", uses_the_store=False))
+        return self.id, self._splits
 
     def _meet(self, lane: Lane) -> Play[None]:
         player = self.player

@@ -131,8 +131,10 @@ class Player:
             at_least_once = False
             yield from self._block(Sleep(until, self.site, polls=0))
 
-    def wait(self, flight: Flight, site: Site, timeout: int | None = None) -> Play[None]:
-        since = self.now
+    def wait(
+        self, flight: Flight, site: Site, timeout: int | None = None, since: int | None = None
+    ) -> Play[None]:
+        since = self.now if since is None else since
         while not flight.done:
             if self._undelivered:
                 yield from self._deliver()

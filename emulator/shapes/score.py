@@ -104,6 +104,7 @@ class Score:
         forms = (FORMS.get(step.action) for step in every_step(program.steps))
         self.has_messages = any(form and form.kind in POINT_TO_POINT for form in forms)
         self.implementation, self.watch = implementation_of(job), watch_of(job)
+        self.counts_every_group = versions.release() >= (2, 14)
         given = as_torch_takes_it(from_seconds(job.timeout or 0))
         self.timeout = given or (nccl.DEFAULT_TIMEOUT if self.watch else gloo.DEFAULT_TIMEOUT)
         counted = (fault.ranks for fault in job.faults if not fault.has_timer)

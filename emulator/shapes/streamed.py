@@ -125,8 +125,8 @@ class Streamed(Backend):
     def connecting_timeout(self) -> int:
         return self.gpu.patience
 
-    def join(self) -> Play[None]:
-        request = Enrol(self.enrolment, self.player.site, self.name, self.watch)
+    def join(self, split: tuple[int, int] | None = None) -> Play[None]:
+        request = Enrol(self.enrolment, self.player.site, self.name, self.watch, split)
         self.id = yield from self.player.ask(request)
 
     def connect(self, lanes: Sequence[Lane], site: Site, gpu: int | None) -> Play[None]:

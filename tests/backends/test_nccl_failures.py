@@ -193,8 +193,8 @@ def test_two_ranks_on_one_gpu_are_refused():
     assert "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device" in error.message
 
 
-def test_a_forgotten_set_device_is_the_programs_error():
-    result = on_nccl(lambda rank: dist.all_reduce(torch.ones(1).cuda()))
+def test_a_tensor_on_another_ranks_gpu_is_the_programs_error():
+    result = on_nccl(lambda rank: dist.all_reduce(torch.ones(1).cuda(0)))
     expected = by_nccl("Duplicate GPU", "Expected tensor on cuda:1 but found tensor on cuda:0")
     assert (result.outcome, expected in result.ranks[1].error.message) == ("crash", True)
 

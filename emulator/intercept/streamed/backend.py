@@ -13,7 +13,7 @@ import torch.distributed as dist
 from emulator.backends import nccl
 from emulator.engine.messages import Connect, Enrol, Lane, Launch, Post
 from emulator.intercept import posting
-from emulator.intercept.backends import Backend
+from emulator.intercept.backends import Backend, Creation
 from emulator.intercept.gpus.devices import Gpus
 from emulator.intercept.gpus.placement import unobserved
 from emulator.intercept.gpus.streams import Stream
@@ -52,7 +52,9 @@ class StreamedBackend(Backend):
         self.connected: set[Lane] = set()
         self._inputs, self._outputs = Index[StreamFlight](), Index[StreamFlight]()  # in flight
         self._streams: dict[tuple[int, Hashable], Stream] = {}
-        request = Enrol(self.enrolment, capture_site(), self.NAME, watch)
+        made = self.owner.part(Creation)
+        request = Enrol(self.enrolment, capture_site(), self.NAME, watch, made.split)
+        made.split = None
         self._joined(self.owner.ask(request), timeout)
 
     def timeout_of(self, call: Invocation) -> int:

@@ -111,7 +111,7 @@ class ProcessGroupNCCL2(ProcessGroupNCCL):
         self, store: dist.Store, ranks: Sequence[int], options: Any
     ) -> ProcessGroupNCCL | None:
         self.perform_nocolor_split(self.device_to_split_on())
-        return self.child(store, list(ranks), options) if self.rank() in ranks else None
+        return self.child_of_the_split(store, ranks, options) if self.rank() in ranks else None
 
     def _childs_type(self) -> type[ProcessGroupNCCL]:
         return ProcessGroupNCCL2  # also of the lazy variant, which splits only its main part

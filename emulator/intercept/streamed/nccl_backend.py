@@ -52,6 +52,8 @@ class ProcessGroupNCCL(StreamedBackend):
             raise ValueError(nccl.NO_GPUS)
         if options is None or isinstance(options, timedelta):
             options = nccl_options.Options(_timeout=options or nccl_options.DEFAULT_TIMEOUT)
+        if (parent := options.split_from) is not None:  # it is split when this one connects
+            owner.part(Creation).split = parent.group.id, parent.comm_split_count() + 1
         made = owner.part(_Made)
         self.uid, made.count = made.count, made.count + 1
         self._watch = self._read_the_watch(owner, rank)
@@ -198,7 +200,14 @@ class ProcessGroupNCCL(StreamedBackend):
     def device_to_split_on(self) -> torch.device | None:
         return self.bound_device_id
 
-    def child(self, store: dist.Store, positions: Sequence[int], options: Any) -> ProcessGroupNCCL:
+    def child_of_the_split(
+        self, store: dist.Store, positions: Sequence[int], options: Any
+    ) -> ProcessGroupNCCL:
+        """Of the split that this group has just made."""
+        self.owner.part(Creation).split = self.group.id, self._splits
+        return self._child(store, positions, options)
+
+    def _child(self, store: dist.Store, positions: Sequence[int], options: Any) -> ProcessGroupNCCL:
         """A group of some of the members, which is connected when this returns."""
         options = copy.deepcopy(options or self.options)
         options.split_from = None
@@ -226,7 +235,7 @@ class ProcessGroupNCCL(StreamedBackend):
         self.abort() if shrink_flags & _SHRINK_ABORT else self._finish()
         staying = [position for position in range(size) if position not in excluded]
         with creating(self.owner, name := f"without {excluded}", self.members_at(staying)):
-            return self.child(dist.PrefixStore(f"{name}/", self.store), staying, opts_override)
+            return self._child(dist.PrefixStore(f"{name}/", self.store), staying, opts_override)
 
     def _is_initialized(self) -> bool:
         return WHOLE_GROUP in self.connected
