@@ -27,6 +27,12 @@ class Refusal(NamedTuple):
     message: str
 
 
+class NotEmulated(NamedTuple):
+    """An answer for which the rank refuses the call, as `unsupported`."""
+
+    what: str
+
+
 SERVER_GONE = Refusal(
     "DistNetworkError",
     "Failed to recv, got 0 bytes. Connection was likely closed. "

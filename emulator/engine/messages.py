@@ -191,6 +191,7 @@ class OpenStore(NamedTuple):
     is_server: bool = False
     wait_for_clients: bool = False
     multi_tenant: bool = False
+    node: int = 0
 
 
 class StoreCall(NamedTuple):

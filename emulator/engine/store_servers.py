@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from emulator.backends import stores
-from emulator.backends.stores import Flavour, Refusal
+from emulator.backends.stores import Flavour, NotEmulated, Refusal
 from emulator.engine.addresses import Addresses
 from emulator.engine.messages import RUN_STORE, OpenStore
 from emulator.engine.store_data import StoreData
@@ -18,6 +18,7 @@ from emulator.trace.records import PARENT, Connecting, Wait
 from emulator.trace.source import Site
 
 _FIRST_FREE_PORT = 49152
+Opened = tuple[int, int] | Refusal | NotEmulated
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class Server:
     port: int = 0
     host: Rank | None = None  # None for the launcher's, and for stores with no server
     multi_tenant: bool = False
+    node: int = 0
     tenants: int = 0
     joined: int = 0
     closed_by: list[Rank | None] = field(default_factory=list)
@@ -106,7 +108,7 @@ class Servers:
     def _new_data(self, flavour: Flavour) -> StoreData:
         return StoreData(next(self._ids), flavour)
 
-    def open(self, rank: Rank, request: OpenStore) -> Steps[tuple[int, int] | Refusal]:
+    def open(self, rank: Rank, request: OpenStore) -> Steps[Opened]:
         """A handle, and the port."""
         if request.flavour is Flavour.HASH:
             return self._register(Handle(Server(self._new_data(Flavour.HASH)), rank, request))
@@ -135,14 +137,18 @@ class Servers:
         self._world.trace.connectings.append(connecting)
         return connecting
 
-    def _serve(self, rank: Rank, request: OpenStore) -> Steps[tuple[int, int] | Refusal]:
+    def _serve(self, rank: Rank, request: OpenStore) -> Steps[Opened]:
         world = self._world
         free_ports = (p for p in itertools.count(_FIRST_FREE_PORT) if p not in self._ports)
         port = request.port or next(free_ports)
         server = self._ports.get(port)
         if server is None:
-            server = Server(self._new_data(Flavour.TCP), port, rank, request.multi_tenant)
+            server = Server(
+                self._new_data(Flavour.TCP), port, rank, request.multi_tenant, request.node
+            )
             self._ports[port] = server
+        elif server.node != request.node:  # a client's host name would have to tell them apart
+            return NotEmulated(f"TCPStore servers on port {port} of two nodes")
         elif not (server.host is rank and server.multi_tenant and request.multi_tenant):
             return stores.port_taken(port)
         server.tenants += 1

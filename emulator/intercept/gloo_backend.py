@@ -59,9 +59,12 @@ class ProcessGroupGloo(Backend):
         size: int,
         timeout: Any = dist.default_pg_timeout,
         options: Any = None,
+        enable_reconfigure: bool = False,
         **newer_options: object,
     ) -> None:
         super().__init__(store, rank, size)
+        if enable_reconfigure:
+            self.owner.refuse("a group with enable_reconfigure")
         if not isinstance(options or timeout, timedelta):
             options = options or timeout
             timeout = options._timeout

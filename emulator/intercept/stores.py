@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch.distributed as dist
 
-from emulator.backends.stores import Flavour
+from emulator.backends.stores import Flavour, NotEmulated
 from emulator.engine.messages import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.faults.model import STORE_CALLS
 from emulator.intercept import injector as faults
@@ -81,7 +81,10 @@ class _Lease:
 
 def _connect(request: OpenStore) -> _Connection:
     rank = own_rank("opening a store")
-    handle, port = rank.ask(request)
+    opened = rank.ask(request._replace(node=rank.job.place(rank.index)[0]))
+    if isinstance(opened, NotEmulated):
+        rank.refuse(opened.what)
+    handle, port = opened
     return _Connection(handle, port, _Lease(rank, handle))
 
 

@@ -123,3 +123,19 @@ def test_recurrent_convolutional_and_sparse_layers_train():
         return [t.get_device() for t in (loss, table.weight.grad, lstm.bias_hh_l0.grad, lengths)]
 
     assert alone(program) == [1, 1, 1, -1]
+
+
+@pytest.mark.parametrize("left_behind", ["input", "state", "layer"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_recurrent_layer_refuses_an_argument_that_is_on_the_cpu(left_behind, is_packed):
+    def program():
+        parts = {"input": torch.ones(3, 2, 4), "state": torch.ones(1, 2, 4), "layer": nn.GRU(4, 4)}
+        words, state, layer = (
+            it if name == left_behind else it.cuda() for name, it in parts.items()
+        )
+        words = nn.utils.rnn.pack_padded_sequence(words, [3, 2]) if is_packed else words
+        with pytest.raises(RuntimeError) as raised:
+            layer(words, state)
+        return str(raised.value)
+
+    assert alone(program).startswith("Expected all tensors to be on the same device")

@@ -179,3 +179,13 @@ def test_rendezvous_without_a_rank_gives_the_real_errors(tmp_path):
     ]
     on_file = dryrank.run(program, 2, args=(f"file://{tmp_path}/store",))
     assert on_file.values == ["RuntimeError: Wait timeout"] * 2
+
+
+@pytest.mark.parametrize(("nodes", "outcome"), [(1, "crash"), (2, "undecided")])
+def test_two_servers_on_one_port_are_the_programs_fault_only_on_one_node(nodes, outcome):
+    def program(rank):
+        store = TCPStore("localhost", 29600, is_master=True)
+        time.sleep(1)
+        store.set("key", "value")
+
+    assert dryrank.run(program, 2, nodes=nodes).outcome == outcome

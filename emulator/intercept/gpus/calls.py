@@ -33,7 +33,7 @@ _RANDOM = re.compile(
 _LED_BY_THE_FIRST = frozenset(
     {"copy_", "_foreach_copy_", "view_as", "reshape_as", "expand_as", "resize_as_", "is_same_size"}
     | {"is_set_to", "result_type", "_has_compatible_shallow_copy_type", "tensor_split", "ctc_loss"}
-    | {"lstm", "gru", "rnn_tanh", "rnn_relu", "module_load", "new_tensor", "new_full"}
+    | {"module_load", "new_tensor", "new_full"}
     | {
         "view",
         "reshape",
@@ -46,6 +46,7 @@ _LED_BY_THE_FIRST = frozenset(
         "new_empty",
     }
 )
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
 _NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '\w*CPU' backend")
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -157,6 +158,8 @@ def _common_device(
                 "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
             )
         return places[0]
+    if name in _RECURRENT and not tensors[1].is_floating_point():  # a packed sequence's sizes
+        tensors, places = [tensors[0], *tensors[2:]], [places[0], *places[2:]]
     counted = [
         place
         for tensor, place in zip(tensors, places, strict=True)
