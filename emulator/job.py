@@ -117,6 +117,7 @@ class Job:
     variables: tuple[tuple[str, str], ...] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
     hash_seeds: int = DEFAULT_HASH_SEEDS
+    rank_hash_seeds: tuple[int, ...] = ()  # each rank's, where an exploration chooses them
     survey: Survey | None = None
     master_addr: str = DEFAULT_MASTER_ADDR
     master_port: int = DEFAULT_MASTER_PORT
@@ -188,6 +189,9 @@ class Job:
         """A 32-bit seed that depends on the run's seed and these two alone."""
         text = f"{self.seed} {purpose} {index}".encode()
         return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "big")
+
+    def hash_seed(self, number: int) -> int:
+        return self.derive("hash", number)
 
     def seed_for(self, purpose: str, rank: int) -> int:
         """A rank that is started anew gets other random numbers, as a real one does."""

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
 from emulator.engine.choices import Choices
@@ -152,7 +152,8 @@ def _processes(job: Job, echo: Echo | None) -> Iterator[Hosts]:
         try:
             _allow_open_files(4 * job.world)
             hosts.extend(ProcessHost(index, folder, echo) for index in range(job.world))
-            if isinstance(job.program, Function) and can_fork() and _can_fork_the_caller():
+            has_the_callers_seed = isinstance(job.program, Function) and not job.rank_hash_seeds
+            if has_the_callers_seed and can_fork() and _can_fork_the_caller():
                 _fork_the_caller(job, hosts, folder)
             else:
                 _spawn(job, hosts, folder, servers)
@@ -256,12 +257,27 @@ def preloads_of(program: Script | Function) -> Preloads:
     return Preloads((*program.preloads, *torch_imports.expected_of(program)))
 
 
+def warm_up(job: Job, hash_seeds: Iterable[int]) -> None:
+    """Has the fork servers that later runs will need make their imports side by side."""
+    preloads = preloads_of(job.program)
+    with pool_for_a_run() as pool:
+        for seed in hash_seeds if can_fork() else ():
+            server = pool.get((*preloads.variables, ("PYTHONHASHSEED", str(seed))))
+            server.prepare(Prepare(preloads, tuple(job.environment(0)), import_path()))
+
+
+def fixed_hash_seed() -> str | None:
+    """A seed that the user has fixed holds for all ranks, as under torchrun."""
+    fixed = os.environ.get("PYTHONHASHSEED", "")
+    return None if fixed in ("random", "") else fixed
+
+
 def _hash_seeds(job: Job) -> list[str]:
-    """One for each rank. A seed that the user has fixed holds for all, as under torchrun."""
-    if (fixed := os.environ.get("PYTHONHASHSEED", "random")) not in ("random", ""):
-        return [fixed] * job.world
-    count = job.hash_seeds if isinstance(job.program, Script) else 1
-    return [str(job.derive("hash", rank % count)) for rank in range(job.world)]
+    """One for each rank. Those of a replay file may be for fewer."""
+    if chosen := job.rank_hash_seeds:
+        return [str(chosen[rank % len(chosen)]) for rank in range(job.world)]
+    count = job.hash_seeds if job.is_script else 1
+    return [fixed_hash_seed() or str(job.hash_seed(rank % count)) for rank in range(job.world)]
 
 
 def pickled(job: Job) -> bytes:

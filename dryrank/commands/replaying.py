@@ -36,7 +36,8 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
                 replayed = replayed._replace(result=result)
             result, text = replayed.result, replaying.describe(replayed)
             if target:
-                recording.save(target, subject, replayed.runs, result)
+                notes = recording.save(target, subject, replayed.runs, result)
+                text += "".join(f"\n\nnote: {it}" for it in notes)
     say_after_the_ranks(text, result, echo)
     summary = result.unmet[0] if result.unmet else result.outcome
     judgement = Judgement(result.passed, summary, text, result.to_dict, result)

@@ -16,6 +16,9 @@ STRATEGIES = ("mixed", "pct", "random", "complete")
 DEFAULT_RUNS = 100
 
 _MOST_ENUMERATED = 10_000  # unless the user asks for more
+# For varying hash seeds, whose interpreters take seconds to start.
+_FEWEST_RUNS = 4
+_SHORTEST_BUDGET = 10
 
 # Takes the runs made, the runs to make, and what is going on.
 Progress = Callable[[int, float, str], None]
@@ -37,6 +40,13 @@ class Effort:
         if self.strategy == "complete":
             return self.runs
         return min(self.runs / 2, _MOST_ENUMERATED)
+
+    @property
+    def runs_for_hash_seeds(self) -> int | None:
+        """At most; None for no limit. One run alone would have nothing to be compared with."""
+        if self.runs < _FEWEST_RUNS or (self.budget or math.inf) < _SHORTEST_BUDGET:
+            return 0
+        return None if self.runs == math.inf else max(int(self.runs) // 3, 2)
 
 
 def checked_effort(

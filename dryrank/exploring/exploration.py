@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -68,12 +69,19 @@ class Exploration:
         return self.result.to_dict() | whole
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the failing run as a replay file."""
-        from dryrank.exploring.recording import save
+        """Write the failing run as a replay file. If that holds arguments, it warns."""
+        for notice in write_replay_file(self, path):
+            self.notices.append(notice)
+            warnings.warn(notice, stacklevel=2)
 
-        if (found := self._search.found) is None:
-            raise InputError("no run failed, so there is nothing to save")
-        save(path, self._search.subject, self._search.runs_to_keep(), found.result)
+
+def write_replay_file(exploration: Exploration, path: str | os.PathLike[str]) -> list[str]:
+    """Gives what the user should be told of it."""
+    from dryrank.exploring.recording import save
+
+    if (found := (search := exploration._search).found) is None:
+        raise InputError("no run failed, so there is nothing to save")
+    return save(path, search.subject, search.runs_to_keep(), found.result)
 
 
 def has_a_failing_run(exploration: Exploration) -> bool:

@@ -21,6 +21,7 @@ from dryrank.values import brief
 ASPECTS = ("values", "stdout", "stderr")
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
+_NUMERIC = (int, float, complex, np.ndarray)
 _DEEPEST = 30
 _LONG = 64  # elements, past which a list of numbers counts as one part
 _WORD = re.compile(r"[\w.+-]+|\S")
@@ -45,6 +46,7 @@ class Outputs:
     """Taken at once, since on threads a value may be an object that the next run changes."""
 
     def __init__(self, result: Result, varies: Collection[str] = ()) -> None:
+        self.varies = varies
         self._texts: dict[tuple[int, str], str] = {}
         self._leaves: dict[Part, _Leaf] = {}
         result = result.attempts[-1]  # how far ranks got before a restart is no result
@@ -70,6 +72,12 @@ class Outputs:
             ours, theirs = self._texts.get(key, ""), other._texts.get(key, "")
             for path in _different_words(ours, theirs) if ours != theirs else ():
                 yield Part(*key, path)
+
+    def numbers(self) -> dict[Part, np.ndarray[Any, Any]]:
+        """The tensors, arrays and numbers among the return values."""
+        shown = {part: leaf.shown for part, leaf in self._leaves.items()}
+        arrays = {part: np.asarray(it) for part, it in shown.items() if isinstance(it, _NUMERIC)}
+        return {part: it for part, it in arrays.items() if it.dtype.kind in "biufc"}
 
     def contrast(self, other: Outputs, part: Part) -> tuple[str, str]:
         """What a rank does with this part in each run. Both complete "rank 0 ..."."""

@@ -53,7 +53,7 @@ class Comparer:
         if not (self.is_on and one.result.outcome == other.result.outcome == "ok"):
             return []
         if (compare := self.subject.compare) is None:
-            parts = (it for it in one.outputs.differences(other.outputs) if it not in self.noise)
+            parts = (it for it in self._parts_that_differ(one, other) if it not in self.noise)
             return list(itertools.islice(parts, _MOST_PARTS))
         try:
             answer = self.has_given_up or compare(one.result, other.result)
@@ -66,6 +66,9 @@ class Comparer:
             raise
         except BaseException:  # pytest's failures are no Exception
             return [_WHOLE]
+
+    def _parts_that_differ(self, one: Run, other: Run) -> Iterator[Part]:
+        return one.outputs.differences(other.outputs)
 
     def learn_noise(self, one: Run, again: Run) -> None:
         self.noise.update(self._differences(one, again))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,8 @@ def save(
     runs: Sequence[Run],
     result: Result,
     program: Program | None = None,
-) -> None:
+) -> list[str]:
+    """Gives what the user should be told of the file."""
     home, operations = Path(path).resolve().parent, dict[str, int]()
     saved, cause = [_saved(run, operations) for run in runs], cause_of(result)
     content = ReplayFile(
@@ -59,6 +60,17 @@ def save(
         operations=list(operations),
     )
     replay_file.write(path, content)
+    advice = "Look for tokens and passwords in it before you commit or share it."
+    return [f"{os.fspath(path)} holds {what}. {advice}" for what in _private(content.program)]
+
+
+def _private(program: Program) -> Iterator[str]:
+    if program.args:
+        yield "the program's arguments"
+    if program.test is not None and program.test.endswith("]"):
+        yield "the test's id, which shows its arguments"
+    if isinstance(program.scenario, dict) and any(map(program.scenario.get, ("args", "env"))):
+        yield "the scenario, with its arguments and variables"
 
 
 def _options(subject: Subject, home: Path) -> Options:
@@ -105,6 +117,7 @@ def _saved(run: Run, operations: dict[str, int]) -> SavedRun:
             SavedDeparture(means=means, **departure._asdict())
             for departure, means in zip(run.case.schedule, meanings, strict=False)
         ],
+        hash_seeds=list(run.case.hash_seeds),
         digest=run.result.digest,
         events=" ".join(events),
     )

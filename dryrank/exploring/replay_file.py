@@ -80,6 +80,7 @@ class SavedDeparture(_Part):
 
 class SavedRun(_Part):
     departures: list[SavedDeparture]
+    hash_seeds: list[Annotated[int, Field(ge=0, lt=1 << 32)]] = Field(default_factory=list)
     digest: str
     events: Annotated[str, Field(pattern=r"^(-?\d{1,9}:\d{1,9}:[0-9a-f]{2}( |$))*$")]
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from dryrank import options, report, trials
 from dryrank.execution import run_trial
 from dryrank.exploring import naming, recording, replay_file, telling
+from dryrank.exploring.hashing import HashComparer
 from dryrank.exploring.races import Comparer, plain_run
 from dryrank.exploring.replay_file import Named, ReplayFile, SavedRun
 from dryrank.exploring.runs import Run, Subject, follow, judged, with_faults
@@ -128,14 +129,14 @@ class Replay:
 
     def _case(self, saved: SavedRun) -> Case:
         schedule = (Departure(it.topic, it.rank, it.nth, it.pick) for it in saved.departures)
-        return Case(tuple(self.content.faults), tuple(schedule))
+        return Case(tuple(self.content.faults), tuple(schedule), tuple(saved.hash_seeds))
 
     def emulate(self, subject: Subject, echo: Echo | None = None) -> Replayed:
         *first, last = map(self._case, self.content.runs)
         runs = [*(plain_run(subject, case) for case in first), follow(subject, last, echo=echo)]
         result = next((run.result for run in reversed(runs) if run.flaw), runs[-1].result)
         if first and result.passed:
-            comparer = Comparer(subject, runs[0])
+            comparer = (HashComparer if last.hash_seeds else Comparer)(subject, runs[0])
             if (race := comparer.suspect(runs[1])) and (race := comparer.confirm(race)):
                 result = comparer.result(race)
         departures = (
@@ -159,6 +160,9 @@ class Replay:
     def _what_cannot_be_forced(self) -> Iterator[str]:
         departures = self.content.runs[-1].departures
         head = "Real ranks keep their own order and timing, which dryrank cannot force"
+        if self.content.runs[-1].hash_seeds:
+            yield "Real ranks hash strings in their own ways, so this run may pass."
+            return
         if not departures:
             yield f"{head}. The recorded run had the plain schedule."
             return

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from dryrank.result import Finding, Result, traces_of
 from dryrank.trials import Trial
 from emulator.engine.choices import Choices
 from emulator.explore.journal import Event, Journal
+from emulator.explore.receipts import Array, Place, Receipts
 from emulator.explore.schedules import DEFAULT_LAG, Following, Steering
 from emulator.explore.shrinking import Case
 from emulator.hosts.output import Echo
@@ -52,6 +53,7 @@ class Run:
     events: Sequence[Event]  # if it was asked to keep them
     outputs: Outputs
     flaw: Flaw | None
+    received: Mapping[Place, Array]  # if its hash seeds were chosen
 
     @functools.cached_property
     def readings(self) -> Survey:
@@ -74,7 +76,8 @@ def follow(
 ) -> Run:
     """Keeps the run's events."""
     steering = Following(subject.lag, case.schedule)
-    return steer(subject, case.faults, steering, survey, Journal(steering).events, echo)
+    events = Journal(steering).events
+    return steer(subject, case.faults, steering, survey, events, echo, case.hash_seeds)
 
 
 def steer(
@@ -84,16 +87,20 @@ def steer(
     survey: Survey | None = None,
     events: Sequence[Event] = (),
     echo: Echo | None = None,
+    hash_seeds: tuple[int, ...] = (),
 ) -> Run:
-    trial = with_faults(subject.trial, faults)
+    trial, receipts = with_faults(subject.trial, faults), None
+    if hash_seeds:
+        job = dataclasses.replace(trial.job, rank_hash_seeds=hash_seeds)
+        trial, receipts = dataclasses.replace(trial, job=job), Receipts(steering)
     surveyed = dataclasses.replace(trial, job=dataclasses.replace(trial.job, survey=survey))
     execute = subject.execute or (lambda trial, choices: run_trial(trial, None, echo, choices))
     result = judged(subject, trial, execute(surveyed, steering), len(faults))
     declared = trial.loaded and trial.loaded.scenario.varies
     outputs = Outputs(result, subject.varies.union(declared or ()))
-    return Run(
-        trial, Case(faults, steering.schedule), result, steering, events, outputs, flaw_of(result)
-    )
+    case = Case(faults, steering.schedule, hash_seeds)
+    received = receipts.sorted() if receipts else {}
+    return Run(trial, case, result, steering, events, outputs, flaw_of(result), received)
 
 
 def with_faults(trial: Trial, faults: Sequence[str]) -> Trial:

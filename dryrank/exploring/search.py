@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 
-from dryrank.exploring import leftovers, telling
+from dryrank.exploring import hashing, leftovers, telling
 from dryrank.exploring.effort import Effort, Progress
 from dryrank.exploring.found import Found, shrunk
 from dryrank.exploring.probing import Plan, Prober, Report
@@ -24,6 +24,7 @@ from dryrank.exploring.races import Comparer
 from dryrank.exploring.runs import Run, Subject, follow, steer
 from dryrank.report import shorten
 from dryrank.result import Finding, trace_of, traces_of
+from emulator import launch
 from emulator.errors import InputError
 from emulator.explore import points, workers
 from emulator.explore.enumeration import Branching, Path, Tree
@@ -37,6 +38,7 @@ from emulator.job import Survey
 _WORTH_FORKING = 0.5  # seconds of work
 _ROUND = 48  # runs with one drawn fault, before some of them get a second
 _ALONE = "so the runs were made one at a time"
+_HASHED = "with chosen hash seeds"
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,13 @@ class Search:
         self._deadline = monotonic() + (effort.budget or math.inf)
         self._must_be_alone = False
         self._written: str | None = None  # a path that the plain runs have changed
+        self.hash_seeds: set[int] = set()  # that were chosen for runs
+        self._reserved = 0  # runs that are kept back for those
+        self.tally: Counter[str] = Counter()  # runs, by strategy
         self._forget()
 
     def _forget(self) -> None:
-        self.tally = Counter({"plain": 1})  # runs, by strategy
+        self.tally = +Counter({"plain": 1, _HASHED: self.tally[_HASHED]})
         self.swept: list[Swept] = []
         self.warnings: dict[str, Finding] = {}
         self.tree: Tree | None = None  # once it has run out, or has been given up
@@ -182,6 +187,53 @@ class Search:
                 self._workers.close()
 
     def _reorder(self) -> None:
+        """Hash seeds cost interpreters, so they come last, unless schedules would never end."""
+        cases = self._hash_cases
+        is_sampling = self.effort.strategy != "complete"
+        if is_sampling and self.effort.runs == math.inf:
+            self._rehash(cases)
+            self._try_schedules()
+        else:
+            self._reserved = len(cases) * is_sampling
+            self._try_schedules()
+            self._rehash(cases)
+
+    @functools.cached_property
+    def _hash_cases(self) -> list[Case]:
+        if not hashing.can_vary(job := self.subject.trial.job):
+            return []
+        cases = hashing.cases_of(job)[: self.effort.runs_for_hash_seeds]
+        if cases and (obstacle := hashing.obstacle(job)):
+            self.notices.append(hashing.not_varied(obstacle))
+            return []
+        return cases
+
+    def _rehash(self, cases: list[Case]) -> None:
+        if not cases or self.hash_seeds:
+            return
+        seeds = dict.fromkeys(seed for case in cases for seed in case.hash_seeds)
+        launch.warm_up(self.subject.trial.job, seeds)
+        comparer = None
+        for case in cases:
+            self._progress(self.runs, self._total, "varying hash seeds")
+            self._check_the_time()
+            run = follow(self.subject, case)
+            self.tally.update([_HASHED] * (self.effort.strategy != "complete"))
+            comparer = comparer or hashing.HashComparer(self.subject, run)
+            if obstacle := comparer.obstacle(run, self.comparer.plain):
+                self.notices.append(hashing.not_varied(obstacle))
+                return
+            self.hash_seeds.update(case.hash_seeds)
+            if found := comparer.judge(run, self.comparer.plain, self.runs):
+                self.found, self.comparer = found, comparer
+                raise _Over
+
+    def _check_the_time(self) -> None:
+        if monotonic() > self._deadline:
+            self.is_out_of_time = True
+            raise _Over
+
+    def _try_schedules(self) -> None:
         if self.effort.strategy in ("mixed", "complete"):
             self._enumerate()
         if self.effort.strategy != "complete":
@@ -247,16 +299,14 @@ class Search:
         pending: deque[Plan] = deque()
         while True:
             self._progress(self.runs, self._total, "exploring")
-            while self.runs + len(pending) < self.effort.runs and (
+            while self.runs + len(pending) < self.effort.runs - self._reserved and (
                 (not pending or len(pending) < self._crew().width) and (plan := next_plan())
             ):
                 self._crew().submit(plan)
                 pending.append(plan)
             if not pending:
                 return
-            if monotonic() > self._deadline:
-                self.is_out_of_time = True
-                raise _Over
+            self._check_the_time()
             plan, report = pending.popleft(), self._crew().take()
             self.tally[plan.strategy] += 1
             self._consider(plan, report)

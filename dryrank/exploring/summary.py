@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from dryrank import report
-from dryrank.exploring import telling
+from dryrank.exploring import hashing, telling
 from dryrank.exploring.found import Found
 from dryrank.exploring.search import Search, Swept
 from dryrank.result import Finding
@@ -69,7 +69,11 @@ def how_it_was_found(search: Search, found: Found) -> Iterator[str]:
 
 
 def _size(case: Case) -> str:
-    sizes = (len(case.faults), "fault"), (len(case.schedule), "departure")
+    sizes = (
+        (len(case.faults), "fault"),
+        (len(case.schedule), "departure"),
+        (len(set(case.hash_seeds)), "string-hash seed"),
+    )
     return " and ".join(words.count(*size) for size in sizes if size[0])
 
 
@@ -107,6 +111,10 @@ def _coverage(search: Search) -> Iterator[str]:
     elif tree is not None:
         why = "there are too many" if tree.is_too_large else tree.gap
         yield f"Not every schedule was covered, as {why or 'the program is not deterministic'}."
+    if search.hash_seeds:
+        yield f"The ranks' string-hash seeds were varied among {len(search.hash_seeds)}."
+    elif hashing.can_vary(search.subject.trial.job):
+        yield "The ranks' string-hash seeds were not varied."
     if search.tally["PCT"] and not search.points:
         world = search.subject.trial.job.world
         chances = ", ".join(

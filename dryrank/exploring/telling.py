@@ -10,7 +10,7 @@ from dryrank.exploring.runs import Run
 from dryrank.result import traces_of
 from emulator.backends import nccl, ucc
 from emulator.diagnosis import words
-from emulator.diagnosis.findings import Row
+from emulator.diagnosis.findings import Row, partition
 from emulator.engine.choices import Topic
 from emulator.engine.world import DELAY_STEP
 from emulator.explore.journal import Event, first_difference
@@ -19,13 +19,24 @@ from emulator.faults.triggers import ordinal
 from emulator.trace.operations import Kind
 from emulator.trace.records import Call, Joining
 
+ORDER_OF_A_SET = (
+    "Real ranks hash strings differently, so a set of strings has another order on each. Go "
+    "through it with sorted(), or have one rank send its order to the others."
+)
+
 
 def departures(run: Run) -> list[Row]:
-    return [_departure(run, each) for each in run.case.schedule]
+    seeds = run.case.hash_seeds
+    return [_departure(run, each) for each in run.case.schedule] + [
+        Row(tuple(ranks), f"[has|have] the string-hash seed {seeds[ranks[0]]}")
+        for ranks in partition(range(len(seeds)), seeds.__getitem__)
+    ]
 
 
 def schedule(run: Run) -> str:
     rows = departures(run)
+    if run.case.hash_seeds:
+        return f"It depends on how strings are hashed:\n\n{table(rows)}\n\n{ORDER_OF_A_SET}"
     return f"The schedule departs from the plain one:\n\n{table(rows)}" if rows else ""
 
 

@@ -18,6 +18,7 @@ from dryrank.exploring.replay_file import Program
 from dryrank.exploring.replaying import Replay, notes_on
 from dryrank.exploring.runs import Run, Subject
 from dryrank.exploring.search import Search
+from dryrank.plugin.runner import Runner
 from dryrank.plugin.verdicts import Verdict, judge
 from dryrank.result import Result
 from dryrank.trials import Trial
@@ -43,7 +44,8 @@ def explore(item: pytest.Item, trial: Trial, runs: int, attempt: Attempt) -> Ver
     """In this process, where the test's fixtures are."""
     __tracebackhide__ = True
     search = Search(_subject(trial, attempt), Effort(runs, workers=1, runs_twice=False))
-    search.carry_out()
+    with Runner.of(item.config).hosting(is_real=False):
+        search.carry_out()
     assert search.plain is not None
     notes = _keep(item, search)
     if search.was_interrupted:
@@ -65,13 +67,14 @@ def _keep(item: pytest.Item, search: Search) -> list[str]:
     name += f"_{xxhash.xxh32_hexdigest(item.nodeid.encode())[:4]}.replay.json"
     try:
         file = Path(cache.mkdir("dryrank"), name)
-        recording.save(
+        notes = recording.save(
             file, search.subject, search.runs_to_keep(), found.result, Program(test=item.nodeid)
         )
     except (InputError, OSError) as error:
         return [f"The run could not be saved: {error}"]
     return [
-        f"To keep it as a regression test, copy this among your tests: {report.shorten(str(file))}"
+        f"To keep it as a regression test, copy this among your tests: {report.shorten(str(file))}",
+        *(f"note: {it}" for it in notes),
     ]
 
 

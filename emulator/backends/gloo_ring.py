@@ -34,7 +34,7 @@ _COMBINE: dict[str | None, Callable[[Array, Array], Array]] = {
 
 
 @functools.cache
-def _dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat16", "float8")):
         import ml_dtypes
 
@@ -54,7 +54,7 @@ def segment_bytes(signature: Signature, size: int) -> int:
         segment = min(-(-total // (2 * size)), _MAX_SEGMENT)
     else:
         segment = -(-total // _segments(total, _MAX_SEGMENT, size))
-    return _round_up(segment, _dtype(signature.dtype).itemsize)
+    return _round_up(segment, numpy_dtype(signature.dtype).itemsize)
 
 
 def segment_count(signature: Signature, size: int) -> int:
@@ -70,7 +70,7 @@ def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
     """Each member, with the bytes whose reduction ends at it."""
     size = len(signatures)
     # Members that disagree on the dtype still need whole elements.
-    widest = max(signatures, key=lambda signature: _dtype(signature.dtype).itemsize)
+    widest = max(signatures, key=lambda signature: numpy_dtype(signature.dtype).itemsize)
     segment = segment_bytes(widest, size)
     length = segment * segment_count(widest, size) // size
     for owner, start in enumerate(range(0, widest.nbytes, length)):
@@ -87,7 +87,7 @@ def _partial_results(
         values = arrays[owner - 1][span]
         for hop in range(2, size + 1):
             member = (owner - hop) % size
-            dtype = _dtype(signatures[member].dtype)
+            dtype = numpy_dtype(signatures[member].dtype)
             combine = _COMBINE[signatures[member].reduce_op]
             values = combine(arrays[member][span].view(dtype), values.view(dtype))
             yield member, owner, span, values
@@ -127,7 +127,7 @@ def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | 
     for piece in pieces(slice(0, len(first)), _IN_CACHE):
         values = first[piece]
         for signature, block in hops:
-            dtype = _dtype(signature.dtype)
+            dtype = numpy_dtype(signature.dtype)
             values = _COMBINE[signature.reduce_op](block[piece].view(dtype), values.view(dtype))
         values = values.view(np.uint8)
         for block in lent:
@@ -139,7 +139,7 @@ def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | 
 @np.errstate(all="ignore")
 def all_reduce_small(signature: Signature, inputs: Sequence[bytes]) -> bytes:
     """Each hop for all chunks together, since for small tensors the calls are the cost."""
-    values = np.frombuffer(b"".join(inputs), _dtype(signature.dtype))
+    values = np.frombuffer(b"".join(inputs), numpy_dtype(signature.dtype))
     hops = values[_ring_order(signature, len(inputs))]
     combine, total = _COMBINE[signature.reduce_op], hops[0]
     for own in hops[1:]:
@@ -150,7 +150,7 @@ def all_reduce_small(signature: Signature, inputs: Sequence[bytes]) -> bytes:
 @functools.lru_cache(maxsize=64)
 def _ring_order(signature: Signature, size: int) -> Array:
     """For each hop and element, its place among all members' elements laid end to end."""
-    width = _dtype(signature.dtype).itemsize
+    width = numpy_dtype(signature.dtype).itemsize
     elements = np.arange(signature.nbytes // width)
     _, first_chunk = next(_chunks([signature] * size))
     owners = elements // (first_chunk.stop // width)
@@ -169,7 +169,7 @@ def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) 
             # The loop runs on past the last hop, for all but two segments of the chunk.
             signature = signatures[owner - 1]
             extra = slice(span.start, span.stop - 2 * segment_bytes(signature, len(inputs)))
-            own = outputs[owner - 1][extra].view(_dtype(signature.dtype))
+            own = outputs[owner - 1][extra].view(numpy_dtype(signature.dtype))
             own[:] = _COMBINE[signature.reduce_op](own, outputs[owner][extra].view(own.dtype))
             outputs[root][span] = values.view(np.uint8)
     return [output.tobytes() for output in outputs]
@@ -178,5 +178,5 @@ def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) 
 @np.errstate(all="ignore")
 def combine(signature: Signature, first: bytes, second: bytes) -> bytes:
     """Two tensors of one member, which it reduces before the ring begins."""
-    own, other = (np.frombuffer(data, _dtype(signature.dtype)) for data in (first, second))
+    own, other = (np.frombuffer(data, numpy_dtype(signature.dtype)) for data in (first, second))
     return _COMBINE[signature.reduce_op](own, other).tobytes()

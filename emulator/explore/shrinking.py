@@ -17,6 +17,7 @@ class Case(NamedTuple):
 
     faults: tuple[str, ...] = ()  # those that were drawn, as `--fault` takes them
     schedule: Schedule = ()
+    hash_seeds: tuple[int, ...] = ()  # one for each rank, in place of the usual ones
 
 
 def shrink(case: Case, attempt: Callable[[Case], Case | None]) -> Iterator[Case]:
@@ -38,14 +39,26 @@ def shrink(case: Case, attempt: Callable[[Case], Case | None]) -> Iterator[Case]
 
 def _smaller(case: Case) -> Iterator[Case]:
     """The boldest first."""
-    faults, schedule = case
+    faults, schedule, hash_seeds = case
+    for fewer_seeds in _fewer_hash_seeds(hash_seeds):
+        yield case._replace(hash_seeds=fewer_seeds)
     if schedule:
-        yield Case(faults)
+        yield case._replace(schedule=())
     for at in range(len(faults)):
-        yield Case(faults[:at] + faults[at + 1 :])
-        yield Case(faults[:at] + faults[at + 1 :], schedule)
+        yield case._replace(faults=faults[:at] + faults[at + 1 :], schedule=())
+        yield case._replace(faults=faults[:at] + faults[at + 1 :])
     for fewer in _fewer_departures(schedule):
-        yield Case(faults, fewer)
+        yield case._replace(schedule=fewer)
+
+
+def _fewer_hash_seeds(seeds: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Towards one rank that differs from all others, or none."""
+    for only in dict.fromkeys(seeds) if len(set(seeds)) > 1 else ():
+        yield (only,) * len(seeds)
+    odd = [rank for rank, seed in enumerate(seeds) if seed != seeds[0]]
+    kept = [*({rank} for rank in odd), *(set(odd) - {rank} for rank in odd)]
+    for ranks in kept:
+        yield tuple(seed if rank in ranks else seeds[0] for rank, seed in enumerate(seeds))
 
 
 def _fewer_departures(schedule: Schedule) -> Iterator[Schedule]:

@@ -6,10 +6,9 @@ import ast
 import importlib
 import os
 import re
-import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from emulator.job import Script
 
@@ -116,26 +115,3 @@ def import_quietly(module: str) -> bool:
     except BaseException:
         return False  # the rank meets the error itself, at its own line
     return True
-
-
-def first_unshareable(modules: Sequence[str], variables: Collection[str]) -> int | None:
-    """Import them, up to one that reads a rank's variables, prints or starts a thread."""
-    environ: Any = type(os.environ)
-    original = environ.__getitem__
-    asked: set[str] = set()
-
-    def spy(self: object, name: str) -> Any:
-        asked.add(name)
-        return original(self, name)
-
-    environ.__getitem__ = spy
-    try:
-        for index, module in enumerate(modules):
-            before = os.fstat(1).st_size, threading.active_count()
-            imported = import_quietly(module)
-            after = os.fstat(1).st_size, threading.active_count()
-            if not imported or before != after or not asked.isdisjoint(variables):
-                return index
-        return None
-    finally:
-        environ.__getitem__ = original

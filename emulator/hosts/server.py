@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import signal
 import socket
@@ -15,7 +16,10 @@ from typing import NamedTuple, NoReturn
 
 from emulator.hosts import child
 from emulator.hosts.channel import Channel
-from emulator.hosts.preload import Preloads, first_unshareable, import_quietly
+from emulator.hosts.preload import Preloads, import_quietly
+from emulator.hosts.shareable import first_unshareable
+
+_unshareable: set[str] = set()
 
 
 class Prepare(NamedTuple):
@@ -108,7 +112,8 @@ def _prepare(command: Prepare) -> None:
     importlib.invalidate_caches()
     for module in command.preloads.torch:
         import_quietly(module)
-    libraries = [name for name in command.preloads.libraries if name not in sys.modules][:200]
+    worth_a_try = itertools.takewhile(lambda it: it not in _unshareable, command.preloads.libraries)
+    libraries = [name for name in worth_a_try if name not in sys.modules][:200]
     while libraries:
         if (trial := os.fork()) == 0:
             culprit = first_unshareable(libraries, command.rank_variables)
@@ -118,7 +123,8 @@ def _prepare(command: Prepare) -> None:
         code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
         if code == 0:
             _exit(0)
-        del libraries[max(code - 1, 0) :]
+        _unshareable.add(libraries[culprit := max(code - 1, 0)])
+        del libraries[culprit:]
 
 
 def _become_rank(command: Spawn, channel: Channel, guest: child.Guest) -> NoReturn:

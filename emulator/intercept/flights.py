@@ -120,9 +120,12 @@ def _collectives(rank: Rank) -> list[Flight]:
 
 
 def may_lend(rank: Rank) -> bool:
-    """Not where a fault could undo the operation, or another's callback take the rank away."""
+    """Not where a fault could undo the operation, or another's callback take the rank away.
+
+    Nor where an exploration compares what the ranks receive, which it sees only in a copy.
+    """
     is_busy = any(isinstance(flight, Flight) for flight in rank.in_flight.values())
-    return not (rank.job.faults or is_busy)
+    return not (rank.job.faults or rank.job.rank_hash_seeds or is_busy)
 
 
 def abandon(rank: Rank, group: GroupState) -> None:

@@ -18,6 +18,7 @@ from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, own_rank
 from emulator.intercept.sites import capture_site
 from emulator.intercept.streamed.backlog import Backlog
+from emulator.intercept.tensor_keys import KeyFinder
 from emulator.intercept.work import Work
 from emulator.trace.operations import Kind
 
@@ -67,6 +68,8 @@ def _kernel(slot: Slot) -> Kernel:
             rank.refuse(f"the operator c10d::{slot.name}")
         call = Invocation(slot.name, args, group, capture_site())
         issuer = _choose(rank, backends, call)
+        if rank.job.rank_hash_seeds:
+            rank.part(KeyFinder).tell_of(call)
         faults = rank.part(OperationFaults) if rank.job.counts_calls else None
         rank.in_hand = faults.carry_out(call, issuer) if faults else issuer.issue(call)
         return slot.pack(args, rank.in_hand)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.exploring.test_replay import STORED
+from tests.sessions import run_pytest
 
 TESTS = """
 import os
@@ -34,6 +35,21 @@ def test_counted(rank):
 @pytest.mark.ranks(2, backend="gloo", seeds=20)
 def test_printed(rank):
     print(dist.distributed_c10d._get_default_store().add("tickets", 1))
+"""
+
+ON_A_GLOBAL = """
+import pytest
+import torch.distributed as dist
+
+ARRIVALS = []
+
+
+@pytest.mark.parametrize("token", ["hunter2"])
+@pytest.mark.ranks(2, backend="gloo", seeds=20, isolation="thread")
+def test_arrivals(rank, token):
+    ARRIVALS.append(rank)
+    dist.barrier()
+    assert ARRIVALS[-1] == 1 or len(ARRIVALS) == 1
 """
 
 
@@ -68,6 +84,17 @@ def test_seeds_are_explored_and_replay_files_are_tests(script):
         "the file is cut off",
     ):
         assert expected in text
+
+
+def test_a_run_that_was_saved_on_threads_replays_on_threads(script, monkeypatch):
+    monkeypatch.setattr("tests.sessions._LEFT_OUT", ("faulthandler", "unraisableexception"))
+    script(ON_A_GLOBAL, "test_global.py")
+    text = run_pytest().text("test_arrivals[hunter2]")
+    assert "holds the test's id, which shows its arguments" in text
+    kept = re.search(r"copy this among your tests: (\S+)", text)[1]
+    script(ON_A_GLOBAL.replace(', isolation="thread"', ""), "test_global.py")
+    replayed = run_pytest(f"--dryrank-replay={kept}")
+    assert "This is the recorded run" in replayed.text("test_arrivals[hunter2]")
 
 
 @pytest.mark.slow

@@ -50,7 +50,9 @@ def test_a_race_replays_with_both_schedules(tmp_path):
 
 
 def test_a_function_replays_in_another_process_and_folder(tmp_path):
-    found = explore(trusts_a_head_start, args=[5], seed=2, save=tmp_path / "found.json")
+    with pytest.warns(UserWarning, match="found.json holds the program's arguments") as warned:
+        found = explore(trusts_a_head_start, args=[5], seed=2, save=tmp_path / "found.json")
+    assert f"note: {warned[0].message}" in str(found)
     command = [sys.executable, "-m", "dryrank", "replay", "found.json", "--json", "result.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
@@ -157,3 +159,13 @@ def test_hardware_gets_the_same_faults_and_is_told_what_cannot_be_forced(tmp_pat
     assert (result.mode, [len(fault.fired) for fault in result.faults]) == ("hardware", [1])
     assert "cannot force" in result.notices[-1]
     assert "is held back" in result.notices[-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*holds the program's arguments")
+@pytest.mark.parametrize("args", [[], ["--token", "hunter2"]])
+def test_the_commands_say_if_they_save_arguments(script, command, args):
+    options = "--isolation=thread", "--save=found.json"
+    assert command("explore", *options, script("assert False"), *args)[0] == 1
+    said = command("replay", "--save=again.json", "found.json")[2]
+    assert ("again.json holds the program's arguments" in said) == bool(args)
+    assert "hunter2" not in said

@@ -110,12 +110,12 @@ class TestWarm:
         assert printed(path, hash_seeds=1) == ["DETAIL\n"] * 2
 
     def test_a_library_that_reads_its_rank_on_import_is_not_shared(self, script, monkeypatch):
-        script("import os; PID = os.getpid()", "site/plain_library.py")
+        script("import os; PARENT = os.getppid()", "site/plain_library.py")
         script("import os; RANK = os.environ.get('RANK')", "site/ranked_library.py")
         monkeypatch.syspath_prepend(os.path.abspath("site"))
         path = script("""
             import json, os, plain_library, ranked_library
-            print(json.dumps([plain_library.PID == os.getpid(), ranked_library.RANK]))
+            print(json.dumps([plain_library.PARENT == os.getppid(), ranked_library.RANK]))
         """)
         assert [json.loads(line) for line in printed(path)] == [[False, "0"], [False, "1"]]
 

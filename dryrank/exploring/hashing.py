@@ -1,0 +1,190 @@
+"""Results that depend on ranks hashing strings alike, as when they go through a set in step.
+
+The order of a set may show in what a correct program does. So a run in which the ranks have
+different seeds is held only to what comes out the same whichever single seed they all have.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from dryrank.exploring import telling
+from dryrank.exploring.found import Found
+from dryrank.exploring.outputs import Part
+from dryrank.exploring.races import CODE, Comparer, Race
+from dryrank.exploring.runs import Run, Subject, follow
+from dryrank.values import brief
+from emulator import launch
+from emulator.diagnosis import words
+from emulator.diagnosis.findings import Finding, Row
+from emulator.errors import InputError
+from emulator.explore.receipts import Array, Place
+from emulator.explore.shrinking import Case
+from emulator.job import Isolation, Job
+
+# Each costs an interpreter. With so many, a set of two comes in both orders 49 times in 50.
+_SEEDS = 7
+_REPEATS = 2
+_RECEIVED = "received"
+_ROUNDING = {"float16": 1e-2, "bfloat16": 5e-2}  # relative
+_USUAL_ROUNDING = 1e-4
+
+
+def can_vary(job: Job) -> bool:
+    """Steps have no strings, and the ranks that a script spawns are forks of it."""
+    has_interpreters = job.isolation is Isolation.PROCESS and not (job.runs_steps or job.spawning)
+    return has_interpreters and min(job.world, job.hash_seeds) > 1 and not launch.fixed_hash_seed()
+
+
+def obstacle(job: Job) -> str | None:
+    """What keeps a function from running in a new interpreter."""
+    if not job.is_script and _is_anything_mocked():
+        return "what `mock.patch` has replaced would be the real thing in a new interpreter"
+    try:
+        launch.pickled(job)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def not_varied(obstacle: str) -> str:
+    return f"The ranks' string-hash seeds were not varied, as {obstacle.rstrip('.')}."
+
+
+def _is_anything_mocked() -> bool:
+    if (mock := sys.modules.get("unittest.mock")) is None:
+        return False
+    return any(type(it) is mock._patch and hasattr(it, "temp_original") for it in gc.get_objects())
+
+
+def seeds_of(job: Job) -> list[int]:
+    return [job.hash_seed(number) for number in range(max(_SEEDS, job.hash_seeds))]
+
+
+def cases_of(job: Job) -> list[Case]:
+    """One seed for all, and then each seed beside the next, for any two ranks."""
+    count = len(seeds := seeds_of(job))
+    shifted = (
+        tuple(seeds[(rank + shift * (1 + rank // count)) % count] for rank in range(job.world))
+        for shift in range(count - 1)
+    )
+    return [Case(hash_seeds=it) for it in ((seeds[0],) * job.world, *shifted)]
+
+
+class Controls:
+    """The runs in which all ranks have the same seed. Each is made once it is needed."""
+
+    def __init__(self, subject: Subject, first: Run) -> None:
+        self._subject = subject
+        self._runs = {first.case: first}
+
+    def __iter__(self) -> Iterator[Run]:
+        job = self._subject.trial.job
+        for case in (Case(hash_seeds=(seed,) * job.world) for seed in seeds_of(job)):
+            if case not in self._runs:
+                self._runs[case] = follow(self._subject, case)
+            yield self._runs[case]
+
+
+class HashComparer(Comparer):
+    """Its `plain` is a run in which all ranks have one seed."""
+
+    @functools.cached_property
+    def controls(self) -> Controls:
+        return Controls(self.subject, self.plain)
+
+    def obstacle(self, run: Run, usual: Run) -> str | None:
+        """A function may need what only its caller has, such as a global that it has set."""
+        if _has_another_outcome(run, usual) and all(it.flaw for it in self.controls):
+            headline = str(self.plain.result).partition("\n")[0]
+            return f"the program fails in a new interpreter with any seed ({headline})"
+        return None
+
+    def judge(self, run: Run, usual: Run, number: int) -> Found | None:
+        """`usual` had the plain schedule and the usual seeds, and passed."""
+        if run.flaw is None:
+            race = (race := self.suspect(run)) and self.confirm(race)
+            return race and Found(run, self.result(race), number, race)
+        # A check or an expectation may only be about the order of what is printed.
+        if not _has_another_outcome(run, usual) and any(it.flaw for it in self.controls):
+            return None
+        return Found(run, run.result, number, repeats=bool(follow(self.subject, run.case).flaw))
+
+    def _parts_that_differ(self, one: Run, other: Run) -> Iterator[Part]:
+        ours, theirs = _numbers(one), _numbers(other)
+        for part in ours | theirs:
+            if _first_difference(part, ours.get(part), theirs.get(part)) is not None:
+                yield part
+
+    def suspect(self, run: Run) -> Race | None:
+        parts, controls = self._differences(self.plain, run), iter(self.controls)
+        while not self.noise.issuperset(parts) and (control := next(controls, None)):
+            self.learn_noise(self.plain, control)
+        parts = [part for part in parts if part not in self.noise]
+        return Race(run, run, parts) if parts else None
+
+    def confirm(self, race: Race) -> Race | None:
+        for _ in range(_REPEATS):
+            self.learn_noise(race.run, follow(self.subject, race.run.case))
+        parts = [part for part in race.parts if part not in self.noise]
+        return race._replace(parts=parts) if parts else None
+
+    def _finding(self, race: Race) -> Finding:
+        seeds, alike = race.run.case.hash_seeds, _numbers(self.plain)
+        shown = next(iter(race.parts[:1] if self.subject.compare is None else ()), None)
+        rows = _contrast(shown, alike.get(shown), _numbers(race.run).get(shown)) if shown else []
+        ranks = sorted({part.rank for part in race.parts}) if shown else []
+        return Finding(
+            CODE,
+            f"the result{f' of {words.ranks(ranks)}' * bool(ranks)} depends on the ranks' "
+            "string-hash seeds",
+            (*rows, *telling.departures(race.run)),
+            telling.ORDER_OF_A_SET,
+            tuple(rank for rank, seed in enumerate(seeds) if seed != seeds[0]),
+            0,
+        )
+
+
+def _has_another_outcome(run: Run, usual: Run) -> bool:
+    return run.flaw is not None and run.result.outcome != usual.result.outcome
+
+
+def _numbers(run: Run) -> dict[Part, Array]:
+    received = {} if "values" in run.outputs.varies else run.received
+    parts = {Part(place.rank, _RECEIVED, (place,)): numbers for place, numbers in received.items()}
+    return parts | run.outputs.numbers()
+
+
+def _first_difference(part: Part, one: Array | None, other: Array | None) -> int | None:
+    """Its index; or -1 if they differ in size. A sum in another order may round differently."""
+    if one is None or other is None or one.shape != other.shape:
+        return -1
+    dtype = part.path[0].dtype if part.aspect == _RECEIVED else one.dtype.name
+    is_inexact = "float" in dtype or "complex" in dtype
+    rounding = _ROUNDING.get(dtype, _USUAL_ROUNDING)
+    agree = np.isclose(one, other, rounding, 0, equal_nan=True) if is_inexact else one == other
+    return None if agree.all() else int(np.argmin(agree))
+
+
+def _contrast(part: Part, alike: Array | None, here: Array | None) -> list[Row]:
+    start = max(_first_difference(part, alike, here) or 0, 0)
+    usual, other = _shown(alike, start), _shown(here, start)
+    endings = f"{usual} where all ranks have one seed", f"{other} in this run"
+    if part.aspect != _RECEIVED:
+        path = f"value{''.join(part.path)} = " * bool(part.path)
+        return [Row((part.rank,), f"return[s] {path}{ending}") for ending in endings]
+    place: Place = part.path[0]
+    entry = "".join(f", for {key!r}," for key in place.name.keys[:1])
+    first, second = (f"receive[s] in {place.kind}{entry} {ending}" for ending in endings)
+    return [Row((part.rank,), first), Row((part.rank,), second, place.site)]
+
+
+def _shown(numbers: Array | None, start: int) -> str:
+    if numbers is None:
+        return "nothing"
+    return brief(numbers.item() if numbers.size == 1 else numbers.ravel()[start:][:4].tolist())
