@@ -142,9 +142,11 @@ def awaited(wait: Wait) -> str:
     match wait.subject:
         case Call() as call:
             return f"in {place(call)}"
-        case Joining(enrolment=enrolment, dimension=dimension) if enrolment.is_lazy:
+        case Joining(enrolment=enrolment, dimension=dimension) as joining if enrolment.is_lazy:
             whom = _to_be_connected(enrolment.declared, dimension)
-            return f"in {wait.site.api or 'a first call'}, to connect {whom}"
+            is_the_parent = joining.is_split and joining.site != joining.made_at
+            verb = "split" if is_the_parent else "connect"
+            return f"in {wait.site.api or 'a first call'}, to {verb} {whom}"
         case Joining(enrolment=enrolment, dimension=str(dimension)):
             return f"in new_group, to connect {_to_be_connected(enrolment.declared, dimension)}"
         case Joining(enrolment=enrolment) if enrolment.declared:

@@ -126,7 +126,8 @@ def test_on_nccl2_the_ranks_outside_a_new_group_must_take_part(is_local):
 
     result = on_nccl(program, 3)
     assert (result.outcome, result.culprits) == by_nccl(("ok", []), ("hang", [2]))
-    assert ("by splitting its parent" in str(result)) == NCCL_IS_NCCL2
+    for words in ("to split the default group", "by splitting its parent"):
+        assert (words in str(result)) == NCCL_IS_NCCL2
 
 
 def test_splits_of_one_name_do_not_collide():
