@@ -29,7 +29,15 @@ from emulator.hosts.output import Echo
 from emulator.hosts.preload import Preloads, find_preloads
 from emulator.hosts.processes import Child, ProcessHost
 from emulator.hosts.server import Prepare, Spawn
-from emulator.hosts.servers import Server, can_fork, import_path, keep_warm, pool_for_a_run
+from emulator.hosts.servers import (
+    Pool,
+    Server,
+    can_fork,
+    import_path,
+    is_keeping_warm,
+    keep_warm,
+    pool_for_a_run,
+)
 from emulator.hosts.threads import ThreadHost
 from emulator.job import Function, Isolation, Job, Script
 from emulator.restarts import Execution as Execution
@@ -236,19 +244,32 @@ def _spawn(
     data, fork = pickled(job), can_fork()
     preloads = preloads_of(job.program)
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
+    pool, stays = stack.enter_context(pool_for_a_run()), not fork and is_keeping_warm()
     if fork:
-        pool = stack.enter_context(pool_for_a_run())
         servers = [pool.get(variables) for variables in starts]
     else:
-        servers = [stack.enter_context(contextlib.closing(Server(each))) for each in starts]
-    prepare = Prepare(
-        preloads if fork else Preloads(preloads.torch), tuple(job.environment(0)), import_path()
-    )
+        servers = []
+        stack.callback(_release, pool if stays else None, servers, hosts)
+        servers.extend(map(pool.take, starts))
+        learned = torch_imports.for_a_reused_interpreter(job.program) if stays else ()
+        preloads = Preloads((*preloads.torch, *learned))
+    prepare = Prepare(preloads, tuple(job.environment(0)), import_path(), fork)
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
+    surroundings = os.getcwd(), import_path(), dict(os.environ)
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
-        spawn = Spawn(index, folder, data, os.getcwd(), import_path(), dict(os.environ), fork)
+        spawn = Spawn(index, folder, data, *surroundings, fork, stays)
         host.adopt(server.spawn(spawn, host.far_end))
+
+
+def _release(pool: Pool | None, servers: list[Server], hosts: Sequence[ProcessHost]) -> None:
+    """Those that have ended with their ranks are replaced at once, to be warm for the next run."""
+    for place, (server, host) in enumerate(zip(servers, hosts, strict=False)):
+        if not host.is_staying:
+            server.close()
+            servers[place] = server if pool is None else Server(server.variables)
+    if pool is not None:
+        pool.give_back(servers)
 
 
 def preloads_of(program: Script | Function) -> Preloads:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -15,11 +16,12 @@ from emulator.engine.messages import Exit
 from emulator.hosts.adopted import semaphore_prefix
 from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
+from emulator.intercept import torch_settings
 from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.helpers import Helpers
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
-from emulator.intercept.rank import Rank
+from emulator.intercept.rank import Rank, disown_this_thread
 from emulator.intercept.seams import open_seams
 from emulator.intercept.spawning import children, offspring
 from emulator.intercept.views import forget_the_callers_groups
@@ -65,15 +67,24 @@ def spawned() -> None:
 
 
 def main() -> None:
-    seams = open_seams()
+    seams = Patches()
 
-    def reopen_seams() -> None:
+    def set_seams(are_open: bool) -> None:
         """Some seams depend on what has been imported."""
         nonlocal seams
         seams.close()
-        seams = open_seams()
+        seams = open_seams() if are_open else Patches()
 
     def guest_for(spawn: Spawn) -> Guest:
-        return guest(lambda: settle_in(pickle.loads(spawn.job), spawn.rank), spawn.rank)
+        run = guest(lambda: settle_in(pickle.loads(spawn.job), spawn.rank), spawn.rank)
+        return run if spawn.fork else functools.partial(_in_seams_of_its_own, run)
 
-    serve(int(sys.argv[1]), reopen_seams, guest_for)
+    set_seams(True)
+    serve(int(sys.argv[1]), set_seams, guest_for, torch_settings.SETTINGS)
+
+
+def _in_seams_of_its_own(run: Guest, line: Line, exit_handlers: Callable[[bool], None]) -> Exit:
+    with open_seams() as patches:
+        patches.callback(torch_settings.forget_the_ranks_groups)
+        patches.callback(disown_this_thread)
+        return run(line, exit_handlers)

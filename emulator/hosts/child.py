@@ -25,12 +25,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from emulator.backends.loans import Loan, LocalLoan
-from emulator.engine.host import Line
+from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit, Note, Post, Reply, Request
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import Measurement
 from emulator.hosts.output import STREAMS, unbuffered_text
-from emulator.hosts.processes import STACK_SIGNAL, file_of
+from emulator.hosts.processes import STACK_SIGNAL, Staying, file_of
 from emulator.hosts.returning import pack
 from emulator.hosts.torch_imports import Imported
 from emulator.hosts.windows import Move, create_window
@@ -48,8 +48,12 @@ _inherited_modules: set[str] = set()
 _finalize: Any = weakref.finalize
 
 
-class _PipeLine:
-    def __init__(self, channel: Channel, measurement: Measurement, window: Path) -> None:
+class PipeLine:
+    def __init__(
+        self, channel: Channel, measurement: Measurement, window: Path, stack: int
+    ) -> None:
+        self.stack = stack  # the file that faulthandler writes to
+        self._is_over = False
         self._channel, self._measurement, self._window_file = channel, measurement, window
         self._window: mmap.mmap | None = None
         self._lent = memoryview(b"")
@@ -59,9 +63,13 @@ class _PipeLine:
     def tell(self, note: Note | Request | Move | Imported) -> None:
         if type(note) is Post and isinstance(note.loan, LocalLoan):
             note = self._lend(note, note.loan)
+        if not self._is_over:  # what the rank has left may yet be finalized
+            self._send(note)
+
+    def _send(self, message: object) -> None:
         with self._sending:
             try:
-                self._channel.send(note)
+                self._channel.send(message)
             except BrokenPipeError:
                 _orphaned()
 
@@ -89,21 +97,35 @@ class _PipeLine:
         return reply
 
     def ask(self, request: Request) -> Reply:
+        if self._is_over:
+            raise Ended
         self.tell(request)
         return self.listen()
 
     def die(self, last: Exit) -> NoReturn:
+        self.exit(self.pack_up(last))
+
+    def pack_up(self, last: Exit) -> Exit:
         value, notice = pack(last.value)
         if notice is not None:
             self.tell(notice)
-        if (imported := Imported.since(self._modules_at_first)).modules:
+        if any(imported := Imported.since(self._modules_at_first)):
             self.tell(imported)
         self._measurement.save()
+        self._is_over, self._window, self._lent = True, None, memoryview(b"")
+        return last._replace(value=value)
+
+    def stay(self, last: Exit) -> None:
+        self._send(Staying())
+        self._send(last)
+        self._channel.close()
+
+    def exit(self, last: Exit) -> NoReturn:
         # File locks must be free before the next rank runs, however long the exit takes.
         low, high = sorted(self._channel.fds)
         for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
             os.closerange(start, end)
-        self.tell(last._replace(value=value))
+        self._send(last)
         _exit(0)
 
 
@@ -120,12 +142,7 @@ def live(
     `ahead` is called before the rank's first turn, side by side with the other ranks.
     """
     try:
-        detach(folder)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
-        redirect(streams, stack)
-        os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
-        line = _PipeLine(channel, Measurement(folder, index), file_of(folder, index, "window"))
+        line = connect(index, folder, channel)
         ahead()
         line.listen()
         line.die(guest(line, exit_handlers))
@@ -133,6 +150,15 @@ def live(
         traceback.print_exc()
     finally:
         _exit(1)
+
+
+def connect(index: int, folder: str, channel: Channel) -> PipeLine:
+    detach(folder)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
+    redirect(streams, stack)
+    os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
+    return PipeLine(channel, Measurement(folder, index), file_of(folder, index, "window"), stack)
 
 
 def note_the_inherited_modules() -> None:
@@ -190,7 +216,8 @@ def _finalize_the_programs_globals() -> None:
 
 def exit_handlers(unload: bool) -> None:
     """What the interpreter does at exit, short of the seconds that unloading torch takes."""
-    threading._shutdown()  # type: ignore[attr-defined]
+    if threading.active_count() > 1:
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _multiprocessing._exit_function()
     for stream in (sys.stdout, sys.stderr):

@@ -39,6 +39,10 @@ class Child(NamedTuple):
     reap: Callable[[], int]  # waits for it, and gives its exit code; minus the signal, if any
 
 
+class Staying:
+    """From a rank that is about to exit: its interpreter is fit to be another, and lives on."""
+
+
 def file_of(folder: str, index: int, name: str) -> Path:
     """Where a rank writes a stream or its stack. Files, unlike pipes, never fill up."""
     return Path(folder, f"{index}.{name}")
@@ -48,6 +52,7 @@ class ProcessHost:
     def __init__(self, index: int, folder: str, echo: Echo | None) -> None:
         self.output = Output(echo)
         self.child: Child | None = None
+        self.is_staying = False
         self._index = index
         self._folder = folder
         self._is_waiting = False
@@ -86,6 +91,9 @@ class ProcessHost:
                 continue
             if isinstance(message, Move):
                 continue  # for an all-reduce that was given up
+            if isinstance(message, Staying):
+                self.child, self.is_staying = None, True
+                continue
             if isinstance(message, Imported):
                 learn(message)
                 continue

@@ -10,13 +10,14 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import _exit
 from typing import NamedTuple, NoReturn
 
 from emulator.hosts import child
 from emulator.hosts.channel import Channel
 from emulator.hosts.preload import Preloads, import_quietly
+from emulator.hosts.reuse import Interpreter, Setting
 from emulator.hosts.shareable import first_unshareable
 
 _unshareable: set[str] = set()
@@ -26,6 +27,7 @@ class Prepare(NamedTuple):
     preloads: Preloads
     rank_variables: tuple[str, ...]
     path: list[str]
+    fork: bool = True
 
 
 class Spawn(NamedTuple):
@@ -38,6 +40,7 @@ class Spawn(NamedTuple):
     path: list[str]
     environment: dict[str, str]
     fork: bool  # or else the server itself becomes the rank
+    stays: bool = False  # and then, if it can, another
 
 
 class Reap(NamedTuple):
@@ -48,8 +51,14 @@ class Twin(NamedTuple):
     """Fork a server like this one. Its socket follows."""
 
 
-def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], child.Guest]) -> None:
-    control = Channel(fd, fd)
+def serve(
+    fd: int,
+    set_seams: Callable[[bool], None],
+    guest: Callable[[Spawn], child.Guest],
+    settings: Sequence[Setting],
+) -> None:
+    """`set_seams` takes whether they are to be open: a fork inherits them."""
+    control, interpreter = Channel(fd, fd), None
     children: set[int] = set()
     twins: set[int] = set()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -58,13 +67,18 @@ def serve(fd: int, reopen_seams: Callable[[], None], guest: Callable[[Spawn], ch
                 case Prepare():
                     gc.disable()  # imports leave little garbage, and the search is a fifth of them
                     _prepare(command)
-                    reopen_seams()
+                    set_seams(command.fork)
                     child.note_the_inherited_modules()
                     gc.freeze()
                     gc.enable()
                 case Spawn():
                     with socket.socket(fileno=os.dup(fd)) as carrier:
                         channel = Channel(*socket.recv_fds(carrier, 1, 2)[1])
+                    if command.stays:
+                        interpreter = interpreter or Interpreter(fd, settings)
+                        _move_in(command, channel)
+                        interpreter.be_a_rank(command.rank, command.folder, channel, guest(command))
+                        continue
                     pid = os.fork() if command.fork else os.getpid()
                     if pid == 0 or not command.fork:
                         control.close()
@@ -128,10 +142,14 @@ def _prepare(command: Prepare) -> None:
 
 
 def _become_rank(command: Spawn, channel: Channel, guest: child.Guest) -> NoReturn:
+    _move_in(command, channel)
+    child.live(command.rank, command.folder, channel, guest)
+
+
+def _move_in(command: Spawn, channel: Channel) -> None:
     for fd in channel.fds:
         os.set_inheritable(fd, False)
     os.chdir(command.cwd)
     os.environ.clear()
     os.environ.update(command.environment)
     sys.path[:] = command.path
-    child.live(command.rank, command.folder, channel, guest)

@@ -42,6 +42,7 @@ class Server:
         self._socket, theirs = socket.socketpair()  # only a socket can carry a rank's pipes
         self._control = Channel(self._socket.fileno(), self._socket.fileno())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.variables = variables
         environment = {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(variables)}
         with theirs, tempfile.TemporaryFile() as printed:
             self._process = subprocess.Popen(
@@ -73,6 +74,14 @@ class Server:
             self._control.send(Twin())
             socket.send_fds(self._socket, [b"."], [twin.far_end.fileno()])
         return twin
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        if self.is_alive():
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self.close()
 
     def let_go(self) -> None:
         """For a copy that a fork has made, while another process goes on using the server."""
@@ -115,21 +124,38 @@ class _Twin(Server):
 
 
 class Pool:
-    """Fork servers by the variables that they started with. It keeps the most recently used."""
+    """Interpreters by the variables that they started with. It keeps the most recently used."""
 
     _MOST = 8
+    _MOST_IDLE = 16  # unless the last run had more ranks
 
     def __init__(self) -> None:
         self._servers: dict[Variables, Server] = {}
+        self._idle: list[Server] = []  # where there is no fork, each is one rank at a time
 
     def get(self, variables: Variables) -> Server:
         server = self._servers.pop(variables, None) or Server(variables)
         self._servers[variables] = server
         return server
 
+    def take(self, variables: Variables) -> Server:
+        """For the caller alone, who may give it back."""
+        for server in self._idle:
+            if server.variables == variables and server.is_alive():
+                self._idle.remove(server)
+                return server
+        return Server(variables)
+
+    def give_back(self, servers: list[Server]) -> None:
+        self._idle[:0] = servers
+        while len(self._idle) > max(self._MOST_IDLE, len(servers)):
+            self._idle.pop().kill()
+
     def trim(self, keep: int = _MOST) -> None:
         while len(self._servers) > keep:
             self._servers.pop(next(iter(self._servers))).close()
+        while self._idle and not keep:
+            self._idle.pop().kill()
 
 
 _kept: list[Pool] = []
@@ -137,7 +163,7 @@ _kept: list[Pool] = []
 
 @contextlib.contextmanager
 def keep_warm() -> Iterator[None]:
-    """Let the script runs in this block share interpreters, and so import torch only once.
+    """Let the runs in this block share interpreters, and so import torch only once.
 
     The interpreters end with the block.
     """
@@ -146,6 +172,10 @@ def keep_warm() -> Iterator[None]:
         yield
     finally:
         _kept.pop().trim(keep=0)
+
+
+def is_keeping_warm() -> bool:
+    return bool(_kept)
 
 
 def fork_with_warm_servers() -> int:

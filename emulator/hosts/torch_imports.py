@@ -10,6 +10,7 @@ import itertools
 import sys
 import warnings
 from collections.abc import Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
 from emulator.hosts.preload import find_preloads, import_quietly
@@ -17,28 +18,46 @@ from emulator.job import Entry, Function, Script
 from emulator.trace.source import Origin, origin
 
 _learned: dict[str, None] = {}
+_native: dict[str, None] = {}
+_broken: set[str] = set()
 
 
 class Imported(NamedTuple):
     """From a rank that is about to exit: what it had to import itself."""
 
-    modules: tuple[str, ...]
+    modules: tuple[str, ...]  # of torch
+    native: tuple[str, ...]  # of other libraries
 
     @staticmethod
     def since(count: int) -> Imported:
         """Only the newest are read: in a fork, to touch all would copy a thousand pages."""
         names = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - count, 0)))
-        return Imported(tuple(filter(_is_of_torch, names)))
+        origins = {name: origin(file) for name in names if (file := file_of_module(name))}
+        return Imported(
+            tuple(name for name in origins if origins[name] is Origin.TORCH),
+            tuple(name for name in origins if origins[name] is Origin.LIBRARY and is_native(name)),
+        )
 
 
-def _is_of_torch(name: str) -> bool:
-    if not name.startswith("torch."):
-        return False
-    return origin(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "") is Origin.TORCH
+def file_of_module(name: str) -> str:
+    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else ""
+
+
+def is_native(name: str) -> bool:
+    return file_of_module(name).endswith(tuple(EXTENSION_SUFFIXES)) or name.startswith("torch._C.")
 
 
 def learn(imported: Imported) -> None:
     _learned.update(dict.fromkeys(imported.modules))
+    _native.update(dict.fromkeys(imported.native))
+
+
+def for_a_reused_interpreter(program: Script | Function) -> tuple[str, ...]:
+    """It cannot unload native code. A script's libraries may read their rank on import."""
+    if isinstance(program, Script):
+        return (*_learned, *(name for name in _native if name.startswith("numpy.")))
+    return tuple(_native)
 
 
 def expected_of(function: Function) -> tuple[str, ...]:
@@ -60,6 +79,3 @@ def import_here(modules: Iterable[str]) -> None:
                 warnings.simplefilter("ignore")
                 if not import_quietly(module):
                     _broken.add(module)
-
-
-_broken: set[str] = set()
