@@ -28,6 +28,7 @@ _IDLE_OPTIONS = [
     "--shutdown-timeout",
     "--log-line-prefix-template",
     "--print-completion",
+    "--exit-barrier-timeout",
 ]
 _IDLE_SWITCHES = ("--standalone", "--run-path", "--virtual-local-rank")
 
