@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from dryrank import options, trials
@@ -15,9 +15,16 @@ from dryrank.exploring.exploration import Exploration, has_a_failing_run
 from dryrank.outputs import Kind, Output, check_outputs, files_read_by
 from dryrank.result import Result
 from dryrank.targets import find_script, is_scenario_or_folder
+from emulator.dates import read_start_time
 from emulator.errors import InputError
 from emulator.hosts import servers
-from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT, Function, Script
+from emulator.job import (
+    DEFAULT_HASH_SEEDS,
+    DEFAULT_OUTSIDE_WAIT,
+    DEFAULT_WALL_LIMIT,
+    Function,
+    Script,
+)
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
 
 if TYPE_CHECKING:
@@ -44,6 +51,8 @@ def run(
     max_restarts: int | None = None,
     ignore: Iterable[str] = (),
     wall_limit: float = DEFAULT_WALL_LIMIT,
+    outside_wait: float = DEFAULT_OUTSIDE_WAIT,
+    start_time: datetime | str | None = None,
     hash_seeds: int = DEFAULT_HASH_SEEDS,
     hardware: bool = False,
     deadline: float | timedelta = DEFAULT_DEADLINE,
@@ -75,6 +84,8 @@ def run(
         max_restarts: How often all ranks are started anew after a failure, as by torchrun.
         ignore: Codes of findings to silence.
         wall_limit: Real seconds for which a rank may run without communicating.
+        outside_wait: Real seconds for which a sleeping rank waits for a child, a path or a port.
+        start_time: The date and time at which the clocks start. Default: now.
         hash_seeds: How many different string-hash seeds a script's ranks get.
         hardware: Run on real process groups. The rest apply only then.
         deadline: Real seconds after which the run is ended.
@@ -99,6 +110,8 @@ def run(
         hash_seeds,
         spawns,
         cluster,
+        outside_wait,
+        start_time,
     )
     return run_trial(trial, _hardware(hardware, deadline, time_scale, share_gpus))
 
@@ -172,6 +185,7 @@ def replay(
     *,
     check: Callable[[Result], object] | None = None,
     compare: Callable[[Result, Result], object] | None = None,
+    start_time: datetime | str | None = None,
     hardware: bool = False,
     deadline: float | timedelta = DEFAULT_DEADLINE,
     time_scale: float | None = None,
@@ -186,7 +200,12 @@ def replay(
 
     saved, real = Replay(os.fspath(file)), _hardware(hardware, deadline, time_scale, share_gpus)
     args = saved.content.program.args if args is None else args
-    given = Given(None if target is None else _program(target, args), check, compare)
+    given = Given(
+        None if target is None else _program(target, args),
+        check,
+        compare,
+        read_start_time(start_time),
+    )
     with saved.in_its_folder():
         subject = saved.subject(given)
         return saved.for_real(subject, real) if real else saved.emulate(subject).result
@@ -253,6 +272,8 @@ def _trial(
     hash_seeds: int = DEFAULT_HASH_SEEDS,
     spawns: bool | None = None,
     cluster: object = None,
+    outside_wait: float = DEFAULT_OUTSIDE_WAIT,
+    start_time: datetime | str | None = None,
 ) -> trials.Trial:
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise InputError(f"`args` must be a tuple or a list, not {args!r}")
@@ -272,7 +293,12 @@ def _trial(
         max_restarts=max_restarts,
         faults=options.listed_faults(faults),
         silenced=options.silenced_codes(ignore),
-        of_the_job={"wall_limit": wall_limit, "hash_seeds": hash_seeds},
+        of_the_job={
+            "wall_limit": wall_limit,
+            "outside_wait": outside_wait,
+            "start_time": read_start_time(start_time),
+            "hash_seeds": hash_seeds,
+        },
     )
     if source is None:
         return trials.of_program(_program(target, args), settings)

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from dryrank.commands import arguments, request
-from dryrank.commands.terminal import ExitStatus, say, write
+from dryrank.commands.terminal import ExitStatus, last_output, say, say_here, write
+from dryrank.progress import showing_progress
 from emulator.errors import InputError, MachineError
 from hwmode.settings import torchrun_rank
 
@@ -86,7 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parsed = arguments.parse(argv)
         if request.is_for_real(parsed) and torchrun_rank() is not None:
             return _as_a_worker(parsed, argv)
-        return _obey(parsed, argv)
+        with showing_progress(say_here(), last_output):
+            return _obey(parsed, argv)
     except (InputError, MachineError) as error:
         return _complain(error)
     except KeyboardInterrupt as interrupt:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dryrank import tensors
-from dryrank.report import render_interruption
+from dryrank.progress import showing_progress_to_a_person
+from dryrank.report import render_whereabouts
 from dryrank.result import Result
 from dryrank.trials import Trial
 from emulator.backends import versions
@@ -32,7 +33,7 @@ def run_trial(
     choices: Choices | None = None,
 ) -> Result:
     """`choices` decide the schedule in place of the seed."""
-    with tensors.collecting_seldom(trial):
+    with tensors.collecting_seldom(trial), showing_progress_to_a_person():
         return _run_and_judge(trial, hardware, echo, choices)
 
 
@@ -50,7 +51,8 @@ def _run_and_judge(
                 _for_real(trial, hardware, echo) if hardware else _emulate(trial, echo, choices)
             )
     except Interrupted as interrupted:
-        raise KeyboardInterrupt(render_interruption(interrupted.whereabouts)) from None
+        head = "interrupted; this is where the ranks were"
+        raise KeyboardInterrupt(render_whereabouts(head, interrupted.whereabouts)) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
         show_source()
     execution.trace.notices += versions.notices()

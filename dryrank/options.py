@@ -79,6 +79,8 @@ def check(job: Job) -> Job:
     if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:
         raise InputError(f"max restarts must be a whole number from 0, not {job.max_restarts!r}")
     check_seconds("wall-clock limit", job.wall_limit)
+    if job.outside_wait != 0:
+        check_seconds("outside wait", job.outside_wait)
     check_timeout(job.timeout)
     return job
 

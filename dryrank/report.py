@@ -189,10 +189,10 @@ def render_injections(traces: Sequence[Trace]) -> str:
     return layout.first_few(lines, _MOST_INJECTIONS, "injected")
 
 
-def render_interruption(whereabouts: Whereabouts) -> str:
+def render_whereabouts(head: str, whereabouts: Whereabouts) -> str:
     def entry(rank: int, where: End | Site | None) -> tuple[int, str, Site]:
         if isinstance(where, Site):
-            return rank, "[is|are] ready to go on from", where
+            return rank, f"[is|are] {f'in {where.api}, ' * bool(where.api)}ready to go on", where
         return rank, where.shown_status.value if where else "[has|have] not started", Site()
 
     others = fold(
@@ -200,4 +200,4 @@ def render_interruption(whereabouts: Whereabouts) -> str:
     )
     waiting = words.rows(where for where in whereabouts.values() if isinstance(where, Wait))
     rows = sorted(others + waiting, key=lambda row: row.ranks[0])
-    return printable("\n".join(["interrupted; this is where the ranks were", "", *table(rows)]))
+    return printable("\n".join([head, "", *table(rows)]))

@@ -16,6 +16,7 @@ from dryrank.outputs import Output as OutputFile
 from dryrank.outputs import check_outputs
 from dryrank.result_format import as_json, export_result
 from dryrank.trace_format import export_trace
+from emulator.dates import write_start_time
 from emulator.diagnosis import findings
 from emulator.errors import InputError
 from emulator.faults.model import ANY
@@ -133,6 +134,12 @@ class Result(_Record):
     @property
     def restarts(self) -> int:
         return self._trace.attempt
+
+    @property
+    def start_time(self) -> str | None:
+        """The date and time at which the virtual clocks started, as `start_time=` takes it."""
+        start = self._trace.start_time
+        return None if start is None else write_start_time(start)
 
     @property
     def passed(self) -> bool:
@@ -268,7 +275,7 @@ def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Re
         virtual_seconds=to_seconds(trace.duration),
         digest=trace.digest,
         deterministic=trace.deterministic,
-        notices=trace.notices,
+        notices=trace.notices + trace.assumptions * (diagnosis.outcome != "ok"),
         findings=[publish(finding) for finding in diagnosis.findings],
         ranks=ranks,
         values=execution.values,

@@ -41,6 +41,7 @@ def export_result(result: Result) -> dict[str, Any]:
         "outcome": result.outcome,
         "culprits": result.culprits,
         "seed": result.seed,
+        "start_time": result.start_time,
         "virtual_seconds": result.virtual_seconds,
         "digest": result.digest,
         "deterministic": result.deterministic,

@@ -13,24 +13,26 @@ import gc
 import multiprocessing.process
 import os
 import signal
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from time import monotonic_ns, time_ns
+from time import monotonic_ns
 from typing import NoReturn
 
 from emulator import launch
+from emulator.dates import Clocks
 from emulator.engine.choices import Choices
 from emulator.engine.family import Family
 from emulator.engine.generation import Generation
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit, Note, Reply, Request, Review
+from emulator.folders import temporary_folder
 from emulator.hosts.adopted import Door
 from emulator.hosts.caller import CallerHost
 from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.output import Echo
 from emulator.intercept import rank as ranks
 from emulator.intercept import seams
+from emulator.intercept.file_times import FileTimes
 from emulator.intercept.gpus.seam import hand_over_gpus, outside_gpus
 from emulator.intercept.helpers import FEEDER, Helpers
 from emulator.intercept.patches import Patches
@@ -66,17 +68,17 @@ class _Run:
     def __init__(self, job: Job, echo: Echo, on_impasse: Callable[[], NoReturn]) -> None:
         self._on_impasse = on_impasse
         self._stack = contextlib.ExitStack()
-        folder = self._stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="dryrank-", ignore_cleanup_errors=True)
-        )
+        folder = self._stack.enter_context(temporary_folder())
         self._stack.enter_context(measuring_ranks(folder))
         assert job.spawning is not None
-        spawning = Spawning(job.spawning.adds_gpus, folder, (time_ns(), monotonic_ns()))
-        job = dataclasses.replace(job, spawning=spawning)
+        spawning = Spawning(job.spawning.adds_gpus, folder)
+        clocks = dataclasses.replace(Clocks.starting(), monotonic=monotonic_ns())
+        job = dataclasses.replace(job, spawning=spawning, clocks=clocks, folder=folder)
         self._host, self._door = CallerHost(), Door(folder, echo)
         self.tell = self._host.tell
         self.engine = Family(job, self._host, self._door.adopt, Choices(job.seed))
         self.parent = Rank(job, PARENT, self)
+        self.parent.part(FileTimes).watch_the_clock()
         self.is_over = False
         self._error: BaseException | None = None
         self.thread = threading.Thread(target=self._serve, name="dryrank", daemon=True)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from emulator.dates import Clocks, now
 from emulator.faults.model import Fault
 from emulator.trace.source import Frame
 from emulator.trace.units import MILLISECOND, SECOND
@@ -25,7 +26,8 @@ RESTART_TIME = SECOND  # from the end of an attempt to the start of the next
 SCRATCH = "$DRYRANK_SCRATCH"
 MOST_GPUS = 127  # torch keeps a device's index in one signed byte
 MOST_RESTARTS = 2**31
-DEFAULT_WALL_LIMIT = 120.0
+DEFAULT_WALL_LIMIT = 1800.0
+DEFAULT_OUTSIDE_WAIT = 10.0
 DEFAULT_HASH_SEEDS = 2
 DEFAULT_SPAWNED = 4  # the ranks that a program which spawns is expected to start
 DEFAULT_MASTER_ADDR = "127.0.0.1"
@@ -98,7 +100,6 @@ class Spawning:
 
     adds_gpus: bool = True  # where there are more ranks than that
     folder: str = ""  # where they find the engine
-    clocks: tuple[int, int] | None = None  # the wall and monotonic readings at the start
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Job:
     teardown: bool | None = None  # None leaves it to the kind of program
     variables: tuple[tuple[str, str], ...] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
+    outside_wait: float = DEFAULT_OUTSIDE_WAIT
     hash_seeds: int = DEFAULT_HASH_SEEDS
     rank_hash_seeds: tuple[int, ...] = ()  # each rank's, where an exploration chooses them
     survey: Survey | None = None
@@ -126,6 +128,9 @@ class Job:
     max_restarts: int = 0
     attempt: int = 0  # how many restarts came before
     start: int = 0  # of this attempt, in the run's time
+    start_time: int | None = None  # the date at which the clocks start; None is when the run does
+    clocks: Clocks = field(default_factory=Clocks.starting, compare=False)
+    folder: str | None = None  # the run's own
     scratch: str | None = None  # a folder that outlives restarts, but not the run
     spawning: Spawning | None = None
     on_shapes: bool = False  # its steps run as generators, with no tensors
@@ -171,6 +176,10 @@ class Job:
     @property
     def mentions_scratch(self) -> bool:
         return any(map(_mentions_scratch, (*self.program.args, *dict(self.variables).values())))
+
+    def with_a_fixed_start(self) -> Job:
+        """For runs that are to be compared."""
+        return self if self.start_time is not None else replace(self, start_time=now())
 
     def with_scratch(self, folder: str) -> Job:
         """Also where an argument or a variable names it, which no shell could have filled in."""

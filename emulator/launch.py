@@ -9,17 +9,18 @@ import os
 import pickle
 import resource
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
+from emulator.dates import Clocks
 from emulator.engine.choices import Choices
 from emulator.engine.engine import Engine
 from emulator.engine.family import Family
 from emulator.engine.generation import Generation
 from emulator.errors import InputError, MachineError
+from emulator.folders import temporary_folder
 from emulator.hosts import child, torch_imports
 from emulator.hosts.adopted import Door
 from emulator.hosts.generators import GeneratorHost
@@ -65,7 +66,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
     try:
         with (
             make_way(),
-            with_scratch(job) as job,
+            with_scratch(dataclasses.replace(job, clocks=Clocks.starting(job.start_time))) as job,
             keep_warm() if job.max_restarts else contextlib.nullcontext(),
         ):
             if job.spawning:
@@ -102,7 +103,7 @@ def _run(engine: Engine) -> Trace:
 
 def _with_a_parent(job: Job, echo: Echo | None, choices: Choices) -> Execution:
     assert job.spawning is not None
-    with tempfile.TemporaryDirectory(prefix="dryrank-", ignore_cleanup_errors=True) as folder:
+    with temporary_folder() as folder:
         spawning = dataclasses.replace(job.spawning, folder=folder)
         job = dataclasses.replace(job, spawning=spawning, world=1)
         with (
@@ -153,7 +154,7 @@ def _threads(job: Job, echo: Echo | None) -> Iterator[Hosts]:
 def _processes(job: Job, echo: Echo | None) -> Iterator[Hosts]:
     hosts: list[ProcessHost] = []
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dryrank-"))
+        folder = stack.enter_context(temporary_folder())
         stack.enter_context(measuring_ranks(folder))
         servers = stack.enter_context(contextlib.ExitStack())
         stack.callback(_stop_all, hosts)

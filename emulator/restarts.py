@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import tempfile
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from emulator.faults.attempts import for_attempt
 from emulator.faults.model import FaultKind
+from emulator.folders import temporary_folder
 from emulator.hosts.output import Output
 from emulator.job import RESTART_TIME, Entry, Function, Isolation, Job
 from emulator.trace.records import Status, Trace
@@ -62,5 +63,6 @@ def with_scratch(job: Job) -> Iterator[Job]:
     if is_plain and job.isolation is Isolation.THREAD and not needs_one:
         yield job
         return
-    with tempfile.TemporaryDirectory(prefix="dryrank-", ignore_cleanup_errors=True) as folder:
-        yield job.with_scratch(folder)
+    with temporary_folder() as folder:
+        os.mkdir(scratch := os.path.join(folder, "scratch"))
+        yield dataclasses.replace(job.with_scratch(scratch), folder=folder)

@@ -13,6 +13,8 @@ from time import monotonic, sleep
 
 import psutil
 
+from emulator.folders import make_folder
+
 _TIME_TO_DIE = 10
 
 
@@ -29,7 +31,7 @@ def uninterrupted() -> Iterator[None]:
 
 def make_a_folder() -> str:
     """Named so that whoever has to kill this process can remove it."""
-    return tempfile.mkdtemp(prefix=f"dryrank-{os.getpid()}-")
+    return make_folder(f"{os.getpid()}-")
 
 
 def kill_descendants(pid: int, and_itself: bool = False) -> None:

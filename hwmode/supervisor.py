@@ -14,7 +14,6 @@ import ctypes
 import functools
 import os
 import select
-import shutil
 import signal
 import sys
 from collections.abc import Callable
@@ -26,6 +25,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from emulator.folders import remove_folder
 from emulator.hosts.child import die_with_parent
 from emulator.hosts.output import STREAMS
 from emulator.hosts.preload import import_quietly
@@ -146,7 +146,8 @@ class Supervisor:
     ) -> orders.Serving | str:
         serve = _be_the_store if agency is None else _prepare_an_agent(agency)
         try:
-            self._scratch = family.make_a_folder()
+            self._scratch = os.path.join(family.make_a_folder(), "scratch")
+            os.mkdir(self._scratch)
             with links.listen(host, port) as listener, links.listen(host) as spare:
                 port, spare_port = listener.getsockname()[1], spare.getsockname()[1]
                 self._store = self._fork()
@@ -180,8 +181,8 @@ class Supervisor:
             family.kill_descendants(os.getpid())
             family.reap_children()
             self._rank = self._store = None
-            for folder in (self._folder, self._scratch):
-                shutil.rmtree(folder, ignore_errors=True)
+            for folder in (self._folder, os.path.dirname(self._scratch)):
+                remove_folder(folder)
 
 
 def _be_the_store(host: str, port: int, fd: int) -> NoReturn:

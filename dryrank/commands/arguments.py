@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from dryrank.commands.torchrun_flags import add_torchrun_flags
 from dryrank.targets import is_scenario_or_folder
 from emulator.errors import InputError
-from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_WALL_LIMIT
+from emulator.job import DEFAULT_HASH_SEEDS, DEFAULT_OUTSIDE_WAIT, DEFAULT_WALL_LIMIT
 from hwmode.settings import DEFAULT_DEADLINE
 
 _TARGETS = "script.py and its ARGS, scenario.yaml, or a folder of scenarios"
@@ -59,6 +59,14 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         help="real time that a rank may run without communicating (default: %(default)g)",
     )
     add(
+        "--outside-wait",
+        type=float,
+        default=DEFAULT_OUTSIDE_WAIT,
+        metavar="SECONDS",
+        help="real time for a rank that sleeps on a child, a path or a port (default: %(default)g)",
+    )
+    _add_start_time(parser)
+    add(
         "--hash-seeds",
         type=int,
         default=DEFAULT_HASH_SEEDS,
@@ -66,6 +74,14 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         help="how many string-hash seeds the ranks share (default: %(default)s)",
     )
     add_torchrun_flags(parser)
+
+
+def _add_start_time(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--start-time",
+        metavar="DATE",
+        help="when the clocks start, as in 2026-03-01T09:30:00Z (default: now)",
+    )
 
 
 def _add_result_files(parser: argparse.ArgumentParser) -> None:
@@ -172,6 +188,7 @@ def _add_replay(commands: Any) -> argparse.ArgumentParser:
     )
     parser.add_argument("file", metavar="FILE", help="as written by `dryrank explore --save`")
     parser.add_argument("--save", metavar="FILE", help="record the run anew, as it goes today")
+    _add_start_time(parser)
     _add_result_files(parser)
     return parser
 

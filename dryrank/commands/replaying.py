@@ -14,6 +14,7 @@ from dryrank.commands.judging import Judgement
 from dryrank.commands.suite import exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus
 from dryrank.exploring import recording, replaying, twice
+from emulator.dates import read_start_time
 from emulator.errors import InputError
 
 
@@ -23,9 +24,10 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
     saved, hardware = replaying.Replay(parsed.file), request.hardware_of(parsed)
     check_outputs(parsed)
     check_dumps(parsed)
+    start_time = read_start_time(parsed.start_time)
     target, began = parsed.save and Path(parsed.save).resolve(), monotonic()
     with saved.in_its_folder():
-        subject = saved.subject(replaying.Given())
+        subject = saved.subject(replaying.Given(start_time=start_time))
         echo = echo_for(subject.trial)
         if hardware is not None:
             text = str(result := saved.for_real(subject, hardware, echo))

@@ -8,6 +8,7 @@ import os
 from dryrank import options, trials
 from dryrank.commands.torchrun_flags import node_count, ranks_per_node
 from dryrank.targets import find_module, find_script
+from emulator.dates import read_start_time
 from emulator.errors import InputError
 from emulator.job import DEFAULT_MASTER_PORT
 from emulator.trace.units import to_seconds
@@ -80,6 +81,8 @@ def settings_of(parsed: argparse.Namespace) -> trials.Settings:
         silenced=options.silenced_codes(code for each in parsed.ignore for code in each.split(",")),
         of_the_job={
             "wall_limit": parsed.wall_limit,
+            "outside_wait": parsed.outside_wait,
+            "start_time": read_start_time(parsed.start_time),
             "hash_seeds": parsed.hash_seeds,
             "master_addr": parsed.master_addr,
             "master_port": parsed.master_port or DEFAULT_MASTER_PORT,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import math
 import os
 import sys
 from collections.abc import Callable
+from time import monotonic
 from typing import TextIO
 
 from dryrank.report import printable
@@ -19,7 +21,16 @@ class ExitStatus(enum.IntEnum):
     INTERRUPTED = 130
 
 
+_written_at = -math.inf
+
+
+def last_output() -> float:
+    return _written_at
+
+
 def write(stream: TextIO, text: str) -> None:
+    global _written_at
+    _written_at = monotonic()
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -31,6 +42,12 @@ def write(stream: TextIO, text: str) -> None:
 def say(text: str) -> None:
     """On stderr, since stdout is the ranks'."""
     write(sys.stderr, printable(f"{text}\n"))
+
+
+def say_here() -> Callable[[str], None]:
+    """As `say`, on the stream of this moment, and over a progress line if it has one."""
+    stream = sys.stderr
+    return lambda text: write(stream, "\r\x1b[K" * stream.isatty() + f"{text}\n\n")
 
 
 def show(text: str) -> None:

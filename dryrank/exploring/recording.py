@@ -32,7 +32,15 @@ SETTINGS = (
     "teardown",
     "max_restarts",
 )
-OF_THE_JOB = ("wall_limit", "hash_seeds", "master_addr", "master_port", "role", "run_id")
+OF_THE_JOB = (
+    "wall_limit",
+    "outside_wait",
+    "hash_seeds",
+    "master_addr",
+    "master_port",
+    "role",
+    "run_id",
+)
 
 _MOST_EVENTS = 4000
 _MOST_EXPLAINED = 20  # departures
@@ -54,6 +62,7 @@ def save(
         finding=f"{cause.kind}: {cause.message}" if cause else "; ".join(result.unmet) or "none",
         program=program or naming.name_program(subject.trial, home),
         folder=naming.relative(os.curdir, home),
+        start_time=result.start_time,
         options=_options(subject, home),
         faults=list(runs[-1].case.faults),
         runs=saved,

@@ -18,6 +18,7 @@ from emulator.scenario.document import Unreadable
 from emulator.trace.records import PARENT
 
 FORMAT = 1
+FIXED_START = "2026-01-01T00:00:00Z"
 
 Whole = Annotated[int, Field(ge=0)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -56,6 +57,7 @@ class Options(_Part):
     max_restarts: int | None = None
     spawns: bool | None = None
     wall_limit: float | None = None
+    outside_wait: float | None = None
     hash_seeds: int | None = None
     master_addr: Text | None = None
     master_port: Annotated[int, Field(ge=1, lt=1 << 16)] | None = None
@@ -91,6 +93,7 @@ class ReplayFile(_Part):
     finding: str
     program: Program
     folder: Text  # the working folder
+    start_time: Text | None = None  # None where the clocks always started at FIXED_START
     options: Options
     faults: list[str]  # those that were drawn
     runs: Annotated[list[SavedRun], Field(min_length=1, max_length=2)]  # two for a race

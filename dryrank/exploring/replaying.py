@@ -21,6 +21,7 @@ from dryrank.exploring.runs import Run, Subject, follow, judged, with_faults
 from dryrank.exploring.starting import subject_of
 from dryrank.result import Result
 from dryrank.targets import find_entry, find_module, find_script
+from emulator.dates import read_start_time
 from emulator.diagnosis import words
 from emulator.errors import InputError
 from emulator.explore.schedules import Departure
@@ -38,6 +39,7 @@ class Given:
     program: Script | Function | None = None
     check: Callable[[Result], object] | None = None
     compare: Callable[[Result, Result], object] | None = None
+    start_time: int | None = None
 
 
 class Replayed(NamedTuple):
@@ -68,7 +70,7 @@ class Replay:
         saved = self.content.options
         try:
             subject = subject_of(
-                self._trial(given.program),
+                self._trial(given.program, self.start_time(given.start_time)),
                 saved.expect,
                 given.check or self._function(saved.check, "check"),
                 given.compare or self._function(saved.compare, "compare"),
@@ -93,9 +95,16 @@ class Replay:
             )
         return self.home / named.path
 
-    def _trial(self, given: Script | Function | None) -> trials.Trial:
+    def start_time(self, given: int | None) -> int | None:
+        """Now, so that dated output does not land on that of the recorded run."""
+        if read_start_time(self.content.start_time) is None and given is None:
+            return read_start_time(replay_file.FIXED_START)  # on which its bug may depend
+        return given
+
+    def _trial(self, given: Script | Function | None, start_time: int | None) -> trials.Trial:
         saved, scenario = self.content.options, self.content.program.scenario
         of_the_job = {name: getattr(saved, name) for name in recording.OF_THE_JOB}
+        of_the_job["start_time"] = start_time
         settings = trials.Settings(
             **{name: getattr(saved, name) for name in recording.SETTINGS},
             cluster=saved.cluster,
@@ -144,7 +153,16 @@ class Replay:
             for run, saved in reversed(list(zip(runs, self.content.runs, strict=True)))
         )
         left = next(filter(None, departures), None)
-        return Replayed(self._noted(result, [left] if left else []), runs, left is None)
+        notes = [left, *self._on_the_date(subject)] if left else []
+        return Replayed(self._noted(result, notes), runs, left is None)
+
+    def _on_the_date(self, subject: Subject) -> Iterator[str]:
+        recorded = self.content.start_time
+        if recorded is not None and read_start_time(recorded) != subject.trial.job.start_time:
+            how = f"--start-time {recorded}"
+            if self.content.program.test is not None:
+                how = f'start_time="{recorded}" in its marker'
+            yield f"If the program depends on the date, try {how}"
 
     def for_real(self, subject: Subject, hardware: Hardware, echo: Echo | None = None) -> Result:
         trial = with_faults(subject.trial, self.content.faults)

@@ -38,6 +38,10 @@ class Subject:
     lag: int = DEFAULT_LAG
     execute: Callable[[Trial, Choices], Result] | None = None  # in place of `run_trial`
 
+    def __post_init__(self) -> None:
+        job = self.trial.job.with_a_fixed_start()
+        object.__setattr__(self, "trial", dataclasses.replace(self.trial, job=job))
+
 
 class Flaw(NamedTuple):
     identity: tuple[object, ...]  # the same for runs that fail in the same way

@@ -101,7 +101,11 @@ def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
     saved = replay.content.options
     isolation = options.isolation_for(trial.job.program, saved.isolation)
     job = dataclasses.replace(
-        trial.job, seed=saved.seed or 0, gpus=saved.gpus or 0, isolation=isolation
+        trial.job,
+        seed=saved.seed or 0,
+        gpus=saved.gpus or 0,
+        isolation=isolation,
+        start_time=replay.start_time(trial.job.start_time),
     )
     subject = _subject(dataclasses.replace(trial, job=job), attempt)
     replayed = replay.emulate(subject := dataclasses.replace(subject, lag=from_seconds(saved.lag)))

@@ -14,8 +14,9 @@ import pytest
 
 from dryrank import options, trials
 from dryrank.commands import request
+from emulator.dates import read_start_time
 from emulator.errors import InputError
-from emulator.job import DEFAULT_WALL_LIMIT, Function
+from emulator.job import DEFAULT_OUTSIDE_WAIT, DEFAULT_WALL_LIMIT, Function
 from hwmode.settings import DEFAULT_DEADLINE, Hardware
 
 
@@ -38,6 +39,8 @@ class Marker:
     max_restarts: int | None = None
     ignore: Iterable[str] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
+    outside_wait: Any = DEFAULT_OUTSIDE_WAIT
+    start_time: Any = None
     deadline: Any = DEFAULT_DEADLINE
     time_scale: float | None = None
 
@@ -55,7 +58,11 @@ class Marker:
             max_restarts=self.max_restarts,
             faults=options.listed_faults(self.faults),
             silenced=options.silenced_codes(self.ignore),
-            of_the_job={"wall_limit": self.wall_limit},
+            of_the_job={
+                "wall_limit": self.wall_limit,
+                "outside_wait": _seconds("outside_wait", self.outside_wait),
+                "start_time": read_start_time(self.start_time),
+            },
         )
 
     def hardware(self) -> Hardware:

@@ -15,7 +15,7 @@ import pytest
 from dryrank import api, trials
 from dryrank.commands.terminal import echo_here
 from dryrank.execution import run_trial
-from dryrank.plugin import letters, reporting
+from dryrank.plugin import letters, progress, reporting
 from dryrank.result import Result
 from emulator.errors import MachineError
 from emulator.hosts import servers
@@ -104,6 +104,7 @@ class Runner:
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(servers.lending(self._pool))
+                stack.enter_context(progress.on_the_terminal(self._config))
                 if is_real:
                     stack.enter_context(self._lend_the_crew())
                 yield

@@ -23,25 +23,15 @@ _STALLS = {
         "[was|were] still running at the deadline of the hardware run",
         "If the run would have ended, raise --deadline or shorten it with --time-scale.",
     ),
-    Stall.SPINNING: (
-        "wall-limit",
-        "ran past the wall-clock limit without communicating",
-        "If this is honest work, raise the limit with --wall-limit.",
-    ),
     Stall.POLLING: (
         "endless-poll",
-        "sleep[s] in a loop whose condition never changes",
+        "slept in a loop for over an hour, while nothing else happened",
         "Whatever the loop waits for, no rank is going to do it.",
     ),
     Stall.LOCKED: (
         "blocked-outside",
         "[is|are] blocked on a lock, a queue or the like that nobody releases",
         "Do not hold a lock across a collective, and feed a queue before waiting for its reader.",
-    ),
-    Stall.OUTSIDE: (
-        "wall-limit",
-        "stayed blocked outside torch.distributed past the wall-clock limit",
-        "If the wait would have ended, raise the limit with --wall-limit.",
     ),
 }
 
@@ -57,12 +47,12 @@ class Absences:
         self._late = [rank for rank in self._sinks if self._was_on_its_way(rank)]
         self._absent = sorted(set(self._sinks).difference(self._late))
 
-    def explain(self) -> Finding:
+    def explain(self) -> Finding | None:
+        certain = self._frozen() or self._missing_rank() or self._left_early()
+        if certain or self._history.trace.overdue:  # an overdue rank might have done anything
+            return certain
         return (
-            self._frozen()
-            or self._missing_rank()
-            or self._left_early()
-            or self._no_server()
+            self._no_server()
             or self._key_never_set()
             or self._stalled()
             or self._never_arrived()

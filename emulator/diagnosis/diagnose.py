@@ -18,6 +18,7 @@ from emulator.diagnosis.memberships import find_membership_conflicts
 from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
 from emulator.diagnosis.mismatches import Awaited, Disagreement, across_groups, find_mismatches
 from emulator.diagnosis.precedence import in_order
+from emulator.diagnosis.real_time import find_overdue_ranks, find_uneven_work
 from emulator.diagnosis.replicas import find_different_models, find_drift
 from emulator.diagnosis.stale_keys import find_stale_keys
 from emulator.diagnosis.unfired import report_unfired, why_unfired
@@ -50,6 +51,8 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     found = [across_groups(alike) for alike in partition(in_order(found), identity)]
     if not all_finished and all(finding.verdict is Verdict.WARNING for finding in found):
         found.insert(0, _unexplained(trace))
+    elif all(it.verdict is Verdict.WARNING or it.code in silenced for it in found) and all_finished:
+        found[:0] = find_uneven_work(trace)
     unfired = [why_unfired(history, fault) for fault in trace.faults]
     shown = [finding for finding in found if finding.code not in silenced]
     shown += report_unfired(trace, unfired)
@@ -91,6 +94,7 @@ def _find(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_dropped_work(history),
         *find_ignored_tags(history),
         *find_reliance_on_buffers(history),
+        *find_overdue_ranks(history.trace),
     ]
     trace = history.trace
     if trace.cluster is not None and (found or trace.injections):

@@ -69,6 +69,7 @@ CODES = {
         ],
         Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],
         Verdict.UNDECIDED: [
+            "uneven-work",
             "unsupported",
             "wall-limit",
         ],

@@ -20,7 +20,7 @@ _STOPPED = (
 _BRANCH = "Look for a branch or a loop that only some ranks take."
 
 
-def explain_by_dumps(history: History, graph: WaitGraph) -> Finding:
+def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
     ends, sinks = history.trace.ends, graph.sinks()
     late = graph.arrivals()
     missing = [rank for rank in sinks if ends[rank].status is Status.KILLED]

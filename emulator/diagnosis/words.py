@@ -162,7 +162,7 @@ def awaited(wait: Wait) -> str:
 
 _STALLS = {
     Stall.SLEEPING: "[is|are] asleep",
-    Stall.POLLING: "sleep[s] in a loop that never ends",
+    Stall.POLLING: "sleep[s] again and again",
     Stall.SPINNING: "[is|are] running without communicating",
     Stall.LOCKED: "[is|are] blocked on a lock, a queue or the like",
     Stall.OUTSIDE: "[is|are] blocked outside torch.distributed",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import simpy
 
@@ -13,9 +13,11 @@ from emulator.engine import messages
 from emulator.engine.choices import Choices
 from emulator.engine.communicators import Communicators
 from emulator.engine.express import Express
+from emulator.engine.external_waits import ExternalWaits
 from emulator.engine.host import Host
 from emulator.engine.injections import Injections
 from emulator.engine.lockstep import Lockstep
+from emulator.engine.progress import Silence
 from emulator.engine.rendezvous import Rendezvous
 from emulator.engine.sleeping import sleep
 from emulator.engine.store_calls import call_store
@@ -43,8 +45,8 @@ from emulator.trace.source import Error, Site
 class Engine:
     def __init__(self, job: Job, hosts: Sequence[Host], choices: Choices) -> None:
         self._world = world = World(hosts, choices, job.start)
-        world.moves_data = not job.on_shapes
-        world.trace.attempt = job.attempt
+        world.moves_data, world.runs_user_code = not job.on_shapes, not job.runs_steps
+        world.trace.attempt, world.trace.start_time = job.attempt, job.clocks.wall
         world.trace.is_restartable = job.attempt < job.max_restarts
         self._tears_down = job.tears_down
         self._may_go_in_step = not (job.faults or job.spawning or job.on_shapes or job.runs_on)
@@ -55,7 +57,11 @@ class Engine:
             from emulator.engine.cluster_traffic import ClusterTraffic  # only those runs pay for it
 
             world.trace.cluster, world.traffic = cluster, ClusterTraffic(world, cluster)
-        self._turns = (TurnsOfGenerators if job.on_shapes else Turns)(world, job.wall_limit)
+        silence = Silence(self.whereabouts)
+        self._turns = (TurnsOfGenerators if job.on_shapes else Turns)(
+            world, job.wall_limit, silence
+        )
+        self._outside = ExternalWaits(world, job.outside_wait, silence)
         self._holds_time_back = self._turns.wait_for_those_aside
         self._servers = Servers(world)
         self._connect_the_parts()
@@ -105,14 +111,19 @@ class Engine:
                 time = world.now
             elif time > world.now and (turns.grant(time) or self._holds_time_back(time)):
                 time = world.now
+            elif time > world.now and turns.overdue:
+                self._run_out_of_time()
+                break
             elif time == math.inf:
                 if self._give_up():
                     break
                 time = world.now
+            elif self._outside.sleepers:
+                self._outside.pace(time)
             world.step(time)
 
     def whereabouts(self) -> Whereabouts:
-        """Where each rank is, for a run that is being interrupted."""
+        """Where each rank is, for a run that has gone silent or is being interrupted."""
         world = self._world
         with contextlib.suppress(KeyError):  # it may have been interrupted in the middle of one
             world.unload()
@@ -120,8 +131,7 @@ class Engine:
             r.index: world.trace.ends.get(r.index) or r.wait or r.last_site for r in world.ranks
         }
         found.update(self._lockstep.waits())
-        if (rank := self._turns.running) is not None:
-            found[rank.index] = world.wait_for(rank, Stall.SPINNING, Site(rank.host.stack()))
+        found.update((wait.rank, wait) for wait in self._turns.waits_outside())
         return found
 
     def _live(self, rank: Rank) -> Steps[None]:
@@ -167,6 +177,10 @@ class Engine:
                 case messages.Elapsed(until):
                     if until > world.now:
                         yield world.pause(until - world.now)
+                case messages.Worked(duration):
+                    world.workloads.add(rank.index, duration)
+                case messages.Started():
+                    pass
                 case messages.Drop(op):
                     self._transport.drop(rank, op)
                 case messages.CloseGroup(group):
@@ -186,33 +200,50 @@ class Engine:
 
     def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
         world = self._world
+        rank.last_site = getattr(request, "site", rank.last_site)
         # It may have done what a poller waits for, unless it is only polling a store itself.
         is_a_look = isinstance(request, messages.StoreCall) and rank.is_polling
         if not (is_a_look or isinstance(request, messages.Sleep)):
             world.wake_pollers()
         match request:
             case messages.Sleep() | messages.Unparked() if self._turns.is_past_the_limit(rank):
+                self._turns.overdue.append(rank)
                 yield from world.block(rank, world.wait_for(rank, Stall.SPINNING, request.site))
             case messages.Sleep():
-                yield from sleep(world, self._servers, rank, request)
+                return (yield from sleep(world, self._servers, self._outside, rank, request))
             case messages.JoinGroup():
-                return (yield from self._rendezvous.join(rank, request))
+                joining = self._rendezvous.join(rank, request)
+                return (yield from self._meet(rank, request, [request.enrolment.meeting], joining))
             case messages.Enrol():
                 return self._communicators.enrol(rank, request)
             case messages.Connect():
-                return (yield from self._communicators.connect(rank, request))
+                lanes = [(request.group, lane) for lane in request.lanes]
+                connecting = self._communicators.connect(rank, request)
+                return (yield from self._meet(rank, request, lanes, connecting))
             case messages.OpenStore():
                 return (yield from self._servers.open(rank, request))
             case messages.StoreCall():
                 handle = self._servers.handles[request.handle]
                 return (yield from call_store(self._world, rank, handle, request))
             case messages.Inject():
-                rank.last_site = request.site
                 self._injections.on_request(rank, request)
             case messages.Exit(error, value):
                 self.values[rank.index] = value
                 self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
         return None
+
+    def _meet(
+        self,
+        rank: Rank,
+        request: messages.JoinGroup | messages.Connect,
+        places: Sequence[Hashable],
+        steps: Steps[object],
+    ) -> Steps[object]:
+        workloads = self._world.workloads
+        workloads.arrive(rank.index, places, request.site)
+        answer = yield from steps
+        workloads.leave(rank.index, places, request.site, request.timeout)
+        return answer
 
     def _await(self, rank: Rank, request: messages.Await) -> Steps[Refusal | None]:
         if rank.completions:
@@ -259,6 +290,8 @@ class Engine:
         rank.alive = False
         self._alive -= 1
         self._record_end(rank, end)
+        if world.runs_user_code:
+            world.workloads.review(rank.index)
         world.progress()
         self._transport.leave(rank, abruptly=abruptly)
         self._streams.leave(rank)
@@ -280,6 +313,18 @@ class Engine:
                 self._record_end(rank, End(Status.KILLED, world.now, wait=rank.wait))
         self._alive = 0
 
+    def _run_out_of_time(self) -> None:
+        """No timeout fires, since the overdue ranks might yet have come."""
+        world = self._world
+        current = {wait.rank: wait for wait in self._turns.waits_outside()}
+        waits = (current.get(rank.index) or rank.wait for rank in self._turns.overdue)
+        world.trace.overdue = list(filter(None, waits))
+        for rank in world.ranks:
+            if rank.alive:
+                if rank.wait is not None and not isinstance(rank.wait.subject, Stall):
+                    world.fail(rank.wait, None)  # it may be part of a deadlock all the same
+                self._record_end(rank, End(Status.STUCK, world.now, wait=rank.wait))
+
     def _give_up(self) -> bool:
         """Nothing is left that could wake anyone. False if someone has been woken after all."""
         world = self._world
@@ -293,4 +338,5 @@ class Engine:
     def _close_the_books(self) -> None:
         world = self._world
         world.trace.duration = world.now
+        world.trace.assumptions = self._outside.assumptions()
         world.trace.digest = world.digest.hex()

@@ -34,6 +34,9 @@ class Host(Protocol):
     def is_idle(self) -> bool:
         """Whether the rank has used no processor time since the last time of asking."""
 
+    def may_be_spinning(self) -> bool:
+        """Whether a busy rank could be looking, again and again, at what another will change."""
+
     def stack(self) -> tuple[Frame, ...]:
         """The user's frames of a rank that is in the middle of its turn."""
 

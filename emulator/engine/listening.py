@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from emulator.engine.messages import Listen
 from emulator.engine.real_time import monotonic
 from emulator.engine.sleeping import polls_for_ever
@@ -35,14 +33,16 @@ class Listeners:
         if rank.completions:
             return 0
         world, stall, patience = self._world, Stall.LOCKED, None
-        rank.is_polling = request.is_steady
-        if request.polls and not request.is_steady:
-            world.wake_pollers()
-        if request.until is not None and polls_for_ever(world, rank, request):
+        if request.until is None:
+            rank.is_polling = False
+        elif polls_for_ever(world, rank, request, is_in_vain=True):
             stall = Stall.POLLING
-            world.pollers.append(rank)
-        elif request.until is not None:
+        else:
             stall, patience = Stall.SLEEPING, max(request.until - world.now, 0)
+        if stall is Stall.POLLING:
+            world.pollers.append(rank)
+        elif request.polls:
+            world.wake_pollers()
         self._waiting[rank] = request
         try:
             wait = world.wait_for(rank, stall, request.site)
@@ -86,7 +86,7 @@ class Listeners:
         world = self._world
         if self._time != world.now:
             self._time, self._given_at_this_time = world.now, 0
-        is_final = next_time < world.next_event() or next_time == math.inf
+        is_final = world.is_final(next_time)
         waited = (next_time - min(self._waiting[rank].since for rank in self._for_data())) / SECOND
         return is_final and self._given_at_this_time < waited and self._given < self._wall_limit
 

@@ -23,6 +23,18 @@ class Elapsed(NamedTuple):
     until: int
 
 
+class Worked(NamedTuple):
+    """The rank's own code has used this much more processor time."""
+
+    duration: int
+
+
+class Started(NamedTuple):
+    """For the rank's host: it has started a process. 0 stands for whatever a shell may start."""
+
+    pid: int
+
+
 class Launch(NamedTuple):
     """What an operation of NCCL or UCC has beside."""
 
@@ -112,14 +124,34 @@ class Await(NamedTuple):
     since: int = 0  # when the program began this wait
 
 
+class ExternalKind(enum.Enum):
+    CHILD = enum.auto()  # a process that is still running
+    PATH = enum.auto()  # that is missing
+    FOLDER = enum.auto()  # that the rank lists again and again
+    PORT = enum.auto()  # on which nothing listens
+
+
+class External(NamedTuple):
+    """Something outside the job, for which a rank may be waiting."""
+
+    kind: ExternalKind
+    name: str
+    pid: int = 0
+
+
 class Sleep(NamedTuple):
-    """Block until then, or until any of the rank's operations ends."""
+    """Block until then, or until any of the rank's operations ends.
+
+    Answered with the externals that have had all their real time.
+    """
 
     until: int
     site: Site
     polls: int = 1  # how many sleeps this stands for
-    is_steady: bool = False  # the program was in just this state at an earlier sleep
+    repeats: int = 0  # how many came before it, since the rank last did anything else
     polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
+    externals: tuple[External, ...] = ()
+    has_looked: bool = False  # at a lock, a pipe or a child of its family
 
 
 class Stride:
@@ -250,7 +282,7 @@ class Listen(NamedTuple):
     site: Site
     is_for_an_exit: bool
     polls: int  # 1, or 0 if it has been woken in vain and waits on
-    is_steady: bool  # as for a Sleep
+    repeats: int  # as for a Sleep
     has_helpers: bool  # threads or real processes, which may feed any of the family
 
 
@@ -263,7 +295,7 @@ class Review(NamedTuple):
 
 
 Note = (Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Counted | Remark) | (
-    Spawn | Signal | Trapping | Heeded | Stirred
+    Started | Worked | Spawn | Signal | Trapping | Heeded | Stirred
 )
 Request = (
     Await | Sleep | Unparked | JoinGroup | Enrol | Connect | OpenStore | StoreCall | Inject | Exit

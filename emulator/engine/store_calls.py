@@ -16,11 +16,17 @@ from emulator.trace.records import KEYS_SHOWN, KeyWait, Wait
 # These expect no answer, so the first of them on a dead connection seems to succeed.
 _ONE_WAY = {"set", "append", "queue_push"}
 _WAITING = {"barrier", "wait", "get", "queue_pop_blocking"}
+_WRITING = {*_ONE_WAY, "add", "barrier", "compare_set"}
 
 
 def call_store(world: World, rank: Rank, handle: Handle, call: StoreCall) -> Steps[object]:
     """The call's value, or a Refusal."""
+    places = [(handle.server.data.id, key) for key in call.keys]
+    if call.verb in _WRITING:
+        world.workloads.arrive(rank.index, places, call.site)
     value = yield from _ask(world, rank, handle, call)
+    if call.verb not in _ONE_WAY:
+        world.workloads.leave(rank.index, places, call.site, call.timeout * (call.verb in _WAITING))
     if handle.server.is_frozen(world.now) and call.verb not in _ONE_WAY:
         # Even a client that has timed out waits for the server to confirm that it has given up.
         wait = world.wait_for(rank, KeyWait(handle.server.data.id, call.keys), call.site)

@@ -1,4 +1,4 @@
-"""Letting one rank run at a time. The only part of the engine that knows real time."""
+"""Letting one rank run at a time, and waiting in real time for those that do not answer."""
 
 from __future__ import annotations
 
@@ -22,15 +22,18 @@ from emulator.engine.messages import (
     Stride,
     Unparked,
 )
+from emulator.engine.progress import Silence
 from emulator.engine.real_time import monotonic
 from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Stall
+from emulator.trace.records import Stall, Wait
 from emulator.trace.source import Site
 from emulator.trace.units import SECOND
 
 # All in real seconds.
 _LOOK_EVERY = 0.02
 _IDLE_BEFORE_HANDING_ON = {Releaser.OTHER_RANK: 0.02, Releaser.UNKNOWN: 1.0}
+_BUSY_BEFORE_HANDING_ON = 5.0  # for a rank that looks as if it spins on another
+_LONGEST_TURN = 60.0
 _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
@@ -44,6 +47,7 @@ class _Turn:
     rank: Rank
     began: float = field(default_factory=monotonic)
     busy_at: float = field(default_factory=monotonic)
+    sampled_at: float = field(default_factory=monotonic)
     parked: Parked | None = None
     messages: list[Message] = field(default_factory=list)
     over: bool = False
@@ -73,17 +77,33 @@ class _Turn:
     def idle_for(self) -> float:
         return monotonic() - self.busy_at
 
+    def may_be_spinning(self) -> bool:
+        if self.parked or monotonic() - self.sampled_at < _BUSY_BEFORE_HANDING_ON:
+            return False
+        self.sampled_at = monotonic()
+        return self.rank.host.may_be_spinning()
+
+    def as_a_wait(self, world: World) -> Wait:
+        is_blocked = self.parked or self.idle_for() > _IDLE_BEFORE_HANDING_ON[Releaser.UNKNOWN] / 2
+        stall = Stall.LOCKED if self.needs_help else Stall.OUTSIDE if is_blocked else Stall.SPINNING
+        site = self.parked.site if self.parked else Site(self.rank.host.stack())
+        return world.wait_for(self.rank, stall, site)
+
 
 class Turns:
     """A rank that blocks on something outside the engine is set aside, and the others go on."""
 
-    def __init__(self, world: World, wall_limit: float) -> None:
+    def __init__(self, world: World, wall_limit: float, silence: Silence) -> None:
         self._world = world
+        self._silence = silence
         self._wall_limit = wall_limit
         self._aside: dict[Rank, _Turn] = {}
         self._carried: dict[Rank, _Turn] = {}
         self._horizon = 0
-        self.running: Rank | None = None
+        self._running: Rank | None = None
+        self._long_turn: _Turn | None = None  # of the running rank
+        self._turns_taken = 0  # while any rank was aside
+        self.overdue: list[Rank] = []  # past the wall-clock limit
 
     def grant(self, next_event: float) -> bool:
         """Give the turn to one of the ready ranks, if there are any."""
@@ -100,6 +120,13 @@ class Turns:
         rank = ready.pop(-1 - place)[1]
         is_alone = not (ready or self._aside or world.pollers)
         self._horizon = int(min(next_event, _NEVER)) if is_alone else world.now
+        if self._aside:
+            self._turns_taken += 1
+        elif rank.is_polling and all(other.is_polling for _, other in ready):
+            # Ranks that poll would take a turn for each sleep, to no purpose. So each may get ahead
+            # of the others, by a hundredth of the time for which nothing has happened.
+            ahead = world.now + (world.now - world.progressed) // 100
+            self._horizon = max(self._horizon, int(min(ahead, world.next_time_but_polls())))
         return rank
 
     def give(self, rank: Rank) -> None:
@@ -115,11 +142,11 @@ class Turns:
     def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:
         """Run the rank. Unless what it said is its whole turn, `wait_aside` gives the rest."""
         completions, rank.completions = rank.completions, []
-        self.running, began = rank, monotonic()
+        self._running, began = rank, monotonic()
         rank.host.resume(reply := Reply(self._world.now, self._horizon, completions, answer))
         said = rank.host.receive(_LOOK_EVERY)
         if len(said) == 2 and type(said[0]) is Post and type(said[1]) is Await:  # as most are
-            self.running, rank.real_seconds = None, 0
+            self._running, rank.real_seconds, self._silence.since = None, 0, began
             if witness := self._world.choices.witness:
                 witness(rank.index, reply, said)
             return said, True
@@ -128,12 +155,22 @@ class Turns:
         if not is_whole or Parked in kinds or Unparked in kinds:
             said, is_whole = self._sit_out(_Turn(rank), said)
             kinds = set(map(type, said))
-        self.running = None
+        self._running = self._long_turn = None
         if witness := self._world.choices.witness:
             witness(rank.index, reply, said)
-        is_silent = kinds.isdisjoint(_COMMUNICATION)
-        rank.real_seconds = rank.real_seconds + monotonic() - began if is_silent else 0
+        if kinds.isdisjoint(_COMMUNICATION) and self._world.runs_user_code:
+            rank.real_seconds += monotonic() - began
+            self._silence.check()
+        else:
+            rank.real_seconds, self._silence.since = 0, monotonic()
         return said, is_whole
+
+    def waits_outside(self) -> list[Wait]:
+        """Where the ranks are that are in the middle of a turn."""
+        turns = list(self._aside.values())
+        if self._running is not None:
+            turns.append(self._long_turn or _Turn(self._running))
+        return [turn.as_a_wait(self._world) for turn in turns]
 
     def is_past_the_limit(self, rank: Rank) -> bool:
         return rank.real_seconds > self._wall_limit and not rank.is_parent
@@ -142,10 +179,11 @@ class Turns:
         return rank in self._aside
 
     def _sit_out(self, turn: _Turn, heard: list[Message]) -> tuple[list[Message], bool]:
+        self._long_turn = turn
         turn.hear(heard)
         while True:
             is_unparked = turn.over and isinstance(turn.messages[-1], Unparked)
-            if is_unparked and monotonic() - turn.began < self._wall_limit / 2:
+            if is_unparked and not self._is_too_long(turn):
                 # It was never set aside, so the run goes on as if it had not parked at all.
                 turn.messages.pop()
                 turn.over, turn.parked = False, None
@@ -153,64 +191,84 @@ class Turns:
             elif turn.over or self._should_hand_on(turn):
                 break
             turn.listen(_LOOK_EVERY)
+            self._silence.check()
         if not turn.over:
             self._carried[turn.rank] = turn
         said, turn.messages = turn.messages, []
         return said, turn.over
 
     def _should_hand_on(self, turn: _Turn) -> bool:
-        # Even a busy rank may be waiting for another, in a loop that looks for a file.
-        overdue = monotonic() - turn.began > self._wall_limit / 2
-        return overdue or turn.idle_for() > _IDLE_BEFORE_HANDING_ON.get(turn.releaser, math.inf)
+        if turn.idle_for() > _IDLE_BEFORE_HANDING_ON.get(turn.releaser, math.inf):
+            return True
+        return self._is_too_long(turn) or (self._is_in_the_way(turn) and turn.may_be_spinning())
+
+    def _is_too_long(self, turn: _Turn) -> bool:
+        longest = min(_LONGEST_TURN, self._wall_limit / 2)
+        limit = longest if self._is_in_the_way(turn) else self._wall_limit
+        return monotonic() - turn.began > limit
+
+    def _is_in_the_way(self, turn: _Turn) -> bool:
+        """Whether anything but a timeout could happen if the rank handed on."""
+        world = self._world
+        if turn.messages[: len(turn.messages) - turn.over] or world.ready or self._aside:
+            return True
+        return not world.is_final(world.next_time())
 
     def wait_aside(self, rank: Rank) -> Steps[list[Message]]:
         world = self._world
         turn = self._aside[rank] = self._carried.pop(rank)
-        is_blocked = turn.parked or turn.idle_for() > _IDLE_BEFORE_HANDING_ON[Releaser.UNKNOWN] / 2
-        stall = Stall.LOCKED if turn.needs_help else Stall.OUTSIDE if is_blocked else Stall.SPINNING
-        site = turn.parked.site if turn.parked else Site(rank.host.stack())
-        began = monotonic()
-        yield from world.block(rank, world.wait_for(rank, stall, site))
-        if stall is not Stall.LOCKED:
+        wait, began, before = turn.as_a_wait(world), monotonic(), (self._turns_taken, world.now)
+        yield from world.block(rank, wait)
+        if wait.subject is not Stall.LOCKED:
             rank.real_seconds += monotonic() - began
-        if len(world.ranks) > 1:
+        if len(world.ranks) > 1 and before != (self._turns_taken, world.now):
             world.trace.deterministic = False
             world.notice(
-                "Ranks ran side by side while one was blocked outside torch.distributed (on a "
-                "lock, a queue or the like), so this run may not repeat exactly."
+                "Ranks ran side by side while one was blocked or busy outside torch.distributed "
+                "(on a lock, a queue or the like), so this run may not repeat exactly."
             )
+        if not set(map(type, turn.messages)).isdisjoint(_COMMUNICATION):
+            rank.real_seconds, self._silence.since = 0, monotonic()
         return turn.messages
 
     def wait_for_those_aside(self, next_time: float) -> bool:
         """Give them real time before virtual time moves on. True if one came back.
 
-        Virtual time would otherwise reach a timeout while a rank is merely busy elsewhere.
+        No timeout fires while a rank is at work or waits for the outside world.
         """
         if not self._aside:
             return False
         ahead = (next_time - self._world.now) / SECOND
-        is_final = next_time < self._world.next_event() or ahead == math.inf
-        began = monotonic()
-        until = began + (ahead if is_final else min(ahead, _LONGEST_WAIT_FOR_A_SLEEP))
+        is_final, began = self._world.is_final(next_time), monotonic()
+        if not is_final:
+            ahead = min(ahead, _LONGEST_WAIT_FOR_A_SLEEP)
+        elif any(turn.releaser is not Releaser.OTHER_RANK for turn in self._aside.values()):
+            ahead = math.inf
         while True:
             # The last rank to run may have just released one of them.
             is_deadlock = is_final and monotonic() - began > _IDLE_BEFORE_DEADLOCK
-            hopeless = all(self._is_lost(turn, is_deadlock) for turn in self._aside.values())
-            left = 0 if hopeless else max(until - monotonic(), 0)
+            hopeless = is_deadlock and all(map(_is_lost, self._aside.values()))
+            left = 0 if hopeless else max(began + ahead - monotonic(), 0)
             for rank, turn in self._aside.items():
                 turn.listen(min(left, _LOOK_EVERY / len(self._aside)))
                 if turn.over:
                     del self._aside[rank]
                     rank.wake()
                     return True
-            if left == 0:
+            self.overdue += filter(self._is_overdue, self._aside)
+            if left == 0 or self.overdue:
                 return False
+            self._silence.check()
 
-    def _is_lost(self, turn: _Turn, nobody_can_help: bool) -> bool:
-        has_other_business = turn.rank.is_parent and turn.parked is None
-        if monotonic() - turn.began > self._wall_limit and not has_other_business:
-            return True
-        return nobody_can_help and turn.needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK
+    def _is_overdue(self, rank: Rank) -> bool:
+        turn = self._aside[rank]
+        has_other_business = rank.is_parent and turn.parked is None
+        is_past = monotonic() - turn.began > self._wall_limit
+        return is_past and not (turn.needs_help or has_other_business or rank in self.overdue)
+
+
+def _is_lost(turn: _Turn) -> bool:
+    return turn.needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK
 
 
 class TurnsOfGenerators(Turns):

@@ -12,11 +12,12 @@ import simpy
 from emulator.engine.choices import Choices, Topic
 from emulator.engine.host import Host
 from emulator.engine.line import Line
-from emulator.engine.messages import Completion, Post
+from emulator.engine.messages import Completion, Post, Sleep
 from emulator.engine.network import Network
 from emulator.engine.routes import Hops
 from emulator.engine.timeline import Timeline
 from emulator.engine.traffic import Traffic
+from emulator.engine.workloads import Workloads
 from emulator.faults.model import FaultKind
 from emulator.trace.digest import Digest
 from emulator.trace.records import PARENT, Call, Failure, Group, Impasse, Subject, Trace, Wait
@@ -45,8 +46,8 @@ class Rank:
     failed_at: int = -1  # when one of its waits last failed
     frozen_until: float = 0
     polls: int = 0  # sleeps since anything last happened in the world
-    steady_polls: int = 0
-    is_polling: bool = False
+    sleep: Sleep | None = None  # that it is in
+    is_polling: bool = False  # it has long done nothing but look and sleep
     polling_since: int = -1
     real_seconds: float = 0  # spent in its turns since it last communicated
     turn: simpy.Event | None = None  # that it waits for while it is in line
@@ -86,8 +87,9 @@ class World(Timeline):
         self.abort: Callable[[Rank, str], None] = lambda rank, last_words: None
         self.unload: Callable[[], None] = lambda: None  # see express.py
         self.moves_data = True
-        self.trims = True
+        self.trims = self.runs_user_code = True
         self.after_trimming: Callable[[], None] = lambda: None
+        self.workloads = Workloads(self.trace)
         self._trimmer = Trimmer(self.trace)
         self._impasse: Impasse | None = None
 
@@ -97,13 +99,16 @@ class World(Timeline):
         self.ranks, self.network, self._impasse = [], Network(), None
         self.trace = Trace(0, faults=old.faults, choices=old.choices, notices=old.notices)
         self.trace.deterministic, self.trace.cluster = old.deterministic, old.cluster
-        self._trimmer = Trimmer(self.trace)
+        self.trace.start_time = old.start_time
+        self._trimmer, self.workloads = Trimmer(self.trace), Workloads(self.trace)
 
     def record_call(self, rank: Rank, group: Group, position: int, post: Post) -> Call:
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
         call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
         self.trace.calls.append(call)
         self.digest.call(call, post.payload, post.loan.fingerprint if post.loan else None)
+        if self.runs_user_code:
+            self.workloads.post(call, post.timeout)
         if len(self.trace.calls) > self.trace.room:
             self.trim()
         return call
@@ -179,8 +184,9 @@ class World(Timeline):
         if subject in self.trace.holdups:
             self.trace.releases[subject] = self.now
 
-    def wake_at(self, rank: Rank, wait: Wait, time: int) -> None:
-        self.after(max(time - self.now, 0), lambda: rank.wake() if rank.wait is wait else None)
+    def wake_at(self, rank: Rank, wait: Wait, time: int, is_a_poll: bool = False) -> None:
+        after = self.after_a_poll if is_a_poll else self.after
+        after(max(time - self.now, 0), lambda: rank.wake() if rank.wait is wait else None)
 
     def wait_for(self, rank: Rank, subject: Subject, site: Site) -> Wait:
         return Wait(rank.index, subject, site, self.now)

@@ -1,12 +1,26 @@
-"""Telling a rank that is busy from one that is blocked."""
+"""Telling a rank that is busy from one that is blocked, or that spins on another."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
+from time import sleep
+
+from emulator.trace.source import ENTRY_FUNCTION, Frame, Origin, origin
 
 # Processor seconds below which a change is the cost of looking.
 _NOISE = 0.002
+_SAMPLE = 0.3  # real seconds
+_SHARE_IN_THE_KERNEL = 0.1  # of a loop that does little but system calls
+
+
+def is_at_work(stack: Iterable[Frame]) -> bool:
+    """Whether the rank is importing, or within torch."""
+    frames = itertools.takewhile(lambda frame: frame.function != ENTRY_FUNCTION, stack)
+    inner = list(frames)
+    is_importing = any(frame.function == "_find_and_load" for frame in inner)
+    return is_importing or any(origin(frame.file) is Origin.TORCH for frame in inner[:1])
 
 
 class Activity:
@@ -28,4 +42,22 @@ class Activity:
             children = sum(sum(child.cpu_times()[:2]) for child in process.children(recursive=True))
             before, self._children = self._children, children
             return abs(children - before) <= _NOISE
+        return False
+
+    def can_see_others(self, own_file: str) -> bool:
+        """A process learns of another only through system calls, or through shared memory."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self._pid)
+            if not hasattr(process, "memory_maps"):  # macOS does not tell
+                return True
+            maps = process.memory_maps(grouped=False)
+            if any(it.perms == "rw-s" and it.path != own_file for it in maps):
+                return True
+            before = process.cpu_times()
+            sleep(_SAMPLE)
+            after = process.cpu_times()
+            in_kernel = after.system - before.system
+            return in_kernel > _SHARE_IN_THE_KERNEL * (in_kernel + after.user - before.user)
         return False

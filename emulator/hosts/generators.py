@@ -47,6 +47,9 @@ class GeneratorHost:
     def is_idle(self) -> bool:
         return True
 
+    def may_be_spinning(self) -> bool:
+        return False
+
     def stack(self) -> tuple[Frame, ...]:
         return ()
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from emulator.backends.loans import Loan
 from emulator.engine.messages import Exit, Message, Post, Reply, Request
-from emulator.hosts.activity import Activity
+from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import is_measured
 from emulator.hosts.output import STREAMS, Echo, Output
@@ -83,7 +83,7 @@ class ProcessHost:
             try:
                 message = self._overheard.popleft() if self._overheard else self.channel.receive()
             except (EOFError, ConnectionError):
-                said.append(Exit(death_by(self._kill(), self._dumped_stack())))
+                said.append(Exit(death_by(self._kill(), user_frames(self._dumped_stack()))))
                 break
             if isinstance(message, Prompt):
                 self._read_output()
@@ -124,9 +124,16 @@ class ProcessHost:
     def is_idle(self) -> bool:
         return self._activity.is_idle()
 
+    def may_be_spinning(self) -> bool:
+        window = str(file_of(self._folder, self._index, "window"))
+        return not is_at_work(self._whole_stack()) and self._activity.can_see_others(window)
+
     def stack(self) -> tuple[Frame, ...]:
+        return user_frames(self._whole_stack())
+
+    def _whole_stack(self) -> list[Frame]:
         if self.child is None:
-            return ()
+            return []
         dump = file_of(self._folder, self._index, "stack")
         with contextlib.suppress(OSError):
             os.truncate(dump, 0)
@@ -138,13 +145,13 @@ class ProcessHost:
             frames = self._dumped_stack()
             os.truncate(dump, 0)
             return frames
-        return ()
+        return []
 
-    def _dumped_stack(self) -> tuple[Frame, ...]:
+    def _dumped_stack(self) -> list[Frame]:
         try:
-            return dumped_frames(file_of(self._folder, self._index, "stack").read_bytes())
+            return _frames_in(file_of(self._folder, self._index, "stack").read_bytes())
         except OSError:
-            return ()
+            return []
 
     def _read_output(self) -> None:
         for name, offset in self._read_so_far.items():
@@ -210,8 +217,13 @@ def death_by(code: int, frames: tuple[Frame, ...]) -> Error | None:
 
 
 def dumped_frames(dump: bytes) -> tuple[Frame, ...]:
-    """The user's frames in what faulthandler wrote, which has escapes for what is not ASCII."""
-    return user_frames(
+    """The user's frames in what faulthandler wrote."""
+    return user_frames(_frames_in(dump))
+
+
+def _frames_in(dump: bytes) -> list[Frame]:
+    """faulthandler has escapes for what is not ASCII."""
+    return [
         Frame(file.encode().decode("unicode_escape", "replace"), int(line), function)
         for file, line, function in _STACK_LINE.findall(dump.decode(errors="replace"))
-    )
+    ]

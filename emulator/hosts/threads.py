@@ -13,7 +13,7 @@ from typing import NoReturn, Protocol
 
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit, Message, Note, Reply, Request
-from emulator.hosts.activity import Activity
+from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.one_core import reconsider, spread_out
 from emulator.hosts.output import Echo, Output
 from emulator.hosts.terminal import Prompt, answer
@@ -126,6 +126,11 @@ class ThreadHost:
 
     def is_idle(self) -> bool:
         return self._activity.is_idle()
+
+    def may_be_spinning(self) -> bool:
+        """Threads share all their memory."""
+        ident = self._thread and self._thread.ident
+        return not is_at_work(walk(sys._current_frames().get(ident or 0)))
 
     def stack(self) -> tuple[Frame, ...]:
         ident = self._thread and self._thread.ident

@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
 import datetime
-import gc
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
-from emulator.intercept import loops
-from emulator.intercept.helpers import Helpers
+from emulator.intercept.externals import Externals
 from emulator.intercept.patches import Patches, StandIn
-from emulator.intercept.polling import Backoff
+from emulator.intercept.polling import BusyLoop
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.survey import Surveyor
 from emulator.trace.source import Origin, origin
 from emulator.trace.units import MICROSECOND, SECOND, from_seconds
 
-# Every run starts at 2026-01-01 00:00 UTC, on a machine that has been up for a while.
-_EPOCH = 1_767_225_600 * SECOND
-_UPTIME = 1000 * SECOND
 _WALL, _MONOTONIC = range(2)
-_FREE_READS = 10_000
-_LONG_LOOP = 2 * SECOND  # real
-_LONG_LOOP_READS = 20
-_HURRIED = 100 * MICROSECOND
+_FREE_READINGS_OF_TORCH = 100_000
+_SHORT_SLEEP = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
 # These time real waits, and would hang or give up early on a virtual clock.
@@ -57,49 +48,28 @@ class Clock:
         # Time that the rank sees pass and the engine does not. Readings must differ, for one,
         # or throughput meters divide by zero.
         self.skew = 0
-        self._activity = self._reads = self._last_now = 0
-        self._loop = Backoff(rank, MICROSECOND, _FREE_READS)
-        self._reads_at: Counter[tuple[str, int]] = Counter()
-        self._real_start = self._real_last = monotonic_ns()
+        # How often torch and the standard library read the clock depends on what they have cached,
+        # which must not change what the program reads.
+        self._loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_READINGS_OF_TORCH)}
         self._helpers = threading.local()
 
     def read(self, caller: FrameType) -> int:
         rank = self._rank
         if driving() is None:
             return self._read_on_a_helper()
-        if self._activity != rank.activity:
-            self._activity, self._reads, self._real_start = rank.activity, 0, monotonic_ns()
-            self._reads_at.clear()
-        place = caller.f_code.co_filename, caller.f_lineno
-        self._follow_a_long_loop(place)
-        if origin(place[0]) in (Origin.USER, Origin.LIBRARY):
-            self._tick(caller)
+        if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
+            self._tick(source is Origin.USER or source is Origin.LIBRARY)
         if rank.job.survey:
             return rank.part(Surveyor).read_clock(rank.now + self.skew)
         return rank.now + self.skew
 
-    def _tick(self, caller: FrameType) -> None:
-        rank = self._rank
-        rank.clock_reads += 1
-        self._reads += 1
-        # A loop that runs until the clock says so may be hurried; one that only logs it may not.
-        if loops.is_at_a_condition(caller) and not rank.part(Helpers).any_alive():
-            rank.sleep(self._loop.next_cost())
-        elif self._reads <= _FREE_READS:
-            self.skew += MICROSECOND
-        else:
-            rank.sleep(MICROSECOND)
-
-    def _follow_a_long_loop(self, place: tuple[str, int]) -> None:
-        """Computing until a given time would never end if computation took none."""
-        real, before = monotonic_ns(), self._real_last
-        self._real_last = real
-        self._reads_at[place] += 1
-        if self._rank.now - self._last_now > _HURRIED:
-            self._real_start = real  # virtual time is moving, so there is no need
-        self._last_now = self._rank.now
-        if self._reads_at[place] > _LONG_LOOP_READS and real - self._real_start > _LONG_LOOP:
-            self.skew += real - before
+    def _tick(self, is_the_programs: bool) -> None:
+        """A loop that runs until the clock says so would never end if readings cost nothing."""
+        loop = self._loops[is_the_programs]
+        self.skew += loop.charge() or MICROSECOND * is_the_programs
+        if due := loop.collect():
+            self.skew -= due
+            self._rank.part(Externals).sleep(due)
 
     def _read_on_a_helper(self) -> int:
         """It runs at the real rate, and never lags its rank's."""
@@ -116,8 +86,8 @@ def _virtual(caller: FrameType) -> Rank | None:
 
 
 def _reading(rank: Rank, kind: int, caller: FrameType) -> int:
-    starts = (rank.job.spawning and rank.job.spawning.clocks) or (_EPOCH, _UPTIME)
-    return starts[kind] + rank.part(Clock).read(caller)
+    clocks = rank.job.clocks
+    return (clocks.wall if kind == _WALL else clocks.monotonic) + rank.part(Clock).read(caller)
 
 
 def _reader(kind: int, in_seconds: bool) -> Callable[..., float]:
@@ -152,8 +122,10 @@ def _sleep(real: Callable[[float], None], seconds: float) -> None:
     if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
         real(seconds)  # which also raises the errors for bad lengths
         return
-    rank.part(Helpers).give_time(float(seconds))
-    rank.sleep(max(from_seconds(float(seconds)), MICROSECOND))
+    externals, duration = rank.part(Externals), max(from_seconds(float(seconds)), MICROSECOND)
+    externals.sleep(duration)
+    if duration < _SHORT_SLEEP:  # which only yields, so the loop round it is a busy one
+        externals.look_in_vain()
 
 
 ALIASES = [
@@ -173,8 +145,7 @@ ALIASES = [
     )
 ]
 
-_DATETIME: dict[str, Any] = gc.get_referents(vars(datetime.datetime))[0]
-_REAL_NOW = {name: _DATETIME[name] for name in ("now", "utcnow")}
+_REAL_NOW = {name: vars(datetime.datetime)[name] for name in ("now", "utcnow")}
 
 
 def _now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
@@ -189,12 +160,6 @@ def _utcnow(cls: type[datetime.datetime]) -> Any:
     return cls.fromtimestamp(seconds, datetime.timezone.utc).replace(tzinfo=None)
 
 
-def _put_in_datetime(methods: dict[str, Any]) -> None:
-    """The class is immutable, and a subclass in its place would break isinstance and pickle."""
-    _DATETIME.update(methods)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
-
-
 def install(patches: Patches) -> None:
-    _put_in_datetime({"now": classmethod(_now), "utcnow": classmethod(_utcnow)})
-    patches.callback(_put_in_datetime, _REAL_NOW)
+    patches.set_on_built_in(datetime.datetime, "now", classmethod(_now))
+    patches.set_on_built_in(datetime.datetime, "utcnow", classmethod(_utcnow))

@@ -32,7 +32,9 @@ def _exit(real: Callable[[int], None], status: int) -> None:
 
 
 def _die_by(number: int) -> None:
-    if number in _FATAL and signal.getsignal(number) in (signal.SIG_DFL, None):
+    # A rank that is a thread can have no handler, whatever the process has.
+    is_a_thread = (rank := current()) is not None and rank.job.isolation is Isolation.THREAD
+    if number in _FATAL and (is_a_thread or signal.getsignal(number) in (signal.SIG_DFL, None)):
         _die(Error(signal.Signals(number).name, signal.strsignal(number) or ""))
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from emulator.engine.messages import Notice
+from emulator.engine.messages import External, ExternalKind, Notice
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import is_on_stack
@@ -39,7 +39,8 @@ _TIME_TO_CLOSE = 0.02
 class _Helper(NamedTuple):
     is_alive: Callable[[], bool]
     is_daemon: bool
-    thread: threading.Thread | None
+    thread: threading.Thread | None = None
+    child: External | None = None
 
 
 class Helpers:
@@ -52,12 +53,10 @@ class Helpers:
         self._time_given = 0.0
         self.threads: list[threading.Thread] = []
 
-    def add(
-        self, is_alive: Callable[[], bool], is_daemon: bool, thread: threading.Thread | None = None
-    ) -> None:
+    def add(self, helper: _Helper) -> None:
         # A DataLoader's helpers are only ever waited for inside the DataLoader.
         if not (is_on_stack(DATA_LOADER) or (self._rank.job.spawning and _only_relays())):
-            self._helpers.append(_Helper(is_alive, is_daemon, thread))
+            self._helpers.append(helper)
             self._time_given = 0.0
 
     def kill_at_the_end(self, kill: Callable[[], object]) -> None:
@@ -72,21 +71,29 @@ class Helpers:
         """Not a daemon thread that waits to be called on, as a progress bar's monitor does."""
         return self.any_alive() and not all(
             thread in _dormant or (is_daemon and thread and thread.ident in blocked_on)
-            for _, is_daemon, thread in self._helpers
+            for _, is_daemon, thread, _ in self._helpers
         )
 
-    def give_time(self, seconds: float) -> None:
-        """A rank that sleeps may be waiting for its helpers, so let them have some real time."""
-        if not self.any_alive():
+    def children(self) -> list[External]:
+        return [helper.child for helper in self._helpers if helper.child]
+
+    def _running_threads(self) -> list[_Helper]:
+        return [
+            it for it in self._helpers if it.thread and it.thread not in _dormant and it.is_alive()
+        ]
+
+    def give_threads_time(self, seconds: float) -> None:
+        """A rank that sleeps may be waiting for its threads, so let them have some real time."""
+        if not (threads := self._running_threads()):
             return
         seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
         is_polling, self._slept_at = self._slept_at == self._rank.activity, self._rank.activity
-        if not is_polling or all(helper.is_daemon for helper in self._helpers):
+        if not is_polling or all(helper.is_daemon for helper in threads):
             allowance = _ALLOWANCE_FOR_POLLING if is_polling else _ALLOWANCE
             seconds = max(min(seconds, allowance - self._time_given), 0)
             self._time_given += seconds
         until = monotonic() + seconds
-        while self.any_alive() and (left := until - monotonic()) > 0:
+        while self._running_threads() and (left := until - monotonic()) > 0:
             sleep(min(left, _LOOK_EVERY))
 
     def join_threads(self) -> None:
@@ -152,7 +159,7 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
         helpers.threads = [*filter(threading.Thread.is_alive, helpers.threads), thread]
         # A queue's feeder only passes on what was put, and never ends a wait.
         if thread.name != FEEDER:
-            helpers.add(thread.is_alive, thread.daemon, thread)
+            helpers.add(_Helper(thread.is_alive, thread.daemon, thread))
 
 
 def _start_process(start: Callable[[Any], None], process: Any) -> None:
@@ -161,7 +168,8 @@ def _start_process(start: Callable[[Any], None], process: Any) -> None:
     start(process)
     if helpers := _helpers():
         child = process._popen  # outlives Process.close(), and holds none of the arguments
-        helpers.add(lambda: child.poll() is None, process.daemon)
+        external = External(ExternalKind.CHILD, repr(process.name), child.pid)
+        helpers.add(_Helper(lambda: child.poll() is None, process.daemon, child=external))
         helpers.kill_at_the_end(lambda: (child.kill(), child.wait()))
 
 
@@ -171,8 +179,15 @@ def _open_process(init: Callable[..., None], child: Any, *args: Any, **kwargs: A
         kwargs["env"] = dict(os.environ)  # on a thread, the rank's are not the process's
     init(child, *args, **kwargs)
     if helpers:
-        helpers.add(lambda: child.poll() is None, is_daemon=False)
+        external = External(ExternalKind.CHILD, repr(_program_of(child.args)), child.pid)
+        helpers.add(_Helper(lambda: child.poll() is None, False, child=external))
         helpers.kill_at_the_end(lambda: (child.kill(), child.wait()))
+
+
+def _program_of(command: Any) -> str:
+    """Its arguments may be secrets."""
+    first = command if isinstance(command, str | bytes | os.PathLike) else next(iter(command), "")
+    return os.path.basename(os.fsdecode(first).strip().partition(" ")[0])
 
 
 def install(patches: Patches) -> None:

@@ -66,12 +66,13 @@ def _kernel(slot: Slot) -> Kernel:
             rank.refuse("a collective on a real GPU's tensors")
         if slot.name not in LAYOUTS:
             rank.refuse(f"the operator c10d::{slot.name}")
-        call = Invocation(slot.name, args, group, capture_site())
-        issuer = _choose(rank, backends, call)
-        if rank.job.rank_hash_seeds:
-            rank.part(KeyFinder).tell_of(call)
-        faults = rank.part(OperationFaults) if rank.job.counts_calls else None
-        rank.in_hand = faults.carry_out(call, issuer) if faults else issuer.issue(call)
+        with rank.processor_time:
+            call = Invocation(slot.name, args, group, capture_site())
+            issuer = _choose(rank, backends, call)
+            if rank.job.rank_hash_seeds:
+                rank.part(KeyFinder).tell_of(call)
+            faults = rank.part(OperationFaults) if rank.job.counts_calls else None
+            rank.in_hand = faults.carry_out(call, issuer) if faults else issuer.issue(call)
         return slot.pack(args, rank.in_hand)
 
     return kernel

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import gc
 import importlib
 import inspect
 import sys
@@ -31,6 +33,20 @@ class Patches(contextlib.ExitStack):
         make = _wrapper.__wrapped__ if type(original).__hash__ is None else _wrapper
         self.set(owner, name, make(original, around))
 
+    def stand_in(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """As `wrap`, for a built-in function."""
+        self.set(owner, name, _stand_in(getattr(owner, name), around))
+
+    def set_on_built_in(self, kind: type, name: str, value: object) -> None:
+        """The class is immutable, and a subclass in its place would break isinstance and pickle."""
+        self.callback(_set_on_built_in, kind, name, vars(kind)[name])
+        _set_on_built_in(kind, name, value)
+
+
+def _set_on_built_in(kind: type, name: str, value: object) -> None:
+    gc.get_referents(vars(kind))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
 
 def _put_back(originals: list[tuple[object, str, object]]) -> None:
     for owner, name, original in reversed(originals):
@@ -40,7 +56,7 @@ def _put_back(originals: list[tuple[object, str, object]]) -> None:
             setattr(owner, name, original)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def _wrapper(original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
@@ -59,8 +75,18 @@ class StandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._original, *args, **kwargs)
 
+    # Sets such as `os.supports_dir_fd` hold the original.
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._original == other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _look_up, (self._original.__module__, self._original.__name__)
+
+
+_stand_in = functools.lru_cache(maxsize=64, typed=True)(StandIn)
 
 
 def _look_up(module: str, name: str) -> object:

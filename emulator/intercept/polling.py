@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from emulator.intercept.rank import Rank
-from emulator.trace.units import SECOND
+from emulator.trace.units import MICROSECOND, MILLISECOND, SECOND
+
+_LEAST_COST, _MOST_COST = 16 * MICROSECOND, MILLISECOND
+_ROUNDS_AT_LEAST_COST = 50_000
+_LEAST_SLEEP = 10 * MILLISECOND
 
 
 class Backoff:
@@ -28,3 +32,36 @@ class Backoff:
             cost = min(max(cost, self._spent // 100), SECOND)
         self._spent += cost
         return cost
+
+
+class BusyLoop:
+    """Charges the rounds of a loop that neither blocks nor communicates.
+
+    The loop may be waiting for a time, or it may be counted work that only notes the time. Nothing
+    tells the two apart, so the cost grows slowly: enough to end the first, and too little to make
+    the second late.
+    """
+
+    def __init__(self, rank: Rank, free_rounds: int = 1000) -> None:
+        self._rank, self._free_rounds = rank, free_rounds
+        self._activity = -1
+        self._rounds = self._spent = self._owed = 0
+
+    def charge(self) -> int:
+        """The cost of one more round."""
+        if self._activity != self._rank.activity:
+            self._activity, self._rounds, self._spent, self._owed = self._rank.activity, 0, 0, 0
+        self._rounds += 1
+        if self._rounds <= self._free_rounds:
+            return 0
+        cost = min(max(_LEAST_COST, self._spent // _ROUNDS_AT_LEAST_COST), _MOST_COST)
+        self._spent += cost
+        self._owed += cost
+        return cost
+
+    def collect(self) -> int:
+        """How long to sleep for the rounds so far. Mostly 0, since each sleep can cost a turn."""
+        if self._owed < _LEAST_SLEEP or self._owed < min(self._spent // 100, SECOND):
+            return 0
+        due, self._owed = self._owed, 0
+        return due

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch.distributed as dist
@@ -14,9 +15,9 @@ import torch.distributed as dist
 from emulator.backends.stores import Refusal
 from emulator.engine import messages
 from emulator.engine.host import Line
-from emulator.engine.messages import Completion, Note, Releaser, Request
+from emulator.engine.messages import Completion, External, Note, Releaser, Request
 from emulator.errors import UnsupportedError
-from emulator.intercept import loops
+from emulator.intercept.processor_time import ProcessorTime
 from emulator.intercept.sites import capture_site
 from emulator.job import Job
 from emulator.trace.marks import Mark
@@ -122,6 +123,8 @@ class _Part(Protocol):
 
 
 class Rank:
+    is_emulated = True
+
     def __init__(self, job: Job, index: int, line: Line) -> None:
         self.job = job
         self.index = index
@@ -130,7 +133,10 @@ class Rank:
         self.has_helpers: Callable[[], bool] = bool  # live threads or processes of its own
         self.has_lost_a_helper = False  # one of its threads was refused
         self.now = self._engine_now = job.start
-        self.clock_reads = 0  # by the program, which may be waiting for a time
+        self.turns = 0  # that it has ended
+        self.has_looked = False  # between these sleeps, at what only another rank can change
+        self.processor_time = ProcessorTime()
+        self.alarm: tuple[float, Callable[[], object]] = math.inf, bool  # a time, and what to call
         self.activity = 0  # counts what the rank has done other than wait and look
         self.in_flight: dict[int, InFlight] = {}
         self.unheeded: dict[int, Unheeded] = {}  # errors that the program has not been told of
@@ -141,7 +147,7 @@ class Rank:
         self.polled: tuple[int, tuple[str, ...]] | None = None
         self._horizon = self._unreported_sleeps = 0
         self._sleeping_since = self._sleeps = 0
-        self._states: deque[object] = deque(maxlen=16)
+        self._spent: set[External] = set()  # that get no more real time
         self.undelivered: deque[Completion] = deque()
         self._op_ids = itertools.count()
         self._parts = _Parts(self)
@@ -179,16 +185,26 @@ class Rank:
         self.line.tell(note)
 
     def ask(self, request: Request) -> Any:
-        self.flush()
-        now, self._horizon, completions, answer = self.line.ask(request)
+        now, self._horizon, completions, answer = self._ask_the_engine(request)
         if now > self.now:
             self.now = self._engine_now = now
+        self.check_the_alarm()
         if completions:
             self.undelivered += completions
             self.deliver()
         if type(answer) is Refusal:
             raise _ERRORS[answer.type](answer.message)
         return answer
+
+    def check_the_alarm(self) -> None:
+        if self.now >= self.alarm[0]:
+            self.alarm[1]()
+
+    def _ask_the_engine(self, request: Request) -> messages.Reply:
+        with self.processor_time:
+            self.flush()
+            self.turns += 1
+            return self.line.ask(request)
 
     def deliver(self) -> bool:
         """Act on completions. A future's callback may block, and so come back here."""
@@ -203,42 +219,47 @@ class Rank:
 
     def flush(self) -> None:
         self.in_hand = None
+        if worked := self.processor_time.collect():
+            self.line.tell(messages.Worked(worked))
         if self.now > self._engine_now:
             self._engine_now = self.now
             self.line.tell(messages.Elapsed(self.now))
         while self.chores:
             self.chores.popleft()()
 
-    def nap(self, until: int) -> None:
+    def nap(self, until: int, externals: Sequence[External] = ()) -> None:
         """Sleep until then, or until an operation ends."""
+        if (repeats := self.count_a_sleep()) >= _SLEEPS_PER_REPORT:
+            self.processor_time.excuse(until - self.now)
         self._unreported_sleeps += 1
-        reported = self._unreported_sleeps >= _SLEEPS_PER_REPORT
-        if until < self._horizon and not (reported or self.chores or self.in_hand):
+        unspent = tuple(it for it in externals if it not in self._spent) if externals else ()
+        is_news = self._unreported_sleeps >= _SLEEPS_PER_REPORT or unspent
+        if until < self._horizon and not (is_news or self.chores or self.in_hand):
             self.now = until
+            self.check_the_alarm()
         elif not self.deliver():
             polls, self._unreported_sleeps = self._unreported_sleeps, 0
-            polls *= not self.job.runs_steps  # no loop of theirs is endless
-            self.ask(
-                messages.Sleep(until, capture_site(), polls, self.is_steady(polls), self.polled)
+            if self.job.runs_steps:  # no loop of theirs is endless
+                polls = repeats = 0
+            request = messages.Sleep(
+                until, capture_site(), polls, repeats, self.polled, unspent, self.has_looked
             )
+            self._spent.update(self.ask(request) or ())
 
-    def is_steady(self, polls: int, whatever_the_loop: bool = False) -> bool:
+    def count_a_sleep(self) -> int:
+        """Gives how many came before it, since the rank last did anything else."""
         if self._sleeping_since != self.activity:
             self._sleeping_since, self._sleeps = self.activity, 0
-            self._states.clear()
-        self._sleeps += polls
-        if self._sleeps < _SLEEPS_PER_REPORT:
-            return False
-        state = loops.polling_state(whatever_the_loop), self.clock_reads
-        is_known = state[0] is not None and state in self._states and not self.has_helpers()
-        self._states.append(state)
-        return is_known
+            self._spent.clear()
+            self.has_looked = False
+        self._sleeps += 1
+        return self._sleeps - 1
 
-    def sleep(self, duration: int) -> None:
+    def sleep(self, duration: int, externals: Sequence[External] = ()) -> None:
         until = self.now + duration
-        self.nap(until)
+        self.nap(until, externals)
         while self.now < until:
-            self.nap(until)
+            self.nap(until, externals)
 
     def refuse(self, what: str, site: Site | None = None) -> NoReturn:
         site = site or capture_site()

@@ -78,7 +78,7 @@ def _change_folder(change: Callable[..., None], /, *args: Any, **kwargs: Any) ->
 
 
 def _unless_ended(report: Callable[[Any], None], failure: Any) -> None:
-    if failure.exc_type is not Ended:
+    if not issubclass(failure.exc_type, Ended):
         report(failure)
 
 

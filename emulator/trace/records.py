@@ -166,7 +166,7 @@ class Stall(enum.Enum):
 
     SLEEPING = "sleeping"
     POLLING = "polling"  # sleeping in a loop that never ends
-    SPINNING = "spinning"  # running past the wall-clock limit
+    SPINNING = "spinning"  # running, and not communicating
     OUTSIDE = "outside"  # blocked on something that the engine has no part in
     LOCKED = "locked"  # likewise, and only another rank can release it
     FROZEN = "frozen"  # by a fault
@@ -335,6 +335,18 @@ class Injection:
         return self.time + self.fault.lasts
 
 
+class UnevenWork(NamedTuple):
+    """Processor times since two ranks last met, which differ by more than the waiter's timeout."""
+
+    rank: int
+    used: int
+    site: Site
+    waiter: int
+    waiter_used: int
+    waiter_site: Site
+    timeout: int
+
+
 class Noted(NamedTuple):
     rank: int
     time: int
@@ -363,6 +375,9 @@ class Trace:
     passages: list[Passage] = field(default_factory=list)
     choices: Picks = field(default_factory=Picks)
     notices: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)  # notices for a run that is not ok
+    overdue: list[Wait] = field(default_factory=list)  # ranks at the wall-clock limit
+    uneven_work: UnevenWork | None = None  # the first
     parent: End | None = None  # of a program that starts its own ranks
     dismissed: frozenset[int] = frozenset()  # ranks that it ended on purpose
     was_heeded: bool = False  # it has read the exit code of one that failed
@@ -374,6 +389,7 @@ class Trace:
     deterministic: bool = True
     attempt: int = 0  # how many restarts came before
     start: int = 0
+    start_time: int | None = None  # what the wall clock read at time 0, if it was virtual
     is_restartable: bool = False
     duration: int = 0  # from the start of the run, and so of its first attempt
     digest: str = ""

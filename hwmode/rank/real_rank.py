@@ -7,12 +7,12 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from time import monotonic_ns
 from typing import Any, NoReturn
 
-from emulator.engine.messages import Exit, Inject, Note, Reply, Request
+from emulator.engine.messages import Exit, External, Inject, Note, Reply, Request
 from emulator.faults.model import FaultKind
 from emulator.hosts.returning import pack
 from emulator.intercept.rank import Rank, driving
@@ -61,6 +61,8 @@ class Pipe:
 
 
 class RealRank(Rank):
+    is_emulated = False
+
     def __init__(self, job: Job, index: int, pipe: Pipe, time_scale: float) -> None:
         super().__init__(job, index, pipe)
         self.pipe = pipe
@@ -91,7 +93,7 @@ class RealRank(Rank):
         elif kind in entries.STRUCK_FROM_AFAR:
             self.pipe.await_cue()
 
-    def sleep(self, duration: int) -> None:
+    def sleep(self, duration: int, externals: Sequence[External] = ()) -> None:
         with self.blocked(entries.Sleeps(capture_site())):
             real_sleep(to_seconds(duration) * self.time_scale)
 

@@ -25,7 +25,7 @@ def test_every_clock_follows_a_sleep(isolation):
         sleep(3600 * rank)
         return [round(b - a) for a, b in zip(before, readings(), strict=True)], time.gmtime()[:4]
 
-    assert values(program, isolation=isolation) == [
+    assert values(program, isolation=isolation, start_time="2026-01-01T00:00Z") == [
         ([0] * 5, (2026, 1, 1, 0)),
         ([3600] * 5, (2026, 1, 1, 1)),
     ]
@@ -43,11 +43,11 @@ def test_two_readings_differ_and_cost_the_run_nothing():
 def test_a_busy_wait_on_the_clock_makes_a_rank_slow():
     def program(rank):
         start = time.time()
-        while time.time() - start < 900 * rank:
+        while time.time() - start < 9 * rank:
             pass
         dist.barrier()
 
-    assert verdict(run(program, timeout=600)) == ("timeout", "slow-rank", [1])
+    assert verdict(run(program, timeout=6)) == ("timeout", "slow-rank", [1])
 
 
 def test_a_long_loop_that_only_reads_the_clock_is_no_timeout():
@@ -115,7 +115,7 @@ def test_computing_until_a_time_comes_to_an_end():
     def program(rank):
         end = time.time() + 0.2
         for count in itertools.count():
-            sum(range(100_000))
+            sum(range(1000))
             now = time.time()
             if now > end:
                 return count > 0

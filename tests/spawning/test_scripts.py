@@ -161,7 +161,7 @@ def test_a_parent_that_expects_one_result_too_many(run):
 @pytest.mark.parametrize(
     "look",
     [
-        "while not done.is_set():\n    time.sleep(0.1)",
+        "while not done.is_set():\n    time.sleep(1)",
         "while len(got) < 2:\n try: got.append(results.get(timeout=1))\n except queue.Empty: pass",
     ],
     ids=["event", "queue"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -29,7 +30,8 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     thread, index = gpus.thread, first_tag(args)
     before, thread.differentiating_on = thread.differentiating_on, index
     try:
-        gradients = seeing_gpus(run, *args, **kwargs)
+        with contextlib.nullcontext() if index is None else gpus.rank.processor_time:
+            gradients = seeing_gpus(run, *args, **kwargs)
     finally:
         thread.differentiating_on = before
     for wanted, gradient in zip(inputs or (), gradients or (), strict=False):

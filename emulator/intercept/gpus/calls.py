@@ -101,10 +101,11 @@ def run_on(gpus: Gpus, index: int, call: Call, args: Args, kwargs: Kwargs) -> An
     try:
         if _is_autocasting():
             func = functools.partial(autocast.run, func, call.name)
-        if not call.is_random:
-            return func(*args, **kwargs)
-        with generator_for(gpus, index, kwargs).drawing():
-            return func(*args, **kwargs)
+        with gpus.rank.processor_time:  # it stands in for the GPU's
+            if not call.is_random:
+                return func(*args, **kwargs)
+            with generator_for(gpus, index, kwargs).drawing():
+                return func(*args, **kwargs)
     except NotImplementedError as error:
         if missing := _NO_KERNEL.match(str(error)):
             gpus.rank.refuse(f"the operator {missing[1]}, which has no kernel for the CPU")

@@ -20,14 +20,13 @@ from time import monotonic, sleep
 from typing import Any, TypeVar
 
 from emulator.engine.messages import Listen, Stirred
+from emulator.intercept.externals import Externals
 from emulator.intercept.helpers import FEEDER, Helpers, dormant
-from emulator.intercept.loops import is_in_a_while_loop
 from emulator.intercept.patches import Patches
-from emulator.intercept.polling import Backoff
 from emulator.intercept.rank import Rank, current, driving
 from emulator.intercept.sites import capture_site
 from emulator.trace.source import walk
-from emulator.trace.units import MICROSECOND, SECOND, from_seconds
+from emulator.trace.units import SECOND, from_seconds
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ WITH_OWN_WORKERS = (
     "/torch/utils/data/",
 )
 
-_FREE_LOOKS = 200
+_TAKEN_IN = "dryrank_turn"
 _MAY_FILL_A_PIPE = 8192  # bytes
 # In real seconds: for what a thread of another process may be about to write.
 _BRIEF_LOOK = 0.2
@@ -73,8 +72,6 @@ def listener() -> Rank | None:
 class Waits:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._backoff = Backoff(rank, MICROSECOND, _FREE_LOOKS)
-        self._looks, self._looked_at = 0, (0, 0)
         self.sentinels: set[int] = set()
         self.earlier_threads: list[threading.Thread] = []  # a test's, from before its run began
         self.has_stirred = False
@@ -97,9 +94,8 @@ class Waits:
                 if rank.deliver():
                     continue
                 if request is None:
-                    is_steady = until is not None and rank.is_steady(1, whatever_the_loop=True)
-                    site = capture_site()
-                    request = Listen(since, until, site, is_for_an_exit, 1, is_steady, False)
+                    repeats, site = rank.count_a_sleep(), capture_site()
+                    request = Listen(since, until, site, is_for_an_exit, 1, repeats, False)
                 patience = rank.ask(request._replace(has_helpers=self._has_helpers()))
                 request = request._replace(polls=0)
             elif self.has_asked and timeout and not is_for_an_exit:
@@ -113,15 +109,8 @@ class Waits:
         return self._rank.part(Helpers).any_alive() or any(map(is_alive, self.earlier_threads))
 
     def glance(self) -> None:
-        """A loop that looks without waiting must still let the others run."""
-        rank = self._rank
-        self._looks = self._looks + 1 if self._looked_at == (rank.activity, rank.now) else 0
-        if self._looks > _FREE_LOOKS and is_in_a_while_loop():
-            rank.sleep(self._backoff.next_cost())
-        elif self._looks > _FREE_LOOKS:
-            self._looks = 0  # it ends by itself, and costly looks would run others into timeouts
-            rank.sleep(MICROSECOND)
-        self._looked_at = rank.activity, rank.now
+        self._rank.has_looked = True
+        self._rank.part(Externals).look_in_vain()
 
     def stir(self) -> None:
         self.has_stirred = True
@@ -202,17 +191,27 @@ def _has_ended(thread: threading.Thread, patience: float) -> bool:
 
 def _acquire(lock: Any, block: bool = True, timeout: float | None = None) -> bool:
     real: Callable[..., bool] = lock._semlock.acquire
-    if real(False):
+    if _take_at_once(lock):
         return True
     if not (block and (rank := listener())):
         return real(block, timeout)
     return rank.part(Waits).until(lambda seconds: real(seconds > 0, seconds), timeout)
 
 
+def _take_at_once(lock: Any) -> bool:
+    is_taken: bool = lock._semlock.acquire(False)
+    if is_taken and (rank := driving()):
+        vars(lock).setdefault(_TAKEN_IN, rank.turns)
+    return is_taken
+
+
 def _release(lock: Any, *error: object) -> None:
     lock._semlock.release()
-    _stir()
     is_innermost = lock._semlock.maxvalue == 1 and not lock._semlock._is_mine()
+    taken_in = vars(lock).pop(_TAKEN_IN, None) if is_innermost else None
+    # Nobody can have begun to wait for a lock that was taken in this very turn.
+    if not ((rank := driving()) and rank.turns == taken_in):
+        _stir()
     if is_innermost and (rank := member()):
         rank.part(Waits).glance()
 
@@ -248,4 +247,4 @@ def install(patches: Patches) -> None:
 
 
 def _enter(real: Callable[[Any], bool], lock: Any) -> bool:
-    return lock._semlock.acquire(False) or (_acquire(lock) if listener() else real(lock))
+    return _take_at_once(lock) or (_acquire(lock) if listener() else real(lock))

@@ -1,0 +1,119 @@
+"""Real time for ranks that may be sleeping until something happens outside the job."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from time import sleep
+
+from emulator.engine.messages import External, ExternalKind, Sleep
+from emulator.engine.progress import Silence
+from emulator.engine.real_time import monotonic
+from emulator.engine.world import Rank, World
+from emulator.trace.units import to_seconds
+
+_LOOK_EVERY = 0.02  # real seconds
+_BUSY_CHILD = 0.01  # of a core
+_SLEEPS_OF_A_LOOP = 3
+_MOST_ASSUMPTIONS = 3
+
+_WHILE = {
+    ExternalKind.CHILD: "its child process {} was running",
+    ExternalKind.PATH: "{!r} was missing",
+    ExternalKind.FOLDER: "it was watching the folder {!r}",
+    ExternalKind.PORT: "nothing listened on {}",
+}
+
+
+class ExternalWaits:
+    """While such a rank sleeps, virtual time runs no faster than real time, up to a limit."""
+
+    def __init__(self, world: World, limit: float, silence: Silence) -> None:
+        self._world, self._limit, self._silence = world, limit, silence
+        self.sleepers: dict[Rank, Sleep] = {}
+        self._given: defaultdict[External, float] = defaultdict(float)  # real seconds
+        self._childrens_time: defaultdict[External, float] = defaultdict(float)
+        self._passed_over: dict[External, int] = {}  # and the first rank that slept on it
+
+    def pace(self, next_time: float) -> None:
+        """Call this before virtual time moves on to then."""
+        left = 0 if next_time == math.inf else to_seconds(int(next_time) - self._world.now)
+        while left > 0 and (owed := list(self._owed())):
+            began = monotonic()
+            sleep(min(left, _LOOK_EVERY))
+            left -= (took := monotonic() - began)
+            for rank in {rank for rank, _ in owed}:
+                rank.real_seconds += took
+            for external in {external for _, external in owed}:
+                self._given[external] += took
+            self._silence.check()
+
+    def spent(self, request: Sleep) -> list[External]:
+        """Those that the rank need not mention again."""
+        return [it for it in request.externals if it in self._passed_over and self._is_spent(it)]
+
+    def _is_spent(self, external: External) -> bool:
+        return self._given[external] >= self._limit
+
+    def _owed(self) -> Iterator[tuple[Rank, External]]:
+        for rank, request in self.sleepers.items():
+            for external in request.externals:
+                if _has_happened(external):
+                    self._given.pop(external, None)
+                elif self._is_owed(rank, request, external):
+                    yield rank, external
+                else:
+                    self._passed_over.setdefault(external, rank.index)
+
+    def _is_owed(self, rank: Rank, request: Sleep, external: External) -> bool:
+        if external.kind is not ExternalKind.CHILD:
+            return not (self._is_spent(external) or self._is_another_yet_to_run(rank, request))
+        if self._is_spent(external) and request.repeats and self._has_worked(external):
+            self._given[external] = 0
+        return not self._is_spent(external)
+
+    def _is_another_yet_to_run(self, sleeper: Rank, request: Sleep) -> bool:
+        """A rank in one long sleep may well be the one to write the file, or to open the port."""
+        assert sleeper.wait is not None
+        length = request.until - sleeper.wait.since
+        return any(
+            rank.wait and other.until - rank.wait.since > length
+            for rank in self._world.ranks
+            if (other := rank.sleep) and other.repeats < _SLEEPS_OF_A_LOOP and not other.externals
+        )
+
+    def _has_worked(self, child: External) -> bool:
+        """A child that is at work, while its rank polls, may work up to the wall-clock limit."""
+        import psutil  # late, since most runs never wait for one
+
+        before = self._childrens_time[child]
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(child.pid)
+            family = (process, *process.children(recursive=True))
+            self._childrens_time[child] = sum(sum(it.cpu_times()[:4]) for it in family)
+        return self._childrens_time[child] - before > _BUSY_CHILD * self._limit
+
+    def assumptions(self) -> list[str]:
+        """What a verdict other than `ok` may rest on."""
+        return [
+            f"Rank {rank} slept while {_WHILE[it.kind].format(it.name)}. After "
+            f"{min(self._given[it], self._limit):.3g} s of real time, dryrank assumed that nothing "
+            "outside the job was going to change that. To wait longer, use --outside-wait SECONDS."
+            for it, rank in self._passed_over.items()
+            if self._is_spent(it) or not _has_happened(it)
+        ][-_MOST_ASSUMPTIONS:]
+
+
+def _has_happened(external: External) -> bool:
+    """Only the rank can tell for a port or a folder: to connect would disturb the server."""
+    if external.kind is ExternalKind.CHILD:
+        import psutil
+
+        try:
+            return bool(psutil.Process(external.pid).status() == psutil.STATUS_ZOMBIE)
+        except psutil.Error:
+            return True
+    return external.kind is ExternalKind.PATH and os.path.exists(external.name)

@@ -1,0 +1,26 @@
+"""Telling whoever started a run that its ranks have gone silent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from emulator.engine.real_time import monotonic
+from emulator.trace.records import Whereabouts
+
+LONG_SILENCE = 10.0  # real seconds
+
+# Takes the seconds since any rank last communicated, and a way to find out where the ranks are.
+Watcher = Callable[[float, Callable[[], Whereabouts]], None]
+watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+class Silence:
+    def __init__(self, whereabouts: Callable[[], Whereabouts]) -> None:
+        self._whereabouts = whereabouts
+        self._watcher = watcher.get()
+        self.since = monotonic()
+
+    def check(self) -> None:
+        if self._watcher and (seconds := monotonic() - self.since) > LONG_SILENCE:
+            self._watcher(seconds, self._whereabouts)

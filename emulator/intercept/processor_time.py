@@ -1,0 +1,44 @@
+"""The processor time that a rank's own code uses, which a real rank would keep others waiting."""
+
+from __future__ import annotations
+
+from threading import get_ident
+from time import thread_time_ns
+
+from emulator.trace.units import MILLISECOND
+
+_WORTH_A_NOTE = 50 * MILLISECOND
+
+
+class ProcessorTime:
+    """What happens within `with` this does not count. Only the rank's main thread is measured."""
+
+    def __init__(self) -> None:
+        self._thread: int | None = None
+        self._depth = self._since = self._used = 0
+
+    def start(self) -> None:
+        self._thread, self._since = get_ident(), thread_time_ns()
+
+    def __enter__(self) -> None:
+        if self._thread == get_ident():
+            if not self._depth:
+                self._used += thread_time_ns() - self._since
+            self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        if self._depth and self._thread == get_ident():
+            self._depth -= 1
+            if not self._depth:
+                self._since = thread_time_ns()
+
+    def excuse(self, duration: int) -> None:
+        """A loop that polls would go round less often if each round took longer."""
+        self._used -= duration
+
+    def collect(self) -> int:
+        """The time since the last that it gave, or 0 while that is little."""
+        with self:
+            used = max(self._used, 0)
+            self._used = used * (used < _WORTH_A_NOTE)
+            return used - self._used
