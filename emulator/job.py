@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emulator.dates import Clocks, now
 from emulator.faults.model import Fault
@@ -102,6 +102,22 @@ class Spawning:
     folder: str = ""  # where they find the engine
 
 
+class OpenFile(NamedTuple):
+    fd: int
+    identity: tuple[int, int]
+
+    @classmethod
+    def of(cls, fd: int) -> OpenFile:
+        status = os.fstat(fd)
+        return cls(fd, (status.st_dev, status.st_ino))
+
+    def is_still_open(self) -> bool:
+        try:
+            return self == self.of(self.fd)
+        except OSError:
+            return False
+
+
 @dataclass(frozen=True)
 class Job:
     program: Script | Function
@@ -130,6 +146,8 @@ class Job:
     start: int = 0  # of this attempt, in the run's time
     start_time: int | None = None  # the date at which the clocks start; None is when the run does
     clocks: Clocks = field(default_factory=Clocks.starting, compare=False)
+    leaves_children: bool = False  # running, if it succeeds
+    console: tuple[OpenFile, ...] = ()  # the stdout and stderr for those
     folder: str | None = None  # the run's own
     scratch: str | None = None  # a folder that outlives restarts, but not the run
     spawning: Spawning | None = None

@@ -23,6 +23,7 @@ from emulator.errors import InputError, MachineError
 from emulator.folders import temporary_folder
 from emulator.hosts import child, torch_imports
 from emulator.hosts.adopted import Door
+from emulator.hosts.descendants import Descendants, release_or_report
 from emulator.hosts.generators import GeneratorHost
 from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.one_core import one_core
@@ -85,6 +86,9 @@ def _attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Jo
             engine.inherit(earlier.pop())
         earlier.append(engine)
         trace = _run(engine)
+        if not job.runs_steps:
+            has_succeeded = all(end.status is Status.FINISHED for end in trace.ends.values())
+            release_or_report(job, trace, has_succeeded, _finished(hosts))
     for host in hosts:
         for name in host.left_behind if isinstance(host, ThreadHost) else ():
             trace.notices.append(
@@ -92,6 +96,11 @@ def _attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Jo
                 "Process isolation can end anything."
             )
     return Execution(trace, engine.values, [host.output for host in hosts])
+
+
+def _finished(hosts: Hosts) -> list[Descendants]:
+    own = (host for host in hosts if isinstance(host, ThreadHost | ProcessHost))
+    return [host.descendants for host in own if host.has_finished]
 
 
 def _run(engine: Engine) -> Trace:
@@ -111,7 +120,9 @@ def _with_a_parent(job: Job, echo: Echo | None, choices: Choices) -> Execution:
             _processes(job, echo) as (parent,),
             contextlib.closing(Door(folder, echo)) as door,
         ):
-            end = _run(family := Family(job, parent, door.adopt, choices)).parent
+            end = (trace := _run(family := Family(job, parent, door.adopt, choices))).parent
+            assert isinstance(parent, ProcessHost)
+            release_or_report(job, trace, parent.has_finished, _finished([parent, *door.hosts]))
     *before, last = family.generations
     if not last.trace.world:
         last.count_the_parent_as_a_rank(parent)
@@ -175,7 +186,7 @@ def _stop_all(hosts: Sequence[ProcessHost]) -> None:
     for host in hosts:
         host.signal_to_end()  # first, so that they die side by side
     for host in hosts:
-        host.stop()
+        host.close()
 
 
 def _allow_open_files(more: int) -> None:

@@ -18,7 +18,6 @@ from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
 from emulator.intercept import torch_settings
 from emulator.intercept.entropy import seed_global_generators
-from emulator.intercept.helpers import Helpers
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, disown_this_thread
@@ -46,7 +45,6 @@ def guest(load_job: Callable[[], Job], index: int) -> Guest:
 
         def clean_up() -> None:
             exit_handlers(isinstance(job.program, Script))
-            rank.part(Helpers).kill_processes()  # those that left the rank's process group too
 
         with Patches() as patches:
             if job.spawning:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from dryrank.execution import run_trial
 from dryrank.result import Result
 from dryrank.trials import Trial
 from emulator.diagnosis import words
+from emulator.hosts import console
 from emulator.hosts.output import Echo
 from hwmode.settings import Hardware
 
@@ -26,6 +28,15 @@ Judge = Callable[[Trial, Echo | None], Judgement]
 
 def by_its_expectations(hardware: Hardware | None, trial: Trial, echo: Echo | None) -> Judgement:
     return _of(run_trial(trial, hardware, echo))
+
+
+def as_a_launcher(trial: Trial, echo: Echo | None) -> Judgement:
+    """As under torchrun, a child that the program leaves running lives on, and can print."""
+    with console.sharing() as streams:
+        # What goes straight to the console is not in the result, where `expect` may look for it.
+        is_shown = trial.expect is None and echo is not None
+        job = dataclasses.replace(trial.job, leaves_children=True, console=streams * is_shown)
+        return _of(run_trial(dataclasses.replace(trial, job=job), None, echo))
 
 
 def by_running_twice(trial: Trial, echo: Echo | None) -> Judgement:

@@ -23,12 +23,14 @@ from emulator.errors import InputError
 from emulator.hosts.output import Echo
 
 
-def _judge(parsed: argparse.Namespace) -> judging.Judge:
+def _judge(parsed: argparse.Namespace, is_single: bool) -> judging.Judge:
     hardware = request.hardware_of(parsed)
     if parsed.command == "run" and parsed.twice:
         if hardware is not None:
             raise InputError("a real run does not repeat, so --twice does not apply to it")
         return judging.by_running_twice
+    if hardware is None and is_single:
+        return judging.as_a_launcher
     if hardware is None or parsed.command == "run":
         return functools.partial(judging.by_its_expectations, hardware)
     from emulator.scenario.model import ASPECTS
@@ -39,8 +41,8 @@ def _judge(parsed: argparse.Namespace) -> judging.Judge:
 
 
 def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
-    settings, judge = request.settings_of(parsed), _judge(parsed)
-    trial = request.only_trial(parsed, settings)
+    trial = request.only_trial(parsed, settings := request.settings_of(parsed))
+    judge = _judge(parsed, is_single=trial is not None)
     if trial is None and getattr(parsed, "dumps", None) is not None:
         raise InputError("--dumps takes one script or scenario at a time")
     loaded = suite.load_suite(parsed.scenarios, settings) if trial is None else {}

@@ -18,6 +18,7 @@ from dryrank.result import Result, traces_of
 from emulator.diagnosis import words
 from emulator.diagnosis.findings import REMOVALS, partition
 from emulator.errors import FindingWarning
+from emulator.hosts import descendants
 from emulator.hosts.output import STREAMS
 from emulator.trace.records import Sent
 
@@ -31,6 +32,7 @@ def conclude(item: pytest.Item, verdict: Verdict) -> None:
     item.user_properties += [(it.name, it.value) for it in recorded]
     if verdict.has_passed:
         _warn_of_findings(item, verdict)
+        warn_of_ended_children(verdict.result)
         return
     text = f"{verdict.diagnosis}\n\nReproduce: {_command(item, verdict)}"
     if verdict.error is None:
@@ -100,6 +102,12 @@ def _pass_on_warnings(result: Result) -> None:
     for letter in {(it.warning.text, it.file, it.line): it for it in warned}.values():
         if isinstance(warning := parcels.unpack(letter.warning), Warning):
             warnings.showwarning(warning, type(warning), letter.file, letter.line)
+
+
+def warn_of_ended_children(result: Result) -> None:
+    for notice in result.notices:
+        if notice.startswith(descendants.NOTICE):
+            warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
 
 
 def _warn_of_findings(item: pytest.Item, verdict: Verdict) -> None:

@@ -90,6 +90,7 @@ class Runner:
         with self.hosting(given["hardware"]):
             result = api.run(**given)
         reporting.show_output(item, result)
+        reporting.warn_of_ended_children(result)
         for name in STREAMS if self._is_live else ():
             getattr(sys, name).write("".join(rank[name] for rank in result.ranks))
         reporting.remark(item, str(result))

@@ -39,7 +39,7 @@ class Door:
     def __init__(self, folder: str, echo: Echo | None) -> None:
         self._folder = folder
         self._echo = echo
-        self._hosts: list[ProcessHost] = []
+        self.hosts: list[ProcessHost] = []
         self._is_abandoned = False
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -57,7 +57,7 @@ class Door:
         fd = self._socket.accept()[0].detach()
         host.channel = Channel(fd, fd)
         host.adopt(Child(spawn.pid, lambda: -self._fatal_signal(spawn)))
-        self._hosts = [*(other for other in self._hosts if other.child), host]
+        self.hosts = [*(other for other in self.hosts if _has_processes(other)), host]
         return host
 
     def _fatal_signal(self, spawn: Spawn) -> int:
@@ -74,13 +74,17 @@ class Door:
         self._is_abandoned = True
 
     def close(self) -> None:
-        for host in self._hosts:
+        for host in self.hosts:
             host.signal_to_end()
-        for host in self._hosts:
-            host.stop()
+        for host in self.hosts:
+            host.close()
         self._socket.close()
         for file in Path("/dev/shm").glob(f"sem.{semaphore_prefix(self._folder)[1:]}-*"):
             file.unlink(missing_ok=True)
+
+
+def _has_processes(host: ProcessHost) -> bool:
+    return host.child is not None or host.descendants.are_possible
 
 
 _FATAL_ERRORS = {

@@ -27,6 +27,7 @@ from typing import Any, NoReturn
 from emulator.backends.loans import Loan, LocalLoan
 from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit, Note, Post, Reply, Request
+from emulator.hosts import console
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import Measurement
 from emulator.hosts.output import STREAMS, unbuffered_text
@@ -197,6 +198,7 @@ def redirect(streams: Sequence[int], stack: int) -> None:
     for fd, (name, opened) in enumerate(zip(STREAMS, streams, strict=True), start=1):
         os.dup2(opened, fd)
         os.close(opened)
+        console.note_captured(fd)
         stream = unbuffered_text(io.FileIO(fd, "w", closefd=False))
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)

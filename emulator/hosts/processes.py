@@ -14,9 +14,10 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from emulator.backends.loans import Loan
-from emulator.engine.messages import Exit, Message, Post, Reply, Request
+from emulator.engine.messages import Exit, Message, Post, Reply, Request, Started
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.channel import Channel
+from emulator.hosts.descendants import Descendants
 from emulator.hosts.measuring import is_measured
 from emulator.hosts.output import STREAMS, Echo, Output
 from emulator.hosts.returning import unpack
@@ -52,7 +53,8 @@ class ProcessHost:
     def __init__(self, index: int, folder: str, echo: Echo | None) -> None:
         self.output = Output(echo)
         self.child: Child | None = None
-        self.is_staying = False
+        self.is_staying = self.has_finished = False
+        self.descendants = Descendants()
         self._index = index
         self._folder = folder
         self._is_waiting = False
@@ -65,7 +67,7 @@ class ProcessHost:
         self.far_end = Channel(from_engine, to_engine)
 
     def adopt(self, child: Child) -> None:
-        self.child = child
+        self.child, self.descendants.group = child, child.pid
         self._activity = Activity(child.pid)
         self.far_end.close()
 
@@ -97,11 +99,15 @@ class ProcessHost:
             if isinstance(message, Imported):
                 learn(message)
                 continue
+            if isinstance(message, Started):
+                self.descendants.add(message.pid)
+                continue
             if isinstance(message, Post) and message.loan:
                 message = message._replace(loan=self._borrow(message.loan))
             said += _unpack(message) if isinstance(message, Exit) else [message]
             if isinstance(message, Request):
                 self._is_waiting = not isinstance(message, Exit)
+                self.has_finished = isinstance(message, Exit) and message.error is None
                 break
         if self.output.echo is not None:
             self._read_output()
@@ -173,10 +179,11 @@ class ProcessHost:
         self.output.mute(last_words)
 
     def signal_to_end(self) -> None:
-        """Ends the rank and all that it started, which share its process group."""
+        """What the rank has started ends with it, unless it has finished: that is `close`'s."""
         if self.child is not None:
             self._save_its_coverage()
-            for kill in (os.killpg, os.kill):
+            has_children = self.has_finished and self.descendants.are_possible
+            for kill in (os.kill,) if has_children else (os.killpg, os.kill):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(self.child.pid, signal.SIGKILL)
 
@@ -201,6 +208,11 @@ class ProcessHost:
                 self._window.close()
         self.channel.close()
         self.far_end.close()
+
+    def close(self) -> None:
+        """At the end of the run."""
+        self.stop()
+        self.descendants.end()
 
 
 def _unpack(last: Exit) -> list[Message]:

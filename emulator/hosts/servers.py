@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 
 from emulator.errors import MachineError
+from emulator.hosts import console
 from emulator.hosts.channel import Channel
 from emulator.hosts.processes import Child
 from emulator.hosts.server import Prepare, Reap, Spawn, Twin
@@ -50,7 +51,7 @@ class Server:
                 stdout=printed,
                 stderr=self._log,
                 env=environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *console.shared_descriptors()],
                 start_new_session=True,
             )
 

@@ -12,8 +12,9 @@ from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
 from emulator.engine.host import Ended
-from emulator.engine.messages import Exit, Message, Note, Reply, Request
+from emulator.engine.messages import Exit, Message, Note, Reply, Request, Started
 from emulator.hosts.activity import Activity, is_at_work
+from emulator.hosts.descendants import Descendants
 from emulator.hosts.one_core import reconsider, spread_out
 from emulator.hosts.output import Echo, Output
 from emulator.hosts.terminal import Prompt, answer
@@ -58,6 +59,8 @@ class ThreadHost:
     def __init__(self, index: int, echo: Echo | None) -> None:
         self.output = Output(echo)
         self.left_behind: list[str] = []
+        self.descendants = Descendants()
+        self.has_finished = False
         self._index = index
         self._thread: threading.Thread | None = None
         self._said: list[Message] = []
@@ -68,7 +71,7 @@ class ThreadHost:
         self._is_late = False
 
     def tell(self, note: Note) -> None:
-        self._said.append(note)
+        self.descendants.add(note.pid) if type(note) is Started else self._said.append(note)
 
     def ask(self, request: Request) -> Reply:
         if not self._stopped:
@@ -88,7 +91,7 @@ class ThreadHost:
             return
         except BaseException as error:
             last = Exit(Error(type(error).__name__, str(error)))
-        self._has_exited = True
+        self._has_exited, self.has_finished = True, last.error is None
         self._asked.put(last)
 
     def resume(self, reply: Reply) -> None:
@@ -150,7 +153,9 @@ class ThreadHost:
         if not self._has_exited:
             self.stage.bring_on(self._index)
             self._replies.put(None)
-        self.stage.end_processes(self._index)
+        if not self.descendants.are_released:
+            self.descendants.end()
+            self.stage.end_processes(self._index)
         self._end(self._thread, at_once=self._has_the_turn and not self._has_exited)
         for helper in self.stage.helper_threads(self._index):
             self._end(helper, at_once=True)

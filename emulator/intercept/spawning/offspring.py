@@ -24,7 +24,6 @@ from emulator.hosts import child
 from emulator.hosts.channel import Channel
 from emulator.intercept.entropy import seed_global_generators
 from emulator.intercept.gpus.seam import leave_the_parents_gpus
-from emulator.intercept.helpers import Helpers
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, driving
@@ -64,19 +63,18 @@ def live(ticket: Ticket) -> NoReturn:
         rank = _arrive(ticket.job, line)
         codes: list[int] = []
 
-        def clean_up() -> None:
-            exit_handlers(False)
-            rank.part(Helpers).kill_processes()
-
         with Patches() as patches:
             patches.wrap(signal, "signal", _set_handler)
-            last = run_rank(rank, clean_up, program=lambda: _run(rank, ticket, codes))
+            last = run_rank(
+                rank, lambda: exit_handlers(False), program=lambda: _run(rank, ticket, codes)
+            )
         return last._replace(value=codes[0] if codes else None)
 
     assert ticket.job.spawning is not None
     leave_the_parents_gpus()
     if ticket.preparation is not None:
-        _drop_pipes(keep={ticket.line, tracker._fd, *ticket.kept})
+        console = (file.fd for file in ticket.job.console)
+        _drop_pipes(keep={ticket.line, tracker._fd, *ticket.kept, *console})
     child.live(ticket.op, ticket.job.spawning.folder, Channel(ticket.line, ticket.line), guest)
 
 

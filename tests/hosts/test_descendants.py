@@ -1,0 +1,86 @@
+"""Children that a program leaves running."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.running import run
+
+UPLOAD = """
+    import os, subprocess, sys, torch.distributed as dist
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0:
+        subprocess.run(["echo", "captured"])
+        child = subprocess.Popen(["sh", "-c", "read line < gate; echo uploaded"])
+        open("pid", "a").write(f"{child.pid} ")
+    dist.barrier()
+    sys.exit(dist.get_rank() * len(sys.argv[1:]))
+"""
+
+
+def living(file):
+    pids = map(int, file.read_text().split())
+    return [p for p in pids if psutil.pid_exists(p) and psutil.Process(p).status() != "zombie"]
+
+
+@pytest.fixture
+def upload(script, tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    yield script(UPLOAD)
+    for pid in living(tmp_path / "pid"):
+        os.kill(pid, signal.SIGKILL)
+
+
+def test_a_child_outlives_a_successful_run_and_can_still_print(upload, tmp_path):
+    command = [sys.executable, "-m", "dryrank", "run", "-n", "2", "--json", "r.json", upload]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert (process.wait(), len(living(tmp_path / "pid"))) == (0, 1)
+        (tmp_path / "gate").write_text("go\n")
+        assert process.stdout.read() == "captured\nuploaded\n"
+    assert "captured" in (tmp_path / "r.json").read_text()
+
+
+@pytest.mark.usefixtures("warm")
+@pytest.mark.parametrize(
+    "words", ["run --twice {}", "explore --runs 2 {}", "run {} fail"], ids=lambda it: it[:7]
+)
+def test_otherwise_it_ends_with_the_run_which_says_so(words, upload, command, tmp_path):
+    first, *rest = words.format(upload).split()
+    said = " ".join(command(first, "-n", 2, *rest)[2].split())
+    assert "left a child running, which dryrank ended with the run: 'sh'" in said
+    assert living(tmp_path / "pid") == []
+
+
+def test_a_child_of_a_finished_rank_serves_the_others(tmp_path, isolation):
+    def program(rank):
+        if rank == 0:
+            (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "60"]).pid))
+        return len(living(tmp_path / "pid"))
+
+    assert run(program, isolation=isolation).values == [1, 1]
+    assert living(tmp_path / "pid") == []
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: subprocess.Popen("echo $$ > pid; sleep 60", shell=True, start_new_session=True),
+        lambda: os.system("sleep 60 & echo $! > pid"),
+    ],
+    ids=["in a session of its own", "through a shell that has ended"],
+)
+@pytest.mark.parametrize("end", [bool, os.abort])
+def test_one_that_has_left_its_rank_ends_too(start, end, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def program(rank):
+        start()
+        subprocess.run("until [ -s pid ]; do sleep 0.01; done", shell=True, check=True)
+        end()
+
+    result = run(program, 1, isolation="process")
+    assert (living(tmp_path / "pid"), len(result.notices)) == ([], end is bool)
