@@ -7,9 +7,10 @@ import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
 
+from emulator.backends.versions import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
-from emulator.job import BACKENDS, MOST_GPUS, Function, Isolation, Job, Script
+from emulator.job import MOST_GPUS, Function, Isolation, Job, Script
 from hwmode.settings import Hardware
 
 _LONGEST = 1e9
@@ -43,7 +44,7 @@ def isolation_for(program: Script | Function, chosen: str | None) -> Isolation:
 
 
 def backend_named(name: object) -> str:
-    return one_of("backend", name.lower() if isinstance(name, str) else name, BACKENDS)
+    return one_of("backend", name.lower() if isinstance(name, str) else name, BACKEND_NAMES)
 
 
 def check_count(name: str, value: object) -> None:

@@ -32,7 +32,11 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("target", nargs=argparse.REMAINDER, metavar="TARGET", help=_TARGETS)
     add("--seed", type=int, metavar="N", help="decides the schedule (default: 0)")
-    add("--backend", metavar="nccl|ucc|gloo", help="in place of the scenario's or the script's")
+    add(
+        "--backend",
+        metavar="nccl|ucc|gloo",
+        help="in place of the scenario's or the script's; also nccl2, nccl-lazy or nccl-legacy",
+    )
     add("--gpus", type=int, metavar="N", help="virtual GPUs on each node (default: one a rank)")
     add("--cluster", metavar="MACHINE|YAML", help="a preset such as dgx-h100, a file, or its keys")
     add("--isolation", metavar="thread|process", help="default: thread for steps, else process")

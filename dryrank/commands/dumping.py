@@ -9,14 +9,6 @@ from dryrank.result import Result, trace_of
 from emulator.diagnosis import words
 
 
-def check_dumps(parsed: argparse.Namespace) -> None:
-    """Before the run, so that its result is not lost."""
-    if getattr(parsed, "dumps", None) is not None:
-        from dryrank.dumping import check_folder
-
-        check_folder(parsed.dumps)
-
-
 def leave_dumps(parsed: argparse.Namespace, result: Result) -> None:
     if getattr(parsed, "dumps", None) is None:
         return

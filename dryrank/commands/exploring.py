@@ -21,7 +21,7 @@ from dryrank.commands.suite import Entry, exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus, say, write
 from dryrank.exploring import naming, starting
 from dryrank.exploring.effort import Effort, Progress, checked_effort
-from dryrank.exploring.exploration import Exploration, has_a_failing_run
+from dryrank.exploring.exploration import Exploration, has_a_failing_run, write_replay_file
 from dryrank.exploring.runs import Subject
 from dryrank.files import write_for_the_user
 from dryrank.outputs import files_read_by
@@ -56,12 +56,9 @@ def _keep(exploration: Exploration, file: str | None, argv: Sequence[str]) -> No
         command = ["explore", "--save", "found.replay.json", *argv[1:]]
         say(f"\nReproduce and keep: dryrank {shlex.join(command)}")
     else:
-        exploration.save(file)
+        for notice in write_replay_file(exploration, file):
+            say(f"\nnote: {notice}")
         say(f"\nReproduce: dryrank replay {'-- ' * file.startswith('-')}{shlex.quote(file)}")
-
-
-def check_outputs(parsed: argparse.Namespace) -> None:
-    check_output_options(parsed, [])
 
 
 def write_outputs(parsed: argparse.Namespace, name: str, judgement: Judgement, took: float) -> None:

@@ -7,13 +7,15 @@ from pathlib import Path
 from time import monotonic
 
 from dryrank.commands import request
-from dryrank.commands.dumping import check_dumps, leave_dumps
+from dryrank.commands.dumping import leave_dumps
 from dryrank.commands.echoing import echo_for, say_after_the_ranks
-from dryrank.commands.exploring import check_outputs, write_outputs
+from dryrank.commands.exploring import write_outputs
 from dryrank.commands.judging import Judgement
+from dryrank.commands.outputs import check_output_options
 from dryrank.commands.suite import exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus
 from dryrank.exploring import recording, replaying, twice
+from dryrank.outputs import files_read_by
 from emulator.dates import read_start_time
 from emulator.errors import InputError
 
@@ -22,12 +24,12 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
     if parsed.hardware and (parsed.save or parsed.twice):
         raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
     saved, hardware = replaying.Replay(parsed.file), request.hardware_of(parsed)
-    check_outputs(parsed)
-    check_dumps(parsed)
-    start_time = read_start_time(parsed.start_time)
+    with saved.in_its_folder():
+        subject = saved.subject(replaying.Given(start_time=read_start_time(parsed.start_time)))
+        inputs = files_read_by(subject.trial)
+    check_output_options(parsed, inputs)  # --save may replace the file that is replayed
     target, began = parsed.save and Path(parsed.save).resolve(), monotonic()
     with saved.in_its_folder():
-        subject = saved.subject(replaying.Given(start_time=start_time))
         echo = echo_for(subject.trial)
         if hardware is not None:
             text = str(result := saved.for_real(subject, hardware, echo))

@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from dryrank.outputs import Kind, Output, check_outputs, files_read_by
 from dryrank.report import shorten
 from dryrank.result import Finding, Location, Result
 from emulator.errors import InputError
@@ -81,6 +82,7 @@ def write_replay_file(exploration: Exploration, path: str | os.PathLike[str]) ->
 
     if (found := (search := exploration._search).found) is None:
         raise InputError("no run failed, so there is nothing to save")
+    check_outputs([Output("`save`", path, Kind.REPLAY)], files_read_by(search.subject.trial))
     return save(path, search.subject, search.runs_to_keep(), found.result)
 
 

@@ -43,7 +43,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         help="virtual GPUs (default: one for each marked rank, and 4 for tests that spawn)",
     )
     # An option whose value may be left out would take the path after it for its value.
-    for backend in ("", "gloo", "nccl", "ucc"):
+    for backend in ("", "gloo", "nccl", "nccl2", "nccl-lazy", "nccl-legacy", "ucc"):
         option(
             f"--dryrank-hardware={backend}".rstrip("="),
             action="store_const",
@@ -68,6 +68,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def _emulate_spawning(config: pytest.Config, option: argparse.Namespace) -> None:
     is_wanted = option.dryrank and option.dryrank_hardware is None
     if is_wanted and not config.pluginmanager.has_plugin("dryrank-spawning"):
+        from dryrank.plugin.name_clash import stop_at_a_name_clash
+
+        stop_at_a_name_clash()
         from dryrank.plugin.spawning import SpawningPlugin
 
         plugin = SpawningPlugin(option.dryrank_seed, option.dryrank_gpus)
@@ -99,6 +102,9 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("dryrank_replay") is not None:
+        from dryrank.plugin.name_clash import stop_at_a_name_clash
+
+        stop_at_a_name_clash()
         from dryrank.plugin.exploring import select_the_replayed
 
         select_the_replayed(config, items)
@@ -107,6 +113,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_setup(item: pytest.Item) -> None:
     __tracebackhide__ = True
     if isinstance(item, pytest.Function) and item.get_closest_marker("ranks"):
+        from dryrank.plugin.name_clash import fail_at_a_name_clash
+
+        fail_at_a_name_clash()
         from dryrank.plugin.marked import take_over
 
         take_over(item)
@@ -154,6 +163,9 @@ def _of_another_plugin(request: pytest.FixtureRequest, name: str) -> Any:
 @pytest.fixture
 def dryrank_run(request: pytest.FixtureRequest) -> Callable[..., Result]:
     """`dryrank.run`, heeding the --dryrank options. If the test fails, the diagnosis is shown."""
+    from dryrank.plugin.name_clash import fail_at_a_name_clash
+
+    fail_at_a_name_clash()
     from dryrank.plugin.runner import Runner
 
     return lambda *args, **options: Runner.of(request.config).call(request.node, *args, **options)

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from emulator.job import BACKENDS, MOST_GPUS, MOST_RESTARTS, Isolation
+from emulator.backends.versions import BACKEND_NAMES
+from emulator.job import MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.cluster import WrittenCluster
@@ -96,7 +97,7 @@ class Scenario(Grouping, Header):
     schema_address: Text | None = Field(None, alias="$schema")
     name: Text | None = None
     description: Text | None = None
-    backend: Annotated[str, values.one_of("backend", BACKENDS)] | None = None
+    backend: Annotated[str, values.one_of("backend", BACKEND_NAMES)] | None = None
     gpus: Annotated[int, values.wholes(0, MOST_GPUS)] | None = None
     """Virtual GPUs on each node. Default: one for each rank, and none with gloo."""
     timeout: Timeout | None = None

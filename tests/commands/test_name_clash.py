@@ -7,6 +7,20 @@ import sys
 import pytest
 
 MESSAGE = "dryrank has a package of this name; rename yours"
+TESTS = """
+    import pytest
+    from {name} import X
+
+    def test_unrelated():
+        assert X == 1
+
+    @pytest.mark.ranks(2)
+    def test_marked(rank):
+        pass
+
+    def test_fixture(dryrank_run):
+        pass
+"""
 
 
 def python(*args):
@@ -21,6 +35,18 @@ def test_python_and_the_module_say_what_to_rename(script, file):
     message = f"{os.path.abspath(file.removesuffix('/__init__.py'))}: {MESSAGE}\n"
     assert python("-c", "from dryrank import run")[1].endswith(f"ImportError: {message}")
     assert python("-m", "dryrank", "run", script("pass")) == (2, f"dryrank: {message}")
+
+
+def test_pytest_fails_only_the_tests_that_need_dryrank(script):
+    script("X = 1", "emulator.py")
+    script(TESTS.format(name="emulator"), "test_it.py")
+    script("world: 2\nsteps: [barrier]\n", "s.yaml")
+    command = "-m", "pytest", "-pdryrank.plugin", "-rN"
+    said = python(*command)[1]
+    assert "1 failed, 1 passed, 2 errors" in said
+    assert said.count(MESSAGE) == 3
+    status, said = python(*command, "--dryrank")
+    assert (status, MESSAGE in said, "Traceback" in said) == (4, True, False)
 
 
 @pytest.mark.parametrize("name", ["emulator", "hwmode"])

@@ -75,6 +75,7 @@ REFUSED = {
     "compare s.yaml --json other.yaml": "a scenario",
     "explore hangs.yaml --save hangs.yaml": "the input",
     "explore hangs.yaml --save new --junit new": "the file of --junit",
+    "replay f.replay.json --save hangs.yaml": "the input",
     "replay f.replay.json --junit f.replay.json": "a replay file",
     "report r.json --html r.json": "the input",
     "report r.json --html train.py": "a script",
@@ -95,8 +96,9 @@ def test_every_command_refuses_before_anything_runs(project, command):
 
 def test_the_api_refuses_too(project):
     before, result = contents(), dryrank.run("s.yaml")
+    found = dryrank.explore("hangs.yaml", workers=1)
     for save in (
-        *(result.save, result.save_html, result.save_perfetto),
+        *(result.save, result.save_html, result.save_perfetto, found.save),
         lambda file: dryrank.explore("hangs.yaml", save=file),
         lambda file: dryrank.import_dumps("dumps", scenario=file),
     ):
