@@ -52,9 +52,10 @@ class Absences:
         if certain or self._history.trace.overdue:  # an overdue rank might have done anything
             return certain
         return (
-            self._no_server()
+            self._stalled(Stall.OVERDUE)
+            or self._no_server()
             or self._key_never_set()
-            or self._stalled()
+            or self._stalled(Stall.POLLING, Stall.LOCKED)
             or self._never_arrived()
             or self._slow_rank()
             or self._slow_operation()
@@ -211,8 +212,9 @@ class Absences:
         what = f"which {words.ranks(setters)} did not set, though the others set theirs"
         return self._unanswered("key-never-set", waits, what, advice, Blame(setters, True))
 
-    def _stalled(self) -> Finding | None:
-        for stall, (code, what, advice) in _STALLS.items():
+    def _stalled(self, *stalls: Stall) -> Finding | None:
+        for stall in stalls:
+            code, what, advice = _STALLS[stall]
             if waits := [wait for wait in self._waits_of(Stall) if wait.subject is stall]:
                 ranks = [wait.rank for wait in waits]
                 rows = words.rows(waits)

@@ -53,7 +53,6 @@ CODES = {
         Verdict.CRASH: ["died", "exception", "store-lost"],
         Verdict.HANG: [
             "blocked-outside",
-            "deadline",
             "deadlock",
             "endless-poll",
             "key-never-set",
@@ -69,6 +68,7 @@ CODES = {
         ],
         Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],
         Verdict.UNDECIDED: [
+            "deadline",
             "uneven-work",
             "unsupported",
             "wall-limit",

@@ -154,7 +154,9 @@ class WaitGraph:
 
     def _ended_at_work(self) -> Iterator[int]:
         for rank, end in self._history.unfinished.items():
-            if end.status is Status.KILLED and rank not in self._history.removed:
+            if end.wait is not None and end.wait.subject is Stall.OVERDUE:
+                yield rank
+            elif end.status is Status.KILLED and rank not in self._history.removed:
                 is_busy = end.wait is None or end.wait.subject in _AT_WORK or self._goes_on(rank)
                 if is_busy and rank not in self.failed:
                     yield rank
