@@ -5,6 +5,7 @@ import pytest
 
 import dryrank
 from tests.exploring.long_checks import is_found_and_replays
+from tests.torch_versions import NCCL_IS_NCCL2
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = json.loads((FOLDER / "cases.json").read_text())
@@ -28,7 +29,9 @@ def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed, backend):
     path = FOLDER / f"{case['name']}.py"
     result = dryrank.run(path, case["world"], seed=seed, backend=backend)
     (finding,) = result.findings
-    if case["outcome"] == "wrong-value":
+    # nccl2 makes the two groups by one split, which reads no key that they could share.
+    is_harmless = NCCL_IS_NCCL2 and (case["name"], backend) == ("new_group_own_only", "nccl")
+    if case["outcome"] == "wrong-value" or is_harmless:
         assert (result.outcome, finding.kind) == ("ok", "warning")
     else:
         assert result.outcome == finding.kind == case["outcome"]

@@ -30,6 +30,7 @@ _NUMBERED = f"{_EVENT}#"
 _GZIP = b"\x1f\x8b"
 # The others are named as their operators are.
 _NAMES = {"allgather_": "all_gather", "alltoall_": "all_to_all", "alltoall_base_": "all_to_allv"}
+_NAMES_ON_NCCL2 = _NAMES | {"allreduce_": "all_reduce"}
 
 
 class _Arguments(list[dict[str, object]]):
@@ -43,8 +44,9 @@ def record_call(backend: Backend, call: Invocation) -> None:
     members = list(backend.enrolment.declared or range(backend.size()))
     strides = {after - before for before, after in itertools.pairwise(members)} or {0}
     inputs, outputs = call.inputs or call.outputs, call.outputs or call.inputs
+    names = _NAMES if backend.name() == "nccl" else _NAMES_ON_NCCL2
     arguments = {
-        "Collective name": _NAMES.get(call.name, call.name.rstrip("_")),
+        "Collective name": names.get(call.name, call.name.rstrip("_")),
         "dtype": memory.type_name(inputs[0].dtype) if inputs else "Byte",
         "In msg nelems": sum(tensor.numel() for tensor in inputs),
         "Out msg nelems": sum(tensor.numel() for tensor in outputs),
