@@ -24,6 +24,7 @@ from emulator.engine.choices import Choices
 from emulator.engine.family import Family
 from emulator.engine.generation import Generation
 from emulator.engine.host import Ended
+from emulator.engine.inbox import read_the_inbox, with_an_inbox
 from emulator.engine.messages import Exit, Note, Reply, Request, Review
 from emulator.folders import temporary_folder
 from emulator.hosts.adopted import Door
@@ -31,7 +32,7 @@ from emulator.hosts.caller import CallerHost
 from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.output import Echo
 from emulator.intercept import rank as ranks
-from emulator.intercept import seams
+from emulator.intercept import real_children, seams
 from emulator.intercept.file_times import FileTimes
 from emulator.intercept.gpus.seam import hand_over_gpus, outside_gpus
 from emulator.intercept.helpers import FEEDER, Helpers
@@ -43,7 +44,8 @@ from emulator.intercept.spawning.children import Children
 from emulator.intercept.spawning.waits import Waits
 from emulator.job import Job, Spawning
 from emulator.restarts import Execution
-from emulator.trace.records import PARENT
+from emulator.trace.records import PARENT, Hazard, Noted, Trace
+from emulator.trace.unseen import is_unseen
 
 _POOLS = "/multiprocessing/pool.py", "/concurrent/futures/process.py"
 _TIME_TO_FINISH = 0.05  # virtual seconds; ranks that go on for ever have to be run for them
@@ -52,8 +54,12 @@ _TIME_TO_FINISH = 0.05  # virtual seconds; ranks that go on for ever have to be 
 class _NoRun:
     """The line of the rank that owns the virtual GPUs between runs."""
 
+    def __init__(self) -> None:
+        self.unseen: list[Noted] = []
+
     def tell(self, note: Note) -> None:
-        pass
+        if isinstance(note, Hazard) and is_unseen(note):
+            self.unseen.append(Noted(PARENT, 0, note))
 
     def ask(self, request: Request) -> Reply:
         return Reply(getattr(request, "until", 0), 0)
@@ -130,8 +136,11 @@ class _Run:
 class Caller:
     def __init__(self, job: Job, echo: Echo, on_impasse: Callable[[], NoReturn]) -> None:
         """`on_impasse` raises in the parent, when it and all its ranks would wait for ever."""
+        self._files = contextlib.ExitStack()
+        job = self._files.enter_context(with_an_inbox(job))
         self._start = functools.partial(_Run, job, echo, on_impasse)
-        self._idle = Rank(job, PARENT, _NoRun())
+        self._no_run = _NoRun()
+        self._idle = Rank(job, PARENT, self._no_run)
         self._runs: list[_Run] = []
         self._patches: Patches | None = None
         self._is_on_duty = False
@@ -141,6 +150,7 @@ class Caller:
 
     def open(self) -> None:
         self._patches = patches = seams.open_seams()
+        self._idle.answer_for_stray_threads()
         children.install(patches)
         patches.wrap(multiprocessing.process.BaseProcess, "start", self._note_pools)
         patches.enter_context(outside_gpus(self._idle))
@@ -148,8 +158,10 @@ class Caller:
         patches.set(launch, "make_way", self.away)
 
     def close(self) -> None:
-        for run in self._runs if os.getpid() == self._pid else ():
-            run.close()
+        if os.getpid() == self._pid:
+            for run in self._runs:
+                run.close()
+            self._files.close()
         self._close_the_seams()
 
     def _close_the_seams(self) -> None:
@@ -183,6 +195,7 @@ class Caller:
     def _take_up_duty(self) -> None:
         self._is_on_duty, run = True, self._current()
         hand_over_gpus(self._idle, run.parent if run else self._idle)
+        self._idle.answer_for_stray_threads()
         if run is not None:
             run.parent.adopt_this_thread()
 
@@ -211,6 +224,7 @@ class Caller:
     def begin_a_test(self) -> None:
         """The threads that it starts may serve its ranks."""
         self._old_threads, self.has_used_a_pool = set(threading.enumerate()), False
+        real_children.forget_earlier_children()
 
     def _note_pools(self, start: Callable[[object], None], process: object) -> None:
         self.has_used_a_pool |= any(map(is_on_stack, _POOLS))
@@ -227,7 +241,20 @@ class Caller:
         for run in self._runs:
             generations += run.engine.generations if run.is_over else run.parent.ask(Review())
         self._runs = [run for run in self._runs if not run.is_over]
-        return [launch.execution_of(each, has_failed) for each in generations if each.trace.world]
+        found = [launch.execution_of(it, has_failed) for it in generations if it.trace.world]
+        rest = self._without_ranks([it.trace for it in generations if not it.trace.world])
+        return found + [Execution(rest, [], [])] * bool(rest.remarks)
+
+    def _without_ranks(self, traces: list[Trace]) -> Trace:
+        """What went unseen while there were none."""
+        trace = Trace(0, remarks=[it for t in traces for it in t.remarks if is_unseen(it.remark)])
+        for each in traces:
+            each.remarks.clear()  # a run that holds a store goes on into the next test
+        trace.remarks += self._no_run.unseen
+        self._no_run.unseen.clear()
+        trace.duration = max((it.time for it in trace.remarks), default=0)
+        read_the_inbox(self._idle.job, trace)
+        return trace
 
     def end_if_unused(self) -> None:
         """A run goes on while a rank lives, or the parent holds a store or a group."""

@@ -8,12 +8,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from emulator.engine.inbox import with_an_inbox
 from emulator.faults.attempts import for_attempt
 from emulator.faults.model import FaultKind
 from emulator.folders import temporary_folder
 from emulator.hosts.output import Output
 from emulator.job import RESTART_TIME, Entry, Function, Isolation, Job
 from emulator.trace.records import Status, Trace
+from emulator.trace.unseen import DERAILING, is_unseen
 
 
 class Execution(NamedTuple):
@@ -48,7 +50,7 @@ def _next_attempt(job: Job, earlier: Sequence[Trace]) -> Job:
 def _calls_for_a_restart(trace: Trace) -> bool:
     """The launcher notices a failure, but not a hang. Without its store it cannot go on."""
     failed = [end for end in trace.ends.values() if end.status is Status.FAILED]
-    if any(end.error and end.error.type == "UnsupportedError" for end in failed):
+    if any(is_unseen(it.remark, DERAILING) for it in trace.remarks):
         return False
     if any(it.fault.kind is FaultKind.STORE_CRASH for it in trace.injections):
         return False
@@ -57,6 +59,13 @@ def _calls_for_a_restart(trace: Trace) -> bool:
 
 @contextlib.contextmanager
 def with_scratch(job: Job) -> Iterator[Job]:
+    """The job with its temporary files."""
+    with with_an_inbox(job) as job, _with_a_folder(job) as job:
+        yield job
+
+
+@contextlib.contextmanager
+def _with_a_folder(job: Job) -> Iterator[Job]:
     """A plain function on threads gets no folder: making one would be much of a small run."""
     is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, Entry)
     needs_one = job.max_restarts or job.mentions_scratch

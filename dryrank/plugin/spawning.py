@@ -67,6 +67,7 @@ class SpawningPlugin:
             for file in dict.fromkeys(str(item.path) for item in session.items):
                 for module in find_preloads(Script(file)).torch if file.endswith(".py") else ():
                     import_quietly(module)
+        self._caller.account(has_failed=False)  # what a module tried on import is no test's doing
 
     def _on_duty(self) -> Wrapper:
         with self._caller.on_duty():
@@ -107,7 +108,7 @@ class SpawningPlugin:
 
     def _is_news(self, result: Result) -> bool:
         told = tuple(finding.text for finding in result.findings)
-        is_new = bool(told) and told not in self._told
+        is_new = bool(told) and (told not in self._told or not result.ranks)
         self._told.add(told)
         return is_new
 

@@ -68,12 +68,14 @@ def _recovers(frame: Frame) -> bool:
 
 
 def find_crashes(history: History) -> Iterator[Finding]:
-    # A refusal has its own finding, unless it came from a process that the rank started.
-    has_refusals = any(hazard.code == "unsupported" for *_, hazard in history.remarks(Hazard))
+    # A refusal has its own finding.
+    refusals = [(rank, it) for rank, _, it in history.remarks(Hazard) if it.code == "unsupported"]
+    refused_at = {(rank, it.site.frames) for rank, it in refusals}
     crashes = {
         rank: (end.error, end.time)
         for rank, end in history.crashed.items()
-        if end.error and not (has_refusals and end.error.type == "UnsupportedError")
+        if end.error and (rank, end.error.frames) not in refused_at
+        if not (refusals and end.error.type == "UnsupportedError")
     }
     in_clean_up = unwinding(history)
     for rank, (error, _, time) in in_clean_up.items():

@@ -70,6 +70,9 @@ CODES = {
         Verdict.UNDECIDED: [
             "deadline",
             "uneven-work",
+            "no-data",
+            "too-few-dumps",
+            "unseen-ranks",
             "unsupported",
             "wall-limit",
         ],

@@ -8,6 +8,7 @@ from emulator.diagnosis import words
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.diagnosis.history import History
 from emulator.trace.records import Hazard
+from emulator.trace.unseen import is_unseen
 
 _WAIT_FIRST = "Call wait() on the operation's Work first, or give it a copy of the tensor."
 
@@ -32,6 +33,16 @@ _WORDS = {
         "{what}",
         "On Gloo that waits for a second message, which never comes. Wait once for each Work.",
     ),
+    "no-data": (
+        "give[s] meta or fake tensors to {what}",
+        "torch answers such a call without any backend, so dryrank could not check it. Use real "
+        "tensors of a smaller size, or a scenario with `data: false`.",
+    ),
+    "unseen-ranks": (
+        "[has|have] ranks that dryrank cannot see, in {what}",
+        "Real processes are not emulated. Give dryrank the script that they run, as in `dryrank "
+        "run -n 2 worker.py`; or start them with multiprocessing.Process, under --spawns.",
+    ),
     "unsupported": (
         "need[s] what dryrank cannot emulate: {what}",
         "This is a limit of the emulator, and need not be a fault in the program.",
@@ -52,7 +63,10 @@ def find_hazards(history: History) -> Iterator[Finding]:
         sentence, advice = _WORDS[first.code]
         entries = []
         for rank, hazard in sorted(firsts.items()):
-            if hazard.other is None:
+            if is_unseen(hazard) and hazard.other is not None:
+                entries.append((rank, f"start[s] {hazard.other[0]}", hazard.other[1]))
+                entries.append((rank, "[has|have] it call", hazard.site))
+            elif hazard.other is None:
                 entries.append((rank, "make[s] the call", hazard.site))
             else:
                 entries.append((rank, f"start[s] {hazard.other[0]}", hazard.other[1]))

@@ -6,9 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from emulator.diagnosis.findings import Finding, Verdict
-
-# From the moment of one of these, the program no longer runs as it really would.
-_DERAILING = frozenset({"unsupported"})
+from emulator.trace.unseen import DERAILING
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -17,7 +15,7 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
     A fault that may be the emulator's doing comes after what casts doubt on it.
     """
     found = sorted(findings, key=lambda it: (it.time, list(Verdict).index(it.verdict)))
-    derailments = [it for it in found if it.code in _DERAILING]
+    derailments = [it for it in found if it.code in DERAILING]
 
     def tier(finding: Finding) -> int:
         if finding.verdict in (Verdict.UNDECIDED, Verdict.WARNING):

@@ -15,8 +15,10 @@ from emulator.engine.communicators import Communicators
 from emulator.engine.express import Express
 from emulator.engine.external_waits import ExternalWaits
 from emulator.engine.host import Host
+from emulator.engine.inbox import read_the_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.lockstep import Lockstep
+from emulator.engine.missing_gpu import note_missing_gpus
 from emulator.engine.progress import Silence
 from emulator.engine.rendezvous import Rendezvous
 from emulator.engine.sleeping import sleep
@@ -48,6 +50,7 @@ class Engine:
         world.moves_data, world.runs_user_code = not job.on_shapes, not job.runs_steps
         world.trace.attempt, world.trace.start_time = job.attempt, job.clocks.wall
         world.trace.is_restartable = job.attempt < job.max_restarts
+        self._job = job
         self._tears_down = job.tears_down
         self._may_go_in_step = not (job.faults or job.spawning or job.on_shapes or job.runs_on)
         world.trace.faults = job.faults
@@ -340,3 +343,6 @@ class Engine:
         world.trace.duration = world.now
         world.trace.assumptions = self._outside.assumptions()
         world.trace.digest = world.digest.hex()
+        read_the_inbox(self._job, world.trace)
+        if self._job.gpus:
+            note_missing_gpus(world.trace)

@@ -9,6 +9,7 @@ from emulator.engine.host import Host
 from emulator.trace.records import PARENT, End, Failure, Impasse, KeyWait, Stall, Status, Trace
 from emulator.trace.source import Error
 from emulator.trace.units import MILLISECOND
+from emulator.trace.unseen import is_unseen
 
 _LONG_WAIT = 100 * MILLISECOND
 _NO_RANKS = (
@@ -45,7 +46,7 @@ class Generation:
             | self.trace.ends,
             failures=[it for it in self.trace.failures if it.wait.rank != PARENT],
             connectings=[it for it in self.trace.connectings if it.rank != PARENT],
-            remarks=[it for it in self.trace.remarks if it.rank != PARENT],
+            remarks=[it for it in self.trace.remarks if it.rank != PARENT or is_unseen(it.remark)],
         )
         if not (self.last_seen and parent_failed and _cut_short(trace, self.last_seen)):
             self._account_for_the_dismissed(trace)

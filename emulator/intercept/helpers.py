@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.process
-import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from emulator.engine.messages import External, ExternalKind, Notice
+from emulator.engine.messages import External, ExternalKind
 from emulator.intercept.patches import Patches
-from emulator.intercept.rank import Rank, current, driving
+from emulator.intercept.rank import Rank, current
 from emulator.intercept.sites import is_on_stack
 
 DATA_LOADER = "/torch/utils/data/"
@@ -21,12 +20,6 @@ DATA_LOADER = "/torch/utils/data/"
 FEEDER = "QueueFeederThread"
 _MANAGER = "/multiprocessing/managers.py"
 
-_TORCH_SPAWN = "/torch/multiprocessing/spawn.py"
-_UNSEEN_RANKS = Notice(
-    "A rank spawned processes of its own, which were not emulated. If they are the program's "
-    "ranks, run it with --spawns."
-)
-_POPEN_ENV_POSITION = 10
 
 # All in real seconds.
 _MOST_FOR_ONE_SLEEP = 0.5
@@ -163,8 +156,6 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
 
 
 def _start_process(start: Callable[[Any], None], process: Any) -> None:
-    if (rank := driving()) and rank.job.has_launcher and is_on_stack(_TORCH_SPAWN):
-        rank.tell(_UNSEEN_RANKS)
     start(process)
     if helpers := _helpers():
         child = process._popen  # outlives Process.close(), and holds none of the arguments
@@ -175,8 +166,6 @@ def _start_process(start: Callable[[Any], None], process: Any) -> None:
 
 def _open_process(init: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
     helpers = _helpers()
-    if helpers and kwargs.get("env") is None and len(args) <= _POPEN_ENV_POSITION:
-        kwargs["env"] = dict(os.environ)  # on a thread, the rank's are not the process's
     init(child, *args, **kwargs)
     if helpers:
         external = External(ExternalKind.CHILD, repr(_program_of(child.args)), child.pid)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -15,11 +17,13 @@ import torch.distributed as dist
 from emulator.backends.stores import Refusal
 from emulator.engine import messages
 from emulator.engine.host import Line
+from emulator.engine.inbox import inbox_of
 from emulator.engine.messages import Completion, External, Note, Releaser, Request
 from emulator.errors import UnsupportedError
 from emulator.intercept.processor_time import ProcessorTime
 from emulator.intercept.sites import capture_site
 from emulator.job import Job
+from emulator.startup.sitecustomize import report
 from emulator.trace.marks import Mark
 from emulator.trace.operations import Signature
 from emulator.trace.records import PARENT, Hazard, Unheeded
@@ -57,6 +61,14 @@ _local = _Local()
 def current() -> Rank | None:
     """The rank of this thread, or of the one that started it."""
     return _local.rank or getattr(threading.current_thread(), "dryrank_owner", None)
+
+
+_latest: Callable[[], Rank | None] = type(None)
+
+
+def nearest() -> Rank | None:
+    """Also for a thread that belongs to none: the last rank that began to run in this process."""
+    return current() or _latest()
 
 
 def _note_fork() -> None:
@@ -99,13 +111,16 @@ def own_rank(what: str) -> Rank:
         return rank
     owner = current()
     if owner is not None and owner.is_in_a_fork:
-        raise UnsupportedError(
-            f"dryrank cannot emulate {what} outside the rank that it belongs to: the workers of "
-            "a Pool, an executor or a DataLoader, and whatever a rank starts, are not ranks"
+        owner.refuse(
+            f"{what} outside the rank that it belongs to: the workers of a Pool, an executor or a "
+            "DataLoader, and whatever a rank starts, are not ranks"
         )
-    if owner is None:
-        raise UnsupportedError(f"dryrank cannot emulate {what} outside the rank that it belongs to")
-    return owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
+    if owner is not None:
+        owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
+    what = f"{what} outside the rank that it belongs to"
+    if rank := nearest():
+        report(rank.origin(), refused=what)
+    raise UnsupportedError(f"dryrank cannot emulate {what}")
 
 
 class _Parts(dict[type, Any]):
@@ -155,6 +170,16 @@ class Rank:
 
     def adopt_this_thread(self) -> None:
         _local.rank = self
+        self.answer_for_stray_threads()
+
+    def answer_for_stray_threads(self) -> None:
+        global _latest
+        _latest = weakref.ref(self)
+
+    def origin(self, site: Site | None = None) -> str:
+        """What a report to the run's inbox says of the rank that it is about."""
+        about = {"inbox": inbox_of(self.job), "rank": self.index, "time": self.now}
+        return json.dumps(about | {"started_at": site.frames[:2] if site else ()})
 
     def share(self, kind: type[T], owner: Rank) -> T:
         part = self._parts[kind] = owner.part(kind)
@@ -262,6 +287,9 @@ class Rank:
             self.nap(until, externals)
 
     def refuse(self, what: str, site: Site | None = None) -> NoReturn:
+        if self.is_in_a_fork:
+            report(self.origin(), refused=what)
+            raise UnsupportedError(f"dryrank cannot emulate {what}")
         site = site or capture_site()
         self.line.tell(Hazard("unsupported", what, site))
         if driving() is None:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from emulator.intercept.patches import Patches
+from emulator.startup.sitecustomize import ImportWatcher
 
 Install = Callable[[Patches, Any], None]
 
-_waiting: dict[str, tuple[Patches, Install]] = {}
-
 
 def once_imported(patches: Patches, module: str, install: Install) -> None:
-    _waiting[module] = patches, install
-    patches.callback(_waiting.pop, module, None)
-
-
-def catch_up() -> None:
-    """The mode calls this, so it comes before any torch function that follows the import."""
-    if sys.modules.keys().isdisjoint(_waiting):
+    if sys.modules.get(module) is not None:
+        install(patches, sys.modules[module])
         return
-    for name in sys.modules.keys() & _waiting:
-        module = sys.modules[name]
-        if module is not None and not getattr(module.__spec__, "_initializing", False):
-            patches, install = _waiting.pop(name)
-            install(patches, module)
+    watcher = ImportWatcher()
+    watcher.actions[module] = functools.partial(install, patches)
+    sys.meta_path.insert(0, watcher)
+    patches.callback(_stop, watcher)
+
+
+def _stop(watcher: ImportWatcher) -> None:
+    watcher.actions.clear()
+    sys.meta_path[:] = [it for it in sys.meta_path if it is not watcher]

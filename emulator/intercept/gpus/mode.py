@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from emulator.intercept.gpus import attributes, dtensors, imports, moves
+from emulator.intercept.gpus import attributes, dtensors, moves
 from emulator.intercept.gpus.attributes import Handler, as_it_is
 from emulator.intercept.gpus.calls import Args, Call, Kwargs, on_the_cpu, ordinary
 from emulator.intercept.gpus.devices import Gpus
@@ -87,7 +87,6 @@ class GpuMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
-        imports.catch_up()
         if not (PLAIN.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
             return func(*args, **kwargs or {})  # a tracer's proxy, say
         handler, call = _route(func)

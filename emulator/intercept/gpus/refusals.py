@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,10 @@ from emulator.intercept.gpus.stand_ins import Answer
 from emulator.intercept.patches import Patches
 
 _set_default_tensor_type = torch.set_default_tensor_type
+_OF_SYMMETRIC_MEMORY = frozenset(
+    {"empty", "rendezvous", "get_symm_mem_workspace", "get_mem_pool", "get_mempool_allocator"}
+    | {"set_backend"}
+)
 
 
 def _refusing(what: str) -> Answer:
@@ -73,5 +78,32 @@ def _refuse_launches(patches: Patches, runtime: Any) -> None:
         patches.wrap(kind, "run", _launch)
 
 
+def _build(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Even where it compiles, its kernels would be launched on no device, and fail unheard."""
+    if gpus := gpus_here():
+        given = inspect.signature(build).bind(*args, **kwargs).arguments
+        has_kernels = any(str(file).endswith((".cu", ".cuh")) for file in given["sources"])
+        if has_kernels or given.get("with_cuda"):
+            gpus.rank.refuse(f"the CUDA extension {given['name']}")
+    return build(*args, **kwargs)
+
+
+def _refuse_builds(patches: Patches, cpp_extension: Any) -> None:
+    patches.wrap(cpp_extension, "_jit_compile", _build)
+
+
+def _symmetric_memory(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if gpus := gpus_here():
+        gpus.rank.refuse("symmetric memory (torch.distributed._symmetric_memory)")
+    return real(*args, **kwargs)
+
+
+def _refuse_symmetric_memory(patches: Patches, module: Any) -> None:
+    for name in _OF_SYMMETRIC_MEMORY & vars(module).keys():
+        patches.wrap(module, name, _symmetric_memory)
+
+
 def install(patches: Patches) -> None:
     once_imported(patches, "triton.runtime", _refuse_launches)  # which CUDA builds come with
+    once_imported(patches, "torch.utils.cpp_extension", _refuse_builds)
+    once_imported(patches, "torch.distributed._symmetric_memory", _refuse_symmetric_memory)

@@ -1,0 +1,72 @@
+"""A file for news from code that has no line to the engine: real children, forks, stray threads.
+
+The start-up hook's `report` writes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from emulator.folders import temporary_folder
+from emulator.job import Job
+from emulator.trace.records import Hazard, Noted, Trace
+from emulator.trace.source import Frame, Site, user_frames
+
+_VARIABLE = "DRYRANK_INBOX"
+_HELPERS = "A rank's helper process joined a real process group. What it did there was not checked."
+
+
+@contextlib.contextmanager
+def with_an_inbox(job: Job) -> Iterator[Job]:
+    if job.runs_steps:  # they start nothing
+        yield job
+        return
+    with temporary_folder() as folder:
+        variable = _VARIABLE, os.path.join(folder, "inbox")
+        yield dataclasses.replace(job, variables=(*job.variables, variable))
+
+
+def inbox_of(job: Job) -> str:
+    return dict(job.variables).get(_VARIABLE, "")
+
+
+def take_reports(job: Job) -> list[dict[str, Any]]:
+    try:
+        with open(inbox_of(job), "r+b") as inbox:
+            fcntl.flock(inbox, fcntl.LOCK_EX)
+            lines = inbox.readlines()
+            inbox.truncate(0)
+    except FileNotFoundError:
+        return []
+    return [json.loads(line) for line in lines if line.endswith(b"\n")]
+
+
+def read_the_inbox(job: Job, trace: Trace) -> None:
+    """Each report counts from the moment at which its process was started."""
+    for report in take_reports(job):
+        rank, size = report["rank"], report.get("size", 0)
+        site, started_at = _site(report["stack"]), _site(report["started_at"])
+        start = ("a real process", started_at) if started_at.frames else None
+        if "refused" in report:
+            hazard = Hazard("unsupported", report["refused"], site)
+        elif report.get("needs_a_gpu") and job.gpus:
+            what = "a GPU in a real process, where the virtual ones do not reach"
+            hazard = Hazard("unsupported", what, site, start)
+        elif size > 1 and any(len(it.members) > 1 and rank in it.members for it in trace.groups):
+            trace.notices += [_HELPERS] * (_HELPERS not in trace.notices)
+            continue  # the job's ranks are the emulated ones
+        elif size > 1 or (size and job.is_script and job.world == 1 and not trace.groups):
+            hazard = Hazard("unseen-ranks", f"a real process group of {size}", site, start)
+        else:
+            continue
+        trace.remarks.append(Noted(rank, min(report["time"], trace.duration), hazard))
+
+
+def _site(stack: list[list[Any]]) -> Site:
+    return Site(user_frames(Frame(*frame) for frame in stack))

@@ -1,0 +1,66 @@
+"""Errors by which a library says that it found no real GPU, which a rank was promised."""
+
+from __future__ import annotations
+
+import re
+
+from emulator.trace.records import PARENT, Hazard, Noted, Trace
+from emulator.trace.source import Error, Site
+
+_LIBRARY = (
+    r"lib(cuda|cudart|cublas\w*|cudnn\w*|cu(fft|pti|rand|solver|sparse\w*)|nccl|nvrtc|nvJitLink"
+    r"|nvidia-\w+|nvshmem\w*|c10_cuda|torch_cuda\w*)\b[.\w]*"
+)
+_NEEDS = {
+    "the CUDA compiler": (
+        r"CUDA_HOME (environment variable is not set|does not exist)"
+        r"|(No such file or directory|Permission denied): \S*\b(nvcc|ptxas)'"
+        r"|\b(nvcc|ptxas)'?:? (command |was |is )?not found|(Cannot|Could not) find '?(nvcc|ptxas)"
+    ),
+    "the NVIDIA driver or a CUDA library": (
+        rf"{_LIBRARY}:? (cannot open shared object|cannot (be )?found|not found)"
+        rf"|(dlopen|[Ff]ail(ed|ure) (to load|finding)|[Cc]ould not (find|load)).{{0,40}}{_LIBRARY}"
+        r"|Found no NVIDIA driver|NVIDIA driver on your system is too old|Driver Not Loaded"
+        r"|CUDA driver (version is insufficient|library cannot be found|initialization failed)"
+        r"|no CUDA-capable device|No CUDA GPUs are available|NVML Shared Library Not Found"
+        r"|cudaError(NoDevice|InsufficientDriver)|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)"
+        r"|\b0 active drivers|[Ff]ailed to find (an )?active (GPU )?driver|Error at driver init"
+        r"|No such file or directory: \S*\bnvidia-smi'|Command '[^']*nvidia-smi.*status 127"
+    ),
+    "symmetric memory": r"SymmetricMemory (MemPool did not find|does not support device)",
+    "the CUDA build of torch": (
+        r"not compiled with CUDA|not linked with support for cuda|without ATen_cuda library"
+        r"|'torch\._C' has no attribute '_(cuda|nccl|cudnn)\w*'|from 'torch\._C'.*\b_cuda"
+        r"|cannot import name '_cuda\w*' from 'torch|Tried to instantiate dummy base class"
+        r"|Cannot find a working triton installation"
+    ),
+}
+# Python code sees the virtual device, and fails an assertion. Native code sees the CPU.
+_IN_NATIVE_CODE = (
+    r"must be (a CUDA tensor|on CUDA)|Expected \S+\.is_cuda\(\) to be true"
+    r"|Could not run '\S+' with arguments from the 'CUDA' backend"
+)
+
+
+def what_is_missing(error: Error) -> str | None:
+    for message in (error.message, *error.causes):
+        for need, pattern in _NEEDS.items():
+            if found := re.search(pattern, message):
+                return f'{need} ("{found[0]}")'
+    is_native = error.type in ("RuntimeError", "NotImplementedError")
+    if is_native and (found := re.search(_IN_NATIVE_CODE, error.message)):
+        return f'native code that needs a real GPU ("{found[0]}")'
+    return None
+
+
+def note_missing_gpus(trace: Trace) -> None:
+    """For a job with virtual GPUs. An error that a fault raises on purpose is none of these."""
+    injected = [fault.message for fault in trace.faults if fault.message]
+    for rank, end in (*trace.ends.items(), (PARENT, trace.parent)):
+        if end is None or (error := end.error or (end.wait and end.wait.site.handling)) is None:
+            continue
+        if any(it in text for it in injected for text in (error.message, *error.causes)):
+            continue
+        if what := what_is_missing(error):
+            time = end.wait.since if end.wait and not end.error else end.time
+            trace.remarks.append(Noted(rank, time, Hazard("unsupported", what, Site(error.frames))))

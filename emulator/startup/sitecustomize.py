@@ -1,0 +1,172 @@
+"""The start-up hook: a real process tells the run above it when it joins a group or needs a GPU.
+
+Python imports this file by its name, once its folder is on the path. PYTHONPATH puts it there, and
+where a script has replaced that variable, `dryrank.pth` does. It may run in any environment's
+Python, so it imports next to nothing and touches torch only once the program has imported that.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+    Around = Callable[..., Any]
+
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+HOOK = "DRYRANK_HOOK"  # names the folder
+ORIGIN = "DRYRANK_ORIGIN"  # JSON: the run's inbox, and who started the process, when and where
+
+_ENV_POSITION = 10  # among the arguments of Popen
+
+
+def variables(origin: str, pythonpath: str | None) -> dict[str, str]:
+    """What a process needs in its environment to load the hook."""
+    folders = pythonpath.split(os.pathsep) if pythonpath else []
+    path = os.pathsep.join([FOLDER, *(it for it in folders if it != FOLDER)])
+    return {"PYTHONPATH": path, HOOK: FOLDER, ORIGIN: origin}
+
+
+def with_hook(env: Mapping[Any, Any] | None, origin: str) -> dict[str, Any]:
+    given = {os.fsdecode(k): v for k, v in (os.environ if env is None else env).items()}
+    return {**given, **variables(origin, os.fsdecode(given.get("PYTHONPATH", "")))}
+
+
+def open_with_hook(origin: str, init: Around, child: Any, *args: Any, **kwargs: Any) -> None:
+    """Around Popen's constructor, whose caller may give an environment of its own."""
+    if len(args) > _ENV_POSITION:
+        env = with_hook(args[_ENV_POSITION], origin)
+        args = (*args[:_ENV_POSITION], env, *args[_ENV_POSITION + 1 :])
+    else:
+        kwargs["env"] = with_hook(kwargs.get("env"), origin)
+    init(child, *args, **kwargs)
+
+
+def report(origin: str, **news: object) -> None:
+    """Adds a line to the run's inbox, if the run is still there."""
+    import contextlib
+    import fcntl
+    import json
+    import traceback
+
+    frames = traceback.walk_stack(sys._getframe())
+    stack = [(it.f_code.co_filename, line or 0, it.f_code.co_name) for it, line in frames]
+    with contextlib.suppress(OSError, ValueError):
+        starter = json.loads(origin)
+        line = json.dumps({**starter, **news, "stack": stack}) + "\n"
+        inbox = os.open(starter["inbox"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(inbox, fcntl.LOCK_EX)
+            os.write(inbox, line.encode())
+        finally:
+            os.close(inbox)
+
+
+class ImportWatcher:
+    """On `sys.meta_path`, it hands each awaited module to its action, straight after the import."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, Callable[[Any], None]] = {}
+        self._asking: set[str] = set()  # another finder of this kind would ask back
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.actions or name in self._asking:
+            return None
+        self._asking.add(name)
+        try:
+            finders = [it for it in sys.meta_path if hasattr(it, "find_spec")]
+            spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            execute(module)
+            action = self.actions.pop(module.__name__, None)
+            if action is not None:
+                action(module)
+
+        loader.exec_module = exec_module
+
+
+def _wrap(owner: Any, name: str, around: Around) -> None:
+    import functools
+
+    original = getattr(owner, name, None)
+    if original is not None:
+        wrapper = functools.wraps(original)(lambda *args, **kw: around(original, *args, **kw))
+        setattr(owner, name, wrapper)
+
+
+def _is_emulating() -> bool:
+    """The process may itself be a rank, or make a run of its own."""
+    ranks = sys.modules.get("emulator.intercept.rank")
+    return ranks is not None and ranks.is_ready_to_emulate()
+
+
+def _watch_torch(origin: str, torch: Any) -> None:
+    def joins(size: object) -> None:
+        if str(size).isdecimal() and not _is_emulating():
+            report(origin, size=int(str(size)))
+
+    def rendezvous(real: Around, url: str, rank: int = -1, world_size: int = -1, **kw: Any) -> Any:
+        """It blocks until the others come, and fails if they are emulated."""
+        joins(world_size if world_size != -1 else os.environ.get("WORLD_SIZE"))
+        return real(url, rank, world_size, **kw)
+
+    def new_group(real: Around, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 3 and args[3] != "fake":
+            joins(args[0])
+        return real(*args, **kwargs)
+
+    def use_a_gpu(real: Around, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return real(*args, **kwargs)
+        except Exception:
+            if not (_is_emulating() or torch.cuda.is_available()):
+                report(origin, needs_a_gpu=True)
+            raise
+
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    _wrap(c10d, "rendezvous", rendezvous)
+    _wrap(c10d, "_new_process_group_helper", new_group)
+    for name in ("_lazy_init", "set_device"):
+        _wrap(getattr(torch, "cuda", None), name, use_a_gpu)
+
+
+def _watch(origin: str) -> None:
+    def pass_it_on(subprocess: Any) -> None:
+        def around(init: Around, child: Any, *args: Any, **kwargs: Any) -> None:
+            if _is_emulating() or "emulator.launch" in sys.modules:
+                init(child, *args, **kwargs)  # that run watches its own children
+            else:
+                open_with_hook(origin, init, child, *args, **kwargs)
+
+        _wrap(subprocess.Popen, "__init__", around)
+
+    watcher = ImportWatcher()
+    actions = {"torch": lambda torch: _watch_torch(origin, torch), "subprocess": pass_it_on}
+    for name, action in actions.items():
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            watcher.actions[name] = action
+    sys.meta_path.insert(0, watcher)
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [it for it in sys.path if os.path.abspath(it) != FOLDER]
+    if ORIGIN in os.environ:
+        _watch(os.environ[ORIGIN])
+    # Now the one that this file hid. If there is none, `site` expects the error.
+    del sys.modules[__name__]
+    __import__(__name__)

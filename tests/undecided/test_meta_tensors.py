@@ -1,0 +1,91 @@
+"""Collectives that torch answers without a backend."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tests.running import run, values, verdict
+
+CALLS = {
+    "all_reduce": lambda rank, tensor: dist.all_reduce(tensor),
+    "message": lambda rank, tensor: (dist.recv if rank else dist.send)(tensor, 1 - rank),
+    "functional": lambda rank, tensor: functional.all_reduce(tensor, "sum", dist.group.WORLD),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("without_data", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_call_without_data_is_undecided(call, without_data):
+    def program(rank):
+        with without_data():
+            call(rank, torch.empty(2**30 * (rank + 1)))
+
+    assert verdict(run(program)) == ("undecided", "no-data", [])
+
+
+def test_a_later_fault_keeps_its_outcome():
+    def program(rank):
+        dist.all_reduce(torch.empty(4, device="meta"))
+        if rank != 1:
+            dist.barrier()
+
+    assert verdict(run(program, 3)) == ("hang", "left-early", [1])
+
+
+class Synchronised(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        dist.broadcast(self.weight.data, 0)
+
+
+def sharded_on_meta():
+    mesh = init_device_mesh("cpu", (2,))
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4), Synchronised())
+    return parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()}), mesh
+
+
+def test_building_a_model_on_the_meta_device_is_fine():
+    def program(rank):
+        model, mesh = sharded_on_meta()
+        meta = torch.empty(4, 4, device="meta")
+        distribute_tensor(meta, mesh, [Replicate()])
+        DTensor.from_local(meta, mesh, [Replicate()])
+        nn.init.trunc_normal_(model[0].weight)
+        fully_shard(nn.Linear(4, 4, device="meta"), mesh=mesh)
+        model.to_empty(device="cpu")(torch.ones(2, 4)).sum().backward()
+        return distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]).sum().full_tensor().item()
+
+    assert values(program) == [16, 16]
+
+
+def test_running_such_a_model_on_it_is_not():
+    result = run(lambda rank: sharded_on_meta()[0](torch.empty(2, 4, device="meta")).shape)
+    assert verdict(result) == ("undecided", "no-data", [])
+
+
+def test_tracing_is_fine():
+    def step(tensor):
+        return functional.all_reduce(tensor, "sum", dist.group.WORLD) + 1
+
+    def program(rank):
+        return make_fx(step, tracing_mode="fake")(torch.ones(1))(torch.ones(1)).item()
+
+    assert values(program) == [3, 3]
+
+
+def test_a_traced_graph_is_not_taken_for_its_tracing():
+    def program(rank):
+        graph = torch.fx.symbolic_trace(nn.Sequential(nn.Identity()))
+        graph.get_submodule("0").register_forward_hook(lambda _, __, out: dist.all_reduce(out))
+        graph(torch.empty(1, device="meta"))
+
+    assert verdict(run(program)) == ("undecided", "no-data", [])

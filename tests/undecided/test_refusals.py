@@ -1,0 +1,90 @@
+"""What dryrank cannot emulate, whoever asks for it and whatever they make of the error."""
+
+import _thread
+import ctypes
+import queue
+import subprocess
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from emulator.engine.missing_gpu import what_is_missing
+from emulator.trace.source import Error
+from tests.running import error_of, run, verdict
+
+REFUSED = "undecided", "unsupported", []
+
+
+def test_a_refusal_on_a_thread_that_belongs_to_no_rank_counts(isolation):
+    def program(rank):
+        group, errors = dist.group.WORLD, queue.SimpleQueue()
+        _thread.start_new_thread(lambda: errors.put(error_of(group.allreduce, [torch.ones(1)])), ())
+        return errors.get()
+
+    result = run(program, 1, isolation=isolation)
+    assert result.values[0].startswith("UnsupportedError")
+    assert verdict(result) == REFUSED
+
+
+def symmetric_memory(folder):
+    import torch.distributed._symmetric_memory as symmetric
+
+    symmetric.rendezvous(symmetric.empty(8, device="cuda"), dist.group.WORLD)
+
+
+def cuda_extension(folder):
+    from torch.utils.cpp_extension import load_inline
+
+    load_inline("fused", "", cuda_sources="__global__ void k() {}", build_directory=str(folder))
+
+
+NEEDS = {
+    "symmetric memory": symmetric_memory,
+    "the CUDA extension fused": cuda_extension,
+    "the NVIDIA driver": lambda folder: ctypes.CDLL(str(folder / "libcuda.so.1")),
+    "the CUDA compiler": lambda folder: subprocess.run([folder / "nvcc", "--version"]),
+}
+
+
+@pytest.mark.parametrize("need", NEEDS)
+def test_what_needs_a_real_gpu_is_no_crash(need, tmp_path):
+    def program(rank):
+        NEEDS[need](tmp_path) if rank else dist.barrier()
+
+    result = run(program, backend="nccl", max_restarts=2)
+    assert (verdict(result), result.restarts) == (REFUSED, 0)
+    assert need in result.findings[0].message
+    assert "crash" not in [finding.kind for finding in result.findings]
+
+
+def test_without_virtual_gpus_a_missing_driver_is_the_programs_own(tmp_path):
+    result = run(lambda rank: NEEDS["the NVIDIA driver"](tmp_path), 1, gpus=0)
+    assert verdict(result) == ("crash", "exception", [0])
+
+
+def test_a_fault_may_raise_a_drivers_error():
+    fault = {"raise": {"rank": 1, "before": "barrier", "message": "Found no NVIDIA driver"}}
+    result = run(lambda rank: dist.barrier(), backend="nccl", faults=[fault])
+    assert (result.outcome, result.culprits) == ("crash", [1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "is_missing"),
+    [
+        ("ImportError", "libcudart.so.12: cannot open shared object file: No such file", True),
+        ("AssertionError", "libcuda.so cannot found!", True),
+        ("OSError", "CUDA_HOME environment variable is not set. Please set it", True),
+        ("RuntimeError", "0 active drivers ([]). There should only be one.", True),
+        ("NVMLError_LibraryNotFound", "NVML Shared Library Not Found", True),
+        ("AttributeError", "module 'torch._C' has no attribute '_cuda_setStream'", True),
+        ("RuntimeError", "q must be a CUDA tensor", True),
+        ("AssertionError", "q must be a CUDA tensor", False),
+        ("OSError", "libjpeg.so.8: cannot open shared object file: No such file", False),
+        ("RuntimeError", "CUDA error: invalid device ordinal", False),
+        ("RuntimeError", "CUDA out of memory", False),
+        ("KeyError", "'nvcc'", False),
+    ],
+)
+def test_which_errors_tell_of_a_missing_gpu(kind, message, is_missing):
+    assert (what_is_missing(Error(kind, message)) is not None) == is_missing
