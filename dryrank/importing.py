@@ -15,7 +15,7 @@ from dryrank.result import RankResult, Result, publish
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.recorder import confidence, fields
-from emulator.recorder.confidence import too_few_dumps
+from emulator.recorder.confidence import why_inconclusive
 from emulator.recorder.files import gather
 from emulator.recorder.splits import with_uneven_splits
 from emulator.recorder.tracing import Imported, import_trace
@@ -65,7 +65,11 @@ def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed
     cause = _cause(diagnosis)
     if cause is None and silenced:  # the note and the scenario must not call the job healthy
         cause = _cause(_diagnose(imported, ()))
-    if cause is None and "too-few-dumps" not in silenced and (gap := too_few_dumps(imported)):
+    if (
+        cause is None
+        and "inconclusive-dumps" not in silenced
+        and (gap := why_inconclusive(imported))
+    ):
         diagnosis = Diagnosis(gap.verdict.value, (), [gap, *diagnosis.findings], [])
     level, why = confidence.assess(imported, cause)
     trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]

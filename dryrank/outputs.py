@@ -119,7 +119,7 @@ def _loss(path: Path, replacement: Kind) -> str | None:
     if kind is None or kind is Kind.REPORT:
         return None
     if kind is not replacement:
-        return kind.value
+        return str(kind.value)
     if kind is Kind.REPLAY or _is_sealed(_beginning(path)):
         return None
     return f"{kind.value} that was written or edited by hand"

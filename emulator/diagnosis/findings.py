@@ -69,9 +69,9 @@ CODES = {
         Verdict.TIMEOUT: ["slow-link", "slow-operation", "slow-rank", "slow-store"],
         Verdict.UNDECIDED: [
             "deadline",
-            "uneven-work",
+            "inconclusive-dumps",
             "no-data",
-            "too-few-dumps",
+            "uneven-work",
             "unseen-ranks",
             "unsupported",
             "wall-limit",

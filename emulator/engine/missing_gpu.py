@@ -25,6 +25,7 @@ _NEEDS = {
         r"|no CUDA-capable device|No CUDA GPUs are available|NVML Shared Library Not Found"
         r"|cudaError(NoDevice|InsufficientDriver)|CUDA_ERROR_(NO_DEVICE|NOT_INITIALIZED)"
         r"|\b0 active drivers|[Ff]ailed to find (an )?active (GPU )?driver|Error at driver init"
+        r"|is an NVIDIA driver library"
         r"|No such file or directory: \S*\bnvidia-smi'|Command '[^']*nvidia-smi.*status 127"
     ),
     "symmetric memory": r"SymmetricMemory (MemPool did not find|does not support device)",
@@ -32,12 +33,14 @@ _NEEDS = {
         r"not compiled with CUDA|not linked with support for cuda|without ATen_cuda library"
         r"|'torch\._C' has no attribute '_(cuda|nccl|cudnn)\w*'|from 'torch\._C'.*\b_cuda"
         r"|cannot import name '_cuda\w*' from 'torch|Tried to instantiate dummy base class"
-        r"|Cannot find a working triton installation"
+        r"|Cannot find a working triton installation|No module named 'triton'"
+        r"|has not been compiled with cu\w+|torch\._C\.\w+ is not supported on this platform"
     ),
 }
 # Python code sees the virtual device, and fails an assertion. Native code sees the CPU.
 _IN_NATIVE_CODE = (
     r"must be (a CUDA tensor|on CUDA)|Expected \S+\.is_cuda\(\) to be true"
+    r"|have to be cuda dense|only available on CUDA|^CUDA is not available$"
     r"|Could not run '\S+' with arguments from the 'CUDA' backend"
 )
 

@@ -36,7 +36,7 @@ def _starter() -> Rank | None:
 
 def _origin() -> str | None:
     rank = _starter()
-    return rank and rank.origin(capture_site())
+    return rank.origin(capture_site()) if rank else None
 
 
 def _open(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -100,14 +100,10 @@ def _check_for_real_members(rank: Rank, size: int) -> None:
         rank.line.tell(Hazard("unseen-ranks", what, capture_site()))
 
 
-def _new_store(create: Call, host: str, port: int, rank: int, size: int, /, *args: Any) -> Any:
-    if _may_be_emulated() and (starter := _starter()):
-        _check_for_real_members(starter, size)
-    return create(host, port, rank, size, *args)
-
-
-def _may_be_emulated() -> bool:
-    return ranks.summon() is not None and driving() is not None
+def _new_store(create: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if ranks.summon() and (member := driving()):
+        _check_for_real_members(member, args[3] if len(args) > 3 else kwargs["world_size"])
+    return create(*args, **kwargs)
 
 
 def _new_group(create: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,7 @@ from emulator.intercept import (
     races,
     real_children,
     replicas,
+    rpc,
     set_up_calls,
     shortcut,
     stores,
@@ -60,6 +61,7 @@ _SEAMS = (
     parking,
     races,
     replicas,
+    rpc,
     shortcut,
     work,
 )

@@ -40,19 +40,22 @@ _QUEUED = "a later call is taken to queue behind those, as an asynchronous one n
 _GLOO = "Gloo records no sends and receives, and an operation that failed as if it had ended well"
 
 
-def too_few_dumps(imported: Imported) -> Finding | None:
+def why_inconclusive(imported: Imported) -> Finding | None:
     """For dumps that show no fault. The rank that others wait for shows none in its own."""
     world, read = imported.job.world, imported.evidence.dumps.keys()
     if 2 * len(read) <= world:
         unread = words.ranks(set(range(world)) - read)
-        message = f"only {len(read)} of {world} ranks left a usable dump, and none is of {unread}"
+        message = f"only {len(read)} of {world} ranks left a usable dump; {unread} did not"
         advice = "Those show no fault, but the others may. Give the dumps of most ranks, whole."
+    elif len(inside := imported.progress.unretired) > 1 and not imported.progress.was_moving:
+        message = f"{words.they(inside, '[is|are] still')} in a collective to which all have come"
+        advice = "The job may be running, or stuck there. Dump it again, and compare."
     elif not imported.job.teams:
         message = "the dumps hold no operation"
         advice = "Set TORCH_NCCL_TRACE_BUFFER_SIZE for the job, and dump it again."
     else:
         return None
-    return Finding("too-few-dumps", message, (), advice, (), imported.trace.duration)
+    return Finding("inconclusive-dumps", message, (), advice, (), imported.trace.duration)
 
 
 def assess(imported: Imported, cause: Finding | None) -> tuple[Confidence, str]:

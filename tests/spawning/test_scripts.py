@@ -215,10 +215,18 @@ def test_work_under_a_lock_is_not_taken_for_polling(run):
     assert printed(run(work, main)) == ["500"]
 
 
+@pytest.mark.parametrize(("method", "outcome"), [("fork", "crash"), ("spawn", "ok")])
+def test_a_fork_cannot_use_a_gpu_once_its_parent_has(run, method, outcome):
+    main = f"torch.ones(1).cuda(); mp.start_processes(work, nprocs=1, start_method={method!r})"
+    result = run("def work(rank):\n    torch.ones(1).cuda()\n", main)
+    assert result.outcome == outcome
+    assert ("Cannot re-initialize CUDA" in str(result)) == (method == "fork")
+
+
 def test_a_pool_that_makes_a_group_is_told_that_it_has_no_ranks(run):
     result = run(SUM, "mp.get_context('fork').Pool(1).starmap(work, [(0, 1)])")
-    assert verdict(result) == ("crash", "exception", [0])
-    assert "workers of a Pool" in result.findings[0].text
+    assert verdict(result) == ("undecided", "unsupported", [])
+    assert "workers of a Pool" in result.findings[0].message
     assert "started no ranks" in result.notices[0]
 
 

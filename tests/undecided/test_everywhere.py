@@ -156,5 +156,5 @@ def test_dumps_show_a_job_healthy_only_if_most_can_be_read(command, tmp_path, cu
     for rank in cut:
         os.truncate(tmp_path / f"rank_{rank}", 100)
     found, out, _ = command("import", tmp_path)
-    assert (found, "[too-few-dumps]" in out) == (status, status == 3)
+    assert (found, "[inconclusive-dumps]" in out) == (status, status == 3)
     assert dryrank.import_dumps(tmp_path).culprits == []

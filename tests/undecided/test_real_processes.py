@@ -61,6 +61,20 @@ def test_a_real_worker_that_finds_no_gpu_is_not_the_programs_crash(script):
     assert verdict(result) == ("undecided", "unsupported", [])
 
 
+@pytest.mark.usefixtures("warm")
+def test_ranks_that_a_script_under_torchrun_spawns_are_not_taken_for_fine(script):
+    source = """
+        import torch.distributed as dist, torch.multiprocessing as mp
+
+        def work(rank):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+        if __name__ == "__main__":
+            mp.spawn(work)
+    """
+    assert verdict(dryrank.run(script(source), 1, spawns=False)) == ESCAPED
+
+
 def through_a_launcher(argv):
     launcher = "import subprocess, sys; subprocess.run(sys.argv[1:], env={})"
     subprocess.run([sys.executable, "-c", launcher, *argv], env={})

@@ -39,9 +39,17 @@ def cuda_extension(folder):
     load_inline("fused", "", cuda_sources="__global__ void k() {}", build_directory=str(folder))
 
 
+def rpc(folder):
+    from torch.distributed import rpc
+
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store")
+    rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+
+
 NEEDS = {
     "symmetric memory": symmetric_memory,
     "the CUDA extension fused": cuda_extension,
+    "torch.distributed.rpc": rpc,
     "the NVIDIA driver": lambda folder: ctypes.CDLL(str(folder / "libcuda.so.1")),
     "the CUDA compiler": lambda folder: subprocess.run([folder / "nvcc", "--version"]),
 }
@@ -52,7 +60,7 @@ def test_what_needs_a_real_gpu_is_no_crash(need, tmp_path):
     def program(rank):
         NEEDS[need](tmp_path) if rank else dist.barrier()
 
-    result = run(program, backend="nccl", max_restarts=2)
+    result = run(program, backend="nccl", max_restarts=2, isolation="process")
     assert (verdict(result), result.restarts) == (REFUSED, 0)
     assert need in result.findings[0].message
     assert "crash" not in [finding.kind for finding in result.findings]
@@ -78,6 +86,7 @@ def test_a_fault_may_raise_a_drivers_error():
         ("RuntimeError", "0 active drivers ([]). There should only be one.", True),
         ("NVMLError_LibraryNotFound", "NVML Shared Library Not Found", True),
         ("AttributeError", "module 'torch._C' has no attribute '_cuda_setStream'", True),
+        ("ModuleNotFoundError", "No module named 'triton'", True),
         ("RuntimeError", "q must be a CUDA tensor", True),
         ("AssertionError", "q must be a CUDA tensor", False),
         ("OSError", "libjpeg.so.8: cannot open shared object file: No such file", False),

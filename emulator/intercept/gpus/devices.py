@@ -39,6 +39,8 @@ class _Thread(threading.local):
 
 
 class Gpus:
+    are_out_of_reach = False  # in a rank that was forked from a parent which had used one
+
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.thread = _Thread()
@@ -59,6 +61,8 @@ class Gpus:
 
     def initialize(self) -> list[int]:
         """From here on, CUDA_VISIBLE_DEVICES is no longer read."""
+        if self.are_out_of_reach:
+            raise RuntimeError(_BAD_FORK)
         if self._visible is None:
             if not (visible := self._look()):
                 raise RuntimeError("No CUDA GPUs are available")

@@ -54,9 +54,17 @@ def _new_mesh(init: Callable[..., None], mesh: Any, /, *args: Any, **kwargs: Any
         gpus.thread.is_blind = before
 
 
-def _follow(patches: Patches, package: Any) -> None:
+def _follow_the_dispatcher(patches: Patches, package: Any) -> None:
     for name in _PYTHON_PARTS:
         patches.wrap(package._dispatch.OpDispatcher, name, seeing_gpus)
+
+
+def prepare(patches: Patches) -> None:
+    """In a run without GPUs too: C++ keeps the methods that it first finds, for later runs."""
+    once_imported(patches, "torch.distributed.tensor", _follow_the_dispatcher)
+
+
+def _follow(patches: Patches, package: Any) -> None:
     patches.wrap(package._op_schema, "_rebuild_tensor_from_dtensor_meta", seeing_gpus)
     from_local = functools.partial(seeing_gpus, package.DTensor.from_local)
     patches.set(package.DTensor, "from_local", staticmethod(from_local))

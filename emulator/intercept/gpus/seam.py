@@ -48,6 +48,7 @@ _seams: list[_Seam] = []  # empty in a real rank, whose GPUs are real
 
 
 def offer(patches: Patches, namespaces: Sequence[Namespace]) -> None:
+    dtensors.prepare(patches)
     _seams.append(_Seam(patches, namespaces))
     patches.callback(_seams.pop)
     _ALIASES.scan()  # once here, rather than in every fork

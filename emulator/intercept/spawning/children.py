@@ -27,6 +27,7 @@ from emulator.engine.messages import Completion, Heeded, Reaped, Signal, Spawn
 from emulator.hosts.adopted import door_in
 from emulator.hosts.processes import file_of
 from emulator.hosts.servers import can_fork, import_path
+from emulator.intercept.gpus.devices import Gpus, gpus_here
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, driving, summon
 from emulator.intercept.seams import can_fork_this_process, keep_to_one_thread
@@ -92,7 +93,10 @@ class Child:
         self._op = self._parent.new_op(self)
         *kept, line_fd = self._fds
         ticket = offspring.Ticket(job, self._op, line_fd, tuple(kept), preparation, process)
-        self.pid = _fork(ticket) if can_be_a_fork else _start_an_interpreter(ticket)
+        # pytest's process may have used a GPU only because dryrank has given it some.
+        gpus = gpus_here() if is_a_fork and job.is_script else None
+        keeps_gpus = gpus is None or not gpus.is_initialized
+        self.pid = _fork(ticket, keeps_gpus) if can_be_a_fork else _start_an_interpreter(ticket)
 
     def _pickled(self, process: Any) -> bytes:
         """As the spawn method does it: some things cannot be sent, and tensors become shared."""
@@ -155,13 +159,14 @@ def _close(parent: Rank, sentinel: int) -> None:
     os.close(sentinel)
 
 
-def _fork(ticket: offspring.Ticket) -> int:
+def _fork(ticket: offspring.Ticket, keeps_gpus: bool) -> int:
     multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
         pid = os.fork()
     if pid == 0:
         try:
+            Gpus.are_out_of_reach = not keeps_gpus
             keep_to_one_thread(patches := Patches())
             with patches:
                 offspring.live(ticket)
