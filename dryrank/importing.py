@@ -65,11 +65,7 @@ def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed
     cause = _cause(diagnosis)
     if cause is None and silenced:  # the note and the scenario must not call the job healthy
         cause = _cause(_diagnose(imported, ()))
-    if (
-        cause is None
-        and "inconclusive-dumps" not in silenced
-        and (gap := why_inconclusive(imported))
-    ):
+    if cause is None and (gap := why_inconclusive(imported)) and gap.code not in silenced:
         diagnosis = Diagnosis(gap.verdict.value, (), [gap, *diagnosis.findings], [])
     level, why = confidence.assess(imported, cause)
     trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]

@@ -47,12 +47,9 @@ def why_inconclusive(imported: Imported) -> Finding | None:
         unread = words.ranks(set(range(world)) - read)
         message = f"only {len(read)} of {world} ranks left a usable dump; {unread} did not"
         advice = "Those show no fault, but the others may. Give the dumps of most ranks, whole."
-    elif len(inside := imported.progress.unretired) > 1 and not imported.progress.was_moving:
-        message = f"{words.they(inside, '[is|are] still')} in a collective to which all have come"
-        advice = "The job may be running, or stuck there. Dump it again, and compare."
     elif not imported.job.teams:
         message = "the dumps hold no operation"
-        advice = "Set TORCH_NCCL_TRACE_BUFFER_SIZE for the job, and dump it again."
+        advice = "Gloo records no messages. On NCCL, check that the job has a trace buffer."
     else:
         return None
     return Finding("inconclusive-dumps", message, (), advice, (), imported.trace.duration)

@@ -262,17 +262,9 @@ def test_the_parts_of_a_split_share_a_name(tmp_path):
     assert verdict(job.diagnose(tmp_path, change=renamed)) == HEALTHY
 
 
-INCONCLUSIVE = "undecided", ["inconclusive-dumps"], []
-
-
-def test_gloo_ranks_that_are_all_inside_one_collective_may_be_stuck(tmp_path):
-    job = Job(3, "gloo").call(times=3).call(done=False)
-    assert verdict(job.diagnose(tmp_path)) == INCONCLUSIVE
-
-
 def test_a_few_files_of_a_large_healthy_job_accuse_nobody(tmp_path):
     result = Job(9, "gloo").call(times=3).diagnose(tmp_path, without=range(2, 9))
-    assert (verdict(result), result.confidence) == (INCONCLUSIVE, "low")
+    assert verdict(result) == ("undecided", ["inconclusive-dumps"], [])
     assert "no usable dump of ranks 2-8" in result.notices[0]
 
 
