@@ -63,6 +63,8 @@ def read_the_inbox(job: Job, trace: Trace) -> None:
             continue  # the job's ranks are the emulated ones
         elif size > 1 or (size and job.is_script and job.world == 1 and not trace.groups):
             hazard = Hazard("unseen-ranks", f"a real process group of {size}", site, start)
+        elif report.get("is_a_worker") and job.is_script and not trace.groups:
+            hazard = Hazard("unseen-ranks", "real processes that are each given a rank", site)
         else:
             continue
         trace.remarks.append(Noted(rank, min(report["time"], trace.duration), hazard))

@@ -8,7 +8,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.distributed import distributed_c10d
@@ -39,11 +39,17 @@ def _origin() -> str | None:
     return rank.origin(capture_site()) if rank else None
 
 
+def _names_another_rank(env: Mapping[Any, Any]) -> bool:
+    return any(env.get(name) not in (None, os.environ.get(name)) for name in ("RANK", "LOCAL_RANK"))
+
+
 def _open(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
     if (origin := _origin()) is None:
         init(child, *args, **kwargs)
         return
     hook.open_with_hook(origin, init, child, *args, **kwargs)
+    if _names_another_rank(kwargs.get("env") or {}):  # it may join only once the run is over
+        hook.report(origin, is_a_worker=True)
     _opened[:] = [*(it for it in _opened if it.returncode is None), child]
 
 

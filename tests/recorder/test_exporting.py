@@ -15,6 +15,7 @@ READY = Path(__file__).parents[2] / "scenarios"
 BEYOND_DUMPS = {
     "dumps hold no values": ["data/flipped_bit", "data/nan_spreads", "data/read_before_the_wait"],
     "calls on a store are not recorded": [
+        "basics/control_plane",
         *(
             "stores/lost_write",
             "stores/misspelt_key",
@@ -27,6 +28,7 @@ BEYOND_DUMPS = {
         *("stragglers/late_start", "ucc/first_call_is_a_message"),
     ],
     "Gloo records no messages": [
+        "basics/ring_exchange",
         "deadlocks/everyone_receives_first",
         "network/one_way_firewall",
         "stalls/stall_in_a_mesh",

@@ -75,6 +75,12 @@ def test_ranks_that_a_script_under_torchrun_spawns_are_not_taken_for_fine(script
     assert verdict(dryrank.run(script(source), 1, spawns=False)) == ESCAPED
 
 
+@pytest.mark.usefixtures("warm")
+def test_a_launcher_that_does_not_wait_for_its_workers_is_undecided(script):
+    source = "import subprocess; subprocess.Popen(['true'], env={'RANK': '1'})"
+    assert verdict(dryrank.run(script(source), 1)) == ESCAPED
+
+
 def through_a_launcher(argv):
     launcher = "import subprocess, sys; subprocess.run(sys.argv[1:], env={})"
     subprocess.run([sys.executable, "-c", launcher, *argv], env={})
