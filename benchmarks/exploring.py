@@ -56,20 +56,20 @@ def keep_to(count):
             process.cpu_affinity(CORES[:count])
 
 
-def compare(name, program, runs, rounds):
+def compare(name, program, runs, rounds, **options):
     """The three take turns, so that a busy spell of the machine hits all alike.
 
     An exploration is timed whole: with its second plain run, and the start and end of its workers.
     """
     costs, speedups, shares = [], [], []
-    timed(dryrank.explore, *program, runs=4, workers=1)
+    timed(dryrank.explore, *program, runs=4, workers=1, **options)
     for _ in range(rounds):
         keep_to(1)
-        plain = sum(timed(dryrank.run, *program) for _ in range(runs // 2)) / (runs // 2)
-        one = timed(dryrank.explore, *program, runs=runs, workers=1)
+        plain = statistics.mean(timed(dryrank.run, *program, **options) for _ in range(runs // 2))
+        one = timed(dryrank.explore, *program, runs=runs, workers=1, **options)
         keep_to(2)
         own = time.process_time()
-        two = timed(dryrank.explore, *program, runs=runs, workers=2)
+        two = timed(dryrank.explore, *program, runs=runs, workers=2, **options)
         shares.append((time.process_time() - own) / two)
         costs.append(one / runs / plain)
         speedups.append(one / two)
@@ -79,6 +79,13 @@ def compare(name, program, runs, rounds):
     print(f"  two cores          {speedup:5.2f} times one (target: at least {LEAST_SPEEDUP})")
     print(f"  the coordinator    {share:5.0%} of a core beside them", flush=True)
     return cost <= MOST_COST and speedup >= LEAST_SPEEDUP
+
+
+def hash_seeds(program):
+    """The first exploration that varies them starts their interpreters."""
+    without, cold, warm = (timed(dryrank.explore, *program, hash_seeds=it) for it in (1, 2, 2))
+    print(f"a function on processes: 100 runs with one hash seed take {without:.1f} s")
+    print(f"  with seven         {cold:5.1f} s at first, and then {warm:.1f} s", flush=True)
 
 
 def memory(runs):
@@ -111,9 +118,10 @@ def main():
         (script := Path(folder, "train.py")).write_text(SCRIPT)
         os.chdir(folder)
         if asked.rounds:
-            on_threads = work, WORLD, "gloo", 0, (), "thread"
-            met.append(compare("a function on threads", on_threads, 200, asked.rounds))
-            met.append(compare("a script on processes", (script, WORLD), 60, asked.rounds))
+            function, rounds = (work, WORLD, "gloo"), asked.rounds
+            met.append(compare("a function on threads", function, 200, rounds, isolation="thread"))
+            met.append(compare("a script on processes", (script, WORLD), 60, rounds, hash_seeds=1))
+            hash_seeds(function)
         if asked.memory_runs:
             met.append(memory(asked.memory_runs))
     return int(not all(met))

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -43,6 +44,11 @@ def emulated(isolation):
     assert result.outcome == "ok", result
 
 
+def without_fork():
+    with mock.patch.dict(os.environ, DRYRANK_FORK="0"):
+        emulated("process")
+
+
 def command(*launcher):
     argv = [sys.executable, "-m", *launcher, f"--nproc-per-node={WORLD}", SCRIPT]
     done = subprocess.run(argv, env={**os.environ, "FIXED": "1"}, capture_output=True, text=True)
@@ -57,6 +63,7 @@ def torchrun():
 ROWS = {
     "thread": (lambda: emulated("thread"), EMULATED_RUNS_PER_ROUND, spawned_gloo, 300),
     "process": (lambda: emulated("process"), EMULATED_RUNS_PER_ROUND, spawned_gloo, 50),
+    "no fork": (without_fork, EMULATED_RUNS_PER_ROUND, spawned_gloo, 10),
     "command": (lambda: command("dryrank", "run"), 1, torchrun, 1.8),
 }
 
@@ -80,9 +87,12 @@ def main():
     for run, count, peer, _ in rows.values():
         repeats |= {peer: 1, run: count}
     times = {run: [] for run in repeats}
-    for _ in range(options.rounds):
-        for run, count in repeats.items():
-            times[run] += [seconds(run) for _ in range(count)]
+    import dryrank
+
+    with dryrank.keep_warm():
+        for _ in range(options.rounds):
+            for run, count in repeats.items():
+                times[run] += [seconds(run) for _ in range(count)]
 
     print(f"torch {torch.__version__}, {os.cpu_count()} cores; medians of {options.rounds} rounds")
     missed = False

@@ -6,8 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import os
-import shutil
 import sys
 import warnings
 from collections.abc import Callable, Generator
@@ -22,6 +20,7 @@ from dryrank.plugin.debugging import redirect_post_mortem
 from dryrank.plugin.marker import blaming_the_marker, check_body, read_marker
 from dryrank.plugin.recipes import Division
 from dryrank.plugin.runner import Runner
+from dryrank.plugin.tmp_paths import Folder
 from dryrank.plugin.verdicts import Verdict, judge
 from dryrank.trials import Trial
 from emulator.engine.choices import Choices
@@ -70,7 +69,7 @@ class MarkedTest:
         self._trial = marker.trial(Function(item.function), settings)
         self._runner.require(self._trial.job.backend, marker.gpus or 0)
         self._seeds = seeds.seeds_for(item.config, self._trial.job.seed, marker.seeds)
-        self._files_at_first: set[Path] | None = None
+        self._tmp_path: Folder | None = None
         self._random_states: dict[str, Any] = {}
 
     def run(self) -> None:
@@ -80,6 +79,7 @@ class MarkedTest:
             program = Function(self._body(), preloads=("dryrank.plugin.travelling",))
             job = dataclasses.replace(self._trial.job, program=program)
             trial = dataclasses.replace(self._trial, job=job)
+            self._tmp_path = self._note_tmp_path()
             verdict = seeds.try_seeds(self._item, trial, self._seeds, self._attempt)
         if self._item.config.getoption("usepdb", False) and verdict.mishaps:
             redirect_post_mortem(self._item, functools.partial(self._post_mortem, verdict))
@@ -117,15 +117,16 @@ class MarkedTest:
 
     def _attempt(self, trial: Trial, choices: Choices | None) -> Verdict:
         __tracebackhide__ = True
-        self._clear_tmp_path()
+        if self._tmp_path is not None:
+            self._tmp_path.restore()
         return judge(trial, self._runner.run(trial, self._hardware, choices))
 
-    def _clear_tmp_path(self) -> None:
-        """Of what an earlier run of this test has added."""
-        if not isinstance(folder := self._item.funcargs.get("tmp_path"), Path):
-            return
-        files = set(folder.rglob("*"))
-        if self._files_at_first is None:
-            self._files_at_first = files
-        for path in sorted(files - self._files_at_first, reverse=True):
-            (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.remove)(path)
+    def _note_tmp_path(self) -> Folder | None:
+        """If the test may run again. A project's own fixture of that name may be a real folder."""
+        option, request = self._item.config.option, self._item._request
+        may_run_again = len(self._seeds) > 1 or option.dryrank_replay or vars(option).get("usepdb")
+        if not (may_run_again and "tmp_path" in request._fixture_defs):
+            return None
+        path, factory = map(request.getfixturevalue, ("tmp_path", "tmp_path_factory"))
+        is_pytests = isinstance(path, Path) and path.is_relative_to(factory.getbasetemp())
+        return Folder(path, factory.mktemp("dryrank")) if is_pytests else None

@@ -12,6 +12,8 @@ import cloudpickle
 
 from emulator.engine.messages import Notice
 
+_OF_THE_GROUP = ("process_group", "reducer", "logger")
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
@@ -21,6 +23,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if torch and isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
             rebuild, args = value.__reduce_ex__(self.proto)  # which leaves the gradient out
             return _with_gradient, (rebuild, args, value.grad)
+        if torch and isinstance(value, torch.distributed.ProcessGroup):
+            return type(None), ()  # it ends with the rank, but what holds it need not
+        if torch and isinstance(value, torch.nn.parallel.DistributedDataParallel):
+            # Its own way needs a process group, which the caller does not have.
+            state = {name: it for name, it in vars(value).items() if name not in _OF_THE_GROUP}
+            return _bare, (type(value),), state, None, None, _set_attributes
         return super().reducer_override(value)
 
 
@@ -44,6 +52,14 @@ def _with_gradient(rebuild: Callable[..., Any], args: tuple[Any, ...], gradient:
     tensor = rebuild(*args)
     tensor.grad = gradient
     return tensor
+
+
+def _bare(cls: type) -> object:
+    return object.__new__(cls)
+
+
+def _set_attributes(instance: object, state: dict[str, Any]) -> None:
+    vars(instance).update(state)
 
 
 def pack(value: object) -> tuple[bytes | None, Notice | None]:

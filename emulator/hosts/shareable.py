@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import cProfile
 import importlib._bootstrap
@@ -13,14 +14,15 @@ import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, cast
 
 from emulator.hosts.preload import import_quietly
 
 # Built-in functions, as the profiler names them. uuid, secrets, tempfile and unseeded generators
-# all end in one of these, under whatever name a library has for it.
+# all end in one of these, under whatever name a library has for it. A fork drops the handlers.
 _OF_THIS_PROCESS = re.compile(
-    r"posix\.(getpid|urandom|getrandom)>|_uuid\.|_ssl\.RAND_bytes"
+    r"posix\.(getpid|getcwd|urandom|getrandom)>|_uuid\.|_ssl\.RAND_bytes"
+    r"|atexit\.register|_signal\.signal>"
     r"|'(initial_)?seed' of '(_random\.Random|torch\._C\.Generator)'|Random\.seed "
 )
 _ALWAYS_SHARED = sys.stdlib_module_names | {"torch", "numpy"}
@@ -29,26 +31,47 @@ _ALWAYS_SHARED = sys.stdlib_module_names | {"torch", "numpy"}
 def first_unshareable(modules: Sequence[str], variables: Collection[str]) -> int | None:
     """Imports them, up to one that cannot be shared.
 
-    That is one which fails, prints, starts a thread, reads a rank's variables or its process id,
-    or draws a random number, itself or through another that it imports.
+    That is one which fails, leaves a trace, reads a rank's variables, arguments, folder or process
+    id, sets a handler, or draws a random number, itself or through another that it imports.
     """
-    with _noting_variables() as asked:
+    with _noting_variables() as asked, _noting_arguments() as arguments:
         for index, module in enumerate(modules):
             before = _traces()
             with _noting_calls() as profile:
                 imported = import_quietly(module)
             calls = (it.code for it in profile.getstats() if isinstance(it.code, str))
             is_its_own = any(map(_OF_THIS_PROCESS.search, calls)) or not asked.isdisjoint(variables)
-            if is_its_own or not imported or before != _traces():
+            if is_its_own or arguments.were_read or not imported or before != _traces():
                 return index
     return None
 
 
 def _traces() -> tuple[object, ...]:
-    """What has been printed, the threads, and the global generators."""
+    """What has been printed, the threads, open files, variables, and the global generators."""
     numpy, torch = sys.modules["numpy"], sys.modules["torch"]
     generators = pickle.dumps(numpy.random.get_state()), torch.get_rng_state().numpy().tobytes()
-    return os.fstat(1).st_size, threading.active_count(), random.getstate(), *generators
+    process = os.fstat(1).st_size, threading.active_count(), sorted(os.listdir("/dev/fd"))
+    return *process, dict(vars(os.environ)["_data"]), random.getstate(), *generators
+
+
+class _Arguments(collections.UserList[str]):
+    were_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "data":
+            self.were_read = True
+        return super().__getattribute__(name)
+
+
+@contextlib.contextmanager
+def _noting_arguments() -> Iterator[_Arguments]:
+    real, spy = sys.argv, _Arguments()
+    spy.data, spy.were_read = real, False
+    sys.argv = cast(list[str], spy)
+    try:
+        yield spy
+    finally:
+        sys.argv = real
 
 
 @contextlib.contextmanager

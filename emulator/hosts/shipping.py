@@ -44,12 +44,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return
         self._considered.add(name)
         is_carried = name in cloudpickle.list_registry_pickle_by_value()
-        if not (is_carried or _can_be_imported(name, vars(module).get("__file__"))):
+        if not (is_carried or can_be_imported(name, vars(module).get("__file__"))):
             cloudpickle.register_pickle_by_value(module)
             self.carried.callback(cloudpickle.unregister_pickle_by_value, module)
 
 
-def _can_be_imported(name: str, file: str | None) -> bool:
+def can_be_imported(name: str, file: str | None) -> bool:
     """Not one that was loaded from its path, as pytest may load a test's."""
     if file is None or origin(file) is not Origin.USER:
         return True

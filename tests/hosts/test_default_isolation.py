@@ -83,6 +83,22 @@ def test_a_returned_model_has_its_gradients():
     assert [model.weight.grad.item() for model in run(program).values] == [2, 3]
 
 
+def test_a_returned_ddp_model_has_its_weights():
+    def program(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([rank + 2.0])).backward()
+        dist.destroy_process_group()
+        return model
+
+    first, second = run(program).values
+    assert first.state_dict()["module.weight"] == second.module.weight
+    assert first.module.weight.grad == 2.5
+
+
+def test_only_the_group_is_lost_of_a_value_that_holds_one():
+    assert run(lambda rank: (rank, dist.group.WORLD)).values == [(0, None), (1, None)]
+
+
 def test_an_executor_that_the_caller_has_used_works_in_a_rank():
     with concurrent.futures.ThreadPoolExecutor(1) as executor:
         assert executor.submit(abs, -5).result() == 5

@@ -27,6 +27,12 @@ ITS_OWN = [
     "import multiprocessing; ID = multiprocessing.current_process().pid",
     "import psutil; ID = psutil.Process().pid",
     "import inner_library",
+    "import sys; IS_VERBOSE = '-v' in sys.argv",
+    "import os; HOME = os.path.abspath('out')",
+    "import os; os.environ['SET_BY_A_LIBRARY'] = '1'",
+    "import atexit; atexit.register(int)",
+    "import signal; signal.signal(signal.SIGUSR2, signal.SIG_DFL)",
+    "LOG = open('log', 'w')",
 ]
 THE_SAME = [
     "import uuid, secrets, tempfile; NAME = uuid.uuid5(uuid.NAMESPACE_DNS, 'a')",
@@ -46,6 +52,7 @@ def site(script, monkeypatch):
 @pytest.mark.parametrize("source", ITS_OWN + THE_SAME)
 def test_a_library_is_judged_by_what_its_import_does(site, source, monkeypatch):
     site(source)
+    monkeypatch.setenv("SET_BY_A_LIBRARY", "0")
     for name in ("secrets", "random"):
         monkeypatch.setitem(sys.modules, name, __import__(name))
     try:

@@ -149,8 +149,16 @@ def test_a_mistake_in_the_marker_names_its_line(session):
 
 
 SEEDED = """
+    @pytest.fixture
+    def given(tmp_path):
+        for name in ("changed", "removed"):
+            (tmp_path / name).write_text("as given")
+
     @pytest.mark.ranks(1, seeds={seeds})
-    def test_it(tmp_path):
+    def test_it(tmp_path, given):
+        assert (tmp_path / "changed").read_text() == "as given"
+        (tmp_path / "changed").write_text("changed")
+        (tmp_path / "removed").unlink()
         (tmp_path / "fresh").mkdir()
         with open("runs", "a") as runs:
             print("ran", file=runs)

@@ -27,6 +27,7 @@ from emulator.intercept.gpus.seam import leave_the_parents_gpus
 from emulator.intercept.patches import Patches
 from emulator.intercept.program import run_rank
 from emulator.intercept.rank import Rank, driving
+from emulator.intercept.spawning.reimporting import forget_the_programs_modules
 from emulator.intercept.spawning.waits import Waits
 from emulator.intercept.views import forget_the_callers_groups
 from emulator.job import MOST_GPUS, Job
@@ -105,6 +106,8 @@ def _unpack(rank: Rank, ticket: Ticket) -> Any:
         random.seed(rank.job.seed_for("python", rank.index))  # the only one that a fork seeds anew
         return ticket.process
     seed_global_generators(rank.job, rank.index)
+    torch.set_default_dtype(torch.float32)
+    forget_the_programs_modules()
     running: Any = multiprocessing.current_process()
     running._inheriting = True  # which refuses a script that would spawn again
     if ticket.preparation.keys() & {"init_main_from_path", "init_main_from_name"}:
