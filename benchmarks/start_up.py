@@ -63,7 +63,7 @@ def torchrun():
 ROWS = {
     "thread": (lambda: emulated("thread"), EMULATED_RUNS_PER_ROUND, spawned_gloo, 300),
     "process": (lambda: emulated("process"), EMULATED_RUNS_PER_ROUND, spawned_gloo, 50),
-    "no fork": (without_fork, EMULATED_RUNS_PER_ROUND, spawned_gloo, 10),
+    "no fork": (without_fork, EMULATED_RUNS_PER_ROUND, spawned_gloo, 30),
     "command": (lambda: command("dryrank", "run"), 1, torchrun, 1.8),
 }
 
