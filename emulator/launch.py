@@ -265,12 +265,12 @@ def _spawn(
         servers.extend(map(pool.take, starts))
         learned = torch_imports.for_a_reused_interpreter(job.program) if stays else ()
         preloads = Preloads((*preloads.torch, *learned))
-    prepare = Prepare(preloads, tuple(job.environment(0)), import_path(), fork)
+    prepare = Prepare(preloads, tuple(job.environment(0)), import_path(), fork, stays)
     for server in dict.fromkeys(servers):
         server.prepare(prepare)
     surroundings = os.getcwd(), import_path(), dict(os.environ)
     for index, (host, server) in enumerate(zip(hosts, servers, strict=True)):
-        spawn = Spawn(index, folder, data, *surroundings, fork, stays)
+        spawn = Spawn(index, folder, data, *surroundings, fork)
         host.adopt(server.spawn(spawn, host.far_end))
 
 

@@ -45,7 +45,7 @@ def _umask() -> int:
 
 
 def _others_in_the_process_group() -> list[int]:
-    import psutil
+    import psutil  # late, since a fork server has no use for it
 
     def is_one(pid: int) -> bool:
         with contextlib.suppress(OSError):
@@ -83,12 +83,16 @@ class Interpreter:
         self._worth_keeping: list[str] = []
         self._streams = os.dup(1), os.dup(2)
 
+    def note_the_imports(self) -> None:
+        """Those made so far are kept."""
+        import_here(["psutil"])
+        if self._checkpoint.modules != sys.modules.keys():
+            self._checkpoint.advance()
+
     def be_a_rank(self, index: int, folder: str, channel: Channel, guest: child.Guest) -> None:
         """Returns only if it is fit to be another."""
         try:
             values = [setting.read() for setting in self._settings]
-            if self._checkpoint.modules != sys.modules.keys():
-                self._checkpoint.advance()
             line = child.connect(index, folder, channel)
             line.listen()
             last = line.pack_up(contextvars.copy_context().run(guest, line, child.exit_handlers))

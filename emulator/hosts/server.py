@@ -28,6 +28,7 @@ class Prepare(NamedTuple):
     rank_variables: tuple[str, ...]
     path: list[str]
     fork: bool = True
+    stays: bool = False  # without a fork: to be one rank after another
 
 
 class Spawn(NamedTuple):
@@ -40,7 +41,6 @@ class Spawn(NamedTuple):
     path: list[str]
     environment: dict[str, str]
     fork: bool  # or else the server itself becomes the rank
-    stays: bool = False  # and then, if it can, another
 
 
 class Reap(NamedTuple):
@@ -71,11 +71,15 @@ def serve(
                     child.note_the_inherited_modules()
                     gc.freeze()
                     gc.enable()
+                    if command.stays:
+                        interpreter = interpreter or Interpreter(fd, settings)
+                        interpreter.note_the_imports()
                 case Spawn():
                     with socket.socket(fileno=os.dup(fd)) as carrier:
                         channel = Channel(*socket.recv_fds(carrier, 1, 2)[1])
-                    if command.stays:
-                        interpreter = interpreter or Interpreter(fd, settings)
+                    if not command.fork:
+                        control.send(os.getpid())  # or its start would pass for the rank's work
+                    if interpreter:
                         _move_in(command, channel)
                         interpreter.be_a_rank(command.rank, command.folder, channel, guest(command))
                         continue

@@ -63,10 +63,8 @@ class Server:
         with self._talking():
             self._control.send(command)
             socket.send_fds(self._socket, [b"."], pipes.fds)
-            if not command.fork:
-                return Child(self._process.pid, self._process.wait)
             pid = self._control.receive()
-        return Child(pid, lambda: self._reap(pid))
+        return Child(pid, (lambda: self._reap(pid)) if command.fork else self._process.wait)
 
     def twin(self) -> Server:
         """A fork of this one, which has its imports. It serves one other process."""
