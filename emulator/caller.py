@@ -29,6 +29,7 @@ from emulator.engine.messages import Exit, Note, Reply, Request, Review
 from emulator.folders import temporary_folder
 from emulator.hosts.adopted import Door
 from emulator.hosts.caller import CallerHost
+from emulator.hosts.descendants import notices_of
 from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.output import Echo
 from emulator.intercept import rank as ranks
@@ -113,6 +114,9 @@ class _Run:
         if self._error is not None:
             raise self._error
         return self._on_impasse()
+
+    def notices_of_children(self) -> list[str]:
+        return notices_of(host.descendants for host in self._door.hosts if host.has_finished)
 
     def die(self, last: Exit) -> NoReturn:
         self.close()
@@ -256,13 +260,19 @@ class Caller:
         read_the_inbox(self._idle.job, trace)
         return trace
 
-    def end_if_unused(self) -> None:
-        """A run goes on while a rank lives, or the parent holds a store or a group."""
+    def end_if_unused(self) -> list[str]:
+        """A run goes on while a rank lives, or the parent holds a store or a group.
+
+        Gives the notices of what has ended with it.
+        """
         if (run := self._current()) is None or run.parent.part(Children).living:
-            return
+            return []
         if run.engine.is_of_use_to_the_parent():
             gc.collect()
             run.parent.ask(Review())  # with which go the notes of what has been let go
-        if not run.engine.is_of_use_to_the_parent() and not children.is_a_rank():
-            run.close()
-            self._runs.remove(run)
+        if run.engine.is_of_use_to_the_parent() or children.is_a_rank():
+            return []
+        notices = run.notices_of_children()
+        run.close()
+        self._runs.remove(run)
+        return notices

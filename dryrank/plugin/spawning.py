@@ -11,7 +11,7 @@ import pytest
 
 from dryrank import options
 from dryrank.generations import result_of_generations
-from dryrank.plugin import reporting
+from dryrank.plugin import progress, reporting
 from dryrank.plugin.name_clash import stop_at_a_name_clash
 from dryrank.result import Result, trace_of
 from dryrank.trials import Trial
@@ -69,21 +69,21 @@ class SpawningPlugin:
                     import_quietly(module)
         self._caller.account(has_failed=False)  # what a module tried on import is no test's doing
 
-    def _on_duty(self) -> Wrapper:
-        with self._caller.on_duty():
+    def _on_duty(self, item: pytest.Item) -> Wrapper:
+        with progress.on_the_terminal(item.config), self._caller.on_duty():
             yield
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_setup(self) -> Wrapper:
-        yield from self._on_duty()
+    def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
+        yield from self._on_duty(item)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Wrapper:
-        yield from self._on_duty()
+    def pytest_runtest_call(self, item: pytest.Item) -> Wrapper:
+        yield from self._on_duty(item)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_teardown(self) -> Wrapper:
-        yield from self._on_duty()
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Wrapper:
+        yield from self._on_duty(item)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Wrapper:
@@ -96,7 +96,10 @@ class SpawningPlugin:
         executions = self._caller.account(report.failed)
         results = [result_of_generations(self._trial, each) for each in executions]
         if report.when == "teardown":
-            self._caller.end_if_unused()
+            for notice in self._caller.end_if_unused():
+                with warnings.catch_warnings():  # an error in this hook would end the session
+                    warnings.simplefilter("always")
+                    warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
         if report.failed and self._caller.has_used_a_pool:
             reporting.remark(item, _REAL_WORKERS)
         for result in filter(self._is_news, results):

@@ -207,9 +207,16 @@ class Family(Engine):
         if self._listeners.take_a_last_look():
             return False
         super()._give_up()
+        self._leave_the_parent_stuck()
+        return True
+
+    def _run_out_of_time(self) -> None:
+        super()._run_out_of_time()
+        self._leave_the_parent_stuck()
+
+    def _leave_the_parent_stuck(self) -> None:
         if self._parent.index == PARENT and self._parent.alive:
             self._record_end(self._parent, End(Status.STUCK, self._now, wait=self._parent.wait))
-        return True
 
 
 def _is_joining(request: messages.Message | None, newcomers: int) -> bool:

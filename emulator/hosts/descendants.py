@@ -82,16 +82,18 @@ def release_or_report(
     job: Job, trace: Trace, has_succeeded: bool, of_the_finished: Iterable[Descendants]
 ) -> None:
     """Those that are not released end with their hosts."""
-    names: set[str] = set()
-    for descendants in of_the_finished:
-        if has_succeeded and job.leaves_children:
+    if has_succeeded and job.leaves_children:
+        for descendants in of_the_finished:
             descendants.are_released = True
-        elif descendants.are_possible:
-            names.update(descendants.names())
-    if names:
-        listed = ", ".join(map(repr, sorted(names)))
-        rule = "Only a single `dryrank run` that succeeds lets one live on."
-        trace.notices.append(f"{NOTICE}: {listed}. {rule}")
+    else:
+        trace.notices += notices_of(of_the_finished)
+
+
+def notices_of(of_the_finished: Iterable[Descendants]) -> list[str]:
+    names = {name for each in of_the_finished if each.are_possible for name in each.names()}
+    listed = ", ".join(map(repr, sorted(names)))
+    rule = "Only a single `dryrank run` that succeeds lets one live on."
+    return [f"{NOTICE}: {listed}. {rule}"] * bool(names)
 
 
 def _is_running(process: psutil.Process) -> bool:

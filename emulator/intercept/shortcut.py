@@ -73,28 +73,24 @@ def _if_nobody_would_notice(rank: Rank, tensor: torch.Tensor, options: Any) -> S
     return None
 
 
-@functools.lru_cache(maxsize=8)
-def _in_place_of(real: Callable[..., Any]) -> Callable[..., Any]:
-    def allreduce(group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        rank, backend = driving(), backend_of(group)
-        if backend is None or backend.owner is not rank or not backend.allows_the_shortcut:
-            return real(group, *args, **kwargs)
-        # That function passes one tensor and its options, and takes None for a Work that is over.
-        site = capture_site()
-        if site.api != "all_reduce":
-            return real(group, *args, **kwargs)
-        (tensor,), options = args
-        if (signature := _if_nobody_would_notice(rank, tensor, options)) is None:
-            return real(group, *args)
-        state, payload = backend.group, (memory.read_raw(tensor),)
-        flight = _InPlace(rank, state, tensor)
-        rank.tell(Post(flight.op, state.id, flight.seq, signature, site, state.timeout, payload))
-        flight.wait(site)
-        flight.raise_if_failed()
-        return None
-
-    return allreduce
+def _allreduce(real: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rank, backend = driving(), backend_of(group)
+    if backend is None or backend.owner is not rank or not backend.allows_the_shortcut:
+        return real(group, *args, **kwargs)
+    # That function passes one tensor and its options, and takes None for a Work that is over.
+    site = capture_site()
+    if site.api != "all_reduce":
+        return real(group, *args, **kwargs)
+    (tensor,), options = args
+    if (signature := _if_nobody_would_notice(rank, tensor, options)) is None:
+        return real(group, *args)
+    state, payload = backend.group, (memory.read_raw(tensor),)
+    flight = _InPlace(rank, state, tensor)
+    rank.tell(Post(flight.op, state.id, flight.seq, signature, site, state.timeout, payload))
+    flight.wait(site)
+    flight.raise_if_failed()
+    return None
 
 
 def install(patches: Patches) -> None:
-    patches.set(dist.ProcessGroup, "allreduce", _in_place_of(dist.ProcessGroup.allreduce))
+    patches.wrap(dist.ProcessGroup, "allreduce", _allreduce)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
+from tests.torch_versions import NCCL_IS_NCCL2
 
 SEEDS = range(12)
 on_threads = functools.partial(dryrank.run, isolation="thread")
@@ -125,6 +126,8 @@ def test_groups_that_share_a_name_at_one_time_get_only_their_own_diagnosis(backe
     def own_pair_only(rank):
         dist.barrier(dist.new_group([rank % 2, rank % 2 + 2]))
 
+    is_a_split = backend == "nccl" and NCCL_IS_NCCL2  # which reads no keys
     for seed in SEEDS:
         result = on_threads(own_pair_only, 4, backend, seed)
-        assert [finding.code for finding in result.findings] == ["group-mismatch"]
+        codes = [finding.code for finding in result.findings]
+        assert codes == ["new-group-differs" if is_a_split else "group-mismatch"]

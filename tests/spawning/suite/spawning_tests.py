@@ -238,7 +238,7 @@ class TestKeptWorkers(MultiProcContinuousTest):
     timeout = timedelta(seconds=20)
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, device_type=None):
         return "nccl"
 
     def test_1_sum(self):
