@@ -22,6 +22,7 @@ from emulator.engine.generation import Generation
 from emulator.errors import InputError, MachineError
 from emulator.folders import temporary_folder
 from emulator.hosts import child, torch_imports
+from emulator.hosts.active_mocks import with_active_patches
 from emulator.hosts.adopted import Door
 from emulator.hosts.descendants import Descendants, release_or_report
 from emulator.hosts.generators import GeneratorHost
@@ -254,6 +255,8 @@ def _spawn(
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
     data, fork = pickled(job), can_fork()
+    if not (job.is_script or job.runs_steps):
+        data = with_active_patches(data)
     preloads = preloads_of(job.program)
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     pool, stays = stack.enter_context(pool_for_a_run()), not fork and is_keeping_warm()

@@ -7,8 +7,6 @@ different seeds is held only to what comes out the same whichever single seed th
 from __future__ import annotations
 
 import functools
-import gc
-import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,6 +23,7 @@ from emulator.diagnosis.findings import Finding, Row
 from emulator.errors import InputError
 from emulator.explore.receipts import Array, Place
 from emulator.explore.shrinking import Case
+from emulator.hosts.active_mocks import active_patches
 from emulator.job import Isolation, Job
 
 # Each costs an interpreter. With so many, a set of two comes in both orders 49 times in 50.
@@ -43,8 +42,8 @@ def can_vary(job: Job) -> bool:
 
 def obstacle(job: Job) -> str | None:
     """What keeps a function from running in a new interpreter."""
-    if not job.is_script and _is_anything_mocked():
-        return "what `mock.patch` has replaced would be the real thing in a new interpreter"
+    if not job.is_script and active_patches():
+        return "what `mock.patch` has replaced might be the real thing in a new interpreter"
     try:
         launch.pickled(job)
     except InputError as error:
@@ -54,12 +53,6 @@ def obstacle(job: Job) -> str | None:
 
 def not_varied(obstacle: str) -> str:
     return f"The ranks' string-hash seeds were not varied, as {obstacle.rstrip('.')}."
-
-
-def _is_anything_mocked() -> bool:
-    if (mock := sys.modules.get("unittest.mock")) is None:
-        return False
-    return any(type(it) is mock._patch and hasattr(it, "temp_original") for it in gc.get_objects())
 
 
 def seeds_of(job: Job) -> list[int]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from unittest import mock
 
 import psutil
 import pytest
@@ -106,6 +107,22 @@ def test_a_script_is_read_anew_and_a_failure_keeps_the_interpreter(script):
         script(f"VALUE = {value}", "helper.py")
         printed.append(dryrank.run(script(source), 1).ranks[0].stdout.split())
     assert printed == [[printed[0][0], "1"], [printed[0][0], "22"]]
+
+
+def test_the_callers_mocks_reach_the_ranks_and_end_with_the_run():
+    def program(rank):
+        return json.dumps(1), logging.root.getEffectiveLevel()
+
+    real = values(program)
+    with (
+        mock.patch.object(json, "dumps", return_value="mocked"),
+        mock.patch("logging.root.getEffectiveLevel", return_value=-1),
+    ):
+        assert values(program) == [("mocked", -1)] * 2
+    assert values(program) == real
+    with mock.patch("json.dumps", threading.Lock()), pytest.raises(dryrank.InputError) as raised:
+        values(program)
+    assert "the mock of `dumps` cannot be sent" in str(raised.value)
 
 
 def leaves_something(rank):
