@@ -1,5 +1,7 @@
 """Collectives that torch answers without a backend."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +14,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.running import run, values, verdict
+from tests import running
+from tests.running import verdict
+
+# torch 2.11 crashes once a thread that has entered FakeTensorMode has ended.
+run = functools.partial(running.run, isolation="process")
+values = functools.partial(running.values, isolation="process")
 
 CALLS = {
     "all_reduce": lambda rank, tensor: dist.all_reduce(tensor),
