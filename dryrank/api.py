@@ -72,7 +72,7 @@ def run(
             calls `init_process_group` itself. For a script, overrides the script's.
         seed: Decides the schedule and each rank's random state. 0 is the plain schedule.
         faults: Each as a scenario would write it: a dict, or YAML text.
-        isolation: "thread" (the default for functions and steps) or "process" (for scripts).
+        isolation: "process", or "thread" (the default for steps), whose ranks share globals.
         nodes: How many nodes the ranks are spread over.
         cluster: A preset such as "dgx-h100", a file, or the keys of a scenario's `cluster`.
             With no `world`, the ranks fill it.
@@ -86,7 +86,8 @@ def run(
         wall_limit: Real seconds for which a rank may run without communicating.
         outside_wait: Real seconds for which a sleeping rank waits for a child, a path or a port.
         start_time: The date and time at which the clocks start. Default: now.
-        hash_seeds: How many different string-hash seeds a script's ranks get.
+        hash_seeds: How many different string-hash seeds a script's ranks get. With 1, `explore`
+            does not vary them.
         hardware: Run on real process groups. The rest apply only then.
         deadline: Real seconds after which the run is ended.
         time_scale: Shortens timeouts and sleeps to this much of their length.
@@ -331,7 +332,8 @@ def _program(target: object, args: Iterable[object]) -> Script | Function:
 def keep_warm() -> Iterator[None]:
     """Let the runs in this block share interpreters, and so import torch only once.
 
-    That serves scripts, and all hardware runs. The interpreters end with the block.
+    That serves scripts, functions that cannot be forked from the caller, and all hardware runs.
+    The interpreters end with the block.
     """
     from hwmode.crew import keep_crew
 

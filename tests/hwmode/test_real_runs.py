@@ -87,7 +87,7 @@ def test_each_rank_times_out_in_the_same_wait_as_on_gloo(command, script, step, 
 def test_a_difference_is_shown_and_fails_unless_it_is_declared(command, script):
     script("import time\ndef main(rank): return {'year': [0, time.time()]}", "clock.py")
     path = script("{world: 2, entry: 'clock:main'}", "clock.yaml")
-    status, out, _ = command("compare", path)
+    status, out, _ = command("compare", path, "--start-time", "2026-01-01T00:00Z")
     assert status == 1
     assert "['year'][1] = 1767225600" in out
     assert out.endswith("they differ in values\n")
