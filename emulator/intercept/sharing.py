@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
+from emulator.backends import versions
 from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit
 from emulator.hosts.one_core import spread_out
@@ -114,6 +115,9 @@ class SharedProcess(Patches):
         for name in ("stdout", "stderr"):
             self.set(sys, name, views.StreamOfEachRank(getattr(sys, name), name))
         self.set(type(distributed_c10d.GroupMember), "WORLD", views.DEFAULT_GROUP)
+        # torch 2.11 gives the process a fake CUDA guard that the calling thread frees as it ends.
+        if versions.release() < (2, 14):
+            self.set(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
         self.wrap(atexit, "register", _register_exit_handler)
         self.wrap(signal, "signal", _set_signal_handler)
         self.wrap(subprocess.Popen, "_execute_child", _on_all_cores)
