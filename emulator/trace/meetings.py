@@ -92,7 +92,9 @@ def discord(calls: Round) -> Hashable:
 def message_differences(send: Call, recv: Call) -> tuple[str, ...]:
     ours, theirs = send.signature, recv.signature
     found: tuple[str, ...] = ()
-    if ours.shapes != theirs.shapes or ours.dtype != theirs.dtype:
+    # One number cannot be laid out wrongly. torch's own pipelines send a scalar into shape [1].
+    is_alike = ours.shapes == theirs.shapes or {ours.shapes, theirs.shapes} == {((),), ((1,),)}
+    if not is_alike or ours.dtype != theirs.dtype:
         found = tuple(
             name for name in _OF_A_MESSAGE if ASPECTS[name](ours) != ASPECTS[name](theirs)
         )

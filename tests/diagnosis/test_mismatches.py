@@ -216,3 +216,11 @@ def test_ranks_that_disagree_about_the_world_are_named(claim, culprits, tmp_path
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=own, world_size=size)
 
     assert verdict(dryrank.run(program, 3)) == ("mismatch", "rank-mismatch", culprits)
+
+
+def test_a_scalar_may_be_received_as_one_element():
+    def program(rank):
+        return dist.recv(torch.zeros(1), 0) if rank else dist.send(torch.tensor(3.0), 1)
+
+    result = run(program)
+    assert (result.outcome, result.findings) == ("ok", [])
