@@ -40,4 +40,5 @@ class LongWay(Choices):
 def test_the_short_way_through_the_engine_changes_nothing_not_even_the_digest(scenario):
     trial = of_scenario(scenario | {"data": False}, Settings())
     long_way = run_trial(trial, choices=LongWay(trial.job.seed))
-    assert run_trial(trial).to_dict() == long_way.to_dict()
+    undated = {"start_time": None}
+    assert run_trial(trial).to_dict() | undated == long_way.to_dict() | undated
