@@ -61,6 +61,10 @@ def analyze(folder, *flags):
         details, version = loader.read_dir(options)
     finally:
         gc.enable()  # which it leaves off
+    if torch.__version__ < (2, 13):  # its analyzer knows only NCCL's names
+        for entry in (entry for dump in details.values() for entry in dump["entries"]):
+            name = entry["profiling_name"].replace("gloo:barrier", "nccl:all_reduce_barrier")
+            entry["profiling_name"] = name.replace("gloo:", "nccl:")
     found = builder.build_db(details, options, version).collectives
     return [it for it in found if it.missing_ranks or not it.pass_check]
 
