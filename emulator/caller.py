@@ -34,7 +34,7 @@ from emulator.hosts.measuring import measuring_ranks
 from emulator.hosts.output import Echo
 from emulator.intercept import rank as ranks
 from emulator.intercept import real_children, seams
-from emulator.intercept.file_times import FileTimes
+from emulator.intercept.file_clock import FileClock
 from emulator.intercept.gpus.seam import hand_over_gpus, outside_gpus
 from emulator.intercept.helpers import FEEDER, Helpers
 from emulator.intercept.patches import Patches
@@ -85,7 +85,7 @@ class _Run:
         self.tell = self._host.tell
         self.engine = Family(job, self._host, self._door.adopt, Choices(job.seed))
         self.parent = Rank(job, PARENT, self)
-        self.parent.part(FileTimes).watch_the_clock()
+        self.parent.part(FileClock).follow_the_rank()
         self.is_over = False
         self._error: BaseException | None = None
         self.thread = threading.Thread(target=self._serve, name="dryrank", daemon=True)

@@ -97,7 +97,8 @@ def find_crashes(history: History) -> Iterator[Finding]:
         else:
             text = "[was|were] then ended by the launcher"
             site = end.wait.site if end.wait else Site()
-            entries.append((rank, text if end.status is Status.KILLED else "then hung", site))
+            stuck = "had not ended at the wall limit" if history.trace.overdue else "then hung"
+            entries.append((rank, text if end.status is Status.KILLED else stuck, site))
     others = len(crashes) < len({rank for rank, _, _ in entries})
     yield Finding(
         "exception" if first.traceback or first.type == "SystemExit" else "died",

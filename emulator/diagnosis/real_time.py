@@ -36,8 +36,9 @@ def find_uneven_work(trace: Trace) -> Iterator[Finding]:
             Row((work.rank,), f"computed for {used} before it got to", work.site),
             Row((work.waiter,), "would have been waiting at", work.waiter_site),
         ),
-        "Computation takes no virtual time, so nothing timed out here. On a machine as fast as "
-        "this one it would. Spread the work, or wait for it in a group with a longer timeout.",
+        "Computation takes no virtual time, so nothing timed out here. If the work takes as long "
+        "on the real machine, it will. Spread the work, or wait for it in a group with a longer "
+        "timeout.",
         (),
         trace.duration,
     )

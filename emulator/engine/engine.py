@@ -71,6 +71,7 @@ class Engine:
         self._injections = Injections(
             world, lambda: (self._transport, self._streams), self._servers, self._kill
         )
+        self._assumed: dict[str, None] = {}
         self._lives: dict[Rank, simpy.Process] = {}
         self._alive = 0
         for rank in world.ranks:
@@ -182,7 +183,9 @@ class Engine:
                         yield world.pause(until - world.now)
                 case messages.Worked(duration):
                     world.workloads.add(rank.index, duration)
-                case messages.Started():
+                case messages.Assumed(text):
+                    self._assumed[text] = None
+                case messages.ChildStarted():
                     pass
                 case messages.Drop(op):
                     self._transport.drop(rank, op)
@@ -341,7 +344,7 @@ class Engine:
     def _close_the_books(self) -> None:
         world = self._world
         world.trace.duration = world.now
-        world.trace.assumptions = self._outside.assumptions()
+        world.trace.assumptions = [*self._assumed, *self._outside.assumptions()]
         world.trace.digest = world.digest.hex()
         read_the_inbox(self._job, world.trace)
         if self._job.gpus:

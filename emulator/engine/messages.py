@@ -29,10 +29,17 @@ class Worked(NamedTuple):
     duration: int
 
 
-class Started(NamedTuple):
-    """For the rank's host: it has started a process. 0 stands for whatever a shell may start."""
+class ChildStarted(NamedTuple):
+    """For the rank's host: it has started a process."""
 
-    pid: int
+    pid: int | None  # None for a shell's
+    mark: str  # by which its descendants are known
+
+
+class Assumed(NamedTuple):
+    """A notice, for a run that is not ok."""
+
+    text: str
 
 
 class Launch(NamedTuple):
@@ -295,7 +302,7 @@ class Review(NamedTuple):
 
 
 Note = (Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | Counted | Remark) | (
-    Started | Worked | Spawn | Signal | Trapping | Heeded | Stirred
+    Assumed | ChildStarted | Worked | Spawn | Signal | Trapping | Heeded | Stirred
 )
 Request = (
     Await | Sleep | Unparked | JoinGroup | Enrol | Connect | OpenStore | StoreCall | Inject | Exit

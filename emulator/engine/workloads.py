@@ -69,7 +69,11 @@ class Workloads:
         for call, lag, timeout in load.pending if self._latest else ():
             if call.ended is not None and not (call.error or call.was_buffered):
                 key = call.partner or (call.group, call.seq)
-                self._catch_up(rank, lag, key, call.site, timeout)
+                # Gloo times a message from the wait for it, and all else from its start.
+                is_timed_from_the_wait = call.partner and call.group.backend == "gloo"
+                self._catch_up(
+                    rank, load.lag if is_timed_from_the_wait else lag, key, call.site, timeout
+                )
         load.pending = [it for it in load.pending if it[0].ended is None]
         return load
 

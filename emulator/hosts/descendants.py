@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
+from emulator.engine.messages import ChildStarted
 from emulator.job import Job
+from emulator.startup.sitecustomize import ORIGIN
 from emulator.trace.records import Trace
 
 if TYPE_CHECKING:
@@ -26,15 +28,16 @@ class Descendants:
     def __init__(self) -> None:
         self.group: int | None = None  # the rank's process group, if it has one to itself
         self.are_possible = self.are_released = False
+        self._mark = ""
         self._children: list[psutil.Process] = []  # some of which may have left that group
 
-    def add(self, pid: int) -> None:
+    def add(self, started: ChildStarted) -> None:
         import psutil
 
-        self.are_possible = True
-        self._children = list(filter(_is_running, self._children))
+        self.are_possible, self._mark = True, started.mark
+        self._children = list(filter(is_running, self._children))
         with contextlib.suppress(psutil.Error):
-            self._children += [psutil.Process(pid)] if pid else []
+            self._children += [psutil.Process(started.pid)] if started.pid else []
 
     def names(self) -> list[str]:
         """Of those that are still running, without their own descendants."""
@@ -63,11 +66,11 @@ class Descendants:
     def _running(self) -> set[psutil.Process]:
         import psutil
 
-        found = {*self._children, *self._in_the_group()}
+        found = {*self._children, *self._in_the_group(), *marked_processes(self._mark)}
         for process in list(found):
             with contextlib.suppress(psutil.Error):
                 found.update(process.children(recursive=True))
-        return set(filter(_is_running, found))
+        return set(filter(is_running, found))
 
     def _in_the_group(self) -> Iterator[psutil.Process]:
         import psutil
@@ -96,7 +99,18 @@ def notices_of(of_the_finished: Iterable[Descendants]) -> list[str]:
     return [f"{NOTICE}: {listed}. {rule}"] * bool(names)
 
 
-def _is_running(process: psutil.Process) -> bool:
+def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psutil.Process]:
+    """Those that have inherited a rank's mark, wherever they have gone since."""
+    import psutil
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            is_marked = mark and process.environ().get(ORIGIN, "").startswith(mark)
+            if is_marked and all(it.pid != orphans_of for it in process.parents()):
+                yield process
+
+
+def is_running(process: psutil.Process) -> bool:
     import psutil
 
     try:

@@ -14,7 +14,7 @@ from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from emulator.backends.loans import Loan
-from emulator.engine.messages import Exit, Message, Post, Reply, Request, Started
+from emulator.engine.messages import ChildStarted, Exit, Message, Post, Reply, Request
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.channel import Channel
 from emulator.hosts.descendants import Descendants
@@ -99,8 +99,8 @@ class ProcessHost:
             if isinstance(message, Imported):
                 learn(message)
                 continue
-            if isinstance(message, Started):
-                self.descendants.add(message.pid)
+            if isinstance(message, ChildStarted):
+                self.descendants.add(message)
                 continue
             if isinstance(message, Post) and message.loan:
                 message = message._replace(loan=self._borrow(message.loan))

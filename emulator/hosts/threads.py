@@ -12,7 +12,7 @@ from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
 from emulator.engine.host import Ended
-from emulator.engine.messages import Exit, Message, Note, Reply, Request, Started
+from emulator.engine.messages import ChildStarted, Exit, Message, Note, Reply, Request
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.descendants import Descendants
 from emulator.hosts.one_core import reconsider, spread_out
@@ -71,7 +71,7 @@ class ThreadHost:
         self._is_late = False
 
     def tell(self, note: Note) -> None:
-        self.descendants.add(note.pid) if type(note) is Started else self._said.append(note)
+        self.descendants.add(note) if type(note) is ChildStarted else self._said.append(note)
 
     def ask(self, request: Request) -> Reply:
         if not self._stopped:

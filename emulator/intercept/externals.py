@@ -54,10 +54,8 @@ class Externals:
         """For a sleep of the program's own, which may be meant for something in real time."""
         awaited = list(filter(self._is_awaited, self._missing))
         self._missing, self._missing_before = {}, self._missing
-        if self._helpers.any_alive():
-            self._helpers.give_threads_time(to_seconds(duration))
-            awaited += self._helpers.children()
-        self._rank.sleep(duration, awaited)
+        self._helpers.give_threads_time(to_seconds(duration))
+        self._rank.sleep(duration, awaited + self._helpers.children())
 
     def _is_awaited(self, external: External) -> bool:
         miss, before = self._missing[external], self._missing_before.get(external)
@@ -129,6 +127,7 @@ def install(patches: Patches) -> None:
         (os, "stat"),
         (os, "lstat"),
         (os, "access"),
+        (os, "open"),
         (builtins, "open"),
         (io, "open"),
     ):

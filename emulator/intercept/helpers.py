@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing.process
 import os
-import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from emulator.engine.messages import External, ExternalKind
+from emulator.hosts.descendants import is_running, marked_processes
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, current
 from emulator.intercept.sites import is_on_stack
@@ -44,6 +43,8 @@ class Helpers:
         self._slept_at = -1
         self._helpers: list[_Helper] = []
         self._kills: list[Callable[[], object]] = []
+        self._joins: list[Callable[[], object]] = []
+        self.may_have_orphans = False  # a command has ended, and may have left others running
         self._time_given = 0.0
         self.threads: list[threading.Thread] = []
 
@@ -53,12 +54,33 @@ class Helpers:
             self._helpers.append(helper)
             self._time_given = 0.0
 
-    def kill_at_the_end(self, kill: Callable[[], object]) -> None:
+    def add_child(
+        self, pid: int, name: str, is_alive: Callable[[], bool], is_daemon: bool = False
+    ) -> None:
+        self.add(_Helper(is_alive, is_daemon, child=External(ExternalKind.CHILD, repr(name), pid)))
+
+    def add_process(self, pid: int) -> None:
+        """For one that has no object to poll."""
+        import psutil  # late, since most ranks start none
+
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            self.add_child(pid, process.name(), lambda: is_running(process))
+
+    def at_the_end(self, kill: Callable[[], object]) -> None:
         self._kills.append(kill)
+
+    def join_at_exit(self, join: Callable[[], object]) -> None:
+        if not is_on_stack("/concurrent/") and not is_on_stack(
+            _MANAGER
+        ):  # which end with their object
+            self._joins.append(join)
 
     def any_alive(self) -> bool:
         if self._helpers:
-            self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+            living = [helper for helper in self._helpers if helper.is_alive()]
+            self.may_have_orphans |= any(it.child for it in self._helpers if it not in living)
+            self._helpers = living
         return any(helper.thread not in _dormant for helper in self._helpers)
 
     def any_at_work(self) -> bool:
@@ -69,6 +91,12 @@ class Helpers:
         )
 
     def children(self) -> list[External]:
+        """Those that are running, and what a shell has left in the background."""
+        self.any_alive()
+        if self.may_have_orphans:
+            self.may_have_orphans = False
+            for process in marked_processes(self._rank.mark_of_children, orphans_of=os.getpid()):
+                self.add_process(process.pid)
         return [helper.child for helper in self._helpers if helper.child]
 
     def _running_threads(self) -> list[_Helper]:
@@ -90,11 +118,13 @@ class Helpers:
         while self._running_threads() and (left := until - monotonic()) > 0:
             sleep(min(left, _LOOK_EVERY))
 
-    def join_threads(self) -> None:
+    def join_all(self) -> None:
         """As the interpreter does when it exits."""
         for thread in self.threads:
             if not thread.daemon and not _serves_an_object(thread):
                 thread.join()
+        while self._joins:
+            self._joins.pop()()
 
     def threads_to_end(self) -> list[threading.Thread]:
         """A pool's or a queue's threads end with their object, which may be the caller's."""
@@ -156,31 +186,5 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
             helpers.add(_Helper(thread.is_alive, thread.daemon, thread))
 
 
-def _start_process(start: Callable[[Any], None], process: Any) -> None:
-    start(process)
-    if helpers := _helpers():
-        child = process._popen  # outlives Process.close(), and holds none of the arguments
-        external = External(ExternalKind.CHILD, repr(process.name), child.pid)
-        helpers.add(_Helper(lambda: child.poll() is None, process.daemon, child=external))
-        helpers.kill_at_the_end(lambda: (child.kill(), child.wait()))
-
-
-def _open_process(init: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
-    helpers = _helpers()
-    init(child, *args, **kwargs)
-    if helpers:
-        external = External(ExternalKind.CHILD, repr(_program_of(child.args)), child.pid)
-        helpers.add(_Helper(lambda: child.poll() is None, False, child=external))
-        helpers.kill_at_the_end(lambda: (child.kill(), child.wait()))
-
-
-def _program_of(command: Any) -> str:
-    """Its arguments may be secrets."""
-    first = command if isinstance(command, str | bytes | os.PathLike) else next(iter(command), "")
-    return os.path.basename(os.fsdecode(first).strip().partition(" ")[0])
-
-
 def install(patches: Patches) -> None:
     patches.wrap(threading.Thread, "start", _start_thread)
-    patches.wrap(multiprocessing.process.BaseProcess, "start", _start_process)
-    patches.wrap(subprocess.Popen, "__init__", _open_process)

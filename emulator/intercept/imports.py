@@ -16,12 +16,12 @@ _ModuleLock: Any = importlib._bootstrap._ModuleLockManager  # type: ignore[attr-
 def _begin(enter: Callable[[object], None], lock: object) -> None:
     enter(lock)
     if rank := driving():
-        rank.processor_time.__enter__()
+        rank.processor_time.paused().__enter__()
 
 
 def _end(leave: Callable[..., None], lock: object, *error: object) -> None:
     if rank := driving():
-        rank.processor_time.__exit__()
+        rank.processor_time.paused().__exit__()
     leave(lock, *error)
 
 

@@ -66,7 +66,7 @@ def _kernel(slot: Slot) -> Kernel:
             rank.refuse("a collective on a real GPU's tensors")
         if slot.name not in LAYOUTS:
             rank.refuse(f"the operator c10d::{slot.name}")
-        with rank.processor_time:
+        with rank.processor_time.paused():
             call = Invocation(slot.name, args, group, capture_site())
             issuer = _choose(rank, backends, call)
             if rank.job.rank_hash_seeds:

@@ -58,6 +58,9 @@ def _parking(
             began = rank.now, monotonic()
         blocked_on[thread] = args[0]
         try:
+            if rank and parked.releaser is not Releaser.OTHER_RANK:
+                with rank.processor_time.waiting_for_helpers():
+                    return block(*args, **kwargs)
             return block(*args, **kwargs)
         finally:
             del blocked_on[thread]

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import os
+
+from emulator.engine.messages import Assumed
 from emulator.intercept.rank import Rank
+from emulator.intercept.sites import capture_site
 from emulator.trace.units import MICROSECOND, MILLISECOND, SECOND
 
-_LEAST_COST, _MOST_COST = 16 * MICROSECOND, MILLISECOND
+_LEAST_COST, _MOST_COST = 16 * MICROSECOND, 250 * MICROSECOND
 _ROUNDS_AT_LEAST_COST = 50_000
 _LEAST_SLEEP = 10 * MILLISECOND
+_WORTH_A_NOTE = 500 * MILLISECOND
+_CHARGED = (
+    "The loop at {} keeps looking at the clock or the like, so dryrank assumed that it waits, and "
+    "charged virtual time for each round."
+)
 
 
 class Backoff:
@@ -38,8 +47,8 @@ class BusyLoop:
     """Charges the rounds of a loop that neither blocks nor communicates.
 
     The loop may be waiting for a time, or it may be counted work that only notes the time. Nothing
-    tells the two apart, so the cost grows slowly: enough to end the first, and too little to make
-    the second late.
+    tells the two apart, so the cost grows slowly. That ends the first, and the second takes
+    millions of rounds to outlast a usual timeout.
     """
 
     def __init__(self, rank: Rank, free_rounds: int = 1000) -> None:
@@ -64,4 +73,7 @@ class BusyLoop:
         if self._owed < _LEAST_SLEEP or self._owed < min(self._spent // 100, SECOND):
             return 0
         due, self._owed = self._owed, 0
+        if self._spent - due < _WORTH_A_NOTE <= self._spent and (frames := capture_site().frames):
+            place = f"{os.path.basename(frames[0].file)}:{frames[0].line}"
+            self._rank.line.tell(Assumed(_CHARGED.format(place)))
         return due

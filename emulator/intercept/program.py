@@ -19,7 +19,7 @@ from torch.distributed import distributed_c10d
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
 from emulator.intercept import stores
-from emulator.intercept.file_times import FileTimes
+from emulator.intercept.file_clock import FileClock
 from emulator.intercept.flights import finish_collectives
 from emulator.intercept.gpus.devices import gpus_here
 from emulator.intercept.gpus.seam import virtual_gpus
@@ -83,7 +83,7 @@ def _run(rank: Rank, program: Callable[[], object]) -> object:
     if injector := injector_of(rank):
         injector.start()
     if rank.is_emulated and not rank.job.runs_steps:
-        rank.part(FileTimes).watch_the_clock()
+        rank.part(FileClock).follow_the_rank()
         rank.processor_time.start()
     value = program()
     if injector:

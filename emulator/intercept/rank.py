@@ -181,6 +181,11 @@ class Rank:
         about = {"inbox": inbox_of(self.job), "rank": self.index, "time": self.now}
         return json.dumps(about | {"started_at": site.frames[:2] if site else ()})
 
+    @property
+    def mark_of_children(self) -> str:
+        """How every `origin` of this rank's begins, which its descendants have in a variable."""
+        return self.origin().partition('"time"')[0]
+
     def share(self, kind: type[T], owner: Rank) -> T:
         part = self._parts[kind] = owner.part(kind)
         return part
@@ -226,7 +231,7 @@ class Rank:
             self.alarm[1]()
 
     def _ask_the_engine(self, request: Request) -> messages.Reply:
-        with self.processor_time:
+        with self.processor_time.paused():
             self.flush()
             self.turns += 1
             return self.line.ask(request)

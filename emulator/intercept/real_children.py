@@ -58,7 +58,8 @@ def _system(system: Call, command: Any) -> Any:
         return system(command)
     variables = hook.variables(origin, os.environ.get("PYTHONPATH"))
     exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-    return system(f"export {exports}; {os.fsdecode(command)}")
+    # In a new shell, since others can see only the variables that a process has started with.
+    return system(f"export {exports}; exec /bin/sh -c {shlex.quote(os.fsdecode(command))}")
 
 
 def _spawn(spawn: Call, path: Any, argv: Any, env: Any, /, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from emulator.intercept import (
+    child_processes,
     clock,
     compiling,
     ddp_logging,
@@ -23,7 +24,6 @@ from emulator.intercept import (
     imports,
     kernels,
     meta_tensors,
-    outliving,
     parking,
     races,
     real_children,
@@ -54,9 +54,9 @@ _SEAMS = (
     real_children,  # before groups, to lie beneath it
     groups,
     helpers,
+    child_processes,
     imports,
     kernels,
-    outliving,
     meta_tensors,
     parking,
     races,

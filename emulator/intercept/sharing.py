@@ -59,7 +59,7 @@ def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _clean_up(rank: Rank) -> None:
-    rank.part(Helpers).join_threads()
+    rank.part(Helpers).join_all()
     for handler in reversed(rank.part(views.Private).exit_handlers):
         try:
             handler()

@@ -105,6 +105,18 @@ def test_one_long_sleep_gives_a_child_its_time_and_no_more(tmp_path, isolation, 
     assert 0 < sum(real_sleeps) < 60
 
 
+@pytest.mark.parametrize(
+    "start", [lambda it: os.system(it), lambda it: subprocess.run(it, shell=True)]
+)
+def test_what_a_shell_has_left_in_the_background_counts_as_a_child(start, tmp_path, isolation):
+    def program(rank):
+        start(f"(sleep 0.3; touch {tmp_path}/ready) &")
+        time.sleep(60)
+        return (tmp_path / "ready").exists()
+
+    assert values(program, 1, isolation=isolation) == [True]
+
+
 def test_a_child_that_is_at_work_may_be_polled_past_the_allowance():
     work = "import time\nwhile time.process_time() < 0.8: pass"
 

@@ -1,4 +1,5 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -61,6 +62,24 @@ def test_both_times_are_given_and_neither_enters_the_digest(isolation):
     used = [float(words[at + 1]) for at, word in enumerate(words) if word == "used"]
     assert used == pytest.approx([500, 100], abs=60)
     assert (idle.outcome, idle.digest) == ("ok", busy.digest)
+
+
+def test_work_that_overlaps_a_message_keeps_nobody_waiting():
+    def program(rank):
+        work = dist.irecv(torch.ones(1), 0) if rank else None
+        compute(0.3)
+        (work or dist.isend(torch.ones(1), 1)).wait()
+
+    assert values(program, timeout=TIMEOUT) == [None, None]
+
+
+def test_work_on_a_thread_counts_while_its_rank_waits_for_it():
+    def program(rank):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(compute, 0.4 * rank).result()
+        dist.barrier()
+
+    assert verdict(run(program, timeout=TIMEOUT)) == ("undecided", "uneven-work", [])
 
 
 def test_a_wait_in_a_patient_group_makes_up_for_it():

@@ -1,9 +1,11 @@
 """Children that a program leaves running."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -70,11 +72,12 @@ def test_a_child_of_a_finished_rank_serves_the_others(tmp_path, isolation):
     [
         lambda: subprocess.Popen("echo $$ > pid; sleep 60", shell=True, start_new_session=True),
         lambda: os.system("sleep 60 & echo $! > pid"),
+        lambda: os.system("setsid sleep 60 & echo $! > pid"),
     ],
-    ids=["in a session of its own", "through a shell that has ended"],
+    ids=["in a session of its own", "through a shell that has ended", "both"],
 )
-@pytest.mark.parametrize("end", [bool, os.abort])
-def test_one_that_has_left_its_rank_ends_too(start, end, tmp_path, monkeypatch):
+@pytest.mark.parametrize("end", [bool, lambda: os.abort()], ids=["finishes", "dies"])
+def test_one_that_has_left_its_rank_ends_too(start, end, tmp_path, monkeypatch, isolation):
     monkeypatch.chdir(tmp_path)
 
     def program(rank):
@@ -82,5 +85,18 @@ def test_one_that_has_left_its_rank_ends_too(start, end, tmp_path, monkeypatch):
         subprocess.run("until [ -s pid ]; do sleep 0.01; done", shell=True, check=True)
         end()
 
-    result = run(program, 1, isolation="process")
+    result = run(program, 1, isolation=isolation)
     assert (living(tmp_path / "pid"), len(result.notices)) == ([], end is bool)
+
+
+def test_a_process_that_is_no_daemon_is_joined_at_the_exit(tmp_path, isolation):
+    def save():
+        time.sleep(0.2)
+        (tmp_path / "saved").touch()
+
+    run(
+        lambda rank: multiprocessing.get_context("fork").Process(target=save).start(),
+        1,
+        isolation=isolation,
+    )
+    assert (tmp_path / "saved").exists()

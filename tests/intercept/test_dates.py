@@ -68,6 +68,47 @@ def test_a_file_ages_on_the_ranks_clock(start, tmp_path, isolation):
     assert values(program, isolation=isolation, start_time=start) == [expected] * 2
 
 
+def test_ages_stay_right_after_many_sleeps(tmp_path, isolation):
+    def program(rank):
+        for _ in range(100):
+            time.sleep(1)
+        for step in range(4):
+            if rank:
+                (tmp_path / str(step)).write_text("checkpoint")
+            time.sleep(2)
+            dist.barrier()
+        return [round(time.time() - os.path.getmtime(tmp_path / str(it))) for it in range(4)]
+
+    assert values(program, isolation=isolation) == [[8, 6, 4, 2]] * 2
+
+
+def test_a_files_time_lies_between_the_readings_round_its_write(tmp_path, isolation):
+    def program(rank):
+        times, path = [], tmp_path / str(rank)
+        for _ in range(20):
+            dist.barrier()
+            times.append(time.time())
+            torch.save(torch.ones(1), path)
+            after = time.time()
+            times += os.path.getmtime(path), after
+        return times == sorted(times)
+
+    assert values(program, isolation=isolation) == [True, True]
+
+
+def test_a_copy_keeps_its_sources_time_and_none_on_disk_is_virtual(tmp_path):
+    def program(rank):
+        time.sleep(7200)
+        (last := tmp_path / "last").touch()
+        time.sleep(7200)
+        best = shutil.copy2(last, tmp_path / "best")
+        return last.stat().st_mtime_ns - best.stat().st_mtime_ns
+
+    assert values(program, 1) == [0]
+    last, best = (os.path.getmtime(tmp_path / name) for name in ("last", "best"))
+    assert best == pytest.approx(last, abs=0.1)
+
+
 @pytest.mark.parametrize("start", [None, PAST])
 def test_files_keep_their_order_so_that_rotation_keeps_the_newest(start, tmp_path):
     (tmp_path / "0").touch()

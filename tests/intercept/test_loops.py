@@ -47,7 +47,9 @@ def test_a_timed_loop_takes_its_time(wait):
 
     in_time = run(program, args=(0.5,), timeout=0.7)
     assert (in_time.outcome, in_time.virtual_seconds) == ("ok", pytest.approx(0.5, abs=0.02))
-    assert verdict(run(program, args=(0.9,), timeout=0.7)) == ("timeout", "slow-rank", [1])
+    late = run(program, args=(0.9,), timeout=0.7)
+    assert verdict(late) == ("timeout", "slow-rank", [1])
+    assert "charged virtual time" in late.notices[0]
 
 
 def test_a_timed_loop_goes_round_equally_often_however_slow_it_is():

@@ -30,7 +30,7 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     thread, index = gpus.thread, first_tag(args)
     before, thread.differentiating_on = thread.differentiating_on, index
     try:
-        with contextlib.nullcontext() if index is None else gpus.rank.processor_time:
+        with contextlib.nullcontext() if index is None else gpus.rank.processor_time.paused():
             gradients = seeing_gpus(run, *args, **kwargs)
     finally:
         thread.differentiating_on = before

@@ -101,7 +101,7 @@ def run_on(gpus: Gpus, index: int, call: Call, args: Args, kwargs: Kwargs) -> An
     try:
         if _is_autocasting():
             func = functools.partial(autocast.run, func, call.name)
-        with gpus.rank.processor_time:  # it stands in for the GPU's
+        with gpus.rank.processor_time.paused():  # it stands in for the GPU's
             if not call.is_random:
                 return func(*args, **kwargs)
             with generator_for(gpus, index, kwargs).drawing():
