@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from dryrank import options, trials
 from dryrank.execution import run_trial
 from dryrank.exploring.exploration import Exploration, has_a_failing_run
-from dryrank.outputs import Kind, Output, check_outputs, files_read_by
+from dryrank.file_kinds import Kind
+from dryrank.outputs import YAML, Output, check_outputs, files_read_by
 from dryrank.result import Result
 from dryrank.targets import find_script, is_scenario_or_folder
 from emulator.dates import read_start_time
@@ -232,7 +233,7 @@ def import_dumps(
         raise InputError(f"`dumps` must be a path or a list of paths, not {dumps!r}")
     found = diagnose_dumps([os.fspath(path) for path in paths], options.silenced_codes(ignore))
     if scenario is not None:
-        check_outputs([Output("`scenario`", scenario, Kind.SCENARIO)], found.files)
+        check_outputs([Output("`scenario`", scenario, Kind.SCENARIO, YAML)], found.files)
         found.save_scenario(os.fspath(scenario))
     return found.result
 

@@ -13,7 +13,7 @@ from emulator.errors import InputError
 Content = bytes | Iterable[bytes]
 
 
-def _own_stream(status: os.stat_result) -> int | None:
+def own_stream(status: os.stat_result) -> int | None:
     """Stdout or stderr, if the shell has sent it to this file."""
     for fd in (1, 2):
         with contextlib.suppress(OSError):
@@ -26,7 +26,7 @@ def write_atomically(path: str | os.PathLike[str], data: Content) -> None:
     """A file that is replaced keeps its mode, and its owner where that is allowed."""
     pieces = [data] if isinstance(data, bytes) else data
     old = os.stat(path) if os.path.exists(path) else None
-    stream = old and _own_stream(old)
+    stream = old and own_stream(old)
     if stream or (old and not stat.S_ISREG(old.st_mode)):
         with open(os.dup(stream) if stream else path, "wb") as file:
             file.writelines(pieces)

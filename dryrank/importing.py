@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dryrank.file_kinds import sealed
 from dryrank.files import write_for_the_user
-from dryrank.outputs import sealed
 from dryrank.report import unexpected
 from dryrank.result import RankResult, Result, publish
 from emulator.diagnosis.diagnose import Diagnosis, diagnose

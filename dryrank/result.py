@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from dryrank import layout, report
 from dryrank.files import Content, write_for_the_user
+from dryrank.outputs import HTML, JSON, check_outputs
 from dryrank.outputs import Output as OutputFile
-from dryrank.outputs import check_outputs
 from dryrank.result_format import as_json, export_result
 from dryrank.trace_format import export_trace
 from emulator.dates import write_start_time
@@ -208,7 +208,7 @@ class Result(_Record):
         """Write the page that `--html` writes."""
         from dryrank.viewing.page import render_page
 
-        _save(path, render_page(self.to_dict()))
+        _save(path, render_page(self.to_dict()), HTML)
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
         """Write the trace that `--perfetto` writes."""
@@ -223,8 +223,8 @@ class Result(_Record):
         write_dumps(self._trace, os.fspath(folder))
 
 
-def _save(path: str | os.PathLike[str], data: Content) -> None:
-    check_outputs([OutputFile("saving", path)])
+def _save(path: str | os.PathLike[str], data: Content, suffixes: tuple[str, ...] = JSON) -> None:
+    check_outputs([OutputFile("saving", path, suffixes=suffixes)])
     write_for_the_user(os.fspath(path), data)
 
 

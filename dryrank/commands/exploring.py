@@ -15,7 +15,7 @@ from typing import Any
 
 from dryrank.commands import junit, request
 from dryrank.commands.judging import Judgement
-from dryrank.commands.outputs import check_output_options
+from dryrank.commands.outputs import check_output_options, sparing_the_programs_files
 from dryrank.commands.reporting import write_result_files
 from dryrank.commands.suite import Entry, exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus, say, write
@@ -39,13 +39,14 @@ def explore(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     with _progress_bar(effort.budget) as progress:
         exploration, was_interrupted = starting.explore(subject, effort, progress)
     say(text := "interrupted\n\n" * was_interrupted + str(exploration))
-    if has_a_failing_run(exploration):
-        _keep(exploration, parsed.save, argv)
     summary = "ok" if exploration.passed else text.partition("\n")[0]
     judgement = Judgement(
         exploration.passed, summary, text, exploration.to_dict, exploration.result
     )
-    write_outputs(parsed, subject.trial.name, judgement, monotonic() - began)
+    with sparing_the_programs_files(parsed):
+        if has_a_failing_run(exploration):
+            _keep(exploration, parsed.save, argv)
+        write_outputs(parsed, subject.trial.name, judgement, monotonic() - began)
     if was_interrupted:
         return ExitStatus.INTERRUPTED
     return exit_status(standing_of(exploration.passed, exploration.result))

@@ -9,13 +9,13 @@ import sys
 
 from dryrank.commands.outputs import check_output_options
 from dryrank.commands.terminal import ExitStatus, say, write
+from dryrank.file_kinds import sealed
 from dryrank.files import write_for_the_user
 from dryrank.fitting import nccl_tests
 from dryrank.fitting.machine import Fitted, fit_machine
 from dryrank.fitting.measurements import Measurement
 from dryrank.fitting.results import read_hardware_result
 from dryrank.options import one_of
-from dryrank.outputs import sealed
 from emulator.errors import InputError
 from emulator.scenario import cluster
 

@@ -11,7 +11,7 @@ from dryrank.commands.dumping import leave_dumps
 from dryrank.commands.echoing import echo_for, say_after_the_ranks
 from dryrank.commands.exploring import write_outputs
 from dryrank.commands.judging import Judgement
-from dryrank.commands.outputs import check_output_options
+from dryrank.commands.outputs import check_output_options, sparing_the_programs_files
 from dryrank.commands.suite import exit_status, standing_of
 from dryrank.commands.terminal import ExitStatus
 from dryrank.exploring import recording, replaying, twice
@@ -28,7 +28,7 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
         subject = saved.subject(replaying.Given(start_time=read_start_time(parsed.start_time)))
         inputs = files_read_by(subject.trial)
     check_output_options(parsed, inputs)  # --save may replace the file that is replayed
-    target, began = parsed.save and Path(parsed.save).resolve(), monotonic()
+    began = monotonic()
     with saved.in_its_folder():
         echo = echo_for(subject.trial)
         if hardware is not None:
@@ -39,12 +39,14 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
                 result = twice.checked(subject, replayed.runs[-1], replayed.result)
                 replayed = replayed._replace(result=result)
             result, text = replayed.result, replaying.describe(replayed)
-            if target:
+    with sparing_the_programs_files(parsed):
+        if target := parsed.save and Path(parsed.save).resolve():
+            with saved.in_its_folder():
                 notes = recording.save(target, subject, replayed.runs, result)
-                text += "".join(f"\n\nnote: {it}" for it in notes)
-    say_after_the_ranks(text, result, echo)
-    summary = result.unmet[0] if result.unmet else result.outcome
-    judgement = Judgement(result.passed, summary, text, result.to_dict, result)
-    write_outputs(parsed, parsed.file, judgement, monotonic() - began)
-    leave_dumps(parsed, result)
+            text += "".join(f"\n\nnote: {it}" for it in notes)
+        say_after_the_ranks(text, result, echo)
+        summary = result.unmet[0] if result.unmet else result.outcome
+        judgement = Judgement(result.passed, summary, text, result.to_dict, result)
+        write_outputs(parsed, parsed.file, judgement, monotonic() - began)
+        leave_dumps(parsed, result)
     return exit_status(standing_of(result.passed, result))

@@ -12,7 +12,7 @@ from dryrank import options
 from dryrank.commands import judging, junit, request, suite
 from dryrank.commands.dumping import leave_dumps
 from dryrank.commands.echoing import echo_for, say_after_the_ranks
-from dryrank.commands.outputs import check_output_options
+from dryrank.commands.outputs import check_output_options, sparing_the_programs_files
 from dryrank.commands.reporting import write_result_files
 from dryrank.commands.suite import Entry, Standing
 from dryrank.commands.terminal import ExitStatus, say, show
@@ -63,7 +63,8 @@ def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
         if entries and trial is None:
             show(suite.sum_up(entries, monotonic() - began))
         if entries:
-            _save(parsed, entries, is_suite=trial is None)
+            with sparing_the_programs_files(parsed):
+                _save(parsed, entries, is_suite=trial is None)
     return suite.exit_status(*(entry.standing for entry in entries))
 
 

@@ -18,7 +18,7 @@ from dryrank import trials
 from dryrank.api import keep_warm
 from dryrank.commands.judging import Judge, Judgement
 from dryrank.commands.terminal import ExitStatus, show, write
-from dryrank.outputs import Kind, kind_of
+from dryrank.file_kinds import is_a_report_or_replay
 from dryrank.report import printable
 from dryrank.result import FORMAT, Result
 from dryrank.targets import SCENARIO_SUFFIXES
@@ -85,7 +85,7 @@ def _is_other_json(path: Path) -> bool:
     """Results, settings and schemas often lie beside scenarios."""
     if path.suffix.lower() != ".json" or not (path.is_file() and os.access(path, os.R_OK)):
         return False
-    if kind_of(path) in (Kind.REPORT, Kind.REPLAY):
+    if is_a_report_or_replay(path):
         return True
     with path.open("rb") as file:
         text = file.read(limits.FILE_BYTES).replace(b"\0", b"")

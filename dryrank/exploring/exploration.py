@@ -8,7 +8,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dryrank.outputs import Kind, Output, check_outputs, files_read_by
+from dryrank.file_kinds import Kind
+from dryrank.outputs import Output, check_outputs, files_read_by
 from dryrank.report import shorten
 from dryrank.result import Finding, Location, Result
 from emulator.errors import InputError

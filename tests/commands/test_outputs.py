@@ -39,6 +39,10 @@ def project(script, command):
     script("#!/bin/sh\necho\n", "launch")
     script("world: 1\nscript: ../job\n", "scripted/s.yaml")
     script("1,2\n", "data.csv")
+    script('{"format": 1, "name": "mine", "lr": 1}', "conf.json")
+    script('{"lr": 1 // "high"\n "x": [}', "commented.json")
+    script("<project/>", "pom.xml")
+    script("<!doctype html>\n<title>Mine</title>", "index.html")
     script(LOG, "all_reduce.log")
     os.symlink("train.py", "soft.json")
     os.link("job", "hard.json")
@@ -50,16 +54,24 @@ def contents():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+FOREIGN = "a document that dryrank did not write"
 REFUSED = {
+    "run s.yaml --json conf.json": FOREIGN,
+    "run s.yaml --json commented.json": FOREIGN,
+    "run s.yaml --junit pom.xml": FOREIGN,
+    "run s.yaml --html index.html": FOREIGN,
+    "run s.yaml --json data.csv": "a file that is no earlier output",
+    "run s.yaml --json job": "a script",
+    "run s.yaml --json hard.json": "a script",
     "run s.yaml --json s.yaml": "the input",
     "run s.yaml --html ./suite/../s.yaml": "the input",
     "run --junit suite/a.yaml suite/b.yaml": "a scenario",
     "run suite --perfetto suite/b.yaml": "the input",
     "run scripted --json job": "the input",
     "run s.yaml --json s.json": "a scenario",
-    "run s.yaml --json broken.yaml": "a scenario",
+    "run s.yaml --json broken.yaml": FOREIGN,
     "run s.yaml --json wide.txt": "a scenario",
-    "run s.yaml --json settings.yml": "a YAML file",
+    "run s.yaml --json settings.yml": FOREIGN,
     "run s.yaml --json machine.cfg": "a cluster file",
     "run s.yaml --json soft.json": "a script",
     "run s.yaml --json launch": "a script",
@@ -127,6 +139,27 @@ def test_an_earlier_output_is_replaced_and_keeps_its_mode(project, command):
         os.utime(file, (0, 0))
         assert command(*line.split())[0] == first != 2, line
         assert (stat.S_IMODE(os.stat(file).st_mode), os.stat(file).st_mtime > 0) == (0o640, True)
+
+
+def test_an_output_that_was_cut_off_is_replaced(script, command):
+    line = "run", script(FINE, "s.yaml"), "--json", "r.json"
+    command(*line)
+    whole = Path("r.json").read_text()
+    for length in (0, 1, 12, 30, len(whole) // 2):
+        Path("r.json").write_text(whole[:length])
+        assert command(*line)[0] == 0, length
+        assert json.loads(Path("r.json").read_text())["outcome"] == "ok"
+
+
+@pytest.mark.usefixtures("warm")
+@pytest.mark.parametrize("line", ["run --json", "explore --workers=1 --runs=1 --save"])
+def test_a_file_that_the_run_wrote_is_kept_and_so_is_the_output(script, command, line):
+    script("open('ck.pt', 'w').write('weights'); raise KeyError", "train.py")
+    status, _, err = command(*line.split(), "ck.pt", "--junit", "j.xml", "-n", "1", "train.py")
+    assert (status, Path("ck.pt").read_text()) == (2, "weights")
+    assert "it went to ck.dryrank-1.pt" in err
+    assert json.loads(Path("ck.dryrank-1.pt").read_text())
+    assert "KeyError" in Path("j.xml").read_text()
 
 
 def test_a_written_scenario_is_the_users_own_once_it_is_edited(project, command):
