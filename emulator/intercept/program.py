@@ -24,6 +24,7 @@ from emulator.intercept.flights import finish_collectives
 from emulator.intercept.gpus.devices import gpus_here
 from emulator.intercept.gpus.seam import virtual_gpus
 from emulator.intercept.injector import injector_of
+from emulator.intercept.meta_tensors import note_a_missing_kernel
 from emulator.intercept.operation_faults import OperationFaults
 from emulator.intercept.rank import Rank
 from emulator.intercept.sites import describe, floor
@@ -65,6 +66,7 @@ def _run_to_the_end(
     except SystemExit as exit:
         last = Exit(_exit_error(exit))
     except BaseException as error:
+        note_a_missing_kernel(error)
         last = Exit(describe(error))
         clean_up()  # in here, so that a collective in an exit handler knows of the exception
         rank.flush()
