@@ -37,7 +37,7 @@ _NEEDS = {
         r"|has not been compiled with cu\w+|torch\._C\.\w+ is not supported on this platform"
     ),
 }
-# Python code sees the virtual device, and fails an assertion. Native code sees the CPU.
+# Native code sees the CPU. Python code sees the virtual device, so from there these are true.
 _IN_NATIVE_CODE = (
     r"must be (a CUDA tensor|on CUDA)|Expected \S+\.is_cuda\(\) to be true"
     r"|have to be cuda dense|only available on CUDA|^CUDA is not available$"
@@ -46,11 +46,11 @@ _IN_NATIVE_CODE = (
 
 
 def what_is_missing(error: Error) -> str | None:
-    for message in (error.message, *error.causes):
+    for message in (error.message, *error.restates):
         for need, pattern in _NEEDS.items():
             if found := re.search(pattern, message):
                 return f'{need} ("{found[0]}")'
-    is_native = error.type in ("RuntimeError", "NotImplementedError")
+    is_native = error.type in ("RuntimeError", "NotImplementedError") and not error.is_from_python
     if is_native and (found := re.search(_IN_NATIVE_CODE, error.message)):
         return f'native code that needs a real GPU ("{found[0]}")'
     return None

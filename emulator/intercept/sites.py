@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -113,16 +114,45 @@ def describe(error: BaseException, brief: bool = False) -> Error:
     entries = traceback.walk_tb(error.__traceback__)
     stack = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
     described = Error(type(error).__name__, _message(error), user_frames(reversed(stack)))
+    described = described._replace(is_from_python=_raising_frame(error) is not None)
     if brief:
         return described
-    causes = []
+    chain = _chain(error, lambda link: link.__cause__ or link.__context__)
+    return described._replace(
+        causes=tuple(getattr(it, "dryrank_cause", None) or _message(it) for it in chain),
+        traceback=_format(error),
+        restates=tuple(map(_message, _chain(error, _restated)))[1:],
+    )
+
+
+def _chain(
+    error: BaseException | None, follow: Callable[[BaseException], BaseException | None]
+) -> Iterator[BaseException]:
     seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        causes.append(getattr(link, "dryrank_cause", None) or _message(link))
-        link = link.__cause__ or link.__context__
-    return described._replace(causes=tuple(causes), traceback=_format(error))
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = follow(error)
+
+
+def _raising_frame(error: BaseException) -> FrameType | None:
+    """That of the `raise` statement, if one outside dryrank made the error."""
+    if (entry := error.__traceback__) is None:
+        return None
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    code = entry.tb_frame.f_code
+    is_a_raise = dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+    return entry.tb_frame if is_a_raise and origin(code.co_filename) is not Origin.DRYRANK else None
+
+
+def _restated(error: BaseException) -> BaseException | None:
+    """A handler that itself raises or exits reports what it caught. One that fails does not."""
+    caught = error.__context__
+    if error.__cause__ or caught is None or caught.__traceback__ is None:
+        return error.__cause__
+    is_by_the_handler = _raising_frame(error) is caught.__traceback__.tb_frame
+    return caught if is_by_the_handler or isinstance(error, SystemExit) else None
 
 
 def _message(error: BaseException) -> str:

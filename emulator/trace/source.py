@@ -25,6 +25,8 @@ class Error(NamedTuple):
     frames: tuple[Frame, ...] = ()
     causes: tuple[str, ...] = ()  # messages of the exceptions that led to this one
     traceback: str = ""  # empty when the process just ended
+    restates: tuple[str, ...] = ()  # those of the causes that it was raised on purpose to report
+    is_from_python: bool = False  # a `raise` statement outside dryrank, and not native code
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type

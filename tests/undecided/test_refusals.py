@@ -2,8 +2,10 @@
 
 import _thread
 import ctypes
+import os
 import queue
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -69,6 +71,38 @@ def test_what_needs_a_real_gpu_is_no_crash(need, tmp_path):
 def test_without_virtual_gpus_a_missing_driver_is_the_programs_own(tmp_path):
     result = run(lambda rank: NEEDS["the NVIDIA driver"](tmp_path), 1, gpus=0)
     assert verdict(result) == ("crash", "exception", [0])
+
+
+def own_check(folder):
+    if not torch.ones(1).is_cuda:
+        raise RuntimeError("input must be a CUDA tensor")
+
+
+def without_the_tool(handle):
+    def program(folder):
+        try:
+            subprocess.run([folder / "nvidia-smi"])
+        except FileNotFoundError:
+            if handle is None:
+                raise RuntimeError("this needs a GPU") from None
+            handle()
+
+    return program
+
+
+FAILURES = {
+    "own check": (own_check, "crash"),
+    "native check": (lambda _: torch._assert_async(torch.zeros(1), "must be on CUDA"), "undecided"),
+    "typo in a handler": (without_the_tool(lambda: {}["typo"]), "crash"),
+    "error below a handler": (without_the_tool(lambda: os.environ["TYPO"]), "crash"),
+    "handler that raises": (without_the_tool(None), "undecided"),
+    "handler that exits": (without_the_tool(lambda: sys.exit("no GPU")), "undecided"),
+}
+
+
+@pytest.mark.parametrize(("fail", "outcome"), FAILURES.values(), ids=FAILURES)
+def test_the_programs_own_bug_is_not_put_down_to_a_missing_gpu(fail, outcome, tmp_path):
+    assert run(lambda rank: fail(tmp_path), 1, backend="nccl").outcome == outcome
 
 
 def test_a_fault_may_raise_a_drivers_error():
