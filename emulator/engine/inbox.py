@@ -49,7 +49,10 @@ def take_reports(job: Job) -> list[dict[str, Any]]:
 
 def read_the_inbox(job: Job, trace: Trace) -> None:
     """Each report counts from the moment at which its process was started."""
-    for report in take_reports(job):
+    reports = take_reports(job)
+    running = {it["worker"] for it in reports if "worker" in it}
+    running -= {it.get("ended") for it in reports}
+    for report in reports:
         rank, size = report["rank"], report.get("size", 0)
         site, started_at = _site(report["stack"]), _site(report["started_at"])
         start = ("a real process", started_at) if started_at.frames else None
@@ -63,7 +66,7 @@ def read_the_inbox(job: Job, trace: Trace) -> None:
             continue  # the job's ranks are the emulated ones
         elif size > 1 or (size and job.is_script and job.world == 1 and not trace.groups):
             hazard = Hazard("unseen-ranks", f"a real process group of {size}", site, start)
-        elif report.get("is_a_worker") and job.is_script and not trace.groups:
+        elif report.get("worker") in running and job.is_script and not trace.groups:
             hazard = Hazard("unseen-ranks", "real processes that are each given a rank", site)
         else:
             continue

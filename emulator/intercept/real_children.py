@@ -24,10 +24,12 @@ Call = Callable[..., Any]
 
 _processes: Any = multiprocessing.process
 _opened: list[subprocess.Popen[Any]] = []
+_workers: dict[int, str] = {}  # the origin of each child that was given a rank, by its pid
 
 
 def forget_earlier_children() -> None:
     _opened.clear()
+    _workers.clear()
 
 
 def _starter() -> Rank | None:
@@ -40,7 +42,8 @@ def _origin() -> str | None:
 
 
 def _names_another_rank(env: Mapping[Any, Any]) -> bool:
-    return any(env.get(name) not in (None, os.environ.get(name)) for name in ("RANK", "LOCAL_RANK"))
+    given = ((name, os.fsdecode(env.get(name, ""))) for name in ("RANK", "LOCAL_RANK"))
+    return any(value.isdecimal() and value != os.environ.get(name) for name, value in given)
 
 
 def _open(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -49,8 +52,17 @@ def _open(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
         return
     hook.open_with_hook(origin, init, child, *args, **kwargs)
     if _names_another_rank(kwargs.get("env") or {}):  # it may join only once the run is over
-        hook.report(origin, is_a_worker=True)
+        _workers[child.pid] = origin
+        hook.report(origin, worker=child.pid)
     _opened[:] = [*(it for it in _opened if it.returncode is None), child]
+
+
+def _wait(wait: Call, child: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Once a child has ended, the hook has told all that it did, and its variables say nothing."""
+    status = wait(child, *args, **kwargs)
+    if status is not None and (origin := _workers.pop(child.pid, None)):
+        hook.report(origin, ended=child.pid)
+    return status
 
 
 def _system(system: Call, command: Any) -> Any:
@@ -127,6 +139,8 @@ def _new_group(create: Call, /, *args: Any, **kwargs: Any) -> Any:
 def install(patches: Patches) -> None:
     patches.callback(forget_earlier_children)
     patches.wrap(subprocess.Popen, "__init__", _open)
+    for name in ("wait", "poll"):
+        patches.wrap(subprocess.Popen, name, _wait)
     patches.wrap(multiprocessing.util, "spawnv_passfds", _inheriting)
     patches.wrap(os, "system", _system)
     patches.wrap(os, "execv", _execv)

@@ -81,6 +81,20 @@ def test_a_launcher_that_does_not_wait_for_its_workers_is_undecided(script):
     assert verdict(dryrank.run(script(source), 1)) == ESCAPED
 
 
+@pytest.mark.usefixtures("warm")
+def test_a_helpers_variables_are_no_escape(script):
+    source = """
+        import subprocess
+        subprocess.run(["true"], env={"RANK": "1"})
+        subprocess.Popen(["true"], env={"LOCAL_RANK": "-1"})
+        polled = subprocess.Popen(["true"], env={"LOCAL_RANK": "3"})
+        while polled.poll() is None:
+            pass
+    """
+    result = dryrank.run(script(source), 2)
+    assert (result.outcome, result.findings) == ("ok", [])
+
+
 def through_a_launcher(argv):
     launcher = "import subprocess, sys; subprocess.run(sys.argv[1:], env={})"
     subprocess.run([sys.executable, "-c", launcher, *argv], env={})
