@@ -15,7 +15,7 @@ from emulator.scenario import document
 
 _BYTES_READ = 1 << 20  # no scenario is larger
 _SCRIPT_SUFFIXES = (".py", ".pyw", ".ipynb", ".sh", ".bash", ".sbatch", ".slurm")
-_CODE = ast.Import, ast.ImportFrom, ast.Call, ast.Assign, ast.FunctionDef
+_CODE = ast.Import, ast.ImportFrom, ast.Call, ast.FunctionDef
 YAML_SUFFIXES = (".yaml", ".yml")
 # How a result, a comparison, a suite's results, a Perfetto trace, JUnit XML and a page begin.
 _REPORT = re.compile(
