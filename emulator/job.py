@@ -57,6 +57,7 @@ class Function:
     takes_store: bool = False  # the one under the default group, as its second argument
     is_steps: bool = False  # of a scenario
     preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
+    packs_module_state: bool = False  # `call` does so itself when it is pickled
 
     @property
     def namespace(self) -> dict[str, Any]:

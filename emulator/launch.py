@@ -21,8 +21,7 @@ from emulator.engine.family import Family
 from emulator.engine.generation import Generation
 from emulator.errors import InputError, MachineError
 from emulator.folders import temporary_folder
-from emulator.hosts import child, torch_imports
-from emulator.hosts.active_mocks import with_active_patches
+from emulator.hosts import child, open_files, torch_imports
 from emulator.hosts.adopted import Door
 from emulator.hosts.descendants import Descendants, release_or_report
 from emulator.hosts.generators import GeneratorHost
@@ -165,6 +164,8 @@ def _threads(job: Job, echo: Echo | None) -> Iterator[Hosts]:
 @contextlib.contextmanager
 def _processes(job: Job, echo: Echo | None) -> Iterator[Hosts]:
     hosts: list[ProcessHost] = []
+    if isinstance(job.program, Function):
+        open_files.find()  # before the run opens its own
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(temporary_folder())
         stack.enter_context(measuring_ranks(folder))
@@ -218,6 +219,7 @@ def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> Non
     torch_imports.import_here(torch_imports.expected_of(job.program))
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
+    child.flush_inherited_files()
     with open_seams(*_namespaces(job)) as patches:
         keep_to_one_thread(patches)
         callers_threads.install(patches)
@@ -255,8 +257,6 @@ def _spawn(
 ) -> None:
     """From fork servers, or where there is no fork from an interpreter for each rank."""
     data, fork = pickled(job), can_fork()
-    if not (job.is_script or job.runs_steps):
-        data = with_active_patches(data)
     preloads = preloads_of(job.program)
     starts = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     pool, stays = stack.enter_context(pool_for_a_run()), not fork and is_keeping_warm()
@@ -319,10 +319,11 @@ def _hash_seeds(job: Job) -> list[str]:
 def pickled(job: Job) -> bytes:
     if isinstance(job.program, Script):
         return pickle.dumps(job)
-    from emulator.hosts import shipping
+    from emulator.hosts import module_state, shipping
 
+    needs_state = not (job.runs_steps or job.program.packs_module_state)
     try:
-        return shipping.dumps(job)
+        return module_state.dumps(job) if needs_state else shipping.dumps(job)
     except InputError:
         raise
     except Exception as error:

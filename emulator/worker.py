@@ -13,6 +13,7 @@ from typing import Any
 
 from emulator.engine.host import Line
 from emulator.engine.messages import Exit
+from emulator.hosts import overlay
 from emulator.hosts.adopted import semaphore_prefix
 from emulator.hosts.child import Guest
 from emulator.hosts.server import Spawn, serve
@@ -46,6 +47,7 @@ def guest(load_job: Callable[[], Job], index: int) -> Guest:
         def clean_up() -> None:
             exit_handlers(isinstance(job.program, Script))
 
+        overlay.report_refusal = rank.refuse
         with Patches() as patches:
             if job.spawning:
                 process: Any = multiprocessing.current_process()

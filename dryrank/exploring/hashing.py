@@ -23,7 +23,6 @@ from emulator.diagnosis.findings import Finding, Row
 from emulator.errors import InputError
 from emulator.explore.receipts import Array, Place
 from emulator.explore.shrinking import Case
-from emulator.hosts.active_mocks import active_patches
 from emulator.job import Isolation, Job
 
 # Each costs an interpreter. With so many, a set of two comes in both orders 49 times in 50.
@@ -40,10 +39,8 @@ def can_vary(job: Job) -> bool:
     return has_interpreters and min(job.world, job.hash_seeds) > 1 and not launch.fixed_hash_seed()
 
 
-def obstacle(job: Job) -> str | None:
+def why_it_cannot_be_sent(job: Job) -> str | None:
     """What keeps a function from running in a new interpreter."""
-    if not job.is_script and active_patches():
-        return "what `mock.patch` has replaced might be the real thing in a new interpreter"
     try:
         launch.pickled(job)
     except InputError as error:
@@ -51,8 +48,8 @@ def obstacle(job: Job) -> str | None:
     return None
 
 
-def not_varied(obstacle: str) -> str:
-    return f"The ranks' string-hash seeds were not varied, as {obstacle.rstrip('.')}."
+def not_varied(reason: str) -> str:
+    return f"The ranks' string-hash seeds were not varied, as {reason.rstrip('.')}."
 
 
 def seeds_of(job: Job) -> list[int]:
@@ -91,10 +88,10 @@ class HashComparer(Comparer):
     def controls(self) -> Controls:
         return Controls(self.subject, self.plain)
 
-    def obstacle(self, run: Run, usual: Run) -> str | None:
-        """A function may need what only its caller has, such as a global that it has set."""
+    def why_it_fails_anyway(self, run: Run, usual: Run) -> str | None:
+        """A function may need what only its caller has, such as an open connection."""
         if _has_another_outcome(run, usual) and all(it.flaw for it in self.controls):
-            headline = str(self.plain.result).partition("\n")[0]
+            headline = " ".join(str(self.plain.result).partition("\n\n")[0].split())
             return f"the program fails in a new interpreter with any seed ({headline})"
         return None
 
@@ -119,7 +116,18 @@ class HashComparer(Comparer):
         while not self.noise.issuperset(parts) and (control := next(controls, None)):
             self.learn_noise(self.plain, control)
         parts = [part for part in parts if part not in self.noise]
+        if self._are_values_dealt_in_set_order():
+            parts = list(filter(_is_keyed, parts))
         return Race(run, run, parts) if parts else None
+
+    def _are_values_dealt_in_set_order(self) -> bool:
+        """Whether a line gets the same numbers with any one seed, but under other keys.
+
+        Ranks may each draw random numbers as they go through a set. A sum for one key then pairs
+        other draws where their seeds differ, though the ranks agree on the key.
+        """
+        places = (part.path[0] for part in self.noise if _is_keyed(part))
+        return any(Part(it.rank, _RECEIVED, (it.unnamed(),)) not in self.noise for it in places)
 
     def confirm(self, race: Race) -> Race | None:
         for _ in range(_REPEATS):
@@ -141,6 +149,10 @@ class HashComparer(Comparer):
             tuple(rank for rank, seed in enumerate(seeds) if seed != seeds[0]),
             0,
         )
+
+
+def _is_keyed(part: Part) -> bool:
+    return part.aspect == _RECEIVED and bool(part.path[0].name.keys)
 
 
 def _has_another_outcome(run: Run, usual: Run) -> bool:

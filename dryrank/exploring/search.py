@@ -203,8 +203,8 @@ class Search:
         if not hashing.can_vary(job := self.subject.trial.job):
             return []
         cases = hashing.cases_of(job)[: self.effort.runs_for_hash_seeds]
-        if cases and (obstacle := hashing.obstacle(job)):
-            self.notices.append(hashing.not_varied(obstacle))
+        if cases and (reason := hashing.why_it_cannot_be_sent(job)):
+            self.notices.append(hashing.not_varied(reason))
             return []
         return cases
 
@@ -220,8 +220,8 @@ class Search:
             run = follow(self.subject, case)
             self.tally.update([_HASHED] * (self.effort.strategy != "complete"))
             comparer = comparer or hashing.HashComparer(self.subject, run)
-            if obstacle := comparer.obstacle(run, self.comparer.plain):
-                self.notices.append(hashing.not_varied(obstacle))
+            if reason := comparer.why_it_fails_anyway(run, self.comparer.plain):
+                self.notices.append(hashing.not_varied(reason))
                 return
             self.hash_seeds.update(case.hash_seeds)
             if found := comparer.judge(run, self.comparer.plain, self.runs):

@@ -76,7 +76,8 @@ class MarkedTest:
         __tracebackhide__ = True
         self._random_states = given_seeds.states_of(self._item.stash[_SEEDED])
         with blaming_the_marker(self._item):
-            program = Function(self._body(), preloads=("dryrank.plugin.travelling",))
+            preloads = ("dryrank.plugin.travelling",)
+            program = Function(self._body(), preloads=preloads, packs_module_state=True)
             job = dataclasses.replace(self._trial.job, program=program)
             trial = dataclasses.replace(self._trial, job=job)
             self._tmp_path = self._note_tmp_path()

@@ -1,6 +1,6 @@
 """Sending a test to another interpreter: a real rank's, or an emulated one's that cannot be a fork.
 
-As under `spawn`, the test's module is imported anew there, and its arguments are pickled.
+The test's module is imported anew there and given its present state. Its arguments are pickled.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from dryrank.plugin import letters, rewriting
 from dryrank.plugin.abroad import FarConfig, FarNode, FarRequest, picklable
 from dryrank.plugin.body import Body
 from emulator.errors import InputError
-from emulator.hosts import shipping
+from emulator.hosts import module_state, shipping
 
 
 class Luggage(NamedTuple):
     modules: dict[str, rewriting.Source]
-    body: bytes  # with what the pytest process has patched, and how it explains assertions
+    body: bytes  # with the state of the modules, and how pytest explains assertions
     warning_filters: list[bytes]
     log_level: int
     captures_logs: bool
@@ -41,14 +41,14 @@ def pack(body: Body) -> Luggage:
     item, menu = body.request.node, body.menu
     stand_in = functools.partial(_stand_in, item, FarConfig(item.config))
     fields = vars(dataclasses.replace(body, division=None, home=None))
-    patched = _monkeypatched(body.request)
     hooks = item.ihook.pytest_assertrepr_compare.get_hookimpls()[::-1]
     explainers = [(shipping.dumps(it.function), it.argnames) for it in hooks if _is_plain(it)]
     try:
-        data = shipping.dumps((fields, patched, explainers), stand_in)
+        data = module_state.dumps((fields, explainers), stand_in)
+    except InputError:
+        raise
     except Exception as error:
         parts = menu.values | menu.params | {"self": body.instance} | menu.recipes
-        parts |= {f"monkeypatch.setattr(..., {name!r})": value for _, name, value in patched}
         culprit = next(
             (name for name, it in parts.items() if not picklable(it, stand_in)), item.name
         )
@@ -61,17 +61,6 @@ def pack(body: Body) -> Luggage:
 
 def _is_plain(hook: Any) -> bool:
     return inspect.isfunction(hook.function) and not inspect.isgeneratorfunction(hook.function)
-
-
-def _monkeypatched(request: Any) -> list[tuple[object, str, object]]:
-    """What fixtures of the pytest process have set on modules and classes."""
-    if "monkeypatch" not in request._fixture_defs:
-        return []
-    return [
-        (owner, name, vars(owner)[name])
-        for owner, name, _ in request.getfixturevalue("monkeypatch")._setattr
-        if (inspect.ismodule(owner) or inspect.isclass(owner)) and name in vars(owner)
-    ]
 
 
 class _Wrapped(NamedTuple):
@@ -106,12 +95,10 @@ def _stand_in(item: pytest.Function, config: FarConfig, value: Any) -> object:
 def unpack(luggage: Luggage) -> Callable[[int], object]:
     rewriting.import_as_pytest_did(luggage.modules)
     try:
-        fields, patched, explainers = pickle.loads(luggage.body)
+        fields, explainers = pickle.loads(luggage.body)
     except BaseException as error:
         return functools.partial(_fail, error)  # as the test's failure, not the machine's
     body = Body(**fields)
-    for owner, name, value in patched:
-        setattr(owner, name, value)
     assertions._reprcompare = functools.partial(_explain, explainers, body.request.config)
     logging.getLogger().setLevel(luggage.log_level)
     if luggage.captures_logs:

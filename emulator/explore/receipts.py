@@ -31,6 +31,9 @@ class Place(NamedTuple):
     site: Site
     name: TensorKeys = _NAMELESS
 
+    def unnamed(self) -> Place:
+        return self._replace(name=_NAMELESS)
+
 
 class Receipts:
     """Objects are left out: a pickled set differs with the string-hash seed, and does no harm."""
@@ -48,7 +51,7 @@ class Receipts:
             self._other_witness(rank, reply, said)
         for completion in reply.completions:
             if place := self._pending.pop((rank, completion.op), None):
-                places = dict.fromkeys([place, place._replace(name=_NAMELESS)])
+                places = dict.fromkeys([place, place.unnamed()])
                 for each, data in itertools.product(places, completion.payload):
                     self._add(each, data)
         for message in said:

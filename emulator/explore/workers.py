@@ -79,10 +79,10 @@ def cores() -> list[int]:
 
 
 def shipped(work: Work) -> bytes:
-    from emulator.hosts import shipping
+    from emulator.hosts import module_state
 
     try:
-        return shipping.dumps(work)
+        return module_state.dumps(work)
     except Exception as error:
         raise InputError(f"the program cannot be sent to another process: {error}") from None
 

@@ -62,7 +62,8 @@ class Checkpoint:
         self._groups: list[_Group] = []
         self._misses: dict[Any, int] = {}  # of each cached function
         # os.environ has a copy in the C library, and is set anew for each rank.
-        self._seen: dict[int, object] = {id(it): it for it in (os.environ, os.environb)}
+        variables = os.environ, os.environb, vars(os.environ)["_data"]
+        self._seen: dict[int, object] = {id(it): it for it in variables}
 
     def advance(self) -> None:
         """To the present. Only what has changed is read again."""

@@ -27,7 +27,7 @@ from typing import Any, NoReturn
 from emulator.backends.loans import Loan, LocalLoan
 from emulator.engine.host import Ended, Line
 from emulator.engine.messages import Exit, Note, Post, Reply, Request
-from emulator.hosts import console
+from emulator.hosts import console, open_files
 from emulator.hosts.channel import Channel
 from emulator.hosts.measuring import Measurement
 from emulator.hosts.output import STREAMS, unbuffered_text
@@ -231,4 +231,10 @@ def exit_handlers(unload: bool) -> None:
         if issubclass(type(found), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 found.flush()
+    flush_inherited_files()
+
+
+def flush_inherited_files() -> None:
+    """The caller does so before it forks, or each rank would write its text again."""
+    open_files.flush()
     _libc.fflush(None)

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import csv
 import faulthandler
 import functools
 import gc
+import locale
 import os
+import re
+import resource
 import signal
 import socket
 import sys
 import threading
 import traceback
+import tracemalloc
 import warnings
 from collections.abc import Callable, Sequence
 from os import _exit
@@ -30,6 +35,7 @@ from emulator.hosts.torch_imports import file_of_module, import_here, is_native
 from emulator.trace.source import Origin, origin
 
 _RELOADED = (Origin.USER, Origin.LIBRARY)
+_ROUNDS = 3
 
 
 class Setting(NamedTuple):
@@ -55,21 +61,74 @@ def _others_in_the_process_group() -> list[int]:
     return list(filter(is_one, psutil.pids()))
 
 
-def _handler(number: int) -> Setting:
-    return Setting(*(functools.partial(it, number) for it in (signal.getsignal, signal.signal)))
+def setting_of(read: Callable[..., Any], write: Callable[..., object], *subject: object) -> Setting:
+    return Setting(functools.partial(read, *subject), functools.partial(write, *subject))
 
 
+def paired_settings(module: object, is_wanted: Callable[[str], object] = bool) -> list[Setting]:
+    """Each getter of no arguments that has a setter, as `_get_x_enabled` has `_set_use_x`."""
+    getters, setters = {}, {}
+    for name in filter(is_wanted, dir(module)):
+        if callable(function := getattr(module, name)) and not isinstance(function, type):
+            words = set(re.sub("^([gs]et)(?=[a-z])", r"\1_", name).split("_"))
+            subject = frozenset(words - {"", "get", "is", "set", "use", "enabled"})
+            if "set" in words:
+                setters[subject] = function
+            elif words & {"get", "is", "enabled"}:
+                getters[subject] = function
+    pairs = (Setting(read, setters[it]) for it, read in getters.items() if it in setters)
+    return [setting for setting in pairs if _value_of(setting) is not TypeError]
+
+
+def _value_of(setting: Setting) -> object:
+    """Or the type of its error: torch refuses to read a flag that another contradicts."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # some getters are deprecated
+            return setting.read()
+    except Exception as error:
+        return type(error)
+
+
+def put_back(settings: Sequence[Setting], values: Sequence[object]) -> bool:
+    """Whether that has worked. To write one may change another, so all are read again."""
+    for _ in range(_ROUNDS):
+        is_in_order = True
+        for setting, value in zip(settings, values, strict=True):
+            if _value_of(setting) != value:
+                if setting.write is None:
+                    return False
+                is_in_order = False
+                with contextlib.suppress(Exception), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    setting.write(value)
+        if is_in_order:
+            return True
+    return False
+
+
+_LIMITS = {value for name, value in vars(resource).items() if name.startswith("RLIMIT_")}
 _SETTINGS = (
-    *map(_handler, signal.valid_signals()),
+    *(setting_of(signal.getsignal, signal.signal, it) for it in signal.valid_signals()),
+    *(setting_of(resource.getrlimit, resource.setrlimit, it) for it in _LIMITS),
+    *paired_settings(sys),
+    *paired_settings(socket),
+    *(
+        [setting_of(os.sched_getaffinity, os.sched_setaffinity, 0)]
+        if sys.platform == "linux"
+        else []
+    ),
+    setting_of(os.getpriority, os.setpriority, os.PRIO_PROCESS, 0),
+    setting_of(locale.setlocale, locale.setlocale, locale.LC_ALL),
+    Setting(csv.field_size_limit, csv.field_size_limit),
+    Setting(threading.stack_size, threading.stack_size),
+    Setting(tracemalloc.is_tracing),
     Setting(lambda: signal.getitimer(signal.ITIMER_REAL), lambda _: signal.alarm(0)),
     Setting(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, ())),
     Setting(_umask, os.umask),
-    Setting(sys.getrecursionlimit, sys.setrecursionlimit),
-    Setting(sys.gettrace, sys.settrace),
-    Setting(sys.getprofile, sys.setprofile),
+    Setting(gc.get_debug, gc.set_debug),
     Setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
     Setting(gc.get_threshold, lambda thresholds: gc.set_threshold(*thresholds)),
-    Setting(socket.getdefaulttimeout, socket.setdefaulttimeout),
     Setting(lambda: sorted(os.listdir("/dev/fd"))),
     Setting(_others_in_the_process_group),
 )
@@ -92,7 +151,7 @@ class Interpreter:
     def be_a_rank(self, index: int, folder: str, channel: Channel, guest: child.Guest) -> None:
         """Returns only if it is fit to be another."""
         try:
-            values = [setting.read() for setting in self._settings]
+            values = list(map(_value_of, self._settings))
             line = child.connect(index, folder, channel)
             line.listen()
             last = line.pack_up(contextvars.copy_context().run(guest, line, child.exit_handlers))
@@ -123,11 +182,6 @@ class Interpreter:
             with warnings.catch_warnings():
                 pass  # which tells Python that the filters have changed
             gc.collect()
-            for setting, value in zip(self._settings, values, strict=True):
-                if setting.read() != value:
-                    if setting.write is None:
-                        return False
-                    setting.write(value)
+            return put_back(self._settings, values)
         except Exception:  # the program may have left any function replaced
             return False
-        return True

@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from os import _exit
 from typing import NamedTuple, NoReturn
@@ -156,4 +157,5 @@ def _move_in(command: Spawn, channel: Channel) -> None:
     os.chdir(command.cwd)
     os.environ.clear()
     os.environ.update(command.environment)
+    time.tzset()  # an earlier rank may have chosen another zone
     sys.path[:] = command.path

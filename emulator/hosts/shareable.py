@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import cProfile
+import functools
 import importlib._bootstrap
+import io
 import os
 import pickle
 import random
@@ -25,6 +28,7 @@ _OF_THIS_PROCESS = re.compile(
     r"|atexit\.register|_signal\.signal>"
     r"|'(initial_)?seed' of '(_random\.Random|torch\._C\.Generator)'|Random\.seed "
 )
+_OWN_ID = re.compile(r"/proc/(thread-)?self(/stat|/status)?")
 _ALWAYS_SHARED = sys.stdlib_module_names | {"torch", "numpy"}
 
 
@@ -34,14 +38,14 @@ def first_unshareable(modules: Sequence[str], variables: Collection[str]) -> int
     That is one which fails, leaves a trace, reads a rank's variables, arguments, folder or process
     id, sets a handler, or draws a random number, itself or through another that it imports.
     """
-    with _noting_variables() as asked, _noting_arguments() as arguments:
+    with _noting_variables() as asked, _noting_arguments() as arguments, _noting_proc() as paths:
         for index, module in enumerate(modules):
             before = _traces()
             with _noting_calls() as profile:
                 imported = import_quietly(module)
             calls = (it.code for it in profile.getstats() if isinstance(it.code, str))
             is_its_own = any(map(_OF_THIS_PROCESS.search, calls)) or not asked.isdisjoint(variables)
-            if is_its_own or arguments.were_read or not imported or before != _traces():
+            if is_its_own or paths or arguments.were_read or not imported or before != _traces():
                 return index
     return None
 
@@ -88,6 +92,23 @@ def _noting_variables() -> Iterator[set[str]]:
         yield asked
     finally:
         environ.__getitem__ = original
+
+
+@contextlib.contextmanager
+def _noting_proc() -> Iterator[list[object]]:
+    """The paths read that give the process id away."""
+    paths: list[object] = []
+
+    def spy(real: Any, *args: Any, **options: Any) -> Any:
+        if args and _OWN_ID.fullmatch(str(args[0])):
+            paths.append(args[0])
+        return real(*args, **options)
+
+    with contextlib.ExitStack() as stack:
+        for module, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
+            stack.callback(setattr, module, name, real := getattr(module, name))
+            setattr(module, name, functools.partial(spy, real))
+        yield paths
 
 
 @contextlib.contextmanager

@@ -60,8 +60,14 @@ def can_be_imported(name: str, file: str | None) -> bool:
     return any(Path(file).resolve().is_relative_to(Path(it).resolve()) for it in places)
 
 
-def dumps(value: object, stand_in: StandIn | None = None) -> bytes:
+def dumps(
+    value: object,
+    stand_in: StandIn | None = None,
+    persistent_id: Callable[[object], object] | None = None,
+) -> bytes:
     pickler = _Pickler(buffer := io.BytesIO(), stand_in)
+    if persistent_id:
+        pickler.persistent_id = persistent_id
     with pickler.carried:
         pickler.dump(value)
     return buffer.getvalue()

@@ -74,7 +74,7 @@ class ProcessGroupGloo(Backend):
         self.options = types.SimpleNamespace(backend="gloo", _timeout=timeout, _threads=threads)
         job = self.owner.job
         self.allows_the_shortcut = type(self) is ProcessGroupGloo and not (
-            job.counts_calls or job.gpus
+            job.counts_calls or job.gpus or job.rank_hash_seeds
         )
         request = JoinGroup(self.enrolment, capture_site(), from_seconds(timeout.total_seconds()))
         self._joined(self.owner.ask(request), timeout)

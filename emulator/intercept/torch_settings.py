@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+import re
+import sys
 from typing import Any
 
 import torch
 
-from emulator.hosts.reuse import Setting
+from emulator.hosts.reuse import Setting, paired_settings, setting_of
 
 _C: Any = torch._C
 _c10d = _C._distributed_c10d
 
-# Each has a `_get_` and a `_set_`.
-_FLAGS = (
-    *("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled", "warnAlways"),
-    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
-    "deterministic_fill_uninitialized_memory",
-)
-_ATTENTION = ("flash", "mem_efficient", "math", "cudnn")
+# To ask about a device would start its driver. To set the interop threads twice aborts.
+# nvFuser is gone, and its getter only prints a warning.
+_LEFT_ALONE = re.compile(r"^_(accelerator|cuda|mps|mtia|xpu)_|interop|nvfuser")
+_AUTOCAST = ("cpu", "cuda")
 _PRECISIONS = (
     ("generic", "all"),
     *(("cuda", it) for it in ("all", "matmul", "conv", "rnn")),
@@ -26,28 +24,23 @@ _PRECISIONS = (
 )
 
 
-def _of(read: Any, write: Any, *subject: str) -> Setting:
-    return Setting(functools.partial(read, *subject), functools.partial(write, *subject))
-
-
 SETTINGS = (
     Setting(torch.get_default_dtype, torch.set_default_dtype),
-    Setting(torch.is_grad_enabled, _C._set_grad_enabled),
     Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     Setting(
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda modes: torch.set_anomaly_enabled(*modes),
     ),
-    Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *(_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *it) for it in _PRECISIONS),
-    *(Setting(getattr(_C, f"_get_{it}"), getattr(_C, f"_set_{it}")) for it in _FLAGS),
+    *paired_settings(_C, lambda name: not _LEFT_ALONE.search(name)),
+    *paired_settings(_c10d),
     *(
-        Setting(getattr(_C, f"_get_{it}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{it}"))
-        for it in _ATTENTION
+        setting_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *it)
+        for it in _PRECISIONS
     ),
-    *(_of(torch.is_autocast_enabled, torch.set_autocast_enabled, it) for it in ("cpu", "cuda")),
-    *(_of(torch.get_autocast_dtype, torch.set_autocast_dtype, it) for it in ("cpu", "cuda")),
-    Setting(_c10d.get_debug_level, _c10d.set_debug_level),
+    *(setting_of(torch.is_autocast_enabled, torch.set_autocast_enabled, it) for it in _AUTOCAST),
+    *(setting_of(torch.get_autocast_dtype, torch.set_autocast_dtype, it) for it in _AUTOCAST),
+    # It has no getter, but it sets the processor's mode, which Python's floats show too.
+    Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     Setting(torch.is_inference_mode_enabled),
     Setting(torch.get_num_interop_threads),
     Setting(torch.autograd._profiler_enabled),

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 NAMES = "loss", "acc", "f1"
+SET_OF_NAMES = set(NAMES)
 
 
 def metrics_of(rank, size=lambda at: 1):
@@ -22,7 +23,7 @@ def reduces_large_tensors(rank):
 
 def broadcasts(rank):
     metrics = metrics_of(rank)
-    for name in set(metrics):
+    for name in SET_OF_NAMES:
         dist.broadcast(metrics[name], 0)
 
 
@@ -41,6 +42,13 @@ def reduces_unlike_sizes(rank):
     metrics = metrics_of(rank, lambda at: 4 + 4 * at)
     for name in set(metrics):
         dist.all_reduce(metrics[name])
+
+
+def draws_in_the_order_of_a_set(rank):
+    drawn = {name: torch.rand(1) for name in set(NAMES)}
+    for name in sorted(drawn):
+        dist.all_reduce(drawn[name])
+    return max(drawn.values())
 
 
 def does_all_that_is_harmless(rank):

@@ -1,20 +1,24 @@
 """Ranks that go through a set of strings in step, and programs that may."""
 
 import contextlib
+import importlib
 import json
 import re
+import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 
 import dryrank
 from emulator.explore.shrinking import Case, shrink
+from tests.exploring import set_programs
 from tests.exploring.set_programs import (
     NAMES,
     broadcasts,
     does_all_that_is_harmless,
+    draws_in_the_order_of_a_set,
     gathers,
     reduces_large_tensors,
     reduces_one_buffer,
@@ -83,8 +87,9 @@ def test_a_failure_is_found_and_replayed(tmp_path):
     assert dryrank.replay(tmp_path / "found.json").digest == found.result.digest
 
 
-def test_a_correct_program_raises_no_alarm():
-    exploration = explore(does_all_that_is_harmless)
+@pytest.mark.parametrize("program", [does_all_that_is_harmless, draws_in_the_order_of_a_set])
+def test_a_correct_program_raises_no_alarm(program):
+    exploration = explore(program)
     assert (exploration.passed, exploration.notices) == (True, []), str(exploration)
     assert "varied among 7" in str(exploration)
 
@@ -113,17 +118,28 @@ def test_a_marked_test_that_explores_fails_and_its_saved_run_does_too(script, mo
 
 
 def test_a_function_that_needs_its_caller_is_not_judged(monkeypatch):
-    monkeypatch.setattr(torch, "set_by_the_caller", 1, raising=False)
-    (notice,) = (exploration := explore(lambda rank: torch.set_by_the_caller)).notices
+    monkeypatch.setattr(set_programs, "ROWS", (it for it in range(9)), raising=False)
+    (notice,) = (exploration := explore(lambda rank: next(set_programs.ROWS))).notices
     assert exploration.passed
     assert "not varied, as the program fails in a new interpreter" in notice
+    assert "ROWS`, which cannot be sent" in notice
 
 
-def test_what_cannot_be_pickled_or_is_mocked_stays_here():
+def test_what_cannot_be_pickled_stays_here():
     lock = threading.Lock()
     assert "cannot pickle" in explore(lambda rank: lock.locked()).notices[0]
-    with mock.patch("shutil.rmtree"):
-        assert "`mock.patch`" in explore(broadcasts).notices[0]
+    with mock.patch("shutil.which", (it for it in ())):
+        assert "the mock of `which` cannot be sent" in explore(broadcasts).notices[0]
+
+
+def test_a_path_that_the_caller_has_redirected_stays_so(script, monkeypatch, tmp_path):
+    script("OUT = 'real'", "output_settings.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("output_settings").OUT = "redirected"
+    exploration = explore(lambda rank: Path(importlib.import_module("output_settings").OUT).touch())
+    del sys.modules["output_settings"]
+    assert "varied among 7" in str(exploration)
+    assert (Path("real").exists(), Path("redirected").exists()) == (False, True)
 
 
 @pytest.mark.parametrize("options", [{"hash_seeds": 1}, {"isolation": "thread"}, {}])

@@ -1,12 +1,17 @@
 """Where ranks cannot be forked, interpreters are put back as they were and used again."""
 
+import csv
 import json
+import locale
 import logging
+import mimetypes
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from unittest import mock
 
@@ -16,6 +21,8 @@ import torch
 import torch.distributed as dist
 
 import dryrank
+from emulator.hosts.reuse import Setting, put_back
+from tests.hosts import callers_module as theirs
 
 SEEN = []
 
@@ -48,6 +55,11 @@ def state():
         repr(torch.tensor(0.123456)),
         (signal.getsignal(signal.SIGUSR1), sys.getrecursionlimit(), len(sys.path)),
         (logging.getLogger().level, len(warnings.filters)),
+        (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32),
+        (torch.autograd.is_multithreading_enabled(), (torch.tensor(1e-40) * 1).item()),
+        (resource.getrlimit(resource.RLIMIT_NOFILE), locale.setlocale(locale.LC_ALL)),
+        (time.localtime(0).tm_hour, csv.field_size_limit()),
+        (sys.getswitchinterval(), sys.get_int_max_str_digits()),
         dist.new_group().group_name,
         torch.rand(1).item(),
     )
@@ -68,6 +80,16 @@ def changes_everything(rank):
     torch.set_printoptions(precision=1)
     signal.signal(signal.SIGUSR1, print)
     sys.setrecursionlimit(4321)
+    torch.backends.cudnn.allow_tf32 = False
+    torch.autograd.set_multithreading_enabled(False)
+    torch.set_flush_denormal(True)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    locale.setlocale(locale.LC_ALL, "C")
+    os.environ["TZ"] = "ABC7"
+    time.tzset()
+    csv.field_size_limit(10)
+    sys.setswitchinterval(0.1)
+    sys.set_int_max_str_digits(0)
     sys.path.append("more")
     logging.getLogger().setLevel(1)
     warnings.simplefilter("ignore", BytesWarning)
@@ -79,9 +101,10 @@ def pid_of(rank):
 
 
 def test_the_next_run_has_the_same_interpreters_and_none_of_the_changes():
-    values(changes_everything)  # which may need a native library that was not there
+    fresh = values(changes_everything)  # which may need a native library that was not there
     first, second = values(changes_everything), values(changes_everything)
     assert first == second
+    assert [found for _, found in first] == [found for _, found in fresh]
     assert [found[:2] for _, found in first] == [([], None)] * 2
 
 
@@ -120,9 +143,45 @@ def test_the_callers_mocks_reach_the_ranks_and_end_with_the_run():
     ):
         assert values(program) == [("mocked", -1)] * 2
     assert values(program) == real
-    with mock.patch("json.dumps", threading.Lock()), pytest.raises(dryrank.InputError) as raised:
+    with mock.patch("json.dumps", (it for it in ())), pytest.raises(dryrank.InputError) as raised:
         values(program)
     assert "the mock of `dumps` cannot be sent" in str(raised.value)
+
+
+def test_the_ranks_have_the_callers_module_state(monkeypatch, request):
+    def program(rank, upload):
+        theirs.upload()
+        upload.assert_called_once()
+        client = theirs.CLIENT
+        changed = theirs.OUT, theirs.SETTINGS, client.put(), client.is_dry, client.retries
+        return *changed, theirs.MODEL.bias.item(), mimetypes.types_map[".x"], theirs.uses_the_rest()
+
+    request.addfinalizer(lambda: setattr(theirs, "OUT", "real"))
+    theirs.OUT = "assigned"
+    monkeypatch.setitem(theirs.SETTINGS, "layers", [3])
+    monkeypatch.setitem(mimetypes.types_map, ".x", "of a library")
+    monkeypatch.setattr(theirs.CLIENT, "mode", theirs.Mode.DRY)
+    monkeypatch.setattr(theirs.Client, "retries", 0)
+    with (
+        mock.patch.dict(theirs.SETTINGS, bucket="fake"),
+        mock.patch.object(theirs.CLIENT, "put", return_value="fake"),
+        mock.patch.object(theirs, "upload") as upload,
+    ):
+        (seen,) = values(program, 1, args=(upload,))
+    settings, bias = {"bucket": "fake", "layers": [3]}, theirs.MODEL.bias.item()
+    assert seen == ("assigned", settings, "fake", True, 0, bias, "of a library", (1, True))
+
+
+def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
+    result = dryrank.run(lambda rank: theirs.DATABASE.execute("select 1"), 1)
+    assert result.outcome == "undecided"
+    assert "callers_module.DATABASE`" in str(result)
+
+
+def test_a_setting_that_does_not_take_its_old_value_is_not_put_back():
+    limits = [5]
+    assert not put_back([Setting(lambda: min(limits), limits.append)], [9])
+    assert put_back([Setting(lambda: limits[-1], limits.append)], [7])
 
 
 def leaves_something(rank):

@@ -24,6 +24,8 @@ ITS_OWN = [
     "import torch; ID = torch.initial_seed()",
     "import torch; ID = torch.Generator().seed()",
     "import os; ID = os.getpid()",
+    "import os; ID = os.path.realpath('/proc/self')",
+    "import pathlib; ID = pathlib.Path('/proc/self/stat').read_text().split()[0]",
     "import multiprocessing; ID = multiprocessing.current_process().pid",
     "import psutil; ID = psutil.Process().pid",
     "import inner_library",

@@ -31,7 +31,7 @@ TESTS = """
 
     @pytest.fixture
     def lock():
-        return LOCK
+        return threading.Lock()
 
     class TestAll:
         @pytest.mark.filterwarnings("error::FutureWarning")
