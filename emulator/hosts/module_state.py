@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import io
 import logging
 import pickle
@@ -29,10 +30,14 @@ _REMEDY = "Patch it in the rank, or pass isolation='thread'"
 def dumps(value: object, stand_in: shipping.StandIn | None = None) -> bytes:
     """As `shipping.dumps`. To unpickle it also puts the modules and the patches in place."""
     patches = [*overlay.complete(), *active_patches()]
-    state = _State(stand_in, patches)
-    data = state.pickled(value)
-    packed = [it for patch in patches if (it := state.packed(patch))]
-    return pickle.dumps(overlay.Shipment(state.records, state.modules, packed, data))
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # so many new objects would have it search all the others
+            gc.disable()
+            stack.callback(gc.enable)
+        state = _State(stand_in, patches)
+        data = state.pickled(value)
+        packed = [it for patch in patches if (it := state.packed(patch))]
+        return pickle.dumps(overlay.Shipment(state.records, state.modules, packed, data))
 
 
 class _State:
@@ -101,7 +106,7 @@ class _State:
         kind = type(value)
         if shape == "instance":
             is_the_users = kind.__module__ in self._own or kind.__module__ == "__main__"
-        inner = parts.SHAPES[shape].read(value) if shape else {}
+        inner = parts.SHAPES[shape].read(value) if shape else parts.wrapped_by(value)
         if kind is tuple:
             inner, shape = dict(enumerate(value)), "tuple"
         references = [
@@ -114,7 +119,7 @@ class _State:
         aliases = self._aliases.get(id(value), []) if shape is None else []
         if aliases or (shape is None and issubclass(kind, ModuleType)):
             home = None  # it can be had without importing a module of the user's
-        is_kept = parts.is_definition(value) or parts.is_of_a_process(kind)
+        is_kept = kind is object or parts.is_definition(value) or parts.is_of_a_process(kind)
         # What cannot be pickled may be a connection that the caller has put in place of another.
         may_be_kept = not is_the_users or issubclass(kind, io.IOBase)
         self.records[id(value)] = Record(

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from emulator.errors import UnsupportedError
 from emulator.hosts.active_patches import Patch
-from emulator.hosts.parts import ABSENT, SHAPES, signature
+from emulator.hosts.parts import ABSENT, SHAPES, signature, wrapped_by
 
 _bootstrap: Any = importlib._bootstrap
 # An emulated rank sets this, to have a refusal count as one.
@@ -144,7 +144,8 @@ class _Overlay:
     def _lay(self, part: object, present: Any) -> Any:
         """What the caller has, where the import has left `present`."""
         if type(part) is not Reference:
-            return part
+            is_the_same = type(part) is type(present) is str and part == present
+            return present if is_the_same else part  # argparse tells some strings by identity
         record = self._records[number := part.number]
         for module, name in record.aliases:  # it may be a seam by now
             if present is not ABSENT and _peek(module, name) is present:
@@ -161,7 +162,9 @@ class _Overlay:
         elif record.shape and present is not ABSENT:
             return self._fill(number, present)
         elif present is not ABSENT and self._serves(record):
-            made = present
+            made = self._made[number] = present
+            for key, inner in record.parts:
+                self._lay(inner, wrapped_by(present).get(key, ABSENT))
         else:
             made = self._make(record)
             if record.shape and number not in self._made and type(made) is not Unsent:

@@ -25,7 +25,7 @@ class _Absent(enum.Enum):
 
 ABSENT = _Absent.ABSENT
 _IS_HEAP_TYPE = 1 << 9
-_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__slots__")
+_PICKLING = ("__reduce__", "__reduce_ex__", "__slots__")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
 # Their objects belong to one process, and hold none of a program's settings.
@@ -189,18 +189,33 @@ def shape_of(value: Any, is_own: Callable[[object], bool]) -> str | None:
         return "cell"
     if is_mock(value):
         return "mock"
-    return _CONTAINERS.get(kind) or ("instance" if _is_all_in_its_dict(kind) else None)
+    return _CONTAINERS.get(kind) or ("instance" if _is_all_in_its_dict(kind, is_own) else None)
 
 
-def _is_all_in_its_dict(kind: type) -> bool:
+def _is_all_in_its_dict(kind: type, is_own: Callable[[object], bool]) -> bool:
+    """How a library pickles a base class, such as `nn.Module`, does not count for the user's."""
     if issubclass(kind, threading.local):
         return True
-    return (bool(kind.__dictoffset__) and not is_of_a_process(kind)) and all(
-        it.__flags__ & _IS_HEAP_TYPE
-        and not inspect.isbuiltin(vars(it).get("__new__"))
-        and not any(vars(it).get(name) for name in _PICKLING)
-        for it in kind.__mro__[:-1]
+    bases = kind.__mro__[:-1]
+    deciding = [it for it in bases if is_own(it.__module__) or not is_own(kind.__module__)]
+    return (
+        bool(kind.__dictoffset__)
+        and not (is_of_a_process(kind) or any("__getstate__" in vars(it) for it in deciding))
+        and all(
+            it.__flags__ & _IS_HEAP_TYPE
+            and not inspect.isbuiltin(vars(it).get("__new__"))
+            and not any(vars(it).get(name) for name in _PICKLING)
+            for it in bases
+        )
     )
+
+
+def wrapped_by(value: Any) -> Parts:
+    """The function inside a library's decorator, whose closure may hold state."""
+    if issubclass(type(value), type) or not (callable(value) and is_definition(value)):
+        return {}
+    inner = getattr(value, "__dict__", {}).get("__wrapped__")
+    return {"__wrapped__": inner} if type(inner) is FunctionType else {}
 
 
 def is_of_a_process(kind: type) -> bool:

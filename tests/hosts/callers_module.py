@@ -1,6 +1,7 @@
 """A module as programs have them, whose state the tests change."""
 
 import abc
+import argparse
 import dataclasses
 import enum
 import functools
@@ -44,7 +45,13 @@ class Client(Base):
         return self.mode is Mode.DRY
 
 
-CLIENT = Client()
+class Locked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+CLIENT, LOCKED, PARSER, UNSET = Client(), Locked(), argparse.ArgumentParser(), object()
 
 
 def upload():
@@ -53,8 +60,9 @@ def upload():
 
 @functools.cache
 @torch.no_grad()
-def uses_the_rest():
-    with LOCK, CLIENT.lock:
+def uses_the_rest(option=UNSET):
+    assert option is UNSET
+    with LOCK, CLIENT.lock, LOCKED.lock:
         sleep(3600)
         QUEUE.put(POOL.submit(int, "1").result())
-    return QUEUE.get(), HEAD.weight is MODEL.weight
+    return QUEUE.get(), HEAD.weight is MODEL.weight, vars(PARSER.parse_args([]))

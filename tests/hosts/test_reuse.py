@@ -25,6 +25,7 @@ from emulator.hosts.reuse import Setting, put_back
 from tests.hosts import callers_module as theirs
 
 SEEN = []
+IGNORED = ("ignore", None, BytesWarning, None, 0)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -54,7 +55,7 @@ def state():
         (torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()),
         repr(torch.tensor(0.123456)),
         (signal.getsignal(signal.SIGUSR1), sys.getrecursionlimit(), len(sys.path)),
-        (logging.getLogger().level, len(warnings.filters)),
+        (logging.getLogger().level, warnings.filters.count(IGNORED)),
         (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32),
         (torch.autograd.is_multithreading_enabled(), (torch.tensor(1e-40) * 1).item()),
         (resource.getrlimit(resource.RLIMIT_NOFILE), locale.setlocale(locale.LC_ALL)),
@@ -169,7 +170,7 @@ def test_the_ranks_have_the_callers_module_state(monkeypatch, request):
     ):
         (seen,) = values(program, 1, args=(upload,))
     settings, bias = {"bucket": "fake", "layers": [3]}, theirs.MODEL.bias.item()
-    assert seen == ("assigned", settings, "fake", True, 0, bias, "of a library", (1, True))
+    assert seen == ("assigned", settings, "fake", True, 0, bias, "of a library", (1, True, {}))
 
 
 def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
