@@ -58,6 +58,8 @@ class Function:
     is_steps: bool = False  # of a scenario
     preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
     packs_module_state: bool = False  # `call` does so itself when it is pickled
+    # Once made. It serves all the runs of an exploration, since a large project's takes a second.
+    pickle: list[bytes] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -206,10 +208,13 @@ class Job:
         def filled(it: Any) -> Any:
             return it.replace(SCRATCH, folder) if _mentions_scratch(it) else it
 
+        program = self.program
+        if any(map(_mentions_scratch, program.args)):
+            program = replace(program, args=tuple(map(filled, program.args)))
         return replace(
             self,
             scratch=folder,
-            program=replace(self.program, args=tuple(map(filled, self.program.args))),
+            program=program,
             variables=tuple((name, filled(value)) for name, value in self.variables),
         )
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from emulator.dates import Clocks
 from emulator.engine.choices import Choices
@@ -316,14 +316,24 @@ def _hash_seeds(job: Job) -> list[str]:
     return [fixed_hash_seed() or str(job.hash_seed(rank % count)) for rank in range(job.world)]
 
 
+class _Pickled(NamedTuple):
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
 def pickled(job: Job) -> bytes:
     if isinstance(job.program, Script):
         return pickle.dumps(job)
     from emulator.hosts import module_state, shipping
 
-    needs_state = not (job.runs_steps or job.program.packs_module_state)
+    program = job.program
+    needs_state = not (program.is_steps or program.packs_module_state)
     try:
-        return module_state.dumps(job) if needs_state else shipping.dumps(job)
+        if not program.pickle:
+            program.pickle.append((module_state if needs_state else shipping).dumps(program))
+        return shipping.dumps(job, lambda it: _Pickled(*program.pickle) if it is program else None)
     except InputError:
         raise
     except Exception as error:

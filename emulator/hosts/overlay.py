@@ -195,9 +195,16 @@ class _Overlay:
         present, parts = shape.read(target), {}
         for key, value in record.parts:
             key = self._find(key.number) if type(key) is Reference else key
-            parts[key] = self._lay(value, present.get(key, ABSENT))
+            if not self._is_an_unused_submodule(value, f"{record.name}.{key}"):
+                parts[key] = self._lay(value, present.get(key, ABSENT))
         shape.write(target, parts)
         return target
+
+    def _is_an_unused_submodule(self, part: object, name: str) -> bool:
+        """A package holds all of its modules that the caller has imported, for whatever reason."""
+        record = self._records[part.number] if type(part) is Reference else None
+        is_submodule = record is not None and (record.shape, record.name) == ("module", name)
+        return is_submodule and name not in sys.modules
 
 
 class _Unpickler(pickle.Unpickler):

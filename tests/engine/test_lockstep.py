@@ -56,7 +56,7 @@ def the_long_way():
 @given(programs, st.integers(0, 3))
 def test_the_result_is_the_same_as_the_long_way(program, seed):
     def result():
-        found = run(perform, WORLD, args=program, seed=seed, timeout=60)
+        found = run(perform, WORLD, args=program, seed=seed, timeout=60, start_time="2026-01-01")
         return found.to_dict(), found.values
 
     with the_long_way():
