@@ -89,15 +89,17 @@ class _State:
             return value
         if id(value) not in self._objects:
             self._objects[id(value)] = value
-            self._waiting.append((value, self._definer(value) or home, name, is_the_users))
+            self._waiting.append((value, self._home_of(value, home), name, is_the_users))
         return Reference(id(value))
 
-    def _definer(self, value: object) -> str | None:
-        """A rank then need not import a module that has only imported the function or class."""
-        if not (issubclass(type(value), type | FunctionType) and value.__module__ in self._own):
-            return None
-        is_there = vars(sys.modules[value.__module__]).get(getattr(value, "__name__", "")) is value
-        return value.__module__ if is_there else None
+    def _home_of(self, value: object, holder: str | None) -> str | None:
+        """A rank need not import a module that has only imported the function or class."""
+        if not issubclass(type(value), type | FunctionType):
+            return holder
+        definer = sys.modules.get(value.__module__)
+        if getattr(definer, "__dict__", {}).get(getattr(value, "__name__", "")) is not value:
+            return holder
+        return value.__module__ if value.__module__ in self._own else None
 
     def _record_the_waiting(self) -> None:
         while self._waiting:

@@ -1,6 +1,7 @@
 """Where ranks cannot be forked, interpreters are put back as they were and used again."""
 
 import csv
+import importlib
 import json
 import locale
 import logging
@@ -171,6 +172,19 @@ def test_the_ranks_have_the_callers_module_state(monkeypatch, request):
         (seen,) = values(program, 1, args=(upload,))
     settings, bias = {"bucket": "fake", "layers": [3]}, theirs.MODEL.bias.item()
     assert seen == ("assigned", settings, "fake", True, 0, bias, "of a library", (1, True, {}))
+
+
+def test_a_module_that_only_holds_what_the_function_uses_is_not_imported(
+    script, tmp_path, monkeypatch
+):
+    script("from emulator.job import Function\nfrom fractions import Fraction", "bystander.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    held = importlib.import_module("bystander")
+    try:
+        args = held.Function, held.Fraction
+        assert values(lambda rank, *_: "bystander" in sys.modules, 1, args=args) == [False]
+    finally:
+        del sys.modules["bystander"]
 
 
 def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
