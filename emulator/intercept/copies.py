@@ -42,24 +42,24 @@ class Copier:
         given = {id(value): value for value in always}
         self._shared, holders = _survey([*values, *given.values()])
         stateful = [it for it in self._shared.values() if issubclass(type(it), _STATEFUL)]
-        copied = self._unshare([*stateful, *given.values()], lambda it: holders[id(it)])
-        whole = [it for it in copied if id(it) not in given and not _is_a_container(it)]
-        self._unshare([part for it in whole for part in _own_parts(it)], _own_parts)
-
-    def _unshare(
-        self, pending: list[object], further: Callable[[object], list[object]]
-    ) -> list[object]:
-        done = []
-        while pending:
-            if self._shared.pop(id(value := pending.pop()), None) is not None:
-                done.append(value)
-                pending += further(value)
-        return done
+        copied = _reachable([*stateful, *given.values()], lambda it: holders[id(it)])
+        whole = [it for it in copied.values() if id(it) not in given and not _is_a_container(it)]
+        for number in copied | _reachable(whole, _own_parts):
+            del self._shared[number]
 
     def for_one_rank(self) -> Callable[[T], T]:
         """Its copies refer to each other as the originals do: an optimizer to its model, say."""
         memo = dict(self._shared)
         return lambda value: copy.deepcopy(value, memo)
+
+
+def _reachable(pending: list[object], step: Callable[[object], list[object]]) -> dict[int, object]:
+    found = {}
+    while pending:
+        if id(value := pending.pop()) not in found:
+            found[id(value)] = value
+            pending += step(value)
+    return found
 
 
 def _survey(pending: list[object]) -> tuple[dict[int, object], dict[int, list[object]]]:

@@ -142,6 +142,7 @@ def test_each_rank_has_its_own_tensors_and_shares_the_rest(rank, training, optim
 class Trainer:
     def __init__(self):
         self.weights, self.history, self.lock = torch.ones(1), {"losses": []}, threading.Lock()
+        self.log = {"best": torch.ones(1), "steps": []}
 
 
 @each_host
@@ -149,7 +150,9 @@ class Trainer:
 def test_an_object_that_holds_tensors_is_copied_whole(rank, trainer, host):
     with trainer.lock:
         trainer.history["losses"].append(rank)
+        trainer.log["steps"].append(rank)
     dist.all_reduce(trainer.weights)
+    assert trainer.log["steps"] == [rank]
     assert (trainer.history, trainer.weights) == ({"losses": [rank]}, 3)
 
 
