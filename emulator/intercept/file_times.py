@@ -34,8 +34,10 @@ def _stat(real: Callable[..., os.stat_result], /, *args: Any, **kwargs: Any) -> 
         return status
     reduced: Any = status.__reduce__()
     fields, named = list(reduced[1][0]), reduced[1][1]
+    # The latest first, so that one new moment serves all three.
+    virtual_times = {time: clock.to_virtual(time) for time in sorted(times, reverse=True)}
     for index, (letter, time) in enumerate(zip("amc", times, strict=True), start=7):
-        if (virtual := clock.to_virtual(time)) != time:
+        if (virtual := virtual_times[time]) != time:
             fields[index] = virtual // SECOND
             named |= {f"st_{letter}time": virtual / SECOND, f"st_{letter}time_ns": virtual}
     return os.stat_result(fields, named)

@@ -84,11 +84,12 @@ def test_ages_stay_right_after_many_sleeps(tmp_path, isolation):
 
 def test_a_files_time_lies_between_the_readings_round_its_write(tmp_path, isolation):
     def program(rank):
-        times, path = [], tmp_path / str(rank)
-        for _ in range(20):
+        times = []
+        for step in range(60):  # so that some writes span a tick of the file system's clock
+            path = tmp_path / f"{rank}_{step}"
             dist.barrier()
             times.append(time.time())
-            torch.save(torch.ones(1), path)
+            torch.save(torch.ones(100_000), path)
             after = time.time()
             times += os.path.getmtime(path), after
         return times == sorted(times)
