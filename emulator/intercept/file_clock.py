@@ -12,9 +12,10 @@ import io
 import os
 import struct
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import clock_gettime_ns, monotonic, sleep
 from typing import BinaryIO
 
@@ -29,6 +30,7 @@ _SPREAD = 10 * MILLISECOND  # at most, of the files between two moments
 _LEAST_GAP = MICROSECOND // 4  # which a float of seconds can still tell
 # Linux stamps files with CLOCK_REALTIME_COARSE, which ticks every few milliseconds.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+_lock = threading.RLock()  # any thread of a rank may look at a file
 
 
 class _Entry(enum.IntEnum):
@@ -103,7 +105,11 @@ class FileClock:
         )
         spread = min(last - first, _SPREAD)
         # Less 1 ns, so that a file which has just that time is not taken for this one.
-        return start + (end - start) * min(virtual - first, spread) // spread - 1
+        real = start + (end - start) * min(virtual - first, spread) // spread - 1
+        while self._given.get(real, virtual) != virtual:  # it stands for another time already
+            real -= 1
+        self._given[real] = virtual
+        return real
 
     def note_given(self, real: int, virtual: int) -> None:
         with self._log() as log:
@@ -121,13 +127,12 @@ class FileClock:
     def _log(self) -> Iterator[BinaryIO]:
         """Read up to its end."""
         job = self._rank.job
-        if job.folder is None:  # so the ranks are threads
-            self._read(job.clocks.file_log)
-            yield job.clocks.file_log
-        else:
-            with io.FileIO(os.path.join(job.folder, "clock"), "a+") as log:  # `open` leads here
-                self._read(log)
-                yield log
+        with _lock, ExitStack() as stack:
+            log: BinaryIO = job.clocks.file_log  # for ranks that are threads
+            if job.folder is not None:  # not with `open`, which leads here
+                log = stack.enter_context(io.FileIO(os.path.join(job.folder, "clock"), "a+"))
+            self._read(log)
+            yield log
 
     def _read(self, log: BinaryIO) -> None:
         log.seek(self._entries_read * _ENTRY.size)
@@ -141,6 +146,15 @@ class FileClock:
             self._last = _Entry(kind)
             self._real.append(max(real, self._real[-1]))
             self._virtual.append(max(virtual, self._virtual[-1] + gap))
+
+
+def _renew_the_lock() -> None:
+    """A fork lacks the thread that may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_the_lock)
 
 
 def _wait_for_a_tick(after: int) -> None:

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -165,3 +166,27 @@ def test_a_replay_starts_now_and_names_the_start_to_try(script, command):
     assert (status, float(printed.split()[0])) == (1, pytest.approx(time.time(), abs=60))
     assert f"--start-time {PAST}" in said
     assert "This is the recorded run" in command("replay", "--start-time", PAST, "f.json")[2]
+
+
+def test_threads_may_write_and_look_at_files_at_once(tmp_path, isolation):
+    def shard(number):
+        (path := tmp_path / str(number)).write_text("x")
+        return os.path.getsize(path)
+
+    def program(rank):
+        (tmp_path / "first").touch()
+        with ThreadPoolExecutor(4) as pool:
+            return sum(pool.map(shard, range(300)))
+
+    assert values(program, 1, isolation=isolation) == [300]
+
+
+def test_each_file_keeps_the_age_that_it_was_given(tmp_path):
+    def program(rank):
+        time.sleep(3600)
+        for age in (1800, 600, 60):
+            (tmp_path / str(age)).touch()
+            os.utime(tmp_path / str(age), (time.time(), time.time() - age))
+        return {it.name: round(time.time() - it.stat().st_mtime) for it in tmp_path.iterdir()}
+
+    assert values(program, 1) == [{"1800": 1800, "600": 600, "60": 60}]
