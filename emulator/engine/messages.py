@@ -32,7 +32,7 @@ class Worked(NamedTuple):
 class ChildStarted(NamedTuple):
     """For the rank's host: it has started a process."""
 
-    pid: int | None  # None for a shell's
+    pid: int | None  # None if it is only to be found by its mark
     mark: str  # by which its descendants are known
 
 

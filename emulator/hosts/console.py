@@ -18,9 +18,10 @@ _captured: dict[int, OpenFile] = {}  # in a rank, by its own descriptor
 @contextlib.contextmanager
 def sharing() -> Iterator[tuple[OpenFile, ...]]:
     """Gives copies of the two, which the interpreters that start meanwhile inherit."""
-    _shared[:] = map(os.dup, (1, 2))
+    with contextlib.suppress(OSError):  # one may be closed
+        _shared.extend(map(os.dup, (1, 2)))
     try:
-        yield tuple(map(OpenFile.of, _shared))
+        yield tuple(map(OpenFile.of, _shared)) if len(_shared) == 2 else ()
     finally:
         while _shared:
             os.close(_shared.pop())
@@ -28,6 +29,12 @@ def sharing() -> Iterator[tuple[OpenFile, ...]]:
 
 def shared_descriptors() -> list[int]:
     return list(_shared)
+
+
+def keep_from_children(console: tuple[OpenFile, ...]) -> None:
+    """A child that prints elsewhere must not keep the command's pipe open."""
+    for file in filter(OpenFile.is_still_open, console):
+        os.set_inheritable(file.fd, False)
 
 
 def note_captured(fd: int) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 
 from emulator.engine.messages import ChildStarted
 from emulator.hosts import console
-from emulator.intercept.helpers import Helpers
+from emulator.intercept.helpers import DATA_LOADER, Helpers
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, current
 from emulator.intercept.sites import is_on_stack
+from emulator.job import OpenFile
 
 _STDOUT_POSITION = 4
 _TIME_TO_ECHO = 0.05  # real seconds, in which what the rank has printed gets to the console first
@@ -30,12 +31,13 @@ def _start(start: Callable[[Any], None], process: Any) -> None:
     """multiprocessing joins or ends its own children when the rank exits."""
     start(process)
     if rank := _rank():
-        child = process._popen  # outlives Process.close(), and holds none of the arguments
         helpers = rank.part(Helpers)
-        helpers.add_child(child.pid, process.name, lambda: child.poll() is None, process.daemon)
-        helpers.at_the_end(lambda: (child.kill(), child.wait()))
+        helpers.add_process(process.pid, process.name, process.daemon)
+        helpers.kill_at_the_end(process.pid)
         if not process.daemon:
-            helpers.join_at_exit(child.wait)
+            helpers.join_at_exit(process._popen)
+        if not is_on_stack(DATA_LOADER):  # what it starts in turn may be left running
+            rank.line.tell(ChildStarted(None, rank.mark_of_children))
 
 
 def _on_the_console(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
@@ -58,8 +60,8 @@ def _open(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -
     if rank:
         rank.line.tell(ChildStarted(child.pid, rank.mark_of_children))
         helpers = rank.part(Helpers)
-        helpers.add_child(child.pid, _program_of(child.args), lambda: child.poll() is None)
-        helpers.at_the_end(lambda: (child.kill(), child.wait()))
+        helpers.add_process(child.pid, _program_of(child.args))
+        helpers.kill_at_the_end(child.pid)
 
 
 def _program_of(command: Any) -> str:
@@ -94,6 +96,8 @@ def _fork(fork: Callable[[], int]) -> int:
     if (pid := fork()) == 0:
         for name, shared in streams.items():
             os.dup2(shared, 1 if name == "stdout" else 2)
+        for file in filter(OpenFile.is_still_open, rank.job.console if rank else ()):
+            os.close(file.fd)  # or a daemon would keep the command's pipe open
     elif rank:
         _note(rank, pid)
     return pid

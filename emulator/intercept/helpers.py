@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emulator.engine.messages import External, ExternalKind
 from emulator.hosts.descendants import is_running, marked_processes
 from emulator.intercept.patches import Patches
 from emulator.intercept.rank import Rank, current
 from emulator.intercept.sites import is_on_stack
+
+if TYPE_CHECKING:
+    import psutil
 
 DATA_LOADER = "/torch/utils/data/"
 
@@ -42,8 +48,8 @@ class Helpers:
         rank.has_helpers = self.any_alive
         self._slept_at = -1
         self._helpers: list[_Helper] = []
-        self._kills: list[Callable[[], object]] = []
-        self._joins: list[Callable[[], object]] = []
+        self._to_kill: list[psutil.Process] = []
+        self._to_join: weakref.WeakSet[Any] = weakref.WeakSet()
         self.may_have_orphans = False  # a command has ended, and may have left others running
         self._time_given = 0.0
         self.threads: list[threading.Thread] = []
@@ -54,27 +60,20 @@ class Helpers:
             self._helpers.append(helper)
             self._time_given = 0.0
 
-    def add_child(
-        self, pid: int, name: str, is_alive: Callable[[], bool], is_daemon: bool = False
-    ) -> None:
-        self.add(_Helper(is_alive, is_daemon, child=External(ExternalKind.CHILD, repr(name), pid)))
+    def add_process(self, pid: int, name: str | None = None, is_daemon: bool = False) -> None:
+        """It is never polled, since that would reap it before the program does."""
+        if process := _process(pid):
+            child = External(ExternalKind.CHILD, repr(name or _name_of(process)), pid)
+            self.add(_Helper(functools.partial(is_running, process), is_daemon, child=child))
 
-    def add_process(self, pid: int) -> None:
-        """For one that has no object to poll."""
-        import psutil  # late, since most ranks start none
+    def kill_at_the_end(self, pid: int) -> None:
+        self._to_kill = [*filter(is_running, self._to_kill), *filter(None, [_process(pid)])]
 
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            self.add_child(pid, process.name(), lambda: is_running(process))
-
-    def at_the_end(self, kill: Callable[[], object]) -> None:
-        self._kills.append(kill)
-
-    def join_at_exit(self, join: Callable[[], object]) -> None:
-        if not is_on_stack("/concurrent/") and not is_on_stack(
-            _MANAGER
-        ):  # which end with their object
-            self._joins.append(join)
+    def join_at_exit(self, popen: Any) -> None:
+        """Takes multiprocessing's Popen, whose pipes only close once nothing holds it."""
+        ends_with_its_object = is_on_stack("/concurrent/") or is_on_stack(_MANAGER)
+        if not ends_with_its_object:
+            self._to_join.add(popen)
 
     def any_alive(self) -> bool:
         if self._helpers:
@@ -123,8 +122,8 @@ class Helpers:
         for thread in self.threads:
             if not thread.daemon and not _serves_an_object(thread):
                 thread.join()
-        while self._joins:
-            self._joins.pop()()
+        while self._to_join:
+            self._to_join.pop().wait()
 
     def threads_to_end(self) -> list[threading.Thread]:
         """A pool's or a queue's threads end with their object, which may be the caller's."""
@@ -140,9 +139,27 @@ class Helpers:
 
     def kill_processes(self) -> None:
         self._helpers = []  # a rank that sleeps on its way out must not wait for its threads
-        while self._kills:
-            with contextlib.suppress(OSError, ValueError):
-                self._kills.pop()()
+        while self._to_kill:
+            if is_running(process := self._to_kill.pop()):
+                with contextlib.suppress(OSError):
+                    os.kill(process.pid, signal.SIGKILL)
+                    os.waitpid(process.pid, 0)
+
+
+def _process(pid: int) -> psutil.Process | None:
+    import psutil  # late, since most ranks start none
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def _name_of(process: psutil.Process) -> str:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return process.name()
+    return str(process.pid)
 
 
 _dormant: set[threading.Thread] = set()

@@ -18,6 +18,7 @@ from torch.distributed import distributed_c10d
 
 from emulator.engine.host import Ended
 from emulator.engine.messages import Exit
+from emulator.hosts import console
 from emulator.intercept import stores
 from emulator.intercept.file_clock import FileClock
 from emulator.intercept.flights import finish_collectives
@@ -46,6 +47,7 @@ def run_rank(
     a parent has spawned brings its own program.
     """
     rank.adopt_this_thread()
+    console.keep_from_children(rank.job.console)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     with virtual_gpus(rank):
         return _run_to_the_end(

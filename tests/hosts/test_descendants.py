@@ -100,3 +100,44 @@ def test_a_process_that_is_no_daemon_is_joined_at_the_exit(tmp_path, isolation):
         isolation=isolation,
     )
     assert (tmp_path / "saved").exists()
+
+
+def test_what_a_multiprocessing_child_leaves_running_is_ended_with_a_notice(tmp_path):
+    def upload():
+        (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "60"]).pid))
+
+    def program(rank):
+        multiprocessing.get_context("fork").Process(target=upload).start()
+
+    (notice,) = run(program, 1, isolation="process").notices
+    assert (living(tmp_path / "pid"), "'sleep'" in notice) == ([], True)
+
+
+def test_a_child_that_prints_elsewhere_does_not_hold_the_commands_pipe(script, tmp_path):
+    name = script("import os; os.system('sleep 60 > /dev/null 2>&1 & echo $! > pid')")
+    subprocess.run([sys.executable, "-m", "dryrank", "run", name], capture_output=True, check=True)
+    (child,) = living(tmp_path / "pid")
+    os.kill(child, signal.SIGKILL)
+
+
+def test_children_that_have_ended_leave_no_descriptor_open(isolation):
+    def program(rank):
+        counts = []
+        for _ in range(5):
+            (child := multiprocessing.get_context("fork").Process()).start()
+            child.join()
+            subprocess.Popen(["true"], stdout=subprocess.PIPE).wait()
+            counts.append(len(os.listdir("/dev/fd")))
+        return counts[-1] - counts[0]
+
+    assert run(program, 1, isolation=isolation).values == [0]
+
+
+def test_the_program_reaps_its_own_child(isolation):
+    def program(rank):
+        child = subprocess.Popen(["sh", "-c", "exit 3"])
+        for _ in range(3):
+            time.sleep(0.1)
+        return os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+
+    assert run(program, 1, isolation=isolation).values == [3]
