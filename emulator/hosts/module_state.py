@@ -18,7 +18,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from emulator.errors import InputError
-from emulator.hosts import overlay, parts, shipping
+from emulator.hosts import open_files, overlay, parts, shipping
 from emulator.hosts.active_patches import Patch, active_patches
 from emulator.hosts.overlay import Record, Reference
 from emulator.trace.source import Origin, origin
@@ -37,7 +37,8 @@ def dumps(value: object, stand_in: shipping.StandIn | None = None) -> bytes:
         state = _State(stand_in, patches)
         data = state.pickled(value)
         packed = [it for patch in patches if (it := state.packed(patch))]
-        return pickle.dumps(overlay.Shipment(state.records, state.modules, packed, data))
+        files = open_files.identities() | overlay.callers_open_files()
+        return pickle.dumps(overlay.Shipment(state.records, state.modules, packed, data, files))
 
 
 class _State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import fcntl
 import gc
@@ -9,7 +10,10 @@ import io
 import os
 import stat
 import weakref
+from collections.abc import Iterator
 from typing import Any
+
+Identity = tuple[int, int]  # a file's device and inode
 
 _BUFFERED = (io.BufferedWriter, io.BufferedRandom)
 _KINDS = (io.TextIOWrapper, *_BUFFERED)
@@ -36,6 +40,32 @@ def flush() -> None:
         if (file := reference()) is not None:
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
+
+
+def identities() -> frozenset[Identity]:
+    return frozenset((device, inode) for _, device, inode in _writable_descriptors())
+
+
+@contextlib.contextmanager
+def appending_to(files: frozenset[Identity]) -> Iterator[None]:
+    """For importing a module again, which would truncate the log that it opened for the caller."""
+    real_open = builtins.open
+
+    def open_(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            if "w" in mode and ((status := os.stat(file)).st_dev, status.st_ino) in files:
+                mode = mode.replace("w", "a")
+        return real_open(file, mode, *args, **options)
+
+    saved = [(owner, owner.open) for owner in (builtins, io)]
+    for owner, _ in saved:
+        vars(owner)["open"] = open_
+    try:
+        yield
+    finally:
+        files = frozenset()  # a module may have kept the function
+        for owner, original in saved:
+            vars(owner)["open"] = original
 
 
 def _writable_descriptors() -> set[tuple[int, ...]]:

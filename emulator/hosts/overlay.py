@@ -6,6 +6,7 @@ An object is changed in place where the import has made its counterpart, so lock
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib._bootstrap
 import io
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from emulator.errors import UnsupportedError
 from emulator.hosts.active_patches import Patch
+from emulator.hosts.open_files import Identity, appending_to
 from emulator.hosts.parts import ABSENT, SHAPES, signature, wrapped_by
 
 _bootstrap: Any = importlib._bootstrap
@@ -49,6 +51,7 @@ class Shipment(NamedTuple):
     modules: dict[str, int]
     patches: list[bytes]
     value: bytes
+    open_files: frozenset[Identity]  # that the caller is writing
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open, tuple(self)
@@ -97,11 +100,11 @@ class Unsent:
 class _Overlay:
     current: _Overlay | None = None
 
-    def __init__(self, records: dict[int, Record], modules: dict[str, int]) -> None:
-        self.pending = modules
+    def __init__(self, shipment: Shipment) -> None:
+        self.pending, self.open_files = shipment.modules, shipment.open_files
         self.patches: list[Patch] = []
         self.undo = contextlib.ExitStack()
-        self._records = records
+        self._records = shipment.records
         self._made: dict[int, Any] = {}
         self._taken: dict[int, object] = {}  # counterparts, each of which stands for one object
         self._depth = 0
@@ -114,7 +117,8 @@ class _Overlay:
                 return load(name, *rest)
             self._depth += 1
             try:
-                module = load(name, *rest)
+                with appending_to(self.open_files):
+                    module = load(name, *rest)
             finally:
                 self._depth -= 1
             self.lay_the_imported()
@@ -163,13 +167,22 @@ class _Overlay:
             return self._fill(number, present)
         elif present is not ABSENT and self._serves(record):
             made = self._made[number] = present
-            for key, inner in record.parts:
-                self._lay(inner, wrapped_by(present).get(key, ABSENT))
+            self._lay_the_wrapped(record, present)
         else:
+            self._lay_the_wrapped(record, present)
             made = self._make(record)
             if record.shape and number not in self._made and type(made) is not Unsent:
                 return self._fill(number, made)
+            _never_finalize(made)
+            is_free = type(present) is type(made) and id(present) not in self._taken
+            if is_free and _copy_into(present, made):
+                made = self._taken[id(present)] = present
         return self._made.setdefault(number, made)
+
+    def _lay_the_wrapped(self, record: Record, present: object) -> None:
+        wrapped = wrapped_by(present)
+        for key, inner in record.parts if wrapped else ():
+            self._lay(inner, wrapped.get(key, ABSENT))
 
     def _serves(self, record: Record) -> bool:
         has_no_other = record.may_be_kept and record.data is None
@@ -195,16 +208,34 @@ class _Overlay:
         present, parts = shape.read(target), {}
         for key, value in record.parts:
             key = self._find(key.number) if type(key) is Reference else key
-            if not self._is_an_unused_submodule(value, f"{record.name}.{key}"):
-                parts[key] = self._lay(value, present.get(key, ABSENT))
+            parts[key] = self._lay(value, present.get(key, ABSENT))
         shape.write(target, parts)
+        _never_finalize(target)
         return target
 
-    def _is_an_unused_submodule(self, part: object, name: str) -> bool:
-        """A package holds all of its modules that the caller has imported, for whatever reason."""
-        record = self._records[part.number] if type(part) is Reference else None
-        is_submodule = record is not None and (record.shape, record.name) == ("module", name)
-        return is_submodule and name not in sys.modules
+
+def _never_finalize(value: object) -> None:
+    """With the caller's state in it, its `__del__` might remove the caller's files."""
+    if hasattr(type(value), "__del__") and not isinstance(value, io.IOBase):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _copy_into(present: Any, sent: Any) -> bool:
+    """A tensor keeps its views and hooks, which no pickle has, if it only takes the values."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(sent) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    with contextlib.suppress(RuntimeError):  # some tensors have no strides, or overlap themselves
+        layouts = {
+            (it.shape, it.stride(), it.dtype, it.device, it.is_leaf, it.untyped_storage().nbytes())
+            for it in (present, sent)
+        }
+        if len(layouts) == 1:
+            present.detach().copy_(sent.detach())
+            present.requires_grad_(sent.requires_grad).grad = sent.grad
+            vars(present).update(vars(sent))
+            return True
+    return False
 
 
 class _Unpickler(pickle.Unpickler):
@@ -218,22 +249,25 @@ def _peek(module: str, name: str) -> object:
     return getattr(sys.modules.get(module), "__dict__", {}).get(name, ABSENT)
 
 
-def _open(
-    records: dict[int, Record], modules: dict[str, int], patches: list[bytes], value: bytes
-) -> object:
+def _open(*fields: Any) -> object:
+    shipment = Shipment(*fields)
     if _Overlay.current:  # a real rank's interpreter goes from test to test
         _Overlay.current.undo.close()
-    overlay = _Overlay.current = _Overlay(records, modules)
+    overlay = _Overlay.current = _Overlay(shipment)
     overlay.watch_imports()
     overlay.lay_the_imported()
-    opened = overlay.loads(value)
-    for packed in patches:
+    opened = overlay.loads(shipment.value)
+    for packed in shipment.patches:
         with contextlib.suppress(ImportError):  # then the ranks cannot call the real thing either
             patch, replacement = overlay.loads(packed)
             overlay.undo.callback(patch.write, patch.read())
             patch.write(replacement)
             overlay.patches.append(patch)
     return opened
+
+
+def callers_open_files() -> frozenset[Identity]:
+    return _Overlay.current.open_files if _Overlay.current else frozenset()
 
 
 def complete() -> list[Patch]:

@@ -211,7 +211,9 @@ def _is_all_in_its_dict(kind: type, is_own: Callable[[object], bool]) -> bool:
 
 
 def wrapped_by(value: Any) -> Parts:
-    """The function inside a library's decorator, whose closure may hold state."""
+    """Parts of what is pickled whole: a model's tensors, or the function inside a decorator."""
+    if (torch := sys.modules.get("torch")) and issubclass(type(value), torch.nn.Module):
+        return dict(torch.nn.Module.named_parameters(value))
     if issubclass(type(value), type) or not (callable(value) and is_definition(value)):
         return {}
     inner = getattr(value, "__dict__", {}).get("__wrapped__")

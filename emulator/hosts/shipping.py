@@ -7,6 +7,7 @@ import io
 import marshal
 import operator
 import os
+import struct
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle would drop the name, and diagnoses could then show no line.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, struct.Struct):
+            return struct.Struct, (value.format,)
         if self.stand_in is None and isinstance(value, FunctionType | type):
             self._carry_if_need_be(value.__module__)
         return super().reducer_override(value)

@@ -187,6 +187,38 @@ def test_a_module_that_only_holds_what_the_function_uses_is_not_imported(
         del sys.modules["bystander"]
 
 
+HOLDER = """
+    import struct, tempfile, torch
+    DATA, LOG = tempfile.NamedTemporaryFile(dir="."), open("log.txt", "w")
+    HEADER, BUCKET, MODEL = struct.Struct("B"), torch.zeros(2), torch.nn.Linear(1, 1)
+    GRADIENT = BUCKET[:1]
+    MODEL.bias.register_hook(lambda gradient: gradient * 7)
+
+    def work(rank):
+        GRADIENT.add_(1)
+        MODEL(torch.ones(1)).backward()
+        return HEADER.pack(1), BUCKET.tolist(), MODEL.bias.item(), MODEL.bias.grad.item()
+"""
+
+
+def test_a_modules_files_views_and_hooks_survive_its_import_in_a_rank(
+    script, tmp_path, monkeypatch
+):
+    script(HOLDER, "holder.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    holder = importlib.import_module("holder")
+    try:
+        holder.BUCKET += 2
+        print("kept", file=holder.LOG, flush=True)
+        for _ in range(2):
+            assert values(holder.work, 1) == [(b"\1", [3, 2], holder.MODEL.bias.item(), 7)]
+        assert os.path.exists(holder.DATA.name)
+        assert (tmp_path / "log.txt").read_text() == "kept\n"
+    finally:
+        del sys.modules["holder"]
+        holder.LOG.close()
+
+
 def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
     result = dryrank.run(lambda rank: theirs.DATABASE.execute("select 1"), 1)
     assert result.outcome == "undecided"
