@@ -23,6 +23,7 @@ _REPORT = re.compile(
     r'|\{\s*"displayTimeUnit"|(<\?xml[^>]*>\s*)?<testsuites\b'
     r"|<!doctype html>(\n<.*)+? · dryrank</title>"
 )
+_NUMBER = re.compile(r"-?\d[\d.e+-]*")
 _SEAL = "# dryrank wrote this file, and replaces it only while it is unedited: {}\n"
 
 
@@ -72,7 +73,8 @@ def kind_of(path: Path) -> Kind:
     # One with a mistake in it counts too, unless it was cut off.
     is_whole = text[0] + text[-1] in ("{}", "[]", "<>") and any(map(str.isalnum, text))
     is_yaml = suffix in YAML_SUFFIXES and ":" in text
-    return Kind.DOCUMENT if is_whole or is_yaml or _is_partly_read(path) else Kind.TEXT
+    has_content = "\n" in text or _NUMBER.fullmatch(text) or _is_partly_read(path)
+    return Kind.DOCUMENT if is_whole or is_yaml or has_content else Kind.TEXT
 
 
 def _beginning(path: Path) -> str:

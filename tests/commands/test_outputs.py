@@ -39,6 +39,8 @@ def project(script, command):
     script("#!/bin/sh\necho\n", "launch")
     script("world: 1\nscript: ../job\n", "scripted/s.yaml")
     script("1,2\n", "data.csv")
+    script("0.93\n", "score.json")
+    script("{% extends 'base.html' %}\n<p>mine\n", "template.html")
     script('{"format": 1, "name": "mine", "lr": 1}', "conf.json")
     script('{"lr": 1 // "high"\n "x": [}', "commented.json")
     script("<project/>", "pom.xml")
@@ -61,6 +63,8 @@ REFUSED = {
     "run s.yaml --junit pom.xml": FOREIGN,
     "run s.yaml --html index.html": FOREIGN,
     "run s.yaml --json data.csv": "a file that is no earlier output",
+    "run s.yaml --json score.json": FOREIGN,
+    "run s.yaml --html template.html": FOREIGN,
     "run s.yaml --json job": "a script",
     "run s.yaml --json hard.json": "a script",
     "run s.yaml --json s.yaml": "the input",
