@@ -28,8 +28,10 @@ def last_output() -> float:
     return _written_at
 
 
-def write(stream: TextIO, text: str) -> None:
+def write(stream: TextIO | None, text: str) -> None:
     global _written_at
+    if stream is None:  # the command was started with it closed
+        return
     _written_at = monotonic()
     encoding = stream.encoding or "utf-8"
     try:

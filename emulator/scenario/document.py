@@ -73,6 +73,11 @@ def parse(text: str) -> Any:
             return _Reader(text).read()
     except YAMLError as error:
         raise _explain(error, text) from None
+    except (OverflowError, ValueError):  # the parser calls chr() unchecked
+        if (escape := re.search(r"\\U(?!000|0010)\w{8}", text)) is None:
+            raise
+        line = text.count("\n", 0, escape.start()) + 1
+        raise Unreadable(line, f"the escape {escape[0]} names no character") from None
     except AssertionError:
         raise Unreadable(1, "this version of YAML is not known") from None
 

@@ -90,6 +90,7 @@ def test_another_spelling_reads_as_the_clean_file_does(tmp_path, name, data):
         ("timeout: 60s", "script: train.py", 4, "give `steps` or `script`, not both"),
         ("timeout: 60s", "version: 2", 4, "version 2 needs a newer one"),
         ("  - barrier", "\t- barrier", 7, "tab"),
+        ("  - barrier", '  - "\\U99999999"', 7, "names no character"),
         ("[4]", "[4", 6, "not valid YAML"),
         ("expect:", "---\nexpect:", 11, "a second document"),
         ("Café", "!!python/object/apply:os.mkdir [made]", 1, "a scenario is plain data"),
