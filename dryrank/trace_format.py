@@ -124,6 +124,7 @@ def _site(site: Site) -> dict[str, Any]:
 
 
 def _frame(frame: Frame) -> dict[str, Any]:
+    linecache.checkcache(frame.file)
     return {
         "file": shorten(frame.file),
         "line": frame.line,

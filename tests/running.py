@@ -39,6 +39,7 @@ def verdict(result):
 def lines(finding, rank):
     """The source text at which a finding places this rank."""
     places = [place for place in finding.locations if place.rank == rank]
+    linecache.checkcache()  # many tests have a train.py
     return [linecache.getline(place.file, place.line).strip() for place in places]
 
 

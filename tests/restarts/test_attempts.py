@@ -49,7 +49,7 @@ def test_a_killed_job_starts_anew_and_finds_its_files(isolation):
 
 def test_time_goes_on_and_the_digest_covers_every_attempt():
     def sleeper(rank, first_value):
-        began = time.time()
+        began = time.monotonic()
         time.sleep(10)
         dist.all_reduce(torch.tensor([1 if attempt() else first_value]))
         assert attempt()
@@ -58,7 +58,8 @@ def test_time_goes_on_and_the_digest_covers_every_attempt():
     one, same, other = (run(sleeper, args=[it], max_restarts=1, seed=3) for it in (1, 1, 2))
     assert one.digest == same.digest != other.digest
     assert one.virtual_seconds == pytest.approx(21, abs=0.2)
-    assert one.values[0] - run(lambda rank: time.time()).values[0] == pytest.approx(11, abs=0.2)
+    started = run(lambda rank: time.monotonic()).values[0]
+    assert one.values[0] - started == pytest.approx(11, abs=0.2)
 
 
 def test_the_json_tells_of_each_attempt():

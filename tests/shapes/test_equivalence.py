@@ -1,5 +1,6 @@
 """A run on shapes has the trace and the diagnosis of the same run with data."""
 
+import json
 import random
 
 import pytest
@@ -19,7 +20,8 @@ scenarios = st.randoms(use_true_random=True).map(lambda source: Writer(source).s
 @given(scenarios)
 def test_shapes_give_the_result_that_data_gives(scenario):
     assume(results := both_ways(scenario))
-    assert results[0] == results[1]
+    on_shapes, with_data = (json.dumps(it).split("}, ") for it in results)  # for a short diff
+    assert on_shapes == with_data
 
 
 @pytest.mark.slow
