@@ -41,12 +41,12 @@ test-torch-suite: install
 	exit $$failed
 
 test-cases: install
-	$(BIN)/python tests/exploring/long_checks.py
+	$(BIN)/python tests/exploration/long_checks.py
 
 test-ray:
 	test -d build/ray || $(PYTHON) -m venv build/ray
 	build/ray/bin/pip install --quiet --constraint requirements.lock --editable ".[dev,ray]"
-	build/ray/bin/pytest tests/exploring/test_ray.py
+	build/ray/bin/pytest tests/exploration/test_ray.py
 
 test-frameworks:
 	test -d build/frameworks || $(PYTHON) -m venv build/frameworks
@@ -56,7 +56,7 @@ test-frameworks:
 test-browser: install
 	command -v chromium || { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
 	$(BIN)/pip install --quiet --constraint requirements.lock --no-build-isolation --editable ".[browser]"
-	$(BIN)/pytest tests/viewing/test_browser.py
+	$(BIN)/pytest tests/report/test_browser.py
 
 compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/

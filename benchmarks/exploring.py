@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from emulator.explore.workers import cores
+from dryrank.exploration.workers.local import cores
 
 WORLD = 4
 CORES = cores()

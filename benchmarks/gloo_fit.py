@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import dryrank
-from dryrank import cli
+from dryrank.cli.main import main as command
 
 RANKS = 2  # so that each has a core
 ROUNDS = 15
@@ -41,7 +41,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         result, machine = Path(folder, "real.json"), Path(folder, "mine.yaml")
         result.write_text(json.dumps(seen))
-        if status := cli.main(["fit", str(result), "-o", str(machine)]):
+        if status := command(["fit", str(result), "-o", str(machine)]):
             return status
         print(machine.read_text())
         fitted = times(dryrank.run(sweep(HELD_OUT, 1), cluster=machine).trace)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from emulator.engine.real_time import monotonic  # a rank's own clocks are virtual
+from emulator.kernel.real_time import monotonic  # a rank's own clocks are virtual
 
 WORLD = 4
 SIZE = 64 << 20

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dryrank.api import cluster_graph, explore, import_dumps, keep_warm, replay, run
-    from dryrank.exploring.exploration import Exploration, SweepPoint
+    from dryrank.exploration.result import Exploration, SweepPoint
     from dryrank.marks import mark
     from dryrank.result import (
         FaultResult,
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
         Result,
     )
     from emulator.errors import FindingWarning, InputError, MachineError, UnsupportedError
+    from emulator.model.trace.marks import Mark
     from emulator.store_collectives import StoreCollectives
-    from emulator.trace.marks import Mark
 
 __all__ = [
     "Exploration",
@@ -54,7 +54,7 @@ _HOMES = (
     "emulator.errors",
     "dryrank.marks",
     "dryrank.result",
-    "dryrank.exploring.exploration",
+    "dryrank.exploration.result",
     "dryrank.api",
     "emulator.store_collectives",
 )
@@ -64,7 +64,7 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'dryrank' has no attribute {name!r}")
-        from dryrank.name_clash import name_clash
+        from dryrank.inputs.name_clash import name_clash
 
         if message := name_clash():
             raise ImportError(message)

@@ -1,5 +1,5 @@
 import sys
 
-from dryrank.cli import main
+from dryrank.cli.main import main
 
 sys.exit(main())

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from dryrank import options, trials
-from dryrank.execution import run_trial
-from dryrank.exploring.exploration import Exploration, has_a_failing_run
-from dryrank.file_kinds import Kind
-from dryrank.outputs import YAML, Output, check_outputs, files_read_by
+from dryrank.exploration.result import Exploration, has_a_failing_run
+from dryrank.files.kinds import Kind
+from dryrank.files.outputs import YAML, Output, check_outputs, files_read_by
+from dryrank.inputs import options, trials
+from dryrank.inputs.targets import find_script, is_scenario_or_folder
 from dryrank.result import Result
-from dryrank.targets import find_script, is_scenario_or_folder
-from emulator.dates import read_start_time
+from dryrank.running.execution import run_trial
 from emulator.errors import InputError
-from emulator.hosts import servers
-from emulator.job import (
+from emulator.hosts.process.servers import pool
+from emulator.model.dates import read_start_time
+from emulator.model.job import (
     DEFAULT_HASH_SEEDS,
     DEFAULT_OUTSIDE_WAIT,
     DEFAULT_WALL_LIMIT,
@@ -162,8 +162,8 @@ def explore(
         ray: The address of a Ray cluster to make them on.
         save: Where to write the failing run as a replay file.
     """
-    from dryrank.exploring import effort, starting
-    from emulator.explore.points import split_faults
+    from dryrank.exploration import effort, starting
+    from dryrank.exploration.schedules.fault_points import split_faults
 
     given, templates = split_faults(options.listed_faults(faults), "the fault")
     for name in as_for_run:
@@ -198,7 +198,7 @@ def replay(
     `target`, `args`, `check` and `compare` take the place of those that the file names. They are
     needed for what it cannot name, such as a lambda. The rest are as for `run`.
     """
-    from dryrank.exploring.replaying import Given, Replay
+    from dryrank.exploration.replaying import Given, Replay
 
     saved, real = Replay(os.fspath(file)), _hardware(hardware, deadline, time_scale, share_gpus)
     args = saved.content.program.args if args is None else args
@@ -226,7 +226,7 @@ def import_dumps(
         scenario: Where to write a scenario that repeats the fault.
         ignore: Codes of findings to silence.
     """
-    from dryrank.importing import diagnose_dumps
+    from dryrank.running.importing import diagnose_dumps
 
     paths = list(dumps) if isinstance(dumps, Iterable) and not isinstance(dumps, str) else [dumps]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -336,7 +336,7 @@ def keep_warm() -> Iterator[None]:
     That serves scripts, functions that cannot be forked from the caller, and all hardware runs.
     The interpreters end with the block.
     """
-    from hwmode.crew import keep_crew
+    from hwmode.worker_pool import keep_worker_pool
 
-    with servers.keep_warm(), keep_crew():
+    with pool.keep_warm(), keep_worker_pool():
         yield

@@ -6,8 +6,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from emulator.trace.marks import Mark
-from emulator.trace.records import Marked
+from emulator.model.trace.marks import Mark
+from emulator.model.trace.records import MarkOpened
 
 
 @contextlib.contextmanager
@@ -17,12 +17,12 @@ def mark(name: str = "") -> Iterator[Mark]:
     Ask the value of the `with` there and then, or the result afterwards. Outside a run this does
     nothing, and counts nothing.
     """
-    ranks = sys.modules.get("emulator.intercept.rank")  # which only a run imports
+    ranks = sys.modules.get("emulator.runtime.rank")  # which only a run imports
     rank, own = ranks and ranks.current(), Mark(name)
     marks = rank.marks if rank else []
     marks.append(own)
     if rank:
-        rank.tell(Marked(name))
+        rank.tell(MarkOpened(name))
     try:
         yield own
     finally:

@@ -10,27 +10,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dryrank import layout, report
-from dryrank.files import Content, write_for_the_user
-from dryrank.outputs import HTML, JSON, check_outputs
-from dryrank.outputs import Output as OutputFile
-from dryrank.result_format import as_json, export_result
-from dryrank.trace_format import export_trace
-from emulator.dates import write_start_time
+from dryrank.files.outputs import HTML, JSON, check_outputs
+from dryrank.files.outputs import Output as OutputFile
+from dryrank.files.writing import Content, write_for_the_user
+from dryrank.report import layout
+from dryrank.report import text as report
+from dryrank.report.result_format import as_json, export_result
+from dryrank.report.trace_format import export_trace
 from emulator.diagnosis import findings
 from emulator.errors import InputError
-from emulator.faults.model import ANY
-from emulator.trace.marks import kinds_named
-from emulator.trace.records import End, Injection, Marked, Trace
-from emulator.trace.totals import Total
-from emulator.trace.units import to_seconds
+from emulator.model.dates import write_start_time
+from emulator.model.faults.fault import ANY
+from emulator.model.trace.marks import kinds_named
+from emulator.model.trace.records import End, Injection, MarkOpened, Trace
+from emulator.model.trace.totals import Total
+from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:
-    from dryrank.trials import Trial
+    from dryrank.inputs.trials import Trial
     from emulator.diagnosis.diagnose import Diagnosis
     from emulator.diagnosis.findings import Finding as Cause
-    from emulator.hosts.output import Output
-    from emulator.launch import Execution
+    from emulator.launch.launcher import Execution
+    from emulator.runtime.output import Output
 
 Group = Sequence[int] | str | None
 
@@ -206,19 +207,19 @@ class Result(_Record):
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the page that `--html` writes."""
-        from dryrank.viewing.page import render_page
+        from dryrank.report.page import render_page
 
         _save(path, render_page(self.to_dict()), HTML)
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
         """Write the trace that `--perfetto` writes."""
-        from dryrank.viewing.perfetto import render_perfetto
+        from dryrank.report.perfetto import render_perfetto
 
         _save(path, render_perfetto(self.to_dict()))
 
     def save_dumps(self, folder: str | os.PathLike[str]) -> None:
         """Write the Flight Recorder dumps that `--dumps` writes."""
-        from dryrank.dumping import write_dumps
+        from dryrank.files.dumps import write_dumps
 
         write_dumps(self._trace, os.fspath(folder))
 
@@ -235,7 +236,7 @@ def _chosen(
     if rank is not None and rank not in range(world := max(trace.world for trace in traces)):
         raise InputError(f"there is no rank {rank!r} among {world}")
     remarks = (noted.remark for trace in traces for noted in trace.remarks)
-    names = (remark.name for remark in remarks if isinstance(remark, Marked))
+    names = (remark.name for remark in remarks if isinstance(remark, MarkOpened))
     if mark is not None and mark not in names:
         raise InputError(f"the run had no mark {mark!r}")
     name = group if group is None or isinstance(group, str) else set(group)

@@ -9,23 +9,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from emulator.errors import MachineError
-from emulator.faults.model import ON_THE_NETWORK, FaultKind
-from emulator.hosts.output import Echo
-from emulator.hosts.preload import Preloads
-from emulator.hosts.returning import unpack
-from emulator.hosts.servers import import_path
-from emulator.job import ENVIRONMENT_DEFAULTS, Job
-from emulator.launch import Interrupted, pickled, preloads_of
-from emulator.restarts import Execution, run_attempts
-from emulator.trace.records import Joining, Status
-from emulator.trace.units import to_seconds
-from hwmode import links, orders
-from hwmode.crew import Crew, Hand, crew_for
+from emulator.hosts.process.preload.modules import Preloads
+from emulator.hosts.process.return_values import unpack
+from emulator.hosts.process.servers.pool import import_path
+from emulator.launch.launcher import Interrupted, pickled, preloads_of
+from emulator.launch.restarts import Execution, run_attempts
+from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
+from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.model.trace.records import GroupJoin, Status
+from emulator.model.units import to_seconds
+from emulator.runtime.output import Echo
+from hwmode import connections, protocol
 from hwmode.placement import Place, place
 from hwmode.record.assembly import assemble, whereabouts
 from hwmode.record.stale_keys import note_stale_keys
 from hwmode.session import Session
 from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
+from hwmode.worker_pool import Worker, WorkerPool, crew_for
 
 _TIME_TO_RESTART = 60.0
 
@@ -71,10 +71,10 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
 
 
 class _Run:
-    def __init__(self, hardware: Hardware, crew: Crew, echo: Echo | None) -> None:
+    def __init__(self, hardware: Hardware, crew: WorkerPool, echo: Echo | None) -> None:
         self._hardware, self._crew, self._echo = hardware, crew, echo
         self._store_port = 0
-        self._joinings: list[Joining] = []  # of earlier attempts
+        self._joinings: list[GroupJoin] = []  # of earlier attempts
         self._under_way: tuple[Job, Session] | None = None
         self.lack: str | None = None  # what a rank that failed found missing
 
@@ -100,17 +100,17 @@ class _Run:
 
     def under_an_agent(self, job: Job) -> Execution:
         host = self._crew.hands[0]
-        with contextlib.closing(links.Door(self._crew.host)) as door:
+        with contextlib.closing(connections.Door(self._crew.host)) as door:
             preloads, address = _preloads(job).torch, str(door.address)
-            agency = orders.Agency(job.world, job.max_restarts, job.run_id, preloads, address)
+            agency = protocol.Agency(job.world, job.max_restarts, job.run_id, preloads, address)
             job = self._serve_store(job, host, agency)
             execution = run_attempts(job, functools.partial(self._on_the_agents_workers, door))
-        host.send(orders.Stop())
+        host.send(protocol.Stop())
         host.receive()
         return execution
 
-    def _on_the_agents_workers(self, door: links.Door, job: Job) -> Execution:
-        hands: list[Hand] = []
+    def _on_the_agents_workers(self, door: connections.Door, job: Job) -> Execution:
+        hands: list[Worker] = []
         try:
             self._crew.admit(door, hands, job.world, _TIME_TO_RESTART)
             seats = [hand.seat for hand in hands]
@@ -121,10 +121,10 @@ class _Run:
             for hand in hands:
                 hand.link.close()
 
-    def _serve_store(self, job: Job, host: Hand, agency: orders.Agency | None = None) -> Job:
+    def _serve_store(self, job: Job, host: Worker, agency: protocol.Agency | None = None) -> Job:
         """The job with its real address and its folder."""
         wanted, address = self._hardware.port, self._crew.host
-        host.send(orders.ServeStore(address, wanted if job.has_launcher else 0, agency))
+        host.send(protocol.ServeStore(address, wanted if job.has_launcher else 0, agency))
         if isinstance(serving := host.receive(), str):
             raise MachineError(serving)
         self._store_port = serving.port
@@ -132,7 +132,7 @@ class _Run:
         port = serving.port if job.has_launcher else wanted or serving.spare_port
         return replace(job, master_addr=address, master_port=port).with_scratch(serving.scratch)
 
-    def _attempt(self, job: Job, hands: list[Hand], places: list[Place]) -> Execution:
+    def _attempt(self, job: Job, hands: list[Worker], places: list[Place]) -> Execution:
         hardware = self._hardware
         session = Session(job, hardware, hands, self._echo)
         self._under_way = job, session
@@ -154,11 +154,11 @@ class _Run:
 
 
 def _starts(
-    job: Job, hardware: Hardware, crew: Crew, store_port: int, places: list[Place]
-) -> list[orders.Start]:
+    job: Job, hardware: Hardware, crew: WorkerPool, store_port: int, places: list[Place]
+) -> list[protocol.Start]:
     preloads, data = _preloads(job), pickled(job)
     return [
-        orders.Start(
+        protocol.Start(
             rank,
             data,
             preloads.torch,

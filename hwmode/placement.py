@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from emulator.backends import versions
-from emulator.diagnosis import words
+from emulator.diagnosis import wording
 from emulator.errors import MachineError
-from emulator.job import Job
-from hwmode.orders import Seat
+from emulator.model.job import Job
+from hwmode.protocol import Seat
 from hwmode.settings import LOOPBACK_INTERFACE
 
 
@@ -31,7 +31,7 @@ def lack_of_backend(backend: str, available: Sequence[str], version: str) -> str
 
 
 def lack_of_gpus(backend: str, ranks: int, gpus: int, where: str = "this machine") -> str:
-    needs = f"{words.count(ranks, 'rank')} on {backend} need{'s' * (ranks == 1)} as many GPUs"
+    needs = f"{wording.count(ranks, 'rank')} on {backend} need{'s' * (ranks == 1)} as many GPUs"
     remedy = "; --share-gpus puts several ranks on one" * (gpus > 0)
     return f"{needs}, and {where} has {gpus or 'none'}{remedy}"
 

@@ -11,19 +11,19 @@ import signal
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 
-from emulator.engine.messages import Exit, Inject
+from emulator.comm.protocol import Exit, Inject
 from emulator.errors import MachineError
-from emulator.faults.model import DEADLY, FROM_OUTSIDE, Fault, FaultKind
-from emulator.hosts.output import Echo
-from emulator.hosts.processes import STACK_SIGNAL
-from emulator.job import MONITOR_INTERVAL, Job
-from emulator.trace.records import Injection, Status
-from emulator.trace.units import MILLISECOND, SECOND, from_seconds
-from hwmode import orders
-from hwmode.crew import TIME_TO_START, Hand
+from emulator.hosts.process.host import STACK_SIGNAL
+from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, Fault, FaultKind
+from emulator.model.job import MONITOR_INTERVAL, Job
+from emulator.model.trace.records import Injection, Status
+from emulator.model.units import MILLISECOND, SECOND, from_seconds
+from emulator.runtime.output import Echo
+from hwmode import protocol
 from hwmode.record import entries
 from hwmode.record.log import Log, Sentence
 from hwmode.settings import Hardware
+from hwmode.worker_pool import TIME_TO_START, Worker
 
 _TIME_TO_TERMINATE = SECOND
 _TIME_TO_DUMP_STACKS = 200 * MILLISECOND
@@ -33,7 +33,7 @@ class Session:
     """Times are the job's: from the start of the run, and as they would be without scaling."""
 
     def __init__(
-        self, job: Job, hardware: Hardware, hands: Sequence[Hand], echo: Echo | None
+        self, job: Job, hardware: Hardware, hands: Sequence[Worker], echo: Echo | None
     ) -> None:
         self.logs = [Log(echo) for _ in hands]
         self.injections: list[Injection] = []
@@ -47,7 +47,7 @@ class Session:
         self._has_an_agent = job.max_restarts > 0
         self._gone: set[int] = set()  # supervisors that have left, for their agent to notice
 
-    def _send(self, rank: int, order: orders.Order) -> None:
+    def _send(self, rank: int, order: protocol.Order) -> None:
         if rank not in self._gone:
             self._hands[rank].send(order)
 
@@ -63,7 +63,7 @@ class Session:
     def _after(self, real_delay: int, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (monotonic_ns() + real_delay, next(self._order), action))
 
-    def run(self, starts: Sequence[orders.Start]) -> None:
+    def run(self, starts: Sequence[protocol.Start]) -> None:
         with selectors.DefaultSelector() as self._selector:
             for rank, (hand, start) in enumerate(zip(self._hands, starts, strict=True)):
                 self._selector.register(hand.link, selectors.EVENT_READ, rank)
@@ -82,7 +82,7 @@ class Session:
                 raise MachineError(f"a rank could not be set up: {last or log.death}")
         self._start = monotonic_ns() - round(self._job.start * self._hardware.scale)
         for hand in self._hands:
-            hand.send(orders.Proceed())
+            hand.send(protocol.Proceed())
         for fault in self._job.faults:
             if fault.has_timer:
                 self._at(fault.trigger.at, functools.partial(self._on_timer, fault))
@@ -111,17 +111,17 @@ class Session:
 
     def _hear(self, rank: int, message: object) -> None:
         log, offset = self.logs[rank], self._offsets[rank]
-        if isinstance(message, orders.Died):
+        if isinstance(message, protocol.Died):
             log.death = message._replace(time=self._job_time(message.time + offset))
             if log.has_failed:
                 self._notice_a_failure()
             if log.has_failed and log.is_ready and self._has_an_agent and self._job.tears_down:
                 self._selector.unregister(self._hands[rank].link)
                 self._dismiss(rank)
-        elif isinstance(message, orders.Terminated) and not self._is_tearing_down:
+        elif isinstance(message, protocol.Terminated) and not self._is_tearing_down:
             self._is_tearing_down = True
             self._tear_down()
-        elif isinstance(message, orders.Wrote):
+        elif isinstance(message, protocol.Wrote):
             for clock, entry in log.take(message):
                 time = self._job_time(clock + offset)
                 if log.add(time, entry) and isinstance(entry, Inject):
@@ -143,29 +143,29 @@ class Session:
         fault = self._job.faults[request.fault]
         self._strike(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
         if fault.kind in entries.STRUCK_FROM_AFAR:
-            self._send(rank, orders.Proceed())
+            self._send(rank, protocol.Proceed())
 
     def _strike(self, injection: Injection) -> None:
         fault = injection.fault
         self.injections.append(injection)
         if fault.kind is FaultKind.STORE_CRASH:
-            self._hands[0].send(orders.KillStore())
+            self._hands[0].send(protocol.KillStore())
         for rank in injection.victims if fault.kind in FROM_OUTSIDE else ():
             if fault.kind in DEADLY:
                 self.logs[rank].sentence = Sentence(Status.FAILED, injection.time, injection)
             if fault.kind is FaultKind.STALL or fault.silent:
                 self._freeze(rank, injection)
             else:
-                self._send(rank, orders.Signal(signal.SIGKILL))
+                self._send(rank, protocol.Signal(signal.SIGKILL))
                 self._notice_a_failure()
 
     def _freeze(self, rank: int, injection: Injection) -> None:
         def thaw() -> None:
             if self._frozen.get(rank) == injection.until:
-                self._send(rank, orders.Signal(signal.SIGCONT))
+                self._send(rank, protocol.Signal(signal.SIGCONT))
 
         if injection.rank != rank or injection.fault.silent:
-            self._send(rank, orders.Signal(signal.SIGSTOP))
+            self._send(rank, protocol.Signal(signal.SIGSTOP))
         self._frozen[rank] = max(self._frozen.get(rank, 0), injection.until)
         if injection.until < math.inf:
             self._at(injection.until, thaw)
@@ -182,12 +182,12 @@ class Session:
         for rank, log in enumerate(self.logs):
             if log.sentence:
                 is_frozen = self._frozen.get(rank, 0) > self.now()
-                self._send(rank, orders.Signal(signal.SIGKILL if is_frozen else signal.SIGTERM))
+                self._send(rank, protocol.Signal(signal.SIGKILL if is_frozen else signal.SIGTERM))
         self._after(_TIME_TO_TERMINATE, lambda: self._signal_all(signal.SIGKILL))
 
     def _signal_all(self, number: int) -> None:
         for rank in range(len(self._hands)):
-            self._send(rank, orders.Signal(number))
+            self._send(rank, protocol.Signal(number))
 
     def _call_time(self) -> None:
         self._timers.clear()
@@ -206,10 +206,10 @@ class Session:
         self.pass_sentence(Status.KILLED)
         staying = [rank for rank in range(len(self._hands)) if rank not in self._gone]
         for rank in staying:
-            self._send(rank, orders.Stop())
+            self._send(rank, protocol.Stop())
         for rank in staying:
-            while not isinstance(message := self._hands[rank].receive(), orders.Stopped):
-                if isinstance(message, orders.Wrote) and message.pipe != orders.RECORDS:
+            while not isinstance(message := self._hands[rank].receive(), protocol.Stopped):
+                if isinstance(message, protocol.Wrote) and message.pipe != protocol.RECORDS:
                     self.logs[rank].take(message)
         for rank, log in enumerate(self.logs):
             log.output.mute()
@@ -217,5 +217,5 @@ class Session:
                 self._dismiss(rank)
 
     def _dismiss(self, rank: int) -> None:
-        self._send(rank, orders.Dismiss(int(self.logs[rank].has_failed)))
+        self._send(rank, protocol.Dismiss(int(self.logs[rank].has_failed)))
         self._gone.add(rank)

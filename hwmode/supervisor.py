@@ -25,13 +25,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from emulator.folders import remove_folder
-from emulator.hosts.child import die_with_parent
-from emulator.hosts.output import STREAMS
-from emulator.hosts.preload import import_quietly
-from hwmode import family, links, orders
+from emulator.hosts.process.child import die_with_parent
+from emulator.hosts.process.preload.modules import import_quietly
+from emulator.runtime.output import STREAMS
+from emulator.temp_folders import remove_folder
+from hwmode import connections, process_tree, protocol
 from hwmode.rank.groups import available_backends
-from hwmode.rank.life import live
+from hwmode.rank.lifecycle import live
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LOOK_EVERY = 0.02
@@ -40,7 +40,7 @@ _TIME_TO_MEET = timedelta(minutes=10)
 
 
 class Supervisor:
-    def __init__(self, link: links.Link) -> None:
+    def __init__(self, link: connections.Link) -> None:
         self._link = link
         self._rank: int | None = None  # the processes' ids
         self._store: int | None = None
@@ -63,17 +63,17 @@ class Supervisor:
         try:
             while True:
                 # The pipe of records closes just before the rank can be waited for.
-                is_dying = orders.RECORDS not in self._pipes.values()
+                is_dying = protocol.RECORDS not in self._pipes.values()
                 patience = None if self._rank is None else 0.001 if is_dying else _LOOK_EVERY
                 ready = select.select([self._link.fileno(), *self._pipes], [], [], patience)[0]
                 self._relay(ready)
                 self._check_on_the_rank()
                 if self._is_terminated and not self._has_said_so and self._rank is not None:
                     self._has_said_so = True
-                    self._link.send(orders.Terminated())
+                    self._link.send(protocol.Terminated())
                 if self._link.fileno() in ready:
                     order = self._link.receive()
-                    if isinstance(order, orders.Dismiss):
+                    if isinstance(order, protocol.Dismiss):
                         return order.status
                     self._obey(order)
         except (EOFError, OSError):
@@ -81,33 +81,33 @@ class Supervisor:
         finally:
             self._end_everything()
 
-    def _obey(self, order: orders.Order) -> None:
+    def _obey(self, order: protocol.Order) -> None:
         match order:
-            case orders.ReadClock():
+            case protocol.ReadClock():
                 self._link.send(monotonic_ns())
-            case orders.ServeStore():
+            case protocol.ServeStore():
                 self._link.send(self._serve_store(*order))
-            case orders.KillStore() if self._store is not None:
+            case protocol.KillStore() if self._store is not None:
                 os.kill(self._store, signal.SIGKILL)
                 os.waitpid(self._store, 0)
                 self._store = None
-            case orders.Start():
+            case protocol.Start():
                 self._start(order)
-            case orders.Proceed():
+            case protocol.Proceed():
                 with contextlib.suppress(OSError):
                     os.write(self._cue, b".")
-            case orders.Signal(number) if self._rank is not None:
+            case protocol.Signal(number) if self._rank is not None:
                 self._signal(self._rank, number)
-            case orders.Stop():
+            case protocol.Stop():
                 self._end_everything()
                 self._drain()
                 self._close_pipes()
-                self._link.send(orders.Stopped())
+                self._link.send(protocol.Stopped())
 
     def _relay(self, ready: list[int]) -> None:
         for fd in self._pipes.keys() & ready:
             if data := os.read(fd, 1 << 16):
-                self._link.send(orders.Wrote(self._pipes[fd], data))
+                self._link.send(protocol.Wrote(self._pipes[fd], data))
             else:
                 del self._pipes[fd]
                 os.close(fd)
@@ -119,7 +119,7 @@ class Supervisor:
 
     def _check_on_the_rank(self) -> None:
         if self._rank is not None and (ended := os.waitpid(self._rank, os.WNOHANG))[0]:
-            death = orders.Died(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
+            death = protocol.Died(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
             # Its forks hold its connections open.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._rank, signal.SIGKILL)
@@ -142,13 +142,13 @@ class Supervisor:
         return pid
 
     def _serve_store(
-        self, host: str, port: int, agency: orders.Agency | None
-    ) -> orders.Serving | str:
+        self, host: str, port: int, agency: protocol.Agency | None
+    ) -> protocol.Serving | str:
         serve = _be_the_store if agency is None else _prepare_an_agent(agency)
         try:
-            self._scratch = os.path.join(family.make_a_folder(), "scratch")
+            self._scratch = os.path.join(process_tree.make_a_folder(), "scratch")
             os.mkdir(self._scratch)
-            with links.listen(host, port) as listener, links.listen(host) as spare:
+            with connections.listen(host, port) as listener, connections.listen(host) as spare:
                 port, spare_port = listener.getsockname()[1], spare.getsockname()[1]
                 self._store = self._fork()
                 if self._store == 0:
@@ -156,15 +156,15 @@ class Supervisor:
                     serve(host, port, listener.detach())
         except OSError as error:
             return f"cannot serve a store on {host}, port {port}: {os.strerror(error.errno or 0)}"
-        return orders.Serving(port, spare_port, self._scratch)
+        return protocol.Serving(port, spare_port, self._scratch)
 
-    def _start(self, order: orders.Start) -> None:
+    def _start(self, order: protocol.Start) -> None:
         for module in order.preloads:
             import_quietly(module)
-        pipes = {name: os.pipe() for name in (*STREAMS, orders.RECORDS, orders.STACK)}
+        pipes = {name: os.pipe() for name in (*STREAMS, protocol.RECORDS, protocol.STACK)}
         cue, self._cue = os.pipe()
         self._pipes = {ours: name for name, (ours, _) in pipes.items()}
-        self._folder = family.make_a_folder()
+        self._folder = process_tree.make_a_folder()
         self._rank = self._fork()
         if self._rank == 0:
             live(order, {name: theirs for name, (_, theirs) in pipes.items()}, cue, self._folder)
@@ -177,9 +177,9 @@ class Supervisor:
         self._pipes, self._cue = {}, -1
 
     def _end_everything(self) -> None:
-        with family.uninterrupted():
-            family.kill_descendants(os.getpid())
-            family.reap_children()
+        with process_tree.uninterrupted():
+            process_tree.kill_descendants(os.getpid())
+            process_tree.reap_children()
             self._rank = self._store = None
             for folder in (self._folder, os.path.dirname(self._scratch)):
                 remove_folder(folder)
@@ -195,7 +195,7 @@ def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
         os._exit(1)
 
 
-def _prepare_an_agent(agency: orders.Agency) -> Callable[[str, int, int], NoReturn]:
+def _prepare_an_agent(agency: protocol.Agency) -> Callable[[str, int, int], NoReturn]:
     from hwmode.rank.agent import be_the_agent  # late, as few runs need the launcher's modules
 
     for module in agency.preloads:
@@ -205,14 +205,14 @@ def _prepare_an_agent(agency: orders.Agency) -> Callable[[str, int, int], NoRetu
 
 def _work_for_an_agent(coordinator: str) -> None:
     _take_charge()
-    Supervisor(links.dial(links.Address.parse(coordinator))).serve_an_agent()
+    Supervisor(connections.dial(connections.Address.parse(coordinator))).serve_an_agent()
 
 
-def _seat() -> orders.Seat:
+def _seat() -> protocol.Seat:
     count = torch.cuda.device_count()  # which does not initialise CUDA, so forks can
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = named.split(",")[:count] if named else map(str, range(count))
-    return orders.Seat(
+    return protocol.Seat(
         int(os.environ["RANK"]),
         int(os.environ.get("GROUP_RANK", 0)),
         tuple(gpus),
@@ -222,14 +222,14 @@ def _seat() -> orders.Seat:
     )
 
 
-def _find_the_coordinator(is_guest: bool) -> tuple[links.Link, object]:
+def _find_the_coordinator(is_guest: bool) -> tuple[connections.Link, object]:
     """Under the user's torchrun, rank 0 knows the address and the others get it from the store."""
-    given = os.environ.pop(links.ADDRESS_VARIABLE, None)
+    given = os.environ.pop(connections.ADDRESS_VARIABLE, None)
     store: Any = next(dist.rendezvous("env://", timeout=_TIME_TO_MEET))[0] if is_guest else None
     key = f"dryrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/coordinator"
     if given and store:
         store.set(key, given)
-    return links.dial(links.Address.parse(given or store.get(key).decode())), store
+    return connections.dial(connections.Address.parse(given or store.get(key).decode())), store
 
 
 def _leave(number: int, frame: object) -> NoReturn:

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dryrank
-from dryrank.cli import main
-from emulator.hosts import servers
+from dryrank.cli.main import main
+from emulator.hosts.process.servers import pool as servers
 from tests.real_workers import Workers
 
 settings.register_profile(

@@ -51,7 +51,7 @@ class Session:
 
 def run_pytest(*args, capture=None):
     session, before = Session(), set(sys.modules)
-    options = [f"-pno:{name}" for name in _LEFT_OUT] + ["-pdryrank.plugin"]
+    options = [f"-pno:{name}" for name in _LEFT_OUT] + ["-pdryrank.pytest_plugin"]
     with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
         session.status = pytest.main([*options, "--import-mode=importlib", *args], [session])
     for name in sys.modules.keys() - before:

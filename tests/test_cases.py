@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import dryrank
-from tests.exploring.long_checks import is_found_and_replays
+from tests.exploration.long_checks import is_found_and_replays
 from tests.torch_versions import NCCL_IS_NCCL2
 
 FOLDER = Path(__file__).parent / "cases"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from dryrank.commands import arguments
+from dryrank.cli import arguments
 from tests.test_docs import PAGES, ROOT, as_a_scenario, blocks, is_cheap
 
 TRAIN = """

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 from ruamel.yaml import YAML
 
-from dryrank import trials
-from dryrank.real_races import RACES
+from dryrank.inputs import trials
+from dryrank.running.real_races import RACES
 from emulator.diagnosis.findings import CODES
 from emulator.scenario.expectations import Expect, OfRank
 from emulator.scenario.fault_aims import Triggered

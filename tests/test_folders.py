@@ -7,7 +7,7 @@ import pytest
 
 HOLD = """
 import sys, time
-from emulator.folders import temporary_folder
+from emulator.temp_folders import temporary_folder
 with temporary_folder() as folder:
     print(folder, flush=True)
     sys.stdin.read()

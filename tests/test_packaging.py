@@ -39,7 +39,7 @@ def test_an_installed_copy_runs_a_script_outside_the_checkout(source, tmp_path):
     call(
         installed,
         "report",
-        ROOT / "tests/viewing/stored/format_1.json",
+        ROOT / "tests/report/stored/format_1.json",
         "--html",
         "page.html",
         cwd=tmp_path,

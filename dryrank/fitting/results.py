@@ -8,11 +8,11 @@ from typing import Any
 
 from dryrank.fitting.measurements import Measurement
 from dryrank.fitting.nccl_tests import COLLECTIVES
-from dryrank.viewing.reading import read_result
-from emulator.engine.ways import load_of
+from dryrank.report.reading import read_result
+from emulator.comm.links.cluster_routes import load_of
 from emulator.errors import InputError
-from emulator.trace.operations import Kind
-from emulator.trace.units import SECOND
+from emulator.model.operations import Kind
+from emulator.model.units import SECOND
 
 _TIMED = {*COLLECTIVES.values(), "recv"}
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from emulator.backends import gloo_ring
-from emulator.trace.operations import Kind, Signature
-from emulator.trace.units import MICROSECOND
+from emulator.backends.gloo import ring
+from emulator.model.operations import Kind, Signature
+from emulator.model.units import MICROSECOND
 
 Payload = tuple[bytes, ...]
 
@@ -30,7 +30,7 @@ def _on_the_wire(signature: Signature, backend: str) -> Signature:
 
 def _reduce(signatures: Sequence[Signature], parts: Sequence[bytes]) -> bytes:
     """Each member adds its own to what came before, with its own idea of the dtype and the op."""
-    return gloo_ring.in_a_row(list(map(_as_reduced, signatures)), parts)
+    return ring.in_a_row(list(map(_as_reduced, signatures)), parts)
 
 
 def _as_reduced(signature: Signature) -> Signature:
@@ -41,7 +41,7 @@ def _as_reduced(signature: Signature) -> Signature:
     return signature._replace(reduce_op=op)
 
 
-class Meeting:
+class OrderedExchange:
     """One collective, once all its members have come."""
 
     def __init__(self, backend: str, sides: Sequence[tuple[Signature, Payload]]) -> None:
@@ -84,7 +84,7 @@ class Meeting:
         return self.signatures[0].root or 0
 
 
-_RESULTS: dict[Kind, Callable[[Meeting, int], Payload]] = {
+_RESULTS: dict[Kind, Callable[[OrderedExchange, int], Payload]] = {
     Kind.ALL_GATHER: lambda it, at: it.gathered,
     Kind.ALL_REDUCE: lambda it, at: it.reduced,
     Kind.ALL_TO_ALL: lambda it, at: it.shares_for(at),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from emulator.diagnosis.checkers.unfired import report_unfired
 from emulator.diagnosis.diagnose import Diagnosis, identity
 from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, partition
-from emulator.diagnosis.unfired import report_unfired
-from emulator.faults.model import Fault
-from emulator.trace.records import Trace
+from emulator.model.faults.fault import Fault
+from emulator.model.trace.records import Trace
 
 # Wrong values that raise no error may be in a checkpoint by now, so no restart makes up for them.
 _SILENT_DAMAGE = frozenset(

@@ -7,23 +7,32 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from emulator.diagnosis import words
-from emulator.diagnosis.crashes import find_crashes, summary, unwinding
-from emulator.diagnosis.dropped_work import find_dropped_work
+from emulator.diagnosis import wording
+from emulator.diagnosis.checkers.crashes import find_crashes, summary, unwinding
+from emulator.diagnosis.checkers.dropped_work import find_dropped_work
+from emulator.diagnosis.checkers.hazards import find_hazards
+from emulator.diagnosis.checkers.injected import (
+    blame_the_disorder,
+    explain_by_a_fault,
+    find_spoilt_data,
+)
+from emulator.diagnosis.checkers.memberships import find_membership_conflicts
+from emulator.diagnosis.checkers.messages import find_ignored_tags, find_reliance_on_buffers
+from emulator.diagnosis.checkers.mismatches import (
+    Awaited,
+    Disagreement,
+    across_groups,
+    find_mismatches,
+)
+from emulator.diagnosis.checkers.real_time import find_overdue_ranks, find_uneven_work
+from emulator.diagnosis.checkers.replicas import find_different_models, find_drift
+from emulator.diagnosis.checkers.stale_keys import find_stale_keys
+from emulator.diagnosis.checkers.unfired import report_unfired, why_unfired
 from emulator.diagnosis.findings import REMOVALS, Finding, Row, Verdict, fold, partition
-from emulator.diagnosis.hazards import find_hazards
 from emulator.diagnosis.history import History
-from emulator.diagnosis.injected import blame_the_disorder, explain_by_a_fault, find_spoilt_data
-from emulator.diagnosis.memberships import find_membership_conflicts
-from emulator.diagnosis.messages import find_ignored_tags, find_reliance_on_buffers
-from emulator.diagnosis.mismatches import Awaited, Disagreement, across_groups, find_mismatches
 from emulator.diagnosis.precedence import in_order
-from emulator.diagnosis.real_time import find_overdue_ranks, find_uneven_work
-from emulator.diagnosis.replicas import find_different_models, find_drift
-from emulator.diagnosis.stale_keys import find_stale_keys
-from emulator.diagnosis.unfired import report_unfired, why_unfired
-from emulator.trace.records import Failure, KeyWait, Stall, Status, Subject, Trace
-from emulator.trace.source import Site
+from emulator.model.source import Site
+from emulator.model.trace.records import Failure, KeyWait, Stall, Status, Subject, Trace
 
 if TYPE_CHECKING:
     from emulator.diagnosis.wait_graph import WaitGraph
@@ -98,7 +107,7 @@ def _find(history: History, silenced: Collection[str]) -> list[Finding]:
     ]
     trace = history.trace
     if trace.cluster is not None and (found or trace.injections):
-        from emulator.diagnosis.shared_parts import name_shared_parts
+        from emulator.diagnosis.checkers.shared_parts import name_shared_parts
 
         found = name_shared_parts(trace, trace.cluster, found)
     # A collective on the way out of an exception is bound to disagree with the others'.
@@ -115,8 +124,8 @@ def _unexplained(trace: Trace) -> Finding:
     ranks = [rank for rank, end in trace.ends.items() if end.status is not Status.FINISHED]
     return Finding(
         "unexplained",
-        f"{words.ranks(ranks)} did not finish, and dryrank cannot name the first cause",
-        words.rows(failure.wait for failure in trace.failures),
+        f"{wording.ranks(ranks)} did not finish, and dryrank cannot name the first cause",
+        wording.rows(failure.wait for failure in trace.failures),
         "This is a gap in dryrank's diagnosis. Each rank's own error is in the result.",
         (),
         trace.duration,
@@ -225,13 +234,13 @@ def _explain(
 
 
 def _from_the_graph(history: History, graph: WaitGraph) -> Finding | None:
-    from emulator.diagnosis.absences import Absences
-    from emulator.diagnosis.deadlocks import find_deadlock
+    from emulator.diagnosis.checkers.absences import Absences
+    from emulator.diagnosis.checkers.deadlocks import find_deadlock
 
     if history.trace.injections and (injected := explain_by_a_fault(history, graph)):
         return injected
     if history.trace.is_imported:
-        from emulator.diagnosis.silences import explain_by_dumps
+        from emulator.diagnosis.checkers.dump_absences import explain_by_dumps
 
         return explain_by_dumps(history, graph)
     if deadlock := find_deadlock(history, graph):
@@ -256,11 +265,11 @@ def _follows_a_death(history: History, graph: WaitGraph) -> bool:
 
 def _server_left(history: History, failures: list[Failure], host: int) -> Finding:
     waits = [failure.wait for failure in failures]
-    users = words.they([wait.rank for wait in waits], "need[s] it")
+    users = wording.they([wait.rank for wait in waits], "need[s] it")
     return Finding(
         "left-early",
         f"rank {host} closed the store that it serves while {users}",
-        words.rows(waits),
+        wording.rows(waits),
         "Keep the server's TCPStore alive until the others are done, with a barrier at the end.",
         (host,),
         failures[0].impasse.time,

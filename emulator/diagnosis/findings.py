@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from emulator.trace.source import Frame, Site
+from emulator.model.source import Frame, Site
 
 T = TypeVar("T")
 
@@ -104,7 +104,7 @@ class Row(NamedTuple):
     site: Site = Site()
 
 
-class Scene(NamedTuple):
+class MismatchLocation(NamedTuple):
     """Where ranks disagree."""
 
     members: tuple[int, ...]  # of the group
@@ -123,7 +123,7 @@ class Finding:
     traceback: str = ""
     attempt: int | None = None  # in a run that had several
     was_restarted: bool = False  # and a restart got past it
-    scene: Scene | None = None
+    scene: MismatchLocation | None = None
 
     @property
     def verdict(self) -> Verdict:

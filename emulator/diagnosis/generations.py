@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
-from emulator.diagnosis.crashes import ending
+from emulator.diagnosis.checkers.crashes import ending
+from emulator.diagnosis.checkers.unfired import report_unfired
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Row, Verdict
-from emulator.diagnosis.unfired import report_unfired
-from emulator.trace.records import PARENT, End, Status, Trace
-from emulator.trace.source import Site
+from emulator.model.source import Site
+from emulator.model.trace.records import PARENT, End, Status, Trace
 
 
 def diagnose_generations(

@@ -8,26 +8,32 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
-from emulator.diagnosis import words
+from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
-from emulator.faults.model import FaultKind
-from emulator.trace.meetings import Slips, is_plain, message_differences, message_discord, sort_out
-from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.records import (
+from emulator.model.faults.fault import FaultKind
+from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.source import Error, Site
+from emulator.model.trace.matching import (
+    Slips,
+    is_plain,
+    message_differences,
+    message_discord,
+    sort_out,
+)
+from emulator.model.trace.records import (
     Call,
     End,
     Failure,
     Group,
+    GroupJoin,
     Injection,
-    Joining,
     KeyWait,
     Status,
     Subject,
     Trace,
-    Unheeded,
+    UnobservedError,
 )
-from emulator.trace.source import Error, Site
-from emulator.trace.totals import Total
+from emulator.model.trace.totals import Total
 
 R = TypeVar("R")
 
@@ -61,7 +67,7 @@ class History:
         return found
 
     @functools.cached_property
-    def joinings(self) -> dict[Hashable, list[Joining]]:
+    def joinings(self) -> dict[Hashable, list[GroupJoin]]:
         alike = partition(self.trace.joinings, lambda joining: joining.enrolment.meeting)
         return {each[0].enrolment.meeting: each for each in alike}
 
@@ -177,12 +183,12 @@ class History:
             return False
         return (
             call.rank,
-            *Unheeded.of(call.group.id, call.seq, call.signature.kind),
+            *UnobservedError.of(call.group.id, call.seq, call.signature.kind),
         ) in self._unheeded
 
     @functools.cached_property
     def _unheeded(self) -> set[tuple[int, int, int]]:
-        return {(rank, *it) for rank, _, it in self.remarks(Unheeded)}
+        return {(rank, *it) for rank, _, it in self.remarks(UnobservedError)}
 
     def raised_after(self, failure: Failure) -> Error | None:
         """An exception of the rank's own, with which it gave up after this failure."""
@@ -261,7 +267,7 @@ class History:
             if group is None or total.group is group:
                 count += total.calls
                 kinds.add(total.kind)
-        done = words.count(count, "operation" if kinds & POINT_TO_POINT else "collective")
+        done = wording.count(count, "operation" if kinds & POINT_TO_POINT else "collective")
         return rank, f"finished after {done}; the last was at", calls[-1].site
 
     def slip(self, group: Group, seq: int) -> list[Call]:
@@ -274,4 +280,4 @@ class History:
 
     def earlier_slip(self, group: Group, seq: int) -> tuple[Row, ...]:
         calls = self.slip(group, seq)
-        return words.calls(calls, f"fell out of step at #{calls[0].seq}, with") if calls else ()
+        return wording.calls(calls, f"fell out of step at #{calls[0].seq}, with") if calls else ()

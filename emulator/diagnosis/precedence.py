@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from emulator.diagnosis.findings import Finding, Verdict
-from emulator.trace.unseen import DERAILING
+from emulator.model.trace.unseen import DERAILING
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:

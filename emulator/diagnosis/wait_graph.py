@@ -8,23 +8,23 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from emulator.backends import gloo
+from emulator.backends.gloo import rules as gloo
 from emulator.diagnosis.history import History
-from emulator.faults.model import ON_THE_NETWORK
-from emulator.trace.cycles import cycles, reached
-from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.records import (
+from emulator.model.faults.fault import ON_THE_NETWORK
+from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.trace.cycles import cycles, reached
+from emulator.model.trace.records import (
     Call,
-    Connecting,
     Group,
-    Impasse,
-    Joining,
+    GroupJoin,
     KeyWait,
     Stall,
     Status,
+    StoreConnect,
     Wait,
+    WaitSnapshot,
 )
-from emulator.trace.units import SECOND
+from emulator.model.units import SECOND
 
 # How soon after its operation fails a rank that was polling it has ended.
 _PROMPTLY = 60 * SECOND
@@ -46,7 +46,7 @@ class WaitGraph:
     Going through the need keeps a collective at 2N edges instead of N².
     """
 
-    def __init__(self, history: History, impasse: Impasse, failed: Iterable[Wait]) -> None:
+    def __init__(self, history: History, impasse: WaitSnapshot, failed: Iterable[Wait]) -> None:
         self._history = history
         self.time = impasse.time
         self.failed = {wait.rank: wait for wait in failed}
@@ -90,7 +90,7 @@ class WaitGraph:
         wanted = set(keys)
         return sorted(rank for rank, need in self.needs.items() if need.key in wanted)
 
-    def subjects_behind(self) -> Iterator[Call | Joining]:
+    def subjects_behind(self) -> Iterator[Call | GroupJoin]:
         """What is awaited by the ranks involved, and by all that wait for those in their turn."""
         edges: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
         for rank, need in self.needs.items():
@@ -98,7 +98,7 @@ class WaitGraph:
                 edges[other].append(need.key)
             edges[need.key].append(rank)
         for rank in self.waits.keys() & reached(edges, self.involved):
-            if isinstance(subject := self.waits[rank].subject, Call | Joining):
+            if isinstance(subject := self.waits[rank].subject, Call | GroupJoin):
                 yield subject
 
     def arrivals(self) -> dict[int, int]:
@@ -137,9 +137,9 @@ class WaitGraph:
             victims = holdup.victims
             return self._share((holdup,), lambda: self._lacking(victims, dict.fromkeys(victims, 0)))
         match subject:
-            case Joining():
+            case GroupJoin():
                 return self._of_joining(subject)
-            case Connecting():
+            case StoreConnect():
                 return self._of_connecting(subject)
             case KeyWait(met_by=int(writer), met_at=time) if writer != wait.rank:
                 return Need((subject,), {writer: time})
@@ -244,7 +244,7 @@ class WaitGraph:
         receives = (it for it in calls if it.signature.kind is Kind.RECV and it.partner is None)
         return Counter(call.group for call in receives if call.signature.peer is None)
 
-    def _of_joining(self, joining: Joining) -> Need:
+    def _of_joining(self, joining: GroupJoin) -> Need:
         def absent() -> dict[int, int | None]:
             own = joining.enrolment
             # Earlier groups of this name, since destroyed, do not count.
@@ -263,7 +263,7 @@ class WaitGraph:
         connectings = reversed(self._history.trace.connectings)
         return {each.rank: each.posted for each in connectings if each.posted > self.time}
 
-    def _of_connecting(self, connecting: Connecting) -> Need | None:
+    def _of_connecting(self, connecting: StoreConnect) -> Need | None:
         trace, port = self._history.trace, connecting.port
         same_port = (each for each in reversed(trace.connectings) if each.port == port)
         if connecting.is_server:

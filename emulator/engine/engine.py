@@ -8,40 +8,40 @@ from collections.abc import Hashable, Sequence
 
 import simpy
 
-from emulator.backends.stores import Refusal
-from emulator.engine import messages
-from emulator.engine.choices import Choices
-from emulator.engine.communicators import Communicators
+from emulator.backends.stores import ErrorReply
+from emulator.comm import protocol
+from emulator.comm.communicators import Communicators
+from emulator.comm.host import Host
+from emulator.comm.rendezvous import Rendezvous
+from emulator.comm.stores.calls import call_store
+from emulator.comm.stores.servers import Servers
+from emulator.comm.streams import Streams
+from emulator.comm.transport import Transport
+from emulator.comm.world import RankState, Steps, World
 from emulator.engine.express import Express
 from emulator.engine.external_waits import ExternalWaits
-from emulator.engine.host import Host
 from emulator.engine.inbox import read_the_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.lockstep import Lockstep
 from emulator.engine.missing_gpu import note_missing_gpus
 from emulator.engine.progress import Silence
-from emulator.engine.rendezvous import Rendezvous
 from emulator.engine.sleeping import sleep
-from emulator.engine.store_calls import call_store
-from emulator.engine.store_servers import Servers
-from emulator.engine.streams import Streams
-from emulator.engine.transport import Transport
 from emulator.engine.turns import Turns, TurnsOfGenerators
-from emulator.engine.world import Rank, Steps, World
-from emulator.faults.model import Fault
-from emulator.job import MONITOR_INTERVAL, Job
-from emulator.trace.records import (
+from emulator.kernel.choices import Choices
+from emulator.model.faults.fault import Fault
+from emulator.model.job import MONITOR_INTERVAL, Job
+from emulator.model.source import Error, Site
+from emulator.model.trace.records import (
     End,
     Injection,
-    Noted,
-    Remark,
+    RankEvent,
+    RankLocations,
     Stall,
     Status,
+    TimedEvent,
     Trace,
     Wait,
-    Whereabouts,
 )
-from emulator.trace.source import Error, Site
 
 
 class Engine:
@@ -57,7 +57,9 @@ class Engine:
         world.trace.launcher_port = job.master_port if job.has_launcher else None
         world.abort, world.trims = self._abort, not job.keeps_every_call
         if (cluster := job.runs_on) is not None:
-            from emulator.engine.cluster_traffic import ClusterTraffic  # only those runs pay for it
+            from emulator.comm.links.cluster_traffic import (
+                ClusterTraffic,  # only those runs pay for it
+            )
 
             world.trace.cluster, world.traffic = cluster, ClusterTraffic(world, cluster)
         silence = Silence(self.whereabouts)
@@ -72,7 +74,7 @@ class Engine:
             world, lambda: (self._transport, self._streams), self._servers, self._kill
         )
         self._assumed: dict[str, None] = {}
-        self._lives: dict[Rank, simpy.Process] = {}
+        self._lives: dict[RankState, simpy.Process] = {}
         self._alive = 0
         for rank in world.ranks:
             self._start(rank)
@@ -93,7 +95,7 @@ class Engine:
         self._express = Express(world, self._turns, self._communicators, self._streams)
         self._lockstep = Lockstep(world, self._turns, self._transport)
 
-    def _start(self, rank: Rank) -> None:
+    def _start(self, rank: RankState) -> None:
         self._lives[rank] = self._world.env.process(self._live(rank))
         self._alive += 1
 
@@ -126,7 +128,7 @@ class Engine:
                 self._outside.pace(time)
             world.step(time)
 
-    def whereabouts(self) -> Whereabouts:
+    def whereabouts(self) -> RankLocations:
         """Where each rank is, for a run that has gone silent or is being interrupted."""
         world = self._world
         with contextlib.suppress(KeyError):  # it may have been interrupted in the middle of one
@@ -138,7 +140,7 @@ class Engine:
         found.update((wait.rank, wait) for wait in self._turns.waits_outside())
         return found
 
-    def _live(self, rank: Rank) -> Steps[None]:
+    def _live(self, rank: RankState) -> Steps[None]:
         world, turns = self._world, self._turns
         answer: object = None
         with contextlib.suppress(simpy.Interrupt):
@@ -161,87 +163,87 @@ class Engine:
                 if not is_whole and rank.alive:
                     answer = yield from self._hear(rank, (yield from turns.wait_aside(rank)))
 
-    def _stay_frozen(self, rank: Rank) -> Steps[None]:
+    def _stay_frozen(self, rank: RankState) -> Steps[None]:
         wait = self._world.wait_for(rank, Stall.FROZEN, rank.last_site or Site())
         self._world.put_off(rank, rank.wake)
         yield from self._world.block(rank, wait)
 
-    def _hear(self, rank: Rank, said: list[messages.Message]) -> Steps[object]:
+    def _hear(self, rank: RankState, said: list[protocol.Message]) -> Steps[object]:
         world = self._world
         for message in said:
             match message:
-                case messages.Post():
+                case protocol.Post():
                     (self._streams if message.launch else self._transport).post(rank, message)
-                case messages.Await():
+                case protocol.Await():
                     return (yield from self._await(rank, message))
-                case messages.Stride():
+                case protocol.Stride():
                     if not self._express.board(rank, message):
                         return (yield from self._hear(rank, message.in_full(world.now)))
                     yield from self._express.ride(rank)
-                case messages.Elapsed(until):
+                case protocol.Elapsed(until):
                     if until > world.now:
                         yield world.pause(until - world.now)
-                case messages.Worked(duration):
+                case protocol.CpuTimeUsed(duration):
                     world.workloads.add(rank.index, duration)
-                case messages.Assumed(text):
+                case protocol.Assumption(text):
                     self._assumed[text] = None
-                case messages.ChildStarted():
+                case protocol.ChildStarted():
                     pass
-                case messages.Drop(op):
+                case protocol.Drop(op):
                     self._transport.drop(rank, op)
-                case messages.CloseGroup(group):
+                case protocol.CloseGroup(group):
                     is_gloo = world.trace.groups[group].backend == "gloo"
                     (self._transport if is_gloo else self._streams).leave(rank, group)
-                case messages.CloseStore(handle):
+                case protocol.CloseStore(handle):
                     self._servers.close(handle)
-                case messages.Notice(text):
+                case protocol.Notice(text):
                     world.notice(text)
-                case messages.Counted(fault):
+                case protocol.TriggerMatched(fault):
                     world.trace.tallies[fault, rank.index] += 1
-                case _ if isinstance(message, Remark):
-                    world.trace.remarks.append(Noted(rank.index, world.now, message))
+                case _ if isinstance(message, RankEvent):
+                    world.trace.remarks.append(TimedEvent(rank.index, world.now, message))
                 case _:
                     return (yield from self._answer(rank, message))
         return None
 
-    def _answer(self, rank: Rank, request: messages.Message) -> Steps[object]:
+    def _answer(self, rank: RankState, request: protocol.Message) -> Steps[object]:
         world = self._world
         rank.last_site = getattr(request, "site", rank.last_site)
         # It may have done what a poller waits for, unless it is only polling a store itself.
-        is_a_look = isinstance(request, messages.StoreCall) and rank.is_polling
-        if not (is_a_look or isinstance(request, messages.Sleep)):
+        is_a_look = isinstance(request, protocol.StoreCall) and rank.is_polling
+        if not (is_a_look or isinstance(request, protocol.Sleep)):
             world.wake_pollers()
         match request:
-            case messages.Sleep() | messages.Unparked() if self._turns.is_past_the_limit(rank):
+            case protocol.Sleep() | protocol.Unparked() if self._turns.is_past_the_limit(rank):
                 self._turns.overdue.append(rank)
                 yield from world.block(rank, world.wait_for(rank, Stall.SPINNING, request.site))
-            case messages.Sleep():
+            case protocol.Sleep():
                 return (yield from sleep(world, self._servers, self._outside, rank, request))
-            case messages.JoinGroup():
+            case protocol.JoinGroup():
                 joining = self._rendezvous.join(rank, request)
                 return (yield from self._meet(rank, request, [request.enrolment.meeting], joining))
-            case messages.Enrol():
+            case protocol.RegisterGroup():
                 return self._communicators.enrol(rank, request)
-            case messages.Connect():
+            case protocol.Connect():
                 lanes = [(request.group, lane) for lane in request.lanes]
                 connecting = self._communicators.connect(rank, request)
                 return (yield from self._meet(rank, request, lanes, connecting))
-            case messages.OpenStore():
+            case protocol.OpenStore():
                 return (yield from self._servers.open(rank, request))
-            case messages.StoreCall():
+            case protocol.StoreCall():
                 handle = self._servers.handles[request.handle]
                 return (yield from call_store(self._world, rank, handle, request))
-            case messages.Inject():
+            case protocol.Inject():
                 self._injections.on_request(rank, request)
-            case messages.Exit(error, value):
+            case protocol.Exit(error, value):
                 self.values[rank.index] = value
                 self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
         return None
 
     def _meet(
         self,
-        rank: Rank,
-        request: messages.JoinGroup | messages.Connect,
+        rank: RankState,
+        request: protocol.JoinGroup | protocol.Connect,
         places: Sequence[Hashable],
         steps: Steps[object],
     ) -> Steps[object]:
@@ -251,7 +253,7 @@ class Engine:
         workloads.leave(rank.index, places, request.site, request.timeout)
         return answer
 
-    def _await(self, rank: Rank, request: messages.Await) -> Steps[Refusal | None]:
+    def _await(self, rank: RankState, request: protocol.Await) -> Steps[ErrorReply | None]:
         if rank.completions:
             return None
         world = self._world
@@ -270,20 +272,20 @@ class Engine:
             return None
         return transport.time_out_the_wait(rank, request.op, wait)
 
-    def _abort(self, rank: Rank, last_words: str) -> None:
+    def _abort(self, rank: RankState, last_words: str) -> None:
         if rank.alive:
             frames = rank.wait.site.frames if rank.wait else ()
             rank.host.mute(last_words + "\n")
             self._die(rank, Error("SIGABRT", last_words, frames))
 
-    def _kill(self, rank: Rank, injection: Injection) -> None:
+    def _kill(self, rank: RankState, injection: Injection) -> None:
         site = injection.site if injection.rank == rank.index else rank.last_site or Site()
         self._die(rank, Error("SIGKILL", "Killed", site.frames), injection.fault)
 
-    def _die(self, rank: Rank, error: Error, fault: Fault | None = None) -> None:
+    def _die(self, rank: RankState, error: Error, fault: Fault | None = None) -> None:
         self._cut_off(rank, End(Status.FAILED, self._world.now, error, fault=fault))
 
-    def _cut_off(self, rank: Rank, end: End) -> None:
+    def _cut_off(self, rank: RankState, end: End) -> None:
         self._world.unload()
         rank.host.stop()
         self._turns.forget(rank)
@@ -291,7 +293,7 @@ class Engine:
         if (life := self._lives[rank]) is not self._world.env.active_process:
             life.interrupt()
 
-    def _end(self, rank: Rank, end: End, abruptly: bool = False) -> None:
+    def _end(self, rank: RankState, end: End, abruptly: bool = False) -> None:
         world = self._world
         rank.alive = False
         self._alive -= 1
@@ -306,7 +308,7 @@ class Engine:
         if is_noticed and self._tears_down:
             world.after(MONITOR_INTERVAL, self._tear_down)
 
-    def _record_end(self, rank: Rank, end: End) -> None:
+    def _record_end(self, rank: RankState, end: End) -> None:
         self._world.trace.ends[rank.index] = end
         self._world.digest.event(end.time, rank.index, end.status.value)
 

@@ -11,15 +11,15 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from emulator.engine.choices import Topic
-from emulator.engine.communicators import Communicators, Seat
-from emulator.engine.host import Strider
-from emulator.engine.messages import Completion, Post, Stride
-from emulator.engine.streams import Started, Streams
-from emulator.engine.timeline import Deadline
+from emulator.comm.communicators import Communicators, Seat
+from emulator.comm.host import Strider
+from emulator.comm.protocol import Completion, Post, Stride
+from emulator.comm.streams import Started, Streams
+from emulator.comm.world import RankState, Steps, World
 from emulator.engine.turns import Turns
-from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Call, Stall, Wait
+from emulator.kernel.choices import Topic
+from emulator.kernel.clock import Deadline
+from emulator.model.trace.records import Call, Stall, Wait
 
 # With its place among deadlines, and the number of its group's last completed operation.
 _Rider = tuple[Seat, Post, Call, int, int]
@@ -48,15 +48,15 @@ class Express:
         self._turns = turns
         self._seats = communicators.seats
         self._streams = streams
-        self.aboard: dict[Rank, Stride] = {}  # with the last that each has asked for
+        self.aboard: dict[RankState, Stride] = {}  # with the last that each has asked for
         self._meetings: dict[tuple[int, int], _Meeting] = {}  # by group and number
         self._under_way: dict[_Meeting, None] = {}
-        self._sleepers: dict[int, list[Rank]] = {}  # by when they wake
+        self._sleepers: dict[int, list[RankState]] = {}  # by when they wake
         self._is_steered = world.choices.is_steered
         self._has_set_off = False  # a meeting, in this round of turns
         world.unload, streams.before_meeting = self.unload, self._unload_the_meeting
 
-    def board(self, rank: Rank, stride: Stride) -> bool:
+    def board(self, rank: RankState, stride: Stride) -> bool:
         """False if the rank must go the long way."""
         world = self._world
         if world.trace.failures or self._is_steered:
@@ -68,7 +68,7 @@ class Express:
         self.aboard[rank] = stride
         return True
 
-    def ride(self, rank: Rank) -> Steps[None]:
+    def ride(self, rank: RankState) -> Steps[None]:
         """The rank's process stays here, for however many strides."""
         rank.turn = self._world.env.event()
         try:
@@ -94,7 +94,7 @@ class Express:
             break
         return was_any
 
-    def _sleep(self, rank: Rank, until: int) -> None:
+    def _sleep(self, rank: RankState, until: int) -> None:
         if (sleepers := self._sleepers.get(until)) is None:
             sleepers = self._sleepers[until] = []
             self._world.after(until - self._world.now, functools.partial(self._wake, until))
@@ -103,7 +103,7 @@ class Express:
     def _wake(self, time: int) -> None:
         self._world.ready.arrivals += [rank.in_line for rank in self._sleepers.pop(time, ())]
 
-    def _join(self, rank: Rank, stride: Stride, post: Post) -> bool:
+    def _join(self, rank: RankState, stride: Stride, post: Post) -> bool:
         world, seat, key = self._world, self._seats[rank.index][stride.group], stride.key
         meeting = self._meetings.get(key) or self._open(key, seat, post)
         if meeting is None:
@@ -196,6 +196,6 @@ class Express:
             self._put_down(seat.rank).wait_on(Wait(call.rank, call, call.site, call.posted))
         return [rider[:4] for rider in meeting.riders]
 
-    def _put_down(self, rank: Rank) -> Rank:
+    def _put_down(self, rank: RankState) -> RankState:
         rank.last_site = self.aboard.pop(rank).site
         return rank

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from time import sleep
 
-from emulator.engine.messages import External, ExternalKind, Sleep
+from emulator.comm.protocol import External, ExternalKind, Sleep
+from emulator.comm.world import RankState, World
 from emulator.engine.progress import Silence
-from emulator.engine.real_time import monotonic
-from emulator.engine.world import Rank, World
-from emulator.trace.units import to_seconds
+from emulator.kernel.real_time import monotonic
+from emulator.model.units import to_seconds
 
 _LOOK_EVERY = 0.02  # real seconds
 _BUSY_CHILD = 0.01  # of a core
@@ -33,7 +33,7 @@ class ExternalWaits:
 
     def __init__(self, world: World, limit: float, silence: Silence) -> None:
         self._world, self._limit, self._silence = world, limit, silence
-        self.sleepers: dict[Rank, Sleep] = {}
+        self.sleepers: dict[RankState, Sleep] = {}
         self._given: defaultdict[External, float] = defaultdict(float)  # real seconds
         self._childrens_time: defaultdict[External, float] = defaultdict(float)
         self._passed_over: dict[External, int] = {}  # and the first rank that slept on it
@@ -58,7 +58,7 @@ class ExternalWaits:
     def _is_spent(self, external: External) -> bool:
         return self._given[external] >= self._limit
 
-    def _owed(self) -> Iterator[tuple[Rank, External]]:
+    def _owed(self) -> Iterator[tuple[RankState, External]]:
         for rank, request in self.sleepers.items():
             for external in request.externals:
                 if _has_happened(external):
@@ -68,14 +68,14 @@ class ExternalWaits:
                 else:
                     self._passed_over.setdefault(external, rank.index)
 
-    def _is_owed(self, rank: Rank, request: Sleep, external: External) -> bool:
+    def _is_owed(self, rank: RankState, request: Sleep, external: External) -> bool:
         if external.kind is not ExternalKind.CHILD:
             return not (self._is_spent(external) or self._is_another_yet_to_run(rank, request))
         if self._is_spent(external) and request.repeats and self._has_worked(external):
             self._given[external] = 0
         return not self._is_spent(external)
 
-    def _is_another_yet_to_run(self, sleeper: Rank, request: Sleep) -> bool:
+    def _is_another_yet_to_run(self, sleeper: RankState, request: Sleep) -> bool:
         """A rank in one long sleep may well be the one to write the file, or to open the port."""
         assert sleeper.wait is not None
         length = request.until - sleeper.wait.since

@@ -5,11 +5,20 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 
-from emulator.engine.host import Host
-from emulator.trace.records import PARENT, End, Failure, Impasse, KeyWait, Stall, Status, Trace
-from emulator.trace.source import Error
-from emulator.trace.units import MILLISECOND
-from emulator.trace.unseen import is_unseen
+from emulator.comm.host import Host
+from emulator.model.source import Error
+from emulator.model.trace.records import (
+    PARENT,
+    End,
+    Failure,
+    KeyWait,
+    Stall,
+    Status,
+    Trace,
+    WaitSnapshot,
+)
+from emulator.model.trace.unseen import is_unseen
+from emulator.model.units import MILLISECOND
 
 _LONG_WAIT = 100 * MILLISECOND
 _NO_RANKS = (
@@ -23,7 +32,7 @@ class Generation:
     trace: Trace
     hosts: list[Host] = field(default_factory=list)
     # Where the ranks were when the parent first ended one, or when it was last asked.
-    last_seen: Impasse | None = None
+    last_seen: WaitSnapshot | None = None
     dismissed: dict[int, Error] = field(default_factory=dict)
 
     def count_the_parent_as_a_rank(self, parent: Host) -> None:
@@ -64,7 +73,7 @@ class Generation:
                 trace.ends[rank] = End(Status.FAILED, end.time, signal)  # others missed it
 
 
-def _cut_short(trace: Trace, moment: Impasse) -> bool:
+def _cut_short(trace: Trace, moment: WaitSnapshot) -> bool:
     """Ends the trace at that moment, if a rank had failed by then or some were stuck."""
     over = {r: end for r, end in trace.ends.items() if r not in moment.waits}
     has_failed = any(e.status is Status.FAILED and e.time <= moment.time for e in over.values())

@@ -13,10 +13,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from emulator.folders import temporary_folder
-from emulator.job import Job
-from emulator.trace.records import Hazard, Noted, Trace
-from emulator.trace.source import Frame, Site, user_frames
+from emulator.model.job import Job
+from emulator.model.source import Frame, Site, user_frames
+from emulator.model.trace.records import Hazard, TimedEvent, Trace
+from emulator.temp_folders import temporary_folder
 
 _VARIABLE = "DRYRANK_INBOX"
 _HELPERS = "A rank's helper process joined a real process group. What it did there was not checked."
@@ -70,7 +70,7 @@ def read_the_inbox(job: Job, trace: Trace) -> None:
             hazard = Hazard("unseen-ranks", "real processes that are each given a rank", site)
         else:
             continue
-        trace.remarks.append(Noted(rank, min(report["time"], trace.duration), hazard))
+        trace.remarks.append(TimedEvent(rank, min(report["time"], trace.duration), hazard))
 
 
 def _site(stack: list[list[Any]]) -> Site:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from emulator.engine.messages import Inject
-from emulator.engine.store_servers import Servers
-from emulator.engine.streams import Streams
-from emulator.engine.transport import Transport
-from emulator.engine.world import Rank, World
-from emulator.faults.model import (
+from emulator.comm.protocol import Inject
+from emulator.comm.stores.servers import Servers
+from emulator.comm.streams import Streams
+from emulator.comm.transport import Transport
+from emulator.comm.world import RankState, World
+from emulator.model.faults.fault import (
     DEADLY,
     EVERY_ATTEMPT,
     FROM_OUTSIDE,
@@ -18,7 +18,7 @@ from emulator.faults.model import (
     Fault,
     FaultKind,
 )
-from emulator.trace.records import Injection
+from emulator.model.trace.records import Injection
 
 
 class Injections:
@@ -27,7 +27,7 @@ class Injections:
         world: World,
         transports: Callable[[], Sequence[Transport | Streams]],
         servers: Servers,
-        kill: Callable[[Rank, Injection], None],
+        kill: Callable[[RankState, Injection], None],
     ) -> None:
         self._world = world
         self._transports = transports
@@ -59,7 +59,7 @@ class Injections:
         if victims or fault.part or fault.kind is FaultKind.STORE_CRASH:
             self._carry_out(Injection(fault, self._world.now, victims))
 
-    def on_request(self, rank: Rank, request: Inject) -> None:
+    def on_request(self, rank: RankState, request: Inject) -> None:
         fault = self._world.trace.faults[request.fault]
         victims = self._victims(fault, (rank.index,))
         self._carry_out(Injection(fault, self._world.now, victims, rank.index, *request[1:]))

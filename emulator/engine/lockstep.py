@@ -13,13 +13,13 @@ from typing import Any
 
 import simpy
 
-from emulator.backends.gloo_delivery import Exchange
-from emulator.engine.messages import Await, Completion, Message, Post
-from emulator.engine.timeline import Deadline
-from emulator.engine.transport import Transport
+from emulator.backends.gloo.delivery import Exchange
+from emulator.comm.protocol import Await, Completion, Message, Post
+from emulator.comm.transport import Transport
+from emulator.comm.world import RankState, World
 from emulator.engine.turns import Turns
-from emulator.engine.world import Rank, World
-from emulator.trace.records import Call, Group, Wait
+from emulator.kernel.clock import Deadline
+from emulator.model.trace.records import Call, Group, Wait
 
 Turn = tuple[list[Message], bool]  # what a rank said, and whether that was all
 
@@ -32,13 +32,13 @@ class Lockstep:
         self._world = world
         self._turns = turns
         self._transport = transport
-        self.aboard: dict[Rank, simpy.Event] = {}  # with what the rank's process waits for
-        self._held: dict[Rank, Any] = {}  # their turns, in order
+        self.aboard: dict[RankState, simpy.Event] = {}  # with what the rank's process waits for
+        self._held: dict[RankState, Any] = {}  # their turns, in order
         self._first: Post | None = None
         self._next_time = math.inf
-        self._endings: list[tuple[Rank, Call, Completion]] = []  # of the one under way
+        self._endings: list[tuple[RankState, Call, Completion]] = []  # of the one under way
 
-    def board(self, rank: Rank, turn: Turn) -> simpy.Event | None:
+    def board(self, rank: RankState, turn: Turn) -> simpy.Event | None:
         """What to wait for first, if anything. It gives the turn to hear, or None for a new one."""
         is_held = self._hold(rank, turn)
         if not (is_held or self.aboard):
@@ -76,7 +76,7 @@ class Lockstep:
             found[rank.index] = Wait(rank.index, call, request.site, request.since)
         return found
 
-    def _hold(self, rank: Rank, turn: Turn) -> bool:
+    def _hold(self, rank: RankState, turn: Turn) -> bool:
         if len(turn[0]) != 2:
             return False
         post, request = turn[0]
@@ -94,7 +94,7 @@ class Lockstep:
             self._set_off()
         return True
 
-    def _begin(self, rank: Rank, post: Post) -> bool:
+    def _begin(self, rank: RankState, post: Post) -> bool:
         world = self._world
         if post.launch or not post.timeout or len(world.ready) + 1 < len(world.ranks):
             return False
@@ -107,7 +107,7 @@ class Lockstep:
         self._deadline = world.deadline(post.timeout, lambda: None)
         return True
 
-    def _take_the_held(self) -> dict[Rank, Any]:
+    def _take_the_held(self) -> dict[RankState, Any]:
         if self._first is not None:
             self._first, self._deadline.action, self._next_time = None, None, math.inf
         held, self._held = self._held, {}
@@ -136,7 +136,7 @@ class Lockstep:
             line_up(rank.in_line)
         world.progress()
 
-    def _break_up(self, *last: tuple[Rank, Turn]) -> None:
+    def _break_up(self, *last: tuple[RankState, Turn]) -> None:
         for rank, turn in (*self._take_the_held().items(), *last):
             self.aboard.pop(rank).succeed(turn)
         while self.aboard:  # these are in line

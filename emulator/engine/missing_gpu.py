@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from emulator.trace.records import PARENT, Hazard, Noted, Trace
-from emulator.trace.source import Error, Site
+from emulator.model.source import Error, Site
+from emulator.model.trace.records import PARENT, Hazard, TimedEvent, Trace
 
 _LIBRARY = (
     r"lib(cuda|cudart|cublas\w*|cudnn\w*|cu(fft|pti|rand|solver|sparse\w*)|nccl|nvrtc|nvJitLink"
@@ -66,4 +66,6 @@ def note_missing_gpus(trace: Trace) -> None:
             continue
         if what := what_is_missing(error):
             time = end.wait.since if end.wait and not end.error else end.time
-            trace.remarks.append(Noted(rank, time, Hazard("unsupported", what, Site(error.frames))))
+            trace.remarks.append(
+                TimedEvent(rank, time, Hazard("unsupported", what, Site(error.frames)))
+            )

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from emulator.engine.real_time import monotonic
-from emulator.trace.records import Whereabouts
+from emulator.kernel.real_time import monotonic
+from emulator.model.trace.records import RankLocations
 
 LONG_SILENCE = 10.0  # real seconds
 
 # Takes the seconds since any rank last communicated, and a way to find out where the ranks are.
-Watcher = Callable[[float, Callable[[], Whereabouts]], None]
+Watcher = Callable[[float, Callable[[], RankLocations]], None]
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 class Silence:
-    def __init__(self, whereabouts: Callable[[], Whereabouts]) -> None:
+    def __init__(self, whereabouts: Callable[[], RankLocations]) -> None:
         self._whereabouts = whereabouts
         self._watcher = watcher.get()
         self.since = monotonic()

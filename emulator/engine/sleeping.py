@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from emulator.comm.protocol import AwaitSiblings, External, Sleep
+from emulator.comm.stores.servers import Servers
+from emulator.comm.world import RankState, Steps, World
 from emulator.engine.external_waits import ExternalWaits
-from emulator.engine.messages import External, Listen, Sleep
-from emulator.engine.store_servers import Servers
-from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import KeyWait, Stall
-from emulator.trace.units import HOUR
+from emulator.model.trace.records import KeyWait, Stall
+from emulator.model.units import HOUR
 
 # With nothing else happening, a rank polls for ever after (this many sleeps, over this long).
 _ENDLESS = ((10_000, 24 * HOUR), (500_000, HOUR))
@@ -17,7 +17,7 @@ _REPEATS_OF_A_POLLER = 1000
 
 
 def sleep(
-    world: World, servers: Servers, outside: ExternalWaits, rank: Rank, request: Sleep
+    world: World, servers: Servers, outside: ExternalWaits, rank: RankState, request: Sleep
 ) -> Steps[list[External]]:
     """A rank that polls for ever is left asleep, until another does something."""
     if rank.completions:
@@ -45,7 +45,9 @@ def sleep(
     return outside.spent(request)
 
 
-def polls_for_ever(world: World, rank: Rank, request: Sleep | Listen, is_in_vain: bool) -> bool:
+def polls_for_ever(
+    world: World, rank: RankState, request: Sleep | AwaitSiblings, is_in_vain: bool
+) -> bool:
     rank.is_polling = request.repeats >= _REPEATS_OF_A_POLLER
     if rank.polling_since != world.progressed:
         rank.polling_since, rank.polls = world.progressed, 0

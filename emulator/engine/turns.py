@@ -6,11 +6,11 @@ import math
 import typing
 from dataclasses import dataclass, field
 
-from emulator.engine.messages import (
+from emulator.comm.protocol import (
     Await,
+    AwaitSiblings,
     Connect,
     JoinGroup,
-    Listen,
     Message,
     OpenStore,
     Parked,
@@ -22,12 +22,12 @@ from emulator.engine.messages import (
     Stride,
     Unparked,
 )
+from emulator.comm.world import RankState, Steps, World
 from emulator.engine.progress import Silence
-from emulator.engine.real_time import monotonic
-from emulator.engine.world import Rank, Steps, World
-from emulator.trace.records import Stall, Wait
-from emulator.trace.source import Site
-from emulator.trace.units import SECOND
+from emulator.kernel.real_time import monotonic
+from emulator.model.source import Site
+from emulator.model.trace.records import Stall, Wait
+from emulator.model.units import SECOND
 
 # All in real seconds.
 _LOOK_EVERY = 0.02
@@ -38,13 +38,13 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
-_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall, Listen})
+_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall, AwaitSiblings})
 _REQUESTS = frozenset(typing.get_args(Request))
 
 
 @dataclass(eq=False)
 class _Turn:
-    rank: Rank
+    rank: RankState
     began: float = field(default_factory=monotonic)
     busy_at: float = field(default_factory=monotonic)
     sampled_at: float = field(default_factory=monotonic)
@@ -97,13 +97,13 @@ class Turns:
         self._world = world
         self._silence = silence
         self._wall_limit = wall_limit
-        self._aside: dict[Rank, _Turn] = {}
-        self._carried: dict[Rank, _Turn] = {}
+        self._aside: dict[RankState, _Turn] = {}
+        self._carried: dict[RankState, _Turn] = {}
         self._horizon = 0
-        self._running: Rank | None = None
+        self._running: RankState | None = None
         self._long_turn: _Turn | None = None  # of the running rank
         self._turns_taken = 0  # while any rank was aside
-        self.overdue: list[Rank] = []  # past the wall-clock limit
+        self.overdue: list[RankState] = []  # past the wall-clock limit
 
     def grant(self, next_event: float) -> bool:
         """Give the turn to one of the ready ranks, if there are any."""
@@ -111,7 +111,7 @@ class Turns:
             self.give(rank)
         return rank is not None
 
-    def choose(self, next_event: float) -> Rank | None:
+    def choose(self, next_event: float) -> RankState | None:
         """The rank that is to play next, which leaves the line."""
         world = self._world
         ready = world.ready.last_first()
@@ -129,17 +129,17 @@ class Turns:
             self._horizon = max(self._horizon, int(min(ahead, world.next_time_but_polls())))
         return rank
 
-    def give(self, rank: Rank) -> None:
+    def give(self, rank: RankState) -> None:
         assert rank.turn is not None
         rank.turn.succeed()
         rank.turn = None
 
-    def forget(self, rank: Rank) -> None:
+    def forget(self, rank: RankState) -> None:
         if rank.turn is not None:
             self._world.ready.remove(rank.index)
         self._aside.pop(rank, None)
 
-    def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:
+    def play(self, rank: RankState, answer: object) -> tuple[list[Message], bool]:
         """Run the rank. Unless what it said is its whole turn, `wait_aside` gives the rest."""
         completions, rank.completions = rank.completions, []
         self._running, began = rank, monotonic()
@@ -172,10 +172,10 @@ class Turns:
             turns.append(self._long_turn or _Turn(self._running))
         return [turn.as_a_wait(self._world) for turn in turns]
 
-    def is_past_the_limit(self, rank: Rank) -> bool:
+    def is_past_the_limit(self, rank: RankState) -> bool:
         return rank.real_seconds > self._wall_limit and not rank.is_parent
 
-    def is_aside(self, rank: Rank) -> bool:
+    def is_aside(self, rank: RankState) -> bool:
         return rank in self._aside
 
     def _sit_out(self, turn: _Turn, heard: list[Message]) -> tuple[list[Message], bool]:
@@ -214,7 +214,7 @@ class Turns:
             return True
         return not world.is_final(world.next_time())
 
-    def wait_aside(self, rank: Rank) -> Steps[list[Message]]:
+    def wait_aside(self, rank: RankState) -> Steps[list[Message]]:
         world = self._world
         turn = self._aside[rank] = self._carried.pop(rank)
         wait, began, before = turn.as_a_wait(world), monotonic(), (self._turns_taken, world.now)
@@ -260,7 +260,7 @@ class Turns:
                 return False
             self._silence.check()
 
-    def _is_overdue(self, rank: Rank) -> bool:
+    def _is_overdue(self, rank: RankState) -> bool:
         turn = self._aside[rank]
         has_other_business = rank.is_parent and turn.parked is None
         is_past = monotonic() - turn.began > self._wall_limit
@@ -274,7 +274,7 @@ def _is_lost(turn: _Turn) -> bool:
 class TurnsOfGenerators(Turns):
     """Their turns are always whole, and take no real time to speak of."""
 
-    def play(self, rank: Rank, answer: object) -> tuple[list[Message], bool]:
+    def play(self, rank: RankState, answer: object) -> tuple[list[Message], bool]:
         completions, rank.completions = rank.completions, []
         rank.host.resume(reply := Reply(self._world.now, 0, completions, answer))
         said = rank.host.receive(0)

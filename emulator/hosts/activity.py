@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from time import sleep
 
-from emulator.trace.source import ENTRY_FUNCTION, Frame, Origin, origin
+from emulator.model.source import ENTRY_FUNCTION, Frame, Origin, origin
 
 # Processor seconds below which a change is the cost of looking.
 _NOISE = 0.002

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from emulator.errors import InputError
-from emulator.job import BACKENDS
+from emulator.model.job import BACKENDS
 from emulator.network import hardware
 from emulator.network.cluster import Cluster, usual_cluster
 from emulator.scenario import base, document, limits, values

@@ -8,7 +8,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import model_validator
 
 from emulator.diagnosis.findings import CODES, Verdict
-from emulator.faults.model import ANY, COLLECTIVE
+from emulator.model.faults.fault import ANY, COLLECTIVE
+from emulator.model.operations import COUNTED_KINDS, KIND_SYNONYMS
+from emulator.model.trace.records import Status
 from emulator.scenario.base import Mistake, Model, Scope
 from emulator.scenario.document import plain
 from emulator.scenario.selections import RANKS_SCHEMA, ranks, some_ranks
@@ -22,8 +24,6 @@ from emulator.scenario.values import (
     one_of,
     whole,
 )
-from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS
-from emulator.trace.records import Status
 
 _OUTCOMES = ["ok", *(it.value for it in Verdict if it not in (Verdict.UNDECIDED, Verdict.WARNING))]
 _STATUSES = [status.value for status in Status]

@@ -6,8 +6,9 @@ import dataclasses
 import math
 from typing import Annotated, Any, ClassVar
 
-from emulator.faults import model
-from emulator.faults.model import FaultKind, Phase, Trigger
+from emulator.model.faults import fault
+from emulator.model.faults.fault import FaultKind, Phase, Trigger
+from emulator.model.operations import COUNTED_KINDS, KIND_SYNONYMS
 from emulator.scenario import values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.selections import Rank, Ranks, some_ranks
@@ -18,11 +19,10 @@ from emulator.scenario.values import (
     Reads,
     Text,
 )
-from emulator.trace.operations import COUNTED_KINDS, KIND_SYNONYMS
 
-TRAFFIC = (model.ANY, model.COLLECTIVE, *COUNTED_KINDS)
-_SET_UP = (model.INIT, model.NEW_GROUP)
-_ON_STORES = (model.STORE, model.STORE_WRITE, *dict.fromkeys(model.STORE_CALLS.values()))
+TRAFFIC = (fault.ANY, fault.COLLECTIVE, *COUNTED_KINDS)
+_SET_UP = (fault.INIT, fault.NEW_GROUP)
+_ON_STORES = (fault.STORE, fault.STORE_WRITE, *dict.fromkeys(fault.STORE_CALLS.values()))
 OPERATIONS = (*TRAFFIC, *_SET_UP, *_ON_STORES)
 
 
@@ -53,17 +53,17 @@ def _node(value: object, scope: Scope) -> int:
 
 
 def _attempt(value: object, _: Scope) -> int | str:
-    if isinstance(value, str) and fold_case(value) == model.EVERY_ATTEMPT:
-        return model.EVERY_ATTEMPT
+    if isinstance(value, str) and fold_case(value) == fault.EVERY_ATTEMPT:
+        return fault.EVERY_ATTEMPT
     try:
         return values.whole(value)
     except Mistake:
         raise Mistake(f"expected a number from 0, or `all`, not {shown(value)}") from None
 
 
-_ATTEMPT_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 0}, {"const": model.EVERY_ATTEMPT}]}
+_ATTEMPT_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 0}, {"const": fault.EVERY_ATTEMPT}]}
 
-Operation = Annotated[str, values.one_of("operation", OPERATIONS, init=model.INIT, **KIND_SYNONYMS)]
+Operation = Annotated[str, values.one_of("operation", OPERATIONS, init=fault.INIT, **KIND_SYNONYMS)]
 
 
 class OnRanks(Model):
@@ -92,7 +92,7 @@ class OnRanks(Model):
         return {"ranks": named or tuple(range(scope.world)), "on_each": bool(named)}
 
     def trigger(self, kind: FaultKind) -> Trigger:
-        return Trigger(operation=model.START)
+        return Trigger(operation=fault.START)
 
 
 def ranks_of(node: int, scope: Scope) -> tuple[int, ...]:
@@ -132,7 +132,7 @@ class Triggered(OnRanks):
         is_counted = bool(given or self.model_fields_set & {"nth", "probability", "group", "key"})
         if not is_counted and self.at is None and self.needs_trigger:
             raise Mistake("say when: `before`, `during` or `after` an operation, or `at` a time")
-        if not is_counted and kind in model.FROM_OUTSIDE:
+        if not is_counted and kind in fault.FROM_OUTSIDE:
             if self.times is not None:
                 raise Mistake("`times` counts operations, and this fault has only a time", "times")
             return Trigger(at=self.at or 0)
@@ -145,8 +145,8 @@ class Triggered(OnRanks):
         )
 
     def _default_operation(self) -> str:
-        is_on_store = self.key is not None and model.STORE in self.operations
-        return model.STORE if is_on_store else self.operations[0]
+        is_on_store = self.key is not None and fault.STORE in self.operations
+        return fault.STORE if is_on_store else self.operations[0]
 
     def _check(self, kind: FaultKind, phase: Phase, operation: str) -> None:
         if phase not in self.phases:
@@ -156,5 +156,5 @@ class Triggered(OnRanks):
             raise Mistake(f"`{kind.value}` cannot hit {operation}; use {choices}", phase.value)
         if self.key is not None and operation not in _ON_STORES:
             raise Mistake(f"{operation} has no key", "key")
-        if self.group is not None and operation not in (*TRAFFIC, model.NEW_GROUP):
+        if self.group is not None and operation not in (*TRAFFIC, fault.NEW_GROUP):
             raise Mistake(f"{operation} is on no group", "group")

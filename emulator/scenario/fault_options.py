@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from emulator.faults import model
-from emulator.faults.model import FOREVER, FaultKind, Phase
+from emulator.model.faults import fault
+from emulator.model.faults.fault import FOREVER, FaultKind, Phase
 from emulator.scenario import values
 from emulator.scenario.base import Mistake, Scope
 from emulator.scenario.fault_aims import OPERATIONS, TRAFFIC, OnRanks, Triggered, ranks_of
@@ -23,7 +23,7 @@ from emulator.scenario.values import (
 )
 
 _WITH_TENSORS = tuple(name for name in TRAFFIC if not name.endswith("barrier"))
-_WRITES = (model.STORE_WRITE, "store_set", "store_add", "store_append", "store_queue_push")
+_WRITES = (fault.STORE_WRITE, "store_set", "store_add", "store_append", "store_queue_push")
 _ERRORS = [
     *("RuntimeError", "ValueError", "AssertionError", "MemoryError", "KeyboardInterrupt"),
     *("OSError", "TimeoutError", "ConnectionError", "FileNotFoundError", "FloatingPointError"),
@@ -157,7 +157,7 @@ class StoreCrash(Triggered):
 
 class StoreSlow(Triggered):
     needs_ranks = needs_trigger = False
-    operations = (model.STORE_USE, *OPERATIONS)
+    operations = (fault.STORE_USE, *OPERATIONS)
     by: Span
     lasts: Lasting = Field(FOREVER, alias="for")
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
-from emulator.faults.model import Fault, FaultKind
+from emulator.model.faults.fault import Fault, FaultKind
 from emulator.scenario import fault_options as options
 from emulator.scenario.base import Mistake, Model, Scope
 from emulator.scenario.document import one_line

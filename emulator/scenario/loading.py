@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from emulator.errors import InputError
-from emulator.faults.model import Fault
+from emulator.model.faults.fault import Fault
 from emulator.scenario import base, document, limits
 from emulator.scenario import cluster as clusters
 from emulator.scenario.base import Scope

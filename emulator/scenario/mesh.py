@@ -7,8 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from emulator.trace.rank_set import RankSet
-from emulator.trace.records import Trace
+from emulator.model.rank_set import RankSet
+from emulator.model.trace.records import Trace
 
 
 class Mesh:

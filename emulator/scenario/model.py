@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, model_validator
 
 from emulator.backends.versions import BACKEND_NAMES
-from emulator.job import MOST_GPUS, MOST_RESTARTS, Isolation
+from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.cluster import WrittenCluster

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
+from emulator.model.rank_set import RankSet
 from emulator.scenario.base import Mistake, Scope, fold_case, shown
 from emulator.scenario.values import Reads, declared, number, whole
-from emulator.trace.rank_set import RankSet
 
 ENDS = {"first": 0, "last": -1}
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from emulator.faults.model import DEFAULT_GROUP
+from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.scenario import selections, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import plain

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from pydantic_core import core_schema
 
-from emulator.faults.model import DEFAULT_GROUP, FOREVER
+from emulator.model.faults.fault import DEFAULT_GROUP, FOREVER
+from emulator.model.units import HOUR, MICROSECOND, MILLISECOND, SECOND
 from emulator.scenario import limits
 from emulator.scenario.base import Mistake, Scope, fold_case, shown, unknown
-from emulator.trace.units import HOUR, MICROSECOND, MILLISECOND, SECOND
 
 DTYPE_BYTES = {
     "bool": 1,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from emulator.engine.messages import Stride
+from emulator.comm.protocol import Stride
+from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.trace.records import GroupSpec, UnobservedError
 from emulator.shapes.calls import Invocation, Strides
 from emulator.shapes.player import Flight, Play, Player
-from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.records import Enrolment, Unheeded
 
 # It is told whether the call succeeded, before the steps learn of that.
 WhenOver = Callable[[bool], Play[None]]
@@ -35,7 +35,7 @@ class Backend:
     def __init__(
         self,
         player: Player,
-        enrolment: Enrolment,
+        enrolment: GroupSpec,
         description: str,
         members: tuple[int, ...],
         timeout: int,
@@ -93,7 +93,7 @@ class Backend:
         return self.track(player.ops - 1, seq, kind), seq
 
     def track(self, op: int, seq: int, kind: Kind) -> Flight:
-        name = Unheeded.of(self.id, seq, kind)
+        name = UnobservedError.of(self.id, seq, kind)
         flight = Flight(op, name, self.error_type, kind not in POINT_TO_POINT)
         self.player.in_flight[op] = flight
         return flight

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from emulator.backends import versions
-from emulator.engine.messages import Stride
+from emulator.comm.protocol import Stride
+from emulator.model.operations import POINT_TO_POINT, Kind, Shape, Signature
+from emulator.model.source import Site
 from emulator.scenario.values import DTYPE_BYTES
-from emulator.trace.operations import POINT_TO_POINT, Kind, Shape, Signature
-from emulator.trace.source import Site
 
 
 class Tensors(NamedTuple):

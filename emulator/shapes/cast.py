@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from emulator.hosts.generators import GeneratorHost
-from emulator.hosts.output import Echo
-from emulator.job import Job
+from emulator.hosts.generator.host import GeneratorHost
+from emulator.model.job import Job
+from emulator.runtime.output import Echo
 from emulator.shapes.interpreter import Interpreter
 from emulator.shapes.score import Score
 

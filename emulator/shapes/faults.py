@@ -6,18 +6,18 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from emulator.backends import gloo
-from emulator.engine.messages import Inject
-from emulator.faults.model import DEFAULT_GROUP, ON_DATA, FaultKind, Phase
-from emulator.faults.triggers import Occasion
-from emulator.firing import DISGUISES, REORDERINGS, Act, Due, Dues, Firing
+from emulator.backends.gloo import rules as gloo
+from emulator.client.fault_firing import DISGUISES, REORDERINGS, Act, Due, Dues, Firing
+from emulator.comm.protocol import Inject
+from emulator.model.faults.fault import DEFAULT_GROUP, ON_DATA, FaultKind, Phase
+from emulator.model.faults.triggers import Occasion
+from emulator.model.operations import Kind, counted_as
+from emulator.model.source import Site
+from emulator.model.trace.records import FaultPointReached
 from emulator.shapes import tampering
 from emulator.shapes.backend import Backend, WhenOver, Work
 from emulator.shapes.calls import Invocation, Tensors
 from emulator.shapes.player import Play, Player, Raised
-from emulator.trace.operations import Kind, counted_as
-from emulator.trace.records import Reached
-from emulator.trace.source import Site
 
 _Make = Callable[[], Play[Work | None]]
 
@@ -61,7 +61,7 @@ class Faults(Firing):
 
     def due(self, occasion: Occasion, site: Site) -> Play[Dues]:
         if (survey := self._player.job.survey) and survey.lists_calls:
-            self._player.tell(Reached(occasion.names, site))
+            self._player.tell(FaultPointReached(occasion.names, site))
         yield from self._act(self.drags(occasion))
         return self.count(occasion, site)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from emulator.backends import gloo
-from emulator.engine.messages import CloseGroup, Completion, Drop, JoinGroup, Post
+from emulator.backends.gloo import rules as gloo
+from emulator.comm.protocol import CloseGroup, Completion, Drop, JoinGroup, Post
+from emulator.model.operations import Kind, Signature
+from emulator.model.units import MILLISECOND, SECOND, from_seconds
 from emulator.shapes.backend import Backend, WhenOver, Work
 from emulator.shapes.calls import Invocation
 from emulator.shapes.player import Flight, Play, Player, Raised, as_torch_takes_it
-from emulator.trace.operations import Kind, Signature
-from emulator.trace.units import MILLISECOND, SECOND, from_seconds
 
 DEFAULT_TIMEOUT = 1800 * SECOND
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from emulator.backends import nccl, nccl2, versions
-from emulator.engine.messages import RUN_STORE
-from emulator.faults.model import DEFAULT_GROUP, INIT, NEW_GROUP, STORE_USE, Phase
-from emulator.faults.triggers import Occasion
-from emulator.firing import Due
+from emulator.backends import versions
+from emulator.backends.nccl import nccl2
+from emulator.backends.nccl import rules as nccl
+from emulator.client.fault_firing import Due
+from emulator.comm.protocol import RUN_STORE
+from emulator.model.faults.fault import DEFAULT_GROUP, INIT, NEW_GROUP, STORE_USE, Phase
+from emulator.model.faults.triggers import Occasion
+from emulator.model.trace.records import GroupSpec, NewGroup
 from emulator.scenario.step_options import OnGroup
 from emulator.shapes.backend import Backend
 from emulator.shapes.faults import Faults
@@ -20,7 +23,6 @@ from emulator.shapes.player import Play, Player, Raised, as_torch_takes_it
 from emulator.shapes.score import Part, Score
 from emulator.shapes.streamed import Gpu, Ucc
 from emulator.steps.roster import Group, Roster, prefix_of_a_new_world
-from emulator.trace.records import Enrolment, NewGroup
 
 _NO_WORLD = (
     "Default process group has not been initialized, please make sure to call init_process_group."
@@ -164,17 +166,17 @@ class Groups(Roster):
 
     def _enrolment(
         self, prefix: str, name: str, members: tuple[int, ...], is_default: bool
-    ) -> Enrolment:
+    ) -> GroupSpec:
         prefix = sys.intern(prefix + ("cuda//" if self._score.watch else "cpu//"))
         position, declared = (
             members.index(self.torch_rank(self.rank)),
             () if is_default else members,
         )
-        return Enrolment(RUN_STORE, prefix, name, position, len(members), declared, is_default)
+        return GroupSpec(RUN_STORE, prefix, name, position, len(members), declared, is_default)
 
     def _join(
         self,
-        own: Enrolment,
+        own: GroupSpec,
         description: str,
         members: tuple[int, ...],
         timeout: int,
@@ -190,7 +192,7 @@ class Groups(Roster):
         elif watch:
             prefix = nccl.log_prefix(self._communicators, own.name, description, own.position)
             self._communicators += 1
-            watch = nccl.Watch(prefix, *watch[1:])
+            watch = nccl.WatchdogSettings(prefix, *watch[1:])
             backend = Nccl(self.gpu, watch, own, description, members, timeout)
         elif self._player.job.backend == "ucc":
             backend = Ucc(self.gpu, None, own, description, members, timeout)

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 
-from emulator.engine.messages import Exit, Message, Reply, Stride
-from emulator.faults.model import INIT, NEW_GROUP, START, Phase
-from emulator.faults.triggers import Occasion
-from emulator.hosts.generators import Life
+from emulator.comm.protocol import Exit, Message, Reply, Stride
+from emulator.hosts.generator.host import Life
+from emulator.model.faults.fault import INIT, NEW_GROUP, START, Phase
+from emulator.model.faults.triggers import Occasion
+from emulator.model.source import Site
 from emulator.shapes.backend import Backend, Work
 from emulator.shapes.calls import Invocation, uneven_exchange
 from emulator.shapes.faults import Faults
@@ -17,7 +18,6 @@ from emulator.shapes.groups import Groups
 from emulator.shapes.player import Play, Player, Raised, as_torch_takes_it
 from emulator.shapes.score import Part, Score
 from emulator.shapes.streamed import Streamed
-from emulator.trace.source import Site
 
 _NOWHERE, _AT_INIT, _AT_NEW_GROUP = Site(), Site(api=INIT), Site(api=NEW_GROUP)
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from emulator.backends import versions
-from emulator.faults.model import DEFAULT_GROUP, Fault, FaultKind
-from emulator.job import Job
+from emulator.model.faults.fault import DEFAULT_GROUP, Fault, FaultKind
+from emulator.model.job import Job
+from emulator.model.operations import POINT_TO_POINT
+from emulator.model.units import MILLISECOND
 from emulator.scenario.selections import Position
 from emulator.scenario.step_options import ANY_SOURCE
 from emulator.scenario.steps import Step, every_step
 from emulator.shapes.calls import FORMS
 from emulator.shapes.score import implementation_of, program_of, variables_of, watch_of
 from emulator.steps.program import Program
-from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.units import MILLISECOND
 
 _FLOW = {"wait", "compute", "fail", "exit", "repeat", "attempt", "batch_isend_irecv"}
 _ON_GROUPS = {"new_group", "destroy_process_group", "init_process_group"}

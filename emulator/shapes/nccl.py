@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emulator.backends import nccl
-from emulator.engine.messages import CloseGroup, Completion, Lane, Launch, Stride
-from emulator.job import MOST_GPUS
+from emulator.backends.nccl import rules as nccl
+from emulator.comm.protocol import CloseGroup, Communicator, Completion, StreamLaunch, Stride
+from emulator.model.job import MOST_GPUS
+from emulator.model.operations import Kind
 from emulator.shapes.backend import Work
 from emulator.shapes.calls import Invocation
 from emulator.shapes.player import Flight, Play, Raised
 from emulator.shapes.streamed import WHOLE_GROUP, Queued, Streamed, StreamWork
-from emulator.trace.operations import Kind
 
 
 class Nccl(Streamed):
@@ -83,11 +83,11 @@ class Nccl(Streamed):
         is_guess = call.kind is Kind.BARRIER and not self._connected
         return node * MOST_GPUS + (index if is_guess else local) % job.gpus
 
-    def _lane(self, call: Invocation, is_private: bool) -> Lane:
+    def _lane(self, call: Invocation, is_private: bool) -> Communicator:
         if call.peer is None:
             return WHOLE_GROUP
         low, high = sorted((self.enrolment.position, call.peer))
-        return Lane(f"{'' if is_private else '0/'}{low}:{high}", (low, high), is_private)
+        return Communicator(f"{'' if is_private else '0/'}{low}:{high}", (low, high), is_private)
 
     def label(self, call: Invocation, op_type: str, number: int) -> str:
         sides = call.inputs or call.outputs, call.outputs or call.inputs
@@ -98,7 +98,7 @@ class Nccl(Streamed):
         call = batch[0][0]
         number = self._messages if call.is_message else self.collectives + self._extra
         label = self.label(call, op_type, number)
-        self.launch(batch, private_peer, Launch((), number, label, private_peer is not None))
+        self.launch(batch, private_peer, StreamLaunch((), number, label, private_peer is not None))
 
     def start_a_batch(self) -> None:
         self._batch = []

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from emulator.backends import nccl, nccl2
-from emulator.engine.messages import Completion, Connect, Lane
-from emulator.job import MOST_GPUS
+from emulator.backends.nccl import nccl2
+from emulator.backends.nccl import rules as nccl
+from emulator.comm.protocol import Communicator, Completion, Connect
+from emulator.model.job import MOST_GPUS
 from emulator.shapes.calls import Invocation
 from emulator.shapes.nccl import Nccl
 from emulator.shapes.player import Play, Raised
@@ -13,7 +14,7 @@ from emulator.shapes.streamed import WHOLE_GROUP
 
 class Nccl2(Nccl):
     __slots__ = ("_gave_up_at", "_splits")
-    watch: nccl.Watch
+    watch: nccl.WatchdogSettings
 
     def join(self, split: tuple[int, int] | None = None) -> Play[None]:
         self._gave_up_at: int | None = None  # when a wait timed out
@@ -27,10 +28,10 @@ class Nccl2(Nccl):
         """Every member takes part, in the new group or not."""
         yield from self._check_the_communicator()
         self._splits += 1
-        yield from self._meet(Lane(f"0/split {self._splits}", uses_the_store=False))
+        yield from self._meet(Communicator(f"0/split {self._splits}", uses_the_store=False))
         return self.id, self._splits
 
-    def _meet(self, lane: Lane) -> Play[None]:
+    def _meet(self, lane: Communicator) -> Play[None]:
         player = self.player
         yield from player.ask(Connect(self.id, (lane,), self._gpu(), player.site, self.timeout))
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from emulator.backends.stores import Refusal
-from emulator.engine.messages import Await, Completion, Message, Note, Reply, Request, Sleep
-from emulator.job import Job
-from emulator.trace.records import Unheeded
-from emulator.trace.source import Error, Site
-from emulator.trace.units import from_seconds, to_seconds
+from emulator.backends.stores import ErrorReply
+from emulator.comm.protocol import Await, Completion, Message, Note, Reply, Request, Sleep
+from emulator.model.job import Job
+from emulator.model.source import Error, Site
+from emulator.model.trace.records import UnobservedError
+from emulator.model.units import from_seconds, to_seconds
 
 T = TypeVar("T")
 Play = Generator[Request, Any, T]
@@ -46,7 +46,7 @@ class Flight:
     """An operation between its posting and its end."""
 
     op: int
-    name: Unheeded
+    name: UnobservedError
     error_type: str
     is_awaited_at_exit: bool
     posted: int | None = None
@@ -77,7 +77,7 @@ class Player:
         self.site = Site()  # of what it is doing
         self.ops = 0
         self.in_flight: dict[int, Flight] = {}
-        self.unheeded: dict[int, Unheeded] = {}  # errors that no step has been told of
+        self.unheeded: dict[int, UnobservedError] = {}  # errors that no step has been told of
         self.timed_out: tuple[int, ...] = ()  # the groups in which a watchdog has seen a timeout
         self._undelivered: deque[Completion] | None = None
 
@@ -95,7 +95,7 @@ class Player:
         if reply.completions:
             self._undelivered = deque([*(self._undelivered or ()), *reply.completions])
             yield from self._deliver()
-        if isinstance(reply.answer, Refusal):
+        if isinstance(reply.answer, ErrorReply):
             raise Raised(*reply.answer)
         return reply.answer
 

@@ -6,19 +6,21 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from emulator.backends import nccl, nccl2, versions
-from emulator.engine.messages import Stride
-from emulator.job import ENVIRONMENT_DEFAULTS, Function, Job
+from emulator.backends import versions
+from emulator.backends.nccl import nccl2
+from emulator.backends.nccl import rules as nccl
+from emulator.comm.protocol import Stride
+from emulator.model.job import ENVIRONMENT_DEFAULTS, Function, Job
+from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.rank_set import RankSet
+from emulator.model.source import Frame, Site
+from emulator.model.units import MICROSECOND, from_seconds
 from emulator.scenario.steps import Step, every_step
 from emulator.shapes import gloo
 from emulator.shapes.backend import Backend
 from emulator.shapes.calls import FORMS, Invocation, Strides, invocation
 from emulator.shapes.player import as_torch_takes_it
 from emulator.steps.program import Program
-from emulator.trace.operations import POINT_TO_POINT, Kind
-from emulator.trace.rank_set import RankSet
-from emulator.trace.source import Frame, Site
-from emulator.trace.units import MICROSECOND, from_seconds
 
 _CALLING_TORCH = ("new_group", "destroy_process_group", "init_process_group", "batch_isend_irecv")
 _ROOTED = (Kind.REDUCE, Kind.BROADCAST, Kind.GATHER, Kind.SCATTER)
@@ -41,10 +43,10 @@ def implementation_of(job: Job) -> str | None:
     return versions.implementation_of(job.backend, variables_of(job))
 
 
-def watch_of(job: Job) -> nccl.Watch | None:
+def watch_of(job: Job) -> nccl.WatchdogSettings | None:
     if (implementation := implementation_of(job)) is None:
         return None
-    read = nccl.Watch.read if implementation == versions.LEGACY else nccl2.read_watch
+    read = nccl.WatchdogSettings.read if implementation == versions.LEGACY else nccl2.read_watch
     return read("", variables_of(job))
 
 

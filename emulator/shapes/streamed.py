@@ -6,23 +6,23 @@ import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from emulator.backends import nccl
-from emulator.engine.messages import (
+from emulator.backends.nccl import rules as nccl
+from emulator.comm.protocol import (
+    Communicator,
     Connect,
-    Enrol,
-    Lane,
-    Launch,
     Post,
+    RegisterGroup,
+    StreamLaunch,
     Stride,
 )
+from emulator.model.operations import Kind
+from emulator.model.source import Site
+from emulator.model.trace.records import GroupSpec
 from emulator.shapes.backend import Backend, WhenOver, Work
 from emulator.shapes.calls import Invocation
 from emulator.shapes.player import Flight, Play, Player, Raised
-from emulator.trace.operations import Kind
-from emulator.trace.records import Enrolment
-from emulator.trace.source import Site
 
-WHOLE_GROUP = Lane("0")
+WHOLE_GROUP = Communicator("0")
 Queued = tuple[Invocation, Flight, int]  # with its number in the group
 
 
@@ -97,15 +97,15 @@ class Streamed(Backend):
     def __init__(
         self,
         gpu: Gpu,
-        watch: nccl.Watch | None,
-        enrolment: Enrolment,
+        watch: nccl.WatchdogSettings | None,
+        enrolment: GroupSpec,
         description: str,
         members: tuple[int, ...],
         timeout: int,
     ) -> None:
         super().__init__(gpu.player, enrolment, description, members, timeout)
         self.gpu, self.watch = gpu, watch
-        self._connected: tuple[Lane, ...] = ()
+        self._connected: tuple[Communicator, ...] = ()
         self._streams: dict[Hashable, tuple[int, ...]] = {}  # the last on each of its own
 
     @property
@@ -126,10 +126,10 @@ class Streamed(Backend):
         return self.gpu.patience
 
     def join(self, split: tuple[int, int] | None = None) -> Play[None]:
-        request = Enrol(self.enrolment, self.player.site, self.name, self.watch, split)
+        request = RegisterGroup(self.enrolment, self.player.site, self.name, self.watch, split)
         self.id = yield from self.player.ask(request)
 
-    def connect(self, lanes: Sequence[Lane], site: Site, gpu: int | None) -> Play[None]:
+    def connect(self, lanes: Sequence[Communicator], site: Site, gpu: int | None) -> Play[None]:
         if fresh := tuple(lane for lane in dict.fromkeys(lanes) if lane not in self._connected):
             yield from self.player.ask(
                 Connect(self.id, fresh, gpu, site, self.connecting_timeout())
@@ -146,13 +146,13 @@ class Streamed(Backend):
         earlier, self._streams[stream] = self._streams.get(stream, ()), ops
         return tuple(dict.fromkeys(earlier + self.gpu.pending))
 
-    def launch(self, batch: Sequence[Queued], stream: Hashable, launch: Launch) -> None:
+    def launch(self, batch: Sequence[Queued], stream: Hashable, launch: StreamLaunch) -> None:
         earlier = self._queue(stream, tuple(flight.op for _, flight, _ in batch))
         self.post(batch, launch._replace(after=tuple(dict.fromkeys(earlier + self.gpu.recent))))
         for _, flight, _ in batch:
             flight.after = earlier
 
-    def post(self, batch: Sequence[Queued], launch: Launch) -> None:
+    def post(self, batch: Sequence[Queued], launch: StreamLaunch) -> None:
         for call, flight, seq in batch:
             flight.posted, about = self.player.now, (call.signature, call.site, self.timeout)
             self.player.tell(Post(flight.op, self.id, seq, *about, launch=launch))
@@ -172,7 +172,7 @@ class Streamed(Backend):
         if gpu.keeps_order:
             after = tuple(dict.fromkeys(self._queue(None, (op,)) + gpu.recent))
             gpu.pending, gpu.recent = (), (*gpu.recent, op)[-nccl.SEND_SLOTS :]
-        launch = Launch(after, number, self.label(call, call.form.op_type, number))
+        launch = StreamLaunch(after, number, self.label(call, call.form.op_type, number))
         about = self.id, self.collectives, call.signature, call.site, self.timeout
         stride = Stride(call.site, Post(op, *about, launch=launch), 0, gpu.keeps_order)
         if not gpu.keeps_order:
@@ -203,9 +203,11 @@ class Ucc(Streamed):
         yield from self.follow(call, again)
         flight, seq = self.new_flight(call.kind)
         if call.kind is Kind.BARRIER:  # it runs on the CPU
-            self.post([(call, flight, seq)], Launch(()))
+            self.post([(call, flight, seq)], StreamLaunch(()))
         else:
-            self.launch([(call, flight, seq)], call.kind if call.is_message else None, Launch(()))
+            self.launch(
+                [(call, flight, seq)], call.kind if call.is_message else None, StreamLaunch(())
+            )
         return StreamWork(self, call, [flight], not call.is_blocking or call.is_message)
 
     def warm_up(self, call: Invocation) -> Play[None]:

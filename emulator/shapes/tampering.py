@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
-from emulator.faults.model import Fault, FaultKind
+from emulator.model.faults.fault import Fault, FaultKind
+from emulator.model.operations import Kind
 from emulator.scenario.values import DTYPE_BYTES
 from emulator.shapes.calls import Invocation, Splits, Tensors
-from emulator.trace.operations import Kind
 
 _IN_PLACE = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.BROADCAST, Kind.SEND, Kind.RECV)
 

@@ -109,7 +109,7 @@ def _wrap(owner: Any, name: str, around: Around) -> None:
 
 def _is_emulating() -> bool:
     """The process may itself be a rank, or make a run of its own."""
-    ranks = sys.modules.get("emulator.intercept.rank")
+    ranks = sys.modules.get("emulator.runtime.rank")
     return ranks is not None and ranks.is_ready_to_emulate()
 
 
@@ -146,7 +146,7 @@ def _watch_torch(origin: str, torch: Any) -> None:
 def _watch(origin: str) -> None:
     def pass_it_on(subprocess: Any) -> None:
         def around(init: Around, child: Any, *args: Any, **kwargs: Any) -> None:
-            if _is_emulating() or "emulator.launch" in sys.modules:
+            if _is_emulating() or "emulator.launch.launcher" in sys.modules:
                 init(child, *args, **kwargs)  # that run watches its own children
             else:
                 open_with_hook(origin, init, child, *args, **kwargs)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from emulator.model.units import to_seconds
 from emulator.scenario import step_options as options
 from emulator.scenario.mesh import Mesh
 from emulator.scenario.steps import Step
@@ -20,7 +21,6 @@ from emulator.steps import collectives, messages, store_steps
 from emulator.steps.collectives import Done
 from emulator.steps.roster import Group, prefix_of_a_new_world
 from emulator.steps.state import InFlight, State, as_timedelta
-from emulator.trace.units import to_seconds
 
 
 class _Finished(BaseException):

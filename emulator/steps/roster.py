@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from emulator.faults.model import DEFAULT_GROUP
+from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.scenario.step_options import ANY_SOURCE, OnGroup, Peer, rank_of
 
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from emulator.model.rank_set import RankSet
+from emulator.model.units import to_seconds
 from emulator.scenario.step_options import WithTensor
 from emulator.steps.results import MOST_LISTED, Summary
 from emulator.steps.roster import Roster
-from emulator.trace.rank_set import RankSet
-from emulator.trace.units import to_seconds
 
 # What sets the shares for different members apart.
 _SHARE_STEP = 10

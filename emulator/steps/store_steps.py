@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from emulator.model.units import SECOND
 from emulator.scenario import step_options as options
 from emulator.steps.collectives import Done
 from emulator.steps.state import State, as_timedelta
 from emulator.store_collectives import StoreCollectives
-from emulator.trace.units import SECOND
 
 _DEFAULT_TIMEOUT = 300 * SECOND
 

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from emulator.hosts.child import die_with_parent
-from emulator.job import MONITOR_INTERVAL
-from emulator.trace.units import to_seconds
-from hwmode import orders
+from emulator.hosts.process.child import die_with_parent
+from emulator.model.job import MONITOR_INTERVAL
+from emulator.model.units import to_seconds
+from hwmode import protocol
 
 
 def be_the_agent(
-    plan: orders.Agency, host: str, port: int, fd: int, work: Callable[[str], None]
+    plan: protocol.Agency, host: str, port: int, fd: int, work: Callable[[str], None]
 ) -> NoReturn:
     """As torchrun with its default rendezvous, but it forks its workers, which saves seconds."""
 

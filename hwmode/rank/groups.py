@@ -13,16 +13,16 @@ import torch
 import torch.distributed as dist
 
 from emulator.backends import versions
-from emulator.diagnosis import words
-from emulator.intercept import torch_groups
-from emulator.intercept.flights import GroupState
-from emulator.intercept.injector import injector_of
-from emulator.intercept.patches import Patches
-from emulator.intercept.plans import Seat
-from emulator.intercept.rank import driving
-from emulator.intercept.sites import capture_site
-from emulator.trace.records import Enrolment
-from emulator.trace.units import from_seconds
+from emulator.c10d import torch_groups
+from emulator.c10d.faults.injector import injector_of
+from emulator.c10d.pending_ops import GroupState
+from emulator.c10d.plans import GroupRank
+from emulator.diagnosis import wording
+from emulator.model.trace.records import GroupSpec
+from emulator.model.units import from_seconds
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import driving
 from hwmode.placement import lack_of_backend, lack_of_gpus
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.stores import home_of
@@ -41,7 +41,7 @@ def lack_here(backend: str | None, gpus: int = 0) -> str | None:
     if backend and (lack := lack_of_backend(backend, available_backends(), torch.__version__)):
         return lack
     count, needed = torch.cuda.device_count(), max(gpus, backend in versions.NCCL_NAMES)
-    lack = f"the run needs {words.count(needed, 'GPU')}, and this machine has {count or 'none'}"
+    lack = f"the run needs {wording.count(needed, 'GPU')}, and this machine has {count or 'none'}"
     return lack if count < needed else None
 
 
@@ -66,7 +66,7 @@ def _create(rank: RealRank, request: torch_groups.Request, create: Callable[...,
     if request.position is None:
         return create(backend=backend, timeout=timeout)
     home, number = home_of(request.store), next(_numbers)
-    enrolment = Enrolment(
+    enrolment = GroupSpec(
         0,
         f"{home.prefix}{request.name}/",
         request.name,
@@ -80,7 +80,9 @@ def _create(rank: RealRank, request: torch_groups.Request, create: Callable[...,
     with rank.blocked(joins):
         group, store = create(backend=backend, timeout=timeout)
     if driving():
-        torch_groups.register(group, GroupState(number, Seat(request.position, request.size), 0))
+        torch_groups.register(
+            group, GroupState(number, GroupRank(request.position, request.size), 0)
+        )
         weakref.finalize(group, rank.pipe.tell, entries.Leaves(number)).atexit = False
     return group, store
 

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.engine.messages import Notice
-from emulator.intercept import torch_groups
-from emulator.intercept.dispatch import Kernel, Slot, precede_kernels
-from emulator.intercept.flights import GroupState
-from emulator.intercept.invocations import LAYOUTS, Invocation, tensors_in
-from emulator.intercept.operation_faults import OperationFaults
-from emulator.intercept.patches import Patches
-from emulator.intercept.plans import Plan, Transfer, strided
-from emulator.intercept.races import Races
-from emulator.intercept.rank import driving
-from emulator.intercept.signatures import RAW, signatures
-from emulator.intercept.sites import capture_site
-from emulator.trace.operations import POINT_TO_POINT, Kind, Signature
-from emulator.trace.records import Hazard
-from hwmode.rank.flights import Flight, Flights
+from emulator.c10d import torch_groups
+from emulator.c10d.dispatch import Kernel, Slot, precede_kernels
+from emulator.c10d.faults.operations import OperationFaults
+from emulator.c10d.invocations import LAYOUTS, Invocation, tensors_in
+from emulator.c10d.pending_ops import GroupState
+from emulator.c10d.plans import Plan, Transfer, strided
+from emulator.c10d.races import Races
+from emulator.c10d.signatures import RAW, signatures
+from emulator.comm.protocol import Notice
+from emulator.model.operations import POINT_TO_POINT, Kind, Signature
+from emulator.model.trace.records import Hazard
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import driving
+from hwmode.rank.pending_ops import Flight, Flights
 from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
 from hwmode.record.errors import has_reached_the_peers

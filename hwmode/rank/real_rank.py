@@ -12,13 +12,13 @@ from datetime import timedelta
 from time import monotonic_ns
 from typing import Any, NoReturn
 
-from emulator.engine.messages import Exit, External, Inject, Note, Reply, Request
-from emulator.faults.model import FaultKind
-from emulator.hosts.returning import pack
-from emulator.intercept.rank import Rank, driving
-from emulator.intercept.sites import capture_site
-from emulator.job import Job
-from emulator.trace.units import to_seconds
+from emulator.comm.protocol import Exit, External, Inject, Note, Reply, Request
+from emulator.hosts.process.return_values import pack
+from emulator.model.faults.fault import FaultKind
+from emulator.model.job import Job
+from emulator.model.units import to_seconds
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.rank import Rank, driving
 from hwmode.record import entries
 
 real_sleep = time.sleep

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from emulator.backends.stores import Flavour, timed_out
-from emulator.faults.model import STORE_CALLS, STORE_WAITS, STORE_WRITES
-from emulator.intercept import stores as emulated
-from emulator.intercept.injector import StoreCall, injector_of
-from emulator.intercept.patches import Patches
-from emulator.intercept.rank import driving
-from emulator.intercept.sites import capture_site
-from emulator.trace.units import from_seconds, to_seconds
+from emulator.backends.stores import StoreKind, timed_out
+from emulator.c10d import stores as emulated
+from emulator.c10d.faults.injector import StoreCall, injector_of
+from emulator.model.faults.fault import STORE_CALLS, STORE_WAITS, STORE_WRITES
+from emulator.model.units import from_seconds, to_seconds
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import driving
 from hwmode.rank.real_rank import RealRank, real_sleep
 from hwmode.record import entries
 
@@ -116,7 +116,7 @@ def _call(
     def time_out() -> NoReturn:
         with rank.blocked(entries.Asks(home.store, keys, site, blocks=True)):
             real_sleep(to_seconds(patience))
-            raise dist.DistStoreError(timed_out(Flavour.TCP, method, keys, patience).message)
+            raise dist.DistStoreError(timed_out(StoreKind.TCP, method, keys, patience).message)
 
     if (injector := injector_of(rank)) is None:
         return make()

@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emulator.engine.messages import Counted, Notice
-from emulator.faults.model import FaultKind
-from emulator.hosts.processes import dumped_frames
-from emulator.job import Job
-from emulator.trace.digest import Digest
-from emulator.trace.records import (
+from emulator.comm.protocol import Notice, TriggerMatched
+from emulator.hosts.process.host import dumped_frames
+from emulator.model.faults.fault import FaultKind
+from emulator.model.job import Job
+from emulator.model.source import Site
+from emulator.model.trace.digest import Digest
+from emulator.model.trace.records import (
     Injection,
     NewGroup,
-    Noted,
-    Remark,
+    RankEvent,
+    RankLocations,
     ReplicaShapes,
     ReplicaState,
     Stall,
     Status,
+    TimedEvent,
     Trace,
-    Unheeded,
+    UnobservedError,
     Wait,
-    Whereabouts,
 )
-from emulator.trace.source import Site
-from emulator.trace.units import MILLISECOND, SECOND
+from emulator.model.units import MILLISECOND, SECOND
 from hwmode.record.failures import Failures
 from hwmode.record.log import Log
-from hwmode.record.meetings import Meetings
-from hwmode.record.stories import Story
+from hwmode.record.matching import Meetings
+from hwmode.record.rank_log import RankLog
 
 _DEADLINE = "The deadline ended the run. With --time-scale, long timeouts run out before it."
 # Both are real.
@@ -45,7 +45,7 @@ def assemble(
     trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
     trace.launcher_port = job.master_port if job.has_launcher else None
-    stories = [Story(rank, log) for rank, log in enumerate(logs)]
+    stories = [RankLog(rank, log) for rank, log in enumerate(logs)]
     meetings = Meetings(trace, stories)
     for story in stories:
         _read_remarks(trace, story)
@@ -70,7 +70,7 @@ def assemble(
     return trace
 
 
-def _last_wait(trace: Trace, story: Story, is_lively: bool) -> Wait | None:
+def _last_wait(trace: Trace, story: RankLog, is_lively: bool) -> Wait | None:
     time, sentence = story.end.time, story.log.sentence
     wait = story.wait_at(time)
     for stall in trace.injections:
@@ -87,22 +87,22 @@ def _last_wait(trace: Trace, story: Story, is_lively: bool) -> Wait | None:
     return wait
 
 
-def _read_remarks(trace: Trace, story: Story) -> None:
+def _read_remarks(trace: Trace, story: RankLog) -> None:
     for time, entry in story.log.entries:
-        if isinstance(entry, Remark):
-            trace.remarks.append(Noted(story.rank, time, _renumbered(entry, story)))
-        elif isinstance(entry, Counted):
+        if isinstance(entry, RankEvent):
+            trace.remarks.append(TimedEvent(story.rank, time, _renumbered(entry, story)))
+        elif isinstance(entry, TriggerMatched):
             trace.tallies[entry.fault, story.rank] += 1
         elif isinstance(entry, Notice) and entry.text not in trace.notices:
             trace.notices.append(entry.text)
 
 
-def _renumbered(remark: Remark, story: Story) -> Remark:
+def _renumbered(remark: RankEvent, story: RankLog) -> RankEvent:
     """From the rank's own numbers for groups to the trace's."""
     match remark:
         case NewGroup(world):
             return remark._replace(world=story.groups[world].id)
-        case Unheeded(group):
+        case UnobservedError(group):
             return remark._replace(group=story.groups[group].id)
         case ReplicaState((group, *rest)):
             return remark._replace(moment=(story.groups[group].id, *rest))
@@ -111,9 +111,9 @@ def _renumbered(remark: Remark, story: Story) -> Remark:
     return remark
 
 
-def whereabouts(job: Job, logs: Sequence[Log], injections: Sequence[Injection]) -> Whereabouts:
+def whereabouts(job: Job, logs: Sequence[Log], injections: Sequence[Injection]) -> RankLocations:
     """For a run that was interrupted, and whose ranks have all had their sentence."""
-    found: Whereabouts = {}
+    found: RankLocations = {}
     for rank, end in assemble(job, logs, injections).ends.items():
         was_running = end.status is Status.KILLED and logs[rank].is_ready
         busy = Wait(rank, Stall.SPINNING, Site(), end.time)

@@ -6,10 +6,10 @@ import pickle
 import struct
 from typing import NamedTuple
 
-from emulator.faults.model import FaultKind
-from emulator.trace.operations import Signature
-from emulator.trace.records import Enrolment
-from emulator.trace.source import Site
+from emulator.model.faults.fault import FaultKind
+from emulator.model.operations import Signature
+from emulator.model.source import Site
+from emulator.model.trace.records import GroupSpec
 
 LENGTH = struct.Struct("!Q")
 
@@ -71,7 +71,7 @@ class Awaits(NamedTuple):
 class Joins(NamedTuple):
     group: int
     store: str
-    enrolment: Enrolment  # but for its store
+    enrolment: GroupSpec  # but for its store
     site: Site
     backend: str
     timeout: int = 0  # before it was scaled

@@ -10,13 +10,22 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from emulator.backends import gloo
-from emulator.trace.operations import POINT_TO_POINT
-from emulator.trace.records import Call, Failure, Group, Impasse, Stall, Status, Trace, Wait
-from emulator.trace.units import MILLISECOND
+from emulator.backends.gloo import rules as gloo
+from emulator.model.operations import POINT_TO_POINT
+from emulator.model.trace.records import (
+    Call,
+    Failure,
+    Group,
+    Stall,
+    Status,
+    Trace,
+    Wait,
+    WaitSnapshot,
+)
+from emulator.model.units import MILLISECOND
 from hwmode.record.errors import Cause, cause_of, find_abort, store_timeout_ms
-from hwmode.record.meetings import Meetings
-from hwmode.record.stories import Stay, Story
+from hwmode.record.matching import Meetings
+from hwmode.record.rank_log import RankLog, Stay
 
 
 @dataclass(eq=False)
@@ -42,7 +51,7 @@ class Failures:
     """`slack` is how much later than it happened a real event may be written down."""
 
     def __init__(
-        self, trace: Trace, stories: Sequence[Story], meetings: Meetings, slack: int
+        self, trace: Trace, stories: Sequence[RankLog], meetings: Meetings, slack: int
     ) -> None:
         self._trace, self._stories, self._meetings = trace, stories, meetings
         self._slack = slack
@@ -55,7 +64,7 @@ class Failures:
             and call.signature.kind not in POINT_TO_POINT
         }
 
-    def _read(self, story: Story) -> Iterator[_Mishap]:
+    def _read(self, story: RankLog) -> Iterator[_Mishap]:
         aborted = self._read_the_abort(story)
         for call in story.calls.values():
             cause = cause_of(call.error)
@@ -78,7 +87,7 @@ class Failures:
             return int(stay.until)
         return int(min(stay.since + waited * MILLISECOND / self._trace.time_scale, stay.until))
 
-    def _read_the_abort(self, story: Story) -> Call | None:
+    def _read_the_abort(self, story: RankLog) -> Call | None:
         """The call of which only stderr tells that it failed."""
         abort, end = find_abort(story.log.output.text("stderr")), story.end
         if abort is None:
@@ -107,7 +116,7 @@ class Failures:
             if mishap.cause in (Cause.LOST_PEER, Cause.OWN_CLOSURE):
                 self._trace_back(mishap)
         failures: dict[_Mishap, Failure] = {}
-        shared: Impasse | None = None
+        shared: WaitSnapshot | None = None
         for mishap in sorted(everything, key=lambda it: it.time):
             if mishap.cause is not Cause.TIMEOUT:
                 impasse = self._impasse(mishap.time)
@@ -122,20 +131,20 @@ class Failures:
         self._trace.failures = sorted(failures.values(), key=lambda failure: failure.impasse.time)
         self._give_up_on_the_stuck()
 
-    def _times_out_with(self, impasse: Impasse, mishap: _Mishap) -> bool:
+    def _times_out_with(self, impasse: WaitSnapshot, mishap: _Mishap) -> bool:
         wait = impasse.waits.get(mishap.wait.rank)
         is_same = wait is not None and wait.subject is mishap.wait.subject
         return is_same and mishap.time - impasse.time < self._slack
 
-    def _impasse(self, time: int) -> Impasse:
+    def _impasse(self, time: int) -> WaitSnapshot:
         alive = [story for story in self._stories if story.end.time >= time]
-        return Impasse(time, {s.rank: wait for s in alive if (wait := s.wait_at(time))})
+        return WaitSnapshot(time, {s.rank: wait for s in alive if (wait := s.wait_at(time))})
 
     def _give_up_on_the_stuck(self) -> None:
         stuck = {s.rank: s.end for s in self._stories if s.end.status is Status.STUCK}
         if stuck:
             waits = {rank: end.wait for rank, end in stuck.items() if end.wait}
-            impasse = Impasse(max(end.time for end in stuck.values()), waits)
+            impasse = WaitSnapshot(max(end.time for end in stuck.values()), waits)
             self._trace.failures += [Failure(wait, impasse, None) for wait in waits.values()]
 
     def _trace_back(self, mishap: _Mishap) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import pickle
 from typing import NamedTuple
 
-from emulator.engine.messages import Exit
-from emulator.hosts.output import STREAMS, Echo, Output
-from emulator.trace.records import Injection, Status
-from hwmode import orders
+from emulator.comm.protocol import Exit
+from emulator.model.trace.records import Injection, Status
+from emulator.runtime.output import STREAMS, Echo, Output
+from hwmode import protocol
 from hwmode.record import entries
 
 
@@ -27,7 +27,7 @@ class Log:
         self.output = Output(echo)
         self.stack = b""
         self.exit: Exit | None = None
-        self.death: orders.Died | None = None
+        self.death: protocol.Died | None = None
         self.sentence: Sentence | None = None
         self.lack: str | None = None
         self.is_ready = self.serves_a_store = False
@@ -41,11 +41,11 @@ class Log:
     def has_failed(self) -> bool:
         return bool(self.exit.error if self.exit else self.death and self.death.code)
 
-    def take(self, wrote: orders.Wrote) -> list[tuple[int, object]]:
+    def take(self, wrote: protocol.Wrote) -> list[tuple[int, object]]:
         """The entries that this completes. One that a kill cut short is never completed."""
         if wrote.pipe in STREAMS:
             self.output.add(wrote.pipe, wrote.data)
-        elif wrote.pipe == orders.STACK:
+        elif wrote.pipe == protocol.STACK:
             self.stack += wrote.data
         else:
             self._unread += wrote.data

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emulator.trace.records import Joining, StaleKey, Trace
+from emulator.model.trace.records import GroupJoin, StaleKey, Trace
 
 
-def note_stale_keys(trace: Trace, before_restarts: Sequence[Joining]) -> None:
+def note_stale_keys(trace: Trace, before_restarts: Sequence[GroupJoin]) -> None:
     failed = [
         subject
         for failure in trace.failures
-        if isinstance(subject := failure.wait.subject, Joining)
+        if isinstance(subject := failure.wait.subject, GroupJoin)
         and "connectFullMesh" in (failure.message or "")
     ]
     for reader in failed:
@@ -30,7 +30,7 @@ def note_stale_keys(trace: Trace, before_restarts: Sequence[Joining]) -> None:
             reader.stale = StaleKey(key, left_by, left_by not in alike, did_harm=True)
 
 
-def _is_superseded(joining: Joining, alike: Sequence[Joining]) -> bool:
+def _is_superseded(joining: GroupJoin, alike: Sequence[GroupJoin]) -> bool:
     return joining.group is not None and any(
         it.posted > joining.posted
         and it.group is not joining.group

@@ -12,7 +12,7 @@ from dryrank.result import trace_of
 from emulator.diagnosis.diagnose import diagnose
 from emulator.diagnosis.findings import fold
 from emulator.diagnosis.ranges import in_ranges
-from emulator.trace.source import Site
+from emulator.model.source import Site
 from tests.running import scenario, verdict
 
 PIPELINE = [

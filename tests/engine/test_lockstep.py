@@ -12,10 +12,10 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dryrank.exploration.schedules.departures import Departure, Following, Topic
 from emulator.engine.lockstep import Lockstep
-from emulator.explore.schedules import Departure, Following, Topic
-from emulator.job import Function, Isolation, Job
-from emulator.launch import emulate
+from emulator.launch.launcher import emulate
+from emulator.model.job import Function, Isolation, Job
 from tests.running import run
 
 WORLD = 3

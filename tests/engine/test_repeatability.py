@@ -7,9 +7,9 @@ import uuid
 import torch
 import torch.distributed as dist
 
-from emulator.engine.choices import Choices
-from emulator.job import Function, Isolation, Job
-from emulator.launch import emulate
+from emulator.kernel.choices import Choices
+from emulator.launch.launcher import emulate
+from emulator.model.job import Function, Isolation, Job
 from tests.running import run
 
 

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from emulator.hosts.reuse import Setting, put_back
+from emulator.hosts.process.servers.reuse import Setting, put_back
 from tests.hosts import callers_module as theirs
 
 SEEN = []
@@ -177,7 +177,9 @@ def test_the_ranks_have_the_callers_module_state(monkeypatch, request):
 def test_a_module_that_only_holds_what_the_function_uses_is_not_imported(
     script, tmp_path, monkeypatch
 ):
-    script("from emulator.job import Function\nfrom fractions import Fraction", "bystander.py")
+    script(
+        "from emulator.model.job import Function\nfrom fractions import Fraction", "bystander.py"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     held = importlib.import_module("bystander")
     try:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import dryrank
-from emulator.hosts.shareable import first_unshareable
+from emulator.hosts.process.preload.shareable import first_unshareable
 
 ITS_OWN = [
     "import uuid; ID = uuid.uuid4()",

@@ -2,7 +2,7 @@ import _thread
 import sys
 import threading
 
-from emulator.hosts import unwinding
+from emulator.hosts.thread import unwinding
 
 
 def test_a_tripwire_may_be_freed_where_no_python_frame_is_left(monkeypatch):

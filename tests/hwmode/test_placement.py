@@ -1,9 +1,9 @@
 import pytest
 
 from dryrank import MachineError
-from emulator.job import Function, Isolation, Job
-from hwmode.orders import Seat
+from emulator.model.job import Function, Isolation, Job
 from hwmode.placement import place
+from hwmode.protocol import Seat
 
 
 def placed(backend, world, gpus, machines=1, each=4, nodes=1, share=False):

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from dryrank import trials
-from dryrank.execution import run_trial
-from emulator.job import Function
-from hwmode.crew import keep_crew
+from dryrank.inputs import trials
+from dryrank.running.execution import run_trial
+from emulator.model.job import Function
 from hwmode.settings import Hardware
+from hwmode.worker_pool import keep_worker_pool
 from tests.running import lines, reduce_five_times, run, scenario, statuses, verdict
 from tests.scenario.test_steps import RESULTS
 
@@ -34,7 +34,7 @@ REAL = {"hardware": True, "deadline": 60}
 
 @pytest.fixture(scope="module", autouse=True)
 def crew():
-    with dryrank.keep_warm(), keep_crew(4) as kept:
+    with dryrank.keep_warm(), keep_worker_pool(4) as kept:
         yield kept
 
 

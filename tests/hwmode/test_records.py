@@ -2,15 +2,15 @@
 
 import signal
 
-from emulator.backends import gloo
+from emulator.backends.gloo import rules as gloo
+from emulator.comm.protocol import Exit
 from emulator.diagnosis.diagnose import diagnose
-from emulator.engine.messages import Exit
-from emulator.job import Function, Isolation, Job
-from emulator.trace.operations import Kind, Signature
-from emulator.trace.records import Enrolment
-from emulator.trace.source import Error, Site
-from emulator.trace.units import MILLISECOND
-from hwmode import orders
+from emulator.model.job import Function, Isolation, Job
+from emulator.model.operations import Kind, Signature
+from emulator.model.source import Error, Site
+from emulator.model.trace.records import GroupSpec
+from emulator.model.units import MILLISECOND
+from hwmode import protocol
 from hwmode.record import entries
 from hwmode.record.assembly import assemble
 from hwmode.record.log import Log
@@ -20,7 +20,7 @@ REDUCES = entries.Posts(0, 0, 1, Signature(Kind.ALL_REDUCE, "float32", ((8,),), 
 
 def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
     log = Log()
-    enrolment = Enrolment(0, "", "0", rank, 3, (), True)
+    enrolment = GroupSpec(0, "", "0", rank, 3, (), True)
     for ms, entry in [
         (0, entries.Joins(0, "s", enrolment, Site(), backend)),
         (1, entries.Returns()),
@@ -28,7 +28,7 @@ def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
     ]:
         log.add(ms * MILLISECOND, entry)
     log.output.add("stderr", stderr.encode())
-    log.death = killed and orders.Died(killed[0] * MILLISECOND, -killed[1])
+    log.death = killed and protocol.Died(killed[0] * MILLISECOND, -killed[1])
     return log
 
 
@@ -68,5 +68,5 @@ def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
 def test_an_entry_that_a_kill_cut_short_is_left_out():
     whole, log = entries.encode(1, REDUCES), Log()
     data = whole + whole[:-3]
-    pieces = [orders.Wrote(orders.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)]
+    pieces = [protocol.Wrote(protocol.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)]
     assert [entry for piece in pieces for entry in log.take(piece)] == [(1, REDUCES)]

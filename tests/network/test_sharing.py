@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emulator.engine.timeline import Timeline
+from emulator.kernel.clock import Timeline
 from emulator.network import paths
 from emulator.network.cluster import Tier
 from emulator.network.sharing import Demand, Flow, Sharing

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dryrank.execution import run_trial
-from dryrank.trials import Settings, of_scenario
-from emulator.engine.choices import Choices
+from dryrank.inputs.trials import Settings, of_scenario
+from dryrank.running.execution import run_trial
+from emulator.kernel.choices import Choices
 from tests.shapes.comparing import both_ways
 from tests.shapes.programs import Writer
 

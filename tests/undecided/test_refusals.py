@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from emulator.engine.missing_gpu import what_is_missing
-from emulator.trace.source import Error
+from emulator.model.source import Error
 from tests.running import error_of, run, verdict
 
 REFUSED = "undecided", "unsupported", []

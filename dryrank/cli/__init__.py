@@ -1,0 +1,10 @@
+"""The `dryrank` command's parts."""
+
+import sys
+
+from dryrank.inputs.name_clash import name_clash
+
+# Here, since no module of this package can be imported after a clash.
+if _message := name_clash():
+    print(f"dryrank: {_message}", file=sys.stderr)
+    sys.exit(2)

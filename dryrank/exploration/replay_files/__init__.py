@@ -1,0 +1,1 @@
+"""The format of replay files, and writing one from a run."""

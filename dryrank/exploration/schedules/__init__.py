@@ -1,0 +1,1 @@
+"""Drawing, enumerating and shrinking the schedules of one program."""

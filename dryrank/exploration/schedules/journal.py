@@ -1,0 +1,111 @@
+"""What each rank did, turn by turn: to say where two runs part, and what a departure held up."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import xxhash
+
+from dryrank.exploration.schedules.departures import Steering
+from emulator.comm import protocol
+from emulator.comm.protocol import Message, Reply
+from emulator.model.borrowed_buffers import BufferOwnerGoneError
+from emulator.model.operations import Signature
+from emulator.model.source import Site
+
+_MOST_SHAPES = 3
+
+
+@dataclass(slots=True)
+class Event:
+    rank: int
+    turn: int  # of that rank's
+    time: int
+    what: str
+    site: Site
+    content: int = 0  # a hash of the arguments and values that the digest covers
+    keys: tuple[str, ...] = ()  # of a store call
+    answer: int | None = None  # a hash of the store's
+
+    @property
+    def facts(self) -> tuple[int, str, int, int]:
+        return self.rank, self.what, self.time, self.content
+
+
+class Journal:
+    def __init__(self, steering: Steering) -> None:
+        self.events: list[Event] = []
+        self._turns = steering.turns
+        self._unanswered: dict[int, Event] = {}
+        self._sites: dict[int, Site] = {}
+        self._other_witness, steering.witness = steering.witness, self._note
+
+    def _note(self, rank: int, reply: Reply, said: Sequence[Message]) -> None:
+        if self._other_witness:
+            self._other_witness(rank, reply, said)
+        if asked := self._unanswered.pop(rank, None):
+            asked.answer = xxhash.xxh3_64_intdigest(repr(reply.answer).encode())
+        time = reply.now
+        for message in said:
+            time = message.until if isinstance(message, protocol.Elapsed) else time
+            if (what := _name(message)) is None:
+                continue
+            site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, Site()))
+            self.events.append(event := Event(rank, self._turns[rank], time, what, site))
+            if isinstance(message, protocol.Post):
+                event.content = _content(message)
+            elif isinstance(message, protocol.Sleep):
+                event.content = message.until
+            elif isinstance(message, protocol.StoreCall):
+                event.keys, self._unanswered[rank] = message.keys, event
+
+
+def _content(post: protocol.Post) -> int:
+    signature = post.signature
+    if signature.pickled:
+        return 0
+    arguments = signature.root, signature.peer, signature.tag, signature.reduce_op, signature.sends
+    state = xxhash.xxh3_64(repr(arguments).encode())
+    with contextlib.suppress(BufferOwnerGoneError):  # the engine finds that out for itself
+        for part in post.loan.blocks() if post.loan else post.payload:
+            state.update(part)
+    return state.intdigest()
+
+
+def _name(message: Message) -> str | None:
+    match message:
+        case protocol.Post():
+            return _operation(message.signature)
+        case protocol.StoreCall():
+            return f"store.{message.verb}"
+        case protocol.JoinGroup() | protocol.RegisterGroup():
+            return "init_process_group" if message.enrolment.is_default else "new_group"
+        case protocol.Connect():
+            return "connecting a group"
+        case protocol.OpenStore():
+            return "opening a store"
+        case protocol.Sleep():
+            return "sleep"
+        case protocol.Inject():
+            return "a fault"
+        case protocol.Exit():
+            return f"exit with {message.error.type}" if message.error else "exit"
+    return None
+
+
+def _operation(signature: Signature) -> str:
+    shapes = [f"{signature.dtype}{list(shape)}" for shape in signature.shapes[:_MOST_SHAPES]]
+    return f"{signature.kind.value}({'objects' if signature.pickled else ', '.join(shapes)})"
+
+
+def first_difference(
+    one: Sequence[Event], other: Sequence[Event]
+) -> tuple[int, Event | None, Event | None] | None:
+    """Its number, from 1, and the event of each run; None for a run that had ended."""
+    for number, (ours, theirs) in enumerate(itertools.zip_longest(one, other), start=1):
+        if ours is None or theirs is None or ours.facts != theirs.facts:
+            return number, ours, theirs
+    return None

@@ -1,0 +1,1 @@
+"""Making an exploration's runs in other processes, here or on Ray."""

@@ -1,0 +1,1 @@
+"""Checking what the user asks for, and turning it into a trial."""

@@ -1,0 +1,94 @@
+"""Checking the options that the command line and `run` share."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import os
+from collections.abc import Collection, Iterable, Mapping
+
+from emulator.backends.versions import BACKEND_NAMES
+from emulator.diagnosis.findings import CODES
+from emulator.errors import InputError
+from emulator.model.job import MOST_GPUS, Function, Isolation, Job, Script
+from hwmode.settings import Hardware
+
+_LONGEST = 1e9
+_COUNTS = {"world": "world size", "nodes": "number of nodes", "hash_seeds": "number of hash seeds"}
+
+
+def one_of(name: str, value: object, allowed: Collection[str]) -> str:
+    if isinstance(value, str) and value in allowed:
+        return value
+    close = difflib.get_close_matches(str(value), allowed, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(sorted(allowed))}"
+    raise InputError(f"unknown {name} {value!r}; {hint}")
+
+
+def silenced_codes(codes: Iterable[str] | str) -> frozenset[str]:
+    listed = codes if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
+    return frozenset(one_of("finding code", code, CODES) for code in listed)
+
+
+def listed_faults(faults: object) -> list[object]:
+    if isinstance(faults, Iterable) and not isinstance(faults, str | Mapping):
+        return list(faults)
+    return [faults] * bool(faults)
+
+
+def isolation_for(program: Script | Function, chosen: str | None) -> Isolation:
+    if chosen is None:
+        has_no_globals = isinstance(program, Function) and program.is_steps
+        return Isolation.THREAD if has_no_globals else Isolation.PROCESS
+    return Isolation(one_of("isolation", chosen, [each.value for each in Isolation]))
+
+
+def backend_named(name: object) -> str:
+    return one_of("backend", name.lower() if isinstance(name, str) else name, BACKEND_NAMES)
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise InputError(f"the {_COUNTS[name]} must be a whole number from 1, not {value!r}")
+
+
+def default_gpus(ranks: int) -> int:
+    return 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else min(ranks, MOST_GPUS)
+
+
+def check_gpus(count: object) -> None:
+    if not isinstance(count, numbers.Integral) or not 0 <= int(count) <= MOST_GPUS:
+        raise InputError(f"the number of GPUs must be from 0 to {MOST_GPUS}, not {count!r}")
+
+
+def check_seconds(name: str, seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and 0 < seconds < _LONGEST):
+        raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
+
+
+def check_timeout(timeout: object) -> None:
+    check_seconds("timeout", 1 if timeout is None else timeout)
+
+
+def check(job: Job) -> Job:
+    for name in _COUNTS:
+        check_count(name, getattr(job, name))
+    if job.world % job.nodes:
+        raise InputError(f"{job.world} ranks do not divide among {job.nodes} nodes")
+    if not isinstance(job.seed, numbers.Integral):
+        raise InputError(f"the seed must be a whole number, not {job.seed!r}")
+    if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:
+        raise InputError(f"max restarts must be a whole number from 0, not {job.max_restarts!r}")
+    check_seconds("wall-clock limit", job.wall_limit)
+    if job.outside_wait != 0:
+        check_seconds("outside wait", job.outside_wait)
+    check_timeout(job.timeout)
+    return job
+
+
+def check_hardware(hardware: Hardware) -> Hardware:
+    check_seconds("deadline", hardware.deadline)
+    scale = hardware.time_scale
+    if scale is not None and not (isinstance(scale, int | float) and 1e-6 <= scale <= 1):
+        raise InputError(f"the time scale must be from 0.000001 to 1, not {scale!r}")
+    return hardware

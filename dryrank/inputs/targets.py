@@ -1,0 +1,106 @@
+"""Finding the program that the user named, and checking it before any rank starts."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import re
+import symtable
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from dryrank.inputs import name_clash
+from dryrank.inputs.options import one_of
+from emulator.errors import InputError
+from emulator.hosts.process.preload.modules import own_sources
+from emulator.model.job import Entry, Script
+
+SCENARIO_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def is_scenario_or_folder(path: str) -> bool:
+    return path.lower().endswith((*SCENARIO_SUFFIXES, "/")) or os.path.isdir(path)
+
+
+def find_script(path: str, args: Sequence[str]) -> Script:
+    return _checked(Script(path, tuple(args)))
+
+
+def find_entry(entry: str, folder: Path) -> Entry:
+    """`module:function`, where the module may also be written as a path. Nothing is imported."""
+    module, _, name = (part.strip() for part in entry.rpartition(":"))
+    if not (module and all(part.isidentifier() for part in name.split("."))):
+        raise InputError(f"expected module:function, not {entry!r}")
+    if module.endswith(".py") or "/" in module:
+        folder, module = folder / Path(module).parent, Path(module).stem
+    spec = _find_within(module, [home := os.path.abspath(folder), os.getcwd(), *sys.path])
+    if not (spec.origin or "").endswith(".py"):
+        raise InputError(f"{module!r} is not a Python module")
+    source = Path(_checked(Script(str(spec.origin))).path).read_bytes()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        symbols = symtable.symtable(
+            importlib.util.decode_source(source), module, "exec"
+        ).get_symbols()
+    names = [it.get_name() for it in symbols if it.is_local() or it.is_declared_global()]
+    is_open_ended = re.search(rb"import\s+\*|def __getattr__|globals\(\)", source)
+    if not is_open_ended:
+        one_of(f"function in {module}:", name.partition(".")[0], names)
+    return Entry(home, module, name, str(spec.origin))
+
+
+def find_module(name: str, args: Sequence[str]) -> Script:
+    """Looks as `python -m` would, but imports nothing: a package's code belongs in the ranks."""
+    spec: ModuleSpec | None = _find_within(asked := name, [os.getcwd(), *sys.path])
+    if spec and spec.submodule_search_locations:
+        spec, name = _find("__main__", list(spec.submodule_search_locations)), f"{name}.__main__"
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        raise InputError(f"{asked!r} is neither a Python module nor has a __main__.py")
+    return _checked(Script(str(spec.origin), tuple(args), name))
+
+
+def _find_within(name: str, folders: Sequence[str] | None) -> ModuleSpec:
+    for part in name.split("."):
+        if (spec := _find(part, folders)) is None:
+            raise InputError(f"no module named {name!r}")
+        folders = spec.submodule_search_locations and list(spec.submodule_search_locations)
+    assert spec is not None
+    return spec
+
+
+def _find(name: str, folders: Sequence[str] | None) -> ModuleSpec | None:
+    if not name or not folders:
+        return None
+    # Editable installs are found by finders of their own.
+    finders = [importlib.machinery.PathFinder, *(sys.meta_path if os.getcwd() in folders else ())]
+    specs = (finder.find_spec(name, list(folders)) for finder in finders)
+    return next(filter(None, specs), None)
+
+
+def _checked(script: Script) -> Script:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the ranks show them
+            compile(Path(script.path).read_bytes(), script.path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise InputError(f"{script.path}: {(error.strerror or 'cannot be read').lower()}") from None
+    except SyntaxError as error:
+        line = f":{error.lineno}" if error.lineno else ""
+        raise InputError(f"{script.path}{line}: {type(error).__name__}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{script.path}: {str(error) or 'nested too deeply to compile'}") from None
+    _check_for_a_clash(script)
+    return script
+
+
+def _check_for_a_clash(script: Script) -> None:
+    """A rank may have imported dryrank's package already, and would get that for its own."""
+    for name in name_clash.PACKAGES:
+        if message := name_clash.complaint(name, name_clash.file_in([script.search_folder], name)):
+            imports_it = re.compile(rf"^\s*(import\s.*|from\s+)\b{name}\b".encode(), re.MULTILINE)
+            if any(imports_it.search(file.read_bytes()) for file in own_sources(script)):
+                raise InputError(message)

@@ -1,0 +1,75 @@
+"""Whether a scenario's steps get real tensors, and whether those fit this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from dryrank.inputs.trials import Trial
+from emulator.errors import MachineError
+
+_MOST_RANKS = 8192  # each is a thread or a process
+_COPIES_OF_A_TENSOR = 3  # the rank's, the one in flight, and the result
+_OBJECTS_PER_RANK = 200
+
+
+def asks_for_shapes(trial: Trial) -> bool:
+    scenario = trial.loaded.scenario if trial.loaded else None
+    return scenario is not None and scenario.steps is not None and not scenario.data
+
+
+def need_for_tensors(trial: Trial) -> str | None:
+    """Why a trial that asks for shapes cannot run on them, if that is so."""
+    from emulator.shapes import limits
+
+    assert trial.loaded is not None
+    need = limits.need_for_tensors(trial.job)
+    blocks = [trial.expect, *(trial.expect.ranks or {}).values()] if trial.expect else []
+    if need is None and any("values" in block.model_fields_set for block in blocks):
+        need = limits.Need("`values` under `expect`")
+    if need is None:
+        return None
+    place = trial.loaded.file + ("" if need.line is None else f":{need.line}")
+    return f"{place}: in spite of `data: false`, {need.what} needs real tensors"
+
+
+def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
+    if trial.loaded is None or trial.loaded.scenario.steps is None:
+        return
+    import psutil
+
+    from emulator.scenario.steps import most_bytes
+
+    world, memory = trial.job.world, psutil.virtual_memory().total
+    if world > _MOST_RANKS:
+        cause = f"steps with tensors run on at most {_MOST_RANKS:,} ranks, not {world:,}"
+    elif (
+        needed := _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
+    ) > memory:
+        cause = (
+            f"the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and this "
+            f"machine has {memory / 2**30:,.0f} GiB"
+        )
+    else:
+        return
+    advice = "" if asks_for_shapes(trial) else "; `data: false` emulates them on shapes alone"
+    raise MachineError(f"{need}, and {cause}" if need else cause + advice)
+
+
+def make_room(trial: Trial) -> None:
+    """The engine of a large world is garbage by now, and the diagnosis can use its memory."""
+    if trial.job.world > _MOST_RANKS:
+        gc.collect()
+
+
+@contextlib.contextmanager
+def collecting_seldom(trial: Trial) -> Iterator[None]:
+    """Or Python spends a third of a large run looking through its ranks for garbage."""
+    young, *older = before = gc.get_threshold()
+    if young and asks_for_shapes(trial):
+        gc.set_threshold(max(young, _OBJECTS_PER_RANK * trial.job.world), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -1,0 +1,235 @@
+"""A trial: a job, with what is expected of it. The command line and `run` both make these."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from dryrank.inputs import options
+from dryrank.inputs.spawners import starts_its_own_ranks
+from dryrank.inputs.targets import find_entry, find_script
+from emulator.backends import versions
+from emulator.errors import InputError
+from emulator.model.faults.fault import Fault
+from emulator.model.job import (
+    DEFAULT_SPAWNED,
+    MOST_GPUS,
+    Function,
+    Isolation,
+    Job,
+    Script,
+    Spawning,
+)
+from emulator.model.units import from_seconds, to_seconds
+
+if TYPE_CHECKING:
+    from emulator.scenario.base import Scope
+    from emulator.scenario.expectations import Expect
+    from emulator.scenario.loading import Loaded
+
+_USUAL_GPUS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the caller asks for. None leaves a matter to the scenario, or to the default."""
+
+    world: int | None = None
+    nodes: int | None = None
+    cluster: object = None
+    usual_world: int = 1  # where neither `world` nor the cluster gives one
+    gpus: int | None = None
+    backend: str | None = None
+    seed: int | None = None
+    isolation: str | None = None
+    timeout: float | None = None
+    teardown: bool | None = None
+    max_restarts: int | None = None
+    spawns: bool | None = None
+    faults: Sequence[object] = ()
+    fault_flag: str = "the fault"  # how one is named in an error
+    silenced: frozenset[str] = frozenset()
+    of_the_job: Mapping[str, Any] = field(default_factory=dict)  # its other fields
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    name: str
+    silenced: frozenset[str]
+    loaded: Loaded | None = None
+    expect: Expect | None = None  # the scenario's, or a marked test's
+
+    def keeping_every_call(self) -> Trial:
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, keeps_every_call=True))
+
+
+def of_program(program: Script | Function, settings: Settings) -> Trial:
+    job = _job(program, settings) if settings.cluster is None else _on_a_cluster(program, settings)
+    if settings.faults:
+        from emulator.scenario.base import Scope  # late, as it brings pydantic along
+
+        scope = Scope(job.world, job.nodes, job.cluster)
+        job = dataclasses.replace(job, faults=_faults((), settings, scope))
+    name = program.path if isinstance(program, Script) else getattr(program.call, "__name__", "")
+    return Trial(job, name, settings.silenced)
+
+
+def _check_counts(settings: Settings) -> None:
+    for name in ("world", "nodes"):
+        if (count := getattr(settings, name)) is not None:
+            options.check_count(name, count)
+
+
+def _on_a_cluster(program: Script | Function, settings: Settings) -> Job:
+    """With no world given, the ranks fill it."""
+    from emulator.scenario import cluster  # late, as it brings pydantic along
+
+    _check_counts(settings)
+    keys = cluster.read_cluster(settings.cluster, "the cluster")
+    nodes, gpus = cluster.shape(keys, settings.world or 1)
+    nodes = settings.nodes or nodes
+    world = settings.world or nodes * gpus or (nodes if nodes > 1 else settings.usual_world)
+    if gpus and world > nodes * gpus:
+        raise InputError(f"{world} ranks do not fit on the cluster's {nodes * gpus} GPUs")
+    job = _job(program, dataclasses.replace(settings, world=world, nodes=nodes))
+    return dataclasses.replace(job, cluster=cluster.build(keys, job.world, job.nodes))
+
+
+def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
+    from emulator.scenario.cluster import read_cluster
+    from emulator.scenario.loading import load
+
+    _check_counts(settings)
+    options.check_timeout(settings.timeout)
+    keys = None if settings.cluster is None else read_cluster(settings.cluster, "the cluster")
+    loaded = load(source, settings.world, settings.nodes, keys)
+    scenario, scope = loaded.scenario, loaded.scope
+    if settings.backend is None and (lack := versions.lack_of(scenario.backend)):
+        raise loaded.error(lack, "backend")
+    own = Settings(
+        backend=scenario.backend or ("gloo" if scenario.steps is not None else None),
+        gpus=scenario.gpus,
+        seed=scenario.seed,
+        isolation=scenario.isolation,
+        timeout=scenario.timeout and to_seconds(scenario.timeout),
+        teardown=scenario.teardown,
+        max_restarts=scenario.max_restarts,
+    )
+    unset = {name: value for name, value in vars(own).items() if getattr(settings, name) is None}
+    unset.update(world=scope.world, nodes=scope.nodes)
+    settings = dataclasses.replace(settings, **unset)
+    if scenario.steps is not None and scope.cluster is None:
+        settings = _with_a_gpu_each(settings)
+    job = dataclasses.replace(
+        _job(_program(loaded, settings.timeout), settings),
+        imposes_timeout=settings.timeout is not None,
+        faults=_faults([entry.fault for entry in scenario.faults or ()], settings, scope),
+        cluster=scope.cluster,
+        variables=tuple((scenario.env or {}).items()),
+    )
+    silenced = settings.silenced.union(scenario.ignore or ())
+    return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
+
+
+def _with_a_gpu_each(settings: Settings) -> Settings:
+    """NCCL refuses ranks that share one, and no node can have that many."""
+    world = settings.world or 1
+    is_crowded = world > MOST_GPUS and settings.nodes == 1 and settings.gpus is None
+    if settings.backend not in versions.NCCL_NAMES or not is_crowded:
+        return settings
+    return dataclasses.replace(settings, nodes=world // math.gcd(world, _USUAL_GPUS))
+
+
+def expecting(trial: Trial, written: object) -> Trial:
+    """With an outcome, or what a scenario has under `expect`, in place of its own."""
+    from emulator.scenario import base, document  # late, as they bring pydantic along
+    from emulator.scenario.expectations import Expect
+
+    scope = trial.loaded.scope if trial.loaded else base.Scope(trial.job.world, trial.job.nodes)
+    try:
+        expect = base.check(Expect, document.from_python(written), scope)
+    except document.Unreadable as error:
+        raise InputError(f"expect: {error}") from None
+    return dataclasses.replace(trial, expect=expect)
+
+
+def _job(program: Script | Function, settings: Settings) -> Job:
+    if lack := versions.lack_of(settings.backend):
+        raise InputError(lack)
+    is_set_up = isinstance(program, Function) and settings.backend is not None
+    job = Job(
+        program,
+        1 if settings.world is None else settings.world,
+        options.isolation_for(program, settings.isolation),
+        nodes=1 if settings.nodes is None else settings.nodes,
+        seed=0 if settings.seed is None else settings.seed,
+        backend=settings.backend,
+        timeout=settings.timeout,
+        imposes_timeout=settings.timeout is not None and not is_set_up,
+        teardown=settings.teardown,
+        max_restarts=0 if settings.max_restarts is None else settings.max_restarts,
+        **settings.of_the_job,
+    )
+    job = _if_it_spawns(options.check(job), settings)
+    gpus = _gpus(job, settings)
+    return job if gpus == job.gpus else dataclasses.replace(job, gpus=gpus)
+
+
+def _if_it_spawns(job: Job, settings: Settings) -> Job:
+    script = job.program
+    is_possible = job.nodes == 1 and not job.max_restarts
+    if settings.spawns and not (is_possible and isinstance(script, Script)):
+        raise InputError("only a script can spawn its ranks, on one node and without restarts")
+    if not (is_possible and isinstance(script, Script)) or settings.spawns is False:
+        return job
+    if not (settings.spawns or starts_its_own_ranks(script, job.world)):
+        return job
+    return dataclasses.replace(
+        job,
+        world=DEFAULT_SPAWNED if job.world == 1 else job.world,
+        isolation=Isolation.PROCESS,
+        teardown=False,  # that is the parent's business
+        spawning=Spawning(adds_gpus=settings.gpus is None),
+    )
+
+
+def _gpus(job: Job, settings: Settings) -> int:
+    if settings.gpus is not None:
+        options.check_gpus(settings.gpus)
+        return settings.gpus
+    return 0 if job.backend == "gloo" else options.default_gpus(job.world // job.nodes)
+
+
+def _faults(own: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:
+    from emulator.scenario.loading import numbered, read_fault
+
+    added = (read_fault(written, scope, settings.fault_flag) for written in settings.faults)
+    return numbered([*own, *(fault for faults in added for fault in faults)])
+
+
+def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
+    from emulator.scenario.document import as_typed, plain
+    from emulator.steps.program import Program
+
+    scenario, args = loaded.scenario, loaded.scenario.args or []
+    if scenario.steps is not None:
+        patience = None if timeout is None else from_seconds(timeout)
+        file = os.path.abspath(loaded.file) if loaded.is_a_file else loaded.file
+        groups, mesh = scenario.groups or {}, loaded.scope.mesh
+        steps = Program(scenario.steps, groups, patience, file, loaded.source, mesh)
+        return Function(steps, takes_store=True, is_steps=True)
+    words = [as_typed(args, index) for index in range(len(args))]
+    for index, word in enumerate(words if scenario.script is not None else ()):
+        if not isinstance(word, str) or "\0" in word:
+            raise loaded.error("a script's arguments are words and numbers", "args", index)
+    try:
+        if scenario.script is not None:
+            return find_script(str(loaded.folder / scenario.script), words)
+        return Function(find_entry(scenario.entry or "", loaded.folder), tuple(plain(args)))
+    except InputError as error:
+        raise loaded.error(str(error), "entry" if scenario.script is None else "script") from None

@@ -1,0 +1,129 @@
+"""Exploring a test's schedules, and following the one that a replay file holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pytest
+import xxhash
+
+from dryrank.exploration import summary
+from dryrank.exploration.effort import Effort
+from dryrank.exploration.replay_files import recording
+from dryrank.exploration.replay_files.schema import Program
+from dryrank.exploration.replaying import Replay, notes_on
+from dryrank.exploration.runs import Run, Subject
+from dryrank.exploration.schedules.departures import Following
+from dryrank.exploration.search import Search
+from dryrank.inputs import options
+from dryrank.inputs.trials import Trial
+from dryrank.pytest_plugin.runner import Runner
+from dryrank.pytest_plugin.verdicts import Verdict, judge
+from dryrank.report import text
+from dryrank.result import Result
+from emulator.errors import InputError
+from emulator.kernel.choices import Choices
+from emulator.model.units import from_seconds
+
+Attempt = Callable[[Trial, Choices | None], Verdict]
+
+
+def _subject(trial: Trial, attempt: Attempt) -> Subject:
+    def execute(trial: Trial, choices: Choices) -> Result:
+        """Its run passes if the test does."""
+        verdict = attempt(trial, choices)
+        unmet = [] if verdict.has_passed else verdict.result.unmet or ["the test failed"]
+        return dataclasses.replace(verdict.result, unmet=unmet)
+
+    return Subject(trial, execute=execute)
+
+
+def explore(item: pytest.Item, trial: Trial, runs: int, attempt: Attempt) -> Verdict:
+    """In this process, where the test's fixtures are."""
+    __tracebackhide__ = True
+    search = Search(_subject(trial, attempt), Effort(runs, workers=1, runs_twice=False))
+    with Runner.of(item.config).hosting(is_real=False):
+        search.carry_out()
+    assert search.plain is not None
+    notes = _keep(item, search)
+    if search.was_interrupted:
+        raise KeyboardInterrupt("\n\n".join(["interrupted", summary.render(search), *notes]))
+    if (found := search.found) is None:
+        findings = summary.findings_of_all_runs(search)
+        return judge(trial, dataclasses.replace(search.plain.result, findings=findings))
+    if found.is_plain and trial.job.seed == 0:  # whose one run has the plain schedule too
+        return judge(trial, found.result)
+    notes = [*summary.how_it_was_found(search, found), *notes]
+    return _verdict(search.subject, found.run, found.result, notes, f"--dryrank-seeds={runs}")
+
+
+def _keep(item: pytest.Item, search: Search) -> list[str]:
+    cache, found = getattr(item.config, "cache", None), search.found
+    if cache is None or found is None or found.is_plain:
+        return []
+    name = re.sub(r"\W+", "_", item.name)[:80].strip("_")
+    name += f"_{xxhash.xxh32_hexdigest(item.nodeid.encode())[:4]}.replay.json"
+    try:
+        file = Path(cache.mkdir("dryrank"), name)
+        notes = recording.save(
+            file, search.subject, search.runs_to_keep(), found.result, Program(test=item.nodeid)
+        )
+    except (InputError, OSError) as error:
+        return [f"The run could not be saved: {error}"]
+    return [
+        f"To keep it as a regression test, copy this among your tests: {text.shorten(str(file))}",
+        *(f"note: {it}" for it in notes),
+    ]
+
+
+def replay_of(config: pytest.Config) -> Replay:
+    return Replay(str(config.invocation_params.dir / config.getoption("dryrank_replay")))
+
+
+def select_the_replayed(config: pytest.Config, items: list[pytest.Item]) -> None:
+    try:
+        test = (replay := replay_of(config)).content.program.test
+    except InputError as error:
+        raise pytest.UsageError(text.printable(str(error))) from None
+    if config.getoption("dryrank_hardware") is not None:
+        raise pytest.UsageError("real ranks cannot follow the schedule of --dryrank-replay")
+    if not (chosen := [item for item in items if item.nodeid == test]):
+        why = f"its test {test} was not collected" if test else "name it as a test, with no option"
+        raise pytest.UsageError(text.printable(f"{text.shorten(replay.file)}: {why}"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
+
+
+def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
+    __tracebackhide__ = True
+    saved = replay.content.options
+    isolation = options.isolation_for(trial.job.program, saved.isolation)
+    job = dataclasses.replace(
+        trial.job,
+        seed=saved.seed or 0,
+        gpus=saved.gpus or 0,
+        isolation=isolation,
+        start_time=replay.start_time(trial.job.start_time),
+    )
+    subject = _subject(dataclasses.replace(trial, job=job), attempt)
+    replayed = replay.emulate(subject := dataclasses.replace(subject, lag=from_seconds(saved.lag)))
+    option = f"--dryrank-replay={text.shorten(replay.file)}"
+    return _verdict(subject, replayed.runs[-1], replayed.result, notes_on(replayed), option)
+
+
+def _verdict(
+    subject: Subject, run: Run, result: Result, notes: Sequence[str], option: str
+) -> Verdict:
+    verdict = judge(run.trial, result)
+    if not verdict.has_failed:
+        return verdict
+    return dataclasses.replace(
+        verdict,
+        diagnosis=text.printable("\n\n".join(filter(None, [verdict.diagnosis, *notes]))),
+        options=(option,),
+        schedule=functools.partial(Following, subject.lag, run.case.schedule),
+    )

@@ -1,0 +1,26 @@
+"""Showing where a silent run's ranks are, past pytest's capture."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+import pytest
+
+from dryrank.running.progress import showing_progress
+
+_TERMINAL = pytest.StashKey[int]()
+
+
+def on_the_terminal(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    if _TERMINAL not in config.stash:
+        capture = config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            config.stash[_TERMINAL] = os.dup(2)
+        config.add_cleanup(lambda: os.close(config.stash[_TERMINAL]))
+
+    def show(text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(config.stash[_TERMINAL], f"\n{text}\n\n".encode(errors="replace"))
+
+    return showing_progress(show)

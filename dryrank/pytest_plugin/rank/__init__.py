@@ -1,0 +1,1 @@
+"""The part of a marked test that runs inside each rank."""

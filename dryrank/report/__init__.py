@@ -1,0 +1,1 @@
+"""A result as text, JSON, an HTML page or a Perfetto trace."""

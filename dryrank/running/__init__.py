@@ -1,0 +1,1 @@
+"""Running a trial, emulated or on hardware, and judging it against its expectations."""

@@ -1,0 +1,114 @@
+"""Running a trial, emulated or for real, and judging it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dryrank.inputs import tensors
+from dryrank.inputs.trials import Trial
+from dryrank.report.text import render_whereabouts
+from dryrank.result import Result
+from dryrank.running.progress import showing_progress_to_a_person
+from emulator.backends import versions
+from emulator.errors import MachineError
+from emulator.model.job import Entry, Function
+from emulator.model.source import Origin, origin
+from hwmode.settings import Hardware, torchrun_rank
+
+if TYPE_CHECKING:
+    from emulator.kernel.choices import Choices
+    from emulator.launch.launcher import Execution
+    from emulator.runtime.output import Echo
+
+
+def run_trial(
+    trial: Trial,
+    hardware: Hardware | None = None,
+    echo: Echo | None = None,
+    choices: Choices | None = None,
+) -> Result:
+    """`choices` decide the schedule in place of the seed."""
+    with tensors.collecting_seldom(trial), showing_progress_to_a_person():
+        return _run_and_judge(trial, hardware, echo, choices)
+
+
+def _run_and_judge(
+    trial: Trial, hardware: Hardware | None, echo: Echo | None, choices: Choices | None
+) -> Result:
+    # Late, so that `import dryrank` and `dryrank --help` stay quick.
+    from dryrank.running.attempts import result_of
+    from dryrank.running.expectations import unmet_expectations
+    from emulator.launch.launcher import Interrupted
+
+    try:
+        with _forgetting_the_entrys_modules(trial):
+            execution = (
+                _for_real(trial, hardware, echo) if hardware else _emulate(trial, echo, choices)
+            )
+    except Interrupted as interrupted:
+        head = "interrupted; this is where the ranks were"
+        raise KeyboardInterrupt(render_whereabouts(head, interrupted.whereabouts)) from None
+    if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
+        show_source()
+    execution.trace.notices += versions.notices()
+    result = result_of(trial, execution)
+    unmet = unmet_expectations(trial, result, execution.trace)
+    return result if unmet == result.unmet else dataclasses.replace(result, unmet=unmet)
+
+
+def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
+    from hwmode.launch import run_for_real
+
+    if trial.job.spawning:
+        raise MachineError(
+            "hardware mode cannot follow ranks that a script starts itself; run it with `python`"
+        )
+    if torchrun_rank() is None:
+        tensors.check_that_they_fit(trial)
+    if hardware.time_scale is None and trial.loaded is not None:
+        hardware = dataclasses.replace(hardware, time_scale=trial.loaded.scenario.time_scale)
+    return run_for_real(trial.job, hardware, echo)
+
+
+def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execution:
+    from emulator.launch.launcher import emulate
+
+    need = None
+    if tensors.asks_for_shapes(trial) and (need := tensors.need_for_tensors(trial)) is None:
+        execution = emulate(dataclasses.replace(trial.job, on_shapes=True), echo, choices)
+        tensors.make_room(trial)
+        return execution
+    tensors.check_that_they_fit(trial, need)
+    execution = emulate(trial.job, echo, choices)
+    if need:
+        execution.trace.notices.append(f"{need}, so this run had them.")
+    return execution
+
+
+@contextlib.contextmanager
+def _forgetting_the_entrys_modules(trial: Trial) -> Iterator[None]:
+    """Another scenario may have a module of the same name, and must not inherit this one."""
+    program = trial.job.program
+    if not (isinstance(program, Function) and isinstance(entry := program.call, Entry)):
+        yield
+        return
+    package = entry.module.partition(".")[0]
+    is_beside = Path(entry.file).is_relative_to(entry.folder) and origin(entry.file) is Origin.USER
+    names = [name for name in sys.modules if is_beside and name.partition(".")[0] == package]
+    hidden = {name: sys.modules.pop(name) for name in names}
+    before = set(sys.modules)
+    sys.path.insert(0, entry.folder)  # for the classes of what processes return
+    try:
+        yield
+    finally:
+        sys.path.remove(entry.folder)
+        for name in sys.modules.keys() - before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+            if Path(file).is_relative_to(entry.folder) and origin(file) is Origin.USER:
+                del sys.modules[name]
+        sys.modules.update(hidden)

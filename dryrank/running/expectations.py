@@ -1,0 +1,159 @@
+"""Holding a result to what its scenario expects. One check serves both modes."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from dryrank.inputs.trials import Trial
+from dryrank.report.text import never_fired, unexpected
+from dryrank.result import Result, traces_of
+from dryrank.running.values import as_plain, brief, shortfall
+from emulator.diagnosis import wording
+from emulator.model.trace.marks import kinds_named
+from emulator.model.trace.records import Trace
+from emulator.model.trace.totals import Total
+from emulator.model.units import SECOND
+
+if TYPE_CHECKING:
+    from emulator.scenario.expectations import Expect, OfRank, Time
+
+# Starting, connecting and noticing a death take real time that the emulator does not charge.
+_REAL_SLACK = SECOND
+_EARLY_TIMERS = 0.99
+_MOST_WAYS = 8
+
+Keys = tuple[str, ...]
+
+
+def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
+    unfired = [never_fired(it.fault) for it in result.faults if it.why_not]
+    # Whatever else is expected of it, a run that could not be judged does not pass.
+    if (expect := trial.expect) is None or result.outcome == "undecided":
+        wanted = (expect and expect.outcome) or "ok"
+        return [unexpected(result.outcome, wanted)] * (result.outcome != "ok") + unfired
+    check = _Check(expect, result, trace)
+    found = list(check.of_the_run())
+    blocks: list[tuple[Keys, Sequence[int], OfRank]] = [
+        ((), range(trace.world), expect.for_every_rank())
+    ]
+    blocks += expected_of_ranks(trial)
+    for keys, members, of_rank in blocks:
+        if absent := [rank for rank in members if rank >= trace.world]:  # the script spawned fewer
+            found.append((keys, wording.they(absent, "[was|were] never started")))
+            continue
+        for own, alike in check.of_ranks(members, of_rank).items():
+            found += [((*keys, *own), text) for text in _told(alike)]
+    return [_placed(trial, text, keys) for keys, text in found] + unfired
+
+
+def _told(alike: dict[str, list[int]]) -> Iterator[str]:
+    """Each rank may fall short in a way of its own."""
+    entries = list(alike.items())
+    shown = entries if len(entries) <= _MOST_WAYS else entries[: _MOST_WAYS // 2]
+    yield from (wording.they(ranks, text) for text, ranks in shown)
+    if rest := [rank for _, ranks in entries[len(shown) :] for rank in ranks]:
+        yield wording.they(rest, "fall[s] short too, in other ways")
+
+
+def expected_of_ranks(trial: Trial) -> list[tuple[Keys, Sequence[int], OfRank]]:
+    """The blocks under `expect.ranks`, each with the ranks that it is about."""
+    if trial.expect is None or not trial.expect.ranks:
+        return []
+    from emulator.scenario.base import Scope
+    from emulator.scenario.selections import ranks
+
+    scope = trial.loaded.scope if trial.loaded else Scope(trial.job.world, trial.job.nodes)
+    return [(("ranks", key), ranks(key, scope), it) for key, it in trial.expect.ranks.items()]
+
+
+def _placed(trial: Trial, text: str, keys: Keys) -> str:
+    if trial.loaded is None or trial.expect is not trial.loaded.scenario.expect:
+        return f"{'.'.join(['expect', *keys])}: {text}"
+    return str(trial.loaded.error(text, "expect", *keys))
+
+
+class _Check:
+    def __init__(self, expect: Expect, result: Result, trace: Trace) -> None:
+        self._expect, self._result, self._trace = expect, result, trace
+
+    def of_the_run(self) -> Iterator[tuple[Keys, str]]:
+        expect, result = self._expect, self._result
+        outcome = expect.outcome or (None if expect.describes_a_failure() else "ok")
+        if outcome is not None and outcome != result.outcome:
+            yield ("outcome",), unexpected(result.outcome, outcome)
+        if expect.culprits is not None and list(expect.culprits) != result.culprits:
+            found, wanted = (wording.numbers(it) for it in (result.culprits, expect.culprits))
+            yield ("culprits",), f"the culprits are [{found}], not [{wanted}]"
+        codes = list(dict.fromkeys(finding.code for finding in result.findings))
+        if missing := [code for code in expect.findings or () if code not in codes]:
+            yield ("findings",), f"no finding {', '.join(missing)} among [{', '.join(codes)}]"
+        if expect.findings == () and codes:
+            yield ("findings",), f"there are findings: {', '.join(codes)}"
+        if expect.restarts is not None and result.restarts not in expect.restarts:
+            had = wording.count(result.restarts, "restart")
+            yield ("restarts",), f"the run had {had}, not {expect.restarts}"
+        if off := self._out_of_bounds(self._trace.duration, expect.time):
+            yield ("time",), f"the run took {off}"
+
+    def of_ranks(self, ranks: Sequence[int], expect: OfRank) -> dict[Keys, dict[str, list[int]]]:
+        """For each key that does not hold, who falls short in which way."""
+        found: defaultdict[Keys, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for rank in ranks if expect.model_fields_set - {"counts", "group"} else ():
+            for keys, text in self._of_rank(rank, expect):
+                found[keys][text].append(rank)
+        for kind, bounds in (expect.counts or {}).items():
+            counts = self._counts(kind, expect.group)
+            for rank in (rank for rank in ranks if counts[rank] not in bounds):
+                text = f"made {wording.count(counts[rank], f'{kind} call')}, not {bounds}"
+                found["counts", kind][text].append(rank)
+        return found
+
+    @functools.cached_property
+    def _totals(self) -> list[Total]:
+        return [
+            it for trace in traces_of(self._result) for it in trace.totals() if not it.continues
+        ]
+
+    def _counts(self, kind: str, group: tuple[int, ...] | str | None) -> Counter[int]:
+        kinds, name = kinds_named(kind), set(group) if isinstance(group, tuple) else group
+        is_chosen, counts = functools.cache(lambda it: it.is_called(name)), Counter[int]()
+        for total in self._totals:
+            for rank in total.ranks if total.kind in kinds and is_chosen(total.group) else ():
+                counts[rank] += total.calls
+        return counts
+
+    def _of_rank(self, rank: int, expect: OfRank) -> Iterator[tuple[Keys, str]]:
+        own = self._result.ranks[rank]
+        if expect.status is not None and own.status not in expect.status:
+            yield (
+                ("status",),
+                f"[has|have] the status {own.status}, not {' or '.join(expect.status)}",
+            )
+        error = own.error and f"{own.error.type}: {own.error.message}"
+        for name, text in (("error", error), ("stdout", own.stdout), ("stderr", own.stderr)):
+            pattern = getattr(expect, name)
+            if pattern is not None and (text is None or not pattern.search(text)):
+                got = f"the {name} {text[:200]!r}" if text else f"no {name}"
+                yield (name,), f"[has|have] {got}, where {pattern.pattern!r} was expected"
+        if "values" in expect.model_fields_set:
+            actual = as_plain(self._result.values[rank])
+            if own.status != "finished":
+                yield ("values",), f"did not finish, where {brief(expect.values)} was expected"
+            elif off := shortfall(expect.values, actual, self._expect.tolerance):
+                yield ("values",), f"[has|have] {off}"
+        if off := self._out_of_bounds(self._trace.ends[rank].time, expect.time):
+            yield ("time",), f"ended after {off}"
+
+    def _out_of_bounds(self, time: int, bounds: Time | None) -> str | None:
+        if bounds is None:
+            return None
+        trace = self._trace
+        if bounds.min is not None and time < bounds.min * (_EARLY_TIMERS if trace.is_real else 1):
+            return f"{wording.duration(time)}, less than {wording.duration(bounds.min)}"
+        slack = _REAL_SLACK / trace.time_scale if trace.is_real else 0
+        if bounds.max is not None and time > bounds.max + slack:
+            return f"{wording.duration(time)}, more than {wording.duration(bounds.max)}"
+        return None

@@ -1,0 +1,45 @@
+"""Showing on the terminal where the ranks are, when a run has gone silent."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from dryrank.report.text import render_whereabouts
+from emulator.engine import progress
+from emulator.model.trace.records import RankLocations
+
+_SHOW_EVERY = 60.0  # real seconds
+
+
+@contextlib.contextmanager
+def showing_progress(
+    show: Callable[[str], None], last_output: Callable[[], float] = lambda: -math.inf
+) -> Iterator[None]:
+    """`last_output` is when the terminal last got anything, by `time.monotonic`."""
+    shown = -math.inf
+
+    def watch(silent: float, whereabouts: Callable[[], RankLocations]) -> None:
+        nonlocal shown
+        now = monotonic()
+        if now - last_output() > progress.LONG_SILENCE and now - shown > min(_SHOW_EVERY, silent):
+            shown = now
+            head = f"dryrank: no rank has communicated for {silent:.0f} s; this is where they are"
+            show(render_whereabouts(head, whereabouts()))
+
+    token = progress.watcher.set(watch)
+    try:
+        yield
+    finally:
+        progress.watcher.reset(token)
+
+
+def showing_progress_to_a_person() -> contextlib.AbstractContextManager[None]:
+    """For calls from Python, which otherwise print nothing."""
+    if progress.watcher.get() or not os.isatty(2):
+        return contextlib.nullcontext()
+    return showing_progress(lambda text: print(text, end="\n\n", file=sys.__stderr__, flush=True))

@@ -1,0 +1,62 @@
+"""The links that a Gloo operation needs, and so which cuts stop it.
+
+A sender first waits for word that the receiver is ready. It is done once it has written its data,
+whether or not that arrives.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+from emulator.backends.gloo import rules as gloo
+from emulator.model.operations import Kind, Signature
+
+Hops = list[tuple[int, int]]
+
+
+def _both_ways(pairs: Iterable[tuple[int, int]]) -> Hops:
+    return [hop for a, b in pairs if a != b for hop in ((a, b), (b, a))]
+
+
+def hops(signature: Signature, position: int, size: int) -> Hops:
+    """The (from, to) positions that must be open for this member to finish."""
+    kind, root = signature.kind, signature.root or 0
+    if kind in (Kind.SEND, Kind.RECV):
+        assert signature.peer is not None
+        sources, targets = ([], [signature.peer]) if kind is Kind.SEND else ([signature.peer], [])
+    elif kind is Kind.BROADCAST:
+        relative = (position - root) % size
+        path = [(member + root) % size for member in (relative, *gloo.ancestors(relative))]
+        children = [(child + root) % size for child in gloo.children(relative, size)]
+        return _both_ways(itertools.pairwise(path)) + [(child, position) for child in children]
+    elif kind in (Kind.GATHER, Kind.SCATTER):
+        peers = list(gloo.neighbours(signature, position, size))
+        receives = (kind is Kind.GATHER) == (position == root)
+        sources, targets = (peers, []) if receives else ([], peers)
+    elif kind is Kind.ALL_TO_ALL:
+        sources, targets = list(range(size)), []
+    else:
+        everyones = _of_everyone(Signature(kind, root=signature.root), size)
+        needed = gloo.needs(signature, position, size)
+        return everyones if needed is None else [it for it in everyones if set(it) <= set(needed)]
+    readiness = [(target, position) for target in targets if target != position]
+    return _both_ways((source, position) for source in sources) + readiness
+
+
+@functools.lru_cache(maxsize=16)
+def _of_everyone(signature: Signature, size: int) -> Hops:
+    """Where each result depends on all members, so does it on all their links."""
+    return _both_ways(
+        (at, peer) for at in range(size) for peer in gloo.neighbours(signature, at, size)
+    )
+
+
+def upstream(signature: Signature, origin: int, position: int, size: int) -> int:
+    """How far round the ring from `origin` a member is, against the flow of data.
+
+    When `origin` stops, the nearest are the likeliest to have all that they need.
+    """
+    _, direction = gloo.RINGS.get(gloo.wire_kind(signature.kind), (1, 1))
+    return (position - origin) * direction % size

@@ -1,0 +1,194 @@
+"""Gloo's rules: who waits for whom, who notices a lost peer, and what the errors say."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+
+from emulator.backends.gloo import schedules
+from emulator.model.operations import Kind, Signature
+from emulator.model.units import MICROSECOND, MILLISECOND
+
+WORKER_THREADS = 2
+LATENCY = 100 * MICROSECOND
+TIMEOUTS_TO_CONNECT = 5  # how many a rank waits for a peer whose address it has
+
+SOURCE = "/__w/pytorch/pytorch/third_party/gloo/gloo"
+_TCP = f"{SOURCE}/transport/tcp"
+_ADVICE = "Check the logs of the remote worker before reporting an error. GLHF! 🏖️"
+
+CLOSED_BY_TIMEOUT = "Application timeout caused pair closure"
+CANNOT_CONNECT = f"Gloo connectFullMesh failed with [{_TCP}/pair.h:311] Connect timeout [none]"
+NO_TIME_TO_MONITOR = (
+    "Rank 0 timed out in monitoredBarrier after 0 ms.\n"
+    "No ranks successfully processed in monitoredBarrier."
+)
+WAIT_TIMED_OUT = "Operation timed out!"
+
+# For a member of a ring: which neighbour it waits for first, and which it receives from.
+RINGS = {
+    Kind.ALL_REDUCE: (1, 1),
+    Kind.REDUCE: (1, 1),
+    Kind.ALL_GATHER: (1, -1),
+    Kind.SPARSE_ALL_REDUCE: (1, -1),
+    Kind.BARRIER: (-1, -1),
+}
+_BUILT_ON = {Kind.REDUCE_SCATTER: Kind.ALL_REDUCE}
+_SKIPPED_WHEN_EMPTY = {Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER}
+
+
+def wire_kind(kind: Kind) -> Kind:
+    """The algorithm that carries an operation. Only equal ones meet."""
+    return _BUILT_ON.get(kind, kind)
+
+
+def duration(signature: Signature) -> int:
+    """A nominal link: a fixed latency, then a byte each nanosecond."""
+    return LATENCY + (0 if signature.pickled else signature.nbytes)
+
+
+def is_local(signature: Signature) -> bool:
+    """Whether the operation returns without a word to anyone."""
+    return signature.nbytes == 0 and not signature.pickled and signature.kind in _SKIPPED_WHEN_EMPTY
+
+
+def is_a_plain_meeting(signature: Signature) -> bool:
+    """Whether members that all make this call need each other, and then all finish together."""
+    return wire_kind(signature.kind) in RINGS and signature.root is None and not is_local(signature)
+
+
+def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
+    """The members that must have started before this one can finish; None for all."""
+    root = signature.root
+    if root is None:
+        return None
+    if signature.kind is Kind.BROADCAST:
+        relative = (position - root) % size
+        tree = (*ancestors(relative), *children(relative, size))
+        return [(member + root) % size for member in tree]
+    if signature.kind in (Kind.GATHER, Kind.SCATTER) and position != root:
+        return [root]
+    if signature.kind is Kind.REDUCE and signature.nbytes:
+        return schedules.needed_in_a_reduce(signature, position, size)
+    return None
+
+
+def last_progress(signature: Signature, position: int, size: int, came: Mapping[int, int]) -> int:
+    """When this member last got a step further, given when each member started.
+
+    The timeout is for each transfer, so it starts anew there.
+    """
+    kind = wire_kind(signature.kind)
+    if kind in RINGS:
+        first, upstream = RINGS[kind]
+        offsets = (first, -first, *(upstream * hops for hops in range(2, size - 1)))
+        order = [(position + offset) % size for offset in offsets]
+        helpful = list(itertools.takewhile(came.__contains__, order))
+    elif kind is Kind.MONITORED_BARRIER:
+        helpful = [0] if 0 in came else []
+    else:
+        helpful = [member for member in neighbours(signature, position, size) if member in came]
+    return max(came[member] for member in (position, *helpful))
+
+
+def neighbours(signature: Signature, position: int, size: int) -> Collection[int]:
+    """The members that this one talks to directly, and whose loss it therefore notices."""
+    kind, root = signature.kind, signature.root or 0
+    if kind is Kind.BROADCAST:
+        relative = (position - root) % size
+        tree = (*ancestors(relative)[:1], *children(relative, size))
+        return [(member + root) % size for member in tree]
+    if kind in (Kind.GATHER, Kind.SCATTER, Kind.MONITORED_BARRIER):
+        return range(size) if position == root else [root]
+    if kind is Kind.ALL_TO_ALL or (kind is Kind.REDUCE and position == root):
+        return range(size)
+    if kind is Kind.BARRIER:
+        steps = [1 << bit for bit in range((size - 1).bit_length())]
+        return [(position + sign * step) % size for step in steps for sign in (1, -1)]
+    return [(position + 1) % size, (position - 1) % size]
+
+
+def ancestors(member: int) -> list[int]:
+    """In the binomial tree of a broadcast from member 0, the parent first."""
+    found = []
+    while member:
+        member -= 1 << (member.bit_length() - 1)
+        found.append(member)
+    return found
+
+
+def children(member: int, size: int) -> Iterator[int]:
+    step = 1 << member.bit_length()
+    while member + step < size:
+        yield member + step
+        step *= 2
+
+
+def is_left_sending(signature: Signature, position: int, size: int, came: frozenset[int]) -> bool:
+    """Whether a member that times out is waiting for a send, given the members that came."""
+    kind, root = signature.kind, signature.root or 0
+    if kind in schedules.SCHEDULES:
+        return schedules.stuck_sending(signature, position, size, came)
+    if kind is Kind.BROADCAST:
+        return came.issuperset((it + root) % size for it in ancestors((position - root) % size))
+    if kind in (Kind.GATHER, Kind.SCATTER):
+        return (kind is Kind.SCATTER) == (position == root)
+    return kind in (Kind.SEND, Kind.ALL_TO_ALL)
+
+
+def timed_out(sending: bool, timeout: int) -> str:
+    line, direction = (129, "send") if sending else (78, "recv")
+    return (
+        f"[{_TCP}/unbound_buffer.cc:{line}] Timed out waiting {timeout // MILLISECOND}ms "
+        f"for {direction} operation to complete"
+    )
+
+
+def peer_closed(rank: int) -> str:
+    return (
+        f"[{_TCP}/pair.cc:553] Connection closed by peer {_address(rank)}. "
+        f"This is typically caused by a remote worker crashing. {_ADVICE}"
+    )
+
+
+def peer_reset(rank: int) -> str:
+    return (
+        f"[{_TCP}/pair.cc:537] Read error {_address(rank)}: Connection reset by peer. This is "
+        f"typically caused by a remote worker hanging or bugs in the application. {_ADVICE}"
+    )
+
+
+def refused(rank: int) -> str:
+    return (
+        f"Gloo connectFullMesh failed with [{_TCP}/pair.cc:152] timed out connecting: "
+        f"SO_ERROR: Connection refused, remote={_address(rank)}$0"
+    )
+
+
+def _address(rank: int) -> str:
+    return f"[127.0.0.1]:{40000 + rank % 20000}"
+
+
+def overrun(sent: int, expected: int) -> str:
+    """What a rank prints as it aborts, having been sent more than it had room for."""
+    return (
+        "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
+        f"  what():  [enforce fail at {_TCP}/pair.cc:456] op.preamble.length <= op.nbytes. "
+        f"{sent} vs {expected}. Received data size doesn't match expected size. "
+        "Is there a distributed collective mismatch in your code?"
+    )
+
+
+def monitored_barrier_failed(
+    position: int, missing: Collection[int], timeout: int, name_all: bool, cause: str
+) -> str:
+    if position != 0:
+        return (
+            f"Rank {position} successfully reached monitoredBarrier, but received errors while "
+            "waiting for send/recv from rank 0. Please check rank 0 logs for faulty rank."
+            f"\n Original exception: \n{cause}"
+        )
+    failed = f"failed to pass monitoredBarrier in {timeout // MILLISECOND} ms"
+    if name_all:
+        return f"[Rank 0]: Ranks {', '.join(map(str, sorted(missing)))} {failed}"
+    return f"[Rank 0]: Rank {min(missing)} {failed}\n Original exception: \n{cause}"

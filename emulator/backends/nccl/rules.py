@@ -1,0 +1,198 @@
+"""NCCL under torch: its watchdog's settings, and what its errors and logs say."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from emulator.model.units import MILLISECOND, SECOND
+
+TIME_TO_REDIAL = 59_500 * MILLISECOND  # 34 retries, each after 100 ms more than the last
+VERSION = 2, 28, 9
+DEFAULT_TIMEOUT = 600 * SECOND
+WATCHDOG_INTERVAL = 100 * MILLISECOND
+MONITOR_INTERVAL = SECOND
+NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
+
+# How much a send can leave with its connection before any receive. It depends on the transport.
+SEND_BUFFERS = (1 << 20, 128 << 10, 512 << 10, 4 << 20)
+SEND_SLOTS = 8
+
+
+class AsyncErrorHandling(enum.IntEnum):
+    """The values of TORCH_NCCL_ASYNC_ERROR_HANDLING."""
+
+    NONE = 0
+    TEAR_DOWN = 1
+    CLEAN_UP_ONLY = 2
+    SKIP_CLEAN_UP = 3
+
+    @classmethod
+    def read(cls, variables: Mapping[str, str]) -> AsyncErrorHandling:
+        return cls(min(setting(variables, "ASYNC_ERROR_HANDLING", 3), 3))
+
+    @property
+    def aborts(self) -> bool:
+        return self in (AsyncErrorHandling.TEAR_DOWN, AsyncErrorHandling.CLEAN_UP_ONLY)
+
+    @property
+    def kills(self) -> bool:
+        return self in (AsyncErrorHandling.TEAR_DOWN, AsyncErrorHandling.SKIP_CLEAN_UP)
+
+
+class WatchdogSettings(NamedTuple):
+    """How one rank's group is watched. torch reads the variables when it makes the group."""
+
+    prefix: str  # of its lines in the log
+    handling: AsyncErrorHandling
+    blocking_wait: bool  # then there is no watchdog
+    dump_time: int  # for which the watchdog sleeps before it acts; 0 if it asks for no dump
+    heartbeat: int  # after which the monitor ends a rank that was told to dump; 0 for never
+    interval: int = WATCHDOG_INTERVAL  # between the watchdog's checks
+    is_nccl2: bool = False
+
+    @classmethod
+    def read(cls, prefix: str, variables: Mapping[str, str]) -> WatchdogSettings:
+        heartbeat = setting(variables, "HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
+        return cls(
+            prefix,
+            AsyncErrorHandling.read(variables),
+            bool(setting(variables, "BLOCKING_WAIT", 0)),
+            4 * dump_wait(variables) * bool(setting(variables, "DUMP_ON_TIMEOUT", 1)),
+            heartbeat * bool(setting(variables, "ENABLE_MONITORING", 1)),
+        )
+
+    def next_look(self, time: int) -> int:
+        return time - time % self.interval + self.interval
+
+    @property
+    def time_to_abort(self) -> int:
+        """The longest from a timeout to the end of the process; 0 if nothing ends it."""
+        kills = self.handling.kills and not self.blocking_wait
+        return (2 * self.interval + self.dump_time) * kills
+
+
+def setting(variables: Mapping[str, str], name: str, default: int) -> int:
+    text = variables.get(f"TORCH_NCCL_{name}", variables.get(f"NCCL_{name}", "")).lower()
+    if text in _SWITCHES:
+        return _SWITCHES[text]
+    if text and not text.isdecimal():
+        raise RuntimeError(f"Invalid value for environment variable: TORCH_NCCL_{name}")
+    return int(text or default)
+
+
+def dump_wait(variables: Mapping[str, str]) -> int:
+    return setting(variables, "WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
+
+
+_SWITCHES = dict.fromkeys(("y", "yes", "t", "true"), 1) | dict.fromkeys(
+    ("n", "no", "f", "false"), 0
+)
+
+
+def log_prefix(index: int, name: str, description: str, position: int) -> str:
+    described = "" if description in ("", "undefined") else f"({description})"
+    return f"[PG ID {index} PG GUID {name}{described} Rank {position}] "
+
+
+def work_label(seq: int, op_type: str, numel_in: int, numel_out: int, timeout: int) -> str:
+    return (
+        f"WorkNCCL(SeqNum={seq}, OpType={op_type}, NumelIn={numel_in}, NumelOut={numel_out}, "
+        f"Timeout(ms)={timeout // MILLISECOND})"
+    )
+
+
+def timed_out(position: int, label: str, elapsed: int) -> str:
+    return (
+        f"[Rank {position}] Watchdog caught collective operation timeout: {label} ran for "
+        f"{elapsed // MILLISECOND} milliseconds before timing out."
+    )
+
+
+def failure_detected(prefix: str, seq: int, enqueued: int, completed: int) -> str:
+    return (
+        f"{prefix} failure detected by watchdog at work sequence id: {seq} PG status: "
+        f"last enqueued work: {enqueued}, last completed work: {completed}"
+    )
+
+
+def dump_signal(prefix: str, sender: int | None, enqueued: int, completed: int) -> list[str]:
+    """`sender` is None on the rank that timed out."""
+    observed = f"{prefix}Observed flight recorder dump signal from another rank via TCPStore."
+    who = "this local rank" if sender is None else f" rank {sender}"
+    received = (
+        f"{prefix}Received a dump signal due to a collective timeout from {who} and we will try "
+        f"our best to dump the debug info. Last enqueued NCCL work: {enqueued}, last completed "
+        f"NCCL work: {completed}."
+    )
+    return [received] if sender is None else [observed, received]
+
+
+def may_be_corrupt(position: int) -> str:
+    return (
+        f"[Rank {position}] Some NCCL operations have failed or timed out. Due to the asynchronous "
+        "nature of CUDA kernels, subsequent GPU operations might run on corrupted/incomplete data."
+    )
+
+
+def going_down(position: int) -> str:
+    return f"[Rank {position}] To avoid data inconsistency, we are taking the entire process down."
+
+
+def terminated(prefix: str, cause: str) -> str:
+    return (
+        "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+        f"  what():  {prefix}Process group watchdog thread terminated with exception: {cause}"
+    )
+
+
+def ended_by_the_monitor(prefix: str) -> str:
+    return (
+        f"{prefix}Terminating the process after attempting to dump debug info, due to collective "
+        "timeout or exception."
+    )
+
+
+def aborted(position: int) -> str:
+    return f"NCCL communicator was aborted on rank {position}. "
+
+
+def no_unique_id(position: int, key: str, store_error: str) -> str:
+    return (
+        f"[{position}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via "
+        f"c10d key-value store by key '{key}', but store->get('{key}') got error: {store_error}. "
+        "This may indicate a possible application crash on rank 0 or a network set up issue."
+    )
+
+
+def _library_error(text: str, detail: str, last: str) -> str:
+    where, version = "torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp", ".".join(map(str, VERSION))
+    return (
+        f"NCCL error in: {where}, {text} (run with NCCL_DEBUG=WARN for details), "
+        f"NCCL version {version}\n{detail}\nLast error:\n{last}"
+    )
+
+
+def root_is_gone() -> str:
+    detail = (
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process "
+        "exiting prematurely."
+    )
+    last = (
+        "socketPollConnect: connect to 127.0.0.1<40000> returned Connection refused, "
+        "exceeded error retry count after 35 attempts"
+    )
+    return _library_error("remote process exited or there was a network error", detail, last)
+
+
+def invalid_argument(last: str) -> str:
+    detail = "ncclInvalidArgument: Invalid value for an argument."
+    return _library_error("invalid argument", detail, last)
+
+
+def duplicate_gpu(position: int, other: int, gpu: int) -> str:
+    detail = "ncclInvalidUsage: This usually reflects invalid usage of NCCL library."
+    bus = f"{0x1000 * (gpu + 1):x}"
+    last = f"Duplicate GPU detected : rank {position} and rank {other} both on CUDA device {bus}"
+    return _library_error("invalid usage", detail, last)

@@ -1,0 +1,1 @@
+"""Injecting faults into a rank's torch.distributed calls."""

@@ -1,0 +1,118 @@
+"""Fingerprints of DDP models, at moments when every replica should be the same."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import distributed
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from emulator.c10d.backends import backend_of
+from emulator.c10d.torch_groups import state_of
+from emulator.cuda.devices import gpus_here
+from emulator.model.source import walk
+from emulator.model.trace.records import ReplicaShapes, ReplicaState
+from emulator.runtime import memory
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import Rank, driving
+
+_DDP = distributed.DistributedDataParallel
+
+
+@dataclass
+class _Model:
+    born: int  # the group's count of collectives, which is a clock that all replicas share
+    last_moment: tuple[int, ...] = ()
+    repeats: int = 0
+
+
+class Replicas:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
+
+    def note(self, model: Any, after_step: bool) -> None:
+        group, known = state_of(model.process_group), self.models.get(model)
+        hooks = [getattr(hook, "__name__", "") for hook, _ in model._comm_hooks]
+        # Local SGD lets replicas drift on purpose.
+        if group is None or known is None or "post_localSGD_hook" in hooks:
+            return
+        if (gpus := gpus_here()) and gpus.is_capturing:
+            return  # the gradients are not averaged, and the step is undone
+        values = xxhash.xxh3_64()
+        with torch._C.DisableTorchFunction():
+            for weight in model._module_parameters:
+                if type(weight) is torch.nn.Parameter and weight.is_cpu and not weight.is_sparse:
+                    values.update(memory.raw(weight))
+        moment = group.id, known.born, group.collectives, after_step
+        known.repeats = known.repeats + 1 if moment == known.last_moment else 0
+        known.last_moment = moment
+        state = ReplicaState(
+            (*moment, known.repeats), values.intdigest(), after_step, capture_site()
+        )
+        self._rank.tell(state)
+
+
+def _verify_shapes(verify: Callable[..., Any], group: Any, weights: Any, *rest: Any) -> Any:
+    if (rank := driving()) and (state := state_of(group)):
+        moment = state.id, state.collectives
+        shapes = tuple(tuple(weight.shape) for weight in weights)
+        rank.tell(ReplicaShapes(moment, shapes, capture_site()))
+    return verify(group, weights, *rest)
+
+
+def _set_up(set_up: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if (rank := driving()) and (state := state_of(model.process_group)):
+        rank.part(Replicas).models[model] = _Model(state.collectives)
+    return set_up(model, *args, **kwargs)
+
+
+def _pre_forward(pre_forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rank = driving()
+    if rank and torch.is_grad_enabled() and model.require_backward_grad_sync:
+        rank.part(Replicas).note(model, after_step=False)
+    return pre_forward(model, *args, **kwargs)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    rank = driving()
+    if rank is None or not (replicas := rank.part(Replicas)).models:
+        return
+    # An optimizer inside another, as in ZeRO, leaves the job half done.
+    if any(frame.function == "step" and "/optim/" in frame.file for frame in walk(sys._getframe())):
+        return
+    stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    for model in list(replicas.models):
+        trained = [weight for weight in model._module_parameters if weight.requires_grad]
+        if all(id(weight) in stepped for weight in trained):
+            replicas.note(model, after_step=True)
+
+
+def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
+    """The C++ hook takes only a future that C++ has made. Its Python twin does the same sums."""
+    if backend_of(model.process_group) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
+        model.logger._set_comm_hook_name(str(comm_hook_type))
+    else:
+        register(model, comm_hook_type)
+
+
+def watch_models(patches: Patches) -> None:
+    patches.wrap(distributed, "_verify_param_shape_across_processes", _verify_shapes)
+    patches.wrap(_DDP, "_ddp_init_helper", _set_up)
+    patches.wrap(_DDP, "_pre_forward", _pre_forward)
+    patches.callback(register_optimizer_step_post_hook(_after_step).remove)
+
+
+def install(patches: Patches) -> None:
+    watch_models(patches)
+    patches.wrap(_DDP, "_register_builtin_comm_hook", _use_built_in_hook)

@@ -1,0 +1,319 @@
+"""TCPStore, FileStore, HashStore and PrefixStore, with their keys kept in the engine."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar, NamedTuple
+
+import torch.distributed as dist
+
+from emulator.backends.stores import NotEmulated, StoreKind
+from emulator.c10d.faults import injector as faults
+from emulator.comm.protocol import RUN_STORE, CloseStore, OpenStore, StoreCall
+from emulator.model.faults.fault import STORE_CALLS
+from emulator.model.units import MICROSECOND, from_seconds
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.polling import Backoff
+from emulator.runtime.rank import Rank, current, own_rank, summon
+
+Text = str | bytes | bytearray
+
+_DEFAULT_TIMEOUT = timedelta(seconds=300)
+
+
+def _bytes(value: object) -> bytes:
+    if not isinstance(value, Text):
+        raise TypeError(
+            f"incompatible function arguments: a store takes str or bytes, not {value!r}"
+        )
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+def _key(key: object) -> str:
+    return _bytes(key).decode(errors="backslashreplace")
+
+
+def _keys(keys: Sequence[Text]) -> tuple[str, ...]:
+    if isinstance(keys, Text):
+        raise TypeError(f"incompatible function arguments: expected a list of keys, not {keys!r}")
+    return tuple(map(_key, keys))
+
+
+class Lookups:
+    """Makes a loop that gets the same answers from a store again and again cost virtual time."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._answers: dict[object, object] = {}
+        self._backoff = Backoff(rank, MICROSECOND, free_looks=5000)
+
+    def note(self, call: StoreCall, answer: object) -> None:
+        rank, question = self._rank, call[:4]
+        if question in self._answers and self._answers[question] == answer:
+            rank.polled = call.handle, call.keys
+            rank.sleep(self._backoff.next_cost())
+        else:
+            if len(self._answers) > 1000:
+                self._answers.clear()
+            self._answers[question] = answer
+            rank.activity += 1
+            rank.polled = None
+
+
+class _Connection(NamedTuple):
+    handle: int
+    port: int = 0
+    lease: object = None  # closes it once the last store that uses it is gone, as a real one does
+
+
+class _Lease:
+    def __init__(self, rank: Rank, handle: int) -> None:
+        self._rank = rank
+        self._close = CloseStore(handle)
+
+    def __del__(self) -> None:
+        self._rank.chores.append(functools.partial(self._rank.tell, self._close))
+
+
+def _connect(request: OpenStore) -> _Connection:
+    rank = own_rank("opening a store")
+    opened = rank.ask(request._replace(node=rank.job.place(rank.index)[0]))
+    if isinstance(opened, NotEmulated):
+        rank.refuse(opened.what)
+    handle, port = opened
+    return _Connection(handle, port, _Lease(rank, handle))
+
+
+def _as_if(rank: Rank, write: StoreCall) -> int | None:
+    """The answer to a write that is lost."""
+    if write.verb != "add":
+        return None
+    is_there = rank.ask(write._replace(verb="check", values=()))
+    return int(write.values[0] + (rank.ask(write._replace(values=(0,))) if is_there else 0))
+
+
+class _StandInType(type(dist.Store)):  # type: ignore[misc]
+    """Outside a rank, a stand-in is the real class."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Only a store that other processes can reach is worth beginning a run for.
+        find_rank = summon if cls in (TCPStore, FileStore) else current
+        if "real" in vars(cls) and not (find_rank() and cls.emulates(*args, **kwargs)):
+            return cls.real(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type.__instancecheck__(cls, instance) or isinstance(
+            instance, vars(cls).get("real", ())
+        )
+
+
+class EmulatedStore(dist.Store, metaclass=_StandInType):
+    real: ClassVar[type]
+
+    def __init__(self, connection: _Connection, timeout: timedelta, prefix: str = "") -> None:
+        super().__init__()
+        self._connection = connection
+        self._timeout = timeout
+        self._prefix = prefix
+
+    @staticmethod
+    def emulates(*args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def _call(
+        self, verb: str, keys: Sequence[Text], *values: object, timeout: timedelta | None = None
+    ) -> Any:
+        rank = own_rank("a store call")
+        full_keys = tuple(self._prefix + key for key in _keys(keys))
+        patience = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
+        call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), patience)
+        method = verb.removesuffix("_blocking")
+        if method in STORE_CALLS and (injector := faults.injector_of(rank)):
+            answer = injector.store_call(
+                faults.StoreCall(
+                    method,
+                    full_keys,
+                    call.site,
+                    0 if verb == "queue_pop" else patience,
+                    make=lambda: rank.ask(call),
+                    pretend=lambda: _as_if(rank, call),
+                    time_out=lambda: rank.ask(call._replace(is_too_slow=True)),
+                )
+            )
+        else:
+            answer = rank.ask(call)
+        if not verb.startswith(("append", "queue_p")):
+            rank.part(Lookups).note(call, answer)
+        return answer
+
+    @property
+    def timeout(self) -> timedelta:
+        return self._timeout
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
+
+    def set(self, key: Text, value: Text) -> None:
+        self._call("set", [key], _bytes(value))
+
+    def multi_set(self, keys: Sequence[Text], values: Sequence[Text]) -> None:
+        if len(keys) != len(values):
+            raise dist.DistStoreError("multiSet keys and values vectors must be of same size")
+        self._call("set", keys, *map(_bytes, values))
+
+    def get(self, key: Text) -> bytes:
+        return self.multi_get([key])[0]
+
+    def multi_get(self, keys: Sequence[Text]) -> list[bytes]:
+        return list(self._call("get", keys))
+
+    def add(self, key: Text, amount: int) -> int:
+        return int(self._call("add", [key], operator.index(amount)))
+
+    def append(self, key: Text, value: Text) -> None:
+        self._call("append", [key], _bytes(value))
+
+    def compare_set(self, key: Text, expected_value: Text, desired_value: Text) -> bytes:
+        return bytes(
+            self._call("compare_set", [key], _bytes(expected_value), _bytes(desired_value))
+        )
+
+    def check(self, keys: Sequence[Text]) -> bool:
+        return bool(self._call("check", keys))
+
+    def wait(self, keys: Sequence[Text], timeout: timedelta | None = None) -> None:
+        self._call("wait", keys, timeout=timeout)
+
+    def barrier(self, key: Text, world_size: int, timeout: timedelta | None = None) -> None:
+        self._call("barrier", [key], operator.index(world_size), timeout=timeout)
+
+    def delete_key(self, key: Text) -> bool:
+        return bool(self._call("delete_key", [key]))
+
+    def num_keys(self) -> int:
+        return int(self._call("num_keys", []))
+
+    def list_keys(self) -> list[str]:
+        keys = self._call("list_keys", [])
+        return [key.removeprefix(self._prefix) for key in keys if key.startswith(self._prefix)]
+
+    def queue_push(self, key: Text, value: Text) -> None:
+        self._call("queue_push", [key], _bytes(value))
+
+    def queue_pop(self, key: Text, block: bool = True) -> bytes:
+        return bytes(self._call("queue_pop_blocking" if block else "queue_pop", [key]))
+
+    def queue_len(self, key: Text) -> int:
+        return int(self._call("queue_len", [key]))
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def clone(self) -> EmulatedStore:
+        twin = type(self).__new__(type(self))
+        dist.Store.__init__(twin)
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+
+class TCPStore(EmulatedStore):
+    real = dist.TCPStore
+
+    def __init__(
+        self,
+        host_name: str,
+        port: int,
+        world_size: int | None = None,
+        is_master: bool = False,
+        timeout: timedelta = _DEFAULT_TIMEOUT,
+        wait_for_workers: bool = True,
+        multi_tenant: bool = False,
+        master_listen_fd: int | None = None,
+        use_libuv: bool = True,
+    ) -> None:
+        request = OpenStore(
+            StoreKind.TCP,
+            capture_site(),
+            from_seconds(timeout.total_seconds()),
+            host_name,
+            operator.index(port),
+            world_size,
+            is_master,
+            wait_for_workers,
+            multi_tenant,
+        )
+        super().__init__(_connect(request), timeout)
+        self.host, self.port, self.libuvBackend = host_name, self._connection.port, use_libuv
+
+
+class FileStore(EmulatedStore):
+    real = dist.FileStore
+
+    def __init__(self, file_name: str, world_size: int = -1) -> None:
+        self.path = _key(file_name)
+        try:
+            os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644))
+        except OSError as error:
+            raise dist.DistStoreError(f"open({self.path}): {error.strerror}") from None
+        where = os.path.realpath(self.path)
+        request = OpenStore(StoreKind.FILE, capture_site(), 0, where, world_size=world_size)
+        super().__init__(_connect(request), _DEFAULT_TIMEOUT)
+
+    def has_extended_api(self) -> bool:
+        return False
+
+
+class HashStore(EmulatedStore):
+    real = dist.HashStore
+
+    def __init__(self) -> None:
+        super().__init__(_connect(OpenStore(StoreKind.HASH, capture_site(), 0)), _DEFAULT_TIMEOUT)
+
+
+class RunStore(EmulatedStore):
+    """Under the default group that dryrank sets up for a function. No rank serves it."""
+
+    def __init__(self) -> None:
+        super().__init__(_Connection(RUN_STORE), _DEFAULT_TIMEOUT)
+
+
+class PrefixStore(EmulatedStore):
+    real = dist.PrefixStore
+
+    def __init__(self, prefix: str, store: EmulatedStore) -> None:
+        super().__init__(store._connection, store.timeout, f"{store._prefix}{prefix}/")
+        self.underlying_store = store
+
+    @staticmethod
+    def emulates(prefix: str, store: object) -> bool:
+        return isinstance(store, EmulatedStore)
+
+    @property
+    def _underlying_non_prefix_store(self) -> dist.Store:
+        inner = self.underlying_store
+        return inner._underlying_non_prefix_store if type(inner) is PrefixStore else inner
+
+    @property
+    def timeout(self) -> timedelta:
+        return self.underlying_store.timeout
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.underlying_store.set_timeout(timeout)
+
+    def has_extended_api(self) -> bool:
+        return self.underlying_store.has_extended_api()
+
+
+def locate(store: dist.Store) -> tuple[int, str]:
+    """A store's handle and prefix. Stores from outside the run all count as one, numbered -1."""
+    if isinstance(store, EmulatedStore):
+        return store._connection.handle, store._prefix
+    return -1, ""
+
+
+ALIASES = [(cls.real, cls) for cls in (TCPStore, FileStore, HashStore, PrefixStore)]

@@ -1,0 +1,1 @@
+"""The life cycle of collectives and messages, in virtual time."""

@@ -1,0 +1,1 @@
+"""The links between ranks: routes, transfer times and faults."""

@@ -1,0 +1,54 @@
+"""Between which ranks an operation's data must pass, for a member to finish."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterator
+from typing import NamedTuple
+
+from emulator.backends.gloo import routes
+from emulator.backends.gloo import rules as gloo
+from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.trace.records import Call, Group
+
+Hop = tuple[int, int]  # from one rank to another
+
+
+class Spokes(NamedTuple):
+    """The hops between a rank and all the others of a group, which can be too many to list."""
+
+    rank: int
+    group: Group
+
+
+Hops = Collection[Hop] | Spokes
+
+
+def common_route(call: Call) -> Hashable | None:
+    """A key for the hops of this call, if every member needs the same ones."""
+    signature, group = call.signature, call.group
+    if signature.kind in POINT_TO_POINT:
+        return None
+    if group.backend != "gloo":
+        return group, signature.kind, signature.root
+    is_for_all = gloo.wire_kind(signature.kind) in gloo.RINGS and signature.root is None
+    return (group, signature.kind, None) if is_for_all else None
+
+
+def hops(call: Call) -> Iterator[Hop]:
+    signature, members = call.signature, call.group.members
+    if call.was_buffered:
+        return
+    if call.group.backend != "gloo" and signature.kind not in POINT_TO_POINT:
+        # Every collective of theirs is taken for a ring.
+        for at in range(len(members) if len(members) > 1 else 0):
+            yield from ((members[at - 1], members[at]), (members[at], members[at - 1]))
+        return
+    if call.partner is not None:
+        signature = signature._replace(peer=call.partner.position)
+    for a, b in routes.hops(signature, call.position, len(members)):
+        yield members[a], members[b]
+
+
+def sending_side(call: Call) -> Call:
+    """A receive may have room for more than comes."""
+    return call.partner if call.signature.kind is Kind.RECV and call.partner else call

@@ -1,0 +1,345 @@
+"""What a rank and the engine say to each other.
+
+A rank's turn is any number of notes, which need no answer, and then one request.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from emulator.backends.nccl import rules as nccl
+from emulator.backends.stores import StoreKind
+from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.operations import Signature
+from emulator.model.source import Error, Site
+from emulator.model.trace.records import GroupSpec, RankEvent
+
+
+class Elapsed(NamedTuple):
+    """The rank's own clock has got ahead of the engine's."""
+
+    until: int
+
+
+class CpuTimeUsed(NamedTuple):
+    """The rank's own code has used this much more processor time."""
+
+    duration: int
+
+
+class ChildStarted(NamedTuple):
+    """For the rank's host: it has started a process."""
+
+    pid: int | None  # None if it is only to be found by its mark
+    mark: str  # by which its descendants are known
+
+
+class Assumption(NamedTuple):
+    """A notice, for a run that is not ok."""
+
+    text: str
+
+
+class StreamLaunch(NamedTuple):
+    """What an operation of NCCL or UCC has beside."""
+
+    after: tuple[int, ...]  # the rank's operations that must end before it starts
+    number: int = 0  # as the watchdog counts and describes it
+    label: str = ""
+    is_private: bool = False  # on the communicator of its two ranks alone
+
+
+class Post(NamedTuple):
+    op: int
+    group: int
+    seq: int
+    signature: Signature
+    site: Site
+    timeout: int
+    payload: tuple[bytes, ...] = ()
+    rejected: str | None = None  # it takes its turn in the group, but fails at home
+    continues: bool = False
+    marks: tuple[str, ...] = ()
+    launch: StreamLaunch | None = None
+    is_verdict: bool = False  # it was rejected for disagreeing with the others' calls
+    loan: BorrowedBuffer | None = None  # in place of a payload
+
+
+class TriggerMatched(NamedTuple):
+    """A call fitted this fault's trigger."""
+
+    fault: int
+
+
+class Inject(NamedTuple):
+    """A fault fires. Whatever it does outside the rank's own code is done before the answer."""
+
+    fault: int
+    occasion: str
+    site: Site
+    keys: tuple[str, ...] = ()
+
+
+class Drop(NamedTuple):
+    """The program let go of a send's or receive's Work."""
+
+    op: int
+
+
+class CloseGroup(NamedTuple):
+    group: int
+
+
+class CloseStore(NamedTuple):
+    handle: int
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class Releaser(enum.Enum):
+    """Who can end a wait that the engine has no part in."""
+
+    OTHER_RANK = enum.auto()
+    OWN_HELPER = enum.auto()  # a thread or process that the rank started
+    UNKNOWN = enum.auto()
+
+
+class Parked(NamedTuple):
+    """The rank is entering a lock, a queue or the like."""
+
+    site: Site
+    releaser: Releaser
+    has_timeout: bool = False
+
+
+class Unparked(NamedTuple):
+    """The rank is out of it again, and goes on once it has the turn."""
+
+    site: Site
+
+
+class Await(NamedTuple):
+    """Block until any of the rank's operations ends. `op` is the one that it wants."""
+
+    op: int
+    site: Site
+    timeout: int | None = None
+    since: int = 0  # when the program began this wait
+
+
+class ExternalKind(enum.Enum):
+    CHILD = enum.auto()  # a process that is still running
+    PATH = enum.auto()  # that is missing
+    FOLDER = enum.auto()  # that the rank lists again and again
+    PORT = enum.auto()  # on which nothing listens
+
+
+class External(NamedTuple):
+    """Something outside the job, for which a rank may be waiting."""
+
+    kind: ExternalKind
+    name: str
+    pid: int = 0
+
+
+class Sleep(NamedTuple):
+    """Block until then, or until any of the rank's operations ends.
+
+    Answered with the externals that have had all their real time.
+    """
+
+    until: int
+    site: Site
+    polls: int = 1  # how many sleeps this stands for
+    repeats: int = 0  # how many came before it, since the rank last did anything else
+    polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
+    externals: tuple[External, ...] = ()
+    has_looked: bool = False  # at a lock, a pipe or a child of its family
+
+
+class Stride:
+    """From a generator with nothing in flight: a blocking collective of NCCL or UCC, or a sleep.
+
+    Ranks that are in step share one, and slots are quicker to read than a tuple's names.
+    """
+
+    __slots__ = ("group", "is_linked", "key", "length", "number", "post", "site")
+
+    def __init__(
+        self, site: Site, post: Post | None = None, length: int = 0, is_linked: bool = False
+    ) -> None:
+        """`is_linked` is whether the trace is to say what the call was queued behind."""
+        self.site, self.post, self.length, self.is_linked = site, post, length, is_linked
+        if post is not None and post.launch is not None:
+            self.group, self.number = post.group, post.launch.number
+            self.key = post.group, post.seq
+
+    def in_full(self, now: int) -> list[Message]:
+        if self.post is None:
+            return [Sleep(now + self.length, self.site, polls=0)]
+        return [self.post, Await(self.post.op, self.site, None, now)]
+
+
+class JoinGroup(NamedTuple):
+    enrolment: GroupSpec  # with the rank's handle as its store, or -1 for a foreign store
+    site: Site
+    timeout: int
+
+
+class RegisterGroup(NamedTuple):
+    """For a group that connects later. Answered at once with its id."""
+
+    enrolment: GroupSpec
+    site: Site
+    backend: str
+    watch: nccl.WatchdogSettings | None
+    split: tuple[int, int] | None = None  # the parent group, and which of its splits makes this one
+
+
+class Communicator(NamedTuple):
+    """Something that members must all set up before any can use it."""
+
+    key: str
+    pair: tuple[int, int] | None = None  # positions; None for the whole group
+    uses_the_store: bool = True
+
+
+class Connect(NamedTuple):
+    group: int
+    lanes: tuple[Communicator, ...]
+    gpu: int | None  # a number that is another for every GPU of the cluster
+    site: Site
+    timeout: int  # the store's
+
+
+# The handle of the run's own store, which every rank has without opening it.
+RUN_STORE = 0
+
+
+class OpenStore(NamedTuple):
+    flavour: StoreKind
+    site: Site
+    timeout: int
+    address: str = ""  # a host or a path
+    port: int = 0
+    world_size: int | None = None
+    is_server: bool = False
+    wait_for_clients: bool = False
+    multi_tenant: bool = False
+    node: int = 0
+
+
+class StoreCall(NamedTuple):
+    handle: int
+    verb: str
+    keys: tuple[str, ...]
+    values: tuple[Any, ...]
+    site: Site
+    timeout: int
+    is_too_slow: bool = False  # a fault keeps the answer back until the timeout
+
+
+class Exit(NamedTuple):
+    error: Error | None = None
+    value: Any = None
+
+
+class Spawn(NamedTuple):
+    """The parent has started a rank. Its end completes `op`."""
+
+    op: int
+    pid: int
+    is_from_a_rank: bool  # the parent has a default group itself
+
+
+class Reaped(NamedTuple):
+    code: int  # minus the signal, if any
+
+
+class Signal(NamedTuple):
+    op: int  # of the rank's Spawn
+    number: int
+
+
+class SignalHandlerSet(NamedTuple):
+    number: int
+    is_trapped: bool
+
+
+SIGNALS = -1  # the operation through which a spawned rank gets those that it traps
+
+
+class ExitCodeRead(NamedTuple):
+    """The parent has read the exit code of a rank that failed."""
+
+
+class SiblingsNotified(NamedTuple):
+    """The process has fed a pipe or freed a lock that another of its family may wait for."""
+
+
+class AwaitSiblings(NamedTuple):
+    """Block until then, until someone has stirred, or until any of the rank's operations ends."""
+
+    since: int
+    until: int | None
+    site: Site
+    is_for_an_exit: bool
+    polls: int  # 1, or 0 if it has been woken in vain and waits on
+    repeats: int  # as for a Sleep
+    has_helpers: bool  # threads or real processes, which may feed any of the family
+
+
+class RegisterRank(NamedTuple):
+    """A spawned rank's first words. Answered with its number, and how many there are."""
+
+
+class CollectGenerations(NamedTuple):
+    """Answered with the generations of ranks since the parent last asked."""
+
+
+Note = (
+    Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | TriggerMatched | RankEvent
+) | (
+    Assumption
+    | ChildStarted
+    | CpuTimeUsed
+    | Spawn
+    | Signal
+    | SignalHandlerSet
+    | ExitCodeRead
+    | SiblingsNotified
+)
+Request = (
+    Await
+    | Sleep
+    | Unparked
+    | JoinGroup
+    | RegisterGroup
+    | Connect
+    | OpenStore
+    | StoreCall
+    | Inject
+    | Exit
+) | (Stride | AwaitSiblings | RegisterRank | CollectGenerations)
+Message = Note | Request
+
+
+class Completion(NamedTuple):
+    op: int
+    payload: tuple[bytes, ...] = ()
+    error: str | None = None
+    source: int | None = None  # of a receive
+    missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
+    is_interim: bool = False  # the Work has its error, and the operation has yet to end
+    news: Any = None  # for what is no transfer: a signal, or a child's end
+
+
+class Reply(NamedTuple):
+    now: int
+    horizon: int  # nothing else happens before this, so the rank may sleep until then by itself
+    completions: Sequence[Completion] = ()
+    answer: Any = None  # a Refusal is for the rank to raise

@@ -1,0 +1,1 @@
+"""TCPStore, FileStore and HashStore, as the engine holds them."""

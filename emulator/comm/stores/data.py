@@ -1,0 +1,79 @@
+"""One store's keys and queues, and the calls on them that never block."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+
+from emulator.backends import stores
+from emulator.backends.stores import ErrorReply, StoreKind
+
+Watcher = Callable[[int], None]  # takes the rank that wrote
+
+
+class StoreData:
+    def __init__(self, id: int, flavour: StoreKind) -> None:
+        self.id = id
+        self.flavour = flavour
+        self.values: dict[str, bytes] = {}
+        self.queues: defaultdict[str, deque[bytes]] = defaultdict(deque)
+        self.watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
+        self.changed: list[str] = []  # keys whose watchers have yet to hear of it
+
+    def has(self, key: str) -> bool:
+        return key in self.values or bool(self.queues.get(key))
+
+    def _put(self, key: str, value: bytes) -> None:
+        if self.values.get(key) != value:
+            self.values[key] = value
+            self.changed.append(key)
+
+    def set(self, keys: Sequence[str], *values: bytes) -> None:
+        for key, value in zip(keys, values, strict=True):
+            self._put(key, value)
+
+    def append(self, keys: Sequence[str], value: bytes) -> None:
+        self._put(keys[0], self.values.get(keys[0], b"") + value)
+
+    def add(self, keys: Sequence[str], amount: int) -> int | ErrorReply:
+        number = re.match(rb"\s*[-+]?\d+", self.values.get(keys[0], b"0"))
+        if number is None:
+            return stores.SERVER_GONE if self.flavour is StoreKind.TCP else stores.NOT_A_NUMBER
+        total = int(number[0]) + amount
+        self._put(keys[0], str(total).encode())
+        return total
+
+    def compare_set(self, keys: Sequence[str], expected: bytes, desired: bytes) -> bytes:
+        if self.values.get(keys[0], b"") == expected:
+            self._put(keys[0], desired)
+        return self.values.get(keys[0], expected)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(self.has(key) for key in keys)
+
+    def delete_key(self, keys: Sequence[str]) -> bool:
+        self.changed.append(keys[0])
+        existed = self.values.pop(keys[0], None) is not None
+        return existed or self.flavour is StoreKind.FILE
+
+    def num_keys(self, keys: Sequence[str]) -> int:
+        # A TCPStore counts the key by which its clients announce themselves.
+        return len(self.values) + (self.flavour is StoreKind.TCP)
+
+    def list_keys(self, keys: Sequence[str]) -> list[str]:
+        return list(self.values)
+
+    def queue_push(self, keys: Sequence[str], value: bytes) -> None:
+        self.queues[keys[0]].append(value)
+        self.changed.append(keys[0])
+
+    def queue_pop(self, keys: Sequence[str]) -> bytes | ErrorReply:
+        queue = self.queues[keys[0]]
+        return queue.popleft() if queue else stores.QUEUE_EMPTY
+
+    def queue_len(self, keys: Sequence[str]) -> int:
+        return len(self.queues[keys[0]])
+
+    def get(self, keys: Sequence[str]) -> list[bytes]:
+        return [self.values.get(key, b"") for key in keys]

@@ -1,0 +1,244 @@
+"""Opening and closing stores: ports, files, and servers that wait for their clients."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from emulator.backends import stores
+from emulator.backends.stores import ErrorReply, NotEmulated, StoreKind
+from emulator.comm.protocol import RUN_STORE, OpenStore
+from emulator.comm.stores.addresses import Addresses
+from emulator.comm.stores.data import StoreData
+from emulator.comm.world import RankState, Steps, World
+from emulator.model.source import Site
+from emulator.model.trace.records import PARENT, StoreConnect, Wait
+
+_FIRST_FREE_PORT = 49152
+Opened = tuple[int, int] | ErrorReply | NotEmulated
+
+
+@dataclass(eq=False)
+class Server:
+    data: StoreData
+    port: int = 0
+    host: RankState | None = None  # None for the launcher's, and for stores with no server
+    multi_tenant: bool = False
+    node: int = 0
+    tenants: int = 0
+    joined: int = 0
+    closed_by: list[RankState | None] = field(default_factory=list)
+    gone: bool = False
+    has_crashed: bool = False  # by a fault
+    is_abandoned: bool = False  # a file of ranks that were killed, which nobody will remove
+    waiters: list[RankState] = field(default_factory=list)  # for keys
+    joiners: dict[RankState, None] = field(default_factory=dict)  # for the other members of a group
+
+    def __post_init__(self) -> None:
+        self.addresses = Addresses(self.data)
+
+    @property
+    def host_rank(self) -> int | None:
+        return None if self.host is None or self.host.index == PARENT else self.host.index
+
+    def is_frozen(self, now: int) -> bool:
+        return self.host is not None and now < self.host.frozen_until
+
+
+@dataclass(eq=False)
+class Handle:
+    server: Server
+    rank: RankState | None
+    opened_as: OpenStore
+    is_tenant: bool = False
+    broken: bool = False  # it has written to a connection that was closed
+
+
+def reach(
+    world: World, rank: RankState, server: Server, wait: Wait, patience: int | None
+) -> Steps[bool]:
+    """Only a store that a rank serves can be cut off."""
+    if server.host is None or server.host is rank or not world.network.troubles:
+        return True
+    hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
+    return (yield from world.get_across(rank, hops, wait, patience))
+
+
+def _is_still_there(path: str) -> bool:
+    return os.path.exists(path) and os.path.getmtime(path) == 0
+
+
+class Servers:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._ids = itertools.count()
+        self._handle_ids = itertools.count(RUN_STORE + 1)
+        self.handles: dict[int, Handle] = {}
+        self._ports: dict[int, Server] = {}
+        self._files: defaultdict[str, list[Server]] = defaultdict(list)
+        self._dialling: defaultdict[int, list[RankState]] = defaultdict(list)
+        own = Server(self._new_data(StoreKind.TCP))
+        self.handles[RUN_STORE] = Handle(own, None, OpenStore(StoreKind.TCP, Site(), 0))
+        if (port := world.trace.launcher_port) is not None:
+            self._ports[port] = Server(self._new_data(StoreKind.TCP), port)
+
+    def inherit(self, earlier: Servers) -> None:
+        """The launcher's store outlives a restart, and so does a file that not all have closed."""
+        self.handles[RUN_STORE].server = self._revive(earlier.handles[RUN_STORE].server)
+        for port in self._ports.keys() & earlier._ports.keys():
+            self._ports[port] = self._revive(earlier._ports[port])
+        for path, versions in earlier._files.items():
+            with contextlib.suppress(IndexError, OSError):
+                left = versions[0]
+                os.utime(path, (0, 0))  # to tell it from a new file of that name
+                self._files[path].append(self._revive(left))
+                self._files[path][0].is_abandoned = True
+
+    def _revive(self, old: Server) -> Server:
+        old.data.id = next(self._ids)
+        old.data.watchers.clear()
+        old.addresses.outlive_the_ranks()
+        server = Server(old.data, old.port)
+        server.addresses = old.addresses
+        return server
+
+    def _new_data(self, flavour: StoreKind) -> StoreData:
+        return StoreData(next(self._ids), flavour)
+
+    def open(self, rank: RankState, request: OpenStore) -> Steps[Opened]:
+        """A handle, and the port."""
+        if request.flavour is StoreKind.HASH:
+            return self._register(Handle(Server(self._new_data(StoreKind.HASH)), rank, request))
+        if request.flavour is StoreKind.FILE:
+            return self._register(Handle(self._file(rank, request.address), rank, request))
+        serves = request.is_server and request.port != self._world.trace.launcher_port
+        return (yield from (self._serve if serves else self._dial)(rank, request))
+
+    def _file(self, rank: RankState, path: str) -> Server:
+        """A rank that has closed a file that is about to go finds it gone, and starts anew."""
+        versions = self._files[path]
+        if versions and versions[0].is_abandoned and not _is_still_there(path):
+            del versions[0]
+        server = next((each for each in versions if rank not in each.closed_by), None)
+        if server is None:
+            versions.append(server := Server(self._new_data(StoreKind.FILE)))
+        return server
+
+    def _register(self, handle: Handle) -> tuple[int, int]:
+        number = next(self._handle_ids)
+        self.handles[number] = handle
+        return number, handle.server.port
+
+    def _record(
+        self, rank: RankState, port: int, is_server: bool, size: int | None
+    ) -> StoreConnect:
+        connecting = StoreConnect(rank.index, port, is_server, size, self._world.now)
+        self._world.trace.connectings.append(connecting)
+        return connecting
+
+    def _serve(self, rank: RankState, request: OpenStore) -> Steps[Opened]:
+        world = self._world
+        free_ports = (p for p in itertools.count(_FIRST_FREE_PORT) if p not in self._ports)
+        port = request.port or next(free_ports)
+        server = self._ports.get(port)
+        if server is None:
+            server = Server(
+                self._new_data(StoreKind.TCP), port, rank, request.multi_tenant, request.node
+            )
+            self._ports[port] = server
+        elif server.node != request.node:  # a client's host name would have to tell them apart
+            return NotEmulated(f"TCPStore servers on port {port} of two nodes")
+        elif not (server.host is rank and server.multi_tenant and request.multi_tenant):
+            return stores.port_taken(port)
+        server.tenants += 1
+        server.joined += 1
+        opened = self._register(Handle(server, rank, request, is_tenant=True))
+        for client in self._dialling[port]:
+            client.wake()
+        expected = request.world_size if request.wait_for_clients else None
+        wait = world.wait_for(rank, self._record(rank, port, True, expected), request.site)
+        deadline = wait.since + stores.server_patience(request.timeout)
+        while expected is not None and server.joined < expected:
+            if not (yield from world.block(rank, wait, deadline - world.now)):
+                refusal = stores.clients_missing(request.timeout, server.joined, expected)
+                world.fail(wait, refusal.message)
+                self.close(opened[0])
+                return refusal
+        return opened
+
+    def _dial(self, rank: RankState, request: OpenStore) -> Steps[tuple[int, int] | ErrorReply]:
+        world, port = self._world, request.port
+        wait = world.wait_for(rank, self._record(rank, port, False, None), request.site)
+        deadline = wait.since + stores.client_patience(request.timeout)
+        yield world.pause(stores.CONNECT_LATENCY)
+        while port not in self._ports:
+            self._dialling[port].append(rank)
+            in_time = yield from world.block(rank, wait, max(deadline - world.now, 0))
+            self._dialling[port].remove(rank)
+            if not in_time:
+                refusal = stores.no_server(request.address, port, request.timeout)
+                world.fail(wait, refusal.message)
+                return refusal
+        server = self._ports[port]
+        if not (yield from reach(world, rank, server, wait, deadline - wait.since)):
+            refusal = stores.no_server(request.address, port, request.timeout)
+            world.fail(wait, refusal.message)
+            return refusal
+        server.joined += 1
+        host = server.host
+        if host and host.wait and isinstance(host.wait.subject, StoreConnect):
+            host.wake()
+        return self._register(Handle(server, rank, request))
+
+    def close(self, number: int) -> None:
+        handle = self.handles.pop(number, None)
+        if handle is None:
+            return
+        server, request = handle.server, handle.opened_as
+        if (
+            request.flavour is StoreKind.FILE
+            and (request.world_size or 0) > 0
+            and not server.is_abandoned
+        ):
+            server.closed_by.append(handle.rank)
+            if len(server.closed_by) == request.world_size:
+                # The last to leave removes the file, and with it the keys.
+                self._files[request.address].remove(server)
+                with contextlib.suppress(OSError):
+                    os.unlink(request.address)
+        if handle.is_tenant:
+            server.tenants -= 1
+            if server.tenants == 0:
+                del self._ports[server.port]
+                self._world.after(stores.LINGER, lambda: self._shut_down(server))
+
+    def close_all(self, rank: RankState, has_crashed: bool = False) -> None:
+        if has_crashed:
+            self._crash([server for server in self._ports.values() if server.host is rank])
+        for number in [n for n, handle in self.handles.items() if handle.rank is rank]:
+            if has_crashed and self._world.trace.is_restartable:
+                self.handles[number].server.is_abandoned = True
+            self.close(number)
+
+    def hosts(self) -> tuple[int, ...]:
+        hosts = (server.host_rank for server in self._ports.values())
+        return tuple(sorted({rank for rank in hosts if rank is not None}))
+
+    def crash(self) -> None:
+        """The stores that no rank serves."""
+        launchers = self._ports.pop(self._world.trace.launcher_port or 0, None)
+        self._crash([self.handles[RUN_STORE].server, *filter(None, [launchers])])
+
+    def _crash(self, servers: list[Server]) -> None:
+        for server in servers:
+            server.has_crashed = True
+            self._shut_down(server)
+
+    def _shut_down(self, server: Server) -> None:
+        server.gone = True
+        for waiter in [*server.waiters, *(server.joiners if server.has_crashed else ())]:
+            self._world.impasse()
+            waiter.wake()

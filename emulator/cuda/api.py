@@ -1,0 +1,283 @@
+"""What `torch.cuda` and `torch.accelerator` answer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import types
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from emulator.cuda import graphs, refusals
+from emulator.cuda.allocations import CAPACITY, Memory
+from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.generators import Generator
+from emulator.cuda.stand_ins import Answer, for_class, for_function
+from emulator.cuda.streams import Event, Stream
+from emulator.cuda.tensors import moves
+from emulator.cuda.tensors.placement import tag_of
+from emulator.runtime.patches import Patches
+
+_CUDA = torch.device("cuda")
+_find_device_module = torch.get_device_module.__wrapped__
+_TENSOR_TYPES = (
+    "Float",
+    "Double",
+    "Half",
+    "BFloat16",
+    "Long",
+    "Int",
+    "Short",
+    "Char",
+    "Byte",
+    "Bool",
+)
+
+
+class Properties(NamedTuple):
+    uuid: uuid.UUID
+    pci_bus_id: int
+    name: str = "dryrank virtual GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = CAPACITY
+    multi_processor_count: int = 108
+    max_threads_per_multi_processor: int = 2048
+    warp_size: int = 32
+    L2_cache_size: int = 40 * 2**20
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = ""
+
+
+def _properties(gpus: Gpus, device: Any = None) -> Properties:
+    if isinstance(device, int) and not 0 <= device < gpus.count:
+        raise AssertionError("Invalid device id")
+    job, number = gpus.rank.job, gpus.physical(gpus.index(device))
+    node = job.place(gpus.rank.index)[0]
+    return Properties(uuid.UUID(int=node << 32 | number), number)
+
+
+def _nothing(gpus: Gpus, *args: object, **kwargs: object) -> None:
+    return None
+
+
+def _always(value: object) -> Answer:
+    return lambda gpus, *args, **kwargs: value
+
+
+def _initialize(gpus: Gpus) -> None:
+    gpus.initialize()
+
+
+def _exchange_device(gpus: Gpus, device: int) -> int:
+    if device < 0:
+        return -1
+    before, gpus.current_device = gpus.current_device, device
+    return before
+
+
+def _set_device(gpus: Gpus, device: int) -> None:
+    _exchange_device(gpus, device)
+
+
+def _memory(gpus: Gpus, device: Any = None) -> Memory:
+    return gpus.memory(gpus.index(device))
+
+
+def _statistics(gpus: Gpus, device: Any = None) -> dict[str, Any]:
+    return _memory(gpus, device).statistics()
+
+
+def _free_and_total(gpus: Gpus, device: Any = None) -> tuple[int, int]:
+    return CAPACITY - _memory(gpus, device).used, CAPACITY
+
+
+def _generator(gpus: Gpus, device: Any = None) -> Generator:
+    return gpus.generator(gpus.index(device))
+
+
+def _set_rng_state(gpus: Gpus, new_state: torch.Tensor, device: Any = None) -> None:
+    _generator(gpus, device).set_state(new_state)
+
+
+def _manual_seed(gpus: Gpus, seed: int) -> None:
+    gpus.generator(gpus.current_device).manual_seed(seed)
+
+
+def _seed(gpus: Gpus) -> None:
+    gpus.generator(gpus.current_device).seed()
+
+
+def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:
+    return gpus.current_stream(device) if device.type == "cuda" else None
+
+
+_FUNCTIONS: dict[str, Answer] = {
+    "cuda.is_available": lambda gpus: gpus.count > 0 and not gpus.thread.is_blind,
+    "cuda.device_count": lambda gpus: gpus.count,
+    "cuda.is_initialized": lambda gpus: gpus.is_initialized,
+    "cuda.init": _initialize,
+    "cuda.current_device": Gpus.index,
+    "cuda._exchange_device": _exchange_device,
+    "cuda._maybe_exchange_device": _exchange_device,
+    "cuda.get_device_properties": _properties,
+    "cuda.can_device_access_peer": lambda gpus, device, peer_device: device != peer_device,
+    "cuda.synchronize": Gpus.synchronize,
+    "cuda.current_stream": Gpus.current_stream,
+    "cuda.default_stream": Gpus.default_stream,
+    "cuda.set_stream": lambda gpus, stream: stream and gpus.set_stream(stream),
+    "cuda.is_current_stream_capturing": lambda gpus: gpus.is_capturing,
+    "cuda.graph_pool_handle": _always((0, 1)),
+    "cuda.get_rng_state": lambda gpus, device=None: _generator(gpus, device).get_state(),
+    "cuda.set_rng_state": _set_rng_state,
+    "cuda.manual_seed": _manual_seed,
+    "cuda.manual_seed_all": Gpus.seed_all,
+    "cuda.seed": _seed,
+    "cuda.seed_all": lambda gpus: gpus.seed_all(gpus.generator(0).seed()),
+    "cuda.initial_seed": lambda gpus: _generator(gpus).initial_seed(),
+    "cuda.memory_stats_as_nested_dict": _statistics,
+    "cuda.mem_get_info": _free_and_total,
+    "cuda.device_memory_used": lambda gpus, device=None: _memory(gpus, device).used,
+    "cuda.host_memory_stats_as_nested_dict": lambda gpus: {},
+    "cuda.memory_snapshot": lambda gpus, *args, **kwargs: [],
+    "cuda.get_allocator_backend": _always("native"),
+    "cuda.get_per_process_memory_fraction": _always(1.0),
+    "cuda.nccl.version": _always((2, 28, 9)),
+    **{f"cuda.{name}": _always(0) for name in ("utilization", "memory_usage", "temperature")},
+    **{f"cuda.{name}": _always(0) for name in ("power_draw", "clock_rate", "get_sync_debug_mode")},
+    **{f"cuda.{name}": _nothing for name in ("empty_cache", "ipc_collect", "_sleep")},
+    **{f"cuda.{n}": _nothing for n in ("set_per_process_memory_fraction", "set_sync_debug_mode")},
+    **{f"cuda.nvtx.{name}": _always(0) for name in ("range_push", "range_pop", "range_start")},
+    **{f"cuda.{name}": _nothing for name in ("nvtx.range_end", "nvtx.mark")},
+    **{f"cuda.{name}": _nothing for name in ("profiler.start", "profiler.stop")},
+    "cuda.memory._record_memory_history": _nothing,
+    "accelerator.get_memory_info": _free_and_total,
+    # These two keep their answers for the whole process.
+    "get_device_module": lambda gpus, device=None: _find_device_module(device),
+    "nn.parallel._functions._get_stream": _stream_for_copies,
+}
+# Not every build or version has these. torch's Python is the same for all, and calls them.
+_BINDINGS: dict[str, Answer] = {
+    "_cuda_setDevice": _set_device,
+    "_cuda_resetPeakMemoryStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
+    "_cuda_resetAccumulatedMemoryStats": lambda gpus, device: _memory(gpus, device).reset_totals(),
+    "_host_emptyCache": _nothing,
+    "_get_accelerator": lambda gpus, check=False: _CUDA if gpus.count else moves.CPU,
+    "_accelerator_getAccelerator": lambda gpus: _CUDA,
+    "_accelerator_getDeviceIndex": Gpus.index,
+    "_accelerator_setDeviceIndex": _set_device,
+    "_accelerator_exchangeDevice": _exchange_device,
+    "_accelerator_maybeExchangeDevice": _exchange_device,
+    "_accelerator_getStream": Gpus.current_stream,
+    "_accelerator_setStream": Gpus.set_stream,
+    "_accelerator_synchronizeDevice": Gpus.synchronize,
+    "_accelerator_isAllocatorInitialized": _always(True),
+    "_accelerator_emptyCache": _nothing,
+    "_accelerator_emptyHostCache": _nothing,
+    "_accelerator_getDeviceStats": _statistics,
+    "_accelerator_resetPeakStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
+    "_accelerator_resetAccumulatedStats": lambda gpus, device: _memory(gpus, device).reset_totals(),
+}
+
+
+def _is_gpu(device: Any) -> bool:
+    return device is None or moves.as_device(device).type == "cuda"
+
+
+def _new_stream(gpus: Gpus, device: Any = None, priority: int = 0, **ids: int) -> Stream | None:
+    return gpus.new_stream(device, priority) if _is_gpu(device) and not ids else None
+
+
+def _new_cuda_event(gpus: Gpus, enable_timing: bool = False, *args: bool, **kwargs: bool) -> Event:
+    return Event(gpus, enable_timing)
+
+
+def _new_event(gpus: Gpus, device: Any = None, **options: bool) -> Event | None:
+    return _new_cuda_event(gpus, **options) if _is_gpu(device) else None
+
+
+def _new_generator(gpus: Gpus, device: Any = "cpu") -> Generator | None:
+    is_for_a_gpu = device is not None and _is_gpu(device)
+    return Generator(gpus.index(device)) if is_for_a_gpu else None
+
+
+def _new_tensor(kind: Any, gpus: Gpus, *args: Any, device: Any = None) -> Any:
+    return kind(*args).cuda(device)
+
+
+def _is_tensor(kind: Any, value: object) -> bool:
+    return isinstance(value, kind) and tag_of(value) is not None
+
+
+def _classes() -> Iterator[tuple[object, object]]:
+    for original, make, virtual in (
+        (torch.cuda.Stream, _new_stream, Stream),
+        (torch.Stream, _new_stream, Stream),
+        (torch.cuda.Event, _new_cuda_event, Event),
+        (torch.Event, _new_event, Event),
+        (torch.Generator, _new_generator, Generator),
+        (torch.cuda.CUDAGraph, graphs.Graph, graphs.Graph),
+        (torch.cuda.graph, graphs.Capture, graphs.Capture),
+    ):
+        yield original, for_class(original, make, virtual.__instancecheck__)
+    for original, refusal in _present(refusals.CLASSES):
+        yield original, for_class(original, refusal, lambda _: False)
+    for name in _TENSOR_TYPES:
+        original, kind = (getattr(module, f"{name}Tensor") for module in (torch.cuda, torch))
+        make = functools.partial(_new_tensor, kind)
+        yield original, for_class(original, make, functools.partial(_is_tensor, kind))
+
+
+def _present(answers: dict[str, Answer]) -> Iterator[tuple[Any, Answer]]:
+    """Not every torch has them all."""
+    for path, answer in answers.items():
+        with contextlib.suppress(AttributeError):
+            yield operator.attrgetter(path)(torch), answer
+
+
+ALIASES = [
+    *_classes(),
+    *(
+        (original, for_function(original, answer))
+        for original, answer in _present(_FUNCTIONS | refusals.FUNCTIONS)
+    ),
+]
+
+
+def _lacking(*args: object) -> None:
+    raise AttributeError("this build of torch has no CUDA")
+
+
+_BINDING_STAND_INS = {
+    name: for_function(getattr(torch._C, name, _lacking), answer)
+    for name, answer in _BINDINGS.items()
+}
+
+
+_IS_FOR_CUDNN = for_function(torch.backends.cudnn.is_acceptable, _always(False))
+
+
+class _CudaModule(types.ModuleType):
+    """For the two variables of `torch.cuda` that are read from outside it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_initialized", "default_generators") and (gpus := gpus_here()):
+            if name == "_initialized":
+                return gpus.is_initialized
+            return tuple(map(gpus.generator, range(gpus.count)))
+        return super().__getattribute__(name)
+
+
+def install(patches: Patches) -> None:
+    for name, stand_in in _BINDING_STAND_INS.items():
+        patches.set(torch._C, name, stand_in)
+    patches.set(torch.backends.cudnn, "is_acceptable", _IS_FOR_CUDNN)
+    patches.callback(setattr, torch.cuda, "__class__", type(torch.cuda))
+    torch.cuda.__class__ = _CudaModule

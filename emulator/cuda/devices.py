@@ -1,0 +1,191 @@
+"""A rank's virtual GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from emulator.cuda.allocations import Memory
+from emulator.cuda.generators import Generator
+from emulator.cuda.streams import Stream
+from emulator.runtime.rank import Rank, current
+
+_BAD_ORDINAL = (
+    "CUDA error: invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?"
+)
+_BAD_FORK = (
+    "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+    "you must use the 'spawn' start method"
+)
+
+
+class _Thread(threading.local):
+    """As in CUDA, a new thread starts on device 0 and its default stream."""
+
+    def __init__(self) -> None:
+        self.device = 0
+        self.is_blind = False  # for the moment, it is told that no GPU is available
+        self.streams: dict[int, Stream] = {}
+        # Tensors that C++ makes have no tag, and belong to the device of the work in hand.
+        self.working_on: int | None = None
+        self.differentiating_on: int | None = None
+        self.hosts: list[torch.Tensor] = []  # the CPU's, among the arguments of the call in hand
+
+
+class Gpus:
+    are_out_of_reach = False  # in a rank that was forked from a parent which had used one
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.thread = _Thread()
+        self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        self.is_capturing = False
+        self.has_tensors = False
+        # Hears of every torch function while the host has run ahead of a collective.
+        self.on_use: Callable[[str, Any, Any], None] | None = None
+        self._visible: list[int] | None = None
+        self._memories: dict[int, Memory] = {}
+        self._generators: dict[int, Generator] = {}
+        self._seed = rank.job.seed_for("cuda", rank.index)
+        self._streams: dict[int, list[Stream]] = {}
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._visible is not None
+
+    def initialize(self) -> list[int]:
+        """From here on, CUDA_VISIBLE_DEVICES is no longer read."""
+        if self.are_out_of_reach:
+            raise RuntimeError(_BAD_FORK)
+        if self._visible is None:
+            if not (visible := self._look()):
+                raise RuntimeError("No CUDA GPUs are available")
+            self._visible = visible
+        elif self.rank.is_in_a_fork:
+            raise RuntimeError(_BAD_FORK)
+        return self._visible
+
+    def _look(self) -> list[int]:
+        present = range(self.rank.job.gpus)
+        if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+            return list(present)
+        # The list ends at its first bad entry, and one that repeats an entry names nothing.
+        words = itertools.takewhile(str.isdecimal, map(str.strip, named.split(",")))
+        visible = list(itertools.takewhile(present.__contains__, map(int, words)))
+        return visible if len(set(visible)) == len(visible) else []
+
+    @property
+    def count(self) -> int:
+        return len(self._visible or self._look())
+
+    def physical(self, index: int) -> int:
+        return self.initialize()[self.index(index)]
+
+    def index(self, device: Any = None) -> int:
+        """The checked index for any of the ways to name a GPU."""
+        if isinstance(device, str):
+            device = torch.device(device)
+        if isinstance(device, torch.device):
+            if device.type != "cuda":
+                raise ValueError(f"Expected a cuda device, but got: {device}")
+            device = device.index
+        index = getattr(device, "idx", device)  # of torch.cuda.device
+        count = len(self.initialize())
+        if index is None or index < 0:
+            return self.thread.device
+        if index >= count:
+            raise torch.AcceleratorError(_BAD_ORDINAL)
+        return int(index)
+
+    @property
+    def current_device(self) -> int:
+        return self.thread.device
+
+    @current_device.setter
+    def current_device(self, index: int) -> None:
+        self.thread.device = self.index(index)
+
+    @contextlib.contextmanager
+    def working_on(self, index: int | None) -> Iterator[None]:
+        """Around C++ that makes tensors of its own for that device."""
+        before, self.thread.working_on = self.thread.working_on, index
+        try:
+            yield
+        finally:
+            self.thread.working_on = before
+
+    def memory(self, index: int) -> Memory:
+        if (memory := self._memories.get(index)) is None:
+            memory = self._memories[index] = Memory(self.index(index))
+            self.has_tensors = True
+        return memory
+
+    def generator(self, index: int) -> Generator:
+        if index not in self._generators:
+            self._generators[index] = Generator(index).manual_seed(self._seed)
+        return self._generators[index]
+
+    def seed_all(self, seed: int) -> None:
+        self._seed = seed
+        for generator in self._generators.values():
+            generator.manual_seed(seed)
+
+    def _streams_of(self, index: int) -> list[Stream]:
+        if index not in self._streams:
+            self._streams[index] = [Stream(self, index, 0)]
+        return self._streams[index]
+
+    def default_stream(self, device: Any = None) -> Stream:
+        return self._streams_of(self.index(device))[0]
+
+    def current_stream(self, device: Any = None) -> Stream:
+        index = self.index(device)
+        return self.thread.streams.get(index) or self._streams_of(index)[0]
+
+    def set_stream(self, stream: Stream) -> None:
+        self.thread.device = stream.device_index
+        self.thread.streams[stream.device_index] = stream
+
+    def new_stream(self, device: Any = None, priority: int = 0) -> Stream:
+        index = self.index(device)
+        streams = self._streams_of(index)
+        streams.append(Stream(self, index, len(streams), priority))
+        return streams[-1]
+
+    def synchronize(self, device: Any = None) -> None:
+        for stream in list(self._streams_of(self.index(device))):
+            stream.synchronize()
+
+    def forbid_in_capture(self) -> None:
+        """For whatever makes the host wait for the device."""
+        if self.is_capturing:
+            raise torch.AcceleratorError(
+                "CUDA error: operation not permitted when stream is capturing"
+            )
+
+    def close(self) -> None:
+        for memory in self._memories.values():
+            memory.index = None
+
+
+# Of the ranks in this process that are running with GPUs. None stands for code outside any rank.
+ATTACHED: dict[Rank | None, Gpus] = {}
+
+
+def gpus_here() -> Gpus | None:
+    return ATTACHED.get(current()) if ATTACHED else None
+
+
+def seeing_gpus(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the call with the rank's mode on the stack."""
+    gpus, places = gpus_here(), range(torch._C._len_torch_function_stack())
+    if gpus is None or any(torch._C._get_function_stack_at(at) is gpus.mode for at in places):
+        return call(*args, **kwargs)
+    with gpus.mode:
+        return call(*args, **kwargs)

@@ -1,0 +1,31 @@
+"""torch's profiler, asked for CUDA. A virtual GPU's work is the CPU's, and is recorded as that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import ProfilerActivity, ProfilerState, profiler
+
+from emulator.cuda.devices import gpus_here
+from emulator.runtime.patches import Patches
+
+
+def _supported_activities(real: Callable[[], set[Any]]) -> set[Any]:
+    gpus = gpus_here()
+    return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if gpus and gpus.count else real()
+
+
+def _new_session(init: Callable[..., None], session: Any, /, *args: Any, **kwargs: Any) -> None:
+    """C++ would open the real driver, or print a stack for each operator that it cannot time."""
+    init(session, *args, **kwargs)
+    if gpus_here() and session.enabled and session.use_device == "cuda":
+        session.profiler_kind = ProfilerState.KINETO
+        session.kineto_activities = {ProfilerActivity.CPU}
+
+
+def install(patches: Patches) -> None:
+    for module in (torch.autograd, profiler):
+        patches.wrap(module, "_supported_activities", _supported_activities)
+    patches.wrap(profiler.profile, "__init__", _new_session)

@@ -1,0 +1,109 @@
+"""What needs a real GPU, and is refused by name before it can touch one."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.stand_ins import Answer
+from emulator.runtime.import_hooks import once_imported
+from emulator.runtime.patches import Patches
+
+_set_default_tensor_type = torch.set_default_tensor_type
+_OF_SYMMETRIC_MEMORY = frozenset(
+    {"empty", "rendezvous", "get_symm_mem_workspace", "get_mem_pool", "get_mempool_allocator"}
+    | {"set_backend"}
+)
+
+
+def _refusing(what: str) -> Answer:
+    return lambda gpus, *args, **kwargs: gpus.rank.refuse(what)
+
+
+def _start_cuda(gpus: Gpus) -> None:
+    """Whatever has no stand-in comes here first."""
+    caller = sys._getframe(2)
+    module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
+    is_named = module.startswith("torch.cuda")
+    gpus.rank.refuse(f"{module}.{name}" if is_named else "native code that needs a real GPU")
+
+
+def _set_default_type(gpus: Gpus, t: Any) -> None:
+    if "cuda" in (t if isinstance(t, str) else t.__module__):
+        gpus.rank.refuse("a CUDA type as the default tensor type; torch.set_default_device works")
+    _set_default_tensor_type(t)
+
+
+# Both by their path within torch.
+FUNCTIONS: dict[str, Answer] = {
+    "cuda._lazy_init": _start_cuda,
+    "cuda._compile_kernel": _refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
+    "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
+    "cuda.memory._snapshot": _refusing("a snapshot of the CUDA allocator"),
+    "set_default_tensor_type": _set_default_type,
+    **{
+        path: _refusing(f"torch.{path}")
+        for path in ("cuda.caching_allocator_alloc", "accelerator.get_device_capability")
+    },
+    **{
+        f"nn.parallel.comm.{name}": _refusing("nn.DataParallel (torch.nn.parallel.comm)")
+        for name in ("scatter", "gather", "broadcast", "broadcast_coalesced")
+    },
+}
+CLASSES: dict[str, Answer] = {
+    path: _refusing(f"torch.{path}")
+    for path in (
+        "accelerator.Graph",
+        "cuda.CUDAPluggableAllocator",
+        "cuda.ExternalStream",
+        "cuda.MemPool",
+    )
+}
+
+
+def _launch(launch: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if gpus := gpus_here():
+        name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner has the former
+        gpus.rank.refuse(f"the custom GPU kernel {name}")
+    return launch(kernel, *args, **kwargs)
+
+
+def _refuse_launches(patches: Patches, runtime: Any) -> None:
+    for kind in (runtime.JITFunction, runtime.Autotuner):
+        patches.wrap(kind, "run", _launch)
+
+
+def _build(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Even where it compiles, its kernels would be launched on no device, and fail unheard."""
+    if gpus := gpus_here():
+        given = inspect.signature(build).bind(*args, **kwargs).arguments
+        has_kernels = any(str(file).endswith((".cu", ".cuh")) for file in given["sources"])
+        if has_kernels or given.get("with_cuda"):
+            gpus.rank.refuse(f"the CUDA extension {given['name']}")
+    return build(*args, **kwargs)
+
+
+def _refuse_builds(patches: Patches, cpp_extension: Any) -> None:
+    patches.wrap(cpp_extension, "_jit_compile", _build)
+
+
+def _symmetric_memory(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if gpus := gpus_here():
+        gpus.rank.refuse("symmetric memory (torch.distributed._symmetric_memory)")
+    return real(*args, **kwargs)
+
+
+def _refuse_symmetric_memory(patches: Patches, module: Any) -> None:
+    for name in _OF_SYMMETRIC_MEMORY & vars(module).keys():
+        patches.wrap(module, name, _symmetric_memory)
+
+
+def install(patches: Patches) -> None:
+    once_imported(patches, "triton.runtime", _refuse_launches)  # which CUDA builds come with
+    once_imported(patches, "torch.utils.cpp_extension", _refuse_builds)
+    once_imported(patches, "torch.distributed._symmetric_memory", _refuse_symmetric_memory)

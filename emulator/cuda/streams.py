@@ -1,0 +1,134 @@
+"""Streams and events. Computation is eager, so only collectives are ever pending on one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from emulator.c10d.work import Works
+from emulator.model.source import Site
+from emulator.model.units import MICROSECOND, MILLISECOND
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.survey import Surveyor
+
+if TYPE_CHECKING:
+    from emulator.cuda.devices import Gpus
+
+_CUDA = 1  # in c10::DeviceType
+_RealStream: Any = torch.Stream
+
+
+class Pending(Protocol):
+    done: bool
+
+    def wait(self, site: Site) -> None: ...
+
+
+def _unfinished(entries: Iterable[Pending]) -> list[Pending]:
+    return list({id(entry): entry for entry in entries if not entry.done}.values())
+
+
+class _Queue:
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+        self.pending: list[Pending] = []
+
+    def _tidy(self) -> list[Pending]:
+        self.pending[:] = _unfinished(self.pending)
+        return self.pending
+
+    def query(self) -> bool:
+        if self._tidy():
+            self._gpus.rank.part(Works).poll()
+        return not self._tidy()
+
+    def synchronize(self) -> None:
+        self._gpus.forbid_in_capture()
+        for entry in list(self._tidy()):
+            entry.wait(capture_site())
+        self._tidy()
+
+
+class Stream(_Queue, _RealStream):  # type: ignore[misc]
+    """torch's class is only a name for a stream, and `Tensor.record_stream` takes no other."""
+
+    def __new__(cls, gpus: Gpus, index: int, number: int, priority: int = 0) -> Stream:
+        ids = {"stream_id": number, "device_index": index, "device_type": _CUDA}
+        return _RealStream.__new__(cls, **ids)  # type: ignore[no-any-return]
+
+    def __init__(self, gpus: Gpus, index: int, number: int, priority: int = 0) -> None:
+        super().__init__(gpus)
+        self.cuda_stream = number
+        self.priority = priority
+        self._outer: list[tuple[Stream, Stream]] = []
+
+    def wait_event(self, event: Event) -> None:
+        self.pending[:] = _unfinished([*self.pending, *event.pending])
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.pending[:] = _unfinished([*self.pending, *stream.pending])
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event(self._gpus)
+        event.record(self)
+        return event
+
+    def is_capturing(self) -> bool:
+        return self._gpus.is_capturing
+
+    def __enter__(self) -> Stream:
+        gpus = self._gpus
+        self._outer.append((gpus.current_stream(self.device_index), gpus.current_stream()))
+        gpus.set_stream(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for stream in self._outer.pop():
+            self._gpus.set_stream(stream)
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
+
+class Event(_Queue):
+    def __init__(self, gpus: Gpus, enable_timing: bool = False) -> None:
+        super().__init__(gpus)
+        self.device: torch.device | None = None
+        self._is_timed = enable_timing
+        self._time = 0
+
+    def record(self, stream: Stream | None = None) -> None:
+        stream = stream or self._gpus.current_stream()
+        self.device, self.pending = stream.device, list(stream._tidy())
+        self._stamp()
+        if self._is_timed:
+            for entry in self.pending:
+                # It fires when the last of them ends, which may be long before anyone asks.
+                getattr(entry, "after_landing", []).append(self._stamp)
+
+    def _stamp(self) -> None:
+        self._time = self._gpus.rank.now
+
+    def wait(self, stream: Stream | None = None) -> None:
+        (stream or self._gpus.current_stream()).wait_event(self)
+
+    def elapsed_time(self, end_event: Event) -> float:
+        if not (self._is_timed and end_event._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self.device is None or end_event.device is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if self._tidy() or end_event._tidy():
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        rank, elapsed = self._gpus.rank, end_event._time - self._time
+        if rank.job.survey:
+            elapsed = rank.part(Surveyor).read_clock(elapsed)
+        # Never zero, since programs divide by it.
+        return (elapsed or MICROSECOND) / MILLISECOND
+
+    def ipc_handle(self) -> bytes:
+        self._gpus.rank.refuse("sharing a CUDA event between processes")
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Event {'uninitialized' if self.device is None else self.device}>"

@@ -1,0 +1,1 @@
+"""Placing tensors on virtual GPUs, and running torch's functions on them."""

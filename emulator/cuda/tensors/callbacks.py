@@ -1,0 +1,131 @@
+"""Where Python is entered without the mode, or with tensors that have no tag."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch.autograd.function import BackwardCFunction, Function
+
+from emulator.cuda.devices import ATTACHED, gpus_here, seeing_gpus
+from emulator.cuda.tensors import moves
+from emulator.cuda.tensors.calls import Args, Call, Kwargs
+from emulator.cuda.tensors.placement import claim, first_tag, shares_storage, tag_of
+from emulator.runtime.patches import Patches
+
+Tensor = torch.Tensor
+_APPLY = vars(Function)["apply"]
+
+
+def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (gpus := gpus_here()) is None:
+        return run(*args, **kwargs)
+    inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
+    thread, index = gpus.thread, first_tag(args)
+    before, thread.differentiating_on = thread.differentiating_on, index
+    try:
+        with contextlib.nullcontext() if index is None else gpus.rank.processor_time.paused():
+            gradients = seeing_gpus(run, *args, **kwargs)
+    finally:
+        thread.differentiating_on = before
+    for wanted, gradient in zip(inputs or (), gradients or (), strict=False):
+        leaf = wanted if isinstance(wanted, Tensor) else getattr(wanted.node, "variable", None)
+        claim(gpus, (gradient,), index if leaf is None else tag_of(leaf))
+    return gradients
+
+
+def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Notes where the outputs are, which is where their gradients will be."""
+    result = _APPLY.__get__(None, cls)(*args, **kwargs)
+    if gpus_here():
+        outputs = result if isinstance(result, tuple) else (result,)
+        with torch._C.DisableTorchFunction():
+            nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
+        for node in nodes:
+            if getattr(node, "_forward_cls", None) is cls:
+                node.dryrank_places = [first_tag([output]) for output in outputs]
+                break
+    return result
+
+
+def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
+    if gpus := gpus_here():
+        gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
+        # An `apply` that was looked up before the run has noted nothing.
+        likely = itertools.repeat(gpus.thread.differentiating_on)
+        for gradient, index in zip(
+            gradients, vars(node).get("dryrank_places", likely), strict=False
+        ):
+            claim(gpus, (gradient,), index)
+    return apply(node, *args)
+
+
+def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Autograd saves an operation's results before the mode has seen them."""
+    if (gpus := gpus_here()) and not shares_storage(tensor, gpus.thread.hosts):
+        claim(gpus, (tensor,), gpus.thread.working_on)
+    return seeing_gpus(pack, tensor)
+
+
+def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
+    push(functools.partial(_pack, pack) if gpus_here() else pack, unpack)
+
+
+def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
+    """It runs when an operation ends, which may be within any call that waits."""
+    return add(future, functools.partial(seeing_gpus, callback) if gpus_here() else callback)
+
+
+def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None) -> None:
+    """`devices` only tells torch which real streams to synchronise."""
+    init(future, devices=None if gpus_here() else devices)
+
+
+def _start_thread(start: Callable[[Any], None], thread: Any) -> None:
+    if (gpus := gpus_here()) and gpus.on_use is not None:
+        gpus.on_use("Thread.start", (), {})
+    start(thread)
+
+
+def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
+    if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:
+        return run(thread)
+    with gpus.mode:
+        return run(thread)
+
+
+def _with_default_device(
+    handle: Callable[..., Any],
+    context: Any,
+    func: Any,
+    types: Any,
+    args: Args = (),
+    kwargs: Kwargs | None = None,
+) -> Any:
+    """A default device insists on the bottom of the stack, so it names the GPU after the mode."""
+    gpus, kwargs = gpus_here(), kwargs or {}
+    is_for_a_gpu = context.device.type == "cuda" and kwargs.get("device") is None
+    if gpus and is_for_a_gpu and func in torch.utils._device._device_constructors():
+        return moves.make(gpus, Call.of(func), args, kwargs | {"device": context.device})
+    return handle(context, func, types, args, kwargs)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    patches.set(Function, "apply", classmethod(_apply_function))
+    for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
+        patches.wrap(BackwardCFunction, name, _apply_backward)
+    patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saving_hooks)
+    for name in ("then", "add_done_callback"):
+        patches.wrap(torch._C.Future, name, _add_callback)
+    patches.wrap(torch.futures.Future, "__init__", _make_future)
+    patches.wrap(threading.Thread, "start", _start_thread)
+    patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
+    patches.set(torch.utils._device, "CURRENT_DEVICE", torch.utils._device.CURRENT_DEVICE)
+    patches.wrap(torch.utils._device.DeviceContext, "__torch_function__", _with_default_device)

@@ -1,0 +1,195 @@
+"""Functions that are told a device: factories, and the ways to move a tensor."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.tensors.calls import Args, Call, Kwargs, on_the_cpu, ordinary, run_on
+from emulator.cuda.tensors.placement import Tensor, claim, storages_of, tag_of, unobserved
+
+CPU = torch.device("cpu")
+_PINNED = "dryrank_is_pinned"
+_TO = Call.of(Tensor.to)
+_MAY_SHARE = frozenset({"as_tensor", "asarray"})
+_FROM_PARTS = frozenset({"sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"})
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
+
+
+def as_device(device: Any) -> torch.device:
+    """A bare number means the accelerator, which torch's C++ does not know to be there."""
+    if isinstance(device, torch.device):
+        return device
+    return torch.device("cuda", int(device)) if _is_index(device) else torch.device(device)
+
+
+def _destination(gpus: Gpus, device: Any) -> tuple[torch.device, int | None]:
+    """Where the data really goes, and the virtual GPU."""
+    named = as_device(device)
+    return (CPU, gpus.index(named)) if named.type == "cuda" else (named, None)
+
+
+def make(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Any function with `device=` or `pin_memory=`."""
+    if kwargs.get("pin_memory"):
+        return _pinned(make(gpus, call, args, kwargs | {"pin_memory": False}))
+    if kwargs.get("device") is None:
+        return ordinary(gpus, call, args, kwargs)
+    real, index = _destination(gpus, kwargs["device"])
+    if call.name in _MAY_SHARE and args:
+        if isinstance(args[0], Tensor):
+            args = (_move(gpus, args[0], kwargs["device"], {}), *args[1:])
+        elif index is not None:
+            args = (call.func(args[0], dtype=kwargs.get("dtype"), device=CPU).clone(), *args[1:])
+    elif call.name in _FROM_PARTS:
+        args = tuple(
+            _move(gpus, a, kwargs["device"], {}) if isinstance(a, Tensor) else a for a in args
+        )
+    if index is None:
+        return on_the_cpu(call, args, kwargs)
+    result = run_on(gpus, index, call, args, kwargs | {"device": real})
+    claim(gpus, (result,), index)
+    return result
+
+
+def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
+    source, (real, index) = tag_of(tensor), _destination(gpus, device)
+    options = options | {"device": real}
+    if source != index:
+        options["copy"] = True
+        if index is None and not options.get("non_blocking"):
+            gpus.forbid_in_capture()
+    works_on = source if index is None else index
+    if works_on is None:
+        return Tensor.to(tensor, **options)  # a subclass's own method may be what called
+    moved: Tensor = run_on(gpus, works_on, _TO, (tensor,), options)
+    claim(gpus, (moved,), index)
+    if source != index and (node := moved.grad_fn) is not None:
+        node.register_hook(functools.partial(_move_back, source))
+    return moved
+
+
+def _move_back(index: int | None, gradients: Args, _: Args) -> Args | None:
+    """Autograd sees no move, and would hand on the very tensor that it was given."""
+    gpus = gpus_here()
+    if gpus is None or gradients[0] is None:
+        return None
+    with unobserved():
+        copy = gradients[0].clone()
+    claim(gpus, (copy,), index)
+    return (copy,)
+
+
+def _to(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    tensor, *rest = args
+    options = dict(kwargs)
+    other = options.pop("other", None) if "other" in options else options.pop("tensor", None)
+    if rest and isinstance(rest[0], Tensor):
+        other = rest.pop(0)
+    if other is not None:
+        rest = [device_shown(other), other.dtype, *rest]
+    if rest and not isinstance(rest[0], torch.dtype):
+        options.update(zip(("device", "dtype", "non_blocking", "copy"), rest, strict=False))
+    if (device := options.pop("device", None)) is None:
+        return ordinary(gpus, call, args, kwargs)
+    return _move(gpus, tensor, device, options)
+
+
+def _cuda(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    options = dict(zip(("device", "non_blocking"), args[1:], strict=False)) | kwargs
+    device = options.pop("device", None)
+    device = as_device("cuda" if device is None else device)
+    if device.type != "cuda":
+        raise RuntimeError("Invalid device, must be cuda device")
+    return _move(gpus, args[0], device, options)
+
+
+def _cpu(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    if tag_of(args[0]) is None:
+        return call.func(*args, **kwargs)
+    return _move(gpus, args[0], CPU, kwargs)
+
+
+def _type_as(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    tensor, other = *args, *kwargs.values()
+    return _move(gpus, tensor, device_shown(other), {"dtype": other.dtype})
+
+
+def _type(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    tensor, index = args[0], tag_of(args[0])
+    wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
+    if wanted is None:
+        name = call.func(tensor)
+        return name if index is None else name.replace("torch.", "torch.cuda.")
+    if isinstance(wanted, torch.dtype):
+        return ordinary(gpus, call, args, kwargs)
+    name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
+    if name.startswith("torch.cuda."):
+        dtype = operator.attrgetter(name.removeprefix("torch.cuda."))(torch).dtype
+        return _move(gpus, tensor, "cuda" if index is None else index, {"dtype": dtype})
+    return call.func(tensor if index is None else _move(gpus, tensor, CPU, {}), *args[1:], **kwargs)
+
+
+def device_shown(tensor: Tensor) -> torch.device:
+    index = tag_of(tensor)
+    return tensor.device if index is None else torch.device("cuda", index)
+
+
+def _device(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    given = *args, *kwargs.values()
+    return as_device(given[0]) if len(given) == 1 else call.func(*args, **kwargs)
+
+
+def _parse_to(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Module.to reads its arguments with this."""
+    if args and isinstance(args[0], Tensor):
+        args = device_shown(args[0]), args[0].dtype, *args[1:]
+    elif args and _is_index(args[0]):
+        args = as_device(args[0]), *args[1:]
+    elif _is_index(kwargs.get("device")):
+        kwargs = kwargs | {"device": as_device(kwargs["device"])}
+    return call.func(*args, **kwargs)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    if tag_of(tensor) is not None:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    with unobserved():
+        for storage in storages_of(tensor):
+            vars(storage)[_PINNED] = True
+    return tensor
+
+
+def _is_pinned(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> bool:
+    with unobserved():
+        return any(_PINNED in vars(storage) for storage in storages_of(args[0]))
+
+
+def _pin_memory(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if tag_of(tensor) is not None:
+        name = tensor.type().replace("torch.", "torch.cuda.")
+        raise RuntimeError(f"cannot pin '{name}' only dense CPU tensors can be pinned")
+    return tensor if _is_pinned(gpus, call, args, kwargs) else _pinned(tensor.clone())
+
+
+HANDLERS: dict[str, Callable[[Gpus, Call, Args, Kwargs], Any]] = {
+    "to": _to,
+    "cuda": _cuda,
+    "cpu": _cpu,
+    "type": _type,
+    "type_as": _type_as,
+    "device": _device,
+    "_parse_to": _parse_to,
+    "pin_memory": _pin_memory,
+    "is_pinned": _is_pinned,
+}

@@ -1,0 +1,159 @@
+"""torch's C++ that the mode never sees, and that makes tensors or is told a device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emulator.cuda.devices import gpus_here
+from emulator.cuda.tensors import moves
+from emulator.cuda.tensors.calls import Call, ordinary
+from emulator.cuda.tensors.placement import (
+    claim,
+    first_tag,
+    note_new_size,
+    tag_of,
+    tensors_among,
+    unobserved,
+)
+from emulator.runtime.patches import Patches
+
+_REDUCER_METHODS = (
+    "_get_local_used_map",
+    "_run_allreduce_hook",
+    "_run_comm_hook",
+    "_delay_all_reduce",
+)
+_reducer_devices: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+_spread_reducers: weakref.WeakSet[Any] = weakref.WeakSet()  # over several devices
+
+
+def _for_device(index: int | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if index is None or (gpus := gpus_here()) is None:
+        return call(*args, **kwargs)
+    with gpus.working_on(index):
+        result = call(*args, **kwargs)
+    claim(gpus, (result,), index)
+    return result
+
+
+def _for_its_arguments(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _for_device(first_tag((*args, *kwargs.values())), call, *args, **kwargs)
+
+
+def _new_reducer(init: Callable[..., None], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
+    init(reducer, *args, **kwargs)
+    _reducer_devices[reducer] = first_tag(args[:1])
+    if len(set(map(tag_of, tensors_among(args[:1])))) > 1:
+        _spread_reducers.add(reducer)
+
+
+def _for_its_reducer(call: Callable[..., Any], reducer: Any, /, *args: Any) -> Any:
+    return _for_device(_reducer_devices.get(reducer), call, reducer, *args)
+
+
+def _rebuild_buckets(rebuild: Callable[..., Any], reducer: Any) -> Any:
+    """C++ sees one device, and would put the gradients of several in one bucket."""
+    return reducer not in _spread_reducers and _for_its_reducer(rebuild, reducer)
+
+
+def _for_its_bucket(call: Callable[..., Any], bucket: Any) -> Any:
+    return _for_device(first_tag(bucket.parameters()), call, bucket)
+
+
+def _assign_buckets(assign: Callable[..., Any], tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A bucket holds one device's gradients."""
+    buckets, limits = assign(tensors, *args, **kwargs)
+    if len(args) > 2 or "tensor_indices" in kwargs:
+        return buckets, limits
+    parts: dict[tuple[int, int | None], list[int]] = {}
+    for number, bucket in enumerate(buckets):
+        for member in bucket:
+            parts.setdefault((number, tag_of(tensors[member])), []).append(member)
+    return list(parts.values()), [limits[number] for number, _ in parts]
+
+
+def _barrier(barrier: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """C++ makes a tensor on the device that the options name, to choose the backend with."""
+    options = args[0] if args else kwargs.get("opts")
+    gpus = gpus_here()
+    if gpus is None or not isinstance(options, dist.BarrierOptions):
+        return barrier(group, *args, **kwargs)
+    device, options.device = options.device, moves.CPU
+    try:
+        index = gpus.index(device) if device is not None and device.type == "cuda" else None
+        return _for_device(index, barrier, group, options)
+    finally:
+        options.device = device
+
+
+def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
+    gpus = gpus_here()
+    if gpus is None or not gpus.has_tensors:
+        return group(lists, with_indices)
+    grouped: dict[Any, Any] = {}
+    for (device, dtype), (columns, indices) in group(lists, True).items():
+        for row, tensor in enumerate(columns[0]):
+            index = tag_of(tensor)
+            key = device if index is None else moves.as_device(index), dtype
+            if key not in grouped:
+                grouped[key] = [[] for _ in columns], []
+            for column, kept in zip(columns, grouped[key][0], strict=True):
+                kept += column[row : row + 1]
+            if with_indices:
+                grouped[key][1].append(indices[row])
+    return grouped
+
+
+def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    gpus, device = gpus_here(), kwargs.get("device")
+    if gpus is None or device is None or (device := moves.as_device(device)).type != "cuda":
+        return make(*args, **kwargs)
+    with unobserved():
+        wrapper = make(*args, **kwargs | {"device": moves.CPU})
+    if not hasattr(wrapper, "__tensor_flatten__"):  # else it is where its parts will be
+        claim(gpus, (wrapper,), gpus.index(device))
+    return wrapper
+
+
+def _names_a_reduction(script: Any) -> bool:
+    """A kernel reads its reduce op through such a method, which touches no tensor."""
+    return bool(script.name == "op") and "c10d.ReduceOp" in str(script.schema)
+
+
+def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (gpus := gpus_here()) is None or _names_a_reduction(args[0]):
+        return run(*args, **kwargs)
+    if gpus.on_use is not None:
+        gpus.on_use("TorchScript", args, kwargs)
+    return ordinary(gpus, Call(run, "TorchScript", is_random=False), args, kwargs)
+
+
+def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:
+    result = resize(storage, size)
+    note_new_size(storage)
+    return result
+
+
+def install(patches: Patches) -> None:
+    for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
+        patches.wrap(dist, name, _for_its_arguments)
+    patches.wrap(dist, "_compute_bucket_assignment_by_size", _assign_buckets)
+    patches.wrap(dist.Reducer, "__init__", _new_reducer)
+    patches.wrap(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
+    for name in _REDUCER_METHODS:
+        patches.wrap(dist.Reducer, name, _for_its_reducer)
+    for name in ("buffer", "gradients"):
+        patches.wrap(dist.GradBucket, name, _for_its_bucket)
+    patches.wrap(dist.ProcessGroup, "barrier", _barrier)
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
+    patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapper)
+    maker = vars(torch.Tensor)["_make_wrapper_subclass"]
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(maker))
+    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        patches.wrap(kind, "__call__", _run_script)
+    patches.wrap(torch.UntypedStorage, "resize_", _resize_storage)

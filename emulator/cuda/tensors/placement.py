@@ -1,0 +1,130 @@
+"""Which virtual GPU a tensor is on.
+
+The tag is on the storage, so views, `.data` and parameters made from a tensor need no care.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from emulator.cuda.allocations import Allocation, Memory
+from emulator.cuda.devices import Gpus, gpus_here
+from emulator.runtime.call_sites import capture_site
+
+Tensor = torch.Tensor
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+unobserved = torch._C.DisableTorchFunction
+
+_TAG = "dryrank_allocation"
+_untyped_storage = torch._C.TensorBase.untyped_storage
+_functorch: Any = torch._C._functorch
+
+
+def device_of(tensor: Tensor) -> int | None:
+    """None for a CPU tensor. Also knows those that C++ has made and is handing to a collective."""
+    index = tag_of(tensor)
+    if index is not None or (gpus := gpus_here()) is None:
+        return index
+    thread = gpus.thread
+    if thread.working_on is not None:
+        return thread.working_on
+    if torch._C._current_graph_task_id() == -1 or capture_site().api is not None:
+        return None
+    weight = getattr(torch._C._current_autograd_node(), "variable", None)
+    return thread.differentiating_on if weight is None else tag_of(weight)
+
+
+def place(tensor: Tensor, index: int) -> Tensor:
+    """Tags the tensor's storage, and so all its views."""
+    gpus = gpus_here()
+    assert gpus is not None, "only a rank with virtual GPUs can place a tensor"
+    memory = gpus.memory(index)
+    with unobserved():
+        for storage in storages_of(tensor):
+            tag_storage(storage, memory)
+    return tensor
+
+
+def tag_of(tensor: Tensor) -> int | None:
+    with unobserved():
+        return read_tag(tensor)
+
+
+def read_tag(tensor: Tensor) -> int | None:
+    """For callers that are already `unobserved`."""
+    for storage in storages_of(tensor):
+        tag: Allocation | None = storage.__dict__.get(_TAG)
+        if tag is not None:
+            return tag.memory.index
+    return None
+
+
+def first_tag(values: Iterable[object]) -> int | None:
+    with unobserved():
+        return next((i for i in map(read_tag, tensors_among(values)) if i is not None), None)
+
+
+def claim(gpus: Gpus, values: Iterable[object], index: int | None) -> None:
+    """Places those tensors that are on no GPU yet."""
+    if index is None:
+        return
+    memory = gpus.memory(index)
+    with unobserved():
+        for tensor in tensors_among(values):
+            for storage in storages_of(tensor):
+                if _TAG not in storage.__dict__:
+                    storage.__dict__[_TAG] = Allocation(memory, storage.nbytes())
+
+
+def storage_device(storage: torch.UntypedStorage) -> int | None:
+    tag: Allocation | None = vars(storage).get(_TAG)
+    return None if tag is None else tag.memory.index
+
+
+def tag_storage(storage: torch.UntypedStorage, memory: Memory) -> None:
+    vars(storage)[_TAG] = Allocation(memory, storage.nbytes())
+
+
+def note_new_size(storage: torch.UntypedStorage) -> None:
+    if (tag := vars(storage).get(_TAG)) is not None:
+        tag.resize(storage.nbytes())
+
+
+def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
+    """Where the values are. A wrapper, such as a DTensor, has none of its own."""
+    if type(tensor) not in PLAIN:
+        if isinstance(tensor, FakeTensor):
+            return ()  # one that took itself for CUDA's would open the real GPU
+        if hasattr(tensor, "__tensor_flatten__"):
+            parts = tensors_among(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            return tuple(storage for part in parts for storage in storages_of(part))
+    try:
+        return (_untyped_storage(tensor),)
+    except RuntimeError:
+        if _functorch.is_functorch_wrapped_tensor(tensor):
+            return storages_of(_functorch.get_unwrapped(tensor))
+        if tensor.is_mkldnn or tensor.layout is torch.strided:
+            return ()
+        return storages_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
+
+
+def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
+    with unobserved():
+        own = storages_of(tensor)
+        return any(a is b for other in others for a in storages_of(other) for b in own)
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if type(value) in PLAIN:
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_among(value)
+        elif Tensor in type(value).__mro__:  # isinstance would call Parameter-like metaclasses
+            found.append(value)
+    return found

@@ -1,0 +1,70 @@
+"""Saving and loading: a file says `cuda:N` where a real GPU's would, and loads as one does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+import torch.serialization
+from torch.multiprocessing.reductions import reduce_storage
+
+from emulator.cuda.devices import gpus_here
+from emulator.cuda.tensors.moves import as_device
+from emulator.cuda.tensors.placement import storage_device, tag_storage
+from emulator.runtime.patches import Patches
+
+
+def _location(locate: Callable[[Any], str], storage: Any) -> str:
+    index = storage_device(getattr(storage, "_untyped_storage", storage))
+    return locate(storage) if index is None else f"cuda:{index}"
+
+
+def _restore(restore: Callable[..., Any], storage: Any, location: str) -> Any:
+    if (gpus := gpus_here()) is None or not location.startswith("cuda"):
+        return restore(storage, location)
+    # torch's own check, for its words on a GPU that this rank does not have.
+    device = torch.serialization._validate_device(location, "cuda")
+    tag_storage(storage, gpus.memory(gpus.index(device)))
+    return storage
+
+
+def _to(move: Callable[..., Any], storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+    """As a function given for `map_location` moves a storage."""
+    if (gpus := gpus_here()) is None or as_device(device).type != "cuda":
+        moved = move(storage, device=device, non_blocking=non_blocking)
+        return storage.clone() if moved is storage and storage_device(moved) is not None else moved
+    index = gpus.index(device)
+    if storage_device(storage) != index:
+        storage = storage.clone()
+        tag_storage(storage, gpus.memory(index))
+    return storage
+
+
+def _cuda(move: Callable[..., Any], storage: Any, device: Any = None, *args: Any, **kw: Any) -> Any:
+    if gpus_here() is None:
+        return move(storage, device, *args, **kw)
+    return storage.to(device="cuda" if device is None else device)
+
+
+def _share(storage: Any) -> Any:
+    """A tensor that multiprocessing passes on is on the same GPU in the other process."""
+    reduced, index = reduce_storage(storage), storage_device(storage)
+    return reduced if index is None else (_shared_on, (index, *reduced))
+
+
+def _shared_on(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    storage = rebuild(*args)
+    if (gpus := gpus_here()) is not None:
+        tag_storage(storage, gpus.memory(index))
+    return storage
+
+
+def install(patches: Patches) -> None:
+    ForkingPickler.register(torch.UntypedStorage, _share)
+    patches.callback(ForkingPickler.register, torch.UntypedStorage, reduce_storage)
+    patches.wrap(torch.serialization, "location_tag", _location)
+    patches.wrap(torch.serialization, "default_restore_location", _restore)
+    patches.wrap(torch.UntypedStorage, "to", _to)
+    patches.wrap(torch.UntypedStorage, "cuda", _cuda)

@@ -1,0 +1,317 @@
+"""Waits with no cycle: at the end of the chain is a rank that left, stalled or came late."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection
+
+from emulator.diagnosis import wording
+from emulator.diagnosis.checkers.dropped_work import DROPPED_WORK, dropped_rows
+from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
+from emulator.diagnosis.checkers.mismatches import advice_on_ddp
+from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority
+from emulator.diagnosis.history import History
+from emulator.diagnosis.wait_graph import WaitGraph
+from emulator.model.operations import POINT_TO_POINT
+from emulator.model.source import Site
+from emulator.model.trace.records import Call, GroupJoin, KeyWait, Stall, Status, StoreConnect, Wait
+
+_STALLS = {
+    Stall.OVERDUE: (
+        "deadline",
+        "[was|were] still running at the deadline of the hardware run",
+        "If the run would have ended, raise --deadline or shorten it with --time-scale.",
+    ),
+    Stall.POLLING: (
+        "endless-poll",
+        "slept in a loop for over an hour, while nothing else happened",
+        "Whatever the loop waits for, no rank is going to do it.",
+    ),
+    Stall.LOCKED: (
+        "blocked-outside",
+        "[is|are] blocked on a lock, a queue or the like that nobody releases",
+        "Do not hold a lock across a collective, and feed a queue before waiting for its reader.",
+    ),
+}
+
+
+class Absences:
+    """Each method gives a finding if its kind of cause is among the graph's sinks."""
+
+    def __init__(self, history: History, graph: WaitGraph) -> None:
+        self._history = history
+        self._graph = graph
+        self._sinks = graph.sinks()
+        self._arrivals = graph.arrivals()
+        self._late = [rank for rank in self._sinks if self._was_on_its_way(rank)]
+        self._absent = sorted(set(self._sinks).difference(self._late))
+
+    def explain(self) -> Finding | None:
+        certain = self._frozen() or self._missing_rank() or self._left_early()
+        if certain or self._history.trace.overdue:  # an overdue rank might have done anything
+            return certain
+        return (
+            self._stalled(Stall.OVERDUE)
+            or self._no_server()
+            or self._key_never_set()
+            or self._stalled(Stall.POLLING, Stall.LOCKED)
+            or self._never_arrived()
+            or self._slow_rank()
+            or self._slow_operation()
+        )
+
+    def _was_on_its_way(self, rank: int) -> bool:
+        wait = self._graph.waits.get(rank)
+        # A rank that gets its lock only because the holder has failed was not merely late.
+        if rank in self._graph.failed or (wait and wait.subject is Stall.LOCKED):
+            return False
+        if rank in self._history.removed:
+            return False
+        undoing = self._history.undoing(rank)
+        was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
+        # Nobody knows what a rank that was ended would have done, unless it was stuck itself.
+        is_stuck = wait and (isinstance(wait.subject, KeyWait) or wait.subject is Stall.POLLING)
+        was_ended = self._history.trace.ends[rank].status is Status.KILLED and not is_stuck
+        return rank in self._arrivals or bool(was_cut_short) or was_ended
+
+    def _final_wait(self, rank: int) -> Wait | None:
+        end = self._history.trace.ends[rank]
+        return end.wait if end.status is Status.STUCK else self._graph.waits.get(rank)
+
+    def _waits_of(self, kind: type) -> list[Wait]:
+        waits = (self._final_wait(rank) for rank in self._absent)
+        return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
+
+    def _bystanders(self, named: Collection[int]) -> tuple[Row, ...]:
+        waits, told = self._graph.waits, set(named)
+        return wording.rows(waits[rank] for rank in self._graph.needs if rank not in told)
+
+    def _finding(
+        self, code: str, message: str, rows: tuple[Row, ...], advice: str, culprits: Collection[int]
+    ) -> Finding:
+        return Finding(code, message, rows, advice, tuple(sorted(culprits)), self._graph.time)
+
+    def _while_waiting(self, ranks: Collection[int]) -> str:
+        return _while([self._graph.waits[r] for r in self._graph.waiting_for(ranks)], ranks)
+
+    def _frozen(self) -> Finding | None:
+        graph = self._graph
+        ranks = [r for r in self._absent if r in graph.frozen and r in self._history.removed]
+        if not ranks:
+            return None
+        message = f"{wording.ranks(ranks)} stalled{self._while_waiting(ranks)}"
+        rows = wording.rows(graph.waits[rank] for rank in ranks) + self._bystanders(ranks)
+        whose = "Its" if len(ranks) == 1 else "Their"
+        advice = f"{whose} connections stay open, so only a timeout tells the others."
+        return self._finding("stalled", message, rows, advice, ranks)
+
+    def _missing_rank(self) -> Finding | None:
+        world = self._history.trace.world
+        hopeful = [wait for wait in self._graph.involved_waits if _expected_ranks(wait) > world]
+        if not hopeful:
+            return None
+        size, ranks = _expected_ranks(hopeful[0]), [wait.rank for wait in hopeful]
+        message = wording.they(
+            ranks,
+            f"expect[s] a world of {size}, but only {wording.count(world, 'rank')} "
+            f"{'was' if world == 1 else 'were'} started",
+        )
+        advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
+        origins = fold(
+            (wait.rank, "made the group at", wait.subject.made_at)
+            for wait in hopeful
+            if isinstance(wait.subject, GroupJoin) and wait.subject.made_at
+        )
+        rows = origins + wording.rows(self._graph.failed.values())
+        return self._finding("missing-rank", message, rows, advice, ranks)
+
+    def _left_early(self) -> Finding | None:
+        history, graph = self._history, self._graph
+        gone = history.finished(rank for rank in self._absent if rank not in graph.failed)
+        if not gone:
+            return None
+        waits = {rank: graph.waits[rank] for rank in graph.waiting_for(gone)}
+        wait = next(iter(waits.values()))
+        call = wait.subject if isinstance(wait.subject, Call) else None
+        callers, slip = set(waits), tuple[Row, ...]()
+        if call is not None and call.signature.kind not in POINT_TO_POINT:
+            # Those that came later, or that a broadcast let go, are on the waiters' side too.
+            came = history.round_of(call)
+            callers |= came.keys()
+            unserved = [c for c in came.values() if c.error is not None or c.ended is None]
+            waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unserved} | waits
+            gone = history.finished(set(call.group.members) - callers) or gone
+            slip = history.earlier_slip(call.group, call.seq)
+        # Whoever went on to need them in another group is on that side as well.
+        callers |= history.let_down_by(gone)
+        blame = minority([callers, gone])
+        left = fold(history.last_seen(rank, call.group if call else None) for rank in gone)
+        dropped = dropped_rows(history, waits.values())
+        return self._finding(
+            "left-early",
+            f"{wording.ranks(gone)} finished{_while(waits.values(), gone)}{wording.unsure(blame)}",
+            slip + wording.rows(waits.values()) + (dropped or left) + self._bystanders(waits),
+            DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(slip)),
+            blame.culprits,
+        )
+
+    def _unanswered(
+        self, code: str, waits: list[Wait], what: str, advice: str, blame: Blame | None = None
+    ) -> Finding:
+        """Nothing says which rank should have acted, so the waiters stand against the rest."""
+        history, waiters = self._history, [wait.rank for wait in waits]
+        rest = sorted(set(range(history.trace.world)).difference(waiters))
+        blame = blame or minority([waiters, rest])
+        gone = history.finished(rest)
+        rows = wording.rows(waits) + fold(map(history.last_seen, gone))
+        alike = wording.first_alike(waits)
+        message = wording.they(alike, f"wait[s] {wording.awaited(waits[0])}, {what}")
+        rows += self._bystanders(waiters)
+        return self._finding(code, message + wording.unsure(blame), rows, advice, blame.culprits)
+
+    def _no_server(self) -> Finding | None:
+        waits = self._waits_of(StoreConnect)
+        if not waits:
+            return None
+        port = self._history.trace.launcher_port
+        advice = "One rank must open the TCPStore with is_master=True, and all on the same port."
+        if port is not None:
+            advice += (
+                " Under torchrun, init_process_group never starts a server: it uses the "
+                f"launcher's, on port {port}. Leave MASTER_PORT alone, or pass --master-port."
+            )
+        return self._unanswered("no-store-server", waits, "which nobody starts", advice)
+
+    def _key_never_set(self) -> Finding | None:
+        waits = self._waits_of(KeyWait)
+        if not waits:
+            return None
+        subject = waits[0].subject
+        assert isinstance(subject, KeyWait)
+        # Those that began to wait for it later have not timed out yet, but are no less stuck.
+        later = [failure.wait for failure in self._history.trace.failures]
+        alike = [
+            wait
+            for wait in (*later, *self._graph.waits.values(), *waits)
+            if isinstance(other := wait.subject, KeyWait)
+            and (other.store, other.met_by) == (subject.store, None)
+            and not set(other.keys).isdisjoint(subject.keys)
+        ]
+        waits = list({wait.rank: wait for wait in (*waits, *alike)}.values())
+        advice = "Check that some rank sets it, in the same store and under the same prefix."
+        others = [key for key in subject.present if key not in subject.keys]
+        if close := difflib.get_close_matches(subject.keys[0], others, n=1):
+            advice = f"The store does hold {close[0]!r}. {advice}"
+        what = "which no rank sets"
+        if subject.keys[0] in subject.present:
+            what = "which never gets the value that is needed"
+        setters = _setters(subject, self._history.trace.world)
+        if not setters:
+            return self._unanswered("key-never-set", waits, what, advice)
+        what = f"which {wording.ranks(setters)} did not set, though the others set theirs"
+        return self._unanswered("key-never-set", waits, what, advice, Blame(setters, True))
+
+    def _stalled(self, *stalls: Stall) -> Finding | None:
+        for stall in stalls:
+            code, what, advice = _STALLS[stall]
+            if waits := [wait for wait in self._waits_of(Stall) if wait.subject is stall]:
+                ranks = [wait.rank for wait in waits]
+                rows = wording.rows(waits)
+                message = wording.they(ranks, what) + self._while_waiting(ranks)
+                return self._finding(code, message, rows + self._bystanders(ranks), advice, ranks)
+        return None
+
+    def _whereabouts(self, ranks: Collection[int]) -> tuple[Row, ...]:
+        waits = self._graph.waits
+        busy = fold((rank, "[is|are] busy", Site()) for rank in ranks if rank not in waits)
+        return wording.rows(waits[rank] for rank in ranks if rank in waits) + busy
+
+    def _never_arrived(self) -> Finding | None:
+        ranks = [rank for rank in self._absent if rank not in self._graph.failed]
+        if not ranks:
+            return None
+        message = f"{wording.ranks(ranks)} never came{self._while_waiting(ranks)}"
+        rows = self._bystanders(ranks) + self._whereabouts(ranks)
+        advice = "It would not have come later either, so a longer timeout alone would not help."
+        return self._finding("never-arrived", message, rows, advice, ranks)
+
+    def _slow_rank(self) -> Finding | None:
+        if not self._late:
+            return None
+        graph = self._graph
+        first = min(graph.failed.values(), key=lambda wait: wait.since)
+        came = max(self._arrivals.get(r) or self._history.trace.ends[r].time for r in self._late)
+        at_least = "" if self._arrivals.keys() >= set(self._late) else "more than "
+        waited, needed = (wording.duration(time - first.since) for time in (graph.time, came))
+        message = (
+            f"{wording.ranks(self._late)} came too late: "
+            f"{wording.ranks(graph.failed)} gave up after "
+            f"{waited} {wording.awaited(first)}, and would have had to wait {at_least}{needed}"
+        )
+        advice = (
+            "Do the slow work before the job or on every rank, or wait for it in a group with a "
+            "longer timeout."
+        )
+        if isinstance(first.subject, GroupJoin) and first.subject.is_in_a_first_call:
+            advice += " Use that group once beforehand: connecting has the store's timeout."
+        rows = self._whereabouts(self._late) + self._bystanders(self._late)
+        return self._finding("slow-rank", message, rows, advice, self._late)
+
+    def _slow_operation(self) -> Finding:
+        failed = self._graph.failed
+        first = next(iter(failed.values()))
+        waited = wording.duration(self._graph.time - first.since)
+        message = f"{wording.ranks(failed)} gave up after {waited} {wording.awaited(first)}"
+        advice = "All the ranks that it needs had come. The timeout is shorter than the operation."
+        return self._finding("slow-operation", message, wording.rows(failed.values()), advice, ())
+
+
+def _while(waits: Collection[Wait], awaited: Collection[int]) -> str:
+    """The clause for the ranks that wait in the first one's way."""
+    if not waits:
+        return ""
+    them = "it" if len(awaited) == 1 else "them"
+    waiting = f"wait[s] for {them} {wording.awaited(next(iter(waits)))}"
+    return f" while {wording.they(wording.first_alike(waits), waiting)}"
+
+
+def _setters(wait: KeyWait, world: int) -> tuple[int, ...]:
+    """Of keys that are numbered by rank, the owners of those that are missing."""
+    present = set(wait.present)
+    for number in reversed(list(re.finditer(r"\d+", wait.keys[0]))):
+        before, after = wait.keys[0][: number.start()], wait.keys[0][number.end() :]
+        lacking = tuple(rank for rank in range(world) if f"{before}{rank}{after}" not in present)
+        if int(number[0]) in lacking and len(lacking) <= world / 2:
+            return lacking
+    return ()
+
+
+def _expected_ranks(wait: Wait) -> int:
+    match wait.subject:
+        case GroupJoin(enrolment=enrolment):
+            return enrolment.size
+        case StoreConnect(expected=int(expected)):
+            return expected
+    return 0
+
+
+def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
+    subject = wait.subject
+    if isinstance(subject, GroupJoin) and subject.is_split:
+        return SPLIT_RULE
+    if isinstance(subject, GroupJoin) and subject.is_in_a_first_call:
+        return "A first call blocks, with no timeout, until the other ranks make theirs."
+    if isinstance(subject, GroupJoin) and subject.enrolment.declared:
+        return NEW_GROUP_RULE
+    if not isinstance(subject, Call):
+        return "Every rank must take part in the rendezvous."
+    if subject.signature.kind in POINT_TO_POINT:
+        return "Every send needs one receive, with the same tag and group."
+    if slipped:
+        return "One call was skipped or repeated, and the backend paired the later ones wrongly."
+    if advice := advice_on_ddp(subject):
+        return advice
+    if any(row.site.frames == subject.site.frames for row in left):
+        return "Ranks went round this loop a different number of times. Agree on the count first."
+    return "Every member must make this call. Look for a branch that only some ranks take."

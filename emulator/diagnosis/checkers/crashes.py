@@ -1,0 +1,112 @@
+"""Ranks that raised or died, with what the others made of it folded underneath."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterator
+
+from emulator.diagnosis import wording
+from emulator.diagnosis.findings import Finding, fold
+from emulator.diagnosis.history import History
+from emulator.model.source import Error, Frame, Site
+from emulator.model.trace.records import Hazard, Status
+
+_LONGEST = 160
+
+
+def summary(error: Error) -> str:
+    """The error's first sentence or line, without Gloo's source locations and ports."""
+    message = error.message.strip().partition("\n")[0]
+    if message.startswith("[/"):
+        message = re.sub(r"^\[.*?\] | \[[\d.]+\]:\d+|\. This is typically.*", "", message)
+    if len(message) > _LONGEST:
+        message = message[:_LONGEST] + "..."
+    return str(Error(error.type, message))
+
+
+def ending(error: Error) -> str:
+    if error.traceback:
+        return f"raised {summary(error)}"
+    if error.type.startswith("SIG"):
+        return f"died of {error.type}"
+    if error.type == "Exit":
+        return f"ended with {error.message}"
+    return f"called sys.exit({error.message if error.message.isdecimal() else repr(error.message)})"
+
+
+def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
+    """Ranks that raised, and then hung in their clean-up before the exception could get out."""
+    if not history.undoings:
+        return {}
+    found, recovers = {}, functools.cache(_recovers)
+    for rank, failure in history.undoings.items():
+        if (error := failure.wait.site.handling) is None:
+            continue
+        site = failure.wait.site
+        is_own = not any(f.message and f.message in error.message for f in history.failures[rank])
+        is_failure = str(error) not in ("SystemExit", "SystemExit: 0")
+        if is_own and is_failure and not any(map(recovers, site.frames)):
+            found[rank] = error, site, failure.wait.since
+    return found
+
+
+def _recovers(frame: Frame) -> bool:
+    """Whether this line is in an `except` block that means to carry on."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.file)))
+    except (SyntaxError, ValueError):
+        return True
+    return any(
+        isinstance(node, ast.ExceptHandler)
+        and node.lineno <= frame.line <= (node.end_lineno or 0)
+        and not isinstance(node.body[-1], ast.Raise)
+        for node in ast.walk(tree)
+    )
+
+
+def find_crashes(history: History) -> Iterator[Finding]:
+    # A refusal has its own finding.
+    refusals = [(rank, it) for rank, _, it in history.remarks(Hazard) if it.code == "unsupported"]
+    refused_at = {(rank, it.site.frames) for rank, it in refusals}
+    crashes = {
+        rank: (end.error, end.time)
+        for rank, end in history.crashed.items()
+        if end.error and (rank, end.error.frames) not in refused_at
+        if not (refusals and end.error.type == "UnsupportedError")
+    }
+    in_clean_up = unwinding(history)
+    for rank, (error, _, time) in in_clean_up.items():
+        crashes[rank] = error._replace(traceback=f"{error}\n"), time
+    if not crashes:
+        return
+    first, time = min(crashes.values(), key=lambda crash: crash[1])
+    told, site_at = functools.cache(ending), functools.cache(Site)
+    alike = [rank for rank, (error, _) in crashes.items() if told(error) == told(first)]
+    entries = [(r, told(error), site_at(error.frames)) for r, (error, _) in sorted(crashes.items())]
+    for rank, (_, site, _) in in_clean_up.items():
+        entries.append((rank, f"then hung in {site.api or 'a wait'} while cleaning up", site))
+    for rank, end in sorted(history.unfinished.items()):
+        if rank in crashes or rank in history.crashed:
+            continue
+        if end.error is not None:
+            text = told(end.error).replace("raised ", "got ", 1)
+            entries.append((rank, f"then {text}", site_at(end.error.frames)))
+        else:
+            text = "[was|were] then ended by the launcher"
+            site = end.wait.site if end.wait else Site()
+            stuck = "had not ended at the wall limit" if history.trace.overdue else "then hung"
+            entries.append((rank, text if end.status is Status.KILLED else stuck, site))
+    others = len(crashes) < len({rank for rank, _, _ in entries})
+    yield Finding(
+        "exception" if first.traceback or first.type == "SystemExit" else "died",
+        f"{wording.ranks(alike)} {ending(first)}",
+        fold(entries),
+        "What the other ranks report follows from this." if others else "",
+        # A later crash with another error may well follow from the first.
+        tuple(sorted({*alike, *(rank for rank, (_, when) in crashes.items() if when == time)})),
+        time,
+        traceback="" if in_clean_up else first.traceback,
+    )

@@ -1,0 +1,109 @@
+"""Why waits failed, in a trace made of dumps, which do not say what became of a rank."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from emulator.diagnosis import wording
+from emulator.diagnosis.checkers.absences import Absences
+from emulator.diagnosis.checkers.deadlocks import find_deadlock
+from emulator.diagnosis.checkers.mismatches import advice_on_ddp
+from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
+from emulator.diagnosis.history import History
+from emulator.diagnosis.wait_graph import WaitGraph
+from emulator.model.trace.records import Call, Stall, Status, Wait
+
+_STOPPED = (
+    "Look at {}: it may be stuck on its GPU, its data or a lock, be in a call that is not "
+    "recorded, or have left the loop early."
+)
+_BRANCH = "Look for a branch or a loop that only some ranks take."
+
+
+def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
+    ends, sinks = history.trace.ends, graph.sinks()
+    late = graph.arrivals()
+    missing = [rank for rank in sinks if ends[rank].status is Status.KILLED]
+    silent = [r for r in sinks if r in graph.waits and graph.waits[r].subject is Stall.SILENT]
+    # A file may be missing for many reasons, so many such count for less than a few that stopped.
+    if missing and not 0 < len(silent) < len(missing):
+        advice = "A rank that is killed or frozen writes none. Look at its log and its node."
+        return _absent("died", "left no dump", graph, missing, advice)
+    if silent:
+        return _silent(graph, silent)
+    if deadlock := find_deadlock(history, graph):
+        return deadlock
+    if late and late.keys() >= set(sinks):
+        return Absences(history, graph).explain()
+    if unknown := [rank for rank in sinks if rank not in graph.waits and rank not in late]:
+        advice = "All that have a dump had come. Find the other dumps, or those ranks' logs."
+        return _absent("never-arrived", "[has|have] no usable dump", graph, unknown, advice)
+    return _all_came(graph, [rank for rank in sinks if rank in graph.failed])
+
+
+def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[Wait]:
+    """The ranks in the operation that was the first to lack one of these."""
+    waits = sorted((graph.waits[r] for r in graph.waiting_for(awaited)), key=lambda it: it.since)
+    return partition(waits, lambda wait: graph.needs[wait.rank].key)[0]
+
+
+def _while(graph: WaitGraph, waits: list[Wait], blamed: Collection[int]) -> str:
+    awaited = graph.needs[waits[0].rank].absent.keys() & blamed
+    whom = (
+        wording.ranks(awaited)
+        if len(awaited) < len(blamed)
+        else wording.agree("[it|them]", len(blamed))
+    )
+    waiting = f"wait[s] for {whom} {wording.awaited(waits[0])}"
+    return f"while {wording.they([wait.rank for wait in waits], waiting)}"
+
+
+def _bystanders(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+    named = {wait.rank for wait in first}
+    return wording.rows(wait for rank, wait in graph.failed.items() if rank not in named)
+
+
+def _waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+    return wording.rows(first) + _bystanders(graph, first)
+
+
+def _absent(code: str, what: str, graph: WaitGraph, ranks: list[int], advice: str) -> Finding:
+    first = _first_to_wait(graph, ranks)
+    message = f"{wording.they(ranks, what)}, {_while(graph, first, ranks)}"
+    return Finding(code, message, _waiters(graph, first), advice, tuple(ranks), graph.time)
+
+
+def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
+    first = _first_to_wait(graph, silent)
+    blame = Blame(tuple(silent), True)
+    if len(silent) >= len(graph.failed):
+        silent = sorted(graph.needs[first[0].rank].absent.keys() & silent)
+        blame = minority([[wait.rank for wait in first], silent])
+    code, advice = "stalled", _STOPPED.format(wording.ranks(silent[:1]))
+    if blame.culprits != tuple(silent):
+        call = first[0].subject
+        assert isinstance(call, Call)
+        branch = advice_on_ddp(call) or _BRANCH
+        code, advice = "left-early", branch if blame.is_certain else f"{advice} {branch}"
+    last = fold((r, _last_words(graph.waits[r]), graph.waits[r].site) for r in silent)
+    message = f"{wording.ranks(silent)} made no further call {_while(graph, first, silent)}"
+    rows = wording.rows(first) + last + _bystanders(graph, first)
+    return Finding(code, message + wording.unsure(blame), rows, advice, blame.culprits, graph.time)
+
+
+def _last_words(wait: Wait) -> str:
+    return wording.doing(wait) + "; the last was at" * bool(wait.site.frames)
+
+
+def _all_came(graph: WaitGraph, stuck: list[int]) -> Finding:
+    stuck = stuck or list(graph.failed)
+    first = partition((graph.failed[rank] for rank in stuck), wording.awaited)[0]
+    ranks = [wait.rank for wait in first]
+    message = f"{wording.they(ranks, f'wait[s] {wording.awaited(first[0])}')}, though all have come"
+    if len(stuck) == len(graph.failed):
+        message += "; the dumps can't tell which is at fault"
+    advice = (
+        "The calls agree in all that is recorded, which leaves out roots, reduce ops and splits. "
+        "Check those, and then the network and the GPUs of these ranks."
+    )
+    return Finding("link-down", message, _waiters(graph, first), advice, tuple(stuck), graph.time)

@@ -1,0 +1,71 @@
+"""Faults that never fired, each with the reason."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from emulator.diagnosis import wording
+from emulator.diagnosis.findings import Finding
+from emulator.diagnosis.history import History
+from emulator.model.faults.fault import ANY, Fault
+from emulator.model.operations import counted_as
+from emulator.model.trace.records import FaultNotApplied, Status, Trace
+
+_ENDINGS = {Status.FINISHED: "finished", Status.FAILED: "failed", Status.STUCK: "got stuck"}
+
+
+def why_unfired(history: History, fault: Fault) -> str | None:
+    trace = history.trace
+    if not fault.ranks:
+        return f"the run ended with attempt {trace.attempt}, and it is set for {fault.attempt}"
+    fired = trace.firings(fault)
+    hit = {rank for it in fired for rank in (it.rank, *it.victims)}
+    spared = [rank for rank in fault.ranks if rank not in hit and rank < trace.world]
+    if not (fired or spared):
+        return f"the program started only {wording.count(trace.world, 'rank')}"
+    if fired and not (spared and fault.on_each and fault.trigger.probability is None):
+        return None
+    if fault.has_timer:
+        at = wording.duration(fault.trigger.at)
+        if fault.trigger.at >= trace.duration:
+            return f"the run ended after {wording.duration(trace.duration)}, and it is set for {at}"
+        return f"{wording.ranks(spared)} had already ended at {at}"
+    for rank, _, misfire in history.remarks(FaultNotApplied):
+        if misfire.fault == fault.index and rank in fault.ranks and rank not in hit:
+            return f"on rank {rank}, {misfire.why}"
+    return _too_few_calls(history, fault, max(spared, key=lambda r: trace.tallies[fault.index, r]))
+
+
+def _too_few_calls(history: History, fault: Fault, rank: int) -> str:
+    trigger, made = fault.trigger, history.trace.tallies[fault.index, rank]
+    ended = _ENDINGS.get(history.trace.ends[rank].shown_status, "was killed")
+    calls = wording.count(made, "call" if trigger.operation == ANY else f"{trigger.operation} call")
+    if isinstance(trigger.group, tuple):
+        calls += f" on the group of {wording.ranks(trigger.group)}"
+    elif trigger.group is not None:
+        calls += f" on the group {trigger.group!r}"
+    calls += f" on the key {trigger.key!r}" * (trigger.key is not None)
+    calls += f" from {wording.duration(trigger.at)} on" * (trigger.at > 0)
+    if made < trigger.nth:
+        others = "" if made else _what_it_called(history, rank)
+        return f"rank {rank} {ended} after {calls}{others}"
+    if trigger.probability is not None:
+        return f"with this seed, none of rank {rank}'s {calls} drew it"
+    return f"rank {rank} {ended} before its call #{trigger.nth} was over"
+
+
+def _what_it_called(history: History, rank: int) -> str:
+    kinds = Counter(counted_as(c.signature.kind)[0] for c in history.calls[rank] if not c.continues)
+    for total in history.trimmed[rank]:
+        kinds[counted_as(total.kind)[0]] += 0 if total.continues else total.calls
+    listed = ", ".join(f"{count} {kind}" for kind, count in (+kinds).most_common())
+    return f" (it made {listed})" if listed else ""
+
+
+def report_unfired(trace: Trace, reasons: Sequence[str | None]) -> Iterator[Finding]:
+    for fault, why in zip(trace.faults, reasons, strict=True):
+        if why is not None:
+            message = f"the fault `{fault.text}` never fired: {why}"
+            advice = "The run did not test what it was meant to, so it does not pass."
+            yield Finding("fault-never-fired", message, (), advice, (), trace.duration)

@@ -1,1 +1,0 @@
-"""Many runs of one program: steering them, enumerating them, and shrinking one that fails."""

@@ -1,0 +1,1 @@
+"""Ranks as generators, for steps that need no tensors."""

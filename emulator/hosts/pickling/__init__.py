@@ -1,0 +1,1 @@
+"""Sending a function, and the state that it needs, to another interpreter."""

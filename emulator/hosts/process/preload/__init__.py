@@ -1,0 +1,1 @@
+"""Importing heavy modules once, before ranks are forked."""

@@ -1,0 +1,117 @@
+"""Importing a script's heavy modules once, before its ranks are forked."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from emulator.model.job import Script
+
+# torch imports this on first use of an optimizer, DDP or DTensor. It takes as long as torch itself.
+_COMPILER = "torch._dynamo"
+_NEEDS_COMPILER = re.compile(r"optim|[pP]arallel|compile|fsdp|distributed\.(tensor|pipe|checkp)")
+
+
+class Preloads(NamedTuple):
+    torch: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()  # set by the script before it imports torch
+
+
+def find_preloads(script: Script) -> Preloads:
+    """Only a guess at what will be needed: a wrong one costs time and changes nothing."""
+    reader = _Reader(Path(script.search_folder))
+    reader.read(Path(script.path))
+    return Preloads(tuple(reader.torch), tuple(reader.libraries), tuple(reader.variables.items()))
+
+
+def own_sources(script: Script) -> list[Path]:
+    """The script, and the modules beside it that it imports."""
+    reader = _Reader(Path(script.search_folder))
+    reader.read(Path(script.path))
+    return list(reader.seen)
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self.torch: dict[str, None] = {}
+        self.libraries: dict[str, None] = {}
+        self.variables: dict[str, str] = {}
+        self._has_torch = False
+        self._folder = folder
+        self.seen: dict[Path, None] = {}
+        # After other code has run, an import may depend on it: on a variable that it set, say.
+        self._only_imports_so_far = True
+
+    def read(self, path: Path) -> None:
+        self.seen[path] = None
+        try:
+            source = path.read_bytes()
+            statements = ast.parse(source).body
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+            return
+        if _NEEDS_COMPILER.search(source.decode(errors="replace")):
+            self.torch[_COMPILER] = None
+        for statement in statements:
+            is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+            if not (is_text or isinstance(statement, ast.Import | ast.ImportFrom)):
+                self._only_imports_so_far = False
+            if not self._has_torch:
+                self.variables.update(_constant_variables(statement))
+            for module in _imported(statement):
+                self._note(module)
+            for base in self._own_imports(statement, path):
+                self._read_module(base)
+
+    def _own_imports(self, statement: ast.stmt, importer: Path) -> Iterator[Path]:
+        """Where the modules of `from . import a` and `from package import b` would be."""
+        for node in ast.walk(statement):
+            if isinstance(node, ast.ImportFrom) and node.level <= len(importer.parents):
+                top = importer.parents[node.level - 1] if node.level else self._folder
+                yield (base := top.joinpath(*(node.module or "").split(".")))
+                yield from (base / alias.name for alias in node.names)
+
+    def _read_module(self, base: Path) -> None:
+        for path in (Path(f"{base}.py"), base / "__init__.py"):
+            if path.is_file() and path not in self.seen:
+                self.read(path)
+
+    def _note(self, module: str) -> None:
+        package = module.partition(".")[0]
+        if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
+            self._read_module(self._folder.joinpath(*module.split(".")))
+        elif package == "torch":
+            self.torch[module], self._has_torch = None, True
+        elif self._only_imports_so_far:
+            self.libraries[module] = None
+
+
+def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:
+    match statement:
+        case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], ast.Constant(str(value))):
+            if ast.unparse(owner) == "os.environ":
+                yield name, value
+        case ast.Expr(ast.Call(method, [ast.Constant(str(name)), ast.Constant(str(value))])):
+            if ast.unparse(method) == "os.environ.setdefault":
+                yield name, os.environ.get(name, value)
+
+
+def _imported(statement: ast.stmt) -> Iterator[str]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
+
+
+def import_quietly(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except BaseException:
+        return False  # the rank meets the error itself, at its own line
+    return True

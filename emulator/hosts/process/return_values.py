@@ -1,0 +1,79 @@
+"""Pickling what a rank returns, so that the caller gets what a plain call would have given."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from emulator.comm.protocol import Notice
+
+_OF_THE_GROUP = ("process_group", "reducer", "logger")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and _is_pickled_by_value(value):
+            return _class, (id(value), value.__qualname__, cloudpickle.dumps(value))
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+            rebuild, args = value.__reduce_ex__(self.proto)  # which leaves the gradient out
+            return _with_gradient, (rebuild, args, value.grad)
+        if torch and isinstance(value, torch.distributed.ProcessGroup):
+            return type(None), ()  # it ends with the rank, but what holds it need not
+        if torch and isinstance(value, torch.nn.parallel.DistributedDataParallel):
+            # Its own way needs a process group, which the caller does not have.
+            state = {name: it for name, it in vars(value).items() if name not in _OF_THE_GROUP}
+            return _bare, (type(value),), state, None, None, _set_attributes
+        return super().reducer_override(value)
+
+
+def _is_pickled_by_value(cls: type) -> bool:
+    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+
+
+def _class(address: int, name: str, copy: bytes) -> object:
+    """A fork has the caller's classes at the same addresses. Instances of a copy would differ."""
+    waiting, seen = [object], set()
+    while waiting:
+        if id(cls := waiting.pop()) == address and cls.__qualname__ == name:
+            return cls
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            waiting += type.__subclasses__(cls)
+    return pickle.loads(copy)
+
+
+def _with_gradient(rebuild: Callable[..., Any], args: tuple[Any, ...], gradient: object) -> Any:
+    tensor = rebuild(*args)
+    tensor.grad = gradient
+    return tensor
+
+
+def _bare(cls: type) -> object:
+    return object.__new__(cls)
+
+
+def _set_attributes(instance: object, state: dict[str, Any]) -> None:
+    vars(instance).update(state)
+
+
+def pack(value: object) -> tuple[bytes | None, Notice | None]:
+    if value is None:
+        return None, None
+    try:
+        _Pickler(buffer := io.BytesIO()).dump(value)
+    except Exception as error:
+        return None, Notice(f"A rank's return value could not be pickled, and is None: {error}")
+    return buffer.getvalue(), None
+
+
+def unpack(packed: bytes | None) -> tuple[object, Notice | None]:
+    try:
+        return packed and pickle.loads(packed), None
+    except Exception as error:
+        return None, Notice(f"A rank's return value could not be unpickled, and is None: {error}")

@@ -1,0 +1,1 @@
+"""Interpreters that have imported torch, from which ranks are made."""

@@ -1,0 +1,99 @@
+"""Opening every seam for a run, and closing them all again."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+
+import torch
+
+from emulator.c10d import (
+    ddp_logging,
+    debug_level,
+    groups,
+    kernels,
+    meta_tensors,
+    races,
+    replicas,
+    rpc,
+    set_up_calls,
+    shortcut,
+    stores,
+    work,
+)
+from emulator.cuda import seam as gpus
+from emulator.runtime import (
+    blocking_calls,
+    clock,
+    compiling,
+    debugger,
+    exits,
+    externals,
+    imports,
+    random_state,
+)
+from emulator.runtime.children import helpers, processes, startup_hook
+from emulator.runtime.files import times
+from emulator.runtime.patches import Aliases, Namespace, Patches
+
+_ALIASES = Aliases(
+    pair
+    for seam in (clock, debug_level, exits, groups, blocking_calls, set_up_calls, stores)
+    for pair in seam.ALIASES
+)
+_SEAMS = (
+    clock,
+    compiling,
+    ddp_logging,
+    debug_level,
+    debugger,
+    random_state,
+    times,
+    externals,
+    startup_hook,  # before groups, to lie beneath it
+    groups,
+    helpers,
+    processes,
+    imports,
+    kernels,
+    meta_tensors,
+    blocking_calls,
+    races,
+    replicas,
+    rpc,
+    shortcut,
+    work,
+)
+
+
+def open_seams(*namespaces: Namespace) -> Patches:
+    """Code that belongs to no rank notices nothing. Closing the result puts everything back."""
+    patches = Patches()
+    try:
+        patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
+        for seam in _SEAMS:
+            seam.install(patches)
+        gpus.offer(patches, namespaces)
+        # torch's default under torchrun, and OpenMP's threads do not survive a fork.
+        patches.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        patches.set(sys, "excepthook", sys.excepthook)  # init_process_group wraps it
+    except BaseException:
+        patches.close()
+        raise
+    return patches
+
+
+def keep_to_one_thread(patches: Patches) -> None:
+    """In a fork of a process that has used OpenMP, a second thread would hang the rank."""
+    patches.wrap(torch, "set_num_threads", _one_thread)
+
+
+def _one_thread(set_threads: Callable[[int], None], wanted: int) -> None:
+    set_threads(min(wanted, 1))
+
+
+def can_fork_this_process() -> bool:
+    """CUDA's state, and the autograd threads that serve a device, do not survive a fork."""
+    return not torch.backends.cuda.is_built() or inspect.unwrap(torch.cuda.device_count)() == 0

@@ -1,0 +1,229 @@
+"""The parent's side: `Process.start` makes a rank."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import multiprocessing.context
+import multiprocessing.process
+import multiprocessing.reduction
+import multiprocessing.spawn
+import multiprocessing.util
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.popen_spawn_posix import _DupFd
+from typing import Any
+
+import torch.distributed as dist
+
+from emulator.comm.protocol import Completion, ExitCodeRead, Reaped, Signal, Spawn
+from emulator.cuda.devices import Gpus, gpus_here
+from emulator.hosts.process.host import file_of
+from emulator.hosts.process.servers.pool import can_fork, import_path
+from emulator.hosts.seams import can_fork_this_process, keep_to_one_thread
+from emulator.hosts.spawned import child as offspring
+from emulator.hosts.spawned.host import door_in
+from emulator.model.trace.records import PARENT
+from emulator.runtime import process_waits
+from emulator.runtime.patches import Patches
+from emulator.runtime.process_waits import Waits
+from emulator.runtime.rank import Rank, driving, summon
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from emulator.launch.worker import spawned; spawned()"
+)
+_NOT_FATAL = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
+_STOPPING = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+_real_kill = inspect.unwrap(os.kill)
+
+
+class Children:
+    def __init__(self, rank: Rank) -> None:
+        self.living: dict[int, Child] = {}  # by pid
+
+
+def is_a_rank() -> bool:
+    return dist.is_initialized()
+
+
+class Child:
+    """Takes the place of multiprocessing's Popen."""
+
+    DupFd = _DupFd
+    is_a_rank = True
+
+    def __init__(self, parent: Rank, process: Any) -> None:
+        self._parent = parent
+        self._fds: list[int] = []
+        self.returncode: int | None = None
+        try:
+            self._start(process)
+        finally:
+            while self._fds:
+                os.close(self._fds.pop())
+        self.sentinel, self._bell = os.pipe()
+        self.close = multiprocessing.util.Finalize(self, _close, (parent, self.sentinel))
+        parent.part(Waits).sentinels.add(self.sentinel)
+        parent.part(Children).living[self.pid] = self
+        parent.tell(Spawn(self._op, self.pid, is_a_rank()))
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._fds.append(os.dup(fd))
+        return self._fds[-1]
+
+    def _start(self, process: Any) -> None:
+        job, preparation = self._parent.job, None
+        assert job.spawning is not None
+        is_a_fork = (process._start_method or multiprocessing.get_start_method()) == "fork"
+        can_be_a_fork = is_a_fork or (can_fork() and can_fork_this_process())
+        if not is_a_fork:
+            preparation = dict(multiprocessing.spawn.get_preparation_data(process.name))
+            preparation["authkey"] = bytes(preparation["authkey"])
+            for key in ("init_main_from_path", "init_main_from_name"):
+                if can_be_a_fork and not job.is_script:
+                    preparation.pop(key, None)  # pytest's own
+            process = self._pickled(process)
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect(door_in(job.spawning.folder))
+            self._fds.append(line.detach())
+        self._op = self._parent.new_op(self)
+        *kept, line_fd = self._fds
+        ticket = offspring.Ticket(job, self._op, line_fd, tuple(kept), preparation, process)
+        # pytest's process may have used a GPU only because dryrank has given it some.
+        gpus = gpus_here() if is_a_fork and job.is_script else None
+        keeps_gpus = gpus is None or not gpus.is_initialized
+        self.pid = _fork(ticket, keeps_gpus) if can_be_a_fork else _start_an_interpreter(ticket)
+
+    def _pickled(self, process: Any) -> bytes:
+        """As the spawn method does it: some things cannot be sent, and tensors become shared."""
+        multiprocessing.context.set_spawning_popen(self)  # type: ignore[arg-type]
+        try:
+            multiprocessing.reduction.dump(process, buffer := io.BytesIO())
+        finally:
+            multiprocessing.context.set_spawning_popen(None)
+        return buffer.getvalue()
+
+    def land(self, completion: Completion) -> None:
+        reaped: Reaped = completion.news
+        self.bury(reaped.code)
+
+    def bury(self, code: int) -> None:
+        with contextlib.suppress(OSError):
+            _real_kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
+        self.returncode = code
+        del self._parent.part(Children).living[self.pid]
+        with contextlib.suppress(OSError):
+            os.write(self._bell, b".")  # a close would go unheard: later forks hold it too
+        os.close(self._bell)
+
+    def heed(self) -> None:
+        self._parent.line.tell(ExitCodeRead())
+
+    def poll(self) -> int | None:
+        if self.returncode is None and driving() is self._parent:
+            self._parent.part(Waits).glance()
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self.returncode is None:
+            if driving() is not self._parent:
+                self._parent.refuse("joining a spawned rank, except on the parent's main thread")
+            waits = self._parent.part(Waits)
+            waits.until(lambda _: self.returncode is not None, timeout, is_for_an_exit=True)
+        return self.poll()
+
+    def send_signal(self, number: int) -> None:
+        if number in _STOPPING:
+            self._parent.refuse("stopping a spawned rank with a signal; the `stall` fault does it")
+        if self.returncode is None and number not in _NOT_FATAL:
+            tell = self._parent.tell if driving() is self._parent else self._parent.line.tell
+            tell(Signal(self._op, number))
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def interrupt(self) -> None:
+        self.send_signal(signal.SIGINT)
+
+
+def _close(parent: Rank, sentinel: int) -> None:
+    parent.part(Waits).sentinels.discard(sentinel)
+    os.close(sentinel)
+
+
+def _fork(ticket: offspring.Ticket, keeps_gpus: bool) -> int:
+    multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+        pid = os.fork()
+    if pid == 0:
+        try:
+            Gpus.are_out_of_reach = not keeps_gpus
+            keep_to_one_thread(patches := Patches())
+            with patches:
+                offspring.live(ticket)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            inspect.unwrap(os._exit)(1)
+    return pid
+
+
+def _start_an_interpreter(ticket: offspring.Ticket) -> int:
+    assert ticket.job.spawning is not None
+    tracker = offspring.tracker.getfd()
+    file = file_of(ticket.job.spawning.folder, ticket.op, "ticket")
+    file.write_bytes(pickle.dumps((tracker, ticket)))
+    argv = [sys.executable, "-u", "-c", _BOOT, str(file), *import_path()]
+    fds = [ticket.line, tracker, *ticket.kept]
+    return multiprocessing.util.spawnv_passfds(os.fsencode(sys.executable), argv, fds)
+
+
+def _start(start: Callable[[Any], None], process: Any) -> None:
+    parent = None if process_waits.is_for_own_workers() or not summon() else driving()
+    if parent is None or parent.index != PARENT:
+        start(process)
+        return
+
+    def launch(process: Any) -> Child:
+        del process._Popen
+        return Child(parent, process)
+
+    process._Popen = launch
+    inspect.unwrap(start)(process)  # past the seam that would take it for a helper
+
+
+def _kill(kill: Callable[[int, int], None], pid: int, number: int) -> None:
+    rank = driving()
+    if rank and (child := rank.part(Children).living.get(pid)):
+        child.send_signal(number)
+    else:
+        kill(pid, number)
+
+
+def _exit_code(process: Any) -> int | None:
+    code: int | None = _EXIT_CODE.fget(process)
+    if code and isinstance(process._popen, Child):
+        process._popen.heed()
+    return code
+
+
+_EXIT_CODE = vars(multiprocessing.process.BaseProcess)["exitcode"]
+
+
+def install(patches: Patches) -> None:
+    process_waits.install(patches)
+    patches.wrap(multiprocessing.process.BaseProcess, "start", _start)
+    patches.set(multiprocessing.process.BaseProcess, "exitcode", property(_exit_code))
+    patches.wrap(os, "kill", _kill)

@@ -1,0 +1,35 @@
+"""A spawned rank imports the program's modules anew, and misses what its parent has set in them."""
+
+from __future__ import annotations
+
+import importlib._bootstrap
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from emulator.hosts.pickling.functions import can_be_imported
+from emulator.hosts.process.preload.torch_imports import file_of_module, is_native
+from emulator.model.source import Origin, origin
+
+_MAIN = ("__main__", "__mp_main__")
+
+
+def forget_the_programs_modules() -> None:
+    """In the fork that stands for a new interpreter."""
+    files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
+    own = [name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN]
+    names = [name for name in own if not is_native(name) and can_be_imported(name, files[name])]
+    parents = {name: sys.modules.pop(name) for name in names}
+    bootstrap: Any = importlib._bootstrap
+    load = bootstrap._load_unlocked
+
+    def load_or_take_the_parents(spec: ModuleSpec) -> Any:
+        """A library that the fork has kept may refuse to register the same name twice."""
+        try:
+            return load(spec)
+        except Exception:
+            if spec.name not in parents:
+                raise
+            return sys.modules.setdefault(spec.name, parents[spec.name])
+
+    bootstrap._load_unlocked = load_or_take_the_parents

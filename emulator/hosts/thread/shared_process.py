@@ -1,0 +1,189 @@
+"""Letting ranks share one process: each sees its own torch.distributed, environment and output."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from emulator.backends import versions
+from emulator.comm.host import EngineConnection, RankEnded
+from emulator.comm.protocol import Exit
+from emulator.hosts.program import run_rank
+from emulator.hosts.thread import loggers, mocks, profiler, views
+from emulator.hosts.thread.one_core import spread_out
+from emulator.hosts.thread.overlays import Overlay, WorkingFolder, own_overlay
+from emulator.hosts.thread.rank_globals import Globals, Snapshot
+from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
+from emulator.model.source import Origin, origin
+from emulator.runtime import blocking_calls
+from emulator.runtime.children.helpers import Helpers
+from emulator.runtime.output import Output
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import Rank, current, driving
+
+_c10d: Any = torch._C._distributed_c10d
+_environ: Any = os.environ
+_CALLER = -1
+
+
+def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
+    return dict(zip(map(str.encode, variables), map(str.encode, variables.values()), strict=True))
+
+
+def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    if rank := driving():
+        rank.refuse("a signal handler on a rank that is a thread; process isolation has them")
+    return set_handler(*args, **kwargs)
+
+
+def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A library's handlers are for the process, which goes on. The program's are for its rank."""
+    rank = current()
+    if rank is None or origin(sys._getframe(2).f_code.co_filename) is not Origin.USER:
+        return register(*args, **kwargs)
+    rank.part(views.Private).exit_handlers.append(functools.partial(args[0], *args[1:], **kwargs))
+    return args[0]
+
+
+def _clean_up(rank: Rank) -> None:
+    rank.part(Helpers).join_all()
+    for handler in reversed(rank.part(views.Private).exit_handlers):
+        try:
+            handler()
+        except Exception:
+            traceback.print_exc()
+
+
+def _on_all_cores(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    spread_out()
+    return call(*args, **kwargs)
+
+
+def _change_folder(change: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if overlay := own_overlay():
+        overlay.keep(WorkingFolder())
+    change(*args, **kwargs)
+
+
+def _unless_ended(report: Callable[[Any], None], failure: Any) -> None:
+    if not issubclass(failure.exc_type, RankEnded):
+        report(failure)
+
+
+class SharedProcess(Patches):
+    """Holds the ranks of one run, and whose turn it is to see its own globals."""
+
+    def __init__(
+        self, job: Job, lines: Sequence[EngineConnection], outputs: Sequence[Output]
+    ) -> None:
+        super().__init__()
+        self._ranks = [Rank(job, index, line) for index, line in enumerate(lines)]
+        inherited = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data
+        for rank, output in zip(self._ranks, outputs, strict=True):
+            private = rank.part(views.Private)
+            private.variables = inherited | _encoded(job.environment(rank.index))
+            private.output = output
+        self._overlays = [rank.part(Overlay) for rank in self._ranks]
+        self._overlays.append(Overlay(self._ranks[0]))  # the caller's, which stays empty
+        self._callers_world = distributed_c10d._world
+        self._globals = Globals()
+        self._on_stage = _CALLER
+        self._snapshots: dict[int, Snapshot] = {}
+
+    def __enter__(self) -> SharedProcess:
+        self.callback(self._let_go)
+        self.set(distributed_c10d, "_world", views.WorldOfEachRank(distributed_c10d._world))
+        for name in ("_backend", "_default_pg_init_method"):
+            self.set(distributed_c10d, name, getattr(distributed_c10d, name))
+        _c10d._set_thread_isolation_mode(True)
+        self.callback(_c10d._set_thread_isolation_mode, False)
+        variables = views.VariablesOfEachRank(_environ._data)
+        self.callback(variables.mend_the_process)
+        self.set(os.environ, "_data", variables)
+        self.set(os.environb, "_data", variables)
+        for name in ("stdout", "stderr"):
+            self.set(sys, name, views.StreamOfEachRank(getattr(sys, name), name))
+        self.set(type(distributed_c10d.GroupMember), "WORLD", views.DEFAULT_GROUP)
+        # torch 2.11 gives the process a fake CUDA guard that the calling thread frees as it ends.
+        if versions.release() < (2, 14):
+            self.set(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
+        self.wrap(atexit, "register", _register_exit_handler)
+        self.wrap(signal, "signal", _set_signal_handler)
+        self.wrap(subprocess.Popen, "_execute_child", _on_all_cores)
+        for name in {"sched_getaffinity", "system", "posix_spawn"} & vars(os).keys():
+            self.wrap(os, name, _on_all_cores)
+        self._restore_settings_at_the_end()
+        # Nearly all that a hand-over allocates is freed by the next, with no cycle to look for.
+        self.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(gc.get_threshold()[0] * max(10, len(self._ranks) // 8))
+        self.wrap(os, "chdir", _change_folder)
+        loggers.install(self)
+        mocks.install(self)
+        profiler.install(self)
+        self.wrap(threading, "excepthook", _unless_ended)
+        self.callback(self.bring_on, _CALLER)
+        return self
+
+    def _restore_settings_at_the_end(self) -> None:
+        """Ranks share these, but the caller does not inherit what they make of them."""
+        root = logging.getLogger()
+        self.callback(setattr, root, "handlers", root.handlers.copy())
+        self.callback(os.chdir, os.getcwd())
+        anomalies = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        self.callback(torch.set_anomaly_enabled, *anomalies)
+        self.callback(
+            torch._C._set_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+
+    def run(self, index: int) -> Exit:
+        sys.path, warnings.filters = sys.path.copy(), list(warnings.filters)
+        try:
+            return run_rank(self._ranks[index], functools.partial(_clean_up, self._ranks[index]))
+        finally:
+            _c10d._unregister_all_process_groups()
+
+    def bring_on(self, index: int) -> None:
+        leaving, self._on_stage = self._on_stage, index
+        if index == leaving:
+            return
+        snapshots, overlays = self._snapshots, self._overlays
+        if overlays[leaving].places:
+            overlays[leaving].lift()
+        snapshots[leaving] = self._globals.save()
+        if index in snapshots:
+            self._globals.restore(snapshots[index])
+        else:
+            self._globals.start(snapshots[_CALLER], self._ranks[index].job, index)
+        if overlays[index].places:
+            overlays[index].lay()
+
+    def end_processes(self, index: int) -> None:
+        self._ranks[index].part(Helpers).kill_processes()
+
+    def helper_threads(self, index: int) -> list[threading.Thread]:
+        return self._ranks[index].part(Helpers).threads_to_end()
+
+    def unblock(self, thread: threading.Thread) -> None:
+        blocking_calls.unblock(thread)
+
+    def _let_go(self) -> None:
+        callers = self._callers_world.default_pg
+        _c10d._set_global_rank(callers.rank() if callers else -1)
+        for rank in self._ranks:
+            rank.let_go()

@@ -1,0 +1,49 @@
+"""All-to-alls, of which dumps hold only each rank's totals."""
+
+from __future__ import annotations
+
+from emulator.diagnosis import wording
+from emulator.diagnosis.diagnose import Diagnosis
+from emulator.diagnosis.findings import Finding, fold, minority
+from emulator.incidents.to_trace import Imported
+from emulator.model.operations import Kind
+from emulator.model.trace.records import Call
+
+
+def with_uneven_splits(imported: Imported, diagnosis: Diagnosis) -> Diagnosis:
+    """An all-to-all to which all have come hangs for a reason if its totals do not add up."""
+    first = next(iter(diagnosis.findings), None)
+    if first is None or first.code != "link-down":
+        return diagnosis
+    waits = (failure.wait for failure in imported.trace.failures)
+    call = next(wait.subject for wait in waits if wait.rank in first.culprits)
+    if not isinstance(call, Call) or call.signature.kind is not Kind.ALL_TO_ALL:
+        return diagnosis
+    surpluses = {
+        rank: lane.dump.operations[row].surplus
+        for rank, lane in imported.teams[call.group].collectives.items()
+        if (row := lane.find(call.seq)) is not None
+    }
+    if len(surpluses) < len(call.group.members) or not (total := sum(surpluses.values())):
+        return diagnosis
+    blame = minority([surpluses])
+    finding = Finding(
+        "split-mismatch",
+        f"{wording.they(surpluses, 'send[s]')} {_against_what_is_expected(total)}, in "
+        f"{wording.place(call)}{wording.unsure(blame)}",
+        fold(
+            (r, f"send[s] {_against_what_is_expected(it)}", call.site)
+            for r, it in surpluses.items()
+        ),
+        "Each output split must equal the peer's input split. Exchange the sizes first.",
+        blame.culprits,
+        call.posted,
+    )
+    return Diagnosis("mismatch", finding.culprits, [finding, *diagnosis.findings[1:]], [])
+
+
+def _against_what_is_expected(surplus: int) -> str:
+    if not surplus:
+        return "as many elements as are expected"
+    direction = "more" if surplus > 0 else "fewer"
+    return f"{wording.count(abs(surplus), 'element')} {direction} than expected"

@@ -1,0 +1,1 @@
+"""The data that all layers share: operations, jobs, faults and the trace."""

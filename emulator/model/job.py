@@ -1,0 +1,265 @@
+"""What to run, on how many ranks, and how."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import importlib
+import operator
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from emulator.model.dates import Clocks, now
+from emulator.model.faults.fault import Fault
+from emulator.model.source import Frame
+from emulator.model.units import MILLISECOND, SECOND
+
+if TYPE_CHECKING:
+    from emulator.network.cluster import Cluster
+
+BACKENDS = ("gloo", "nccl", "ucc")
+MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
+RESTART_TIME = SECOND  # from the end of an attempt to the start of the next
+SCRATCH = "$DRYRANK_SCRATCH"
+MOST_GPUS = 127  # torch keeps a device's index in one signed byte
+MOST_RESTARTS = 2**31
+DEFAULT_WALL_LIMIT = 1800.0
+DEFAULT_OUTSIDE_WAIT = 10.0
+DEFAULT_HASH_SEEDS = 2
+DEFAULT_SPAWNED = 4  # the ranks that a program which spawns is expected to start
+DEFAULT_MASTER_ADDR = "127.0.0.1"
+DEFAULT_MASTER_PORT = 29500
+
+
+@dataclass(frozen=True)
+class Script:
+    """A file or a module that is run as `__main__`, as torchrun would."""
+
+    path: str  # of the source, for a module too
+    args: tuple[str, ...] = ()
+    module: str | None = None  # for a package, its __main__
+
+    @property
+    def search_folder(self) -> str:
+        """What Python puts first on sys.path."""
+        return os.getcwd() if self.module else os.path.dirname(os.path.realpath(self.path))
+
+
+@dataclass(frozen=True)
+class Function:
+    """Called as `call(rank, *args)`."""
+
+    call: Callable[..., object]
+    args: tuple[object, ...] = ()
+    takes_store: bool = False  # the one under the default group, as its second argument
+    is_steps: bool = False  # of a scenario
+    preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
+    packs_module_state: bool = False  # `call` does so itself when it is pickled
+    # Once made. It serves all the runs of an exploration, since a large project's takes a second.
+    pickle: list[bytes] = field(default_factory=list, init=False, compare=False, repr=False)
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        """The globals of its module."""
+        return getattr(self.call, "__globals__", {})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A function that is only imported once a rank calls it."""
+
+    folder: str
+    module: str
+    name: str
+    file: str
+
+    def __call__(self, *args: object) -> object:
+        sys.path.insert(0, self.folder)
+        return operator.attrgetter(self.name)(importlib.import_module(self.module))(*args)
+
+
+class Isolation(str, enum.Enum):
+    THREAD = "thread"
+    PROCESS = "process"
+
+
+@dataclass(frozen=True, eq=False)
+class Instrumentation:
+    """Has the ranks report their clock readings."""
+
+    lists_calls: bool = False  # and each call that a fault could hit
+    # By attempt, rank and place: those of an earlier run, for the ranks to get as their own.
+    readings: Mapping[tuple[int, int, tuple[Frame, ...]], Sequence[int]] = field(
+        default_factory=dict
+    )
+
+
+@dataclass(frozen=True)
+class Spawning:
+    """For a program that starts its own ranks. The job's `world` is then only a guess."""
+
+    adds_gpus: bool = True  # where there are more ranks than that
+    folder: str = ""  # where they find the engine
+
+
+class OpenFile(NamedTuple):
+    fd: int
+    identity: tuple[int, int]
+
+    @classmethod
+    def of(cls, fd: int) -> OpenFile:
+        status = os.fstat(fd)
+        return cls(fd, (status.st_dev, status.st_ino))
+
+    def is_still_open(self) -> bool:
+        try:
+            return self == self.of(self.fd)
+        except OSError:
+            return False
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Script | Function
+    world: int
+    isolation: Isolation
+    nodes: int = 1
+    gpus: int = 0  # virtual ones, on each node
+    seed: int = 0
+    backend: str | None = None
+    timeout: float | None = None  # of the default group that is set up for a function
+    imposes_timeout: bool = False  # on any default group, and on other groups that are given none
+    faults: tuple[Fault, ...] = ()
+    teardown: bool | None = None  # None leaves it to the kind of program
+    variables: tuple[tuple[str, str], ...] = ()
+    wall_limit: float = DEFAULT_WALL_LIMIT
+    outside_wait: float = DEFAULT_OUTSIDE_WAIT
+    hash_seeds: int = DEFAULT_HASH_SEEDS
+    rank_hash_seeds: tuple[int, ...] = ()  # each rank's, where an exploration chooses them
+    survey: Instrumentation | None = None
+    master_addr: str = DEFAULT_MASTER_ADDR
+    master_port: int = DEFAULT_MASTER_PORT
+    role: str = "default"
+    run_id: str = "none"
+    max_restarts: int = 0
+    attempt: int = 0  # how many restarts came before
+    start: int = 0  # of this attempt, in the run's time
+    start_time: int | None = None  # the date at which the clocks start; None is when the run does
+    clocks: Clocks = field(default_factory=Clocks.starting, compare=False)
+    leaves_children: bool = False  # running, if it succeeds
+    console: tuple[OpenFile, ...] = ()  # the stdout and stderr for those
+    folder: str | None = None  # the run's own
+    scratch: str | None = None  # a folder that outlives restarts, but not the run
+    spawning: Spawning | None = None
+    on_shapes: bool = False  # its steps run as generators, with no tensors
+    keeps_every_call: bool = False  # however long the run
+    cluster: Cluster | None = None
+
+    @property
+    def runs_on(self) -> Cluster | None:
+        """A fault that names a part implies a cluster."""
+        if self.cluster is None and any(fault.part for fault in self.faults):
+            from emulator.network.cluster import usual_cluster
+
+            return usual_cluster(self.world, self.nodes)
+        return self.cluster
+
+    @property
+    def is_script(self) -> bool:
+        return isinstance(self.program, Script)
+
+    @property
+    def runs_steps(self) -> bool:
+        return isinstance(self.program, Function) and self.program.is_steps
+
+    @property
+    def has_launcher(self) -> bool:
+        """Scripts run as under torchrun, which serves a store, unless they spawn."""
+        return self.is_script and self.spawning is None
+
+    def place(self, rank: int) -> tuple[int, int]:
+        """The rank's node, and its number there."""
+        return (0, rank) if self.spawning else divmod(rank, self.world // self.nodes)
+
+    @property
+    def tears_down(self) -> bool:
+        """Whether one rank's failure ends the others."""
+        is_watched = self.has_launcher or self.max_restarts > 0
+        return is_watched if self.teardown is None else self.teardown
+
+    @property
+    def counts_calls(self) -> bool:
+        return bool(self.faults) or (self.survey is not None and self.survey.lists_calls)
+
+    @property
+    def mentions_scratch(self) -> bool:
+        return any(map(_mentions_scratch, (*self.program.args, *dict(self.variables).values())))
+
+    def with_a_fixed_start(self) -> Job:
+        """For runs that are to be compared."""
+        return self if self.start_time is not None else replace(self, start_time=now())
+
+    def with_scratch(self, folder: str) -> Job:
+        """Also where an argument or a variable names it, which no shell could have filled in."""
+
+        def filled(it: Any) -> Any:
+            return it.replace(SCRATCH, folder) if _mentions_scratch(it) else it
+
+        program = self.program
+        if any(map(_mentions_scratch, program.args)):
+            program = replace(program, args=tuple(map(filled, program.args)))
+        return replace(
+            self,
+            scratch=folder,
+            program=program,
+            variables=tuple((name, filled(value)) for name, value in self.variables),
+        )
+
+    def derive(self, purpose: str, index: int) -> int:
+        """A 32-bit seed that depends on the run's seed and these two alone."""
+        text = f"{self.seed} {purpose} {index}".encode()
+        return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "big")
+
+    def hash_seed(self, number: int) -> int:
+        return self.derive("hash", number)
+
+    def seed_for(self, purpose: str, rank: int) -> int:
+        """A rank that is started anew gets other random numbers, as a real one does."""
+        return self.derive(purpose, self.attempt * self.world + rank)
+
+    def environment(self, rank: int) -> dict[str, str]:
+        """The variables that torchrun sets for a worker, and the scenario's."""
+        per_node = self.world // self.nodes
+        variables = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % per_node,
+            "GROUP_RANK": rank // per_node,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": self.role,
+            "WORLD_SIZE": self.world,
+            "LOCAL_WORLD_SIZE": per_node,
+            "GROUP_WORLD_SIZE": self.nodes,
+            "ROLE_WORLD_SIZE": self.world,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_RESTART_COUNT": self.attempt,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
+        }
+        if self.spawning:
+            variables.clear()  # it runs as under plain `python`
+        if self.scratch is not None:
+            variables["DRYRANK_SCRATCH"] = self.scratch
+        return {name: str(value) for name, value in variables.items()} | dict(self.variables)
+
+
+# torchrun sets these only where the user has not.
+ENVIRONMENT_DEFAULTS = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+
+def _mentions_scratch(argument: object) -> bool:
+    return isinstance(argument, str) and SCRATCH in argument

@@ -1,0 +1,58 @@
+"""One hash over a run's events, their virtual times and the values exchanged."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from collections.abc import Iterable
+
+import xxhash
+
+from emulator.model.operations import Signature
+from emulator.model.trace.records import Call
+
+_BATCH = 1024
+_PLAIN_FORMAT = 2  # later ones depend on which objects are shared
+
+
+class Digest:
+    def __init__(self) -> None:
+        self._hash = xxhash.xxh3_128()
+        self._events: list[tuple[object, ...]] = []
+        self._last: tuple[Signature | None, int] = None, 0  # hashing one takes long
+
+    def event(self, *facts: int | str | None) -> None:
+        self._events.append(facts)
+
+    def events(self, many: Iterable[tuple[int | str | None, ...]]) -> None:
+        self._events += many
+
+    def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
+        """`lent` is the fingerprint of what takes the payload's place."""
+        signature = call.signature
+        if signature is not self._last[0]:
+            self._last = signature, _summary(signature)
+        event: tuple[int, ...] = call.posted, call.rank, call.group.id, self._last[1]
+        if lent is not None:
+            event += (lent,)
+        elif payload and not signature.pickled:
+            event += tuple(map(xxhash.xxh3_64_intdigest, payload))
+        self._events.append(event)
+        if len(self._events) > _BATCH:
+            self._absorb()
+
+    def _absorb(self) -> None:
+        self._hash.update(marshal.dumps(self._events, _PLAIN_FORMAT))
+        self._events.clear()
+
+    def hex(self) -> str:
+        self._absorb()
+        return self._hash.hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def _summary(signature: Signature) -> int:
+    if signature.pickled:
+        # Pickles hold addresses and random ids, which change their length too.
+        signature = signature._replace(shapes=(), nbytes=0)
+    return xxhash.xxh3_64_intdigest(repr((signature.kind.value, *signature[1:])).encode())

@@ -1,0 +1,35 @@
+"""Counting operations, in a whole run or in a stretch of a rank's code."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from emulator.errors import InputError
+from emulator.model.faults.fault import ANY, COLLECTIVE
+from emulator.model.operations import COUNTED_KINDS, KIND_SYNONYMS, Kind, Signature, counted_as
+
+
+def kinds_named(kind: str) -> list[Kind]:
+    if (name := KIND_SYNONYMS.get(kind, kind)) not in (known := (ANY, COLLECTIVE, *COUNTED_KINDS)):
+        raise InputError(f"unknown kind of operation {kind!r}; choose from {', '.join(known)}")
+    return [each for each in Kind if name in counted_as(each)]
+
+
+class Mark:
+    """The operations that one rank has made in a stretch of its code."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._calls: Counter[Kind] = Counter()
+        self._bytes: Counter[Kind] = Counter()
+
+    def add(self, signature: Signature, continues: bool) -> str:
+        self._calls[signature.kind] += not continues
+        self._bytes[signature.kind] += signature.nbytes
+        return self.name
+
+    def count(self, kind: str = ANY) -> int:
+        return sum(self._calls[each] for each in kinds_named(kind))
+
+    def bytes(self, kind: str = ANY) -> int:
+        return sum(self._bytes[each] for each in kinds_named(kind))

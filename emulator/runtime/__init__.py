@@ -1,0 +1,1 @@
+"""The seams into Python: time, threads, processes and random state."""

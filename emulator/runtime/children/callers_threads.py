@@ -1,0 +1,42 @@
+"""The threads of the process that a rank is forked from. The fork has none of them."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import driving
+
+
+def _submit(submit: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An executor that the caller has used would leave its work to threads that are gone."""
+    if driving() and executor._threads and not any(it.is_alive() for it in executor._threads):
+        executor._threads = set()
+        executor._work_queue = queue.SimpleQueue()
+        executor._idle_semaphore = threading.Semaphore(0)
+    return submit(executor, *args, **kwargs)
+
+
+def _wait(
+    names: str, wait: Callable[..., bool], condition: object, timeout: float | None = None
+) -> bool:
+    """Whether one of the caller's threads would have ended this wait cannot be known."""
+    if timeout is None and threading.active_count() == 1 and (rank := driving()):
+        rank.refuse(
+            f"a wait that only a thread of the calling process ({names}) could end; "
+            "start that thread in the rank"
+        )
+    return wait(condition, timeout)
+
+
+def install(patches: Patches) -> None:
+    """Before the fork."""
+    others = [it.name for it in threading.enumerate() if it is not threading.current_thread()]
+    if others:
+        patches.wrap(ThreadPoolExecutor, "submit", _submit)
+        patches.wrap(threading.Condition, "wait", functools.partial(_wait, ", ".join(others)))

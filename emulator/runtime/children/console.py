@@ -1,0 +1,47 @@
+"""Handing the command's own stdout and stderr to a child that may outlive the run.
+
+What a rank prints goes to a file, which nobody reads once the run is over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from emulator.model.job import OpenFile
+
+_shared: list[int] = []
+_captured: dict[int, OpenFile] = {}  # in a rank, by its own descriptor
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[tuple[OpenFile, ...]]:
+    """Gives copies of the two, which the interpreters that start meanwhile inherit."""
+    with contextlib.suppress(OSError):  # one may be closed
+        _shared.extend(map(os.dup, (1, 2)))
+    try:
+        yield tuple(map(OpenFile.of, _shared)) if len(_shared) == 2 else ()
+    finally:
+        while _shared:
+            os.close(_shared.pop())
+
+
+def shared_descriptors() -> list[int]:
+    return list(_shared)
+
+
+def keep_from_children(console: tuple[OpenFile, ...]) -> None:
+    """A child that prints elsewhere must not keep the command's pipe open."""
+    for file in filter(OpenFile.is_still_open, console):
+        os.set_inheritable(file.fd, False)
+
+
+def note_captured(fd: int) -> None:
+    _captured[fd] = OpenFile.of(fd)
+
+
+def in_place_of(fd: int, console: tuple[OpenFile, ...]) -> int | None:
+    """None if the rank has sent this stream somewhere of its own."""
+    own, shared = _captured.get(fd), console[fd - 1]
+    return shared.fd if own and own.is_still_open() and shared.is_still_open() else None

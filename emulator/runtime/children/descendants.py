@@ -1,0 +1,119 @@
+"""The processes that a rank has started, which may still be running when it has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from time import monotonic, sleep
+from typing import TYPE_CHECKING
+
+from emulator.comm.protocol import ChildStarted
+from emulator.model.job import Job
+from emulator.model.trace.records import Trace
+from emulator.startup.sitecustomize import ORIGIN
+
+if TYPE_CHECKING:
+    import psutil
+
+NOTICE = "The program left a child running, which dryrank ended with the run"
+
+# In real seconds. multiprocessing's own helpers leave as soon as their rank has.
+_TIME_TO_LEAVE, _TIME_TO_DIE = 0.1, 5.0
+
+
+class Descendants:
+    """psutil is imported late, since most ranks start nothing."""
+
+    def __init__(self) -> None:
+        self.group: int | None = None  # the rank's process group, if it has one to itself
+        self.are_possible = self.are_released = False
+        self._mark = ""
+        self._children: list[psutil.Process] = []  # some of which may have left that group
+
+    def add(self, started: ChildStarted) -> None:
+        import psutil
+
+        self.are_possible, self._mark = True, started.mark
+        self._children = list(filter(is_running, self._children))
+        with contextlib.suppress(psutil.Error):
+            self._children += [psutil.Process(started.pid)] if started.pid else []
+
+    def names(self) -> list[str]:
+        """Of those that are still running, without their own descendants."""
+        import psutil
+
+        until, names = monotonic() + _TIME_TO_LEAVE, []
+        while (running := self._running()) and monotonic() < until:
+            sleep(0.01)
+        for process in running:
+            with contextlib.suppress(psutil.Error):
+                names += [process.name()] * (process.parent() not in running)
+        return sorted(set(names))
+
+    def end(self) -> None:
+        if self.are_possible and not self.are_released:
+            import psutil
+
+            until = monotonic() + _TIME_TO_DIE
+            while (running := self._running()) and monotonic() < until:
+                for process in running:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                sleep(0.002)
+            self.are_possible = False
+
+    def _running(self) -> set[psutil.Process]:
+        import psutil
+
+        found = {*self._children, *self._in_the_group(), *marked_processes(self._mark)}
+        for process in list(found):
+            with contextlib.suppress(psutil.Error):
+                found.update(process.children(recursive=True))
+        return set(filter(is_running, found))
+
+    def _in_the_group(self) -> Iterator[psutil.Process]:
+        import psutil
+
+        for pid in psutil.pids() if self.group else ():
+            with contextlib.suppress(OSError, psutil.Error):
+                if pid != self.group and os.getpgid(pid) == self.group:
+                    yield psutil.Process(pid)
+
+
+def release_or_report(
+    job: Job, trace: Trace, has_succeeded: bool, of_the_finished: Iterable[Descendants]
+) -> None:
+    """Those that are not released end with their hosts."""
+    if has_succeeded and job.leaves_children:
+        for descendants in of_the_finished:
+            descendants.are_released = True
+    else:
+        trace.notices += notices_of(of_the_finished)
+
+
+def notices_of(of_the_finished: Iterable[Descendants]) -> list[str]:
+    names = {name for each in of_the_finished if each.are_possible for name in each.names()}
+    listed = ", ".join(map(repr, sorted(names)))
+    rule = "Only a single `dryrank run` that succeeds lets one live on."
+    return [f"{NOTICE}: {listed}. {rule}"] * bool(names)
+
+
+def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psutil.Process]:
+    """Those that have inherited a rank's mark, wherever they have gone since."""
+    import psutil
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            is_marked = mark and process.environ().get(ORIGIN, "").startswith(mark)
+            if is_marked and all(it.pid != orphans_of for it in process.parents()):
+                yield process
+
+
+def is_running(process: psutil.Process) -> bool:
+    import psutil
+
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,207 @@
+"""The threads and processes that a rank starts. They live in real time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from emulator.comm.protocol import External, ExternalKind
+from emulator.runtime.call_sites import is_on_stack
+from emulator.runtime.children.descendants import is_running, marked_processes
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import Rank, current
+
+if TYPE_CHECKING:
+    import psutil
+
+DATA_LOADER = "/torch/utils/data/"
+
+FEEDER = "QueueFeederThread"
+_MANAGER = "/multiprocessing/managers.py"
+
+
+# All in real seconds.
+_MOST_FOR_ONE_SLEEP = 0.5
+_ALLOWANCE = 2.0  # for each new helper
+_ALLOWANCE_FOR_POLLING = 10.0  # a daemon; polling any other helper has no limit
+_LOOK_EVERY = 0.002
+_TIME_TO_CLOSE = 0.02
+
+
+class _Helper(NamedTuple):
+    is_alive: Callable[[], bool]
+    is_daemon: bool
+    thread: threading.Thread | None = None
+    child: External | None = None
+
+
+class Helpers:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        rank.has_helpers = self.any_alive
+        self._slept_at = -1
+        self._helpers: list[_Helper] = []
+        self._to_kill: list[psutil.Process] = []
+        self._to_join: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.may_have_orphans = False  # a command has ended, and may have left others running
+        self._time_given = 0.0
+        self.threads: list[threading.Thread] = []
+
+    def add(self, helper: _Helper) -> None:
+        # A DataLoader's helpers are only ever waited for inside the DataLoader.
+        if not (is_on_stack(DATA_LOADER) or (self._rank.job.spawning and _only_relays())):
+            self._helpers.append(helper)
+            self._time_given = 0.0
+
+    def add_process(self, pid: int, name: str | None = None, is_daemon: bool = False) -> None:
+        """It is never polled, since that would reap it before the program does."""
+        if process := _process(pid):
+            child = External(ExternalKind.CHILD, repr(name or _name_of(process)), pid)
+            self.add(_Helper(functools.partial(is_running, process), is_daemon, child=child))
+
+    def kill_at_the_end(self, pid: int) -> None:
+        self._to_kill = [*filter(is_running, self._to_kill), *filter(None, [_process(pid)])]
+
+    def join_at_exit(self, popen: Any) -> None:
+        """Takes multiprocessing's Popen, whose pipes only close once nothing holds it."""
+        ends_with_its_object = is_on_stack("/concurrent/") or is_on_stack(_MANAGER)
+        if not ends_with_its_object:
+            self._to_join.add(popen)
+
+    def any_alive(self) -> bool:
+        if self._helpers:
+            living = [helper for helper in self._helpers if helper.is_alive()]
+            self.may_have_orphans |= any(it.child for it in self._helpers if it not in living)
+            self._helpers = living
+        return any(helper.thread not in _dormant for helper in self._helpers)
+
+    def any_at_work(self) -> bool:
+        """Not a daemon thread that waits to be called on, as a progress bar's monitor does."""
+        return self.any_alive() and not all(
+            thread in _dormant or (is_daemon and thread and thread.ident in blocked_on)
+            for _, is_daemon, thread, _ in self._helpers
+        )
+
+    def children(self) -> list[External]:
+        """Those that are running, and what a shell has left in the background."""
+        self.any_alive()
+        if self.may_have_orphans:
+            self.may_have_orphans = False
+            for process in marked_processes(self._rank.mark_of_children, orphans_of=os.getpid()):
+                self.add_process(process.pid)
+        return [helper.child for helper in self._helpers if helper.child]
+
+    def _running_threads(self) -> list[_Helper]:
+        return [
+            it for it in self._helpers if it.thread and it.thread not in _dormant and it.is_alive()
+        ]
+
+    def give_threads_time(self, seconds: float) -> None:
+        """A rank that sleeps may be waiting for its threads, so let them have some real time."""
+        if not (threads := self._running_threads()):
+            return
+        seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
+        is_polling, self._slept_at = self._slept_at == self._rank.activity, self._rank.activity
+        if not is_polling or all(helper.is_daemon for helper in threads):
+            allowance = _ALLOWANCE_FOR_POLLING if is_polling else _ALLOWANCE
+            seconds = max(min(seconds, allowance - self._time_given), 0)
+            self._time_given += seconds
+        until = monotonic() + seconds
+        while self._running_threads() and (left := until - monotonic()) > 0:
+            sleep(min(left, _LOOK_EVERY))
+
+    def join_all(self) -> None:
+        """As the interpreter does when it exits."""
+        for thread in self.threads:
+            if not thread.daemon and not _serves_an_object(thread):
+                thread.join()
+        while self._to_join:
+            self._to_join.pop().wait()
+
+    def threads_to_end(self) -> list[threading.Thread]:
+        """A pool's or a queue's threads end with their object, which may be the caller's."""
+        for thread in filter(_serves_an_object, self.threads):
+            thread.join(_TIME_TO_CLOSE)
+            thread.dryrank_owner = None  # type: ignore[attr-defined]
+        return [thread for thread in self.threads if not _serves_an_object(thread)]
+
+    def release(self) -> None:
+        """They outlive the run, as those of a test's fixtures may."""
+        for thread in self.threads:
+            thread.dryrank_owner = None  # type: ignore[attr-defined]
+
+    def kill_processes(self) -> None:
+        self._helpers = []  # a rank that sleeps on its way out must not wait for its threads
+        while self._to_kill:
+            if is_running(process := self._to_kill.pop()):
+                with contextlib.suppress(OSError):
+                    os.kill(process.pid, signal.SIGKILL)
+                    os.waitpid(process.pid, 0)
+
+
+def _process(pid: int) -> psutil.Process | None:
+    import psutil  # late, since most ranks start none
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def _name_of(process: psutil.Process) -> str:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return process.name()
+    return str(process.pid)
+
+
+_dormant: set[threading.Thread] = set()
+# What each thread of a rank is blocked on, by the thread's id.
+blocked_on: dict[int | None, object] = {}
+
+
+@contextlib.contextmanager
+def dormant(is_indefinite: bool) -> Iterator[None]:
+    """A thread that waits for another process to write is doing nothing for its own rank."""
+    if is_indefinite:
+        _dormant.add(threading.current_thread())
+    try:
+        yield
+    finally:
+        _dormant.discard(threading.current_thread())
+
+
+def _only_relays() -> bool:
+    return is_on_stack(_MANAGER) or is_on_stack("/multiprocessing/resource_sharer.py")
+
+
+def _serves_an_object(thread: threading.Thread) -> bool:
+    module = getattr(getattr(thread, "_target", thread), "__module__", None)
+    return (module or type(thread).__module__).startswith(("concurrent.", "multiprocessing."))
+
+
+def _helpers() -> Helpers | None:
+    rank = current()
+    return rank.part(Helpers) if rank and not rank.is_in_a_fork else None
+
+
+def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    if rank := current():
+        thread.dryrank_owner = rank  # type: ignore[attr-defined]
+    start(thread)
+    if helpers := _helpers():
+        helpers.threads = [*filter(threading.Thread.is_alive, helpers.threads), thread]
+        # A queue's feeder only passes on what was put, and never ends a wait.
+        if thread.name != FEEDER:
+            helpers.add(_Helper(thread.is_alive, thread.daemon, thread))
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(threading.Thread, "start", _start_thread)

@@ -1,0 +1,151 @@
+"""Noticing ranks that run as real processes: whatever a rank starts gets the start-up hook."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import multiprocessing.util
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.distributed import distributed_c10d
+
+from emulator.model.trace.records import PARENT, Hazard
+from emulator.runtime import rank as ranks
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank import Rank, current, driving
+from emulator.startup import sitecustomize as hook
+
+Call = Callable[..., Any]
+
+_processes: Any = multiprocessing.process
+_opened: list[subprocess.Popen[Any]] = []
+_workers: dict[int, str] = {}  # the origin of each child that was given a rank, by its pid
+
+
+def forget_earlier_children() -> None:
+    _opened.clear()
+    _workers.clear()
+
+
+def _starter() -> Rank | None:
+    return ranks.nearest() if ranks.is_ready_to_emulate() else None
+
+
+def _origin() -> str | None:
+    rank = _starter()
+    return rank.origin(capture_site()) if rank else None
+
+
+def _names_another_rank(env: Mapping[Any, Any]) -> bool:
+    given = ((name, os.fsdecode(env.get(name, ""))) for name in ("RANK", "LOCAL_RANK"))
+    return any(value.isdecimal() and value != os.environ.get(name) for name, value in given)
+
+
+def _open(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
+    if (origin := _origin()) is None:
+        init(child, *args, **kwargs)
+        return
+    hook.open_with_hook(origin, init, child, *args, **kwargs)
+    if _names_another_rank(kwargs.get("env") or {}):  # it may join only once the run is over
+        _workers[child.pid] = origin
+        hook.report(origin, worker=child.pid)
+    _opened[:] = [*(it for it in _opened if it.returncode is None), child]
+
+
+def _wait(wait: Call, child: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Once a child has ended, the hook has told all that it did, and its variables say nothing."""
+    status = wait(child, *args, **kwargs)
+    if status is not None and (origin := _workers.pop(child.pid, None)):
+        hook.report(origin, ended=child.pid)
+    return status
+
+
+def _system(system: Call, command: Any) -> Any:
+    if (origin := _origin()) is None:
+        return system(command)
+    variables = hook.variables(origin, os.environ.get("PYTHONPATH"))
+    exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    # In a new shell, since others can see only the variables that a process has started with.
+    return system(f"export {exports}; exec /bin/sh -c {shlex.quote(os.fsdecode(command))}")
+
+
+def _spawn(spawn: Call, path: Any, argv: Any, env: Any, /, **kwargs: Any) -> Any:
+    origin = _origin()
+    return spawn(path, argv, env if origin is None else hook.with_hook(env, origin), **kwargs)
+
+
+def _inheriting(start: Call, /, *args: Any) -> Any:
+    """For a call that takes no environment, and passes on the process's."""
+    origin = _origin()
+    variables = {} if origin is None else hook.variables(origin, os.environ.get("PYTHONPATH"))
+    for name, value in variables.items():
+        os.putenv(name, value)
+    try:
+        return start(*args)
+    finally:
+        for name in variables:
+            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+
+
+def _check_that_it_is_a_fork() -> None:
+    if (rank := current()) and not rank.is_in_a_fork:
+        rank.refuse("replacing its own process with another program (os.exec)")
+
+
+def _execv(execv: Call, /, *args: Any) -> Any:
+    _check_that_it_is_a_fork()
+    return _inheriting(execv, *args)
+
+
+def _execve(execve: Call, path: Any, argv: Any, env: Any) -> Any:
+    _check_that_it_is_a_fork()
+    return _spawn(execve, path, argv, env)
+
+
+def _check_for_real_members(rank: Rank, size: int) -> None:
+    """Real children that are to join an emulated group would only report after its timeout."""
+    children = [it._popen for it in _processes._children if it._popen is not None]
+    real = [it for it in (*children, *_opened) if not hasattr(it, "is_a_rank")]
+    if not real or (rank.job.spawning and rank.index != PARENT):
+        return
+    emulated = 1 + len(children) + len(_opened) - len(real) if rank.job.spawning else rank.job.world
+    if size > emulated and any(child.poll() is None for child in real):
+        what = f"a group of {size}, of which only real children can be the other members"
+        rank.line.tell(Hazard("unseen-ranks", what, capture_site()))
+
+
+def _new_store(create: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if ranks.summon() and (member := driving()):
+        _check_for_real_members(member, args[3] if len(args) > 3 else kwargs["world_size"])
+    return create(*args, **kwargs)
+
+
+def _new_group(create: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Beneath the seam that emulates groups, so one that has no rank by now is real."""
+    size, backend = args[0], args[3]
+    if backend != "fake" and (rank := _starter()):
+        if current() is None:
+            hook.report(rank.origin(), size=size)
+        elif not distributed_c10d.is_initialized():
+            _check_for_real_members(rank, size)
+    return create(*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    patches.callback(forget_earlier_children)
+    patches.wrap(subprocess.Popen, "__init__", _open)
+    for name in ("wait", "poll"):
+        patches.wrap(subprocess.Popen, name, _wait)
+    patches.wrap(multiprocessing.util, "spawnv_passfds", _inheriting)
+    patches.wrap(os, "system", _system)
+    patches.wrap(os, "execv", _execv)
+    patches.wrap(os, "execve", _execve)
+    for name in ("posix_spawn", "posix_spawnp"):
+        patches.wrap(os, name, _spawn)
+    patches.wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _new_store)
+    patches.wrap(distributed_c10d, "_new_process_group_helper", _new_group)

@@ -1,0 +1,165 @@
+"""`time` and `datetime` in virtual time."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Callable
+from time import monotonic_ns
+from types import FrameType
+from typing import Any
+
+from emulator.model.source import Origin, origin
+from emulator.model.units import MICROSECOND, SECOND, from_seconds
+from emulator.runtime.externals import Externals
+from emulator.runtime.patches import Patches, StandIn
+from emulator.runtime.polling import BusyLoop
+from emulator.runtime.rank import Rank, current, driving
+from emulator.runtime.survey import Surveyor
+
+_WALL, _MONOTONIC = range(2)
+_FREE_READINGS_OF_TORCH = 100_000
+_SHORT_SLEEP = 100 * MICROSECOND
+_LONGEST_SLEEP = 2**63 / SECOND
+
+# These time real waits, and would hang or give up early on a virtual clock.
+REAL_TIME_PACKAGES = frozenset(
+    [
+        "_pytest",
+        "asyncio",
+        "concurrent",
+        "multiprocessing",
+        "psutil",
+        "queue",
+        "selectors",
+        "socket",
+        "ssl",
+        "subprocess",
+        "threading",
+    ]
+)
+
+
+class Clock:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        # Time that the rank sees pass and the engine does not. Readings must differ, for one,
+        # or throughput meters divide by zero.
+        self.skew = 0
+        # How often torch and the standard library read the clock depends on what they have cached,
+        # which must not change what the program reads.
+        self._loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_READINGS_OF_TORCH)}
+        self._helpers = threading.local()
+
+    def read(self, caller: FrameType) -> int:
+        rank = self._rank
+        if driving() is None:
+            return self._read_on_a_helper()
+        if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
+            self._tick(source is Origin.USER or source is Origin.LIBRARY)
+        if rank.job.survey:
+            return rank.part(Surveyor).read_clock(rank.now + self.skew)
+        return rank.now + self.skew
+
+    def _tick(self, is_the_programs: bool) -> None:
+        """A loop that runs until the clock says so would never end if readings cost nothing."""
+        loop = self._loops[is_the_programs]
+        self.skew += loop.charge() or MICROSECOND * is_the_programs
+        if due := loop.collect():
+            self.skew -= due
+            self._rank.part(Externals).sleep(due)
+
+    def _read_on_a_helper(self) -> int:
+        """It runs at the real rate, and never lags its rank's."""
+        real, own = monotonic_ns(), self._helpers
+        carried = own.reading + real - own.real if hasattr(own, "real") else 0
+        own.reading, own.real = max(carried, self._rank.now + self.skew), real
+        return int(own.reading)
+
+
+def _virtual(caller: FrameType) -> Rank | None:
+    rank = current()
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    return None if rank is None or rank.is_in_a_fork or package in REAL_TIME_PACKAGES else rank
+
+
+def _reading(rank: Rank, kind: int, caller: FrameType) -> int:
+    clocks = rank.job.clocks
+    return (clocks.wall if kind == _WALL else clocks.monotonic) + rank.part(Clock).read(caller)
+
+
+def _reader(kind: int, in_seconds: bool) -> Callable[..., float]:
+    def read(real: Callable[[], float]) -> float:
+        caller = sys._getframe(2)
+        if (rank := _virtual(caller)) is None:
+            return real()
+        now = _reading(rank, kind, caller)
+        return now / SECOND if in_seconds else now
+
+    return read
+
+
+def _wall_time(caller: FrameType) -> float | None:
+    rank = _virtual(caller)
+    return None if rank is None else _reading(rank, _WALL, caller) / SECOND
+
+
+def _convert(real: Callable[[float | None], object], seconds: float | None = None) -> object:
+    return real(_wall_time(sys._getframe(2)) if seconds is None else seconds)
+
+
+_localtime = time.localtime
+
+
+def _strftime(real: Callable[..., str], format: str, *moment: object) -> str:
+    return real(format, *(moment or [_localtime(_wall_time(sys._getframe(2)))]))
+
+
+def _sleep(real: Callable[[float], None], seconds: float) -> None:
+    rank = _virtual(sys._getframe(2)) and driving()
+    if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
+        real(seconds)  # which also raises the errors for bad lengths
+        return
+    externals, duration = rank.part(Externals), max(from_seconds(float(seconds)), MICROSECOND)
+    externals.sleep(duration)
+    if duration < _SHORT_SLEEP:  # which only yields, so the loop round it is a busy one
+        externals.look_in_vain()
+
+
+ALIASES = [
+    (real, StandIn(real, around))
+    for real, around in (
+        (time.sleep, _sleep),
+        (time.time, _reader(_WALL, in_seconds=True)),
+        (time.time_ns, _reader(_WALL, in_seconds=False)),
+        (time.monotonic, _reader(_MONOTONIC, in_seconds=True)),
+        (time.monotonic_ns, _reader(_MONOTONIC, in_seconds=False)),
+        (time.perf_counter, _reader(_MONOTONIC, in_seconds=True)),
+        (time.perf_counter_ns, _reader(_MONOTONIC, in_seconds=False)),
+        (time.localtime, _convert),
+        (time.gmtime, _convert),
+        (time.ctime, _convert),
+        (time.strftime, _strftime),
+    )
+]
+
+_REAL_NOW = {name: vars(datetime.datetime)[name] for name in ("now", "utcnow")}
+
+
+def _now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> Any:
+    seconds = _wall_time(sys._getframe(1))
+    return _REAL_NOW["now"](cls, tz) if seconds is None else cls.fromtimestamp(seconds, tz)
+
+
+def _utcnow(cls: type[datetime.datetime]) -> Any:
+    seconds = _wall_time(sys._getframe(1))
+    if seconds is None:
+        return _REAL_NOW["utcnow"](cls)
+    return cls.fromtimestamp(seconds, datetime.timezone.utc).replace(tzinfo=None)
+
+
+def install(patches: Patches) -> None:
+    patches.set_on_built_in(datetime.datetime, "now", classmethod(_now))
+    patches.set_on_built_in(datetime.datetime, "utcnow", classmethod(_utcnow))

@@ -1,0 +1,65 @@
+"""Sudden ends: `os._exit`, `os.abort` and a fatal signal to oneself end the rank, not the run."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+
+from emulator.comm.protocol import Exit
+from emulator.model.job import Isolation
+from emulator.model.source import Error
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import StandIn
+from emulator.runtime.rank import current, driving
+
+_FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM}
+
+
+def _die(error: Error | None) -> None:
+    """Returns only where the real thing is to happen."""
+    if rank := driving():
+        rank.flush()
+        rank.line.die(Exit(error and error._replace(frames=capture_site().frames)))
+    owner = current()
+    if owner and not owner.is_in_a_fork and owner.job.isolation is Isolation.THREAD:
+        owner.refuse("ending the process from a background thread when ranks are threads")
+
+
+def _exit(real: Callable[[int], None], status: int) -> None:
+    _die(Error("Exit", f"os._exit({status})") if status else None)
+    real(status)
+
+
+def _die_by(number: int) -> None:
+    # A rank that is a thread can have no handler, whatever the process has.
+    is_a_thread = (rank := current()) is not None and rank.job.isolation is Isolation.THREAD
+    if number in _FATAL and (is_a_thread or signal.getsignal(number) in (signal.SIG_DFL, None)):
+        _die(Error(signal.Signals(number).name, signal.strsignal(number) or ""))
+
+
+def _abort(real: Callable[[], None]) -> None:
+    _die_by(signal.SIGABRT)
+    real()
+
+
+def _kill(real: Callable[[int, int], None], pid: int, number: int) -> None:
+    if pid == os.getpid():
+        _die_by(number)
+    real(pid, number)
+
+
+def _raise_signal(real: Callable[[int], None], number: int) -> None:
+    _die_by(number)
+    real(number)
+
+
+ALIASES = [
+    (real, StandIn(real, around))
+    for real, around in (
+        (os._exit, _exit),
+        (os.abort, _abort),
+        (os.kill, _kill),
+        (signal.raise_signal, _raise_signal),
+    )
+]

@@ -1,0 +1,138 @@
+"""Noticing what a rank may be waiting for outside the job: a child, a path or a port."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import io
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from emulator.comm.protocol import External, ExternalKind
+from emulator.model.source import Origin, origin
+from emulator.model.units import to_seconds
+from emulator.runtime.children.helpers import Helpers
+from emulator.runtime.patches import Patches
+from emulator.runtime.polling import BusyLoop
+from emulator.runtime.rank import Rank, driving
+
+_MOST_KEPT = 16
+_NOBODY_LISTENS = (errno.ECONNREFUSED, errno.ENOENT)
+
+
+class _Miss(NamedTuple):
+    activity: int  # the rank's at the time
+    counts_at_once: bool
+
+
+class Externals:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._helpers = rank.part(Helpers)
+        self._loop = BusyLoop(rank)
+        self._missing: dict[External, _Miss] = {}  # since the last sleep
+        self._missing_before: dict[External, _Miss] = {}
+
+    def note(self, external: External, counts_at_once: bool) -> bool:
+        """Whether it is the second time. Most misses are in passing, and count only if repeated."""
+        is_repeated = external in self._missing
+        self._missing[external] = _Miss(self._rank.activity, counts_at_once)
+        if len(self._missing) > _MOST_KEPT:
+            del self._missing[next(iter(self._missing))]
+        return is_repeated
+
+    def look_in_vain(self) -> None:
+        """A loop that looks without waiting must still let time pass, and the others run."""
+        if self._loop.charge() and (due := self._loop.collect()):
+            self.sleep(due)
+
+    def sleep(self, duration: int) -> None:
+        """For a sleep of the program's own, which may be meant for something in real time."""
+        awaited = list(filter(self._is_awaited, self._missing))
+        self._missing, self._missing_before = {}, self._missing
+        self._helpers.give_threads_time(to_seconds(duration))
+        self._rank.sleep(duration, awaited + self._helpers.children())
+
+    def _is_awaited(self, external: External) -> bool:
+        miss, before = self._missing[external], self._missing_before.get(external)
+        if before is None:
+            return miss.counts_at_once and miss.activity == self._rank.activity
+        # A program that lists a folder between its collectives is more likely tidying up.
+        return external.kind is not ExternalKind.FOLDER or before.activity == self._rank.activity
+
+
+def _note_path(path: object, kind: ExternalKind = ExternalKind.PATH) -> None:
+    if not isinstance(path, str | bytes | os.PathLike) or (rank := driving()) is None:
+        return
+    frame: Any = sys._getframe(3)  # past the function below and its wrapper
+    while frame and (source := origin(frame.f_code.co_filename)) is Origin.STDLIB:
+        frame = frame.f_back
+    if frame and source is not Origin.DRYRANK:
+        is_telling = source is Origin.USER and kind is ExternalKind.PATH
+        externals = rank.part(Externals)
+        is_repeated = externals.note(External(kind, _absolute(path)), is_telling)
+        if is_repeated and source is not Origin.TORCH:  # whose tries depend on what it has cached
+            externals.look_in_vain()
+
+
+def _absolute(path: str | bytes | os.PathLike[Any]) -> str:
+    """The engine may have another working folder."""
+    with contextlib.suppress(OSError):
+        path = os.path.abspath(path)
+    return os.fsdecode(path)
+
+
+def _on_a_path(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        found = real(*args, **kwargs)
+    except FileNotFoundError as error:
+        _note_path(error.filename)
+        raise
+    if found is False and args:  # from os.access
+        _note_path(args[0])
+    return found
+
+
+def _list(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _note_path(args[0] if args else os.curdir, ExternalKind.FOLDER)
+    return real(*args, **kwargs)
+
+
+def _note_port(address: object) -> None:
+    if rank := driving():
+        name = ":".join(map(str, address[:2])) if isinstance(address, tuple) else str(address)
+        externals = rank.part(Externals)
+        if externals.note(External(ExternalKind.PORT, name), counts_at_once=True):
+            externals.look_in_vain()
+
+
+def _connect(real: Callable[..., int | None], connection: object, address: object) -> int | None:
+    try:
+        code = real(connection, address)
+    except OSError as error:
+        if error.errno in _NOBODY_LISTENS:
+            _note_port(address)
+        raise
+    if code in _NOBODY_LISTENS:  # from connect_ex
+        _note_port(address)
+    return code
+
+
+def install(patches: Patches) -> None:
+    for owner, name in (
+        (os, "stat"),
+        (os, "lstat"),
+        (os, "access"),
+        (os, "open"),
+        (builtins, "open"),
+        (io, "open"),
+    ):
+        patches.stand_in(owner, name, _on_a_path)
+    for name in ("listdir", "scandir"):
+        patches.stand_in(os, name, _list)
+    for name in ("connect", "connect_ex"):
+        patches.wrap(socket.socket, name, _connect)

@@ -1,0 +1,79 @@
+"""How much virtual time a look costs, so that a loop of looks gets somewhere."""
+
+from __future__ import annotations
+
+import os
+
+from emulator.comm.protocol import Assumption
+from emulator.model.units import MICROSECOND, MILLISECOND, SECOND
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.rank import Rank
+
+_LEAST_COST, _MOST_COST = 16 * MICROSECOND, 250 * MICROSECOND
+_ROUNDS_AT_LEAST_COST = 50_000
+_LEAST_SLEEP = 10 * MILLISECOND
+_WORTH_A_NOTE = 500 * MILLISECOND
+_CHARGED = (
+    "The loop at {} keeps looking at the clock or the like, so dryrank assumed that it waits, and "
+    "charged virtual time for each round."
+)
+
+
+class Backoff:
+    """After its free looks, each costs a hundredth of the time spent looking so far.
+
+    A ten-minute wait then takes a few thousand looks, and ends at most 1% late.
+    """
+
+    def __init__(self, rank: Rank, step: int, free_looks: int) -> None:
+        self._rank = rank
+        self._step = step
+        self._free_looks = free_looks
+        self._activity = -1
+        self._looks = self._spent = 0
+
+    def next_cost(self) -> int:
+        if self._activity != self._rank.activity:
+            self._activity, self._looks, self._spent = self._rank.activity, 0, 0
+        self._looks += 1
+        cost = self._step
+        if self._looks > self._free_looks:
+            cost = min(max(cost, self._spent // 100), SECOND)
+        self._spent += cost
+        return cost
+
+
+class BusyLoop:
+    """Charges the rounds of a loop that neither blocks nor communicates.
+
+    The loop may be waiting for a time, or it may be counted work that only notes the time. Nothing
+    tells the two apart, so the cost grows slowly. That ends the first, and the second takes
+    millions of rounds to outlast a usual timeout.
+    """
+
+    def __init__(self, rank: Rank, free_rounds: int = 1000) -> None:
+        self._rank, self._free_rounds = rank, free_rounds
+        self._activity = -1
+        self._rounds = self._spent = self._owed = 0
+
+    def charge(self) -> int:
+        """The cost of one more round."""
+        if self._activity != self._rank.activity:
+            self._activity, self._rounds, self._spent, self._owed = self._rank.activity, 0, 0, 0
+        self._rounds += 1
+        if self._rounds <= self._free_rounds:
+            return 0
+        cost = min(max(_LEAST_COST, self._spent // _ROUNDS_AT_LEAST_COST), _MOST_COST)
+        self._spent += cost
+        self._owed += cost
+        return cost
+
+    def collect(self) -> int:
+        """How long to sleep for the rounds so far. Mostly 0, since each sleep can cost a turn."""
+        if self._owed < _LEAST_SLEEP or self._owed < min(self._spent // 100, SECOND):
+            return 0
+        due, self._owed = self._owed, 0
+        if self._spent - due < _WORTH_A_NOTE <= self._spent and (frames := capture_site().frames):
+            place = f"{os.path.basename(frames[0].file)}:{frames[0].line}"
+            self._rank.line.tell(Assumption(_CHARGED.format(place)))
+        return due

@@ -1,0 +1,67 @@
+"""The processor time that a rank's own code uses, which a real rank would keep others waiting."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from threading import get_ident
+from time import monotonic_ns, process_time_ns, thread_time_ns
+
+from emulator.model.units import MILLISECOND, from_seconds
+
+_WORTH_A_NOTE = 50 * MILLISECOND
+
+
+class ProcessorTime:
+    """That of the rank's main thread, and of its helpers while it waits for them."""
+
+    def __init__(self) -> None:
+        self._thread: int | None = None
+        self._depth = self._since = self._used = 0
+
+    def start(self) -> None:
+        self._thread, self._since = get_ident(), thread_time_ns()
+
+    def paused(self) -> ProcessorTime:
+        """What happens within `with` this does not count."""
+        return self
+
+    def __enter__(self) -> None:
+        if self._thread == get_ident():
+            if not self._depth:
+                self._used += thread_time_ns() - self._since
+            self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        if self._depth and self._thread == get_ident():
+            self._depth -= 1
+            if not self._depth:
+                self._since = thread_time_ns()
+
+    @contextlib.contextmanager
+    def waiting_for_helpers(self) -> Iterator[None]:
+        began, before = monotonic_ns(), _used_by_helpers()
+        try:
+            yield
+        finally:
+            if self._thread is not None and not self._depth:
+                self._used += min(_used_by_helpers() - before, monotonic_ns() - began)
+
+    def excuse(self, duration: int) -> None:
+        """A loop that polls would go round less often if each round took longer."""
+        self._used -= duration
+
+    def collect(self) -> int:
+        """The time since the last that it gave, or 0 while that is little."""
+        with self:
+            used = max(self._used, 0)
+            self._used = used * (used < _WORTH_A_NOTE)
+            return used - self._used
+
+
+def _used_by_helpers() -> int:
+    """The process's other threads, and the children that have ended."""
+    times = os.times()
+    children = from_seconds(times.children_user + times.children_system)
+    return process_time_ns() - thread_time_ns() + children
