@@ -162,15 +162,16 @@ def explore(
         ray: The address of a Ray cluster to make them on.
         save: Where to write the failing run as a replay file.
     """
-    from dryrank.exploration import effort, starting
+    from dryrank.exploration import explore as starting
     from dryrank.exploration.schedules.fault_points import split_faults
+    from dryrank.exploration.search import config
 
     given, templates = split_faults(options.listed_faults(faults), "the fault")
     for name in as_for_run:
         options.one_of("argument", name, inspect.signature(_trial).parameters)
     trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
-    subject = starting.subject_of(trial, expect, check, compare, varies, _seconds(lag))
-    how = effort.checked_effort(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
+    subject = starting.make_harness(trial, expect, check, compare, varies, _seconds(lag))
+    how = config.make_config(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
     check_outputs([Output("`save`", save, Kind.REPLAY)], files_read_by(trial))
     exploration, was_interrupted = starting.explore(subject, how)
     if save is not None and has_a_failing_run(exploration):
@@ -198,11 +199,11 @@ def replay(
     `target`, `args`, `check` and `compare` take the place of those that the file names. They are
     needed for what it cannot name, such as a lambda. The rest are as for `run`.
     """
-    from dryrank.exploration.replaying import Given, Replay
+    from dryrank.exploration.replay import Replay, ReplayOverrides
 
     saved, real = Replay(os.fspath(file)), _hardware(hardware, deadline, time_scale, share_gpus)
     args = saved.content.program.args if args is None else args
-    given = Given(
+    given = ReplayOverrides(
         None if target is None else _program(target, args),
         check,
         compare,
@@ -336,7 +337,7 @@ def keep_warm() -> Iterator[None]:
     That serves scripts, functions that cannot be forked from the caller, and all hardware runs.
     The interpreters end with the block.
     """
-    from hwmode.worker_pool import keep_worker_pool
+    from hwmode.launch.worker_pool import keep_worker_pool
 
     with pool.keep_warm(), keep_worker_pool():
         yield

@@ -9,7 +9,7 @@ RECORDS = "records"
 STACK = "stack"
 
 
-class Seat(NamedTuple):
+class WorkerInfo(NamedTuple):
     """A supervisor's first words: where it is, and what it has there."""
 
     rank: int
@@ -24,7 +24,7 @@ class ReadClock(NamedTuple):
     """Answered with the supervisor's monotonic clock."""
 
 
-class Agency(NamedTuple):
+class AgentSpec(NamedTuple):
     """An elastic agent is to serve the store, and to start and restart supervisors of its own."""
 
     world: int
@@ -39,10 +39,10 @@ class ServeStore(NamedTuple):
 
     host: str
     port: int
-    agency: Agency | None = None
+    agency: AgentSpec | None = None
 
 
-class Serving(NamedTuple):
+class StoreInfo(NamedTuple):
     port: int
     spare_port: int
     scratch: str  # a folder that lasts as long as the store
@@ -52,7 +52,7 @@ class KillStore(NamedTuple):
     pass
 
 
-class Start(NamedTuple):
+class StartRank(NamedTuple):
     rank: int
     job: bytes  # unpickled in the rank, since a function brings its module's imports along
     preloads: tuple[str, ...]  # for the supervisor, so that later runs find them imported
@@ -71,34 +71,34 @@ class Proceed(NamedTuple):
     """The rank is waiting for the start, or for its fault to take effect."""
 
 
-class Signal(NamedTuple):
+class SendSignal(NamedTuple):
     number: int
 
 
-class Stop(NamedTuple):
+class StopRun(NamedTuple):
     """End the rank, the store and all that they started. Answered with Stopped."""
 
 
-class Dismiss(NamedTuple):
+class Shutdown(NamedTuple):
     status: int
 
 
-class Wrote(NamedTuple):
+class PipeData(NamedTuple):
     pipe: str
     data: bytes
 
 
-class Died(NamedTuple):
+class RankExited(NamedTuple):
     time: int
     code: int  # minus the signal, if any
 
 
-class Terminated(NamedTuple):
+class AgentTerminating(NamedTuple):
     """The supervisor's agent has noticed a failure, and is ending its workers."""
 
 
-class Stopped(NamedTuple):
+class RunStopped(NamedTuple):
     pass
 
 
-Order = ReadClock | ServeStore | KillStore | Start | Proceed | Signal | Stop | Dismiss
+Command = ReadClock | ServeStore | KillStore | StartRank | Proceed | SendSignal | StopRun | Shutdown

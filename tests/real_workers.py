@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from hwmode.process_tree import kill_descendants
+from hwmode.launch.process_tree import kill_descendants
 from hwmode.settings import LOOPBACK_INTERFACE
 
 _TIME_TO_START = 90

@@ -40,7 +40,7 @@ def as_a_launcher(trial: Trial, echo: Echo | None) -> Judgement:
 
 
 def by_running_twice(trial: Trial, echo: Echo | None) -> Judgement:
-    from dryrank.exploration.twice import run_twice
+    from dryrank.exploration.determinism import run_twice
 
     return _of(run_twice(trial, echo))
 
@@ -55,7 +55,7 @@ def by_comparing(
     hardware: Hardware, varies: frozenset[str], trial: Trial, echo: Echo | None
 ) -> Judgement:
     from dryrank.running.comparison import compare
-    from hwmode.launch import check_that_faults_can_be_real
+    from hwmode.launch.coordinator import check_that_faults_can_be_real
 
     check_that_faults_can_be_real(trial.job)
     emulated = run_trial(trial.keeping_every_call())  # as a real run does

@@ -66,7 +66,7 @@ def _complain(error: InputError | MachineError) -> ExitStatus:
 
 def _as_a_worker(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     """torchrun has started this command on every rank. Rank 0 carries it out; all exit alike."""
-    from hwmode.worker_pool import become_a_supervisor, keep_worker_pool
+    from hwmode.launch.worker_pool import become_a_supervisor, keep_worker_pool
 
     if torchrun_rank() != 0:
         become_a_supervisor()

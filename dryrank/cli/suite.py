@@ -26,8 +26,8 @@ from emulator.errors import InputError, MachineError
 from emulator.model.faults.fault import ON_THE_NETWORK
 from emulator.runtime.output import Echo
 from emulator.scenario import limits
+from hwmode.launch.worker_pool import has_room_for, keep_worker_pool
 from hwmode.settings import NeedsPrivileges
-from hwmode.worker_pool import has_room_for, keep_worker_pool
 
 _SCENARIO_KEY = re.compile(rb'(?i)"(world|mesh|cluster|steps|script|entry|expect)"\s*:')
 

@@ -15,7 +15,7 @@ from dryrank.result import Finding, Location, Result
 from emulator.errors import InputError
 
 if TYPE_CHECKING:
-    from dryrank.exploration.search import Search, Swept
+    from dryrank.exploration.search.driver import Search, Swept
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ def has_a_failing_run(exploration: Exploration) -> bool:
 
 
 def conclude(search: Search) -> Exploration:
-    from dryrank.exploration import schedule_diff, summary
+    from dryrank.exploration import summary
+    from dryrank.exploration.runs import schedule_diff
 
     assert search.plain is not None
     found, plain = search.found, search.plain.result

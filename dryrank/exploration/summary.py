@@ -7,12 +7,12 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from dryrank.exploration import hash_seeds, schedule_diff
-from dryrank.exploration.failing_run import FailingRun
-from dryrank.exploration.schedules.fault_points import Point
+from dryrank.exploration.runs import hash_seeds, schedule_diff
+from dryrank.exploration.runs.failing_run import FailingRun
+from dryrank.exploration.schedules.fault_points import FaultPoint
 from dryrank.exploration.schedules.shrinking import Case
-from dryrank.exploration.schedules.strategies import PCT_DEPTHS, odds
-from dryrank.exploration.search import Search, Swept
+from dryrank.exploration.schedules.strategies import PCT_DEPTHS, pct_bound
+from dryrank.exploration.search.driver import Search, Swept
 from dryrank.report import text as report
 from dryrank.result import Finding
 from emulator.diagnosis import wording
@@ -118,7 +118,7 @@ def _coverage(search: Search) -> Iterator[str]:
     if search.tally["PCT"] and not search.points:
         world = search.subject.trial.job.world
         chances = ", ".join(
-            f"1 in {odds(world, search.turns, depth):,} at depth {depth}"
+            f"1 in {pct_bound(world, search.turns, depth):,} at depth {depth}"
             for depth in sorted(PCT_DEPTHS)
         )
         yield (
@@ -166,7 +166,7 @@ def _line_and_result(swept: Swept) -> tuple[str, int, str, str, str]:
     return point.kind, point.attempt, point.operation, _place(point), result
 
 
-def _place(point: Point) -> str:
+def _place(point: FaultPoint) -> str:
     """With the line that called it, since one helper may serve in many places."""
     return " from ".join(f"{os.path.basename(it.file)}:{it.line}" for it in point.site.frames[:2])
 

@@ -12,13 +12,13 @@ import pytest
 import xxhash
 
 from dryrank.exploration import summary
-from dryrank.exploration.effort import Effort
+from dryrank.exploration.replay import Replay, notes_on
 from dryrank.exploration.replay_files import recording
 from dryrank.exploration.replay_files.schema import Program
-from dryrank.exploration.replaying import Replay, notes_on
-from dryrank.exploration.runs import Run, Subject
-from dryrank.exploration.schedules.departures import Following
-from dryrank.exploration.search import Search
+from dryrank.exploration.runs.run import Harness, Run
+from dryrank.exploration.schedules.departures import ReplayScheduler
+from dryrank.exploration.search.config import SearchConfig
+from dryrank.exploration.search.driver import Search
 from dryrank.inputs import options
 from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin.runner import Runner
@@ -32,20 +32,20 @@ from emulator.model.units import from_seconds
 Attempt = Callable[[Trial, Choices | None], Verdict]
 
 
-def _subject(trial: Trial, attempt: Attempt) -> Subject:
+def _subject(trial: Trial, attempt: Attempt) -> Harness:
     def execute(trial: Trial, choices: Choices) -> Result:
         """Its run passes if the test does."""
         verdict = attempt(trial, choices)
         unmet = [] if verdict.has_passed else verdict.result.unmet or ["the test failed"]
         return dataclasses.replace(verdict.result, unmet=unmet)
 
-    return Subject(trial, execute=execute)
+    return Harness(trial, execute=execute)
 
 
 def explore(item: pytest.Item, trial: Trial, runs: int, attempt: Attempt) -> Verdict:
     """In this process, where the test's fixtures are."""
     __tracebackhide__ = True
-    search = Search(_subject(trial, attempt), Effort(runs, workers=1, runs_twice=False))
+    search = Search(_subject(trial, attempt), SearchConfig(runs, workers=1, runs_twice=False))
     with Runner.of(item.config).hosting(is_real=False):
         search.carry_out()
     assert search.plain is not None
@@ -116,7 +116,7 @@ def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
 
 
 def _verdict(
-    subject: Subject, run: Run, result: Result, notes: Sequence[str], option: str
+    subject: Harness, run: Run, result: Result, notes: Sequence[str], option: str
 ) -> Verdict:
     verdict = judge(run.trial, result)
     if not verdict.has_failed:
@@ -125,5 +125,5 @@ def _verdict(
         verdict,
         diagnosis=text.printable("\n\n".join(filter(None, [verdict.diagnosis, *notes]))),
         options=(option,),
-        schedule=functools.partial(Following, subject.lag, run.case.schedule),
+        schedule=functools.partial(ReplayScheduler, subject.lag, run.case.schedule),
     )

@@ -36,16 +36,16 @@ class ReplayItem(pytest.Item):
         # Late, since collecting should not wait for torch.
         import shlex
 
-        from dryrank.exploration import replaying
+        from dryrank.exploration import replay
         from dryrank.pytest_plugin import reporting
         from dryrank.pytest_plugin.runner import Runner
 
-        saved = replaying.Replay(file)
+        saved = replay.Replay(file)
         if (test := saved.content.program.test) is not None:
             return self._failure_of(test)
         with Runner.of(self.config).hosting(is_real=False), saved.in_its_folder():
-            replayed = saved.emulate(saved.subject(replaying.Given()))
-            text = replaying.describe(replayed)
+            replayed = saved.emulate(saved.subject(replay.ReplayOverrides()))
+            text = replay.describe(replayed)
         reporting.show_output(self, replayed.result)
         if replayed.result.passed:
             return None

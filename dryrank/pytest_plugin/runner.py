@@ -26,7 +26,7 @@ from hwmode.settings import Hardware, torchrun_rank
 
 if TYPE_CHECKING:
     from emulator.kernel.choices import Choices
-    from hwmode.worker_pool import WorkerPool
+    from hwmode.launch.worker_pool import WorkerPool
 
 _RUNNER = pytest.StashKey["Runner"]()
 _NO_SUCH_GPU = re.compile(
@@ -115,13 +115,13 @@ class Runner:
             _skip(str(error))
 
     def _lend_the_crew(self) -> contextlib.AbstractContextManager[None]:
-        from hwmode import worker_pool
+        from hwmode.launch import worker_pool
 
         if torchrun_rank() is not None:
             reason = "dryrank starts the real ranks itself: run pytest without torchrun"
             pytest.exit(reason, pytest.ExitCode.USAGE_ERROR)
         self._crew = self._crew or worker_pool.WorkerPool(0)
-        return worker_pool.lending(self._crew)
+        return worker_pool.use_worker_pool(self._crew)
 
 
 def _skip(reason: str) -> NoReturn:

@@ -62,7 +62,7 @@ def _run_and_judge(
 
 
 def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
-    from hwmode.launch import run_for_real
+    from hwmode.launch.coordinator import run_for_real
 
     if trial.job.spawning:
         raise MachineError(

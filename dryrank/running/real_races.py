@@ -14,7 +14,7 @@ from emulator.model.faults.fault import DEADLY, FaultKind
 from emulator.model.job import Job
 from emulator.model.operations import Kind
 from emulator.model.trace.records import Call, Status, Trace
-from hwmode.record.errors import Cause, cause_of
+from hwmode.record.errors import ErrorCause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
 _STRIKES = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
@@ -58,7 +58,7 @@ class Pair:
         results = self.emulated, self.real
         return all(any(it.code in codes for it in result.findings) for result in results)
 
-    def causes(self, rank: int) -> set[Cause | None]:
+    def causes(self, rank: int) -> set[ErrorCause | None]:
         errors = (result.ranks[rank].error for result in (self.emulated, self.real))
         return {cause_of(error.message if error else None) for error in errors}
 
@@ -77,7 +77,7 @@ def _closed_or_reset(pair: Pair, it: Difference) -> bool:
     return (
         it.aspect == "error"
         and _is_same_type(it)
-        and pair.causes(it.rank or 0) == {Cause.LOST_PEER}
+        and pair.causes(it.rank or 0) == {ErrorCause.LOST_PEER}
     )
 
 
@@ -94,7 +94,7 @@ def _send_or_receive(pair: Pair, it: Difference) -> bool:
         for each in pair.traces[0].injections
     )
     texts = {re.sub("send|recv", "", text) for text in (it.emulated, it.hardware)}
-    is_timeout = it.aspect == "error" and pair.causes(it.rank or 0) == {Cause.TIMEOUT}
+    is_timeout = it.aspect == "error" and pair.causes(it.rank or 0) == {ErrorCause.TIMEOUT}
     return was_struck and is_timeout and len(texts) == 1
 
 

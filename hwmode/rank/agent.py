@@ -19,7 +19,7 @@ from hwmode import protocol
 
 
 def be_the_agent(
-    plan: protocol.Agency, host: str, port: int, fd: int, work: Callable[[str], None]
+    plan: protocol.AgentSpec, host: str, port: int, fd: int, work: Callable[[str], None]
 ) -> NoReturn:
     """As torchrun with its default rendezvous, but it forks its workers, which saves seconds."""
 

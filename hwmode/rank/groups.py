@@ -23,10 +23,10 @@ from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import driving
-from hwmode.placement import lack_of_backend, lack_of_gpus
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.stores import home_of
 from hwmode.record import entries
+from hwmode.requirements import missing_backend, missing_gpus
 
 _numbers = itertools.count()
 
@@ -38,7 +38,7 @@ def available_backends() -> tuple[str, ...]:
 
 def lack_here(backend: str | None, gpus: int = 0) -> str | None:
     """What this machine lacks for certain, however many ranks there are."""
-    if backend and (lack := lack_of_backend(backend, available_backends(), torch.__version__)):
+    if backend and (lack := missing_backend(backend, available_backends(), torch.__version__)):
         return lack
     count, needed = torch.cuda.device_count(), max(gpus, backend in versions.NCCL_NAMES)
     lack = f"the run needs {wording.count(needed, 'GPU')}, and this machine has {count or 'none'}"
@@ -47,11 +47,11 @@ def lack_here(backend: str | None, gpus: int = 0) -> str | None:
 
 def _lack(backend: str) -> str | None:
     for name in set(versions.BACKEND_NAMES) & torch_groups.backend_names(backend):
-        if lack := lack_of_backend(name, available_backends(), torch.__version__):
+        if lack := missing_backend(name, available_backends(), torch.__version__):
             return lack
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
         if name in versions.NCCL_NAMES and gpus < ranks:
-            return lack_of_gpus(name, ranks, gpus)
+            return missing_gpus(name, ranks, gpus)
     return None
 
 
@@ -60,7 +60,7 @@ def _create(rank: RealRank, request: torch_groups.Request, create: Callable[...,
         injector.connecting()
     backend = torch_groups.backend_for(rank.job, request)
     if lack := _lack(backend):
-        rank.pipe.tell(entries.Lacks(lack))
+        rank.pipe.tell(entries.MissingRequirement(lack))
     torch_groups.announce(rank, request)
     timeout = rank.scaled(request.timeout)
     if request.position is None:
@@ -76,14 +76,14 @@ def _create(rank: RealRank, request: torch_groups.Request, create: Callable[...,
         not dist.is_initialized(),
     )
     patience = from_seconds(request.timeout.total_seconds()) if request.timeout else 0
-    joins = entries.Joins(number, home.store, enrolment, capture_site(), backend, patience)
+    joins = entries.WaitForGroup(number, home.store, enrolment, capture_site(), backend, patience)
     with rank.blocked(joins):
         group, store = create(backend=backend, timeout=timeout)
     if driving():
         torch_groups.register(
             group, GroupState(number, GroupRank(request.position, request.size), 0)
         )
-        weakref.finalize(group, rank.pipe.tell, entries.Leaves(number)).atexit = False
+        weakref.finalize(group, rank.pipe.tell, entries.GroupLeft(number)).atexit = False
     return group, store
 
 

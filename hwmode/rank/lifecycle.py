@@ -44,7 +44,7 @@ def _sleep(real: Callable[[float], None], seconds: float) -> None:
 _ALIASES = Aliases([*set_up_calls.ALIASES, (time.sleep, StandIn(time.sleep, _sleep))])
 
 
-def live(start: protocol.Start, pipes: dict[str, int], cue: int, folder: str) -> NoReturn:
+def live(start: protocol.StartRank, pipes: dict[str, int], cue: int, folder: str) -> NoReturn:
     """This never returns into the supervisor."""
     try:
         child.note_the_inherited_modules()
@@ -59,7 +59,7 @@ def live(start: protocol.Start, pipes: dict[str, int], cue: int, folder: str) ->
         os._exit(1)
 
 
-def _move_in(start: protocol.Start) -> None:
+def _move_in(start: protocol.StartRank) -> None:
     environment = dict(os.environ) if start.environment is None else start.environment
     os.environ.clear()
     os.environ.update(start.defaults | environment | start.variables)
@@ -74,7 +74,7 @@ def _move_in(start: protocol.Start) -> None:
         import_quietly(module)
 
 
-def _run(start: protocol.Start, pipe: Pipe, patches: Patches) -> NoReturn:
+def _run(start: protocol.StartRank, pipe: Pipe, patches: Patches) -> NoReturn:
     job: Job = pickle.loads(start.job)
     rank = RealRank(job, start.rank, pipe, start.time_scale)
     call = getattr(job.program, "call", None)

@@ -75,7 +75,7 @@ class _Issuer:
             flight.ops.append(op := next(_numbers))
             flight.seq = group.next_seq(call.kind in POINT_TO_POINT)
             about = signature, call.site, index > 0, rank.mark(signature, index > 0)
-            rank.pipe.tell(entries.Posts(op, group.id, flight.seq, *about))
+            rank.pipe.tell(entries.OpPosted(op, group.id, flight.seq, *about))
         return flight
 
     def _take_back(self, flight: Flight, error: str) -> None:
@@ -87,7 +87,7 @@ class _Issuer:
         flight.has_landed = True
         self._rank.part(Flights).heed(flight)
         for op in flight.ops:
-            self._rank.pipe.tell(entries.Retracts(op))
+            self._rank.pipe.tell(entries.OpRetracted(op))
             self._group.take_back(flight.kind in POINT_TO_POINT)
 
     def _look_for_hazards(self, call: Invocation, first: Signature, flight: Flight) -> None:

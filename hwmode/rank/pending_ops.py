@@ -75,7 +75,7 @@ class Flight:
             if not self.has_landed:
                 self.error, self.has_landed, self.probe = error, True, None
                 for op in self.ops:
-                    self._rank.pipe.tell(entries.Ends(op, error, source))
+                    self._rank.pipe.tell(entries.OpEnded(op, error, source))
                 self._act()
 
     def when_over(self, action: Callable[[bool], None]) -> None:
@@ -159,7 +159,7 @@ class Flights:
             for flight in flights[:1]:
                 site = site if (site := capture_site()).frames else flight.site
                 if not flight.has_landed:
-                    stack.enter_context(rank.blocked(entries.Awaits(flight.ops[0], site)))
+                    stack.enter_context(rank.blocked(entries.WaitForOp(flight.ops[0], site)))
                 elif flight.ends_in_wait and flight.kind in POINT_TO_POINT and not flight.error:
                     rank.tell(waited_twice(flight.kind, flight.site, site))
             try:
@@ -199,7 +199,7 @@ class Flights:
 
     def see_through(self, flight: Flight) -> None:
         if flight.probe is not None and not flight.done:
-            with self._rank.blocked(entries.Awaits(flight.ops[0], flight.site)):
+            with self._rank.blocked(entries.WaitForOp(flight.ops[0], flight.site)):
                 while not flight.done:
                     real_sleep(_POLL_EVERY)
 

@@ -90,15 +90,15 @@ class RealRank(Rank):
         self.pipe.tell(request)
         if kind in _SELF_INFLICTED:
             signal.pthread_kill(threading.get_ident(), _SELF_INFLICTED[kind])
-        elif kind in entries.STRUCK_FROM_AFAR:
+        elif kind in entries.COORDINATOR_FAULTS:
             self.pipe.await_cue()
 
     def sleep(self, duration: int, externals: Sequence[External] = ()) -> None:
-        with self.blocked(entries.Sleeps(capture_site())):
+        with self.blocked(entries.WaitForTime(capture_site())):
             real_sleep(to_seconds(duration) * self.time_scale)
 
     @contextlib.contextmanager
-    def blocked(self, block: entries.Block) -> Iterator[None]:
+    def blocked(self, block: entries.BlockingCall) -> Iterator[None]:
         """Only the main thread's waits are the rank's."""
         if driving() is None:
             yield
@@ -108,9 +108,9 @@ class RealRank(Rank):
         try:
             yield
         except BaseException as error:
-            self.pipe.tell(entries.Returns(str(error)))
+            self.pipe.tell(entries.CallReturned(str(error)))
             raise
-        self.pipe.tell(entries.Returns())
+        self.pipe.tell(entries.CallReturned())
 
     def raise_what_is_overdue(self) -> None:
         error, self.overdue_error = self.overdue_error, None

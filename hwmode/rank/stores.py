@@ -61,7 +61,9 @@ def _open_tcp(
     port, is_server = given["port"], bool(given["is_master"])
     is_server &= not (rank.job.has_launcher and port == rank.job.master_port)
     expected = given["world_size"] if is_server and given["wait_for_workers"] else None
-    with rank.blocked(entries.Dials(f"port {port}", port, is_server, expected, capture_site())):
+    with rank.blocked(
+        entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
+    ):
         init(store, **given | {"timeout": rank.scaled(given["timeout"])})
     _homes[store] = Home(f"port {store.port}")
     return None
@@ -104,8 +106,8 @@ def _call(
 
     def make() -> Any:
         if method in STORE_WRITES and method != "delete_key":
-            rank.pipe.tell(entries.Writes(home.store, keys))
-        with rank.blocked(entries.Asks(home.store, keys, site, method in STORE_WAITS)):
+            rank.pipe.tell(entries.KeysWritten(home.store, keys))
+        with rank.blocked(entries.WaitForKeys(home.store, keys, site, method in STORE_WAITS)):
             return real(store, *args, **kwargs)
 
     def pretend() -> int | None:
@@ -114,7 +116,7 @@ def _call(
         return int(rest[0] + (_real_add(store, named, 0) if _real_check(store, [named]) else 0))
 
     def time_out() -> NoReturn:
-        with rank.blocked(entries.Asks(home.store, keys, site, blocks=True)):
+        with rank.blocked(entries.WaitForKeys(home.store, keys, site, blocks=True)):
             real_sleep(to_seconds(patience))
             raise dist.DistStoreError(timed_out(StoreKind.TCP, method, keys, patience).message)
 

@@ -1,4 +1,7 @@
-"""What a real rank writes to its pipe. Groups and operations are numbered by that rank."""
+"""The entries that a real rank writes to its pipe, from which the coordinator builds the trace.
+
+Each rank numbers its own groups and operations, so the numbers differ between ranks.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,8 @@ from emulator.model.trace.records import GroupSpec
 
 LENGTH = struct.Struct("!Q")
 
-# The rank asks for these and waits. Every other fault it carries out itself.
-STRUCK_FROM_AFAR = frozenset({FaultKind.NODE_LOSS, FaultKind.STORE_CRASH})
+# A rank asks the coordinator for these faults and waits. It carries out all others itself.
+COORDINATOR_FAULTS = frozenset({FaultKind.NODE_LOSS, FaultKind.STORE_CRASH})
 
 
 def encode(clock: int, entry: object) -> bytes:
@@ -23,16 +26,16 @@ def encode(clock: int, entry: object) -> bytes:
 
 
 class Ready(NamedTuple):
-    pass
+    """The rank has finished its imports, and waits for the run to start."""
 
 
-class Lacks(NamedTuple):
-    """The program asked for a backend or for GPUs that are not there."""
+class MissingRequirement(NamedTuple):
+    """The program asked for a backend or for GPUs that the machine does not have."""
 
-    what: str
+    message: str
 
 
-class Posts(NamedTuple):
+class OpPosted(NamedTuple):
     op: int
     group: int
     seq: int
@@ -42,64 +45,72 @@ class Posts(NamedTuple):
     marks: tuple[str, ...] = ()
 
 
-class Retracts(NamedTuple):
-    """The backend refused the arguments, so there never was such an operation."""
+class OpRetracted(NamedTuple):
+    """The backend refused the arguments, so the posted operation never started."""
 
     op: int
 
 
-class Ends(NamedTuple):
+class OpEnded(NamedTuple):
     op: int
     error: str | None
-    source: int | None = None
+    source: int | None = None  # the sender that a receive from any source was matched with
 
 
-class Writes(NamedTuple):
+class KeysWritten(NamedTuple):
     store: str
     keys: tuple[str, ...]
 
 
-class Leaves(NamedTuple):
+class GroupLeft(NamedTuple):
     group: int
 
 
-class Awaits(NamedTuple):
+class WaitForOp(NamedTuple):
     op: int
     site: Site
 
 
-class Joins(NamedTuple):
+class WaitForGroup(NamedTuple):
+    """The rank is creating a process group."""
+
     group: int
     store: str
-    enrolment: GroupSpec  # but for its store
+    enrolment: GroupSpec  # its `store` is filled in when the ranks' logs are matched
     site: Site
     backend: str
-    timeout: int = 0  # before it was scaled
+    timeout: int = 0  # before the time scale was applied
 
 
-class Dials(NamedTuple):
+class WaitForStore(NamedTuple):
+    """The rank is opening a TCPStore, as its server or as a client."""
+
     store: str
     port: int
     is_server: bool
-    expected: int | None
+    expected: int | None  # the number of clients that a server waits for
     site: Site
 
 
-class Asks(NamedTuple):
+class WaitForKeys(NamedTuple):
+    """The rank is in a store call."""
+
     store: str
     keys: tuple[str, ...]
     site: Site
-    blocks: bool  # until the keys are there
+    blocks: bool  # whether the call waits until the keys exist
 
 
-class Sleeps(NamedTuple):
+class WaitForTime(NamedTuple):
+    """The rank is sleeping."""
+
     site: Site
 
 
-Block = Awaits | Joins | Dials | Asks | Sleeps
+BlockingCall = WaitForOp | WaitForGroup | WaitForStore | WaitForKeys | WaitForTime
 
 
-class Returns(NamedTuple):
-    """From the latest block."""
+class CallReturned(NamedTuple):
+    """The innermost blocking call has returned or raised."""
 
     error: str | None = None

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 
-class Cause(enum.Enum):
+class ErrorCause(enum.Enum):
     OWN_CLOSURE = r"Application timeout caused pair closure"
     LOST_PEER = (
         r"Connection (closed|reset|refused|was likely closed)|Broken pipe|Failed to (recv|send)"
@@ -17,9 +17,9 @@ class Cause(enum.Enum):
     TIMEOUT = r"(?i)timed out|timeout|failed to pass monitoredBarrier"
 
 
-def cause_of(message: str | None) -> Cause | None:
+def cause_of(message: str | None) -> ErrorCause | None:
     """None where the backend only refused the call's arguments."""
-    return next((cause for cause in Cause if re.search(cause.value, message or "")), None)
+    return next((cause for cause in ErrorCause if re.search(cause.value, message or "")), None)
 
 
 def has_reached_the_peers(message: str) -> bool:

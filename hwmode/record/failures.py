@@ -23,7 +23,7 @@ from emulator.model.trace.records import (
     WaitSnapshot,
 )
 from emulator.model.units import MILLISECOND
-from hwmode.record.errors import Cause, cause_of, find_abort, store_timeout_ms
+from hwmode.record.errors import ErrorCause, cause_of, find_abort, store_timeout_ms
 from hwmode.record.matching import Meetings
 from hwmode.record.rank_log import RankLog, Stay
 
@@ -33,7 +33,7 @@ class _Mishap:
     wait: Wait
     time: int
     message: str
-    cause: Cause | None  # None where the backend aborted the process
+    cause: ErrorCause | None  # None where the backend aborted the process
     store: str | None = None
     closed_by: int | None = None
     follows: _Mishap | None = None
@@ -113,12 +113,12 @@ class Failures:
     def record(self) -> None:
         everything = sorted((it for own in self._mishaps for it in own), key=lambda it: it.time)
         for mishap in everything:
-            if mishap.cause in (Cause.LOST_PEER, Cause.OWN_CLOSURE):
+            if mishap.cause in (ErrorCause.LOST_PEER, ErrorCause.OWN_CLOSURE):
                 self._trace_back(mishap)
         failures: dict[_Mishap, Failure] = {}
         shared: WaitSnapshot | None = None
         for mishap in sorted(everything, key=lambda it: it.time):
-            if mishap.cause is not Cause.TIMEOUT:
+            if mishap.cause is not ErrorCause.TIMEOUT:
                 impasse = self._impasse(mishap.time)
             elif shared and self._times_out_with(shared, mishap):
                 impasse = shared
@@ -171,7 +171,7 @@ class Failures:
         for mishap in self._mishaps[rank]:
             subject = mishap.wait.subject
             is_ruin = isinstance(subject, Call) and subject.error and subject.group is group
-            if is_ruin and mishap.cause is Cause.TIMEOUT:
+            if is_ruin and mishap.cause is ErrorCause.TIMEOUT:
                 return mishap
         return None
 
@@ -180,7 +180,9 @@ class Failures:
         gone = min(story.end.time, story.left.get(group, math.inf))
         if timeout is not None and timeout.time <= gone:
             return _Closure(rank, timeout.time, timeout, True)
-        lost = [it for it in self._mishaps[rank] if it.cause is Cause.LOST_PEER and it.time <= gone]
+        lost = [
+            it for it in self._mishaps[rank] if it.cause is ErrorCause.LOST_PEER and it.time <= gone
+        ]
         return _Closure(rank, int(gone), None, not lost)
 
     def _closure_behind(self, call: Call, time: int) -> _Closure | None:

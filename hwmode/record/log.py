@@ -27,7 +27,7 @@ class Log:
         self.output = Output(echo)
         self.stack = b""
         self.exit: Exit | None = None
-        self.death: protocol.Died | None = None
+        self.death: protocol.RankExited | None = None
         self.sentence: Sentence | None = None
         self.lack: str | None = None
         self.is_ready = self.serves_a_store = False
@@ -41,7 +41,7 @@ class Log:
     def has_failed(self) -> bool:
         return bool(self.exit.error if self.exit else self.death and self.death.code)
 
-    def take(self, wrote: protocol.Wrote) -> list[tuple[int, object]]:
+    def take(self, wrote: protocol.PipeData) -> list[tuple[int, object]]:
         """The entries that this completes. One that a kill cut short is never completed."""
         if wrote.pipe in STREAMS:
             self.output.add(wrote.pipe, wrote.data)
@@ -66,9 +66,9 @@ class Log:
             case entries.Ready():
                 self.is_ready = True
                 return True
-            case entries.Lacks(what):
+            case entries.MissingRequirement(what):
                 self.lack = what
-            case entries.Dials(is_server=True):
+            case entries.WaitForStore(is_server=True):
                 self.serves_a_store = True
             case Exit():
                 self.exit = entry

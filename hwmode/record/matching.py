@@ -44,17 +44,19 @@ class Meetings:
         trace.calls = sorted(calls, key=lambda call: call.posted)
         self._pair_messages()
         self._find_writers()
-        for story, stay, (store, port, is_server, expected, _) in _stays(stories, entries.Dials):
+        for story, stay, (store, port, is_server, expected, _) in _stays(
+            stories, entries.WaitForStore
+        ):
             stay.subject = StoreConnect(story.rank, port, is_server, expected, stay.since)
             trace.connectings.append(stay.subject)
             if is_server and port != trace.launcher_port:
                 self.hosts.setdefault(store, story.rank)
-        for _, stay, _ in _stays(stories, entries.Sleeps):
+        for _, stay, _ in _stays(stories, entries.WaitForTime):
             stay.subject = Stall.SLEEPING
 
     def note_frozen_store_hosts(self) -> None:
         stalls = [it for it in self._trace.injections if it.fault.kind is FaultKind.STALL]
-        for _, stay, asks in _stays(self._stories, entries.Asks):
+        for _, stay, asks in _stays(self._stories, entries.WaitForKeys):
             wait, host = stay.subject, self.hosts.get(asks.store)
             assert isinstance(wait, KeyWait)
             for stall in stalls if not stay.succeeded else ():
@@ -64,9 +66,9 @@ class Meetings:
     def _connect_groups(self) -> None:
         """A rank's nth group under one name is every other member's nth."""
         rounds: Counter[object] = Counter()
-        alike: defaultdict[object, list[tuple[RankLog, Stay, entries.Joins, GroupJoin]]]
+        alike: defaultdict[object, list[tuple[RankLog, Stay, entries.WaitForGroup, GroupJoin]]]
         alike = defaultdict(list)
-        for story, stay, joins in _stays(self._stories, entries.Joins):
+        for story, stay, joins in _stays(self._stories, entries.WaitForGroup):
             enrolment = joins.enrolment._replace(store=self._stores[joins.store])
             stay.subject = joining = GroupJoin(story.rank, enrolment, joins.site, stay.since)
             self._trace.joinings.append(joining)
@@ -77,7 +79,9 @@ class Meetings:
             while any(stay.succeeded and not joining.group for _, stay, _, joining in meeting):
                 self._connect([each for each in meeting if each[3].group is None])
 
-    def _connect(self, meeting: list[tuple[RankLog, Stay, entries.Joins, GroupJoin]]) -> None:
+    def _connect(
+        self, meeting: list[tuple[RankLog, Stay, entries.WaitForGroup, GroupJoin]]
+    ) -> None:
         # One that failed or died in the middle of connecting is a member all the same.
         meeting.sort(key=lambda each: each[1].succeeded)
         came = {each[3].enrolment.position: each for each in meeting}
@@ -126,12 +130,12 @@ class Meetings:
             (time, story.rank, entry)
             for story in self._stories
             for time, entry in story.log.entries
-            if isinstance(entry, entries.Writes)
+            if isinstance(entry, entries.KeysWritten)
         ]
         for time, rank, (store, keys) in sorted(found):
             for key in keys:
                 writes[store].setdefault(key, (time, rank))
-        for _, stay, asks in _stays(self._stories, entries.Asks):
+        for _, stay, asks in _stays(self._stories, entries.WaitForKeys):
             written = writes[asks.store]
             stay.subject = wait = KeyWait(self._stores[asks.store], asks.keys)
             late = [key for key in asks.keys if key not in written or written[key][0] > stay.since]

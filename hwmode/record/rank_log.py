@@ -16,7 +16,7 @@ from hwmode.record.log import Log
 class Stay:
     """A stretch that the rank spent in one blocking call."""
 
-    block: entries.Block
+    block: entries.BlockingCall
     since: int
     until: float = math.inf
     error: str | None = None
@@ -40,10 +40,10 @@ class RankLog:
     def __post_init__(self) -> None:
         open_stays = []
         for time, entry in self.log.entries:
-            if isinstance(entry, entries.Block):
+            if isinstance(entry, entries.BlockingCall):
                 self.stays.append(Stay(entry, time))
                 open_stays.append(self.stays[-1])
-            elif isinstance(entry, entries.Returns):
+            elif isinstance(entry, entries.CallReturned):
                 stay = open_stays.pop()
                 stay.until, stay.error = time, entry.error
         self.end = self._read_the_end()
@@ -52,21 +52,21 @@ class RankLog:
         """Once the groups are known."""
         for time, entry in self.log.entries:
             match entry:
-                case entries.Posts(op, number, seq, signature, site, continues, marks):
+                case entries.OpPosted(op, number, seq, signature, site, continues, marks):
                     group = self.groups[number]
                     position = group.members.index(self.rank)
                     call = Call(self.rank, group, position, seq, signature, site, time, continues)
                     self.calls[op], call.marks = call, marks
-                case entries.Retracts(op):
+                case entries.OpRetracted(op):
                     del self.calls[op]
-                case entries.Ends(op, error, source):
+                case entries.OpEnded(op, error, source):
                     self.calls[op].ended, self.calls[op].error = time, error
                     if source is not None:
                         self.sources[self.calls[op]] = source
-                case entries.Leaves(number):
+                case entries.GroupLeft(number):
                     self.left[self.groups[number]] = time
         for stay in self.stays:
-            if isinstance(stay.block, entries.Awaits):
+            if isinstance(stay.block, entries.WaitForOp):
                 stay.subject = self.calls.get(stay.block.op)
 
     def wait_at(self, time: int) -> Wait | None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dryrank.exploration.schedules.departures import Departure, Following, Topic
+from dryrank.exploration.schedules.departures import Departure, ReplayScheduler, Topic
 from emulator.engine.lockstep import Lockstep
 from emulator.launch.launcher import emulate
 from emulator.model.job import Function, Isolation, Job
@@ -68,7 +68,7 @@ def test_an_explorations_choices_are_the_same_as_the_long_way():
     def execution():
         schedule = Departure(Topic.TURN, 0, 3, 2), Departure(Topic.DELAY, 0, 1, 3)
         program = Function(perform, (["all_reduce"] * 4, {}))
-        choices = Following(10**7, schedule)
+        choices = ReplayScheduler(10**7, schedule)
         trace = emulate(Job(program, WORLD, Isolation.THREAD, backend="gloo"), None, choices).trace
         return trace.digest, list(choices.made), choices.schedule
 

@@ -2,14 +2,16 @@ import pytest
 
 from dryrank import MachineError
 from emulator.model.job import Function, Isolation, Job
-from hwmode.placement import place
-from hwmode.protocol import Seat
+from hwmode.launch.placement import place
+from hwmode.protocol import WorkerInfo
 
 
 def placed(backend, world, gpus, machines=1, each=4, nodes=1, share=False):
     job = Job(Function(print), world, Isolation.PROCESS, nodes, backend=backend)
     names = tuple(f"GPU-{index}" for index in range(gpus))
-    seats = [Seat(at, at // each, names, ("gloo", "nccl"), "2.13") for at in range(machines * each)]
+    seats = [
+        WorkerInfo(at, at // each, names, ("gloo", "nccl"), "2.13") for at in range(machines * each)
+    ]
     return place(job, seats, share)
 
 

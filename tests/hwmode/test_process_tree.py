@@ -2,9 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hwmode import process_tree
+from hwmode.launch import process_tree
 
-KEEPS_A_FOLDER = "from hwmode import family; print(family.make_a_folder(), flush=True); input()"
+KEEPS_A_FOLDER = (
+    "from hwmode.launch.process_tree import *; print(make_a_folder(), flush=True); input()"
+)
 
 
 def test_a_process_that_has_to_be_killed_leaves_no_folder():

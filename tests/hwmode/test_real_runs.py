@@ -15,8 +15,8 @@ import dryrank
 from dryrank.inputs import trials
 from dryrank.running.execution import run_trial
 from emulator.model.job import Function
+from hwmode.launch.worker_pool import keep_worker_pool
 from hwmode.settings import Hardware
-from hwmode.worker_pool import keep_worker_pool
 from tests.running import lines, reduce_five_times, run, scenario, statuses, verdict
 from tests.scenario.test_steps import RESULTS
 

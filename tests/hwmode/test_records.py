@@ -15,26 +15,28 @@ from hwmode.record import entries
 from hwmode.record.assembly import assemble
 from hwmode.record.log import Log
 
-REDUCES = entries.Posts(0, 0, 1, Signature(Kind.ALL_REDUCE, "float32", ((8,),), 32), Site(), False)
+REDUCES = entries.OpPosted(
+    0, 0, 1, Signature(Kind.ALL_REDUCE, "float32", ((8,),), 32), Site(), False
+)
 
 
 def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
     log = Log()
     enrolment = GroupSpec(0, "", "0", rank, 3, (), True)
     for ms, entry in [
-        (0, entries.Joins(0, "s", enrolment, Site(), backend)),
-        (1, entries.Returns()),
+        (0, entries.WaitForGroup(0, "s", enrolment, Site(), backend)),
+        (1, entries.CallReturned()),
         *timed,
     ]:
         log.add(ms * MILLISECOND, entry)
     log.output.add("stderr", stderr.encode())
-    log.death = killed and protocol.Died(killed[0] * MILLISECOND, -killed[1])
+    log.death = killed and protocol.RankExited(killed[0] * MILLISECOND, -killed[1])
     return log
 
 
 def fails(ms, message):
     error = Error("RuntimeError", message, (), (message,), "Traceback")
-    return (10, REDUCES), (ms, entries.Ends(0, message)), (ms + 1, Exit(error))
+    return (10, REDUCES), (ms, entries.OpEnded(0, message)), (ms + 1, Exit(error))
 
 
 def diagnosis_of(*logs):
@@ -59,7 +61,7 @@ def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
         "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, "
         "OpType=ALLREDUCE, NumelIn=8, NumelOut=8, Timeout(ms)=2000) ran for 2001 milliseconds"
     )
-    ends = (10, REDUCES), (62_000, entries.Ends(0, None))  # as the abort ends the kernel
+    ends = (10, REDUCES), (62_000, entries.OpEnded(0, None))  # as the abort ends the kernel
     aborted = {"backend": "nccl", "killed": (62_100, signal.SIGABRT), "stderr": words}
     logs = [log_of(rank, *ends, **aborted) for rank in (0, 1)]
     assert diagnosis_of(*logs, log_of(2, (5, Exit()))) == ("hang", (2,), ["left-early"])
@@ -68,5 +70,7 @@ def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
 def test_an_entry_that_a_kill_cut_short_is_left_out():
     whole, log = entries.encode(1, REDUCES), Log()
     data = whole + whole[:-3]
-    pieces = [protocol.Wrote(protocol.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)]
+    pieces = [
+        protocol.PipeData(protocol.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)
+    ]
     assert [entry for piece in pieces for entry in log.take(piece)] == [(1, REDUCES)]

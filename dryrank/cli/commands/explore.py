@@ -19,12 +19,12 @@ from dryrank.cli.judgement import Judgement
 from dryrank.cli.outputs import check_output_options, sparing_the_programs_files
 from dryrank.cli.suite import Entry, exit_status, standing_of
 from dryrank.cli.terminal import ExitStatus, say, write
-from dryrank.exploration import starting
-from dryrank.exploration.effort import Effort, Progress, checked_effort
+from dryrank.exploration import explore as starting
 from dryrank.exploration.replay_files import naming
 from dryrank.exploration.result import Exploration, has_a_failing_run, write_replay_file
-from dryrank.exploration.runs import Subject
+from dryrank.exploration.runs.run import Harness
 from dryrank.exploration.schedules.fault_points import split_faults
+from dryrank.exploration.search.config import Progress, SearchConfig, make_config
 from dryrank.files.outputs import files_read_by
 from dryrank.files.writing import write_for_the_user
 from emulator.errors import InputError
@@ -71,7 +71,7 @@ def write_outputs(parsed: argparse.Namespace, name: str, judgement: Judgement, t
         write_for_the_user(parsed.junit, junit.to_xml([entry], f"dryrank {parsed.command}"))
 
 
-def _effort(parsed: argparse.Namespace) -> Effort:
+def _effort(parsed: argparse.Namespace) -> SearchConfig:
     given, templates = split_faults(parsed.faults, "--faults")
     if given:
         raise InputError(
@@ -79,12 +79,12 @@ def _effort(parsed: argparse.Namespace) -> Effort:
             "a fault that says whom it hits and when goes in --fault"
         )
     budget = request.seconds("--budget", parsed.budget)
-    return checked_effort(
+    return make_config(
         parsed.runs, budget, parsed.strategy, templates, parsed.sweep, parsed.workers, parsed.ray
     )
 
 
-def _subject(parsed: argparse.Namespace) -> Subject:
+def _subject(parsed: argparse.Namespace) -> Harness:
     if parsed.hardware:
         raise InputError("only emulated runs can be steered; try `dryrank replay --hardware FILE`")
     trial = request.only_trial(parsed, request.settings_of(parsed))
@@ -94,7 +94,7 @@ def _subject(parsed: argparse.Namespace) -> Subject:
         expect = parsed.expect and document.plain(document.parse(parsed.expect))
     except document.Unreadable as error:
         raise InputError(f"--expect: {error}") from None
-    return starting.subject_of(
+    return starting.make_harness(
         trial,
         expect,
         _function("--check", parsed.check),

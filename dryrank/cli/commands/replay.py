@@ -14,7 +14,8 @@ from dryrank.cli.outputs import check_output_options, sparing_the_programs_files
 from dryrank.cli.rank_output import echo_for, say_after_the_ranks
 from dryrank.cli.suite import exit_status, standing_of
 from dryrank.cli.terminal import ExitStatus
-from dryrank.exploration import replaying, twice
+from dryrank.exploration import determinism
+from dryrank.exploration import replay as replaying
 from dryrank.exploration.replay_files import recording
 from dryrank.files.outputs import files_read_by
 from emulator.errors import InputError
@@ -26,7 +27,9 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
         raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
     saved, hardware = replaying.Replay(parsed.file), request.hardware_of(parsed)
     with saved.in_its_folder():
-        subject = saved.subject(replaying.Given(start_time=read_start_time(parsed.start_time)))
+        subject = saved.subject(
+            replaying.ReplayOverrides(start_time=read_start_time(parsed.start_time))
+        )
         inputs = files_read_by(subject.trial)
     check_output_options(parsed, inputs)  # --save may replace the file that is replayed
     began = monotonic()
@@ -37,7 +40,7 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
         else:
             replayed = saved.emulate(subject, echo)
             if parsed.twice:
-                result = twice.checked(subject, replayed.runs[-1], replayed.result)
+                result = determinism.check_second_run(subject, replayed.runs[-1], replayed.result)
                 replayed = replayed._replace(result=result)
             result, text = replayed.result, replaying.describe(replayed)
     with sparing_the_programs_files(parsed):

@@ -10,7 +10,6 @@ from typing import Any
 
 import xxhash
 
-from dryrank.exploration import schedule_diff
 from dryrank.exploration.replay_files import naming, schema
 from dryrank.exploration.replay_files.schema import (
     Options,
@@ -19,8 +18,9 @@ from dryrank.exploration.replay_files.schema import (
     SavedDeparture,
     SavedRun,
 )
-from dryrank.exploration.runs import Run, Subject, cause_of
-from dryrank.exploration.schedules.journal import Event
+from dryrank.exploration.runs import schedule_diff
+from dryrank.exploration.runs.run import Harness, Run, cause_of
+from dryrank.exploration.schedules.event_log import LoggedEvent
 from dryrank.inputs import trials
 from dryrank.result import Result
 from emulator.diagnosis import wording
@@ -55,7 +55,7 @@ _MOST_EXPLAINED = 20  # departures
 
 def save(
     path: str | os.PathLike[str],
-    subject: Subject,
+    subject: Harness,
     runs: Sequence[Run],
     result: Result,
     program: Program | None = None,
@@ -89,7 +89,7 @@ def _private(program: Program) -> Iterator[str]:
         yield "the scenario, with its arguments and variables"
 
 
-def _options(subject: Subject, home: Path) -> Options:
+def _options(subject: Harness, home: Path) -> Options:
     """Only what is not the scenario's or the default, so that a mended scenario counts."""
     trial, job = subject.trial, subject.trial.job
     usual, silenced = Job(job.program, job.world, job.isolation), trial.silenced
@@ -139,7 +139,7 @@ def _saved(run: Run, operations: dict[str, int]) -> SavedRun:
     )
 
 
-def _mark(event: Event) -> str:
+def _mark(event: LoggedEvent) -> str:
     """Of its time and values. A change that one mark misses nearly always shows in the next."""
     return xxhash.xxh3_64_hexdigest(f"{event.time} {event.content}".encode())[:2]
 
@@ -165,5 +165,5 @@ def where_it_left(run: Run, saved: SavedRun, operations: Sequence[str]) -> str |
     return f"The run left the record after its first {len(recorded):,} events, as its digest shows."
 
 
-def _row(event: Event, text: str) -> str:
+def _row(event: LoggedEvent, text: str) -> str:
     return schedule_diff.table([Row((event.rank,), text.format(event.what), event.site)])

@@ -17,7 +17,7 @@ from emulator.model.units import MICROSECOND, MILLISECOND
 DEFAULT_LAG = 10 * MILLISECOND
 _REGAINED_EACH_TURN = 150 * MICROSECOND  # as much as a transfer may take beyond its least
 
-Place = tuple[Topic, int, int]
+ChoicePoint = tuple[Topic, int, int]
 
 
 class Departure(NamedTuple):
@@ -27,14 +27,14 @@ class Departure(NamedTuple):
     pick: int  # for a turn, how often the rank is passed over
 
     @property
-    def place(self) -> Place:
+    def place(self) -> ChoicePoint:
         return self.topic, self.rank, self.nth
 
 
 Schedule = tuple[Departure, ...]
 
 
-class Steering(Choices):
+class RecordingScheduler(Choices):
     """Makes a run's choices, and keeps its departures. Left to itself, it makes none.
 
     A ready rank may be held back while time passes, as a busy machine would hold it: for less
@@ -44,12 +44,14 @@ class Steering(Choices):
     def __init__(self, lag: int) -> None:
         super().__init__(seed=0)
         self.turns: Counter[int] = Counter()  # that each rank has had
-        self.subjects: dict[Place, Call | GroupJoin] = {}  # of the departures that concern a call
+        self.subjects: dict[
+            ChoicePoint, Call | GroupJoin
+        ] = {}  # of the departures that concern a call
         self.ran_out_of_lag = False
         self._lag = lag
         self._behind: Counter[int] = Counter()
         self._asked: Counter[tuple[Topic, int]] = Counter()
-        self._picks: Counter[Place] = Counter()
+        self._picks: Counter[ChoicePoint] = Counter()
 
     @property
     def schedule(self) -> Schedule:
@@ -59,10 +61,10 @@ class Steering(Choices):
         """A place in `ready`; or its length, to wait for the next event."""
         return 0
 
-    def choose(self, place: Place, options: int) -> int:
+    def choose(self, place: ChoicePoint, options: int) -> int:
         return 0
 
-    def next_turn(self, rank: int) -> Place:
+    def next_turn(self, rank: int) -> ChoicePoint:
         return Topic.TURN, rank, self.turns[rank] + 1
 
     def turn(self, world: World, next_event: float) -> int | None:
@@ -100,7 +102,7 @@ class Steering(Choices):
         return chosen
 
 
-class Following(Steering):
+class ReplayScheduler(RecordingScheduler):
     """Repeats a schedule. Where that no longer fits the program, it does the nearest thing."""
 
     def __init__(self, lag: int, schedule: Schedule = ()) -> None:
@@ -117,5 +119,5 @@ class Following(Steering):
                 soonest, least = at, left
         return len(ready) if may_wait else soonest
 
-    def choose(self, place: Place, options: int) -> int:
+    def choose(self, place: ChoicePoint, options: int) -> int:
         return min(self._wanted.get(place, 0), options - 1)

@@ -35,8 +35,8 @@ _PHASES = {
 }
 
 
-class Point(NamedTuple):
-    template: Template
+class FaultPoint(NamedTuple):
+    template: FaultTemplate
     rank: int
     phase: Phase
     operation: str
@@ -55,7 +55,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Template:
+class FaultTemplate:
     """A kind of fault with its own options, which has yet to be told whom it hits and when."""
 
     kind: FaultKind
@@ -77,10 +77,12 @@ class Template:
         return getattr(faults.FaultEntry.model_fields[name].annotation, "operations", (START,))
 
 
-def split_faults(written: Iterable[object], origin: str) -> tuple[list[object], list[Template]]:
+def split_faults(
+    written: Iterable[object], origin: str
+) -> tuple[list[object], list[FaultTemplate]]:
     """Those that are given in full, and those that say neither whom they hit nor when."""
     given: list[object] = []
-    templates: list[Template] = []
+    templates: list[FaultTemplate] = []
     for each in written:
         try:
             data = document.parse(f"[{each}]") if isinstance(each, str) else [each]
@@ -96,7 +98,7 @@ def split_faults(written: Iterable[object], origin: str) -> tuple[list[object], 
     return given, templates
 
 
-def _template(entry: object) -> Template | None:
+def _template(entry: object) -> FaultTemplate | None:
     entry = {entry: None} if isinstance(entry, str) else entry
     if not (isinstance(entry, dict) and len(entry) == 1):
         return None
@@ -109,22 +111,22 @@ def _template(entry: object) -> Template | None:
     if base.fold_case(name) not in (names := [kind.value for kind in FaultKind]):
         raise ValueError(base.unknown("fault", name, names))
     kind = FaultKind(base.fold_case(name))
-    return Template(kind, _DEFAULTS.get(kind, {}) | options)
+    return FaultTemplate(kind, _DEFAULTS.get(kind, {}) | options)
 
 
-def check_templates(templates: Iterable[Template], scope: Scope) -> None:
+def check_templates(templates: Iterable[FaultTemplate], scope: Scope) -> None:
     for template in templates:
         operation = next(it for it in ("all_reduce", "store_set", START) if template.can_hit(it))
         read_fault(template.aimed(0, Phase.BEFORE, operation, 1), scope, "the fault")
 
 
 def find_points(
-    traces: Sequence[Trace], templates: Sequence[Template], since: int = 0
-) -> list[Point]:
+    traces: Sequence[Trace], templates: Sequence[FaultTemplate], since: int = 0
+) -> list[FaultPoint]:
     """In the attempts of a run whose survey lists its calls, from a time on."""
     calls = [call for trace in traces for call in _calls(trace, since)]
     return [
-        Point(template, rank, phase, operation, nth, attempt, site)
+        FaultPoint(template, rank, phase, operation, nth, attempt, site)
         for template in templates
         for rank, operation, nth, attempt, site in calls
         if template.can_hit(operation)
@@ -147,7 +149,7 @@ def _calls(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, Site]
                 )
 
 
-def draw(points: Sequence[Point], chance: random.Random) -> Point:
+def draw(points: Sequence[FaultPoint], chance: random.Random) -> FaultPoint:
     """Each kind and line is as likely as any other, so that a long loop does not hide the rest."""
     place = chance.choice(list(dict.fromkeys((it.kind, it.site.frames) for it in points)))
     return chance.choice([it for it in points if (it.kind, it.site.frames) == place])

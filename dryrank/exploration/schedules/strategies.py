@@ -5,13 +5,13 @@ from __future__ import annotations
 import random
 from collections import defaultdict
 
-from dryrank.exploration.schedules.departures import Place, Steering
+from dryrank.exploration.schedules.departures import ChoicePoint, RecordingScheduler
 from emulator.kernel.choices import Choices
 
 PCT_DEPTHS = (2, 1, 3)
 
 
-class Uniform(Steering):
+class RandomScheduler(RecordingScheduler):
     def __init__(self, lag: int, seed: str) -> None:
         super().__init__(lag)
         self._draw = random.Random(seed)
@@ -19,11 +19,11 @@ class Uniform(Steering):
     def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
         return self._draw.randrange(len(ready) + may_wait)
 
-    def choose(self, place: Place, options: int) -> int:
+    def choose(self, place: ChoicePoint, options: int) -> int:
         return self._draw.randrange(options)
 
 
-class Seeded(Steering):
+class SeededScheduler(RecordingScheduler):
     """The schedule of a plain run with this seed."""
 
     def __init__(self, seed: int) -> None:
@@ -33,11 +33,11 @@ class Seeded(Steering):
     def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
         return self._picker.pick(len(ready))
 
-    def choose(self, place: Place, options: int) -> int:
+    def choose(self, place: ChoicePoint, options: int) -> int:
         return self._picker.pick(options)
 
 
-class Priorities(Uniform):
+class PctScheduler(RandomScheduler):
     """PCT, of Burckhardt, Kothari, Musuvathi and Nagarakatte (ASPLOS 2010).
 
     Ranks run by random priority, and at `depth - 1` random turns the one that is to run drops
@@ -61,6 +61,6 @@ class Priorities(Uniform):
         return ready.index(first)
 
 
-def odds(ranks: int, turns: int, depth: int) -> int:
+def pct_bound(ranks: int, turns: int, depth: int) -> int:
     """One run in this many, or better, finds a given bug of that depth."""
     return int(ranks * turns ** (depth - 1))

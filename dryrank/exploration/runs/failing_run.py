@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 
-from dryrank.exploration.races import Comparer, Race
-from dryrank.exploration.runs import Run, follow
+from dryrank.exploration.runs.races import Comparer, Race
+from dryrank.exploration.runs.run import Run, follow
 from dryrank.exploration.schedules.shrinking import Case, shrink
 from dryrank.result import Result
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dryrank.exploration.schedules.departures import Steering
+from dryrank.exploration.schedules.departures import RecordingScheduler
 from emulator.backends.gloo.ring import numpy_dtype
 from emulator.comm.protocol import Message, Post, Reply, StoreCall
 from emulator.model.operations import Kind
@@ -24,24 +24,24 @@ _MOST_NUMBERS = 1 << 16  # for one place
 _NAMELESS = TensorKeys((), are_of_outputs=True)
 
 
-class Place(NamedTuple):
+class ReceiveSite(NamedTuple):
     rank: int
     kind: str
     dtype: str
     site: Site
     name: TensorKeys = _NAMELESS
 
-    def unnamed(self) -> Place:
+    def unnamed(self) -> ReceiveSite:
         return self._replace(name=_NAMELESS)
 
 
-class Receipts:
+class ReceivedValues:
     """Objects are left out: a pickled set differs with the string-hash seed, and does no harm."""
 
-    def __init__(self, steering: Steering) -> None:
-        self._pending: dict[tuple[int, int], Place] = {}  # by rank and operation
-        self._received: defaultdict[Place, list[Array]] = defaultdict(list)
-        self._counts: Counter[Place] = Counter()
+    def __init__(self, steering: RecordingScheduler) -> None:
+        self._pending: dict[tuple[int, int], ReceiveSite] = {}  # by rank and operation
+        self._received: defaultdict[ReceiveSite, list[Array]] = defaultdict(list)
+        self._counts: Counter[ReceiveSite] = Counter()
         self._names: dict[int, TensorKeys] = {}  # of each rank's next call
         self._may_have_sent_names = False
         self._other_witness, steering.witness = steering.witness, self._note
@@ -66,10 +66,10 @@ class Receipts:
         signature, site = post.signature, Site(post.site.frames[:1])
         self._may_have_sent_names |= signature.pickled
         if not signature.pickled and signature.kind is not Kind.SPARSE_ALL_REDUCE:
-            place = Place(rank, signature.kind.value, signature.dtype, site, name)
+            place = ReceiveSite(rank, signature.kind.value, signature.dtype, site, name)
             self._pending[rank, post.op] = place
 
-    def _add(self, place: Place, data: bytes) -> None:
+    def _add(self, place: ReceiveSite, data: bytes) -> None:
         if not data or self._counts[place] > _MOST_NUMBERS:
             return
         try:
@@ -85,7 +85,7 @@ class Receipts:
         self._received[place].append(numbers)
         self._counts[place] += len(numbers)
 
-    def sorted(self) -> dict[Place, Array]:
+    def sorted(self) -> dict[ReceiveSite, Array]:
         """Ranks that tell each other their order may gather one entry beside another."""
         return {
             place: np.sort(np.concatenate(parts))

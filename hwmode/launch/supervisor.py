@@ -29,7 +29,8 @@ from emulator.hosts.process.child import die_with_parent
 from emulator.hosts.process.preload.modules import import_quietly
 from emulator.runtime.output import STREAMS
 from emulator.temp_folders import remove_folder
-from hwmode import connections, process_tree, protocol
+from hwmode import protocol
+from hwmode.launch import connections, process_tree
 from hwmode.rank.groups import available_backends
 from hwmode.rank.lifecycle import live
 
@@ -70,10 +71,10 @@ class Supervisor:
                 self._check_on_the_rank()
                 if self._is_terminated and not self._has_said_so and self._rank is not None:
                     self._has_said_so = True
-                    self._link.send(protocol.Terminated())
+                    self._link.send(protocol.AgentTerminating())
                 if self._link.fileno() in ready:
                     order = self._link.receive()
-                    if isinstance(order, protocol.Dismiss):
+                    if isinstance(order, protocol.Shutdown):
                         return order.status
                     self._obey(order)
         except (EOFError, OSError):
@@ -81,7 +82,7 @@ class Supervisor:
         finally:
             self._end_everything()
 
-    def _obey(self, order: protocol.Order) -> None:
+    def _obey(self, order: protocol.Command) -> None:
         match order:
             case protocol.ReadClock():
                 self._link.send(monotonic_ns())
@@ -91,23 +92,23 @@ class Supervisor:
                 os.kill(self._store, signal.SIGKILL)
                 os.waitpid(self._store, 0)
                 self._store = None
-            case protocol.Start():
+            case protocol.StartRank():
                 self._start(order)
             case protocol.Proceed():
                 with contextlib.suppress(OSError):
                     os.write(self._cue, b".")
-            case protocol.Signal(number) if self._rank is not None:
+            case protocol.SendSignal(number) if self._rank is not None:
                 self._signal(self._rank, number)
-            case protocol.Stop():
+            case protocol.StopRun():
                 self._end_everything()
                 self._drain()
                 self._close_pipes()
-                self._link.send(protocol.Stopped())
+                self._link.send(protocol.RunStopped())
 
     def _relay(self, ready: list[int]) -> None:
         for fd in self._pipes.keys() & ready:
             if data := os.read(fd, 1 << 16):
-                self._link.send(protocol.Wrote(self._pipes[fd], data))
+                self._link.send(protocol.PipeData(self._pipes[fd], data))
             else:
                 del self._pipes[fd]
                 os.close(fd)
@@ -119,7 +120,7 @@ class Supervisor:
 
     def _check_on_the_rank(self) -> None:
         if self._rank is not None and (ended := os.waitpid(self._rank, os.WNOHANG))[0]:
-            death = protocol.Died(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
+            death = protocol.RankExited(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
             # Its forks hold its connections open.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._rank, signal.SIGKILL)
@@ -142,8 +143,8 @@ class Supervisor:
         return pid
 
     def _serve_store(
-        self, host: str, port: int, agency: protocol.Agency | None
-    ) -> protocol.Serving | str:
+        self, host: str, port: int, agency: protocol.AgentSpec | None
+    ) -> protocol.StoreInfo | str:
         serve = _be_the_store if agency is None else _prepare_an_agent(agency)
         try:
             self._scratch = os.path.join(process_tree.make_a_folder(), "scratch")
@@ -156,9 +157,9 @@ class Supervisor:
                     serve(host, port, listener.detach())
         except OSError as error:
             return f"cannot serve a store on {host}, port {port}: {os.strerror(error.errno or 0)}"
-        return protocol.Serving(port, spare_port, self._scratch)
+        return protocol.StoreInfo(port, spare_port, self._scratch)
 
-    def _start(self, order: protocol.Start) -> None:
+    def _start(self, order: protocol.StartRank) -> None:
         for module in order.preloads:
             import_quietly(module)
         pipes = {name: os.pipe() for name in (*STREAMS, protocol.RECORDS, protocol.STACK)}
@@ -195,7 +196,7 @@ def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
         os._exit(1)
 
 
-def _prepare_an_agent(agency: protocol.Agency) -> Callable[[str, int, int], NoReturn]:
+def _prepare_an_agent(agency: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
     from hwmode.rank.agent import be_the_agent  # late, as few runs need the launcher's modules
 
     for module in agency.preloads:
@@ -208,11 +209,11 @@ def _work_for_an_agent(coordinator: str) -> None:
     Supervisor(connections.dial(connections.Address.parse(coordinator))).serve_an_agent()
 
 
-def _seat() -> protocol.Seat:
+def _seat() -> protocol.WorkerInfo:
     count = torch.cuda.device_count()  # which does not initialise CUDA, so forks can
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = named.split(",")[:count] if named else map(str, range(count))
-    return protocol.Seat(
+    return protocol.WorkerInfo(
         int(os.environ["RANK"]),
         int(os.environ.get("GROUP_RANK", 0)),
         tuple(gpus),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dryrank.exploration.runs import Run
+from dryrank.exploration.runs.run import Run
 from dryrank.exploration.schedules.departures import Departure
-from dryrank.exploration.schedules.journal import Event, first_difference
+from dryrank.exploration.schedules.event_log import LoggedEvent, first_difference
 from dryrank.report import text as report
 from dryrank.result import traces_of
 from emulator.backends.nccl import rules as nccl
@@ -94,7 +94,7 @@ def what_differed_first(plain: Run, other: Run) -> Iterator[Row]:
         text = f"take[s] the message of rank {theirs.peer}, not of rank {ours.peer}, in"
         yield Row((theirs.rank,), f"{text} {wording.operation(theirs)}", theirs.site)
         return
-    answers: defaultdict[int, list[Event]] = defaultdict(list)
+    answers: defaultdict[int, list[LoggedEvent]] = defaultdict(list)
     for event in reversed(plain.events):
         answers[event.rank] += [event] * (event.answer is not None)
     for event in (it for it in other.events if it.answer is not None):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
-from dryrank.exploration import schedule_diff
-from dryrank.exploration.runs import Run, Subject, follow, steer
-from dryrank.exploration.schedules.journal import Journal
-from dryrank.exploration.schedules.strategies import Seeded
+from dryrank.exploration.runs import schedule_diff
+from dryrank.exploration.runs.run import Harness, Run, follow, steer
+from dryrank.exploration.schedules.event_log import EventLog
+from dryrank.exploration.schedules.strategies import SeededScheduler
 from dryrank.inputs.trials import Trial
 from dryrank.result import Result
 from emulator.diagnosis.findings import Row
@@ -17,13 +17,13 @@ from emulator.runtime.output import Echo
 
 def run_twice(trial: Trial, echo: Echo | None) -> Result:
     """On the schedule that the seed gives any other run."""
-    subject, steering = Subject(trial, lag=0), Seeded(trial.job.seed)
+    subject, steering = Harness(trial, lag=0), SeededScheduler(trial.job.seed)
     with keep_warm():
-        first = steer(subject, (), steering, None, Journal(steering).events, echo)
-        return checked(subject, first, first.result)
+        first = steer(subject, (), steering, None, EventLog(steering).events, echo)
+        return check_second_run(subject, first, first.result)
 
 
-def checked(subject: Subject, first: Run, result: Result) -> Result:
+def check_second_run(subject: Harness, first: Run, result: Result) -> Result:
     """`result`, which does not pass unless another run like `first` goes the same way."""
     second = follow(subject, first.case)
     if difference := schedule_diff.nondeterminism(first, second) or _other_results(first, second):

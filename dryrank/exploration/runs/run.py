@@ -10,10 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dryrank.exploration.outputs import Outputs
-from dryrank.exploration.schedules.departures import DEFAULT_LAG, Following, Steering
-from dryrank.exploration.schedules.journal import Event, Journal
-from dryrank.exploration.schedules.receipts import Array, Place, Receipts
+from dryrank.exploration.runs.outputs import Outputs
+from dryrank.exploration.schedules.departures import (
+    DEFAULT_LAG,
+    RecordingScheduler,
+    ReplayScheduler,
+)
+from dryrank.exploration.schedules.event_log import EventLog, LoggedEvent
+from dryrank.exploration.schedules.received_values import Array, ReceivedValues, ReceiveSite
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.inputs.trials import Trial
 from dryrank.report import text as report
@@ -27,7 +31,7 @@ from emulator.runtime.output import Echo
 
 
 @dataclass(frozen=True)
-class Subject:
+class Harness:
     """A program, with all that decides whether a run of it is a good one."""
 
     trial: Trial
@@ -43,7 +47,7 @@ class Subject:
         object.__setattr__(self, "trial", dataclasses.replace(self.trial, job=job))
 
 
-class Flaw(NamedTuple):
+class FailureSignature(NamedTuple):
     identity: tuple[object, ...]  # the same for runs that fail in the same way
     summary: str  # on one line
 
@@ -53,11 +57,11 @@ class Run:
     trial: Trial  # with the faults that were drawn
     case: Case
     result: Result
-    steering: Steering
-    events: Sequence[Event]  # if it was asked to keep them
+    steering: RecordingScheduler
+    events: Sequence[LoggedEvent]  # if it was asked to keep them
     outputs: Outputs
-    flaw: Flaw | None
-    received: Mapping[Place, Array]  # if its hash seeds were chosen
+    flaw: FailureSignature | None
+    received: Mapping[ReceiveSite, Array]  # if its hash seeds were chosen
 
     @functools.cached_property
     def readings(self) -> Instrumentation:
@@ -76,27 +80,27 @@ class Run:
 
 
 def follow(
-    subject: Subject, case: Case, survey: Instrumentation | None = None, echo: Echo | None = None
+    subject: Harness, case: Case, survey: Instrumentation | None = None, echo: Echo | None = None
 ) -> Run:
     """Keeps the run's events."""
-    steering = Following(subject.lag, case.schedule)
-    events = Journal(steering).events
+    steering = ReplayScheduler(subject.lag, case.schedule)
+    events = EventLog(steering).events
     return steer(subject, case.faults, steering, survey, events, echo, case.hash_seeds)
 
 
 def steer(
-    subject: Subject,
+    subject: Harness,
     faults: tuple[str, ...],
-    steering: Steering,
+    steering: RecordingScheduler,
     survey: Instrumentation | None = None,
-    events: Sequence[Event] = (),
+    events: Sequence[LoggedEvent] = (),
     echo: Echo | None = None,
     hash_seeds: tuple[int, ...] = (),
 ) -> Run:
     trial, receipts = with_faults(subject.trial, faults), None
     if hash_seeds:
         job = dataclasses.replace(trial.job, rank_hash_seeds=hash_seeds)
-        trial, receipts = dataclasses.replace(trial, job=job), Receipts(steering)
+        trial, receipts = dataclasses.replace(trial, job=job), ReceivedValues(steering)
     surveyed = dataclasses.replace(trial, job=dataclasses.replace(trial.job, survey=survey))
     execute = subject.execute or (lambda trial, choices: run_trial(trial, None, echo, choices))
     result = judged(subject, trial, execute(surveyed, steering), len(faults))
@@ -122,7 +126,7 @@ def with_faults(trial: Trial, faults: Sequence[str]) -> Trial:
     return dataclasses.replace(trial, job=job)
 
 
-def judged(subject: Subject, trial: Trial, result: Result, drawn: int) -> Result:
+def judged(subject: Harness, trial: Trial, result: Result, drawn: int) -> Result:
     """With the check's complaint among what is unmet. A drawn fault may forestall another."""
     excused = {report.never_fired(it.fault) for it in result.faults if drawn and it.why_not}
     is_decided = result.outcome != "undecided"
@@ -150,12 +154,14 @@ def cause_of(result: Result) -> Finding | None:
     return next((it for it in result.findings if it.kind == result.outcome), None)
 
 
-def flaw_of(result: Result) -> Flaw | None:
+def flaw_of(result: Result) -> FailureSignature | None:
     if result.passed:
         return None
     if (cause := cause_of(result)) is None:
         key = re.search(r"(?:^|: )(expect(?:\.\S+)?): ", first := result.unmet[0])
-        return Flaw((result.outcome, key and key[1]), key[1] if key else first.partition("\n")[0])
+        return FailureSignature(
+            (result.outcome, key and key[1]), key[1] if key else first.partition("\n")[0]
+        )
     # One exception is not as good as another.
     line = [(it.file, it.line) for it in cause.locations[:1] if cause.code == "exception"]
-    return Flaw((result.outcome, cause.code, *line), f"{result.outcome} [{cause.code}]")
+    return FailureSignature((result.outcome, cause.code, *line), f"{result.outcome} [{cause.code}]")

@@ -17,7 +17,8 @@ import psutil
 from emulator.errors import MachineError
 from emulator.hosts.process.servers.pool import import_path
 from emulator.model.job import ENVIRONMENT_DEFAULTS
-from hwmode import connections, process_tree, protocol
+from hwmode import protocol
+from hwmode.launch import connections, process_tree
 from hwmode.settings import LOOPBACK, torchrun_rank
 
 TIME_TO_START = 300.0
@@ -26,7 +27,7 @@ _TIME_TO_LEAVE = 3.0
 _CLOCK_READINGS = 5
 _BYTES_FOR_A_RANK = 300 << 20  # of a process that has imported torch
 _LAUNCHER = "from torch.distributed.run import main; main(); import os; os._exit(0)"
-_SUPERVISOR = ["-m", "hwmode.supervisor"]
+_SUPERVISOR = ["-m", "hwmode.launch.supervisor"]
 _GUEST = [*_SUPERVISOR, "--guest"]
 _AWAY = "/"  # from the program's modules, which could hide those of the same name
 
@@ -34,7 +35,7 @@ _AWAY = "/"  # from the program's modules, which could hide those of the same na
 class Worker(NamedTuple):
     """A supervisor, as the coordinator sees it."""
 
-    seat: protocol.Seat
+    seat: protocol.WorkerInfo
     link: connections.Link
 
     @contextlib.contextmanager
@@ -45,7 +46,7 @@ class Worker(NamedTuple):
             where = f"worker {self.seat.rank} on node {self.seat.node}"
             raise MachineError(f"{where} was lost in the middle of the run") from None
 
-    def send(self, order: protocol.Order) -> None:
+    def send(self, order: protocol.Command) -> None:
         with self._talking():
             self.link.send(order)
 
@@ -133,7 +134,7 @@ class WorkerPool:
             were_all_there = len(self.hands) == self.size
             for hand in self.hands:
                 with contextlib.suppress(MachineError):
-                    hand.send(protocol.Dismiss(status))
+                    hand.send(protocol.Shutdown(status))
             if self._process is not None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(_TIME_TO_LEAVE * were_all_there)
@@ -157,7 +158,7 @@ class WorkerPool:
 
 
 def _environment() -> dict[str, str]:
-    home = str(Path(__file__).parents[1])
+    home = str(Path(__file__).parents[2])
     path = [entry for entry in import_path() if entry != os.getcwd() or entry == home] + [home]
     return {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
@@ -192,7 +193,7 @@ def keep_worker_pool(size: int = 0) -> Iterator[WorkerPool]:
 
 
 @contextlib.contextmanager
-def lending(crew: WorkerPool) -> Iterator[None]:
+def use_worker_pool(crew: WorkerPool) -> Iterator[None]:
     """The runs in this block use the caller's crew, which outlives the block."""
     _kept.insert(0, crew)
     try:
@@ -202,7 +203,7 @@ def lending(crew: WorkerPool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def crew_for(world: int, has_an_agent: bool = False) -> Iterator[WorkerPool]:
+def worker_pool_for(world: int, has_an_agent: bool = False) -> Iterator[WorkerPool]:
     """A run's own agent starts the supervisors for it, and needs only one to be forked from."""
     with keep_worker_pool() as crew:
         if crew.is_broken:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dryrank.exploration.outputs import Part
-from dryrank.exploration.races import Comparer, plain_run
-from dryrank.exploration.runs import Flaw, Run, Subject, steer
+from dryrank.exploration.runs.outputs import Part
+from dryrank.exploration.runs.races import Comparer, plain_run
+from dryrank.exploration.runs.run import FailureSignature, Harness, Run, steer
 from dryrank.exploration.schedules import fault_points
-from dryrank.exploration.schedules.departures import Steering
-from dryrank.exploration.schedules.enumeration import Branching, Lesson
+from dryrank.exploration.schedules.departures import RecordingScheduler
+from dryrank.exploration.schedules.dpor import BacktrackSet, DporScheduler
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.result import Finding, trace_of, traces_of
 from emulator.model.job import Instrumentation
@@ -20,20 +20,20 @@ from emulator.model.job import Instrumentation
 
 class Plan(NamedTuple):
     strategy: str
-    steering: Callable[[], Steering]
+    steering: Callable[[], RecordingScheduler]
     faults: tuple[str, ...] = ()
     sequel_seed: int | None = None  # to draw a further fault from what follows these
 
 
 @dataclass
 class Report:
-    flaw: Flaw | None
+    flaw: FailureSignature | None
     differences: Sequence[Part]  # from the plain schedule's results
     case: Case | None  # if there is either
     has_fired: bool
     warnings: list[Finding]
     notices: Sequence[str]
-    lesson: Lesson | None
+    lesson: BacktrackSet | None
     sequel: str | None
     run: Run | None  # it does not leave its process
 
@@ -43,8 +43,8 @@ class Report:
 
 @dataclass
 class Prober:
-    subject: Subject
-    templates: Sequence[fault_points.Template]
+    subject: Harness
+    templates: Sequence[fault_points.FaultTemplate]
     comparer: Comparer | None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Prober:
             run.has_fired,
             [it for it in run.result.findings if it.kind == "warning" and not plan.faults],
             run.result.notices,
-            steering.lesson(trace_of(run.result)) if isinstance(steering, Branching) else None,
+            steering.lesson(trace_of(run.result)) if isinstance(steering, DporScheduler) else None,
             self._sequel(run, plan.sequel_seed) if survey and run.has_fired else None,
             run if run.flaw else None,
         )

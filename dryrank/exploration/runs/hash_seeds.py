@@ -11,12 +11,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dryrank.exploration import schedule_diff
-from dryrank.exploration.failing_run import FailingRun
-from dryrank.exploration.outputs import Part
-from dryrank.exploration.races import CODE, Comparer, Race
-from dryrank.exploration.runs import Run, Subject, follow
-from dryrank.exploration.schedules.receipts import Array, Place
+from dryrank.exploration.runs import schedule_diff
+from dryrank.exploration.runs.failing_run import FailingRun
+from dryrank.exploration.runs.outputs import Part
+from dryrank.exploration.runs.races import CODE, Comparer, Race
+from dryrank.exploration.runs.run import Harness, Run, follow
+from dryrank.exploration.schedules.received_values import Array, ReceiveSite
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.running.values import brief
 from emulator.diagnosis import wording
@@ -71,7 +71,7 @@ def cases_of(job: Job) -> list[Case]:
 class Controls:
     """The runs in which all ranks have the same seed. Each is made once it is needed."""
 
-    def __init__(self, subject: Subject, first: Run) -> None:
+    def __init__(self, subject: Harness, first: Run) -> None:
         self._subject = subject
         self._runs = {first.case: first}
 
@@ -187,7 +187,7 @@ def _contrast(part: Part, alike: Array | None, here: Array | None) -> list[Row]:
     if part.aspect != _RECEIVED:
         path = f"value{''.join(part.path)} = " * bool(part.path)
         return [Row((part.rank,), f"return[s] {path}{ending}") for ending in endings]
-    place: Place = part.path[0]
+    place: ReceiveSite = part.path[0]
     entry = "".join(f", for {key!r}," for key in place.name.keys[:1])
     first, second = (f"receive[s] in {place.kind}{entry} {ending}" for ending in endings)
     return [Row((part.rank,), first), Row((part.rank,), second, place.site)]

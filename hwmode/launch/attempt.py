@@ -20,10 +20,10 @@ from emulator.model.trace.records import Injection, Status
 from emulator.model.units import MILLISECOND, SECOND, from_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol
+from hwmode.launch.worker_pool import TIME_TO_START, Worker
 from hwmode.record import entries
 from hwmode.record.log import Log, Sentence
 from hwmode.settings import Hardware
-from hwmode.worker_pool import TIME_TO_START, Worker
 
 _TIME_TO_TERMINATE = SECOND
 _TIME_TO_DUMP_STACKS = 200 * MILLISECOND
@@ -47,7 +47,7 @@ class Session:
         self._has_an_agent = job.max_restarts > 0
         self._gone: set[int] = set()  # supervisors that have left, for their agent to notice
 
-    def _send(self, rank: int, order: protocol.Order) -> None:
+    def _send(self, rank: int, order: protocol.Command) -> None:
         if rank not in self._gone:
             self._hands[rank].send(order)
 
@@ -63,7 +63,7 @@ class Session:
     def _after(self, real_delay: int, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (monotonic_ns() + real_delay, next(self._order), action))
 
-    def run(self, starts: Sequence[protocol.Start]) -> None:
+    def run(self, starts: Sequence[protocol.StartRank]) -> None:
         with selectors.DefaultSelector() as self._selector:
             for rank, (hand, start) in enumerate(zip(self._hands, starts, strict=True)):
                 self._selector.register(hand.link, selectors.EVENT_READ, rank)
@@ -111,17 +111,17 @@ class Session:
 
     def _hear(self, rank: int, message: object) -> None:
         log, offset = self.logs[rank], self._offsets[rank]
-        if isinstance(message, protocol.Died):
+        if isinstance(message, protocol.RankExited):
             log.death = message._replace(time=self._job_time(message.time + offset))
             if log.has_failed:
                 self._notice_a_failure()
             if log.has_failed and log.is_ready and self._has_an_agent and self._job.tears_down:
                 self._selector.unregister(self._hands[rank].link)
                 self._dismiss(rank)
-        elif isinstance(message, protocol.Terminated) and not self._is_tearing_down:
+        elif isinstance(message, protocol.AgentTerminating) and not self._is_tearing_down:
             self._is_tearing_down = True
             self._tear_down()
-        elif isinstance(message, protocol.Wrote):
+        elif isinstance(message, protocol.PipeData):
             for clock, entry in log.take(message):
                 time = self._job_time(clock + offset)
                 if log.add(time, entry) and isinstance(entry, Inject):
@@ -142,7 +142,7 @@ class Session:
     def _on_request(self, rank: int, time: int, request: Inject) -> None:
         fault = self._job.faults[request.fault]
         self._strike(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
-        if fault.kind in entries.STRUCK_FROM_AFAR:
+        if fault.kind in entries.COORDINATOR_FAULTS:
             self._send(rank, protocol.Proceed())
 
     def _strike(self, injection: Injection) -> None:
@@ -156,16 +156,16 @@ class Session:
             if fault.kind is FaultKind.STALL or fault.silent:
                 self._freeze(rank, injection)
             else:
-                self._send(rank, protocol.Signal(signal.SIGKILL))
+                self._send(rank, protocol.SendSignal(signal.SIGKILL))
                 self._notice_a_failure()
 
     def _freeze(self, rank: int, injection: Injection) -> None:
         def thaw() -> None:
             if self._frozen.get(rank) == injection.until:
-                self._send(rank, protocol.Signal(signal.SIGCONT))
+                self._send(rank, protocol.SendSignal(signal.SIGCONT))
 
         if injection.rank != rank or injection.fault.silent:
-            self._send(rank, protocol.Signal(signal.SIGSTOP))
+            self._send(rank, protocol.SendSignal(signal.SIGSTOP))
         self._frozen[rank] = max(self._frozen.get(rank, 0), injection.until)
         if injection.until < math.inf:
             self._at(injection.until, thaw)
@@ -182,12 +182,14 @@ class Session:
         for rank, log in enumerate(self.logs):
             if log.sentence:
                 is_frozen = self._frozen.get(rank, 0) > self.now()
-                self._send(rank, protocol.Signal(signal.SIGKILL if is_frozen else signal.SIGTERM))
+                self._send(
+                    rank, protocol.SendSignal(signal.SIGKILL if is_frozen else signal.SIGTERM)
+                )
         self._after(_TIME_TO_TERMINATE, lambda: self._signal_all(signal.SIGKILL))
 
     def _signal_all(self, number: int) -> None:
         for rank in range(len(self._hands)):
-            self._send(rank, protocol.Signal(number))
+            self._send(rank, protocol.SendSignal(number))
 
     def _call_time(self) -> None:
         self._timers.clear()
@@ -206,10 +208,10 @@ class Session:
         self.pass_sentence(Status.KILLED)
         staying = [rank for rank in range(len(self._hands)) if rank not in self._gone]
         for rank in staying:
-            self._send(rank, protocol.Stop())
+            self._send(rank, protocol.StopRun())
         for rank in staying:
-            while not isinstance(message := self._hands[rank].receive(), protocol.Stopped):
-                if isinstance(message, protocol.Wrote) and message.pipe != protocol.RECORDS:
+            while not isinstance(message := self._hands[rank].receive(), protocol.RunStopped):
+                if isinstance(message, protocol.PipeData) and message.pipe != protocol.RECORDS:
                     self.logs[rank].take(message)
         for rank, log in enumerate(self.logs):
             log.output.mute()
@@ -217,5 +219,5 @@ class Session:
                 self._dismiss(rank)
 
     def _dismiss(self, rank: int) -> None:
-        self._send(rank, protocol.Dismiss(int(self.logs[rank].has_failed)))
+        self._send(rank, protocol.Shutdown(int(self.logs[rank].has_failed)))
         self._gone.add(rank)

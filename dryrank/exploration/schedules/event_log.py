@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from dryrank.exploration.schedules.departures import Steering
+from dryrank.exploration.schedules.departures import RecordingScheduler
 from emulator.comm import protocol
 from emulator.comm.protocol import Message, Reply
 from emulator.model.borrowed_buffers import BufferOwnerGoneError
@@ -20,7 +20,7 @@ _MOST_SHAPES = 3
 
 
 @dataclass(slots=True)
-class Event:
+class LoggedEvent:
     rank: int
     turn: int  # of that rank's
     time: int
@@ -35,11 +35,11 @@ class Event:
         return self.rank, self.what, self.time, self.content
 
 
-class Journal:
-    def __init__(self, steering: Steering) -> None:
-        self.events: list[Event] = []
+class EventLog:
+    def __init__(self, steering: RecordingScheduler) -> None:
+        self.events: list[LoggedEvent] = []
         self._turns = steering.turns
-        self._unanswered: dict[int, Event] = {}
+        self._unanswered: dict[int, LoggedEvent] = {}
         self._sites: dict[int, Site] = {}
         self._other_witness, steering.witness = steering.witness, self._note
 
@@ -54,7 +54,7 @@ class Journal:
             if (what := _name(message)) is None:
                 continue
             site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, Site()))
-            self.events.append(event := Event(rank, self._turns[rank], time, what, site))
+            self.events.append(event := LoggedEvent(rank, self._turns[rank], time, what, site))
             if isinstance(message, protocol.Post):
                 event.content = _content(message)
             elif isinstance(message, protocol.Sleep):
@@ -102,8 +102,8 @@ def _operation(signature: Signature) -> str:
 
 
 def first_difference(
-    one: Sequence[Event], other: Sequence[Event]
-) -> tuple[int, Event | None, Event | None] | None:
+    one: Sequence[LoggedEvent], other: Sequence[LoggedEvent]
+) -> tuple[int, LoggedEvent | None, LoggedEvent | None] | None:
     """Its number, from 1, and the event of each run; None for a run that had ended."""
     for number, (ours, theirs) in enumerate(itertools.zip_longest(one, other), start=1):
         if ours is None or theirs is None or ours.facts != theirs.facts:

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dryrank.exploration import schedule_diff
-from dryrank.exploration.outputs import Part
-from dryrank.exploration.runs import Run, Subject, follow
+from dryrank.exploration.runs import schedule_diff
+from dryrank.exploration.runs.outputs import Part
+from dryrank.exploration.runs.run import Harness, Run, follow
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.report import text
 from dryrank.result import Result, publish
@@ -36,7 +36,7 @@ class Race(NamedTuple):
 class Comparer:
     """Holds runs against one run of the plain schedule."""
 
-    def __init__(self, subject: Subject, plain: Run) -> None:
+    def __init__(self, subject: Harness, plain: Run) -> None:
         self.subject = subject
         self.plain = plain
         self.noise: set[Part] = set()  # seen to differ between runs of one schedule
@@ -147,5 +147,5 @@ class Comparer:
         yield Row((part.rank,), f"{other} on this one")
 
 
-def plain_run(subject: Subject, case: Case | None = None) -> Run:
+def plain_run(subject: Harness, case: Case | None = None) -> Run:
     return follow(subject, case or Case(), Instrumentation())

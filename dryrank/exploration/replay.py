@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dryrank.exploration import schedule_diff
-from dryrank.exploration.hash_seeds import HashComparer
-from dryrank.exploration.races import Comparer, plain_run
+from dryrank.exploration.explore import make_harness
 from dryrank.exploration.replay_files import naming, recording, schema
 from dryrank.exploration.replay_files.schema import Named, ReplayFile, SavedRun
-from dryrank.exploration.runs import Run, Subject, follow, judged, with_faults
+from dryrank.exploration.runs import schedule_diff
+from dryrank.exploration.runs.hash_seeds import HashComparer
+from dryrank.exploration.runs.races import Comparer, plain_run
+from dryrank.exploration.runs.run import Harness, Run, follow, judged, with_faults
 from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.shrinking import Case
-from dryrank.exploration.starting import subject_of
 from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_entry, find_module, find_script
 from dryrank.report import text
@@ -35,7 +35,7 @@ from hwmode.settings import Hardware
 
 
 @dataclass(frozen=True)
-class Given:
+class ReplayOverrides:
     """What the caller supplies in place of what the file names, or cannot name."""
 
     program: Script | Function | None = None
@@ -44,7 +44,7 @@ class Given:
     start_time: int | None = None
 
 
-class Replayed(NamedTuple):
+class ReplayOutcome(NamedTuple):
     result: Result
     runs: Sequence[Run]
     is_exact: bool
@@ -68,10 +68,10 @@ class Replay:
         finally:
             os.chdir(here)
 
-    def subject(self, given: Given) -> Subject:
+    def subject(self, given: ReplayOverrides) -> Harness:
         saved = self.content.options
         try:
-            subject = subject_of(
+            subject = make_harness(
                 self._trial(given.program, self.start_time(given.start_time)),
                 saved.expect,
                 given.check or self._function(saved.check, "check"),
@@ -142,7 +142,7 @@ class Replay:
         schedule = (Departure(it.topic, it.rank, it.nth, it.pick) for it in saved.departures)
         return Case(tuple(self.content.faults), tuple(schedule), tuple(saved.hash_seeds))
 
-    def emulate(self, subject: Subject, echo: Echo | None = None) -> Replayed:
+    def emulate(self, subject: Harness, echo: Echo | None = None) -> ReplayOutcome:
         *first, last = map(self._case, self.content.runs)
         runs = [*(plain_run(subject, case) for case in first), follow(subject, last, echo=echo)]
         result = next((run.result for run in reversed(runs) if run.flaw), runs[-1].result)
@@ -156,9 +156,9 @@ class Replay:
         )
         left = next(filter(None, departures), None)
         notes = [left, *self._on_the_date(subject)] if left else []
-        return Replayed(self._noted(result, notes), runs, left is None)
+        return ReplayOutcome(self._noted(result, notes), runs, left is None)
 
-    def _on_the_date(self, subject: Subject) -> Iterator[str]:
+    def _on_the_date(self, subject: Harness) -> Iterator[str]:
         recorded = self.content.start_time
         if recorded is not None and read_start_time(recorded) != subject.trial.job.start_time:
             how = f"--start-time {recorded}"
@@ -166,7 +166,7 @@ class Replay:
                 how = f'start_time="{recorded}" in its marker'
             yield f"If the program depends on the date, try {how}"
 
-    def for_real(self, subject: Subject, hardware: Hardware, echo: Echo | None = None) -> Result:
+    def for_real(self, subject: Harness, hardware: Hardware, echo: Echo | None = None) -> Result:
         trial = with_faults(subject.trial, self.content.faults)
         result = judged(subject, trial, run_trial(trial, hardware, echo), len(self.content.faults))
         return self._noted(result, list(self._what_cannot_be_forced()))
@@ -194,7 +194,7 @@ class Replay:
             yield "The record is of a race between two schedules, and this is only one real run."
 
 
-def notes_on(replayed: Replayed) -> list[str]:
+def notes_on(replayed: ReplayOutcome) -> list[str]:
     result, run = replayed.result, replayed.runs[-1]
     is_told = len(replayed.runs) > 1 and result.outcome == "race"
     notes = [
@@ -204,5 +204,5 @@ def notes_on(replayed: Replayed) -> list[str]:
     return list(filter(None, notes))
 
 
-def describe(replayed: Replayed) -> str:
+def describe(replayed: ReplayOutcome) -> str:
     return "\n\n".join([str(replayed.result), *notes_on(replayed)])

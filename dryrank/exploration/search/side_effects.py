@@ -8,7 +8,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from dryrank.exploration.runs import Run
+from dryrank.exploration.runs.run import Run
 from dryrank.report.text import shorten
 from dryrank.result import traces_of
 from emulator.errors import InputError

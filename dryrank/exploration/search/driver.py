@@ -16,18 +16,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 
-from dryrank.exploration import hash_seeds, leftovers, schedule_diff
-from dryrank.exploration.effort import Effort, Progress
-from dryrank.exploration.failing_run import FailingRun, shrunk
-from dryrank.exploration.probing import Plan, Prober, Report
-from dryrank.exploration.races import Comparer
-from dryrank.exploration.runs import Run, Subject, follow, steer
+from dryrank.exploration.runs import hash_seeds, schedule_diff
+from dryrank.exploration.runs.failing_run import FailingRun, shrunk
+from dryrank.exploration.runs.races import Comparer
+from dryrank.exploration.runs.run import Harness, Run, follow, steer
 from dryrank.exploration.schedules import fault_points
-from dryrank.exploration.schedules.departures import Following, Steering
-from dryrank.exploration.schedules.enumeration import Branching, Path, Tree
-from dryrank.exploration.schedules.journal import Journal
+from dryrank.exploration.schedules.departures import RecordingScheduler, ReplayScheduler
+from dryrank.exploration.schedules.dpor import BranchPath, DporFrontier, DporScheduler
+from dryrank.exploration.schedules.event_log import EventLog
 from dryrank.exploration.schedules.shrinking import Case
-from dryrank.exploration.schedules.strategies import PCT_DEPTHS, Priorities, Uniform
+from dryrank.exploration.schedules.strategies import PCT_DEPTHS, PctScheduler, RandomScheduler
+from dryrank.exploration.search import side_effects
+from dryrank.exploration.search.config import Progress, SearchConfig
+from dryrank.exploration.search.plans import Plan, Prober, Report
 from dryrank.exploration.workers import local
 from dryrank.report.text import shorten
 from dryrank.result import Finding, trace_of, traces_of
@@ -44,7 +45,7 @@ _HASHED = "with chosen hash seeds"
 
 @dataclass(frozen=True)
 class Swept:
-    point: fault_points.Point
+    point: fault_points.FaultPoint
     has_fired: bool
     failure: str | None
 
@@ -58,12 +59,14 @@ class _Crowded(Exception):
 
 
 class Search:
-    def __init__(self, subject: Subject, effort: Effort, progress: Progress | None = None) -> None:
+    def __init__(
+        self, subject: Harness, effort: SearchConfig, progress: Progress | None = None
+    ) -> None:
         self.subject, self.effort = subject, effort
         self.plain: Run | None = None
         self.found: FailingRun | None = None
         self.notices: list[str] = []
-        self.points: list[fault_points.Point] = []
+        self.points: list[fault_points.FaultPoint] = []
         self.is_out_of_time = self.was_interrupted = False
         self.is_deterministic = True
         self._progress = progress or (lambda done, total, stage: None)
@@ -79,7 +82,7 @@ class Search:
         self.tally = +Counter({"plain": 1, _HASHED: self.tally[_HASHED]})
         self.swept: list[Swept] = []
         self.warnings: dict[str, Finding] = {}
-        self.tree: Tree | None = None  # once it has run out, or has been given up
+        self.tree: DporFrontier | None = None  # once it has run out, or has been given up
         self.idle = 0  # runs whose drawn fault never fired
         self._workers: local.Workers | None = None
 
@@ -111,7 +114,7 @@ class Search:
     def _begin(self) -> bool:
         """Runs the plain schedule. False if that is enough."""
         self._progress(0, self.effort.runs, "starting")
-        before = leftovers.look(self.subject.trial.job) if self.effort.runs_twice else None
+        before = side_effects.look(self.subject.trial.job) if self.effort.runs_twice else None
         self.plain = first = latest = self._run_plainly()
         if before is not None and not self._is_a_failure(first):
             latest = self._run_again(first, before)
@@ -123,27 +126,27 @@ class Search:
         return True
 
     def _run_plainly(self) -> Run:
-        steering, began = Branching(self.subject.lag, ()), monotonic()
-        run = steer(self.subject, (), steering, Instrumentation(), Journal(steering).events)
+        steering, began = DporScheduler(self.subject.lag, ()), monotonic()
+        run = steer(self.subject, (), steering, Instrumentation(), EventLog(steering).events)
         self._pace = monotonic() - began
         self._root = steering.lesson(trace_of(run.result))
         return run
 
-    def _run_again(self, first: Run, before: leftovers.Listing) -> Run:
+    def _run_again(self, first: Run, before: side_effects.Listing) -> Run:
         job = self.subject.trial.job
-        between, second = leftovers.look(job), self._run_plainly()
-        path = self._written = leftovers.written(before, between, leftovers.look(job))
+        between, second = side_effects.look(job), self._run_plainly()
+        path = self._written = side_effects.written(before, between, side_effects.look(job))
         if path:
             self._refuse_if_it_fails_now(second)
             self._must_be_alone = True
             self.notices.append(
                 f"{shorten(path)} changed while the program ran, {_ALONE}, and each saw what the "
-                f"last had left. {leftovers.ADVICE}"
+                f"last had left. {side_effects.ADVICE}"
             )
         if difference := schedule_diff.nondeterminism(first, second):
-            is_another_run = not (second.flaw or leftovers.do_the_same_work(first, second))
+            is_another_run = not (second.flaw or side_effects.do_the_same_work(first, second))
             if is_another_run and (path or self.effort.templates):
-                raise leftovers.cannot_start_afresh(path, difference)
+                raise side_effects.cannot_start_afresh(path, difference)
             self.is_deterministic = False
             self.notices.append(f"The program is not deterministic: {difference}")
         return second
@@ -151,7 +154,7 @@ class Search:
     def _refuse_if_it_fails_now(self, plain: Run) -> None:
         if self._is_a_failure(plain):
             symptom = f"the plain schedule passed at first, and now fails:\n\n{plain.result}"
-            raise leftovers.cannot_start_afresh(self._written, symptom)
+            raise side_effects.cannot_start_afresh(self._written, symptom)
 
     def _is_a_failure(self, plain: Run) -> bool:
         """Where faults are drawn, what is expected may hold only after one."""
@@ -244,14 +247,14 @@ class Search:
     def _enumerate(self) -> None:
         """Beside other strategies it gets half of the runs, and gives up once it needs more."""
         is_alone = self.effort.strategy == "complete"
-        tree, paths = Tree(self.effort.most_to_enumerate), deque[Path]()
+        tree, paths = DporFrontier(self.effort.most_to_enumerate), deque[BranchPath]()
         tree.grow(tree.waiting.popleft(), self._root)
 
         def next_plan() -> Plan | None:
             if not tree.waiting:
                 return None
             paths.append(tree.waiting.popleft())
-            return Plan("enumerated", functools.partial(Branching, self.subject.lag, paths[-1]))
+            return Plan("enumerated", functools.partial(DporScheduler, self.subject.lag, paths[-1]))
 
         for _, report in self._each(next_plan) if is_alone or not tree.is_too_large else ():
             assert report.lesson is not None
@@ -261,12 +264,12 @@ class Search:
                 break
         self.tree = tree
 
-    def _strategy(self, number: int) -> tuple[str, Callable[[], Steering]]:
+    def _strategy(self, number: int) -> tuple[str, Callable[[], RecordingScheduler]]:
         lag, seed = self.subject.lag, f"{self.subject.trial.job.seed} {number}"
         depths = {"pct": PCT_DEPTHS, "random": (0,)}.get(self.effort.strategy, (*PCT_DEPTHS, 0))
         if depth := depths[number % len(depths)]:
-            return "PCT", functools.partial(Priorities, lag, seed, depth, self.turns)
-        return "random", functools.partial(Uniform, lag, seed)
+            return "PCT", functools.partial(PctScheduler, lag, seed, depth, self.turns)
+        return "random", functools.partial(RandomScheduler, lag, seed)
 
     def _draw(self) -> None:
         """One fault a run. Some that the program survives come again, with a second after it."""
@@ -288,7 +291,7 @@ class Search:
                 return
 
     def _sweep(self) -> None:
-        plain = functools.partial(Following, self.subject.lag)
+        plain = functools.partial(ReplayScheduler, self.subject.lag)
         plans = (Plan("swept", plain, (point.fault,)) for point in self.points)
         for _, report in self._each(functools.partial(next, plans, None)):
             failure = report.flaw and report.flaw.summary

@@ -7,38 +7,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from emulator.backends import versions
-from emulator.diagnosis import wording
 from emulator.errors import MachineError
 from emulator.model.job import Job
-from hwmode.protocol import Seat
+from hwmode.protocol import WorkerInfo
+from hwmode.requirements import missing_backend, missing_gpus
 from hwmode.settings import LOOPBACK_INTERFACE
 
 
 class Place(NamedTuple):
-    seat: Seat
+    seat: WorkerInfo
     variables: dict[str, str]
     defaults: dict[str, str]  # for variables that the user has not set
     gpu: int | None  # to make the current device, among those that the rank sees
 
 
-def lack_of_backend(backend: str, available: Sequence[str], version: str) -> str | None:
-    if backend in available:
-        return None
-    hint = {"nccl": "it needs a CUDA build", "ucc": "PyPI's builds lack it, NVIDIA's have it"}
-    library = versions.library_of(backend)
-    because = f": {hint[library]}" if library in hint and library not in available else ""
-    return f"torch {version} has no {backend} backend{because}"
-
-
-def lack_of_gpus(backend: str, ranks: int, gpus: int, where: str = "this machine") -> str:
-    needs = f"{wording.count(ranks, 'rank')} on {backend} need{'s' * (ranks == 1)} as many GPUs"
-    remedy = "; --share-gpus puts several ranks on one" * (gpus > 0)
-    return f"{needs}, and {where} has {gpus or 'none'}{remedy}"
-
-
-def place(job: Job, seats: Sequence[Seat], share_gpus: bool) -> list[Place]:
+def place(job: Job, seats: Sequence[WorkerInfo], share_gpus: bool) -> list[Place]:
     """A job that is smaller than the crew still spreads over all its machines."""
-    machines: defaultdict[int, list[Seat]] = defaultdict(list)
+    machines: defaultdict[int, list[WorkerInfo]] = defaultdict(list)
     turns = {}
     for seat in seats:
         turns[seat] = len(machines[seat.node])
@@ -60,18 +45,18 @@ def place(job: Job, seats: Sequence[Seat], share_gpus: bool) -> list[Place]:
     return places
 
 
-def _uses_gpus(job: Job, seat: Seat) -> bool:
+def _uses_gpus(job: Job, seat: WorkerInfo) -> bool:
     return job.backend in versions.NCCL_NAMES or (job.backend == "ucc" and bool(seat.gpus))
 
 
-def _check(job: Job, own: Sequence[Seat], share_gpus: bool, where: str) -> bool:
+def _check(job: Job, own: Sequence[WorkerInfo], share_gpus: bool, where: str) -> bool:
     """Whether this machine's ranks have to share GPUs."""
     first, gpus = own[0], len(own[0].gpus)
-    if job.backend and (lack := lack_of_backend(job.backend, first.backends, first.torch)):
+    if job.backend and (lack := missing_backend(job.backend, first.backends, first.torch)):
         raise MachineError(lack)
     is_shared = share_gpus and 0 < gpus < len(own)
     if _uses_gpus(job, first) and gpus < len(own) and not is_shared:
-        raise MachineError(lack_of_gpus(job.backend or "", len(own), gpus, where))
+        raise MachineError(missing_gpus(job.backend or "", len(own), gpus, where))
     return is_shared
 
 
@@ -80,7 +65,9 @@ def _layout(local: int, per_node: int, node: int, nodes: int) -> dict[str, str]:
     return dict(zip(names, map(str, (local, per_node, node, nodes)), strict=True))
 
 
-def _on_its_own(job: Job, seat: Seat, local: int, real_layout: dict[str, str] | None) -> Place:
+def _on_its_own(
+    job: Job, seat: WorkerInfo, local: int, real_layout: dict[str, str] | None
+) -> Place:
     if real_layout is not None:
         return Place(seat, real_layout, {}, local if _uses_gpus(job, seat) else None)
     # The job's nodes are all on this machine, and each sees its own share of the GPUs.
@@ -92,7 +79,7 @@ def _on_its_own(job: Job, seat: Seat, local: int, real_layout: dict[str, str] | 
     return Place(seat, variables, {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}, gpu)
 
 
-def _sharing(job: Job, seat: Seat, rank: int, local: int, machines: int) -> Place:
+def _sharing(job: Job, seat: WorkerInfo, rank: int, local: int, machines: int) -> Place:
     """NCCL refuses two ranks of one host on a GPU, so each rank poses as a host with one GPU."""
     variables = _layout(0, 1, rank, job.world) | {
         "CUDA_VISIBLE_DEVICES": seat.gpus[local % len(seat.gpus)],

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from dryrank.exploration.schedules.departures import Place, Steering
+from dryrank.exploration.schedules.departures import ChoicePoint, RecordingScheduler
 from emulator.backends.stores import LINGER
 from emulator.comm import protocol
 from emulator.comm.protocol import Message, Reply
@@ -21,23 +21,23 @@ from emulator.model.operations import Kind
 from emulator.model.trace.records import Trace
 
 
-class Use(enum.Enum):
+class AccessKind(enum.Enum):
     READ = enum.auto()
     AWAIT = enum.auto()  # a read that first waits for there to be a value
     JOIN = enum.auto()  # a change whose order among its like nobody can tell
     WRITE = enum.auto()
 
-    def conflicts_with(self, other: Use) -> bool:
-        are_reads = {self, other} <= {Use.READ, Use.AWAIT}
-        return not are_reads and (self is not other or self is Use.WRITE)
+    def conflicts_with(self, other: AccessKind) -> bool:
+        are_reads = {self, other} <= {AccessKind.READ, AccessKind.AWAIT}
+        return not are_reads and (self is not other or self is AccessKind.WRITE)
 
 
-Touch = tuple[Hashable, Use]
+Access = tuple[Hashable, AccessKind]
 
 _STORE_USES = {
-    **dict.fromkeys(["check", "queue_len"], Use.READ),
-    **dict.fromkeys(["get", "wait"], Use.AWAIT),
-    "barrier": Use.JOIN,
+    **dict.fromkeys(["check", "queue_len"], AccessKind.READ),
+    **dict.fromkeys(["get", "wait"], AccessKind.AWAIT),
+    "barrier": AccessKind.JOIN,
 }
 _ALL_KEYS, _GROUPS, _PORTS = "all keys", "groups", "ports"
 _WILDCARDS, _OVERLAPS = "wildcard receives", "calls beside an operation in flight"
@@ -46,27 +46,27 @@ _WILDCARDS, _OVERLAPS = "wildcard receives", "calls beside an operation in fligh
 class Branch(NamedTuple):
     step: int  # turns and other decisions before it
     rank: int = 0
-    touches: frozenset[Touch] = frozenset()  # of a turn that is to sleep
+    touches: frozenset[Access] = frozenset()  # of a turn that is to sleep
     pick: int = 0  # of any other decision
 
 
-Path = tuple[Branch, ...]
+BranchPath = tuple[Branch, ...]
 
 
-class Lesson(NamedTuple):
+class BacktrackSet(NamedTuple):
     branches: list[Branch]
     gap: str | None  # why order alone does not decide this run
 
 
-class Branching(Steering):
+class DporScheduler(RecordingScheduler):
     """Follows a path, and notes where else it could have gone."""
 
-    def __init__(self, lag: int, path: Path) -> None:
+    def __init__(self, lag: int, path: BranchPath) -> None:
         super().__init__(lag)
         self.witness = self._note
         self._sleeps = {(it.step, it.rank): it.touches for it in path if it.touches}
         self._other_picks = {it.step: it.pick for it in path if it.pick}
-        self._asleep: dict[int, frozenset[Touch]] = {}
+        self._asleep: dict[int, frozenset[Access]] = {}
         self._step = 0
         self._is_redundant = False  # from here on: a sleeper had to go first after all
         self._turns: list[tuple[Branch, bool]] = []
@@ -92,7 +92,7 @@ class Branching(Steering):
         self._step += 1
         return awake or 0
 
-    def choose(self, place: Place, options: int) -> int:
+    def choose(self, place: ChoicePoint, options: int) -> int:
         if place[0] is Topic.DELAY:
             return 0
         step, self._step = self._step, self._step + 1
@@ -110,14 +110,14 @@ class Branching(Steering):
             if any(a == b and use.conflicts_with(other) for a, use in own for b, other in touches):
                 del self._asleep[sleeper]
 
-    def _touches(self, rank: int, message: Message) -> Iterator[Touch]:
+    def _touches(self, rank: int, message: Message) -> Iterator[Access]:
         if isinstance(message, protocol.Post | protocol.StoreCall):
             self._counts[_OVERLAPS] += self._in_flight[rank] > 0
         match message:
             case protocol.Post(signature=signature):
                 self._in_flight[rank] += 1
                 if signature.kind is Kind.SEND:
-                    yield ("inbox", signature.peer, signature.tag), Use.WRITE
+                    yield ("inbox", signature.peer, signature.tag), AccessKind.WRITE
                 elif signature.kind is Kind.RECV and signature.peer is None:
                     self._counts.update([("wildcards", signature.tag), _WILDCARDS])
             case protocol.StoreCall():
@@ -127,38 +127,38 @@ class Branching(Steering):
             case protocol.JoinGroup(enrolment) | protocol.RegisterGroup(enrolment):
                 self._counts[seat := ("seat", enrolment.prefix, enrolment.position)] += 1
                 self._counts[_GROUPS] += self._counts[seat] > 1
-                yield _GROUPS, Use.WRITE
+                yield _GROUPS, AccessKind.WRITE
             case protocol.Connect():
-                yield _GROUPS, Use.WRITE
+                yield _GROUPS, AccessKind.WRITE
             case protocol.OpenStore(is_server=True):
-                yield _PORTS, Use.WRITE if rank in self._servers else Use.READ
+                yield _PORTS, AccessKind.WRITE if rank in self._servers else AccessKind.READ
                 self._servers.add(rank)
             case protocol.OpenStore():
-                yield _PORTS, Use.READ
+                yield _PORTS, AccessKind.READ
             case protocol.CloseStore() | protocol.Exit() if rank in self._servers:
                 self._closings.setdefault(rank, self._now)
-                yield _PORTS, Use.JOIN
+                yield _PORTS, AccessKind.JOIN
             case protocol.Sleep() | protocol.Drop() if self._in_flight[rank]:
                 self._gap = "a rank polls, sleeps or lets go while an operation is in flight"
 
-    def _keys(self, call: protocol.StoreCall) -> Iterator[Touch]:
-        use = _STORE_USES.get(call.verb, Use.WRITE) if call.keys else Use.READ
+    def _keys(self, call: protocol.StoreCall) -> Iterator[Access]:
+        use = _STORE_USES.get(call.verb, AccessKind.WRITE) if call.keys else AccessKind.READ
         for key in call.keys:
-            self._counts["key", key] += use is Use.WRITE
+            self._counts["key", key] += use is AccessKind.WRITE
             yield ("key", key), use
-        if use in (Use.WRITE, Use.JOIN) or not call.keys:
-            yield _ALL_KEYS, Use.JOIN if call.keys else Use.READ
+        if use in (AccessKind.WRITE, AccessKind.JOIN) or not call.keys:
+            yield _ALL_KEYS, AccessKind.JOIN if call.keys else AccessKind.READ
 
-    def _matters(self, touch: Touch) -> bool:
+    def _matters(self, touch: Access) -> bool:
         match touch:
             case ("inbox", _, tag), _:
                 return self._counts["wildcards", tag] > 0
-            case ("key", _) as key, Use.AWAIT:
+            case ("key", _) as key, AccessKind.AWAIT:
                 return self._counts[key] > 1  # else there is only one value to be had
         return touch[0] != _GROUPS or self._counts[_GROUPS] > 0
 
-    def lesson(self, trace: Trace) -> Lesson:
-        later: defaultdict[Hashable, set[tuple[int, Use]]] = defaultdict(set)
+    def lesson(self, trace: Trace) -> BacktrackSet:
+        later: defaultdict[Hashable, set[tuple[int, AccessKind]]] = defaultdict(set)
         branches = list(self._alternatives)
         for turn, is_redundant in reversed(self._turns):
             touches = frozenset(filter(self._matters, turn.touches))
@@ -185,20 +185,20 @@ class Branching(Steering):
             ),
         }
         gap = next((why for why, holds in gaps.items() if holds), self._gap)
-        return Lesson(sorted(branches, key=lambda branch: (branch.step, branch.pick)), gap)
+        return BacktrackSet(sorted(branches, key=lambda branch: (branch.step, branch.pick)), gap)
 
 
-class Tree:
+class DporFrontier:
     """The paths that are still to be run, those with the fewest branches first."""
 
     def __init__(self, most: float) -> None:
-        self.waiting: deque[Path] = deque([()])
+        self.waiting: deque[BranchPath] = deque([()])
         self.gap: str | None = None
         self.is_too_large = False
         self._most = most
-        self._seen: set[Path] = {()}
+        self._seen: set[BranchPath] = {()}
 
-    def grow(self, path: Path, lesson: Lesson) -> None:
+    def grow(self, path: BranchPath, lesson: BacktrackSet) -> None:
         self.gap = self.gap or lesson.gap
         for branch in lesson.branches:
             kept = (it for it in path if it.step < branch.step + bool(branch.touches))

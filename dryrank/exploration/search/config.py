@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dryrank.exploration.schedules.fault_points import Template
+from dryrank.exploration.schedules.fault_points import FaultTemplate
 from dryrank.inputs import options
 from emulator.errors import InputError
 from emulator.model.faults.fault import FaultKind
@@ -25,11 +25,11 @@ Progress = Callable[[int, float, str], None]
 
 
 @dataclass(frozen=True)
-class Effort:
+class SearchConfig:
     runs: float = DEFAULT_RUNS  # the plain one included
     budget: float | None = None  # real seconds
     strategy: str = "mixed"
-    templates: Sequence[Template] = ()  # of the faults to draw
+    templates: Sequence[FaultTemplate] = ()  # of the faults to draw
     sweep: bool = False
     workers: int | None = None
     ray: str | None = None
@@ -49,16 +49,16 @@ class Effort:
         return None if self.runs == math.inf else max(int(self.runs) // 3, 2)
 
 
-def checked_effort(
+def make_config(
     runs: int | None,
     budget: float | None,
     strategy: str,
-    templates: Sequence[Template],
+    templates: Sequence[FaultTemplate],
     sweep: bool,
     workers: int | None,
     ray: str | None,
-) -> Effort:
-    templates = templates or [Template(FaultKind.CRASH, {})] * sweep
+) -> SearchConfig:
+    templates = templates or [FaultTemplate(FaultKind.CRASH, {})] * sweep
     for name, count in (("runs", runs), ("workers", workers)):
         if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
             raise InputError(f"the number of {name} must be a whole number from 1, not {count!r}")
@@ -71,4 +71,4 @@ def checked_effort(
         raise InputError(f"`ray` must be the address of a cluster, not {ray!r}")
     usual = _MOST_ENUMERATED if strategy == "complete" else DEFAULT_RUNS
     most = runs or (math.inf if budget or sweep else usual)
-    return Effort(most, budget, strategy, templates, sweep, workers, ray)
+    return SearchConfig(most, budget, strategy, templates, sweep, workers, ray)

@@ -19,13 +19,14 @@ from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.trace.records import GroupJoin, Status
 from emulator.model.units import to_seconds
 from emulator.runtime.output import Echo
-from hwmode import connections, protocol
-from hwmode.placement import Place, place
+from hwmode import protocol
+from hwmode.launch import connections
+from hwmode.launch.attempt import Session
+from hwmode.launch.placement import Place, place
+from hwmode.launch.worker_pool import Worker, WorkerPool, worker_pool_for
 from hwmode.record.assembly import assemble, whereabouts
 from hwmode.record.stale_keys import note_stale_keys
-from hwmode.session import Session
 from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
-from hwmode.worker_pool import Worker, WorkerPool, crew_for
 
 _TIME_TO_RESTART = 60.0
 
@@ -56,7 +57,7 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
     if job.max_restarts:
         _check_that_restarts_can_be_real(job)
     pickled(job)  # refused now, if at all, and not after the workers have started
-    with crew_for(job.world, has_an_agent=job.max_restarts > 0) as crew:
+    with worker_pool_for(job.world, has_an_agent=job.max_restarts > 0) as crew:
         run = _Run(hardware, crew, echo)
         if job.max_restarts:
             with run.minding_the_crew():
@@ -102,10 +103,10 @@ class _Run:
         host = self._crew.hands[0]
         with contextlib.closing(connections.Door(self._crew.host)) as door:
             preloads, address = _preloads(job).torch, str(door.address)
-            agency = protocol.Agency(job.world, job.max_restarts, job.run_id, preloads, address)
+            agency = protocol.AgentSpec(job.world, job.max_restarts, job.run_id, preloads, address)
             job = self._serve_store(job, host, agency)
             execution = run_attempts(job, functools.partial(self._on_the_agents_workers, door))
-        host.send(protocol.Stop())
+        host.send(protocol.StopRun())
         host.receive()
         return execution
 
@@ -121,7 +122,7 @@ class _Run:
             for hand in hands:
                 hand.link.close()
 
-    def _serve_store(self, job: Job, host: Worker, agency: protocol.Agency | None = None) -> Job:
+    def _serve_store(self, job: Job, host: Worker, agency: protocol.AgentSpec | None = None) -> Job:
         """The job with its real address and its folder."""
         wanted, address = self._hardware.port, self._crew.host
         host.send(protocol.ServeStore(address, wanted if job.has_launcher else 0, agency))
@@ -155,10 +156,10 @@ class _Run:
 
 def _starts(
     job: Job, hardware: Hardware, crew: WorkerPool, store_port: int, places: list[Place]
-) -> list[protocol.Start]:
+) -> list[protocol.StartRank]:
     preloads, data = _preloads(job), pickled(job)
     return [
-        protocol.Start(
+        protocol.StartRank(
             rank,
             data,
             preloads.torch,

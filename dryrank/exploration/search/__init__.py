@@ -1,0 +1,1 @@
+"""Deciding which runs to make, handing them to workers, and confirming what they find."""

@@ -1,0 +1,1 @@
+"""Starting real ranks: the coordinator, its supervisors, and the connections between them."""
