@@ -70,8 +70,10 @@ def launch(
         signature = signature._replace(pickled=True)
     seq = group.next_seq(signature.kind in POINT_TO_POINT)
     flight = PendingOp(rank, group, seq, transfer)
-    extras = continues, rank.mark(signature, continues) if rank.marks else (), on, is_verdict, loan
-    rank.tell(Post(flight.op, group.id, seq, signature, site, timeout, payload, rejected, *extras))
+    extras = continues, rank.mark(signature, continues) if rank.marks else (), on, is_verdict
+    rank.tell(
+        Post(flight.op, group.id, seq, signature, site, timeout, loan or payload, rejected, *extras)
+    )
     return flight
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from emulator.backends.gloo import rules as gloo
 from emulator.backends.gloo.delivery import Exchange
 from emulator.comm.groups import Operation
+from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import Kind
 
 
@@ -35,9 +36,9 @@ class Slot:
         """The operations that lack nothing any more."""
         position, signature = operation.member.position, operation.call.signature
         self.present[position], self.started[position] = operation, now
-        self.exchange.add(position, signature, operation.post.payload)
-        if operation.post.loan:
-            self.exchange.loans[position] = operation.post.loan
+        self.exchange.add(position, signature, operation.post.parts)
+        if isinstance(operation.post.payload, BorrowedBuffer):
+            self.exchange.loans[position] = operation.post.payload
         if signature.root is None:  # for all alike, since the root is part of the key
             self._need_all.append(operation)
             return _not_ended(self._need_all) if len(self.present) == self.size else []

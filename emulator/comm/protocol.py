@@ -16,6 +16,9 @@ from emulator.model.operations import Signature
 from emulator.model.source import Error, Site
 from emulator.model.trace.records import GroupSpec, RankEvent
 
+# The bytes of each tensor; or one tensor's memory, to work on in place; or None without data.
+Payload = tuple[bytes, ...] | BorrowedBuffer | None
+
 
 class Elapsed(NamedTuple):
     """The rank's own clock has got ahead of the engine's."""
@@ -58,13 +61,23 @@ class Post(NamedTuple):
     signature: Signature
     site: Site
     timeout: int
-    payload: tuple[bytes, ...] = ()
+    payload: Payload = None
     rejected: str | None = None  # it takes its turn in the group, but fails at home
     continues: bool = False
     marks: tuple[str, ...] = ()
     launch: StreamLaunch | None = None
     is_verdict: bool = False  # it was rejected for disagreeing with the others' calls
-    loan: BorrowedBuffer | None = None  # in place of a payload
+
+    @property
+    def parts(self) -> tuple[bytes, ...]:
+        """The payload's bytes, if it is neither borrowed nor absent."""
+        return self.payload if isinstance(self.payload, tuple) else ()
+
+
+class BlockingPost(Post):
+    """A `Post` and the `Await` for it, with no timeout of its own, as one request."""
+
+    __slots__ = ()
 
 
 class TriggerMatched(NamedTuple):
@@ -324,7 +337,7 @@ Request = (
     | StoreCall
     | Inject
     | Exit
-) | (Stride | AwaitSiblings | RegisterRank | CollectGenerations)
+) | (BlockingPost | Stride | AwaitSiblings | RegisterRank | CollectGenerations)
 Message = Note | Request
 
 

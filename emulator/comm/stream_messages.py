@@ -44,7 +44,7 @@ class Messages:
         send, recv = (one, other) if one.call.signature.kind is Kind.SEND else (other, one)
         if send.call.signature.nbytes != recv.call.signature.nbytes:
             return  # what happens is undefined, and is taken to be a hang
-        endings = [(recv, Completion(recv.post.op, send.post.payload, source=send.call.position))]
+        endings = [(recv, Completion(recv.post.op, send.post.parts, source=send.call.position))]
         if not send.call.was_buffered:
             endings.insert(0, (send, Completion(send.post.op)))
         self._transfer(endings)

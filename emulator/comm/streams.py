@@ -138,7 +138,7 @@ class Streams:
             self._meet([slot[position] for position in range(len(slot))])
 
     def _meet(self, members: list[Kernel]) -> None:
-        sides = [(it.call.signature, it.post.payload) for it in members]
+        sides = [(it.call.signature, it.post.parts) for it in members]
         meeting = ordered_delivery.OrderedExchange(members[0].call.group.backend, sides)
         if meeting.can_end():
             result = meeting.result if self._world.moves_data else lambda position: ()

@@ -141,7 +141,7 @@ class Transport:
                 self._transfer(ready, slot.exchange, operation.call)
             except BufferOwnerGoneError as gone:
                 # Its rank's next turn shows how it died, and the others then lose their peer.
-                lost = next(it for it in ready if it.post.loan is gone.loan)
+                lost = next(it for it in ready if it.post.payload is gone.loan)
                 self._end(lost, Completion(lost.post.op, error="gone"))
         if not operation.under_way and operation.call.ended is None:
             self._set_deadline(operation, operation.post.timeout)
@@ -175,7 +175,7 @@ class Transport:
             recv.under_way = True
             self._abort_after(send.call, extra, recv, sent, room)
         else:
-            arrival = Completion(recv.post.op, send.post.payload, source=send.member.position)
+            arrival = Completion(recv.post.op, send.post.parts, source=send.member.position)
             self._transfers.start(send.call, extra, [(recv, arrival)])
 
     def _abort_after(

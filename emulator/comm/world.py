@@ -18,6 +18,7 @@ from emulator.comm.workloads import Workloads
 from emulator.kernel.choices import Choices, Topic
 from emulator.kernel.clock import Timeline
 from emulator.kernel.ready_queue import Line
+from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.faults.fault import FaultKind
 from emulator.model.source import Site
 from emulator.model.trace.digest import Digest
@@ -115,7 +116,8 @@ class World(Timeline):
         call = Call(rank.index, group, position, post.seq, post.signature, post.site, self.now)
         call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
         self.trace.calls.append(call)
-        self.digest.call(call, post.payload, post.loan.fingerprint if post.loan else None)
+        lent = post.payload.fingerprint if isinstance(post.payload, BorrowedBuffer) else None
+        self.digest.call(call, post.parts, lent)
         if self.runs_user_code:
             self.workloads.post(call, post.timeout)
         if len(self.trace.calls) > self.trace.room:

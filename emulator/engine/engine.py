@@ -172,6 +172,10 @@ class Engine:
         world = self._world
         for message in said:
             match message:
+                case protocol.BlockingPost():
+                    (self._streams if message.launch else self._transport).post(rank, message)
+                    request = protocol.Await(message.op, message.site, None, world.now)
+                    return (yield from self._await(rank, request))
                 case protocol.Post():
                     (self._streams if message.launch else self._transport).post(rank, message)
                 case protocol.Await():

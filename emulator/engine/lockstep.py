@@ -82,7 +82,12 @@ class Lockstep:
         post, request = turn[0]
         if type(post) is not Post or type(request) is not Await:
             return False
-        if request.op != post.op or request.timeout or post.rejected or post.loan:
+        if (
+            request.op != post.op
+            or request.timeout
+            or post.rejected
+            or type(post.payload) is not tuple
+        ):
             return False
         if (first := self._first) is None:
             if not self._begin(rank, post):
@@ -119,7 +124,7 @@ class Lockstep:
         for rank, ((post, request), _) in self._take_the_held().items():
             rank.last_site = request.site if request.site.frames else post.site
             call = world.record_call(rank, group, position_of(rank, post.group), post)
-            exchange.add(call.position, post.signature, post.payload)
+            exchange.add(call.position, post.signature, post.parts)
             posted.append((rank, call, post.op))
         self._endings = [
             (rank, it, Completion(op, exchange.result(it.position))) for rank, it, op in posted

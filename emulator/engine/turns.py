@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from emulator.comm.protocol import (
     Await,
     AwaitSiblings,
+    BlockingPost,
     Connect,
     JoinGroup,
     Message,
@@ -38,7 +39,9 @@ _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
 _NEVER = 1 << 62
-_COMMUNICATION = frozenset({Post, Await, Connect, JoinGroup, OpenStore, StoreCall, AwaitSiblings})
+_COMMUNICATION = frozenset(
+    {Post, BlockingPost, Await, Connect, JoinGroup, OpenStore, StoreCall, AwaitSiblings}
+)
 _REQUESTS = frozenset(typing.get_args(Request))
 
 

@@ -12,7 +12,7 @@ import xxhash
 from dryrank.exploration.schedules.departures import RecordingScheduler
 from emulator.comm import protocol
 from emulator.comm.protocol import Message, Reply
-from emulator.model.borrowed_buffers import BufferOwnerGoneError
+from emulator.model.borrowed_buffers import BorrowedBuffer, BufferOwnerGoneError
 from emulator.model.operations import Signature
 from emulator.model.source import Site
 
@@ -70,7 +70,8 @@ def _content(post: protocol.Post) -> int:
     arguments = signature.root, signature.peer, signature.tag, signature.reduce_op, signature.sends
     state = xxhash.xxh3_64(repr(arguments).encode())
     with contextlib.suppress(BufferOwnerGoneError):  # the engine finds that out for itself
-        for part in post.loan.blocks() if post.loan else post.payload:
+        payload = post.payload
+        for part in payload.blocks() if isinstance(payload, BorrowedBuffer) else post.parts:
             state.update(part)
     return state.intdigest()
 

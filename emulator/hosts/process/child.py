@@ -63,8 +63,8 @@ class PipeLine:
         self._modules_at_first = len(sys.modules)
 
     def tell(self, note: Note | Request | Move | Imported) -> None:
-        if type(note) is Post and isinstance(note.loan, LocalBuffer):
-            note = self._lend(note, note.loan)
+        if isinstance(note, Post) and isinstance(note.payload, LocalBuffer):
+            note = self._lend(note, note.payload)
         if not self._is_over:  # what the rank has left may yet be finalized
             self._send(note)
 
@@ -80,9 +80,9 @@ class PipeLine:
         try:
             self._window = self._window or create_window(self._window_file)
         except OSError:
-            return post._replace(payload=(loan.memory.tobytes(),), loan=None)
+            return post._replace(payload=(loan.memory.tobytes(),))
         self._lent = loan.memory
-        return post._replace(loan=BorrowedBuffer(loan.nbytes, loan.fingerprint))
+        return post._replace(payload=BorrowedBuffer(loan.nbytes, loan.fingerprint))
 
     def listen(self) -> Reply:
         try:

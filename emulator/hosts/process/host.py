@@ -102,8 +102,8 @@ class ProcessHost:
             if isinstance(message, ChildStarted):
                 self.descendants.add(message)
                 continue
-            if isinstance(message, Post) and message.loan:
-                message = message._replace(loan=self._borrow(message.loan))
+            if isinstance(message, Post) and isinstance(message.payload, BorrowedBuffer):
+                message = message._replace(payload=self._borrow(message.payload))
             said += _unpack(message) if isinstance(message, Exit) else [message]
             if isinstance(message, Request):
                 self._is_waiting = not isinstance(message, Exit)
