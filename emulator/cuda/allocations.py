@@ -1,4 +1,4 @@
-"""What a virtual GPU's tensors take up."""
+"""Counting the memory that tensors use on a virtual GPU."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ CAPACITY = 80 * 2**30
 _BLOCK = 512  # CUDA's caching allocator rounds up to this
 
 
-class Memory:
-    """One rank's use of one GPU."""
+class DeviceMemory:
+    """The bytes that one rank has allocated on one GPU."""
 
     def __init__(self, index: int) -> None:
-        self.index: int | None = index  # None once the rank is over: its tensors are the CPU's
-        self.used = self.peak = self.taken = 0
+        # None once the rank has ended, which turns its tensors into CPU tensors.
+        self.index: int | None = index
+        self.used = self.peak = self.total_allocated = 0
 
-    def change(self, by: int) -> None:
-        self.used += by
-        if by > 0:
-            self.taken += by
+    def change(self, nbytes: int) -> None:
+        self.used += nbytes
+        if nbytes > 0:
+            self.total_allocated += nbytes
             if self.used > self.peak:
                 self.peak = self.used
 
@@ -26,19 +27,19 @@ class Memory:
         self.peak = self.used
 
     def reset_totals(self) -> None:
-        self.taken = self.used
+        self.total_allocated = self.used
 
     def statistics(self) -> dict[str, Any]:
-        """In the allocator's layout. There is no cache, so what is reserved is what is used."""
+        """Returns `torch.cuda.memory_stats`. There is no cache, so reserved equals allocated."""
         sizes = {
             "current": self.used,
             "peak": self.peak,
-            "allocated": self.taken,
-            "freed": self.taken - self.used,
+            "allocated": self.total_allocated,
+            "freed": self.total_allocated - self.used,
         }
-        nothing = dict.fromkeys(sizes, 0)
-        counted = {"all": sizes, "large_pool": sizes, "small_pool": nothing}
-        uncounted = dict.fromkeys(counted, nothing)
+        zeros = dict.fromkeys(sizes, 0)
+        counted = {"all": sizes, "large_pool": sizes, "small_pool": zeros}
+        uncounted = dict.fromkeys(counted, zeros)
         return {
             **{
                 f"{kind}_bytes": counted
@@ -46,7 +47,7 @@ class Memory:
             },
             **dict.fromkeys(("allocation", "segment", "active", "inactive_split"), uncounted),
             "inactive_split_bytes": uncounted,
-            **dict.fromkeys(("oversize_allocations", "oversize_segments"), nothing),
+            **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
             **dict.fromkeys(("num_alloc_retries", "num_ooms", "num_sync_all_streams"), 0),
             **dict.fromkeys(("num_device_alloc", "num_device_free"), 0),
             "max_split_size": -1,
@@ -54,11 +55,11 @@ class Memory:
 
 
 class Allocation:
-    """A storage's tag, which lives as long as the storage does."""
+    """The tag that places a storage on a GPU. Its bytes count until the storage is freed."""
 
     __slots__ = ("_size", "memory")
 
-    def __init__(self, memory: Memory, size: int) -> None:
+    def __init__(self, memory: DeviceMemory, size: int) -> None:
         self.memory = memory
         self._size = size = size + -size % _BLOCK
         memory.change(size)

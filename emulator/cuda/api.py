@@ -1,4 +1,4 @@
-"""What `torch.cuda` and `torch.accelerator` answer."""
+"""The functions and classes of `torch.cuda` and `torch.accelerator`, for virtual GPUs."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from emulator.cuda import graphs, refusals
-from emulator.cuda.allocations import CAPACITY, Memory
+from emulator.cuda.allocations import CAPACITY, DeviceMemory
 from emulator.cuda.devices import Gpus, gpus_here
 from emulator.cuda.generators import Generator
-from emulator.cuda.stand_ins import Answer, for_class, for_function
+from emulator.cuda.stand_ins import Override, class_stand_in, function_stand_in
 from emulator.cuda.streams import Event, Stream
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.placement import tag_of
@@ -25,20 +25,12 @@ from emulator.runtime.patches import Patches
 _CUDA = torch.device("cuda")
 _find_device_module = torch.get_device_module.__wrapped__
 _TENSOR_TYPES = (
-    "Float",
-    "Double",
-    "Half",
-    "BFloat16",
-    "Long",
-    "Int",
-    "Short",
-    "Char",
-    "Byte",
-    "Bool",
+    *("Float", "Double", "Half", "BFloat16"),
+    *("Long", "Int", "Short", "Char", "Byte", "Bool"),
 )
 
 
-class Properties(NamedTuple):
+class DeviceProperties(NamedTuple):
     uuid: uuid.UUID
     pci_bus_id: int
     name: str = "dryrank virtual GPU"
@@ -56,19 +48,19 @@ class Properties(NamedTuple):
     gcnArchName: str = ""
 
 
-def _properties(gpus: Gpus, device: Any = None) -> Properties:
+def _properties(gpus: Gpus, device: Any = None) -> DeviceProperties:
     if isinstance(device, int) and not 0 <= device < gpus.count:
         raise AssertionError("Invalid device id")
     job, number = gpus.rank.job, gpus.physical(gpus.index(device))
     node = job.place(gpus.rank.index)[0]
-    return Properties(uuid.UUID(int=node << 32 | number), number)
+    return DeviceProperties(uuid.UUID(int=node << 32 | number), number)
 
 
-def _nothing(gpus: Gpus, *args: object, **kwargs: object) -> None:
+def _no_op(gpus: Gpus, *args: object, **kwargs: object) -> None:
     return None
 
 
-def _always(value: object) -> Answer:
+def _returning(value: object) -> Override:
     return lambda gpus, *args, **kwargs: value
 
 
@@ -87,7 +79,7 @@ def _set_device(gpus: Gpus, device: int) -> None:
     _exchange_device(gpus, device)
 
 
-def _memory(gpus: Gpus, device: Any = None) -> Memory:
+def _memory(gpus: Gpus, device: Any = None) -> DeviceMemory:
     return gpus.memory(gpus.index(device))
 
 
@@ -119,8 +111,8 @@ def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:
     return gpus.current_stream(device) if device.type == "cuda" else None
 
 
-_FUNCTIONS: dict[str, Answer] = {
-    "cuda.is_available": lambda gpus: gpus.count > 0 and not gpus.thread.is_blind,
+_FUNCTIONS: dict[str, Override] = {
+    "cuda.is_available": lambda gpus: gpus.count > 0 and not gpus.thread.hides_gpus,
     "cuda.device_count": lambda gpus: gpus.count,
     "cuda.is_initialized": lambda gpus: gpus.is_initialized,
     "cuda.init": _initialize,
@@ -134,7 +126,7 @@ _FUNCTIONS: dict[str, Answer] = {
     "cuda.default_stream": Gpus.default_stream,
     "cuda.set_stream": lambda gpus, stream: stream and gpus.set_stream(stream),
     "cuda.is_current_stream_capturing": lambda gpus: gpus.is_capturing,
-    "cuda.graph_pool_handle": _always((0, 1)),
+    "cuda.graph_pool_handle": _returning((0, 1)),
     "cuda.get_rng_state": lambda gpus, device=None: _generator(gpus, device).get_state(),
     "cuda.set_rng_state": _set_rng_state,
     "cuda.manual_seed": _manual_seed,
@@ -147,28 +139,29 @@ _FUNCTIONS: dict[str, Answer] = {
     "cuda.device_memory_used": lambda gpus, device=None: _memory(gpus, device).used,
     "cuda.host_memory_stats_as_nested_dict": lambda gpus: {},
     "cuda.memory_snapshot": lambda gpus, *args, **kwargs: [],
-    "cuda.get_allocator_backend": _always("native"),
-    "cuda.get_per_process_memory_fraction": _always(1.0),
-    "cuda.nccl.version": _always((2, 28, 9)),
-    **{f"cuda.{name}": _always(0) for name in ("utilization", "memory_usage", "temperature")},
-    **{f"cuda.{name}": _always(0) for name in ("power_draw", "clock_rate", "get_sync_debug_mode")},
-    **{f"cuda.{name}": _nothing for name in ("empty_cache", "ipc_collect", "_sleep")},
-    **{f"cuda.{n}": _nothing for n in ("set_per_process_memory_fraction", "set_sync_debug_mode")},
-    **{f"cuda.nvtx.{name}": _always(0) for name in ("range_push", "range_pop", "range_start")},
-    **{f"cuda.{name}": _nothing for name in ("nvtx.range_end", "nvtx.mark")},
-    **{f"cuda.{name}": _nothing for name in ("profiler.start", "profiler.stop")},
-    "cuda.memory._record_memory_history": _nothing,
+    "cuda.get_allocator_backend": _returning("native"),
+    "cuda.get_per_process_memory_fraction": _returning(1.0),
+    "cuda.nccl.version": _returning((2, 28, 9)),
+    "cuda.get_sync_debug_mode": _returning(0),
+    **{f"cuda.{name}": _returning(0) for name in ("utilization", "memory_usage", "temperature")},
+    **{f"cuda.{name}": _returning(0) for name in ("power_draw", "clock_rate")},
+    **{f"cuda.{name}": _no_op for name in ("empty_cache", "ipc_collect", "_sleep")},
+    **{f"cuda.{n}": _no_op for n in ("set_per_process_memory_fraction", "set_sync_debug_mode")},
+    **{f"cuda.nvtx.{name}": _returning(0) for name in ("range_push", "range_pop", "range_start")},
+    **{f"cuda.{name}": _no_op for name in ("nvtx.range_end", "nvtx.mark")},
+    **{f"cuda.{name}": _no_op for name in ("profiler.start", "profiler.stop")},
+    "cuda.memory._record_memory_history": _no_op,
     "accelerator.get_memory_info": _free_and_total,
-    # These two keep their answers for the whole process.
+    # torch caches the results of these two for the whole process, which ranks may share.
     "get_device_module": lambda gpus, device=None: _find_device_module(device),
     "nn.parallel._functions._get_stream": _stream_for_copies,
 }
-# Not every build or version has these. torch's Python is the same for all, and calls them.
-_BINDINGS: dict[str, Answer] = {
+# Functions of `torch._C`. Some builds lack them, but torch's Python code calls them in every build.
+_BINDINGS: dict[str, Override] = {
     "_cuda_setDevice": _set_device,
     "_cuda_resetPeakMemoryStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
     "_cuda_resetAccumulatedMemoryStats": lambda gpus, device: _memory(gpus, device).reset_totals(),
-    "_host_emptyCache": _nothing,
+    "_host_emptyCache": _no_op,
     "_get_accelerator": lambda gpus, check=False: _CUDA if gpus.count else moves.CPU,
     "_accelerator_getAccelerator": lambda gpus: _CUDA,
     "_accelerator_getDeviceIndex": Gpus.index,
@@ -178,9 +171,9 @@ _BINDINGS: dict[str, Answer] = {
     "_accelerator_getStream": Gpus.current_stream,
     "_accelerator_setStream": Gpus.set_stream,
     "_accelerator_synchronizeDevice": Gpus.synchronize,
-    "_accelerator_isAllocatorInitialized": _always(True),
-    "_accelerator_emptyCache": _nothing,
-    "_accelerator_emptyHostCache": _nothing,
+    "_accelerator_isAllocatorInitialized": _returning(True),
+    "_accelerator_emptyCache": _no_op,
+    "_accelerator_emptyHostCache": _no_op,
     "_accelerator_getDeviceStats": _statistics,
     "_accelerator_resetPeakStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
     "_accelerator_resetAccumulatedStats": lambda gpus, device: _memory(gpus, device).reset_totals(),
@@ -208,12 +201,12 @@ def _new_generator(gpus: Gpus, device: Any = "cpu") -> Generator | None:
     return Generator(gpus.index(device)) if is_for_a_gpu else None
 
 
-def _new_tensor(kind: Any, gpus: Gpus, *args: Any, device: Any = None) -> Any:
-    return kind(*args).cuda(device)
+def _new_tensor(tensor_type: Any, gpus: Gpus, *args: Any, device: Any = None) -> Any:
+    return tensor_type(*args).cuda(device)
 
 
-def _is_tensor(kind: Any, value: object) -> bool:
-    return isinstance(value, kind) and tag_of(value) is not None
+def _is_tensor(tensor_type: Any, value: object) -> bool:
+    return isinstance(value, tensor_type) and tag_of(value) is not None
 
 
 def _classes() -> Iterator[tuple[object, object]]:
@@ -223,49 +216,49 @@ def _classes() -> Iterator[tuple[object, object]]:
         (torch.cuda.Event, _new_cuda_event, Event),
         (torch.Event, _new_event, Event),
         (torch.Generator, _new_generator, Generator),
-        (torch.cuda.CUDAGraph, graphs.Graph, graphs.Graph),
-        (torch.cuda.graph, graphs.Capture, graphs.Capture),
+        (torch.cuda.CUDAGraph, graphs.CUDAGraph, graphs.CUDAGraph),
+        (torch.cuda.graph, graphs.GraphCapture, graphs.GraphCapture),
     ):
-        yield original, for_class(original, make, virtual.__instancecheck__)
-    for original, refusal in _present(refusals.CLASSES):
-        yield original, for_class(original, refusal, lambda _: False)
+        yield original, class_stand_in(original, make, virtual.__instancecheck__)
+    for original, refusal in _with_originals(refusals.CLASSES):
+        yield original, class_stand_in(original, refusal, lambda _: False)
     for name in _TENSOR_TYPES:
-        original, kind = (getattr(module, f"{name}Tensor") for module in (torch.cuda, torch))
-        make = functools.partial(_new_tensor, kind)
-        yield original, for_class(original, make, functools.partial(_is_tensor, kind))
+        original, tensor_type = (getattr(module, f"{name}Tensor") for module in (torch.cuda, torch))
+        make = functools.partial(_new_tensor, tensor_type)
+        yield original, class_stand_in(original, make, functools.partial(_is_tensor, tensor_type))
 
 
-def _present(answers: dict[str, Answer]) -> Iterator[tuple[Any, Answer]]:
-    """Not every torch has them all."""
-    for path, answer in answers.items():
+def _with_originals(overrides: dict[str, Override]) -> Iterator[tuple[Any, Override]]:
+    """Pairs each override with its original, and skips those that this torch lacks."""
+    for path, override in overrides.items():
         with contextlib.suppress(AttributeError):
-            yield operator.attrgetter(path)(torch), answer
+            yield operator.attrgetter(path)(torch), override
 
 
 ALIASES = [
     *_classes(),
     *(
-        (original, for_function(original, answer))
-        for original, answer in _present(_FUNCTIONS | refusals.FUNCTIONS)
+        (original, function_stand_in(original, override))
+        for original, override in _with_originals(_FUNCTIONS | refusals.FUNCTIONS)
     ),
 ]
 
 
-def _lacking(*args: object) -> None:
+def _missing_binding(*args: object) -> None:
     raise AttributeError("this build of torch has no CUDA")
 
 
 _BINDING_STAND_INS = {
-    name: for_function(getattr(torch._C, name, _lacking), answer)
-    for name, answer in _BINDINGS.items()
+    name: function_stand_in(getattr(torch._C, name, _missing_binding), override)
+    for name, override in _BINDINGS.items()
 }
 
 
-_IS_FOR_CUDNN = for_function(torch.backends.cudnn.is_acceptable, _always(False))
+_CUDNN_IS_ACCEPTABLE = function_stand_in(torch.backends.cudnn.is_acceptable, _returning(False))
 
 
 class _CudaModule(types.ModuleType):
-    """For the two variables of `torch.cuda` that are read from outside it."""
+    """Gives each rank its own value of the two globals of `torch.cuda` that others read."""
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("_initialized", "default_generators") and (gpus := gpus_here()):
@@ -278,6 +271,6 @@ class _CudaModule(types.ModuleType):
 def install(patches: Patches) -> None:
     for name, stand_in in _BINDING_STAND_INS.items():
         patches.set(torch._C, name, stand_in)
-    patches.set(torch.backends.cudnn, "is_acceptable", _IS_FOR_CUDNN)
+    patches.set(torch.backends.cudnn, "is_acceptable", _CUDNN_IS_ACCEPTABLE)
     patches.callback(setattr, torch.cuda, "__class__", type(torch.cuda))
     torch.cuda.__class__ = _CudaModule

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from emulator.cuda.allocations import Memory
+from emulator.cuda.allocations import DeviceMemory
 from emulator.cuda.generators import Generator
 from emulator.cuda.streams import Stream
 from emulator.runtime.rank import Rank, current
@@ -25,32 +25,35 @@ _BAD_FORK = (
 )
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     """As in CUDA, a new thread starts on device 0 and its default stream."""
 
     def __init__(self) -> None:
         self.device = 0
-        self.is_blind = False  # for the moment, it is told that no GPU is available
-        self.streams: dict[int, Stream] = {}
-        # Tensors that C++ makes have no tag, and belong to the device of the work in hand.
-        self.working_on: int | None = None
-        self.differentiating_on: int | None = None
-        self.hosts: list[torch.Tensor] = []  # the CPU's, among the arguments of the call in hand
+        self.hides_gpus = False  # while set, `torch.cuda.is_available` returns False
+        self.streams: dict[int, Stream] = {}  # the current stream of each device
+        # A tensor that C++ creates has no tag. It belongs to the device of the running operation,
+        # or else to the device of the running backward pass.
+        self.op_device: int | None = None
+        self.backward_device: int | None = None
+        self.cpu_inputs: list[torch.Tensor] = []  # of the running operation
 
 
 class Gpus:
-    are_out_of_reach = False  # in a rank that was forked from a parent which had used one
+    """One rank's CUDA state: its visible devices, and their memory, generators and streams."""
+
+    are_out_of_reach = False  # the rank was forked from a parent that had initialized CUDA
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self.thread = _Thread()
+        self.thread = _ThreadState()
         self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.is_capturing = False
         self.has_tensors = False
-        # Hears of every torch function while the host has run ahead of a collective.
+        # Set while a collective is pending on a stream, and called before every torch function.
         self.on_use: Callable[[str, Any, Any], None] | None = None
         self._visible: list[int] | None = None
-        self._memories: dict[int, Memory] = {}
+        self._memories: dict[int, DeviceMemory] = {}
         self._generators: dict[int, Generator] = {}
         self._seed = rank.job.seed_for("cuda", rank.index)
         self._streams: dict[int, list[Stream]] = {}
@@ -60,35 +63,36 @@ class Gpus:
         return self._visible is not None
 
     def initialize(self) -> list[int]:
-        """From here on, CUDA_VISIBLE_DEVICES is no longer read."""
+        """Returns the visible GPUs. As in CUDA, CUDA_VISIBLE_DEVICES is read only once."""
         if self.are_out_of_reach:
             raise RuntimeError(_BAD_FORK)
         if self._visible is None:
-            if not (visible := self._look()):
+            if not (visible := self._read_visible_devices()):
                 raise RuntimeError("No CUDA GPUs are available")
             self._visible = visible
         elif self.rank.is_in_a_fork:
             raise RuntimeError(_BAD_FORK)
         return self._visible
 
-    def _look(self) -> list[int]:
+    def _read_visible_devices(self) -> list[int]:
         present = range(self.rank.job.gpus)
         if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return list(present)
-        # The list ends at its first bad entry, and one that repeats an entry names nothing.
+        # As in CUDA, the list ends at its first invalid entry, and a duplicate hides every GPU.
         words = itertools.takewhile(str.isdecimal, map(str.strip, named.split(",")))
         visible = list(itertools.takewhile(present.__contains__, map(int, words)))
         return visible if len(set(visible)) == len(visible) else []
 
     @property
     def count(self) -> int:
-        return len(self._visible or self._look())
+        return len(self._visible or self._read_visible_devices())
 
     def physical(self, index: int) -> int:
+        """Returns the GPU's number on its node, whatever CUDA_VISIBLE_DEVICES calls it."""
         return self.initialize()[self.index(index)]
 
     def index(self, device: Any = None) -> int:
-        """The checked index for any of the ways to name a GPU."""
+        """Returns the validated index of a GPU, given in any form that torch accepts."""
         if isinstance(device, str):
             device = torch.device(device)
         if isinstance(device, torch.device):
@@ -112,17 +116,17 @@ class Gpus:
         self.thread.device = self.index(index)
 
     @contextlib.contextmanager
-    def working_on(self, index: int | None) -> Iterator[None]:
-        """Around C++ that makes tensors of its own for that device."""
-        before, self.thread.working_on = self.thread.working_on, index
+    def using_device(self, index: int | None) -> Iterator[None]:
+        """Tensors that C++ creates within this block belong to the given device."""
+        before, self.thread.op_device = self.thread.op_device, index
         try:
             yield
         finally:
-            self.thread.working_on = before
+            self.thread.op_device = before
 
-    def memory(self, index: int) -> Memory:
+    def memory(self, index: int) -> DeviceMemory:
         if (memory := self._memories.get(index)) is None:
-            memory = self._memories[index] = Memory(self.index(index))
+            memory = self._memories[index] = DeviceMemory(self.index(index))
             self.has_tensors = True
         return memory
 
@@ -163,7 +167,7 @@ class Gpus:
             stream.synchronize()
 
     def forbid_in_capture(self) -> None:
-        """For whatever makes the host wait for the device."""
+        """Raises during a graph capture, in which the host must not wait for the device."""
         if self.is_capturing:
             raise torch.AcceleratorError(
                 "CUDA error: operation not permitted when stream is capturing"
@@ -174,7 +178,7 @@ class Gpus:
             memory.index = None
 
 
-# Of the ranks in this process that are running with GPUs. None stands for code outside any rank.
+# The GPUs of each rank that is running in this process. The key None is for code outside any rank.
 ATTACHED: dict[Rank | None, Gpus] = {}
 
 
@@ -182,10 +186,10 @@ def gpus_here() -> Gpus | None:
     return ATTACHED.get(current()) if ATTACHED else None
 
 
-def seeing_gpus(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Makes the call with the rank's mode on the stack."""
-    gpus, places = gpus_here(), range(torch._C._len_torch_function_stack())
-    if gpus is None or any(torch._C._get_function_stack_at(at) is gpus.mode for at in places):
+def call_in_gpu_mode(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the call with the rank's torch function mode on the stack."""
+    gpus, levels = gpus_here(), range(torch._C._len_torch_function_stack())
+    if gpus is None or any(torch._C._get_function_stack_at(level) is gpus.mode for level in levels):
         return call(*args, **kwargs)
     with gpus.mode:
         return call(*args, **kwargs)

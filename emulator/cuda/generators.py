@@ -17,10 +17,12 @@ import xxhash
 _STATE = struct.Struct("<QQ")
 _STEP = 4  # CUDA's offsets are multiples of this
 _DEFAULT_SEED = 67280421310721
-_Real = torch._C.Generator
+_CpuGenerator = torch._C.Generator
 
 
-class Generator(_Real):
+class Generator(_CpuGenerator):
+    """Stands in for `torch.Generator(device="cuda")`."""
+
     def __new__(cls, index: int) -> Generator:
         return super().__new__(cls)
 
@@ -37,8 +39,8 @@ class Generator(_Real):
         return self
 
     def seed(self) -> int:
-        """Another seed, but one that repeats between runs."""
-        return self.manual_seed(self._mixed())._seed
+        """Picks a new seed. It derives from the current state, so that runs repeat."""
+        return self.manual_seed(self._state_hash())._seed
 
     def initial_seed(self) -> int:
         return self._seed
@@ -77,20 +79,22 @@ class Generator(_Real):
     def __setstate__(self, state: Any) -> None:
         self._seed, self._offset = state
 
-    def _mixed(self) -> int:
+    def _state_hash(self) -> int:
         return xxhash.xxh3_64_intdigest(_STATE.pack(self._seed, self._offset))
 
     @contextlib.contextmanager
-    def drawing(self) -> Iterator[None]:
-        """For an operation that draws from this generator or from the CPU's default one."""
-        cpu, mixed = torch.default_generator, self._mixed()
-        kept = cpu.get_state()
-        fresh = cpu.manual_seed(mixed).get_state()
-        _Real.manual_seed(self, mixed)
+    def seeding_one_op(self) -> Iterator[None]:
+        """Seeds the CPU's generators for one operation, and advances the offset if it draws."""
+        cpu, seed = torch.default_generator, self._state_hash()
+        saved = cpu.get_state()
+        fresh = cpu.manual_seed(seed).get_state()
+        _CpuGenerator.manual_seed(self, seed)
         try:
             yield
         finally:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                if not (fresh.equal(cpu.get_state()) and fresh.equal(_Real.get_state(self))):
+                if not (
+                    fresh.equal(cpu.get_state()) and fresh.equal(_CpuGenerator.get_state(self))
+                ):
                     self._offset += _STEP
-            cpu.set_state(kept)
+            cpu.set_state(saved)

@@ -1,4 +1,4 @@
-"""torch's profiler, asked for CUDA. A virtual GPU's work is the CPU's, and is recorded as that."""
+"""Lets torch's profiler accept the CUDA activity. The work is recorded as CPU activity."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _supported_activities(real: Callable[[], set[Any]]) -> set[Any]:
 
 
 def _new_session(init: Callable[..., None], session: Any, /, *args: Any, **kwargs: Any) -> None:
-    """C++ would open the real driver, or print a stack for each operator that it cannot time."""
+    """Profiles only the CPU. Otherwise C++ opens the real driver, or warns for each operator."""
     init(session, *args, **kwargs)
     if gpus_here() and session.enabled and session.use_device == "cuda":
         session.profiler_kind = ProfilerState.KINETO

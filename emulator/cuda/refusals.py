@@ -1,4 +1,4 @@
-"""What needs a real GPU, and is refused by name before it can touch one."""
+"""Features that need a real GPU. Each is refused by name before it can touch one."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from typing import Any
 import torch
 
 from emulator.cuda.devices import Gpus, gpus_here
-from emulator.cuda.stand_ins import Answer
+from emulator.cuda.stand_ins import Override
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 
 _set_default_tensor_type = torch.set_default_tensor_type
-_OF_SYMMETRIC_MEMORY = frozenset(
+_SYMMETRIC_MEMORY_FUNCTIONS = frozenset(
     {"empty", "rendezvous", "get_symm_mem_workspace", "get_mem_pool", "get_mempool_allocator"}
     | {"set_backend"}
 )
 
 
-def _refusing(what: str) -> Answer:
+def _refusing(what: str) -> Override:
     return lambda gpus, *args, **kwargs: gpus.rank.refuse(what)
 
 
-def _start_cuda(gpus: Gpus) -> None:
-    """Whatever has no stand-in comes here first."""
+def _refuse_lazy_init(gpus: Gpus) -> None:
+    """Replaces `_lazy_init`, which every CUDA function without a stand-in calls first."""
     caller = sys._getframe(2)
     module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
     is_named = module.startswith("torch.cuda")
@@ -39,9 +39,9 @@ def _set_default_type(gpus: Gpus, t: Any) -> None:
     _set_default_tensor_type(t)
 
 
-# Both by their path within torch.
-FUNCTIONS: dict[str, Answer] = {
-    "cuda._lazy_init": _start_cuda,
+# The keys of both tables are attribute paths within `torch`.
+FUNCTIONS: dict[str, Override] = {
+    "cuda._lazy_init": _refuse_lazy_init,
     "cuda._compile_kernel": _refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
     "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
     "cuda.memory._snapshot": _refusing("a snapshot of the CUDA allocator"),
@@ -55,7 +55,7 @@ FUNCTIONS: dict[str, Answer] = {
         for name in ("scatter", "gather", "broadcast", "broadcast_coalesced")
     },
 }
-CLASSES: dict[str, Answer] = {
+CLASSES: dict[str, Override] = {
     path: _refusing(f"torch.{path}")
     for path in (
         "accelerator.Graph",
@@ -68,7 +68,7 @@ CLASSES: dict[str, Answer] = {
 
 def _launch(launch: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     if gpus := gpus_here():
-        name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner has the former
+        name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner wraps `base_fn`
         gpus.rank.refuse(f"the custom GPU kernel {name}")
     return launch(kernel, *args, **kwargs)
 
@@ -79,12 +79,12 @@ def _refuse_launches(patches: Patches, runtime: Any) -> None:
 
 
 def _build(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Even where it compiles, its kernels would be launched on no device, and fail unheard."""
+    """Refuses a CUDA extension, whose kernels would fail silently even if they compiled."""
     if gpus := gpus_here():
-        given = inspect.signature(build).bind(*args, **kwargs).arguments
-        has_kernels = any(str(file).endswith((".cu", ".cuh")) for file in given["sources"])
-        if has_kernels or given.get("with_cuda"):
-            gpus.rank.refuse(f"the CUDA extension {given['name']}")
+        arguments = inspect.signature(build).bind(*args, **kwargs).arguments
+        has_kernels = any(str(file).endswith((".cu", ".cuh")) for file in arguments["sources"])
+        if has_kernels or arguments.get("with_cuda"):
+            gpus.rank.refuse(f"the CUDA extension {arguments['name']}")
     return build(*args, **kwargs)
 
 
@@ -99,11 +99,11 @@ def _symmetric_memory(real: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def _refuse_symmetric_memory(patches: Patches, module: Any) -> None:
-    for name in _OF_SYMMETRIC_MEMORY & vars(module).keys():
+    for name in _SYMMETRIC_MEMORY_FUNCTIONS & vars(module).keys():
         patches.wrap(module, name, _symmetric_memory)
 
 
 def install(patches: Patches) -> None:
-    once_imported(patches, "triton.runtime", _refuse_launches)  # which CUDA builds come with
+    once_imported(patches, "triton.runtime", _refuse_launches)  # CUDA builds include Triton
     once_imported(patches, "torch.utils.cpp_extension", _refuse_builds)
     once_imported(patches, "torch.distributed._symmetric_memory", _refuse_symmetric_memory)

@@ -1,4 +1,4 @@
-"""Giving a rank its virtual GPUs. Nothing is patched until a rank that has some starts."""
+"""Attaching virtual GPUs to a rank. torch is patched only when the first rank with GPUs starts."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from emulator.runtime.rank import Rank
 _ALIASES = Aliases(api.ALIASES)
 
 
-class _Seam:
+class _GpuPatches:
+    """The patches for virtual GPUs, which are applied on first use."""
+
     def __init__(self, patches: Patches, namespaces: Sequence[Namespace]) -> None:
-        # Its own, so that they are undone in their place among the other seams.
+        # A nested set of patches is undone in the order of its creation, however late it fills.
         self._patches = patches.enter_context(Patches())
         self._namespaces = namespaces
         self._is_open = False
@@ -45,19 +47,20 @@ class _Seam:
             part.install(inner)
 
 
-_seams: list[_Seam] = []  # empty in a real rank, whose GPUs are real
+_patch_sets: list[_GpuPatches] = []  # empty in a real rank, whose GPUs are real
 
 
 def offer(patches: Patches, namespaces: Sequence[Namespace]) -> None:
+    """Makes virtual GPUs available to the ranks that start before `patches` is undone."""
     dtensors.prepare(patches)
-    _seams.append(_Seam(patches, namespaces))
-    patches.callback(_seams.pop)
+    _patch_sets.append(_GpuPatches(patches, namespaces))
+    patches.callback(_patch_sets.pop)
     _ALIASES.scan()  # once here, rather than in every fork
 
 
 @contextlib.contextmanager
 def virtual_gpus(rank: Rank) -> Iterator[None]:
-    if not (rank.job.gpus and _seams):
+    if not (rank.job.gpus and _patch_sets):
         yield
         return
     gpus = _attach(rank, rank)
@@ -70,7 +73,7 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
 
 
 def _attach(owner: Rank, user: Rank | None) -> Gpus:
-    _seams[-1].open()
+    _patch_sets[-1].open()
     gpus = ATTACHED[user] = owner.part(Gpus)
     gpus.mode = GpuMode(gpus)
     return gpus
@@ -78,7 +81,7 @@ def _attach(owner: Rank, user: Rank | None) -> Gpus:
 
 @contextlib.contextmanager
 def outside_gpus(owner: Rank) -> Iterator[None]:
-    """For all code that belongs to no rank. What they hold outlasts the block."""
+    """Lends the owner's GPUs to all code outside any rank. Their tensors outlast the block."""
     try:
         with _attach(owner, None).mode if owner.job.gpus else contextlib.nullcontext():
             yield
@@ -86,14 +89,15 @@ def outside_gpus(owner: Rank) -> Iterator[None]:
         ATTACHED.clear()
 
 
-def hand_over_gpus(owner: Rank, heir: Rank) -> None:
+def hand_over_gpus(owner: Rank, successor: Rank) -> None:
+    """Transfers the GPUs that `outside_gpus` attached to the rank that continues the program."""
     if (gpus := ATTACHED.get(None)) is not None:
         ATTACHED.pop(gpus.rank, None)
-        ATTACHED[heir], gpus.rank = heir.share(Gpus, owner), heir
+        ATTACHED[successor], gpus.rank = successor.share(Gpus, owner), successor
 
 
 def leave_the_parents_gpus() -> None:
-    """In a fork that is to be a rank of its own."""
+    """Drops the inherited GPUs, in a forked process that is about to become a rank."""
     for gpus in set(ATTACHED.values()):
         gpus.mode.__exit__(None, None, None)
     ATTACHED.clear()

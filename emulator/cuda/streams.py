@@ -1,9 +1,9 @@
-"""Streams and events. Computation is eager, so only collectives are ever pending on one."""
+"""CUDA streams and events. Computation is eager, so only collectives are ever pending on them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -11,58 +11,73 @@ from emulator.c10d.work import Works
 from emulator.model.source import Site
 from emulator.model.units import MICROSECOND, MILLISECOND
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.rank import Rank
 from emulator.runtime.survey import Surveyor
-
-if TYPE_CHECKING:
-    from emulator.cuda.devices import Gpus
 
 _CUDA = 1  # in c10::DeviceType
 _RealStream: Any = torch.Stream
 
 
-class Pending(Protocol):
+class StreamOwner(Protocol):
+    """What streams and events need from the rank's GPUs."""
+
+    rank: Rank
+    is_capturing: bool
+
+    def current_stream(self, device: Any = None) -> Stream: ...
+
+    def set_stream(self, stream: Stream) -> None: ...
+
+    def forbid_in_capture(self) -> None: ...
+
+
+class StreamEntry(Protocol):
+    """An operation that has been queued on a stream."""
+
     done: bool
 
     def wait(self, site: Site) -> None: ...
 
 
-def _unfinished(entries: Iterable[Pending]) -> list[Pending]:
+def _unfinished(entries: Iterable[StreamEntry]) -> list[StreamEntry]:
     return list({id(entry): entry for entry in entries if not entry.done}.values())
 
 
-class _Queue:
-    def __init__(self, gpus: Gpus) -> None:
-        self._gpus = gpus
-        self.pending: list[Pending] = []
+class _WorkQueue:
+    """The unfinished operations that a stream or an event waits for."""
 
-    def _tidy(self) -> list[Pending]:
+    def __init__(self, gpus: StreamOwner) -> None:
+        self._gpus = gpus
+        self.pending: list[StreamEntry] = []
+
+    def _drop_finished(self) -> list[StreamEntry]:
         self.pending[:] = _unfinished(self.pending)
         return self.pending
 
     def query(self) -> bool:
-        if self._tidy():
+        if self._drop_finished():
             self._gpus.rank.part(Works).poll()
-        return not self._tidy()
+        return not self._drop_finished()
 
     def synchronize(self) -> None:
         self._gpus.forbid_in_capture()
-        for entry in list(self._tidy()):
+        for entry in list(self._drop_finished()):
             entry.wait(capture_site())
-        self._tidy()
+        self._drop_finished()
 
 
-class Stream(_Queue, _RealStream):  # type: ignore[misc]
-    """torch's class is only a name for a stream, and `Tensor.record_stream` takes no other."""
+class Stream(_WorkQueue, _RealStream):  # type: ignore[misc]
+    """Inherits from `torch.Stream`, because `Tensor.record_stream` accepts no other type."""
 
-    def __new__(cls, gpus: Gpus, index: int, number: int, priority: int = 0) -> Stream:
+    def __new__(cls, gpus: StreamOwner, index: int, number: int, priority: int = 0) -> Stream:
         ids = {"stream_id": number, "device_index": index, "device_type": _CUDA}
         return _RealStream.__new__(cls, **ids)  # type: ignore[no-any-return]
 
-    def __init__(self, gpus: Gpus, index: int, number: int, priority: int = 0) -> None:
+    def __init__(self, gpus: StreamOwner, index: int, number: int, priority: int = 0) -> None:
         super().__init__(gpus)
         self.cuda_stream = number
         self.priority = priority
-        self._outer: list[tuple[Stream, Stream]] = []
+        self._saved_streams: list[tuple[Stream, Stream]] = []
 
     def wait_event(self, event: Event) -> None:
         self.pending[:] = _unfinished([*self.pending, *event.pending])
@@ -80,20 +95,20 @@ class Stream(_Queue, _RealStream):  # type: ignore[misc]
 
     def __enter__(self) -> Stream:
         gpus = self._gpus
-        self._outer.append((gpus.current_stream(self.device_index), gpus.current_stream()))
+        self._saved_streams.append((gpus.current_stream(self.device_index), gpus.current_stream()))
         gpus.set_stream(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        for stream in self._outer.pop():
+        for stream in self._saved_streams.pop():
             self._gpus.set_stream(stream)
 
     def __repr__(self) -> str:
         return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
 
 
-class Event(_Queue):
-    def __init__(self, gpus: Gpus, enable_timing: bool = False) -> None:
+class Event(_WorkQueue):
+    def __init__(self, gpus: StreamOwner, enable_timing: bool = False) -> None:
         super().__init__(gpus)
         self.device: torch.device | None = None
         self._is_timed = enable_timing
@@ -101,14 +116,14 @@ class Event(_Queue):
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or self._gpus.current_stream()
-        self.device, self.pending = stream.device, list(stream._tidy())
-        self._stamp()
+        self.device, self.pending = stream.device, list(stream._drop_finished())
+        self._record_time()
         if self._is_timed:
             for entry in self.pending:
-                # It fires when the last of them ends, which may be long before anyone asks.
-                getattr(entry, "after_landing", []).append(self._stamp)
+                # The event's time is when its last operation ends, not when it is queried.
+                getattr(entry, "after_landing", []).append(self._record_time)
 
-    def _stamp(self) -> None:
+    def _record_time(self) -> None:
         self._time = self._gpus.rank.now
 
     def wait(self, stream: Stream | None = None) -> None:
@@ -119,7 +134,7 @@ class Event(_Queue):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self.device is None or end_event.device is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        if self._tidy() or end_event._tidy():
+        if self._drop_finished() or end_event._drop_finished():
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         rank, elapsed = self._gpus.rank, end_event._time - self._time
         if rank.job.survey:

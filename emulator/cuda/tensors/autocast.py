@@ -1,4 +1,4 @@
-"""CUDA's autocast, carried out by the CPU's, which acts on no virtual GPU's tensors otherwise."""
+"""Emulates CUDA autocast with CPU autocast, which is otherwise off for a virtual GPU's tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# What CUDA's autocast runs in float32 and the CPU's leaves as it is.
+# Operations that CUDA autocast runs in float32, but CPU autocast does not.
 _IN_FLOAT32 = frozenset(
     {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p"}
     | {"log2", "pow", "__pow__", "__rpow__", "reciprocal", "__rdiv__", "__rtruediv__", "rsqrt"}

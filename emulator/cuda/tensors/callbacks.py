@@ -1,4 +1,4 @@
-"""Where Python is entered without the mode, or with tensors that have no tag."""
+"""Patches for where torch calls Python without `GpuMode` on the stack, or with untagged tensors."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import torch
 import torch.utils._device
 from torch.autograd.function import BackwardCFunction, Function
 
-from emulator.cuda.devices import ATTACHED, gpus_here, seeing_gpus
+from emulator.cuda.devices import ATTACHED, call_in_gpu_mode, gpus_here
 from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.calls import Args, Call, Kwargs
-from emulator.cuda.tensors.placement import claim, first_tag, shares_storage, tag_of
+from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction
+from emulator.cuda.tensors.placement import first_tag, shares_storage, tag_of, tag_untagged
 from emulator.runtime.patches import Patches
 
 Tensor = torch.Tensor
@@ -28,28 +28,28 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
     inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
     thread, index = gpus.thread, first_tag(args)
-    before, thread.differentiating_on = thread.differentiating_on, index
+    before, thread.backward_device = thread.backward_device, index
     try:
         with contextlib.nullcontext() if index is None else gpus.rank.processor_time.paused():
-            gradients = seeing_gpus(run, *args, **kwargs)
+            gradients = call_in_gpu_mode(run, *args, **kwargs)
     finally:
-        thread.differentiating_on = before
-    for wanted, gradient in zip(inputs or (), gradients or (), strict=False):
-        leaf = wanted if isinstance(wanted, Tensor) else getattr(wanted.node, "variable", None)
-        claim(gpus, (gradient,), index if leaf is None else tag_of(leaf))
+        thread.backward_device = before
+    for source, gradient in zip(inputs or (), gradients or (), strict=False):
+        leaf = source if isinstance(source, Tensor) else getattr(source.node, "variable", None)
+        tag_untagged(gpus, (gradient,), index if leaf is None else tag_of(leaf))
     return gradients
 
 
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Notes where the outputs are, which is where their gradients will be."""
+    """Records the outputs' devices, so that backward can tag their gradients."""
     result = _APPLY.__get__(None, cls)(*args, **kwargs)
     if gpus_here():
         outputs = result if isinstance(result, tuple) else (result,)
         with torch._C.DisableTorchFunction():
-            nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
+            nodes: list[Any] = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
         for node in nodes:
             if getattr(node, "_forward_cls", None) is cls:
-                node.dryrank_places = [first_tag([output]) for output in outputs]
+                node.dryrank_devices = [first_tag([output]) for output in outputs]
                 break
     return result
 
@@ -57,20 +57,20 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
     if gpus := gpus_here():
         gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
-        # An `apply` that was looked up before the run has noted nothing.
-        likely = itertools.repeat(gpus.thread.differentiating_on)
+        # An `apply` that was looked up before the run has recorded no devices.
+        fallback = itertools.repeat(gpus.thread.backward_device)
         for gradient, index in zip(
-            gradients, vars(node).get("dryrank_places", likely), strict=False
+            gradients, vars(node).get("dryrank_devices", fallback), strict=False
         ):
-            claim(gpus, (gradient,), index)
+            tag_untagged(gpus, (gradient,), index)
     return apply(node, *args)
 
 
 def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """Autograd saves an operation's results before the mode has seen them."""
-    if (gpus := gpus_here()) and not shares_storage(tensor, gpus.thread.hosts):
-        claim(gpus, (tensor,), gpus.thread.working_on)
-    return seeing_gpus(pack, tensor)
+    if (gpus := gpus_here()) and not shares_storage(tensor, gpus.thread.cpu_inputs):
+        tag_untagged(gpus, (tensor,), gpus.thread.op_device)
+    return call_in_gpu_mode(pack, tensor)
 
 
 def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
@@ -78,8 +78,8 @@ def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> Non
 
 
 def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
-    """It runs when an operation ends, which may be within any call that waits."""
-    return add(future, functools.partial(seeing_gpus, callback) if gpus_here() else callback)
+    """A future's callback may run inside any call that waits, where the mode is off the stack."""
+    return add(future, functools.partial(call_in_gpu_mode, callback) if gpus_here() else callback)
 
 
 def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None) -> None:
@@ -108,11 +108,13 @@ def _with_default_device(
     args: Args = (),
     kwargs: Kwargs | None = None,
 ) -> Any:
-    """A default device insists on the bottom of the stack, so it names the GPU after the mode."""
+    """torch keeps the default device's mode below `GpuMode`, so `GpuMode` never sees it."""
     gpus, kwargs = gpus_here(), kwargs or {}
     is_for_a_gpu = context.device.type == "cuda" and kwargs.get("device") is None
     if gpus and is_for_a_gpu and func in torch.utils._device._device_constructors():
-        return moves.make(gpus, Call.of(func), args, kwargs | {"device": context.device})
+        return moves.run_with_device(
+            gpus, TorchFunction.of(func), args, kwargs | {"device": context.device}
+        )
     return handle(context, func, types, args, kwargs)
 
 

@@ -1,7 +1,7 @@
 """The torch function mode through which a rank sees its virtual GPUs.
 
-torch takes a mode off the stack while it handles a call, so within a call everything is the CPU's.
-Where torch calls back into Python from there, `seeing_gpus` puts the mode on again.
+torch takes a mode off the stack while the mode handles a call, so inside a call every tensor looks
+like a CPU tensor. Where torch calls back into Python, `call_in_gpu_mode` pushes the mode again.
 """
 
 from __future__ import annotations
@@ -14,44 +14,44 @@ from torch.overrides import TorchFunctionMode
 
 from emulator.cuda.devices import Gpus
 from emulator.cuda.tensors import attributes, dtensors, moves
-from emulator.cuda.tensors.attributes import Handler, as_it_is
-from emulator.cuda.tensors.calls import Args, Call, Kwargs, on_the_cpu, ordinary
+from emulator.cuda.tensors.attributes import Handler, pass_through
+from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.cuda.tensors.operators import OPERATORS
-from emulator.cuda.tensors.placement import PLAIN, Tensor, first_tag
+from emulator.cuda.tensors.placement import PLAIN_TYPES, Tensor, first_tag
 
-_MAKING_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
+_TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
 
-def _with_own_kernel(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _with_cpu_kernel(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     if first_tag(args) is not None:
         call = call._replace(func=OPERATORS[call.name])
-    return ordinary(gpus, call, args, kwargs)
+    return run_on_args_device(gpus, call, args, kwargs)
 
 
-def _attention(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _attention(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """The program may have allowed only kernels that the CPU lacks."""
     if torch.backends.cuda.math_sdp_enabled() or first_tag((*args, *kwargs.values())) is None:
-        return ordinary(gpus, call, args, kwargs)
+        return run_on_args_device(gpus, call, args, kwargs)
     torch.backends.cuda.enable_math_sdp(True)
     try:
-        return ordinary(gpus, call, args, kwargs)
+        return run_on_args_device(gpus, call, args, kwargs)
     finally:
         torch.backends.cuda.enable_math_sdp(False)
 
 
-def _factory(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
-    """A GPU's scalar, given as a size or within a list, does not say where the result goes."""
+def _factory(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """A GPU scalar that is passed as a size, or inside a list, does not set the result's device."""
     is_copy = "tensor" in call.name or call.name == "asarray"
-    has_a_model = "out" in kwargs or (is_copy and args and isinstance(args[0], Tensor))
-    if has_a_model or kwargs.get("device") is not None or kwargs.get("pin_memory"):
+    follows_a_tensor = "out" in kwargs or (is_copy and args and isinstance(args[0], Tensor))
+    if follows_a_tensor or kwargs.get("device") is not None or kwargs.get("pin_memory"):
         return _any_function(gpus, call, args, kwargs)
-    return on_the_cpu(call, args, kwargs)
+    return run_on_cpu(call, args, kwargs)
 
 
-def _any_function(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _any_function(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     if kwargs and ("device" in kwargs or "pin_memory" in kwargs):
-        return moves.make(gpus, call, args, kwargs)
-    return ordinary(gpus, call, args, kwargs)
+        return moves.run_with_device(gpus, call, args, kwargs)
+    return run_on_args_device(gpus, call, args, kwargs)
 
 
 _HANDLERS: dict[str, Handler] = {
@@ -61,23 +61,23 @@ _HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "arange", "linspace", "eye"), _factory),
     **dict.fromkeys(("empty", "zeros", "ones", "full", "rand", "randn"), _factory),
     **dict.fromkeys(("randint", "randperm"), _factory),
-    "run_dtensor_rng_op": dtensors.draw_a_shard,
+    "run_dtensor_rng_op": dtensors.run_dtensor_rng_op,
 }
 
 
 @functools.lru_cache(maxsize=4096)
-def _route(func: Any) -> tuple[Handler, Call]:
-    call = Call.of(func)
+def _route(func: Any) -> tuple[Handler, TorchFunction]:
+    call = TorchFunction.of(func)
     if call.name in OPERATORS:
-        return _with_own_kernel, call
+        return _with_cpu_kernel, call
     if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return _any_function, call
     if call.is_distributed:
-        return as_it_is, call  # the backend judges the devices
+        return pass_through, call  # the backend checks the devices
     if call.name in _HANDLERS:
         return _HANDLERS[call.name], call
-    is_attribute = " " in call.name and call.name not in _MAKING_GETTERS
-    return as_it_is if is_attribute else _any_function, call
+    is_attribute = " " in call.name and call.name not in _TENSOR_VALUED_GETTERS
+    return pass_through if is_attribute else _any_function, call
 
 
 class GpuMode(TorchFunctionMode):
@@ -87,15 +87,15 @@ class GpuMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
-        if not (PLAIN.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
-            return func(*args, **kwargs or {})  # a tracer's proxy, say
+        if not (PLAIN_TYPES.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
+            return func(*args, **kwargs or {})  # such as a tracer's proxy
         handler, call = _route(func)
         if self._gpus.on_use is not None and not call.is_distributed:
             self._gpus.on_use(call.name, args, kwargs or {})
         return handler(self._gpus, call, args, kwargs or {})
 
     def __exit__(self, *error: object) -> None:
-        """The program may have left modes of its own above this one."""
+        """Removes only this mode, since the program may have left its own modes above it."""
         above = []
         while torch._C._len_torch_function_stack():
             if (mode := torch._C._pop_torch_function_stack()) is self:

@@ -1,4 +1,4 @@
-"""Functions that are told a device: factories, and the ways to move a tensor."""
+"""Handlers for functions that take a device: factories, `.to()`, `.cuda()` and the like."""
 
 from __future__ import annotations
 
@@ -11,14 +11,21 @@ import numpy as np
 import torch
 
 from emulator.cuda.devices import Gpus, gpus_here
-from emulator.cuda.tensors.calls import Args, Call, Kwargs, on_the_cpu, ordinary, run_on
-from emulator.cuda.tensors.placement import Tensor, claim, storages_of, tag_of, unobserved
+from emulator.cuda.tensors.calls import (
+    Args,
+    Kwargs,
+    TorchFunction,
+    run_on_args_device,
+    run_on_cpu,
+    run_on_gpu,
+)
+from emulator.cuda.tensors.placement import Tensor, storages_of, tag_of, tag_untagged, unobserved
 
 CPU = torch.device("cpu")
 _PINNED = "dryrank_is_pinned"
-_TO = Call.of(Tensor.to)
+_TO = TorchFunction.of(Tensor.to)
 _MAY_SHARE = frozenset({"as_tensor", "asarray"})
-_FROM_PARTS = frozenset({"sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"})
+_SPARSE_FACTORIES = frozenset({"sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"})
 
 
 def _is_index(value: object) -> bool:
@@ -26,38 +33,38 @@ def _is_index(value: object) -> bool:
 
 
 def as_device(device: Any) -> torch.device:
-    """A bare number means the accelerator, which torch's C++ does not know to be there."""
+    """Reads a bare index as a CUDA device. torch's C++ would find no accelerator for it."""
     if isinstance(device, torch.device):
         return device
     return torch.device("cuda", int(device)) if _is_index(device) else torch.device(device)
 
 
 def _destination(gpus: Gpus, device: Any) -> tuple[torch.device, int | None]:
-    """Where the data really goes, and the virtual GPU."""
+    """Returns the real device that holds the data, and the index of the virtual GPU, if any."""
     named = as_device(device)
     return (CPU, gpus.index(named)) if named.type == "cuda" else (named, None)
 
 
-def make(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
-    """Any function with `device=` or `pin_memory=`."""
+def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """Handles any function that was called with `device=` or `pin_memory=`."""
     if kwargs.get("pin_memory"):
-        return _pinned(make(gpus, call, args, kwargs | {"pin_memory": False}))
+        return _pinned(run_with_device(gpus, call, args, kwargs | {"pin_memory": False}))
     if kwargs.get("device") is None:
-        return ordinary(gpus, call, args, kwargs)
+        return run_on_args_device(gpus, call, args, kwargs)
     real, index = _destination(gpus, kwargs["device"])
     if call.name in _MAY_SHARE and args:
         if isinstance(args[0], Tensor):
             args = (_move(gpus, args[0], kwargs["device"], {}), *args[1:])
         elif index is not None:
             args = (call.func(args[0], dtype=kwargs.get("dtype"), device=CPU).clone(), *args[1:])
-    elif call.name in _FROM_PARTS:
+    elif call.name in _SPARSE_FACTORIES:
         args = tuple(
             _move(gpus, a, kwargs["device"], {}) if isinstance(a, Tensor) else a for a in args
         )
     if index is None:
-        return on_the_cpu(call, args, kwargs)
-    result = run_on(gpus, index, call, args, kwargs | {"device": real})
-    claim(gpus, (result,), index)
+        return run_on_cpu(call, args, kwargs)
+    result = run_on_gpu(gpus, index, call, args, kwargs | {"device": real})
+    tag_untagged(gpus, (result,), index)
     return result
 
 
@@ -68,43 +75,43 @@ def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
         options["copy"] = True
         if index is None and not options.get("non_blocking"):
             gpus.forbid_in_capture()
-    works_on = source if index is None else index
-    if works_on is None:
-        return Tensor.to(tensor, **options)  # a subclass's own method may be what called
-    moved: Tensor = run_on(gpus, works_on, _TO, (tensor,), options)
-    claim(gpus, (moved,), index)
+    device_index = source if index is None else index
+    if device_index is None:
+        return Tensor.to(tensor, **options)  # the caller may be a subclass's own `to`
+    moved: Tensor = run_on_gpu(gpus, device_index, _TO, (tensor,), options)
+    tag_untagged(gpus, (moved,), index)
     if source != index and (node := moved.grad_fn) is not None:
         node.register_hook(functools.partial(_move_back, source))
     return moved
 
 
 def _move_back(index: int | None, gradients: Args, _: Args) -> Args | None:
-    """Autograd sees no move, and would hand on the very tensor that it was given."""
+    """Copies a gradient to the source device. Autograd saw no move, so it would not copy."""
     gpus = gpus_here()
     if gpus is None or gradients[0] is None:
         return None
     with unobserved():
         copy = gradients[0].clone()
-    claim(gpus, (copy,), index)
+    tag_untagged(gpus, (copy,), index)
     return (copy,)
 
 
-def _to(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _to(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
     options = dict(kwargs)
     other = options.pop("other", None) if "other" in options else options.pop("tensor", None)
     if rest and isinstance(rest[0], Tensor):
         other = rest.pop(0)
     if other is not None:
-        rest = [device_shown(other), other.dtype, *rest]
+        rest = [apparent_device(other), other.dtype, *rest]
     if rest and not isinstance(rest[0], torch.dtype):
         options.update(zip(("device", "dtype", "non_blocking", "copy"), rest, strict=False))
     if (device := options.pop("device", None)) is None:
-        return ordinary(gpus, call, args, kwargs)
+        return run_on_args_device(gpus, call, args, kwargs)
     return _move(gpus, tensor, device, options)
 
 
-def _cuda(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _cuda(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     options = dict(zip(("device", "non_blocking"), args[1:], strict=False)) | kwargs
     device = options.pop("device", None)
     device = as_device("cuda" if device is None else device)
@@ -113,25 +120,25 @@ def _cuda(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return _move(gpus, args[0], device, options)
 
 
-def _cpu(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _cpu(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     if tag_of(args[0]) is None:
         return call.func(*args, **kwargs)
     return _move(gpus, args[0], CPU, kwargs)
 
 
-def _type_as(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _type_as(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     tensor, other = *args, *kwargs.values()
-    return _move(gpus, tensor, device_shown(other), {"dtype": other.dtype})
+    return _move(gpus, tensor, apparent_device(other), {"dtype": other.dtype})
 
 
-def _type(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _type(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     tensor, index = args[0], tag_of(args[0])
     wanted = args[1] if len(args) > 1 else kwargs.get("dtype")
     if wanted is None:
         name = call.func(tensor)
         return name if index is None else name.replace("torch.", "torch.cuda.")
     if isinstance(wanted, torch.dtype):
-        return ordinary(gpus, call, args, kwargs)
+        return run_on_args_device(gpus, call, args, kwargs)
     name = wanted if isinstance(wanted, str) else f"{wanted.__module__}.{wanted.__name__}"
     if name.startswith("torch.cuda."):
         dtype = operator.attrgetter(name.removeprefix("torch.cuda."))(torch).dtype
@@ -139,20 +146,20 @@ def _type(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return call.func(tensor if index is None else _move(gpus, tensor, CPU, {}), *args[1:], **kwargs)
 
 
-def device_shown(tensor: Tensor) -> torch.device:
+def apparent_device(tensor: Tensor) -> torch.device:
     index = tag_of(tensor)
     return tensor.device if index is None else torch.device("cuda", index)
 
 
-def _device(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     given = *args, *kwargs.values()
     return as_device(given[0]) if len(given) == 1 else call.func(*args, **kwargs)
 
 
-def _parse_to(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _parse_to(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """Module.to reads its arguments with this."""
     if args and isinstance(args[0], Tensor):
-        args = device_shown(args[0]), args[0].dtype, *args[1:]
+        args = apparent_device(args[0]), args[0].dtype, *args[1:]
     elif args and _is_index(args[0]):
         args = as_device(args[0]), *args[1:]
     elif _is_index(kwargs.get("device")):
@@ -169,12 +176,12 @@ def _pinned(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _is_pinned(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> bool:
+def _is_pinned(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> bool:
     with unobserved():
         return any(_PINNED in vars(storage) for storage in storages_of(args[0]))
 
 
-def _pin_memory(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
+def _pin_memory(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if tag_of(tensor) is not None:
         name = tensor.type().replace("torch.", "torch.cuda.")
@@ -182,7 +189,7 @@ def _pin_memory(gpus: Gpus, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return tensor if _is_pinned(gpus, call, args, kwargs) else _pinned(tensor.clone())
 
 
-HANDLERS: dict[str, Callable[[Gpus, Call, Args, Kwargs], Any]] = {
+HANDLERS: dict[str, Callable[[Gpus, TorchFunction, Args, Kwargs], Any]] = {
     "to": _to,
     "cuda": _cuda,
     "cpu": _cpu,

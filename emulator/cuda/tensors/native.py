@@ -1,4 +1,4 @@
-"""torch's C++ that the mode never sees, and that makes tensors or is told a device."""
+"""Patches for C++ functions that bypass `GpuMode`, but create tensors or take a device."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import torch.distributed as dist
 
 from emulator.cuda.devices import gpus_here
 from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.calls import Call, ordinary
+from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
 from emulator.cuda.tensors.placement import (
-    claim,
     first_tag,
-    note_new_size,
     tag_of,
+    tag_untagged,
     tensors_among,
     unobserved,
+    update_allocation_size,
 )
 from emulator.runtime.patches import Patches
 
@@ -29,44 +29,46 @@ _REDUCER_METHODS = (
     "_delay_all_reduce",
 )
 _reducer_devices: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
-_spread_reducers: weakref.WeakSet[Any] = weakref.WeakSet()  # over several devices
+_multi_device_reducers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _for_device(index: int | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_on_device(
+    index: int | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if index is None or (gpus := gpus_here()) is None:
         return call(*args, **kwargs)
-    with gpus.working_on(index):
+    with gpus.using_device(index):
         result = call(*args, **kwargs)
-    claim(gpus, (result,), index)
+    tag_untagged(gpus, (result,), index)
     return result
 
 
-def _for_its_arguments(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _for_device(first_tag((*args, *kwargs.values())), call, *args, **kwargs)
+def _call_on_args_device(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call_on_device(first_tag((*args, *kwargs.values())), call, *args, **kwargs)
 
 
 def _new_reducer(init: Callable[..., None], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
     init(reducer, *args, **kwargs)
     _reducer_devices[reducer] = first_tag(args[:1])
     if len(set(map(tag_of, tensors_among(args[:1])))) > 1:
-        _spread_reducers.add(reducer)
+        _multi_device_reducers.add(reducer)
 
 
-def _for_its_reducer(call: Callable[..., Any], reducer: Any, /, *args: Any) -> Any:
-    return _for_device(_reducer_devices.get(reducer), call, reducer, *args)
+def _call_on_reducer_device(call: Callable[..., Any], reducer: Any, /, *args: Any) -> Any:
+    return _call_on_device(_reducer_devices.get(reducer), call, reducer, *args)
 
 
 def _rebuild_buckets(rebuild: Callable[..., Any], reducer: Any) -> Any:
     """C++ sees one device, and would put the gradients of several in one bucket."""
-    return reducer not in _spread_reducers and _for_its_reducer(rebuild, reducer)
+    return reducer not in _multi_device_reducers and _call_on_reducer_device(rebuild, reducer)
 
 
-def _for_its_bucket(call: Callable[..., Any], bucket: Any) -> Any:
-    return _for_device(first_tag(bucket.parameters()), call, bucket)
+def _call_on_bucket_device(call: Callable[..., Any], bucket: Any) -> Any:
+    return _call_on_device(first_tag(bucket.parameters()), call, bucket)
 
 
 def _assign_buckets(assign: Callable[..., Any], tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A bucket holds one device's gradients."""
+    """Splits DDP's buckets, so that each holds the gradients of one device."""
     buckets, limits = assign(tensors, *args, **kwargs)
     if len(args) > 2 or "tensor_indices" in kwargs:
         return buckets, limits
@@ -86,7 +88,7 @@ def _barrier(barrier: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
     device, options.device = options.device, moves.CPU
     try:
         index = gpus.index(device) if device is not None and device.type == "cuda" else None
-        return _for_device(index, barrier, group, options)
+        return _call_on_device(index, barrier, group, options)
     finally:
         options.device = device
 
@@ -115,40 +117,42 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return make(*args, **kwargs)
     with unobserved():
         wrapper = make(*args, **kwargs | {"device": moves.CPU})
-    if not hasattr(wrapper, "__tensor_flatten__"):  # else it is where its parts will be
-        claim(gpus, (wrapper,), gpus.index(device))
+    if not hasattr(wrapper, "__tensor_flatten__"):  # otherwise its inner tensors place it
+        tag_untagged(gpus, (wrapper,), gpus.index(device))
     return wrapper
 
 
-def _names_a_reduction(script: Any) -> bool:
-    """A kernel reads its reduce op through such a method, which touches no tensor."""
+def _is_reduce_op_getter(script: Any) -> bool:
+    """Whether this is `ReduceOp.op`, which the c10d kernels call and which touches no tensor."""
     return bool(script.name == "op") and "c10d.ReduceOp" in str(script.schema)
 
 
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (gpus := gpus_here()) is None or _names_a_reduction(args[0]):
+    if (gpus := gpus_here()) is None or _is_reduce_op_getter(args[0]):
         return run(*args, **kwargs)
     if gpus.on_use is not None:
         gpus.on_use("TorchScript", args, kwargs)
-    return ordinary(gpus, Call(run, "TorchScript", is_random=False), args, kwargs)
+    return run_on_args_device(
+        gpus, TorchFunction(run, "TorchScript", is_random=False), args, kwargs
+    )
 
 
 def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:
     result = resize(storage, size)
-    note_new_size(storage)
+    update_allocation_size(storage)
     return result
 
 
 def install(patches: Patches) -> None:
     for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
-        patches.wrap(dist, name, _for_its_arguments)
+        patches.wrap(dist, name, _call_on_args_device)
     patches.wrap(dist, "_compute_bucket_assignment_by_size", _assign_buckets)
     patches.wrap(dist.Reducer, "__init__", _new_reducer)
     patches.wrap(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
     for name in _REDUCER_METHODS:
-        patches.wrap(dist.Reducer, name, _for_its_reducer)
+        patches.wrap(dist.Reducer, name, _call_on_reducer_device)
     for name in ("buffer", "gradients"):
-        patches.wrap(dist.GradBucket, name, _for_its_bucket)
+        patches.wrap(dist.GradBucket, name, _call_on_bucket_device)
     patches.wrap(dist.ProcessGroup, "barrier", _barrier)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapper)

@@ -1,4 +1,4 @@
-"""Operators that ordinary training needs and that torch has only for CUDA: SyncBatchNorm's."""
+"""CPU versions of SyncBatchNorm's operators, which torch implements only for CUDA."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 Tensor = torch.Tensor
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -23,7 +23,7 @@ def _by_channel(values: Tensor, input: Tensor) -> Tensor:
 
 
 def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_wide(input), _other_dims(input), correction=0)
+    variance, mean = torch.var_mean(_at_least_float32(input), _other_dims(input), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -78,15 +78,15 @@ def _backward_reduce(
     weight_g: bool,
     bias_g: bool,
 ) -> tuple[Tensor | None, ...]:
-    gradient, dims = _wide(grad_out), _other_dims(input)
-    plain = gradient.sum(dims)
-    centred = (gradient * (input - _by_channel(mean, input))).sum(dims)
-    dtype = plain.dtype if weight is None else weight.dtype
+    gradient, dims = _at_least_float32(grad_out), _other_dims(input)
+    sum_dy = gradient.sum(dims)
+    sum_dy_xmu = (gradient * (input - _by_channel(mean, input))).sum(dims)
+    dtype = sum_dy.dtype if weight is None else weight.dtype
     return (
-        plain if input_g else None,
-        centred if input_g else None,
-        (centred * invstd).to(dtype) if weight_g else None,
-        plain.to(dtype, copy=True) if bias_g else None,
+        sum_dy if input_g else None,
+        sum_dy_xmu if input_g else None,
+        (sum_dy_xmu * invstd).to(dtype) if weight_g else None,
+        sum_dy.to(dtype, copy=True) if bias_g else None,
     )
 
 

@@ -1,6 +1,6 @@
 """Which virtual GPU a tensor is on.
 
-The tag is on the storage, so views, `.data` and parameters made from a tensor need no care.
+The tag is on the storage, so views, `.data` and parameters share their tensor's device.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from emulator.cuda.allocations import Allocation, Memory
+from emulator.cuda.allocations import Allocation, DeviceMemory
 from emulator.cuda.devices import Gpus, gpus_here
 from emulator.runtime.call_sites import capture_site
 
 Tensor = torch.Tensor
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 unobserved = torch._C.DisableTorchFunction
 
 _TAG = "dryrank_allocation"
@@ -25,17 +25,17 @@ _functorch: Any = torch._C._functorch
 
 
 def device_of(tensor: Tensor) -> int | None:
-    """None for a CPU tensor. Also knows those that C++ has made and is handing to a collective."""
+    """Like `tag_of`, but also infers the GPU of an untagged tensor that C++ has just created."""
     index = tag_of(tensor)
     if index is not None or (gpus := gpus_here()) is None:
         return index
     thread = gpus.thread
-    if thread.working_on is not None:
-        return thread.working_on
+    if thread.op_device is not None:
+        return thread.op_device
     if torch._C._current_graph_task_id() == -1 or capture_site().api is not None:
         return None
     weight = getattr(torch._C._current_autograd_node(), "variable", None)
-    return thread.differentiating_on if weight is None else tag_of(weight)
+    return thread.backward_device if weight is None else tag_of(weight)
 
 
 def place(tensor: Tensor, index: int) -> Tensor:
@@ -50,12 +50,13 @@ def place(tensor: Tensor, index: int) -> Tensor:
 
 
 def tag_of(tensor: Tensor) -> int | None:
+    """Returns the index of the tensor's GPU, or None for a CPU tensor."""
     with unobserved():
         return read_tag(tensor)
 
 
 def read_tag(tensor: Tensor) -> int | None:
-    """For callers that are already `unobserved`."""
+    """`tag_of`, for callers that have already disabled torch function modes."""
     for storage in storages_of(tensor):
         tag: Allocation | None = storage.__dict__.get(_TAG)
         if tag is not None:
@@ -68,8 +69,8 @@ def first_tag(values: Iterable[object]) -> int | None:
         return next((i for i in map(read_tag, tensors_among(values)) if i is not None), None)
 
 
-def claim(gpus: Gpus, values: Iterable[object], index: int | None) -> None:
-    """Places those tensors that are on no GPU yet."""
+def tag_untagged(gpus: Gpus, values: Iterable[object], index: int | None) -> None:
+    """Places each tensor that has no tag yet on the given GPU."""
     if index is None:
         return
     memory = gpus.memory(index)
@@ -85,20 +86,20 @@ def storage_device(storage: torch.UntypedStorage) -> int | None:
     return None if tag is None else tag.memory.index
 
 
-def tag_storage(storage: torch.UntypedStorage, memory: Memory) -> None:
+def tag_storage(storage: torch.UntypedStorage, memory: DeviceMemory) -> None:
     vars(storage)[_TAG] = Allocation(memory, storage.nbytes())
 
 
-def note_new_size(storage: torch.UntypedStorage) -> None:
+def update_allocation_size(storage: torch.UntypedStorage) -> None:
     if (tag := vars(storage).get(_TAG)) is not None:
         tag.resize(storage.nbytes())
 
 
 def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
-    """Where the values are. A wrapper, such as a DTensor, has none of its own."""
-    if type(tensor) not in PLAIN:
+    """Returns the storages with the tensor's values. A DTensor's are those of its local tensor."""
+    if type(tensor) not in PLAIN_TYPES:
         if isinstance(tensor, FakeTensor):
-            return ()  # one that took itself for CUDA's would open the real GPU
+            return ()  # a fake tensor that reported CUDA would initialize the real GPU
         if hasattr(tensor, "__tensor_flatten__"):
             parts = tensors_among(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
             return tuple(storage for part in parts for storage in storages_of(part))
@@ -121,7 +122,7 @@ def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if type(value) in PLAIN:
+        if type(value) in PLAIN_TYPES:
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += tensors_among(value)

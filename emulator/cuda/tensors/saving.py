@@ -1,4 +1,4 @@
-"""Saving and loading: a file says `cuda:N` where a real GPU's would, and loads as one does."""
+"""Saving and loading. A file records `cuda:N` for a virtual GPU's tensor, as for a real one."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ def _location(locate: Callable[[Any], str], storage: Any) -> str:
 def _restore(restore: Callable[..., Any], storage: Any, location: str) -> Any:
     if (gpus := gpus_here()) is None or not location.startswith("cuda"):
         return restore(storage, location)
-    # torch's own check, for its words on a GPU that this rank does not have.
+    # torch's own check raises its usual error if this rank does not have that GPU.
     device = torch.serialization._validate_device(location, "cuda")
     tag_storage(storage, gpus.memory(gpus.index(device)))
     return storage
 
 
 def _to(move: Callable[..., Any], storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
-    """As a function given for `map_location` moves a storage."""
+    """Handles `storage.to`, which a `map_location` function may call."""
     if (gpus := gpus_here()) is None or as_device(device).type != "cuda":
         moved = move(storage, device=device, non_blocking=non_blocking)
         return storage.clone() if moved is storage and storage_device(moved) is not None else moved
