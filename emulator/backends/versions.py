@@ -10,7 +10,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-Release = tuple[int, int]
+from emulator.backends import registry
+from emulator.model.backend_traits import Release
 
 NEWEST_TESTED = 2, 16
 NCCL2_SINCE = 2, 14
@@ -19,7 +20,7 @@ LEGACY_GONE_SINCE = 2, 16
 
 LEGACY, NCCL2, LAZY = "nccl-legacy", "nccl2", "nccl-lazy"
 NCCL_NAMES = "nccl", NCCL2, LAZY, LEGACY
-BACKEND_NAMES = "gloo", *NCCL_NAMES, "ucc"
+BACKEND_NAMES = registry.BACKEND_NAMES
 
 
 def installed() -> str:

@@ -1,12 +1,14 @@
-"""What a rank asks of a process group, apart from the values."""
+"""The table of operations, with one row for each collective and message, and a call's signature."""
 
 from __future__ import annotations
 
 import enum
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.model.faults.fault import ANY, COLLECTIVE
+from emulator.network.patterns import Pattern
 
 
 class Kind(str, enum.Enum):
@@ -27,24 +29,248 @@ class Kind(str, enum.Enum):
     __hash__ = str.__hash__  # Enum's is written in Python, and kinds are looked up all the time
 
 
-POINT_TO_POINT = frozenset({Kind.SEND, Kind.RECV})
+class Role(enum.Enum):
+    """The part that a root or a peer plays. The value is the name of torch's argument for it."""
+
+    SOURCE = "src"
+    DESTINATION = "dst"
+
+
+class Extent(enum.Enum):
+    """How much an input or an output holds. Where there is a root, this describes the root's."""
+
+    NOTHING = enum.auto()
+    ONE_SHARE = enum.auto()
+    ALL_SHARES = enum.auto()  # one for each member
+
+
+class C10dOperator(NamedTuple):
+    """An operator of `torch.ops.c10d`, with the positions of the arguments it reads and writes."""
+
+    name: str
+    input: int | None = None
+    output: int | None = None
+
+
+@dataclass(frozen=True)
+class RecorderNames:
+    """What the Flight Recorder calls an operation, when it does not use the kind's own name."""
+
+    single: str = ""  # all shares are in one tensor
+    coalesced: str = ""
+    uneven_part: str = ""  # uneven shares are recorded as a batch, with one such entry for each
+    uneven_end: str = ""  # the entry that closes that batch
+    always: str = ""  # on a backend that uses streams
+    others: tuple[str, ...] = ()  # these occur in real dumps, but dryrank never writes them
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperationSpec:
+    """One row of the table of operations."""
+
+    kind: Kind
+    pattern: Pattern
+    input: Extent = Extent.ONE_SHARE
+    output: Extent = Extent.ONE_SHARE
+    root: Role | None = None
+    peer: Role | None = None  # only messages have one
+    reduces: bool = False
+    functions: tuple[str, ...] = ()  # of torch.distributed
+    object_function: str = ""  # the variant that carries Python objects
+    operators: tuple[C10dOperator, ...] = ()
+    recorder: RecorderNames | None = RecorderNames()  # None if no dump ever shows it
+    variant_of: Kind | None = None  # users count it as that kind
+    label: str = ""  # what a diagnosis calls it, if not by the function that the program called
+
+    @property
+    def is_message(self) -> bool:
+        return self.peer is not None
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether one tensor serves as both input and output."""
+        return self.input is self.output is Extent.ONE_SHARE
+
+    @property
+    def has_shares(self) -> bool:
+        return Extent.ALL_SHARES in (self.input, self.output)
+
+    @property
+    def has_splits(self) -> bool:
+        """Whether each pair of members may exchange a different amount."""
+        return self.input is self.output is Extent.ALL_SHARES
+
+
+_ROWS = (
+    OperationSpec(
+        kind=Kind.ALL_REDUCE,
+        pattern=Pattern.ALL_REDUCE,
+        reduces=True,
+        functions=("all_reduce", "all_reduce_coalesced"),
+        operators=(C10dOperator("allreduce_", 0, 0), C10dOperator("allreduce_coalesced_", 0, 0)),
+        recorder=RecorderNames(coalesced="allreduce_coalesced"),
+    ),
+    OperationSpec(
+        kind=Kind.SPARSE_ALL_REDUCE,
+        pattern=Pattern.ALL_REDUCE,
+        reduces=True,
+        variant_of=Kind.ALL_REDUCE,
+        label="sparse all_reduce",
+    ),
+    OperationSpec(
+        kind=Kind.REDUCE,
+        pattern=Pattern.REDUCE,
+        root=Role.DESTINATION,
+        reduces=True,
+        functions=("reduce",),
+        operators=(C10dOperator("reduce_", 0, 0),),
+        recorder=RecorderNames(others=("_reduce_oop",)),
+    ),
+    OperationSpec(
+        kind=Kind.REDUCE_SCATTER,
+        pattern=Pattern.REDUCE_SCATTER,
+        input=Extent.ALL_SHARES,
+        reduces=True,
+        functions=("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+        operators=(
+            C10dOperator("reduce_scatter_", 1, 0),
+            C10dOperator("_reduce_scatter_base_", 1, 0),
+            C10dOperator("reduce_scatter_tensor_coalesced_", 1, 0),
+        ),
+        recorder=RecorderNames(
+            single="_reduce_scatter_base",
+            coalesced="reduce_scatter_tensor_coalesced",
+            uneven_part="_reduce_oop",
+            uneven_end="REDUCE_SCATTER_coalesced",
+            others=("reduce_scatter_single", "reduce_scatter_v"),
+        ),
+    ),
+    OperationSpec(
+        kind=Kind.BROADCAST,
+        pattern=Pattern.BROADCAST,
+        root=Role.SOURCE,
+        functions=("broadcast",),
+        object_function="broadcast_object_list",
+        operators=(C10dOperator("broadcast_", 0, 0),),
+        recorder=RecorderNames(others=("_broadcast_oop",)),
+    ),
+    OperationSpec(
+        kind=Kind.ALL_GATHER,
+        pattern=Pattern.ALL_GATHER,
+        output=Extent.ALL_SHARES,
+        functions=(
+            "all_gather",
+            "all_gather_into_tensor",
+            "all_gather_single",
+            "all_gather_coalesced",
+        ),
+        object_function="all_gather_object",
+        operators=(
+            C10dOperator("allgather_", 1, 0),
+            C10dOperator("_allgather_base_", 1, 0),
+            C10dOperator("allgather_coalesced_", 1, 0),
+            C10dOperator("allgather_into_tensor_coalesced_", 1, 0),
+        ),
+        recorder=RecorderNames(
+            single="_all_gather_base",
+            coalesced="all_gather_into_tensor_coalesced",
+            uneven_part="_broadcast_oop",
+            uneven_end="ALLGATHER_coalesced",
+            others=("all_gather_single", "all_gather_coalesced", "all_gather_v"),
+        ),
+    ),
+    OperationSpec(
+        kind=Kind.GATHER,
+        pattern=Pattern.STAR,
+        output=Extent.ALL_SHARES,
+        root=Role.DESTINATION,
+        functions=("gather",),
+        object_function="gather_object",
+        operators=(C10dOperator("gather_", 1, 0), C10dOperator("gather_into_tensor_", 1, 0)),
+    ),
+    OperationSpec(
+        kind=Kind.SCATTER,
+        pattern=Pattern.STAR,
+        input=Extent.ALL_SHARES,
+        root=Role.SOURCE,
+        functions=("scatter",),
+        object_function="scatter_object_list",
+        operators=(C10dOperator("scatter_", 1, 0),),
+    ),
+    OperationSpec(
+        kind=Kind.ALL_TO_ALL,
+        pattern=Pattern.ALL_TO_ALL,
+        input=Extent.ALL_SHARES,
+        output=Extent.ALL_SHARES,
+        functions=("all_to_all", "all_to_all_single"),
+        operators=(C10dOperator("alltoall_", 1, 0), C10dOperator("alltoall_base_", 1, 0)),
+        recorder=RecorderNames(others=("all_to_all_single", "all_to_all_v_single")),
+    ),
+    OperationSpec(
+        kind=Kind.BARRIER,
+        pattern=Pattern.BARRIER,
+        input=Extent.NOTHING,
+        output=Extent.NOTHING,
+        functions=("barrier",),
+        operators=(C10dOperator("barrier"),),
+        recorder=RecorderNames(always="all_reduce_barrier"),
+    ),
+    OperationSpec(
+        kind=Kind.MONITORED_BARRIER,
+        pattern=Pattern.STAR,
+        input=Extent.NOTHING,
+        output=Extent.NOTHING,
+        functions=("monitored_barrier",),
+        operators=(C10dOperator("monitored_barrier_"),),
+        recorder=None,
+    ),
+    OperationSpec(
+        kind=Kind.SEND,
+        pattern=Pattern.MESSAGE,
+        output=Extent.NOTHING,
+        peer=Role.DESTINATION,
+        functions=("send", "isend"),
+        object_function="send_object_list",
+        operators=(C10dOperator("send", 0),),
+    ),
+    OperationSpec(
+        kind=Kind.RECV,
+        pattern=Pattern.MESSAGE,
+        input=Extent.NOTHING,
+        peer=Role.SOURCE,
+        functions=("recv", "irecv"),
+        object_function="recv_object_list",
+        operators=(C10dOperator("recv_", None, 0), C10dOperator("recv_any_source_", None, 0)),
+    ),
+)
+
+OPERATIONS = {row.kind: row for row in _ROWS}
+POINT_TO_POINT = frozenset(row.kind for row in _ROWS if row.is_message)
+KIND_OF_FUNCTION = {function: row.kind for row in _ROWS for function in row.functions}
+
+
+def _schema_order(function: str) -> tuple[object, ...]:
+    """Sorts synonyms as the published schema of scenarios lists them."""
+    row = OPERATIONS[KIND_OF_FUNCTION[function]]
+    if row.is_message:
+        return (True,)
+    return False, row.has_splits, function.endswith("_coalesced"), row.kind
+
 
 # What users count, in triggers and expectations, and torch's other names for each.
-COUNTED_KINDS = tuple(kind.value for kind in Kind if kind is not Kind.SPARSE_ALL_REDUCE)
+COUNTED_KINDS = tuple(kind.value for kind in Kind if OPERATIONS[kind].variant_of is None)
 KIND_SYNONYMS = {
-    **dict.fromkeys(["all_gather_into_tensor", "all_gather_single"], "all_gather"),
-    **dict.fromkeys(["reduce_scatter_tensor", "reduce_scatter_single"], "reduce_scatter"),
-    **{f"{name}_coalesced": name for name in ("all_gather", "all_reduce")},
-    "all_to_all_single": "all_to_all",
-    "isend": "send",
-    "irecv": "recv",
+    function: KIND_OF_FUNCTION[function].value
+    for function in sorted(KIND_OF_FUNCTION, key=_schema_order)
+    if function not in COUNTED_KINDS
 }
 
 
 def counted_as(kind: Kind) -> tuple[str, ...]:
-    """The names under which a call of this kind is counted, its own first."""
-    own = Kind.ALL_REDUCE if kind is Kind.SPARSE_ALL_REDUCE else kind
-    return (own.value, ANY) if kind in POINT_TO_POINT else (own.value, COLLECTIVE, ANY)
+    """Returns the names under which a call of this kind is counted, the most specific first."""
+    row = OPERATIONS[kind]
+    own = (row.variant_of or kind).value
+    return (own, ANY) if row.is_message else (own, COLLECTIVE, ANY)
 
 
 Shape = tuple[int, ...]

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from emulator.model.backend_traits import BackendTraits, traits_of_group
 from emulator.model.faults.fault import DEFAULT_GROUP, Fault
 from emulator.model.operations import POINT_TO_POINT, Kind, Shape, Signature
 from emulator.model.source import Error, Frame, Site
@@ -30,6 +31,10 @@ class Group:
     backend: str = "gloo"
     dimension: str | None = None  # of the scenario's mesh, if the group lies along one
     timeout: int = 0  # of its latest call
+
+    @property
+    def traits(self) -> BackendTraits:
+        return traits_of_group(self.backend)
 
     def is_called(self, name: set[int] | str | None) -> bool:
         """As users pick groups: all, the default one, those along a dimension, or by members."""
@@ -77,7 +82,7 @@ class Call:
             {self.signature.kind, other.signature.kind} == POINT_TO_POINT
             and self.group is other.group
             and self.partner is other.partner is None
-            and (self.signature.tag == other.signature.tag or self.group.backend == "nccl")
+            and (self.signature.tag == other.signature.tag or not self.group.traits.matches_tags)
             and self.signature.peer in (other.position, None)
             and other.signature.peer in (self.position, None)
         )

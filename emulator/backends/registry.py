@@ -1,0 +1,50 @@
+"""Finds the backends: every folder beside this file is one.
+
+Only each folder's `traits.py` is imported at once, because the command line needs the names
+before it has imported NumPy or torch. A backend's other modules are imported on first use.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from emulator.model.backend_traits import REGISTERED, BackendTraits
+
+
+@dataclass(frozen=True)
+class Backend:
+    traits: BackendTraits
+
+    def module(self, name: str) -> ModuleType:
+        """Imports a module of this backend's folder."""
+        return _import(self.traits.name, name)
+
+
+def _import(folder: str, name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{folder}.{name}")
+
+
+BACKENDS = tuple(
+    Backend(_import(folder.name, "traits").TRAITS)
+    for folder in pkgutil.iter_modules([str(Path(__file__).parent)])
+    if folder.ispkg
+)
+DEFAULT_BACKEND = next(backend for backend in BACKENDS if backend.traits.is_default)
+_BY_NAME = {name: backend for backend in BACKENDS for name in backend.traits.names}
+REGISTERED.update({name: backend.traits for name, backend in _BY_NAME.items()})
+BACKEND_NAMES = tuple(_BY_NAME)  # with the aliases of all releases of torch
+
+
+def backend_named(name: str) -> Backend:
+    """Takes a backend's name or one of its aliases."""
+    return _BY_NAME[name]
+
+
+def traits_of(name: str | None) -> BackendTraits | None:
+    """Returns None for no name, and for a name that is not an emulated backend's."""
+    backend = _BY_NAME.get(name or "")
+    return backend.traits if backend else None
