@@ -261,7 +261,10 @@ def traces_of(result: Result) -> list[Trace]:
 
 
 def rank_result(rank: int, end: End, output: Output) -> RankResult:
-    error = end.error and RankError(end.error.type, end.error.message, end.error.traceback)
+    error = None
+    if end.error is not None:
+        traceback = end.error.traceback.text if end.error.traceback else ""
+        error = RankError(end.error.type, end.error.message, traceback)
     status = end.shown_status.value
     return RankResult(rank, status, error, output.text("stdout"), output.text("stderr"))
 

@@ -63,7 +63,7 @@ def render_finding(finding: Finding) -> str:
     parts = [
         render_headline(finding.verdict.value, headline(finding), finding.code),
         "\n".join(table(finding.rows, finding.culprits)),
-        textwrap.indent(tracebacks.abridged(finding.traceback.rstrip()), "  "),
+        textwrap.indent(tracebacks.abridged(finding.traceback), "  ") if finding.traceback else "",
         textwrap.fill(finding.advice, _WIDTH, initial_indent="  ", subsequent_indent="  "),
     ]
     return printable("\n\n".join(filter(None, parts)))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from emulator.model.source import Frame, Site
+from emulator.model.tracebacks import Traceback
 
 T = TypeVar("T")
 
@@ -120,7 +121,7 @@ class Finding:
     culprits: tuple[int, ...]
     time: int
     survived: bool = False  # the program caught the error and got past it
-    traceback: str = ""
+    traceback: Traceback | None = None
     attempt: int | None = None  # in a run that had several
     was_restarted: bool = False  # and a restart got past it
     scene: MismatchLocation | None = None

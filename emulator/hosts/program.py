@@ -148,4 +148,4 @@ def _exit_error(exit: SystemExit) -> Error | None:
         return None
     # One that a handler raised is worth its traceback, which shows what was caught.
     error = describe(exit)
-    return error if exit.__context__ else error._replace(traceback="")
+    return error if exit.__context__ else error._replace(traceback=None)

@@ -10,6 +10,8 @@ from pathlib import Path, PurePath
 from types import FrameType
 from typing import NamedTuple
 
+from emulator.model.tracebacks import Traceback
+
 
 class Frame(NamedTuple):
     file: str
@@ -24,7 +26,7 @@ class Error(NamedTuple):
     message: str
     frames: tuple[Frame, ...] = ()
     causes: tuple[str, ...] = ()  # messages of the exceptions that led to this one
-    traceback: str = ""  # empty when the process just ended
+    traceback: Traceback | None = None  # None when the process just ended
     restates: tuple[str, ...] = ()  # those of the causes that it was raised on purpose to report
     is_from_python: bool = False  # a `raise` statement outside dryrank, and not native code
 

@@ -23,6 +23,7 @@ from emulator.model.source import (
     walk,
 )
 from emulator.model.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMBING, RANKING
+from emulator.model.tracebacks import Traceback, chain_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -162,12 +163,9 @@ def _message(error: BaseException) -> str:
         return "<exception str() failed>"
 
 
-def _format(error: BaseException) -> str:
+def _format(error: BaseException) -> Traceback:
     """Python's traceback, without the emulator's frames."""
     report = traceback.TracebackException.from_exception(error)
-    pending = [report]
-    while pending:
-        part = pending.pop()
+    for part in chain_of(report):
         part.stack[:] = [f for f in part.stack if origin(f.filename) is not Origin.DRYRANK]
-        pending += [link for link in (part.__cause__, part.__context__) if link is not None]
-    return "".join(report.format())
+    return Traceback.of(report)

@@ -14,6 +14,7 @@ from emulator.comm.protocol import Await, Completion, Message, Note, Reply, Requ
 from emulator.model.job import Job
 from emulator.model.source import Error, Site
 from emulator.model.trace.records import UnobservedError
+from emulator.model.tracebacks import Traceback, TracebackEntry
 from emulator.model.units import from_seconds, to_seconds
 
 T = TypeVar("T")
@@ -28,12 +29,13 @@ class Raised(Exception):
         self.type, self.message, self.cause = type, message, cause
 
     def at(self, site: Site) -> Error:
-        lines = ["Traceback (most recent call last):"]
+        entries = [TracebackEntry("Traceback (most recent call last):\n")]
         for file, line, function in site.frames:
-            lines.append(f'  File "{file}", line {line}, in {function}')
-            lines.append(f"    {linecache.getline(file, line).strip()}")
+            place = f'  File "{file}", line {line}, in {function}'
+            source = linecache.getline(file, line).strip()
+            entries.append(TracebackEntry(f"{place}\n    {source}\n", file))
         error = Error(self.type, self.message, site.frames, (self.cause or self.message,))
-        return error._replace(traceback="\n".join([*lines, str(error), ""]))
+        return error._replace(traceback=Traceback((*entries, TracebackEntry(f"{error}\n"))))
 
 
 def as_torch_takes_it(timeout: int | None) -> int:

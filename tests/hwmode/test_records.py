@@ -9,6 +9,7 @@ from emulator.model.job import Function, Isolation, Job
 from emulator.model.operations import Kind, Signature
 from emulator.model.source import Error, Site
 from emulator.model.trace.records import GroupSpec
+from emulator.model.tracebacks import Traceback
 from emulator.model.units import MILLISECOND
 from hwmode import protocol
 from hwmode.record import entries
@@ -35,7 +36,7 @@ def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
 
 
 def fails(ms, message):
-    error = Error("RuntimeError", message, (), (message,), "Traceback")
+    error = Error("RuntimeError", message, (), (message,), Traceback.without_frames(message))
     return (10, REDUCES), (ms, entries.OpEnded(0, message)), (ms + 1, Exit(error))
 
 

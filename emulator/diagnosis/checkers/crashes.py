@@ -13,6 +13,7 @@ from emulator.diagnosis.findings import Finding, fold
 from emulator.diagnosis.history import History
 from emulator.model.source import Error, Frame, Site
 from emulator.model.trace.records import Hazard, Status
+from emulator.model.tracebacks import Traceback
 
 _LONGEST = 160
 
@@ -79,7 +80,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
     }
     in_clean_up = unwinding(history)
     for rank, (error, _, time) in in_clean_up.items():
-        crashes[rank] = error._replace(traceback=f"{error}\n"), time
+        crashes[rank] = error._replace(traceback=Traceback.without_frames(f"{error}\n")), time
     if not crashes:
         return
     first, time = min(crashes.values(), key=lambda crash: crash[1])
@@ -108,5 +109,5 @@ def find_crashes(history: History) -> Iterator[Finding]:
         # A later crash with another error may well follow from the first.
         tuple(sorted({*alike, *(rank for rank, (_, when) in crashes.items() if when == time)})),
         time,
-        traceback="" if in_clean_up else first.traceback,
+        traceback=None if in_clean_up else first.traceback,
     )
