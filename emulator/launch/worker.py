@@ -21,7 +21,7 @@ from emulator.hosts.program import run_rank
 from emulator.hosts.seams import open_seams
 from emulator.hosts.spawned import child, parent
 from emulator.hosts.spawned.host import semaphore_prefix
-from emulator.hosts.thread.views import forget_the_callers_groups
+from emulator.hosts.thread.rank_views import forget_the_callers_groups
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job, Script
 from emulator.model.trace.records import PARENT
 from emulator.runtime.patches import Patches

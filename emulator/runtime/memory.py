@@ -4,36 +4,34 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from collections.abc import Sequence
 
 import torch
 
-_WRITABLE = 0x200
+_WRITABLE = 0x200  # PyBUF_WRITE
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-# From address 1, since Python takes no null pointer. To cut this is quicker than to call ctypes.
-_ALL_MEMORY: memoryview = _from_memory(1, sys.maxsize, _WRITABLE)
 
 
 def at_address(address: int, length: int) -> memoryview:
-    return _ALL_MEMORY[address - 1 : address - 1 + length]
+    """Returns a writable view of exactly these bytes, which a live storage must own.
+
+    `Tensor.numpy` would forbid resizing the storage afterwards, which FSDP depends on.
+    """
+    view: memoryview = _from_memory(address, length, _WRITABLE)
+    return view
 
 
 def raw(tensor: torch.Tensor, length: int | None = None) -> memoryview:
-    """Consecutive bytes from the tensor's first element, whatever its strides.
+    """Returns consecutive bytes from the tensor's first element on, whatever its strides.
 
-    It stops where the storage does, and is valid only until the tensor is next changed.
+    The view stops where the storage does, and is valid only until the tensor is next changed.
     """
     storage, start = tensor.untyped_storage(), tensor.data_ptr()
-    end, limit = (
-        start + (tensor.nbytes if length is None else length),
-        storage.data_ptr() + storage.nbytes(),
-    )
-    if end > limit:
-        end = limit
-    return _ALL_MEMORY[start - 1 : end - 1] if end > start > 0 else memoryview(bytearray())
+    available = storage.data_ptr() + storage.nbytes() - start
+    length = min(tensor.nbytes if length is None else length, available)
+    return at_address(start, length) if start and length > 0 else memoryview(bytearray())
 
 
 def read_raw(tensor: torch.Tensor) -> bytes:
@@ -50,7 +48,7 @@ def write_raw(tensor: torch.Tensor, data: bytes) -> None:
 
 
 def read(tensors: Sequence[torch.Tensor]) -> bytes:
-    """The elements of all of them, in order."""
+    """Returns the elements of all the tensors, in logical order."""
     return b"".join(read_raw(t if t.is_contiguous() else t.detach().contiguous()) for t in tensors)
 
 
@@ -73,7 +71,10 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.T
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Dimensions from the outermost in memory: () if contiguous, None with gaps or overlaps."""
+    """Returns the dimensions in memory order, outermost first.
+
+    A contiguous tensor gives (), and one with gaps or overlaps gives None.
+    """
     if tensor.is_contiguous():
         return ()
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
@@ -88,6 +89,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def type_name(dtype: torch.dtype) -> str:
-    """As C++ prints it: Float, Long."""
+    """Returns the name that torch's C++ messages use, such as Float or Long."""
     legacy = torch.empty(0, dtype=dtype, device="cpu").type()
     return legacy.removeprefix("torch.").removesuffix("Tensor")

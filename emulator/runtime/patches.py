@@ -1,4 +1,4 @@
-"""Replacing things for the length of a run, and putting them back."""
+"""Replacing attributes and functions for the length of a run, and restoring them afterwards."""
 
 from __future__ import annotations
 
@@ -12,43 +12,52 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from emulator.model.source import Origin, origin
+
 _ABSENT = object()
 Namespace = dict[str, Any]
 
 
 class Patches(contextlib.ExitStack):
+    """Attribute replacements that are undone, newest first, when the stack closes."""
+
     def __init__(self) -> None:
         super().__init__()
-        # One callback for all of them, since a small run makes dozens.
+        # One callback restores them all, since even a small run makes dozens.
         self._originals: list[tuple[object, str, object]] = []
-        self.callback(_put_back, self._originals)
+        self.callback(_restore, self._originals)
 
     def set(self, owner: object, name: str, value: object) -> None:
         self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, value)
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        """Calls of a function or method become `around(original, *args, **kwargs)`."""
+        """Turns calls of a function or method into `around(original, *args, **kwargs)`."""
         original = getattr(owner, name)
         make = _wrapper.__wrapped__ if type(original).__hash__ is None else _wrapper
         self.set(owner, name, make(original, around))
 
     def stand_in(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        """As `wrap`, for a built-in function."""
+        """Like `wrap`, for a built-in function."""
         self.set(owner, name, _stand_in(getattr(owner, name), around))
 
     def set_on_built_in(self, kind: type, name: str, value: object) -> None:
-        """The class is immutable, and a subclass in its place would break isinstance and pickle."""
-        self.callback(_set_on_built_in, kind, name, vars(kind)[name])
-        _set_on_built_in(kind, name, value)
+        """Like `set`, for a class that is implemented in C."""
+        self.callback(_force_attribute, kind, name, vars(kind)[name])
+        _force_attribute(kind, name, value)
 
 
-def _set_on_built_in(kind: type, name: str, value: object) -> None:
+def _force_attribute(kind: type, name: str, value: object) -> None:
+    """Writes into the namespace of an immutable class, for which Python has no supported call.
+
+    `datetime.now` and `DirEntry.stat` need it. A subclass under the same name would break
+    `isinstance` and pickling, and would miss the instances that C code creates.
+    """
     gc.get_referents(vars(kind))[0][name] = value
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
-def _put_back(originals: list[tuple[object, str, object]]) -> None:
+def _restore(originals: list[tuple[object, str, object]]) -> None:
     for owner, name, original in reversed(originals):
         if original is _ABSENT:
             delattr(owner, name)
@@ -59,13 +68,32 @@ def _put_back(originals: list[tuple[object, str, object]]) -> None:
 @functools.lru_cache(maxsize=256, typed=True)
 def _wrapper(original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        try:
+            return around(original, *args, **kwargs)
+        except OSError as error:
+            _hide_own_frames(error)
+            raise
 
     return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
 
+def _hide_own_frames(error: OSError) -> None:
+    """Unlinks dryrank's frames, so that a program which prints the traceback shows only its own.
+
+    A bare `raise` after this does not add the current frame again.
+    """
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        if origin(entry.tb_frame.f_code.co_filename) is not Origin.DRYRANK:
+            entries.append(entry)
+        entry = entry.tb_next
+    for outer in reversed(entries):
+        outer.tb_next, entry = entry, outer
+    error.__traceback__ = entry
+
+
 class StandIn:
-    """Takes a built-in function's place. Like one, it does not become a method in a class."""
+    """Replaces a built-in function. Like the original, it does not bind as a method in a class."""
 
     def __init__(self, original: Any, around: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)
@@ -73,9 +101,13 @@ class StandIn:
         self._around = around
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._original, *args, **kwargs)
+        try:
+            return self._around(self._original, *args, **kwargs)
+        except OSError as error:
+            _hide_own_frames(error)
+            raise
 
-    # Sets such as `os.supports_dir_fd` hold the original.
+    # It equals the original, because sets such as `os.supports_dir_fd` hold that.
     def __eq__(self, other: object) -> bool:
         return other is self or bool(self._original == other)
 
@@ -94,9 +126,9 @@ def _look_up(module: str, name: str) -> object:
 
 
 class Aliases:
-    """Swaps objects under every name that a module has for them, as `from x import y` makes.
+    """Replaces objects under every name that a module has for them, as after `from x import y`.
 
-    A stand-in that someone keeps after the run must therefore act as its original.
+    A replacement that someone keeps after the run must behave as its original does.
     """
 
     def __init__(self, pairs: Iterable[tuple[object, object]]) -> None:
@@ -110,7 +142,9 @@ class Aliases:
 
     @contextlib.contextmanager
     def swapped(self, unfinished: Iterable[Namespace]) -> Iterator[None]:
-        """Modules are searched once; `unfinished` namespaces, which may have grown, each time."""
+        """Each module is searched once, but the `unfinished` namespaces, which may grow, every
+        time.
+        """
         extra = list(unfinished)
         self._swap(self._forward, extra)
         try:
@@ -125,7 +159,7 @@ class Aliases:
                 namespace[name] = replacement
 
     def scan(self) -> None:
-        """Search the modules that are new since the last time."""
+        """Searches the modules that have been imported since the last search."""
         if self._last_seen == (len(sys.modules), next(reversed(sys.modules))):
             return
         self._last_seen = len(sys.modules), next(reversed(sys.modules))
@@ -133,12 +167,13 @@ class Aliases:
             self._scanned.add(name)
             if not name.startswith(("emulator.", "hwmode.")):
                 with contextlib.suppress(AttributeError, KeyError):
-                    # Not vars(): that would set off lazily loaded modules.
+                    # `vars()` would trigger the import of a lazily loaded module.
                     namespace = object.__getattribute__(sys.modules[name], "__dict__")
                     self._names += self._search(namespace)
 
     def _search(self, namespace: Namespace) -> list[tuple[Namespace, str]]:
-        if self._ids.isdisjoint(map(id, list(namespace.values()))):  # as most are
+        # a quick test, which most namespaces pass
+        if self._ids.isdisjoint(map(id, list(namespace.values()))):
             return []
         return [
             (namespace, name) for name, value in list(namespace.items()) if id(value) in self._ids

@@ -25,7 +25,7 @@ from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.program import run_rank
 from emulator.hosts.spawned.reimporting import forget_the_programs_modules
-from emulator.hosts.thread.views import forget_the_callers_groups
+from emulator.hosts.thread.rank_views import forget_the_callers_groups
 from emulator.model.job import MOST_GPUS, Job
 from emulator.model.units import MILLISECOND
 from emulator.runtime.patches import Patches

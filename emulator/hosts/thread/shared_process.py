@@ -23,10 +23,11 @@ from emulator.backends import versions
 from emulator.comm.host import EngineConnection, RankEnded
 from emulator.comm.protocol import Exit
 from emulator.hosts.program import run_rank
-from emulator.hosts.thread import loggers, mocks, profiler, views
+from emulator.hosts.thread import loggers, mocks, profiler, rank_views
 from emulator.hosts.thread.one_core import spread_out
 from emulator.hosts.thread.overlays import Overlay, WorkingFolder, own_overlay
-from emulator.hosts.thread.rank_globals import Globals, Snapshot
+from emulator.hosts.thread.random_generators import PYTHON_GENERATOR
+from emulator.hosts.thread.rank_globals import RankGlobals
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.source import Origin, origin
 from emulator.runtime import blocking_calls
@@ -55,13 +56,15 @@ def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs
     rank = current()
     if rank is None or origin(sys._getframe(2).f_code.co_filename) is not Origin.USER:
         return register(*args, **kwargs)
-    rank.part(views.Private).exit_handlers.append(functools.partial(args[0], *args[1:], **kwargs))
+    rank.part(rank_views.Private).exit_handlers.append(
+        functools.partial(args[0], *args[1:], **kwargs)
+    )
     return args[0]
 
 
 def _clean_up(rank: Rank) -> None:
     rank.part(Helpers).join_all()
-    for handler in reversed(rank.part(views.Private).exit_handlers):
+    for handler in reversed(rank.part(rank_views.Private).exit_handlers):
         try:
             handler()
         except Exception:
@@ -94,30 +97,30 @@ class SharedProcess(Patches):
         self._ranks = [Rank(job, index, line) for index, line in enumerate(lines)]
         inherited = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data
         for rank, output in zip(self._ranks, outputs, strict=True):
-            private = rank.part(views.Private)
+            private = rank.part(rank_views.Private)
             private.variables = inherited | _encoded(job.environment(rank.index))
             private.output = output
         self._overlays = [rank.part(Overlay) for rank in self._ranks]
         self._overlays.append(Overlay(self._ranks[0]))  # the caller's, which stays empty
         self._callers_world = distributed_c10d._world
-        self._globals = Globals()
-        self._on_stage = _CALLER
-        self._snapshots: dict[int, Snapshot] = {}
+        self._job = job
+        self._globals = {_CALLER: RankGlobals()}
+        self._running = _CALLER
 
     def __enter__(self) -> SharedProcess:
         self.callback(self._let_go)
-        self.set(distributed_c10d, "_world", views.WorldOfEachRank(distributed_c10d._world))
+        self.set(distributed_c10d, "_world", rank_views.WorldOfEachRank(distributed_c10d._world))
         for name in ("_backend", "_default_pg_init_method"):
             self.set(distributed_c10d, name, getattr(distributed_c10d, name))
         _c10d._set_thread_isolation_mode(True)
         self.callback(_c10d._set_thread_isolation_mode, False)
-        variables = views.VariablesOfEachRank(_environ._data)
+        variables = rank_views.VariablesOfEachRank(_environ._data)
         self.callback(variables.mend_the_process)
         self.set(os.environ, "_data", variables)
         self.set(os.environb, "_data", variables)
         for name in ("stdout", "stderr"):
-            self.set(sys, name, views.StreamOfEachRank(getattr(sys, name), name))
-        self.set(type(distributed_c10d.GroupMember), "WORLD", views.DEFAULT_GROUP)
+            self.set(sys, name, rank_views.StreamOfEachRank(getattr(sys, name), name))
+        self.set(type(distributed_c10d.GroupMember), "WORLD", rank_views.DEFAULT_GROUP)
         # torch 2.11 gives the process a fake CUDA guard that the calling thread frees as it ends.
         if versions.release() < (2, 14):
             self.set(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
@@ -135,6 +138,7 @@ class SharedProcess(Patches):
         mocks.install(self)
         profiler.install(self)
         self.wrap(threading, "excepthook", _unless_ended)
+        self.enter_context(PYTHON_GENERATOR.shared_by_ranks(self._globals[_CALLER].python_stream))
         self.callback(self.bring_on, _CALLER)
         return self
 
@@ -159,17 +163,19 @@ class SharedProcess(Patches):
             _c10d._unregister_all_process_groups()
 
     def bring_on(self, index: int) -> None:
-        leaving, self._on_stage = self._on_stage, index
+        """Replaces the globals and patches of the rank that ran last with those of this rank."""
+        leaving, self._running = self._running, index
         if index == leaving:
             return
-        snapshots, overlays = self._snapshots, self._overlays
+        saved, overlays = self._globals, self._overlays
         if overlays[leaving].places:
             overlays[leaving].lift()
-        snapshots[leaving] = self._globals.save()
-        if index in snapshots:
-            self._globals.restore(snapshots[index])
+        if leaving in saved:  # unless Ctrl-C cut its start short
+            saved[leaving].save()
+        if index in saved:
+            saved[index].restore()
         else:
-            self._globals.start(snapshots[_CALLER], self._ranks[index].job, index)
+            saved[index] = saved[_CALLER].start_rank(self._job, index)
         if overlays[index].places:
             overlays[index].lay()
 

@@ -1,7 +1,7 @@
-"""Putting an interpreter's Python objects back as they were, where a fork cannot do that.
+"""Restoring an interpreter's Python objects to an earlier state, where there is no fork.
 
-Whatever can be reached from a module is covered: its globals, classes, closures and the
-containers in them. Modules that were imported since are forgotten.
+Everything that a module leads to is covered: its globals, classes and closures, and the containers
+in them. Modules that were imported after the checkpoint are forgotten.
 """
 
 from __future__ import annotations
@@ -11,23 +11,24 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import operator
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 _ABSENT = object()
-_GROUP = 64  # objects that are compared at once
+_BATCH_SIZE = 64
 _IS_MUTABLE_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
-_CACHE: Any = type(functools.cache(bool))
-_FILLS: list[tuple[Any, Any]] = [
+_CACHED_FUNCTION: Any = type(functools.cache(bool))
+_SEQUENCES_AND_SETS: list[tuple[Any, Any]] = [
     (list, list.extend),
     (set, set.update),
     (collections.deque, collections.deque.extend),
 ]
-# These hold nothing that can change, or are part of the code that is running.
+# Objects of these types hold nothing that can change, or belong to the running code.
 _SKIPPED = {
     *(str, bytes, int, float, bool, type(None), types.CodeType),
     *(types.FrameType, types.GeneratorType, types.CoroutineType, types.TracebackType),
@@ -36,122 +37,150 @@ _SKIPPED = {
 
 class _Saved(NamedTuple):
     subject: Any
-    holder: Any  # whose referents tell whether anything has changed
-    referents: list[object]
+    holder: Any  # the object itself, or a live view of the attributes of a class
+    contents: list[object]  # what the holder held at the checkpoint
     restore: Callable[[], None]
 
-    def has_changed(self) -> bool:
-        return not _are_the_same(gc.get_referents(self.holder), self.referents)
 
+class _Batch:
+    """Saved objects that are compared with their present state in one go, since few change."""
 
-class _Group:
     def __init__(self, members: list[_Saved]) -> None:
         self.members = members
-        self._holders = [it.holder for it in members]
-        self._referents = gc.get_referents(*self._holders)
+        self._holders = _Holders.of(members)
+        self._contents = self._holders.contents()
 
     def changed(self) -> list[_Saved]:
-        if _are_the_same(gc.get_referents(*self._holders), self._referents):
+        if _are_identical(self._holders.contents(), self._contents):
             return []
-        return [saved for saved in self.members if saved.has_changed()]
+        return [
+            saved
+            for saved in self.members
+            if not _are_identical(_Holders.of([saved]).contents(), saved.contents)
+        ]
+
+
+class _Holders(NamedTuple):
+    objects: list[Any]
+    class_attributes: list[Any]
+
+    @staticmethod
+    def of(members: Sequence[_Saved]) -> _Holders:
+        return _Holders(
+            [saved.holder for saved in members if saved.holder is saved.subject],
+            [saved.holder for saved in members if saved.holder is not saved.subject],
+        )
+
+    def contents(self) -> list[object]:
+        return [*gc.get_referents(*self.objects), *itertools.chain(*self.class_attributes)]
 
 
 class Checkpoint:
     def __init__(self) -> None:
         self.modules: set[str] = set()
-        self._groups: list[_Group] = []
-        self._misses: dict[Any, int] = {}  # of each cached function
-        # os.environ has a copy in the C library, and is set anew for each rank.
+        self._batches: list[_Batch] = []
+        self._cache_misses: dict[Any, int] = {}
+        # `os.environ` is left out: the C library has a copy of it, and each rank sets it anew.
         variables = os.environ, os.environb, vars(os.environ)["_data"]
-        self._seen: dict[int, object] = {id(it): it for it in variables}
+        self._seen: dict[int, object] = {id(mapping): mapping for mapping in variables}
 
     def advance(self) -> None:
-        """To the present. Only what has changed is read again."""
-        gc.disable()  # it would search all that is saved, again and again
+        """Moves the checkpoint to the present. Only objects that have changed are read again."""
+        gc.disable()  # the collector would search all the saved copies again and again
         self.modules, roots = set(sys.modules), list[Any]([sys.modules])
         members: list[_Saved | None] = []
-        for group in list(self._groups):
-            if changed := group.changed():
-                self._groups.remove(group)
-                members += (_save(it.subject) for it in group.members)
-                roots += gc.get_referents(*(it.holder for it in changed))
+        for batch in list(self._batches):
+            if changed := batch.changed():
+                self._batches.remove(batch)
+                members += (_save(member.subject) for member in batch.members)
+                roots += _Holders.of(changed).contents()
         members += map(_save, self._discover(roots))
         saved = list(filter(None, members))
-        self._groups += (_Group(saved[at : at + _GROUP]) for at in range(0, len(saved), _GROUP))
-        self._misses = {cache: cache.cache_info().misses for cache in self._misses}
+        self._batches += (
+            _Batch(saved[at : at + _BATCH_SIZE]) for at in range(0, len(saved), _BATCH_SIZE)
+        )
+        self._cache_misses = {cache: cache.cache_info().misses for cache in self._cache_misses}
         gc.freeze()
         gc.enable()
 
-    def _discover(self, waiting: list[Any]) -> Iterator[object]:
-        while waiting:
-            kind = type(each := waiting.pop())
-            if id(each) in self._seen or (type(kind) is type and kind in _SKIPPED):
+    def _discover(self, pending: list[Any]) -> Iterator[object]:
+        while pending:
+            kind = type(subject := pending.pop())
+            if id(subject) in self._seen or (type(kind) is type and kind in _SKIPPED):
                 continue
-            self._seen[id(each)] = each
+            self._seen[id(subject)] = subject
             if issubclass(kind, type):
-                own = _dict_of_class(each)
-                self._seen[id(own)] = own  # it must not be written directly
-                waiting += (*own.values(), *each.__bases__)
+                pending += (*_attributes_of(subject), *subject.__bases__)
+            elif kind is types.MappingProxyType:  # its dict may be a class's, so it is not saved
+                with contextlib.suppress(Exception):
+                    pending += subject.values()
             else:
-                if kind is _CACHE:
-                    self._misses[each] = 0
+                if kind is _CACHED_FUNCTION:
+                    self._cache_misses[subject] = 0
                 elif kind is not types.FunctionType and kind.__dictoffset__:
-                    with contextlib.suppress(Exception):  # Python makes it only on demand
-                        waiting.append(object.__getattribute__(each, "__dict__"))
-                waiting += gc.get_referents(each)
+                    with contextlib.suppress(Exception):  # Python creates the dict only on demand
+                        pending.append(object.__getattribute__(subject, "__dict__"))
+                pending += gc.get_referents(subject)
             if kind is not tuple and kind is not types.FunctionType:
-                yield each
+                yield subject
 
     def restore(self) -> None:
-        changed = [saved for group in self._groups for saved in group.changed()]
-        # Their finalizers must wait until all is in order again.
-        displaced = gc.get_referents(*(it.holder for it in changed))
+        changed = [saved for batch in self._batches for saved in batch.changed()]
+        # The finalizers of displaced objects must wait until everything is restored.
+        displaced = _Holders.of(changed).contents()
         for saved in changed:
             saved.restore()
-        # One may remember that it has set up what has just been undone.
-        for cache, misses in self._misses.items():
+        # A cached function may remember a set-up that has just been undone.
+        for cache, misses in self._cache_misses.items():
             if cache.cache_info().misses != misses:
                 cache.cache_clear()
-                self._misses[cache] = 0
+                self._cache_misses[cache] = 0
         displaced.clear()
 
 
-def _are_the_same(these: list[object], those: list[object]) -> bool:
+def _are_identical(these: list[object], those: list[object]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _dict_of_class(cls: type) -> dict[str, Any]:
-    own: dict[str, Any] = gc.get_referents(vars(type)["__dict__"].__get__(cls))[0]
-    return own
+def _attributes_of(cls: type) -> Any:
+    """Returns a live view of a class's own attributes, whatever its metaclass overrides."""
+    return vars(type)["__dict__"].__get__(cls).values()
 
 
-def _save(each: object) -> _Saved | None:
-    if (restore := _restorer(each)) is None:
+def _save(subject: Any) -> _Saved | None:
+    if (restore := _restorer(subject)) is None:
         return None
-    holder = _dict_of_class(cast(type, each)) if issubclass(type(each), type) else each
-    return _Saved(each, holder, gc.get_referents(holder), restore)
+    if issubclass(type(subject), type):
+        attributes = _attributes_of(subject)
+        return _Saved(subject, attributes, list(attributes), restore)
+    return _Saved(subject, subject, gc.get_referents(subject), restore)
 
 
-def _restorer(each: Any) -> Callable[[], None] | None:
-    kind: Any = type(each)
+def _restorer(subject: Any) -> Callable[[], None] | None:
+    """Returns a function that restores the object's present contents, if those can change."""
+    kind: Any = type(subject)
     if issubclass(kind, type):
-        is_mutable = each.__flags__ & _IS_MUTABLE_TYPE
-        return functools.partial(_restore_class, each, dict(vars(each))) if is_mutable else None
+        is_mutable = subject.__flags__ & _IS_MUTABLE_TYPE
+        return (
+            functools.partial(_restore_class, subject, dict(vars(subject))) if is_mutable else None
+        )
     if issubclass(kind, collections.OrderedDict):
-        items = list(collections.OrderedDict.items(each))
-        return functools.partial(_restore_in_order, each, items)
+        items = list(collections.OrderedDict.items(subject))
+        return functools.partial(_restore_in_order, subject, items)
     if issubclass(kind, dict):
-        return functools.partial(_restore_dict, each, dict(dict.items(each)))
-    for base, fill in _FILLS:
+        return functools.partial(_restore_dict, subject, dict(dict.items(subject)))
+    for base, fill in _SEQUENCES_AND_SETS:
         if issubclass(kind, base):
-            return functools.partial(_refill, base, fill, each, list(base.__iter__(each)))
+            return functools.partial(_refill, base, fill, subject, list(base.__iter__(subject)))
     if slots := _slots_of(kind):
-        return functools.partial(_restore_slots, each, [(it, _read(it, each)) for it in slots])
+        return functools.partial(
+            _restore_slots, subject, [(slot, _read_slot(slot, subject)) for slot in slots]
+        )
     return None
 
 
 def _restore_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """It is never emptied, since it may hold the globals of the code that is running."""
+    """Never empties the dict, which may hold the globals of the running code."""
     for key in dict.keys(live) - saved.keys():
         dict.__delitem__(live, key)
     dict.update(live, saved)
@@ -180,11 +209,16 @@ def _restore_class(cls: type, saved: dict[str, Any]) -> None:
 def _slots_of(kind: type) -> list[Any]:
     if kind is types.CellType:
         return [vars(kind)["cell_contents"]]
-    classes = (it for it in kind.__mro__ if "__slots__" in vars(it))
-    return [it for cls in classes for it in vars(cls).values() if inspect.ismemberdescriptor(it)]
+    classes = (cls for cls in kind.__mro__ if "__slots__" in vars(cls))
+    return [
+        member
+        for cls in classes
+        for member in vars(cls).values()
+        if inspect.ismemberdescriptor(member)
+    ]
 
 
-def _read(slot: Any, owner: object) -> object:
+def _read_slot(slot: Any, owner: object) -> object:
     try:
         return slot.__get__(owner)
     except (AttributeError, ValueError):
@@ -193,5 +227,5 @@ def _read(slot: Any, owner: object) -> object:
 
 def _restore_slots(owner: object, saved: list[tuple[Any, object]]) -> None:
     for slot, value in saved:
-        if _read(slot, owner) is not value:
+        if _read_slot(slot, owner) is not value:
             slot.__delete__(owner) if value is _ABSENT else slot.__set__(owner, value)
