@@ -9,7 +9,8 @@ from pathlib import Path
 
 from dryrank.files.writing import write_for_the_user
 from emulator.errors import InputError, MachineError
-from emulator.incidents.writing import BACKENDS, MARK, Recorders
+from emulator.incidents.vocabulary import RECORDERS
+from emulator.incidents.writing import MARK, DumpWriter
 from emulator.model.trace.records import Trace
 
 _NAME = re.compile(r"rank_[0-9]+")
@@ -24,7 +25,7 @@ def check_folder(folder: str) -> list[Path]:
             raise InputError(f"{nearest}: is not a folder; dumps are a file for each rank")
         if not os.access(nearest, os.W_OK):
             raise InputError(f"{folder}: permission denied")
-        folders = [it for it in (path, *(path / name for name in BACKENDS)) if it.is_dir()]
+        folders = [it for it in (path, *(path / name for name in RECORDERS)) if it.is_dir()]
         earlier = [it for each in folders for it in each.iterdir() if _NAME.fullmatch(it.name)]
         if foreign := next((file for file in earlier if not _is_our_own(file)), None):
             raise InputError(f"{foreign}: dryrank did not write this, and will not replace it")
@@ -36,7 +37,7 @@ def check_folder(folder: str) -> list[Path]:
 def is_needed_for_dumps(file: str, folder: str) -> bool:
     """Whether a dump, or a folder that leads to one, could come to lie there."""
     path, home = Path(os.path.realpath(file)), Path(os.path.realpath(folder))
-    folders = [home, *(home / name for name in BACKENDS)]
+    folders = [home, *(home / name for name in RECORDERS)]
     is_a_dump = path.parent in folders and _NAME.fullmatch(path.name) is not None
     return is_a_dump or path in folders or path in home.parents
 
@@ -50,7 +51,7 @@ def _is_our_own(file: Path) -> bool:
 
 def write_dumps(trace: Trace, folder: str) -> list[int]:
     """Gives the ranks that leave none."""
-    earlier, recorders = check_folder(folder), Recorders(trace)
+    earlier, recorders = check_folder(folder), DumpWriter(trace)
     is_mixed = len(recorders.backends) > 1  # torch's analyzer reads one backend's at a time
     files = {
         Path(folder, backend * is_mixed, f"rank_{rank}"): (rank, backend)

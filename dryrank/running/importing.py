@@ -16,20 +16,20 @@ from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.incidents import confidence, fields
 from emulator.incidents.confidence import why_inconclusive
-from emulator.incidents.files import gather
+from emulator.incidents.files import load_dumps
 from emulator.incidents.splits import with_uneven_splits
-from emulator.incidents.to_trace import Imported, import_trace
+from emulator.incidents.to_trace import ImportedJob, import_trace
 from emulator.model.units import to_seconds
 
 
 class Diagnosed(NamedTuple):
     result: Result
-    imported: Imported
+    imported: ImportedJob
     cause: Finding | None
 
     @property
     def files(self) -> list[Path]:
-        return self.imported.evidence.files
+        return self.imported.dump_set.files
 
     def save_scenario(self, file: str) -> None:
         from emulator.incidents.scenarios.writing import write_scenario
@@ -49,7 +49,7 @@ def _without_collecting_garbage() -> Iterator[None]:
             gc.enable()
 
 
-def _diagnose(imported: Imported, silenced: Collection[str]) -> Diagnosis:
+def _diagnose(imported: ImportedJob, silenced: Collection[str]) -> Diagnosis:
     diagnosis = diagnose(imported.trace, silenced)
     return diagnosis if "split-mismatch" in silenced else with_uneven_splits(imported, diagnosis)
 
@@ -60,7 +60,7 @@ def _cause(diagnosis: Diagnosis) -> Finding | None:
 
 @_without_collecting_garbage()
 def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed:
-    imported = import_trace(gather(paths))
+    imported = import_trace(load_dumps(paths))
     trace, diagnosis = imported.trace, _diagnose(imported, silenced)
     cause = _cause(diagnosis)
     if cause is None and silenced:  # the note and the scenario must not call the job healthy

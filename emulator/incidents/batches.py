@@ -1,4 +1,7 @@
-"""A batch's entries stay `scheduled` for ever, and the entry that ends it has their state."""
+"""Folding NCCL's coalesced batches.
+
+The entries of a batch stay `scheduled` for ever. A closing entry follows them and holds the state.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,15 @@ from collections.abc import Sequence
 from itertools import compress
 
 from emulator.incidents.dump import PENDING, Dump
-from emulator.incidents.entries import Catalogue
+from emulator.incidents.entries import InternTable
 from emulator.incidents.vocabulary import BATCH_API, BATCH_ENDS
 from emulator.model.source import Site
 
 
-def fold_batches(dump: Dump, message_seqs: Sequence[int], catalogue: Catalogue) -> None:
-    """Leaves an entry for each message of a batch, or one for all of its collectives."""
+def fold_batches(dump: Dump, message_seqs: Sequence[int], interned: InternTable) -> None:
+    """Reduces each batch to one entry for each message, or to one entry for all its collectives."""
     kept = bytearray(b"\1" * len(dump))
-    for end in [index for index, it in enumerate(dump.operations) if it.ends_a_batch]:
+    for end in [index for index, op in enumerate(dump.operations) if op.ends_a_batch]:
         parts = _parts(dump, message_seqs, end, kept)
         if parts and dump.operations[parts[0]].is_message:
             kept[end] = False
@@ -28,7 +31,7 @@ def fold_batches(dump: Dump, message_seqs: Sequence[int], catalogue: Catalogue) 
         if parts.start == 0 and not dump.is_whole:
             kept[end] = False  # some of its parts may have been overwritten
         elif parts:
-            _merge(dump, parts, catalogue)
+            _merge(dump, parts, interned)
     dump.operations = list(compress(dump.operations, kept))
     dump.sites = list(compress(dump.sites, kept))
     dump.seqs, dump.posted, dump.ended = (
@@ -37,7 +40,7 @@ def fold_batches(dump: Dump, message_seqs: Sequence[int], catalogue: Catalogue) 
 
 
 def _parts(dump: Dump, message_seqs: Sequence[int], end: int, kept: bytearray) -> range:
-    """The entries just before this one that share its group and its number."""
+    """Returns the rows before a closing entry that share its group and sequence number."""
     group, start = dump.operations[end].membership, end
     are_messages = dump.operations[end - 1].is_message
     seqs = message_seqs if are_messages else dump.seqs
@@ -54,12 +57,12 @@ def _in_a_batch(site: Site) -> Site:
     return site._replace(api=BATCH_API)
 
 
-def _merge(dump: Dump, parts: range, catalogue: Catalogue) -> None:
-    first, signatures = dump.operations[parts[0]], [dump.operations[it].signature for it in parts]
+def _merge(dump: Dump, parts: range, interned: InternTable) -> None:
+    first, signatures = dump.operations[parts[0]], [dump.operations[row].signature for row in parts]
     signature = first.signature._replace(
         kind=BATCH_ENDS[dump.operations[parts.stop].name] or first.signature.kind,
-        shapes=tuple(shape for each in signatures for shape in each.shapes),
-        nbytes=sum(each.nbytes for each in signatures),
+        shapes=tuple(shape for part_signature in signatures for shape in part_signature.shapes),
+        nbytes=sum(part_signature.nbytes for part_signature in signatures),
     )
-    dump.operations[parts.stop] = catalogue.share(first, signature=signature, group_size=None)
+    dump.operations[parts.stop] = interned.intern(first, signature=signature, group_size=None)
     dump.sites[parts.stop] = dump.sites[parts[0]]

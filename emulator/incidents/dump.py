@@ -1,4 +1,4 @@
-"""One file, reduced to columns of what the diagnosis needs."""
+"""One rank's dump, reduced to the columns that the diagnosis needs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from array import array
 from dataclasses import dataclass, field
 
-from emulator.incidents.entries import Membership, Operation
+from emulator.incidents.entries import Membership, RecordedOp
 from emulator.model.source import Site
 
 PENDING = -1  # in place of the time at which an entry ended
@@ -14,18 +14,18 @@ PENDING = -1  # in place of the time at which an entry ended
 
 @dataclass(eq=False)
 class Dump:
-    """The columns have an item for each operation, from the oldest."""
+    """Each column has one row for each entry, oldest first. Times are in nanoseconds."""
 
-    operations: list[Operation]
+    operations: list[RecordedOp]
     sites: list[Site]
     seqs: array[int]
     posted: array[int]
-    ended: array[int]  # 0 where it is over and nothing says since when
+    ended: array[int]  # 0 if the entry has ended but no time was recorded
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by group name
     is_whole: bool = True  # no entry has been overwritten or left out
     has_a_kernel_running: bool = False  # known only under TORCH_NCCL_ENABLE_TIMING
-    taken: int = 0  # the time of the dump itself, if an entry gives it away
-    # Where messages took numbers from the collectives, which then differ between ranks.
+    taken: int = 0  # when the dump was written, if an entry reveals that
+    # Groups in which messages consumed sequence numbers, so that the numbers differ between ranks.
     misnumbered: set[Membership] = field(default_factory=set)
 
     def __len__(self) -> int:
@@ -37,7 +37,7 @@ class Dump:
 
     @functools.cached_property
     def latest(self) -> int:
-        """It was taken no earlier than this."""
+        """The last time in any entry. The dump was taken no earlier."""
         return max(max(self.posted, default=0), max(self.ended, default=0))
 
     @functools.cached_property

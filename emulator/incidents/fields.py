@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from emulator.incidents.plain_data import Unreadable
+from emulator.incidents.plain_data import UnreadableDump
 from emulator.model.operations import Shape
 
 LONGEST_TEXT = 1000
 MOST_DIMENSIONS = 64
 
 
-def _wrong(what: str) -> Unreadable:
-    return Unreadable(f"it has {what} in the wrong place")
+def _wrong(what: str) -> UnreadableDump:
+    return UnreadableDump(f"it has {what} in the wrong place")
 
 
 def text(value: object) -> str:
-    """On one line, and with nothing that could steer a terminal."""
+    """Returns a bounded string, with line breaks and terminal control codes escaped."""
     if not isinstance(value, str):
         raise _wrong("something other than text")
     value = value[:LONGEST_TEXT]
@@ -25,7 +25,7 @@ def text(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in value)
 
 
-def whole(value: object) -> int:
+def count(value: object) -> int:
     if not isinstance(value, int) or not 0 <= value < 2**63:
         raise _wrong("something other than a count")
     return int(value)
@@ -45,12 +45,12 @@ def mapping(value: object) -> dict[Any, Any]:
 
 def shape(value: object) -> Shape:
     if len(sizes := items(value)) > MOST_DIMENSIONS:
-        raise Unreadable(f"it has a tensor of more than {MOST_DIMENSIONS} dimensions")
-    return tuple(map(whole, sizes))
+        raise UnreadableDump(f"it has a tensor of more than {MOST_DIMENSIONS} dimensions")
+    return tuple(map(count, sizes))
 
 
-class Allowance:
-    """A pickle can name one long list many times over, so the walking of lists is rationed."""
+class WorkBudget:
+    """Bounds the work on one file, since a small pickle can refer to one long list many times."""
 
     def __init__(self, file_bytes: int) -> None:
         self._left = 200 * file_bytes + 100_000
@@ -58,4 +58,4 @@ class Allowance:
     def spend(self, amount: int) -> None:
         self._left -= amount
         if self._left < 0:
-            raise Unreadable("it repeats its parts more often than a dump does")
+            raise UnreadableDump("it repeats its parts more often than a dump does")

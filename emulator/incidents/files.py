@@ -1,4 +1,4 @@
-"""From the files and folders that the user names to each rank's dumps."""
+"""Finding each rank's dumps among the files and folders that the user names."""
 
 from __future__ import annotations
 
@@ -14,91 +14,97 @@ import xxhash
 from emulator.errors import InputError
 from emulator.incidents import fields
 from emulator.incidents.dump import Dump
-from emulator.incidents.entries import Catalogue
-from emulator.incidents.plain_data import FILE_BYTES, Unreadable
+from emulator.incidents.entries import InternTable
+from emulator.incidents.plain_data import FILE_BYTES, UnreadableDump
 from emulator.incidents.reading import MOST_RANKS, read_dump
 
 _SHOWN = 10
 _RANK = r"rank[-_=.]?([0-9]+)"
 
 
-class Skipped(NamedTuple):
+class SkippedFile(NamedTuple):
     file: str
     why: str
-    rank: int | None = None  # whose dump it seems to be
+    rank: int | None = None  # the rank whose dump the file seems to be
 
     def __str__(self) -> str:
         return f"{fields.text(self.file)} was left out: {self.why}"
 
 
 @dataclass
-class Evidence:
+class DumpSet:
+    """All the dumps of one job."""
+
     dumps: dict[int, list[Dump]] = field(default_factory=dict)  # by rank, one for each backend
-    skipped: list[Skipped] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)  # all that hold a dump, or seem to
+    skipped: list[SkippedFile] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # those that hold a dump, or seem to
     digest: str = ""
 
     @property
     def damaged(self) -> set[int]:
         """Ranks that did leave a file, but none that could be read."""
-        return {it.rank for it in self.skipped if it.rank is not None} - self.dumps.keys()
+        return {file.rank for file in self.skipped if file.rank is not None} - self.dumps.keys()
 
 
-def describe(skipped: list[Skipped]) -> list[str]:
-    """Files that seem to be a rank's are all named, and of the others the first few."""
-    strays = [it for it in skipped if it.rank is None]
-    shown = [it for it in skipped if it.rank is not None] + strays[:_SHOWN]
-    more = len(skipped) - len(shown)
-    return [*map(str, shown), *[f"{more:,} more files were left out"] * (more > 0)]
+def describe(skipped: list[SkippedFile]) -> list[str]:
+    """Names every skipped file that seems to be a rank's dump, and the first few others."""
+    unrelated = [file for file in skipped if file.rank is None]
+    shown = [file for file in skipped if file.rank is not None] + unrelated[:_SHOWN]
+    lines = list(map(str, shown))
+    if more := len(skipped) - len(shown):
+        lines.append(f"{more:,} more files were left out")
+    return lines
 
 
-def gather(paths: Iterable[str]) -> Evidence:
-    evidence, catalogue, digests = Evidence(), Catalogue(), []
+def load_dumps(paths: Iterable[str]) -> DumpSet:
+    dump_set, interned, digests = DumpSet(), InternTable(), []
     chosen: dict[tuple[int, str | None], tuple[Path, Dump]] = {}
     for path in _files(paths):
         rank = _rank_in(path)
         try:
-            dump = read_dump(data := _content(path), catalogue)
-        except Unreadable as error:
-            evidence.skipped.append(Skipped(str(path), str(error), rank))
+            dump = read_dump(data := _content(path), interned)
+        except UnreadableDump as error:
+            dump_set.skipped.append(SkippedFile(str(path), str(error), rank))
             continue
-        evidence.files.append(path)
+        dump_set.files.append(path)
         if rank is None or not _could_be_of(rank, dump):
-            why = f"its name holds no rank below {MOST_RANKS:,}"
-            why = (
-                why
-                if rank is None
-                else f"its name says rank {rank}, which is in none of its groups"
-            )
-            evidence.skipped.append(Skipped(str(path), why))
+            if rank is None:
+                why = f"its name holds no rank below {MOST_RANKS:,}"
+            else:
+                why = f"its name says rank {rank}, which is in none of its groups"
+            dump_set.skipped.append(SkippedFile(str(path), why))
             continue
         digests.append((rank, xxhash.xxh3_64_intdigest(data)))
-        if rival := chosen.get((rank, dump.backend)):
-            loser, (path, dump) = sorted([(path, dump), rival], key=lambda it: _worth(it[1]))
-            if _worth(loser[1])[0] != _worth(dump)[0]:
+        if other := chosen.get((rank, dump.backend)):
+            dropped, (path, dump) = sorted(
+                [(path, dump), other], key=lambda pair: _preference(pair[1])
+            )
+            if _preference(dropped[1])[0] != _preference(dump)[0]:
                 why = f"{fields.text(str(path))} is a later dump of rank {rank}"
-                evidence.skipped.append(Skipped(str(loser[0]), why))
+                dump_set.skipped.append(SkippedFile(str(dropped[0]), why))
         chosen[rank, dump.backend] = path, dump
     if not chosen:
-        reasons = "".join(f"\n  {line}" for line in describe(evidence.skipped))
+        reasons = "".join(f"\n  {line}" for line in describe(dump_set.skipped))
         raise InputError(f"found no Flight Recorder dump{reasons}")
-    for (rank, _), (_, dump) in sorted(chosen.items(), key=lambda it: (it[0][0], it[0][1] or "")):
-        evidence.dumps.setdefault(rank, []).append(dump)
-    # A log that has a number in its name says nothing of that rank.
+    for (rank, _), (_, dump) in sorted(
+        chosen.items(), key=lambda item: (item[0][0], item[0][1] or "")
+    ):
+        dump_set.dumps.setdefault(rank, []).append(dump)
+    # A skipped file counts as a rank's damaged dump only if it is named like the good dumps.
     patterns = {_pattern(path) for path, _ in chosen.values()}
-    evidence.skipped = [
-        it if _pattern(Path(it.file)) in patterns else it._replace(rank=None)
-        for it in evidence.skipped
+    dump_set.skipped = [
+        file if _pattern(Path(file.file)) in patterns else file._replace(rank=None)
+        for file in dump_set.skipped
     ]
-    evidence.files += (Path(it.file) for it in evidence.skipped if it.rank is not None)
-    evidence.digest = xxhash.xxh3_128_hexdigest(repr(sorted(digests)).encode())
-    return evidence
+    dump_set.files += (Path(file.file) for file in dump_set.skipped if file.rank is not None)
+    dump_set.digest = xxhash.xxh3_128_hexdigest(repr(sorted(digests)).encode())
+    return dump_set
 
 
 def _files(paths: Iterable[str]) -> list[Path]:
     found: list[Path] = []
 
-    def name_it_too(error: OSError) -> None:
+    def keep_unreadable_folder(error: OSError) -> None:
         found.append(Path(error.filename))
 
     for path in paths:
@@ -110,8 +116,8 @@ def _files(paths: Iterable[str]) -> list[Path]:
         if not os.path.isdir(path):
             found.append(Path(path))
             continue
-        for folder, inner, names in os.walk(path, onerror=name_it_too):
-            inner[:] = sorted(name for name in inner if not name.startswith("."))
+        for folder, subfolders, names in os.walk(path, onerror=keep_unreadable_folder):
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
             found += (Path(folder, name) for name in sorted(names) if not name.startswith("."))
     return list(dict.fromkeys(found))
 
@@ -119,16 +125,16 @@ def _files(paths: Iterable[str]) -> list[Path]:
 def _content(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise Unreadable("it is not a file that can be read")
+            raise UnreadableDump("it is not a file that can be read")
         if path.stat().st_size > FILE_BYTES:
-            raise Unreadable(f"it is larger than {FILE_BYTES >> 20} MiB")
+            raise UnreadableDump(f"it is larger than {FILE_BYTES >> 20} MiB")
         return path.read_bytes()
     except OSError as error:
-        raise Unreadable(str(error.strerror).lower()) from None
+        raise UnreadableDump(str(error.strerror).lower()) from None
 
 
 def _rank_in(path: Path) -> int | None:
-    """The number after the word "rank", or else the last number of the name or of its folder."""
+    """Returns the number after "rank", or else the last number in the file's or folder's name."""
     name, folder = path.name, path.parent.name
     for pattern, text in (
         *((_RANK, name), (f"^{_RANK}$", folder)),
@@ -149,6 +155,6 @@ def _pattern(path: Path) -> str:
     return re.sub(r"[0-9]+", "0", path.name)
 
 
-def _worth(dump: Dump) -> tuple[int, bool]:
-    """Of a rank's several dumps the latest counts, and of its two forms the one with stacks."""
+def _preference(dump: Dump) -> tuple[int, bool]:
+    """Orders a rank's dumps: the latest is preferred, and then the one that has stacks."""
     return max(dump.posted, default=0), any(site.frames for site in dump.sites)

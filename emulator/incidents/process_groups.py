@@ -10,75 +10,76 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.incidents.dump import PENDING, Dump
-from emulator.incidents.entries import Membership, Operation
-from emulator.incidents.files import Evidence
+from emulator.incidents.entries import Membership, RecordedOp
+from emulator.incidents.files import DumpSet
 from emulator.incidents.reading import MOST_RANKS
 from emulator.incidents.vocabulary import BATCH_API
+from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import Kind
 from emulator.model.rank_set import RankSet
 
 
 @dataclass(eq=False)
-class Lane:
-    """One rank's collectives on a group, or its messages in one direction with one peer."""
+class EntryLog:
+    """One rank's entries for its collectives on a group, or its sends or receives with a peer."""
 
     rank: int
     dump: Dump
-    indexes: array[int] = field(default_factory=lambda: array("I"))
-    operations: list[Operation] = field(default_factory=list)  # the distinct ones
+    rows: array[int] = field(default_factory=lambda: array("I"))
+    operations: list[RecordedOp] = field(default_factory=list)  # the distinct ones
 
     @property
     def last_seq(self) -> int:
-        return self.dump.seqs[self.indexes[-1]] if self.indexes else 0
+        return self.dump.seqs[self.rows[-1]] if self.rows else 0
 
     def find(self, seq: int) -> int | None:
-        """The index of the collective of this number. What is looked for is mostly recent."""
-        for index in reversed(self.indexes):
-            if self.dump.seqs[index] <= seq:
-                return index if self.dump.seqs[index] == seq else None
+        """Returns the row of the collective with this sequence number, which is usually recent."""
+        for row in reversed(self.rows):
+            if self.dump.seqs[row] <= seq:
+                return row if self.dump.seqs[row] == seq else None
         return None
 
 
 @dataclass(eq=False)
-class Team:
+class RecordedGroup:
     """A process group, with its members' entries."""
 
-    membership: Membership  # as one of them has it
+    membership: Membership  # as one of the members recorded it
     generation: int  # how many groups had the name before, and were destroyed
     members: tuple[int, ...] = ()
-    is_inferred: bool = False  # its members are taken to be the ranks that used it
-    is_guessed: bool = False  # so are the numbers of its collectives
+    is_inferred: bool = False  # no dump lists the members, so the ranks that used it count as such
+    is_guessed: bool = False  # the sequence numbers of its collectives are estimated
     timeout: int = 0
-    collectives: dict[int, Lane] = field(default_factory=dict)  # by rank
-    sends: dict[tuple[int, int], Lane] = field(default_factory=dict)  # by sender and receiver
-    receives: dict[tuple[int, int], Lane] = field(default_factory=dict)  # likewise
+    collectives: dict[int, EntryLog] = field(default_factory=dict)  # by rank
+    sends: dict[tuple[int, int], EntryLog] = field(default_factory=dict)  # by sender and receiver
+    receives: dict[tuple[int, int], EntryLog] = field(default_factory=dict)  # likewise
 
-    @property
-    def is_gloo(self) -> bool:
-        return self.membership.backend == "gloo"
+    @functools.cached_property
+    def traits(self) -> BackendTraits:
+        return self.membership.traits
 
     @functools.cached_property
     def positions(self) -> dict[int, int]:
         return {rank: position for position, rank in enumerate(self.members)}
 
     @property
-    def lanes(self) -> list[Lane]:
+    def logs(self) -> list[EntryLog]:
         return [*self.collectives.values(), *self.sends.values(), *self.receives.values()]
 
-    def spots(self, lane: Lane, indexes: Iterable[int]) -> Iterator[Spot]:
-        return (Spot(lane.rank, self, lane.dump, index) for index in indexes)
+    def entries(self, log: EntryLog, rows: Iterable[int]) -> Iterator[DumpEntry]:
+        return (DumpEntry(log.rank, self, log.dump, row) for row in rows)
 
 
-class Spot(NamedTuple):
+class DumpEntry(NamedTuple):
     """One entry of one rank."""
 
     rank: int
-    team: Team
+    pg: RecordedGroup
     dump: Dump
     row: int
 
     @property
-    def operation(self) -> Operation:
+    def operation(self) -> RecordedOp:
         return self.dump.operations[self.row]
 
     @property
@@ -99,122 +100,133 @@ class Spot(NamedTuple):
 
     @property
     def peer(self) -> int:
-        return self.team.members[self.operation.signature.peer or 0]
+        return self.pg.members[self.operation.signature.peer or 0]
 
 
-class Job(NamedTuple):
+class CollectiveId(NamedTuple):
+    """Identifies one collective across all the members of its group."""
+
+    pg: RecordedGroup
+    seq: int
+
+
+class RecordedJob(NamedTuple):
     world: int
-    teams: list[Team]
+    pgs: list[RecordedGroup]
     ignored: list[str]  # the groups whose entries could not all be placed, by name
 
 
-def find_teams(evidence: Evidence) -> Job:
-    alike: defaultdict[tuple[str, str], list[Lane]] = defaultdict(list)
-    for rank, dumps in evidence.dumps.items():
-        for lane in (lane for dump in dumps for lane in _lanes(rank, dump)):
-            alike[lane.operations[0].membership[:2]].append(lane)
-    parts = [part for lanes in alike.values() for part in _divide(lanes)]
-    world = _world(evidence, parts)
-    absent = set(range(world)) - evidence.dumps.keys()
+def find_groups(dump_set: DumpSet) -> RecordedJob:
+    by_name: defaultdict[tuple[str, str], list[EntryLog]] = defaultdict(list)
+    for rank, dumps in dump_set.dumps.items():
+        for log in (log for dump in dumps for log in _logs(rank, dump)):
+            by_name[log.operations[0].membership[:2]].append(log)
+    parts = [part for logs in by_name.values() for part in _split_namesakes(logs)]
+    world = _world_size(dump_set, parts)
+    absent = set(range(world)) - dump_set.dumps.keys()
     ignored = []
-    for team, lanes in parts:
-        team.timeout = max(it.timeout for lane in lanes for it in lane.operations)
-        if not team.members:
-            _infer_members(team, lanes, world, absent)
+    for pg, logs in parts:
+        pg.timeout = max(op.timeout for log in logs for op in log.operations)
+        if not pg.members:
+            _infer_members(pg, logs, world, absent)
         # The sizes of an all-gather can show that these are several groups of one name.
-        is_several = team.is_inferred and 0 < _size(lanes) < len(team.members)
-        # Nothing ties together the entries of a group without a name, as of torch's debug checks.
-        is_several |= not team.membership.name
-        if is_several or [lane for lane in lanes if not _place(team, lane)]:
-            ignored.append(team.membership.name)
-        if any(it.operations[0].membership in it.dump.misnumbered for it in lanes):
-            _renumber(team)
-    return Job(world, [team for team, _ in parts if team.lanes], ignored)
+        is_several = pg.is_inferred and 0 < _revealed_size(logs) < len(pg.members)
+        # The entries of an unnamed group, such as that of torch's debug checks, cannot be matched.
+        is_several |= not pg.membership.name
+        if is_several or [log for log in logs if not _attach(pg, log)]:
+            ignored.append(pg.membership.name)
+        if any(log.operations[0].membership in log.dump.misnumbered for log in logs):
+            _renumber(pg)
+    return RecordedJob(world, [pg for pg, _ in parts if pg.logs], ignored)
 
 
-def _lanes(rank: int, dump: Dump) -> list[Lane]:
-    lanes: dict[object, Lane] = {}
+def _logs(rank: int, dump: Dump) -> list[EntryLog]:
+    logs: dict[object, EntryLog] = {}
     appends = {}
     for operation in dict.fromkeys(dump.operations):
         signature = operation.signature
         key = operation.membership, operation.is_message and (signature.kind, signature.peer)
-        lane = lanes.get(key) or lanes.setdefault(key, Lane(rank, dump))
-        lane.operations.append(operation)
-        appends[operation] = lane.indexes.append
-    for index, operation in enumerate(dump.operations):
-        appends[operation](index)
-    return list(lanes.values())
+        log = logs.get(key) or logs.setdefault(key, EntryLog(rank, dump))
+        log.operations.append(operation)
+        appends[operation] = log.rows.append
+    for row, operation in enumerate(dump.operations):
+        appends[operation](row)
+    return list(logs.values())
 
 
-def _divide(lanes: list[Lane]) -> Iterator[tuple[Team, list[Lane]]]:
-    """One name serves the parts of a split, and each new life of the default group."""
-    lives: defaultdict[int, dict[int, int]] = defaultdict(dict)
-    for lane in lanes:
-        own = lives[lane.rank]
-        own.setdefault(lane.operations[0].membership.number, len(own))
-    most = max(map(len, lives.values()))
-    found: dict[object, tuple[Team, list[Lane]]] = {}
-    for lane in lanes:
-        membership, own = lane.operations[0].membership, lives[lane.rank]
-        # A ring that has wrapped may have lost the earlier lives.
-        generation = own[membership.number] + (0 if lane.dump.is_whole else most - len(own))
-        members = lane.dump.members.get(membership.name, ()) if membership.name else ()
-        members = members if generation == most - 1 and lane.rank in members else ()
+def _split_namesakes(logs: list[EntryLog]) -> Iterator[tuple[RecordedGroup, list[EntryLog]]]:
+    """Separates groups that share a name: the parts of a split, and re-created default groups."""
+    generations: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for log in logs:
+        numbers = generations[log.rank]
+        numbers.setdefault(log.operations[0].membership.number, len(numbers))
+    most = max(map(len, generations.values()))
+    found: dict[object, tuple[RecordedGroup, list[EntryLog]]] = {}
+    for log in logs:
+        membership, numbers = log.operations[0].membership, generations[log.rank]
+        # A ring buffer that has wrapped may have lost the earlier generations.
+        generation = numbers[membership.number]
+        if not log.dump.is_whole:
+            generation += most - len(numbers)
+        members = log.dump.members.get(membership.name, ()) if membership.name else ()
+        members = members if generation == most - 1 and log.rank in members else ()
         if (generation, members) not in found:
-            found[generation, members] = Team(membership, generation, members), []
-        found[generation, members][1].append(lane)
+            found[generation, members] = RecordedGroup(membership, generation, members), []
+        found[generation, members][1].append(log)
     # NCCL lists a group only once it has connected, so a member's own dump may lack it.
-    for generation, loose in [(it.generation, own) for it, own in found.values() if not it.members]:
-        for home, settled in found.values():
-            if home.members and home.generation == generation:
-                settled += [lane for lane in loose if lane.rank in home.positions]
-                loose[:] = [lane for lane in loose if lane.rank not in home.positions]
+    unlisted = [(pg.generation, logs) for pg, logs in found.values() if not pg.members]
+    for generation, unassigned in unlisted:
+        for pg, assigned in found.values():
+            if pg.members and pg.generation == generation:
+                assigned += [log for log in unassigned if log.rank in pg.positions]
+                unassigned[:] = [log for log in unassigned if log.rank not in pg.positions]
     yield from (part for part in found.values() if part[1])
 
 
-def _size(lanes: list[Lane]) -> int:
-    """Of the group, if its all-gathers give it away."""
-    sizes = Counter(it.group_size for lane in lanes for it in lane.operations if it.group_size)
+def _revealed_size(logs: list[EntryLog]) -> int:
+    """Returns the group's size if its all-gathers reveal it, and otherwise 0."""
+    sizes = Counter(op.group_size for log in logs for op in log.operations if op.group_size)
     return max(sizes, key=sizes.__getitem__, default=0)
 
 
-def _world(evidence: Evidence, parts: list[tuple[Team, list[Lane]]]) -> int:
-    dumps = [dump for own in evidence.dumps.values() for dump in own]
+def _world_size(dump_set: DumpSet, parts: list[tuple[RecordedGroup, list[EntryLog]]]) -> int:
+    dumps = [dump for of_rank in dump_set.dumps.values() for dump in of_rank]
     listed = {id(members): members for dump in dumps for members in dump.members.values()}
-    highest = max([*evidence.dumps, *evidence.damaged, *map(max, listed.values())])
+    highest = max([*dump_set.dumps, *dump_set.damaged, *map(max, listed.values())])
     sizes = [
-        _size(lanes) for team, lanes in parts if team.membership.is_default and not team.members
+        _revealed_size(logs) for pg, logs in parts if pg.membership.is_default and not pg.members
     ]
     return min(max([highest + 1, *sizes]), MOST_RANKS)
 
 
-def _infer_members(team: Team, lanes: list[Lane], world: int, absent: set[int]) -> None:
-    if team.membership.is_default and team.generation == 0:
-        team.members = RankSet(range(world))
+def _infer_members(pg: RecordedGroup, logs: list[EntryLog], world: int, absent: set[int]) -> None:
+    if pg.membership.is_default and pg.generation == 0:
+        pg.members = RankSet(range(world))
         return
-    users = {lane.rank for lane in lanes}
-    if _size(lanes) == len(users) + len(absent):
+    users = {log.rank for log in logs}
+    if _revealed_size(logs) == len(users) + len(absent):
         users |= absent
-    team.members, team.is_inferred = RankSet(sorted(users)), True
+    pg.members, pg.is_inferred = RankSet(sorted(users)), True
 
 
-def _place(team: Team, lane: Lane) -> bool:
-    first = lane.operations[0]
+def _attach(pg: RecordedGroup, log: EntryLog) -> bool:
+    """Files the entries under their group. Returns False if they do not fit it."""
+    first = log.operations[0]
     if not first.is_message:
-        return team.collectives.setdefault(lane.rank, lane) is lane
+        return pg.collectives.setdefault(log.rank, log) is log
     peer = first.signature.peer
-    if peer is None or peer >= len(team.members) or first.position != team.positions[lane.rank]:
+    if peer is None or peer >= len(pg.members) or first.position != pg.positions[log.rank]:
         return False
     if first.signature.kind is Kind.SEND:
-        return team.sends.setdefault((lane.rank, team.members[peer]), lane) is lane
-    return team.receives.setdefault((team.members[peer], lane.rank), lane) is lane
+        return pg.sends.setdefault((log.rank, pg.members[peer]), log) is log
+    return pg.receives.setdefault((pg.members[peer], log.rank), log) is log
 
 
-def _renumber(team: Team) -> None:
-    """By counting. Where the start is lost, only what has not completed can be lined up."""
-    team.is_guessed = not all(lane.dump.is_whole for lane in team.collectives.values())
-    for lane in team.collectives.values():
-        if team.is_guessed:
-            lane.indexes = array("I", (i for i in lane.indexes if lane.dump.ended[i] == PENDING))
-        for seq, index in enumerate(lane.indexes, 1):
-            lane.dump.seqs[index] = seq
+def _renumber(pg: RecordedGroup) -> None:
+    """Numbers the collectives by counting. If the start is lost, only pending ones are kept."""
+    pg.is_guessed = not all(log.dump.is_whole for log in pg.collectives.values())
+    for log in pg.collectives.values():
+        if pg.is_guessed:
+            log.rows = array("I", (i for i in log.rows if log.dump.ended[i] == PENDING))
+        for seq, row in enumerate(log.rows, 1):
+            log.dump.seqs[row] = seq

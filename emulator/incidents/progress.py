@@ -1,7 +1,7 @@
 """How far each rank had got: what it was waiting in, and whether the job stood still at all.
 
-Few dumps say when they were taken. Ranks that seem to wait are taken to be stuck, unless they
-had only just begun, or one dump shows something done that another shows still to do.
+Few dumps say when they were taken. Ranks with pending entries count as stuck, unless those entries
+had only just been posted, or one dump shows as completed what another shows as pending.
 """
 
 from __future__ import annotations
@@ -12,230 +12,253 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from emulator.incidents.dump import PENDING
-from emulator.incidents.files import Evidence
-from emulator.incidents.message_pairs import Channels
-from emulator.incidents.process_groups import Job, Lane, Spot, Team
-from emulator.incidents.vocabulary import ROOTED
-from emulator.model.operations import Kind
+from emulator.incidents.files import DumpSet
+from emulator.incidents.message_pairs import MessageMatcher
+from emulator.incidents.process_groups import (
+    CollectiveId,
+    DumpEntry,
+    EntryLog,
+    RecordedGroup,
+    RecordedJob,
+)
+from emulator.model.operations import OPERATIONS, Kind
 from emulator.model.units import SECOND
 
-_MOST_PENDING = 256  # of a lane. The rest only queue behind these
-_A_MOMENT = 10 * SECOND
+_MOST_PENDING = 256  # for each EntryLog. Later entries only queue behind these
+_JUST_POSTED = 10 * SECOND
 
 
-class Lateness(NamedTuple):
+class LateArrival(NamedTuple):
+    """An operation that a rank posted only after its peers' timeout had run out."""
+
     deadline: int
-    team: Team
-    seq: int | None  # of a collective
+    pg: RecordedGroup
+    seq: int | None  # None for a message
 
 
-class Progress:
-    def __init__(self, evidence: Evidence, job: Job, disputed: set[tuple[Team, int]]) -> None:
-        self._evidence, self._job, self._disputed = evidence, job, disputed
-        self.channels = Channels(job.teams)
-        self.outdated: set[int] = set()  # their dumps are from long before the others
-        self.behind: set[int] = set(self.channels.behind)  # their dumps are from a little before
-        self.unretired: set[int] = set()  # on Gloo, in a collective to which all have come
-        self.pending: defaultdict[int, list[Spot]] = defaultdict(list)
-        self._reached: dict[Team, int] = {}
-        self._done = {team: self._last_done(team) for team in job.teams}
-        for team in job.teams:
-            self._find_those_behind(team)
+class JobProgress:
+    def __init__(self, dump_set: DumpSet, job: RecordedJob, mismatched: set[CollectiveId]) -> None:
+        self._dump_set, self._job, self._mismatched = dump_set, job, mismatched
+        self.messages = MessageMatcher(job.pgs)
+        self.outdated: set[int] = set()  # ranks whose dumps are much older than the others
+        self.behind: set[int] = set(self.messages.behind)  # ranks whose dumps are slightly older
+        self.unretired: set[int] = set()  # on Gloo, ranks in a collective that all have joined
+        self.pending: defaultdict[int, list[DumpEntry]] = defaultdict(list)
+        self._reached: dict[RecordedGroup, int] = {}
+        self._done = {pg: self._last_done(pg) for pg in job.pgs}
+        for pg in job.pgs:
+            self._find_stale_dumps(pg)
         self.behind -= self.outdated
-        self._reached.clear()  # now without the outdated
-        without = set(range(job.world)) - evidence.dumps.keys() - evidence.damaged
-        # Where most files are not there, they were not collected.
-        self.missing = without if 2 * len(without) <= job.world else set()
+        self._reached.clear()  # to be recomputed without the outdated ranks
+        fileless = set(range(job.world)) - dump_set.dumps.keys() - dump_set.damaged
+        # If most files are missing, they were not collected, and their ranks did not die.
+        self.missing = fileless if 2 * len(fileless) <= job.world else set()
         late = (*self._late_collectives(), *self._late_messages())
-        self.lateness = min(late, key=lambda it: it.deadline, default=None)
-        for spot in (spot for team in job.teams for spot in self._unfinished(team)):
-            if spot.rank not in self.outdated:
-                self.pending[spot.rank].append(spot)
-        for own in self.pending.values():
-            own.sort(key=lambda spot: (spot.posted, spot.row))
-        heads = [own[0] for own in self.pending.values()]
-        self.lagging = [spot for spot in heads if self._is_done_elsewhere(spot)]
-        now = max(dump.latest for own in evidence.dumps.values() for dump in own)
-        self.is_overdue = any(0 < it.operation.timeout < now - it.posted for it in heads)
+        self.late_arrival = min(late, key=lambda late: late.deadline, default=None)
+        for entry in (entry for pg in job.pgs for entry in self._unfinished(pg)):
+            if entry.rank not in self.outdated:
+                self.pending[entry.rank].append(entry)
+        for queue in self.pending.values():
+            queue.sort(key=lambda entry: (entry.posted, entry.row))
+        oldest = [queue[0] for queue in self.pending.values()]
+        self.lagging = [entry for entry in oldest if self._is_done_elsewhere(entry)]
+        now = max(dump.latest for dumps in dump_set.dumps.values() for dump in dumps)
+        self.is_overdue = any(0 < entry.operation.timeout < now - entry.posted for entry in oldest)
         # One fresh dump may be the last act of a rank that failed; a missing file needs a reason.
-        fresh = sum(0 < it.dump.taken < it.posted + _A_MOMENT for it in heads)
-        is_in_flight = 0 < len(heads) <= 2 * fresh and not self.missing
+        fresh = sum(0 < entry.dump.taken < entry.posted + _JUST_POSTED for entry in oldest)
+        is_in_flight = 0 < len(oldest) <= 2 * fresh and not self.missing
         self.was_moving = bool(self.behind or self.lagging or is_in_flight) and not self.is_overdue
 
-    def has_a_dump(self, rank: int, team: Team) -> bool:
-        """An empty one may be of either backend."""
-        dumps = () if rank in self.outdated else self._evidence.dumps.get(rank, ())
-        return any(dump.backend in (team.membership.backend, None) for dump in dumps)
+    def has_a_dump(self, rank: int, pg: RecordedGroup) -> bool:
+        """Whether the rank has a current dump of the group's backend. An empty dump fits any."""
+        dumps = () if rank in self.outdated else self._dump_set.dumps.get(rank, ())
+        return any(dump.backend in (pg.membership.backend, None) for dump in dumps)
 
-    def idle(self, team: Team) -> list[int]:
-        """The members that wait in nothing that was recorded."""
-        ranks = (rank for rank in team.members if rank not in self.pending)
-        return [rank for rank in ranks if self.has_a_dump(rank, team) and rank not in self.behind]
+    def idle(self, pg: RecordedGroup) -> list[int]:
+        """Returns the members that have no pending entry."""
+        ranks = (rank for rank in pg.members if rank not in self.pending)
+        return [rank for rank in ranks if self.has_a_dump(rank, pg) and rank not in self.behind]
 
-    def waits(self) -> dict[int, Spot]:
-        """Each rank's oldest entry; but rather one that lacks a rank which has stopped."""
+    def waits(self) -> dict[int, DumpEntry]:
+        """Returns each rank's blocking entry: one that needs a stopped rank, or its oldest."""
         if self.was_moving:
             return {}
-        reached: dict[Team, float] = {}
-        stopped: dict[Team, set[int]] = {}
-        for team in {spot.team for own in self.pending.values() for spot in own}:
-            stopped[team] = {*self.idle(team), *self.missing.intersection(team.members)}
-            seqs = (_last_seq(team, rank) for rank in stopped[team])
-            reached[team] = min(seqs, default=float("inf"))
+        reached: dict[RecordedGroup, float] = {}
+        stopped: dict[RecordedGroup, set[int]] = {}
+        for pg in {entry.pg for queue in self.pending.values() for entry in queue}:
+            stopped[pg] = {*self.idle(pg), *self.missing.intersection(pg.members)}
+            seqs = (_last_seq(pg, rank) for rank in stopped[pg])
+            reached[pg] = min(seqs, default=float("inf"))
 
-        def lacks_one(spot: Spot) -> bool:
-            if not spot.operation.is_message:
-                return spot.seq > reached[spot.team]
-            return spot.peer in stopped[spot.team] and self.channels.partner(spot) is None
+        def needs_a_stopped_rank(entry: DumpEntry) -> bool:
+            if not entry.operation.is_message:
+                return entry.seq > reached[entry.pg]
+            return entry.peer in stopped[entry.pg] and self.messages.partner(entry) is None
 
         return {
-            rank: next(filter(lacks_one, own), None) or self._least_served(own)
-            for rank, own in sorted(self.pending.items())
+            rank: next(filter(needs_a_stopped_rank, queue), None) or self._oldest_blocker(queue)
+            for rank, queue in sorted(self.pending.items())
         }
 
-    def _least_served(self, pending: list[Spot]) -> Spot:
-        """The oldest. Of a batch, which ends as one, the message that is farthest from ending."""
+    def _oldest_blocker(self, pending: list[DumpEntry]) -> DumpEntry:
+        """Returns the oldest entry, or for a batch the message that is farthest from completing."""
 
-        def service(spot: Spot) -> int:
-            if (partner := self.channels.partner(spot)) is None:
+        def closeness(entry: DumpEntry) -> int:
+            if (partner := self.messages.partner(entry)) is None:
                 return 0
             queue = self.pending.get(partner.rank)
             return 2 if not queue or partner.posted <= queue[0].posted else 1
 
-        batch = [it for it in pending if it.posted == pending[0].posted and it.is_batched]
-        return min(batch, key=service) if pending[0].is_batched else pending[0]
+        batch = [
+            entry for entry in pending if entry.posted == pending[0].posted and entry.is_batched
+        ]
+        return min(batch, key=closeness) if pending[0].is_batched else pending[0]
 
-    def _last_done(self, team: Team) -> Spot | None:
-        """The latest collective that is known to have had all its members."""
-        latest = (next(self._done_by(team, lane), None) for lane in team.collectives.values())
-        return max(filter(None, latest), key=lambda spot: spot.seq, default=None)
+    def _last_done(self, pg: RecordedGroup) -> DumpEntry | None:
+        """Returns the latest collective that all members are known to have joined."""
+        latest = (next(self._done_by(pg, log), None) for log in pg.collectives.values())
+        return max(filter(None, latest), key=lambda entry: entry.seq, default=None)
 
-    def _done_by(self, team: Team, lane: Lane) -> Iterator[Spot]:
-        reached = self._reached_by_all(team) if team.is_gloo else 0
-        for spot in team.spots(lane, reversed(lane.indexes)):
-            is_over = spot.ended != PENDING and spot.operation.signature.kind not in ROOTED
-            if is_over and not (team.is_gloo and self._may_have_failed(spot, lane, reached)):
-                yield spot
+    def _done_by(self, pg: RecordedGroup, log: EntryLog) -> Iterator[DumpEntry]:
+        reached = 0 if pg.traits.records_completion else self._reached_by_all(pg)
+        for entry in pg.entries(log, reversed(log.rows)):
+            # With a root, some members can finish before all have joined.
+            has_root = OPERATIONS[entry.operation.signature.kind].root is not None
+            is_over = entry.ended != PENDING and not has_root
+            if is_over and (
+                pg.traits.records_completion or not self._may_have_failed(entry, log, reached)
+            ):
+                yield entry
 
-    def _reached_by_all(self, team: Team) -> int:
-        if team not in self._reached:
-            ranks = (rank for rank in team.members if self._can_tell(team, rank))
-            self._reached[team] = min((_last_seq(team, rank) for rank in ranks), default=0)
-        return self._reached[team]
+    def _reached_by_all(self, pg: RecordedGroup) -> int:
+        if pg not in self._reached:
+            ranks = (rank for rank in pg.members if self._has_usable_history(pg, rank))
+            self._reached[pg] = min((_last_seq(pg, rank) for rank in ranks), default=0)
+        return self._reached[pg]
 
-    def _can_tell(self, team: Team, rank: int) -> bool:
-        """A ring that has wrapped may have lost all of a rank's calls on a group seldom used."""
-        if rank in team.collectives or not self.has_a_dump(rank, team):
-            return rank in team.collectives and rank not in self.outdated
-        lane = next(iter(team.collectives.values()), None)
-        last = lane.dump.posted[lane.indexes[-1]] if lane and lane.indexes else 0
-        dumps = self._evidence.dumps[rank]
+    def _has_usable_history(self, pg: RecordedGroup, rank: int) -> bool:
+        """A ring buffer that has wrapped may have lost all of a rank's calls on a quiet group."""
+        if rank in pg.collectives or not self.has_a_dump(rank, pg):
+            return rank in pg.collectives and rank not in self.outdated
+        log = next(iter(pg.collectives.values()), None)
+        last = log.dump.posted[log.rows[-1]] if log and log.rows else 0
+        dumps = self._dump_set.dumps[rank]
         return all(dump.is_whole or not dump or dump.posted[0] < last for dump in dumps)
 
-    def _may_have_failed(self, spot: Spot, lane: Lane, reached: int) -> bool:
-        """On Gloo, where only going on shows that an operation ended well."""
-        dump, others = spot.dump, self._evidence.dumps[spot.rank]
+    def _may_have_failed(self, entry: DumpEntry, log: EntryLog, reached: int) -> bool:
+        """Gloo retires failed operations too, so only later calls prove that one succeeded."""
+        dump, others = entry.dump, self._dump_set.dumps[entry.rank]
         if any(other is not dump and other.latest > dump.latest for other in others):
             return False
-        if spot.row == len(dump) - 1:
+        if entry.row == len(dump) - 1:
             return True
         if (
-            spot.seq <= reached
-            or lane.indexes[-1] != len(dump) - 1
-            or spot.seq + _MOST_PENDING < lane.last_seq
+            entry.seq <= reached
+            or log.rows[-1] != len(dump) - 1
+            or entry.seq + _MOST_PENDING < log.last_seq
         ):
             return False
-        extra = [row for row in lane.indexes[-_MOST_PENDING:] if dump.seqs[row] > reached]
+        extra = [row for row in log.rows[-_MOST_PENDING:] if dump.seqs[row] > reached]
         if not extra:
             return False
-        if 0 < spot.operation.timeout <= dump.posted[-1] - dump.posted[extra[0]]:
+        if 0 < entry.operation.timeout <= dump.posted[-1] - dump.posted[extra[0]]:
             return True  # it timed out, and what followed was refused
         # DDP posts one step's all-reduces without waiting. A second step would repeat the first.
-        site, (first, *rest) = dump.sites[extra[0]], (dump.operations[it] for it in extra)
-        are_sums = all(it.signature.kind is Kind.ALL_REDUCE for it in (first, *rest))
-        is_at_once = site.via is not None or (are_sums and not site.frames)
-        return is_at_once and first not in rest and all(dump.sites[it] == site for it in extra)
+        site, (first, *rest) = dump.sites[extra[0]], (dump.operations[row] for row in extra)
+        are_all_reduces = all(op.signature.kind is Kind.ALL_REDUCE for op in (first, *rest))
+        posted_together = site.via is not None or (are_all_reduces and not site.frames)
+        return (
+            posted_together and first not in rest and all(dump.sites[row] == site for row in extra)
+        )
 
-    def _find_those_behind(self, team: Team) -> None:
-        if (done := self._done[team]) is None or team.is_guessed:
+    def _find_stale_dumps(self, pg: RecordedGroup) -> None:
+        if (done := self._done[pg]) is None or pg.is_guessed:
             return
-        for rank in team.members:
-            if _last_seq(team, rank) < done.seq and self._can_tell(team, rank):
-                latest = max(dump.latest for dump in self._evidence.dumps[rank])
+        for rank in pg.members:
+            if _last_seq(pg, rank) < done.seq and self._has_usable_history(pg, rank):
+                latest = max(dump.latest for dump in self._dump_set.dumps[rank])
                 is_old = 0 < done.operation.timeout < done.posted - latest
-                if any(
-                    self._evidence.dumps[rank]
-                ):  # else it holds only what is pending, or nothing was recorded
+                # An empty dump may list only pending entries, or come from a disabled recorder.
+                if any(self._dump_set.dumps[rank]):
                     (self.outdated if is_old else self.behind).add(rank)
 
-    def _is_done_elsewhere(self, spot: Spot) -> bool:
-        if spot.operation.is_message:
-            return self.channels.is_answered(spot)
-        done = self._done[spot.team]
-        return done is not None and spot.ended == PENDING and spot.seq <= done.seq
+    def _is_done_elsewhere(self, entry: DumpEntry) -> bool:
+        if entry.operation.is_message:
+            return self.messages.is_answered(entry)
+        done = self._done[entry.pg]
+        return done is not None and entry.ended == PENDING and entry.seq <= done.seq
 
-    def _late_collectives(self) -> Iterator[Lateness]:
+    def _late_collectives(self) -> Iterator[LateArrival]:
         """Collectives that a member reached only after the others' time had run out."""
-        for team in self._job.teams:
-            lanes = [lane for lane in team.collectives.values() if lane.indexes]
-            stuck = (self._first_in_doubt(team, lane) for lane in lanes)
-            if (seq := min((spot.seq for spot in stuck if spot), default=None)) is None:
+        for pg in self._job.pgs:
+            logs = [log for log in pg.collectives.values() if log.rows]
+            stuck = (self._first_unconfirmed(pg, log) for log in logs)
+            if (seq := min((entry.seq for entry in stuck if entry), default=None)) is None:
                 continue
-            found = ((lane, lane.find(seq)) for lane in lanes)
-            spots = [
-                Spot(it.rank, team, it.dump, index) for it, index in found if index is not None
+            found = ((log, log.find(seq)) for log in logs)
+            entries = [
+                DumpEntry(log.rank, pg, log.dump, index)
+                for log, index in found
+                if index is not None
             ]
-            spots.sort(key=lambda spot: spot.posted)
-            for one, following in itertools.pairwise(spots):
-                if 0 < one.operation.timeout < following.posted - one.posted:
-                    yield Lateness(one.posted + one.operation.timeout, team, seq)
+            entries.sort(key=lambda entry: entry.posted)
+            for earlier, later in itertools.pairwise(entries):
+                if 0 < earlier.operation.timeout < later.posted - earlier.posted:
+                    yield LateArrival(earlier.posted + earlier.operation.timeout, pg, seq)
                     break
 
-    def _late_messages(self) -> Iterator[Lateness]:
-        for team in self._job.teams:
-            for lane in (*team.sends.values(), *team.receives.values()):
-                spot = next(team.spots(lane, _pending(lane)), None)
-                partner = spot and self.channels.partner(spot)
-                if spot and partner and 0 < spot.operation.timeout < partner.posted - spot.posted:
-                    yield Lateness(spot.posted + spot.operation.timeout, team, None)
+    def _late_messages(self) -> Iterator[LateArrival]:
+        for pg in self._job.pgs:
+            for log in (*pg.sends.values(), *pg.receives.values()):
+                entry = next(pg.entries(log, _pending(log)), None)
+                partner = entry and self.messages.partner(entry)
+                if (
+                    entry
+                    and partner
+                    and 0 < entry.operation.timeout < partner.posted - entry.posted
+                ):
+                    yield LateArrival(entry.posted + entry.operation.timeout, pg, None)
 
-    def _first_in_doubt(self, team: Team, lane: Lane) -> Spot | None:
-        if team.is_gloo:
-            last = Spot(lane.rank, team, lane.dump, lane.indexes[-1])
-            return last if self._may_have_failed(last, lane, last.seq) else None
-        return next(team.spots(lane, _pending(lane)), None)
+    def _first_unconfirmed(self, pg: RecordedGroup, log: EntryLog) -> DumpEntry | None:
+        if not pg.traits.records_completion:
+            last = DumpEntry(log.rank, pg, log.dump, log.rows[-1])
+            return last if self._may_have_failed(last, log, last.seq) else None
+        return next(pg.entries(log, _pending(log)), None)
 
-    def _unfinished(self, team: Team) -> Iterator[Spot]:
-        if not team.is_gloo:
-            yield from (spot for lane in team.lanes for spot in team.spots(lane, _pending(lane)))
+    def _unfinished(self, pg: RecordedGroup) -> Iterator[DumpEntry]:
+        if pg.traits.records_completion:
+            yield from (entry for log in pg.logs for entry in pg.entries(log, _pending(log)))
             return
         # Gloo retires an entry a little after the call has returned, so being retired or not
         # settles nothing. What counts is whether the collective had all its members, in time.
-        reached = self._reached_by_all(team)
-        has_lost_one = not self.missing.isdisjoint(team.members)
-        for lane in team.collectives.values():
-            for spot in {*self._doubtful(team, lane), *team.spots(lane, _pending(lane))}:
-                was_late = self.lateness is not None and self.lateness[1:] == (team, spot.seq)
+        reached = self._reached_by_all(pg)
+        has_missing_member = not self.missing.isdisjoint(pg.members)
+        for log in pg.collectives.values():
+            for entry in {*self._possibly_failed(pg, log), *pg.entries(log, _pending(log))}:
+                was_late = self.late_arrival is not None and self.late_arrival[1:] == (
+                    pg,
+                    entry.seq,
+                )
                 if (
-                    spot.seq > reached
+                    entry.seq > reached
                     or was_late
-                    or has_lost_one
-                    or (team, spot.seq) in self._disputed
+                    or has_missing_member
+                    or CollectiveId(pg, entry.seq) in self._mismatched
                 ):
-                    yield spot
-                elif spot.ended == PENDING:
-                    self.unretired.add(spot.rank)
+                    yield entry
+                elif entry.ended == PENDING:
+                    self.unretired.add(entry.rank)
 
-    def _doubtful(self, team: Team, lane: Lane) -> Iterator[Spot]:
-        latest, reached = team.spots(lane, reversed(lane.indexes)), self._reached_by_all(team)
-        return itertools.takewhile(lambda it: self._may_have_failed(it, lane, reached), latest)
+    def _possibly_failed(self, pg: RecordedGroup, log: EntryLog) -> Iterator[DumpEntry]:
+        latest, reached = pg.entries(log, reversed(log.rows)), self._reached_by_all(pg)
+        return itertools.takewhile(lambda entry: self._may_have_failed(entry, log, reached), latest)
 
 
-def _pending(lane: Lane) -> Iterator[int]:
-    ended, first = lane.dump.ended, lane.dump.first_pending
-    recent = itertools.takewhile(first.__le__, reversed(lane.indexes))
+def _pending(log: EntryLog) -> Iterator[int]:
+    ended, first = log.dump.ended, log.dump.first_pending
+    recent = itertools.takewhile(first.__le__, reversed(log.rows))
     return iter([index for index in recent if ended[index] == PENDING][: -_MOST_PENDING - 1 : -1])
 
 
-def _last_seq(team: Team, rank: int) -> int:
-    return team.collectives[rank].last_seq if rank in team.collectives else 0
+def _last_seq(pg: RecordedGroup, rank: int) -> int:
+    return pg.collectives[rank].last_seq if rank in pg.collectives else 0

@@ -1,17 +1,17 @@
-"""All-to-alls, of which dumps hold only each rank's totals."""
+"""Finding mismatched all-to-all splits, although dumps hold only each rank's totals."""
 
 from __future__ import annotations
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.diagnose import Diagnosis
 from emulator.diagnosis.findings import Finding, fold, minority
-from emulator.incidents.to_trace import Imported
+from emulator.incidents.to_trace import ImportedJob
 from emulator.model.operations import Kind
 from emulator.model.trace.records import Call
 
 
-def with_uneven_splits(imported: Imported, diagnosis: Diagnosis) -> Diagnosis:
-    """An all-to-all to which all have come hangs for a reason if its totals do not add up."""
+def with_uneven_splits(imported: ImportedJob, diagnosis: Diagnosis) -> Diagnosis:
+    """Replaces `link-down` with `split-mismatch` if a stuck all-to-all's totals do not add up."""
     first = next(iter(diagnosis.findings), None)
     if first is None or first.code != "link-down":
         return diagnosis
@@ -20,20 +20,20 @@ def with_uneven_splits(imported: Imported, diagnosis: Diagnosis) -> Diagnosis:
     if not isinstance(call, Call) or call.signature.kind is not Kind.ALL_TO_ALL:
         return diagnosis
     surpluses = {
-        rank: lane.dump.operations[row].surplus
-        for rank, lane in imported.teams[call.group].collectives.items()
-        if (row := lane.find(call.seq)) is not None
+        rank: log.dump.operations[row].surplus
+        for rank, log in imported.pgs[call.group].collectives.items()
+        if (row := log.find(call.seq)) is not None
     }
     if len(surpluses) < len(call.group.members) or not (total := sum(surpluses.values())):
         return diagnosis
     blame = minority([surpluses])
     finding = Finding(
         "split-mismatch",
-        f"{wording.they(surpluses, 'send[s]')} {_against_what_is_expected(total)}, in "
+        f"{wording.they(surpluses, 'send[s]')} {_describe_surplus(total)}, in "
         f"{wording.place(call)}{wording.unsure(blame)}",
         fold(
-            (r, f"send[s] {_against_what_is_expected(it)}", call.site)
-            for r, it in surpluses.items()
+            (rank, f"send[s] {_describe_surplus(surplus)}", call.site)
+            for rank, surplus in surpluses.items()
         ),
         "Each output split must equal the peer's input split. Exchange the sizes first.",
         blame.culprits,
@@ -42,7 +42,7 @@ def with_uneven_splits(imported: Imported, diagnosis: Diagnosis) -> Diagnosis:
     return Diagnosis("mismatch", finding.culprits, [finding, *diagnosis.findings[1:]], [])
 
 
-def _against_what_is_expected(surplus: int) -> str:
+def _describe_surplus(surplus: int) -> str:
     if not surplus:
         return "as many elements as are expected"
     direction = "more" if surplus > 0 else "fewer"

@@ -1,4 +1,4 @@
-"""Between a dump's stacks, whose paths are another machine's, and sites."""
+"""Converting between call sites and a dump's stacks, whose paths come from another machine."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from emulator.model.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMB
 _SOURCE = re.compile(r".*\.(py|ya?ml)|<[^/]*>")
 _TORCH = re.compile(r"(?:^|.*/(?:site|dist)-packages/|.*/pytorch/)torch/(?!testing/_internal)(.*)")
 _LIBRARY = re.compile(r"(^|/)(site|dist)-packages/")
-_PYTHONS_OWN = re.compile(
+_STANDARD_LIBRARY = re.compile(
     r"^<frozen |(^|/)lib(64)?/python3[.\dt]*/(?!(site|dist)-packages/)|(^|/)typing_extensions\.py$"
 )
 
 
-def read_frame(written: object) -> Frame:
-    frame = fields.mapping(written)
+def read_frame(recorded: object) -> Frame:
+    frame = fields.mapping(recorded)
     line = frame.get("line")
     return Frame(
         fields.text(frame.get("filename", "")).replace("\\\\", "/"),
@@ -30,27 +30,27 @@ def read_frame(written: object) -> Frame:
 
 def site_of(frames: Iterable[Frame]) -> Site:
     api = via = None
-    own: list[Frame] = []
-    installed: list[Frame] = []
+    user_frames: list[Frame] = []
+    library_frames: list[Frame] = []
     for frame in frames:
-        if not _SOURCE.fullmatch(frame.file) or _PYTHONS_OWN.search(frame.file):
+        if not _SOURCE.fullmatch(frame.file) or _STANDARD_LIBRARY.search(frame.file):
             continue
-        if not (within := _TORCH.match(frame.file)):
-            (installed if _LIBRARY.search(frame.file) else own).append(frame)
-        elif own or installed:
+        if not (in_torch := _TORCH.match(frame.file)):
+            (library_frames if _LIBRARY.search(frame.file) else user_frames).append(frame)
+        elif user_frames or library_frames:
             continue
-        elif not within[1].startswith(PLUMBING):
-            caller = next(name for path, name in CALLERS.items() if within[1].startswith(path))
+        elif not in_torch[1].startswith(PLUMBING):
+            caller = next(name for path, name in CALLERS.items() if in_torch[1].startswith(path))
             if frame.function == BACKWARD and via is None and api is None:
                 caller = DDP  # its reducer has no Python frame
             via = min(via or caller, caller, key=RANKING.__getitem__)
-        elif within[1] == API_FILE and via is None and frame.function[:1].isalpha():
+        elif in_torch[1] == API_FILE and via is None and frame.function[:1].isalpha():
             api = frame.function
-    return Site(tuple(own or installed), api, via)
+    return Site(tuple(user_frames or library_frames), api, via)
 
 
 def stack_of(site: Site) -> list[dict[str, object]]:
-    """A trace keeps only the user's frames. Of torch's, two without a line stand for the rest."""
+    """A trace keeps only the user's frames, so up to two made-up frames stand for torch's."""
     frames = list(site.frames)
     if site.via is not None:
         path = next(path for path, name in CALLERS.items() if name == site.via)
@@ -58,4 +58,6 @@ def stack_of(site: Site) -> list[dict[str, object]]:
         frames.insert(0, Frame(f"torch/{file}", 0, "<module>"))
     if site.api is not None:
         frames.insert(0, Frame(f"torch/{API_FILE}", 0, site.api))
-    return [{"name": it.function, "filename": it.file, "line": it.line} for it in frames]
+    return [
+        {"name": frame.function, "filename": frame.file, "line": frame.line} for frame in frames
+    ]

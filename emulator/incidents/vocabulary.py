@@ -1,8 +1,17 @@
-"""The Flight Recorder's names for operations and dtypes."""
+"""The Flight Recorder's names for backends, operations and dtypes."""
 
 from __future__ import annotations
 
-from emulator.model.operations import Kind
+from emulator.backends.registry import BACKENDS
+from emulator.model.operations import OPERATIONS
+
+# The backends that have a recorder of their own, by the name that their entries carry.
+RECORDERS = {
+    backend.traits.name: backend.traits
+    for backend in BACKENDS
+    if backend.traits.name == backend.traits.recorder
+}
+LARGEST_SEND_BUFFER = max(size for traits in RECORDERS.values() for size in traits.send_buffers)
 
 # torch's name in Python, and the bytes of an element.
 DTYPES = {
@@ -28,42 +37,21 @@ DTYPES = {
     },
 }
 
+_NAMES = {kind: spec.recorder for kind, spec in OPERATIONS.items() if spec.recorder}
 KINDS = {
     name: kind
-    for kind, others in {
-        Kind.ALL_GATHER: [
-            *("_all_gather_base", "all_gather_single", "all_gather_into_tensor_coalesced"),
-            *("all_gather_coalesced", "all_gather_v"),
-        ],
-        Kind.ALL_REDUCE: ["allreduce_coalesced"],
-        Kind.ALL_TO_ALL: ["all_to_all_single", "all_to_all_v_single"],
-        Kind.BARRIER: ["all_reduce_barrier"],
-        Kind.BROADCAST: ["_broadcast_oop"],
-        Kind.GATHER: [],
-        Kind.RECV: [],
-        Kind.REDUCE: ["_reduce_oop"],
-        Kind.REDUCE_SCATTER: [
-            *("_reduce_scatter_base", "reduce_scatter_single", "reduce_scatter_tensor_coalesced"),
-            "reduce_scatter_v",
-        ],
-        Kind.SCATTER: [],
-        Kind.SEND: [],
-        Kind.SPARSE_ALL_REDUCE: [],
-    }.items()
-    for name in (kind.value, *others)
+    for kind, names in _NAMES.items()
+    for name in (kind.value, names.single, names.coalesced, names.always, *names.others)
+    if name
 }
 
-# Each follows the entries of a batch and holds their state. Some say what the batch stands for.
+# The entries that close a batch and hold its state. Some say which operation the batch stands for.
 BATCH_END = "coalesced"
 BATCH_ENDS = {
     BATCH_END: None,
-    "ALLGATHER_coalesced": Kind.ALL_GATHER,
-    "REDUCE_SCATTER_coalesced": Kind.REDUCE_SCATTER,
+    **{names.uneven_end: kind for kind, names in _NAMES.items() if names.uneven_end},
 }
 BATCH_API = "batch_isend_irecv"
-
-# Some members can be done with these before all have come.
-ROOTED = frozenset({Kind.BROADCAST, Kind.GATHER, Kind.REDUCE, Kind.SCATTER})
 
 DEFAULT_DESCRIPTION = "default_pg"
 NO_DESCRIPTION = "undefined"

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from emulator.backends.registry import DEFAULT_BACKEND
 from emulator.diagnosis.findings import partition
 from emulator.diagnosis.history import History
 from emulator.incidents import stacks
@@ -19,32 +20,31 @@ from emulator.incidents.vocabulary import (
     DTYPES,
     NO_DESCRIPTION,
 )
-from emulator.model.operations import POINT_TO_POINT, Kind, Shape, Signature
+from emulator.model.operations import (
+    OPERATIONS,
+    POINT_TO_POINT,
+    Kind,
+    RecorderNames,
+    Shape,
+    Signature,
+)
 from emulator.model.trace.records import Call, Group, Trace
 from emulator.model.trace.trimming import calls_kept
 from emulator.model.units import MILLISECOND, SECOND
 
 VERSION = "2.10"
 RING = 2000
-BACKENDS = ("gloo", "nccl")  # UCC has no recorder, so its calls are written as NCCL's
 MARK = "written_by_dryrank"
-# torch's analyzer takes neighbours of one number for a batch, even a message and a collective, and
-# crashes on many real batches. So each message is written by itself, and numbered far away.
-_BEFORE_MESSAGES = 1_000_000_000
+# torch's analyzer treats adjacent entries with one number as a batch, and crashes on many real
+# batches. So each message is written alone, with a number that no collective reaches.
+_MESSAGE_SEQ_BASE = 1_000_000_000
 _EPOCH = 1_700_000_000 * SECOND
 _DTYPES = {dtype: (name, width) for name, (dtype, width) in DTYPES.items()}
-_NOT_ON_GLOO = {*POINT_TO_POINT, Kind.MONITORED_BARRIER}
-_GLOO_NAMES = dict.fromkeys([Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE], "all_reduce")
-_COALESCED = {
-    Kind.ALL_REDUCE: "allreduce_coalesced",
-    Kind.ALL_GATHER: "all_gather_into_tensor_coalesced",
-    Kind.REDUCE_SCATTER: "reduce_scatter_tensor_coalesced",
-}
-_IN_ONE_TENSOR = {Kind.ALL_GATHER: "_all_gather_base", Kind.REDUCE_SCATTER: "_reduce_scatter_base"}
-_UNEVEN_PARTS = {Kind.ALL_GATHER: "_broadcast_oop", Kind.REDUCE_SCATTER: "_reduce_oop"}
+# A backend without streams runs these as an all-reduce, and records that.
+_RUN_AS_ALL_REDUCE = {Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE}
 
 
-class _Form(NamedTuple):
+class _EntryForm(NamedTuple):
     """How an entry describes its operation."""
 
     name: str
@@ -53,8 +53,8 @@ class _Form(NamedTuple):
     dtype: str = ""
 
 
-class Recorders:
-    """Every rank's two ring buffers."""
+class DumpWriter:
+    """Builds each rank's dumps: one for each recorder that the run used."""
 
     def __init__(self, trace: Trace) -> None:
         self._end = trace.duration
@@ -64,36 +64,37 @@ class Recorders:
         self._groups: defaultdict[tuple[int, str], list[Group]] = defaultdict(list)
         self._names: dict[Group, str] = {}
         for group in trace.groups:
-            self._enrol(group)
-        used = {backend for _, backend in self._calls} or set(map(_backend, trace.groups[:1]))
-        self.backends = sorted(used or {"gloo"})
+            self._register_group(group)
+        used = {backend for _, backend in self._calls}
+        first = trace.groups[0].traits if trace.groups else DEFAULT_BACKEND.traits
+        self.backends = sorted(used or {first.recorder})
         crashed = {} if trace.is_imported else History(trace).crashed
         self.dead = sorted(crashed) if len(crashed) < trace.world else []
         self.living = sorted(set(range(trace.world)).difference(self.dead))
 
     def _record(self, trace: Trace) -> None:
-        """Where the trace has let old calls go, the ring starts after the last gap."""
+        """If the trace has dropped old calls, the ring buffer starts after the last gap."""
         for total in trace.trimmed:
             for rank in total.ranks if _is_recorded(total.group, total.kind) else ():
-                self._overwritten[rank, _backend(total.group)] += total.calls
+                self._overwritten[rank, total.group.traits.recorder] += total.calls
         calls = (call for call in trace.calls if call.posted <= trace.duration)
-        for own in partition(calls, lambda call: call.rank):
-            start = len(own) - calls_kept(trace.world) if trace.trimmed.calls else 0
-            for index, call in enumerate(own):
+        for of_rank in partition(calls, lambda call: call.rank):
+            start = len(of_rank) - calls_kept(trace.world) if trace.trimmed.calls else 0
+            for index, call in enumerate(of_rank):
                 if not _is_recorded(call.group, call.signature.kind):
                     continue
                 if index >= start or call.ended is None or call.error is not None:
-                    self._calls[call.rank, _backend(call.group)].append(call)
+                    self._calls[call.rank, call.group.traits.recorder].append(call)
                 else:
-                    self._overwritten[call.rank, _backend(call.group)] += 1
+                    self._overwritten[call.rank, call.group.traits.recorder] += 1
 
-    def _enrol(self, group: Group) -> None:
-        """torch's analyzer would take a new life of a group for the old one, under one name."""
-        owns = [self._groups[rank, _backend(group)] for rank in group.members]
-        is_taken = any(other.name == group.name for own in owns for other in own)
+    def _register_group(self, group: Group) -> None:
+        """Renames a re-created group, which torch's analyzer would merge with the old one."""
+        lists = [self._groups[rank, group.traits.recorder] for rank in group.members]
+        is_taken = any(other.name == group.name for groups in lists for other in groups)
         self._names[group] = f"{group.name}.{group.id}" if is_taken else group.name
-        for own in owns:
-            own.append(group)
+        for groups in lists:
+            groups.append(group)
 
     def dump(self, rank: int, backend: str) -> bytes:
         groups = self._groups[rank, backend]
@@ -103,8 +104,12 @@ class Recorders:
             "version": VERSION,
             "comm_lib_version": "",
             "pg_config": {
-                self._names[it]: {"name": self._names[it], "desc": _about(it), "ranks": _listed(it)}
-                for it in groups
+                self._names[group]: {
+                    "name": self._names[group],
+                    "desc": _description(group),
+                    "ranks": _ranks_text(group),
+                }
+                for group in groups
             },
             "pg_status": _status(entries),
             "entries": entries[-RING:],
@@ -131,9 +136,9 @@ class Recorders:
                 yield {
                     "record_id": next(records),
                     "pg_id": groups.index(group),
-                    "process_group": (self._names[group], _about(group)),
+                    "process_group": (self._names[group], _description(group)),
                     "collective_seq_id": seqs[group],
-                    "p2p_seq_id": messages[group] and _BEFORE_MESSAGES + messages[group],
+                    "p2p_seq_id": messages[group] and _MESSAGE_SEQ_BASE + messages[group],
                     "op_id": operations[group],
                     "is_p2p": is_message,
                     "time_created_ns": _EPOCH + call.posted,
@@ -141,19 +146,19 @@ class Recorders:
                     "thread_id": "0",
                     "thread_name": "python",
                     "frames": _stack(call.site._replace(handling=None)),
-                    **_described(backend, form),
-                    **self._state(call, is_its_own=form is forms[-1]),
+                    **_operation_fields(backend, form),
+                    **self._state(call, is_last_part=form is forms[-1]),
                 }
 
-    def _state(self, call: Call, is_its_own: bool) -> dict[str, Any]:
-        """Gloo only ever retires an entry, and NCCL never completes the parts of one."""
+    def _state(self, call: Call, is_last_part: bool) -> dict[str, Any]:
+        """Gloo retires entries without completing them. NCCL completes only a batch's last one."""
         is_over = call.ended is not None and call.ended <= self._end
-        is_gloo = call.group.backend == "gloo"
-        is_completed = is_over and is_its_own and not is_gloo and call.error is None
+        only_retires = not call.group.traits.records_completion
+        is_completed = is_over and is_last_part and not only_retires and call.error is None
         time = _EPOCH + (call.ended or 0) if is_completed else None
         return {
             "state": "completed" if is_completed else "scheduled",
-            "retired": is_completed or (is_gloo and is_over),
+            "retired": is_completed or (only_retires and is_over),
             "time_discovered_started_ns": None,
             "time_discovered_completed_ns": time,
         }
@@ -162,20 +167,17 @@ class Recorders:
 _stack = functools.lru_cache(maxsize=1024)(stacks.stack_of)
 
 
-def _backend(group: Group) -> str:
-    return "gloo" if group.backend == "gloo" else "nccl"
-
-
 def _is_recorded(group: Group, kind: Kind) -> bool:
-    return group.backend != "gloo" or kind not in _NOT_ON_GLOO
+    spec = OPERATIONS[kind]
+    return group.traits.records_messages or not (spec.is_message or spec.recorder is None)
 
 
-def _about(group: Group) -> str:
+def _description(group: Group) -> str:
     return DEFAULT_DESCRIPTION if group.is_default else group.dimension or NO_DESCRIPTION
 
 
 @functools.lru_cache(maxsize=64)
-def _listed(group: Group) -> str:
+def _ranks_text(group: Group) -> str:
     return str(list(group.members))
 
 
@@ -189,7 +191,7 @@ def _status(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
     return found
 
 
-def _described(backend: str, form: _Form) -> dict[str, Any]:
+def _operation_fields(backend: str, form: _EntryForm) -> dict[str, Any]:
     dtype = _DTYPES.get(form.dtype, (form.dtype,))[0]
     return {
         "profiling_name": f"{backend}:{form.name}",
@@ -200,53 +202,54 @@ def _described(backend: str, form: _Form) -> dict[str, Any]:
     }
 
 
-def _forms(call: Call) -> list[_Form]:
-    signature = call.signature
+def _forms(call: Call) -> list[_EntryForm]:
+    """Returns the entries for one call. Uneven shares are recorded as a batch of several."""
+    signature, names = call.signature, OPERATIONS[call.signature.kind].recorder
     is_uneven = len(signature.shapes) > 1 and call.site.api == signature.kind.value
-    if is_uneven and call.group.backend != "gloo" and signature.kind in _UNEVEN_PARTS:
-        name = _UNEVEN_PARTS[signature.kind]
-        end = next(it for it, kind in BATCH_ENDS.items() if kind is signature.kind)
-        return [
-            *(_Form(name, (it,), (it,), signature.dtype) for it in signature.shapes),
-            _Form(end),
+    if is_uneven and call.group.traits.uses_streams and names and names.uneven_part:
+        parts = [
+            _EntryForm(names.uneven_part, (shape,), (shape,), signature.dtype)
+            for shape in signature.shapes
         ]
-    return [_form(call)]
+        return [*parts, _EntryForm(names.uneven_end)]
+    # A monitored barrier has no name of its own, and is written as a barrier.
+    return [_form(call, names or OPERATIONS[Kind.BARRIER].recorder or RecorderNames())]
 
 
-def _form(call: Call) -> _Form:
+def _form(call: Call, names: RecorderNames) -> _EntryForm:
     signature, kind = call.signature, call.signature.kind
-    if call.group.backend == "gloo":
-        name = _GLOO_NAMES.get(kind, kind.value)
-    elif kind in (Kind.BARRIER, Kind.MONITORED_BARRIER):
-        return _Form("all_reduce_barrier", ((1,),), ((1,),), "float32")
+    if not call.group.traits.uses_streams:
+        name = (Kind.ALL_REDUCE if kind in _RUN_AS_ALL_REDUCE else kind).value
+    elif names.always:  # a barrier, which is an all-reduce of one float
+        return _EntryForm(names.always, ((1,),), ((1,),), "float32")
     elif kind in POINT_TO_POINT:
         name = f"{kind.value} {call.position}{'->' if kind is Kind.SEND else '<-'}{signature.peer}"
     elif len(signature.shapes) > 1:
-        name = _COALESCED.get(kind, kind.value)
+        name = names.coalesced or kind.value
     elif (call.site.api or "").endswith(("_tensor", "_single")):
-        name = _IN_ONE_TENSOR.get(kind, kind.value)
+        name = names.single or kind.value
     else:
         name = kind.value
-    return _Form(name, *_tensors(call, name), signature.dtype)
+    return _EntryForm(name, *_tensors(call, name), signature.dtype)
 
 
 def _tensors(call: Call, name: str) -> tuple[tuple[Shape, ...], tuple[Shape, ...]]:
-    signature, size, own = call.signature, len(call.group.members), call.signature.shapes
-    stacked = tuple((size, *shape) for shape in own)
+    signature, size, shapes = call.signature, len(call.group.members), call.signature.shapes
+    stacked = tuple((size, *shape) for shape in shapes)
     is_root = call.position == signature.root
     if name == "_all_gather_base":
-        return own, tuple((size * math.prod(shape[:1]), *shape[1:]) for shape in own)
+        return shapes, tuple((size * math.prod(shape[:1]), *shape[1:]) for shape in shapes)
     if signature.kind is Kind.ALL_GATHER:
-        return own, stacked
+        return shapes, stacked
     if signature.kind is Kind.REDUCE_SCATTER and name != "all_reduce":
-        return own, tuple(_share(shape, size, name) for shape in own)
+        return shapes, tuple(_share(shape, size, name) for shape in shapes)
     if signature.kind is Kind.GATHER:
-        return own, stacked * is_root
+        return shapes, stacked if is_root else ()
     if signature.kind is Kind.SCATTER:
-        return stacked * is_root, own
+        return stacked if is_root else (), shapes
     if signature.kind is Kind.ALL_TO_ALL and len({*signature.sends, *signature.receives}) > 1:
-        return ((signature.numel,),), ((_expected(signature),),)
-    return own, own
+        return ((signature.numel,),), ((_expected_numel(signature),),)
+    return shapes, shapes
 
 
 def _share(whole: Shape, size: int, name: str) -> Shape:
@@ -256,5 +259,5 @@ def _share(whole: Shape, size: int, name: str) -> Shape:
     return (whole[0] // size, *whole[1:]) if divides else (math.prod(whole) // size,)
 
 
-def _expected(signature: Signature) -> int:
+def _expected_numel(signature: Signature) -> int:
     return sum(signature.receives) // _DTYPES.get(signature.dtype, ("", 1))[1]

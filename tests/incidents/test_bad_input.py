@@ -13,8 +13,8 @@ import dryrank
 from dryrank.inputs import trials
 from emulator.errors import InputError
 from emulator.incidents import files, plain_data
-from emulator.incidents.entries import Catalogue
-from emulator.incidents.plain_data import Unreadable
+from emulator.incidents.entries import InternTable
+from emulator.incidents.plain_data import UnreadableDump
 from emulator.incidents.reading import read_dump
 from tests.incidents.jobs import FAULTS, Job, verdict
 from tests.incidents.real_runs import KEPT
@@ -40,7 +40,7 @@ def test_a_pickle_runs_nothing(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     for protocol in range(6):
-        with pytest.raises(Unreadable):
+        with pytest.raises(UnreadableDump):
             plain_data.load(pickle.dumps({"entries": [Trap()]}, protocol))
     assert list(tmp_path.iterdir()) == []
 
@@ -92,8 +92,8 @@ HOSTILE = {
 def test_a_hostile_file_is_refused_in_little_memory(name):
     tracemalloc.start()
     try:
-        with pytest.raises(Unreadable):
-            read_dump(HOSTILE[name], Catalogue())
+        with pytest.raises(UnreadableDump):
+            read_dump(HOSTILE[name], InternTable())
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()

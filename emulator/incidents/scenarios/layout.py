@@ -1,4 +1,4 @@
-"""What a scenario calls its groups and its ranks."""
+"""Naming a job's groups and ranks in a scenario, as a mesh if there are many groups."""
 
 from __future__ import annotations
 
@@ -17,59 +17,61 @@ _MOST_NAMED = 6  # more groups than this are given as a mesh, or else left out
 _RESERVED = {DEFAULT_GROUP, "all", "true", "false", "null", "first", "last", "not", "auto"}
 
 
-class Dimension(NamedTuple):
+class MeshAxis(NamedTuple):
     name: str
     size: int
     stride: int
 
-    def place(self, rank: int) -> int:
+    def coordinate(self, rank: int) -> int:
         return rank // self.stride % self.size
 
 
 def spans(numbers: Collection[int]) -> str:
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    ends = ((run[0][1], run[-1][1]) for run in (list(it) for _, it in runs))
+    ends = ((run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs))
     parts = [str(first) if first == last else f"{first}-{last}" for first, last in ends]
     return parts[0] if len(parts) == 1 else f"[{', '.join(parts)}]"
 
 
-class Layout:
+class GroupLayout:
     def __init__(self, world: int, descriptions: Mapping[Group, str]) -> None:
         self.world = world
-        self.mesh: list[Dimension] = []  # outermost first
+        self.mesh: list[MeshAxis] = []  # outermost first
         self.named: dict[str, Collection[int]] = {}
-        self.along: dict[Group, Dimension] = {}
+        self.along: dict[Group, MeshAxis] = {}
         self._descriptions = descriptions
         self._taken = set(_RESERVED)
-        whole = [it for it in descriptions if it.is_default and len(it.members) == world]
+        whole = [
+            group for group in descriptions if group.is_default and len(group.members) == world
+        ]
         self._names = dict.fromkeys(whole[:1], DEFAULT_GROUP)
         if len(descriptions) - len(self._names) > _MOST_NAMED:
-            self._find_a_mesh([it for it in descriptions if it not in self._names])
-        self._has_room = len(descriptions) - len(self._names) <= _MOST_NAMED
+            self._find_a_mesh([group for group in descriptions if group not in self._names])
+        self._can_name_all = len(descriptions) - len(self._names) <= _MOST_NAMED
 
     def _find_a_mesh(self, groups: list[Group]) -> None:
         filled = 1
-        regular = [it for it in groups if self._stride(it)]
-        kinds = partition(regular, lambda it: (self._stride(it), len(it.members)))
-        for alike in sorted(kinds, key=lambda it: (self._stride(it[0]), -len(it))):
+        regular = [group for group in groups if self._stride(group)]
+        kinds = partition(regular, lambda group: (self._stride(group), len(group.members)))
+        for alike in sorted(kinds, key=lambda alike: (self._stride(alike[0]), -len(alike))):
             stride, size = self._stride(alike[0]), len(alike[0].members)
             if stride % filled or len(alike) == 1:
                 continue
-            self._fill(filled, stride)
-            self.mesh.insert(0, Dimension(self._new_name(alike[0], "dim"), size, stride))
+            self._add_filler_dimension(filled, stride)
+            self.mesh.insert(0, MeshAxis(self._new_name(alike[0], "dim"), size, stride))
             filled = stride * size
             # A second group of the same ranks has an order of its own, and so needs its own name.
-            for group in {it.members[0]: it for it in reversed(alike)}.values():
+            for group in {group.members[0]: group for group in reversed(alike)}.values():
                 self.along[group], self._names[group] = self.mesh[0], self.mesh[0].name
         if self.mesh:
-            self._fill(filled, self.world)
+            self._add_filler_dimension(filled, self.world)
 
-    def _fill(self, stride: int, end: int) -> None:
+    def _add_filler_dimension(self, stride: int, end: int) -> None:
         if end > stride:
-            self.mesh.insert(0, Dimension(self._new_name(None, "dim"), end // stride, stride))
+            self.mesh.insert(0, MeshAxis(self._new_name(None, "dim"), end // stride, stride))
 
     def _stride(self, group: Group) -> int:
-        """0 unless the group could lie along a dimension."""
+        """Returns the stride between the members, or 0 if the group fits no mesh dimension."""
         members, size = group.members, len(group.members)
         stride = members[1] - members[0] if size > 1 else 0
         if stride <= 0 or self.world % (stride * size) or members[0] // stride % size:
@@ -77,17 +79,19 @@ class Layout:
         is_even = members == tuple(range(members[0], members[0] + stride * size, stride))
         return stride if is_even else 0
 
-    def _new_name(self, group: Group | None, plain: str) -> str:
+    def _new_name(self, group: Group | None, fallback: str) -> str:
         given = self._descriptions[group] if group else ""
         given = "" if given in (NO_DESCRIPTION, DEFAULT_DESCRIPTION) else given
         stem = re.sub(r"^mesh_|^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "_", given.lower()))[:30]
-        numbered = (f"{stem or plain}_{number}" for number in itertools.count(1))
-        name = next(it for it in itertools.chain([stem], numbered) if it and it not in self._taken)
+        numbered = (f"{stem or fallback}_{number}" for number in itertools.count(1))
+        name = next(
+            name for name in itertools.chain([stem], numbered) if name and name not in self._taken
+        )
         self._taken.add(name)
         return name
 
     def shows(self, group: Group) -> bool:
-        return self._has_room or group in self._names
+        return self._can_name_all or group in self._names
 
     def name(self, group: Group) -> str:
         if group not in self._names:
@@ -95,7 +99,7 @@ class Layout:
         return self._names[group]
 
     def part_of(self, group: Group, members: Collection[int]) -> str:
-        """Names a new group."""
+        """Declares a named group with these members, and returns its name."""
         self.named[name := self._new_name(group, "group")] = members
         return name
 
@@ -104,11 +108,15 @@ class Layout:
         return self.named.get(name, range(self.world))
 
     def ranks(self, ranks: Collection[int]) -> str:
-        """As ranges or as coordinates, whichever is shorter."""
+        """Spells ranks as ranges or as mesh coordinates, whichever is shorter."""
         if len(ranks) == self.world:
             return "all"
-        places = {it: {it.place(rank) for rank in ranks} for it in self.mesh}
-        if not places or math.prod(map(len, places.values())) != len(ranks):
+        coordinates = {axis: {axis.coordinate(rank) for rank in ranks} for axis in self.mesh}
+        if not coordinates or math.prod(map(len, coordinates.values())) != len(ranks):
             return spans(ranks)
-        limits = (f"{it.name}: {spans(own)}" for it, own in places.items() if len(own) < it.size)
+        limits = (
+            f"{axis.name}: {spans(values)}"
+            for axis, values in coordinates.items()
+            if len(values) < axis.size
+        )
         return min(spans(ranks), f"{{{', '.join(limits)}}}", key=len)

@@ -8,50 +8,44 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from emulator.diagnosis.findings import partition
-from emulator.incidents.scenarios.layout import Layout
+from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.model.faults.fault import DEFAULT_GROUP
-from emulator.model.operations import POINT_TO_POINT, Kind, Shape, Signature, counted_as
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Shape, Signature, counted_as
 from emulator.model.source import Site
 from emulator.model.trace.records import Call, Group
 from emulator.scenario import limits
 from emulator.scenario.values import DTYPE_BYTES
 
-_ACTIONS = {Kind.ALL_TO_ALL: "all_to_all_single", Kind.SPARSE_ALL_REDUCE: "all_reduce"}
-_IN_ONE_TENSOR = {
-    Kind.ALL_GATHER: "all_gather_into_tensor",
-    Kind.REDUCE_SCATTER: "reduce_scatter_tensor",
-}
 
-
-class Step(NamedTuple):
+class YamlStep(NamedTuple):
     kind: Kind
     action: str
     group: str
     options: tuple[str, ...] = ()
-    ranks: frozenset[int] | None = None  # None for all the group's
+    ranks: frozenset[int] | None = None  # None for all the members of the group
     comment: str = ""
-    nbytes: int = 0  # that a rank holds for it
+    nbytes: int = 0  # the memory that one rank needs for the step
 
-    def is_taken_by(self, rank: int, layout: Layout) -> bool:
+    def is_taken_by(self, rank: int, layout: GroupLayout) -> bool:
         return rank in (layout.members(self.group) if self.ranks is None else self.ranks)
 
 
-class Block(NamedTuple):
-    """Steps that need no others in order to end, so that blocks can go in any order."""
+class StepBlock(NamedTuple):
+    """Steps that complete without any step outside the block, so blocks can go in any order."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[YamlStep, ...]
     is_a_batch: bool = False
 
 
-class Repeat(NamedTuple):
+class StepLoop(NamedTuple):
     times: int
-    body: tuple[Block | Repeat, ...]
+    body: tuple[StepBlock | StepLoop, ...]
 
 
-Item = Block | Repeat
+Item = StepBlock | StepLoop
 
 
-class Message(NamedTuple):
+class MessageEnd(NamedTuple):
     """One rank's send or receive."""
 
     kind: Kind
@@ -62,52 +56,66 @@ class Message(NamedTuple):
     site: Site
 
 
-def collective(call: Call, group: str, ranks: Collection[int] | None = None) -> Step:
+def collective(call: Call, group: str, ranks: Collection[int] | None = None) -> YamlStep:
     kind, size = call.signature.kind, len(call.group.members)
-    action = _ACTIONS.get(kind, kind.value)
-    if (call.site.api or "").endswith(("_tensor", "_single")):
-        action = _IN_ONE_TENSOR.get(kind, action)
+    spec = OPERATIONS[kind]
     options, nbytes = _tensor(call.signature, size)
-    nbytes *= 1 if kind in (Kind.ALL_REDUCE, Kind.BROADCAST, Kind.REDUCE) else size
+    if spec.has_shares or spec.variant_of:
+        nbytes *= size
     chosen = None if ranks is None else frozenset(ranks)
-    return Step(kind, action, group, options, chosen, _place(call.site), nbytes)
+    return YamlStep(kind, _action(call), group, options, chosen, _source_line(call.site), nbytes)
 
 
-def messages(sides: Iterable[Message], layout: Layout, for_all_alike: bool = False) -> list[Step]:
-    """Sends first. `for_all_alike` has every group along the same dimension do as this one."""
+def _action(call: Call) -> str:
+    """Returns the name of the step, in its single-tensor form where the call had that form."""
+    spec = OPERATIONS[call.signature.kind]
+    # A dump has only an all-to-all's totals, which is what the single-tensor form takes.
+    if spec.has_splits or (call.site.api or "").endswith(("_tensor", "_single")):
+        for function in spec.functions:
+            if function.endswith(("_tensor", "_single")):
+                return function
+    return (spec.variant_of or spec.kind).value
 
-    def step(side: Message) -> Step:
-        word = "dst" if side.kind is Kind.SEND else "src"
+
+def messages(
+    sides: Iterable[MessageEnd], layout: GroupLayout, whole_dimension: bool = False
+) -> list[YamlStep]:
+    """Returns steps with the sends first. `whole_dimension` covers every group of the dimension."""
+
+    def step(side: MessageEnd) -> YamlStep:
+        key = "dst" if side.kind is Kind.SEND else "src"
         options, nbytes = _tensor(side.signature, 1)
-        options = (f"{word}: {_peer(side, layout)}", *options)
+        options = (f"{key}: {_peer(side, layout)}", *options)
         name = layout.name(side.group)
-        return Step(side.kind, side.kind.value, name, options, None, _place(side.site), nbytes)
+        return YamlStep(
+            side.kind, side.kind.value, name, options, None, _source_line(side.site), nbytes
+        )
 
-    def ranks(alike: list[Message]) -> frozenset[int]:
+    def ranks(alike: list[MessageEnd]) -> frozenset[int]:
         dimension = layout.along.get(alike[0].group)
-        if dimension is None or not for_all_alike:
+        if dimension is None or not whole_dimension:
             return frozenset(side.rank for side in alike)
-        places = {dimension.place(side.rank) for side in alike}
-        return frozenset(rank for rank in range(layout.world) if dimension.place(rank) in places)
+        coordinates = {dimension.coordinate(side.rank) for side in alike}
+        return frozenset(
+            rank for rank in range(layout.world) if dimension.coordinate(rank) in coordinates
+        )
 
     steps = [step(alike[0])._replace(ranks=ranks(alike)) for alike in partition(sides, step)]
-    return sorted(steps, key=lambda it: (it.kind is Kind.RECV, it.group, it.options))
+    return sorted(steps, key=lambda step: (step.kind is Kind.RECV, step.group, step.options))
 
 
-def _peer(side: Message, layout: Layout) -> str:
+def _peer(side: MessageEnd, layout: GroupLayout) -> str:
     if dimension := layout.along.get(side.group):
-        own, other = dimension.place(side.rank), dimension.place(side.peer)
-        exactly = f"{{{dimension.name}: {other}}}"
+        own, other = dimension.coordinate(side.rank), dimension.coordinate(side.peer)
+        explicit = f"{{{dimension.name}: {other}}}"
     elif (members := side.group.members)[-1] - members[0] == len(members) - 1:
-        own, other, exactly = side.rank, side.peer, str(side.peer)
+        own, other, explicit = side.rank, side.peer, str(side.peer)
     else:
         return str(side.peer)
     size = len(side.group.members)
-    return (
-        {size - 1: "previous", 1: "next"}.get((other - own) % size, exactly)
-        if size > 2
-        else exactly
-    )
+    if size <= 2:
+        return explicit
+    return {size - 1: "previous", 1: "next"}.get((other - own) % size, explicit)
 
 
 def _tensor(signature: Signature, size: int) -> tuple[tuple[str, ...], int]:
@@ -118,10 +126,12 @@ def _tensor(signature: Signature, size: int) -> tuple[tuple[str, ...], int]:
     shape = _share(signature, size)
     most = limits.TENSOR_BYTES // DTYPE_BYTES[dtype]
     if len(shape) > limits.DIMENSIONS or max((math.prod(shape), *shape)) > most:
-        shape = (math.prod(shape) % most,)  # which keeps sizes apart that differ
-    options = [f"shape: {list(shape)}"] * (shape != (1,)) + [f"dtype: {dtype}"] * (
-        dtype != "float32"
-    )
+        shape = (math.prod(shape) % most,)  # the remainder keeps different sizes different
+    options = []
+    if shape != (1,):
+        options.append(f"shape: {list(shape)}")
+    if dtype != "float32":
+        options.append(f"dtype: {dtype}")
     return tuple(options), math.prod(shape) * DTYPE_BYTES[dtype]
 
 
@@ -135,23 +145,23 @@ def _share(signature: Signature, size: int) -> Shape:
     return (-(-signature.numel // size),)
 
 
-def _place(site: Site) -> str:
+def _source_line(site: Site) -> str:
     if not site.frames:
         return ""
     return f"{PurePosixPath(site.frames[0].file).name[:60]}:{site.frames[0].line}"
 
 
-def flattened(items: Iterable[Item], times: int = 1) -> Iterator[tuple[Step, int]]:
+def flattened(items: Iterable[Item], times: int = 1) -> Iterator[tuple[YamlStep, int]]:
     """Each step, with how often it is taken."""
     for item in items:
-        if isinstance(item, Repeat):
+        if isinstance(item, StepLoop):
             yield from flattened(item.body, times * item.times)
         else:
             yield from ((step, times) for step in item.steps)
 
 
-def count(items: Iterable[Item], rank: int, like: Step, layout: Layout) -> int:
-    """As a fault's trigger counts."""
+def count(items: Iterable[Item], rank: int, like: YamlStep, layout: GroupLayout) -> int:
+    """Counts a rank's steps of one kind on one group, as a fault's `nth` does."""
     return sum(
         times
         for step, times in flattened(items)
@@ -160,9 +170,9 @@ def count(items: Iterable[Item], rank: int, like: Step, layout: Layout) -> int:
     )
 
 
-def lines(items: Sequence[Item], layout: Layout, indent: str = "  ") -> Iterator[str]:
+def lines(items: Sequence[Item], layout: GroupLayout, indent: str = "  ") -> Iterator[str]:
     for item in items:
-        if isinstance(item, Repeat):
+        if isinstance(item, StepLoop):
             yield from (f"{indent}- repeat: {item.times}", f"{indent}  steps:")
             yield from lines(item.body, layout, indent + "    ")
         elif item.is_a_batch:
@@ -174,10 +184,12 @@ def lines(items: Sequence[Item], layout: Layout, indent: str = "  ") -> Iterator
             yield from (indent + _line(step, layout) for step in item.steps)
 
 
-def _line(step: Step, layout: Layout) -> str:
-    options = [*[f"group: {step.group}"] * (step.group != DEFAULT_GROUP), *step.options]
+def _line(step: YamlStep, layout: GroupLayout) -> str:
+    options = list(step.options)
+    if step.group != DEFAULT_GROUP:
+        options.insert(0, f"group: {step.group}")
     if step.ranks is not None and len(step.ranks) < len(layout.members(step.group)):
         options.append(f"ranks: {layout.ranks(step.ranks)}")
     is_bare = not options and step.kind not in POINT_TO_POINT
     text = step.action if is_bare else f"{step.action}: {{{', '.join(options)}}}"
-    return f"- {text}" + f"  # {step.comment}" * bool(step.comment)
+    return f"- {text}  # {step.comment}" if step.comment else f"- {text}"
