@@ -50,6 +50,10 @@ class C10dOperator(NamedTuple):
     name: str
     input: int | None = None
     output: int | None = None
+    is_whole: bool = False  # one tensor holds the shares of all the members, in place of a list
+    is_coalesced: bool = False  # it does the operation on several tensors at once
+    is_raw: bool = False  # backends take its memory as it lies, whatever the strides
+    op_type: str = ""  # its member of torch's OpType, if that is not named after the operator
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,10 @@ _ROWS = (
         pattern=Pattern.ALL_REDUCE,
         reduces=True,
         functions=("all_reduce", "all_reduce_coalesced"),
-        operators=(C10dOperator("allreduce_", 0, 0), C10dOperator("allreduce_coalesced_", 0, 0)),
+        operators=(
+            C10dOperator("allreduce_", 0, 0, is_raw=True),
+            C10dOperator("allreduce_coalesced_", 0, 0, is_coalesced=True),
+        ),
         recorder=RecorderNames(coalesced="allreduce_coalesced"),
     ),
     OperationSpec(
@@ -123,7 +130,7 @@ _ROWS = (
         root=Role.DESTINATION,
         reduces=True,
         functions=("reduce",),
-        operators=(C10dOperator("reduce_", 0, 0),),
+        operators=(C10dOperator("reduce_", 0, 0, is_raw=True),),
         recorder=RecorderNames(others=("_reduce_oop",)),
     ),
     OperationSpec(
@@ -134,8 +141,10 @@ _ROWS = (
         functions=("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
         operators=(
             C10dOperator("reduce_scatter_", 1, 0),
-            C10dOperator("_reduce_scatter_base_", 1, 0),
-            C10dOperator("reduce_scatter_tensor_coalesced_", 1, 0),
+            C10dOperator("_reduce_scatter_base_", 1, 0, is_whole=True),
+            C10dOperator(
+                "reduce_scatter_tensor_coalesced_", 1, 0, is_whole=True, is_coalesced=True
+            ),
         ),
         recorder=RecorderNames(
             single="_reduce_scatter_base",
@@ -151,7 +160,7 @@ _ROWS = (
         root=Role.SOURCE,
         functions=("broadcast",),
         object_function="broadcast_object_list",
-        operators=(C10dOperator("broadcast_", 0, 0),),
+        operators=(C10dOperator("broadcast_", 0, 0, is_raw=True),),
         recorder=RecorderNames(others=("_broadcast_oop",)),
     ),
     OperationSpec(
@@ -167,9 +176,11 @@ _ROWS = (
         object_function="all_gather_object",
         operators=(
             C10dOperator("allgather_", 1, 0),
-            C10dOperator("_allgather_base_", 1, 0),
-            C10dOperator("allgather_coalesced_", 1, 0),
-            C10dOperator("allgather_into_tensor_coalesced_", 1, 0),
+            C10dOperator("_allgather_base_", 1, 0, is_whole=True),
+            C10dOperator("allgather_coalesced_", 1, 0, is_coalesced=True),
+            C10dOperator(
+                "allgather_into_tensor_coalesced_", 1, 0, is_whole=True, is_coalesced=True
+            ),
         ),
         recorder=RecorderNames(
             single="_all_gather_base",
@@ -186,7 +197,10 @@ _ROWS = (
         root=Role.DESTINATION,
         functions=("gather",),
         object_function="gather_object",
-        operators=(C10dOperator("gather_", 1, 0), C10dOperator("gather_into_tensor_", 1, 0)),
+        operators=(
+            C10dOperator("gather_", 1, 0),
+            C10dOperator("gather_into_tensor_", 1, 0, is_whole=True, op_type="GATHER"),
+        ),
     ),
     OperationSpec(
         kind=Kind.SCATTER,
@@ -195,7 +209,7 @@ _ROWS = (
         root=Role.SOURCE,
         functions=("scatter",),
         object_function="scatter_object_list",
-        operators=(C10dOperator("scatter_", 1, 0),),
+        operators=(C10dOperator("scatter_", 1, 0, is_raw=True),),
     ),
     OperationSpec(
         kind=Kind.ALL_TO_ALL,
@@ -203,7 +217,10 @@ _ROWS = (
         input=Extent.ALL_SHARES,
         output=Extent.ALL_SHARES,
         functions=("all_to_all", "all_to_all_single"),
-        operators=(C10dOperator("alltoall_", 1, 0), C10dOperator("alltoall_base_", 1, 0)),
+        operators=(
+            C10dOperator("alltoall_", 1, 0),
+            C10dOperator("alltoall_base_", 1, 0, is_whole=True),
+        ),
         recorder=RecorderNames(others=("all_to_all_single", "all_to_all_v_single")),
     ),
     OperationSpec(
@@ -240,7 +257,10 @@ _ROWS = (
         peer=Role.SOURCE,
         functions=("recv", "irecv"),
         object_function="recv_object_list",
-        operators=(C10dOperator("recv_", None, 0), C10dOperator("recv_any_source_", None, 0)),
+        operators=(
+            C10dOperator("recv_", None, 0),
+            C10dOperator("recv_any_source_", None, 0, op_type="RECVANYSOURCE"),
+        ),
     ),
 )
 
