@@ -12,9 +12,9 @@ import sys
 from dataclasses import dataclass, field, replace
 
 from emulator.network import fitting, hardware
-from emulator.network.costs import Load
 from emulator.network.fitting import Sample
 from emulator.network.paths import Spread
+from emulator.network.patterns import Load, Pattern
 
 LARGE = 64 << 20
 TARGETS = 0.15, 0.10
@@ -63,7 +63,9 @@ def read(path):
             nodes, each = int(row["nodes"]), int(row["gpus_per_node"])
             kind = row["collective"].replace("sendrecv", "send")
             spread = Spread(nodes * each, nodes, each, each, nics)
-            sample = Sample(spread, Load(kind, int(row["bytes"])), float(row["time_us"]) * 1000)
+            sample = Sample(
+                spread, Load(Pattern(kind), int(row["bytes"])), float(row["time_us"]) * 1000
+            )
             systems.setdefault(system.name, system).samples.append(sample)
     return list(systems.values())
 
@@ -81,7 +83,7 @@ def timing_of(system, constants=None):
 
 def pairs(system, constants=None):
     timing = timing_of(system, constants)
-    return [(fitting.predict(timing, "nccl", it), it.time) for it in system.samples]
+    return [(fitting.predict(timing, it), it.time) for it in system.samples]
 
 
 def start_of(system):
@@ -101,7 +103,7 @@ def shown_by(system):
         "network_bandwidth": (system.fabric, "efficiency"),
     }
     timing = timing_of(system, start_of(system))
-    names = fitting.constants_shown_by(timing, "nccl", system.samples)
+    names = fitting.constants_shown_by(timing, system.samples)
     return {meanings[name] for name in names if name in meanings}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dryrank.fitting.measurements import Measurement
+from emulator.backends.registry import backend_named
 from emulator.errors import InputError
 from emulator.network import fitting, hardware, paths
 from emulator.network.fitting import Sample
@@ -45,7 +46,7 @@ def fit_machine(measurements: Sequence[Measurement], known: Keys) -> Fitted:
     (backend,) = backends
     keys: Keys = {"version": cluster.FORMAT}
     keys |= {key: value for key, value in known.items() if key not in ("nodes", "fit")}
-    if backend == "gloo":
+    if backend_named(backend).traits.uses_sockets:
         return _fit(measurements, keys, backend)
     most = max(it.world // it.nodes for it in measurements)
     keys["gpus_per_node"] = max(most, cluster.shape(keys, 1)[1])
@@ -73,24 +74,23 @@ def _samples(measurements: Sequence[Measurement], keys: Keys) -> list[Sample]:
 
 def _fit(measurements: Sequence[Measurement], keys: Keys, backend: str) -> Fitted:
     samples = _samples(measurements, keys)
-    start = hardware.GLOO if backend == "gloo" else cluster.build(keys, 1, 1).timing
-    constants = fitting.fit(start, backend, samples)
+    uses_sockets = backend_named(backend).traits.uses_sockets
+    start = hardware.SOCKET_TIMING if uses_sockets else cluster.build(keys, 1, 1).timing
+    constants = fitting.fit(start, samples)
     halves = [samples[0::2], samples[1::2]] * (len(samples) >= _FEWEST_TO_HOLD_OUT)
     held_out = [
         error
         for seen, unseen in zip(halves, reversed(halves), strict=True)
-        for error in _errors(start, fitting.fit(start, backend, seen), backend, unseen)
+        for error in _errors(start, fitting.fit(start, seen), unseen)
     ]
     written = {name: _written(name, value) for name, value in constants.items()}
-    errors = _errors(start, constants, backend, samples)
+    errors = _errors(start, constants, samples)
     return Fitted(keys | {"fit": {"backend": backend, **written}}, errors, held_out, False)
 
 
-def _errors(
-    start: Timing, constants: dict[str, float], backend: str, samples: Sequence[Sample]
-) -> list[float]:
+def _errors(start: Timing, constants: dict[str, float], samples: Sequence[Sample]) -> list[float]:
     timing = start.with_fit(constants)
-    return [abs(fitting.predict(timing, backend, it) / it.time - 1) for it in samples]
+    return [abs(fitting.predict(timing, it) / it.time - 1) for it in samples]
 
 
 def _written(name: str, value: float) -> str:

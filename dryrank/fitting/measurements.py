@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from emulator.network.costs import Load
+from emulator.network.patterns import Load
 
 
 class Measurement(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dryrank.fitting.measurements import Measurement
 from emulator.errors import InputError
-from emulator.network.costs import Load
+from emulator.network.patterns import Load, Pattern
 
 # By the name of its program, without underscores.
 COLLECTIVES = {
@@ -135,5 +135,5 @@ def _measure(
         # In a ring of messages, those between nodes are the slowest.
         party = ranks if kind != "send" else ranks[each - 1 : each + 1] if nodes > 1 else ranks[:2]
         yield Measurement(
-            "nccl", nodes, world, party, Load(kind, int(size)), time * 1000, sweep.gpu
+            "nccl", nodes, world, party, Load(Pattern(kind), int(size)), time * 1000, sweep.gpu
         )

@@ -9,9 +9,8 @@ from typing import Any
 from dryrank.fitting.measurements import Measurement
 from dryrank.fitting.nccl_tests import COLLECTIVES
 from dryrank.report.reading import read_result
-from emulator.comm.links.cluster_routes import load_of
 from emulator.errors import InputError
-from emulator.model.operations import Kind
+from emulator.model.operations import OPERATIONS, Kind
 from emulator.model.units import SECOND
 
 _TIMED = {*COLLECTIVES.values(), "recv"}
@@ -48,7 +47,7 @@ def _measure(trace: dict[str, Any], world: int) -> Iterator[Measurement]:
         if len(ranks) == (2 if is_message else len(group["ranks"])) and is_alike and time > 0:
             backend = "gloo" if group.get("backend", "gloo") == "gloo" else "nccl"
             shares = len(ranks) if trace["sites"][first["site"]]["api"] == "all_to_all" else 1
-            load = load_of(Kind(first["kind"]), first["bytes"] * shares, len(ranks))
+            load = OPERATIONS[Kind(first["kind"])].load(first["bytes"] * shares, len(ranks))
             yield Measurement(backend, trace["machines"], world, ranks, load, time)
 
 

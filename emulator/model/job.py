@@ -162,9 +162,9 @@ class Job:
     def runs_on(self) -> Cluster | None:
         """A fault that names a part implies a cluster."""
         if self.cluster is None and any(fault.part for fault in self.faults):
-            from emulator.network.cluster import usual_cluster
+            from emulator.network.cluster import default_cluster
 
-            return usual_cluster(self.world, self.nodes)
+            return default_cluster(self.world, self.nodes)
         return self.cluster
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.model.faults.fault import ANY, COLLECTIVE
-from emulator.network.patterns import Pattern
+from emulator.network.patterns import Load, Pattern
 
 
 class Kind(str, enum.Enum):
@@ -104,6 +104,15 @@ class OperationSpec:
         """Whether each pair of members may exchange a different amount."""
         return self.input is self.output is Extent.ALL_SHARES
 
+    def load(self, nbytes: int, ranks: int) -> Load:
+        """Returns the load of a call whose signature has this many bytes.
+
+        A signature counts one share, except that it counts the whole input of a reduction and of
+        an operation with splits.
+        """
+        is_one_share = self.has_shares and not (self.reduces or self.has_splits)
+        return Load(self.pattern, nbytes * ranks if is_one_share else nbytes)
+
 
 _ROWS = (
     OperationSpec(
@@ -192,7 +201,7 @@ _ROWS = (
     ),
     OperationSpec(
         kind=Kind.GATHER,
-        pattern=Pattern.STAR,
+        pattern=Pattern.GATHER,
         output=Extent.ALL_SHARES,
         root=Role.DESTINATION,
         functions=("gather",),
@@ -204,7 +213,7 @@ _ROWS = (
     ),
     OperationSpec(
         kind=Kind.SCATTER,
-        pattern=Pattern.STAR,
+        pattern=Pattern.SCATTER,
         input=Extent.ALL_SHARES,
         root=Role.SOURCE,
         functions=("scatter",),
@@ -234,7 +243,7 @@ _ROWS = (
     ),
     OperationSpec(
         kind=Kind.MONITORED_BARRIER,
-        pattern=Pattern.STAR,
+        pattern=Pattern.GATHER,
         input=Extent.NOTHING,
         output=Extent.NOTHING,
         functions=("monitored_barrier",),

@@ -1,4 +1,4 @@
 """The cluster: its parts, the links that traffic crosses, and how long that takes.
 
-Times here are nanoseconds, and bandwidths bytes a nanosecond, which is GB/s.
+Times here are in nanoseconds. Bandwidths are in bytes per nanosecond, which equals GB/s.
 """

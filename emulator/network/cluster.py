@@ -1,4 +1,4 @@
-"""A cluster's shape. It is regular, so where a part sits is a matter of arithmetic."""
+"""A cluster's shape. The shape is regular, so arithmetic gives the position of every part."""
 
 from __future__ import annotations
 
@@ -12,45 +12,49 @@ from emulator.network.hardware import Timing
 
 
 class Tier(enum.IntEnum):
+    """The levels of links, each described by what its links join."""
+
     LOCAL = 0  # a GPU and its node's NVSwitch or PCIe switch
-    FEED = 1  # a NIC and a GPU, or without NVLink the PCIe switch
+    PCIE = 1  # a NIC and a GPU or, without NVLink, the PCIe switch
     NIC = 2  # a NIC and its leaf
     UPLINK = 3  # a leaf and all the spines, over which its traffic is spread
 
 
 def link(tier: Tier, index: int) -> int:
-    """Links are numbers, as a large world has a million. The next one up is the way back."""
+    """Returns a link's number. That number plus one is the same link in the other direction.
+
+    Links are numbers and not objects because a large cluster has a million of them.
+    """
     return (index * len(Tier) + tier) * 2
 
 
 def tier_of(link: int) -> tuple[Tier, int]:
-    """The tier of a link, and its index there."""
+    """Returns the tier of a link, and the link's index within that tier."""
     index, tier = divmod(link // 2, len(Tier))
     return Tier(tier), index
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """GPUs and NICs are numbered through, node by node."""
+    """GPUs and NICs are numbered across the whole cluster, node by node."""
 
     nodes: int
     ranks_per_node: int
     gpus_per_node: int
     nics_per_node: int
-    nic: float  # its line rate
-    timing: Timing  # of NCCL and UCC
-    gloo: Timing | None = None  # only if it has been fitted
+    nic: float  # a NIC's line rate
+    timing: Timing  # of the backends that use the GPUs' links
+    socket_timing: Timing | None = None  # known only if it has been fitted to measurements
     nodes_per_leaf: int = 32
-    rails: bool = True  # each of a node's NICs goes to another leaf
+    rails: bool = True  # each of a node's NICs goes to a different leaf
     spines: int = 4
     oversubscription: float = 1
-    guesses: tuple[str, ...] = ()  # to tell the user, if they come to matter
-    written: Mapping[str, Any] | None = field(
-        default=None, compare=False
-    )  # as `--cluster` takes it
+    guesses: tuple[str, ...] = ()  # assumptions that the user is told of once they affect a run
+    # The description that the cluster was built from, in the form that `--cluster` takes.
+    written: Mapping[str, Any] | None = field(default=None, compare=False)
 
     @property
-    def hub(self) -> str:
+    def local_switch(self) -> str:
         return "nvswitch" if self.timing.has_nvlink else "pcie"
 
     @property
@@ -62,8 +66,17 @@ class Cluster:
         return -(-self.nodes // self.nodes_per_leaf) * self._leaves_per_pod
 
     @property
+    def spines_in_use(self) -> int:
+        return self.spines if self.leaves > 1 else 0
+
+    @property
+    def has_pcie_link_per_gpu(self) -> bool:
+        """Whether GPUs that share a NIC each reach it by a link of their own."""
+        return self.timing.has_nvlink and self.gpus_per_node > self.nics_per_node
+
+    @property
     def uplink_capacity(self) -> float:
-        """Of one leaf, in NICs."""
+        """How many NICs at full rate one leaf's uplinks can carry."""
         nics = min(self.nodes, self.nodes_per_leaf) * self.nics_per_node // self._leaves_per_pod
         return nics / self.oversubscription
 
@@ -76,7 +89,7 @@ class Cluster:
         return node * self.gpus_per_node + rank - node * self.ranks_per_node
 
     def ranks_on(self, gpus: range) -> range:
-        """The GPUs are of one node."""
+        """Returns the ranks that use these GPUs, which must be in one node."""
         node, first = divmod(gpus.start, self.gpus_per_node)
         base, last = node * self.ranks_per_node, min(first + len(gpus), self.ranks_per_node)
         return range(base + first, base + last)
@@ -88,7 +101,7 @@ class Cluster:
         return range(node * self.nics_per_node, (node + 1) * self.nics_per_node)
 
     def nics_of(self, gpu: int) -> range:
-        """A GPU has several to itself, or shares one with its neighbours."""
+        """A GPU has several NICs to itself, or shares one with its neighbours."""
         first = gpu * self.nics_per_node // self.gpus_per_node
         return range(first, max((gpu + 1) * self.nics_per_node // self.gpus_per_node, first + 1))
 
@@ -96,10 +109,15 @@ class Cluster:
         last = -(-(nic + 1) * self.gpus_per_node // self.nics_per_node)
         return range(min(-(-nic * self.gpus_per_node // self.nics_per_node), last - 1), last)
 
-    def feed(self, gpu: int, nic: int) -> int:
-        """The link by which a GPU's traffic comes to one of its NICs."""
-        has_its_own = self.timing.has_nvlink and self.gpus_per_node > self.nics_per_node
-        return link(Tier.FEED, gpu if has_its_own else nic)
+    def gpu_name(self, gpu: int) -> str:
+        return "node{}/gpu{}".format(*divmod(gpu, self.gpus_per_node))
+
+    def nic_name(self, nic: int) -> str:
+        return "node{}/nic{}".format(*divmod(nic, self.nics_per_node))
+
+    def pcie_link(self, gpu: int, nic: int) -> int:
+        """Returns the link that carries a GPU's traffic to one of its NICs."""
+        return link(Tier.PCIE, gpu if self.has_pcie_link_per_gpu else nic)
 
     def leaf_of(self, nic: int) -> int:
         node, rail = divmod(nic, self.nics_per_node)
@@ -113,8 +131,8 @@ class Cluster:
         return range(first * size + rail, last * size, self._leaves_per_pod)
 
 
-def usual_cluster(world: int, nodes: int) -> Cluster:
-    """Where nothing more is said: a GPU and a NIC for each rank."""
-    gpu, each = hardware.GPUS[hardware.DEFAULT_GPU], world // nodes
+def default_cluster(world: int, nodes: int) -> Cluster:
+    """Returns a cluster with one GPU and one NIC for each rank."""
+    gpu, per_node = hardware.GPUS[hardware.DEFAULT_GPU], world // nodes
     timing = hardware.timing_of(gpu, hardware.FABRICS[hardware.DEFAULT_FABRIC], gpu.nic)
-    return Cluster(nodes, each, each, each, gpu.nic, timing)
+    return Cluster(nodes, per_node, per_node, per_node, gpu.nic, timing)

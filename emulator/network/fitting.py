@@ -1,23 +1,24 @@
-"""Finding the constants under which the cost model comes closest to measured times."""
+"""Finds the constants with which the cost model comes closest to measured times."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from emulator.network import costs
-from emulator.network.costs import Load
 from emulator.network.hardware import Timing
 from emulator.network.paths import Spread
+from emulator.network.patterns import Load
 
 Name = TypeVar("Name", bound=Hashable)
 
-_SMALL = 1 << 20  # up to this size, latency counts for more than bandwidth
+_SMALL = 1 << 20  # up to this size, latency matters more than bandwidth
 _SMALL_ON_A_NETWORK = 16 * _SMALL
-_SURPRISE = 1.15
-_NOISE = 0.05  # an error much beyond this counts by its size, not by its square
-_PULL = 0.02  # towards the start, for a constant on which the measurements say little
+_SURPRISING_RATIO = 1.15  # between a measured and a predicted time
+_NOISE = 0.05  # an error much larger than this counts by its size, not by its square
+_REGULARIZATION = 0.02  # keeps a constant near its start if the measurements say little about it
 _MOST_SWEEPS = 30
 _STEPS = (4, 2, 1.4, 1.15, 1.06, 1.02, 1.007)
 
@@ -29,68 +30,74 @@ class Sample(NamedTuple):
 
 
 def misfit(pairs: Iterable[tuple[float, float]]) -> float:
-    """Of predicted and measured times. It is relative, and one outlier cannot sway it."""
+    """Returns a relative error of predicted against measured times that resists outliers."""
     return sum(math.hypot(math.log(predicted / measured), _NOISE) for predicted, measured in pairs)
 
 
 def descend(
     start: Mapping[Name, float],
     loss: Callable[[Mapping[Name, float], Name], float],
-    most: Mapping[Name, float] | None = None,
+    upper_bounds: Mapping[Name, float] | None = None,
 ) -> dict[Name, float]:
-    """Scales one constant at a time. `loss` may leave out what that one has no part in."""
+    """Minimizes `loss` by coordinate descent, scaling one constant at a time.
+
+    `loss` is told which constant is moving, and may leave out the terms that do not depend on it.
+    """
     best = dict(start)
 
-    def judged(name: Name, value: float) -> float:
-        if value > (most or {}).get(name, math.inf):
+    def penalized(name: Name, value: float) -> float:
+        if value > (upper_bounds or {}).get(name, math.inf):
             return math.inf
-        return loss({**best, name: value}, name) + _PULL * abs(math.log(value / start[name]))
+        drift = abs(math.log(value / start[name]))
+        return loss({**best, name: value}, name) + _REGULARIZATION * drift
 
     for step in _STEPS:
         for _ in range(_MOST_SWEEPS):
             has_moved = False
             for name, value in best.items():
                 tried = (value, value * step, value / step)
-                best[name] = min(tried, key=lambda it, name=name: judged(name, it))  # type: ignore[misc]
+                best[name] = min(tried, key=functools.partial(penalized, name))
                 has_moved |= best[name] != value
             if not has_moved:
                 break
     return best
 
 
-def predict(timing: Timing, backend: str, sample: Sample) -> float:
-    model = costs.on_gloo if backend == "gloo" else costs.on_nccl
-    return model(timing, sample.spread, sample.load).time
+def predict(timing: Timing, sample: Sample) -> float:
+    return costs.cost_of(timing, sample.spread, sample.load).time
 
 
 def _bottlenecks(timing: Timing, sample: Sample) -> set[str]:
-    """Between nodes only the tighter of the two bandwidths shows."""
-    cost = costs.on_nccl(timing, sample.spread, sample.load)
-    if sample.time * _SURPRISE < cost.time and cost.local:
+    """Returns the bandwidths that limit a sample between nodes: usually just the tighter one."""
+    if timing.uses_sockets:
+        return {"network_bandwidth"}
+    cost = costs.cost_of(timing, sample.spread, sample.load)
+    if sample.time * _SURPRISING_RATIO < cost.time and cost.local:
         return {"local_bandwidth", "network_bandwidth"}
-    is_the_network = cost.network > cost.local or sample.time > cost.time * _SURPRISE
-    return {"network_bandwidth" if is_the_network else "local_bandwidth"}
+    is_network = cost.network > cost.local or sample.time > cost.time * _SURPRISING_RATIO
+    return {"network_bandwidth" if is_network else "local_bandwidth"}
 
 
-def constants_shown_by(timing: Timing, backend: str, samples: Sequence[Sample]) -> list[str]:
-    """Those of a Timing that these measurements can tell apart. The rest stay as they are."""
-    within = [it.load.size for it in samples if it.spread.nodes == 1]
-    across = sorted((it for it in samples if it.spread.nodes > 1), key=lambda it: it.load.size)
-    names = {"launch", "local_latency"} if any(size <= _SMALL for size in within) else set()
-    if any(size > _SMALL for size in within):
+def constants_shown_by(timing: Timing, samples: Sequence[Sample]) -> list[str]:
+    """Returns the fields of `Timing` that these measurements can determine."""
+    local_sizes = [sample.load.size for sample in samples if sample.spread.nodes == 1]
+    across = [sample for sample in samples if sample.spread.nodes > 1]
+    across.sort(key=lambda sample: sample.load.size)
+    names = {"launch", "local_latency"} if any(size <= _SMALL for size in local_sizes) else set()
+    if any(size > _SMALL for size in local_sizes):
         names.add("local_bandwidth")
     if across and across[0].load.size <= _SMALL_ON_A_NETWORK:
         names.add("network_latency")
-    for largest in {(it.spread, it.load.kind): it for it in across}.values():
+    for largest in {(sample.spread, sample.load.pattern): sample for sample in across}.values():
         if largest.load.size > _SMALL:
-            names |= {"network_bandwidth"} if backend == "gloo" else _bottlenecks(timing, largest)
+            names |= _bottlenecks(timing, largest)
     return sorted(names)
 
 
-def fit(start: Timing, backend: str, samples: Sequence[Sample]) -> dict[str, float]:
-    def loss(values: Mapping[str, float], _: str) -> float:
-        timing = start.with_fit(values)
-        return misfit((predict(timing, backend, it), it.time) for it in samples)
+def fit(start: Timing, samples: Sequence[Sample]) -> dict[str, float]:
+    def loss(constants: Mapping[str, float], _: str) -> float:
+        timing = start.with_fit(constants)
+        return misfit((predict(timing, sample), sample.time) for sample in samples)
 
-    names = constants_shown_by(start, backend, samples)
+    names = constants_shown_by(start, samples)
     return descend({name: getattr(start, name) for name in names}, loss)

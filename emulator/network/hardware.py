@@ -1,6 +1,6 @@
 """The constants of each kind of GPU and fabric, and common machines.
 
-benchmarks/cost_model.py fits those that are marked as measured, and prints them.
+benchmarks/cost_model.py fits and prints the constants that are marked as measured.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ GBPS = 1 / 8
 
 @dataclass(frozen=True)
 class Timing:
-    """All that the cost model knows of the hardware. Bandwidths are what a backend gets."""
+    """All that the cost model knows about the hardware. Bandwidths are achieved, not nominal."""
 
     launch: float
     local_latency: float  # of a hop between two ranks of a node
@@ -25,16 +25,17 @@ class Timing:
     network_bandwidth: float  # of one NIC
     has_nvlink: bool = True
     has_nvls: bool = False  # the NVSwitch can reduce
-    feed: float = math.inf  # the most that a GPU's PCIe link gives its NICs
+    pcie: float = math.inf  # the bandwidth from a GPU to its NICs
+    uses_sockets: bool = False  # which selects the algorithms that are costed
 
     def with_fit(self, constants: Mapping[str, Any]) -> Timing:
-        """A bandwidth that was measured has been through the PCIe link already."""
-        feed = math.inf if "network_bandwidth" in constants else self.feed
-        return replace(self, feed=feed, **constants)
+        """Returns a copy with fitted constants. A measured bandwidth includes the PCIe limit."""
+        pcie = math.inf if "network_bandwidth" in constants else self.pcie
+        return replace(self, pcie=pcie, **constants)
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuModel:
     launch: float
     bandwidth: float
     pcie: float
@@ -42,19 +43,19 @@ class Gpu:
     has_nvlink: bool = True
     has_nvls: bool = False
 
-    def on_pcie(self) -> Gpu:
-        rate = 0.8 * self.pcie  # peers go through switches, and often through the CPU
+    def on_pcie(self) -> GpuModel:
+        rate = 0.8 * self.pcie  # traffic between GPUs crosses switches, and often the CPU
         return replace(self, bandwidth=rate, pcie=rate, has_nvlink=False, has_nvls=False)
 
 
 @dataclass(frozen=True)
 class Fabric:
     latency: float
-    efficiency: float  # of the line rate
+    efficiency: float  # the fraction of the line rate that is achieved
 
 
-_A100 = Gpu(launch=14_900, bandwidth=229, pcie=26, nic=200 * GBPS)  # measured
-_H100 = Gpu(launch=6_800, bandwidth=366, pcie=52, nic=400 * GBPS, has_nvls=True)  # measured
+_A100 = GpuModel(launch=14_900, bandwidth=229, pcie=26, nic=200 * GBPS)  # measured
+_H100 = GpuModel(launch=6_800, bandwidth=366, pcie=52, nic=400 * GBPS, has_nvls=True)  # measured
 GPUS = {
     "a100": _A100,
     "h100": _H100,
@@ -84,7 +85,7 @@ def _machine(gpu: str, nics: int, gbps: int, fabric: str = DEFAULT_FABRIC) -> di
     return {"gpu": gpu, "gpus_per_node": 8, "nics_per_node": nics, "nic": nic, "fabric": fabric}
 
 
-# As a scenario would write them.
+# The presets, with the keys of a scenario's `cluster`.
 MACHINES = {
     "dgx-a100": _machine("a100", 8, 200),
     "dgx-h100": _machine("h100", 8, 400),
@@ -100,7 +101,7 @@ MACHINES = {
 
 
 def kind_of_gpu(name: str) -> str | None:
-    """Also from a product's name, such as NVIDIA A100-SXM4-80GB."""
+    """Returns the key in `GPUS` for a kind or a product name, such as NVIDIA A100-SXM4-80GB."""
     words = re.findall(r"[a-z0-9]+", name.lower())
     kind = next((word for word in words if word in GPUS), None)
     if kind is None or "pcie" not in words or not GPUS[kind].has_nvlink:
@@ -108,7 +109,7 @@ def kind_of_gpu(name: str) -> str | None:
     return f"{kind}-pcie" if f"{kind}-pcie" in GPUS else None
 
 
-def timing_of(gpu: Gpu, fabric: Fabric, nic: float) -> Timing:
+def timing_of(gpu: GpuModel, fabric: Fabric, nic: float) -> Timing:
     return Timing(
         gpu.launch,
         600 if gpu.has_nvlink else 1_000,  # NCCL's own figures
@@ -121,5 +122,5 @@ def timing_of(gpu: Gpu, fabric: Fabric, nic: float) -> Timing:
     )
 
 
-# Where a fit of Gloo starts, and what is left of that where nothing was measured.
-GLOO = Timing(50_000, 50_000, 1, 100_000, 1, has_nvlink=False)
+# A fit of a backend on sockets starts from these, and keeps those that were not measured.
+SOCKET_TIMING = Timing(50_000, 50_000, 1, 100_000, 1, has_nvlink=False, uses_sockets=True)

@@ -1,8 +1,8 @@
-"""Operations that are under way at once, and slow each other where they share a link.
+"""Operations that are under way at the same time slow each other down where they share a link.
 
-Alone, an operation keeps each of its links busy for some share of its time. Where the shares on a
-link add up to more than it has, all that cross it slow down in proportion. A change on a link
-touches only the operations on that link, and links that the same groups use count as one.
+Alone, an operation keeps each of its links busy for some fraction of its time. Where the fractions
+on a link add up to more than one, all operations that cross it slow down in proportion. A change
+on a link touches only the operations on that link.
 """
 
 from __future__ import annotations
@@ -15,187 +15,197 @@ from typing import NamedTuple, Protocol
 from emulator.network.cluster import Cluster, Tier, tier_of
 from emulator.network.paths import BOTH, Path, Stretch
 
-_FULL = 1 << 40  # loads are whole numbers, so that they come back to exactly nothing
+_FULL = 1 << 40  # the load of a full link. Loads are integers, so that they return to exactly zero
 
 
-class Clock(Protocol):
-    now: int
+class FlowClock(Protocol):
+    @property
+    def now(self) -> int: ...
 
-    def after(self, delay: int, action: Callable[[], None]) -> None: ...
+    def after(self, delay: int, action: Callable[[], None], /) -> object: ...
 
 
 class Demand(NamedTuple):
-    """The share of its time for which an operation keeps its busiest links busy."""
+    """The fraction of its time for which an operation keeps its busiest links busy."""
 
     local: float
     network: float
 
-    def on(self, stretch: Stretch) -> float:
-        return stretch.weight * (self.local if stretch.is_local else self.network)
+    def on(self, links: Stretch) -> float:
+        return links.weight * (self.local if links.is_local else self.network)
 
 
 class Flow:
-    """An operation under way. It goes at the pace of the link that is most overloaded."""
+    """An operation that is under way. It goes at the pace of its most overloaded link."""
 
     __slots__ = (
-        *("_alarm", "_clock", "_done", "_due", "_left", "_pace", "_pressures", "_since"),
+        *("_clock", "_done", "_due", "_overloads", "_since", "_slowdown", "_timer", "_work_left"),
         *("demand", "drag", "loads"),
     )
 
     def __init__(
-        self, clock: Clock, time: int, demand: Demand, done: Callable[[Flow], None]
+        self, clock: FlowClock, time: int, demand: Demand, done: Callable[[Flow], None]
     ) -> None:
         self._clock, self._done, self.demand = clock, done, demand
-        self._left, self._since, self._pace = float(time), clock.now, 1.0
-        self._pressures: dict[float, int] = {}  # those above 1, and on how many links each is
+        self._work_left, self._since, self._slowdown = float(time), clock.now, 1.0
+        self._overloads: dict[float, int] = {}  # how many ports have each utilization above 1
         self.loads: dict[_Port, int] = {}
-        self.drag = 1.0  # how much slower it is even alone, and so how much less it asks
+        self.drag = 1.0  # a throttled link makes it this much slower even alone, and so lighter
         self._due = clock.now + time
-        self._set_the_alarm()
+        self._set_timer()
 
-    def feel(self, before: float, after: float) -> None:
-        """The pressure on one of its links has changed. `retime` must follow."""
-        pressures = self._pressures
-        if before > 1 and (others := pressures.pop(before) - 1):
-            pressures[before] = others
+    def utilization_changed(self, before: float, after: float) -> None:
+        """Records a change on one of the flow's ports. The caller must then call `retime`."""
+        overloads = self._overloads
+        if before > 1 and (others := overloads.pop(before) - 1):
+            overloads[before] = others
         if after > 1:
-            pressures[after] = pressures.get(after, 0) + 1
+            overloads[after] = overloads.get(after, 0) + 1
 
-    def start_over(self, drag: float) -> None:
-        """It is on no link. `retime` must follow."""
-        self.drag, self._pressures, self.loads = drag, {}, {}
+    def reset(self, drag: float) -> None:
+        """Forgets the flow's ports, which it must have left. The caller must then call `retime`."""
+        self.drag, self._overloads, self.loads = drag, {}, {}
 
     def retime(self) -> None:
-        pace, now = self.drag * max(self._pressures, default=1.0), self._clock.now
-        if pace != self._pace:
-            self._left = max(self._left - (now - self._since) / self._pace, 0)
-            self._since, self._pace, self._due = now, pace, now + round(self._left * pace)
-            if self._due < self._alarm:
-                self._set_the_alarm()
+        slowdown, now = self.drag * max(self._overloads, default=1.0), self._clock.now
+        if slowdown != self._slowdown:
+            self._work_left = max(self._work_left - (now - self._since) / self._slowdown, 0)
+            self._since, self._slowdown = now, slowdown
+            self._due = now + round(self._work_left * slowdown)
+            if self._due < self._timer:
+                self._set_timer()
 
-    def _set_the_alarm(self) -> None:
-        self._alarm: float = self._due
-        self._clock.after(self._due - self._clock.now, self._ring)
+    def _set_timer(self) -> None:
+        self._timer: float = self._due
+        self._clock.after(self._due - self._clock.now, self._on_timer)
 
-    def _ring(self) -> None:
-        if self._clock.now != self._alarm:
-            return  # it has been set anew since
+    def _on_timer(self) -> None:
+        if self._clock.now != self._timer:
+            return  # an earlier timer has replaced this one
         if self._clock.now < self._due:
-            self._set_the_alarm()
+            self._set_timer()
         else:
-            self._alarm = -math.inf
+            self._timer = -math.inf
             self._done(self)
 
 
+_Flows = dict[Flow, None]  # a set that keeps its order
+
+
 class _Port:
-    """Links, each in one direction, that the same lanes use and that are therefore loaded alike."""
+    """Directed links that the same paths use. Their loads are equal, so they count as one."""
 
-    __slots__ = ("_lanes", "capacity", "flows", "load", "size")
+    __slots__ = ("_paths", "capacity", "flows", "link_count", "load")
 
-    def __init__(self, size: int, capacity: float = _FULL) -> None:
-        self.size, self.capacity, self.load = size, capacity, 0
-        self._lanes: list[tuple[Lane, Stretch]] = []
-        self.flows: dict[Flow, None] = {}
+    def __init__(self, link_count: int, capacity: float = _FULL) -> None:
+        self.link_count, self.capacity, self.load = link_count, capacity, 0
+        self._paths: list[tuple[Lane, Stretch]] = []
+        self.flows: _Flows = {}
 
-    def serve(self, lane: Lane, stretch: Stretch) -> None:
-        self._lanes.append((lane, stretch))
-        lane.ports.append((self, stretch))
+    def attach(self, path: Lane, links: Stretch) -> None:
+        self._paths.append((path, links))
+        path.ports.append((self, links))
 
-    def split_off(self, size: int) -> _Port:
-        twin, self.size = _Port(size, self.capacity), self.size - size
-        for lane, stretch in self._lanes:
-            twin.serve(lane, stretch)
-            for flow in lane.flows:
-                twin.add(flow, stretch, {})  # it is loaded as this one is, so no pace changes
+    def split_off(self, link_count: int) -> _Port:
+        twin = _Port(link_count, self.capacity)
+        self.link_count -= link_count
+        for path, links in self._paths:
+            twin.attach(path, links)
+            for flow in path.flows:
+                twin.add(flow, links, {})  # the twin has this port's load, so no flow is affected
         return twin
 
-    def change(self, load: int, capacity: float, touched: dict[Flow, None]) -> None:
+    def update(self, load: int, capacity: float, affected: _Flows) -> None:
         before, after = self.load / self.capacity, load / capacity
         self.load, self.capacity = load, capacity
         if before > 1 or after > 1:
-            touched |= self.flows
+            affected |= self.flows
             for flow in self.flows:
-                flow.feel(before, after)
+                flow.utilization_changed(before, after)
 
-    def add(self, flow: Flow, stretch: Stretch, touched: dict[Flow, None]) -> None:
+    def add(self, flow: Flow, links: Stretch, affected: _Flows) -> None:
         if flow not in self.flows:
             self.flows[flow], flow.loads[self] = None, 0
-            flow.feel(0, self.load / self.capacity)
-        amount = int(flow.demand.on(stretch) / flow.drag * _FULL)
+            flow.utilization_changed(0, self.load / self.capacity)
+        amount = int(flow.demand.on(links) / flow.drag * _FULL)
         flow.loads[self] += amount
-        self.change(self.load + amount, self.capacity, touched)
+        self.update(self.load + amount, self.capacity, affected)
 
 
 class Lane:
-    """A path, with the ports on it where operations can meet."""
+    """A path's ports, where its flows can meet those of other paths."""
 
     __slots__ = ("flows", "ports")
 
     def __init__(self) -> None:
         self.ports: list[tuple[_Port, Stretch]] = []
-        self.flows: dict[Flow, None] = {}
+        self.flows: _Flows = {}
 
 
 class Sharing:
     def __init__(self, cluster: Cluster) -> None:
         self._uplink_capacity = cluster.uplink_capacity
-        # The others can carry all that these let through.
-        self._tiers = {Tier.LOCAL, Tier.NIC, *[Tier.UPLINK] * (cluster.oversubscription > 1)}
-        self._ports: dict[int, _Port] = {}  # by link and direction
+        # Only these tiers can be bottlenecks. The others carry all that these let through.
+        self._tiers = {Tier.LOCAL, Tier.NIC}
+        if cluster.oversubscription > 1:
+            self._tiers.add(Tier.UPLINK)
+        self._ports: dict[int, _Port] = {}  # by directed link
 
     def lane(self, path: Path) -> Lane:
-        lane = Lane()
-        for stretch in path.stretches:
-            if stretch.tier is Tier.UPLINK:
-                stretch = stretch._replace(weight=stretch.connections / self._uplink_capacity)
-            if stretch.tier in self._tiers:
-                for port in self._ports_for(stretch.links, stretch.directions):
-                    port.serve(lane, stretch)
-        return lane
+        """Registers a path, so that flows can enter it."""
+        shared = Lane()
+        for links in path.stretches:
+            if links.tier is Tier.UPLINK:
+                links = links._replace(weight=links.connections / self._uplink_capacity)
+            if links.tier in self._tiers:
+                for port in self._ports_for(links.links, links.directions):
+                    port.attach(shared, links)
+        return shared
 
     def _ports_for(self, links: Iterable[int], directions: tuple[int, ...]) -> list[_Port]:
-        """Those that stand for just these. One that stood for others too is split."""
-        alike: defaultdict[_Port | None, list[int]] = defaultdict(list)
-        for way in (link + direction for link in links for direction in directions):
-            alike[self._ports.get(way)].append(way)
+        """Returns ports that hold exactly these links, splitting any that holds others too."""
+        by_port: defaultdict[_Port | None, list[int]] = defaultdict(list)
+        for directed in (link + direction for link in links for direction in directions):
+            by_port[self._ports.get(directed)].append(directed)
         ports = []
-        for port, ways in alike.items():
-            if port is None or port.size > len(ways):
-                port = _Port(len(ways)) if port is None else port.split_off(len(ways))
-                self._ports.update(dict.fromkeys(ways, port))
+        for port, wanted in by_port.items():
+            if port is None or port.link_count > len(wanted):
+                port = _Port(len(wanted)) if port is None else port.split_off(len(wanted))
+                self._ports.update(dict.fromkeys(wanted, port))
             ports.append(port)
         return ports
 
-    def enter(self, lane: Lane, flow: Flow) -> None:
-        lane.flows[flow] = None
-        touched = {flow: None}
-        for port, stretch in lane.ports:
-            port.add(flow, stretch, touched)
-        _retime(touched)
+    def enter(self, path: Lane, flow: Flow) -> None:
+        path.flows[flow] = None
+        affected = {flow: None}
+        for port, links in path.ports:
+            port.add(flow, links, affected)
+        _retime(affected)
 
-    def leave(self, lane: Lane, flow: Flow) -> None:
-        del lane.flows[flow]
-        touched: dict[Flow, None] = {}
+    def leave(self, path: Lane, flow: Flow) -> None:
+        del path.flows[flow]
+        affected: _Flows = {}
         for port, amount in flow.loads.items():
             del port.flows[flow]
-            port.change(port.load - amount, port.capacity, touched)
-        _retime(touched)
+            port.update(port.load - amount, port.capacity, affected)
+        _retime(affected)
 
-    def hold_back(self, lane: Lane | None, flow: Flow, drag: float) -> None:
-        """Without a lane, it shares nothing."""
-        if lane is not None:
-            self.leave(lane, flow)
-        flow.start_over(drag)
-        if lane is not None:
-            self.enter(lane, flow)
+    def hold_back(self, path: Lane | None, flow: Flow, drag: float) -> None:
+        """Changes a flow's drag. `path` is None for a flow that shares no links."""
+        if path is not None:
+            self.leave(path, flow)
+        flow.reset(drag)
+        if path is not None:
+            self.enter(path, flow)
         flow.retime()
 
     def limit(self, links: Iterable[int], share: float) -> None:
-        """Leaves each of these links with this share of its bandwidth."""
-        touched: dict[Flow, None] = {}
-        for port in self._ports_for((it for it in links if tier_of(it)[0] in self._tiers), BOTH):
-            port.change(port.load, share * _FULL, touched)
-        _retime(touched)
+        """Leaves each of these links with this fraction of its bandwidth."""
+        affected: _Flows = {}
+        shared_links = (link for link in links if tier_of(link)[0] in self._tiers)
+        for port in self._ports_for(shared_links, BOTH):
+            port.update(port.load, share * _FULL, affected)
+        _retime(affected)
 
 
 def _retime(flows: Iterable[Flow]) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar
 from emulator.errors import InputError
 from emulator.model.job import BACKENDS
 from emulator.network import hardware
-from emulator.network.cluster import Cluster, usual_cluster
+from emulator.network.cluster import Cluster, default_cluster
 from emulator.scenario import base, document, limits, values
 from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
 from emulator.scenario.document import Unreadable
@@ -166,7 +166,7 @@ def build(keys: Keys, world: int, nodes: int) -> Cluster:
         guesses.append(f"No NIC has the rate {shown(keys['nic'])}; it is timed as {nic * 8:g}Gbps.")
     gpus = max(spec.gpus_per_node or 1, world // nodes)
     cluster = dataclasses.replace(
-        usual_cluster(world, nodes),
+        default_cluster(world, nodes),
         gpus_per_node=gpus,
         nics_per_node=min(spec.nics_per_node or gpus, _MOST_NICS_FOR_A_GPU * gpus),
         nic=nic,
@@ -184,7 +184,9 @@ def build(keys: Keys, world: int, nodes: int) -> Cluster:
 def _fitted(cluster: Cluster, fit: Fit) -> Cluster:
     constants = {name: value for name, value in fit if name != "backend" and value is not None}
     if fit.backend == "gloo":
-        return dataclasses.replace(cluster, gloo=hardware.GLOO.with_fit(constants))
+        return dataclasses.replace(
+            cluster, socket_timing=hardware.SOCKET_TIMING.with_fit(constants)
+        )
     guesses = () if "local_bandwidth" in constants else cluster.guesses
     timing = cluster.timing.with_fit(constants)
     return dataclasses.replace(cluster, timing=timing, guesses=guesses)

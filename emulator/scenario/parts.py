@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Annotated
 
-from emulator.network import parts
-from emulator.network.cluster import usual_cluster
-from emulator.network.parts import NoSuchPart, Part
+from emulator.network import part_names, parts
+from emulator.network.cluster import default_cluster
+from emulator.network.parts import ClusterPart
 from emulator.scenario import values
 from emulator.scenario.base import Mistake, Scope, shown
 from emulator.scenario.values import Reads
@@ -31,8 +31,8 @@ def named_part(
     nic: str | None,
     switch: str | None,
     node: int | None,
-) -> Part:
-    cluster = scope.cluster or usual_cluster(scope.world, scope.nodes)
+) -> ClusterPart:
+    cluster = scope.cluster or default_cluster(scope.world, scope.nodes)
     if nic is not None and node is not None and "node" not in nic.lower():
         nic, node = f"node{node}/nic{nic.lower().removeprefix('nic')}", None
     named = {"link": link, "nic": nic, "switch": switch, "node": node}
@@ -41,19 +41,19 @@ def named_part(
         raise Mistake(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
     try:
         if link is not None:
-            return parts.named_link(cluster, *link)
+            return part_names.named_link(cluster, *link)
         if nic is not None:
-            return parts.named_nic(cluster, nic)
+            return part_names.named_nic(cluster, nic)
         if switch is not None:
-            return parts.named_switch(cluster, switch)
-    except NoSuchPart as error:
+            return part_names.named_switch(cluster, switch)
+    except part_names.NoSuchPartError as error:
         raise Mistake(str(error), given[0]) from None
     if node is None:
         raise Mistake("say which part it hits, with `link`, `nic`, `switch` or `node`")
     return parts.node(cluster, node)
 
 
-def share_left(written: str, part: Part) -> float:
+def share_left(written: str, part: ClusterPart) -> float:
     """Of the part's bandwidth, from a percentage or a rate."""
     try:
         is_share = written.endswith("%") or values.number(written) is not None

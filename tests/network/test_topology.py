@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dryrank
-from emulator.network import hardware, parts, paths
+from emulator.network import hardware, part_names, parts, paths
 from emulator.network.cluster import Tier, tier_of
 from emulator.network.graph import graph_of
 from emulator.scenario.cluster import build
@@ -30,9 +30,9 @@ def cluster_of(keys):
 
 def searched(cluster, graph, source, target):
     """The links of all the shortest paths between two ranks. Nothing is forwarded by a GPU."""
-    ends = [parts.gpu_name(cluster, cluster.gpu_of(rank)) for rank in (source, target)]
+    ends = [cluster.gpu_name(cluster.gpu_of(rank)) for rank in (source, target)]
     if cluster.node_of(source) == cluster.node_of(target):
-        kinds = {cluster.hub}
+        kinds = {cluster.local_switch}
         ways = nx.all_shortest_paths(
             nx.subgraph_view(
                 graph, filter_node=lambda it: it in ends or graph.nodes[it]["kind"] in kinds
@@ -41,7 +41,7 @@ def searched(cluster, graph, source, target):
         )
     else:
         nics = [cluster.nics_of(cluster.gpu_of(rank)) for rank in (source, target)]
-        own = {*ends, *(parts.nic_name(cluster, nic) for each in nics for nic in each)}
+        own = {*ends, *(cluster.nic_name(nic) for each in nics for nic in each)}
         own |= {f"node{cluster.node_of(rank)}/pcie" for rank in (source, target)}
         ways = nx.all_shortest_paths(
             nx.subgraph_view(graph, filter_node=lambda it: it in own or "/" not in it), *ends
@@ -79,7 +79,7 @@ def test_a_nic_is_in_front_of_just_the_ranks_that_use_it(keys):
     ranks = range(cluster.nodes * cluster.ranks_per_node)
     for nic in range(cluster.nodes * cluster.nics_per_node):
         users = tuple(rank for rank in ranks if nic in cluster.nics_of(cluster.gpu_of(rank)))
-        assert parts.named_nic(cluster, parts.nic_name(cluster, nic)).ranks == users
+        assert part_names.named_nic(cluster, cluster.nic_name(nic)).ranks == users
 
 
 def test_a_group_on_one_rail_stays_off_the_spines():

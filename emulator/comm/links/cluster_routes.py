@@ -7,16 +7,15 @@ from collections.abc import Callable, Hashable, Sequence
 
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.links import routes
-from emulator.model.operations import POINT_TO_POINT, Kind, Signature
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
 from emulator.model.trace.records import Call
 from emulator.network import costs, paths
 from emulator.network.cluster import Cluster
-from emulator.network.costs import Cost, Load
-from emulator.network.hardware import Timing
+from emulator.network.costs import Cost
 from emulator.network.paths import Path, Spread
+from emulator.network.patterns import Load
 from emulator.network.sharing import Lane
 
-_OF_SHARES = frozenset({Kind.ALL_GATHER, Kind.GATHER, Kind.SCATTER})
 _ON_THEIR_OWN_PATH = frozenset({Kind.ALL_TO_ALL, Kind.GATHER, Kind.SCATTER})
 
 
@@ -38,15 +37,7 @@ class Route:
         return self._path
 
 
-def load_of(kind: Kind, nbytes: int, ranks: int) -> Load:
-    """`nbytes` as a trace has it."""
-    name = Kind.SEND if kind in POINT_TO_POINT else kind
-    return Load(name.value, nbytes * ranks if kind in _OF_SHARES else nbytes)
-
-
-@functools.lru_cache(maxsize=4096)
-def _cost(is_gloo: bool, timing: Timing, spread: Spread, load: Load) -> Cost:
-    return (costs.on_gloo if is_gloo else costs.on_nccl)(timing, spread, load)
+_cost = functools.lru_cache(maxsize=4096)(costs.cost_of)
 
 
 class Routes:
@@ -93,25 +84,25 @@ class Routes:
         signature, is_gloo = call.signature, call.group.backend == "gloo"
         if way.latest is not None and way.latest[0] is signature and not signature.sends:
             return way.latest[1]
-        timing = self._cluster.gloo if is_gloo else self._cluster.timing
+        timing = self._cluster.socket_timing if is_gloo else self._cluster.timing
         if timing is None:
             time = gloo.duration(signature)
             cost = Cost(time, network=time - gloo.LATENCY)
         else:
-            cost = _cost(is_gloo, timing, way.spread, self._load(call, way.spread.ranks))
+            cost = _cost(timing, way.spread, self._load(call, way.spread.ranks))
         way.latest = signature, cost
         return cost
 
     def _load(self, call: Call, ranks: int) -> Load:
-        signature = call.signature
+        signature, operation = call.signature, OPERATIONS[call.signature.kind]
         if signature.pickled:
-            return load_of(signature.kind, 0, ranks)
+            return operation.load(0, ranks)
         if call.site.api == "all_gather" and len(signature.shapes) > 1:  # uneven, and so listed
-            return Load(signature.kind.value, signature.nbytes)
+            return Load(operation.pattern, signature.nbytes)
         if signature.kind is not Kind.ALL_TO_ALL:
-            return load_of(signature.kind, signature.nbytes, ranks)
+            return operation.load(signature.nbytes, ranks)
         if len(set(signature.sends)) <= 1 and signature.sends == signature.receives:
-            return Load(signature.kind.value, sum(signature.sends))
+            return Load(operation.pattern, sum(signature.sends))
         sizes = max(signature.sends, signature.receives, key=sum)
         node_of, members = self._cluster.node_of, call.group.members
         home = node_of(call.rank)
@@ -119,4 +110,4 @@ class Routes:
             size for rank, size in zip(members, sizes, strict=False) if node_of(rank) != home
         )
         moved = sum(sizes) - sizes[call.position]
-        return Load(signature.kind.value, moved * ranks // max(ranks - 1, 1), afar)
+        return Load(operation.pattern, moved * ranks // max(ranks - 1, 1), afar)

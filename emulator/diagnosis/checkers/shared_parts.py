@@ -14,7 +14,7 @@ from emulator.model.trace.records import Call, Injection, Trace
 from emulator.model.trace.transfer_times import TransferTime
 from emulator.network import parts
 from emulator.network.cluster import Cluster
-from emulator.network.parts import Part
+from emulator.network.parts import ClusterPart
 from emulator.network.paths import Path
 
 # Where the cause may lie in the hardware. Elsewhere it is in the program, wherever that runs.
@@ -62,12 +62,12 @@ def _about_the_culprits(cluster: Cluster, finding: Finding) -> str:
     return f"{wording.ranks(ranks).capitalize()} share {part.name}, and no other rank does."
 
 
-def _shared_by(cluster: Cluster, ranks: Sequence[int]) -> Part | None:
+def _shared_by(cluster: Cluster, ranks: Sequence[int]) -> ClusterPart | None:
     is_telling = 1 < len(ranks) < cluster.nodes * cluster.ranks_per_node and cluster.nodes > 1
     if not is_telling or min(ranks) < 0:
         return None
     home = parts.node(cluster, cluster.node_of(ranks[0]))
-    return parts.in_front_of(cluster, ranks) or (home if set(ranks) <= set(home.ranks) else None)
+    return parts.serving_only(cluster, ranks) or (home if set(ranks) <= set(home.ranks) else None)
 
 
 def _slow_ranks(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
@@ -170,12 +170,14 @@ def _seen_at_full_speed(trace: Trace, cause: Injection, slowed: Sequence[Transfe
     }
 
 
-def suspects(cluster: Cluster, troubled: Sequence[set[int]], cleared: set[int]) -> list[Part]:
+def suspects(
+    cluster: Cluster, troubled: Sequence[set[int]], cleared: set[int]
+) -> list[ClusterPart]:
     """The parts that all the troubled paths cross, and no sound one does."""
     shortest = min(troubled, key=len)
     if len(shortest) > _MOST_LINKS:
         return []
-    left = [part for part in parts.around(cluster, shortest) if cleared.isdisjoint(part.links)]
+    left = [part for part in parts.owners_of(cluster, shortest) if cleared.isdisjoint(part.links)]
     for links in troubled:
         left = [part for part in left if not links.isdisjoint(part.links)]
     return left

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from emulator.network.parts import Part
+    from emulator.network.parts import ClusterPart
 
 FOREVER = math.inf
 
@@ -107,7 +107,7 @@ class Fault:
     on_each: bool = False  # it must fire on every one of them
     side: tuple[int, ...] = ()  # the ranks that it hits together; empty for the one that fires it
     peers: tuple[int, ...] | None = None  # across the link; None for all others
-    part: Part | None = None  # of the cluster, in place of the two sides
+    part: ClusterPart | None = None  # of the cluster, in place of the two sides
     share: float = 1  # of its bandwidth, that is left
     by: int = 0
     lasts: float = FOREVER
