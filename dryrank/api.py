@@ -162,7 +162,8 @@ def explore(
         ray: The address of a Ray cluster to make them on.
         save: Where to write the failing run as a replay file.
     """
-    from dryrank.exploration import explore as starting
+    from dryrank.exploration.explore import run_exploration
+    from dryrank.exploration.runs.harness import make_harness
     from dryrank.exploration.schedules.fault_points import split_faults
     from dryrank.exploration.search import config
 
@@ -170,10 +171,10 @@ def explore(
     for name in as_for_run:
         options.one_of("argument", name, inspect.signature(_trial).parameters)
     trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
-    subject = starting.make_harness(trial, expect, check, compare, varies, _seconds(lag))
+    harness = make_harness(trial, expect, check, compare, varies, _seconds(lag))
     how = config.make_config(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
     check_outputs([Output("`save`", save, Kind.REPLAY)], files_read_by(trial))
-    exploration, was_interrupted = starting.explore(subject, how)
+    exploration, was_interrupted = run_exploration(harness, how)
     if save is not None and has_a_failing_run(exploration):
         exploration.save(save)
     if was_interrupted:
@@ -210,8 +211,8 @@ def replay(
         read_start_time(start_time),
     )
     with saved.in_its_folder():
-        subject = saved.subject(given)
-        return saved.for_real(subject, real) if real else saved.emulate(subject).result
+        harness = saved.harness(given)
+        return saved.run_on_hardware(harness, real) if real else saved.emulate(harness).result
 
 
 def import_dumps(

@@ -1,58 +1,50 @@
-"""From what the user asks for to an exploration. The command line and `explore` both come here."""
+"""The entry point of an exploration, for both `dryrank explore` and `dryrank.explore`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import dataclasses
 
-from dryrank.exploration.result import Exploration, conclude
-from dryrank.exploration.runs.outputs import ASPECTS
-from dryrank.exploration.runs.run import Harness
-from dryrank.exploration.schedules.departures import DEFAULT_LAG
+from dryrank.exploration.result import Exploration, SweepPoint
+from dryrank.exploration.runs import schedule_diff
+from dryrank.exploration.runs.harness import Harness
 from dryrank.exploration.schedules.fault_points import check_templates
 from dryrank.exploration.search.config import Progress, SearchConfig
-from dryrank.exploration.search.driver import Search
-from dryrank.inputs import options, trials
-from emulator.errors import InputError
-from emulator.model.units import from_seconds
-from emulator.scenario import limits
+from dryrank.exploration.search.driver import search
+from dryrank.exploration.search.state import SweepOutcome
+from dryrank.exploration.workers.on_ray import import_ray
+from dryrank.report.text import shorten
+from dryrank.result import Location
 from emulator.scenario.base import Scope
 
 
-def make_harness(
-    trial: trials.Trial,
-    expect: object = None,
-    check: Callable[..., Any] | None = None,
-    compare: Callable[..., Any] | None = None,
-    varies: Iterable[str] | str = (),
-    lag: float | None = None,
-) -> Harness:
-    for name, function in (("check", check), ("compare", compare)):
-        if not (function is None or callable(function)):
-            raise InputError(f"`{name}` must be a function, not {function!r}")
-    if lag is not None and not (isinstance(lag, int | float) and 0 <= lag < limits.SECONDS):
-        raise InputError(f"the lag must be a number of seconds from 0, not {lag!r}")
-    listed = varies if isinstance(varies, Iterable) and not isinstance(varies, str) else [varies]
-    return Harness(
-        trial if expect is None else trials.expecting(trial, expect),
-        expect,
-        check,
-        compare,
-        frozenset(options.one_of("aspect", name, ASPECTS) for name in listed),
-        DEFAULT_LAG if lag is None else from_seconds(lag),
-    )
-
-
-def explore(
-    subject: Harness, effort: SearchConfig, progress: Progress | None = None
+def run_exploration(
+    harness: Harness, config: SearchConfig, progress: Progress | None = None
 ) -> tuple[Exploration, bool]:
-    """With whether it was interrupted."""
-    job = subject.trial.job
-    check_templates(effort.templates, Scope(job.world, job.nodes, job.cluster))
-    if effort.ray is not None:
-        from dryrank.exploration.workers.on_ray import import_ray
+    """Returns the exploration, and whether Ctrl-C cut it short."""
+    job = harness.trial.job
+    check_templates(config.templates, Scope(job.world, job.nodes, job.cluster))
+    if config.ray is not None:
+        import_ray()  # fails before any run if Ray is missing
+    state = search(harness, config, progress)
+    found, plain = state.found, state.plain.result
+    no_fault_fired = bool(state.swept) and not any(outcome.fired for outcome in state.swept)
+    exploration = Exploration(
+        passed=found is None and not no_fault_fired,
+        result=found.result if found else dataclasses.replace(plain, unmet=[]),
+        plain=plain,
+        runs=state.runs,
+        complete=state.is_complete,
+        faults=list(found.run.case.faults) if found else [],
+        departures=schedule_diff.departure_sentences(found.run) if found else [],
+        points=[_sweep_point(outcome) for outcome in state.swept],
+        notices=state.notices,
+        _state=state,
+    )
+    return exploration, state.was_interrupted
 
-        import_ray()
-    search = Search(subject, effort, progress)
-    search.carry_out()
-    return conclude(search), search.was_interrupted
+
+def _sweep_point(outcome: SweepOutcome) -> SweepPoint:
+    point = outcome.point
+    lines = (Location(point.rank, shorten(frame.file), frame.line) for frame in point.site.frames)
+    survived = outcome.fired and outcome.failure is None
+    return SweepPoint(point.fault, next(lines, None), outcome.fired, survived, outcome.failure)

@@ -1,4 +1,4 @@
-"""Making the run that a replay file holds."""
+"""Repeating the run that a replay file holds, emulated or on hardware."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dryrank.exploration.explore import make_harness
 from dryrank.exploration.replay_files import naming, recording, schema
-from dryrank.exploration.replay_files.schema import Named, ReplayFile, SavedRun
+from dryrank.exploration.replay_files.schema import SavedFunction, SavedReplay, SavedRun
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.hash_seeds import HashComparer
-from dryrank.exploration.runs.races import Comparer, plain_run
-from dryrank.exploration.runs.run import Harness, Run, follow, judged, with_faults
+from dryrank.exploration.runs.harness import Harness, make_harness
+from dryrank.exploration.runs.hash_seeds import HashSeedDetector
+from dryrank.exploration.runs.races import RaceDetector, run_recording_clocks
+from dryrank.exploration.runs.run import ExploredRun, run_case, with_faults
 from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.inputs import options, trials
@@ -36,7 +36,7 @@ from hwmode.settings import Hardware
 
 @dataclass(frozen=True)
 class ReplayOverrides:
-    """What the caller supplies in place of what the file names, or cannot name."""
+    """Replaces what the file names, or supplies what it cannot name, such as a lambda."""
 
     program: Script | Function | None = None
     check: Callable[[Result], object] | None = None
@@ -46,90 +46,92 @@ class ReplayOverrides:
 
 class ReplayOutcome(NamedTuple):
     result: Result
-    runs: Sequence[Run]
-    is_exact: bool
+    runs: Sequence[ExploredRun]
+    is_exact: bool  # whether the digests equal the recorded ones
 
 
 class Replay:
     def __init__(self, file: str) -> None:
         self.file = file
-        self.content: ReplayFile = schema.read(file)
-        self.home = Path(file).resolve().parent
+        self.content: SavedReplay = schema.read(file)
+        self.folder = Path(file).resolve().parent
 
     @contextlib.contextmanager
     def in_its_folder(self) -> Iterator[None]:
-        """The working folder of the recorded run, if that is still there."""
+        """Changes to the recorded run's working folder, if that still exists."""
         here = os.getcwd()
         with contextlib.suppress(OSError):
-            os.chdir(self.home / self.content.folder)
+            os.chdir(self.folder / self.content.folder)
         try:
             with keep_warm():
                 yield
         finally:
             os.chdir(here)
 
-    def subject(self, given: ReplayOverrides) -> Harness:
+    def harness(self, overrides: ReplayOverrides) -> Harness:
         saved = self.content.options
         try:
-            subject = make_harness(
-                self._trial(given.program, self.start_time(given.start_time)),
+            harness = make_harness(
+                self._trial(overrides.program, self.start_time(overrides.start_time)),
                 saved.expect,
-                given.check or self._function(saved.check, "check"),
-                given.compare or self._function(saved.compare, "compare"),
+                overrides.check or self._load_function(saved.check, "check"),
+                overrides.compare or self._load_function(saved.compare, "compare"),
                 saved.varies,
                 saved.lag,
             )
-            with_faults(subject.trial, self.content.faults)
+            with_faults(harness.trial, self.content.faults)  # only to validate them
         except InputError as error:
             raise InputError(f"{self.file}: {error}") from None
-        return subject
+        return harness
 
-    def _function(self, named: Named | None, argument: str) -> Callable[..., Any] | None:
-        if named is None:
+    def _load_function(
+        self, function: SavedFunction | None, argument: str
+    ) -> Callable[..., Any] | None:
+        if function is None:
             return None
-        return naming.load_function(named.name, self._folder_of(named, argument))
+        return naming.load_function(function.name, self._import_folder(function, argument))
 
-    def _folder_of(self, named: Named, argument: str) -> Path:
-        if named.path is None:
+    def _import_folder(self, function: SavedFunction, argument: str) -> Path:
+        if function.path is None:
             raise InputError(
-                f"{named.name} cannot be imported by name, or its arguments are not plain data. "
+                f"{function.name} cannot be imported by name, or its arguments are not plain data. "
                 f"Replay from Python, with dryrank.replay(file, {argument}=...)"
             )
-        return self.home / named.path
+        return self.folder / function.path
 
     def start_time(self, given: int | None) -> int | None:
-        """Now, so that dated output does not land on that of the recorded run."""
+        """None means now, so that dated output does not overwrite that of the recorded run."""
         if read_start_time(self.content.start_time) is None and given is None:
-            return read_start_time(schema.FIXED_START)  # on which its bug may depend
+            return read_start_time(schema.FIXED_START)  # an older file's bug may depend on it
         return given
 
-    def _trial(self, given: Script | Function | None, start_time: int | None) -> trials.Trial:
+    def _trial(self, program: Script | Function | None, start_time: int | None) -> trials.Trial:
         saved, scenario = self.content.options, self.content.program.scenario
-        of_the_job = {name: getattr(saved, name) for name in recording.OF_THE_JOB}
-        of_the_job["start_time"] = start_time
+        job_options = {name: getattr(saved, name) for name in recording.JOB_OPTIONS}
+        job_options["start_time"] = start_time
         settings = trials.Settings(
             **{name: getattr(saved, name) for name in recording.SETTINGS},
             cluster=saved.cluster,
             spawns=saved.spawns,
             faults=saved.faults,
             silenced=options.silenced_codes(saved.ignore),
-            of_the_job={name: value for name, value in of_the_job.items() if value is not None},
+            of_the_job={name: value for name, value in job_options.items() if value is not None},
         )
         if settings.backend is not None:
             options.backend_named(settings.backend)
-        if given is not None or scenario is None:
-            return trials.of_program(given or self._program(), settings)
+        if program is not None or scenario is None:
+            return trials.of_program(program or self._program(), settings)
         source = self._path(scenario) if isinstance(scenario, str) else scenario
         return trials.of_scenario(source, settings)
 
     def _path(self, saved: str) -> str:
-        return text.shorten(os.path.normpath(self.home / saved))
+        return text.shorten(os.path.normpath(self.folder / saved))
 
     def _program(self) -> Script | Function:
         program = self.content.program
         if program.function is not None:
-            entry = find_entry(program.function.name, self._folder_of(program.function, "target"))
-            return Function(entry, tuple(program.args))
+            folder = self._import_folder(program.function, "target")
+            return Function(find_entry(program.function.name, folder), tuple(program.args))
         if program.test is not None:
             command = ["pytest", f"--dryrank-replay={self.file}"]
             raise InputError(f"it holds a run of a test. Replay it with: {shlex.join(command)}")
@@ -139,45 +141,50 @@ class Replay:
         return find_script(self._path(program.script or ""), args)
 
     def _case(self, saved: SavedRun) -> Case:
-        schedule = (Departure(it.topic, it.rank, it.nth, it.pick) for it in saved.departures)
+        schedule = (Departure(d.topic, d.rank, d.nth, d.pick) for d in saved.departures)
         return Case(tuple(self.content.faults), tuple(schedule), tuple(saved.hash_seeds))
 
-    def emulate(self, subject: Harness, echo: Echo | None = None) -> ReplayOutcome:
-        *first, last = map(self._case, self.content.runs)
-        runs = [*(plain_run(subject, case) for case in first), follow(subject, last, echo=echo)]
-        result = next((run.result for run in reversed(runs) if run.flaw), runs[-1].result)
-        if first and result.passed:
-            comparer = (HashComparer if last.hash_seeds else Comparer)(subject, runs[0])
-            if (race := comparer.suspect(runs[1])) and (race := comparer.confirm(race)):
-                result = comparer.result(race)
-        departures = (
-            recording.where_it_left(run, saved, self.content.operations)
+    def emulate(self, harness: Harness, echo: Echo | None = None) -> ReplayOutcome:
+        *compared, last = map(self._case, self.content.runs)  # a race has two runs
+        runs = [
+            *(run_recording_clocks(harness, case) for case in compared),
+            run_case(harness, last, echo=echo),
+        ]
+        result = next((run.result for run in reversed(runs) if run.failure), runs[-1].result)
+        if compared and result.passed:
+            detector = (HashSeedDetector if last.hash_seeds else RaceDetector)(harness, runs[0])
+            if race := detector.detect(runs[1]):
+                result = detector.result(race)
+        divergences = (
+            recording.describe_divergence(run, saved, self.content.operations)
             for run, saved in reversed(list(zip(runs, self.content.runs, strict=True)))
         )
-        left = next(filter(None, departures), None)
-        notes = [left, *self._on_the_date(subject)] if left else []
-        return ReplayOutcome(self._noted(result, notes), runs, left is None)
+        divergence = next(filter(None, divergences), None)
+        notices = [divergence, *self._date_advice(harness)] if divergence else []
+        return ReplayOutcome(self._with_notices(result, notices), runs, divergence is None)
 
-    def _on_the_date(self, subject: Harness) -> Iterator[str]:
+    def _date_advice(self, harness: Harness) -> Iterator[str]:
         recorded = self.content.start_time
-        if recorded is not None and read_start_time(recorded) != subject.trial.job.start_time:
+        if recorded is not None and read_start_time(recorded) != harness.trial.job.start_time:
             how = f"--start-time {recorded}"
             if self.content.program.test is not None:
                 how = f'start_time="{recorded}" in its marker'
             yield f"If the program depends on the date, try {how}"
 
-    def for_real(self, subject: Harness, hardware: Hardware, echo: Echo | None = None) -> Result:
-        trial = with_faults(subject.trial, self.content.faults)
-        result = judged(subject, trial, run_trial(trial, hardware, echo), len(self.content.faults))
-        return self._noted(result, list(self._what_cannot_be_forced()))
+    def run_on_hardware(
+        self, harness: Harness, hardware: Hardware, echo: Echo | None = None
+    ) -> Result:
+        trial = with_faults(harness.trial, self.content.faults)
+        result = harness.judge(run_trial(trial, hardware, echo), len(self.content.faults))
+        return self._with_notices(result, list(self._hardware_caveats()))
 
-    def _noted(self, result: Result, notices: list[str]) -> Result:
-        """A fault that no longer fires tests nothing."""
+    def _with_notices(self, result: Result, notices: list[str]) -> Result:
+        """Also fails the result if a drawn fault did not fire, since the replay tests nothing."""
         drawn = result.faults[len(result.faults) - len(self.content.faults) :]
-        unmet = [*result.unmet, *(text.never_fired(it.fault) for it in drawn if it.why_not)]
+        unmet = [*result.unmet, *(text.never_fired(f.fault) for f in drawn if f.why_not)]
         return dataclasses.replace(result, unmet=unmet, notices=[*result.notices, *notices])
 
-    def _what_cannot_be_forced(self) -> Iterator[str]:
+    def _hardware_caveats(self) -> Iterator[str]:
         departures = self.content.runs[-1].departures
         head = "Real ranks keep their own order and timing, which dryrank cannot force"
         if self.content.runs[-1].hash_seeds:
@@ -187,7 +194,7 @@ class Replay:
             yield f"{head}. The recorded run had the plain schedule."
             return
         count = wording.count(len(departures), "departure")
-        listed = "".join(f"\n  {it.means}" for it in departures if it.means)
+        listed = "".join(f"\n  {departure.means}" for departure in departures if departure.means)
         ending = f":{listed}" if listed else "."
         yield f"{head}, so this run may pass. The recorded one needed {count}{ending}"
         if len(self.content.runs) > 1:
@@ -196,11 +203,10 @@ class Replay:
 
 def notes_on(replayed: ReplayOutcome) -> list[str]:
     result, run = replayed.result, replayed.runs[-1]
-    is_told = len(replayed.runs) > 1 and result.outcome == "race"
-    notes = [
-        "" if is_told or result.passed else schedule_diff.schedule(run),
-        f"This is the recorded run, with the digest {run.result.digest}." * replayed.is_exact,
-    ]
+    shows_schedule = len(replayed.runs) > 1 and result.outcome == "race"
+    notes = [] if shows_schedule or result.passed else [schedule_diff.describe_schedule(run)]
+    if replayed.is_exact:
+        notes.append(f"This is the recorded run, with the digest {run.result.digest}.")
     return list(filter(None, notes))
 
 

@@ -1,4 +1,4 @@
-"""What an exploration has to say."""
+"""The text of an exploration's report."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dryrank.exploration.runs.failing_run import FailingRun
 from dryrank.exploration.schedules.fault_points import FaultPoint
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.exploration.schedules.strategies import PCT_DEPTHS, pct_bound
-from dryrank.exploration.search.driver import Search, Swept
+from dryrank.exploration.search.state import SearchState, SweepOutcome
 from dryrank.report import text as report
 from dryrank.result import Finding
 from emulator.diagnosis import wording
@@ -22,50 +22,43 @@ from emulator.model.faults.fault import START
 _WIDTH = 100
 
 
-def is_complete(search: Search) -> bool:
-    if search.effort.sweep:
-        return 0 < len(search.swept) == len(search.points)
-    tree = search.tree
-    is_spent = tree is not None and not (tree.waiting or tree.is_too_large or tree.gap)
-    return is_spent and search.is_deterministic
-
-
-def render(search: Search) -> str:
-    assert search.plain is not None
-    if found := search.found:
-        head = [str(found.result), *how_it_was_found(search, found)]
+def render(state: SearchState) -> str:
+    if found := state.found:
+        parts = [str(found.result), *how_it_was_found(state, found)]
+        notices = [notice for notice in state.notices if notice not in found.result.notices]
     else:
-        notes = (f"note: {notice}" for notice in search.plain.result.notices)
-        head = [*map(str, findings_of_all_runs(search)), *notes]
-    parts = [
-        *head,
-        sweep_table(search.swept),
-        *(f"note: {it}" for it in search.notices if not (found and it in found.result.notices)),
-        _sweep_totals(search) if search.swept else "" if found else _nothing_found(search),
-    ]
+        parts = [str(finding) for finding in findings_of_all_runs(state)]
+        parts += (f"note: {notice}" for notice in state.plain.result.notices)
+        notices = state.notices
+    if state.swept:
+        parts.append(_sweep_table(state.swept))
+    parts += (f"note: {notice}" for notice in notices)
+    if state.swept:
+        parts.append(_sweep_totals(state))
+    elif not found:
+        parts.append(_nothing_found(state))
     return report.printable("\n\n".join(filter(None, parts)))
 
 
-def findings_of_all_runs(search: Search) -> list[Finding]:
-    """The plain run's, and the warnings that only other schedules gave."""
-    plain = search.plain.result.findings if search.plain else []
+def findings_of_all_runs(state: SearchState) -> list[Finding]:
+    """Returns the plain run's findings, and the warnings that only other schedules gave."""
+    plain = state.plain.result.findings
     known = {finding.code for finding in plain}
-    return [*plain, *(finding for code, finding in search.warnings.items() if code not in known)]
+    return [*plain, *(finding for code, finding in state.warnings.items() if code not in known)]
 
 
-def how_it_was_found(search: Search, found: FailingRun) -> Iterator[str]:
-    if found.race is None:
-        yield schedule_diff.schedule(found.run)
+def how_it_was_found(state: SearchState, found: FailingRun) -> Iterator[str]:
+    if found.race is None:  # a race's finding already shows the schedule
+        yield schedule_diff.describe_schedule(found.run)
     if not found.repeats:
         yield "It did not fail in another run of the same schedule, so it may not replay."
     elif found.is_plain:
         yield "The plain schedule fails, so there was nothing to explore."
-    elif not search.swept:
-        was, now = _size(found.original or found.run.case), _size(found.run.case)
-        how = f"with {now}" if was == now else f"with {was}, and shrunk to {now}"
-        yield f"Found in run {found.number:,}, {how}." + " It may shrink further." * (
-            not found.is_minimal
-        )
+    elif not state.swept:
+        before, after = _size(found.original or found.run.case), _size(found.run.case)
+        sizes = after if before == after else f"{before}, and shrunk to {after}"
+        caveat = "" if found.is_minimal else " It may shrink further."
+        yield f"Found in run {found.number:,}, with {sizes}.{caveat}"
 
 
 def _size(case: Case) -> str:
@@ -74,106 +67,102 @@ def _size(case: Case) -> str:
         (len(case.schedule), "departure"),
         (len(set(case.hash_seeds)), "string-hash seed"),
     )
-    return " and ".join(wording.count(*size) for size in sizes if size[0])
+    return " and ".join(wording.count(count, noun) for count, noun in sizes if count)
 
 
-def _cut_short(search: Search) -> str:
-    if search.was_interrupted:
+def _why_cut_short(state: SearchState) -> str:
+    if state.was_interrupted:
         return ", before the interruption"
-    return ", in the time allowed" * search.is_out_of_time
+    return ", in the time allowed" if state.is_out_of_time else ""
 
 
-def _nothing_found(search: Search) -> str:
-    tally = ", ".join(f"{count:,} {name}" for name, count in search.tally.items())
-    head = f"ok: nothing went wrong in {wording.count(search.runs, 'run')}{_cut_short(search)}"
-    indent = "  "
-    return "\n".join(
-        [f"{head} ({tally})"]
-        + [
-            textwrap.fill(line, _WIDTH, initial_indent=indent, subsequent_indent=indent)
-            for line in _coverage(search)
-        ]
-    )
+def _nothing_found(state: SearchState) -> str:
+    counts = ", ".join(f"{count:,} {name}" for name, count in state.run_counts.items())
+    head = f"ok: nothing went wrong in {wording.count(state.runs, 'run')}{_why_cut_short(state)}"
+    wrapper = textwrap.TextWrapper(_WIDTH, initial_indent="  ", subsequent_indent="  ")
+    return "\n".join([f"{head} ({counts})", *map(wrapper.fill, _coverage(state))])
 
 
-def _coverage(search: Search) -> Iterator[str]:
-    tree, lag = search.tree, wording.duration(search.subject.lag)
-    if search.points:
-        idle = f" In {wording.count(search.idle, 'run')} one never fired." * bool(search.idle)
-        yield f"Faults were drawn from {wording.count(len(search.points), 'point')}.{idle}"
-    elif is_complete(search):
+def _coverage(state: SearchState) -> Iterator[str]:
+    job, frontier = state.harness.trial.job, state.frontier
+    if state.points:
+        text = f"Faults were drawn from {wording.count(len(state.points), 'point')}."
+        if state.unfired_runs:
+            text += f" In {wording.count(state.unfired_runs, 'run')} one never fired."
+        yield text
+    elif state.is_complete:
         yield (
             "The search was complete: it covered every order of store calls, group set-ups and "
             "messages to wildcard receives that could matter, and every send buffer, with no rank "
-            f"more than {lag} behind. That leaves out the times at which operations end, and what "
-            "ranks share in other ways, such as files."
+            f"more than {wording.duration(state.harness.lag)} behind. That leaves out the times at "
+            "which operations end, and what ranks share in other ways, such as files."
         )
-    elif tree is not None:
-        why = "there are too many" if tree.is_too_large else tree.gap
+    elif frontier is not None:
+        why = "there are too many" if frontier.is_too_large else frontier.gap
         yield f"Not every schedule was covered, as {why or 'the program is not deterministic'}."
-    if search.hash_seeds:
-        yield f"The ranks' string-hash seeds were varied among {len(search.hash_seeds)}."
-    elif hash_seeds.can_vary(search.subject.trial.job):
+    if state.hash_seeds:
+        yield f"The ranks' string-hash seeds were varied among {len(state.hash_seeds)}."
+    elif hash_seeds.can_vary(job):
         yield "The ranks' string-hash seeds were not varied."
-    if search.tally["PCT"] and not search.points:
-        world = search.subject.trial.job.world
+    if state.run_counts["PCT"] and not state.points:
         chances = ", ".join(
-            f"1 in {pct_bound(world, search.turns, depth):,} at depth {depth}"
+            f"1 in {pct_bound(job.world, state.turns, depth):,} at depth {depth}"
             for depth in sorted(PCT_DEPTHS)
         )
         yield (
-            f"With {wording.count(world, 'rank')} and {search.turns:,} turns, a PCT run finds a "
+            f"With {wording.count(job.world, 'rank')} and {state.turns:,} turns, a PCT run finds a "
             f"given ordering bug of its depth with a chance of at least {chances}."
         )
 
 
-def _sweep_totals(search: Search) -> str:
-    fired = [it for it in search.swept if it.has_fired]
-    failed = sum(it.failure is not None for it in search.swept)
-    survived = sum(it.failure is None for it in fired)
-    verdict = "failed" if failed or not fired else "ok"
+def _sweep_totals(state: SearchState) -> str:
+    fired = [outcome for outcome in state.swept if outcome.fired]
+    has_failed = any(outcome.failure is not None for outcome in state.swept)
+    survived = sum(outcome.failure is None for outcome in fired)
+    verdict = "failed" if has_failed or not fired else "ok"
     text = f"{verdict}: the program survives {survived:,} of {wording.count(len(fired), 'point')}"
-    if idle := len(search.swept) - len(fired):
-        text += f"; at {idle:,} more the fault never fired"
-    if left := len(search.points) - len(search.swept):
-        text += f"; {left:,} of {len(search.points):,} were not tried{_cut_short(search)}"
+    if unfired := len(state.swept) - len(fired):
+        text += f"; at {unfired:,} more the fault never fired"
+    if untried := len(state.points) - len(state.swept):
+        text += f"; {untried:,} of {len(state.points):,} were not tried{_why_cut_short(state)}"
     return text
 
 
-def sweep_table(swept: Sequence[Swept]) -> str:
-    """Points that went alike share a row."""
-    if not swept:
-        return ""
-    has_attempts = any(it.point.attempt for it in swept)
+def _sweep_table(outcomes: Sequence[SweepOutcome]) -> str:
+    """Points with the same line and result share a row."""
+    has_attempts = any(outcome.point.attempt for outcome in outcomes)
     rows = [["fault", "on", "when", "where", "result"]]
-    for alike in partition(swept, _line_and_result):
-        point, result = alike[0].point, _line_and_result(alike[0])[-1]
-        for ranks, phases, calls in _folded(alike):
-            when = (
-                "at the start"
-                if point.operation == START
-                else (f"{'/'.join(phases)} {point.operation} {wording.numbers(calls)}")
-            )
-            when += f" of attempt {point.attempt}" * has_attempts
-            rows.append([point.kind, wording.ranks(ranks), when, _place(point), result])
+    for alike in partition(outcomes, _row_key):
+        point, result = alike[0].point, _row_key(alike[0])[-1]
+        for ranks, phases, calls in _fold(outcome.point for outcome in alike):
+            when = "at the start"
+            if point.operation != START:
+                when = f"{'/'.join(phases)} {point.operation} {wording.numbers(calls)}"
+            if has_attempts:
+                when += f" of attempt {point.attempt}"
+            rows.append([point.kind, wording.ranks(ranks), when, _location(point), result])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _line_and_result(swept: Swept) -> tuple[str, int, str, str, str]:
-    point, passed = swept.point, "survived" if swept.has_fired else "never fired"
-    result = f"FAILED: {textwrap.shorten(swept.failure, _WIDTH)}" if swept.failure else passed
-    return point.kind, point.attempt, point.operation, _place(point), result
+def _row_key(outcome: SweepOutcome) -> tuple[str, int, str, str, str]:
+    point, passed = outcome.point, "survived" if outcome.fired else "never fired"
+    result = f"FAILED: {textwrap.shorten(outcome.failure, _WIDTH)}" if outcome.failure else passed
+    return point.kind, point.attempt, point.operation, _location(point), result
 
 
-def _place(point: FaultPoint) -> str:
-    """With the line that called it, since one helper may serve in many places."""
-    return " from ".join(f"{os.path.basename(it.file)}:{it.line}" for it in point.site.frames[:2])
+def _location(point: FaultPoint) -> str:
+    """Includes the calling line, since one helper function may be called from many places."""
+    frames = point.site.frames[:2]
+    return " from ".join(f"{os.path.basename(frame.file)}:{frame.line}" for frame in frames)
 
 
-def _folded(alike: list[Swept]) -> Iterator[tuple[list[int], tuple[str, ...], tuple[int, ...]]]:
+def _fold(
+    points: Iterator[FaultPoint],
+) -> Iterator[tuple[list[int], tuple[str, ...], tuple[int, ...]]]:
+    """Merges points into products of ranks, phases and call numbers."""
     calls: defaultdict[tuple[int, str], list[int]] = defaultdict(list)
-    for point in (it.point for it in alike):
+    for point in points:
         calls[point.rank, point.phase.value].append(point.nth)
     phases: defaultdict[tuple[int, tuple[int, ...]], list[str]] = defaultdict(list)
     for (rank, phase), numbers in calls.items():

@@ -14,11 +14,13 @@ import xxhash
 from dryrank.exploration import summary
 from dryrank.exploration.replay import Replay, notes_on
 from dryrank.exploration.replay_files import recording
-from dryrank.exploration.replay_files.schema import Program
-from dryrank.exploration.runs.run import Harness, Run
+from dryrank.exploration.replay_files.schema import SavedProgram
+from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.run import ExploredRun
 from dryrank.exploration.schedules.departures import ReplayScheduler
+from dryrank.exploration.search import driver
 from dryrank.exploration.search.config import SearchConfig
-from dryrank.exploration.search.driver import Search
+from dryrank.exploration.search.state import SearchState
 from dryrank.inputs import options
 from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin.runner import Runner
@@ -32,7 +34,7 @@ from emulator.model.units import from_seconds
 Attempt = Callable[[Trial, Choices | None], Verdict]
 
 
-def _subject(trial: Trial, attempt: Attempt) -> Harness:
+def _harness(trial: Trial, attempt: Attempt) -> Harness:
     def execute(trial: Trial, choices: Choices) -> Result:
         """Its run passes if the test does."""
         verdict = attempt(trial, choices)
@@ -45,24 +47,23 @@ def _subject(trial: Trial, attempt: Attempt) -> Harness:
 def explore(item: pytest.Item, trial: Trial, runs: int, attempt: Attempt) -> Verdict:
     """In this process, where the test's fixtures are."""
     __tracebackhide__ = True
-    search = Search(_subject(trial, attempt), SearchConfig(runs, workers=1, runs_twice=False))
+    config = SearchConfig(runs, workers=1, checks_determinism=False)
     with Runner.of(item.config).hosting(is_real=False):
-        search.carry_out()
-    assert search.plain is not None
-    notes = _keep(item, search)
-    if search.was_interrupted:
-        raise KeyboardInterrupt("\n\n".join(["interrupted", summary.render(search), *notes]))
-    if (found := search.found) is None:
-        findings = summary.findings_of_all_runs(search)
-        return judge(trial, dataclasses.replace(search.plain.result, findings=findings))
+        state = driver.search(_harness(trial, attempt), config)
+    notes = _keep(item, state)
+    if state.was_interrupted:
+        raise KeyboardInterrupt("\n\n".join(["interrupted", summary.render(state), *notes]))
+    if (found := state.found) is None:
+        findings = summary.findings_of_all_runs(state)
+        return judge(trial, dataclasses.replace(state.plain.result, findings=findings))
     if found.is_plain and trial.job.seed == 0:  # whose one run has the plain schedule too
         return judge(trial, found.result)
-    notes = [*summary.how_it_was_found(search, found), *notes]
-    return _verdict(search.subject, found.run, found.result, notes, f"--dryrank-seeds={runs}")
+    notes = [*summary.how_it_was_found(state, found), *notes]
+    return _verdict(state.harness, found.run, found.result, notes, f"--dryrank-seeds={runs}")
 
 
-def _keep(item: pytest.Item, search: Search) -> list[str]:
-    cache, found = getattr(item.config, "cache", None), search.found
+def _keep(item: pytest.Item, state: SearchState) -> list[str]:
+    cache, found = getattr(item.config, "cache", None), state.found
     if cache is None or found is None or found.is_plain:
         return []
     name = re.sub(r"\W+", "_", item.name)[:80].strip("_")
@@ -70,7 +71,7 @@ def _keep(item: pytest.Item, search: Search) -> list[str]:
     try:
         file = Path(cache.mkdir("dryrank"), name)
         notes = recording.save(
-            file, search.subject, search.runs_to_keep(), found.result, Program(test=item.nodeid)
+            file, state.harness, state.runs_to_save(), found.result, SavedProgram(test=item.nodeid)
         )
     except (InputError, OSError) as error:
         return [f"The run could not be saved: {error}"]
@@ -109,14 +110,14 @@ def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
         isolation=isolation,
         start_time=replay.start_time(trial.job.start_time),
     )
-    subject = _subject(dataclasses.replace(trial, job=job), attempt)
-    replayed = replay.emulate(subject := dataclasses.replace(subject, lag=from_seconds(saved.lag)))
+    harness = _harness(dataclasses.replace(trial, job=job), attempt)
+    replayed = replay.emulate(harness := dataclasses.replace(harness, lag=from_seconds(saved.lag)))
     option = f"--dryrank-replay={text.shorten(replay.file)}"
-    return _verdict(subject, replayed.runs[-1], replayed.result, notes_on(replayed), option)
+    return _verdict(harness, replayed.runs[-1], replayed.result, notes_on(replayed), option)
 
 
 def _verdict(
-    subject: Harness, run: Run, result: Result, notes: Sequence[str], option: str
+    harness: Harness, run: ExploredRun, result: Result, notes: Sequence[str], option: str
 ) -> Verdict:
     verdict = judge(run.trial, result)
     if not verdict.has_failed:
@@ -125,5 +126,5 @@ def _verdict(
         verdict,
         diagnosis=text.printable("\n\n".join(filter(None, [verdict.diagnosis, *notes]))),
         options=(option,),
-        schedule=functools.partial(ReplayScheduler, subject.lag, run.case.schedule),
+        schedule=functools.partial(ReplayScheduler, harness.lag, run.case.schedule),
     )

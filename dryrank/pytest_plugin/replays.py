@@ -44,7 +44,7 @@ class ReplayItem(pytest.Item):
         if (test := saved.content.program.test) is not None:
             return self._failure_of(test)
         with Runner.of(self.config).hosting(is_real=False), saved.in_its_folder():
-            replayed = saved.emulate(saved.subject(replay.ReplayOverrides()))
+            replayed = saved.emulate(saved.harness(replay.ReplayOverrides()))
             text = replay.describe(replayed)
         reporting.show_output(self, replayed.result)
         if replayed.result.passed:

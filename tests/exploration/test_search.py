@@ -130,7 +130,7 @@ def test_workers_are_replaced_after_a_while_and_no_run_is_lost(tmp_path, monkeyp
         with (tmp_path / "pids").open("a") as file:
             print(os.getpid(), file=file)
 
-    monkeypatch.setattr("dryrank.exploration.workers.local.TASKS_IN_A_LIFE", 2)
+    monkeypatch.setattr("dryrank.exploration.workers.local.MAX_TASKS_PER_WORKER", 2)
     assert explore(reduces, 2, runs=9, workers=2, check=note_the_worker).runs == 9
     pids = (tmp_path / "pids").read_text().split()[2:]  # the plain schedule is run twice, here
     assert (len(pids), max(map(pids.count, pids))) == (8, 2)

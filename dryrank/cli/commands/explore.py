@@ -19,10 +19,10 @@ from dryrank.cli.judgement import Judgement
 from dryrank.cli.outputs import check_output_options, sparing_the_programs_files
 from dryrank.cli.suite import Entry, exit_status, standing_of
 from dryrank.cli.terminal import ExitStatus, say, write
-from dryrank.exploration import explore as starting
+from dryrank.exploration.explore import run_exploration
 from dryrank.exploration.replay_files import naming
 from dryrank.exploration.result import Exploration, has_a_failing_run, write_replay_file
-from dryrank.exploration.runs.run import Harness
+from dryrank.exploration.runs.harness import Harness, make_harness
 from dryrank.exploration.schedules.fault_points import split_faults
 from dryrank.exploration.search.config import Progress, SearchConfig, make_config
 from dryrank.files.outputs import files_read_by
@@ -38,7 +38,7 @@ def explore(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
     effort, subject, began = _effort(parsed), _subject(parsed), monotonic()
     check_output_options(parsed, files_read_by(subject.trial))
     with _progress_bar(effort.budget) as progress:
-        exploration, was_interrupted = starting.explore(subject, effort, progress)
+        exploration, was_interrupted = run_exploration(subject, effort, progress)
     say(text := "interrupted\n\n" * was_interrupted + str(exploration))
     summary = "ok" if exploration.passed else text.partition("\n")[0]
     judgement = Judgement(
@@ -94,7 +94,7 @@ def _subject(parsed: argparse.Namespace) -> Harness:
         expect = parsed.expect and document.plain(document.parse(parsed.expect))
     except document.Unreadable as error:
         raise InputError(f"--expect: {error}") from None
-    return starting.make_harness(
+    return make_harness(
         trial,
         expect,
         _function("--check", parsed.check),

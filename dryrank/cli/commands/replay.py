@@ -27,7 +27,7 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
         raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
     saved, hardware = replaying.Replay(parsed.file), request.hardware_of(parsed)
     with saved.in_its_folder():
-        subject = saved.subject(
+        subject = saved.harness(
             replaying.ReplayOverrides(start_time=read_start_time(parsed.start_time))
         )
         inputs = files_read_by(subject.trial)
@@ -36,7 +36,7 @@ def replay(parsed: argparse.Namespace) -> ExitStatus:
     with saved.in_its_folder():
         echo = echo_for(subject.trial)
         if hardware is not None:
-            text = str(result := saved.for_real(subject, hardware, echo))
+            text = str(result := saved.run_on_hardware(subject, hardware, echo))
         else:
             replayed = saved.emulate(subject, echo)
             if parsed.twice:

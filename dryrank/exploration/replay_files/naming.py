@@ -1,4 +1,4 @@
-"""Programs and functions as a replay file names them: by paths from the file's own folder."""
+"""Naming programs and functions in a replay file, by paths relative to the file's folder."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dryrank.exploration.replay_files.schema import Named, Program
+from dryrank.exploration.replay_files.schema import SavedFunction, SavedProgram
 from dryrank.inputs.targets import find_entry
 from dryrank.inputs.trials import Trial
 from emulator.errors import InputError
 from emulator.model.job import Entry, Script
 
 
-def relative(path: str | os.PathLike[str], home: Path) -> str:
-    """Left absolute if the two have nothing in common, and so cannot be moved together."""
+def relative(path: str | os.PathLike[str], base: Path) -> str:
+    """The path stays absolute if it shares only the root with `base`: they won't move together."""
     path = os.path.realpath(path)
-    is_apart = os.path.commonpath([path, home]) == home.anchor
-    return path if is_apart else os.path.relpath(path, home)
+    share_only_root = os.path.commonpath([path, base]) == base.anchor
+    return path if share_only_root else os.path.relpath(path, base)
 
 
 def is_plain_data(value: object) -> bool:
@@ -33,44 +33,44 @@ def is_plain_data(value: object) -> bool:
         return False
 
 
-def name_program(trial: Trial, home: Path) -> Program:
+def name_program(trial: Trial, base: Path) -> SavedProgram:
     program, loaded = trial.job.program, trial.loaded
     if loaded is not None and loaded.is_a_file:
-        return Program(scenario=relative(loaded.file, home))
+        return SavedProgram(scenario=relative(loaded.file, base))
     if loaded is not None:
         if not is_plain_data(loaded.data):
             raise InputError("a scenario that holds more than plain data cannot be saved")
-        return Program(scenario=loaded.data)
+        return SavedProgram(scenario=loaded.data)
     if isinstance(program, Script) and program.module:
-        return Program(module=program.module, args=list(program.args))
+        return SavedProgram(module=program.module, args=list(program.args))
     if isinstance(program, Script):
-        return Program(script=relative(program.path, home), args=list(program.args))
-    named = name_function(program.call, home)
+        return SavedProgram(script=relative(program.path, base), args=list(program.args))
+    named = name_function(program.call, base)
     if is_plain_data(args := list(program.args)):
-        return Program(function=named, args=args)
-    return Program(function=Named(name=named.name))
+        return SavedProgram(function=named, args=args)
+    return SavedProgram(function=SavedFunction(name=named.name))
 
 
-def name_function(function: Any, home: Path) -> Named:
+def name_function(function: Any, base: Path) -> SavedFunction:
     if isinstance(function, Entry):
-        return Named(
-            name=f"{function.module}:{function.name}", path=relative(function.folder, home)
+        return SavedFunction(
+            name=f"{function.module}:{function.name}", path=relative(function.folder, base)
         )
     name = getattr(function, "__qualname__", type(function).__qualname__)
     namespace = getattr(function, "__globals__", {})
     file = Path(namespace.get("__file__") or "")
     if namespace.get(name) is not function or file.suffix != ".py":
-        return Named(name=name)
-    modules, place = namespace["__name__"].split("."), file.resolve().with_suffix("")
-    place = place.parent if place.name == "__init__" else place
-    if list(place.parts[-len(modules) :]) != modules:
-        modules = [place.name]  # it was run as __main__, or loaded under a name of its own
-    folder = place.parents[len(modules) - 1]
-    return Named(name=f"{'.'.join(modules)}:{name}", path=relative(folder, home))
+        return SavedFunction(name=name)
+    module_path, location = namespace["__name__"].split("."), file.resolve().with_suffix("")
+    location = location.parent if location.name == "__init__" else location
+    if list(location.parts[-len(module_path) :]) != module_path:
+        module_path = [location.name]  # run as __main__, or loaded under another name
+    folder = location.parents[len(module_path) - 1]
+    return SavedFunction(name=f"{'.'.join(module_path)}:{name}", path=relative(folder, base))
 
 
 def load_function(text: str, folder: Path) -> Callable[..., Any]:
-    """`module:function`, for this process to call. Its module is executed now."""
+    """Executes the module of `module:function` in this process, and returns the function."""
     entry = find_entry(text, folder)
     spec = importlib.util.spec_from_file_location(entry.module, entry.file)
     assert spec is not None
@@ -89,12 +89,12 @@ def load_function(text: str, folder: Path) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _importing(entry: Entry, module: Any) -> Iterator[None]:
-    """It does not keep its name, which another file's module may have."""
-    is_free = sys.modules.setdefault(entry.module, module) is module
+    """The module is in sys.modules only while it executes, since another may have its name."""
+    was_added = sys.modules.setdefault(entry.module, module) is module
     sys.path.insert(0, entry.folder)
     try:
         yield
     finally:
         sys.path.remove(entry.folder)
-        if is_free:
+        if was_added:
             del sys.modules[entry.module]

@@ -1,4 +1,4 @@
-"""From runs to a replay file, and from its record to where a later run left it."""
+"""Saving runs as a replay file, and finding where a later run diverges from the saved one."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ import xxhash
 
 from dryrank.exploration.replay_files import naming, schema
 from dryrank.exploration.replay_files.schema import (
-    Options,
-    Program,
-    ReplayFile,
     SavedDeparture,
+    SavedOptions,
+    SavedProgram,
+    SavedReplay,
     SavedRun,
 )
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.run import Harness, Run, cause_of
+from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.run import ExploredRun, main_finding
 from dryrank.exploration.schedules.event_log import LoggedEvent
 from dryrank.inputs import trials
 from dryrank.result import Result
@@ -28,6 +29,7 @@ from emulator.diagnosis.findings import Row
 from emulator.model.job import Job
 from emulator.model.units import to_seconds
 
+# The options that a file holds: these go through trials.Settings, and the rest straight to the Job.
 SETTINGS = (
     "world",
     "nodes",
@@ -39,7 +41,7 @@ SETTINGS = (
     "teardown",
     "max_restarts",
 )
-OF_THE_JOB = (
+JOB_OPTIONS = (
     "wall_limit",
     "outside_wait",
     "hash_seeds",
@@ -49,38 +51,40 @@ OF_THE_JOB = (
     "run_id",
 )
 
-_MOST_EVENTS = 4000
-_MOST_EXPLAINED = 20  # departures
+_MAX_EVENTS = 4000
+_MAX_EXPLAINED = 20  # a longer schedule is saved without its words
 
 
 def save(
     path: str | os.PathLike[str],
-    subject: Harness,
-    runs: Sequence[Run],
+    harness: Harness,
+    runs: Sequence[ExploredRun],
     result: Result,
-    program: Program | None = None,
+    program: SavedProgram | None = None,
 ) -> list[str]:
-    """Gives what the user should be told of the file."""
-    home, operations = Path(path).resolve().parent, dict[str, int]()
-    saved, cause = [_saved(run, operations) for run in runs], cause_of(result)
-    content = ReplayFile(
+    """Returns notices about parts of the file that may hold secrets."""
+    folder, operations = Path(path).resolve().parent, dict[str, int]()
+    saved, finding = [_saved_run(run, operations) for run in runs], main_finding(result)
+    summary = f"{finding.kind}: {finding.message}" if finding else "; ".join(result.unmet)
+    content = SavedReplay(
         dryrank="replay",
         format=schema.FORMAT,
-        finding=f"{cause.kind}: {cause.message}" if cause else "; ".join(result.unmet) or "none",
-        program=program or naming.name_program(subject.trial, home),
-        folder=naming.relative(os.curdir, home),
+        finding=summary or "none",
+        program=program or naming.name_program(harness.trial, folder),
+        folder=naming.relative(os.curdir, folder),
         start_time=result.start_time,
-        options=_options(subject, home),
+        options=_options(harness, folder),
         faults=list(runs[-1].case.faults),
         runs=saved,
         operations=list(operations),
     )
     schema.write(path, content)
     advice = "Look for tokens and passwords in it before you commit or share it."
-    return [f"{os.fspath(path)} holds {what}. {advice}" for what in _private(content.program)]
+    secrets = _possible_secrets(content.program)
+    return [f"{os.fspath(path)} holds {what}. {advice}" for what in secrets]
 
 
-def _private(program: Program) -> Iterator[str]:
+def _possible_secrets(program: SavedProgram) -> Iterator[str]:
     if program.args:
         yield "the program's arguments"
     if program.test is not None and program.test.endswith("]"):
@@ -89,45 +93,45 @@ def _private(program: Program) -> Iterator[str]:
         yield "the scenario, with its arguments and variables"
 
 
-def _options(subject: Harness, home: Path) -> Options:
-    """Only what is not the scenario's or the default, so that a mended scenario counts."""
-    trial, job = subject.trial, subject.trial.job
-    usual, silenced = Job(job.program, job.world, job.isolation), trial.silenced
+def _options(harness: Harness, folder: Path) -> SavedOptions:
+    """Leaves out the scenario's own values and the defaults, so that later edits take effect."""
+    trial, job = harness.trial, harness.trial.job
+    default, silenced = Job(job.program, job.world, job.isolation), trial.silenced
     if (loaded := trial.loaded) is not None:
         source = loaded.file if loaded.is_a_file else loaded.data
-        own = trials.of_scenario(source, trials.Settings(world=job.world, nodes=job.nodes))
-        usual, silenced = own.job, silenced - own.silenced
+        scenario = trials.of_scenario(source, trials.Settings(world=job.world, nodes=job.nodes))
+        default, silenced = scenario.job, silenced - scenario.silenced
     values: dict[str, Any] = {
         name: value
-        for name in (*SETTINGS, *OF_THE_JOB)
-        if (value := getattr(job, name)) != getattr(usual, name)
+        for name in (*SETTINGS, *JOB_OPTIONS)
+        if (value := getattr(job, name)) != getattr(default, name)
     }
     values.update(world=job.world, nodes=job.nodes, gpus=job.gpus, isolation=job.isolation.value)
-    if job.cluster not in (None, usual.cluster):
+    if job.cluster not in (None, default.cluster):
         values["cluster"] = job.cluster and job.cluster.written
     if job.is_script:
         values["spawns"] = job.spawning is not None
     if job.spawning is not None and job.spawning.adds_gpus:
         del values["gpus"]
-    return Options(
+    return SavedOptions(
         **values,
-        faults=[fault.text for fault in job.faults[len(usual.faults) :]],
+        faults=[fault.text for fault in job.faults[len(default.faults) :]],
         ignore=sorted(silenced),
-        varies=sorted(subject.varies),
-        expect=subject.expect,
-        check=subject.check and naming.name_function(subject.check, home),
-        compare=subject.compare and naming.name_function(subject.compare, home),
-        lag=to_seconds(subject.lag),
+        varies=sorted(harness.varies),
+        expect=harness.expect,
+        check=harness.check and naming.name_function(harness.check, folder),
+        compare=harness.compare and naming.name_function(harness.compare, folder),
+        lag=to_seconds(harness.lag),
     )
 
 
-def _saved(run: Run, operations: dict[str, int]) -> SavedRun:
-    is_short = len(run.case.schedule) <= _MOST_EXPLAINED
-    meanings = schedule_diff.sentences(run) if is_short else itertools.repeat("")
-    events = (
-        f"{it.rank}:{operations.setdefault(it.what, len(operations))}:{_mark(it)}"
-        for it in run.events[:_MOST_EVENTS]
-    )
+def _saved_run(run: ExploredRun, operations: dict[str, int]) -> SavedRun:
+    is_short = len(run.case.schedule) <= _MAX_EXPLAINED
+    meanings = schedule_diff.departure_sentences(run) if is_short else itertools.repeat("")
+    events = []
+    for event in run.events[:_MAX_EVENTS]:
+        index = operations.setdefault(event.description, len(operations))
+        events.append(f"{event.rank}:{index}:{_event_checksum(event)}")
     return SavedRun(
         departures=[
             SavedDeparture(means=means, **departure._asdict())
@@ -139,31 +143,31 @@ def _saved(run: Run, operations: dict[str, int]) -> SavedRun:
     )
 
 
-def _mark(event: LoggedEvent) -> str:
-    """Of its time and values. A change that one mark misses nearly always shows in the next."""
+def _event_checksum(event: LoggedEvent) -> str:
+    """One byte suffices: a change that one checksum misses nearly always shows in the next."""
     return xxhash.xxh3_64_hexdigest(f"{event.time} {event.content}".encode())[:2]
 
 
-def where_it_left(run: Run, saved: SavedRun, operations: Sequence[str]) -> str | None:
-    """None if it is the run that was recorded."""
+def describe_divergence(run: ExploredRun, saved: SavedRun, operations: Sequence[str]) -> str | None:
+    """Returns None if the run is exactly the recorded one."""
     if run.result.digest == saved.digest:
         return None
     recorded = [entry.split(":") for entry in saved.events.split()]
-    pairs = itertools.zip_longest(run.events[:_MOST_EVENTS], recorded)
+    pairs = itertools.zip_longest(run.events[:_MAX_EVENTS], recorded)
     for number, (event, entry) in enumerate(pairs, start=1):
         head = f"The run left the record at event {number}"
         if entry is None:
             return f"{head}, where the record ends\n\n{_row(event, 'get[s] to {}')}"
         rank, what = int(entry[0]), operations[int(entry[1])]
-        then = f"where {wording.ranks([rank])} got to {what}"
+        expected = f"where {wording.ranks([rank])} got to {what}"
         if event is None:
-            return f"{head}, {then}. It has ended by then."
-        if (event.rank, event.what) != (rank, what):
-            return f"{head}, {then}\n\n{_row(event, 'get[s] to {} instead')}"
-        if _mark(event) != entry[2]:
+            return f"{head}, {expected}. It has ended by then."
+        if (event.rank, event.description) != (rank, what):
+            return f"{head}, {expected}\n\n{_row(event, 'get[s] to {} instead')}"
+        if _event_checksum(event) != entry[2]:
             return f"{head}\n\n{_row(event, 'get[s] to {} with other values, or at another time')}"
     return f"The run left the record after its first {len(recorded):,} events, as its digest shows."
 
 
 def _row(event: LoggedEvent, text: str) -> str:
-    return schedule_diff.table([Row((event.rank,), text.format(event.what), event.site)])
+    return schedule_diff.table([Row((event.rank,), text.format(event.description), event.site)])

@@ -1,4 +1,4 @@
-"""The format of replay files: JSON, of which nothing is executed when it is read."""
+"""The format of replay files. They are JSON, and reading one executes nothing."""
 
 from __future__ import annotations
 
@@ -20,31 +20,31 @@ from emulator.scenario.document import Unreadable
 FORMAT = 1
 FIXED_START = "2026-01-01T00:00:00Z"
 
-Whole = Annotated[int, Field(ge=0)]
+NonNegative = Annotated[int, Field(ge=0)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
-class _Part(base.Model):
+class _Section(base.Model):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Named(_Part):
-    """A function. One that is local to another has no path, and cannot be loaded."""
+class SavedFunction(_Section):
+    """A nested function or a lambda has no path, and cannot be loaded."""
 
     name: Text
     path: Text | None = None  # the folder from which its module is imported
 
 
-class Program(_Part):
+class SavedProgram(_Section):
     script: Text | None = None
     module: Text | None = None
     scenario: Text | dict[str, Any] | None = None
-    function: Named | None = None
-    test: Text | None = None  # pytest's id for it
+    function: SavedFunction | None = None
+    test: Text | None = None  # pytest's node id
     args: list[Any] = Field(default_factory=list)
 
 
-class Options(_Part):
+class SavedOptions(_Section):
     world: Annotated[int, Field(ge=1, le=limits.WORLD)]
     nodes: int | None = None
     cluster: dict[str, Any] | None = None
@@ -63,78 +63,77 @@ class Options(_Part):
     master_port: Annotated[int, Field(ge=1, lt=1 << 16)] | None = None
     role: Text | None = None
     run_id: Text | None = None
-    faults: list[str] = Field(default_factory=list)  # those given, beside the scenario's own
+    faults: list[str] = Field(default_factory=list)  # given by the user, beyond the scenario's
     ignore: list[str] = Field(default_factory=list)
     varies: list[str] = Field(default_factory=list)
     expect: Any = None
-    check: Named | None = None
-    compare: Named | None = None
+    check: SavedFunction | None = None
+    compare: SavedFunction | None = None
     lag: Annotated[float, Field(ge=0, le=limits.SECONDS)]
 
 
-class SavedDeparture(_Part):
-    means: str = ""
+class SavedDeparture(_Section):
+    means: str = ""  # the departure in words, for people who read the file
     topic: Topic
     rank: Annotated[int, Field(ge=PARENT)]
-    nth: Whole
-    pick: Whole
+    nth: NonNegative
+    pick: NonNegative
 
 
-class SavedRun(_Part):
+class SavedRun(_Section):
     departures: list[SavedDeparture]
     hash_seeds: list[Annotated[int, Field(ge=0, lt=1 << 32)]] = Field(default_factory=list)
     digest: str
     events: Annotated[str, Field(pattern=r"^(-?\d{1,9}:\d{1,9}:[0-9a-f]{2}( |$))*$")]
 
 
-class ReplayFile(_Part):
+class SavedReplay(_Section):
     dryrank: Literal["replay"]
     format: int
     finding: str
-    program: Program
+    program: SavedProgram
     folder: Text  # the working folder
-    start_time: Text | None = None  # None where the clocks always started at FIXED_START
-    options: Options
+    start_time: Text | None = None  # None in older files, whose clocks started at FIXED_START
+    options: SavedOptions
     faults: list[str]  # those that were drawn
     runs: Annotated[list[SavedRun], Field(min_length=1, max_length=2)]  # two for a race
-    operations: list[str]  # that the events refer to
+    operations: list[str]  # each event is "rank:index into these:checksum"
     checksum: str | None = None
 
 
 def _checksum(data: dict[str, Any]) -> str:
-    """Of the content, so that a formatter may lay the file out as it likes."""
+    """Covers the content and not the text, so that a formatter may reformat the file."""
     content = {key: value for key, value in data.items() if key != "checksum"}
-    alike = json.loads(json.dumps(content), parse_float=_whole_if_it_can_be)
-    return xxhash.xxh3_64_hexdigest(json.dumps(alike, sort_keys=True).encode())
+    normalised = json.loads(json.dumps(content), parse_float=_int_if_whole)
+    return xxhash.xxh3_64_hexdigest(json.dumps(normalised, sort_keys=True).encode())
 
 
-def _whole_if_it_can_be(text: str) -> float:
+def _int_if_whole(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def write(path: str | os.PathLike[str], content: ReplayFile) -> None:
+def write(path: str | os.PathLike[str], content: SavedReplay) -> None:
     data = content.model_dump(mode="json", exclude_defaults=True)
     text = json.dumps(data | {"checksum": _checksum(data)}, indent=2, ensure_ascii=False)
     encoded = f"{text}\n".encode(errors="backslashreplace")
     if len(encoded) > limits.FILE_BYTES:
-        raise InputError(f"{path}: the run needs more than a replay file's {_LIMIT}")
+        limit = f"limit of {limits.FILE_BYTES >> 20} MiB"
+        raise InputError(f"{path}: the run needs more than a replay file's {limit}")
     write_for_the_user(os.fspath(path), encoded)
 
 
-_LIMIT = f"limit of {limits.FILE_BYTES >> 20} MiB"
-
-
-def read(path: str) -> ReplayFile:
+def read(path: str) -> SavedReplay:
     try:
         with open(path, "rb") as opened:
-            return _understand(document.decode(opened.read(limits.FILE_BYTES + 1)))
+            return _load(document.decode(opened.read(limits.FILE_BYTES + 1)))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
     except Unreadable as error:
-        raise InputError(f"{path}{f':{error.line}' * bool(error.line)}: {error}") from None
+        where = f"{path}:{error.line}" if error.line else path
+        raise InputError(f"{where}: {error}") from None
 
 
-def _understand(text: str) -> ReplayFile:
+def _load(text: str) -> SavedReplay:
     data = _parse(text)
     if not isinstance(data, dict) or data.get("dryrank") != "replay":
         raise Unreadable(0, "this is not a replay file; `dryrank explore --save FILE` writes one")
@@ -143,14 +142,14 @@ def _understand(text: str) -> ReplayFile:
             0, f"it has format {version}, which is newer than this dryrank's {FORMAT}; upgrade"
         )
     try:
-        content = _checked(document.from_python(data))
+        content = _validate(document.from_python(data))
     except Unreadable:
         with contextlib.suppress(Unreadable):
-            data = document.parse(text)  # which is slow, but knows the lines
+            data = document.parse(text)  # slower than json, but it records line numbers
         try:
-            _checked(data)
-        except Unreadable as placed:
-            error = placed
+            _validate(data)
+        except Unreadable as located:
+            error = located
         raise Unreadable(error.line, f"{error} (has the file been edited?)") from None
     if "checksum" not in data or content.checksum not in (None, _checksum(data)):
         raise Unreadable(
@@ -161,14 +160,14 @@ def _understand(text: str) -> ReplayFile:
     return content
 
 
-def _checked(data: Any) -> ReplayFile:
-    content = base.check(ReplayFile, data, base.Scope())
+def _validate(data: Any) -> SavedReplay:
+    content = base.check(SavedReplay, data, base.Scope())
     if content.format != FORMAT:
         raise base.at(data, f"there is no format {content.format}", "format")
     if len(content.program.model_dump(exclude_none=True, exclude={"args"})) != 1:
         raise base.at(data, "expected one script, module, scenario, function or test", "program")
     for index, run in enumerate(content.runs):
-        if any(int(it.split(":")[1]) >= len(content.operations) for it in run.events.split()):
+        if any(int(event.split(":")[1]) >= len(content.operations) for event in run.events.split()):
             raise base.at(data, "one is not among the operations", "runs", index, "events")
     return content
 
@@ -181,8 +180,8 @@ def _parse(text: str) -> Any:
     except json.JSONDecodeError as error:
         if not text.lstrip().startswith("{") and '"dryrank"' not in text:
             return None
-        is_cut = text.count("{") > text.count("}") or error.pos >= len(text.rstrip())
-        cause = "the file is cut off" if is_cut else f"not valid JSON: {error.msg.lower()}"
+        is_cut_off = text.count("{") > text.count("}") or error.pos >= len(text.rstrip())
+        cause = "the file is cut off" if is_cut_off else f"not valid JSON: {error.msg.lower()}"
         raise Unreadable(error.lineno, cause) from None
     except (ValueError, RecursionError):
         raise Unreadable(0, "it has a number or a nesting that is past all limits") from None

@@ -1,4 +1,4 @@
-"""A run that failed, and making it as simple as it can be."""
+"""A run that failed, and shrinking it."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
 
-from dryrank.exploration.runs.races import Comparer, Race
-from dryrank.exploration.runs.run import Run, follow
+from dryrank.exploration.runs.races import Race, RaceDetector
+from dryrank.exploration.runs.run import ExploredRun, run_case
 from dryrank.exploration.schedules.shrinking import Case, shrink
 from dryrank.result import Result
 
-_MOST_ATTEMPTS = 500
+_MAX_ATTEMPTS = 500
 
 
 @dataclass(frozen=True)
 class FailingRun:
-    run: Run
-    result: Result  # the run's, with a race between schedules among its findings
-    number: int  # of the run that found it
+    run: ExploredRun
+    result: Result  # the run's result, with the race among its findings if there is one
+    number: int  # of the run that found the failure
     race: Race | None = None
-    repeats: bool = True
-    original: Case | None = None  # if it has been shrunk
+    repeats: bool = True  # whether a second run of the case failed too
+    original: Case | None = None  # the case before shrinking
     is_minimal: bool = False
 
     @property
@@ -30,40 +30,47 @@ class FailingRun:
         return self.run.case == Case()
 
 
-class _Enough(Exception):
+class _OutOfBudget(Exception):
     pass
 
 
-def shrunk(found: FailingRun, comparer: Comparer, deadline: float) -> Iterator[FailingRun]:
-    """Each step, so that the best so far is at hand after Ctrl-C."""
+def shrink_steps(
+    found: FailingRun, detector: RaceDetector, deadline: float
+) -> Iterator[FailingRun]:
+    """Yields each smaller failing run, so that the caller has the best so far after Ctrl-C."""
     best, attempts = dataclasses.replace(found, original=found.run.case), 0
 
     def attempt(case: Case) -> Case | None:
         nonlocal best, attempts
-        if (attempts := attempts + 1) > _MOST_ATTEMPTS or monotonic() > deadline:
-            raise _Enough
-        if case == Case() or not (same := _again(best, follow(comparer.subject, case), comparer)):
+        attempts += 1
+        if attempts > _MAX_ATTEMPTS or monotonic() > deadline:
+            raise _OutOfBudget
+        if case == Case():  # the plain run is known to pass
             return None
-        best = same
+        if (smaller := _same_failure(best, run_case(detector.harness, case), detector)) is None:
+            return None
+        best = smaller
         return best.run.case
 
     try:
         for _ in shrink(found.run.case, attempt):
             yield best
-    except _Enough:
+    except _OutOfBudget:
         return
     yield dataclasses.replace(best, is_minimal=True)
 
 
-def _again(found: FailingRun, run: Run, comparer: Comparer) -> FailingRun | None:
+def _same_failure(found: FailingRun, run: ExploredRun, detector: RaceDetector) -> FailingRun | None:
+    """Returns `found` with `run` as its run, if that fails in the same way."""
     if found.race is None:
-        is_same = run.flaw and found.run.flaw and run.flaw.identity == found.run.flaw.identity
-        # What is to hold after a fault need not hold without one.
-        if not run.case.faults and comparer.plain.flaw and run.result.outcome == "ok":
+        # An expectation about recovering from a fault need not hold without one.
+        if not run.case.faults and detector.plain.failure and run.result.outcome == "ok":
             return None
+        ours, theirs = run.failure, found.run.failure
+        is_same = ours and theirs and ours.identity == theirs.identity
         return dataclasses.replace(found, run=run, result=run.result) if is_same else None
-    race, confirmed = comparer.suspect(run), set(found.race.parts)
+    race, confirmed = detector.suspect(run), set(found.race.parts)
     if race is None or not (parts := [part for part in race.parts if part in confirmed]):
         return None
     race = race._replace(parts=parts)
-    return dataclasses.replace(found, run=run, result=comparer.result(race), race=race)
+    return dataclasses.replace(found, run=run, result=detector.result(race), race=race)

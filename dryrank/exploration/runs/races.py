@@ -1,4 +1,4 @@
-"""Results that depend on the schedule, told from those that differ for other reasons."""
+"""Detecting results that depend on the schedule, as opposed to a clock or random numbers."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.outputs import Part
-from dryrank.exploration.runs.run import Harness, Run, follow
+from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.outputs import OutputPart
+from dryrank.exploration.runs.run import ExploredRun, run_case
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.report import text
 from dryrank.result import Result, publish
@@ -21,81 +22,89 @@ from emulator.model.trace.records import PARENT
 
 CODE = "depends-on-schedule"
 
-_REPEATS = 4  # of each schedule, all of which must agree, before a difference is believed
-_MOST_PARTS = 10_000
+_REPEATS = 4  # runs of each schedule that must agree before a difference counts as a race
+_MAX_PARTS = 10_000
 _RANKS_SHOWN = 2
-_WHOLE = Part(0, "the whole")  # what a user's comparison speaks of
+_WHOLE_RESULT = OutputPart(0, "the whole")  # the user's `compare` does not say which part differs
 
 
 class Race(NamedTuple):
-    run: Run
-    compared: Run  # the same schedule, with the clock readings of the first
-    parts: list[Part]
+    run: ExploredRun
+    compared: ExploredRun  # the same schedule, with the plain run's clock readings
+    parts: list[OutputPart]
 
 
-class Comparer:
-    """Holds runs against one run of the plain schedule."""
+class RaceDetector:
+    """Compares the outputs of runs with those of one run of the plain schedule."""
 
-    def __init__(self, subject: Harness, plain: Run) -> None:
-        self.subject = subject
+    def __init__(self, harness: Harness, plain: ExploredRun) -> None:
+        self.harness = harness
         self.plain = plain
-        self.noise: set[Part] = set()  # seen to differ between runs of one schedule
+        self.noise: set[OutputPart] = set()  # parts that differ between runs of one schedule
 
     @property
     def is_on(self) -> bool:
-        return CODE not in self.subject.trial.silenced and self.plain.result.outcome == "ok"
+        return CODE not in self.harness.trial.silenced and self.plain.result.outcome == "ok"
 
     @property
     def has_given_up(self) -> bool:
-        return _WHOLE in self.noise
+        """Whether the user's `compare` fails even between two runs of one schedule."""
+        return _WHOLE_RESULT in self.noise
 
-    def _differences(self, one: Run, other: Run) -> list[Part]:
+    def _differences(self, one: ExploredRun, other: ExploredRun) -> list[OutputPart]:
         if not (self.is_on and one.result.outcome == other.result.outcome == "ok"):
             return []
-        if (compare := self.subject.compare) is None:
-            parts = (it for it in self._parts_that_differ(one, other) if it not in self.noise)
-            return list(itertools.islice(parts, _MOST_PARTS))
+        if (compare := self.harness.compare) is None:
+            parts = (part for part in self._parts_that_differ(one, other) if part not in self.noise)
+            return list(itertools.islice(parts, _MAX_PARTS))
         try:
             answer = self.has_given_up or compare(one.result, other.result)
-            return [] if answer is None or answer else [_WHOLE]
+            return [] if answer is None or answer else [_WHOLE_RESULT]
         except AssertionError:
-            return [_WHOLE]
+            return [_WHOLE_RESULT]
         except Exception as error:
             raise InputError(f"the comparison raised {type(error).__name__}: {error}") from error
         except KeyboardInterrupt:
             raise
-        except BaseException:  # pytest's failures are no Exception
-            return [_WHOLE]
+        except BaseException:  # pytest.fail raises a BaseException
+            return [_WHOLE_RESULT]
 
-    def _parts_that_differ(self, one: Run, other: Run) -> Iterator[Part]:
+    def _parts_that_differ(self, one: ExploredRun, other: ExploredRun) -> Iterator[OutputPart]:
         return one.outputs.differences(other.outputs)
 
-    def learn_noise(self, one: Run, again: Run) -> None:
+    def learn_noise(self, one: ExploredRun, again: ExploredRun) -> None:
         self.noise.update(self._differences(one, again))
 
-    def suspect(self, run: Run) -> Race | None:
-        """What differs even when the ranks read the clock as they did on the plain schedule."""
+    def suspect(self, run: ExploredRun) -> Race | None:
+        """Returns the parts that differ even when the ranks get the plain run's clock readings."""
         compared, parts = run, self._differences(self.plain, run)
-        if parts and self.plain.readings.readings:
-            compared = follow(self.subject, run.case, self.plain.readings)
+        if parts and self.plain.clock_replay.readings:
+            compared = run_case(self.harness, run.case, self.plain.clock_replay)
             parts = self._differences(self.plain, compared)
         return Race(run, compared, parts) if parts else None
 
     def confirm(self, race: Race) -> Race | None:
-        """Only what each schedule gives every time is the schedule's doing."""
-        self.noise.update(self._what_follows_from_polled_clocks(race))
+        """Repeats both schedules, and keeps the parts that each gives the same every time."""
+        self.noise.update(self._parts_due_to_polling(race))
         for _, first in itertools.product(range(_REPEATS), (self.plain, race.compared)):
-            again = follow(self.subject, first.case, self.plain.readings)
+            again = run_case(self.harness, first.case, self.plain.clock_replay)
             self.learn_noise(first, again)
             if self.noise.issuperset(race.parts) or again.result.outcome != "ok":
                 return None
         return race._replace(parts=[part for part in race.parts if part not in self.noise])
 
-    def _what_follows_from_polled_clocks(self, race: Race) -> set[Part]:
-        """A loop that goes round more often gets to other readings. So its clock is stopped."""
-        if not (ours := self.plain.readings.readings):
+    def detect(self, run: ExploredRun) -> Race | None:
+        race = self.suspect(run)
+        return race and self.confirm(race)
+
+    def _parts_due_to_polling(self, race: Race) -> set[OutputPart]:
+        """Returns the parts that stop differing once the clocks of polling loops are frozen.
+
+        A loop that polls more often on one schedule reads other times, which is not a race.
+        """
+        if not (ours := self.plain.clock_replay.readings):
             return set()
-        theirs = plain_run(self.subject, race.run.case).readings.readings
+        theirs = run_recording_clocks(self.harness, race.run.case).clock_replay.readings
         stopped = {
             place: [(one or other)[0]] * max(len(one), len(other))
             for place in ours.keys() | theirs.keys()
@@ -103,14 +112,14 @@ class Comparer:
         }
         if not stopped:
             return set()
-        survey = Instrumentation(readings={**ours, **stopped})
-        runs = [follow(self.subject, it.case, survey) for it in (self.plain, race.run)]
+        instrumentation = Instrumentation(readings={**ours, **stopped})
+        runs = [run_case(self.harness, run.case, instrumentation) for run in (self.plain, race.run)]
         if any(run.result.outcome != "ok" for run in runs):
             return set()
         return set(race.parts).difference(self._differences(*runs))
 
     def result(self, race: Race) -> Result:
-        """That of the other schedule, with the race as its finding."""
+        """Returns the racing run's result, with the race as its first finding."""
         finding, result = self._finding(race), race.run.result
         return dataclasses.replace(
             result,
@@ -121,19 +130,23 @@ class Comparer:
         )
 
     def _finding(self, race: Race) -> Finding:
-        firsts = {part.rank: part for part in reversed(race.parts) if part != _WHOLE}
-        if not firsts:  # the user's comparison does not say where
+        first_parts = {part.rank: part for part in reversed(race.parts) if part != _WHOLE_RESULT}
+        if not first_parts:  # the user's `compare` found the difference
             parts = self.plain.outputs.differences(race.compared.outputs)
-            firsts = {part.rank: part for part in reversed(list(parts))}
-        ranks = sorted(firsts.keys() - {PARENT} or firsts)
+            first_parts = {part.rank: part for part in reversed(list(parts))}
+        ranks = sorted(first_parts.keys() - {PARENT} or first_parts)
         rows = [
-            *(row for rank in ranks[:_RANKS_SHOWN] for row in self._contrast(race, firsts[rank])),
-            *schedule_diff.what_differed_first(self.plain, race.run),
-            *schedule_diff.departures(race.run),
+            *(
+                row
+                for rank in ranks[:_RANKS_SHOWN]
+                for row in self._contrast(race, first_parts[rank])
+            ),
+            *schedule_diff.first_divergence(self.plain, race.run),
+            *schedule_diff.departure_rows(race.run),
         ]
         return Finding(
             CODE,
-            f"the result{f' of {wording.ranks(ranks)}' * bool(ranks)} depends on the schedule",
+            f"{result_of(ranks)} depends on the schedule",
             tuple(rows),
             "Both schedules can happen for real. Make the ranks agree on an order; or, if any "
             "order will do, say so with `varies`.",
@@ -141,11 +154,15 @@ class Comparer:
             0,
         )
 
-    def _contrast(self, race: Race, part: Part) -> Iterator[Row]:
-        plain, other = self.plain.outputs.contrast(race.compared.outputs, part)
+    def _contrast(self, race: Race, part: OutputPart) -> Iterator[Row]:
+        plain, other = self.plain.outputs.describe_difference(race.compared.outputs, part)
         yield Row((part.rank,), f"{plain} on the plain schedule")
         yield Row((part.rank,), f"{other} on this one")
 
 
-def plain_run(subject: Harness, case: Case | None = None) -> Run:
-    return follow(subject, case or Case(), Instrumentation())
+def result_of(ranks: list[int]) -> str:
+    return f"the result of {wording.ranks(ranks)}" if ranks else "the result"
+
+
+def run_recording_clocks(harness: Harness, case: Case) -> ExploredRun:
+    return run_case(harness, case, Instrumentation())

@@ -1,17 +1,15 @@
-"""Schedules, and the places where two runs part, in words."""
+"""Describing a run's schedule in words, and the first place where two runs diverge."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dryrank.exploration.runs.run import Run
+from dryrank.exploration.runs.run import ExploredRun
 from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.event_log import LoggedEvent, first_difference
 from dryrank.report import text as report
 from dryrank.result import traces_of
-from emulator.backends.nccl import rules as nccl
-from emulator.backends.ucc import rules as ucc
 from emulator.comm.world import DELAY_STEP
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
@@ -20,74 +18,80 @@ from emulator.model.faults.triggers import ordinal
 from emulator.model.operations import Kind
 from emulator.model.trace.records import Call, GroupJoin
 
-ORDER_OF_A_SET = (
+SET_ORDER_ADVICE = (
     "Real ranks hash strings differently, so a set of strings has another order on each. Go "
     "through it with sorted(), or have one rank send its order to the others."
 )
 
 
-def departures(run: Run) -> list[Row]:
+def departure_rows(run: ExploredRun) -> list[Row]:
     seeds = run.case.hash_seeds
-    return [_departure(run, each) for each in run.case.schedule] + [
+    return [_departure_row(run, departure) for departure in run.case.schedule] + [
         Row(tuple(ranks), f"[has|have] the string-hash seed {seeds[ranks[0]]}")
         for ranks in partition(range(len(seeds)), seeds.__getitem__)
     ]
 
 
-def schedule(run: Run) -> str:
-    rows = departures(run)
+def describe_schedule(run: ExploredRun) -> str:
+    rows = departure_rows(run)
     if run.case.hash_seeds:
-        return f"It depends on how strings are hashed:\n\n{table(rows)}\n\n{ORDER_OF_A_SET}"
+        return f"It depends on how strings are hashed:\n\n{table(rows)}\n\n{SET_ORDER_ADVICE}"
     return f"The schedule departs from the plain one:\n\n{table(rows)}" if rows else ""
 
 
-def sentences(run: Run) -> list[str]:
+def departure_sentences(run: ExploredRun) -> list[str]:
     return [
         wording.they(row.ranks, row.text)
-        + "".join(f" ({report.shorten(it.file)}:{it.line})" for it in row.site.frames[:1])
-        for row in departures(run)
+        + "".join(f" ({report.shorten(top.file)}:{top.line})" for top in row.site.frames[:1])
+        for row in departure_rows(run)
     ]
 
 
-def _departure(run: Run, departure: Departure) -> Row:
+def _departure_row(run: ExploredRun, departure: Departure) -> Row:
     topic, rank, nth, pick = departure
     if topic is Topic.TURN:
-        own = [event for event in run.events if event.rank == rank]
-        held = next((event for event in own if event.turn >= nth), None)
-        if held is None:
-            return Row((rank,), "[is|are] held back")
-        if held.what == "exit":
-            return Row((rank,), "[is|are] held back on its way to the end", held.site)
-        count = sum(event.what == held.what for event in own[: own.index(held) + 1])
-        which = f"its {ordinal(count)} " if count > 1 else ""
-        return Row((rank,), f"[is|are] held back before {which}{held.what}", held.site)
-    if (call := run.steering.subjects.get(departure.place)) is None:
+        return _held_back_row(run, rank, nth)
+    if (call := run.scheduler.calls.get(departure.point)) is None:
         return Row((rank,), f"take[s] option {pick} of a decision")
     if isinstance(call, GroupJoin):
-        is_nccl = call.enrolment.is_lazy
-        what = (
-            "publish[es] its new address late" if is_nccl else "read[s] its peers' addresses early"
-        )
-        return Row((call.rank,), what, call.site)
-    sizes = nccl.SEND_BUFFERS if call.group.backend == "nccl" else ucc.SEND_BUFFERS
-    texts = {
-        Topic.DELAY: f"take[s] {wording.duration(pick * DELAY_STEP)} longer over",
-        Topic.SENDER: f"[is|are] matched with rank {call.peer} in",
-        Topic.BUFFER: f"[has|have] a send buffer of {sizes[pick % len(sizes)]:,} bytes for",
-        Topic.REACH: f"let[s] {wording.count(pick, 'peer')} finish",
-    }
-    return Row(
-        (call.rank,), f"{texts.get(topic, 'depart[s] in')} {wording.operation(call)}", call.site
-    )
+        if call.enrolment.is_lazy:
+            return Row((call.rank,), "publish[es] its new address late", call.site)
+        return Row((call.rank,), "read[s] its peers' addresses early", call.site)
+    match topic:
+        case Topic.DELAY:
+            text = f"take[s] {wording.duration(pick * DELAY_STEP)} longer over"
+        case Topic.SENDER:
+            text = f"[is|are] matched with rank {call.peer} in"
+        case Topic.BUFFER:
+            sizes = call.group.traits.send_buffers
+            text = f"[has|have] a send buffer of {sizes[pick % len(sizes)]:,} bytes for"
+        case Topic.REACH:
+            text = f"let[s] {wording.count(pick, 'peer')} finish"
+        case _:
+            text = "depart[s] in"
+    return Row((call.rank,), f"{text} {wording.operation(call)}", call.site)
 
 
-def what_differed_first(plain: Run, other: Run) -> Iterator[Row]:
-    """The earliest call that told a rank something else, if that shows."""
-    usual = _wildcards(plain)
+def _held_back_row(run: ExploredRun, rank: int, turn: int) -> Row:
+    events = [event for event in run.events if event.rank == rank]
+    held = next((event for event in events if event.turn >= turn), None)
+    if held is None:
+        return Row((rank,), "[is|are] held back")
+    if held.description == "exit":
+        return Row((rank,), "[is|are] held back on its way to the end", held.site)
+    so_far = events[: events.index(held) + 1]
+    count = sum(event.description == held.description for event in so_far)
+    which = f"its {ordinal(count)} " if count > 1 else ""
+    return Row((rank,), f"[is|are] held back before {which}{held.description}", held.site)
+
+
+def first_divergence(plain: ExploredRun, other: ExploredRun) -> Iterator[Row]:
+    """Yields the earliest wildcard receive or store call that gave a rank another answer."""
+    plain_receives = _wildcard_receives(plain)
     senders = [
-        (theirs, usual[place])
-        for place, theirs in _wildcards(other).items()
-        if place in usual and usual[place].peer != theirs.peer
+        (theirs, plain_receives[place])
+        for place, theirs in _wildcard_receives(other).items()
+        if place in plain_receives and plain_receives[place].peer != theirs.peer
     ]
     if senders:
         theirs, ours = min(senders, key=lambda pair: pair[0].posted)
@@ -96,16 +100,18 @@ def what_differed_first(plain: Run, other: Run) -> Iterator[Row]:
         return
     answers: defaultdict[int, list[LoggedEvent]] = defaultdict(list)
     for event in reversed(plain.events):
-        answers[event.rank] += [event] * (event.answer is not None)
-    for event in (it for it in other.events if it.answer is not None):
-        if answers[event.rank] and answers[event.rank].pop().answer != event.answer:
-            keys = ", ".join(map(repr, event.keys[:3]))
-            yield Row((event.rank,), f"get[s] another answer from {event.what}({keys})", event.site)
+        if event.answer is not None:
+            answers[event.rank].append(event)
+    for event in other.events:
+        expected = answers[event.rank]
+        if event.answer is not None and expected and expected.pop().answer != event.answer:
+            call = f"{event.description}({', '.join(map(repr, event.keys[:3]))})"
+            yield Row((event.rank,), f"get[s] another answer from {call}", event.site)
             return
 
 
-def _wildcards(run: Run) -> dict[object, Call]:
-    """By their numbers, since two long runs need not keep the same ones."""
+def _wildcard_receives(run: ExploredRun) -> dict[object, Call]:
+    """Keyed by sequence number, since the traces of long runs need not keep the same calls."""
     return {
         (trace.attempt, call.rank, call.group.name, call.seq): call
         for trace in traces_of(run.result)
@@ -118,18 +124,18 @@ def table(rows: list[Row]) -> str:
     return report.printable("\n".join(report.table(rows)))
 
 
-def nondeterminism(one: Run, other: Run) -> str | None:
-    """The first event at which two runs of one schedule differ."""
+def describe_nondeterminism(one: ExploredRun, other: ExploredRun) -> str | None:
+    """Describes the first event at which two runs of one schedule differ, if there is one."""
     if (found := first_difference(one.events, other.events)) is None:
         return None
     number, ours, theirs = found
     head = f"two runs of the same schedule first differ at event {number}"
-    if ours and theirs and ours.facts[:2] == theirs.facts[:2]:
+    if ours and theirs and ours.identity[:2] == theirs.identity[:2]:
         how = "with other values" if ours.content != theirs.content else "at another time"
-        rows = [Row((ours.rank,), f"get[s] to {ours.what} {how}", ours.site)]
+        rows = [Row((ours.rank,), f"get[s] to {ours.description} {how}", ours.site)]
     else:
         rows = [
-            Row((event.rank,), f"get[s] to {event.what} in the {which} run", event.site)
+            Row((event.rank,), f"get[s] to {event.description} in the {which} run", event.site)
             for event, which in ((ours, "first"), (theirs, "second"))
             if event is not None
         ]

@@ -1,33 +1,38 @@
-"""A schedule is its departures from the plain one.
+"""A schedule is stored as its departures from the plain schedule, which always takes option 0.
 
-Each is addressed by a rank's own count, so taking one away leaves the others where they were.
+A departure is addressed by a rank's own count of choices, so shrinking can remove one without
+moving the others.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from emulator.comm.protocol import Message, Reply
 from emulator.comm.world import World
 from emulator.kernel.choices import Choices, Topic
 from emulator.model.trace.records import Call, GroupJoin
 from emulator.model.units import MICROSECOND, MILLISECOND
 
 DEFAULT_LAG = 10 * MILLISECOND
-_REGAINED_EACH_TURN = 150 * MICROSECOND  # as much as a transfer may take beyond its least
+_LAG_REGAINED_PER_TURN = 150 * MICROSECOND  # the longest extra delay of one transfer
 
-ChoicePoint = tuple[Topic, int, int]
+ChoicePoint = tuple[Topic, int, int]  # the topic, the rank, and `Departure.nth`
+# Takes a rank, the reply that woke it, and the messages that it then sent.
+TurnObserver = Callable[[int, Reply, Sequence[Message]], None]
 
 
 class Departure(NamedTuple):
     topic: Topic
     rank: int
-    nth: int  # of the rank's turns, or of its decisions on this topic; from 1
-    pick: int  # for a turn, how often the rank is passed over
+    nth: int  # counts the rank's turns, or its choices on this topic, from 1
+    pick: int  # the option taken; for a turn, how many times the rank is passed over
 
     @property
-    def place(self) -> ChoicePoint:
+    def point(self) -> ChoicePoint:
         return self.topic, self.rank, self.nth
 
 
@@ -35,33 +40,40 @@ Schedule = tuple[Departure, ...]
 
 
 class RecordingScheduler(Choices):
-    """Makes a run's choices, and keeps its departures. Left to itself, it makes none.
+    """Makes a run's choices and records its departures. A strategy overrides the `choose` methods.
 
-    A ready rank may be held back while time passes, as a busy machine would hold it: for less
-    than `lag`, which it regains a little with each turn, and never when a timeout is near.
+    A ready rank may be held back while virtual time passes, as on a busy machine. It never falls
+    `lag` behind, it catches up a little with each turn, and it is not held when a timeout is near.
     """
 
     def __init__(self, lag: int) -> None:
         super().__init__(seed=0)
-        self.turns: Counter[int] = Counter()  # that each rank has had
-        self.subjects: dict[
-            ChoicePoint, Call | GroupJoin
-        ] = {}  # of the departures that concern a call
+        self.turns: Counter[int] = Counter()  # by rank
+        self.calls: dict[ChoicePoint, Call | GroupJoin] = {}  # the call that a departure affects
         self.ran_out_of_lag = False
         self._lag = lag
         self._behind: Counter[int] = Counter()
-        self._asked: Counter[tuple[Topic, int]] = Counter()
+        self._choice_counts: Counter[tuple[Topic, int]] = Counter()
         self._picks: Counter[ChoicePoint] = Counter()
+        self._observers: list[TurnObserver] = []
 
     @property
     def schedule(self) -> Schedule:
-        return tuple(Departure(*place, pick) for place, pick in self._picks.items())
+        return tuple(Departure(*point, pick) for point, pick in self._picks.items())
 
-    def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
-        """A place in `ready`; or its length, to wait for the next event."""
+    def add_observer(self, observer: TurnObserver) -> None:
+        self._observers.append(observer)
+        self.witness = self._notify
+
+    def _notify(self, rank: int, reply: Reply, messages: Sequence[Message]) -> None:
+        for observer in self._observers:
+            observer(rank, reply, messages)
+
+    def choose_rank(self, ready: list[int], may_wait: bool) -> int:
+        """Returns an index into `ready`, or its length to hold all ranks until the next event."""
         return 0
 
-    def choose(self, place: ChoicePoint, options: int) -> int:
+    def choose_option(self, point: ChoicePoint, options: int) -> int:
         return 0
 
     def next_turn(self, rank: int) -> ChoicePoint:
@@ -72,7 +84,7 @@ class RecordingScheduler(Choices):
         is_soon = gap < self._lag and next_event + 2 * self._lag < world.next_deadline()
         may_wait = is_soon and all(self._behind[rank] + gap < self._lag for rank in ready)
         self.ran_out_of_lag |= is_soon and not may_wait
-        chosen = self.choose_a_rank(ready, may_wait)
+        chosen = self.choose_rank(ready, may_wait)
         if may_wait or len(ready) > 1:
             self.made.append(chosen)
         for rank in ready[:chosen]:
@@ -82,7 +94,7 @@ class RecordingScheduler(Choices):
             return None
         rank = ready[chosen]
         self.turns[rank] += 1
-        self._behind[rank] = max(self._behind[rank] - _REGAINED_EACH_TURN, 0)
+        self._behind[rank] = max(self._behind[rank] - _LAG_REGAINED_PER_TURN, 0)
         return chosen
 
     def pick(
@@ -92,32 +104,32 @@ class RecordingScheduler(Choices):
             return 0
         # A buffer's size holds for all ranks, whichever of them is the first to send.
         rank = 0 if about is None or topic is Topic.BUFFER else about.rank
-        self._asked[topic, rank] += 1
-        place = topic, rank, self._asked[topic, rank]
-        self.made.append(chosen := self.choose(place, options))
+        self._choice_counts[topic, rank] += 1
+        point = topic, rank, self._choice_counts[topic, rank]
+        self.made.append(chosen := self.choose_option(point, options))
         if chosen:
-            self._picks[place] = chosen
+            self._picks[point] = chosen
             if about is not None:
-                self.subjects[place] = about
+                self.calls[point] = about
         return chosen
 
 
 class ReplayScheduler(RecordingScheduler):
-    """Repeats a schedule. Where that no longer fits the program, it does the nearest thing."""
+    """Repeats a schedule. Where that no longer fits the program, it takes the nearest option."""
 
     def __init__(self, lag: int, schedule: Schedule = ()) -> None:
         super().__init__(lag)
-        self._wanted = {departure.place: departure.pick for departure in schedule}
+        self._wanted = {departure.point: departure.pick for departure in schedule}
 
-    def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
-        soonest, least = 0, math.inf
-        for at, place in enumerate(map(self.next_turn, ready)):
-            left = self._wanted.get(place, 0) - self._picks[place]
-            if left <= 0:
-                return at
-            if left < least:
-                soonest, least = at, left
+    def choose_rank(self, ready: list[int], may_wait: bool) -> int:
+        soonest, fewest_skips = 0, math.inf
+        for index, point in enumerate(map(self.next_turn, ready)):
+            skips_left = self._wanted.get(point, 0) - self._picks[point]
+            if skips_left <= 0:
+                return index
+            if skips_left < fewest_skips:
+                soonest, fewest_skips = index, skips_left
         return len(ready) if may_wait else soonest
 
-    def choose(self, place: ChoicePoint, options: int) -> int:
-        return min(self._wanted.get(place, 0), options - 1)
+    def choose_option(self, point: ChoicePoint, options: int) -> int:
+        return min(self._wanted.get(point, 0), options - 1)

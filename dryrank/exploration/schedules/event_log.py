@@ -1,4 +1,4 @@
-"""What each rank did, turn by turn: to say where two runs part, and what a departure held up."""
+"""A log of each rank's calls, to show where two runs diverge and what a departure delayed."""
 
 from __future__ import annotations
 
@@ -16,70 +16,70 @@ from emulator.model.borrowed_buffers import BorrowedBuffer, BufferOwnerGoneError
 from emulator.model.operations import Signature
 from emulator.model.source import Site
 
-_MOST_SHAPES = 3
+_MAX_SHAPES = 3
 
 
 @dataclass(slots=True)
 class LoggedEvent:
     rank: int
-    turn: int  # of that rank's
+    turn: int  # counts this rank's turns
     time: int
-    what: str
+    description: str
     site: Site
     content: int = 0  # a hash of the arguments and values that the digest covers
     keys: tuple[str, ...] = ()  # of a store call
-    answer: int | None = None  # a hash of the store's
+    answer: int | None = None  # a hash of the store's answer
 
     @property
-    def facts(self) -> tuple[int, str, int, int]:
-        return self.rank, self.what, self.time, self.content
+    def identity(self) -> tuple[int, str, int, int]:
+        return self.rank, self.description, self.time, self.content
 
 
 class EventLog:
-    def __init__(self, steering: RecordingScheduler) -> None:
+    def __init__(self, scheduler: RecordingScheduler) -> None:
         self.events: list[LoggedEvent] = []
-        self._turns = steering.turns
+        self._turns = scheduler.turns
         self._unanswered: dict[int, LoggedEvent] = {}
         self._sites: dict[int, Site] = {}
-        self._other_witness, steering.witness = steering.witness, self._note
+        scheduler.add_observer(self._on_turn)
 
-    def _note(self, rank: int, reply: Reply, said: Sequence[Message]) -> None:
-        if self._other_witness:
-            self._other_witness(rank, reply, said)
-        if asked := self._unanswered.pop(rank, None):
-            asked.answer = xxhash.xxh3_64_intdigest(repr(reply.answer).encode())
+    def _on_turn(self, rank: int, reply: Reply, messages: Sequence[Message]) -> None:
+        if store_call := self._unanswered.pop(rank, None):
+            store_call.answer = xxhash.xxh3_64_intdigest(repr(reply.answer).encode())
         time = reply.now
-        for message in said:
+        for message in messages:
             time = message.until if isinstance(message, protocol.Elapsed) else time
-            if (what := _name(message)) is None:
+            if (description := _describe(message)) is None:
                 continue
             site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, Site()))
-            self.events.append(event := LoggedEvent(rank, self._turns[rank], time, what, site))
+            self.events.append(
+                event := LoggedEvent(rank, self._turns[rank], time, description, site)
+            )
             if isinstance(message, protocol.Post):
-                event.content = _content(message)
+                event.content = _content_hash(message)
             elif isinstance(message, protocol.Sleep):
                 event.content = message.until
             elif isinstance(message, protocol.StoreCall):
                 event.keys, self._unanswered[rank] = message.keys, event
 
 
-def _content(post: protocol.Post) -> int:
+def _content_hash(post: protocol.Post) -> int:
     signature = post.signature
     if signature.pickled:
         return 0
     arguments = signature.root, signature.peer, signature.tag, signature.reduce_op, signature.sends
     state = xxhash.xxh3_64(repr(arguments).encode())
-    with contextlib.suppress(BufferOwnerGoneError):  # the engine finds that out for itself
+    with contextlib.suppress(BufferOwnerGoneError):  # the engine reports a dead owner itself
         payload = post.payload
         for part in payload.blocks() if isinstance(payload, BorrowedBuffer) else post.parts:
             state.update(part)
     return state.intdigest()
 
 
-def _name(message: Message) -> str | None:
+def _describe(message: Message) -> str | None:
     match message:
         case protocol.Post():
-            return _operation(message.signature)
+            return _describe_operation(message.signature)
         case protocol.StoreCall():
             return f"store.{message.verb}"
         case protocol.JoinGroup() | protocol.RegisterGroup():
@@ -97,16 +97,16 @@ def _name(message: Message) -> str | None:
     return None
 
 
-def _operation(signature: Signature) -> str:
-    shapes = [f"{signature.dtype}{list(shape)}" for shape in signature.shapes[:_MOST_SHAPES]]
+def _describe_operation(signature: Signature) -> str:
+    shapes = [f"{signature.dtype}{list(shape)}" for shape in signature.shapes[:_MAX_SHAPES]]
     return f"{signature.kind.value}({'objects' if signature.pickled else ', '.join(shapes)})"
 
 
 def first_difference(
     one: Sequence[LoggedEvent], other: Sequence[LoggedEvent]
 ) -> tuple[int, LoggedEvent | None, LoggedEvent | None] | None:
-    """Its number, from 1, and the event of each run; None for a run that had ended."""
+    """Returns the number, from 1, of the first event that differs, and that event of each run."""
     for number, (ours, theirs) in enumerate(itertools.zip_longest(one, other), start=1):
-        if ours is None or theirs is None or ours.facts != theirs.facts:
+        if ours is None or theirs is None or ours.identity != theirs.identity:
             return number, ours, theirs
     return None

@@ -1,4 +1,4 @@
-"""The points of a run at which a fault could strike."""
+"""The points of a run at which a fault could be injected, for sweeps and for random draws."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from emulator.scenario.document import Unreadable, one_line
 from emulator.scenario.fault_aims import Triggered
 from emulator.scenario.loading import read_fault
 
-# For the options that a fault cannot do without.
-_DEFAULTS: dict[FaultKind, dict[str, str]] = {
+# Values for the options that a kind of fault requires.
+_DEFAULT_OPTIONS: dict[FaultKind, dict[str, str]] = {
     FaultKind.SLOW: {"by": "1s"},
     FaultKind.LATE_START: {"by": "1s"},
     FaultKind.DELAY: {"by": "1s"},
@@ -27,7 +27,7 @@ _DEFAULTS: dict[FaultKind, dict[str, str]] = {
     FaultKind.FLAP: {"down": "1s", "up": "1s"},
 }
 _PHASES = {
-    # These hit a call in the same way before it as during it.
+    # These affect a call in the same way in every phase, so one phase is enough.
     **dict.fromkeys([FaultKind.SKIP, FaultKind.REPEAT, FaultKind.SWAP], (Phase.BEFORE,)),
     **dict.fromkeys([FaultKind.WRONG_SHAPE, FaultKind.WRONG_DTYPE], (Phase.BEFORE,)),
     **dict.fromkeys([FaultKind.LOST_WRITE, FaultKind.LATE_START], (Phase.BEFORE,)),
@@ -50,21 +50,22 @@ class FaultPoint(NamedTuple):
 
     @property
     def fault(self) -> str:
-        """As `--fault` takes it."""
-        return self.template.aimed(self.rank, self.phase, self.operation, self.nth, self.attempt)
+        """The fault at this point, in the syntax of `--fault`."""
+        return self.template.fault_at(self.rank, self.phase, self.operation, self.nth, self.attempt)
 
 
 @dataclass(frozen=True)
 class FaultTemplate:
-    """A kind of fault with its own options, which has yet to be told whom it hits and when."""
+    """A kind of fault with its options, but with no rank and no trigger yet."""
 
     kind: FaultKind
     options: Mapping[str, Any]
 
-    def aimed(self, rank: int, phase: Phase, operation: str, nth: int, attempt: int = 0) -> str:
+    def fault_at(self, rank: int, phase: Phase, operation: str, nth: int, attempt: int = 0) -> str:
         when = {} if operation == START else {phase.value: operation, "nth": nth}
-        again = {"attempt": attempt} if attempt else {}
-        return one_line({self.kind.value: {"rank": rank, **when, **again, **self.options}})[1:-1]
+        in_attempt = {"attempt": attempt} if attempt else {}
+        fields = {"rank": rank, **when, **in_attempt, **self.options}
+        return one_line({self.kind.value: fields})[1:-1]  # without the outer braces
 
     def can_hit(self, operation: str) -> bool:
         if START in (operation, self.operations[0]):
@@ -80,25 +81,25 @@ class FaultTemplate:
 def split_faults(
     written: Iterable[object], origin: str
 ) -> tuple[list[object], list[FaultTemplate]]:
-    """Those that are given in full, and those that say neither whom they hit nor when."""
+    """Returns the fully specified faults, and templates for those with no rank and no trigger."""
     given: list[object] = []
     templates: list[FaultTemplate] = []
-    for each in written:
+    for fault in written:
         try:
-            data = document.parse(f"[{each}]") if isinstance(each, str) else [each]
-            found = [_template(entry) for entry in document.from_python(data)]
+            data = document.parse(f"[{fault}]") if isinstance(fault, str) else [fault]
+            found = [_parse_template(entry) for entry in document.from_python(data)]
         except Unreadable:
             found = []
         except ValueError as error:
-            raise InputError(f"{origin} {base.shown(each)}: {error}") from None
+            raise InputError(f"{origin} {base.shown(fault)}: {error}") from None
         if found and all(found):
             templates += filter(None, found)
         else:
-            given.append(each)
+            given.append(fault)
     return given, templates
 
 
-def _template(entry: object) -> FaultTemplate | None:
+def _parse_template(entry: object) -> FaultTemplate | None:
     entry = {entry: None} if isinstance(entry, str) else entry
     if not (isinstance(entry, dict) and len(entry) == 1):
         return None
@@ -111,20 +112,20 @@ def _template(entry: object) -> FaultTemplate | None:
     if base.fold_case(name) not in (names := [kind.value for kind in FaultKind]):
         raise ValueError(base.unknown("fault", name, names))
     kind = FaultKind(base.fold_case(name))
-    return FaultTemplate(kind, _DEFAULTS.get(kind, {}) | options)
+    return FaultTemplate(kind, _DEFAULT_OPTIONS.get(kind, {}) | options)
 
 
 def check_templates(templates: Iterable[FaultTemplate], scope: Scope) -> None:
     for template in templates:
-        operation = next(it for it in ("all_reduce", "store_set", START) if template.can_hit(it))
-        read_fault(template.aimed(0, Phase.BEFORE, operation, 1), scope, "the fault")
+        operation = next(filter(template.can_hit, ("all_reduce", "store_set", START)))
+        read_fault(template.fault_at(0, Phase.BEFORE, operation, 1), scope, "the fault")
 
 
 def find_points(
     traces: Sequence[Trace], templates: Sequence[FaultTemplate], since: int = 0
 ) -> list[FaultPoint]:
-    """In the attempts of a run whose survey lists its calls, from a time on."""
-    calls = [call for trace in traces for call in _calls(trace, since)]
+    """Returns the points from the time `since` on. The run must have listed its calls."""
+    calls = [call for trace in traces for call in _reached_points(trace, since)]
     return [
         FaultPoint(template, rank, phase, operation, nth, attempt, site)
         for template in templates
@@ -134,22 +135,18 @@ def find_points(
     ]
 
 
-def _calls(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, Site]]:
+def _reached_points(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, Site]]:
     counts: Counter[tuple[int, str]] = Counter()
-    for rank, time, remark in trace.remarks:
-        if isinstance(remark, FaultPointReached) and time <= trace.duration and rank != PARENT:
-            counts[rank, remark.names[0]] += 1
+    for rank, time, event in trace.remarks:
+        if isinstance(event, FaultPointReached) and time <= trace.duration and rank != PARENT:
+            operation = event.names[0]
+            counts[rank, operation] += 1
             if time >= since:
-                yield (
-                    rank,
-                    remark.names[0],
-                    counts[rank, remark.names[0]],
-                    trace.attempt,
-                    remark.site,
-                )
+                yield rank, operation, counts[rank, operation], trace.attempt, event.site
 
 
-def draw(points: Sequence[FaultPoint], chance: random.Random) -> FaultPoint:
+def draw_point(points: Sequence[FaultPoint], rng: random.Random) -> FaultPoint:
     """Each kind and line is as likely as any other, so that a long loop does not hide the rest."""
-    place = chance.choice(list(dict.fromkeys((it.kind, it.site.frames) for it in points)))
-    return chance.choice([it for it in points if (it.kind, it.site.frames) == place])
+    lines = dict.fromkeys((point.kind, point.site.frames) for point in points)
+    line = rng.choice(list(lines))
+    return rng.choice([point for point in points if (point.kind, point.site.frames) == line])

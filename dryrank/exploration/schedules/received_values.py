@@ -19,9 +19,9 @@ from emulator.model.trace.tensor_keys import TensorKeys
 
 Array = np.ndarray[Any, Any]
 
-_LARGE = 4096  # elements, past which a few statistics stand for a tensor
-_MOST_NUMBERS = 1 << 16  # for one place
-_NAMELESS = TensorKeys((), are_of_outputs=True)
+_MAX_ELEMENTS = 4096  # a larger tensor is summarised by a few statistics
+_MAX_NUMBERS = 1 << 16  # for one ReceiveSite
+_NO_KEYS = TensorKeys((), are_of_outputs=True)
 
 
 class ReceiveSite(NamedTuple):
@@ -29,66 +29,64 @@ class ReceiveSite(NamedTuple):
     kind: str
     dtype: str
     site: Site
-    name: TensorKeys = _NAMELESS
+    tensor_keys: TensorKeys = _NO_KEYS
 
-    def unnamed(self) -> ReceiveSite:
-        return self._replace(name=_NAMELESS)
+    def without_keys(self) -> ReceiveSite:
+        return self._replace(tensor_keys=_NO_KEYS)
 
 
 class ReceivedValues:
-    """Objects are left out: a pickled set differs with the string-hash seed, and does no harm."""
+    """Pickled objects are left out: a pickled set differs with the hash seed, harmlessly."""
 
-    def __init__(self, steering: RecordingScheduler) -> None:
+    def __init__(self, scheduler: RecordingScheduler) -> None:
         self._pending: dict[tuple[int, int], ReceiveSite] = {}  # by rank and operation
         self._received: defaultdict[ReceiveSite, list[Array]] = defaultdict(list)
         self._counts: Counter[ReceiveSite] = Counter()
-        self._names: dict[int, TensorKeys] = {}  # of each rank's next call
-        self._may_have_sent_names = False
-        self._other_witness, steering.witness = steering.witness, self._note
+        self._next_keys: dict[int, TensorKeys] = {}  # by rank: the dict keys of its next tensors
+        self._may_have_shared_order = False
+        scheduler.add_observer(self._on_turn)
 
-    def _note(self, rank: int, reply: Reply, said: Sequence[Message]) -> None:
-        if self._other_witness:
-            self._other_witness(rank, reply, said)
+    def _on_turn(self, rank: int, reply: Reply, messages: Sequence[Message]) -> None:
         for completion in reply.completions:
-            if place := self._pending.pop((rank, completion.op), None):
-                places = dict.fromkeys([place, place.unnamed()])
-                for each, data in itertools.product(places, completion.payload):
-                    self._add(each, data)
-        for message in said:
+            if where := self._pending.pop((rank, completion.op), None):
+                variants = dict.fromkeys([where, where.without_keys()])
+                for variant, data in itertools.product(variants, completion.payload):
+                    self._add(variant, data)
+        for message in messages:
             if isinstance(message, CallerMessage) and isinstance(message.content, TensorKeys):
-                self._names[rank] = message.content if message.content.keys else _NAMELESS
+                self._next_keys[rank] = message.content if message.content.keys else _NO_KEYS
             elif isinstance(message, Post):
-                self._expect(rank, message, self._names.pop(rank, _NAMELESS))
+                self._expect(rank, message, self._next_keys.pop(rank, _NO_KEYS))
             elif isinstance(message, StoreCall):
-                self._may_have_sent_names |= message.site.api is None and bool(message.values)
+                self._may_have_shared_order |= message.site.api is None and bool(message.values)
 
-    def _expect(self, rank: int, post: Post, name: TensorKeys) -> None:
+    def _expect(self, rank: int, post: Post, tensor_keys: TensorKeys) -> None:
         signature, site = post.signature, Site(post.site.frames[:1])
-        self._may_have_sent_names |= signature.pickled
+        self._may_have_shared_order |= signature.pickled
         if not signature.pickled and signature.kind is not Kind.SPARSE_ALL_REDUCE:
-            place = ReceiveSite(rank, signature.kind.value, signature.dtype, site, name)
-            self._pending[rank, post.op] = place
+            where = ReceiveSite(rank, signature.kind.value, signature.dtype, site, tensor_keys)
+            self._pending[rank, post.op] = where
 
-    def _add(self, place: ReceiveSite, data: bytes) -> None:
-        if not data or self._counts[place] > _MOST_NUMBERS:
+    def _add(self, where: ReceiveSite, data: bytes) -> None:
+        if not data or self._counts[where] > _MAX_NUMBERS:
             return
         try:
-            dtype = numpy_dtype(place.dtype)
-        except (TypeError, AttributeError):  # NumPy has none like it
+            dtype = numpy_dtype(where.dtype)
+        except (TypeError, AttributeError):  # NumPy has no such dtype
             return
         numbers = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
         with np.errstate(all="ignore"):
             numbers = (abs(numbers) if dtype.kind == "c" else numbers).astype(np.float64)
-            if len(numbers) > _LARGE:
+            if len(numbers) > _MAX_ELEMENTS:
                 spread = np.abs(numbers).sum(), np.square(numbers).sum()
                 numbers = np.array([numbers.min(), numbers.max(), *spread])
-        self._received[place].append(numbers)
-        self._counts[place] += len(numbers)
+        self._received[where].append(numbers)
+        self._counts[where] += len(numbers)
 
-    def sorted(self) -> dict[ReceiveSite, Array]:
-        """Ranks that tell each other their order may gather one entry beside another."""
+    def sorted_values(self) -> dict[ReceiveSite, Array]:
+        """Leaves out keyed inputs if ranks may have exchanged their orders, and so may differ."""
         return {
-            place: np.sort(np.concatenate(parts))
-            for place, parts in self._received.items()
-            if place.name.are_of_outputs or not self._may_have_sent_names
+            where: np.sort(np.concatenate(parts))
+            for where, parts in self._received.items()
+            if where.tensor_keys.are_of_outputs or not self._may_have_shared_order
         }

@@ -1,4 +1,4 @@
-"""Drawing schedules: uniformly, and by PCT."""
+"""Schedulers that sample schedules at random: uniformly, from a run's seed, or by PCT."""
 
 from __future__ import annotations
 
@@ -14,53 +14,55 @@ PCT_DEPTHS = (2, 1, 3)
 class RandomScheduler(RecordingScheduler):
     def __init__(self, lag: int, seed: str) -> None:
         super().__init__(lag)
-        self._draw = random.Random(seed)
+        self._random_source = random.Random(seed)
 
-    def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
-        return self._draw.randrange(len(ready) + may_wait)
+    def choose_rank(self, ready: list[int], may_wait: bool) -> int:
+        return self._random_source.randrange(len(ready) + may_wait)
 
-    def choose(self, place: ChoicePoint, options: int) -> int:
-        return self._draw.randrange(options)
+    def choose_option(self, point: ChoicePoint, options: int) -> int:
+        return self._random_source.randrange(options)
 
 
 class SeededScheduler(RecordingScheduler):
-    """The schedule of a plain run with this seed."""
+    """Makes the choices that `dryrank run` makes with this seed."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(lag=0)
-        self._picker = Choices(seed)
+        self._choices = Choices(seed)
 
-    def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
-        return self._picker.pick(len(ready))
+    def choose_rank(self, ready: list[int], may_wait: bool) -> int:
+        return self._choices.pick(len(ready))
 
-    def choose(self, place: ChoicePoint, options: int) -> int:
-        return self._picker.pick(options)
+    def choose_option(self, point: ChoicePoint, options: int) -> int:
+        return self._choices.pick(options)
 
 
 class PctScheduler(RandomScheduler):
-    """PCT, of Burckhardt, Kothari, Musuvathi and Nagarakatte (ASPLOS 2010).
+    """Probabilistic concurrency testing (Burckhardt et al., ASPLOS 2010).
 
-    Ranks run by random priority, and at `depth - 1` random turns the one that is to run drops
-    below the rest. A bug that needs `depth` orderings then shows with the chance of `odds`.
+    Ranks run by random priority. At `depth - 1` random change points, the rank that would run
+    drops below the rest. `pct_bound` is the chance of finding a bug that needs `depth` orderings.
     """
 
     def __init__(self, lag: int, seed: str, depth: int, turns: int) -> None:
         super().__init__(lag, seed)
-        self._priorities: defaultdict[int, float] = defaultdict(self._draw.random)
-        self._drops = {self._draw.randrange(turns): -level for level in range(1, depth)}
+        self._priorities: defaultdict[int, float] = defaultdict(self._random_source.random)
+        self._change_points = {
+            self._random_source.randrange(turns): -level for level in range(1, depth)
+        }
         self._turn = 0
 
-    def choose_a_rank(self, ready: list[int], may_wait: bool) -> int:
+    def choose_rank(self, ready: list[int], may_wait: bool) -> int:
         if may_wait:
-            return len(ready)  # a rank that counts for more may be just an event away
+            return len(ready)  # the next event may wake a rank of higher priority
         first = max(ready, key=self._priorities.__getitem__)
-        if self._turn in self._drops:
-            self._priorities[first] = self._drops[self._turn]
+        if self._turn in self._change_points:
+            self._priorities[first] = self._change_points[self._turn]
             first = max(ready, key=self._priorities.__getitem__)
         self._turn += 1
         return ready.index(first)
 
 
 def pct_bound(ranks: int, turns: int, depth: int) -> int:
-    """One run in this many, or better, finds a given bug of that depth."""
+    """At least one PCT run in this many finds a given bug of that depth."""
     return int(ranks * turns ** (depth - 1))

@@ -15,36 +15,39 @@ from emulator.model.faults.fault import FaultKind
 STRATEGIES = ("mixed", "pct", "random", "complete")
 DEFAULT_RUNS = 100
 
-_MOST_ENUMERATED = 10_000  # unless the user asks for more
-# For varying hash seeds, whose interpreters take seconds to start.
-_FEWEST_RUNS = 4
-_SHORTEST_BUDGET = 10
+_MAX_ENUMERATED = 10_000  # unless the user asks for more
+# Varying hash seeds starts interpreters, which takes seconds, so a small search leaves it out.
+_MIN_RUNS_FOR_HASH_SEEDS = 4
+_MIN_BUDGET_FOR_HASH_SEEDS = 10
 
-# Takes the runs made, the runs to make, and what is going on.
+# Takes the number of runs made, the number planned, and the name of the stage.
 Progress = Callable[[int, float, str], None]
 
 
 @dataclass(frozen=True)
 class SearchConfig:
-    runs: float = DEFAULT_RUNS  # the plain one included
-    budget: float | None = None  # real seconds
+    runs: float = DEFAULT_RUNS  # including the plain run
+    budget: float | None = None  # in real seconds
     strategy: str = "mixed"
     templates: Sequence[FaultTemplate] = ()  # of the faults to draw
     sweep: bool = False
     workers: int | None = None
     ray: str | None = None
-    runs_twice: bool = True  # the plain schedule, to see whether the program is deterministic
+    checks_determinism: bool = True  # by running the plain schedule twice
 
     @property
-    def most_to_enumerate(self) -> float:
-        if self.strategy == "complete":
-            return self.runs
-        return min(self.runs / 2, _MOST_ENUMERATED)
+    def only_enumerates(self) -> bool:
+        return self.strategy == "complete"
 
     @property
-    def runs_for_hash_seeds(self) -> int | None:
-        """At most; None for no limit. One run alone would have nothing to be compared with."""
-        if self.runs < _FEWEST_RUNS or (self.budget or math.inf) < _SHORTEST_BUDGET:
+    def max_enumerated(self) -> float:
+        return self.runs if self.only_enumerates else min(self.runs / 2, _MAX_ENUMERATED)
+
+    @property
+    def max_hash_seed_runs(self) -> int | None:
+        """None means no limit. It is never 1, since one run has nothing to be compared with."""
+        budget = self.budget or math.inf
+        if self.runs < _MIN_RUNS_FOR_HASH_SEEDS or budget < _MIN_BUDGET_FOR_HASH_SEEDS:
             return 0
         return None if self.runs == math.inf else max(int(self.runs) // 3, 2)
 
@@ -58,7 +61,9 @@ def make_config(
     workers: int | None,
     ray: str | None,
 ) -> SearchConfig:
-    templates = templates or [FaultTemplate(FaultKind.CRASH, {})] * sweep
+    """Validates the user's arguments, and fills in the defaults."""
+    if sweep and not templates:
+        templates = [FaultTemplate(FaultKind.CRASH, {})]
     for name, count in (("runs", runs), ("workers", workers)):
         if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
             raise InputError(f"the number of {name} must be a whole number from 1, not {count!r}")
@@ -69,6 +74,6 @@ def make_config(
         raise InputError("drawn faults cannot be enumerated; a sweep tries one at every point")
     if not isinstance(ray, str | None):
         raise InputError(f"`ray` must be the address of a cluster, not {ray!r}")
-    usual = _MOST_ENUMERATED if strategy == "complete" else DEFAULT_RUNS
-    most = runs or (math.inf if budget or sweep else usual)
-    return SearchConfig(most, budget, strategy, templates, sweep, workers, ray)
+    default_runs = _MAX_ENUMERATED if strategy == "complete" else DEFAULT_RUNS
+    max_runs = runs or (math.inf if budget or sweep else default_runs)
+    return SearchConfig(max_runs, budget, strategy, templates, sweep, workers, ray)

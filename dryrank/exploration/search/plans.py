@@ -1,4 +1,4 @@
-"""What a worker does with one plan, and what it sends back."""
+"""The plan of one run, what a worker does with it, and the report that it sends back."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dryrank.exploration.runs.outputs import Part
-from dryrank.exploration.runs.races import Comparer, plain_run
-from dryrank.exploration.runs.run import FailureSignature, Harness, Run, steer
+from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.outputs import OutputPart
+from dryrank.exploration.runs.races import RaceDetector, run_recording_clocks
+from dryrank.exploration.runs.run import ExploredRun, FailureSignature, run_with
 from dryrank.exploration.schedules import fault_points
 from dryrank.exploration.schedules.departures import RecordingScheduler
 from dryrank.exploration.schedules.dpor import BacktrackSet, DporScheduler
@@ -18,65 +19,67 @@ from dryrank.result import Finding, trace_of, traces_of
 from emulator.model.job import Instrumentation
 
 
-class Plan(NamedTuple):
-    strategy: str
-    steering: Callable[[], RecordingScheduler]
+class RunPlan(NamedTuple):
+    strategy: str  # the name under which the run is counted
+    make_scheduler: Callable[[], RecordingScheduler]
     faults: tuple[str, ...] = ()
-    sequel_seed: int | None = None  # to draw a further fault from what follows these
+    next_fault_seed: int | None = None  # if given, the report has a further fault to try
 
 
 @dataclass
-class Report:
-    flaw: FailureSignature | None
-    differences: Sequence[Part]  # from the plain schedule's results
-    case: Case | None  # if there is either
-    has_fired: bool
+class RunReport:
+    failure: FailureSignature | None
+    differences: Sequence[OutputPart]  # from the outputs of the plain schedule
+    case: Case | None  # given if there is a failure or a difference
+    fault_fired: bool
     warnings: list[Finding]
     notices: Sequence[str]
-    lesson: BacktrackSet | None
-    sequel: str | None
-    run: Run | None  # it does not leave its process
+    backtracks: BacktrackSet | None
+    next_fault: str | None
+    run: ExploredRun | None  # given if it failed, and was made in the coordinator's process
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"run": None}
 
 
 @dataclass
-class Prober:
-    subject: Harness
+class PlanRunner:
+    harness: Harness
     templates: Sequence[fault_points.FaultTemplate]
-    comparer: Comparer | None
+    detector: RaceDetector | None
 
     def __getstate__(self) -> dict[str, Any]:
         """Another interpreter hashes strings in its own way, so it makes its own plain run."""
-        return vars(self) | {"comparer": None}
+        return vars(self) | {"detector": None}
 
-    def __call__(self, plan: Plan) -> Report:
-        survey = None if plan.sequel_seed is None else Instrumentation(lists_calls=True)
-        run = steer(self.subject, plan.faults, steering := plan.steering(), survey)
-        race = None
-        if run.flaw is None and not plan.faults:
-            self.comparer = self.comparer or Comparer(self.subject, plain_run(self.subject))
-            race = self.comparer.suspect(run)
-        return Report(
-            run.flaw,
+    def __call__(self, plan: RunPlan) -> RunReport:
+        seed, scheduler = plan.next_fault_seed, plan.make_scheduler()
+        instrumentation = None if seed is None else Instrumentation(lists_calls=True)
+        run = run_with(self.harness, scheduler, Case(plan.faults), instrumentation)
+        race = backtracks = None
+        if run.failure is None and not plan.faults:
+            if self.detector is None:
+                plain = run_recording_clocks(self.harness, Case())
+                self.detector = RaceDetector(self.harness, plain)
+            race = self.detector.suspect(run)
+        if isinstance(scheduler, DporScheduler):
+            backtracks = scheduler.backtrack_set(trace_of(run.result))
+        return RunReport(
+            run.failure,
             race.parts if race else (),
-            run.case if run.flaw or race else None,
-            run.has_fired,
-            [it for it in run.result.findings if it.kind == "warning" and not plan.faults],
+            run.case if run.failure or race else None,
+            run.fault_fired,
+            [] if plan.faults else [f for f in run.result.findings if f.kind == "warning"],
             run.result.notices,
-            steering.lesson(trace_of(run.result)) if isinstance(steering, DporScheduler) else None,
-            self._sequel(run, plan.sequel_seed) if survey and run.has_fired else None,
-            run if run.flaw else None,
+            backtracks,
+            self._next_fault(run, seed) if seed is not None and run.fault_fired else None,
+            run if run.failure else None,
         )
 
-    def _sequel(self, run: Run, seed: int | None) -> str | None:
-        """A fault for a point that the program reaches while it recovers from the last."""
-        traces = traces_of(run.result)
-        struck = min(it.time for trace in traces for it in trace.firings(run.trial.job.faults[-1]))
-        later = fault_points.find_points(traces, self.templates, since=struck + 1)
-        return (
-            fault_points.draw(later, random.Random(f"{run.result.seed} {seed}")).fault
-            if later
-            else None
-        )
+    def _next_fault(self, run: ExploredRun, seed: int) -> str | None:
+        """Draws a fault at a point that the program reaches while it recovers from the last."""
+        traces, last = traces_of(run.result), run.trial.job.faults[-1]
+        fired_at = min(firing.time for trace in traces for firing in trace.firings(last))
+        if not (later := fault_points.find_points(traces, self.templates, since=fired_at + 1)):
+            return None
+        return fault_points.draw_point(later, random.Random(f"{run.result.seed} {seed}")).fault

@@ -1,4 +1,4 @@
-"""Noticing a program that writes where its other runs would see it."""
+"""Detecting a program that leaves files behind which its later runs would see."""
 
 from __future__ import annotations
 
@@ -8,64 +8,66 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from dryrank.exploration.runs.run import Run
+from dryrank.exploration.runs.run import ExploredRun
 from dryrank.report.text import shorten
 from dryrank.result import traces_of
 from emulator.errors import InputError
 from emulator.model.job import SCRATCH, Job
 
-_MOST_ENTRIES = 3000  # in each place, the shallowest first
+_MAX_ENTRIES = 3000  # under each root, breadth first
 
 ADVICE = (
     f"{SCRATCH} names a folder that is new for every run. Read it from the environment, or pass "
     f"it in an argument, as in '{SCRATCH}/checkpoint' with the quotes."
 )
 
-Listing = dict[str, tuple[int, int]]
+FileListing = dict[str, tuple[int, int]]  # each path's modification time and size
 
 
-def look(job: Job) -> Listing:
-    """At the working folder, and at the paths that the program is given."""
+def list_files(job: Job) -> FileListing:
+    """Lists the working folder, and the paths in the program's arguments and variables."""
     given = [*job.program.args, *(value for _, value in job.variables)]
-    texts = (os.fspath(it) for it in given if isinstance(it, str | os.PathLike))
+    texts = (os.fspath(value) for value in given if isinstance(value, str | os.PathLike))
     paths = (text.rpartition("=")[2] for text in texts if isinstance(text, str))
-    places = [os.curdir, *(it for it in paths if it.startswith((os.sep, os.pardir)))]
-    return dict(entry for it in places for entry in itertools.islice(_walk(it), _MOST_ENTRIES))
+    roots = [os.curdir, *(path for path in paths if path.startswith((os.sep, os.pardir)))]
+    return dict(entry for root in roots for entry in itertools.islice(_walk(root), _MAX_ENTRIES))
 
 
-def _walk(place: str) -> Iterator[tuple[str, tuple[int, int]]]:
-    waiting = deque([place])
+def _walk(root: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    waiting = deque([root])
     while waiting:
         with contextlib.suppress(OSError, ValueError):
             status = os.stat(path := waiting.popleft())
             yield os.path.normpath(path), (status.st_mtime_ns, status.st_size)
-            if os.path.isdir(path) and (path == place or not os.path.islink(path)):
+            if os.path.isdir(path) and (path == root or not os.path.islink(path)):
                 with os.scandir(path) as entries:
-                    some = itertools.islice(entries, max(_MOST_ENTRIES - len(waiting), 0))
-                    waiting += (it.path for it in some if not it.name.startswith((".", "__pyc")))
+                    first = itertools.islice(entries, max(_MAX_ENTRIES - len(waiting), 0))
+                    waiting += (e.path for e in first if not e.name.startswith((".", "__pyc")))
 
 
-def written(before: Listing, between: Listing, after: Listing) -> str | None:
-    """A path that two runs have changed. A folder may have only got a __pycache__ in the first."""
-    changed = (it for it in reversed(between) if between[it] != before.get(it))
-    files = (it for it in changed if it not in before or not os.path.isdir(it))
-    again = (it for it in reversed(after) if after[it] != between.get(it))
-    return next(itertools.chain(files, again), None)
+def changed_path(before: FileListing, between: FileListing, after: FileListing) -> str | None:
+    """Returns a path that one of two runs changed."""
+    by_first = (path for path in reversed(between) if between[path] != before.get(path))
+    # In the first run, an old folder may only have gained a __pycache__.
+    by_first = (path for path in by_first if path not in before or not os.path.isdir(path))
+    by_second = (path for path in reversed(after) if after[path] != between.get(path))
+    return next(itertools.chain(by_first, by_second), None)
 
 
-def do_the_same_work(one: Run, other: Run) -> bool:
-    """Values aside. A run that resumes from the other's last checkpoint does not."""
-    return _work(one) == _work(other)
+def make_same_calls(one: ExploredRun, other: ExploredRun) -> bool:
+    """False for a run that resumes from the other's last checkpoint. Values are ignored."""
+    return _call_counts(one) == _call_counts(other)
 
 
-def _work(run: Run) -> Counter[object]:
-    calls: Counter[object] = Counter()
-    for total in (it for trace in traces_of(run.result) for it in trace.totals()):
-        calls.update({(rank, total.kind): total.calls for rank in total.ranks})
-    return calls
+def _call_counts(run: ExploredRun) -> Counter[object]:
+    counts: Counter[object] = Counter()
+    for trace in traces_of(run.result):
+        for total in trace.totals():
+            counts.update({(rank, total.kind): total.calls for rank in total.ranks})
+    return counts
 
 
-def cannot_start_afresh(path: str | None, symptom: str) -> InputError:
+def leaked_state_error(path: str | None, symptom: str) -> InputError:
     cause = (
         f"it finds {shorten(path)} as the last run has left it. Remove that, unless it is a cache"
         if path

@@ -1,4 +1,4 @@
-"""Doing tasks in other processes, and getting the answers back in the order asked."""
+"""Executors that run tasks on this machine, and return the results in submission order."""
 
 from __future__ import annotations
 
@@ -26,106 +26,106 @@ from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.servers import pool
 from emulator.launch import launcher
 
-Work = Callable[[Any], Any]
+TaskFunction = Callable[[Any], Any]
 
 # torch keeps a little for every thread that it has seen, and a program may leak more.
-TASKS_IN_A_LIFE = 1000
+MAX_TASKS_PER_WORKER = 1000
 
-_TIME_TO_LEAVE = 5
-_BOOT = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main()"
+_EXIT_TIMEOUT = 5
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main()"
 
 
-class Workers(Protocol):
-    width: int  # how many tasks it pays to have handed in
+class Executor(Protocol):
+    queue_depth: int  # the number of submitted tasks that keeps all workers busy
 
     def submit(self, task: object) -> None: ...
 
-    def take(self) -> Any:
-        """The answer to the oldest task."""
+    def next_result(self) -> Any:
+        """Waits for the result of the oldest task."""
 
-    def settle(self) -> None:
-        """Returns once nothing is running. Nothing starts before the next `submit` or `take`."""
+    def wait_idle(self) -> None:
+        """Waits until no task runs. None starts before the next `submit` or `next_result`."""
 
-    def drop(self) -> None:
-        """Forgets the tasks whose answers have not been taken."""
+    def discard_pending(self) -> None:
+        """Forgets the tasks whose results have not been returned."""
 
     def close(self) -> None: ...
 
 
-class InProcess:
-    width = 1
+class InlineExecutor:
+    queue_depth = 1
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, function: TaskFunction) -> None:
+        self._function = function
         self._tasks: deque[object] = deque()
         self.submit: Callable[[object], None] = self._tasks.append
 
-    def take(self) -> Any:
-        return self._work(self._tasks.popleft())
+    def next_result(self) -> Any:
+        return self._function(self._tasks.popleft())
 
-    def settle(self) -> None:
+    def wait_idle(self) -> None:
         pass
 
-    def drop(self) -> None:
+    def discard_pending(self) -> None:
         self._tasks.clear()
 
-    close = drop
+    close = discard_pending
 
 
 def cores() -> list[int]:
-    """Those that this process may use."""
+    """Returns the cores that this process may use."""
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
-def shipped(work: Work) -> bytes:
+def pickle_function(function: TaskFunction) -> bytes:
     from emulator.hosts.pickling import module_state
 
     try:
-        return module_state.dumps(work)
+        return module_state.dumps(function)
     except Exception as error:
         raise InputError(f"the program cannot be sent to another process: {error}") from None
 
 
 @dataclass(eq=False)
-class _Worker:
-    line: socket.socket
+class _WorkerProcess:
+    connection: socket.socket
     channel: Channel
     process: psutil.Process
     core: int
-    tasks: int = 0
-    doing: int | None = None  # the number of its task
+    task_count: int = 0
+    current_task: int | None = None  # its number
 
     def fileno(self) -> int:
-        return self.line.fileno()
+        return self.connection.fileno()
 
-    def dismiss(self) -> None:
-        self.line.close()
-        if self.doing is not None:
+    def stop(self) -> None:
+        self.connection.close()
+        if self.current_task is not None:
             with contextlib.suppress(psutil.Error):
                 self.process.terminate()
 
 
-def _see_off(workers: list[_Worker]) -> None:
+def _stop_workers(workers: list[_WorkerProcess]) -> None:
     for worker in workers:
-        worker.dismiss()
-    for stubborn in psutil.wait_procs([it.process for it in workers], _TIME_TO_LEAVE)[1]:
-        stubborn.kill()
-        stubborn.wait()
+        worker.stop()
+    for survivor in psutil.wait_procs([worker.process for worker in workers], _EXIT_TIMEOUT)[1]:
+        survivor.kill()
+        survivor.wait()
 
 
-class Processes:
-    """Forks of this process, which have its imports; or new interpreters where that is unsafe."""
+class ProcessExecutor:
+    """Workers are forks, which inherit the imports, or new interpreters where forking is unsafe."""
 
-    def __init__(self, work: Work, count: int) -> None:
-        self.width = 4 * count
-        self._work = work
-        self._data = None if launcher.can_fork_here() else shipped(work)
-        self._workers: list[_Worker] = []
+    def __init__(self, function: TaskFunction, count: int) -> None:
+        self.queue_depth = 4 * count
+        self._function = function
+        self._pickled = None if launcher.can_fork_here() else pickle_function(function)
+        self._workers: list[_WorkerProcess] = []
         self._backlog: deque[tuple[int, object]] = deque()
-        self._answers: dict[int, Any] = {}
-        self._submitted = self._taken = 0
+        self._results: dict[int, Any] = {}
+        self._submitted = self._returned = 0
         try:
             for core in itertools.islice(itertools.cycle(cores()), count):
                 self._start(core)
@@ -138,77 +138,78 @@ class Processes:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()  # or a fork would write it again
         with theirs, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a fork beside threads, and of a Popen let go
-            if self._data is not None:
-                words = [str(theirs.fileno()), str(core), *pool.import_path()]
+            warnings.simplefilter("ignore")  # about forking with threads, and an unwaited Popen
+            if self._pickled is not None:
+                arguments = [str(theirs.fileno()), str(core), *pool.import_path()]
                 pid = subprocess.Popen(
-                    [sys.executable, "-c", _BOOT, *words],
+                    [sys.executable, "-c", _BOOTSTRAP, *arguments],
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 ).pid
             elif (pid := pool.fork_with_warm_servers()) == 0:
-                for other in (ours, *(worker.line for worker in self._workers)):
+                for other in (ours, *(worker.connection for worker in self._workers)):
                     other.close()
-                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: self._work, core)
+                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: self._function, core)
         channel = Channel(ours.fileno(), ours.fileno())
-        self._workers.append(_Worker(ours, channel, psutil.Process(pid), core))
+        self._workers.append(_WorkerProcess(ours, channel, psutil.Process(pid), core))
 
     def submit(self, task: object) -> None:
         self._backlog.append((self._submitted, task))
         self._submitted += 1
-        self._hand_out()
+        self._dispatch()
 
-    def _hand_out(self) -> None:
+    def _dispatch(self) -> None:
         for worker in self._workers:
-            if self._backlog and worker.doing is None:
-                worker.doing, task = self._backlog.popleft()
-                with contextlib.suppress(ConnectionError):  # `_collect` finds out
-                    if self._data is not None and worker.tasks == 0:
-                        worker.channel.send(self._data)
+            if self._backlog and worker.current_task is None:
+                worker.current_task, task = self._backlog.popleft()
+                with contextlib.suppress(ConnectionError):  # `_collect` reports a dead worker
+                    if self._pickled is not None and worker.task_count == 0:
+                        worker.channel.send(self._pickled)
                     worker.channel.send(task)
-                worker.tasks += 1
+                worker.task_count += 1
 
     def _busy(self) -> list[Any]:
-        return [worker for worker in self._workers if worker.doing is not None]
+        return [worker for worker in self._workers if worker.current_task is not None]
 
     def _collect(self) -> None:
         ready: list[Any] = wait(self._busy())
         for worker in ready:
             try:
-                self._answers[worker.doing], worker.doing = worker.channel.receive(), None
+                self._results[worker.current_task] = worker.channel.receive()
+                worker.current_task = None
             except (EOFError, ConnectionError):
                 raise MachineError(
                     "a worker died. A program that takes its process down needs process isolation"
                 ) from None
-            if worker.tasks >= TASKS_IN_A_LIFE:
-                _see_off([worker])
+            if worker.task_count >= MAX_TASKS_PER_WORKER:
+                _stop_workers([worker])
                 self._workers.remove(worker)
                 self._start(worker.core)
 
-    def take(self) -> Any:
-        self._hand_out()
-        while self._taken not in self._answers:
+    def next_result(self) -> Any:
+        self._dispatch()
+        while self._returned not in self._results:
             self._collect()
-            self._hand_out()
-        answer = self._answers.pop(self._taken)
-        self._taken += 1
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+            self._dispatch()
+        result = self._results.pop(self._returned)
+        self._returned += 1
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def settle(self) -> None:
+    def wait_idle(self) -> None:
         while self._busy():
             self._collect()
 
-    def drop(self) -> None:
-        self.settle()
+    def discard_pending(self) -> None:
+        self.wait_idle()
         self._backlog.clear()
-        self._answers.clear()
-        self._taken = self._submitted
+        self._results.clear()
+        self._returned = self._submitted
 
     def close(self) -> None:
-        leaving, self._workers = self._workers, []
-        _see_off(leaving)
+        stopping, self._workers = self._workers, []
+        _stop_workers(stopping)
 
 
 def main() -> None:
@@ -217,20 +218,20 @@ def main() -> None:
         _serve(channel, lambda: pickle.loads(channel.receive()), int(sys.argv[2]))
 
 
-def _serve(channel: Channel, load: Callable[[], Work], core: int) -> NoReturn:
-    """This never returns into the code that forked it."""
+def _serve(channel: Channel, load: Callable[[], TaskFunction], core: int) -> NoReturn:
+    """The loop of a worker. It exits, so that a fork never returns into its parent's code."""
     try:
         if os.getsid(0) != os.getpid():
             os.setsid()  # Ctrl-C is for the coordinator, which passes it on once
         child.die_with_parent()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         os.register_at_fork(after_in_child=channel.close)
-        work = load()
+        function = load()
         while True:
             task = channel.receive()
             _move_to(core)
             try:
-                channel.send(work(task))
+                channel.send(function(task))
             except (InputError, MachineError) as error:
                 channel.send(error)
     except (EOFError, ConnectionError, KeyboardInterrupt):

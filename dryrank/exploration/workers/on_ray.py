@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster, whose nodes must see the same files as this one."""
+"""An executor on a Ray cluster, whose nodes must see the same files as this one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from dryrank.exploration.workers.local import Work, shipped
+from dryrank.exploration.workers.local import TaskFunction, pickle_function
 from emulator.errors import InputError, MachineError
 from emulator.hosts.process.servers import pool
 
@@ -26,11 +26,11 @@ def import_ray() -> Any:
 
 
 def _actor_class() -> type:
-    """A local class travels by value, so it can set up the path before it imports dryrank."""
+    """A local class is pickled by value, so it can set sys.path before it imports dryrank."""
 
     class Actor:
         def start(
-            self, work: bytes, folder: str, path: list[str], variables: dict[str, str]
+            self, function: bytes, folder: str, path: list[str], variables: dict[str, str]
         ) -> None:
             os.chdir(folder)
             sys.path[:0] = path
@@ -41,45 +41,45 @@ def _actor_class() -> type:
                 importlib.import_module("emulator.hosts.process.servers.pool").keep_warm()
             )
             atexit.register(self._stack.close)
-            self._work = pickle.loads(work)
+            self._function = pickle.loads(function)
 
-        def do(self, task: bytes) -> bytes:
-            return pickle.dumps(self._work(pickle.loads(task)))
+        def run(self, task: bytes) -> bytes:
+            return pickle.dumps(self._function(pickle.loads(task)))
 
     return Actor
 
 
-class RayWorkers:
-    def __init__(self, work: Work, address: str, count: int | None, most: float) -> None:
+class RayExecutor:
+    def __init__(self, function: TaskFunction, address: str, max_actors: float) -> None:
         self._ray = ray = import_ray()
         self._actors: list[Any] = []
         self._pending: deque[Any] = deque()
-        self._running: dict[Any, int] = {}  # by the reference to its answer
-        data, self._is_ours = shipped(work), not ray.is_initialized()
-        if self._is_ours:
+        self._running: dict[Any, int] = {}  # the actor's index, by its task's object reference
+        data, self._owns_connection = pickle_function(function), not ray.is_initialized()
+        if self._owns_connection:
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, ValueError, RuntimeError, OSError) as error:
                 raise MachineError(f"cannot reach Ray at {address}: {error}") from None
         try:
-            self._start(data, count, most)
+            self._start(data, max_actors)
         except BaseException:
             self.close()
             raise
-        self.width = 4 * len(self._actors)
+        self.queue_depth = 4 * len(self._actors)
 
-    def _start(self, data: bytes, count: int | None, most: float) -> None:
+    def _start(self, data: bytes, max_actors: float) -> None:
         ray = self._ray
         if (free := int(ray.available_resources().get("CPU", 0))) < 1:
             raise MachineError("the Ray cluster has no free CPU")
-        actor = ray.remote(num_cpus=1)(_actor_class())
-        self._actors += [actor.remote() for _ in range(int(min(count or free, free, most)))]
-        place = ray.put(data), os.getcwd(), pool.import_path(), dict(os.environ)
-        with self._asking():
-            ray.get([each.start.remote(*place) for each in self._actors])
+        actor_class = ray.remote(num_cpus=1)(_actor_class())
+        self._actors += [actor_class.remote() for _ in range(int(min(free, max_actors)))]
+        arguments = ray.put(data), os.getcwd(), pool.import_path(), dict(os.environ)
+        with self._translating_errors():
+            ray.get([actor.start.remote(*arguments) for actor in self._actors])
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except self._ray.exceptions.RayError as error:
@@ -89,33 +89,29 @@ class RayWorkers:
             raise MachineError(f"a worker on Ray failed: {type(cause).__name__}: {cause}") from None
 
     def submit(self, task: object) -> None:
-        """To the actor with the least to do."""
-        done, _ = (
-            self._ray.wait(list(self._running), num_returns=len(self._running), timeout=0)
-            if self._running
-            else ((), ())
-        )
-        for answer in done:
-            del self._running[answer]
+        """Gives the task to the actor with the fewest unfinished tasks."""
+        if running := list(self._running):
+            for reference in self._ray.wait(running, num_returns=len(running), timeout=0)[0]:
+                del self._running[reference]
         loads = list(self._running.values())
-        least = min(range(len(self._actors)), key=loads.count)
-        self._pending.append(answer := self._actors[least].do.remote(pickle.dumps(task)))
-        self._running[answer] = least
+        idlest = min(range(len(self._actors)), key=loads.count)
+        self._pending.append(reference := self._actors[idlest].run.remote(pickle.dumps(task)))
+        self._running[reference] = idlest
 
-    def take(self) -> Any:
-        with self._asking():
+    def next_result(self) -> Any:
+        with self._translating_errors():
             return pickle.loads(self._ray.get(self._pending.popleft()))
 
-    def settle(self) -> None:
+    def wait_idle(self) -> None:
         if self._pending:
             self._ray.wait(list(self._pending), num_returns=len(self._pending))
 
-    def drop(self) -> None:
-        self.settle()
+    def discard_pending(self) -> None:
+        self.wait_idle()
         self._pending.clear()
 
     def close(self) -> None:
         while self._actors:
             self._ray.kill(self._actors.pop())
-        if self._is_ours:
+        if self._owns_connection:
             self._ray.shutdown()
