@@ -62,8 +62,10 @@ compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/
 
 schema: install
-	$(BIN)/dryrank schema > docs/scenario.schema.json.new
-	mv docs/scenario.schema.json.new docs/scenario.schema.json
+	@for kind in scenario result; do \
+		$(BIN)/dryrank schema $$kind > docs/$$kind.schema.json.new \
+			&& mv docs/$$kind.schema.json.new docs/$$kind.schema.json || exit 1; \
+	done
 
 lint: install
 	$(BIN)/ruff check .

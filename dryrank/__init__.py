@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dryrank.api import cluster_graph, explore, import_dumps, keep_warm, replay, run
-    from dryrank.exploration.result import Exploration, SweepPoint
+    from dryrank.exploration.result import Exploration
     from dryrank.marks import mark
-    from dryrank.result import (
+    from dryrank.report.records import (
         FaultResult,
         Finding,
         Firing,
         Location,
         RankError,
         RankResult,
-        Result,
+        SweepPoint,
     )
+    from dryrank.result import Result
     from emulator.errors import FindingWarning, InputError, MachineError, UnsupportedError
     from emulator.model.trace.marks import Mark
     from emulator.store_collectives import StoreCollectives
@@ -49,10 +50,11 @@ __all__ = [
 ]
 
 # pytest imports this package in every project that has it installed, so each name is only
-# fetched on first use, from the first of these that has it.
-_HOMES = (
+# fetched on first use, from the first of these modules that has it.
+_DEFINING_MODULES = (
     "emulator.errors",
     "dryrank.marks",
+    "dryrank.report.records",
     "dryrank.result",
     "dryrank.exploration.result",
     "dryrank.api",
@@ -68,10 +70,10 @@ if not TYPE_CHECKING:
 
         if message := name_clash():
             raise ImportError(message)
-        for home in _HOMES:
-            if name in (names := vars(importlib.import_module(home))):
+        for module in _DEFINING_MODULES:
+            if name in (names := vars(importlib.import_module(module))):
                 return globals().setdefault(name, names[name])
-        raise AssertionError(f"{name} has no home")
+        raise AssertionError(f"no module defines {name}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

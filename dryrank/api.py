@@ -10,8 +10,8 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from dryrank.exploration.result import Exploration, has_a_failing_run
-from dryrank.files.kinds import Kind
-from dryrank.files.outputs import YAML, Output, check_outputs, files_read_by
+from dryrank.files.kinds import FileKind
+from dryrank.files.outputs import YAML, OutputFile, check_outputs, files_read_by
 from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_script, is_scenario_or_folder
 from dryrank.result import Result
@@ -149,7 +149,7 @@ def explore(
     Args:
         seed: Decides the ranks' random state, which is the same in all runs, and what is drawn.
         faults: Those written in full are in every run. A bare kind, such as "crash", is drawn.
-        runs: At most so many. Default: 100, and no limit with `budget` or `sweep`.
+        runs: The most runs to make. Default: 100, and no limit with `budget` or `sweep`.
         budget: Real seconds after which no more runs are made.
         strategy: "mixed", "pct", "random" or "complete".
         lag: How far a rank may fall behind, in virtual seconds. Default: 0.01.
@@ -172,9 +172,9 @@ def explore(
         options.one_of("argument", name, inspect.signature(_trial).parameters)
     trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
     harness = make_harness(trial, expect, check, compare, varies, _seconds(lag))
-    how = config.make_config(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
-    check_outputs([Output("`save`", save, Kind.REPLAY)], files_read_by(trial))
-    exploration, was_interrupted = run_exploration(harness, how)
+    search = config.make_config(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
+    check_outputs([OutputFile("`save`", save, FileKind.REPLAY)], files_read_by(trial))
+    exploration, was_interrupted = run_exploration(harness, search)
     if save is not None and has_a_failing_run(exploration):
         exploration.save(save)
     if was_interrupted:
@@ -202,16 +202,17 @@ def replay(
     """
     from dryrank.exploration.replay import Replay, ReplayOverrides
 
-    saved, real = Replay(os.fspath(file)), _hardware(hardware, deadline, time_scale, share_gpus)
+    saved = Replay(os.fspath(file))
+    real = _hardware(hardware, deadline, time_scale, share_gpus)
     args = saved.content.program.args if args is None else args
-    given = ReplayOverrides(
+    overrides = ReplayOverrides(
         None if target is None else _program(target, args),
         check,
         compare,
         read_start_time(start_time),
     )
     with saved.in_its_folder():
-        harness = saved.harness(given)
+        harness = saved.harness(overrides)
         return saved.run_on_hardware(harness, real) if real else saved.emulate(harness).result
 
 
@@ -228,14 +229,14 @@ def import_dumps(
         scenario: Where to write a scenario that repeats the fault.
         ignore: Codes of findings to silence.
     """
-    from dryrank.running.importing import diagnose_dumps
+    from dryrank.running.dump_import import diagnose_dumps
 
     paths = list(dumps) if isinstance(dumps, Iterable) and not isinstance(dumps, str) else [dumps]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"`dumps` must be a path or a list of paths, not {dumps!r}")
     found = diagnose_dumps([os.fspath(path) for path in paths], options.silenced_codes(ignore))
     if scenario is not None:
-        check_outputs([Output("`scenario`", scenario, Kind.SCENARIO, YAML)], found.files)
+        check_outputs([OutputFile("`scenario`", scenario, FileKind.SCENARIO, YAML)], found.files)
         found.save_scenario(os.fspath(scenario))
     return found.result
 
@@ -252,6 +253,7 @@ def cluster_graph(cluster: str | os.PathLike[str] | Mapping[str, Any]) -> nx.Gra
 def _hardware(
     is_wanted: bool, deadline: float | timedelta, time_scale: float | None, share_gpus: bool
 ) -> Hardware | None:
+    """The options are checked even for an emulated run, so that one call suits both modes."""
     real = options.check_hardware(Hardware(_seconds(deadline), time_scale, share_gpus))
     if is_wanted and torchrun_rank() is not None:
         raise InputError("under torchrun, use the command: torchrun ... -m dryrank run --hardware")

@@ -14,16 +14,16 @@ from emulator.model.trace.records import MarkOpened
 def mark(name: str = "") -> Iterator[Mark]:
     """Name a stretch of a rank's code, so that its operations can be counted.
 
-    Ask the value of the `with` there and then, or the result afterwards. Outside a run this does
-    nothing, and counts nothing.
+    The `Mark` gives the counts inside the rank, and `Result.count` gives them afterwards. Outside
+    a run this does nothing, and counts nothing.
     """
-    ranks = sys.modules.get("emulator.runtime.rank")  # which only a run imports
-    rank, own = ranks and ranks.current(), Mark(name)
+    rank_module = sys.modules.get("emulator.runtime.rank")  # only a run imports it
+    rank, opened = rank_module and rank_module.current(), Mark(name)
     marks = rank.marks if rank else []
-    marks.append(own)
+    marks.append(opened)
     if rank:
         rank.tell(MarkOpened(name))
     try:
-        yield own
+        yield opened
     finally:
-        marks.remove(own)
+        marks.remove(opened)

@@ -1,111 +1,39 @@
-"""The result of a run, as Python objects and as JSON."""
+"""`Result`: what a run gives back, and the ways to show and save it."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dryrank.files.outputs import HTML, JSON, check_outputs
-from dryrank.files.outputs import Output as OutputFile
-from dryrank.files.writing import Content, write_for_the_user
-from dryrank.report import layout
-from dryrank.report import text as report
-from dryrank.report.result_format import as_json, export_result
-from dryrank.report.trace_format import export_trace
-from emulator.diagnosis import findings
+from dryrank.files.outputs import HTML, JSON, OutputFile, check_outputs
+from dryrank.files.writing import Content, write_output
+from dryrank.report import layout, sentences
+from dryrank.report.findings import fit_findings
+from dryrank.report.json_output import as_dict, render_json
+from dryrank.report.records import FORMAT, FaultResult, Finding, RankResult, ResultPart
+from dryrank.report.text import printable
 from emulator.errors import InputError
 from emulator.model.dates import write_start_time
 from emulator.model.faults.fault import ANY
 from emulator.model.trace.marks import kinds_named
-from emulator.model.trace.records import End, Injection, MarkOpened, Trace
+from emulator.model.trace.records import MarkOpened, Trace
 from emulator.model.trace.totals import Total
 from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:
-    from dryrank.inputs.trials import Trial
-    from emulator.diagnosis.diagnose import Diagnosis
-    from emulator.diagnosis.findings import Finding as Cause
-    from emulator.launch.launcher import Execution
-    from emulator.runtime.output import Output
+    from dryrank.report.schema import ResultFile
+    from emulator.diagnosis import findings as diagnosed
 
-Group = Sequence[int] | str | None
+GroupSelector = Sequence[int] | str | None
 
-FORMAT = 1
-_MOST_FIRINGS = 1000  # kept for each fault
-_MOST_NOTES = _MOST_UNMET = 6  # in the report
-_MOST_NOTES_ON_DUMPS = 24  # they name the files that were left out
-
-
-class _Record:
-    """Reads by key as well as by attribute, so that code suits a result and its JSON alike."""
-
-    def __getitem__(self, key: str) -> Any:
-        try:
-            return getattr(self, key)
-        except AttributeError:
-            raise KeyError(key) from None
-
-
-@dataclass(frozen=True)
-class Location(_Record):
-    rank: int
-    file: str
-    line: int
-
-
-@dataclass(frozen=True)
-class Finding(_Record):
-    kind: str  # an outcome, or "warning"
-    code: str
-    message: str
-    culprits: list[int]
-    locations: list[Location]
-    text: str  # as the command line prints it
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True)
-class RankError(_Record):
-    type: str
-    message: str
-    traceback: str
-
-
-@dataclass(frozen=True)
-class RankResult(_Record):
-    rank: int
-    status: str  # "finished", "failed", "killed" or "stuck"
-    error: RankError | None
-    stdout: str
-    stderr: str
-
-
-@dataclass(frozen=True)
-class Firing(_Record):
-    time: float
-    ranks: list[int]  # those that it hit
-    occasion: str  # as in "before its 5th all_reduce"; empty for a fault that has only a time
-    location: Location | None
-    attempt: int = 0
-
-
-@dataclass(frozen=True)
-class FaultResult(_Record):
-    kind: str
-    fault: str  # as `--fault` takes it
-    fired: list[Firing]
-    why_not: str | None  # why it never fired, on a rank that it names
+_MAX_NOTES = _MAX_UNMET = 6  # in the report
+_MAX_NOTES_ON_DUMPS = 24  # these name the files that were left out
 
 
 @dataclass(frozen=True, repr=False)
-class Result(_Record):
+class Result(ResultPart):
     outcome: str  # "ok", "hang", "mismatch", "timeout", "crash", "race" or "undecided"
     culprits: list[int]
     seed: int
@@ -123,13 +51,13 @@ class Result(_Record):
     faults: list[FaultResult] = field(default_factory=list)
     unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
     parent: RankResult | None = None  # of a script that starts its own ranks
-    confidence: str | None = None  # in an imported one: "high", "medium" or "low"
+    confidence: str | None = None  # of imported dumps: "high", "medium" or "low"
     _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
-    _cause: Cause | None = field(default=None, compare=False)  # the first, unpublished
+    _cause: diagnosed.Finding | None = field(default=None, compare=False)  # the first finding
 
     @property
     def attempts(self) -> list[Result]:
-        """What happened in each, from the first. The list's index is the restart count."""
+        """The result of each attempt. The list's index is the restart count."""
         return list(self._attempts or [self])
 
     @property
@@ -149,14 +77,16 @@ class Result(_Record):
 
     @property
     def trace(self) -> dict[str, Any]:
-        return export_trace(self._trace, self._cause)
+        from dryrank.report.trace_export import export_trace
+
+        return as_dict(export_trace(self._trace, self._cause))
 
     def count(
         self,
         kind: str = ANY,
         *,
         rank: int | None = None,
-        group: Group = None,
+        group: GroupSelector = None,
         mark: str | None = None,
     ) -> int:
         """How many calls of a kind were made: by all ranks together, unless one is named.
@@ -164,20 +94,20 @@ class Result(_Record):
         `group` is "default", a dimension of the mesh or a list of ranks, and `mark` the name of a
         `dryrank.mark`.
         """
-        chosen = _chosen(traces_of(self), kind, rank, group, mark)
-        return sum(ranks * it.calls for ranks, it in chosen if not it.continues)
+        totals = _select_totals(traces_of(self), kind, rank, group, mark)
+        return sum(ranks * total.calls for ranks, total in totals if not total.continues)
 
     def bytes(
         self,
         kind: str = ANY,
         *,
         rank: int | None = None,
-        group: Group = None,
+        group: GroupSelector = None,
         mark: str | None = None,
     ) -> int:
         """The bytes of the calls that `count` counts."""
-        chosen = _chosen(traces_of(self), kind, rank, group, mark)
-        return sum(ranks * it.nbytes for ranks, it in chosen)
+        totals = _select_totals(traces_of(self), kind, rank, group, mark)
+        return sum(ranks * total.nbytes for ranks, total in totals)
 
     def __repr__(self) -> str:
         first = f", {self.findings[0].message!r}" if self.findings else ""
@@ -185,71 +115,52 @@ class Result(_Record):
 
     def __str__(self) -> str:
         """The diagnosis, as the command line prints it."""
-        injections = report.render_injections(traces_of(self))
-        most_notes = _MOST_NOTES_ON_DUMPS if self.mode == "imported" else _MOST_NOTES
-        last = [layout.first_few(self.notices, most_notes, "note")]
+        injections, notes, restarts, unmet = self._remarks()
+        tail = notes, restarts, self._summary() or "", unmet
+        findings = fit_findings(self.findings, layout.LINES - layout.height(injections, *tail))
+        return layout.join_paragraphs(injections, *findings, *tail)
+
+    def _summary(self) -> str | None:
+        """States the outcome, unless a finding does."""
+        if self.outcome != "ok" and any(f.kind == self.outcome for f in self.findings):
+            return None
+        return sentences.render_summary(self.outcome, self._trace)
+
+    def _remarks(self) -> tuple[str, str, str, str]:
+        """Returns the report's paragraphs on faults, notices, restarts and expectations."""
+        max_notes = _MAX_NOTES_ON_DUMPS if self.mode == "imported" else _MAX_NOTES
+        restarts = unmet = ""
         if self.restarts and self.attempts[-1].outcome != "ok":
-            last.append(report.render_attempts([each.outcome for each in self.attempts]))
-        if self.outcome == "ok" or not any(f.kind == self.outcome for f in self.findings):
-            last.append(report.render_summary(self.outcome, self._trace))
-        if self.unmet != [report.unexpected(self.outcome, "ok")]:
-            last.append(report.printable(layout.first_few(self.unmet, _MOST_UNMET, "failed")))
-        room = layout.LINES - layout.height(injections, *last)
-        parts = [injections, *report.render_findings(self.findings, room), *last]
-        return "\n\n".join(filter(None, parts))
+            restarts = sentences.render_failed_restarts([a.outcome for a in self.attempts])
+        if self.unmet != [sentences.unexpected(self.outcome, "ok")]:
+            unmet = printable(layout.first_few(self.unmet, _MAX_UNMET, "failed"))
+        notes = layout.first_few(self.notices, max_notes, "note")
+        return sentences.render_injections(traces_of(self)), notes, restarts, unmet
 
     def to_dict(self) -> dict[str, Any]:
-        return export_result(self)
+        return as_dict(result_file(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON. A reader sees the old file or the new one, never a part."""
-        _save(path, as_json(self.to_dict()))
+        _save(path, render_json(result_file(self)), JSON)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the page that `--html` writes."""
         from dryrank.report.page import render_page
 
-        _save(path, render_page(self.to_dict()), HTML)
+        _save(path, render_page(result_file(self)), HTML)
 
     def save_perfetto(self, path: str | os.PathLike[str]) -> None:
         """Write the trace that `--perfetto` writes."""
         from dryrank.report.perfetto import render_perfetto
 
-        _save(path, render_perfetto(self.to_dict()))
+        _save(path, render_perfetto(result_file(self)), JSON)
 
     def save_dumps(self, folder: str | os.PathLike[str]) -> None:
         """Write the Flight Recorder dumps that `--dumps` writes."""
         from dryrank.files.dumps import write_dumps
 
         write_dumps(self._trace, os.fspath(folder))
-
-
-def _save(path: str | os.PathLike[str], data: Content, suffixes: tuple[str, ...] = JSON) -> None:
-    check_outputs([OutputFile("saving", path, suffixes=suffixes)])
-    write_for_the_user(os.fspath(path), data)
-
-
-def _chosen(
-    traces: list[Trace], kind: str, rank: int | None, group: Group, mark: str | None
-) -> list[tuple[int, Total]]:
-    """Each after the number of ranks that it counts for."""
-    if rank is not None and rank not in range(world := max(trace.world for trace in traces)):
-        raise InputError(f"there is no rank {rank!r} among {world}")
-    remarks = (noted.remark for trace in traces for noted in trace.remarks)
-    names = (remark.name for remark in remarks if isinstance(remark, MarkOpened))
-    if mark is not None and mark not in names:
-        raise InputError(f"the run had no mark {mark!r}")
-    name = group if group is None or isinstance(group, str) else set(group)
-    groups = {it for trace in traces for it in trace.groups if it.is_called(name)}
-    if group is not None and not groups:
-        raise InputError(f"the run had no group {group!r}")
-    kinds = kinds_named(kind)
-    return [
-        (len(total.ranks) if rank is None else rank in total.ranks, total)
-        for trace in traces
-        for total in trace.totals()
-        if total.kind in kinds and total.group in groups and (mark is None or mark in total.marks)
-    ]
 
 
 def trace_of(result: Result) -> Trace:
@@ -260,72 +171,78 @@ def traces_of(result: Result) -> list[Trace]:
     return [attempt._trace for attempt in result.attempts]
 
 
-def rank_result(rank: int, end: End, output: Output) -> RankResult:
-    error = None
-    if end.error is not None:
-        traceback = end.error.traceback.text if end.error.traceback else ""
-        error = RankError(end.error.type, end.error.message, traceback)
-    status = end.shown_status.value
-    return RankResult(rank, status, error, output.text("stdout"), output.text("stderr"))
+def result_file(result: Result) -> ResultFile:
+    """Builds the model from which the JSON, the page and the Perfetto trace are written."""
+    from dryrank.report import trace_export
+    from dryrank.report.schema import AttemptRecord, ResultFile
 
-
-def build_result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
-    job, trace = trial.job, execution.trace
-    ranks = [rank_result(r, trace.ends[r], output) for r, output in enumerate(execution.outputs)]
-    return Result(
-        outcome=diagnosis.outcome,
-        culprits=list(diagnosis.culprits),
-        seed=int(job.seed),
-        virtual_seconds=to_seconds(trace.duration),
-        digest=trace.digest,
-        deterministic=trace.deterministic,
-        notices=trace.notices + trace.assumptions * (diagnosis.outcome != "ok"),
-        findings=[publish(finding) for finding in diagnosis.findings],
-        ranks=ranks,
-        values=execution.values,
-        _trace=trace,
-        _cause=next(iter(diagnosis.findings), None),
-        name=trial.name,
-        mode="hardware" if trace.is_real else "emulated",
-        faults=[
-            FaultResult(
-                fault.kind.value, fault.text, [_firing(it, trace.attempt) for it in fired], why_not
-            )
-            for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True)
-            for fired in [trace.firings(fault)[:_MOST_FIRINGS]]
-        ],
+    # A large world's ranks would double the file if its only attempt repeated them.
+    is_large = len(result.ranks) > trace_export.MAX_RANKS
+    attempts = [
+        AttemptRecord(
+            outcome=attempt.outcome,
+            culprits=attempt.culprits,
+            started=to_seconds(attempt._trace.start),
+            virtual_seconds=attempt.virtual_seconds,
+            findings=attempt.findings,
+            ranks=None if attempt is result and is_large else attempt.ranks,
+            trace=None
+            if attempt._trace is result._trace
+            else trace_export.export_trace(attempt._trace, attempt._cause),
+        )
+        for attempt in result.attempts
+    ]
+    return ResultFile(
+        format=result.format,
+        name=result.name,
+        mode=result.mode,
+        confidence=result.confidence,
+        passed=result.passed,
+        unmet=result.unmet,
+        outcome=result.outcome,
+        culprits=result.culprits,
+        seed=result.seed,
+        start_time=result.start_time,
+        virtual_seconds=result.virtual_seconds,
+        digest=result.digest,
+        deterministic=result.deterministic,
+        notices=result.notices,
+        text=str(result),
+        summary=result._summary(),
+        remarks=list(filter(None, result._remarks())),
+        findings=result.findings,
+        faults=result.faults,
+        ranks=result.ranks,
+        parent=result.parent,
+        trace=trace_export.export_trace(result._trace, result._cause),
+        restarts=result.restarts,
+        attempts=attempts,
     )
 
 
-def _firing(injection: Injection, attempt: int) -> Firing:
-    location = None
-    if injection.rank is not None and (frames := injection.site.frames):
-        location = Location(injection.rank, report.shorten(frames[0].file), frames[0].line)
-    time, ranks = to_seconds(injection.time), list(injection.victims)
-    return Firing(time, ranks, injection.occasion, location, attempt)
+def _save(path: str | os.PathLike[str], content: Content, suffixes: tuple[str, ...]) -> None:
+    check_outputs([OutputFile("saving", path, suffixes=suffixes)])
+    write_output(os.fspath(path), content)
 
 
-def _locations(finding: findings.Finding) -> list[Location]:
-    """The culprits' lines first, and each rank's own line before those that called it."""
-    culprits, shorten = set(finding.culprits), functools.cache(report.shorten)
-    found: list[Location] = []
-    placed: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
-    for depth, are_culprits in itertools.product(range(report.FRAMES_SHOWN), (True, False)):
-        for row in (row for row in finding.rows if depth < len(row.site.frames)):
-            file, line = shorten(row.site.frames[depth].file), row.site.frames[depth].line
-            known = placed[file, line]
-            ranks = [r for r in row.ranks if (r in culprits) is are_culprits and r not in known]
-            known.update(ranks)
-            found += [Location(rank, file, line) for rank in ranks]
-    return found
-
-
-def publish(finding: findings.Finding) -> Finding:
-    return Finding(
-        finding.verdict.value,
-        finding.code,
-        report.headline(finding),
-        list(finding.culprits),
-        _locations(finding),
-        report.render_finding(finding),
-    )
+def _select_totals(
+    traces: list[Trace], kind: str, rank: int | None, group: GroupSelector, mark: str | None
+) -> list[tuple[int, Total]]:
+    """Returns the matching totals, each with the number of ranks that it counts for."""
+    if rank is not None and rank not in range(world := max(trace.world for trace in traces)):
+        raise InputError(f"there is no rank {rank!r} among {world}")
+    remarks = (noted.remark for trace in traces for noted in trace.remarks)
+    names = (remark.name for remark in remarks if isinstance(remark, MarkOpened))
+    if mark is not None and mark not in names:
+        raise InputError(f"the run had no mark {mark!r}")
+    name = group if group is None or isinstance(group, str) else set(group)
+    groups = {each for trace in traces for each in trace.groups if each.is_called(name)}
+    if group is not None and not groups:
+        raise InputError(f"the run had no group {group!r}")
+    kinds = kinds_named(kind)
+    return [
+        (len(total.ranks) if rank is None else rank in total.ranks, total)
+        for trace in traces
+        for total in trace.totals()
+        if total.kind in kinds and total.group in groups and (mark is None or mark in total.marks)
+    ]

@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from dryrank.inputs import trials
-from dryrank.running.real_races import RACES
+from dryrank.running.hardware_races import RACES
 from emulator.diagnosis.findings import CODES
 from emulator.scenario.expectations import Expect, OfRank
 from emulator.scenario.fault_aims import Triggered

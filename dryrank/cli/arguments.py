@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The subcommands and options of the command line."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from emulator.model.job import DEFAULT_HASH_SEEDS, DEFAULT_OUTSIDE_WAIT, DEFAULT
 from hwmode.settings import DEFAULT_DEADLINE
 
 _TARGETS = "script.py and its ARGS, scenario.yaml, or a folder of scenarios"
+_REPEATABLE: dict[str, Any] = {"action": "append", "default": []}
+# Options that only some subcommands have. For the others they read as not given.
+_ALWAYS_SET = ("json", "html", "perfetto", "junit", "save", "dumps", "cluster", "master_port")
 
 
-class _Parser(argparse.ArgumentParser):
+class _RaisingParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
-class _Version(argparse.Action):
+class _PrintVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:
         from importlib.metadata import version
 
@@ -40,8 +43,9 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--gpus", type=int, metavar="N", help="virtual GPUs on each node (default: one a rank)")
     add("--cluster", metavar="MACHINE|YAML", help="a preset such as dgx-h100, a file, or its keys")
     add("--isolation", metavar="thread|process", help="default: thread for steps, else process")
-    repeats: dict[str, Any] = {"action": "append", "default": []}
-    add("--fault", **repeats, metavar="YAML", help="a fault as a scenario writes it; may repeat")
+    add(
+        "--fault", **_REPEATABLE, metavar="YAML", help="a fault as a scenario writes it; may repeat"
+    )
     add("--timeout", metavar="DURATION", help="of the default group, and of groups given none")
     add(
         "--teardown",
@@ -54,7 +58,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         help="whether the script starts its own ranks (default: judged from its source)",
     )
     _add_result_files(parser)
-    add("--ignore", **repeats, metavar="CODE", help="silence a finding; may repeat")
+    add("--ignore", **_REPEATABLE, metavar="CODE", help="silence a finding; may repeat")
     add(
         "--wall-limit",
         type=float,
@@ -111,7 +115,7 @@ def _add_import(commands: Any) -> None:
     add("-o", "--output", metavar="scenario.yaml", help="write a scenario that repeats the fault")
     add("--json", metavar="FILE", help="write the result to this file")
     _add_views(parser)
-    add("--ignore", action="append", default=[], metavar="CODE", help="silence a finding")
+    add("--ignore", **_REPEATABLE, metavar="CODE", help="silence a finding")
 
 
 def _add_report(commands: Any) -> None:
@@ -166,17 +170,16 @@ def _add_explore(commands: Any) -> argparse.ArgumentParser:
     _add_run_options(parser)
     parser.add_argument("--hardware", action="store_true", help=argparse.SUPPRESS)
     add = parser.add_argument_group("exploring").add_argument
-    repeats: dict[str, Any] = {"action": "append", "default": []}
     add("--runs", type=int, metavar="N", help="default: 100; no limit with --budget or --sweep")
     add("--budget", metavar="DURATION", help="real time after which no more runs are made")
     add("--save", metavar="FILE", help="write the failing run as a replay file")
     add("--strategy", default="mixed", metavar="NAME", help="mixed, pct, random or complete")
     add("--lag", metavar="DURATION", help="how far a rank may fall behind (default: 10ms)")
-    add("--faults", **repeats, metavar="KIND,...", help="draw faults of these kinds too")
+    add("--faults", **_REPEATABLE, metavar="KIND,...", help="draw faults of these kinds too")
     add("--sweep", action="store_true", help="try one fault at every operation of every rank")
     add("--expect", metavar="YAML", help="what every run must meet, as a scenario's `expect`")
     add("--check", metavar="MODULE:FUNCTION", help="says of each result whether it is good")
-    add("--varies", **repeats, metavar="ASPECT", help="values, stdout or stderr may differ")
+    add("--varies", **_REPEATABLE, metavar="ASPECT", help="values, stdout or stderr may differ")
     add("--compare", metavar="MODULE:FUNCTION", help="says of two results whether they agree")
     add("--workers", type=int, metavar="N", help="default: one for each core")
     add("--ray", metavar="ADDRESS", help="make the runs on this Ray cluster")
@@ -198,8 +201,14 @@ def _add_replay(commands: Any) -> argparse.ArgumentParser:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="dryrank", description="Run torch.distributed programs in virtual time.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    """Returns the whole parser, and those of the subcommands that take a target."""
+    parser = _RaisingParser(
+        prog="dryrank", description="Run torch.distributed programs in virtual time."
+    )
+    parser.add_argument(
+        "--version", action=_PrintVersion, nargs=0, help="show the version and exit"
+    )
+    parser.set_defaults(**dict.fromkeys(_ALWAYS_SET))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     run = commands.add_parser(
         "run",
@@ -226,47 +235,49 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         each.add_argument("--dumps", metavar="FOLDER", help="write Flight Recorder dumps there")
     compare.add_argument(
         "--varies",
-        action="append",
-        default=[],
+        **_REPEATABLE,
         metavar="ASPECT",
         help="overlook stdout, values, error, status, operations or outcome; may repeat",
     )
     _add_import(commands)
     _add_report(commands)
     _add_fit(commands)
-    ready = commands.add_parser(
+    scenarios = commands.add_parser(
         "scenarios",
         help="list the ready scenarios, or copy them",
         description="List the scenarios that come with dryrank, or copy them with their scripts.",
     )
-    ready.add_argument(
+    scenarios.add_argument(
         "names", nargs="*", metavar="NAME", help="a topic or a scenario; default: all"
     )
-    ready.add_argument("--copy", metavar="FOLDER", help="copy them into this folder")
-    commands.add_parser("schema", help="print the JSON Schema of scenario files, for editors")
+    scenarios.add_argument("--copy", metavar="FOLDER", help="copy them into this folder")
+    commands.add_parser(
+        "schema", help="print the JSON Schema of scenario files, for editors, or of result files"
+    ).add_argument("kind", nargs="?", choices=["scenario", "result"], help="default: scenario")
     return parser, {"run": run, "compare": compare, "explore": explore}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """What follows a script or a module belongs to it. After a scenario, options still count."""
+    """Words after a script or a module are its arguments. After a scenario, options still count."""
     parser, with_targets = _parsers()
-    parsed = parser.parse_args(argv)
-    if parsed.command not in with_targets:
-        return parsed
-    parsed.scenarios = []
+    args = parser.parse_args(argv)
+    args.argv = argv
+    if args.command not in with_targets:
+        return args
+    args.scenarios = []
     while True:
-        words = parsed.target = parsed.target[1:] if parsed.target[:1] == ["--"] else parsed.target
-        if not words or parsed.module or not is_scenario_or_folder(words[0]):
+        words = args.target = args.target[1:] if args.target[:1] == ["--"] else args.target
+        if not words or args.module or not is_scenario_or_folder(words[0]):
             break
-        parsed.scenarios.append(words[0])
-        with_targets[parsed.command].parse_args(words[1:], parsed)
-    if parsed.scenarios and parsed.target:
+        args.scenarios.append(words[0])
+        with_targets[args.command].parse_args(words[1:], args)
+    if args.scenarios and args.target:
         raise InputError(
-            f"{parsed.target[0]}: expected a scenario or a folder; a script's arguments go in the "
+            f"{args.target[0]}: expected a scenario or a folder; a script's arguments go in the "
             "scenario's `args`"
         )
-    if not (parsed.scenarios or parsed.target):
+    if not (args.scenarios or args.target):
         raise InputError(
-            f"name a script or a scenario to run, as in `dryrank {parsed.command} -n 4 train.py`"
+            f"name a script or a scenario to run, as in `dryrank {args.command} -n 4 train.py`"
         )
-    return parsed
+    return args

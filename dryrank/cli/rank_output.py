@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from dryrank.cli.terminal import echo_here, say
+from dryrank.cli.terminal import echo_here, print_err
 from dryrank.inputs.trials import Trial
 from dryrank.result import Result
 from emulator.runtime.output import Echo, LiveOutput
 
-_MOST_RANKS_HEARD = 8  # in full, as on one node under torchrun
+_MAX_RANKS_ECHOED_IN_FULL = 8  # as on one node under torchrun
 
 
 def echo_for(trial: Trial) -> Echo | None:
-    """Steps print nothing but their backend's logs, which the diagnosis sums up."""
-    if trial.job.world <= _MOST_RANKS_HEARD:
+    if trial.job.world <= _MAX_RANKS_ECHOED_IN_FULL:
         return echo_here()
+    # Steps print nothing but their backend's logs, which the diagnosis sums up.
     has_steps = trial.loaded is not None and trial.loaded.scenario.steps is not None
     return None if has_steps else LiveOutput(echo_here())
 
 
-def say_after_the_ranks(text: str, result: Result, echo: Echo | None) -> None:
-    printed = any(rank.stdout or rank.stderr for rank in result.ranks)
-    if echo.is_abridged if isinstance(echo, LiveOutput) else printed and echo is None:
-        what = "what the ranks logged" if echo is None else "what ranks repeated on stderr"
-        say("\n" * bool(echo) + f"note: {what} is left out; --json FILE has it")
-    say("\n" * printed + text)
+def print_diagnosis(text: str, result: Result, echo: Echo | None) -> None:
+    """Prints it below the ranks' output, after a note on what was left out of that."""
+    ranks_printed = any(rank.stdout or rank.stderr for rank in result.ranks)
+    if echo is None and ranks_printed:
+        print_err("note: what the ranks logged is left out; --json FILE has it")
+    elif isinstance(echo, LiveOutput) and echo.is_abridged:
+        print_err("\nnote: what ranks repeated on stderr is left out; --json FILE has it")
+    print_err(f"\n{text}" if ranks_printed else text)

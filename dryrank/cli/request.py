@@ -1,9 +1,10 @@
-"""From the parsed options to settings and trials."""
+"""Turning the parsed command line into settings and trials."""
 
 from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Iterable
 
 from dryrank.cli.torchrun_flags import node_count, ranks_per_node
 from dryrank.inputs import options, trials
@@ -26,79 +27,80 @@ def seconds(flag: str, text: str | None) -> float | None:
         raise InputError(f"{flag}: {error}") from None
 
 
-def is_for_real(parsed: argparse.Namespace) -> bool:
-    return parsed.command == "compare" or (
-        parsed.command in ("run", "replay") and bool(parsed.hardware)
-    )
+def comma_separated(values: Iterable[str]) -> list[str]:
+    """Takes the values of an option that may repeat, each of which may be a list."""
+    return [item for value in values for item in value.split(",")]
 
 
-def hardware_of(parsed: argparse.Namespace) -> Hardware | None:
+def is_on_hardware(args: argparse.Namespace) -> bool:
+    return args.command == "compare" or (args.command in ("run", "replay") and bool(args.hardware))
+
+
+def hardware_of(args: argparse.Namespace) -> Hardware | None:
     """The options for hardware are checked either way, so that one command line suits both."""
-    deadline = seconds("--deadline", parsed.deadline)
+    deadline = seconds("--deadline", args.deadline)
     hardware = options.check_hardware(
         Hardware(
             DEFAULT_DEADLINE if deadline is None else deadline,
-            parsed.time_scale,
-            parsed.share_gpus,
-            getattr(parsed, "master_port", None) or 0,
+            args.time_scale,
+            args.share_gpus,
+            args.master_port or 0,
         )
     )
-    return hardware if is_for_real(parsed) else None
+    return hardware if is_on_hardware(args) else None
 
 
-def settings_of(parsed: argparse.Namespace) -> trials.Settings:
-    if parsed.no_python:
+def settings_of(args: argparse.Namespace) -> trials.Settings:
+    if args.no_python:
         raise InputError("--no-python cannot be emulated: the target must be a Python program")
-    if parsed.master_port is not None and not 0 < parsed.master_port < 1 << 16:
-        raise InputError(f"--master-port must be from 1 to 65535, not {parsed.master_port}")
-    nodes = None if parsed.nnodes is None else node_count(parsed.nnodes)
+    if args.master_port is not None and not 0 < args.master_port < 1 << 16:
+        raise InputError(f"--master-port must be from 1 to 65535, not {args.master_port}")
+    nodes = None if args.nnodes is None else node_count(args.nnodes)
     world, cluster = None, None
-    if parsed.cluster is not None:
+    if args.cluster is not None:
         from emulator.scenario.cluster import read_cluster, shape
 
-        cluster = read_cluster(parsed.cluster, "--cluster")
+        cluster = read_cluster(args.cluster, "--cluster")
         nodes = nodes or (shape(cluster, 1)[0] if cluster.get("nodes") else None)
-    if parsed.nproc_per_node is not None:
-        world = (nodes or 1) * ranks_per_node(parsed.nproc_per_node)
-    elif not parsed.scenarios and is_for_real(parsed) and torchrun_rank() is not None:
+    if args.nproc_per_node is not None:
+        world = (nodes or 1) * ranks_per_node(args.nproc_per_node)
+    elif not args.scenarios and is_on_hardware(args) and torchrun_rank() is not None:
         world, nodes = (int(os.environ[name]) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
-    elif not parsed.scenarios and cluster is None:
+    elif not args.scenarios and cluster is None:
         world = nodes or 1
     return trials.Settings(
         world=world,
         nodes=nodes,
         cluster=cluster,
-        gpus=parsed.gpus,
-        backend=parsed.backend and options.backend_named(parsed.backend),
-        seed=parsed.seed,
-        isolation=parsed.isolation,
-        timeout=seconds("--timeout", parsed.timeout),
-        teardown=parsed.teardown,
-        spawns=parsed.spawns,
-        max_restarts=parsed.max_restarts,
-        faults=parsed.fault,
+        gpus=args.gpus,
+        backend=args.backend and options.backend_named(args.backend),
+        seed=args.seed,
+        isolation=args.isolation,
+        timeout=seconds("--timeout", args.timeout),
+        teardown=args.teardown,
+        spawns=args.spawns,
+        max_restarts=args.max_restarts,
+        faults=args.fault,
         fault_flag="--fault",
-        silenced=options.silenced_codes(code for each in parsed.ignore for code in each.split(",")),
+        silenced=options.silenced_codes(comma_separated(args.ignore)),
         of_the_job={
-            "wall_limit": parsed.wall_limit,
-            "outside_wait": parsed.outside_wait,
-            "start_time": read_start_time(parsed.start_time),
-            "hash_seeds": parsed.hash_seeds,
-            "master_addr": parsed.master_addr,
-            "master_port": parsed.master_port or DEFAULT_MASTER_PORT,
-            "role": parsed.role,
-            "run_id": parsed.rdzv_id,
+            "wall_limit": args.wall_limit,
+            "outside_wait": args.outside_wait,
+            "start_time": read_start_time(args.start_time),
+            "hash_seeds": args.hash_seeds,
+            "master_addr": args.master_addr,
+            "master_port": args.master_port or DEFAULT_MASTER_PORT,
+            "role": args.role,
+            "run_id": args.rdzv_id,
         },
     )
 
 
-def only_trial(parsed: argparse.Namespace, settings: trials.Settings) -> trials.Trial | None:
-    """None where the targets make a suite."""
-    if parsed.target:
-        first, *args = parsed.target
-        return trials.of_program(
-            (find_module if parsed.module else find_script)(first, args), settings
-        )
-    if len(parsed.scenarios) > 1 or os.path.isdir(parsed.scenarios[0]):
+def only_trial(args: argparse.Namespace, settings: trials.Settings) -> trials.Trial | None:
+    """Returns None if the targets make a suite."""
+    if args.target:
+        find = find_module if args.module else find_script
+        return trials.of_program(find(args.target[0], args.target[1:]), settings)
+    if len(args.scenarios) > 1 or os.path.isdir(args.scenarios[0]):
         return None
-    return trials.of_scenario(parsed.scenarios[0], settings)
+    return trials.of_scenario(args.scenarios[0], settings)

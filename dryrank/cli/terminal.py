@@ -1,4 +1,4 @@
-"""What the command says, and how it exits."""
+"""Printing from the command, and its exit statuses."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from typing import TextIO
 
 from dryrank.report.text import printable
 
+_ERASE_LINE = "\r\x1b[K"
+
 
 class ExitStatus(enum.IntEnum):
     OK = 0
@@ -21,42 +23,49 @@ class ExitStatus(enum.IntEnum):
     INTERRUPTED = 130
 
 
-_written_at = -math.inf
+_last_output_time = -math.inf
 
 
-def last_output() -> float:
-    return _written_at
+def last_output_time() -> float:
+    return _last_output_time
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def write(stream: TextIO | None, text: str) -> None:
-    global _written_at
-    if stream is None:  # the command was started with it closed
+    global _last_output_time
+    if stream is None:  # the command was started with this stream closed
         return
-    _written_at = monotonic()
-    encoding = stream.encoding or "utf-8"
+    _last_output_time = monotonic()
     try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.write(encodable(text, stream))
         stream.flush()
     except BrokenPipeError:  # as after `| head`; the run still ends with its verdict
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def say(text: str) -> None:
-    """On stderr, since stdout is the ranks'."""
-    write(sys.stderr, printable(f"{text}\n"))
-
-
-def say_here() -> Callable[[str], None]:
-    """As `say`, on the stream of this moment, and over a progress line if it has one."""
-    stream = sys.stderr
-    return lambda text: write(stream, "\r\x1b[K" * stream.isatty() + f"{text}\n\n")
-
-
-def show(text: str) -> None:
+def print_out(text: str) -> None:
     write(sys.stdout, printable(f"{text}\n"))
 
 
+def print_err(text: str) -> None:
+    """A single run's diagnosis goes here, since stdout belongs to the ranks."""
+    write(sys.stderr, printable(f"{text}\n"))
+
+
+# During a run, sys.stdout and sys.stderr may be a rank's own. The next two bind the real ones.
+
+
+def stderr_printer() -> Callable[[str], None]:
+    """Returns a function that prints a paragraph, over the progress line if there is one."""
+    stream = sys.stderr
+    return lambda text: write(stream, f"{_ERASE_LINE if stream.isatty() else ''}{text}\n\n")
+
+
 def echo_here() -> Callable[[str, str], None]:
-    """To the streams of this moment: during a run, sys.stdout may be a rank's own."""
+    """Returns a function that passes a rank's output on to the stream of the same name."""
     streams = {"stdout": sys.stdout, "stderr": sys.stderr}
     return lambda name, text: write(streams[name], text)

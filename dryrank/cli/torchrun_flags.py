@@ -8,8 +8,8 @@ import os
 from emulator.errors import InputError
 from emulator.model.job import DEFAULT_MASTER_ADDR
 
-# They say how real processes are started, found and logged, none of which happens here.
-_IDLE_OPTIONS = [
+# These say how real processes are started, found and logged, none of which happens here.
+_IGNORED_OPTIONS = [
     "--rdzv-backend",
     "--rdzv-endpoint",
     "--rdzv-conf",
@@ -30,10 +30,11 @@ _IDLE_OPTIONS = [
     "--print-completion",
     "--exit-barrier-timeout",
 ]
-_IDLE_SWITCHES = ("--standalone", "--run-path", "--virtual-local-rank")
+_IGNORED_SWITCHES = ("--standalone", "--run-path", "--virtual-local-rank")
 
 
 def _spellings(flag: str) -> list[str]:
+    """torchrun takes each flag with hyphens or with underscores."""
     return list(dict.fromkeys([flag, "--" + flag[2:].replace("-", "_")]))
 
 
@@ -41,14 +42,8 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as torchrun", "Its other flags are accepted too.")
     hidden = argparse.SUPPRESS
     for flags, settings in (
-        (
-            ["-n", "--nproc-per-node"],
-            {"metavar": "N", "help": "ranks on each node"},
-        ),
-        (
-            ["--nnodes"],
-            {"metavar": "N", "help": "nodes, all of them emulated here"},
-        ),
+        (["-n", "--nproc-per-node"], {"metavar": "N", "help": "ranks on each node"}),
+        (["--nnodes"], {"metavar": "N", "help": "nodes, all of them emulated here"}),
         (["-m", "--module"], {"action": "store_true", "help": "TARGET is a module, as python -m"}),
         (["--master-addr"], {"default": DEFAULT_MASTER_ADDR, "help": hidden}),
         (["--master-port"], {"type": int, "help": hidden}),
@@ -61,8 +56,8 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
         (["--no-python"], {"action": "store_true", "help": hidden}),
         (["-r", "--redirects"], {"help": hidden}),
         (["-t", "--tee"], {"help": hidden}),
-        *(([flag], {"help": hidden}) for flag in _IDLE_OPTIONS),
-        *(([flag], {"action": "store_true", "help": hidden}) for flag in _IDLE_SWITCHES),
+        *(([flag], {"help": hidden}) for flag in _IGNORED_OPTIONS),
+        *(([flag], {"action": "store_true", "help": hidden}) for flag in _IGNORED_SWITCHES),
     ):
         group.add_argument(*flags[:-1], *_spellings(flags[-1]), **settings)  # type: ignore[arg-type]
 
@@ -76,7 +71,7 @@ def ranks_per_node(text: str) -> int:
 
 
 def node_count(text: str) -> int:
-    """Of an elastic range, the most."""
+    """For an elastic range such as 1:4, returns the maximum."""
     bounds = text.split(":")
     numbers = [int(bound) for bound in bounds if bound.isdecimal()]
     if not len(bounds) == len(numbers) <= 2 or not 0 < numbers[0] <= numbers[-1]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from dryrank.exploration.result import Exploration, SweepPoint
+from dryrank.exploration.result import Exploration
 from dryrank.exploration.runs import schedule_diff
 from dryrank.exploration.runs.harness import Harness
 from dryrank.exploration.schedules.fault_points import check_templates
@@ -12,8 +12,8 @@ from dryrank.exploration.search.config import Progress, SearchConfig
 from dryrank.exploration.search.driver import search
 from dryrank.exploration.search.state import SweepOutcome
 from dryrank.exploration.workers.on_ray import import_ray
+from dryrank.report.records import Location, SweepPoint
 from dryrank.report.text import shorten
-from dryrank.result import Location
 from emulator.scenario.base import Scope
 
 

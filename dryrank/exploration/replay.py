@@ -22,7 +22,7 @@ from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_entry, find_module, find_script
-from dryrank.report import text
+from dryrank.report import sentences, text
 from dryrank.result import Result
 from dryrank.running.execution import run_trial
 from emulator.diagnosis import wording
@@ -181,7 +181,7 @@ class Replay:
     def _with_notices(self, result: Result, notices: list[str]) -> Result:
         """Also fails the result if a drawn fault did not fire, since the replay tests nothing."""
         drawn = result.faults[len(result.faults) - len(self.content.faults) :]
-        unmet = [*result.unmet, *(text.never_fired(f.fault) for f in drawn if f.why_not)]
+        unmet = [*result.unmet, *(sentences.never_fired(f.fault) for f in drawn if f.why_not)]
         return dataclasses.replace(result, unmet=unmet, notices=[*result.notices, *notices])
 
     def _hardware_caveats(self) -> Iterator[str]:

@@ -8,22 +8,16 @@ import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dryrank.files.kinds import Kind
-from dryrank.files.outputs import Output, check_outputs, files_read_by
-from dryrank.result import Finding, Location, Result
+from dryrank.files.kinds import FileKind
+from dryrank.files.outputs import OutputFile, check_outputs, files_read_by
+from dryrank.report.json_output import as_dict
+from dryrank.report.records import Finding, SweepPoint
+from dryrank.result import Result, result_file
 from emulator.errors import InputError
 
 if TYPE_CHECKING:  # `import dryrank` should not load the search, so its uses below are late too
     from dryrank.exploration.search.state import SearchState
-
-
-@dataclass(frozen=True)
-class SweepPoint:
-    fault: str  # as `--fault` takes it
-    location: Location | None
-    fired: bool
-    survived: bool
-    failure: str | None
+    from dryrank.report.schema import ResultFile
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,17 +57,39 @@ class Exploration:
 
     def to_dict(self) -> dict[str, Any]:
         """The result's fields, with the rest under `exploration`."""
-        names = "runs", "complete", "faults", "departures", "notices"
-        details = {name: getattr(self, name) for name in names}
-        details["points"] = [dataclasses.asdict(point) for point in self.points]
-        additions = {"passed": self.passed, "text": str(self), "exploration": details}
-        return self.result.to_dict() | additions
+        return as_dict(exploration_file(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the failing run as a replay file. If that holds arguments, it warns."""
         for notice in write_replay_file(self, path):
             self.notices.append(notice)
             warnings.warn(notice, stacklevel=2)
+
+
+def exploration_file(exploration: Exploration) -> ResultFile:
+    from dryrank.exploration.summary import remarks_of
+    from dryrank.report.schema import ExplorationRecord
+
+    file, remarks = result_file(exploration.result), remarks_of(exploration._state)
+    if has_a_failing_run(exploration):
+        summary, remarks = file.summary, [*(file.remarks or ()), *remarks]
+    else:
+        summary = remarks.pop()
+    return dataclasses.replace(
+        file,
+        passed=exploration.passed,
+        text=str(exploration),
+        summary=summary,
+        remarks=remarks,
+        exploration=ExplorationRecord(
+            runs=exploration.runs,
+            complete=exploration.complete,
+            faults=exploration.faults,
+            departures=exploration.departures,
+            notices=exploration.notices,
+            points=exploration.points,
+        ),
+    )
 
 
 def write_replay_file(exploration: Exploration, path: str | os.PathLike[str]) -> list[str]:
@@ -83,7 +99,7 @@ def write_replay_file(exploration: Exploration, path: str | os.PathLike[str]) ->
     state = exploration._state
     if (found := state.found) is None:
         raise InputError("no run failed, so there is nothing to save")
-    check_outputs([Output("`save`", path, Kind.REPLAY)], files_read_by(state.harness.trial))
+    check_outputs([OutputFile("`save`", path, FileKind.REPLAY)], files_read_by(state.harness.trial))
     return save(path, state.harness, state.runs_to_save(), found.result)
 
 

@@ -14,7 +14,7 @@ from dryrank.exploration.schedules.shrinking import Case
 from dryrank.exploration.schedules.strategies import PCT_DEPTHS, pct_bound
 from dryrank.exploration.search.state import SearchState, SweepOutcome
 from dryrank.report import text as report
-from dryrank.result import Finding
+from dryrank.report.records import Finding
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import partition
 from emulator.model.faults.fault import START
@@ -23,11 +23,18 @@ _WIDTH = 100
 
 
 def render(state: SearchState) -> str:
+    head = [state.found.result] if state.found else state.plain.result.findings
+    return report.printable("\n\n".join([*map(str, head), *remarks_of(state)]))
+
+
+def remarks_of(state: SearchState) -> list[str]:
+    """Returns the paragraphs after the run's own. With no failing run, the last is the verdict."""
     if found := state.found:
-        parts = [str(found.result), *how_it_was_found(state, found)]
+        parts = list(how_it_was_found(state, found))
         notices = [notice for notice in state.notices if notice not in found.result.notices]
     else:
-        parts = [str(finding) for finding in findings_of_all_runs(state)]
+        warnings = findings_of_all_runs(state)[len(state.plain.result.findings) :]
+        parts = [str(warning) for warning in warnings]
         parts += (f"note: {notice}" for notice in state.plain.result.notices)
         notices = state.notices
     if state.swept:
@@ -37,7 +44,7 @@ def render(state: SearchState) -> str:
         parts.append(_sweep_totals(state))
     elif not found:
         parts.append(_nothing_found(state))
-    return report.printable("\n\n".join(filter(None, parts)))
+    return list(filter(None, parts))
 
 
 def findings_of_all_runs(state: SearchState) -> list[Finding]:

@@ -7,27 +7,27 @@ import re
 import shutil
 from pathlib import Path
 
-from dryrank.files.writing import write_for_the_user
+from dryrank.files.writing import write_output
 from emulator.errors import InputError, MachineError
 from emulator.incidents.vocabulary import RECORDERS
 from emulator.incidents.writing import MARK, DumpWriter
 from emulator.model.trace.records import Trace
 
-_NAME = re.compile(r"rank_[0-9]+")
+_DUMP_NAME = re.compile(r"rank_[0-9]+")
 
 
 def check_folder(folder: str) -> list[Path]:
-    """Gives the dumps of an earlier run that lie there. A real job's are never replaced."""
+    """Returns the dumps that an earlier run left in the folder. A real job's are never replaced."""
     path = Path(folder)
     try:
-        nearest = next(it for it in (path, *path.absolute().parents) if it.exists())
+        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
         if not nearest.is_dir():
             raise InputError(f"{nearest}: is not a folder; dumps are a file for each rank")
         if not os.access(nearest, os.W_OK):
             raise InputError(f"{folder}: permission denied")
-        folders = [it for it in (path, *(path / name for name in RECORDERS)) if it.is_dir()]
-        earlier = [it for each in folders for it in each.iterdir() if _NAME.fullmatch(it.name)]
-        if foreign := next((file for file in earlier if not _is_our_own(file)), None):
+        files = (file for each in _dump_folders(path) if each.is_dir() for file in each.iterdir())
+        earlier = [file for file in files if _DUMP_NAME.fullmatch(file.name)]
+        if foreign := next((file for file in earlier if not _was_written_by_dryrank(file)), None):
             raise InputError(f"{foreign}: dryrank did not write this, and will not replace it")
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from None
@@ -35,14 +35,18 @@ def check_folder(folder: str) -> list[Path]:
 
 
 def is_needed_for_dumps(file: str, folder: str) -> bool:
-    """Whether a dump, or a folder that leads to one, could come to lie there."""
+    """Whether a dump, or a folder that leads to one, could be written at this path."""
     path, home = Path(os.path.realpath(file)), Path(os.path.realpath(folder))
-    folders = [home, *(home / name for name in RECORDERS)]
-    is_a_dump = path.parent in folders and _NAME.fullmatch(path.name) is not None
+    folders = _dump_folders(home)
+    is_a_dump = path.parent in folders and _DUMP_NAME.fullmatch(path.name) is not None
     return is_a_dump or path in folders or path in home.parents
 
 
-def _is_our_own(file: Path) -> bool:
+def _dump_folders(folder: Path) -> list[Path]:
+    return [folder, *(folder / name for name in RECORDERS)]
+
+
+def _was_written_by_dryrank(file: Path) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as stream:
@@ -50,18 +54,20 @@ def _is_our_own(file: Path) -> bool:
 
 
 def write_dumps(trace: Trace, folder: str) -> list[int]:
-    """Gives the ranks that leave none."""
-    earlier, recorders = check_folder(folder), DumpWriter(trace)
-    is_mixed = len(recorders.backends) > 1  # torch's analyzer reads one backend's at a time
+    """Returns the ranks that crashed, and so leave no dump."""
+    earlier, writer = check_folder(folder), DumpWriter(trace)
+    # torch's analyzer reads one backend's dumps at a time, so several get a subfolder each.
+    is_mixed = len(writer.backends) > 1
+    places = {name: Path(folder, name) if is_mixed else Path(folder) for name in writer.backends}
     files = {
-        Path(folder, backend * is_mixed, f"rank_{rank}"): (rank, backend)
-        for backend in recorders.backends
-        for rank in recorders.living
+        place / f"rank_{rank}": (rank, backend)
+        for backend, place in places.items()
+        for rank in writer.living
     }
     try:
-        for backend in recorders.backends:
-            (place := Path(folder, backend * is_mixed)).mkdir(parents=True, exist_ok=True)
-            needed = len(recorders.dump(recorders.living[0], backend)) * len(recorders.living)
+        for backend, place in places.items():
+            place.mkdir(parents=True, exist_ok=True)
+            needed = len(writer.dump(writer.living[0], backend)) * len(writer.living)
             if needed > (free := shutil.disk_usage(place).free):
                 sizes = f"about {needed >> 20:,} MiB, and {free >> 20:,} MiB are free"
                 raise MachineError(f"{folder}: the dumps need {sizes}")
@@ -70,5 +76,5 @@ def write_dumps(trace: Trace, folder: str) -> list[int]:
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from None
     for file, (rank, backend) in files.items():
-        write_for_the_user(file, recorders.dump(rank, backend))
-    return recorders.dead
+        write_output(file, writer.dump(rank, backend))
+    return writer.dead

@@ -1,1 +1,1 @@
-"""Checking what the user asks for, and turning it into a trial."""
+"""Checking what the user asks for, and turning it into a `Trial`: a job with its expectations."""

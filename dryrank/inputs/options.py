@@ -7,17 +7,18 @@ import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
 
-from emulator.backends.versions import BACKEND_NAMES
+from emulator.backends.registry import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
 from emulator.model.job import MOST_GPUS, Function, Isolation, Job, Script
 from hwmode.settings import Hardware
 
-_LONGEST = 1e9
+_MAX_SECONDS = 1e9
 _COUNTS = {"world": "world size", "nodes": "number of nodes", "hash_seeds": "number of hash seeds"}
 
 
 def one_of(name: str, value: object, allowed: Collection[str]) -> str:
+    """Returns the value if it is allowed, and otherwise raises with a suggestion."""
     if isinstance(value, str) and value in allowed:
         return value
     close = difflib.get_close_matches(str(value), allowed, n=1)
@@ -33,7 +34,7 @@ def silenced_codes(codes: Iterable[str] | str) -> frozenset[str]:
 def listed_faults(faults: object) -> list[object]:
     if isinstance(faults, Iterable) and not isinstance(faults, str | Mapping):
         return list(faults)
-    return [faults] * bool(faults)
+    return [faults] if faults else []
 
 
 def isolation_for(program: Script | Function, chosen: str | None) -> Isolation:
@@ -62,15 +63,16 @@ def check_gpus(count: object) -> None:
 
 
 def check_seconds(name: str, seconds: object) -> None:
-    if not (isinstance(seconds, int | float) and 0 < seconds < _LONGEST):
+    if not (isinstance(seconds, int | float) and 0 < seconds < _MAX_SECONDS):
         raise InputError(f"the {name} must be a positive number of seconds, not {seconds!r}")
 
 
 def check_timeout(timeout: object) -> None:
-    check_seconds("timeout", 1 if timeout is None else timeout)
+    if timeout is not None:
+        check_seconds("timeout", timeout)
 
 
-def check(job: Job) -> Job:
+def check_job(job: Job) -> Job:
     for name in _COUNTS:
         check_count(name, getattr(job, name))
     if job.world % job.nodes:

@@ -27,43 +27,43 @@ def is_scenario_or_folder(path: str) -> bool:
 
 
 def find_script(path: str, args: Sequence[str]) -> Script:
-    return _checked(Script(path, tuple(args)))
+    return _validated(Script(path, tuple(args)))
 
 
 def find_entry(entry: str, folder: Path) -> Entry:
-    """`module:function`, where the module may also be written as a path. Nothing is imported."""
+    """Takes `module:function`, where the module may also be a path. Nothing is imported."""
     module, _, name = (part.strip() for part in entry.rpartition(":"))
     if not (module and all(part.isidentifier() for part in name.split("."))):
         raise InputError(f"expected module:function, not {entry!r}")
     if module.endswith(".py") or "/" in module:
         folder, module = folder / Path(module).parent, Path(module).stem
-    spec = _find_within(module, [home := os.path.abspath(folder), os.getcwd(), *sys.path])
+    spec = _find_dotted(module, [home := os.path.abspath(folder), os.getcwd(), *sys.path])
     if not (spec.origin or "").endswith(".py"):
         raise InputError(f"{module!r} is not a Python module")
-    source = Path(_checked(Script(str(spec.origin))).path).read_bytes()
+    source = Path(_validated(Script(str(spec.origin))).path).read_bytes()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         symbols = symtable.symtable(
             importlib.util.decode_source(source), module, "exec"
         ).get_symbols()
-    names = [it.get_name() for it in symbols if it.is_local() or it.is_declared_global()]
-    is_open_ended = re.search(rb"import\s+\*|def __getattr__|globals\(\)", source)
-    if not is_open_ended:
+    names = [s.get_name() for s in symbols if s.is_local() or s.is_declared_global()]
+    has_dynamic_names = re.search(rb"import\s+\*|def __getattr__|globals\(\)", source)
+    if not has_dynamic_names:
         one_of(f"function in {module}:", name.partition(".")[0], names)
     return Entry(home, module, name, str(spec.origin))
 
 
 def find_module(name: str, args: Sequence[str]) -> Script:
     """Looks as `python -m` would, but imports nothing: a package's code belongs in the ranks."""
-    spec: ModuleSpec | None = _find_within(asked := name, [os.getcwd(), *sys.path])
+    spec: ModuleSpec | None = _find_dotted(asked := name, [os.getcwd(), *sys.path])
     if spec and spec.submodule_search_locations:
         spec, name = _find("__main__", list(spec.submodule_search_locations)), f"{name}.__main__"
     if spec is None or not (spec.origin or "").endswith(".py"):
         raise InputError(f"{asked!r} is neither a Python module nor has a __main__.py")
-    return _checked(Script(str(spec.origin), tuple(args), name))
+    return _validated(Script(str(spec.origin), tuple(args), name))
 
 
-def _find_within(name: str, folders: Sequence[str] | None) -> ModuleSpec:
+def _find_dotted(name: str, folders: Sequence[str] | None) -> ModuleSpec:
     for part in name.split("."):
         if (spec := _find(part, folders)) is None:
             raise InputError(f"no module named {name!r}")
@@ -81,10 +81,10 @@ def _find(name: str, folders: Sequence[str] | None) -> ModuleSpec | None:
     return next(filter(None, specs), None)
 
 
-def _checked(script: Script) -> Script:
+def _validated(script: Script) -> Script:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the ranks show them
+            warnings.simplefilter("ignore")  # the ranks will show these warnings
             compile(Path(script.path).read_bytes(), script.path, "exec", dont_inherit=True)
     except OSError as error:
         raise InputError(f"{script.path}: {(error.strerror or 'cannot be read').lower()}") from None
@@ -93,14 +93,15 @@ def _checked(script: Script) -> Script:
         raise InputError(f"{script.path}{line}: {type(error).__name__}: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{script.path}: {str(error) or 'nested too deeply to compile'}") from None
-    _check_for_a_clash(script)
+    _check_name_clash(script)
     return script
 
 
-def _check_for_a_clash(script: Script) -> None:
-    """A rank may have imported dryrank's package already, and would get that for its own."""
+def _check_name_clash(script: Script) -> None:
+    """A rank has already imported dryrank's packages, so the script would not get its own."""
     for name in name_clash.PACKAGES:
-        if message := name_clash.complaint(name, name_clash.file_in([script.search_folder], name)):
+        found = name_clash.find_module_file([script.search_folder], name)
+        if message := name_clash.clash_message(name, found):
             imports_it = re.compile(rf"^\s*(import\s.*|from\s+)\b{name}\b".encode(), re.MULTILINE)
             if any(imports_it.search(file.read_bytes()) for file in own_sources(script)):
                 raise InputError(message)

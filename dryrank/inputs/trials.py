@@ -1,4 +1,4 @@
-"""A trial: a job, with what is expected of it. The command line and `run` both make these."""
+"""Building a `Trial`, a job with what is expected of it, from a program or a scenario."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dryrank.inputs import options
-from dryrank.inputs.spawners import starts_its_own_ranks
+from dryrank.inputs.spawn_detection import starts_its_own_ranks
 from dryrank.inputs.targets import find_entry, find_script
 from emulator.backends import versions
+from emulator.backends.registry import DEFAULT_BACKEND, traits_of
 from emulator.errors import InputError
 from emulator.model.faults.fault import Fault
 from emulator.model.job import (
@@ -31,12 +32,12 @@ if TYPE_CHECKING:
     from emulator.scenario.expectations import Expect
     from emulator.scenario.loading import Loaded
 
-_USUAL_GPUS = 8
+_TYPICAL_GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What the caller asks for. None leaves a matter to the scenario, or to the default."""
+    """What the caller asks for. None leaves a setting to the scenario, or to the default."""
 
     world: int | None = None
     nodes: int | None = None
@@ -51,9 +52,9 @@ class Settings:
     max_restarts: int | None = None
     spawns: bool | None = None
     faults: Sequence[object] = ()
-    fault_flag: str = "the fault"  # how one is named in an error
+    fault_flag: str = "the fault"  # how an error names a fault
     silenced: frozenset[str] = frozenset()
-    of_the_job: Mapping[str, Any] = field(default_factory=dict)  # its other fields
+    of_the_job: Mapping[str, Any] = field(default_factory=dict)  # further fields of `Job`
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ class Trial:
 
 
 def of_program(program: Script | Function, settings: Settings) -> Trial:
-    job = _job(program, settings) if settings.cluster is None else _on_a_cluster(program, settings)
+    job = (
+        _job(program, settings)
+        if settings.cluster is None
+        else _job_on_a_cluster(program, settings)
+    )
     if settings.faults:
         from emulator.scenario.base import Scope  # late, as it brings pydantic along
 
@@ -85,8 +90,8 @@ def _check_counts(settings: Settings) -> None:
             options.check_count(name, count)
 
 
-def _on_a_cluster(program: Script | Function, settings: Settings) -> Job:
-    """With no world given, the ranks fill it."""
+def _job_on_a_cluster(program: Script | Function, settings: Settings) -> Job:
+    """With no world given, the ranks fill the cluster."""
     from emulator.scenario import cluster  # late, as it brings pydantic along
 
     _check_counts(settings)
@@ -109,10 +114,11 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     keys = None if settings.cluster is None else read_cluster(settings.cluster, "the cluster")
     loaded = load(source, settings.world, settings.nodes, keys)
     scenario, scope = loaded.scenario, loaded.scope
-    if settings.backend is None and (lack := versions.lack_of(scenario.backend)):
-        raise loaded.error(lack, "backend")
-    own = Settings(
-        backend=scenario.backend or ("gloo" if scenario.steps is not None else None),
+    if settings.backend is None and (missing := versions.lack_of(scenario.backend)):
+        raise loaded.error(missing, "backend")
+    default_backend = None if scenario.steps is None else DEFAULT_BACKEND.traits.name
+    from_scenario = Settings(
+        backend=scenario.backend or default_backend,
         gpus=scenario.gpus,
         seed=scenario.seed,
         isolation=scenario.isolation,
@@ -120,11 +126,11 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
         teardown=scenario.teardown,
         max_restarts=scenario.max_restarts,
     )
-    unset = {name: value for name, value in vars(own).items() if getattr(settings, name) is None}
+    unset = {k: v for k, v in vars(from_scenario).items() if getattr(settings, k) is None}
     unset.update(world=scope.world, nodes=scope.nodes)
     settings = dataclasses.replace(settings, **unset)
     if scenario.steps is not None and scope.cluster is None:
-        settings = _with_a_gpu_each(settings)
+        settings = _spread_over_nodes(settings)
     job = dataclasses.replace(
         _job(_program(loaded, settings.timeout), settings),
         imposes_timeout=settings.timeout is not None,
@@ -136,17 +142,18 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
 
 
-def _with_a_gpu_each(settings: Settings) -> Settings:
-    """NCCL refuses ranks that share one, and no node can have that many."""
+def _spread_over_nodes(settings: Settings) -> Settings:
+    """Adds nodes if the backend needs a GPU for each rank, and one node can't have that many."""
     world = settings.world or 1
-    is_crowded = world > MOST_GPUS and settings.nodes == 1 and settings.gpus is None
-    if settings.backend not in versions.NCCL_NAMES or not is_crowded:
+    needs_more_nodes = world > MOST_GPUS and settings.nodes == 1 and settings.gpus is None
+    traits = traits_of(settings.backend)
+    if not (traits and traits.needs_gpus and needs_more_nodes):
         return settings
-    return dataclasses.replace(settings, nodes=world // math.gcd(world, _USUAL_GPUS))
+    return dataclasses.replace(settings, nodes=world // math.gcd(world, _TYPICAL_GPUS_PER_NODE))
 
 
 def expecting(trial: Trial, written: object) -> Trial:
-    """With an outcome, or what a scenario has under `expect`, in place of its own."""
+    """Replaces the trial's expectations with an outcome, or with the keys of an `expect`."""
     from emulator.scenario import base, document  # late, as they bring pydantic along
     from emulator.scenario.expectations import Expect
 
@@ -159,8 +166,8 @@ def expecting(trial: Trial, written: object) -> Trial:
 
 
 def _job(program: Script | Function, settings: Settings) -> Job:
-    if lack := versions.lack_of(settings.backend):
-        raise InputError(lack)
+    if missing := versions.lack_of(settings.backend):
+        raise InputError(missing)
     is_set_up = isinstance(program, Function) and settings.backend is not None
     job = Job(
         program,
@@ -175,12 +182,12 @@ def _job(program: Script | Function, settings: Settings) -> Job:
         max_restarts=0 if settings.max_restarts is None else settings.max_restarts,
         **settings.of_the_job,
     )
-    job = _if_it_spawns(options.check(job), settings)
+    job = _with_spawning(options.check_job(job), settings)
     gpus = _gpus(job, settings)
     return job if gpus == job.gpus else dataclasses.replace(job, gpus=gpus)
 
 
-def _if_it_spawns(job: Job, settings: Settings) -> Job:
+def _with_spawning(job: Job, settings: Settings) -> Job:
     script = job.program
     is_possible = job.nodes == 1 and not job.max_restarts
     if settings.spawns and not (is_possible and isinstance(script, Script)):
@@ -193,7 +200,7 @@ def _if_it_spawns(job: Job, settings: Settings) -> Job:
         job,
         world=DEFAULT_SPAWNED if job.world == 1 else job.world,
         isolation=Isolation.PROCESS,
-        teardown=False,  # that is the parent's business
+        teardown=False,  # the parent process decides when to end its ranks
         spawning=Spawning(adds_gpus=settings.gpus is None),
     )
 
@@ -202,14 +209,15 @@ def _gpus(job: Job, settings: Settings) -> int:
     if settings.gpus is not None:
         options.check_gpus(settings.gpus)
         return settings.gpus
-    return 0 if job.backend == "gloo" else options.default_gpus(job.world // job.nodes)
+    traits = traits_of(job.backend)
+    return 0 if traits and not traits.uses_gpus else options.default_gpus(job.world // job.nodes)
 
 
-def _faults(own: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:
+def _faults(from_scenario: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:
     from emulator.scenario.loading import numbered, read_fault
 
     added = (read_fault(written, scope, settings.fault_flag) for written in settings.faults)
-    return numbered([*own, *(fault for faults in added for fault in faults)])
+    return numbered([*from_scenario, *(fault for faults in added for fault in faults)])
 
 
 def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
@@ -218,10 +226,10 @@ def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
 
     scenario, args = loaded.scenario, loaded.scenario.args or []
     if scenario.steps is not None:
-        patience = None if timeout is None else from_seconds(timeout)
+        timeout_ns = None if timeout is None else from_seconds(timeout)
         file = os.path.abspath(loaded.file) if loaded.is_a_file else loaded.file
         groups, mesh = scenario.groups or {}, loaded.scope.mesh
-        steps = Program(scenario.steps, groups, patience, file, loaded.source, mesh)
+        steps = Program(scenario.steps, groups, timeout_ns, file, loaded.source, mesh)
         return Function(steps, takes_store=True, is_steps=True)
     words = [as_typed(args, index) for index in range(len(args))]
     for index, word in enumerate(words if scenario.script is not None else ()):

@@ -14,7 +14,7 @@ from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin import progress, reporting
 from dryrank.pytest_plugin.name_clash import stop_at_a_name_clash
 from dryrank.result import Result, trace_of
-from dryrank.running.generations import result_of_generations
+from dryrank.running.results import result_of_generations
 from emulator.diagnosis.findings import CODES
 from emulator.errors import FindingWarning, InputError
 from emulator.hosts.process.preload.modules import find_preloads, import_quietly

@@ -13,6 +13,7 @@ from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin.rank import remote_exception
 from dryrank.pytest_plugin.rank.rank_events import Raised
 from dryrank.report import text as report
+from dryrank.report.sentences import render_injections
 from dryrank.result import Result, trace_of, traces_of
 from dryrank.running.expectations import expected_of_ranks
 from emulator.diagnosis import wording
@@ -175,7 +176,7 @@ def _beside(
     others = [rank for rank in range(trial.job.world) if rank != first.rank]
     rows = fold(_fate(history, rank, first, own) for rank in others)
     parts = [
-        report.render_injections(traces_of(result)),
+        render_injections(traces_of(result)),
         "\n".join([f"rank {first.rank} failed first, as shown above", *report.table(rows)]),
         *(str(it) for it in result.findings if it.code not in REMOVALS or it.kind == "hang"),
         *(f"note: {notice}" for notice in result.notices),

@@ -1,4 +1,4 @@
-"""Where a run went wrong, in a form that can be drawn: who waited for whom, and since when."""
+"""The moment at which a run went wrong, for drawing: who waited for whom, and since when."""
 
 from __future__ import annotations
 
@@ -15,94 +15,102 @@ from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
 from emulator.model.trace.records import Call, Status, Trace, Wait, WaitSnapshot
 
-MOST_NODES = 16
-_OF_CYCLES = ("deadlock", "group-mismatch")
-_FARTHEST = 4  # in a graph that must be folded, ranks farther from the cause count as this far
+MAX_NODES = 16
+_CYCLE_CODES = ("deadlock", "group-mismatch")
+_MAX_DISTANCE = 4  # in a graph that must be folded, ranks farther from the cause count as this far
 
 
-class Node(NamedTuple):
+class SnapshotNode(NamedTuple):
+    """Ranks that were in the same state."""
+
     ranks: list[int]
     text: str
     site: Site
     since: int | None  # None for ranks that are in no wait
     is_in_a_call: bool
     waits_for: list[int]  # indexes of nodes
-    is_on_a_cycle: bool = False  # a folded chain of waits can look like one too
+    is_on_a_cycle: bool = False  # the edges can't tell, since a folded chain also has a loop
 
 
-class Divergence(NamedTuple):
+class DivergencePoint(NamedTuple):
     time: int
     call: Call | None = None
 
 
 class FailureSnapshot(NamedTuple):
     time: int
-    nodes: list[Node]
-    divergence: Divergence
-    calls: set[Call]  # those that ranks wait in
+    nodes: list[SnapshotNode]
+    divergence: DivergencePoint
+    awaited_calls: set[Call]
 
 
-def find_standstill(trace: Trace, cause: Finding) -> FailureSnapshot:
+def take_snapshot(trace: Trace, cause: Finding) -> FailureSnapshot:
     history = History(trace)
-    graph = _graph(history, cause)
-    divergence = _back_to_a_slip(history, cause, _divergence(trace, graph, cause))
+    graph = _wait_graph(history, cause)
+    divergence = _first_out_of_step(history, cause, _divergence(trace, graph, cause))
     if graph is None:
         return FailureSnapshot(cause.time, [], divergence, set())
     calls = {wait.subject for wait in graph.waits.values() if isinstance(wait.subject, Call)}
     return FailureSnapshot(graph.time, _nodes(history, graph, cause), divergence, calls)
 
 
-def _graph(history: History, cause: Finding) -> WaitGraph | None:
-    """At the first wait that failed of this cause, or else when the waiting ranks were ended."""
+def _wait_graph(history: History, cause: Finding) -> WaitGraph | None:
+    """Takes the first wait that failed after the cause, or else the waits at the end of the run."""
     trace = history.trace
     if CODES[cause.code] is Verdict.RACE:
         return None
-    later = [it for it in trace.failures if cause.time <= it.impasse.time <= trace.duration]
+    later = [f for f in trace.failures if cause.time <= f.impasse.time <= trace.duration]
     if later:
-        impasse = min(later, key=lambda it: it.impasse.time).impasse
-        return WaitGraph(history, impasse, [it.wait for it in later if it.impasse is impasse])
+        first = min(later, key=lambda failure: failure.impasse.time).impasse
+        return WaitGraph(history, first, [f.wait for f in later if f.impasse is first])
     waits = {rank: end.wait for rank, end in trace.ends.items() if end.wait and not end.fault}
-    return (
-        WaitGraph(history, WaitSnapshot(trace.duration, waits), waits.values()) if waits else None
+    if not waits:
+        return None
+    return WaitGraph(history, WaitSnapshot(trace.duration, waits), waits.values())
+
+
+def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> DivergencePoint:
+    verdict, culprits = CODES[cause.code], set(cause.culprits)
+    if verdict is Verdict.MISMATCH and (
+        mismatched := _mismatched_call(trace, cause.time, culprits)
+    ):
+        return DivergencePoint(mismatched.arrival or mismatched.posted, mismatched)
+    # Dumps do not say when a rank died, only since when others have waited for it.
+    if graph is None or not (trace.is_imported or verdict in (Verdict.HANG, Verdict.TIMEOUT)):
+        return DivergencePoint(min(cause.time, trace.duration))
+    needs = {need.key: need for need in graph.needs.values()}
+    on_culprits = {key for key, need in needs.items() if not culprits.isdisjoint(need.absent)}
+    waits = [graph.waits[rank] for rank, need in graph.needs.items() if need.key in on_culprits]
+    waits += [graph.waits[rank] for ranks in _failed_together(graph) for rank in ranks]
+    waits = waits or [graph.waits[rank] for rank in graph.needs] or list(graph.failed.values())
+    first = min(waits, key=_start_of)
+    return DivergencePoint(
+        _start_of(first), first.subject if isinstance(first.subject, Call) else None
     )
 
 
-def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> Divergence:
-    verdict, blamed = CODES[cause.code], set(cause.culprits)
-    if verdict is Verdict.MISMATCH and (odd := _odd_call(trace, cause.time, blamed)):
-        return Divergence(odd.arrival or odd.posted, odd)
-    # Dumps do not say when a rank died, only since when others have waited for it.
-    if graph is None or not (trace.is_imported or verdict in (Verdict.HANG, Verdict.TIMEOUT)):
-        return Divergence(min(cause.time, trace.duration))
-    needs = {need.key: need for need in graph.needs.values()}
-    direct = {key for key, need in needs.items() if not blamed.isdisjoint(need.absent)}
-    waits = [graph.waits[rank] for rank, need in graph.needs.items() if need.key in direct]
-    waits += [graph.waits[rank] for knot in _knots(graph) for rank in knot]
-    waits = waits or [graph.waits[rank] for rank in graph.needs] or list(graph.failed.values())
-    first = min(waits, key=_beginning)
-    return Divergence(_beginning(first), first.subject if isinstance(first.subject, Call) else None)
-
-
-def _back_to_a_slip(history: History, cause: Finding, noticed: Divergence) -> Divergence:
-    """Ranks may have been out of step for a while, and then the finding says so."""
+def _first_out_of_step(
+    history: History, cause: Finding, noticed: DivergencePoint
+) -> DivergencePoint:
+    """Ranks may have been out of step for several collectives before anything failed."""
     call = noticed.call
     if call is None or call.signature.kind in POINT_TO_POINT:
         return noticed
     if CODES[cause.code] is not Verdict.MISMATCH and cause.code != "left-early":
         return noticed
-    slip = history.slip(call.group, call.seq)
-    first = next((it for it in slip if it.rank in cause.culprits), None)
-    return noticed if first is None else Divergence(first.arrival or first.posted, first)
+    out_of_step = history.slip(call.group, call.seq)
+    first = next((other for other in out_of_step if other.rank in cause.culprits), None)
+    return noticed if first is None else DivergencePoint(first.arrival or first.posted, first)
 
 
-def _beginning(wait: Wait) -> int:
+def _start_of(wait: Wait) -> int:
     call = wait.subject
     return (call.arrival or call.posted) if isinstance(call, Call) else wait.since
 
 
-def _odd_call(trace: Trace, time: int, blamed: set[int]) -> Call | None:
-    """A host that runs ahead posts many calls at one time. It is the one that others contradict."""
-    suspects = [call for call in trace.calls if call.posted == time and call.rank in blamed]
+def _mismatched_call(trace: Trace, time: int, culprits: set[int]) -> Call | None:
+    """A host that runs ahead posts many calls at one time. Finds the one that others contradict."""
+    suspects = [call for call in trace.calls if call.posted == time and call.rank in culprits]
     places = {(c.group, c.seq): c for c in suspects if c.signature.kind not in POINT_TO_POINT}
     for call in trace.calls:
         suspect = places.get((call.group, call.seq))
@@ -112,15 +120,15 @@ def _odd_call(trace: Trace, time: int, blamed: set[int]) -> Call | None:
     return next((call for call in suspects if call.partner is not None), None)
 
 
-def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[Node]:
-    states = _States(history, graph, set(cause.culprits))
+def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[SnapshotNode]:
+    states = _RankStates(history, graph, set(cause.culprits))
     waiters: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, need in graph.needs.items():
         if states.wait(rank):
             waiters[need.key].append(rank)
     absent = {key: graph.needs[ranks[0]].absent for key, ranks in waiters.items()}
-    knots = _knots(graph)
-    awaited = (rank for ranks in (*absent.values(), *knots) for rank in ranks)
+    failed_sets = _failed_together(graph)
+    awaited = (rank for ranks in (*absent.values(), *failed_sets) for rank in ranks)
     involved = sorted({*cause.culprits, *graph.needs, *graph.failed, *awaited})
     classes, is_exact = _classes(involved, states, _distances(involved, waiters, absent))
     index = {rank: number for number, ranks in enumerate(classes) for rank in ranks}
@@ -129,61 +137,62 @@ def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[Node]:
         targets = {index[rank] for rank in absent[key]}
         for source in {index[rank] for rank in ranks}:
             edges[source] |= targets
-    for parties in ({index[rank] for rank in knot if states.wait(rank)} for knot in knots):
-        for source in parties:
-            edges[source] |= parties - {source}
-    cycles = [*knots, graph.deadlocked() if cause.code in _OF_CYCLES else []]
+    for members in ({index[rank] for rank in ranks if states.wait(rank)} for ranks in failed_sets):
+        for source in members:
+            edges[source] |= members - {source}
+    cycles = [*failed_sets, graph.deadlocked() if cause.code in _CYCLE_CODES else []]
     cyclic = {index[rank] for ranks in cycles for rank in ranks if rank in index}
     return [
-        states.node(it, is_exact, sorted(edges[n]))._replace(is_on_a_cycle=n in cyclic)
-        for n, it in enumerate(classes)
+        states.node(ranks, is_exact, sorted(edges[n]))._replace(is_on_a_cycle=n in cyclic)
+        for n, ranks in enumerate(classes)
     ]
 
 
-def _knots(graph: WaitGraph) -> list[list[int]]:
-    """Ranks in an operation that failed though all had come: they disagree, or are cut off."""
-    meetings: defaultdict[Hashable, list[int]] = defaultdict(list)
+def _failed_together(graph: WaitGraph) -> list[list[int]]:
+    """Returns the ranks of each operation that failed with none absent, as in a mismatch."""
+    by_operation: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, wait in graph.waits.items():
         if isinstance(call := wait.subject, Call) and rank not in graph.needs:
             is_message = call.signature.kind in POINT_TO_POINT
             key = frozenset((call, call.partner)) if is_message else (call.group, call.seq)
-            meetings[key].append(rank)
-    return [ranks for ranks in meetings.values() if any(rank in graph.failed for rank in ranks)]
+            by_operation[key].append(rank)
+    return [ranks for ranks in by_operation.values() if any(rank in graph.failed for rank in ranks)]
 
 
 def _distances(
     ranks: list[int], waiters: dict[Hashable, list[int]], absent: Mapping[Hashable, Iterable[int]]
 ) -> dict[int, int]:
-    """In waits, from the ranks that wait for nobody. Those on a cycle may have none."""
-    wanted: defaultdict[int, list[Hashable]] = defaultdict(list)
-    for key, lacking in absent.items():
-        for rank in lacking:
-            wanted[rank].append(key)
+    """Counts the edges to a rank that waits for nobody. Ranks on a cycle may have no distance."""
+    needed_by: defaultdict[int, list[Hashable]] = defaultdict(list)
+    for key, absent_ranks in absent.items():
+        for rank in absent_ranks:
+            needed_by[rank].append(key)
     waiting = {rank for alike in waiters.values() for rank in alike}
-    layer, unmet = [rank for rank in ranks if rank not in waiting], dict(waiters)
+    layer, unvisited = [rank for rank in ranks if rank not in waiting], dict(waiters)
     distances: dict[int, int] = {}
-    for distance in range(_FARTHEST):
+    for distance in range(_MAX_DISTANCE):
         distances |= dict.fromkeys(layer, distance)
-        layer = [r for rank in layer for key in wanted.get(rank, ()) for r in unmet.pop(key, ())]
+        keys = [key for rank in layer for key in needed_by.get(rank, ())]
+        layer = [waiter for key in keys for waiter in unvisited.pop(key, ())]
     return distances
 
 
 def _classes(
-    ranks: list[int], states: _States, distances: dict[int, int]
+    ranks: list[int], states: _RankStates, distances: dict[int, int]
 ) -> tuple[list[list[int]], bool]:
-    """And whether the ranks of each also agree on their arguments, peers and groups."""
+    """Groups the ranks into nodes. Also says whether each agrees on arguments, peers and groups."""
     alike = partition(
-        ranks, lambda rank: (distances.get(rank), rank in states.culprits, states.roughly(rank))
+        ranks, lambda rank: (distances.get(rank), rank in states.culprits, states.coarse_key(rank))
     )
-    if len(alike) > MOST_NODES:
-        alike.sort(key=lambda it: distances.get(it[0], _FARTHEST))
-        rest = sorted(rank for it in alike[MOST_NODES - 1 :] for rank in it)
-        return [*alike[: MOST_NODES - 1], rest], False
-    exactly = [it for ranks in alike for it in partition(ranks, states.exactly)]
-    return (exactly, True) if len(exactly) <= MOST_NODES else (alike, False)
+    if len(alike) > MAX_NODES:
+        alike.sort(key=lambda members: distances.get(members[0], _MAX_DISTANCE))
+        rest = sorted(rank for members in alike[MAX_NODES - 1 :] for rank in members)
+        return [*alike[: MAX_NODES - 1], rest], False
+    exact = [part for members in alike for part in partition(members, states.exact_key)]
+    return (exact, True) if len(exact) <= MAX_NODES else (alike, False)
 
 
-class _States:
+class _RankStates:
     """What each rank was doing."""
 
     def __init__(self, history: History, graph: WaitGraph, culprits: set[int]) -> None:
@@ -196,7 +205,7 @@ class _States:
         is_dead = end.fault is not None and end.time <= self._graph.time
         return None if is_dead else self._graph.waits.get(rank)
 
-    def _otherwise(self, rank: int) -> tuple[str, Site]:
+    def _state_outside_a_wait(self, rank: int) -> tuple[str, Site]:
         end = self._history.trace.ends[rank]
         if end.time > self._graph.time:
             return "[is|are] busy", Site()
@@ -206,14 +215,14 @@ class _States:
             return "finished", Site()
         return "left no dump" if self._history.trace.is_imported else "[is|are] gone", Site()
 
-    def roughly(self, rank: int) -> Hashable:
+    def coarse_key(self, rank: int) -> Hashable:
         if (wait := self.wait(rank)) is None:
-            return self._otherwise(rank)
+            return self._state_outside_a_wait(rank)
         call = wait.subject
         kind = call.signature.kind if isinstance(call, Call) else type(call).__name__
         return kind, wait.site.frames
 
-    def exactly(self, rank: int) -> Hashable:
+    def exact_key(self, rank: int) -> Hashable:
         if (wait := self.wait(rank)) is None:
             return None
         call = wait.subject
@@ -221,23 +230,27 @@ class _States:
             return wording.doing(wait)
         return call.group, call.signature, call.signature.kind in POINT_TO_POINT or call.seq
 
-    def node(self, ranks: list[int], is_exact: bool, waits_for: list[int]) -> Node:
+    def node(self, ranks: list[int], is_exact: bool, waits_for: list[int]) -> SnapshotNode:
         wait = self.wait(ranks[0])
-        if not is_exact and len(set(map(self.roughly, ranks))) > 1:
-            return Node(ranks, "are in various other places", Site(), None, False, waits_for)
+        if not is_exact and len(set(map(self.coarse_key, ranks))) > 1:
+            return SnapshotNode(
+                ranks, "are in various other places", Site(), None, False, waits_for
+            )
         if wait is None:
-            text, site = self._otherwise(ranks[0])
-            return Node(ranks, wording.agree(text, len(ranks)), site, None, False, waits_for)
+            text, site = self._state_outside_a_wait(ranks[0])
+            return SnapshotNode(
+                ranks, wording.agree(text, len(ranks)), site, None, False, waits_for
+            )
         call, text = wait.subject, wording.doing(wait)
-        if not is_exact and len(set(map(self.exactly, ranks))) > 1:
-            text = self._in_general(ranks)
+        if not is_exact and len(set(map(self.exact_key, ranks))) > 1:
+            text = self._describe_loosely(ranks)
         text = wording.agree(text, len(ranks))
-        return Node(ranks, text, wait.site, wait.since, isinstance(call, Call), waits_for)
+        return SnapshotNode(ranks, text, wait.site, wait.since, isinstance(call, Call), waits_for)
 
-    def _in_general(self, ranks: list[int]) -> str:
-        """For ranks at one line whose arguments, peers or groups differ."""
+    def _describe_loosely(self, ranks: list[int]) -> str:
+        """Describes ranks at one line whose arguments, peers or groups differ."""
         subjects = [self._graph.waits[rank].subject for rank in ranks]
-        if not (calls := [it for it in subjects if isinstance(it, Call)]):
+        if not (calls := [subject for subject in subjects if isinstance(subject, Call)]):
             return "wait here, for different things"
         first, groups = calls[0], len({call.group for call in calls})
         if first.signature.kind in POINT_TO_POINT:

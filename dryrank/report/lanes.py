@@ -1,4 +1,4 @@
-"""Which ranks of an attempt get a lane, and which others each stands for."""
+"""Which ranks of a saved attempt get a lane on a timeline, and which others each stands for."""
 
 from __future__ import annotations
 
@@ -7,53 +7,52 @@ from collections.abc import Hashable, Iterator
 
 from dryrank.report import folding
 from dryrank.report.folding import Fold
-from dryrank.report.runs import Attempt, Data, start_of
+from dryrank.report.saved_runs import SavedAttempt, start_of
+from dryrank.report.schema import CallRecord
 
 
-class Lanes:
-    def __init__(self, attempt: Attempt, most_unfolded: int) -> None:
+class TimelineLanes:
+    def __init__(self, attempt: SavedAttempt, max_unfolded: int) -> None:
         self._attempt = attempt
-        self.calls: defaultdict[int, list[Data]] = defaultdict(list)
-        for call in attempt.trace["calls"]:
+        self.calls: defaultdict[int, list[CallRecord]] = defaultdict(list)  # by rank
+        for call in attempt.trace.calls:
             self.calls[call["rank"]].append(call)
-        self.is_whole = not attempt.trace.get("folds")  # the file has every rank's calls
-        self.folds = sorted(self._folds(most_unfolded), key=lambda it: it.ranks[:1])
+        self.has_every_rank = not attempt.trace.folds
+        self.folds = sorted(self._folds(max_unfolded), key=lambda fold: fold.ranks[:1])
 
-    def _folds(self, most_unfolded: int) -> list[Fold]:
+    def _folds(self, max_unfolded: int) -> list[Fold]:
         attempt, world = self._attempt, range(len(self._attempt.ranks))
-        if not self.is_whole:
+        if attempt.trace.folds:
             return [
-                Fold(
-                    it["shown"], list(folding.from_spans(it["ranks"])) or [it["shown"]], it["same"]
-                )
-                for it in attempt.trace["folds"]
+                Fold(fold.shown, list(folding.from_spans(fold.ranks)) or [fold.shown], fold.same)
+                for fold in attempt.trace.folds
             ]
-        if len(world) <= most_unfolded:
+        if len(world) <= max_unfolded:
             return [Fold(rank, [rank], "times") for rank in world]
-        victims = {rank for firing in attempt.firings for rank in firing["ranks"]}
-        nodes = [folding.from_spans(node["ranks"]) for node in attempt.nodes]
-        self._roles = folding.roles(attempt.culprits, victims, nodes)
-        likenesses = {"times": self._times, "calls": self._calls, "fate": self._fate}
-        return folding.fold(world, likenesses, self._partners)
+        victims = {rank for _, firing in attempt.fired_faults for rank in firing.ranks}
+        nodes = [folding.from_spans(node.ranks) for node in attempt.wait_nodes]
+        roles = folding.roles(attempt.culprits, victims, nodes)
 
-    def _fate(self, rank: int) -> Hashable:
-        return self._roles.get(rank), self._attempt.ranks[rank]["status"]
+        def fate(rank: int) -> Hashable:
+            return roles.get(rank), attempt.ranks[rank].status
 
-    def _calls(self, rank: int) -> Hashable:
-        return self._fate(rank), *map(self._likeness, self.calls[rank])
+        def calls(rank: int) -> Hashable:
+            return fate(rank), *map(self._call_key, self.calls[rank])
 
-    def _times(self, rank: int) -> Hashable:
-        times = ((call["posted"], start_of(call), call["ended"]) for call in self.calls[rank])
-        return self._calls(rank), *times
+        def times(rank: int) -> Hashable:
+            return calls(rank), *((c["posted"], start_of(c), c["ended"]) for c in self.calls[rank])
 
-    def _likeness(self, call: Data) -> Hashable:
-        what = call["kind"], call.get("dtype"), str(call.get("shapes")), call.get("reduce_op")
-        size = len(self._attempt.trace["groups"][call["group"]]["ranks"])
+        return folding.fold(world, {"times": times, "calls": calls, "fate": fate}, self._partners)
+
+    def _call_key(self, call: CallRecord) -> Hashable:
+        """Is equal for calls that differ only in their times, peers and groups."""
+        arguments = call["kind"], call.get("dtype"), str(call.get("shapes")), call.get("reduce_op")
+        group_size = len(self._attempt.trace.groups[call["group"]].ranks)
         outcome = call["ended"] is None, "error" in call
-        return call["seq"], what, call["bytes"], size, call["site"], outcome
+        return call["seq"], arguments, call["bytes"], group_size, call["site"], outcome
 
     def _partners(self, rank: int) -> Iterator[int]:
         yield from (call["peer"] for call in self.calls[rank] if "peer" in call)
         groups = sorted({call["group"] for call in self.calls[rank]})
-        for members in sorted((self._attempt.trace["groups"][n]["ranks"] for n in groups), key=len):
+        for members in sorted((self._attempt.trace.groups[n].ranks for n in groups), key=len):
             yield from members

@@ -1,4 +1,4 @@
-"""A trace for ui.perfetto.dev, in Chrome's JSON trace format. Each lane is a process."""
+"""A trace for ui.perfetto.dev, in Chrome's JSON trace format. Each rank is shown as a process."""
 
 from __future__ import annotations
 
@@ -7,19 +7,30 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dryrank.report.folding import Fold, from_spans
-from dryrank.report.lanes import Lanes
-from dryrank.report.runs import Attempt, Data, Run, chapters_of, is_message, start_of
+from dryrank.report.lanes import TimelineLanes
+from dryrank.report.saved_runs import (
+    FiredFault,
+    SavedAttempt,
+    attempts_of,
+    is_message,
+    sections_of,
+    start_of,
+    text_of,
+)
+from dryrank.report.schema import AnyFile, CallRecord, WaitNode
 from dryrank.report.text import printable
 from emulator.diagnosis import wording
 from emulator.model.units import from_seconds
 
-MOST_UNFOLDED = 128
-_THREADS = 10_000  # ids set aside for each process, since Perfetto wants them distinct
-_CLEARANCE = 2  # nanoseconds, so that rounding cannot make one slice overlap the next
+MAX_UNFOLDED = 128
+_TIDS_PER_PROCESS = 10_000  # Perfetto wants thread ids to be distinct across processes
+_GAP = 2  # nanoseconds, so that rounding cannot make one slice overlap the next
 _ARGUMENTS = ("seq", "dtype", "shapes", "bytes", "reduce_op", "root", "peer", "tag", "error")
+
+TraceEvent = dict[str, Any]
 
 
 class _Slice(NamedTuple):
@@ -27,150 +38,168 @@ class _Slice(NamedTuple):
     end: int
     pid: int
     tid: int
-    call: Data
+    call: CallRecord
 
 
-def render_perfetto(data: Data) -> bytes:
-    events: list[Data] = []
-    pids, flows = itertools.count(1), itertools.count(1)
-    chapters = chapters_of(data)
-    for chapter, run in ((each, run) for each in chapters for run in each.runs):
-        for number, attempt in enumerate(attempts := run.attempts):
-            names = [chapter.title] * (len(chapters) > 1) + [run.mode] * (len(chapter.runs) > 1)
-            names += [f"attempt {number}"] * (len(attempts) > 1)
-            events += _events(run, attempt, "".join(f"{it}: " for it in names), pids, flows)
+def render_perfetto(file: AnyFile) -> bytes:
+    events: list[TraceEvent] = []
+    pids, flow_ids = itertools.count(1), itertools.count(1)
+    sections = sections_of(file)
+    for section in sections:
+        for run in section.runs:
+            for number, attempt in enumerate(attempts := attempts_of(run)):
+                names = [
+                    (section.title, len(sections)),
+                    (run.mode, len(section.runs)),
+                    (f"attempt {number}", len(attempts)),
+                ]
+                prefix = "".join(f"{name}: " for name, count in names if count > 1)
+                events += _diagnosis_events(attempt, text_of(run), prefix, next(pids))
+                events += _rank_events(attempt, prefix, pids, flow_ids)
     return f"{json.dumps({'displayTimeUnit': 'ns', 'traceEvents': events})}\n".encode()
 
 
-def _events(
-    run: Run, attempt: Attempt, prefix: str, pids: Iterator[int], flows: Iterator[int]
-) -> Iterator[Data]:
-    yield from _overview(run, attempt, prefix, next(pids))
-    lanes, slices = Lanes(attempt, MOST_UNFOLDED), list[_Slice]()
-    nodes = {rank: node for node in attempt.nodes for rank in from_spans(node["ranks"])}
-    hits: defaultdict[int, list[Data]] = defaultdict(list)
-    for firing in attempt.firings:
-        for rank in firing["ranks"]:
-            hits[rank].append(firing)
-    blamed = set(attempt.culprits)
+def _diagnosis_events(
+    attempt: SavedAttempt, diagnosis: str, prefix: str, pid: int
+) -> Iterator[TraceEvent]:
+    yield from _process(pid, prefix + "diagnosis")
+    whole_run = _span(attempt.outcome, "run", attempt.started, attempt.ended, pid)
+    yield whole_run | {"args": {"diagnosis": printable(diagnosis)}}
+    yield from (_fault(fired, pid) for fired in attempt.fired_faults)
+    if divergence := attempt.divergence:
+        yield _instant("point of divergence", "run", divergence.time, pid) | {"s": "g"}
+
+
+def _rank_events(
+    attempt: SavedAttempt, prefix: str, pids: Iterator[int], flow_ids: Iterator[int]
+) -> Iterator[TraceEvent]:
+    lanes, culprits = TimelineLanes(attempt, MAX_UNFOLDED), set(attempt.culprits)
+    nodes = {rank: node for node in attempt.wait_nodes for rank in from_spans(node.ranks)}
+    faults: defaultdict[int, list[FiredFault]] = defaultdict(list)
+    for fired in attempt.fired_faults:
+        for rank in fired.firing.ranks:
+            faults[rank].append(fired)
+    all_slices: list[_Slice] = []
     for fold in lanes.folds:
         pid, calls = next(pids), lanes.calls[fold.shown]
-        yield from _process(pid, prefix + _title(fold) + " (culprit)" * (fold.shown in blamed))
-        own = list(_slices(attempt, calls, pid))
-        for row, tid in enumerate(sorted({it.tid for it in own})):
+        yield from _process(pid, prefix + _title(fold, fold.shown in culprits))
+        slices = list(_slices(attempt, calls, pid))
+        for row, tid in enumerate(sorted({piece.tid for piece in slices})):
             yield _metadata("thread_name", pid, tid, name="overlapping calls" if row else "calls")
-        for it in own:
-            length = max(it.end - it.start - _CLEARANCE, 0) / 1000
-            yield _call(attempt, it.call) | _at(it.start, pid, it.tid) | {"ph": "X", "dur": length}
-        slices += own
-        yield from (_fault(firing, pid) for firing in hits[fold.shown])
-        yield from _besides_calls(attempt, fold.shown, calls, nodes.get(fold.shown), pid)
-    yield from _flows(slices, flows)
+        for start, end, _, tid, call in slices:
+            length = max(end - start - _GAP, 0) / 1000
+            yield _call(attempt, call) | _at(start, pid, tid) | {"ph": "X", "dur": length}
+        all_slices += slices
+        yield from (_fault(fired, pid) for fired in faults[fold.shown])
+        yield from _waits_and_end(attempt, fold.shown, calls, nodes.get(fold.shown), pid)
+    yield from _flows(all_slices, flow_ids)
 
 
-def _overview(run: Run, attempt: Attempt, prefix: str, pid: int) -> Iterator[Data]:
-    yield from _process(pid, prefix + "diagnosis")
-    start, end = from_seconds(attempt.started), from_seconds(attempt.ended)
-    whole = {"ph": "X", "name": printable(attempt.outcome), "dur": max(end - start, 0) / 1000}
-    yield whole | _at(start, pid) | {"cat": "run", "args": {"diagnosis": printable(run.text)}}
-    yield from (_fault(firing, pid) for firing in attempt.firings)
-    if divergence := attempt.divergence:
-        yield _instant("point of divergence", "run", divergence["time"], pid) | {"s": "g"}
+def _title(fold: Fold, is_culprit: bool) -> str:
+    title = wording.ranks(fold.ranks)
+    if len(fold.ranks) > 1:
+        title += f", shown as rank {fold.shown}"
+    return f"{title} (culprit)" if is_culprit else title
 
 
-def _title(fold: Fold) -> str:
-    return wording.ranks(fold.ranks) + f", shown as rank {fold.shown}" * (len(fold.ranks) > 1)
+def _process(pid: int, name: str) -> Iterator[TraceEvent]:
+    tid = pid * _TIDS_PER_PROCESS
+    yield _metadata("process_name", pid, tid, name=printable(name))
+    yield _metadata("process_sort_index", pid, tid, sort_index=pid)
+    yield _metadata("thread_name", pid, tid, name="events")
 
 
-def _process(pid: int, name: str) -> Iterator[Data]:
-    yield _metadata("process_name", pid, pid * _THREADS, name=printable(name))
-    yield _metadata("process_sort_index", pid, pid * _THREADS, sort_index=pid)
-    yield _metadata("thread_name", pid, pid * _THREADS, name="events")
+def _metadata(kind: str, pid: int, tid: int, **args: object) -> TraceEvent:
+    return {"ph": "M", "name": kind, "ts": 0, "pid": pid, "tid": tid, "args": args}
 
 
-def _metadata(what: str, pid: int, tid: int, **args: object) -> Data:
-    return {"ph": "M", "name": what, "ts": 0, "pid": pid, "tid": tid, "args": args}
+def _at(time: int, pid: int, tid: int | None = None) -> TraceEvent:
+    return {"ts": time / 1000, "pid": pid, "tid": pid * _TIDS_PER_PROCESS if tid is None else tid}
 
 
-def _at(time: int, pid: int, tid: int | None = None) -> Data:
-    return {"ts": time / 1000, "pid": pid, "tid": pid * _THREADS if tid is None else tid}
-
-
-def _instant(name: str, category: str, seconds: float, pid: int) -> Data:
+def _instant(name: str, category: str, seconds: float, pid: int) -> TraceEvent:
     event = {"ph": "i", "s": "t", "name": printable(name), "cat": category}
     return event | _at(from_seconds(seconds), pid)
 
 
-def _fault(firing: Data, pid: int) -> Data:
-    args = {key: printable(firing[key]) for key in ("fault", "occasion")}
-    return _instant(f"fault: {firing['kind']}", "fault", firing["time"], pid) | {"args": args}
+def _span(name: str, category: str, since: float, until: float, pid: int) -> TraceEvent:
+    start, end = from_seconds(since), from_seconds(until)
+    event = {"ph": "X", "name": printable(name), "dur": max(end - start, 0) / 1000, "cat": category}
+    return event | _at(start, pid)
 
 
-def _slices(attempt: Attempt, calls: list[Data], pid: int) -> Iterator[_Slice]:
+def _fault(fired: FiredFault, pid: int) -> TraceEvent:
+    fault, firing = fired
+    args = {"fault": printable(fault.fault), "occasion": printable(firing.occasion)}
+    return _instant(f"fault: {fault.kind}", "fault", firing.time, pid) | {"args": args}
+
+
+def _slices(attempt: SavedAttempt, calls: list[CallRecord], pid: int) -> Iterator[_Slice]:
     """Slices of one thread must nest, so each call takes the first thread that is free."""
-    started = [(from_seconds(start), it) for it in calls if (start := start_of(it)) is not None]
-    busy: list[tuple[int, int]] = []
-    free = list(range(pid * _THREADS + 1, pid * _THREADS + min(len(calls) + 1, _THREADS)))
+    started = [(from_seconds(start), c) for c in calls if (start := start_of(c)) is not None]
+    busy: list[tuple[int, int]] = []  # a heap of (end, tid)
+    first_tid = pid * _TIDS_PER_PROCESS
+    free = list(range(first_tid + 1, first_tid + min(len(calls) + 1, _TIDS_PER_PROCESS)))
     for start, call in sorted(started, key=lambda pair: pair[0]):
         while busy and (busy[0][0] <= start or not free):
             heapq.heappush(free, heapq.heappop(busy)[1])
-        until = (attempt.end_of(call["rank"]), attempt.ended)
-        end = max(start, from_seconds(next(t for t in (call["ended"], *until) if t is not None)))
+        ends = call["ended"], attempt.end_of(call["rank"]), attempt.ended
+        end = max(start, from_seconds(next(time for time in ends if time is not None)))
         tid = heapq.heappop(free)
         heapq.heappush(busy, (end, tid))
         yield _Slice(start, end, pid, tid, call)
 
 
-def _call(attempt: Attempt, call: Data) -> Data:
-    group, site = attempt.trace["groups"][call["group"]], attempt.trace["sites"][call["site"]]
-    args = {key: call[key] for key in (*_ARGUMENTS, "marks") if key in call}
-    args["group"] = (
-        f"{group.get('dimension', group['name'])}, of {wording.count(len(group['ranks']), 'rank')}"
-    )
-    lines = (f"{it['file']}:{it['line']}   {it.get('source', '')}".strip() for it in site["frames"])
-    args |= {"source": "\n".join(lines)} if site["frames"] else {}
-    args = {key: it if isinstance(it, int) else printable(str(it)) for key, it in args.items()}
-    fate = " (failed)" if "error" in call else " (never ended)" * (call["ended"] is None)
-    category = "message" if is_message(call) else "collective"
-    return {"name": printable(call["kind"]) + fate, "cat": category, "args": args}
+def _call(attempt: SavedAttempt, call: CallRecord) -> TraceEvent:
+    group, site = attempt.trace.groups[call["group"]], attempt.trace.sites[call["site"]]
+    fields: dict[str, object] = dict(call)
+    args = {key: fields[key] for key in (*_ARGUMENTS, "marks") if key in fields}
+    args["group"] = f"{group.dimension or group.name}, of {wording.count(len(group.ranks), 'rank')}"
+    if site.frames:
+        args["source"] = "\n".join(f"{f.file}:{f.line}   {f.source}".strip() for f in site.frames)
+    args = {key: arg if isinstance(arg, int) else printable(str(arg)) for key, arg in args.items()}
+    name = printable(call["kind"])
+    if "error" in call:
+        name += " (failed)"
+    elif call["ended"] is None:
+        name += " (never ended)"
+    return {"name": name, "cat": "message" if is_message(call) else "collective", "args": args}
 
 
-def _besides_calls(
-    attempt: Attempt, rank: int, calls: list[Data], node: Data | None, pid: int
-) -> Iterator[Data]:
+def _waits_and_end(
+    attempt: SavedAttempt, rank: int, calls: list[CallRecord], node: WaitNode | None, pid: int
+) -> Iterator[TraceEvent]:
     for call in calls:
         if start_of(call) is None:
             queued = _instant(f"{call['kind']} (never started)", "queued", call["posted"], pid)
             yield _call(attempt, call) | queued
-    if node and node["since"] is not None and not node["in_call"]:
-        start, end = from_seconds(node["since"]), from_seconds(attempt.trace["waits"]["time"])
-        wait = {"ph": "X", "name": printable(node["text"]), "dur": max(end - start, 0) / 1000}
-        yield wait | {"cat": "wait"} | _at(start, pid)
+    if node and node.since is not None and not node.in_call and attempt.trace.waits:
+        yield _span(node.text, "wait", node.since, attempt.trace.waits.time, pid)
     if (ended := attempt.end_of(rank)) is not None:
-        entry = attempt.ranks[rank]
-        error = {
-            key: printable(entry["error"][key]) for key in ("type", "message") if entry["error"]
-        }
-        yield _instant(attempt.status_of(rank), "end", ended, pid) | {"args": error}
+        error = attempt.ranks[rank].error
+        args = {"type": printable(error.type), "message": printable(error.message)} if error else {}
+        yield _instant(attempt.status_of(rank), "end", ended, pid) | {"args": args}
 
 
-def _flows(slices: list[_Slice], ids: Iterator[int]) -> Iterator[Data]:
-    """From a send to its receive, and through a collective's members as they arrived."""
+def _flows(slices: list[_Slice], ids: Iterator[int]) -> Iterator[TraceEvent]:
+    """Links a send to its receive, and a collective's members in the order of their arrival."""
     linked: defaultdict[Hashable, list[_Slice]] = defaultdict(list)
-    for it in slices:
-        call = it.call
+    for piece in slices:
+        call = piece.call
         if not is_message(call):
-            linked[call["group"], call["seq"]].append(it)
+            linked[call["group"], call["seq"]].append(piece)
         elif "partner" in call:
             is_send = call["kind"] == "send"
             sender = (call["rank"], call["seq"]) if is_send else (call.get("peer"), call["partner"])
-            linked[call["group"], sender].append(it)
+            linked[call["group"], sender].append(piece)
     for chain in linked.values():
-        chain.sort(key=lambda it: (it.call["kind"] == "recv", it.start))
+        chain.sort(key=lambda piece: (piece.call["kind"] == "recv", piece.start))
         first, flow = chain[0], next(ids)
-        phases = ["s", *"t" * (len(chain) - 2), "f"] if len(chain) > 1 else []
-        for phase, it in zip(phases, chain, strict=False):
+        phases = (
+            ["s", *"t" * (len(chain) - 2), "f"] if len(chain) > 1 else []
+        )  # start, step, finish
+        for phase, piece in zip(phases, chain, strict=False):
             # An event belongs to the slice that it lies in, and must not precede the flow's start.
-            time = max(it.start, min(first.start, it.end - _CLEARANCE - 1))
+            time = max(piece.start, min(first.start, piece.end - _GAP - 1))
             event = {"ph": phase, "id": flow, "name": printable(first.call["kind"]), "cat": "link"}
-            yield event | _at(time, it.pid, it.tid) | {"bp": "e"}
+            yield event | _at(time, piece.pid, piece.tid) | {"bp": "e"}

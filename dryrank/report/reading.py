@@ -9,163 +9,185 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from dryrank.report import schema
-from dryrank.result import FORMAT
+from dryrank.report.records import FORMAT
+from dryrank.report.schema import AnyFile, AttemptRecord, ComparisonFile, ResultFile, SuiteFile
 from emulator.errors import InputError
 
-FILE_BYTES = 2 << 30
-NESTING = 40
+MAX_FILE_BYTES = 2 << 30
+MAX_NESTING = 40
 
 _NOT_A_RESULT = "this is not a result file; `dryrank run --json FILE` writes one"
-_TOO_DEEP = f"it is nested deeper than the limit of {NESTING} levels"
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
+# By pydantic's type of error.
+_CAUSES = {"missing": "this is missing", "dataclass_type": "it should be a valid dictionary"}
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 
-class _Unreadable(Exception):
+class _BadResultFile(Exception):
     def __init__(self, cause: str, line: int = 0) -> None:
         super().__init__(cause)
         self.line = line
 
 
-def read_result(file: str) -> dict[str, Any]:
-    """A result, a comparison or a suite, with only the keys that `shapes` names."""
+def read_result(file: str) -> AnyFile:
+    """Reads a result, a comparison or a suite. Unknown keys are ignored."""
     try:
-        return _understand(_parse(_read(file)))
+        return from_dict(_parse_json(_read_text(file)))
     except OSError as error:
         raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
-    except _Unreadable as error:
-        raise InputError(f"{file}{f':{error.line}' * bool(error.line)}: {error}") from None
+    except _BadResultFile as error:
+        place = f"{file}:{error.line}" if error.line else file
+        raise InputError(f"{place}: {error}") from None
 
 
-def _read(file: str) -> str:
+def _read_text(file: str) -> str:
     data = bytearray()
     with open(file, "rb") as opened:
-        while part := opened.read(1 << 20):
-            data += part
-            if len(data) > FILE_BYTES:
-                raise _Unreadable(f"the file is larger than the limit of {FILE_BYTES >> 20:,} MiB")
-            if len(data) == len(part) and b"{" not in part[:4096] and part.strip():
-                raise _Unreadable(_NOT_A_RESULT)
+        while chunk := opened.read(1 << 20):
+            data += chunk
+            if len(data) > MAX_FILE_BYTES:
+                limit = f"{MAX_FILE_BYTES >> 20:,} MiB"
+                raise _BadResultFile(f"the file is larger than the limit of {limit}")
+            if len(data) == len(chunk) and b"{" not in chunk[:4096] and chunk.strip():
+                raise _BadResultFile(_NOT_A_RESULT)
     try:
         return data.decode(json.detect_encoding(bytes(data[:4])))
     except UnicodeDecodeError as error:
         if not data.lstrip().startswith(b"{"):
-            raise _Unreadable(_NOT_A_RESULT) from None
+            raise _BadResultFile(_NOT_A_RESULT) from None
         cause = "the file is cut off" if error.end == len(data) else "this is not UTF-8"
-        raise _Unreadable(cause, data.count(b"\n", 0, error.start) + 1) from None
+        raise _BadResultFile(cause, data.count(b"\n", 0, error.start) + 1) from None
 
 
-def _parse(text: str) -> Any:
+def _parse_json(text: str) -> dict[str, Any]:
     if not text or text.isspace():
-        raise _Unreadable("the file is empty")
+        raise _BadResultFile("the file is empty")
     try:
         data = json.loads(text)
     except json.JSONDecodeError as error:
         if not text.lstrip().startswith("{"):
-            raise _Unreadable(_NOT_A_RESULT) from None
+            raise _BadResultFile(_NOT_A_RESULT) from None
         rest = text[error.pos :].rstrip()
         is_cut = error.msg.startswith("Unterminated") or not any(mark in rest for mark in ",]}")
         cause = f"not valid JSON at column {error.colno}: {error.msg.lower().removesuffix(' at')}"
-        raise _Unreadable("the file is cut off" if is_cut else cause, error.lineno) from None
+        raise _BadResultFile("the file is cut off" if is_cut else cause, error.lineno) from None
     except RecursionError:
-        raise _Unreadable(_TOO_DEEP) from None
+        raise _BadResultFile(_TOO_DEEP) from None
     except ValueError:
-        raise _Unreadable("it has a number of thousands of digits") from None
+        raise _BadResultFile("it has a number of thousands of digits") from None
     if not isinstance(data, dict):
-        raise _Unreadable(_NOT_A_RESULT)
+        raise _BadResultFile(_NOT_A_RESULT)
     _check_nesting(data)
     return data
 
 
 def _check_nesting(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
-    for _ in range(NESTING):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if type(item) in (dict, list)]
+    for _ in range(MAX_NESTING):
+        contents = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [item for items in contents for item in items if type(item) in (dict, list)]
     if level:
-        raise _Unreadable(_TOO_DEEP)
+        raise _BadResultFile(_TOO_DEEP)
 
 
-def _understand(data: dict[str, Any]) -> dict[str, Any]:
-    if data.get("dryrank") == "replay":
-        raise _Unreadable("this is a replay file; `dryrank replay FILE --html PAGE` shows its run")
-    if "entries" in data and "format" not in data:
-        raise _Unreadable("this looks like a Flight Recorder dump, which `dryrank import` reads")
-    if type(version := data.get("format")) is not int:
-        raise _Unreadable(_NOT_A_RESULT)
-    if version > FORMAT:
-        raise _Unreadable(
-            f"it has format {version}, which is newer than this dryrank's {FORMAT}; upgrade"
-        )
-    if version != FORMAT or not data.keys() & {"outcome", "agree", "scenarios"}:
-        raise _Unreadable(_NOT_A_RESULT)
+def from_dict(data: dict[str, Any]) -> AnyFile:
+    _check_format(data)
     if "scenarios" not in data:
         return _result_or_comparison(data, ())
-    suite = _checked(schema.Suite, data, ())
-    for index, entry in enumerate(suite["scenarios"]):
-        if entry["result"] is not None:
+    # Each entry is validated by itself first. pydantic would report an error for each member of
+    # the union, and not the one bad field.
+    entries = data["scenarios"]
+    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+        if isinstance(entry, dict) and entry.get("result") is not None:
             entry["result"] = _result_or_comparison(entry["result"], ("scenarios", index, "result"))
+    suite: SuiteFile = _validate(SuiteFile, data, ())
     return suite
 
 
-def _result_or_comparison(data: dict[str, Any], path: Path) -> dict[str, Any]:
-    is_comparison = "agree" in data
-    data = _checked(schema.Comparison if is_comparison else schema.Result, data, path)
-    sides = [(data[side], (*path, side)) for side in ("emulated", "hardware") if is_comparison]
-    for result, where in sides or [(data, path)]:
-        _check_references(result, where)
-        for index, attempt in enumerate(result.get("attempts", ())):
-            _check_references(attempt, (*where, "attempts", index))
-    return data
+def _check_format(data: dict[str, Any]) -> None:
+    if data.get("dryrank") == "replay":
+        raise _BadResultFile(
+            "this is a replay file; `dryrank replay FILE --html PAGE` shows its run"
+        )
+    if "entries" in data and "format" not in data:
+        raise _BadResultFile("this looks like a Flight Recorder dump, which `dryrank import` reads")
+    if type(version := data.get("format")) is not int:
+        raise _BadResultFile(_NOT_A_RESULT)
+    if version > FORMAT:
+        raise _BadResultFile(
+            f"it has format {version}, which is newer than this dryrank's {FORMAT}; upgrade"
+        )
+    if version != FORMAT or not data.keys() & {"outcome", "agree", "scenarios"}:
+        raise _BadResultFile(_NOT_A_RESULT)
+
+
+def _result_or_comparison(data: object, path: KeyPath) -> ResultFile | ComparisonFile:
+    if isinstance(data, dict) and "agree" in data:
+        comparison: ComparisonFile = _validate(ComparisonFile, data, path)
+        _check_result(comparison.emulated, (*path, "emulated"))
+        _check_result(comparison.hardware, (*path, "hardware"))
+        return comparison
+    result: ResultFile = _validate(ResultFile, data, path)
+    _check_result(result, path)
+    return result
 
 
 @functools.cache
-def _adapter(shape: type) -> TypeAdapter[dict[str, Any]]:
-    return TypeAdapter(shape)
+def _adapter(model: type) -> TypeAdapter[Any]:
+    return TypeAdapter(model)
 
 
-def _checked(shape: Any, data: dict[str, Any], path: Path) -> dict[str, Any]:
+def _validate(model: type, data: object, path: KeyPath) -> Any:
     try:
-        return _adapter(shape).validate_python(data)
+        return _adapter(model).validate_python(data)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        cause = "this is missing" if first["type"] == "missing" else first["msg"].lower()
-        raise _malformed((*path, *first["loc"]), cause.replace("input ", "it ")) from None
+        cause = _CAUSES.get(first["type"]) or first["msg"].lower().replace("input ", "it ")
+        raise _malformed((*path, *first["loc"]), cause) from None
 
 
-def _malformed(path: Path, cause: str) -> _Unreadable:
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-    return _Unreadable(f"{place.lstrip('.')}: {cause} (has the file been edited?)")
+def _malformed(path: KeyPath, cause: str) -> _BadResultFile:
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return _BadResultFile(f"{place.lstrip('.')}: {cause} (has the file been edited?)")
 
 
-def _check_references(attempt: dict[str, Any], path: Path) -> None:
-    if not (trace := attempt.get("trace")):
+def _check_result(result: ResultFile, path: KeyPath) -> None:
+    _check_indexes(result, (*path, "trace"))
+    for index, attempt in enumerate(result.attempts):
+        _check_indexes(attempt, (*path, "attempts", index, "trace"))
+
+
+def _check_indexes(attempt: ResultFile | AttemptRecord, path: KeyPath) -> None:
+    """Every rank, group, site and node that the trace refers to must exist."""
+    if (trace := attempt.trace) is None:
         return
-    path, world = (*path, "trace"), len(attempt["ranks"] or ())
-    nodes = trace["waits"]["nodes"] if trace.get("waits") else []
-    folds = trace.get("folds") or []
-    sizes = {"rank": world, "shown": world, "group": len(trace["groups"])}
-    sizes["site"] = len(trace["sites"])
-    for name, items in (("calls", trace["calls"]), ("folds", folds), ("waits.nodes", nodes)):
+    world, sites = len(attempt.ranks or ()), len(trace.sites)
+    nodes, folds = trace.waits.nodes if trace.waits else [], trace.folds or []
+    references: list[tuple[str, Iterable[Any], dict[str, int]]] = [
+        ("calls", trace.calls, {"rank": world, "group": len(trace.groups), "site": sites}),
+        ("folds", folds, {"shown": world}),
+        ("waits.nodes", nodes, {"site": sites}),
+    ]
+    for name, items, sizes in references:
         for index, item in enumerate(items):
             for key, size in sizes.items():
-                if key in item and not 0 <= item[key] < size:
+                if not 0 <= item[key] < size:
                     raise _malformed((*path, name, index, key), f"{item[key]} is out of range")
-    if any(other >= len(nodes) for node in nodes for other in node["waits_for"]):
+    if any(other >= len(nodes) for node in nodes for other in node.waits_for):
         raise _malformed((*path, "waits"), "a node waits for one that is not there")
-    if len(trace.get("ends", range(world))) != world:
+    if trace.ends is not None and len(trace.ends) != world:
         raise _malformed((*path, "ends"), "there should be one for each rank")
-    for name, items in (("folds", folds), ("waits", nodes)):
-        if not _fit([span for item in items for span in item["ranks"]], world):
+    for name, owners in (("folds", folds), ("waits", nodes)):
+        if not _spans_fit([span for owner in owners for span in owner.ranks], world):
             raise _malformed((*path, name), f"these are not ranks of a world of {world}")
 
 
-def _fit(spans: Iterable[list[int]], world: int) -> bool:
-    """So that a short file cannot stand for billions of ranks."""
+def _spans_fit(spans: Iterable[list[int]], world: int) -> bool:
+    """Keeps a short file from standing for billions of ranks."""
     total = 0
     for first, last, step in spans:
-        if step < 1 or not first <= last < world:
+        if step < 1 or not 0 <= first <= last < world:
             return False
         total += (last - first) // step + 1
     return total <= world

@@ -1,184 +1,251 @@
-"""The parts of a result file that are shown. What older files lack is optional."""
+"""The model of result files: of one run, of a comparison and of a suite.
+
+json_output.py writes these classes, and pydantic reads them back and derives the JSON Schema from
+them. A field has a default if older files lack it. docs/results.md says what each field means.
+"""
 
 from __future__ import annotations
 
+import json
+from dataclasses import dataclass, field
 from typing import Annotated
 
-from pydantic import ConfigDict, Field, with_config
 from typing_extensions import NotRequired, TypedDict
 
+from dryrank.report.records import (
+    FORMAT,
+    Bool,
+    Constraints,
+    Count,
+    FaultResult,
+    Finding,
+    Int,
+    Int64,
+    RankNumber,
+    RankResult,
+    ResultPart,
+    Seconds,
+    SourceLine,
+    Spans,
+    SweepPoint,
+)
 from emulator.scenario import limits
 
-Count = Annotated[int, Field(ge=0, lt=1 << 63)]
-Number = Annotated[int, Field(gt=-(1 << 63), lt=1 << 63)]
-Rank = Annotated[int, Field(ge=-1, lt=limits.WORLD)]  # -1 is the parent
-Time = Annotated[float, Field(ge=-1e12, le=1e12)]
-Spans = list[Annotated[list[Count], Field(min_length=3, max_length=3)]]
-
-_strict = with_config(ConfigDict(strict=True, allow_inf_nan=False))
+RankResults = Annotated[list[RankResult], Constraints(max_length=limits.WORLD)]
 
 
-class Frame(TypedDict):
-    file: str
-    line: Number
-    function: str
-    source: NotRequired[str]
+@dataclass(frozen=True)
+class SiteRecord(ResultPart):
+    """Where calls were made."""
 
-
-class Site(TypedDict):
-    frames: list[Frame]
+    frames: list[SourceLine]
     api: str | None
     via: str | None
 
 
-class Group(TypedDict):
+@dataclass(frozen=True)
+class GroupRecord(ResultPart):
+    """A process group."""
+
+    OMITTED_IF_NONE = ("dimension",)
+
     name: str
-    ranks: list[Rank]
-    default: bool
-    backend: NotRequired[str]
-    dimension: NotRequired[str]
+    ranks: list[RankNumber]
+    default: Bool
+    backend: str | None = None
+    dimension: str | None = None
 
 
-class Call(TypedDict):
-    rank: Rank
+# A dict, since a file holds up to 200,000 calls and most of their keys are absent.
+class CallRecord(TypedDict):
+    """One rank's call of a collective, a send or a receive."""
+
+    rank: RankNumber
     group: Count
-    seq: Number
+    seq: Int64
     kind: str
     bytes: Count
     site: Count
-    posted: Time
-    started: NotRequired[Time | None]
-    ended: Time | None
+    posted: Seconds
+    started: NotRequired[Seconds | None]
+    ended: Seconds | None
     dtype: NotRequired[str]
-    shapes: NotRequired[list[list[Number]]]
+    shapes: NotRequired[list[list[Int64]]]
     reduce_op: NotRequired[str]
-    root: NotRequired[Rank]
-    peer: NotRequired[Rank]
-    partner: NotRequired[Number]
-    tag: NotRequired[int]
+    root: NotRequired[RankNumber]
+    peer: NotRequired[RankNumber]
+    partner: NotRequired[Int64]
+    tag: NotRequired[Int]
     marks: NotRequired[list[str]]
     error: NotRequired[str]
 
 
-class Fold(TypedDict):
+@dataclass(frozen=True)
+class FoldRecord(ResultPart):
+    """Ranks that did the same, of which only one has its calls in the trace."""
+
     shown: Count
     ranks: Spans
     same: str
 
 
-class Node(TypedDict):
+@dataclass(frozen=True)
+class WaitNode(ResultPart):
+    """Ranks that were in the same state when the run went wrong."""
+
     ranks: Spans
     text: str
     site: Count
-    since: Time | None
-    in_call: bool
+    since: Seconds | None
+    in_call: Bool
     waits_for: list[Count]
-    on_cycle: NotRequired[bool]
+    on_cycle: Bool = False
 
 
-class Waits(TypedDict):
-    time: Time
-    nodes: Annotated[list[Node], Field(max_length=256)]
+@dataclass(frozen=True)
+class WaitGraphRecord(ResultPart):
+    """Who waited for whom."""
+
+    time: Seconds
+    nodes: Annotated[list[WaitNode], Constraints(max_length=256)]
 
 
-class Divergence(TypedDict):
-    time: Time
+@dataclass(frozen=True)
+class DivergenceRecord(ResultPart):
+    """When the run went wrong, and in which collective, if in any."""
+
+    time: Seconds
     group: Count | None
-    seq: Number | None
+    seq: Int64 | None
 
 
-class Trace(TypedDict):
-    groups: list[Group]
-    sites: list[Site]
-    calls: list[Call]
+@dataclass(frozen=True)
+class TraceRecord(ResultPart):
+    """The operations of one attempt."""
+
+    OMITTED_IF_NONE = ("machines", "time_scale")
+
+    groups: list[GroupRecord]
+    sites: list[SiteRecord]
+    calls: list[CallRecord]
     calls_left_out: Count
-    machines: NotRequired[Annotated[int, Field(ge=1, le=limits.WORLD)]]
-    time_scale: NotRequired[Annotated[float, Field(gt=0, le=1)]]
-    ends: NotRequired[list[Time]]
-    folds: NotRequired[Annotated[list[Fold], Field(min_length=1, max_length=4096)] | None]
-    waits: NotRequired[Waits | None]
-    divergence: NotRequired[Divergence | None]
+    machines: Annotated[int, Constraints(ge=1, le=limits.WORLD)] | None = None
+    time_scale: Annotated[float, Constraints(gt=0, le=1)] | None = None
+    choices: list[list[Int]] = field(default_factory=list)
+    ends: list[Seconds] | None = None
+    folds: Annotated[list[FoldRecord], Constraints(min_length=1, max_length=4096)] | None = None
+    waits: WaitGraphRecord | None = None
+    divergence: DivergenceRecord | None = None
 
 
-class Error(TypedDict):
-    type: str
-    message: str
+@dataclass(frozen=True, kw_only=True)
+class AttemptRecord(ResultPart):
+    """The ranks from one start to the next restart, or to the end."""
 
-
-class RankEntry(TypedDict):
-    status: str
-    error: Error | None
-
-
-class Finding(TypedDict):
-    kind: str
-    message: str
-    code: NotRequired[str]
-    text: NotRequired[str]
-
-
-class Location(TypedDict):
-    file: str
-    line: Number
-
-
-class Firing(TypedDict):
-    time: Time
-    ranks: list[Rank]
-    occasion: str
-    location: Location | None
-    attempt: NotRequired[Count]
-
-
-class Fault(TypedDict):
-    kind: str
-    fault: str
-    fired: list[Firing]
-
-
-class _Verdict(TypedDict):
     outcome: str
-    culprits: list[Rank]
-    started: NotRequired[Time]
-    virtual_seconds: Time
+    culprits: list[RankNumber]
+    started: Seconds = 0
+    virtual_seconds: Seconds
     findings: list[Finding]
-    trace: NotRequired[Trace | None]
+    ranks: RankResults | None
+    trace: TraceRecord | None = None
 
 
-class Attempt(_Verdict):
-    ranks: Annotated[list[RankEntry], Field(max_length=limits.WORLD)] | None
+@dataclass(frozen=True, kw_only=True)
+class ExplorationRecord(ResultPart):
+    """How `dryrank explore` came to its result."""
+
+    runs: Count
+    complete: Bool
+    faults: list[str]
+    departures: list[str]
+    notices: list[str]
+    points: list[SweepPoint]
 
 
-@_strict
-class Result(_Verdict):
-    ranks: Annotated[list[RankEntry], Field(max_length=limits.WORLD)]
-    name: NotRequired[str]
-    mode: NotRequired[str]
-    seed: int
+@dataclass(frozen=True, kw_only=True)
+class ResultFile(ResultPart):
+    """The result of one run."""
+
+    OMITTED_IF_NONE = ("exploration",)
+
+    format: Int = FORMAT
+    name: str = ""
+    mode: str = "emulated"
+    confidence: str | None = None
+    passed: Bool = False
+    unmet: list[str] = field(default_factory=list)
+    outcome: str
+    culprits: list[RankNumber]
+    seed: Int
+    start_time: str | None = None
+    virtual_seconds: Seconds
     digest: str
-    text: NotRequired[str]
-    passed: NotRequired[bool]
-    unmet: NotRequired[list[str]]
-    notices: NotRequired[list[str]]
-    faults: NotRequired[list[Fault]]
-    attempts: NotRequired[list[Attempt]]
+    deterministic: Bool = True
+    notices: list[str] = field(default_factory=list)
+    text: str | None = None
+    summary: str | None = None
+    remarks: list[str] | None = None
+    findings: list[Finding]
+    faults: list[FaultResult] = field(default_factory=list)
+    ranks: RankResults
+    parent: RankResult | None = None
+    trace: TraceRecord | None = None
+    restarts: Count = 0
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    exploration: ExplorationRecord | None = None
 
 
-@_strict
-class Comparison(TypedDict):
-    agree: bool
-    text: NotRequired[str]
-    emulated: Result
-    hardware: Result
+@dataclass(frozen=True)
+class DifferenceRecord(ResultPart):
+    """An aspect in which the emulated and the hardware run differ."""
+
+    rank: RankNumber | None
+    aspect: str
+    emulated: str
+    hardware: str
+    race: str | None = None
+    attempt: Count | None = None
 
 
-class Entry(TypedDict):
+@dataclass(frozen=True, kw_only=True)
+class ComparisonFile(ResultPart):
+    """What `dryrank compare` found for one program."""
+
+    format: Int = FORMAT
+    agree: Bool
+    differences: list[DifferenceRecord] = field(default_factory=list)
+    text: str = ""
+    emulated: ResultFile
+    hardware: ResultFile
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteEntry(ResultPart):
+    """One scenario of a suite."""
+
     file: str
+    name: str = ""
     status: str
     summary: str
-    result: dict[str, object] | None  # a result or a comparison
+    seconds: Seconds = 0
+    result: ResultFile | ComparisonFile | None
 
 
-@_strict
-class Suite(TypedDict):
-    scenarios: list[Entry]
+@dataclass(frozen=True, kw_only=True)
+class SuiteFile(ResultPart):
+    """The results of several scenarios."""
+
+    format: Int = FORMAT
+    scenarios: list[SuiteEntry]
+
+
+AnyFile = ResultFile | ComparisonFile | SuiteFile
+
+
+def json_schema() -> str:
+    from pydantic import TypeAdapter  # late, since writing a file does not need it
+
+    schema = TypeAdapter[AnyFile](AnyFile).json_schema()
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A dryrank result"}
+    return json.dumps(head | schema, indent=1) + "\n"

@@ -1,111 +1,109 @@
-"""An attempt as the page's script takes it: few ranks, and nothing said twice."""
+"""An attempt as the data that the page's script draws: few ranks, and no value given twice."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from dryrank.report.folding import to_spans
-from dryrank.report.lanes import Lanes
-from dryrank.report.runs import Attempt, Data, start_of
+from dryrank.report.json_output import as_dict
+from dryrank.report.lanes import TimelineLanes
+from dryrank.report.saved_runs import FiredFault, SavedAttempt, start_of
+from dryrank.report.schema import CallRecord, GroupRecord
 from dryrank.report.text import printable
 
-MOST_UNFOLDED = 16
-CALLS_ON_A_PAGE = 40_000
-_MOST_RANKS_KEPT = 1024
-_LONGEST_TEXT = 1000
+MAX_UNFOLDED = 16
+MAX_CALLS_ON_A_PAGE = 40_000
+_MAX_RANKS = 1024
+_MAX_TEXT_LENGTH = 1000
 _ARGUMENTS = ("kind", "dtype", "shapes", "bytes", "reduce_op", "root", "marks")
 
 
-class _Table:
-    """Distinct values, which others name by their place."""
+class _ValueTable:
+    """Distinct values, which the rest of the data refers to by index."""
 
     def __init__(self) -> None:
-        self._places: dict[str, int] = {}
+        self._indexes: dict[str, int] = {}
         self.values: list[Any] = []
 
-    def place(self, value: Any) -> int:
-        place = self._places.setdefault(json.dumps(value), len(self.values))
-        if place == len(self.values):
-            self.values.append(_as_text(value))
-        return place
+    def index(self, value: Any) -> int:
+        index = self._indexes.setdefault(json.dumps(value), len(self.values))
+        if index == len(self.values):
+            self.values.append(_sanitized(value))
+        return index
 
 
-def timeline_of(attempt: Attempt, most_calls: int = CALLS_ON_A_PAGE) -> Data:
-    trace, world, lanes = attempt.trace, len(attempt.ranks), Lanes(attempt, MOST_UNFOLDED)
-    all_fit = lanes.is_whole and world <= _MOST_RANKS_KEPT and len(trace["calls"]) <= most_calls
-    kept = range(world) if all_fit else [fold.shown for fold in lanes.folds]
-    share = most_calls if all_fit else max(most_calls // max(len(kept), 1), 1)
-    calls = {rank: lanes.calls[rank][-share:] for rank in kept}
-    table = _Table()
-    sites = {number: table.place(trace["sites"][number]) for number in _used(calls, "site")}
+def timeline_of(attempt: SavedAttempt, max_calls: int = MAX_CALLS_ON_A_PAGE) -> dict[str, Any]:
+    trace, world, lanes = attempt.trace, len(attempt.ranks), TimelineLanes(attempt, MAX_UNFOLDED)
+    all_fit = lanes.has_every_rank and world <= _MAX_RANKS and len(trace.calls) <= max_calls
+    ranks = range(world) if all_fit else [fold.shown for fold in lanes.folds]
+    limit = max_calls if all_fit else max(max_calls // max(len(ranks), 1), 1)
+    by_rank = {rank: lanes.calls[rank][-limit:] for rank in ranks}
+    calls, table = [call for own in by_rank.values() for call in own], _ValueTable()
+    sites = {n: table.index(as_dict(trace.sites[n])) for n in sorted({c["site"] for c in calls})}
+    divergence = attempt.divergence
     return {
-        "outcome": _as_text(attempt.outcome),
+        "outcome": _sanitized(attempt.outcome),
         "world": world,
         "started": attempt.started,
         "ended": attempt.ended,
         "culprits": to_spans(attempt.culprits),
-        "folds": [_as_text(it._asdict() | {"ranks": []}) | _set(it.ranks) for it in lanes.folds],
+        "folds": [
+            {"shown": fold.shown, "ranks": to_spans(fold.ranks), "same": _sanitized(fold.same)}
+            for fold in lanes.folds
+        ],
         "ranks": {
             rank: {
                 "calls": [_call(call, sites[call["site"]], table) for call in own],
                 "end": attempt.end_of(rank),
-                "fate": table.place(_fate(attempt, rank)),
+                "fate": table.index(_fate(attempt, rank)),
             }
-            for rank, own in calls.items()
+            for rank, own in by_rank.items()
         },
-        "leftOut": trace["calls_left_out"] + len(trace["calls"]) - sum(map(len, calls.values())),
-        "groups": {number: _group(trace["groups"][number]) for number in _used(calls, "group")},
-        "faults": list(map(_fault, attempt.firings)),
-        "waitedUntil": trace["waits"]["time"] if attempt.nodes else None,
+        "leftOut": trace.calls_left_out + len(trace.calls) - len(calls),
+        "groups": {n: _group(trace.groups[n]) for n in sorted({call["group"] for call in calls})},
+        "faults": list(map(_fault, attempt.fired_faults)),
+        "waitedUntil": trace.waits.time if trace.waits else None,
         "nodes": [
-            it | {"text": _as_text(it["text"]), "site": table.place(trace["sites"][it["site"]])}
-            for it in attempt.nodes
+            _sanitized(as_dict(node)) | {"site": table.index(as_dict(trace.sites[node.site]))}
+            for node in attempt.wait_nodes
         ],
-        "divergence": attempt.divergence,
+        "divergence": divergence
+        and as_dict(divergence) | {"is_a_guess": attempt.is_divergence_a_guess},
         "table": table.values,
     }
 
 
-def _used(calls: dict[int, list[Data]], key: str) -> list[int]:
-    return sorted({call[key] for own in calls.values() for call in own})
+def _group(group: GroupRecord) -> Any:
+    return _sanitized(vars(group) | {"ranks": to_spans(group.ranks)})
 
 
-def _set(ranks: Iterable[int]) -> Data:
-    return {"ranks": to_spans(ranks)}
+def _fault(fired: FiredFault) -> Any:
+    fault, firing = fired
+    names = {"kind": fault.kind, "fault": fault.fault}
+    return _sanitized(as_dict(firing) | names | {"ranks": to_spans(firing.ranks)})
 
 
-def _group(group: Data) -> Data:
-    return dict(_as_text(group | {"ranks": []})) | _set(group["ranks"])
+def _fate(attempt: SavedAttempt, rank: int) -> dict[str, Any]:
+    error = attempt.ranks[rank].error
+    return {"status": attempt.status_of(rank), "error": error and f"{error.type}: {error.message}"}
 
 
-def _fault(firing: Data) -> Data:
-    told = {key: firing[key] for key in ("kind", "fault", "time", "occasion")}
-    place = firing["location"] and {key: firing["location"][key] for key in ("file", "line")}
-    return dict(_as_text(told | {"location": place})) | _set(firing["ranks"])
-
-
-def _fate(attempt: Attempt, rank: int) -> Data:
-    error = attempt.ranks[rank]["error"]
-    said = error and f"{error['type']}: {error['message']}"
-    return {"status": attempt.status_of(rank), "error": said}
-
-
-def _call(call: Data, site: int, table: _Table) -> list[Any]:
-    """static/model.js names the parts."""
-    arguments = {key: call[key] for key in _ARGUMENTS if key in call}
+def _call(call: CallRecord, site: int, table: _ValueTable) -> list[Any]:
+    """`callBars` in static/model.js unpacks this list."""
+    arguments = {key: value for key, value in call.items() if key in _ARGUMENTS}
     arguments |= {"site": site, "tag": str(call.get("tag", ""))}
-    error = table.place(call["error"]) if "error" in call else None
+    error = table.index(call["error"]) if "error" in call else None
     times = call["posted"], start_of(call), call["ended"]
     other_end = call.get("peer"), call.get("partner")
-    return [table.place(arguments), call["group"], call["seq"], *times, error, *other_end]
+    return [table.index(arguments), call["group"], call["seq"], *times, error, *other_end]
 
 
-def _as_text(value: Any) -> Any:
-    """With every string cut to a readable length, and unable to reorder what is around it."""
+def _sanitized(value: Any) -> Any:
+    """Cuts every string to a readable length, and escapes what could reorder the text round it."""
     if isinstance(value, str):
-        return printable(value[:_LONGEST_TEXT]) + "…" * (len(value) > _LONGEST_TEXT)
+        ellipsis = "…" if len(value) > _MAX_TEXT_LENGTH else ""
+        return printable(value[:_MAX_TEXT_LENGTH]) + ellipsis
     if isinstance(value, dict):
-        return {key: _as_text(item) for key, item in value.items()}
-    return list(map(_as_text, value)) if isinstance(value, list) else value
+        return {key: _sanitized(item) for key, item in value.items()}
+    return list(map(_sanitized, value)) if isinstance(value, list) else value

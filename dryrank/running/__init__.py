@@ -1,1 +1,1 @@
-"""Running a trial, emulated or on hardware, and judging it against its expectations."""
+"""Running a trial, emulated or on hardware, building its `Result`, and checking or comparing it."""

@@ -1,4 +1,4 @@
-"""An emulated run and a real run of one trial, side by side."""
+"""An emulated run and a hardware run of one trial, side by side."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dryrank.inputs.trials import Trial
+from dryrank.report.schema import ComparisonFile, DifferenceRecord
 from dryrank.report.text import printable
-from dryrank.result import FORMAT, Result
-from dryrank.running.real_races import Difference, Pair, excuse
+from dryrank.result import Result, result_file
+from dryrank.running.hardware_races import Difference, RunPair, explaining_race
 from dryrank.running.values import are_same, as_plain, brief
+from emulator.backends.registry import DEFAULT_BACKEND, traits_of
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import partition
 from emulator.model.trace.records import Call
 
-_COLUMN = 44
-# Gloo's sums are emulated bit for bit. Other backends add in an order of their own.
-_TOLERANCE_OFF_GLOO = 1e-5
+_COLUMN_WIDTH = 44
+# For backends that add in an order of their own, so that sums are not emulated bit for bit.
+_INEXACT_TOLERANCE = 1e-5
 
-# What is not the same in any two real runs, or in any two builds.
+# Parts of error messages that change from one hardware run, or one build of torch, to the next.
 _INCIDENTAL = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -36,10 +38,10 @@ _INCIDENTAL = [
 ]
 
 
-class Row(NamedTuple):
+class ComparisonRow(NamedTuple):
     difference: Difference
     is_same: bool
-    race: str | None  # that accounts for it
+    race: str | None  # the race that explains the difference
     attempt: int | None = None  # in a run that had several
 
     @property
@@ -51,7 +53,7 @@ class Row(NamedTuple):
 class Comparison:
     emulated: Result
     real: Result
-    rows: list[Row]
+    rows: list[ComparisonRow]
 
     @property
     def agrees(self) -> bool:
@@ -61,105 +63,109 @@ class Comparison:
     def races(self) -> list[str]:
         return sorted({row.race for row in self.rows if row.race})
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_file(self) -> ComparisonFile:
         differences = [
-            row.difference._asdict() | {"race": row.race, "attempt": row.attempt}
+            DifferenceRecord(*row.difference, row.race, row.attempt)
             for row in self.rows
             if not row.is_same
         ]
-        return {
-            "format": FORMAT,
-            "agree": self.agrees,
-            "differences": differences,
-            "text": str(self),
-            "emulated": self.emulated.to_dict(),
-            "hardware": self.real.to_dict(),
-        }
+        return ComparisonFile(
+            agree=self.agrees,
+            differences=differences,
+            text=str(self),
+            emulated=result_file(self.emulated),
+            hardware=result_file(self.real),
+        )
 
     def __str__(self) -> str:
-        lines = [f"  {'':12}{'emulated':{_COLUMN}}  hardware"]
-        for of_an_attempt in partition(self.rows, lambda row: row.attempt):
-            lines += _table(of_an_attempt)
+        lines = [f"  {'':12}{'emulated':{_COLUMN_WIDTH}}  hardware"]
+        for attempt_rows in partition(self.rows, lambda row: row.attempt):
+            lines += _table(attempt_rows)
         lines += [f"\nnote: {notice}" for notice in self.real.notices]
         return printable("\n".join(lines))
 
 
-def _table(of_an_attempt: list[Row]) -> Iterator[str]:
-    attempt = of_an_attempt[0].attempt
-    whole, part = (
-        ("the run", "") if attempt is None else (f"attempt {attempt}", f" in attempt {attempt}")
-    )
-    by_rank = partition(of_an_attempt, lambda row: row.difference.rank)
+def _table(attempt_rows: list[ComparisonRow]) -> Iterator[str]:
+    attempt = attempt_rows[0].attempt
+    whole = "the run" if attempt is None else f"attempt {attempt}"
+    suffix = "" if attempt is None else f" in {whole}"
+    by_rank = partition(attempt_rows, lambda row: row.difference.rank)
     for alike in partition(by_rank, lambda rows: tuple(map(_lines_of, rows))):
         ranks = [rows[0].difference.rank for rows in alike]
-        yield whole if None in ranks else wording.ranks([r or 0 for r in ranks]) + part
+        yield whole if None in ranks else wording.ranks([r or 0 for r in ranks]) + suffix
         yield from (line for row in alike[0] for line in _lines_of(row))
 
 
-def _lines_of(row: Row) -> tuple[str, ...]:
+def _lines_of(row: ComparisonRow) -> tuple[str, ...]:
     _, aspect, *sides = row.difference
     mark = "" if row.is_same else f"race: {row.race}" if row.race else "DIFFERS"
-    most = 2 if row.is_same else 8
-    left, right = (textwrap.wrap(str(side) or "-", _COLUMN, max_lines=most) for side in sides)
+    max_lines = 2 if row.is_same else 8
+    left, right = (
+        textwrap.wrap(str(side) or "-", _COLUMN_WIDTH, max_lines=max_lines) for side in sides
+    )
     lines = itertools.zip_longest([aspect], left, right, [mark], fillvalue="")
-    return tuple(f"  {a:12}{b:{_COLUMN}}  {c:{_COLUMN}}  {d}".rstrip() for a, b, c, d in lines)
+    return tuple(
+        f"  {a:12}{b:{_COLUMN_WIDTH}}  {c:{_COLUMN_WIDTH}}  {d}".rstrip() for a, b, c, d in lines
+    )
 
 
 def compare(trial: Trial, emulated: Result, real: Result, varies: frozenset[str]) -> Comparison:
     if trial.loaded is not None:
         varies = varies.union(trial.loaded.scenario.varies or ())
     has_restarts = bool(emulated.restarts or real.restarts)
-    rows: list[Row] = []
-    earlier: list[Pair] = []
+    rows: list[ComparisonRow] = []
+    earlier: list[RunPair] = []
     for attempt, results in enumerate(zip(emulated.attempts, real.attempts, strict=False)):
-        pair = Pair(trial.job, *results, tuple(earlier))
-        rows += _rows(pair, _aspects(pair), varies, attempt if has_restarts else None)
+        pair = RunPair(trial.job, *results, tuple(earlier))
+        rows += _rows(pair, _compare_attempt(pair), varies, attempt if has_restarts else None)
         earlier.append(pair)
     if has_restarts:
-        whole = Pair(trial.job, emulated, real, tuple(earlier))
+        whole = RunPair(trial.job, emulated, real, tuple(earlier))
         one, other = (
-            f"{_verdict(it)}, after {wording.count(it.restarts, 'restart')}"
-            for it in (emulated, real)
+            f"{_describe_outcome(result)}, after {wording.count(result.restarts, 'restart')}"
+            for result in (emulated, real)
         )
         rows[:0] = _rows(whole, [(Difference(None, "outcome", one, other), one == other)], varies)
     return Comparison(emulated, real, rows)
 
 
 def _rows(
-    pair: Pair,
+    pair: RunPair,
     aspects: Iterable[tuple[Difference, bool]],
     varies: frozenset[str],
     attempt: int | None = None,
-) -> Iterator[Row]:
+) -> Iterator[ComparisonRow]:
     for difference, is_same in aspects:
         declared = "declared" if difference.aspect in varies else None
-        race = None if is_same else excuse(pair, difference) or declared
-        yield Row(difference, is_same, race, attempt)
+        race = None if is_same else explaining_race(pair, difference) or declared
+        yield ComparisonRow(difference, is_same, race, attempt)
 
 
-def _aspects(pair: Pair) -> Iterator[tuple[Difference, bool]]:
+def _compare_attempt(pair: RunPair) -> Iterator[tuple[Difference, bool]]:
+    """Yields each aspect of the two runs, and whether they agree in it."""
     results = pair.emulated, pair.real
-    one, other = map(_verdict, results)
+    one, other = map(_describe_outcome, results)
     yield Difference(None, "outcome", one, other), one == other
-    tolerance = 0 if pair.job.backend in (None, "gloo") else _TOLERANCE_OFF_GLOO
+    traits = traits_of(pair.job.backend) or DEFAULT_BACKEND.traits
+    tolerance = 0 if traits.is_bit_exact else _INEXACT_TOLERANCE
     for rank in range(pair.job.world):
         ours, theirs = (result.ranks[rank] for result in results)
         yield Difference(rank, "status", ours.status, theirs.status), ours.status == theirs.status
         if ours.error or theirs.error:
-            one, other = (_error(result, rank, pair.time_scale != 1) for result in results)
+            one, other = (_describe_error(result, rank, pair.time_scale != 1) for result in results)
             yield Difference(rank, "error", one, other), one == other
         values = [as_plain(result.values[rank]) for result in results]
         if any(value is not None for value in values):
-            yield _values(rank, values[0], values[1], tolerance)
+            yield _compare_values(rank, values[0], values[1], tolerance)
         if ours.stdout or theirs.stdout:
-            yield _sequences(
+            yield _compare_sequences(
                 rank, "stdout", "line", ours.stdout.splitlines(), theirs.stdout.splitlines()
             )
-        calls = [list(map(_operation, own)) for own in pair.calls(rank)]
-        yield _sequences(rank, "operations", "call", *calls)
+        calls = [list(map(_describe_call, own)) for own in pair.calls(rank)]
+        yield _compare_sequences(rank, "operations", "call", *calls)
 
 
-def _verdict(result: Result) -> str:
+def _describe_outcome(result: Result) -> str:
     if result.outcome == "ok":
         return "ok"
     blamed = f", {wording.ranks(result.culprits)}" if result.culprits else ""
@@ -167,7 +173,7 @@ def _verdict(result: Result) -> str:
     return f"{result.outcome}{blamed}{f' [{codes[0]}]' if codes else ''}"
 
 
-def _error(result: Result, rank: int, is_scaled: bool) -> str:
+def _describe_error(result: Result, rank: int, is_scaled: bool) -> str:
     if (error := result.ranks[rank].error) is None:
         return ""
     text = f"{error.type}: {error.message}".strip()
@@ -176,8 +182,8 @@ def _error(result: Result, rank: int, is_scaled: bool) -> str:
     return re.sub(r"\d+ ?(ms|seconds)\b", r"N \1", text) if is_scaled else text
 
 
-def _values(rank: int, one: Any, other: Any, tolerance: float) -> tuple[Difference, bool]:
-    """Where they differ, only the first part that does."""
+def _compare_values(rank: int, one: Any, other: Any, tolerance: float) -> tuple[Difference, bool]:
+    """Of values that differ, shows only the first part that does."""
     is_same, path = are_same(one, other, tolerance), ""
     while not is_same and type(one) is type(other) in (dict, list):
         keys = list(one) if isinstance(one, dict) else range(len(one))
@@ -189,21 +195,22 @@ def _values(rank: int, one: Any, other: Any, tolerance: float) -> tuple[Differen
     return Difference(rank, "values", *shown), is_same
 
 
-def _operation(call: Call) -> str:
+def _describe_call(call: Call) -> str:
     source = f" from rank {call.peer}" if call.signature.peer is None and call.partner else ""
     where = "" if call.group.is_default else f" on {wording.group(call.group)}"
     return f"{wording.operation(call)}{source}{where}"
 
 
-def _sequences(
+def _compare_sequences(
     rank: int, aspect: str, noun: str, one: list[str], other: list[str]
 ) -> tuple[Difference, bool]:
     if one == other:
         text = wording.count(len(one), noun) + (f", the last {one[-1]}" if one else "")
         return Difference(rank, aspect, text, text), True
-    at = next(at for at, (a, b) in enumerate(itertools.zip_longest(one, other)) if a != b)
+    index = next(i for i, (a, b) in enumerate(itertools.zip_longest(one, other)) if a != b)
     ours, theirs = (
-        wording.count(len(side), noun) + (f"; #{at + 1} is {side[at]}" if at < len(side) else "")
+        wording.count(len(side), noun)
+        + (f"; #{index + 1} is {side[index]}" if side[index:] else "")
         for side in (one, other)
     )
     return Difference(rank, aspect, ours, theirs), False

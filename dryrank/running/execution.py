@@ -1,4 +1,4 @@
-"""Running a trial, emulated or for real, and judging it."""
+"""Running a trial, emulated or on hardware, and checking its expectations."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from dryrank.inputs import tensors
 from dryrank.inputs.trials import Trial
-from dryrank.report.text import render_whereabouts
+from dryrank.report.sentences import render_rank_locations
 from dryrank.result import Result
-from dryrank.running.progress import showing_progress_to_a_person
+from dryrank.running.progress import showing_progress_on_a_terminal
 from emulator.backends import versions
 from emulator.errors import MachineError
 from emulator.model.job import Entry, Function
@@ -33,7 +33,7 @@ def run_trial(
     choices: Choices | None = None,
 ) -> Result:
     """`choices` decide the schedule in place of the seed."""
-    with tensors.collecting_seldom(trial), showing_progress_to_a_person():
+    with tensors.collecting_seldom(trial), showing_progress_on_a_terminal():
         return _run_and_judge(trial, hardware, echo, choices)
 
 
@@ -41,18 +41,20 @@ def _run_and_judge(
     trial: Trial, hardware: Hardware | None, echo: Echo | None, choices: Choices | None
 ) -> Result:
     # Late, so that `import dryrank` and `dryrank --help` stay quick.
-    from dryrank.running.attempts import result_of
     from dryrank.running.expectations import unmet_expectations
+    from dryrank.running.results import result_of
     from emulator.launch.launcher import Interrupted
 
     try:
-        with _forgetting_the_entrys_modules(trial):
+        with _isolating_entry_modules(trial):
             execution = (
-                _for_real(trial, hardware, echo) if hardware else _emulate(trial, echo, choices)
+                _run_on_hardware(trial, hardware, echo)
+                if hardware
+                else _emulate(trial, echo, choices)
             )
     except Interrupted as interrupted:
-        head = "interrupted; this is where the ranks were"
-        raise KeyboardInterrupt(render_whereabouts(head, interrupted.whereabouts)) from None
+        heading = "interrupted; this is where the ranks were"
+        raise KeyboardInterrupt(render_rank_locations(heading, interrupted.whereabouts)) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
         show_source()
     execution.trace.notices += versions.notices()
@@ -61,7 +63,7 @@ def _run_and_judge(
     return result if unmet == result.unmet else dataclasses.replace(result, unmet=unmet)
 
 
-def _for_real(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
+def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
     from hwmode.launch.coordinator import run_for_real
 
     if trial.job.spawning:
@@ -91,8 +93,8 @@ def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execut
 
 
 @contextlib.contextmanager
-def _forgetting_the_entrys_modules(trial: Trial) -> Iterator[None]:
-    """Another scenario may have a module of the same name, and must not inherit this one."""
+def _isolating_entry_modules(trial: Trial) -> Iterator[None]:
+    """Imports a scenario's `entry` anew and forgets it after: another may use the same name."""
     program = trial.job.program
     if not (isinstance(program, Function) and isinstance(entry := program.call, Entry)):
         yield
@@ -102,7 +104,7 @@ def _forgetting_the_entrys_modules(trial: Trial) -> Iterator[None]:
     names = [name for name in sys.modules if is_beside and name.partition(".")[0] == package]
     hidden = {name: sys.modules.pop(name) for name in names}
     before = set(sys.modules)
-    sys.path.insert(0, entry.folder)  # for the classes of what processes return
+    sys.path.insert(0, entry.folder)  # so that the values that ranks return can be unpickled
     try:
         yield
     finally:

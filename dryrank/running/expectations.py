@@ -1,4 +1,4 @@
-"""Holding a result to what its scenario expects. One check serves both modes."""
+"""Checking a result against its scenario's `expect`, for emulated and hardware runs alike."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from dryrank.inputs.trials import Trial
-from dryrank.report.text import never_fired, unexpected
+from dryrank.report.sentences import never_fired, unexpected
 from dryrank.result import Result, traces_of
-from dryrank.running.values import as_plain, brief, shortfall
+from dryrank.running.values import as_plain, brief, first_mismatch
 from emulator.diagnosis import wording
 from emulator.model.trace.marks import kinds_named
 from emulator.model.trace.records import Trace
@@ -21,22 +21,22 @@ if TYPE_CHECKING:
     from emulator.scenario.expectations import Expect, OfRank, Time
 
 # Starting, connecting and noticing a death take real time that the emulator does not charge.
-_REAL_SLACK = SECOND
-_EARLY_TIMERS = 0.99
-_MOST_WAYS = 8
+_HARDWARE_SLACK = SECOND
+_HARDWARE_MIN_FRACTION = 0.99  # real timers can fire a little early
+_MAX_FAILURES_LISTED = 8
 
-Keys = tuple[str, ...]
+ExpectKeys = tuple[str, ...]  # the path to a key under `expect`
 
 
 def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
-    unfired = [never_fired(it.fault) for it in result.faults if it.why_not]
+    unfired = [never_fired(fault.fault) for fault in result.faults if fault.why_not]
     # Whatever else is expected of it, a run that could not be judged does not pass.
     if (expect := trial.expect) is None or result.outcome == "undecided":
         wanted = (expect and expect.outcome) or "ok"
-        return [unexpected(result.outcome, wanted)] * (result.outcome != "ok") + unfired
-    check = _Check(expect, result, trace)
-    found = list(check.of_the_run())
-    blocks: list[tuple[Keys, Sequence[int], OfRank]] = [
+        return unfired if result.outcome == "ok" else [unexpected(result.outcome, wanted), *unfired]
+    check = _ExpectationChecker(expect, result, trace)
+    found = list(check.check_run())
+    blocks: list[tuple[ExpectKeys, Sequence[int], OfRank]] = [
         ((), range(trace.world), expect.for_every_rank())
     ]
     blocks += expected_of_ranks(trial)
@@ -44,48 +44,50 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
         if absent := [rank for rank in members if rank >= trace.world]:  # the script spawned fewer
             found.append((keys, wording.they(absent, "[was|were] never started")))
             continue
-        for own, alike in check.of_ranks(members, of_rank).items():
-            found += [((*keys, *own), text) for text in _told(alike)]
-    return [_placed(trial, text, keys) for keys, text in found] + unfired
+        for own, ranks_by_text in check.check_ranks(members, of_rank).items():
+            found += [((*keys, *own), text) for text in _describe_failures(ranks_by_text)]
+    return [_with_source_line(trial, text, keys) for keys, text in found] + unfired
 
 
-def _told(alike: dict[str, list[int]]) -> Iterator[str]:
-    """Each rank may fall short in a way of its own."""
-    entries = list(alike.items())
-    shown = entries if len(entries) <= _MOST_WAYS else entries[: _MOST_WAYS // 2]
+def _describe_failures(ranks_by_text: dict[str, list[int]]) -> Iterator[str]:
+    """Gives a sentence for each different failure, or for the first few if every rank differs."""
+    entries = list(ranks_by_text.items())
+    shown = (
+        entries if len(entries) <= _MAX_FAILURES_LISTED else entries[: _MAX_FAILURES_LISTED // 2]
+    )
     yield from (wording.they(ranks, text) for text, ranks in shown)
     if rest := [rank for _, ranks in entries[len(shown) :] for rank in ranks]:
         yield wording.they(rest, "fall[s] short too, in other ways")
 
 
-def expected_of_ranks(trial: Trial) -> list[tuple[Keys, Sequence[int], OfRank]]:
-    """The blocks under `expect.ranks`, each with the ranks that it is about."""
+def expected_of_ranks(trial: Trial) -> list[tuple[ExpectKeys, Sequence[int], OfRank]]:
+    """Returns the blocks under `expect.ranks`, each with the ranks that it is about."""
     if trial.expect is None or not trial.expect.ranks:
         return []
     from emulator.scenario.base import Scope
     from emulator.scenario.selections import ranks
 
     scope = trial.loaded.scope if trial.loaded else Scope(trial.job.world, trial.job.nodes)
-    return [(("ranks", key), ranks(key, scope), it) for key, it in trial.expect.ranks.items()]
+    return [(("ranks", key), ranks(key, scope), block) for key, block in trial.expect.ranks.items()]
 
 
-def _placed(trial: Trial, text: str, keys: Keys) -> str:
+def _with_source_line(trial: Trial, text: str, keys: ExpectKeys) -> str:
     if trial.loaded is None or trial.expect is not trial.loaded.scenario.expect:
         return f"{'.'.join(['expect', *keys])}: {text}"
     return str(trial.loaded.error(text, "expect", *keys))
 
 
-class _Check:
+class _ExpectationChecker:
     def __init__(self, expect: Expect, result: Result, trace: Trace) -> None:
         self._expect, self._result, self._trace = expect, result, trace
 
-    def of_the_run(self) -> Iterator[tuple[Keys, str]]:
+    def check_run(self) -> Iterator[tuple[ExpectKeys, str]]:
         expect, result = self._expect, self._result
         outcome = expect.outcome or (None if expect.describes_a_failure() else "ok")
         if outcome is not None and outcome != result.outcome:
             yield ("outcome",), unexpected(result.outcome, outcome)
         if expect.culprits is not None and list(expect.culprits) != result.culprits:
-            found, wanted = (wording.numbers(it) for it in (result.culprits, expect.culprits))
+            found, wanted = wording.numbers(result.culprits), wording.numbers(expect.culprits)
             yield ("culprits",), f"the culprits are [{found}], not [{wanted}]"
         codes = list(dict.fromkeys(finding.code for finding in result.findings))
         if missing := [code for code in expect.findings or () if code not in codes]:
@@ -95,14 +97,18 @@ class _Check:
         if expect.restarts is not None and result.restarts not in expect.restarts:
             had = wording.count(result.restarts, "restart")
             yield ("restarts",), f"the run had {had}, not {expect.restarts}"
-        if off := self._out_of_bounds(self._trace.duration, expect.time):
-            yield ("time",), f"the run took {off}"
+        if problem := self._out_of_bounds(self._trace.duration, expect.time):
+            yield ("time",), f"the run took {problem}"
 
-    def of_ranks(self, ranks: Sequence[int], expect: OfRank) -> dict[Keys, dict[str, list[int]]]:
-        """For each key that does not hold, who falls short in which way."""
-        found: defaultdict[Keys, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    def check_ranks(
+        self, ranks: Sequence[int], expect: OfRank
+    ) -> dict[ExpectKeys, dict[str, list[int]]]:
+        """For each key that does not hold, returns the ranks by the sentence that says why."""
+        found: defaultdict[ExpectKeys, dict[str, list[int]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
         for rank in ranks if expect.model_fields_set - {"counts", "group"} else ():
-            for keys, text in self._of_rank(rank, expect):
+            for keys, text in self._check_rank(rank, expect):
                 found[keys][text].append(rank)
         for kind, bounds in (expect.counts or {}).items():
             counts = self._counts(kind, expect.group)
@@ -113,25 +119,22 @@ class _Check:
 
     @functools.cached_property
     def _totals(self) -> list[Total]:
-        return [
-            it for trace in traces_of(self._result) for it in trace.totals() if not it.continues
-        ]
+        totals = (total for trace in traces_of(self._result) for total in trace.totals())
+        return [total for total in totals if not total.continues]
 
     def _counts(self, kind: str, group: tuple[int, ...] | str | None) -> Counter[int]:
         kinds, name = kinds_named(kind), set(group) if isinstance(group, tuple) else group
-        is_chosen, counts = functools.cache(lambda it: it.is_called(name)), Counter[int]()
+        is_chosen, counts = functools.cache(lambda each: each.is_called(name)), Counter[int]()
         for total in self._totals:
             for rank in total.ranks if total.kind in kinds and is_chosen(total.group) else ():
                 counts[rank] += total.calls
         return counts
 
-    def _of_rank(self, rank: int, expect: OfRank) -> Iterator[tuple[Keys, str]]:
+    def _check_rank(self, rank: int, expect: OfRank) -> Iterator[tuple[ExpectKeys, str]]:
         own = self._result.ranks[rank]
         if expect.status is not None and own.status not in expect.status:
-            yield (
-                ("status",),
-                f"[has|have] the status {own.status}, not {' or '.join(expect.status)}",
-            )
+            wanted = " or ".join(expect.status)
+            yield ("status",), f"[has|have] the status {own.status}, not {wanted}"
         error = own.error and f"{own.error.type}: {own.error.message}"
         for name, text in (("error", error), ("stdout", own.stdout), ("stderr", own.stderr)):
             pattern = getattr(expect, name)
@@ -142,18 +145,19 @@ class _Check:
             actual = as_plain(self._result.values[rank])
             if own.status != "finished":
                 yield ("values",), f"did not finish, where {brief(expect.values)} was expected"
-            elif off := shortfall(expect.values, actual, self._expect.tolerance):
-                yield ("values",), f"[has|have] {off}"
-        if off := self._out_of_bounds(self._trace.ends[rank].time, expect.time):
-            yield ("time",), f"ended after {off}"
+            elif problem := first_mismatch(expect.values, actual, self._expect.tolerance):
+                yield ("values",), f"[has|have] {problem}"
+        if problem := self._out_of_bounds(self._trace.ends[rank].time, expect.time):
+            yield ("time",), f"ended after {problem}"
 
     def _out_of_bounds(self, time: int, bounds: Time | None) -> str | None:
         if bounds is None:
             return None
         trace = self._trace
-        if bounds.min is not None and time < bounds.min * (_EARLY_TIMERS if trace.is_real else 1):
+        fraction = _HARDWARE_MIN_FRACTION if trace.is_real else 1
+        if bounds.min is not None and time < bounds.min * fraction:
             return f"{wording.duration(time)}, less than {wording.duration(bounds.min)}"
-        slack = _REAL_SLACK / trace.time_scale if trace.is_real else 0
+        slack = _HARDWARE_SLACK / trace.time_scale if trace.is_real else 0
         if bounds.max is not None and time > bounds.max + slack:
             return f"{wording.duration(time)}, more than {wording.duration(bounds.max)}"
         return None

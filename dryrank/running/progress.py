@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
 
-from dryrank.report.text import render_whereabouts
+from dryrank.report.sentences import render_rank_locations
 from emulator.engine import progress
 from emulator.model.trace.records import RankLocations
 
-_SHOW_EVERY = 60.0  # real seconds
+_SHOW_INTERVAL = 60.0  # real seconds
 
 
 @contextlib.contextmanager
@@ -21,15 +21,19 @@ def showing_progress(
     show: Callable[[str], None], last_output: Callable[[], float] = lambda: -math.inf
 ) -> Iterator[None]:
     """`last_output` is when the terminal last got anything, by `time.monotonic`."""
-    shown = -math.inf
+    shown_at = -math.inf
 
-    def watch(silent: float, whereabouts: Callable[[], RankLocations]) -> None:
-        nonlocal shown
+    def watch(silent: float, locations: Callable[[], RankLocations]) -> None:
+        nonlocal shown_at
         now = monotonic()
-        if now - last_output() > progress.LONG_SILENCE and now - shown > min(_SHOW_EVERY, silent):
-            shown = now
-            head = f"dryrank: no rank has communicated for {silent:.0f} s; this is where they are"
-            show(render_whereabouts(head, whereabouts()))
+        if now - last_output() > progress.LONG_SILENCE and now - shown_at > min(
+            _SHOW_INTERVAL, silent
+        ):
+            shown_at = now
+            heading = (
+                f"dryrank: no rank has communicated for {silent:.0f} s; this is where they are"
+            )
+            show(render_rank_locations(heading, locations()))
 
     token = progress.watcher.set(watch)
     try:
@@ -38,8 +42,8 @@ def showing_progress(
         progress.watcher.reset(token)
 
 
-def showing_progress_to_a_person() -> contextlib.AbstractContextManager[None]:
-    """For calls from Python, which otherwise print nothing."""
+def showing_progress_on_a_terminal() -> contextlib.AbstractContextManager[None]:
+    """Serves calls from Python. The command and the pytest plugin have set their own watcher."""
     if progress.watcher.get() or not os.isatty(2):
         return contextlib.nullcontext()
     return showing_progress(lambda text: print(text, end="\n\n", file=sys.__stderr__, flush=True))

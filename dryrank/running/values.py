@@ -9,13 +9,13 @@ from typing import Any
 from emulator.steps.results import Summary
 
 _NUMBER = (bool, int, float, complex)
-_short = reprlib.Repr()
-_short.maxlist = _short.maxdict = 8
-_short.maxstring = _short.maxother = 60
+_BRIEF_REPR = reprlib.Repr()
+_BRIEF_REPR.maxlist = _BRIEF_REPR.maxdict = 8
+_BRIEF_REPR.maxstring = _BRIEF_REPR.maxother = 60
 
 
 def as_plain(value: Any) -> Any:
-    """Tensors, arrays and tuples as lists."""
+    """Turns tensors, arrays and tuples into lists."""
     if isinstance(value, Summary):
         return value
     if isinstance(value, dict):
@@ -30,7 +30,7 @@ def as_plain(value: Any) -> Any:
 def brief(value: object) -> str:
     if isinstance(value, Summary):
         return f"shape {list(value.shape)} with values from {value.min:g} to {value.max:g}"
-    return _short.repr(value)
+    return _BRIEF_REPR.repr(value)
 
 
 def is_close(one: Any, other: Any, tolerance: float) -> bool:
@@ -40,14 +40,16 @@ def is_close(one: Any, other: Any, tolerance: float) -> bool:
     return both_nan or cmath.isclose(one, other, rel_tol=tolerance)
 
 
-def shortfall(expected: Any, actual: Any, tolerance: float, path: str = "") -> str | None:
-    """Where a plain value first fails an expectation. A number stands for every element."""
+def first_mismatch(expected: Any, actual: Any, tolerance: float, path: str = "") -> str | None:
+    """Says where a plain value first fails an expectation. A number stands for every element."""
     parts: list[tuple[str, Any, Any]] | None = None
     if isinstance(expected, dict) and isinstance(actual, dict):
         named = {str(key).lower(): key for key in actual} | {str(key): key for key in actual}
         keys = {key: named.get(key, named.get(key.lower())) for key in expected}
         if missing := [key for key, found in keys.items() if found is None]:
-            return f"no value{path}.{missing[0]}; there {_there_are(actual)}"
+            present = ", ".join(map(str, actual)) if actual else "none"
+            verb = "are" if len(actual) > 1 else "is"
+            return f"no value{path}.{missing[0]}; there {verb} {present}"
         parts = [(f".{key}", item, actual[keys[key]]) for key, item in expected.items()]
     elif isinstance(expected, _NUMBER) and isinstance(actual, Summary):
         parts = [("", expected, actual.min), ("", expected, actual.max)]
@@ -58,7 +60,7 @@ def shortfall(expected: Any, actual: Any, tolerance: float, path: str = "") -> s
             (f"[{index}]", *pair) for index, pair in enumerate(zip(expected, actual, strict=True))
         ]
     if parts is not None:
-        found = (shortfall(wanted, got, tolerance, path + step) for step, wanted, got in parts)
+        found = (first_mismatch(wanted, got, tolerance, path + step) for step, wanted, got in parts)
         return next(filter(None, found), None)
     if isinstance(expected, _NUMBER) and isinstance(actual, _NUMBER):
         holds = is_close(expected, actual, tolerance)
@@ -69,16 +71,8 @@ def shortfall(expected: Any, actual: Any, tolerance: float, path: str = "") -> s
     return None if holds else f"value{path} = {brief(actual)}, not {brief(expected)}"
 
 
-def _there_are(values: dict[Any, Any]) -> str:
-    return (
-        f"are {', '.join(map(str, values))}"
-        if len(values) > 1
-        else f"is {next(iter(values), 'none')}"
-    )
-
-
 def are_same(one: Any, other: Any, tolerance: float) -> bool:
-    """Of two plain values."""
+    """Compares two values that `as_plain` has returned."""
     if isinstance(one, _NUMBER) and isinstance(other, _NUMBER):
         return is_close(one, other, tolerance)
     if type(one).__qualname__ != type(other).__qualname__:  # an entry is imported anew for each run

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 
 import dryrank
+from dryrank.report.reading import from_dict
 from tests.running import run, scenario
 
 STORED = Path(__file__).parent / "stored/format_1.json"
+LAST_RELEASE = Path(__file__).parent / "stored/with_text_only.json"
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- \x1b[2J \u202e \udc80 &amp;"
 
 
@@ -89,3 +91,7 @@ def _text(name):
 
 def data(name):
     return json.loads(_text(name))
+
+
+def file(name):
+    return from_dict(data(name))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from dryrank.report.page import render_page
-from dryrank.report.reading import read_result
+from dryrank.report.reading import from_dict, read_result
 from emulator.errors import InputError
 from tests.report import samples
 from tests.report.test_page import with_markup
@@ -43,7 +43,8 @@ def visit(browser, tmp_path):
     file = tmp_path / "page.html"
 
     def open_page(data):
-        file.write_bytes(render_page(samples.data(data) if isinstance(data, str) else data))
+        data = samples.data(data) if isinstance(data, str) else data
+        file.write_bytes(render_page(from_dict(data) if isinstance(data, dict) else data))
         page = context.new_page()
         for event in ("pageerror", "dialog"):
             page.on(event, lambda it: troubles.append(str(it)))
@@ -182,7 +183,7 @@ def test_a_world_of_16384_is_two_lanes_on_a_small_page(visit):
         steps: [all_reduce, all_reduce]
         faults: [stall: {rank: 9001, before: all_reduce, nth: 2}]
     """).to_dict()
-    assert len(render_page(data)) < 100_000
+    assert len(render_page(from_dict(data))) < 100_000
     page = visit(data)
     assert labels(page) == ["▸ 16,383 ranks", "rank 9001"]
     page.fill(".find", "12345")

@@ -5,9 +5,11 @@ from html.parser import HTMLParser
 
 import pytest
 
+import dryrank
 from dryrank.report import timeline
 from dryrank.report.page import render_page
-from dryrank.report.runs import Run
+from dryrank.report.reading import from_dict
+from dryrank.report.saved_runs import attempts_of
 from tests.report import samples
 
 
@@ -15,7 +17,7 @@ class Page(HTMLParser):
     def __init__(self, data):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(render_page(data).decode())
+        self.feed(render_page(from_dict(data)).decode())
 
     def handle_starttag(self, tag, attrs):
         self.tags.append((tag, dict(attrs)))
@@ -70,7 +72,7 @@ def test_no_text_of_a_result_becomes_markup():
     assert [tag for tag, _ in page.tags if tag in ("script", "img")] == ["script", "script"]
     assert "</script><img src=x onerror=alert(1)><!-- \\x1b[2J \\u202e \\udc80 &amp;" in page.words
     assert not {"\x1b", "\u202e"} & set(
-        render_page(data).decode() + json.dumps(page.timelines, ensure_ascii=False)
+        render_page(from_dict(data)).decode() + json.dumps(page.timelines, ensure_ascii=False)
     )
 
 
@@ -81,7 +83,7 @@ def test_like_ranks_share_a_lane_and_the_culprit_has_its_own():
 
 
 def test_past_its_limit_a_page_keeps_the_latest_calls_of_each_lane():
-    shown = timeline.timeline_of(Run(samples.data("crowd")).attempts[0], most_calls=4)
+    shown = timeline.timeline_of(attempts_of(samples.file("crowd"))[0], max_calls=4)
     numbers = {rank: [call[2] for call in own["calls"]] for rank, own in shown["ranks"].items()}
     assert (numbers, shown["leftOut"]) == ({0: [2, 3], 13: [1, 2]}, 24 * 3 - 1 - 4)
 
@@ -104,10 +106,23 @@ def test_a_rank_without_a_dump_is_not_said_to_be_killed():
     assert (shown["nodes"][-1]["text"], shown["divergence"]["seq"]) == ("left no dump", 3)
 
 
-def test_a_headline_that_the_terminal_wraps_is_shown_once():
+def test_the_page_comes_from_a_findings_parts_and_not_from_its_text():
     data = samples.data("stall")
-    finding = data["findings"][0]
-    finding["text"] = data["text"] = finding["text"].replace(" while ", "\n      while ", 1)
-    assert Page(data).words.count("rank 2 stalled") == 1
-    data["text"] = finding["text"].partition("\n\n")[0]
-    assert Page(data).words.count("rank 2 stalled") == 1
+    data["findings"][0]["text"] = data["text"] = "only for a terminal"
+    page = Page(data)
+    assert "only for a terminal" not in page.words
+    assert page.words.count("rank 2 stalled") == 1
+    assert page.text_in("th") == ["rank 2", "ranks 0-1, 3"]
+    assert page.text_in("pre", **{"class": "notes"})[0].startswith("injected: stall on rank 2")
+
+
+def test_an_older_file_shows_its_whole_text_and_the_findings_that_it_had_no_room_for():
+    data = json.loads(samples.LAST_RELEASE.read_text())
+    data["findings"].append(data["findings"][0] | {"kind": "warning", "text": "left out"})
+    assert Page(data).text_in("pre", **{"class": "card"}) == [data["text"], "left out"]
+
+
+def test_a_page_of_an_exploration_says_how_it_went():
+    scenario = {"world": 2, "data": False, "steps": ["barrier"]}
+    page = Page(dryrank.explore(scenario, runs=2, workers=1).to_dict())
+    assert page.text_in("h1")[0].startswith("nothing went wrong in ")

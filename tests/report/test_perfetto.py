@@ -8,7 +8,7 @@ from tests.report import samples
 
 
 def events(name, *phases):
-    everything = json.loads(perfetto.render_perfetto(samples.data(name)))["traceEvents"]
+    everything = json.loads(perfetto.render_perfetto(samples.file(name)))["traceEvents"]
     return [event for event in everything if event["ph"] in phases]
 
 
@@ -62,7 +62,7 @@ def test_a_call_has_its_shapes_group_and_line():
 
 
 def test_a_large_world_folds(monkeypatch):
-    monkeypatch.setattr(perfetto, "MOST_UNFOLDED", 8)
+    monkeypatch.setattr(perfetto, "MAX_UNFOLDED", 8)
     assert list(processes("crowd").values()) == [
         "diagnosis",
         "ranks 0-12, 14-23, shown as rank 0",

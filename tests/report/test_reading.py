@@ -6,7 +6,7 @@ import pytest
 from dryrank.report import reading
 from dryrank.report.page import render_page
 from dryrank.report.perfetto import render_perfetto
-from dryrank.report.runs import as_text
+from dryrank.report.saved_runs import render_text
 from emulator.errors import InputError
 from tests.report import samples
 
@@ -46,6 +46,8 @@ def edited(name, path, value):
         (b'{"a": ' + b"[" * 100_000, ": it is nested deeper than the limit of 40"),
         (b'{"a": ' + b"9" * 5000 + b"}", ": it has a number of thousands of digits"),
         ((("trace", "calls", 2, "posted"), "soon"), ": trace.calls[2].posted: it should be a"),
+        ((("trace", "calls", 2, "seq"), "3"), ": trace.calls[2].seq: it should be a valid int"),
+        ((("ranks", 1), 7), ": ranks[1]: it should be a valid dictionary (has"),
         ((("trace", "calls", 2, "site"), 9), ": trace.calls[2].site: 9 is out of range"),
         ((("trace", "ends"), [0]), ": trace.ends: there should be one for each rank"),
         ((("trace", "waits", "nodes", 0, "ranks"), [[0, 2**40, 1]]), ": trace.waits: these are"),
@@ -61,6 +63,14 @@ def test_a_bad_file_is_named_with_its_cause(command, tmp_path, content, cause):
     assert not (tmp_path / "page.html").exists()
 
 
+def test_a_bad_field_in_a_suite_is_named_by_its_path(command, tmp_path):
+    hardware = samples.data("stall") | {"seed": None}
+    result = {"agree": True, "emulated": samples.data("stall"), "hardware": hardware}
+    entry = {"file": "a.yaml", "status": "passed", "summary": "", "result": result}
+    (file := tmp_path / "result.json").write_text(json.dumps({"format": 1, "scenarios": [entry]}))
+    assert ": scenarios[0].result.hardware.seed: it should be" in command("report", file)[2]
+
+
 def test_what_is_no_file_is_refused(command, tmp_path):
     assert "no such file" in command("report", tmp_path / "gone.json")[2]
     assert "is a directory" in command("report", tmp_path)[2]
@@ -68,7 +78,7 @@ def test_what_is_no_file_is_refused(command, tmp_path):
 
 
 def test_a_file_past_the_size_limit_is_refused(command, monkeypatch):
-    monkeypatch.setattr(reading, "FILE_BYTES", 1000)
+    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 1000)
     assert "larger than the limit" in command("report", samples.STORED)[2]
 
 
@@ -99,7 +109,10 @@ def damaged(chance):
         if chance.random() < 0.2:
             del parent[key]
         else:
-            parent[key] = json.loads(json.dumps(chance.choice(ODD_VALUES)))
+            # A value of the right type gets past validation more often, and on to the renderers.
+            alike = [value for value in ODD_VALUES if type(value) is type(parent[key])]
+            value = chance.choice(alike if chance.random() < 0.5 else ODD_VALUES)
+            parent[key] = json.loads(json.dumps(value))
     content = bytearray(json.dumps(data).encode())
     if chance.random() < 0.15:
         start = chance.randrange(len(content))
@@ -118,6 +131,6 @@ def test_a_damaged_file_is_refused_or_shown(tmp_path, files):
             continue
         assert b"<img" not in render_page(data)
         assert json.loads(render_perfetto(data))["traceEvents"] is not None
-        assert isinstance(as_text(data), str)
+        assert isinstance(render_text(data), str)
         shown += 1
     assert 0.1 < shown / files < 0.9

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dryrank.report import failure_snapshot, folding, result_format, trace_format
+from dryrank.report import failure_snapshot, folding, json_output, trace_export
+from dryrank.result import result_file
 from tests.report import samples
 from tests.running import run, scenario
 
@@ -41,7 +42,7 @@ def test_the_graph_of_a_deadlock_is_its_cycle():
 
 
 def test_a_long_chain_folds_without_being_called_a_cycle():
-    world = failure_snapshot.MOST_NODES + 1
+    world = failure_snapshot.MAX_NODES + 1
     result = run(
         lambda rank: dist.recv(torch.ones(1), rank - 1) if rank else time.sleep(1e4), world
     )
@@ -51,7 +52,7 @@ def test_a_long_chain_folds_without_being_called_a_cycle():
 
 
 def test_a_long_cycle_folds_into_a_node_that_waits_for_itself():
-    world = failure_snapshot.MOST_NODES + 1
+    world = failure_snapshot.MAX_NODES + 1
     trace = run(lambda rank: dist.recv(torch.ones(1), (rank + 1) % world), world).trace
     assert graph(trace) == [(list(range(world)), "wait in recv, each for its own peer", [0])]
 
@@ -93,7 +94,7 @@ def test_calls_behind_a_stuck_one_never_start():
 
 
 def test_past_the_limit_one_rank_stands_for_those_like_it(monkeypatch):
-    monkeypatch.setattr(trace_format, "CALLS_KEPT", 20)
+    monkeypatch.setattr(trace_export, "MAX_CALLS", 20)
     trace = samples.result("crowd").trace
     folds = {fold["shown"]: fold["ranks"] for fold in trace["folds"]}
     assert folds == {0: [[0, 12, 1], [14, 23, 1]], 13: [[13, 13, 1]]}
@@ -112,13 +113,13 @@ def test_ranks_that_all_differ_fold_by_a_coarser_likeness():
 
 @pytest.mark.parametrize("name", ["crowd", "restart"])
 def test_the_file_is_written_in_pieces_that_make_its_json(monkeypatch, name):
-    monkeypatch.setattr(result_format, "_ITEMS_AT_ONCE", 5)
-    data = samples.data(name)
-    assert b"".join(result_format.as_json(data)).decode() == json.dumps(data) + "\n"
+    monkeypatch.setattr(json_output, "_ITEMS_AT_ONCE", 5)
+    pieces = json_output.render_json(result_file(samples.result(name)))
+    assert b"".join(pieces).decode() == json.dumps(samples.data(name)) + "\n"
 
 
 def test_a_large_worlds_ranks_are_told_once(monkeypatch, command, tmp_path):
-    monkeypatch.setattr(result_format, "RANKS_KEPT", 20)
+    monkeypatch.setattr(trace_export, "MAX_RANKS", 20)
     samples.result("crowd").save(file := tmp_path / "result.json")
     data = json.loads(file.read_text())
     assert (len(data["ranks"]), data["attempts"][0]["ranks"]) == (24, None)
@@ -146,7 +147,7 @@ def test_a_skipped_call_diverges_where_ranks_fell_out_of_step():
 
 
 def test_the_stuck_call_is_kept_however_far_the_host_ran_ahead(monkeypatch):
-    monkeypatch.setattr(trace_format, "MOST_KEPT", 1)
+    monkeypatch.setattr(trace_export, "MOST_KEPT", 1)
     calls = samples.result("queued").trace["calls"]
     assert [call["seq"] for call in calls if call["rank"] == 0] == [2, 4]
 

@@ -1,1 +1,1 @@
-"""One module for each subcommand of `dryrank`."""
+"""One module for each subcommand of `dryrank`, with a function `execute`."""

@@ -8,33 +8,34 @@ import statistics
 import sys
 
 from dryrank.cli.outputs import check_output_options
-from dryrank.cli.terminal import ExitStatus, say, write
-from dryrank.files.kinds import sealed
-from dryrank.files.writing import write_for_the_user
+from dryrank.cli.terminal import ExitStatus, print_err, write
+from dryrank.files.kinds import with_checksum
+from dryrank.files.writing import write_output
 from dryrank.fitting import nccl_tests
 from dryrank.fitting.machine import Fitted, fit_machine
 from dryrank.fitting.measurements import Measurement
 from dryrank.fitting.results import read_hardware_result
 from dryrank.inputs.options import one_of
+from emulator.diagnosis import wording
 from emulator.errors import InputError
 from emulator.scenario import cluster
 
-_LOG_BYTES = 256 << 20
-_POOR = 0.25  # a median error
+_MAX_LOG_BYTES = 256 << 20
+_POOR_MEDIAN_ERROR = 0.25
 _CONSTANTS = [name for name in cluster.Fit.keys() if name != "backend"]  # noqa: SIM118
 
 
-def fit(parsed: argparse.Namespace) -> ExitStatus:
-    known = {} if parsed.cluster is None else cluster.read_cluster(parsed.cluster, "--cluster")
+def execute(args: argparse.Namespace) -> ExitStatus:
+    known = {} if args.cluster is None else cluster.read_cluster(args.cluster, "--cluster")
     shape = cluster.shape(known, 1) if known.get("nodes") and "gpus_per_node" in known else None
-    kind = parsed.collective and _collective(parsed.collective)
-    check_output_options(parsed, parsed.files)
-    fitted = fit_machine([it for file in parsed.files for it in _read(file, kind, shape)], known)
-    if parsed.output is None:
-        write(sys.stdout, sealed(fitted.text()).decode())
+    kind = args.collective and _collective(args.collective)
+    check_output_options(args, args.files)
+    fitted = fit_machine([m for file in args.files for m in _read(file, kind, shape)], known)
+    if args.output is None:
+        write(sys.stdout, with_checksum(fitted.text()).decode())
     else:
-        write_for_the_user(parsed.output, sealed(fitted.text()))
-    say("\n".join(_summary(fitted, parsed.output)))
+        write_output(args.output, with_checksum(fitted.text()))
+    print_err("\n".join(_summary(fitted, args.output)))
     return ExitStatus.OK
 
 
@@ -46,14 +47,14 @@ def _collective(name: str) -> str:
 def _read(file: str, collective: str | None, shape: tuple[int, int] | None) -> list[Measurement]:
     try:
         with open(file, "rb") as opened:
-            data = opened.read(_LOG_BYTES + 1)
+            data = opened.read(_MAX_LOG_BYTES + 1)
     except OSError as error:
         raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
     text = data.decode(json.detect_encoding(data), errors="replace")
     if text.lstrip().startswith("{"):
         return read_hardware_result(file)
-    if len(data) > _LOG_BYTES:
-        raise InputError(f"{file}: the file is larger than the limit of {_LOG_BYTES >> 20} MiB")
+    if len(data) > _MAX_LOG_BYTES:
+        raise InputError(f"{file}: the file is larger than the limit of {_MAX_LOG_BYTES >> 20} MiB")
     return nccl_tests.read_log(file, text, collective, shape)
 
 
@@ -61,18 +62,18 @@ def _summary(fitted: Fitted, output: str | None) -> list[str]:
     def spread(errors: list[float]) -> str:
         return f"{statistics.median(errors):.1%} at the median, and {max(errors):.1%} at worst"
 
-    count = len(fitted.errors)
-    lines = [
-        f"The error over {count} measured time{'s' * (count != 1)} is {spread(fitted.errors)}."
-    ]
+    times = wording.count(len(fitted.errors), "measured time")
+    lines = [f"The error over {times} is {spread(fitted.errors)}."]
     if fitted.held_out:
         lines.append(f"On sizes left out of the fit, it is {spread(fitted.held_out)}.")
     else:
         lines.append("Those are too few to check the fit on others. Measure more sizes.")
-    if statistics.median(fitted.errors) > _POOR:
+    if statistics.median(fitted.errors) > _POOR_MEDIAN_ERROR:
         lines.append("That is a poor fit. Check that all are of one cluster, and that it was idle.")
     if missing := [name for name in _CONSTANTS if name not in fitted.keys["fit"]]:
         lines.append(f"They do not show {', '.join(missing)}; the usual values are kept for those.")
     if fitted.is_a_stand_in:
         lines.append(f"The GPU is not known; {fitted.keys['gpu']} behaves most like it.")
-    return lines + [f"Use it with --cluster {output}"] * (output is not None)
+    if output is not None:
+        lines.append(f"Use it with --cluster {output}")
+    return lines

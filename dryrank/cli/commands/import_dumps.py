@@ -5,21 +5,22 @@ from __future__ import annotations
 import argparse
 import shlex
 
-from dryrank.cli.commands.report import write_result_files
-from dryrank.cli.outputs import check_output_options
-from dryrank.cli.suite import exit_status, standing_of
-from dryrank.cli.terminal import ExitStatus, say, show
+from dryrank.cli import outputs
+from dryrank.cli.judgement import exit_status, judgement_of
+from dryrank.cli.terminal import ExitStatus, print_err, print_out
 from dryrank.inputs import options
-from dryrank.running.importing import diagnose_dumps
+from dryrank.running.dump_import import diagnose_dumps
 
 
-def import_dumps(parsed: argparse.Namespace) -> ExitStatus:
-    check_output_options(parsed, parsed.paths)
-    found = diagnose_dumps(parsed.paths, options.silenced_codes(parsed.ignore))
-    check_output_options(parsed, found.files)  # only reading tells which in a folder are dumps
-    show(str(found.result))
-    write_result_files(parsed, found.result.to_dict)
-    if parsed.output is not None:
-        found.save_scenario(parsed.output)
-        say(f"\nReproduce: {shlex.join(['dryrank', 'run', parsed.output])}")
-    return exit_status(standing_of(found.result.passed, found.result))
+def execute(args: argparse.Namespace) -> ExitStatus:
+    outputs.check_output_options(args, args.paths)
+    diagnosed = diagnose_dumps(args.paths, options.silenced_codes(args.ignore))
+    # Only reading a folder tells which of its files are dumps.
+    outputs.check_output_options(args, diagnosed.files)
+    judgement = judgement_of(diagnosed.result)
+    print_out(judgement.text)
+    outputs.write_result_files(args, judgement.build_file)
+    if args.output is not None:
+        diagnosed.save_scenario(args.output)
+        print_err(f"\nReproduce: {shlex.join(['dryrank', 'run', args.output])}")
+    return exit_status(judgement.status)

@@ -5,93 +5,95 @@ from __future__ import annotations
 import argparse
 import functools
 import shlex
-from collections.abc import Sequence
 from time import monotonic
 
-from dryrank.cli import judgement, junit, request, suite
-from dryrank.cli.commands.report import write_result_files
-from dryrank.cli.dumps import leave_dumps
-from dryrank.cli.outputs import check_output_options, sparing_the_programs_files
-from dryrank.cli.rank_output import echo_for, say_after_the_ranks
-from dryrank.cli.suite import Entry, Standing
-from dryrank.cli.terminal import ExitStatus, say, show
+from dryrank.cli import judgement, outputs, request, suite
+from dryrank.cli.judgement import ScenarioRun, exit_status
+from dryrank.cli.rank_output import echo_for, print_diagnosis
+from dryrank.cli.terminal import ExitStatus, print_err, print_out
 from dryrank.files.outputs import files_read_by
-from dryrank.files.writing import write_for_the_user
 from dryrank.inputs import options
-from dryrank.inputs.trials import Trial
+from dryrank.inputs.trials import Settings, Trial
+from dryrank.report.records import ScenarioStatus
 from emulator.errors import InputError
 from emulator.runtime.output import Echo
 
 
-def _judge(parsed: argparse.Namespace, is_single: bool) -> judgement.Judge:
-    hardware = request.hardware_of(parsed)
-    if parsed.command == "run" and parsed.twice:
+def execute(args: argparse.Namespace) -> ExitStatus:
+    settings = request.settings_of(args)
+    trial = request.only_trial(args, settings)
+    return _run_suite(args, settings) if trial is None else _run_one(args, trial)
+
+
+def _run_one(args: argparse.Namespace, trial: Trial) -> ExitStatus:
+    judge = _choose_judge(args, is_suite=False)
+    outputs.check_output_options(args, files_read_by(trial))
+    if args.dumps is not None:  # a dump numbers every call
+        trial = trial.keeping_every_call()
+    file, echo = args.scenarios[0] if args.scenarios else trial.name, echo_for(trial)
+    run = judgement.run_and_judge(file, trial, judge, echo)
+    try:
+        _print_run(args, trial, run, echo)
+    finally:
+        with outputs.sparing_the_programs_files(args):
+            if run.judgement is not None:
+                outputs.write_result_files(args, run.judgement.build_file)
+                outputs.write_recorder_dumps(args, run.judgement.result)
+            outputs.write_junit(args, [run], _title(args))
+    return exit_status(run.status)
+
+
+def _run_suite(args: argparse.Namespace, settings: Settings) -> ExitStatus:
+    judge = _choose_judge(args, is_suite=True)
+    if args.dumps is not None:
+        raise InputError("--dumps takes one script or scenario at a time")
+    loaded = suite.load_suite(args.scenarios, settings)
+    trials = [trial for trial in loaded.values() if isinstance(trial, Trial)]
+    outputs.check_output_options(args, [*loaded, *(f for t in trials for f in files_read_by(t))])
+    runs: list[ScenarioRun] = []
+    began = monotonic()
+    try:
+        suite.run_suite(loaded, judge, runs)
+    finally:
+        if runs:
+            print_out(suite.render_totals(runs, monotonic() - began))
+            with outputs.sparing_the_programs_files(args):
+                outputs.write_result_files(args, lambda: suite.suite_file(runs))
+                outputs.write_junit(args, runs, _title(args))
+    return exit_status(*(run.status for run in runs))
+
+
+def _choose_judge(args: argparse.Namespace, is_suite: bool) -> judgement.Judge:
+    hardware = request.hardware_of(args)
+    if args.command == "run" and args.twice:
         if hardware is not None:
             raise InputError("a real run does not repeat, so --twice does not apply to it")
         return judgement.by_running_twice
-    if hardware is None and is_single:
+    if hardware is None and not is_suite:
         return judgement.as_a_launcher
-    if hardware is None or parsed.command == "run":
-        return functools.partial(judgement.by_its_expectations, hardware)
+    if hardware is None or args.command == "run":
+        return functools.partial(judgement.by_expectations, hardware)
     from emulator.scenario.model import ASPECTS
 
-    names = (name for each in parsed.varies for name in each.split(","))
+    names = request.comma_separated(args.varies)
     varies = frozenset(options.one_of("aspect", name, ASPECTS) for name in names)
     return functools.partial(judgement.by_comparing, hardware, varies)
 
 
-def run(parsed: argparse.Namespace, argv: Sequence[str]) -> ExitStatus:
-    trial = request.only_trial(parsed, settings := request.settings_of(parsed))
-    judge = _judge(parsed, is_single=trial is not None)
-    if trial is None and getattr(parsed, "dumps", None) is not None:
-        raise InputError("--dumps takes one script or scenario at a time")
-    loaded = suite.load_suite(parsed.scenarios, settings) if trial is None else {}
-    trials = [it for it in (trial, *loaded.values()) if isinstance(it, Trial)]
-    check_output_options(parsed, [*loaded, *(file for it in trials for file in files_read_by(it))])
-    entries: list[Entry] = []
-    began = monotonic()
-    try:
-        if trial is None:
-            suite.run_suite(loaded, judge, entries)
-        else:
-            file = parsed.scenarios[0] if parsed.scenarios else trial.name
-            if getattr(parsed, "dumps", None) is not None:  # which number every call
-                trial = trial.keeping_every_call()
-            entries.append(suite.judge_one(file, trial, judge, echo := echo_for(trial)))
-            _report(parsed, argv, trial, entries[0], echo)
-    finally:
-        if entries and trial is None:
-            show(suite.sum_up(entries, monotonic() - began))
-        if entries:
-            with sparing_the_programs_files(parsed):
-                _save(parsed, entries, is_suite=trial is None)
-    return suite.exit_status(*(entry.standing for entry in entries))
+def _print_run(args: argparse.Namespace, trial: Trial, run: ScenarioRun, echo: Echo | None) -> None:
+    if run.judgement is None:
+        skipped = "skipped: " if run.status is ScenarioStatus.SKIPPED else ""
+        print_err(f"dryrank: {skipped}{run.summary}")
+    elif args.command == "compare":
+        print_out(run.judgement.text)
+    else:
+        print_diagnosis(run.judgement.text, run.judgement.result, echo)
+        if run.status is not ScenarioStatus.PASSED:
+            seed = ["--seed", str(trial.job.seed)] if args.seed is None else []
+            print_err(f"\nReproduce: {shlex.join(['dryrank', 'run', *seed, *args.argv[1:]])}")
+        elif trial.loaded and trial.loaded.scenario.expect:
+            print_err(f"\npassed: {trial.name}")
 
 
-def _report(
-    parsed: argparse.Namespace, argv: Sequence[str], trial: Trial, entry: Entry, echo: Echo | None
-) -> None:
-    if entry.judgement is None:
-        say(f"dryrank: {'skipped: ' * (entry.standing is Standing.SKIPPED)}{entry.summary}")
-        return
-    if parsed.command == "compare":
-        show(entry.judgement.text)
-        return
-    say_after_the_ranks(entry.judgement.text, entry.judgement.result, echo)
-    if entry.standing is Standing.PASSED:
-        if trial.loaded and trial.loaded.scenario.expect:
-            say(f"\npassed: {trial.name}")
-        return
-    seed = ["--seed", str(trial.job.seed)] if parsed.seed is None else []
-    say(f"\nReproduce: {shlex.join(['dryrank', 'run', *seed, *argv[1:]])}")
-
-
-def _save(parsed: argparse.Namespace, entries: Sequence[Entry], is_suite: bool) -> None:
-    if is_suite:
-        write_result_files(parsed, lambda: suite.to_dict(entries))
-    elif only := entries[0].judgement:
-        write_result_files(parsed, only.to_dict)
-        leave_dumps(parsed, only.result)
-    if parsed.junit is not None:
-        title = f"dryrank {parsed.command}{' --hardware' * parsed.hardware}"
-        write_for_the_user(parsed.junit, junit.to_xml(entries, title))
+def _title(args: argparse.Namespace) -> str:
+    return f"dryrank {args.command} --hardware" if args.hardware else f"dryrank {args.command}"

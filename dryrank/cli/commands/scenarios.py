@@ -1,20 +1,21 @@
-"""`dryrank scenarios`: the ones that come with dryrank."""
+"""`dryrank scenarios`: listing or copying the scenarios that come with dryrank."""
 
 from __future__ import annotations
 
+import argparse
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from dryrank.cli.suite import find_scenarios
-from dryrank.cli.terminal import ExitStatus, show
-from dryrank.files.writing import write_for_the_user
+from dryrank.cli.terminal import ExitStatus, print_out
+from dryrank.files.writing import write_output
 from dryrank.inputs import options, trials
 from emulator.diagnosis import wording
 from emulator.errors import InputError
 from emulator.model.job import Entry, Script
 
-# A wheel has them inside the package, and a checkout beside it.
+# A wheel has the scenarios inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[2]
 HOME = (
     _PACKAGE / "scenarios" if (_PACKAGE / "scenarios").is_dir() else _PACKAGE.parent / "scenarios"
@@ -26,27 +27,31 @@ def _choose(names: Sequence[str]) -> list[Path]:
     aliases = {
         file: (file.parent.name, file.stem, file.with_suffix("").as_posix()) for file in files
     }
-    known = {alias for own in aliases.values() for alias in own}
+    known = {alias for of_a_file in aliases.values() for alias in of_a_file}
     stems = (name.lower().rstrip("/").removesuffix(".yaml") for name in names)
     wanted = {options.one_of("topic or scenario", stem, known) for stem in stems}
     return [file for file in files if not wanted or wanted.intersection(aliases[file])]
 
 
-def list_or_copy(names: Sequence[str], folder: str | None) -> ExitStatus:
+def execute(args: argparse.Namespace) -> ExitStatus:
     chosen = {
-        file: trials.of_scenario(str(HOME / file), trials.Settings()) for file in _choose(names)
+        file: trials.of_scenario(str(HOME / file), trials.Settings())
+        for file in _choose(args.names)
     }
-    if folder is not None:
-        _copy(chosen, Path(folder))
+    if args.copy is not None:
+        _copy(chosen, Path(args.copy))
         return ExitStatus.OK
     for file, trial in chosen.items():
-        about = trial.loaded and trial.loaded.scenario.description
-        sentence = textwrap.fill(about or "", 100, initial_indent="    ", subsequent_indent="    ")
-        show(f"{file.with_suffix('')}\n{sentence}")
+        description = trial.loaded and trial.loaded.scenario.description
+        wrapped = textwrap.fill(
+            description or "", 100, initial_indent="    ", subsequent_indent="    "
+        )
+        print_out(f"{file.with_suffix('')}\n{wrapped}")
     return ExitStatus.OK
 
 
 def _copy(chosen: dict[Path, trials.Trial], folder: Path) -> None:
+    """Copies the scenarios with the programs that they run, or nothing if a file is in the way."""
     files = set(chosen)
     for program in (trial.job.program for trial in chosen.values()):
         if isinstance(program, Script):
@@ -60,7 +65,9 @@ def _copy(chosen: dict[Path, trials.Trial], folder: Path) -> None:
                 raise InputError(f"{path}: exists and differs, so nothing was copied")
         for path, data in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_for_the_user(path, data)
+            write_output(path, data)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
-    show(f"copied {wording.count(len(chosen), 'scenario')}; run them with: dryrank run {folder}")
+    print_out(
+        f"copied {wording.count(len(chosen), 'scenario')}; run them with: dryrank run {folder}"
+    )

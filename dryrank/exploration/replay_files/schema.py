@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import xxhash
 from pydantic import ConfigDict, Field
 
-from dryrank.files.writing import write_for_the_user
+from dryrank.files.writing import write_output
 from emulator.errors import InputError
 from emulator.kernel.choices import Topic
 from emulator.model.trace.records import PARENT
@@ -119,7 +119,7 @@ def write(path: str | os.PathLike[str], content: SavedReplay) -> None:
     if len(encoded) > limits.FILE_BYTES:
         limit = f"limit of {limits.FILE_BYTES >> 20} MiB"
         raise InputError(f"{path}: the run needs more than a replay file's {limit}")
-    write_for_the_user(os.fspath(path), encoded)
+    write_output(os.fspath(path), encoded)
 
 
 def read(path: str) -> SavedReplay:

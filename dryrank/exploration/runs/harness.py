@@ -11,7 +11,7 @@ from dryrank.exploration.runs.outputs import ASPECTS
 from dryrank.exploration.schedules.departures import DEFAULT_LAG
 from dryrank.inputs import options, trials
 from dryrank.inputs.trials import Trial
-from dryrank.report import text as report
+from dryrank.report import sentences
 from dryrank.result import Result
 from emulator.errors import InputError
 from emulator.kernel.choices import Choices
@@ -36,10 +36,10 @@ class Harness:
     def judge(self, result: Result, drawn: int) -> Result:
         """Returns the result with its final `unmet`. The last `drawn` faults were drawn."""
         # A drawn fault may keep a given one from firing.
-        excused = {report.never_fired(f.fault) for f in result.faults if drawn and f.why_not}
+        excused = {sentences.never_fired(f.fault) for f in result.faults if drawn and f.why_not}
         check_decides = self.check is not None and self.trial.expect is None
         if check_decides and result.faults and result.outcome != "undecided":
-            excused.add(report.unexpected(result.outcome, "ok"))
+            excused.add(sentences.unexpected(result.outcome, "ok"))
         unmet = [reason for reason in result.unmet if reason not in excused]
         result = dataclasses.replace(result, unmet=unmet)
         if drawn and result.outcome == "ok" and not any(f.fired for f in result.faults[-drawn:]):

@@ -12,8 +12,9 @@ from dryrank.exploration.runs.harness import Harness
 from dryrank.exploration.runs.outputs import OutputPart
 from dryrank.exploration.runs.run import ExploredRun, run_case
 from dryrank.exploration.schedules.shrinking import Case
-from dryrank.report import text
-from dryrank.result import Result, publish
+from dryrank.report.findings import publish
+from dryrank.report.sentences import unmet_unless_ok
+from dryrank.result import Result
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, Row
 from emulator.errors import InputError
@@ -126,7 +127,7 @@ class RaceDetector:
             outcome="race",
             culprits=list(finding.culprits),
             findings=[publish(finding), *result.findings],
-            unmet=[text.unexpected("race", "ok")],
+            unmet=unmet_unless_ok("race"),
         )
 
     def _finding(self, race: Race) -> Finding:

@@ -17,7 +17,8 @@ from dryrank.exploration.schedules.event_log import EventLog, LoggedEvent
 from dryrank.exploration.schedules.received_values import Array, ReceivedValues, ReceiveSite
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.inputs.trials import Trial
-from dryrank.result import Finding, Result, traces_of
+from dryrank.report.records import Finding
+from dryrank.result import Result, traces_of
 from dryrank.running.execution import run_trial
 from emulator.model.job import Instrumentation
 from emulator.model.source import Frame

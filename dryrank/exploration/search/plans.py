@@ -15,7 +15,8 @@ from dryrank.exploration.schedules import fault_points
 from dryrank.exploration.schedules.departures import RecordingScheduler
 from dryrank.exploration.schedules.dpor import BacktrackSet, DporScheduler
 from dryrank.exploration.schedules.shrinking import Case
-from dryrank.result import Finding, trace_of, traces_of
+from dryrank.report.records import Finding
+from dryrank.result import trace_of, traces_of
 from emulator.model.job import Instrumentation
 
 

@@ -14,7 +14,7 @@ from dryrank.exploration.runs.run import ExploredRun
 from dryrank.exploration.schedules.dpor import DporFrontier
 from dryrank.exploration.schedules.fault_points import FaultPoint
 from dryrank.exploration.search.config import Progress, SearchConfig
-from dryrank.result import Finding
+from dryrank.report.records import Finding
 
 WITH_HASH_SEEDS = "with chosen hash seeds"
 

@@ -1,10 +1,10 @@
-// What is said of the selected call, wait, fault or end.
+// The details of the selected call, wait, fault or rank's end.
 
 function describe(model, selected) {
   if (!selected) return [element("span", "muted", "Click an operation for its shapes, group and source line.")];
   const { lane } = selected;
-  const tell = selected.call ? ofCall : selected.node ? ofWait : selected.fault ? ofFault : ofEnd;
-  const [title, facts] = tell(model.data, selected);
+  const factsOf = selected.call ? ofCall : selected.node ? ofWait : selected.fault ? ofFault : ofEnd;
+  const [title, facts] = factsOf(model.data, selected);
   const list = element("dl");
   for (const [name, ...value] of facts.filter((fact) => fact[1])) {
     list.append(element("dt", "", name), element("dd", "", ...value));

@@ -4,7 +4,7 @@ const ROW = 24;
 const BAR = 20;
 const LANE_MARGIN = 9;
 const AXIS_HEIGHT = 46;
-const MOST_LINKS = 150; // more than these in view would hide the bars
+const MAX_LINKS = 150; // more than these in view would hide the bars
 const END_COLOURS = new Map([["finished", "good"], ["failed", "bad"], ["killed", "bad"], ["no dump", "bad"]]);
 const COLOURS = ["paper", "card", "line", "ink", "muted", "bad", "good", "fault", "collective", "message", "on-bar"];
 
@@ -20,9 +20,9 @@ class Painter {
     const scale = Math.min(devicePixelRatio, 16000 / height);
     canvas.style.height = `${height}px`;
     [canvas.width, canvas.height] = [this.width * scale, height * scale];
-    this.pen = canvas.getContext("2d");
-    this.pen.scale(scale, scale);
-    this.pen.textBaseline = "middle";
+    this.context = canvas.getContext("2d");
+    this.context.scale(scale, scale);
+    this.context.textBaseline = "middle";
     this.font = style.fontFamily;
   }
 
@@ -31,38 +31,38 @@ class Painter {
   inView(x) { return clamp(x, -8, this.width + 8); }
 
   box(left, top, right, height, colour, alpha = 1, radius = 0) {
-    Object.assign(this.pen, { fillStyle: this.colour[colour], globalAlpha: alpha });
-    this.pen.beginPath();
-    this.pen.roundRect(left, top, Math.max(right - left, 1), height, radius);
-    this.pen.fill();
+    Object.assign(this.context, { fillStyle: this.colour[colour], globalAlpha: alpha });
+    this.context.beginPath();
+    this.context.roundRect(left, top, Math.max(right - left, 1), height, radius);
+    this.context.fill();
   }
 
   outline(left, top, right, colour, lineWidth, dashes = []) {
-    Object.assign(this.pen, { strokeStyle: this.colour[colour], globalAlpha: 1, lineWidth });
-    this.pen.setLineDash(dashes);
-    this.pen.beginPath();
-    this.pen.roundRect(left, top, Math.max(right - left, 1), BAR, 3);
-    this.pen.stroke();
+    Object.assign(this.context, { strokeStyle: this.colour[colour], globalAlpha: 1, lineWidth });
+    this.context.setLineDash(dashes);
+    this.context.beginPath();
+    this.context.roundRect(left, top, Math.max(right - left, 1), BAR, 3);
+    this.context.stroke();
   }
 
   line(points, colour, alpha = 1, lineWidth = 1, dashes = []) {
-    Object.assign(this.pen, { strokeStyle: this.colour[colour], globalAlpha: alpha, lineWidth });
-    this.pen.setLineDash(dashes);
-    this.pen.beginPath();
-    points.forEach(([x, y]) => this.pen.lineTo(x, y));
-    this.pen.stroke();
+    Object.assign(this.context, { strokeStyle: this.colour[colour], globalAlpha: alpha, lineWidth });
+    this.context.setLineDash(dashes);
+    this.context.beginPath();
+    points.forEach(([x, y]) => this.context.lineTo(x, y));
+    this.context.stroke();
   }
 
   measure(text, weight = 500) {
-    this.pen.font = `${weight} 11.5px ${this.font}`;
-    return this.pen.measureText(text).width;
+    this.context.font = `${weight} 11.5px ${this.font}`;
+    return this.context.measureText(text).width;
   }
 
   // Writes the first of the texts that fits.
   write(texts, x, y, room, colour, weight = 500) {
     const text = room > 12 && texts.find((it) => this.measure(it, weight) <= room);
-    Object.assign(this.pen, { fillStyle: this.colour[colour], globalAlpha: 1 });
-    if (text) this.pen.fillText(text, x, y + 0.5);
+    Object.assign(this.context, { fillStyle: this.colour[colour], globalAlpha: 1 });
+    if (text) this.context.fillText(text, x, y + 0.5);
   }
 
   paintLanes() {
@@ -96,8 +96,8 @@ class Painter {
       const [left, right] = this.edges(bar);
       if (right - left >= 2 || bar.isBad || !bar.call) this.paintBar(bar, left, right, topOf(bar));
       else if (!(left < paintedUntil[bar.row])) { // thousands may share a few pixels
-        Object.assign(this.pen, { fillStyle: this.colour[bar.isMessage ? "message" : "collective"], globalAlpha: 1 });
-        this.pen.fillRect(Math.floor(left), topOf(bar), 2, BAR);
+        Object.assign(this.context, { fillStyle: this.colour[bar.isMessage ? "message" : "collective"], globalAlpha: 1 });
+        this.context.fillRect(Math.floor(left), topOf(bar), 2, BAR);
         paintedUntil[bar.row] = Math.floor(left) + 2;
       }
     }
@@ -112,7 +112,7 @@ class Painter {
       return label(left, bar.node ? "ink" : "muted");
     }
     const colour = bar.isBad ? "bad" : bar.isMessage ? "message" : "collective";
-    const met = bar.isBad || !(bar.met > bar.start) ? left : clamp(this.x(this.axis.enter(bar.met)), left, right - 2);
+    const met = bar.isBad || !(bar.lastArrival > bar.start) ? left : clamp(this.x(this.axis.enter(bar.lastArrival)), left, right - 2);
     if (met > left) this.box(left, top, right, BAR, colour, 0.25, 3);
     this.box(Math.max(met, left), top, right, BAR, colour, 1, 3);
     if (met - left <= right - met || this.measure(bar.label) + 9 < right - met) return label(met, "on-bar");
@@ -123,7 +123,7 @@ class Painter {
   paintLinks(ofMessages) {
     const isShown = (bar) => bar.to >= this.from && bar.from <= this.to && bar.isMessage === ofMessages;
     const links = [...this.model.links.values()].filter((bars) => bars.length > 1 && bars.some(isShown));
-    const isWanted = (bars) => links.length <= MOST_LINKS || bars[0].link === this.selected?.link;
+    const isWanted = (bars) => links.length <= MAX_LINKS || bars[0].link === this.selected?.link;
     for (const bars of links.filter(isWanted)) {
       if (ofMessages) {
         const send = bars.find((bar) => bar.call.kind === "send");
@@ -171,8 +171,8 @@ class Painter {
     for (const fault of lane.faults) {
       const x = this.x(this.axis.leave(fault.time));
       this.line([[x, lane.top], [x, lane.top + heightOf(lane)]], "fault", 1, 2);
-      this.pen.fillStyle = this.colour.fault;
-      this.pen.fill(new Path2D(`M${x - 6} ${lane.top}h12l-6 8z`));
+      this.context.fillStyle = this.colour.fault;
+      this.context.fill(new Path2D(`M${x - 6} ${lane.top}h12l-6 8z`));
     }
   }
 
@@ -197,7 +197,7 @@ class Painter {
     }
   }
 
-  // A flag flies to the right of its time, or to the left where that place is taken.
+  // A flag is drawn to the right of its time, or to the left where that place is taken.
   paintFlags() {
     const { divergence, faults } = this.model.data;
     const flags = faults.map((fault) => [fault.time, `fault: ${fault.kind}`, "fault"]);

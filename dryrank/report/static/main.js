@@ -1,8 +1,8 @@
 // A suite's timelines are made when their scenarios are first opened.
 
 for (const section of document.querySelectorAll(".run")) {
-  const chapter = section.closest("details");
+  const scenario = section.closest("details");
   const start = () => (section.timeline ??= new Timeline(section));
-  if (chapter && !chapter.open) chapter.addEventListener("toggle", start);
+  if (scenario && !scenario.open) scenario.addEventListener("toggle", start);
   else start();
 }

@@ -1,8 +1,8 @@
 // One attempt: its lanes, the bars in each, and which bars belong together.
 
-const MOST_ROWS = 5; // of calls that overlap in a lane
+const MAX_ROWS = 5; // of calls that overlap in a lane
 const UNFOLDED_AT_ONCE = 16;
-const MOST_UNFOLDED = 192; // a canvas can only be so high
+const MAX_UNFOLDED = 192; // a canvas can only be so high
 
 class Model {
   constructor(data) {
@@ -25,16 +25,16 @@ class Model {
     }
     for (const bars of this.links.values()) {
       const last = Math.max(...bars.map((bar) => bar.start));
-      for (const bar of bars) bar.met = bar.isUntimed && !bar.isMessage ? last : clamp(last, bar.start, bar.end);
+      for (const bar of bars) bar.lastArrival = bar.isUntimed && !bar.isMessage ? last : clamp(last, bar.start, bar.end);
     }
     this.lanes.forEach(Model.stack);
   }
 
-  // Dumps often say only when a call was made. It is then drawn up to its last member's coming.
+  // Dumps often say only when a call was made. It is then drawn up to its last member's arrival.
   static stack(lane) {
     let previous = -Infinity;
     for (const bar of lane.bars.filter((it) => it.isUntimed)) {
-      bar.end = bar.met ?? bar.start;
+      bar.end = bar.lastArrival ?? bar.start;
       bar.start = clamp(previous, bar.start, bar.end);
       previous = bar.end;
     }
@@ -42,7 +42,7 @@ class Model {
     const busyUntil = [];
     for (const bar of lane.bars.sort((a, b) => a.start - b.start)) {
       const free = busyUntil.findIndex((until) => until <= bar.start);
-      bar.row = Math.min(free < 0 ? busyUntil.length : free, MOST_ROWS - 1);
+      bar.row = Math.min(free < 0 ? busyUntil.length : free, MAX_ROWS - 1);
       busyUntil[bar.row] = Math.max(busyUntil[bar.row] ?? -Infinity, bar.end);
     }
     lane.rows = Math.max(busyUntil.length, 1);
@@ -115,7 +115,7 @@ class Model {
 
   open(fold, rank) {
     const opened = this.folds.reduce((sum, it) => sum + it.opened.size, 0);
-    if (opened >= MOST_UNFOLDED) this.folds.find((it) => it !== fold && it.opened.size)?.opened.clear();
+    if (opened >= MAX_UNFOLDED) this.folds.find((it) => it !== fold && it.opened.size)?.opened.clear();
     fold.opened.add(rank);
   }
 

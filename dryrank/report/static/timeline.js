@@ -7,7 +7,7 @@ const KEYS = {
   ",": "earlier", ".": "later", ArrowUp: "above", ArrowDown: "below",
   0: "showAll", f: "showCause", t: "otherScale", Escape: "deselect",
 };
-const LIKENESS = { times: "", calls: "times differ", fate: "calls differ" };
+const FOLD_CAVEATS = { times: "", calls: "times differ", fate: "calls differ" };
 
 class Timeline {
   constructor(section) {
@@ -16,8 +16,8 @@ class Timeline {
     const { outcome, attempts } = JSON.parse(section.querySelector("script").textContent);
     this.attempts = attempts;
     this.listen(section);
-    const telling = attempts.findIndex((it) => (outcome === "ok" ? it.outcome !== "ok" : it.outcome === outcome));
-    this.showAttempt(telling < 0 ? attempts.length - 1 : telling);
+    const failed = attempts.findIndex((it) => (outcome === "ok" ? it.outcome !== "ok" : it.outcome === outcome));
+    this.showAttempt(failed < 0 ? attempts.length - 1 : failed);
     new ResizeObserver(() => { this.paint(); this.graph.draw(); }).observe(section);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.paint());
   }
@@ -45,7 +45,7 @@ class Timeline {
     this.select(suspects.find((bar) => bar.lane.isCulprit && bar.link === suspects[0].link) ?? suspects[0], false);
   }
 
-  // After the lanes or the scale have changed. The same stretch of time stays in view.
+  // Call this after the lanes or the scale have changed. The same stretch of time stays in view.
   layOut(isByEvents = this.axis.isByEvents) {
     const old = this.axis;
     this.axis = new Axis(this.model, isByEvents);
@@ -62,7 +62,7 @@ class Timeline {
     const title = isFolded ? `${fold.opened.size ? "▾" : "▸"} ${count(fold.size, "rank")}` : `rank ${lane.rank}`;
     const isBorrowed = lane.recorded !== lane.rank;
     const remarks = [lane.isCulprit && "culprit", isFolded && nameRanks(fold.ranks, 3).replace("ranks ", ""), isBorrowed && `as rank ${lane.recorded}`];
-    const caveat = (isFolded || isBorrowed) && LIKENESS[fold.same];
+    const caveat = (isFolded || isBorrowed) && FOLD_CAVEATS[fold.same];
     const classes = ["label", lane.isInner && "inner", lane.isCulprit && "culprit"].filter(Boolean).join(" ");
     const heading = element("span", "", element("b", "", title), caveat && element("small", "", ` ${caveat}`));
     const label = element(isFolded ? "button" : "div", classes, heading, element("small", "", joined(...remarks)));
@@ -104,7 +104,7 @@ class Timeline {
     this.paint();
   }
 
-  // With room at the sides, and for the words after a rank's end.
+  // Shows a range with room at its sides, and for the status after a rank's end.
   frame(from, to) {
     const [width, pixels] = [to - from || this.axis.length, this.part("plot").clientWidth || 1000];
     const perPixel = width / Math.max(pixels - 98, 1);
@@ -149,7 +149,7 @@ class Timeline {
     this.select(item);
   }
 
-  // To another bar of the same lane, or to the nearest one of another lane.
+  // Moves the selection along its lane, or to the nearest bar of another lane.
   step(along, across) {
     const lanes = this.model.lanes.filter((lane) => lane.bars.length);
     const now = this.selected?.label ? this.selected : null;

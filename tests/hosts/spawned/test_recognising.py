@@ -3,7 +3,7 @@
 import pytest
 
 import dryrank
-from dryrank.inputs.spawners import starts_its_own_ranks
+from dryrank.inputs.spawn_detection import starts_its_own_ranks
 from emulator.model.job import Script
 
 IMPORTS = "import os, torch.distributed as dist, torch.multiprocessing as mp\n"

@@ -1,4 +1,4 @@
-"""The result of a job that has left Flight Recorder dumps."""
+"""Building a `Result` from the Flight Recorder dumps of a real job."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dryrank.files.kinds import sealed
-from dryrank.files.writing import write_for_the_user
-from dryrank.report.text import unexpected
-from dryrank.result import RankResult, Result, publish
+from dryrank.files.kinds import with_checksum
+from dryrank.files.writing import write_output
+from dryrank.report.findings import publish
+from dryrank.report.records import RankResult
+from dryrank.report.sentences import unmet_unless_ok
+from dryrank.result import Result
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.incidents import confidence, fields
@@ -22,7 +24,7 @@ from emulator.incidents.to_trace import ImportedJob, import_trace
 from emulator.model.units import to_seconds
 
 
-class Diagnosed(NamedTuple):
+class DiagnosedDumps(NamedTuple):
     result: Result
     imported: ImportedJob
     cause: Finding | None
@@ -34,12 +36,12 @@ class Diagnosed(NamedTuple):
     def save_scenario(self, file: str) -> None:
         from emulator.incidents.scenarios.writing import write_scenario
 
-        write_for_the_user(file, sealed(write_scenario(self.imported, self.cause)))
+        write_output(file, with_checksum(write_scenario(self.imported, self.cause)))
 
 
 @contextlib.contextmanager
-def _without_collecting_garbage() -> Iterator[None]:
-    """The collector would walk each file's containers over and over, for most of the time."""
+def _gc_disabled() -> Iterator[None]:
+    """Otherwise the collector takes most of the time, walking each dump's entries over and over."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -54,17 +56,17 @@ def _diagnose(imported: ImportedJob, silenced: Collection[str]) -> Diagnosis:
     return diagnosis if "split-mismatch" in silenced else with_uneven_splits(imported, diagnosis)
 
 
-def _cause(diagnosis: Diagnosis) -> Finding | None:
-    return next((it for it in diagnosis.findings if it.verdict is not Verdict.WARNING), None)
+def _first_cause(diagnosis: Diagnosis) -> Finding | None:
+    return next((f for f in diagnosis.findings if f.verdict is not Verdict.WARNING), None)
 
 
-@_without_collecting_garbage()
-def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed:
+@_gc_disabled()
+def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> DiagnosedDumps:
     imported = import_trace(load_dumps(paths))
     trace, diagnosis = imported.trace, _diagnose(imported, silenced)
-    cause = _cause(diagnosis)
+    cause = _first_cause(diagnosis)
     if cause is None and silenced:  # the note and the scenario must not call the job healthy
-        cause = _cause(_diagnose(imported, ()))
+        cause = _first_cause(_diagnose(imported, ()))
     if cause is None and (gap := why_inconclusive(imported)) and gap.code not in silenced:
         diagnosis = Diagnosis(gap.verdict.value, (), [gap, *diagnosis.findings], [])
     level, why = confidence.assess(imported, cause)
@@ -84,9 +86,9 @@ def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed
         values=[None] * trace.world,
         _trace=trace,
         _cause=next(iter(diagnosis.findings), None),
-        name=fields.text(paths[0]) + " and others" * (len(paths) > 1),
+        name=fields.text(paths[0]) + (" and others" if len(paths) > 1 else ""),
         mode="imported",
-        unmet=[unexpected(diagnosis.outcome, "ok")] * (diagnosis.outcome != "ok"),
+        unmet=unmet_unless_ok(diagnosis.outcome),
         confidence=level.name.lower(),
     )
-    return Diagnosed(result, imported, cause)
+    return DiagnosedDumps(result, imported, cause)

@@ -1,4 +1,7 @@
-"""The ways in which two real runs can differ from each other, and so from an emulated one."""
+"""The races by which two hardware runs can differ from each other, and so from an emulated one.
+
+Each is a function that says whether it explains a difference.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from emulator.model.trace.records import Call, Status, Trace
 from hwmode.record.errors import ErrorCause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
-_STRIKES = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
+_STOPPING_FAULTS = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
 
 
 class Difference(NamedTuple):
@@ -28,11 +31,13 @@ class Difference(NamedTuple):
 
 
 @dataclass
-class Pair:
+class RunPair:
+    """The same attempt, emulated and on hardware."""
+
     job: Job
     emulated: Result
     real: Result
-    earlier: tuple[Pair, ...] = ()  # the attempts that led up to this
+    earlier: tuple[RunPair, ...] = ()  # the attempts that led up to this
 
     @property
     def traces(self) -> tuple[Trace, Trace]:
@@ -56,14 +61,14 @@ class Pair:
 
     def both_found(self, codes: set[str]) -> bool:
         results = self.emulated, self.real
-        return all(any(it.code in codes for it in result.findings) for result in results)
+        return all(any(f.code in codes for f in result.findings) for result in results)
 
     def causes(self, rank: int) -> set[ErrorCause | None]:
         errors = (result.ranks[rank].error for result in (self.emulated, self.real))
         return {cause_of(error.message if error else None) for error in errors}
 
     def extra_calls(self, rank: int) -> int | None:
-        """How many more the rank made in one run. None if they differ in any other way."""
+        """Returns how many more calls the rank made in one run, or None if the calls differ."""
         one, other = self.calls(rank)
         are_alike = all(
             a.signature.pickled or a.signature == b.signature
@@ -72,86 +77,90 @@ class Pair:
         return abs(len(one) - len(other)) if are_alike else None
 
 
-def _closed_or_reset(pair: Pair, it: Difference) -> bool:
+def _closed_or_reset(pair: RunPair, diff: Difference) -> bool:
     """How a lost connection is reported depends on what was unread or unsent at that moment."""
     return (
-        it.aspect == "error"
-        and _is_same_type(it)
-        and pair.causes(it.rank or 0) == {ErrorCause.LOST_PEER}
+        diff.aspect == "error"
+        and _is_same_type(diff)
+        and pair.causes(diff.rank or 0) == {ErrorCause.LOST_PEER}
     )
 
 
-def _timeout_or_closed(pair: Pair, it: Difference) -> bool:
+def _timeout_or_closed(pair: RunPair, diff: Difference) -> bool:
     """The first rank to time out closes its connections, which may beat another's own timeout."""
-    causes = pair.causes(it.rank or 0)
-    return it.aspect == "error" and _is_same_type(it) and None not in causes and len(causes) == 2
+    causes = pair.causes(diff.rank or 0)
+    return (
+        diff.aspect == "error" and _is_same_type(diff) and None not in causes and len(causes) == 2
+    )
 
 
-def _send_or_receive(pair: Pair, it: Difference) -> bool:
-    """A rank that is lost at a moment not of its own may have posted its receive, or not yet."""
-    was_struck = any(
-        each.fault.kind in _STRIKES and set(each.victims) != {each.rank}
+def _send_or_receive(pair: RunPair, diff: Difference) -> bool:
+    """A rank that another rank's fault stops may have posted its receive, or not yet."""
+    was_stopped = any(
+        each.fault.kind in _STOPPING_FAULTS and set(each.victims) != {each.rank}
         for each in pair.traces[0].injections
     )
-    texts = {re.sub("send|recv", "", text) for text in (it.emulated, it.hardware)}
-    is_timeout = it.aspect == "error" and pair.causes(it.rank or 0) == {ErrorCause.TIMEOUT}
-    return was_struck and is_timeout and len(texts) == 1
+    texts = {re.sub("send|recv", "", text) for text in (diff.emulated, diff.hardware)}
+    is_timeout = diff.aspect == "error" and pair.causes(diff.rank or 0) == {ErrorCause.TIMEOUT}
+    return was_stopped and is_timeout and len(texts) == 1
 
 
-def _is_same_type(it: Difference) -> bool:
-    return it.emulated.partition(":")[0] == it.hardware.partition(":")[0]
+def _is_same_type(diff: Difference) -> bool:
+    return diff.emulated.partition(":")[0] == diff.hardware.partition(":")[0]
 
 
-def _teardown(pair: Pair, it: Difference) -> bool:
-    """The launcher ends a rank sooner or later than that fails or finishes by itself."""
-    if it.rank is None or pair.extra_calls(it.rank) is None:
+def _teardown(pair: RunPair, diff: Difference) -> bool:
+    """The launcher may kill a rank just before or just after the rank ends by itself."""
+    if diff.rank is None or pair.extra_calls(diff.rank) is None:
         return False
-    if all(trace.ends[it.rank].status is not Status.KILLED for trace in pair.traces):
+    if all(trace.ends[diff.rank].status is not Status.KILLED for trace in pair.traces):
         return False
-    shorter, longer = sorted(result.ranks[it.rank].stdout for result in (pair.emulated, pair.real))
-    return it.aspect != "stdout" or longer.startswith(shorter)
+    shorter, longer = sorted(
+        result.ranks[diff.rank].stdout for result in (pair.emulated, pair.real)
+    )
+    return diff.aspect != "stdout" or longer.startswith(shorter)
 
 
-def _partial_completion(pair: Pair, it: Difference) -> bool:
-    """When a rank is struck down in an operation, or just after, some peers still finish it."""
-    struck = [each for each in pair.traces[0].injections if each.fault.kind in _STRIKES]
-    if not struck or any(it.rank == injection.rank is not None for injection in struck):
+def _partial_completion(pair: RunPair, diff: Difference) -> bool:
+    """When a fault stops a rank in an operation, or just after, some peers still finish it."""
+    stops = [each for each in pair.traces[0].injections if each.fault.kind in _STOPPING_FAULTS]
+    if not stops or any(diff.rank == injection.rank is not None for injection in stops):
         return False
-    fared_otherwise = any(
+    results_differ = any(
         _succeeded(one) != _succeeded(other)
         for rank in range(pair.job.world)
         for one, other in zip(*pair.calls(rank), strict=False)
     )
-    if it.rank is None:
-        return fared_otherwise and "ok" in (pair.emulated.outcome, pair.real.outcome)
-    errors = (result.ranks[it.rank].error for result in (pair.emulated, pair.real))
+    if diff.rank is None:
+        return results_differ and "ok" in (pair.emulated.outcome, pair.real.outcome)
+    errors = (result.ranks[diff.rank].error for result in (pair.emulated, pair.real))
     if any(error and error.type != "SIGKILL" and not cause_of(error.message) for error in errors):
-        return False  # one of its own is no race
-    is_hit_too = any(it.rank in injection.victims for injection in struck)
-    is_a_call_apart = it.aspect == "operations" and pair.extra_calls(it.rank) == 1
-    return is_a_call_apart if is_hit_too else fared_otherwise
+        return False  # an error of the program's own is no race
+    is_hit_too = any(diff.rank in injection.victims for injection in stops)
+    is_a_call_apart = diff.aspect == "operations" and pair.extra_calls(diff.rank) == 1
+    return is_a_call_apart if is_hit_too else results_differ
 
 
 def _succeeded(call: Call) -> bool:
     return call.ended is not None and call.error is None
 
 
-def _fault_timing(pair: Pair, it: Difference) -> bool:
+def _fault_timing(pair: RunPair, diff: Difference) -> bool:
     """Real operations take their own time, so a fault set for a time hits another one."""
-    if it.rank is None or not any(fault.trigger.at for fault in pair.job.faults):
+    if diff.rank is None or not any(fault.trigger.at for fault in pair.job.faults):
         return False
     ours, theirs = ([each.occasion for each in trace.injections] for trace in pair.traces)
     if sorted(ours) != sorted(theirs):
-        return it.aspect in ("operations", "stdout", "values")
-    return bool(pair.extra_calls(it.rank)) and it.aspect in ("operations", "stdout", "error")
+        return diff.aspect in ("operations", "stdout", "values")
+    return bool(pair.extra_calls(diff.rank)) and diff.aspect in ("operations", "stdout", "error")
 
 
-def _shared_group_name(pair: Pair, it: Difference) -> bool:
+def _shared_group_name(pair: RunPair, diff: Difference) -> bool:
     """Groups that torch gave one name overwrite each other's keys, in any order."""
-    return it.rank is not None and pair.both_found({"group-mismatch"})
+    return diff.rank is not None and pair.both_found({"group-mismatch"})
 
 
-def _any_source(pair: Pair, it: Difference) -> bool:
+def _any_source(pair: RunPair, diff: Difference) -> bool:
     """A receive from any source takes whichever message comes first."""
 
     def sources(calls: list[Call]) -> list[int | None]:
@@ -162,41 +171,43 @@ def _any_source(pair: Pair, it: Difference) -> bool:
     took_others = any(
         a != b for ours, theirs in by_rank for a, b in zip(ours, theirs, strict=False)
     )
-    return took_others and it.aspect in ("operations", "values", "stdout")
+    return took_others and diff.aspect in ("operations", "values", "stdout")
 
 
-def _first_to_abort(pair: Pair, it: Difference) -> bool:
+def _first_to_abort(pair: RunPair, diff: Difference) -> bool:
     """Where sizes differ, several ranks may be sent too much, and the first to die saves others."""
     errors = [[rank.error for rank in result.ranks] for result in (pair.emulated, pair.real)]
-    if it.rank is None or not all(any(e and e.type == "SIGABRT" for e in side) for side in errors):
+    if diff.rank is None or not all(
+        any(e and e.type == "SIGABRT" for e in side) for side in errors
+    ):
         return False
-    if it.aspect == "operations":
-        return pair.extra_calls(it.rank) == 1
-    own = [side[it.rank] for side in errors]
-    return it.aspect == "error" and all(
+    if diff.aspect == "operations":
+        return pair.extra_calls(diff.rank) == 1
+    own = [side[diff.rank] for side in errors]
+    return diff.aspect == "error" and all(
         e and (e.type == "SIGABRT" or cause_of(e.message)) for e in own
     )
 
 
-def _overlap(pair: Pair, it: Difference) -> bool:
+def _overlap(pair: RunPair, diff: Difference) -> bool:
     """A tensor that is used without a wait holds whatever has arrived by then."""
-    return pair.both_found(_OVERLAP_CODES) and it.aspect in ("outcome", "values", "stdout")
+    return pair.both_found(_OVERLAP_CODES) and diff.aspect in ("outcome", "values", "stdout")
 
 
-def _restart_point(pair: Pair, it: Difference) -> bool:
+def _restart_point(pair: RunPair, diff: Difference) -> bool:
     """A rank that got further before a restart may have left a later checkpoint."""
     ranks = range(pair.job.world)
     got_further = any(each.extra_calls(rank) for each in pair.earlier for rank in ranks)
-    return got_further and it.aspect in ("operations", "stdout")
+    return got_further and diff.aspect in ("operations", "stdout")
 
 
-def _stale_key(pair: Pair, it: Difference) -> bool:
+def _stale_key(pair: RunPair, diff: Difference) -> bool:
     """Whether a rank reads an old address, and what comes of it, is chance."""
     results = (result for each in (*pair.earlier, pair) for result in (each.emulated, each.real))
     return any(found.code == "stale-key" for result in results for found in result.findings)
 
 
-RACES: dict[str, Callable[[Pair, Difference], bool]] = {
+RACES: dict[str, Callable[[RunPair, Difference], bool]] = {
     "closed-or-reset": _closed_or_reset,
     "timeout-or-closed": _timeout_or_closed,
     "send-or-receive": _send_or_receive,
@@ -212,5 +223,5 @@ RACES: dict[str, Callable[[Pair, Difference], bool]] = {
 }
 
 
-def excuse(pair: Pair, difference: Difference) -> str | None:
-    return next((name for name, accounts in RACES.items() if accounts(pair, difference)), None)
+def explaining_race(pair: RunPair, difference: Difference) -> str | None:
+    return next((name for name, explains in RACES.items() if explains(pair, difference)), None)

@@ -1,4 +1,4 @@
-// How ranks, times and sizes read. Text only ever reaches the page through `element`.
+// Formatting ranks, times and sizes. Text only ever reaches the page through `element`.
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -10,7 +10,7 @@ function element(tag, className, ...children) {
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
-// Of those above zero.
+// The median of the values above zero.
 function median(values) {
   const ordered = values.filter((it) => it > 0).sort((a, b) => a - b);
   return ordered[ordered.length >> 1];
@@ -35,7 +35,7 @@ function nameRanks(spans, most = 4) {
   return `${sizeOf(spans) === 1 ? "rank" : "ranks"} ${parts.join(", ")}${more}`;
 }
 
-// With enough digits to tell it from a time that is `apart` away.
+// Uses enough digits to tell the time from one that is `apart` away.
 function nameTime(seconds, apart = seconds) {
   if (seconds === 0) return "0";
   const size = Math.abs(seconds);

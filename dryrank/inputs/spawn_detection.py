@@ -21,19 +21,21 @@ _WORKERS = {"Process", "Pool", "ProcessPoolExecutor"}  # more often helpers, suc
 
 
 def starts_its_own_ranks(script: Script, world: int) -> bool:
-    """Whoever asks for several ranks gets torchrun's, if the script could run under it at all."""
+    """With a world above 1 the answer leans to no, since the user then expects torchrun's ranks."""
     trees = [_parse(path) for path in own_sources(script)]
-    code = _code(trees)
+    code = _normalized_source(trees)
     sets_ranks = bool(_SETS_A_RANK.search(code))
     needs_a_launcher = not sets_ranks and _expects_a_rank(trees)
     if world > 1 and (needs_a_launcher or _ASKS_FOR_A_RANK.search(code)):
         return False
     starters = _LAUNCHERS
-    if not needs_a_launcher and (sets_ranks or _joins(trees) or "Store(" in code):
+    if not needs_a_launcher and (sets_ranks or _init_calls(trees) or "Store(" in code):
         starters = _LAUNCHERS | (_WORKERS if world == 1 else {"Process"})  # a pool gives no ranks
     if world > 1 or (needs_a_launcher and _expects_a_rank(trees[:1])):
-        del trees[1:]  # what those could start may be meant for other scripts
-    return any(name in starters for tree in trees for name in _starters(tree, world > 1))
+        del trees[1:]  # what imported modules could start may be meant for other scripts
+    return any(
+        name in starters for tree in trees for name in _multiprocessing_names(tree, world > 1)
+    )
 
 
 def _parse(path: Path) -> ast.AST:
@@ -43,37 +45,37 @@ def _parse(path: Path) -> ast.AST:
         return ast.parse("")
 
 
-def _code(trees: list[ast.AST]) -> str:
-    """Without comments, and in one style."""
+def _normalized_source(trees: list[ast.AST]) -> str:
+    """Returns the code without comments and in one style, for the patterns above."""
     try:
         return "\n".join(map(ast.unparse, trees))
     except RecursionError:
         return ""
 
 
-def _joins(trees: list[ast.AST]) -> list[ast.Call]:
+def _init_calls(trees: list[ast.AST]) -> list[ast.Call]:
     calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
     return [call for call in calls if _name(call.func) == "init_process_group"]
 
 
 def _expects_a_rank(trees: list[ast.AST]) -> bool:
-    joins = _joins(trees)
-    is_never_given = bool(joins) and not any(map(_gives_a_rank, joins))
-    return is_never_given or bool(_READS_A_RANK.search(_code(trees)))
+    calls = _init_calls(trees)
+    is_never_given = bool(calls) and not any(map(_passes_a_rank, calls))
+    return is_never_given or bool(_READS_A_RANK.search(_normalized_source(trees)))
 
 
-def _gives_a_rank(join: ast.Call) -> bool:
-    is_named = any(keyword.arg in ("rank", None) for keyword in join.keywords)
-    return is_named or len(join.args) > _RANK_POSITION or "rank=" in ast.unparse(join)  # in a URL
+def _passes_a_rank(call: ast.Call) -> bool:
+    is_named = any(keyword.arg in ("rank", None) for keyword in call.keywords)
+    return is_named or len(call.args) > _RANK_POSITION or "rank=" in ast.unparse(call)  # in a URL
 
 
-def _starters(tree: ast.AST, only_for_certain: bool) -> Iterator[str]:
-    """The names that the code uses, of what could be multiprocessing's."""
-    imports = dict(_imports(tree))
+def _multiprocessing_names(tree: ast.AST, skip_branches: bool) -> Iterator[str]:
+    """Yields the names in use that could come from multiprocessing or concurrent.futures."""
+    imports = dict(_imported_names(tree))
     pending = [tree]
     while pending:
         node = pending.pop()
-        if only_for_certain and isinstance(node, ast.If) and "__main__" not in ast.dump(node.test):
+        if skip_branches and isinstance(node, ast.If) and "__main__" not in ast.dump(node.test):
             continue
         pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Name | ast.Attribute):
@@ -85,8 +87,8 @@ def _starters(tree: ast.AST, only_for_certain: bool) -> Iterator[str]:
                 yield name
 
 
-def _imports(tree: ast.AST) -> Iterator[tuple[str, str]]:
-    """Each name that one binds, with what it stands for."""
+def _imported_names(tree: ast.AST) -> Iterator[tuple[str, str]]:
+    """Yields each name that an import binds, with the dotted path that it stands for."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:

@@ -1,0 +1,188 @@
+"""Reducing a run's trace to what a result file holds of it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING
+
+from dryrank.report import folding, schema
+from dryrank.report.text import source_line
+from emulator.diagnosis.findings import CODES, Finding, Verdict
+from emulator.model.operations import POINT_TO_POINT
+from emulator.model.source import Site
+from emulator.model.trace.records import Call, Trace
+from emulator.model.trace.trimming import MOST_KEPT, calls_kept
+from emulator.model.units import to_seconds
+
+if TYPE_CHECKING:
+    from dryrank.report.failure_snapshot import DivergencePoint, FailureSnapshot
+
+# With more than either, like ranks are folded.
+MAX_CALLS = 200_000
+MAX_RANKS = 8192
+
+
+class _SiteTable(dict[Site, int]):
+    def index(self, site: Site) -> int:
+        return self.setdefault(site._replace(handling=None) if site.handling else site, len(self))
+
+
+def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceRecord:
+    """Keeps each rank's latest calls, as the Flight Recorder does."""
+    snapshot = _snapshot(trace, cause)
+    posted = [call for call in trace.calls if call.posted <= trace.duration]
+    by_rank: list[list[Call]] = [[] for _ in range(trace.world)]
+    for call in posted:
+        by_rank[call.rank].append(call)
+    limit = calls_kept(trace.world) if trace.trimmed.calls else MOST_KEPT
+    by_rank = [_latest(calls, limit, snapshot) for calls in by_rank]
+    folds = []
+    if trace.world > MAX_RANKS or sum(map(len, by_rank)) > MAX_CALLS:
+        folds = _fold(trace, by_rank, cause, snapshot)
+        limit = MAX_CALLS // len(folds)
+        by_rank = [_latest(by_rank[fold.shown], limit, snapshot) for fold in folds]
+    kept, sites = {call for calls in by_rank for call in calls}, _SiteTable()
+    records = [_call(c, sites.index(c.site), trace.duration) for c in posted if c in kept]
+    waits = _waits(snapshot, sites) if snapshot and snapshot.nodes else None
+    return schema.TraceRecord(
+        groups=[
+            schema.GroupRecord(
+                g.name, list(g.members), g.is_default, g.backend, g.dimension or None
+            )
+            for g in trace.groups
+        ],
+        sites=[
+            schema.SiteRecord(list(map(source_line, site.frames)), site.api, site.via)
+            for site in sites
+        ],
+        calls=records,
+        calls_left_out=trace.trimmed.calls + len(posted) - len(kept),
+        machines=trace.machines if trace.is_real else None,
+        time_scale=trace.time_scale if trace.is_real else None,
+        choices=list(map(list, trace.choices.departures())),
+        ends=[to_seconds(trace.ends[rank].time) for rank in range(trace.world)],
+        folds=[schema.FoldRecord(f.shown, folding.to_spans(f.ranks), f.same) for f in folds]
+        or None,
+        waits=waits,
+        divergence=_divergence(snapshot.divergence) if snapshot else None,
+    )
+
+
+def _latest(calls: list[Call], limit: int, snapshot: FailureSnapshot | None) -> list[Call]:
+    """Also keeps the calls that the failure is about, since a host may run far ahead of those."""
+    if len(calls) <= limit:
+        return calls
+    if snapshot is None:
+        return calls[-limit:]
+    diverging = snapshot.divergence.call
+    collective = diverging and (diverging.group, diverging.seq)
+    earlier = [
+        call
+        for call in calls[:-limit]
+        if call in snapshot.awaited_calls or (call.group, call.seq) == collective
+    ]
+    return earlier + calls[-limit:]
+
+
+def _snapshot(trace: Trace, cause: Finding | None) -> FailureSnapshot | None:
+    if cause is None or CODES[cause.code] is Verdict.WARNING:
+        return None
+    if cause.time < trace.start or any(rank not in trace.ends for rank in cause.culprits):
+        return None  # the finding is about ranks that a script had spawned before these
+    from dryrank.report.failure_snapshot import take_snapshot  # late, as it needs networkx
+
+    return take_snapshot(trace, cause)
+
+
+def _fold(
+    trace: Trace, by_rank: list[list[Call]], cause: Finding | None, snapshot: FailureSnapshot | None
+) -> list[folding.Fold]:
+    victims = {rank for injection in trace.injections for rank in injection.victims}
+    nodes = [node.ranks for node in snapshot.nodes] if snapshot else []
+    roles = folding.roles(cause.culprits if cause else (), victims, nodes)
+
+    def fate(rank: int) -> Hashable:
+        return roles.get(rank), trace.ends[rank].shown_status
+
+    def calls(rank: int) -> Hashable:
+        return fate(rank), *map(_call_key, by_rank[rank])
+
+    def times(rank: int) -> Hashable:
+        return calls(rank), *((call.posted, call.started, call.ended) for call in by_rank[rank])
+
+    def partners(rank: int) -> Iterator[int]:
+        yield from (call.peer for call in by_rank[rank] if call.peer is not None)
+        groups = {call.group for call in by_rank[rank]}
+        for group in sorted(groups, key=lambda group: (len(group.members), group.id)):
+            yield from group.members
+
+    keys = {"times": times, "calls": calls, "fate": fate}
+    return folding.fold(range(trace.world), keys, partners)
+
+
+def _call_key(call: Call) -> Hashable:
+    """Is equal for calls that differ only in their times, peers and groups."""
+    outcome = call.ended is None, call.error is None
+    return call.seq, call.signature[:5], len(call.group.members), call.site.frames, outcome
+
+
+def _call(call: Call, site: int, end_of_run: int) -> schema.CallRecord:
+    signature, members = call.signature, call.group.members
+    started, ended = (
+        None if time is None or time > end_of_run else to_seconds(time)
+        for time in (call.arrival, call.ended)
+    )
+    record = schema.CallRecord(
+        rank=call.rank,
+        group=call.group.id,
+        seq=call.seq,
+        kind=signature.kind.value,
+        bytes=signature.nbytes,
+        site=site,
+        posted=to_seconds(call.posted),
+        ended=ended,
+    )
+    if call.arrival != call.posted:
+        record["started"] = started
+    if signature.dtype:
+        record["dtype"] = signature.dtype
+    if signature.shapes:
+        record["shapes"] = [list(shape) for shape in signature.shapes]
+    if signature.reduce_op is not None:
+        record["reduce_op"] = signature.reduce_op
+    if signature.root is not None:
+        record["root"] = members[signature.root]
+    if call.peer is not None:
+        record["peer"] = call.peer
+    if call.partner is not None:
+        record["partner"] = call.partner.seq
+    if signature.tag:
+        record["tag"] = signature.tag
+    if marks := list(filter(None, call.marks)):
+        record["marks"] = marks
+    if ended is not None and call.error is not None:
+        record["error"] = call.error
+    return record
+
+
+def _waits(snapshot: FailureSnapshot, sites: _SiteTable) -> schema.WaitGraphRecord:
+    nodes = [
+        schema.WaitNode(
+            ranks=folding.to_spans(node.ranks),
+            text=node.text,
+            site=sites.index(node.site),
+            since=None if node.since is None else to_seconds(node.since),
+            in_call=node.is_in_a_call,
+            waits_for=node.waits_for,
+            on_cycle=node.is_on_a_cycle,
+        )
+        for node in snapshot.nodes
+    ]
+    return schema.WaitGraphRecord(to_seconds(snapshot.time), nodes)
+
+
+def _divergence(point: DivergencePoint) -> schema.DivergenceRecord:
+    time, call = to_seconds(point.time), point.call
+    if call is None or call.signature.kind in POINT_TO_POINT:
+        return schema.DivergenceRecord(time, None, None)
+    return schema.DivergenceRecord(time, call.group.id, call.seq)

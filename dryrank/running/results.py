@@ -1,0 +1,139 @@
+"""Building a run's one `Result` from what its attempts, or its sets of spawned ranks, did."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from dryrank.inputs.trials import Trial
+from dryrank.report.findings import publish
+from dryrank.report.records import FaultResult, Firing, Location, RankError, RankResult
+from dryrank.report.sentences import unmet_unless_ok
+from dryrank.report.text import shorten
+from dryrank.result import Result
+from emulator.diagnosis.attempts import diagnose_attempts
+from emulator.diagnosis.diagnose import Diagnosis, diagnose
+from emulator.diagnosis.generations import diagnose_generations
+from emulator.launch.restarts import Execution
+from emulator.model.trace.digest import Digest
+from emulator.model.trace.records import PARENT, End, Injection
+from emulator.model.units import to_seconds
+from emulator.runtime.output import Output
+
+_MAX_FIRINGS = 1000  # kept for each fault
+
+
+def result_of(trial: Trial, execution: Execution) -> Result:
+    if trial.loaded is not None:
+        for each in (*execution.earlier, execution):
+            trial.loaded.scope.mesh.label(each.trace)
+    if trial.job.spawning:
+        return result_of_generations(trial, execution)
+    if execution.earlier:
+        return _result_of_attempts(trial, [*execution.earlier, execution])
+    return _result(trial, execution, diagnose(execution.trace, trial.silenced))
+
+
+def _result_of_attempts(trial: Trial, executions: Sequence[Execution]) -> Result:
+    diagnoses = [diagnose(execution.trace, trial.silenced) for execution in executions]
+    overall = diagnose_attempts([execution.trace for execution in executions], diagnoses)
+    attempts = [_attempt(trial, *pair) for pair in zip(executions, diagnoses, strict=True)]
+    digest = Digest()
+    digest.event(*(attempt.digest for attempt in attempts))
+    return dataclasses.replace(
+        attempts[-1],
+        outcome=overall.outcome,
+        culprits=list(overall.culprits),
+        digest=digest.hex(),
+        deterministic=all(attempt.deterministic for attempt in attempts),
+        notices=list(dict.fromkeys(text for attempt in attempts for text in attempt.notices)),
+        findings=[publish(finding) for finding in overall.findings],
+        ranks=[_with_all_output(rank, attempts) for rank in attempts[-1].ranks],
+        faults=_with_all_firings(attempts, overall),
+        unmet=[],
+        _attempts=tuple(attempts),
+    )
+
+
+def _attempt(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
+    """Leaves out expectations and unfired faults, which are matters of the whole run."""
+    result = _result(trial, execution, diagnosis.without_the_unfired())
+    return dataclasses.replace(result, unmet=unmet_unless_ok(result.outcome))
+
+
+def result_of_generations(trial: Trial, execution: Execution) -> Result:
+    """A script may spawn several sets of ranks. The result has the failed set, or else the last."""
+    executions = [*execution.earlier, execution]
+    reported, diagnosis = diagnose_generations([each.trace for each in executions], trial.silenced)
+    results = [_result(trial, each, diagnosis) for each in executions]
+    end, output = execution.trace.parent, execution.parents_output
+    return dataclasses.replace(
+        results[reported],
+        virtual_seconds=results[-1].virtual_seconds,
+        digest=results[-1].digest,
+        deterministic=results[-1].deterministic,
+        ranks=[_with_all_output(rank, results) for rank in results[reported].ranks],
+        faults=_with_all_firings(results, diagnosis),
+        parent=_rank(PARENT, end, output) if end and output else None,
+    )
+
+
+def _with_all_output(rank: RankResult, results: Sequence[Result]) -> RankResult:
+    same_rank = [result.ranks[rank.rank] for result in results if rank.rank < len(result.ranks)]
+    return dataclasses.replace(
+        rank,
+        stdout="".join(each.stdout for each in same_rank),
+        stderr="".join(each.stderr for each in same_rank),
+    )
+
+
+def _with_all_firings(results: Sequence[Result], diagnosis: Diagnosis) -> list[FaultResult]:
+    return [
+        dataclasses.replace(
+            results[0].faults[index],
+            fired=[firing for result in results for firing in result.faults[index].fired],
+            why_not=why_not,
+        )
+        for index, why_not in enumerate(diagnosis.unfired)
+    ]
+
+
+def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
+    trace, faults = execution.trace, []
+    for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True):
+        fired = [_firing(each, trace.attempt) for each in trace.firings(fault)[:_MAX_FIRINGS]]
+        faults.append(FaultResult(fault.kind.value, fault.text, fired, why_not))
+    return Result(
+        outcome=diagnosis.outcome,
+        culprits=list(diagnosis.culprits),
+        seed=int(trial.job.seed),
+        virtual_seconds=to_seconds(trace.duration),
+        digest=trace.digest,
+        deterministic=trace.deterministic,
+        notices=trace.notices + ([] if diagnosis.outcome == "ok" else trace.assumptions),
+        findings=[publish(finding) for finding in diagnosis.findings],
+        ranks=[_rank(r, trace.ends[r], output) for r, output in enumerate(execution.outputs)],
+        values=execution.values,
+        _trace=trace,
+        _cause=next(iter(diagnosis.findings), None),
+        name=trial.name,
+        mode="hardware" if trace.is_real else "emulated",
+        faults=faults,
+    )
+
+
+def _rank(rank: int, end: End, output: Output) -> RankResult:
+    error = None
+    if end.error is not None:
+        traceback = end.error.traceback.text if end.error.traceback else ""
+        error = RankError(end.error.type, end.error.message, traceback)
+    status = end.shown_status.value
+    return RankResult(rank, status, error, output.text("stdout"), output.text("stderr"))
+
+
+def _firing(injection: Injection, attempt: int) -> Firing:
+    location = None
+    if injection.rank is not None and (frames := injection.site.frames):
+        location = Location(injection.rank, shorten(frames[0].file), frames[0].line)
+    time, ranks = to_seconds(injection.time), list(injection.victims)
+    return Firing(time, ranks, injection.occasion, location, attempt)
