@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from dryrank.pytest_plugin.file_detection import SUFFIXES, is_a_replay, is_a_scenario
+from dryrank.pytest_plugin.failure_notes import move_notes_to
+from dryrank.pytest_plugin.file_detection import SUFFIXES, is_replay, is_scenario
 
 if TYPE_CHECKING:
     from dryrank.result import Result
 
-# Text for the report of a failure: pairs of a title and its content.
-REMARKS = pytest.StashKey[list[tuple[str, str]]]()
-
+# The registry of backends is not imported here, since a project may have its own `emulator`.
+_HARDWARE_BACKENDS = ("gloo", "nccl", "nccl2", "nccl-lazy", "nccl-legacy", "ucc")
 _MARKER = (
     "ranks(N, backend=None, faults=(), seeds=1, expect='ok', isolation='process', ...): "
     "run the test's body on N emulated ranks, with the fixtures `rank` and `world_size`"
@@ -42,8 +42,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         metavar="N",
         help="virtual GPUs (default: one for each marked rank, and 4 for tests that spawn)",
     )
-    # An option whose value may be left out would take the path after it for its value.
-    for backend in ("", "gloo", "nccl", "nccl2", "nccl-lazy", "nccl-legacy", "ucc"):
+    # One flag for each backend: an option with an optional value would swallow the path after it.
+    for backend in ("", *_HARDWARE_BACKENDS):
         option(
             f"--dryrank-hardware={backend}".rstrip("="),
             action="store_const",
@@ -61,16 +61,16 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest may already ask for GPUs."""
-    _emulate_spawning(early_config, early_config.known_args_namespace)
+    """Emulation starts this early because a conftest.py may already ask for GPUs."""
+    _register_spawning_plugin(early_config, early_config.known_args_namespace)
 
 
-def _emulate_spawning(config: pytest.Config, option: argparse.Namespace) -> None:
+def _register_spawning_plugin(config: pytest.Config, option: argparse.Namespace) -> None:
     is_wanted = option.dryrank and option.dryrank_hardware is None
     if is_wanted and not config.pluginmanager.has_plugin("dryrank-spawning"):
-        from dryrank.pytest_plugin.name_clash import stop_at_a_name_clash
+        from dryrank.pytest_plugin.name_clash import exit_on_name_clash
 
-        stop_at_a_name_clash()
+        exit_on_name_clash()
         from dryrank.pytest_plugin.spawning import SpawningPlugin
 
         plugin = SpawningPlugin(option.dryrank_seed, option.dryrank_gpus)
@@ -82,7 +82,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     if (seeds := config.getoption("dryrank_seeds")) is not None and seeds < 1:
         raise pytest.UsageError(f"--dryrank-seeds takes a number from 1, not {seeds}")
-    _emulate_spawning(config, config.option)
+    _register_spawning_plugin(config, config.option)
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -90,11 +90,11 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
     outcome = yield
     if file_path.suffix.lower() not in SUFFIXES or outcome.excinfo or outcome.get_result():
         return
-    if is_a_replay(file_path, is_named=parent.session.isinitpath(file_path)):
+    if is_replay(file_path, is_named=parent.session.isinitpath(file_path)):
         from dryrank.pytest_plugin.replays import ReplayFile
 
         outcome.force_result([ReplayFile.from_parent(parent, path=file_path)])
-    elif parent.session.isinitpath(file_path) or is_a_scenario(file_path):
+    elif parent.session.isinitpath(file_path) or is_scenario(file_path):
         from dryrank.pytest_plugin.scenarios import ScenarioFile
 
         outcome.force_result([ScenarioFile.from_parent(parent, path=file_path)])
@@ -102,70 +102,67 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("dryrank_replay") is not None:
-        from dryrank.pytest_plugin.name_clash import stop_at_a_name_clash
+        from dryrank.pytest_plugin.name_clash import exit_on_name_clash
 
-        stop_at_a_name_clash()
-        from dryrank.pytest_plugin.exploring import select_the_replayed
+        exit_on_name_clash()
+        from dryrank.pytest_plugin.exploring import select_replayed_test
 
-        select_the_replayed(config, items)
+        select_replayed_test(config, items)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     __tracebackhide__ = True
     if isinstance(item, pytest.Function) and item.get_closest_marker("ranks"):
-        from dryrank.pytest_plugin.name_clash import fail_at_a_name_clash
+        from dryrank.pytest_plugin.name_clash import fail_on_name_clash
 
-        fail_at_a_name_clash()
-        from dryrank.pytest_plugin.marked_test import take_over
+        fail_on_name_clash()
+        from dryrank.pytest_plugin.marked_test import prepare_marked_test
 
-        take_over(item)
+        prepare_marked_test(item)
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     outcome = yield
-    if REMARKS in item.stash and (report := outcome.get_result()).failed:
-        for title, text in item.stash[REMARKS]:
-            if hasattr(report.longrepr, "addsection"):
-                report.longrepr.addsection(title, text)
-            else:
-                report.sections.append((title, text))
-        del item.stash[REMARKS]
+    if outcome.excinfo is None and (report := outcome.get_result()).failed:
+        move_notes_to(report, item)
 
 
 @pytest.fixture
 def rank(request: pytest.FixtureRequest) -> Any:
     """This rank's number, in a test marked `ranks`. A fixture that takes it runs in each rank."""
-    return _of_another_plugin(request, "rank")
+    return _from_another_plugin(request, "rank")
 
 
 @pytest.fixture
 def world_size(request: pytest.FixtureRequest) -> Any:
     """The number of ranks, in a test marked `ranks`."""
     if not request.node.get_closest_marker("ranks"):
-        return _of_another_plugin(request, "world_size")
+        return _from_another_plugin(request, "world_size")
     from dryrank.pytest_plugin.marker import read_marker
 
     return read_marker(request.node).world
 
 
-def _of_another_plugin(request: pytest.FixtureRequest, name: str) -> Any:
+def _from_another_plugin(request: pytest.FixtureRequest, name: str) -> Any:
+    """Outside the ranks, these fixtures defer to any other plugin's fixture of the same name."""
     try:
         return request.getfixturevalue(name)
     except pytest.FixtureLookupError as error:
         if error.argname != name:
             raise
-    is_marked = request.node.get_closest_marker("ranks")
-    remedy = "must be an argument of the fixture that uses it" if is_marked else None
-    pytest.fail(f"`{name}` {remedy or 'needs @pytest.mark.ranks(N) on the test'}", pytrace=False)
+    if request.node.get_closest_marker("ranks"):
+        pytest.fail(f"`{name}` must be an argument of the fixture that uses it", pytrace=False)
+    pytest.fail(f"`{name}` needs @pytest.mark.ranks(N) on the test", pytrace=False)
 
 
 @pytest.fixture
 def dryrank_run(request: pytest.FixtureRequest) -> Callable[..., Result]:
     """`dryrank.run`, heeding the --dryrank options. If the test fails, the diagnosis is shown."""
-    from dryrank.pytest_plugin.name_clash import fail_at_a_name_clash
+    from dryrank.pytest_plugin.name_clash import fail_on_name_clash
 
-    fail_at_a_name_clash()
-    from dryrank.pytest_plugin.runner import Runner
+    fail_on_name_clash()
+    from dryrank.pytest_plugin.runner import SessionRunner
 
-    return lambda *args, **options: Runner.of(request.config).call(request.node, *args, **options)
+    runner = SessionRunner.of(request.config)
+    return lambda *args, **options: runner.run_for_fixture(request.node, *args, **options)

@@ -23,46 +23,48 @@ from dryrank.exploration.search.config import SearchConfig
 from dryrank.exploration.search.state import SearchState
 from dryrank.inputs import options
 from dryrank.inputs.trials import Trial
-from dryrank.pytest_plugin.runner import Runner
-from dryrank.pytest_plugin.verdicts import Verdict, judge
+from dryrank.pytest_plugin.runner import SessionRunner
+from dryrank.pytest_plugin.verdicts import PytestVerdict, judge
 from dryrank.report import text
 from dryrank.result import Result
 from emulator.errors import InputError
 from emulator.kernel.choices import Choices
 from emulator.model.units import from_seconds
 
-Attempt = Callable[[Trial, Choices | None], Verdict]
+RunTest = Callable[[Trial, Choices | None], PytestVerdict]
 
 
-def _harness(trial: Trial, attempt: Attempt) -> Harness:
+def _harness(trial: Trial, run_test: RunTest) -> Harness:
     def execute(trial: Trial, choices: Choices) -> Result:
-        """Its run passes if the test does."""
-        verdict = attempt(trial, choices)
+        """The run passes exactly when the test does."""
+        verdict = run_test(trial, choices)
         unmet = [] if verdict.has_passed else verdict.result.unmet or ["the test failed"]
         return dataclasses.replace(verdict.result, unmet=unmet)
 
     return Harness(trial, execute=execute)
 
 
-def explore(item: pytest.Item, trial: Trial, runs: int, attempt: Attempt) -> Verdict:
-    """In this process, where the test's fixtures are."""
+def explore(item: pytest.Item, trial: Trial, runs: int, run_test: RunTest) -> PytestVerdict:
+    """Makes all runs from this process, since it holds the test's fixtures."""
     __tracebackhide__ = True
     config = SearchConfig(runs, workers=1, checks_determinism=False)
-    with Runner.of(item.config).hosting(is_real=False):
-        state = driver.search(_harness(trial, attempt), config)
-    notes = _keep(item, state)
+    with SessionRunner.of(item.config).session_context(is_real=False):
+        state = driver.search(_harness(trial, run_test), config)
+    notes = _save_to_cache(item, state)
     if state.was_interrupted:
         raise KeyboardInterrupt("\n\n".join(["interrupted", summary.render(state), *notes]))
     if (found := state.found) is None:
         findings = summary.findings_of_all_runs(state)
         return judge(trial, dataclasses.replace(state.plain.result, findings=findings))
-    if found.is_plain and trial.job.seed == 0:  # whose one run has the plain schedule too
+    if found.is_plain and trial.job.seed == 0:  # so a test without seeds fails too
         return judge(trial, found.result)
     notes = [*summary.how_it_was_found(state, found), *notes]
-    return _verdict(state.harness, found.run, found.result, notes, f"--dryrank-seeds={runs}")
+    return _explained_verdict(
+        state.harness, found.run, found.result, notes, f"--dryrank-seeds={runs}"
+    )
 
 
-def _keep(item: pytest.Item, state: SearchState) -> list[str]:
+def _save_to_cache(item: pytest.Item, state: SearchState) -> list[str]:
     cache, found = getattr(item.config, "cache", None), state.found
     if cache is None or found is None or found.is_plain:
         return []
@@ -77,17 +79,17 @@ def _keep(item: pytest.Item, state: SearchState) -> list[str]:
         return [f"The run could not be saved: {error}"]
     return [
         f"To keep it as a regression test, copy this among your tests: {text.shorten(str(file))}",
-        *(f"note: {it}" for it in notes),
+        *(f"note: {note}" for note in notes),
     ]
 
 
-def replay_of(config: pytest.Config) -> Replay:
+def open_replay(config: pytest.Config) -> Replay:
     return Replay(str(config.invocation_params.dir / config.getoption("dryrank_replay")))
 
 
-def select_the_replayed(config: pytest.Config, items: list[pytest.Item]) -> None:
+def select_replayed_test(config: pytest.Config, items: list[pytest.Item]) -> None:
     try:
-        test = (replay := replay_of(config)).content.program.test
+        test = (replay := open_replay(config)).content.program.test
     except InputError as error:
         raise pytest.UsageError(text.printable(str(error))) from None
     if config.getoption("dryrank_hardware") is not None:
@@ -99,7 +101,7 @@ def select_the_replayed(config: pytest.Config, items: list[pytest.Item]) -> None
     items[:] = chosen
 
 
-def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
+def follow_replay(replay: Replay, trial: Trial, run_test: RunTest) -> PytestVerdict:
     __tracebackhide__ = True
     saved = replay.content.options
     isolation = options.isolation_for(trial.job.program, saved.isolation)
@@ -110,21 +112,24 @@ def follow(replay: Replay, trial: Trial, attempt: Attempt) -> Verdict:
         isolation=isolation,
         start_time=replay.start_time(trial.job.start_time),
     )
-    harness = _harness(dataclasses.replace(trial, job=job), attempt)
+    harness = _harness(dataclasses.replace(trial, job=job), run_test)
     replayed = replay.emulate(harness := dataclasses.replace(harness, lag=from_seconds(saved.lag)))
     option = f"--dryrank-replay={text.shorten(replay.file)}"
-    return _verdict(harness, replayed.runs[-1], replayed.result, notes_on(replayed), option)
+    return _explained_verdict(
+        harness, replayed.runs[-1], replayed.result, notes_on(replayed), option
+    )
 
 
-def _verdict(
+def _explained_verdict(
     harness: Harness, run: ExploredRun, result: Result, notes: Sequence[str], option: str
-) -> Verdict:
+) -> PytestVerdict:
+    """Adds the schedule to a failure's diagnosis, and the option that reproduces it."""
     verdict = judge(run.trial, result)
     if not verdict.has_failed:
         return verdict
     return dataclasses.replace(
         verdict,
         diagnosis=text.printable("\n\n".join(filter(None, [verdict.diagnosis, *notes]))),
-        options=(option,),
-        schedule=functools.partial(ReplayScheduler, harness.lag, run.case.schedule),
+        reproduce_options=(option,),
+        make_scheduler=functools.partial(ReplayScheduler, harness.lag, run.case.schedule),
     )

@@ -21,7 +21,7 @@ from hwmode.settings import DEFAULT_DEADLINE, Hardware
 
 
 @dataclass(frozen=True)
-class Marker:
+class RanksMarker:
     """Each field is an argument of the marker, and means what it does in `dryrank.run`."""
 
     world: int
@@ -75,19 +75,19 @@ class Marker:
         return trial if self.expect is None else trials.expecting(trial, self.expect)
 
 
-def _seconds(name: str, length: Any) -> Any:
-    if isinstance(length, timedelta):
-        return length.total_seconds()
-    return request.seconds(name, length) if isinstance(length, str) else length
+def _seconds(name: str, duration: Any) -> Any:
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    return request.seconds(name, duration) if isinstance(duration, str) else duration
 
 
-def read_marker(item: pytest.Function) -> Marker:
-    """A parameter's marker adds to the function's, that to the class's, and so on outwards."""
-    of_the_parameter = getattr(getattr(item, "callspec", None), "marks", ())
-    closest_first = [it for it in of_the_parameter if it.name == "ranks"]
+def read_marker(item: pytest.Function) -> RanksMarker:
+    """Merges the test's markers. The closest wins: parameter, function, class, then module."""
+    parameter_marks = getattr(getattr(item, "callspec", None), "marks", ())
+    closest_first = [mark for mark in parameter_marks if mark.name == "ranks"]
     closest_first += item.iter_markers("ranks")
     given: dict[str, Any] = {}
-    names = [field.name for field in dataclasses.fields(Marker)]
+    names = [field.name for field in dataclasses.fields(RanksMarker)]
     for mark in reversed(closest_first):
         if len(mark.args) + ("world" in mark.kwargs) > 1:
             raise InputError("give the number of ranks once, and all else by name")
@@ -96,10 +96,10 @@ def read_marker(item: pytest.Function) -> Marker:
     if "world" not in given:
         raise InputError("say how many ranks there are, as in ranks(4)")
     options.check_count("world", given["world"])
-    return Marker(**given)
+    return RanksMarker(**given)
 
 
-def check_body(item: pytest.Function) -> None:
+def check_test_function(item: pytest.Function) -> None:
     kinds = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
     if any(is_of_kind(item.obj) for is_of_kind in kinds):
         raise InputError("the test must be a plain function; call asyncio.run in one, if need be")
@@ -110,7 +110,7 @@ def check_body(item: pytest.Function) -> None:
 
 
 @contextlib.contextmanager
-def blaming_the_marker(item: pytest.Item) -> Iterator[None]:
+def reporting_marker_errors(item: pytest.Item) -> Iterator[None]:
     try:
         yield
     except InputError as error:

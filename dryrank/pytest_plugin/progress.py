@@ -1,4 +1,4 @@
-"""Showing where a silent run's ranks are, past pytest's capture."""
+"""Showing where the ranks of a slow run are, on the terminal and past pytest's capture."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ import pytest
 
 from dryrank.running.progress import showing_progress
 
-_TERMINAL = pytest.StashKey[int]()
+_TERMINAL_FD = pytest.StashKey[int]()
 
 
-def on_the_terminal(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
-    if _TERMINAL not in config.stash:
+def progress_on_terminal(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    if _TERMINAL_FD not in config.stash:
         capture = config.pluginmanager.getplugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            config.stash[_TERMINAL] = os.dup(2)
-        config.add_cleanup(lambda: os.close(config.stash[_TERMINAL]))
+            config.stash[_TERMINAL_FD] = os.dup(2)
+        config.add_cleanup(lambda: os.close(config.stash[_TERMINAL_FD]))
 
     def show(text: str) -> None:
         with contextlib.suppress(OSError):
-            os.write(config.stash[_TERMINAL], f"\n{text}\n\n".encode(errors="replace"))
+            os.write(config.stash[_TERMINAL_FD], f"\n{text}\n\n".encode(errors="replace"))
 
     return showing_progress(show)

@@ -1,7 +1,8 @@
-"""Replay files as regression tests: each passes once its program comes through the run."""
+"""Replay files as regression tests: each passes once its program passes the saved run."""
 
 from __future__ import annotations
 
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from dryrank.pytest_plugin.name_clash import fail_at_a_name_clash
+from dryrank.pytest_plugin.name_clash import fail_on_name_clash
 
 
 class ReplayFile(pytest.File):
@@ -18,32 +19,31 @@ class ReplayFile(pytest.File):
 
 
 class ReplayItem(pytest.Item):
-    """It is only read when its turn comes, so that a broken one does not stop the others."""
+    """The file is read when the test runs, so that a broken file does not stop collection."""
 
     def runtest(self) -> None:
-        fail_at_a_name_clash()
+        fail_on_name_clash()
         from dryrank.report import text as report
         from emulator.errors import InputError
 
         try:
-            failure = self._failure(report.shorten(str(self.path)))
+            failure = self._replay(report.shorten(str(self.path)))
         except InputError as error:
             failure = str(error)
         if failure is not None:
             raise pytest.fail.Exception(report.printable(failure), pytrace=False)
 
-    def _failure(self, file: str) -> str | None:
-        # Late, since collecting should not wait for torch.
-        import shlex
-
+    def _replay(self, file: str) -> str | None:
+        """Returns the text of the failure, if there is one."""
+        # These imports are late so that collection does not wait for torch.
         from dryrank.exploration import replay
         from dryrank.pytest_plugin import reporting
-        from dryrank.pytest_plugin.runner import Runner
+        from dryrank.pytest_plugin.runner import SessionRunner
 
         saved = replay.Replay(file)
         if (test := saved.content.program.test) is not None:
-            return self._failure_of(test)
-        with Runner.of(self.config).hosting(is_real=False), saved.in_its_folder():
+            return self._replay_test(test)
+        with SessionRunner.of(self.config).session_context(is_real=False), saved.in_its_folder():
             replayed = saved.emulate(saved.harness(replay.ReplayOverrides()))
             text = replay.describe(replayed)
         reporting.show_output(self, replayed.result)
@@ -51,16 +51,16 @@ class ReplayItem(pytest.Item):
             return None
         return f"{text}\n\nReproduce: dryrank replay {shlex.quote(file)}"
 
-    def _failure_of(self, test: str) -> str | None:
-        """Only a session that has collected the test can give it its fixtures."""
-        root, settings = self.config.rootpath, self.config.inipath
+    def _replay_test(self, test: str) -> str | None:
+        """Starts another pytest, since only one that has collected the test has its fixtures."""
+        root, config_file = self.config.rootpath, self.config.inipath
         command = [sys.executable, "-m", "pytest", "-q", "--no-header", f"--rootdir={root}"]
-        command += [f"--config-file={settings}"] if settings else []
+        command += [f"--config-file={config_file}"] if config_file else []
         command += ["-p", "no:cacheprovider", f"--dryrank-replay={self.path}", f"./{test}"]
         done = subprocess.run(command, cwd=root, capture_output=True, text=True, errors="replace")
-        return (
-            f"{test} fails in this run:\n\n{done.stdout}{done.stderr}" if done.returncode else None
-        )
+        if done.returncode == 0:
+            return None
+        return f"{test} fails in this run:\n\n{done.stdout}{done.stderr}"
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"replay {self.name}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dryrank.pytest_plugin.name_clash import fail_at_a_name_clash
+from dryrank.pytest_plugin.name_clash import fail_on_name_clash
 
 
 class ScenarioFile(pytest.File):
@@ -16,34 +16,33 @@ class ScenarioFile(pytest.File):
 
 
 class ScenarioItem(pytest.Item):
-    """It is only read when its turn comes, so that a broken one does not stop the others."""
+    """The file is read when the test runs, so that a broken file does not stop collection."""
 
     def runtest(self) -> None:
-        fail_at_a_name_clash()
-        # Late, since collecting should not wait for torch.
+        fail_on_name_clash()
+        # These imports are late so that collection does not wait for torch.
         from dryrank.inputs import trials
         from dryrank.pytest_plugin import reporting, seeds
-        from dryrank.pytest_plugin.runner import Runner
-        from dryrank.pytest_plugin.verdicts import Verdict, judge
+        from dryrank.pytest_plugin.runner import SessionRunner
+        from dryrank.pytest_plugin.verdicts import PytestVerdict, judge
         from dryrank.report import text
         from emulator.errors import InputError
         from emulator.kernel.choices import Choices
         from hwmode.settings import Hardware
 
-        def attempt(trial: trials.Trial, choices: Choices | None) -> Verdict:
+        def run_test(trial: trials.Trial, choices: Choices | None) -> PytestVerdict:
             return judge(trial, runner.run(trial, Hardware(), choices))
 
-        runner = Runner.of(self.config)
+        runner = SessionRunner.of(self.config)
         try:
-            settings = trials.Settings(**runner.overrides(takes_a_backend=True))
+            settings = trials.Settings(**runner.overrides(has_backend=True))
             trial = trials.of_scenario(text.shorten(str(self.path)), settings)
-            runner.require(trial.job.backend)
-            verdict = seeds.try_seeds(
-                self, trial, seeds.seeds_for(self.config, trial.job.seed), attempt
-            )
+            runner.skip_unless_available(trial.job.backend)
+            chosen = seeds.seeds_for(self.config, trial.job.seed)
+            verdict = seeds.try_seeds(self, trial, chosen, run_test)
         except InputError as error:
             raise pytest.fail.Exception(text.printable(str(error)), pytrace=False) from None
-        reporting.conclude(self, verdict)
+        reporting.report_verdict(self, verdict)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"scenario {self.name}"

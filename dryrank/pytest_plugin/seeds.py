@@ -9,20 +9,21 @@ from collections.abc import Callable, Iterable, Sequence
 import pytest
 
 from dryrank.inputs.trials import Trial
-from dryrank.pytest_plugin.verdicts import Verdict
+from dryrank.pytest_plugin.verdicts import PytestVerdict
 from emulator.errors import InputError
 from emulator.kernel.choices import Choices
 
 
-def seeds_for(config: pytest.Config, first: int, asked: object = None) -> Sequence[int]:
-    """`asked` is the marker's: a count, or the seeds. --dryrank-seed alone means just that one."""
+def seeds_for(config: pytest.Config, first: int, from_marker: object = None) -> Sequence[int]:
+    """The marker gives a count or a list. --dryrank-seed alone selects just that seed."""
     seeds: Sequence[int] = [first]
-    if isinstance(asked, numbers.Integral):
-        seeds = range(first, first + int(asked))
-    elif asked is not None:
-        seeds = list(asked) if isinstance(asked, Iterable) else []
+    if isinstance(from_marker, numbers.Integral):
+        seeds = range(first, first + int(from_marker))
+    elif from_marker is not None:
+        seeds = list(from_marker) if isinstance(from_marker, Iterable) else []
     if not seeds or not all(isinstance(seed, numbers.Integral) for seed in seeds):
-        raise InputError(f"`seeds` must be a number from 1, or a list of seeds, not {asked!r}")
+        expected = "a number from 1, or a list of seeds"
+        raise InputError(f"`seeds` must be {expected}, not {from_marker!r}")
     if (count := config.getoption("dryrank_seeds")) is not None:
         return range(first, first + count)
     return seeds if config.getoption("dryrank_seed") is None else [first]
@@ -32,19 +33,19 @@ def try_seeds(
     item: pytest.Item,
     trial: Trial,
     seeds: Sequence[int],
-    attempt: Callable[[Trial, Choices | None], Verdict],
-) -> Verdict:
-    """A count is explored. Listed seeds, and real ranks, get a run each until one does not pass."""
+    run_test: Callable[[Trial, Choices | None], PytestVerdict],
+) -> PytestVerdict:
+    """A count starts an exploration. With a list, or on hardware, seeds run until one fails."""
     __tracebackhide__ = True
-    option, is_a_count = item.config.option, isinstance(seeds, range) and len(seeds) > 1
-    if option.dryrank_hardware is None and (is_a_count or option.dryrank_replay is not None):
+    option, is_count = item.config.option, isinstance(seeds, range) and len(seeds) > 1
+    if option.dryrank_hardware is None and (is_count or option.dryrank_replay is not None):
         from dryrank.pytest_plugin import exploring  # late, since most tests have one run
 
         if option.dryrank_replay is not None:
-            return exploring.follow(exploring.replay_of(item.config), trial, attempt)
-        return exploring.explore(item, _with_seed(trial, seeds[0]), len(seeds), attempt)
+            return exploring.follow_replay(exploring.open_replay(item.config), trial, run_test)
+        return exploring.explore(item, _with_seed(trial, seeds[0]), len(seeds), run_test)
     for seed in seeds:
-        if not (verdict := attempt(_with_seed(trial, seed), None)).has_passed:
+        if not (verdict := run_test(_with_seed(trial, seed), None)).has_passed:
             break
     return verdict
 

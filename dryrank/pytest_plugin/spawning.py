@@ -11,8 +11,9 @@ import pytest
 
 from dryrank.inputs import options
 from dryrank.inputs.trials import Trial
-from dryrank.pytest_plugin import progress, reporting
-from dryrank.pytest_plugin.name_clash import stop_at_a_name_clash
+from dryrank.pytest_plugin import progress
+from dryrank.pytest_plugin.failure_notes import add_note
+from dryrank.pytest_plugin.name_clash import exit_on_name_clash
 from dryrank.result import Result, trace_of
 from dryrank.running.results import result_of_generations
 from emulator.diagnosis.findings import CODES
@@ -21,9 +22,9 @@ from emulator.hosts.process.preload.modules import find_preloads, import_quietly
 from emulator.launch.caller import Caller
 from emulator.model.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spawning
 
-Wrapper = Generator[None, Any, None]
+HookWrapper = Generator[None, Any, None]
 
-_REAL_WORKERS = (
+_POOL_NOTE = (
     "note: The workers of a Pool or an executor are real processes. They are not emulated, and "
     "have no virtual GPUs."
 )
@@ -33,7 +34,7 @@ def _echo(stream: str, text: str) -> None:
     getattr(sys, stream).write(text)
 
 
-def _fail_at_an_impasse() -> NoReturn:
+def _fail_on_deadlock() -> NoReturn:
     __tracebackhide__ = True
     pytest.fail("the test would wait for ever: nothing is left that could wake it", pytrace=False)
 
@@ -53,40 +54,42 @@ class SpawningPlugin:
             spawning=Spawning(adds_gpus=gpus is None),
         )
         self._trial = Trial(job, "", frozenset())
-        self._caller = Caller(job, _echo, _fail_at_an_impasse)
-        self._told: set[tuple[str, ...]] = set()  # of ranks that serve several tests
+        self._caller = Caller(job, _echo, _fail_on_deadlock)
+        self._reported: set[tuple[str, ...]] = (
+            set()
+        )  # ranks may outlive a test, and so may findings
         self._caller.open()
 
     def close(self) -> None:
         self._caller.close()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Imports what each rank would otherwise import for itself, in seconds."""
-        stop_at_a_name_clash()  # collecting has added the tests' folders to the path
+        """Imports torch's modules once here, where each forked rank would take seconds."""
+        exit_on_name_clash()  # collecting has added the tests' folders to the path
         with self._caller.away():
             for file in dict.fromkeys(str(item.path) for item in session.items):
                 for module in find_preloads(Script(file)).torch if file.endswith(".py") else ():
                     import_quietly(module)
-        self._caller.account(has_failed=False)  # what a module tried on import is no test's doing
+        self._caller.account(has_failed=False)  # discards runs that were started on import
 
-    def _on_duty(self, item: pytest.Item) -> Wrapper:
-        with progress.on_the_terminal(item.config), self._caller.on_duty():
+    def _emulating(self, item: pytest.Item) -> HookWrapper:
+        with progress.progress_on_terminal(item.config), self._caller.on_duty():
             yield
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
-        yield from self._on_duty(item)
+    def pytest_runtest_setup(self, item: pytest.Item) -> HookWrapper:
+        yield from self._emulating(item)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Wrapper:
-        yield from self._on_duty(item)
+    def pytest_runtest_call(self, item: pytest.Item) -> HookWrapper:
+        yield from self._emulating(item)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Wrapper:
-        yield from self._on_duty(item)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> HookWrapper:
+        yield from self._emulating(item)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Wrapper:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> HookWrapper:
         report = (yield).get_result()
         if report.when == "setup" and report.passed:
             return
@@ -94,42 +97,42 @@ class SpawningPlugin:
             with self._caller.on_duty():
                 self._caller.let_the_ranks_finish()
         executions = self._caller.account(report.failed)
-        results = [result_of_generations(self._trial, each) for each in executions]
+        results = [result_of_generations(self._trial, execution) for execution in executions]
         if report.when == "teardown":
             for notice in self._caller.end_if_unused():
                 with warnings.catch_warnings():  # an error in this hook would end the session
                     warnings.simplefilter("always")
                     warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
         if report.failed and self._caller.has_used_a_pool:
-            reporting.remark(item, _REAL_WORKERS)
-        for result in filter(self._is_news, results):
+            add_note(item, _POOL_NOTE)
+        for result in filter(self._is_unreported, results):
             is_undecided = result.outcome == "undecided"
             if report.passed and (is_undecided or not trace_of(result).was_heeded):
-                _point_out(item, report, result)
+                _report_unnoticed_failure(item, report, result)
             elif report.failed:
-                reporting.remark(item, str(result))
+                add_note(item, str(result))
 
-    def _is_news(self, result: Result) -> bool:
-        told = tuple(finding.text for finding in result.findings)
-        is_new = bool(told) and (told not in self._told or not result.ranks)
-        self._told.add(told)
+    def _is_unreported(self, result: Result) -> bool:
+        texts = tuple(finding.text for finding in result.findings)
+        is_new = bool(texts) and (texts not in self._reported or not result.ranks)
+        self._reported.add(texts)
         return is_new
 
     def pytest_runtest_logstart(self) -> None:
         self._caller.begin_a_test()
         if not self._caller.has_a_run:
-            self._told.clear()
+            self._reported.clear()
 
 
-def _point_out(item: pytest.Item, report: pytest.TestReport, result: Result) -> None:
-    """What went wrong in a test that passed without looking."""
+def _report_unnoticed_failure(item: pytest.Item, report: pytest.TestReport, result: Result) -> None:
+    """Fails or warns a test that passed although its ranks hung or failed."""
     if result.outcome in ("hang", "undecided"):
         report.outcome, report.longrepr = "failed", str(result)
         return
     file, line, _ = item.reportinfo()
     try:
         for finding in result.findings:
-            if finding.kind == CODES[finding.code].value:  # else a rank caught it, on purpose
+            if finding.kind == CODES[finding.code].value:  # otherwise a rank caught the error
                 text = finding.text.removeprefix("warning: ")
                 warnings.warn_explicit(text, FindingWarning, str(file), (line or 0) + 1)
     except FindingWarning:  # a filter has made it an error

@@ -1,4 +1,4 @@
-"""What pytest is to make of a run: whose exception it shows, if anyone's, and what beside it."""
+"""Deciding how pytest reports a run: which rank's exception it shows, and with what diagnosis."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pytest
 
 from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin.rank import remote_exception
-from dryrank.pytest_plugin.rank.rank_events import Raised
+from dryrank.pytest_plugin.rank.rank_events import ExceptionRaised
 from dryrank.report import text as report
 from dryrank.report.sentences import render_injections
 from dryrank.result import Result, trace_of, traces_of
@@ -26,13 +26,13 @@ from emulator.model.source import Error, Site
 from emulator.model.trace.records import CallerMessage, Status
 from emulator.runtime.call_sites import describe
 
-_LEAVING = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
+_SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 _ASSERTIONS = (AssertionError, pytest.fail.Exception)
 _NO_GROUP = "Default process group has not been initialized"
 
 
-class Mishap(NamedTuple):
-    """An exception that got out of a test's body, or out of one of its fixtures."""
+class RankException(NamedTuple):
+    """An exception that escaped from the test or one of its fixtures, on one rank."""
 
     rank: int
     time: int
@@ -41,16 +41,16 @@ class Mishap(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PytestVerdict:
     """With neither an error nor a diagnosis, the test has passed."""
 
     trial: Trial
     result: Result
-    error: BaseException | None = None  # a rank's own, for pytest to show; or its skip
-    diagnosis: str = ""  # beside that error, or in place of one
-    mishaps: list[Mishap] = field(default_factory=list)  # the one to look into comes first
-    options: tuple[str, ...] = ()  # that pytest needs beside the seed, to come to this run again
-    schedule: Callable[[], Choices | None] = lambda: None  # makes its choices, if the seed does not
+    error: BaseException | None = None  # a rank's exception or skip, for pytest to show
+    diagnosis: str = ""  # shown beneath that error, or alone
+    exceptions: list[RankException] = field(default_factory=list)  # --pdb opens the first
+    reproduce_options: tuple[str, ...] = ()  # that pytest needs beside the seed to repeat the run
+    make_scheduler: Callable[[], Choices | None] = lambda: None  # None where the seed suffices
 
     @property
     def has_failed(self) -> bool:
@@ -61,124 +61,117 @@ class Verdict:
         return self.error is None and not self.diagnosis
 
 
-def judge(trial: Trial, result: Result) -> Verdict:
-    for earlier in map(History, traces_of(result)[:-1]):  # a restart excuses all but an assertion
-        own = [it for it in _mishaps(earlier) if _is_own(earlier, it, [])]
-        failed = [
-            it for it in own if isinstance(it.error, _ASSERTIONS) and not _is_named(trial, it)
-        ]
-        if failed := [it for it in failed if not isinstance(it.error, _LEAVING)]:
-            beside = _beside(trial, result, earlier, failed[0], own)
-            return Verdict(trial, result, failed[0].error, beside, failed)
-    return _judge_the_last_attempt(trial, result)
+def judge(trial: Trial, result: Result) -> PytestVerdict:
+    # A restart excuses any exception of an earlier attempt, except a failed assertion.
+    for earlier in map(History, traces_of(result)[:-1]):
+        primary = [exc for exc in _exceptions(earlier) if _is_primary(earlier, exc, [])]
+        assertions = [exc for exc in primary if isinstance(exc.error, _ASSERTIONS)]
+        assertions = [exc for exc in assertions if not isinstance(exc.error, _SKIPS)]
+        if failed := [exc for exc in assertions if not _is_in_expect(trial, exc)]:
+            explanation = _explain(trial, result, earlier, failed[0], primary)
+            return PytestVerdict(trial, result, failed[0].error, explanation, failed)
+    return _judge_last_attempt(trial, result)
 
 
-def _judge_the_last_attempt(trial: Trial, result: Result) -> Verdict:
+def _judge_last_attempt(trial: Trial, result: Result) -> PytestVerdict:
     history = History(trace_of(result))
-    mishaps = list(_mishaps(history))
-    for mishap in mishaps:
-        if isinstance(mishap.error, pytest.exit.Exception | KeyboardInterrupt):
-            return Verdict(trial, result, mishap.error)
-    leavers = [it for it in mishaps if isinstance(it.error, _LEAVING)]
-    own = [it for it in mishaps if it not in leavers and _is_own(history, it, leavers)]
-    if faulty := [it for it in own if not _is_expected(trial, result, history, it)]:
-        first = faulty[0]
-        is_a_symptom = result.outcome not in ("crash", _expected_outcome(trial))
-        if not is_a_symptom or leavers or _saw_a_wait_fail(history, first):
-            beside = _beside(trial, result, history, first, own)
-            return Verdict(trial, result, first.error, beside, faulty)
-    elif leavers and not _is_otherwise_broken(trial, result, history, leavers):
-        return Verdict(trial, result, leavers[0].error)
-    elif result.passed and not leavers:
-        return Verdict(trial, result)
-    return Verdict(trial, result, None, str(result), faulty or mishaps)
+    exceptions = list(_exceptions(history))
+    for raised in exceptions:
+        if isinstance(raised.error, pytest.exit.Exception | KeyboardInterrupt):
+            return PytestVerdict(trial, result, raised.error)
+    skips = [exc for exc in exceptions if isinstance(exc.error, _SKIPS)]
+    primary = [exc for exc in exceptions if exc not in skips and _is_primary(history, exc, skips)]
+    if unexpected := [exc for exc in primary if not _is_expected(trial, result, history, exc)]:
+        first = unexpected[0]
+        is_symptom = result.outcome not in ("crash", _expected_outcome(trial))
+        if not is_symptom or skips or _saw_wait_fail(history, first):
+            explanation = _explain(trial, result, history, first, primary)
+            return PytestVerdict(trial, result, first.error, explanation, unexpected)
+    elif skips and not _is_otherwise_broken(trial, result, history, skips):
+        return PytestVerdict(trial, result, skips[0].error)
+    elif result.passed and not skips:
+        return PytestVerdict(trial, result)
+    return PytestVerdict(trial, result, None, str(result), unexpected or exceptions)
 
 
-def _mishaps(history: History) -> Iterator[Mishap]:
-    for rank, time, (letter,) in history.remarks(CallerMessage):
-        if isinstance(letter, Raised) and time <= history.trace.duration:
-            error = letter.error
-            error = (
-                remote_exception.unpack(error)
-                if isinstance(error, remote_exception.Parcel)
-                else error
-            )
-            yield Mishap(rank, time, error, describe(error))
+def _exceptions(history: History) -> Iterator[RankException]:
+    for rank, time, (event,) in history.remarks(CallerMessage):
+        if isinstance(event, ExceptionRaised) and time <= history.trace.duration:
+            error = event.error
+            if isinstance(error, remote_exception.RemoteException):
+                error = remote_exception.unpack(error)
+            yield RankException(rank, time, error, describe(error))
 
 
 def _expected_outcome(trial: Trial) -> str | None:
     return trial.expect.outcome if trial.expect else None
 
 
-def _saw_a_wait_fail(history: History, mishap: Mishap, since: int = 0) -> bool:
-    failures = history.failures[mishap.rank]
-    return any(it.message and since <= it.impasse.time <= mishap.time for it in failures)
+def _saw_wait_fail(history: History, raised: RankException, since: int = 0) -> bool:
+    failures = history.failures[raised.rank]
+    return any(f.message and since <= f.impasse.time <= raised.time for f in failures)
 
 
-def _is_own(history: History, mishap: Mishap, leavers: list[Mishap]) -> bool:
-    """Or else it only passes on what the backend or an injected fault raised."""
-    if leavers and _saw_a_wait_fail(history, mishap, since=leavers[0].time):
+def _is_primary(history: History, raised: RankException, skips: list[RankException]) -> bool:
+    """False for an exception that only follows from a backend's error or an injected fault."""
+    if skips and _saw_wait_fail(history, raised, since=skips[0].time):
         return False
-    if isinstance(mishap.error, _ASSERTIONS):
-        return not _carries(mishap, _injected(history, mishap.rank), mishap.described.causes[:1])
-    told = [it.message for it in history.failures[mishap.rank] if it.message]
-    is_a_slip = isinstance(mishap.error, NameError | AttributeError | TypeError | LookupError)
-    texts = mishap.described.causes[: 1 if is_a_slip else None]
-    if _carries(mishap, told + _injected(history, mishap.rank), texts):
+    faults = history.injections(FaultKind.RAISE)
+    injected = [injection.fault.message for injection in faults if raised.rank in injection.victims]
+    chain = raised.described.causes  # the messages of the exception and its causes
+    if isinstance(raised.error, _ASSERTIONS):  # an assertion may quote an error that it caught
+        return not any(text in injected for text in chain[:1])
+    messages = [f.message for f in history.failures[raised.rank] if f.message] + injected
+    is_plain_bug = isinstance(raised.error, NameError | AttributeError | TypeError | LookupError)
+    texts = chain[:1] if is_plain_bug else chain
+    if any(message in text for message in messages for text in texts):
         return False
-    has_given_up = history.undoing(mishap.rank) and _saw_a_wait_fail(history, mishap)
-    return is_a_slip or not has_given_up
+    has_given_up = history.undoing(raised.rank) and _saw_wait_fail(history, raised)
+    return is_plain_bug or not has_given_up
 
 
-def _injected(history: History, rank: int) -> list[str]:
-    raised = history.injections(FaultKind.RAISE)
-    return [it.fault.message for it in raised if rank in it.victims]
-
-
-def _carries(mishap: Mishap, messages: list[str], texts: tuple[str, ...]) -> bool:
-    if isinstance(mishap.error, _ASSERTIONS):  # which may well quote what was caught
-        return any(text in messages for text in texts)
-    return any(message in text for message in messages for text in texts)
-
-
-def _is_named(trial: Trial, mishap: Mishap) -> bool:
+def _is_in_expect(trial: Trial, raised: RankException) -> bool:
     return any(
-        mishap.rank in ranks and of_rank.error and of_rank.error.search(str(mishap.described))
-        for _, ranks, of_rank in expected_of_ranks(trial)
+        raised.rank in ranks and expected.error and expected.error.search(str(raised.described))
+        for _, ranks, expected in expected_of_ranks(trial)
     )
 
 
-def _is_expected(trial: Trial, result: Result, history: History, mishap: Mishap) -> bool:
-    """Expecting a crash excuses no assertion, nor anything beside the crash that was injected."""
-    if _is_named(trial, mishap):
+def _is_expected(trial: Trial, result: Result, history: History, raised: RankException) -> bool:
+    """An expected crash excuses neither an assertion nor an exception beside an injected crash."""
+    if _is_in_expect(trial, raised):
         return True
     expect = trial.expect
-    if expect is None or history.removed or isinstance(mishap.error, _ASSERTIONS):
+    if expect is None or history.removed or isinstance(raised.error, _ASSERTIONS):
         return False
-    is_open = expect.outcome is None and expect.describes_a_failure()
-    return result.outcome == "crash" and (expect.outcome == "crash" or is_open)
+    allows_any_failure = expect.outcome is None and expect.describes_a_failure()
+    return result.outcome == "crash" and (expect.outcome == "crash" or allows_any_failure)
 
 
 def _is_otherwise_broken(
-    trial: Trial, result: Result, history: History, leavers: list[Mishap]
+    trial: Trial, result: Result, history: History, skips: list[RankException]
 ) -> bool:
-    """To the diagnosis a rank that skips has crashed, which explains the waits for it."""
+    """Whether a run with a skip has another fault. The diagnosis sees the skip as a crash."""
     harmless = "warning", "crash", _expected_outcome(trial)
     dead = [rank for rank, end in history.crashed.items() if end.error and not end.error.traceback]
-    has_died = set(dead) - history.removed - {it.rank for it in leavers}
+    has_died = set(dead) - history.removed - {exc.rank for exc in skips}
     return bool(has_died) or any(finding.kind not in harmless for finding in result.findings)
 
 
-def _beside(
-    trial: Trial, result: Result, history: History, first: Mishap, own: list[Mishap]
+def _explain(
+    trial: Trial,
+    result: Result,
+    history: History,
+    first: RankException,
+    primary: list[RankException],
 ) -> str:
-    """What became of the other ranks, and all else that the run has to say."""
+    """Describes what became of the other ranks, with the run's other findings and notices."""
     others = [rank for rank in range(trial.job.world) if rank != first.rank]
-    rows = fold(_fate(history, rank, first, own) for rank in others)
+    rows = fold(_describe_rank(history, rank, first, primary) for rank in others)
     parts = [
         render_injections(traces_of(result)),
         "\n".join([f"rank {first.rank} failed first, as shown above", *report.table(rows)]),
-        *(str(it) for it in result.findings if it.code not in REMOVALS or it.kind == "hang"),
+        *(str(f) for f in result.findings if f.code not in REMOVALS or f.kind == "hang"),
         *(f"note: {notice}" for notice in result.notices),
     ]
     if _NO_GROUP in first.described.message and trial.job.backend is None:
@@ -186,9 +179,11 @@ def _beside(
     return report.printable("\n\n".join(filter(None, parts)))
 
 
-def _fate(history: History, rank: int, first: Mishap, own: list[Mishap]) -> tuple[int, str, Site]:
+def _describe_rank(
+    history: History, rank: int, first: RankException, primary: list[RankException]
+) -> tuple[int, str, Site]:
     end = history.trace.ends[rank]
-    if error := next((it.described for it in own if it.rank == rank), None):
+    if error := next((exc.described for exc in primary if exc.rank == rank), None):
         if error.frames[:1] == first.described.frames[:1] and error.type == first.described.type:
             return rank, "failed at the same line", Site()
         return rank, f"also raised {summary(error)}", Site(error.frames[:1])

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import dryrank
+from dryrank.pytest_plugin import _HARDWARE_BACKENDS
+from emulator.backends.registry import BACKEND_NAMES
 
 
 def test_the_plugin_imports_next_to_nothing_and_takes_no_names(script):
@@ -25,7 +27,8 @@ def test_the_plugin_imports_next_to_nothing_and_takes_no_names(script):
             assert not {"torch", "numpy", "simpy", "pydantic", "ruamel"} & sys.modules.keys()
             ours = [name for name in sys.modules if name.startswith(("dryrank", "hwmode"))]
             plugin = "dryrank.pytest_plugin"
-            assert sorted(ours) == ["dryrank", plugin, f"{plugin}.file_detection"]
+            small = [f"{plugin}.failure_notes", f"{plugin}.file_detection"]
+            assert sorted(ours) == ["dryrank", plugin, *small]
         """,
         "test_ours.py",
     )
@@ -34,6 +37,10 @@ def test_the_plugin_imports_next_to_nothing_and_takes_no_names(script):
         [sys.executable, "-m", "pytest", *plugins], capture_output=True, text=True
     )
     assert (done.returncode, "collected 1 item" in done.stdout) == (0, True), done.stdout
+
+
+def test_there_is_a_hardware_option_for_every_backend():
+    assert sorted(_HARDWARE_BACKENDS) == sorted(BACKEND_NAMES)
 
 
 def test_rank_says_what_it_needs(session):

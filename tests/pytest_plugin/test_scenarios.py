@@ -3,7 +3,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dryrank.pytest_plugin.file_detection import KEYS, is_a_scenario
+from dryrank.pytest_plugin.file_detection import KEYS, is_scenario
 from emulator.scenario.model import Scenario
 from tests.sessions import run_pytest
 
@@ -22,7 +22,7 @@ OTHERS = {
 
 def test_the_ready_scenarios_are_recognised():
     assert set(Scenario.keys()) == KEYS
-    assert [path for path in ROOT.glob("scenarios/*/*.yaml") if not is_a_scenario(path)] == []
+    assert [path for path in ROOT.glob("scenarios/*/*.yaml") if not is_scenario(path)] == []
 
 
 def test_scenarios_are_collected_and_other_files_are_not(script, capfd):

@@ -15,34 +15,36 @@ from _pytest.assertion import rewrite
 from emulator.model.source import Origin, origin
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     file: str | None
     folders: list[str] | None  # of a package
     is_rewritten: bool
 
 
-def rewritten_modules() -> dict[str, Source]:
-    """With the packages around them, which pytest may have made up."""
+def rewritten_modules() -> dict[str, ModuleSource]:
+    """Returns the user's rewritten modules and their parent packages, which pytest may invent."""
     found = {}
     for name, module in list(sys.modules.items()):
         if _is_rewritten(module) and origin(module.__file__ or "") is Origin.USER:
             while name in sys.modules and name not in found:
-                names = vars(module := sys.modules[name])
-                folders = list(names["__path__"]) if "__path__" in names else None
-                found[name] = Source(names.get("__file__"), folders, _is_rewritten(module))
+                namespace = vars(module := sys.modules[name])
+                folders = list(namespace["__path__"]) if "__path__" in namespace else None
+                found[name] = ModuleSource(
+                    namespace.get("__file__"), folders, _is_rewritten(module)
+                )
                 name = name.rpartition(".")[0]
     return found
 
 
 def _is_rewritten(module: object) -> bool:
-    try:  # not vars(): that would set off lazily loaded modules
+    try:  # vars() would trigger the import of a lazily loaded module
         loader = object.__getattribute__(module, "__dict__").get("__loader__")
     except AttributeError:
         return False
     return isinstance(loader, rewrite.AssertionRewritingHook)
 
 
-class _Loader(SourceFileLoader):
+class _RewritingLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         path = Path(self.path)
         cached = rewrite.get_cache_dir(path) / f"{path.stem}{rewrite.PYC_TAIL}"
@@ -53,8 +55,8 @@ class _Loader(SourceFileLoader):
         return compile(tree, self.path, "exec", dont_inherit=True)
 
 
-class _Finder:
-    def __init__(self, modules: dict[str, Source]) -> None:
+class _TestModuleFinder:
+    def __init__(self, modules: dict[str, ModuleSource]) -> None:
         self._modules = modules
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
@@ -65,11 +67,11 @@ class _Finder:
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = folders or []
             return spec
-        loader = (_Loader if is_rewritten else SourceFileLoader)(name, file)
+        loader = (_RewritingLoader if is_rewritten else SourceFileLoader)(name, file)
         return spec_from_file_location(
             name, file, loader=loader, submodule_search_locations=folders
         )
 
 
-def import_as_pytest_did(modules: dict[str, Source]) -> None:
-    sys.meta_path.insert(0, _Finder(modules))
+def import_as_pytest_did(modules: dict[str, ModuleSource]) -> None:
+    sys.meta_path.insert(0, _TestModuleFinder(modules))

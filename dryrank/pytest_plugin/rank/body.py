@@ -1,4 +1,4 @@
-"""A marked test as each rank runs it: its fixtures, its function, and word of how that went."""
+"""A marked test as each rank runs it: its fixtures, its function, and reporting its exceptions."""
 
 from __future__ import annotations
 
@@ -8,58 +8,64 @@ import functools
 import inspect
 import os
 import pdb
+import pickle
 import unittest
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
-from dryrank.pytest_plugin.rank import rank_events
-from dryrank.pytest_plugin.rank.fixture_plan import Division, Menu
+from dryrank.pytest_plugin.rank import pickling, rank_events
+from dryrank.pytest_plugin.rank.assertion_rewriting import import_as_pytest_did
+from dryrank.pytest_plugin.rank.fixture_plan import FixturePlan, FixtureSplit
 from dryrank.pytest_plugin.rank.fixtures import RankFixtures
+from dryrank.pytest_plugin.rank.rank_events import ExceptionReporter
+from dryrank.pytest_plugin.rank.unittest_cases import run_test_case
 from emulator.comm.host import RankEnded
 from emulator.hosts.pickling.copies import Copier
 from emulator.runtime import inherited_seeds
 
 
 @dataclass
-class Body:
-    function: Callable[..., Any]  # takes the instance first, if `is_a_method`
-    is_a_method: bool
+class RankTest:
+    """The job's function. A rank may be a thread of pytest, a fork of it, or a new interpreter."""
+
+    function: Callable[..., Any]  # takes the instance first, if `is_method`
+    is_method: bool
     instance: Any
     argnames: tuple[str, ...]
-    menu: Menu
+    plan: FixturePlan
     world: int
     request: Any
-    division: Division | None  # only where the pytest process, or a fork of it, is at hand
-    home: int | None = dataclasses.field(default_factory=os.getpid)
+    split: FixtureSplit | None  # None in a new interpreter
+    pytest_pid: int | None = dataclasses.field(default_factory=os.getpid)
     random_states: dict[str, Any] = dataclasses.field(default_factory=dict)  # seeded by fixtures
     shows_locals: bool = False
     is_traced: bool = False  # rank 0 stops at the test's first line
-    post_mortem_on: int | None = None  # this rank stops at its first exception
+    post_mortem_rank: int | None = None  # this rank stops at its first exception
 
     @property
     def __globals__(self) -> dict[str, Any]:
-        """Where the emulator looks for names such as `sleep`, that stand for what it replaces."""
+        """The emulator looks here for imported names, such as `sleep`, that it has to patch."""
         return getattr(inspect.unwrap(self.function), "__globals__", {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from dryrank.pytest_plugin.rank import pickling
-
-        return pickling.unpack, (pickling.pack(self),)
+        fields = vars(dataclasses.replace(self, split=None, pytest_pid=None))
+        parts = self.plan.values | self.plan.params | {"self": self.instance} | self.plan.fixtures
+        return _unpickle, (pickling.pack(self.request.node, fields, parts),)
 
     def __call__(self, rank: int) -> object:
         __tracebackhide__ = True
-        is_at_home = self.home == os.getpid()
-        post = rank_events.Post(is_at_home, self.shows_locals, rank == self.post_mortem_on)
-        if not is_at_home:
+        is_thread = self.pytest_pid == os.getpid()
+        reporter = ExceptionReporter(is_thread, self.shows_locals, rank == self.post_mortem_rank)
+        if not is_thread:
             rank_events.forward_warnings()
-        with post.reporting():
+        with reporter.reporting():
             teardown = contextlib.ExitStack()
             try:
-                with post.reporting():
-                    value = self._run(rank, is_at_home, teardown, post)
+                with reporter.reporting():  # before the teardown, which may never return
+                    value = self._run(rank, is_thread, teardown, reporter)
             except RankEnded:
                 with contextlib.suppress(Exception, pytest.fail.Exception):
                     teardown.close()
@@ -69,22 +75,26 @@ class Body:
         return value
 
     def _run(
-        self, rank: int, is_at_home: bool, teardown: contextlib.ExitStack, post: rank_events.Post
+        self,
+        rank: int,
+        is_thread: bool,
+        teardown: contextlib.ExitStack,
+        reporter: ExceptionReporter,
     ) -> object:
         __tracebackhide__ = True
-        menu, instance = self._own_copies() if is_at_home else (self.menu, self.instance)
+        plan, instance = self._copies_for_thread() if is_thread else (self.plan, self.instance)
         inherited_seeds.take_up(self.random_states)
-        given = {"rank": rank, "world_size": self.world}
-        late = functools.partial(self._order_late, menu, is_at_home)
-        fixtures = RankFixtures(menu, given, instance, self.request, teardown, late)
-        for name in menu.first:
+        known = {"rank": rank, "world_size": self.world}
+        add_dynamic = functools.partial(self._add_dynamic_fixture, plan, is_thread)
+        fixtures = RankFixtures(plan, known, instance, self.request, teardown, add_dynamic)
+        for name in plan.initial_names:
             fixtures.get(name)
-        function = self.function.__get__(instance) if self.is_a_method else self.function
+        function = self.function.__get__(instance) if self.is_method else self.function
         if self.is_traced and rank == 0:
-            function = _traced(function)
+            function = functools.wraps(function)(functools.partial(pdb.Pdb().runcall, function))
         if isinstance(instance, unittest.TestCase):
             setattr(instance, instance._testMethodName, function)
-            _run_case(instance, post)
+            run_test_case(instance, reporter)
             return None
         arguments = {name: fixtures.get(name) for name in self.argnames}
         try:
@@ -98,52 +108,46 @@ class Body:
         return value
 
     @functools.cached_property
-    def _of_the_class(self) -> dict[str, Any]:
-        """What `self` reaches through its class, as `setup_class` leaves it."""
+    def _class_attributes(self) -> dict[str, Any]:
+        """The data that `self` reaches through its class, such as what `setup_class` has set."""
         classes = type(self.instance).__mro__[::-1] if self.instance is not None else ()
-        found = {k: v for each in classes for k, v in vars(each).items() if not k.startswith("__")}
+        found = {k: v for cls in classes for k, v in vars(cls).items() if not k.startswith("__")}
         return {k: v for k, v in found.items() if not hasattr(type(v), "__get__")}
 
     @functools.cached_property
     def _copier(self) -> Copier:
-        values = [*self.menu.values.values(), *self.menu.params.values()]
-        own = [] if self.instance is None else [self.instance, vars(self.instance)]
-        own += (
-            [vars(self.instance)["_cleanups"]]
-            if isinstance(self.instance, unittest.TestCase)
-            else []
-        )
-        return Copier([*values, *self._of_the_class.values()], own)
+        values = [*self.plan.values.values(), *self.plan.params.values()]
+        always_copied = [] if self.instance is None else [self.instance, vars(self.instance)]
+        if isinstance(self.instance, unittest.TestCase):
+            always_copied.append(vars(self.instance)["_cleanups"])
+        return Copier([*values, *self._class_attributes.values()], always_copied)
 
-    def _own_copies(self) -> tuple[Menu, Any]:
+    def _copies_for_thread(self) -> tuple[FixturePlan, Any]:
+        """Ranks on threads must not share the fixtures' tensors, nor the test's instance."""
         copy: Callable[[Any], Any] = self._copier.for_one_rank()
-        values, params = (
-            {name: _copied(copy, name, value) for name, value in each.items()}
-            for each in (self.menu.values, self.menu.params)
-        )
-        instance = _copied(copy, "self", self.instance)
-        for name, value in self._of_the_class.items():
-            if (own := _copied(copy, f"self.{name}", value)) is not value:
-                vars(instance).setdefault(name, own)
-        return Menu(dict(self.menu.recipes), values, params, self.menu.first), instance
+        values = {name: _copy(copy, name, value) for name, value in self.plan.values.items()}
+        params = {name: _copy(copy, name, value) for name, value in self.plan.params.items()}
+        instance = _copy(copy, "self", self.instance)
+        for name, value in self._class_attributes.items():
+            if (copied := _copy(copy, f"self.{name}", value)) is not value:
+                vars(instance).setdefault(name, copied)
+        plan = FixturePlan(dict(self.plan.fixtures), values, params, self.plan.initial_names)
+        return plan, instance
 
-    def _order_late(self, menu: Menu, is_at_home: bool, name: str) -> None:
+    def _add_dynamic_fixture(self, plan: FixturePlan, is_thread: bool, name: str) -> None:
         __tracebackhide__ = True
-        if self.division is None:
+        if self.split is None:
             where = "a rank in another interpreter; make it an argument"
             pytest.fail(f"getfixturevalue({name!r}) cannot be answered in {where}", pytrace=False)
-        known = set(menu.values)
-        self.division.add(menu, name, is_late=True)
-        for new in menu.values.keys() - known if is_at_home else ():
-            value = menu.values[new]
-            menu.values[new] = _copied(Copier([value]).for_one_rank(), new, value)
+        known = set(plan.values)
+        self.split.add(plan, name, is_dynamic=True)
+        if is_thread:
+            for added in plan.values.keys() - known:
+                value = plan.values[added]
+                plan.values[added] = _copy(Copier([value]).for_one_rank(), added, value)
 
 
-def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(function)(functools.partial(pdb.Pdb().runcall, function))
-
-
-def _copied(copy: Callable[[Any], Any], name: str, value: object) -> Any:
+def _copy(copy: Callable[[Any], Any], name: str, value: object) -> Any:
     __tracebackhide__ = True
     try:
         return copy(value)
@@ -155,37 +159,17 @@ def _copied(copy: Callable[[Any], Any], name: str, value: object) -> Any:
         raise pytest.fail.Exception(message, pytrace=False) from None
 
 
-class _CaseResult(unittest.TestResult):
-    """Keeps the exceptions themselves, and not their text."""
-
-    def __init__(self, post: rank_events.Post) -> None:
-        super().__init__()
-        self.raised: list[BaseException] = []
-        self._post = post
-
-    def _add(self, error: BaseException) -> None:
-        self._post.report(error)  # now, since tearDown may never return
-        self.raised.append(error)
-
-    def addError(self, test: object, err: Any) -> None:
-        self._add(err[1])
-
-    addFailure = addError
-
-    def addSubTest(self, test: object, subtest: object, err: Any) -> None:
-        if err is not None:
-            self._add(err[1])
-
-    def addSkip(self, test: object, reason: str) -> None:
-        self._add(pytest.skip.Exception(reason, _use_item_location=True))
-
-    def addExpectedFailure(self, test: object, err: object) -> None:
-        self._add(pytest.xfail.Exception("expected failure"))
+def _unpickle(pickled: pickling.PickledTest) -> Callable[[int], object]:
+    import_as_pytest_did(pickled.modules)
+    try:
+        fields, explainers = pickle.loads(pickled.data)
+    except BaseException as error:
+        return functools.partial(_raise_in_rank, error)  # so the test fails, and is not skipped
+    test = RankTest(**fields)
+    pickling.restore_pytest_state(pickled, explainers, test.request.config)
+    return test
 
 
-def _run_case(case: unittest.TestCase, post: rank_events.Post) -> None:
-    """With its setUp, tearDown and clean-ups."""
-    __tracebackhide__ = True
-    case.run(result := _CaseResult(post))
-    if result.raised:
-        raise next((it for it in result.raised if isinstance(it, RankEnded)), result.raised[-1])
+def _raise_in_rank(error: BaseException, rank: int) -> NoReturn:
+    ExceptionReporter(is_thread=False, shows_locals=False).report(error)
+    raise error

@@ -1,4 +1,4 @@
-"""A rank's own `capsys`, `caplog` and the like. pytest's serve a whole process."""
+"""Each rank's own `capsys`, `caplog` and the like, since pytest's serve a whole process."""
 
 from __future__ import annotations
 
@@ -21,32 +21,32 @@ from emulator.hosts.thread import overlays
 from emulator.runtime.output import STREAMS, unbuffered_text
 
 
-class Captured(NamedTuple):
+class CaptureResult(NamedTuple):
     out: Any
     err: Any
 
 
-class _Diversion:
-    """Of one of the rank's streams, into a file."""
+class _StreamCapture:
+    """Redirects the rank's stdout or stderr into a file."""
 
-    def __init__(self, name: str, has_the_descriptor: bool, is_teed: bool) -> None:
-        self._name, self._has_the_descriptor = name, has_the_descriptor
+    def __init__(self, name: str, captures_fd: bool, is_teed: bool) -> None:
+        self._name, self._captures_fd = name, captures_fd
         self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._before = getattr(sys, name)
-        self._stream = _Tee(self._file, self._before) if is_teed else unbuffered_text(self._file)
+        self._original = getattr(sys, name)
+        self._stream = _Tee(self._file, self._original) if is_teed else unbuffered_text(self._file)
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
-        self._undo.callback(setattr, sys, self._name, self._before)
+        self._undo.callback(setattr, sys, self._name, self._original)
         setattr(sys, self._name, self._stream)
-        if self._has_the_descriptor:
+        if self._captures_fd:
             fd = STREAMS.index(self._name) + 1
             self._undo.enter_context(overlays.redirected(fd, self._file.fileno()))
 
     def stop(self) -> None:
         self._undo.close()
 
-    def take(self) -> bytes:
+    def read(self) -> bytes:
         self._file.seek(0)
         data = self._file.read()
         os.ftruncate(self._file.fileno(), 0)
@@ -56,7 +56,7 @@ class _Diversion:
         """What the test has not read goes to the rank's report."""
         self.stop()
         if not isinstance(self._stream, _Tee):
-            self._before.write(self.take().decode(errors="replace"))
+            self._original.write(self.read().decode(errors="replace"))
         self._stream.close()
 
 
@@ -70,32 +70,34 @@ class _Tee(io.TextIOWrapper):
         return super().write(text)
 
 
-class Capture:
-    def __init__(self, diversions: list[_Diversion], is_binary: bool) -> None:
-        self._diversions, self._is_binary = diversions, is_binary
+class RankCaptureFixture:
+    def __init__(self, streams: list[_StreamCapture], is_binary: bool) -> None:
+        self._streams, self._is_binary = streams, is_binary
 
-    def readouterr(self) -> Captured:
-        taken = [diversion.take() for diversion in self._diversions]
-        return Captured(*(it if self._is_binary else it.decode(errors="replace") for it in taken))
+    def readouterr(self) -> CaptureResult:
+        chunks = [stream.read() for stream in self._streams]
+        return CaptureResult(
+            *(chunk if self._is_binary else chunk.decode(errors="replace") for chunk in chunks)
+        )
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for diversion in self._diversions:
-                diversion.stop()
-                stack.callback(diversion.start)
+            for stream in self._streams:
+                stream.stop()
+                stack.callback(stream.start)
             yield
 
 
 def _capture(
-    has_descriptors: bool = False, is_binary: bool = False, is_teed: bool = False
-) -> Iterator[Capture]:
-    diversions = [_Diversion(name, has_descriptors, is_teed) for name in STREAMS]
+    captures_fd: bool = False, is_binary: bool = False, is_teed: bool = False
+) -> Iterator[RankCaptureFixture]:
+    streams = [_StreamCapture(name, captures_fd, is_teed) for name in STREAMS]
     with contextlib.ExitStack() as stack:
-        for diversion in diversions:
-            diversion.start()
-            stack.callback(diversion.close)
-        yield Capture(diversions, is_binary)
+        for stream in streams:
+            stream.start()
+            stack.callback(stream.close)
+        yield RankCaptureFixture(streams, is_binary)
 
 
 def _caplog() -> Iterator[pytest.LogCaptureFixture]:
@@ -105,23 +107,23 @@ def _caplog() -> Iterator[pytest.LogCaptureFixture]:
     item.stash[pytest_logging.caplog_handler_key] = handler
     item.stash[pytest_logging.caplog_records_key] = {"call": handler.records}
     logging.getLogger().addHandler(handler)
-    yield pytest.LogCaptureFixture(item, _ispytest=True)  # the levels that it sets are the rank's
+    yield pytest.LogCaptureFixture(item, _ispytest=True)  # set_level affects only this rank
     logging.getLogger().removeHandler(handler)
 
 
 class _Subtests:
-    """The first that fails ends the test: ranks that went on from there would be out of step."""
+    """The first failing subtest ends the test, since the ranks would be out of step after it."""
 
     def test(self, msg: object = None, **params: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
 
-STAND_INS: dict[str, Callable[[], object]] = {
+RANK_FIXTURES: dict[str, Callable[[], object]] = {
     "capsys": _capture,
     "capsysbinary": functools.partial(_capture, is_binary=True),
     "capteesys": functools.partial(_capture, is_teed=True),
-    "capfd": functools.partial(_capture, has_descriptors=True),
-    "capfdbinary": functools.partial(_capture, has_descriptors=True, is_binary=True),
+    "capfd": functools.partial(_capture, captures_fd=True),
+    "capfdbinary": functools.partial(_capture, captures_fd=True, is_binary=True),
     "caplog": _caplog,
     "subtests": _Subtests,
     "record_property": lambda: rank_events.record_property,

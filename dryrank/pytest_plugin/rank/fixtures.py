@@ -1,4 +1,4 @@
-"""Setting up fixtures inside a rank. pytest's own machinery has room for one of each."""
+"""Setting up fixtures inside a rank. pytest itself caches only one value of each fixture."""
 
 from __future__ import annotations
 
@@ -9,62 +9,65 @@ from typing import Any
 
 import pytest
 
-from dryrank.pytest_plugin.rank.fixture_plan import Menu, Recipe
+from dryrank.pytest_plugin.rank.fixture_plan import FixturePlan, RankFixtureDef
 
 
 class RankFixtures:
     def __init__(
         self,
-        menu: Menu,
-        given: dict[str, Any],
+        plan: FixturePlan,
+        known: dict[str, Any],
         instance: object,
         request: Any,
         teardown: contextlib.ExitStack,
-        order_late: Callable[[str], None],
+        add_dynamic: Callable[[str], None],
     ) -> None:
         self.instance, self.request, self.teardown = instance, request, teardown
-        self._menu, self._given, self._order_late = menu, given, order_late
-        self._under_way: list[str] = []
+        self._plan, self._cache, self._add_dynamic = plan, known, add_dynamic
+        self._in_progress: list[str] = []
 
     def get(self, name: str) -> Any:
         __tracebackhide__ = True
         if name == "request":
             return RankRequest(self, None)
-        if name in self._given:
-            return self._given[name]
-        if name not in self._menu.recipes and name not in self._menu.values:
-            self._order_late(name)
+        if name in self._cache:
+            return self._cache[name]
+        if name not in self._plan.fixtures and name not in self._plan.values:
+            self._add_dynamic(name)
         # A fixture that asks for its own name means the one that it overrides.
-        depth, recipes = self._under_way.count(name), self._menu.recipes.get(name, [])
-        if depth >= len(recipes):
-            if name not in self._menu.values:
+        depth, chain = self._in_progress.count(name), self._plan.fixtures.get(name, [])
+        if depth >= len(chain):
+            if name not in self._plan.values:
                 pytest.fail(f"the fixture `{name}` depends on itself", pytrace=False)
-            return self._menu.values[name]
-        self._under_way.append(name)
+            return self._plan.values[name]
+        self._in_progress.append(name)
         try:
-            value = self._follow(name, recipes[-1 - depth])
+            value = self._set_up(name, chain[-1 - depth])
         finally:
-            self._under_way.pop()
-        return value if depth else self._given.setdefault(name, value)
+            self._in_progress.pop()
+        return value if depth else self._cache.setdefault(name, value)
 
-    def _follow(self, name: str, recipe: Recipe) -> Any:
+    def _set_up(self, name: str, fixture: RankFixtureDef) -> Any:
         __tracebackhide__ = True
         request = RankRequest(self, name)
-        if name in self._menu.params:
-            vars(request)["param"] = self._menu.params[name]
-        arguments = {it: request if it == "request" else self.get(it) for it in recipe.needs}
-        made = recipe.function(*[self.instance] * recipe.is_a_method, **arguments)
-        if not inspect.isgeneratorfunction(recipe.function):
-            return made
-        for value in made:
-            self.teardown.callback(_finish, name, made)
+        if name in self._plan.params:
+            vars(request)["param"] = self._plan.params[name]
+        arguments = {
+            arg: request if arg == "request" else self.get(arg) for arg in fixture.argnames
+        }
+        bound = (self.instance,) if fixture.is_method else ()
+        result = fixture.function(*bound, **arguments)
+        if not inspect.isgeneratorfunction(fixture.function):
+            return result
+        for value in result:
+            self.teardown.callback(_tear_down, name, result)
             return value
         raise ValueError(f"{name} did not yield a value")
 
 
-def _finish(name: str, fixture: Generator[object, None, None]) -> None:
+def _tear_down(name: str, generator: Generator[object, None, None]) -> None:
     __tracebackhide__ = True
-    for _ in fixture:
+    for _ in generator:
         pytest.fail(f"the fixture `{name}` has more than one `yield`", pytrace=False)
 
 
@@ -74,7 +77,7 @@ class RankRequest:
     def __init__(self, fixtures: RankFixtures, fixturename: str | None) -> None:
         self.fixturename, self.instance = fixturename, fixtures.instance
         self.getfixturevalue, self.addfinalizer = fixtures.get, fixtures.teardown.callback
-        self._of_the_test = fixtures.request
+        self._test_request = fixtures.request
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._of_the_test, name)
+        return getattr(self._test_request, name)

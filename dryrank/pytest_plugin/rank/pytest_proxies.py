@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 import pytest
 from _pytest._io import TerminalWriter
 
+from dryrank.pytest_plugin.rank.rank_events import PLAIN_TYPES
 from emulator.hosts.pickling import functions
 
-_PLAIN = (str, int, float, bool, type(None))
 
-
-def picklable(value: object, stand_in: functions.StandIn | None = None) -> bool:
+def is_picklable(value: object, stand_in: functions.StandIn | None = None) -> bool:
     try:
         functions.dumps(value, stand_in)
     except Exception:
@@ -26,19 +25,19 @@ def picklable(value: object, stand_in: functions.StandIn | None = None) -> bool:
 def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
-    return type(value) in _PLAIN or type(value).__module__.startswith("pathlib")
+    return type(value) in PLAIN_TYPES or type(value).__module__.startswith("pathlib")
 
 
-class _Far:
+class _Proxy:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"`{name}` stays in the pytest process, and this rank is in another")
 
 
-class FarConfig(_Far):
-    """Options and settings, as far as they are plain data."""
+class ConfigProxy(_Proxy):
+    """Holds the options and ini settings that are plain data."""
 
     def __init__(self, config: Any) -> None:
-        options = {name: it for name, it in vars(config.option).items() if _is_plain(it)}
+        options = {name: value for name, value in vars(config.option).items() if _is_plain(value)}
         self.option, self.rootpath = argparse.Namespace(**options), config.rootpath
         self._flags = dict(config._opt2dest) if hasattr(config, "_opt2dest") else {}
         self._flags |= getattr(config._parser, "_opt2dest", {})
@@ -56,7 +55,7 @@ class FarConfig(_Far):
             raise ValueError(f"unknown configuration value: {name!r}")
         return self._settings[name]
 
-    # The rest serve pytest's comparisons.
+    # pytest calls the remaining methods when it explains a failed comparison.
 
     def get_verbosity(self, kind: str | None = None) -> int:
         level = self._settings.get(f"verbosity_{kind}", "auto")
@@ -79,12 +78,14 @@ def _settings(config: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-class FarNode(_Far):
+class NodeProxy(_Proxy):
     def __init__(self, item: pytest.Function) -> None:
         self.name, self.originalname = item.name, item.originalname
         self.nodeid, self.path = str(item.nodeid), item.path
-        # Parameters may be large, and those of this test travel anyway.
-        self._marks = [m for m in item.iter_markers() if m.name != "parametrize" and picklable(m)]
+        # Parameters may be large, and this test's own are sent anyway.
+        self._marks = [
+            m for m in item.iter_markers() if m.name != "parametrize" and is_picklable(m)
+        ]
 
     def iter_markers(self, name: str | None = None) -> Iterator[pytest.Mark]:
         return (mark for mark in self._marks if name in (None, mark.name))
@@ -93,7 +94,7 @@ class FarNode(_Far):
         return next(self.iter_markers(name), default)
 
 
-class FarRequest(_Far):
+class RequestProxy(_Proxy):
     def __init__(self, request: Any) -> None:
         names = "config", "scope", "fixturename", "fixturenames", "param", "path"
         vars(self).update(

@@ -1,4 +1,4 @@
-"""What a rank sends to the pytest process as it goes: its exceptions, warnings and log records."""
+"""What a rank sends to the pytest process while it runs: exceptions, warnings and log records."""
 
 from __future__ import annotations
 
@@ -16,52 +16,58 @@ from emulator.model.source import Origin, origin
 from emulator.model.trace.records import CallerMessage
 from emulator.runtime.rank import current, own_rank
 
-_PLAIN = (str, int, float, bool, type(None))
+PLAIN_TYPES = (str, int, float, bool, type(None))
 
 
-class Raised(NamedTuple):
-    error: BaseException | remote_exception.Parcel
+class ExceptionRaised(NamedTuple):
+    error: BaseException | remote_exception.RemoteException
 
 
-class Warned(NamedTuple):
-    warning: remote_exception.Parcel
+class WarningIssued(NamedTuple):
+    warning: remote_exception.RemoteException
     file: str
     line: int
 
 
-class Logged(NamedTuple):
+class RecordLogged(NamedTuple):
     fields: dict[str, Any]  # of a LogRecord
 
 
-class Recorded(NamedTuple):
+class PropertyRecorded(NamedTuple):
     name: str
     value: object
 
 
 def record_property(name: str, value: object) -> None:
-    _send(Recorded(name, value if type(value) in _PLAIN else str(value)))
+    _send(PropertyRecorded(name, value if type(value) in PLAIN_TYPES else str(value)))
 
 
-def _send(letter: Warned | Logged | Recorded) -> None:
-    """From any thread of the rank."""
+def _send(event: WarningIssued | RecordLogged | PropertyRecorded) -> None:
+    """Any thread of the rank may call this."""
     if (rank := current()) is not None and not rank.is_in_a_fork:
-        rank.line.tell(CallerMessage(letter))
+        rank.line.tell(CallerMessage(event))
 
 
-class Post:
-    def __init__(self, is_at_home: bool, shows_locals: bool, debugs: bool = False) -> None:
-        self._is_at_home, self._shows_locals, self._debugs = is_at_home, shows_locals, debugs
+class ExceptionReporter:
+    """Sends each exception once. A thread sends the object itself, and a process a copy."""
+
+    def __init__(self, is_thread: bool, shows_locals: bool, opens_debugger: bool = False) -> None:
+        self._is_thread, self._shows_locals, self._opens_debugger = (
+            is_thread,
+            shows_locals,
+            opens_debugger,
+        )
         self._reported: list[BaseException] = []
 
     def report(self, error: BaseException) -> None:
-        is_known = any(error is each for each in self._reported)
+        is_known = any(error is earlier for earlier in self._reported)
         if is_known or isinstance(error, RankEnded | SystemExit | GeneratorExit):
             return
         self._reported.append(error)
-        _cut_off_the_emulator(error.__traceback__)
-        packed = error if self._is_at_home else remote_exception.pack(error, self._shows_locals)
-        own_rank("a test").tell(CallerMessage(Raised(packed)))
-        if self._debugs and len(self._reported) == 1:
+        _trim_emulator_frames(error.__traceback__)
+        packed = error if self._is_thread else remote_exception.pack(error, self._shows_locals)
+        own_rank("a test").tell(CallerMessage(ExceptionRaised(packed)))
+        if self._opens_debugger and len(self._reported) == 1:
             pdb.post_mortem(error.__traceback__)
 
     def reporting(self) -> contextlib.ExitStack:
@@ -70,19 +76,19 @@ class Post:
         return stack
 
 
-def _cut_off_the_emulator(trace: TracebackType | None) -> None:
-    """A real backend's error comes out of C++, and its traceback ends at the call."""
+def _trim_emulator_frames(entry: TracebackType | None) -> None:
+    """Ends the traceback at the user's call, where that of a real backend's C++ error would."""
     last = None
-    while trace is not None:
-        if origin(trace.tb_frame.f_code.co_filename) is not Origin.DRYRANK:
-            last = trace
-        trace = trace.tb_next
+    while entry is not None:
+        if origin(entry.tb_frame.f_code.co_filename) is not Origin.DRYRANK:
+            last = entry
+        entry = entry.tb_next
     if last is not None:
         last.tb_next = None
 
 
 def forward_warnings() -> None:
-    """For a rank that is a process, whose warnings pytest would never see."""
+    """Call it in a rank that is a process, whose warnings pytest would otherwise never see."""
     warnings.showwarning = _forward_warning
 
 
@@ -90,37 +96,38 @@ def _forward_warning(
     message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
 ) -> None:
     warning = message if isinstance(message, Warning) else category(message)
-    _send(Warned(remote_exception.pack(warning, False), filename, lineno))
+    _send(WarningIssued(remote_exception.pack(warning, False), filename, lineno))
 
 
 class LogForwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # c10d logs each failed call, which the diagnosis has already put in its place.
+        # c10d logs each failed call, which the diagnosis already reports.
         if not (record.name.startswith("c10d") or hasattr(record, "dryrank_sent")):
             self.format(record)  # which fills in `message` and `exc_text`
-            fields = {name: it for name, it in vars(record).items() if type(it) in _PLAIN}
-            _send(Logged(fields | {"msg": record.message, "args": None}))
+            fields = {k: v for k, v in vars(record).items() if type(v) in PLAIN_TYPES}
+            _send(RecordLogged(fields | {"msg": record.message, "args": None}))
             record.dryrank_sent = True
 
 
 _forwarder = LogForwarder()
 
 
-def pytests_handlers() -> list[logging.Handler]:
-    return [it for it in logging.getLogger().handlers if type(it).__module__ == "_pytest.logging"]
+def pytest_log_handlers() -> list[logging.Handler]:
+    handlers = logging.getLogger().handlers
+    return [handler for handler in handlers if type(handler).__module__ == "_pytest.logging"]
 
 
-def _unless_a_ranks(record: logging.LogRecord) -> bool:
-    if is_a_ranks := current() is not None:
+def _divert_rank_record(record: logging.LogRecord) -> bool:
+    if is_from_rank := current() is not None:
         _forwarder.emit(record)
-    return not is_a_ranks
+    return not is_from_rank
 
 
 @contextlib.contextmanager
 def diverting_logs() -> Iterator[None]:
-    """pytest's handlers get the ranks' records after the run, when it is known whose each is."""
+    """Keeps the ranks' records from pytest's handlers, which get them by rank after the run."""
     with contextlib.ExitStack() as stack:
-        for handler in pytests_handlers():
-            handler.addFilter(_unless_a_ranks)
-            stack.callback(handler.removeFilter, _unless_a_ranks)
+        for handler in pytest_log_handlers():
+            handler.addFilter(_divert_rank_record)
+            stack.callback(handler.removeFilter, _divert_rank_record)
         yield
