@@ -124,6 +124,11 @@ def test_a_value_that_cannot_be_taken_apart_does_not_end_the_search():
     assert explore(program, 1, runs=2).passed
 
 
+def test_a_race_under_a_key_that_shows_an_address_is_named_without_the_address():
+    found = explore(lambda rank: {object(): takes_tickets(rank)}, 2)
+    assert "value[<object object at 0x>] = " in str(found)
+
+
 def test_what_an_earlier_run_left_behind_is_no_race():
     count = itertools.count()
     assert explore(lambda rank: min(next(count), 5), 1, runs=10).passed

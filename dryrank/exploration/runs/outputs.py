@@ -163,7 +163,7 @@ class _Verbatim(str):
 
 def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
-        return [(f"[{_ADDRESS.sub('index 0x', repr(key))}]", item) for key, item in value.items()]
+        return [(f"[{_ADDRESS.sub('at 0x', repr(key))}]", item) for key, item in value.items()]
     if isinstance(value, list | tuple | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, BaseException):
