@@ -22,7 +22,7 @@ from hwmode.settings import Hardware, torchrun_rank
 
 if TYPE_CHECKING:
     from emulator.kernel.choices import Choices
-    from emulator.launch.launcher import Execution
+    from emulator.launch.restarts import Execution
     from emulator.runtime.output import Echo
 
 

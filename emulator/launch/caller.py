@@ -1,7 +1,7 @@
-"""This very process as the parent of ranks, for tests that spawn their own.
+"""The calling process as the parent of ranks, for pytest tests that spawn their own.
 
-Until it starts a process, opens a store or makes a group, it only has virtual GPUs. From then on it
-takes turns with its ranks, on a virtual clock.
+The process has only virtual GPUs until it starts a process, opens a store or creates a group. That
+begins a run, in which it takes turns with its ranks on the virtual clock.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from emulator.engine.generation import Generation
 from emulator.engine.inbox import read_the_inbox, with_an_inbox
 from emulator.engine.spawning import SpawningEngine
 from emulator.hosts import seams
-from emulator.hosts.process.coverage_data import measuring_ranks
+from emulator.hosts.process.coverage_data import collecting_coverage
 from emulator.hosts.spawned import parent
 from emulator.hosts.spawned.host import RankListener
-from emulator.hosts.spawned.parent import Children
+from emulator.hosts.spawned.parent import SpawnedRanks
 from emulator.hosts.thread.caller import CallerHost
 from emulator.kernel.choices import Choices
 from emulator.launch import launcher
@@ -45,16 +45,17 @@ from emulator.runtime.children.helpers import FEEDER, Helpers
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.output import Echo
 from emulator.runtime.patches import Patches
-from emulator.runtime.process_waits import Waits
+from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.rank import Rank
 from emulator.temp_folders import temporary_folder
 
 _POOLS = "/multiprocessing/pool.py", "/concurrent/futures/process.py"
-_TIME_TO_FINISH = 0.05  # virtual seconds; ranks that go on for ever have to be run for them
+# In virtual seconds. It is short, since ranks that never end are run for all of it.
+_TIME_TO_FINISH = 0.05
 
 
-class _NoRun:
-    """The line of the rank that owns the virtual GPUs between runs."""
+class _IdleConnection:
+    """The engine connection of the placeholder rank that owns the virtual GPUs between runs."""
 
     def __init__(self) -> None:
         self.unseen: list[TimedEvent] = []
@@ -70,30 +71,33 @@ class _NoRun:
         raise AssertionError("it runs no program")
 
 
-class _Run:
-    """Is the parent's Line."""
+class _ParentRun:
+    """One run, with its engine on a background thread.
 
-    def __init__(self, job: Job, echo: Echo, on_impasse: Callable[[], NoReturn]) -> None:
-        self._on_impasse = on_impasse
+    It is also the parent's engine connection.
+    """
+
+    def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
+        self._on_deadlock = on_deadlock
         self._stack = contextlib.ExitStack()
         folder = self._stack.enter_context(temporary_folder())
-        self._stack.enter_context(measuring_ranks(folder))
+        self._stack.enter_context(collecting_coverage(folder))
         assert job.spawning is not None
         spawning = Spawning(job.spawning.adds_gpus, folder)
         clocks = dataclasses.replace(Clocks.starting(), monotonic=monotonic_ns())
         job = dataclasses.replace(job, spawning=spawning, clocks=clocks, folder=folder)
-        self._host, self._door = CallerHost(), RankListener(folder, echo)
+        self._host, self._listener = CallerHost(), RankListener(folder, echo)
         self.tell = self._host.tell
-        self.engine = SpawningEngine(job, self._host, self._door.adopt, Choices(job.seed))
+        self.engine = SpawningEngine(job, self._host, self._listener.accept, Choices(job.seed))
         self.parent = Rank(job, PARENT, self)
         self.parent.part(FileClock).follow_the_rank()
         self.is_over = False
         self._error: BaseException | None = None
-        self.thread = threading.Thread(target=self._serve, name="dryrank", daemon=True)
+        self.thread = threading.Thread(target=self._run_engine, name="dryrank", daemon=True)
         self.thread.start()
         self._host.wait_for_the_first_turn()
 
-    def _serve(self) -> None:
+    def _run_engine(self) -> None:
         try:
             self.engine.run()
         except RankEnded:
@@ -114,10 +118,10 @@ class _Run:
             raise
         if self._error is not None:
             raise self._error
-        return self._on_impasse()
+        return self._on_deadlock()
 
     def notices_of_children(self) -> list[str]:
-        return notices_of(host.descendants for host in self._door.hosts if host.has_finished)
+        return notices_of(host.descendants for host in self._listener.hosts if host.has_finished)
 
     def die(self, last: Exit) -> NoReturn:
         self.close()
@@ -129,38 +133,40 @@ class _Run:
         self.is_over = True
         ranks.disown_this_thread()
         self._host.leave()
-        self._door.abandon()
+        self._listener.abort()
         self.thread.join()
-        self._door.close()
-        for child in list(self.parent.part(Children).living.values()):
-            child.bury(-signal.SIGKILL)
+        self._listener.close()
+        for child in list(self.parent.part(SpawnedRanks).living.values()):
+            child.mark_exited(-signal.SIGKILL)
         self.parent.part(Helpers).release()
         self._stack.close()
 
 
 class Caller:
-    def __init__(self, job: Job, echo: Echo, on_impasse: Callable[[], NoReturn]) -> None:
+    """Lets the tests of one pytest session spawn emulated ranks."""
+
+    def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
         """`on_impasse` raises in the parent, when it and all its ranks would wait for ever."""
         self._files = contextlib.ExitStack()
         job = self._files.enter_context(with_an_inbox(job))
-        self._start = functools.partial(_Run, job, echo, on_impasse)
-        self._no_run = _NoRun()
-        self._idle = Rank(job, PARENT, self._no_run)
-        self._runs: list[_Run] = []
+        self._start = functools.partial(_ParentRun, job, echo, on_deadlock)
+        self._idle_connection = _IdleConnection()
+        self._idle_rank = Rank(job, PARENT, self._idle_connection)
+        self._runs: list[_ParentRun] = []
         self._patches: Patches | None = None
-        self._is_on_duty = False
+        self._is_active = False
         self._pid = os.getpid()
-        self._old_threads: set[threading.Thread] = set()
+        self._threads_before_test: set[threading.Thread] = set()
         self.has_used_a_pool = False
 
     def open(self) -> None:
         self._patches = patches = seams.open_seams()
-        self._idle.answer_for_stray_threads()
+        self._idle_rank.answer_for_stray_threads()
         parent.install(patches)
-        patches.wrap(multiprocessing.process.BaseProcess, "start", self._note_pools)
-        patches.enter_context(outside_gpus(self._idle))
-        patches.set(ranks, "summoner", self._summon)
-        patches.set(launcher, "make_way", self.away)
+        patches.wrap(multiprocessing.process.BaseProcess, "start", self._start_process)
+        patches.enter_context(outside_gpus(self._idle_rank))
+        patches.set(ranks, "summoner", self._begin_run)
+        patches.set(launcher, "suspend_seams", self.away)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -176,31 +182,31 @@ class Caller:
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:
-        """Leaves the process as it was, for a run of the usual kind."""
-        was_on_duty, self._is_on_duty = self._is_on_duty, False
+        """Closes the seams for a while, so that an ordinary run finds the process unchanged."""
+        was_active, self._is_active = self._is_active, False
         ranks.disown_this_thread()
         self._close_the_seams()
         try:
             yield
         finally:
             self.open()
-            if was_on_duty:
-                self._take_up_duty()
+            if was_active:
+                self._activate()
 
     @contextlib.contextmanager
     def on_duty(self) -> Iterator[None]:
-        """Only in here can a run begin, or go on."""
-        self._take_up_duty()
+        """A run can begin or continue only inside this block."""
+        self._activate()
         try:
             yield
         finally:
-            self._is_on_duty = False
+            self._is_active = False
             ranks.disown_this_thread()
 
-    def _take_up_duty(self) -> None:
-        self._is_on_duty, run = True, self._current()
-        hand_over_gpus(self._idle, run.parent if run else self._idle)
-        self._idle.answer_for_stray_threads()
+    def _activate(self) -> None:
+        self._is_active, run = True, self._current()
+        hand_over_gpus(self._idle_rank, run.parent if run else self._idle_rank)
+        self._idle_rank.answer_for_stray_threads()
         if run is not None:
             run.parent.adopt_this_thread()
 
@@ -208,72 +214,81 @@ class Caller:
     def has_a_run(self) -> bool:
         return self._current() is not None
 
-    def _current(self) -> _Run | None:
+    def _current(self) -> _ParentRun | None:
         return self._runs[-1] if self._runs and not self._runs[-1].is_over else None
 
-    def _summon(self) -> Rank | None:
+    def _begin_run(self) -> Rank | None:
         is_main = threading.current_thread() is threading.main_thread()
-        if not (self._is_on_duty and is_main and os.getpid() == self._pid):
+        if not (self._is_active and is_main and os.getpid() == self._pid):
             return None
         self._runs.append(run := self._start())
-        run.parent.part(Waits).earlier_threads = [
+        run.parent.part(ProcessWaits).earlier_threads = [
             thread
             for thread in threading.enumerate()
-            if thread not in self._old_threads
+            if thread not in self._threads_before_test
             and thread is not run.thread
             and thread.name != FEEDER
         ]
-        self._take_up_duty()
+        self._activate()
         return run.parent
 
     def begin_a_test(self) -> None:
-        """The threads that it starts may serve its ranks."""
-        self._old_threads, self.has_used_a_pool = set(threading.enumerate()), False
+        """Notes the existing threads. Only those that the test starts may serve its ranks."""
+        self._threads_before_test, self.has_used_a_pool = set(threading.enumerate()), False
         startup_hook.forget_earlier_children()
 
-    def _note_pools(self, start: Callable[[object], None], process: object) -> None:
+    def _start_process(self, start: Callable[[object], None], process: object) -> None:
         self.has_used_a_pool |= any(map(is_on_stack, _POOLS))
         start(process)
 
     def let_the_ranks_finish(self) -> None:
-        """Real ones that nobody has joined are gone before the next have started."""
-        if (run := self._current()) is not None and (living := run.parent.part(Children).living):
-            run.parent.part(Waits).until(lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True)
+        """Runs unjoined ranks briefly, since real ones would exit before the next ones start."""
+        if (run := self._current()) is not None and (
+            living := run.parent.part(SpawnedRanks).living
+        ):
+            run.parent.part(ProcessWaits).until(
+                lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True
+            )
 
     def account(self, has_failed: bool) -> list[Execution]:
-        """Of each set of ranks since the last time of asking, one that is still there included."""
+        """Returns each generation of ranks since the last call, even one that is still running."""
         generations: list[Generation] = []
         for run in self._runs:
             generations += (
                 run.engine.generations if run.is_over else run.parent.ask(CollectGenerations())
             )
         self._runs = [run for run in self._runs if not run.is_over]
-        found = [launcher.execution_of(it, has_failed) for it in generations if it.trace.world]
-        rest = self._without_ranks([it.trace for it in generations if not it.trace.world])
-        return found + [Execution(rest, [], [])] * bool(rest.remarks)
+        found = [launcher.execution_of(gen, has_failed) for gen in generations if gen.trace.world]
+        rest = self._without_ranks([gen.trace for gen in generations if not gen.trace.world])
+        return [*found, Execution(rest, [], [])] if rest.remarks else found
 
     def _without_ranks(self, traces: list[Trace]) -> Trace:
-        """What went unseen while there were none."""
-        trace = Trace(0, remarks=[it for t in traces for it in t.remarks if is_unseen(it.remark)])
-        for each in traces:
-            each.remarks.clear()  # a run that holds a store goes on into the next test
-        trace.remarks += self._no_run.unseen
-        self._no_run.unseen.clear()
-        trace.duration = max((it.time for it in trace.remarks), default=0)
-        read_the_inbox(self._idle.job, trace)
+        """Returns a trace of what could not be emulated while there were no ranks."""
+        trace = Trace(
+            0,
+            remarks=[
+                event for earlier in traces for event in earlier.remarks if is_unseen(event.remark)
+            ],
+        )
+        for earlier in traces:
+            earlier.remarks.clear()  # a run that holds a store continues into the next test
+        trace.remarks += self._idle_connection.unseen
+        self._idle_connection.unseen.clear()
+        trace.duration = max((event.time for event in trace.remarks), default=0)
+        read_the_inbox(self._idle_rank.job, trace)
         return trace
 
     def end_if_unused(self) -> list[str]:
-        """A run goes on while a rank lives, or the parent holds a store or a group.
+        """Ends the run, unless a rank is alive or the parent holds a store or a group.
 
-        Gives the notices of what has ended with it.
+        Returns the notices about child processes that were ended with it.
         """
-        if (run := self._current()) is None or run.parent.part(Children).living:
+        if (run := self._current()) is None or run.parent.part(SpawnedRanks).living:
             return []
         if run.engine.is_of_use_to_the_parent():
             gc.collect()
-            run.parent.ask(CollectGenerations())  # with which go the notes of what has been let go
-        if run.engine.is_of_use_to_the_parent() or parent.is_a_rank():
+            run.parent.ask(CollectGenerations())  # this also tells the engine what was collected
+        if run.engine.is_of_use_to_the_parent() or parent.has_process_group():
             return []
         notices = run.notices_of_children()
         run.close()

@@ -1,4 +1,4 @@
-"""Starting a job's ranks anew after a failure, as torchrun does. Both modes go through here."""
+"""Restarting a job's ranks after a failure, as torchrun does, both emulated and on hardware."""
 
 from __future__ import annotations
 
@@ -19,54 +19,52 @@ from emulator.temp_folders import temporary_folder
 
 
 class Execution(NamedTuple):
-    """What came of one generation of ranks."""
+    """The trace, return values and output of one generation of ranks."""
 
     trace: Trace
     values: list[object]
     outputs: list[Output]
     earlier: tuple[Execution, ...] = ()  # the run's generations before this one, in order
-    parents_output: Output | None = None  # of a script that starts its own ranks
+    parents_output: Output | None = None  # only for a script that starts its own ranks
 
 
 def run_attempts(job: Job, run: Callable[[Job], Execution]) -> Execution:
-    """`run` gets the job as it stands for each attempt."""
+    """Calls `run` for each attempt, with the job's start time and faults adjusted to it."""
     done = [run(_next_attempt(job, ()) if job.faults else job)]
-    while len(done) <= job.max_restarts and _calls_for_a_restart(done[-1].trace):
-        done.append(run(_next_attempt(job, [each.trace for each in done])))
+    while len(done) <= job.max_restarts and _needs_restart(done[-1].trace):
+        done.append(run(_next_attempt(job, [attempt.trace for attempt in done])))
     return done[-1]._replace(earlier=tuple(done[:-1])) if len(done) > 1 else done[0]
 
 
 def _next_attempt(job: Job, earlier: Sequence[Trace]) -> Job:
     start = earlier[-1].duration + RESTART_TIME if earlier else 0
-    faults = tuple(
-        for_attempt(
-            fault, len(earlier), start, [it.rank for t in earlier for it in t.firings(fault)]
-        )
-        for fault in job.faults
-    )
-    return dataclasses.replace(job, attempt=len(earlier), start=start, faults=faults)
+    faults = []
+    for fault in job.faults:
+        fired_on = [firing.rank for trace in earlier for firing in trace.firings(fault)]
+        faults.append(for_attempt(fault, len(earlier), start, fired_on))
+    return dataclasses.replace(job, attempt=len(earlier), start=start, faults=tuple(faults))
 
 
-def _calls_for_a_restart(trace: Trace) -> bool:
-    """The launcher notices a failure, but not a hang. Without its store it cannot go on."""
+def _needs_restart(trace: Trace) -> bool:
+    """torchrun notices a failure but not a hang, and cannot restart once its store has crashed."""
     failed = [end for end in trace.ends.values() if end.status is Status.FAILED]
-    if any(is_unseen(it.remark, DERAILING) for it in trace.remarks):
+    if any(is_unseen(event.remark, DERAILING) for event in trace.remarks):
         return False
-    if any(it.fault.kind is FaultKind.STORE_CRASH for it in trace.injections):
+    if any(injection.fault.kind is FaultKind.STORE_CRASH for injection in trace.injections):
         return False
     return any(not (end.fault and end.fault.silent) for end in failed)
 
 
 @contextlib.contextmanager
 def with_scratch(job: Job) -> Iterator[Job]:
-    """The job with its temporary files."""
+    """Yields the job with its inbox and its scratch folder, which are removed afterwards."""
     with with_an_inbox(job) as job, _with_a_folder(job) as job:
         yield job
 
 
 @contextlib.contextmanager
 def _with_a_folder(job: Job) -> Iterator[Job]:
-    """A plain function on threads gets no folder: making one would be much of a small run."""
+    """A plain function on threads gets no folder, which would take much of a small run's time."""
     is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, Entry)
     needs_one = job.max_restarts or job.mentions_scratch
     if is_plain and job.isolation is Isolation.THREAD and not needs_one:

@@ -1,4 +1,4 @@
-"""What runs in a rank's process, and in the server that it is forked from."""
+"""The entry points of a rank's process, and of the server that it is forked from."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import Any
 from emulator.comm.host import EngineConnection
 from emulator.comm.protocol import Exit
 from emulator.hosts.pickling import module_overlay
-from emulator.hosts.process.child import Guest
+from emulator.hosts.process.child import RankMain
 from emulator.hosts.process.servers import torch_settings
-from emulator.hosts.process.servers.server import Spawn, serve
+from emulator.hosts.process.servers.server import RankServer, StartRankCommand
 from emulator.hosts.program import run_rank
 from emulator.hosts.seams import open_seams
 from emulator.hosts.spawned import child, parent
@@ -29,20 +29,21 @@ from emulator.runtime.random_state import seed_global_generators
 from emulator.runtime.rank import Rank, disown_this_thread
 
 
-def settle_in(job: Job, index: int) -> Job:
+def set_up_rank(job: Job, index: int) -> Job:
+    """Gives this process a rank's environment variables and seeds, and no process group."""
     forget_the_callers_groups()
-    unset = {k: v for k, v in ENVIRONMENT_DEFAULTS.items() if k not in os.environ}
+    unset = {name: value for name, value in ENVIRONMENT_DEFAULTS.items() if name not in os.environ}
     os.environ.update(unset | job.environment(index))
     seed_global_generators(job, index)
     return job
 
 
-def guest(load_job: Callable[[], Job], index: int) -> Guest:
-    """By the time that it has the job, the process must have settled in."""
+def make_rank_main(load_job: Callable[[], Job], index: int) -> RankMain:
+    """Returns the function that runs one rank. `load_job` must also have called `set_up_rank`."""
 
-    def run(line: EngineConnection, exit_handlers: Callable[[bool], None]) -> Exit:
+    def run(connection: EngineConnection, exit_handlers: Callable[[bool], None]) -> Exit:
         job = load_job()
-        rank = Rank(job, PARENT if job.spawning else index, line)
+        rank = Rank(job, PARENT if job.spawning else index, connection)
 
         def clean_up() -> None:
             exit_handlers(isinstance(job.program, Script))
@@ -58,35 +59,38 @@ def guest(load_job: Callable[[], Job], index: int) -> Guest:
     return run
 
 
-def spawned() -> None:
-    """A rank that its parent could not fork."""
-    child.tracker._fd, ticket = pickle.loads(Path(sys.argv[1]).read_bytes())
+def spawned_rank_main() -> None:
+    """Runs a spawned rank in a new interpreter, where its parent could not fork."""
+    child.tracker._fd, spec = pickle.loads(Path(sys.argv[1]).read_bytes())
     with open_seams() as patches:
         parent.install(patches)
-        child.live(ticket)
+        child.run_and_exit(spec)
 
 
-def main() -> None:
+def server_main() -> None:
     seams = Patches()
 
     def set_seams(are_open: bool) -> None:
-        """Some seams depend on what has been imported."""
+        """Reopens the seams, since some of them depend on which modules have been imported."""
         nonlocal seams
         seams.close()
         seams = open_seams() if are_open else Patches()
 
-    def guest_for(spawn: Spawn) -> Guest:
-        run = guest(lambda: settle_in(pickle.loads(spawn.job), spawn.rank), spawn.rank)
-        return run if spawn.fork else functools.partial(_in_seams_of_its_own, run)
+    def main_for(command: StartRankCommand) -> RankMain:
+        run = make_rank_main(
+            lambda: set_up_rank(pickle.loads(command.job), command.rank), command.rank
+        )
+        return run if command.fork else functools.partial(_run_in_fresh_seams, run)
 
     set_seams(True)
-    serve(int(sys.argv[1]), set_seams, guest_for, torch_settings.SETTINGS)
+    RankServer(int(sys.argv[1]), set_seams, main_for, torch_settings.SETTINGS).serve()
 
 
-def _in_seams_of_its_own(
-    run: Guest, line: EngineConnection, exit_handlers: Callable[[bool], None]
+def _run_in_fresh_seams(
+    run: RankMain, connection: EngineConnection, exit_handlers: Callable[[bool], None]
 ) -> Exit:
+    """Runs a rank in an interpreter that may be reused, and so must be left clean."""
     with open_seams() as patches:
-        patches.callback(torch_settings.forget_the_ranks_groups)
+        patches.callback(torch_settings.unregister_groups)
         patches.callback(disown_this_thread)
-        return run(line, exit_handlers)
+        return run(connection, exit_handlers)

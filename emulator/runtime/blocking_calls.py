@@ -27,7 +27,7 @@ from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers, blocked_on
 from emulator.runtime.clock import Clock
 from emulator.runtime.patches import Patches, StandIn
-from emulator.runtime.process_waits import listener
+from emulator.runtime.process_waits import rank_awaiting_peers
 from emulator.runtime.rank import Rank, current, driving
 
 _OWN = Releaser.OWN_HELPER
@@ -117,7 +117,7 @@ def _unless_in_a_family(parking: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(args[0], multiprocessing.process.BaseProcess):
             is_virtual = hasattr(args[0]._popen, "is_a_rank")  # type: ignore[attr-defined]
         else:
-            is_virtual = listener() is not None
+            is_virtual = rank_awaiting_peers() is not None
         return block(*args, **kwargs) if is_virtual else parking(block, *args, **kwargs)
 
     return around

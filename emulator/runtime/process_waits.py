@@ -1,7 +1,7 @@
-"""Pipes, queues and locks between a parent and its ranks, waited for in virtual time.
+"""Virtual-time waits on the pipes, queues and locks between a parent and its spawned ranks.
 
-The objects are the real ones. A process that finds one not ready hands on its turn, and looks
-again when another has stirred.
+The objects are the real ones. A process that would block on one yields its turn, and tries again
+after another process has written, read, closed or released something.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ from emulator.runtime.rank import Rank, current, driving
 
 T = TypeVar("T")
 
-# These talk to processes and threads that are no ranks, and so wait in real time.
-WITH_OWN_WORKERS = (
+# These libraries wait for workers that are not ranks, and so wait in real time.
+_WORKER_LIBRARIES = (
     "/concurrent/futures/",
     "/multiprocessing/managers.py",
     "/multiprocessing/pool.py",
@@ -40,11 +40,11 @@ WITH_OWN_WORKERS = (
     "/torch/utils/data/",
 )
 
-_TAKEN_IN = "dryrank_turn"
+_ACQUIRED_IN_TURN = "dryrank_turn"
 _MAY_FILL_A_PIPE = 8192  # bytes
-# In real seconds: for what a thread of another process may be about to write.
-_BRIEF_LOOK = 0.2
-_LONGEST_FEEDING = 10.0
+# In real seconds. The brief wait is for what another process's thread is about to write.
+_BRIEF_WAIT = 0.2
+_FEEDER_TIMEOUT = 10.0
 
 _Connection: Any = multiprocessing.connection.Connection
 _SemLock: Any = multiprocessing.synchronize.SemLock
@@ -52,54 +52,61 @@ _select = multiprocessing.connection.wait
 _join = inspect.unwrap(threading.Thread.join)
 
 
-def is_for_own_workers() -> bool:
+def is_from_worker_library() -> bool:
     files = {frame.file for frame in walk(sys._getframe(1))}
-    return any(fragment in file for file in files for fragment in WITH_OWN_WORKERS)
+    return any(fragment in file for file in files for fragment in _WORKER_LIBRARIES)
 
 
-def member() -> Rank | None:
-    """The rank or parent, if the call in hand is between it and its family."""
+def _spawning_rank() -> Rank | None:
+    """Returns the running rank or parent, if the current call may concern the other processes."""
     rank = driving()
-    return rank if rank and rank.job.spawning and not is_for_own_workers() else None
+    return rank if rank and rank.job.spawning and not is_from_worker_library() else None
 
 
-def listener() -> Rank | None:
-    """Likewise, and no helper of its own could be what it waits for."""
-    rank = member()
+def rank_awaiting_peers() -> Rank | None:
+    """Like `_spawning_rank`, but None if the rank may be waiting for a helper of its own."""
+    rank = _spawning_rank()
     return rank if rank and not rank.part(Helpers).any_at_work() else None
 
 
-class Waits:
+class ProcessWaits:
+    """The state of one process's waits for the others."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self.sentinels: set[int] = set()
-        self.earlier_threads: list[threading.Thread] = []  # a test's, from before its run began
-        self.has_stirred = False
-        self.has_asked = False  # it has written to a pipe, which a thread may answer
-        self.bytes_read = 0  # since it last found a pipe empty for good
+        # those that a test started before its run began
+        self.earlier_threads: list[threading.Thread] = []
+        self.has_notified = False
+        self.may_get_reply = False  # it has written to a duplex pipe, which a thread may answer
+        self.bytes_read = 0  # since the last wait for a queue's feeder thread
 
     def until(
-        self, look: Callable[[float], T], timeout: float | None, is_for_an_exit: bool = False
+        self, attempt: Callable[[float], T], timeout: float | None, is_for_an_exit: bool = False
     ) -> T:
-        """`look` waits for as many real seconds as it is given, and is true on success."""
+        """Repeats `attempt` until its result is true, or `timeout` virtual seconds have passed.
+
+        `attempt` takes the number of real seconds for which it may block.
+        """
         rank = self._rank
         since = rank.now
         until = None if timeout is None else since + from_seconds(max(timeout, 0))
-        patience, request = 0.0, None
-        while not (found := look(patience)):
-            patience = 0
+        real_timeout, request = 0.0, None
+        while not (found := attempt(real_timeout)):
+            real_timeout = 0
             if self.bytes_read >= _MAY_FILL_A_PIPE and not is_for_an_exit:
-                self.bytes_read, patience = 0, _BRIEF_LOOK  # a feeder may have more
+                # a feeder thread may have more to write
+                self.bytes_read, real_timeout = 0, _BRIEF_WAIT
             elif until is None or rank.now < until:
                 if rank.deliver():
                     continue
                 if request is None:
                     repeats, site = rank.count_a_sleep(), capture_site()
                     request = AwaitSiblings(since, until, site, is_for_an_exit, 1, repeats, False)
-                patience = rank.ask(request._replace(has_helpers=self._has_helpers()))
+                real_timeout = rank.ask(request._replace(has_helpers=self._has_helpers()))
                 request = request._replace(polls=0)
-            elif self.has_asked and timeout and not is_for_an_exit:
-                self.has_asked, patience = False, _BRIEF_LOOK
+            elif self.may_get_reply and timeout and not is_for_an_exit:
+                self.may_get_reply, real_timeout = False, _BRIEF_WAIT
             else:
                 break
         return found
@@ -108,18 +115,19 @@ class Waits:
         is_alive = threading.Thread.is_alive
         return self._rank.part(Helpers).any_alive() or any(map(is_alive, self.earlier_threads))
 
-    def glance(self) -> None:
+    def charge_poll(self) -> None:
+        """Counts a poll that found nothing, so that a loop of them lets virtual time pass."""
         self._rank.has_looked = True
         self._rank.part(Externals).look_in_vain()
 
-    def stir(self) -> None:
-        self.has_stirred = True
+    def notify_peers(self) -> None:
+        self.has_notified = True
         self._rank.tell(SiblingsNotified())
 
 
-def _stir() -> None:
-    if rank := member():
-        rank.part(Waits).stir()
+def _notify_peers() -> None:
+    if rank := _spawning_rank():
+        rank.part(ProcessWaits).notify_peers()
         return
     owner, is_a_helper = current(), driving() is None and threading.current_thread().name != FEEDER
     if owner and owner.job.spawning and is_a_helper and not owner.is_in_a_fork:
@@ -128,105 +136,105 @@ def _stir() -> None:
 
 def _wait(real: Callable[..., list[Any]], objects: Iterable[Any], timeout: Any = None) -> list[Any]:
     objects = list(objects)
-    if (rank := member()) is None:
+    if (rank := _spawning_rank()) is None:
         with dormant(timeout is None):
             return real(objects, timeout)
-    waits = rank.part(Waits)
-    exits = [isinstance(it, int) and it in waits.sentinels for it in objects]
-    if not (any(exits) or listener()):
+    waits = rank.part(ProcessWaits)
+    exits = [isinstance(waitable, int) and waitable in waits.sentinels for waitable in objects]
+    if not (any(exits) or rank_awaiting_peers()):
         return real(objects, timeout)
     ready = waits.until(functools.partial(real, objects), timeout, all(exits))
     if not ready:
-        waits.glance()
+        waits.charge_poll()
     return ready
 
 
 def _receive(real: Callable[..., Any], connection: Any, *args: Any) -> Any:
-    if (rank := listener()) is None:
+    if (rank := rank_awaiting_peers()) is None:
         return real(connection, *args)
-    waits = rank.part(Waits)
+    waits = rank.part(ProcessWaits)
     waits.until(functools.partial(_select, [connection]), None)
     data = real(connection, *args)
     rank.activity += 1
     waits.bytes_read += data.tell() if data else 0
-    waits.stir()  # there is room in the pipe
+    waits.notify_peers()  # there is room in the pipe
     return data
 
 
 def _send(real: Callable[..., None], connection: Any, data: Any) -> None:
-    _stir()  # first, since a long message blocks until it is read
-    if rank := member():
-        rank.part(Waits).has_asked = connection.readable
+    _notify_peers()  # first, since a long message blocks until it is read
+    if rank := _spawning_rank():
+        rank.part(ProcessWaits).may_get_reply = connection.readable
     real(connection, data)
 
 
 def _close(real: Callable[[Any], None], connection: Any) -> None:
     real(connection)
-    _stir()
+    _notify_peers()
 
 
 def _put(real: Callable[..., None], queue: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The queue's thread writes it in real time, which must come before the next turn."""
+    """Waits for the queue's feeder thread, which must write the item before the next turn."""
     real(queue, *args, **kwargs)
-    until = monotonic() + _LONGEST_FEEDING * bool(member())
+    until = monotonic() + _FEEDER_TIMEOUT if _spawning_rank() else 0
     while monotonic() < until and (queue._buffer or not queue._notempty._waiters):
         if not (queue._thread.is_alive() and select.select([], [queue._writer], [], 0)[1]):
             break
         sleep(0.0002)
-    _stir()
+    _notify_peers()
 
 
 def _join_a_thread(real: Callable[..., None], thread: Any, timeout: float | None = None) -> None:
-    """A process that exits waits until its queues have been read."""
-    if thread.name == FEEDER and (rank := member()):
-        rank.part(Waits).until(functools.partial(_has_ended, thread), timeout)
+    """An exiting process joins its feeder threads, which end once its queues have been read."""
+    if thread.name == FEEDER and (rank := _spawning_rank()):
+        rank.part(ProcessWaits).until(functools.partial(_has_ended, thread), timeout)
     else:
         real(thread, timeout)
 
 
-def _has_ended(thread: threading.Thread, patience: float) -> bool:
-    _join(thread, max(patience, _BRIEF_LOOK))
+def _has_ended(thread: threading.Thread, real_timeout: float) -> bool:
+    _join(thread, max(real_timeout, _BRIEF_WAIT))
     return not thread.is_alive()
 
 
 def _acquire(lock: Any, block: bool = True, timeout: float | None = None) -> bool:
     real: Callable[..., bool] = lock._semlock.acquire
-    if _take_at_once(lock):
+    if _try_acquire(lock):
         return True
-    if not (block and (rank := listener())):
+    if not (block and (rank := rank_awaiting_peers())):
         return real(block, timeout)
-    return rank.part(Waits).until(lambda seconds: real(seconds > 0, seconds), timeout)
+    return rank.part(ProcessWaits).until(lambda seconds: real(seconds > 0, seconds), timeout)
 
 
-def _take_at_once(lock: Any) -> bool:
-    is_taken: bool = lock._semlock.acquire(False)
-    if is_taken and (rank := driving()):
-        vars(lock).setdefault(_TAKEN_IN, rank.turns)
-    return is_taken
+def _try_acquire(lock: Any) -> bool:
+    is_acquired: bool = lock._semlock.acquire(False)
+    if is_acquired and (rank := driving()):
+        vars(lock).setdefault(_ACQUIRED_IN_TURN, rank.turns)
+    return is_acquired
 
 
 def _release(lock: Any, *error: object) -> None:
     lock._semlock.release()
-    is_innermost = lock._semlock.maxvalue == 1 and not lock._semlock._is_mine()
-    taken_in = vars(lock).pop(_TAKEN_IN, None) if is_innermost else None
+    is_fully_released = lock._semlock.maxvalue == 1 and not lock._semlock._is_mine()
+    acquired_in_turn = vars(lock).pop(_ACQUIRED_IN_TURN, None) if is_fully_released else None
     # Nobody can have begun to wait for a lock that was taken in this very turn.
-    if not ((rank := driving()) and rank.turns == taken_in):
-        _stir()
-    if is_innermost and (rank := member()):
-        rank.part(Waits).glance()
+    if not ((rank := driving()) and rank.turns == acquired_in_turn):
+        _notify_peers()
+    if is_fully_released and (rank := _spawning_rank()):
+        rank.part(ProcessWaits).charge_poll()
 
 
-def _method_of_each(name: str, function: Callable[..., Any]) -> property:
-    """A lock keeps these among its own attributes, where only a property outranks them."""
+def _overriding_method(name: str, function: Callable[..., Any]) -> property:
+    """A lock stores these methods as instance attributes, which only a property overrides."""
 
-    def keep(lock: object, value: object) -> None:
+    def store(lock: object, value: object) -> None:
         vars(lock)[name] = value
 
-    return property(lambda lock: functools.partial(function, lock), keep)
+    return property(lambda lock: functools.partial(function, lock), store)
 
 
 def _monotonic() -> float:
-    rank = listener()
+    rank = rank_awaiting_peers()
     return monotonic() if rank is None else rank.now / SECOND
 
 
@@ -238,8 +246,8 @@ def install(patches: Patches) -> None:
     for kind in (multiprocessing.queues.Queue, multiprocessing.queues.JoinableQueue):
         patches.wrap(kind, "put", _put)
     patches.wrap(threading.Thread, "join", _join_a_thread)
-    patches.set(_SemLock, "acquire", _method_of_each("acquire", _acquire))
-    patches.set(_SemLock, "release", _method_of_each("release", _release))
+    patches.set(_SemLock, "acquire", _overriding_method("acquire", _acquire))
+    patches.set(_SemLock, "release", _overriding_method("release", _release))
     patches.set(_SemLock, "__exit__", _release)
     patches.wrap(_SemLock, "__enter__", _enter)
     for module in (multiprocessing.queues, multiprocessing.synchronize):
@@ -247,4 +255,4 @@ def install(patches: Patches) -> None:
 
 
 def _enter(real: Callable[[Any], bool], lock: Any) -> bool:
-    return _take_at_once(lock) or (_acquire(lock) if listener() else real(lock))
+    return _try_acquire(lock) or (_acquire(lock) if rank_awaiting_peers() else real(lock))

@@ -12,8 +12,9 @@ from emulator.errors import MachineError
 from emulator.hosts.process.preload.modules import Preloads
 from emulator.hosts.process.return_values import unpack
 from emulator.hosts.process.servers.pool import import_path
-from emulator.launch.launcher import Interrupted, pickled, preloads_of
+from emulator.launch.launcher import Interrupted
 from emulator.launch.restarts import Execution, run_attempts
+from emulator.launch.server_ranks import pickled, preloads_of
 from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.trace.records import GroupJoin, Status

@@ -57,7 +57,7 @@ def test_an_entrys_ranks_have_their_own_globals(script):
 
 
 def test_steps_stay_on_threads(monkeypatch):
-    monkeypatch.delattr("emulator.launch.launcher._processes")
+    monkeypatch.delattr("emulator.launch.launcher.process_hosts")
     assert dryrank.run({"world": 2, "steps": ["barrier"]}).passed
 
 

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from emulator.hosts.process.servers.reuse import Setting, put_back
+from emulator.hosts.process.servers.reuse import Setting, restore_settings
 from tests.hosts import callers_module as theirs
 
 SEEN = []
@@ -227,10 +227,10 @@ def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
     assert "callers_module.DATABASE`" in str(result)
 
 
-def test_a_setting_that_does_not_take_its_old_value_is_not_put_back():
+def test_a_setting_that_does_not_take_its_old_value_is_not_restore_settings():
     limits = [5]
-    assert not put_back([Setting(lambda: min(limits), limits.append)], [9])
-    assert put_back([Setting(lambda: limits[-1], limits.append)], [7])
+    assert not restore_settings([Setting(lambda: min(limits), limits.append)], [9])
+    assert restore_settings([Setting(lambda: limits[-1], limits.append)], [7])
 
 
 def leaves_something(rank):
@@ -240,7 +240,7 @@ def leaves_something(rank):
     return os.getpid(), int(subprocess.getoutput("sleep 60 > /dev/null 2>&1 & echo $!"))
 
 
-def test_an_interpreter_that_cannot_be_put_back_is_replaced():
+def test_an_interpreter_that_cannot_be_restore_settings_is_replaced():
     (first, _), (second, child) = values(leaves_something)
     assert not {first, second} & set(values(pid_of))
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE

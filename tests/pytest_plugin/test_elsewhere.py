@@ -69,7 +69,7 @@ TESTS = """
 def test_the_same_tests_give_the_same_reports(session, script, monkeypatch, tmp_path, where):
     script(CONFTEST, "conftest.py")
     monkeypatch.setenv("DRYRANK_FORK", str(int(where == "server")))
-    monkeypatch.setattr("emulator.launch.launcher._can_fork_the_caller", lambda: False)
+    monkeypatch.setattr("emulator.launch.process_ranks._can_fork_the_caller", lambda: False)
     options = ["--dryrank-hardware=gloo"] * (where == "hardware")
     ran = session(TESTS, *options, world=2, isolation="process")
     lacks_gpus = where == "hardware" and torch.cuda.device_count() < 2

@@ -21,7 +21,7 @@ from dryrank.exploration.schedules.received_values import Array, ReceiveSite
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.running.values import brief
 from emulator.diagnosis.findings import Finding, Row
-from emulator.launch import launcher
+from emulator.launch import server_ranks
 from emulator.model.job import Isolation, Job
 
 # Each seed costs an interpreter. With 7, a set of two strings comes in both orders 49 times in 50.
@@ -36,7 +36,9 @@ def can_vary(job: Job) -> bool:
     """Steps use no strings, and the ranks that a script spawns are forks with its seed."""
     has_interpreters = job.isolation is Isolation.PROCESS and not (job.runs_steps or job.spawning)
     return (
-        has_interpreters and min(job.world, job.hash_seeds) > 1 and not launcher.fixed_hash_seed()
+        has_interpreters
+        and min(job.world, job.hash_seeds) > 1
+        and not server_ranks.fixed_hash_seed()
     )
 
 

@@ -23,7 +23,7 @@ from dryrank.exploration.search.dispatch import Dispatcher
 from dryrank.exploration.search.plans import RunPlan
 from dryrank.exploration.search.state import WITH_HASH_SEEDS, SearchState, StopSearch, SweepOutcome
 from emulator.errors import InputError
-from emulator.launch import launcher
+from emulator.launch import server_ranks
 
 _ROUND = 48  # runs with one drawn fault, before some of them are repeated with a second
 _RANDOM = 0  # in place of a PCT depth
@@ -117,7 +117,7 @@ def hash_seed_cases(state: SearchState) -> list[Case]:
         return []
     if cases := hash_seeds.cases_of(job)[: state.config.max_hash_seed_runs]:
         try:
-            launcher.pickled(job)  # each seed needs a new interpreter
+            server_ranks.pickled(job)  # each seed needs a new interpreter
         except InputError as error:
             _note_unvaried_seeds(state, str(error))
             return []
@@ -128,7 +128,7 @@ def _vary_hash_seeds(state: SearchState, cases: list[Case]) -> None:
     if not cases or state.hash_seeds:
         return
     seeds = dict.fromkeys(seed for case in cases for seed in case.hash_seeds)
-    launcher.warm_up(state.harness.trial.job, seeds)
+    server_ranks.warm_up(state.harness.trial.job, seeds)
     usual, detector = state.detector.plain, None
     for case in cases:
         state.show_progress("varying hash seeds")

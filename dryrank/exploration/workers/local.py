@@ -24,7 +24,7 @@ from emulator.errors import InputError, MachineError
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.servers import pool
-from emulator.launch import launcher
+from emulator.launch import process_ranks
 
 TaskFunction = Callable[[Any], Any]
 
@@ -121,7 +121,7 @@ class ProcessExecutor:
     def __init__(self, function: TaskFunction, count: int) -> None:
         self.queue_depth = 4 * count
         self._function = function
-        self._pickled = None if launcher.can_fork_here() else pickle_function(function)
+        self._pickled = None if process_ranks.can_fork_here() else pickle_function(function)
         self._workers: list[_WorkerProcess] = []
         self._backlog: deque[tuple[int, object]] = deque()
         self._results: dict[int, Any] = {}

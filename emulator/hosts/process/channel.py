@@ -9,11 +9,11 @@ import struct
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
-_WORTH_A_COPY = 1 << 16  # to send a message in one piece
+_SINGLE_WRITE_LIMIT = 1 << 16  # shorter messages are joined to their header
 
 
 class Channel:
-    """multiprocessing's Connection would do, but ranks' use of that is intercepted."""
+    """Used in place of multiprocessing's Connection, whose methods are intercepted in ranks."""
 
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self.fds = (read_fd, write_fd)
@@ -23,8 +23,8 @@ class Channel:
 
     def send(self, message: object) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        head = _LENGTH.pack(len(body))
-        for part in (head + body,) if len(body) < _WORTH_A_COPY else (head, body):
+        header = _LENGTH.pack(len(body))
+        for part in (header + body,) if len(body) < _SINGLE_WRITE_LIMIT else (header, body):
             self._write(memoryview(part))
 
     def _write(self, unsent: memoryview) -> None:
@@ -35,7 +35,7 @@ class Channel:
         return bool(self._poller.poll(seconds * 1000))
 
     def receive(self) -> Any:
-        """Raises EOFError once the other end is gone."""
+        """Raises EOFError once the other end is closed."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
 

@@ -28,19 +28,18 @@ from emulator.comm.host import EngineConnection, RankEnded
 from emulator.comm.protocol import Exit, Note, Post, Reply, Request
 from emulator.hosts import open_files
 from emulator.hosts.process.channel import Channel
-from emulator.hosts.process.coverage_data import Measurement
-from emulator.hosts.process.host import STACK_SIGNAL, Staying, file_of
-from emulator.hosts.process.preload.torch_imports import Imported
+from emulator.hosts.process.coverage_data import RankCoverage
+from emulator.hosts.process.host import STACK_SIGNAL, InterpreterKept, rank_file
+from emulator.hosts.process.preload.torch_imports import RankImports, file_of_module
 from emulator.hosts.process.return_values import pack
-from emulator.hosts.process.shared_memory import Move, create_window
+from emulator.hosts.process.shared_memory import BlockRequest, create_window
 from emulator.model.borrowed_buffers import BorrowedBuffer, LocalBuffer
 from emulator.model.source import Origin, origin
 from emulator.runtime.children import console
 from emulator.runtime.output import STREAMS, unbuffered_text
 
-# Runs the rank, given its line and what to call in place of the interpreter's exit. That takes
-# whether to unload the program's modules, which a return value would still need.
-Guest = Callable[[EngineConnection, Callable[[bool], None]], Exit]
+# Runs a rank, given its engine connection and `exit_handlers`.
+RankMain = Callable[[EngineConnection, Callable[[bool], None]], Exit]
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
@@ -50,122 +49,142 @@ _inherited_modules: set[str] = set()
 _finalize: Any = weakref.finalize
 
 
-class PipeLine:
-    def __init__(
-        self, channel: Channel, measurement: Measurement, window: Path, stack: int
-    ) -> None:
-        self.stack = stack  # the file that faulthandler writes to
-        self._is_over = False
-        self._channel, self._measurement, self._window_file = channel, measurement, window
-        self._window: mmap.mmap | None = None
-        self._lent = memoryview(b"")
-        self._sending = threading.Lock()
-        self._modules_at_first = len(sys.modules)
+class PipeConnection:
+    """A rank's connection to the engine in another process."""
 
-    def tell(self, note: Note | Request | Move | Imported) -> None:
+    def __init__(
+        self, channel: Channel, coverage: RankCoverage, window_file: Path, stack: int
+    ) -> None:
+        self.stack = stack  # the descriptor that faulthandler writes to
+        self._has_exited = False
+        self._channel, self._coverage, self._window_file = channel, coverage, window_file
+        self._window: mmap.mmap | None = None
+        self._borrowed_memory = memoryview(b"")
+        self._send_lock = threading.Lock()
+        self._initial_module_count = len(sys.modules)
+
+    def tell(self, note: Note | Request | BlockRequest | RankImports) -> None:
         if isinstance(note, Post) and isinstance(note.payload, LocalBuffer):
-            note = self._lend(note, note.payload)
-        if not self._is_over:  # what the rank has left may yet be finalized
+            note = self._share_buffer(note, note.payload)
+        if not self._has_exited:  # finalizers may still send notes after the exit
             self._send(note)
 
     def _send(self, message: object) -> None:
-        with self._sending:
+        with self._send_lock:
             try:
                 self._channel.send(message)
             except BrokenPipeError:
-                _orphaned()
+                _kill_own_process_group()
 
-    def _lend(self, post: Post, loan: LocalBuffer) -> Post:
-        """The memory stays here, and the engine gets its size and fingerprint."""
+    def _share_buffer(self, post: Post, buffer: LocalBuffer) -> Post:
+        """The memory stays in this process, and the engine gets only its size and fingerprint."""
         try:
             self._window = self._window or create_window(self._window_file)
         except OSError:
-            return post._replace(payload=(loan.memory.tobytes(),))
-        self._lent = loan.memory
-        return post._replace(payload=BorrowedBuffer(loan.nbytes, loan.fingerprint))
+            return post._replace(payload=(buffer.memory.tobytes(),))
+        self._borrowed_memory = buffer.memory
+        return post._replace(payload=BorrowedBuffer(buffer.nbytes, buffer.fingerprint))
 
-    def listen(self) -> Reply:
+    def receive_reply(self) -> Reply:
+        """Waits for the rank's next turn, serving blocks of a borrowed buffer meanwhile."""
         try:
-            while isinstance(heard := self._channel.receive(), Move):
+            while isinstance(message := self._channel.receive(), BlockRequest):
                 assert self._window is not None
-                heard.carry_out(self._lent, self._window)
-                self.tell(heard)
+                message.apply(self._borrowed_memory, self._window)
+                self.tell(message)
         except EOFError:
-            _orphaned()
-        reply: Reply | None = heard
-        if reply is None:  # it is about to be killed
-            self._measurement.save()
-            _orphaned()
+            _kill_own_process_group()
+        reply: Reply | None = message
+        if reply is None:  # the rank is about to be killed
+            self._coverage.save()
+            _kill_own_process_group()
         return reply
 
     def ask(self, request: Request) -> Reply:
-        if self._is_over:
+        if self._has_exited:
             raise RankEnded
         self.tell(request)
-        return self.listen()
+        return self.receive_reply()
 
-    def die(self, last: Exit) -> NoReturn:
-        self.exit(self.pack_up(last))
+    def die(self, exit_message: Exit) -> NoReturn:
+        self.exit(self.finish(exit_message))
 
-    def pack_up(self, last: Exit) -> Exit:
-        value, notice = pack(last.value)
+    def finish(self, exit_message: Exit) -> Exit:
+        """Sends the last notes, and returns the exit message with its value pickled."""
+        value, notice = pack(exit_message.value)
         if notice is not None:
             self.tell(notice)
-        if any(imported := Imported.since(self._modules_at_first)):
+        if any(imported := RankImports.since(self._initial_module_count)):
             self.tell(imported)
-        self._measurement.save()
-        self._is_over, self._window, self._lent = True, None, memoryview(b"")
-        return last._replace(value=value)
+        self._coverage.save()
+        self._has_exited, self._window, self._borrowed_memory = True, None, memoryview(b"")
+        return exit_message._replace(value=value)
 
-    def stay(self, last: Exit) -> None:
-        self._send(Staying())
-        self._send(last)
+    def disconnect(self, exit_message: Exit) -> None:
+        """Sends the exit message, and leaves the process alive for another rank."""
+        self._send(InterpreterKept())
+        self._send(exit_message)
         self._channel.close()
 
-    def exit(self, last: Exit) -> NoReturn:
-        # File locks must be free before the next rank runs, however long the exit takes.
+    def exit(self, exit_message: Exit) -> NoReturn:
+        # Closing all files frees their locks before the next rank runs, however long the exit
+        # takes.
         low, high = sorted(self._channel.fds)
         for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
             os.closerange(start, end)
-        self._send(last)
+        self._send(exit_message)
         _exit(0)
 
 
-def _orphaned() -> NoReturn:
+def _kill_own_process_group() -> NoReturn:
     os.killpg(0, signal.SIGKILL)
     _exit(1)
 
 
-def live(
-    index: int, folder: str, channel: Channel, guest: Guest, ahead: Callable[[], object] = bool
+def run_and_exit(
+    index: int,
+    folder: str,
+    channel: Channel,
+    rank_main: RankMain,
+    set_up: Callable[[], object] = bool,
 ) -> NoReturn:
-    """Be one rank. This never returns into the code that forked it.
+    """Runs one rank, and never returns into the code that forked it.
 
-    `ahead` is called before the rank's first turn, side by side with the other ranks.
+    `set_up` is called before the rank's first turn, so all ranks run it in parallel.
     """
     try:
-        line = connect(index, folder, channel)
-        ahead()
-        line.listen()
-        line.die(guest(line, exit_handlers))
+        connection = connect(index, folder, channel)
+        set_up()
+        connection.receive_reply()
+        connection.die(rank_main(connection, exit_handlers))
     except BaseException:
         traceback.print_exc()
     finally:
         _exit(1)
 
 
-def connect(index: int, folder: str, channel: Channel) -> PipeLine:
+def connect(index: int, folder: str, channel: Channel) -> PipeConnection:
     detach(folder)
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    *streams, stack = (os.open(file_of(folder, index, n), flags) for n in (*STREAMS, "stack"))
+    *streams, stack = (
+        os.open(rank_file(folder, index, name), flags) for name in (*STREAMS, "stack")
+    )
     redirect(streams, stack)
-    os.register_at_fork(after_in_child=channel.close)  # or its death would go unseen
-    return PipeLine(channel, Measurement(folder, index), file_of(folder, index, "window"), stack)
+    # a child that held the pipe open would hide the rank's death
+    os.register_at_fork(after_in_child=channel.close)
+    return PipeConnection(
+        channel, RankCoverage(folder, index), rank_file(folder, index, "window"), stack
+    )
 
 
 def note_the_inherited_modules() -> None:
-    """Before the fork: after it, to touch their names would copy a thousand pages."""
+    """Call this before forking: afterwards, touching the names would copy a thousand pages."""
     _inherited_modules.update(sys.modules)
+
+
+def wait_for_exit(pid: int) -> int:
+    """Returns a child's exit code, or the negated number of the signal that killed it."""
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def die_with_parent() -> None:
@@ -174,7 +193,7 @@ def die_with_parent() -> None:
 
 
 def detach(folder: str) -> None:
-    """Leave the parent's terminal, signal handlers, children and clean-up behind."""
+    """Drops the terminal, signal handlers, children and exit handlers inherited from the parent."""
     gc.freeze()
     if os.getsid(0) != os.getpid():
         os.setsid()
@@ -189,13 +208,14 @@ def detach(folder: str) -> None:
     _finalize._registered_with_atexit = False
     _processes._children = set()
     _processes.current_process()._config["daemon"] = False
-    # For multiprocessing's sockets, which a rank that is killed would leave behind.
+    # multiprocessing's sockets go into the run's folder, or a killed rank would leave them behind.
     _processes.current_process()._config["tempdir"] = folder
     _multiprocessing._finalizer_registry.clear()
     _multiprocessing._run_after_forkers()
 
 
 def redirect(streams: Sequence[int], stack: int) -> None:
+    """Sends stdout and stderr to `streams`, and faulthandler's dumps to `stack`."""
     for fd, (name, opened) in enumerate(zip(STREAMS, streams, strict=True), start=1):
         os.dup2(opened, fd)
         os.close(opened)
@@ -208,17 +228,19 @@ def redirect(streams: Sequence[int], stack: int) -> None:
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
 
 
-def _finalize_the_programs_globals() -> None:
-    """A gzip file or a temporary one that was left open is only completed or removed by this."""
+def _unload_user_modules() -> None:
+    """Finalizes the program's globals, which completes a gzip file or removes a temporary one."""
     for name in sys.modules.keys() - _inherited_modules | {"__main__"}:
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if file and origin(file) is Origin.USER:
+        if (file := file_of_module(name)) and origin(file) is Origin.USER:
             sys.modules[name] = types.ModuleType(name)
     gc.collect()
 
 
 def exit_handlers(unload: bool) -> None:
-    """What the interpreter does at exit, short of the seconds that unloading torch takes."""
+    """Does what the interpreter does at exit, except for unloading torch, which takes seconds.
+
+    `unload` finalizes the user's modules too. A return value would still need them.
+    """
     if threading.active_count() > 1:
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -227,15 +249,15 @@ def exit_handlers(unload: bool) -> None:
         with contextlib.suppress(Exception):
             stream.flush()
     if unload:
-        _finalize_the_programs_globals()
-    for found in gc.get_objects():  # only the rank's own: the rest are frozen
-        if issubclass(type(found), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+        _unload_user_modules()
+    for file in gc.get_objects():  # inherited objects are frozen, and so not listed
+        if issubclass(type(file), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
-                found.flush()
+                file.flush()
     flush_inherited_files()
 
 
 def flush_inherited_files() -> None:
-    """The caller does so before it forks, or each rank would write its text again."""
+    """The caller does this before it forks too, or each rank would write its buffered text."""
     open_files.flush()
     _libc.fflush(None)

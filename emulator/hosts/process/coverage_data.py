@@ -1,7 +1,7 @@
 """coverage.py, for ranks that are processes.
 
-Each measures for itself, with the caller's settings, and leaves what it found in the run's folder.
-The caller adds that to its own data, so nobody has to set `parallel` or combine files.
+Each rank measures itself with the caller's settings, and saves its data in the run's folder. The
+caller adds that to its own data, so users need not set `parallel` or combine files.
 """
 
 from __future__ import annotations
@@ -23,22 +23,25 @@ _OPTIONS = (
 
 
 @contextlib.contextmanager
-def measuring_ranks(folder: str) -> Iterator[None]:
-    """If this process is being measured. The ranks must have ended when the block does."""
+def collecting_coverage(folder: str) -> Iterator[None]:
+    """Collects the ranks' data if this process is being measured.
+
+    They must end within the block.
+    """
     coverage = sys.modules.get("coverage")
-    if coverage is None or (own := coverage.Coverage.current()) is None:
+    if coverage is None or (callers := coverage.Coverage.current()) is None:
         yield
         return
     options = {}
     for name in _OPTIONS:
-        with contextlib.suppress(coverage.CoverageException):  # it is of a later version
-            options[name] = own.get_option(f"run:{name}")
-    home = coverage.files.relative_directory()  # what the options' paths start from
-    Path(folder, _SETTINGS).write_bytes(pickle.dumps((home, options)))
+        with contextlib.suppress(coverage.CoverageException):  # the option needs a later version
+            options[name] = callers.get_option(f"run:{name}")
+    base = coverage.files.relative_directory()  # the base of the relative paths in the options
+    Path(folder, _SETTINGS).write_bytes(pickle.dumps((base, options)))
     try:
         yield
     finally:
-        data = own._data  # get_data() would take this for the end, and warn of what it lacks
+        data = callers._data  # get_data() would take this for the end, and warn of what it lacks
         add = data.add_arcs if options["branch"] else data.add_lines
         for file in Path(folder).glob(f"*.{_SETTINGS}"):
             add(pickle.loads(file.read_bytes()))
@@ -48,37 +51,39 @@ def is_measured(folder: str) -> bool:
     return os.path.exists(os.path.join(folder, _SETTINGS))
 
 
-class Measurement:
-    """In the rank."""
+class RankCoverage:
+    """The measurement inside one rank."""
 
     def __init__(self, folder: str, index: int) -> None:
         self._file = Path(folder, f"{index}.{_SETTINGS}")
-        self._own: Any = None
+        self._coverage: Any = None
         if is_measured(folder):
             self._start(*pickle.loads(Path(folder, _SETTINGS).read_bytes()))
 
-    def _start(self, home: str, options: dict[str, Any]) -> None:
+    def _start(self, base: str, options: dict[str, Any]) -> None:
         import coverage
 
-        here = os.getcwd()
-        os.chdir(home)
-        self._own = coverage.Coverage(data_file=None, config_file=False)
+        previous = os.getcwd()
+        os.chdir(base)
+        self._coverage = coverage.Coverage(data_file=None, config_file=False)
         for name, value in options.items():
-            self._own.set_option(f"run:{name}", value)
+            self._coverage.set_option(f"run:{name}", value)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._own.start()
-        os.chdir(here)
+            self._coverage.start()
+        os.chdir(previous)
 
     def save(self) -> None:
-        if self._own is None:
+        if self._coverage is None:
             return
-        # The rank may be ending in any state, with `open` mocked for all we know.
+        # The rank may be ending in any state, even with `open` mocked.
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._own.stop()
-            data = self._own.get_data()
+            self._coverage.stop()
+            data = self._coverage.get_data()
             read = data.arcs if data.has_arcs() else data.lines
-            found = {file: each for file in data.measured_files() if (each := read(file))}
-            (unfinished := self._file.with_suffix(".part")).write_bytes(pickle.dumps(found))
+            measured = {
+                file: executed for file in data.measured_files() if (executed := read(file))
+            }
+            (unfinished := self._file.with_suffix(".part")).write_bytes(pickle.dumps(measured))
             unfinished.rename(self._file)

@@ -12,23 +12,27 @@ import cloudpickle
 
 from emulator.comm.protocol import Notice
 
-_OF_THE_GROUP = ("process_group", "reducer", "logger")
+_DDP_GROUP_ATTRIBUTES = ("process_group", "reducer", "logger")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ReturnValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and _is_pickled_by_value(value):
-            return _class, (id(value), value.__qualname__, cloudpickle.dumps(value))
+            return _find_class, (id(value), value.__qualname__, cloudpickle.dumps(value))
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
-            rebuild, args = value.__reduce_ex__(self.proto)  # which leaves the gradient out
+            rebuild, args = value.__reduce_ex__(self.proto)  # torch's own pickle omits the gradient
             return _with_gradient, (rebuild, args, value.grad)
         if torch and isinstance(value, torch.distributed.ProcessGroup):
-            return type(None), ()  # it ends with the rank, but what holds it need not
+            return type(None), ()  # the group ends with the rank, but its holder can be returned
         if torch and isinstance(value, torch.nn.parallel.DistributedDataParallel):
-            # Its own way needs a process group, which the caller does not have.
-            state = {name: it for name, it in vars(value).items() if name not in _OF_THE_GROUP}
-            return _bare, (type(value),), state, None, None, _set_attributes
+            # DDP's own unpickling needs a process group, which the caller does not have.
+            state = {
+                name: attribute
+                for name, attribute in vars(value).items()
+                if name not in _DDP_GROUP_ATTRIBUTES
+            }
+            return _new_instance, (type(value),), state, None, None, _set_attributes
         return super().reducer_override(value)
 
 
@@ -36,15 +40,18 @@ def _is_pickled_by_value(cls: type) -> bool:
     return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
 
 
-def _class(address: int, name: str, copy: bytes) -> object:
-    """A fork has the caller's classes at the same addresses. Instances of a copy would differ."""
-    waiting, seen = [object], set()
-    while waiting:
-        if id(cls := waiting.pop()) == address and cls.__qualname__ == name:
+def _find_class(address: int, name: str, copy: bytes) -> object:
+    """Returns the caller's own class, which a fork has at the same address, or else a copy.
+
+    Instances of a copy would not compare equal to the caller's.
+    """
+    pending, seen = [object], set()
+    while pending:
+        if id(cls := pending.pop()) == address and cls.__qualname__ == name:
             return cls
         if id(cls) not in seen:
             seen.add(id(cls))
-            waiting += type.__subclasses__(cls)
+            pending += type.__subclasses__(cls)
     return pickle.loads(copy)
 
 
@@ -54,7 +61,7 @@ def _with_gradient(rebuild: Callable[..., Any], args: tuple[Any, ...], gradient:
     return tensor
 
 
-def _bare(cls: type) -> object:
+def _new_instance(cls: type) -> object:
     return object.__new__(cls)
 
 
@@ -63,10 +70,11 @@ def _set_attributes(instance: object, state: dict[str, Any]) -> None:
 
 
 def pack(value: object) -> tuple[bytes | None, Notice | None]:
+    """Returns the pickle, or a notice of why there is none."""
     if value is None:
         return None, None
     try:
-        _Pickler(buffer := io.BytesIO()).dump(value)
+        _ReturnValuePickler(buffer := io.BytesIO()).dump(value)
     except Exception as error:
         return None, Notice(f"A rank's return value could not be pickled, and is None: {error}")
     return buffer.getvalue(), None

@@ -1,6 +1,6 @@
-"""Loans between processes. A block at a time passes through a window that both have mapped.
+"""Lending a rank's buffer to the engine in another process, one block at a time.
 
-The window is a file in the run's folder, which loses its name as soon as the engine has opened it.
+Both processes map a file in the run's folder, which the engine unlinks as soon as it is open.
 """
 
 from __future__ import annotations
@@ -14,15 +14,18 @@ from typing import NamedTuple
 from emulator.model.borrowed_buffers import BLOCK, BorrowedBuffer, BufferOwnerGoneError
 
 
-class Move(NamedTuple):
-    """Asks a rank that waits to show another part of its loan. It sends this back when done."""
+class BlockRequest(NamedTuple):
+    """Asks a waiting rank to take back the current block of its buffer, and to share another.
 
-    shown: slice
-    wanted: slice
+    The rank sends the request back when it is done.
+    """
 
-    def carry_out(self, memory: memoryview, window: mmap.mmap) -> None:
-        memory[self.shown] = memoryview(window)[: _length(self.shown)]
-        window[: _length(self.wanted)] = memory[self.wanted]
+    current: slice
+    requested: slice
+
+    def apply(self, memory: memoryview, window: mmap.mmap) -> None:
+        memory[self.current] = memoryview(window)[: _length(self.current)]
+        window[: _length(self.requested)] = memory[self.requested]
 
 
 def _length(span: slice) -> int:
@@ -42,22 +45,24 @@ def open_window(path: Path) -> mmap.mmap:
 
 
 class RemoteBuffer(BorrowedBuffer):
+    """The engine's handle on a buffer that stays in a rank's process."""
+
     def __init__(
         self,
-        terms: BorrowedBuffer,
+        description: BorrowedBuffer,
         window: mmap.mmap,
-        send: Callable[[Move], None],
-        await_the_move: Callable[[], bool],
+        send: Callable[[BlockRequest], None],
+        await_block: Callable[[], bool],
     ) -> None:
-        super().__init__(terms.nbytes, terms.fingerprint)
-        self._window, self._send, self._await_the_move = window, send, await_the_move
-        self._shown = slice(0, 0)
+        super().__init__(description.nbytes, description.fingerprint)
+        self._window, self._send, self._await_block = window, send, await_block
+        self._current = slice(0, 0)
 
     def turn_to(self, span: slice) -> None:
-        self._send(Move(self._shown, span))
-        self._shown = span
+        self._send(BlockRequest(self._current, span))
+        self._current = span
 
     def block(self) -> memoryview:
-        if not self._await_the_move():
+        if not self._await_block():
             raise BufferOwnerGoneError(self)
-        return memoryview(self._window)[: _length(self._shown)]
+        return memoryview(self._window)[: _length(self._current)]

@@ -1,4 +1,4 @@
-"""A spawned rank, from its start to its exit."""
+"""A spawned rank's process, from its start to its exit."""
 
 from __future__ import annotations
 
@@ -29,24 +29,26 @@ from emulator.hosts.thread.rank_views import forget_the_callers_groups
 from emulator.model.job import MOST_GPUS, Job
 from emulator.model.units import MILLISECOND
 from emulator.runtime.patches import Patches
-from emulator.runtime.process_waits import Waits
+from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.random_state import seed_global_generators
 from emulator.runtime.rank import Rank, driving
 
 tracker: Any = multiprocessing.resource_tracker._resource_tracker
 
 
-class Ticket(NamedTuple):
+class SpawnedRankSpec(NamedTuple):
+    """Everything that a new process needs in order to become a rank."""
+
     job: Job
-    op: int
-    line: int  # file descriptors: the engine's socket, and those that the arguments hold
-    kept: tuple[int, ...]
-    preparation: dict[str, Any] | None  # multiprocessing's; None for the fork method
-    process: Any  # pickled, unless the method is fork
+    op: int  # the parent's pending operation, which completes when this process exits
+    engine_fd: int
+    argument_fds: tuple[int, ...]  # the pipes and files that the process's arguments hold
+    preparation: dict[str, Any] | None  # multiprocessing's data, or None for the fork method
+    process: Any  # the Process object, pickled unless the method is fork
 
 
-class _Signals:
-    """Those that the rank traps arrive between its turns."""
+class _SignalReceiver:
+    """Raises the signals for which the rank has handlers. They arrive between its turns."""
 
     def land(self, completion: Completion) -> None:
         signal.raise_signal(completion.news)
@@ -59,78 +61,83 @@ def _set_handler(real: Callable[..., object], signalnum: int, handler: object) -
     return before
 
 
-def live(ticket: Ticket) -> NoReturn:
-    def guest(line: EngineConnection, exit_handlers: Callable[[bool], None]) -> Exit:
-        rank = _arrive(ticket.job, line)
-        codes: list[int] = []
+def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
+    def rank_main(connection: EngineConnection, exit_handlers: Callable[[bool], None]) -> Exit:
+        rank = _register(spec.job, connection)
+        exit_codes: list[int] = []
 
         with Patches() as patches:
             patches.wrap(signal, "signal", _set_handler)
-            last = run_rank(
-                rank, lambda: exit_handlers(False), program=lambda: _run(rank, ticket, codes)
+            exit_message = run_rank(
+                rank, lambda: exit_handlers(False), program=lambda: _run(rank, spec, exit_codes)
             )
-        return last._replace(value=codes[0] if codes else None)
+        return exit_message._replace(value=exit_codes[0] if exit_codes else None)
 
-    assert ticket.job.spawning is not None
+    assert spec.job.spawning is not None
     leave_the_parents_gpus()
-    if ticket.preparation is not None:
-        console = (file.fd for file in ticket.job.console)
-        _drop_pipes(keep={ticket.line, tracker._fd, *ticket.kept, *console})
-    child.live(ticket.op, ticket.job.spawning.folder, Channel(ticket.line, ticket.line), guest)
+    if spec.preparation is not None:
+        console = (file.fd for file in spec.job.console)
+        _close_inherited_pipes(keep={spec.engine_fd, tracker._fd, *spec.argument_fds, *console})
+    child.run_and_exit(
+        spec.op, spec.job.spawning.folder, Channel(spec.engine_fd, spec.engine_fd), rank_main
+    )
 
 
-def _drop_pipes(keep: set[int]) -> None:
-    """A new interpreter would not have them, and their other ends wait for them to close."""
-    nothing = os.open(os.devnull, os.O_RDWR)
+def _close_inherited_pipes(keep: set[int]) -> None:
+    """A new interpreter would not have these pipes, and their other ends wait for them to close."""
+    null = os.open(os.devnull, os.O_RDWR)
     for fd in set(map(int, os.listdir("/dev/fd"))) - keep - {0, 1, 2}:
         with contextlib.suppress(OSError):
             if stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
-                os.dup2(nothing, fd, inheritable=False)  # inherited objects may yet close it
-    os.close(nothing)
+                # the number stays taken, since inherited objects may still close it
+                os.dup2(null, fd, inheritable=False)
+    os.close(null)
 
 
-def _arrive(job: Job, line: EngineConnection) -> Rank:
+def _register(job: Job, connection: EngineConnection) -> Rank:
+    """Asks the engine for this process's rank."""
     forget_the_callers_groups()
-    reply = line.ask(RegisterRank())
-    index, siblings = reply.answer
+    reply = connection.ask(RegisterRank())
+    index, spawned_count = reply.answer
     if job.gpus and job.spawning and job.spawning.adds_gpus:
-        job = dataclasses.replace(job, gpus=min(max(job.gpus, siblings), MOST_GPUS))
-    rank = Rank(job, index, line)
+        job = dataclasses.replace(job, gpus=min(max(job.gpus, spawned_count), MOST_GPUS))
+    rank = Rank(job, index, connection)
     rank.now = reply.now
-    rank.in_flight[SIGNALS] = _Signals()
+    rank.in_flight[SIGNALS] = _SignalReceiver()
     return rank
 
 
-def _unpack(rank: Rank, ticket: Ticket) -> Any:
-    if ticket.preparation is None:
-        random.seed(rank.job.seed_for("python", rank.index))  # the only one that a fork seeds anew
-        return ticket.process
+def _load_process(rank: Rank, spec: SpawnedRankSpec) -> Any:
+    """Sets the process up as its start method would, and returns its Process object."""
+    if spec.preparation is None:
+        random.seed(rank.job.seed_for("python", rank.index))  # a fork reseeds only this generator
+        return spec.process
     seed_global_generators(rank.job, rank.index)
     torch.set_default_dtype(torch.float32)
     forget_the_programs_modules()
-    running: Any = multiprocessing.current_process()
-    running._inheriting = True  # which refuses a script that would spawn again
-    if ticket.preparation.keys() & {"init_main_from_path", "init_main_from_name"}:
+    current: Any = multiprocessing.current_process()
+    current._inheriting = True  # multiprocessing then refuses a script that spawns on import
+    if spec.preparation.keys() & {"init_main_from_path", "init_main_from_name"}:
         sys.modules["__main__"] = types.ModuleType("__main__")
         sys.modules["__main__"].__spec__ = None
-    multiprocessing.spawn.prepare(ticket.preparation)
-    process = pickle.loads(ticket.process)
-    del running._inheriting
+    multiprocessing.spawn.prepare(spec.preparation)
+    process = pickle.loads(spec.process)
+    del current._inheriting
     return process
 
 
 @contextlib.contextmanager
-def _outside_the_parents_blocks() -> Iterator[None]:
-    """A new interpreter is in none of the `with` blocks in which it was started."""
+def _default_grad_modes() -> Iterator[None]:
+    """Leaves the parent's autocast and inference modes, which a new interpreter would not have."""
     for device_type in ("cpu", "cuda"):
         torch.set_autocast_enabled(device_type, False)
-    with torch.inference_mode(False):  # which also turns gradients on
+    with torch.inference_mode(False):  # this also enables gradients
         yield
 
 
-def _run(rank: Rank, ticket: Ticket, codes: list[int]) -> None:
-    """Raises what the process raised, which multiprocessing has turned into an exit code."""
-    process = _unpack(rank, ticket)
+def _run(rank: Rank, spec: SpawnedRankSpec, exit_codes: list[int]) -> None:
+    """Runs the process, and re-raises the error that multiprocessing turned into an exit code."""
+    process = _load_process(rank, spec)
     run, errors = process.run, []
 
     def watched_run() -> None:
@@ -140,15 +147,15 @@ def _run(rank: Rank, ticket: Ticket, codes: list[int]) -> None:
             errors.append(error)
             raise
         finally:
-            if rank.part(Waits).has_stirred:
+            if rank.part(ProcessWaits).has_notified:
                 rank.sleep(MILLISECOND)  # a tensor can be fetched only while its sender lives
 
     process.run = watched_run
-    process._config["tempdir"] = ticket.job.spawning and ticket.job.spawning.folder
+    process._config["tempdir"] = spec.job.spawning and spec.job.spawning.folder
     parents_sentinel, _ = os.pipe()  # never ready, since no rank outlives its parent
-    with contextlib.nullcontext() if ticket.preparation is None else _outside_the_parents_blocks():
-        codes.append(process._bootstrap(parents_sentinel) % 256)
-    if codes[0] and errors:
+    with contextlib.nullcontext() if spec.preparation is None else _default_grad_modes():
+        exit_codes.append(process._bootstrap(parents_sentinel) % 256)
+    if exit_codes[0] and errors:
         # torch's launchers catch the exception, pass it on as text, and exit.
         caught = errors[0].__context__ if isinstance(errors[0], SystemExit) else None
         raise caught or errors[0]

@@ -1,4 +1,4 @@
-"""Ranks that a parent has started, and that come to the engine through a socket."""
+"""The engine's side of ranks that a parent has spawned, which connect through a Unix socket."""
 
 from __future__ import annotations
 
@@ -13,71 +13,75 @@ from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Message, Spawn
 from emulator.errors import MachineError
 from emulator.hosts.process.channel import Channel
-from emulator.hosts.process.host import Child, ProcessHost, file_of
+from emulator.hosts.process.host import ProcessHost, RankProcess, close_hosts, rank_file
 from emulator.runtime.output import Echo
 
 
-def door_in(folder: str) -> str:
-    return os.path.join(folder, "door")
+def socket_path(folder: str) -> str:
+    return os.path.join(folder, "sock")
 
 
 def semaphore_prefix(folder: str) -> str:
-    """For a script's: multiprocessing's tracker, which would remove them, is killed with it."""
+    """Names a script's semaphores so that the run can remove them.
+
+    multiprocessing's resource tracker would do that, but it is killed with the script.
+    """
     return f"/{os.path.basename(folder)}"
 
 
-class _AdoptedHost(ProcessHost):
-    is_abandoned: Callable[[], bool]
+class _SpawnedHost(ProcessHost):
+    is_aborted: Callable[[], bool]
 
     def receive(self, seconds: float) -> list[Message]:
-        if self.is_abandoned():
+        if self.is_aborted():
             raise RankEnded
         return super().receive(seconds)
 
 
 class RankListener:
+    """Accepts the connection of each spawned rank, and gives the engine a host for it."""
+
     def __init__(self, folder: str, echo: Echo | None) -> None:
         self._folder = folder
         self._echo = echo
         self.hosts: list[ProcessHost] = []
-        self._is_abandoned = False
+        self._is_aborted = False
         self._socket = socket.socket(socket.AF_UNIX)
         try:
-            self._socket.bind(door_in(folder))
+            self._socket.bind(socket_path(folder))
         except OSError as error:
             self._socket.close()
             raise MachineError(f"cannot open a socket in {folder}: {error}") from None
         self._socket.listen(socket.SOMAXCONN)
 
-    def adopt(self, spawn: Spawn) -> ProcessHost:
-        """The parent has connected for each rank, in the order in which it tells of them."""
-        host = _AdoptedHost(spawn.op, self._folder, self._echo)
-        host.is_abandoned = lambda: self._is_abandoned
+    def accept(self, spawn: Spawn) -> ProcessHost:
+        """The parent connects on behalf of each rank, in the order in which it reports them."""
+        host = _SpawnedHost(spawn.op, self._folder, self._echo)
+        host.is_aborted = lambda: self._is_aborted
         host.channel.close()
         fd = self._socket.accept()[0].detach()
         host.channel = Channel(fd, fd)
-        host.adopt(Child(spawn.pid, lambda: -self._fatal_signal(spawn)))
+        host.attach(RankProcess(spawn.pid, lambda: -self._fatal_signal(spawn)))
         self.hosts = [*(other for other in self.hosts if _has_processes(other)), host]
         return host
 
     def _fatal_signal(self, spawn: Spawn) -> int:
-        """Only the parent can ask the system, but the rank has said so in its last dump."""
+        """Reads the signal from the rank's faulthandler dump, since only its parent can wait for
+        it.
+        """
         with contextlib.suppress(OSError):
-            dump = file_of(self._folder, spawn.op, "stack").read_text(errors="replace")
+            dump = rank_file(self._folder, spawn.op, "stack").read_text(errors="replace")
             for text, number in _FATAL_ERRORS.items():
                 if f"Fatal Python error: {text}" in dump:
                     return number
         return signal.SIGKILL
 
-    def abandon(self) -> None:
-        """From another thread than the engine's, which gets Ended when it next hears a rank."""
-        self._is_abandoned = True
+    def abort(self) -> None:
+        """Makes the engine's thread raise RankEnded when it next waits for a rank."""
+        self._is_aborted = True
 
     def close(self) -> None:
-        for host in self.hosts:
-            host.signal_to_end()
-        for host in self.hosts:
-            host.close()
+        close_hosts(self.hosts)
         self._socket.close()
         for file in Path("/dev/shm").glob(f"sem.{semaphore_prefix(self._folder)[1:]}-*"):
             file.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The parent's side: `Process.start` makes a rank."""
+"""The parent's side of spawning: `Process.start` starts an emulated rank."""
 
 from __future__ import annotations
 
@@ -25,36 +25,39 @@ import torch.distributed as dist
 
 from emulator.comm.protocol import Completion, ExitCodeRead, Reaped, Signal, Spawn
 from emulator.cuda.devices import Gpus, gpus_here
-from emulator.hosts.process.host import file_of
+from emulator.hosts.process.host import rank_file
 from emulator.hosts.process.servers.pool import can_fork, import_path
 from emulator.hosts.seams import can_fork_this_process, keep_to_one_thread
-from emulator.hosts.spawned import child as offspring
-from emulator.hosts.spawned.host import door_in
+from emulator.hosts.spawned import child as spawned_child
+from emulator.hosts.spawned.host import socket_path
 from emulator.model.trace.records import PARENT
 from emulator.runtime import process_waits
 from emulator.runtime.patches import Patches
-from emulator.runtime.process_waits import Waits
+from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.rank import Rank, driving, summon
 
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; from emulator.launch.worker import spawned; spawned()"
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from emulator.launch.worker import spawned_rank_main; spawned_rank_main()"
 )
 _NOT_FATAL = {0, signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
 _STOPPING = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _real_kill = inspect.unwrap(os.kill)
 
 
-class Children:
+class SpawnedRanks:
+    """The ranks that a parent has started and that have not exited."""
+
     def __init__(self, rank: Rank) -> None:
-        self.living: dict[int, Child] = {}  # by pid
+        self.living: dict[int, RankPopen] = {}  # by pid
 
 
-def is_a_rank() -> bool:
+def has_process_group() -> bool:
     return dist.is_initialized()
 
 
-class Child:
-    """Takes the place of multiprocessing's Popen."""
+class RankPopen:
+    """Replaces multiprocessing's Popen for a process that is a rank."""
 
     DupFd = _DupFd
     is_a_rank = True
@@ -68,11 +71,11 @@ class Child:
         finally:
             while self._fds:
                 os.close(self._fds.pop())
-        self.sentinel, self._bell = os.pipe()
-        self.close = multiprocessing.util.Finalize(self, _close, (parent, self.sentinel))
-        parent.part(Waits).sentinels.add(self.sentinel)
-        parent.part(Children).living[self.pid] = self
-        parent.tell(Spawn(self._op, self.pid, is_a_rank()))
+        self.sentinel, self._sentinel_writer = os.pipe()
+        self.close = multiprocessing.util.Finalize(self, _close_sentinel, (parent, self.sentinel))
+        parent.part(ProcessWaits).sentinels.add(self.sentinel)
+        parent.part(SpawnedRanks).living[self.pid] = self
+        parent.tell(Spawn(self._op, self.pid, has_process_group()))
 
     def duplicate_for_child(self, fd: int) -> int:
         self._fds.append(os.dup(fd))
@@ -88,21 +91,23 @@ class Child:
             preparation["authkey"] = bytes(preparation["authkey"])
             for key in ("init_main_from_path", "init_main_from_name"):
                 if can_be_a_fork and not job.is_script:
-                    preparation.pop(key, None)  # pytest's own
+                    preparation.pop(key, None)  # the main module is pytest's
             process = self._pickled(process)
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect(door_in(job.spawning.folder))
-            self._fds.append(line.detach())
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(socket_path(job.spawning.folder))
+            self._fds.append(connection.detach())
         self._op = self._parent.new_op(self)
-        *kept, line_fd = self._fds
-        ticket = offspring.Ticket(job, self._op, line_fd, tuple(kept), preparation, process)
-        # pytest's process may have used a GPU only because dryrank has given it some.
+        *argument_fds, engine_fd = self._fds
+        spec = spawned_child.SpawnedRankSpec(
+            job, self._op, engine_fd, tuple(argument_fds), preparation, process
+        )
+        # Only a script's fork loses its GPUs: pytest's process may have used them in another test.
         gpus = gpus_here() if is_a_fork and job.is_script else None
         keeps_gpus = gpus is None or not gpus.is_initialized
-        self.pid = _fork(ticket, keeps_gpus) if can_be_a_fork else _start_an_interpreter(ticket)
+        self.pid = _fork(spec, keeps_gpus) if can_be_a_fork else _start_an_interpreter(spec)
 
     def _pickled(self, process: Any) -> bytes:
-        """As the spawn method does it: some things cannot be sent, and tensors become shared."""
+        """Pickles as the spawn method does: it refuses some objects, and shares tensors."""
         multiprocessing.context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             multiprocessing.reduction.dump(process, buffer := io.BytesIO())
@@ -112,31 +117,32 @@ class Child:
 
     def land(self, completion: Completion) -> None:
         reaped: Reaped = completion.news
-        self.bury(reaped.code)
+        self.mark_exited(reaped.code)
 
-    def bury(self, code: int) -> None:
+    def mark_exited(self, code: int) -> None:
         with contextlib.suppress(OSError):
             _real_kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)
         self.returncode = code
-        del self._parent.part(Children).living[self.pid]
+        del self._parent.part(SpawnedRanks).living[self.pid]
         with contextlib.suppress(OSError):
-            os.write(self._bell, b".")  # a close would go unheard: later forks hold it too
-        os.close(self._bell)
+            # closing is not enough, since later forks hold this end too
+            os.write(self._sentinel_writer, b".")
+        os.close(self._sentinel_writer)
 
-    def heed(self) -> None:
+    def report_exit_code_read(self) -> None:
         self._parent.line.tell(ExitCodeRead())
 
     def poll(self) -> int | None:
         if self.returncode is None and driving() is self._parent:
-            self._parent.part(Waits).glance()
+            self._parent.part(ProcessWaits).charge_poll()
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
         if self.returncode is None:
             if driving() is not self._parent:
                 self._parent.refuse("joining a spawned rank, except on the parent's main thread")
-            waits = self._parent.part(Waits)
+            waits = self._parent.part(ProcessWaits)
             waits.until(lambda _: self.returncode is not None, timeout, is_for_an_exit=True)
         return self.poll()
 
@@ -157,22 +163,22 @@ class Child:
         self.send_signal(signal.SIGINT)
 
 
-def _close(parent: Rank, sentinel: int) -> None:
-    parent.part(Waits).sentinels.discard(sentinel)
+def _close_sentinel(parent: Rank, sentinel: int) -> None:
+    parent.part(ProcessWaits).sentinels.discard(sentinel)
     os.close(sentinel)
 
 
-def _fork(ticket: offspring.Ticket, keeps_gpus: bool) -> int:
+def _fork(spec: spawned_child.SpawnedRankSpec, keeps_gpus: bool) -> int:
     multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
         pid = os.fork()
     if pid == 0:
         try:
             Gpus.are_out_of_reach = not keeps_gpus
             keep_to_one_thread(patches := Patches())
             with patches:
-                offspring.live(ticket)
+                spawned_child.run_and_exit(spec)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -180,46 +186,46 @@ def _fork(ticket: offspring.Ticket, keeps_gpus: bool) -> int:
     return pid
 
 
-def _start_an_interpreter(ticket: offspring.Ticket) -> int:
-    assert ticket.job.spawning is not None
-    tracker = offspring.tracker.getfd()
-    file = file_of(ticket.job.spawning.folder, ticket.op, "ticket")
-    file.write_bytes(pickle.dumps((tracker, ticket)))
+def _start_an_interpreter(spec: spawned_child.SpawnedRankSpec) -> int:
+    assert spec.job.spawning is not None
+    tracker = spawned_child.tracker.getfd()
+    file = rank_file(spec.job.spawning.folder, spec.op, "spec")
+    file.write_bytes(pickle.dumps((tracker, spec)))
     argv = [sys.executable, "-u", "-c", _BOOT, str(file), *import_path()]
-    fds = [ticket.line, tracker, *ticket.kept]
+    fds = [spec.engine_fd, tracker, *spec.argument_fds]
     return multiprocessing.util.spawnv_passfds(os.fsencode(sys.executable), argv, fds)
 
 
 def _start(start: Callable[[Any], None], process: Any) -> None:
-    parent = None if process_waits.is_for_own_workers() or not summon() else driving()
+    parent = None if process_waits.is_from_worker_library() or not summon() else driving()
     if parent is None or parent.index != PARENT:
         start(process)
         return
 
-    def launch(process: Any) -> Child:
+    def launch(process: Any) -> RankPopen:
         del process._Popen
-        return Child(parent, process)
+        return RankPopen(parent, process)
 
     process._Popen = launch
-    inspect.unwrap(start)(process)  # past the seam that would take it for a helper
+    inspect.unwrap(start)(process)  # bypasses the wrapper that would count it as a helper
 
 
 def _kill(kill: Callable[[int, int], None], pid: int, number: int) -> None:
     rank = driving()
-    if rank and (child := rank.part(Children).living.get(pid)):
+    if rank and (child := rank.part(SpawnedRanks).living.get(pid)):
         child.send_signal(number)
     else:
         kill(pid, number)
 
 
 def _exit_code(process: Any) -> int | None:
-    code: int | None = _EXIT_CODE.fget(process)
-    if code and isinstance(process._popen, Child):
-        process._popen.heed()
+    code: int | None = _REAL_EXIT_CODE.fget(process)
+    if code and isinstance(process._popen, RankPopen):
+        process._popen.report_exit_code_read()
     return code
 
 
-_EXIT_CODE = vars(multiprocessing.process.BaseProcess)["exitcode"]
+_REAL_EXIT_CODE = vars(multiprocessing.process.BaseProcess)["exitcode"]
 
 
 def install(patches: Patches) -> None:

@@ -1,4 +1,4 @@
-"""A spawned rank imports the program's modules anew, and misses what its parent has set in them."""
+"""A spawned rank imports the user's modules again, and misses its parent's changes to them."""
 
 from __future__ import annotations
 
@@ -15,21 +15,25 @@ _MAIN = ("__main__", "__mp_main__")
 
 
 def forget_the_programs_modules() -> None:
-    """In the fork that stands for a new interpreter."""
+    """Makes a fork import the user's modules again, as a new interpreter would."""
     files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
-    own = [name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN]
-    names = [name for name in own if not is_native(name) and can_be_imported(name, files[name])]
-    parents = {name: sys.modules.pop(name) for name in names}
+    user_modules = [
+        name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN
+    ]
+    names = [
+        name for name in user_modules if not is_native(name) and can_be_imported(name, files[name])
+    ]
+    parents_modules = {name: sys.modules.pop(name) for name in names}
     bootstrap: Any = importlib._bootstrap
     load = bootstrap._load_unlocked
 
-    def load_or_take_the_parents(spec: ModuleSpec) -> Any:
-        """A library that the fork has kept may refuse to register the same name twice."""
+    def load_or_reuse(spec: ModuleSpec) -> Any:
+        """A library that the fork has kept may refuse to register a name for the second time."""
         try:
             return load(spec)
         except Exception:
-            if spec.name not in parents:
+            if spec.name not in parents_modules:
                 raise
-            return sys.modules.setdefault(spec.name, parents[spec.name])
+            return sys.modules.setdefault(spec.name, parents_modules[spec.name])
 
-    bootstrap._load_unlocked = load_or_take_the_parents
+    bootstrap._load_unlocked = load_or_reuse

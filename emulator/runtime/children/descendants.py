@@ -75,10 +75,9 @@ class Descendants:
     def _in_the_group(self) -> Iterator[psutil.Process]:
         import psutil
 
-        for pid in psutil.pids() if self.group else ():
-            with contextlib.suppress(OSError, psutil.Error):
-                if pid != self.group and os.getpgid(pid) == self.group:
-                    yield psutil.Process(pid)
+        for pid in others_in_process_group(self.group) if self.group else ():
+            with contextlib.suppress(psutil.Error):
+                yield psutil.Process(pid)
 
 
 def release_or_report(
@@ -108,6 +107,17 @@ def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psuti
             is_marked = mark and process.environ().get(ORIGIN, "").startswith(mark)
             if is_marked and all(it.pid != orphans_of for it in process.parents()):
                 yield process
+
+
+def others_in_process_group(leader: int) -> list[int]:
+    import psutil
+
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if pid != leader and os.getpgid(pid) == leader:
+                members.append(pid)
+    return members
 
 
 def is_running(process: psutil.Process) -> bool:

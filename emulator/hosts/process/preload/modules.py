@@ -1,4 +1,4 @@
-"""Importing a script's heavy modules once, before its ranks are forked."""
+"""Finding a script's heavy imports, so that they are made once before its ranks are forked."""
 
 from __future__ import annotations
 
@@ -24,20 +24,22 @@ class Preloads(NamedTuple):
 
 
 def find_preloads(script: Script) -> Preloads:
-    """Only a guess at what will be needed: a wrong one costs time and changes nothing."""
-    reader = _Reader(Path(script.search_folder))
-    reader.read(Path(script.path))
-    return Preloads(tuple(reader.torch), tuple(reader.libraries), tuple(reader.variables.items()))
+    """Guesses what the script will import. A wrong guess only costs time."""
+    scanner = _ImportScanner(Path(script.search_folder))
+    scanner.read(Path(script.path))
+    return Preloads(
+        tuple(scanner.torch), tuple(scanner.libraries), tuple(scanner.variables.items())
+    )
 
 
 def own_sources(script: Script) -> list[Path]:
-    """The script, and the modules beside it that it imports."""
-    reader = _Reader(Path(script.search_folder))
-    reader.read(Path(script.path))
-    return list(reader.seen)
+    """Returns the script, and the modules beside it that it imports."""
+    scanner = _ImportScanner(Path(script.search_folder))
+    scanner.read(Path(script.path))
+    return list(scanner.seen)
 
 
-class _Reader:
+class _ImportScanner:
     def __init__(self, folder: Path) -> None:
         self.torch: dict[str, None] = {}
         self.libraries: dict[str, None] = {}
@@ -45,7 +47,8 @@ class _Reader:
         self._has_torch = False
         self._folder = folder
         self.seen: dict[Path, None] = {}
-        # After other code has run, an import may depend on it: on a variable that it set, say.
+        # An import that follows other code may depend on it, as on a variable that the code has
+        # set.
         self._only_imports_so_far = True
 
     def read(self, path: Path) -> None:
@@ -58,18 +61,23 @@ class _Reader:
         if _NEEDS_COMPILER.search(source.decode(errors="replace")):
             self.torch[_COMPILER] = None
         for statement in statements:
-            is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-            if not (is_text or isinstance(statement, ast.Import | ast.ImportFrom)):
+            is_docstring = isinstance(statement, ast.Expr) and isinstance(
+                statement.value, ast.Constant
+            )
+            if not (is_docstring or isinstance(statement, ast.Import | ast.ImportFrom)):
                 self._only_imports_so_far = False
             if not self._has_torch:
                 self.variables.update(_constant_variables(statement))
-            for module in _imported(statement):
-                self._note(module)
+            for module in _imported_modules(statement):
+                self._add_import(module)
             for base in self._own_imports(statement, path):
                 self._read_module(base)
 
     def _own_imports(self, statement: ast.stmt, importer: Path) -> Iterator[Path]:
-        """Where the modules of `from . import a` and `from package import b` would be."""
+        """Yields the possible paths of the modules in `from .
+
+        import a` and `from package import b`.
+        """
         for node in ast.walk(statement):
             if isinstance(node, ast.ImportFrom) and node.level <= len(importer.parents):
                 top = importer.parents[node.level - 1] if node.level else self._folder
@@ -81,7 +89,7 @@ class _Reader:
             if path.is_file() and path not in self.seen:
                 self.read(path)
 
-    def _note(self, module: str) -> None:
+    def _add_import(self, module: str) -> None:
         package = module.partition(".")[0]
         if (self._folder / package).is_dir() or (self._folder / f"{package}.py").exists():
             self._read_module(self._folder.joinpath(*module.split(".")))
@@ -92,6 +100,7 @@ class _Reader:
 
 
 def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:
+    """Yields the environment variable that a statement sets to a constant, if it does."""
     match statement:
         case ast.Assign([ast.Subscript(owner, ast.Constant(str(name)))], ast.Constant(str(value))):
             if ast.unparse(owner) == "os.environ":
@@ -101,7 +110,7 @@ def _constant_variables(statement: ast.stmt) -> Iterator[tuple[str, str]]:
                 yield name, os.environ.get(name, value)
 
 
-def _imported(statement: ast.stmt) -> Iterator[str]:
+def _imported_modules(statement: ast.stmt) -> Iterator[str]:
     for node in ast.walk(statement):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -113,5 +122,5 @@ def import_quietly(module: str) -> bool:
     try:
         importlib.import_module(module)
     except BaseException:
-        return False  # the rank meets the error itself, at its own line
+        return False  # the rank will raise the error itself, at its own line
     return True

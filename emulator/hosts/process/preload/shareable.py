@@ -1,4 +1,4 @@
-"""Watching a library's import for anything that would have gone another way on each rank."""
+"""Deciding whether ranks can share a library's import, or whether it would differ between them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import builtins
 import collections
 import contextlib
 import cProfile
-import functools
 import importlib._bootstrap
 import io
 import os
@@ -17,107 +16,86 @@ import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec
-from typing import Any, cast
+from typing import Any
 
 from emulator.hosts.process.preload.modules import import_quietly
+from emulator.runtime.patches import Patches
 
 # Built-in functions, as the profiler names them. uuid, secrets, tempfile and unseeded generators
-# all end in one of these, under whatever name a library has for it. A fork drops the handlers.
-_OF_THIS_PROCESS = re.compile(
+# all end up in one of these, whatever a library calls them. Signal and exit handlers are listed
+# because a rank drops those that it inherits.
+_PROCESS_SPECIFIC_CALLS = re.compile(
     r"posix\.(getpid|getcwd|urandom|getrandom)>|_uuid\.|_ssl\.RAND_bytes"
     r"|atexit\.register|_signal\.signal>"
     r"|'(initial_)?seed' of '(_random\.Random|torch\._C\.Generator)'|Random\.seed "
 )
-_OWN_ID = re.compile(r"/proc/(thread-)?self(/stat|/status)?")
+_PID_PATHS = re.compile(r"/proc/(thread-)?self(/stat|/status)?")
 _ALWAYS_SHARED = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 def first_unshareable(modules: Sequence[str], variables: Collection[str]) -> int | None:
-    """Imports them, up to one that cannot be shared.
+    """Imports the modules in order, and returns the index of the first that cannot be shared.
 
-    That is one which fails, leaves a trace, reads a rank's variables, arguments, folder or process
-    id, sets a handler, or draws a random number, itself or through another that it imports.
+    Such an import fails, has a side effect, sets a handler, draws a random number, or reads a
+    rank's `variables`, arguments, working folder or process id.
     """
-    with _noting_variables() as asked, _noting_arguments() as arguments, _noting_proc() as paths:
+    argv, variables_read, pid_paths_read = _WatchedArgv(sys.argv), set[str](), list[object]()
+
+    def read_variable(real: Any, environ: object, name: str) -> Any:
+        variables_read.add(name)
+        return real(environ, name)
+
+    def read_path(real: Any, *args: Any, **options: Any) -> Any:
+        if args and _PID_PATHS.fullmatch(str(args[0])):
+            pid_paths_read.append(args[0])
+        return real(*args, **options)
+
+    with Patches() as patches:
+        argv.was_read = False
+        patches.set(sys, "argv", argv)
+        patches.wrap(type(os.environ), "__getitem__", read_variable)
+        for owner, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
+            patches.stand_in(owner, name, read_path)
         for index, module in enumerate(modules):
-            before = _traces()
-            with _noting_calls() as profile:
+            before = _side_effects()
+            with _profiling_calls() as profile:
                 imported = import_quietly(module)
-            calls = (it.code for it in profile.getstats() if isinstance(it.code, str))
-            is_its_own = any(map(_OF_THIS_PROCESS.search, calls)) or not asked.isdisjoint(variables)
-            if is_its_own or paths or arguments.were_read or not imported or before != _traces():
+            calls = (entry.code for entry in profile.getstats() if isinstance(entry.code, str))
+            if (
+                not imported
+                or any(map(_PROCESS_SPECIFIC_CALLS.search, calls))
+                or not variables_read.isdisjoint(variables)
+                or pid_paths_read
+                or argv.was_read
+                or before != _side_effects()
+            ):
                 return index
     return None
 
 
-def _traces() -> tuple[object, ...]:
-    """What has been printed, the threads, open files, variables, and the global generators."""
+def _side_effects() -> tuple[object, ...]:
+    """Returns the output's size, the threads, open files, variables and global random state."""
     numpy, torch = sys.modules["numpy"], sys.modules["torch"]
     generators = pickle.dumps(numpy.random.get_state()), torch.get_rng_state().numpy().tobytes()
     process = os.fstat(1).st_size, threading.active_count(), sorted(os.listdir("/dev/fd"))
     return *process, dict(vars(os.environ)["_data"]), random.getstate(), *generators
 
 
-class _Arguments(collections.UserList[str]):
-    were_read = False
+class _WatchedArgv(collections.UserList[str]):
+    was_read = False
 
     def __getattribute__(self, name: str) -> Any:
         if name == "data":
-            self.were_read = True
+            self.was_read = True
         return super().__getattribute__(name)
 
 
 @contextlib.contextmanager
-def _noting_arguments() -> Iterator[_Arguments]:
-    real, spy = sys.argv, _Arguments()
-    spy.data, spy.were_read = real, False
-    sys.argv = cast(list[str], spy)
-    try:
-        yield spy
-    finally:
-        sys.argv = real
+def _profiling_calls() -> Iterator[cProfile.Profile]:
+    """Records calls, except while a part of torch, NumPy or the standard library is imported."""
+    profile, is_paused = cProfile.Profile(subcalls=False), False
 
-
-@contextlib.contextmanager
-def _noting_variables() -> Iterator[set[str]]:
-    environ: Any = type(os.environ)
-    original, asked = environ.__getitem__, set[str]()
-
-    def spy(self: object, name: str) -> Any:
-        asked.add(name)
-        return original(self, name)
-
-    environ.__getitem__ = spy
-    try:
-        yield asked
-    finally:
-        environ.__getitem__ = original
-
-
-@contextlib.contextmanager
-def _noting_proc() -> Iterator[list[object]]:
-    """The paths read that give the process id away."""
-    paths: list[object] = []
-
-    def spy(real: Any, *args: Any, **options: Any) -> Any:
-        if args and _OWN_ID.fullmatch(str(args[0])):
-            paths.append(args[0])
-        return real(*args, **options)
-
-    with contextlib.ExitStack() as stack:
-        for module, name in ((os, "readlink"), (builtins, "open"), (io, "open")):
-            stack.callback(setattr, module, name, real := getattr(module, name))
-            setattr(module, name, functools.partial(spy, real))
-        yield paths
-
-
-@contextlib.contextmanager
-def _noting_calls() -> Iterator[cProfile.Profile]:
-    """But not those made while a part of torch, NumPy or the standard library is imported."""
-    bootstrap: Any = importlib._bootstrap
-    profile, load, is_paused = cProfile.Profile(subcalls=False), bootstrap._load_unlocked, False
-
-    def load_unless_shared(spec: ModuleSpec) -> Any:
+    def load_module(load: Any, spec: ModuleSpec) -> Any:
         nonlocal is_paused
         if is_paused or spec.name.partition(".")[0] not in _ALWAYS_SHARED:
             return load(spec)
@@ -129,10 +107,7 @@ def _noting_calls() -> Iterator[cProfile.Profile]:
             is_paused = False
             profile.enable()
 
-    bootstrap._load_unlocked = load_unless_shared
-    profile.enable()
-    try:
-        yield profile
-    finally:
-        profile.disable()
-        bootstrap._load_unlocked = load
+    with Patches() as patches:
+        patches.wrap(importlib._bootstrap, "_load_unlocked", load_module)
+        with profile:
+            yield profile

@@ -1,6 +1,6 @@
-"""The parts of torch that a function's ranks need, which are imported once, before they start.
+"""The parts of torch that a function's ranks need, which are imported once before they start.
 
-torch imports some on first use, and the compiler alone would cost every rank of every run seconds.
+torch imports some parts on first use. Its compiler alone would cost each rank seconds in every run.
 """
 
 from __future__ import annotations
@@ -17,23 +17,24 @@ from emulator.hosts.process.preload.modules import find_preloads, import_quietly
 from emulator.model.job import Entry, Function, Script
 from emulator.model.source import Origin, origin
 
-_learned: dict[str, None] = {}
-_native: dict[str, None] = {}
-_broken: set[str] = set()
+# What earlier ranks had to import themselves, in order.
+_torch_modules: dict[str, None] = {}
+_native_modules: dict[str, None] = {}
+_failed_imports: set[str] = set()
 
 
-class Imported(NamedTuple):
-    """From a rank that is about to exit: what it had to import itself."""
+class RankImports(NamedTuple):
+    """Sent by a rank before it exits: the modules that it had to import itself."""
 
     modules: tuple[str, ...]  # of torch
-    native: tuple[str, ...]  # of other libraries
+    native: tuple[str, ...]  # extension modules of other libraries
 
     @staticmethod
-    def since(count: int) -> Imported:
-        """Only the newest are read: in a fork, to touch all would copy a thousand pages."""
+    def since(count: int) -> RankImports:
+        """Reads only the newest modules: touching all would copy a thousand pages in a fork."""
         names = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - count, 0)))
         origins = {name: origin(file) for name in names if (file := file_of_module(name))}
-        return Imported(
+        return RankImports(
             tuple(name for name in origins if origins[name] is Origin.TORCH),
             tuple(name for name in origins if origins[name] is Origin.LIBRARY and is_native(name)),
         )
@@ -48,34 +49,38 @@ def is_native(name: str) -> bool:
     return file_of_module(name).endswith(tuple(EXTENSION_SUFFIXES)) or name.startswith("torch._C.")
 
 
-def learn(imported: Imported) -> None:
-    _learned.update(dict.fromkeys(imported.modules))
-    _native.update(dict.fromkeys(imported.native))
+def remember(imported: RankImports) -> None:
+    _torch_modules.update(dict.fromkeys(imported.modules))
+    _native_modules.update(dict.fromkeys(imported.native))
 
 
-def for_a_reused_interpreter(program: Script | Function) -> tuple[str, ...]:
-    """It cannot unload native code. A script's libraries may read their rank on import."""
+def modules_for_reuse(program: Script | Function) -> tuple[str, ...]:
+    """Returns what a reused interpreter should import in advance, since it cannot unload native
+    code.
+
+    A script's libraries are left out, because they may read their rank on import.
+    """
     if isinstance(program, Script):
-        return (*_learned, *(name for name in _native if name.startswith("numpy.")))
-    return tuple(_native)
+        return (*_torch_modules, *(name for name in _native_modules if name.startswith("numpy.")))
+    return tuple(_native_modules)
 
 
-def expected_of(function: Function) -> tuple[str, ...]:
-    """What its file names, and what earlier ranks have imported."""
+def modules_needed_by(function: Function) -> tuple[str, ...]:
+    """Returns the torch modules that the function's file names, or that earlier ranks imported."""
     call = function.call
     file = call.file if isinstance(call, Entry) else function.namespace.get("__file__")
-    return (*(_named_in(file) if isinstance(file, str) else ()), *_learned)
+    return (*(_torch_modules_in(file) if isinstance(file, str) else ()), *_torch_modules)
 
 
 @functools.cache
-def _named_in(file: str) -> tuple[str, ...]:
+def _torch_modules_in(file: str) -> tuple[str, ...]:
     return find_preloads(Script(file)).torch
 
 
-def import_here(modules: Iterable[str]) -> None:
+def import_all(modules: Iterable[str]) -> None:
     for module in modules:
-        if module not in sys.modules and module not in _broken:
+        if module not in sys.modules and module not in _failed_imports:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 if not import_quietly(module):
-                    _broken.add(module)
+                    _failed_imports.add(module)

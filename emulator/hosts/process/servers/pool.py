@@ -1,4 +1,4 @@
-"""Starting, using and keeping the interpreters that ranks are made from."""
+"""The engine's side of the servers: starting them, sending them commands, and keeping them warm."""
 
 from __future__ import annotations
 
@@ -13,17 +13,22 @@ from collections.abc import Iterator
 
 from emulator.errors import MachineError
 from emulator.hosts.process.channel import Channel
-from emulator.hosts.process.host import Child
-from emulator.hosts.process.servers.server import Prepare, Reap, Spawn, Twin
+from emulator.hosts.process.host import RankProcess
+from emulator.hosts.process.servers.server import (
+    CloneCommand,
+    PrepareCommand,
+    ReapCommand,
+    StartRankCommand,
+)
 from emulator.model.job import ENVIRONMENT_DEFAULTS
 from emulator.runtime.children import console
 
 Variables = tuple[tuple[str, str], ...]
 
-_TIME_TO_LEAVE = 0.5
+_EXIT_TIMEOUT = 0.5
 _BOOT = (  # the collector stays off until the server has made its imports
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
-    "from emulator.launch.worker import main; main()"
+    "from emulator.launch.worker import server_main; server_main()"
 )
 
 
@@ -36,43 +41,43 @@ def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
-class Server:
-    """The string-hash seed, and what torch reads on import, are fixed for an interpreter."""
+class ServerProcess:
+    """A handle on one server. Its `variables`, such as PYTHONHASHSEED, are fixed when it starts."""
 
     def __init__(self, variables: Variables) -> None:
-        self._socket, theirs = socket.socketpair()  # only a socket can carry a rank's pipes
+        self._socket, servers_end = socket.socketpair()  # only a socket can carry a rank's pipes
         self._control = Channel(self._socket.fileno(), self._socket.fileno())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.variables = variables
         environment = {**ENVIRONMENT_DEFAULTS, **os.environ, **dict(variables)}
-        with theirs, tempfile.TemporaryFile() as printed:
+        with servers_end, tempfile.TemporaryFile() as stdout:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *import_path()],
-                stdout=printed,
+                [sys.executable, "-u", "-c", _BOOT, str(servers_end.fileno()), *import_path()],
+                stdout=stdout,
                 stderr=self._log,
                 env=environment,
-                pass_fds=[theirs.fileno(), *console.shared_descriptors()],
+                pass_fds=[servers_end.fileno(), *console.shared_descriptors()],
                 start_new_session=True,
             )
 
-    def prepare(self, command: Prepare) -> None:
-        with self._talking():
+    def prepare(self, command: PrepareCommand) -> None:
+        with self._reporting_failure():
             self._control.send(command)
 
-    def spawn(self, command: Spawn, pipes: Channel) -> Child:
-        with self._talking():
+    def spawn(self, command: StartRankCommand, pipes: Channel) -> RankProcess:
+        with self._reporting_failure():
             self._control.send(command)
             socket.send_fds(self._socket, [b"."], pipes.fds)
             pid = self._control.receive()
-        return Child(pid, (lambda: self._reap(pid)) if command.fork else self._process.wait)
+        return RankProcess(pid, (lambda: self._reap(pid)) if command.fork else self._process.wait)
 
-    def twin(self) -> Server:
-        """A fork of this one, which has its imports. It serves one other process."""
-        twin = _Twin(self)
-        with self._talking(), twin.far_end:
-            self._control.send(Twin())
-            socket.send_fds(self._socket, [b"."], [twin.far_end.fileno()])
-        return twin
+    def clone(self) -> ServerProcess:
+        """Returns a fork of this server, with its imports, for another process to use."""
+        clone = _ServerClone(self)
+        with self._reporting_failure(), clone.clones_end:
+            self._control.send(CloneCommand())
+            socket.send_fds(self._socket, [b"."], [clone.clones_end.fileno()])
+        return clone
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -82,39 +87,41 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
         self.close()
 
-    def let_go(self) -> None:
-        """For a copy that a fork has made, while another process goes on using the server."""
+    def disconnect(self) -> None:
+        """Closes this process's copy of the socket. Another process goes on using the server."""
         self._socket.close()
 
     def _reap(self, pid: int) -> int:
         try:
-            self._control.send(Reap(pid))
+            self._control.send(ReapCommand(pid))
             return int(self._control.receive())
         except (EOFError, OSError):
             return -signal.SIGKILL  # the server is gone, and its ranks with it
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _reporting_failure(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, ConnectionError):
             self._log.seek(0)
-            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise MachineError(f"a Python process for the ranks did not start: {last}") from None
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise MachineError(
+                f"a Python process for the ranks did not start: {last_line}"
+            ) from None
 
     def close(self) -> None:
         self._log.close()
-        self._socket.close()  # which an idle server takes as the order to leave
+        self._socket.close()  # an idle server exits at that
         try:
-            self._process.wait(_TIME_TO_LEAVE)
+            self._process.wait(_EXIT_TIMEOUT)
         except subprocess.TimeoutExpired:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
 
-class _Twin(Server):
-    def __init__(self, original: Server) -> None:
-        self._socket, self.far_end = socket.socketpair()
+class _ServerClone(ServerProcess):
+    def __init__(self, original: ServerProcess) -> None:
+        self._socket, self.clones_end = socket.socketpair()
         self._control = Channel(self._socket.fileno(), self._socket.fileno())
         self._log, self._process = original._log, original._process
 
@@ -123,92 +130,95 @@ class _Twin(Server):
 
 
 class Pool:
-    """Interpreters by the variables that they started with. It keeps the most recently used."""
+    """Servers by the variables that they started with. It keeps the most recently used ones."""
 
-    _MOST = 8
+    _MOST_SERVERS = 8
     _MOST_IDLE = 16  # unless the last run had more ranks
 
     def __init__(self) -> None:
-        self._servers: dict[Variables, Server] = {}
-        self._idle: list[Server] = []  # where there is no fork, each is one rank at a time
+        self._servers: dict[Variables, ServerProcess] = {}
+        self._idle: list[ServerProcess] = []  # without a fork, each runs one rank at a time
 
-    def get(self, variables: Variables) -> Server:
-        server = self._servers.pop(variables, None) or Server(variables)
+    def get(self, variables: Variables) -> ServerProcess:
+        server = self._servers.pop(variables, None) or ServerProcess(variables)
         self._servers[variables] = server
         return server
 
-    def take(self, variables: Variables) -> Server:
-        """For the caller alone, who may give it back."""
+    def acquire(self, variables: Variables) -> ServerProcess:
+        """Returns a server for one rank alone, which `release` puts back."""
         for server in self._idle:
             if server.variables == variables and server.is_alive():
                 self._idle.remove(server)
                 return server
-        return Server(variables)
+        return ServerProcess(variables)
 
-    def give_back(self, servers: list[Server]) -> None:
+    def release(self, servers: list[ServerProcess]) -> None:
         self._idle[:0] = servers
         while len(self._idle) > max(self._MOST_IDLE, len(servers)):
             self._idle.pop().kill()
 
-    def trim(self, keep: int = _MOST) -> None:
+    def trim(self, keep: int = _MOST_SERVERS) -> None:
         while len(self._servers) > keep:
             self._servers.pop(next(iter(self._servers))).close()
         while self._idle and not keep:
             self._idle.pop().kill()
 
 
-_kept: list[Pool] = []
+_warm_pools: list[Pool] = []
 
 
 @contextlib.contextmanager
 def keep_warm() -> Iterator[None]:
-    """Let the runs in this block share interpreters, and so import torch only once.
+    """Lets the runs in this block share interpreters, and so import torch only once.
 
     The interpreters end with the block.
     """
-    _kept.append(Pool())
+    _warm_pools.append(Pool())
     try:
         yield
     finally:
-        _kept.pop().trim(keep=0)
+        _warm_pools.pop().trim(keep=0)
 
 
 def is_keeping_warm() -> bool:
-    return bool(_kept)
+    return bool(_warm_pools)
 
 
 def fork_with_warm_servers() -> int:
-    """As `os.fork`. The child has twins of the kept servers, until `close_warm_servers`."""
-    own, twins = _kept[0]._servers if _kept else {}, Pool()
-    twins._servers = {variables: server.twin() for variables, server in own.items()}
+    """Like `os.fork`. The child gets clones of the warm servers, until `close_warm_servers`."""
+    own, clones = _warm_pools[0]._servers if _warm_pools else {}, Pool()
+    clones._servers = {variables: server.clone() for variables, server in own.items()}
     if (pid := os.fork()) == 0:
-        _kept[:] = [twins]
-    for server in (own if pid == 0 else twins._servers).values():
-        server.let_go()
+        _warm_pools[:] = [clones]
+    for server in (own if pid == 0 else clones._servers).values():
+        server.disconnect()
     return pid
 
 
 def close_warm_servers() -> None:
-    for pool in _kept:
+    for pool in _warm_pools:
         pool.trim(keep=0)
 
 
 @contextlib.contextmanager
 def lending(pool: Pool) -> Iterator[None]:
-    """The runs in this block use the caller's pool, which outlives the block."""
-    _kept.insert(0, pool)
+    """Lets the runs in this block use the caller's pool, which outlives the block."""
+    _warm_pools.insert(0, pool)
     try:
         yield
     finally:
-        _kept.remove(pool)
+        _warm_pools.remove(pool)
 
 
 @contextlib.contextmanager
 def pool_for_a_run() -> Iterator[Pool]:
-    pool = _kept[0] if _kept else Pool()
+    pool = _warm_pools[0] if _warm_pools else Pool()
     try:
         yield pool
     except BaseException:
         pool.trim(keep=0)  # a server may have been left in the middle of an answer
         raise
-    pool.trim() if _kept else pool.trim(keep=0)
+    if _warm_pools:
+        pool.trim()
+    else:
+        pool.trim(keep=0)

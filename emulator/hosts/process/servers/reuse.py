@@ -1,7 +1,7 @@
-"""An interpreter that is one rank after another, where ranks cannot be forked.
+"""An interpreter that runs one rank after another, where ranks cannot be forked.
 
-After each it is put back as it was. If something is left that cannot be undone, such as a thread or
-a native library, it exits as any other rank does.
+It is restored after each rank. If a rank leaves something that cannot be undone, such as a thread
+or a native library, the interpreter exits as any other rank's process does.
 """
 
 from __future__ import annotations
@@ -30,16 +30,20 @@ from typing import Any, NamedTuple
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.host import STACK_SIGNAL
-from emulator.hosts.process.preload.torch_imports import file_of_module, import_here, is_native
+from emulator.hosts.process.preload.torch_imports import file_of_module, import_all, is_native
 from emulator.hosts.process.servers.checkpoint import Checkpoint
 from emulator.model.source import Origin, origin
+from emulator.runtime.children.descendants import others_in_process_group
 
 _RELOADED = (Origin.USER, Origin.LIBRARY)
-_ROUNDS = 3
+_RESTORE_ROUNDS = 3
 
 
 class Setting(NamedTuple):
-    """State that is not a Python object. A change to one that has no `write` cannot be undone."""
+    """State outside Python's objects.
+
+    A change to a setting that has no `write` cannot be undone.
+    """
 
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None
@@ -50,23 +54,12 @@ def _umask() -> int:
     return mask
 
 
-def _others_in_the_process_group() -> list[int]:
-    import psutil  # late, since a fork server has no use for it
-
-    def is_one(pid: int) -> bool:
-        with contextlib.suppress(OSError):
-            return os.getpgid(pid) == os.getpid() != pid
-        return False
-
-    return list(filter(is_one, psutil.pids()))
-
-
 def setting_of(read: Callable[..., Any], write: Callable[..., object], *subject: object) -> Setting:
     return Setting(functools.partial(read, *subject), functools.partial(write, *subject))
 
 
 def paired_settings(module: object, is_wanted: Callable[[str], object] = bool) -> list[Setting]:
-    """Each getter of no arguments that has a setter, as `_get_x_enabled` has `_set_use_x`."""
+    """Finds the getters without arguments that have setters, such as `_get_x` and `_set_use_x`."""
     getters, setters = {}, {}
     for name in filter(is_wanted, dir(module)):
         if callable(function := getattr(module, name)) and not isinstance(function, type):
@@ -76,12 +69,12 @@ def paired_settings(module: object, is_wanted: Callable[[str], object] = bool) -
                 setters[subject] = function
             elif words & {"get", "is", "enabled"}:
                 getters[subject] = function
-    pairs = (Setting(read, setters[it]) for it, read in getters.items() if it in setters)
+    pairs = (Setting(read, setters[key]) for key, read in getters.items() if key in setters)
     return [setting for setting in pairs if _value_of(setting) is not TypeError]
 
 
 def _value_of(setting: Setting) -> object:
-    """Or the type of its error: torch refuses to read a flag that another contradicts."""
+    """Returns the value, or the type of the error: torch will not read flags that contradict."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # some getters are deprecated
@@ -90,27 +83,27 @@ def _value_of(setting: Setting) -> object:
         return type(error)
 
 
-def put_back(settings: Sequence[Setting], values: Sequence[object]) -> bool:
-    """Whether that has worked. To write one may change another, so all are read again."""
-    for _ in range(_ROUNDS):
-        is_in_order = True
+def restore_settings(settings: Sequence[Setting], values: Sequence[object]) -> bool:
+    """Returns whether it succeeded. Writing one setting may change another, so it takes rounds."""
+    for _ in range(_RESTORE_ROUNDS):
+        is_restored = True
         for setting, value in zip(settings, values, strict=True):
             if _value_of(setting) != value:
                 if setting.write is None:
                     return False
-                is_in_order = False
+                is_restored = False
                 with contextlib.suppress(Exception), warnings.catch_warnings():
                     warnings.simplefilter("ignore")
                     setting.write(value)
-        if is_in_order:
+        if is_restored:
             return True
     return False
 
 
 _LIMITS = {value for name, value in vars(resource).items() if name.startswith("RLIMIT_")}
 _SETTINGS = (
-    *(setting_of(signal.getsignal, signal.signal, it) for it in signal.valid_signals()),
-    *(setting_of(resource.getrlimit, resource.setrlimit, it) for it in _LIMITS),
+    *(setting_of(signal.getsignal, signal.signal, number) for number in signal.valid_signals()),
+    *(setting_of(resource.getrlimit, resource.setrlimit, limit) for limit in _LIMITS),
     *paired_settings(sys),
     *paired_settings(socket),
     *(
@@ -130,35 +123,39 @@ _SETTINGS = (
     Setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable()),
     Setting(gc.get_threshold, lambda thresholds: gc.set_threshold(*thresholds)),
     Setting(lambda: sorted(os.listdir("/dev/fd"))),
-    Setting(_others_in_the_process_group),
+    Setting(lambda: others_in_process_group(os.getpid())),
 )
 
 
-class Interpreter:
+class ReusedInterpreter:
     def __init__(self, control: int, settings: Sequence[Setting]) -> None:
         os.set_inheritable(control, False)
         self._settings = *settings, *_SETTINGS
         self._checkpoint = Checkpoint()
-        self._worth_keeping: list[str] = []
+        self._imports_to_keep: list[str] = []
         self._streams = os.dup(1), os.dup(2)
 
-    def note_the_imports(self) -> None:
-        """Those made so far are kept."""
-        import_here(["psutil"])
+    def keep_imports(self) -> None:
+        """Adds the modules imported so far to the state that is restored after each rank."""
+        import_all(["psutil"])
         if self._checkpoint.modules != sys.modules.keys():
             self._checkpoint.advance()
 
-    def be_a_rank(self, index: int, folder: str, channel: Channel, guest: child.Guest) -> None:
-        """Returns only if it is fit to be another."""
+    def run_rank(
+        self, index: int, folder: str, channel: Channel, rank_main: child.RankMain
+    ) -> None:
+        """Returns only if the interpreter could be restored for another rank."""
         try:
             values = list(map(_value_of, self._settings))
-            line = child.connect(index, folder, channel)
-            line.listen()
-            last = line.pack_up(contextvars.copy_context().run(guest, line, child.exit_handlers))
-            if not (self._can_be_undone() and self._undo(line, values)):
-                line.exit(last)
-            line.stay(last)
-            import_here(self._worth_keeping)
+            connection = child.connect(index, folder, channel)
+            connection.receive_reply()
+            exit_message = connection.finish(
+                contextvars.copy_context().run(rank_main, connection, child.exit_handlers)
+            )
+            if not (self._can_be_undone() and self._undo(connection, values)):
+                connection.exit(exit_message)
+            connection.disconnect(exit_message)
+            import_all(self._imports_to_keep)
         except BaseException:
             traceback.print_exc()
             _exit(1)
@@ -166,22 +163,24 @@ class Interpreter:
     def _can_be_undone(self) -> bool:
         names = sys.modules.keys() - self._checkpoint.modules
         origins = {name: origin(file) for name in names if (file := file_of_module(name))}
-        self._worth_keeping = [name for name in origins if origins[name] not in _RELOADED]
-        has_native_code = any(is_native(it) for it in names if origins.get(it) is not Origin.STDLIB)
+        self._imports_to_keep = [name for name in origins if origins[name] not in _RELOADED]
+        has_native_code = any(
+            is_native(name) for name in names if origins.get(name) is not Origin.STDLIB
+        )
         is_alone = threading.main_thread().is_alive() and threading.active_count() == 1
         return is_alone and not has_native_code
 
-    def _undo(self, line: child.PipeLine, values: Sequence[object]) -> bool:
+    def _undo(self, connection: child.PipeConnection, values: Sequence[object]) -> bool:
         faulthandler.unregister(STACK_SIGNAL)
         faulthandler.disable()
-        os.close(line.stack)
-        for fd, own in enumerate(self._streams, start=1):
-            os.dup2(own, fd)
+        os.close(connection.stack)
+        for fd, saved_fd in enumerate(self._streams, start=1):
+            os.dup2(saved_fd, fd)
         try:
             self._checkpoint.restore()
             with warnings.catch_warnings():
-                pass  # which tells Python that the filters have changed
+                pass  # leaving the block tells Python that the filters have changed
             gc.collect()
-            return put_back(self._settings, values)
+            return restore_settings(self._settings, values)
         except Exception:  # the program may have left any function replaced
             return False

@@ -1,4 +1,4 @@
-"""An interpreter that has imported torch, and makes ranks on request."""
+"""The server's side: an interpreter that has imported torch, and starts ranks on request."""
 
 from __future__ import annotations
 
@@ -19,139 +19,157 @@ from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.preload.modules import Preloads, import_quietly
 from emulator.hosts.process.preload.shareable import first_unshareable
-from emulator.hosts.process.servers.reuse import Interpreter, Setting
+from emulator.hosts.process.servers.reuse import ReusedInterpreter, Setting
 
-_unshareable: set[str] = set()
+_MOST_LIBRARIES = 200  # a trial reports an index as its exit code
 
 
-class Prepare(NamedTuple):
+class PrepareCommand(NamedTuple):
+    """Import these modules, ahead of the ranks that need them."""
+
     preloads: Preloads
     rank_variables: tuple[str, ...]
     path: list[str]
     fork: bool = True
-    stays: bool = False  # without a fork: to be one rank after another
+    is_reused: bool = False  # without a fork: whether the server runs one rank after another
 
 
-class Spawn(NamedTuple):
-    """The rank's two pipes follow it on the socket."""
+class StartRankCommand(NamedTuple):
+    """Start one rank. The descriptors of its two pipes follow on the socket."""
 
     rank: int
     folder: str
-    job: bytes  # unpickled in the rank, since a function brings its module's imports along
+    job: bytes  # unpickled in the rank, since a function imports its modules
     cwd: str
     path: list[str]
     environment: dict[str, str]
-    fork: bool  # or else the server itself becomes the rank
+    fork: bool  # if False, the server itself becomes the rank
 
 
-class Reap(NamedTuple):
+class ReapCommand(NamedTuple):
+    """Wait for a rank's process, and answer with its exit code."""
+
     pid: int
 
 
-class Twin(NamedTuple):
-    """Fork a server like this one. Its socket follows."""
+class CloneCommand(NamedTuple):
+    """Fork another server with the same imports. The descriptor of its socket follows."""
 
 
-def serve(
-    fd: int,
-    set_seams: Callable[[bool], None],
-    guest: Callable[[Spawn], child.Guest],
-    settings: Sequence[Setting],
-) -> None:
-    """`set_seams` takes whether they are to be open: a fork inherits them."""
-    control, interpreter = Channel(fd, fd), None
-    children: set[int] = set()
-    twins: set[int] = set()
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            match command := control.receive():
-                case Prepare():
-                    gc.disable()  # imports leave little garbage, and the search is a fifth of them
-                    _prepare(command)
-                    set_seams(command.fork)
-                    child.note_the_inherited_modules()
-                    gc.freeze()
-                    gc.enable()
-                    if command.stays:
-                        interpreter = interpreter or Interpreter(fd, settings)
-                        interpreter.note_the_imports()
-                case Spawn():
-                    with socket.socket(fileno=os.dup(fd)) as carrier:
-                        channel = Channel(*socket.recv_fds(carrier, 1, 2)[1])
-                    if not command.fork:
-                        control.send(os.getpid())  # or its start would pass for the rank's work
-                    if interpreter:
-                        _move_in(command, channel)
-                        interpreter.be_a_rank(command.rank, command.folder, channel, guest(command))
-                        continue
-                    pid = os.fork() if command.fork else os.getpid()
-                    if pid == 0 or not command.fork:
-                        control.close()
-                        _become_rank(command, channel, guest(command))
-                    channel.close()
-                    children.add(pid)
-                    control.send(pid)
-                case Twin():
-                    twins = {pid for pid in twins if _is_still_there(pid)}
-                    if pid := _fork_a_twin(fd):
-                        twins.add(pid)
-                    else:
-                        children, twins = set(), set()
-                case Reap(pid):
-                    children.discard(pid)
-                    control.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    for pid in children:  # the engine is gone without a word
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
-    for pid in twins:
-        with contextlib.suppress(OSError):
-            os.waitpid(pid, 0)
-    _exit(0)
+class RankServer:
+    def __init__(
+        self,
+        fd: int,
+        set_seams: Callable[[bool], None],
+        main_for: Callable[[StartRankCommand], child.RankMain],
+        settings: Sequence[Setting],
+    ) -> None:
+        """`set_seams` opens or closes the seams. A forked rank inherits them open."""
+        self._fd, self._control = fd, Channel(fd, fd)
+        self._set_seams, self._main_for, self._settings = set_seams, main_for, settings
+        self._reused: ReusedInterpreter | None = None
+        self._rank_pids: set[int] = set()
+        self._clone_pids: set[int] = set()
+        self._unshareable: set[str] = set()
+
+    def serve(self) -> NoReturn:
+        """Carries out commands until the engine's process closes the socket."""
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                match command := self._control.receive():
+                    case PrepareCommand():
+                        self._prepare(command)
+                    case StartRankCommand():
+                        self._start_rank(command)
+                    case CloneCommand():
+                        self._clone()
+                    case ReapCommand(pid):
+                        self._rank_pids.discard(pid)
+                        self._control.send(child.wait_for_exit(pid))
+        for pid in self._rank_pids:  # the engine died without stopping them
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+        for pid in self._clone_pids:
+            with contextlib.suppress(OSError):
+                os.waitpid(pid, 0)
+        _exit(0)
+
+    def _prepare(self, command: PrepareCommand) -> None:
+        gc.disable()  # imports leave little garbage, and collecting takes a fifth of their time
+        sys.path[:] = command.path
+        importlib.invalidate_caches()
+        for module in command.preloads.torch:
+            import_quietly(module)
+        self._import_libraries(command)
+        self._set_seams(command.fork)
+        child.note_the_inherited_modules()
+        gc.freeze()
+        gc.enable()
+        if command.is_reused:
+            self._reused = self._reused or ReusedInterpreter(self._fd, self._settings)
+            self._reused.keep_imports()
+
+    def _import_libraries(self, command: PrepareCommand) -> None:
+        """Tries the libraries in a fork, since an import cannot be undone.
+
+        If ranks can share them all, that fork takes over as the server, and this process waits.
+        """
+        candidates = itertools.takewhile(
+            lambda name: name not in self._unshareable, command.preloads.libraries
+        )
+        libraries = [name for name in candidates if name not in sys.modules][:_MOST_LIBRARIES]
+        while libraries:
+            if (trial := os.fork()) == 0:
+                culprit = first_unshareable(libraries, command.rank_variables)
+                if culprit is None:
+                    return
+                _exit(culprit + 1)
+            if (code := child.wait_for_exit(trial)) == 0:
+                _exit(0)
+            culprit = max(code - 1, 0)
+            self._unshareable.add(libraries[culprit])
+            del libraries[culprit:]
+
+    def _start_rank(self, command: StartRankCommand) -> None:
+        channel = Channel(*self._receive_descriptors(2))
+        if not command.fork:
+            self._control.send(os.getpid())  # early, or start-up would count as the rank's work
+        elif pid := os.fork():
+            channel.close()
+            self._rank_pids.add(pid)
+            self._control.send(pid)
+            return
+        _take_callers_environment(command, channel)
+        arguments = command.rank, command.folder, channel, self._main_for(command)
+        if self._reused:
+            self._reused.run_rank(*arguments)
+        else:
+            self._control.close()
+            child.run_and_exit(*arguments)
+
+    def _clone(self) -> None:
+        self._clone_pids = set(filter(_is_running, self._clone_pids))
+        (clones_socket,) = self._receive_descriptors(1)
+        if pid := os.fork():
+            self._clone_pids.add(pid)
+        else:
+            os.dup2(clones_socket, self._fd)
+            self._rank_pids, self._clone_pids = set(), set()
+        os.close(clones_socket)
+
+    def _receive_descriptors(self, count: int) -> list[int]:
+        with socket.socket(fileno=os.dup(self._fd)) as connection:
+            return socket.recv_fds(connection, 1, count)[1]
 
 
-def _fork_a_twin(fd: int) -> int:
-    with socket.socket(fileno=os.dup(fd)) as carrier:
-        (theirs,) = socket.recv_fds(carrier, 1, 1)[1]
-    if (pid := os.fork()) == 0:
-        os.dup2(theirs, fd)
-    os.close(theirs)
-    return pid
-
-
-def _is_still_there(pid: int) -> bool:
+def _is_running(pid: int) -> bool:
     try:
         return os.waitpid(pid, os.WNOHANG)[0] == 0
-    except ChildProcessError:  # it is a child of the process that served before an import
+    except ChildProcessError:  # its parent is the server that this one took over from
         return False
 
 
-def _prepare(command: Prepare) -> None:
-    """An import cannot be undone, so libraries are tried in a fork. If all is well, it serves."""
-    sys.path[:] = command.path
-    importlib.invalidate_caches()
-    for module in command.preloads.torch:
-        import_quietly(module)
-    worth_a_try = itertools.takewhile(lambda it: it not in _unshareable, command.preloads.libraries)
-    libraries = [name for name in worth_a_try if name not in sys.modules][:200]
-    while libraries:
-        if (trial := os.fork()) == 0:
-            culprit = first_unshareable(libraries, command.rank_variables)
-            if culprit is None:
-                return
-            _exit(culprit + 1)
-        code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
-        if code == 0:
-            _exit(0)
-        _unshareable.add(libraries[culprit := max(code - 1, 0)])
-        del libraries[culprit:]
-
-
-def _become_rank(command: Spawn, channel: Channel, guest: child.Guest) -> NoReturn:
-    _move_in(command, channel)
-    child.live(command.rank, command.folder, channel, guest)
-
-
-def _move_in(command: Spawn, channel: Channel) -> None:
+def _take_callers_environment(command: StartRankCommand, channel: Channel) -> None:
     for fd in channel.fds:
         os.set_inheritable(fd, False)
     os.chdir(command.cwd)

@@ -1,4 +1,4 @@
-"""What torch keeps outside of Python, for an interpreter that is one rank after another."""
+"""torch's settings outside Python, which a reused interpreter restores after each rank."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from emulator.hosts.process.servers.reuse import Setting, paired_settings, setti
 _C: Any = torch._C
 _c10d = _C._distributed_c10d
 
-# To ask about a device would start its driver. To set the interop threads twice aborts.
-# nvFuser is gone, and its getter only prints a warning.
-_LEFT_ALONE = re.compile(r"^_(accelerator|cuda|mps|mtia|xpu)_|interop|nvfuser")
-_AUTOCAST = ("cpu", "cuda")
+# Querying a device would start its driver, and setting the interop threads twice aborts. nvFuser's
+# getter only prints a warning.
+_SKIPPED = re.compile(r"^_(accelerator|cuda|mps|mtia|xpu)_|interop|nvfuser")
+_DEVICES = ("cpu", "cuda")
 _PRECISIONS = (
     ("generic", "all"),
-    *(("cuda", it) for it in ("all", "matmul", "conv", "rnn")),
-    *(("mkldnn", it) for it in ("all", "matmul", "conv", "rnn")),
+    *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
+    *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
 )
 
 
@@ -31,15 +31,21 @@ SETTINGS = (
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda modes: torch.set_anomaly_enabled(*modes),
     ),
-    *paired_settings(_C, lambda name: not _LEFT_ALONE.search(name)),
+    *paired_settings(_C, lambda name: not _SKIPPED.search(name)),
     *paired_settings(_c10d),
     *(
-        setting_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *it)
-        for it in _PRECISIONS
+        setting_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *backend_and_op)
+        for backend_and_op in _PRECISIONS
     ),
-    *(setting_of(torch.is_autocast_enabled, torch.set_autocast_enabled, it) for it in _AUTOCAST),
-    *(setting_of(torch.get_autocast_dtype, torch.set_autocast_dtype, it) for it in _AUTOCAST),
-    # It has no getter, but it sets the processor's mode, which Python's floats show too.
+    *(
+        setting_of(torch.is_autocast_enabled, torch.set_autocast_enabled, device)
+        for device in _DEVICES
+    ),
+    *(
+        setting_of(torch.get_autocast_dtype, torch.set_autocast_dtype, device)
+        for device in _DEVICES
+    ),
+    # `set_flush_denormal` has no getter, but Python's floats show the processor mode that it sets.
     Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     Setting(torch.is_inference_mode_enabled),
     Setting(torch.get_num_interop_threads),
@@ -52,6 +58,6 @@ SETTINGS = (
 )
 
 
-def forget_the_ranks_groups() -> None:
+def unregister_groups() -> None:
     _c10d._unregister_all_process_groups()
     _c10d._set_global_rank(-1)
