@@ -1,4 +1,4 @@
-"""dryrank's temporary folders. They go with their run, or at the next start if that was killed."""
+"""dryrank's temporary folders, removed with their run, or at the next start if that was killed."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ from pathlib import Path
 
 _PREFIX = "dryrank-"
 _MARK = ".dryrank-temporary"  # a folder of the user's may have a name like ours
-_ENDINGS = (signal.SIGTERM, signal.SIGHUP)
+_TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
-_locks: dict[str, int] = {}  # by folder. The system lets go of one when its process dies.
+# By folder. The system releases a lock when its process dies, which marks the folder as abandoned.
+_locks: dict[str, int] = {}
 
 
 def make_folder(label: str = "") -> str:
     _remove_abandoned_folders(tempfile.gettempdir())
     folder = tempfile.mkdtemp(prefix=_PREFIX + label)
     _locks[folder] = lock = os.open(folder, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # where there are no locks, it never counts as abandoned
+    # without locks the folder is never marked, or removed as abandoned
+    with contextlib.suppress(OSError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         Path(folder, _MARK).touch()
     return folder
@@ -39,38 +41,39 @@ def remove_folder(folder: str) -> None:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
-    _replace_handlers(signal.SIG_DFL, _remove_all_and_end)
+    _replace_handlers(signal.SIG_DFL, _remove_all_and_exit)
     folder = make_folder()
     try:
         yield folder
     finally:
         remove_folder(folder)
         if not _locks:
-            _replace_handlers(_remove_all_and_end, signal.SIG_DFL)
+            _replace_handlers(_remove_all_and_exit, signal.SIG_DFL)
 
 
 def _replace_handlers(old: object, new: signal._HANDLER) -> None:
     if threading.current_thread() is threading.main_thread():
-        for number in _ENDINGS:
+        for number in _TERMINATING_SIGNALS:
             if signal.getsignal(number) is old:
                 signal.signal(number, new)
 
 
-def _remove_all_and_end(number: int, frame: object) -> None:
+def _remove_all_and_exit(number: int, frame: object) -> None:
     for folder in list(_locks):
         remove_folder(folder)
     signal.signal(number, signal.SIG_DFL)
     signal.pthread_kill(threading.get_ident(), number)
 
 
-def _leave_them_to_the_parent() -> None:
+def _forget_folders() -> None:
+    """A fork leaves the removal of the folders to its parent."""
     while _locks:
         with contextlib.suppress(OSError):
             os.close(_locks.popitem()[1])
-    _replace_handlers(_remove_all_and_end, signal.SIG_DFL)
+    _replace_handlers(_remove_all_and_exit, signal.SIG_DFL)
 
 
-os.register_at_fork(after_in_child=_leave_them_to_the_parent)
+os.register_at_fork(after_in_child=_forget_folders)
 
 
 @functools.cache

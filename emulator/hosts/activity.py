@@ -9,28 +9,33 @@ from time import sleep
 
 from emulator.model.source import ENTRY_FUNCTION, Frame, Origin, origin
 
-# Processor seconds below which a change is the cost of looking.
+# A change of fewer processor seconds than this is only the cost of measuring.
 _NOISE = 0.002
 _SAMPLE = 0.3  # real seconds
-_SHARE_IN_THE_KERNEL = 0.1  # of a loop that does little but system calls
+_SHARE_IN_THE_KERNEL = 0.1  # typical of a loop that does little but system calls
 
 
 def is_at_work(stack: Iterable[Frame]) -> bool:
-    """Whether the rank is importing, or within torch."""
+    """Whether the rank is importing or inside torch, and so is not spinning."""
     frames = itertools.takewhile(lambda frame: frame.function != ENTRY_FUNCTION, stack)
     inner = list(frames)
-    is_importing = any(frame.function == "_find_and_load" for frame in inner)
-    return is_importing or any(origin(frame.file) is Origin.TORCH for frame in inner[:1])
+    return is_importing(inner) or any(origin(frame.file) is Origin.TORCH for frame in inner[:1])
+
+
+def is_importing(stack: Iterable[Frame]) -> bool:
+    return any(frame.function == "_find_and_load" for frame in stack)
 
 
 class Activity:
+    """Watches the processor time of a rank's process and its children."""
+
     def __init__(self, pid: int, own_time: Callable[[], float] | None = None) -> None:
         self._pid = pid
         self._own_time = own_time
         self._own = self._children = -1.0
 
     def is_idle(self) -> bool:
-        """Whether neither the process nor its children have run since the last time of asking."""
+        """Whether neither the process nor its children have run since the last call."""
         import psutil  # late, since most runs never keep the engine waiting
 
         with contextlib.suppress(psutil.Error):
@@ -45,15 +50,15 @@ class Activity:
         return False
 
     def can_see_others(self, own_file: str) -> bool:
-        """A process learns of another only through system calls, or through shared memory."""
+        """Whether the process shares memory or makes system calls, as it must to watch another."""
         import psutil
 
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self._pid)
-            if not hasattr(process, "memory_maps"):  # macOS does not tell
+            if not hasattr(process, "memory_maps"):  # as on macOS
                 return True
             maps = process.memory_maps(grouped=False)
-            if any(it.perms == "rw-s" and it.path != own_file for it in maps):
+            if any(mapping.perms == "rw-s" and mapping.path != own_file for mapping in maps):
                 return True
             before = process.cpu_times()
             sleep(_SAMPLE)

@@ -1,4 +1,4 @@
-"""The files that the caller has open for writing. A fork copies their buffers."""
+"""The files that the caller has open for writing, whose buffers a fork would duplicate."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from emulator.runtime.patches import Patches
+
 Identity = tuple[int, int]  # a file's device and inode
 
 _BUFFERED = (io.BufferedWriter, io.BufferedRandom)
@@ -23,14 +25,14 @@ _searched: set[tuple[int, ...]] = set()  # the descriptors that were open at the
 
 
 def find() -> None:
-    """To search all objects takes tens of milliseconds, so it waits until a file is opened."""
+    """Finds the file objects. Searching takes tens of milliseconds, so only changes trigger it."""
     descriptors = _writable_descriptors()
-    if descriptors <= _searched and all(_descriptor_of(it()) is not None for it in _files):
+    if descriptors <= _searched and all(_descriptor_of(ref()) is not None for ref in _files):
         return
     numbers = {number for number, *_ in descriptors}
-    kinds = {each for kind in _KINDS for each in (kind, *kind.__subclasses__())}
-    found = (it for it in gc.get_objects() if type(it) in kinds)
-    _files[:] = [weakref.ref(it) for it in found if _descriptor_of(it) in numbers]
+    kinds = {subclass for kind in _KINDS for subclass in (kind, *kind.__subclasses__())}
+    found = (file for file in gc.get_objects() if type(file) in kinds)
+    _files[:] = [weakref.ref(file) for file in found if _descriptor_of(file) in numbers]
     _searched.clear()
     _searched.update(descriptors)
 
@@ -48,7 +50,7 @@ def identities() -> frozenset[Identity]:
 
 @contextlib.contextmanager
 def appending_to(files: frozenset[Identity]) -> Iterator[None]:
-    """For importing a module again, which would truncate the log that it opened for the caller."""
+    """Opens these files for appending, so that a module's second import keeps its log intact."""
     real_open = builtins.open
 
     def open_(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
@@ -57,19 +59,17 @@ def appending_to(files: frozenset[Identity]) -> Iterator[None]:
                 mode = mode.replace("w", "a")
         return real_open(file, mode, *args, **options)
 
-    saved = [(owner, owner.open) for owner in (builtins, io)]
-    for owner, _ in saved:
-        vars(owner)["open"] = open_
-    try:
-        yield
-    finally:
-        files = frozenset()  # a module may have kept the function
-        for owner, original in saved:
-            vars(owner)["open"] = original
+    with Patches() as patches:
+        for owner in (builtins, io):
+            patches.set(owner, "open", open_)
+        try:
+            yield
+        finally:
+            files = frozenset()  # a module may have kept the function
 
 
 def _writable_descriptors() -> set[tuple[int, ...]]:
-    """Of regular files only: to flush a pipe could block."""
+    """Returns the number, device and inode of each regular file. Flushing a pipe could block."""
     found: set[tuple[int, ...]] = set()
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
@@ -80,7 +80,7 @@ def _writable_descriptors() -> set[tuple[int, ...]]:
 
 
 def _descriptor_of(file: Any) -> int | None:
-    """None if it is closed, or compresses: several processes cannot add to one such stream."""
+    """Returns None for a closed file, or a compressed one, which processes cannot share."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         binary = file.buffer if isinstance(file, io.TextIOWrapper) else file
         raw = binary.raw if isinstance(binary, _BUFFERED) else binary

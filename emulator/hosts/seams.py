@@ -1,4 +1,4 @@
-"""Opening every seam for a run, and closing them all again."""
+"""Installing every patch that a run needs in torch and the standard library."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from emulator.runtime import (
     debugger,
     exits,
     externals,
-    imports,
+    import_time,
     random_state,
 )
 from emulator.runtime.children import helpers, processes, startup_hook
@@ -51,11 +51,11 @@ _SEAMS = (
     random_state,
     times,
     externals,
-    startup_hook,  # before groups, to lie beneath it
+    startup_hook,  # before `groups`, whose wrappers must be the outer ones
     groups,
     helpers,
     processes,
-    imports,
+    import_time,
     kernels,
     meta_tensors,
     blocking_calls,
@@ -68,14 +68,14 @@ _SEAMS = (
 
 
 def open_seams(*namespaces: Namespace) -> Patches:
-    """Code that belongs to no rank notices nothing. Closing the result puts everything back."""
+    """Closing the result restores everything. Code that belongs to no rank is unaffected."""
     patches = Patches()
     try:
         patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         for seam in _SEAMS:
             seam.install(patches)
         gpus.offer(patches, namespaces)
-        # torch's default under torchrun, and OpenMP's threads do not survive a fork.
+        # One thread is the default under torchrun, and OpenMP's threads do not survive a fork.
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         patches.set(sys, "excepthook", sys.excepthook)  # init_process_group wraps it

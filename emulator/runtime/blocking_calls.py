@@ -1,7 +1,7 @@
 """Telling the engine when a rank blocks on a lock, a queue or the like.
 
-The engine notices an idle rank by itself. This lets it hand on sooner, name the line, and
-know a deadlock from a slow download.
+The engine would notice an idle rank by itself. Being told lets it pass the turn on sooner, name the
+line, and tell a deadlock from a slow download.
 """
 
 from __future__ import annotations
@@ -25,25 +25,27 @@ from emulator.comm.protocol import Parked, Releaser, Unparked
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers, blocked_on
-from emulator.runtime.clock import Clock
+from emulator.runtime.clock import RankClock
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.process_waits import rank_awaiting_peers
 from emulator.runtime.rank import Rank, current, driving
 
-_OWN = Releaser.OWN_HELPER
+_OWN_HELPER = Releaser.OWN_HELPER
 
 
 def unblock(thread: threading.Thread) -> None:
-    """Wake a thread that is to be ended, where that can be done."""
+    """Wakes a thread that is being ended, if it waits on a condition."""
     condition = blocked_on.get(thread.ident)
     if isinstance(condition, threading.Condition) and condition.acquire(timeout=0.1):
         condition.notify_all()
         condition.release()
 
 
-def _parking(
+def _reporting_block(
     timeout_position: int | None = None, releaser: Releaser | None = None
 ) -> Callable[..., Any]:
+    """Returns a wrapper that reports a blocking call, and waits for the rank's turn after it."""
+
     def around(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         if thread in blocked_on or current() is None:
@@ -53,9 +55,9 @@ def _parking(
             timeout = args[timeout_position]
         rank = driving() if timeout != 0 else None
         if rank:
-            parked = Parked(capture_site(), releaser or _guess(rank), timeout is not None)
+            parked = Parked(capture_site(), releaser or _likely_releaser(rank), timeout is not None)
             rank.line.tell(parked)
-            began = rank.now, monotonic()
+            started = rank.now, monotonic()
         blocked_on[thread] = args[0]
         try:
             if rank and parked.releaser is not Releaser.OTHER_RANK:
@@ -65,10 +67,10 @@ def _parking(
         finally:
             del blocked_on[thread]
             if rank:
-                has_expired = timeout is not None and 0 < timeout <= monotonic() - began[1]
+                has_expired = timeout is not None and 0 < timeout <= monotonic() - started[1]
                 _regain_turn(rank, args[0], Unparked(parked.site))
                 if has_expired and timeout is not None:
-                    _let_time_pass(rank, parked, began[0], from_seconds(timeout))
+                    _let_time_pass(rank, parked, started[0], from_seconds(timeout))
 
     return around
 
@@ -77,7 +79,7 @@ def _regain_turn(rank: Rank, condition: Any, unparked: Unparked) -> None:
     if not (hasattr(condition, "_release_save") and condition._is_owned()):
         rank.ask(unparked)
         return
-    # The rank that has the turn may need this lock, so it cannot be held meanwhile.
+    # The running rank may need this lock, so it is released while this rank waits for its turn.
     state = condition._release_save()
     try:
         rank.ask(unparked)
@@ -86,11 +88,14 @@ def _regain_turn(rank: Rank, condition: Any, unparked: Unparked) -> None:
 
 
 def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None:
-    """A timed wait that ran out was a sleep. If a helper had a say, only the rank is told."""
+    """Counts an expired wait as a sleep.
+
+    If a helper could have ended it, only the rank's clock moves.
+    """
     if parked.releaser is Releaser.OTHER_RANK:
         rank.now = max(rank.now, since + timeout)
     elif not is_on_stack(DATA_LOADER):
-        rank.part(Clock).skew += timeout
+        rank.part(RankClock).skew += timeout
 
 
 def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -103,58 +108,59 @@ def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return block(*args, **kwargs)
 
 
-def _guess(rank: Rank) -> Releaser:
+def _likely_releaser(rank: Rank) -> Releaser:
     if is_on_stack(DATA_LOADER):
         return Releaser.OWN_HELPER
     has_helpers = rank.part(Helpers).any_alive() and not rank.has_lost_a_helper
     return Releaser.UNKNOWN if has_helpers else Releaser.OTHER_RANK
 
 
-def _unless_in_a_family(parking: Callable[..., Any]) -> Callable[..., Any]:
-    """A parent and its ranks wait for each other in virtual time."""
+def _unless_between_spawned(reporting: Callable[..., Any]) -> Callable[..., Any]:
+    """A parent and its spawned ranks wait for each other in virtual time, in `process_waits`."""
 
     def around(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(args[0], multiprocessing.process.BaseProcess):
             is_virtual = hasattr(args[0]._popen, "is_a_rank")  # type: ignore[attr-defined]
         else:
             is_virtual = rank_awaiting_peers() is not None
-        return block(*args, **kwargs) if is_virtual else parking(block, *args, **kwargs)
+        return block(*args, **kwargs) if is_virtual else reporting(block, *args, **kwargs)
 
     return around
 
 
-_park_on_a_file = _parking(releaser=Releaser.OTHER_RANK)
+_report_file_lock = _reporting_block(releaser=Releaser.OTHER_RANK)
 
 
 def _lock_file(lock: Callable[..., Any], file: object, operation: int, *rest: object) -> Any:
     if operation & (fcntl.LOCK_NB | fcntl.LOCK_UN):
         return lock(file, operation, *rest)
-    return _park_on_a_file(lock, file, operation, *rest)
+    return _report_file_lock(lock, file, operation, *rest)
 
 
 ALIASES = [(lock, StandIn(lock, _lock_file)) for lock in (fcntl.flock, fcntl.lockf)]
 
 _BLOCKING_METHODS = [
-    (threading.Condition, "wait", _parking(1)),  # under Event, Barrier, Queue and Future too
+    # also covers Event, Barrier, Queue and Future
+    (threading.Condition, "wait", _reporting_block(1)),
     (threading.Event, "wait", _after_futures),
     (queue.Queue, "get", _after_futures),
     (concurrent.futures.Future, "result", _after_futures),
-    (selectors.DefaultSelector, "select", _parking(1, Releaser.UNKNOWN)),  # under asyncio
-    (threading.Thread, "start", _parking(releaser=_OWN)),
-    (threading.Thread, "join", _parking(1, _OWN)),
-    (subprocess.Popen, "wait", _parking(1, _OWN)),
-    (subprocess.Popen, "communicate", _parking(2, _OWN)),
+    (selectors.DefaultSelector, "select", _reporting_block(1, Releaser.UNKNOWN)),  # covers asyncio
+    (threading.Thread, "start", _reporting_block(releaser=_OWN_HELPER)),
+    (threading.Thread, "join", _reporting_block(1, _OWN_HELPER)),
+    (subprocess.Popen, "wait", _reporting_block(1, _OWN_HELPER)),
+    (subprocess.Popen, "communicate", _reporting_block(2, _OWN_HELPER)),
     *(
-        (owner, name, _unless_in_a_family(parking))
-        for owner, name, parking in (
-            (multiprocessing.process.BaseProcess, "join", _parking(1, _OWN)),
-            (multiprocessing.queues.Queue, "get", _parking(2)),
-            (multiprocessing.queues.SimpleQueue, "get", _parking()),
-            (multiprocessing.connection.Connection, "recv", _parking()),
-            (multiprocessing.connection.Connection, "poll", _parking(1)),
-            (multiprocessing.synchronize.Barrier, "wait", _parking(1)),
-            (multiprocessing.synchronize.Event, "wait", _parking(1)),
-            (multiprocessing.synchronize.SemLock, "__enter__", _parking()),
+        (owner, name, _unless_between_spawned(reporting))
+        for owner, name, reporting in (
+            (multiprocessing.process.BaseProcess, "join", _reporting_block(1, _OWN_HELPER)),
+            (multiprocessing.queues.Queue, "get", _reporting_block(2)),
+            (multiprocessing.queues.SimpleQueue, "get", _reporting_block()),
+            (multiprocessing.connection.Connection, "recv", _reporting_block()),
+            (multiprocessing.connection.Connection, "poll", _reporting_block(1)),
+            (multiprocessing.synchronize.Barrier, "wait", _reporting_block(1)),
+            (multiprocessing.synchronize.Event, "wait", _reporting_block(1)),
+            (multiprocessing.synchronize.SemLock, "__enter__", _reporting_block()),
         )
     ),
 ]

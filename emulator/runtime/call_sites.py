@@ -1,4 +1,4 @@
-"""Reading from the stack where a call was made, and on whose behalf."""
+"""Reading from the stack where a call was made, and describing the exceptions that ranks raise."""
 
 from __future__ import annotations
 
@@ -28,81 +28,86 @@ from emulator.model.tracebacks import Traceback, chain_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _File(NamedTuple):
+class _FileInfo(NamedTuple):
     origin: Origin
     is_api: bool = False
     caller: str | None = None
 
 
 @functools.cache
-def _classify(file: str) -> _File:
+def _classify(file: str) -> _FileInfo:
     source = origin(file)
     if source is Origin.LIBRARY and PurePath(file).name == "typing_extensions.py":
-        return _File(Origin.STDLIB)  # its @deprecated wraps several collectives
+        return _FileInfo(Origin.STDLIB)  # its @deprecated wraps several collectives
     if source is not Origin.TORCH:
-        return _File(source)
+        return _FileInfo(source)
     within = file.rpartition("/torch/")[2]
     if within.startswith(PLUMBING):
-        return _File(source, is_api=within == API_FILE)
-    return _File(source, caller=next(v for k, v in CALLERS.items() if within.startswith(k)))
+        return _FileInfo(source, is_api=within == API_FILE)
+    return _FileInfo(
+        source, caller=next(name for prefix, name in CALLERS.items() if within.startswith(prefix))
+    )
 
 
-_floors: set[int] = set()
+_entry_points: set[int] = set()
 
 
 def floor(function: F) -> F:
-    """For one that calls the program: all that lies under it on the stack is dryrank's."""
-    _floors.add(id(function.__code__))
+    """Marks a function that calls the user's program. Stack walks stop at its frame."""
+    _entry_points.add(id(function.__code__))
     return function
 
 
 def capture_site() -> Site:
-    """`via` is None when the program itself made the call."""
+    """Returns the user's frames for the current call.
+
+    `via` is None if the program made it directly.
+    """
     path: list[int] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (code := id(frame.f_code)) not in _floors:
+    while frame is not None and (code := id(frame.f_code)) not in _entry_points:
         path += code, frame.f_lasti
         frame = frame.f_back
     key = tuple(path)
-    if (known := _known.get(key)) is None:
-        if len(_known) > _MOST_KNOWN:
-            _known.clear()
-        known = _known[key] = _read_stack(sys._getframe(1))
-    site, is_from_autograd, _ = known
+    if (cached := _site_cache.get(key)) is None:
+        if len(_site_cache) > _MOST_CACHED:
+            _site_cache.clear()
+        cached = _site_cache[key] = _read_stack(sys._getframe(1))
+    site, is_from_autograd, _ = cached
     if is_from_autograd and _is_reducer():
         site = site._replace(via=min(site.via or DDP, DDP, key=RANKING.__getitem__))
     handled = sys.exc_info()[1]
     return site if handled is None else site._replace(handling=describe(handled, brief=True))
 
 
-class _Known(NamedTuple):
+class _CachedSite(NamedTuple):
     site: Site
     is_from_autograd: bool
-    codes: list[CodeType]  # kept, so that their ids stay theirs
+    codes: list[CodeType]  # kept alive, so that the ids in the cache's key stay unique
 
 
-_known: dict[tuple[int, ...], _Known] = {}
-_MOST_KNOWN = 4096
+_site_cache: dict[tuple[int, ...], _CachedSite] = {}
+_MOST_CACHED = 4096
 
 
-def _read_stack(innermost: FrameType) -> _Known:
+def _read_stack(innermost: FrameType) -> _CachedSite:
     api = via = None
     is_from_autograd = False
     codes = [frame.f_code for frame, _ in traceback.walk_stack(innermost)]
     for code in codes:
         file = _classify(code.co_filename)
-        if file.origin in (Origin.USER, Origin.LIBRARY) or id(code) in _floors:
+        if file.origin in (Origin.USER, Origin.LIBRARY) or id(code) in _entry_points:
             break
         if file.is_api and via is None and not code.co_name.startswith(("_", "<")):
             api = code.co_name
         elif caller := file.caller:
             is_from_autograd |= via is None and code.co_name == BACKWARD
             via = min(via or caller, caller, key=RANKING.__getitem__)
-    return _Known(Site(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
+    return _CachedSite(Site(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
 
 
 def _is_reducer() -> bool:
-    """DDP's reducer has no Python frame: it runs on a gradient's arrival, or after the last."""
+    """Whether DDP's reducer is running. It has no Python frame, but runs as gradients arrive."""
     node = torch._C._current_autograd_node()
     return node is None or node.name().endswith("AccumulateGrad")
 
@@ -120,7 +125,7 @@ def describe(error: BaseException, brief: bool = False) -> Error:
         return described
     chain = _chain(error, lambda link: link.__cause__ or link.__context__)
     return described._replace(
-        causes=tuple(getattr(it, "dryrank_cause", None) or _message(it) for it in chain),
+        causes=tuple(getattr(link, "dryrank_cause", None) or _message(link) for link in chain),
         traceback=_format(error),
         restates=tuple(map(_message, _chain(error, _restated)))[1:],
     )
@@ -137,7 +142,7 @@ def _chain(
 
 
 def _raising_frame(error: BaseException) -> FrameType | None:
-    """That of the `raise` statement, if one outside dryrank made the error."""
+    """Returns the frame of the `raise` statement, if one outside dryrank raised the error."""
     if (entry := error.__traceback__) is None:
         return None
     while entry.tb_next is not None:
@@ -148,7 +153,7 @@ def _raising_frame(error: BaseException) -> FrameType | None:
 
 
 def _restated(error: BaseException) -> BaseException | None:
-    """A handler that itself raises or exits reports what it caught. One that fails does not."""
+    """Returns the error that this one only reports again, as a handler's `raise` or exit does."""
     caught = error.__context__
     if error.__cause__ or caught is None or caught.__traceback__ is None:
         return error.__cause__

@@ -13,18 +13,18 @@ from typing import Any
 
 from emulator.model.source import Origin, origin
 from emulator.model.units import MICROSECOND, SECOND, from_seconds
-from emulator.runtime.externals import Externals
+from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.polling import BusyLoop
 from emulator.runtime.rank import Rank, current, driving
 from emulator.runtime.survey import Surveyor
 
 _WALL, _MONOTONIC = range(2)
-_FREE_READINGS_OF_TORCH = 100_000
+_FREE_TORCH_READINGS = 100_000
 _SHORT_SLEEP = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
-# These time real waits, and would hang or give up early on a virtual clock.
+# These packages time real waits, which would hang or give up early on a virtual clock.
 REAL_TIME_PACKAGES = frozenset(
     [
         "_pytest",
@@ -42,44 +42,47 @@ REAL_TIME_PACKAGES = frozenset(
 )
 
 
-class Clock:
+class RankClock:
+    """The time that one rank reads."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        # Time that the rank sees pass and the engine does not. Readings must differ, for one,
-        # or throughput meters divide by zero.
+        # Time that has passed for the rank but not for the engine. Successive readings must differ,
+        # or throughput meters would divide by zero.
         self.skew = 0
-        # How often torch and the standard library read the clock depends on what they have cached,
-        # which must not change what the program reads.
-        self._loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_READINGS_OF_TORCH)}
-        self._helpers = threading.local()
+        # torch and the standard library are counted apart from the program: how often they read the
+        # clock depends on their caches, which must not change what the program reads.
+        self._loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_TORCH_READINGS)}
+        self._helper_state = threading.local()
 
     def read(self, caller: FrameType) -> int:
         rank = self._rank
         if driving() is None:
-            return self._read_on_a_helper()
+            return self._read_on_helper_thread()
         if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
             self._tick(source is Origin.USER or source is Origin.LIBRARY)
         if rank.job.survey:
             return rank.part(Surveyor).read_clock(rank.now + self.skew)
         return rank.now + self.skew
 
-    def _tick(self, is_the_programs: bool) -> None:
-        """A loop that runs until the clock says so would never end if readings cost nothing."""
-        loop = self._loops[is_the_programs]
-        self.skew += loop.charge() or MICROSECOND * is_the_programs
+    def _tick(self, is_from_program: bool) -> None:
+        """Charges for a reading, or a loop that waits for the clock would never end."""
+        loop = self._loops[is_from_program]
+        self.skew += loop.charge() or (MICROSECOND if is_from_program else 0)
         if due := loop.collect():
             self.skew -= due
-            self._rank.part(Externals).sleep(due)
+            self._rank.part(ExternalWaits).sleep(due)
 
-    def _read_on_a_helper(self) -> int:
-        """It runs at the real rate, and never lags its rank's."""
-        real, own = monotonic_ns(), self._helpers
-        carried = own.reading + real - own.real if hasattr(own, "real") else 0
-        own.reading, own.real = max(carried, self._rank.now + self.skew), real
-        return int(own.reading)
+    def _read_on_helper_thread(self) -> int:
+        """A helper thread's clock runs at the real rate, and never lags behind its rank's."""
+        real, state = monotonic_ns(), self._helper_state
+        advanced = state.reading + real - state.real if hasattr(state, "real") else 0
+        state.reading, state.real = max(advanced, self._rank.now + self.skew), real
+        return int(state.reading)
 
 
-def _virtual(caller: FrameType) -> Rank | None:
+def _virtual_rank(caller: FrameType) -> Rank | None:
+    """Returns the rank whose clock this caller reads, or None for the real clock."""
     rank = current()
     package = caller.f_globals.get("__name__", "").partition(".")[0]
     return None if rank is None or rank.is_in_a_fork or package in REAL_TIME_PACKAGES else rank
@@ -87,13 +90,13 @@ def _virtual(caller: FrameType) -> Rank | None:
 
 def _reading(rank: Rank, kind: int, caller: FrameType) -> int:
     clocks = rank.job.clocks
-    return (clocks.wall if kind == _WALL else clocks.monotonic) + rank.part(Clock).read(caller)
+    return (clocks.wall if kind == _WALL else clocks.monotonic) + rank.part(RankClock).read(caller)
 
 
 def _reader(kind: int, in_seconds: bool) -> Callable[..., float]:
     def read(real: Callable[[], float]) -> float:
         caller = sys._getframe(2)
-        if (rank := _virtual(caller)) is None:
+        if (rank := _virtual_rank(caller)) is None:
             return real()
         now = _reading(rank, kind, caller)
         return now / SECOND if in_seconds else now
@@ -102,7 +105,7 @@ def _reader(kind: int, in_seconds: bool) -> Callable[..., float]:
 
 
 def _wall_time(caller: FrameType) -> float | None:
-    rank = _virtual(caller)
+    rank = _virtual_rank(caller)
     return None if rank is None else _reading(rank, _WALL, caller) / SECOND
 
 
@@ -118,14 +121,14 @@ def _strftime(real: Callable[..., str], format: str, *moment: object) -> str:
 
 
 def _sleep(real: Callable[[float], None], seconds: float) -> None:
-    rank = _virtual(sys._getframe(2)) and driving()
+    rank = _virtual_rank(sys._getframe(2)) and driving()
     if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
-        real(seconds)  # which also raises the errors for bad lengths
+        real(seconds)  # raises the usual error for a bad length
         return
-    externals, duration = rank.part(Externals), max(from_seconds(float(seconds)), MICROSECOND)
+    externals, duration = rank.part(ExternalWaits), max(from_seconds(float(seconds)), MICROSECOND)
     externals.sleep(duration)
-    if duration < _SHORT_SLEEP:  # which only yields, so the loop round it is a busy one
-        externals.look_in_vain()
+    if duration < _SHORT_SLEEP:  # such a sleep only yields, so the loop around it is busy
+        externals.charge_failed_poll()
 
 
 ALIASES = [

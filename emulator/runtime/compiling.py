@@ -16,7 +16,7 @@ _NOTICE = Notice("torch.compile ran eagerly, so the compiler itself was not exer
 
 
 def install(patches: Patches) -> None:
-    """The compiler takes seconds to import, so it is only touched once someone else has."""
+    """Patches the compiler only once something else has imported it, since that takes seconds."""
     is_eager = False
 
     def force_eager() -> None:
@@ -43,7 +43,7 @@ def _stay_eager(set_stance: Callable[[Any], Any], stance: Any) -> Any:
 
 
 def _note_compiled_call(choose: Callable[[object], object], callback: object) -> object:
-    # torch.compiler.disable passes no callback, and torch uses it all over.
+    # `torch.compiler.disable`, which torch itself uses widely, passes no callback.
     if callback and (rank := current()):
         rank.line.tell(_NOTICE)
     return choose(callback)

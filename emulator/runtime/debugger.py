@@ -6,18 +6,18 @@ import contextlib
 import io
 import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from emulator.runtime.debugger_prompt import Prompt
+from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, driving
 
 _NOT_STEPPED_INTO = frozenset({"dryrank.*", "emulator.*"})
 
 
-class _Relay(io.TextIOBase):
-    """Both the debugger's input and its output."""
+class _DebuggerStream(io.TextIOBase):
+    """The debugger's input and output, relayed through the rank's host."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank, self._unsent = rank, ""
@@ -34,15 +34,15 @@ class _Relay(io.TextIOBase):
         self._unsent = ""
         return str(self._rank.line.ask(prompt).answer)
 
-    def announce(self) -> None:
+    def add_rank_header(self) -> None:
         self._unsent = f"\n[rank {self._rank.index}]\n{self._unsent}"
 
 
 @contextlib.contextmanager
-def _standard_streams(relay: _Relay) -> Iterator[None]:
-    """For what the user's own statements print, and for `interact`."""
+def _standard_streams(stream: _DebuggerStream) -> Iterator[None]:
+    """Redirects what the user's own statements print and read, as under `interact`."""
     before = sys.stdin, sys.stdout, sys.stderr
-    sys.stdin = sys.stdout = sys.stderr = relay
+    sys.stdin = sys.stdout = sys.stderr = stream
     try:
         yield
     finally:
@@ -52,23 +52,23 @@ def _standard_streams(relay: _Relay) -> Iterator[None]:
 def _interact(interact: Callable[..., None], debugger: Any, *args: Any, **kwargs: Any) -> None:
     if (rank := driving()) is None:
         return interact(debugger, *args, **kwargs)
-    relay = debugger.stdin = debugger.stdout = rank.part(_Relay)
+    stream = debugger.stdin = debugger.stdout = rank.part(_DebuggerStream)
     debugger.use_rawinput, debugger.nosigint = False, True
     debugger.skip = debugger.skip or _NOT_STEPPED_INTO
-    relay.announce()
-    with _standard_streams(relay), Patches() as patches:
-        # That of an earlier session is for the main thread to put back.
+    stream.add_rank_header()
+    with _standard_streams(stream), Patches() as patches:
+        # Only the main thread may restore the SIGINT handler that an earlier session has saved.
         patches.set(sys.modules["pdb"].Pdb, "_previous_sigint_handler", None)
         interact(debugger, *args, **kwargs)
-    relay.send(quits=getattr(debugger, "quitting", False))
+    stream.send(quits=getattr(debugger, "quitting", False))
     return None
 
 
 def _set_trace(set_trace: Callable[..., None], *, header: str | None = None, **rest: Any) -> None:
-    """pytest's, which has taken the place of pdb's, would undo the capture of the rank's output."""
+    """Bypasses pytest's `set_trace`, which would turn off the capture of the rank's output."""
     if (rank := driving()) is None:
         return set_trace(header=header, **rest)
-    rank.part(_Relay).write("" if header is None else f"{header}\n")
+    rank.part(_DebuggerStream).write("" if header is None else f"{header}\n")
     sys.modules["pdb"].Pdb().set_trace(sys._getframe(2))
     return None
 
@@ -79,29 +79,6 @@ def _patch(patches: Patches, pdb: Any) -> None:
         patches.wrap(pdb, "set_trace", _set_trace)
 
 
-class _Watch:
-    """For the import of pdb. To import it now would hide a program's own `cmd` or `code`."""
-
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != "pdb" or (spec := PathFinder.find_spec(name)) is None:
-            return None
-        loader: Any = spec.loader
-        load = loader.exec_module
-
-        def load_and_patch(module: Any) -> None:
-            load(module)
-            _patch(self._patches, module)
-
-        loader.exec_module = load_and_patch
-        return spec
-
-
 def install(patches: Patches) -> None:
-    if (pdb := sys.modules.get("pdb")) is not None:
-        _patch(patches, pdb)
-    else:
-        sys.meta_path.insert(0, watch := _Watch(patches))
-        patches.callback(sys.meta_path.remove, watch)
+    """Importing pdb here would shadow a program's own `cmd` or `code` module."""
+    once_imported(patches, "pdb", _patch)

@@ -1,4 +1,4 @@
-"""The user's side of a debugger in a rank. The engine does the talking, so all else waits."""
+"""The terminal's side of a debugger in a rank. It blocks the engine, so all other ranks wait."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from emulator.kernel import real_time
 
 
 class Prompt(NamedTuple):
-    """A request that a rank's host answers itself."""
+    """A debugger's output, and whether it wants input.
+
+    The rank's host answers it, not the engine.
+    """
 
     text: str
     wants_a_line: bool = False
@@ -44,7 +47,7 @@ def _real_streams() -> Iterator[None]:
     plugins = _pytests_plugins()
     if capture := plugins and plugins.getplugin("capturemanager"):
         capture.suspend(in_=True)
-    if plugins:  # which calls off the timers of pytest-timeout and faulthandler
+    if plugins:  # this hook cancels the timers of pytest-timeout and faulthandler
         config = plugins.getplugin("pytestconfig")
         plugins.hook.pytest_enter_pdb(config=config, pdb=None)
     try:

@@ -1,4 +1,4 @@
-"""Sudden ends: `os._exit`, `os.abort` and a fatal signal to oneself end the rank, not the run."""
+"""Making `os._exit`, `os.abort` and a fatal signal to oneself end only the rank, not the run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV, signal.
 
 
 def _die(error: Error | None) -> None:
-    """Returns only where the real thing is to happen."""
+    """Ends the rank. Returns only if the real call should go ahead."""
     if rank := driving():
         rank.flush()
         rank.line.die(Exit(error and error._replace(frames=capture_site().frames)))
@@ -32,7 +32,7 @@ def _exit(real: Callable[[int], None], status: int) -> None:
 
 
 def _die_by(number: int) -> None:
-    # A rank that is a thread can have no handler, whatever the process has.
+    # A rank on a thread has no signal handlers, whichever ones the process has.
     is_a_thread = (rank := current()) is not None and rank.job.isolation is Isolation.THREAD
     if number in _FATAL and (is_a_thread or signal.getsignal(number) in (signal.SIG_DFL, None)):
         _die(Error(signal.Signals(number).name, signal.strsignal(number) or ""))

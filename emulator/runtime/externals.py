@@ -20,16 +20,18 @@ from emulator.runtime.patches import Patches
 from emulator.runtime.polling import BusyLoop
 from emulator.runtime.rank import Rank, driving
 
-_MOST_KEPT = 16
+_MOST_MISSES = 16
 _NOBODY_LISTENS = (errno.ECONNREFUSED, errno.ENOENT)
 
 
 class _Miss(NamedTuple):
-    activity: int  # the rank's at the time
-    counts_at_once: bool
+    activity: int  # the rank's activity count at the time
+    counts_immediately: bool
 
 
-class Externals:
+class ExternalWaits:
+    """The paths and ports that a rank has failed to find, and may be sleeping to wait for."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._helpers = rank.part(Helpers)
@@ -37,21 +39,21 @@ class Externals:
         self._missing: dict[External, _Miss] = {}  # since the last sleep
         self._missing_before: dict[External, _Miss] = {}
 
-    def note(self, external: External, counts_at_once: bool) -> bool:
-        """Whether it is the second time. Most misses are in passing, and count only if repeated."""
+    def record_miss(self, external: External, counts_immediately: bool) -> bool:
+        """Returns whether the miss is a repeat. Most misses are incidental, and count only then."""
         is_repeated = external in self._missing
-        self._missing[external] = _Miss(self._rank.activity, counts_at_once)
-        if len(self._missing) > _MOST_KEPT:
+        self._missing[external] = _Miss(self._rank.activity, counts_immediately)
+        if len(self._missing) > _MOST_MISSES:
             del self._missing[next(iter(self._missing))]
         return is_repeated
 
-    def look_in_vain(self) -> None:
-        """A loop that looks without waiting must still let time pass, and the others run."""
+    def charge_failed_poll(self) -> None:
+        """Lets virtual time pass, and other ranks run, in a loop that polls without sleeping."""
         if self._loop.charge() and (due := self._loop.collect()):
             self.sleep(due)
 
     def sleep(self, duration: int) -> None:
-        """For a sleep of the program's own, which may be meant for something in real time."""
+        """Carries out a program's sleep, which may be waiting for something in real time."""
         awaited = list(filter(self._is_awaited, self._missing))
         self._missing, self._missing_before = {}, self._missing
         self._helpers.give_threads_time(to_seconds(duration))
@@ -60,54 +62,54 @@ class Externals:
     def _is_awaited(self, external: External) -> bool:
         miss, before = self._missing[external], self._missing_before.get(external)
         if before is None:
-            return miss.counts_at_once and miss.activity == self._rank.activity
+            return miss.counts_immediately and miss.activity == self._rank.activity
         # A program that lists a folder between its collectives is more likely tidying up.
         return external.kind is not ExternalKind.FOLDER or before.activity == self._rank.activity
 
 
-def _note_path(path: object, kind: ExternalKind = ExternalKind.PATH) -> None:
+def _record_missing_path(path: object, kind: ExternalKind = ExternalKind.PATH) -> None:
     if not isinstance(path, str | bytes | os.PathLike) or (rank := driving()) is None:
         return
-    frame: Any = sys._getframe(3)  # past the function below and its wrapper
+    frame: Any = sys._getframe(3)  # skips the watcher below and its StandIn
     while frame and (source := origin(frame.f_code.co_filename)) is Origin.STDLIB:
         frame = frame.f_back
     if frame and source is not Origin.DRYRANK:
-        is_telling = source is Origin.USER and kind is ExternalKind.PATH
-        externals = rank.part(Externals)
-        is_repeated = externals.note(External(kind, _absolute(path)), is_telling)
-        if is_repeated and source is not Origin.TORCH:  # whose tries depend on what it has cached
-            externals.look_in_vain()
+        is_likely_awaited = source is Origin.USER and kind is ExternalKind.PATH
+        externals = rank.part(ExternalWaits)
+        is_repeated = externals.record_miss(External(kind, _absolute(path)), is_likely_awaited)
+        if is_repeated and source is not Origin.TORCH:  # torch's lookups vary with its caches
+            externals.charge_failed_poll()
 
 
 def _absolute(path: str | bytes | os.PathLike[Any]) -> str:
-    """The engine may have another working folder."""
+    """The engine may have a different working folder."""
     with contextlib.suppress(OSError):
         path = os.path.abspath(path)
     return os.fsdecode(path)
 
 
-def _on_a_path(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _watch_path(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
-        found = real(*args, **kwargs)
+        result = real(*args, **kwargs)
     except FileNotFoundError as error:
-        _note_path(error.filename)
+        _record_missing_path(error.filename)
         raise
-    if found is False and args:  # from os.access
-        _note_path(args[0])
-    return found
+    if result is False and args:  # from os.access
+        _record_missing_path(args[0])
+    return result
 
 
-def _list(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _note_path(args[0] if args else os.curdir, ExternalKind.FOLDER)
+def _watch_folder(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _record_missing_path(args[0] if args else os.curdir, ExternalKind.FOLDER)
     return real(*args, **kwargs)
 
 
-def _note_port(address: object) -> None:
+def _record_closed_port(address: object) -> None:
     if rank := driving():
         name = ":".join(map(str, address[:2])) if isinstance(address, tuple) else str(address)
-        externals = rank.part(Externals)
-        if externals.note(External(ExternalKind.PORT, name), counts_at_once=True):
-            externals.look_in_vain()
+        externals = rank.part(ExternalWaits)
+        if externals.record_miss(External(ExternalKind.PORT, name), counts_immediately=True):
+            externals.charge_failed_poll()
 
 
 def _connect(real: Callable[..., int | None], connection: object, address: object) -> int | None:
@@ -115,10 +117,10 @@ def _connect(real: Callable[..., int | None], connection: object, address: objec
         code = real(connection, address)
     except OSError as error:
         if error.errno in _NOBODY_LISTENS:
-            _note_port(address)
+            _record_closed_port(address)
         raise
     if code in _NOBODY_LISTENS:  # from connect_ex
-        _note_port(address)
+        _record_closed_port(address)
     return code
 
 
@@ -131,8 +133,8 @@ def install(patches: Patches) -> None:
         (builtins, "open"),
         (io, "open"),
     ):
-        patches.stand_in(owner, name, _on_a_path)
+        patches.stand_in(owner, name, _watch_path)
     for name in ("listdir", "scandir"):
-        patches.stand_in(os, name, _list)
+        patches.stand_in(os, name, _watch_folder)
     for name in ("connect", "connect_ex"):
         patches.wrap(socket.socket, name, _connect)

@@ -1,4 +1,4 @@
-"""Patches for modules that are slow to import, and so are only touched once someone else has."""
+"""Patching a module only once the program imports it, for modules that are slow to import."""
 
 from __future__ import annotations
 
@@ -25,4 +25,4 @@ def once_imported(patches: Patches, module: str, install: Install) -> None:
 
 def _stop(watcher: ImportWatcher) -> None:
     watcher.actions.clear()
-    sys.meta_path[:] = [it for it in sys.meta_path if it is not watcher]
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watcher]

@@ -17,41 +17,44 @@ def _read_torch() -> tuple[int, torch.Tensor]:
 
 
 def _write_torch(state: tuple[int, torch.Tensor]) -> None:
-    torch.manual_seed(state[0])  # the GPUs' too
+    torch.manual_seed(state[0])  # also seeds the GPUs
     torch.set_rng_state(state[1])
 
 
-class _Generator(NamedTuple):
+class _GlobalGenerator(NamedTuple):
     module: Any
-    seeder: str
+    seed_function: str
     read: Callable[[], Any]
     write: Callable[[Any], None]
 
 
 _GENERATORS = {
-    "python": _Generator(random, "seed", random.getstate, random.setstate),
-    "numpy": _Generator(np.random, "seed", np.random.get_state, np.random.set_state),
-    "torch": _Generator(torch, "manual_seed", _read_torch, _write_torch),
+    "python": _GlobalGenerator(random, "seed", random.getstate, random.setstate),
+    "numpy": _GlobalGenerator(np.random, "seed", np.random.get_state, np.random.set_state),
+    "torch": _GlobalGenerator(torch, "manual_seed", _read_torch, _write_torch),
 }
 
 
 @contextlib.contextmanager
 def noting_seeds(seeded: set[str]) -> Iterator[None]:
+    """Adds to `seeded` the name of each global generator that the block seeds."""
+
     def seed(name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         seeded.add(name)
         return real(*args, **kwargs)
 
-    spies = {}
-    for name, (module, seeder, *_) in _GENERATORS.items():
-        real = getattr(module, seeder)
-        spies[name] = functools.update_wrapper(functools.partial(seed, name, real), real)
-        setattr(module, seeder, spies[name])
+    wrappers = {}
+    for name, (module, seed_function, *_) in _GENERATORS.items():
+        real = getattr(module, seed_function)
+        wrappers[name] = functools.update_wrapper(functools.partial(seed, name, real), real)
+        setattr(module, seed_function, wrappers[name])
     try:
         yield
     finally:
-        for name, (module, seeder, *_) in _GENERATORS.items():
-            if getattr(module, seeder) is spies[name]:  # or else the block has patched it
-                setattr(module, seeder, spies[name].__wrapped__)
+        for name, (module, seed_function, *_) in _GENERATORS.items():
+            # otherwise the block has patched it again
+            if getattr(module, seed_function) is wrappers[name]:
+                setattr(module, seed_function, wrappers[name].__wrapped__)
 
 
 def states_of(seeded: set[str]) -> dict[str, Any]:
@@ -59,5 +62,6 @@ def states_of(seeded: set[str]) -> dict[str, Any]:
 
 
 def take_up(states: dict[str, Any]) -> None:
+    """Sets the global generators to the states that `states_of` has returned."""
     for name, state in states.items():
         _GENERATORS[name].write(state)

@@ -1,4 +1,4 @@
-"""What a rank prints."""
+"""Capturing what a rank prints, and echoing it live."""
 
 from __future__ import annotations
 
@@ -8,43 +8,44 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-# Takes the stream's name and text that ends at the end of a line.
+# Called with a stream's name, and with text that ends at the end of a line.
 Echo = Callable[[str, str], None]
 
 STREAMS = ("stdout", "stderr")
 
 
 class LiveOutput:
-    """An echo for many ranks. Of those that say the same on stderr, only the first is heard."""
+    """An echo for many ranks, which shows text that several write to stderr only once."""
 
     def __init__(self, echo: Echo) -> None:
         self._echo = echo
-        self._speakers: dict[int, int] = {}  # by the hash of what they said, numbers aside
+        self._first_writers: dict[int, int] = {}  # by the hash of the text without its digits
         self.is_abridged = False
 
-    def __call__(self, name: str, text: str, speaker: int = 0) -> None:
+    def __call__(self, name: str, text: str, writer: int = 0) -> None:
         if name == "stdout":
             self._echo(name, text)
             return
-        # A process's whole turn comes at once, and may begin with all that another has said.
-        lines, said, repeated = text.splitlines(keepends=True), 0, 0
+        # A process's output for a whole turn arrives at once, and may start with another rank's
+        # text.
+        lines, digest, repeated = text.splitlines(keepends=True), 0, 0
         for count, line in enumerate(lines, start=1):
-            said = hash((said, line.encode(errors="replace").translate(None, b"0123456789")))
-            if self._speakers.get(said, speaker) != speaker:
+            digest = hash((digest, line.encode(errors="replace").translate(None, b"0123456789")))
+            if self._first_writers.get(digest, writer) != writer:
                 repeated, self.is_abridged = count, True
-        self._speakers.setdefault(said, speaker)
+        self._first_writers.setdefault(digest, writer)
         if repeated < len(lines):
             self._echo(name, "".join(lines[repeated:]))
 
 
 class Output:
-    """It holds nothing until the rank prints, which most ranks of a large world never do."""
+    """One rank's output. It allocates nothing until the rank prints, as most ranks never do."""
 
     __slots__ = ("_decoders", "_streams", "_text", "_unechoed", "echo", "muted")
 
     def __init__(self, echo: Echo | None) -> None:
         self.echo = (
-            functools.partial(echo, speaker=id(self)) if isinstance(echo, LiveOutput) else echo
+            functools.partial(echo, writer=id(self)) if isinstance(echo, LiveOutput) else echo
         )
         self.muted = False
         self._text: dict[str, list[str]] = {}
@@ -63,7 +64,7 @@ class Output:
             return
         self._text.setdefault(name, []).append(text)
         if self.echo is not None:
-            # Whole lines only, so that ranks do not cut into each other's.
+            # Echo only whole lines, so that different ranks' lines do not mix.
             text = self._unechoed.pop(name, "") + text
             end = max(text.rfind("\n"), text.rfind("\r")) + 1
             if end < len(text):
@@ -80,22 +81,22 @@ class Output:
 
     def text(self, name: str) -> str:
         if len(parts := self._text.get(name, [""])) > 1:
-            parts[:] = ["".join(parts)]  # or a large world would hold it twice
+            parts[:] = ["".join(parts)]  # or the text would be held twice
         return parts[0]
 
     def stream(self, name: str) -> io.TextIOWrapper:
-        """A file object that writes here."""
+        """Returns a file object that writes to this output."""
         if name not in self._streams:
-            self._streams[name] = unbuffered_text(_Sink(self, name))
+            self._streams[name] = unbuffered_text(_OutputSink(self, name))
         return self._streams[name]
 
 
 def unbuffered_text(binary: Any) -> io.TextIOWrapper:
-    """As under `python -u`, which torchrun uses."""
+    """Returns a text stream as under `python -u`, which torchrun uses."""
     return io.TextIOWrapper(binary, "utf-8", "backslashreplace", write_through=True)
 
 
-class _Sink(io.RawIOBase):
+class _OutputSink(io.RawIOBase):
     def __init__(self, output: Output, name: str) -> None:
         self._output = output
         self.name = name

@@ -115,13 +115,13 @@ class StandIn:
         return hash(self._original)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _look_up, (self._original.__module__, self._original.__name__)
+        return look_up, (self._original.__module__, self._original.__name__)
 
 
 _stand_in = functools.lru_cache(maxsize=64, typed=True)(StandIn)
 
 
-def _look_up(module: str, name: str) -> object:
+def look_up(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 

@@ -1,4 +1,4 @@
-"""How much virtual time a look costs, so that a loop of looks gets somewhere."""
+"""The virtual time that polling costs, so that a loop which polls makes progress."""
 
 from __future__ import annotations
 
@@ -12,32 +12,32 @@ from emulator.runtime.rank import Rank
 _LEAST_COST, _MOST_COST = 16 * MICROSECOND, 250 * MICROSECOND
 _ROUNDS_AT_LEAST_COST = 50_000
 _LEAST_SLEEP = 10 * MILLISECOND
-_WORTH_A_NOTE = 500 * MILLISECOND
-_CHARGED = (
+_REPORT_THRESHOLD = 500 * MILLISECOND
+_ASSUMPTION = (
     "The loop at {} keeps looking at the clock or the like, so dryrank assumed that it waits, and "
     "charged virtual time for each round."
 )
 
 
 class Backoff:
-    """After its free looks, each costs a hundredth of the time spent looking so far.
+    """After its free polls, each costs a hundredth of the time spent polling so far.
 
-    A ten-minute wait then takes a few thousand looks, and ends at most 1% late.
+    A ten-minute wait then takes a few thousand polls, and ends at most 1% late.
     """
 
     def __init__(self, rank: Rank, step: int, free_looks: int) -> None:
         self._rank = rank
         self._step = step
-        self._free_looks = free_looks
+        self._free_polls = free_looks
         self._activity = -1
-        self._looks = self._spent = 0
+        self._polls = self._spent = 0
 
     def next_cost(self) -> int:
         if self._activity != self._rank.activity:
-            self._activity, self._looks, self._spent = self._rank.activity, 0, 0
-        self._looks += 1
+            self._activity, self._polls, self._spent = self._rank.activity, 0, 0
+        self._polls += 1
         cost = self._step
-        if self._looks > self._free_looks:
+        if self._polls > self._free_polls:
             cost = min(max(cost, self._spent // 100), SECOND)
         self._spent += cost
         return cost
@@ -57,7 +57,7 @@ class BusyLoop:
         self._rounds = self._spent = self._owed = 0
 
     def charge(self) -> int:
-        """The cost of one more round."""
+        """Returns the cost of one more round."""
         if self._activity != self._rank.activity:
             self._activity, self._rounds, self._spent, self._owed = self._rank.activity, 0, 0, 0
         self._rounds += 1
@@ -69,11 +69,13 @@ class BusyLoop:
         return cost
 
     def collect(self) -> int:
-        """How long to sleep for the rounds so far. Mostly 0, since each sleep can cost a turn."""
+        """Returns how long to sleep for the rounds so far: mostly 0, as a sleep can cost a turn."""
         if self._owed < _LEAST_SLEEP or self._owed < min(self._spent // 100, SECOND):
             return 0
         due, self._owed = self._owed, 0
-        if self._spent - due < _WORTH_A_NOTE <= self._spent and (frames := capture_site().frames):
-            place = f"{os.path.basename(frames[0].file)}:{frames[0].line}"
-            self._rank.line.tell(Assumption(_CHARGED.format(place)))
+        if self._spent - due < _REPORT_THRESHOLD <= self._spent and (
+            frames := capture_site().frames
+        ):
+            location = f"{os.path.basename(frames[0].file)}:{frames[0].line}"
+            self._rank.line.tell(Assumption(_ASSUMPTION.format(location)))
         return due

@@ -23,8 +23,8 @@ from emulator.comm.protocol import AwaitSiblings, SiblingsNotified
 from emulator.model.source import walk
 from emulator.model.units import SECOND, from_seconds
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.children.helpers import FEEDER, Helpers, dormant
-from emulator.runtime.externals import Externals
+from emulator.runtime.children.helpers import FEEDER, Helpers, waiting_for_other_process
+from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, current, driving
 
@@ -66,7 +66,7 @@ def _spawning_rank() -> Rank | None:
 def rank_awaiting_peers() -> Rank | None:
     """Like `_spawning_rank`, but None if the rank may be waiting for a helper of its own."""
     rank = _spawning_rank()
-    return rank if rank and not rank.part(Helpers).any_at_work() else None
+    return rank if rank and not rank.part(Helpers).any_busy() else None
 
 
 class ProcessWaits:
@@ -118,7 +118,7 @@ class ProcessWaits:
     def charge_poll(self) -> None:
         """Counts a poll that found nothing, so that a loop of them lets virtual time pass."""
         self._rank.has_looked = True
-        self._rank.part(Externals).look_in_vain()
+        self._rank.part(ExternalWaits).charge_failed_poll()
 
     def notify_peers(self) -> None:
         self.has_notified = True
@@ -137,7 +137,7 @@ def _notify_peers() -> None:
 def _wait(real: Callable[..., list[Any]], objects: Iterable[Any], timeout: Any = None) -> list[Any]:
     objects = list(objects)
     if (rank := _spawning_rank()) is None:
-        with dormant(timeout is None):
+        with waiting_for_other_process(timeout is None):
             return real(objects, timeout)
     waits = rank.part(ProcessWaits)
     exits = [isinstance(waitable, int) and waitable in waits.sentinels for waitable in objects]

@@ -1,4 +1,4 @@
-"""The processor time that a rank's own code uses, which a real rank would keep others waiting."""
+"""The processor time of a rank's own code, for which a real rank would keep the others waiting."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from time import monotonic_ns, process_time_ns, thread_time_ns
 
 from emulator.model.units import MILLISECOND, from_seconds
 
-_WORTH_A_NOTE = 50 * MILLISECOND
+_REPORT_THRESHOLD = 50 * MILLISECOND
 
 
 class ProcessorTime:
-    """That of the rank's main thread, and of its helpers while it waits for them."""
+    """Counts the rank's main thread, and its helpers while it waits for them."""
 
     def __init__(self) -> None:
         self._thread: int | None = None
@@ -24,7 +24,7 @@ class ProcessorTime:
         self._thread, self._since = get_ident(), thread_time_ns()
 
     def paused(self) -> ProcessorTime:
-        """What happens within `with` this does not count."""
+        """Returns a context manager inside which time is not counted."""
         return self
 
     def __enter__(self) -> None:
@@ -49,19 +49,19 @@ class ProcessorTime:
                 self._used += min(_used_by_helpers() - before, monotonic_ns() - began)
 
     def excuse(self, duration: int) -> None:
-        """A loop that polls would go round less often if each round took longer."""
+        """Discounts a polling loop's work: with slower rounds it would only make fewer."""
         self._used -= duration
 
     def collect(self) -> int:
-        """The time since the last that it gave, or 0 while that is little."""
+        """Returns the time used since it was last reported, or 0 while that is short."""
         with self:
             used = max(self._used, 0)
-            self._used = used * (used < _WORTH_A_NOTE)
+            self._used = used if used < _REPORT_THRESHOLD else 0
             return used - self._used
 
 
 def _used_by_helpers() -> int:
-    """The process's other threads, and the children that have ended."""
+    """Returns the time of the process's other threads, and of its children that have exited."""
     times = os.times()
     children = from_seconds(times.children_user + times.children_system)
     return process_time_ns() - thread_time_ns() + children

@@ -17,7 +17,7 @@ from emulator.runtime.rank import Rank, driving
 
 
 class Entropy:
-    """Stands in for the operating system, where a generator asks it for a seed."""
+    """Replaces the operating system's entropy, where a new generator asks for a seed."""
 
     def __init__(self, rank: Rank) -> None:
         self.bits = random.Random(rank.job.seed_for("entropy", rank.index)).getrandbits
@@ -35,7 +35,7 @@ def _numpy_bits(real: Callable[[int], int], count: int) -> int:
 
 
 def _new_generator(init: Callable[..., None], generator: random.Random, x: Any = None) -> None:
-    # The standard library's own, as for the names of temporary files, must not repeat.
+    # The standard library's own generators, as for temporary files' names, must stay random.
     rank = driving() if x is None else None
     if rank and origin(sys._getframe(2).f_code.co_filename) is Origin.USER:
         x = rank.part(Entropy).bits(128)

@@ -1,6 +1,7 @@
-"""What a rank reports of itself in the runs that an exploration starts from.
+"""The fault points and clock readings that a rank reports in an exploration's first runs.
 
-These notes go straight down the line, since `Rank.tell` would change the rank's turns.
+The notes go directly to the engine connection, since sending them through the rank would change its
+turns.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ from emulator.model.trace.records import ClockRead, FaultPointReached
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank import Rank
 
-_MOST_READINGS = 20_000  # at one place
+_MOST_READINGS = 20_000  # for one location
 
 
 class Surveyor:
     def __init__(self, rank: Rank) -> None:
         assert rank.job.survey is not None
         self._rank = rank
-        self._who = rank.job.attempt, rank.index
+        self._attempt_and_rank = rank.job.attempt, rank.index
         self._earlier = rank.job.survey.readings
         self._reads: Counter[tuple[Frame, ...]] = Counter()
 
@@ -28,12 +29,12 @@ class Surveyor:
         self._rank.line.tell(FaultPointReached(occasion.names, site))
 
     def read_clock(self, time: int) -> int:
-        """What the rank read at this place and count in the earlier run, if it did."""
-        place = capture_site().frames
-        count = self._reads[place]
-        self._reads[place] += 1
-        if count < len(earlier := self._earlier.get((*self._who, place), ())):
+        """Returns the earlier run's reading for this location and count, if it made one."""
+        location = capture_site().frames
+        count = self._reads[location]
+        self._reads[location] += 1
+        if count < len(earlier := self._earlier.get((*self._attempt_and_rank, location), ())):
             return earlier[count]
         if count < _MOST_READINGS:
-            self._rank.line.tell(ClockRead(place, time))
+            self._rank.line.tell(ClockRead(location, time))
         return time

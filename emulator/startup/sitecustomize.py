@@ -25,19 +25,21 @@ _ENV_POSITION = 10  # among the arguments of Popen
 
 
 def variables(origin: str, pythonpath: str | None) -> dict[str, str]:
-    """What a process needs in its environment to load the hook."""
+    """Returns the environment variables that make a process load the hook."""
     folders = pythonpath.split(os.pathsep) if pythonpath else []
-    path = os.pathsep.join([FOLDER, *(it for it in folders if it != FOLDER)])
+    path = os.pathsep.join([FOLDER, *(folder for folder in folders if folder != FOLDER)])
     return {"PYTHONPATH": path, HOOK: FOLDER, ORIGIN: origin}
 
 
 def with_hook(env: Mapping[Any, Any] | None, origin: str) -> dict[str, Any]:
-    given = {os.fsdecode(k): v for k, v in (os.environ if env is None else env).items()}
+    given = {
+        os.fsdecode(name): value for name, value in (os.environ if env is None else env).items()
+    }
     return {**given, **variables(origin, os.fsdecode(given.get("PYTHONPATH", "")))}
 
 
 def open_with_hook(origin: str, init: Around, child: Any, *args: Any, **kwargs: Any) -> None:
-    """Around Popen's constructor, whose caller may give an environment of its own."""
+    """Calls Popen's constructor with the hook added to the environment, however that was passed."""
     if len(args) > _ENV_POSITION:
         env = with_hook(args[_ENV_POSITION], origin)
         args = (*args[:_ENV_POSITION], env, *args[_ENV_POSITION + 1 :])
@@ -46,18 +48,18 @@ def open_with_hook(origin: str, init: Around, child: Any, *args: Any, **kwargs: 
     init(child, *args, **kwargs)
 
 
-def report(origin: str, **news: object) -> None:
-    """Adds a line to the run's inbox, if the run is still there."""
+def report(origin: str, **details: object) -> None:
+    """Appends a line to the run's inbox, unless the run is over."""
     import contextlib
     import fcntl
     import json
     import traceback
 
     frames = traceback.walk_stack(sys._getframe())
-    stack = [(it.f_code.co_filename, line or 0, it.f_code.co_name) for it, line in frames]
+    stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
     with contextlib.suppress(OSError, ValueError):
         starter = json.loads(origin)
-        line = json.dumps({**starter, **news, "stack": stack}) + "\n"
+        line = json.dumps({**starter, **details, "stack": stack}) + "\n"
         inbox = os.open(starter["inbox"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             fcntl.flock(inbox, fcntl.LOCK_EX)
@@ -67,26 +69,28 @@ def report(origin: str, **news: object) -> None:
 
 
 class ImportWatcher:
-    """On `sys.meta_path`, it hands each awaited module to its action, straight after the import."""
+    """A finder for `sys.meta_path` that calls a module's action right after it is imported."""
 
     def __init__(self) -> None:
         self.actions: dict[str, Callable[[Any], None]] = {}
-        self._asking: set[str] = set()  # another finder of this kind would ask back
+        self._searching: set[str] = set()  # two of these finders would ask each other for ever
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.actions or name in self._asking:
+        if name not in self.actions or name in self._searching:
             return None
-        self._asking.add(name)
+        self._searching.add(name)
         try:
-            finders = [it for it in sys.meta_path if hasattr(it, "find_spec")]
-            spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(
+                filter(None, (finder.find_spec(name, path, target) for finder in finders)), None
+            )
         finally:
-            self._asking.discard(name)
+            self._searching.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            self._follow(spec.loader)
+            self._run_action_after_load(spec.loader)
         return spec
 
-    def _follow(self, loader: Any) -> None:
+    def _run_action_after_load(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def exec_module(module: Any) -> None:
@@ -108,24 +112,24 @@ def _wrap(owner: Any, name: str, around: Around) -> None:
 
 
 def _is_emulating() -> bool:
-    """The process may itself be a rank, or make a run of its own."""
+    """Whether this process is itself an emulated rank, or the parent of some."""
     ranks = sys.modules.get("emulator.runtime.rank")
     return ranks is not None and ranks.is_ready_to_emulate()
 
 
 def _watch_torch(origin: str, torch: Any) -> None:
-    def joins(size: object) -> None:
+    def report_group(size: object) -> None:
         if str(size).isdecimal() and not _is_emulating():
             report(origin, size=int(str(size)))
 
     def rendezvous(real: Around, url: str, rank: int = -1, world_size: int = -1, **kw: Any) -> Any:
-        """It blocks until the others come, and fails if they are emulated."""
-        joins(world_size if world_size != -1 else os.environ.get("WORLD_SIZE"))
+        """Reports first, since the call waits for the others, and fails if they are emulated."""
+        report_group(world_size if world_size != -1 else os.environ.get("WORLD_SIZE"))
         return real(url, rank, world_size, **kw)
 
     def new_group(real: Around, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 3 and args[3] != "fake":
-            joins(args[0])
+            report_group(args[0])
         return real(*args, **kwargs)
 
     def use_a_gpu(real: Around, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +148,7 @@ def _watch_torch(origin: str, torch: Any) -> None:
 
 
 def _watch(origin: str) -> None:
-    def pass_it_on(subprocess: Any) -> None:
+    def hook_children(subprocess: Any) -> None:
         def around(init: Around, child: Any, *args: Any, **kwargs: Any) -> None:
             if _is_emulating() or "emulator.launch.launcher" in sys.modules:
                 init(child, *args, **kwargs)  # that run watches its own children
@@ -154,7 +158,7 @@ def _watch(origin: str) -> None:
         _wrap(subprocess.Popen, "__init__", around)
 
     watcher = ImportWatcher()
-    actions = {"torch": lambda torch: _watch_torch(origin, torch), "subprocess": pass_it_on}
+    actions = {"torch": lambda torch: _watch_torch(origin, torch), "subprocess": hook_children}
     for name, action in actions.items():
         if name in sys.modules:
             action(sys.modules[name])
@@ -164,9 +168,9 @@ def _watch(origin: str) -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.path[:] = [it for it in sys.path if os.path.abspath(it) != FOLDER]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != FOLDER]
     if ORIGIN in os.environ:
         _watch(os.environ[ORIGIN])
-    # Now the one that this file hid. If there is none, `site` expects the error.
+    # Import the `sitecustomize` that this file shadows. If there is none, `site` expects the error.
     del sys.modules[__name__]
     __import__(__name__)

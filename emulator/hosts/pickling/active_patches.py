@@ -1,4 +1,4 @@
-"""What `mock` and pytest's `MonkeyPatch` have replaced in this process, at this moment."""
+"""Finding what `mock` and pytest's `MonkeyPatch` have replaced in this process right now."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from emulator.hosts.pickling.object_parts import ABSENT
 from emulator.model.source import Origin, origin
 
 
-class Patch(NamedTuple):
+class ActivePatch(NamedTuple):
+    """An attribute or a mapping's item that is currently replaced."""
+
     owner: Any
     key: Any
-    is_item: bool = False  # or else an attribute
-    find: Callable[[], object] | None = None  # gives the owner, from its dotted name
+    is_item: bool = False
+    find: Callable[[], object] | None = None  # looks the owner up by the dotted name in the patch
 
     def read(self) -> object:
         if self.is_item:
@@ -31,44 +33,49 @@ class Patch(NamedTuple):
             (type(self.owner).__delitem__ if self.is_item else delattr)(self.owner, self.key)
 
 
-def _of_attribute(patcher: Any) -> Iterator[Patch]:
+def _attribute_patches(patcher: Any) -> Iterator[ActivePatch]:
     if hasattr(patcher, "temp_original"):
         cells = getattr(patcher.getter, "__closure__", None) or ()
         is_named = all(cell.cell_contents is not patcher.target for cell in cells)
-        yield Patch(patcher.target, patcher.attribute, find=patcher.getter if is_named else None)
+        yield ActivePatch(
+            patcher.target, patcher.attribute, find=patcher.getter if is_named else None
+        )
 
 
-def _of_items(patcher: Any) -> Iterator[Patch]:
+def _item_patches(patcher: Any) -> Iterator[ActivePatch]:
     if (before := patcher._original) is not None:
         keys = (*patcher.values, *(before if patcher.clear else ()))
-        patches = (Patch(patcher.in_dict, key, is_item=True) for key in keys)
-        yield from (it for it in patches if it.read() is not before.get(it.key, ABSENT))
+        patches = (ActivePatch(patcher.in_dict, key, is_item=True) for key in keys)
+        yield from (patch for patch in patches if patch.read() is not before.get(patch.key, ABSENT))
 
 
-def _of_monkeypatch(patcher: Any) -> Iterator[Patch]:
-    yield from (Patch(owner, name) for owner, name, _ in patcher._setattr)
-    yield from (Patch(owner, key, is_item=True) for owner, key, _ in patcher._setitem)
+def _monkeypatch_patches(patcher: Any) -> Iterator[ActivePatch]:
+    yield from (ActivePatch(owner, name) for owner, name, _ in patcher._setattr)
+    yield from (ActivePatch(owner, key, is_item=True) for owner, key, _ in patcher._setitem)
 
 
 _PATCHERS = (
-    *((module, "_patch", _of_attribute) for module in ("unittest.mock", "mock.mock")),
-    *((module, "_patch_dict", _of_items) for module in ("unittest.mock", "mock.mock")),
-    ("_pytest.monkeypatch", "MonkeyPatch", _of_monkeypatch),
+    *((module, "_patch", _attribute_patches) for module in ("unittest.mock", "mock.mock")),
+    *((module, "_patch_dict", _item_patches) for module in ("unittest.mock", "mock.mock")),
+    ("_pytest.monkeypatch", "MonkeyPatch", _monkeypatch_patches),
 )
 
 
-def active_patches() -> list[Patch]:
+def active_patches() -> list[ActivePatch]:
     readers = {
         getattr(sys.modules[module], name): read
         for module, name, read in _PATCHERS
         if module in sys.modules
     }
-    patchers = (it for it in gc.get_referrers(*readers) if type(it) in readers) if readers else ()
-    return [it for each in patchers for it in readers[type(each)](each) if _concerns_a_rank(it)]
+    patches: list[ActivePatch] = []
+    for patcher in gc.get_referrers(*readers) if readers else ():  # instances refer to their class
+        if read := readers.get(type(patcher)):
+            patches += filter(_should_be_sent, read(patcher))
+    return patches
 
 
-def _concerns_a_rank(patch: Patch) -> bool:
-    """A rank gets its variables and streams in other ways. pytest patches its own classes."""
+def _should_be_sent(patch: ActivePatch) -> bool:
+    """Not the environment or streams, which ranks get otherwise, nor pytest's or dryrank's own."""
     owner = patch.owner
     if owner is os.environ or (owner is sys and patch.key in ("stdin", "stdout", "stderr")):
         return False

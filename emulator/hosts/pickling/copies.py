@@ -1,4 +1,4 @@
-"""Values that ranks are handed from outside, when the ranks are threads of one process."""
+"""Copying the values that ranks are given from outside, when the ranks share one process."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 
 T = TypeVar("T")
 
-# What a collective or a training step changes in place.
+# The objects that a collective or a training step changes in place.
 _STATEFUL = (
     torch.Tensor,
     torch.nn.Module,
@@ -25,7 +25,7 @@ _STATEFUL = (
     np.random.Generator,
     np.random.RandomState,
 )
-# These lead to all the rest of the process.
+# The search stops at these, which lead to all the rest of the process.
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType)
 _OPAQUE_PACKAGES = ("_pytest.", "pluggy.", "pytest_", "logging", "unittest.mock", "dryrank.")
 _CONTAINERS = (list, tuple, set, dict, deque, types.SimpleNamespace)
@@ -40,15 +40,19 @@ class Copier:
 
     def __init__(self, values: Iterable[object], always: Iterable[object] = ()) -> None:
         given = {id(value): value for value in always}
-        self._shared, holders = _survey([*values, *given.values()])
-        stateful = [it for it in self._shared.values() if issubclass(type(it), _STATEFUL)]
-        copied = _reachable([*stateful, *given.values()], lambda it: holders[id(it)])
-        whole = [it for it in copied.values() if id(it) not in given and not _is_a_container(it)]
-        for number in copied | _reachable(whole, _own_parts):
-            del self._shared[number]
+        self._shared, holders = _object_graph([*values, *given.values()])
+        stateful = [value for value in self._shared.values() if issubclass(type(value), _STATEFUL)]
+        copied = _reachable([*stateful, *given.values()], lambda value: holders[id(value)])
+        copied_whole = [
+            value
+            for value in copied.values()
+            if id(value) not in given and not _is_a_container(value)
+        ]
+        for key in copied | _reachable(copied_whole, _copyable_parts):
+            del self._shared[key]
 
     def for_one_rank(self) -> Callable[[T], T]:
-        """Its copies refer to each other as the originals do: an optimizer to its model, say."""
+        """Returns a function whose copies refer to each other as the originals do."""
         memo = dict(self._shared)
         return lambda value: copy.deepcopy(value, memo)
 
@@ -62,8 +66,8 @@ def _reachable(pending: list[object], step: Callable[[object], list[object]]) ->
     return found
 
 
-def _survey(pending: list[object]) -> tuple[dict[int, object], dict[int, list[object]]]:
-    """By id: all that these lead to, and the holders of each."""
+def _object_graph(pending: list[object]) -> tuple[dict[int, object], dict[int, list[object]]]:
+    """Returns two dicts by id: every object that these lead to, and the holders of each."""
     found = {id(value): value for value in pending}
     holders = defaultdict(list)
     while pending:
@@ -83,14 +87,16 @@ def _is_opaque(kind: type) -> bool:
     return issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES)
 
 
-def _own_parts(value: object) -> list[object]:
-    """Those that are plain data, or objects of the program and its libraries."""
+def _copyable_parts(value: object) -> list[object]:
+    """Returns the parts that are containers, or objects of the program and its libraries."""
 
-    def is_an_object(kind: type) -> bool:
+    def is_program_object(kind: type) -> bool:
         is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
         return kind.__dictoffset__ != 0 and not (is_standard or _is_opaque(kind))
 
-    return [part for part in _parts(value) if _is_a_container(part) or is_an_object(type(part))]
+    return [
+        part for part in _parts(value) if _is_a_container(part) or is_program_object(type(part))
+    ]
 
 
 def _parts(value: object) -> list[object]:
@@ -100,6 +106,6 @@ def _parts(value: object) -> list[object]:
 
 
 def unseen(look: Callable[[object], T], value: object) -> T:
-    """Look at a value without that counting as the program's use of its tensors."""
+    """Inspects a value without that counting as the program's use of its tensors."""
     with torch._C.DisableTorchFunction():
         return look(value)

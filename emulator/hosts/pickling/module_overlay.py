@@ -1,6 +1,7 @@
-"""Laying the caller's module state over the same modules, as another interpreter imports them.
+"""The receiving side of `module_state`: applying the caller's state to modules as they load.
 
-An object is changed in place where the import has made its counterpart, so locks and the like stay.
+An object's counterpart is the object that importing the module here has created in its place. The
+counterpart is changed in place, so the locks and other unpicklable things in it survive.
 """
 
 from __future__ import annotations
@@ -20,76 +21,88 @@ from typing import Any, NamedTuple, NoReturn
 
 from emulator.errors import UnsupportedError
 from emulator.hosts.open_files import Identity, appending_to
-from emulator.hosts.pickling.active_patches import Patch
-from emulator.hosts.pickling.object_parts import ABSENT, SHAPES, signature, wrapped_by
+from emulator.hosts.pickling.active_patches import ActivePatch
+from emulator.hosts.pickling.object_parts import (
+    ABSENT,
+    ACCESS_BY_KIND,
+    ObjectKind,
+    fingerprint,
+    inner_objects,
+)
+from emulator.runtime.patches import Patches, look_up
 
-_bootstrap: Any = importlib._bootstrap
-# An emulated rank sets this, to have a refusal count as one.
+# An emulated rank sets this, so that using an object that was not sent counts as unsupported.
 report_refusal: Callable[[str], object] = str
-_LOCKS = {signature(make()): make for make in (threading.Lock, threading.RLock)}
+_LOCKS = {fingerprint(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 @dataclass(frozen=True)
-class Reference:
-    number: int
+class RecordId:
+    """Stands for an object that has a record, among the parts of another."""
+
+    record_id: int
 
 
-class Record(NamedTuple):
-    name: str
-    home: str | None  # the first module that holds it
-    signature: tuple[object, ...]
-    shape: str | None
-    parts: list[tuple[object, object]]  # each a plain value or a Reference
-    aliases: list[tuple[str, str]]  # the modules of libraries that hold it, and its names there
-    is_kept: bool  # its counterpart serves as it is
-    may_be_kept: bool  # likewise, if it has no pickle
-    data: bytes | None = None  # its pickle, or that of a blank for its shape
+class ObjectRecord(NamedTuple):
+    """The state of one object in the user's modules."""
+
+    name: str  # dotted, for error messages
+    module_name: str | None  # of the module whose import creates its counterpart
+    fingerprint: tuple[object, ...]
+    kind: ObjectKind | None  # None if it is pickled whole
+    parts: list[tuple[object, object]]  # keys and values, each a plain value or a RecordId
+    aliases: list[tuple[str, str]]  # the library modules that hold it, each with its name there
+    reuses_import: bool  # its counterpart is used unchanged
+    may_reuse_import: bool  # the same, but only if it could not be pickled
+    data: bytes | None = None  # its pickle, or with a kind the pickle of an empty object
 
 
-class Shipment(NamedTuple):
-    records: dict[int, Record]
-    modules: dict[str, int]
+class ModuleSnapshot(NamedTuple):
+    """Unpickling this applies the records and patches, and yields the unpickled `value`."""
+
+    records: dict[int, ObjectRecord]
+    modules: dict[str, int]  # the id of each module's record
     patches: list[bytes]
     value: bytes
-    open_files: frozenset[Identity]  # that the caller is writing
+    open_files: frozenset[Identity]  # those that the caller has open for writing
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open, tuple(self)
+        return _apply_snapshot, tuple(self)
 
 
-class Named(NamedTuple):
+class LookedUpByName(NamedTuple):
+    """Unpickles as the named attribute of a module."""
+
     module: str
     name: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _look_up, tuple(self)
+        return look_up, tuple(self)
 
 
-class Found(NamedTuple):
+class LookedUpByCall(NamedTuple):
+    """Unpickles as the result of calling `find`."""
+
     find: Callable[[], object]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.find, ()
 
 
-def _look_up(module: str, name: str) -> object:
-    return getattr(import_module(module), name)
-
-
-class Unsent:
-    """In place of an object that stayed with the caller. It matters only if it is used."""
+class CallerOnlyObject:
+    """Stands for an object that could not be sent. Only using it is an error."""
 
     def __init__(self, name: str) -> None:
-        vars(self)["_Unsent__name"] = name
+        vars(self)["_CallerOnlyObject__name"] = name
 
     def _refuse(self, *args: object, **options: object) -> NoReturn:
-        name = vars(self)["_Unsent__name"]
+        name = vars(self)["_CallerOnlyObject__name"]
         what = f"the caller's `{name}`, which cannot be sent to a rank's interpreter"
         report_refusal(what)
         raise UnsupportedError(f"dryrank cannot use {what}")
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):  # asked by whatever goes through a module's globals
+        if name.startswith("__"):  # code that inspects a module's globals asks for these
             raise AttributeError(name)
         self._refuse()
 
@@ -97,184 +110,215 @@ class Unsent:
     __bool__ = __len__ = __enter__ = __exit__ = __fspath__ = __str__ = _refuse
 
 
-class _Overlay:
-    current: _Overlay | None = None
+class _SnapshotApplier:
+    current: _SnapshotApplier | None = None
 
-    def __init__(self, shipment: Shipment) -> None:
-        self.pending, self.open_files = shipment.modules, shipment.open_files
-        self.patches: list[Patch] = []
-        self.undo = contextlib.ExitStack()
-        self._records = shipment.records
-        self._made: dict[int, Any] = {}
-        self._taken: dict[int, object] = {}  # counterparts, each of which stands for one object
-        self._depth = 0
+    def __init__(self, snapshot: ModuleSnapshot) -> None:
+        self.pending, self.open_files = snapshot.modules, snapshot.open_files
+        self.patches: list[ActivePatch] = []
+        self.undo = Patches()
+        self._records = snapshot.records
+        self._resolved: dict[int, Any] = {}
+        self._used_counterparts: dict[int, object] = {}  # by id; each may stand for only one record
+        self._import_depth = 0
 
     def watch_imports(self) -> None:
-        load = _bootstrap._find_and_load
+        bootstrap: Any = importlib._bootstrap
+        load = functools.partial(self._load_and_apply, bootstrap._find_and_load)
+        self.undo.set(bootstrap, "_find_and_load", load)
 
-        def load_and_lay(name: str, *rest: object) -> object:
-            if name not in self.pending:
-                return load(name, *rest)
-            self._depth += 1
-            try:
-                with appending_to(self.open_files):
-                    module = load(name, *rest)
-            finally:
-                self._depth -= 1
-            self.lay_the_imported()
-            return module
+    def _load_and_apply(self, load: Callable[..., object], name: str, *rest: object) -> object:
+        if name not in self.pending:
+            return load(name, *rest)
+        self._import_depth += 1
+        try:
+            with appending_to(self.open_files):
+                module = load(name, *rest)
+        finally:
+            self._import_depth -= 1
+        self.apply_to_imported()
+        return module
 
-        _bootstrap._find_and_load = load_and_lay
-        self.undo.callback(setattr, _bootstrap, "_find_and_load", load)
-
-    def lay_the_imported(self) -> None:
-        """Only between imports, when no module is half made."""
-        for name in [] if self._depth else [it for it in self.pending if it in sys.modules]:
-            if (number := self.pending.pop(name, None)) is not None:
-                self._fill(number, sys.modules[name])
+    def apply_to_imported(self) -> None:
+        if self._import_depth:  # some module is only half initialized
+            return
+        for name in [name for name in self.pending if name in sys.modules]:
+            if (record_id := self.pending.pop(name, None)) is not None:
+                self._fill(record_id, sys.modules[name])
 
     def loads(self, data: bytes) -> Any:
-        unpickler = _Unpickler(io.BytesIO(data))
-        unpickler.find = self._find
+        unpickler = _RecordUnpickler(io.BytesIO(data))
+        unpickler.find = self._resolve_id
         return unpickler.load()
 
-    def _find(self, number: int) -> object:
-        home = self._records[number].home
-        if number not in self._made and home in self.pending:
+    def _resolve_id(self, record_id: int) -> object:
+        module_name = self._records[record_id].module_name
+        if record_id not in self._resolved and module_name in self.pending:
             with contextlib.suppress(ImportError):
-                import_module(home)
-        return self._lay(Reference(number), ABSENT)
+                import_module(module_name)
+        return self._resolve(RecordId(record_id), ABSENT)
 
-    def _lay(self, part: object, present: Any) -> Any:
-        """What the caller has, where the import has left `present`."""
-        if type(part) is not Reference:
-            is_the_same = type(part) is type(present) is str and part == present
-            return present if is_the_same else part  # argparse tells some strings by identity
-        record = self._records[number := part.number]
-        for module, name in record.aliases:  # it may be a seam by now
-            if present is not ABSENT and _peek(module, name) is present:
-                return present
-        if number in self._made:
-            return self._made[number]
-        if record.shape == "module":
+    def _resolve(self, part: object, counterpart: Any) -> Any:
+        """Returns the object that stands here for a part, given what the import has created."""
+        if type(part) is not RecordId:
+            is_equal_text = type(part) is type(counterpart) is str and part == counterpart
+            # argparse compares some strings by identity
+            return counterpart if is_equal_text else part
+        record = self._records[record_id := part.record_id]
+        for module, name in record.aliases:  # a seam may have replaced the library's object
+            if counterpart is not ABSENT and _loaded_global(module, name) is counterpart:
+                return counterpart
+        if record_id in self._resolved:
+            return self._resolved[record_id]
+        if record.kind is ObjectKind.MODULE:
             return import_module(record.name)
-        if signature(present) != record.signature or (record.shape and id(present) in self._taken):
-            present = ABSENT
-        if record.shape == "tuple":
-            old: dict[object, object] = dict(enumerate(() if present is ABSENT else present))
-            made: Any = tuple(self._lay(it, old.get(at, ABSENT)) for at, it in record.parts)
-        elif record.shape and present is not ABSENT:
-            return self._fill(number, present)
-        elif present is not ABSENT and self._serves(record):
-            made = self._made[number] = present
-            self._lay_the_wrapped(record, present)
+        if fingerprint(counterpart) != record.fingerprint or (
+            record.kind and id(counterpart) in self._used_counterparts
+        ):
+            counterpart = ABSENT
+        if record.kind is ObjectKind.TUPLE:
+            old: dict[object, object] = dict(
+                enumerate(() if counterpart is ABSENT else counterpart)
+            )
+            result: Any = tuple(
+                self._resolve(item, old.get(key, ABSENT)) for key, item in record.parts
+            )
+        elif record.kind and counterpart is not ABSENT:
+            return self._fill(record_id, counterpart)
+        elif counterpart is not ABSENT and self._can_reuse(record):
+            result = self._resolved[record_id] = counterpart
+            self._resolve_inner(record, counterpart)
         else:
-            self._lay_the_wrapped(record, present)
-            made = self._make(record)
-            if record.shape and number not in self._made and type(made) is not Unsent:
-                return self._fill(number, made)
-            _never_finalize(made)
-            is_free = type(present) is type(made) and id(present) not in self._taken
-            if is_free and _copy_into(present, made):
-                made = self._taken[id(present)] = present
-        return self._made.setdefault(number, made)
+            self._resolve_inner(record, counterpart)
+            result = self._create(record)
+            if (
+                record.kind
+                and record_id not in self._resolved
+                and type(result) is not CallerOnlyObject
+            ):
+                return self._fill(record_id, result)
+            _never_finalize(result)
+            is_unused = (
+                type(counterpart) is type(result) and id(counterpart) not in self._used_counterparts
+            )
+            if is_unused and _copy_into(counterpart, result):
+                result = self._used_counterparts[id(counterpart)] = counterpart
+        return self._resolved.setdefault(record_id, result)
 
-    def _lay_the_wrapped(self, record: Record, present: object) -> None:
-        wrapped = wrapped_by(present)
-        for key, inner in record.parts if wrapped else ():
-            self._lay(inner, wrapped.get(key, ABSENT))
+    def _resolve_inner(self, record: ObjectRecord, counterpart: object) -> None:
+        inner_counterparts = inner_objects(counterpart)
+        for key, inner in record.parts if inner_counterparts else ():
+            self._resolve(inner, inner_counterparts.get(key, ABSENT))
 
-    def _serves(self, record: Record) -> bool:
-        has_no_other = record.may_be_kept and record.data is None
-        return record.is_kept or (has_no_other and not record.aliases)
+    def _can_reuse(self, record: ObjectRecord) -> bool:
+        has_no_other = record.may_reuse_import and record.data is None
+        return record.reuses_import or (has_no_other and not record.aliases)
 
-    def _make(self, record: Record) -> object:
-        if record.signature in _LOCKS:
-            return _LOCKS[record.signature]()
-        ways = [functools.partial(_look_up, *alias) for alias in record.aliases]
-        for way in [functools.partial(self._unpickle, record)] * bool(record.data) + ways:
+    def _create(self, record: ObjectRecord) -> object:
+        if record.fingerprint in _LOCKS:
+            return _LOCKS[record.fingerprint]()
+        loaders = [functools.partial(look_up, *alias) for alias in record.aliases]
+        if record.data:
+            loaders.insert(0, functools.partial(self._unpickle, record))
+        for loader in loaders:
             with contextlib.suppress(Exception):
-                return way()
-        return Unsent(record.name)
+                return loader()
+        return CallerOnlyObject(record.name)
 
-    def _unpickle(self, record: Record) -> object:
+    def _unpickle(self, record: ObjectRecord) -> object:
         loaded = self.loads(record.data or b"")
-        return loaded[0](*loaded[1:]) if record.shape else loaded
+        return loaded[0](*loaded[1:]) if record.kind else loaded
 
-    def _fill(self, number: int, target: object) -> object:
-        self._made[number] = self._taken[id(target)] = target
-        record = self._records[number]
-        shape = SHAPES[str(record.shape)]
-        present, parts = shape.read(target), {}
+    def _fill(self, record_id: int, target: object) -> object:
+        """Overwrites the parts of `target` with those in the record."""
+        self._resolved[record_id] = self._used_counterparts[id(target)] = target
+        record = self._records[record_id]
+        assert record.kind is not None
+        access = ACCESS_BY_KIND[record.kind]
+        counterpart, parts = access.read(target), {}
         for key, value in record.parts:
-            key = self._find(key.number) if type(key) is Reference else key
-            parts[key] = self._lay(value, present.get(key, ABSENT))
-        shape.write(target, parts)
+            key = self._resolve_id(key.record_id) if type(key) is RecordId else key
+            parts[key] = self._resolve(value, counterpart.get(key, ABSENT))
+        access.write(target, parts)
         _never_finalize(target)
         return target
 
 
 def _never_finalize(value: object) -> None:
-    """With the caller's state in it, its `__del__` might remove the caller's files."""
+    """Leaks an object that holds the caller's state, whose `__del__` might remove the caller's
+    files.
+
+    A Python reference would not do: it is dropped when a reused interpreter is restored.
+    """
     if hasattr(type(value), "__del__") and not isinstance(value, io.IOBase):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def _copy_into(present: Any, sent: Any) -> bool:
-    """A tensor keeps its views and hooks, which no pickle has, if it only takes the values."""
+def _copy_into(counterpart: Any, received: Any) -> bool:
+    """Copies a tensor's values into its counterpart, which so keeps its views and hooks."""
     torch = sys.modules.get("torch")
-    if torch is None or type(sent) not in (torch.Tensor, torch.nn.Parameter):
+    if torch is None or type(received) not in (torch.Tensor, torch.nn.Parameter):
         return False
     with contextlib.suppress(RuntimeError):  # some tensors have no strides, or overlap themselves
         layouts = {
-            (it.shape, it.stride(), it.dtype, it.device, it.is_leaf, it.untyped_storage().nbytes())
-            for it in (present, sent)
+            (
+                tensor.kind,
+                tensor.stride(),
+                tensor.dtype,
+                tensor.device,
+                tensor.is_leaf,
+                tensor.untyped_storage().nbytes(),
+            )
+            for tensor in (counterpart, received)
         }
         if len(layouts) == 1:
-            present.detach().copy_(sent.detach())
-            present.requires_grad_(sent.requires_grad).grad = sent.grad
-            vars(present).update(vars(sent))
+            counterpart.detach().copy_(received.detach())
+            counterpart.requires_grad_(received.requires_grad).grad = received.grad
+            vars(counterpart).update(vars(received))
             return True
     return False
 
 
-class _Unpickler(pickle.Unpickler):
+class _RecordUnpickler(pickle.Unpickler):
     find: Callable[[int], object]
 
-    def persistent_load(self, number: int) -> object:
-        return self.find(number)
+    def persistent_load(self, record_id: int) -> object:
+        return self.find(record_id)
 
 
-def _peek(module: str, name: str) -> object:
+def _loaded_global(module: str, name: str) -> object:
     return getattr(sys.modules.get(module), "__dict__", {}).get(name, ABSENT)
 
 
-def _open(*fields: Any) -> object:
-    shipment = Shipment(*fields)
-    if _Overlay.current:  # a real rank's interpreter goes from test to test
-        _Overlay.current.undo.close()
-    overlay = _Overlay.current = _Overlay(shipment)
-    overlay.watch_imports()
-    overlay.lay_the_imported()
-    opened = overlay.loads(shipment.value)
-    for packed in shipment.patches:
-        with contextlib.suppress(ImportError):  # then the ranks cannot call the real thing either
-            patch, replacement = overlay.loads(packed)
-            overlay.undo.callback(patch.write, patch.read())
+def _apply_snapshot(*fields: Any) -> object:
+    snapshot = ModuleSnapshot(*fields)
+    if _SnapshotApplier.current:  # on hardware, one interpreter runs test after test
+        _SnapshotApplier.current.undo.close()
+    applier = _SnapshotApplier.current = _SnapshotApplier(snapshot)
+    applier.watch_imports()
+    applier.apply_to_imported()
+    value = applier.loads(snapshot.value)
+    for packed in snapshot.patches:
+        with contextlib.suppress(ImportError):  # the ranks cannot import the patched module either
+            patch, replacement = applier.loads(packed)
+            applier.undo.callback(patch.write, patch.read())
             patch.write(replacement)
-            overlay.patches.append(patch)
-    return opened
+            applier.patches.append(patch)
+    return value
 
 
 def callers_open_files() -> frozenset[Identity]:
-    return _Overlay.current.open_files if _Overlay.current else frozenset()
+    return _SnapshotApplier.current.open_files if _SnapshotApplier.current else frozenset()
 
 
-def complete() -> list[Patch]:
-    """In a worker, which passes the state on to its ranks. Gives the patches that came with it."""
-    if (overlay := _Overlay.current) is None:
+def import_remaining_modules() -> list[ActivePatch]:
+    """Applies the rest of the snapshot, in a worker that will pass it on to its own ranks.
+
+    Returns the patches that came with the snapshot.
+    """
+    if (applier := _SnapshotApplier.current) is None:
         return []
-    for name in list(overlay.pending):
+    for name in list(applier.pending):
         with contextlib.suppress(Exception):
             import_module(name)
-    return overlay.patches
+    return applier.patches

@@ -1,8 +1,8 @@
-"""Pickling a function together with the present state of the user's modules. A fork has it anyway.
+"""Pickling a function together with the present state of the user's modules.
 
-Another interpreter imports those modules anew, and would miss a redirected path or a mock. Each
-object in them gets a record, which `overlay` applies there. Records refer to each other by number,
-as does the function's own pickle, so an object that is met twice arrives as one.
+A fork has that state anyway. Another interpreter imports the modules again, and would miss a
+changed global or a mock. So each object in them gets a record, which `module_overlay` applies
+there. Records and the function's own pickle refer to objects by id, so shared objects stay shared.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from typing import Any
 from emulator.errors import InputError
 from emulator.hosts import open_files
 from emulator.hosts.pickling import functions, module_overlay, object_parts
-from emulator.hosts.pickling.active_patches import Patch, active_patches
-from emulator.hosts.pickling.module_overlay import Record, Reference
+from emulator.hosts.pickling.active_patches import ActivePatch, active_patches
+from emulator.hosts.pickling.module_overlay import ObjectRecord, RecordId
+from emulator.hosts.pickling.object_parts import ObjectKind
 from emulator.model.source import Origin, origin
 
 _ATOMS = {str, bytes, int, float, complex, bool, type(None), type(object_parts.ABSENT)}
@@ -29,176 +30,211 @@ _REMEDY = "Patch it in the rank, or pass isolation='thread'"
 
 
 def dumps(value: object, stand_in: functions.StandIn | None = None) -> bytes:
-    """As `shipping.dumps`. To unpickle it also puts the modules and the patches in place."""
-    patches = [*module_overlay.complete(), *active_patches()]
+    """Like `functions.dumps`.
+
+    Unpickling the result also applies the modules' state and the patches.
+    """
+    patches = [*module_overlay.import_remaining_modules(), *active_patches()]
     with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # so many new objects would have it search all the others
+        if gc.isenabled():  # this many new objects would trigger full collections
             gc.disable()
             stack.callback(gc.enable)
-        state = _State(stand_in, patches)
-        data = state.pickled(value)
-        packed = [it for patch in patches if (it := state.packed(patch))]
+        builder = _SnapshotBuilder(stand_in, patches)
+        data = builder.pickled(value)
+        pickled_patches = list(filter(None, map(builder.pickled_patch, patches)))
         files = open_files.identities() | module_overlay.callers_open_files()
         return pickle.dumps(
-            module_overlay.Shipment(state.records, state.modules, packed, data, files)
+            module_overlay.ModuleSnapshot(
+                builder.records, builder.modules, pickled_patches, data, files
+            )
         )
 
 
-class _State:
-    def __init__(self, stand_in: functions.StandIn | None, patches: list[Patch]) -> None:
-        self.records: dict[int, Record] = {}
+class _SnapshotBuilder:
+    def __init__(self, stand_in: functions.StandIn | None, patches: list[ActivePatch]) -> None:
+        self.records: dict[int, ObjectRecord] = {}
         self.modules: dict[str, int] = {}
         self._stand_in = stand_in
-        self._objects: dict[int, Any] = {}  # which keeps their ids from being used again
-        self._met: set[int] = set()  # in a pickle
-        self._waiting: collections.deque[tuple[Any, str | None, str, bool]] = collections.deque()
-        self._aliases: dict[int, list[tuple[str, str]]] = {}  # in libraries
-        own = self._sort_the_modules()
-        self._own = set(own)
+        self._objects: dict[int, Any] = {}  # keeps the objects alive, so that their ids stay unique
+        self._pickled_ids: set[int] = set()
+        self._unrecorded: collections.deque[tuple[Any, str | None, str, bool]] = collections.deque()
+        self._aliases: dict[int, list[tuple[str, str]]] = {}  # by id, the names in library modules
+        user_modules = self._scan_modules()
+        self._user_modules = set(user_modules)
         replacements = [(patch.read(), str(patch.key)) for patch in patches]
         for value, _ in replacements:
             self._aliases.pop(id(value), None)
-        for name, module in own.items():
+        for name, module in user_modules.items():
             self.modules[name], self._objects[id(module)] = id(module), module
-        for name, module in own.items():
-            self._record(module, "module", name, name, is_the_users=True)
-            self._record_the_waiting()
+        for name, module in user_modules.items():
+            self._record(module, ObjectKind.MODULE, name, name, is_user_owned=True)
+            self._record_queued()
         for value, name in replacements:
-            self._refer(value, None, name, is_the_users=True)
-        self._record_the_waiting()
-        for number, record in list(self.records.items()):
-            self.records[number] = self._with_its_pickle(self._objects[number], record)
+            self._reference(value, None, name, is_user_owned=True)
+        self._record_queued()
+        for record_id, record in list(self.records.items()):
+            self.records[record_id] = self._with_pickle(self._objects[record_id], record)
 
-    def _sort_the_modules(self) -> dict[str, ModuleType]:
-        """Gives the user's, each after those that it imports."""
-        own = {}
+    def _scan_modules(self) -> dict[str, ModuleType]:
+        """Returns the user's modules, each after those that it imports, and notes libraries'
+        globals.
+        """
+        user_modules = {}
         for name, module in list(sys.modules.items()):
             if not issubclass(type(module), ModuleType) or name in ("__main__", "__mp_main__"):
                 continue
-            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy one
+            names = object.__getattribute__(module, "__dict__")  # `vars()` would load a lazy module
             file = names.get("__file__")
             source = origin(file) if isinstance(file, str) and "/" in file else None
             if source is Origin.USER:
                 is_found = self._stand_in or functions.can_be_imported(name, file)
                 if is_found and names.get("__name__") == name:
-                    own[name] = module
+                    user_modules[name] = module
             elif source is not Origin.DRYRANK and (source or name in sys.builtin_module_names):
                 for key, value in list(names.items()):
                     if type(value) not in _ATOMS:
                         self._aliases.setdefault(id(value), []).append((name, key))
-        return own
+        return user_modules
 
-    def _refer(self, value: Any, home: str | None, name: str, is_the_users: bool) -> object:
+    def _reference(
+        self, value: Any, module_name: str | None, name: str, is_user_owned: bool
+    ) -> object:
+        """Returns a plain value as it is. Any other is queued for a record, and gives its id."""
         if type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value))):
             return value
         if id(value) not in self._objects:
             self._objects[id(value)] = value
-            self._waiting.append((value, self._home_of(value, home), name, is_the_users))
-        return Reference(id(value))
+            self._unrecorded.append(
+                (value, self._defining_module(value, module_name), name, is_user_owned)
+            )
+        return RecordId(id(value))
 
-    def _home_of(self, value: object, holder: str | None) -> str | None:
-        """A rank need not import a module that has only imported the function or class."""
+    def _defining_module(self, value: object, holder: str | None) -> str | None:
+        """Prefers the module that defines a function or class, so a rank can skip its importers."""
         if not issubclass(type(value), type | FunctionType):
             return holder
-        definer = sys.modules.get(value.__module__)
-        if getattr(definer, "__dict__", {}).get(getattr(value, "__name__", "")) is not value:
+        module = sys.modules.get(value.__module__)
+        if getattr(module, "__dict__", {}).get(getattr(value, "__name__", "")) is not value:
             return holder
-        return value.__module__ if value.__module__ in self._own else None
+        return value.__module__ if value.__module__ in self._user_modules else None
 
-    def _record_the_waiting(self) -> None:
-        while self._waiting:
-            value, home, name, is_the_users = self._waiting.popleft()
-            shape = object_parts.shape_of(value, self._own.__contains__)
-            if id(value) in self._aliases and shape not in ("class", "function"):
-                shape = None
-            self._record(value, shape, home, name, is_the_users)
+    def _record_queued(self) -> None:
+        while self._unrecorded:
+            value, module_name, name, is_user_owned = self._unrecorded.popleft()
+            kind = object_parts.kind_of(value, self._user_modules.__contains__)
+            if id(value) in self._aliases and kind not in (ObjectKind.CLASS, ObjectKind.FUNCTION):
+                kind = None
+            self._record(value, kind, module_name, name, is_user_owned)
 
     def _record(
-        self, value: Any, shape: str | None, home: str | None, name: str, is_the_users: bool
+        self,
+        value: Any,
+        kind: ObjectKind | None,
+        module_name: str | None,
+        name: str,
+        is_user_owned: bool,
     ) -> None:
-        kind = type(value)
-        if shape == "instance":
-            is_the_users = kind.__module__ in self._own or kind.__module__ == "__main__"
-        inner = object_parts.SHAPES[shape].read(value) if shape else object_parts.wrapped_by(value)
-        if kind is tuple:
-            inner, shape = dict(enumerate(value)), "tuple"
+        cls = type(value)
+        if kind is ObjectKind.INSTANCE:
+            is_user_owned = cls.__module__ in self._user_modules or cls.__module__ == "__main__"
+        parts = (
+            object_parts.ACCESS_BY_KIND[kind].read(value)
+            if kind
+            else object_parts.inner_objects(value)
+        )
+        if cls is tuple:
+            parts, kind = dict(enumerate(value)), ObjectKind.TUPLE
         references = [
             (
-                self._refer(key, home, name, is_the_users),
-                self._refer(it, home, f"{name}.{key}" if type(key) is str else name, is_the_users),
+                self._reference(key, module_name, name, is_user_owned),
+                self._reference(
+                    part, module_name, f"{name}.{key}" if type(key) is str else name, is_user_owned
+                ),
             )
-            for key, it in inner.items()
+            for key, part in parts.items()
         ]
-        aliases = self._aliases.get(id(value), []) if shape is None else []
-        if aliases or (shape is None and issubclass(kind, ModuleType)):
-            home = None  # it can be had without importing a module of the user's
-        is_kept = (
-            kind is object
+        aliases = self._aliases.get(id(value), []) if kind is None else []
+        if aliases or (kind is None and issubclass(cls, ModuleType)):
+            module_name = None  # a rank can get it without importing a user's module
+        reuses_import = (
+            cls is object
             or object_parts.is_definition(value)
-            or object_parts.is_of_a_process(kind)
+            or object_parts.is_process_specific(cls)
         )
-        # What cannot be pickled may be a connection that the caller has put in place of another.
-        may_be_kept = not is_the_users or issubclass(kind, io.IOBase)
-        self.records[id(value)] = Record(
+        # An unpicklable object of the user's may be a connection that the caller has replaced, so
+        # the one that the import creates must not be used silently.
+        may_reuse_import = not is_user_owned or issubclass(cls, io.IOBase)
+        self.records[id(value)] = ObjectRecord(
             name,
-            home,
-            object_parts.signature(value),
-            shape,
+            module_name,
+            object_parts.fingerprint(value),
+            kind,
             references,
             aliases,
-            is_kept,
-            may_be_kept,
+            reuses_import,
+            may_reuse_import,
         )
 
-    def _with_its_pickle(self, value: Any, record: Record) -> Record:
+    def _with_pickle(self, value: Any, record: ObjectRecord) -> ObjectRecord:
         is_named = issubclass(type(value), type | FunctionType | ModuleType)
-        if record.shape in ("module", "tuple") or (record.aliases and not is_named):
+        if record.kind in (ObjectKind.MODULE, ObjectKind.TUPLE) or (
+            record.aliases and not is_named
+        ):
             return record
         with contextlib.suppress(Exception):
-            whole = object_parts.SHAPES[record.shape].blank(value) if record.shape else value
-            return record._replace(data=self.pickled(whole, value))
+            payload = (
+                object_parts.ACCESS_BY_KIND[record.kind].blank(value) if record.kind else value
+            )
+            return record._replace(data=self.pickled(payload, value))
         return record
 
     def pickled(self, value: object, subject: object = None) -> bytes:
-        def number_of(part: object) -> int | None:
+        """Pickles a value with ids in place of the recorded objects in it, except `subject`."""
+
+        def id_of(part: object) -> int | None:
             if type(part) in _ATOMS or part is subject:
                 return None
-            self._met.add(id(part))
+            self._pickled_ids.add(id(part))
             if _is_an_array(part) and not (subject is None or _is_an_array(subject)):
                 self._add_array(part, self.records[id(subject)])
             return id(part) if id(part) in self.records else None
 
-        return functions.dumps(value, self._stand_in, number_of)
+        return functions.dumps(value, self._stand_in, id_of)
 
-    def _add_array(self, array: object, holder: Record) -> None:
-        """A model and its optimizer are pickled apart, and must still share their tensors."""
+    def _add_array(self, array: object, holder: ObjectRecord) -> None:
+        """Records a tensor, so that a model and its optimizer, pickled apart, still share it."""
         if id(array) not in self.records:
             self._objects[id(array)] = array
-            self._record(array, None, None, holder.name, is_the_users=True)
-            self.records[id(array)] = self._with_its_pickle(array, self.records[id(array)])
+            self._record(array, None, None, holder.name, is_user_owned=True)
+            self.records[id(array)] = self._with_pickle(array, self.records[id(array)])
 
-    def packed(self, patch: Patch) -> bytes | None:
-        """None if its owner takes it along, or is of no concern to the ranks."""
+    def pickled_patch(self, patch: ActivePatch) -> bytes | None:
+        """Returns None if the patched object's record covers the patch, or ranks cannot see it."""
         owner, value = patch.owner, patch.read()
         record, aliases = self.records.get(id(owner)), self._aliases.get(id(owner))
-        if record and record.shape:
+        if record and record.kind:
             return None
         problem = f"the mock of `{patch.key}` cannot be sent to the ranks' interpreters"
         if isinstance(owner, ModuleType | type | logging.Logger):
             if not (record or aliases or patch.find or _can_be_named(owner)):
                 return None
         elif aliases and not record:
-            owner = module_overlay.Named(*aliases[0])
+            owner = module_overlay.LookedUpByName(*aliases[0])
         elif patch.find and not record:
-            owner = module_overlay.Found(patch.find)
+            owner = module_overlay.LookedUpByCall(patch.find)
         elif not record:
-            if id(owner) in self._met or type(owner).__module__ in {*self._own, "__main__"}:
+            if id(owner) in self._pickled_ids or type(owner).__module__ in {
+                *self._user_modules,
+                "__main__",
+            }:
                 return None
             raise InputError(f"{problem}: its {type(owner).__name__} has no name. {_REMEDY}")
         try:
-            if (sent := self.records.get(id(value))) and not (sent.shape or sent.data):
-                functions.dumps(value, self._stand_in)  # for the reason
-            return self.pickled((Patch(owner, patch.key, patch.is_item), value))
+            if (value_record := self.records.get(id(value))) and not (
+                value_record.kind or value_record.data
+            ):
+                functions.dumps(value, self._stand_in)  # raises the error that explains why
+            return self.pickled((ActivePatch(owner, patch.key, patch.is_item), value))
         except Exception as error:
             raise InputError(f"{problem}: {error}. {_REMEDY}") from None
 

@@ -1,4 +1,4 @@
-"""Taking objects apart, so that their counterparts in another interpreter can be made alike."""
+"""Reading and writing the parts of an object, to give its counterpart the same state."""
 
 from __future__ import annotations
 
@@ -19,26 +19,44 @@ from typing import Any, NamedTuple
 Parts = dict[Any, Any]
 
 
+class ObjectKind(enum.Enum):
+    """The kinds of object that are sent part by part. Anything else is pickled whole."""
+
+    MODULE = enum.auto()
+    CLASS = enum.auto()
+    FUNCTION = enum.auto()
+    CELL = enum.auto()
+    DICT = enum.auto()
+    SET = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    MOCK = enum.auto()
+    INSTANCE = enum.auto()
+
+
 class _Absent(enum.Enum):
     ABSENT = enum.auto()
 
 
 ABSENT = _Absent.ABSENT
 _IS_HEAP_TYPE = 1 << 9
-_PICKLING = ("__reduce__", "__reduce_ex__", "__slots__")
+_CUSTOM_PICKLING = ("__reduce__", "__reduce_ex__", "__slots__")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
-# Their objects belong to one process, and hold none of a program's settings.
-_OF_A_PROCESS = {
+# The objects of these packages belong to one process, and hold none of a program's settings.
+_PROCESS_SPECIFIC_PACKAGES = {
     *("_thread", "_queue", "concurrent", "multiprocessing", "asyncio"),
     *("_abc", "_contextvars", "weakref", "_weakrefset", "_pytest"),
 }
 
 
-class Shape(NamedTuple):
+class ObjectAccess(NamedTuple):
+    """How to read, overwrite and create one kind of object."""
+
     read: Callable[[Any], Parts]
     write: Callable[[Any, Parts], object]
-    blank: Callable[[Any], tuple[Any, ...]]  # a function and its arguments, which make one to fill
+    # Returns a function and its arguments, which create an empty object for `write` to fill.
+    blank: Callable[[Any], tuple[Any, ...]]
 
 
 def is_dunder(name: object) -> bool:
@@ -46,11 +64,11 @@ def is_dunder(name: object) -> bool:
 
 
 def is_mock(value: object) -> bool:
-    return any(it.__name__ == "NonCallableMock" for it in type(value).__mro__)
+    return any(base.__name__ == "NonCallableMock" for base in type(value).__mro__)
 
 
 def _globals_of(module: ModuleType) -> Parts:
-    """Without its submodules, which are imported only if they are needed."""
+    """Leaves out submodules, which are imported only if they are needed."""
     return {
         name: value
         for name, value in list(vars(module).items())
@@ -67,24 +85,27 @@ def _attributes_of(cls: type) -> Parts:
 
 
 def _write_attributes(read: Callable[[Any], Parts], owner: Any, parts: Parts) -> None:
-    kind: Any = type if isinstance(owner, type) else ModuleType
-    present = read(owner)
-    for name in present.keys() - parts.keys():
-        kind.__delattr__(owner, name)
+    cls: Any = type if isinstance(owner, type) else ModuleType
+    current = read(owner)
+    for name in current.keys() - parts.keys():
+        cls.__delattr__(owner, name)
     for name, value in parts.items():
-        if present.get(name, ABSENT) is not value:
-            kind.__setattr__(owner, name, value)
+        if current.get(name, ABSENT) is not value:
+            cls.__setattr__(owner, name, value)
 
 
 def _refill(container: Any, parts: Parts) -> None:
     container.clear()
-    container.extend(parts.values()) if type(container) is list else container.update(parts)
+    if type(container) is list:
+        container.extend(parts.values())
+    else:
+        container.update(parts)
 
 
 def _read_function(function: FunctionType) -> Parts:
     parts: Parts = {name: getattr(function, name) for name in (*_DEFAULTS, *_NAMES)}
-    for place, cell in enumerate(function.__closure__ or ()):
-        parts[place] = cell
+    for position, cell in enumerate(function.__closure__ or ()):
+        parts[position] = cell
     return parts | vars(function)
 
 
@@ -116,16 +137,17 @@ def _blank_cell() -> CellType:
 
 
 def _read_mock(mock: object) -> Parts:
-    """Each mock has a class of its own, which holds its magic methods."""
+    """Each mock has a class of its own for its magic methods. Their keys here are 1-tuples."""
     own = vars(type(mock)).items()
     return vars(mock) | {(name,): value for name, value in own if name != "__doc__"}
 
 
 def _write_mock(mock: object, parts: Parts) -> None:
     for key, value in parts.items():
-        setattr(type(mock), key[0], value) if type(key) is tuple else vars(mock).update(
-            {key: value}
-        )
+        if type(key) is tuple:
+            setattr(type(mock), key[0], value)
+        else:
+            vars(mock)[key] = value
 
 
 def _blank_mock(name: str, *bases: type) -> object:
@@ -136,82 +158,103 @@ def _blank_instance(cls: type) -> object:
     return cls.__new__(cls) if issubclass(cls, threading.local) else object.__new__(cls)
 
 
-def _itself(value: object) -> object:
+def _identity(value: object) -> object:
     return value
 
 
-SHAPES = {
-    "module": Shape(_globals_of, functools.partial(_write_attributes, _globals_of), tuple),
-    "class": Shape(
+ACCESS_BY_KIND = {
+    ObjectKind.MODULE: ObjectAccess(
+        _globals_of, functools.partial(_write_attributes, _globals_of), tuple
+    ),
+    ObjectKind.CLASS: ObjectAccess(
         _attributes_of,
         functools.partial(_write_attributes, _attributes_of),
-        lambda it: (_itself, it),
+        lambda value: (_identity, value),
     ),
-    "function": Shape(
+    ObjectKind.FUNCTION: ObjectAccess(
         _read_function,
         _write_function,
-        lambda it: (
+        lambda value: (
             _blank_function,
-            marshal.dumps(it.__code__),
-            it.__globals__["__name__"],
-            *(it.__closure__ or ()),
+            marshal.dumps(value.__code__),
+            value.__globals__["__name__"],
+            *(value.__closure__ or ()),
         ),
     ),
-    "cell": Shape(_read_cell, _write_cell, lambda it: (_blank_cell,)),
-    "dict": Shape(dict, _refill, lambda it: (type(it),)),
-    "set": Shape(dict.fromkeys, _refill, lambda it: (set,)),
-    "list": Shape(lambda it: dict(enumerate(it)), _refill, lambda it: (list,)),
-    "mock": Shape(
-        _read_mock, _write_mock, lambda it: (_blank_mock, type(it).__name__, *type(it).__bases__)
+    ObjectKind.CELL: ObjectAccess(_read_cell, _write_cell, lambda value: (_blank_cell,)),
+    ObjectKind.DICT: ObjectAccess(dict, _refill, lambda value: (type(value),)),
+    ObjectKind.SET: ObjectAccess(dict.fromkeys, _refill, lambda value: (set,)),
+    ObjectKind.LIST: ObjectAccess(
+        lambda value: dict(enumerate(value)), _refill, lambda value: (list,)
     ),
-    "instance": Shape(
-        lambda it: dict(vars(it)),
-        lambda it, parts: _refill(vars(it), parts),
-        lambda it: (_blank_instance, type(it)),
+    ObjectKind.MOCK: ObjectAccess(
+        _read_mock,
+        _write_mock,
+        lambda value: (_blank_mock, type(value).__name__, *type(value).__bases__),
+    ),
+    ObjectKind.INSTANCE: ObjectAccess(
+        lambda value: dict(vars(value)),
+        lambda value, parts: _refill(vars(value), parts),
+        lambda value: (_blank_instance, type(value)),
     ),
 }
-_CONTAINERS: dict[type, str] = {
-    dict: "dict",
-    collections.OrderedDict: "dict",
-    set: "set",
-    list: "list",
+_CONTAINERS: dict[type, ObjectKind] = {
+    dict: ObjectKind.DICT,
+    collections.OrderedDict: ObjectKind.DICT,
+    set: ObjectKind.SET,
+    list: ObjectKind.LIST,
 }
 
 
-def shape_of(value: Any, is_own: Callable[[object], bool]) -> str | None:
-    """None for what is pickled whole. `is_own` takes the name of a module."""
-    kind = type(value)
-    if kind is FunctionType:
-        return "function" if is_own(value.__globals__.get("__name__")) else None
-    if issubclass(kind, type):
-        return "class" if is_own(value.__module__) and not issubclass(value, enum.Enum) else None
-    if kind is CellType:
-        return "cell"
+def kind_of(value: Any, is_user_module: Callable[[object], bool]) -> ObjectKind | None:
+    """Returns None for an object that is pickled whole. `is_user_module` takes a module's name."""
+    cls = type(value)
+    if cls is FunctionType:
+        return ObjectKind.FUNCTION if is_user_module(value.__globals__.get("__name__")) else None
+    if issubclass(cls, type):
+        return (
+            ObjectKind.CLASS
+            if is_user_module(value.__module__) and not issubclass(value, enum.Enum)
+            else None
+        )
+    if cls is CellType:
+        return ObjectKind.CELL
     if is_mock(value):
-        return "mock"
-    return _CONTAINERS.get(kind) or ("instance" if _is_all_in_its_dict(kind, is_own) else None)
+        return ObjectKind.MOCK
+    return _CONTAINERS.get(cls) or (
+        ObjectKind.INSTANCE if _has_only_dict_state(cls, is_user_module) else None
+    )
 
 
-def _is_all_in_its_dict(kind: type, is_own: Callable[[object], bool]) -> bool:
-    """How a library pickles a base class, such as `nn.Module`, does not count for the user's."""
-    if issubclass(kind, threading.local):
+def _has_only_dict_state(cls: type, is_user_module: Callable[[object], bool]) -> bool:
+    """A user's class may inherit `__getstate__` from a library's, such as `nn.Module`."""
+    if issubclass(cls, threading.local):
         return True
-    bases = kind.__mro__[:-1]
-    deciding = [it for it in bases if is_own(it.__module__) or not is_own(kind.__module__)]
+    bases = cls.__mro__[:-1]
+    relevant_bases = [
+        base
+        for base in bases
+        if is_user_module(base.__module__) or not is_user_module(cls.__module__)
+    ]
     return (
-        bool(kind.__dictoffset__)
-        and not (is_of_a_process(kind) or any("__getstate__" in vars(it) for it in deciding))
+        bool(cls.__dictoffset__)
+        and not (
+            is_process_specific(cls) or any("__getstate__" in vars(base) for base in relevant_bases)
+        )
         and all(
-            it.__flags__ & _IS_HEAP_TYPE
-            and not inspect.isbuiltin(vars(it).get("__new__"))
-            and not any(vars(it).get(name) for name in _PICKLING)
-            for it in bases
+            base.__flags__ & _IS_HEAP_TYPE
+            and not inspect.isbuiltin(vars(base).get("__new__"))
+            and not any(vars(base).get(name) for name in _CUSTOM_PICKLING)
+            for base in bases
         )
     )
 
 
-def wrapped_by(value: Any) -> Parts:
-    """Parts of what is pickled whole: a model's tensors, or the function inside a decorator."""
+def inner_objects(value: Any) -> Parts:
+    """Returns the notable parts of an object that is pickled whole.
+
+    Those are a model's parameters, and the function inside a decorator.
+    """
     if (torch := sys.modules.get("torch")) and issubclass(type(value), torch.nn.Module):
         return dict(torch.nn.Module.named_parameters(value))
     if issubclass(type(value), type) or not (callable(value) and is_definition(value)):
@@ -220,30 +263,30 @@ def wrapped_by(value: Any) -> Parts:
     return {"__wrapped__": inner} if type(inner) is FunctionType else {}
 
 
-def is_of_a_process(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
-    return package in _OF_A_PROCESS or issubclass(kind, threading.Thread)
+def is_process_specific(cls: type) -> bool:
+    package = str(cls.__module__).partition(".")[0]
+    return package in _PROCESS_SPECIFIC_PACKAGES or issubclass(cls, threading.Thread)
 
 
 def is_definition(value: object) -> bool:
-    """Code, which an import makes again as it was. Its signature tells it from other code."""
-    kind = type(value)
-    is_code = issubclass(kind, type | FunctionType) or kind.__module__ == "typing"
-    return is_code or (hasattr(kind, "__get__") and not hasattr(kind, "__self__"))
+    """Whether the object is code, which an import creates again unchanged."""
+    cls = type(value)
+    is_code = issubclass(cls, type | FunctionType) or cls.__module__ == "typing"
+    return is_code or (hasattr(cls, "__get__") and not hasattr(cls, "__self__"))
 
 
-def signature(value: Any) -> tuple[object, ...]:
-    """The same for an object and its counterpart."""
-    kind = type(value)
+def fingerprint(value: Any) -> tuple[object, ...]:
+    """Returns a value that is equal for an object and its counterpart in another interpreter."""
+    cls = type(value)
     detail: object = None
-    if kind is FunctionType:
+    if cls is FunctionType:
         code, inner = value.__code__, vars(value).get("__wrapped__")
-        detail = code.co_filename, code.co_firstlineno, code.co_name, inner and signature(inner)
-    elif issubclass(kind, type):
+        detail = code.co_filename, code.co_firstlineno, code.co_name, inner and fingerprint(inner)
+    elif issubclass(cls, type):
         detail = value.__module__, value.__qualname__
-    elif kind in (staticmethod, classmethod, property):
-        detail = signature(value.fget if kind is property else value.__func__)
-    elif issubclass(kind, io.IOBase):
+    elif cls in (staticmethod, classmethod, property):
+        detail = fingerprint(value.fget if cls is property else value.__func__)
+    elif issubclass(cls, io.IOBase):
         with contextlib.suppress(AttributeError, ValueError):
             detail = str(value.name)
-    return kind.__module__, kind.__qualname__, detail
+    return cls.__module__, cls.__qualname__, detail

@@ -1,4 +1,4 @@
-"""While it traces, torch sets globals and patches nn.Module. Ranks must not share that."""
+"""Hiding a rank's `torch.fx` tracing from the others. It sets globals and patches nn.Module."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
-# With what each holds when nothing is being traced. Not every torch has them all.
+# Each global with its value when nothing is being traced. Some versions of torch lack some.
 _GLOBALS = [
     (vars(module), name, idle)
     for module, name, idle in (
@@ -22,8 +22,8 @@ _GLOBALS = [
 ]
 
 
-class Tracing(NamedTuple):
-    """One rank's, set aside while the others run."""
+class SuspendedTracing(NamedTuple):
+    """One rank's tracing state, while other ranks run."""
 
     patcher: Any
     values: list[tuple[dict[str, Any], str, object]]
@@ -35,16 +35,18 @@ class Tracing(NamedTuple):
             self.patcher.reapply_all_patches()
 
 
-def suspend() -> Tracing | None:
+def suspend() -> SuspendedTracing | None:
     patcher = _symbolic_trace.CURRENT_PATCHER
     if patcher is None and not _python_dispatch._is_in_torch_dispatch_mode:
         return None
-    places = list(_GLOBALS)
+    variables = list(_GLOBALS)
     if (module := sys.modules.get("torch.fx.experimental.proxy_tensor")) is not None:
-        places.append((vars(module), "_CURRENT_MAKE_FX_TRACER", None))
-    tracing = Tracing(patcher, [(space, name, space.get(name)) for space, name, _ in places])
+        variables.append((vars(module), "_CURRENT_MAKE_FX_TRACER", None))
+    tracing = SuspendedTracing(
+        patcher, [(namespace, name, namespace.get(name)) for namespace, name, _ in variables]
+    )
     if patcher is not None:
         patcher.revert_all_patches()
-    for namespace, name, idle in places:
+    for namespace, name, idle in variables:
         namespace[name] = idle
     return tracing

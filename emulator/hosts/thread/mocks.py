@@ -10,51 +10,58 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from emulator.hosts.thread.overlays import Attribute, Contents, Entry, Overlay, Place, own_overlay
+from emulator.hosts.thread.overlays import (
+    RankOverlay,
+    SwappedAttribute,
+    SwappedItem,
+    SwappedMapping,
+    SwappedValue,
+    own_overlay,
+)
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, current
 
 
-class _Active(NamedTuple):
+class _EnteredPatch(NamedTuple):
     patch: object
-    # A decorator's one patch object serves every rank, and remembers only its last use.
-    twin: object
-    places: list[Place]
+    # A decorator has one patch object for all ranks, which remembers only its last use.
+    private_copy: object
+    changes: list[SwappedValue]
 
 
-class _Mocks:
+class _RankMocks:
     def __init__(self, rank: Rank) -> None:
-        self._overlay = rank.part(Overlay)
-        self._active: list[_Active] = []
+        self._overlay = rank.part(RankOverlay)
+        self._active: list[_EnteredPatch] = []
 
-    def enter(self, enter: Callable[[Any], object], entry: _Active) -> object:
-        position = len(self._overlay.places)
-        replacement = enter(entry.twin)
-        self._overlay.places[position:position] = entry.places
+    def enter(self, enter: Callable[[Any], object], entry: _EnteredPatch) -> object:
+        position = len(self._overlay.changes)
+        replacement = enter(entry.private_copy)
+        self._overlay.changes[position:position] = entry.changes
         self._active.append(entry)
         return replacement
 
     def leave(self, patch: object) -> object:
-        """The patch object that knows how to undo this."""
+        """Returns the copy of the patch object that this rank entered, which can undo the patch."""
         for entry in reversed(self._active):
-            if patch is entry.patch or patch is entry.twin:
+            if patch is entry.patch or patch is entry.private_copy:
                 self._active.remove(entry)
-                for place in entry.places:
-                    self._overlay.places.remove(place)
-                return entry.twin
+                for change in entry.changes:
+                    self._overlay.changes.remove(change)
+                return entry.private_copy
         return patch
 
 
-def _own_list(overlay: Overlay, owner: object, name: str) -> None:
-    if overlay.keep(Attribute(owner, name)):
+def _give_private_list(overlay: RankOverlay, owner: object, name: str) -> None:
+    if overlay.add_once(SwappedAttribute(owner, name)):
         setattr(owner, name, [])
 
 
 def _enter_patch(enter: Callable[[Any], object], patch: Any) -> object:
     if (rank := current()) is None:
         return enter(patch)
-    place = Attribute(patch.getter(), patch.attribute)
-    return rank.part(_Mocks).enter(enter, _Active(patch, patch.copy(), [place]))
+    change = SwappedAttribute(patch.getter(), patch.attribute)
+    return rank.part(_RankMocks).enter(enter, _EnteredPatch(patch, patch.copy(), [change]))
 
 
 def _enter_dict(enter: Callable[[Any], object], patch: Any) -> object:
@@ -62,60 +69,65 @@ def _enter_dict(enter: Callable[[Any], object], patch: Any) -> object:
         return enter(patch)
     if isinstance(patch.in_dict, str):
         patch.in_dict = pkgutil.resolve_name(patch.in_dict)
-    mapping, places = patch.in_dict, list[Place]()
-    if mapping is sys.modules:  # what a rank imports meanwhile must stay for the others
-        places += [Entry(mapping, name) for name in patch.values]
-    elif not _is_already_own(mapping):
-        places.append(Contents(mapping))
-    return rank.part(_Mocks).enter(enter, _Active(patch, copy.copy(patch), places))
+    mapping, changes = patch.in_dict, list[SwappedValue]()
+    if mapping is sys.modules:  # modules imported during the patch must stay for the others
+        changes += [SwappedItem(mapping, name) for name in patch.values]
+    elif not _is_already_private(mapping):
+        changes.append(SwappedMapping(mapping))
+    return rank.part(_RankMocks).enter(enter, _EnteredPatch(patch, copy.copy(patch), changes))
 
 
-def _is_already_own(mapping: object) -> bool:
+def _is_already_private(mapping: object) -> bool:
     return mapping is os.environ or mapping is os.environb
 
 
 def _leave(leave: Callable[..., object], patch: Any, *details: object) -> object:
     rank = current()
-    return leave(rank.part(_Mocks).leave(patch) if rank else patch, *details)
+    return leave(rank.part(_RankMocks).leave(patch) if rank else patch, *details)
 
 
 def _start(kind: type, start: Callable[[Any], object], patch: Any) -> object:
-    """`patch.stopall` stops those in one list."""
+    """Gives the rank its own list of started patches, so that `patch.stopall` stops only those."""
     if overlay := own_overlay():
-        _own_list(overlay, kind, "_active_patches")
+        _give_private_list(overlay, kind, "_active_patches")
     return start(patch)
 
 
 _start_of = functools.cache(lambda kind: functools.partial(_start, kind))
 
 
-def _monkey_attribute(change: Callable[..., None], monkey: Any, *args: Any, **kwargs: Any) -> None:
+def _monkeypatch_attribute(
+    method: Callable[..., None], monkeypatch: Any, *args: Any, **kwargs: Any
+) -> None:
     __tracebackhide__ = True
     if (overlay := own_overlay()) is None:
-        return change(monkey, *args, **kwargs)
-    _own_list(overlay, monkey, "_setattr")
-    known = len(monkey._setattr)
-    change(monkey, *args, **kwargs)
-    for owner, name, before in monkey._setattr[known:]:
-        overlay.keep(Attribute(owner, name).hiding(before, _is_unset(before)))
+        return method(monkeypatch, *args, **kwargs)
+    _give_private_list(overlay, monkeypatch, "_setattr")
+    earlier_count = len(monkeypatch._setattr)
+    method(monkeypatch, *args, **kwargs)
+    for owner, name, before in monkeypatch._setattr[earlier_count:]:
+        overlay.add_once(SwappedAttribute(owner, name).replacing(before, _is_unset(before)))
     return None
 
 
-def _monkey_entry(change: Callable[..., None], monkey: Any, *args: Any, **kwargs: Any) -> None:
+def _monkeypatch_item(
+    method: Callable[..., None], monkeypatch: Any, *args: Any, **kwargs: Any
+) -> None:
     __tracebackhide__ = True
     if (overlay := own_overlay()) is None:
-        return change(monkey, *args, **kwargs)
-    _own_list(overlay, monkey, "_setitem")
-    known = len(monkey._setitem)
-    change(monkey, *args, **kwargs)
-    for mapping, key, before in monkey._setitem[known:]:
-        if not _is_already_own(mapping):
-            overlay.keep(Entry(mapping, key).hiding(before, _is_unset(before)))
+        return method(monkeypatch, *args, **kwargs)
+    _give_private_list(overlay, monkeypatch, "_setitem")
+    earlier_count = len(monkeypatch._setitem)
+    method(monkeypatch, *args, **kwargs)
+    for mapping, key, before in monkeypatch._setitem[earlier_count:]:
+        if not _is_already_private(mapping):
+            overlay.add_once(SwappedItem(mapping, key).replacing(before, _is_unset(before)))
     return None
 
 
 def _is_unset(value: object) -> bool:
-    return type(value).__name__ in ("NotSetType", "Notset")  # pytest's, since and before 9
+    # pytest's sentinel, from and before version 9
+    return type(value).__name__ in ("NotSetType", "Notset")
 
 
 def install(patches: Patches) -> None:
@@ -129,5 +141,5 @@ def install(patches: Patches) -> None:
             patches.wrap(mock._patch_dict, "start", _start_of(mock._patch))
     if monkeypatch := sys.modules.get("_pytest.monkeypatch"):
         for verb in ("set", "del"):
-            patches.wrap(monkeypatch.MonkeyPatch, f"{verb}attr", _monkey_attribute)
-            patches.wrap(monkeypatch.MonkeyPatch, f"{verb}item", _monkey_entry)
+            patches.wrap(monkeypatch.MonkeyPatch, f"{verb}attr", _monkeypatch_attribute)
+            patches.wrap(monkeypatch.MonkeyPatch, f"{verb}item", _monkeypatch_item)

@@ -1,7 +1,8 @@
-"""What a rank on a thread has changed in the process is lifted while the others run."""
+"""The changes that a rank on a thread has made to the process, undone while other ranks run."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 from collections.abc import Hashable, Iterator, MutableMapping
@@ -13,37 +14,37 @@ from emulator.runtime.rank import Rank, current
 ABSENT = object()
 
 
-class Place:
-    """Somewhere that has one value for a rank, and another for everyone else."""
+class SwappedValue(abc.ABC):
+    """A location that holds one value for a rank, and another for everyone else."""
 
     key: Hashable
-    hidden: Any  # the one of the two that is not there now
+    inactive: Any  # whichever of the two values is not in place
 
-    def get(self) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def get(self) -> Any: ...
 
-    def put(self, value: Any) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def set(self, value: Any) -> None: ...
 
-    def hiding(self, value: object, is_absent: bool) -> Place:
-        """For a place that has already been changed."""
-        self.hidden = ABSENT if is_absent else value
+    def replacing(self, value: object, is_absent: bool) -> SwappedValue:
+        """Records the earlier value of a location that has already been changed."""
+        self.inactive = ABSENT if is_absent else value
         return self
 
     def swap(self) -> None:
-        shown = self.get()
-        self.put(self.hidden)
-        self.hidden = shown
+        active = self.get()
+        self.set(self.inactive)
+        self.inactive = active
 
 
-class Attribute(Place):
+class SwappedAttribute(SwappedValue):
     def __init__(self, owner: object, name: str) -> None:
         self._owner, self._name, self.key = owner, name, (id(owner), "attribute", name)
-        self.hidden = self.get()
+        self.inactive = self.get()
 
     def get(self) -> object:
         owner, name = self._owner, self._name
-        # A slot or a property is not in the namespace, and cannot be taken out of it.
+        # A slot or a property is not in the instance's dict, and cannot be deleted from it.
         is_managed = hasattr(getattr(type(owner), name, None), "__set__")
         namespace = None if is_managed else getattr(owner, "__dict__", None)
         if namespace is not None and name in namespace:
@@ -51,7 +52,7 @@ class Attribute(Place):
         is_a_proxy = type(owner).__setattr__ not in _PLAIN_SETTERS
         return getattr(owner, name, ABSENT) if namespace is None or is_a_proxy else ABSENT
 
-    def put(self, value: object) -> None:
+    def set(self, value: object) -> None:
         if value is not ABSENT:
             setattr(self._owner, self._name, value)
         elif self.get() is not ABSENT:
@@ -61,41 +62,41 @@ class Attribute(Place):
 _PLAIN_SETTERS: list[Any] = [kind.__setattr__ for kind in (object, type, type(os))]
 
 
-class Entry(Place):
+class SwappedItem(SwappedValue):
     def __init__(self, mapping: MutableMapping[Any, Any], key: Hashable) -> None:
         self._mapping, self._key, self.key = mapping, key, (id(mapping), "entry", key)
-        self.hidden = self.get()
+        self.inactive = self.get()
 
     def get(self) -> object:
         return self._mapping.get(self._key, ABSENT)
 
-    def put(self, value: object) -> None:
+    def set(self, value: object) -> None:
         if value is not ABSENT:
             self._mapping[self._key] = value
         elif self._key in self._mapping:
             del self._mapping[self._key]
 
 
-class Contents(Place):
+class SwappedMapping(SwappedValue):
     def __init__(self, mapping: MutableMapping[Any, Any]) -> None:
         self._mapping, self.key = mapping, (id(mapping), "contents")
-        self.hidden = self.get()
+        self.inactive = self.get()
 
     def get(self) -> dict[Any, Any]:
         return {key: self._mapping[key] for key in self._mapping}
 
-    def put(self, value: dict[Any, Any]) -> None:
+    def set(self, value: dict[Any, Any]) -> None:
         for key in [key for key in self._mapping if key not in value]:
             del self._mapping[key]
         for key, item in value.items():
             self._mapping[key] = item
 
 
-class WorkingFolder(Place):
+class SwappedWorkingFolder(SwappedValue):
     key = "working folder"
 
     def __init__(self) -> None:
-        self.hidden = self.get()
+        self.inactive = self.get()
 
     def get(self) -> str | None:
         try:
@@ -103,63 +104,65 @@ class WorkingFolder(Place):
         except FileNotFoundError:
             return None
 
-    def put(self, value: str | None) -> None:
-        with contextlib.suppress(OSError):  # it has been removed
+    def set(self, value: str | None) -> None:
+        with contextlib.suppress(OSError):  # the folder has been removed
             os.chdir(value or "")
 
 
-class _Descriptor(Place):
-    """`hidden` is a further descriptor, of the file that this one does not have now."""
+class _SwappedDescriptor(SwappedValue):
+    """Its values are duplicate descriptors of the two files."""
 
     def __init__(self, fd: int, other: int) -> None:
-        self._fd, self.key, self.hidden = fd, ("descriptor", fd), os.dup(other)
+        self._fd, self.key, self.inactive = fd, ("descriptor", fd), os.dup(other)
 
     def get(self) -> int:
         return os.dup(self._fd)
 
-    def put(self, value: int) -> None:
+    def set(self, value: int) -> None:
         os.dup2(value, self._fd)
         os.close(value)
 
 
-class Overlay:
-    def __init__(self, rank: Rank) -> None:
-        self.places: list[Place] = []
-        self._kept: set[Hashable] = set()
+class RankOverlay:
+    """One rank's changes, oldest first."""
 
-    def keep(self, place: Place) -> bool:
-        """Make it the rank's own for good. False if it already was."""
-        is_new = place.key not in self._kept
+    def __init__(self, rank: Rank) -> None:
+        self.changes: list[SwappedValue] = []
+        self._keys: set[Hashable] = set()
+
+    def add_once(self, change: SwappedValue) -> bool:
+        """Keeps a location separate for the rest of the run. Returns False if it already was."""
+        is_new = change.key not in self._keys
         if is_new:
-            self._kept.add(place.key)
-            self.places.append(place)
+            self._keys.add(change.key)
+            self.changes.append(change)
         return is_new
 
-    def lift(self) -> None:
-        for place in reversed(self.places):
-            place.swap()
+    def deactivate(self) -> None:
+        for change in reversed(self.changes):
+            change.swap()
 
-    def lay(self) -> None:
-        for place in self.places:
-            place.swap()
+    def activate(self) -> None:
+        for change in self.changes:
+            change.swap()
 
 
-def own_overlay() -> Overlay | None:
-    """That of the rank whose code this is, if it shares the process."""
+def own_overlay() -> RankOverlay | None:
+    """Returns the running rank's overlay, or None unless that rank shares the process."""
     rank = current()
     is_sharing = rank and rank.job.isolation is Isolation.THREAD and not rank.is_in_a_fork
-    return rank.part(Overlay) if rank and is_sharing else None
+    return rank.part(RankOverlay) if rank and is_sharing else None
 
 
 @contextlib.contextmanager
 def redirected(fd: int, other: int) -> Iterator[None]:
-    """For this rank alone, `fd` is the same file as `other`."""
-    place, overlay = _Descriptor(fd, other), own_overlay()
-    places = overlay.places if overlay else []
-    place.swap()
-    places.append(place)
+    """Makes `fd` refer to the same file as `other`, for the running rank alone."""
+    change, overlay = _SwappedDescriptor(fd, other), own_overlay()
+    changes = overlay.changes if overlay else []
+    change.swap()
+    changes.append(change)
     try:
         yield
     finally:
-        places.remove(place)
-        place.put(place.hidden)
+        changes.remove(change)
+        change.set(change.inactive)

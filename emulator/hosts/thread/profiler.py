@@ -1,7 +1,7 @@
 """torch's profiler for ranks that are threads.
 
-Kineto has one session for the whole process, and overlapping ones crash it. torch's older
-profiler keeps a session for each thread and yields the same events, so it stands in.
+Kineto has one session for the whole process, and overlapping sessions crash it. torch's legacy
+profiler keeps a session for each thread and yields the same events, so ranks get that one.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from emulator.runtime.patches import Patches
 from emulator.runtime.rank import current
 
 
-class _Results:
+class _LegacyResults:
     def __init__(self) -> None:
         self.events = profiler_legacy._parse_legacy_records(
             torch.autograd._disable_profiler_legacy()
@@ -46,9 +46,13 @@ def _config(real: Callable[..., Any], /, session: Any, *args: Any, **kwargs: Any
 
 _STAND_INS = [
     (profiler.profile, "config", _config),
-    (profiler.profile, "_parse_kineto_results", _in_a_rank(lambda _, found, **__: found.events)),
+    (
+        profiler.profile,
+        "_parse_kineto_results",
+        _in_a_rank(lambda _, results, **__: results.events),
+    ),
     (profiler, "_prepare_profiler", _in_a_rank(lambda *_, **__: None)),
-    (profiler, "_disable_profiler", _in_a_rank(_Results)),
+    (profiler, "_disable_profiler", _in_a_rank(_LegacyResults)),
     (torch.autograd, "_add_metadata_json", _in_a_rank(lambda *_: None)),
     (
         profiler,

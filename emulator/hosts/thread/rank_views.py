@@ -1,4 +1,4 @@
-"""Stand-ins for process-wide objects, which show each rank its own."""
+"""Replacements for process-wide objects, which show each rank on a thread its own contents."""
 
 from __future__ import annotations
 
@@ -17,23 +17,25 @@ from emulator.runtime.rank import Rank, current
 
 _c10d: Any = torch._C._distributed_c10d
 _imports_under_way = getattr(sys.modules["_frozen_importlib"], "_module_locks", True)
-_TABLES = [k for k, v in vars(distributed_c10d._World).items() if isinstance(v, property)]
+_TABLES = [
+    name for name, value in vars(distributed_c10d._World).items() if isinstance(value, property)
+]
 _DICTS = set(_TABLES) - {"pg_config_info", "default_pg", "group_count", "comms"}
 
 
-class _Numberings(dict[Any, dict[int, int]]):
-    """Each group's table of its members. Ranks share equal ones, or the square would be kept."""
+class _SharedRankMaps(dict[Any, dict[int, int]]):
+    """Each group's map from global to group rank. Sharing equal maps avoids quadratic memory."""
 
     _last: ClassVar[dict[int, int]] = {}
 
-    def __setitem__(self, group: Any, numbering: dict[int, int]) -> None:
-        if numbering != _Numberings._last:
-            _Numberings._last = numbering
-        super().__setitem__(group, _Numberings._last)
+    def __setitem__(self, group: Any, rank_map: dict[int, int]) -> None:
+        if rank_map != _SharedRankMaps._last:
+            _SharedRankMaps._last = rank_map
+        super().__setitem__(group, _SharedRankMaps._last)
 
 
 class GroupTables:
-    """What torch's `_World` keeps in module globals."""
+    """One rank's copy of what torch's `_World` keeps in module globals."""
 
     pg_config_info = distributed_c10d._World.pg_config_info
 
@@ -43,32 +45,35 @@ class GroupTables:
         self.comms: list[object] = []
         for name in _DICTS:
             setattr(self, name, {})
-        self.pg_group_ranks = _Numberings()
+        self.pg_group_ranks = _SharedRankMaps()
 
 
-def _table_of_each_rank(name: str) -> property:
-    def get(world: WorldOfEachRank) -> object:
+def _per_rank_property(name: str) -> property:
+    def get(world: PerRankWorld) -> object:
         rank = current()
-        return getattr(rank.part(GroupTables) if rank else world.outside, name)
+        return getattr(rank.part(GroupTables) if rank else world.callers_value, name)
 
-    def set(world: WorldOfEachRank, value: object) -> None:
+    def set(world: PerRankWorld, value: object) -> None:
         rank = current()
-        setattr(rank.part(GroupTables) if rank else world.outside, name, value)
+        setattr(rank.part(GroupTables) if rank else world.callers_value, name, value)
 
     return property(get, set)
 
 
-class WorldOfEachRank:
-    def __init__(self, outside: object) -> None:
-        self.outside = outside
+class PerRankWorld:
+    def __init__(self, callers_value: object) -> None:
+        self.callers_value = callers_value
 
 
 for _name in _TABLES:
-    setattr(WorldOfEachRank, _name, _table_of_each_rank(_name))
+    setattr(PerRankWorld, _name, _per_rank_property(_name))
 
 
 def _default_group(_: type) -> object:
-    """Some of torch's modules make this a default argument, which would keep one rank's."""
+    """`GroupMember.WORLD`.
+
+    It is None while a torch module loads, which may store it as a default.
+    """
     if _imports_under_way:
         reader = sys._getframe(1).f_code
         if not reader.co_flags & CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:
@@ -80,8 +85,8 @@ def _default_group(_: type) -> object:
 DEFAULT_GROUP = property(_default_group, vars(type(distributed_c10d.GroupMember))["WORLD"].fset)
 
 
-class Private:
-    """The rest of what a rank has to itself."""
+class RankState:
+    """One rank's environment variables, output and exit handlers."""
 
     def __init__(self, rank: Rank) -> None:
         self.variables: dict[bytes, bytes] = {}
@@ -89,15 +94,17 @@ class Private:
         self.exit_handlers: list[Callable[[], object]] = []
 
 
-class VariablesOfEachRank(MutableMapping[bytes, bytes]):
-    def __init__(self, outside: dict[bytes, bytes]) -> None:
-        self._outside = outside
+class PerRankEnviron(MutableMapping[bytes, bytes]):
+    """Replaces the dict behind `os.environ`."""
+
+    def __init__(self, callers_value: dict[bytes, bytes]) -> None:
+        self._callers_value = callers_value
         self._written: set[bytes] = set()
 
     @property
     def _own(self) -> dict[bytes, bytes]:
         rank = current()
-        return rank.part(Private).variables if rank else self._outside
+        return rank.part(RankState).variables if rank else self._callers_value
 
     def __getitem__(self, name: bytes) -> bytes:
         return self._own[name]
@@ -116,32 +123,33 @@ class VariablesOfEachRank(MutableMapping[bytes, bytes]):
     def __len__(self) -> int:
         return len(self._own)
 
-    def mend_the_process(self) -> None:
-        """os.environ also writes through to the C library, which has only one environment."""
+    def restore_c_environment(self) -> None:
+        """`os.environ` also writes to the C library's environment, which all ranks share."""
         for name in self._written:
-            if name in self._outside:
-                os.putenv(name, self._outside[name])
+            if name in self._callers_value:
+                os.putenv(name, self._callers_value[name])
             else:
                 os.unsetenv(name)
 
 
-class StreamOfEachRank:
-    def __init__(self, outside: TextIO, name: str) -> None:
-        self._outside = outside
+class PerRankStream:
+    def __init__(self, callers_value: TextIO, name: str) -> None:
+        self._callers_value = callers_value
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
         rank = current()
-        output = rank.part(Private).output if rank and not rank.is_in_a_fork else None
+        output = rank.part(RankState).output if rank and not rank.is_in_a_fork else None
         if output is None or attribute == "fileno":
-            return getattr(self._outside, attribute)
+            return getattr(self._callers_value, attribute)
         return getattr(output.stream(self._name), attribute)
 
 
 def forget_the_callers_groups() -> None:
-    """A forked rank starts with none, whatever the process that started the run had."""
+    """Makes a forked rank start without process groups, whichever ones the caller had."""
     if distributed_c10d.is_initialized():
-        # Kept, since Gloo's destructor would wait for threads that the fork left behind.
+        # The old groups are kept alive, since Gloo's destructor would wait for threads that the
+        # fork lacks.
         _inherited.append(distributed_c10d._world)
         distributed_c10d._world = GroupTables()  # type: ignore[assignment]
         _c10d._unregister_all_process_groups()

@@ -1,4 +1,4 @@
-"""Letting ranks share one process: each sees its own torch.distributed, environment and output."""
+"""Letting ranks share one process, each with its own process groups, environment and output."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from emulator.comm.protocol import Exit
 from emulator.hosts.program import run_rank
 from emulator.hosts.thread import loggers, mocks, profiler, rank_views
 from emulator.hosts.thread.one_core import spread_out
-from emulator.hosts.thread.overlays import Overlay, WorkingFolder, own_overlay
+from emulator.hosts.thread.overlays import RankOverlay, SwappedWorkingFolder, own_overlay
 from emulator.hosts.thread.random_generators import PYTHON_GENERATOR
 from emulator.hosts.thread.rank_globals import RankGlobals
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
@@ -52,11 +52,11 @@ def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwa
 
 
 def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A library's handlers are for the process, which goes on. The program's are for its rank."""
+    """The program's handlers run when its rank exits, and a library's when the process does."""
     rank = current()
     if rank is None or origin(sys._getframe(2).f_code.co_filename) is not Origin.USER:
         return register(*args, **kwargs)
-    rank.part(rank_views.Private).exit_handlers.append(
+    rank.part(rank_views.RankState).exit_handlers.append(
         functools.partial(args[0], *args[1:], **kwargs)
     )
     return args[0]
@@ -64,7 +64,7 @@ def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs
 
 def _clean_up(rank: Rank) -> None:
     rank.part(Helpers).join_all()
-    for handler in reversed(rank.part(rank_views.Private).exit_handlers):
+    for handler in reversed(rank.part(rank_views.RankState).exit_handlers):
         try:
             handler()
         except Exception:
@@ -78,48 +78,48 @@ def _on_all_cores(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> 
 
 def _change_folder(change: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if overlay := own_overlay():
-        overlay.keep(WorkingFolder())
+        overlay.add_once(SwappedWorkingFolder())
     change(*args, **kwargs)
 
 
-def _unless_ended(report: Callable[[Any], None], failure: Any) -> None:
+def _report_unless_rank_ended(report: Callable[[Any], None], failure: Any) -> None:
     if not issubclass(failure.exc_type, RankEnded):
         report(failure)
 
 
 class SharedProcess(Patches):
-    """Holds the ranks of one run, and whose turn it is to see its own globals."""
+    """The ranks of one run on threads, and the patches that keep them apart."""
 
     def __init__(
-        self, job: Job, lines: Sequence[EngineConnection], outputs: Sequence[Output]
+        self, job: Job, connections: Sequence[EngineConnection], outputs: Sequence[Output]
     ) -> None:
         super().__init__()
-        self._ranks = [Rank(job, index, line) for index, line in enumerate(lines)]
+        self._ranks = [Rank(job, index, connection) for index, connection in enumerate(connections)]
         inherited = _encoded(ENVIRONMENT_DEFAULTS) | _environ._data
         for rank, output in zip(self._ranks, outputs, strict=True):
-            private = rank.part(rank_views.Private)
-            private.variables = inherited | _encoded(job.environment(rank.index))
-            private.output = output
-        self._overlays = [rank.part(Overlay) for rank in self._ranks]
-        self._overlays.append(Overlay(self._ranks[0]))  # the caller's, which stays empty
+            state = rank.part(rank_views.RankState)
+            state.variables = inherited | _encoded(job.environment(rank.index))
+            state.output = output
+        self._overlays = [rank.part(RankOverlay) for rank in self._ranks]
+        self._overlays.append(RankOverlay(self._ranks[0]))  # the caller's, which stays empty
         self._callers_world = distributed_c10d._world
         self._job = job
         self._globals = {_CALLER: RankGlobals()}
         self._running = _CALLER
 
     def __enter__(self) -> SharedProcess:
-        self.callback(self._let_go)
-        self.set(distributed_c10d, "_world", rank_views.WorldOfEachRank(distributed_c10d._world))
+        self.callback(self._release_ranks)
+        self.set(distributed_c10d, "_world", rank_views.PerRankWorld(distributed_c10d._world))
         for name in ("_backend", "_default_pg_init_method"):
             self.set(distributed_c10d, name, getattr(distributed_c10d, name))
         _c10d._set_thread_isolation_mode(True)
         self.callback(_c10d._set_thread_isolation_mode, False)
-        variables = rank_views.VariablesOfEachRank(_environ._data)
-        self.callback(variables.mend_the_process)
+        variables = rank_views.PerRankEnviron(_environ._data)
+        self.callback(variables.restore_c_environment)
         self.set(os.environ, "_data", variables)
         self.set(os.environb, "_data", variables)
         for name in ("stdout", "stderr"):
-            self.set(sys, name, rank_views.StreamOfEachRank(getattr(sys, name), name))
+            self.set(sys, name, rank_views.PerRankStream(getattr(sys, name), name))
         self.set(type(distributed_c10d.GroupMember), "WORLD", rank_views.DEFAULT_GROUP)
         # torch 2.11 gives the process a fake CUDA guard that the calling thread frees as it ends.
         if versions.release() < (2, 14):
@@ -130,20 +130,21 @@ class SharedProcess(Patches):
         for name in {"sched_getaffinity", "system", "posix_spawn"} & vars(os).keys():
             self.wrap(os, name, _on_all_cores)
         self._restore_settings_at_the_end()
-        # Nearly all that a hand-over allocates is freed by the next, with no cycle to look for.
+        # Nearly everything that one turn allocates is freed by the next, so collect cycles less
+        # often.
         self.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(gc.get_threshold()[0] * max(10, len(self._ranks) // 8))
         self.wrap(os, "chdir", _change_folder)
         loggers.install(self)
         mocks.install(self)
         profiler.install(self)
-        self.wrap(threading, "excepthook", _unless_ended)
+        self.wrap(threading, "excepthook", _report_unless_rank_ended)
         self.enter_context(PYTHON_GENERATOR.shared_by_ranks(self._globals[_CALLER].python_stream))
         self.callback(self.bring_on, _CALLER)
         return self
 
     def _restore_settings_at_the_end(self) -> None:
-        """Ranks share these, but the caller does not inherit what they make of them."""
+        """Ranks share these settings, but their changes must not reach the caller."""
         root = logging.getLogger()
         self.callback(setattr, root, "handlers", root.handlers.copy())
         self.callback(os.chdir, os.getcwd())
@@ -168,16 +169,16 @@ class SharedProcess(Patches):
         if index == leaving:
             return
         saved, overlays = self._globals, self._overlays
-        if overlays[leaving].places:
-            overlays[leaving].lift()
+        if overlays[leaving].changes:
+            overlays[leaving].deactivate()
         if leaving in saved:  # unless Ctrl-C cut its start short
             saved[leaving].save()
         if index in saved:
             saved[index].restore()
         else:
             saved[index] = saved[_CALLER].start_rank(self._job, index)
-        if overlays[index].places:
-            overlays[index].lay()
+        if overlays[index].changes:
+            overlays[index].activate()
 
     def end_processes(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()
@@ -188,7 +189,7 @@ class SharedProcess(Patches):
     def unblock(self, thread: threading.Thread) -> None:
         blocking_calls.unblock(thread)
 
-    def _let_go(self) -> None:
+    def _release_ranks(self) -> None:
         callers = self._callers_world.default_pg
         _c10d._set_global_rank(callers.rank() if callers else -1)
         for rank in self._ranks:

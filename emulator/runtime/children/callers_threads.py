@@ -1,4 +1,4 @@
-"""The threads of the process that a rank is forked from. The fork has none of them."""
+"""Coping with the caller's threads, which a rank that is forked from the caller does not have."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ from emulator.runtime.rank import driving
 
 
 def _submit(submit: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An executor that the caller has used would leave its work to threads that are gone."""
-    if driving() and executor._threads and not any(it.is_alive() for it in executor._threads):
+    """Resets an executor that the caller has used, whose worker threads are gone."""
+    if (
+        driving()
+        and executor._threads
+        and not any(thread.is_alive() for thread in executor._threads)
+    ):
         executor._threads = set()
         executor._work_queue = queue.SimpleQueue()
         executor._idle_semaphore = threading.Semaphore(0)
@@ -25,7 +29,7 @@ def _submit(submit: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: 
 def _wait(
     names: str, wait: Callable[..., bool], condition: object, timeout: float | None = None
 ) -> bool:
-    """Whether one of the caller's threads would have ended this wait cannot be known."""
+    """Refuses an endless wait, since one of the caller's threads might have ended it."""
     if timeout is None and threading.active_count() == 1 and (rank := driving()):
         rank.refuse(
             f"a wait that only a thread of the calling process ({names}) could end; "
@@ -35,8 +39,10 @@ def _wait(
 
 
 def install(patches: Patches) -> None:
-    """Before the fork."""
-    others = [it.name for it in threading.enumerate() if it is not threading.current_thread()]
+    """Must be called before the fork."""
+    others = [
+        thread.name for thread in threading.enumerate() if thread is not threading.current_thread()
+    ]
     if others:
         patches.wrap(ThreadPoolExecutor, "submit", _submit)
         patches.wrap(threading.Condition, "wait", functools.partial(_wait, ", ".join(others)))

@@ -1,6 +1,6 @@
-"""Handing the command's own stdout and stderr to a child that may outlive the run.
+"""Passing the command's own stdout and stderr to a child that may outlive the run.
 
-What a rank prints goes to a file, which nobody reads once the run is over.
+A rank's streams go to files, which nobody reads once the run is over.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from emulator.model.job import OpenFile
 
 _shared: list[int] = []
-_captured: dict[int, OpenFile] = {}  # in a rank, by its own descriptor
+_captured: dict[int, OpenFile] = {}  # in a rank: the capture file behind each descriptor
 
 
 @contextlib.contextmanager
 def sharing() -> Iterator[tuple[OpenFile, ...]]:
-    """Gives copies of the two, which the interpreters that start meanwhile inherit."""
+    """Yields duplicates of stdout and stderr, which interpreters started in the block inherit."""
     with contextlib.suppress(OSError):  # one may be closed
         _shared.extend(map(os.dup, (1, 2)))
     try:
@@ -32,7 +32,7 @@ def shared_descriptors() -> list[int]:
 
 
 def keep_from_children(console: tuple[OpenFile, ...]) -> None:
-    """A child that prints elsewhere must not keep the command's pipe open."""
+    """Stops children inheriting the duplicates, which would keep the command's pipe open."""
     for file in filter(OpenFile.is_still_open, console):
         os.set_inheritable(file.fd, False)
 
@@ -42,6 +42,6 @@ def note_captured(fd: int) -> None:
 
 
 def in_place_of(fd: int, console: tuple[OpenFile, ...]) -> int | None:
-    """None if the rank has sent this stream somewhere of its own."""
+    """Returns the console's descriptor for a stream, or None if the rank has redirected it."""
     own, shared = _captured.get(fd), console[fd - 1]
     return shared.fd if own and own.is_still_open() and shared.is_still_open() else None

@@ -18,18 +18,18 @@ if TYPE_CHECKING:
 
 NOTICE = "The program left a child running, which dryrank ended with the run"
 
-# In real seconds. multiprocessing's own helpers leave as soon as their rank has.
+# In real seconds. multiprocessing's own helper processes exit just after their rank.
 _TIME_TO_LEAVE, _TIME_TO_DIE = 0.1, 5.0
 
 
 class Descendants:
-    """psutil is imported late, since most ranks start nothing."""
+    """The processes below one rank. psutil is imported late, since most ranks start none."""
 
     def __init__(self) -> None:
-        self.group: int | None = None  # the rank's process group, if it has one to itself
+        self.group: int | None = None  # the rank's process group, if it leads one
         self.are_possible = self.are_released = False
         self._mark = ""
-        self._children: list[psutil.Process] = []  # some of which may have left that group
+        self._children: list[psutil.Process] = []  # some may have left that group
 
     def add(self, started: ChildStarted) -> None:
         import psutil
@@ -40,7 +40,7 @@ class Descendants:
             self._children += [psutil.Process(started.pid)] if started.pid else []
 
     def names(self) -> list[str]:
-        """Of those that are still running, without their own descendants."""
+        """Returns the names of the running processes whose parents are not among them."""
         import psutil
 
         until, names = monotonic() + _TIME_TO_LEAVE, []
@@ -48,7 +48,8 @@ class Descendants:
             sleep(0.01)
         for process in running:
             with contextlib.suppress(psutil.Error):
-                names += [process.name()] * (process.parent() not in running)
+                if process.parent() not in running:
+                    names.append(process.name())
         return sorted(set(names))
 
     def end(self) -> None:
@@ -81,31 +82,36 @@ class Descendants:
 
 
 def release_or_report(
-    job: Job, trace: Trace, has_succeeded: bool, of_the_finished: Iterable[Descendants]
+    job: Job, trace: Trace, has_succeeded: bool, of_finished_ranks: Iterable[Descendants]
 ) -> None:
-    """Those that are not released end with their hosts."""
+    """Lets children outlive a successful run if the job allows it, or else adds a notice."""
     if has_succeeded and job.leaves_children:
-        for descendants in of_the_finished:
+        for descendants in of_finished_ranks:
             descendants.are_released = True
     else:
-        trace.notices += notices_of(of_the_finished)
+        trace.notices += notices_of(of_finished_ranks)
 
 
-def notices_of(of_the_finished: Iterable[Descendants]) -> list[str]:
-    names = {name for each in of_the_finished if each.are_possible for name in each.names()}
+def notices_of(of_finished_ranks: Iterable[Descendants]) -> list[str]:
+    names = {
+        name
+        for descendants in of_finished_ranks
+        if descendants.are_possible
+        for name in descendants.names()
+    }
     listed = ", ".join(map(repr, sorted(names)))
     rule = "Only a single `dryrank run` that succeeds lets one live on."
-    return [f"{NOTICE}: {listed}. {rule}"] * bool(names)
+    return [f"{NOTICE}: {listed}. {rule}"] if names else []
 
 
 def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psutil.Process]:
-    """Those that have inherited a rank's mark, wherever they have gone since."""
+    """Yields the processes that have a rank's mark in their environment, even if reparented."""
     import psutil
 
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             is_marked = mark and process.environ().get(ORIGIN, "").startswith(mark)
-            if is_marked and all(it.pid != orphans_of for it in process.parents()):
+            if is_marked and all(parent.pid != orphans_of for parent in process.parents()):
                 yield process
 
 

@@ -1,4 +1,4 @@
-"""The threads and processes that a rank starts. They live in real time."""
+"""A rank's helpers: the threads and processes that it starts, which run in real time."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ _MANAGER = "/multiprocessing/managers.py"
 # All in real seconds.
 _MOST_FOR_ONE_SLEEP = 0.5
 _ALLOWANCE = 2.0  # for each new helper
-_ALLOWANCE_FOR_POLLING = 10.0  # a daemon; polling any other helper has no limit
-_LOOK_EVERY = 0.002
+_ALLOWANCE_FOR_POLLING = 10.0  # for a daemon; polling any other helper has no limit
+_POLL_INTERVAL = 0.002
 _TIME_TO_CLOSE = 0.02
 
 
@@ -46,22 +46,22 @@ class Helpers:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         rank.has_helpers = self.any_alive
-        self._slept_at = -1
+        self._activity_at_last_sleep = -1
         self._helpers: list[_Helper] = []
         self._to_kill: list[psutil.Process] = []
         self._to_join: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.may_have_orphans = False  # a command has ended, and may have left others running
+        self.may_have_orphans = False  # a command has exited, and may have left others running
         self._time_given = 0.0
         self.threads: list[threading.Thread] = []
 
     def add(self, helper: _Helper) -> None:
         # A DataLoader's helpers are only ever waited for inside the DataLoader.
-        if not (is_on_stack(DATA_LOADER) or (self._rank.job.spawning and _only_relays())):
+        if not (is_on_stack(DATA_LOADER) or (self._rank.job.spawning and _is_relay())):
             self._helpers.append(helper)
             self._time_given = 0.0
 
     def add_process(self, pid: int, name: str | None = None, is_daemon: bool = False) -> None:
-        """It is never polled, since that would reap it before the program does."""
+        """Watches a process through psutil, since polling would reap it before the program does."""
         if process := _process(pid):
             child = External(ExternalKind.CHILD, repr(name or _name_of(process)), pid)
             self.add(_Helper(functools.partial(is_running, process), is_daemon, child=child))
@@ -70,7 +70,7 @@ class Helpers:
         self._to_kill = [*filter(is_running, self._to_kill), *filter(None, [_process(pid)])]
 
     def join_at_exit(self, popen: Any) -> None:
-        """Takes multiprocessing's Popen, whose pipes only close once nothing holds it."""
+        """Holds multiprocessing's Popen weakly, since its pipes close only when it is collected."""
         ends_with_its_object = is_on_stack("/concurrent/") or is_on_stack(_MANAGER)
         if not ends_with_its_object:
             self._to_join.add(popen)
@@ -78,19 +78,21 @@ class Helpers:
     def any_alive(self) -> bool:
         if self._helpers:
             living = [helper for helper in self._helpers if helper.is_alive()]
-            self.may_have_orphans |= any(it.child for it in self._helpers if it not in living)
+            self.may_have_orphans |= any(
+                helper.child for helper in self._helpers if helper not in living
+            )
             self._helpers = living
-        return any(helper.thread not in _dormant for helper in self._helpers)
+        return any(helper.thread not in _idle_threads for helper in self._helpers)
 
-    def any_at_work(self) -> bool:
-        """Not a daemon thread that waits to be called on, as a progress bar's monitor does."""
+    def any_busy(self) -> bool:
+        """Ignores daemon threads that are blocked, as a progress bar's monitor is."""
         return self.any_alive() and not all(
-            thread in _dormant or (is_daemon and thread and thread.ident in blocked_on)
+            thread in _idle_threads or (is_daemon and thread and thread.ident in blocked_on)
             for _, is_daemon, thread, _ in self._helpers
         )
 
     def children(self) -> list[External]:
-        """Those that are running, and what a shell has left in the background."""
+        """Returns the running children, including those that a shell has left in the background."""
         self.any_alive()
         if self.may_have_orphans:
             self.may_have_orphans = False
@@ -100,40 +102,45 @@ class Helpers:
 
     def _running_threads(self) -> list[_Helper]:
         return [
-            it for it in self._helpers if it.thread and it.thread not in _dormant and it.is_alive()
+            helper
+            for helper in self._helpers
+            if helper.thread and helper.thread not in _idle_threads and helper.is_alive()
         ]
 
     def give_threads_time(self, seconds: float) -> None:
-        """A rank that sleeps may be waiting for its threads, so let them have some real time."""
+        """Gives the rank's threads some real time, since its sleep may be waiting for them."""
         if not (threads := self._running_threads()):
             return
         seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
-        is_polling, self._slept_at = self._slept_at == self._rank.activity, self._rank.activity
+        is_polling, self._activity_at_last_sleep = (
+            self._activity_at_last_sleep == self._rank.activity,
+            self._rank.activity,
+        )
         if not is_polling or all(helper.is_daemon for helper in threads):
             allowance = _ALLOWANCE_FOR_POLLING if is_polling else _ALLOWANCE
             seconds = max(min(seconds, allowance - self._time_given), 0)
             self._time_given += seconds
         until = monotonic() + seconds
         while self._running_threads() and (left := until - monotonic()) > 0:
-            sleep(min(left, _LOOK_EVERY))
+            sleep(min(left, _POLL_INTERVAL))
 
     def join_all(self) -> None:
-        """As the interpreter does when it exits."""
+        """Waits for the helpers that the interpreter would wait for at exit."""
         for thread in self.threads:
-            if not thread.daemon and not _serves_an_object(thread):
+            if not thread.daemon and not _belongs_to_a_pool(thread):
                 thread.join()
         while self._to_join:
             self._to_join.pop().wait()
 
     def threads_to_end(self) -> list[threading.Thread]:
-        """A pool's or a queue's threads end with their object, which may be the caller's."""
-        for thread in filter(_serves_an_object, self.threads):
+        """Leaves out the threads of pools and queues, which may belong to the caller's objects."""
+        for thread in filter(_belongs_to_a_pool, self.threads):
             thread.join(_TIME_TO_CLOSE)
             thread.dryrank_owner = None  # type: ignore[attr-defined]
-        return [thread for thread in self.threads if not _serves_an_object(thread)]
+        return [thread for thread in self.threads if not _belongs_to_a_pool(thread)]
 
     def release(self) -> None:
-        """They outlive the run, as those of a test's fixtures may."""
+        """Lets the threads outlive the run, as those of a test's fixtures may."""
         for thread in self.threads:
             thread.dryrank_owner = None  # type: ignore[attr-defined]
 
@@ -162,27 +169,28 @@ def _name_of(process: psutil.Process) -> str:
     return str(process.pid)
 
 
-_dormant: set[threading.Thread] = set()
+_idle_threads: set[threading.Thread] = set()
 # What each thread of a rank is blocked on, by the thread's id.
 blocked_on: dict[int | None, object] = {}
 
 
 @contextlib.contextmanager
-def dormant(is_indefinite: bool) -> Iterator[None]:
-    """A thread that waits for another process to write is doing nothing for its own rank."""
+def waiting_for_other_process(is_indefinite: bool) -> Iterator[None]:
+    """Marks this thread as idle during an endless wait for another process to write."""
     if is_indefinite:
-        _dormant.add(threading.current_thread())
+        _idle_threads.add(threading.current_thread())
     try:
         yield
     finally:
-        _dormant.discard(threading.current_thread())
+        _idle_threads.discard(threading.current_thread())
 
 
-def _only_relays() -> bool:
+def _is_relay() -> bool:
+    """Whether a new helper only passes data between processes, as a manager's does."""
     return is_on_stack(_MANAGER) or is_on_stack("/multiprocessing/resource_sharer.py")
 
 
-def _serves_an_object(thread: threading.Thread) -> bool:
+def _belongs_to_a_pool(thread: threading.Thread) -> bool:
     module = getattr(getattr(thread, "_target", thread), "__module__", None)
     return (module or type(thread).__module__).startswith(("concurrent.", "multiprocessing."))
 
@@ -198,7 +206,7 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
     start(thread)
     if helpers := _helpers():
         helpers.threads = [*filter(threading.Thread.is_alive, helpers.threads), thread]
-        # A queue's feeder only passes on what was put, and never ends a wait.
+        # A queue's feeder thread only writes what was put, so it never ends the rank's own wait.
         if thread.name != FEEDER:
             helpers.add(_Helper(thread.is_alive, thread.daemon, thread))
 

@@ -1,4 +1,4 @@
-"""The processes that a rank starts: it may wait for them, or leave them running."""
+"""Tracking the processes that a rank starts, which it may wait for or leave running."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, current
 
 _STDOUT_POSITION = 4
-_TIME_TO_ECHO = 0.05  # real seconds, in which what the rank has printed gets to the console first
+# In real seconds. It lets what the rank has printed reach the console before the child's output.
+_TIME_TO_ECHO = 0.05
 
 
 def _rank() -> Rank | None:
@@ -28,7 +29,7 @@ def _rank() -> Rank | None:
 
 
 def _start(start: Callable[[Any], None], process: Any) -> None:
-    """multiprocessing joins or ends its own children when the rank exits."""
+    """Tracks a multiprocessing child, which multiprocessing itself joins or ends at exit."""
     start(process)
     if rank := _rank():
         helpers = rank.part(Helpers)
@@ -36,26 +37,28 @@ def _start(start: Callable[[Any], None], process: Any) -> None:
         helpers.kill_at_the_end(process.pid)
         if not process.daemon:
             helpers.join_at_exit(process._popen)
-        if not is_on_stack(DATA_LOADER):  # what it starts in turn may be left running
+        if not is_on_stack(DATA_LOADER):  # the child's own children may be left running
             rank.line.tell(ChildStarted(None, rank.mark_of_children))
 
 
-def _on_the_console(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
+def _console_streams(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
+    """Returns the console's descriptor for each stream that a child would inherit."""
     streams = {}
     for fd, name in enumerate(("stdout", "stderr"), start=1):
         is_inherited = options.get(name) in (None, fd, getattr(sys, f"__{name}__"))
         if is_inherited and (shared := console.in_place_of(fd, rank.job.console)) is not None:
             streams[name] = shared
-    sleep(_TIME_TO_ECHO * bool(streams))
+    if streams:
+        sleep(_TIME_TO_ECHO)
     return streams
 
 
-def _open(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -> None:
+def _popen_init(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -> None:
     rank = _rank()
     # subprocess's own functions wait for the child, so its output can be captured.
     may_outlive = rank and rank.job.console and not is_on_stack(subprocess.__file__)
     if rank and may_outlive and len(args) <= _STDOUT_POSITION:
-        kwargs |= _on_the_console(rank, kwargs)
+        kwargs |= _console_streams(rank, kwargs)
     init(child, *args, **kwargs)
     if rank:
         rank.line.tell(ChildStarted(child.pid, rank.mark_of_children))
@@ -65,7 +68,7 @@ def _open(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _program_of(command: Any) -> str:
-    """Its arguments may be secrets."""
+    """Returns only the program's name, since its arguments may be secrets."""
     first = command if isinstance(command, str | bytes | os.PathLike) else next(iter(command), "")
     return os.path.basename(os.fsdecode(first).strip().partition(" ")[0])
 
@@ -77,7 +80,7 @@ def _system(system: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
     return system(*args, **kwargs)
 
 
-def _note(rank: Rank, pid: int) -> None:
+def _track(rank: Rank, pid: int) -> None:
     rank.line.tell(ChildStarted(pid, rank.mark_of_children))
     rank.part(Helpers).add_process(pid)
 
@@ -85,27 +88,27 @@ def _note(rank: Rank, pid: int) -> None:
 def _spawn(spawn: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
     pid = spawn(*args, **kwargs)
     if (rank := _rank()) and not is_on_stack(subprocess.__file__):
-        _note(rank, pid)
+        _track(rank, pid)
     return pid
 
 
 def _fork(fork: Callable[[], int]) -> int:
     caller = sys._getframe(2).f_globals.get("__name__", "")
     rank = None if caller.startswith(("multiprocessing.", "emulator.")) else _rank()
-    streams = _on_the_console(rank, {}) if rank and rank.job.console else {}
+    streams = _console_streams(rank, {}) if rank and rank.job.console else {}
     if (pid := fork()) == 0:
         for name, shared in streams.items():
             os.dup2(shared, 1 if name == "stdout" else 2)
         for file in filter(OpenFile.is_still_open, rank.job.console if rank else ()):
             os.close(file.fd)  # or a daemon would keep the command's pipe open
     elif rank:
-        _note(rank, pid)
+        _track(rank, pid)
     return pid
 
 
 def install(patches: Patches) -> None:
     patches.wrap(multiprocessing.process.BaseProcess, "start", _start)
-    patches.wrap(subprocess.Popen, "__init__", _open)
+    patches.wrap(subprocess.Popen, "__init__", _popen_init)
     patches.wrap(os, "system", _system)
     patches.wrap(os, "fork", _fork)
     for name in ("posix_spawn", "posix_spawnp"):

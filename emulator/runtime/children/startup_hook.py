@@ -1,4 +1,4 @@
-"""Noticing ranks that run as real processes: whatever a rank starts gets the start-up hook."""
+"""Noticing ranks that run as real processes, by giving a rank's children the start-up hook."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ from emulator.startup import sitecustomize as hook
 Call = Callable[..., Any]
 
 _processes: Any = multiprocessing.process
-_opened: list[subprocess.Popen[Any]] = []
+_subprocesses: list[subprocess.Popen[Any]] = []
 _workers: dict[int, str] = {}  # the origin of each child that was given a rank, by its pid
 
 
 def forget_earlier_children() -> None:
-    _opened.clear()
+    _subprocesses.clear()
     _workers.clear()
 
 
-def _starter() -> Rank | None:
+def _starting_rank() -> Rank | None:
     return ranks.nearest() if ranks.is_ready_to_emulate() else None
 
 
 def _origin() -> str | None:
-    rank = _starter()
+    rank = _starting_rank()
     return rank.origin(capture_site()) if rank else None
 
 
@@ -46,19 +46,19 @@ def _names_another_rank(env: Mapping[Any, Any]) -> bool:
     return any(value.isdecimal() and value != os.environ.get(name) for name, value in given)
 
 
-def _open(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
+def _popen_init(init: Call, child: Any, /, *args: Any, **kwargs: Any) -> None:
     if (origin := _origin()) is None:
         init(child, *args, **kwargs)
         return
     hook.open_with_hook(origin, init, child, *args, **kwargs)
-    if _names_another_rank(kwargs.get("env") or {}):  # it may join only once the run is over
+    if _names_another_rank(kwargs.get("env") or {}):  # it might join a group only after the run
         _workers[child.pid] = origin
         hook.report(origin, worker=child.pid)
-    _opened[:] = [*(it for it in _opened if it.returncode is None), child]
+    _subprocesses[:] = [*(child for child in _subprocesses if child.returncode is None), child]
 
 
 def _wait(wait: Call, child: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Once a child has ended, the hook has told all that it did, and its variables say nothing."""
+    """Reports that a child has exited, after which only what its hook has reported counts."""
     status = wait(child, *args, **kwargs)
     if status is not None and (origin := _workers.pop(child.pid, None)):
         hook.report(origin, ended=child.pid)
@@ -70,7 +70,7 @@ def _system(system: Call, command: Any) -> Any:
         return system(command)
     variables = hook.variables(origin, os.environ.get("PYTHONPATH"))
     exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-    # In a new shell, since others can see only the variables that a process has started with.
+    # Use a new shell, since other processes can see only the variables that a process started with.
     return system(f"export {exports}; exec /bin/sh -c {shlex.quote(os.fsdecode(command))}")
 
 
@@ -79,8 +79,8 @@ def _spawn(spawn: Call, path: Any, argv: Any, env: Any, /, **kwargs: Any) -> Any
     return spawn(path, argv, env if origin is None else hook.with_hook(env, origin), **kwargs)
 
 
-def _inheriting(start: Call, /, *args: Any) -> Any:
-    """For a call that takes no environment, and passes on the process's."""
+def _with_hook_in_environment(start: Call, /, *args: Any) -> Any:
+    """Sets the hook's variables around a call that passes on the process's own environment."""
     origin = _origin()
     variables = {} if origin is None else hook.variables(origin, os.environ.get("PYTHONPATH"))
     for name, value in variables.items():
@@ -89,31 +89,36 @@ def _inheriting(start: Call, /, *args: Any) -> Any:
         return start(*args)
     finally:
         for name in variables:
-            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)
 
 
-def _check_that_it_is_a_fork() -> None:
+def _refuse_exec_in_rank() -> None:
     if (rank := current()) and not rank.is_in_a_fork:
         rank.refuse("replacing its own process with another program (os.exec)")
 
 
 def _execv(execv: Call, /, *args: Any) -> Any:
-    _check_that_it_is_a_fork()
-    return _inheriting(execv, *args)
+    _refuse_exec_in_rank()
+    return _with_hook_in_environment(execv, *args)
 
 
 def _execve(execve: Call, path: Any, argv: Any, env: Any) -> Any:
-    _check_that_it_is_a_fork()
+    _refuse_exec_in_rank()
     return _spawn(execve, path, argv, env)
 
 
 def _check_for_real_members(rank: Rank, size: int) -> None:
-    """Real children that are to join an emulated group would only report after its timeout."""
-    children = [it._popen for it in _processes._children if it._popen is not None]
-    real = [it for it in (*children, *_opened) if not hasattr(it, "is_a_rank")]
+    """Reports a group that needs real children, which would otherwise show only as a timeout."""
+    children = [child._popen for child in _processes._children if child._popen is not None]
+    real = [child for child in (*children, *_subprocesses) if not hasattr(child, "is_a_rank")]
     if not real or (rank.job.spawning and rank.index != PARENT):
         return
-    emulated = 1 + len(children) + len(_opened) - len(real) if rank.job.spawning else rank.job.world
+    emulated = (
+        1 + len(children) + len(_subprocesses) - len(real) if rank.job.spawning else rank.job.world
+    )
     if size > emulated and any(child.poll() is None for child in real):
         what = f"a group of {size}, of which only real children can be the other members"
         rank.line.tell(Hazard("unseen-ranks", what, capture_site()))
@@ -126,9 +131,9 @@ def _new_store(create: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _new_group(create: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """Beneath the seam that emulates groups, so one that has no rank by now is real."""
+    """Runs inside the wrapper that emulates groups, so a call without a rank makes a real group."""
     size, backend = args[0], args[3]
-    if backend != "fake" and (rank := _starter()):
+    if backend != "fake" and (rank := _starting_rank()):
         if current() is None:
             hook.report(rank.origin(), size=size)
         elif not distributed_c10d.is_initialized():
@@ -138,10 +143,10 @@ def _new_group(create: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def install(patches: Patches) -> None:
     patches.callback(forget_earlier_children)
-    patches.wrap(subprocess.Popen, "__init__", _open)
+    patches.wrap(subprocess.Popen, "__init__", _popen_init)
     for name in ("wait", "poll"):
         patches.wrap(subprocess.Popen, name, _wait)
-    patches.wrap(multiprocessing.util, "spawnv_passfds", _inheriting)
+    patches.wrap(multiprocessing.util, "spawnv_passfds", _with_hook_in_environment)
     patches.wrap(os, "system", _system)
     patches.wrap(os, "execv", _execv)
     patches.wrap(os, "execve", _execve)

@@ -1,7 +1,7 @@
-"""Between the real times of a run's files, and the ranks' clock.
+"""Converting between the real timestamps of a run's files and the ranks' virtual clock.
 
-All the ranks share a log of moments, each known in both times. A file's time is interpolated
-between the moments before and after it, which keeps files in their real order.
+The ranks share a log of sync points, each known in both real and virtual time. A file's time is
+interpolated between the points before and after it, which keeps files in their real order.
 """
 
 from __future__ import annotations
@@ -21,37 +21,39 @@ from typing import BinaryIO
 
 from emulator.model.dates import FILE_CLOCK_TICK
 from emulator.model.units import MICROSECOND, MILLISECOND, SECOND, to_seconds
-from emulator.runtime.clock import Clock
+from emulator.runtime.clock import RankClock
 from emulator.runtime.rank import Rank
 
 _ENTRY = struct.Struct("qqB")
-_STEP = 100 * MILLISECOND  # of virtual time, after which there is a new moment
-_SPREAD = 10 * MILLISECOND  # at most, of the files between two moments
-_LEAST_GAP = MICROSECOND // 4  # which a float of seconds can still tell
+_STEP = 100 * MILLISECOND  # the virtual time between two sync points
+_MOST_SPREAD = 10 * MILLISECOND  # of the virtual times of files between two points
+_LEAST_GAP = MICROSECOND // 4  # the least that a float of seconds can resolve
 # Linux stamps files with CLOCK_REALTIME_COARSE, which ticks every few milliseconds.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 _lock = threading.RLock()  # any thread of a rank may look at a file
 
 
-class _Entry(enum.IntEnum):
-    PASSING = enum.auto()  # virtual time has moved on
+class _EntryKind(enum.IntEnum):
+    TIME_PASSED = enum.auto()  # virtual time has moved on
     WRITING = enum.auto()  # a rank is about to write a file
-    READING = enum.auto()  # a rank asks for the time of a file that is newer than any moment
-    GIVEN = enum.auto()  # no moment, but a time that the program has put on a file
+    READING = enum.auto()  # a rank reads a file that is newer than every sync point
+    SET_BY_PROGRAM = enum.auto()  # not a sync point, but a time given to `os.utime`
 
 
 class FileClock:
     def __init__(self, rank: Rank) -> None:
         self._rank, clocks = rank, rank.job.clocks
-        # If the clocks start in the past, older files that would be ahead of them go just before.
+        # If the clock starts in the past, files from before the run that would seem to be in the
+        # future are placed just before its start.
         self._real = [min(clocks.wall - FILE_CLOCK_TICK, clocks.real), clocks.real]
         self._virtual = [clocks.wall - FILE_CLOCK_TICK, clocks.wall]
-        self._given: dict[int, int] = {}
+        self._set_by_program: dict[int, int] = {}
         self._entries_read = 0
-        self._last = _Entry.PASSING
+        self._last_kind = _EntryKind.TIME_PASSED
         self._waited_at = rank.job.start
 
     def follow_the_rank(self) -> None:
+        """Starts adding sync points as the rank's virtual time passes."""
         self._rank.alarm = _STEP, self._note_passing_time
         self._rank.check_the_alarm()
 
@@ -61,18 +63,22 @@ class FileClock:
         with self._log() as log:
             if self._now() < self._virtual[-1] + _STEP:
                 return
-            # A file from this tick of the file clock would seem new. Waiting for the next is too
-            # slow for every sleep, but native code writes unseen, so it is done now and then.
-            if self._last is not _Entry.PASSING or rank.now - self._waited_at > rank.now // 10:
+            # A file written in the current tick of the file system's clock would seem newer than
+            # this point. Waiting for the next tick is too slow for every sleep, but is done now and
+            # then because native code writes files unnoticed.
+            if (
+                self._last_kind is not _EntryKind.TIME_PASSED
+                or rank.now - self._waited_at > rank.now // 10
+            ):
                 self._waited_at = rank.now
                 _wait_for_a_tick(after=clock_gettime_ns(time.CLOCK_REALTIME))
-            self._add(log, _Entry.PASSING)
+            self._add(log, _EntryKind.TIME_PASSED)
 
     def note_a_write(self) -> None:
-        """It costs what a reading of the clock does, so that each file has a time of its own."""
-        self._rank.part(Clock).skew += MICROSECOND
+        """Advances the clock as a reading does, so that each file gets a distinct time."""
+        self._rank.part(RankClock).skew += MICROSECOND
         with self._log() as log:
-            self._add(log, _Entry.WRITING)
+            self._add(log, _EntryKind.WRITING)
 
     def is_of_the_run(self, real: int) -> bool:
         return self._real[0] <= real <= clock_gettime_ns(time.CLOCK_REALTIME)
@@ -81,19 +87,21 @@ class FileClock:
         if not self.is_of_the_run(real):
             return real
         with self._log() as log:
-            if real in self._given:
-                return self._given[real]
-            if real >= self._real[-1]:  # a moment after it settles its time for good
+            if real in self._set_by_program:
+                return self._set_by_program[real]
+            if real >= self._real[-1]:  # a later sync point fixes its virtual time for good
                 _wait_for_a_tick(after=real)
-                self._add(log, _Entry.READING, least=real + 1)
+                self._add(log, _EntryKind.READING, least=real + 1)
         after = bisect.bisect_right(self._real, real)
         (start, end), (first, last) = (
-            it[after - 1 : after + 1] for it in (self._real, self._virtual)
+            times[after - 1 : after + 1] for times in (self._real, self._virtual)
         )
-        return first + min(last - first, _SPREAD) * (real - start) // (end - start)
+        return first + min(last - first, _MOST_SPREAD) * (real - start) // (end - start)
 
     def to_real(self, virtual: int) -> int:
-        """For a time that the program puts on a file. A virtual one must not reach the disk."""
+        """Converts a time that the program sets on a file, so that no virtual time reaches the
+        disk.
+        """
         with self._log():
             if not self._virtual[0] <= virtual <= self._now() + SECOND:
                 return virtual
@@ -101,35 +109,35 @@ class FileClock:
         if after == len(self._virtual):
             return clock_gettime_ns(time.CLOCK_REALTIME)
         (start, end), (first, last) = (
-            it[after - 1 : after + 1] for it in (self._real, self._virtual)
+            times[after - 1 : after + 1] for times in (self._real, self._virtual)
         )
-        spread = min(last - first, _SPREAD)
-        # Less 1 ns, so that a file which has just that time is not taken for this one.
+        spread = min(last - first, _MOST_SPREAD)
+        # Subtract 1 ns, so that a file with exactly that timestamp is not mistaken for this one.
         real = start + (end - start) * min(virtual - first, spread) // spread - 1
-        while self._given.get(real, virtual) != virtual:  # it stands for another time already
+        while self._set_by_program.get(real, virtual) != virtual:  # this timestamp is already taken
             real -= 1
-        self._given[real] = virtual
+        self._set_by_program[real] = virtual
         return real
 
     def note_given(self, real: int, virtual: int) -> None:
         with self._log() as log:
-            log.write(_ENTRY.pack(real, virtual, _Entry.GIVEN))
+            log.write(_ENTRY.pack(real, virtual, _EntryKind.SET_BY_PROGRAM))
 
     def _now(self) -> int:
         rank = self._rank
-        return rank.job.clocks.wall + rank.now + rank.part(Clock).skew
+        return rank.job.clocks.wall + rank.now + rank.part(RankClock).skew
 
-    def _add(self, log: BinaryIO, kind: _Entry, least: int = 0) -> None:
+    def _add(self, log: BinaryIO, kind: _EntryKind, least: int = 0) -> None:
         log.write(_ENTRY.pack(max(clock_gettime_ns(_FILE_CLOCK), least), self._now(), kind))
         self._read(log)
 
     @contextmanager
     def _log(self) -> Iterator[BinaryIO]:
-        """Read up to its end."""
+        """Yields the shared log, with all its entries read."""
         job = self._rank.job
         with _lock, ExitStack() as stack:
             log: BinaryIO = job.clocks.file_log  # for ranks that are threads
-            if job.folder is not None:  # not with `open`, which leads here
+            if job.folder is not None:  # the patched `open` would call back into this class
                 log = stack.enter_context(io.FileIO(os.path.join(job.folder, "clock"), "a+"))
             self._read(log)
             yield log
@@ -138,23 +146,24 @@ class FileClock:
         log.seek(self._entries_read * _ENTRY.size)
         for real, virtual, kind in _ENTRY.iter_unpack(log.read()):
             self._entries_read += 1
-            if kind == _Entry.GIVEN:
-                self._given[real] = virtual
+            if kind == _EntryKind.SET_BY_PROGRAM:
+                self._set_by_program[real] = virtual
                 continue
-            # A file that was written unseen must still be later than the one before it.
-            gap = _LEAST_GAP * (kind == _Entry.READING and self._last is not _Entry.WRITING)
-            self._last = _Entry(kind)
+            # A file that was written unnoticed must still be later than the previous one.
+            was_unnoticed = kind == _EntryKind.READING and self._last_kind is not _EntryKind.WRITING
+            gap = _LEAST_GAP if was_unnoticed else 0
+            self._last_kind = _EntryKind(kind)
             self._real.append(max(real, self._real[-1]))
             self._virtual.append(max(virtual, self._virtual[-1] + gap))
 
 
-def _renew_the_lock() -> None:
-    """A fork lacks the thread that may have held it."""
+def _reset_lock() -> None:
+    """The thread that may have held the lock does not exist in a fork."""
     global _lock
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_the_lock)
+os.register_at_fork(after_in_child=_reset_lock)
 
 
 def _wait_for_a_tick(after: int) -> None:

@@ -1,4 +1,4 @@
-"""The times of the files that a run has written, on the ranks' clock. On disk they stay real."""
+"""Showing ranks the timestamps of the run's files in virtual time. On disk they stay real."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 def _file_clock() -> FileClock | None:
-    """A rank's child processes have the real clock."""
+    """Returns None outside a rank, and in a rank's child processes, which have the real clock."""
     rank = current()
     return None if rank is None or rank.is_in_a_fork else rank.part(FileClock)
 
@@ -34,7 +34,7 @@ def _stat(real: Callable[..., os.stat_result], /, *args: Any, **kwargs: Any) -> 
         return status
     reduced: Any = status.__reduce__()
     fields, named = list(reduced[1][0]), reduced[1][1]
-    # The latest first, so that one new moment serves all three.
+    # Convert the latest first, so that one new sync point serves all three.
     virtual_times = {time: clock.to_virtual(time) for time in sorted(times, reverse=True)}
     for index, (letter, time) in enumerate(zip("amc", times, strict=True), start=7):
         if (virtual := virtual_times[time]) != time:
@@ -48,7 +48,7 @@ def _stat_of_an_entry(entry: os.DirEntry[Any], **kwargs: Any) -> os.stat_result:
 
 
 def _utime(real: Callable[..., None], path: Any, times: Any = None, **kwargs: Any) -> None:
-    """`shutil.copy2` comes here with what it has read of its source."""
+    """Converts the given times back to real ones. `shutil.copy2` passes those of its source."""
     _note_a_write()
     real(path, times, **kwargs)
     if (times or kwargs.pop("ns", None)) and (clock := _file_clock()):
@@ -64,7 +64,7 @@ def _times_of(path: Any, options: dict[str, Any]) -> tuple[int, int]:
 
 
 def _note_a_write() -> None:
-    """But not of torch's caches, which only some runs write."""
+    """Ignores the caches of torch and pytest, which only some runs write."""
     if (rank := driving()) is None:
         return
     frame: Any = sys._getframe()

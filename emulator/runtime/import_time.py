@@ -1,4 +1,4 @@
-"""Leaving imports out of a rank's processor time: which rank pays for one is dryrank's doing."""
+"""Excluding imports from a rank's processor time, since dryrank decides which rank makes them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import driving
 
-# It is held while a module loads. A wrapper round the import itself would show in tracebacks.
+# This lock is held while a module loads. A wrapper around the import would show in tracebacks.
 _ModuleLock: Any = importlib._bootstrap._ModuleLockManager  # type: ignore[attr-defined]
 
 
