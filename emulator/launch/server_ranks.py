@@ -52,9 +52,7 @@ def start_from_servers(
 
 
 def _release(pool: Pool | None, servers: list[ServerProcess], hosts: Sequence[ProcessHost]) -> None:
-    """Returns interpreters to the pool, replacing those that have exited so that the next run is
-    warm.
-    """
+    """Returns interpreters to the pool. Those that have exited are replaced for the next run."""
     for position, (server, host) in enumerate(zip(servers, hosts, strict=False)):
         if not host.keeps_interpreter:
             server.close()

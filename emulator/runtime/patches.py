@@ -142,9 +142,7 @@ class Aliases:
 
     @contextlib.contextmanager
     def swapped(self, unfinished: Iterable[Namespace]) -> Iterator[None]:
-        """Each module is searched once, but the `unfinished` namespaces, which may grow, every
-        time.
-        """
+        """Modules are searched once, and the `unfinished` namespaces, which may grow, each time."""
         extra = list(unfinished)
         self._swap(self._forward, extra)
         try:

@@ -240,7 +240,7 @@ def leaves_something(rank):
     return os.getpid(), int(subprocess.getoutput("sleep 60 > /dev/null 2>&1 & echo $!"))
 
 
-def test_an_interpreter_that_cannot_be_restore_settings_is_replaced():
+def test_an_interpreter_that_cannot_be_restored_is_replaced():
     (first, _), (second, child) = values(leaves_something)
     assert not {first, second} & set(values(pid_of))
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE

@@ -39,14 +39,12 @@ class Copier:
     """
 
     def __init__(self, values: Iterable[object], always: Iterable[object] = ()) -> None:
-        given = {id(value): value for value in always}
+        given = {id(obj): obj for obj in always}
         self._shared, holders = _object_graph([*values, *given.values()])
-        stateful = [value for value in self._shared.values() if issubclass(type(value), _STATEFUL)]
-        copied = _reachable([*stateful, *given.values()], lambda value: holders[id(value)])
+        stateful = [obj for obj in self._shared.values() if issubclass(type(obj), _STATEFUL)]
+        copied = _reachable([*stateful, *given.values()], lambda obj: holders[id(obj)])
         copied_whole = [
-            value
-            for value in copied.values()
-            if id(value) not in given and not _is_a_container(value)
+            obj for obj in copied.values() if id(obj) not in given and not _is_a_container(obj)
         ]
         for key in copied | _reachable(copied_whole, _copyable_parts):
             del self._shared[key]

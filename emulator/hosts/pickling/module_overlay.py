@@ -161,49 +161,44 @@ class _SnapshotApplier:
     def _resolve(self, part: object, counterpart: Any) -> Any:
         """Returns the object that stands here for a part, given what the import has created."""
         if type(part) is not RecordId:
+            # An equal string is left in place, since argparse compares some by identity.
             is_equal_text = type(part) is type(counterpart) is str and part == counterpart
-            # argparse compares some strings by identity
             return counterpart if is_equal_text else part
-        record = self._records[record_id := part.record_id]
+        record = self._records[key := part.record_id]
         for module, name in record.aliases:  # a seam may have replaced the library's object
             if counterpart is not ABSENT and _loaded_global(module, name) is counterpart:
                 return counterpart
-        if record_id in self._resolved:
-            return self._resolved[record_id]
+        if key in self._resolved:
+            return self._resolved[key]
         if record.kind is ObjectKind.MODULE:
             return import_module(record.name)
-        if fingerprint(counterpart) != record.fingerprint or (
-            record.kind and id(counterpart) in self._used_counterparts
-        ):
+        is_taken = record.kind and id(counterpart) in self._used_counterparts
+        if fingerprint(counterpart) != record.fingerprint or is_taken:
             counterpart = ABSENT
         if record.kind is ObjectKind.TUPLE:
-            old: dict[object, object] = dict(
-                enumerate(() if counterpart is ABSENT else counterpart)
-            )
-            result: Any = tuple(
-                self._resolve(item, old.get(key, ABSENT)) for key, item in record.parts
-            )
-        elif record.kind and counterpart is not ABSENT:
-            return self._fill(record_id, counterpart)
-        elif counterpart is not ABSENT and self._can_reuse(record):
-            result = self._resolved[record_id] = counterpart
+            old = dict[object, object](enumerate(() if counterpart is ABSENT else counterpart))
+            items = (self._resolve(item, old.get(index, ABSENT)) for index, item in record.parts)
+            return self._resolved.setdefault(key, tuple(items))
+        if record.kind and counterpart is not ABSENT:
+            return self._fill(key, counterpart)
+        if counterpart is not ABSENT and self._can_reuse(record):
+            self._resolved[key] = counterpart
             self._resolve_inner(record, counterpart)
-        else:
-            self._resolve_inner(record, counterpart)
-            result = self._create(record)
-            if (
-                record.kind
-                and record_id not in self._resolved
-                and type(result) is not CallerOnlyObject
-            ):
-                return self._fill(record_id, result)
-            _never_finalize(result)
-            is_unused = (
-                type(counterpart) is type(result) and id(counterpart) not in self._used_counterparts
-            )
-            if is_unused and _copy_into(counterpart, result):
-                result = self._used_counterparts[id(counterpart)] = counterpart
-        return self._resolved.setdefault(record_id, result)
+            return self._resolved[key]
+        return self._replace(key, counterpart)
+
+    def _replace(self, key: int, counterpart: object) -> object:
+        """Creates a record's object from its pickle, where the counterpart cannot stand for it."""
+        record = self._records[key]
+        self._resolve_inner(record, counterpart)
+        created = self._create(record)
+        if record.kind and key not in self._resolved and type(created) is not CallerOnlyObject:
+            return self._fill(key, created)
+        _never_finalize(created)
+        is_unused = id(counterpart) not in self._used_counterparts
+        if is_unused and type(counterpart) is type(created) and _copy_into(counterpart, created):
+            created = self._used_counterparts[id(counterpart)] = counterpart
+        return self._resolved.setdefault(key, created)
 
     def _resolve_inner(self, record: ObjectRecord, counterpart: object) -> None:
         inner_counterparts = inner_objects(counterpart)
@@ -235,18 +230,17 @@ class _SnapshotApplier:
         record = self._records[record_id]
         assert record.kind is not None
         access = ACCESS_BY_KIND[record.kind]
-        counterpart, parts = access.read(target), {}
+        current_parts, parts = access.read(target), {}
         for key, value in record.parts:
             key = self._resolve_id(key.record_id) if type(key) is RecordId else key
-            parts[key] = self._resolve(value, counterpart.get(key, ABSENT))
+            parts[key] = self._resolve(value, current_parts.get(key, ABSENT))
         access.write(target, parts)
         _never_finalize(target)
         return target
 
 
 def _never_finalize(value: object) -> None:
-    """Leaks an object that holds the caller's state, whose `__del__` might remove the caller's
-    files.
+    """Leaks an object with the caller's state, whose `__del__` might remove the caller's files.
 
     A Python reference would not do: it is dropped when a reused interpreter is restored.
     """
@@ -260,23 +254,17 @@ def _copy_into(counterpart: Any, received: Any) -> bool:
     if torch is None or type(received) not in (torch.Tensor, torch.nn.Parameter):
         return False
     with contextlib.suppress(RuntimeError):  # some tensors have no strides, or overlap themselves
-        layouts = {
-            (
-                tensor.kind,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.device,
-                tensor.is_leaf,
-                tensor.untyped_storage().nbytes(),
-            )
-            for tensor in (counterpart, received)
-        }
-        if len(layouts) == 1:
+        if _layout(counterpart) == _layout(received):
             counterpart.detach().copy_(received.detach())
             counterpart.requires_grad_(received.requires_grad).grad = received.grad
             vars(counterpart).update(vars(received))
             return True
     return False
+
+
+def _layout(tensor: Any) -> tuple[object, ...]:
+    nbytes = tensor.untyped_storage().nbytes()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_leaf, nbytes
 
 
 class _RecordUnpickler(pickle.Unpickler):

@@ -21,8 +21,8 @@ from emulator.errors import InputError
 from emulator.hosts import open_files
 from emulator.hosts.pickling import functions, module_overlay, object_parts
 from emulator.hosts.pickling.active_patches import ActivePatch, active_patches
-from emulator.hosts.pickling.module_overlay import ObjectRecord, RecordId
-from emulator.hosts.pickling.object_parts import ObjectKind
+from emulator.hosts.pickling.module_overlay import ModuleSnapshot, ObjectRecord, RecordId
+from emulator.hosts.pickling.object_parts import ACCESS_BY_KIND, ObjectKind
 from emulator.model.source import Origin, origin
 
 _ATOMS = {str, bytes, int, float, complex, bool, type(None), type(object_parts.ABSENT)}
@@ -44,9 +44,7 @@ def dumps(value: object, stand_in: functions.StandIn | None = None) -> bytes:
         pickled_patches = list(filter(None, map(builder.pickled_patch, patches)))
         files = open_files.identities() | module_overlay.callers_open_files()
         return pickle.dumps(
-            module_overlay.ModuleSnapshot(
-                builder.records, builder.modules, pickled_patches, data, files
-            )
+            ModuleSnapshot(builder.records, builder.modules, pickled_patches, data, files)
         )
 
 
@@ -76,8 +74,9 @@ class _SnapshotBuilder:
             self.records[record_id] = self._with_pickle(self._objects[record_id], record)
 
     def _scan_modules(self) -> dict[str, ModuleType]:
-        """Returns the user's modules, each after those that it imports, and notes libraries'
-        globals.
+        """Returns the user's modules, each after the modules that it imports.
+
+        It also notes the names under which library modules hold objects.
         """
         user_modules = {}
         for name, module in list(sys.modules.items()):
@@ -96,16 +95,14 @@ class _SnapshotBuilder:
                         self._aliases.setdefault(id(value), []).append((name, key))
         return user_modules
 
-    def _reference(
-        self, value: Any, module_name: str | None, name: str, is_user_owned: bool
-    ) -> object:
+    def _reference(self, value: Any, module: str | None, name: str, is_user_owned: bool) -> object:
         """Returns a plain value as it is. Any other is queued for a record, and gives its id."""
         if type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value))):
             return value
         if id(value) not in self._objects:
             self._objects[id(value)] = value
             self._unrecorded.append(
-                (value, self._defining_module(value, module_name), name, is_user_owned)
+                (value, self._defining_module(value, module), name, is_user_owned)
             )
         return RecordId(id(value))
 
@@ -113,49 +110,45 @@ class _SnapshotBuilder:
         """Prefers the module that defines a function or class, so a rank can skip its importers."""
         if not issubclass(type(value), type | FunctionType):
             return holder
-        module = sys.modules.get(value.__module__)
-        if getattr(module, "__dict__", {}).get(getattr(value, "__name__", "")) is not value:
+        definer = sys.modules.get(value.__module__)
+        if getattr(definer, "__dict__", {}).get(getattr(value, "__name__", "")) is not value:
             return holder
         return value.__module__ if value.__module__ in self._user_modules else None
 
     def _record_queued(self) -> None:
         while self._unrecorded:
-            value, module_name, name, is_user_owned = self._unrecorded.popleft()
+            value, module, name, is_user_owned = self._unrecorded.popleft()
             kind = object_parts.kind_of(value, self._user_modules.__contains__)
             if id(value) in self._aliases and kind not in (ObjectKind.CLASS, ObjectKind.FUNCTION):
                 kind = None
-            self._record(value, kind, module_name, name, is_user_owned)
+            self._record(value, kind, module, name, is_user_owned)
 
     def _record(
         self,
         value: Any,
         kind: ObjectKind | None,
-        module_name: str | None,
+        module: str | None,
         name: str,
         is_user_owned: bool,
     ) -> None:
         cls = type(value)
         if kind is ObjectKind.INSTANCE:
             is_user_owned = cls.__module__ in self._user_modules or cls.__module__ == "__main__"
-        parts = (
-            object_parts.ACCESS_BY_KIND[kind].read(value)
-            if kind
-            else object_parts.inner_objects(value)
-        )
+        parts = ACCESS_BY_KIND[kind].read(value) if kind else object_parts.inner_objects(value)
         if cls is tuple:
             parts, kind = dict(enumerate(value)), ObjectKind.TUPLE
         references = [
             (
-                self._reference(key, module_name, name, is_user_owned),
+                self._reference(key, module, name, is_user_owned),
                 self._reference(
-                    part, module_name, f"{name}.{key}" if type(key) is str else name, is_user_owned
+                    part, module, f"{name}.{key}" if type(key) is str else name, is_user_owned
                 ),
             )
             for key, part in parts.items()
         ]
         aliases = self._aliases.get(id(value), []) if kind is None else []
         if aliases or (kind is None and issubclass(cls, ModuleType)):
-            module_name = None  # a rank can get it without importing a user's module
+            module = None  # a rank can get it without importing a user's module
         reuses_import = (
             cls is object
             or object_parts.is_definition(value)
@@ -166,7 +159,7 @@ class _SnapshotBuilder:
         may_reuse_import = not is_user_owned or issubclass(cls, io.IOBase)
         self.records[id(value)] = ObjectRecord(
             name,
-            module_name,
+            module,
             object_parts.fingerprint(value),
             kind,
             references,
@@ -177,14 +170,11 @@ class _SnapshotBuilder:
 
     def _with_pickle(self, value: Any, record: ObjectRecord) -> ObjectRecord:
         is_named = issubclass(type(value), type | FunctionType | ModuleType)
-        if record.kind in (ObjectKind.MODULE, ObjectKind.TUPLE) or (
-            record.aliases and not is_named
-        ):
+        is_in_a_library = record.aliases and not is_named
+        if is_in_a_library or record.kind in (ObjectKind.MODULE, ObjectKind.TUPLE):
             return record
         with contextlib.suppress(Exception):
-            payload = (
-                object_parts.ACCESS_BY_KIND[record.kind].blank(value) if record.kind else value
-            )
+            payload = ACCESS_BY_KIND[record.kind].blank(value) if record.kind else value
             return record._replace(data=self.pickled(payload, value))
         return record
 
@@ -223,16 +213,13 @@ class _SnapshotBuilder:
         elif patch.find and not record:
             owner = module_overlay.LookedUpByCall(patch.find)
         elif not record:
-            if id(owner) in self._pickled_ids or type(owner).__module__ in {
-                *self._user_modules,
-                "__main__",
-            }:
+            is_user_owned = type(owner).__module__ in {*self._user_modules, "__main__"}
+            if is_user_owned or id(owner) in self._pickled_ids:
                 return None
             raise InputError(f"{problem}: its {type(owner).__name__} has no name. {_REMEDY}")
         try:
-            if (value_record := self.records.get(id(value))) and not (
-                value_record.kind or value_record.data
-            ):
+            value_record = self.records.get(id(value))
+            if value_record and not (value_record.kind or value_record.data):
                 functions.dumps(value, self._stand_in)  # raises the error that explains why
             return self.pickled((ActivePatch(owner, patch.key, patch.is_item), value))
         except Exception as error:

@@ -66,9 +66,7 @@ class RankListener:
         return host
 
     def _fatal_signal(self, spawn: Spawn) -> int:
-        """Reads the signal from the rank's faulthandler dump, since only its parent can wait for
-        it.
-        """
+        """Reads the signal from the rank's stack dump, since only its parent can wait for it."""
         with contextlib.suppress(OSError):
             dump = rank_file(self._folder, spawn.op, "stack").read_text(errors="replace")
             for text, number in _FATAL_ERRORS.items():

@@ -99,9 +99,7 @@ class FileClock:
         return first + min(last - first, _MOST_SPREAD) * (real - start) // (end - start)
 
     def to_real(self, virtual: int) -> int:
-        """Converts a time that the program sets on a file, so that no virtual time reaches the
-        disk.
-        """
+        """Converts a time that the program sets on a file. No virtual time may reach the disk."""
         with self._log():
             if not self._virtual[0] <= virtual <= self._now() + SECOND:
                 return virtual

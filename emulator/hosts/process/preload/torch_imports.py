@@ -55,8 +55,7 @@ def remember(imported: RankImports) -> None:
 
 
 def modules_for_reuse(program: Script | Function) -> tuple[str, ...]:
-    """Returns what a reused interpreter should import in advance, since it cannot unload native
-    code.
+    """Returns what a reused interpreter must import in advance, as it cannot unload native code.
 
     A script's libraries are left out, because they may read their rank on import.
     """
