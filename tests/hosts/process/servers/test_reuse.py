@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 import dryrank
 from emulator.hosts.process.servers.reuse import Setting, restore_settings
-from tests.hosts import callers_module as theirs
+from tests.hosts.process.servers import callers_module as theirs
 
 SEEN = []
 IGNORED = ("ignore", None, BytesWarning, None, 0)
@@ -227,7 +227,7 @@ def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
     assert "callers_module.DATABASE`" in str(result)
 
 
-def test_a_setting_that_does_not_take_its_old_value_is_not_restore_settings():
+def test_a_setting_that_does_not_take_its_old_value_is_not_restored():
     limits = [5]
     assert not restore_settings([Setting(lambda: min(limits), limits.append)], [9])
     assert restore_settings([Setting(lambda: limits[-1], limits.append)], [7])
