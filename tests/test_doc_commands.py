@@ -43,6 +43,7 @@ READERS_FILES = {
     "tests/test_spawning.py": SPAWNING_TEST,
 }
 PROGRAMS = re.compile(r"(\w+=\S+ )*(\.venv/bin/)?(dryrank|pytest|make|pip) ")
+FILE_HEADING = re.compile(r"# (\w+\.py)\n")
 OWN_SCENARIO = re.compile(r" \w+\.yaml")
 COSTLY = re.compile(
     r"--hardware|\b(compare|explore)\b|\.py\b|scenarios/(\s|$)|training|restarts|scale"
@@ -53,6 +54,7 @@ class Command(NamedTuple):
     line: str
     shown: str = ""  # of what it prints
     scenario: str | None = None  # the page's nearest
+    files: tuple[tuple[str, str], ...] = ()  # names and sources that the page has shown so far
 
     @property
     def words(self):
@@ -70,19 +72,21 @@ class Command(NamedTuple):
 
 def commands_of(page):
     """Synopses and job scripts are not commands. A block right after one shows what it prints."""
-    found, everything = [], blocks(page)
+    found, files, everything = [], (), blocks(page)
     scenarios = [as_a_scenario(it.text) if it.language == "yaml" else None for it in everything]
     for index, block in enumerate(everything):
         nearest = next(filter(None, [*scenarios[index::-1], *scenarios[index:]]), None)
         text = block.text.replace("\\\n", "")
-        if text.startswith("$ "):
+        if heading := FILE_HEADING.match(text):
+            files += ((heading[1], block.text),)
+        elif text.startswith("$ "):
             parts = (part.partition("\n") for part in re.split(r"^\$ ", text, flags=re.M)[1:])
-            found += [Command(line, shown, nearest) for line, _, shown in parts]
+            found += [Command(line, shown, nearest, files) for line, _, shown in parts]
         elif "[OPTIONS]" in text or text.startswith("#!"):
             continue
         elif block.language == "sh" or (not block.language and PROGRAMS.match(text)):
             lines = [line for line in text.splitlines() if line and not line.startswith("#")]
-            found += [Command(line, "", nearest) for line in lines]
+            found += [Command(line, "", nearest, files) for line in lines]
         elif (
             block.follows_a_block and not block.language and everything[index - 1].language == "sh"
         ):
@@ -116,6 +120,8 @@ def newcomer(command, script, tmp_path):
     inherited = set()
 
     def follow(example):
+        for name, source in example.files:
+            script(source, name)
         written = {b for a, b in zip(example.words, example.words[1:], strict=False) if a == "-o"}
         for word in set(example.words) - written:
             if (
@@ -148,6 +154,8 @@ def shell(example):
 
 def allowed_statuses(example):
     words = set(example.words)
+    if example.shown.startswith(("hang: ", "mismatch: ")):
+        return {1}
     if "--hardware" in words and words & {"nccl", "ucc"}:
         return {0, 1, 3}
     finds_a_bug = words & {"explore", "replay", "import", "--fault", "--backend"}
@@ -165,8 +173,19 @@ def test_the_cheap_commands_of_a_page_work(newcomer, page):
             unmade |= {file for file in files if not os.path.exists(file)}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", COMMANDS)
+def test_the_tutorials_regression_test_catches_its_bug(script):
+    example = COMMANDS["tutorial.md"][-1]
+    for name, source in reversed(example.files):  # so that the first train.py, with the bug, stays
+        script(source, name)
+    status, printed, _ = shell(example)
+    assert status == 1
+    assert blocks(ROOT / "docs/tutorial.md")[-1].text in printed
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(it, marks=() if it == "tutorial.md" else pytest.mark.slow) for it in COMMANDS],
+)
 def test_all_commands_of_a_page_work(newcomer, page):
     for example in COMMANDS[page]:
         # The make targets are the tests themselves, and test_packaging.py installs.
