@@ -53,8 +53,8 @@ class JobProgress:
         fileless = set(range(job.world)) - dump_set.dumps.keys() - dump_set.damaged
         # If most files are missing, they were not collected, and their ranks did not die.
         self.missing = fileless if 2 * len(fileless) <= job.world else set()
-        late = (*self._late_collectives(), *self._late_messages())
-        self.late_arrival = min(late, key=lambda late: late.deadline, default=None)
+        arrivals = (*self._late_collectives(), *self._late_messages())
+        self.late_arrival = min(arrivals, key=lambda late: late.deadline, default=None)
         for entry in (entry for pg in job.pgs for entry in self._unfinished(pg)):
             if entry.rank not in self.outdated:
                 self.pending[entry.rank].append(entry)
@@ -64,7 +64,8 @@ class JobProgress:
         self.lagging = [entry for entry in oldest if self._is_done_elsewhere(entry)]
         now = max(dump.latest for dumps in dump_set.dumps.values() for dump in dumps)
         self.is_overdue = any(0 < entry.operation.timeout < now - entry.posted for entry in oldest)
-        # One fresh dump may be the last act of a rank that failed; a missing file needs a reason.
+        # A dump taken just after a call suggests a running job. But one such dump may come from a
+        # rank that was failing, so half must be like that, and no rank's file may be missing.
         fresh = sum(0 < entry.dump.taken < entry.posted + _JUST_POSTED for entry in oldest)
         is_in_flight = 0 < len(oldest) <= 2 * fresh and not self.missing
         self.was_moving = bool(self.behind or self.lagging or is_in_flight) and not self.is_overdue
@@ -104,6 +105,7 @@ class JobProgress:
         """Returns the oldest entry, or for a batch the message that is farthest from completing."""
 
         def closeness(entry: DumpEntry) -> int:
+            """Returns 0 if the peer never posted its end, 1 if that is queued, and else 2."""
             if (partner := self.messages.partner(entry)) is None:
                 return 0
             queue = self.pending.get(partner.rank)
@@ -158,6 +160,7 @@ class JobProgress:
             or entry.seq + _MOST_PENDING < log.last_seq
         ):
             return False
+        # These collectives are the ones that some member never posted.
         extra = [row for row in log.rows[-_MOST_PENDING:] if dump.seqs[row] > reached]
         if not extra:
             return False
@@ -197,9 +200,7 @@ class JobProgress:
                 continue
             found = ((log, log.find(seq)) for log in logs)
             entries = [
-                DumpEntry(log.rank, pg, log.dump, index)
-                for log, index in found
-                if index is not None
+                DumpEntry(log.rank, pg, log.dump, row) for log, row in found if row is not None
             ]
             entries.sort(key=lambda entry: entry.posted)
             for earlier, later in itertools.pairwise(entries):
@@ -211,12 +212,9 @@ class JobProgress:
         for pg in self._job.pgs:
             for log in (*pg.sends.values(), *pg.receives.values()):
                 entry = next(pg.entries(log, _pending(log)), None)
-                partner = entry and self.messages.partner(entry)
-                if (
-                    entry
-                    and partner
-                    and 0 < entry.operation.timeout < partner.posted - entry.posted
-                ):
+                if entry is None or (partner := self.messages.partner(entry)) is None:
+                    continue
+                if 0 < entry.operation.timeout < partner.posted - entry.posted:
                     yield LateArrival(entry.posted + entry.operation.timeout, pg, None)
 
     def _first_unconfirmed(self, pg: RecordedGroup, log: EntryLog) -> DumpEntry | None:
@@ -233,15 +231,14 @@ class JobProgress:
         # settles nothing. What counts is whether the collective had all its members, in time.
         reached = self._reached_by_all(pg)
         has_missing_member = not self.missing.isdisjoint(pg.members)
+        late_seq = (
+            self.late_arrival.seq if self.late_arrival and self.late_arrival.pg is pg else None
+        )
         for log in pg.collectives.values():
             for entry in {*self._possibly_failed(pg, log), *pg.entries(log, _pending(log))}:
-                was_late = self.late_arrival is not None and self.late_arrival[1:] == (
-                    pg,
-                    entry.seq,
-                )
                 if (
                     entry.seq > reached
-                    or was_late
+                    or entry.seq == late_seq
                     or has_missing_member
                     or CollectiveId(pg, entry.seq) in self._mismatched
                 ):
@@ -257,7 +254,7 @@ class JobProgress:
 def _pending(log: EntryLog) -> Iterator[int]:
     ended, first = log.dump.ended, log.dump.first_pending
     recent = itertools.takewhile(first.__le__, reversed(log.rows))
-    return iter([index for index in recent if ended[index] == PENDING][: -_MOST_PENDING - 1 : -1])
+    return iter([row for row in recent if ended[row] == PENDING][: -_MOST_PENDING - 1 : -1])
 
 
 def _last_seq(pg: RecordedGroup, rank: int) -> int:
