@@ -1,4 +1,4 @@
-"""What the coordinator and a supervisor say to each other."""
+"""The commands that the coordinator sends to a supervisor, and the messages that it gets back."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ STACK = "stack"
 
 
 class WorkerInfo(NamedTuple):
-    """A supervisor's first words: where it is, and what it has there."""
+    """A supervisor's first message: its place in torchrun's job, and what its machine has."""
 
     rank: int
     node: int
     gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
     backends: tuple[str, ...]
-    torch: str
+    torch: str  # the version
     restarts: int = 0  # as its agent counts them
 
 
@@ -25,21 +25,21 @@ class ReadClock(NamedTuple):
 
 
 class AgentSpec(NamedTuple):
-    """An elastic agent is to serve the store, and to start and restart supervisors of its own."""
+    """Describes an elastic agent, which serves the store and restarts supervisors of its own."""
 
     world: int
     max_restarts: int
     run_id: str
     preloads: tuple[str, ...]
-    coordinator: str  # where those supervisors are to report
+    coordinator: str  # the address that those supervisors connect to
 
 
 class ServeStore(NamedTuple):
-    """Answered with Serving, or with the reason why not."""
+    """Answered with StoreInfo, or with a string that says why it failed."""
 
     host: str
     port: int
-    agency: AgentSpec | None = None
+    agent: AgentSpec | None = None
 
 
 class StoreInfo(NamedTuple):
@@ -58,8 +58,8 @@ class StartRank(NamedTuple):
     preloads: tuple[str, ...]  # for the supervisor, so that later runs find them imported
     libraries: tuple[str, ...]  # for the rank, before the clock starts
     environment: dict[str, str] | None  # in place of the supervisor's own
-    variables: dict[str, str]  # on top of that
-    defaults: dict[str, str]  # under it
+    variables: dict[str, str]  # these override the environment
+    defaults: dict[str, str]  # the environment overrides these
     cwd: str
     path: list[str]
     gpu: int | None
@@ -68,7 +68,7 @@ class StartRank(NamedTuple):
 
 
 class Proceed(NamedTuple):
-    """The rank is waiting for the start, or for its fault to take effect."""
+    """Releases a rank that waits for the run to start, or for its fault to take effect."""
 
 
 class SendSignal(NamedTuple):
@@ -76,11 +76,11 @@ class SendSignal(NamedTuple):
 
 
 class StopRun(NamedTuple):
-    """End the rank, the store and all that they started. Answered with Stopped."""
+    """Ends the rank, the store and their descendants. Answered with RunStopped."""
 
 
 class Shutdown(NamedTuple):
-    status: int
+    status: int  # for the supervisor to exit with
 
 
 class PipeData(NamedTuple):

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emulator.backends import versions
+from emulator.backends.registry import traits_of
 from emulator.diagnosis import wording
 
 
 def missing_backend(backend: str, available: Sequence[str], version: str) -> str | None:
     if backend in available:
         return None
-    hint = {"nccl": "it needs a CUDA build", "ucc": "PyPI's builds lack it, NVIDIA's have it"}
-    library = versions.library_of(backend)
-    because = f": {hint[library]}" if library in hint and library not in available else ""
-    return f"torch {version} has no {backend} backend{because}"
+    message = f"torch {version} has no {backend} backend"
+    traits = traits_of(backend)
+    if traits and traits.how_to_get and traits.name not in available:
+        return f"{message}: {traits.how_to_get}"
+    return message
 
 
 def missing_gpus(backend: str, ranks: int, gpus: int, where: str = "this machine") -> str:
-    needs = f"{wording.count(ranks, 'rank')} on {backend} need{'s' * (ranks == 1)} as many GPUs"
-    remedy = "; --share-gpus puts several ranks on one" * (gpus > 0)
+    verb = "needs" if ranks == 1 else "need"
+    needs = f"{wording.count(ranks, 'rank')} on {backend} {verb} as many GPUs"
+    remedy = "; --share-gpus puts several ranks on one" if gpus else ""
     return f"{needs}, and {where} has {gpus or 'none'}{remedy}"

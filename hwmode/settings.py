@@ -1,4 +1,4 @@
-"""How a hardware run differs from the emulated run of the same job."""
+"""The settings that only a run on hardware has."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class Workers:
         return value
 
     def close(self) -> None:
-        kill_descendants(self._first.pid, and_itself=True)
+        kill_descendants(self._first.pid, including_root=True)
         self._first.join()
         for pipe in self._pipes:
             pipe.close()

@@ -52,12 +52,12 @@ def _execute_under_torchrun(args: argparse.Namespace) -> ExitStatus:
     if torchrun_rank() != 0:
         become_a_supervisor()
     with keep_worker_pool() as pool:
-        pool.gather()
+        pool.start()
         try:
             status = _execute(args)
         except (InputError, MachineError) as error:
             status = _report_error(error)
-        pool.dismiss(status)
+        pool.shut_down(status)
     return status
 
 

@@ -1,4 +1,4 @@
-"""The machine that best explains some measurements, as the keys of a cluster."""
+"""Fitting the cost model's constants to measured times, as the keys of a cluster file."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dryrank.fitting.measurements import Measurement
+from dryrank.fitting.measurements import MeasuredTime
 from emulator.backends.registry import backend_named
 from emulator.errors import InputError
+from emulator.model.backend_traits import BackendTraits
 from emulator.network import fitting, hardware, paths
 from emulator.network.fitting import Sample
 from emulator.network.hardware import Timing
@@ -17,81 +18,76 @@ from emulator.scenario import cluster
 from emulator.scenario.cluster import Keys
 from emulator.scenario.document import one_line
 
-_STAND_INS = ("h100", "a100", "a100-pcie")  # with NVLS, with NVLink, and with neither
-_FEWEST_TO_HOLD_OUT = 6
+# These are tried for an unknown GPU: one with NVLS, one with NVLink, and one with neither.
+_CANDIDATE_GPUS = ("h100", "a100", "a100-pcie")
+_MIN_SAMPLES_TO_HOLD_OUT = 6
 
 
-class Fitted(NamedTuple):
+class FittedCluster(NamedTuple):
     keys: Keys
-    errors: list[float]  # one for each operation and size
-    held_out: list[float]  # of each, under a fit to every other size
-    is_a_stand_in: bool  # the GPU
+    errors: list[float]  # relative, one for each operation and size
+    held_out: list[float]  # the errors in two-fold cross-validation
+    gpu_is_guessed: bool = False
 
     def text(self) -> str:
-        """As YAML."""
-        plain = [f"{key}: {one_line(it)}" for key, it in self.keys.items() if key != "fit"]
+        """Returns the cluster file, as YAML."""
+        others = [f"{key}: {one_line(value)}" for key, value in self.keys.items() if key != "fit"]
         fit = [f"  {key}: {value}" for key, value in self.keys["fit"].items()]
-        return "\n".join([*plain, "fit:", *fit, ""])
+        return "\n".join([*others, "fit:", *fit, ""])
 
 
-def fit_machine(measurements: Sequence[Measurement], known: Keys) -> Fitted:
-    measurements = [it for it in measurements if len(it.ranks) > 1]
-    backends, gpus = {it.backend for it in measurements}, {it.gpu for it in measurements} - {None}
-    if not measurements:
+def fit_machine(times: Sequence[MeasuredTime], known: Keys) -> FittedCluster:
+    times = [time for time in times if len(time.ranks) > 1]
+    backends = {time.backend for time in times}
+    gpus = sorted({time.gpu for time in times if time.gpu is not None})
+    if not times:
         raise InputError("these are times of one rank alone, which say nothing of any link")
     if len(backends) > 1:
         raise InputError("these are times of both Gloo and NCCL; fit one at a time")
-    if len({hardware.kind_of_gpu(it or "") or it for it in gpus}) > 1:
-        raise InputError(f"these are times of several GPUs: {', '.join(sorted(map(str, gpus)))}")
-    (backend,) = backends
+    if len({hardware.kind_of_gpu(gpu) or gpu for gpu in gpus}) > 1:
+        raise InputError(f"these are times of several GPUs: {', '.join(gpus)}")
+    backend = backend_named(backends.pop()).traits
     keys: Keys = {"version": cluster.FORMAT}
     keys |= {key: value for key, value in known.items() if key not in ("nodes", "fit")}
-    if backend_named(backend).traits.uses_sockets:
-        return _fit(measurements, keys, backend)
-    most = max(it.world // it.nodes for it in measurements)
-    keys["gpus_per_node"] = max(most, cluster.shape(keys, 1)[1])
-    kind = hardware.kind_of_gpu(str(keys.get("gpu") or min(gpus, default="")))  # type: ignore[type-var]
-    tried = [
-        _fit(measurements, keys | {"gpu": it}, backend) for it in ([kind] if kind else _STAND_INS)
-    ]
-    return min(tried, key=lambda it: sum(it.errors))._replace(is_a_stand_in=kind is None)
+    if backend.uses_sockets:
+        return _fit(times, keys, backend)
+    most_per_node = max(time.world // time.nodes for time in times)
+    keys["gpus_per_node"] = max(most_per_node, cluster.shape(keys, 1)[1])
+    if kind := hardware.kind_of_gpu(str(keys.get("gpu") or min(gpus, default=""))):
+        return _fit(times, keys | {"gpu": kind}, backend)
+    fits = [_fit(times, keys | {"gpu": gpu}, backend) for gpu in _CANDIDATE_GPUS]
+    return min(fits, key=lambda fit: sum(fit.errors))._replace(gpu_is_guessed=True)
 
 
-def _samples(measurements: Sequence[Measurement], keys: Keys) -> list[Sample]:
-    """The median of those that are alike, in order of size."""
-    times: defaultdict[Measurement, list[float]] = defaultdict(list)
-    for measurement in measurements:
-        times[measurement._replace(time=0)].append(measurement.time)
+def _samples(times: Sequence[MeasuredTime], keys: Keys) -> list[Sample]:
+    """Returns the median time for each load and spread over the cluster, in order of size."""
     spreads = {
         (world, nodes, ranks): paths.spread_of(cluster.build(keys, world, nodes), ranks)
-        for world, nodes, ranks in {(it.world, it.nodes, it.ranks) for it in times}
+        for world, nodes, ranks in {(time.world, time.nodes, time.ranks) for time in times}
     }
-    alike: defaultdict[tuple[Any, Any], list[float]] = defaultdict(list)
-    for it, own in times.items():
-        alike[spreads[it.world, it.nodes, it.ranks], it.load] += own
-    return sorted(Sample(*key, statistics.median(own)) for key, own in alike.items())
+    groups: defaultdict[tuple[Any, Any], list[float]] = defaultdict(list)
+    for time in times:
+        groups[spreads[time.world, time.nodes, time.ranks], time.load].append(time.time)
+    return sorted(Sample(*key, statistics.median(group)) for key, group in groups.items())
 
 
-def _fit(measurements: Sequence[Measurement], keys: Keys, backend: str) -> Fitted:
-    samples = _samples(measurements, keys)
-    uses_sockets = backend_named(backend).traits.uses_sockets
-    start = hardware.SOCKET_TIMING if uses_sockets else cluster.build(keys, 1, 1).timing
+def _fit(times: Sequence[MeasuredTime], keys: Keys, backend: BackendTraits) -> FittedCluster:
+    samples = _samples(times, keys)
+    start = hardware.SOCKET_TIMING if backend.uses_sockets else cluster.build(keys, 1, 1).timing
     constants = fitting.fit(start, samples)
-    halves = [samples[0::2], samples[1::2]] * (len(samples) >= _FEWEST_TO_HOLD_OUT)
-    held_out = [
-        error
-        for seen, unseen in zip(halves, reversed(halves), strict=True)
-        for error in _errors(start, fitting.fit(start, seen), unseen)
-    ]
-    written = {name: _written(name, value) for name, value in constants.items()}
-    errors = _errors(start, constants, samples)
-    return Fitted(keys | {"fit": {"backend": backend, **written}}, errors, held_out, False)
+    held_out = []
+    if len(samples) >= _MIN_SAMPLES_TO_HOLD_OUT:
+        even, odd = samples[0::2], samples[1::2]
+        for seen, unseen in ((even, odd), (odd, even)):
+            held_out += _errors(start, fitting.fit(start, seen), unseen)
+    fit = {"backend": backend.name} | {k: _with_unit(k, value) for k, value in constants.items()}
+    return FittedCluster(keys | {"fit": fit}, _errors(start, constants, samples), held_out)
 
 
 def _errors(start: Timing, constants: dict[str, float], samples: Sequence[Sample]) -> list[float]:
     timing = start.with_fit(constants)
-    return [abs(fitting.predict(timing, it) / it.time - 1) for it in samples]
+    return [abs(fitting.predict(timing, sample) / sample.time - 1) for sample in samples]
 
 
-def _written(name: str, value: float) -> str:
+def _with_unit(name: str, value: float) -> str:
     return f"{value:.4g}GB/s" if name.endswith("bandwidth") else f"{max(value, 1) / 1000:.4g}us"

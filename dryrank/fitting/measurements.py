@@ -1,4 +1,4 @@
-"""Measured times, from wherever they came."""
+"""The measured time of one operation, from nccl-tests or from a run on hardware."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from emulator.network.patterns import Load
 
 
-class Measurement(NamedTuple):
-    backend: str  # gloo, or nccl for UCC too
+class MeasuredTime(NamedTuple):
+    backend: str  # the name of its cost model
     nodes: int  # of the run
     world: int
     ranks: tuple[int, ...]  # that took part

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dryrank.fitting.measurements import Measurement
+from dryrank.fitting.measurements import MeasuredTime
 from dryrank.fitting.nccl_tests import COLLECTIVES
 from dryrank.report.reading import read_result
 from dryrank.report.saved_runs import sections_of
 from dryrank.report.schema import CallRecord, TraceRecord
-from emulator.backends.registry import DEFAULT_BACKEND, traits_of
+from emulator.backends.registry import DEFAULT_BACKEND
 from emulator.errors import InputError
+from emulator.model.backend_traits import traits_of_group
 from emulator.model.operations import OPERATIONS, Kind
 from emulator.model.units import SECOND
 
 _TIMED = {*COLLECTIVES.values(), "recv"}
 
 
-def read_hardware_result(file: str) -> list[Measurement]:
+def read_hardware_result(file: str) -> list[MeasuredTime]:
     runs = [section.runs[-1] for section in sections_of(read_result(file)) if section.runs]
     real = [(run.trace, len(run.ranks)) for run in runs if run.mode == "hardware" and run.trace]
     if not real:
@@ -31,12 +32,12 @@ def read_hardware_result(file: str) -> list[Measurement]:
     return found
 
 
-def _measure(trace: TraceRecord, world: int) -> Iterator[Measurement]:
-    """From when the last member came to when the last was done."""
+def _measure(trace: TraceRecord, world: int) -> Iterator[MeasuredTime]:
+    """An operation lasts from when its last member starts until its last member ends."""
     operations: defaultdict[object, list[CallRecord]] = defaultdict(list)
     for call in trace.calls:
         if call["kind"] in _TIMED and call["ended"] is not None and "error" not in call:
-            operations[_identity(call)].append(call)
+            operations[_operation_key(call)].append(call)
     for calls in operations.values():
         first, group = calls[0], trace.groups[calls[0]["group"]]
         is_message = first["kind"] in ("send", "recv")
@@ -44,15 +45,15 @@ def _measure(trace: TraceRecord, world: int) -> Iterator[Measurement]:
         began = max(call.get("started") or call["posted"] for call in calls)
         ended = max(call["ended"] or 0 for call in calls)
         time = (ended - began) * (trace.time_scale or 1) * SECOND
-        is_alike = len({call["bytes"] for call in calls}) == 1
-        if len(ranks) == (2 if is_message else len(group.ranks)) and is_alike and time > 0:
-            backend = (traits_of(group.backend) or DEFAULT_BACKEND.traits).cost_model
+        has_equal_sizes = len({call["bytes"] for call in calls}) == 1
+        if len(ranks) == (2 if is_message else len(group.ranks)) and has_equal_sizes and time > 0:
+            backend = traits_of_group(group.backend or DEFAULT_BACKEND.traits.name).cost_model
             shares = len(ranks) if trace.sites[first["site"]].api == "all_to_all" else 1
             load = OPERATIONS[Kind(first["kind"])].load(first["bytes"] * shares, len(ranks))
-            yield Measurement(backend, trace.machines or 1, world, ranks, load, time)
+            yield MeasuredTime(backend, trace.machines or 1, world, ranks, load, time)
 
 
-def _identity(call: CallRecord) -> object:
+def _operation_key(call: CallRecord) -> object:
     if call["kind"] == "send":
         return call["group"], call["rank"], call["seq"]
     if call["kind"] == "recv":

@@ -1,4 +1,4 @@
-"""One run in real time: hearing the ranks, and striking when a fault or a deadline is due."""
+"""One attempt of a run, in real time: collecting the ranks' logs, and injecting faults."""
 
 from __future__ import annotations
 
@@ -20,36 +20,36 @@ from emulator.model.trace.records import Injection, Status
 from emulator.model.units import MILLISECOND, SECOND, from_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol
-from hwmode.launch.worker_pool import TIME_TO_START, Worker
+from hwmode.launch.worker_pool import START_TIMEOUT, Worker
 from hwmode.record import entries
-from hwmode.record.log import Log, Sentence
+from hwmode.record.log import RawLog, Termination
 from hwmode.settings import Hardware
 
-_TIME_TO_TERMINATE = SECOND
-_TIME_TO_DUMP_STACKS = 200 * MILLISECOND
+_SIGTERM_GRACE = SECOND
+_STACK_DUMP_WAIT = 200 * MILLISECOND
 
 
-class Session:
-    """Times are the job's: from the start of the run, and as they would be without scaling."""
+class AttemptMonitor:
+    """Times count from the start of the run, without the time scale, unless they are real."""
 
     def __init__(
-        self, job: Job, hardware: Hardware, hands: Sequence[Worker], echo: Echo | None
+        self, job: Job, hardware: Hardware, workers: Sequence[Worker], echo: Echo | None
     ) -> None:
-        self.logs = [Log(echo) for _ in hands]
+        self.logs = [RawLog(echo) for _ in workers]
         self.injections: list[Injection] = []
-        self._job, self._hardware, self._hands = job, hardware, hands
-        self._offsets = [hand.clock_offset() for hand in hands]
+        self._job, self._hardware, self._workers = job, hardware, workers
+        self._clock_offsets = [worker.clock_offset() for worker in workers]
         self._start = monotonic_ns()
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
-        self._order = itertools.count()
-        self._frozen: dict[int, float] = {}  # until when
+        self._timer_ids = itertools.count()
+        self._frozen_until: dict[int, float] = {}
         self._is_tearing_down = False
-        self._has_an_agent = job.max_restarts > 0
-        self._gone: set[int] = set()  # supervisors that have left, for their agent to notice
+        self._has_agent = job.max_restarts > 0
+        self._exited: set[int] = set()  # supervisors that have exited, for their agent to notice
 
-    def _send(self, rank: int, order: protocol.Command) -> None:
-        if rank not in self._gone:
-            self._hands[rank].send(order)
+    def _send(self, rank: int, command: protocol.Command) -> None:
+        if rank not in self._exited:
+            self._workers[rank].send(command)
 
     def _job_time(self, clock: int) -> int:
         return max(round((clock - self._start) / self._hardware.scale), 0)
@@ -61,43 +61,43 @@ class Session:
         self._after(self._start + round(time * self._hardware.scale) - monotonic_ns(), action)
 
     def _after(self, real_delay: int, action: Callable[[], None]) -> None:
-        heapq.heappush(self._timers, (monotonic_ns() + real_delay, next(self._order), action))
+        heapq.heappush(self._timers, (monotonic_ns() + real_delay, next(self._timer_ids), action))
 
     def run(self, starts: Sequence[protocol.StartRank]) -> None:
         with selectors.DefaultSelector() as self._selector:
-            for rank, (hand, start) in enumerate(zip(self._hands, starts, strict=True)):
-                self._selector.register(hand.link, selectors.EVENT_READ, rank)
-                hand.send(start)
-            if not self._listen(self._are_all_ready, from_seconds(TIME_TO_START)):
-                raise MachineError(f"the ranks were not ready after {TIME_TO_START:g} s")
+            for rank, (worker, start) in enumerate(zip(self._workers, starts, strict=True)):
+                self._selector.register(worker.connection, selectors.EVENT_READ, rank)
+                worker.send(start)
+            if not self._poll_until(self._are_all_ready, from_seconds(START_TIMEOUT)):
+                raise MachineError(f"the ranks were not ready after {START_TIMEOUT:g} s")
             self._begin()
-            if not self._listen(self._is_over, from_seconds(self._hardware.deadline)):
-                self._call_time()
-            self.pass_sentence(Status.STUCK)
+            if not self._poll_until(self._is_over, from_seconds(self._hardware.deadline)):
+                self._on_deadline()
+            self.mark_terminated(Status.STUCK)
 
     def _begin(self) -> None:
         for log in self.logs:
-            if log.death is not None:
+            if log.process_exit is not None:
                 last = log.output.text("stderr").strip().rpartition("\n")[2]
-                raise MachineError(f"a rank could not be set up: {last or log.death}")
+                raise MachineError(f"a rank could not be set up: {last or log.process_exit}")
         self._start = monotonic_ns() - round(self._job.start * self._hardware.scale)
-        for hand in self._hands:
-            hand.send(protocol.Proceed())
+        for worker in self._workers:
+            worker.send(protocol.Proceed())
         for fault in self._job.faults:
             if fault.has_timer:
                 self._at(fault.trigger.at, functools.partial(self._on_timer, fault))
 
     def _are_all_ready(self) -> bool:
-        return all(log.is_ready or log.death for log in self.logs)
+        return all(log.is_ready or log.process_exit for log in self.logs)
 
     def _is_over(self) -> bool:
-        alive = [rank for rank, log in enumerate(self.logs) if log.death is None]
-        if any(self._frozen.get(rank) != math.inf for rank in alive):
+        alive = [rank for rank, log in enumerate(self.logs) if log.process_exit is None]
+        if any(self._frozen_until.get(rank) != math.inf for rank in alive):
             return False
         return not self._timers or not any(self.logs[rank].is_running for rank in alive)
 
-    def _listen(self, is_done: Callable[[], bool], patience: int) -> bool:
-        until = monotonic_ns() + patience
+    def _poll_until(self, is_done: Callable[[], bool], timeout: int) -> bool:
+        until = monotonic_ns() + timeout
         while not is_done():
             if (now := monotonic_ns()) >= until:
                 return False
@@ -106,118 +106,119 @@ class Session:
                 continue
             wake = min(until, self._timers[0][0] if self._timers else until, now + 60 * SECOND)
             for key, _ in self._selector.select((wake - now) / SECOND):
-                self._hear(key.data, self._hands[key.data].receive())
+                self._on_message(key.data, self._workers[key.data].receive())
         return True
 
-    def _hear(self, rank: int, message: object) -> None:
-        log, offset = self.logs[rank], self._offsets[rank]
+    def _on_message(self, rank: int, message: object) -> None:
+        log, offset = self.logs[rank], self._clock_offsets[rank]
         if isinstance(message, protocol.RankExited):
-            log.death = message._replace(time=self._job_time(message.time + offset))
+            log.process_exit = message._replace(time=self._job_time(message.time + offset))
             if log.has_failed:
-                self._notice_a_failure()
-            if log.has_failed and log.is_ready and self._has_an_agent and self._job.tears_down:
-                self._selector.unregister(self._hands[rank].link)
-                self._dismiss(rank)
+                self._on_rank_failure()
+            if log.has_failed and log.is_ready and self._has_agent and self._job.tears_down:
+                self._selector.unregister(self._workers[rank].connection)
+                self._shut_down(rank)
         elif isinstance(message, protocol.AgentTerminating) and not self._is_tearing_down:
             self._is_tearing_down = True
             self._tear_down()
         elif isinstance(message, protocol.PipeData):
-            for clock, entry in log.take(message):
+            for clock, entry in log.decode(message):
                 time = self._job_time(clock + offset)
                 if log.add(time, entry) and isinstance(entry, Inject):
                     self._on_request(rank, time, entry)
                 elif isinstance(entry, Exit) and entry.error:
-                    self._notice_a_failure()
+                    self._on_rank_failure()
 
-    def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
-        hosts = [rank for rank, log in enumerate(self.logs) if log.serves_a_store]
-        meant = hosts if fault.kind is FaultKind.STORE_CRASH else fault.side or otherwise
-        return tuple(rank for rank in meant if self.logs[rank].is_running)
+    def _victims(self, fault: Fault, default: tuple[int, ...]) -> tuple[int, ...]:
+        hosts = [rank for rank, log in enumerate(self.logs) if log.serves_store]
+        targets = hosts if fault.kind is FaultKind.STORE_CRASH else fault.side or default
+        return tuple(rank for rank in targets if self.logs[rank].is_running)
 
     def _on_timer(self, fault: Fault) -> None:
         victims = self._victims(fault, fault.ranks)
         if victims or fault.kind is FaultKind.STORE_CRASH:
-            self._strike(Injection(fault, self.now(), victims))
+            self._inject(Injection(fault, self.now(), victims))
 
     def _on_request(self, rank: int, time: int, request: Inject) -> None:
         fault = self._job.faults[request.fault]
-        self._strike(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
+        self._inject(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
         if fault.kind in entries.COORDINATOR_FAULTS:
             self._send(rank, protocol.Proceed())
 
-    def _strike(self, injection: Injection) -> None:
+    def _inject(self, injection: Injection) -> None:
         fault = injection.fault
         self.injections.append(injection)
         if fault.kind is FaultKind.STORE_CRASH:
-            self._hands[0].send(protocol.KillStore())
+            self._workers[0].send(protocol.KillStore())
         for rank in injection.victims if fault.kind in FROM_OUTSIDE else ():
             if fault.kind in DEADLY:
-                self.logs[rank].sentence = Sentence(Status.FAILED, injection.time, injection)
+                self.logs[rank].termination = Termination(Status.FAILED, injection.time, injection)
             if fault.kind is FaultKind.STALL or fault.silent:
                 self._freeze(rank, injection)
             else:
                 self._send(rank, protocol.SendSignal(signal.SIGKILL))
-                self._notice_a_failure()
+                self._on_rank_failure()
 
     def _freeze(self, rank: int, injection: Injection) -> None:
-        def thaw() -> None:
-            if self._frozen.get(rank) == injection.until:
+        def resume() -> None:
+            if self._frozen_until.get(rank) == injection.until:
                 self._send(rank, protocol.SendSignal(signal.SIGCONT))
 
+        # A rank that triggered its own stall stops itself.
         if injection.rank != rank or injection.fault.silent:
             self._send(rank, protocol.SendSignal(signal.SIGSTOP))
-        self._frozen[rank] = max(self._frozen.get(rank, 0), injection.until)
+        self._frozen_until[rank] = max(self._frozen_until.get(rank, 0), injection.until)
         if injection.until < math.inf:
-            self._at(injection.until, thaw)
+            self._at(injection.until, resume)
 
-    def _notice_a_failure(self) -> None:
-        if self._job.tears_down and not (self._is_tearing_down or self._has_an_agent):
+    def _on_rank_failure(self) -> None:
+        if self._job.tears_down and not (self._is_tearing_down or self._has_agent):
             self._is_tearing_down = True
             self._after(MONITOR_INTERVAL, self._tear_down)
 
     def _tear_down(self) -> None:
-        """As torchrun does it, with less patience."""
+        """Ends all ranks after one has failed, as torchrun does, with a shorter grace period."""
         self._timers.clear()
-        self.pass_sentence(Status.KILLED)
+        self.mark_terminated(Status.KILLED)
         for rank, log in enumerate(self.logs):
-            if log.sentence:
-                is_frozen = self._frozen.get(rank, 0) > self.now()
-                self._send(
-                    rank, protocol.SendSignal(signal.SIGKILL if is_frozen else signal.SIGTERM)
-                )
-        self._after(_TIME_TO_TERMINATE, lambda: self._signal_all(signal.SIGKILL))
+            if log.termination:
+                is_frozen = self._frozen_until.get(rank, 0) > self.now()
+                number = signal.SIGKILL if is_frozen else signal.SIGTERM
+                self._send(rank, protocol.SendSignal(number))
+        self._after(_SIGTERM_GRACE, lambda: self._signal_all(signal.SIGKILL))
 
     def _signal_all(self, number: int) -> None:
-        for rank in range(len(self._hands)):
+        for rank in range(len(self._workers)):
             self._send(rank, protocol.SendSignal(number))
 
-    def _call_time(self) -> None:
+    def _on_deadline(self) -> None:
         self._timers.clear()
-        self.pass_sentence(Status.STUCK, is_overdue=True)
+        self.mark_terminated(Status.STUCK, is_overdue=True)
         self._signal_all(STACK_SIGNAL)
-        self._listen(lambda: False, _TIME_TO_DUMP_STACKS)
+        self._poll_until(lambda: False, _STACK_DUMP_WAIT)
 
-    def pass_sentence(self, status: Status, is_overdue: bool = False) -> None:
-        sentence = Sentence(status, self.now(), is_overdue=is_overdue)
+    def mark_terminated(self, status: Status, is_overdue: bool = False) -> None:
+        """Fixes the status of each running rank, before it is signalled."""
+        termination = Termination(status, self.now(), is_overdue=is_overdue)
         for log in self.logs:
             if log.is_running:
-                log.sentence = sentence
+                log.termination = termination
 
     def stop(self) -> None:
         """Leaves the supervisors ready for another run, or their agent free to go on."""
-        self.pass_sentence(Status.KILLED)
-        staying = [rank for rank in range(len(self._hands)) if rank not in self._gone]
-        for rank in staying:
+        self.mark_terminated(Status.KILLED)
+        remaining = [rank for rank in range(len(self._workers)) if rank not in self._exited]
+        for rank in remaining:
             self._send(rank, protocol.StopRun())
-        for rank in staying:
-            while not isinstance(message := self._hands[rank].receive(), protocol.RunStopped):
+        for rank in remaining:
+            while not isinstance(message := self._workers[rank].receive(), protocol.RunStopped):
                 if isinstance(message, protocol.PipeData) and message.pipe != protocol.RECORDS:
-                    self.logs[rank].take(message)
+                    self.logs[rank].decode(message)
         for rank, log in enumerate(self.logs):
             log.output.mute()
-            if self._has_an_agent:
-                self._dismiss(rank)
+            if self._has_agent:
+                self._shut_down(rank)
 
-    def _dismiss(self, rank: int) -> None:
+    def _shut_down(self, rank: int) -> None:
         self._send(rank, protocol.Shutdown(int(self.logs[rank].has_failed)))
-        self._gone.add(rank)
+        self._exited.add(rank)

@@ -12,11 +12,11 @@ from emulator.hosts.process.channel import Channel
 
 ADDRESS_VARIABLE = "DRYRANK_COORDINATOR"
 
-_TIME_TO_GREET = 5
-_TIME_TO_GO_ON = 60  # with a message that has begun
+_HANDSHAKE_TIMEOUT = 5
+_IO_TIMEOUT = 60  # for the rest of a message that has begun
 
 
-class Address(NamedTuple):
+class CoordinatorAddress(NamedTuple):
     host: str
     port: int
     token: str  # nothing is unpickled from a peer that does not know it
@@ -25,18 +25,18 @@ class Address(NamedTuple):
         return f"{self.host} {self.port} {self.token}"
 
     @classmethod
-    def parse(cls, text: str) -> Address:
+    def parse(cls, text: str) -> CoordinatorAddress:
         host, port, token = text.split()
         return cls(host, int(port), token)
 
 
-class Link(Channel):
+class WorkerConnection(Channel):
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _TIME_TO_GO_ON, 0))
+            connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _IO_TIMEOUT, 0))
         fd = connection.detach()
         super().__init__(fd, fd)
 
@@ -45,27 +45,29 @@ class Link(Channel):
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    """On loopback alone, if that is how the host is named."""
+    """Listens only on loopback if `host` is a loopback address, and otherwise everywhere."""
     if host.startswith("127."):
         return socket.create_server((host, port), backlog=socket.SOMAXCONN)
     if host == "localhost":
         return listen("127.0.0.1", port)
-    both = socket.has_dualstack_ipv6() and host != "::1"
-    family = socket.AF_INET6 if both or host == "::1" else socket.AF_INET
-    where = host if host == "::1" else ""
+    is_dual_stack = socket.has_dualstack_ipv6() and host != "::1"
+    family = socket.AF_INET6 if is_dual_stack or host == "::1" else socket.AF_INET
+    interface = host if host == "::1" else ""
     return socket.create_server(
-        (where, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        (interface, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual_stack
     )
 
 
-class Door:
-    """Where supervisors come in."""
+class CoordinatorServer:
+    """Accepts the connections of supervisors that know the token."""
 
     def __init__(self, host: str) -> None:
         self._socket = listen(host)
-        self.address = Address(host, self._socket.getsockname()[1], secrets.token_hex(16))
+        self.address = CoordinatorAddress(
+            host, self._socket.getsockname()[1], secrets.token_hex(16)
+        )
 
-    def admit(self, seconds: float) -> Link | None:
+    def accept(self, seconds: float) -> WorkerConnection | None:
         self._socket.settimeout(seconds)
         try:
             connection, _ = self._socket.accept()
@@ -74,17 +76,17 @@ class Door:
         token = self.address.token.encode()
         with connection:
             try:
-                connection.settimeout(_TIME_TO_GREET)
-                is_ours = hmac.compare_digest(connection.recv(len(token)), token)
+                connection.settimeout(_HANDSHAKE_TIMEOUT)
+                knows_token = hmac.compare_digest(connection.recv(len(token)), token)
             except OSError:
                 return None
-            return Link(connection) if is_ours else None
+            return WorkerConnection(connection) if knows_token else None
 
     def close(self) -> None:
         self._socket.close()
 
 
-def dial(address: Address) -> Link:
-    connection = socket.create_connection(address[:2], _TIME_TO_GO_ON)
+def connect(address: CoordinatorAddress) -> WorkerConnection:
+    connection = socket.create_connection(address[:2], _IO_TIMEOUT)
     connection.sendall(address.token.encode())
-    return Link(connection)
+    return WorkerConnection(connection)

@@ -1,4 +1,4 @@
-"""Running a job on real process groups."""
+"""The coordinator: it runs a job on real process groups, through the supervisors."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from emulator.model.units import to_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol
 from hwmode.launch import connections
-from hwmode.launch.attempt import Session
-from hwmode.launch.placement import Place, place
+from hwmode.launch.attempt import AttemptMonitor
+from hwmode.launch.placement import RankPlacement, place_ranks
 from hwmode.launch.worker_pool import Worker, WorkerPool, worker_pool_for
-from hwmode.record.assembly import assemble, whereabouts
+from hwmode.record.assembly import assemble, rank_locations
 from hwmode.record.stale_keys import note_stale_keys
 from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
 
-_TIME_TO_RESTART = 60.0
+_RESTART_TIMEOUT = 60.0
 
 
 def check_that_faults_can_be_real(job: Job) -> None:
@@ -57,106 +57,111 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
     check_that_faults_can_be_real(job)
     if job.max_restarts:
         _check_that_restarts_can_be_real(job)
-    pickled(job)  # refused now, if at all, and not after the workers have started
-    with worker_pool_for(job.world, has_an_agent=job.max_restarts > 0) as crew:
-        run = _Run(hardware, crew, echo)
+    pickled(job)  # fails now if it is going to, before any worker starts
+    with worker_pool_for(job.world, has_agent=job.max_restarts > 0) as pool:
+        coordinator = _Coordinator(hardware, pool, echo)
         if job.max_restarts:
-            with run.minding_the_crew():
-                execution = run.under_an_agent(job)
+            with coordinator.cleaning_up_on_error():
+                execution = coordinator.run_under_agent(job)
         else:
-            places = place(job, [hand.seat for hand in crew.hands], hardware.share_gpus)
-            with run.minding_the_crew():
-                execution = run.on_the_crew(job, places)
-    if run.lack is not None:
-        raise MachineError(run.lack)
+            infos = [worker.info for worker in pool.workers]
+            placements = place_ranks(job, infos, hardware.share_gpus)
+            with coordinator.cleaning_up_on_error():
+                execution = coordinator.run_on_pool(job, placements)
+    if coordinator.missing_requirement is not None:
+        raise MachineError(coordinator.missing_requirement)
     return execution
 
 
-class _Run:
-    def __init__(self, hardware: Hardware, crew: WorkerPool, echo: Echo | None) -> None:
-        self._hardware, self._crew, self._echo = hardware, crew, echo
+class _Coordinator:
+    def __init__(self, hardware: Hardware, pool: WorkerPool, echo: Echo | None) -> None:
+        self._hardware, self._pool, self._echo = hardware, pool, echo
         self._store_port = 0
-        self._joinings: list[GroupJoin] = []  # of earlier attempts
-        self._under_way: tuple[Job, Session] | None = None
-        self.lack: str | None = None  # what a rank that failed found missing
+        self._earlier_joins: list[GroupJoin] = []
+        self._current: tuple[Job, AttemptMonitor] | None = None
+        self.missing_requirement: str | None = None  # as reported by a rank that then failed
 
     @contextlib.contextmanager
-    def minding_the_crew(self) -> Iterator[None]:
+    def cleaning_up_on_error(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            self._crew.dismiss(status=130)
-            if self._under_way is None:
+            self._pool.shut_down(status=130)
+            if self._current is None:
                 raise
-            job, session = self._under_way
-            session.pass_sentence(Status.KILLED)
-            raise Interrupted(whereabouts(job, session.logs, session.injections)) from None
+            job, monitor = self._current
+            monitor.mark_terminated(Status.KILLED)
+            raise Interrupted(rank_locations(job, monitor.logs, monitor.injections)) from None
         except BaseException:
-            self._crew.give_up()
+            self._pool.abandon()
             raise
 
-    def on_the_crew(self, job: Job, places: list[Place]) -> Execution:
-        hands = [self._crew.hands[each.seat.rank] for each in places]
-        job = self._serve_store(job, hands[0])
-        return run_attempts(job, lambda attempt: self._attempt(attempt, hands, places))
+    def run_on_pool(self, job: Job, placements: list[RankPlacement]) -> Execution:
+        workers = [self._pool.workers[placement.worker.rank] for placement in placements]
+        job = self._serve_store(job, workers[0])
+        return run_attempts(job, lambda attempt: self._attempt(attempt, workers, placements))
 
-    def under_an_agent(self, job: Job) -> Execution:
-        host = self._crew.hands[0]
-        with contextlib.closing(connections.Door(self._crew.host)) as door:
-            preloads, address = _preloads(job).torch, str(door.address)
-            agency = protocol.AgentSpec(job.world, job.max_restarts, job.run_id, preloads, address)
-            job = self._serve_store(job, host, agency)
-            execution = run_attempts(job, functools.partial(self._on_the_agents_workers, door))
+    def run_under_agent(self, job: Job) -> Execution:
+        host = self._pool.workers[0]
+        with contextlib.closing(connections.CoordinatorServer(self._pool.host)) as server:
+            preloads, address = _preloads(job).torch, str(server.address)
+            agent = protocol.AgentSpec(job.world, job.max_restarts, job.run_id, preloads, address)
+            job = self._serve_store(job, host, agent)
+            execution = run_attempts(job, functools.partial(self._attempt_under_agent, server))
         host.send(protocol.StopRun())
         host.receive()
         return execution
 
-    def _on_the_agents_workers(self, door: connections.Door, job: Job) -> Execution:
-        hands: list[Worker] = []
+    def _attempt_under_agent(self, server: connections.CoordinatorServer, job: Job) -> Execution:
+        workers: list[Worker] = []
         try:
-            self._crew.admit(door, hands, job.world, _TIME_TO_RESTART)
-            seats = [hand.seat for hand in hands]
-            if any(seat.restarts != job.attempt for seat in seats):
+            self._pool.accept_workers(server, workers, job.world, _RESTART_TIMEOUT)
+            infos = [worker.info for worker in workers]
+            if any(info.restarts != job.attempt for info in infos):
                 raise MachineError(f"the elastic agent lost a worker before attempt {job.attempt}")
-            return self._attempt(job, hands, place(job, seats, self._hardware.share_gpus))
+            return self._attempt(job, workers, place_ranks(job, infos, self._hardware.share_gpus))
         finally:
-            for hand in hands:
-                hand.link.close()
+            for worker in workers:
+                worker.connection.close()
 
-    def _serve_store(self, job: Job, host: Worker, agency: protocol.AgentSpec | None = None) -> Job:
-        """The job with its real address and its folder."""
-        wanted, address = self._hardware.port, self._crew.host
-        host.send(protocol.ServeStore(address, wanted if job.has_launcher else 0, agency))
-        if isinstance(serving := host.receive(), str):
-            raise MachineError(serving)
-        self._store_port = serving.port
+    def _serve_store(self, job: Job, host: Worker, agent: protocol.AgentSpec | None = None) -> Job:
+        """Starts the store, and returns the job with its real address and scratch folder."""
+        requested_port, address = self._hardware.port, self._pool.host
+        host.send(protocol.ServeStore(address, requested_port if job.has_launcher else 0, agent))
+        if isinstance(store := host.receive(), str):
+            raise MachineError(store)
+        self._store_port = store.port
         # Without a launcher, it is for rank 0 to serve MASTER_PORT.
-        port = serving.port if job.has_launcher else wanted or serving.spare_port
-        return replace(job, master_addr=address, master_port=port).with_scratch(serving.scratch)
+        port = store.port if job.has_launcher else requested_port or store.spare_port
+        return replace(job, master_addr=address, master_port=port).with_scratch(store.scratch)
 
-    def _attempt(self, job: Job, hands: list[Worker], places: list[Place]) -> Execution:
+    def _attempt(
+        self, job: Job, workers: list[Worker], placements: list[RankPlacement]
+    ) -> Execution:
         hardware = self._hardware
-        session = Session(job, hardware, hands, self._echo)
-        self._under_way = job, session
-        session.run(_starts(job, hardware, self._crew, self._store_port, places))
-        session.stop()
-        self._under_way = None
-        self.lack = next((log.lack for log in session.logs if log.lack and log.has_failed), None)
-        trace, values = assemble(job, session.logs, session.injections, hardware.scale), []
-        trace.machines = len({each.seat.node for each in places})
-        note_stale_keys(trace, self._joinings)
-        self._joinings += trace.joinings
+        monitor = AttemptMonitor(job, hardware, workers, self._echo)
+        self._current = job, monitor
+        monitor.run(_start_commands(job, hardware, self._pool, self._store_port, placements))
+        monitor.stop()
+        self._current = None
+        reported = (log.missing_requirement for log in monitor.logs if log.has_failed)
+        self.missing_requirement = next(filter(None, reported), None)
+        trace, values = assemble(job, monitor.logs, monitor.injections, hardware.scale), []
+        trace.machines = len({placement.worker.node for placement in placements})
+        note_stale_keys(trace, self._earlier_joins)
+        self._earlier_joins += trace.joinings
         spent = to_seconds(trace.duration - job.start) * hardware.scale
         self._hardware = replace(hardware, deadline=hardware.deadline - spent)
-        for log in session.logs:
+        for log in monitor.logs:
             value, notice = unpack(log.exit.value if log.exit else None)
             values.append(value)
-            trace.notices += [notice.text] if notice and notice.text not in trace.notices else []
-        return Execution(trace, values, [log.output for log in session.logs])
+            if notice and notice.text not in trace.notices:
+                trace.notices.append(notice.text)
+        return Execution(trace, values, [log.output for log in monitor.logs])
 
 
-def _starts(
-    job: Job, hardware: Hardware, crew: WorkerPool, store_port: int, places: list[Place]
+def _start_commands(
+    job: Job, hardware: Hardware, pool: WorkerPool, store_port: int, placements: list[RankPlacement]
 ) -> list[protocol.StartRank]:
     preloads, data = _preloads(job), pickled(job)
     return [
@@ -165,28 +170,26 @@ def _starts(
             data,
             preloads.torch,
             preloads.libraries,
-            None if crew.is_guest else dict(os.environ),
-            job.environment(rank) | own.variables,
-            ENVIRONMENT_DEFAULTS | own.defaults | _dump_wait(hardware.scale),
+            None if pool.under_torchrun else dict(os.environ),
+            job.environment(rank) | placement.variables,
+            ENVIRONMENT_DEFAULTS | placement.defaults | _watchdog_variables(hardware.scale),
             os.getcwd(),
             import_path(),
-            own.gpu,
-            (crew.host, store_port),
+            placement.gpu,
+            (pool.host, store_port),
             hardware.scale,
         )
-        for rank, own in enumerate(places)
+        for rank, placement in enumerate(placements)
     ]
 
 
-def _dump_wait(scale: float) -> dict[str, str]:
+def _watchdog_variables(scale: float) -> dict[str, str]:
     """NCCL's watchdog sleeps four times this long before it ends a rank."""
-    return (
-        {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": str(round(max(15_000 * scale, 500)))}
-        if scale < 1
-        else {}
-    )
+    if scale >= 1:
+        return {}
+    return {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": str(round(max(15_000 * scale, 500)))}
 
 
 def _preloads(job: Job) -> Preloads:
-    """Imports take seconds, and differently long on each rank. They must not count as lateness."""
+    """Imports happen before the clock starts, since they take a different time on each rank."""
     return Preloads(("emulator.steps.interpreter",)) if job.runs_steps else preloads_of(job.program)

@@ -1,4 +1,4 @@
-"""Ending a process together with all that it started."""
+"""Killing a process together with its descendants."""
 
 from __future__ import annotations
 
@@ -15,42 +15,43 @@ import psutil
 
 from emulator.temp_folders import make_folder
 
-_TIME_TO_DIE = 10
+_KILL_TIMEOUT = 10
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """A second Ctrl-C, or the launcher's SIGTERM, must not cut the cleaning up short."""
-    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+    signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def make_a_folder() -> str:
-    """Named so that whoever has to kill this process can remove it."""
+def make_process_folder() -> str:
+    """The name holds this process's id, so that `kill_descendants` can remove the folder."""
     return make_folder(f"{os.getpid()}-")
 
 
-def kill_descendants(pid: int, and_itself: bool = False) -> None:
-    """They are stopped first, so that none can start another unseen."""
+def kill_descendants(pid: int, including_root: bool = False) -> None:
+    """Stops them all first, so that none can start another process unnoticed."""
     with contextlib.suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
-        doomed: set[psutil.Process] = set()
-        while fresh := {*[root] * and_itself, *root.children(recursive=True)} - doomed:
-            doomed |= fresh
-            for process in fresh:
+        stopped: set[psutil.Process] = set()
+        roots = [root] if including_root else []
+        while found := {*roots, *root.children(recursive=True)} - stopped:
+            stopped |= found
+            for process in found:
                 with contextlib.suppress(psutil.Error):
                     process.suspend()
-        for process in doomed:
+        for process in stopped:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        until = monotonic() + _TIME_TO_DIE
-        while any(map(_is_alive, doomed)) and monotonic() < until:
+        deadline = monotonic() + _KILL_TIMEOUT
+        while any(map(_is_alive, stopped)) and monotonic() < deadline:
             sleep(0.002)
-        for process in doomed:
+        for process in stopped:
             for folder in Path(tempfile.gettempdir()).glob(f"dryrank-{process.pid}-*"):
                 shutil.rmtree(folder, ignore_errors=True)
 

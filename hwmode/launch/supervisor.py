@@ -1,10 +1,10 @@
-"""The process that the launcher starts for each rank.
+"""The supervisor: the worker process that torchrun starts for each rank.
 
-It imports torch once, and forks the rank anew for every run. Faults kill or stop that child, so the
-launcher never sees a failure, and what the child has written outlives it.
+It imports torch once, and forks the rank anew for every run. Faults kill or stop that child, so
+torchrun never sees a failure, and what the child has written outlives it.
 
-For a run that may restart, one of them forks an elastic agent. That agent's workers are supervisors
-too, each for one attempt, and these do exit as their ranks did.
+For a run that may restart, one supervisor forks an elastic agent. That agent's workers are
+supervisors too, each for one attempt, and they do exit with their rank's status.
 """
 
 from __future__ import annotations
@@ -35,158 +35,164 @@ from hwmode.rank.groups import available_backends
 from hwmode.rank.lifecycle import live
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LOOK_EVERY = 0.02
-_TIME_TO_STOP_ITSELF = 1.0
-_TIME_TO_MEET = timedelta(minutes=10)
+_POLL_INTERVAL = 0.02
+_SELF_STOP_TIMEOUT = 1.0
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 
 class Supervisor:
-    def __init__(self, link: connections.Link) -> None:
-        self._link = link
-        self._rank: int | None = None  # the processes' ids
-        self._store: int | None = None
+    def __init__(self, connection: connections.WorkerConnection) -> None:
+        self._connection = connection
+        self._rank_pid: int | None = None
+        self._store_pid: int | None = None
         self._pipes: dict[int, str] = {}
-        self._cue = -1
+        self._proceed_fd = -1
         self._folder = self._scratch = ""
-        self._is_terminated = self._has_said_so = False
+        self._is_terminated = self._has_reported_it = False
 
-    def serve_an_agent(self) -> None:
-        """For one attempt. The agent's SIGTERM is meant for the rank, so this outlasts it."""
+    def serve_one_attempt(self) -> None:
+        """Serves as an agent's worker. The agent's SIGTERM is reported to the coordinator."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_terminated", True))
-        self._link.send(_seat())
+        self._connection.send(_worker_info())
         status = self.serve()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if status or self._is_terminated:
             os._exit(status or 128 + signal.SIGTERM)
 
     def serve(self) -> int:
-        """Until it is dismissed. Returns the coordinator's exit status."""
+        """Executes commands until Shutdown, and returns the exit status that it holds."""
         try:
             while True:
                 # The pipe of records closes just before the rank can be waited for.
                 is_dying = protocol.RECORDS not in self._pipes.values()
-                patience = None if self._rank is None else 0.001 if is_dying else _LOOK_EVERY
-                ready = select.select([self._link.fileno(), *self._pipes], [], [], patience)[0]
+                timeout = None if self._rank_pid is None else 0.001 if is_dying else _POLL_INTERVAL
+                ready = select.select([self._connection.fileno(), *self._pipes], [], [], timeout)[0]
                 self._relay(ready)
-                self._check_on_the_rank()
-                if self._is_terminated and not self._has_said_so and self._rank is not None:
-                    self._has_said_so = True
-                    self._link.send(protocol.AgentTerminating())
-                if self._link.fileno() in ready:
-                    order = self._link.receive()
-                    if isinstance(order, protocol.Shutdown):
-                        return order.status
-                    self._obey(order)
+                self._poll_rank()
+                if self._is_terminated and not self._has_reported_it and self._rank_pid is not None:
+                    self._has_reported_it = True
+                    self._connection.send(protocol.AgentTerminating())
+                if self._connection.fileno() in ready:
+                    command = self._connection.receive()
+                    if isinstance(command, protocol.Shutdown):
+                        return command.status
+                    self._execute(command)
         except (EOFError, OSError):
             return 1
         finally:
-            self._end_everything()
+            self._kill_children()
 
-    def _obey(self, order: protocol.Command) -> None:
-        match order:
+    def _execute(self, command: protocol.Command) -> None:
+        match command:
             case protocol.ReadClock():
-                self._link.send(monotonic_ns())
+                self._connection.send(monotonic_ns())
             case protocol.ServeStore():
-                self._link.send(self._serve_store(*order))
-            case protocol.KillStore() if self._store is not None:
-                os.kill(self._store, signal.SIGKILL)
-                os.waitpid(self._store, 0)
-                self._store = None
+                self._connection.send(self._serve_store(*command))
+            case protocol.KillStore() if self._store_pid is not None:
+                os.kill(self._store_pid, signal.SIGKILL)
+                os.waitpid(self._store_pid, 0)
+                self._store_pid = None
             case protocol.StartRank():
-                self._start(order)
+                self._start(command)
             case protocol.Proceed():
                 with contextlib.suppress(OSError):
-                    os.write(self._cue, b".")
-            case protocol.SendSignal(number) if self._rank is not None:
-                self._signal(self._rank, number)
+                    os.write(self._proceed_fd, b".")
+            case protocol.SendSignal(number) if self._rank_pid is not None:
+                self._signal(self._rank_pid, number)
             case protocol.StopRun():
-                self._end_everything()
+                self._kill_children()
                 self._drain()
                 self._close_pipes()
-                self._link.send(protocol.RunStopped())
+                self._connection.send(protocol.RunStopped())
 
     def _relay(self, ready: list[int]) -> None:
         for fd in self._pipes.keys() & ready:
             if data := os.read(fd, 1 << 16):
-                self._link.send(protocol.PipeData(self._pipes[fd], data))
+                self._connection.send(protocol.PipeData(self._pipes[fd], data))
             else:
                 del self._pipes[fd]
                 os.close(fd)
 
     def _drain(self) -> None:
-        until = monotonic() + 1  # a child of the rank may go on writing
-        while (ready := select.select(list(self._pipes), [], [], 0)[0]) and monotonic() < until:
+        deadline = monotonic() + 1  # a child of the rank may go on writing
+        while (ready := select.select(list(self._pipes), [], [], 0)[0]) and monotonic() < deadline:
             self._relay(ready)
 
-    def _check_on_the_rank(self) -> None:
-        if self._rank is not None and (ended := os.waitpid(self._rank, os.WNOHANG))[0]:
-            death = protocol.RankExited(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
-            # Its forks hold its connections open.
+    def _poll_rank(self) -> None:
+        if self._rank_pid is not None and (ended := os.waitpid(self._rank_pid, os.WNOHANG))[0]:
+            exited = protocol.RankExited(monotonic_ns(), os.waitstatus_to_exitcode(ended[1]))
+            # The rank's own children would keep its connections open.
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._rank, signal.SIGKILL)
-            self._rank = None
+                os.killpg(self._rank_pid, signal.SIGKILL)
+            self._rank_pid = None
             self._drain()
-            self._link.send(death)
+            self._connection.send(exited)
 
     @staticmethod
     def _signal(pid: int, number: int) -> None:
-        # A rank stops itself just after it says so, and must not be woken before that.
-        until = monotonic() + _TIME_TO_STOP_ITSELF * (number == signal.SIGCONT)
-        while monotonic() < until and psutil.Process(pid).status() != psutil.STATUS_STOPPED:
-            sleep(0.001)
+        if number == signal.SIGCONT:
+            # A stalling rank stops itself just after it reports that, so wait until it has.
+            deadline = monotonic() + _SELF_STOP_TIMEOUT
+            while monotonic() < deadline and psutil.Process(pid).status() != psutil.STATUS_STOPPED:
+                sleep(0.001)
         os.kill(pid, number)
 
     def _fork(self) -> int:
         if (pid := os.fork()) == 0:
-            self._link.close()
+            self._connection.close()
             self._close_pipes()
         return pid
 
     def _serve_store(
-        self, host: str, port: int, agency: protocol.AgentSpec | None
+        self, host: str, port: int, agent: protocol.AgentSpec | None
     ) -> protocol.StoreInfo | str:
-        serve = _be_the_store if agency is None else _prepare_an_agent(agency)
+        serve = _run_store if agent is None else _prepare_agent(agent)
         try:
-            self._scratch = os.path.join(process_tree.make_a_folder(), "scratch")
+            self._scratch = os.path.join(process_tree.make_process_folder(), "scratch")
             os.mkdir(self._scratch)
             with connections.listen(host, port) as listener, connections.listen(host) as spare:
                 port, spare_port = listener.getsockname()[1], spare.getsockname()[1]
-                self._store = self._fork()
-                if self._store == 0:
+                self._store_pid = self._fork()
+                if self._store_pid == 0:
                     spare.close()
                     serve(host, port, listener.detach())
         except OSError as error:
             return f"cannot serve a store on {host}, port {port}: {os.strerror(error.errno or 0)}"
         return protocol.StoreInfo(port, spare_port, self._scratch)
 
-    def _start(self, order: protocol.StartRank) -> None:
-        for module in order.preloads:
+    def _start(self, command: protocol.StartRank) -> None:
+        for module in command.preloads:
             import_quietly(module)
         pipes = {name: os.pipe() for name in (*STREAMS, protocol.RECORDS, protocol.STACK)}
-        cue, self._cue = os.pipe()
+        proceed_fd, self._proceed_fd = os.pipe()
         self._pipes = {ours: name for name, (ours, _) in pipes.items()}
-        self._folder = process_tree.make_a_folder()
-        self._rank = self._fork()
-        if self._rank == 0:
-            live(order, {name: theirs for name, (_, theirs) in pipes.items()}, cue, self._folder)
-        for fd in (cue, *(theirs for _, theirs in pipes.values())):
+        self._folder = process_tree.make_process_folder()
+        self._rank_pid = self._fork()
+        if self._rank_pid == 0:
+            live(
+                command,
+                {name: theirs for name, (_, theirs) in pipes.items()},
+                proceed_fd,
+                self._folder,
+            )
+        for fd in (proceed_fd, *(theirs for _, theirs in pipes.values())):
             os.close(fd)
 
     def _close_pipes(self) -> None:
-        for fd in {*self._pipes, self._cue} - {-1}:
+        for fd in {*self._pipes, self._proceed_fd} - {-1}:
             os.close(fd)
-        self._pipes, self._cue = {}, -1
+        self._pipes, self._proceed_fd = {}, -1
 
-    def _end_everything(self) -> None:
+    def _kill_children(self) -> None:
         with process_tree.uninterrupted():
             process_tree.kill_descendants(os.getpid())
             process_tree.reap_children()
-            self._rank = self._store = None
+            self._rank_pid = self._store_pid = None
             for folder in (self._folder, os.path.dirname(self._scratch)):
                 remove_folder(folder)
 
 
-def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
+def _run_store(host: str, port: int, fd: int) -> NoReturn:
     try:
         die_with_parent()
         store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=fd)
@@ -196,23 +202,25 @@ def _be_the_store(host: str, port: int, fd: int) -> NoReturn:
         os._exit(1)
 
 
-def _prepare_an_agent(agency: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
+def _prepare_agent(agent: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
     from hwmode.rank.agent import be_the_agent  # late, as few runs need the launcher's modules
 
-    for module in agency.preloads:
+    for module in agent.preloads:
         import_quietly(module)
-    return functools.partial(be_the_agent, agency, work=_work_for_an_agent)
+    return functools.partial(be_the_agent, agent, work=_run_agent_worker)
 
 
-def _work_for_an_agent(coordinator: str) -> None:
-    _take_charge()
-    Supervisor(connections.dial(connections.Address.parse(coordinator))).serve_an_agent()
+def _run_agent_worker(coordinator: str) -> None:
+    _set_up_process()
+    Supervisor(
+        connections.connect(connections.CoordinatorAddress.parse(coordinator))
+    ).serve_one_attempt()
 
 
-def _seat() -> protocol.WorkerInfo:
+def _worker_info() -> protocol.WorkerInfo:
     count = torch.cuda.device_count()  # which does not initialise CUDA, so forks can
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = named.split(",")[:count] if named else map(str, range(count))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else map(str, range(count))
     return protocol.WorkerInfo(
         int(os.environ["RANK"]),
         int(os.environ.get("GROUP_RANK", 0)),
@@ -223,41 +231,47 @@ def _seat() -> protocol.WorkerInfo:
     )
 
 
-def _find_the_coordinator(is_guest: bool) -> tuple[connections.Link, object]:
+def _connect_to_coordinator(under_torchrun: bool) -> tuple[connections.WorkerConnection, object]:
     """Under the user's torchrun, rank 0 knows the address and the others get it from the store."""
-    given = os.environ.pop(connections.ADDRESS_VARIABLE, None)
-    store: Any = next(dist.rendezvous("env://", timeout=_TIME_TO_MEET))[0] if is_guest else None
+    address = os.environ.pop(connections.ADDRESS_VARIABLE, None)
+    store: Any = (
+        next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))[0] if under_torchrun else None
+    )
     key = f"dryrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/coordinator"
-    if given and store:
-        store.set(key, given)
-    return connections.dial(connections.Address.parse(given or store.get(key).decode())), store
+    if address and store:
+        store.set(key, address)
+    return connections.connect(
+        connections.CoordinatorAddress.parse(address or store.get(key).decode())
+    ), store
 
 
-def _leave(number: int, frame: object) -> NoReturn:
+def _exit_on_signal(number: int, frame: object) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _take_charge() -> None:
+def _set_up_process() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, _leave)
+        signal.signal(number, _exit_on_signal)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that no orphan gets away
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
 
 
-def main(is_guest: bool) -> int:
-    """A guest was started by the user's torchrun, and exits as the coordinator does."""
-    _take_charge()
+def main(under_torchrun: bool) -> int:
+    """Returns the coordinator's exit status, which is what the user's own torchrun should see."""
+    _set_up_process()
     try:
-        link, store = _find_the_coordinator(is_guest)
-        link.send(_seat())
-        link.poll(_TIME_TO_MEET.total_seconds())  # by its first order, all have come
+        connection, store = _connect_to_coordinator(under_torchrun)
+        connection.send(_worker_info())
+        connection.poll(
+            _RENDEZVOUS_TIMEOUT.total_seconds()
+        )  # the store must last until all have connected
     except (OSError, RuntimeError) as error:
         print(f"dryrank: rank {os.environ['RANK']} cannot reach rank 0: {error}", file=sys.stderr)
         return 3
     del store
-    return Supervisor(link).serve()
+    return Supervisor(connection).serve()
 
 
 if __name__ == "__main__":
-    status = main(is_guest="--guest" in sys.argv)
+    status = main(under_torchrun="--under-torchrun" in sys.argv)
     os._exit(status)  # unloading torch takes a second

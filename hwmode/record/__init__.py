@@ -1,1 +1,1 @@
-"""What a real rank writes down as it runs, and how that becomes a trace."""
+"""What a real rank logs as it runs, and how that becomes a trace."""

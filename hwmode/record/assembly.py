@@ -1,4 +1,4 @@
-"""From the ranks' logs to the same trace as the engine makes."""
+"""Building from the ranks' logs the same kind of trace as the engine makes."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ from emulator.model.trace.records import (
     Wait,
 )
 from emulator.model.units import MILLISECOND, SECOND
-from hwmode.record.failures import Failures
-from hwmode.record.log import Log
-from hwmode.record.matching import Meetings
+from hwmode.record.failures import FailureAnalysis
+from hwmode.record.log import RawLog
+from hwmode.record.matching import LogMatcher
 from hwmode.record.rank_log import RankLog
 
-_DEADLINE = "The deadline ended the run. With --time-scale, long timeouts run out before it."
-# Both are real.
-_SLACK = 250 * MILLISECOND
-_QUIET_BEFORE_A_HANG = SECOND
+_DEADLINE_NOTICE = "The deadline ended the run. With --time-scale, long timeouts run out before it."
+# These two are real times, to which the time scale does not apply.
+_SLACK = 250 * MILLISECOND  # how much later than an event its entry may be written
+_QUIET_BEFORE_HANG = SECOND
 
 
 def assemble(
-    job: Job, logs: Sequence[Log], injections: Sequence[Injection], time_scale: float = 1
+    job: Job, logs: Sequence[RawLog], injections: Sequence[Injection], time_scale: float = 1
 ) -> Trace:
     trace = Trace(
         job.world, faults=job.faults, is_real=True, time_scale=time_scale, deterministic=False
@@ -45,22 +45,26 @@ def assemble(
     trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
     trace.launcher_port = job.master_port if job.has_launcher else None
-    stories = [RankLog(rank, log) for rank, log in enumerate(logs)]
-    meetings = Meetings(trace, stories)
-    for story in stories:
-        _read_remarks(trace, story)
-    trace.remarks.sort(key=lambda noted: noted.time)
-    progressed = max((c.ended or 0 for c in trace.calls if c.error is None), default=None)
-    for story in stories:
-        if story.end.status in (Status.KILLED, Status.STUCK):
-            quiet = None if progressed is None else (story.end.time - progressed) * time_scale
-            is_lively = bool(progressed) and quiet is not None and quiet < _QUIET_BEFORE_A_HANG
-            story.end = story.end._replace(wait=_last_wait(trace, story, is_lively))
-    meetings.note_frozen_store_hosts()
-    if any(log.sentence and log.sentence.is_overdue for log in logs):
-        trace.notices.append(_DEADLINE)
-    Failures(trace, stories, meetings, round(_SLACK / time_scale)).record()
-    trace.ends = {story.rank: story.end for story in stories}
+    rank_logs = [RankLog(rank, log) for rank, log in enumerate(logs)]
+    matcher = LogMatcher(trace, rank_logs)
+    matcher.match()
+    for rank_log in rank_logs:
+        _copy_events(trace, rank_log)
+    trace.remarks.sort(key=lambda event: event.time)
+    last_progress = max((c.ended or 0 for c in trace.calls if c.error is None), default=None)
+    for rank_log in rank_logs:
+        if rank_log.end.status in (Status.KILLED, Status.STUCK):
+            quiet = (
+                None if last_progress is None else (rank_log.end.time - last_progress) * time_scale
+            )
+            was_progressing = (
+                bool(last_progress) and quiet is not None and quiet < _QUIET_BEFORE_HANG
+            )
+            rank_log.end = rank_log.end._replace(wait=_last_wait(trace, rank_log, was_progressing))
+    if any(log.termination and log.termination.is_overdue for log in logs):
+        trace.notices.append(_DEADLINE_NOTICE)
+    FailureAnalysis(trace, rank_logs, matcher.store_hosts, round(_SLACK / time_scale)).record()
+    trace.ends = {rank_log.rank: rank_log.end for rank_log in rank_logs}
     trace.duration = max(end.time for end in trace.ends.values())
     digest = Digest()
     for call in trace.calls:
@@ -70,52 +74,58 @@ def assemble(
     return trace
 
 
-def _last_wait(trace: Trace, story: RankLog, is_lively: bool) -> Wait | None:
-    time, sentence = story.end.time, story.log.sentence
-    wait = story.wait_at(time)
+def _last_wait(trace: Trace, rank_log: RankLog, was_progressing: bool) -> Wait | None:
+    """Returns what a rank that was terminated had been waiting for."""
+    time, termination = rank_log.end.time, rank_log.raw.termination
+    wait = rank_log.wait_at(time)
     for stall in trace.injections:
         if (
             stall.fault.kind is FaultKind.STALL
-            and story.rank in stall.victims
+            and rank_log.rank in stall.victims
             and time < stall.until
         ):
-            return Wait(story.rank, Stall.FROZEN, story.last_site(), stall.time)
-    is_overdue = sentence is not None and sentence.is_overdue
-    if is_overdue and (is_lively or wait is None or wait.subject is Stall.SLEEPING):
-        site = wait.site if wait else Site(dumped_frames(story.log.stack))
-        return Wait(story.rank, Stall.OVERDUE, site, time)
+            return Wait(rank_log.rank, Stall.FROZEN, rank_log.last_site(), stall.time)
+    is_overdue = termination is not None and termination.is_overdue
+    if is_overdue and (was_progressing or wait is None or wait.subject is Stall.SLEEPING):
+        site = wait.site if wait else Site(dumped_frames(rank_log.raw.stack))
+        return Wait(rank_log.rank, Stall.OVERDUE, site, time)
     return wait
 
 
-def _read_remarks(trace: Trace, story: RankLog) -> None:
-    for time, entry in story.log.entries:
+def _copy_events(trace: Trace, rank_log: RankLog) -> None:
+    for time, entry in rank_log.raw.entries:
         if isinstance(entry, RankEvent):
-            trace.remarks.append(TimedEvent(story.rank, time, _renumbered(entry, story)))
+            trace.remarks.append(TimedEvent(rank_log.rank, time, _renumbered(entry, rank_log)))
         elif isinstance(entry, TriggerMatched):
-            trace.tallies[entry.fault, story.rank] += 1
+            trace.tallies[entry.fault, rank_log.rank] += 1
         elif isinstance(entry, Notice) and entry.text not in trace.notices:
             trace.notices.append(entry.text)
 
 
-def _renumbered(remark: RankEvent, story: RankLog) -> RankEvent:
-    """From the rank's own numbers for groups to the trace's."""
-    match remark:
+def _renumbered(event: RankEvent, rank_log: RankLog) -> RankEvent:
+    """Replaces the rank's own group numbers with the trace's."""
+    match event:
         case NewGroup(world):
-            return remark._replace(world=story.groups[world].id)
+            return event._replace(world=rank_log.groups[world].id)
         case UnobservedError(group):
-            return remark._replace(group=story.groups[group].id)
+            return event._replace(group=rank_log.groups[group].id)
         case ReplicaState((group, *rest)):
-            return remark._replace(moment=(story.groups[group].id, *rest))
+            return event._replace(moment=(rank_log.groups[group].id, *rest))
         case ReplicaShapes((group, count)):
-            return remark._replace(moment=(story.groups[group].id, count))
-    return remark
+            return event._replace(moment=(rank_log.groups[group].id, count))
+    return event
 
 
-def whereabouts(job: Job, logs: Sequence[Log], injections: Sequence[Injection]) -> RankLocations:
-    """For a run that was interrupted, and whose ranks have all had their sentence."""
-    found: RankLocations = {}
+def rank_locations(
+    job: Job, logs: Sequence[RawLog], injections: Sequence[Injection]
+) -> RankLocations:
+    """Returns where each rank was at an interruption. All must be marked as terminated."""
+    locations: RankLocations = {}
     for rank, end in assemble(job, logs, injections).ends.items():
-        was_running = end.status is Status.KILLED and logs[rank].is_ready
-        busy = Wait(rank, Stall.SPINNING, Site(), end.time)
-        found[rank] = end.wait or busy if was_running else end if logs[rank].is_ready else None
-    return found
+        if not logs[rank].is_ready:
+            locations[rank] = None
+        elif end.status is Status.KILLED:
+            locations[rank] = end.wait or Wait(rank, Stall.SPINNING, Site(), end.time)
+        else:
+            locations[rank] = end
+    return locations

@@ -1,4 +1,4 @@
-"""Telling from a backend's words what kind of failure they report."""
+"""Classifying a real backend's error messages."""
 
 from __future__ import annotations
 
@@ -18,30 +18,30 @@ class ErrorCause(enum.Enum):
 
 
 def cause_of(message: str | None) -> ErrorCause | None:
-    """None where the backend only refused the call's arguments."""
+    """Returns None if the backend only refused the call's arguments."""
     return next((cause for cause in ErrorCause if re.search(cause.value, message or "")), None)
 
 
 def has_reached_the_peers(message: str) -> bool:
-    """Of an error from the call itself: whether there was an operation."""
+    """Whether a call that raised this error had started an operation."""
     return bool(cause_of(message) or re.search(r"NCCL error|communicator was aborted", message))
 
 
-class Abort(NamedTuple):
-    """A backend's last words as it gives up on an operation, where the program gets no error."""
+class BackendAbort(NamedTuple):
+    """What a backend prints as it aborts the process, where the program gets no exception."""
 
     message: str
     timeout_ms: int | None = None
 
 
-def find_abort(stderr: str) -> Abort | None:
+def find_abort(stderr: str) -> BackendAbort | None:
     overrun = r"terminate called after throwing an instance of 'gloo::EnforceNotMet'\n.*"
     watchdog = r"Watchdog caught collective operation timeout: .*Timeout\(ms\)=(\d+).*"
-    of_nccl2 = r"\[TC\].* Operation timed out after (\d+) ms"
-    if found := re.search(watchdog, stderr) or re.search(of_nccl2, stderr):
-        return Abort(found[0], int(found[1]))
+    nccl2_timeout = r"\[TC\].* Operation timed out after (\d+) ms"
+    if found := re.search(watchdog, stderr) or re.search(nccl2_timeout, stderr):
+        return BackendAbort(found[0], int(found[1]))
     found = re.search(f"{overrun}|raised the following async exception: .*", stderr)
-    return Abort(found[0]) if found else None
+    return BackendAbort(found[0]) if found else None
 
 
 def store_timeout_ms(message: str) -> int | None:

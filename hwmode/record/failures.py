@@ -1,13 +1,13 @@
 """Working out which real errors followed from which.
 
-A rank can write down an error only after the backend has closed its connections, so its peers may
-get their word in first. A cause is therefore moved to just before its earliest effect.
+A rank can log an error only after the backend has closed its connections, so its peers may log the
+effects first. A cause is therefore moved to just before its earliest effect.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from emulator.backends.gloo import rules as gloo
@@ -24,39 +24,39 @@ from emulator.model.trace.records import (
 )
 from emulator.model.units import MILLISECOND
 from hwmode.record.errors import ErrorCause, cause_of, find_abort, store_timeout_ms
-from hwmode.record.matching import Meetings
-from hwmode.record.rank_log import RankLog, Stay
+from hwmode.record.rank_log import BlockedSpan, RankLog
 
 
 @dataclass(eq=False)
-class _Mishap:
+class _LoggedError:
     wait: Wait
     time: int
     message: str
     cause: ErrorCause | None  # None where the backend aborted the process
     store: str | None = None
     closed_by: int | None = None
-    follows: _Mishap | None = None
+    follows: _LoggedError | None = None
 
 
 @dataclass(frozen=True)
-class _Closure:
+class _Disconnect:
+    """A rank closed its connections in a group, by timing out, by leaving it, or by ending."""
+
     rank: int
     time: int
-    timeout: _Mishap | None
-    is_first_hand: bool  # the rank had not itself lost a peer
+    timeout: _LoggedError | None
+    is_primary: bool  # the rank had not itself lost a peer
 
 
-class Failures:
-    """`slack` is how much later than it happened a real event may be written down."""
+class FailureAnalysis:
+    """`slack` is how much later than a real event its entry may be written."""
 
     def __init__(
-        self, trace: Trace, stories: Sequence[RankLog], meetings: Meetings, slack: int
+        self, trace: Trace, logs: Sequence[RankLog], store_hosts: Mapping[str, int], slack: int
     ) -> None:
-        self._trace, self._stories, self._meetings = trace, stories, meetings
-        self._slack = slack
-        self._mishaps = [sorted(self._read(story), key=lambda it: it.time) for story in stories]
-        self._served = {
+        self._trace, self._logs, self._store_hosts, self._slack = trace, logs, store_hosts, slack
+        self._errors = [sorted(self._read_errors(log), key=_time) for log in logs]  # by rank
+        self._completed = {
             (call.rank, call.group, call.seq)
             for call in trace.calls
             if call.ended is not None
@@ -64,143 +64,138 @@ class Failures:
             and call.signature.kind not in POINT_TO_POINT
         }
 
-    def _read(self, story: RankLog) -> Iterator[_Mishap]:
-        aborted = self._read_the_abort(story)
-        for call in story.calls.values():
+    def _read_errors(self, log: RankLog) -> Iterator[_LoggedError]:
+        aborted = self._read_abort(log)
+        for call in log.calls.values():
             cause = cause_of(call.error)
             if call.error and call.ended is not None and (cause or call is aborted):
-                wait = story.wait_at(call.ended)
+                wait = log.wait_at(call.ended)
                 if wait is None or wait.subject is not call:
-                    wait = Wait(story.rank, call, call.site, call.posted)
-                yield _Mishap(wait, call.ended, call.error, cause)
-        for stay in story.stays:
-            is_own = not isinstance(stay.subject, Call) or stay.subject.error != stay.error
-            if stay.subject and stay.error and is_own and (cause := cause_of(stay.error)):
-                wait = Wait(story.rank, stay.subject, stay.block.site, stay.since)
-                store = getattr(stay.block, "store", None)
-                yield _Mishap(wait, self._gave_up_at(stay), stay.error, cause, store)
+                    wait = Wait(log.rank, call, call.site, call.posted)
+                yield _LoggedError(wait, call.ended, call.error, cause)
+        for span in log.spans:
+            is_new = not isinstance(span.subject, Call) or span.subject.error != span.error
+            if span.subject and span.error and is_new and (cause := cause_of(span.error)):
+                wait = Wait(log.rank, span.subject, span.block.site, span.since)
+                store = getattr(span.block, "store", None)
+                yield _LoggedError(wait, self._gave_up_at(span), span.error, cause, store)
 
-    def _gave_up_at(self, stay: Stay) -> int:
-        """A store's client raises its timeout only once the frozen server has thawed."""
-        waited = store_timeout_ms(stay.error or "")
-        if waited is None or stay.subject not in self._trace.holdups:
-            return int(stay.until)
-        return int(min(stay.since + waited * MILLISECOND / self._trace.time_scale, stay.until))
+    def _gave_up_at(self, span: BlockedSpan) -> int:
+        """A store's client raises its timeout only once the frozen server has resumed."""
+        waited = store_timeout_ms(span.error or "")
+        if waited is None or span.subject not in self._trace.holdups:
+            return int(span.until)
+        return int(min(span.since + waited * MILLISECOND / self._trace.time_scale, span.until))
 
-    def _read_the_abort(self, story: RankLog) -> Call | None:
-        """The call of which only stderr tells that it failed."""
-        abort, end = find_abort(story.log.output.text("stderr")), story.end
+    def _read_abort(self, log: RankLog) -> Call | None:
+        """Marks and returns the call whose failure shows only on stderr, if there is one."""
+        abort, end = find_abort(log.raw.output.text("stderr")), log.end
         if abort is None:
             return None
-        patience = round((abort.timeout_ms or 0) * MILLISECOND / self._trace.time_scale)
-        calls = list(story.calls.values())
+        timeout = round((abort.timeout_ms or 0) * MILLISECOND / self._trace.time_scale)
+        calls = list(log.calls.values())
         if abort.timeout_ms is None:
             suspects = [call for call in calls if call.ended is None] or calls[-1:]
         else:
             # Aborting a communicator ends its kernels, which looks like success.
-            suspects = [c for c in calls if (c.ended or end.time) - c.posted >= 0.99 * patience]
-        for call in suspects[:1]:
-            call.ended = min(call.posted + patience, end.time) if patience else end.time
-            call.error = abort.message
-            if end.error is not None and end.error.type == "SIGABRT":
-                frames = end.error.frames or call.site.frames
-                story.end = end._replace(
-                    error=end.error._replace(message=call.error, frames=frames)
-                )
-            return call
-        return None
+            suspects = [c for c in calls if (c.ended or end.time) - c.posted >= 0.99 * timeout]
+        if not suspects:
+            return None
+        call = suspects[0]
+        call.ended = min(call.posted + timeout, end.time) if timeout else end.time
+        call.error = abort.message
+        if end.error is not None and end.error.type == "SIGABRT":
+            frames = end.error.frames or call.site.frames
+            log.end = end._replace(error=end.error._replace(message=call.error, frames=frames))
+        return call
 
     def record(self) -> None:
-        everything = sorted((it for own in self._mishaps for it in own), key=lambda it: it.time)
-        for mishap in everything:
-            if mishap.cause in (ErrorCause.LOST_PEER, ErrorCause.OWN_CLOSURE):
-                self._trace_back(mishap)
-        failures: dict[_Mishap, Failure] = {}
-        shared: WaitSnapshot | None = None
-        for mishap in sorted(everything, key=lambda it: it.time):
-            if mishap.cause is not ErrorCause.TIMEOUT:
-                impasse = self._impasse(mishap.time)
-            elif shared and self._times_out_with(shared, mishap):
-                impasse = shared
+        """Fills in the trace's failures."""
+        errors = sorted((error for own in self._errors for error in own), key=_time)
+        for error in errors:
+            if error.cause in (ErrorCause.LOST_PEER, ErrorCause.OWN_CLOSURE):
+                self._find_cause(error)
+        failures: dict[_LoggedError, Failure] = {}
+        shared: WaitSnapshot | None = None  # between the ranks that time out together
+        for error in sorted(errors, key=_time):  # again, since causes have been moved
+            if error.cause is not ErrorCause.TIMEOUT:
+                snapshot = self._snapshot(error.time)
+            elif shared and self._times_out_with(shared, error):
+                snapshot = shared
             else:
-                impasse = shared = self._impasse(mishap.time)
-            follows = failures.get(mishap.follows) if mishap.follows else None
-            failures[mishap] = Failure(
-                mishap.wait, impasse, mishap.message, mishap.closed_by, follows
-            )
+                snapshot = shared = self._snapshot(error.time)
+            follows = failures.get(error.follows) if error.follows else None
+            failures[error] = Failure(error.wait, snapshot, error.message, error.closed_by, follows)
         self._trace.failures = sorted(failures.values(), key=lambda failure: failure.impasse.time)
-        self._give_up_on_the_stuck()
+        self._record_stuck_ranks()
 
-    def _times_out_with(self, impasse: WaitSnapshot, mishap: _Mishap) -> bool:
-        wait = impasse.waits.get(mishap.wait.rank)
-        is_same = wait is not None and wait.subject is mishap.wait.subject
-        return is_same and mishap.time - impasse.time < self._slack
+    def _times_out_with(self, snapshot: WaitSnapshot, error: _LoggedError) -> bool:
+        wait = snapshot.waits.get(error.wait.rank)
+        is_same = wait is not None and wait.subject is error.wait.subject
+        return is_same and error.time - snapshot.time < self._slack
 
-    def _impasse(self, time: int) -> WaitSnapshot:
-        alive = [story for story in self._stories if story.end.time >= time]
-        return WaitSnapshot(time, {s.rank: wait for s in alive if (wait := s.wait_at(time))})
+    def _snapshot(self, time: int) -> WaitSnapshot:
+        alive = [log for log in self._logs if log.end.time >= time]
+        return WaitSnapshot(time, {log.rank: wait for log in alive if (wait := log.wait_at(time))})
 
-    def _give_up_on_the_stuck(self) -> None:
-        stuck = {s.rank: s.end for s in self._stories if s.end.status is Status.STUCK}
-        if stuck:
+    def _record_stuck_ranks(self) -> None:
+        if stuck := {log.rank: log.end for log in self._logs if log.end.status is Status.STUCK}:
             waits = {rank: end.wait for rank, end in stuck.items() if end.wait}
-            impasse = WaitSnapshot(max(end.time for end in stuck.values()), waits)
-            self._trace.failures += [Failure(wait, impasse, None) for wait in waits.values()]
+            snapshot = WaitSnapshot(max(end.time for end in stuck.values()), waits)
+            self._trace.failures += [Failure(wait, snapshot, None) for wait in waits.values()]
 
-    def _trace_back(self, mishap: _Mishap) -> None:
-        call = mishap.wait.subject
+    def _find_cause(self, error: _LoggedError) -> None:
+        """Finds who closed the connection, and moves that event to before the error."""
+        call, cause = error.wait.subject, None
         if not isinstance(call, Call):
             assert not isinstance(call, Stall)
-            host = self._meetings.hosts.get(mishap.store or "")
-            if host not in (None, mishap.wait.rank) and "connectFullMesh" not in mishap.message:
-                mishap.closed_by = host
-            closure = (
-                None if host is None else _Closure(host, self._stories[host].end.time, None, True)
-            )
-        elif (own := self._timeout_in(call.rank, call.group)) and own.time <= mishap.time:
-            mishap.follows, closure = own, None
-        elif closure := self._closure_behind(call, mishap.time):
-            mishap.closed_by, mishap.follows = closure.rank, closure.timeout
-        if closure is not None and mishap.time <= closure.time <= mishap.time + self._slack:
-            if closure.timeout is not None:
-                closure.timeout.time = min(closure.timeout.time, mishap.time - 1)
-            elif (story := self._stories[closure.rank]).log.exit is None:
-                story.end = story.end._replace(time=min(story.end.time, mishap.time - 1))
+            if (host := self._store_hosts.get(error.store or "")) is not None:
+                cause = _Disconnect(host, self._logs[host].end.time, None, True)
+                if host != error.wait.rank and "connectFullMesh" not in error.message:
+                    error.closed_by = host
+        elif (own := self._timeout_in(call.rank, call.group)) and own.time <= error.time:
+            error.follows = own
+        elif cause := self._likeliest_disconnect(call, error.time):
+            error.closed_by, error.follows = cause.rank, cause.timeout
+        if cause is not None and error.time <= cause.time <= error.time + self._slack:
+            if cause.timeout is not None:
+                cause.timeout.time = min(cause.timeout.time, error.time - 1)
+            elif (log := self._logs[cause.rank]).raw.exit is None:
+                log.end = log.end._replace(time=min(log.end.time, error.time - 1))
 
-    def _timeout_in(self, rank: int, group: Group) -> _Mishap | None:
-        for mishap in self._mishaps[rank]:
-            subject = mishap.wait.subject
-            is_ruin = isinstance(subject, Call) and subject.error and subject.group is group
-            if is_ruin and mishap.cause is ErrorCause.TIMEOUT:
-                return mishap
+    def _timeout_in(self, rank: int, group: Group) -> _LoggedError | None:
+        for error in self._errors[rank]:
+            call = error.wait.subject
+            broke_group = isinstance(call, Call) and call.error and call.group is group
+            if broke_group and error.cause is ErrorCause.TIMEOUT:
+                return error
         return None
 
-    def _closure_of(self, rank: int, group: Group) -> _Closure:
-        story, timeout = self._stories[rank], self._timeout_in(rank, group)
-        gone = min(story.end.time, story.left.get(group, math.inf))
+    def _disconnect_of(self, rank: int, group: Group) -> _Disconnect:
+        log, timeout = self._logs[rank], self._timeout_in(rank, group)
+        gone = min(log.end.time, log.left_at.get(group, math.inf))
         if timeout is not None and timeout.time <= gone:
-            return _Closure(rank, timeout.time, timeout, True)
-        lost = [
-            it for it in self._mishaps[rank] if it.cause is ErrorCause.LOST_PEER and it.time <= gone
-        ]
-        return _Closure(rank, int(gone), None, not lost)
+            return _Disconnect(rank, timeout.time, timeout, True)
+        causes = (error.cause for error in self._errors[rank] if error.time <= gone)
+        return _Disconnect(rank, int(gone), None, ErrorCause.LOST_PEER not in causes)
 
-    def _closure_behind(self, call: Call, time: int) -> _Closure | None:
-        """The error names only a port, so this is the likeliest of the members that were gone."""
+    def _likeliest_disconnect(self, call: Call, time: int) -> _Disconnect | None:
+        """The error names only a port, so this guesses among the members that were gone."""
         members, signature = call.group.members, call.signature
         if signature.kind in POINT_TO_POINT:
-            near = set(members) if call.peer is None else {call.peer}
+            peers = set(members) if call.peer is None else {call.peer}
         else:
-            near = {members[at] for at in gloo.neighbours(signature, call.position, len(members))}
-        closures = [
-            closure
-            for rank in set(members).intersection(range(len(self._stories))) - {call.rank}
-            if (closure := self._closure_of(rank, call.group)).time
-            <= time + self._slack * closure.is_first_hand
-        ]
+            peers = {members[at] for at in gloo.neighbours(signature, call.position, len(members))}
+        others = set(members).intersection(range(len(self._logs))) - {call.rank}
+        disconnects = (self._disconnect_of(rank, call.group) for rank in others)
+        in_time = [d for d in disconnects if d.time <= time + (self._slack if d.is_primary else 0)]
 
-        def unlikeliness(it: _Closure) -> tuple[bool, bool, bool, int]:
-            has_served = (it.rank, call.group, call.seq) in self._served
-            return has_served, it.rank not in near, it.time > time, it.time
+        def unlikeliness(gone: _Disconnect) -> tuple[bool, bool, bool, int]:
+            had_finished = (gone.rank, call.group, call.seq) in self._completed
+            return had_finished, gone.rank not in peers, gone.time > time, gone.time
 
-        return min(closures, key=unlikeliness, default=None)
+        return min(in_time, key=unlikeliness, default=None)
+
+
+def _time(error: _LoggedError) -> int:
+    return error.time

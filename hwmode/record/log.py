@@ -1,4 +1,4 @@
-"""All that the coordinator has heard from one rank."""
+"""Everything that the coordinator has received from one rank, before it is interpreted."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hwmode import protocol
 from hwmode.record import entries
 
 
-class Sentence(NamedTuple):
+class Termination(NamedTuple):
     """The coordinator ended the rank. Nothing that it does afterwards counts."""
 
     status: Status
@@ -21,55 +21,55 @@ class Sentence(NamedTuple):
     is_overdue: bool = False
 
 
-class Log:
+class RawLog:
     def __init__(self, echo: Echo | None = None) -> None:
         self.entries: list[tuple[int, object]] = []
         self.output = Output(echo)
-        self.stack = b""
+        self.stack = b""  # as faulthandler dumped it
         self.exit: Exit | None = None
-        self.death: protocol.RankExited | None = None
-        self.sentence: Sentence | None = None
-        self.lack: str | None = None
-        self.is_ready = self.serves_a_store = False
+        self.process_exit: protocol.RankExited | None = None
+        self.termination: Termination | None = None
+        self.missing_requirement: str | None = None
+        self.is_ready = self.serves_store = False
         self._unread = bytearray()
 
     @property
     def is_running(self) -> bool:
-        return not (self.exit or self.death or self.sentence)
+        return not (self.exit or self.process_exit or self.termination)
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.exit.error if self.exit else self.death and self.death.code)
+        return bool(self.exit.error if self.exit else self.process_exit and self.process_exit.code)
 
-    def take(self, wrote: protocol.PipeData) -> list[tuple[int, object]]:
-        """The entries that this completes. One that a kill cut short is never completed."""
-        if wrote.pipe in STREAMS:
-            self.output.add(wrote.pipe, wrote.data)
-        elif wrote.pipe == protocol.STACK:
-            self.stack += wrote.data
+    def decode(self, chunk: protocol.PipeData) -> list[tuple[int, object]]:
+        """Returns the entries that this chunk completes, each with its reading of the clock."""
+        if chunk.pipe in STREAMS:
+            self.output.add(chunk.pipe, chunk.data)
+        elif chunk.pipe == protocol.STACK:
+            self.stack += chunk.data
         else:
-            self._unread += wrote.data
-        found, unread, header = [], self._unread, entries.LENGTH.size
+            self._unread += chunk.data
+        complete, unread, header = [], self._unread, entries.LENGTH.size
         while len(unread) >= header:
             end = header + entries.LENGTH.unpack_from(unread)[0]
             if len(unread) < end:
                 break
-            found.append(pickle.loads(unread[header:end]))
+            complete.append(pickle.loads(unread[header:end]))
             del unread[:end]
-        return found
+        return complete
 
     def add(self, time: int, entry: object) -> bool:
-        """False if it comes too late to count."""
-        if self.sentence is not None and time > self.sentence.time:
+        """Returns False, and drops the entry, if the rank had been terminated by then."""
+        if self.termination is not None and time > self.termination.time:
             return False
         match entry:
             case entries.Ready():
                 self.is_ready = True
                 return True
-            case entries.MissingRequirement(what):
-                self.lack = what
+            case entries.MissingRequirement(message):
+                self.missing_requirement = message
             case entries.WaitForStore(is_server=True):
-                self.serves_a_store = True
+                self.serves_store = True
             case Exit():
                 self.exit = entry
         self.entries.append((time, entry))

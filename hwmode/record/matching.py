@@ -1,11 +1,11 @@
-"""Finding which ranks' entries belong together: groups, messages, and keys with their writers."""
+"""Matching the ranks' logs: members of a group, sends with receives, and keys with writers."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT, Kind
@@ -20,130 +20,139 @@ from emulator.model.trace.records import (
     Trace,
 )
 from hwmode.record import entries
-from hwmode.record.rank_log import RankLog, Stay
+from hwmode.record.rank_log import BlockedSpan, RankLog
 
 B = TypeVar("B")
 
 
-def _stays(stories: Sequence[RankLog], kind: type[B]) -> Iterator[tuple[RankLog, Stay, B]]:
-    found = [(story, stay) for story in stories for stay in story.stays]
-    for story, stay in sorted(found, key=lambda pair: pair[1].since):
-        if isinstance(stay.block, kind):
-            yield story, stay, stay.block
+class _Arrival(NamedTuple):
+    """One rank's attempt to join a group."""
+
+    log: RankLog
+    span: BlockedSpan
+    entry: entries.WaitForGroup
+    join: GroupJoin
 
 
-class Meetings:
-    def __init__(self, trace: Trace, stories: Sequence[RankLog]) -> None:
-        self._trace, self._stories = trace, stories
-        self._stores: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-        self.hosts: dict[str, int] = {}  # of the stores that ranks serve
-        self._connect_groups()
-        for story in stories:
-            story.read_calls()
-        calls = (call for story in stories for call in story.calls.values())
-        trace.calls = sorted(calls, key=lambda call: call.posted)
-        self._pair_messages()
-        self._find_writers()
-        for story, stay, (store, port, is_server, expected, _) in _stays(
-            stories, entries.WaitForStore
-        ):
-            stay.subject = StoreConnect(story.rank, port, is_server, expected, stay.since)
-            trace.connectings.append(stay.subject)
-            if is_server and port != trace.launcher_port:
-                self.hosts.setdefault(store, story.rank)
-        for _, stay, _ in _stays(stories, entries.WaitForTime):
-            stay.subject = Stall.SLEEPING
+class LogMatcher:
+    """Fills in the trace's groups, calls and store connections, and what each span waited for."""
 
-    def note_frozen_store_hosts(self) -> None:
-        stalls = [it for it in self._trace.injections if it.fault.kind is FaultKind.STALL]
-        for _, stay, asks in _stays(self._stories, entries.WaitForKeys):
-            wait, host = stay.subject, self.hosts.get(asks.store)
+    def __init__(self, trace: Trace, logs: Sequence[RankLog]) -> None:
+        self._trace, self._logs = trace, logs
+        self._store_ids: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+        self.store_hosts: dict[str, int] = {}  # the rank that serves a store, if one does
+
+    def match(self) -> None:
+        self._match_groups()
+        for log in self._logs:
+            log.read_calls()
+        calls = (call for log in self._logs for call in log.calls.values())
+        self._trace.calls = sorted(calls, key=lambda call: call.posted)
+        self._match_messages()
+        self._match_keys()
+        for log, span, (store, port, is_server, expected, _) in self._spans(entries.WaitForStore):
+            span.subject = StoreConnect(log.rank, port, is_server, expected, span.since)
+            self._trace.connectings.append(span.subject)
+            if is_server and port != self._trace.launcher_port:
+                self.store_hosts.setdefault(store, log.rank)
+        for _, span, _ in self._spans(entries.WaitForTime):
+            span.subject = Stall.SLEEPING
+        self._note_frozen_store_hosts()
+
+    def _spans(self, kind: type[B]) -> Iterator[tuple[RankLog, BlockedSpan, B]]:
+        """Yields all ranks' blocking calls of one kind, in the order in which they began."""
+        spans = [(log, span) for log in self._logs for span in log.spans]
+        for log, span in sorted(spans, key=lambda pair: pair[1].since):
+            if isinstance(span.block, kind):
+                yield log, span, span.block
+
+    def _note_frozen_store_hosts(self) -> None:
+        stalls = [hit for hit in self._trace.injections if hit.fault.kind is FaultKind.STALL]
+        for _, span, entry in self._spans(entries.WaitForKeys):
+            wait, host = span.subject, self.store_hosts.get(entry.store)
             assert isinstance(wait, KeyWait)
-            for stall in stalls if not stay.succeeded else ():
-                if host in stall.victims and stall.time < stay.until and stay.since < stall.until:
+            for stall in stalls:
+                overlaps = stall.time < span.until and span.since < stall.until
+                if overlaps and host in stall.victims and not span.succeeded:
                     self._trace.holdups[wait] = stall
 
-    def _connect_groups(self) -> None:
+    def _match_groups(self) -> None:
         """A rank's nth group under one name is every other member's nth."""
-        rounds: Counter[object] = Counter()
-        alike: defaultdict[object, list[tuple[RankLog, Stay, entries.WaitForGroup, GroupJoin]]]
-        alike = defaultdict(list)
-        for story, stay, joins in _stays(self._stories, entries.WaitForGroup):
-            enrolment = joins.enrolment._replace(store=self._stores[joins.store])
-            stay.subject = joining = GroupJoin(story.rank, enrolment, joins.site, stay.since)
-            self._trace.joinings.append(joining)
-            name = enrolment._replace(position=0)
-            alike[name, rounds[story.rank, name]].append((story, stay, joins, joining))
-            rounds[story.rank, name] += stay.succeeded
-        for meeting in alike.values():
-            while any(stay.succeeded and not joining.group for _, stay, _, joining in meeting):
-                self._connect([each for each in meeting if each[3].group is None])
+        joined: Counter[object] = Counter()
+        rounds: defaultdict[object, list[_Arrival]] = defaultdict(list)
+        for log, span, entry in self._spans(entries.WaitForGroup):
+            spec = entry.enrolment._replace(store=self._store_ids[entry.store])
+            span.subject = join = GroupJoin(log.rank, spec, entry.site, span.since)
+            self._trace.joinings.append(join)
+            name = spec._replace(position=0)
+            rounds[name, joined[log.rank, name]].append(_Arrival(log, span, entry, join))
+            joined[log.rank, name] += span.succeeded
+        for arrivals in rounds.values():
+            while any(arrival.span.succeeded and not arrival.join.group for arrival in arrivals):
+                self._create_group([arrival for arrival in arrivals if arrival.join.group is None])
 
-    def _connect(
-        self, meeting: list[tuple[RankLog, Stay, entries.WaitForGroup, GroupJoin]]
-    ) -> None:
-        # One that failed or died in the middle of connecting is a member all the same.
-        meeting.sort(key=lambda each: each[1].succeeded)
-        came = {each[3].enrolment.position: each for each in meeting}
-        _, _, joins, last = meeting[-1]
-        # NCCL connects later, so a group may exist before all its members have come.
-        meant = last.enrolment.declared or range(last.enrolment.size)
-        members = tuple(came[at][0].rank if at in came else rank for at, rank in enumerate(meant))
-        groups = self._trace.groups
-        group = Group(len(groups), last.enrolment.name, members, last.enrolment.is_default)
-        groups.append(group)
-        group.backend = joins.backend.rpartition(":")[2]  # of several, the one for GPUs
-        group.timeout = joins.timeout
-        for story, _, joins, joining in came.values():
-            story.groups[joins.group] = joining.group = group
+    def _create_group(self, arrivals: list[_Arrival]) -> None:
+        # A rank that failed or died while it was connecting is a member all the same.
+        arrivals.sort(key=lambda arrival: arrival.span.succeeded)
+        by_position = {arrival.join.enrolment.position: arrival for arrival in arrivals}
+        entry, spec = arrivals[-1].entry, arrivals[-1].join.enrolment
+        # NCCL connects lazily, so a group may exist before all its members have come.
+        members = tuple(
+            by_position[position].log.rank if position in by_position else rank
+            for position, rank in enumerate(spec.declared or range(spec.size))
+        )
+        group = Group(len(self._trace.groups), spec.name, members, spec.is_default)
+        self._trace.groups.append(group)
+        group.backend = entry.backend.rpartition(":")[2]  # of several, the one for GPUs
+        group.timeout = entry.timeout
+        for arrival in by_position.values():
+            arrival.log.groups[arrival.entry.group] = arrival.join.group = group
 
-    def _pair_messages(self) -> None:
-        offers: defaultdict[object, list[Call]] = defaultdict(list)
+    def _match_messages(self) -> None:
+        unmatched: defaultdict[object, list[Call]] = defaultdict(list)
         for call in self._trace.calls:
             signature = call.signature
             if signature.kind not in POINT_TO_POINT:
                 continue
-            peer = self._stories[call.rank].sources.get(call, signature.peer)
+            peer = self._logs[call.rank].sources.get(call, signature.peer)
             is_send = signature.kind is Kind.SEND
-            tag = 0 if call.group.backend == "nccl" else signature.tag
-            lane = call.group, tag, *((call.position, peer) if is_send else (peer, call.position))
-            waiting = offers[(*lane, not is_send)]
-            while waiting and not self._was_still_open(waiting[0], call):
+            tag = signature.tag if call.group.traits.matches_tags else 0
+            ends = (call.position, peer) if is_send else (peer, call.position)
+            waiting = unmatched[call.group, tag, ends, not is_send]
+            while waiting and not self._was_still_pending(waiting[0], call):
                 del waiting[0]
             if waiting:
                 call.partner = waiting.pop(0)
                 call.partner.partner = call
             else:
-                offers[(*lane, is_send)].append(call)
+                unmatched[call.group, tag, ends, is_send].append(call)
 
-    def _was_still_open(self, offer: Call, answer: Call) -> bool:
-        if any(call.ended is not None and call.error is None for call in (offer, answer)):
-            return offer.error is None or (offer.ended or 0) > answer.posted
-        gone = self._stories[offer.rank].end.time if offer.ended is None else offer.ended
-        return gone > answer.posted and (answer.error is None or offer.ended is None)
+    def _was_still_pending(self, earlier: Call, later: Call) -> bool:
+        if any(call.ended is not None and call.error is None for call in (earlier, later)):
+            return earlier.error is None or (earlier.ended or 0) > later.posted
+        ended = self._logs[earlier.rank].end.time if earlier.ended is None else earlier.ended
+        return ended > later.posted and (later.error is None or earlier.ended is None)
 
-    def _find_writers(self) -> None:
-        writes: defaultdict[str, dict[str, tuple[int, int]]] = defaultdict(
-            dict
-        )  # the first of each
-        found = [
-            (time, story.rank, entry)
-            for story in self._stories
-            for time, entry in story.log.entries
+    def _match_keys(self) -> None:
+        writes = [
+            (time, log.rank, entry)
+            for log in self._logs
+            for time, entry in log.raw.entries
             if isinstance(entry, entries.KeysWritten)
         ]
-        for time, rank, (store, keys) in sorted(found):
+        first_writes: defaultdict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+        for time, rank, (store, keys) in sorted(writes):
             for key in keys:
-                writes[store].setdefault(key, (time, rank))
-        for _, stay, asks in _stays(self._stories, entries.WaitForKeys):
-            written = writes[asks.store]
-            stay.subject = wait = KeyWait(self._stores[asks.store], asks.keys)
-            late = [key for key in asks.keys if key not in written or written[key][0] > stay.since]
+                first_writes[store].setdefault(key, (time, rank))
+        for _, span, call in self._spans(entries.WaitForKeys):
+            written = first_writes[call.store]
+            span.subject = wait = KeyWait(self._store_ids[call.store], call.keys)
+            late = [key for key in call.keys if key not in written or written[key][0] > span.since]
             if never := tuple(key for key in late if key not in written):
                 wait.keys = never
-            elif late and asks.blocks:
+            elif late and call.blocks:
                 wait.keys = (max(late, key=written.__getitem__),)
                 wait.met_at, wait.met_by = written[wait.keys[0]]
-            if not stay.succeeded:
-                present = (key for key, (time, _) in written.items() if time < stay.until)
+            if not span.succeeded:
+                present = (key for key, (time, _) in written.items() if time < span.until)
                 wait.present = tuple(itertools.islice(present, KEYS_SHOWN))

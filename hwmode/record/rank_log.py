@@ -1,4 +1,4 @@
-"""One rank's entries, read into the trace's own terms."""
+"""One rank's entries, turned into the calls, waits and end that a trace holds."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from emulator.hosts.process.host import death_by, dumped_frames
 from emulator.model.source import Error, Site
 from emulator.model.trace.records import Call, End, Group, Status, Subject, Wait
 from hwmode.record import entries
-from hwmode.record.log import Log
+from hwmode.record.log import RawLog
 
 
 @dataclass(eq=False)
-class Stay:
-    """A stretch that the rank spent in one blocking call."""
+class BlockedSpan:
+    """The time that the rank spent in one blocking call."""
 
     block: entries.BlockingCall
     since: int
     until: float = math.inf
     error: str | None = None
-    subject: Subject | None = None
+    subject: Subject | None = None  # what it waited for, once the ranks' logs are matched
 
     @property
     def succeeded(self) -> bool:
@@ -30,30 +30,30 @@ class Stay:
 @dataclass(eq=False)
 class RankLog:
     rank: int
-    log: Log
-    stays: list[Stay] = field(default_factory=list)
+    raw: RawLog
+    spans: list[BlockedSpan] = field(default_factory=list)
     groups: dict[int, Group] = field(default_factory=dict)  # by the rank's own numbers
     calls: dict[int, Call] = field(default_factory=dict)
-    sources: dict[Call, int] = field(default_factory=dict)
-    left: dict[Group, int] = field(default_factory=dict)
+    sources: dict[Call, int] = field(default_factory=dict)  # the senders of wildcard receives
+    left_at: dict[Group, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        open_stays = []
-        for time, entry in self.log.entries:
+        open_spans = []
+        for time, entry in self.raw.entries:
             if isinstance(entry, entries.BlockingCall):
-                self.stays.append(Stay(entry, time))
-                open_stays.append(self.stays[-1])
+                self.spans.append(BlockedSpan(entry, time))
+                open_spans.append(self.spans[-1])
             elif isinstance(entry, entries.CallReturned):
-                stay = open_stays.pop()
-                stay.until, stay.error = time, entry.error
-        self.end = self._read_the_end()
+                span = open_spans.pop()
+                span.until, span.error = time, entry.error
+        self.end = self._read_end()
 
     def read_calls(self) -> None:
-        """Once the groups are known."""
-        for time, entry in self.log.entries:
+        """Call it once `groups` is filled in."""
+        for time, entry in self.raw.entries:
             match entry:
-                case entries.OpPosted(op, number, seq, signature, site, continues, marks):
-                    group = self.groups[number]
+                case entries.OpPosted(op, group_number, seq, signature, site, continues, marks):
+                    group = self.groups[group_number]
                     position = group.members.index(self.rank)
                     call = Call(self.rank, group, position, seq, signature, site, time, continues)
                     self.calls[op], call.marks = call, marks
@@ -63,37 +63,37 @@ class RankLog:
                     self.calls[op].ended, self.calls[op].error = time, error
                     if source is not None:
                         self.sources[self.calls[op]] = source
-                case entries.GroupLeft(number):
-                    self.left[self.groups[number]] = time
-        for stay in self.stays:
-            if isinstance(stay.block, entries.WaitForOp):
-                stay.subject = self.calls.get(stay.block.op)
+                case entries.GroupLeft(group_number):
+                    self.left_at[self.groups[group_number]] = time
+        for span in self.spans:
+            if isinstance(span.block, entries.WaitForOp):
+                span.subject = self.calls.get(span.block.op)
 
     def wait_at(self, time: int) -> Wait | None:
-        for stay in reversed(self.stays):
-            if stay.subject is not None and stay.since <= time <= stay.until:
-                return Wait(self.rank, stay.subject, stay.block.site, stay.since)
-        # DDP waits in C++, and NCCL in the GPU. Only the operation that never succeeded shows it.
+        for span in reversed(self.spans):
+            if span.subject is not None and span.since <= time <= span.until:
+                return Wait(self.rank, span.subject, span.block.site, span.since)
+        # DDP waits in C++ and NCCL on the GPU, which shows only as an unfinished operation.
         for call in self.calls.values():
             if call.posted <= time and (call.ended is None or (call.error and call.ended >= time)):
                 return Wait(self.rank, call, call.site, call.posted)
         return None
 
     def last_site(self) -> Site:
-        sites = (getattr(entry, "site", None) for _, entry in reversed(self.log.entries))
+        sites = (getattr(entry, "site", None) for _, entry in reversed(self.raw.entries))
         return next(filter(None, sites), Site())
 
-    def _read_the_end(self) -> End:
-        log, sentence = self.log, self.log.sentence
-        if log.exit is not None:
-            error = log.exit.error
-            time = next(time for time, entry in reversed(log.entries) if entry is log.exit)
+    def _read_end(self) -> End:
+        raw, termination, exited = self.raw, self.raw.termination, self.raw.process_exit
+        if raw.exit is not None:
+            error = raw.exit.error
+            time = next(time for time, entry in reversed(raw.entries) if entry is raw.exit)
             return End(Status.FAILED if error else Status.FINISHED, time, error)
-        if sentence is not None and sentence.injection is not None:
+        if termination is not None and termination.injection is not None:
             error = Error("SIGKILL", "Killed", self.last_site().frames)
-            return End(Status.FAILED, sentence.time, error, fault=sentence.injection.fault)
-        if sentence is not None and (log.death is None or log.death.time > sentence.time):
-            return End(sentence.status, sentence.time)
-        assert log.death is not None
-        error = death_by(log.death.code, dumped_frames(log.stack) or self.last_site().frames)
-        return End(Status.FAILED if error else Status.FINISHED, log.death.time, error)
+            return End(Status.FAILED, termination.time, error, fault=termination.injection.fault)
+        if termination is not None and (exited is None or exited.time > termination.time):
+            return End(termination.status, termination.time)
+        assert exited is not None
+        error = death_by(exited.code, dumped_frames(raw.stack) or self.last_site().frames)
+        return End(Status.FAILED if error else Status.FINISHED, exited.time, error)

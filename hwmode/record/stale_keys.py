@@ -1,4 +1,8 @@
-"""Gloo does not say whose address it read. A failure to connect under old keys tells enough."""
+"""Detecting a rank that read a peer's old address from the store.
+
+Gloo does not say which address it read, so this is inferred from a failure to connect under keys
+that an earlier group had used.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from collections.abc import Sequence
 from emulator.model.trace.records import GroupJoin, StaleKey, Trace
 
 
-def note_stale_keys(trace: Trace, before_restarts: Sequence[GroupJoin]) -> None:
+def note_stale_keys(trace: Trace, earlier_attempts: Sequence[GroupJoin]) -> None:
     failed = [
         subject
         for failure in trace.failures
@@ -15,25 +19,25 @@ def note_stale_keys(trace: Trace, before_restarts: Sequence[GroupJoin]) -> None:
         and "connectFullMesh" in (failure.message or "")
     ]
     for reader in failed:
-        own = reader.enrolment
-        alike = [it for it in trace.joinings if it.enrolment[:2] == own[:2]]
-        old = [it for it in before_restarts if it.enrolment.prefix == own.prefix]
-        old += [it for it in alike if it.rank != reader.rank and _is_superseded(it, alike)]
+        spec = reader.enrolment
+        same_keys = [join for join in trace.joinings if join.enrolment[:2] == spec[:2]]
+        old = [join for join in earlier_attempts if join.enrolment.prefix == spec.prefix]
+        old += [join for join in same_keys if _is_superseded(join, same_keys)]
+        old = [join for join in old if join.rank != reader.rank]
+        peers = [join for join in old if join.enrolment.declared == spec.declared]
         # Of the ranks that failed, only one that came before a peer can have read its old address.
-        came = {it.rank: it.posted for it in alike if it not in old}
-        peers = [
-            it for it in old if it.rank != reader.rank and it.enrolment.declared == own.declared
-        ]
-        if peers and reader is min(set(failed).intersection(alike), key=lambda it: it.posted):
-            left_by = max(reversed(peers), key=lambda it: came.get(it.rank, trace.duration))
-            key = f"{own.prefix}/cpu//0/{left_by.enrolment.position}"
-            reader.stale = StaleKey(key, left_by, left_by not in alike, did_harm=True)
+        first_to_fail = min(set(failed).intersection(same_keys), key=lambda join: join.posted)
+        if peers and reader is first_to_fail:
+            arrivals = {join.rank: join.posted for join in same_keys if join not in old}
+            writer = max(reversed(peers), key=lambda join: arrivals.get(join.rank, trace.duration))
+            key = f"{spec.prefix}/cpu//0/{writer.enrolment.position}"
+            reader.stale = StaleKey(key, writer, writer not in same_keys, did_harm=True)
 
 
-def _is_superseded(joining: GroupJoin, alike: Sequence[GroupJoin]) -> bool:
-    return joining.group is not None and any(
-        it.posted > joining.posted
-        and it.group is not joining.group
-        and it.rank in joining.group.members
-        for it in alike
+def _is_superseded(earlier: GroupJoin, same_keys: Sequence[GroupJoin]) -> bool:
+    return earlier.group is not None and any(
+        join.posted > earlier.posted
+        and join.group is not earlier.group
+        and join.rank in earlier.group.members
+        for join in same_keys
     )

@@ -2,46 +2,48 @@ import pytest
 
 from dryrank import MachineError
 from emulator.model.job import Function, Isolation, Job
-from hwmode.launch.placement import place
+from hwmode.launch.placement import place_ranks
 from hwmode.protocol import WorkerInfo
 
 
 def placed(backend, world, gpus, machines=1, each=4, nodes=1, share=False):
     job = Job(Function(print), world, Isolation.PROCESS, nodes, backend=backend)
     names = tuple(f"GPU-{index}" for index in range(gpus))
-    seats = [
+    workers = [
         WorkerInfo(at, at // each, names, ("gloo", "nccl"), "2.13") for at in range(machines * each)
     ]
-    return place(job, seats, share)
+    return place_ranks(job, workers, share)
 
 
 def variable(places, name):
-    return [it.variables.get(name) for it in places]
+    return [placement.variables.get(name) for placement in places]
 
 
 def test_each_nccl_rank_gets_its_own_gpu_and_gloo_ranks_get_none():
-    assert [it.gpu for it in placed("nccl", 3, gpus=4)] == [0, 1, 2]
-    assert [it.gpu for it in placed("gloo", 3, gpus=4)] == [None] * 3
+    assert [placement.gpu for placement in placed("nccl", 3, gpus=4)] == [0, 1, 2]
+    assert [placement.gpu for placement in placed("gloo", 3, gpus=4)] == [None] * 3
 
 
 def test_nodes_on_one_machine_each_see_their_own_gpus():
     places = placed("nccl", 4, gpus=4, nodes=2)
-    assert [it.gpu for it in places] == [0, 1, 0, 1]
+    assert [placement.gpu for placement in places] == [0, 1, 0, 1]
     assert variable(places, "CUDA_VISIBLE_DEVICES") == ["GPU-0,GPU-1"] * 2 + ["GPU-2,GPU-3"] * 2
 
 
 def test_a_small_job_spreads_over_all_machines():
     places = placed("nccl", 4, gpus=2, machines=2)
-    assert [it.seat.rank for it in places] == [0, 1, 4, 5]
+    assert [placement.worker.rank for placement in places] == [0, 1, 4, 5]
     assert variable(places, "LOCAL_RANK") == ["0", "1", "0", "1"]
-    assert all("GLOO_SOCKET_IFNAME" not in it.defaults for it in places)
+    assert all("GLOO_SOCKET_IFNAME" not in placement.defaults for placement in places)
 
 
 def test_ranks_that_share_a_gpu_pose_as_hosts_of_their_own():
     places = placed("nccl", 3, gpus=2, share=True)
     assert variable(places, "CUDA_VISIBLE_DEVICES") == ["GPU-0", "GPU-1", "GPU-0"]
     assert len(set(variable(places, "NCCL_HOSTID"))) == 3
-    assert {(it.gpu, it.variables["LOCAL_RANK"]) for it in places} == {(0, "0")}
+    assert {(placement.gpu, placement.variables["LOCAL_RANK"]) for placement in places} == {
+        (0, "0")
+    }
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 from hwmode.launch import process_tree
 
 KEEPS_A_FOLDER = (
-    "from hwmode.launch.process_tree import *; print(make_a_folder(), flush=True); input()"
+    "from hwmode.launch.process_tree import *; print(make_process_folder(), flush=True); input()"
 )
 
 
@@ -14,5 +14,5 @@ def test_a_process_that_has_to_be_killed_leaves_no_folder():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         folder = Path(process.stdout.readline().decode().strip())
         assert folder.is_dir()
-        process_tree.kill_descendants(process.pid, and_itself=True)
+        process_tree.kill_descendants(process.pid, including_root=True)
     assert not folder.exists()

@@ -14,7 +14,7 @@ from emulator.model.units import MILLISECOND
 from hwmode import protocol
 from hwmode.record import entries
 from hwmode.record.assembly import assemble
-from hwmode.record.log import Log
+from hwmode.record.log import RawLog
 
 REDUCES = entries.OpPosted(
     0, 0, 1, Signature(Kind.ALL_REDUCE, "float32", ((8,),), 32), Site(), False
@@ -22,7 +22,7 @@ REDUCES = entries.OpPosted(
 
 
 def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
-    log = Log()
+    log = RawLog()
     enrolment = GroupSpec(0, "", "0", rank, 3, (), True)
     for ms, entry in [
         (0, entries.WaitForGroup(0, "s", enrolment, Site(), backend)),
@@ -31,7 +31,7 @@ def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
     ]:
         log.add(ms * MILLISECOND, entry)
     log.output.add("stderr", stderr.encode())
-    log.death = killed and protocol.RankExited(killed[0] * MILLISECOND, -killed[1])
+    log.process_exit = killed and protocol.RankExited(killed[0] * MILLISECOND, -killed[1])
     return log
 
 
@@ -69,9 +69,9 @@ def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
 
 
 def test_an_entry_that_a_kill_cut_short_is_left_out():
-    whole, log = entries.encode(1, REDUCES), Log()
+    whole, log = entries.encode(1, REDUCES), RawLog()
     data = whole + whole[:-3]
     pieces = [
         protocol.PipeData(protocol.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)
     ]
-    assert [entry for piece in pieces for entry in log.take(piece)] == [(1, REDUCES)]
+    assert [entry for piece in pieces for entry in log.decode(piece)] == [(1, REDUCES)]

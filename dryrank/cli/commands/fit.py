@@ -12,8 +12,8 @@ from dryrank.cli.terminal import ExitStatus, print_err, write
 from dryrank.files.kinds import with_checksum
 from dryrank.files.writing import write_output
 from dryrank.fitting import nccl_tests
-from dryrank.fitting.machine import Fitted, fit_machine
-from dryrank.fitting.measurements import Measurement
+from dryrank.fitting.machine import FittedCluster, fit_machine
+from dryrank.fitting.measurements import MeasuredTime
 from dryrank.fitting.results import read_hardware_result
 from dryrank.inputs.options import one_of
 from emulator.diagnosis import wording
@@ -44,7 +44,7 @@ def _collective(name: str) -> str:
     return nccl_tests.collective_named(name) or one_of("collective", name, kinds)
 
 
-def _read(file: str, collective: str | None, shape: tuple[int, int] | None) -> list[Measurement]:
+def _read(file: str, collective: str | None, shape: tuple[int, int] | None) -> list[MeasuredTime]:
     try:
         with open(file, "rb") as opened:
             data = opened.read(_MAX_LOG_BYTES + 1)
@@ -58,7 +58,7 @@ def _read(file: str, collective: str | None, shape: tuple[int, int] | None) -> l
     return nccl_tests.read_log(file, text, collective, shape)
 
 
-def _summary(fitted: Fitted, output: str | None) -> list[str]:
+def _summary(fitted: FittedCluster, output: str | None) -> list[str]:
     def spread(errors: list[float]) -> str:
         return f"{statistics.median(errors):.1%} at the median, and {max(errors):.1%} at worst"
 
@@ -72,7 +72,7 @@ def _summary(fitted: Fitted, output: str | None) -> list[str]:
         lines.append("That is a poor fit. Check that all are of one cluster, and that it was idle.")
     if missing := [name for name in _CONSTANTS if name not in fitted.keys["fit"]]:
         lines.append(f"They do not show {', '.join(missing)}; the usual values are kept for those.")
-    if fitted.is_a_stand_in:
+    if fitted.gpu_is_guessed:
         lines.append(f"The GPU is not known; {fitted.keys['gpu']} behaves most like it.")
     if output is not None:
         lines.append(f"Use it with --cluster {output}")
