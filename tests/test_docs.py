@@ -9,7 +9,7 @@ from dryrank.inputs import trials
 from dryrank.running.hardware_races import RACES
 from emulator.diagnosis.findings import CODES
 from emulator.scenario.expectations import Expect, OfRank
-from emulator.scenario.fault_aims import Triggered
+from emulator.scenario.fault_triggers import Triggered
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.model import Scenario
 from emulator.scenario.steps import Step

@@ -17,6 +17,7 @@ from dryrank.report import text as report
 from dryrank.report.records import Finding
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import partition
+from emulator.diagnosis.ranges import in_ranges
 from emulator.model.faults.fault import START
 
 _WIDTH = 100
@@ -144,7 +145,7 @@ def _sweep_table(outcomes: Sequence[SweepOutcome]) -> str:
         for ranks, phases, calls in _fold(outcome.point for outcome in alike):
             when = "at the start"
             if point.operation != START:
-                when = f"{'/'.join(phases)} {point.operation} {wording.numbers(calls)}"
+                when = f"{'/'.join(phases)} {point.operation} {in_ranges(calls)}"
             if has_attempts:
                 when += f" of attempt {point.attempt}"
             rows.append([point.kind, wording.ranks(ranks), when, _location(point), result])

@@ -12,6 +12,7 @@ from dryrank.report.sentences import never_fired, unexpected
 from dryrank.result import Result, traces_of
 from dryrank.running.values import as_plain, brief, first_mismatch
 from emulator.diagnosis import wording
+from emulator.diagnosis.ranges import in_ranges
 from emulator.model.trace.marks import kinds_named
 from emulator.model.trace.records import Trace
 from emulator.model.trace.totals import Total
@@ -87,7 +88,7 @@ class _ExpectationChecker:
         if outcome is not None and outcome != result.outcome:
             yield ("outcome",), unexpected(result.outcome, outcome)
         if expect.culprits is not None and list(expect.culprits) != result.culprits:
-            found, wanted = wording.numbers(result.culprits), wording.numbers(expect.culprits)
+            found, wanted = in_ranges(result.culprits), in_ranges(expect.culprits)
             yield ("culprits",), f"the culprits are [{found}], not [{wanted}]"
         codes = list(dict.fromkeys(finding.code for finding in result.findings))
         if missing := [code for code in expect.findings or () if code not in codes]:

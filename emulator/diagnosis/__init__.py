@@ -1,1 +1,1 @@
-"""Trace in, findings out."""
+"""Turns a trace into findings. The same code serves emulated runs, hardware runs and dumps."""

@@ -1,4 +1,4 @@
-"""What a diagnosis is made of."""
+"""Findings, their codes and rows, and the rule that blames the minority."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from emulator.model.tracebacks import Traceback
 
 T = TypeVar("T")
 
-MOST_ALIKE = 4  # rows that differ only in a detail; more are told as one
+MOST_ALIKE = 4  # more rows than this that differ only in a detail are merged into one
 _DIGITS = b"0123456789"
 _NUMBER = re.compile("([0-9]+)")
 
 
 class Verdict(str, enum.Enum):
-    """Among causes of the same instant, the earlier here comes first."""
+    """Of findings with the same time, the one whose verdict is listed first takes precedence."""
 
     RACE = "race"
     MISMATCH = "mismatch"
@@ -31,7 +31,7 @@ class Verdict(str, enum.Enum):
     WARNING = "warning"
 
 
-# Users silence findings by these, so they never change.
+# Users silence findings by these codes, so the codes never change.
 CODES = {
     code: verdict
     for verdict, codes in {
@@ -93,7 +93,7 @@ CODES = {
     for code in codes
 }
 
-# What a rank that a fault took out of the run is reported as.
+# The codes that report a rank which a fault took out of the run.
 REMOVALS = frozenset({"died", "exception", "stalled"})
 
 
@@ -106,7 +106,7 @@ class Row(NamedTuple):
 
 
 class MismatchLocation(NamedTuple):
-    """Where ranks disagree."""
+    """The operation on which ranks disagree."""
 
     members: tuple[int, ...]  # of the group
     seq: int
@@ -122,71 +122,78 @@ class Finding:
     time: int
     survived: bool = False  # the program caught the error and got past it
     traceback: Traceback | None = None
-    attempt: int | None = None  # in a run that had several
-    was_restarted: bool = False  # and a restart got past it
-    scene: MismatchLocation | None = None
+    attempt: int | None = None  # set only in a run that had several attempts
+    was_restarted: bool = False  # a restart recovered from the error
+    location: MismatchLocation | None = None
 
     @property
     def verdict(self) -> Verdict:
-        """Getting past an error makes a warning of it, but not of what dryrank could not see."""
+        """An error that the program got past is only a warning. An undecided one stays so."""
         verdict, got_past = CODES[self.code], self.survived or self.was_restarted
         return Verdict.WARNING if got_past and verdict is not Verdict.UNDECIDED else verdict
 
 
 def fold(entries: Iterable[tuple[int, str, Site]]) -> tuple[Row, ...]:
-    """One row for each distinct text and place, in order of first appearance."""
-    alike: defaultdict[tuple[str, Site], list[int]] = defaultdict(list)
+    """Folds (rank, text, site) entries into one row for each text and site, in order."""
+    ranks_by_row: defaultdict[tuple[str, Site], list[int]] = defaultdict(list)
     for rank, text, site in entries:
-        alike[text, site].append(rank)
-    return merge([(ranks, text, site) for (text, site), ranks in alike.items()])
+        ranks_by_row[text, site].append(rank)
+    return merge([(ranks, text, site) for (text, site), ranks in ranks_by_row.items()])
 
 
 def merge(parts: Sequence[tuple[Collection[int], str, Site]]) -> tuple[Row, ...]:
-    """As `fold`, for entries of several ranks each."""
+    """Like `fold`, for entries that each have several ranks."""
     texts = [text for _, text, _ in parts]
     if len(parts) > MOST_ALIKE:
         texts = _without_varying_numbers(parts)
-    alike: defaultdict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
+    ranks_by_row: defaultdict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
     sites = {}
     for text, (ranks, _, site) in zip(texts, parts, strict=True):
-        alike[text, site.frames].update(ranks)
+        ranks_by_row[text, site.frames].update(ranks)
         sites[text, site.frames] = site
-    return tuple(Row(tuple(sorted(ranks)), key[0], sites[key]) for key, ranks in alike.items())
+    return tuple(
+        Row(tuple(sorted(ranks)), key[0], sites[key]) for key, ranks in ranks_by_row.items()
+    )
 
 
 def _without_varying_numbers(parts: Sequence[tuple[Collection[int], str, Site]]) -> list[str]:
-    """Many texts that differ only in some numbers become one, with N for those."""
+    """Returns the texts. Where many differ only in some numbers, N replaces those numbers."""
     texts = [text for _, text, _ in parts]
-    bare = [
-        (text.encode(errors="replace").translate(None, _DIGITS), at.frames) for _, text, at in parts
+    skeletons = [
+        (text.encode(errors="replace").translate(None, _DIGITS), site.frames)
+        for _, text, site in parts
     ]
-    for alike in partition(range(len(parts)), bare.__getitem__):
-        if len({texts[at] for at in alike}) > MOST_ALIKE:
-            # What many ranks say stays apart, as that is what the others differ from.
-            many = max(2, sum(len(parts[at][0]) for at in alike) // MOST_ALIKE)
-            rare = [at for at in alike if len(parts[at][0]) < many]
-            common = _pattern_of([texts[at] for at in rare]) if len(rare) > 1 else None
-            for at in rare:
-                texts[at] = common or texts[at]
+    for similar in partition(range(len(parts)), skeletons.__getitem__):
+        if len({texts[index] for index in similar}) > MOST_ALIKE:
+            # A text that many ranks share keeps its numbers: it is what the others differ from.
+            many = max(2, sum(len(parts[index][0]) for index in similar) // MOST_ALIKE)
+            rare = [index for index in similar if len(parts[index][0]) < many]
+            if len(rare) > 1 and (common := _common_form([texts[index] for index in rare])):
+                for index in rare:
+                    texts[index] = common
     return texts
 
 
-def _pattern_of(texts: list[str]) -> str | None:
-    """None if their numbers are not in the same places."""
+def _common_form(texts: list[str]) -> str | None:
+    """Returns the texts' common form with N for the numbers that vary, or None if there is none."""
     pieces = _NUMBER.split(texts[0])
     varying: set[int] = set()
     pattern = re.compile(re.escape(texts[0]))
     for text in texts:
         if not pattern.fullmatch(text):
-            if (own := _NUMBER.split(text))[::2] != pieces[::2]:
+            if (other := _NUMBER.split(text))[::2] != pieces[::2]:
                 return None
-            varying.update(at for at, piece in enumerate(pieces) if piece != own[at])
-            parts = ("[0-9]+" if at in varying else re.escape(it) for at, it in enumerate(pieces))
+            varying.update(index for index, piece in enumerate(pieces) if piece != other[index])
+            parts = (
+                "[0-9]+" if index in varying else re.escape(piece)
+                for index, piece in enumerate(pieces)
+            )
             pattern = re.compile("".join(parts))
-    return "".join("N" if at in varying else piece for at, piece in enumerate(pieces))
+    return "".join("N" if index in varying else piece for index, piece in enumerate(pieces))
 
 
 def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Groups the items by key, in order of first appearance."""
     classes: defaultdict[Hashable, list[T]] = defaultdict(list)
     for item in items:
         classes[key(item)].append(item)
@@ -198,9 +205,9 @@ class Blame(NamedTuple):
     is_certain: bool
 
 
-def minority(camps: Iterable[Collection[int]]) -> Blame:
-    """All but the largest camp. If no camp is the largest, or there is only one, everyone."""
-    ordered = sorted(filter(None, camps), key=len, reverse=True)
+def minority(sides: Iterable[Collection[int]]) -> Blame:
+    """Blames all sides but the largest. If there is a tie, or only one side, blames everyone."""
+    ordered = sorted(filter(None, sides), key=len, reverse=True)
     is_certain = len(ordered) > 1 and len(ordered[0]) > len(ordered[1])
     blamed = ordered[1:] if is_certain else ordered
-    return Blame(tuple(sorted({rank for camp in blamed for rank in camp})), is_certain)
+    return Blame(tuple(sorted({rank for side in blamed for rank in side})), is_certain)

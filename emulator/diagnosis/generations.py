@@ -1,4 +1,4 @@
-"""One diagnosis for a parent, and for all the sets of ranks that it has started."""
+"""Diagnoses a program that spawns ranks. Each set of ranks that it starts is a generation."""
 
 from __future__ import annotations
 
@@ -10,39 +10,44 @@ from emulator.diagnosis.checkers.unfired import report_unfired
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Row, Verdict
 from emulator.model.source import Site
-from emulator.model.trace.records import PARENT, End, Status, Trace
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import PARENT, End, Status
 
 
 def diagnose_generations(
     traces: Sequence[Trace], silenced: Collection[str]
 ) -> tuple[int, Diagnosis]:
-    """The generation that tells the most, and the diagnosis of them all."""
-    each = [diagnose(trace, silenced) for trace in traces]
-    # A parent that has seen ranks fail, and starts others, has got past that.
+    """Returns the index of the generation that decides the outcome, and the whole diagnosis."""
+    diagnoses = [diagnose(trace, silenced) for trace in traces]
+    # A parent that saw ranks fail, and then started others, got past that failure.
     got_past = [
-        trace.was_heeded and it.outcome != "undecided"
-        for trace, it in zip(traces[:-1], each, strict=False)
+        trace.was_heeded and diagnosis.outcome != "undecided"
+        for trace, diagnosis in zip(traces[:-1], diagnoses, strict=False)
     ] + [False]
-    failed = (n for n, it in enumerate(each) if it.outcome != "ok" and not got_past[n])
-    telling = next(failed, len(each) - 1)
+    failed = (
+        index
+        for index, diagnosis in enumerate(diagnoses)
+        if diagnosis.outcome != "ok" and not got_past[index]
+    )
+    decisive = next(failed, len(diagnoses) - 1)
     found = [
-        dataclasses.replace(finding, survived=True) if got_past[n] else finding
-        for n in dict.fromkeys([telling, *range(len(each))])
-        for finding in each[n].without_the_unfired().findings
+        dataclasses.replace(finding, survived=True) if got_past[index] else finding
+        for index in dict.fromkeys([decisive, *range(len(diagnoses))])
+        for finding in diagnoses[index].without_the_unfired().findings
     ]
-    outcome, culprits = each[telling][:2]
+    outcome, culprits = diagnoses[decisive][:2]
     if outcome == "ok" and traces[-1].parent is not None:
-        for finding in _of_the_parent(traces[-1].parent):
+        for finding in _parent_findings(traces[-1].parent):
             found.insert(0, finding)
             outcome = finding.verdict.value
     found.sort(key=lambda finding: finding.verdict is Verdict.WARNING)
-    reasons = zip(*(it.unfired for it in each), strict=True)
-    unfired = [None if None in why_not else why_not[-1] for why_not in reasons]
+    reasons = zip(*(diagnosis.unfired for diagnosis in diagnoses), strict=True)
+    unfired = [None if None in of_fault else of_fault[-1] for of_fault in reasons]
     found += report_unfired(traces[-1], unfired)
-    return telling, Diagnosis(outcome, culprits, found, unfired)
+    return decisive, Diagnosis(outcome, culprits, found, unfired)
 
 
-def _of_the_parent(end: End) -> Iterator[Finding]:
+def _parent_findings(end: End) -> Iterator[Finding]:
     if end.error is not None:
         text = ending(end.error)
         code = "exception" if end.error.traceback or end.error.type == "SystemExit" else "died"

@@ -1,4 +1,4 @@
-"""Which of a run's findings decides its outcome."""
+"""Orders a run's findings. The first decides the outcome."""
 
 from __future__ import annotations
 
@@ -9,29 +9,32 @@ from emulator.diagnosis.findings import Finding, Verdict
 from emulator.model.trace.unseen import DERAILING
 
 
-def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Faults that are certain, then what dryrank could not judge, then warnings.
+def by_precedence(findings: Iterable[Finding]) -> list[Finding]:
+    """Returns certain errors, then what dryrank could not judge, doubtful errors, and warnings.
 
-    A fault that may be the emulator's doing comes after what casts doubt on it.
+    An error is doubtful if it may be the result of a limit of the emulator.
     """
-    found = sorted(findings, key=lambda it: (it.time, list(Verdict).index(it.verdict)))
-    derailments = [it for it in found if it.code in DERAILING]
+    verdicts = list(Verdict)
+    found = sorted(findings, key=lambda finding: (finding.time, verdicts.index(finding.verdict)))
+    limits = [finding for finding in found if finding.code in DERAILING]
 
     def tier(finding: Finding) -> int:
-        if finding.verdict in (Verdict.UNDECIDED, Verdict.WARNING):
-            return 1 if finding.verdict is Verdict.UNDECIDED else 3
-        return 2 if any(_may_follow(finding, it) for it in derailments) else 0
+        if finding.verdict is Verdict.WARNING:
+            return 3
+        if finding.verdict is Verdict.UNDECIDED:
+            return 1
+        return 2 if any(_may_follow(finding, limit) for limit in limits) else 0
 
-    return [_blameless(it) for it in sorted(found, key=tier)]
-
-
-def _may_follow(fault: Finding, derailment: Finding) -> bool:
-    if fault.time == derailment.time and fault.verdict is Verdict.CRASH:
-        return not set(fault.culprits).isdisjoint(derailment.culprits)
-    return fault.time >= derailment.time
+    return [_blameless_if_undecided(finding) for finding in sorted(found, key=tier)]
 
 
-def _blameless(finding: Finding) -> Finding:
+def _may_follow(error: Finding, limit: Finding) -> bool:
+    if error.time == limit.time and error.verdict is Verdict.CRASH:
+        return not set(error.culprits).isdisjoint(limit.culprits)
+    return error.time >= limit.time
+
+
+def _blameless_if_undecided(finding: Finding) -> Finding:
     if finding.verdict is not Verdict.UNDECIDED:
         return finding
     return dataclasses.replace(finding, culprits=(), survived=False)

@@ -1,4 +1,4 @@
-"""How ranks, operations and times read in a diagnosis."""
+"""Puts ranks, operations, waits and times into the words of a diagnosis."""
 
 from __future__ import annotations
 
@@ -10,33 +10,22 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from emulator.diagnosis.findings import MOST_ALIKE, Blame, Row, merge, partition
 from emulator.diagnosis.ranges import in_ranges
-from emulator.model.operations import KIND_SYNONYMS, POINT_TO_POINT, Kind
+from emulator.model.operations import KIND_OF_FUNCTION, OPERATIONS, POINT_TO_POINT, Role
 from emulator.model.source import Site
-from emulator.model.trace.records import (
-    PARENT,
-    Call,
-    Group,
-    GroupJoin,
-    KeyWait,
-    Stall,
-    StoreConnect,
-    Wait,
-)
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
+from emulator.model.trace.waits import PARENT, Stall, Wait
 from emulator.model.units import to_seconds
 
-_MOST_SHAPES = 3
+_MOST_ARGUMENTS = 3
 _MOST_LISTED = 8
 
-# Thousands of ranks may wait in one group.
-_GROUPS: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
-
-
-def numbers(values: Iterable[int]) -> str:
-    return in_ranges(values)
+# A cache, because thousands of ranks may wait in one group.
+_GROUP_TEXTS: weakref.WeakKeyDictionary[Group, str] = weakref.WeakKeyDictionary()
 
 
 def listed(values: Sequence[int]) -> str:
-    """As Python shows a list, unless that is long."""
+    """Formats a list as Python does, leaving out the middle of a long one."""
     shown = [*values[:3], "...", values[-1]] if len(values) > _MOST_LISTED else values
     return f"[{', '.join(map(str, shown))}]"
 
@@ -44,11 +33,11 @@ def listed(values: Sequence[int]) -> str:
 def ranks(values: Collection[int]) -> str:
     if PARENT in values:
         return "the parent"
-    return f"{'rank' if len(values) == 1 else 'ranks'} {numbers(values)}"
+    return f"{'rank' if len(values) == 1 else 'ranks'} {in_ranges(values)}"
 
 
 def agree(text: str, count: int) -> str:
-    """Resolve the marks of a row's leading verb: `wait[s]`, `[is|are]`."""
+    """Conjugates the verb that starts a text, written as `wait[s]` or `[is|are]`."""
     verb, space, rest = text.partition(" ")
     verb = re.sub(r"\[(\w+)\|?(\w*)\]", lambda forms: forms[1 if count == 1 else 2], verb)
     return verb + space + rest
@@ -71,12 +60,12 @@ def unsure(blame: Blame) -> str:
     return "" if blame.is_certain else "; with no minority, dryrank can't tell which is wrong"
 
 
-def group(of: Group) -> str:
-    if of.is_default:
+def group(record: Group) -> str:
+    if record.is_default:
         return "the default group"
-    if of not in _GROUPS:
-        _GROUPS[of] = f"the {_kind_of_group(of.dimension)} of {ranks(of.members)}"
-    return _GROUPS[of]
+    if record not in _GROUP_TEXTS:
+        _GROUP_TEXTS[record] = f"the {_kind_of_group(record.dimension)} of {ranks(record.members)}"
+    return _GROUP_TEXTS[record]
 
 
 def _kind_of_group(dimension: str | None) -> str:
@@ -91,24 +80,24 @@ def _to_be_connected(declared: tuple[int, ...], dimension: str | None) -> str:
 
 
 def name(call: Call) -> str:
-    """The function that the program called, where that is one operation of this kind."""
+    """Names a call by the function that the program called, or else by its kind."""
     api, kind = call.site.api, call.signature.kind
-    if kind is Kind.SPARSE_ALL_REDUCE:
-        return "sparse all_reduce"
+    if label := OPERATIONS[kind].label:
+        return label
     if api is None or (call.site.via and not call.signature.pickled) or api == "batch_isend_irecv":
         return str(kind.value)
     return api
 
 
 def place(call: Call) -> str:
-    """Which operation of which group."""
+    """Identifies an operation, as in "all_reduce #12 on the default group"."""
     if call.signature.kind in POINT_TO_POINT:
         return f"{name(call)} on {group(call.group)}"
     return f"{name(call)} #{call.seq} on {group(call.group)}"
 
 
-def _direction(call: Call) -> str:
-    """A peer or a root, in words that suit other ranks and groups as well."""
+def _relative_end(call: Call) -> str:
+    """Describes a peer or a root in relative terms, which fit other ranks and groups too."""
     signature, size = call.signature, len(call.group.members)
     if signature.peer is None:
         return {size - 1: "last", 0: "first", None: "any"}.get(signature.root, "...")
@@ -119,22 +108,27 @@ def _direction(call: Call) -> str:
 
 
 def operation(call: Call, is_general: bool = False) -> str:
-    """The call with its arguments, and who made it."""
+    """Shows a call with its arguments and its caller. `is_general` makes its peer relative."""
     signature, members = call.signature, call.group.members
     arguments = []
     if signature.shapes and not signature.pickled:
         shapes = [f"{signature.dtype}{list(shape)}" for shape in signature.shapes]
-        arguments += shapes[:_MOST_SHAPES] + ["..."] * (len(shapes) > _MOST_SHAPES)
+        arguments += _shortened(shapes)
     if signature.reduce_op not in (None, "SUM"):
         arguments.append(f"op={signature.reduce_op}")
     end = signature.peer if signature.root is None else signature.root
-    is_source = signature.kind in (Kind.BROADCAST, Kind.SCATTER, Kind.RECV)
-    if end is not None or signature.kind is Kind.RECV:
-        whom = _direction(call) if is_general or end is None else members[end]
-        arguments.append(f"{'src' if is_source else 'dst'}={whom}")
+    row = OPERATIONS[signature.kind]
+    role = row.root or row.peer
+    if role and (end is not None or row.peer is Role.SOURCE):  # a receive may be from any source
+        whom = _relative_end(call) if is_general or end is None else members[end]
+        arguments.append(f"{role.value}={whom}")
     if signature.tag:
         arguments.append(f"tag={signature.tag}")
     return f"{name(call)}({', '.join(arguments)}){called_by(call.site)}"
+
+
+def _shortened(items: list[str]) -> list[str]:
+    return items if len(items) <= _MOST_ARGUMENTS else [*items[:_MOST_ARGUMENTS], "..."]
 
 
 def called_by(site: Site) -> str:
@@ -142,24 +136,24 @@ def called_by(site: Site) -> str:
 
 
 def keys(wait: KeyWait) -> str:
-    shown = ", ".join(map(repr, wait.keys[:3])) + ", ..." * (len(wait.keys) > 3)
+    shown = ", ".join(_shortened([repr(key) for key in wait.keys]))
     return f"the store {'key' if len(wait.keys) == 1 else 'keys'} {shown}"
 
 
 def awaited(wait: Wait) -> str:
-    """Completes "waits ..."."""
+    """Completes the sentence "rank 0 waits ..."."""
     match wait.subject:
         case Call() as call:
             return f"in {place(call)}"
-        case GroupJoin(enrolment=enrolment, dimension=dimension) as joining if enrolment.is_lazy:
-            whom = _to_be_connected(enrolment.declared, dimension)
-            is_the_parent = joining.is_split and joining.site != joining.made_at
-            verb = "split" if is_the_parent else "connect"
+        case GroupJoin(enrolment=spec, dimension=dimension) as join if spec.is_lazy:
+            whom = _to_be_connected(spec.declared, dimension)
+            is_parent_splitting = join.is_split and join.site != join.made_at
+            verb = "split" if is_parent_splitting else "connect"
             return f"in {wait.site.api or 'a first call'}, to {verb} {whom}"
-        case GroupJoin(enrolment=enrolment, dimension=str(dimension)):
-            return f"in new_group, to connect {_to_be_connected(enrolment.declared, dimension)}"
-        case GroupJoin(enrolment=enrolment) if enrolment.declared:
-            return f"in new_group({listed(enrolment.declared)})"
+        case GroupJoin(enrolment=spec, dimension=str(dimension)):
+            return f"in new_group, to connect {_to_be_connected(spec.declared, dimension)}"
+        case GroupJoin(enrolment=spec) if spec.declared:
+            return f"in new_group({listed(spec.declared)})"
         case GroupJoin() | StoreConnect(is_server=True):
             return f"in {wait.site.api or 'the rendezvous'}"
         case StoreConnect(port=port):
@@ -182,7 +176,7 @@ _STALLS = {
 
 
 def doing(wait: Wait, groups: int = 0) -> str:
-    """A row's text for a rank that is in this wait, or for many alike in so many groups."""
+    """Returns a row's text for a wait. `groups` is how many groups the row stands for, if many."""
     subject = wait.subject
     if isinstance(subject, Stall):
         return _STALLS[subject]
@@ -200,92 +194,101 @@ def doing(wait: Wait, groups: int = 0) -> str:
 def _in_many_groups(wait: Wait, subject: Call | GroupJoin) -> str:
     if isinstance(subject, Call):
         return f"in {name(subject)} on their {_kind_of_group(subject.group.dimension)}s"
-    is_message = KIND_SYNONYMS.get(api := wait.site.api or "", api) in POINT_TO_POINT
+    api = wait.site.api or ""
+    is_message = KIND_OF_FUNCTION.get(api) in POINT_TO_POINT
     whom = "with their peers" if is_message else f"their {_kind_of_group(subject.dimension)}s"
     return f"in {api or 'a first call'}, to connect {whom}"
 
 
 def awaited_by(waits: Sequence[Wait]) -> str:
-    """As `awaited`, for ranks that do the same, though perhaps each in a group of its own."""
+    """Like `awaited`, for ranks that do the same thing, perhaps in different groups."""
     subject = waits[0].subject
-    if isinstance(subject, Call | GroupJoin) and len(set(map(_place, waits))) > MOST_ALIKE:
+    if isinstance(subject, Call | GroupJoin) and len(set(map(_group_key, waits))) > MOST_ALIKE:
         return _in_many_groups(waits[0], subject)
     return awaited(waits[0])
 
 
 def first_alike(waits: Iterable[Wait]) -> list[int]:
-    """The ranks that wait for what the first does."""
-    classes = partition(waits, _detail)
-    text, own = awaited(classes[0][0]), _place(classes[0][0])
-    alike = (it for it in classes if _place(it[0]) == own and awaited(it[0]) == text)
-    return [wait.rank for each in alike for wait in each]
+    """Returns the ranks that wait for the same thing as the first."""
+    classes = partition(waits, _exact_key)
+    text, where = awaited(classes[0][0]), _group_key(classes[0][0])
+    matching = (
+        same for same in classes if _group_key(same[0]) == where and awaited(same[0]) == text
+    )
+    return [wait.rank for same in matching for wait in same]
 
 
 def rows(
     waits: Iterable[Wait],
-    say: Callable[[Wait, int], str] = doing,
-    tell_apart: Callable[[Wait], Hashable] | None = None,
+    describe: Callable[[Wait, int], str] = doing,
+    extra_key: Callable[[Wait], Hashable] | None = None,
 ) -> tuple[Row, ...]:
-    """Waits that differ only in their groups and peers share a row, if they are many.
+    """Returns rows for waits. Many waits that differ only in group and peer share one row.
 
-    `say` is like `doing`, and `tell_apart` gives what else it looks at.
+    `describe` gives a row's text. If that depends on more than the wait, `extra_key` returns it.
     """
-    key = _detail if tell_apart is None else lambda wait: (_detail(wait), tell_apart(wait))
+    key = _exact_key if extra_key is None else lambda wait: (_exact_key(wait), extra_key(wait))
     classes = partition(waits, key)
-    gists = [_gist(alike[0]) for alike in classes]
+    general_keys = [_general_key(same[0]) for same in classes]
     variants: defaultdict[Hashable, set[tuple[Hashable, ...]]] = defaultdict(set)
-    for gist, (wait, *_) in zip(gists, classes, strict=True):
+    for general, (wait, *_) in zip(general_keys, classes, strict=True):
         peer = wait.subject.signature.peer if isinstance(wait.subject, Call) else None
-        variants[gist].add((_place(wait), peer, tell_apart and tell_apart(wait)))
+        variants[general].add((_group_key(wait), peer, extra_key and extra_key(wait)))
     parts: dict[Hashable, tuple[list[int], str, Site]] = {}
-    for at, (gist, alike) in enumerate(zip(gists, classes, strict=True)):
-        is_general = len(variants[gist]) > MOST_ALIKE
-        if (part := gist if is_general else at) not in parts:
-            groups = len({place for place, *_ in variants[gist]}) if is_general else 0
-            parts[part] = [], say(alike[0], groups), alike[0].site
-        parts[part][0].extend([wait.rank for wait in alike])
+    for index, (general, same) in enumerate(zip(general_keys, classes, strict=True)):
+        is_general = len(variants[general]) > MOST_ALIKE
+        if (part := general if is_general else index) not in parts:
+            groups = len({where for where, *_ in variants[general]}) if is_general else 0
+            parts[part] = [], describe(same[0], groups), same[0].site
+        parts[part][0].extend([wait.rank for wait in same])
     return merge(list(parts.values()))
 
 
 def calls(made: Iterable[Call], lead: str = "call[s]") -> tuple[Row, ...]:
-    """Rows that give each call, with its arguments, after these words."""
+    """Returns rows that show each call with its arguments, after the words `lead`."""
 
-    def say(wait: Wait, groups: int) -> str:
+    def describe(wait: Wait, groups: int) -> str:
         call = wait.subject
         assert isinstance(call, Call)
         order = call.signature.dim_order
         layout = f", with dimensions in memory as {list(order)}" if order else ""
         return f"{lead} {operation(call, groups > 0)}{layout}"
 
-    return rows((Wait(call.rank, call, call.site, 0) for call in made), say)
+    return rows((Wait(call.rank, call, call.site, 0) for call in made), describe)
 
 
-def _detail(wait: Wait) -> Hashable:
-    """Quick to work out, and equal only for waits that read the same."""
+def _exact_key(wait: Wait) -> Hashable:
+    """Returns a cheap key that is equal only for waits with the same text."""
     subject = wait.subject
     if isinstance(subject, Call):
         position = subject.signature.peer is not None and subject.position
-        alike = id(subject.signature), id(subject.site), id(wait.site)
-        return subject.group, subject.seq, position, alike
+        identities = id(subject.signature), id(subject.site), id(wait.site)
+        return subject.group, subject.seq, position, identities
     if isinstance(subject, GroupJoin):
         return subject.enrolment.declared, subject.enrolment.is_lazy, subject.dimension, wait.site
     return doing(wait), wait.site
 
 
-def _gist(wait: Wait) -> Hashable:
-    """What is left when groups and peers are left out."""
+def _general_key(wait: Wait) -> Hashable:
+    """Returns a key that is equal for waits that differ only in group and peer."""
     subject = wait.subject
     if isinstance(subject, Call):
-        signature, of = subject.signature, subject.group
-        arguments = signature[:3], signature.reduce_op, signature.root, _direction(subject)
-        rest = signature.tag, signature.dim_order, signature.pickled, of.is_default, of.dimension
+        signature, record = subject.signature, subject.group
+        arguments = signature[:3], signature.reduce_op, signature.root, _relative_end(subject)
+        rest = (
+            signature.tag,
+            signature.dim_order,
+            signature.pickled,
+            record.is_default,
+            record.dimension,
+        )
         return arguments, rest, subject.site, wait.site
     if isinstance(subject, GroupJoin) and subject.enrolment.declared:
         return subject.enrolment.is_lazy, subject.dimension, wait.site
-    return _detail(wait)
+    return _exact_key(wait)
 
 
-def _place(wait: Wait) -> Hashable:
+def _group_key(wait: Wait) -> Hashable:
     if isinstance(subject := wait.subject, Call):
         return subject.group
     return subject.enrolment.declared if isinstance(subject, GroupJoin) else None

@@ -10,28 +10,28 @@ from time import time_ns
 from emulator.errors import InputError
 from emulator.model.units import MICROSECOND, MILLISECOND, SECOND
 
-# A float holds a multiple of this exactly, so the difference of two readings is the same whatever
-# the start.
+# Start times are multiples of this, which a float holds exactly. The difference of two clock
+# readings then does not depend on the start time.
 _GRAIN = SECOND // 64
 _UPTIME = 1000 * SECOND
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _LATEST = datetime(2200, 1, 1, tzinfo=timezone.utc)
-FILE_CLOCK_TICK = 10 * MILLISECOND  # at most
+FILE_CLOCK_TICK = 10 * MILLISECOND  # the coarsest resolution of a file system's timestamps
 
 
 def now() -> int:
-    """A start that is later than the time of any file so far."""
+    """Returns a start time that is later than the timestamp of any existing file."""
     return -(-(time_ns() + FILE_CLOCK_TICK) // _GRAIN) * _GRAIN
 
 
 @dataclass(frozen=True)
 class Clocks:
-    """What they read when a run begins, in nanoseconds."""
+    """What the clocks read when a run begins, in nanoseconds."""
 
     wall: int
     real: int  # the machine's own wall clock
     monotonic: int = _UPTIME
-    file_log: io.BytesIO = field(default_factory=io.BytesIO)  # for ranks that have no folder
+    file_log: io.BytesIO = field(default_factory=io.BytesIO)  # of file times, for ranks on threads
 
     @classmethod
     def starting(cls, start_time: int | None = None) -> Clocks:
@@ -41,7 +41,7 @@ class Clocks:
 
 
 def read_start_time(value: object) -> int | None:
-    """A date with no zone is local, as in Python."""
+    """Parses a user's start time. A date with no time zone is local, as in Python."""
     if value is None:
         return None
     try:

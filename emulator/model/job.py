@@ -20,7 +20,6 @@ from emulator.model.units import MILLISECOND, SECOND
 if TYPE_CHECKING:
     from emulator.network.cluster import Cluster
 
-BACKENDS = ("gloo", "nccl", "ucc")
 MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
 RESTART_TIME = SECOND  # from the end of an attempt to the start of the next
 SCRATCH = "$DRYRANK_SCRATCH"
@@ -38,32 +37,32 @@ DEFAULT_MASTER_PORT = 29500
 class Script:
     """A file or a module that is run as `__main__`, as torchrun would."""
 
-    path: str  # of the source, for a module too
+    path: str  # of the source file, even for a module
     args: tuple[str, ...] = ()
     module: str | None = None  # for a package, its __main__
 
     @property
     def search_folder(self) -> str:
-        """What Python puts first on sys.path."""
+        """The folder that Python puts first on sys.path."""
         return os.getcwd() if self.module else os.path.dirname(os.path.realpath(self.path))
 
 
 @dataclass(frozen=True)
 class Function:
-    """Called as `call(rank, *args)`."""
+    """A program that each rank runs as `call(rank, *args)`."""
 
     call: Callable[..., object]
     args: tuple[object, ...] = ()
-    takes_store: bool = False  # the one under the default group, as its second argument
-    is_steps: bool = False  # of a scenario
-    preloads: tuple[str, ...] = ()  # modules that a kept interpreter may import for it, once
-    packs_module_state: bool = False  # `call` does so itself when it is pickled
-    # Once made. It serves all the runs of an exploration, since a large project's takes a second.
+    takes_store: bool = False  # its second argument is the default group's store
+    is_steps: bool = False  # it runs a scenario's steps
+    preloads: tuple[str, ...] = ()  # modules that a reused interpreter may import in advance
+    packs_module_state: bool = False  # pickling `call` already includes its modules' state
+    # Caches the pickle for all runs of an exploration. Pickling a large project takes a second.
     pickle: list[bytes] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @property
     def namespace(self) -> dict[str, Any]:
-        """The globals of its module."""
+        """The globals of the function's module."""
         return getattr(self.call, "__globals__", {})
 
 
@@ -88,10 +87,10 @@ class Isolation(str, enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Instrumentation:
-    """Has the ranks report their clock readings."""
+    """Makes the ranks report their clock readings, for an exploration."""
 
-    lists_calls: bool = False  # and each call that a fault could hit
-    # By attempt, rank and place: those of an earlier run, for the ranks to get as their own.
+    lists_calls: bool = False  # they also report each call that a fault could hit
+    # An earlier run's clock readings, by attempt, rank and line. The ranks read these again.
     readings: Mapping[tuple[int, int, tuple[Frame, ...]], Sequence[int]] = field(
         default_factory=dict
     )
@@ -99,13 +98,15 @@ class Instrumentation:
 
 @dataclass(frozen=True)
 class Spawning:
-    """For a program that starts its own ranks. The job's `world` is then only a guess."""
+    """Settings for a program that starts its own ranks. The job's `world` is then a guess."""
 
-    adds_gpus: bool = True  # where there are more ranks than that
-    folder: str = ""  # where they find the engine
+    adds_gpus: bool = True  # if the program starts more ranks than there are GPUs
+    folder: str = ""  # where the ranks find the engine's socket
 
 
 class OpenFile(NamedTuple):
+    """A descriptor with its device and inode, which reveal whether the number was reused."""
+
     fd: int
     identity: tuple[int, int]
 
@@ -127,18 +128,18 @@ class Job:
     world: int
     isolation: Isolation
     nodes: int = 1
-    gpus: int = 0  # virtual ones, on each node
+    gpus: int = 0  # virtual GPUs on each node
     seed: int = 0
     backend: str | None = None
     timeout: float | None = None  # of the default group that is set up for a function
-    imposes_timeout: bool = False  # on any default group, and on other groups that are given none
+    imposes_timeout: bool = False  # it also applies to groups that the program creates
     faults: tuple[Fault, ...] = ()
     teardown: bool | None = None  # None leaves it to the kind of program
     variables: tuple[tuple[str, str], ...] = ()
     wall_limit: float = DEFAULT_WALL_LIMIT
     outside_wait: float = DEFAULT_OUTSIDE_WAIT
     hash_seeds: int = DEFAULT_HASH_SEEDS
-    rank_hash_seeds: tuple[int, ...] = ()  # each rank's, where an exploration chooses them
+    rank_hash_seeds: tuple[int, ...] = ()  # one for each rank, if an exploration chooses them
     survey: Instrumentation | None = None
     master_addr: str = DEFAULT_MASTER_ADDR
     master_port: int = DEFAULT_MASTER_PORT
@@ -149,9 +150,9 @@ class Job:
     start: int = 0  # of this attempt, in the run's time
     start_time: int | None = None  # the date at which the clocks start; None is when the run does
     clocks: Clocks = field(default_factory=Clocks.starting, compare=False)
-    leaves_children: bool = False  # running, if it succeeds
-    console: tuple[OpenFile, ...] = ()  # the stdout and stderr for those
-    folder: str | None = None  # the run's own
+    leaves_children: bool = False  # child processes may outlive a job that succeeds
+    console: tuple[OpenFile, ...] = ()  # the stdout and stderr of those children
+    folder: str | None = None  # the run's temporary folder
     scratch: str | None = None  # a folder that outlives restarts, but not the run
     spawning: Spawning | None = None
     on_shapes: bool = False  # its steps run as generators, with no tensors
@@ -160,7 +161,7 @@ class Job:
 
     @property
     def runs_on(self) -> Cluster | None:
-        """A fault that names a part implies a cluster."""
+        """The given cluster, or the default one if a fault names a part of a cluster."""
         if self.cluster is None and any(fault.part for fault in self.faults):
             from emulator.network.cluster import default_cluster
 
@@ -181,14 +182,14 @@ class Job:
         return self.is_script and self.spawning is None
 
     def place(self, rank: int) -> tuple[int, int]:
-        """The rank's node, and its number there."""
+        """Returns the rank's node and its local rank."""
         return (0, rank) if self.spawning else divmod(rank, self.world // self.nodes)
 
     @property
     def tears_down(self) -> bool:
         """Whether one rank's failure ends the others."""
-        is_watched = self.has_launcher or self.max_restarts > 0
-        return is_watched if self.teardown is None else self.teardown
+        is_supervised = self.has_launcher or self.max_restarts > 0
+        return is_supervised if self.teardown is None else self.teardown
 
     @property
     def counts_calls(self) -> bool:
@@ -199,14 +200,14 @@ class Job:
         return any(map(_mentions_scratch, (*self.program.args, *dict(self.variables).values())))
 
     def with_a_fixed_start(self) -> Job:
-        """For runs that are to be compared."""
+        """Returns a job whose runs all start their clocks at one date, so that they compare."""
         return self if self.start_time is not None else replace(self, start_time=now())
 
     def with_scratch(self, folder: str) -> Job:
-        """Also where an argument or a variable names it, which no shell could have filled in."""
+        """Sets the scratch folder, and expands its variable in arguments and the environment."""
 
-        def filled(it: Any) -> Any:
-            return it.replace(SCRATCH, folder) if _mentions_scratch(it) else it
+        def filled(value: Any) -> Any:
+            return value.replace(SCRATCH, folder) if _mentions_scratch(value) else value
 
         program = self.program
         if any(map(_mentions_scratch, program.args)):
@@ -218,20 +219,20 @@ class Job:
             variables=tuple((name, filled(value)) for name, value in self.variables),
         )
 
-    def derive(self, purpose: str, index: int) -> int:
-        """A 32-bit seed that depends on the run's seed and these two alone."""
+    def _derived_seed(self, purpose: str, index: int) -> int:
+        """Returns a 32-bit seed that depends only on the arguments and the run's seed."""
         text = f"{self.seed} {purpose} {index}".encode()
         return int.from_bytes(hashlib.blake2s(text, digest_size=4).digest(), "big")
 
     def hash_seed(self, number: int) -> int:
-        return self.derive("hash", number)
+        return self._derived_seed("hash", number)
 
     def seed_for(self, purpose: str, rank: int) -> int:
-        """A rank that is started anew gets other random numbers, as a real one does."""
-        return self.derive(purpose, self.attempt * self.world + rank)
+        """A restarted rank gets different random numbers, as a real one does."""
+        return self._derived_seed(purpose, self.attempt * self.world + rank)
 
     def environment(self, rank: int) -> dict[str, str]:
-        """The variables that torchrun sets for a worker, and the scenario's."""
+        """Returns the variables that torchrun sets for a worker, and those of the scenario."""
         per_node = self.world // self.nodes
         variables = {
             "RANK": rank,
@@ -251,7 +252,7 @@ class Job:
             "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
         }
         if self.spawning:
-            variables.clear()  # it runs as under plain `python`
+            variables.clear()  # such a program runs as under plain `python`
         if self.scratch is not None:
             variables["DRYRANK_SCRATCH"] = self.scratch
         return {name: str(value) for name, value in variables.items()} | dict(self.variables)

@@ -26,7 +26,7 @@ class Kind(str, enum.Enum):
     SEND = "send"
     SPARSE_ALL_REDUCE = "sparse_all_reduce"
 
-    __hash__ = str.__hash__  # Enum's is written in Python, and kinds are looked up all the time
+    __hash__ = str.__hash__  # Enum's own is written in Python, and kinds are hashed very often
 
 
 class Role(enum.Enum):
@@ -286,12 +286,12 @@ def _schema_order(function: str) -> tuple[object, ...]:
     return False, row.has_splits, function.endswith("_coalesced"), row.kind
 
 
-# What users count, in triggers and expectations, and torch's other names for each.
-COUNTED_KINDS = tuple(kind.value for kind in Kind if OPERATIONS[kind].variant_of is None)
+# What users can count in triggers and expectations, and torch's other names for each kind.
+COUNTED_NAMES = (ANY, COLLECTIVE, *(k.value for k in Kind if OPERATIONS[k].variant_of is None))
 KIND_SYNONYMS = {
     function: KIND_OF_FUNCTION[function].value
     for function in sorted(KIND_OF_FUNCTION, key=_schema_order)
-    if function not in COUNTED_KINDS
+    if function not in COUNTED_NAMES
 }
 
 
@@ -314,11 +314,11 @@ class Signature(NamedTuple):
     nbytes: int = 0
     reduce_op: str | None = None
     root: int | None = None
-    peer: int | None = None  # None in a recv: any source
+    peer: int | None = None  # None for a receive from any source
     tag: int = 0
-    sends: tuple[int, ...] = ()  # all_to_all: bytes for each member
+    sends: tuple[int, ...] = ()  # in an all-to-all, the bytes for each member
     receives: tuple[int, ...] = ()
-    dim_order: tuple[int, ...] = ()  # of a tensor whose memory is sent as it lies, if permuted
+    dim_order: tuple[int, ...] = ()  # of a permuted tensor whose memory is sent as it is
     pickled: bool = False  # carries Python objects, whose bytes differ from run to run
 
     @property

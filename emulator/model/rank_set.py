@@ -1,4 +1,4 @@
-"""Ranks in ascending order, for worlds in which searching a tuple is too slow."""
+"""A sorted tuple of ranks, for worlds so large that searching a plain tuple is too slow."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any
 
 
 class RankSet(tuple[int, ...]):
-    """Made from distinct ranks in ascending order. It equals the plain tuple of them."""
+    """The ranks must be distinct and ascending. A RankSet equals the plain tuple of its ranks."""
 
     def __contains__(self, rank: Any) -> bool:
-        at = bisect.bisect_left(self, rank) if isinstance(rank, int) else len(self)
-        return at < len(self) and self[at] == rank
+        index = bisect.bisect_left(self, rank) if isinstance(rank, int) else len(self)
+        return index < len(self) and self[index] == rank
 
     def index(self, rank: Any, *_: object) -> int:
-        at = bisect.bisect_left(self, rank)
-        if at == len(self) or self[at] != rank:
+        index = bisect.bisect_left(self, rank)
+        if index == len(self) or self[index] != rank:
             raise ValueError(f"rank {rank} is not among them")
-        return at
+        return index
 
     def __hash__(self) -> int:
         return self._hash

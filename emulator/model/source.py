@@ -27,8 +27,8 @@ class Error(NamedTuple):
     frames: tuple[Frame, ...] = ()
     causes: tuple[str, ...] = ()  # messages of the exceptions that led to this one
     traceback: Traceback | None = None  # None when the process just ended
-    restates: tuple[str, ...] = ()  # those of the causes that it was raised on purpose to report
-    is_from_python: bool = False  # a `raise` statement outside dryrank, and not native code
+    restates: tuple[str, ...] = ()  # the causes that this error was deliberately raised to report
+    is_from_python: bool = False  # raised by a `raise` statement outside dryrank, not natively
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -44,6 +44,8 @@ class Site(NamedTuple):
 
 
 class Origin(enum.Enum):
+    """Whose code a file holds."""
+
     USER = enum.auto()
     LIBRARY = enum.auto()
     TORCH = enum.auto()
@@ -52,31 +54,33 @@ class Origin(enum.Enum):
 
 
 _STDLIB = Path(os.__file__).parent
-_OWN = [Path(__file__).parents[2] / name for name in ("dryrank", "emulator", "hwmode")]
+_OWN_PACKAGES = [Path(__file__).parents[2] / name for name in ("dryrank", "emulator", "hwmode")]
 
 
 @functools.cache
 def origin(file: str) -> Origin:
     path = PurePath(file)
-    if path.is_relative_to(_OWN[0] / "scenarios"):  # the ready ones, in an installed wheel
+    if path.is_relative_to(
+        _OWN_PACKAGES[0] / "scenarios"
+    ):  # the ready-made ones in an installed wheel
         return Origin.USER
-    if any(path.is_relative_to(package) for package in _OWN):
+    if any(path.is_relative_to(package) for package in _OWN_PACKAGES):
         return Origin.DRYRANK
     if "/torch/testing/_internal/" in path.as_posix():
-        return Origin.LIBRARY  # tests, which call torch as any program does
+        return Origin.LIBRARY  # torch's test helpers call torch as any program does
     for index, part in enumerate(path.parts[:-1]):
         if part in ("site-packages", "dist-packages"):
             return Origin.TORCH if path.parts[index + 1] == "torch" else Origin.LIBRARY
     if file.startswith("<frozen ") or path.is_relative_to(_STDLIB):
         return Origin.STDLIB
     # A torch that was built in place lives outside site-packages.
-    if any(p.name == "torch" and Path(p, "_C").exists() for p in path.parents):
+    if any(folder.name == "torch" and Path(folder, "_C").exists() for folder in path.parents):
         return Origin.TORCH
     return Origin.USER
 
 
 def user_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
-    """The user's frames; for a program that is all installed packages, those."""
+    """Returns the user's frames or, if there are none, those of installed packages."""
     own, installed = [], []
     for frame in frames:
         source = origin(frame.file)
@@ -89,7 +93,7 @@ def user_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
     return tuple(own or installed)
 
 
-# A forked rank's stack goes on above this function, into the code that started the run.
+# Above this function, a forked rank's stack holds the frames of the code that started the run.
 ENTRY_FUNCTION = "run_rank"
 
 

@@ -1,4 +1,4 @@
-"""What every part of the format shares: how names match, and how a mistake finds its line."""
+"""What all parts of the format share: how keys match, and how an error is traced to its line."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from emulator.network.cluster import Cluster
 from emulator.scenario import limits
-from emulator.scenario.document import Table, Unreadable, one_line
+from emulator.scenario.document import LocatedDict, Unreadable, one_line
 from emulator.scenario.mesh import Mesh
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class Mistake(ValueError):
-    """`keys` lead from the value being checked to the one at fault."""
+class InvalidValueError(ValueError):
+    """`keys` is the path from the value that is being validated to the wrong value inside it."""
 
     def __init__(self, cause: str, *keys: str | int) -> None:
         super().__init__(cause)
@@ -27,7 +27,7 @@ class Mistake(ValueError):
 
 @dataclass
 class Scope:
-    """What has been declared by the time that a value is checked."""
+    """What the scenario has declared so far. Validators get it as pydantic's context."""
 
     world: int = limits.WORLD
     nodes: int = 1
@@ -36,7 +36,7 @@ class Scope:
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     mesh: Mesh = field(default_factory=Mesh)
     names: set[str] = field(default_factory=set)  # of the steps' results
-    # For steps that came from Python: each as a line of text, in place of a file's.
+    # Steps given as Python data have no file, so each is written out here as a line of source.
     listing: list[str] = field(default_factory=list)
 
 
@@ -45,14 +45,15 @@ def fold_case(name: object) -> str:
 
 
 def shown(value: object) -> str:
-    text = (
-        "nothing" if value is None else repr(value) if isinstance(value, str) else one_line(value)
-    )
+    """Quotes a user's value in an error message."""
+    if value is None:
+        return "nothing"
+    text = repr(value) if isinstance(value, str) else one_line(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def unknown(noun: str, name: object, known: Collection[str]) -> str:
-    folded = {fold_case(each): each for each in known}
+    folded = {fold_case(choice): choice for choice in known}
     if close := difflib.get_close_matches(fold_case(name), folded, n=1):
         return f"unknown {noun} {shown(name)}; did you mean {folded[close[0]]!r}?"
     choices = f"choose from {', '.join(sorted(known))}" if known else "none is declared before it"
@@ -65,15 +66,15 @@ class Model(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
     )
-    noun: ClassVar[str] = "key"
-    short_form: ClassVar[str | None] = None  # the key that a bare value is taken for
+    noun: ClassVar[str] = "key"  # what an error calls an unknown key
+    short_form: ClassVar[str | None] = None  # the key that a bare value stands for
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> Any:
         schema = handler(core)
         full = handler.resolve_ref_schema(schema)
-        for each in full["properties"].values():
-            each.pop("title", None)
+        for of_key in full["properties"].values():
+            of_key.pop("title", None)
         if not full.get("required"):
             full["type"] = ["object", "null"]
         if cls.short_form is not None:
@@ -91,28 +92,30 @@ class Model(BaseModel):
         if not isinstance(data, dict | None) and cls.short_form is not None:
             return {cls.short_form: data}
         if not isinstance(data, dict | None):
-            raise Mistake(f"expected keys and values, as in {{key: value}}, not {shown(data)}")
-        table, known = Table(), cls.keys()
+            raise InvalidValueError(
+                f"expected keys and values, as in {{key: value}}, not {shown(data)}"
+            )
+        folded, known = LocatedDict(), cls.keys()
         for key, value in (data or {}).items():
             name = fold_case(key)
-            if name in table:
-                raise Mistake(f"{name!r} is given twice", key)
+            if name in folded:
+                raise InvalidValueError(f"{name!r} is given twice", key)
             if name not in known and cls.model_config["extra"] == "forbid":
-                raise Mistake(unknown(cls.noun, key, known), key)
-            table[name] = value
-        return table
+                raise InvalidValueError(unknown(cls.noun, key, known), key)
+            folded[name] = value
+        return folded
 
 
 def check(model: type[M], data: Any, scope: Scope) -> M:
-    """Raises Unreadable for the first mistake in the file."""
+    """Validates the data. If it has errors, raises the one that comes first in the file."""
     try:
         return model.model_validate(data, context=scope)
     except ValidationError as failure:
-        errors = [_place(data, error) for error in failure.errors()]
+        errors = [_document_error(data, error) for error in failure.errors()]
         raise min(errors, key=lambda error: error.line) from None
 
 
-def _place(data: Any, error: Any) -> Unreadable:
+def _document_error(data: Any, error: Any) -> Unreadable:
     keys, cause = error["loc"], error.get("ctx", {}).get("error")
     if cause is not None:
         return at(data, str(cause), *keys, *getattr(cause, "keys", ()))
@@ -133,18 +136,18 @@ _EXPECTED = {
 
 
 def at(data: Any, cause: str, *keys: str | int) -> Unreadable:
-    """An error on the line that these keys lead to."""
+    """Returns an error that names the path of these keys, and the line that it leads to."""
     line, path = getattr(data, "line", 0), ""
     for key in keys:
         if isinstance(data, dict):
-            alike = (each for each in data if fold_case(each) == fold_case(key))
-            key = key if key in data else next(alike, key)
+            spellings = (written for written in data if fold_case(written) == fold_case(key))
+            key = key if key in data else next(spellings, key)
             if key not in data:
                 break
         elif not (isinstance(data, list) and isinstance(key, int) and key < len(data)):
             break
-        place = getattr(data, "places", {}).get(key)
-        line, data = place.line if place else line, data[key]
+        position = getattr(data, "positions", {}).get(key)
+        line, data = position.line if position else line, data[key]
         path += f"[{key}]" if isinstance(key, int) else f".{key}"
     where = f"{path.lstrip('.')[-80:]}: " if path else ""
     return Unreadable(line, where + cause)

@@ -8,29 +8,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
+from emulator.backends.registry import BACKENDS, backend_named
 from emulator.errors import InputError
-from emulator.model.job import BACKENDS
 from emulator.network import hardware
 from emulator.network.cluster import Cluster, default_cluster
 from emulator.scenario import base, document, limits, values
-from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
 from emulator.scenario.document import Unreadable
-from emulator.scenario.values import Count, Rate, Reads, Span, Text
+from emulator.scenario.values import ParsedBy, PositiveDuration, PositiveInt, Rate, Text
 
 FORMAT = 1
-Keys = dict[str, Any]  # checked, with a machine's keys in place of its name
+Keys = dict[str, Any]  # validated, with a machine's name expanded into its keys
 
 _FABRIC_SYNONYMS = {"ib": "infiniband", "ethernet": "tcp"}
+_BACKEND_NAMES = [backend.traits.name for backend in BACKENDS]
 _MOST_SPINES = 1024
-_MOST_NICS_FOR_A_GPU = 16  # more would add nothing, as its PCIe link is full by then
-# What a fit says of the hardware is void once these are changed.
-_VOIDS = {"gpu": ("launch", "local_"), "nic": ("network_",), "fabric": ("network_",)}
+_MOST_NICS_FOR_A_GPU = 16  # more would add nothing, because the GPU's PCIe link is full
+# Overriding one of these keys discards the fitted constants with these prefixes.
+_INVALIDATED_BY = {"gpu": ("launch", "local_"), "nic": ("network_",), "fabric": ("network_",)}
 
 
 def _ratio(value: object, _: Scope) -> float:
     ratio = values.number(value.strip().removesuffix(":1") if isinstance(value, str) else value)
     if ratio is None or not 1 <= ratio <= 1000:
-        raise Mistake(
+        raise InvalidValueError(
             f"expected a number from 1 to 1000, or a ratio such as 2:1, not {shown(value)}"
         )
     return ratio
@@ -38,21 +39,21 @@ def _ratio(value: object, _: Scope) -> float:
 
 def _bandwidth(value: object, _: Scope) -> float:
     if not 1 <= (rate := values.rate(value)) < math.inf:
-        raise Mistake(f"expected a rate above 0, not {shown(value)}")
+        raise InvalidValueError(f"expected a rate above 0, not {shown(value)}")
     return rate / 8e9
 
 
-Bandwidth = Annotated[float, Reads(_bandwidth, {"type": "string"})]
+Bandwidth = Annotated[float, ParsedBy(_bandwidth, {"type": "string"})]
 
 
 class Fit(Model):
     """Constants of the cost model, as `dryrank fit` writes them."""
 
-    backend: Annotated[str, values.one_of("backend", BACKENDS)] = "nccl"
-    launch: Span | None = None
-    local_latency: Span | None = None
+    backend: Annotated[str, values.one_of("backend", _BACKEND_NAMES)] = ""
+    launch: PositiveDuration | None = None
+    local_latency: PositiveDuration | None = None
     local_bandwidth: Bandwidth | None = None
-    network_latency: Span | None = None
+    network_latency: PositiveDuration | None = None
     network_bandwidth: Bandwidth | None = None
     """Of one NIC."""
 
@@ -65,48 +66,50 @@ class WrittenCluster(Model):
     """A preset such as dgx-h100, or a file of these keys. Keys beside it take precedence."""
     gpu: Text | None = None
     """Its kind, such as a100, h100 or h100-pcie."""
-    nodes: Annotated[int, values.wholes(1, limits.WORLD)] | None = 1
-    gpus_per_node: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
-    nics_per_node: Count | None = None
+    nodes: Annotated[int, values.integers(1, limits.WORLD)] | None = 1
+    gpus_per_node: Annotated[int, values.integers(1, limits.WORLD)] | None = None
+    nics_per_node: PositiveInt | None = None
     nic: Rate | None = None
     fabric: Annotated[str, values.one_of("fabric", hardware.FABRICS, **_FABRIC_SYNONYMS)] = (
         hardware.DEFAULT_FABRIC
     )
-    nodes_per_leaf: Annotated[int, values.wholes(1, limits.WORLD)] = Cluster.nodes_per_leaf
+    nodes_per_leaf: Annotated[int, values.integers(1, limits.WORLD)] = Cluster.nodes_per_leaf
     rails: bool = Cluster.rails
     """Whether each of a node's NICs goes to another leaf."""
-    spines: Annotated[int, values.wholes(1, _MOST_SPINES)] = Cluster.spines
-    oversubscription: Annotated[float, Reads(_ratio, {"type": ["number", "string"]})] = 1
+    spines: Annotated[int, values.integers(1, _MOST_SPINES)] = Cluster.spines
+    oversubscription: Annotated[float, ParsedBy(_ratio, {"type": ["number", "string"]})] = 1
     """How many times as much a leaf's NICs can send as its uplinks carry."""
     fit: Fit | None = None
 
 
-def _folded(data: Mapping[str, Any]) -> Keys:
+def _with_folded_keys(data: Mapping[str, Any]) -> Keys:
     return {
-        fold_case(key): _folded(value) if isinstance(value, dict) else document.plain(value)
+        fold_case(key): _with_folded_keys(value)
+        if isinstance(value, dict)
+        else document.plain(value)
         for key, value in data.items()
         if value is not None or fold_case(key) == "nodes"
     }
 
 
-def laid_over(below: Keys, above: Keys) -> Keys:
-    if "fit" in below:
-        void = tuple(
-            prefix for key, prefixes in _VOIDS.items() if key in above for prefix in prefixes
-        )
-        below = below | {"fit": {k: v for k, v in below["fit"].items() if not k.startswith(void)}}
-    if above.get("nodes", 1) is None:  # a machine leaves the count, and a given shape, alone
-        above = above | {key: below[key] for key in ("nodes", "gpus_per_node") if key in below}
-    return below | above
+def merged(keys: Keys, overrides: Keys) -> Keys:
+    if "fit" in keys:
+        stale = tuple(prefix for key in overrides for prefix in _INVALIDATED_BY.get(key, ()))
+        fit = {name: value for name, value in keys["fit"].items() if not name.startswith(stale)}
+        keys = keys | {"fit": fit}
+    if overrides.get("nodes", 1) is None:  # naming a machine does not change a given shape
+        shape = {key: keys[key] for key in ("nodes", "gpus_per_node") if key in keys}
+        overrides = overrides | shape
+    return keys | overrides
 
 
 def expanded(data: object, folder: Path) -> Keys:
-    """Of what has passed as a `WrittenCluster`."""
-    keys = _folded(data if isinstance(data, dict) else {"machine": data})
+    """Returns the keys of a valid `WrittenCluster`, with its machine expanded."""
+    keys = _with_folded_keys(data if isinstance(data, dict) else {"machine": data})
     if "machine" not in keys:
         return keys
     name = str(keys.pop("machine"))
-    return laid_over({"nodes": None} | _machine(name, folder), keys)
+    return merged({"nodes": None} | _machine(name, folder), keys)
 
 
 def _machine(name: str, folder: Path) -> Keys:
@@ -116,7 +119,7 @@ def _machine(name: str, folder: Path) -> Keys:
     if kind := {fold_case(kind): kind for kind in hardware.GPUS}.get(fold_case(name)):
         return {"gpu": kind, "gpus_per_node": 8}
     if "." not in name and "/" not in name:
-        raise Mistake(base.unknown("machine", name, hardware.MACHINES))
+        raise InvalidValueError(base.unknown("machine", name, hardware.MACHINES))
     file = folder / name
     try:
         with file.open("rb") as opened:
@@ -126,25 +129,28 @@ def _machine(name: str, folder: Path) -> Keys:
         if base.check(WrittenCluster, data, Scope()).machine is not None:
             raise base.at(data, "a machine's file cannot name another machine", "machine")
     except OSError as error:
-        raise Mistake(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
+        raise InvalidValueError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
     except Unreadable as error:
         raise InputError(f"{file}:{error.line}: {error}") from None
-    return _folded(data)
+    return _with_folded_keys(data)
 
 
 def read_cluster(written: object, origin: str) -> Keys:
-    """A machine's name or file, YAML text, or Python data."""
+    """Parses a machine's name or file, YAML text, or Python data."""
     try:
         is_yaml = isinstance(written, str) and ("{" in written or ": " in written)
         data = document.parse(str(written)) if is_yaml else document.from_python(written)
         base.check(WrittenCluster, data, Scope())
         return expanded(data, Path())
-    except (Unreadable, Mistake) as error:
+    except (Unreadable, InvalidValueError) as error:
         raise InputError(f"{origin} {shown(written)}: {error}") from None
 
 
 def shape(keys: Keys, world: int) -> tuple[int, int]:
-    """The nodes, and the GPUs of each or 0. Of a machine there are as many as the world needs."""
+    """Returns the number of nodes, and the GPUs in each or 0 if that is not given.
+
+    A machine that is named without a count of nodes gets as many as the world needs.
+    """
     if not keys:
         return 1, 0
     spec = base.check(WrittenCluster, keys, Scope())
@@ -183,7 +189,7 @@ def build(keys: Keys, world: int, nodes: int) -> Cluster:
 
 def _fitted(cluster: Cluster, fit: Fit) -> Cluster:
     constants = {name: value for name, value in fit if name != "backend" and value is not None}
-    if fit.backend == "gloo":
+    if fit.backend and backend_named(fit.backend).traits.uses_sockets:
         return dataclasses.replace(
             cluster, socket_timing=hardware.SOCKET_TIMING.with_fit(constants)
         )

@@ -1,4 +1,4 @@
-"""YAML or JSON as plain data that remembers its lines. Nothing in a file is ever executed."""
+"""Parses YAML or JSON into plain data that remembers its lines. No file is ever executed."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from ruamel.yaml.nodes import ScalarNode
 
 from emulator.scenario import limits
 
-_TAGS = "tag:yaml.org,2002:"
-_SCALARS = {_TAGS + name for name in ("bool", "float", "int", "null")}
-_HARMLESS = {None, "!", *_SCALARS, *(_TAGS + name for name in ("map", "seq", "str"))}
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_SCALAR_TAGS = {_TAG_PREFIX + name for name in ("bool", "float", "int", "null")}
+_ALLOWED_TAGS = {None, "!", *_SCALAR_TAGS, *(_TAG_PREFIX + name for name in ("map", "seq", "str"))}
 
 
 class Unreadable(Exception):
@@ -27,30 +27,30 @@ class Unreadable(Exception):
         self.line = line
 
 
-class Place(NamedTuple):
+class SourcePosition(NamedTuple):
     line: int  # 0 for data that came from Python
-    text: str | None = None  # a scalar as it was typed
+    text: str | None = None  # a scalar exactly as it was written
 
 
-class Table(dict[Any, Any]):
+class LocatedDict(dict[Any, Any]):
     line = 0
-    places: dict[Any, Place]
+    positions: dict[Any, SourcePosition]
 
 
-class Items(list[Any]):
+class LocatedList(list[Any]):
     line = 0
-    places: dict[Any, Place]
+    positions: dict[Any, SourcePosition]
 
 
-class Word(str):
-    """Text that is an item of a list, where it may stand for a step."""
+class LocatedStr(str):
+    """A string in a list. It may be a step without options, which needs a line too."""
 
     line = 0
 
 
-def _new(kind: type[Table | Items], line: int) -> Any:
+def _located(kind: type[LocatedDict | LocatedList], line: int) -> Any:
     container = kind()
-    container.line, container.places = line, {}
+    container.line, container.positions = line, {}
     return container
 
 
@@ -66,11 +66,11 @@ def decode(data: bytes) -> str:
 
 def parse(text: str) -> Any:
     if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with them
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _Reader(text).read()
+            return _EventReader(text).read()
     except YAMLError as error:
         raise _explain(error, text) from None
     except (OverflowError, ValueError):  # the parser calls chr() unchecked
@@ -94,20 +94,20 @@ def _explain(error: Any, text: str) -> Unreadable:
     return Unreadable(line, f"not valid YAML: {error.problem}{context}")
 
 
-class _Value(NamedTuple):
+class _Parsed(NamedTuple):
     data: Any
-    place: Place
-    size: int = 1
+    position: SourcePosition
+    size: int = 1  # how many values it holds, itself included
     depth: int = 0
 
 
-class _Reader:
-    """Works on the parser's events, so that limits hold before anything large is built."""
+class _EventReader:
+    """Builds data from the parser's events, so that the limits apply before it grows large."""
 
     def __init__(self, text: str) -> None:
         self._yaml = YAML(typ="safe", pure=True)
         self._events: Iterator[Any] = self._yaml.parse(text)
-        self._anchors: dict[str, _Value] = {}
+        self._anchors: dict[str, _Parsed] = {}
         self._size = 0
 
     def read(self) -> Any:
@@ -116,11 +116,13 @@ class _Reader:
             if isinstance(event, events.NodeEvent):
                 value = self._value(event, depth=0)
                 if value.data is not None and found is not None:
-                    raise Unreadable(value.place.line, "a second document; a file holds only one")
+                    raise Unreadable(
+                        value.position.line, "a second document; a file holds only one"
+                    )
                 found = found if value.data is None else value.data
         return found
 
-    def _value(self, event: Any, depth: int) -> _Value:
+    def _value(self, event: Any, depth: int) -> _Parsed:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
@@ -128,11 +130,11 @@ class _Reader:
             value = self._anchors[event.anchor]
             self._count(line, value.size, depth + value.depth)
             return value
-        if event.tag not in _HARMLESS:
+        if event.tag not in _ALLOWED_TAGS:
             raise Unreadable(line, f"the tag {event.tag} is not allowed; a scenario is plain data")
         self._count(line, 1, depth)
         if isinstance(event, events.ScalarEvent):
-            value = _Value(self._scalar(event, line), Place(line, event.value))
+            value = _Parsed(self._scalar(event, line), SourcePosition(line, event.value))
         else:
             value = self._collection(event, line, depth)
         if event.anchor:
@@ -146,32 +148,32 @@ class _Reader:
     def _scalar(self, event: Any, line: int) -> Any:
         tag = event.tag or str(self._yaml.resolver.resolve(ScalarNode, event.value, event.implicit))
         try:
-            if tag in _SCALARS:
+            if tag in _SCALAR_TAGS:
                 return self._yaml.constructor.construct_document(ScalarNode(tag, event.value))
             # JSON writes some characters as pairs of escapes.
             return event.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except (ValueError, KeyError, IndexError):
             raise Unreadable(line, f"cannot read {event.value[:40]!r}") from None
 
-    def _collection(self, start: Any, line: int, depth: int) -> _Value:
+    def _collection(self, start: Any, line: int, depth: int) -> _Parsed:
         parts = []
         while not isinstance(event := next(self._events), events.CollectionEndEvent):
             parts.append(self._value(event, depth + 1))
         if isinstance(start, events.MappingStartEvent):
-            data = _table(line, parts)
+            data = _mapping(line, parts)
         else:
-            data = _new(Items, line)
+            data = _located(LocatedList, line)
             data.extend(map(_item, parts))
-            data.places.update(enumerate(part.place for part in parts))
+            data.positions.update(enumerate(part.position for part in parts))
         deepest = max((part.depth + 1 for part in parts), default=0)
-        return _Value(data, Place(line), 1 + sum(part.size for part in parts), deepest)
+        return _Parsed(data, SourcePosition(line), 1 + sum(part.size for part in parts), deepest)
 
 
-def _item(value: _Value) -> Any:
+def _item(value: _Parsed) -> Any:
     if type(value.data) is not str:
         return value.data
-    word = Word(value.data)
-    word.line = value.place.line
+    word = LocatedStr(value.data)
+    word.line = value.position.line
     return word
 
 
@@ -182,30 +184,34 @@ def _check_limits(line: int, size: int, depth: int) -> None:
         raise Unreadable(line, f"more than the limit of {limits.VALUES:,} values, aliases expanded")
 
 
-def _table(line: int, parts: list[_Value]) -> Any:
-    table, merged = _new(Table, line), []
+def _mapping(line: int, parts: list[_Parsed]) -> Any:
+    table, merged = _located(LocatedDict, line), []
     for key, value in zip(parts[::2], parts[1::2], strict=True):
-        name, line = key.place.text, key.place.line
+        name, line = key.position.text, key.position.line
         if name is None:
             raise Unreadable(line, "a key must be a word or a number")
         if name in table:
-            raise Unreadable(line, f"{name!r} is given twice; see line {table.places[name].line}")
+            raise Unreadable(
+                line, f"{name!r} is given twice; see line {table.positions[name].line}"
+            )
         if name == "<<":
-            merged += [
-                (line, t) for t in (value.data if type(value.data) is Items else [value.data])
-            ]
+            sources = value.data if type(value.data) is LocatedList else [value.data]
+            merged += [(line, source) for source in sources]
         else:
-            table[name], table.places[name] = value.data, Place(line, value.place.text)
+            table[name], table.positions[name] = (
+                value.data,
+                SourcePosition(line, value.position.text),
+            )
     for line, other in merged:
-        if not isinstance(other, Table):
+        if not isinstance(other, LocatedDict):
             raise Unreadable(line, "<< merges only mappings")
         for name in [name for name in other if name not in table]:
-            table[name], table.places[name] = other[name], other.places[name]
+            table[name], table.positions[name] = other[name], other.positions[name]
     return table
 
 
 def from_python(data: object) -> Any:
-    """The same kind of data as a file gives, under the same limits."""
+    """Converts Python data to what a file would give, under the same limits."""
     size = 0
 
     def convert(value: object, depth: int) -> Any:
@@ -223,25 +229,25 @@ def from_python(data: object) -> Any:
 
 
 def plain(data: Any) -> Any:
-    """Without the lines, for a program to be given."""
+    """Returns the data without its line numbers, for passing to a user's program."""
     if isinstance(data, dict):
         return {key: plain(value) for key, value in data.items()}
     if isinstance(data, list):
         return [plain(item) for item in data]
-    return str(data) if isinstance(data, Word) else data
+    return str(data) if isinstance(data, LocatedStr) else data
 
 
 def as_typed(container: Any, key: Any) -> Any:
-    """A scalar as text: `1.10` stays `1.10`."""
+    """Returns a scalar as the text that was written, so that `1.10` stays `1.10`."""
     value = container[key]
-    place = getattr(container, "places", {}).get(key)
+    position = getattr(container, "positions", {}).get(key)
     if isinstance(value, bool | int | float):
-        return place.text if place else str(value)
+        return position.text if position else str(value)
     return plain(value)
 
 
 def one_line(data: Any) -> str:
-    """As YAML in flow style."""
+    """Formats the data as YAML in flow style."""
     if isinstance(data, dict):
         return "{" + ", ".join(f"{key}: {one_line(value)}" for key, value in data.items()) + "}"
     if isinstance(data, list):

@@ -1,4 +1,4 @@
-"""What should come of a run, as it is written."""
+"""The `expect` section: what should come of a run."""
 
 from __future__ import annotations
 
@@ -8,26 +8,25 @@ from typing import Annotated, Any, ClassVar
 from pydantic import model_validator
 
 from emulator.diagnosis.findings import CODES, Verdict
-from emulator.model.faults.fault import ANY, COLLECTIVE
-from emulator.model.operations import COUNTED_KINDS, KIND_SYNONYMS
-from emulator.model.trace.records import Status
-from emulator.scenario.base import Mistake, Model, Scope
+from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
+from emulator.model.trace.waits import Status
+from emulator.scenario.base import InvalidValueError, Model, Scope
 from emulator.scenario.document import plain
-from emulator.scenario.selections import RANKS_SCHEMA, ranks, some_ranks
+from emulator.scenario.selections import RANKS_SCHEMA, nonempty_ranks, ranks
 from emulator.scenario.values import (
     Duration,
-    Margin,
-    Pattern,
-    Reads,
+    ParsedBy,
+    Regex,
+    Tolerance,
     choose,
     group_name,
+    integer,
     one_of,
-    whole,
 )
 
-_OUTCOMES = ["ok", *(it.value for it in Verdict if it not in (Verdict.UNDECIDED, Verdict.WARNING))]
+_NOT_EXPECTABLE = (Verdict.UNDECIDED, Verdict.WARNING)
+_OUTCOMES = ["ok", *(verdict.value for verdict in Verdict if verdict not in _NOT_EXPECTABLE)]
 _STATUSES = [status.value for status in Status]
-_COUNTED = (ANY, COLLECTIVE, *COUNTED_KINDS)
 
 
 @dataclass(frozen=True)
@@ -44,38 +43,38 @@ class Bounds:
         return str(self.most) if self.least == self.most else f"{self.least} to {self.most}"
 
 
-def _several(noun: str, names: list[str]) -> Reads:
+def _one_or_list_of(noun: str, names: list[str]) -> ParsedBy:
     def read(value: object, _: Scope) -> tuple[str, ...]:
         items = value if isinstance(value, list) else [value]
         return tuple(choose(noun, item, names) for item in items)
 
-    return Reads(read, {"anyOf": [{"enum": names}, {"type": "array", "items": {"enum": names}}]})
+    return ParsedBy(read, {"anyOf": [{"enum": names}, {"type": "array", "items": {"enum": names}}]})
 
 
 def _bounds(value: object, _: Scope) -> Bounds:
     if not isinstance(value, dict):
-        return Bounds(whole(value), whole(value))
-    read = {choose("key", k, ("min", "max")): whole(v) for k, v in value.items()}
+        return Bounds(integer(value), integer(value))
+    read = {choose("key", key, ("min", "max")): integer(bound) for key, bound in value.items()}
     return Bounds(read.get("min", 0), read.get("max"))
 
 
 def _rank_key(value: object, scope: Scope) -> str:
-    some_ranks(value, scope)
+    nonempty_ranks(value, scope)
     return str(value)
 
 
 def _group(value: object, scope: Scope) -> tuple[int, ...] | str:
     if isinstance(value, list):
-        return some_ranks(value, scope)
+        return nonempty_ranks(value, scope)
     return scope.groups.get(name := group_name(value, scope), name)
 
 
-Group = Annotated[tuple[int, ...] | str, Reads(_group, {"type": ["string", "array"]})]
-Culprits = Annotated[tuple[int, ...], Reads(ranks, RANKS_SCHEMA)]
+GroupSelector = Annotated[tuple[int, ...] | str, ParsedBy(_group, {"type": ["string", "array"]})]
+Culprits = Annotated[tuple[int, ...], ParsedBy(ranks, RANKS_SCHEMA)]
 Code = Annotated[str, one_of("finding code", CODES)]
-Number = Annotated[Bounds, Reads(_bounds, {"type": ["integer", "object"]})]
-Counts = dict[Annotated[str, one_of("kind of call", _COUNTED, **KIND_SYNONYMS)], Number]
-Values = Annotated[Any, Reads(lambda value, _: plain(value), {})]
+CountRange = Annotated[Bounds, ParsedBy(_bounds, {"type": ["integer", "object"]})]
+Counts = dict[Annotated[str, one_of("kind of call", COUNTED_NAMES, **KIND_SYNONYMS)], CountRange]
+Values = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 
 
 class Time(Model):
@@ -85,9 +84,9 @@ class Time(Model):
     @model_validator(mode="after")
     def _is_a_range(self) -> Time:
         if self.min is None and self.max is None:
-            raise Mistake("give `min`, `max` or both")
+            raise InvalidValueError("give `min`, `max` or both")
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise Mistake("`min` is greater than `max`", "min")
+            raise InvalidValueError("`min` is greater than `max`", "min")
         return self
 
 
@@ -95,22 +94,24 @@ class Counting(Model):
     @model_validator(mode="after")
     def _has_counts(self) -> Counting:
         if self.model_fields_set & {"group", "counts"} == {"group"}:
-            raise Mistake("`group` says which calls `counts` is about; give both", "group")
+            raise InvalidValueError(
+                "`group` says which calls `counts` is about; give both", "group"
+            )
         return self
 
 
 class OfRank(Counting):
-    status: Annotated[tuple[str, ...], _several("status", _STATUSES)] | None = None
+    status: Annotated[tuple[str, ...], _one_or_list_of("status", _STATUSES)] | None = None
     """One, or a list of those that will do."""
-    error: Pattern | None = None
+    error: Regex | None = None
     """A regular expression to find in "Type: message"."""
-    stdout: Pattern | None = None
-    stderr: Pattern | None = None
+    stdout: Regex | None = None
+    stderr: Regex | None = None
     values: Values = None
     """What the function returns, or the steps' results by name. A number is every element."""
     counts: Counts | None = None
     """Calls by kind: a number, or {min, max}."""
-    group: Group | None = None
+    group: GroupSelector | None = None
     """Count only the calls on this group: default, a name from `groups` or `mesh`, or its ranks."""
     time: Time | None = None
     """When the rank ends."""
@@ -121,21 +122,21 @@ class Expect(Counting):
     outcome: Annotated[str, one_of("outcome", _OUTCOMES)] | None = None
     """Default: ok, unless culprits, findings, a status or an error say otherwise."""
     culprits: Culprits | None = None
-    findings: Annotated[tuple[str, ...], _several("finding code", list(CODES))] | None = None
+    findings: Annotated[tuple[str, ...], _one_or_list_of("finding code", list(CODES))] | None = None
     """Codes that must be among the findings; [] for no finding at all."""
     time: Time | None = None
     """How long the run takes."""
-    restarts: Number | None = None
+    restarts: CountRange | None = None
     """How often the ranks were started anew: a number, or {min, max}."""
     values: Values = None
     """As under `ranks`, for every rank."""
     counts: Counts | None = None
     """As under `ranks`, for every rank."""
-    group: Group | None = None
+    group: GroupSelector | None = None
     """Likewise."""
-    tolerance: Margin = 1e-6
+    tolerance: Tolerance = 1e-6
     """How far a floating-point value may be off, relative to its size."""
-    ranks: dict[Annotated[str, Reads(_rank_key, {"type": "string"})], OfRank] | None = None
+    ranks: dict[Annotated[str, ParsedBy(_rank_key, {"type": "string"})], OfRank] | None = None
     """By rank; a key may be 2, 0-3, "0,2", all, or coordinates such as pipeline=0."""
 
     def for_every_rank(self) -> OfRank:
@@ -144,6 +145,6 @@ class Expect(Counting):
 
     def describes_a_failure(self) -> bool:
         of_ranks = (self.ranks or {}).values()
-        has_failed = any(it.error or set(it.status or ()) - {"finished"} for it in of_ranks)
+        has_failed = any(rank.error or set(rank.status or ()) - {"finished"} for rank in of_ranks)
         is_found = any(CODES[code] is not Verdict.WARNING for code in self.findings or ())
         return bool(self.culprits) or has_failed or is_found

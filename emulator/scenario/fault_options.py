@@ -8,21 +8,28 @@ from pydantic import Field
 
 from emulator.model.faults import fault
 from emulator.model.faults.fault import FOREVER, FaultKind, Phase
+from emulator.model.operations import COUNTED_NAMES, OPERATIONS, Extent
 from emulator.scenario import values
-from emulator.scenario.base import Mistake, Scope
-from emulator.scenario.fault_aims import OPERATIONS, TRAFFIC, OnRanks, Triggered, ranks_of
-from emulator.scenario.parts import Ends, named_part, share_left
+from emulator.scenario.base import InvalidValueError, Scope
+from emulator.scenario.fault_triggers import (
+    ALL_OPERATIONS,
+    OnRanks,
+    Triggered,
+    ranks_of_node,
+)
+from emulator.scenario.parts import LinkEnds, named_part, share_left
 from emulator.scenario.selections import Ranks
 from emulator.scenario.values import (
     Dtype,
-    Lasting,
+    DurationOrForever,
+    NonNegativeInt,
+    PositiveDuration,
     Shape,
-    Span,
     Text,
-    Whole,
 )
 
-_WITH_TENSORS = tuple(name for name in TRAFFIC if not name.endswith("barrier"))
+_BARRIERS = [row.kind for row in OPERATIONS.values() if row.input is row.output is Extent.NOTHING]
+_WITH_TENSORS = tuple(name for name in COUNTED_NAMES if name not in _BARRIERS)
 _WRITES = (fault.STORE_WRITE, "store_set", "store_add", "store_append", "store_queue_push")
 _ERRORS = [
     *("RuntimeError", "ValueError", "AssertionError", "MemoryError", "KeyboardInterrupt"),
@@ -37,33 +44,34 @@ class Raise(Triggered):
 
 
 class Stall(Triggered):
-    lasts: Lasting = Field(FOREVER, alias="for")
+    lasts: DurationOrForever = Field(FOREVER, alias="for")
     """Default: forever."""
 
 
 class Slow(Triggered):
-    by: Span
-    lasts: Lasting = Field(0, alias="for")
+    by: PositiveDuration
+    lasts: DurationOrForever = Field(0, alias="for")
     """Every such call is as slow for this long, or `forever`. Default: only this one."""
 
 
 class LateStart(OnRanks):
-    by: Span
+    by: PositiveDuration
 
 
 class NodeLoss(Triggered):
     silent: bool = False
     """No connection is closed, as when the power fails."""
 
-    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+    def targets(self, scope: Scope) -> dict[str, Any]:
         named, size = self.named_ranks(scope), scope.world // scope.nodes
         nodes = sorted({rank // size for rank in named})
-        return {"ranks": named[:1], "side": sum((ranks_of(node, scope) for node in nodes), ())}
+        return {"ranks": named[:1], "side": sum((ranks_of_node(node, scope) for node in nodes), ())}
 
 
 class OnCall(Triggered):
-    operations = TRAFFIC
+    operations = COUNTED_NAMES
     phases = (Phase.BEFORE, Phase.DURING)
+    distinct_phases = (Phase.BEFORE,)
 
 
 class WrongShape(OnCall):
@@ -80,11 +88,12 @@ class WrongDtype(OnCall):
 
 class OnData(Triggered):
     operations = _WITH_TENSORS
-    element: Whole = 0
+    distinct_phases = (Phase.BEFORE, Phase.AFTER)
+    element: NonNegativeInt = 0
 
 
 class BitFlip(OnData):
-    bit: Annotated[int, values.wholes(0, 127)] | None = None
+    bit: Annotated[int, values.integers(0, 127)] | None = None
     """From the least significant. Default: the one below the sign."""
 
 
@@ -92,16 +101,16 @@ class OnAPart(Triggered):
     """`rank` is the one whose calls are counted: the first behind the part, unless given."""
 
     needs_trigger = False
-    link: Ends | None = None
+    link: LinkEnds | None = None
     """Its two ends, as in [node0/nic1, leaf1]."""
     nic: Text | None = None
     """As in node0/nic1."""
     switch: Text | None = None
     """As in leaf0, spine1 or node0/nvswitch."""
-    lasts: Lasting = Field(FOREVER, alias="for")
+    lasts: DurationOrForever = Field(FOREVER, alias="for")
     """It heals after this long. Default: forever."""
 
-    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+    def targets(self, scope: Scope) -> dict[str, Any]:
         part = named_part(scope, self.link, self.nic, self.switch, self.node)
         counted = (self.rank,) if self.rank is not None else self.ranks or part.ranks or (0,)
         return {"ranks": counted[:1], "part": part}
@@ -111,9 +120,9 @@ class Throttle(OnAPart):
     to: Text
     """What is left of its bandwidth: a share such as 10%, or a rate such as 40Gbps."""
 
-    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
-        aim = super().aim(kind, scope)
-        return aim | {"share": share_left(self.to, aim["part"])}
+    def targets(self, scope: Scope) -> dict[str, Any]:
+        targets = super().targets(scope)
+        return targets | {"share": share_left(self.to, targets["part"])}
 
 
 class OnLinks(OnAPart):
@@ -124,26 +133,26 @@ class OnLinks(OnAPart):
     one_way: bool = False
     """Only what goes to the peers is hit."""
 
-    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+    def targets(self, scope: Scope) -> dict[str, Any]:
         if (self.link, self.nic, self.switch) != (None, None, None):
-            for key in sorted(self.model_fields_set & {"peers", "one_way"}):
-                raise Mistake(f"`{key}` is for a fault between ranks, not on a part", key)
-            return super().aim(kind, scope)
+            if key := min(self.model_fields_set & {"peers", "one_way"}, default=None):
+                raise InvalidValueError(f"`{key}` is for a fault between ranks, not on a part", key)
+            return super().targets(scope)
         side = self.named_ranks(scope)
         if both := set(side).intersection(self.peers or ()):
-            raise Mistake(f"rank {min(both)} is on both sides", "peers")
+            raise InvalidValueError(f"rank {min(both)} is on both sides", "peers")
         if len(side) == scope.world:
-            raise Mistake("no rank is left for the other side")
+            raise InvalidValueError("no rank is left for the other side")
         return {"ranks": side[:1], "side": side}
 
 
 class Flap(OnLinks):
-    down: Span
-    up: Span
+    down: PositiveDuration
+    up: PositiveDuration
 
 
 class Delay(OnLinks):
-    by: Span
+    by: PositiveDuration
 
 
 class StoreCrash(Triggered):
@@ -151,18 +160,44 @@ class StoreCrash(Triggered):
 
     needs_ranks = False
 
-    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+    def targets(self, scope: Scope) -> dict[str, Any]:
         return {"ranks": self.named_ranks(scope)[:1] or (0,)}
 
 
 class StoreSlow(Triggered):
     needs_ranks = needs_trigger = False
-    operations = (fault.STORE_USE, *OPERATIONS)
-    by: Span
-    lasts: Lasting = Field(FOREVER, alias="for")
+    operations = (fault.STORE_USE, *ALL_OPERATIONS)
+    by: PositiveDuration
+    lasts: DurationOrForever = Field(FOREVER, alias="for")
 
 
 class LostWrite(Triggered):
     needs_ranks = needs_trigger = False
     operations = _WRITES
     phases = (Phase.BEFORE, Phase.DURING)
+    distinct_phases = (Phase.BEFORE,)
+
+
+OPTIONS: dict[FaultKind, type[OnRanks]] = {
+    FaultKind.CRASH: Triggered,
+    FaultKind.RAISE: Raise,
+    FaultKind.STALL: Stall,
+    FaultKind.SLOW: Slow,
+    FaultKind.LATE_START: LateStart,
+    FaultKind.NODE_LOSS: NodeLoss,
+    FaultKind.SKIP: OnCall,
+    FaultKind.REPEAT: OnCall,
+    FaultKind.SWAP: OnCall,
+    FaultKind.WRONG_SHAPE: WrongShape,
+    FaultKind.WRONG_DTYPE: WrongDtype,
+    FaultKind.BIT_FLIP: BitFlip,
+    FaultKind.NAN: OnData,
+    FaultKind.PARTITION: OnLinks,
+    FaultKind.FLAP: Flap,
+    FaultKind.DELAY: Delay,
+    FaultKind.CUT: OnAPart,
+    FaultKind.THROTTLE: Throttle,
+    FaultKind.STORE_CRASH: StoreCrash,
+    FaultKind.STORE_SLOW: StoreSlow,
+    FaultKind.LOST_WRITE: LostWrite,
+}

@@ -1,4 +1,4 @@
-"""What no real scenario comes near. Past these, a file is refused before anything runs."""
+"""Limits that no real scenario comes near. A file that exceeds one is refused unrun."""
 
 FILE_BYTES = 1 << 20
 NESTING = 40

@@ -1,4 +1,4 @@
-"""From a file, a dict or a `--fault` to checked values, or to an error that says where."""
+"""Loads a scenario from a file or a dict, and a fault from `--fault`, or says what is wrong."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from emulator.scenario.cluster import Keys
 from emulator.scenario.document import Unreadable
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.mesh import Mesh
-from emulator.scenario.model import Grouping, Header, Scenario
+from emulator.scenario.model import GroupsSection, HeaderSection, Scenario
 
 FROM_PYTHON = "<scenario>"
 
@@ -28,7 +28,7 @@ class Loaded:
     file: str
     scenario: Scenario
     scope: Scope
-    source: tuple[str, ...]  # the lines that steps point to
+    source: tuple[str, ...]  # the lines that steps' line numbers refer to
     data: Any
 
     @property
@@ -40,10 +40,10 @@ class Loaded:
         return Path(self.file).parent
 
     def error(self, cause: str, *keys: str | int) -> InputError:
-        return _located(self.file, base.at(self.data, cause, *keys))
+        return _input_error(self.file, base.at(self.data, cause, *keys))
 
 
-def _located(file: str, error: Unreadable) -> InputError:
+def _input_error(file: str, error: Unreadable) -> InputError:
     return InputError(f"{file}:{error.line}: {error}" if error.line else f"{file}: {error}")
 
 
@@ -53,7 +53,7 @@ def load(
     nodes: int | None = None,
     cluster: Keys | None = None,
 ) -> Loaded:
-    """`world` and `nodes` take the place of the scenario's own, and `cluster` key by key."""
+    """`world` and `nodes` override the scenario's own values. `cluster` overrides key by key."""
     file = source if isinstance(source, str) else FROM_PYTHON
     try:
         text = document.decode(_read(source)) if isinstance(source, str) else ""
@@ -63,14 +63,14 @@ def load(
         if not isinstance(data, dict):
             line = getattr(data, "line", 1)
             raise Unreadable(line, "expected a scenario, with keys such as `world` and `steps`")
-        header = base.check(Header, data, Scope())
-        keys = clusters.laid_over(_own_cluster(data, Path(file).parent), cluster or {})
+        header = base.check(HeaderSection, data, Scope())
+        keys = clusters.merged(_own_cluster(data, Path(file).parent), cluster or {})
         scope = _scope(data, header, keys, world, nodes)
         scenario = base.check(Scenario, data, scope)
         if not (world or scenario.world or scenario.mesh or "gpus_per_node" in keys):
             raise base.at(data, "say how many ranks there are, with `world`, `mesh` or `cluster`")
     except Unreadable as error:
-        raise _located(file, error) from None
+        raise _input_error(file, error) from None
     return Loaded(file, scenario, scope, tuple(scope.listing or text.split("\n")), data)
 
 
@@ -83,58 +83,61 @@ def _read(file: str) -> bytes:
 
 
 def _own_cluster(data: Any, folder: Path) -> Keys:
-    written = next((it for key, it in data.items() if base.fold_case(key) == "cluster"), None)
+    written = next((data[key] for key in data if base.fold_case(key) == "cluster"), None)
     try:
         return clusters.expanded(written, folder)
-    except base.Mistake as mistake:
-        raise base.at(data, str(mistake), "cluster", "machine") from None
+    except base.InvalidValueError as error:
+        raise base.at(data, str(error), "cluster", "machine") from None
 
 
-def _scope(data: Any, header: Header, keys: Keys, world: int | None, nodes: int | None) -> Scope:
+def _scope(
+    data: Any, header: HeaderSection, keys: Keys, world: int | None, nodes: int | None
+) -> Scope:
     wanted = world or header.world or math.prod(filter(None, (header.mesh or {}).values()))
     count, gpus = clusters.shape(keys, wanted)
-    room, scope = count * gpus, Scope(nodes=nodes or count)
-    if room > limits.WORLD:
-        raise base.at(data, f"{room:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
-    if room and (header.world or 0) > room:
+    capacity, scope = count * gpus, Scope(nodes=nodes or count)
+    if capacity > limits.WORLD:
+        raise base.at(data, f"{capacity:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
+    if capacity and (header.world or 0) > capacity:
         raise base.at(
-            data, f"{header.world} ranks do not fit on the cluster's {room} GPUs", "world"
+            data, f"{header.world} ranks do not fit on the cluster's {capacity} GPUs", "world"
         )
     size = world or header.world
     if header.mesh:
-        scope.mesh = _mesh(data, header.mesh, size, room)
+        scope.mesh = _mesh(data, header.mesh, size, capacity)
         size = scope.mesh.world
-    if size := size or room:
+    if size := size or capacity:
         scope.world = size
         if size % scope.nodes:
             raise base.at(data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
     scope.cluster = clusters.build(keys, scope.world, scope.nodes) if keys else None
     scope.has_steps = "steps" in map(base.fold_case, data)
-    scope.groups.update(base.check(Grouping, data, scope).groups or {})
+    scope.groups.update(base.check(GroupsSection, data, scope).groups or {})
     return scope
 
 
-def _mesh(data: Any, sizes: Mapping[str, int | None], world: int | None, room: int) -> Mesh:
-    known, total = math.prod(filter(None, sizes.values())), world or room
+def _mesh(data: Any, sizes: Mapping[str, int | None], world: int | None, capacity: int) -> Mesh:
+    known, total = math.prod(filter(None, sizes.values())), world or capacity
     shape = " x ".join(str(size) for size in sizes.values() if size)
-    shape += f" = {known:,}" * (" x " in shape)
+    if " x " in shape:
+        shape += f" = {known:,}"
     if known > limits.WORLD:
         raise base.at(data, f"{shape} ranks is past the limit of {limits.WORLD:,}", "mesh")
-    if open_one := next((name for name, size in sizes.items() if size is None), None):
+    if inferred := next((name for name, size in sizes.items() if size is None), None):
         if not total:
-            raise base.at(data, "to infer this size, give `world` or `cluster`", "mesh", open_one)
+            raise base.at(data, "to infer this size, give `world` or `cluster`", "mesh", inferred)
         if total % known:
             cause = f"cannot be inferred: {total:,} ranks do not divide by {shape}"
-            raise base.at(data, cause, "mesh", open_one)
+            raise base.at(data, cause, "mesh", inferred)
     elif world and world != known:
         raise base.at(data, f"it holds {shape} ranks, and the world has {world:,}", "mesh")
-    elif not world and 0 < room < known:
-        raise base.at(data, f"{shape} ranks do not fit on the cluster's {room:,} GPUs", "mesh")
+    elif not world and 0 < capacity < known:
+        raise base.at(data, f"{shape} ranks do not fit on the cluster's {capacity:,} GPUs", "mesh")
     return Mesh({name: size or total // known for name, size in sizes.items()})
 
 
 def read_fault(written: object, scope: Scope, origin: str) -> list[Fault]:
-    """YAML text or Python data, of one fault or of a list of them."""
+    """Parses one fault or a list of faults, from YAML text or Python data."""
     try:
         is_text = isinstance(written, str)
         data = document.parse(str(written)) if is_text else document.from_python(written)

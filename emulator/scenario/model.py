@@ -8,88 +8,91 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from emulator.backends.versions import BACKEND_NAMES
+from emulator.backends.registry import BACKEND_NAMES
 from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
-from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
 from emulator.scenario.cluster import WrittenCluster
 from emulator.scenario.document import as_typed
 from emulator.scenario.expectations import Code, Expect
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.selections import Ranks
 from emulator.scenario.steps import Step
-from emulator.scenario.values import Fraction, Reads, Text, Timeout
+from emulator.scenario.values import Fraction, ParsedBy, Text, Timeout
 
 FORMAT = 1
-# What `dryrank compare` can be told to overlook.
+# What `dryrank compare` can be told to ignore.
 ASPECTS = ("status", "error", "values", "stdout", "operations", "outcome")
 
 
 def _variables(value: object, _: Scope) -> dict[str, str]:
     if not isinstance(value, dict):
-        raise Mistake(f"expected variables, as in {{NAME: value}}, not {shown(value)}")
+        raise InvalidValueError(f"expected variables, as in {{NAME: value}}, not {shown(value)}")
     for name in value:
         typed = as_typed(value, name)
         if not name or {"=", "\0"} & set(name):
-            raise Mistake("not a valid name for an environment variable", name)
+            raise InvalidValueError("not a valid name for an environment variable", name)
         if not isinstance(typed, str | None) or "\0" in (typed or ""):
-            raise Mistake(f"expected text, not {shown(typed)}", name)
+            raise InvalidValueError(f"expected text, not {shown(typed)}", name)
     return {name: as_typed(value, name) or "" for name in value}
 
 
 def _arguments(value: object, _: Scope) -> object:
     if not isinstance(value, list):
-        raise Mistake(f"expected a list, as in [--epochs, 3], not {shown(value)}")
+        raise InvalidValueError(f"expected a list, as in [--epochs, 3], not {shown(value)}")
     return value
 
 
 def _mesh(value: object, _: Scope) -> dict[str, int | None]:
     if not (isinstance(value, dict) and value):
-        raise Mistake(f"expected sizes by name, as in {{data: 4, tensor: 2}}, not {shown(value)}")
+        raise InvalidValueError(
+            f"expected sizes by name, as in {{data: 4, tensor: 2}}, not {shown(value)}"
+        )
     if len(value) > limits.DIMENSIONS:
-        raise Mistake(f"more than the limit of {limits.DIMENSIONS} dimensions")
+        raise InvalidValueError(f"more than the limit of {limits.DIMENSIONS} dimensions")
     sizes: dict[str, int | None] = {}
     for name, size in value.items():
-        is_open = size is None or values.number(size) == -1 or fold_case(size) == "auto"
+        is_inferred = size is None or values.number(size) == -1 or fold_case(size) == "auto"
         try:
-            if is_open and None in sizes.values():
-                raise Mistake("only one size can be left to be inferred")
+            if is_inferred and None in sizes.values():
+                raise InvalidValueError("only one size can be left to be inferred")
             if not re.fullmatch(r"[^\s,=]+", name):
-                raise Mistake("a dimension's name is one word")
+                raise InvalidValueError("a dimension's name is one word")
             if fold_case(name) in map(fold_case, sizes):
-                raise Mistake(f"{name!r} is given twice")
+                raise InvalidValueError(f"{name!r} is given twice")
             name = values.new_group_name(name, Scope())
-            sizes[name] = None if is_open else values.whole(size, 1, limits.WORLD)
-        except Mistake as mistake:
-            raise Mistake(str(mistake), name) from None
+            sizes[name] = None if is_inferred else values.integer(size, 1, limits.WORLD)
+        except InvalidValueError as error:
+            raise InvalidValueError(str(error), name) from None
     return sizes
 
 
+_ISOLATIONS = [isolation.value for isolation in Isolation]
 _SIZE = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": [-1, "auto", None]}]}
 _MESH = {"type": "object", "minProperties": 1, "additionalProperties": _SIZE}
 
 
-class Header(Model):
-    """What must be known before the rest can be checked."""
+class HeaderSection(Model):
+    """The keys that must be known before the rest can be validated."""
 
     model_config = ConfigDict(extra="ignore")
 
     version: Annotated[int, values.versions(FORMAT)] = FORMAT
-    world: Annotated[int, values.wholes(1, limits.WORLD)] | None = None
+    world: Annotated[int, values.integers(1, limits.WORLD)] | None = None
     """The number of ranks. It follows from `mesh` or `cluster` when left out."""
-    mesh: Annotated[dict[str, int | None], Reads(_mesh, _MESH)] | None = None
+    mesh: Annotated[dict[str, int | None], ParsedBy(_mesh, _MESH)] | None = None
     """The sizes of named dimensions, outermost first. One may be `auto`."""
     cluster: WrittenCluster | None = None
 
 
-class Grouping(Model):
+class GroupsSection(Model):
     model_config = ConfigDict(extra="ignore")
 
     groups: dict[values.NewGroupName, Ranks] | None = None
     """Subgroups for steps, by name. Every rank creates them at the start, in this order."""
 
 
-class Scenario(Grouping, Header):
+class Scenario(GroupsSection, HeaderSection):
     """Who runs what, what goes wrong, and what should come of it."""
 
     model_config = ConfigDict(extra="forbid", title="dryrank scenario")
@@ -98,25 +101,23 @@ class Scenario(Grouping, Header):
     name: Text | None = None
     description: Text | None = None
     backend: Annotated[str, values.one_of("backend", BACKEND_NAMES)] | None = None
-    gpus: Annotated[int, values.wholes(0, MOST_GPUS)] | None = None
+    gpus: Annotated[int, values.integers(0, MOST_GPUS)] | None = None
     """Virtual GPUs on each node. Default: one for each rank, and none with gloo."""
     timeout: Timeout | None = None
     """Of the default group, and of other groups that are given none."""
-    seed: Annotated[int, values.wholes(-(2**63))] = 0
-    env: Annotated[dict[str, str], Reads(_variables, {"type": "object"})] | None = None
+    seed: Annotated[int, values.integers(-(2**63))] = 0
+    env: Annotated[dict[str, str], ParsedBy(_variables, {"type": "object"})] | None = None
     steps: list[Step] | None = None
     script: Text | None = None
     """A path, relative to this file."""
     entry: Text | None = None
     """module:function, called with the rank and `args`. The module may lie beside this file."""
-    args: Annotated[Any, Reads(_arguments, {"type": "array"})] | None = None
+    args: Annotated[Any, ParsedBy(_arguments, {"type": "array"})] | None = None
     teardown: bool | None = None
     """Whether one rank's failure ends the others. Default: only for scripts, and with restarts."""
-    max_restarts: Annotated[int, values.wholes(0, MOST_RESTARTS)] | None = None
+    max_restarts: Annotated[int, values.integers(0, MOST_RESTARTS)] | None = None
     """How often all ranks are started anew after a failure, as by torchrun. Default: 0."""
-    isolation: Annotated[str, values.one_of("isolation", [i.value for i in Isolation])] | None = (
-        None
-    )
+    isolation: Annotated[str, values.one_of("isolation", _ISOLATIONS)] | None = None
     data: bool = True
     """false declares that the steps' values do not matter."""
     faults: list[FaultEntry] | None = None
@@ -132,13 +133,13 @@ class Scenario(Grouping, Header):
     def _has_one_program(self) -> Scenario:
         given = [key for key in ("steps", "script", "entry") if getattr(self, key) is not None]
         if not given:
-            raise Mistake("there is no program: give `steps`, `script` or `entry`")
+            raise InvalidValueError("there is no program: give `steps`, `script` or `entry`")
         if len(given) > 1:
-            raise Mistake(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+            raise InvalidValueError(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
         if self.steps is not None and self.args is not None:
-            raise Mistake("`args` are for a script or an entry", "args")
+            raise InvalidValueError("`args` are for a script or an entry", "args")
         if self.steps is None and not self.data:
-            raise Mistake("only steps can run without data", "data")
+            raise InvalidValueError("only steps can run without data", "data")
         return self
 
 
@@ -156,12 +157,15 @@ def json_schema() -> str:
 
 
 def _tidied(schema: Any, shared: dict[str, Any]) -> Any:
-    """Defaults go: they are in the model's units, and editors would paste them in."""
+    """Moves enums that many keys use into `shared`, and removes null options and defaults.
+
+    Defaults are in the model's internal units, and editors would paste them into files.
+    """
     if isinstance(schema, list):
         return [_tidied(item, shared) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    if name := schema.get("$comment"):  # of a list of names that many keys take
+    if name := schema.get("$comment"):  # `values.one_of` names its enum there
         shared[name] = {"enum": schema["enum"]}
         rest = {key: schema[key] for key in schema.keys() & {"description"}}
         return {"$ref": f"#/$defs/{name}", **rest}

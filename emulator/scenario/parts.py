@@ -1,4 +1,4 @@
-"""The part of the cluster that a fault names."""
+"""Resolves the part of the cluster that a fault names."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from emulator.network import part_names, parts
 from emulator.network.cluster import default_cluster
 from emulator.network.parts import ClusterPart
 from emulator.scenario import values
-from emulator.scenario.base import Mistake, Scope, shown
-from emulator.scenario.values import Reads
+from emulator.scenario.base import InvalidValueError, Scope, shown
+from emulator.scenario.values import ParsedBy
 
 _LEAST_SHARE = 1e-6
 
@@ -18,11 +18,13 @@ _LEAST_SHARE = 1e-6
 def _ends(value: object, _: Scope) -> tuple[str, str]:
     ends = re.split(r"\s*(?:,|<?-+>|\s-+\s|--)\s*", value) if isinstance(value, str) else value
     if not (isinstance(ends, list) and len(ends) == 2):
-        raise Mistake(f"expected its two ends, as in [node0/nic1, leaf1], not {shown(value)}")
+        raise InvalidValueError(
+            f"expected its two ends, as in [node0/nic1, leaf1], not {shown(value)}"
+        )
     return values.text(ends[0]), values.text(ends[1])
 
 
-Ends = Annotated[tuple[str, str], Reads(_ends, {"type": ["array", "string"]})]
+LinkEnds = Annotated[tuple[str, str], ParsedBy(_ends, {"type": ["array", "string"]})]
 
 
 def named_part(
@@ -38,7 +40,7 @@ def named_part(
     named = {"link": link, "nic": nic, "switch": switch, "node": node}
     given = [key for key, value in named.items() if value is not None]
     if len(given) > 1:
-        raise Mistake(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+        raise InvalidValueError(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
     try:
         if link is not None:
             return part_names.named_link(cluster, *link)
@@ -47,22 +49,22 @@ def named_part(
         if switch is not None:
             return part_names.named_switch(cluster, switch)
     except part_names.NoSuchPartError as error:
-        raise Mistake(str(error), given[0]) from None
+        raise InvalidValueError(str(error), given[0]) from None
     if node is None:
-        raise Mistake("say which part it hits, with `link`, `nic`, `switch` or `node`")
+        raise InvalidValueError("say which part it hits, with `link`, `nic`, `switch` or `node`")
     return parts.node(cluster, node)
 
 
 def share_left(written: str, part: ClusterPart) -> float:
-    """Of the part's bandwidth, from a percentage or a rate."""
+    """Returns the fraction of the part's bandwidth that a percentage or a rate stands for."""
     try:
         is_share = written.endswith("%") or values.number(written) is not None
         share = values.fraction(written) if is_share else values.rate(written) / 8e9 / part.rate
-    except Mistake:
+    except InvalidValueError:
         cause = f"expected a share such as 10%, or a rate such as 40Gbps, not {shown(written)}"
-        raise Mistake(cause, "to") from None
+        raise InvalidValueError(cause, "to") from None
     if share > 1:
-        raise Mistake(f"{part.name} has only {part.rate * 8:g}Gbps to begin with", "to")
+        raise InvalidValueError(f"{part.name} has only {part.rate * 8:g}Gbps to begin with", "to")
     if share < _LEAST_SHARE:
-        raise Mistake("that leaves next to nothing; use `cut`", "to")
+        raise InvalidValueError("that leaves next to nothing; use `cut`", "to")
     return share

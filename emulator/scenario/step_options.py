@@ -1,4 +1,4 @@
-"""What each step takes. The names are those of torch.distributed's parameters."""
+"""The options of each step. Their names are those of torch.distributed's parameters."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ from pydantic import Field, ValidationInfo, model_validator
 
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.scenario import selections, values
-from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
+from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
 from emulator.scenario.document import plain
-from emulator.scenario.selections import Position, Rank, Ranks, Root, Takers
+from emulator.scenario.selections import Participants, Position, Rank, Ranks, Root
 from emulator.scenario.values import (
     DTYPE_BYTES,
     Dtype,
     Duration,
     GroupName,
-    Reads,
+    NonNegativeInt,
+    ParsedBy,
     Shape,
     Size,
     Text,
     Timeout,
-    Whole,
 )
 
 NEIGHBOURS = {"next": 1, "previous": -1}
 ANY_SOURCE = "any"
 _REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
-_FILLINGS = ("rank", "arange", "random")
+_FILL_PATTERNS = ("rank", "arange", "random")
 
 Peer = int | str | Position
-Filling = float | str | tuple[float, ...]
+FillValue = float | str | tuple[float, ...]
 
 
 def _new_name(value: object, scope: Scope) -> str:
@@ -40,21 +40,23 @@ def _new_name(value: object, scope: Scope) -> str:
 
 
 def _earlier_name(value: object, scope: Scope) -> str:
-    return values.declared("result", value, scope.names)
+    return values.declared_name("result", value, scope.names)
 
 
-def _filling(value: object, _: Scope) -> Filling:
+def _fill_value(value: object, _: Scope) -> FillValue:
     items = value if isinstance(value, list) else [value]
     numbers = [item if isinstance(item, int) else values.number(item) for item in items]
     if None not in numbers:
         read = tuple(number for number in numbers if number is not None)
         return read if isinstance(value, list) else read[0]
-    if fold_case(value) not in _FILLINGS:
-        raise Mistake(f"expected a number, a list, {', '.join(_FILLINGS)}; not {shown(value)}")
+    if fold_case(value) not in _FILL_PATTERNS:
+        raise InvalidValueError(
+            f"expected a number, a list, {', '.join(_FILL_PATTERNS)}; not {shown(value)}"
+        )
     return fold_case(value)
 
 
-def _holds(dtype: str, number: float) -> bool:
+def _can_hold(dtype: str, number: float) -> bool:
     if "float" in dtype or "complex" in dtype:
         return isinstance(number, float) or abs(number) < 2**63
     count = 2 if dtype == "bool" else 256 ** DTYPE_BYTES[dtype]
@@ -62,17 +64,17 @@ def _holds(dtype: str, number: float) -> bool:
     return bool(least <= number < least + count) and number == int(number)
 
 
-def _peer(*words: str) -> Reads:
+def _peer(*words: str) -> ParsedBy:
     def read(value: object, scope: Scope) -> Peer:
-        if selections.is_a_member(value):
+        if selections.looks_like_member(value):
             return selections.member(value, scope)
         return values.choose("peer", value, (*words, *selections.ENDS), prev="previous")
 
-    return Reads(read, selections.member_schema(*words))
+    return ParsedBy(read, selections.member_schema(*words))
 
 
 def rank_of(peer: Peer | None, members: tuple[int, ...], rank: int) -> int:
-    """Whom this member of a group means by a peer other than `any`, or by a root."""
+    """Returns the rank that a member of a group means by a root, or by a peer other than `any`."""
     if isinstance(peer, int):
         return peer
     if isinstance(peer, str):
@@ -80,15 +82,15 @@ def rank_of(peer: Peer | None, members: tuple[int, ...], rank: int) -> int:
     return members[0 if peer is None else peer.place]
 
 
-NewName = Annotated[str, Reads(_new_name, {"type": "string"})]
-EarlierName = Annotated[str, Reads(_earlier_name, {"type": "string"})]
+NewName = Annotated[str, ParsedBy(_new_name, {"type": "string"})]
+EarlierName = Annotated[str, ParsedBy(_earlier_name, {"type": "string"})]
 Destination = Annotated[Peer, _peer(*NEIGHBOURS)]
 Source = Annotated[Peer, _peer(*NEIGHBOURS, ANY_SOURCE)]
-Data = Annotated[Any, Reads(lambda value, _: plain(value), {})]
+Data = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 
 
 class Options(Model):
-    ranks: Takers | None = None
+    ranks: Participants | None = None
     """Only these ranks take the step."""
 
 
@@ -100,11 +102,11 @@ class OnGroup(Options):
     def _peers_are_members(self, info: ValidationInfo) -> OnGroup:
         assert info.context is not None
         for key in ("src", "dst"):
-            if cause := self._why_no_member(getattr(self, key, None), info.context):
-                raise Mistake(cause, key)
+            if cause := self._why_not_a_member(getattr(self, key, None), info.context):
+                raise InvalidValueError(cause, key)
         return self
 
-    def _why_no_member(self, peer: Peer | None, scope: Scope) -> str | None:
+    def _why_not_a_member(self, peer: Peer | None, scope: Scope) -> str | None:
         group = self.group
         if isinstance(peer, Position) and peer.dimension not in (None, group):
             return f"a coordinate along {peer.dimension!r} needs `group: {peer.dimension}`"
@@ -125,9 +127,9 @@ class WithTensor(OnGroup):
     dtype: Dtype = "float32"
     bytes: Size | None = None
     """In place of a shape."""
-    value: Annotated[Filling, Reads(_filling, {"type": ["number", "string", "array"]})] | None = (
-        None
-    )
+    value: (
+        Annotated[FillValue, ParsedBy(_fill_value, {"type": ["number", "string", "array"]})] | None
+    ) = None
     """A number, a list of them, rank, arange or random. Default: the rank plus one."""
     input: EarlierName | None = None
     """The result of an earlier step, in place of a new tensor."""
@@ -150,18 +152,20 @@ class WithTensor(OnGroup):
     def _describes_one_tensor(self) -> WithTensor:
         given = self.model_fields_set & {"shape", "dtype", "bytes", "value"}
         if self.input is not None and given:
-            raise Mistake(f"`input` brings its own {min(given)}", min(given))
+            raise InvalidValueError(f"`input` brings its own {min(given)}", min(given))
         if self.bytes is not None and self.shape is not None:
-            raise Mistake("give `shape` or `bytes`, not both", "bytes")
+            raise InvalidValueError("give `shape` or `bytes`, not both", "bytes")
         if self.bytes is not None and self.bytes != self.nbytes:
-            raise Mistake(f"{self.bytes} bytes is no whole number of {self.dtype}", "bytes")
+            raise InvalidValueError(
+                f"{self.bytes} bytes is no whole number of {self.dtype}", "bytes"
+            )
         values.check_tensor_bytes(self.nbytes, "shape")
         count = math.prod(self.sizes)
         if isinstance(self.value, tuple) and len(self.value) != count:
-            raise Mistake(f"{len(self.value)} values for {count} elements", "value")
+            raise InvalidValueError(f"{len(self.value)} values for {count} elements", "value")
         for number in self.value if isinstance(self.value, tuple) else [self.value]:
-            if isinstance(number, int | float) and not _holds(self.dtype, number):
-                raise Mistake(f"{self.dtype} cannot hold {shown(number)}", "value")
+            if isinstance(number, int | float) and not _can_hold(self.dtype, number):
+                raise InvalidValueError(f"{self.dtype} cannot hold {shown(number)}", "value")
         return self
 
 
@@ -190,7 +194,7 @@ class ToRoot(Collective):
 
 
 class Coalesced(Collective):
-    count: Annotated[int, values.wholes(1, 10_000)] = 2
+    count: Annotated[int, values.integers(1, 10_000)] = 2
     """How many tensors go together."""
 
 
@@ -199,9 +203,9 @@ class CoalescedReduction(Reduction, Coalesced):
 
 
 class AllToAllSingle(Collective):
-    input_split_sizes: list[Whole] | None = None
+    input_split_sizes: list[NonNegativeInt] | None = None
     """Shares to send to each member. Default: one each."""
-    output_split_sizes: list[Whole] | None = None
+    output_split_sizes: list[NonNegativeInt] | None = None
     """Shares to receive from each. Default: what this rank gets if all send alike."""
 
 
@@ -216,7 +220,7 @@ class MonitoredBarrier(OnGroup):
 
 
 class Message(WithTensor):
-    tag: Annotated[int, values.wholes(0, 2**31 - 1)] = 0
+    tag: Annotated[int, values.integers(0, 2**31 - 1)] = 0
 
 
 class Send(Message):
@@ -308,7 +312,7 @@ class CompareSet(WithText):
 
 
 class WithAmount(OnKey):
-    amount: Annotated[int, values.wholes(-(2**31), 2**31)] = 1
+    amount: Annotated[int, values.integers(-(2**31), 2**31)] = 1
 
 
 class TextFromRoot(WithText):

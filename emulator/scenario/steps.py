@@ -3,44 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, create_model, model_validator
 
+from emulator.model.operations import OPERATIONS, Extent, OperationSpec, Role
 from emulator.scenario import step_options as takes
-from emulator.scenario.base import Mistake, Model, fold_case
+from emulator.scenario.base import InvalidValueError, Model, fold_case
 from emulator.scenario.document import one_line
-from emulator.scenario.selections import Takers
-from emulator.scenario.values import Whole
+from emulator.scenario.selections import Participants
+from emulator.scenario.values import NonNegativeInt
 
-# Keys that go with another, and with which.
+# Keys that are valid only beside another key.
 _COMPANIONS = {"steps": "repeat", "fallback": "attempt"}
+# Collectives with options that do not follow from the table of operations.
+_SPECIAL_OPTIONS: dict[str, type[Model]] = {
+    "all_to_all_single": takes.AllToAllSingle,
+    "monitored_barrier": takes.MonitoredBarrier,
+}
+_WITH_SHARES = {
+    function
+    for operation in OPERATIONS.values()
+    if operation.has_shares
+    for function in operation.functions
+}
 
 
 def _absent(alias: str | None = None) -> Any:
     return Field(None, alias=alias)
 
 
-class Step(Model):
-    noun: ClassVar[str] = "step"
+def _options_of(function: str, operation: OperationSpec) -> type[Model]:
+    """Returns the options of the step that calls this collective of torch.distributed."""
+    if function in _SPECIAL_OPTIONS:
+        return _SPECIAL_OPTIONS[function]
+    if function.endswith("_coalesced"):
+        return takes.CoalescedReduction if operation.reduces else takes.Coalesced
+    if operation.reduces:
+        return takes.Reduce if operation.root else takes.Reduction
+    if operation.root:
+        return takes.FromRoot if operation.root is Role.SOURCE else takes.ToRoot
+    return takes.Barrier if operation.input is Extent.NOTHING else takes.Collective
 
-    all_reduce: takes.Reduction = _absent()
-    all_reduce_coalesced: takes.CoalescedReduction = _absent()
-    reduce: takes.Reduce = _absent()
-    reduce_scatter: takes.Reduction = _absent()
-    reduce_scatter_tensor: takes.Reduction = _absent()
-    reduce_scatter_single: takes.Reduction = _absent()
-    broadcast: takes.FromRoot = _absent()
-    all_gather: takes.Collective = _absent()
-    all_gather_into_tensor: takes.Collective = _absent()
-    all_gather_single: takes.Collective = _absent()
-    all_gather_coalesced: takes.Coalesced = _absent()
-    gather: takes.ToRoot = _absent()
-    scatter: takes.FromRoot = _absent()
-    all_to_all: takes.Collective = _absent()
-    all_to_all_single: takes.AllToAllSingle = _absent()
-    barrier: takes.Barrier = _absent()
-    monitored_barrier: takes.MonitoredBarrier = _absent()
+
+if TYPE_CHECKING:
+    _CollectiveSteps = Model
+else:
+    _CollectiveSteps = create_model(
+        "_CollectiveSteps",
+        __base__=Model,
+        **{
+            function: (_options_of(function, operation), _absent())
+            for operation in OPERATIONS.values()
+            if not operation.is_message
+            for function in operation.functions
+        },
+    )
+
+
+class Step(_CollectiveSteps):
+    noun: ClassVar[str] = "step"
 
     send: takes.Send = _absent()
     recv: takes.Receive = _absent()
@@ -89,14 +111,14 @@ class Step(Model):
     """Raises a RuntimeError."""
     exit: takes.Options = _absent()
     """Finishes here."""
-    repeat: Whole = _absent()
+    repeat: NonNegativeInt = _absent()
     """Runs `steps` this many times."""
     steps: list[Step] = _absent()
     attempt: list[Step] = _absent("try")
     """If one of these raises, the rest are left out and those under `except` run."""
     fallback: list[Step] = _absent("except")
 
-    ranks: Takers | None = None
+    ranks: Participants | None = None
     """Only these ranks take the step."""
 
     _line: int = PrivateAttr(0)
@@ -121,16 +143,19 @@ class Step(Model):
         assert info.context is not None
         line = getattr(data, "line", 0)
         data = {data: None} if isinstance(data, str) else data
-        line = min((place.line for place in getattr(data, "places", {}).values()), default=line)
+        positions = getattr(data, "positions", {}).values()
+        line = min((position.line for position in positions), default=line)
         if not line:
             info.context.listing.append(one_line(data)[1:-1][:200])
             line = len(info.context.listing)
         if isinstance(data, dict):
-            _check_placement(data)
+            _check_indentation(data)
         step: Step = read(data)
         step._line, step._action = line, step._find_action()
         if None not in (step.ranks, getattr(step.options, "ranks", None)):
-            raise Mistake("`ranks` is given twice, inside the step and beside it", "ranks")
+            raise InvalidValueError(
+                "`ranks` is given twice, inside the step and beside it", "ranks"
+            )
         if hasattr(step.options, "name"):
             info.context.names.add(step.action)
         return step
@@ -140,17 +165,23 @@ class Step(Model):
         actions = [name for name in given if name not in (*_COMPANIONS, "ranks")]
         for companion, action in _COMPANIONS.items():
             if companion in given and action not in given:
-                raise Mistake(f"`{_key(companion)}` goes with `{_key(action)}`", _key(companion))
+                raise InvalidValueError(
+                    f"`{_key(companion)}` goes with `{_key(action)}`", _key(companion)
+                )
         if not actions:
-            raise Mistake("an empty step")
+            raise InvalidValueError("an empty step")
         if len(actions) > 1:
             first, second = map(_key, actions[:2])
-            raise Mistake(f"`{first}` and `{second}` are two steps; start each with a dash", second)
+            raise InvalidValueError(
+                f"`{first}` and `{second}` are two steps; start each with a dash", second
+            )
         if actions == ["repeat"] and "steps" not in given:
-            raise Mistake("`repeat` needs `steps` beside it")
+            raise InvalidValueError("`repeat` needs `steps` beside it")
         for index, part in enumerate(self.batch_isend_irecv or ()):
             if part.action not in ("isend", "irecv"):
-                raise Mistake("a batch holds only isend and irecv", "batch_isend_irecv", index)
+                raise InvalidValueError(
+                    "a batch holds only isend and irecv", "batch_isend_irecv", index
+                )
         return actions[0]
 
 
@@ -158,15 +189,15 @@ def _key(name: str) -> str:
     return Step.model_fields[name].alias or name
 
 
-def _check_placement(data: dict[str, Any]) -> None:
-    """An option that is indented too little would be called an unknown step."""
+def _check_indentation(data: dict[str, Any]) -> None:
+    """Catches an option that is indented too little, which would read as an unknown step."""
     fields = {spec.alias or name: spec.annotation for name, spec in Step.model_fields.items()}
     for step in data:
-        kind = fields.get(fold_case(step))
-        own = kind.keys() if isinstance(kind, type) and Model in kind.__mro__ else ()
+        model = fields.get(fold_case(step))
+        options = model.keys() if isinstance(model, type) and Model in model.__mro__ else ()
         for key in data:
-            if fold_case(key) in own and fold_case(key) not in fields:
-                raise Mistake(f"`{key}` belongs inside `{step}`; indent it further", key)
+            if fold_case(key) in options and fold_case(key) not in fields:
+                raise InvalidValueError(f"`{key}` belongs inside `{step}`; indent it further", key)
 
 
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:
@@ -177,12 +208,13 @@ def every_step(steps: Sequence[Step]) -> Iterator[Step]:
 
 
 def most_bytes(steps: Sequence[Step], world: int) -> int:
-    """The most that one step's tensors take on one rank."""
+    """Returns the most memory that one step's tensors take on one rank."""
 
     def size(step: Step) -> int:
-        own = step.options
-        has_shares = any(word in step.action for word in ("gather", "scatter", "all_to_all"))
-        shares = max(sum(getattr(own, "input_split_sizes", None) or ()), world if has_shares else 1)
-        return int(getattr(own, "nbytes", 0) * shares * getattr(own, "count", 1))
+        options = step.options
+        splits = getattr(options, "input_split_sizes", None) or ()
+        shares = max(sum(splits), world if step.action in _WITH_SHARES else 1)
+        return int(options.nbytes * shares * getattr(options, "count", 1))
 
-    return max((size(it) for it in every_step(steps) if isinstance(it.options, Model)), default=0)
+    with_tensors = (s for s in every_step(steps) if isinstance(s.options, takes.WithTensor))
+    return max(map(size, with_tensors), default=0)

@@ -1,4 +1,4 @@
-"""The kinds of value that a scenario holds, each with its spellings and its JSON Schema."""
+"""The types of a scenario's values, each with its parser and its JSON Schema."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pydantic_core import core_schema
 from emulator.model.faults.fault import DEFAULT_GROUP, FOREVER
 from emulator.model.units import HOUR, MICROSECOND, MILLISECOND, SECOND
 from emulator.scenario import limits
-from emulator.scenario.base import Mistake, Scope, fold_case, shown, unknown
+from emulator.scenario.base import InvalidValueError, Scope, fold_case, shown, unknown
 
 DTYPE_BYTES = {
     "bool": 1,
@@ -59,11 +59,11 @@ _SIZE_UNITS = {"": 1, "b": 1, "bytes": 1} | {
 }
 _RATE_UNITS = {"mbps": 10**6, "gbps": 10**9, "tbps": 10**12, "gbit/s": 10**9}
 _NUMBER_OR_TEXT = {"type": ["number", "string"]}
-_WHOLE = {"type": "integer", "minimum": 0}
+_NON_NEGATIVE = {"type": "integer", "minimum": 0}
 
 
-class Reads:
-    """Annotates a field with the function that reads it, and with its JSON Schema."""
+class ParsedBy:
+    """Annotates a field with the function that parses it, and with its JSON Schema."""
 
     def __init__(self, read: Callable[[Any, Scope], object], schema: Mapping[str, Any]) -> None:
         self._read = read
@@ -88,169 +88,181 @@ def number(value: object) -> float | None:
         return None
 
 
-def whole(value: object, least: float = 0, most: float = 2**63 - 1) -> int:
+def integer(value: object, least: float = 0, most: float = 2**63 - 1) -> int:
     read = number(value)
     if read is None or not read.is_integer():
-        raise Mistake(f"expected a whole number, not {shown(value)}")
+        raise InvalidValueError(f"expected a whole number, not {shown(value)}")
     exact = value if isinstance(value, int) else int(read)
     if exact < least:
-        raise Mistake(f"must be at least {least}, not {exact}")
+        raise InvalidValueError(f"must be at least {least}, not {exact}")
     if exact > most:
-        raise Mistake(f"{exact:,} is past the limit of {most:,}")
+        raise InvalidValueError(f"{exact:,} is past the limit of {most:,}")
     return exact
 
 
-def wholes(least: int, most: int = 2**63 - 1) -> Reads:
-    return Reads(lambda value, _: whole(value, least, most), _WHOLE | {"minimum": least})
+def integers(least: int, most: int = 2**63 - 1) -> ParsedBy:
+    return ParsedBy(
+        lambda value, _: integer(value, least, most), _NON_NEGATIVE | {"minimum": least}
+    )
 
 
-def versions(newest: int) -> Reads:
+def versions(newest: int) -> ParsedBy:
+    """Accepts the versions of a file format up to this one."""
+
     def read(value: object, _: Scope) -> int:
-        if (version := whole(value, least=1)) > newest:
+        if (version := integer(value, least=1)) > newest:
             cause = f"this dryrank reads version {newest}; version {version} needs a newer one"
-            raise Mistake(cause)
+            raise InvalidValueError(cause)
         return version
 
-    return Reads(read, {"const": newest})
+    return ParsedBy(read, {"const": newest})
 
 
 def _quantity(value: object, units: Mapping[str, int], example: str) -> float:
     found = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?)\s*(\D*)", str(value).strip().lower())
     amount = number(found[1]) if found and found[2] in units else None
     if found is None or amount is None:
-        raise Mistake(f"expected {example}, not {shown(value)}")
+        raise InvalidValueError(f"expected {example}, not {shown(value)}")
     return amount * units[found[2]]
 
 
 def duration(value: object, _: object = None) -> int:
     length = _quantity(value, _TIME_UNITS, "a duration such as 50ms, 60s or 10min")
     if length > limits.SECONDS * SECOND:
-        raise Mistake(f"{shown(value)} is past the limit of {limits.SECONDS:,} seconds")
+        raise InvalidValueError(f"{shown(value)} is past the limit of {limits.SECONDS:,} seconds")
     return round(length)
 
 
 def rate(value: object, _: object = None) -> float:
-    """Bits a second. Only the case of its B tells GB/s from Gb/s."""
+    """Returns bits per second. Letter case matters here, because GB/s is not Gb/s."""
     found = re.fullmatch(r"(.*[MGT])([Bb])/s", str(value).strip())
     written, bits = (f"{found[1]}bps", 8 if found[2] == "B" else 1) if found else (value, 1)
     return bits * _quantity(written, _RATE_UNITS, "a rate such as 400Gbps or 50GB/s")
 
 
-def _span(value: object, _: Scope) -> int:
+def _positive_duration(value: object, _: Scope) -> int:
     if (length := duration(value)) == 0:
-        raise Mistake("must be longer than 0")
+        raise InvalidValueError("must be longer than 0")
     return length
 
 
 def _timeout(value: object, _: Scope) -> int:
     if (length := duration(value)) < MILLISECOND:
-        raise Mistake("must be at least 1ms: torch counts timeouts in milliseconds")
+        raise InvalidValueError("must be at least 1ms: torch counts timeouts in milliseconds")
     return length
 
 
-def _lasting(value: object, scope: Scope) -> float:
-    return FOREVER if fold_case(value) in ("forever", "ever", "for ever") else _span(value, scope)
+def _duration_or_forever(value: object, scope: Scope) -> float:
+    return (
+        FOREVER
+        if fold_case(value) in ("forever", "ever", "for ever")
+        else _positive_duration(value, scope)
+    )
 
 
 def _size(value: object, _: Scope) -> int:
     size = _quantity(value, _SIZE_UNITS, "a size such as 4096, 64KiB or 256MiB")
     check_tensor_bytes(size)
-    return whole(size)
+    return integer(size)
 
 
 def check_tensor_bytes(size: float, *keys: str) -> None:
     if size > limits.TENSOR_BYTES:
-        raise Mistake(f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys)
+        raise InvalidValueError(
+            f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys
+        )
 
 
 def fraction(value: object, _: object = None) -> float:
     is_percent = isinstance(value, str) and value.endswith("%")
     read = number(str(value)[:-1] if is_percent else value)
     if read is None or not 0 < read <= (100 if is_percent else 1):
-        raise Mistake(f"expected a number above 0 and at most 1, not {shown(value)}")
+        raise InvalidValueError(f"expected a number above 0 and at most 1, not {shown(value)}")
     return read / 100 if is_percent else read
 
 
-def _margin(value: object, _: Scope) -> float:
+def _tolerance(value: object, _: Scope) -> float:
     read = number(value)
     if read is None or not 0 <= read < math.inf:
-        raise Mistake(f"expected a number from 0, not {shown(value)}")
+        raise InvalidValueError(f"expected a number from 0, not {shown(value)}")
     return read
 
 
 def text(value: object, _: object = None) -> str:
     if not isinstance(value, str | int | float):
-        raise Mistake(f"expected text, not {shown(value)}")
+        raise InvalidValueError(f"expected text, not {shown(value)}")
     if "\0" in str(value):
-        raise Mistake("text cannot hold a null character")
+        raise InvalidValueError("text cannot hold a null character")
     return str(value)
 
 
-def _pattern(value: object, _: Scope) -> re.Pattern[str]:
+def _regex(value: object, _: Scope) -> re.Pattern[str]:
     try:
         return re.compile(text(value), re.MULTILINE)
     except (re.error, RecursionError, OverflowError) as error:
-        raise Mistake(f"not a valid regular expression: {error}") from None
+        raise InvalidValueError(f"not a valid regular expression: {error}") from None
 
 
 def choose(noun: str, value: object, names: Collection[str], **synonyms: str) -> str:
     known = {fold_case(name): name for name in names} | synonyms
     if fold_case(value) not in known:
-        raise Mistake(unknown(noun, value, names))
+        raise InvalidValueError(unknown(noun, value, names))
     return known[fold_case(value)]
 
 
-def one_of(noun: str, names: Collection[str], **synonyms: str) -> Reads:
+def one_of(noun: str, names: Collection[str], **synonyms: str) -> ParsedBy:
     schema = {"enum": [*names, *synonyms], "$comment": noun.replace(" ", "_")}
-    return Reads(lambda value, _: choose(noun, value, names, **synonyms), schema)
+    return ParsedBy(lambda value, _: choose(noun, value, names, **synonyms), schema)
 
 
-def declared(noun: str, value: object, names: Collection[str]) -> str:
-    """The user's own names match in any letter case too, unless that is ambiguous."""
+def declared_name(noun: str, value: object, names: Collection[str]) -> str:
+    """Matches a name that the user declared, in any letter case unless that is ambiguous."""
     if (name := text(value)) in names:
         return name
-    alike = [each for each in names if fold_case(each) == fold_case(name)]
-    if len(alike) != 1:
-        raise Mistake(unknown(noun, name, names))
-    return alike[0]
+    matches = [known for known in names if fold_case(known) == fold_case(name)]
+    if len(matches) != 1:
+        raise InvalidValueError(unknown(noun, name, names))
+    return matches[0]
 
 
 def group_name(value: object, scope: Scope) -> str:
-    return declared("group", value, [DEFAULT_GROUP, *scope.mesh.sizes, *scope.groups])
+    return declared_name("group", value, [DEFAULT_GROUP, *scope.mesh.sizes, *scope.groups])
 
 
 def new_group_name(value: object, scope: Scope) -> str:
     if fold_case(value) == DEFAULT_GROUP:
-        raise Mistake("this is the name of the default group")
+        raise InvalidValueError("this is the name of the default group")
     if fold_case(value) in map(fold_case, scope.mesh.sizes):
-        raise Mistake("this is the name of a dimension of the mesh")
+        raise InvalidValueError("this is the name of a dimension of the mesh")
     return text(value)
 
 
 def _shape(value: object, _: Scope) -> tuple[int, ...]:
     sizes = value if isinstance(value, list) else [value]
     if len(sizes) > limits.DIMENSIONS:
-        raise Mistake(f"more than the limit of {limits.DIMENSIONS} dimensions")
+        raise InvalidValueError(f"more than the limit of {limits.DIMENSIONS} dimensions")
     if any(number(size) is None for size in sizes):
-        raise Mistake(f"expected a shape such as [20, 10], not {shown(value)}")
-    shape = tuple(map(whole, sizes))
+        raise InvalidValueError(f"expected a shape such as [20, 10], not {shown(value)}")
+    shape = tuple(map(integer, sizes))
     check_tensor_bytes(math.prod(filter(None, shape)))
     return shape
 
 
-Whole = Annotated[int, wholes(0)]
-Count = Annotated[int, wholes(1)]
-Duration = Annotated[int, Reads(duration, _NUMBER_OR_TEXT)]
-Span = Annotated[int, Reads(_span, _NUMBER_OR_TEXT)]
-Timeout = Annotated[int, Reads(_timeout, _NUMBER_OR_TEXT)]
-Lasting = Annotated[float, Reads(_lasting, _NUMBER_OR_TEXT)]
-Size = Annotated[int, Reads(_size, _NUMBER_OR_TEXT)]
-Rate = Annotated[float, Reads(rate, {"type": "string"})]
-Fraction = Annotated[float, Reads(fraction, _NUMBER_OR_TEXT)]
-Margin = Annotated[float, Reads(_margin, {"type": "number", "minimum": 0})]
-Text = Annotated[str, Reads(text, _NUMBER_OR_TEXT)]
-Pattern = Annotated[re.Pattern[str], Reads(_pattern, {"type": "string", "format": "regex"})]
-GroupName = Annotated[str, Reads(group_name, {"type": "string"})]
-NewGroupName = Annotated[str, Reads(new_group_name, {"type": "string"})]
-Shape = Annotated[tuple[int, ...], Reads(_shape, {"type": ["array", "integer"], "items": _WHOLE})]
+NonNegativeInt = Annotated[int, integers(0)]
+PositiveInt = Annotated[int, integers(1)]
+Duration = Annotated[int, ParsedBy(duration, _NUMBER_OR_TEXT)]
+PositiveDuration = Annotated[int, ParsedBy(_positive_duration, _NUMBER_OR_TEXT)]
+Timeout = Annotated[int, ParsedBy(_timeout, _NUMBER_OR_TEXT)]
+DurationOrForever = Annotated[float, ParsedBy(_duration_or_forever, _NUMBER_OR_TEXT)]
+Size = Annotated[int, ParsedBy(_size, _NUMBER_OR_TEXT)]
+Rate = Annotated[float, ParsedBy(rate, {"type": "string"})]
+Fraction = Annotated[float, ParsedBy(fraction, _NUMBER_OR_TEXT)]
+Tolerance = Annotated[float, ParsedBy(_tolerance, {"type": "number", "minimum": 0})]
+Text = Annotated[str, ParsedBy(text, _NUMBER_OR_TEXT)]
+Regex = Annotated[re.Pattern[str], ParsedBy(_regex, {"type": "string", "format": "regex"})]
+GroupName = Annotated[str, ParsedBy(group_name, {"type": "string"})]
+NewGroupName = Annotated[str, ParsedBy(new_group_name, {"type": "string"})]
+Shape = Annotated[
+    tuple[int, ...], ParsedBy(_shape, {"type": ["array", "integer"], "items": _NON_NEGATIVE})
+]
 Dtype = Annotated[str, one_of("dtype", DTYPE_BYTES, **_DTYPE_SYNONYMS)]

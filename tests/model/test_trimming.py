@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import dryrank
 from dryrank.result import trace_of
 from emulator.model.trace import trimming
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 from tests.running import run
 
 

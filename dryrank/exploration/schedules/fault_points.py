@@ -12,27 +12,14 @@ from emulator.errors import InputError
 from emulator.model.faults.fault import START, FaultKind, Phase
 from emulator.model.source import Site
 from emulator.model.trace.records import PARENT, FaultPointReached, Trace
-from emulator.scenario import base, document, faults
+from emulator.scenario import base, document
 from emulator.scenario.base import Scope
 from emulator.scenario.document import Unreadable, one_line
-from emulator.scenario.fault_aims import Triggered
+from emulator.scenario.fault_options import OPTIONS
+from emulator.scenario.fault_triggers import Triggered
 from emulator.scenario.loading import read_fault
 
-# Values for the options that a kind of fault requires.
-_DEFAULT_OPTIONS: dict[FaultKind, dict[str, str]] = {
-    FaultKind.SLOW: {"by": "1s"},
-    FaultKind.LATE_START: {"by": "1s"},
-    FaultKind.DELAY: {"by": "1s"},
-    FaultKind.STORE_SLOW: {"by": "1s"},
-    FaultKind.FLAP: {"down": "1s", "up": "1s"},
-}
-_PHASES = {
-    # These affect a call in the same way in every phase, so one phase is enough.
-    **dict.fromkeys([FaultKind.SKIP, FaultKind.REPEAT, FaultKind.SWAP], (Phase.BEFORE,)),
-    **dict.fromkeys([FaultKind.WRONG_SHAPE, FaultKind.WRONG_DTYPE], (Phase.BEFORE,)),
-    **dict.fromkeys([FaultKind.LOST_WRITE, FaultKind.LATE_START], (Phase.BEFORE,)),
-    **dict.fromkeys([FaultKind.BIT_FLIP, FaultKind.NAN], (Phase.BEFORE, Phase.AFTER)),
-}
+_DEFAULT_DURATION = "1s"  # for those that a kind of fault requires
 
 
 class FaultPoint(NamedTuple):
@@ -74,8 +61,7 @@ class FaultTemplate:
 
     @property
     def operations(self) -> tuple[str, ...]:
-        name = "raise_" if self.kind is FaultKind.RAISE else self.kind.value
-        return getattr(faults.FaultEntry.model_fields[name].annotation, "operations", (START,))
+        return OPTIONS[self.kind].operations
 
 
 def split_faults(
@@ -112,7 +98,8 @@ def _parse_template(entry: object) -> FaultTemplate | None:
     if base.fold_case(name) not in (names := [kind.value for kind in FaultKind]):
         raise ValueError(base.unknown("fault", name, names))
     kind = FaultKind(base.fold_case(name))
-    return FaultTemplate(kind, _DEFAULT_OPTIONS.get(kind, {}) | options)
+    defaults = dict.fromkeys(OPTIONS[kind].required_durations(), _DEFAULT_DURATION)
+    return FaultTemplate(kind, defaults | options)
 
 
 def check_templates(templates: Iterable[FaultTemplate], scope: Scope) -> None:
@@ -131,7 +118,7 @@ def find_points(
         for template in templates
         for rank, operation, nth, attempt, site in calls
         if template.can_hit(operation)
-        for phase in _PHASES.get(template.kind, Phase)
+        for phase in OPTIONS[template.kind].distinct_phases
     ]
 
 

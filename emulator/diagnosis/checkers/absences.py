@@ -1,4 +1,4 @@
-"""Waits with no cycle: at the end of the chain is a rank that left, stalled or came late."""
+"""Explains waits with no cycle: the chain ends at a rank that left, stalled or came late."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, GroupJoin, KeyWait, Stall, Status, StoreConnect, Wait
+from emulator.model.trace.calls import Call
+from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
+from emulator.model.trace.waits import Stall, Status, Wait
 
+# For each way of being stuck: the code, the words that follow the ranks, and the advice.
 _STALLS = {
     Stall.OVERDUE: (
         "deadline",
@@ -36,15 +39,15 @@ _STALLS = {
 }
 
 
-class Absences:
-    """Each method gives a finding if its kind of cause is among the graph's sinks."""
+class AbsenceChecker:
+    """Tries one cause after another on the graph's sinks, the ranks that wait for nobody."""
 
     def __init__(self, history: History, graph: WaitGraph) -> None:
         self._history = history
         self._graph = graph
         self._sinks = graph.sinks()
-        self._arrivals = graph.arrivals()
-        self._late = [rank for rank in self._sinks if self._was_on_its_way(rank)]
+        self._arrivals = graph.late_arrivals()
+        self._late = [rank for rank in self._sinks if self._was_only_late(rank)]
         self._absent = sorted(set(self._sinks).difference(self._late))
 
     def explain(self) -> Finding | None:
@@ -61,19 +64,19 @@ class Absences:
             or self._slow_operation()
         )
 
-    def _was_on_its_way(self, rank: int) -> bool:
+    def _was_only_late(self, rank: int) -> bool:
         wait = self._graph.waits.get(rank)
         # A rank that gets its lock only because the holder has failed was not merely late.
         if rank in self._graph.failed or (wait and wait.subject is Stall.LOCKED):
             return False
         if rank in self._history.removed:
             return False
-        undoing = self._history.undoing(rank)
-        was_cut_short = undoing and (undoing.follows or undoing.closed_by is not None)
-        # Nobody knows what a rank that was ended would have done, unless it was stuck itself.
+        fatal = self._history.undoing(rank)
+        was_cut_short = fatal and (fatal.follows or fatal.closed_by is not None)
+        # A rank that was killed might still have come, unless it was stuck itself.
         is_stuck = wait and (isinstance(wait.subject, KeyWait) or wait.subject is Stall.POLLING)
-        was_ended = self._history.trace.ends[rank].status is Status.KILLED and not is_stuck
-        return rank in self._arrivals or bool(was_cut_short) or was_ended
+        was_killed = self._history.trace.ends[rank].status is Status.KILLED and not is_stuck
+        return rank in self._arrivals or bool(was_cut_short) or was_killed
 
     def _final_wait(self, rank: int) -> Wait | None:
         end = self._history.trace.ends[rank]
@@ -83,9 +86,10 @@ class Absences:
         waits = (self._final_wait(rank) for rank in self._absent)
         return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
 
-    def _bystanders(self, named: Collection[int]) -> tuple[Row, ...]:
-        waits, told = self._graph.waits, set(named)
-        return wording.rows(waits[rank] for rank in self._graph.needs if rank not in told)
+    def _other_waiters(self, named: Collection[int]) -> tuple[Row, ...]:
+        """Returns rows for the waiting ranks that the finding does not already name."""
+        waits, skipped = self._graph.waits, set(named)
+        return wording.rows(waits[rank] for rank in self._graph.needs if rank not in skipped)
 
     def _finding(
         self, code: str, message: str, rows: tuple[Row, ...], advice: str, culprits: Collection[int]
@@ -93,7 +97,9 @@ class Absences:
         return Finding(code, message, rows, advice, tuple(sorted(culprits)), self._graph.time)
 
     def _while_waiting(self, ranks: Collection[int]) -> str:
-        return _while([self._graph.waits[r] for r in self._graph.waiting_for(ranks)], ranks)
+        return _while_clause(
+            [self._graph.waits[rank] for rank in self._graph.waiting_for(ranks)], ranks
+        )
 
     def _frozen(self) -> Finding | None:
         graph = self._graph
@@ -101,17 +107,17 @@ class Absences:
         if not ranks:
             return None
         message = f"{wording.ranks(ranks)} stalled{self._while_waiting(ranks)}"
-        rows = wording.rows(graph.waits[rank] for rank in ranks) + self._bystanders(ranks)
+        rows = wording.rows(graph.waits[rank] for rank in ranks) + self._other_waiters(ranks)
         whose = "Its" if len(ranks) == 1 else "Their"
         advice = f"{whose} connections stay open, so only a timeout tells the others."
         return self._finding("stalled", message, rows, advice, ranks)
 
     def _missing_rank(self) -> Finding | None:
         world = self._history.trace.world
-        hopeful = [wait for wait in self._graph.involved_waits if _expected_ranks(wait) > world]
-        if not hopeful:
+        oversized = [wait for wait in self._graph.involved_waits if _expected_ranks(wait) > world]
+        if not oversized:
             return None
-        size, ranks = _expected_ranks(hopeful[0]), [wait.rank for wait in hopeful]
+        size, ranks = _expected_ranks(oversized[0]), [wait.rank for wait in oversized]
         message = wording.they(
             ranks,
             f"expect[s] a world of {size}, but only {wording.count(world, 'rank')} "
@@ -120,7 +126,7 @@ class Absences:
         advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
         origins = fold(
             (wait.rank, "made the group at", wait.subject.made_at)
-            for wait in hopeful
+            for wait in oversized
             if isinstance(wait.subject, GroupJoin) and wait.subject.made_at
         )
         rows = origins + wording.rows(self._graph.failed.values())
@@ -134,32 +140,36 @@ class Absences:
         waits = {rank: graph.waits[rank] for rank in graph.waiting_for(gone)}
         wait = next(iter(waits.values()))
         call = wait.subject if isinstance(wait.subject, Call) else None
-        callers, slip = set(waits), tuple[Row, ...]()
+        callers, misaligned = set(waits), tuple[Row, ...]()
         if call is not None and call.signature.kind not in POINT_TO_POINT:
-            # Those that came later, or that a broadcast let go, are on the waiters' side too.
-            came = history.round_of(call)
-            callers |= came.keys()
-            unserved = [c for c in came.values() if c.error is not None or c.ended is None]
-            waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unserved} | waits
+            # Ranks that came later, or that finished a broadcast early, side with the waiters.
+            arrived = history.round_of(call)
+            callers |= arrived.keys()
+            unfinished = [c for c in arrived.values() if c.error is not None or c.ended is None]
+            waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unfinished} | waits
             gone = history.finished(set(call.group.members) - callers) or gone
-            slip = history.earlier_slip(call.group, call.seq)
-        # Whoever went on to need them in another group is on that side as well.
-        callers |= history.let_down_by(gone)
+            misaligned = history.misalignment_rows(call.group, call.seq)
+        # So does any rank that went on to wait for the missing ranks in another group.
+        callers |= history.left_waiting_by(gone)
         blame = minority([callers, gone])
         left = fold(history.last_seen(rank, call.group if call else None) for rank in gone)
         dropped = dropped_rows(history, waits.values())
+        message = f"{wording.ranks(gone)} finished{_while_clause(waits.values(), gone)}"
         return self._finding(
             "left-early",
-            f"{wording.ranks(gone)} finished{_while(waits.values(), gone)}{wording.unsure(blame)}",
-            slip + wording.rows(waits.values()) + (dropped or left) + self._bystanders(waits),
-            DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(slip)),
+            message + wording.unsure(blame),
+            misaligned
+            + wording.rows(waits.values())
+            + (dropped or left)
+            + self._other_waiters(waits),
+            DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(misaligned)),
             blame.culprits,
         )
 
-    def _unanswered(
+    def _unanswered_store_wait(
         self, code: str, waits: list[Wait], what: str, advice: str, blame: Blame | None = None
     ) -> Finding:
-        """Nothing says which rank should have acted, so the waiters stand against the rest."""
+        """The trace does not say which rank should have acted, so the waiters are one side."""
         history, waiters = self._history, [wait.rank for wait in waits]
         rest = sorted(set(range(history.trace.world)).difference(waiters))
         blame = blame or minority([waiters, rest])
@@ -167,7 +177,7 @@ class Absences:
         rows = wording.rows(waits) + fold(map(history.last_seen, gone))
         alike = wording.first_alike(waits)
         message = wording.they(alike, f"wait[s] {wording.awaited(waits[0])}, {what}")
-        rows += self._bystanders(waiters)
+        rows += self._other_waiters(waiters)
         return self._finding(code, message + wording.unsure(blame), rows, advice, blame.culprits)
 
     def _no_server(self) -> Finding | None:
@@ -181,7 +191,7 @@ class Absences:
                 " Under torchrun, init_process_group never starts a server: it uses the "
                 f"launcher's, on port {port}. Leave MASTER_PORT alone, or pass --master-port."
             )
-        return self._unanswered("no-store-server", waits, "which nobody starts", advice)
+        return self._unanswered_store_wait("no-store-server", waits, "which nobody starts", advice)
 
     def _key_never_set(self) -> Finding | None:
         waits = self._waits_of(KeyWait)
@@ -189,7 +199,7 @@ class Absences:
             return None
         subject = waits[0].subject
         assert isinstance(subject, KeyWait)
-        # Those that began to wait for it later have not timed out yet, but are no less stuck.
+        # Ranks that began to wait for the key later have not timed out yet, but are stuck too.
         later = [failure.wait for failure in self._history.trace.failures]
         alike = [
             wait
@@ -206,11 +216,13 @@ class Absences:
         what = "which no rank sets"
         if subject.keys[0] in subject.present:
             what = "which never gets the value that is needed"
-        setters = _setters(subject, self._history.trace.world)
+        setters = _missing_setters(subject, self._history.trace.world)
         if not setters:
-            return self._unanswered("key-never-set", waits, what, advice)
+            return self._unanswered_store_wait("key-never-set", waits, what, advice)
         what = f"which {wording.ranks(setters)} did not set, though the others set theirs"
-        return self._unanswered("key-never-set", waits, what, advice, Blame(setters, True))
+        return self._unanswered_store_wait(
+            "key-never-set", waits, what, advice, Blame(setters, True)
+        )
 
     def _stalled(self, *stalls: Stall) -> Finding | None:
         for stall in stalls:
@@ -219,10 +231,12 @@ class Absences:
                 ranks = [wait.rank for wait in waits]
                 rows = wording.rows(waits)
                 message = wording.they(ranks, what) + self._while_waiting(ranks)
-                return self._finding(code, message, rows + self._bystanders(ranks), advice, ranks)
+                return self._finding(
+                    code, message, rows + self._other_waiters(ranks), advice, ranks
+                )
         return None
 
-    def _whereabouts(self, ranks: Collection[int]) -> tuple[Row, ...]:
+    def _locations(self, ranks: Collection[int]) -> tuple[Row, ...]:
         waits = self._graph.waits
         busy = fold((rank, "[is|are] busy", Site()) for rank in ranks if rank not in waits)
         return wording.rows(waits[rank] for rank in ranks if rank in waits) + busy
@@ -232,7 +246,7 @@ class Absences:
         if not ranks:
             return None
         message = f"{wording.ranks(ranks)} never came{self._while_waiting(ranks)}"
-        rows = self._bystanders(ranks) + self._whereabouts(ranks)
+        rows = self._other_waiters(ranks) + self._locations(ranks)
         advice = "It would not have come later either, so a longer timeout alone would not help."
         return self._finding("never-arrived", message, rows, advice, ranks)
 
@@ -241,9 +255,9 @@ class Absences:
             return None
         graph = self._graph
         first = min(graph.failed.values(), key=lambda wait: wait.since)
-        came = max(self._arrivals.get(r) or self._history.trace.ends[r].time for r in self._late)
+        arrived = max(self._arrivals.get(r) or self._history.trace.ends[r].time for r in self._late)
         at_least = "" if self._arrivals.keys() >= set(self._late) else "more than "
-        waited, needed = (wording.duration(time - first.since) for time in (graph.time, came))
+        waited, needed = (wording.duration(time - first.since) for time in (graph.time, arrived))
         message = (
             f"{wording.ranks(self._late)} came too late: "
             f"{wording.ranks(graph.failed)} gave up after "
@@ -255,7 +269,7 @@ class Absences:
         )
         if isinstance(first.subject, GroupJoin) and first.subject.is_in_a_first_call:
             advice += " Use that group once beforehand: connecting has the store's timeout."
-        rows = self._whereabouts(self._late) + self._bystanders(self._late)
+        rows = self._locations(self._late) + self._other_waiters(self._late)
         return self._finding("slow-rank", message, rows, advice, self._late)
 
     def _slow_operation(self) -> Finding:
@@ -267,8 +281,8 @@ class Absences:
         return self._finding("slow-operation", message, wording.rows(failed.values()), advice, ())
 
 
-def _while(waits: Collection[Wait], awaited: Collection[int]) -> str:
-    """The clause for the ranks that wait in the first one's way."""
+def _while_clause(waits: Collection[Wait], awaited: Collection[int]) -> str:
+    """Returns the clause "while ranks ... wait for it", for the ranks that wait like the first."""
     if not waits:
         return ""
     them = "it" if len(awaited) == 1 else "them"
@@ -276,27 +290,27 @@ def _while(waits: Collection[Wait], awaited: Collection[int]) -> str:
     return f" while {wording.they(wording.first_alike(waits), waiting)}"
 
 
-def _setters(wait: KeyWait, world: int) -> tuple[int, ...]:
-    """Of keys that are numbered by rank, the owners of those that are missing."""
+def _missing_setters(wait: KeyWait, world: int) -> tuple[int, ...]:
+    """If the keys are numbered by rank, returns the ranks whose keys are missing."""
     present = set(wait.present)
     for number in reversed(list(re.finditer(r"\d+", wait.keys[0]))):
         before, after = wait.keys[0][: number.start()], wait.keys[0][number.end() :]
-        lacking = tuple(rank for rank in range(world) if f"{before}{rank}{after}" not in present)
-        if int(number[0]) in lacking and len(lacking) <= world / 2:
-            return lacking
+        missing = tuple(rank for rank in range(world) if f"{before}{rank}{after}" not in present)
+        if int(number[0]) in missing and len(missing) <= world / 2:
+            return missing
     return ()
 
 
 def _expected_ranks(wait: Wait) -> int:
     match wait.subject:
-        case GroupJoin(enrolment=enrolment):
-            return enrolment.size
+        case GroupJoin(enrolment=spec):
+            return spec.size
         case StoreConnect(expected=int(expected)):
             return expected
     return 0
 
 
-def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
+def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], is_misaligned: bool) -> str:
     subject = wait.subject
     if isinstance(subject, GroupJoin) and subject.is_split:
         return SPLIT_RULE
@@ -308,7 +322,7 @@ def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], slipped: bool) -> str:
         return "Every rank must take part in the rendezvous."
     if subject.signature.kind in POINT_TO_POINT:
         return "Every send needs one receive, with the same tag and group."
-    if slipped:
+    if is_misaligned:
         return "One call was skipped or repeated, and the backend paired the later ones wrongly."
     if advice := advice_on_ddp(subject):
         return advice

@@ -1,4 +1,4 @@
-"""Ranks that raised or died, with what the others made of it folded underneath."""
+"""Finds ranks that raised or died, and lists what then happened to the others."""
 
 from __future__ import annotations
 
@@ -7,28 +7,31 @@ import functools
 import linecache
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, fold
 from emulator.diagnosis.history import History
 from emulator.model.source import Error, Frame, Site
-from emulator.model.trace.records import Hazard, Status
+from emulator.model.trace.rank_events import Hazard
+from emulator.model.trace.waits import Status
 from emulator.model.tracebacks import Traceback
 
-_LONGEST = 160
+_LONGEST_SUMMARY = 160
 
 
 def summary(error: Error) -> str:
-    """The error's first sentence or line, without Gloo's source locations and ports."""
+    """Returns the error's first sentence or line, without Gloo's source locations and ports."""
     message = error.message.strip().partition("\n")[0]
     if message.startswith("[/"):
         message = re.sub(r"^\[.*?\] | \[[\d.]+\]:\d+|\. This is typically.*", "", message)
-    if len(message) > _LONGEST:
-        message = message[:_LONGEST] + "..."
+    if len(message) > _LONGEST_SUMMARY:
+        message = message[:_LONGEST_SUMMARY] + "..."
     return str(Error(error.type, message))
 
 
 def ending(error: Error) -> str:
+    """Completes the sentence "rank 0 ..." for a rank that ended with this error."""
     if error.traceback:
         return f"raised {summary(error)}"
     if error.type.startswith("SIG"):
@@ -38,24 +41,28 @@ def ending(error: Error) -> str:
     return f"called sys.exit({error.message if error.message.isdecimal() else repr(error.message)})"
 
 
-def unwinding(history: History) -> dict[int, tuple[Error, Site, int]]:
-    """Ranks that raised, and then hung in their clean-up before the exception could get out."""
-    if not history.undoings:
-        return {}
+class CleanUpHang(NamedTuple):
+    error: Error
+    site: Site
+    since: int
+
+
+def hung_in_clean_up(history: History) -> dict[int, CleanUpHang]:
+    """Returns the ranks that raised, and then hung in a clean-up before the exception got out."""
     found, recovers = {}, functools.cache(_recovers)
-    for rank, failure in history.undoings.items():
+    for rank, failure in history.fatal_failures.items():
         if (error := failure.wait.site.handling) is None:
             continue
         site = failure.wait.site
         is_own = not any(f.message and f.message in error.message for f in history.failures[rank])
         is_failure = str(error) not in ("SystemExit", "SystemExit: 0")
         if is_own and is_failure and not any(map(recovers, site.frames)):
-            found[rank] = error, site, failure.wait.since
+            found[rank] = CleanUpHang(error, site, failure.wait.since)
     return found
 
 
 def _recovers(frame: Frame) -> bool:
-    """Whether this line is in an `except` block that means to carry on."""
+    """Whether this line is in an `except` block that does not end by raising."""
     try:
         tree = ast.parse("".join(linecache.getlines(frame.file)))
     except (SyntaxError, ValueError):
@@ -69,45 +76,58 @@ def _recovers(frame: Frame) -> bool:
 
 
 def find_crashes(history: History) -> Iterator[Finding]:
-    # A refusal has its own finding.
-    refusals = [(rank, it) for rank, _, it in history.remarks(Hazard) if it.code == "unsupported"]
-    refused_at = {(rank, it.site.frames) for rank, it in refusals}
+    # An operation that dryrank refused as unsupported has a finding of its own.
+    refused_at = {
+        (rank, hazard.site.frames)
+        for rank, _, hazard in history.remarks(Hazard)
+        if hazard.code == "unsupported"
+    }
     crashes = {
         rank: (end.error, end.time)
         for rank, end in history.crashed.items()
         if end.error and (rank, end.error.frames) not in refused_at
-        if not (refusals and end.error.type == "UnsupportedError")
+        if not (refused_at and end.error.type == "UnsupportedError")
     }
-    in_clean_up = unwinding(history)
+    in_clean_up = hung_in_clean_up(history)
     for rank, (error, _, time) in in_clean_up.items():
         crashes[rank] = error._replace(traceback=Traceback.without_frames(f"{error}\n")), time
     if not crashes:
         return
     first, time = min(crashes.values(), key=lambda crash: crash[1])
-    told, site_at = functools.cache(ending), functools.cache(Site)
-    alike = [rank for rank, (error, _) in crashes.items() if told(error) == told(first)]
-    entries = [(r, told(error), site_at(error.frames)) for r, (error, _) in sorted(crashes.items())]
+    # Cached, because thousands of ranks may end with the same error.
+    describe, site_at = functools.cache(ending), functools.cache(Site)
+    like_the_first = [
+        rank for rank, (error, _) in crashes.items() if describe(error) == describe(first)
+    ]
+    entries = [
+        (rank, describe(error), site_at(error.frames))
+        for rank, (error, _) in sorted(crashes.items())
+    ]
     for rank, (_, site, _) in in_clean_up.items():
         entries.append((rank, f"then hung in {site.api or 'a wait'} while cleaning up", site))
     for rank, end in sorted(history.unfinished.items()):
         if rank in crashes or rank in history.crashed:
             continue
         if end.error is not None:
-            text = told(end.error).replace("raised ", "got ", 1)
+            text = describe(end.error).replace("raised ", "got ", 1)
             entries.append((rank, f"then {text}", site_at(end.error.frames)))
         else:
             text = "[was|were] then ended by the launcher"
             site = end.wait.site if end.wait else Site()
             stuck = "had not ended at the wall limit" if history.trace.overdue else "then hung"
             entries.append((rank, text if end.status is Status.KILLED else stuck, site))
-    others = len(crashes) < len({rank for rank, _, _ in entries})
+    has_bystanders = len(crashes) < len({rank for rank, _, _ in entries})
     yield Finding(
         "exception" if first.traceback or first.type == "SystemExit" else "died",
-        f"{wording.ranks(alike)} {ending(first)}",
+        f"{wording.ranks(like_the_first)} {ending(first)}",
         fold(entries),
-        "What the other ranks report follows from this." if others else "",
-        # A later crash with another error may well follow from the first.
-        tuple(sorted({*alike, *(rank for rank, (_, when) in crashes.items() if when == time)})),
+        "What the other ranks report follows from this." if has_bystanders else "",
+        # A later crash with a different error may well follow from the first.
+        tuple(
+            sorted(
+                {*like_the_first, *(rank for rank, (_, when) in crashes.items() if when == time)}
+            )
+        ),
         time,
         traceback=None if in_clean_up else first.traceback,
     )

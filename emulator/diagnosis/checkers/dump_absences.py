@@ -1,31 +1,34 @@
-"""Why waits failed, in a trace made of dumps, which do not say what became of a rank."""
+"""Explains failed waits in a trace built from dumps, which do not say how a rank ended."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.checkers.absences import Absences
+from emulator.diagnosis.checkers.absences import AbsenceChecker
 from emulator.diagnosis.checkers.deadlocks import find_deadlock
 from emulator.diagnosis.checkers.mismatches import advice_on_ddp
 from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
-from emulator.model.trace.records import Call, Stall, Status, Wait
+from emulator.model.trace.calls import Call
+from emulator.model.trace.waits import Stall, Status, Wait
 
-_STOPPED = (
+_STOPPED_ADVICE = (
     "Look at {}: it may be stuck on its GPU, its data or a lock, be in a call that is not "
     "recorded, or have left the loop early."
 )
-_BRANCH = "Look for a branch or a loop that only some ranks take."
+_BRANCH_ADVICE = "Look for a branch or a loop that only some ranks take."
 
 
 def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
     ends, sinks = history.trace.ends, graph.sinks()
-    late = graph.arrivals()
+    late = graph.late_arrivals()
     missing = [rank for rank in sinks if ends[rank].status is Status.KILLED]
-    silent = [r for r in sinks if r in graph.waits and graph.waits[r].subject is Stall.SILENT]
-    # A file may be missing for many reasons, so many such count for less than a few that stopped.
+    silent = [
+        rank for rank in sinks if rank in graph.waits and graph.waits[rank].subject is Stall.SILENT
+    ]
+    # A dump can be missing for many reasons, so a few silent ranks outweigh many missing dumps.
     if missing and not 0 < len(silent) < len(missing):
         advice = "A rank that is killed or frozen writes none. Look at its log and its node."
         return _absent("died", "left no dump", graph, missing, advice)
@@ -34,7 +37,7 @@ def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
     if deadlock := find_deadlock(history, graph):
         return deadlock
     if late and late.keys() >= set(sinks):
-        return Absences(history, graph).explain()
+        return AbsenceChecker(history, graph).explain()
     if unknown := [rank for rank in sinks if rank not in graph.waits and rank not in late]:
         advice = "All that have a dump had come. Find the other dumps, or those ranks' logs."
         return _absent("never-arrived", "[has|have] no usable dump", graph, unknown, advice)
@@ -42,12 +45,13 @@ def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
 
 
 def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[Wait]:
-    """The ranks in the operation that was the first to lack one of these."""
-    waits = sorted((graph.waits[r] for r in graph.waiting_for(awaited)), key=lambda it: it.since)
+    """Returns the waits in the earliest operation that lacks one of these ranks."""
+    waits = [graph.waits[rank] for rank in graph.waiting_for(awaited)]
+    waits.sort(key=lambda wait: wait.since)
     return partition(waits, lambda wait: graph.needs[wait.rank].key)[0]
 
 
-def _while(graph: WaitGraph, waits: list[Wait], blamed: Collection[int]) -> str:
+def _while_clause(graph: WaitGraph, waits: list[Wait], blamed: Collection[int]) -> str:
     awaited = graph.needs[waits[0].rank].absent.keys() & blamed
     whom = (
         wording.ranks(awaited)
@@ -58,18 +62,18 @@ def _while(graph: WaitGraph, waits: list[Wait], blamed: Collection[int]) -> str:
     return f"while {wording.they([wait.rank for wait in waits], waiting)}"
 
 
-def _bystanders(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+def _other_waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
     named = {wait.rank for wait in first}
     return wording.rows(wait for rank, wait in graph.failed.items() if rank not in named)
 
 
 def _waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
-    return wording.rows(first) + _bystanders(graph, first)
+    return wording.rows(first) + _other_waiters(graph, first)
 
 
 def _absent(code: str, what: str, graph: WaitGraph, ranks: list[int], advice: str) -> Finding:
     first = _first_to_wait(graph, ranks)
-    message = f"{wording.they(ranks, what)}, {_while(graph, first, ranks)}"
+    message = f"{wording.they(ranks, what)}, {_while_clause(graph, first, ranks)}"
     return Finding(code, message, _waiters(graph, first), advice, tuple(ranks), graph.time)
 
 
@@ -79,20 +83,22 @@ def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
     if len(silent) >= len(graph.failed):
         silent = sorted(graph.needs[first[0].rank].absent.keys() & silent)
         blame = minority([[wait.rank for wait in first], silent])
-    code, advice = "stalled", _STOPPED.format(wording.ranks(silent[:1]))
+    code, advice = "stalled", _STOPPED_ADVICE.format(wording.ranks(silent[:1]))
     if blame.culprits != tuple(silent):
         call = first[0].subject
         assert isinstance(call, Call)
-        branch = advice_on_ddp(call) or _BRANCH
+        branch = advice_on_ddp(call) or _BRANCH_ADVICE
         code, advice = "left-early", branch if blame.is_certain else f"{advice} {branch}"
-    last = fold((r, _last_words(graph.waits[r]), graph.waits[r].site) for r in silent)
-    message = f"{wording.ranks(silent)} made no further call {_while(graph, first, silent)}"
-    rows = wording.rows(first) + last + _bystanders(graph, first)
+    last = fold(
+        (rank, _last_call_text(graph.waits[rank]), graph.waits[rank].site) for rank in silent
+    )
+    message = f"{wording.ranks(silent)} made no further call {_while_clause(graph, first, silent)}"
+    rows = wording.rows(first) + last + _other_waiters(graph, first)
     return Finding(code, message + wording.unsure(blame), rows, advice, blame.culprits, graph.time)
 
 
-def _last_words(wait: Wait) -> str:
-    return wording.doing(wait) + "; the last was at" * bool(wait.site.frames)
+def _last_call_text(wait: Wait) -> str:
+    return wording.doing(wait) + ("; the last was at" if wait.site.frames else "")
 
 
 def _all_came(graph: WaitGraph, stuck: list[int]) -> Finding:

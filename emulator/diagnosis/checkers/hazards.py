@@ -1,18 +1,19 @@
-"""Findings that one rank could see by itself."""
+"""Turns the hazards that single ranks have reported into findings."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.diagnosis.history import History
-from emulator.model.trace.records import Hazard
+from emulator.model.source import Site
+from emulator.model.trace.rank_events import Hazard
 from emulator.model.trace.unseen import is_unseen
 
 _WAIT_FIRST = "Call wait() on the operation's Work first, or give it a copy of the tensor."
 
-# The sentence that follows the ranks, and the advice.
+# For each code: the words that follow the ranks, and the advice.
 _WORDS = {
     "input-written": ("{what} while it is in flight", _WAIT_FIRST),
     "output-touched": ("{what} while it is in flight", _WAIT_FIRST),
@@ -51,36 +52,36 @@ _WORDS = {
 
 
 def find_hazards(history: History) -> Iterator[Finding]:
-    seen = [
-        (rank, time, hazard)
-        for rank, time, hazard in history.remarks(Hazard)
-        if time <= history.trace.duration
-    ]
+    reports = [report for report in history.remarks(Hazard) if report[1] <= history.trace.duration]
     # One finding for each faulty operation, at the first line on which each rank goes wrong.
-    for alike in partition(seen, lambda entry: (entry[2].code, _operation(entry[2]))):
-        firsts = {rank: hazard for rank, _, hazard in reversed(alike)}
-        _, time, first = alike[0]
+    for of_operation in partition(reports, lambda report: _operation_key(report[2])):
+        firsts = {rank: hazard for rank, _, hazard in reversed(of_operation)}
+        _, time, first = of_operation[0]
         sentence, advice = _WORDS[first.code]
-        entries = []
-        for rank, hazard in sorted(firsts.items()):
-            if is_unseen(hazard) and hazard.other is not None:
-                entries.append((rank, f"start[s] {hazard.other[0]}", hazard.other[1]))
-                entries.append((rank, "[has|have] it call", hazard.site))
-            elif hazard.other is None:
-                entries.append((rank, "make[s] the call", hazard.site))
-            else:
-                entries.append((rank, f"start[s] {hazard.other[0]}", hazard.other[1]))
-                unseen = "" if hazard.site.frames else ", by a way that shows no line"
-                entries.append((rank, hazard.what + unseen, hazard.site))
         yield Finding(
             first.code,
             wording.they(firsts, sentence.format(what=first.what)),
-            fold(entries),
+            fold((rank, *step) for rank in sorted(firsts) for step in _steps(firsts[rank])),
             advice,
             tuple(sorted(firsts)),
             time,
         )
 
 
-def _operation(hazard: Hazard) -> object:
-    return (hazard.site if hazard.other is None else hazard.other[1]).frames[:1]
+def _operation_key(hazard: Hazard) -> Hashable:
+    return hazard.code, (hazard.site if hazard.other is None else hazard.other[1]).frames[:1]
+
+
+def _steps(hazard: Hazard) -> Iterator[tuple[str, Site]]:
+    """Yields what the rank did, and where."""
+    if hazard.other is None:
+        yield "make[s] the call", hazard.site
+        return
+    operation, started_at = hazard.other
+    yield f"start[s] {operation}", started_at
+    if is_unseen(hazard):
+        yield "[has|have] it call", hazard.site
+    elif hazard.site.frames:
+        yield hazard.what, hazard.site
+    else:
+        yield f"{hazard.what}, by a way that shows no line", hazard.site

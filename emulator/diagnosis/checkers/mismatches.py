@@ -1,14 +1,13 @@
-"""Ranks that disagree about an operation."""
+"""Finds ranks that disagree about a collective or a message."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import (
     Blame,
     Finding,
@@ -19,37 +18,14 @@ from emulator.diagnosis.findings import (
     partition,
 )
 from emulator.diagnosis.history import History
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import Kind
 from emulator.model.trace import matching
+from emulator.model.trace.callers import DDP
+from emulator.model.trace.calls import Call
 from emulator.model.trace.matching import Round, Rounds
-from emulator.model.trace.records import Call, Group, GroupJoin, Subject
-
-
-class Awaited:
-    """What some ranks are waiting for, ready for many disagreements to look up."""
-
-    def __init__(self, subjects: Iterable[Subject]) -> None:
-        self.subjects = set(subjects)
-        self.furthest: dict[Group, int] = {}  # the highest number of a collective; 0 for messages
-        for call in (it for it in self.subjects if isinstance(it, Call)):
-            seq = 0 if call.signature.kind in POINT_TO_POINT else call.seq
-            if seq >= self.furthest.get(call.group, 0):
-                self.furthest[call.group] = seq
-        joinings = (it.posted for it in self.subjects if isinstance(it, GroupJoin))
-        self.last_joining = max(joinings, default=-math.inf)
-
-    def includes_any(self, subjects: Iterable[Subject]) -> bool:
-        return not self.subjects.isdisjoint(subjects)
-
-
-class Disagreement(NamedTuple):
-    finding: Finding
-    explains: Callable[[Awaited], bool]  # whether it is why one of those is awaited in vain
-    was_refused: bool  # every call ended in an error, so no wrong values got through
-
 
 _KIND, _SIZE, _SHAPE = "operation", "size", "shape"
-# For each aspect, its code and the advice.
+# For each aspect in which calls can differ: the code and the advice.
 _FINDINGS = {
     _KIND: (
         "kind-mismatch",
@@ -86,8 +62,8 @@ _FINDINGS = {
 
 
 def advice_on_ddp(call: Call) -> str | None:
-    """For a call that DDP made on some ranks only."""
-    if call.site.via != "DistributedDataParallel":
+    """Returns advice for a call that DDP made on only some ranks, or None for any other call."""
+    if call.site.via != DDP:
         return None
     if call.signature.kind is Kind.ALL_GATHER:
         return "Building DistributedDataParallel is a collective. Do it on every rank."
@@ -103,77 +79,81 @@ def find_mismatches(history: History, silenced: Collection[str]) -> Iterator[Dis
     yield from _in_messages(history, silenced)
 
 
-def across_groups(alike: Sequence[Finding]) -> Finding:
-    """The first, joined by those that groups of other ranks meet at the same step.
+def merge_across_groups(findings: Sequence[Finding]) -> Finding:
+    """Merges into the first finding those of disjoint groups at the same sequence number.
 
-    One that comes later, or in a group that overlaps, may only follow from it.
+    The rest are dropped: one that comes later, or in an overlapping group, may be a consequence.
     """
-    first = alike[0]
-    if first.scene is None:
+    first = findings[0]
+    if first.location is None:
         return first
-    twins, covered = [first], set(first.scene.members)
-    for other in alike[1:]:
-        scene = other.scene
-        if scene and scene.seq == first.scene.seq and covered.isdisjoint(scene.members):
+    twins, covered = [first], set(first.location.members)
+    for other in findings[1:]:
+        location = other.location
+        if location and location.seq == first.location.seq and covered.isdisjoint(location.members):
             twins.append(other)
-            covered.update(scene.members)
+            covered.update(location.members)
     if len(twins) == 1:
         return first
-    rows = {id(row): row for it in twins for row in it.rows}  # all share the ranks' last words
+    rows = {id(row): row for twin in twins for row in twin.rows}  # some rows are shared objects
     return dataclasses.replace(
         first,
         message=f"{first.message}; likewise on {wording.count(len(twins) - 1, 'more group')}",
         rows=merge(list(rows.values())),
-        culprits=tuple(sorted({rank for it in twins for rank in it.culprits})),
+        culprits=tuple(sorted({rank for twin in twins for rank in twin.culprits})),
     )
 
 
 def _in_collectives(
     history: History, rounds: Rounds, silenced: Collection[str]
 ) -> Iterator[Disagreement]:
-    """Only the first that matters: after it, ranks are out of step and all else follows."""
+    """Stops at the first harmful mismatch: the ranks are then out of step, and the rest follows."""
     seen: set[Hashable] = {None}
     for calls in rounds.values():
-        if matching.is_plain(calls):
+        if matching.is_routine(calls):
             continue
-        if (discord := matching.discord(calls)) not in seen:
-            seen.add(discord)
+        if (mismatch := matching.mismatch_key(calls)) not in seen:
+            seen.add(mismatch)
             went_through = any(call.error is None for call in calls)
             for aspect in matching.differences(calls):
                 if not (_FINDINGS[aspect][0] in silenced and went_through):
                     yield _in_round(history, aspect, sorted(calls, key=lambda call: call.rank))
                     if aspect != _SHAPE:
                         return
-        if any(call.error is not None for call in calls) and _is_broken(history, calls):
+        if any(call.error is not None for call in calls) and _lost_a_connection(history, calls):
             return
 
 
-def _is_broken(history: History, calls: Round) -> bool:
-    """Whether a connection was lost here, unlike when all ranks have a bad argument refused."""
+def _lost_a_connection(history: History, calls: Round) -> bool:
+    """Whether a wait failed here, which does not happen if the backend just refuses an argument."""
     return not history.failed_subjects.isdisjoint(calls)
 
 
 def _in_round(history: History, aspect: str, calls: Round) -> Disagreement:
-    finding = _in_splits(calls) if aspect == matching.SPLITS else _between(history, aspect, calls)
+    finding = (
+        _splits_finding(calls)
+        if aspect == matching.SPLITS
+        else _aspect_finding(history, aspect, calls)
+    )
     group, seq = calls[0].group, calls[0].seq
-    finding = dataclasses.replace(finding, scene=MismatchLocation(group.members, seq))
+    finding = dataclasses.replace(finding, location=MismatchLocation(group.members, seq))
 
     def explains(awaited: Awaited) -> bool:
-        return aspect != _SHAPE and awaited.furthest.get(group, 0) >= seq
+        return aspect != _SHAPE and awaited.last_seq.get(group, 0) >= seq
 
     return Disagreement(finding, explains, all(call.error is not None for call in calls))
 
 
-def _between(history: History, aspect: str, calls: Round) -> Finding:
+def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
     signatures = {id(call.signature): call.signature for call in calls}
     values = {key: matching.ASPECTS[aspect](signature) for key, signature in signatures.items()}
-    camps = sorted(partition(calls, lambda it: values[id(it.signature)]), key=len, reverse=True)
-    usual, odd = camps[0][0], camps[1][0]
-    group, came = usual.group, {call.rank for call in calls}
-    gone = history.finished(set(group.members) - came)
-    blame = minority([*([call.rank for call in camp] for camp in camps), gone])
+    sides = sorted(partition(calls, lambda call: values[id(call.signature)]), key=len, reverse=True)
+    usual, odd = sides[0][0], sides[1][0]
+    group, callers = usual.group, {call.rank for call in calls}
+    gone = history.finished(set(group.members) - callers)
+    blame = minority([*([call.rank for call in side] for side in sides), gone])
     if aspect == _KIND:
-        theirs, others = ([call.rank for call in camp] for camp in (camps[1], camps[0]))
+        theirs, others = ([call.rank for call in side] for side in (sides[1], sides[0]))
         message = (
             f"{wording.they(theirs, f'call[s] {wording.name(odd)}')} while "
             f"{wording.they(others, f'call[s] {wording.name(usual)}')}, "
@@ -183,10 +163,9 @@ def _between(history: History, aspect: str, calls: Round) -> Finding:
         differs = f"differ[s] from the others in the {aspect} of {wording.place(usual)}"
         message = wording.they(blame.culprits, differs)
     else:
-        message = f"{wording.ranks(came)} disagree on the {aspect} of {wording.place(usual)}"
-    rows = wording.calls(call for camp in camps for call in camp) + fold(
-        map(history.last_seen, gone)
-    )
+        message = f"{wording.ranks(callers)} disagree on the {aspect} of {wording.place(usual)}"
+    rows = wording.calls(call for side in sides for call in side)
+    rows += fold(map(history.last_seen, gone))
     code, advice = _FINDINGS[aspect]
     if aspect == _KIND:
         advice = advice_on_ddp(odd) or advice_on_ddp(usual) or advice
@@ -196,22 +175,22 @@ def _between(history: History, aspect: str, calls: Round) -> Finding:
     return Finding(
         code,
         message + wording.unsure(blame),
-        history.earlier_slip(group, usual.seq) + rows,
+        history.misalignment_rows(group, usual.seq) + rows,
         advice,
         blame.culprits,
         min((call.posted for call in calls if call.rank in blamed), default=odd.posted),
     )
 
 
-def _in_splits(calls: Round) -> Finding:
-    quarrels = list(matching.quarrels(calls))
-    parties = {call.rank for sides in quarrels for side in sides for call in side}
-    # A rank that is party to every quarrel, with more than one other, is the odd one out.
+def _splits_finding(calls: Round) -> Finding:
+    conflicts = list(matching.split_conflicts(calls))
+    parties = {call.rank for sides in conflicts for side in sides for call in side}
+    # If exactly one rank is in every conflict, it is the odd one out.
     odd = parties.intersection(
-        *({it[0].rank for it in sides if len(it) == 1} for sides in quarrels)
+        *({side[0].rank for side in sides if len(side) == 1} for sides in conflicts)
     )
     blame = Blame(tuple(odd), True) if len(odd) == 1 else Blame(tuple(sorted(parties)), False)
-    pairs = ((senders[0], receivers[0]) for senders, receivers in quarrels)
+    pairs = ((senders[0], receivers[0]) for senders, receivers in conflicts)
     sender, receiver = min(pairs, key=lambda pair: (pair[0].rank, pair[1].rank))
     message = (
         f"rank {sender.rank} sends {sender.signature.sends[receiver.position]} bytes to rank "
@@ -223,37 +202,36 @@ def _in_splits(calls: Round) -> Finding:
         sends, receives = map(wording.listed, (call.signature.sends, call.signature.receives))
         return f"send[s] {sends} bytes, expecting {receives}"
 
-    alike = partition((c for c in calls if c.rank in parties), lambda c: (id(c.signature), c.site))
-    rows = merge([([call.rank for call in it], text(it[0]), it[0].site) for it in alike])
+    involved = (call for call in calls if call.rank in parties)
+    classes = partition(involved, lambda call: (id(call.signature), call.site))
+    rows = merge([([call.rank for call in same], text(same[0]), same[0].site) for same in classes])
     (code, advice), time = _FINDINGS[matching.SPLITS], max(sender.posted, receiver.posted)
     return Finding(code, message, rows, advice, blame.culprits, time)
 
 
 def _in_messages(history: History, silenced: Collection[str]) -> Iterator[Disagreement]:
-    """Pairs that make the same mistake, with the same consequence, are one disagreement."""
-    alike: dict[tuple[str, bool, Hashable], list[tuple[Call, Call]]] = {}
-    undone = {failure.wait.subject for failure in history.undoings.values()}
-    for (send, recv), aspects in history.odd_messages:
-        heard = (it for it in aspects if it in _FINDINGS)
-        if aspect := next(
-            (it for it in heard if recv.error or _FINDINGS[it][0] not in silenced), ""
-        ):
+    """Pairs that make the same mistake with the same consequence count as one disagreement."""
+    mistakes: dict[tuple[str, bool, Hashable], list[tuple[Call, Call]]] = {}
+    fatal = {failure.wait.subject for failure in history.fatal_failures.values()}
+    for (send, recv), aspects in history.mismatched_messages:
+        reported = (
+            aspect
+            for aspect in aspects
+            if aspect in _FINDINGS and (recv.error or _FINDINGS[aspect][0] not in silenced)
+        )
+        if aspect := next(reported, ""):
             was_refused = send.error is not None and recv.error is not None
-            rest = (
-                send.group,
-                send.site.frames,
-                recv.site.frames,
-                was_refused and undone.isdisjoint((send, recv)),
-            )
-            alike.setdefault((aspect, was_refused, rest), []).append((send, recv))
-    for (aspect, was_refused, _), pairs in alike.items():
+            was_survived = was_refused and fatal.isdisjoint((send, recv))
+            context = send.group, send.site.frames, recv.site.frames, was_survived
+            mistakes.setdefault((aspect, was_refused, context), []).append((send, recv))
+    for (aspect, was_refused, _), pairs in mistakes.items():
         first = min(pairs, key=lambda pair: max(call.posted for call in pair))
         calls = [] if aspect == _SHAPE else [call for pair in pairs for call in pair]
         explains = functools.partial(Awaited.includes_any, subjects=calls)
-        yield Disagreement(_in_message(*first, aspect), explains, was_refused)
+        yield Disagreement(_message_finding(*first, aspect), explains, was_refused)
 
 
-def _in_message(send: Call, recv: Call, aspect: str) -> Finding:
+def _message_finding(send: Call, recv: Call, aspect: str) -> Finding:
     blame = minority([[send.rank], [recv.rank]])
     message = (
         f"rank {send.rank} and rank {recv.rank} disagree on the {aspect} of a message "
@@ -261,5 +239,7 @@ def _in_message(send: Call, recv: Call, aspect: str) -> Finding:
     )
     advice = "The receiver's tensor must be like the sender's. Send its shape first."
     rows, time = wording.calls((send, recv)), max(send.posted, recv.posted)
-    scene = MismatchLocation(send.group.members, send.seq)
-    return Finding(_FINDINGS[aspect][0], message, rows, advice, blame.culprits, time, scene=scene)
+    location = MismatchLocation(send.group.members, send.seq)
+    return Finding(
+        _FINDINGS[aspect][0], message, rows, advice, blame.culprits, time, location=location
+    )

@@ -1,4 +1,4 @@
-"""Where real time leaves a run undecided."""
+"""Finds the cases in which real time leaves a run undecided."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, Row
-from emulator.model.trace.records import Trace
+from emulator.model.trace.trace import Trace
 
 
 def find_overdue_ranks(trace: Trace) -> Iterator[Finding]:

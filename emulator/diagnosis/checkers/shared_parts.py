@@ -1,4 +1,4 @@
-"""The part of the cluster that stuck or slow ranks share."""
+"""Names the part of the cluster that stuck or slow ranks have in common."""
 
 from __future__ import annotations
 
@@ -10,50 +10,57 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.trace.records import Call, Injection, Trace
+from emulator.model.trace.calls import Call
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.transfer_times import TransferTime
 from emulator.network import parts
 from emulator.network.cluster import Cluster
 from emulator.network.parts import ClusterPart
 from emulator.network.paths import Path
 
-# Where the cause may lie in the hardware. Elsewhere it is in the program, wherever that runs.
+# Findings whose cause may lie in the hardware. The others are bugs in the program.
 _OF_HARDWARE = {"died", "link-down", "never-arrived", "slow-link", "slow-rank", "stalled"}
-_BUSY = 0.5  # of its time. An operation that uses a link for less may not show that it is slow
-_MOST_LINKS = 4096  # a path with more says next to nothing
+# An operation that keeps a link busy for less of its time may not reveal that the link is slow.
+_BUSY = 0.5
+_MOST_LINKS = 4096  # a path with more links narrows nothing down
 _MOST_NAMES = 4
 _MOST_ROWS = 4
 
 
 def name_shared_parts(trace: Trace, cluster: Cluster, found: Sequence[Finding]) -> list[Finding]:
     slow = list(_slow_parts(trace, cluster))
-    named = [_with_its_part(trace, cluster, finding, slow) for finding in found]
+    named = [_with_shared_part(trace, cluster, finding, slow) for finding in found]
     causes = {finding.advice for finding in named}
     named += [finding for finding in slow if finding.advice not in causes]
-    # A fault that made a wait time out has been told of, with its part.
+    # A fault that made a wait time out is already reported, together with its part.
     blamed = {finding.culprits for finding in found if finding.code in _OF_HARDWARE}
     lagging = (*_slow_ranks(trace, cluster), *_delaying_parts(trace))
     return named + [finding for finding in lagging if finding.culprits not in blamed]
 
 
-def _with_its_part(
+def _with_shared_part(
     trace: Trace, cluster: Cluster, finding: Finding, slow: list[Finding]
 ) -> Finding:
     if finding.code == "slow-operation":
         waiting = {rank for row in finding.rows for rank in row.ranks}
         for cause in slow:
-            if cause.time <= finding.time and any(waiting & set(it.ranks) for it in cause.rows):
-                message, culprits = f"{cause.message}; {finding.message}", cause.culprits
-                changes = {"code": "slow-link", "message": message, "advice": cause.advice}
-                return dataclasses.replace(finding, culprits=culprits, **changes)  # type: ignore[arg-type]
+            if cause.time <= finding.time and any(waiting & set(row.ranks) for row in cause.rows):
+                return dataclasses.replace(
+                    finding,
+                    code="slow-link",
+                    message=f"{cause.message}; {finding.message}",
+                    advice=cause.advice,
+                    culprits=cause.culprits,
+                )
     if finding.code not in _OF_HARDWARE:
         return finding
-    if remark := _about_the_stuck(trace, cluster, finding) or _about_the_culprits(cluster, finding):
-        return dataclasses.replace(finding, advice=f"{finding.advice} {remark}".strip())
+    if hint := _hint_from_routes(trace, cluster, finding) or _hint_from_culprits(cluster, finding):
+        return dataclasses.replace(finding, advice=f"{finding.advice} {hint}".strip())
     return finding
 
 
-def _about_the_culprits(cluster: Cluster, finding: Finding) -> str:
+def _hint_from_culprits(cluster: Cluster, finding: Finding) -> str:
     ranks = finding.culprits
     if (part := _shared_by(cluster, ranks)) is None:
         return ""
@@ -63,28 +70,28 @@ def _about_the_culprits(cluster: Cluster, finding: Finding) -> str:
 
 
 def _shared_by(cluster: Cluster, ranks: Sequence[int]) -> ClusterPart | None:
-    is_telling = 1 < len(ranks) < cluster.nodes * cluster.ranks_per_node and cluster.nodes > 1
-    if not is_telling or min(ranks) < 0:
+    is_informative = 1 < len(ranks) < cluster.nodes * cluster.ranks_per_node and cluster.nodes > 1
+    if not is_informative or min(ranks) < 0:
         return None
-    home = parts.node(cluster, cluster.node_of(ranks[0]))
-    return parts.serving_only(cluster, ranks) or (home if set(ranks) <= set(home.ranks) else None)
+    node = parts.node(cluster, cluster.node_of(ranks[0]))
+    return parts.serving_only(cluster, ranks) or (node if set(ranks) <= set(node.ranks) else None)
 
 
 def _slow_ranks(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
-    """Only those that a fault slowed. A program may well give one node more to do."""
-    faults = (it for it in trace.faults if it.kind is FaultKind.SLOW)
-    fired = [it for fault in faults for it in trace.firings(fault)]
-    ranks = tuple(sorted({rank for it in fired for rank in it.victims}))
+    """Reports only ranks that a fault slowed, because a program may give one node more work."""
+    faults = (fault for fault in trace.faults if fault.kind is FaultKind.SLOW)
+    fired = [firing for fault in faults for firing in trace.firings(fault)]
+    ranks = tuple(sorted({rank for firing in fired for rank in firing.victims}))
     if (part := _shared_by(cluster, ranks)) is None:
         return
-    lags = ((it, f"[is|are] {wording.duration(it.fault.by)} late") for it in fired)
+    lags = ((firing, f"[is|are] {wording.duration(firing.fault.by)} late") for firing in fired)
     yield Finding(
         "slow-part",
         f"{wording.ranks(ranks)} are slow, and share {part.name}",
-        fold((rank, text, it.site) for it, text in lags for rank in it.victims),
+        fold((rank, text, firing.site) for firing, text in lags for rank in firing.victims),
         "A group goes at the pace of its slowest member.",
         ranks,
-        min(it.time for it in fired),
+        min(firing.time for firing in fired),
     )
 
 
@@ -99,101 +106,116 @@ def _delaying_parts(trace: Trace) -> Iterator[Finding]:
             yield Finding(
                 "slow-part",
                 f"{cause.fault.part.name} adds {by} to {wording.place(calls[0])}",
-                fold((it.rank, f"[is|are] slowed in {wording.name(it)}", it.site) for it in calls),
+                fold((c.rank, f"[is|are] slowed in {wording.name(c)}", c.site) for c in calls),
                 "A group goes at the pace of its slowest link.",
-                cause.victims * (len(cause.victims) < trace.world),
+                _culprits(trace, cause),
                 cause.time,
             )
 
 
-def _about_the_stuck(trace: Trace, cluster: Cluster, finding: Finding) -> str:
-    held = [
+def _hint_from_routes(trace: Trace, cluster: Cluster, finding: Finding) -> str:
+    blocked = [
         (call, cause)
         for call, cause in trace.holdups.items()
         if isinstance(call, Call)
         and cause.fault.part is not None
         and finding.message.startswith(f"{cause.fault.part.name} ")
     ]
-    if not held:
+    if not blocked:
         return ""
-    ways, cause = Routes(cluster), held[0][1]
-    stuck = dict.fromkeys(ways.of(call) for call, its in held if its is cause)
-    stuck_links = [way.path.links() for way in stuck]
-    # What got across before the cut, or between two outages, says nothing.
-    through = (it.path for it in trace.passages if it.since >= cause.time)
+    routes, cause = Routes(cluster), blocked[0][1]
+    stuck = dict.fromkeys(routes.of(call) for call, blocker in blocked if blocker is cause)
+    stuck_links = [route.path.links() for route in stuck]
+    # Traffic that got across before the cut, or between two outages, clears no link.
+    through = (transfer.path for transfer in trace.passages if transfer.since >= cause.time)
     cleared = {
         link for links in map(Path.links, through) if links not in stuck_links for link in links
     }
-    return _from_the_pattern(cluster, cause, stuck_links, cleared, "stuck")
+    return _hint_from_pattern(cluster, cause, stuck_links, cleared, "stuck")
 
 
 def _slow_parts(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
-    slowed = [it for it in trace.passages if it.cause and it.since <= trace.duration]
-    for passages in partition(slowed, lambda it: it.cause and it.cause.fault.index):
-        worst, cause = max(passages, key=lambda it: it.slowdown), passages[0].cause
+    slowed = [
+        transfer
+        for transfer in trace.passages
+        if transfer.cause and transfer.since <= trace.duration
+    ]
+    for transfers in partition(
+        slowed, lambda transfer: transfer.cause and transfer.cause.fault.index
+    ):
+        worst, cause = max(transfers, key=lambda transfer: transfer.slowdown), transfers[0].cause
         assert cause is not None
         assert cause.fault.part is not None
-        cleared = _seen_at_full_speed(trace, cause, passages)
-        pattern = _from_the_pattern(
-            cluster, cause, [it.path.links() for it in passages], cleared, "slow"
+        cleared = _seen_at_full_speed(trace, cause, transfers)
+        pattern = _hint_from_pattern(
+            cluster, cause, [transfer.path.links() for transfer in transfers], cleared, "slow"
         )
         yield Finding(
             "slow-part",
             f"{cause.fault.part.name} has {cause.fault.share * 100:.3g}% of its bandwidth, "
             f"and {wording.place(worst.call)} goes {worst.slowdown:.1f} times as slowly",
             fold(
-                (rank, f"[is|are] slowed in {wording.operation(it.call)}", it.call.site)
-                for it in passages
-                for rank in _party(it.call)
+                (rank, f"[is|are] slowed in {wording.operation(transfer.call)}", transfer.call.site)
+                for transfer in transfers
+                for rank in _participants(transfer.call)
             )[:_MOST_ROWS],
             f"A group goes at the pace of its slowest link. {pattern}".strip(),
-            cause.victims * (len(cause.victims) < trace.world),
-            passages[0].since,
+            _culprits(trace, cause),
+            transfers[0].since,
         )
 
 
-def _party(call: Call) -> Sequence[int]:
+def _culprits(trace: Trace, cause: Injection) -> tuple[int, ...]:
+    """A part that all ranks are behind singles out none of them."""
+    return cause.victims if len(cause.victims) < trace.world else ()
+
+
+def _participants(call: Call) -> Sequence[int]:
     if call.signature.kind in POINT_TO_POINT and call.peer is not None:
         return call.rank, call.peer
     return call.group.members
 
 
 def _seen_at_full_speed(trace: Trace, cause: Injection, slowed: Sequence[TransferTime]) -> set[int]:
-    slow = {it.path for it in slowed}
+    slow = {transfer.path for transfer in slowed}
     return {
         link
-        for it in trace.passages
-        if it.cause is None and it.path not in slow and cause.time <= it.since < cause.until
-        for stretch in it.path.stretches
-        if it.demand.on(stretch) >= _BUSY
-        for link in stretch.links
+        for transfer in trace.passages
+        if transfer.cause is None
+        and transfer.path not in slow
+        and cause.time <= transfer.since < cause.until
+        for links in transfer.path.stretches
+        if transfer.demand.on(links) >= _BUSY
+        for link in links.links
     }
 
 
-def suspects(
-    cluster: Cluster, troubled: Sequence[set[int]], cleared: set[int]
+def _suspects(
+    cluster: Cluster, affected: Sequence[set[int]], cleared: set[int]
 ) -> list[ClusterPart]:
-    """The parts that all the troubled paths cross, and no sound one does."""
-    shortest = min(troubled, key=len)
+    """Returns the parts that all affected paths cross, and that have no cleared link."""
+    shortest = min(affected, key=len)
     if len(shortest) > _MOST_LINKS:
         return []
     left = [part for part in parts.owners_of(cluster, shortest) if cleared.isdisjoint(part.links)]
-    for links in troubled:
+    for links in affected:
         left = [part for part in left if not links.isdisjoint(part.links)]
     return left
 
 
-def _from_the_pattern(
-    cluster: Cluster, cause: Injection, troubled: Sequence[set[int]], cleared: set[int], state: str
+def _hint_from_pattern(
+    cluster: Cluster, cause: Injection, affected: Sequence[set[int]], cleared: set[int], state: str
 ) -> str:
-    """What an operator could tell, who knew of no fault. Two faults may leave no suspect."""
-    found, part = suspects(cluster, troubled, cleared), cause.fault.part
-    if part is None or all(part.links.isdisjoint(it.links) for it in found):
+    """Says what an operator could infer without knowing the fault. Two faults may hide it."""
+    found, part = _suspects(cluster, affected, cleared), cause.fault.part
+    if part is None or all(part.links.isdisjoint(suspect.links) for suspect in found):
         return ""
     shared = f"every {state} operation crosses and no sound one does"
     if len(found) == 1:
         return f"The pattern alone points to {found[0].name}, which {shared}."
-    found.sort(key=lambda it: (it.name != part.name, part.links.isdisjoint(it.links)))
-    names = [it.name for it in found]
-    listed = ", ".join(names[:_MOST_NAMES]) + " and more" * (len(names) > _MOST_NAMES)
+    found.sort(
+        key=lambda suspect: (suspect.name != part.name, part.links.isdisjoint(suspect.links))
+    )
+    names = [suspect.name for suspect in found]
+    listed = ", ".join(names[:_MOST_NAMES]) + (" and more" if len(names) > _MOST_NAMES else "")
     return f"The pattern alone leaves {len(names)} parts that {shared}: {listed}."

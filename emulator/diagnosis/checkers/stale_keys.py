@@ -1,14 +1,14 @@
-"""Ranks that read the address of a group that is gone."""
+"""Finds ranks that read an address which an earlier group left in the store."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
 
-from emulator.diagnosis.checkers.mismatches import Awaited, Disagreement
+from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.diagnosis.history import History
-from emulator.model.trace.records import GroupJoin, StaleKey
+from emulator.model.trace.rendezvous import GroupJoin, StaleKey
 
 _RACE = "A rank that comes before its peer reads the peer's old address. "
 _AFTER_A_RESTART = (
@@ -26,18 +26,24 @@ _AFTER_DESTROYING = (
 
 def find_stale_keys(history: History) -> Iterator[Disagreement]:
     trace = history.trace
-    reads = [(it, it.stale) for it in trace.joinings if it.stale and it.posted <= trace.duration]
-    meetings = partition(trace.joinings if reads else (), lambda it: it.enrolment[:2])
-    by_prefix = {each[0].enrolment[:2]: each for each in meetings}
-    for alike in partition(reads, lambda read: (read[0].enrolment[:2], read[1].did_harm)):
-        first, stale = alike[0]
-        joinings = by_prefix[first.enrolment[:2]] if stale.did_harm else []
-        failed = [it for it in joinings if it.group is None or it.stale]
+    reads = [
+        (join, join.stale)
+        for join in trace.joinings
+        if join.stale and join.posted <= trace.duration
+    ]
+    if not reads:
+        return
+    groups = partition(trace.joinings, lambda join: join.enrolment.namespace)
+    by_namespace = {same[0].enrolment.namespace: same for same in groups}
+    for related in partition(reads, lambda read: (read[0].enrolment.namespace, read[1].did_harm)):
+        first, stale = related[0]
+        joins = by_namespace[first.enrolment.namespace] if stale.did_harm else []
+        failed = [join for join in joins if join.group is None or join.stale]
         if not history.failed_subjects.isdisjoint(failed):
             explains = functools.partial(Awaited.includes_any, subjects=failed)
-            yield Disagreement(_finding("stale-key", alike), explains, was_refused=True)
+            yield Disagreement(_finding("stale-key", related), explains, was_refused=True)
         elif first.group is not None:
-            yield Disagreement(_finding("keys-reused", alike), lambda _: False, was_refused=False)
+            yield Disagreement(_finding("keys-reused", related), lambda _: False, was_refused=False)
 
 
 def _finding(code: str, reads: list[tuple[GroupJoin, StaleKey]]) -> Finding:
@@ -45,9 +51,11 @@ def _finding(code: str, reads: list[tuple[GroupJoin, StaleKey]]) -> Finding:
     whose = "the attempt before a restart" if stale.is_from_before else "an earlier group"
     luck = "" if stale.did_harm else ", and connected only by luck"
     entries = [
-        *((it.rank, f"read the old address of rank {s.left_by.rank}", it.site) for it, s in reads),
-        *((s.left_by.rank, "had published it for the old group", s.left_by.site) for _, s in reads),
+        (join.rank, f"read the old address of rank {key.left_by.rank}", join.site)
+        for join, key in reads
     ]
+    writers = (key.left_by for _, key in reads)
+    entries += [(join.rank, "had published it for the old group", join.site) for join in writers]
     return Finding(
         code,
         f"rank {first.rank} read the store key {stale.key!r}, left over from {whose}{luck}",

@@ -1,4 +1,4 @@
-"""Faults that never fired, each with the reason."""
+"""Finds faults that never fired, and says why."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from emulator.diagnosis.findings import Finding
 from emulator.diagnosis.history import History
 from emulator.model.faults.fault import ANY, Fault
 from emulator.model.operations import counted_as
-from emulator.model.trace.records import FaultNotApplied, Status, Trace
+from emulator.model.trace.rank_events import FaultNotApplied
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import Status
 
 _ENDINGS = {Status.FINISHED: "finished", Status.FAILED: "failed", Status.STUCK: "got stuck"}
 
@@ -20,7 +22,7 @@ def why_unfired(history: History, fault: Fault) -> str | None:
     if not fault.ranks:
         return f"the run ended with attempt {trace.attempt}, and it is set for {fault.attempt}"
     fired = trace.firings(fault)
-    hit = {rank for it in fired for rank in (it.rank, *it.victims)}
+    hit = {rank for firing in fired for rank in (firing.rank, *firing.victims)}
     spared = [rank for rank in fault.ranks if rank not in hit and rank < trace.world]
     if not (fired or spared):
         return f"the program started only {wording.count(trace.world, 'rank')}"
@@ -31,10 +33,11 @@ def why_unfired(history: History, fault: Fault) -> str | None:
         if fault.trigger.at >= trace.duration:
             return f"the run ended after {wording.duration(trace.duration)}, and it is set for {at}"
         return f"{wording.ranks(spared)} had already ended at {at}"
-    for rank, _, misfire in history.remarks(FaultNotApplied):
-        if misfire.fault == fault.index and rank in fault.ranks and rank not in hit:
-            return f"on rank {rank}, {misfire.why}"
-    return _too_few_calls(history, fault, max(spared, key=lambda r: trace.tallies[fault.index, r]))
+    for rank, _, skipped in history.remarks(FaultNotApplied):
+        if skipped.fault == fault.index and rank in fault.ranks and rank not in hit:
+            return f"on rank {rank}, {skipped.why}"
+    closest = max(spared, key=lambda rank: trace.tallies[fault.index, rank])
+    return _too_few_calls(history, fault, closest)
 
 
 def _too_few_calls(history: History, fault: Fault, rank: int) -> str:
@@ -45,8 +48,10 @@ def _too_few_calls(history: History, fault: Fault, rank: int) -> str:
         calls += f" on the group of {wording.ranks(trigger.group)}"
     elif trigger.group is not None:
         calls += f" on the group {trigger.group!r}"
-    calls += f" on the key {trigger.key!r}" * (trigger.key is not None)
-    calls += f" from {wording.duration(trigger.at)} on" * (trigger.at > 0)
+    if trigger.key is not None:
+        calls += f" on the key {trigger.key!r}"
+    if trigger.at > 0:
+        calls += f" from {wording.duration(trigger.at)} on"
     if made < trigger.nth:
         others = "" if made else _what_it_called(history, rank)
         return f"rank {rank} {ended} after {calls}{others}"

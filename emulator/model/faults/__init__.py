@@ -1,1 +1,1 @@
-"""What can be made to go wrong, and when. Emulated and real ranks share all of it."""
+"""The faults that can be injected, and their triggers. Emulated and real ranks share these."""

@@ -1,4 +1,4 @@
-"""What is left of a fault for an attempt of a job that restarts."""
+"""What remains of a fault in each attempt of a job that restarts."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from emulator.model.faults.fault import ANY, EVERY_ATTEMPT, Fault, Trigger
 
 
 def for_attempt(fault: Fault, attempt: int, start: int, fired: Sequence[int | None]) -> Fault:
-    """`fired` has the rank whose call set off each earlier firing, or None for a timer.
+    """Returns the fault as it applies to this attempt. If it does not apply, it has no ranks.
 
-    A fault that is not for this attempt counts the calls of no rank.
+    For each earlier firing, `fired` has the rank whose call triggered it, or None for a timer.
     """
     trigger = fault.trigger
     if fault.attempt in (attempt, EVERY_ATTEMPT):

@@ -1,11 +1,11 @@
-"""A fault, as checked and resolved from what the user wrote. Times are nanoseconds."""
+"""The table of faults, and a fault as resolved from what the user wrote. Times are nanoseconds."""
 
 from __future__ import annotations
 
 import enum
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from emulator.network.parts import ClusterPart
@@ -37,13 +37,86 @@ class FaultKind(str, enum.Enum):
     LOST_WRITE = "lost_write"
 
 
-ON_THE_NETWORK = frozenset(
-    {FaultKind.PARTITION, FaultKind.FLAP, FaultKind.DELAY, FaultKind.CUT, FaultKind.THROTTLE}
-)
-ON_DATA = frozenset({FaultKind.BIT_FLIP, FaultKind.NAN})
-DEADLY = frozenset({FaultKind.CRASH, FaultKind.NODE_LOSS, FaultKind.STORE_CRASH})
-# These act from outside a rank's code, so a timer can set them off wherever the rank is.
-FROM_OUTSIDE = DEADLY | ON_THE_NETWORK | {FaultKind.STALL}
+class FaultEffect(enum.Enum):
+    """The families of faults. The engine, the client and the diagnosis treat a family alike."""
+
+    KILLS = enum.auto()
+    FREEZES = enum.auto()
+    RAISES = enum.auto()
+    DELAYS = enum.auto()
+    REORDERS = enum.auto()  # a call is left out, repeated or moved
+    ALTERS_CALL = enum.auto()  # a call is made with other tensors
+    CORRUPTS = enum.auto()  # the values in a tensor change
+    HITS_NETWORK = enum.auto()
+    LOSES_WRITE = enum.auto()
+
+
+class FaultSpec(NamedTuple):
+    """One row of the table of faults."""
+
+    effect: FaultEffect
+    description: str | None = None  # for the schema of scenarios
+    damage: str = ""  # completes "rank 1 ...", for a fault that can silently leave wrong values
+
+
+FAULTS = {
+    FaultKind.CRASH: FaultSpec(FaultEffect.KILLS, "The rank is killed, with no clean-up."),
+    FaultKind.RAISE: FaultSpec(FaultEffect.RAISES, "The call raises an exception."),
+    FaultKind.STALL: FaultSpec(FaultEffect.FREEZES, "The rank stays alive and does nothing."),
+    FaultKind.SLOW: FaultSpec(FaultEffect.DELAYS, "The rank takes longer, once or from then on."),
+    FaultKind.LATE_START: FaultSpec(FaultEffect.DELAYS, "The rank's program starts late."),
+    FaultKind.NODE_LOSS: FaultSpec(FaultEffect.KILLS, "All the ranks of a node die at once."),
+    FaultKind.SKIP: FaultSpec(
+        FaultEffect.REORDERS, "The call does nothing.", damage="skipped a call"
+    ),
+    FaultKind.REPEAT: FaultSpec(
+        FaultEffect.REORDERS, "The call is made twice.", damage="repeated a call"
+    ),
+    FaultKind.SWAP: FaultSpec(
+        FaultEffect.REORDERS,
+        "The call is made after the rank's next one.",
+        damage="swapped two calls",
+    ),
+    FaultKind.WRONG_SHAPE: FaultSpec(
+        FaultEffect.ALTERS_CALL, damage="made a call with another shape"
+    ),
+    FaultKind.WRONG_DTYPE: FaultSpec(
+        FaultEffect.ALTERS_CALL, damage="made a call with another dtype"
+    ),
+    FaultKind.BIT_FLIP: FaultSpec(FaultEffect.CORRUPTS, damage="had a bit flipped"),
+    FaultKind.NAN: FaultSpec(FaultEffect.CORRUPTS, damage="had a value turned into NaN"),
+    FaultKind.PARTITION: FaultSpec(
+        FaultEffect.HITS_NETWORK, "Nothing gets through between two sets of ranks."
+    ),
+    FaultKind.FLAP: FaultSpec(FaultEffect.HITS_NETWORK, "The link goes down and up in turn."),
+    FaultKind.DELAY: FaultSpec(FaultEffect.HITS_NETWORK, "What crosses the link takes longer."),
+    FaultKind.CUT: FaultSpec(
+        FaultEffect.HITS_NETWORK, "Nothing gets through a link, a NIC, a switch or a node's NICs."
+    ),
+    FaultKind.THROTTLE: FaultSpec(
+        FaultEffect.HITS_NETWORK, "A link, a NIC, a switch or a node's NICs lose bandwidth."
+    ),
+    FaultKind.STORE_CRASH: FaultSpec(
+        FaultEffect.KILLS, "The process that serves the store is killed."
+    ),
+    FaultKind.STORE_SLOW: FaultSpec(FaultEffect.DELAYS, "Store calls take longer."),
+    FaultKind.LOST_WRITE: FaultSpec(
+        FaultEffect.LOSES_WRITE,
+        "A write to the store seems to succeed, and never arrives.",
+        damage="lost a write to the store",
+    ),
+}
+
+
+def kinds_with(*effects: FaultEffect) -> frozenset[FaultKind]:
+    return frozenset(kind for kind, spec in FAULTS.items() if spec.effect in effects)
+
+
+ON_THE_NETWORK = kinds_with(FaultEffect.HITS_NETWORK)
+ON_DATA = kinds_with(FaultEffect.CORRUPTS)
+DEADLY = kinds_with(FaultEffect.KILLS)
+# These act from outside a rank's code, so a timer can trigger them wherever the rank is.
+FROM_OUTSIDE = kinds_with(FaultEffect.KILLS, FaultEffect.FREEZES, FaultEffect.HITS_NETWORK)
 
 
 class Phase(str, enum.Enum):
@@ -52,7 +125,7 @@ class Phase(str, enum.Enum):
     AFTER = "after"
 
 
-# Names of operations in a trigger, beside the kinds of collectives and messages.
+# Names of operations in a trigger, besides the kinds of collectives and messages.
 ANY = "any"
 COLLECTIVE = "collective"
 INIT = "init_process_group"
@@ -62,6 +135,7 @@ STORE_WRITE = "store_write"
 STORE_USE = "store_use"  # a store call, or the creation of a group; only for store_slow
 START = "start"  # of the program; only for late_start
 
+# From the name of a store's method to its name in a trigger.
 STORE_WRITES = {
     "set": "store_set",
     "multi_set": "store_set",
@@ -88,7 +162,7 @@ EVERY_ATTEMPT = "all"
 @dataclass(frozen=True)
 class Trigger:
     phase: Phase = Phase.BEFORE
-    operation: str | None = None  # None when a timer sets the fault off
+    operation: str | None = None  # None when a timer triggers the fault
     nth: int = 1
     times: float = 1
     at: int = 0  # calls before this time are not counted
@@ -104,11 +178,12 @@ class Fault:
     text: str  # on one line, as `--fault` takes it
     trigger: Trigger
     ranks: tuple[int, ...]  # whose calls are counted
-    on_each: bool = False  # it must fire on every one of them
-    side: tuple[int, ...] = ()  # the ranks that it hits together; empty for the one that fires it
-    peers: tuple[int, ...] | None = None  # across the link; None for all others
-    part: ClusterPart | None = None  # of the cluster, in place of the two sides
-    share: float = 1  # of its bandwidth, that is left
+    on_each: bool = False  # the fault must fire on every one of those ranks
+    side: tuple[int, ...] = ()  # ranks that it hits together; if empty, the triggering rank
+    peers: tuple[int, ...] | None = None  # the ranks across the link; None for all others
+    part: ClusterPart | None = None  # in place of `side` and `peers`
+    share: float = 1  # the fraction of the part's bandwidth that is left
+    # The fields from here to `attempt` are copied from the written options of the same name.
     by: int = 0
     lasts: float = FOREVER
     down: int = 0
@@ -121,8 +196,8 @@ class Fault:
     dtype: str | None = None
     element: int = 0
     bit: int | None = None
-    attempt: int | str | None = None  # None for whichever comes to it, until it has fired
-    spent: tuple[int, ...] = ()  # the rank of each firing in earlier attempts
+    attempt: int | str | None = None  # None for every attempt until the fault has fired
+    spent: tuple[int, ...] = ()  # the triggering rank of each firing in earlier attempts
 
     @property
     def has_timer(self) -> bool:

@@ -1,11 +1,11 @@
-"""Counting one rank's calls, to know which faults are due at each."""
+"""Counts one rank's calls, to find the faults that are due at each."""
 
 from __future__ import annotations
 
-import fnmatch
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from emulator.model.faults.fault import Fault, Trigger
@@ -14,33 +14,35 @@ from emulator.model.faults.fault import Fault, Trigger
 class Occasion(NamedTuple):
     """A call that a fault could hit."""
 
-    names: tuple[str, ...]  # its own, then those of the families that it belongs to
+    names: tuple[str, ...]  # the operation's name, then the names of its families
     members: tuple[int, ...] = ()
-    group: str | None = None  # its name
+    group: str | None = None  # the group's name
     keys: tuple[str, ...] = ()
 
     def fits(self, trigger: Trigger) -> bool:
         group, key = trigger.group, trigger.key
         on_group = group in (None, self.members, self.group)
-        on_key = key is None or any(fnmatch.fnmatchcase(f"/{k}", f"*/{key}") for k in self.keys)
+        on_key = key is None or any(fnmatchcase(f"/{name}", f"*/{key}") for name in self.keys)
         return trigger.operation in self.names and on_group and on_key
 
 
 class Triggers:
-    """Draws depend on the seed, the fault and the rank alone, so real ranks make the same."""
+    """Random draws depend only on the seed, the fault and the rank, so real ranks repeat them."""
 
     def __init__(
         self, faults: Iterable[Fault], rank: int, seed: int | str, on_count: Callable[[Fault], None]
     ) -> None:
         self.faults = [fault for fault in faults if rank in fault.ranks and not fault.has_timer]
-        self._draws = {f.index: random.Random(f"{seed} {f.index} {rank}") for f in self.faults}
+        self._generators = {
+            fault.index: random.Random(f"{seed} {fault.index} {rank}") for fault in self.faults
+        }
         self._on_count = on_count
-        self._seen: Counter[int] = Counter()
+        self._matched: Counter[int] = Counter()
         self._fired = Counter({fault.index: fault.spent.count(rank) for fault in self.faults})
         self._calls: Counter[str] = Counter()
 
     def label(self, occasion: Occasion) -> str:
-        """How the latest call reads in a report."""
+        """Describes the latest call for a report, as in "its 5th all_reduce"."""
         name = occasion.names[0]
         return f"its {ordinal(self._calls[name])} {name}"
 
@@ -49,16 +51,16 @@ class Triggers:
         for fault in self.faults:
             trigger, index = fault.trigger, fault.index
             if self._fired[index] < trigger.times and now >= trigger.at and occasion.fits(trigger):
-                self._seen[index] += 1
+                self._matched[index] += 1
                 if not self._fired[index]:
                     self._on_count(fault)
-                if self._seen[index] >= trigger.nth and self._draw(fault):
+                if self._matched[index] >= trigger.nth and self._draw(fault):
                     self._fired[index] += 1
                     yield fault
 
     def _draw(self, fault: Fault) -> bool:
         probability = fault.trigger.probability
-        return probability is None or self._draws[fault.index].random() < probability
+        return probability is None or self._generators[fault.index].random() < probability
 
 
 def ordinal(number: int) -> str:

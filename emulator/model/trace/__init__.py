@@ -1,1 +1,1 @@
-"""The record of a run, which is all that the diagnosis sees."""
+"""The record of a run, which is the only input of the diagnosis."""

@@ -1,4 +1,4 @@
-"""The order that streams impose, and the cycles that it would have if no send were buffered."""
+"""The order that streams impose on calls, and the deadlocks that only buffered sends avoid."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT
+from emulator.model.trace.calls import Call
 from emulator.model.trace.cycles import cycles, reached
-from emulator.model.trace.matching import meeting_of
-from emulator.model.trace.records import Call
+from emulator.model.trace.matching import operation_key
 
 
-class Knot(NamedTuple):
-    meetings: set[Hashable]
+class LatentDeadlock(NamedTuple):
+    """Operations that would wait for each other if their sends had not been buffered."""
+
+    operations: set[Hashable]  # by `operation_key`
     sends: list[Call]  # the buffered ones among them
 
-    def order(self) -> tuple[int, int, int, int]:
-        """When it began, and what else puts knots in an order."""
+    def sort_key(self) -> tuple[int, int, int, int]:
+        """Returns the time of the first send, followed by numbers that break ties."""
         first = self.sends[0]
         return min(send.posted for send in self.sends), first.rank, first.group.id, first.seq
 
@@ -26,54 +28,64 @@ class Knot(NamedTuple):
 
 
 class StreamOrder:
+    """A graph from each operation to those that queue behind it on some stream."""
+
     def __init__(self, calls: Sequence[Call]) -> None:
         self._followers: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
         buffered = [call for call in calls if call.was_buffered and call.ended is not None]
         self._unreceived = [send for send in buffered if send.partner is None]
-        # A send that ends after its receive has started is as good as unbuffered.
-        is_any_early = self._unreceived or any(
+        # A send that ended after its receive had started behaved as if it were unbuffered.
+        did_any_end_early = self._unreceived or any(
             (send.partner.started or 0) >= (send.ended or 0) for send in buffered if send.partner
         )
-        for call in _left_waiting(calls) if is_any_early else ():
-            own = meeting_of(call)
-            for earlier in call.after:
-                self._followers[meeting_of(earlier)].append(own)
+        if did_any_end_early:
+            for call in _stuck_without_buffers(calls):
+                key = operation_key(call)
+                for earlier in call.after:
+                    self._followers[operation_key(earlier)].append(key)
 
-    def knots(self) -> Iterator[Knot]:
+    def latent_deadlocks(self) -> Iterator[LatentDeadlock]:
         for cycle in cycles(self._followers):
-            sends = [it for it in cycle if isinstance(it, Call) and it.was_buffered and it.partner]
+            messages = (key for key in cycle if isinstance(key, Call))
+            sends = [send for send in messages if send.was_buffered and send.partner]
             if sends and len(cycle) > 1:
-                yield Knot(cycle, sorted(sends, key=lambda it: (it.rank, it.group.id, it.seq)))
+                sends.sort(key=lambda send: (send.rank, send.group.id, send.seq))
+                yield LatentDeadlock(cycle, sends)
 
     def undecided(self) -> set[Hashable]:
-        """The meetings that a receive which is yet to come could tie into a knot."""
+        """Returns the operations that a future receive could still make part of a cycle."""
         return reached(self._followers, self._unreceived)
 
 
-def _left_waiting(calls: Sequence[Call]) -> list[Call]:
-    """Plays the calls through with no buffers, at a fraction of a graph's cost."""
-    over: set[Call] = set()
-    come: set[Call] = set()  # messages
+def _stuck_without_buffers(calls: Sequence[Call]) -> list[Call]:
+    """Replays the calls as if no send were buffered, and returns those that never finish.
+
+    This costs a fraction of a graph of all calls, and usually leaves none to put in the graph.
+    """
+    finished: set[Call] = set()
+    started_messages: set[Call] = set()
     rounds: defaultdict[Hashable, list[Call]] = defaultdict(list)
-    behind: dict[Call, list[Call]] = {}
+    blocked_by: dict[Call, list[Call]] = {}
     for first in calls:
-        queue = [first]
-        for call in queue:
-            if not over.issuperset(call.after):
-                ahead = [it for it in call.after if it not in over and not it.is_trimmed]
+        ready = [first]
+        for call in ready:
+            if not finished.issuperset(call.after):
+                ahead = [c for c in call.after if c not in finished and not c.is_trimmed]
                 if ahead:
-                    behind.setdefault(ahead[-1], []).append(call)
+                    blocked_by.setdefault(ahead[-1], []).append(call)
                     continue
             if call.signature.kind in POINT_TO_POINT:
-                come.add(call)
-                if call.partner is None or call.partner not in come:
+                started_messages.add(call)
+                if call.partner is None or call.partner not in started_messages:
                     continue
-                met = [call, call.partner]
+                matched = [call, call.partner]
             else:
-                (met := rounds[call.group, call.seq]).append(call)
-                if len(met) < len(call.group.members):
+                matched = rounds[call.group, call.seq]
+                matched.append(call)
+                if len(matched) < len(call.group.members):
                     continue
-            over.update(met)
-            for each in met if behind else ():
-                queue += behind.pop(each, ())
-    return [call for call in calls if call not in over] if behind else []
+            finished.update(matched)
+            if blocked_by:
+                for done in matched:
+                    ready += blocked_by.pop(done, ())
+    return [call for call in calls if call not in finished] if blocked_by else []

@@ -1,9 +1,9 @@
-"""The parts of torch that make calls on a program's behalf, by their files."""
+"""The parts of torch that make calls on a program's behalf, recognized by their files."""
 
 DDP = "DistributedDataParallel"
 _OTHER_TORCH = "torch"
 
-# Paths within torch. Where several are on the stack, the earliest here is named.
+# Paths within torch. When several are on the stack, a diagnosis names the one listed first.
 CALLERS = {
     "distributed/fsdp/": "FSDP",
     "nn/parallel/distributed.py": DDP,
@@ -19,8 +19,10 @@ CALLERS = {
     "distributed/_functional_collectives.py": "a functional collective",
     "": _OTHER_TORCH,
 }
-RANKING = {label: place for place, label in reversed(list(enumerate(CALLERS.values())))}
+# The position of each label's first entry above.
+RANKING = {label: index for index, label in reversed(list(enumerate(CALLERS.values())))}
 API_FILE = "distributed/distributed_c10d.py"
+# Files that only pass a call on, and so never count as its caller.
 PLUMBING = (
     API_FILE,
     "distributed/c10d_logger.py",
@@ -29,4 +31,4 @@ PLUMBING = (
     "overrides.py",
     "utils/_device.py",
 )
-BACKWARD = "_engine_run_backward"
+BACKWARD = "_engine_run_backward"  # the function through which every backward pass runs

@@ -1,4 +1,4 @@
-"""The decisions of a run."""
+"""The choices that a run made among its possible schedules."""
 
 from __future__ import annotations
 
@@ -8,18 +8,20 @@ MOST_DEPARTURES = 100_000
 
 
 class ChoiceLog(list[int]):
-    """Those made since the last `fold`. Option 0 is the plainest, and most picks are that."""
+    """The options picked since the last `fold`. Most picks are 0, which is the default option."""
 
     def __init__(self) -> None:
         self._folded = 0
         self._departures: list[tuple[int, int]] = []
 
     def departures(self) -> list[tuple[int, int]]:
-        """The first picks that were not 0, each after its index in the run."""
-        own = itertools.compress(enumerate(self, self._folded), self)
-        return [*self._departures, *itertools.islice(own, MOST_DEPARTURES - len(self._departures))]
+        """Returns the earliest picks that were not 0, as pairs of index in the run and pick."""
+        recent = itertools.compress(enumerate(self, self._folded), self)
+        room = MOST_DEPARTURES - len(self._departures)
+        return [*self._departures, *itertools.islice(recent, room)]
 
     def fold(self) -> None:
+        """Frees memory by keeping only the departures of the picks so far."""
         self._departures = self.departures()
         self._folded += len(self)
         self.clear()

@@ -1,4 +1,4 @@
-"""Cycles in large graphs that mostly have none."""
+"""Finds cycles in large graphs that usually have none."""
 
 from __future__ import annotations
 
@@ -12,28 +12,31 @@ Edges = Mapping[N, Collection[N]]
 
 
 def cycles(edges: Edges[N]) -> list[set[N]]:
-    """The strongly connected parts that hold a cycle, in an order that repeats."""
-    # Peeling off what no cycle leads to costs a tenth of what building a graph does.
-    entries = Counter(itertools.chain.from_iterable(edges.values()))
-    free = [node for node in edges if node not in entries]
-    for node in free:
+    """Returns the strongly connected components that hold a cycle, in a deterministic order."""
+    # Removing the nodes that no cycle leads to costs a tenth of building a networkx graph.
+    in_degree = Counter(itertools.chain.from_iterable(edges.values()))
+    removed = [node for node in edges if node not in in_degree]
+    for node in removed:
         for target in edges.get(node, ()):
-            entries[target] = left = entries[target] - 1
+            in_degree[target] = left = in_degree[target] - 1
             if not left:
-                free.append(target)
-    rest = {node: edges[node] for node, left in entries.items() if left and node in edges}
+                removed.append(target)
+    rest = {node: edges[node] for node, left in in_degree.items() if left and node in edges}
     if not rest:
         return []
-    import networkx as nx  # late, since it takes longer to import than a healthy run takes
+    import networkx as nx  # late, because it takes longer to import than a healthy run takes
 
     graph: nx.DiGraph[N] = nx.DiGraph()
     graph.add_edges_from((node, target) for node, targets in rest.items() for target in targets)
-    parts = nx.strongly_connected_components(graph)
-    return [it for it in parts if len(it) > 1 or (node := next(iter(it))) in rest.get(node, ())]
+    return [
+        component
+        for component in nx.strongly_connected_components(graph)
+        if len(component) > 1 or any(node in rest.get(node, ()) for node in component)
+    ]
 
 
 def reached(edges: Edges[N], starts: Iterable[N]) -> set[N]:
-    """They themselves included."""
+    """Returns the nodes that can be reached from `starts`, including those."""
     found = set(starts)
     frontier = list(found)
     for node in frontier:

@@ -9,17 +9,18 @@ from collections.abc import Iterable
 import xxhash
 
 from emulator.model.operations import Signature
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 _BATCH = 1024
-_PLAIN_FORMAT = 2  # later ones depend on which objects are shared
+_MARSHAL_VERSION = 2  # the bytes of later versions depend on which objects are shared
 
 
 class Digest:
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
         self._events: list[tuple[object, ...]] = []
-        self._last: tuple[Signature | None, int] = None, 0  # hashing one takes long
+        # The latest signature and its hash. Hashing is slow, and consecutive calls share one.
+        self._last: tuple[Signature | None, int] = None, 0
 
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
@@ -28,10 +29,10 @@ class Digest:
         self._events += many
 
     def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
-        """`lent` is the fingerprint of what takes the payload's place."""
+        """For a borrowed buffer, `lent` is its fingerprint, and stands in for the payload."""
         signature = call.signature
         if signature is not self._last[0]:
-            self._last = signature, _summary(signature)
+            self._last = signature, _hash_of(signature)
         event: tuple[int, ...] = call.posted, call.rank, call.group.id, self._last[1]
         if lent is not None:
             event += (lent,)
@@ -39,19 +40,19 @@ class Digest:
             event += tuple(map(xxhash.xxh3_64_intdigest, payload))
         self._events.append(event)
         if len(self._events) > _BATCH:
-            self._absorb()
+            self._flush()
 
-    def _absorb(self) -> None:
-        self._hash.update(marshal.dumps(self._events, _PLAIN_FORMAT))
+    def _flush(self) -> None:
+        self._hash.update(marshal.dumps(self._events, _MARSHAL_VERSION))
         self._events.clear()
 
     def hex(self) -> str:
-        self._absorb()
+        self._flush()
         return self._hash.hexdigest()
 
 
 @functools.lru_cache(maxsize=1024)
-def _summary(signature: Signature) -> int:
+def _hash_of(signature: Signature) -> int:
     if signature.pickled:
         # Pickles hold addresses and random ids, which change their length too.
         signature = signature._replace(shapes=(), nbytes=0)

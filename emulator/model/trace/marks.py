@@ -1,22 +1,23 @@
-"""Counting operations, in a whole run or in a stretch of a rank's code."""
+"""Counts operations, in a whole run or in a marked section of a rank's code."""
 
 from __future__ import annotations
 
 from collections import Counter
 
 from emulator.errors import InputError
-from emulator.model.faults.fault import ANY, COLLECTIVE
-from emulator.model.operations import COUNTED_KINDS, KIND_SYNONYMS, Kind, Signature, counted_as
+from emulator.model.faults.fault import ANY
+from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS, Kind, Signature, counted_as
 
 
 def kinds_named(kind: str) -> list[Kind]:
-    if (name := KIND_SYNONYMS.get(kind, kind)) not in (known := (ANY, COLLECTIVE, *COUNTED_KINDS)):
-        raise InputError(f"unknown kind of operation {kind!r}; choose from {', '.join(known)}")
+    if (name := KIND_SYNONYMS.get(kind, kind)) not in COUNTED_NAMES:
+        choices = ", ".join(COUNTED_NAMES)
+        raise InputError(f"unknown kind of operation {kind!r}; choose from {choices}")
     return [each for each in Kind if name in counted_as(each)]
 
 
 class Mark:
-    """The operations that one rank has made in a stretch of its code."""
+    """The operations that one rank has made in a marked section of its code."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,6 +1,6 @@
-"""Calls that belong together, and the ways in which they can be at odds.
+"""Which calls belong together, and how they can disagree.
 
-The diagnosis and trimming both judge by these, so that trimming keeps what the diagnosis needs.
+The diagnosis and trimming both use these rules, so that trimming keeps what the diagnosis needs.
 """
 
 from __future__ import annotations
@@ -8,35 +8,37 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from emulator.model.operations import POINT_TO_POINT, Kind, Signature
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
 from emulator.model.source import Frame
-from emulator.model.trace.records import Call, Group
+from emulator.model.trace.calls import Call, Group
 
-# The members' calls of one collective, in the order posted.
-Round = list[Call]
-Rounds = dict[int, Round]  # of one group, by their number
+Round = list[Call]  # the members' calls of one collective, in the order in which they were posted
+Rounds = dict[int, Round]  # one group's, by sequence number
+
+_WITH_SPLITS = frozenset(row.kind for row in OPERATIONS.values() if row.has_splits)
 
 SPLITS = "splits"
 TAG = "tag"
-# What all sides of an operation must agree on.
+# What all sides of an operation must agree on. Splits take the place of size and shape.
 ASPECTS: dict[str, Callable[[Signature], Hashable]] = {
-    "operation": lambda it: (it.kind, it.pickled),
-    "root": lambda it: it.root,
-    "dtype": lambda it: it.dtype,
-    "size": lambda it: None if it.kind is Kind.ALL_TO_ALL else it.numel,
-    "reduce op": lambda it: it.reduce_op,
-    "memory layout": lambda it: it.dim_order,
-    "shape": lambda it: None if it.kind is Kind.ALL_TO_ALL else it.shapes,
+    "operation": lambda side: (side.kind, side.pickled),
+    "root": lambda side: side.root,
+    "dtype": lambda side: side.dtype,
+    "size": lambda side: None if side.kind in _WITH_SPLITS else side.numel,
+    "reduce op": lambda side: side.reduce_op,
+    "memory layout": lambda side: side.dim_order,
+    "shape": lambda side: None if side.kind in _WITH_SPLITS else side.shapes,
 }
-_OF_A_MESSAGE = ("dtype", "size", "shape")
+_MESSAGE_ASPECTS = ("dtype", "size", "shape")
+_ONE_NUMBER = {((),), ((1,),)}
 
 
-def sort_out(calls: Iterable[Call]) -> tuple[dict[Group, Rounds], list[Call]]:
-    """The collectives by group, and the sends and receives."""
+def split_calls(calls: Iterable[Call]) -> tuple[dict[Group, Rounds], list[Call]]:
+    """Returns the collectives by group, and the sends and receives."""
     rounds: defaultdict[Group, Rounds] = defaultdict(lambda: defaultdict(list))
     messages, signature, is_message = [], None, False
     for call in calls:
-        if call.signature is not signature:
+        if call.signature is not signature:  # consecutive calls often share one
             signature = call.signature
             is_message = signature.kind in POINT_TO_POINT
         if is_message:
@@ -46,16 +48,16 @@ def sort_out(calls: Iterable[Call]) -> tuple[dict[Group, Rounds], list[Call]]:
     return dict(rounds), messages
 
 
-def meeting_of(call: Call) -> Hashable:
-    """What calls share that would have to end together if no send were buffered."""
+def operation_key(call: Call) -> Hashable:
+    """Returns a key that all sides of one collective or message share. A message's is its send."""
     kind = call.signature.kind
     if kind not in POINT_TO_POINT:
         return call.group, call.seq
     return call if call.partner is None or kind is Kind.SEND else call.partner
 
 
-def is_plain(calls: Round) -> bool:
-    """Whether all made the same call in the same way, and it has gone through for all."""
+def is_routine(calls: Round) -> bool:
+    """Whether all members made the same call from the same line, and it succeeded for all."""
     first = calls[0]
     signature, site, marks, continues = first.signature, first.site, first.marks, first.continues
     for call in calls:
@@ -68,21 +70,22 @@ def is_plain(calls: Round) -> bool:
             or call.error is not None
         ):
             return False
-    return not (signature.sends and any(quarrels(calls)))
+    return not (signature.sends and any(split_conflicts(calls)))
 
 
 def differences(calls: Round) -> tuple[str, ...]:
+    """Returns the aspects in which the calls of a collective disagree."""
     signatures = {id(call.signature): call.signature for call in calls}.values()
     found = []
     if len(signatures) > 1:
-        found = [name for name, of in ASPECTS.items() if len(set(map(of, signatures))) > 1]
-    if all(it.kind is Kind.ALL_TO_ALL for it in signatures) and any(quarrels(calls)):
+        found = [name for name, read in ASPECTS.items() if len(set(map(read, signatures))) > 1]
+    if all(side.kind in _WITH_SPLITS for side in signatures) and any(split_conflicts(calls)):
         found.append(SPLITS)
     return tuple(found)
 
 
-def discord(calls: Round) -> Hashable:
-    """None if they agree. A loop makes the same mistake again and again, and gets the same key."""
+def mismatch_key(calls: Round) -> Hashable:
+    """Returns None if the calls agree. A mistake that a loop repeats has the same key each time."""
     if not (aspects := differences(calls)):
         return None
     went_through = any(call.error is None for call in calls)
@@ -90,40 +93,46 @@ def discord(calls: Round) -> Hashable:
 
 
 def message_differences(send: Call, recv: Call) -> tuple[str, ...]:
-    ours, theirs = send.signature, recv.signature
+    sent, expected = send.signature, recv.signature
     found: tuple[str, ...] = ()
-    # One number cannot be laid out wrongly. torch's own pipelines send a scalar into shape [1].
-    is_alike = ours.shapes == theirs.shapes or {ours.shapes, theirs.shapes} == {((),), ((1,),)}
-    if not is_alike or ours.dtype != theirs.dtype:
+    # A single number cannot be laid out wrongly, and torch's pipelines send a scalar into [1].
+    shapes_fit = sent.shapes == expected.shapes or {sent.shapes, expected.shapes} == _ONE_NUMBER
+    if not shapes_fit or sent.dtype != expected.dtype:
         found = tuple(
-            name for name in _OF_A_MESSAGE if ASPECTS[name](ours) != ASPECTS[name](theirs)
+            name for name in _MESSAGE_ASPECTS if ASPECTS[name](sent) != ASPECTS[name](expected)
         )
-    return (*found, TAG) if ours.tag != theirs.tag and send.group.backend == "nccl" else found
+    is_tag_ignored = sent.tag != expected.tag and not send.group.traits.matches_tags
+    return (*found, TAG) if is_tag_ignored else found
 
 
-def message_discord(send: Call, recv: Call) -> Hashable:
-    """As `discord`, between one pair of ranks."""
+def message_mismatch_key(send: Call, recv: Call) -> Hashable:
+    """Like `mismatch_key`, for a message between one pair of ranks."""
     aspects = message_differences(send, recv)
     return (aspects, send.group, send.rank, recv.rank, send.site, recv.site) if aspects else None
 
 
-def quarrels(calls: Round) -> Iterator[tuple[Round, Round]]:
-    """In an all-to-all: senders, and receivers that each expect another size from each of them."""
-    alike: defaultdict[int, Round] = defaultdict(list)
+def split_conflicts(calls: Round) -> Iterator[tuple[Round, Round]]:
+    """Yields senders and receivers of an all-to-all that disagree on the size between them.
+
+    Calls that share a signature are compared together, which avoids comparing all pairs of ranks.
+    """
+    by_signature: defaultdict[int, Round] = defaultdict(list)
     for call in calls:
         if call.signature.sends:
-            alike[id(call.signature)].append(call)
-    for senders in alike.values():
+            by_signature[id(call.signature)].append(call)
+    for senders in by_signature.values():
         sends = senders[0].signature.sends
-        for receivers in alike.values():
+        for receivers in by_signature.values():
             receives = receivers[0].signature.receives
             if len(senders) == len(receivers) == 1:
                 if sends[receivers[0].position] != receives[senders[0].position]:
                     yield senders, receivers
                 continue
-            by_expected = _by_size(senders, receives)
-            for sent, theirs in _by_size(receivers, sends).items():
-                yield from ((ours, theirs) for size, ours in by_expected.items() if size != sent)
+            senders_by_expected = _by_size(senders, receives)
+            for sent, targets in _by_size(receivers, sends).items():
+                for expected, sources in senders_by_expected.items():
+                    if expected != sent:
+                        yield sources, targets
 
 
 def _by_size(calls: Round, sizes: Sequence[int]) -> dict[int, Round]:
@@ -133,36 +142,41 @@ def _by_size(calls: Round, sizes: Sequence[int]) -> dict[int, Round]:
     return found
 
 
-class Slips:
-    """Where a skipped or extra call paired a group's collectives from different lines.
+class Misalignments:
+    """Finds where a skipped or extra call paired a group's collectives from different lines.
 
-    Ranks may well call one collective from different lines. It is a slip if one rank comes to
-    the other's line later on.
+    Ranks may well call one collective from different lines on purpose. The round counts as
+    misaligned only if a rank later reaches the line that another rank was at.
     """
 
     def __init__(self) -> None:
-        # By a rank and another's line: the first round that had the two apart, until it has come.
-        self._apart: dict[tuple[int, tuple[Frame, ...]], Round | None] = {}
-        self._shown: dict[int, tuple[int, Round]] = {}  # by seq, with the seq that showed it
+        # By a rank and another rank's line: the first round in which the two were at different
+        # lines. It becomes None once the rank has reached that line.
+        self._suspects: dict[tuple[int, tuple[Frame, ...]], Round | None] = {}
+        # By sequence number: the number of the round that confirmed it, and the misaligned round.
+        self._confirmed: dict[int, tuple[int, Round]] = {}
 
-    def note(self, calls: Round, are_alike: bool = False) -> bool:
-        """Takes the rounds in order. False if this one could as well have been left out."""
-        is_news = False
-        for call in calls if self._apart else ():
-            if earlier := self._apart.get(key := (call.rank, call.site.frames)):
-                self._shown.setdefault(earlier[0].seq, (call.seq, earlier))
-                self._apart[key], is_news = None, True
-        if are_alike:
-            return is_news
-        # A root often has a line of its own, and the role may go round.
+    def add(self, calls: Round, are_from_one_line: bool = False) -> bool:
+        """Takes a group's rounds in order. Returns whether this one changed what is known."""
+        has_changed = False
+        if self._suspects:
+            for call in calls:
+                if earlier := self._suspects.get(key := (call.rank, call.site.frames)):
+                    self._confirmed.setdefault(earlier[0].seq, (call.seq, earlier))
+                    self._suspects[key], has_changed = None, True
+        if are_from_one_line:
+            return has_changed
+        # A root often has a line of its own, and ranks may take turns at being the root.
         others = [call for call in calls if call.position != call.signature.root]
-        places = {call.site.frames for call in others}
-        for call in others if len(places) > 1 else ():
-            for place in places:
-                if place != call.site.frames and (call.rank, place) not in self._apart:
-                    self._apart[call.rank, place], is_news = calls, True
-        return is_news
+        lines = {call.site.frames for call in others}
+        if len(lines) > 1:
+            for call in others:
+                for line in lines:
+                    if line != call.site.frames and (call.rank, line) not in self._suspects:
+                        self._suspects[call.rank, line], has_changed = calls, True
+        return has_changed
 
-    def first_shown_by(self, seq: int) -> Round:
-        slips = (calls for _, (shown, calls) in sorted(self._shown.items()) if shown <= seq)
-        return next(slips, [])
+    def first_confirmed_by(self, seq: int) -> Round:
+        """Returns the first misaligned round that was evident by round `seq`, or an empty list."""
+        in_order = (self._confirmed[number] for number in sorted(self._confirmed))
+        return next((calls for confirmed_at, calls in in_order if confirmed_at <= seq), [])

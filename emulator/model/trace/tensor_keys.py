@@ -1,4 +1,4 @@
-"""What a program calls the tensors of a call."""
+"""The program's own names for the tensors of a call."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class TensorKeys(NamedTuple):
-    """The keys under which its dicts hold them. It is sent just before the call is posted."""
+    """The keys under which the program's dicts hold the tensors. Sent just before the call."""
 
     keys: tuple[str, ...]
     are_of_outputs: bool

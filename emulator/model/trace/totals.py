@@ -1,38 +1,38 @@
-"""Calls added up, by all that they can be asked for by."""
+"""Counts of calls and bytes, broken down by everything that a user can select calls by."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from emulator.model.operations import Kind
-    from emulator.model.trace.records import Call, Group
+from emulator.model.operations import Kind
+from emulator.model.trace.calls import Call, Group
+
+# The fields of a Total before its counts. The rank is None for every member of the group.
+_Key = tuple[int | None, Group, Kind, tuple[str, ...], bool]
 
 
 class Total(NamedTuple):
-    """What each of these ranks has made."""
+    """Each of these ranks has made this many such calls, with this many bytes."""
 
     ranks: tuple[int, ...]
     group: Group
     kind: Kind
     marks: tuple[str, ...]
-    continues: bool  # they are further parts of the program's calls
+    continues: bool  # as in `Call`
     calls: int
     nbytes: int
 
 
 class Totals:
     def __init__(self) -> None:
-        self.calls = 0  # of all ranks
-        # The rank is None for every member of the group.
-        self._sums: dict[
-            tuple[int | None, Group, Kind, tuple[str, ...], bool], tuple[int, int]
-        ] = {}
+        self.calls = 0  # summed over all ranks
+        self._sums: dict[_Key, tuple[int, int]] = {}
 
     def add(self, calls: Iterable[Call], for_every_member: bool = False) -> Totals:
-        alike = Counter(
+        """With `for_every_member`, each call stands for the same call by all of its group."""
+        repeats = Counter(
             (
                 (
                     None if for_every_member else call.rank,
@@ -45,7 +45,7 @@ class Totals:
             )
             for call in calls
         )
-        for (key, nbytes), times in alike.items():
+        for (key, nbytes), times in repeats.items():
             count, total = self._sums.get(key, (0, 0))
             self._sums[key] = count + times, total + times * nbytes
             self.calls += times * len(key[1].members) if for_every_member else times

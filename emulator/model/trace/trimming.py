@@ -1,6 +1,6 @@
-"""Keeping a long run's trace small, without changing what can be told from it.
+"""Keeps a long run's trace small without changing its diagnosis.
 
-Old operations that went through leave only their totals. What a diagnosis could point to stays.
+Old operations that succeeded leave only their totals. Any that a diagnosis could point to stay.
 """
 
 from __future__ import annotations
@@ -10,152 +10,177 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from emulator.model.operations import Kind
-from emulator.model.trace import matching, records
-from emulator.model.trace.buffering import Knot, StreamOrder
-from emulator.model.trace.matching import Round, Rounds, Slips, meeting_of
-from emulator.model.trace.records import (
-    Call,
-    Group,
+from emulator.model.trace import matching
+from emulator.model.trace.buffering import LatentDeadlock, StreamOrder
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.matching import Misalignments, Round, Rounds, operation_key
+from emulator.model.trace.rank_events import (
+    DataCorrupted,
+    FaultNotApplied,
+    Hazard,
+    MarkOpened,
     ReplicaShapes,
     ReplicaState,
     TimedEvent,
-    Trace,
-    WaitSnapshot,
 )
+from emulator.model.trace.trace import Trace
 
+# How many of its latest calls a rank keeps, and how many all ranks keep together.
 MOST_KEPT = 2000
 FEWEST_KEPT = 2
 KEPT_IN_ALL = 256_000
 
-# Only the first that a rank makes of each counts.
-_REPEATED = (records.MarkOpened, records.Hazard, records.FaultNotApplied, records.DataCorrupted)
+# Repeats of these events by one rank add nothing to the first.
+_REPEATABLE = (MarkOpened, Hazard, FaultNotApplied, DataCorrupted)
 
 
 def calls_kept(world: int) -> int:
-    """How many of each rank's latest calls a trace is sure to hold."""
+    """Returns how many of each rank's latest calls a trace is sure to hold."""
     return max(FEWEST_KEPT, min(MOST_KEPT, KEPT_IN_ALL // max(world, 1)))
 
 
 @dataclass
-class _Past:
+class _GroupSummary:
     """What a group's rounds have shown so far."""
 
-    judged: int = 0  # the last one's number
-    slips: Slips = field(default_factory=Slips)
-    discords: set[Hashable] = field(default_factory=set)
+    last_seq: int = 0
+    misalignments: Misalignments = field(default_factory=Misalignments)
+    mismatches: set[Hashable] = field(default_factory=set)
+
+    def add(self, calls: Round, is_routine: bool) -> bool:
+        """Returns whether the round shows something new or failed, and so must be kept."""
+        self.last_seq = calls[0].seq
+        affects_alignment = self.misalignments.add(calls, is_routine)
+        if is_routine:
+            return affects_alignment
+        mismatch = matching.mismatch_key(calls)
+        is_new = mismatch is not None and mismatch not in self.mismatches
+        self.mismatches.add(mismatch)
+        return affects_alignment or is_new or any(call.error is not None for call in calls)
 
 
 class Trimmer:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._pinned: set[Hashable] = set()  # meetings that stay for good
-        self._pasts: defaultdict[Group, _Past] = defaultdict(_Past)
-        self._firsts: dict[Hashable, tuple[int, ...]] = {}  # of each kind of odd message or knot
+        self._pinned: set[Hashable] = set()  # the keys of operations that are never trimmed
+        self._summaries: defaultdict[Group, _GroupSummary] = defaultdict(_GroupSummary)
+        # Where each distinct mismatched message or latent deadlock first occurred.
+        self._firsts: dict[Hashable, tuple[int, ...]] = {}
         self._failures_seen = 0
 
     def trim(self) -> bool:
-        """Makes room for as many calls again as there are. False if it was too soon to try."""
+        """Trims if the trace is large enough, and returns whether it was.
+
+        The next trim is due when the trace has doubled, so the cost per call stays constant.
+        """
         trace = self._trace
-        share = calls_kept(trace.world) * trace.world
-        if is_due := len(trace.calls) > 2 * share:
+        kept = calls_kept(trace.world) * trace.world
+        if is_due := len(trace.calls) > 2 * kept:
             self._trim_calls()
-            trace.remarks[:] = _telling_remarks(trace)
-            _thin_the_holdups(trace)
+            trace.remarks[:] = _informative_events(trace)
+            _trim_blocked_calls(trace)
             trace.choices.fold()
-        trace.room = 2 * max(share, len(trace.calls))
+        trace.room = 2 * max(kept, len(trace.calls))
         return is_due
 
     def _trim_calls(self) -> None:
         trace = self._trace
-        old = self._beyond_the_latest()
-        self._pin_what_failures_saw()
-        spared = self._tied_by_buffers(old)
-        rounds, messages = matching.sort_out(old)
-        plain: list[Round] = []
-        other = list(self._idle_messages(messages, spared))
-        for group, own in rounds.items():
-            # The last stays, as the place where each member was last seen on this group.
-            for calls, is_plain in list(self._idle_rounds(group, own, spared))[:-1]:
-                if is_plain:
-                    plain.append(calls)
+        old = self._old_calls()
+        self._pin_context_of_failures()
+        spared = self._needed_for_latent_deadlocks(old)
+        rounds, messages = matching.split_calls(old)
+        routine: list[Round] = []
+        other = list(self._removable_messages(messages, spared))
+        for group, of_group in rounds.items():
+            # The last round stays, to show where each member was last seen on this group.
+            for calls, is_routine in list(self._removable_rounds(group, of_group, spared))[:-1]:
+                if is_routine:
+                    routine.append(calls)
                 else:
                     other += calls
-        trace.trimmed.add((calls[0] for calls in plain), for_every_member=True).add(other)
-        for calls in (*plain, other):
+        trace.trimmed.add((calls[0] for calls in routine), for_every_member=True).add(other)
+        for calls in (*routine, other):
             for call in calls:
                 call.is_trimmed, call.after = True, ()
-        for send in (call for call in other if call.signature.kind is Kind.SEND):
-            send.partner = None  # or only the garbage collector could free the pair
+        for call in other:
+            if call.signature.kind is Kind.SEND:
+                call.partner = None  # breaks a reference cycle, so the pair is freed at once
         trace.calls[:] = [call for call in trace.calls if not call.is_trimmed]
 
-    def _beyond_the_latest(self) -> list[Call]:
+    def _old_calls(self) -> list[Call]:
         trace, old = self._trace, []
-        left = [calls_kept(trace.world)] * trace.world
+        left_to_keep = [calls_kept(trace.world)] * trace.world
         for call in reversed(trace.calls):
-            if left[call.rank]:
-                left[call.rank] -= 1
+            if left_to_keep[call.rank]:
+                left_to_keep[call.rank] -= 1
             else:
                 old.append(call)
         old.reverse()
         return old
 
-    def _pin_what_failures_saw(self) -> None:
-        """What was awaited, and the last call that a failing rank had made."""
+    def _pin_context_of_failures(self) -> None:
+        """Pins what any rank was waiting for at a failure, and the failing rank's last call."""
         trace = self._trace
         failures, self._failures_seen = trace.failures[self._failures_seen :], len(trace.failures)
-        impasses: set[WaitSnapshot] = {failure.impasse for failure in failures}
-        waits = [it.wait for it in failures] + [w for it in impasses for w in it.waits.values()]
-        self._pinned.update(meeting_of(it.subject) for it in waits if isinstance(it.subject, Call))
-        times = defaultdict(list)
+        if not failures:
+            return
+        waits = [failure.wait for failure in failures]
+        for snapshot in {failure.impasse for failure in failures}:
+            waits += snapshot.waits.values()
+        subjects = (wait.subject for wait in waits)
+        self._pinned.update(operation_key(call) for call in subjects if isinstance(call, Call))
+        failure_times = defaultdict(list)
         for failure in failures:
-            times[failure.wait.rank].append(failure.impasse.time)
-        for call in reversed(trace.calls) if failures else ():
-            while (own := times.get(call.rank)) and call.posted < own[-1]:
-                self._pinned.add(meeting_of(call))
-                own.pop()
+            failure_times[failure.wait.rank].append(failure.impasse.time)
+        for call in reversed(trace.calls):
+            while (times := failure_times.get(call.rank)) and call.posted < times[-1]:
+                self._pinned.add(operation_key(call))
+                times.pop()
 
-    def _tied_by_buffers(self, old: list[Call]) -> set[Hashable]:
-        """A knot stays or goes as a whole, and the first from each set of lines stays."""
+    def _needed_for_latent_deadlocks(self, old: list[Call]) -> set[Hashable]:
+        """A latent deadlock stays or goes as a whole. The first from each set of lines stays."""
         order = StreamOrder(self._trace.calls)
-        spared, knots = order.undecided(), sorted(order.knots(), key=Knot.order)
-        if not knots:
+        spared = order.undecided()
+        deadlocks = sorted(order.latent_deadlocks(), key=LatentDeadlock.sort_key)
+        if not deadlocks:
             return spared
-        recent = set(map(meeting_of, set(self._trace.calls).difference(old)))
-        for knot in knots:
-            if not spared.isdisjoint(knot.meetings):
-                continue  # it may yet grow
-            if self._is_first(knot.lines(), knot.order()):
-                self._pinned |= knot.meetings
-            elif not recent.isdisjoint(knot.meetings):
-                spared |= knot.meetings
-            else:  # so that those of its calls which stay for other reasons make no smaller knot
-                for call in (it for send in knot.sends for it in (send, send.partner) if it):
-                    call.after = ()
+        recent = set(map(operation_key, set(self._trace.calls).difference(old)))
+        for deadlock in deadlocks:
+            if not spared.isdisjoint(deadlock.operations):
+                continue  # it may still grow
+            if self._is_first(deadlock.lines(), deadlock.sort_key()):
+                self._pinned |= deadlock.operations
+            elif not recent.isdisjoint(deadlock.operations):
+                spared |= deadlock.operations
+            else:
+                # Some of its calls may stay for other reasons, and must not form a smaller cycle.
+                for send in deadlock.sends:
+                    for call in filter(None, (send, send.partner)):
+                        call.after = ()
         return spared
 
-    def _is_first(self, kind: Hashable, place: tuple[int, ...]) -> bool:
-        if is_first := place <= self._firsts.get(kind, place):
-            self._firsts[kind] = place
+    def _is_first(self, mistake: Hashable, position: tuple[int, ...]) -> bool:
+        if is_first := position <= self._firsts.get(mistake, position):
+            self._firsts[mistake] = position
         return is_first
 
-    def _idle_rounds(
+    def _removable_rounds(
         self, group: Group, rounds: Rounds, spared: set[Hashable]
     ) -> Iterator[tuple[Round, bool]]:
-        """Those that nothing will ask about, each with whether it is plain."""
-        past, size = self._pasts[group], len(group.members)
+        """Yields the rounds that no diagnosis will need, each with whether it is routine."""
+        summary, size = self._summaries[group], len(group.members)
         for seq, calls in rounds.items():
-            is_plain = matching.is_plain(calls)
-            if len(calls) < size or not (is_plain or all(it.ended is not None for it in calls)):
+            is_routine = matching.is_routine(calls)
+            has_ended = is_routine or all(call.ended is not None for call in calls)
+            if len(calls) < size or not has_ended:
                 return
-            if seq > past.judged:
-                past.judged = seq
-                if past.slips.note(calls, is_plain) | (not is_plain and _is_odd(calls, past)):
-                    self._pinned.add((group, seq))
+            if seq > summary.last_seq and summary.add(calls, is_routine):
+                self._pinned.add((group, seq))
             if (group, seq) not in self._pinned and (group, seq) not in spared:
-                yield calls, is_plain
+                yield calls, is_routine
 
-    def _idle_messages(self, messages: list[Call], spared: set[Hashable]) -> Iterator[Call]:
-        old, idle = set(messages), []
+    def _removable_messages(self, messages: list[Call], spared: set[Hashable]) -> Iterator[Call]:
+        old, pairs = set(messages), []
         for send in messages:
             recv = send.partner
             if recv is None or send.signature.kind is not Kind.SEND or recv not in old:
@@ -163,56 +188,55 @@ class Trimmer:
             if send.ended is None or recv.ended is None or send.dropped or recv.dropped:
                 continue
             if send.error is None and recv.error is None:
-                discord = matching.message_discord(send, recv)
-                if discord and self._is_first(discord, (send.seq,)):
+                mismatch = matching.message_mismatch_key(send, recv)
+                if mismatch and self._is_first(mismatch, (send.seq,)):
                     self._pinned.add(send)
                 if self._pinned.isdisjoint((send, recv)) and send not in spared:
-                    idle.append((send, recv))
-        # Here too, each rank's last on each group stays.
-        lasts = {(it.rank, it.group): it for it in messages if it.error is None}
-        staying = set(lasts.values())
-        for pair in idle:
+                    pairs.append((send, recv))
+        # As with collectives, each rank's last message on each group stays.
+        last = {(call.rank, call.group): call for call in messages if call.error is None}
+        staying = set(last.values())
+        for pair in pairs:
             if staying.isdisjoint(pair):
                 yield from pair
 
 
-def _is_odd(calls: Round, past: _Past) -> bool:
-    discord = matching.discord(calls)
-    is_new = discord is not None and discord not in past.discords
-    past.discords.add(discord)
-    return is_new or any(call.error is not None for call in calls)
-
-
-def _thin_the_holdups(trace: Trace) -> None:
-    """A slow link holds up every call. Of those that took the same way, one says as much as all."""
+def _trim_blocked_calls(trace: Trace) -> None:
+    """A slow link holds up every call, and one trimmed call for each route is enough to show it."""
     seen = set()
     for call, cause in list(trace.holdups.items()):
         if isinstance(call, Call) and call.is_trimmed:
-            if (way := (cause, call.group, call.rank, call.peer, call.signature.kind)) in seen:
+            route = cause, call.group, call.rank, call.peer, call.signature.kind
+            if route in seen:
                 del trace.holdups[call]
                 trace.releases.pop(call, None)
-            seen.add(way)
+            seen.add(route)
 
 
-def _telling_remarks(trace: Trace) -> list[TimedEvent]:
-    moments: defaultdict[Hashable, list[TimedEvent]] = defaultdict(list)
-    seen, idle = set(), set()
-    for noted in trace.remarks:
-        remark = noted.remark
-        if isinstance(remark, ReplicaState | ReplicaShapes):
-            moments[remark.moment].append(noted)
-        elif isinstance(remark, _REPEATED):
-            if (key := (noted.rank, type(remark), remark)) in seen:
-                idle.add(id(noted))
+def _informative_events(trace: Trace) -> list[TimedEvent]:
+    """Leaves out repeated events, replicas that agree, and any drift after the first."""
+    moments: defaultdict[tuple[int, ...], list[TimedEvent]] = defaultdict(list)
+    seen, redundant = set(), set()
+    for timed in trace.remarks:
+        event = timed.remark
+        if isinstance(event, ReplicaState | ReplicaShapes):
+            moments[event.moment].append(timed)
+        elif isinstance(event, _REPEATABLE):
+            if (key := (timed.rank, type(event), event)) in seen:
+                redundant.add(id(timed))
             seen.add(key)
     has_drifted = False
-    for together in moments.values():
-        first = together[0].remark
-        assert isinstance(first, ReplicaState | ReplicaShapes)
-        if len(together) == len(trace.groups[first.moment[0]].members):
-            is_state = isinstance(first, ReplicaState)
-            are_alike = all(noted.remark[1] == first[1] for noted in together)  # type: ignore[misc]
-            if are_alike or (is_state and has_drifted):
-                idle.update(map(id, together))
-            has_drifted |= is_state and not are_alike
-    return [noted for noted in trace.remarks if id(noted) not in idle]
+    for moment, replicas in moments.items():
+        if len(replicas) == len(trace.groups[moment[0]].members):
+            is_state = isinstance(replicas[0].remark, ReplicaState)
+            do_agree = len(set(map(_replica_value, replicas))) == 1
+            if do_agree or (is_state and has_drifted):
+                redundant.update(map(id, replicas))
+            has_drifted |= is_state and not do_agree
+    return [timed for timed in trace.remarks if id(timed) not in redundant]
+
+
+def _replica_value(timed: TimedEvent) -> Hashable:
+    event = timed.remark
+    assert isinstance(event, ReplicaState | ReplicaShapes)
+    return event.fingerprint if isinstance(event, ReplicaState) else event.shapes

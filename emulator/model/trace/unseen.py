@@ -1,13 +1,13 @@
-"""Hazards that are about what dryrank could not see, and so blame no rank."""
+"""Hazards that report a limit of dryrank rather than a mistake, and so blame no rank."""
 
 from __future__ import annotations
 
-from emulator.model.trace.records import Hazard
+from emulator.model.trace.rank_events import Hazard
 
-# From the moment of one of these, the program no longer runs as it really would.
+# After one of these, the program no longer runs as it really would.
 DERAILING = frozenset({"unseen-ranks", "unsupported"})
 UNSEEN = DERAILING | {"no-data"}
 
 
-def is_unseen(remark: object, codes: frozenset[str] = UNSEEN) -> bool:
-    return isinstance(remark, Hazard) and remark.code in codes
+def is_unseen(event: object, codes: frozenset[str] = UNSEEN) -> bool:
+    return isinstance(event, Hazard) and event.code in codes

@@ -1,4 +1,4 @@
-"""What every fault says: whom it hits, and when."""
+"""The options that faults share: which ranks a fault hits, and when."""
 
 from __future__ import annotations
 
@@ -8,47 +8,48 @@ from typing import Annotated, Any, ClassVar
 
 from emulator.model.faults import fault
 from emulator.model.faults.fault import FaultKind, Phase, Trigger
-from emulator.model.operations import COUNTED_KINDS, KIND_SYNONYMS
+from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.scenario import values
-from emulator.scenario.base import Mistake, Model, Scope, fold_case, shown
-from emulator.scenario.selections import Rank, Ranks, some_ranks
+from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
+from emulator.scenario.selections import Rank, Ranks, nonempty_ranks
 from emulator.scenario.values import (
-    Count,
     Duration,
     Fraction,
-    Reads,
+    ParsedBy,
+    PositiveInt,
     Text,
 )
 
-TRAFFIC = (fault.ANY, fault.COLLECTIVE, *COUNTED_KINDS)
 _SET_UP = (fault.INIT, fault.NEW_GROUP)
 _ON_STORES = (fault.STORE, fault.STORE_WRITE, *dict.fromkeys(fault.STORE_CALLS.values()))
-OPERATIONS = (*TRAFFIC, *_SET_UP, *_ON_STORES)
+ALL_OPERATIONS = (*COUNTED_NAMES, *_SET_UP, *_ON_STORES)
 
 
 def _group(value: object, scope: Scope) -> tuple[int, ...] | str:
     if isinstance(value, list):
-        return some_ranks(value, scope)
+        return nonempty_ranks(value, scope)
     name = values.group_name(value, scope)
-    # A script does not know the names, so its groups are told by their members.
+    # A script does not know the names, so its groups are identified by their members.
     return name if scope.has_steps else scope.groups.get(name, name)
 
 
-def for_a_script(trigger: Trigger, ranks: tuple[int, ...], scope: Scope) -> Trigger:
-    """Likewise a dimension, once it is known whose calls are counted."""
+def with_group_as_members(trigger: Trigger, ranks: tuple[int, ...], scope: Scope) -> Trigger:
+    """For a script, replaces a dimension of the mesh with the members of these ranks' group."""
     dimension = trigger.group
     if scope.has_steps or not (isinstance(dimension, str) and dimension in scope.mesh.sizes):
         return trigger
     members = scope.mesh.members(dimension, ranks[0])
     if not all(rank in members for rank in ranks):
         cause = f"these ranks are in several groups along {dimension!r}; give a fault for each"
-        raise Mistake(cause, "group")
+        raise InvalidValueError(cause, "group")
     return dataclasses.replace(trigger, group=members)
 
 
 def _node(value: object, scope: Scope) -> int:
-    if (node := values.whole(value)) >= scope.nodes:
-        raise Mistake(f"node {node} is out of range: there are nodes 0 to {scope.nodes - 1}")
+    if (node := values.integer(value)) >= scope.nodes:
+        raise InvalidValueError(
+            f"node {node} is out of range: there are nodes 0 to {scope.nodes - 1}"
+        )
     return node
 
 
@@ -56,38 +57,50 @@ def _attempt(value: object, _: Scope) -> int | str:
     if isinstance(value, str) and fold_case(value) == fault.EVERY_ATTEMPT:
         return fault.EVERY_ATTEMPT
     try:
-        return values.whole(value)
-    except Mistake:
-        raise Mistake(f"expected a number from 0, or `all`, not {shown(value)}") from None
+        return values.integer(value)
+    except InvalidValueError:
+        raise InvalidValueError(f"expected a number from 0, or `all`, not {shown(value)}") from None
 
 
 _ATTEMPT_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 0}, {"const": fault.EVERY_ATTEMPT}]}
 
-Operation = Annotated[str, values.one_of("operation", OPERATIONS, init=fault.INIT, **KIND_SYNONYMS)]
+OperationName = Annotated[
+    str, values.one_of("operation", ALL_OPERATIONS, init=fault.INIT, **KIND_SYNONYMS)
+]
 
 
 class OnRanks(Model):
     rank: Rank | None = None
     ranks: Ranks | None = None
     """In place of `rank`."""
-    node: Annotated[int, Reads(_node, {"type": "integer", "minimum": 0})] | None = None
+    node: Annotated[int, ParsedBy(_node, {"type": "integer", "minimum": 0})] | None = None
     """In place of `rank`: all the ranks of a node."""
-    attempt: Annotated[int | str, Reads(_attempt, _ATTEMPT_SCHEMA)] | None = None
+    attempt: Annotated[int | str, ParsedBy(_attempt, _ATTEMPT_SCHEMA)] | None = None
     """Only after this many restarts, or `all` for each anew. Default: until it has fired."""
 
     needs_ranks: ClassVar[bool] = True
+    # What the fault can hit. The first is the default.
+    operations: ClassVar[tuple[str, ...]] = (fault.START,)
+    # An exploration tries the fault in these phases. In any other, it acts as in one of these.
+    distinct_phases: ClassVar[tuple[Phase, ...]] = (Phase.BEFORE,)
+
+    @classmethod
+    def required_durations(cls) -> list[str]:
+        fields = cls.model_fields.items()
+        return [name for name, field in fields if field.is_required() and field.annotation is int]
 
     def named_ranks(self, scope: Scope) -> tuple[int, ...]:
         given = [key for key in ("rank", "ranks", "node") if getattr(self, key) is not None]
         if len(given) > 1:
-            raise Mistake(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+            raise InvalidValueError(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
         if not given and self.needs_ranks:
-            raise Mistake("say whom it hits, with `rank`, `ranks` or `node`")
+            raise InvalidValueError("say whom it hits, with `rank`, `ranks` or `node`")
         if self.node is not None:
-            return ranks_of(self.node, scope)
+            return ranks_of_node(self.node, scope)
         return (self.rank,) if self.rank is not None else self.ranks or ()
 
-    def aim(self, kind: FaultKind, scope: Scope) -> dict[str, Any]:
+    def targets(self, scope: Scope) -> dict[str, Any]:
+        """Returns the fields of `Fault` that say what is hit."""
         named = self.named_ranks(scope)
         return {"ranks": named or tuple(range(scope.world)), "on_each": bool(named)}
 
@@ -95,22 +108,22 @@ class OnRanks(Model):
         return Trigger(operation=fault.START)
 
 
-def ranks_of(node: int, scope: Scope) -> tuple[int, ...]:
+def ranks_of_node(node: int, scope: Scope) -> tuple[int, ...]:
     size = scope.world // scope.nodes
     return tuple(range(node * size, (node + 1) * size))
 
 
 class Triggered(OnRanks):
-    before: Operation | None = None
-    during: Operation | None = None
-    after: Operation | None = None
-    nth: Count = 1
+    before: OperationName | None = None
+    during: OperationName | None = None
+    after: OperationName | None = None
+    nth: PositiveInt = 1
     """Of that rank's calls, from 1, those of DDP and FSDP included."""
-    times: Count | None = None
+    times: PositiveInt | None = None
     """How often it fires. Default: once, or with a probability without limit."""
-    group: Annotated[tuple[int, ...] | str, Reads(_group, {"type": ["string", "array"]})] | None = (
-        None
-    )
+    group: (
+        Annotated[tuple[int, ...] | str, ParsedBy(_group, {"type": ["string", "array"]})] | None
+    ) = None
     """Count only calls on this group: default, a name from `groups` or `mesh`, or its ranks."""
     key: Text | None = None
     """Count only store calls on this key; * and ? are wildcards."""
@@ -119,22 +132,27 @@ class Triggered(OnRanks):
     probability: Fraction | None = None
     """For each call from the nth on, drawn from the seed."""
 
-    operations: ClassVar[tuple[str, ...]] = OPERATIONS  # the first is the default
+    operations = ALL_OPERATIONS
+    distinct_phases = tuple(Phase)
     phases: ClassVar[tuple[Phase, ...]] = tuple(Phase)
     needs_trigger: ClassVar[bool] = True
 
     def trigger(self, kind: FaultKind) -> Trigger:
         given = [phase for phase in Phase if getattr(self, phase.value) is not None]
         if len(given) > 1:
-            raise Mistake(
+            raise InvalidValueError(
                 f"give `{given[0].value}` or `{given[1].value}`, not both", given[1].value
             )
         is_counted = bool(given or self.model_fields_set & {"nth", "probability", "group", "key"})
         if not is_counted and self.at is None and self.needs_trigger:
-            raise Mistake("say when: `before`, `during` or `after` an operation, or `at` a time")
+            raise InvalidValueError(
+                "say when: `before`, `during` or `after` an operation, or `at` a time"
+            )
         if not is_counted and kind in fault.FROM_OUTSIDE:
             if self.times is not None:
-                raise Mistake("`times` counts operations, and this fault has only a time", "times")
+                raise InvalidValueError(
+                    "`times` counts operations, and this fault has only a time", "times"
+                )
             return Trigger(at=self.at or 0)
         phase = given[0] if given else Phase.BEFORE
         operation = getattr(self, phase.value) or self._default_operation()
@@ -150,11 +168,15 @@ class Triggered(OnRanks):
 
     def _check(self, kind: FaultKind, phase: Phase, operation: str) -> None:
         if phase not in self.phases:
-            raise Mistake(f"`{kind.value}` changes the call itself; use `before`", phase.value)
+            raise InvalidValueError(
+                f"`{kind.value}` changes the call itself; use `before`", phase.value
+            )
         if operation not in self.operations:
             choices = ", ".join(self.operations)
-            raise Mistake(f"`{kind.value}` cannot hit {operation}; use {choices}", phase.value)
+            raise InvalidValueError(
+                f"`{kind.value}` cannot hit {operation}; use {choices}", phase.value
+            )
         if self.key is not None and operation not in _ON_STORES:
-            raise Mistake(f"{operation} has no key", "key")
-        if self.group is not None and operation not in (*TRAFFIC, fault.NEW_GROUP):
-            raise Mistake(f"{operation} is on no group", "group")
+            raise InvalidValueError(f"{operation} has no key", "key")
+        if self.group is not None and operation not in (*COUNTED_NAMES, fault.NEW_GROUP):
+            raise InvalidValueError(f"{operation} is on no group", "group")

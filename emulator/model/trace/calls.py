@@ -1,0 +1,78 @@
+"""Process groups, and the calls that ranks make on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from emulator.model.backend_traits import BackendTraits, traits_of_group
+from emulator.model.faults.fault import DEFAULT_GROUP
+from emulator.model.operations import POINT_TO_POINT, Signature
+from emulator.model.source import Site
+
+
+@dataclass(eq=False)
+class Group:
+    id: int
+    name: str  # torch's name for it
+    members: tuple[int, ...]  # global ranks, in the order of their positions in the group
+    is_default: bool
+    backend: str = "gloo"
+    dimension: str | None = None  # of the scenario's mesh, if the group lies along one
+    timeout: int = 0  # of the group's latest call
+
+    @property
+    def traits(self) -> BackendTraits:
+        return traits_of_group(self.backend)
+
+    def is_called(self, name: set[int] | str | None) -> bool:
+        """Whether a user selects this group: by None, "default", a dimension or its members."""
+        if name is None or isinstance(name, str):
+            return name in (None, DEFAULT_GROUP if self.is_default else self.dimension)
+        return len(self.members) == len(name) and name.issuperset(self.members)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One rank's side of a collective or a message."""
+
+    rank: int
+    group: Group
+    position: int  # the rank within the group
+    seq: int  # from 1; collectives and messages are numbered separately
+    signature: Signature
+    site: Site
+    posted: int
+    continues: bool = False  # the program's previous call needed this further operation
+    ended: int | None = None
+    error: str | None = None
+    partner: Call | None = field(default=None, repr=False)  # the other side of a message
+    dropped: bool = False  # the program let go of the Work while it was in flight
+    marks: tuple[str, ...] = ()
+    started: int | None = 0  # when it reached the front of its stream; None until then
+    after: tuple[Call, ...] = field(default=(), repr=False)  # calls ahead of it on streams
+    was_buffered: bool = False  # a send that did not wait for its receive
+    is_trimmed: bool = False  # it has been removed from the trace
+
+    @property
+    def arrival(self) -> int | None:
+        """The time from which the call could match those of its peers."""
+        return None if self.started is None else max(self.posted, self.started)
+
+    @property
+    def peer(self) -> int | None:
+        """The global rank at the other end of a message, if that is known."""
+        if self.partner is not None:
+            return self.partner.rank
+        position = self.signature.peer
+        return None if position is None else self.group.members[position]
+
+    def could_match(self, other: Call) -> bool:
+        """Whether these are an unmatched send and receive that fit each other."""
+        return (
+            {self.signature.kind, other.signature.kind} == POINT_TO_POINT
+            and self.group is other.group
+            and self.partner is other.partner is None
+            and (self.signature.tag == other.signature.tag or not self.group.traits.matches_tags)
+            and self.signature.peer in (other.position, None)
+            and other.signature.peer in (self.position, None)
+        )

@@ -1,0 +1,115 @@
+"""Facts that a rank reports for the trace, beside its calls."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from emulator.model.operations import POINT_TO_POINT, Kind, Shape
+from emulator.model.source import Frame, Site
+
+
+class NewGroup(NamedTuple):
+    """A call of new_group, which every rank must make, whether or not it is a member."""
+
+    world: int  # the default group's id
+    name: str
+    members: tuple[int, ...]
+    is_member: bool
+    site: Site
+
+
+class Hazard(NamedTuple):
+    """A mistake that one rank can detect by itself."""
+
+    code: str  # of the finding
+    what: str  # completes the sentence "rank 0 ..."
+    site: Site
+    other: tuple[str, Site] | None = None  # the operation that is involved, and where it started
+
+
+class ReplicaState(NamedTuple):
+    """A fingerprint of a DDP model's weights, taken at the same point on every replica."""
+
+    moment: tuple[int, ...]  # identifies that point; it starts with the group's id
+    fingerprint: int
+    after_step: bool  # taken after an optimizer's step; otherwise before a forward pass
+    site: Site
+
+
+class ReplicaShapes(NamedTuple):
+    """The shapes of the parameters of a model that is being wrapped in DDP."""
+
+    moment: tuple[int, int]  # the group's id, and how many collectives it has run
+    shapes: tuple[Shape, ...]
+    site: Site
+
+
+class UnobservedError(NamedTuple):
+    """An operation failed, and the program finished without checking its Work."""
+
+    group: int
+    seq: int  # negated for a message
+
+    @classmethod
+    def of(cls, group: int, seq: int, kind: Kind) -> UnobservedError:
+        return cls(group, -seq if kind in POINT_TO_POINT else seq)
+
+
+class FaultNotApplied(NamedTuple):
+    """A fault was due at a call that it cannot affect."""
+
+    fault: int
+    why: str
+
+
+class DataCorrupted(NamedTuple):
+    """A fault has left some rank with wrong values."""
+
+    fault: int
+
+
+class MarkOpened(NamedTuple):
+    """The rank entered a mark. Without this event, a mark with no operations would go unseen."""
+
+    name: str
+
+
+class FaultPointReached(NamedTuple):
+    """In an instrumented run: the rank made a call that a fault could hit."""
+
+    names: tuple[str, ...]  # the operation's name, then the names of its families
+    site: Site
+
+
+class ClockRead(NamedTuple):
+    """In an instrumented run: the rank read a clock."""
+
+    place: tuple[Frame, ...]
+    time: int
+
+
+class CallerMessage(NamedTuple):
+    """Data for whoever started the run. Unlike a return value, it arrives however the rank ends."""
+
+    content: object
+
+
+RankEvent = (
+    NewGroup
+    | Hazard
+    | ReplicaState
+    | ReplicaShapes
+    | UnobservedError
+    | FaultNotApplied
+    | DataCorrupted
+    | MarkOpened
+    | FaultPointReached
+    | ClockRead
+    | CallerMessage
+)
+
+
+class TimedEvent(NamedTuple):
+    rank: int
+    time: int
+    remark: RankEvent

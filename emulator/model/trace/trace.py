@@ -1,0 +1,85 @@
+"""The record of one attempt of a run. Ranks are global, and times are virtual nanoseconds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from emulator.model.faults.fault import Fault
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.choice_log import ChoiceLog
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.rank_events import TimedEvent
+from emulator.model.trace.rendezvous import GroupJoin, StoreConnect
+from emulator.model.trace.totals import Total, Totals
+from emulator.model.trace.transfer_times import TransferTime
+from emulator.model.trace.waits import End, Failure, Subject, UnevenWork, Wait
+
+if TYPE_CHECKING:
+    from emulator.network.cluster import Cluster
+
+
+@dataclass
+class Trace:
+    world: int
+
+    # What the ranks did.
+    groups: list[Group] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    trimmed: Totals = field(default_factory=Totals)  # of the calls that have left `calls`
+    room: float = 0  # trimming is due once there are more calls than this
+    joinings: list[GroupJoin] = field(default_factory=list)
+    connectings: list[StoreConnect] = field(default_factory=list)
+    remarks: list[TimedEvent] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    ends: dict[int, End] = field(default_factory=dict)
+    overdue: list[Wait] = field(default_factory=list)  # ranks that reached the wall-clock limit
+    uneven_work: UnevenWork | None = None  # the first case of it
+
+    # Faults and their effects.
+    faults: tuple[Fault, ...] = ()
+    injections: list[Injection] = field(default_factory=list)
+    # By fault and rank: how many calls matched the fault's trigger until it first fired.
+    tallies: Counter[tuple[int, int]] = field(default_factory=Counter)
+    holdups: dict[Subject, Injection] = field(default_factory=dict)  # what each fault blocked
+    releases: dict[Subject, int] = field(default_factory=dict)  # when those got through after all
+    cluster: Cluster | None = None
+    passages: list[TransferTime] = field(default_factory=list)
+
+    # For a program that spawns its own ranks.
+    parent: End | None = None
+    dismissed: frozenset[int] = frozenset()  # ranks that the parent ended on purpose
+    was_heeded: bool = False  # the parent read the exit code of a rank that failed
+
+    # Where the trace came from.
+    is_real: bool = False  # a hardware run, whose times are real
+    is_imported: bool = False  # built from dumps, which do not say whether a rank finished
+    machines: int = 1  # on which the real ranks ran
+    time_scale: float = 1  # what real times were divided by
+    launcher_port: int | None = None
+
+    # The attempt as a whole.
+    attempt: int = 0  # how many restarts came before
+    is_restartable: bool = False
+    start: int = 0
+    start_time: int | None = None  # what the virtual wall clock read at time 0
+    duration: int = 0  # counted from the start of the run's first attempt
+    choices: ChoiceLog = field(default_factory=ChoiceLog)
+    deterministic: bool = True
+    digest: str = ""
+    notices: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)  # notices, shown only if the run fails
+
+    def totals(self) -> list[Total]:
+        """Returns the totals of all calls, trimmed or not."""
+        kept = (call for call in self.calls if call.posted <= self.duration)
+        return [*self.trimmed, *Totals().add(kept)]
+
+    def firings(self, fault: Fault) -> list[Injection]:
+        return [
+            injection
+            for injection in self.injections
+            if injection.fault.index == fault.index
+            and self.start <= injection.time <= self.duration
+        ]

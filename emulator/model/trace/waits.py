@@ -1,0 +1,97 @@
+"""What ranks wait for, how waits fail, and how ranks end."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from emulator.model.faults.fault import Fault
+from emulator.model.source import Error, Site
+from emulator.model.trace.calls import Call
+from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
+
+PARENT = -1  # stands in place of a rank for the process that spawned the ranks
+
+
+class Stall(enum.Enum):
+    """The ways in which a rank makes no progress without waiting for any known peer."""
+
+    SLEEPING = "sleeping"
+    POLLING = "polling"  # sleeping in a loop that never ends
+    SPINNING = "spinning"  # running without communicating
+    OUTSIDE = "outside"  # blocked on something that the engine does not emulate
+    LOCKED = "locked"  # likewise, but only another rank can release it
+    FROZEN = "frozen"  # by a fault
+    OVERDUE = "overdue"  # still running when a hardware run reached its deadline
+    SILENT = "silent"  # its dump shows no further call, and nothing more is known
+
+
+Subject = Call | GroupJoin | StoreConnect | KeyWait | Stall
+
+
+class Wait(NamedTuple):
+    rank: int
+    subject: Subject
+    site: Site
+    since: int
+
+
+@dataclass(frozen=True, eq=False)
+class WaitSnapshot:
+    """What every rank was waiting for at the moment when a wait failed."""
+
+    time: int
+    waits: dict[int, Wait]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Failure:
+    """A wait that ended in an error, or that could never end."""
+
+    wait: Wait
+    impasse: WaitSnapshot
+    message: str | None  # the error that the program got; None if it waits for ever
+    closed_by: int | None = None  # the peer whose connection had closed
+    follows: Failure | None = None  # the timeout that closed that connection
+
+
+class Status(str, enum.Enum):
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+    STUCK = "stuck"
+
+
+class End(NamedTuple):
+    """How a rank ended."""
+
+    status: Status
+    time: int
+    error: Error | None = None
+    wait: Wait | None = None  # what the rank was waiting for when it was stopped
+    fault: Fault | None = None  # the fault that killed it
+
+    @property
+    def shown_status(self) -> Status:
+        """Users see a death by a fault as killed, though the diagnosis treats it as a failure."""
+        return self.status if self.fault is None else Status.KILLED
+
+
+# Where each rank is. A bare site is the last wait of a rank that is ready to run.
+RankLocations = dict[int, End | Wait | Site | None]
+
+
+class UnevenWork(NamedTuple):
+    """A rank computed for so much longer than a peer that the peer would really have timed out.
+
+    The times are processor times since the two last communicated.
+    """
+
+    rank: int
+    used: int
+    site: Site
+    waiter: int
+    waiter_used: int
+    waiter_site: Site
+    timeout: int
