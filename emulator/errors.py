@@ -14,4 +14,4 @@ class UnsupportedError(NotImplementedError):
 
 
 class FindingWarning(UserWarning):
-    """A finding that leaves the outcome alone, as pytest reports it."""
+    """The category under which pytest reports a finding that does not change the outcome."""

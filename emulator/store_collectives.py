@@ -12,9 +12,9 @@ _FIVE_MINUTES = timedelta(minutes=5)
 
 
 class StoreCollectives:
-    """Small collectives that need only a store. Each takes a key that no other has used.
+    """Small collectives that need only a store. Each call needs a key of its own.
 
-    Its keys are those of torch 2.13's `_StoreCollectives`, so ranks may mix the two.
+    The layout of keys matches that of torch 2.13's `_StoreCollectives`, so ranks may mix the two.
     """
 
     def __init__(self, store: Any, rank: int, world_size: int) -> None:

@@ -1,4 +1,4 @@
-"""The installed torch's version, and the names that it has for NCCL. Nothing here imports torch."""
+"""The installed torch's version, and the backends' names that it knows. This imports no torch."""
 
 from __future__ import annotations
 
@@ -14,9 +14,7 @@ from emulator.backends import registry
 from emulator.model.backend_traits import Release
 
 NEWEST_TESTED = 2, 16
-NCCL2_SINCE = 2, 14
 NCCL2_BY_DEFAULT_SINCE = 2, 15
-LEGACY_GONE_SINCE = 2, 16
 
 LEGACY, NCCL2, LAZY = "nccl-legacy", "nccl2", "nccl-lazy"
 NCCL_NAMES = "nccl", NCCL2, LAZY, LEGACY
@@ -45,23 +43,27 @@ def library_of(backend: str | None) -> str | None:
 
 
 def lack_of(backend: str | None) -> str | None:
-    """Why the installed torch does not know this name."""
-    if backend in (NCCL2, LAZY, LEGACY) and release() < NCCL2_SINCE:
-        reason = "the name came with torch {}.{}".format(*NCCL2_SINCE)
-    elif backend == LEGACY and release() >= LEGACY_GONE_SINCE:
-        reason = "torch {}.{} dropped it".format(*LEGACY_GONE_SINCE)
+    """Says why the installed torch does not know this name of a backend, or returns None."""
+    traits = registry.traits_of(backend)
+    alias = next((a for a in traits.aliases if a.name == backend), None) if traits else None
+    if traits is None or alias is None:
+        return None
+    if release() < alias.since:
+        reason = "the name came with torch {}.{}".format(*alias.since)
+    elif alias.dropped_in and release() >= alias.dropped_in:
+        reason = "torch {}.{} dropped it".format(*alias.dropped_in)
     else:
         return None
-    return f"torch {installed()} has no backend {backend!r}: {reason}. Use 'nccl'"
+    return f"torch {installed()} has no backend {backend!r}: {reason}. Use {traits.name!r}"
 
 
 def implementation_of(backend: str, variables: Mapping[str, str]) -> str:
-    """Which of its implementations torch builds for one of NCCL's names."""
+    """Returns the implementation that torch builds for one of NCCL's names."""
     if backend != "nccl":
         return backend
-    usual = NCCL2 if release() >= NCCL2_BY_DEFAULT_SINCE else LEGACY
-    wanted = {"0": LEGACY, "1": NCCL2}.get(variables.get("TORCH_DIST_USE_NCCL2", ""), usual)
-    return usual if lack_of(wanted) else wanted
+    default = NCCL2 if release() >= NCCL2_BY_DEFAULT_SINCE else LEGACY
+    wanted = {"0": LEGACY, "1": NCCL2}.get(variables.get("TORCH_DIST_USE_NCCL2", ""), default)
+    return default if lack_of(wanted) else wanted
 
 
 def notices() -> list[str]:

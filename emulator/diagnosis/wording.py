@@ -273,16 +273,11 @@ def _general_key(wait: Wait) -> Hashable:
     """Returns a key that is equal for waits that differ only in group and peer."""
     subject = wait.subject
     if isinstance(subject, Call):
-        signature, record = subject.signature, subject.group
+        signature = subject.signature
         arguments = signature[:3], signature.reduce_op, signature.root, _relative_end(subject)
-        rest = (
-            signature.tag,
-            signature.dim_order,
-            signature.pickled,
-            record.is_default,
-            record.dimension,
-        )
-        return arguments, rest, subject.site, wait.site
+        details = signature.tag, signature.dim_order, signature.pickled
+        kind_of_group = subject.group.is_default, subject.group.dimension
+        return arguments, details, kind_of_group, subject.site, wait.site
     if isinstance(subject, GroupJoin) and subject.enrolment.declared:
         return subject.enrolment.is_lazy, subject.dimension, wait.site
     return _exact_key(wait)

@@ -31,8 +31,8 @@ class Demand(NamedTuple):
     local: float
     network: float
 
-    def on(self, links: Stretch) -> float:
-        return links.weight * (self.local if links.is_local else self.network)
+    def on(self, group: Stretch) -> float:
+        return group.weight * (self.local if group.is_local else self.network)
 
 
 class Flow:
@@ -102,17 +102,17 @@ class _Port:
         self._paths: list[tuple[Lane, Stretch]] = []
         self.flows: _Flows = {}
 
-    def attach(self, path: Lane, links: Stretch) -> None:
-        self._paths.append((path, links))
-        path.ports.append((self, links))
+    def attach(self, path: Lane, group: Stretch) -> None:
+        self._paths.append((path, group))
+        path.ports.append((self, group))
 
     def split_off(self, link_count: int) -> _Port:
         twin = _Port(link_count, self.capacity)
         self.link_count -= link_count
-        for path, links in self._paths:
-            twin.attach(path, links)
+        for path, group in self._paths:
+            twin.attach(path, group)
             for flow in path.flows:
-                twin.add(flow, links, {})  # the twin has this port's load, so no flow is affected
+                twin.add(flow, group, {})  # the twin has this port's load, so no flow is affected
         return twin
 
     def update(self, load: int, capacity: float, affected: _Flows) -> None:
@@ -123,11 +123,11 @@ class _Port:
             for flow in self.flows:
                 flow.utilization_changed(before, after)
 
-    def add(self, flow: Flow, links: Stretch, affected: _Flows) -> None:
+    def add(self, flow: Flow, group: Stretch, affected: _Flows) -> None:
         if flow not in self.flows:
             self.flows[flow], flow.loads[self] = None, 0
             flow.utilization_changed(0, self.load / self.capacity)
-        amount = int(flow.demand.on(links) / flow.drag * _FULL)
+        amount = int(flow.demand.on(group) / flow.drag * _FULL)
         flow.loads[self] += amount
         self.update(self.load + amount, self.capacity, affected)
 
@@ -154,12 +154,12 @@ class Sharing:
     def lane(self, path: Path) -> Lane:
         """Registers a path, so that flows can enter it."""
         shared = Lane()
-        for links in path.stretches:
-            if links.tier is Tier.UPLINK:
-                links = links._replace(weight=links.connections / self._uplink_capacity)
-            if links.tier in self._tiers:
-                for port in self._ports_for(links.links, links.directions):
-                    port.attach(shared, links)
+        for group in path.stretches:
+            if group.tier is Tier.UPLINK:
+                group = group._replace(weight=group.connections / self._uplink_capacity)
+            if group.tier in self._tiers:
+                for port in self._ports_for(group.links, group.directions):
+                    port.attach(shared, group)
         return shared
 
     def _ports_for(self, links: Iterable[int], directions: tuple[int, ...]) -> list[_Port]:
@@ -178,8 +178,8 @@ class Sharing:
     def enter(self, path: Lane, flow: Flow) -> None:
         path.flows[flow] = None
         affected = {flow: None}
-        for port, links in path.ports:
-            port.add(flow, links, affected)
+        for port, group in path.ports:
+            port.add(flow, group, affected)
         _retime(affected)
 
     def leave(self, path: Lane, flow: Flow) -> None:

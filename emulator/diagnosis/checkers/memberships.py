@@ -57,10 +57,8 @@ def _in_default_group(history: History) -> Iterator[Disagreement]:
             message = f"{rivals} each claim to be rank {shared[-1][0].enrolment.position}"
         else:
             continue
-        rows = fold(
-            (join.rank, _claim(join), join.site)
-            for join in sorted(joins, key=lambda join: join.rank)
-        )
+        joins.sort(key=lambda join: join.rank)
+        rows = fold((join.rank, _claim(join), join.site) for join in joins)
         advice = "Take `rank` and `world_size` from RANK and WORLD_SIZE, or leave them out."
         time = max(join.posted for join in joins)
         finding = Finding("rank-mismatch", message, rows, advice, blame.culprits, time)

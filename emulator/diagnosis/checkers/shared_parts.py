@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from emulator.comm.links.cluster_routes import Routes
 from emulator.diagnosis import wording
-from emulator.diagnosis.findings import Finding, fold, partition
+from emulator.diagnosis.findings import Finding, fold
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
@@ -135,21 +135,17 @@ def _hint_from_routes(trace: Trace, cluster: Cluster, finding: Finding) -> str:
 
 
 def _slow_parts(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
-    slowed = [
-        transfer
-        for transfer in trace.passages
-        if transfer.cause and transfer.since <= trace.duration
-    ]
-    for transfers in partition(
-        slowed, lambda transfer: transfer.cause and transfer.cause.fault.index
-    ):
+    by_fault: dict[int, list[TransferTime]] = {}
+    for transfer in trace.passages:
+        if transfer.cause and transfer.since <= trace.duration:
+            by_fault.setdefault(transfer.cause.fault.index, []).append(transfer)
+    for transfers in by_fault.values():
         worst, cause = max(transfers, key=lambda transfer: transfer.slowdown), transfers[0].cause
         assert cause is not None
         assert cause.fault.part is not None
         cleared = _seen_at_full_speed(trace, cause, transfers)
-        pattern = _hint_from_pattern(
-            cluster, cause, [transfer.path.links() for transfer in transfers], cleared, "slow"
-        )
+        paths = [transfer.path.links() for transfer in transfers]
+        hint = _hint_from_pattern(cluster, cause, paths, cleared, "slow")
         yield Finding(
             "slow-part",
             f"{cause.fault.part.name} has {cause.fault.share * 100:.3g}% of its bandwidth, "
@@ -159,7 +155,7 @@ def _slow_parts(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
                 for transfer in transfers
                 for rank in _participants(transfer.call)
             )[:_MOST_ROWS],
-            f"A group goes at the pace of its slowest link. {pattern}".strip(),
+            f"A group goes at the pace of its slowest link. {hint}".strip(),
             _culprits(trace, cause),
             transfers[0].since,
         )
@@ -184,9 +180,9 @@ def _seen_at_full_speed(trace: Trace, cause: Injection, slowed: Sequence[Transfe
         if transfer.cause is None
         and transfer.path not in slow
         and cause.time <= transfer.since < cause.until
-        for links in transfer.path.stretches
-        if transfer.demand.on(links) >= _BUSY
-        for link in links.links
+        for group in transfer.path.stretches
+        if transfer.demand.on(group) >= _BUSY
+        for link in group.links
     }
 
 
@@ -213,9 +209,7 @@ def _hint_from_pattern(
     shared = f"every {state} operation crosses and no sound one does"
     if len(found) == 1:
         return f"The pattern alone points to {found[0].name}, which {shared}."
-    found.sort(
-        key=lambda suspect: (suspect.name != part.name, part.links.isdisjoint(suspect.links))
-    )
+    found.sort(key=lambda other: (other.name != part.name, part.links.isdisjoint(other.links)))
     names = [suspect.name for suspect in found]
     listed = ", ".join(names[:_MOST_NAMES]) + (" and more" if len(names) > _MOST_NAMES else "")
     return f"The pattern alone leaves {len(names)} parts that {shared}: {listed}."
