@@ -11,7 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from dryrank.cli import arguments, request
-from dryrank.cli.terminal import ExitStatus, last_output_time, print_err, stderr_printer
+from dryrank.cli.terminal import ExitStatus, print_err, stderr_printer
+from dryrank.files.streams import last_output_time
 from dryrank.running.progress import showing_progress
 from emulator.errors import InputError, MachineError
 from hwmode.settings import torchrun_rank

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, TextIO
 
-from dryrank.cli.terminal import encodable
+from dryrank.files.streams import encodable
 from dryrank.report.text import printable
 
 if TYPE_CHECKING:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dryrank.cli.terminal import echo_here, print_err
+from dryrank.cli.terminal import print_err
+from dryrank.files.streams import echo_here
 from dryrank.inputs.trials import Trial
 from dryrank.result import Result
 from emulator.runtime.output import Echo, LiveOutput

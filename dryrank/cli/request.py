@@ -12,19 +12,7 @@ from dryrank.inputs.targets import find_module, find_script
 from emulator.errors import InputError
 from emulator.model.dates import read_start_time
 from emulator.model.job import DEFAULT_MASTER_PORT
-from emulator.model.units import to_seconds
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
-
-
-def seconds(flag: str, text: str | None) -> float | None:
-    if text is None:
-        return None
-    from emulator.scenario.values import duration
-
-    try:
-        return to_seconds(duration(text))
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}") from None
 
 
 def comma_separated(values: Iterable[str]) -> list[str]:
@@ -38,7 +26,7 @@ def is_on_hardware(args: argparse.Namespace) -> bool:
 
 def hardware_of(args: argparse.Namespace) -> Hardware | None:
     """The options for hardware are checked either way, so that one command line suits both."""
-    deadline = seconds("--deadline", args.deadline)
+    deadline = options.parse_seconds("--deadline", args.deadline)
     hardware = options.check_hardware(
         Hardware(
             DEFAULT_DEADLINE if deadline is None else deadline,
@@ -76,7 +64,7 @@ def settings_of(args: argparse.Namespace) -> trials.Settings:
         backend=args.backend and options.backend_named(args.backend),
         seed=args.seed,
         isolation=args.isolation,
-        timeout=seconds("--timeout", args.timeout),
+        timeout=options.parse_seconds("--timeout", args.timeout),
         teardown=args.teardown,
         spawns=args.spawns,
         max_restarts=args.max_restarts,

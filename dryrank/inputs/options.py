@@ -11,6 +11,7 @@ from emulator.backends.registry import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
 from emulator.model.job import MOST_GPUS, Function, Isolation, Job, Script
+from emulator.model.units import to_seconds
 from hwmode.settings import Hardware
 
 _MAX_SECONDS = 1e9
@@ -60,6 +61,18 @@ def default_gpus(ranks: int) -> int:
 def check_gpus(count: object) -> None:
     if not isinstance(count, numbers.Integral) or not 0 <= int(count) <= MOST_GPUS:
         raise InputError(f"the number of GPUs must be from 0 to {MOST_GPUS}, not {count!r}")
+
+
+def parse_seconds(name: str, text: str | None) -> float | None:
+    """Reads a duration such as "250ms". `name` is the option's, for the error."""
+    if text is None:
+        return None
+    from emulator.scenario.values import duration
+
+    try:
+        return to_seconds(duration(text))
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def check_seconds(name: str, seconds: object) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 import pytest
 
-from dryrank.cli import request
 from dryrank.inputs import options, trials
 from emulator.errors import InputError
 from emulator.model.dates import read_start_time
@@ -78,7 +77,7 @@ class RanksMarker:
 def _seconds(name: str, duration: Any) -> Any:
     if isinstance(duration, timedelta):
         return duration.total_seconds()
-    return request.seconds(name, duration) if isinstance(duration, str) else duration
+    return options.parse_seconds(name, duration) if isinstance(duration, str) else duration
 
 
 def read_marker(item: pytest.Function) -> RanksMarker:

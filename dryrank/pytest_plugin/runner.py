@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from dryrank import api
-from dryrank.cli.terminal import echo_here
+from dryrank.files.streams import echo_here
 from dryrank.inputs import trials
 from dryrank.pytest_plugin import progress, reporting
 from dryrank.pytest_plugin.failure_notes import add_note

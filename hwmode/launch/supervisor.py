@@ -48,15 +48,15 @@ class Supervisor:
         self._pipes: dict[int, str] = {}
         self._proceed_fd = -1
         self._folder = self._scratch = ""
-        self._is_terminated = self._has_reported_it = False
+        self._got_sigterm = self._sigterm_is_reported = False
 
     def serve_one_attempt(self) -> None:
         """Serves as an agent's worker. The agent's SIGTERM is reported to the coordinator."""
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_terminated", True))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True))
         self._connection.send(_worker_info())
         status = self.serve()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if status or self._is_terminated:
+        if status or self._got_sigterm:
             os._exit(status or 128 + signal.SIGTERM)
 
     def serve(self) -> int:
@@ -69,8 +69,12 @@ class Supervisor:
                 ready = select.select([self._connection.fileno(), *self._pipes], [], [], timeout)[0]
                 self._relay(ready)
                 self._poll_rank()
-                if self._is_terminated and not self._has_reported_it and self._rank_pid is not None:
-                    self._has_reported_it = True
+                if (
+                    self._got_sigterm
+                    and not self._sigterm_is_reported
+                    and self._rank_pid is not None
+                ):
+                    self._sigterm_is_reported = True
                     self._connection.send(protocol.AgentTerminating())
                 if self._connection.fileno() in ready:
                     command = self._connection.receive()

@@ -26,6 +26,7 @@ from dryrank.exploration.runs.harness import Harness, make_harness
 from dryrank.exploration.schedules.fault_points import split_faults
 from dryrank.exploration.search.config import SearchConfig, make_config
 from dryrank.files.outputs import files_read_by
+from dryrank.inputs import options
 from emulator.errors import InputError
 from emulator.scenario import document
 
@@ -67,7 +68,7 @@ def _config(args: argparse.Namespace) -> SearchConfig:
             f"--faults takes kinds, as in crash,stall or 'stall: {{for: 2s}}', not {given[0]!r}; "
             "a fault that says whom it hits and when goes in --fault"
         )
-    budget = request.seconds("--budget", args.budget)
+    budget = options.parse_seconds("--budget", args.budget)
     return make_config(
         args.runs, budget, args.strategy, templates, args.sweep, args.workers, args.ray
     )
@@ -89,7 +90,7 @@ def _harness(args: argparse.Namespace) -> Harness:
         _load_function("--check", args.check),
         _load_function("--compare", args.compare),
         request.comma_separated(args.varies),
-        request.seconds("--lag", args.lag),
+        options.parse_seconds("--lag", args.lag),
     )
 
 

@@ -8,8 +8,9 @@ import statistics
 import sys
 
 from dryrank.cli.outputs import check_output_options
-from dryrank.cli.terminal import ExitStatus, print_err, write
+from dryrank.cli.terminal import ExitStatus, print_err
 from dryrank.files.kinds import with_checksum
+from dryrank.files.streams import write
 from dryrank.files.writing import write_output
 from dryrank.fitting import nccl_tests
 from dryrank.fitting.machine import FittedCluster, fit_machine

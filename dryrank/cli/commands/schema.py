@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from dryrank.cli.terminal import ExitStatus, write
+from dryrank.cli.terminal import ExitStatus
+from dryrank.files.streams import write
 from dryrank.report import schema as result
 from emulator.scenario import model as scenario
 
