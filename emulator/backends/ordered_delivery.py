@@ -1,97 +1,88 @@
-"""What each member of an NCCL or UCC collective receives. Reductions go in order of rank."""
+"""What each member of an NCCL or UCC collective receives. Reductions go in the order of rank."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from emulator.backends.gloo import ring
-from emulator.model.operations import Kind, Signature
+from emulator.model.backend_traits import BackendTraits
+from emulator.model.operations import OPERATIONS, Extent, Kind, Role, Signature
 from emulator.model.units import MICROSECOND
 
-Payload = tuple[bytes, ...]
+Parts = tuple[bytes, ...]
 
 LATENCY = 100 * MICROSECOND
 _BYTES_EACH_NANOSECOND = 100
 
-# NCCL's barrier is an all-reduce of one float, and pairs with any other.
-_NCCL_BARRIER = Signature(Kind.ALL_REDUCE, "float32", ((1,),), 4, "SUM")
+_BARRIER_AS_ALL_REDUCE = Signature(Kind.ALL_REDUCE, "float32", ((1,),), 4, "SUM")
 
 
 def duration(signature: Signature) -> int:
+    """Returns the time of a transfer over a nominal link."""
     return LATENCY + (0 if signature.pickled else signature.nbytes // _BYTES_EACH_NANOSECOND)
 
 
-def _on_the_wire(signature: Signature, backend: str) -> Signature:
-    return _NCCL_BARRIER if (signature.kind, backend) == (Kind.BARRIER, "nccl") else signature
+class OrderedExchange:
+    """One collective, once all its members have started it."""
 
+    def __init__(self, traits: BackendTraits, signatures: Sequence[Signature]) -> None:
+        barrier = Kind.BARRIER if traits.barrier_is_all_reduce else None
+        self._signatures = [
+            _BARRIER_AS_ALL_REDUCE if signature.kind is barrier else signature
+            for signature in signatures
+        ]
 
-def _reduce(signatures: Sequence[Signature], parts: Sequence[bytes]) -> bytes:
-    """Each member adds its own to what came before, with its own idea of the dtype and the op."""
-    return ring.in_a_row(list(map(_as_reduced, signatures)), parts)
+    def can_end(self) -> bool:
+        """Nothing on the wire names an operation, so calls that differ are taken to hang."""
+        signatures = self._signatures
+        distinct = dict(zip(map(id, signatures), signatures, strict=True)).values()
+        if len({signature.kind for signature in distinct}) > 1:
+            return False
+        if not OPERATIONS[signatures[0].kind].has_splits:
+            return len({(signature.root, signature.nbytes) for signature in distinct}) == 1
+        sizes = [{*signature.sends, *signature.receives} for signature in distinct]
+        if all(len(own) == 1 for own in sizes):  # even splits need no table of all pairs
+            return len(set().union(*sizes)) == 1
+        sent = np.array([signature.sends for signature in signatures])
+        return np.array_equal(sent.T, [signature.receives for signature in signatures])
+
+    def results(self, payloads: Sequence[Parts]) -> list[Parts]:
+        """Returns what each member receives, as the operation's row in the table says."""
+        first, everyone = self._signatures[0], range(len(payloads))
+        spec = OPERATIONS[first.kind]
+        if spec.output is Extent.NOTHING:
+            return [() for _ in everyone]
+        senders = [
+            (bytes(signature.nbytes),) if signature is _BARRIER_AS_ALL_REDUCE else payload
+            for signature, payload in zip(self._signatures, payloads, strict=True)
+        ]
+        if spec.root is Role.SOURCE:
+            senders = [senders[first.root or 0]]
+
+        def share(index: int) -> Parts:
+            parts = tuple(payload[index] for payload in senders)
+            return (self._reduce(parts),) if spec.reduces else parts
+
+        if spec.input is Extent.ALL_SHARES:
+            return [share(position) for position in everyone]
+        common = share(0)
+        if spec.root is None:
+            return [common for _ in everyone]
+        root_receives = spec.root is Role.DESTINATION
+        return [
+            common if (position == first.root) == root_receives else () for position in everyone
+        ]
+
+    def _reduce(self, parts: Parts) -> bytes:
+        """Each member adds its own part to what came before, with its own dtype and reduce op."""
+        return ring.reduce_in_order([_as_reduced(own) for own in self._signatures], parts)
 
 
 def _as_reduced(signature: Signature) -> Signature:
-    """Ranks scale their own inputs. Truth values do not add up."""
+    """Ranks scale their own inputs for an average, and truth values do not add up."""
     op = "SUM" if signature.reduce_op in ("AVG", "PREMUL_SUM") else signature.reduce_op
     if signature.dtype == "bool":
         op = {"SUM": "MAX", "PRODUCT": "MIN"}.get(op or "", op)
     return signature._replace(reduce_op=op)
-
-
-class OrderedExchange:
-    """One collective, once all its members have come."""
-
-    def __init__(self, backend: str, sides: Sequence[tuple[Signature, Payload]]) -> None:
-        self.signatures = [_on_the_wire(signature, backend) for signature, _ in sides]
-        self.payloads = [
-            payload if wire is own else (bytes(wire.nbytes),)
-            for wire, (own, payload) in zip(self.signatures, sides, strict=True)
-        ]
-
-    def can_end(self) -> bool:
-        """Nothing on the wire names an operation. Those that differ are taken to hang."""
-        signatures = self.signatures
-        if any(signature.kind is not signatures[0].kind for signature in signatures):
-            return False
-        if signatures[0].kind is Kind.ALL_TO_ALL:
-            distinct = {id(it): it for it in signatures}.values()
-            sizes = [{*it.sends, *it.receives} for it in distinct]
-            if all(len(own) == 1 for own in sizes):  # even splits need no table of all pairs
-                return len(set().union(*sizes)) == 1
-            sent = np.array([signature.sends for signature in signatures])
-            return np.array_equal(sent.T, [signature.receives for signature in signatures])
-        return len({(signature.root, signature.nbytes) for signature in signatures}) == 1
-
-    def result(self, position: int) -> Payload:
-        return _RESULTS[self.signatures[position].kind](self, position)
-
-    @functools.cached_property
-    def gathered(self) -> Payload:
-        return tuple(payload[0] for payload in self.payloads)
-
-    @functools.cached_property
-    def reduced(self) -> Payload:
-        return (_reduce(self.signatures, self.gathered),)
-
-    def shares_for(self, position: int) -> Payload:
-        return tuple(payload[position] for payload in self.payloads)
-
-    @property
-    def root(self) -> int:
-        return self.signatures[0].root or 0
-
-
-_RESULTS: dict[Kind, Callable[[OrderedExchange, int], Payload]] = {
-    Kind.ALL_GATHER: lambda it, at: it.gathered,
-    Kind.ALL_REDUCE: lambda it, at: it.reduced,
-    Kind.ALL_TO_ALL: lambda it, at: it.shares_for(at),
-    Kind.BARRIER: lambda it, at: (),
-    Kind.BROADCAST: lambda it, at: () if at == it.root else it.payloads[it.root],
-    Kind.GATHER: lambda it, at: it.gathered if at == it.root else (),
-    Kind.REDUCE: lambda it, at: it.reduced if at == it.root else (),
-    Kind.REDUCE_SCATTER: lambda it, at: (_reduce(it.signatures, it.shares_for(at)),),
-    Kind.SCATTER: lambda it, at: (it.payloads[it.root][at],),
-}

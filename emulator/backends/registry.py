@@ -6,18 +6,29 @@ before it has imported NumPy or torch. A backend's other modules are imported on
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from emulator.model.backend_traits import REGISTERED, BackendTraits
+
+if TYPE_CHECKING:
+    from emulator.backends.policy import Policy
 
 
 @dataclass(frozen=True)
 class Backend:
     traits: BackendTraits
+
+    @functools.cached_property
+    def policy(self) -> type[Policy]:
+        """What the backend decides in the engine."""
+        policy: type[Policy] = self.module("policy").POLICY
+        return policy
 
     def module(self, name: str) -> ModuleType:
         """Imports a module of this backend's folder."""

@@ -28,7 +28,7 @@ class ErrorReply(NamedTuple):
 
 
 class NotEmulated(NamedTuple):
-    """An answer for which the rank refuses the call, as `unsupported`."""
+    """Tells the rank to refuse the call as `unsupported`."""
 
     what: str
 
@@ -44,19 +44,19 @@ NO_QUEUES = ErrorReply("NotImplementedError", "queue support is not implemented.
 NOT_A_NUMBER = ErrorReply("ValueError", "stoll")
 
 
-def patience(flavour: StoreKind, timeout: int) -> int | None:
-    """How long a wait really lasts. A timeout of zero means none."""
+def real_timeout(kind: StoreKind, timeout: int) -> int | None:
+    """Returns how long a wait really lasts. A timeout of zero means none."""
     if timeout == 0:
         return None
     # FileStore compares whole seconds.
-    return (timeout // SECOND + 1) * SECOND if flavour is StoreKind.FILE else timeout
+    return (timeout // SECOND + 1) * SECOND if kind is StoreKind.FILE else timeout
 
 
-def timed_out(flavour: StoreKind, verb: str, keys: Sequence[str], timeout: int) -> ErrorReply:
+def timed_out(kind: StoreKind, verb: str, keys: Sequence[str], timeout: int) -> ErrorReply:
     ms = timeout // MILLISECOND
-    if flavour is StoreKind.HASH:
+    if kind is StoreKind.HASH:
         return ErrorReply("DistStoreError", "Wait timeout")
-    if flavour is StoreKind.FILE:
+    if kind is StoreKind.FILE:
         if verb == "get":
             return ErrorReply("RuntimeError", f"Timeout waiting for key: {keys[0]} after {ms} ms")
         return ErrorReply("RuntimeError", "Wait timeout")
@@ -66,19 +66,20 @@ def timed_out(flavour: StoreKind, verb: str, keys: Sequence[str], timeout: int) 
     return ErrorReply("DistStoreError", f"wait timeout after {ms}ms, keys: {listed}")
 
 
-def server_patience(timeout: int) -> int:
+def server_timeout(timeout: int) -> int:
+    """A server that waits for its clients compares whole seconds."""
     return (timeout // SECOND + 1) * SECOND
 
 
 def clients_missing(timeout: int, joined: int, expected: int) -> ErrorReply:
     return ErrorReply(
         "DistStoreError",
-        f"Timed out after {server_patience(timeout) // SECOND} seconds waiting for clients. "
+        f"Timed out after {server_timeout(timeout) // SECOND} seconds waiting for clients. "
         f"{joined}/{expected} clients joined.",
     )
 
 
-def client_patience(timeout: int) -> int:
+def client_timeout(timeout: int) -> int:
     """A client tries to connect a second time before it gives up."""
     return 2 * timeout
 

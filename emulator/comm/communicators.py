@@ -1,4 +1,8 @@
-"""NCCL's and UCC's groups. Making one costs nothing; its members meet when they connect."""
+"""Groups that connect lazily, as NCCL's and UCC's do.
+
+Creating one needs no other rank. Its members wait for each other when they first use a
+communicator.
+"""
 
 from __future__ import annotations
 
@@ -6,240 +10,222 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
+from typing import NamedTuple
 
 from emulator.backends import stores
-from emulator.backends.nccl import rules as nccl
+from emulator.backends.in_flight import LiveGroup
 from emulator.backends.stores import ErrorReply, StoreKind
+from emulator.backends.stream_policy import StreamMember, StreamPolicy
+from emulator.comm.life_cycle import LifeCycle
 from emulator.comm.links.routes import Hops, Spokes
 from emulator.comm.protocol import Communicator, Connect, RegisterGroup
 from emulator.comm.stores.addresses import REUSED, TOGETHER
-from emulator.comm.stores.servers import Server, Servers
-from emulator.comm.world import RankState, Steps, World
+from emulator.comm.stores.servers import StoreServer, StoreServers
+from emulator.comm.world import RankState, World
 from emulator.kernel.choices import Topic
-from emulator.model.job import MOST_GPUS
+from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
-from emulator.model.trace.records import Group, GroupJoin, GroupSpec, Wait
+from emulator.model.trace.records import GroupJoin, GroupSpec, Wait
 
 
-@dataclass(eq=False, slots=True)
-class Seat:
-    """One member of a group."""
-
+class _Registration(NamedTuple):
     rank: RankState
-    group: Group
-    position: int
-    enrolment: GroupSpec
-    made_at: Site
-    server: Server | None
-    watch: nccl.WatchdogSettings | None  # None for UCC
-    is_closed: bool = False  # destroyed, aborted, or its rank has ended
-    has_timed_out: bool = False
-    enqueued: int = -1  # the numbers that the watchdog shows
-    completed: int = -1
-
-    @property
-    def is_nccl2(self) -> bool:
-        return self.watch is not None and self.watch.is_nccl2
-
-    @property
-    def gives_up(self) -> bool:
-        """Whether an operation that has timed out can no longer meet a late peer."""
-        return self.watch is None or (self.watch.is_nccl2 and self.watch.handling.kills)
+    member: StreamMember
+    policy: StreamPolicy
+    spec: GroupSpec
+    site: Site
+    server: StoreServer | None
 
 
 @dataclass(eq=False, slots=True)
-class _Gathering:
+class _Bootstrap:
+    """One communicator, while its members arrive."""
+
     needed: Sequence[int]  # positions
-    came: dict[int, tuple[Seat, GroupJoin, int | None]] = field(
-        default_factory=dict
-    )  # with its GPU
-    refusal: ErrorReply | None = None  # for every member, once all have come
+    arrived: dict[int, tuple[RankState, GroupJoin]] = field(default_factory=dict)
+    gpus: dict[int, int | None] = field(default_factory=dict)
+    error: ErrorReply | None = None  # for every member, once all have arrived
+    reuses_key: bool = False  # of an earlier communicator, in the store
 
     @property
     def is_complete(self) -> bool:
-        return len(self.came) == len(self.needed)
+        return len(self.arrived) == len(self.needed)
 
 
 @dataclass(eq=False)
-class _Namesakes:
-    """The groups that have been made under one name, with the same members."""
+class _GroupsOfOneName:
+    """The groups that have been created under one name, with the same members."""
 
     declared: tuple[int, ...]
-    groups: list[Group] = field(default_factory=list)
-    enrolled: Counter[int] = field(default_factory=Counter)  # by position
+    groups: list[LiveGroup] = field(default_factory=list)
+    registered: Counter[int] = field(default_factory=Counter)  # by position
 
 
 class Communicators:
-    def __init__(self, world: World, servers: Servers) -> None:
-        self._world = world
-        self._servers = servers
-        self.seats: defaultdict[int, dict[int, Seat]] = defaultdict(dict)  # by group
-        self.default_seats: list[Seat] = []
-        self._namesakes: defaultdict[object, list[_Namesakes]] = defaultdict(list)
-        self._gatherings: dict[tuple[int, Communicator], _Gathering] = {}
-        self._reused: set[tuple[int, Communicator]] = set()  # under the key of an earlier one
+    def __init__(self, world: World, servers: StoreServers, life_cycle: LifeCycle) -> None:
+        self._world, self._servers, self._life_cycle = world, servers, life_cycle
+        self._registrations: dict[StreamMember, _Registration] = {}
+        self._by_name: defaultdict[object, list[_GroupsOfOneName]] = defaultdict(list)
+        self._bootstraps: dict[tuple[int, Communicator], _Bootstrap] = {}
 
-    def enrol(self, rank: RankState, request: RegisterGroup) -> int:
-        """The nth rank to take a position under a name gets the nth group of that name."""
-        handle = self._servers.handles.get(request.enrolment.store)
-        enrolment, trace = request.enrolment, self._world.trace
-        if (store := handle.server.data.id if handle else -1) != enrolment.store:
-            enrolment = enrolment._replace(store=store)
-        alike, at = self._namesakes_of(enrolment, request.split), enrolment.position
-        if (turn := alike.enrolled[at]) == len(alike.groups):
-            members = enrolment.declared or tuple(range(enrolment.size))  # until they come
-            name, is_default = enrolment.name, enrolment.is_default
-            trace.groups.append(
-                Group(len(trace.groups), name, members, is_default, request.backend)
-            )
-            alike.groups.append(trace.groups[-1])
-        alike.enrolled[at] += 1
-        group = alike.groups[turn]
-        if group.members[at] != rank.index:
-            group.members = (*group.members[:at], rank.index, *group.members[at + 1 :])
+    def register(self, rank: RankState, request: RegisterGroup) -> int:
+        """Returns the group's id. The nth rank at a position of a name gets its nth group."""
+        spec, life_cycle = request.enrolment, self._life_cycle
+        handle = self._servers.handles.get(spec.store)
         server = handle.server if handle else None
-        seat = Seat(rank, group, at, enrolment, request.site, server, request.watch)
-        self.seats[rank.index][group.id] = seat
-        if group.is_default:
-            self.default_seats.append(seat)
-        return group.id
+        if (store := server.data.id if server else -1) != spec.store:
+            spec = spec._replace(store=store)
+        named, position = self._groups_named(spec, request.split), spec.position
+        if named.registered[position] == len(named.groups):
+            ranks = spec.declared or tuple(range(spec.size))  # a guess, until they register
+            group = life_cycle.add_group(spec.name, ranks, spec.is_default, request.backend)
+            named.groups.append(group)
+        group = named.groups[named.registered[position]]
+        named.registered[position] += 1
+        record = group.record
+        if (ranks := record.members)[position] != rank.index:
+            record.members = (*ranks[:position], rank.index, *ranks[position + 1 :])
+        policy: StreamPolicy = life_cycle.policy(record.id)
+        member = policy.add_member(rank, group, position, server, request.watch)
+        life_cycle.add_member(member)
+        self._registrations[member] = _Registration(
+            rank, member, policy, spec, request.site, server
+        )
+        return record.id
 
-    def _namesakes_of(self, own: GroupSpec, split: tuple[int, int] | None) -> _Namesakes:
+    def _groups_named(self, spec: GroupSpec, split: tuple[int, int] | None) -> _GroupsOfOneName:
         """The members of a split find each other through its parent, whatever they call it."""
-        # The members stay out of the key: each of them would hash them all.
-        known = self._namesakes[
-            split or (own.store, own.prefix, own.name), own.size, own.is_default
-        ]
-        for each in known:
-            if each.declared is own.declared or each.declared == own.declared:
-                return each
-        known.append(_Namesakes(own.declared))
-        return known[-1]
+        # The list of members stays out of the key, because each member would hash all of it.
+        name = split or (spec.store, spec.prefix, spec.name)
+        candidates = self._by_name[name, spec.size, spec.is_default]
+        for named in candidates:
+            if named.declared is spec.declared or named.declared == spec.declared:
+                return named
+        candidates.append(_GroupsOfOneName(spec.declared))
+        return candidates[-1]
 
     def connect(self, rank: RankState, request: Connect) -> Steps[ErrorReply | None]:
-        """Announces itself on all the lanes, and then waits on each."""
-        seat = self.seats[rank.index][request.group]
+        """Announces the rank on all the communicators, and then waits on each."""
+        own = self._registrations[self._life_cycle.member(rank.index, request.group)]
         arrivals = []
-        for lane in request.lanes:
-            joining = self._record(seat, lane, request)
-            if refusal := (yield from self._share_the_id(seat, lane, joining)):
-                return refusal
-            arrivals.append((lane, self._arrive(seat, lane, joining, request.gpu), joining))
-        for lane, gathering, joining in arrivals:
-            if refusal := (yield from self._wait(seat, lane, gathering, joining, request)):
-                return refusal
-            if gathering.refusal:
-                return gathering.refusal
+        for communicator in request.lanes:
+            join = self._record_join(own, communicator, request.site)
+            key = request.group, communicator
+            if (bootstrap := self._bootstraps.get(key)) is None:
+                needed = communicator.pair or range(own.spec.size)
+                bootstrap = self._bootstraps[key] = _Bootstrap(needed)
+            uses_id = own.policy.shares_unique_id and communicator.uses_the_store
+            if uses_id and (error := (yield from self._share_id(own, bootstrap, join))):
+                return error
+            self._arrive(own, bootstrap, join, request.gpu)
+            arrivals.append((communicator, bootstrap, join))
+        for communicator, bootstrap, join in arrivals:
+            wait = self._world.new_wait(rank, join, request.site)
+            error = yield from self._wait(own, communicator, bootstrap, wait, request.timeout)
+            if error or bootstrap.error:
+                return error or bootstrap.error
         return None
 
-    def _record(self, seat: Seat, lane: Communicator, request: Connect) -> GroupJoin:
-        world, own, group = self._world, seat.enrolment, seat.group
-        enrolment = GroupSpec(own.store, f"{own.prefix}{lane.key}", *own[2:-1], is_lazy=True)
-        if lane.pair is not None:
-            declared = tuple(group.members[position] for position in lane.pair)
-            enrolment = enrolment._replace(declared=declared, size=2, is_default=False)
-        joining = GroupJoin(
-            seat.rank.index, enrolment, request.site, world.now, made_at=seat.made_at
-        )
-        joining.is_split = lane.pair is None and not lane.uses_the_store
-        world.trace.joinings.append(joining)
-        world.digest.event(world.now, seat.rank.index, f"connect {group.id} {lane.key}")
-        return joining
+    def _record_join(self, own: _Registration, communicator: Communicator, site: Site) -> GroupJoin:
+        world, group, rank = self._world, own.member.group.record, own.rank.index
+        prefix = f"{own.spec.prefix}{communicator.key}"
+        spec = GroupSpec(own.spec.store, prefix, *own.spec[2:-1], is_lazy=True)
+        if communicator.pair is not None:
+            declared = tuple(group.members[position] for position in communicator.pair)
+            spec = spec._replace(declared=declared, size=2, is_default=False)
+        join = GroupJoin(rank, spec, site, world.now, made_at=own.site)
+        join.is_split = communicator.pair is None and not communicator.uses_the_store
+        world.trace.joinings.append(join)
+        world.digest.event(world.now, rank, f"connect {group.id} {communicator.key}")
+        return join
 
-    def _share_the_id(
-        self, seat: Seat, lane: Communicator, joining: GroupJoin
+    def _share_id(
+        self, own: _Registration, bootstrap: _Bootstrap, join: GroupJoin
     ) -> Steps[ErrorReply | None]:
-        """NCCL's first member publishes where it listens, and the others dial what they read."""
-        if seat.watch is None or seat.server is None or not lane.uses_the_store:
+        """The first member publishes where it listens, and the others dial what they read."""
+        if own.server is None:
             return None
-        world, addresses = self._world, seat.server.addresses
-        is_first = seat.position == (lane.pair or (0,))[0]
-        if joining.enrolment.size > 1 and addresses.stale(joining):
-            is_late = is_first and world.choices.pick(2, Topic.STALE, joining)
-            yield world.pause(2 * TOGETHER * is_late if is_first else TOGETHER)
-            if is_first:
-                self._reused.add((seat.group.id, lane))
-            elif stale := addresses.stale(joining):
-                joining.stale = stale._replace(did_harm=True)
-                wait = world.wait_for(seat.rank, joining, joining.site)
-                yield from world.block(seat.rank, wait, nccl.TIME_TO_REDIAL)
-                world.fail(wait, nccl.root_is_gone())
-                return ErrorReply("DistBackendError", nccl.root_is_gone())
+        world, rank, addresses = self._world, own.rank, own.server.addresses
+        is_first = own.spec.position == bootstrap.needed[0]
+        is_stale = join.enrolment.size > 1 and addresses.stale(join)
         if is_first:
-            addresses.publish(joining.enrolment.prefix, joining)
+            if is_stale:
+                is_late = world.choices.pick(2, Topic.STALE, join)
+                yield from world.pause(rank, 2 * TOGETHER if is_late else 0)
+                bootstrap.reuses_key = True
+            addresses.publish(join.enrolment.prefix, join)
+        elif is_stale:
+            yield from world.pause(rank, TOGETHER)
+            if stale := addresses.stale(join):
+                join.stale = stale._replace(did_harm=True)
+                wait = world.new_wait(rank, join, join.site)
+                time_to_redial, error = own.policy.stale_id_error()
+                yield from world.block(rank, wait, time_to_redial)
+                world.fail(wait, error.message)
+                return error
         return None
 
     def _arrive(
-        self, seat: Seat, lane: Communicator, joining: GroupJoin, gpu: int | None
-    ) -> _Gathering:
-        world, own, group = self._world, seat.enrolment, seat.group
-        if (gathering := self._gatherings.get((group.id, lane))) is None:
-            gathering = self._gatherings[group.id, lane] = _Gathering(lane.pair or range(own.size))
-        gathering.came[own.position] = seat, joining, gpu
-        if gathering.is_complete:
-            world.progress()
-            gathering.refusal = self._shared_gpu(seat, gathering)
-            if seat.server:
-                seat.server.addresses.spend(joining.enrolment)
-            if (group.id, lane) in self._reused:
-                world.notice(REUSED)
-        for other, theirs, _ in gathering.came.values() if gathering.is_complete else ():
-            theirs.group = group
-            if other.rank.wait is not None and other.rank.wait.subject is theirs:
-                other.rank.wake()
-        return gathering
+        self, own: _Registration, bootstrap: _Bootstrap, join: GroupJoin, gpu: int | None
+    ) -> None:
+        world, position = self._world, own.spec.position
+        bootstrap.arrived[position], bootstrap.gpus[position] = (own.rank, join), gpu
+        if not bootstrap.is_complete:
+            return
+        world.note_progress()
+        bootstrap.error = own.policy.check_gpus(bootstrap.gpus)
+        if own.server:
+            own.server.addresses.mark_used(join.enrolment)
+        if bootstrap.reuses_key:
+            world.notice(REUSED)
+        for rank, arrival in bootstrap.arrived.values():
+            arrival.group = own.member.group.record
+            if rank.wait is not None and rank.wait.subject is arrival:
+                world.wake(rank)
 
     def _wait(
         self,
-        seat: Seat,
-        lane: Communicator,
-        gathering: _Gathering,
-        joining: GroupJoin,
-        request: Connect,
+        own: _Registration,
+        communicator: Communicator,
+        bootstrap: _Bootstrap,
+        wait: Wait,
+        store_timeout: int,
     ) -> Steps[ErrorReply | None]:
         """Only reading from the store can time out. Inside NCCL there is no limit."""
-        world, rank = self._world, seat.rank
-        wait = world.wait_for(rank, joining, request.site)
-        flavour = seat.server.data.flavour if seat.server else StoreKind.HASH
-        patience = stores.patience(flavour, request.timeout) if lane.uses_the_store else None
-        while not gathering.is_complete:
-            if seat.server and seat.server.has_crashed and lane.uses_the_store:
-                return self._refuse(seat, gathering, lane, wait, stores.SERVER_GONE)
-            waiters = seat.server.joiners if seat.server else {}
-            waiters[rank] = None
-            in_time = yield from world.block(rank, wait, patience)
-            del waiters[rank]
-            if not in_time and (seat.watch is None or gathering.needed[0] not in gathering.came):
-                key = f"{seat.enrolment.prefix}{lane.key}"
-                refusal = stores.timed_out(flavour, "get", [key], request.timeout)
-                return self._refuse(seat, gathering, lane, wait, refusal)
-            patience = patience if in_time else None
-        if world.network.troubles:
-            ends = [gathering.came[at][0].rank.index for at in lane.pair or ()]
-            hops: Hops = list(permutations(ends, 2)) if ends else Spokes(rank.index, seat.group)
-            yield from world.get_across(rank, hops, wait, None)
+        world, rank, server = self._world, own.rank, own.server
+        kind = server.data.kind if server else StoreKind.HASH
+        timeout = stores.real_timeout(kind, store_timeout) if communicator.uses_the_store else None
+        while not bootstrap.is_complete:
+            if server and server.has_crashed and communicator.uses_the_store:
+                return self._give_up(own, communicator, bootstrap, wait, stores.SERVER_GONE)
+            joiners = server.joiners if server else {}
+            joiners[rank] = None
+            in_time = yield from world.block(rank, wait, timeout)
+            del joiners[rank]
+            if in_time:
+                continue
+            if not (own.policy.shares_unique_id and bootstrap.needed[0] in bootstrap.arrived):
+                key = f"{own.spec.prefix}{communicator.key}"
+                error = stores.timed_out(kind, "get", [key], store_timeout)
+                return self._give_up(own, communicator, bootstrap, wait, error)
+            timeout = None
+        if world.network.faults:
+            ends = [bootstrap.arrived[position][0].index for position in communicator.pair or ()]
+            everyone = Spokes(rank.index, own.member.group.record)
+            hops: Hops = list(permutations(ends, 2)) if ends else everyone
+            yield from world.wait_for_links(rank, hops, wait, None)
         return None
 
-    def _refuse(
-        self, seat: Seat, gathering: _Gathering, lane: Communicator, wait: Wait, refusal: ErrorReply
+    def _give_up(
+        self,
+        own: _Registration,
+        communicator: Communicator,
+        bootstrap: _Bootstrap,
+        wait: Wait,
+        store_error: ErrorReply,
     ) -> ErrorReply:
-        del gathering.came[seat.position]
-        if seat.watch is not None and not seat.is_nccl2:
-            message = nccl.no_unique_id(seat.position, lane.key, refusal.message)
-            refusal = ErrorReply("DistBackendError", message)
-        has_crashed = seat.server is not None and seat.server.has_crashed
-        self._world.fail(
-            wait, refusal.message, seat.server.host_rank if seat.server and has_crashed else None
-        )
-        return refusal
-
-    def _shared_gpu(self, seat: Seat, gathering: _Gathering) -> ErrorReply | None:
-        """NCCL refuses the communicator on every member."""
-        first_on: dict[int, int] = {}
-        for position, (_, _, gpu) in sorted(gathering.came.items()):
-            if seat.watch is not None and gpu is not None:
-                if gpu in first_on:
-                    message = nccl.duplicate_gpu(first_on[gpu], position, gpu % MOST_GPUS)
-                    return ErrorReply("DistBackendError", message)
-                first_on[gpu] = position
-        return None
+        del bootstrap.arrived[own.spec.position]
+        error = own.policy.connect_error(own.member, communicator.key, store_error)
+        closed_by = own.server.host_rank if own.server and own.server.has_crashed else None
+        self._world.fail(wait, error.message, closed_by)
+        return error

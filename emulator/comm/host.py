@@ -1,60 +1,61 @@
-"""What the engine needs from the place where a rank's code runs."""
+"""The two ends of the connection between the engine and the place where a rank's code runs."""
 
 from __future__ import annotations
 
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, runtime_checkable
 
-from emulator.comm.protocol import Exit, Message, Note, Reply, Request, Stride
+from emulator.comm.protocol import Exit, Message, Note, Reply, Request
+from emulator.kernel.hand_over import HandOver
 from emulator.model.source import Frame
 
 
 class RankEnded(BaseException):
-    """Unwinds a rank that the run has no more use for."""
+    """Unwinds a rank that the engine has ended."""
 
 
 class EngineConnection(Protocol):
-    """The rank's end of its connection to the engine."""
+    """The rank's end."""
 
     def tell(self, note: Note) -> None:
         """Any thread of the rank may call this."""
 
-    def ask(self, request: Request) -> Reply: ...
+    def ask(self, request: Request) -> Reply:
+        """Ends the rank's turn, and returns when it has the next."""
 
     def die(self, last: Exit) -> NoReturn:
-        """End the rank here and now, with no clean-up."""
+        """Ends the rank at once, with no clean-up."""
 
 
 class Host(Protocol):
+    """The engine's end."""
+
     def resume(self, reply: Reply) -> None:
-        """Answer the rank's request and let it run. The first reply starts it."""
+        """Answers the rank's request and lets it run. The first reply starts the rank."""
 
     def receive(self, seconds: float) -> list[Message]:
-        """What the rank has said, once that ends in a request or `seconds` have passed."""
+        """Returns the rank's messages, once they end in a request or `seconds` have passed."""
 
     def is_idle(self) -> bool:
-        """Whether the rank has used no processor time since the last time of asking."""
+        """Whether the rank has used no processor time since this was last asked."""
 
     def may_be_spinning(self) -> bool:
-        """Whether a busy rank could be looking, again and again, at what another will change."""
+        """Whether a busy rank could be checking, again and again, what another will change."""
 
     def stack(self) -> tuple[Frame, ...]:
-        """The user's frames of a rank that is in the middle of its turn."""
+        """Returns the user's frames of a rank that is in the middle of its turn."""
 
     def log(self, text: str) -> None:
-        """Add lines to the rank's stderr, as a backend's own thread would."""
+        """Adds lines to the rank's stderr, as a backend's own thread would."""
 
     def mute(self, last_words: str = "") -> None:
-        """Add this to the rank's stderr, and keep none of its output from here on."""
+        """Adds this to the rank's stderr, and keeps none of the rank's later output."""
 
     def stop(self) -> None:
-        """End the rank, wherever it is. No further line of the program runs."""
+        """Ends the rank, wherever it is. No further line of the program runs."""
 
 
-class Strider(Host, Protocol):
-    """A host whose ranks may ask for strides."""
+@runtime_checkable
+class SharesEngineProcess(Protocol):
+    """A host whose rank is a thread beside the engine, and so can pass the turn on itself."""
 
-    def stride(self, now: int) -> Stride | None:
-        """Run the rank, whose last stride is over. Anything but another is kept for `receive`."""
-
-    def keep(self, stride: Stride) -> None:
-        """Likewise keep this one, which the rank has just asked for."""
+    def use_hand_over(self, hand_over: HandOver) -> None: ...

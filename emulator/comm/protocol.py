@@ -191,10 +191,10 @@ class Stride:
             self.group, self.number = post.group, post.launch.number
             self.key = post.group, post.seq
 
-    def in_full(self, now: int) -> list[Message]:
+    def in_full(self, now: int) -> Request:
         if self.post is None:
-            return [Sleep(now + self.length, self.site, polls=0)]
-        return [self.post, Await(self.post.op, self.site, None, now)]
+            return Sleep(now + self.length, self.site, polls=0)
+        return BlockingPost(*self.post)
 
 
 class JoinGroup(NamedTuple):

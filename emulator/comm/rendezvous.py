@@ -1,4 +1,4 @@
-"""Connecting a Gloo group: its members meet under one prefix of one store.
+"""Connecting a Gloo group, whose members meet under one prefix of one store.
 
 Each publishes its address there and reads the others'. Of each pair, the one with the higher port
 then dials, and the other listens.
@@ -11,162 +11,161 @@ from collections import defaultdict
 
 from emulator.backends import stores
 from emulator.backends.gloo import rules as gloo
+from emulator.backends.gloo.traits import TRAITS
 from emulator.backends.stores import ErrorReply, StoreKind
+from emulator.comm.life_cycle import LifeCycle
 from emulator.comm.links.routes import Spokes
 from emulator.comm.protocol import JoinGroup
 from emulator.comm.stores.addresses import REUSED, TOGETHER
-from emulator.comm.stores.servers import Server, Servers
-from emulator.comm.transport import Transport
-from emulator.comm.world import RankState, Steps, World
+from emulator.comm.stores.servers import StoreServer, StoreServers
+from emulator.comm.world import RankState, World
 from emulator.kernel.choices import Topic
+from emulator.kernel.tasks import Steps
 from emulator.model.trace.records import GroupJoin, StaleKey, Wait
 
-_Meeting = dict[int, tuple[RankState, GroupJoin]]  # by position
+_Arrivals = dict[int, tuple[RankState, GroupJoin]]  # by position
 
 
-class _Luck(enum.Enum):
-    """How it goes for a rank that comes while a peer's old address is still in the store."""
+class _StaleRead(enum.Enum):
+    """What happens to a rank that arrives while a peer's old address is still in the store."""
 
-    GOOD = enum.auto()  # it reads slowly, and if that is still too soon, the peer dials it
-    DIALS = enum.auto()  # the old address
+    HARMLESS = enum.auto()  # it reads slowly, and if that is still too soon, the peer dials it
+    DIALS_OLD_ADDRESS = enum.auto()
     BOTH_LISTEN = enum.auto()
 
 
-def _key(joining: GroupJoin, position: int) -> str:
-    return f"{joining.enrolment.prefix}0/{position}"
+def _address_key(join: GroupJoin, position: int) -> str:
+    return f"{join.enrolment.prefix}0/{position}"
 
 
-def _flavour(server: Server | None) -> StoreKind:
-    return server.data.flavour if server else StoreKind.HASH
+def _kind_of(server: StoreServer | None) -> StoreKind:
+    return server.data.kind if server else StoreKind.HASH
 
 
 class Rendezvous:
-    def __init__(self, world: World, servers: Servers, transport: Transport) -> None:
-        self._world = world
-        self._servers = servers
-        self._transport = transport
-        self._open: defaultdict[object, list[_Meeting]] = defaultdict(list)
+    def __init__(self, world: World, servers: StoreServers, life_cycle: LifeCycle) -> None:
+        self._world, self._servers, self._life_cycle = world, servers, life_cycle
+        self._incomplete: defaultdict[object, list[_Arrivals]] = defaultdict(list)
 
     def join(self, rank: RankState, request: JoinGroup) -> Steps[int | ErrorReply]:
-        """The group's id, once every member has come."""
-        world = self._world
+        """Returns the group's id, once every member has arrived."""
+        world, timeout = self._world, request.timeout
         handle = self._servers.handles.get(request.enrolment.store)
-        enrolment = request.enrolment._replace(store=handle.server.data.id if handle else -1)
-        joining = GroupJoin(rank.index, enrolment, request.site, world.now)
-        world.trace.joinings.append(joining)
-        world.digest.event(world.now, rank.index, f"join {enrolment.position} {enrolment.size}")
-
         server = handle.server if handle else None
-        wait = world.wait_for(rank, joining, request.site)
-        if server and not server.has_crashed:
-            server.addresses.publish(_key(joining, enrolment.position), joining)
-            if server.addresses.stale(joining) and (
-                refusal := (yield from self._read(rank, joining, server, wait, request.timeout))
-            ):
-                return refusal
-        if not (server and server.has_crashed):
-            yield from self._meet(rank, joining, server, wait, request.timeout)
-        if joining.group is None:
-            return self._refuse(joining, server, wait, request.timeout)
-        if world.network.troubles:
-            hops = Spokes(rank.index, joining.group)
-            if not (yield from world.get_across(rank, hops, wait, request.timeout or None)):
-                return self._fail(wait, gloo.CANNOT_CONNECT)
-        yield world.pause(gloo.LATENCY)
-        return joining.group.id
+        spec = request.enrolment._replace(store=server.data.id if server else -1)
+        join = GroupJoin(rank.index, spec, request.site, world.now)
+        world.trace.joinings.append(join)
+        world.digest.event(world.now, rank.index, f"join {spec.position} {spec.size}")
 
-    def _read(
-        self, rank: RankState, joining: GroupJoin, server: Server, wait: Wait, timeout: int
+        wait = world.new_wait(rank, join, request.site)
+        if server and not server.has_crashed:
+            server.addresses.publish(_address_key(join, spec.position), join)
+            if server.addresses.stale(join) and (
+                error := (yield from self._read_stale_addresses(rank, join, server, wait, timeout))
+            ):
+                return error
+        if not (server and server.has_crashed):
+            yield from self._wait_for_members(rank, join, server, wait, timeout)
+        if join.group is None:
+            return self._give_up(join, server, wait, timeout)
+        if world.network.faults:
+            hops = Spokes(rank.index, join.group)
+            if not (yield from world.wait_for_links(rank, hops, wait, timeout or None)):
+                return self._fail(wait, gloo.CANNOT_CONNECT)
+        yield from world.pause(rank, gloo.LATENCY)
+        return join.group.id
+
+    def _read_stale_addresses(
+        self, rank: RankState, join: GroupJoin, server: StoreServer, wait: Wait, timeout: int
     ) -> Steps[ErrorReply | None]:
-        """Where a key is missing, the rank waits for it, and so gives the others time."""
-        world = self._world
-        has_all = self._first_absent(joining, server) is None
-        luck = (
-            list(_Luck)[world.choices.pick(len(_Luck), Topic.STALE, joining)]
-            if has_all
-            else _Luck.GOOD
-        )
-        if luck is _Luck.GOOD:
-            yield world.pause(TOGETHER)
-        if (stale := server.addresses.stale(joining)) is None or not has_all:
+        """Where a key is missing, the rank waits for it, which gives the others time to publish."""
+        world, outcome = self._world, _StaleRead.HARMLESS
+        if has_all := self._first_absent(join, server) is None:
+            outcome = list(_StaleRead)[world.choices.pick(len(_StaleRead), Topic.STALE, join)]
+        if outcome is _StaleRead.HARMLESS:
+            yield from world.pause(rank, TOGETHER)
+        if (stale := server.addresses.stale(join)) is None or not has_all:
             world.notice(REUSED)
             return None
-        joining.stale = stale._replace(did_harm=luck is not _Luck.GOOD)
-        if luck is _Luck.GOOD:
+        join.stale = stale._replace(did_harm=outcome is not _StaleRead.HARMLESS)
+        if outcome is _StaleRead.HARMLESS:
             return None
-        yield world.pause(TOGETHER)
-        if luck is _Luck.DIALS and self._is_gone(stale):
+        yield from world.pause(rank, TOGETHER)
+        if outcome is _StaleRead.DIALS_OLD_ADDRESS and self._has_stopped_listening(stale):
             return self._fail(wait, gloo.refused(stale.left_by.rank))
         yield from world.block(rank, wait, gloo.TIMEOUTS_TO_CONNECT * timeout or None)
         return self._fail(wait, gloo.CANNOT_CONNECT)
 
-    def _is_gone(self, stale: StaleKey) -> bool:
+    def _has_stopped_listening(self, stale: StaleKey) -> bool:
         old = stale.left_by
-        return stale.is_from_before or not (
-            old.group and self._transport.is_in(old.rank, old.group)
-        )
+        if stale.is_from_before or old.group is None:
+            return True
+        member = self._life_cycle.member(old.rank, old.group.id)
+        return member.position in member.connections.closed
 
     def _fail(self, wait: Wait, message: str) -> ErrorReply:
         self._world.fail(wait, message)
         return ErrorReply("RuntimeError", message)
 
-    def _meet(
-        self, rank: RankState, joining: GroupJoin, server: Server | None, wait: Wait, timeout: int
+    def _wait_for_members(
+        self, rank: RankState, join: GroupJoin, server: StoreServer | None, wait: Wait, timeout: int
     ) -> Steps[None]:
-        enrolment = joining.enrolment
-        meetings = self._open[enrolment._replace(position=0)]
-        meeting = next((m for m in meetings if enrolment.position not in m), None)
-        if meeting is None:
-            meetings.append(meeting := {})
-        meeting[enrolment.position] = rank, joining
-        if len(meeting) == enrolment.size:
-            meetings.remove(meeting)
-            self._connect([meeting[position] for position in range(enrolment.size)])
+        world, spec = self._world, join.enrolment
+        candidates = self._incomplete[spec._replace(position=0)]
+        arrivals = next((other for other in candidates if spec.position not in other), None)
+        if arrivals is None:
+            candidates.append(arrivals := {})
+        arrivals[spec.position] = rank, join
+        if len(arrivals) == spec.size:
+            candidates.remove(arrivals)
+            self._connect([arrivals[position] for position in range(spec.size)])
             if server:
-                server.addresses.spend(enrolment)
+                server.addresses.mark_used(spec)
             return
-        waiters = server.joiners if server else {}
-        waiters[rank] = None
+        joiners = server.joiners if server else {}
+        joiners[rank] = None
         try:
-            patience = stores.patience(_flavour(server), timeout)
-            in_time = yield from self._world.block(rank, wait, patience)
-            if not in_time and self._first_absent(joining, server) is None:
-                yield from self._world.block(rank, wait, (gloo.TIMEOUTS_TO_CONNECT - 1) * timeout)
+            store_timeout = stores.real_timeout(_kind_of(server), timeout)
+            in_time = yield from world.block(rank, wait, store_timeout)
+            if not in_time and self._first_absent(join, server) is None:
+                yield from world.block(rank, wait, (gloo.TIMEOUTS_TO_CONNECT - 1) * timeout)
         finally:
-            del waiters[rank]
-            if joining.group is None:
-                del meeting[enrolment.position]
+            del joiners[rank]
+            if join.group is None:
+                del arrivals[spec.position]
 
-    def _refuse(
-        self, joining: GroupJoin, server: Server | None, wait: Wait, timeout: int
+    def _give_up(
+        self, join: GroupJoin, server: StoreServer | None, wait: Wait, timeout: int
     ) -> ErrorReply:
         if server and server.has_crashed:
             self._world.fail(wait, stores.SERVER_GONE.message, server.host_rank)
             return stores.SERVER_GONE
-        if (absent := self._first_absent(joining, server)) is None:
+        if (absent := self._first_absent(join, server)) is None:
             return self._fail(wait, gloo.CANNOT_CONNECT)
-        refusal = stores.timed_out(_flavour(server), "wait", [_key(joining, absent)], timeout)
-        self._world.fail(wait, refusal.message)
-        return refusal
+        error = stores.timed_out(_kind_of(server), "wait", [_address_key(join, absent)], timeout)
+        self._world.fail(wait, error.message)
+        return error
 
-    def _first_absent(self, joining: GroupJoin, server: Server | None) -> int | None:
-        """A member that has timed out is not awaited: its key stays in the store."""
-        own = joining.enrolment
+    def _first_absent(self, join: GroupJoin, server: StoreServer | None) -> int | None:
+        """A member that has timed out does not count as absent: its key stays in the store."""
+        spec = join.enrolment
         if server is not None:
-            absent = (at for at in range(own.size) if _key(joining, at) not in server.data.values)
-            return next(absent, None)
-        came = {
+            return server.data.first_missing(f"{spec.prefix}0/", spec.size)
+        arrived = {
             other.enrolment.position
             for other in self._world.trace.joinings
-            if other.group is None and other.enrolment[:2] == own[:2]
+            if other.group is None and other.enrolment[:2] == spec[:2]
         }
-        return min(set(range(own.size)) - came, default=None)
+        return min(set(range(spec.size)) - arrived, default=None)
 
-    def _connect(self, members: list[tuple[RankState, GroupJoin]]) -> None:
-        enrolment = members[0][1].enrolment
-        ranks = [rank for rank, _ in members]
-        group = self._transport.connect(enrolment.name, ranks, enrolment.is_default)
-        self._world.progress()
-        for rank, joining in members:
-            joining.group = group
-            rank.wake()
+    def _connect(self, arrivals: list[tuple[RankState, GroupJoin]]) -> None:
+        life_cycle, spec = self._life_cycle, arrivals[0][1].enrolment
+        ranks = [rank for rank, _ in arrivals]
+        indices = tuple(rank.index for rank in ranks)
+        group = life_cycle.add_group(spec.name, indices, spec.is_default, TRAITS.name)
+        for member in life_cycle.policy(group.record.id).connect(group, ranks):
+            life_cycle.add_member(member)
+        self._world.note_progress()
+        for rank, join in arrivals:
+            join.group = group.record
+            self._world.wake(rank)

@@ -1,146 +1,114 @@
-"""Operations that have met their partners: getting them across, or finding the way blocked."""
+"""Getting the data of matched operations across, unless a fault is in the way."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 from emulator.backends.gloo import routes as gloo_routes
+from emulator.backends.in_flight import Operation
+from emulator.backends.policy import Policy
 from emulator.comm.links import routes
 from emulator.comm.links.faults import LinkFault
-from emulator.comm.protocol import Completion
 from emulator.comm.world import World
 from emulator.kernel.choices import Topic
 from emulator.model.faults.fault import FaultKind
 from emulator.model.trace.records import Call
 
 
-class Transferable(Protocol):
-    call: Call
-    slot: object
-    under_way: bool
-    ending: Completion | None
-
-    def call_off_deadline(self) -> None: ...
-
-
-Operation = TypeVar("Operation", bound=Transferable)
-
-
-class Transfers(Generic[Operation]):
-    def __init__(
-        self,
-        world: World,
-        end: Callable[[Operation, Completion], None],
-        can_go_on: Callable[[Operation], bool],
-    ) -> None:
-        self._world = world
-        self._end = end
-        self._can_go_on = can_go_on  # whether its partners are still there
+class Transfers:
+    def __init__(self, world: World, policy_of: Mapping[int, Policy]) -> None:
+        """`policy_of` is by the id of the group."""
+        self._world, self._policy_of = world, policy_of
 
     def start(
-        self,
-        call: Call,
-        extra: int,
-        endings: list[tuple[Operation, Completion]],
-        delays: bool = True,
+        self, call: Call, jitter: int, operations: list[Operation], delays: bool = True
     ) -> None:
-        """`call` stands for them all, and `extra` is what they take beyond the least."""
-        if self._world.network.troubles:
-            endings = self._not_held(call, extra, endings, delays)
-            if not endings:
-                return
-        self._world.traffic.carry(call, extra, self.set_off(endings))
+        """One event completes all the operations, after the time that `call` takes.
 
-    def set_off(self, endings: list[tuple[Operation, Completion]]) -> Callable[[], None]:
-        """What it returns ends those that nothing has stopped meanwhile."""
-
-        def complete() -> None:
-            for operation, completion in endings:
-                if operation.ending is completion:
-                    self._end(operation, completion)
-
-        is_in_time = not (endings and self._world.traffic.can_outlast_a_timeout(endings[0][0].call))
-        for operation, completion in endings:
-            operation.under_way, operation.ending = True, completion
-            if is_in_time:
-                operation.call_off_deadline()
-        return complete
-
-    def _not_held(
-        self, call: Call, extra: int, endings: list[tuple[Operation, Completion]], delays: bool
-    ) -> list[tuple[Operation, Completion]]:
-        """Those that have the same way to go are held, and let go, together."""
-        is_common = routes.common_route(call) is not None
-        batches = [endings] if is_common and endings else [[ending] for ending in endings]
-        return [it for each in batches if not self._hold(call, extra, each, delays) for it in each]
-
-    def _hold(
-        self, call: Call, extra: int, batch: list[tuple[Operation, Completion]], delays: bool
-    ) -> bool:
+        Without `delays`, the faults that only delay a link have already been waited for.
+        """
         world = self._world
-        obstacle = world.network.obstacle_to(batch[0][0].call, world.now, delays)
+        if world.network.faults:
+            operations = self._not_held_up(call, jitter, operations, delays)
+            if not operations:
+                return
+        transfer, keeps_deadline = object(), world.traffic.can_outlast_timeout(call)
+        for operation in operations:
+            operation.is_under_way, operation.transfer = True, transfer
+            if not keeps_deadline:
+                operation.cancel_deadline()
+        world.traffic.carry(call, jitter, partial(self._arrive, call, transfer, operations))
+
+    def _arrive(self, call: Call, transfer: object, operations: list[Operation]) -> None:
+        complete = self._policy_of[call.group.id].complete
+        for operation in operations:
+            if operation.transfer is transfer:
+                complete(operation)
+
+    def _not_held_up(
+        self, call: Call, jitter: int, operations: list[Operation], delays: bool
+    ) -> list[Operation]:
+        """Operations that need the same links are held up, and released, together."""
+        if routes.common_route(call) is not None and operations:
+            batches = [operations]
+        else:
+            batches = [[operation] for operation in operations]
+        free = (batch for batch in batches if not self._hold_up(call, jitter, batch, delays))
+        return [operation for batch in free for operation in batch]
+
+    def _hold_up(self, call: Call, jitter: int, batch: list[Operation], delays: bool) -> bool:
+        world = self._world
+        obstacle = world.network.obstacle_to(batch[0].call, world.now, delays)
         if obstacle is None:
-            for operation, _ in batch:
-                world.release(operation.call)
+            for operation in batch:
+                world.record_release(operation.call)
             return False
 
         def try_again() -> None:
             if left := self._still_wanted(batch):
                 was_delayed = obstacle.injection.fault.kind is FaultKind.DELAY
-                self.start(call, extra, left, delays and not was_delayed)
+                self.start(call, jitter, left, delays and not was_delayed)
 
-        for operation, _ in batch:
+        for operation in batch:
             world.trace.holdups[operation.call] = obstacle.injection
             world.trace.releases.pop(operation.call, None)
         if obstacle.until < math.inf:
             world.after(int(obstacle.until) - world.now, try_again)
         return True
 
-    def pass_on_the_holdup(self, held: Operation, followers: Iterable[Operation]) -> None:
-        """Those that spent all their time queued behind it were held up by the same fault."""
-        trace = self._world.trace
-        if held.call in trace.holdups and held.call not in trace.releases:
-            trace.holdups.update((it.call, trace.holdups[held.call]) for it in followers)
+    def _still_wanted(self, batch: list[Operation]) -> list[Operation]:
+        policy = self._policy_of[batch[0].call.group.id]
+        left = [operation for operation in batch if operation.call.ended is None]
+        if left and policy.traits.uses_streams:  # they go on together or not at all
+            return left if policy.has_partners(left[0]) else []
+        return list(filter(policy.has_partners, left))
 
-    def _still_wanted(
-        self, batch: list[tuple[Operation, Completion]]
-    ) -> list[tuple[Operation, Completion]]:
-        left = [ending for ending in batch if ending[0].call.ended is None]
-        if left and left[0][0].call.group.backend != "gloo":  # they go on together or not at all
-            return left if self._can_go_on(left[0][0]) else []
-        return [ending for ending in left if self._can_go_on(ending[0])]
-
-    def interrupt(self, operations: Iterable[Operation], trouble: LinkFault) -> list[Operation]:
-        """Of those that the trouble catches under way, the ones that now do not finish."""
+    def interrupt(self, operations: Iterable[Operation], fault: LinkFault) -> list[Operation]:
+        """Returns the operations that the fault catches under way and keeps from finishing."""
         caught: defaultdict[object, list[Operation]] = defaultdict(list)
         for operation in operations:
-            if operation.ending is not None and trouble.hits(operation.call):
-                call = operation.call
-                caught[operation.slot or frozenset((call, call.partner))].append(operation)
-        victims = frozenset(trouble.injection.victims)
-        stopped = [self._unlucky(together, victims) for together in caught.values()]
-        for together in filter(None, stopped):
-            # Copies, which the first start does not know.
-            endings = [(it, Completion(*it.ending)) for it in together if it.ending is not None]
-            for operation in together:
-                operation.under_way, operation.ending = False, None
-                operation.call_off_deadline()
-            self._not_held(routes.sending_side(together[0].call), 0, endings, delays=False)
-        return [operation for together in stopped for operation in together]
+            if operation.transfer is not None and fault.hits(call := operation.call):
+                caught[operation.collective or frozenset((call, call.partner))].append(operation)
+        victims = frozenset(fault.injection.victims)
+        stopped = [self._cut_short(matched, victims) for matched in caught.values()]
+        for matched in filter(None, stopped):
+            for operation in matched:
+                operation.is_under_way, operation.transfer = False, None
+                operation.cancel_deadline()
+            self._not_held_up(routes.sending_side(matched[0].call), 0, matched, delays=False)
+        return [operation for matched in stopped for operation in matched]
 
-    def _unlucky(self, together: list[Operation], victims: frozenset[int]) -> list[Operation]:
-        """How many of the others had all their data by then is a choice."""
-        call = together[0].call
-        members = call.group.members
-        origin = 0
-        if len(together) > 1 and call.partner is None:
-            origin = next((at for at, rank in enumerate(members) if rank in victims), 0)
-        others = [it.call for it in together if it.call.rank not in victims]
-        others.sort(
-            key=lambda it: gloo_routes.upstream(call.signature, origin, it.position, len(members))
-        )
-        lucky = set(others[: self._world.choices.pick(len(others) + 1, Topic.REACH, call)])
-        return [it for it in together if it.call not in lucky]
+    def _cut_short(self, matched: list[Operation], victims: frozenset[int]) -> list[Operation]:
+        """Returns those that still lack data. How many peers already have theirs is a choice."""
+        call = matched[0].call
+        members, origin = call.group.members, 0
+        if len(matched) > 1 and call.partner is None:
+            origin = next((position for position, rank in enumerate(members) if rank in victims), 0)
+        peers = [operation.call for operation in matched if operation.call.rank not in victims]
+        distance = partial(gloo_routes.upstream, call.signature, origin, size=len(members))
+        peers.sort(key=lambda peer: distance(peer.position))
+        finished = set(peers[: self._world.choices.pick(len(peers) + 1, Topic.REACH, call)])
+        return [operation for operation in matched if operation.call not in finished]

@@ -29,7 +29,7 @@ class _Arrival(NamedTuple):
 
 
 @dataclass
-class _Load:
+class _RankLag:
     lag: int = 0
     met_at: int = 0  # the lag at the end of its last wait
     pending: list[tuple[Call, int, int]] = field(default_factory=list)  # with lag and timeout
@@ -38,47 +38,47 @@ class _Load:
 class Workloads:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._loads: defaultdict[int, _Load] = defaultdict(_Load)
-        self._latest: OrderedDict[Hashable, _Arrival] = OrderedDict()  # by what ranks meet in
+        self._lags: defaultdict[int, _RankLag] = defaultdict(_RankLag)
+        self._latest: OrderedDict[Hashable, _Arrival] = OrderedDict()  # by collective or key
 
     def add(self, rank: int, processor_time: int) -> None:
         self.review(rank).lag += processor_time
 
     def post(self, call: Call, timeout: int) -> None:
-        load = self._loads[call.rank]
-        if len(load.pending) & (len(load.pending) - 1) == 0:  # seldom, if many are in flight
+        own = self._lags[call.rank]
+        if len(own.pending) & (len(own.pending) - 1) == 0:  # a power of 2, so seldom if many pend
             self.review(call.rank)
-        load.pending.append((call, load.lag, timeout))
-        if load.lag:
+        own.pending.append((call, own.lag, timeout))
+        if own.lag:
             is_message = call.signature.kind in POINT_TO_POINT
-            self._note(call if is_message else (call.group, call.seq), call.rank, call.site)
+            self._record_arrival(
+                call if is_message else (call.group, call.seq), call.rank, call.site
+            )
 
     def arrive(self, rank: int, keys: Iterable[Hashable], site: Site) -> None:
-        """At a rendezvous, or with a write to a store."""
+        """The rank joins a group, or writes to a store, under these keys."""
         if self.review(rank).lag:
             for key in keys:
-                self._note(key, rank, site)
+                self._record_arrival(key, rank, site)
 
     def leave(self, rank: int, keys: Iterable[Hashable], site: Site, timeout: int) -> None:
+        """The rank has waited for whoever arrived under these keys."""
         for key in keys if self._latest else ():
-            self._catch_up(rank, self._loads[rank].lag, key, site, timeout)
+            self._catch_up(rank, self._lags[rank].lag, key, site, timeout)
 
-    def review(self, rank: int) -> _Load:
+    def review(self, rank: int) -> _RankLag:
         """Takes account of the rank's calls that have ended."""
-        load = self._loads[rank]
-        for call, lag, timeout in load.pending if self._latest else ():
+        own = self._lags[rank]
+        for call, lag, timeout in own.pending if self._latest else ():
             if call.ended is not None and not (call.error or call.was_buffered):
                 key = call.partner or (call.group, call.seq)
-                # Gloo times a message from the wait for it, and all else from its start.
-                is_timed_from_the_wait = call.partner and call.group.backend == "gloo"
-                self._catch_up(
-                    rank, load.lag if is_timed_from_the_wait else lag, key, call.site, timeout
-                )
-        load.pending = [it for it in load.pending if it[0].ended is None]
-        return load
+                is_from_wait = call.partner and call.group.traits.times_messages_from_wait
+                self._catch_up(rank, own.lag if is_from_wait else lag, key, call.site, timeout)
+        own.pending = [entry for entry in own.pending if entry[0].ended is None]
+        return own
 
-    def _note(self, key: Hashable, rank: int, site: Site) -> None:
-        lag = self._loads[rank].lag
+    def _record_arrival(self, key: Hashable, rank: int, site: Site) -> None:
+        lag = self._lags[rank].lag
         if key not in self._latest or self._latest[key].lag < lag:
             self._latest[key] = _Arrival(lag, rank, site)
         if len(self._latest) > _MOST_ARRIVALS:
@@ -87,11 +87,11 @@ class Workloads:
     def _catch_up(self, rank: int, lag: int, key: Hashable, site: Site, timeout: int) -> None:
         if (latest := self._latest.get(key)) is None:
             return
-        load = self._loads[rank]
+        own = self._lags[rank]
         if timeout and latest.lag - lag > max(timeout, _NOISE) and not self._trace.uneven_work:
-            since = min(load.met_at, lag)
+            since = min(own.met_at, lag)
             self._trace.uneven_work = UnevenWork(
                 latest.rank, latest.lag - since, latest.site, rank, lag - since, site, timeout
             )
-        load.lag = max(load.lag, latest.lag)
-        load.met_at = max(lag, latest.lag)
+        own.lag = max(own.lag, latest.lag)
+        own.met_at = max(lag, latest.lag)

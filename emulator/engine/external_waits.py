@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,16 +10,16 @@ from time import sleep
 
 from emulator.comm.protocol import External, ExternalKind, Sleep
 from emulator.comm.world import RankState, World
-from emulator.engine.progress import Silence
+from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.model.units import to_seconds
 
-_LOOK_EVERY = 0.02  # real seconds
+_CHECK_INTERVAL = 0.02  # real seconds
 _BUSY_CHILD = 0.01  # of a core
 _SLEEPS_OF_A_LOOP = 3
 _MOST_ASSUMPTIONS = 3
 
-_WHILE = {
+_CONDITIONS = {
     ExternalKind.CHILD: "its child process {} was running",
     ExternalKind.PATH: "{!r} was missing",
     ExternalKind.FOLDER: "it was watching the folder {!r}",
@@ -31,19 +30,19 @@ _WHILE = {
 class ExternalWaits:
     """While such a rank sleeps, virtual time runs no faster than real time, up to a limit."""
 
-    def __init__(self, world: World, limit: float, silence: Silence) -> None:
+    def __init__(self, world: World, limit: float, silence: SilenceMonitor) -> None:
         self._world, self._limit, self._silence = world, limit, silence
         self.sleepers: dict[RankState, Sleep] = {}
         self._given: defaultdict[External, float] = defaultdict(float)  # real seconds
-        self._childrens_time: defaultdict[External, float] = defaultdict(float)
-        self._passed_over: dict[External, int] = {}  # and the first rank that slept on it
+        self._child_cpu_time: defaultdict[External, float] = defaultdict(float)
+        self._given_up_on: dict[External, int] = {}  # with the first rank that slept on each
 
-    def pace(self, next_time: float) -> None:
-        """Call this before virtual time moves on to then."""
-        left = 0 if next_time == math.inf else to_seconds(int(next_time) - self._world.now)
+    def pace(self, next_time: int) -> None:
+        """Lets real time pass, before virtual time moves on to `next_time`."""
+        left = to_seconds(next_time - self._world.now)
         while left > 0 and (owed := list(self._owed())):
             began = monotonic()
-            sleep(min(left, _LOOK_EVERY))
+            sleep(min(left, _CHECK_INTERVAL))
             left -= (took := monotonic() - began)
             for rank in {rank for rank, _ in owed}:
                 rank.real_seconds += took
@@ -52,13 +51,18 @@ class ExternalWaits:
             self._silence.check()
 
     def spent(self, request: Sleep) -> list[External]:
-        """Those that the rank need not mention again."""
-        return [it for it in request.externals if it in self._passed_over and self._is_spent(it)]
+        """Returns the externals that get no more real time. The rank stops reporting them."""
+        return [
+            external
+            for external in request.externals
+            if external in self._given_up_on and self._is_spent(external)
+        ]
 
     def _is_spent(self, external: External) -> bool:
         return self._given[external] >= self._limit
 
     def _owed(self) -> Iterator[tuple[RankState, External]]:
+        """Yields the externals that should get more real time, each with a rank that waits."""
         for rank, request in self.sleepers.items():
             for external in request.externals:
                 if _has_happened(external):
@@ -66,7 +70,7 @@ class ExternalWaits:
                 elif self._is_owed(rank, request, external):
                     yield rank, external
                 else:
-                    self._passed_over.setdefault(external, rank.index)
+                    self._given_up_on.setdefault(external, rank.index)
 
     def _is_owed(self, rank: RankState, request: Sleep, external: External) -> bool:
         if external.kind is not ExternalKind.CHILD:
@@ -89,21 +93,22 @@ class ExternalWaits:
         """A child that is at work, while its rank polls, may work up to the wall-clock limit."""
         import psutil  # late, since most runs never wait for one
 
-        before = self._childrens_time[child]
+        before = self._child_cpu_time[child]
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(child.pid)
-            family = (process, *process.children(recursive=True))
-            self._childrens_time[child] = sum(sum(it.cpu_times()[:4]) for it in family)
-        return self._childrens_time[child] - before > _BUSY_CHILD * self._limit
+            processes = (process, *process.children(recursive=True))
+            self._child_cpu_time[child] = sum(sum(each.cpu_times()[:4]) for each in processes)
+        return self._child_cpu_time[child] - before > _BUSY_CHILD * self._limit
 
     def assumptions(self) -> list[str]:
-        """What a verdict other than `ok` may rest on."""
+        """Returns the assumptions on which an outcome other than `ok` may rest."""
         return [
-            f"Rank {rank} slept while {_WHILE[it.kind].format(it.name)}. After "
-            f"{min(self._given[it], self._limit):.3g} s of real time, dryrank assumed that nothing "
-            "outside the job was going to change that. To wait longer, use --outside-wait SECONDS."
-            for it, rank in self._passed_over.items()
-            if self._is_spent(it) or not _has_happened(it)
+            f"Rank {rank} slept while {_CONDITIONS[external.kind].format(external.name)}. After "
+            f"{min(self._given[external], self._limit):.3g} s of real time, dryrank assumed that "
+            "nothing outside the job was going to change that. To wait longer, use "
+            "--outside-wait SECONDS."
+            for external, rank in self._given_up_on.items()
+            if self._is_spent(external) or not _has_happened(external)
         ][-_MOST_ASSUMPTIONS:]
 
 

@@ -15,12 +15,12 @@ Watcher = Callable[[float, Callable[[], RankLocations]], None]
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
-class Silence:
-    def __init__(self, whereabouts: Callable[[], RankLocations]) -> None:
-        self._whereabouts = whereabouts
+class SilenceMonitor:
+    def __init__(self, locate_ranks: Callable[[], RankLocations]) -> None:
+        self.since = monotonic()  # when a rank last communicated
+        self._locate_ranks = locate_ranks
         self._watcher = watcher.get()
-        self.since = monotonic()
 
     def check(self) -> None:
         if self._watcher and (seconds := monotonic() - self.since) > LONG_SILENCE:
-            self._watcher(seconds, self._whereabouts)
+            self._watcher(seconds, self._locate_ranks)

@@ -11,191 +11,188 @@ import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from emulator.comm import protocol
 from emulator.comm.host import Host
 from emulator.comm.protocol import SIGNALS, Completion, Reaped
-from emulator.comm.world import RankState, Steps
+from emulator.comm.world import RankState
 from emulator.engine.engine import Engine
 from emulator.engine.generation import Generation
-from emulator.engine.process_waits import Listeners
+from emulator.engine.process_waits import SiblingWaits
 from emulator.kernel.choices import Choices
+from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
 from emulator.model.source import Error
 from emulator.model.trace.records import PARENT, End, Status, Trace, WaitSnapshot
 from emulator.model.units import MILLISECOND
 
-_TIME_TO_EXIT = MILLISECOND  # in which ranks that fail alike can all do so
+_TIME_TO_EXIT = MILLISECOND  # so that ranks that fail alike can all do so before the parent knows
 
 
 @dataclass(eq=False)
-class _Child:
+class _SpawnedRank:
     spawn: protocol.Spawn
     rank: RankState
-    traps: set[int] = field(default_factory=set)  # the signals that it handles
-    code: int | None = None
+    handled_signals: set[int] = field(default_factory=set)
+    exit_code: int | None = None
 
 
 class SpawningEngine(Engine):
     def __init__(
         self, job: Job, parent: Host, adopt: Callable[[protocol.Spawn], Host], choices: Choices
     ) -> None:
+        """`adopt` returns the host of a process that the parent has started."""
         super().__init__(job, [], choices)
-        self._adopt = adopt
-        self._parent = RankState(PARENT, parent, is_parent=True)
-        self._start(self._parent)
-        self._children: dict[RankState, _Child] = {}  # the living
-        self._newcomers: list[_Child] = []
-        self._listeners = Listeners(self._world, job.wall_limit)
-        self._holds_time_back = self._wait_for_the_outside
         self.generations = [Generation(self._world.trace)]
+        self._adopt = adopt
+        self._parent = RankState(PARENT, host=parent, is_parent=True)
+        self._children: dict[RankState, _SpawnedRank] = {}  # the living
+        self._sibling_waits = SiblingWaits(self._world, job.wall_limit)
+        # What the parent has done in its turn. Both take effect with its request.
+        self._unnumbered: list[_SpawnedRank] = []
+        self._signals: list[protocol.Signal] = []
+        self._start(self._parent)
 
     def run(self) -> Trace:
         try:
-            self._go_on()
+            self._run_turns()
         finally:
-            self._take_stock()
+            self._update_generation()
         return self._world.trace
 
     def is_of_use_to_the_parent(self) -> bool:
-        """Whether it holds a store. Safe to ask from its thread while it has the turn."""
+        """Whether the parent holds a store. Its thread may ask this while it has the turn."""
         return any(handle.rank is self._parent for handle in self._servers.handles.values())
 
-    def _hear(self, rank: RankState, said: list[protocol.Message]) -> Steps[object]:
-        signals: list[protocol.Signal] = []
-        request = said.pop() if said and isinstance(said[-1], protocol.Request) else None
-        for note in said:
-            match note:
-                case protocol.Spawn():
-                    self._newcomers.append(_Child(note, RankState(PARENT, self._adopt(note))))
-                case protocol.Signal():
-                    signals.append(note)
-                case protocol.SignalHandlerSet(number, is_trapped):
-                    traps = self._children[rank].traps
-                    traps.add(number) if is_trapped else traps.discard(number)
-                case protocol.ExitCodeRead():
-                    self._world.trace.was_heeded = True
-                case protocol.SiblingsNotified():
-                    self._listeners.stir(is_news=not rank.is_polling)
-                case protocol.CloseGroup() | protocol.Drop() if rank.index == PARENT:
-                    pass  # left from when it was a rank, of an earlier generation
-                case _:
-                    yield from super()._hear(rank, [note])
-        if rank is self._parent:
-            self._number_the_newcomers(request)
-            self._send(signals)
-        return (yield from super()._hear(rank, [] if request is None else [request]))
+    def _note(self, rank: RankState, note: object) -> None:
+        match note:
+            case protocol.Spawn():
+                child = RankState(PARENT, host=self._adopt(note))
+                self._unnumbered.append(_SpawnedRank(note, child))
+            case protocol.Signal():
+                self._signals.append(note)
+            case protocol.SignalHandlerSet(number, True):
+                self._children[rank].handled_signals.add(number)
+            case protocol.SignalHandlerSet(number, False):
+                self._children[rank].handled_signals.discard(number)
+            case protocol.ExitCodeRead():
+                self._world.trace.was_heeded = True
+            case protocol.SiblingsNotified():
+                self._sibling_waits.notify(is_progress=not rank.is_polling)
+            case protocol.CloseGroup() | protocol.Drop() if rank.index == PARENT:
+                pass  # left over from when it was a rank of an earlier generation
+            case _:
+                super()._note(rank, note)
 
-    def _answer(self, rank: RankState, request: protocol.Message) -> Steps[object]:
+    def _answer(self, rank: RankState, request: object) -> Steps[object] | None:
+        world = self._world
+        if rank is self._parent:
+            self._number_new_ranks(request)
+            self._send_signals()
         match request:
             case protocol.AwaitSiblings():
-                return (yield from self._listeners.listen(rank, request))
+                return self._sibling_waits.wait(rank, request)
             case protocol.RegisterRank():
-                self._children[rank].traps.add(signal.SIGINT)
-                return rank.index, len(self._world.ranks)
+                self._children[rank].handled_signals.add(signal.SIGINT)
+                rank.result = rank.index, len(world.ranks)
             case protocol.CollectGenerations():
-                self._take_stock()
-                taken, self.generations = self.generations, self.generations[-1:]
-                return taken
+                self._update_generation()
+                rank.result, self.generations = self.generations, self.generations[-1:]
             case protocol.Exit(error, code):
-                if (child := self._children.get(rank)) and child.code is None:
-                    child.code = _exit_code(error) if code is None else code
-                self._end(rank, End(Status.FAILED if error else Status.FINISHED, self._now, error))
-                return None
-            case protocol.JoinGroup(enrolment) | protocol.RegisterGroup(enrolment):
-                if enrolment.is_default and enrolment.position != rank.index:
-                    self._world.notice(
+                if (child := self._children.get(rank)) and child.exit_code is None:
+                    child.exit_code = _exit_code(error) if code is None else code
+                self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
+            case protocol.JoinGroup(spec) | protocol.RegisterGroup(spec):
+                if spec.is_default and spec.position != rank.index:
+                    world.notice(
                         "Processes are numbered in the order in which they were started, which "
                         "in this run is not the order of their ranks."
                     )
-        return (yield from super()._answer(rank, request))
+                return super()._answer(rank, request)
+            case _:
+                return super()._answer(rank, request)
+        return None
 
-    @property
-    def _now(self) -> int:
-        return self._world.now
-
-    def _number_the_newcomers(self, request: protocol.Message | None) -> None:
-        world, parent = self._world, self._parent
-        members = [child.rank for child in self._newcomers]
-        is_alone = parent.index != PARENT and not self._children
-        if is_alone and members and not self._newcomers[0].spawn.is_from_a_rank:
-            self._record_end(parent, End(Status.FINISHED, self._now))
-            parent.renumber(PARENT)
-        if parent.index == PARENT and _is_joining(request, len(members)):
-            members.insert(0, parent)
-        if members and world.ranks and not any(r.alive and r.index != PARENT for r in world.ranks):
-            self._begin_a_generation()
-        for rank in members:
-            rank.renumber(len(world.ranks))
+    def _number_new_ranks(self, request: object) -> None:
+        world, parent, children = self._world, self._parent, self._unnumbered
+        ranks, self._unnumbered = [child.rank for child in children], []
+        was_only_rank = parent.index != PARENT and not self._children
+        if was_only_rank and children and not children[0].spawn.is_from_a_rank:
+            self._record_end(parent, End(Status.FINISHED, world.now))
+            parent.index = PARENT
+        if parent.index == PARENT and _becomes_a_rank(request, len(ranks)):
+            ranks.insert(0, parent)
+        if ranks and world.ranks and not any(r.alive and r.index != PARENT for r in world.ranks):
+            self._begin_generation()
+        for rank in ranks:
+            rank.index = len(world.ranks)
             world.ranks.append(rank)
             if rank is not parent:
                 self._start(rank)
         world.trace.world = len(world.ranks)
-        self._children |= {child.rank: child for child in self._newcomers}
-        self._newcomers.clear()
+        self._children |= {child.rank: child for child in children}
         self.generations[-1].hosts = [rank.host for rank in world.ranks]
 
-    def _begin_a_generation(self) -> None:
-        self._take_stock()
+    def _begin_generation(self) -> None:
+        self._update_generation()
         self._world.start_over()
-        self._connect_the_parts()
+        self._reset_groups()
         self.generations.append(Generation(self._world.trace))
 
-    def _take_stock(self) -> None:
-        generation = self.generations[-1]
-        self._close_the_books()
-        if not generation.dismissed:
-            generation.last_seen = self._whereabouts_of_the_children()
+    def _update_generation(self) -> None:
+        self._finish_trace()
+        self._record_childrens_waits()
 
-    def _whereabouts_of_the_children(self) -> WaitSnapshot | None:
-        waits = {rank.index: rank.wait for rank in self._children if rank.wait}
-        return WaitSnapshot(self._now, waits) if waits else None
+    def _record_childrens_waits(self) -> None:
+        if not (generation := self.generations[-1]).dismissed:
+            waits = {rank.index: rank.wait for rank in self._children if rank.wait}
+            generation.last_seen = WaitSnapshot(self._world.now, waits) if waits else None
 
-    def _wait_for_the_outside(self, next_time: float) -> bool:
-        if self._listeners.wait_for_helpers(next_time):
+    def _wait_in_real_time(self, next_time: float) -> bool:
+        if self._sibling_waits.wait_for_helpers(next_time):
             return True
-        return self._turns.wait_for_those_aside(next_time)
+        return super()._wait_in_real_time(next_time)
 
-    def _send(self, signals: list[protocol.Signal]) -> None:
+    def _send_signals(self) -> None:
+        signals, self._signals = self._signals, []
         by_op = {child.spawn.op: child for child in self._children.values()}
-        fatal: dict[_Child, int] = {}
+        fatal: dict[_SpawnedRank, int] = {}
         for op, number in signals:
             if (child := by_op.get(op)) is None:
                 continue
-            if number not in child.traps:
+            if number not in child.handled_signals:
                 fatal.setdefault(child, number)
-            elif self._turns.is_aside(child.rank):
+            elif child.rank in self._turns.aside:
                 os.kill(child.spawn.pid, number)
             else:
                 self._world.complete(child.rank, Completion(SIGNALS, news=number, is_interim=True))
         for child, number in fatal.items():
-            child.code = -number
+            child.exit_code = -number
             self._dismiss(child.rank, number)
 
     def _dismiss(self, rank: RankState, number: int) -> None:
-        generation, wait = self.generations[-1], rank.wait
-        if not self._has_a_wait_been_fatal():  # or else the parent only acts as a launcher
-            if not generation.dismissed:
-                generation.last_seen = self._whereabouts_of_the_children()
+        """The parent ends a rank with this signal."""
+        trace, wait = self._world.trace, rank.wait
+        # After a rank has died of a failed wait, the parent only does what a launcher would.
+        if not (trace.failures and any(end.status is Status.FAILED for end in trace.ends.values())):
+            self._record_childrens_waits()
             name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
-            generation.dismissed[rank.index] = Error(name, signal.strsignal(number) or "", frames)
-        self._cut_off(rank, End(Status.KILLED, self._now, wait=wait))
+            error = Error(name, signal.strsignal(number) or "", frames)
+            self.generations[-1].dismissed[rank.index] = error
+        self._terminate(rank, End(Status.KILLED, self._world.now, wait=wait))
 
-    def _has_a_wait_been_fatal(self) -> bool:
-        trace = self._world.trace
-        return bool(trace.failures) and any(e.status is Status.FAILED for e in trace.ends.values())
-
-    def _end(self, rank: RankState, end: End, abruptly: bool = False) -> None:
+    def _end(self, rank: RankState, end: End, was_killed: bool = False) -> None:
         if rank is self._parent:
             for orphan in list(self._children):
                 self._dismiss(orphan, signal.SIGKILL)
-        super()._end(rank, end, abruptly)
-        self._listeners.stir()  # its pipes have closed
+        super()._end(rank, end, was_killed)
+        self._sibling_waits.notify()  # its pipes have closed
         if (child := self._children.pop(rank, None)) is not None:
             rank.host.stop()
-            code = _exit_code(end.error) if child.code is None else child.code
+            code = _exit_code(end.error) if child.exit_code is None else child.exit_code
             reaped = Completion(child.spawn.op, news=Reaped(code))
-            self._world.after(_TIME_TO_EXIT, lambda: self._world.complete(self._parent, reaped))
+            self._world.after(_TIME_TO_EXIT, partial(self._world.complete, self._parent, reaped))
 
     def _record_end(self, rank: RankState, end: End) -> None:
         if rank.index == PARENT:
@@ -203,32 +200,27 @@ class SpawningEngine(Engine):
         else:
             super()._record_end(rank, end)
 
-    def _give_up(self) -> bool:
-        if self._listeners.take_a_last_look():
-            return False
-        super()._give_up()
-        self._leave_the_parent_stuck()
-        return True
+    def _stop_in_deadlock(self) -> None:
+        if not self._sibling_waits.check_one_last_time():
+            super()._stop_in_deadlock()
 
-    def _run_out_of_time(self) -> None:
-        super()._run_out_of_time()
-        self._leave_the_parent_stuck()
-
-    def _leave_the_parent_stuck(self) -> None:
-        if self._parent.index == PARENT and self._parent.alive:
-            self._record_end(self._parent, End(Status.STUCK, self._now, wait=self._parent.wait))
+    def _stop(self, status: Status, failing: frozenset[RankState] = frozenset()) -> None:
+        super()._stop(status, failing)
+        parent = self._parent
+        if status is Status.STUCK and parent.index == PARENT and parent.alive:
+            self._record_end(parent, End(status, self._world.now, wait=parent.wait))
 
 
-def _is_joining(request: protocol.Message | None, newcomers: int) -> bool:
-    """Whether the parent is about to be a rank itself."""
+def _becomes_a_rank(request: object, new_ranks: int) -> bool:
+    """Whether the parent's request shows that it is about to be a rank itself."""
     if isinstance(request, protocol.OpenStore):
-        counts_itself = request.is_server and newcomers > 0 and request.world_size == newcomers + 1
+        counts_itself = request.is_server and new_ranks > 0 and request.world_size == new_ranks + 1
         return request.site.api == "init_process_group" or counts_itself
     return isinstance(request, protocol.JoinGroup | protocol.RegisterGroup)
 
 
 def _exit_code(error: Error | None) -> int:
-    """Of a process that ended without giving one."""
+    """Returns the exit code of a process that ended without giving one."""
     if error is None:
         return 0
     if error.type in signal.Signals.__members__:

@@ -20,20 +20,20 @@ from emulator.comm.protocol import (
     Reply,
     Request,
     StoreCall,
-    Stride,
     Unparked,
 )
-from emulator.comm.world import RankState, Steps, World
-from emulator.engine.progress import Silence
+from emulator.comm.world import RankState, World
+from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
+from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
 from emulator.model.trace.records import Stall, Wait
 from emulator.model.units import SECOND
 
-# All in real seconds.
-_LOOK_EVERY = 0.02
-_IDLE_BEFORE_HANDING_ON = {Releaser.OTHER_RANK: 0.02, Releaser.UNKNOWN: 1.0}
-_BUSY_BEFORE_HANDING_ON = 5.0  # for a rank that looks as if it spins on another
+# All of these are in real seconds.
+CHECK_INTERVAL = 0.02
+_IDLE_BEFORE_ASIDE = {Releaser.OTHER_RANK: 0.02, Releaser.UNKNOWN: 1.0}
+_BUSY_BEFORE_ASIDE = 5.0  # for a rank that seems to spin until another changes something
 _LONGEST_TURN = 60.0
 _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
@@ -42,247 +42,228 @@ _NEVER = 1 << 62
 _COMMUNICATION = frozenset(
     {Post, BlockingPost, Await, Connect, JoinGroup, OpenStore, StoreCall, AwaitSiblings}
 )
-_REQUESTS = frozenset(typing.get_args(Request))
+_ENDS_A_TURN = frozenset(typing.get_args(Request)) - {Unparked}
+
+
+class StillRunning:
+    """Takes the place of the request in the messages of a rank that must be set aside."""
+
+
+def _communicates(messages: list[Message]) -> bool:
+    return not _COMMUNICATION.isdisjoint(map(type, messages))
 
 
 @dataclass(eq=False)
-class _Turn:
+class _LongTurn:
+    """A turn that has not ended promptly."""
+
     rank: RankState
     began: float = field(default_factory=monotonic)
     busy_at: float = field(default_factory=monotonic)
     sampled_at: float = field(default_factory=monotonic)
     parked: Parked | None = None
     messages: list[Message] = field(default_factory=list)
-    over: bool = False
+    is_over: bool = False
 
     @property
     def releaser(self) -> Releaser:
         return self.parked.releaser if self.parked else Releaser.UNKNOWN
 
     @property
-    def needs_help(self) -> bool:
+    def needs_another_rank(self) -> bool:
         has_timeout = self.parked is not None and self.parked.has_timeout
         return self.releaser is Releaser.OTHER_RANK and not has_timeout
 
-    def listen(self, seconds: float) -> None:
-        self.hear(self.rank.host.receive(seconds))
+    def receive(self, seconds: float) -> None:
+        self.add(self.rank.host.receive(seconds))
 
-    def hear(self, heard: list[Message]) -> None:
-        for message in heard:
+    def add(self, messages: list[Message]) -> None:
+        for message in messages:
             if isinstance(message, Parked):
                 self.parked = message
             else:
                 self.messages.append(message)
-                self.over = isinstance(message, Request)
-        if not self.over and (heard or not self.rank.host.is_idle()):
+                self.is_over = isinstance(message, Request)
+        if not self.is_over and (messages or not self.rank.host.is_idle()):
             self.busy_at = monotonic()
 
     def idle_for(self) -> float:
         return monotonic() - self.busy_at
 
+    def is_deadlocked(self) -> bool:
+        return self.needs_another_rank and self.idle_for() > _IDLE_BEFORE_DEADLOCK
+
     def may_be_spinning(self) -> bool:
-        if self.parked or monotonic() - self.sampled_at < _BUSY_BEFORE_HANDING_ON:
+        if self.parked or monotonic() - self.sampled_at < _BUSY_BEFORE_ASIDE:
             return False
         self.sampled_at = monotonic()
         return self.rank.host.may_be_spinning()
 
-    def as_a_wait(self, world: World) -> Wait:
-        is_blocked = self.parked or self.idle_for() > _IDLE_BEFORE_HANDING_ON[Releaser.UNKNOWN] / 2
-        stall = Stall.LOCKED if self.needs_help else Stall.OUTSIDE if is_blocked else Stall.SPINNING
+    def as_wait(self, world: World) -> Wait:
+        if self.needs_another_rank:
+            stall = Stall.LOCKED
+        elif self.parked or self.idle_for() > _IDLE_BEFORE_ASIDE[Releaser.UNKNOWN] / 2:
+            stall = Stall.OUTSIDE
+        else:
+            stall = Stall.SPINNING
         site = self.parked.site if self.parked else Site(self.rank.host.stack())
-        return world.wait_for(self.rank, stall, site)
+        return world.new_wait(self.rank, stall, site)
 
 
 class Turns:
     """A rank that blocks on something outside the engine is set aside, and the others go on."""
 
-    def __init__(self, world: World, wall_limit: float, silence: Silence) -> None:
-        self._world = world
-        self._silence = silence
-        self._wall_limit = wall_limit
-        self._aside: dict[RankState, _Turn] = {}
-        self._carried: dict[RankState, _Turn] = {}
-        self._horizon = 0
-        self._running: RankState | None = None
-        self._long_turn: _Turn | None = None  # of the running rank
-        self._turns_taken = 0  # while any rank was aside
+    def __init__(self, world: World, wall_limit: float, silence: SilenceMonitor) -> None:
+        self.running: RankState | None = None
+        self.aside: dict[RankState, _LongTurn] = {}
         self.overdue: list[RankState] = []  # past the wall-clock limit
+        self._world, self._wall_limit, self._silence = world, wall_limit, silence
+        self._horizon = 0
+        self._began = 0.0
+        self._reply = Reply(0, 0)  # with which the running rank was resumed
+        self._long_turns: dict[RankState, _LongTurn] = {}  # that are not aside yet
+        self._turns_beside = 0  # taken while any rank was aside
 
-    def grant(self, next_event: float) -> bool:
-        """Give the turn to one of the ready ranks, if there are any."""
-        if rank := self.choose(next_event):
-            self.give(rank)
-        return rank is not None
-
-    def choose(self, next_event: float) -> RankState | None:
-        """The rank that is to play next, which leaves the line."""
+    def set_horizon(self, rank: RankState) -> None:
+        """Decides until when the rank that was chosen may sleep without telling the engine."""
         world = self._world
-        ready = world.ready.last_first()
-        if not ready or (place := world.choices.turn(world, next_event)) is None:
-            return None
-        rank = ready.pop(-1 - place)[1]
-        is_alone = not (ready or self._aside or world.pollers)
-        self._horizon = int(min(next_event, _NEVER)) if is_alone else world.now
-        if self._aside:
-            self._turns_taken += 1
-        elif rank.is_polling and all(other.is_polling for _, other in ready):
+        others = world.ready.last_first()
+        self._horizon = world.now
+        if self.aside:
+            self._turns_beside += 1
+            return
+        if not (others or world.pollers):
+            self._horizon = int(min(world.next_time(), _NEVER))
+        if rank.is_polling and all(other.is_polling for other in others):
             # Ranks that poll would take a turn for each sleep, to no purpose. So each may get ahead
             # of the others, by a hundredth of the time for which nothing has happened.
-            ahead = world.now + (world.now - world.progressed) // 100
-            self._horizon = max(self._horizon, int(min(ahead, world.next_time_but_polls())))
-        return rank
+            ahead = world.now + (world.now - world.progressed_at) // 100
+            self._horizon = max(self._horizon, int(min(ahead, world.next_time_ignoring_polls())))
 
-    def give(self, rank: RankState) -> None:
-        assert rank.turn is not None
-        rank.turn.succeed()
-        rank.turn = None
+    def begin(self, rank: RankState) -> None:
+        """Lets the rank run. `finish` must follow."""
+        self._reply = Reply(self._world.now, self._horizon, rank.completions or (), rank.result)
+        rank.completions = rank.result = rank.sleep = None
+        self.running, self._began = rank, monotonic()
+        rank.host.resume(self._reply)
 
-    def forget(self, rank: RankState) -> None:
-        if rank.turn is not None:
-            self._world.ready.remove(rank.index)
-        self._aside.pop(rank, None)
+    def is_late(self) -> bool:
+        return monotonic() - self._began > CHECK_INTERVAL
 
-    def play(self, rank: RankState, answer: object) -> tuple[list[Message], bool]:
-        """Run the rank. Unless what it said is its whole turn, `wait_aside` gives the rest."""
-        completions, rank.completions = rank.completions, []
-        self._running, began = rank, monotonic()
-        rank.host.resume(reply := Reply(self._world.now, self._horizon, completions, answer))
-        said = rank.host.receive(_LOOK_EVERY)
-        if len(said) == 2 and type(said[0]) is Post and type(said[1]) is Await:  # as most are
-            self._running, rank.real_seconds, self._silence.since = None, 0, began
-            if witness := self._world.choices.witness:
-                witness(rank.index, reply, said)
-            return said, True
-        kinds = set(map(type, said))
-        is_whole = not kinds.isdisjoint(_REQUESTS)
-        if not is_whole or Parked in kinds or Unparked in kinds:
-            said, is_whole = self._sit_out(_Turn(rank), said)
-            kinds = set(map(type, said))
-        self._running = self._long_turn = None
-        if witness := self._world.choices.witness:
-            witness(rank.index, reply, said)
-        if kinds.isdisjoint(_COMMUNICATION) and self._world.runs_user_code:
-            rank.real_seconds += monotonic() - began
-            self._silence.check()
-        else:
+    def finish(self, rank: RankState) -> list[typing.Any]:
+        """Returns the running rank's notes, followed by its request or by `StillRunning`."""
+        world, messages = self._world, rank.host.receive(CHECK_INTERVAL)
+        last, is_over = type(messages[-1]) if messages else None, True
+        if last not in _ENDS_A_TURN:
+            messages, is_over = self._wait_out(rank, messages)
+        self.running = None
+        if world.choices.witness:
+            world.choices.witness(rank.index, self._reply, messages)
+        if last in _COMMUNICATION and is_over:
+            rank.real_seconds, self._silence.since = 0, self._began
+        elif not world.runs_user_code or _communicates(messages):
             rank.real_seconds, self._silence.since = 0, monotonic()
-        return said, is_whole
+        else:
+            rank.real_seconds += monotonic() - self._began
+            self._silence.check()
+        return messages if is_over else [*messages, StillRunning()]
 
-    def waits_outside(self) -> list[Wait]:
-        """Where the ranks are that are in the middle of a turn."""
-        turns = list(self._aside.values())
-        if self._running is not None:
-            turns.append(self._long_turn or _Turn(self._running))
-        return [turn.as_a_wait(self._world) for turn in turns]
+    def waits_in_mid_turn(self) -> list[Wait]:
+        turns = list(self.aside.values())
+        if (rank := self.running) is not None:
+            turns.append(self._long_turns.get(rank) or _LongTurn(rank))
+        return [turn.as_wait(self._world) for turn in turns]
 
-    def is_past_the_limit(self, rank: RankState) -> bool:
+    def is_past_wall_limit(self, rank: RankState) -> bool:
         return rank.real_seconds > self._wall_limit and not rank.is_parent
 
-    def is_aside(self, rank: RankState) -> bool:
-        return rank in self._aside
-
-    def _sit_out(self, turn: _Turn, heard: list[Message]) -> tuple[list[Message], bool]:
-        self._long_turn = turn
-        turn.hear(heard)
+    def _wait_out(self, rank: RankState, received: list[Message]) -> tuple[list[Message], bool]:
+        """Waits until the turn is over (True), or the rank should be set aside (False)."""
+        turn = self._long_turns[rank] = _LongTurn(rank)
+        turn.add(received)
         while True:
-            is_unparked = turn.over and isinstance(turn.messages[-1], Unparked)
+            is_unparked = turn.is_over and isinstance(turn.messages[-1], Unparked)
             if is_unparked and not self._is_too_long(turn):
-                # It was never set aside, so the run goes on as if it had not parked at all.
+                # The rank was never set aside, so the run goes on as if it had not blocked at all.
                 turn.messages.pop()
-                turn.over, turn.parked = False, None
-                turn.rank.host.resume(Reply(self._world.now, self._world.now))
-            elif turn.over or self._should_hand_on(turn):
+                turn.is_over, turn.parked = False, None
+                rank.host.resume(Reply(self._world.now, self._world.now))
+            elif turn.is_over or self._should_set_aside(turn):
                 break
-            turn.listen(_LOOK_EVERY)
+            turn.receive(CHECK_INTERVAL)
             self._silence.check()
-        if not turn.over:
-            self._carried[turn.rank] = turn
-        said, turn.messages = turn.messages, []
-        return said, turn.over
+        if turn.is_over:
+            del self._long_turns[rank]
+        messages, turn.messages = turn.messages, []
+        return messages, turn.is_over
 
-    def _should_hand_on(self, turn: _Turn) -> bool:
-        if turn.idle_for() > _IDLE_BEFORE_HANDING_ON.get(turn.releaser, math.inf):
+    def _should_set_aside(self, turn: _LongTurn) -> bool:
+        if turn.idle_for() > _IDLE_BEFORE_ASIDE.get(turn.releaser, math.inf):
             return True
         return self._is_too_long(turn) or (self._is_in_the_way(turn) and turn.may_be_spinning())
 
-    def _is_too_long(self, turn: _Turn) -> bool:
+    def _is_too_long(self, turn: _LongTurn) -> bool:
         longest = min(_LONGEST_TURN, self._wall_limit / 2)
         limit = longest if self._is_in_the_way(turn) else self._wall_limit
         return monotonic() - turn.began > limit
 
-    def _is_in_the_way(self, turn: _Turn) -> bool:
-        """Whether anything but a timeout could happen if the rank handed on."""
+    def _is_in_the_way(self, turn: _LongTurn) -> bool:
+        """Whether anything but a timeout could happen if the rank were set aside."""
         world = self._world
-        if turn.messages[: len(turn.messages) - turn.over] or world.ready or self._aside:
+        notes = turn.messages[:-1] if turn.is_over else turn.messages
+        if notes or world.ready or self.aside:
             return True
-        return not world.is_final(world.next_time())
+        return not world.is_only_a_deadline(world.next_time())
 
-    def wait_aside(self, rank: RankState) -> Steps[list[Message]]:
+    def set_aside(self, rank: RankState) -> Steps[list[Message]]:
+        """Parks a rank that is still running. Returns the rest of its turn's messages."""
         world = self._world
-        turn = self._aside[rank] = self._carried.pop(rank)
-        wait, began, before = turn.as_a_wait(world), monotonic(), (self._turns_taken, world.now)
+        turn = self.aside[rank] = self._long_turns.pop(rank)
+        wait, began, before = turn.as_wait(world), monotonic(), (self._turns_beside, world.now)
         yield from world.block(rank, wait)
         if wait.subject is not Stall.LOCKED:
             rank.real_seconds += monotonic() - began
-        if len(world.ranks) > 1 and before != (self._turns_taken, world.now):
+        if len(world.ranks) > 1 and before != (self._turns_beside, world.now):
             world.trace.deterministic = False
             world.notice(
                 "Ranks ran side by side while one was blocked or busy outside torch.distributed "
                 "(on a lock, a queue or the like), so this run may not repeat exactly."
             )
-        if not set(map(type, turn.messages)).isdisjoint(_COMMUNICATION):
+        if _communicates(turn.messages):
             rank.real_seconds, self._silence.since = 0, monotonic()
         return turn.messages
 
-    def wait_for_those_aside(self, next_time: float) -> bool:
-        """Give them real time before virtual time moves on. True if one came back.
+    def wait_for_ranks_aside(self, next_time: float) -> bool:
+        """Gives them real time before virtual time moves on. Returns whether one has come back.
 
         No timeout fires while a rank is at work or waits for the outside world.
         """
-        if not self._aside:
+        if not self.aside:
             return False
-        ahead = (next_time - self._world.now) / SECOND
-        is_final, began = self._world.is_final(next_time), monotonic()
-        if not is_final:
-            ahead = min(ahead, _LONGEST_WAIT_FOR_A_SLEEP)
-        elif any(turn.releaser is not Releaser.OTHER_RANK for turn in self._aside.values()):
-            ahead = math.inf
+        turns, began = self.aside.values(), monotonic()
+        limit = (next_time - self._world.now) / SECOND
+        if not (is_last_chance := self._world.is_only_a_deadline(next_time)):
+            limit = min(limit, _LONGEST_WAIT_FOR_A_SLEEP)
+        elif any(turn.releaser is not Releaser.OTHER_RANK for turn in turns):
+            limit = math.inf
         while True:
-            # The last rank to run may have just released one of them.
-            is_deadlock = is_final and monotonic() - began > _IDLE_BEFORE_DEADLOCK
-            hopeless = is_deadlock and all(map(_is_lost, self._aside.values()))
-            left = 0 if hopeless else max(began + ahead - monotonic(), 0)
-            for rank, turn in self._aside.items():
-                turn.listen(min(left, _LOOK_EVERY / len(self._aside)))
-                if turn.over:
-                    del self._aside[rank]
-                    rank.wake()
+            # The last rank to run may have only just released one of them.
+            has_waited = is_last_chance and monotonic() - began > _IDLE_BEFORE_DEADLOCK
+            is_deadlock = has_waited and all(turn.is_deadlocked() for turn in turns)
+            left = 0 if is_deadlock else max(began + limit - monotonic(), 0)
+            for turn in turns:
+                turn.receive(min(left, CHECK_INTERVAL / len(turns)))
+                if turn.is_over:
+                    del self.aside[turn.rank]
+                    self._world.wake(turn.rank)
                     return True
-            self.overdue += filter(self._is_overdue, self._aside)
+            self.overdue += [turn.rank for turn in turns if self._becomes_overdue(turn)]
             if left == 0 or self.overdue:
                 return False
             self._silence.check()
 
-    def _is_overdue(self, rank: RankState) -> bool:
-        turn = self._aside[rank]
-        has_other_business = rank.is_parent and turn.parked is None
-        is_past = monotonic() - turn.began > self._wall_limit
-        return is_past and not (turn.needs_help or has_other_business or rank in self.overdue)
-
-
-def _is_lost(turn: _Turn) -> bool:
-    return turn.needs_help and turn.idle_for() > _IDLE_BEFORE_DEADLOCK
-
-
-class TurnsOfGenerators(Turns):
-    """Their turns are always whole, and take no real time to speak of."""
-
-    def play(self, rank: RankState, answer: object) -> tuple[list[Message], bool]:
-        completions, rank.completions = rank.completions, []
-        rank.host.resume(reply := Reply(self._world.now, 0, completions, answer))
-        said = rank.host.receive(0)
-        if witness := self._world.choices.witness:
-            *notes, last = said
-            whole = last.in_full(reply.now) if isinstance(last, Stride) else [last]
-            witness(rank.index, reply, notes + whole)
-        return said, True
+    def _becomes_overdue(self, turn: _LongTurn) -> bool:
+        is_busy_parent = turn.rank.is_parent and turn.parked is None
+        if turn.needs_another_rank or is_busy_parent or turn.rank in self.overdue:
+            return False
+        return monotonic() - turn.began > self._wall_limit

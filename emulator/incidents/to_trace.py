@@ -235,15 +235,14 @@ def _record_hang(
             call.ended = None
         elif call.ended is None and call.rank in waits and call.group.traits.uses_streams:
             call.started = 0 if _is_concurrent(call, waits[call.rank]) else None
-    snapshot = WaitSnapshot(
-        time, {rank: wait for rank, wait in waits.items() if wait.since <= time}
-    )
+    begun = {rank: wait for rank, wait in waits.items() if wait.since <= time}
+    snapshot = WaitSnapshot(time, begun)
     trace.failures = [Failure(wait, snapshot, None) for wait in snapshot.waits.values()]
     idle = {rank for pg in {entry.pg for entry in awaited.values()} for rank in progress.idle(pg)}
     for rank in sorted(idle):
         site, since = (last[rank].site, last[rank].posted) if rank in last else (Site(), 0)
         if since <= time:
-            snapshot.waits[rank] = waits[rank] = Wait(rank, Stall.SILENT, site, since)
+            begun[rank] = waits[rank] = Wait(rank, Stall.SILENT, site, since)
     trace.ends |= {
         rank: End(Status.STUCK, trace.duration, wait=wait) for rank, wait in waits.items()
     }

@@ -5,14 +5,11 @@ from __future__ import annotations
 import enum
 import random
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
+from emulator.kernel.clock import Clock
+from emulator.kernel.ready_queue import Indexed
 from emulator.model.trace.choice_log import ChoiceLog
-
-if TYPE_CHECKING:
-    from emulator.comm.protocol import Message, Reply
-    from emulator.comm.world import World
-    from emulator.model.trace.records import Call, GroupJoin
 
 
 class Topic(str, enum.Enum):
@@ -28,32 +25,29 @@ class Topic(str, enum.Enum):
 
 
 class Choices:
-    """Picks among options, and keeps the list of picks. Option 0 is always the plainest.
+    """Picks among options, and keeps the list of picks. Option 0 is always the default.
 
-    Seed 0 is the plain schedule. `recorded` picks are taken first, so a run's list repeats it.
-    An exploration's strategies are subclasses.
+    Seed 0 takes the default every time. `recorded` picks are taken first, so a run's list of picks
+    repeats that run. An exploration's strategies are subclasses.
     """
 
-    # Told of each turn: the rank, what it was woken with, and what it said.
-    witness: Callable[[int, Reply, Sequence[Message]], None] | None = None
+    # Is called after each turn with the rank, the reply that resumed it, and the messages it sent.
+    witness: Callable[[int, Any, Sequence[Any]], None] | None = None
 
     def __init__(self, seed: int, recorded: Sequence[int] = ()) -> None:
         self.made = ChoiceLog()
         self._recorded = list(reversed(recorded))
         self._random = random.Random(str(seed)) if seed else None
 
-    @property
-    def is_steered(self) -> bool:
-        """Whether anything but `pick` decides or watches the turns."""
-        return self.witness is not None or type(self).turn is not Choices.turn
+    def turn(self, last_first: Sequence[Indexed], clock: Clock) -> int | None:
+        """Picks one of the ready tasks, counting from the end of the list, where the first is.
 
-    def turn(self, world: World, next_event: float) -> int | None:
-        """A place in the line of ready ranks. None holds them all back until the next event."""
-        return self.pick(len(world.ready), Topic.TURN)
+        None holds them all back until the next event.
+        """
+        return self.pick(len(last_first))
 
-    def pick(
-        self, options: int, topic: Topic = Topic.OTHER, about: Call | GroupJoin | None = None
-    ) -> int:
+    def pick(self, options: int, topic: Topic = Topic.OTHER, about: Any = None) -> int:
+        """`about` is the trace's record that the decision concerns, if there is one."""
         if options < 2:
             return 0
         if self._recorded:

@@ -1,44 +1,52 @@
-"""The line of ranks that are ready for a turn, by their numbers."""
+"""The tasks that are ready to run, in the order of their indices."""
 
 from __future__ import annotations
 
 import bisect
-from typing import Generic, TypeVar
+import operator
+from typing import Generic, Protocol, TypeVar
 
-T = TypeVar("T")
-
-_FEW = 16
+_FEW = 16  # newcomers, which are quicker to insert one by one than to sort in
 
 
-class Line(Generic[T]):
-    """Joining and leaving at the front take constant time, however long it is."""
+class Indexed(Protocol):
+    index: int
+
+
+T = TypeVar("T", bound=Indexed)
+
+
+def _descending(task: Indexed) -> int:
+    return -task.index
+
+
+class ReadyQueue(Generic[T]):
+    """Adding a task, and taking the first, take constant time however long the queue is."""
 
     def __init__(self) -> None:
-        self.arrivals: list[tuple[int, T]] = []  # each with minus its number
-        self._last_first: list[tuple[int, T]] = []
+        self._last_first: list[T] = []
+        self._unsorted: list[T] = []
+        self.add = self._unsorted.append
 
     def __len__(self) -> int:
-        return len(self._last_first) + len(self.arrivals)
+        return len(self._last_first) + len(self._unsorted)
 
-    def last_first(self) -> list[tuple[int, T]]:
-        """The line itself, for the caller to take from."""
-        line, arrivals = self._last_first, self.arrivals
-        if not arrivals:
-            return line
-        if len(arrivals) > _FEW:
-            line += arrivals
-            line.sort()
+    def last_first(self) -> list[T]:
+        """Returns the queue's own list, from which the caller may take a task."""
+        tasks, unsorted = self._last_first, self._unsorted
+        if not unsorted:
+            return tasks
+        if len(unsorted) > _FEW:
+            tasks += unsorted
+            tasks.sort(key=operator.attrgetter("index"), reverse=True)
         else:
-            for entry in arrivals:
-                bisect.insort(line, entry)
-        arrivals.clear()
-        return line
+            for task in unsorted:
+                bisect.insort(tasks, task, key=_descending)
+        unsorted.clear()
+        return tasks
 
-    def numbers(self) -> list[int]:
-        return [-entry[0] for entry in reversed(self.last_first())]
-
-    def remove(self, number: int) -> None:
-        line = self.last_first()
-        at = bisect.bisect_left(line, (-number,))
-        if at < len(line) and line[at][0] == -number:
-            del line[at]
+    def discard(self, task: T) -> None:
+        tasks = self.last_first()
+        place = bisect.bisect_left(tasks, -task.index, key=_descending)
+        if place < len(tasks) and tasks[place] is task:
+            del tasks[place]

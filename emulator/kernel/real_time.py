@@ -1,4 +1,4 @@
-"""Real time, less what the user has spent at a debugger's prompt."""
+"""Real time, without the time that the user has spent at a debugger's prompt."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ def monotonic() -> float:
 
 @contextlib.contextmanager
 def stopped() -> Iterator[None]:
+    """The time spent in this block does not count."""
     global _stopped_for
     began = _monotonic()
     try:

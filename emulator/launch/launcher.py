@@ -21,7 +21,6 @@ from emulator.hosts.process.servers.pool import (
 )
 from emulator.hosts.spawned.host import RankListener
 from emulator.hosts.thread.host import ThreadHost
-from emulator.hosts.thread.one_core import one_core
 from emulator.kernel.choices import Choices
 from emulator.launch.process_ranks import process_hosts
 from emulator.launch.restarts import Execution, run_attempts, with_scratch
@@ -143,9 +142,9 @@ def _thread_hosts(job: Job, echo: Echo | None) -> Iterator[Hosts]:
 
     namespaces = [job.program.namespace] if isinstance(job.program, Function) else []
     hosts = [ThreadHost(index, echo) for index in range(job.world)]
-    stage = SharedProcess(job, hosts, [host.output for host in hosts])
-    with open_seams(*namespaces), stage, one_core(), contextlib.ExitStack() as stops:
+    shared = SharedProcess(job, hosts, [host.output for host in hosts])
+    with open_seams(*namespaces), shared, contextlib.ExitStack() as stops:
         for host in reversed(hosts):
-            host.stage = stage
+            host.process = shared
             stops.callback(host.stop)
         yield hosts

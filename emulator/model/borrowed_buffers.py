@@ -4,36 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-BLOCK = 1 << 20  # the most that is open at a time
+BLOCK = 1 << 20  # the most bytes that are open at a time
 
 
 class BorrowedBuffer:
-    """It is read and written a block at a time, since it may be in another process."""
+    """The memory may be in another process, so it is read and written a block at a time."""
 
     def __init__(self, nbytes: int, fingerprint: int) -> None:
         self.nbytes = nbytes
         self.fingerprint = fingerprint  # of what it held when it was lent
 
-    def turn_to(self, span: slice) -> None:
-        """Starts to put back the block that was open, and to fetch this one."""
+    def open_block(self, span: slice) -> None:
+        """Starts to write back the block that was open, and to fetch this one."""
         raise NotImplementedError
 
     def block(self) -> memoryview:
-        """Once it has come. What is written here reaches the lender at the next turn."""
+        """Waits for the open block. Its owner sees changes once the next block is opened."""
         raise NotImplementedError
 
     def blocks(self) -> Iterator[memoryview]:
         for span in pieces(slice(0, self.nbytes), BLOCK):
-            self.turn_to(span)
+            self.open_block(span)
             yield self.block()
 
 
 class LocalBuffer(BorrowedBuffer):
+    """Memory of this process."""
+
     def __init__(self, memory: memoryview, fingerprint: int = 0) -> None:
         super().__init__(len(memory), fingerprint)
         self.memory = self._block = memory
 
-    def turn_to(self, span: slice) -> None:
+    def open_block(self, span: slice) -> None:
         self._block = self.memory[span]
 
     def block(self) -> memoryview:
@@ -41,10 +43,10 @@ class LocalBuffer(BorrowedBuffer):
 
 
 class BufferOwnerGoneError(Exception):
-    """Its process has been killed from outside the run."""
+    """The process that lent the buffer has been killed from outside the run."""
 
-    def __init__(self, loan: BorrowedBuffer) -> None:
-        self.loan = loan
+    def __init__(self, buffer: BorrowedBuffer) -> None:
+        self.buffer = buffer
 
 
 def pieces(span: slice, most: int) -> Iterator[slice]:

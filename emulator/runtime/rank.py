@@ -88,6 +88,15 @@ def driving() -> Rank | None:
     return rank if rank is not None and not rank.is_in_a_fork else None
 
 
+def call_outside_rank(function: Callable[[], None]) -> None:
+    """Calls the function as if this thread belonged to no rank, so that no seam intercepts it."""
+    rank, _local.rank = _local.rank, None
+    try:
+        function()
+    finally:
+        _local.rank = rank
+
+
 def disown_this_thread() -> None:
     _local.rank = None
 

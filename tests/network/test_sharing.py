@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emulator.kernel.clock import Timeline
+from emulator.kernel.clock import Clock
 from emulator.network import paths
 from emulator.network.cluster import Tier
 from emulator.network.sharing import Demand, Flow, Sharing
@@ -26,7 +26,7 @@ OPERATIONS = st.lists(
 
 
 def simulated(operations):
-    timeline, sharing, lanes, ends = Timeline(), Sharing(CLUSTER), {}, {}
+    clock, sharing, lanes, ends = Clock(), Sharing(CLUSTER), {}, {}
 
     def start(index, ranks, time, demand):
         if ranks not in lanes:
@@ -34,15 +34,15 @@ def simulated(operations):
 
         def done(flow):
             assert index not in ends
-            ends[index] = timeline.now
+            ends[index] = clock.now
             sharing.leave(lanes[ranks], flow)
 
-        sharing.enter(lanes[ranks], Flow(timeline, time, demand, done))
+        sharing.enter(lanes[ranks], Flow(clock, time, demand, done))
 
     for index, (ranks, at, *rest) in enumerate(operations):
-        timeline.after(at, lambda it=(index, ranks, *rest): start(*it))
-    while (time := timeline.next_time()) < math.inf:
-        timeline.step(time)
+        clock.after(at, lambda it=(index, ranks, *rest): start(*it))
+    while (time := clock.next_time()) < math.inf:
+        clock.advance(time)
     return ends
 
 

@@ -10,7 +10,7 @@ from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.event_log import LoggedEvent, first_difference
 from dryrank.report import text as report
 from dryrank.result import traces_of
-from emulator.comm.world import DELAY_STEP
+from emulator.comm.life_cycle import JITTER_STEP
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
 from emulator.kernel.choices import Topic
@@ -59,7 +59,7 @@ def _departure_row(run: ExploredRun, departure: Departure) -> Row:
         return Row((call.rank,), "read[s] its peers' addresses early", call.site)
     match topic:
         case Topic.DELAY:
-            text = f"take[s] {wording.duration(pick * DELAY_STEP)} longer over"
+            text = f"take[s] {wording.duration(pick * JITTER_STEP)} longer over"
         case Topic.SENDER:
             text = f"[is|are] matched with rank {call.peer} in"
         case Topic.BUFFER:

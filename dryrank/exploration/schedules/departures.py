@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from emulator.comm.protocol import Message, Reply
-from emulator.comm.world import World
 from emulator.kernel.choices import Choices, Topic
+from emulator.kernel.clock import Clock
+from emulator.kernel.ready_queue import Indexed
 from emulator.model.trace.records import Call, GroupJoin
 from emulator.model.units import MICROSECOND, MILLISECOND
 
@@ -79,9 +80,10 @@ class RecordingScheduler(Choices):
     def next_turn(self, rank: int) -> ChoicePoint:
         return Topic.TURN, rank, self.turns[rank] + 1
 
-    def turn(self, world: World, next_event: float) -> int | None:
-        ready, gap = world.ready.numbers(), next_event - world.now
-        is_soon = gap < self._lag and next_event + 2 * self._lag < world.next_deadline()
+    def turn(self, last_first: Sequence[Indexed], clock: Clock) -> int | None:
+        ready, next_event = [task.index for task in reversed(last_first)], clock.next_time()
+        gap = next_event - clock.now
+        is_soon = gap < self._lag and next_event + 2 * self._lag < clock.next_deadline()
         may_wait = is_soon and all(self._behind[rank] + gap < self._lag for rank in ready)
         self.ran_out_of_lag |= is_soon and not may_wait
         chosen = self.choose_rank(ready, may_wait)

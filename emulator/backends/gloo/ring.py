@@ -16,8 +16,8 @@ from emulator.model.operations import Kind, Signature
 Array = NDArray[Any]
 
 _MAX_SEGMENT = 1 << 20
-SMALL = 2048
-_IN_CACHE = 1 << 17
+SMALL = 2048  # the most bytes for `all_reduce_small`
+_IN_CACHE = 1 << 17  # bytes that stay in the processor's cache from one hop to the next
 
 # Each takes the member's own values, then those that it was sent. MIN and MAX keep their own
 # unless the comparison holds, as C++ does: that settles NaN and the sign of zero.
@@ -48,7 +48,7 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 def segment_bytes(signature: Signature, size: int) -> int:
-    """The most that one message of the ring carries."""
+    """Returns the most that one message of the ring carries."""
     total = signature.nbytes
     if signature.kind is Kind.REDUCE:
         segment = min(-(-total // (2 * size)), _MAX_SEGMENT)
@@ -67,7 +67,7 @@ def _segments(total: int, segment: int, size: int) -> int:
 
 
 def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
-    """Each member, with the bytes whose reduction ends at it."""
+    """Yields each member, with the bytes whose reduction ends there."""
     size = len(signatures)
     # Members that disagree on the dtype still need whole elements.
     widest = max(signatures, key=lambda signature: numpy_dtype(signature.dtype).itemsize)
@@ -80,7 +80,7 @@ def _chunks(signatures: Sequence[Signature]) -> Iterator[tuple[int, slice]]:
 def _partial_results(
     signatures: Sequence[Signature], inputs: Sequence[bytes]
 ) -> Iterator[tuple[int, int, slice, Array]]:
-    """(member, the chunk's owner, its bytes, the values so far) for each hop of the ring."""
+    """Yields, for each hop: the member, the chunk's owner, its bytes, and the values so far."""
     size = len(inputs)
     arrays = [np.frombuffer(data, np.uint8) for data in inputs]
     for owner, span in _chunks(signatures):
@@ -95,42 +95,45 @@ def _partial_results(
 
 @np.errstate(all="ignore")
 def all_reduce(signatures: Sequence[Signature], inputs: Sequence[bytes | BorrowedBuffer]) -> bytes:
-    """Loans get the result in place. It is only returned if a member has sent a copy."""
-    loans = [it if isinstance(it, BorrowedBuffer) else LocalBuffer(memoryview(it)) for it in inputs]
-    result = None if loans == inputs else io.BytesIO()
+    """Borrowed buffers get the result in place. It is only returned if a member has sent a copy."""
+    buffers = [
+        data if isinstance(data, BorrowedBuffer) else LocalBuffer(memoryview(data))
+        for data in inputs
+    ]
+    result = None if buffers == inputs else io.BytesIO()
     for owner, chunk in _chunks(signatures):
-        ring = [(owner - hop) % len(loans) for hop in range(1, len(loans) + 1)]
+        ring = [(owner - hop) % len(buffers) for hop in range(1, len(buffers) + 1)]
         for span in pieces(slice(*chunk.indices(signatures[0].nbytes)), BLOCK):
-            blocks = _open(loans, span)
-            _reduce_block([(signatures[at], blocks[at]) for at in ring], result)
-    _open(loans, slice(0, 0))
+            blocks = _open_blocks(buffers, span)
+            _reduce_block([(signatures[member], blocks[member]) for member in ring], result)
+    _open_blocks(buffers, slice(0, 0))
     return result.getvalue() if result else b""
 
 
 @np.errstate(all="ignore")
-def in_a_row(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
-    """From the first member to the last, for all elements alike."""
+def reduce_in_order(signatures: Sequence[Signature], inputs: Sequence[bytes]) -> bytes:
+    """Reduces from the first member to the last, for all elements alike."""
     arrays, result = (np.frombuffer(data, np.uint8) for data in inputs), io.BytesIO()
     _reduce_block(list(zip(signatures, arrays, strict=True)), result)
     return result.getvalue()
 
 
-def _open(loans: Sequence[BorrowedBuffer], span: slice) -> list[Array]:
-    for loan in loans:
-        loan.turn_to(span)  # first, so that the lenders work side by side
-    return [np.frombuffer(loan.block(), np.uint8) for loan in loans]
+def _open_blocks(buffers: Sequence[BorrowedBuffer], span: slice) -> list[Array]:
+    for buffer in buffers:
+        buffer.open_block(span)  # first, so that the buffers' owners copy in parallel
+    return [np.frombuffer(buffer.block(), np.uint8) for buffer in buffers]
 
 
 def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | None) -> None:
     (_, first), *hops = ring
-    lent = [block for _, block in ring if block.flags.writeable]
+    writable = [block for _, block in ring if block.flags.writeable]
     for piece in pieces(slice(0, len(first)), _IN_CACHE):
         values = first[piece]
         for signature, block in hops:
             dtype = numpy_dtype(signature.dtype)
             values = _COMBINE[signature.reduce_op](block[piece].view(dtype), values.view(dtype))
         values = values.view(np.uint8)
-        for block in lent:
+        for block in writable:
             block[piece] = values
         if result:
             result.write(values.data)
@@ -138,7 +141,7 @@ def _reduce_block(ring: Sequence[tuple[Signature, Array]], result: io.BytesIO | 
 
 @np.errstate(all="ignore")
 def all_reduce_small(signature: Signature, inputs: Sequence[bytes]) -> bytes:
-    """Each hop for all chunks together, since for small tensors the calls are the cost."""
+    """Makes each hop for all chunks together, since NumPy's calls are what small tensors cost."""
     values = np.frombuffer(b"".join(inputs), numpy_dtype(signature.dtype))
     hops = values[_ring_order(signature, len(inputs))]
     combine, total = _COMBINE[signature.reduce_op], hops[0]
@@ -149,7 +152,7 @@ def all_reduce_small(signature: Signature, inputs: Sequence[bytes]) -> bytes:
 
 @functools.lru_cache(maxsize=64)
 def _ring_order(signature: Signature, size: int) -> Array:
-    """For each hop and element, its place among all members' elements laid end to end."""
+    """Returns, for each hop and element, its index in the concatenation of the members' inputs."""
     width = numpy_dtype(signature.dtype).itemsize
     elements = np.arange(signature.nbytes // width)
     _, first_chunk = next(_chunks([signature] * size))
@@ -161,7 +164,7 @@ def _ring_order(signature: Signature, size: int) -> Array:
 
 @np.errstate(all="ignore")
 def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) -> list[bytes]:
-    """What each member is left with: the root the result, the others partial results."""
+    """Returns what each member is left with: the root the result, the others partial results."""
     outputs = [np.frombuffer(data, np.uint8).copy() for data in inputs]
     for member, owner, span, values in _partial_results(signatures, inputs):
         outputs[member][span] = values.view(np.uint8)
@@ -177,6 +180,6 @@ def reduce(signatures: Sequence[Signature], inputs: Sequence[bytes], root: int) 
 
 @np.errstate(all="ignore")
 def combine(signature: Signature, first: bytes, second: bytes) -> bytes:
-    """Two tensors of one member, which it reduces before the ring begins."""
+    """Reduces two tensors of one member, as it does before the ring begins."""
     own, other = (np.frombuffer(data, numpy_dtype(signature.dtype)) for data in (first, second))
     return _COMBINE[signature.reduce_op](own, other).tobytes()

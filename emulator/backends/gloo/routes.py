@@ -1,6 +1,6 @@
 """The links that a Gloo operation needs, and so which cuts stop it.
 
-A sender first waits for word that the receiver is ready. It is done once it has written its data,
+A sender first waits for word that the receiver is ready. It is done once hop has written its data,
 whether or not that arrives.
 """
 
@@ -21,7 +21,7 @@ def _both_ways(pairs: Iterable[tuple[int, int]]) -> Hops:
 
 
 def hops(signature: Signature, position: int, size: int) -> Hops:
-    """The (from, to) positions that must be open for this member to finish."""
+    """Returns the links, as (from, to) positions, that must be open for this member to finish."""
     kind, root = signature.kind, signature.root or 0
     if kind in (Kind.SEND, Kind.RECV):
         assert signature.peer is not None
@@ -38,23 +38,25 @@ def hops(signature: Signature, position: int, size: int) -> Hops:
     elif kind is Kind.ALL_TO_ALL:
         sources, targets = list(range(size)), []
     else:
-        everyones = _of_everyone(Signature(kind, root=signature.root), size)
+        all_hops = _all_hops(Signature(kind, root=signature.root), size)
         needed = gloo.needs(signature, position, size)
-        return everyones if needed is None else [it for it in everyones if set(it) <= set(needed)]
+        return all_hops if needed is None else [hop for hop in all_hops if set(hop) <= set(needed)]
     readiness = [(target, position) for target in targets if target != position]
     return _both_ways((source, position) for source in sources) + readiness
 
 
 @functools.lru_cache(maxsize=16)
-def _of_everyone(signature: Signature, size: int) -> Hops:
-    """Where each result depends on all members, so does it on all their links."""
+def _all_hops(signature: Signature, size: int) -> Hops:
+    """Where each result depends on all members, it also depends on all their links."""
     return _both_ways(
-        (at, peer) for at in range(size) for peer in gloo.neighbours(signature, at, size)
+        (member, peer)
+        for member in range(size)
+        for peer in gloo.neighbours(signature, member, size)
     )
 
 
 def upstream(signature: Signature, origin: int, position: int, size: int) -> int:
-    """How far round the ring from `origin` a member is, against the flow of data.
+    """Returns how far round the ring from `origin` a member is, against the flow of data.
 
     When `origin` stops, the nearest are the likeliest to have all that they need.
     """

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from emulator.backends.gloo import schedules
 from emulator.model.operations import Kind, Signature
@@ -11,7 +10,7 @@ from emulator.model.units import MICROSECOND, MILLISECOND
 
 WORKER_THREADS = 2
 LATENCY = 100 * MICROSECOND
-TIMEOUTS_TO_CONNECT = 5  # how many a rank waits for a peer whose address it has
+TIMEOUTS_TO_CONNECT = 5  # how many timeouts a rank waits for a peer whose address it has
 
 SOURCE = "/__w/pytorch/pytorch/third_party/gloo/gloo"
 _TCP = f"{SOURCE}/transport/tcp"
@@ -25,7 +24,8 @@ NO_TIME_TO_MONITOR = (
 )
 WAIT_TIMED_OUT = "Operation timed out!"
 
-# For a member of a ring: which neighbour it waits for first, and which it receives from.
+# For a member of a ring: the offsets of the neighbour that it waits for first, and of the one that
+# it receives from.
 RINGS = {
     Kind.ALL_REDUCE: (1, 1),
     Kind.REDUCE: (1, 1),
@@ -38,27 +38,22 @@ _SKIPPED_WHEN_EMPTY = {Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.A
 
 
 def wire_kind(kind: Kind) -> Kind:
-    """The algorithm that carries an operation. Only equal ones meet."""
+    """Returns the algorithm that carries an operation. Only calls of one algorithm match."""
     return _BUILT_ON.get(kind, kind)
 
 
 def duration(signature: Signature) -> int:
-    """A nominal link: a fixed latency, then a byte each nanosecond."""
+    """Returns the time over a nominal link: a fixed latency, then a byte each nanosecond."""
     return LATENCY + (0 if signature.pickled else signature.nbytes)
 
 
 def is_local(signature: Signature) -> bool:
-    """Whether the operation returns without a word to anyone."""
+    """Whether the operation returns without sending or receiving anything."""
     return signature.nbytes == 0 and not signature.pickled and signature.kind in _SKIPPED_WHEN_EMPTY
 
 
-def is_a_plain_meeting(signature: Signature) -> bool:
-    """Whether members that all make this call need each other, and then all finish together."""
-    return wire_kind(signature.kind) in RINGS and signature.root is None and not is_local(signature)
-
-
 def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
-    """The members that must have started before this one can finish; None for all."""
+    """Returns the members that must have started before this one can finish, or None for all."""
     root = signature.root
     if root is None:
         return None
@@ -73,26 +68,8 @@ def needs(signature: Signature, position: int, size: int) -> Collection[int] | N
     return None
 
 
-def last_progress(signature: Signature, position: int, size: int, came: Mapping[int, int]) -> int:
-    """When this member last got a step further, given when each member started.
-
-    The timeout is for each transfer, so it starts anew there.
-    """
-    kind = wire_kind(signature.kind)
-    if kind in RINGS:
-        first, upstream = RINGS[kind]
-        offsets = (first, -first, *(upstream * hops for hops in range(2, size - 1)))
-        order = [(position + offset) % size for offset in offsets]
-        helpful = list(itertools.takewhile(came.__contains__, order))
-    elif kind is Kind.MONITORED_BARRIER:
-        helpful = [0] if 0 in came else []
-    else:
-        helpful = [member for member in neighbours(signature, position, size) if member in came]
-    return max(came[member] for member in (position, *helpful))
-
-
 def neighbours(signature: Signature, position: int, size: int) -> Collection[int]:
-    """The members that this one talks to directly, and whose loss it therefore notices."""
+    """Returns the members that this one talks to directly, and whose loss it therefore notices."""
     kind, root = signature.kind, signature.root or 0
     if kind is Kind.BROADCAST:
         relative = (position - root) % size
@@ -108,8 +85,18 @@ def neighbours(signature: Signature, position: int, size: int) -> Collection[int
     return [(position + 1) % size, (position - 1) % size]
 
 
+def observers(signature: Signature, lost: Collection[int], size: int) -> Collection[int]:
+    """Returns at least the members that have one of the lost among their neighbours."""
+    found = {signature.root or 0}
+    for position in lost:
+        if isinstance(peers := neighbours(signature, position, size), range):
+            return peers
+        found.update(peers)
+    return found
+
+
 def ancestors(member: int) -> list[int]:
-    """In the binomial tree of a broadcast from member 0, the parent first."""
+    """Returns the ancestors in the binomial tree of a broadcast from member 0, the parent first."""
     found = []
     while member:
         member -= 1 << (member.bit_length() - 1)
@@ -124,13 +111,17 @@ def children(member: int, size: int) -> Iterator[int]:
         step *= 2
 
 
-def is_left_sending(signature: Signature, position: int, size: int, came: frozenset[int]) -> bool:
-    """Whether a member that times out is waiting for a send, given the members that came."""
+def is_left_sending(
+    signature: Signature, position: int, size: int, started: frozenset[int]
+) -> bool:
+    """Whether a member that times out is waiting for a send, given those that have started."""
     kind, root = signature.kind, signature.root or 0
     if kind in schedules.SCHEDULES:
-        return schedules.stuck_sending(signature, position, size, came)
+        return schedules.stuck_sending(signature, position, size, started)
     if kind is Kind.BROADCAST:
-        return came.issuperset((it + root) % size for it in ancestors((position - root) % size))
+        return started.issuperset(
+            (member + root) % size for member in ancestors((position - root) % size)
+        )
     if kind in (Kind.GATHER, Kind.SCATTER):
         return (kind is Kind.SCATTER) == (position == root)
     return kind in (Kind.SEND, Kind.ALL_TO_ALL)
@@ -170,7 +161,7 @@ def _address(rank: int) -> str:
 
 
 def overrun(sent: int, expected: int) -> str:
-    """What a rank prints as it aborts, having been sent more than it had room for."""
+    """Returns what a rank prints as it aborts, having been sent more than it had room for."""
     return (
         "terminate called after throwing an instance of 'gloo::EnforceNotMet'\n"
         f"  what():  [enforce fail at {_TCP}/pair.cc:456] op.preamble.length <= op.nbytes. "

@@ -10,73 +10,84 @@ from typing import NamedTuple
 from emulator.backends.gloo import ring
 from emulator.model.operations import Kind, Signature
 
-# Past this the work grows with the square of the size.
-_MOST_PLAYED = 128
+# Larger groups are not simulated, because the work grows with the square of the size.
+_MOST_SIMULATED = 128
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     is_wait: bool
     is_send: bool
     peer: int
 
 
-def _send(peer: int) -> tuple[_Step, _Step]:
-    """Its start, and the wait for it."""
-    return _Step(False, True, peer), _Step(True, True, peer)
+def _send(peer: int) -> tuple[_Instruction, _Instruction]:
+    """Returns the start of a send, and the wait for it."""
+    return _Instruction(False, True, peer), _Instruction(True, True, peer)
 
 
-def _recv(peer: int) -> tuple[_Step, _Step]:
-    return _Step(False, False, peer), _Step(True, False, peer)
+def _recv(peer: int) -> tuple[_Instruction, _Instruction]:
+    return _Instruction(False, False, peer), _Instruction(True, False, peer)
 
 
-def _two_in_flight(rounds: list[list[tuple[_Step, _Step]]]) -> Iterator[_Step]:
+def _two_in_flight(rounds: list[list[tuple[_Instruction, _Instruction]]]) -> Iterator[_Instruction]:
+    """Each round starts its transfers, and waits for those of two rounds before."""
     for earlier, current in zip([[], [], *rounds], [*rounds, [], []], strict=True):
         yield from (wait for _, wait in earlier)
         yield from (start for start, _ in current)
 
 
 def _round_the_ring(
-    signature: Signature, at: int, size: int, lead: int, turns: int
-) -> Iterator[_Step]:
+    signature: Signature, position: int, size: int, lead: int, rounds: int
+) -> Iterator[_Instruction]:
     """A small tensor leaves segments empty, and those are not sent."""
     segment = ring.segment_bytes(signature, size)
     total = ring.segment_count(signature, size)
 
-    def moves(turn: int) -> list[tuple[_Step, _Step]]:
-        shares = {_recv((at + 1) % size): at + lead + 1, _send((at - 1) % size): at + lead}
-        starts = {move: (share * total // size + turn) % total for move, share in shares.items()}
+    def moves(round_: int) -> list[tuple[_Instruction, _Instruction]]:
+        shares = {
+            _recv((position + 1) % size): position + lead + 1,
+            _send((position - 1) % size): position + lead,
+        }
+        starts = {move: (share * total // size + round_) % total for move, share in shares.items()}
         return [move for move, start in starts.items() if start * segment < signature.nbytes]
 
-    return _two_in_flight([moves(turn) for turn in range(turns)])
+    return _two_in_flight([moves(round_) for round_ in range(rounds)])
 
 
-def _all_reduce(signature: Signature, at: int, size: int) -> Iterator[_Step]:
-    turns = ring.segment_count(signature, size) // size * (size - 1)
-    yield from _round_the_ring(signature, at, size, 1, turns)
-    yield from _round_the_ring(signature, at, size, 0, turns)
+def _all_reduce(signature: Signature, position: int, size: int) -> Iterator[_Instruction]:
+    rounds = ring.segment_count(signature, size) // size * (size - 1)
+    yield from _round_the_ring(signature, position, size, 1, rounds)
+    yield from _round_the_ring(signature, position, size, 0, rounds)
 
 
-def _reduce(signature: Signature, at: int, size: int) -> Iterator[_Step]:
+def _reduce(signature: Signature, position: int, size: int) -> Iterator[_Instruction]:
     total, root = ring.segment_count(signature, size), signature.root or 0
-    yield from _round_the_ring(signature, at, size, 1, total - 2)
+    yield from _round_the_ring(signature, position, size, 1, total - 2)
     share = total // size * ring.segment_bytes(signature, size)
-    owners = [it for it in range(size) if it != root and it * share < signature.nbytes]
-    moves = [_recv(owner) for owner in owners] if at == root else [_send(root)] * (at in owners)
+    owners = [
+        member for member in range(size) if member != root and member * share < signature.nbytes
+    ]
+    if position == root:
+        moves = [_recv(owner) for owner in owners]
+    else:
+        moves = [_send(root)] if position in owners else []
     yield from _two_in_flight([moves])
 
 
-def _gathering_ring(signature: Signature, at: int, size: int) -> Iterator[_Step]:
-    return _two_in_flight([[_send((at + 1) % size), _recv((at - 1) % size)]] * 2 * (size - 1))
+def _gathering_ring(signature: Signature, position: int, size: int) -> Iterator[_Instruction]:
+    return _two_in_flight(
+        [[_send((position + 1) % size), _recv((position - 1) % size)]] * 2 * (size - 1)
+    )
 
 
-def _barrier(signature: Signature, at: int, size: int) -> Iterator[_Step]:
+def _barrier(signature: Signature, position: int, size: int) -> Iterator[_Instruction]:
     for bit in range((size - 1).bit_length()):
-        moves = _recv((at - (1 << bit)) % size), _send((at + (1 << bit)) % size)
+        moves = _recv((position - (1 << bit)) % size), _send((position + (1 << bit)) % size)
         yield from (start for start, _ in moves)
         yield from (wait for _, wait in moves)
 
 
-SCHEDULES: dict[Kind, Callable[[Signature, int, int], Iterator[_Step]]] = {
+SCHEDULES: dict[Kind, Callable[[Signature, int, int], Iterator[_Instruction]]] = {
     Kind.ALL_REDUCE: _all_reduce,
     Kind.REDUCE_SCATTER: _all_reduce,
     Kind.REDUCE: _reduce,
@@ -86,42 +97,48 @@ SCHEDULES: dict[Kind, Callable[[Signature, int, int], Iterator[_Step]]] = {
 }
 
 
-def stuck_sending(signature: Signature, position: int, size: int, came: frozenset[int]) -> bool:
+def stuck_sending(signature: Signature, position: int, size: int, present: frozenset[int]) -> bool:
     """For the kinds that have a schedule: whether the member is left waiting for a send."""
-    return size <= _MOST_PLAYED and _play(signature, size, came).stuck.get(position, False)
+    return size <= _MOST_SIMULATED and _simulate(signature, size, present).stuck.get(
+        position, False
+    )
 
 
 def needed_in_a_reduce(signature: Signature, position: int, size: int) -> frozenset[int] | None:
-    """A tensor too small to give every member a share lets some finish early. None for all."""
+    """A tensor too small to give every member a share lets some finish early. None means all."""
     shares = signature.nbytes / (2 * ring.segment_bytes(signature, size))
-    if size > _MOST_PLAYED or shares > size - 1:
+    if size > _MOST_SIMULATED or shares > size - 1:
         return None
-    return _play(signature, size, frozenset(range(size))).heard_from[position]
+    return _simulate(signature, size, frozenset(range(size))).heard_from[position]
 
 
-class _Play(NamedTuple):
-    stuck: dict[int, bool]  # whether in a send
-    heard_from: dict[int, frozenset[int]]  # however indirectly
+class _Simulation(NamedTuple):
+    stuck: dict[int, bool]  # for each member that is stuck, whether it is in a send
+    heard_from: dict[int, frozenset[int]]  # whose data has reached each, however indirectly
 
 
 @functools.lru_cache(maxsize=8)
-def _play(signature: Signature, size: int, came: frozenset[int]) -> _Play:
-    programs = {at: SCHEDULES[signature.kind](signature, at, size) for at in came}
-    heard_from = {at: frozenset([at]) for at in came}
+def _simulate(signature: Signature, size: int, present: frozenset[int]) -> _Simulation:
+    programs = {
+        position: SCHEDULES[signature.kind](signature, position, size) for position in present
+    }
+    heard_from = {position: frozenset([position]) for position in present}
     started: defaultdict[tuple[int, bool, int], deque[frozenset[int]]] = defaultdict(deque)
-    stuck: dict[int, _Step] = {}
-    able = set(came)
-    while able:
-        step = stuck.pop(at := able.pop(), None) or next(programs[at], None)
-        while step is not None:
-            is_wait, is_send, peer = step
+    stuck: dict[int, _Instruction] = {}
+    runnable = set(present)
+    while runnable:
+        instruction = stuck.pop(position := runnable.pop(), None) or next(programs[position], None)
+        while instruction is not None:
+            is_wait, is_send, peer = instruction
             if not is_wait:
-                started[at, is_send, peer].append(heard_from[at])
-                able |= {peer} & stuck.keys()
-            elif answers := started[peer, not is_send, at]:
-                heard_from[at] |= answers.popleft()
+                started[position, is_send, peer].append(heard_from[position])
+                runnable |= {peer} & stuck.keys()
+            elif answers := started[peer, not is_send, position]:
+                heard_from[position] |= answers.popleft()
             else:
-                stuck[at] = step
+                stuck[position] = instruction
                 break
-            step = next(programs[at], None)
-    return _Play({at: step.is_send for at, step in stuck.items()}, heard_from)
+            instruction = next(programs[position], None)
+    return _Simulation(
+        {position: instruction.is_send for position, instruction in stuck.items()}, heard_from
+    )

@@ -1,4 +1,4 @@
-"""From a call to the way that it takes through the cluster, and to what it costs there."""
+"""From a call to the route that it takes through the cluster, and to what it costs there."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from emulator.network.paths import Path, Spread
 from emulator.network.patterns import Load
 from emulator.network.sharing import Lane
 
-_ON_THEIR_OWN_PATH = frozenset({Kind.ALL_TO_ALL, Kind.GATHER, Kind.SCATTER})
+_NOT_IN_A_RING = frozenset({Kind.ALL_TO_ALL, Kind.GATHER, Kind.SCATTER})
 
 
 class Route:
-    """That of a group's collectives of one pattern, or of the messages between two ranks."""
+    """The route of a group's collectives of one pattern, or of the messages between two ranks."""
 
     __slots__ = ("_find", "_path", "lane", "latest", "spread")
 
@@ -28,7 +28,7 @@ class Route:
         self.spread, self._find = spread, find
         self._path: Path | None = None
         self.lane: Lane | None = None
-        self.latest: tuple[Signature, Cost] | None = None
+        self.latest: tuple[Signature, Cost] | None = None  # a cache of one
 
     @property
     def path(self) -> Path:
@@ -47,27 +47,27 @@ class Routes:
         self._spreads: dict[Spread, Spread] = {}  # one copy of each
 
     def of(self, call: Call) -> Route:
-        kind, is_gloo = call.signature.kind, call.group.backend == "gloo"
+        kind, uses_sockets = call.signature.kind, call.group.traits.uses_sockets
         if kind in POINT_TO_POINT:
             assert call.peer is not None
             ends = (call.rank, call.peer) if kind is Kind.SEND else (call.peer, call.rank)
-            return self.between(*ends, is_gloo)
-        is_usual = is_gloo or kind not in _ON_THEIR_OWN_PATH
-        key = call.group if is_usual else (call.group, kind, call.signature.root)
+            return self.between(*ends, uses_sockets)
+        is_ring = uses_sockets or kind not in _NOT_IN_A_RING
+        key = call.group if is_ring else (call.group, kind, call.signature.root)
         return self._known.get(key) or self._add(key, call.group.members, self._finder(call))
 
-    def between(self, source: int, target: int, is_gloo: bool) -> Route:
-        if way := self._known.get(key := (source, target, is_gloo)):
-            return way
+    def between(self, source: int, target: int, uses_sockets: bool) -> Route:
+        if route := self._known.get(key := (source, target, uses_sockets)):
+            return route
         ends = tuple({source: None, target: None})
-        if is_gloo:
+        if uses_sockets:
             return self._add(key, ends, functools.partial(paths.of_sockets, self._cluster, ends))
         find = functools.partial(paths.star, self._cluster, source, ends, True)
         return self._add(key, ends, find)
 
     def _finder(self, call: Call) -> Callable[[], Path]:
         cluster, members, kind = self._cluster, call.group.members, call.signature.kind
-        if call.group.backend == "gloo":
+        if call.group.traits.uses_sockets:
             return functools.partial(paths.of_sockets, cluster, members)
         if kind in (Kind.GATHER, Kind.SCATTER):
             root = members[call.signature.root or 0]
@@ -76,21 +76,21 @@ class Routes:
 
     def _add(self, key: Hashable, ranks: Sequence[int], find: Callable[[], Path]) -> Route:
         spread = paths.spread_of(self._cluster, ranks)
-        way = self._known[key] = Route(self._spreads.setdefault(spread, spread), find)
-        return way
+        route = self._known[key] = Route(self._spreads.setdefault(spread, spread), find)
+        return route
 
-    def cost(self, way: Route, call: Call) -> Cost:
+    def cost(self, route: Route, call: Call) -> Cost:
         call = routes.sending_side(call)
-        signature, is_gloo = call.signature, call.group.backend == "gloo"
-        if way.latest is not None and way.latest[0] is signature and not signature.sends:
-            return way.latest[1]
-        timing = self._cluster.socket_timing if is_gloo else self._cluster.timing
+        signature, uses_sockets = call.signature, call.group.traits.uses_sockets
+        if route.latest is not None and route.latest[0] is signature and not signature.sends:
+            return route.latest[1]
+        timing = self._cluster.socket_timing if uses_sockets else self._cluster.timing
         if timing is None:
             time = gloo.duration(signature)
             cost = Cost(time, network=time - gloo.LATENCY)
         else:
-            cost = _cost(timing, way.spread, self._load(call, way.spread.ranks))
-        way.latest = signature, cost
+            cost = _cost(timing, route.spread, self._load(call, route.spread.ranks))
+        route.latest = signature, cost
         return cost
 
     def _load(self, call: Call, ranks: int) -> Load:
@@ -106,8 +106,8 @@ class Routes:
         sizes = max(signature.sends, signature.receives, key=sum)
         node_of, members = self._cluster.node_of, call.group.members
         home = node_of(call.rank)
-        afar = sum(
+        to_other_nodes = sum(
             size for rank, size in zip(members, sizes, strict=False) if node_of(rank) != home
         )
         moved = sum(sizes) - sizes[call.position]
-        return Load(operation.pattern, moved * ranks // max(ranks - 1, 1), afar)
+        return Load(operation.pattern, moved * ranks // max(ranks - 1, 1), to_other_nodes)

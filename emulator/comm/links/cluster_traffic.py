@@ -11,16 +11,16 @@ from emulator.comm.links.cluster_routes import Route, Routes
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.links.routes import Hop, Spokes
 from emulator.comm.links.traffic import Traffic
-from emulator.comm.world import World
+from emulator.kernel.clock import Clock
 from emulator.model.faults.fault import FaultKind
-from emulator.model.trace.records import Call, Injection
+from emulator.model.trace.records import Call, Injection, Trace
 from emulator.model.trace.transfer_times import TransferTime
 from emulator.network.cluster import Cluster
 from emulator.network.paths import Stretch
 from emulator.network.sharing import Demand, Flow, Sharing
 
-_NEGLIGIBLE = 0.05  # of a link's time. Such an operation slips through between the others
-_NOTICEABLE = 1.1
+_NEGLIGIBLE = 0.05  # an operation that needs less of a link's time shares it with no other
+_NOTICEABLE = 1.1  # the least slowdown that is blamed on a fault
 
 
 def _moved(call: Call) -> int:
@@ -30,133 +30,138 @@ def _moved(call: Call) -> int:
 
 
 class PartFault(LinkFault):
-    """It hits operations alone. Connecting and the stores have a network of their own."""
+    """A fault on a part of the cluster. Connecting and the stores use a separate network."""
 
-    def __init__(self, injection: Injection, ways: Routes, notices: list[str]) -> None:
+    def __init__(self, injection: Injection, cluster_routes: Routes, notices: list[str]) -> None:
         super().__init__(injection)
         assert injection.fault.part is not None
         self.part = injection.fault.part
-        self._ways, self._notices = ways, notices
-        self._on_the_way: dict[Route, list[Stretch]] = {}
-        self._unmet = f"No operation crossed {self.part.name} while `{self._fault.text}` lasted."
-        if self._unmet not in notices:
-            notices.append(self._unmet)
+        self._routes, self._notices = cluster_routes, notices
+        self._stretches: dict[Route, list[Stretch]] = {}
+        self._unused_notice = (
+            f"No operation crossed {self.part.name} while `{self._fault.text}` lasted."
+        )
+        if self._unused_notice not in notices:
+            notices.append(self._unused_notice)
 
-    def stretches_of(self, way: Route) -> list[Stretch]:
-        if way not in self._on_the_way:
-            self._on_the_way[way] = way.path.through(self.part.links)
-            if self._on_the_way[way] and self._unmet in self._notices:
-                self._notices.remove(self._unmet)
-        return self._on_the_way[way]
+    def stretches_of(self, route: Route) -> list[Stretch]:
+        if route not in self._stretches:
+            self._stretches[route] = route.path.through(self.part.links)
+            if self._stretches[route] and self._unused_notice in self._notices:
+                self._notices.remove(self._unused_notice)
+        return self._stretches[route]
 
     def crosses(self, hops: Iterable[Hop] | Spokes) -> bool:
         return False
 
     def _is_near(self, call: Call) -> bool:
-        return bool(self.stretches_of(self._ways.of(call)))
+        return bool(self.stretches_of(self._routes.of(call)))
 
-    def _lies_on_the_way(self, call: Call) -> bool:
-        if call.group.backend != "gloo":
+    def _is_on_route(self, call: Call) -> bool:
+        if not call.group.traits.uses_sockets:
             return not call.was_buffered and self._is_near(call)
         if routes.common_route(call) is not None:
             return self._is_near(call)
-        return any(self.stretches_of(self._ways.between(*hop, True)) for hop in routes.hops(call))
+        return any(self.stretches_of(self._routes.between(*hop, True)) for hop in routes.hops(call))
 
 
 class ClusterTraffic(Traffic):
-    def __init__(self, world: World, cluster: Cluster) -> None:
-        super().__init__(world)
-        self._world, self._guesses = world, cluster.guesses
-        self._ways, self._sharing = Routes(cluster), Sharing(cluster)
-        self._troubles: list[PartFault] = []  # that last
+    def __init__(self, clock: Clock, cluster: Cluster, trace: Callable[[], Trace]) -> None:
+        """`trace` returns the current one: each set of ranks that a parent starts has its own."""
+        super().__init__(clock)
+        self._trace, self._guesses = trace, cluster.guesses
+        self._routes, self._sharing = Routes(cluster), Sharing(cluster)
+        self._faults: list[PartFault] = []  # those that have not ended
         self._flows: dict[Flow, tuple[Call, Route]] = {}
-        self._passages: dict[tuple[Route, Injection | None], TransferTime] = {}
+        self._transfer_times: dict[tuple[Route, Injection | None], TransferTime] = {}
 
-    def can_outlast_a_timeout(self, call: Call) -> bool:
-        return call.group.backend != "gloo"  # whose timeout starts anew with each chunk
+    def can_outlast_timeout(self, call: Call) -> bool:
+        return not call.group.traits.times_each_chunk
 
-    def representative(self, calls: Iterator[Call]) -> Call:
+    def slowest(self, calls: Iterator[Call]) -> Call:
         first = next(calls)
         return max([first, *calls], key=_moved) if first.signature.sends else first
 
     def duration(self, call: Call) -> int:
-        return round(self._ways.cost(self._ways.of(call), call).time)
+        return round(self._routes.cost(self._routes.of(call), call).time)
 
-    def carry(self, call: Call, extra: int, done: Callable[[], None]) -> None:
-        way, is_gloo = self._ways.of(call), call.group.backend == "gloo"
-        cost = self._ways.cost(way, call)
-        time = round(cost.time) + extra
+    def carry(self, call: Call, jitter: int, done: Callable[[], None]) -> None:
+        route, uses_sockets = self._routes.of(call), call.group.traits.uses_sockets
+        cost = self._routes.cost(route, call)
+        time = round(cost.time) + jitter
         demand = Demand(cost.local / (time or 1), cost.network / (time or 1))
-        if self._guesses and not is_gloo:
-            for guess in self._guesses:
-                self._world.notice(guess)
+        if self._guesses and not uses_sockets:
+            notices = self._trace().notices
+            notices += [guess for guess in self._guesses if guess not in notices]
             self._guesses = ()
         # A send that is buffered crosses the links when its receive comes.
-        if call.was_buffered or (max(demand) < _NEGLIGIBLE and not self._troubles):
-            self._world.after(time, done)
+        if call.was_buffered or (max(demand) < _NEGLIGIBLE and not self._faults):
+            self._clock.after(time, done)
             return
-        if way.lane is None and not is_gloo:
-            way.lane = self._sharing.lane(way.path)
-        flow = Flow(self._world, time, demand, functools.partial(self._finish, done))
-        self._flows[flow] = call, way
-        if way.lane is not None:
-            self._sharing.enter(way.lane, flow)
-        if self._troubles:
-            self._expose(flow)
+        if route.lane is None and not uses_sockets:
+            route.lane = self._sharing.lane(route.path)
+        flow = Flow(self._clock, time, demand, functools.partial(self._finish, done))
+        self._flows[flow] = call, route
+        if route.lane is not None:
+            self._sharing.enter(route.lane, flow)
+        if self._faults:
+            self._apply_faults(flow)
 
     def _finish(self, done: Callable[[], None], flow: Flow) -> None:
-        _, way = self._flows.pop(flow)
-        if way.lane is not None:
-            self._sharing.leave(way.lane, flow)
+        _, route = self._flows.pop(flow)
+        if route.lane is not None:
+            self._sharing.leave(route.lane, flow)
         done()
 
-    def strike(self, injection: Injection) -> LinkFault:
+    def add_fault(self, injection: Injection) -> LinkFault:
         if injection.fault.part is None:
-            return super().strike(injection)
-        world, is_inherited = self._world, injection.time < self._world.trace.start
-        trouble = PartFault(injection, self._ways, [] if is_inherited else world.trace.notices)
-        self._troubles.append(trouble)
+            return super().add_fault(injection)
+        clock, is_inherited = self._clock, injection.time < self._trace().start
+        fault = PartFault(injection, self._routes, [] if is_inherited else self._trace().notices)
+        self._faults.append(fault)
         if injection.until < math.inf:
-            world.after(int(injection.until) - world.now, lambda: self._mend(trouble))
-        self._throttle(trouble)
-        return trouble
+            clock.after(int(injection.until) - clock.now, lambda: self._remove_fault(fault))
+        self._throttle(fault)
+        return fault
 
-    def _mend(self, trouble: PartFault) -> None:
-        self._troubles.remove(trouble)
-        self._throttle(trouble)
+    def _remove_fault(self, fault: PartFault) -> None:
+        self._faults.remove(fault)
+        self._throttle(fault)
 
     def _throttle(self, changed: PartFault) -> None:
         if changed.injection.fault.kind is not FaultKind.THROTTLE:
             return
         shares = dict.fromkeys(sorted(changed.part.links), 1.0)
-        for trouble in self._troubles:
-            for link in trouble.part.links & changed.part.links:
-                shares[link] = min(shares[link], trouble.injection.fault.share)
+        for fault in self._faults:
+            for link in fault.part.links & changed.part.links:
+                shares[link] = min(shares[link], fault.injection.fault.share)
         for share in sorted(set(shares.values())):
             self._sharing.limit([link for link, left in shares.items() if left == share], share)
         for flow in self._flows:
-            self._expose(flow)
+            self._apply_faults(flow)
 
-    def _expose(self, flow: Flow) -> None:
+    def _apply_faults(self, flow: Flow) -> None:
         """However many links a part has, no connection gets more than one of them has left."""
-        call, way = self._flows[flow]
+        call, route = self._flows[flow]
         drag, cause = 1.0, None
-        for trouble in self._troubles:
-            busiest = max(map(flow.demand.on, trouble.stretches_of(way)), default=0)
-            if (own := busiest / trouble.injection.fault.share) > drag:
-                drag, cause = own, trouble.injection
+        for fault in self._faults:
+            busiest = max(map(flow.demand.on, fault.stretches_of(route)), default=0)
+            if (own := busiest / fault.injection.fault.share) > drag:
+                drag, cause = own, fault.injection
         if drag != flow.drag:
-            self._sharing.hold_back(way.lane, flow, drag)
-        if self._troubles:
-            self._note(call, way, flow.demand, cause if drag > _NOTICEABLE else None, drag)
+            self._sharing.hold_back(route.lane, flow, drag)
+        if self._faults:
+            self._record_slowdown(
+                call, route, flow.demand, cause if drag > _NOTICEABLE else None, drag
+            )
 
-    def _note(
-        self, call: Call, way: Route, demand: Demand, cause: Injection | None, slowdown: float
+    def _record_slowdown(
+        self, call: Call, route: Route, demand: Demand, cause: Injection | None, slowdown: float
     ) -> None:
-        passage = self._passages.get((way, cause))
-        if passage is None:
-            passage = TransferTime(call, way.path, self._world.now, cause, demand)
-            self._world.trace.passages.append(self._passages.setdefault((way, cause), passage))
-        if slowdown > passage.slowdown:
-            passage.call, passage.slowdown = call, slowdown
-        passage.demand = max(passage.demand, demand, key=sum)
+        record = self._transfer_times.get((route, cause))
+        if record is None:
+            record = TransferTime(call, route.path, self._clock.now, cause, demand)
+            self._trace().passages.append(self._transfer_times.setdefault((route, cause), record))
+        if slowdown > record.slowdown:
+            record.call, record.slowdown = call, slowdown
+        record.demand = max(record.demand, demand, key=sum)

@@ -24,11 +24,11 @@ Hops = Collection[Hop] | Spokes
 
 
 def common_route(call: Call) -> Hashable | None:
-    """A key for the hops of this call, if every member needs the same ones."""
+    """Returns a key for the hops of this call, if every member needs the same ones."""
     signature, group = call.signature, call.group
     if signature.kind in POINT_TO_POINT:
         return None
-    if group.backend != "gloo":
+    if group.traits.uses_streams:
         return group, signature.kind, signature.root
     is_for_all = gloo.wire_kind(signature.kind) in gloo.RINGS and signature.root is None
     return (group, signature.kind, None) if is_for_all else None
@@ -38,17 +38,20 @@ def hops(call: Call) -> Iterator[Hop]:
     signature, members = call.signature, call.group.members
     if call.was_buffered:
         return
-    if call.group.backend != "gloo" and signature.kind not in POINT_TO_POINT:
-        # Every collective of theirs is taken for a ring.
-        for at in range(len(members) if len(members) > 1 else 0):
-            yield from ((members[at - 1], members[at]), (members[at], members[at - 1]))
+    if call.group.traits.uses_streams and signature.kind not in POINT_TO_POINT:
+        # Every collective on a stream is taken to be a ring.
+        for position in range(len(members) if len(members) > 1 else 0):
+            yield from (
+                (members[position - 1], members[position]),
+                (members[position], members[position - 1]),
+            )
         return
     if call.partner is not None:
         signature = signature._replace(peer=call.partner.position)
-    for a, b in routes.hops(signature, call.position, len(members)):
-        yield members[a], members[b]
+    for source, target in routes.hops(signature, call.position, len(members)):
+        yield members[source], members[target]
 
 
 def sending_side(call: Call) -> Call:
-    """A receive may have room for more than comes."""
+    """Returns the send of a matched receive, which may have room for more than is sent."""
     return call.partner if call.signature.kind is Kind.RECV and call.partner else call

@@ -1,4 +1,4 @@
-"""How long the bytes of an operation take, once its members have met."""
+"""How long the bytes of an operation take, once its members have matched."""
 
 from __future__ import annotations
 
@@ -7,33 +7,33 @@ from collections.abc import Callable, Iterator
 from emulator.backends import ordered_delivery
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.links.faults import LinkFault
-from emulator.kernel.clock import Timeline
+from emulator.kernel.clock import Clock
 from emulator.model.trace.records import Call, Injection
 
 
 class Traffic:
     """With no cluster, every operation has a nominal link to itself."""
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
 
-    def strike(self, injection: Injection) -> LinkFault:
+    def add_fault(self, injection: Injection) -> LinkFault:
         return LinkFault(injection)
 
-    def can_outlast_a_timeout(self, call: Call) -> bool:
+    def can_outlast_timeout(self, call: Call) -> bool:
         """Whether the deadline still holds once the operation is under way."""
         return False
 
-    def representative(self, calls: Iterator[Call]) -> Call:
-        """The one that stands for an operation's calls, which come in order of position."""
+    def slowest(self, calls: Iterator[Call]) -> Call:
+        """Returns the one of an operation's calls that decides how long the operation takes."""
         return next(calls)
 
     def duration(self, call: Call) -> int:
-        """With the links to itself."""
-        if call.group.backend == "gloo":
+        """Returns the time that the call takes if it has its links to itself."""
+        if call.group.traits.uses_sockets:
             return gloo.duration(call.signature)
         return ordered_delivery.duration(call.signature)
 
-    def carry(self, call: Call, extra: int, done: Callable[[], None]) -> None:
+    def carry(self, call: Call, jitter: int, done: Callable[[], None]) -> None:
         """Calls `done` once, when the bytes are across. One call stands for its whole operation."""
-        self._timeline.after(self.duration(call) + extra, done)
+        self._clock.after(self.duration(call) + jitter, done)

@@ -8,7 +8,7 @@ from emulator.comm.stores.data import StoreData
 from emulator.model.trace.records import GroupJoin, GroupSpec, StaleKey
 from emulator.model.units import MILLISECOND
 
-# In the plain schedule, ranks that come within this time of each other count as together.
+# In the default schedule, ranks that arrive within this time of each other count as simultaneous.
 TOGETHER = MILLISECOND
 
 REUSED = (
@@ -18,47 +18,48 @@ REUSED = (
 
 
 class Addresses:
-    """Those of one store. Nothing removes them, so a group of the same name finds the old ones."""
+    """The addresses in one store. Nothing removes them, so a group of the same name finds them."""
 
     def __init__(self, data: StoreData) -> None:
         self._data = data
-        self._published: defaultdict[str, dict[str, GroupJoin]] = defaultdict(dict)  # by prefix
-        self._spent: dict[str, dict[str, StaleKey]] = {}
+        # Both are by prefix, and then by key.
+        self._fresh: defaultdict[str, dict[str, GroupJoin]] = defaultdict(dict)
+        self._stale: dict[str, dict[str, StaleKey]] = {}
 
-    def publish(self, key: str, joining: GroupJoin) -> None:
-        prefix = joining.enrolment.prefix
-        self._data.values[key] = b"address of rank %d" % joining.rank
-        self._published[prefix][key] = joining
-        if prefix in self._spent:
-            self._spent[prefix].pop(key, None)
+    def publish(self, key: str, join: GroupJoin) -> None:
+        prefix = join.enrolment.prefix
+        self._data.values[key] = b"address of rank %d" % join.rank
+        self._fresh[prefix][key] = join
+        if prefix in self._stale:
+            self._stale[prefix].pop(key, None)
 
-    def spend(self, group: GroupSpec) -> None:
-        """The group has connected. Another that got the same name may still be meeting."""
-        published = self._published[group.prefix]
-        for key in [
-            key for key, it in published.items() if it.enrolment.declared == group.declared
-        ]:
-            self._spend(key, published.pop(key))
+    def mark_used(self, group: GroupSpec) -> None:
+        """The group has connected. Another group of the same name may still be connecting."""
+        fresh = self._fresh[group.prefix]
+        for key, join in list(fresh.items()):
+            if join.enrolment.declared == group.declared:
+                self._mark_stale(key, fresh.pop(key))
 
-    def _spend(self, key: str, joining: GroupJoin) -> None:
-        self._spent.setdefault(joining.enrolment.prefix, {})[key] = StaleKey(key, joining)
+    def _mark_stale(self, key: str, join: GroupJoin) -> None:
+        self._stale.setdefault(join.enrolment.prefix, {})[key] = StaleKey(key, join)
 
-    def outlive_the_ranks(self) -> None:
-        while self._published:
-            for key, joining in self._published.popitem()[1].items():
-                self._spend(key, joining)
-        for keys in self._spent.values():
-            keys.update({key: it._replace(is_from_before=True) for key, it in keys.items()})
+    def on_restart(self) -> None:
+        """All the ranks that have published an address are gone."""
+        while self._fresh:
+            for key, join in self._fresh.popitem()[1].items():
+                self._mark_stale(key, join)
+        for keys in self._stale.values():
+            keys.update({key: stale._replace(is_from_before=True) for key, stale in keys.items()})
 
     def stale(self, reader: GroupJoin) -> StaleKey | None:
-        """The first that this rank would read now.
+        """Returns the first stale address that this rank would read now.
 
         Groups of other members that got the same name are a mistake with its own diagnosis.
         """
         own = reader.enrolment
-        for it in self._spent.get(own.prefix, {}).values():
-            theirs = it.left_by.enrolment
+        for stale in self._stale.get(own.prefix, {}).values():
+            theirs = stale.left_by.enrolment
             is_read = own.is_lazy or theirs.position < own.size
-            if is_read and theirs.declared == own.declared and it.key in self._data.values:
-                return it
+            if is_read and theirs.declared == own.declared and stale.key in self._data.values:
+                return stale
         return None

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import StoreCall
-from emulator.comm.stores.data import StoreData
-from emulator.comm.stores.servers import Handle, Server, reach
-from emulator.comm.world import RankState, Steps, World
+from emulator.comm.stores.servers import StoreHandle, reach_server
+from emulator.comm.world import RankState, World
+from emulator.kernel.tasks import Steps
 from emulator.model.trace.records import KEYS_SHOWN, KeyWait, Wait
 
 # These expect no answer, so the first of them on a dead connection seems to succeed.
@@ -19,161 +21,147 @@ _WAITING = {"barrier", "wait", "get", "queue_pop_blocking"}
 _WRITING = {*_ONE_WAY, "add", "barrier", "compare_set"}
 
 
-def call_store(world: World, rank: RankState, handle: Handle, call: StoreCall) -> Steps[object]:
-    """The call's value, or a Refusal."""
-    places = [(handle.server.data.id, key) for key in call.keys]
-    if call.verb in _WRITING:
-        world.workloads.arrive(rank.index, places, call.site)
-    value = yield from _ask(world, rank, handle, call)
-    if call.verb not in _ONE_WAY:
-        world.workloads.leave(rank.index, places, call.site, call.timeout * (call.verb in _WAITING))
-    if handle.server.is_frozen(world.now) and call.verb not in _ONE_WAY:
-        # Even a client that has timed out waits for the server to confirm that it has given up.
-        wait = world.wait_for(rank, KeyWait(handle.server.data.id, call.keys), call.site)
-        yield from reach(world, rank, handle.server, wait, None)
-    return value
+@dataclass(frozen=True)
+class StoreRequest:
+    """One call of one rank, from its sending to its answer."""
 
+    world: World
+    rank: RankState
+    handle: StoreHandle
+    call: StoreCall
 
-def _ask(world: World, rank: RankState, handle: Handle, call: StoreCall) -> Steps[object]:
-    data = handle.server.data
-    world.digest.event(world.now, rank.index, f"store {call.verb}")
-    if data.flavour is StoreKind.FILE and call.verb.startswith("queue_"):
-        return stores.NO_QUEUES
-    wait = world.wait_for(rank, KeyWait(data.id, call.keys), call.site)
-    if call.is_too_slow:
-        yield from world.block(rank, wait, call.timeout)
-    if call.is_too_slow or not (yield from _get_through(world, rank, handle.server, call, wait)):
-        cut_off = stores.timed_out(data.flavour, call.verb, call.keys, call.timeout)
-        world.fail(wait, cut_off.message)
-        return cut_off
-    if handle.server.gone or handle.broken:
-        return _on_dead_connection(world, rank, handle, call)
-    value: object
-    if call.verb == "barrier":
-        value = yield from _barrier(world, rank, handle, call)
-    elif call.verb == "wait":
-        value = yield from _await_keys(world, rank, handle, call, call.keys, data.has)
-    elif call.verb in ("get", "queue_pop_blocking"):
-        refusal = yield from _await_keys(world, rank, handle, call, call.keys, data.has)
-        value = refusal or _apply(world, rank, data, call.verb.removesuffix("_blocking"), call.keys)
-    else:
-        value = _apply(world, rank, data, call.verb, call.keys, *call.values)
-        # A TCPStore drops a client that adds to what is no number.
-        handle.broken = value is stores.SERVER_GONE and handle.rank is rank
-    yield world.pause(stores.LATENCY)
-    return value
+    def serve(self) -> Steps[object]:
+        """Returns the call's value, or an ErrorReply."""
+        world, rank, server, call = self.world, self.rank, self.handle.server, self.call
+        keys = [(server.data.id, key) for key in call.keys]
+        if call.verb in _WRITING:
+            world.workloads.arrive(rank.index, keys, call.site)
+        value = yield from self._round_trip()
+        if call.verb not in _ONE_WAY:
+            timeout = call.timeout if call.verb in _WAITING else 0
+            world.workloads.leave(rank.index, keys, call.site, timeout)
+            if server.is_frozen(world.now):
+                # Even a client that has timed out waits for the server to confirm that.
+                yield from reach_server(world, rank, server, self._new_wait(), None)
+        return value
 
+    def _new_wait(self) -> Wait:
+        subject = KeyWait(self.handle.server.data.id, self.call.keys)
+        return self.world.new_wait(self.rank, subject, self.call.site)
 
-def _get_through(
-    world: World, rank: RankState, server: Server, call: StoreCall, wait: Wait
-) -> Steps[bool]:
-    patience = call.timeout or None
-    if server.is_frozen(world.now):
-        if call.verb in _ONE_WAY:
-            return True
-        patience = patience if call.verb in _WAITING else None
-    return (yield from reach(world, rank, server, wait, patience))
+    def _round_trip(self) -> Steps[object]:
+        world, rank, handle, call = self.world, self.rank, self.handle, self.call
+        data = handle.server.data
+        world.digest.event(world.now, rank.index, f"store {call.verb}")
+        if data.kind is StoreKind.FILE and call.verb.startswith("queue_"):
+            return stores.NO_QUEUES
+        wait = self._new_wait()
+        if call.is_too_slow:
+            yield from world.block(rank, wait, call.timeout)
+        if call.is_too_slow or not (yield from self._reach_server(wait)):
+            return self._time_out(wait, call.keys)
+        if handle.server.is_gone or handle.is_broken:
+            return self._on_dead_connection()
+        value: object
+        if call.verb == "barrier":
+            value = yield from self._barrier()
+        elif call.verb in _WAITING:
+            value = yield from self._wait_for_keys(call.keys, data.has)
+            if value is None and call.verb != "wait":
+                value = self._apply(call.verb.removesuffix("_blocking"), call.keys)
+        else:
+            value = self._apply(call.verb, call.keys, *call.values)
+            # A TCPStore drops a client that adds to a value that is no number.
+            handle.is_broken = value is stores.SERVER_GONE and handle.rank is rank
+        yield from world.pause(rank, stores.LATENCY)
+        return value
 
+    def _reach_server(self, wait: Wait) -> Steps[bool]:
+        server, timeout = self.handle.server, self.call.timeout or None
+        if server.is_frozen(self.world.now):
+            if self.call.verb in _ONE_WAY:
+                return True
+            if self.call.verb not in _WAITING:
+                timeout = None
+        return (yield from reach_server(self.world, self.rank, server, wait, timeout))
 
-def _apply(
-    world: World, rank: RankState, data: StoreData, verb: str, keys: Sequence[str], *values: object
-) -> object:
-    value = getattr(data, verb)(keys, *values)
-    while data.changed:
-        world.progress()
-        for watcher in data.watchers.pop(data.changed.pop(0), ()):
-            watcher(rank.index)
-    return value
+    def _time_out(self, wait: Wait, keys: Sequence[str]) -> ErrorReply:
+        kind = self.handle.server.data.kind
+        error = stores.timed_out(kind, self.call.verb, keys, self.call.timeout)
+        self.world.fail(wait, error.message)
+        return error
 
+    def _apply(self, verb: str, keys: Sequence[str], *values: object) -> object:
+        data = self.handle.server.data
+        value = getattr(data, verb)(keys, *values)
+        while data.changed:
+            self.world.note_progress()
+            for watcher in data.watchers.pop(data.changed.pop(0), ()):
+                watcher(self.rank.index)
+        return value
 
-def _on_dead_connection(world: World, rank: RankState, handle: Handle, call: StoreCall) -> object:
-    server, was_broken = handle.server, handle.broken
-    handle.broken = True
-    if server.gone and call.verb in (*_ONE_WAY, "add"):
-        # Nobody can read it any more, but it shows that the key was only late.
-        _apply(world, rank, server.data, call.verb, call.keys, *call.values)
-    if call.verb in _ONE_WAY and not was_broken:
+    def _on_dead_connection(self) -> ErrorReply | None:
+        server, call = self.handle.server, self.call
+        was_broken, self.handle.is_broken = self.handle.is_broken, True
+        if server.is_gone and call.verb in (*_ONE_WAY, "add"):
+            # Nobody can read the key any more, but the diagnosis learns that it was only late.
+            self._apply(call.verb, call.keys, *call.values)
+        if call.verb in _ONE_WAY and not was_broken:
+            return None
+        error = stores.BROKEN_PIPE if was_broken else stores.SERVER_GONE
+        if server.is_gone:
+            self.world.fail(self._new_wait(), error.message, closed_by=server.host_rank)
+        return error
+
+    def _barrier(self) -> Steps[ErrorReply | None]:
+        data, key, (size,) = self.handle.server.data, self.call.keys[0], self.call.values
+        if data.kind is StoreKind.TCP:
+            self._apply("add", [key], 1)
+            return self._wait_for_keys([key], lambda _: int(data.values.get(key, 0)) >= size)
+        last = f"{key}/last_member"
+        if self._apply("add", [f"{key}/num_members"], 1) == size:
+            self._apply("set", [last], b"1")
+        return self._wait_for_keys([last], data.has)
+
+    def _wait_for_keys(
+        self, keys: Sequence[str], is_ready: Callable[[str], bool]
+    ) -> Steps[ErrorReply | None]:
+        world, rank, server, call = self.world, self.rank, self.handle.server, self.call
+        data, began = server.data, world.now
+        timeout = stores.real_timeout(data.kind, call.timeout)
+        # The keys are checked again after waking, since another rank may have emptied a queue.
+        while missing := tuple(dict.fromkeys(key for key in keys if not is_ready(key))):
+            subject = KeyWait(data.id, missing)
+            wait = Wait(rank.index, subject, call.site, began)
+            for key in missing:
+                self._watch(key, subject, is_ready)
+            server.key_waiters.append(rank)
+            world.wake_pollers()
+            left = None if timeout is None else max(began + timeout - world.now, 0)
+            in_time = yield from world.block(rank, wait, left)
+            server.key_waiters.remove(rank)
+            if in_time and not server.is_gone:
+                continue
+            subject.present = tuple(itertools.islice(data.values, KEYS_SHOWN))
+            if server.is_gone:
+                world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host_rank)
+                return stores.SERVER_GONE
+            return self._time_out(wait, subject.keys if data.kind is StoreKind.FILE else call.keys)
         return None
-    refusal = stores.BROKEN_PIPE if was_broken else stores.SERVER_GONE
-    if server.gone:
-        wait = world.wait_for(rank, KeyWait(server.data.id, call.keys), call.site)
-        world.fail(wait, refusal.message, closed_by=server.host_rank)
-    return refusal
 
+    def _watch(self, key: str, subject: KeyWait, is_ready: Callable[[str], bool]) -> None:
+        """Watching goes on after a timeout, to tell a late key from one that never comes."""
+        watcher = partial(self._on_write, key, subject, is_ready)
+        self.handle.server.data.watchers[key].append(watcher)
 
-def _barrier(
-    world: World, rank: RankState, handle: Handle, call: StoreCall
-) -> Steps[ErrorReply | None]:
-    data, key, (size,) = handle.server.data, call.keys[0], call.values
-    if data.flavour is StoreKind.TCP:
-        _apply(world, rank, data, "add", [key], 1)
-        return (
-            yield from _await_keys(
-                world, rank, handle, call, [key], lambda k: int(data.values.get(k, 0)) >= size
-            )
-        )
-    last = f"{key}/last_member"
-    if _apply(world, rank, data, "add", [f"{key}/num_members"], 1) == size:
-        _apply(world, rank, data, "set", [last], b"1")
-    return (yield from _await_keys(world, rank, handle, call, [last], data.has))
-
-
-def _await_keys(
-    world: World,
-    rank: RankState,
-    handle: Handle,
-    call: StoreCall,
-    keys: Sequence[str],
-    is_ready: Callable[[str], bool],
-) -> Steps[ErrorReply | None]:
-    server, data = handle.server, handle.server.data
-    patience = stores.patience(data.flavour, call.timeout)
-    began = world.now
-    # Asked again after waking, since another rank may have emptied a queue first.
-    while missing := tuple(key for key in keys if not is_ready(key)):
-        subject = KeyWait(data.id, missing)
-        wait = Wait(rank.index, subject, call.site, began)
-        _watch(world, rank, data, subject, is_ready)
-        server.waiters.append(rank)
-        world.wake_pollers()
-        left = None if patience is None else max(began + patience - world.now, 0)
-        in_time = yield from world.block(rank, wait, left)
-        server.waiters.remove(rank)
-        if in_time and not server.gone:
-            continue
-        subject.present = tuple(itertools.islice(data.values, KEYS_SHOWN))
-        if server.gone:
-            world.fail(wait, stores.SERVER_GONE.message, closed_by=server.host_rank)
-            return stores.SERVER_GONE
-        named = subject.keys if data.flavour is StoreKind.FILE else call.keys
-        refusal = stores.timed_out(data.flavour, call.verb, named, call.timeout)
-        world.fail(wait, refusal.message)
-        return refusal
-    return None
-
-
-def _watch(
-    world: World,
-    rank: RankState,
-    data: StoreData,
-    subject: KeyWait,
-    is_ready: Callable[[str], bool],
-) -> None:
-    """Watching goes on after a timeout, to tell a late key from one that never comes."""
-
-    def on_write(key: str, writer: int) -> None:
+    def _on_write(
+        self, key: str, subject: KeyWait, is_ready: Callable[[str], bool], writer: int
+    ) -> None:
         if not is_ready(key):
-            watch(key)
+            self._watch(key, subject, is_ready)
         elif subject.keys != (key,):
             subject.keys = tuple(other for other in subject.keys if other != key)
         else:
-            subject.met_by, subject.met_at = writer, world.now
-            if rank.wait is not None and rank.wait.subject is subject:
-                rank.wake()
-
-    def watch(key: str) -> None:
-        data.watchers[key].append(lambda writer: on_write(key, writer))
-
-    subject.keys = tuple(dict.fromkeys(subject.keys))
-    for key in subject.keys:
-        watch(key)
+            subject.met_by, subject.met_at = writer, self.world.now
+            if self.rank.wait is not None and self.rank.wait.subject is subject:
+                self.world.wake(self.rank)

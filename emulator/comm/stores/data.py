@@ -9,20 +9,34 @@ from collections.abc import Callable, Sequence
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 
-Watcher = Callable[[int], None]  # takes the rank that wrote
+KeyWatcher = Callable[[int], None]  # takes the rank that wrote the key
 
 
 class StoreData:
-    def __init__(self, id: int, flavour: StoreKind) -> None:
+    """The methods from `set` on are named after the verbs of store calls, and take their keys."""
+
+    def __init__(self, id: int, kind: StoreKind) -> None:
         self.id = id
-        self.flavour = flavour
+        self.kind = kind
         self.values: dict[str, bytes] = {}
         self.queues: defaultdict[str, deque[bytes]] = defaultdict(deque)
-        self.watchers: defaultdict[str, list[Watcher]] = defaultdict(list)
-        self.changed: list[str] = []  # keys whose watchers have yet to hear of it
+        self.watchers: defaultdict[str, list[KeyWatcher]] = defaultdict(list)
+        self.changed: list[str] = []  # keys whose watchers have yet to be called
+        self._known_present: dict[str, int] = {}  # by prefix, for `first_missing`
 
     def has(self, key: str) -> bool:
         return key in self.values or bool(self.queues.get(key))
+
+    def first_missing(self, prefix: str, count: int) -> int | None:
+        """Returns the first number below `count` that has no key under the prefix.
+
+        It goes on from its last answer, because every member of a large group may ask.
+        """
+        number = self._known_present.get(prefix, 0)
+        while number < count and f"{prefix}{number}" in self.values:
+            number += 1
+        self._known_present[prefix] = number
+        return number if number < count else None
 
     def _put(self, key: str, value: bytes) -> None:
         if self.values.get(key) != value:
@@ -39,7 +53,7 @@ class StoreData:
     def add(self, keys: Sequence[str], amount: int) -> int | ErrorReply:
         number = re.match(rb"\s*[-+]?\d+", self.values.get(keys[0], b"0"))
         if number is None:
-            return stores.SERVER_GONE if self.flavour is StoreKind.TCP else stores.NOT_A_NUMBER
+            return stores.SERVER_GONE if self.kind is StoreKind.TCP else stores.NOT_A_NUMBER
         total = int(number[0]) + amount
         self._put(keys[0], str(total).encode())
         return total
@@ -54,12 +68,13 @@ class StoreData:
 
     def delete_key(self, keys: Sequence[str]) -> bool:
         self.changed.append(keys[0])
+        self._known_present.clear()
         existed = self.values.pop(keys[0], None) is not None
-        return existed or self.flavour is StoreKind.FILE
+        return existed or self.kind is StoreKind.FILE
 
     def num_keys(self, keys: Sequence[str]) -> int:
         # A TCPStore counts the key by which its clients announce themselves.
-        return len(self.values) + (self.flavour is StoreKind.TCP)
+        return len(self.values) + (self.kind is StoreKind.TCP)
 
     def list_keys(self, keys: Sequence[str]) -> list[str]:
         return list(self.values)

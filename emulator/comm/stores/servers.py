@@ -13,7 +13,8 @@ from emulator.backends.stores import ErrorReply, NotEmulated, StoreKind
 from emulator.comm.protocol import RUN_STORE, OpenStore
 from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import StoreData
-from emulator.comm.world import RankState, Steps, World
+from emulator.comm.world import RankState, World
+from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
 from emulator.model.trace.records import PARENT, StoreConnect, Wait
 
@@ -22,20 +23,20 @@ Opened = tuple[int, int] | ErrorReply | NotEmulated
 
 
 @dataclass(eq=False)
-class Server:
+class StoreServer:
     data: StoreData
     port: int = 0
     host: RankState | None = None  # None for the launcher's, and for stores with no server
     multi_tenant: bool = False
     node: int = 0
-    tenants: int = 0
-    joined: int = 0
-    closed_by: list[RankState | None] = field(default_factory=list)
-    gone: bool = False
+    tenants: int = 0  # the handles that keep it running
+    joined: int = 0  # the handles that were ever opened on it
+    closed_by: list[RankState | None] = field(default_factory=list)  # of a FileStore
+    is_gone: bool = False
     has_crashed: bool = False  # by a fault
-    is_abandoned: bool = False  # a file of ranks that were killed, which nobody will remove
-    waiters: list[RankState] = field(default_factory=list)  # for keys
-    joiners: dict[RankState, None] = field(default_factory=dict)  # for the other members of a group
+    is_abandoned: bool = False  # its file belongs to killed ranks, so nobody will remove it
+    key_waiters: list[RankState] = field(default_factory=list)
+    joiners: dict[RankState, None] = field(default_factory=dict)  # waiting for a group's members
 
     def __post_init__(self) -> None:
         self.addresses = Addresses(self.data)
@@ -49,85 +50,88 @@ class Server:
 
 
 @dataclass(eq=False)
-class Handle:
-    server: Server
+class StoreHandle:
+    server: StoreServer
     rank: RankState | None
     opened_as: OpenStore
     is_tenant: bool = False
-    broken: bool = False  # it has written to a connection that was closed
+    is_broken: bool = False  # it has written to a connection that was closed
 
 
-def reach(
-    world: World, rank: RankState, server: Server, wait: Wait, patience: int | None
+def reach_server(
+    world: World, rank: RankState, server: StoreServer, wait: Wait, timeout: int | None
 ) -> Steps[bool]:
-    """Only a store that a rank serves can be cut off."""
-    if server.host is None or server.host is rank or not world.network.troubles:
+    """Returns False if the timeout passes first. Only a store that a rank serves can be cut off."""
+    if server.host is None or server.host is rank or not world.network.faults:
         return True
     hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
-    return (yield from world.get_across(rank, hops, wait, patience))
+    return (yield from world.wait_for_links(rank, hops, wait, timeout))
 
 
-def _is_still_there(path: str) -> bool:
+def _is_abandoned_file(path: str) -> bool:
+    """`StoreServers.inherit` marks such a file with a time of 0."""
     return os.path.exists(path) and os.path.getmtime(path) == 0
 
 
-class Servers:
+class StoreServers:
     def __init__(self, world: World) -> None:
         self._world = world
         self._ids = itertools.count()
         self._handle_ids = itertools.count(RUN_STORE + 1)
-        self.handles: dict[int, Handle] = {}
-        self._ports: dict[int, Server] = {}
-        self._files: defaultdict[str, list[Server]] = defaultdict(list)
-        self._dialling: defaultdict[int, list[RankState]] = defaultdict(list)
-        own = Server(self._new_data(StoreKind.TCP))
-        self.handles[RUN_STORE] = Handle(own, None, OpenStore(StoreKind.TCP, Site(), 0))
+        self.handles: dict[int, StoreHandle] = {}
+        self._ports: dict[int, StoreServer] = {}
+        self._files: defaultdict[str, list[StoreServer]] = defaultdict(list)
+        self._dialers: defaultdict[int, list[RankState]] = defaultdict(list)
+        own = StoreServer(self._new_data(StoreKind.TCP))
+        self.handles[RUN_STORE] = StoreHandle(own, None, OpenStore(StoreKind.TCP, Site(), 0))
         if (port := world.trace.launcher_port) is not None:
-            self._ports[port] = Server(self._new_data(StoreKind.TCP), port)
+            self._ports[port] = StoreServer(self._new_data(StoreKind.TCP), port)
 
-    def inherit(self, earlier: Servers) -> None:
+    def inherit(self, earlier: StoreServers) -> None:
         """The launcher's store outlives a restart, and so does a file that not all have closed."""
-        self.handles[RUN_STORE].server = self._revive(earlier.handles[RUN_STORE].server)
+        self.handles[RUN_STORE].server = self._carry_over(earlier.handles[RUN_STORE].server)
         for port in self._ports.keys() & earlier._ports.keys():
-            self._ports[port] = self._revive(earlier._ports[port])
+            self._ports[port] = self._carry_over(earlier._ports[port])
         for path, versions in earlier._files.items():
             with contextlib.suppress(IndexError, OSError):
                 left = versions[0]
                 os.utime(path, (0, 0))  # to tell it from a new file of that name
-                self._files[path].append(self._revive(left))
+                self._files[path].append(self._carry_over(left))
                 self._files[path][0].is_abandoned = True
 
-    def _revive(self, old: Server) -> Server:
+    def _carry_over(self, old: StoreServer) -> StoreServer:
         old.data.id = next(self._ids)
         old.data.watchers.clear()
-        old.addresses.outlive_the_ranks()
-        server = Server(old.data, old.port)
+        old.addresses.on_restart()
+        server = StoreServer(old.data, old.port)
         server.addresses = old.addresses
         return server
 
-    def _new_data(self, flavour: StoreKind) -> StoreData:
-        return StoreData(next(self._ids), flavour)
+    def _new_data(self, kind: StoreKind) -> StoreData:
+        return StoreData(next(self._ids), kind)
 
     def open(self, rank: RankState, request: OpenStore) -> Steps[Opened]:
-        """A handle, and the port."""
+        """Returns the handle's number and the port, or an error."""
         if request.flavour is StoreKind.HASH:
-            return self._register(Handle(Server(self._new_data(StoreKind.HASH)), rank, request))
+            return self._register(
+                StoreHandle(StoreServer(self._new_data(StoreKind.HASH)), rank, request)
+            )
         if request.flavour is StoreKind.FILE:
-            return self._register(Handle(self._file(rank, request.address), rank, request))
+            return self._register(StoreHandle(self._file(rank, request.address), rank, request))
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
 
-    def _file(self, rank: RankState, path: str) -> Server:
-        """A rank that has closed a file that is about to go finds it gone, and starts anew."""
+    def _file(self, rank: RankState, path: str) -> StoreServer:
+        """A rank that has closed a file due for removal finds it gone, and starts anew."""
         versions = self._files[path]
-        if versions and versions[0].is_abandoned and not _is_still_there(path):
+        if versions and versions[0].is_abandoned and not _is_abandoned_file(path):
             del versions[0]
-        server = next((each for each in versions if rank not in each.closed_by), None)
+        server = next((version for version in versions if rank not in version.closed_by), None)
         if server is None:
-            versions.append(server := Server(self._new_data(StoreKind.FILE)))
+            versions.append(server := StoreServer(self._new_data(StoreKind.FILE)))
         return server
 
-    def _register(self, handle: Handle) -> tuple[int, int]:
+    def _register(self, handle: StoreHandle) -> tuple[int, int]:
         number = next(self._handle_ids)
         self.handles[number] = handle
         return number, handle.server.port
@@ -135,17 +139,17 @@ class Servers:
     def _record(
         self, rank: RankState, port: int, is_server: bool, size: int | None
     ) -> StoreConnect:
-        connecting = StoreConnect(rank.index, port, is_server, size, self._world.now)
-        self._world.trace.connectings.append(connecting)
-        return connecting
+        record = StoreConnect(rank.index, port, is_server, size, self._world.now)
+        self._world.trace.connectings.append(record)
+        return record
 
     def _serve(self, rank: RankState, request: OpenStore) -> Steps[Opened]:
         world = self._world
-        free_ports = (p for p in itertools.count(_FIRST_FREE_PORT) if p not in self._ports)
+        free_ports = (port for port in itertools.count(_FIRST_FREE_PORT) if port not in self._ports)
         port = request.port or next(free_ports)
         server = self._ports.get(port)
         if server is None:
-            server = Server(
+            server = StoreServer(
                 self._new_data(StoreKind.TCP), port, rank, request.multi_tenant, request.node
             )
             self._ports[port] = server
@@ -155,43 +159,43 @@ class Servers:
             return stores.port_taken(port)
         server.tenants += 1
         server.joined += 1
-        opened = self._register(Handle(server, rank, request, is_tenant=True))
-        for client in self._dialling[port]:
-            client.wake()
+        opened = self._register(StoreHandle(server, rank, request, is_tenant=True))
+        for client in self._dialers[port]:
+            world.wake(client)
         expected = request.world_size if request.wait_for_clients else None
-        wait = world.wait_for(rank, self._record(rank, port, True, expected), request.site)
-        deadline = wait.since + stores.server_patience(request.timeout)
+        wait = world.new_wait(rank, self._record(rank, port, True, expected), request.site)
+        deadline = wait.since + stores.server_timeout(request.timeout)
         while expected is not None and server.joined < expected:
             if not (yield from world.block(rank, wait, deadline - world.now)):
-                refusal = stores.clients_missing(request.timeout, server.joined, expected)
-                world.fail(wait, refusal.message)
+                error = stores.clients_missing(request.timeout, server.joined, expected)
+                world.fail(wait, error.message)
                 self.close(opened[0])
-                return refusal
+                return error
         return opened
 
     def _dial(self, rank: RankState, request: OpenStore) -> Steps[tuple[int, int] | ErrorReply]:
         world, port = self._world, request.port
-        wait = world.wait_for(rank, self._record(rank, port, False, None), request.site)
-        deadline = wait.since + stores.client_patience(request.timeout)
-        yield world.pause(stores.CONNECT_LATENCY)
+        wait = world.new_wait(rank, self._record(rank, port, False, None), request.site)
+        deadline = wait.since + stores.client_timeout(request.timeout)
+        yield from world.pause(rank, stores.CONNECT_LATENCY)
         while port not in self._ports:
-            self._dialling[port].append(rank)
+            self._dialers[port].append(rank)
             in_time = yield from world.block(rank, wait, max(deadline - world.now, 0))
-            self._dialling[port].remove(rank)
+            self._dialers[port].remove(rank)
             if not in_time:
-                refusal = stores.no_server(request.address, port, request.timeout)
-                world.fail(wait, refusal.message)
-                return refusal
+                error = stores.no_server(request.address, port, request.timeout)
+                world.fail(wait, error.message)
+                return error
         server = self._ports[port]
-        if not (yield from reach(world, rank, server, wait, deadline - wait.since)):
-            refusal = stores.no_server(request.address, port, request.timeout)
-            world.fail(wait, refusal.message)
-            return refusal
+        if not (yield from reach_server(world, rank, server, wait, deadline - wait.since)):
+            error = stores.no_server(request.address, port, request.timeout)
+            world.fail(wait, error.message)
+            return error
         server.joined += 1
         host = server.host
         if host and host.wait and isinstance(host.wait.subject, StoreConnect):
-            host.wake()
-        return self._register(Handle(server, rank, request))
+            world.wake(host)
+        return self._register(StoreHandle(server, rank, request))
 
     def close(self, number: int) -> None:
         handle = self.handles.pop(number, None)
@@ -218,27 +222,28 @@ class Servers:
     def close_all(self, rank: RankState, has_crashed: bool = False) -> None:
         if has_crashed:
             self._crash([server for server in self._ports.values() if server.host is rank])
-        for number in [n for n, handle in self.handles.items() if handle.rank is rank]:
+        own = [number for number, handle in self.handles.items() if handle.rank is rank]
+        for number in own:
             if has_crashed and self._world.trace.is_restartable:
                 self.handles[number].server.is_abandoned = True
             self.close(number)
 
-    def hosts(self) -> tuple[int, ...]:
-        hosts = (server.host_rank for server in self._ports.values())
-        return tuple(sorted({rank for rank in hosts if rank is not None}))
+    def host_ranks(self) -> tuple[int, ...]:
+        host_ranks = (server.host_rank for server in self._ports.values())
+        return tuple(sorted({rank for rank in host_ranks if rank is not None}))
 
-    def crash(self) -> None:
-        """The stores that no rank serves."""
+    def crash_launchers_stores(self) -> None:
+        """Crashes the stores that no rank serves."""
         launchers = self._ports.pop(self._world.trace.launcher_port or 0, None)
         self._crash([self.handles[RUN_STORE].server, *filter(None, [launchers])])
 
-    def _crash(self, servers: list[Server]) -> None:
+    def _crash(self, servers: list[StoreServer]) -> None:
         for server in servers:
             server.has_crashed = True
             self._shut_down(server)
 
-    def _shut_down(self, server: Server) -> None:
-        server.gone = True
-        for waiter in [*server.waiters, *(server.joiners if server.has_crashed else ())]:
-            self._world.impasse()
-            waiter.wake()
+    def _shut_down(self, server: StoreServer) -> None:
+        server.is_gone = True
+        for waiter in [*server.key_waiters, *(server.joiners if server.has_crashed else ())]:
+            self._world.snapshot_waits()
+            self._world.wake(waiter)

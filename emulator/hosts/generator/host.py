@@ -8,41 +8,30 @@ from emulator.comm.protocol import Message, Reply, Request, Stride
 from emulator.model.source import Frame
 from emulator.runtime.output import Echo, Output
 
-# It is sent a Reply; or only the time, when a stride is over and there is nothing else to tell.
 Life = Generator[Request, Reply | int, None]
 
 
 class GeneratorHost:
-    __slots__ = ("_life", "_request", "notes", "output")
+    __slots__ = ("_generator", "notes", "output")
 
     def __init__(self, echo: Echo | None) -> None:
         self.output = Output(echo)
-        self.notes: list[Message] = []
-        self._request: Request | None = None  # that the engine has yet to hear
+        self.notes: list[Message] = []  # the generator appends to this
 
-    def adopt(self, life: Life) -> None:
-        self._life = life
-        next(life)  # to where it takes its first reply
-
-    def stride(self, now: int) -> Stride | None:
-        request = self._life.send(now)
-        if type(request) is Stride and not self.notes:
-            return request
-        self._request = request
-        return None
-
-    def keep(self, stride: Stride) -> None:
-        self._request = stride
+    def adopt(self, generator: Life) -> None:
+        self._generator = generator
+        next(generator)  # to where it takes its first reply
 
     def resume(self, reply: Reply) -> None:
-        if self._request is None:
-            self._request = self._life.send(reply)
+        request = self._generator.send(reply)
+        if type(request) is Stride:
+            request = request.in_full(reply.now)
+        self.notes.append(request)
 
     def receive(self, seconds: float) -> list[Message]:
-        assert self._request is not None
-        said, self._request = [*self.notes, self._request], None
+        messages = self.notes.copy()
         self.notes.clear()
-        return said
+        return messages
 
     def is_idle(self) -> bool:
         return True
@@ -61,4 +50,4 @@ class GeneratorHost:
 
     def stop(self) -> None:
         self.mute()
-        self._life.close()
+        self._generator.close()

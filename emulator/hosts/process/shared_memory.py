@@ -58,7 +58,7 @@ class RemoteBuffer(BorrowedBuffer):
         self._window, self._send, self._await_block = window, send, await_block
         self._current = slice(0, 0)
 
-    def turn_to(self, span: slice) -> None:
+    def open_block(self, span: slice) -> None:
         self._send(BlockRequest(self._current, span))
         self._current = span
 

@@ -1,11 +1,11 @@
-"""The calling thread as a parent. The engine then runs on a thread of its own."""
+"""The calling thread as the parent of ranks. The engine then runs on a thread of its own."""
 
 from __future__ import annotations
 
 import threading
 
 from emulator.comm.host import RankEnded
-from emulator.comm.protocol import Exit, Message, Reply, Request
+from emulator.comm.protocol import Exit, Message, Reply
 from emulator.hosts.thread.host import ThreadHost
 from emulator.model.trace.records import PARENT
 
@@ -16,28 +16,24 @@ class CallerHost(ThreadHost):
         self._thread = threading.current_thread()
         self._is_leaving = False
 
-    def resume(self, reply: Reply) -> None:
-        self._replies.put(reply)
-
     def wait_for_the_first_turn(self) -> None:
         self._replies.get()
 
-    def ask(self, request: Request) -> Reply:
-        """Raises Ended once the run is over."""
-        if not self._stopped:
-            self._asked.put(request)
-            if reply := self._replies.get():
-                return reply
-        raise RankEnded
+    def _ending(self) -> RankEnded:
+        """The caller's own code goes on after the run, so none of it is skipped."""
+        return RankEnded()
+
+    def leave(self) -> None:
+        """Makes the caller's next request an `Exit`, whatever it was in the middle of."""
+        self._is_leaving = True
+        self._requests.put(Exit())
+
+    def resume(self, reply: Reply) -> None:
+        self._replies.put(reply)
 
     def receive(self, seconds: float) -> list[Message]:
         return [Exit()] if self._is_leaving else super().receive(seconds)
 
-    def leave(self) -> None:
-        """Whatever the caller was in the middle of, its next words are its last."""
-        self._is_leaving = True
-        self._asked.put(Exit())
-
     def stop(self) -> None:
-        self._stopped = True
+        self._is_stopped = True
         self._replies.put(None)

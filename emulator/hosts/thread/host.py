@@ -3,46 +3,47 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import os
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
 from emulator.comm.host import RankEnded
-from emulator.comm.protocol import ChildStarted, Exit, Message, Note, Reply, Request
+from emulator.comm.protocol import ChildStarted, Exit, Message, Note, Reply, Request, Unparked
 from emulator.hosts.activity import Activity, is_at_work
-from emulator.hosts.thread.one_core import reconsider, spread_out
-from emulator.hosts.thread.unwinding import skip_the_programs_lines
+from emulator.hosts.thread.unwinding import skip_user_code
+from emulator.kernel.hand_over import HandOver
 from emulator.model.source import Error, Frame, user_frames, walk
 from emulator.runtime.children.descendants import Descendants
 from emulator.runtime.debugger_prompt import Prompt, answer
 from emulator.runtime.output import Echo, Output
 
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
-_GRACE = (0.1, 0.2, 0.7)
+_GRACE_PERIODS = (0.1, 0.2, 0.7)
 _TIME_TO_IMPORT = 20
-_TURNS_BETWEEN_LOOKS = 500
-
-_turns = itertools.cycle(range(_TURNS_BETWEEN_LOOKS))
+_FRAMES_FOR_THE_ENGINE = 100
 
 
 class _Killed(RankEnded):
     """Python makes the instance on the thread that it ends, even if another has raised it there."""
 
     def __init__(self) -> None:
-        skip_the_programs_lines()
+        skip_user_code()
 
 
-class Stage(Protocol):
+class RanksProcess(Protocol):
     """The process that the ranks share."""
 
     def run(self, index: int) -> Exit: ...
 
-    def bring_on(self, index: int) -> None:
-        """Give the process's globals to this rank."""
+    def switch_to(self, index: int) -> None:
+        """Gives the process's globals to this rank."""
+
+    def call_outside_rank(self, function: Callable[[], None]) -> None:
+        """Calls the function as if the calling thread belonged to no rank."""
 
     def end_processes(self, index: int) -> None: ...
 
@@ -52,33 +53,55 @@ class Stage(Protocol):
 
 
 class ThreadHost:
-    """Both the engine's Host and the rank's Line."""
+    """Both ends of a rank's connection: the engine's Host, and the rank's EngineConnection."""
 
-    stage: Stage
+    process: RanksProcess
 
     def __init__(self, index: int, echo: Echo | None) -> None:
         self.output = Output(echo)
-        self.left_behind: list[str] = []
+        self.left_behind: list[str] = []  # the names of threads that could not be ended
         self.descendants = Descendants()
         self.has_finished = False
         self._index = index
         self._thread: threading.Thread | None = None
-        self._said: list[Message] = []
-        self._asked: SimpleQueue[Request | Prompt] = SimpleQueue()
-        self._replies: SimpleQueue[Reply | None] = SimpleQueue()
+        self._hand_over: HandOver | None = None
+        self._notes: list[Message] = []
+        self._requests: SimpleQueue[Request | Prompt] = SimpleQueue()
+        self._replies: SimpleQueue[Reply | None] = SimpleQueue()  # None ends the rank
         self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
-        self._has_the_turn = self._has_exited = self._stopped = False
-        self._is_late = False
+        self._has_turn = self._has_exited = self._is_stopped = False
+
+    # On the rank's thread.
 
     def tell(self, note: Note) -> None:
-        self.descendants.add(note) if type(note) is ChildStarted else self._said.append(note)
+        if type(note) is ChildStarted:
+            self.descendants.add(note)
+        else:
+            self._notes.append(note)
 
     def ask(self, request: Request) -> Reply:
-        if not self._stopped:
-            self._asked.put(request)
+        if not self._is_stopped:
+            self._submit(request)
             if reply := self._replies.get():
                 return reply
-        raise _Killed
+        raise self._ending()
+
+    def _ending(self) -> RankEnded:
+        return _Killed()
+
+    def _submit(self, request: Request | Prompt) -> None:
+        """If it can, this thread then serves the request itself, and wakes the next rank."""
+        if (hand_over := self._hand_over) is None:
+            self._requests.put(request)
+            return
+        with hand_over.lock:
+            self._requests.put(request)
+            if not hand_over.is_open:
+                return
+            if type(request) in (Prompt, Unparked) or _is_near_recursion_limit():
+                hand_over.close()
+            else:
+                self.process.call_outside_rank(hand_over.pass_turn)
 
     def die(self, last: Exit) -> NoReturn:
         self.ask(last)
@@ -86,58 +109,53 @@ class ThreadHost:
 
     def _main(self) -> None:
         try:
-            last = self.stage.run(self._index)
+            last = self.process.run(self._index)
         except RankEnded:
             return
         except BaseException as error:
             last = Exit(Error(type(error).__name__, str(error)))
         self._has_exited, self.has_finished = True, last.error is None
-        self._asked.put(last)
+        self._submit(last)
+
+    # On the thread that runs the engine.
+
+    def use_hand_over(self, hand_over: HandOver) -> None:
+        self._hand_over = hand_over
 
     def resume(self, reply: Reply) -> None:
-        self.stage.bring_on(self._index)
-        self._has_the_turn = True
-        if next(_turns) == 0:
-            reconsider(_TURNS_BETWEEN_LOOKS)
+        self.process.switch_to(self._index)
+        self._has_turn = True
         if self._thread is None:
-            self._thread = threading.Thread(
-                target=self._main, name=f"rank {self._index}", daemon=True
-            )
+            name = f"rank {self._index}"
+            self._thread = threading.Thread(target=self._main, name=name, daemon=True)
             self._thread.start()
         else:
             self._replies.put(reply)
 
     def receive(self, seconds: float) -> list[Message]:
         try:
-            while isinstance(request := self._asked.get(True, seconds), Prompt):
+            while isinstance(request := self._requests.get(True, seconds), Prompt):
                 self._replies.put(answer(request))
         except Empty:
-            if self._is_late:  # so it is computing or blocked, and not just collecting garbage
-                spread_out()
-            self._is_late = True
-            return self._notes()
-        self._has_the_turn = self._is_late = False
-        said = self._notes()
-        said.append(request)
-        return said
+            return self._take_notes()
+        self._has_turn = False
+        return [*self._take_notes(), request] if self._notes else [request]
 
-    def _notes(self) -> list[Message]:
+    def _take_notes(self) -> list[Message]:
         """The rank's other threads may add more meanwhile."""
-        notes = self._said[:]
-        del self._said[: len(notes)]
+        notes = self._notes[:]
+        del self._notes[: len(notes)]
         return notes
 
     def is_idle(self) -> bool:
         return self._activity.is_idle()
 
     def may_be_spinning(self) -> bool:
-        """Threads share all their memory."""
-        ident = self._thread and self._thread.ident
-        return not is_at_work(walk(sys._current_frames().get(ident or 0)))
+        """Threads share all their memory, so any loop in Python may be waiting for another."""
+        return not is_at_work(_frames_of(self._thread))
 
     def stack(self) -> tuple[Frame, ...]:
-        ident = self._thread and self._thread.ident
-        return user_frames(walk(sys._current_frames().get(ident or 0)))
+        return user_frames(_frames_of(self._thread))
 
     def log(self, text: str) -> None:
         self.output.add("stderr", f"{text}\n".encode())
@@ -146,18 +164,19 @@ class ThreadHost:
         self.output.mute(last_words)
 
     def stop(self) -> None:
-        if self._stopped or self._thread is None:
+        self._hand_over = None  # it refers to the engine, which refers to this host
+        if self._is_stopped or self._thread is None:
             return
-        self._stopped = True
+        self._is_stopped = True
         self.mute()
         if not self._has_exited:
-            self.stage.bring_on(self._index)
+            self.process.switch_to(self._index)
             self._replies.put(None)
         if not self.descendants.are_released:
             self.descendants.end()
-            self.stage.end_processes(self._index)
-        self._end(self._thread, at_once=self._has_the_turn and not self._has_exited)
-        for helper in self.stage.helper_threads(self._index):
+            self.process.end_processes(self._index)
+        self._end(self._thread, at_once=self._has_turn and not self._has_exited)
+        for helper in self.process.helper_threads(self._index):
             self._end(helper, at_once=True)
 
     def _end(self, thread: threading.Thread, at_once: bool) -> None:
@@ -165,20 +184,32 @@ class ThreadHost:
         until = monotonic() + _TIME_TO_IMPORT
         while at_once and _is_importing(thread) and monotonic() < until:
             thread.join(0.05)
-        for attempt, grace in enumerate(_GRACE):
+        for attempt, grace in enumerate(_GRACE_PERIODS):
             if not thread.is_alive():
                 return
             if at_once or attempt:
                 _interrupt(thread)
-                self.stage.unblock(thread)
+                self.process.unblock(thread)
             thread.join(grace)
         if thread.is_alive():
             self.left_behind.append(thread.name)
 
 
+def _is_near_recursion_limit() -> bool:
+    """A runaway recursion must fail in the program, and not half-way through the engine."""
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - _FRAMES_FOR_THE_ENGINE, 0))
+    except ValueError:
+        return False
+    return True
+
+
+def _frames_of(thread: threading.Thread | None) -> Iterable[Frame]:
+    return walk(sys._current_frames().get((thread and thread.ident) or 0))
+
+
 def _is_importing(thread: threading.Thread) -> bool:
-    frames = walk(sys._current_frames().get(thread.ident or 0))
-    return any(frame.function == "_find_and_load" for frame in frames)
+    return any(frame.function == "_find_and_load" for frame in _frames_of(thread))
 
 
 def _interrupt(thread: threading.Thread) -> None:

@@ -8,7 +8,6 @@ import gc
 import logging
 import os
 import signal
-import subprocess
 import sys
 import threading
 import traceback
@@ -24,7 +23,6 @@ from emulator.comm.host import EngineConnection, RankEnded
 from emulator.comm.protocol import Exit
 from emulator.hosts.program import run_rank
 from emulator.hosts.thread import loggers, mocks, profiler, rank_views
-from emulator.hosts.thread.one_core import spread_out
 from emulator.hosts.thread.overlays import RankOverlay, SwappedWorkingFolder, own_overlay
 from emulator.hosts.thread.random_generators import PYTHON_GENERATOR
 from emulator.hosts.thread.rank_globals import RankGlobals
@@ -34,7 +32,7 @@ from emulator.runtime import blocking_calls
 from emulator.runtime.children.helpers import Helpers
 from emulator.runtime.output import Output
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current, driving
+from emulator.runtime.rank import Rank, call_outside_rank, current, driving
 
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ
@@ -69,11 +67,6 @@ def _clean_up(rank: Rank) -> None:
             handler()
         except Exception:
             traceback.print_exc()
-
-
-def _on_all_cores(call: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    spread_out()
-    return call(*args, **kwargs)
 
 
 def _change_folder(change: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -126,9 +119,6 @@ class SharedProcess(Patches):
             self.set(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
         self.wrap(atexit, "register", _register_exit_handler)
         self.wrap(signal, "signal", _set_signal_handler)
-        self.wrap(subprocess.Popen, "_execute_child", _on_all_cores)
-        for name in {"sched_getaffinity", "system", "posix_spawn"} & vars(os).keys():
-            self.wrap(os, name, _on_all_cores)
         self._restore_settings_at_the_end()
         # Nearly everything that one turn allocates is freed by the next, so collect cycles less
         # often.
@@ -140,7 +130,7 @@ class SharedProcess(Patches):
         profiler.install(self)
         self.wrap(threading, "excepthook", _report_unless_rank_ended)
         self.enter_context(PYTHON_GENERATOR.shared_by_ranks(self._globals[_CALLER].python_stream))
-        self.callback(self.bring_on, _CALLER)
+        self.callback(self.switch_to, _CALLER)
         return self
 
     def _restore_settings_at_the_end(self) -> None:
@@ -163,7 +153,7 @@ class SharedProcess(Patches):
         finally:
             _c10d._unregister_all_process_groups()
 
-    def bring_on(self, index: int) -> None:
+    def switch_to(self, index: int) -> None:
         """Replaces the globals and patches of the rank that ran last with those of this rank."""
         leaving, self._running = self._running, index
         if index == leaving:
@@ -179,6 +169,9 @@ class SharedProcess(Patches):
             saved[index] = saved[_CALLER].start_rank(self._job, index)
         if overlays[index].changes:
             overlays[index].activate()
+
+    def call_outside_rank(self, function: Callable[[], None]) -> None:
+        call_outside_rank(function)
 
     def end_processes(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()

@@ -55,7 +55,7 @@ def _lay(frame: FrameType, laid: int = 0) -> None:
     sys.settrace(_on_entry)
 
 
-def skip_the_programs_lines() -> None:
+def skip_user_code() -> None:
     """From here on, each line of the program's frames on this stack raises in place of running."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:

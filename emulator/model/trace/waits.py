@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class WaitSnapshot:
     """What every rank was waiting for at the moment when a wait failed."""
 
     time: int
-    waits: dict[int, Wait]
+    waits: Mapping[int, Wait]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -1,0 +1,92 @@
+"""Groups and operations while a run goes on, as the life cycle and the policies share them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from emulator.kernel.clock import Timer
+from emulator.kernel.tasks import Task
+from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.trace.records import Call, Group, Wait
+
+
+class PostedCall(Protocol):
+    """What a policy reads of the message in which a rank posted an operation."""
+
+    @property
+    def op(self) -> int: ...
+    @property
+    def timeout(self) -> int: ...
+    @property
+    def payload(self) -> tuple[bytes, ...] | BorrowedBuffer | None: ...
+    @property
+    def parts(self) -> tuple[bytes, ...]: ...
+    @property
+    def launch(self) -> Any: ...
+
+
+@dataclass(eq=False, slots=True)
+class LiveGroup:
+    record: Group
+    members: dict[int, Any] = field(default_factory=dict)  # the policy's own, by position
+    collectives: dict[Hashable, Any] = field(default_factory=dict)  # likewise, by match key
+
+    @property
+    def size(self) -> int:
+        return len(self.record.members)
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """One rank's place in one group. A policy adds its own state in a subclass."""
+
+    rank: Task
+    group: LiveGroup
+    position: int
+    on_timeout: Callable[[Operation], None]  # the policy's, for when a deadline passes
+
+
+@dataclass(eq=False, slots=True)
+class Collective:
+    """The one record of a whole collective, from its first member's start to its last one's end."""
+
+    key: Hashable
+    size: int
+    present: dict[int, Operation] = field(default_factory=dict)  # by position
+    departures: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Operation(Timer):
+    """One member's side of a collective or a message."""
+
+    member: Any  # of the policy's own subclass of Member
+    post: PostedCall
+    call: Call
+    collective: Any = None  # of the policy's own subclass of Collective
+    behind: Sequence[Operation] = ()  # those that must end first, on its stream or communicator
+    followers: list[Operation] | None = None  # those that have this one in `behind`
+    is_under_way: bool = False  # it has all that it needs, and only a fault can stop it
+    transfer: object = None  # identifies the transfer whose arrival is to complete it
+    result: tuple[bytes, ...] = ()
+    source: int | None = None  # of a receive
+
+    def expire(self) -> None:
+        self.member.on_timeout(self)
+
+    def head(self) -> Operation:
+        """Returns the started operation that this one is queued behind, or else this one."""
+        operation = self
+        while operation.behind:
+            operation = operation.behind[0]
+        return operation
+
+    def as_wait(self) -> Wait:
+        """Returns the rank's wait for this operation, or what that would be if the rank waited."""
+        call = self.head().call
+        wait: Wait | None = self.member.rank.wait
+        if wait is not None and wait.subject is call:
+            return wait
+        return Wait(call.rank, call, call.site, call.posted)

@@ -1,0 +1,84 @@
+"""NCCL in the engine. NCCL itself never times out: only torch's watchdog ends a hang."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from emulator.backends.in_flight import LiveGroup, Operation
+from emulator.backends.nccl import nccl2, rules
+from emulator.backends.nccl.nccl2_watchdog import Nccl2Watchdog
+from emulator.backends.nccl.watchdog import Watchdog
+from emulator.backends.policy import Run
+from emulator.backends.stores import ErrorReply
+from emulator.backends.stream_policy import GroupStore, StreamMember, StreamPolicy
+from emulator.kernel.tasks import Task
+from emulator.model.backend_traits import BackendTraits
+from emulator.model.job import MOST_GPUS
+from emulator.model.trace.records import Wait
+
+
+def _backend_error(message: str) -> ErrorReply:
+    return ErrorReply("DistBackendError", message)
+
+
+class NcclPolicy(StreamPolicy):
+    shares_unique_id = True
+
+    def __init__(self, traits: BackendTraits, run: Run) -> None:
+        super().__init__(traits, run, rules.SEND_SLOTS)
+        self._watchdog = Watchdog(run, self.close)
+        self._nccl2_watchdog = Nccl2Watchdog(run, self.abort_operations)
+
+    def _watchdog_of(self, member: StreamMember) -> Watchdog | Nccl2Watchdog:
+        return self._nccl2_watchdog if member.settings.is_nccl2 else self._watchdog
+
+    def add_member(
+        self, rank: Task, group: LiveGroup, position: int, store: GroupStore | None, settings: Any
+    ) -> StreamMember:
+        member = super().add_member(rank, group, position, store, settings)
+        if group.record.is_default:
+            self._watchdog.monitor(member)
+        return member
+
+    def connect_error(self, member: StreamMember, key: str, store_error: ErrorReply) -> ErrorReply:
+        if member.settings.is_nccl2:
+            return store_error
+        return _backend_error(rules.no_unique_id(member.position, key, store_error.message))
+
+    def check_gpus(self, gpus: Mapping[int, int | None]) -> ErrorReply | None:
+        first_on: dict[int, int] = {}
+        for position, gpu in sorted(gpus.items()):
+            if gpu is not None and first_on.setdefault(gpu, position) != position:
+                return _backend_error(rules.duplicate_gpu(first_on[gpu], position, gpu % MOST_GPUS))
+        return None
+
+    def stale_id_error(self) -> tuple[int, ErrorReply]:
+        return rules.TIME_TO_REDIAL, _backend_error(rules.root_is_gone())
+
+    def _set_deadline(self, operation: Operation, keeps_order: bool = False) -> None:
+        settings, timeout = operation.member.settings, operation.post.timeout
+        if timeout and not settings.blocking_wait:
+            due, now = operation.call.posted + timeout, self.scheduler.now
+            check = settings.next_look(due if due > now else now)
+            self.scheduler.set_deadline(operation, check, keeps_order)
+
+    def _expire(self, operation: Operation) -> None:
+        member = operation.member
+        if operation.has_deadline and not self.scheduler.defer_while_frozen(
+            member.rank, operation.expire
+        ):
+            self._watchdog_of(member).time_out(operation)
+
+    def _gives_up(self, member: StreamMember) -> bool:
+        settings: rules.WatchdogSettings = member.settings
+        return settings.is_nccl2 and settings.handling.kills
+
+    def _abort_error(self, member: StreamMember) -> str:
+        return nccl2.WORK_FAILED if member.settings.is_nccl2 else rules.aborted(member.position)
+
+    def time_out_wait(self, operation: Operation, wait: Wait) -> ErrorReply:
+        return _backend_error(self._watchdog_of(operation.member).time_out_wait(operation, wait))
+
+
+POLICY = NcclPolicy

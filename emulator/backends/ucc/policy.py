@@ -1,0 +1,72 @@
+"""UCC in the engine: it times its own operations out, and reports them in the order of posting."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from functools import partial
+
+from emulator.backends.in_flight import Operation
+from emulator.backends.nccl import rules as nccl
+from emulator.backends.policy import Run
+from emulator.backends.stores import ErrorReply
+from emulator.backends.stream_policy import StreamMember, StreamPolicy
+from emulator.backends.ucc import rules
+from emulator.model.backend_traits import BackendTraits
+from emulator.model.trace.records import Call, Wait
+
+
+class UccPolicy(StreamPolicy):
+    def __init__(self, traits: BackendTraits, run: Run) -> None:
+        super().__init__(traits, run, nccl.SEND_SLOTS)
+        self._unreported: defaultdict[int, deque[Operation]] = defaultdict(deque)  # by rank
+        self._finished: dict[Operation, str | None] = {}  # of those, with their errors
+
+    def submit(self, operation: Operation) -> None:
+        self._unreported[operation.call.rank].append(operation)
+        super().submit(operation)
+
+    def _set_deadline(self, operation: Operation, keeps_order: bool = False) -> None:
+        if timeout := operation.post.timeout:
+            time = max(operation.call.posted + timeout, self.scheduler.now)
+            self.scheduler.set_deadline(operation, time, keeps_order)
+
+    def _expire(self, operation: Operation) -> None:
+        call, rank, now = operation.call, operation.member.rank, self.scheduler.now
+        retry = partial(self._expire, operation)
+        if not operation.has_deadline or self.scheduler.defer_while_frozen(rank, retry):
+            return
+        self.run.log(rank, rules.timeout_log(operation.post.timeout, call.signature.kind.value))
+        self.run.fail(operation.as_wait(), rules.TIMED_OUT)
+        call.error, operation.transfer = rules.TIMED_OUT, None
+        followers = operation.followers or ()
+        expiring = [
+            other for other in followers if 0 < other.post.timeout <= now - other.call.posted
+        ]
+        self.run.share_holdup(operation, expiring)
+        self.complete(operation, rules.TIMED_OUT)
+
+    def _gives_up(self, member: StreamMember) -> bool:
+        return True
+
+    def _abort_error(self, member: StreamMember) -> str:
+        return nccl.aborted(member.position)
+
+    def complete(self, operation: Operation, error: str | None = None) -> None:
+        self._finished[operation] = error
+        operation.cancel_deadline()
+        self.run.release_followers(operation)
+        unreported = self._unreported[operation.call.rank]
+        while unreported and unreported[0] in self._finished:
+            first = unreported.popleft()
+            super().complete(first, self._finished.pop(first))
+
+    def begin_wait(self, operation: Operation, timeout: int | None) -> Call:
+        if operation in self._finished:
+            operation = self._unreported[operation.call.rank][0]
+        return super().begin_wait(operation, timeout)
+
+    def time_out_wait(self, operation: Operation, wait: Wait) -> ErrorReply:
+        raise NotImplementedError("UCC ignores the timeout of a wait, so no rank passes one on")
+
+
+POLICY = UccPolicy

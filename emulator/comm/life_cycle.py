@@ -1,0 +1,254 @@
+"""The life of every collective and message: posted, started, matched, transferred and ended.
+
+This module keeps the records and wakes the ranks. Wherever backends differ, it asks the group's
+policy, in `backends/NAME/policy.py`, which in turn calls the methods of `backends.policy.Run` here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any, cast
+
+from emulator.backends.in_flight import Collective, LiveGroup, Member, Operation
+from emulator.backends.policy import Policy
+from emulator.backends.registry import backend_named
+from emulator.backends.stores import ErrorReply
+from emulator.comm.links.faults import LinkFault
+from emulator.comm.protocol import Completion, Post
+from emulator.comm.transfers import Transfers
+from emulator.comm.world import RankState, World
+from emulator.kernel.choices import Topic
+from emulator.kernel.tasks import Steps, Task
+from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.operations import POINT_TO_POINT
+from emulator.model.source import Site
+from emulator.model.trace.records import Call, Group, Wait
+from emulator.model.trace.trimming import Trimmer
+from emulator.model.units import MICROSECOND
+
+JITTER_STEP = 50 * MICROSECOND
+_JITTER_OPTIONS = 4
+
+
+class LifeCycle:
+    def __init__(self, world: World, abort: Callable[[RankState, str], None]) -> None:
+        """`abort` ends a rank as by SIGABRT, with the last words of its stderr."""
+        self.scheduler = self._world = world
+        self.fail, self.duration = world.fail, world.traffic.duration
+        self._abort = abort
+        self._policies: dict[str, Policy] = {}  # by backend
+        self._policy_of: dict[int, Policy] = {}  # by group
+        self._transfers = Transfers(world, self._policy_of)
+        self.transfer = self._transfers.start
+        self._trimmer = Trimmer(world.trace)
+        # Each of these is by rank, and then by the id of the group or the operation.
+        self._members: defaultdict[int, dict[int, Member]] = defaultdict(dict)
+        self._in_flight: defaultdict[int, dict[int, Operation]] = defaultdict(dict)
+        self._stream_calls: defaultdict[int, dict[int, Call]] = defaultdict(dict)  # ended ones too
+
+    def add_group(
+        self, name: str, ranks: tuple[int, ...], is_default: bool, backend: str
+    ) -> LiveGroup:
+        groups, found = self._world.trace.groups, backend_named(backend)
+        groups.append(record := Group(len(groups), name, ranks, is_default, backend))
+        if found.traits.name not in self._policies:
+            self._policies[found.traits.name] = found.policy(found.traits, self)
+        self._policy_of[record.id] = self._policies[found.traits.name]
+        return LiveGroup(record)
+
+    def add_member(self, member: Member) -> None:
+        member.group.members[member.position] = member
+        self._members[member.rank.index][member.group.record.id] = member
+
+    def member(self, rank: int, group: int) -> Any:
+        return self._members[rank][group]
+
+    def policy(self, group: int) -> Any:
+        return self._policy_of[group]
+
+    # What a rank asks for.
+
+    def post(self, rank: RankState, post: Post) -> None:
+        index, policy = rank.index, self._policy_of[post.group]
+        member, in_flight = self._members[index][post.group], self._in_flight[index]
+        call = self._record_call(member, post)
+        operation = in_flight[post.op] = Operation(member, post, call)
+        if post.launch is not None:
+            call.started = None
+        if post.rejected is not None:
+            if post.is_verdict or policy.traits.uses_streams:
+                self.fail(operation.as_wait(), post.rejected)
+            self.end(operation, post.rejected)
+            return
+        if post.launch is not None:
+            self._stream_calls[index][post.op] = call
+            if post.launch.after:
+                self._queue_behind(operation, post.launch.after)
+        policy.submit(operation)
+
+    def _record_call(self, member: Member, post: Post) -> Call:
+        world, group, payload = self._world, member.group.record, post.payload
+        trace, rank, now = world.trace, member.rank.index, world.now
+        call = Call(
+            rank, group, member.position, post.seq, post.signature, post.site, now, post.continues
+        )
+        call.marks, group.timeout = post.marks, post.timeout
+        trace.calls.append(call)
+        if isinstance(payload, BorrowedBuffer):
+            world.digest.call(call, (), payload.fingerprint)
+        else:
+            world.digest.call(call, payload or ())
+        if world.runs_user_code:
+            world.workloads.post(call, post.timeout)
+        if len(trace.calls) > trace.room:
+            self._trim()
+        return call
+
+    def _trim(self) -> None:
+        if self._world.keeps_every_call:
+            self._world.trace.room = math.inf
+        elif self._trimmer.trim():
+            self._world.forget_cancelled_deadlines()
+            for rank, calls in self._stream_calls.items():
+                kept = {op: call for op, call in calls.items() if not call.is_trimmed}
+                self._stream_calls[rank] = kept
+
+    def _queue_behind(self, operation: Operation, earlier_ops: Sequence[int]) -> None:
+        call = operation.call
+        in_flight, calls = self._in_flight[call.rank], self._stream_calls[call.rank]
+        call.after = tuple(filter(None, map(calls.get, earlier_ops)))
+        operation.behind = [in_flight[op] for op in earlier_ops if op in in_flight]
+        for earlier in operation.behind:
+            if earlier.followers is None:
+                earlier.followers = []
+            earlier.followers.append(operation)
+
+    def wait(
+        self, rank: RankState, op: int, site: Site, timeout: int | None, since: int
+    ) -> Steps[ErrorReply | None] | None:
+        """Parks the rank until any of its operations ends. Only a timeout needs further steps."""
+        if rank.completions:
+            return None
+        world, operation = self._world, self._in_flight[rank.index][op]
+        if world.pollers:
+            world.wake_pollers()
+        policy = self._policy_of[operation.call.group.id]
+        call, traits = policy.begin_wait(operation, timeout), policy.traits
+        # A host that runs ahead of its streams blocks at an unrelated line, and at exit at none.
+        if traits.uses_streams or not site.frames:
+            site = call.site
+        wait, rank.last_site = Wait(rank.index, call, site, since), site
+        if not timeout or (
+            traits.times_messages_from_wait and call.signature.kind in POINT_TO_POINT
+        ):
+            world.park(rank, wait, None, True)
+            return None
+        return self._wait_until(rank, operation, wait, since + timeout)
+
+    def _wait_until(
+        self, rank: RankState, operation: Operation, wait: Wait, time: int
+    ) -> Steps[ErrorReply | None]:
+        timeout = max(time - self._world.now, 0)
+        if (yield from self._world.block(rank, wait, timeout, is_interruptible=True)):
+            return None
+        return self._policy_of[operation.call.group.id].time_out_wait(operation, wait)
+
+    def drop(self, rank: RankState, op: int) -> None:
+        if operation := self._in_flight[rank.index].get(op):
+            self._policy_of[operation.call.group.id].drop(operation)
+
+    def close_group(self, rank: RankState, group: int) -> None:
+        self._policy_of[group].close(self._members[rank.index][group])
+
+    # What happens to a rank from outside.
+
+    def on_exit(self, rank: RankState, was_killed: bool) -> None:
+        for group, member in self._members[rank.index].items():
+            self._policy_of[group].on_exit(member, was_killed)
+
+    def interrupt(self, fault: LinkFault) -> None:
+        """Stops the transfers that the fault catches under way."""
+        operations = [op for _, own in sorted(self._in_flight.items()) for op in own.values()]
+        operations.sort(key=lambda operation: operation.post.launch is not None)
+        for operation in self._transfers.interrupt(operations, fault):
+            self._policy_of[operation.call.group.id].on_interrupted(operation)
+
+    # What a policy asks for.
+
+    def join(self, operation: Operation, key: Hashable, kind: type[Collective]) -> Any:
+        """Returns the record of the group's collective with this match key, made if it is new."""
+        group = operation.member.group
+        if (collective := group.collectives.get(key)) is None:
+            collective = group.collectives[key] = kind(key, group.size)
+        operation.collective = collective
+        return collective
+
+    def leave_collective(self, operation: Operation) -> None:
+        collective, operation.collective = operation.collective, None
+        collective.departures += 1
+        if collective.departures == collective.size:
+            del operation.member.group.collectives[collective.key]
+
+    def jitter(self, call: Call) -> int:
+        """Chooses how much longer than its least a transfer takes."""
+        return self._world.choices.pick(_JITTER_OPTIONS, Topic.DELAY, call) * JITTER_STEP
+
+    def slowest(self, operations: list[Operation]) -> Call:
+        """Returns the call that decides how long these operations take together."""
+        return self._world.traffic.slowest(operation.call for operation in operations)
+
+    def end(
+        self, operation: Operation, error: str | None = None, missing: tuple[int, ...] = ()
+    ) -> None:
+        """Records the operation's end, and tells its rank."""
+        world, call, op = self._world, operation.call, operation.post.op
+        call.ended = world.now
+        operation.cancel_deadline()
+        del self._in_flight[call.rank][op]
+        if error is None:
+            completion = Completion(op, operation.result, None, operation.source)
+        else:
+            call.error = call.error or error
+            completion = Completion(op, error=error, missing=missing)
+        world.digest.event(world.now, call.rank, op, completion.source)
+        world.complete(operation.member.rank, completion)
+        if operation.followers:
+            self.release_followers(operation)
+
+    def release_followers(self, operation: Operation) -> None:
+        """Starts the operations that were queued behind this one and no other."""
+        followers, operation.followers = operation.followers or (), None
+        for follower in followers:
+            follower.behind = [other for other in follower.behind if other is not operation]
+            if not follower.behind:
+                start = self._policy_of[follower.call.group.id].start
+                self._world.after(0, partial(start, follower))
+
+    def report_error(self, operation: Operation, error: str) -> None:
+        """Gives the rank's Work an error, while the operation itself goes on waiting."""
+        completion = Completion(operation.post.op, error=error, is_interim=True)
+        self._world.complete(operation.member.rank, completion)
+
+    def share_holdup(self, held: Operation, followers: Iterable[Operation]) -> None:
+        """Blames the fault that holds one operation up for those that are queued behind it."""
+        holdups = self._world.trace.holdups
+        if held.call in holdups and held.call not in self._world.trace.releases:
+            holdups.update((follower.call, holdups[held.call]) for follower in followers)
+
+    def in_flight(self, rank: Task) -> list[Operation]:
+        return list(self._in_flight[rank.index].values())
+
+    def cut_until(self, source: int, target: int) -> float | None:
+        """Returns when the link from one rank to another heals, or None if it is up."""
+        obstacle = self._world.network.obstacle([(source, target)], self._world.now, delays=False)
+        return None if obstacle is None else obstacle.until
+
+    def log(self, rank: Task, text: str) -> None:
+        """Writes to the rank's stderr, as a backend's own thread would."""
+        cast(RankState, rank).host.log(text)
+
+    def abort(self, rank: Task, last_words: str) -> None:
+        self._abort(cast(RankState, rank), last_words)

@@ -1,0 +1,53 @@
+"""Thread ranks run the engine themselves between their turns."""
+
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from emulator.hosts.thread.host import ThreadHost
+from tests.running import run, verdict
+
+
+def test_a_rank_that_blocks_wakes_the_next_one_itself():
+    def program(rank):
+        for _ in range(50):
+            dist.all_reduce(torch.ones(1))
+            time.sleep(1)
+
+    def resume(host, reply):
+        resumed_by.append(threading.current_thread())
+        real(host, reply)
+
+    resumed_by, real = [], ThreadHost.resume
+    with mock.patch.object(ThreadHost, "resume", resume):
+        assert run(program, 4, isolation="thread").outcome == "ok"
+    # On a busy machine a few turns are late, and the main thread takes those over.
+    assert resumed_by.count(threading.main_thread()) < len(resumed_by) / 4
+
+
+def test_a_runaway_recursion_fails_in_the_program():
+    def program(rank):
+        dist.barrier()
+        program(rank)
+
+    result = run(program, 2, isolation="thread")
+    assert verdict(result)[:2] == ("crash", "exception")
+    assert result.ranks[0].error.type == "RecursionError"
+
+
+def test_an_interruption_shows_what_the_other_ranks_wait_in():
+    def program(rank):
+        dist.barrier()
+        if rank == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while True:
+                pass
+        dist.all_reduce(torch.ones(1))
+
+    with pytest.raises(KeyboardInterrupt, match=r"ranks 0-1 +wait in all_reduce"):
+        run(program, 3, isolation="thread")
