@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from dryrank.running.progress import showing_progress
+from dryrank.running.silent_runs import showing_progress
 
 _TERMINAL_FD = pytest.StashKey[int]()
 

@@ -195,9 +195,8 @@ def _flows(slices: list[_Slice], ids: Iterator[int]) -> Iterator[TraceEvent]:
     for chain in linked.values():
         chain.sort(key=lambda piece: (piece.call["kind"] == "recv", piece.start))
         first, flow = chain[0], next(ids)
-        phases = (
-            ["s", *"t" * (len(chain) - 2), "f"] if len(chain) > 1 else []
-        )  # start, step, finish
+        # A flow has a start, any number of steps, and a finish.
+        phases = ["s", *"t" * (len(chain) - 2), "f"] if len(chain) > 1 else []
         for phase, piece in zip(phases, chain, strict=False):
             # An event belongs to the slice that it lies in, and must not precede the flow's start.
             time = max(piece.start, min(first.start, piece.end - _GAP - 1))

@@ -95,14 +95,18 @@ def from_dict(data: dict[str, Any]) -> AnyFile:
     _check_format(data)
     if "scenarios" not in data:
         return _result_or_comparison(data, ())
-    # Each entry is validated by itself first. pydantic would report an error for each member of
-    # the union, and not the one bad field.
-    entries = data["scenarios"]
-    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
-        if isinstance(entry, dict) and entry.get("result") is not None:
-            entry["result"] = _result_or_comparison(entry["result"], ("scenarios", index, "result"))
-    suite: SuiteFile = _validate(SuiteFile, data, ())
+    if isinstance(entries := data["scenarios"], list):
+        entries = [_with_validated_result(entry, index) for index, entry in enumerate(entries)]
+    suite: SuiteFile = _validate(SuiteFile, data | {"scenarios": entries}, ())
     return suite
+
+
+def _with_validated_result(entry: object, index: int) -> object:
+    """Left to the suite's model, one bad field would give an error for each member of a union."""
+    if not isinstance(entry, dict) or entry.get("result") is None:
+        return entry
+    path = "scenarios", index, "result"
+    return entry | {"result": _result_or_comparison(entry["result"], path)}
 
 
 def _check_format(data: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from dryrank.inputs import tensors
 from dryrank.inputs.trials import Trial
 from dryrank.report.sentences import render_rank_locations
 from dryrank.result import Result
-from dryrank.running.progress import showing_progress_on_a_terminal
+from dryrank.running.silent_runs import showing_progress_on_a_terminal
 from emulator.backends import versions
 from emulator.errors import MachineError
 from emulator.model.job import Entry, Function

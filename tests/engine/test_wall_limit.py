@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dryrank.running.progress import showing_progress
+from dryrank.running.silent_runs import showing_progress
 from tests.running import lines, run, values, verdict
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from dryrank.cli import outputs, request
+from dryrank.cli import outputs, run_options
 from dryrank.cli.judgement import Judgement, ScenarioRun, exit_status
 from dryrank.cli.progress_bars import exploration_bar
 from dryrank.cli.terminal import ExitStatus, print_err
@@ -77,7 +77,7 @@ def _config(args: argparse.Namespace) -> SearchConfig:
 def _harness(args: argparse.Namespace) -> Harness:
     if args.hardware:
         raise InputError("only emulated runs can be steered; try `dryrank replay --hardware FILE`")
-    trial = request.only_trial(args, request.settings_of(args))
+    trial = run_options.only_trial(args, run_options.settings_of(args))
     if trial is None:
         raise InputError("explore takes one script or scenario at a time")
     try:
@@ -89,7 +89,7 @@ def _harness(args: argparse.Namespace) -> Harness:
         expect,
         _load_function("--check", args.check),
         _load_function("--compare", args.compare),
-        request.comma_separated(args.varies),
+        run_options.comma_separated(args.varies),
         options.parse_seconds("--lag", args.lag),
     )
 

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from time import monotonic
 
-from dryrank.cli import outputs, request
+from dryrank.cli import outputs, run_options
 from dryrank.cli.judgement import ScenarioRun, exit_status, judgement_of
 from dryrank.cli.rank_output import echo_for, print_diagnosis
 from dryrank.cli.terminal import ExitStatus
@@ -21,7 +21,7 @@ from emulator.model.dates import read_start_time
 def execute(args: argparse.Namespace) -> ExitStatus:
     if args.hardware and (args.save or args.twice):
         raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
-    saved, hardware = Replay(args.file), request.hardware_of(args)
+    saved, hardware = Replay(args.file), run_options.hardware_of(args)
     with saved.in_its_folder():
         harness = saved.harness(ReplayOverrides(start_time=read_start_time(args.start_time)))
         inputs = files_read_by(harness.trial)

@@ -7,7 +7,7 @@ import functools
 import shlex
 from time import monotonic
 
-from dryrank.cli import judgement, outputs, request, suite
+from dryrank.cli import judgement, outputs, run_options, suite
 from dryrank.cli.judgement import ScenarioRun, exit_status
 from dryrank.cli.rank_output import echo_for, print_diagnosis
 from dryrank.cli.terminal import ExitStatus, print_err, print_out
@@ -20,8 +20,8 @@ from emulator.runtime.output import Echo
 
 
 def execute(args: argparse.Namespace) -> ExitStatus:
-    settings = request.settings_of(args)
-    trial = request.only_trial(args, settings)
+    settings = run_options.settings_of(args)
+    trial = run_options.only_trial(args, settings)
     return _run_suite(args, settings) if trial is None else _run_one(args, trial)
 
 
@@ -64,7 +64,7 @@ def _run_suite(args: argparse.Namespace, settings: Settings) -> ExitStatus:
 
 
 def _choose_judge(args: argparse.Namespace, is_suite: bool) -> judgement.Judge:
-    hardware = request.hardware_of(args)
+    hardware = run_options.hardware_of(args)
     if args.command == "run" and args.twice:
         if hardware is not None:
             raise InputError("a real run does not repeat, so --twice does not apply to it")
@@ -75,7 +75,7 @@ def _choose_judge(args: argparse.Namespace, is_suite: bool) -> judgement.Judge:
         return functools.partial(judgement.by_expectations, hardware)
     from emulator.scenario.model import ASPECTS
 
-    names = request.comma_separated(args.varies)
+    names = run_options.comma_separated(args.varies)
     varies = frozenset(options.one_of("aspect", name, ASPECTS) for name in names)
     return functools.partial(judgement.by_comparing, hardware, varies)
 
