@@ -50,7 +50,7 @@ def fork_servers():
 @pytest.fixture(scope="module")
 def warm(fork_servers):
     """All modules that ask for this share their interpreters."""
-    with servers.lending(fork_servers), dryrank.keep_warm():
+    with servers.using_pool(fork_servers), dryrank.keep_warm():
         yield
 
 

@@ -50,7 +50,7 @@ def prepare_marked_test(item: pytest.Function) -> None:
 def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any, None]:
     """Notes seeds set by function-scoped fixtures. A wider one would seed only the first test."""
     seeded = request.node.stash.get(_SEEDED, None)
-    with contextlib.nullcontext() if seeded is None else inherited_seeds.noting_seeds(seeded):
+    with contextlib.nullcontext() if seeded is None else inherited_seeds.recording_seeded(seeded):
         yield
 
 

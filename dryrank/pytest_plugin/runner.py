@@ -104,7 +104,7 @@ class SessionRunner:
         """Runs in this block use the session's pools. A MachineError skips the test."""
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(pool.lending(self._server_pool))
+                stack.enter_context(pool.using_pool(self._server_pool))
                 stack.enter_context(progress.progress_on_terminal(self._config))
                 if is_real:
                     stack.enter_context(self._use_worker_pool())

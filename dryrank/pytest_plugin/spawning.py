@@ -19,7 +19,7 @@ from dryrank.running.results import result_of_generations
 from emulator.diagnosis.findings import CODES
 from emulator.errors import FindingWarning, InputError
 from emulator.hosts.process.preload.modules import find_preloads, import_quietly
-from emulator.launch.caller import Caller
+from emulator.launch.in_process_parent import InProcessParent
 from emulator.model.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spawning
 
 HookWrapper = Generator[None, Any, None]
@@ -54,26 +54,26 @@ class SpawningPlugin:
             spawning=Spawning(adds_gpus=gpus is None),
         )
         self._trial = Trial(job, "", frozenset())
-        self._caller = Caller(job, _echo, _fail_on_deadlock)
+        self._parent = InProcessParent(job, _echo, _fail_on_deadlock)
         self._reported: set[tuple[str, ...]] = (
             set()
         )  # ranks may outlive a test, and so may findings
-        self._caller.open()
+        self._parent.open()
 
     def close(self) -> None:
-        self._caller.close()
+        self._parent.close()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Imports torch's modules once here, where each forked rank would take seconds."""
         exit_on_name_clash()  # collecting has added the tests' folders to the path
-        with self._caller.away():
+        with self._parent.suspended():
             for file in dict.fromkeys(str(item.path) for item in session.items):
                 for module in find_preloads(Script(file)).torch if file.endswith(".py") else ():
                     import_quietly(module)
-        self._caller.account(has_failed=False)  # discards runs that were started on import
+        self._parent.take_executions(has_failed=False)  # discards runs that were started on import
 
     def _emulating(self, item: pytest.Item) -> HookWrapper:
-        with progress.progress_on_terminal(item.config), self._caller.on_duty():
+        with progress.progress_on_terminal(item.config), self._parent.active():
             yield
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
@@ -94,16 +94,16 @@ class SpawningPlugin:
         if report.when == "setup" and report.passed:
             return
         if report.when == "teardown":
-            with self._caller.on_duty():
-                self._caller.let_the_ranks_finish()
-        executions = self._caller.account(report.failed)
+            with self._parent.active():
+                self._parent.let_ranks_finish()
+        executions = self._parent.take_executions(report.failed)
         results = [result_of_generations(self._trial, execution) for execution in executions]
         if report.when == "teardown":
-            for notice in self._caller.end_if_unused():
+            for notice in self._parent.end_if_unused():
                 with warnings.catch_warnings():  # an error in this hook would end the session
                     warnings.simplefilter("always")
                     warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
-        if report.failed and self._caller.has_used_a_pool:
+        if report.failed and self._parent.has_used_a_pool:
             add_note(item, _POOL_NOTE)
         for result in filter(self._is_unreported, results):
             is_undecided = result.outcome == "undecided"
@@ -119,8 +119,8 @@ class SpawningPlugin:
         return is_new
 
     def pytest_runtest_logstart(self) -> None:
-        self._caller.begin_a_test()
-        if not self._caller.has_a_run:
+        self._parent.begin_test()
+        if not self._parent.has_a_run:
             self._reported.clear()
 
 

@@ -65,7 +65,7 @@ def appending_to(files: frozenset[Identity]) -> Iterator[None]:
         try:
             yield
         finally:
-            files = frozenset()  # a module may have kept the function
+            files = frozenset()  # a module may keep `open_`, which must then change nothing
 
 
 def _writable_descriptors() -> set[tuple[int, ...]]:

@@ -16,9 +16,7 @@ from emulator.errors import InputError
 from emulator.hosts.generator.host import GeneratorHost
 from emulator.hosts.process.coverage_data import collecting_coverage
 from emulator.hosts.process.host import ProcessHost
-from emulator.hosts.process.servers.pool import (
-    keep_warm,
-)
+from emulator.hosts.process.servers.pool import keep_warm
 from emulator.hosts.spawned.host import RankListener
 from emulator.hosts.thread.host import ThreadHost
 from emulator.kernel.choices import Choices
@@ -110,17 +108,14 @@ def _run_spawning_script(job: Job, echo: Echo | None, choices: Choices) -> Execu
         ):
             engine = SpawningEngine(job, parent, listener.accept, choices)
             trace = _run(engine)
-            release_or_report(
-                job, trace, parent.has_finished, _descendants_of_finished([parent, *listener.hosts])
-            )
-    *earlier_generations, last = engine.generations
+            descendants = _descendants_of_finished([parent, *listener.hosts])
+            release_or_report(job, trace, parent.has_finished, descendants)
+    *previous, last = engine.generations
     if not last.trace.world:
         last.count_the_parent_as_a_rank(parent)
     parent_failed = trace.parent is not None and trace.parent.status is not Status.FINISHED
     execution = execution_of(last, parent_failed)
-    earlier = tuple(
-        execution_of(generation, parent_failed=False) for generation in earlier_generations
-    )
+    earlier = tuple(execution_of(generation, parent_failed=False) for generation in previous)
     return execution._replace(earlier=earlier, parents_output=parent.output)
 
 

@@ -21,7 +21,7 @@ from emulator.hosts.program import run_rank
 from emulator.hosts.seams import open_seams
 from emulator.hosts.spawned import child, parent
 from emulator.hosts.spawned.host import semaphore_prefix
-from emulator.hosts.thread.rank_views import forget_the_callers_groups
+from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job, Script
 from emulator.model.trace.records import PARENT
 from emulator.runtime.patches import Patches
@@ -31,7 +31,7 @@ from emulator.runtime.rank import Rank, disown_this_thread
 
 def set_up_rank(job: Job, index: int) -> Job:
     """Gives this process a rank's environment variables and seeds, and no process group."""
-    forget_the_callers_groups()
+    drop_inherited_groups()
     unset = {name: value for name, value in ENVIRONMENT_DEFAULTS.items() if name not in os.environ}
     os.environ.update(unset | job.environment(index))
     seed_global_generators(job, index)

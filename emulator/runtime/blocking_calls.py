@@ -99,7 +99,7 @@ def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None
 
 
 def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A future's callback may be what ends this wait, and it runs only on this thread."""
+    """Completes pending futures first: a callback may end this wait, and runs on this thread."""
     rank = driving()
     if rank and threading.get_ident() not in blocked_on:
         works = rank.part(Works)

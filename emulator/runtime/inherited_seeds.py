@@ -36,7 +36,7 @@ _GENERATORS = {
 
 
 @contextlib.contextmanager
-def noting_seeds(seeded: set[str]) -> Iterator[None]:
+def recording_seeded(seeded: set[str]) -> Iterator[None]:
     """Adds to `seeded` the name of each global generator that the block seeds."""
 
     def seed(name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +61,7 @@ def states_of(seeded: set[str]) -> dict[str, Any]:
     return {name: _GENERATORS[name].read() for name in seeded}
 
 
-def take_up(states: dict[str, Any]) -> None:
+def restore_states(states: dict[str, Any]) -> None:
     """Sets the global generators to the states that `states_of` has returned."""
     for name, state in states.items():
         _GENERATORS[name].write(state)

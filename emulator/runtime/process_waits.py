@@ -217,7 +217,7 @@ def _release(lock: Any, *error: object) -> None:
     lock._semlock.release()
     is_fully_released = lock._semlock.maxvalue == 1 and not lock._semlock._is_mine()
     acquired_in_turn = vars(lock).pop(_ACQUIRED_IN_TURN, None) if is_fully_released else None
-    # Nobody can have begun to wait for a lock that was taken in this very turn.
+    # No process can be waiting for a lock that was acquired in this same turn.
     if not ((rank := driving()) and rank.turns == acquired_in_turn):
         _notify_peers()
     if is_fully_released and (rank := _spawning_rank()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from emulator.hosts.process.host import death_by, dumped_frames
+from emulator.hosts.process.host import dumped_frames, error_of_exit_code
 from emulator.model.source import Error, Site
 from emulator.model.trace.records import Call, End, Group, Status, Subject, Wait
 from hwmode.record import entries
@@ -95,5 +95,5 @@ class RankLog:
         if termination is not None and (exited is None or exited.time > termination.time):
             return End(termination.status, termination.time)
         assert exited is not None
-        error = death_by(exited.code, dumped_frames(raw.stack) or self.last_site().frames)
+        error = error_of_exit_code(exited.code, dumped_frames(raw.stack) or self.last_site().frames)
         return End(Status.FAILED if error else Status.FINISHED, exited.time, error)

@@ -111,7 +111,7 @@ def test_a_marked_test_that_explores_fails_and_its_saved_run_does_too(script, mo
     script(TEST, "test_sums.py")
     monkeypatch.setattr("tests.sessions._LEFT_OUT", ("faulthandler", "unraisableexception"))
     monkeypatch.setattr(
-        "emulator.hosts.process.servers.pool.lending", contextlib.nullcontext
+        "emulator.hosts.process.servers.pool.using_pool", contextlib.nullcontext
     )  # to stay warm
     text = run_pytest().text("test_sums")
     assert "has the string-hash seed" in text

@@ -83,7 +83,7 @@ class RankTest:
     ) -> object:
         __tracebackhide__ = True
         plan, instance = self._copies_for_thread() if is_thread else (self.plan, self.instance)
-        inherited_seeds.take_up(self.random_states)
+        inherited_seeds.restore_states(self.random_states)
         known = {"rank": rank, "world_size": self.world}
         add_dynamic = functools.partial(self._add_dynamic_fixture, plan, is_thread)
         fixtures = RankFixtures(plan, known, instance, self.request, teardown, add_dynamic)

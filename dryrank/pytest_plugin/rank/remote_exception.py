@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import pytest
 from _pytest._io.saferepr import saferepr
 
-from emulator.hosts.pickling.copies import unseen
+from emulator.hosts.pickling.copies import without_torch_function
 
 # pickle cannot find pytest's outcome classes by their names.
 _OUTCOMES: list[Any] = [pytest.xfail.Exception, pytest.fail.Exception, pytest.skip.Exception]
@@ -73,7 +73,7 @@ def pack(error: BaseException, with_locals: bool, depth: int = 0) -> RemoteExcep
 
 def _try_pickle(value: object) -> bytes | None:
     try:
-        return unseen(pickle.dumps, value)
+        return without_torch_function(pickle.dumps, value)
     except Exception:
         return None
 
@@ -97,7 +97,7 @@ def _pack_frame(frame: types.FrameType, line: int, with_locals: bool) -> RemoteF
         code.co_firstlineno,
         line or code.co_firstlineno,
         arguments,
-        {name: unseen(saferepr, variables[name]) for name in shown},
+        {name: without_torch_function(saferepr, variables[name]) for name in shown},
         {name: bool(scope[name]) for name in _HIDING_FLAGS if name in scope},
     )
 

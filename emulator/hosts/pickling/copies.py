@@ -103,7 +103,7 @@ def _parts(value: object) -> list[object]:
     return [part for part in gc.get_referents(value) if type(part) not in (int, float, str)]
 
 
-def unseen(look: Callable[[object], T], value: object) -> T:
+def without_torch_function(look: Callable[[object], T], value: object) -> T:
     """Inspects a value without that counting as the program's use of its tensors."""
     with torch._C.DisableTorchFunction():
         return look(value)

@@ -219,7 +219,7 @@ def redirect(streams: Sequence[int], stack: int) -> None:
     for fd, (name, opened) in enumerate(zip(STREAMS, streams, strict=True), start=1):
         os.dup2(opened, fd)
         os.close(opened)
-        console.note_captured(fd)
+        console.record_capture_file(fd)
         stream = unbuffered_text(io.FileIO(fd, "w", closefd=False))
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)

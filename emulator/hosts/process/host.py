@@ -88,7 +88,9 @@ class ProcessHost:
             try:
                 message = self._postponed.popleft() if self._postponed else self.channel.receive()
             except (EOFError, ConnectionError):
-                messages.append(Exit(death_by(self._kill(), user_frames(self._dumped_stack()))))
+                messages.append(
+                    Exit(error_of_exit_code(self._kill(), user_frames(self._dumped_stack())))
+                )
                 break
             if isinstance(message, Prompt):
                 self._read_output()
@@ -236,7 +238,7 @@ def _unpack(exit_message: Exit) -> list[Message]:
     )
 
 
-def death_by(code: int, frames: tuple[Frame, ...]) -> Error | None:
+def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> Error | None:
     """Returns the error of a process that ended without an exit message, given its exit code."""
     if code >= 0:
         return Error("Exit", f"exit status {code}", frames) if code else None

@@ -24,8 +24,8 @@ from emulator.cuda.seam import leave_the_parents_gpus
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.program import run_rank
-from emulator.hosts.spawned.reimporting import forget_the_programs_modules
-from emulator.hosts.thread.rank_views import forget_the_callers_groups
+from emulator.hosts.spawned.reimporting import reimport_user_modules
+from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import MOST_GPUS, Job
 from emulator.model.units import MILLISECOND
 from emulator.runtime.patches import Patches
@@ -96,7 +96,7 @@ def _close_inherited_pipes(keep: set[int]) -> None:
 
 def _register(job: Job, connection: EngineConnection) -> Rank:
     """Asks the engine for this process's rank."""
-    forget_the_callers_groups()
+    drop_inherited_groups()
     reply = connection.ask(RegisterRank())
     index, spawned_count = reply.answer
     if job.gpus and job.spawning and job.spawning.adds_gpus:
@@ -114,7 +114,7 @@ def _load_process(rank: Rank, spec: SpawnedRankSpec) -> Any:
         return spec.process
     seed_global_generators(rank.job, rank.index)
     torch.set_default_dtype(torch.float32)
-    forget_the_programs_modules()
+    reimport_user_modules()
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # multiprocessing then refuses a script that spawns on import
     if spec.preparation.keys() & {"init_main_from_path", "init_main_from_name"}:

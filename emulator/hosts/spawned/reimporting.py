@@ -14,7 +14,7 @@ from emulator.model.source import Origin, origin
 _MAIN = ("__main__", "__mp_main__")
 
 
-def forget_the_programs_modules() -> None:
+def reimport_user_modules() -> None:
     """Makes a fork import the user's modules again, as a new interpreter would."""
     files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
     user_modules = [

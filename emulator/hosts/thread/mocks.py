@@ -96,33 +96,26 @@ def _start(kind: type, start: Callable[[Any], object], patch: Any) -> object:
 _start_of = functools.cache(lambda kind: functools.partial(_start, kind))
 
 
-def _monkeypatch_attribute(
-    method: Callable[..., None], monkeypatch: Any, *args: Any, **kwargs: Any
+def _monkeypatch(
+    undo_list: str, method: Callable[..., None], monkeypatch: Any, *args: Any, **kwargs: Any
 ) -> None:
+    """`undo_list` names the list in which this method of MonkeyPatch records its changes."""
     __tracebackhide__ = True
     if (overlay := own_overlay()) is None:
         return method(monkeypatch, *args, **kwargs)
-    _give_private_list(overlay, monkeypatch, "_setattr")
-    earlier_count = len(monkeypatch._setattr)
+    _give_private_list(overlay, monkeypatch, undo_list)
+    earlier_count = len(getattr(monkeypatch, undo_list))
     method(monkeypatch, *args, **kwargs)
-    for owner, name, before in monkeypatch._setattr[earlier_count:]:
-        overlay.add_once(SwappedAttribute(owner, name).replacing(before, _is_unset(before)))
+    for owner, key, before in getattr(monkeypatch, undo_list)[earlier_count:]:
+        if undo_list == "_setattr":
+            overlay.add_once(SwappedAttribute(owner, key).replacing(before, _is_unset(before)))
+        elif not _is_already_private(owner):
+            overlay.add_once(SwappedItem(owner, key).replacing(before, _is_unset(before)))
     return None
 
 
-def _monkeypatch_item(
-    method: Callable[..., None], monkeypatch: Any, *args: Any, **kwargs: Any
-) -> None:
-    __tracebackhide__ = True
-    if (overlay := own_overlay()) is None:
-        return method(monkeypatch, *args, **kwargs)
-    _give_private_list(overlay, monkeypatch, "_setitem")
-    earlier_count = len(monkeypatch._setitem)
-    method(monkeypatch, *args, **kwargs)
-    for mapping, key, before in monkeypatch._setitem[earlier_count:]:
-        if not _is_already_private(mapping):
-            overlay.add_once(SwappedItem(mapping, key).replacing(before, _is_unset(before)))
-    return None
+_monkeypatch_attribute = functools.partial(_monkeypatch, "_setattr")
+_monkeypatch_item = functools.partial(_monkeypatch, "_setitem")
 
 
 def _is_unset(value: object) -> bool:

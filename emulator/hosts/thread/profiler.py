@@ -13,8 +13,11 @@ import torch
 from torch.autograd import profiler, profiler_legacy
 from torch.autograd.profiler_util import EventList
 
+from emulator.backends.registry import BACKENDS
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import current
+
+_COLLECTIVE_PREFIXES = tuple(f"{backend.traits.name}:" for backend in BACKENDS)
 
 
 class _LegacyResults:
@@ -23,7 +26,7 @@ class _LegacyResults:
             torch.autograd._disable_profiler_legacy()
         )
         for event in self.events:
-            if event.name.startswith(("gloo:", "nccl:", "ucc:")):
+            if event.name.startswith(_COLLECTIVE_PREFIXES):
                 event.name = event.trace_name = event.name.partition("#")[0]
                 event.is_async = True
 

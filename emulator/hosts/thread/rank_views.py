@@ -145,7 +145,7 @@ class PerRankStream:
         return getattr(output.stream(self._name), attribute)
 
 
-def forget_the_callers_groups() -> None:
+def drop_inherited_groups() -> None:
     """Makes a forked rank start without process groups, whichever ones the caller had."""
     if distributed_c10d.is_initialized():
         # The old groups are kept alive, since Gloo's destructor would wait for threads that the

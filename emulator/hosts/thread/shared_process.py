@@ -114,7 +114,8 @@ class SharedProcess(Patches):
         for name in ("stdout", "stderr"):
             self.set(sys, name, rank_views.PerRankStream(getattr(sys, name), name))
         self.set(type(distributed_c10d.GroupMember), "WORLD", rank_views.DEFAULT_GROUP)
-        # torch 2.11 gives the process a fake CUDA guard that the calling thread frees as it ends.
+        # Older versions of torch give the process a fake CUDA device guard that belongs to the
+        # calling thread, and is freed when that thread ends.
         if versions.release() < (2, 14):
             self.set(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
         self.wrap(atexit, "register", _register_exit_handler)

@@ -37,11 +37,11 @@ def keep_from_children(console: tuple[OpenFile, ...]) -> None:
         os.set_inheritable(file.fd, False)
 
 
-def note_captured(fd: int) -> None:
+def record_capture_file(fd: int) -> None:
     _captured[fd] = OpenFile.of(fd)
 
 
-def in_place_of(fd: int, console: tuple[OpenFile, ...]) -> int | None:
+def descriptor_for(fd: int, console: tuple[OpenFile, ...]) -> int | None:
     """Returns the console's descriptor for a stream, or None if the rank has redirected it."""
     own, shared = _captured.get(fd), console[fd - 1]
     return shared.fd if own and own.is_still_open() and shared.is_still_open() else None

@@ -46,7 +46,7 @@ def _console_streams(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
     streams = {}
     for fd, name in enumerate(("stdout", "stderr"), start=1):
         is_inherited = options.get(name) in (None, fd, getattr(sys, f"__{name}__"))
-        if is_inherited and (shared := console.in_place_of(fd, rank.job.console)) is not None:
+        if is_inherited and (shared := console.descriptor_for(fd, rank.job.console)) is not None:
             streams[name] = shared
     if streams:
         sleep(_TIME_TO_ECHO)

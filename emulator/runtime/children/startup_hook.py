@@ -24,7 +24,7 @@ Call = Callable[..., Any]
 
 _processes: Any = multiprocessing.process
 _subprocesses: list[subprocess.Popen[Any]] = []
-_workers: dict[int, str] = {}  # the origin of each child that was given a rank, by its pid
+_workers: dict[int, str] = {}  # by pid, the origin of each child that was given a RANK variable
 
 
 def forget_earlier_children() -> None:

@@ -32,6 +32,7 @@ _SEQUENCES_AND_SETS: list[tuple[Any, Any]] = [
 _SKIPPED = {
     *(str, bytes, int, float, bool, type(None), types.CodeType),
     *(types.FrameType, types.GeneratorType, types.CoroutineType, types.TracebackType),
+    *map(type, ({}.keys(), {}.values(), {}.items())),  # these could lead to a class's own dict
 }
 
 
@@ -160,10 +161,9 @@ def _restorer(subject: Any) -> Callable[[], None] | None:
     """Returns a function that restores the object's present contents, if those can change."""
     kind: Any = type(subject)
     if issubclass(kind, type):
-        is_mutable = subject.__flags__ & _IS_MUTABLE_TYPE
-        return (
-            functools.partial(_restore_class, subject, dict(vars(subject))) if is_mutable else None
-        )
+        if not subject.__flags__ & _IS_MUTABLE_TYPE:
+            return None
+        return functools.partial(_restore_class, subject, dict(vars(subject)))
     if issubclass(kind, collections.OrderedDict):
         items = list(collections.OrderedDict.items(subject))
         return functools.partial(_restore_in_order, subject, items)
@@ -173,9 +173,8 @@ def _restorer(subject: Any) -> Callable[[], None] | None:
         if issubclass(kind, base):
             return functools.partial(_refill, base, fill, subject, list(base.__iter__(subject)))
     if slots := _slots_of(kind):
-        return functools.partial(
-            _restore_slots, subject, [(slot, _read_slot(slot, subject)) for slot in slots]
-        )
+        values = [(slot, _read_slot(slot, subject)) for slot in slots]
+        return functools.partial(_restore_slots, subject, values)
     return None
 
 
@@ -210,12 +209,8 @@ def _slots_of(kind: type) -> list[Any]:
     if kind is types.CellType:
         return [vars(kind)["cell_contents"]]
     classes = (cls for cls in kind.__mro__ if "__slots__" in vars(cls))
-    return [
-        member
-        for cls in classes
-        for member in vars(cls).values()
-        if inspect.ismemberdescriptor(member)
-    ]
+    members = (member for cls in classes for member in vars(cls).values())
+    return list(filter(inspect.ismemberdescriptor, members))
 
 
 def _read_slot(slot: Any, owner: object) -> object:
@@ -227,5 +222,9 @@ def _read_slot(slot: Any, owner: object) -> object:
 
 def _restore_slots(owner: object, saved: list[tuple[Any, object]]) -> None:
     for slot, value in saved:
-        if _read_slot(slot, owner) is not value:
-            slot.__delete__(owner) if value is _ABSENT else slot.__set__(owner, value)
+        if _read_slot(slot, owner) is value:
+            continue
+        if value is _ABSENT:
+            slot.__delete__(owner)
+        else:
+            slot.__set__(owner, value)

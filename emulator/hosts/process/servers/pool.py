@@ -26,7 +26,7 @@ from emulator.runtime.children import console
 Variables = tuple[tuple[str, str], ...]
 
 _EXIT_TIMEOUT = 0.5
-_BOOT = (  # the collector stays off until the server has made its imports
+_BOOT = (  # the garbage collector stays off until the server has made its imports
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
     "from emulator.launch.worker import server_main; server_main()"
 )
@@ -201,7 +201,7 @@ def close_warm_servers() -> None:
 
 
 @contextlib.contextmanager
-def lending(pool: Pool) -> Iterator[None]:
+def using_pool(pool: Pool) -> Iterator[None]:
     """Lets the runs in this block use the caller's pool, which outlives the block."""
     _warm_pools.insert(0, pool)
     try:

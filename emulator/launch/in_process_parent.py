@@ -142,11 +142,11 @@ class _ParentRun:
         self._stack.close()
 
 
-class Caller:
+class InProcessParent:
     """Lets the tests of one pytest session spawn emulated ranks."""
 
     def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
-        """`on_impasse` raises in the parent, when it and all its ranks would wait for ever."""
+        """`on_deadlock` raises in the parent when it and all its ranks would wait for ever."""
         self._files = contextlib.ExitStack()
         job = self._files.enter_context(with_an_inbox(job))
         self._start = functools.partial(_ParentRun, job, echo, on_deadlock)
@@ -166,7 +166,7 @@ class Caller:
         patches.wrap(multiprocessing.process.BaseProcess, "start", self._start_process)
         patches.enter_context(outside_gpus(self._idle_rank))
         patches.set(ranks, "summoner", self._begin_run)
-        patches.set(launcher, "suspend_seams", self.away)
+        patches.set(launcher, "suspend_seams", self.suspended)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -181,7 +181,7 @@ class Caller:
             self._patches = None
 
     @contextlib.contextmanager
-    def away(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Closes the seams for a while, so that an ordinary run finds the process unchanged."""
         was_active, self._is_active = self._is_active, False
         ranks.disown_this_thread()
@@ -194,7 +194,7 @@ class Caller:
                 self._activate()
 
     @contextlib.contextmanager
-    def on_duty(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """A run can begin or continue only inside this block."""
         self._activate()
         try:
@@ -232,7 +232,7 @@ class Caller:
         self._activate()
         return run.parent
 
-    def begin_a_test(self) -> None:
+    def begin_test(self) -> None:
         """Notes the existing threads. Only those that the test starts may serve its ranks."""
         self._threads_before_test, self.has_used_a_pool = set(threading.enumerate()), False
         startup_hook.forget_earlier_children()
@@ -241,7 +241,7 @@ class Caller:
         self.has_used_a_pool |= any(map(is_on_stack, _POOLS))
         start(process)
 
-    def let_the_ranks_finish(self) -> None:
+    def let_ranks_finish(self) -> None:
         """Runs unjoined ranks briefly, since real ones would exit before the next ones start."""
         if (run := self._current()) is not None and (
             living := run.parent.part(SpawnedRanks).living
@@ -250,7 +250,7 @@ class Caller:
                 lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True
             )
 
-    def account(self, has_failed: bool) -> list[Execution]:
+    def take_executions(self, has_failed: bool) -> list[Execution]:
         """Returns each generation of ranks since the last call, even one that is still running."""
         generations: list[Generation] = []
         for run in self._runs:
