@@ -72,10 +72,7 @@ class _IdleConnection:
 
 
 class _ParentRun:
-    """One run, with its engine on a background thread.
-
-    It is also the parent's engine connection.
-    """
+    """One run, with its engine on a background thread. It is also the parent's connection."""
 
     def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
         self._on_deadlock = on_deadlock
@@ -222,13 +219,9 @@ class InProcessParent:
         if not (self._is_active and is_main and os.getpid() == self._pid):
             return None
         self._runs.append(run := self._start())
-        run.parent.part(ProcessWaits).earlier_threads = [
-            thread
-            for thread in threading.enumerate()
-            if thread not in self._threads_before_test
-            and thread is not run.thread
-            and thread.name != FEEDER
-        ]
+        started = set(threading.enumerate()) - self._threads_before_test - {run.thread}
+        waits = run.parent.part(ProcessWaits)
+        waits.earlier_threads = [thread for thread in started if thread.name != FEEDER]
         self._activate()
         return run.parent
 
@@ -264,13 +257,9 @@ class InProcessParent:
 
     def _without_ranks(self, traces: list[Trace]) -> Trace:
         """Returns a trace of what could not be emulated while there were no ranks."""
-        trace = Trace(
-            0,
-            remarks=[
-                event for earlier in traces for event in earlier.remarks if is_unseen(event.remark)
-            ],
-        )
+        trace = Trace(0)
         for earlier in traces:
+            trace.remarks += (event for event in earlier.remarks if is_unseen(event.remark))
             earlier.remarks.clear()  # a run that holds a store continues into the next test
         trace.remarks += self._idle_connection.unseen
         self._idle_connection.unseen.clear()

@@ -16,9 +16,7 @@ from emulator.hosts.process import child
 from emulator.hosts.process.coverage_data import collecting_coverage
 from emulator.hosts.process.host import ProcessHost, RankProcess, close_hosts
 from emulator.hosts.process.preload import torch_imports
-from emulator.hosts.process.servers.pool import (
-    can_fork,
-)
+from emulator.hosts.process.servers.pool import can_fork
 from emulator.launch.server_ranks import start_from_servers
 from emulator.model.job import Function, Job
 from emulator.runtime.output import Echo

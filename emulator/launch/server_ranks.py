@@ -30,16 +30,14 @@ def start_from_servers(
     """Forks the ranks from servers. Where there is no fork, each gets a whole interpreter."""
     data, fork = pickled(job), can_fork()
     preloads = preloads_of(job.program)
-    variables_by_rank = [
-        (*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)
-    ]
+    environments = [(*preloads.variables, ("PYTHONHASHSEED", seed)) for seed in _hash_seeds(job)]
     pool, is_reused = stack.enter_context(pool_for_a_run()), not fork and is_keeping_warm()
     if fork:
-        servers = [pool.get(variables) for variables in variables_by_rank]
+        servers = [pool.get(variables) for variables in environments]
     else:
         servers = []
         stack.callback(_release, pool if is_reused else None, servers, hosts)
-        servers.extend(map(pool.acquire, variables_by_rank))
+        servers.extend(map(pool.acquire, environments))
         learned = torch_imports.modules_for_reuse(job.program) if is_reused else ()
         preloads = Preloads((*preloads.torch, *learned))
     prepare = PrepareCommand(preloads, tuple(job.environment(0)), import_path(), fork, is_reused)
@@ -109,7 +107,7 @@ def pickled(job: Job) -> bytes:
         if not program.pickle:
             program.pickle.append((module_state if needs_state else functions).dumps(program))
         return functions.dumps(
-            job, lambda value: _AlreadyPickled(*program.pickle) if value is program else None
+            job, lambda obj: _AlreadyPickled(*program.pickle) if obj is program else None
         )
     except InputError:
         raise

@@ -88,10 +88,7 @@ def _regain_turn(rank: Rank, condition: Any, unparked: Unparked) -> None:
 
 
 def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None:
-    """Counts an expired wait as a sleep.
-
-    If a helper could have ended it, only the rank's clock moves.
-    """
+    """Counts an expired wait as a sleep, for the rank alone if a helper could have ended it."""
     if parked.releaser is Releaser.OTHER_RANK:
         rank.now = max(rank.now, since + timeout)
     elif not is_on_stack(DATA_LOADER):

@@ -13,15 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from emulator.model.source import (
-    Error,
-    Frame,
-    Origin,
-    Site,
-    origin,
-    user_frames,
-    walk,
-)
+from emulator.model.source import Error, Frame, Origin, Site, origin, user_frames, walk
 from emulator.model.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMBING, RANKING
 from emulator.model.tracebacks import Traceback, chain_of
 
@@ -59,10 +51,7 @@ def floor(function: F) -> F:
 
 
 def capture_site() -> Site:
-    """Returns the user's frames for the current call.
-
-    `via` is None if the program made it directly.
-    """
+    """Returns where the current call was made. `via` is None if the program made it directly."""
     path: list[int] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := id(frame.f_code)) not in _entry_points:

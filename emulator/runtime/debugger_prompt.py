@@ -12,10 +12,7 @@ from emulator.kernel import real_time
 
 
 class Prompt(NamedTuple):
-    """A debugger's output, and whether it wants input.
-
-    The rank's host answers it, not the engine.
-    """
+    """A debugger's output and request for input, which the rank's host answers itself."""
 
     text: str
     wants_a_line: bool = False

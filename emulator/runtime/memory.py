@@ -71,10 +71,7 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.T
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Returns the dimensions in memory order, outermost first.
-
-    A contiguous tensor gives (), and one with gaps or overlaps gives None.
-    """
+    """Returns the dimensions, outermost first: () if contiguous, None with gaps or overlaps."""
     if tensor.is_contiguous():
         return ()
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)

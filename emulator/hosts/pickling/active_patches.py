@@ -37,9 +37,8 @@ def _attribute_patches(patcher: Any) -> Iterator[ActivePatch]:
     if hasattr(patcher, "temp_original"):
         cells = getattr(patcher.getter, "__closure__", None) or ()
         is_named = all(cell.cell_contents is not patcher.target for cell in cells)
-        yield ActivePatch(
-            patcher.target, patcher.attribute, find=patcher.getter if is_named else None
-        )
+        find = patcher.getter if is_named else None
+        yield ActivePatch(patcher.target, patcher.attribute, find=find)
 
 
 def _item_patches(patcher: Any) -> Iterator[ActivePatch]:

@@ -43,10 +43,10 @@ class Copier:
         self._shared, holders = _object_graph([*values, *given.values()])
         stateful = [obj for obj in self._shared.values() if issubclass(type(obj), _STATEFUL)]
         copied = _reachable([*stateful, *given.values()], lambda obj: holders[id(obj)])
-        copied_whole = [
+        whole = [
             obj for obj in copied.values() if id(obj) not in given and not _is_a_container(obj)
         ]
-        for key in copied | _reachable(copied_whole, _copyable_parts):
+        for key in copied | _reachable(whole, _copyable_parts):
             del self._shared[key]
 
     def for_one_rank(self) -> Callable[[T], T]:
@@ -88,13 +88,11 @@ def _is_opaque(kind: type) -> bool:
 def _copyable_parts(value: object) -> list[object]:
     """Returns the parts that are containers, or objects of the program and its libraries."""
 
-    def is_program_object(kind: type) -> bool:
+    def is_instance(kind: type) -> bool:
         is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
         return kind.__dictoffset__ != 0 and not (is_standard or _is_opaque(kind))
 
-    return [
-        part for part in _parts(value) if _is_a_container(part) or is_program_object(type(part))
-    ]
+    return [part for part in _parts(value) if _is_a_container(part) or is_instance(type(part))]
 
 
 def _parts(value: object) -> list[object]:

@@ -59,10 +59,8 @@ def can_be_imported(name: str, file: str | None) -> bool:
     specs = (finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
     if (spec := next(filter(None, specs), None)) is None:
         return False
-    locations = spec.submodule_search_locations or [spec.origin or os.devnull]
-    return any(
-        Path(file).resolve().is_relative_to(Path(location).resolve()) for location in locations
-    )
+    paths = spec.submodule_search_locations or [spec.origin or os.devnull]
+    return any(Path(file).resolve().is_relative_to(Path(path).resolve()) for path in paths)
 
 
 def dumps(

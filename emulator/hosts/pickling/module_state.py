@@ -30,10 +30,7 @@ _REMEDY = "Patch it in the rank, or pass isolation='thread'"
 
 
 def dumps(value: object, stand_in: functions.StandIn | None = None) -> bytes:
-    """Like `functions.dumps`.
-
-    Unpickling the result also applies the modules' state and the patches.
-    """
+    """Like `functions.dumps`, but unpickling also applies the modules' state and the patches."""
     patches = [*module_overlay.import_remaining_modules(), *active_patches()]
     with contextlib.ExitStack() as stack:
         if gc.isenabled():  # this many new objects would trigger full collections
@@ -41,11 +38,9 @@ def dumps(value: object, stand_in: functions.StandIn | None = None) -> bytes:
             stack.callback(gc.enable)
         builder = _SnapshotBuilder(stand_in, patches)
         data = builder.pickled(value)
-        pickled_patches = list(filter(None, map(builder.pickled_patch, patches)))
+        pickles = list(filter(None, map(builder.pickled_patch, patches)))
         files = open_files.identities() | module_overlay.callers_open_files()
-        return pickle.dumps(
-            ModuleSnapshot(builder.records, builder.modules, pickled_patches, data, files)
-        )
+        return pickle.dumps(ModuleSnapshot(builder.records, builder.modules, pickles, data, files))
 
 
 class _SnapshotBuilder:
@@ -65,10 +60,10 @@ class _SnapshotBuilder:
         for name, module in user_modules.items():
             self.modules[name], self._objects[id(module)] = id(module), module
         for name, module in user_modules.items():
-            self._record(module, ObjectKind.MODULE, name, name, is_user_owned=True)
+            self._record(module, ObjectKind.MODULE, name, name, is_users=True)
             self._record_queued()
         for value, name in replacements:
-            self._reference(value, None, name, is_user_owned=True)
+            self._reference(value, None, name, is_users=True)
         self._record_queued()
         for record_id, record in list(self.records.items()):
             self.records[record_id] = self._with_pickle(self._objects[record_id], record)
@@ -95,15 +90,13 @@ class _SnapshotBuilder:
                         self._aliases.setdefault(id(value), []).append((name, key))
         return user_modules
 
-    def _reference(self, value: Any, module: str | None, name: str, is_user_owned: bool) -> object:
+    def _reference(self, value: Any, module: str | None, name: str, is_users: bool) -> object:
         """Returns a plain value as it is. Any other is queued for a record, and gives its id."""
         if type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value))):
             return value
         if id(value) not in self._objects:
             self._objects[id(value)] = value
-            self._unrecorded.append(
-                (value, self._defining_module(value, module), name, is_user_owned)
-            )
+            self._unrecorded.append((value, self._defining_module(value, module), name, is_users))
         return RecordId(id(value))
 
     def _defining_module(self, value: object, holder: str | None) -> str | None:
@@ -117,55 +110,37 @@ class _SnapshotBuilder:
 
     def _record_queued(self) -> None:
         while self._unrecorded:
-            value, module, name, is_user_owned = self._unrecorded.popleft()
+            value, module, name, is_users = self._unrecorded.popleft()
             kind = object_parts.kind_of(value, self._user_modules.__contains__)
             if id(value) in self._aliases and kind not in (ObjectKind.CLASS, ObjectKind.FUNCTION):
                 kind = None
-            self._record(value, kind, module, name, is_user_owned)
+            self._record(value, kind, module, name, is_users)
 
     def _record(
-        self,
-        value: Any,
-        kind: ObjectKind | None,
-        module: str | None,
-        name: str,
-        is_user_owned: bool,
+        self, value: Any, kind: ObjectKind | None, module: str | None, name: str, is_users: bool
     ) -> None:
         cls = type(value)
         if kind is ObjectKind.INSTANCE:
-            is_user_owned = cls.__module__ in self._user_modules or cls.__module__ == "__main__"
+            is_users = cls.__module__ in self._user_modules or cls.__module__ == "__main__"
         parts = ACCESS_BY_KIND[kind].read(value) if kind else object_parts.inner_objects(value)
         if cls is tuple:
             parts, kind = dict(enumerate(value)), ObjectKind.TUPLE
-        references = [
-            (
-                self._reference(key, module, name, is_user_owned),
-                self._reference(
-                    part, module, f"{name}.{key}" if type(key) is str else name, is_user_owned
-                ),
-            )
-            for key, part in parts.items()
-        ]
+        references = []
+        for key, part in parts.items():
+            part_name = f"{name}.{key}" if type(key) is str else name
+            key = self._reference(key, module, name, is_users)
+            references.append((key, self._reference(part, module, part_name, is_users)))
         aliases = self._aliases.get(id(value), []) if kind is None else []
         if aliases or (kind is None and issubclass(cls, ModuleType)):
             module = None  # a rank can get it without importing a user's module
-        reuses_import = (
-            cls is object
-            or object_parts.is_definition(value)
-            or object_parts.is_process_specific(cls)
-        )
+        is_stateless = cls is object or object_parts.is_definition(value)
+        reuses_import = is_stateless or object_parts.is_process_specific(cls)
         # An unpicklable object of the user's may be a connection that the caller has replaced, so
         # the one that the import creates must not be used silently.
-        may_reuse_import = not is_user_owned or issubclass(cls, io.IOBase)
+        may_reuse_import = not is_users or issubclass(cls, io.IOBase)
+        fingerprint = object_parts.fingerprint(value)
         self.records[id(value)] = ObjectRecord(
-            name,
-            module,
-            object_parts.fingerprint(value),
-            kind,
-            references,
-            aliases,
-            reuses_import,
-            may_reuse_import,
+            name, module, fingerprint, kind, references, aliases, reuses_import, may_reuse_import
         )
 
     def _with_pickle(self, value: Any, record: ObjectRecord) -> ObjectRecord:
@@ -195,7 +170,7 @@ class _SnapshotBuilder:
         """Records a tensor, so that a model and its optimizer, pickled apart, still share it."""
         if id(array) not in self.records:
             self._objects[id(array)] = array
-            self._record(array, None, None, holder.name, is_user_owned=True)
+            self._record(array, None, None, holder.name, is_users=True)
             self.records[id(array)] = self._with_pickle(array, self.records[id(array)])
 
     def pickled_patch(self, patch: ActivePatch) -> bytes | None:
@@ -213,8 +188,8 @@ class _SnapshotBuilder:
         elif patch.find and not record:
             owner = module_overlay.LookedUpByCall(patch.find)
         elif not record:
-            is_user_owned = type(owner).__module__ in {*self._user_modules, "__main__"}
-            if is_user_owned or id(owner) in self._pickled_ids:
+            is_users = type(owner).__module__ in {*self._user_modules, "__main__"}
+            if is_users or id(owner) in self._pickled_ids:
                 return None
             raise InputError(f"{problem}: its {type(owner).__name__} has no name. {_REMEDY}")
         try:

@@ -206,35 +206,33 @@ _CONTAINERS: dict[type, ObjectKind] = {
 }
 
 
-def kind_of(value: Any, is_user_module: Callable[[object], bool]) -> ObjectKind | None:
-    """Returns None for an object that is pickled whole. `is_user_module` takes a module's name."""
+def kind_of(value: Any, is_users: Callable[[object], bool]) -> ObjectKind | None:
+    """Returns None for an object that is pickled whole. `is_users` tests a module's name."""
     cls = type(value)
     if cls is FunctionType:
-        return ObjectKind.FUNCTION if is_user_module(value.__globals__.get("__name__")) else None
+        return ObjectKind.FUNCTION if is_users(value.__globals__.get("__name__")) else None
     if issubclass(cls, type):
         return (
             ObjectKind.CLASS
-            if is_user_module(value.__module__) and not issubclass(value, enum.Enum)
+            if is_users(value.__module__) and not issubclass(value, enum.Enum)
             else None
         )
     if cls is CellType:
         return ObjectKind.CELL
     if is_mock(value):
         return ObjectKind.MOCK
-    return _CONTAINERS.get(cls) or (
-        ObjectKind.INSTANCE if _has_only_dict_state(cls, is_user_module) else None
-    )
+    if cls in _CONTAINERS:
+        return _CONTAINERS[cls]
+    return ObjectKind.INSTANCE if _has_only_dict_state(cls, is_users) else None
 
 
-def _has_only_dict_state(cls: type, is_user_module: Callable[[object], bool]) -> bool:
+def _has_only_dict_state(cls: type, is_users: Callable[[object], bool]) -> bool:
     """A user's class may inherit `__getstate__` from a library's, such as `nn.Module`."""
     if issubclass(cls, threading.local):
         return True
     bases = cls.__mro__[:-1]
     relevant_bases = [
-        base
-        for base in bases
-        if is_user_module(base.__module__) or not is_user_module(cls.__module__)
+        base for base in bases if is_users(base.__module__) or not is_users(cls.__module__)
     ]
     return (
         bool(cls.__dictoffset__)
@@ -251,10 +249,7 @@ def _has_only_dict_state(cls: type, is_user_module: Callable[[object], bool]) ->
 
 
 def inner_objects(value: Any) -> Parts:
-    """Returns the notable parts of an object that is pickled whole.
-
-    Those are a model's parameters, and the function inside a decorator.
-    """
+    """Returns a model's parameters or a decorator's function, within what is pickled whole."""
     if (torch := sys.modules.get("torch")) and issubclass(type(value), torch.nn.Module):
         return dict(torch.nn.Module.named_parameters(value))
     if issubclass(type(value), type) or not (callable(value) and is_definition(value)):

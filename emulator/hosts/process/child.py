@@ -20,6 +20,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from os import _exit
 from pathlib import Path
 from typing import Any, NoReturn
@@ -165,16 +166,12 @@ def run_and_exit(
 
 def connect(index: int, folder: str, channel: Channel) -> PipeConnection:
     detach(folder)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    *streams, stack = (
-        os.open(rank_file(folder, index, name), flags) for name in (*STREAMS, "stack")
-    )
+    flags, path = os.O_WRONLY | os.O_CREAT | os.O_APPEND, partial(rank_file, folder, index)
+    *streams, stack = (os.open(path(name), flags) for name in (*STREAMS, "stack"))
     redirect(streams, stack)
-    # a child that held the pipe open would hide the rank's death
+    # A child that held the pipe open would hide the rank's death.
     os.register_at_fork(after_in_child=channel.close)
-    return PipeConnection(
-        channel, RankCoverage(folder, index), rank_file(folder, index, "window"), stack
-    )
+    return PipeConnection(channel, RankCoverage(folder, index), path("window"), stack)
 
 
 def note_the_inherited_modules() -> None:

@@ -24,10 +24,7 @@ _OPTIONS = (
 
 @contextlib.contextmanager
 def collecting_coverage(folder: str) -> Iterator[None]:
-    """Collects the ranks' data if this process is being measured.
-
-    They must end within the block.
-    """
+    """Collects the data of ranks that end within the block, if this process is being measured."""
     coverage = sys.modules.get("coverage")
     if coverage is None or (callers := coverage.Coverage.current()) is None:
         yield
@@ -82,8 +79,6 @@ class RankCoverage:
             self._coverage.stop()
             data = self._coverage.get_data()
             read = data.arcs if data.has_arcs() else data.lines
-            measured = {
-                file: executed for file in data.measured_files() if (executed := read(file))
-            }
+            measured = {file: hits for file in data.measured_files() if (hits := read(file))}
             (unfinished := self._file.with_suffix(".part")).write_bytes(pickle.dumps(measured))
             unfinished.rename(self._file)

@@ -88,9 +88,8 @@ class ProcessHost:
             try:
                 message = self._postponed.popleft() if self._postponed else self.channel.receive()
             except (EOFError, ConnectionError):
-                messages.append(
-                    Exit(error_of_exit_code(self._kill(), user_frames(self._dumped_stack())))
-                )
+                error = error_of_exit_code(self._kill(), user_frames(self._dumped_stack()))
+                messages.append(Exit(error))
                 break
             if isinstance(message, Prompt):
                 self._read_output()
@@ -229,13 +228,9 @@ def close_hosts(hosts: Sequence[ProcessHost]) -> None:
         host.close()
 
 
-def _unpack(exit_message: Exit) -> list[Message]:
-    value, notice = unpack(exit_message.value)
-    return (
-        [notice, exit_message._replace(value=value)]
-        if notice
-        else [exit_message._replace(value=value)]
-    )
+def _unpack(packed: Exit) -> list[Message]:
+    value, notice = unpack(packed.value)
+    return [notice, packed._replace(value=value)] if notice else [packed._replace(value=value)]
 
 
 def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> Error | None:

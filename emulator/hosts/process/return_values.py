@@ -12,7 +12,7 @@ import cloudpickle
 
 from emulator.comm.protocol import Notice
 
-_DDP_GROUP_ATTRIBUTES = ("process_group", "reducer", "logger")
+_GROUP_FIELDS = ("process_group", "reducer", "logger")
 
 
 class _ReturnValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -27,11 +27,7 @@ class _ReturnValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return type(None), ()  # the group ends with the rank, but its holder can be returned
         if torch and isinstance(value, torch.nn.parallel.DistributedDataParallel):
             # DDP's own unpickling needs a process group, which the caller does not have.
-            state = {
-                name: attribute
-                for name, attribute in vars(value).items()
-                if name not in _DDP_GROUP_ATTRIBUTES
-            }
+            state = {name: item for name, item in vars(value).items() if name not in _GROUP_FIELDS}
             return _new_instance, (type(value),), state, None, None, _set_attributes
         return super().reducer_override(value)
 

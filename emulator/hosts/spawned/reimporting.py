@@ -17,12 +17,8 @@ _MAIN = ("__main__", "__mp_main__")
 def reimport_user_modules() -> None:
     """Makes a fork import the user's modules again, as a new interpreter would."""
     files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
-    user_modules = [
-        name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN
-    ]
-    names = [
-        name for name in user_modules if not is_native(name) and can_be_imported(name, files[name])
-    ]
+    own = [name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN]
+    names = [name for name in own if not is_native(name) and can_be_imported(name, files[name])]
     parents_modules = {name: sys.modules.pop(name) for name in names}
     bootstrap: Any = importlib._bootstrap
     load = bootstrap._load_unlocked

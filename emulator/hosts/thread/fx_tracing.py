@@ -29,8 +29,8 @@ class SuspendedTracing(NamedTuple):
     values: list[tuple[dict[str, Any], str, object]]
 
     def resume(self) -> None:
-        for namespace, name, value in self.values:
-            namespace[name] = value
+        for scope, name, value in self.values:
+            scope[name] = value
         if self.patcher is not None:
             self.patcher.reapply_all_patches()
 
@@ -43,10 +43,10 @@ def suspend() -> SuspendedTracing | None:
     if (module := sys.modules.get("torch.fx.experimental.proxy_tensor")) is not None:
         variables.append((vars(module), "_CURRENT_MAKE_FX_TRACER", None))
     tracing = SuspendedTracing(
-        patcher, [(namespace, name, namespace.get(name)) for namespace, name, _ in variables]
+        patcher, [(scope, name, scope.get(name)) for scope, name, _ in variables]
     )
     if patcher is not None:
         patcher.revert_all_patches()
-    for namespace, name, idle in variables:
-        namespace[name] = idle
+    for scope, name, idle in variables:
+        scope[name] = idle
     return tracing

@@ -70,10 +70,7 @@ for _name in _TABLES:
 
 
 def _default_group(_: type) -> object:
-    """`GroupMember.WORLD`.
-
-    It is None while a torch module loads, which may store it as a default.
-    """
+    """`GroupMember.WORLD`, but None while a torch module loads and may store it as a default."""
     if _imports_under_way:
         reader = sys._getframe(1).f_code
         if not reader.co_flags & CO_OPTIMIZED and origin(reader.co_filename) is Origin.TORCH:

@@ -93,12 +93,7 @@ def release_or_report(
 
 
 def notices_of(of_finished_ranks: Iterable[Descendants]) -> list[str]:
-    names = {
-        name
-        for descendants in of_finished_ranks
-        if descendants.are_possible
-        for name in descendants.names()
-    }
+    names = {name for rank in of_finished_ranks if rank.are_possible for name in rank.names()}
     listed = ", ".join(map(repr, sorted(names)))
     rule = "Only a single `dryrank run` that succeeds lets one live on."
     return [f"{NOTICE}: {listed}. {rule}"] if names else []

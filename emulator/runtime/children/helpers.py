@@ -101,21 +101,16 @@ class Helpers:
         return [helper.child for helper in self._helpers if helper.child]
 
     def _running_threads(self) -> list[_Helper]:
-        return [
-            helper
-            for helper in self._helpers
-            if helper.thread and helper.thread not in _idle_threads and helper.is_alive()
-        ]
+        threads = (helper for helper in self._helpers if helper.thread and helper.is_alive())
+        return [helper for helper in threads if helper.thread not in _idle_threads]
 
     def give_threads_time(self, seconds: float) -> None:
         """Gives the rank's threads some real time, since its sleep may be waiting for them."""
         if not (threads := self._running_threads()):
             return
         seconds = min(seconds, _MOST_FOR_ONE_SLEEP)
-        is_polling, self._activity_at_last_sleep = (
-            self._activity_at_last_sleep == self._rank.activity,
-            self._rank.activity,
-        )
+        is_polling = self._activity_at_last_sleep == self._rank.activity
+        self._activity_at_last_sleep = self._rank.activity
         if not is_polling or all(helper.is_daemon for helper in threads):
             allowance = _ALLOWANCE_FOR_POLLING if is_polling else _ALLOWANCE
             seconds = max(min(seconds, allowance - self._time_given), 0)

@@ -92,10 +92,7 @@ class FileClock:
             if real >= self._real[-1]:  # a later sync point fixes its virtual time for good
                 _wait_for_a_tick(after=real)
                 self._add(log, _EntryKind.READING, least=real + 1)
-        after = bisect.bisect_right(self._real, real)
-        (start, end), (first, last) = (
-            times[after - 1 : after + 1] for times in (self._real, self._virtual)
-        )
+        start, end, first, last = self._interval_before(bisect.bisect_right(self._real, real))
         return first + min(last - first, _MOST_SPREAD) * (real - start) // (end - start)
 
     def to_real(self, virtual: int) -> int:
@@ -106,9 +103,7 @@ class FileClock:
         after = bisect.bisect_right(self._virtual, virtual)
         if after == len(self._virtual):
             return clock_gettime_ns(time.CLOCK_REALTIME)
-        (start, end), (first, last) = (
-            times[after - 1 : after + 1] for times in (self._real, self._virtual)
-        )
+        start, end, first, last = self._interval_before(after)
         spread = min(last - first, _MOST_SPREAD)
         # Subtract 1 ns, so that a file with exactly that timestamp is not mistaken for this one.
         real = start + (end - start) * min(virtual - first, spread) // spread - 1
@@ -116,6 +111,10 @@ class FileClock:
             real -= 1
         self._set_by_program[real] = virtual
         return real
+
+    def _interval_before(self, point: int) -> list[int]:
+        """Returns the real times of the previous sync point and this one, then the virtual ones."""
+        return self._real[point - 1 : point + 1] + self._virtual[point - 1 : point + 1]
 
     def note_given(self, real: int, virtual: int) -> None:
         with self._log() as log:

@@ -61,10 +61,8 @@ class _ImportScanner:
         if _NEEDS_COMPILER.search(source.decode(errors="replace")):
             self.torch[_COMPILER] = None
         for statement in statements:
-            is_docstring = isinstance(statement, ast.Expr) and isinstance(
-                statement.value, ast.Constant
-            )
-            if not (is_docstring or isinstance(statement, ast.Import | ast.ImportFrom)):
+            is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+            if not (is_text or isinstance(statement, ast.Import | ast.ImportFrom)):
                 self._only_imports_so_far = False
             if not self._has_torch:
                 self.variables.update(_constant_variables(statement))
@@ -74,10 +72,7 @@ class _ImportScanner:
                 self._read_module(base)
 
     def _own_imports(self, statement: ast.stmt, importer: Path) -> Iterator[Path]:
-        """Yields the possible paths of the modules in `from .
-
-        import a` and `from package import b`.
-        """
+        """Yields the possible paths of the modules in `from . import a` or `from b import c`."""
         for node in ast.walk(statement):
             if isinstance(node, ast.ImportFrom) and node.level <= len(importer.parents):
                 top = importer.parents[node.level - 1] if node.level else self._folder

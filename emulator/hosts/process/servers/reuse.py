@@ -40,10 +40,7 @@ _RESTORE_ROUNDS = 3
 
 
 class Setting(NamedTuple):
-    """State outside Python's objects.
-
-    A change to a setting that has no `write` cannot be undone.
-    """
+    """State outside Python's objects. A change to one without `write` cannot be undone."""
 
     read: Callable[[], Any]
     write: Callable[[Any], object] | None = None

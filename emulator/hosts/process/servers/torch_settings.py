@@ -34,8 +34,8 @@ SETTINGS = (
     *paired_settings(_C, lambda name: not _SKIPPED.search(name)),
     *paired_settings(_c10d),
     *(
-        setting_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *backend_and_op)
-        for backend_and_op in _PRECISIONS
+        setting_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *scope)
+        for scope in _PRECISIONS
     ),
     *(
         setting_of(torch.is_autocast_enabled, torch.set_autocast_enabled, device)
