@@ -143,6 +143,18 @@ def test_older_files_and_times_that_the_program_sets_stay_as_they_are(tmp_path):
     assert values(program, 1) == [([old.stat().st_mtime_ns] * 2, 0)]
 
 
+def test_a_time_that_is_set_in_the_first_tick_of_the_file_clock_stays(tmp_path, monkeypatch):
+    # This clock is always behind the run's start, as the coarse one is during its first tick.
+    monkeypatch.setattr("emulator.runtime.files.clock._FILE_CLOCK", time.CLOCK_MONOTONIC)
+
+    def program(rank):
+        (file := tmp_path / "file").touch()
+        os.utime(file, ns=(now := time.time_ns(), now))
+        return file.stat().st_mtime_ns - now
+
+    assert values(program, 1) == [0]
+
+
 DATED = """
     import time, torch, torch.distributed as dist
     dist.init_process_group("gloo")

@@ -44,8 +44,8 @@ class FileClock:
     def __init__(self, rank: Rank) -> None:
         self._rank, clocks = rank, rank.job.clocks
         # If the clock starts in the past, files from before the run that would seem to be in the
-        # future are placed just before its start.
-        self._real = [min(clocks.wall - FILE_CLOCK_TICK, clocks.real), clocks.real]
+        # future are placed just before its start. The microsecond is room for `to_real`.
+        self._real = [min(clocks.wall - FILE_CLOCK_TICK, clocks.real - MICROSECOND), clocks.real]
         self._virtual = [clocks.wall - FILE_CLOCK_TICK, clocks.wall]
         self._set_by_program: dict[int, int] = {}
         self._entries_read = 0
@@ -66,10 +66,8 @@ class FileClock:
             # A file written in the current tick of the file system's clock would seem newer than
             # this point. Waiting for the next tick is too slow for every sleep, but is done now and
             # then because native code writes files unnoticed.
-            if (
-                self._last_kind is not _EntryKind.TIME_PASSED
-                or rank.now - self._waited_at > rank.now // 10
-            ):
+            is_due = rank.now - self._waited_at > rank.now // 10
+            if is_due or self._last_kind is not _EntryKind.TIME_PASSED:
                 self._waited_at = rank.now
                 _wait_for_a_tick(after=clock_gettime_ns(time.CLOCK_REALTIME))
             self._add(log, _EntryKind.TIME_PASSED)
