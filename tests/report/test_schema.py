@@ -5,9 +5,11 @@ import jsonschema
 import pytest
 
 import dryrank
+from dryrank.inputs import trials
 from dryrank.report.folding import from_spans
 from dryrank.report.json_output import as_dict
 from dryrank.report.reading import from_dict
+from dryrank.running.comparison import compare
 from tests.report import samples
 
 PUBLISHED = (Path(__file__).parents[2] / "docs/result.schema.json").read_text()
@@ -40,6 +42,14 @@ def test_the_scenarios_schema_is_the_default(command):
 @pytest.mark.parametrize("name", samples.NAMES)
 def test_a_result_meets_the_schema_and_reads_back_the_same(validator, name):
     check_round_trip(validator, samples.data(name))
+
+
+def test_so_does_a_comparison(validator):
+    trial = trials.of_scenario({"world": 4, "steps": ["barrier"]}, trials.Settings())
+    comparison = compare(trial, samples.result("stall"), samples.result("crowd"), frozenset())
+    data = as_dict(comparison.to_file())
+    assert data["differences"][0]["aspect"] == "outcome"
+    check_round_trip(validator, data)
 
 
 def test_so_do_a_sweep_and_a_suite(validator, command, script, tmp_path):
