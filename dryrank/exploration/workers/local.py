@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import pickle
 import signal
@@ -32,7 +31,7 @@ TaskFunction = Callable[[Any], Any]
 MAX_TASKS_PER_WORKER = 1000
 
 _EXIT_TIMEOUT = 5
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main()"
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main()"
 
 
 class Executor(Protocol):
@@ -93,7 +92,6 @@ class _WorkerProcess:
     connection: socket.socket
     channel: Channel
     process: psutil.Process
-    core: int
     task_count: int = 0
     current_task: int | None = None  # its number
 
@@ -127,20 +125,20 @@ class ProcessExecutor:
         self._results: dict[int, Any] = {}
         self._submitted = self._returned = 0
         try:
-            for core in itertools.islice(itertools.cycle(cores()), count):
-                self._start(core)
+            for _ in range(count):
+                self._start()
         except BaseException:
             self.close()
             raise
 
-    def _start(self, core: int) -> None:
+    def _start(self) -> None:
         ours, theirs = socket.socketpair()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()  # or a fork would write it again
         with theirs, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about forking with threads, and an unwaited Popen
             if self._pickled is not None:
-                arguments = [str(theirs.fileno()), str(core), *pool.import_path()]
+                arguments = [str(theirs.fileno()), *pool.import_path()]
                 pid = subprocess.Popen(
                     [sys.executable, "-c", _BOOTSTRAP, *arguments],
                     pass_fds=[theirs.fileno()],
@@ -149,9 +147,9 @@ class ProcessExecutor:
             elif (pid := pool.fork_with_warm_servers()) == 0:
                 for other in (ours, *(worker.connection for worker in self._workers)):
                     other.close()
-                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: self._function, core)
+                _serve(Channel(theirs.fileno(), theirs.fileno()), lambda: self._function)
         channel = Channel(ours.fileno(), ours.fileno())
-        self._workers.append(_WorkerProcess(ours, channel, psutil.Process(pid), core))
+        self._workers.append(_WorkerProcess(ours, channel, psutil.Process(pid)))
 
     def submit(self, task: object) -> None:
         self._backlog.append((self._submitted, task))
@@ -184,7 +182,7 @@ class ProcessExecutor:
             if worker.task_count >= MAX_TASKS_PER_WORKER:
                 _stop_workers([worker])
                 self._workers.remove(worker)
-                self._start(worker.core)
+                self._start()
 
     def next_result(self) -> Any:
         self._dispatch()
@@ -215,10 +213,10 @@ class ProcessExecutor:
 def main() -> None:
     channel = Channel(int(sys.argv[1]), int(sys.argv[1]))
     with pool.keep_warm():
-        _serve(channel, lambda: pickle.loads(channel.receive()), int(sys.argv[2]))
+        _serve(channel, lambda: pickle.loads(channel.receive()))
 
 
-def _serve(channel: Channel, load: Callable[[], TaskFunction], core: int) -> NoReturn:
+def _serve(channel: Channel, load: Callable[[], TaskFunction]) -> NoReturn:
     """The loop of a worker. It exits, so that a fork never returns into its parent's code."""
     try:
         if os.getsid(0) != os.getpid():
@@ -229,7 +227,6 @@ def _serve(channel: Channel, load: Callable[[], TaskFunction], core: int) -> NoR
         function = load()
         while True:
             task = channel.receive()
-            _move_to(core)
             try:
                 channel.send(function(task))
             except (InputError, MachineError) as error:
@@ -243,12 +240,3 @@ def _serve(channel: Channel, load: Callable[[], TaskFunction], core: int) -> NoR
             pool.close_warm_servers()
         finally:
             os._exit(0)
-
-
-def _move_to(core: int) -> None:
-    """A run on threads stays on the core where it starts, which must not be another worker's."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            allowed = os.sched_getaffinity(0)
-            os.sched_setaffinity(0, {core})
-            os.sched_setaffinity(0, allowed)
