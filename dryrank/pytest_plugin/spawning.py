@@ -55,16 +55,14 @@ class SpawningPlugin:
         )
         self._trial = Trial(job, "", frozenset())
         self._parent = InProcessParent(job, _echo, _fail_on_deadlock)
-        self._reported: set[tuple[str, ...]] = (
-            set()
-        )  # ranks may outlive a test, and so may findings
+        self._reported: set[tuple[str, ...]] = set()  # ranks and findings may outlive a test
         self._parent.open()
 
     def close(self) -> None:
         self._parent.close()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """Imports torch's modules once here, where each forked rank would take seconds."""
+        """Imports the tests' torch modules once, which saves seconds in each forked rank."""
         exit_on_name_clash()  # collecting has added the tests' folders to the path
         with self._parent.suspended():
             for file in dict.fromkeys(str(item.path) for item in session.items):
@@ -72,21 +70,12 @@ class SpawningPlugin:
                     import_quietly(module)
         self._parent.take_executions(has_failed=False)  # discards runs that were started on import
 
-    def _emulating(self, item: pytest.Item) -> HookWrapper:
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> HookWrapper:
         with progress.progress_on_terminal(item.config), self._parent.active():
             yield
 
-    @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> HookWrapper:
-        yield from self._emulating(item)
-
-    @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> HookWrapper:
-        yield from self._emulating(item)
-
-    @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> HookWrapper:
-        yield from self._emulating(item)
+    pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> HookWrapper:

@@ -108,15 +108,15 @@ def is_on_stack(fragment: str) -> bool:
 def describe(error: BaseException, brief: bool = False) -> Error:
     entries = traceback.walk_tb(error.__traceback__)
     stack = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
-    described = Error(type(error).__name__, _message(error), user_frames(reversed(stack)))
+    described = Error(type(error).__name__, error_message(error), user_frames(reversed(stack)))
     described = described._replace(is_from_python=_raising_frame(error) is not None)
     if brief:
         return described
     chain = _chain(error, lambda link: link.__cause__ or link.__context__)
     return described._replace(
-        causes=tuple(getattr(link, "dryrank_cause", None) or _message(link) for link in chain),
+        causes=tuple(getattr(link, "dryrank_cause", None) or error_message(link) for link in chain),
         traceback=_format(error),
-        restates=tuple(map(_message, _chain(error, _restated)))[1:],
+        restates=tuple(map(error_message, _chain(error, _restated)))[1:],
     )
 
 
@@ -150,7 +150,7 @@ def _restated(error: BaseException) -> BaseException | None:
     return caught if is_by_the_handler or isinstance(error, SystemExit) else None
 
 
-def _message(error: BaseException) -> str:
+def error_message(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:

@@ -157,11 +157,9 @@ class WorkerPool:
 
 
 def _environment() -> dict[str, str]:
-    package_root = str(Path(__file__).parents[2])
-    path = [entry for entry in import_path() if entry != os.getcwd() or entry == package_root] + [
-        package_root
-    ]
-    return {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    root = str(Path(__file__).parents[2])  # the folder that holds dryrank's packages
+    path = [entry for entry in import_path() if entry != os.getcwd() or entry == root]
+    return {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join([*path, root])}
 
 
 def become_a_supervisor() -> NoReturn:

@@ -51,15 +51,11 @@ def assemble(
     for rank_log in rank_logs:
         _copy_events(trace, rank_log)
     trace.remarks.sort(key=lambda event: event.time)
-    last_progress = max((c.ended or 0 for c in trace.calls if c.error is None), default=None)
+    last_progress = max((c.ended or 0 for c in trace.calls if c.error is None), default=0)
     for rank_log in rank_logs:
         if rank_log.end.status in (Status.KILLED, Status.STUCK):
-            quiet = (
-                None if last_progress is None else (rank_log.end.time - last_progress) * time_scale
-            )
-            was_progressing = (
-                bool(last_progress) and quiet is not None and quiet < _QUIET_BEFORE_HANG
-            )
+            quiet = (rank_log.end.time - last_progress) * time_scale
+            was_progressing = last_progress > 0 and quiet < _QUIET_BEFORE_HANG
             rank_log.end = rank_log.end._replace(wait=_last_wait(trace, rank_log, was_progressing))
     if any(log.termination and log.termination.is_overdue for log in logs):
         trace.notices.append(_DEADLINE_NOTICE)

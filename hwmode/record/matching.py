@@ -25,7 +25,7 @@ from hwmode.record.rank_log import BlockedSpan, RankLog
 B = TypeVar("B")
 
 
-class _Arrival(NamedTuple):
+class _JoinAttempt(NamedTuple):
     """One rank's attempt to join a group."""
 
     log: RankLog
@@ -79,19 +79,19 @@ class LogMatcher:
     def _match_groups(self) -> None:
         """A rank's nth group under one name is every other member's nth."""
         joined: Counter[object] = Counter()
-        rounds: defaultdict[object, list[_Arrival]] = defaultdict(list)
+        rounds: defaultdict[object, list[_JoinAttempt]] = defaultdict(list)
         for log, span, entry in self._spans(entries.WaitForGroup):
             spec = entry.enrolment._replace(store=self._store_ids[entry.store])
             span.subject = join = GroupJoin(log.rank, spec, entry.site, span.since)
             self._trace.joinings.append(join)
             name = spec._replace(position=0)
-            rounds[name, joined[log.rank, name]].append(_Arrival(log, span, entry, join))
+            rounds[name, joined[log.rank, name]].append(_JoinAttempt(log, span, entry, join))
             joined[log.rank, name] += span.succeeded
         for arrivals in rounds.values():
             while any(arrival.span.succeeded and not arrival.join.group for arrival in arrivals):
                 self._create_group([arrival for arrival in arrivals if arrival.join.group is None])
 
-    def _create_group(self, arrivals: list[_Arrival]) -> None:
+    def _create_group(self, arrivals: list[_JoinAttempt]) -> None:
         # A rank that failed or died while it was connecting is a member all the same.
         arrivals.sort(key=lambda arrival: arrival.span.succeeded)
         by_position = {arrival.join.enrolment.position: arrival for arrival in arrivals}

@@ -33,7 +33,7 @@ REAL = {"hardware": True, "deadline": 60}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def crew():
+def worker_pool():
     with dryrank.keep_warm(), keep_worker_pool(4) as kept:
         yield kept
 
@@ -94,7 +94,7 @@ def test_a_difference_is_shown_and_fails_unless_it_is_declared(command, script):
     assert command("compare", path, "--varies", "values")[0] == 0
 
 
-def test_workers_are_kept_through_kills_and_stops(crew):
+def test_workers_are_kept_through_kills_and_stops(worker_pool):
     parents = run(lambda rank: os.getppid(), 3, **REAL).values
     faults = ["crash: {rank: 0, nth: 2}", "stall: {rank: 1, nth: 2}"]
     result = run(reduce_five_times, 3, faults=faults, timeout=1, **REAL)

@@ -49,11 +49,11 @@ class Outputs:
         self.varies = varies
         self._texts: dict[tuple[int, str], str] = {}
         self._leaves: dict[OutputPart, _Leaf] = {}
-        result = result.attempts[-1]  # how far ranks got before a restart may vary
+        result = result.attempts[-1]  # the progress before a restart may vary
         rank_results = [*result.ranks, *filter(None, [result.parent])]
         for rank_result, value in zip(rank_results, [*result.values, None], strict=False):
             if rank_result.status != "finished":
-                continue  # so may how far a rank got before a fault ended it
+                continue  # a rank that a fault ended may have stopped anywhere
             if "values" not in varies:
                 for path, leaf in _flatten(value, (), (), {}):
                     self._leaves[OutputPart(rank_result.rank, "values", path)] = leaf
@@ -72,7 +72,7 @@ class Outputs:
                 yield OutputPart(*key, path)
 
     def numbers(self) -> dict[OutputPart, np.ndarray[Any, Any]]:
-        """The tensors, arrays and numbers among the return values."""
+        """Returns the tensors, arrays and numbers among the return values."""
         numeric = {p: leaf for p, leaf in self._leaves.items() if isinstance(leaf.shown, _NUMERIC)}
         arrays = {part: np.asarray(leaf.shown) for part, leaf in numeric.items()}
         return {part: array for part, array in arrays.items() if array.dtype.kind in "biufc"}
@@ -83,15 +83,8 @@ class Outputs:
             return self._describe_printed(part), other._describe_printed(part)
         path, leaves = "".join(part.path), [self._leaves.get(part), other._leaves.get(part)]
         ours, theirs = (leaf and leaf.shown for leaf in leaves)
-        if (
-            isinstance(ours, np.ndarray)
-            and isinstance(theirs, np.ndarray)
-            and ours.shape == theirs.shape
-        ):
-            differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))  # NaN matches NaN
-            for index in np.argwhere(differs)[:1].tolist():
-                path += str(index) if index else ""
-                ours, theirs = ours[tuple(index)], theirs[tuple(index)]
+        if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+            path, ours, theirs = _first_different_element(path, ours, theirs)
         label = f"value{path} = " if path else ""
         one, two = (
             f"return[s] {label}{brief(_to_python(value))}" if leaf else f"return[s] no value{path}"
@@ -107,6 +100,14 @@ class Outputs:
         words = [found.start() for found in _WORD.finditer(lines[index])][: part.path[1] + 1]
         start = max(words[-1] - 80, 0) if words else 0
         return f"print[s] {'...' if start else ''}{lines[index][start : start + 160]!r}{where}"
+
+
+def _first_different_element(path: str, ours: Any, theirs: Any) -> tuple[str, Any, Any]:
+    if ours.shape == theirs.shape:
+        differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))  # NaN matches NaN
+        for index in np.argwhere(differs)[:1].tolist():
+            return f"{path}{index or ''}", ours[tuple(index)], theirs[tuple(index)]
+    return path, ours, theirs
 
 
 def _to_python(value: Any) -> Any:
@@ -183,11 +184,8 @@ def _children(value: Any) -> list[tuple[str, Any]]:
 
 def _as_array(value: Any) -> np.ndarray[Any, Any] | None:
     """Returns a copy of a tensor, an array, or a long list of one kind of number."""
-    if (
-        type(value) is list
-        and len(value) > _MAX_LIST_LENGTH
-        and set(map(type, value)) in ({float}, {int})
-    ):
+    is_long_list = type(value) is list and len(value) > _MAX_LIST_LENGTH
+    if is_long_list and set(map(type, value)) in ({float}, {int}):
         value = np.array(value)
     elif hasattr(type(value), "to_dense") and hasattr(type(value), "detach"):
         value = value.detach()

@@ -136,15 +136,14 @@ class RaceDetector:
             parts = self.plain.outputs.differences(race.compared.outputs)
             first_parts = {part.rank: part for part in reversed(list(parts))}
         ranks = sorted(first_parts.keys() - {PARENT} or first_parts)
-        rows = [
-            *(
-                row
-                for rank in ranks[:_RANKS_SHOWN]
-                for row in self._contrast(race, first_parts[rank])
-            ),
-            *schedule_diff.first_divergence(self.plain, race.run),
-            *schedule_diff.departure_rows(race.run),
-        ]
+        rows: list[Row] = []
+        for rank in ranks[:_RANKS_SHOWN]:
+            part = first_parts[rank]
+            plain, other = self.plain.outputs.describe_difference(race.compared.outputs, part)
+            rows.append(Row((rank,), f"{plain} on the plain schedule"))
+            rows.append(Row((rank,), f"{other} on this one"))
+        rows += schedule_diff.first_divergence(self.plain, race.run)
+        rows += schedule_diff.departure_rows(race.run)
         return Finding(
             CODE,
             f"{result_of(ranks)} depends on the schedule",
@@ -154,11 +153,6 @@ class RaceDetector:
             tuple(rank for rank in ranks if rank != PARENT),
             0,
         )
-
-    def _contrast(self, race: Race, part: OutputPart) -> Iterator[Row]:
-        plain, other = self.plain.outputs.describe_difference(race.compared.outputs, part)
-        yield Row((part.rank,), f"{plain} on the plain schedule")
-        yield Row((part.rank,), f"{other} on this one")
 
 
 def result_of(ranks: list[int]) -> str:

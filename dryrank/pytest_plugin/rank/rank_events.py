@@ -52,11 +52,8 @@ class ExceptionReporter:
     """Sends each exception once. A thread sends the object itself, and a process a copy."""
 
     def __init__(self, is_thread: bool, shows_locals: bool, opens_debugger: bool = False) -> None:
-        self._is_thread, self._shows_locals, self._opens_debugger = (
-            is_thread,
-            shows_locals,
-            opens_debugger,
-        )
+        self._is_thread, self._shows_locals = is_thread, shows_locals
+        self._opens_debugger = opens_debugger
         self._reported: list[BaseException] = []
 
     def report(self, error: BaseException) -> None:
@@ -77,7 +74,7 @@ class ExceptionReporter:
 
 
 def _trim_emulator_frames(entry: TracebackType | None) -> None:
-    """Ends the traceback at the user's call, where that of a real backend's C++ error would."""
+    """Ends the traceback at the call. A real backend raises from C++, which has no frames."""
     last = None
     while entry is not None:
         if origin(entry.tb_frame.f_code.co_filename) is not Origin.DRYRANK:

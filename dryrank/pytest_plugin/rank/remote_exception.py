@@ -18,6 +18,7 @@ import pytest
 from _pytest._io.saferepr import saferepr
 
 from emulator.hosts.pickling.copies import without_torch_function
+from emulator.runtime.call_sites import error_message
 
 # pickle cannot find pytest's outcome classes by their names.
 _OUTCOMES: list[Any] = [pytest.xfail.Exception, pytest.fail.Exception, pytest.skip.Exception]
@@ -63,7 +64,7 @@ def pack(error: BaseException, with_locals: bool, depth: int = 0) -> RemoteExcep
         [packed for packed in classes if packed is not None],
         cls.__name__,
         cls.__module__,
-        _safe_str(error),
+        error_message(error),
         {k: v for k, v in vars(error).items() if type(v) in (str, int, bool) or k == "__notes__"},
         [_pack_frame(frame, line, with_locals) for frame, line in frames],
         pack_linked(error.__cause__),
@@ -76,13 +77,6 @@ def _try_pickle(value: object) -> bytes | None:
         return without_torch_function(pickle.dumps, value)
     except Exception:
         return None
-
-
-def _safe_str(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "<exception str() failed>"
 
 
 def _pack_frame(frame: types.FrameType, line: int, with_locals: bool) -> RemoteFrame:
