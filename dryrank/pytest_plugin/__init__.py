@@ -128,8 +128,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
         move_notes_to(report, item)
 
 
-@pytest.fixture
-def rank(request: pytest.FixtureRequest) -> Any:
+@pytest.fixture(name="rank")  # a function named `rank` would be replaced by the subpackage
+def rank_fixture(request: pytest.FixtureRequest) -> Any:
     """This rank's number, in a test marked `ranks`. A fixture that takes it runs in each rank."""
     return _from_another_plugin(request, "rank")
 

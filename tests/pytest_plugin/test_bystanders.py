@@ -1,5 +1,6 @@
 """A project that has dryrank installed and does not use it."""
 
+import importlib
 import subprocess
 import sys
 
@@ -44,6 +45,7 @@ def test_there_is_a_hardware_option_for_every_backend():
 
 
 def test_rank_says_what_it_needs(session):
+    importlib.import_module("dryrank.pytest_plugin.rank")  # as an earlier session would have
     ran = session("del pytestmark\ndef test_it(rank): ...")
     assert ran.text("test_it") == "`rank` needs @pytest.mark.ranks(N) on the test"
 
