@@ -49,7 +49,7 @@ class Member:
 
 
 @dataclass(eq=False, slots=True)
-class Collective:
+class MatchedCollective:
     """The one record of a whole collective, from its first member's start to its last one's end."""
 
     key: Hashable
@@ -65,7 +65,7 @@ class Operation(Timer):
     member: Any  # of the policy's own subclass of Member
     post: PostedCall
     call: Call
-    collective: Any = None  # of the policy's own subclass of Collective
+    collective: Any = None  # of the policy's own subclass of MatchedCollective
     behind: Sequence[Operation] = ()  # those that must end first, on its stream or communicator
     followers: list[Operation] | None = None  # those that have this one in `behind`
     is_under_way: bool = False  # it has all that it needs, and only a fault can stop it

@@ -6,19 +6,19 @@ import abc
 from collections.abc import Hashable, Iterable
 from typing import Any, Protocol
 
-from emulator.backends.in_flight import Collective, Operation
+from emulator.backends.in_flight import MatchedCollective, Operation
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.trace.records import Call, Failure, Wait
 
 
-class Run(Protocol):
+class RunServices(Protocol):
     """The parts of the run that a policy acts on. `comm.life_cycle` documents the methods."""
 
     @property
     def scheduler(self) -> Scheduler[Any]: ...
-    def join(self, operation: Operation, key: Hashable, kind: type[Collective]) -> Any: ...
+    def join(self, operation: Operation, key: Hashable, kind: type[MatchedCollective]) -> Any: ...
     def jitter(self, call: Call) -> int: ...
     def duration(self, call: Call) -> int: ...
     def slowest(self, operations: list[Operation]) -> Call: ...
@@ -50,7 +50,7 @@ class Policy(abc.ABC):
     operation's life.
     """
 
-    def __init__(self, traits: BackendTraits, run: Run) -> None:
+    def __init__(self, traits: BackendTraits, run: RunServices) -> None:
         self.traits, self.run, self.scheduler = traits, run, run.scheduler
 
     @abc.abstractmethod

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from emulator.backends.in_flight import Collective, LiveGroup, Member, Operation
+from emulator.backends.in_flight import LiveGroup, MatchedCollective, Member, Operation
 from emulator.backends.ordered_delivery import OrderedExchange
-from emulator.backends.policy import Policy, Run
+from emulator.backends.policy import Policy, RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_messages import MessageChannels
 from emulator.kernel.tasks import Task
@@ -41,7 +41,7 @@ class StreamPolicy(Policy):
     # wait in the store for that member, and otherwise for all.
     shares_unique_id = False
 
-    def __init__(self, traits: BackendTraits, run: Run, send_slots: int) -> None:
+    def __init__(self, traits: BackendTraits, run: RunServices, send_slots: int) -> None:
         super().__init__(traits, run)
         self._messages = MessageChannels(traits, send_slots, self.scheduler.choices, self._transfer)
 
@@ -90,7 +90,7 @@ class StreamPolicy(Policy):
         if call.signature.kind in POINT_TO_POINT:
             self._messages.offer(operation)
             return
-        collective: Collective = self.run.join(operation, call.seq, Collective)
+        collective: MatchedCollective = self.run.join(operation, call.seq, MatchedCollective)
         present = collective.present
         present[call.position] = operation
         if len(present) == collective.size and self.has_partners(operation):

@@ -21,7 +21,7 @@ from emulator.comm.links.routes import Hops, Spokes
 from emulator.comm.protocol import Communicator, Connect, RegisterGroup
 from emulator.comm.stores.addresses import REUSED, TOGETHER
 from emulator.comm.stores.servers import StoreServer, StoreServers
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
@@ -29,7 +29,7 @@ from emulator.model.trace.records import GroupJoin, GroupSpec, Wait
 
 
 class _Registration(NamedTuple):
-    rank: RankState
+    rank: RankTask
     member: StreamMember
     policy: StreamPolicy
     spec: GroupSpec
@@ -42,7 +42,7 @@ class _Bootstrap:
     """One communicator, while its members arrive."""
 
     needed: Sequence[int]  # positions
-    arrived: dict[int, tuple[RankState, GroupJoin]] = field(default_factory=dict)
+    arrived: dict[int, tuple[RankTask, GroupJoin]] = field(default_factory=dict)
     gpus: dict[int, int | None] = field(default_factory=dict)
     error: ErrorReply | None = None  # for every member, once all have arrived
     reuses_key: bool = False  # of an earlier communicator, in the store
@@ -68,7 +68,7 @@ class Communicators:
         self._by_name: defaultdict[object, list[_GroupsOfOneName]] = defaultdict(list)
         self._bootstraps: dict[tuple[int, Communicator], _Bootstrap] = {}
 
-    def register(self, rank: RankState, request: RegisterGroup) -> int:
+    def register(self, rank: RankTask, request: RegisterGroup) -> int:
         """Returns the group's id. The nth rank at a position of a name gets its nth group."""
         spec, life_cycle = request.enrolment, self._life_cycle
         handle = self._servers.handles.get(spec.store)
@@ -104,7 +104,7 @@ class Communicators:
         candidates.append(_GroupsOfOneName(spec.declared))
         return candidates[-1]
 
-    def connect(self, rank: RankState, request: Connect) -> Steps[ErrorReply | None]:
+    def connect(self, rank: RankTask, request: Connect) -> Steps[ErrorReply | None]:
         """Announces the rank on all the communicators, and then waits on each."""
         own = self._registrations[self._life_cycle.member(rank.index, request.group)]
         arrivals = []

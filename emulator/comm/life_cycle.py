@@ -1,7 +1,7 @@
 """The life of every collective and message: posted, started, matched, transferred and ended.
 
 This module keeps the records and wakes the ranks. Wherever backends differ, it asks the group's
-policy, in `backends/NAME/policy.py`, which in turn calls the methods of `backends.policy.Run` here.
+policy, in `backends/NAME/policy.py`. The policy in turn calls the methods of `RunServices` here.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
-from emulator.backends.in_flight import Collective, LiveGroup, Member, Operation
+from emulator.backends.in_flight import LiveGroup, MatchedCollective, Member, Operation
 from emulator.backends.policy import Policy
 from emulator.backends.registry import backend_named
 from emulator.backends.stores import ErrorReply
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.protocol import Completion, Post
 from emulator.comm.transfers import Transfers
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps, Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
@@ -34,7 +34,7 @@ _JITTER_OPTIONS = 4
 
 
 class LifeCycle:
-    def __init__(self, world: World, abort: Callable[[RankState, str], None]) -> None:
+    def __init__(self, world: World, abort: Callable[[RankTask, str], None]) -> None:
         """`abort` ends a rank as by SIGABRT, with the last words of its stderr."""
         self.scheduler = self._world = world
         self.fail, self.duration = world.fail, world.traffic.duration
@@ -71,7 +71,7 @@ class LifeCycle:
 
     # What a rank asks for.
 
-    def post(self, rank: RankState, post: Post) -> None:
+    def post(self, rank: RankTask, post: Post) -> None:
         index, policy = rank.index, self._policy_of[post.group]
         member, in_flight = self._members[index][post.group], self._in_flight[index]
         call = self._record_call(member, post)
@@ -127,7 +127,7 @@ class LifeCycle:
             earlier.followers.append(operation)
 
     def wait(
-        self, rank: RankState, op: int, site: Site, timeout: int | None, since: int
+        self, rank: RankTask, op: int, site: Site, timeout: int | None, since: int
     ) -> Steps[ErrorReply | None] | None:
         """Parks the rank until any of its operations ends. Only a timeout needs further steps."""
         if rank.completions:
@@ -149,23 +149,23 @@ class LifeCycle:
         return self._wait_until(rank, operation, wait, since + timeout)
 
     def _wait_until(
-        self, rank: RankState, operation: Operation, wait: Wait, time: int
+        self, rank: RankTask, operation: Operation, wait: Wait, time: int
     ) -> Steps[ErrorReply | None]:
         timeout = max(time - self._world.now, 0)
         if (yield from self._world.block(rank, wait, timeout, is_interruptible=True)):
             return None
         return self._policy_of[operation.call.group.id].time_out_wait(operation, wait)
 
-    def drop(self, rank: RankState, op: int) -> None:
+    def drop(self, rank: RankTask, op: int) -> None:
         if operation := self._in_flight[rank.index].get(op):
             self._policy_of[operation.call.group.id].drop(operation)
 
-    def close_group(self, rank: RankState, group: int) -> None:
+    def close_group(self, rank: RankTask, group: int) -> None:
         self._policy_of[group].close(self._members[rank.index][group])
 
     # What happens to a rank from outside.
 
-    def on_exit(self, rank: RankState, was_killed: bool) -> None:
+    def on_exit(self, rank: RankTask, was_killed: bool) -> None:
         for group, member in self._members[rank.index].items():
             self._policy_of[group].on_exit(member, was_killed)
 
@@ -178,7 +178,7 @@ class LifeCycle:
 
     # What a policy asks for.
 
-    def join(self, operation: Operation, key: Hashable, kind: type[Collective]) -> Any:
+    def join(self, operation: Operation, key: Hashable, kind: type[MatchedCollective]) -> Any:
         """Returns the record of the group's collective with this match key, made if it is new."""
         group = operation.member.group
         if (collective := group.collectives.get(key)) is None:
@@ -248,7 +248,7 @@ class LifeCycle:
 
     def log(self, rank: Task, text: str) -> None:
         """Writes to the rank's stderr, as a backend's own thread would."""
-        cast(RankState, rank).host.log(text)
+        cast(RankTask, rank).host.log(text)
 
     def abort(self, rank: Task, last_words: str) -> None:
-        self._abort(cast(RankState, rank), last_words)
+        self._abort(cast(RankTask, rank), last_words)

@@ -1,6 +1,7 @@
-"""What a rank and the engine say to each other.
+"""The messages between a rank and the engine.
 
-A rank's turn is any number of notes, which need no answer, and then one request.
+A rank's turn is any number of notes, which need no answer, and then one request. The engine's
+`Reply` to that request begins the rank's next turn. Times are virtual nanoseconds.
 """
 
 from __future__ import annotations
@@ -33,44 +34,46 @@ class CpuTimeUsed(NamedTuple):
 
 
 class ChildStarted(NamedTuple):
-    """For the rank's host: it has started a process."""
+    """The rank has started a process. Its host takes this note, and the engine never sees it."""
 
-    pid: int | None  # None if it is only to be found by its mark
-    mark: str  # by which its descendants are known
+    pid: int | None  # None if the process can only be found by its mark
+    mark: str  # in the environment of the rank's descendants
 
 
 class Assumption(NamedTuple):
-    """A notice, for a run that is not ok."""
+    """A notice that is only shown if the run is not ok."""
 
     text: str
 
 
 class StreamLaunch(NamedTuple):
-    """What an operation of NCCL or UCC has beside."""
+    """How an operation of NCCL or UCC is queued."""
 
     after: tuple[int, ...]  # the rank's operations that must end before it starts
-    number: int = 0  # as the watchdog counts and describes it
-    label: str = ""
+    number: int = 0  # the watchdog's sequence number
+    label: str = ""  # the watchdog's description of the Work
     is_private: bool = False  # on the communicator of its two ranks alone
 
 
 class Post(NamedTuple):
-    op: int
+    """Starts a collective, a send or a receive. A `Completion` tells of its end."""
+
+    op: int  # an id of the rank's choosing
     group: int
-    seq: int
+    seq: int  # from 1 in each group; collectives and messages are counted apart
     signature: Signature
     site: Site
     timeout: int
     payload: Payload = None
-    rejected: str | None = None  # it takes its turn in the group, but fails at home
-    continues: bool = False
-    marks: tuple[str, ...] = ()
+    rejected: str | None = None  # an error on this rank alone; the call still uses up its `seq`
+    continues: bool = False  # it is a further part of the program's call before it
+    marks: tuple[str, ...] = ()  # the names of the marked stretches of code that it is in
     launch: StreamLaunch | None = None
     is_verdict: bool = False  # it was rejected for disagreeing with the others' calls
 
     @property
     def parts(self) -> tuple[bytes, ...]:
-        """The payload's bytes, if it is neither borrowed nor absent."""
+        """The payload's bytes. A borrowed or absent payload has none."""
         return self.payload if isinstance(self.payload, tuple) else ()
 
 
@@ -81,7 +84,7 @@ class BlockingPost(Post):
 
 
 class TriggerMatched(NamedTuple):
-    """A call fitted this fault's trigger."""
+    """A call matched this fault's trigger."""
 
     fault: int
 
@@ -102,6 +105,8 @@ class Drop(NamedTuple):
 
 
 class CloseGroup(NamedTuple):
+    """The program has destroyed, aborted or let go of the group."""
+
     group: int
 
 
@@ -110,6 +115,8 @@ class CloseStore(NamedTuple):
 
 
 class Notice(NamedTuple):
+    """A remark for the user, which the result shows once."""
+
     text: str
 
 
@@ -122,7 +129,7 @@ class Releaser(enum.Enum):
 
 
 class Parked(NamedTuple):
-    """The rank is entering a lock, a queue or the like."""
+    """The rank is about to block outside the engine, on a lock, a queue or the like."""
 
     site: Site
     releaser: Releaser
@@ -130,13 +137,13 @@ class Parked(NamedTuple):
 
 
 class Unparked(NamedTuple):
-    """The rank is out of it again, and goes on once it has the turn."""
+    """The rank is no longer blocked outside the engine, and goes on once it has the turn."""
 
     site: Site
 
 
 class Await(NamedTuple):
-    """Block until any of the rank's operations ends. `op` is the one that it wants."""
+    """Block until any of the rank's operations ends. `op` is the one that it waits for."""
 
     op: int
     site: Site
@@ -160,18 +167,18 @@ class External(NamedTuple):
 
 
 class Sleep(NamedTuple):
-    """Block until then, or until any of the rank's operations ends.
+    """Block until this time, or until any of the rank's operations ends.
 
-    Answered with the externals that have had all their real time.
+    The answer is None, or the externals that get no more real time.
     """
 
     until: int
     site: Site
     polls: int = 1  # how many sleeps this stands for
-    repeats: int = 0  # how many came before it, since the rank last did anything else
-    polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys, if any
+    repeats: int = 0  # how many sleeps came before it, since the rank last did anything else
+    polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys that it checks
     externals: tuple[External, ...] = ()
-    has_looked: bool = False  # at a lock, a pipe or a child of its family
+    has_looked: bool = False  # it checks a lock, a pipe or a sibling process between sleeps
 
 
 class Stride:
@@ -198,13 +205,15 @@ class Stride:
 
 
 class JoinGroup(NamedTuple):
+    """Block until all members of a Gloo group have connected. The answer is its id."""
+
     enrolment: GroupSpec  # with the rank's handle as its store, or -1 for a foreign store
     site: Site
     timeout: int
 
 
 class RegisterGroup(NamedTuple):
-    """For a group that connects later. Answered at once with its id."""
+    """Create a group that connects later. The answer is its id."""
 
     enrolment: GroupSpec
     site: Site
@@ -222,9 +231,11 @@ class Communicator(NamedTuple):
 
 
 class Connect(NamedTuple):
+    """Block until the other members have also asked for these communicators."""
+
     group: int
     lanes: tuple[Communicator, ...]
-    gpu: int | None  # a number that is another for every GPU of the cluster
+    gpu: int | None  # unique in the whole cluster
     site: Site
     timeout: int  # the store's
 
@@ -234,6 +245,8 @@ RUN_STORE = 0
 
 
 class OpenStore(NamedTuple):
+    """The answer is a handle and the store's port."""
+
     flavour: StoreKind
     site: Site
     timeout: int
@@ -247,8 +260,10 @@ class OpenStore(NamedTuple):
 
 
 class StoreCall(NamedTuple):
+    """The answer is the call's value."""
+
     handle: int
-    verb: str
+    verb: str  # the name of a store's method, such as "get"
     keys: tuple[str, ...]
     values: tuple[Any, ...]
     site: Site
@@ -257,6 +272,8 @@ class StoreCall(NamedTuple):
 
 
 class Exit(NamedTuple):
+    """The rank's last request, which gets no reply."""
+
     error: Error | None = None
     value: Any = None
 
@@ -270,20 +287,26 @@ class Spawn(NamedTuple):
 
 
 class Reaped(NamedTuple):
+    """Tells the parent, in a completion, that a rank's process has ended."""
+
     code: int  # minus the signal, if any
 
 
 class Signal(NamedTuple):
+    """The parent sends a signal to a rank."""
+
     op: int  # of the rank's Spawn
     number: int
 
 
 class SignalHandlerSet(NamedTuple):
+    """A spawned rank has set or removed its handler for a signal."""
+
     number: int
     is_trapped: bool
 
 
-SIGNALS = -1  # the operation through which a spawned rank gets those that it traps
+SIGNALS = -1  # the operation whose completions bring a spawned rank the signals that it handles
 
 
 class ExitCodeRead(NamedTuple):
@@ -291,11 +314,11 @@ class ExitCodeRead(NamedTuple):
 
 
 class SiblingsNotified(NamedTuple):
-    """The process has fed a pipe or freed a lock that another of its family may wait for."""
+    """The process has written to a pipe or freed a lock, which another may be waiting for."""
 
 
 class AwaitSiblings(NamedTuple):
-    """Block until then, until someone has stirred, or until any of the rank's operations ends."""
+    """Block until this time, until `SiblingsNotified`, or until any operation of the rank ends."""
 
     since: int
     until: int | None
@@ -303,15 +326,15 @@ class AwaitSiblings(NamedTuple):
     is_for_an_exit: bool
     polls: int  # 1, or 0 if it has been woken in vain and waits on
     repeats: int  # as for a Sleep
-    has_helpers: bool  # threads or real processes, which may feed any of the family
+    has_helpers: bool  # threads or real processes, which may write to anyone's pipes
 
 
 class RegisterRank(NamedTuple):
-    """A spawned rank's first words. Answered with its number, and how many there are."""
+    """A spawned rank's first request. The answer is its number, and how many ranks there are."""
 
 
 class CollectGenerations(NamedTuple):
-    """Answered with the generations of ranks since the parent last asked."""
+    """The answer is the generations of ranks since the parent last asked."""
 
 
 Note = (
@@ -342,17 +365,19 @@ Message = Note | Request
 
 
 class Completion(NamedTuple):
+    """An operation has ended."""
+
     op: int
     payload: tuple[bytes, ...] = ()
     error: str | None = None
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
     is_interim: bool = False  # the Work has its error, and the operation has yet to end
-    news: Any = None  # for what is no transfer: a signal, or a child's end
+    news: Any = None  # of what is no transfer: a signal's number, or `Reaped`
 
 
 class Reply(NamedTuple):
     now: int
-    horizon: int  # nothing else happens before this, so the rank may sleep until then by itself
+    horizon: int  # nothing else happens before this, so the rank may sleep until then unasked
     completions: Sequence[Completion] = ()
-    answer: Any = None  # a Refusal is for the rank to raise
+    answer: Any = None  # an ErrorReply is for the rank to raise

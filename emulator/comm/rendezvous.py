@@ -18,12 +18,12 @@ from emulator.comm.links.routes import Spokes
 from emulator.comm.protocol import JoinGroup
 from emulator.comm.stores.addresses import REUSED, TOGETHER
 from emulator.comm.stores.servers import StoreServer, StoreServers
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.records import GroupJoin, StaleKey, Wait
 
-_Arrivals = dict[int, tuple[RankState, GroupJoin]]  # by position
+_Arrivals = dict[int, tuple[RankTask, GroupJoin]]  # by position
 
 
 class _StaleRead(enum.Enum):
@@ -47,7 +47,7 @@ class Rendezvous:
         self._world, self._servers, self._life_cycle = world, servers, life_cycle
         self._incomplete: defaultdict[object, list[_Arrivals]] = defaultdict(list)
 
-    def join(self, rank: RankState, request: JoinGroup) -> Steps[int | ErrorReply]:
+    def join(self, rank: RankTask, request: JoinGroup) -> Steps[int | ErrorReply]:
         """Returns the group's id, once every member has arrived."""
         world, timeout = self._world, request.timeout
         handle = self._servers.handles.get(request.enrolment.store)
@@ -76,7 +76,7 @@ class Rendezvous:
         return join.group.id
 
     def _read_stale_addresses(
-        self, rank: RankState, join: GroupJoin, server: StoreServer, wait: Wait, timeout: int
+        self, rank: RankTask, join: GroupJoin, server: StoreServer, wait: Wait, timeout: int
     ) -> Steps[ErrorReply | None]:
         """Where a key is missing, the rank waits for it, which gives the others time to publish."""
         world, outcome = self._world, _StaleRead.HARMLESS
@@ -108,7 +108,7 @@ class Rendezvous:
         return ErrorReply("RuntimeError", message)
 
     def _wait_for_members(
-        self, rank: RankState, join: GroupJoin, server: StoreServer | None, wait: Wait, timeout: int
+        self, rank: RankTask, join: GroupJoin, server: StoreServer | None, wait: Wait, timeout: int
     ) -> Steps[None]:
         world, spec = self._world, join.enrolment
         candidates = self._incomplete[spec._replace(position=0)]
@@ -158,7 +158,7 @@ class Rendezvous:
         }
         return min(set(range(spec.size)) - arrived, default=None)
 
-    def _connect(self, arrivals: list[tuple[RankState, GroupJoin]]) -> None:
+    def _connect(self, arrivals: list[tuple[RankTask, GroupJoin]]) -> None:
         life_cycle, spec = self._life_cycle, arrivals[0][1].enrolment
         ranks = [rank for rank, _ in arrivals]
         indices = tuple(rank.index for rank in ranks)

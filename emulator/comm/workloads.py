@@ -22,7 +22,7 @@ _NOISE = 500 * MILLISECOND
 _MOST_ARRIVALS = 100_000
 
 
-class _Arrival(NamedTuple):
+class _LaggedArrival(NamedTuple):
     lag: int
     rank: int
     site: Site
@@ -39,7 +39,7 @@ class Workloads:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._lags: defaultdict[int, _RankLag] = defaultdict(_RankLag)
-        self._latest: OrderedDict[Hashable, _Arrival] = OrderedDict()  # by collective or key
+        self._latest: OrderedDict[Hashable, _LaggedArrival] = OrderedDict()  # by collective or key
 
     def add(self, rank: int, processor_time: int) -> None:
         self.review(rank).lag += processor_time
@@ -80,7 +80,7 @@ class Workloads:
     def _record_arrival(self, key: Hashable, rank: int, site: Site) -> None:
         lag = self._lags[rank].lag
         if key not in self._latest or self._latest[key].lag < lag:
-            self._latest[key] = _Arrival(lag, rank, site)
+            self._latest[key] = _LaggedArrival(lag, rank, site)
         if len(self._latest) > _MOST_ARRIVALS:
             self._latest.popitem(last=False)
 

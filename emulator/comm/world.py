@@ -23,7 +23,7 @@ from emulator.model.trace.records import PARENT, Failure, Subject, Trace, Wait, 
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class RankState(Task):
+class RankTask(Task):
     """A rank as the engine sees it. It is also the rank's only task."""
 
     wait: Wait | None = None
@@ -38,7 +38,7 @@ class RankState(Task):
     real_seconds: float = 0  # spent in its turns since it last communicated
 
 
-class World(Scheduler[RankState]):
+class World(Scheduler[RankTask]):
     def __init__(
         self,
         hosts: Sequence[Host],
@@ -53,15 +53,15 @@ class World(Scheduler[RankState]):
         self.runs_user_code, self.keeps_every_call = runs_user_code, keeps_every_call
         self.digest = Digest()
         self.progressed_at = trace.start  # when an operation ended, a key was set or a rank left
-        self.pollers: list[RankState] = []  # endless ones, left asleep until the next progress
-        self._begin(trace, [RankState(index, host=host) for index, host in enumerate(hosts)])
+        self.pollers: list[RankTask] = []  # endless ones, left asleep until the next progress
+        self._begin(trace, [RankTask(index, host=host) for index, host in enumerate(hosts)])
         self.traffic = Traffic(self)
         if trace.cluster is not None:
             from emulator.comm.links.cluster_traffic import ClusterTraffic  # slow to import
 
             self.traffic = ClusterTraffic(self, trace.cluster, lambda: self.trace)
 
-    def _begin(self, trace: Trace, ranks: list[RankState]) -> None:
+    def _begin(self, trace: Trace, ranks: list[RankTask]) -> None:
         self.trace, self.ranks = trace, ranks
         self.network, self.workloads = Network(), Workloads(trace)
         self.changed = None
@@ -76,12 +76,12 @@ class World(Scheduler[RankState]):
         trace.start_time = old.start_time
         self._begin(trace, [])
 
-    def new_wait(self, rank: RankState, subject: Subject, site: Site) -> Wait:
+    def new_wait(self, rank: RankTask, subject: Subject, site: Site) -> Wait:
         return Wait(rank.index, subject, site, self.now)
 
     def block(
         self,
-        rank: RankState,
+        rank: RankTask,
         wait: Wait,
         timeout: int | None = None,
         is_interruptible: bool = False,
@@ -94,21 +94,21 @@ class World(Scheduler[RankState]):
         self.park(rank, wait, timeout, is_interruptible)
         return bool((yield))
 
-    def _time_out(self, task: RankState) -> None:
+    def _time_out(self, task: RankTask) -> None:
         self.snapshot_waits()  # while the rank still counts as waiting
         super()._time_out(task)
 
-    def wake_at(self, rank: RankState, wait: Wait, time: int, is_poll: bool = False) -> None:
+    def wake_at(self, rank: RankTask, wait: Wait, time: int, is_poll: bool = False) -> None:
         """Wakes the rank at that time, if it is still in this wait."""
         after = self.after_poll if is_poll else self.after
         after(max(time - self.now, 0), partial(self._wake_from, rank, wait))
 
-    def _wake_from(self, rank: RankState, wait: Wait) -> None:
+    def _wake_from(self, rank: RankTask, wait: Wait) -> None:
         if rank.wait is wait:
             self.wake(rank)
 
     def wait_for_links(
-        self, rank: RankState, hops: Hops, wait: Wait, timeout: int | None
+        self, rank: RankTask, hops: Hops, wait: Wait, timeout: int | None
     ) -> Steps[bool]:
         """Blocks while these links are down or slow. Returns False if the timeout passes first."""
         delays = True
@@ -136,7 +136,7 @@ class World(Scheduler[RankState]):
         while self.pollers:
             self.wake(self.pollers.pop())
 
-    def complete(self, rank: RankState, completion: Completion) -> None:
+    def complete(self, rank: RankTask, completion: Completion) -> None:
         """Keeps the completion for the rank's next turn, and wakes the rank if it can be woken."""
         self.progressed_at = self.now
         if self.pollers:

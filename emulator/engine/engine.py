@@ -13,8 +13,8 @@ from emulator.comm.life_cycle import LifeCycle
 from emulator.comm.rendezvous import Rendezvous
 from emulator.comm.stores.calls import StoreRequest
 from emulator.comm.stores.servers import StoreServers
-from emulator.comm.world import RankState, World
-from emulator.engine.external_waits import ExternalWaits
+from emulator.comm.world import RankTask, World
+from emulator.engine.external_waits import RealTimePacer
 from emulator.engine.inbox import read_the_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.missing_gpu import note_missing_gpus
@@ -66,7 +66,7 @@ class Engine:
         )
         silence = SilenceMonitor(self.whereabouts)
         self._turns = Turns(world, job.wall_limit, silence)
-        self._externals = ExternalWaits(world, job.outside_wait, silence)
+        self._externals = RealTimePacer(world, job.outside_wait, silence)
         self._servers = StoreServers(world)
         self._reset_groups()
         self._injections = Injections(
@@ -93,7 +93,7 @@ class Engine:
         self._rendezvous = Rendezvous(self._world, self._servers, self._life_cycle)
         self._communicators = Communicators(self._world, self._servers, self._life_cycle)
 
-    def _start(self, rank: RankState) -> None:
+    def _start(self, rank: RankTask) -> None:
         self._living += 1
         self._world.proceed(rank)
 
@@ -120,7 +120,7 @@ class Engine:
                 turns.begin(rank)
                 self._serve(rank, turns.finish(rank))
 
-    def _supervise(self, rank: RankState) -> None:
+    def _supervise(self, rank: RankTask) -> None:
         """Begins this rank's turn, and lets the ranks' threads pass the turn on while they can."""
         turns = self._turns
         if self._needs_main_thread():
@@ -142,7 +142,7 @@ class Engine:
     def _needs_main_thread(self) -> bool:
         return bool(self._hosts_to_stop or self._turns.aside or self._externals.sleepers)
 
-    def _next_rank(self) -> RankState | None:
+    def _next_rank(self) -> RankTask | None:
         """Moves time on until a rank has the turn. Ranks run once all else of an instant is done.
 
         Returns None at the end of the run, and on a rank's thread if the main thread is needed.
@@ -187,12 +187,12 @@ class Engine:
 
     # What a rank has sent in its turn.
 
-    def _serve(self, rank: RankState, messages: list[protocol.Message | StillRunning]) -> None:
+    def _serve(self, rank: RankTask, messages: list[protocol.Message | StillRunning]) -> None:
         request = messages.pop()
         steps = self._take_in(rank, messages, request) if messages else self._answer(rank, request)
         self._world.proceed(rank, steps)
 
-    def _take_in(self, rank: RankState, notes: Sequence[object], request: object) -> Steps[object]:
+    def _take_in(self, rank: RankTask, notes: Sequence[object], request: object) -> Steps[object]:
         world = self._world
         for note in notes:
             if type(note) is not protocol.Elapsed:
@@ -202,7 +202,7 @@ class Engine:
         steps = self._answer(rank, request)
         return rank.result if steps is None else (yield from steps)
 
-    def _note(self, rank: RankState, note: object) -> None:
+    def _note(self, rank: RankTask, note: object) -> None:
         world = self._world
         match note:
             case protocol.Post():
@@ -224,7 +224,7 @@ class Engine:
             case _ if isinstance(note, RankEvent):
                 world.trace.remarks.append(TimedEvent(rank.index, world.now, note))
 
-    def _answer(self, rank: RankState, request: object) -> Steps[object] | None:
+    def _answer(self, rank: RankTask, request: object) -> Steps[object] | None:
         """Returns the steps that lead to the answer, or leaves the answer in `rank.result`."""
         world, life_cycle = self._world, self._life_cycle
         if type(request) is protocol.BlockingPost:
@@ -265,13 +265,13 @@ class Engine:
                 world.park(rank, world.new_wait(rank, Stall.SPINNING, request.site))
         return None
 
-    def _serve_rest_of_turn(self, rank: RankState) -> Steps[object]:
+    def _serve_rest_of_turn(self, rank: RankTask) -> Steps[object]:
         *notes, request = yield from self._turns.set_aside(rank)
         return (yield from self._take_in(rank, notes, request))
 
     def _join(
         self,
-        rank: RankState,
+        rank: RankTask,
         request: protocol.JoinGroup | protocol.Connect,
         keys: Sequence[Hashable],
         steps: Steps[object],
@@ -285,20 +285,20 @@ class Engine:
 
     # The end of a rank, and of the run.
 
-    def _abort(self, rank: RankState, last_words: str) -> None:
+    def _abort(self, rank: RankTask, last_words: str) -> None:
         if rank.alive:
             frames = rank.wait.site.frames if rank.wait else ()
             rank.host.mute(last_words + "\n")
             self._fail(rank, Error("SIGABRT", last_words, frames))
 
-    def _kill(self, rank: RankState, injection: Injection) -> None:
+    def _kill(self, rank: RankTask, injection: Injection) -> None:
         site = injection.site if injection.rank == rank.index else rank.last_site or Site()
         self._fail(rank, Error("SIGKILL", "Killed", site.frames), injection.fault)
 
-    def _fail(self, rank: RankState, error: Error, fault: Fault | None = None) -> None:
+    def _fail(self, rank: RankTask, error: Error, fault: Fault | None = None) -> None:
         self._terminate(rank, End(Status.FAILED, self._world.now, error, fault=fault))
 
-    def _terminate(self, rank: RankState, end: End) -> None:
+    def _terminate(self, rank: RankTask, end: End) -> None:
         """Ends a rank from outside."""
         if self._hand_over.is_open:  # this may be the very thread that is to be stopped
             rank.host.mute()
@@ -309,7 +309,7 @@ class Engine:
         self._world.kill(rank)
         self._end(rank, end, was_killed=True)
 
-    def _end(self, rank: RankState, end: End, was_killed: bool = False) -> None:
+    def _end(self, rank: RankTask, end: End, was_killed: bool = False) -> None:
         world = self._world
         rank.alive = False
         self._living -= 1
@@ -324,11 +324,11 @@ class Engine:
         if is_noticed and self._job.tears_down:
             world.after(MONITOR_INTERVAL, partial(self._stop, Status.KILLED))  # as torchrun does
 
-    def _record_end(self, rank: RankState, end: End) -> None:
+    def _record_end(self, rank: RankTask, end: End) -> None:
         self._world.trace.ends[rank.index] = end
         self._world.digest.event(end.time, rank.index, end.status.value)
 
-    def _stop(self, status: Status, failing: frozenset[RankState] = frozenset()) -> None:
+    def _stop(self, status: Status, failing: frozenset[RankTask] = frozenset()) -> None:
         """Ends the run, and gives the living ranks this status. Some of their waits may fail."""
         world = self._world
         world.is_stopped = True

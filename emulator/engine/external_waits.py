@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from time import sleep
 
 from emulator.comm.protocol import External, ExternalKind, Sleep
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.model.units import to_seconds
@@ -27,12 +27,12 @@ _CONDITIONS = {
 }
 
 
-class ExternalWaits:
+class RealTimePacer:
     """While such a rank sleeps, virtual time runs no faster than real time, up to a limit."""
 
     def __init__(self, world: World, limit: float, silence: SilenceMonitor) -> None:
         self._world, self._limit, self._silence = world, limit, silence
-        self.sleepers: dict[RankState, Sleep] = {}
+        self.sleepers: dict[RankTask, Sleep] = {}
         self._given: defaultdict[External, float] = defaultdict(float)  # real seconds
         self._child_cpu_time: defaultdict[External, float] = defaultdict(float)
         self._given_up_on: dict[External, int] = {}  # with the first rank that slept on each
@@ -61,7 +61,7 @@ class ExternalWaits:
     def _is_spent(self, external: External) -> bool:
         return self._given[external] >= self._limit
 
-    def _owed(self) -> Iterator[tuple[RankState, External]]:
+    def _owed(self) -> Iterator[tuple[RankTask, External]]:
         """Yields the externals that should get more real time, each with a rank that waits."""
         for rank, request in self.sleepers.items():
             for external in request.externals:
@@ -72,14 +72,14 @@ class ExternalWaits:
                 else:
                     self._given_up_on.setdefault(external, rank.index)
 
-    def _is_owed(self, rank: RankState, request: Sleep, external: External) -> bool:
+    def _is_owed(self, rank: RankTask, request: Sleep, external: External) -> bool:
         if external.kind is not ExternalKind.CHILD:
             return not (self._is_spent(external) or self._is_another_yet_to_run(rank, request))
         if self._is_spent(external) and request.repeats and self._has_worked(external):
             self._given[external] = 0
         return not self._is_spent(external)
 
-    def _is_another_yet_to_run(self, sleeper: RankState, request: Sleep) -> bool:
+    def _is_another_yet_to_run(self, sleeper: RankTask, request: Sleep) -> bool:
         """A rank in one long sleep may well be the one to write the file, or to open the port."""
         assert sleeper.wait is not None
         length = request.until - sleeper.wait.since

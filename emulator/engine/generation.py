@@ -1,4 +1,4 @@
-"""The ranks that a parent has going at one time, and what its ending them says about them."""
+"""The ranks that a parent runs at one time, and what it means when the parent ends them."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ class Generation:
     hosts: list[Host] = field(default_factory=list)
     # Where the ranks were when the parent first ended one, or when it was last asked.
     last_seen: WaitSnapshot | None = None
-    dismissed: dict[int, Error] = field(default_factory=dict)
+    dismissed: dict[int, Error] = field(default_factory=dict)  # by the parent, with its signal
 
     def count_the_parent_as_a_rank(self, parent: Host) -> None:
-        """For a program that started none after all."""
+        """Makes the parent rank 0, for a program that started no ranks after all."""
         trace, self.hosts = self.trace, [parent]
         trace.world = 1
         trace.notices.append(_NO_RANKS)
@@ -44,51 +44,57 @@ class Generation:
             trace.ends[0], trace.parent = trace.parent, None
 
     def review(self, parent_failed: bool) -> Trace:
-        """A trace to diagnose. Ranks that are still alive count as finished.
+        """Returns a trace to diagnose. Ranks that are still alive count as finished.
 
-        A parent that ends its ranks and is content has dismissed them. One that then fails has
-        given up on them, as a launcher does.
+        A parent that ends its ranks and then succeeds has ended them on purpose. One that then
+        fails has given up on them, as a launcher does.
         """
         trace = dataclasses.replace(
             self.trace,
-            ends={r: End(Status.FINISHED, self.trace.duration) for r in range(self.trace.world)}
+            ends=dict.fromkeys(range(self.trace.world), End(Status.FINISHED, self.trace.duration))
             | self.trace.ends,
-            failures=[it for it in self.trace.failures if it.wait.rank != PARENT],
-            connectings=[it for it in self.trace.connectings if it.rank != PARENT],
-            remarks=[it for it in self.trace.remarks if it.rank != PARENT or is_unseen(it.remark)],
+            failures=[failure for failure in self.trace.failures if failure.wait.rank != PARENT],
+            connectings=[connect for connect in self.trace.connectings if connect.rank != PARENT],
+            remarks=[
+                event
+                for event in self.trace.remarks
+                if event.rank != PARENT or is_unseen(event.remark)
+            ],
         )
-        if not (self.last_seen and parent_failed and _cut_short(trace, self.last_seen)):
-            self._account_for_the_dismissed(trace)
+        if not (self.last_seen and parent_failed and _end_at(trace, self.last_seen)):
+            self._account_for_dismissed(trace)
         for failure in trace.failures:
             for wait in (failure.wait, *failure.impasse.waits.values()):
                 if isinstance(wait.subject, KeyWait) and wait.subject.met_by == PARENT:
                     wait.subject.met_by = None
         return trace
 
-    def _account_for_the_dismissed(self, trace: Trace) -> None:
+    def _account_for_dismissed(self, trace: Trace) -> None:
         trace.dismissed = frozenset(self.dismissed)
         for rank, signal in self.dismissed.items():
             end = trace.ends[rank]
             if any(failure.impasse.time >= end.time for failure in trace.failures):
-                trace.ends[rank] = End(Status.FAILED, end.time, signal)  # others missed it
+                trace.ends[rank] = End(Status.FAILED, end.time, signal)  # others failed without it
 
 
-def _cut_short(trace: Trace, moment: WaitSnapshot) -> bool:
-    """Ends the trace at that moment, if a rank had failed by then or some were stuck."""
-    over = {r: end for r, end in trace.ends.items() if r not in moment.waits}
-    has_failed = any(e.status is Status.FAILED and e.time <= moment.time for e in over.values())
-    waiting = [wait for wait in moment.waits.values() if wait.subject is not Stall.SLEEPING]
+def _end_at(trace: Trace, snapshot: WaitSnapshot) -> bool:
+    """If a rank had failed or was stuck by the snapshot, ends the trace there and returns True."""
+    ends = [end for rank, end in trace.ends.items() if rank not in snapshot.waits]
+    has_failed = any(end.status is Status.FAILED and end.time <= snapshot.time for end in ends)
+    waiting = [wait for wait in snapshot.waits.values() if wait.subject is not Stall.SLEEPING]
     is_stuck = any(
-        moment.time - wait.since >= _LONG_WAIT and not isinstance(wait.subject, Stall)
+        snapshot.time - wait.since >= _LONG_WAIT and not isinstance(wait.subject, Stall)
         for wait in waiting
     )
     if not (has_failed or is_stuck):
         return False
-    trace.duration = moment.time
-    trace.failures = [it for it in trace.failures if it.impasse.time <= moment.time]
-    for rank, wait in moment.waits.items():
-        trace.ends[rank] = End(Status.KILLED, moment.time, wait=wait)
+    trace.duration = snapshot.time
+    trace.failures = [
+        failure for failure in trace.failures if failure.impasse.time <= snapshot.time
+    ]
+    for rank, wait in snapshot.waits.items():
+        trace.ends[rank] = End(Status.KILLED, snapshot.time, wait=wait)
     for wait in () if has_failed else waiting:
-        trace.failures.append(Failure(wait, moment, None))
-        trace.ends[wait.rank] = End(Status.STUCK, moment.time, wait=wait)
+        trace.failures.append(Failure(wait, snapshot, None))
+        trace.ends[wait.rank] = End(Status.STUCK, snapshot.time, wait=wait)
     return True

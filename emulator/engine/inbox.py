@@ -1,6 +1,6 @@
-"""A file for news from code that has no line to the engine: real children, forks, stray threads.
+"""A file of reports from code that has no connection to the engine.
 
-The start-up hook's `report` writes it.
+Real child processes, forks and threads of no rank append to it, with the start-up hook's `report`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _HELPERS = "A rank's helper process joined a real process group. What it did the
 
 @contextlib.contextmanager
 def with_an_inbox(job: Job) -> Iterator[Job]:
-    if job.runs_steps:  # they start nothing
+    if job.runs_steps:  # a scenario's steps start no process or thread
         yield job
         return
     with temporary_folder() as folder:
@@ -48,10 +48,10 @@ def take_reports(job: Job) -> list[dict[str, Any]]:
 
 
 def read_the_inbox(job: Job, trace: Trace) -> None:
-    """Each report counts from the moment at which its process was started."""
+    """Adds the reports to the trace, each at the time when its process was started."""
     reports = take_reports(job)
-    running = {it["worker"] for it in reports if "worker" in it}
-    running -= {it.get("ended") for it in reports}
+    running = {report["worker"] for report in reports if "worker" in report}
+    running -= {report.get("ended") for report in reports}
     for report in reports:
         rank, size = report["rank"], report.get("size", 0)
         site, started_at = _site(report["stack"]), _site(report["started_at"])
@@ -61,8 +61,9 @@ def read_the_inbox(job: Job, trace: Trace) -> None:
         elif report.get("needs_a_gpu") and job.gpus:
             what = "a GPU in a real process, where the virtual ones do not reach"
             hazard = Hazard("unsupported", what, site, start)
-        elif size > 1 and any(len(it.members) > 1 and rank in it.members for it in trace.groups):
-            trace.notices += [_HELPERS] * (_HELPERS not in trace.notices)
+        elif size > 1 and _is_in_emulated_group(rank, trace):
+            if _HELPERS not in trace.notices:
+                trace.notices.append(_HELPERS)
             continue  # the job's ranks are the emulated ones
         elif size > 1 or (size and job.is_script and job.world == 1 and not trace.groups):
             hazard = Hazard("unseen-ranks", f"a real process group of {size}", site, start)
@@ -71,6 +72,10 @@ def read_the_inbox(job: Job, trace: Trace) -> None:
         else:
             continue
         trace.remarks.append(TimedEvent(rank, min(report["time"], trace.duration), hazard))
+
+
+def _is_in_emulated_group(rank: int, trace: Trace) -> bool:
+    return any(len(group.members) > 1 and rank in group.members for group in trace.groups)
 
 
 def _site(stack: list[list[Any]]) -> Site:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.protocol import Inject
 from emulator.comm.stores.servers import StoreServers
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.model.faults.fault import (
     DEADLY,
     EVERY_ATTEMPT,
@@ -26,7 +26,7 @@ class Injections:
         world: World,
         servers: StoreServers,
         interrupt: Callable[[LinkFault], None],
-        kill: Callable[[RankState, Injection], None],
+        kill: Callable[[RankTask, Injection], None],
     ) -> None:
         self._world = world
         self._interrupt = interrupt
@@ -58,7 +58,7 @@ class Injections:
         if victims or fault.part or fault.kind is FaultKind.STORE_CRASH:
             self._inject(Injection(fault, self._world.now, victims))
 
-    def on_request(self, rank: RankState, request: Inject) -> None:
+    def on_request(self, rank: RankTask, request: Inject) -> None:
         fault = self._world.trace.faults[request.fault]
         victims = self._victims(fault, (rank.index,))
         self._inject(Injection(fault, self._world.now, victims, rank.index, *request[1:]))

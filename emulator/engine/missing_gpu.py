@@ -37,7 +37,7 @@ _NEEDS = {
         r"|has not been compiled with cu\w+|torch\._C\.\w+ is not supported on this platform"
     ),
 }
-# Native code sees the CPU. Python code sees the virtual device, so from there these are true.
+# Native code sees the CPU. Python code sees the virtual device, so its errors are real ones.
 _IN_NATIVE_CODE = (
     r"must be (a CUDA tensor|on CUDA)|Expected \S+\.is_cuda\(\) to be true"
     r"|have to be cuda dense|only available on CUDA|^CUDA is not available$"
@@ -46,6 +46,7 @@ _IN_NATIVE_CODE = (
 
 
 def what_is_missing(error: Error) -> str | None:
+    """Returns what the error says that it needs, or None if it is about something else."""
     for message in (error.message, *error.restates):
         for need, pattern in _NEEDS.items():
             if found := re.search(pattern, message):
@@ -57,12 +58,12 @@ def what_is_missing(error: Error) -> str | None:
 
 
 def note_missing_gpus(trace: Trace) -> None:
-    """For a job with virtual GPUs. An error that a fault raises on purpose is none of these."""
+    """Adds a hazard for each rank that failed for want of a real GPU, and not by a fault."""
     injected = [fault.message for fault in trace.faults if fault.message]
     for rank, end in (*trace.ends.items(), (PARENT, trace.parent)):
         if end is None or (error := end.error or (end.wait and end.wait.site.handling)) is None:
             continue
-        if any(it in text for it in injected for text in (error.message, *error.causes)):
+        if any(message in text for message in injected for text in (error.message, *error.causes)):
             continue
         if what := what_is_missing(error):
             time = end.wait.since if end.wait and not end.error else end.time

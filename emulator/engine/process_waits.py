@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from emulator.comm.protocol import AwaitSiblings
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.engine.sleeps import polls_endlessly
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
@@ -24,16 +24,16 @@ class SiblingWaits:
 
     def __init__(self, world: World, wall_limit: float) -> None:
         self._world, self._wall_limit = world, wall_limit
-        self._waiting: dict[RankState, AwaitSiblings] = {}
-        self._seconds_to_check: dict[RankState, float] = {}
-        self._had_last_check: set[RankState] = set()  # since anything happened
-        self._round: list[RankState] = []  # those that have yet to check in this round
+        self._waiting: dict[RankTask, AwaitSiblings] = {}
+        self._seconds_to_check: dict[RankTask, float] = {}
+        self._had_last_check: set[RankTask] = set()  # since anything happened
+        self._round: list[RankTask] = []  # those that have yet to check in this round
         self._round_began = monotonic()
         # The real seconds given since anything happened, and those at this virtual instant.
         self._given = self._given_at_instant = 0.0
         self._instant = world.now
 
-    def wait(self, rank: RankState, request: AwaitSiblings) -> Steps[float]:
+    def wait(self, rank: RankTask, request: AwaitSiblings) -> Steps[float]:
         """Returns the real seconds for which the rank should then block on the real object."""
         if rank.completions:
             return 0
@@ -68,7 +68,7 @@ class SiblingWaits:
             if rank not in self._world.pollers:
                 self._world.wake(rank)
 
-    def _waiting_for_data(self) -> list[RankState]:
+    def _waiting_for_data(self) -> list[RankTask]:
         return [rank for rank, request in self._waiting.items() if not request.is_for_an_exit]
 
     def wait_for_helpers(self, next_time: float) -> bool:
@@ -106,6 +106,6 @@ class SiblingWaits:
                 return True
         return False
 
-    def _let_check(self, rank: RankState, seconds: float) -> None:
+    def _let_check(self, rank: RankTask, seconds: float) -> None:
         self._seconds_to_check[rank] = seconds
         self._world.wake(rank)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from emulator.comm.protocol import AwaitSiblings, External, Sleep
 from emulator.comm.stores.servers import StoreServers
-from emulator.comm.world import RankState, World
-from emulator.engine.external_waits import ExternalWaits
+from emulator.comm.world import RankTask, World
+from emulator.engine.external_waits import RealTimePacer
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.records import KeyWait, Stall, Wait
 from emulator.model.units import HOUR
@@ -19,7 +19,7 @@ _REPEATS_OF_A_POLLER = 1000
 
 
 def sleep(
-    world: World, servers: StoreServers, externals: ExternalWaits, rank: RankState, request: Sleep
+    world: World, servers: StoreServers, externals: RealTimePacer, rank: RankTask, request: Sleep
 ) -> Steps[list[External]] | None:
     """Parks the rank. One in an endless loop is left asleep until another rank does something."""
     if rank.completions:
@@ -40,7 +40,7 @@ def sleep(
 
 
 def _watch(
-    world: World, externals: ExternalWaits, rank: RankState, request: Sleep
+    world: World, externals: RealTimePacer, rank: RankTask, request: Sleep
 ) -> Steps[list[External]]:
     """Lists the sleeping rank for as long as it is parked."""
     if request.externals:
@@ -55,7 +55,7 @@ def _watch(
 
 
 def polls_endlessly(
-    world: World, rank: RankState, request: Sleep | AwaitSiblings, depends_on_ranks: object
+    world: World, rank: RankTask, request: Sleep | AwaitSiblings, depends_on_ranks: object
 ) -> bool:
     """Counts the request's sleeps, and returns whether the rank's loop counts as endless."""
     rank.is_polling = request.repeats >= _REPEATS_OF_A_POLLER

@@ -16,7 +16,7 @@ from functools import partial
 from emulator.comm import protocol
 from emulator.comm.host import Host
 from emulator.comm.protocol import SIGNALS, Completion, Reaped
-from emulator.comm.world import RankState
+from emulator.comm.world import RankTask
 from emulator.engine.engine import Engine
 from emulator.engine.generation import Generation
 from emulator.engine.process_waits import SiblingWaits
@@ -33,7 +33,7 @@ _TIME_TO_EXIT = MILLISECOND  # so that ranks that fail alike can all do so befor
 @dataclass(eq=False)
 class _SpawnedRank:
     spawn: protocol.Spawn
-    rank: RankState
+    rank: RankTask
     handled_signals: set[int] = field(default_factory=set)
     exit_code: int | None = None
 
@@ -46,8 +46,8 @@ class SpawningEngine(Engine):
         super().__init__(job, [], choices)
         self.generations = [Generation(self._world.trace)]
         self._adopt = adopt
-        self._parent = RankState(PARENT, host=parent, is_parent=True)
-        self._children: dict[RankState, _SpawnedRank] = {}  # the living
+        self._parent = RankTask(PARENT, host=parent, is_parent=True)
+        self._children: dict[RankTask, _SpawnedRank] = {}  # the living
         self._sibling_waits = SiblingWaits(self._world, job.wall_limit)
         # What the parent has done in its turn. Both take effect with its request.
         self._unnumbered: list[_SpawnedRank] = []
@@ -65,10 +65,10 @@ class SpawningEngine(Engine):
         """Whether the parent holds a store. Its thread may ask this while it has the turn."""
         return any(handle.rank is self._parent for handle in self._servers.handles.values())
 
-    def _note(self, rank: RankState, note: object) -> None:
+    def _note(self, rank: RankTask, note: object) -> None:
         match note:
             case protocol.Spawn():
-                child = RankState(PARENT, host=self._adopt(note))
+                child = RankTask(PARENT, host=self._adopt(note))
                 self._unnumbered.append(_SpawnedRank(note, child))
             case protocol.Signal():
                 self._signals.append(note)
@@ -85,7 +85,7 @@ class SpawningEngine(Engine):
             case _:
                 super()._note(rank, note)
 
-    def _answer(self, rank: RankState, request: object) -> Steps[object] | None:
+    def _answer(self, rank: RankTask, request: object) -> Steps[object] | None:
         world = self._world
         if rank is self._parent:
             self._number_new_ranks(request)
@@ -171,7 +171,7 @@ class SpawningEngine(Engine):
             child.exit_code = -number
             self._dismiss(child.rank, number)
 
-    def _dismiss(self, rank: RankState, number: int) -> None:
+    def _dismiss(self, rank: RankTask, number: int) -> None:
         """The parent ends a rank with this signal."""
         trace, wait = self._world.trace, rank.wait
         # After a rank has died of a failed wait, the parent only does what a launcher would.
@@ -182,7 +182,7 @@ class SpawningEngine(Engine):
             self.generations[-1].dismissed[rank.index] = error
         self._terminate(rank, End(Status.KILLED, self._world.now, wait=wait))
 
-    def _end(self, rank: RankState, end: End, was_killed: bool = False) -> None:
+    def _end(self, rank: RankTask, end: End, was_killed: bool = False) -> None:
         if rank is self._parent:
             for orphan in list(self._children):
                 self._dismiss(orphan, signal.SIGKILL)
@@ -194,7 +194,7 @@ class SpawningEngine(Engine):
             reaped = Completion(child.spawn.op, news=Reaped(code))
             self._world.after(_TIME_TO_EXIT, partial(self._world.complete, self._parent, reaped))
 
-    def _record_end(self, rank: RankState, end: End) -> None:
+    def _record_end(self, rank: RankTask, end: End) -> None:
         if rank.index == PARENT:
             self._world.trace.parent = end
         else:
@@ -204,7 +204,7 @@ class SpawningEngine(Engine):
         if not self._sibling_waits.check_one_last_time():
             super()._stop_in_deadlock()
 
-    def _stop(self, status: Status, failing: frozenset[RankState] = frozenset()) -> None:
+    def _stop(self, status: Status, failing: frozenset[RankTask] = frozenset()) -> None:
         super()._stop(status, failing)
         parent = self._parent
         if status is Status.STUCK and parent.index == PARENT and parent.alive:

@@ -22,7 +22,7 @@ from emulator.comm.protocol import (
     StoreCall,
     Unparked,
 )
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
@@ -57,7 +57,7 @@ def _communicates(messages: list[Message]) -> bool:
 class _LongTurn:
     """A turn that has not ended promptly."""
 
-    rank: RankState
+    rank: RankTask
     began: float = field(default_factory=monotonic)
     busy_at: float = field(default_factory=monotonic)
     sampled_at: float = field(default_factory=monotonic)
@@ -114,17 +114,17 @@ class Turns:
     """A rank that blocks on something outside the engine is set aside, and the others go on."""
 
     def __init__(self, world: World, wall_limit: float, silence: SilenceMonitor) -> None:
-        self.running: RankState | None = None
-        self.aside: dict[RankState, _LongTurn] = {}
-        self.overdue: list[RankState] = []  # past the wall-clock limit
+        self.running: RankTask | None = None
+        self.aside: dict[RankTask, _LongTurn] = {}
+        self.overdue: list[RankTask] = []  # past the wall-clock limit
         self._world, self._wall_limit, self._silence = world, wall_limit, silence
         self._horizon = 0
         self._began = 0.0
         self._reply = Reply(0, 0)  # with which the running rank was resumed
-        self._long_turns: dict[RankState, _LongTurn] = {}  # that are not aside yet
+        self._long_turns: dict[RankTask, _LongTurn] = {}  # that are not aside yet
         self._turns_beside = 0  # taken while any rank was aside
 
-    def set_horizon(self, rank: RankState) -> None:
+    def set_horizon(self, rank: RankTask) -> None:
         """Decides until when the rank that was chosen may sleep without telling the engine."""
         world = self._world
         others = world.ready.last_first()
@@ -140,7 +140,7 @@ class Turns:
             ahead = world.now + (world.now - world.progressed_at) // 100
             self._horizon = max(self._horizon, int(min(ahead, world.next_time_ignoring_polls())))
 
-    def begin(self, rank: RankState) -> None:
+    def begin(self, rank: RankTask) -> None:
         """Lets the rank run. `finish` must follow."""
         self._reply = Reply(self._world.now, self._horizon, rank.completions or (), rank.result)
         rank.completions = rank.result = rank.sleep = None
@@ -150,7 +150,7 @@ class Turns:
     def is_late(self) -> bool:
         return monotonic() - self._began > CHECK_INTERVAL
 
-    def finish(self, rank: RankState) -> list[typing.Any]:
+    def finish(self, rank: RankTask) -> list[typing.Any]:
         """Returns the running rank's notes, followed by its request or by `StillRunning`."""
         world, messages = self._world, rank.host.receive(CHECK_INTERVAL)
         last, is_over = type(messages[-1]) if messages else None, True
@@ -174,10 +174,10 @@ class Turns:
             turns.append(self._long_turns.get(rank) or _LongTurn(rank))
         return [turn.as_wait(self._world) for turn in turns]
 
-    def is_past_wall_limit(self, rank: RankState) -> bool:
+    def is_past_wall_limit(self, rank: RankTask) -> bool:
         return rank.real_seconds > self._wall_limit and not rank.is_parent
 
-    def _wait_out(self, rank: RankState, received: list[Message]) -> tuple[list[Message], bool]:
+    def _wait_out(self, rank: RankTask, received: list[Message]) -> tuple[list[Message], bool]:
         """Waits until the turn is over (True), or the rank should be set aside (False)."""
         turn = self._long_turns[rank] = _LongTurn(rank)
         turn.add(received)
@@ -215,7 +215,7 @@ class Turns:
             return True
         return not world.is_only_a_deadline(world.next_time())
 
-    def set_aside(self, rank: RankState) -> Steps[list[Message]]:
+    def set_aside(self, rank: RankTask) -> Steps[list[Message]]:
         """Parks a rank that is still running. Returns the rest of its turn's messages."""
         world = self._world
         turn = self.aside[rank] = self._long_turns.pop(rank)

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from emulator.backends.gloo import rules
 from emulator.backends.gloo.delivery import Exchange
-from emulator.backends.in_flight import Collective, Operation
+from emulator.backends.in_flight import MatchedCollective, Operation
 from emulator.model.operations import Kind, Signature
 from emulator.model.trace.records import Call
 
@@ -17,7 +17,7 @@ def match_key(call: Call) -> Hashable:
     return call.seq, rules.wire_kind(call.signature.kind), call.signature.root
 
 
-class GlooCollective(Collective):
+class GlooCollective(MatchedCollective):
     def __init__(self, key: Hashable, size: int) -> None:
         super().__init__(key, size)
         self.exchange = Exchange(size)

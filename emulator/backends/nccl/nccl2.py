@@ -17,7 +17,7 @@ GROUP_ABORTED = "NCCL communicator was aborted after a previous error"
 
 
 def read_watch(prefix: str, variables: Mapping[str, str]) -> nccl.WatchdogSettings:
-    """It has no monitor, and sends no signal to the other ranks."""
+    """This backend has no monitor thread, and sends no signal to the other ranks."""
     return nccl.WatchdogSettings(
         prefix,
         nccl.AsyncErrorHandling.read(variables),

@@ -7,13 +7,13 @@ from functools import partial
 
 from emulator.backends.in_flight import Operation
 from emulator.backends.nccl import nccl2
-from emulator.backends.policy import Run
+from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember
 from emulator.model.trace.records import Wait
 
 
 class Nccl2Watchdog:
-    def __init__(self, run: Run, abort_operations: Callable[[StreamMember], None]) -> None:
+    def __init__(self, run: RunServices, abort_operations: Callable[[StreamMember], None]) -> None:
         """This watchdog aborts a member's operations, and leaves closing the group to the rank."""
         self._run, self._scheduler, self._abort_operations = run, run.scheduler, abort_operations
 

@@ -9,7 +9,7 @@ from emulator.backends.in_flight import LiveGroup, Operation
 from emulator.backends.nccl import nccl2, rules
 from emulator.backends.nccl.nccl2_watchdog import Nccl2Watchdog
 from emulator.backends.nccl.watchdog import Watchdog
-from emulator.backends.policy import Run
+from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import GroupStore, StreamMember, StreamPolicy
 from emulator.kernel.tasks import Task
@@ -25,7 +25,7 @@ def _backend_error(message: str) -> ErrorReply:
 class NcclPolicy(StreamPolicy):
     shares_unique_id = True
 
-    def __init__(self, traits: BackendTraits, run: Run) -> None:
+    def __init__(self, traits: BackendTraits, run: RunServices) -> None:
         super().__init__(traits, run, rules.SEND_SLOTS)
         self._watchdog = Watchdog(run, self.close)
         self._nccl2_watchdog = Nccl2Watchdog(run, self.abort_operations)

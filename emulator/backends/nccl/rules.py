@@ -42,11 +42,11 @@ class AsyncErrorHandling(enum.IntEnum):
 
 
 class WatchdogSettings(NamedTuple):
-    """How one rank's group is watched. torch reads the variables when it makes the group."""
+    """The settings of one member's watchdog, which torch reads when it creates the group."""
 
     prefix: str  # of its lines in the log
     handling: AsyncErrorHandling
-    blocking_wait: bool  # then there is no watchdog
+    blocking_wait: bool  # the waiting thread times out itself, and there is no watchdog
     dump_time: int  # for which the watchdog sleeps before it acts; 0 if it asks for no dump
     heartbeat: int  # after which the monitor ends a rank that was told to dump; 0 for never
     interval: int = WATCHDOG_INTERVAL  # between the watchdog's checks
@@ -55,25 +55,28 @@ class WatchdogSettings(NamedTuple):
     @classmethod
     def read(cls, prefix: str, variables: Mapping[str, str]) -> WatchdogSettings:
         heartbeat = setting(variables, "HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
+        dump_time = 4 * dump_wait(variables)
         return cls(
             prefix,
             AsyncErrorHandling.read(variables),
             bool(setting(variables, "BLOCKING_WAIT", 0)),
-            4 * dump_wait(variables) * bool(setting(variables, "DUMP_ON_TIMEOUT", 1)),
-            heartbeat * bool(setting(variables, "ENABLE_MONITORING", 1)),
+            dump_time if setting(variables, "DUMP_ON_TIMEOUT", 1) else 0,
+            heartbeat if setting(variables, "ENABLE_MONITORING", 1) else 0,
         )
 
     def next_look(self, time: int) -> int:
+        """Returns when the watchdog first checks after this time."""
         return time - time % self.interval + self.interval
 
     @property
     def time_to_abort(self) -> int:
         """The longest from a timeout to the end of the process; 0 if nothing ends it."""
         kills = self.handling.kills and not self.blocking_wait
-        return (2 * self.interval + self.dump_time) * kills
+        return 2 * self.interval + self.dump_time if kills else 0
 
 
 def setting(variables: Mapping[str, str], name: str, default: int) -> int:
+    """Reads TORCH_NCCL_<name>, or the older NCCL_<name>, as torch does."""
     text = variables.get(f"TORCH_NCCL_{name}", variables.get(f"NCCL_{name}", "")).lower()
     if text in _SWITCHES:
         return _SWITCHES[text]
@@ -118,7 +121,7 @@ def failure_detected(prefix: str, seq: int, enqueued: int, completed: int) -> st
 
 
 def dump_signal(prefix: str, sender: int | None, enqueued: int, completed: int) -> list[str]:
-    """`sender` is None on the rank that timed out."""
+    """Returns a monitor's log lines. `sender` is None on the rank that timed out."""
     observed = f"{prefix}Observed flight recorder dump signal from another rank via TCPStore."
     who = "this local rank" if sender is None else f" rank {sender}"
     received = (

@@ -8,14 +8,14 @@ from functools import partial
 
 from emulator.backends.in_flight import Operation
 from emulator.backends.nccl import rules
-from emulator.backends.policy import Run
+from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember
 from emulator.model.source import Site
 from emulator.model.trace.records import Failure, Stall, Wait
 
 
 class Watchdog:
-    def __init__(self, run: Run, abort_group: Callable[[StreamMember], None]) -> None:
+    def __init__(self, run: RunServices, abort_group: Callable[[StreamMember], None]) -> None:
         self._run, self._scheduler, self._abort_group = run, run.scheduler, abort_group
         self._unsignalled: list[StreamMember] = []  # of default groups, not yet told to dump
         self._last_signal: object = None

@@ -7,7 +7,7 @@ from functools import partial
 
 from emulator.backends.in_flight import Operation
 from emulator.backends.nccl import rules as nccl
-from emulator.backends.policy import Run
+from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import StreamMember, StreamPolicy
 from emulator.backends.ucc import rules
@@ -16,7 +16,7 @@ from emulator.model.trace.records import Call, Wait
 
 
 class UccPolicy(StreamPolicy):
-    def __init__(self, traits: BackendTraits, run: Run) -> None:
+    def __init__(self, traits: BackendTraits, run: RunServices) -> None:
         super().__init__(traits, run, nccl.SEND_SLOTS)
         self._unreported: defaultdict[int, deque[Operation]] = defaultdict(deque)  # by rank
         self._finished: dict[Operation, str | None] = {}  # of those, with their errors

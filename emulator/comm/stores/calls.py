@@ -11,7 +11,7 @@ from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import StoreCall
 from emulator.comm.stores.servers import StoreHandle, reach_server
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.records import KEYS_SHOWN, KeyWait, Wait
 
@@ -26,7 +26,7 @@ class StoreRequest:
     """One call of one rank, from its sending to its answer."""
 
     world: World
-    rank: RankState
+    rank: RankTask
     handle: StoreHandle
     call: StoreCall
 

@@ -13,7 +13,7 @@ from emulator.backends.stores import ErrorReply, NotEmulated, StoreKind
 from emulator.comm.protocol import RUN_STORE, OpenStore
 from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import StoreData
-from emulator.comm.world import RankState, World
+from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
 from emulator.model.trace.records import PARENT, StoreConnect, Wait
@@ -26,17 +26,17 @@ Opened = tuple[int, int] | ErrorReply | NotEmulated
 class StoreServer:
     data: StoreData
     port: int = 0
-    host: RankState | None = None  # None for the launcher's, and for stores with no server
+    host: RankTask | None = None  # None for the launcher's, and for stores with no server
     multi_tenant: bool = False
     node: int = 0
     tenants: int = 0  # the handles that keep it running
     joined: int = 0  # the handles that were ever opened on it
-    closed_by: list[RankState | None] = field(default_factory=list)  # of a FileStore
+    closed_by: list[RankTask | None] = field(default_factory=list)  # of a FileStore
     is_gone: bool = False
     has_crashed: bool = False  # by a fault
     is_abandoned: bool = False  # its file belongs to killed ranks, so nobody will remove it
-    key_waiters: list[RankState] = field(default_factory=list)
-    joiners: dict[RankState, None] = field(default_factory=dict)  # waiting for a group's members
+    key_waiters: list[RankTask] = field(default_factory=list)
+    joiners: dict[RankTask, None] = field(default_factory=dict)  # waiting for a group's members
 
     def __post_init__(self) -> None:
         self.addresses = Addresses(self.data)
@@ -52,14 +52,14 @@ class StoreServer:
 @dataclass(eq=False)
 class StoreHandle:
     server: StoreServer
-    rank: RankState | None
+    rank: RankTask | None
     opened_as: OpenStore
     is_tenant: bool = False
     is_broken: bool = False  # it has written to a connection that was closed
 
 
 def reach_server(
-    world: World, rank: RankState, server: StoreServer, wait: Wait, timeout: int | None
+    world: World, rank: RankTask, server: StoreServer, wait: Wait, timeout: int | None
 ) -> Steps[bool]:
     """Returns False if the timeout passes first. Only a store that a rank serves can be cut off."""
     if server.host is None or server.host is rank or not world.network.faults:
@@ -81,7 +81,7 @@ class StoreServers:
         self.handles: dict[int, StoreHandle] = {}
         self._ports: dict[int, StoreServer] = {}
         self._files: defaultdict[str, list[StoreServer]] = defaultdict(list)
-        self._dialers: defaultdict[int, list[RankState]] = defaultdict(list)
+        self._dialers: defaultdict[int, list[RankTask]] = defaultdict(list)
         own = StoreServer(self._new_data(StoreKind.TCP))
         self.handles[RUN_STORE] = StoreHandle(own, None, OpenStore(StoreKind.TCP, Site(), 0))
         if (port := world.trace.launcher_port) is not None:
@@ -110,7 +110,7 @@ class StoreServers:
     def _new_data(self, kind: StoreKind) -> StoreData:
         return StoreData(next(self._ids), kind)
 
-    def open(self, rank: RankState, request: OpenStore) -> Steps[Opened]:
+    def open(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
         """Returns the handle's number and the port, or an error."""
         if request.flavour is StoreKind.HASH:
             return self._register(
@@ -121,7 +121,7 @@ class StoreServers:
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
 
-    def _file(self, rank: RankState, path: str) -> StoreServer:
+    def _file(self, rank: RankTask, path: str) -> StoreServer:
         """A rank that has closed a file due for removal finds it gone, and starts anew."""
         versions = self._files[path]
         if versions and versions[0].is_abandoned and not _is_abandoned_file(path):
@@ -136,14 +136,12 @@ class StoreServers:
         self.handles[number] = handle
         return number, handle.server.port
 
-    def _record(
-        self, rank: RankState, port: int, is_server: bool, size: int | None
-    ) -> StoreConnect:
+    def _record(self, rank: RankTask, port: int, is_server: bool, size: int | None) -> StoreConnect:
         record = StoreConnect(rank.index, port, is_server, size, self._world.now)
         self._world.trace.connectings.append(record)
         return record
 
-    def _serve(self, rank: RankState, request: OpenStore) -> Steps[Opened]:
+    def _serve(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
         world = self._world
         free_ports = (port for port in itertools.count(_FIRST_FREE_PORT) if port not in self._ports)
         port = request.port or next(free_ports)
@@ -173,7 +171,7 @@ class StoreServers:
                 return error
         return opened
 
-    def _dial(self, rank: RankState, request: OpenStore) -> Steps[tuple[int, int] | ErrorReply]:
+    def _dial(self, rank: RankTask, request: OpenStore) -> Steps[tuple[int, int] | ErrorReply]:
         world, port = self._world, request.port
         wait = world.new_wait(rank, self._record(rank, port, False, None), request.site)
         deadline = wait.since + stores.client_timeout(request.timeout)
@@ -219,7 +217,7 @@ class StoreServers:
                 del self._ports[server.port]
                 self._world.after(stores.LINGER, lambda: self._shut_down(server))
 
-    def close_all(self, rank: RankState, has_crashed: bool = False) -> None:
+    def close_all(self, rank: RankTask, has_crashed: bool = False) -> None:
         if has_crashed:
             self._crash([server for server in self._ports.values() if server.host is rank])
         own = [number for number, handle in self.handles.items() if handle.rank is rank]

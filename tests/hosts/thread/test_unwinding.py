@@ -5,7 +5,7 @@ import threading
 from emulator.hosts.thread import unwinding
 
 
-def test_a_tripwire_may_be_freed_where_no_python_frame_is_left(monkeypatch):
+def test_a_frame_guard_may_be_freed_where_no_python_frame_is_left(monkeypatch):
     complaints, freed = [], threading.Lock()
     monkeypatch.setattr(sys, "unraisablehook", complaints.append)
 
@@ -14,7 +14,7 @@ def test_a_tripwire_may_be_freed_where_no_python_frame_is_left(monkeypatch):
             freed.release()
 
     freed.acquire()
-    held = [Last(), unwinding._tripwire(sys._getframe(), 0)]  # a list is cleared from its end
+    held = [Last(), unwinding._FrameGuard.of(sys._getframe(), 0)]  # a list is cleared from its end
     _thread.start_new_thread(held.clear, ())
     assert freed.acquire(timeout=30)
     assert complaints == []
