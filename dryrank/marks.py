@@ -17,8 +17,8 @@ def mark(name: str = "") -> Iterator[Mark]:
     The `Mark` gives the counts inside the rank, and `Result.count` gives them afterwards. Outside
     a run this does nothing, and counts nothing.
     """
-    rank_module = sys.modules.get("emulator.runtime.rank")  # only a run imports it
-    rank, opened = rank_module and rank_module.current(), Mark(name)
+    rank_module = sys.modules.get("emulator.runtime.rank_base")  # only a run imports it
+    rank, opened = rank_module and rank_module.any_rank(), Mark(name)
     marks = rank.marks if rank else []
     marks.append(opened)
     if rank:

@@ -21,13 +21,13 @@ def asks_for_shapes(trial: Trial) -> bool:
 
 def need_for_tensors(trial: Trial) -> str | None:
     """Why a trial that asks for shapes cannot run on them, if that is so."""
-    from emulator.shapes import limits
+    from emulator.steps.without_data import limits
 
     assert trial.loaded is not None
     need = limits.need_for_tensors(trial.job)
     blocks = [trial.expect, *(trial.expect.ranks or {}).values()] if trial.expect else []
     if need is None and any("values" in block.model_fields_set for block in blocks):
-        need = limits.Need("`values` under `expect`")
+        need = limits.NeedForTensors("`values` under `expect`")
     if need is None:
         return None
     place = trial.loaded.file + ("" if need.line is None else f":{need.line}")

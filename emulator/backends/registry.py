@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from emulator.model.backend_traits import REGISTERED, BackendTraits
 
 if TYPE_CHECKING:
+    from emulator.backends.call_policy import CallPolicy
     from emulator.backends.policy import Policy
 
 
@@ -33,6 +34,12 @@ class Backend:
     def module(self, name: str) -> ModuleType:
         """Imports a module of this backend's folder."""
         return _import(self.traits.name, name)
+
+    @functools.cached_property
+    def call_policy(self) -> CallPolicy:
+        """What the backend decides for the rank that calls it."""
+        policy: CallPolicy = self.module("caller").POLICY
+        return policy
 
 
 def _import(folder: str, name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""torch's debug level, which is one for the whole process, as a rank's own."""
+"""Giving each rank a debug level of its own, where torch has one for the whole process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ _LEVELS = {name: getattr(dist.DebugLevel, name) for name in ("OFF", "INFO", "DET
 _get_for_the_process, _set_for_the_process = dist.get_debug_level, dist.set_debug_level
 
 
-class _Chosen:
+class _RanksLevel:
+    """The level that the rank's program has set, if it has."""
+
     def __init__(self, rank: Rank) -> None:
         self.level: Any = None
 
@@ -30,10 +32,10 @@ def _variable() -> str:
 
 
 def _get(real: Callable[[], Any]) -> Any:
-    """torch reads the variable once, on import, which for a rank was before it had its own."""
+    """torch reads the variable once, on import, before the rank has its own environment."""
     if (rank := current()) is None:
         return real()
-    level = rank.part(_Chosen).level
+    level = rank.part(_RanksLevel).level
     return _LEVELS.get(_variable(), real()) if level is None else level
 
 
@@ -41,20 +43,20 @@ def _set(real: Callable[[Any], None], level: Any) -> None:
     if (rank := current()) is None or not isinstance(level, dist.DebugLevel):
         real(level)
     else:
-        rank.part(_Chosen).level = level
+        rank.part(_RanksLevel).level = level
 
 
 def _set_from_the_variable(real: Callable[[], None]) -> None:
     if (rank := current()) is None:
         real()
     elif (name := _variable() or "OFF") in _LEVELS:
-        rank.part(_Chosen).level = _LEVELS[name]
+        rank.part(_RanksLevel).level = _LEVELS[name]
     else:
         raise ValueError("The value of TORCH_DISTRIBUTED_DEBUG must be 'OFF', 'INFO', or 'DETAIL'.")
 
 
 def _at_the_ranks_level(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For C++ that reads the process's level, and does not block."""
+    """Wraps C++ that reads the process's level. It must not block, or other ranks would see it."""
     before = _get_for_the_process()
     _set_for_the_process(_get(_get_for_the_process))
     try:
@@ -84,6 +86,6 @@ def install(patches: Patches) -> None:
     patches.wrap(dist.Reducer, "__init__", _at_the_ranks_level)
     for name in ("set_construction_data_and_log", "set_runtime_stats_and_log"):
         patches.wrap(dist.Logger, name, _at_the_ranks_level)
-    # At DETAIL torch logs this of each object that goes over NCCL. Its own needs a real GPU.
+    # At DETAIL, torch logs a hash of each object sent over NCCL. Its function needs a real GPU.
     real = getattr(_c10d, "_hash_tensors", None)
     patches.set(_c10d, "_hash_tensors", functools.partial(_hash_tensors, real))

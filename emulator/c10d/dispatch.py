@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from emulator.c10d.invocations import operators, overload
+from emulator.c10d.operators import installed_operators, overload
 from emulator.runtime.patches import Patches
 
 Kernel = Callable[..., object]  # takes the dispatcher's key set, then the operator's arguments
@@ -20,53 +20,55 @@ Kernel = Callable[..., object]  # takes the dispatcher's key set, then the opera
 _ABOVE_THE_BACKENDS = torch._C.DispatchKey.BackendSelect
 
 
-class Slot(NamedTuple):
+class KernelSlot(NamedTuple):
     """An operator, for one kind of tensor."""
 
     name: str
     key: str
-    place: int  # of the process group among the arguments
+    group_position: int  # among the arguments
     original: Kernel
-    returns: int
+    returns: int  # how many values
 
     def pack(self, args: tuple[Any, ...], work: Any) -> object:
-        """What the operator returns."""
+        """Returns the Work in the form that the operator's schema has."""
         if self.returns == 0:
             return None
         return (args[0], work.boxed()) if self.returns == 2 else work.boxed()
 
 
 @functools.cache
-def _kernels(make: Callable[[Slot], Kernel]) -> list[tuple[str, str, Kernel]]:
-    keys = ["CPU", "SparseCPU", *(["CUDA"] if torch.backends.cuda.is_built() else [])]
+def _kernels(make: Callable[[KernelSlot], Kernel]) -> list[tuple[str, str, Kernel]]:
+    keys = ["CPU", "SparseCPU"]
+    if torch.backends.cuda.is_built():
+        keys.append("CUDA")
     found = []
-    for name, place in operators().items():
+    for name, position in installed_operators().items():
         returns = len(overload(name)._schema.returns)
         for key in keys:
             if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", key):
                 original = torch.library.get_kernel(overload(name), key).call_boxed
-                found.append((name, key, make(Slot(name, key, place, original, returns))))
+                found.append((name, key, make(KernelSlot(name, key, position, original, returns))))
     return found
 
 
-def replace_kernels(patches: Patches, make: Callable[[Slot], Kernel]) -> None:
+def replace_kernels(patches: Patches, make: Callable[[KernelSlot], Kernel]) -> None:
     _register(patches, _kernels(make))
 
 
-def precede_kernels(patches: Patches, make: Callable[[Slot], Kernel]) -> None:
-    """For a real backend, whose own kernels must be entered without the GIL.
+def precede_kernels(patches: Patches, make: Callable[[KernelSlot], Kernel]) -> None:
+    """Adds kernels in front of a real backend's, which must be entered without the GIL.
 
     Gloo's threads take the GIL while they hold the lock of its queue. A kernel that has been
-    replaced can only be called with the GIL held, so these go one step above instead.
+    replaced can only be called with the GIL held, so these use a higher dispatch key.
     """
     key, slots = _ABOVE_THE_BACKENDS.name, []
-    for name, place in operators().items():
-        original = functools.partial(_go_on, overload(name))
-        slots.append(Slot(name, key, place, original, len(overload(name)._schema.returns)))
+    for name, position in installed_operators().items():
+        original = functools.partial(_redispatch, overload(name))
+        slots.append(KernelSlot(name, key, position, original, len(overload(name)._schema.returns)))
     _register(patches, [(slot.name, key, make(slot)) for slot in slots])
 
 
-def _go_on(operator: Any, keys: Any, *args: Any) -> object:
+def _redispatch(operator: Any, keys: Any, *args: Any) -> object:
     with torch._C.DisableTorchFunction():
         return operator._op_dk(keys.remove(_ABOVE_THE_BACKENDS).highestPriorityTypeId(), *args)
 
@@ -78,4 +80,4 @@ def _register(patches: Patches, kernels: list[tuple[str, str, Kernel]]) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")
         for name, key, kernel in kernels:
-            registry.impl(name, key, kernel, True)  # with the key set
+            registry.impl(name, key, kernel, True)  # True: the kernel takes the key set

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Sequence
-from datetime import timedelta
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,41 +12,46 @@ from torch.distributed import distributed_c10d
 
 from emulator.backends import versions
 from emulator.backends.nccl.rules import NO_GPUS
+from emulator.backends.registry import BACKEND_NAMES, BACKENDS, DEFAULT_BACKEND, traits_of
 from emulator.c10d import torch_groups
-from emulator.c10d.backends import Backend, attach, backend_of, backends_of, creating
-from emulator.c10d.faults.injector import injector_of
-from emulator.c10d.gloo.process_group import ProcessGroupGloo
-from emulator.c10d.streamed import nccl_options
-from emulator.c10d.streamed.nccl2_backend import ProcessGroupNCCL2, ProcessGroupNCCLLazy
-from emulator.c10d.streamed.nccl_backend import ProcessGroupNCCL
-from emulator.c10d.streamed.ucc_backend import ProcessGroupUCC
-from emulator.c10d.wrapper import _ProcessGroupWrapper
+from emulator.c10d.process_groups import nccl_options
+from emulator.c10d.process_groups.base import (
+    BackendStandIn,
+    attach,
+    backend_of,
+    backends_of,
+    creating,
+)
+from emulator.c10d.process_groups.generic import register_with_torch
+from emulator.c10d.process_groups.gloo import ProcessGroupGloo
+from emulator.c10d.process_groups.nccl import ProcessGroupNCCL
+from emulator.c10d.process_groups.nccl2 import ProcessGroupNCCL2, ProcessGroupNCCLLazy
+from emulator.c10d.process_groups.splitting import split_group
+from emulator.c10d.process_groups.ucc import ProcessGroupUCC
+from emulator.c10d.process_groups.wrapper import _ProcessGroupWrapper
 from emulator.comm.protocol import Notice
 from emulator.cuda.devices import gpus_here
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.rank import Rank, current, is_ready_to_emulate, own_rank, summon
 
 _c10d: Any = torch._C._distributed_c10d
-_EMULATED = {*versions.BACKEND_NAMES, "undefined"}
+_EMULATED = {*BACKEND_NAMES, "undefined"}
+_WITH_A_CLASS_IN_TORCH = ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC
 # By the names that the installed torch has for them, in a build with every backend.
-_STAND_INS: dict[str, type[Backend]] = {
-    it.__name__: it
-    for it in (ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC, _ProcessGroupWrapper)
+_STAND_INS: dict[str, type[BackendStandIn]] = {
+    stand_in.__name__: stand_in for stand_in in (*_WITH_A_CLASS_IN_TORCH, _ProcessGroupWrapper)
 }
 if not versions.lack_of(versions.NCCL2):
-    _STAND_INS |= {it.__name__: it for it in (ProcessGroupNCCL2, ProcessGroupNCCLLazy)}
+    _STAND_INS["ProcessGroupNCCL2"] = ProcessGroupNCCL2
+    _STAND_INS["ProcessGroupNCCLLazy"] = ProcessGroupNCCLLazy
     if versions.lack_of(versions.LEGACY):
         _STAND_INS["ProcessGroupNCCL"] = ProcessGroupNCCL2
 
 
-def _is_emulated(backend: object) -> bool:
-    return Backend in type(backend).__mro__
-
-
 def _register_backend(register: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-    if len(args) != 3 or not _is_emulated(backend := args[2]):
+    if len(args) != 3 or BackendStandIn not in type(backend := args[2]).__mro__:
         register(group, *args, **kwargs)
-    elif backend.group.backend != "nccl":
+    elif not backend.group.policy.traits.needs_gpus:
         attach(group, args[0].type, backend)
     else:
         for device_type in ("cpu", "cuda") if backend.takes_cpu else ("cuda",):
@@ -64,7 +68,7 @@ def _get_backend(get: Callable[..., object], group: Any, device: torch.device) -
     return backends_of(group).get(device.type, real)
 
 
-def _to_the_default(name: str) -> Callable[..., Any]:
+def _forward_to_the_default(name: str) -> Callable[..., Any]:
     def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         if backend := backend_of(group):
             return getattr(backend, name)(*args, **kwargs)
@@ -73,12 +77,12 @@ def _to_the_default(name: str) -> Callable[..., Any]:
     return around
 
 
-def _library(method: Callable[..., str], group: Any) -> str:
-    """A group has one name for all of NCCL's backends."""
-    return backend.group.backend if (backend := backend_of(group)) else method(group)
+def _backend_name(method: Callable[..., str], group: Any) -> str:
+    """A group has one name for all the implementations of its backend."""
+    return backend.group.policy.traits.name if (backend := backend_of(group)) else method(group)
 
 
-def _to_the_device(name: str) -> Callable[..., Any]:
+def _forward_by_device(name: str) -> Callable[..., Any]:
     def around(method: Callable[..., Any], group: Any, device_type: torch.device) -> Any:
         if backends_of(group):
             return getattr(group._get_backend(device_type), name)()
@@ -87,7 +91,7 @@ def _to_the_device(name: str) -> Callable[..., Any]:
     return around
 
 
-def _to_all(name: str) -> Callable[..., Any]:
+def _forward_to_all(name: str) -> Callable[..., Any]:
     def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         for backend in (backends := dict.fromkeys(backends_of(group).values())):
             getattr(backend, name)(*args, **kwargs)
@@ -103,80 +107,39 @@ def _merge(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) ->
 
 
 def _split_group(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-    return (_split if backends_of(group) else method)(group, *args, **kwargs)
+    return (split_group if backends_of(group) else method)(group, *args, **kwargs)
 
 
-def _split(
-    parent: Any,
-    ranks: Sequence[int],
-    timeout: timedelta | None = None,
-    opts: Any = None,
-    group_name: str | None = None,
-    group_desc: str | None = None,
-    device_types: Sequence[torch.device] | None = None,
-) -> dist.ProcessGroup | None:
-    rank, backends = own_rank("splitting a group"), backends_of(parent)
-    wanted = list(backends) if device_types is None else [device.type for device in device_types]
-    sources = {kind: getattr(backends[kind], "wrapped_pg", backends[kind]) for kind in wanted}
-    nccl = next((it for it in sources.values() if isinstance(it, ProcessGroupNCCL)), None)
-    on_gloo = [kind for kind, it in sources.items() if isinstance(it, ProcessGroupGloo)]
-    if not all(it.supports_splitting for it in sources.values()):
-        rank.refuse("ProcessGroup.split_group on UCC")
-    if nccl is not None:
-        if (device := nccl.device_to_split_on()) is None:
-            rank.refuse("ProcessGroup.split_group on NCCL without a device_id")
-        nccl.perform_nocolor_split(device)
-    if parent.rank() not in (positions := list(ranks)):
-        return None
-    name = group_name or f"{parent.group_name}:split:{positions}"
-    source = nccl or sources[wanted[0]]
-    timeout = timeout or source.options._timeout
-    store = dist.PrefixStore(f"{name}/", source.store)
-    seat = positions.index(parent.rank()), len(positions)
-    group: Any = dist.ProcessGroup(store, *seat)
-    with creating(rank, name, source.members_at(positions)):
-        if on_gloo:
-            gloo = ProcessGroupGloo(dist.PrefixStore("cpu/", store), *seat, timeout)
-            for kind in on_gloo:
-                attach(group, kind, gloo)
-        if nccl is not None:
-            child = nccl.child_of_the_split(store, positions, opts)
-            child.set_timeout(timeout)
-            for kind in sources.keys() - on_gloo:
-                attach(group, kind, child)
-    group._set_group_name(name)
-    group._set_group_desc(group_desc or f"{parent.group_desc}:split")
-    return cast(dist.ProcessGroup, group)
-
-
-def _backend_for(rank: Rank, request: torch_groups.Request) -> dist.Backend:
+def _backend_for(rank: Rank, request: torch_groups.GroupRequest) -> dist.Backend:
     backend = torch_groups.backend_for(rank.job, request)
     if backend == "undefined" and torch.accelerator.current_accelerator():
-        # Unlike torch's, this serves the CPU too, as a program written on a laptop expects.
-        has_gpus = torch.cuda.is_available() and rank.job.gpus
-        return dist.Backend("cpu:gloo,cuda:nccl" if has_gpus else "cpu:gloo")
+        # Unlike torch's choice, this serves the CPU too, as a program written on a laptop expects.
+        devices = f"cpu:{DEFAULT_BACKEND.traits.name}"
+        if torch.cuda.is_available() and rank.job.gpus:
+            devices += f",cuda:{ProcessGroupNCCL.policy.traits.name}"
+        return dist.Backend(devices)
     names = torch_groups.backend_names(backend)
     for other in names - _EMULATED - {"fake"}:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
     if lacks := [lack for name in sorted(names) if (lack := versions.lack_of(name))]:
         rank.tell(Notice(f"{lacks[0]}."))  # torch raises next, and gives no reason
-    elif not (names.isdisjoint(versions.NCCL_NAMES) or rank.job.gpus):
+    elif not rank.job.gpus and any(
+        traits and traits.needs_gpus for traits in map(traits_of, names)
+    ):
         raise ValueError(NO_GPUS)
     return backend
 
 
-def _new_group(request: torch_groups.Request, create: Callable[..., Any]) -> Any:
-    is_ours = not torch_groups.backend_names(request.backend).isdisjoint(_EMULATED)
-    if (summon() if is_ours else current()) is None:
+def _new_group(request: torch_groups.GroupRequest, create: Callable[..., Any]) -> Any:
+    is_emulated = not torch_groups.backend_names(request.backend).isdisjoint(_EMULATED)
+    if (summon() if is_emulated else current()) is None:
         return create(request.backend, request.timeout)
     rank = own_rank("creating a process group")
-    if injector := injector_of(rank):
-        injector.connecting()
-    backend = _backend_for(rank, request)
-    torch_groups.announce(rank, request)
-    with creating(
-        rank, request.name, request.members, not dist.is_initialized(), request.description
-    ):
+    if faults := rank.faults:
+        rank.run(faults.while_connecting())
+    backend, is_default = _backend_for(rank, request), not dist.is_initialized()
+    torch_groups.record_new_group(rank, request)
+    with creating(rank, request.name, request.members, is_default, request.description):
         return create(backend, request.timeout)
 
 
@@ -189,7 +152,7 @@ def _has_ucc(real: Callable[[], bool]) -> bool:
 
 
 def _backend_options(real: Callable[[], Any]) -> Any:
-    """Since torch 2.14 they hold the parent of a split, and take only a C++ backend for that."""
+    """Since torch 2.14 the options hold the parent of a split, which must be a C++ backend."""
     return types.SimpleNamespace() if current() else real()
 
 
@@ -200,13 +163,13 @@ def _attach_flight_recorder(attach: Callable[..., None], group: Any, *args: Any)
 
 
 ALIASES = [
-    *((it.real, it) for it in dict.fromkeys(_STAND_INS.values()) if it.real is not None),
+    *((each.real, each) for each in dict.fromkeys(_STAND_INS.values()) if each.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
     (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),
 ]
 
-_DEFAULTS_OWN = "_get_sequence_number_for_group", "_set_sequence_number_for_group"
-# Not every torch has them all.
+_SEQUENCE_METHODS = "_get_sequence_number_for_group", "_set_sequence_number_for_group"
+# Not every release of torch has all these methods.
 _GROUP_METHODS: dict[str, Callable[..., Any]] = {
     "_register_backend": _register_backend,
     "_set_default_backend": _set_default_backend,
@@ -214,20 +177,25 @@ _GROUP_METHODS: dict[str, Callable[..., Any]] = {
     "get_backend": _get_backend,
     "split_group": _split_group,
     "merge_remote_group": _merge,
-    "name": _library,
-    "_get_backend_name": _library,
-    "_add_ephemeral_timeout": _to_all("_add_ephemeral_timeout"),
-    **{name: _to_the_default(name) for name in _DEFAULTS_OWN},
-    **{name: _to_the_device(name) for name in ("_start_coalescing", "_end_coalescing")},
-    **{name: _to_all(name) for name in ("set_timeout", "abort", "shutdown")},
+    "name": _backend_name,
+    "_get_backend_name": _backend_name,
+    "_add_ephemeral_timeout": _forward_to_all("_add_ephemeral_timeout"),
+    **{name: _forward_to_the_default(name) for name in _SEQUENCE_METHODS},
+    **{name: _forward_by_device(name) for name in ("_start_coalescing", "_end_coalescing")},
+    **{name: _forward_to_all(name) for name in ("set_timeout", "abort", "shutdown")},
 }
 
 
 def install(patches: Patches) -> None:
     torch_groups.around_creation(patches, _new_group)
     for name, stand_in in _STAND_INS.items():
-        for module in (dist, distributed_c10d, _c10d) if stand_in.real is None else ():
-            patches.set(module, name, stand_in)
+        if stand_in.real is None:  # `ALIASES` replaces those that this build of torch has
+            for module in (dist, distributed_c10d, _c10d):
+                patches.set(module, name, stand_in)
+    with_a_class = {stand_in.policy.traits for stand_in in _WITH_A_CLASS_IN_TORCH}
+    for backend in BACKENDS:
+        if backend.traits not in with_a_class:
+            register_with_torch(patches, backend.call_policy)
     if not versions.lack_of(versions.LEGACY) and "NCCL" not in dist.Backend._plugins:
         # torch reads TORCH_DIST_USE_NCCL2 once in a process, and the next run may set another.
         patches.callback(dist.Backend._plugins.pop, "NCCL", None)

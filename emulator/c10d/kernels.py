@@ -2,80 +2,122 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from emulator.backends.gloo import rules as gloo
-from emulator.c10d.backends import Backend, backends_of
-from emulator.c10d.dispatch import Kernel, Slot, replace_kernels
-from emulator.c10d.faults.operations import OperationFaults
-from emulator.c10d.invocations import LAYOUTS, Invocation, tensors_in
-from emulator.c10d.streamed.backlog import Backlog
-from emulator.c10d.tensor_keys import KeyFinder
-from emulator.c10d.work import Work
+from emulator.c10d import torch_groups
+from emulator.c10d.dispatch import Kernel, KernelSlot, replace_kernels
+from emulator.c10d.operators import read_call
+from emulator.c10d.process_groups.base import BackendStandIn, backends_of
+from emulator.c10d.tensors.keys import KeyFinder
+from emulator.c10d.tensors.spans import tensors_in
+from emulator.c10d.works.run_ahead import RunAhead
+from emulator.c10d.works.stand_in import StandInWork
+from emulator.c10d.works.work import BaseWork
+from emulator.client.blocking import Blocking, as_generator
+from emulator.client.faults.injector import TIME_TO_GET_GOING, DeferredCall
+from emulator.client.handles import WhenOver
+from emulator.client.invocation import Invocation
 from emulator.cuda.tensors.placement import device_of
+from emulator.model.calls import OPERATORS
 from emulator.model.operations import Kind
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, own_rank
 
 
-class _Issuer(NamedTuple):
-    backend: Backend
-    gpu: int | None
-
-    def issue(self, call: Invocation) -> Work | None:
-        with torch._C.DisableTorchFunction():
-            return self.backend.issue(call, self.gpu)
-
-    def get_under_way(self) -> None:
-        self.backend.owner.sleep(gloo.LATENCY // 2)
-
-    def when_over(self, work: dist.Work | None, action: Callable[[bool], None]) -> None:
-        work.when_over(action) if isinstance(work, Work) else action(True)
-
-
-def _choose(rank: Rank, backends: dict[str, Backend], call: Invocation) -> _Issuer:
-    gpu = None
-    if rank.job.gpus:
-        gpu = next((it for it in map(device_of, tensors_in(call.args)) if it is not None), None)
-    device_type = "cpu" if gpu is None else "cuda"
-    if call.kind is Kind.BARRIER and device_type not in backends:
-        (device_type,) = backends
-    if device_type not in backends:
-        raise RuntimeError(f"No backend type associated with device type {device_type}")
-    if backends[device_type].owner is not rank:
-        rank.refuse("a collective on another rank's group, kept in a global that threads share")
-    if gpu is not None:
-        backlog = rank.part(Backlog)
-        # torch's own callers go on to read memory in ways that do not show.
-        backlog.catch_up() if call.site.via else backlog.before_using(call.inputs)
-    return _Issuer(backends[device_type], gpu)
-
-
-def _kernel(slot: Slot) -> Kernel:
+def _kernel(slot: KernelSlot) -> Kernel:
     def kernel(keys: Any, *args: Any) -> object:
-        group = dist.ProcessGroup.unbox(args[slot.place])
+        group = dist.ProcessGroup.unbox(args[slot.group_position])
         if not (backends := backends_of(group)):
             return slot.original(keys, *args)
         rank = own_rank("a collective")
         if slot.key == "CUDA":
             rank.refuse("a collective on a real GPU's tensors")
-        if slot.name not in LAYOUTS:
+        if slot.name not in OPERATORS:
             rank.refuse(f"the operator c10d::{slot.name}")
+        job = rank.job
         with rank.processor_time.paused():
-            call = Invocation(slot.name, args, group, capture_site())
-            issuer = _choose(rank, backends, call)
-            if rank.job.rank_hash_seeds:
-                rank.part(KeyFinder).tell_of(call)
-            faults = rank.part(OperationFaults) if rank.job.counts_calls else None
-            rank.in_hand = faults.carry_out(call, issuer) if faults else issuer.issue(call)
-        return slot.pack(args, rank.in_hand)
+            call = read_call(slot.name, args, group, capture_site(), job.gpus > 0)
+            gpu = _gpu_of(args) if job.gpus else None
+            backend = _backend_for(rank, backends, call, gpu)
+            if gpu is not None:
+                _wait_for_inputs(rank, call)
+            if job.rank_hash_seeds:
+                rank.part(KeyFinder).report(call)
+            if (faults := rank.faults) is None:
+                work = _issue(backend, group, call, gpu)
+            else:
+                due = rank.run(faults.count_call(call, *torch_groups.members_and_name(group)))
+                work = rank.run(faults.issue(call, _EmulatedIssuer(backend, group, gpu), due))
+            rank.in_hand = work
+        return slot.pack(args, work)
 
     return kernel
+
+
+def _gpu_of(args: Sequence[Any]) -> int | None:
+    return next((gpu for gpu in map(device_of, tensors_in(args)) if gpu is not None), None)
+
+
+def _backend_for(
+    rank: Rank, backends: dict[str, BackendStandIn], call: Invocation, gpu: int | None
+) -> BackendStandIn:
+    device_type = "cpu" if gpu is None else "cuda"
+    if device_type not in backends:
+        if call.spec.kind is not Kind.BARRIER:
+            raise RuntimeError(f"No backend type associated with device type {device_type}")
+        (device_type,) = backends
+    if backends[device_type].owner is not rank:
+        rank.refuse("a collective on another rank's group, kept in a global that threads share")
+    return backends[device_type]
+
+
+def _wait_for_inputs(rank: Rank, call: Invocation) -> None:
+    if call.site.via:  # torch's own callers go on to read memory in ways that do not show
+        rank.part(RunAhead).catch_up()
+    elif call.tensors is not None:
+        rank.part(RunAhead).before_using(call.spec.inputs_among(call.tensors))
+
+
+def _issue(
+    backend: BackendStandIn, group: dist.ProcessGroup, call: Invocation, gpu: int | None
+) -> BaseWork | None:
+    with torch._C.DisableTorchFunction():
+        if torch.autograd._profiler_enabled():
+            backend.describe_to_the_profiler(call, group)
+        return backend.issue(call, gpu)
+
+
+class _EmulatedIssuer:
+    """How the fault injector reaches an emulated backend."""
+
+    def __init__(self, backend: BackendStandIn, group: dist.ProcessGroup, gpu: int | None) -> None:
+        self._backend, self._group, self._gpu = backend, group, gpu
+        self.group_key = id(group)
+
+    @as_generator
+    def issue(self, call: Invocation) -> BaseWork | None:
+        return _issue(self._backend, self._group, call, self._gpu)
+
+    @as_generator
+    def wait(self, work: dist.Work) -> None:
+        work.wait()
+
+    def let_it_start(self) -> Blocking[None]:
+        return self._backend.owner.pause(TIME_TO_GET_GOING)
+
+    def when_over(self, work: BaseWork | None, action: WhenOver) -> Blocking[None]:
+        if work is None:
+            yield from action(True)
+        else:
+            work.handle.when_over(action)
+
+    def stand_in_for(self, call: Invocation, deferred: DeferredCall) -> StandInWork:
+        return StandInWork(call, deferred)
 
 
 def install(patches: Patches) -> None:

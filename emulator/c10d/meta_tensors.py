@@ -23,7 +23,7 @@ from emulator.model.trace.records import Hazard
 from emulator.runtime.call_sites import capture_site, describe
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import current
+from emulator.runtime.rank_base import any_rank
 
 # The parts of torch that run code only to learn its graph or its shapes.
 _TRACERS = (
@@ -31,18 +31,19 @@ _TRACERS = (
     *("distributed/_tools/", "distributed/pipelining/_IR.py"),
     *("distributed/tensor/_sharding_prop.py", "distributed/tensor/_decompositions.py"),
 )
-_IN_EVERY_CALL = "_dynamo/eval_frame.py", "fx/graph_module.py"  # of what was traced earlier, too
-# Those that set a model up, on whatever device it is.
+_IN_EVERY_CALL = "_dynamo/eval_frame.py", "fx/graph_module.py"  # traced code runs through these
+# The parts of torch that set a model up, on whatever device it is.
 _BUILDERS = (
     *("nn/init.py", "distributed/tensor/parallel/api.py", "distributed/tensor/_random.py"),
     "distributed/fsdp/_fully_shard/_fully_shard.py",
     "distributed/checkpoint/state_dict.py",
 )
-# These call back into the program, whose own collectives are no part of the building.
+# These functions also set a model up, but call back into the program, whose own calls do count.
 _BUILDING = frozenset(
     {"distribute_module", "distribute_tensor", "from_local", "_apply", "apply", "load_state_dict"}
 )
 _SHARDERS = "distributed/tensor/", "distributed/fsdp/", "distributed/_shard/"
+_PROGRAM = Origin.USER, Origin.LIBRARY
 _FUNCTIONAL = "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
 _NO_KERNEL = re.compile(
     r"No backend type associated with device type meta"
@@ -64,69 +65,70 @@ def _only_wants_shapes(frame: FrameType, is_own_call: bool) -> bool:
     return file.startswith(_TRACERS + _BUILDERS) and file not in _IN_EVERY_CALL
 
 
-def _note(group: Any) -> None:
-    rank = current()
+def _report_missing_data(group: Any) -> None:
+    rank = any_rank()
     if rank is None or rank.is_in_a_fork or group is None or state_of(group) is None:
         return  # a group of the `fake` backend, say, which the program chose
     if _wants_data([frame for frame, _ in traceback.walk_stack(sys._getframe())]):
-        rank.line.tell(Hazard("no-data", "a collective or a message", capture_site()))
+        rank.record(Hazard("no-data", "a collective or a message", capture_site()))
 
 
 def _wants_data(frames: list[FrameType]) -> bool:
     """The frames come innermost first."""
     files = (frame.f_code.co_filename for frame in frames)
-    below = itertools.takewhile(lambda it: origin(it) not in (Origin.USER, Origin.LIBRARY), files)
-    is_own_call = not any(it.rpartition("/torch/")[2].startswith(_SHARDERS) for it in below)
+    in_torch = itertools.takewhile(lambda file: origin(file) not in _PROGRAM, files)
+    is_own_call = not any(file.rpartition("/torch/")[2].startswith(_SHARDERS) for file in in_torch)
     return not any(_only_wants_shapes(frame, is_own_call) for frame in frames)
 
 
 def note_a_missing_kernel(error: BaseException) -> None:
-    """For the error that ends a rank. A few calls fail without data, and might not with it."""
-    rank, described = current(), describe(error, brief=True)
+    """Takes the error that ends a rank. A few calls fail without data, and might not with it."""
+    rank, described = any_rank(), describe(error, brief=True)
     if rank is None or not _NO_KERNEL.search(described.message):
         return
     if _wants_data([frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]):
         what = "meta or fake tensors in a call that torch cannot answer without data"
-        rank.line.tell(Hazard("unsupported", what, Site(described.frames)))
+        rank.record(Hazard("unsupported", what, Site(described.frames)))
 
 
-def _answer(real: Callable[..., object], args: tuple[Any, ...], **kwargs: Any) -> object:
+def _create_fake_work(real: Callable[..., object], args: tuple[Any, ...], **kwargs: Any) -> object:
     """Every meta kernel of a `c10d::` operator ends in this."""
-    boxed = next(it for it in args if isinstance(it, torch.ScriptObject))
-    _note(dist.ProcessGroup.unbox(boxed))
+    boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+    _report_missing_data(dist.ProcessGroup.unbox(boxed))
     return real(args, **kwargs)
 
 
 def _call_operator(real: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     with torch._C.DisableTorchFunction():
-        tensors = (it for it in tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor))
-        lacks_data = any(isinstance(it, FakeTensor) or it.is_meta for it in tensors)
+        tensors = (arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, torch.Tensor))
+        lacks_data = any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors)
     if lacks_data:
-        _note(dist.group.WORLD)
+        _report_missing_data(dist.group.WORLD)
     return real(*args, **kwargs)
 
 
 def _watch_functional_collectives(patches: Patches, module: Any) -> None:
-    """The module gives them meta kernels. Until then they call the `c10d::` operators."""
+    """Importing the module gives them meta kernels, which bypass the `c10d::` operators."""
     for operator in _functional_operators():
         patches.wrap(operator, "_op", _call_operator)
 
 
 @functools.cache
 def _functional_operators() -> list[Any]:
-    """Each one that takes a group, as `torch.ops` has it with and without `.default`."""
+    """Returns each one that takes a group, as `torch.ops` has it with and without `.default`."""
     names = (name.split("::") for name in torch._C._dispatch_get_all_op_names())
     packets = [
         getattr(getattr(torch.ops, space), name)
         for space, name in names
         if space in _FUNCTIONAL and "." not in name
     ]
-    return [op for it in packets if "group" in str(it.default._schema) for op in (it, it.default)]
+    packets = [packet for packet in packets if "group" in str(packet.default._schema)]
+    return [operator for packet in packets for operator in (packet, packet.default)]
 
 
 def install(patches: Patches) -> None:
-    """Not in the dispatcher, where a Python kernel that was replaced cannot be put back."""
-    patches.wrap(_meta_registrations, "create_fakework", _answer)
+    """This patches functions, since the dispatcher cannot put back a replaced Python kernel."""
+    patches.wrap(_meta_registrations, "create_fakework", _create_fake_work)
     once_imported(
         patches, "torch.distributed._functional_collectives", _watch_functional_collectives
     )

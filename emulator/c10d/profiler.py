@@ -1,48 +1,48 @@
-"""The `gloo:`, `nccl:` and `ucc:` events that torch's profiler shows for an operation."""
+"""The events such as `gloo:all_reduce` that torch's profiler shows for an operation."""
 
 from __future__ import annotations
 
 import _thread
 import functools
 import itertools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from emulator.backends.gloo import rules as gloo
-from emulator.c10d.plans import Transfer
+from emulator.backends.call_policy import CallPolicy
+from emulator.client.handles import CallHandle
 from emulator.model.operations import Kind
 
 _serials = itertools.count()
+_enter = torch.autograd._record_function_with_args_enter
+_exit = torch.autograd._record_function_with_args_exit
 
 
-def begin_event(transfer: Transfer, backend: str) -> Callable[[], None] | None:
-    """Returns what ends the event, if anything is being profiled."""
-    signature = transfer.signature
-    if not torch.autograd._profiler_enabled() or signature.kind is Kind.MONITORED_BARRIER:
-        return None
-    name = (gloo.wire_kind(signature.kind) if backend == "gloo" else signature.kind).value
-    if signature.kind is Kind.RECV and signature.peer is None:
-        name = "recvAnySource"
+def record_events(policy: CallPolicy, handle: CallHandle) -> None:
+    """Begins an event for each operation of the call, which ends when the operation does."""
+    if not torch.autograd._profiler_enabled() or handle.bound is None:
+        return
     is_legacy = torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY
-    # The older profiler takes two events of one name in a row for one that was logged twice.
-    title = f"{backend}:{name}#{next(_serials)}" if is_legacy else f"{backend}:{name}"
-    event = torch.autograd._record_function_with_args_enter(title, *transfer.profiled)
-    if is_legacy:
-        return functools.partial(torch.autograd._record_function_with_args_exit, event)
+    for op, transfer in zip(handle.ops, handle.bound.transfers, strict=True):
+        is_from_any_source = op.kind is Kind.RECV and op.signature.peer is None
+        name = "recvAnySource" if is_from_any_source else policy.event_name(op.signature)
+        title = f"{policy.traits.name}:{name}"
+        if is_legacy:  # it takes two events of one name in a row for one that was logged twice
+            title += f"#{next(_serials)}"
+        event = _enter(title, *transfer.profiled)
+        op.after_done.append(functools.partial(_exit if is_legacy else _exit_elsewhere, event))
+
+
+def _exit_elsewhere(event: Any) -> None:
+    """The profiler calls an event asynchronous only if it ends on another thread."""
+    ended = _thread.allocate_lock()
+    ended.acquire()
 
     def end() -> None:
-        # The profiler calls an event asynchronous if it ends on another thread.
-        ended = _thread.allocate_lock()
-        ended.acquire()
+        try:
+            _exit(event)
+        finally:
+            ended.release()
 
-        def end_there() -> None:
-            try:
-                torch.autograd._record_function_with_args_exit(event)
-            finally:
-                ended.release()
-
-        _thread.start_new_thread(end_there, ())
-        ended.acquire()
-
-    return end
+    _thread.start_new_thread(end, ())
+    ended.acquire()

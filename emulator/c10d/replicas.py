@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from emulator.c10d.backends import backend_of
+from emulator.c10d.process_groups.base import backend_of
 from emulator.c10d.torch_groups import state_of
 from emulator.cuda.devices import gpus_here
 from emulator.model.source import walk
@@ -23,24 +23,24 @@ from emulator.model.trace.records import ReplicaShapes, ReplicaState
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.rank_base import RankBase, any_driving_rank
 
 _DDP = distributed.DistributedDataParallel
 
 
 @dataclass
-class _Model:
-    born: int  # the group's count of collectives, which is a clock that all replicas share
+class _Replica:
+    created_at: int  # in the group's count of collectives, a clock that all replicas share
     last_moment: tuple[int, ...] = ()
     repeats: int = 0
 
 
 class Replicas:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankBase) -> None:
         self._rank = rank
-        self.models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
+        self.models: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
 
-    def note(self, model: Any, after_step: bool) -> None:
+    def record(self, model: Any, after_step: bool) -> None:
         group, known = state_of(model.process_group), self.models.get(model)
         hooks = [getattr(hook, "__name__", "") for hook, _ in model._comm_hooks]
         # Local SGD lets replicas drift on purpose.
@@ -53,7 +53,7 @@ class Replicas:
             for weight in model._module_parameters:
                 if type(weight) is torch.nn.Parameter and weight.is_cpu and not weight.is_sparse:
                     values.update(memory.raw(weight))
-        moment = group.id, known.born, group.collectives, after_step
+        moment = group.id, known.created_at, group.collectives, after_step
         known.repeats = known.repeats + 1 if moment == known.last_moment else 0
         known.last_moment = moment
         state = ReplicaState(
@@ -63,42 +63,42 @@ class Replicas:
 
 
 def _verify_shapes(verify: Callable[..., Any], group: Any, weights: Any, *rest: Any) -> Any:
-    if (rank := driving()) and (state := state_of(group)):
+    if (rank := any_driving_rank()) and (state := state_of(group)):
         moment = state.id, state.collectives
         shapes = tuple(tuple(weight.shape) for weight in weights)
         rank.tell(ReplicaShapes(moment, shapes, capture_site()))
     return verify(group, weights, *rest)
 
 
-def _set_up(set_up: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if (rank := driving()) and (state := state_of(model.process_group)):
-        rank.part(Replicas).models[model] = _Model(state.collectives)
-    return set_up(model, *args, **kwargs)
+def _init_helper(init_helper: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if (rank := any_driving_rank()) and (state := state_of(model.process_group)):
+        rank.part(Replicas).models[model] = _Replica(state.collectives)
+    return init_helper(model, *args, **kwargs)
 
 
 def _pre_forward(pre_forward: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    rank = driving()
+    rank = any_driving_rank()
     if rank and torch.is_grad_enabled() and model.require_backward_grad_sync:
-        rank.part(Replicas).note(model, after_step=False)
+        rank.part(Replicas).record(model, after_step=False)
     return pre_forward(model, *args, **kwargs)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    rank = driving()
+    rank = any_driving_rank()
     if rank is None or not (replicas := rank.part(Replicas)).models:
         return
-    # An optimizer inside another, as in ZeRO, leaves the job half done.
+    # An optimizer inside another, as in ZeRO, has stepped only some of the parameters.
     if any(frame.function == "step" and "/optim/" in frame.file for frame in walk(sys._getframe())):
         return
     stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     for model in list(replicas.models):
         trained = [weight for weight in model._module_parameters if weight.requires_grad]
         if all(id(weight) in stepped for weight in trained):
-            replicas.note(model, after_step=True)
+            replicas.record(model, after_step=True)
 
 
 def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
-    """The C++ hook takes only a future that C++ has made. Its Python twin does the same sums."""
+    """The C++ hook takes only a future that C++ has made. The Python hook does the same sums."""
     if backend_of(model.process_group) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
         model.register_comm_hook(model.process_group, fp16_compress_hook)
         model.logger._set_comm_hook_name(str(comm_hook_type))
@@ -108,7 +108,7 @@ def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type
 
 def watch_models(patches: Patches) -> None:
     patches.wrap(distributed, "_verify_param_shape_across_processes", _verify_shapes)
-    patches.wrap(_DDP, "_ddp_init_helper", _set_up)
+    patches.wrap(_DDP, "_ddp_init_helper", _init_helper)
     patches.wrap(_DDP, "_pre_forward", _pre_forward)
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)
 

@@ -1,4 +1,4 @@
-"""`torch.distributed.rpc` has a transport of its own, on threads of its own."""
+"""Refusing `torch.distributed.rpc`, which has its own transport on its own threads."""
 
 from __future__ import annotations
 

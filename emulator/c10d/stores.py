@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
 from collections.abc import Sequence
@@ -12,12 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch.distributed as dist
 
 from emulator.backends.stores import NotEmulated, StoreKind
-from emulator.c10d.faults import injector as faults
+from emulator.client.stores import StoreClient
 from emulator.comm.protocol import RUN_STORE, CloseStore, OpenStore, StoreCall
-from emulator.model.faults.fault import STORE_CALLS
-from emulator.model.units import MICROSECOND, from_seconds
+from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.polling import Backoff
 from emulator.runtime.rank import Rank, current, own_rank, summon
 
 Text = str | bytes | bytearray
@@ -43,40 +40,19 @@ def _keys(keys: Sequence[Text]) -> tuple[str, ...]:
     return tuple(map(_key, keys))
 
 
-class Lookups:
-    """Makes a loop that gets the same answers from a store again and again cost virtual time."""
-
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self._answers: dict[object, object] = {}
-        self._backoff = Backoff(rank, MICROSECOND, free_looks=5000)
-
-    def note(self, call: StoreCall, answer: object) -> None:
-        rank, question = self._rank, call[:4]
-        if question in self._answers and self._answers[question] == answer:
-            rank.polled = call.handle, call.keys
-            rank.sleep(self._backoff.next_cost())
-        else:
-            if len(self._answers) > 1000:
-                self._answers.clear()
-            self._answers[question] = answer
-            rank.activity += 1
-            rank.polled = None
-
-
 class _Connection(NamedTuple):
     handle: int
     port: int = 0
-    lease: object = None  # closes it once the last store that uses it is gone, as a real one does
+    closer: object = None  # a real connection, too, closes with the last store that uses it
 
 
-class _Lease:
+class _CloseOnDelete:
     def __init__(self, rank: Rank, handle: int) -> None:
         self._rank = rank
         self._close = CloseStore(handle)
 
     def __del__(self) -> None:
-        self._rank.chores.append(functools.partial(self._rank.tell, self._close))
+        self._rank.tell_later(self._close)
 
 
 def _connect(request: OpenStore) -> _Connection:
@@ -85,19 +61,11 @@ def _connect(request: OpenStore) -> _Connection:
     if isinstance(opened, NotEmulated):
         rank.refuse(opened.what)
     handle, port = opened
-    return _Connection(handle, port, _Lease(rank, handle))
+    return _Connection(handle, port, _CloseOnDelete(rank, handle))
 
 
-def _as_if(rank: Rank, write: StoreCall) -> int | None:
-    """The answer to a write that is lost."""
-    if write.verb != "add":
-        return None
-    is_there = rank.ask(write._replace(verb="check", values=()))
-    return int(write.values[0] + (rank.ask(write._replace(values=(0,))) if is_there else 0))
-
-
-class _StandInType(type(dist.Store)):  # type: ignore[misc]
-    """Outside a rank, a stand-in is the real class."""
+class _StoreMeta(type(dist.Store)):  # type: ignore[misc]
+    """Outside a rank, a stand-in acts as the real class."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         # Only a store that other processes can reach is worth beginning a run for.
@@ -112,7 +80,7 @@ class _StandInType(type(dist.Store)):  # type: ignore[misc]
         )
 
 
-class EmulatedStore(dist.Store, metaclass=_StandInType):
+class EmulatedStore(dist.Store, metaclass=_StoreMeta):
     real: ClassVar[type]
 
     def __init__(self, connection: _Connection, timeout: timedelta, prefix: str = "") -> None:
@@ -130,26 +98,9 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
     ) -> Any:
         rank = own_rank("a store call")
         full_keys = tuple(self._prefix + key for key in _keys(keys))
-        patience = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
-        call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), patience)
-        method = verb.removesuffix("_blocking")
-        if method in STORE_CALLS and (injector := faults.injector_of(rank)):
-            answer = injector.store_call(
-                faults.StoreCall(
-                    method,
-                    full_keys,
-                    call.site,
-                    0 if verb == "queue_pop" else patience,
-                    make=lambda: rank.ask(call),
-                    pretend=lambda: _as_if(rank, call),
-                    time_out=lambda: rank.ask(call._replace(is_too_slow=True)),
-                )
-            )
-        else:
-            answer = rank.ask(call)
-        if not verb.startswith(("append", "queue_p")):
-            rank.part(Lookups).note(call, answer)
-        return answer
+        limit = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
+        call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), limit)
+        return rank.run(rank.part(StoreClient).call(call, rank.faults))
 
     @property
     def timeout(self) -> timedelta:
@@ -215,10 +166,10 @@ class EmulatedStore(dist.Store, metaclass=_StandInType):
         return True
 
     def clone(self) -> EmulatedStore:
-        twin = type(self).__new__(type(self))
-        dist.Store.__init__(twin)
-        twin.__dict__.update(self.__dict__)
-        return twin
+        duplicate = type(self).__new__(type(self))
+        dist.Store.__init__(duplicate)
+        duplicate.__dict__.update(self.__dict__)
+        return duplicate
 
 
 class TCPStore(EmulatedStore):
@@ -276,7 +227,7 @@ class HashStore(EmulatedStore):
 
 
 class RunStore(EmulatedStore):
-    """Under the default group that dryrank sets up for a function. No rank serves it."""
+    """The store of the default group that dryrank sets up for a function. No rank serves it."""
 
     def __init__(self) -> None:
         super().__init__(_Connection(RUN_STORE), _DEFAULT_TIMEOUT)
@@ -310,7 +261,7 @@ class PrefixStore(EmulatedStore):
 
 
 def locate(store: dist.Store) -> tuple[int, str]:
-    """A store's handle and prefix. Stores from outside the run all count as one, numbered -1."""
+    """Returns a store's handle and prefix. All stores from outside the run have the handle -1."""
     if isinstance(store, EmulatedStore):
         return store._connection.handle, store._prefix
     return -1, ""

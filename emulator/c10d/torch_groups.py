@@ -8,19 +8,19 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from emulator.c10d.pending_ops import GroupState
+from emulator.backends.registry import DEFAULT_BACKEND
+from emulator.client.pending_ops import GroupState
+from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import Job
 from emulator.model.trace.records import NewGroup
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank
+from emulator.runtime.rank_base import RankBase
 
-# By the address of torch's ProcessGroup.
-_states: dict[int, GroupState] = {}
+_states: dict[int, GroupState] = {}  # by the address of torch's ProcessGroup
 
 
 def register(group: Any, state: GroupState) -> None:
@@ -33,24 +33,25 @@ def state_of(group: Any) -> GroupState | None:
     return _states.get(group._id())
 
 
-def backend_name(group: Any, device: torch.device) -> str:
-    """Of a real group, for tensors on this device."""
+def members_and_name(group: dist.ProcessGroup) -> tuple[tuple[int, ...], str]:
+    """Returns the two ways in which a fault's trigger can pick a group."""
     try:
-        return str(group._get_backend(device).name())
-    except RuntimeError:
-        return ""
+        members = tuple(sorted(dist.get_process_group_ranks(group)))
+    except (KeyError, ValueError):  # the group was built directly, or has been destroyed
+        members = ()
+    return members, DEFAULT_GROUP if group is dist.group.WORLD else group.group_desc
 
 
 def backend_names(backend: str) -> set[str]:
-    """Of a string such as "cpu:gloo,cuda:nccl"."""
+    """Returns the names in a string such as "cpu:gloo,cuda:nccl"."""
     return {part.rpartition(":")[2] for part in backend.split(",")}
 
 
-class Request(NamedTuple):
+class GroupRequest(NamedTuple):
     """What init_process_group and new_group ask of torch's helper, on members and others alike."""
 
     size: int
-    position: int | None
+    position: int | None  # None on a rank that is no member
     members: tuple[int, ...]
     backend: str
     store: dist.Store
@@ -59,8 +60,8 @@ class Request(NamedTuple):
     description: str
 
 
-# Its second argument creates the group, given the `backend` and `timeout` to use.
-Creator = Callable[[Request, Callable[..., Any]], Any]
+# The second argument really creates the group, given the `backend` and `timeout` to use.
+Creator = Callable[[GroupRequest, Callable[..., Any]], Any]
 
 
 @functools.cache
@@ -72,10 +73,9 @@ def _around(creator: Creator) -> Callable[..., Any]:
             settings = kwargs | {"timeout": timeout}
             return create(size, position, members, backend, store, name, *rest, **settings)
 
-        timeout, description = kwargs.get("timeout"), kwargs.get("group_desc") or "undefined"
+        about = name, kwargs.get("timeout"), kwargs.get("group_desc") or "undefined"
         return creator(
-            Request(size, position, tuple(members), backend, store, name, timeout, description),
-            proceed,
+            GroupRequest(size, position, tuple(members), backend, store, *about), proceed
         )
 
     return around
@@ -85,19 +85,21 @@ def around_creation(patches: Patches, creator: Creator) -> None:
     patches.wrap(distributed_c10d, "_new_process_group_helper", _around(creator))
 
 
-def backend_for(job: Job, request: Request) -> dist.Backend:
-    """The job's backend is the default group's, and so that of groups which name none.
+def backend_for(job: Job, request: GroupRequest) -> dist.Backend:
+    """The job's backend is that of a script's default group, and so of groups that name none.
 
-    Gloo also takes the place of any other for a script, or where there are no GPUs.
+    The default backend also takes the place of any other, for a script or where there are no GPUs.
     """
-    is_for_all = job.backend == "gloo" and (job.is_script or not job.gpus)
-    is_overridden = job.backend and (is_for_all or (job.is_script and not dist.is_initialized()))
-    return dist.Backend(job.backend if is_overridden and job.backend else request.backend)
+    if job.backend is None:
+        return dist.Backend(request.backend)
+    is_for_all = job.backend == DEFAULT_BACKEND.traits.name and (job.is_script or not job.gpus)
+    is_overridden = is_for_all or (job.is_script and not dist.is_initialized())
+    return dist.Backend(job.backend if is_overridden else request.backend)
 
 
-def announce(rank: Rank, request: Request) -> None:
+def record_new_group(rank: RankBase, request: GroupRequest) -> None:
     world = state_of(dist.group.WORLD) if dist.is_initialized() else None
-    # Groups that only their members create are named by a hash, not by a count.
+    # Groups that only their members create are named by a hash, and not by a count.
     if world is not None and request.name.isdecimal():
         is_member = request.position is not None
         rank.tell(NewGroup(world.id, request.name, request.members, is_member, capture_site()))

@@ -181,29 +181,6 @@ class Sleep(NamedTuple):
     has_looked: bool = False  # it checks a lock, a pipe or a sibling process between sleeps
 
 
-class Stride:
-    """From a generator with nothing in flight: a blocking collective of NCCL or UCC, or a sleep.
-
-    Ranks that are in step share one, and slots are quicker to read than a tuple's names.
-    """
-
-    __slots__ = ("group", "is_linked", "key", "length", "number", "post", "site")
-
-    def __init__(
-        self, site: Site, post: Post | None = None, length: int = 0, is_linked: bool = False
-    ) -> None:
-        """`is_linked` is whether the trace is to say what the call was queued behind."""
-        self.site, self.post, self.length, self.is_linked = site, post, length, is_linked
-        if post is not None and post.launch is not None:
-            self.group, self.number = post.group, post.launch.number
-            self.key = post.group, post.seq
-
-    def in_full(self, now: int) -> Request:
-        if self.post is None:
-            return Sleep(now + self.length, self.site, polls=0)
-        return BlockingPost(*self.post)
-
-
 class JoinGroup(NamedTuple):
     """Block until all members of a Gloo group have connected. The answer is its id."""
 
@@ -360,7 +337,7 @@ Request = (
     | StoreCall
     | Inject
     | Exit
-) | (BlockingPost | Stride | AwaitSiblings | RegisterRank | CollectGenerations)
+) | (BlockingPost | AwaitSiblings | RegisterRank | CollectGenerations)
 Message = Note | Request
 
 

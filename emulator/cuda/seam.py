@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from emulator.c10d.streamed import factors, param_comms
 from emulator.cuda import api, profiling, refusals
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.tensors import callbacks, dtensors, native, saving
@@ -14,16 +13,20 @@ from emulator.cuda.tensors.mode import GpuMode
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.rank import Rank
 
+Seams = Sequence[Callable[[Patches], None]]  # of higher layers, that only ranks with GPUs need
+
 _ALIASES = Aliases(api.ALIASES)
 
 
 class _GpuPatches:
     """The patches for virtual GPUs, which are applied on first use."""
 
-    def __init__(self, patches: Patches, namespaces: Sequence[Namespace]) -> None:
+    def __init__(
+        self, patches: Patches, namespaces: Sequence[Namespace], further_seams: Seams
+    ) -> None:
         # A nested set of patches is undone in the order of its creation, however late it fills.
         self._patches = patches.enter_context(Patches())
-        self._namespaces = namespaces
+        self._namespaces, self._further_seams = namespaces, further_seams
         self._is_open = False
 
     def open(self) -> None:
@@ -37,23 +40,23 @@ class _GpuPatches:
             api,
             callbacks,
             dtensors,
-            factors,
             native,
-            param_comms,
             profiling,
             refusals,
             saving,
         ):
             part.install(inner)
+        for install in self._further_seams:
+            install(inner)
 
 
 _patch_sets: list[_GpuPatches] = []  # empty in a real rank, whose GPUs are real
 
 
-def offer(patches: Patches, namespaces: Sequence[Namespace]) -> None:
+def offer(patches: Patches, namespaces: Sequence[Namespace], further_seams: Seams) -> None:
     """Makes virtual GPUs available to the ranks that start before `patches` is undone."""
     dtensors.prepare(patches)
-    _patch_sets.append(_GpuPatches(patches, namespaces))
+    _patch_sets.append(_GpuPatches(patches, namespaces, further_seams))
     patches.callback(_patch_sets.pop)
     _ALIASES.scan()  # once here, rather than in every fork
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import torch
 
-from emulator.c10d.work import Works
-from emulator.model.source import Site
+from emulator.client.stream_ops import StreamOp
 from emulator.model.units import MICROSECOND, MILLISECOND
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
 from emulator.runtime.survey import Surveyor
 
@@ -31,15 +31,7 @@ class StreamOwner(Protocol):
     def forbid_in_capture(self) -> None: ...
 
 
-class StreamEntry(Protocol):
-    """An operation that has been queued on a stream."""
-
-    done: bool
-
-    def wait(self, site: Site) -> None: ...
-
-
-def _unfinished(entries: Iterable[StreamEntry]) -> list[StreamEntry]:
+def _unfinished(entries: Iterable[StreamOp]) -> list[StreamOp]:
     return list({id(entry): entry for entry in entries if not entry.done}.values())
 
 
@@ -48,21 +40,21 @@ class _WorkQueue:
 
     def __init__(self, gpus: StreamOwner) -> None:
         self._gpus = gpus
-        self.pending: list[StreamEntry] = []
+        self.pending: list[StreamOp] = []
 
-    def _drop_finished(self) -> list[StreamEntry]:
+    def _drop_finished(self) -> list[StreamOp]:
         self.pending[:] = _unfinished(self.pending)
         return self.pending
 
     def query(self) -> bool:
         if self._drop_finished():
-            self._gpus.rank.part(Works).poll()
+            self._gpus.rank.part(PendingFutures).poll()
         return not self._drop_finished()
 
     def synchronize(self) -> None:
         self._gpus.forbid_in_capture()
         for entry in list(self._drop_finished()):
-            entry.wait(capture_site())
+            self._gpus.rank.wait_for(entry, capture_site())
         self._drop_finished()
 
 
@@ -77,6 +69,7 @@ class Stream(_WorkQueue, _RealStream):  # type: ignore[misc]
         super().__init__(gpus)
         self.cuda_stream = number
         self.priority = priority
+        self.recent: tuple[int, ...] = ()  # the client keeps this, as its `StreamQueue` says
         self._saved_streams: list[tuple[Stream, Stream]] = []
 
     def wait_event(self, event: Event) -> None:
@@ -121,7 +114,7 @@ class Event(_WorkQueue):
         if self._is_timed:
             for entry in self.pending:
                 # The event's time is when its last operation ends, not when it is queried.
-                getattr(entry, "after_landing", []).append(self._record_time)
+                entry.after_done.append(self._record_time)
 
     def _record_time(self) -> None:
         self._time = self._gpus.rank.now

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib.util
 import os
 import sys
@@ -16,11 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from emulator.backends.registry import traits_of
 from emulator.c10d import stores
-from emulator.c10d.faults.injector import injector_of
-from emulator.c10d.faults.operations import OperationFaults
 from emulator.c10d.meta_tensors import note_a_missing_kernel
-from emulator.c10d.pending_ops import finish_collectives
+from emulator.client.groups import world_prefix
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit
 from emulator.cuda.devices import gpus_here
@@ -31,38 +31,35 @@ from emulator.runtime.call_sites import describe, floor
 from emulator.runtime.children import console
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.rank import Rank
+from emulator.runtime.rank_base import RankBase
 
 
 @floor
 def run_rank(
-    rank: Rank,
+    rank: RankBase,
     clean_up: Callable[[], None],
     open_store: Callable[[], dist.Store] = stores.RunStore,
-    finish: Callable[[Rank], None] = finish_collectives,
     program: Callable[[], object] | None = None,
 ) -> Exit:
-    """`clean_up` is what the host does in place of the interpreter's exit.
+    """Runs the job's program, or for a spawned rank the one that its parent gave, to its end.
 
-    A real rank brings its own store, and its own way to see its last collectives through. One that
-    a parent has spawned brings its own program.
+    `clean_up` is what the host does in place of the interpreter's exit.
     """
     rank.adopt_this_thread()
     console.keep_from_children(rank.job.console)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
-    with virtual_gpus(rank):
-        return _run_to_the_end(
-            rank, program or partial(_the_jobs, rank, open_store), clean_up, finish
-        )
+    program = program or partial(_run_the_jobs_program, rank, open_store)
+    with virtual_gpus(rank) if isinstance(rank, Rank) else contextlib.nullcontext():
+        last = _run_and_clean_up(rank, program, clean_up)
+        rank.flush()
+        return last
 
 
-def _run_to_the_end(
-    rank: Rank,
-    program: Callable[[], object],
-    clean_up: Callable[[], None],
-    finish: Callable[[Rank], None],
+def _run_and_clean_up(
+    rank: RankBase, program: Callable[[], object], clean_up: Callable[[], None]
 ) -> Exit:
     try:
-        last = Exit(value=_run(rank, program))
+        last = Exit(value=_run_with_faults(rank, program))
     except RankEnded:
         raise
     except SystemExit as exit:
@@ -71,58 +68,59 @@ def _run_to_the_end(
         note_a_missing_kernel(error)
         last = Exit(describe(error))
         clean_up()  # in here, so that a collective in an exit handler knows of the exception
-        rank.flush()
         return last
     clean_up()
     if last.error is None:
         try:
-            finish(rank)
-        except Exception as error:  # from a fault that waited for one of them
+            rank.finish_collectives()
+        except Exception as error:  # from a fault that fires after one of them
             last = Exit(describe(error))
-    rank.flush()
     return last
 
 
-def _run(rank: Rank, program: Callable[[], object]) -> object:
-    if injector := injector_of(rank):
-        injector.start()
-    if rank.is_emulated and not rank.job.runs_steps:
+def _run_with_faults(rank: RankBase, program: Callable[[], object]) -> object:
+    if faults := rank.faults:
+        rank.run(faults.at_start())
+    if isinstance(rank, Rank) and not rank.job.runs_steps:
         rank.part(FileClock).follow_the_rank()
         rank.processor_time.start()
     value = program()
-    if injector:
-        rank.part(OperationFaults).finish()
+    if faults:
+        rank.run(faults.finish())
     return value
 
 
-def _the_jobs(rank: Rank, open_store: Callable[[], dist.Store]) -> object:
+def _run_the_jobs_program(rank: RankBase, open_store: Callable[[], dist.Store]) -> object:
     if isinstance(program := rank.job.program, Function):
-        return _call(rank, program, open_store)
+        return _call_function(rank, program, open_store)
     _run_script(program)
     return None
 
 
 @floor
-def _call(rank: Rank, function: Function, open_store: Callable[[], dist.Store]) -> object:
+def _call_function(
+    rank: RankBase, function: Function, open_store: Callable[[], dist.Store]
+) -> object:
+    """Sets up the default group first, if the job names a backend."""
     job = rank.job
     if job.backend is None:
         return function.call(rank.index, *function.args)
-    if job.backend != "gloo" and (gpus := gpus_here()) and gpus.count:
+    traits = traits_of(job.backend)
+    if traits and traits.uses_gpus and (gpus := gpus_here()) and gpus.count:
         gpus.current_device = job.place(rank.index)[1] % gpus.count
     store = open_store()
     timeout = None if job.timeout is None else timedelta(seconds=job.timeout)
-    # As torch's rendezvous does. NCCL and UCC connect through the store, with its timeout.
+    # torch's rendezvous does the same. NCCL and UCC connect through the store, with its timeout.
     store.set_timeout(timeout or distributed_c10d._get_default_timeout(dist.Backend(job.backend)))
-    # The store outlives a restart, with the addresses of the ranks that are gone.
-    prefix = f"attempt_{job.attempt}/default_pg" if job.attempt else "default_pg"
     dist.init_process_group(
         job.backend,
-        store=dist.PrefixStore(prefix, store),
+        store=dist.PrefixStore(world_prefix(job.attempt), store),
         rank=rank.index,
         world_size=job.world,
         timeout=timeout,
     )
-    return function.call(rank.index, *[store] * function.takes_store, *function.args)
+    arguments = (store, *function.args) if function.takes_store else function.args
+    return function.call(rank.index, *arguments)
 
 
 @floor
@@ -146,6 +144,6 @@ def _run_script(script: Script) -> None:
 def _exit_error(exit: SystemExit) -> Error | None:
     if exit.code in (None, 0):
         return None
-    # One that a handler raised is worth its traceback, which shows what was caught.
+    # An exit from within a handler keeps its traceback, which shows what was caught.
     error = describe(exit)
     return error if exit.__context__ else error._replace(traceback=None)

@@ -14,14 +14,14 @@ from emulator.c10d import (
     groups,
     kernels,
     meta_tensors,
-    races,
+    param_comms,
     replicas,
     rpc,
     set_up_calls,
-    shortcut,
     stores,
-    work,
 )
+from emulator.c10d.tensors import premul_factor, races
+from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.runtime import (
     blocking_calls,
@@ -62,8 +62,7 @@ _SEAMS = (
     races,
     replicas,
     rpc,
-    shortcut,
-    work,
+    futures,
 )
 
 
@@ -74,7 +73,7 @@ def open_seams(*namespaces: Namespace) -> Patches:
         patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         for seam in _SEAMS:
             seam.install(patches)
-        gpus.offer(patches, namespaces)
+        gpus.offer(patches, namespaces, (premul_factor.install, param_comms.install))
         # One thread is the default under torchrun, and OpenMP's threads do not survive a fork.
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

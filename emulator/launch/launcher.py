@@ -125,9 +125,9 @@ def execution_of(generation: Generation, parent_failed: bool) -> Execution:
 
 
 def _generator_hosts(job: Job, echo: Echo | None) -> contextlib.AbstractContextManager[Hosts]:
-    from emulator.shapes.cast import generators
+    from emulator.hosts.generator.ranks import generator_hosts
 
-    return generators(job, echo)
+    return generator_hosts(job, echo)
 
 
 @contextlib.contextmanager

@@ -20,13 +20,13 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from emulator.c10d.work import Works
 from emulator.comm.protocol import Parked, Releaser, Unparked
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers, blocked_on
 from emulator.runtime.clock import RankClock
 from emulator.runtime.patches import Patches, StandIn
+from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.process_waits import rank_awaiting_peers
 from emulator.runtime.rank import Rank, current, driving
 
@@ -99,9 +99,9 @@ def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     """Completes pending futures first: a callback may end this wait, and runs on this thread."""
     rank = driving()
     if rank and threading.get_ident() not in blocked_on:
-        works = rank.part(Works)
-        if works.oldest_pending() and not is_on_stack(DATA_LOADER):
-            works.finish_futures()
+        futures = rank.part(PendingFutures)
+        if futures.oldest() and not is_on_stack(DATA_LOADER):
+            futures.finish()
     return block(*args, **kwargs)
 
 

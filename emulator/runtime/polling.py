@@ -19,30 +19,6 @@ _ASSUMPTION = (
 )
 
 
-class Backoff:
-    """After its free polls, each costs a hundredth of the time spent polling so far.
-
-    A ten-minute wait then takes a few thousand polls, and ends at most 1% late.
-    """
-
-    def __init__(self, rank: Rank, step: int, free_looks: int) -> None:
-        self._rank = rank
-        self._step = step
-        self._free_polls = free_looks
-        self._activity = -1
-        self._polls = self._spent = 0
-
-    def next_cost(self) -> int:
-        if self._activity != self._rank.activity:
-            self._activity, self._polls, self._spent = self._rank.activity, 0, 0
-        self._polls += 1
-        cost = self._step
-        if self._polls > self._free_polls:
-            cost = min(max(cost, self._spent // 100), SECOND)
-        self._spent += cost
-        return cost
-
-
 class BusyLoop:
     """Charges the rounds of a loop that neither blocks nor communicates.
 

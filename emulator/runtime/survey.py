@@ -1,4 +1,4 @@
-"""The fault points and clock readings that a rank reports in an exploration's first runs.
+"""The clock readings that a rank reports in an exploration's first runs.
 
 The notes go directly to the engine connection, since sending them through the rank would change its
 turns.
@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from emulator.model.faults.triggers import Occasion
-from emulator.model.source import Frame, Site
-from emulator.model.trace.records import ClockRead, FaultPointReached
+from emulator.model.source import Frame
+from emulator.model.trace.records import ClockRead
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank import Rank
 
@@ -24,9 +23,6 @@ class Surveyor:
         self._attempt_and_rank = rank.job.attempt, rank.index
         self._earlier = rank.job.survey.readings
         self._reads: Counter[tuple[Frame, ...]] = Counter()
-
-    def reach(self, occasion: Occasion, site: Site) -> None:
-        self._rank.line.tell(FaultPointReached(occasion.names, site))
 
     def read_clock(self, time: int) -> int:
         """Returns the earlier run's reading for this location and count, if it made one."""

@@ -1,1 +1,1 @@
-"""A scenario's steps as a program: ordinary torch.distributed calls, emulated or real."""
+"""A scenario's steps: one interpreter, which makes its calls through torch or without data."""

@@ -1,167 +1,164 @@
-"""Taking the steps in turn, so that each call shows the scenario's line as its place."""
+"""Taking a scenario's steps in turn. A subclass makes the calls, through torch or without data."""
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import functools
-import os
-import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
-from emulator.model.units import to_seconds
-from emulator.scenario import step_options as options
-from emulator.scenario.mesh import Mesh
-from emulator.scenario.steps import Step
-from emulator.steps import collectives, messages, store_steps
-from emulator.steps.collectives import Done
-from emulator.steps.roster import Group, prefix_of_a_new_world
-from emulator.steps.state import InFlight, State, as_timedelta
+from emulator.client.blocking import Blocking
+from emulator.steps.compiled import CompiledProgram, CompiledStep
+from emulator.steps.roster import NamedGroup, Roster
 
 
-class _Finished(BaseException):
-    pass
+class StepOutcome(NamedTuple):
+    result: object = None
+    work: Any = None  # of a call that is still in flight
 
 
-@functools.lru_cache(maxsize=4096)
-def _caller_at(file: str, line: int) -> Callable[..., Any]:
-    """A function that calls its first argument, and whose frame claims to be on this line."""
-    tree: Any = ast.parse("def step(action, *args): return action(*args)")
-    for node in ast.walk(tree):
-        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
-    namespace: dict[str, Callable[..., Any]] = {}
-    exec(compile(tree, file, "exec"), namespace)
-    return namespace["step"]
+class NamedWork(NamedTuple):
+    names: tuple[str, ...]  # by which a `wait` step may ask for it
+    work: Any
 
 
-def _make_group(state: State, name: str, members: tuple[int, ...], **settings: Any) -> None:
-    handle = dist.new_group(
-        [state.torch_rank(rank) for rank in members], group_desc=name, **settings
-    )
-    state.groups[name] = Group(handle, members)
+class _ExitStep(BaseException):
+    """It passes through `try`."""
 
 
-def _new_group(state: State, step: options.NewGroup) -> Done:
-    timeout, is_local = as_timedelta(step.timeout), step.use_local_synchronization
-    _make_group(state, step.name, step.members, timeout=timeout, use_local_synchronization=is_local)
-    return Done()
+class Interpreter(Roster):
+    __slots__ = ("in_flight", "program", "results", "worlds")
 
+    def __init__(self, program: CompiledProgram, rank: int, everyone: tuple[int, ...]) -> None:
+        super().__init__(rank, everyone)
+        self.program = program
+        self.results: dict[str, Any] = {}
+        self.in_flight: list[NamedWork] = []
+        self.worlds = 1  # how many default groups the rank has made
 
-def _destroy(state: State, step: options.OnGroup) -> Done:
-    dist.destroy_process_group(state.group(step).handle)
-    state.forget(step)
-    return Done()
+    # What a subclass provides.
 
+    def call(self, step: CompiledStep) -> Blocking[StepOutcome]:
+        """Takes any step that the rest of this class does not."""
+        raise NotImplementedError
 
-def _init(state: State, step: options.Init) -> Done:
-    state.world = step.ranks or state.everyone
-    state.rounds[0] += 1
-    prefix = prefix_of_a_new_world(int(os.environ["TORCHELASTIC_RESTART_COUNT"]), state.rounds[0])
-    store = dist.PrefixStore(prefix, state.store)
-    rank, size = state.torch_rank(state.rank), len(state.world)
-    dist.init_process_group(state.backend, store=store, rank=rank, world_size=size)
-    return Done()
+    def batch(self, steps: Sequence[CompiledStep]) -> Blocking[Sequence[Any]]:
+        """Starts the messages together. NCCL gives one Work for all of them."""
+        raise NotImplementedError
 
+    def wait(self, work: Any, timeout: int | None) -> Blocking[None]:
+        raise NotImplementedError
 
-def _compute(state: State, step: options.Compute) -> Done:
-    time.sleep(to_seconds(step.length))
-    return Done()
+    def synchronize(self) -> Blocking[None]:
+        """A GPU only queues an operation, and a step is over when its operation is."""
+        raise NotImplementedError
 
+    def compute(self, step: CompiledStep) -> Blocking[None]:
+        raise NotImplementedError
 
-def _read(state: State, step: options.Touch) -> Done:
-    return Done(state.earlier(step.tensor).clone())
+    def new_group(
+        self, name: str, members: tuple[int, ...], timeout: int | None, is_local: bool
+    ) -> Blocking[Any]:
+        raise NotImplementedError
 
+    def destroy_group(self, name: str) -> Blocking[None]:
+        raise NotImplementedError
 
-def _write(state: State, step: options.Touch) -> Done:
-    result = state.results.get(step.tensor)
-    for tensor in result if isinstance(result, list) else [state.earlier(step.tensor)]:
-        tensor.copy_(tensor + 1)
-    return Done()
+    def init_world(self, earlier_worlds: int) -> Blocking[None]:
+        raise NotImplementedError
 
+    # The interpreter itself.
 
-def _fail(state: State, step: options.Raise) -> Done:
-    raise RuntimeError(step.message)
-
-
-def _exit(state: State, step: options.Options) -> Done:
-    raise _Finished
-
-
-ACTIONS: dict[str, Callable[[State, Any], Done]] = {
-    **collectives.ACTIONS,
-    **messages.ACTIONS,
-    **store_steps.ACTIONS,
-    "new_group": _new_group,
-    "destroy_process_group": _destroy,
-    "init_process_group": _init,
-    "compute": _compute,
-    "read": _read,
-    "write": _write,
-    "fail": _fail,
-    "exit": _exit,
-}
-
-
-class Interpreter:
-    def __init__(self, rank: int, store: dist.Store, file: str, timeout: int | None) -> None:
-        self._state = State(rank, store, timeout)
-        self._file = file
-
-    def run(
-        self, mesh: Mesh, groups: Mapping[str, tuple[int, ...]], steps: Sequence[Step]
-    ) -> dict[str, object]:
-        warnings.filterwarnings("ignore", ".*_coalesced` will be deprecated")
-        # First, since torch names these by their members and by how many groups the rank has.
+    def run(self) -> Blocking[None]:
+        mesh = self.program.mesh
+        # These come first, since torch names them by their members and the groups made so far.
         for name in mesh.sizes:
-            own = mesh.members(name, self._state.rank)
-            _make_group(self._state, name, own, use_local_synchronization=True)
-        for name, members in groups.items():
-            _make_group(self._state, name, members)
-        with contextlib.suppress(_Finished):
-            self._take_all(steps)
-        return self._state.report()
+            yield from self._make_group(name, mesh.members(name, self.rank), is_local=True)
+        for name, members in self.program.groups.items():
+            yield from self._make_group(name, members)
+        with contextlib.suppress(_ExitStep):
+            yield from self._take_all(self.program.steps)
 
-    def _is_mine(self, step: Step) -> bool:
-        state, own = self._state, step.options
-        group = state.groups.get(getattr(own, "group", ""))
-        limits = step.ranks, getattr(own, "ranks", None), group and group.members
-        return all(ranks is None or state.rank in ranks for ranks in limits)
+    def _is_taken(self, step: CompiledStep) -> bool:
+        """A step on a group that is gone is taken, and raises."""
+        if step.ranks is not None and self.rank not in step.ranks:
+            return False
+        group = self.groups.get(step.group)
+        return group is None or group.is_member
 
-    def _take_all(self, steps: Sequence[Step]) -> None:
-        for step in filter(self._is_mine, steps):
+    def _take_all(self, steps: Iterable[CompiledStep]) -> Blocking[None]:
+        for step in steps:
+            if not self._is_taken(step):
+                continue
             if step.action == "repeat":
-                for _ in range(step.repeat):
-                    self._take_all(step.steps)
+                rounds = itertools.repeat(step.inner, step.times)
+                yield from self._take_all(itertools.chain.from_iterable(rounds))
             elif step.action == "attempt":
-                self._attempt(step)
+                yield from self._try(step)
             else:
-                _caller_at(self._file, step.line)(self._take, step)
+                yield from self.take(step)
 
-    def _attempt(self, step: Step) -> None:
+    def _try(self, step: CompiledStep) -> Blocking[None]:
         try:
-            self._take_all(step.attempt)
+            yield from self._take_all(step.inner)
             return
         except Exception:
-            pass  # left first, since the exception keeps the broken group alive
-        self._take_all(step.fallback or ())
+            pass  # the handler is left first, since the exception keeps a broken group alive
+        yield from self._take_all(step.fallback)
 
-    def _take(self, step: Step) -> None:
-        state, own = self._state, step.options
-        if step.action == "batch_isend_irecv":
-            if parts := list(filter(self._is_mine, own)):
-                messages.batch_isend_irecv(state, parts)
-            return
-        if step.action == "init_process_group" and step.ranks:
-            own = own.model_copy(update={"ranks": step.ranks})
-        result, work = ACTIONS[step.action](state, own)
-        name = getattr(own, "name", None) or step.action
-        if work is not None:
-            state.in_flight.append(InFlight((name,), work))
-        elif step.action != "compute":
-            state.synchronize()
+    def take(self, step: CompiledStep) -> Blocking[None]:
+        options, result = step.options, None
+        match step.action:
+            case "compute":
+                return (yield from self.compute(step))
+            case "batch_isend_irecv":
+                return (yield from self._start_batch(step))
+            case "fail":
+                raise RuntimeError(options.message)
+            case "exit":
+                raise _ExitStep
+            case "wait":
+                yield from self._wait_by_name(options.name, options.timeout)
+            case "new_group":
+                is_local = options.use_local_synchronization
+                yield from self._make_group(
+                    options.name, options.members, options.timeout, is_local
+                )
+            case "destroy_process_group":
+                yield from self.destroy_group(step.group)
+                self.forget(step.group)
+            case "init_process_group":
+                self.world, self.worlds = step.ranks or self.everyone, self.worlds + 1
+                yield from self.init_world(self.worlds - 1)
+            case _:
+                result, work = yield from self.call(step)
+                if work is not None:
+                    self.in_flight.append(NamedWork((step.name,), work))
+                    return self._keep(step, result)
+        yield from self.synchronize()
+        return self._keep(step, result)
+
+    def _keep(self, step: CompiledStep, result: object) -> None:
         if result is not None:
-            state.results[name] = result
+            self.results[step.name] = result
+
+    def _make_group(
+        self,
+        name: str,
+        members: tuple[int, ...],
+        timeout: int | None = None,
+        is_local: bool = False,
+    ) -> Blocking[None]:
+        handle = yield from self.new_group(name, members, timeout, is_local)
+        self.groups[name] = NamedGroup(handle, members, self.rank in members)
+
+    def _start_batch(self, step: CompiledStep) -> Blocking[None]:
+        if messages := [each for each in step.inner if self._is_taken(each)]:
+            names = tuple(each.name for each in messages)
+            self.in_flight += [NamedWork(names, work) for work in (yield from self.batch(messages))]
+
+    def _wait_by_name(self, name: str | None, timeout: int | None) -> Blocking[None]:
+        for entry in list(self.in_flight):
+            if name is None or name in entry.names:
+                yield from self.wait(entry.work, timeout)
+                self.in_flight.remove(entry)

@@ -1,4 +1,4 @@
-"""The steps as a function for every rank. Building one needs no torch."""
+"""A scenario's steps and groups, as the function that every rank runs. It needs no torch yet."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from emulator.scenario.mesh import Mesh
 from emulator.scenario.steps import Step
+from emulator.steps.compiled import CompiledProgram, CompiledStep
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,15 @@ class Program:
     mesh: Mesh = field(default_factory=Mesh)
 
     def show_source(self) -> None:
-        """For tracebacks and reports, which could not read UTF-16, or steps from Python."""
+        """Tracebacks and reports could not read a file in UTF-16, or steps from Python."""
         linecache.cache[self.file] = (0, None, [f"{line}\n" for line in self.source], self.file)
 
-    def __call__(self, rank: int, store: Any) -> dict[str, object]:
-        from emulator.steps.interpreter import Interpreter
-
+    def compile(self) -> CompiledProgram:
         self.show_source()
-        interpreter = Interpreter(rank, store, self.file, self.timeout)
-        return interpreter.run(self.mesh, self.groups, self.steps)
+        steps = [CompiledStep(step, self.file) for step in self.steps]
+        return CompiledProgram(steps, self.groups, self.mesh, self.timeout)
+
+    def __call__(self, rank: int, store: Any) -> dict[str, object]:
+        from emulator.steps.with_data.interpreter import run_with_data
+
+        return run_with_data(self.compile(), rank, store)

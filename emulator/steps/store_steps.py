@@ -2,78 +2,109 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
-from emulator.model.units import SECOND
-from emulator.scenario import step_options as options
-from emulator.steps.collectives import Done
-from emulator.steps.state import State, as_timedelta
+from emulator.model.units import SECOND, to_seconds
+from emulator.steps.compiled import CompiledStep
+from emulator.steps.roster import Roster
 from emulator.store_collectives import StoreCollectives
 
 _DEFAULT_TIMEOUT = 300 * SECOND
 
 
-class _Call:
-    """One step's key, value and timeout."""
+class StoreStep(NamedTuple):
+    """A step in one round, on one rank."""
 
-    def __init__(self, state: State, step: options.OnKey) -> None:
-        self._state, self._step = state, step
-        self._round = state.rounds[id(step)]
-        state.rounds[id(step)] += 1
-        self.key = self._filled(step.key, state.rank)
-        self.value = self._filled(getattr(step, "value", ""), state.rank)
-        self.timeout = as_timedelta(step.timeout or state.timeout or _DEFAULT_TIMEOUT)
-        self.store: Any = state.store
-        self.store.set_timeout(self.timeout)
-        self.control = StoreCollectives(self.store, state.torch_rank(state.rank), len(state.world))
+    options: Any
+    roster: Roster
+    round: int
+    timeout: int
 
-    def _filled(self, text: str, rank: int) -> str:
-        return text.replace("{rank}", str(rank)).replace("{round}", str(self._round))
+    def fill(self, text: str, rank: int | None = None) -> str:
+        rank = self.roster.rank if rank is None else rank
+        return text.replace("{rank}", str(rank)).replace("{round}", str(self.round))
 
-    def broadcast(self, step: options.TextFromRoot) -> str | bytes:
-        if self._state.rank != step.src:
-            return self.control.broadcast_recv(self.key, self.timeout)
-        self.control.broadcast_send(self.key, self.value)
-        return self.value
+    @property
+    def key(self) -> str:
+        return self.fill(self.options.key)
 
-    def gather(self, step: options.TextToRoot) -> list[bytes] | None:
-        if self._state.rank == step.dst:
-            return self.control.gather_recv(self.key, self.value, self.timeout)
-        self.control.gather_send(self.key, self.value)
-        return None
+    @property
+    def value(self) -> str:
+        return self.fill(self.options.value)
 
-    def scatter(self, step: options.TextFromRoot) -> bytes:
-        if self._state.rank != step.src:
-            return self.control.scatter_recv(self.key, self.timeout)
-        values = [self._filled(step.value, rank) for rank in self._state.world]
-        return self.control.scatter_send(self.key, values)
+    @property
+    def limit(self) -> timedelta:
+        return timedelta(seconds=to_seconds(self.timeout))
+
+    @property
+    def arguments(self) -> list[str | int]:
+        """What the store's method takes after the key."""
+        given = [getattr(self.options, name, None) for name in ("expected", "amount")]
+        given.append(self.value if hasattr(self.options, "value") else None)
+        return [argument for argument in given if argument is not None]
 
 
-_CALLS: dict[str, Callable[[_Call, Any], object]] = {
-    "store_set": lambda call, _: call.store.set(call.key, call.value),
-    "store_get": lambda call, _: call.store.get(call.key),
-    "store_add": lambda call, step: call.store.add(call.key, step.amount),
-    "store_append": lambda call, _: call.store.append(call.key, call.value),
-    "store_compare_set": lambda call, it: call.store.compare_set(call.key, it.expected, call.value),
-    "store_wait": lambda call, _: call.store.wait([call.key]),
-    "store_check": lambda call, _: call.store.check([call.key]),
-    "store_delete_key": lambda call, _: call.store.delete_key(call.key),
-    "store_queue_push": lambda call, _: call.store.queue_push(call.key, call.value),
-    "store_queue_pop": lambda call, _: call.store.queue_pop(call.key),
-    "control_barrier": lambda call, _: call.control.barrier(call.key, call.timeout),
-    "control_broadcast": _Call.broadcast,
-    "control_gather": _Call.gather,
-    "control_scatter": _Call.scatter,
-    "control_all_gather": lambda call, _: call.control.all_gather(
-        call.key, call.value, call.timeout
+def _broadcast(control: StoreCollectives, step: StoreStep) -> str | bytes:
+    if step.roster.rank != step.options.src:
+        return control.broadcast_recv(step.key, step.limit)
+    control.broadcast_send(step.key, step.value)
+    return step.value
+
+
+def _gather(control: StoreCollectives, step: StoreStep) -> list[bytes] | None:
+    if step.roster.rank == step.options.dst:
+        return control.gather_recv(step.key, step.value, step.limit)
+    control.gather_send(step.key, step.value)
+    return None
+
+
+def _scatter(control: StoreCollectives, step: StoreStep) -> bytes:
+    if step.roster.rank != step.options.src:
+        return control.scatter_recv(step.key, step.limit)
+    values = [step.fill(step.options.value, rank) for rank in step.roster.world]
+    return control.scatter_send(step.key, values)
+
+
+CONTROL_STEPS: dict[str, Callable[[StoreCollectives, StoreStep], object]] = {
+    "control_barrier": lambda control, step: control.barrier(step.key, step.limit),
+    "control_broadcast": _broadcast,
+    "control_gather": _gather,
+    "control_scatter": _scatter,
+    "control_all_gather": lambda control, step: control.all_gather(
+        step.key, step.value, step.limit
     ),
-    "control_all_sum": lambda call, step: call.control.all_sum(call.key, step.amount, call.timeout),
+    "control_all_sum": lambda control, step: control.all_sum(
+        step.key, step.options.amount, step.limit
+    ),
 }
+_METHODS = (
+    *("set", "get", "add", "append", "compare_set", "wait", "check", "delete_key"),
+    *("queue_push", "queue_pop"),
+)
+STORE_METHODS = {f"store_{method}": method for method in _METHODS}  # by step
 
 
-def _action(make: Callable[[_Call, Any], object]) -> Callable[[State, Any], Done]:
-    return lambda state, step: Done(make(_Call(state, step), step))
+class StoreSteps:
+    """It does not keep the roster: that cycle would keep the rank's groups alive too long."""
 
+    def __init__(self, timeout: int | None) -> None:
+        self._timeout = timeout or _DEFAULT_TIMEOUT
+        self._rounds: Counter[CompiledStep] = Counter()
 
-ACTIONS = {name: _action(make) for name, make in _CALLS.items()}
+    def next_round(self, roster: Roster, step: CompiledStep) -> StoreStep:
+        timeout, round = step.options.timeout or self._timeout, self._rounds[step]
+        self._rounds[step] += 1
+        roster.torch_rank(roster.rank)  # raises for a rank that has left the world
+        return StoreStep(step.options, roster, round, timeout)
+
+    def take_with(self, store: Any, roster: Roster, step: CompiledStep) -> object:
+        own = self.next_round(roster, step)
+        store.set_timeout(own.limit)
+        if (method := STORE_METHODS.get(step.action)) is None:
+            control = StoreCollectives(store, roster.torch_rank(roster.rank), len(roster.world))
+            return CONTROL_STEPS[step.action](control, own)
+        key = [own.key] if method in ("wait", "check") else own.key
+        return getattr(store, method)(key, *own.arguments)

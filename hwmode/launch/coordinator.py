@@ -192,4 +192,8 @@ def _watchdog_variables(scale: float) -> dict[str, str]:
 
 def _preloads(job: Job) -> Preloads:
     """Imports happen before the clock starts, since they take a different time on each rank."""
-    return Preloads(("emulator.steps.interpreter",)) if job.runs_steps else preloads_of(job.program)
+    return (
+        Preloads(("emulator.steps.with_data.interpreter",))
+        if job.runs_steps
+        else preloads_of(job.program)
+    )

@@ -32,7 +32,7 @@ from emulator.temp_folders import remove_folder
 from hwmode import protocol
 from hwmode.launch import connections, process_tree
 from hwmode.rank.groups import available_backends
-from hwmode.rank.lifecycle import live
+from hwmode.rank.lifecycle import run_real_rank
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_INTERVAL = 0.02
@@ -173,7 +173,7 @@ class Supervisor:
         self._folder = process_tree.make_process_folder()
         self._rank_pid = self._fork()
         if self._rank_pid == 0:
-            live(
+            run_real_rank(
                 command,
                 {name: theirs for name, (_, theirs) in pipes.items()},
                 proceed_fd,
@@ -207,11 +207,11 @@ def _run_store(host: str, port: int, fd: int) -> NoReturn:
 
 
 def _prepare_agent(agent: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
-    from hwmode.rank.agent import be_the_agent  # late, as few runs need the launcher's modules
+    from hwmode.rank.agent import run_agent  # late, as few runs need the launcher's modules
 
     for module in agent.preloads:
         import_quietly(module)
-    return functools.partial(be_the_agent, agent, work=_run_agent_worker)
+    return functools.partial(run_agent, agent, work=_run_agent_worker)
 
 
 def _run_agent_worker(coordinator: str) -> None:

@@ -18,30 +18,30 @@ from emulator.model.units import to_seconds
 from hwmode import protocol
 
 
-def be_the_agent(
-    plan: protocol.AgentSpec, host: str, port: int, fd: int, work: Callable[[str], None]
+def run_agent(
+    spec: protocol.AgentSpec, host: str, port: int, fd: int, work: Callable[[str], None]
 ) -> NoReturn:
-    """As torchrun with its default rendezvous, but it forks its workers, which saves seconds."""
+    """Acts as torchrun with its default rendezvous, but forks the workers, which saves seconds."""
 
     def worker() -> None:
         logging.disable(logging.NOTSET)
-        work(plan.coordinator)
+        work(spec.coordinator)
 
     try:
         die_with_parent()
-        logging.disable()  # nobody reads it, and torch's formatter takes seconds to import
+        logging.disable()  # nobody reads the log, and torch's formatter takes seconds to import
         # The agent's store shares this server, which listens on `host` alone.
         server = dist.TCPStore(host, port, None, True, multi_tenant=True, master_listen_fd=fd)
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
-            nproc_per_node=plan.world,
+            nproc_per_node=spec.world,
             logs_specs=DefaultLogsSpecs(os.devnull),
-            run_id=plan.run_id,
+            run_id=spec.run_id,
             rdzv_backend="static",
             rdzv_endpoint=f"{host}:{server.port}",
             rdzv_configs={"rank": 0},
-            max_restarts=plan.max_restarts,
+            max_restarts=spec.max_restarts,
             monitor_interval=to_seconds(MONITOR_INTERVAL),
             start_method="fork",
         )

@@ -13,77 +13,82 @@ import torch
 import torch.distributed as dist
 
 from emulator.backends import versions
+from emulator.backends.registry import BACKEND_NAMES, backend_named, traits_of
 from emulator.c10d import torch_groups
-from emulator.c10d.faults.injector import injector_of
-from emulator.c10d.pending_ops import GroupState
-from emulator.c10d.plans import GroupRank
+from emulator.client.pending_ops import GroupState
 from emulator.diagnosis import wording
 from emulator.model.trace.records import GroupSpec
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import driving
+from emulator.runtime.rank_base import any_driving_rank
 from hwmode.rank.real_rank import RealRank
-from hwmode.rank.stores import home_of
+from hwmode.rank.stores import location_of
 from hwmode.record import entries
 from hwmode.requirements import missing_backend, missing_gpus
 
-_numbers = itertools.count()
+_group_ids = itertools.count()
 
 
 def available_backends() -> tuple[str, ...]:
-    known = (name for name in versions.BACKEND_NAMES if not versions.lack_of(name))
-    return tuple(it for it in known if getattr(dist, f"is_{versions.library_of(it)}_available")())
+    return tuple(name for name in BACKEND_NAMES if not versions.lack_of(name) and _is_built(name))
+
+
+def _is_built(name: str) -> bool:
+    is_available = getattr(dist, f"is_{backend_named(name).traits.name}_available", None)
+    return is_available is not None and bool(is_available())
+
+
+def _needs_gpus(backend: str | None) -> bool:
+    return (traits := traits_of(backend)) is not None and traits.needs_gpus
 
 
 def lack_here(backend: str | None, gpus: int = 0) -> str | None:
-    """What this machine lacks for certain, however many ranks there are."""
+    """Returns what this machine lacks for certain, however many ranks there are."""
     if backend and (lack := missing_backend(backend, available_backends(), torch.__version__)):
         return lack
-    count, needed = torch.cuda.device_count(), max(gpus, backend in versions.NCCL_NAMES)
+    count, needed = torch.cuda.device_count(), max(gpus, 1 if _needs_gpus(backend) else 0)
     lack = f"the run needs {wording.count(needed, 'GPU')}, and this machine has {count or 'none'}"
     return lack if count < needed else None
 
 
-def _lack(backend: str) -> str | None:
-    for name in set(versions.BACKEND_NAMES) & torch_groups.backend_names(backend):
+def _lack_for_this_world(backend: str) -> str | None:
+    for name in torch_groups.backend_names(backend).intersection(BACKEND_NAMES):
         if lack := missing_backend(name, available_backends(), torch.__version__):
             return lack
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-        if name in versions.NCCL_NAMES and gpus < ranks:
+        if _needs_gpus(name) and gpus < ranks:
             return missing_gpus(name, ranks, gpus)
     return None
 
 
-def _create(rank: RealRank, request: torch_groups.Request, create: Callable[..., Any]) -> Any:
-    if injector := injector_of(rank):
-        injector.connecting()
+def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable[..., Any]) -> Any:
+    if faults := rank.faults:
+        rank.run(faults.while_connecting())
     backend = torch_groups.backend_for(rank.job, request)
-    if lack := _lack(backend):
-        rank.pipe.tell(entries.MissingRequirement(lack))
-    torch_groups.announce(rank, request)
+    if lack := _lack_for_this_world(backend):
+        rank.pipe.write(entries.MissingRequirement(lack))
+    torch_groups.record_new_group(rank, request)
     timeout = rank.scaled(request.timeout)
     if request.position is None:
         return create(backend=backend, timeout=timeout)
-    home, number = home_of(request.store), next(_numbers)
-    enrolment = GroupSpec(
+    location, group_id = location_of(request.store), next(_group_ids)
+    spec = GroupSpec(
         0,
-        f"{home.prefix}{request.name}/",
+        f"{location.prefix}{request.name}/",
         request.name,
         request.position,
         request.size,
         request.members,
         not dist.is_initialized(),
     )
-    patience = from_seconds(request.timeout.total_seconds()) if request.timeout else 0
-    joins = entries.WaitForGroup(number, home.store, enrolment, capture_site(), backend, patience)
-    with rank.blocked(joins):
+    unscaled = from_seconds(request.timeout.total_seconds()) if request.timeout else 0
+    wait = entries.WaitForGroup(group_id, location.store, spec, capture_site(), backend, unscaled)
+    with rank.blocked(wait):
         group, store = create(backend=backend, timeout=timeout)
-    if driving():
-        torch_groups.register(
-            group, GroupState(number, GroupRank(request.position, request.size), 0)
-        )
-        weakref.finalize(group, rank.pipe.tell, entries.GroupLeft(number)).atexit = False
+    if any_driving_rank():
+        torch_groups.register(group, GroupState(group_id))
+        weakref.finalize(group, rank.pipe.write, entries.GroupLeft(group_id)).atexit = False
     return group, store
 
 

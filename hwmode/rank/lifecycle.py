@@ -14,7 +14,8 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from emulator.c10d import races, replicas, set_up_calls
+from emulator.c10d import replicas, set_up_calls
+from emulator.c10d.tensors import races
 from emulator.hosts.process import child
 from emulator.hosts.process.preload.modules import import_quietly
 from emulator.hosts.program import run_rank
@@ -24,18 +25,18 @@ from emulator.runtime.clock import REAL_TIME_PACKAGES
 from emulator.runtime.output import STREAMS
 from emulator.runtime.patches import Aliases, Patches, StandIn
 from emulator.runtime.random_state import seed_global_generators
-from emulator.runtime.rank import driving
+from emulator.runtime.rank_base import any_driving_rank
 from hwmode import protocol
 from hwmode.rank import groups, operations, stores
-from hwmode.rank.pending_ops import Flights
-from hwmode.rank.real_rank import Pipe, RealRank
+from hwmode.rank.real_rank import RealRank
+from hwmode.rank.recording import RecordPipe
 from hwmode.record import entries
 
 
 def _sleep(real: Callable[[float], None], seconds: float) -> None:
     package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
-    rank = None if package in REAL_TIME_PACKAGES else driving()
-    if rank is not None and isinstance(seconds, int | float) and 0 < seconds < 1e9:
+    rank = None if package in REAL_TIME_PACKAGES else any_driving_rank()
+    if isinstance(rank, RealRank) and isinstance(seconds, int | float) and 0 < seconds < 1e9:
         rank.sleep(from_seconds(seconds))
     else:
         real(seconds)
@@ -44,37 +45,39 @@ def _sleep(real: Callable[[float], None], seconds: float) -> None:
 _ALIASES = Aliases([*set_up_calls.ALIASES, (time.sleep, StandIn(time.sleep, _sleep))])
 
 
-def live(start: protocol.StartRank, pipes: dict[str, int], cue: int, folder: str) -> NoReturn:
-    """This never returns into the supervisor."""
+def run_real_rank(
+    start: protocol.StartRank, pipes: dict[str, int], cue: int, folder: str
+) -> NoReturn:
+    """Runs in a fork of the supervisor, and never returns into it."""
     try:
         child.note_the_inherited_modules()
         child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[protocol.STACK])
-        _move_in(start)
+        _take_on_the_environment(start)
         with Patches() as patches:
-            _run(start, Pipe(pipes[protocol.RECORDS], cue), patches)
+            _run(start, RecordPipe(pipes[protocol.RECORDS], cue), patches)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _move_in(start: protocol.StartRank) -> None:
+def _take_on_the_environment(start: protocol.StartRank) -> None:
     environment = dict(os.environ) if start.environment is None else start.environment
     os.environ.clear()
     os.environ.update(start.defaults | environment | start.variables)
     dist.set_debug_level_from_env()
-    if os.path.isdir(start.cwd):  # on another node it need not be, unless the program is a file
+    if os.path.isdir(start.cwd):  # another node may lack the folder
         os.chdir(start.cwd)
     sys.path[:] = start.path + [entry for entry in sys.path if entry not in start.path]
     if start.gpu is not None:
         torch.cuda.set_device(start.gpu)
-        torch.cuda.synchronize()  # which makes the context, before the clock starts
+        torch.cuda.synchronize()  # creates the CUDA context before the clock starts
     for module in start.libraries:
         import_quietly(module)
 
 
-def _run(start: protocol.StartRank, pipe: Pipe, patches: Patches) -> NoReturn:
+def _run(start: protocol.StartRank, pipe: RecordPipe, patches: Patches) -> NoReturn:
     job: Job = pickle.loads(start.job)
     rank = RealRank(job, start.rank, pipe, start.time_scale)
     call = getattr(job.program, "call", None)
@@ -84,11 +87,11 @@ def _run(start: protocol.StartRank, pipe: Pipe, patches: Patches) -> NoReturn:
     races.install(patches)
     replicas.watch_models(patches)
     seed_global_generators(job, start.rank)
-    pipe.tell(entries.Ready())
+    pipe.write(entries.Ready())
     pipe.await_cue()
     rank.started = time.monotonic_ns()
     clean_up = functools.partial(child.exit_handlers, isinstance(job.program, Script))
     open_store = functools.partial(dist.TCPStore, *start.store)
-    last = run_rank(rank, clean_up, open_store, lambda _: rank.part(Flights).finish())
-    rank.part(Flights).sweep()
-    pipe.die(last)
+    last = run_rank(rank, clean_up, open_store)
+    rank.ops.poll()
+    pipe.exit(last)

@@ -4,166 +4,206 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from emulator.backends.call_plans import strided_misuse
+from emulator.backends.call_policy import CallPolicy
+from emulator.backends.ordered_plans import call_signature
+from emulator.backends.registry import BACKEND_NAMES, backend_named
 from emulator.c10d import torch_groups
-from emulator.c10d.dispatch import Kernel, Slot, precede_kernels
-from emulator.c10d.faults.operations import OperationFaults
-from emulator.c10d.invocations import LAYOUTS, Invocation, tensors_in
-from emulator.c10d.pending_ops import GroupState
-from emulator.c10d.plans import Plan, Transfer, strided
-from emulator.c10d.races import Races
-from emulator.c10d.signatures import RAW, signatures
+from emulator.c10d.dispatch import Kernel, KernelSlot, precede_kernels
+from emulator.c10d.operators import read_call, write_call
+from emulator.c10d.tensors.races import RaceWatcher, Watch
+from emulator.c10d.tensors.spans import tensors_in
+from emulator.c10d.works.stand_in import StandInWork
+from emulator.client.blocking import as_generator
+from emulator.client.faults.injector import DeferredCall
+from emulator.client.handles import WhenOver
+from emulator.client.invocation import Invocation, as_posted
+from emulator.client.pending_ops import GroupState
 from emulator.comm.protocol import Notice
-from emulator.model.operations import POINT_TO_POINT, Kind, Signature
+from emulator.model.calls import OPERATORS
+from emulator.model.operations import POINT_TO_POINT, Kind
 from emulator.model.trace.records import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import driving
-from hwmode.rank.pending_ops import Flight, Flights
+from emulator.runtime.rank_base import any_driving_rank
+from hwmode.rank.pending_ops import RealOp
 from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
 from hwmode.record.errors import has_reached_the_peers
 
 _UNRECORDED = Notice("Calls on a group from neither init_process_group nor new_group are left out.")
-_numbers = itertools.count()
-_batches: dict[GroupState, list[Flight]] = {}  # between the start and the end of coalescing
+_op_ids = itertools.count()
 
 
-class _Issuer:
-    def __init__(self, rank: RealRank, slot: Slot, keys: Any, group: GroupState) -> None:
-        self._rank, self._slot, self._keys, self._group = rank, slot, keys, group
-        self._flight: Flight | None = None
-        self._gpu: int | None = None  # on whose streams the call is
-        self.no_work: Any = None  # as NCCL boxes it, for a blocking call
+def _policy_of(group: Any, device: torch.device) -> CallPolicy | None:
+    try:
+        name = group._get_backend(device).name()
+    except RuntimeError:
+        return None
+    return backend_named(name).call_policy if name in BACKEND_NAMES else None
 
-    def issue(self, call: Invocation) -> dist.Work | None:
-        rank, slot = self._rank, self._slot
-        rank.part(Flights).sweep()
+
+class _RealIssuer:
+    """Makes one call of the program's, or whatever a fault makes of it, on the real backend."""
+
+    def __init__(
+        self,
+        rank: RealRank,
+        slot: KernelSlot,
+        keys: Any,
+        args: Sequence[Any],
+        group: dist.ProcessGroup,
+        state: GroupState,
+    ) -> None:
+        self._rank, self._slot, self._keys, self._args = rank, slot, keys, args
+        self.group_key = state
         with torch._C.DisableTorchFunction():
-            device = next(tensors_in(call.args)).device
-            backend = torch_groups.backend_name(call.group, device)
-            parts = signatures(call, backend)
-            flight = self._flight = self._post(call, parts)
-            if backend == "gloo" and device.type == "cpu" and driving():
-                self._look_for_hazards(call, parts[0], flight)
-        if (ms := call.get("timeout", -1)) > 0:
-            call = call.but(timeout=max(round(ms * rank.time_scale), 1))
+            self._device = next(tensors_in(args)).device
+            self._policy = _policy_of(group, self._device)
+        self._is_on_the_host = self._policy is not None and not self._policy.traits.uses_streams
+        self._latest: RealOp | None = None
+        self.boxed_work: Any = None  # for a blocking call NCCL boxes a null Work
+
+    def issue_now(self, call: Invocation) -> dist.Work | None:
+        rank, slot, device = self._rank, self._slot, self._device
+        rank.ops.poll()
+        op = self._latest = self._record(call)
+        if self._is_on_the_host and device.type == "cpu" and any_driving_rank():
+            with torch._C.DisableTorchFunction():
+                self._look_for_hazards(call, op)
+        if (timeout := call.spec.timeout_ms) > 0:
+            timeout = max(round(timeout * rank.time_scale), 1)
         try:
-            returned: Any = slot.original(self._keys, *call.args)
+            returned: Any = slot.original(self._keys, *write_call(call, self._args, timeout))
         except Exception as error:
-            self._take_back(flight, str(error))
+            self._after_a_refusal(op, str(error))
             raise
-        self.no_work = returned[1] if slot.returns == 2 else returned
-        work = None if slot.returns == 0 else dist.Work.unbox(self.no_work)
-        self._gpu = device.index if device.type == "cuda" and backend != "gloo" else None
-        if self._group in _batches and self._gpu is not None:
-            _batches[self._group].append(flight)
+        self.boxed_work = returned[1] if slot.returns == 2 else returned
+        work = None if slot.returns == 0 else dist.Work.unbox(self.boxed_work)
+        gpu = device.index if device.type == "cuda" and not self._is_on_the_host else None
+        if gpu is not None and (batch := rank.ops.batches.get(self.group_key)) is not None:
+            batch.append(op)
             return work
-        shown: dist.Work | None = rank.part(Flights).follow([flight], work, self._gpu)
-        return shown
+        tracked: dist.Work | None = rank.ops.track([op], work, gpu)
+        return tracked
 
-    def _post(self, call: Invocation, parts: list[Signature]) -> Flight:
-        rank, group = self._rank, self._group
-        flight = Flight(rank, group, call.kind, call.site)
+    def _record(self, call: Invocation) -> RealOp:
+        rank, group, spec = self._rank, self.group_key, call.spec
+        op = RealOp(rank, group, spec.kind, call.site)
         rank.activity += 1
-        for index, signature in enumerate(parts):
-            flight.ops.append(op := next(_numbers))
-            flight.seq = group.next_seq(call.kind in POINT_TO_POINT)
-            about = signature, call.site, index > 0, rank.mark(signature, index > 0)
-            rank.pipe.tell(entries.OpPosted(op, group.id, flight.seq, *about))
-        return flight
+        parts = self._policy.signatures(spec) if self._policy else [call_signature(spec)]
+        for index, part in enumerate(parts):
+            signature, continues = as_posted(part, call.site), index > 0
+            op.ids.append(next(_op_ids))
+            op.seq = group.next_seq(spec.is_message)
+            marks = tuple(mark.add(signature, continues) for mark in rank.marks)
+            about = signature, call.site, continues, marks
+            rank.pipe.write(entries.OpPosted(op.ids[-1], group.id, op.seq, *about))
+        return op
 
-    def _take_back(self, flight: Flight, error: str) -> None:
-        if flight.watch is not None:  # a call that raised has left no Work to wait for
-            self._rank.part(Races).release(flight.watch)
-        if has_reached_the_peers(error) or flight.kind is Kind.MONITORED_BARRIER:
-            flight.land(error)
+    def _after_a_refusal(self, op: RealOp, error: str) -> None:
+        """A call that raised before it reached the peers is taken out of the trace."""
+        if op.watch is not None:  # the call has left no Work to wait for
+            self._rank.part(RaceWatcher).release(op.watch)
+        if has_reached_the_peers(error) or op.kind is Kind.MONITORED_BARRIER:
+            op.end(error)
             return
-        flight.has_landed = True
-        self._rank.part(Flights).heed(flight)
-        for op in flight.ops:
-            self._rank.pipe.tell(entries.OpRetracted(op))
-            self._group.take_back(flight.kind in POINT_TO_POINT)
+        op.has_ended = True
+        self._rank.ops.observe(op)
+        for each in op.ids:
+            self._rank.pipe.write(entries.OpRetracted(each))
+            self.group_key.undo_seq(op.kind in POINT_TO_POINT)
 
-    def _look_for_hazards(self, call: Invocation, first: Signature, flight: Flight) -> None:
-        rank, races = self._rank, self._rank.part(Races)
-        if first.kind is Kind.SPARSE_ALL_REDUCE:
+    def _look_for_hazards(self, call: Invocation, op: RealOp) -> None:
+        spec, races = call.spec, self._rank.part(RaceWatcher)
+        if call.tensors is None or any(tensor.is_sparse for tensor in spec.share):
             return
-        if call.name in RAW and (garbage := strided(call.inputs + call.outputs)):
-            rank.tell(Hazard(garbage[0], f"{call.kind.value} {garbage[1]}", call.site))
-        plan = Plan("", [Transfer(first)], inputs=call.inputs, outputs=call.outputs)
-        races.check_operation(plan, call.site)
+        if spec.operator.is_raw and (misuse := strided_misuse((*spec.inputs, *spec.outputs))):
+            self._rank.tell(Hazard(misuse.code, f"{spec.kind.value} {misuse.what}", call.site))
+        inputs, outputs = spec.inputs_among(call.tensors), spec.outputs_among(call.tensors)
+        races.check_call(spec.kind, inputs, outputs, call.site)
         # Gloo does not tell when a message has gone, so a use after that would pass for a race.
-        is_known = call.kind not in POINT_TO_POINT and not call.is_forged
-        if is_known and not call.is_blocking and call.site.via is None:
-            flight.watch = races.watch(plan, [flight], call.site)
+        is_watchable = not (spec.is_message or call.is_injected)
+        if is_watchable and not call.is_blocking and call.site.via is None:
+            op.watch = races.start(Watch(spec.kind, call.site, [op], inputs, outputs))
 
-    def get_under_way(self) -> None:
-        """The backend's own threads have it by now."""
+    # The rest is the fault injector's `Issuer`.
 
-    def when_over(self, work: dist.Work | None, action: Callable[[bool], None]) -> None:
-        assert self._flight is not None
-        flight = self._flight
-        flight.when_over(action)
+    @as_generator
+    def issue(self, call: Invocation) -> dist.Work | None:
+        return self.issue_now(call)
+
+    @as_generator
+    def wait(self, work: dist.Work) -> None:
+        work.wait()
+
+    @as_generator
+    def let_it_start(self) -> None:
+        """The backend's own threads have the call by now."""
+
+    @as_generator
+    def when_over(self, work: dist.Work | None, action: WhenOver) -> None:
+        op = self._latest
+        assert op is not None
+        op.when_over(action)
         # torch's own callers wait in C++, and would be gone before a poll saw the end.
-        is_for_torch = flight.site.via or flight.site.api is None
-        if work is None or (is_for_torch and flight.kind not in POINT_TO_POINT):
-            self._rank.part(Flights).see_through(flight)
+        is_for_torch = op.site.via or op.site.api is None
+        if work is None or (is_for_torch and op.kind not in POINT_TO_POINT):
+            self._rank.ops.wait_until_done(op)
+
+    def stand_in_for(self, call: Invocation, deferred: DeferredCall) -> StandInWork:
+        return StandInWork(call, deferred)
 
 
-def _kernel(rank: RealRank, slot: Slot) -> Kernel:
+def _kernel(rank: RealRank, slot: KernelSlot) -> Kernel:
     def kernel(keys: Any, *args: Any) -> object:
-        group = dist.ProcessGroup.unbox(args[slot.place])
+        group = dist.ProcessGroup.unbox(args[slot.group_position])
         state = torch_groups.state_of(group)
         if any(tensor.is_meta for tensor in tensors_in(args)):
             return slot.original(keys, *args)
-        if state is None or slot.name not in LAYOUTS or rank.is_in_a_fork:
+        if state is None or slot.name not in OPERATORS or rank.is_in_a_fork:
             rank.tell(_UNRECORDED)
             return slot.original(keys, *args)
-        call, issuer = (
-            Invocation(slot.name, args, group, capture_site()),
-            _Issuer(rank, slot, keys, state),
-        )
-        if not (rank.job.faults and driving()):
-            work = issuer.issue(call)
+        call = read_call(slot.name, args, group, capture_site(), has_gpus=False)
+        issuer = _RealIssuer(rank, slot, keys, args, group, state)
+        if (faults := rank.faults) is None or any_driving_rank() is None:
+            work = issuer.issue_now(call)
         else:
-            rank.raise_what_is_overdue()
-            work = rank.part(OperationFaults).carry_out(call, issuer)
-            rank.raise_what_is_overdue()
-        rank.in_hand = work  # or the program would get another object for it
+            rank.raise_any_deferred_error()
+            due = rank.run(faults.count_call(call, *torch_groups.members_and_name(group)))
+            work = rank.run(faults.issue(call, issuer, due))
+            rank.raise_any_deferred_error()
+        rank.in_hand = work  # or the program would get another Python object for it
         if work is None and slot.returns:
-            return (args[0], issuer.no_work) if slot.returns == 2 else issuer.no_work
+            return (args[0], issuer.boxed_work) if slot.returns == 2 else issuer.boxed_work
         return slot.pack(args, work)
 
     return kernel
 
 
-def _start_batch(start: Callable[..., None], group: Any, *args: Any) -> None:
+def _start_batch(rank: RealRank, start: Callable[..., None], group: Any, *args: Any) -> None:
     start(group, *args)
     if state := torch_groups.state_of(group):
-        _batches[state] = []
+        rank.ops.batches[state] = []
 
 
 def _end_batch(rank: RealRank, end: Callable[..., Any], group: Any, *args: Any) -> Any:
     state = torch_groups.state_of(group)
-    flights = _batches.pop(state, []) if state else []
+    ops = rank.ops.batches.pop(state, []) if state else []
     work = end(group, *args)
-    return (
-        rank.part(Flights).follow(flights, work, torch.cuda.current_device()) if flights else work
-    )
+    return rank.ops.track(ops, work, torch.cuda.current_device()) if ops else work
 
 
 def install(patches: Patches, rank: RealRank) -> None:
-    flights = rank.part(Flights)
-    rank.before_a_fault = flights.sweep  # or a kill could lose the end of an operation
     precede_kernels(patches, functools.partial(_kernel, rank))
-    patches.wrap(dist.Work, "wait", flights.wait)
+    patches.wrap(dist.Work, "wait", rank.ops.around_wait)
     for method in ("is_completed", "get_future"):
-        patches.wrap(dist.Work, method, flights.look)
-    patches.wrap(dist.ProcessGroup, "_start_coalescing", _start_batch)
+        patches.wrap(dist.Work, method, rank.ops.around_query)
+    patches.wrap(dist.ProcessGroup, "_start_coalescing", functools.partial(_start_batch, rank))
     patches.wrap(dist.ProcessGroup, "_end_coalescing", functools.partial(_end_batch, rank))

@@ -17,83 +17,86 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.c10d.pending_ops import GroupState, waited_twice
-from emulator.c10d.races import Races, Watch
+from emulator.c10d.tensors.races import RaceWatcher, Watch
+from emulator.client.blocking import run_in_place
+from emulator.client.cpu_groups import waited_twice
+from emulator.client.handles import WhenOver
+from emulator.client.pending_ops import GroupState
 from emulator.model.operations import POINT_TO_POINT, Kind
 from emulator.model.source import Site
 from emulator.model.trace.records import UnobservedError
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank import driving
-from hwmode.rank.real_rank import RealRank, real_sleep
+from emulator.runtime.rank_base import any_driving_rank
+from hwmode.rank.recording import RecordingRank, real_sleep
 from hwmode.record import entries
 
 _POLL_EVERY = 0.001
-# Not through the seam, which takes a call of these for the program's.
+# The originals, since the patched methods would take these calls for the program's.
 _get_future, _is_completed = dist.Work.get_future, dist.Work.is_completed
 
-Probe = Callable[[], bool]  # whether it is over; raises its error
+Probe = Callable[[], bool]  # returns whether the operation is over, and raises its error
 
 
-class Flight:
-    """One call of the program's. Gloo may make several operations of it."""
+class RealOp:
+    """One call of the program's. Gloo may make several entries of the trace of it."""
 
-    def __init__(self, rank: RealRank, group: GroupState, kind: Kind, site: Site) -> None:
+    def __init__(self, rank: RecordingRank, group: GroupState, kind: Kind, site: Site) -> None:
         self.group, self.kind, self.site = group, kind, site
-        self.ops: list[int] = []
+        self.ids: list[int] = []
         self.seq = 0
-        self.is_heeded = self.has_landed = False
+        self.is_observed = self.has_ended = False
         self.error: str | None = None
         self.probe: Probe | None = None
-        self.ends_in_wait = False  # nothing but wait() tells
+        self.ends_in_wait = False  # there is no way to poll it
         self.watch: Watch | None = None
-        self.actions: list[Callable[[bool], None]] = []
-        self.before_landing: list[Callable[[], None]] = []  # the backend lands it unannounced
+        self.actions: list[WhenOver] = []
+        self.before_done: list[Callable[[], None]] = []  # never called: a backend gives no warning
         self._rank = rank
-        self._landing = threading.RLock()
+        self._ending = threading.RLock()
 
     @property
     def done(self) -> bool:
-        """Looks first. If another thread is landing it, this waits until that is through."""
-        with self._landing:
+        """Polls first. If another thread is recording the end, this waits for it."""
+        with self._ending:
             try:
                 is_over = self.probe is not None and self.probe()
             except RuntimeError as error:
-                self.land(str(error))
+                self.end(str(error))
             else:
                 if is_over:
-                    self.land()
-            return self.has_landed
+                    self.end()
+            return self.has_ended
 
-    def is_unattended(self) -> bool:
-        """Two threads that each land one flight and look at the other's would deadlock."""
-        if is_free := self._landing.acquire(blocking=False):
-            self._landing.release()
+    def is_unlocked(self) -> bool:
+        """Two threads that each end one operation and poll the other's would deadlock."""
+        if is_free := self._ending.acquire(blocking=False):
+            self._ending.release()
         return is_free
 
-    def land(self, error: str | None = None, source: int | None = None) -> None:
-        with self._landing:
-            if not self.has_landed:
-                self.error, self.has_landed, self.probe = error, True, None
-                for op in self.ops:
-                    self._rank.pipe.tell(entries.OpEnded(op, error, source))
-                self._act()
+    def end(self, error: str | None = None, source: int | None = None) -> None:
+        with self._ending:
+            if not self.has_ended:
+                self.error, self.has_ended, self.probe = error, True, None
+                for op in self.ids:
+                    self._rank.pipe.write(entries.OpEnded(op, error, source))
+                self._run_actions()
 
-    def when_over(self, action: Callable[[bool], None]) -> None:
-        with self._landing:
+    def when_over(self, action: WhenOver) -> None:
+        with self._ending:
             self.actions.append(action)
-            if self.has_landed:
-                self._act()
+            if self.has_ended:
+                self._run_actions()
 
-    def _act(self) -> None:
+    def _run_actions(self) -> None:
         while self.actions:
             try:
-                self.actions.pop(0)(self.error is None)
+                run_in_place(self.actions.pop(0)(self.error is None))
             except BaseException as error:
-                self._rank.overdue_error = error
+                self._rank.deferred_error = error
 
 
-class _Observed(dist.Work):
-    """For a Work that ends only in wait(), where C++ may be the one to call that."""
+class _WorkForCpp(dist.Work):
+    """Wraps a Work that ends only in wait(), so that a wait() from C++ is seen too."""
 
     def __init__(self, work: dist.Work) -> None:
         super().__init__()
@@ -101,117 +104,126 @@ class _Observed(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._work is not None:
-            self._work.wait(*[timeout] if timeout else ())
-            self._work = None  # and with it the tensors
+            self._work.wait(timeout) if timeout else self._work.wait()
+            self._work = None  # which frees its tensors
         return True
 
     def is_completed(self) -> bool:
         return self._work is None or self._work.is_completed()
 
 
-class Flights:
-    def __init__(self, rank: RealRank) -> None:
+class RealOps:
+    """A rank's operations in flight, and the thread that polls them."""
+
+    def __init__(self, rank: RecordingRank) -> None:
         self._rank = rank
-        self._by_work: weakref.WeakKeyDictionary[dist.Work, list[Flight]]
+        self._by_work: weakref.WeakKeyDictionary[dist.Work, list[RealOp]]
         self._by_work = weakref.WeakKeyDictionary()
-        self._observed: list[_Observed] = []  # C++ holds them without keeping them alive
-        self._polled: dict[Flight, None] = {}
-        self._failed: list[Flight] = []
+        self._kept: list[_WorkForCpp] = []  # C++ holds these without keeping them alive
+        self._polled: dict[RealOp, None] = {}
+        self._failed: list[RealOp] = []
         self._has_work = threading.Event()
+        self.batches: dict[GroupState, list[RealOp]] = {}  # between start and end of coalescing
         threading.Thread(target=self._keep_polling, name="dryrank", daemon=True).start()
 
-    def follow(self, flights: list[Flight], work: dist.Work | None, gpu: int | None) -> Any:
+    def track(self, ops: list[RealOp], work: dist.Work | None, gpu: int | None) -> Any:
         """Returns the Work for the program. `gpu` is given for operations on its streams."""
         if work is not None:
-            self._by_work[work] = flights
-        probe = _on_the_host(flights[0], work) if gpu is None else _on_a_stream(work, gpu)
-        for flight in flights:
-            flight.probe, flight.ends_in_wait = probe, probe is None
+            self._by_work[work] = ops
+        probe = _host_probe(ops[0], work) if gpu is None else _stream_probe(work, gpu)
+        for op in ops:
+            op.probe, op.ends_in_wait = probe, probe is None
             if probe is not None:
-                self._polled[flight] = None
+                self._polled[op] = None
                 self._has_work.set()
-        is_for_cpp = flights[0].kind not in POINT_TO_POINT and flights[0].site.api is None
+        is_for_cpp = ops[0].kind not in POINT_TO_POINT and ops[0].site.api is None
         if work is not None and probe is None and is_for_cpp:
-            self._observed.append(_Observed(work))
-            return self._observed[-1]
+            self._kept.append(_WorkForCpp(work))
+            return self._kept[-1]
         return work
 
-    def sweep(self) -> None:
-        for flight in list(self._polled):
-            if flight.is_unattended() and flight.done and self._polled.pop(flight, 0) is None:
-                self._failed += [flight] * bool(flight.error)
+    def poll(self) -> None:
+        for op in list(self._polled):
+            # Of two threads that see the end, only the one that removes the entry goes on.
+            is_mine = op.is_unlocked() and op.done and self._polled.pop(op, False) is None
+            if is_mine and op.error:
+                self._failed.append(op)
 
     def _keep_polling(self) -> None:
         while self._has_work.wait():
             self._has_work.clear()
             while self._polled:
                 real_sleep(_POLL_EVERY)
-                self.sweep()
+                self.poll()
 
-    def wait(
+    def around_wait(
         self, real: Callable[..., bool], work: dist.Work, /, *args: Any, **kwargs: Any
     ) -> bool:
-        rank, flights = self._rank, self._by_work.get(work, [])
+        rank, ops = self._rank, self._by_work.get(work, [])
         rank.in_hand = None  # a Work keeps its group's connections open
         args = tuple(map(rank.scaled, args))
         kwargs = {name: rank.scaled(value) for name, value in kwargs.items()}
-        with contextlib.ExitStack() as stack:
-            for flight in flights[:1]:
-                site = site if (site := capture_site()).frames else flight.site
-                if not flight.has_landed:
-                    stack.enter_context(rank.blocked(entries.WaitForOp(flight.ops[0], site)))
-                elif flight.ends_in_wait and flight.kind in POINT_TO_POINT and not flight.error:
-                    rank.tell(waited_twice(flight.kind, flight.site, site))
+        with self._record_a_wait(ops[0]) if ops else contextlib.nullcontext():
             try:
                 answer = real(work, *args, **kwargs)
             except RuntimeError as error:
-                self._settle(flights, work, str(error))
+                self._after_wait(ops, work, str(error))
                 raise
-            self._settle(flights, work, None)
-        if driving():
-            rank.raise_what_is_overdue()
+            self._after_wait(ops, work, None)
+        if any_driving_rank():
+            rank.raise_any_deferred_error()
         return answer
 
-    def _settle(self, flights: list[Flight], work: dist.Work, error: str | None) -> None:
-        for flight in flights:
-            if flight.ends_in_wait:
-                has_source = flight.kind is Kind.RECV and error is None
-                flight.land(error, _source(work) if has_source else None)
-            elif flight.actions and error is None:
-                self.see_through(flight)  # on a GPU, wait() has only ordered the stream
-            self.heed(flight)
-            if flight.kind is Kind.BARRIER:
-                self._rank.part(Races).release_group(flight.group)
+    def _record_a_wait(self, op: RealOp) -> contextlib.AbstractContextManager[None]:
+        site = site if (site := capture_site()).frames else op.site
+        if not op.has_ended:
+            return self._rank.blocked(entries.WaitForOp(op.ids[0], site))
+        if op.ends_in_wait and op.kind in POINT_TO_POINT and not op.error:
+            self._rank.tell(waited_twice(op.kind, op.site, site))
+        return contextlib.nullcontext()
 
-    def heed(self, flight: Flight, is_handed_over: bool = False) -> None:
-        if flight.done or is_handed_over:
-            flight.is_heeded = True
-            if flight.watch is not None:
-                self._rank.part(Races).release(flight.watch)
-                flight.watch = None
+    def _after_wait(self, ops: list[RealOp], work: dist.Work, error: str | None) -> None:
+        for op in ops:
+            if op.ends_in_wait:
+                has_source = op.kind is Kind.RECV and error is None
+                op.end(error, _source(work) if has_source else None)
+            elif op.actions and error is None:
+                self.wait_until_done(op)  # on a GPU, wait() has only ordered the stream
+            self.observe(op)
+            if op.kind is Kind.BARRIER:
+                self._rank.part(RaceWatcher).release_group(op.group)
 
-    def look(self, real: Callable[[dist.Work], Any], work: dist.Work) -> Any:
-        """Around is_completed(), and get_future(), whose callbacks may use the tensors."""
+    def observe(self, op: RealOp, through_a_future: bool = False) -> None:
+        """The program knows of the operation's end, or will before it uses the tensors."""
+        if op.done or through_a_future:
+            op.is_observed = True
+            if op.watch is not None:
+                self._rank.part(RaceWatcher).release(op.watch)
+                op.watch = None
+
+    def around_query(self, real: Callable[[dist.Work], Any], work: dist.Work) -> Any:
+        """Wraps is_completed(), and get_future(), whose callbacks may use the tensors."""
         answer = real(work)
-        for flight in self._by_work.get(work, []) if answer is not False else ():
-            self.heed(flight, is_handed_over=answer is not True)
+        if answer is not False:
+            for op in self._by_work.get(work, []):
+                self.observe(op, through_a_future=answer is not True)
         return answer
 
-    def see_through(self, flight: Flight) -> None:
-        if flight.probe is not None and not flight.done:
-            with self._rank.blocked(entries.WaitForOp(flight.ops[0], flight.site)):
-                while not flight.done:
+    def wait_until_done(self, op: RealOp) -> None:
+        if op.probe is not None and not op.done:
+            with self._rank.blocked(entries.WaitForOp(op.ids[0], op.site)):
+                while not op.done:
                     real_sleep(_POLL_EVERY)
 
     def finish(self) -> None:
-        """As a backend does before its process exits."""
-        for flight in list(self._polled):
-            self.see_through(flight)
-        self.sweep()
-        for flight in self._failed:
-            if not flight.is_heeded and flight.site.via is None:
-                self._rank.tell(UnobservedError(flight.group.id, flight.seq))
-        self._rank.raise_what_is_overdue()
+        """Waits for what is in flight, as a backend does before its process exits."""
+        for op in list(self._polled):
+            self.wait_until_done(op)
+        self.poll()
+        for op in self._failed:
+            if not op.is_observed and op.site.via is None:
+                self._rank.tell(UnobservedError(op.group.id, op.seq))
+        self._rank.raise_any_deferred_error()
 
 
 def _source(work: dist.Work) -> int | None:
@@ -220,10 +232,10 @@ def _source(work: dist.Work) -> int | None:
     return None
 
 
-def _on_the_host(flight: Flight, work: dist.Work | None) -> Probe | None:
+def _host_probe(op: RealOp, work: dist.Work | None) -> Probe | None:
     if work is None:
         return lambda: True
-    if flight.kind not in POINT_TO_POINT:
+    if op.kind not in POINT_TO_POINT:
         with contextlib.suppress(RuntimeError):
             return functools.partial(_has_its_value, _get_future(work))
     return None
@@ -235,8 +247,8 @@ def _has_its_value(future: Any) -> bool:
     return is_done
 
 
-def _on_a_stream(work: dist.Work | None, gpu: int) -> Probe:
-    """There a future is complete once the operation is queued, and a blocking call has no Work."""
+def _stream_probe(work: dist.Work | None, gpu: int) -> Probe:
+    """On a stream a future is complete as soon as it is queued, and a blocking call has no Work."""
     if torch.cuda.is_current_stream_capturing():
         return lambda: True
     if work is not None:

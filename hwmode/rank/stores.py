@@ -15,17 +15,19 @@ import torch.distributed as dist
 
 from emulator.backends.stores import StoreKind, timed_out
 from emulator.c10d import stores as emulated
-from emulator.c10d.faults.injector import StoreCall, injector_of
+from emulator.client.blocking import as_generator
+from emulator.client.faults.store_calls import StoreAttempt, call_store
 from emulator.model.faults.fault import STORE_CALLS, STORE_WAITS, STORE_WRITES
 from emulator.model.units import from_seconds, to_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import driving
-from hwmode.rank.real_rank import RealRank, real_sleep
+from emulator.runtime.rank_base import any_driving_rank
+from hwmode.rank.real_rank import RealRank
+from hwmode.rank.recording import real_sleep
 from hwmode.record import entries
 
 
-class Home(NamedTuple):
+class StoreLocation(NamedTuple):
     """Where a store keeps its keys, in words that are the same on every rank."""
 
     store: str = "elsewhere"
@@ -33,18 +35,18 @@ class Home(NamedTuple):
 
 
 # torch's stores do not say what their prefix is, so it is noted as they are made.
-_homes: weakref.WeakKeyDictionary[dist.Store, Home] = weakref.WeakKeyDictionary()
+_locations: weakref.WeakKeyDictionary[dist.Store, StoreLocation] = weakref.WeakKeyDictionary()
 _hash_stores = itertools.count()
 _real_timeout = vars(dist.Store)["timeout"].fget
 _real_add, _real_check = dist.Store.add, dist.Store.check
 
 
-def home_of(store: dist.Store) -> Home:
-    return _homes.get(store, Home())
+def location_of(store: dist.Store) -> StoreLocation:
+    return _locations.get(store, StoreLocation())
 
 
 def _arguments(like: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """By name and with defaults, which only the emulated twin's signature tells."""
+    """Returns the arguments by name, with defaults. Only the emulated class has a signature."""
     try:
         bound = inspect.signature(like.__init__).bind(None, *args, **kwargs)  # type: ignore[misc]
     except TypeError:
@@ -65,25 +67,27 @@ def _open_tcp(
         entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
     ):
         init(store, **given | {"timeout": rank.scaled(given["timeout"])})
-    _homes[store] = Home(f"port {store.port}")
+    _locations[store] = StoreLocation(f"port {store.port}")
     return None
 
 
 def _open_other(init: Callable[..., None], store: Any, /, *args: Any, **kwargs: Any) -> None:
     init(store, *args, **kwargs)
     if isinstance(store, dist.PrefixStore):
-        under = home_of(store.underlying_store)
-        _homes[store] = under._replace(prefix=f"{under.prefix}{kwargs.get('prefix') or args[0]}/")
+        under = location_of(store.underlying_store)
+        _locations[store] = under._replace(
+            prefix=f"{under.prefix}{kwargs.get('prefix') or args[0]}/"
+        )
         return
     is_file = isinstance(store, dist.FileStore)
     own = f"hash store {next(_hash_stores)} of {os.environ.get('RANK')}"
-    _homes[store] = Home(os.path.realpath(store.path) if is_file else own)
+    _locations[store] = StoreLocation(os.path.realpath(store.path) if is_file else own)
     store.set_timeout(_real_timeout(store))  # which scales it
 
 
 def _clone(clone: Callable[[dist.Store], dist.Store], store: dist.Store) -> dist.Store:
-    _homes[twin := clone(store)] = home_of(store)
-    return twin
+    _locations[duplicate := clone(store)] = location_of(store)
+    return duplicate
 
 
 def _set_timeout(rank: RealRank, real: Callable[..., None], store: Any, timeout: timedelta) -> None:
@@ -95,37 +99,39 @@ def _call(
 ) -> Any:
     args = tuple(map(rank.scaled, args))
     kwargs = {name: rank.scaled(value) for name, value in kwargs.items()}
-    if driving() is None or store not in _homes or not (args or kwargs):
+    if any_driving_rank() is None or store not in _locations or not (args or kwargs):
         return real(store, *args, **kwargs)
-    home, site = home_of(store), capture_site()
+    location, site = location_of(store), capture_site()
     named, *rest = (*args, *kwargs.values())
     listed = named if isinstance(named, list | tuple) else [named]
     texts = (key.decode(errors="backslashreplace") if type(key) is bytes else key for key in listed)
-    keys = tuple(f"{home.prefix}{key}" for key in texts)
+    keys = tuple(f"{location.prefix}{key}" for key in texts)
     rank.activity += 1
 
     def make() -> Any:
         if method in STORE_WRITES and method != "delete_key":
-            rank.pipe.tell(entries.KeysWritten(home.store, keys))
-        with rank.blocked(entries.WaitForKeys(home.store, keys, site, method in STORE_WAITS)):
+            rank.pipe.write(entries.KeysWritten(location.store, keys))
+        with rank.blocked(entries.WaitForKeys(location.store, keys, site, method in STORE_WAITS)):
             return real(store, *args, **kwargs)
 
-    def pretend() -> int | None:
+    def lose() -> int | None:
         if method != "add":
             return None
         return int(rest[0] + (_real_add(store, named, 0) if _real_check(store, [named]) else 0))
 
     def time_out() -> NoReturn:
-        with rank.blocked(entries.WaitForKeys(home.store, keys, site, blocks=True)):
-            real_sleep(to_seconds(patience))
-            raise dist.DistStoreError(timed_out(StoreKind.TCP, method, keys, patience).message)
+        with rank.blocked(entries.WaitForKeys(location.store, keys, site, blocks=True)):
+            real_sleep(to_seconds(limit))
+            raise dist.DistStoreError(timed_out(StoreKind.TCP, method, keys, limit).message)
 
-    if (injector := injector_of(rank)) is None:
+    if (faults := rank.faults) is None:
         return make()
-    own = (value for value in rest if isinstance(value, timedelta))
-    patience = 0 if False in rest else from_seconds(next(own, _real_timeout(store)).total_seconds())
-    unscaled = round(patience / rank.time_scale)
-    return injector.store_call(StoreCall(method, keys, site, unscaled, make, pretend, time_out))
+    given = (value for value in rest if isinstance(value, timedelta))
+    is_blocking = False not in rest  # as in queue_pop(key, False)
+    limit = from_seconds(next(given, _real_timeout(store)).total_seconds()) if is_blocking else 0
+    outcomes = as_generator(make), as_generator(lose), as_generator(time_out)
+    attempt = StoreAttempt(method, keys, site, round(limit / rank.time_scale), *outcomes)
+    return rank.run(call_store(faults, attempt))
 
 
 def install(patches: Patches, rank: RealRank) -> None:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import dryrank
 from tests.running import values
-from tests.shapes.comparing import both_ways
-from tests.shapes.programs import Writer
+from tests.steps.comparing import both_ways
+from tests.steps.programs import Writer
 from tests.torch_versions import NAMES
 
 every_name = pytest.mark.parametrize("name", ["nccl2", "nccl-lazy", "nccl-legacy"])

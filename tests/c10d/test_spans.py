@@ -3,7 +3,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emulator.c10d.spans import Index, overlaps
+from emulator.c10d.tensors.spans import SpanIndex, overlaps
 from tests.running import run
 
 MEMORY = torch.zeros(300)
@@ -18,7 +18,7 @@ views = st.builds(
 @settings(max_examples=50)
 @given(held=st.lists(views, min_size=8, max_size=20), asked=views, gone=st.sets(st.integers(0, 7)))
 def test_an_index_finds_all_that_overlap_and_none_that_are_gone(held, asked, gone):
-    index = Index()
+    index = SpanIndex()
     for number, tensor in enumerate(held):
         index.add(number, [tensor])
     for number in gone:

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
-from emulator.c10d.gloo import process_group
-from emulator.c10d.invocations import LAYOUTS, MONITORED_BARRIER, operators
+from emulator.backends.gloo.caller import PLANNERS
+from emulator.c10d.operators import installed_operators
+from emulator.model.calls import OPERATORS
 from tests.running import error_of, run, survivors, values, verdict
 
 
@@ -54,8 +55,8 @@ def test_work_and_profiler_events_are_as_on_real_gloo(real_gloo, isolation):
 
 
 def test_every_operator_of_the_installed_torch_has_a_kernel():
-    assert operators().keys() <= LAYOUTS.keys() == {*process_group.PLANNERS, MONITORED_BARRIER}
-    assert len(operators()) >= 20
+    assert installed_operators().keys() <= OPERATORS.keys() >= PLANNERS.keys()
+    assert len(installed_operators()) >= 20
 
 
 def test_outputs_are_written_on_completion_not_at_the_call(isolation):

@@ -194,13 +194,13 @@ def test_what_is_pending_passes_from_stream_to_stream_by_an_event(polls):
         time.sleep(rank)
         x, side = torch.ones(1).cuda(), torch.cuda.Stream()
         work = dist.all_reduce(x, async_op=True)
-        side.pending += work._flights
+        side.pending += work.handle.ops
         was_idle = torch.cuda.current_stream().query()
         side.record_event().wait()
         while polls and not torch.cuda.current_stream().query():
             pass
         torch.cuda.current_stream().synchronize()
-        is_over = work._flights[0].done
+        is_over = work.handle.ops[0].done
         work.wait()
         return was_idle, is_over, side.query(), side.pending
 

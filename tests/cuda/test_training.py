@@ -18,8 +18,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from emulator.c10d.gloo.process_group import PLANNERS
-from emulator.cuda.tensors.placement import device_of, tensors_among
+from emulator.c10d.process_groups.generic import CpuBackend
 from emulator.runtime.rank import current
 from tests import running
 from tests.torch_versions import NCCL_IS_NCCL2
@@ -223,15 +222,13 @@ def test_a_sharded_model_draws_other_numbers_on_each_rank_and_survives_a_checkpo
 def test_a_collectives_kernel_knows_the_gpu_of_tensors_that_cpp_made(monkeypatch):
     seen = set()
 
-    def spy(plan):
-        def planner(seat, *args):
-            seen.update((current().index, device_of(t)) for t in tensors_among(args))
-            return plan(seat, *args)
+    def spy(backend, call, gpu):
+        tensors = *call.spec.sources, *call.spec.targets
+        seen.update((current().index, tensor.gpu) for tensor in tensors)
+        return issue(backend, call, gpu)
 
-        return planner
-
-    for name in PLANNERS.keys() - {"barrier"}:
-        monkeypatch.setitem(PLANNERS, name, spy(PLANNERS[name]))
+    issue = CpuBackend.issue
+    monkeypatch.setattr(CpuBackend, "issue", spy)
 
     def program(rank):
         torch.cuda.set_device(rank)

@@ -18,7 +18,7 @@ from emulator.model.job import Function
 from hwmode.launch.worker_pool import keep_worker_pool
 from hwmode.settings import Hardware
 from tests.running import lines, reduce_five_times, run, scenario, statuses, verdict
-from tests.scenario.test_steps import RESULTS
+from tests.steps.test_with_data import RESULTS
 
 READY = Path(__file__).parents[2] / "scenarios"
 QUICK = [

@@ -14,7 +14,7 @@ from dryrank.pytest_plugin.rank import remote_exception
 from emulator.comm.host import RankEnded
 from emulator.model.source import Origin, origin
 from emulator.model.trace.records import CallerMessage
-from emulator.runtime.rank import current, own_rank
+from emulator.runtime.rank_base import any_driving_rank, any_rank
 
 PLAIN_TYPES = (str, int, float, bool, type(None))
 
@@ -44,8 +44,8 @@ def record_property(name: str, value: object) -> None:
 
 def _send(event: WarningIssued | RecordLogged | PropertyRecorded) -> None:
     """Any thread of the rank may call this."""
-    if (rank := current()) is not None and not rank.is_in_a_fork:
-        rank.line.tell(CallerMessage(event))
+    if (rank := any_rank()) is not None and not rank.is_in_a_fork:
+        rank.record(CallerMessage(event))
 
 
 class ExceptionReporter:
@@ -63,7 +63,8 @@ class ExceptionReporter:
         self._reported.append(error)
         _trim_emulator_frames(error.__traceback__)
         packed = error if self._is_thread else remote_exception.pack(error, self._shows_locals)
-        own_rank("a test").tell(CallerMessage(ExceptionRaised(packed)))
+        if rank := any_driving_rank():
+            rank.tell(CallerMessage(ExceptionRaised(packed)))
         if self._opens_debugger and len(self._reported) == 1:
             pdb.post_mortem(error.__traceback__)
 
@@ -115,7 +116,7 @@ def pytest_log_handlers() -> list[logging.Handler]:
 
 
 def _divert_rank_record(record: logging.LogRecord) -> bool:
-    if is_from_rank := current() is not None:
+    if is_from_rank := any_rank() is not None:
         _forwarder.emit(record)
     return not is_from_rank
 

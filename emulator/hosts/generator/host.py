@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Generator
 
-from emulator.comm.protocol import Message, Reply, Request, Stride
+from emulator.comm.protocol import Message, Reply, Request
 from emulator.model.source import Frame
 from emulator.runtime.output import Echo, Output
 
-Life = Generator[Request, Reply | int, None]
+Life = Generator[Request, Reply, None]
 
 
 class GeneratorHost:
@@ -23,10 +23,7 @@ class GeneratorHost:
         next(generator)  # to where it takes its first reply
 
     def resume(self, reply: Reply) -> None:
-        request = self._generator.send(reply)
-        if type(request) is Stride:
-            request = request.in_full(reply.now)
-        self.notes.append(request)
+        self.notes.append(self._generator.send(reply))
 
     def receive(self, seconds: float) -> list[Message]:
         messages = self.notes.copy()

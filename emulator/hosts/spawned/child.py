@@ -50,7 +50,7 @@ class SpawnedRankSpec(NamedTuple):
 class _SignalReceiver:
     """Raises the signals for which the rank has handlers. They arrive between its turns."""
 
-    def land(self, completion: Completion) -> None:
+    def complete(self, completion: Completion) -> None:
         signal.raise_signal(completion.news)
 
 

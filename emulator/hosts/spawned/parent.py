@@ -115,7 +115,7 @@ class RankPopen:
             multiprocessing.context.set_spawning_popen(None)
         return buffer.getvalue()
 
-    def land(self, completion: Completion) -> None:
+    def complete(self, completion: Completion) -> None:
         reaped: Reaped = completion.news
         self.mark_exited(reaped.code)
 

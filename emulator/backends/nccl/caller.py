@@ -1,0 +1,142 @@
+"""The policies of torch's three NCCL backends, for the rank that calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from emulator.backends import versions
+from emulator.backends.call_plans import Plan, Scaling
+from emulator.backends.call_policy import (
+    GroupIdentity,
+    GroupStatus,
+    StreamCallPolicy,
+    StreamSettings,
+)
+from emulator.backends.nccl import checks, nccl2, rules
+from emulator.backends.nccl.traits import TRAITS
+from emulator.backends.ordered_plans import Scale, are_uneven, call_signature, ordered_plan
+from emulator.model.calls import CallSpec
+from emulator.model.operations import Kind, Signature
+from emulator.model.tensors import is_floating_point, real_dtype
+from emulator.model.torch_errors import error_class
+
+_LOGGED_VARIABLES = "NCCL_SOCKET_IFNAME", "NCCL_DEBUG", "NCCL_NTHREADS", "NCCL_IB_TIMEOUT"
+_LOGGED_WITH_A_PREFIX = "NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING"  # TORCH_ comes first
+_WRONG_DEVICE = "Attempt to perform collective on tensor not on device passed to init_process_group"
+
+
+class NcclCallPolicy(StreamCallPolicy):
+    """`ProcessGroupNCCL`, which torch calls `nccl-legacy` where it has a second NCCL backend."""
+
+    error_type = "DistBackendError"
+    supports_coalescing = supports_abort = binds_to_gpus = connects_pairs = True
+    connects_whole_group_first = False
+
+    def implementation(self, name: str, variables: Mapping[str, str]) -> StreamCallPolicy:
+        return _IMPLEMENTATIONS[versions.implementation_of(name, variables)]
+
+    def make_plan(self, call: CallSpec) -> Plan:
+        checks.check_tensors(call)
+        before = after = None
+        if call.reduce_op == "PREMUL_SUM":
+            before = Scale(Scaling.MULTIPLY_IN_DTYPE, None)
+        elif call.reduce_op == "AVG" and is_floating_point(real_dtype(call.share[0].dtype)):
+            before = Scale(Scaling.MULTIPLY_IN_DTYPE, 1 / call.size)
+        elif call.reduce_op == "AVG":
+            after = Scale(Scaling.DIVIDE_AND_TRUNCATE, call.size)
+        return ordered_plan(call, self.signatures(call)[0], before, after)
+
+    def signatures(self, call: CallSpec) -> list[Signature]:
+        if call.name == "allgather_" and are_uneven(call.outputs):
+            # The members agree on the outputs, while their own shares differ.
+            return [call_signature(call, call.outputs)]
+        return super().signatures(call)
+
+    def logging_data(self, variables: Mapping[str, str], options: Any) -> dict[str, object]:
+        logged: dict[str, object] = {
+            name.lower(): variables.get(name, "N/A") for name in _LOGGED_VARIABLES
+        }
+        for name in _LOGGED_WITH_A_PREFIX:
+            logged[name.lower()] = variables.get(f"TORCH_{name}", variables.get(name, "N/A"))
+        return logged
+
+    def settings(self, group: GroupIdentity, variables: Mapping[str, str]) -> StreamSettings:
+        watchdog = self._watchdog(group, variables)
+        return StreamSettings(watchdog, raises_in_blocking_calls=watchdog.blocking_wait)
+
+    def _watchdog(
+        self, group: GroupIdentity, variables: Mapping[str, str]
+    ) -> rules.WatchdogSettings:
+        return rules.WatchdogSettings.read(rules.log_prefix(*group), variables)
+
+    def check_group(self, group: GroupStatus, gpu: int | None) -> None:
+        if group.bound_gpu is not None and gpu != group.bound_gpu:
+            raise error_class(self.error_type)(_WRONG_DEVICE)
+        if group.is_aborted or group.was_aborted_by_watchdog:
+            raise error_class(self.error_type)(rules.aborted(group.position))
+
+    def check_launch(self, call: CallSpec, position: int) -> None:
+        checks.check_types(call)
+
+    def has_private_pairs(self, group: GroupStatus) -> bool:
+        return group.bound_gpu is None
+
+    def label(self, call: CallSpec, op_type: str, number: int, timeout: int) -> str:
+        if call.kind is Kind.BARRIER:
+            return rules.work_label(number, "ALLREDUCE", 1, 1, timeout)
+        return rules.work_label(number, op_type, *call.numels, timeout)
+
+    def host_wait_limit(
+        self, group: GroupStatus, kind: Kind, gpu: int | None, given: int, ops_timeout: int
+    ) -> int | None:
+        limit = given or (ops_timeout if group.settings.watchdog.blocking_wait else 0)
+        return limit if limit > 0 else None
+
+    def is_abort(self, error: str, position: int) -> bool:
+        return error == rules.aborted(position)
+
+
+class Nccl2CallPolicy(NcclCallPolicy):
+    """`ProcessGroupNCCL2`, whose groups each have one communicator, on one GPU."""
+
+    takes_call_timeouts = binds_to_one_gpu = connects_at_creation = True
+    connects_whole_group_first = leaves_timeouts_to_watchdog = True
+    connects_with_store_timeout = False
+
+    def make_plan(self, call: CallSpec) -> Plan:
+        if call.is_message:
+            checks.check_contiguous(call.share)
+        return super().make_plan(call)
+
+    def _watchdog(
+        self, group: GroupIdentity, variables: Mapping[str, str]
+    ) -> rules.WatchdogSettings:
+        return nccl2.read_watch(nccl2.log_prefix(group.name, group.position), variables)
+
+    def check_group(self, group: GroupStatus, gpu: int | None) -> None:
+        if group.is_aborted:
+            raise RuntimeError(nccl2.GROUP_ABORTED)
+        if group.has_timed_out:
+            raise RuntimeError(nccl2.GROUP_TIMED_OUT)
+        if gpu is not None and group.bound_gpu is not None and gpu != group.bound_gpu:
+            raise RuntimeError(nccl2.wrong_device(group.bound_gpu, gpu))
+
+    def has_private_pairs(self, group: GroupStatus) -> bool:
+        return False
+
+    def of_a_split(self) -> StreamCallPolicy:
+        return NCCL2
+
+
+class NcclLazyCallPolicy(Nccl2CallPolicy):
+    """`ProcessGroupNCCLLazy`, which makes a communicator for each pair at its first message."""
+
+    def has_private_pairs(self, group: GroupStatus) -> bool:
+        return True
+
+
+POLICY = NcclCallPolicy(TRAITS)
+NCCL2 = Nccl2CallPolicy(TRAITS, versions.NCCL2)
+LAZY = NcclLazyCallPolicy(TRAITS, versions.LAZY)
+_IMPLEMENTATIONS = {versions.LEGACY: POLICY, versions.NCCL2: NCCL2, versions.LAZY: LAZY}

@@ -1,1 +1,0 @@
-"""Injecting faults into a rank's torch.distributed calls."""

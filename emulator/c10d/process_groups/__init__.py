@@ -1,0 +1,1 @@
+"""Stand-ins for torch's C++ backends, which hand each call to the client."""

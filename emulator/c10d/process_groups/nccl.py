@@ -1,0 +1,167 @@
+"""The stand-in for `ProcessGroupNCCL`, with its ways to split and shrink a group."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from emulator.backends.call_policy import StreamCallPolicy
+from emulator.backends.nccl import caller, rules
+from emulator.c10d import param_comms
+from emulator.c10d.process_groups import nccl_options
+from emulator.c10d.process_groups.base import NextGroup, creating
+from emulator.c10d.process_groups.generic import StreamBackend
+from emulator.c10d.works.stream_work import StreamWork
+from emulator.client.communicators import WHOLE_GROUP
+from emulator.client.invocation import Invocation
+from emulator.cuda.devices import Gpus
+from emulator.runtime.rank import Rank, own_rank
+
+_c10d: Any = torch._C._distributed_c10d
+_SHRINK_ABORT = 1
+
+
+class _GroupCounter:
+    def __init__(self, rank: Rank) -> None:
+        self.uids = itertools.count()
+
+
+class ProcessGroupNCCL(StreamBackend):
+    real = getattr(_c10d, "ProcessGroupNCCL", None)
+    if real is getattr(_c10d, "ProcessGroupNCCL2", None):  # torch has dropped the first class
+        real = None
+    policy: ClassVar[StreamCallPolicy] = caller.POLICY
+    # What a profile calls these operators. The others are named after the operator.
+    profiled_names: ClassVar[dict[str, str]] = {
+        "allgather_": "all_gather",
+        "alltoall_": "all_to_all",
+        "alltoall_base_": "all_to_allv",
+    }
+    Options, NCCLConfig = nccl_options.Options, nccl_options.NCCLConfig
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    supports_coalescing = supports_splitting = supports_shrinking = True
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, options: Any = None, timeout: Any = None
+    ) -> None:
+        owner, options = own_rank("creating a process group"), options or timeout
+        if not owner.job.gpus or not owner.part(Gpus).count:
+            raise ValueError(rules.NO_GPUS)
+        if options is None or isinstance(options, timedelta):
+            options = nccl_options.Options(_timeout=options or nccl_options.DEFAULT_TIMEOUT)
+        if (parent := options.split_from) is not None:  # the parent splits when this one connects
+            owner.part(NextGroup).split = parent.group.id, parent.comm_split_count() + 1
+        self.uid = next(owner.part(_GroupCounter).uids)
+        super().__init__(self.policy, store, rank, size, options._timeout, self.uid)
+        self.options = options
+
+    def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
+        work = super().issue(call, gpu)
+        if not call.spec.is_async and not self.owner.job.faults:
+            work.wait()  # a blocking call is on the caller's stream, even if nobody waits for it
+        return work
+
+    def describe_to_the_profiler(self, call: Invocation, group: dist.ProcessGroup) -> None:
+        name = self.profiled_names.get(call.spec.name, call.spec.name.rstrip("_"))
+        param_comms.record_call(self.owner, self.group, group, call.spec, name)
+
+    def _before_a_wait(self) -> None:
+        if torch.autograd._profiler_enabled():
+            param_comms.record_wait(self.owner, self.group)
+
+    def device_to_split_on(self) -> torch.device | None:
+        return self.bound_device_id
+
+    def child_of_the_split(
+        self, store: dist.Store, positions: Sequence[int], options: Any
+    ) -> ProcessGroupNCCL:
+        """Returns this rank's group from the split that has just been made."""
+        self.owner.part(NextGroup).split = self.group.id, self.group.splits
+        return self._child(store, positions, options)
+
+    def _child(self, store: dist.Store, positions: Sequence[int], options: Any) -> ProcessGroupNCCL:
+        """Returns a connected group of some of the members."""
+        options = copy.deepcopy(options or self.options)
+        options.split_from = None
+        child = self._childs_class()(store, positions.index(self.rank()), len(positions), options)
+        child.group.bound_gpu = self.group.bound_gpu
+        self.owner.run(child.group.connect_whole_group(self.group.usual_gpu(), is_split=True))
+        return child
+
+    def _childs_class(self) -> type[ProcessGroupNCCL]:
+        return ProcessGroupNCCL
+
+    # The rest is torch's interface.
+
+    @property
+    def bound_device_id(self) -> torch.device | None:
+        gpu = self.group.bound_gpu
+        return None if gpu is None else torch.device("cuda", gpu)
+
+    @bound_device_id.setter
+    def bound_device_id(self, device: torch.device | None) -> None:
+        self.group.bound_gpu = None if device is None else device.index
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.group.launched_collectives
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        self.bound_device_id = device
+        if (parent := self.options.split_from) is not None:
+            parent.perform_nocolor_split(device)
+        self.owner.run(self.group.connect_whole_group(device.index, is_split=parent is not None))
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        self.owner.run(self.group.split(device.index))
+
+    def comm_split_count(self) -> int:
+        return self.group.splits
+
+    def shrink(
+        self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None
+    ) -> ProcessGroupNCCL:
+        """Only the members that stay call this."""
+        excluded, size = sorted(set(ranks_to_exclude)), self.size()
+        if not excluded:
+            raise ValueError("ranks_to_exclude cannot be empty")
+        if len(excluded) >= size:
+            raise ValueError(f"Cannot exclude all ranks ({len(excluded)} >= {size})")
+        if invalid := [rank for rank in excluded if not 0 <= rank < size]:
+            raise ValueError(f"Invalid rank {invalid[0]} for group size {size}")
+        if not self._is_initialized():
+            raise dist.DistBackendError("The parent communicator must exist before it is shrunk")
+        self.owner.run(self.group.abort() if shrink_flags & _SHRINK_ABORT else self.group.drain())
+        staying = [position for position in range(size) if position not in excluded]
+        with creating(self.owner, name := f"without {excluded}", self.members_at(staying)):
+            return self._child(dist.PrefixStore(f"{name}/", self.store), staying, opts_override)
+
+    def _is_initialized(self) -> bool:
+        return WHOLE_GROUP in self.group.connected
+
+    def get_error(self) -> Any:
+        return _c10d.ErrorType.TIMEOUT if self.group.has_timed_out else _c10d.ErrorType.SUCCESS
+
+    def _group_start(self) -> None:
+        """This only keeps the aborts of several groups from waiting for each other."""
+
+    _group_end = _group_start
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self.owner.refuse("an ephemeral timeout; _set_pg_timeout changes it for good")
+
+    def register_mem_pool(self, *pool: object, **settings: object) -> None:
+        """This only makes transfers faster."""
+
+    deregister_mem_pool = register_mem_pool
+
+    @staticmethod
+    def get_build_nccl_version() -> tuple[int, int, int]:
+        return rules.VERSION
+
+    get_runtime_nccl_version = get_build_nccl_version

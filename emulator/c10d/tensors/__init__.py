@@ -1,0 +1,1 @@
+"""A call's real tensors: reading and writing them, and catching races on them."""

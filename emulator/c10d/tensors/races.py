@@ -1,0 +1,279 @@
+"""Catching a program that uses a tensor while an operation is in flight on it.
+
+A torch function mode sees the line that does it. A hash catches the writes that the mode cannot
+see, such as those through NumPy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.utils._device
+import xxhash
+from torch.overrides import TorchFunctionMode
+
+from emulator.c10d.tensors.spans import SpanIndex, has_memory, overlaps, span, tensors_in
+from emulator.client.pending_ops import GroupState
+from emulator.cuda.tensors.placement import PLAIN_TYPES
+from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.source import Site
+from emulator.model.trace.records import Hazard
+from emulator.runtime import memory
+from emulator.runtime.call_sites import capture_site, is_on_stack
+from emulator.runtime.patches import Patches
+from emulator.runtime.rank_base import RankBase, any_driving_rank
+
+Tensors = Sequence[torch.Tensor]
+
+# Functions that take a tensor without reading its values, and return no view of it.
+_IGNORE_VALUES = frozenset(
+    {"__get__", "__set__", "__len__", "__hash__", "backward", "grad", "detach_", "requires_grad_"}
+    | {"data_ptr", "const_data_ptr", "storage", "storage_offset", "untyped_storage", "get_device"}
+    | {"dim", "ndimension", "dim_order", "element_size", "nelement", "numel", "size", "stride"}
+    | {"squeeze_", "unsqueeze_", "t_", "transpose_", "has_names", "result_type", "_is_view"}
+    | {"record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
+)
+# Functions that touch only some elements of their first argument, and do not show which.
+_TOUCH_SOME_ELEMENTS = frozenset(
+    {"embedding", "gather", "index_select", "masked_select", "take", "scatter_", "scatter_add_"}
+    | {"index_add_", "index_copy_", "index_fill_", "index_put_", "masked_fill_", "masked_scatter_"}
+)
+_FINISHED_KEPT = 16
+# Functions that only read their first argument.
+_READ_ONLY_THE_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+
+
+class WatchedOp(Protocol):
+    """An operation, emulated or real."""
+
+    group: GroupState
+    before_done: list[Callable[[], None]]
+
+    @property
+    def done(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class Watch:
+    """The tensors of one call, from the call until the program waits for it."""
+
+    kind: Kind
+    site: Site
+    ops: Sequence[WatchedOp]
+    inputs: Tensors
+    outputs: Tensors
+    ends_in_wait: bool = False  # the backend writes the outputs only in wait()
+    hashes: Sequence[int] = ()
+    activity: int = 0  # the rank's, when the watch began
+
+    @property
+    def in_flight(self) -> bool:
+        return self.ends_in_wait or not all(op.done for op in self.ops)
+
+
+def ignores_values(function: str) -> bool:
+    return (
+        function in _IGNORE_VALUES
+        or function.startswith(("is_", "new_"))
+        or function.endswith("_like")
+    )
+
+
+def _hash(tensor: torch.Tensor) -> int:
+    data = memory.raw(tensor) if tensor.is_contiguous() else memory.read([tensor])
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def _shares_storage(result: torch.Tensor, tensor: torch.Tensor) -> bool:
+    has_storage = type(result) in PLAIN_TYPES and torch._C._has_storage(result)
+    return has_storage and result.untyped_storage() is tensor.untyped_storage()
+
+
+class RaceWatcher(TorchFunctionMode):
+    """It is on the mode stack only while the program has operations of its own in flight."""
+
+    def __init__(self, rank: RankBase) -> None:
+        self._rank = rank
+        self.watches: dict[Watch, int] = {}  # numbered in order
+        self._numbers = itertools.count()
+        self._inputs, self._outputs = SpanIndex[Watch](), SpanIndex[Watch]()
+        self._until_a_sweep = 0
+        self._reported: set[Hazard] = set()
+        self._in_handler = False
+
+    def start(self, watch: Watch) -> Watch:
+        watch.hashes = [_hash(tensor) for tensor in (*watch.inputs, *watch.outputs)]
+        watch.activity = self._rank.activity
+        if len(watch.ops) == 1:
+            watch.ops[0].before_done.append(lambda: self._compare_hashes(watch))
+        self._sweep_now_and_then()
+        self.watches[watch] = next(self._numbers)
+        self._inputs.add(watch, watch.inputs)
+        self._outputs.add(watch, watch.outputs)
+        self.update_mode_stack()
+        return watch
+
+    def _sweep_now_and_then(self) -> None:
+        """Drops old watches whose Work is never waited for, so that they do not pile up."""
+        self._until_a_sweep -= 1
+        if self._until_a_sweep <= 0:
+            finished = [watch for watch in self.watches if not watch.in_flight]
+            for watch in finished[:-_FINISHED_KEPT]:
+                self._forget(watch)
+            self._until_a_sweep = len(self.watches) // _FINISHED_KEPT
+
+    def _forget(self, watch: Watch) -> None:
+        del self.watches[watch]
+        self._inputs.discard(watch)
+        self._outputs.discard(watch)
+
+    def release(self, watch: Watch) -> None:
+        watch.hashes = []  # on a stream, a wait returns before the operation ends
+        if watch in self.watches:
+            self._forget(watch)
+            self.update_mode_stack()
+
+    def release_group(self, group: GroupState) -> None:
+        """A barrier has waited for the group's earlier collectives."""
+        for watch in list(self.watches):
+            if not watch.in_flight and watch.ops[0].group is group:
+                self.release(watch)
+
+    def update_mode_stack(self) -> None:
+        """Joins or leaves the mode stack, below the program's modes, which pop by position."""
+        if self._in_handler or any_driving_rank() is None:
+            return
+        depth = torch._C._len_torch_function_stack()
+        modes = [torch._C._pop_torch_function_stack() for _ in range(depth)][::-1]
+        modes = [mode for mode in modes if mode is not self]
+        # A default device's mode must be at the bottom, even while it is off the stack to run.
+        bottom = int(torch.utils._device.CURRENT_DEVICE is not None)
+        if self.watches and len(modes) >= bottom:
+            modes.insert(bottom, self)
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+    def check_call(self, kind: Kind, inputs: Tensors, outputs: Tensors, site: Site) -> None:
+        self._check(inputs, outputs, site, f"give[s] {kind.value}")
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        suspects = self._suspects(func, name, args, kwargs) if self.watches else []
+        versions = [self._version(tensor) for tensor in suspects]
+        was_inside, self._in_handler = self._in_handler, True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_handler = was_inside
+        if suspects:
+            with torch._C.DisableTorchFunction():
+                self._classify_uses(suspects, versions, result)
+        return result
+
+    def _suspects(self, func: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        module = getattr(func, "__module__", None) or ""
+        is_harmless = ignores_values(name)
+        if name == "untyped_storage" and is_on_stack("/torch/_tensor.py"):
+            is_harmless = False  # the tensor is being pickled
+        is_harmless |= name == "type" and len(args) == 1
+        if is_harmless or module.startswith("torch.distributed"):
+            return []
+        with torch._C.DisableTorchFunction():
+            is_indexed = name in ("__getitem__", "__setitem__") and has_memory(args[0])
+            part = args[0].detach()[args[1]] if is_indexed else None
+            if part is not None and _shares_storage(part, args[0]):
+                args = (part, *args[1:])
+            elif is_indexed or name in _TOUCH_SOME_ELEMENTS:
+                args = [arg for arg in args if not self._is_only_partly_watched(arg)]
+            elif name in _READ_ONLY_THE_FIRST:
+                args, kwargs = args[:1], {}
+            return list(filter(self._is_watched, tensors_in((args, [*kwargs.values()]))))
+
+    def _watched_near(self, tensor: torch.Tensor) -> Iterator[Tensors]:
+        yield from (watch.inputs for watch in self._inputs.near(tensor))
+        yield from (watch.outputs for watch in self._outputs.near(tensor))
+
+    def _is_watched(self, tensor: torch.Tensor) -> bool:
+        return has_memory(tensor) and any(
+            overlaps(tensor, watched) for watched in self._watched_near(tensor)
+        )
+
+    def _is_only_partly_watched(self, value: object) -> bool:
+        if not (isinstance(value, torch.Tensor) and has_memory(value)):
+            return False
+        start, end = span(value)
+        others = itertools.chain.from_iterable(self._watched_near(value))
+        spans = (span(other) for other in others if has_memory(other) and other.is_contiguous())
+        return not any(first <= start and end <= last for first, last in spans)
+
+    @staticmethod
+    def _version(tensor: torch.Tensor) -> int:
+        with torch._C.DisableTorchFunction():
+            return -1 if tensor.is_inference() else tensor._version
+
+    def _classify_uses(
+        self, suspects: list[torch.Tensor], versions: list[int], result: object
+    ) -> None:
+        views = list(tensors_in([result]))
+        read, written = [], []
+        for tensor, version in zip(suspects, versions, strict=True):
+            if self._version(tensor) != version:
+                written.append(tensor)
+            elif not any(_shares_storage(view, tensor) for view in views):
+                read.append(tensor)
+        if read or written:
+            self._check(read, written, capture_site())
+
+    def _check(self, read: Tensors, written: Tensors, site: Site, verb: str | None = None) -> None:
+        near = {watch for tensor in (*read, *written) for watch in self._outputs.near(tensor)}
+        near.update(watch for tensor in written for watch in self._inputs.near(tensor))
+        for watch in sorted(near, key=self.watches.__getitem__):
+            if any(overlaps(tensor, watch.outputs) for tensor in written):
+                self._report(watch, verb or "write[s]", "output", site)
+            elif any(overlaps(tensor, watch.outputs) for tensor in read):
+                self._report(watch, verb or "read[s]", "output", site)
+            elif any(overlaps(tensor, watch.inputs) for tensor in written):
+                self._report(watch, verb or "write[s]", "input", site)
+
+    def _compare_hashes(self, watch: Watch) -> None:
+        sides = [("input", tensor) for tensor in watch.inputs]
+        sides += [("output", tensor) for tensor in watch.outputs]
+        for (side, tensor), before in zip(sides, watch.hashes, strict=False):
+            if _hash(tensor) != before:
+                self._report(watch, "write[s]", side, Site())
+
+    def _report(self, watch: Watch, verb: str, side: str, site: Site) -> None:
+        if watch.in_flight:
+            code = "input-written" if side == "input" else "output-touched"
+            watch.hashes = []  # a hash would report the same race again, without the line
+        elif watch.activity == self._rank.activity or (
+            side == "output" and watch.kind not in POINT_TO_POINT
+        ):
+            code = "missing-wait"
+        else:
+            return  # a peer's answer may have told the program that the operation is over
+        what = f"{verb} the {side} of {watch.kind.value}"
+        hazard = Hazard(code, what, site, (watch.kind.value, watch.site))
+        if hazard not in self._reported:
+            self._reported.add(hazard)
+            self._rank.tell(hazard)
+
+
+def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Autograd restores the mode stack after each hook, which drops a mode that a hook pushed."""
+    try:
+        return run(*args, **kwargs)
+    finally:
+        if rank := any_driving_rank():
+            rank.part(RaceWatcher).update_mode_stack()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)

@@ -1,0 +1,1 @@
+"""The `Work` objects and futures that emulated calls return."""

@@ -1,0 +1,87 @@
+"""Running the engine while the program, or torch's C++, waits for a collective's future."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from emulator.client.pending_ops import PendingOp
+from emulator.client.stream_ops import StreamOp
+from emulator.comm.protocol import Await
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.patches import Patches
+from emulator.runtime.pending_futures import PendingFutures
+from emulator.runtime.rank import Rank, current, driving, own_rank
+
+_is_done = torch._C.Future.done
+
+
+class FutureDriver:
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._pending = rank, rank.part(PendingFutures)
+        self._draining_task = -1
+        self._is_draining = False
+
+    def expect(self, op: PendingOp) -> None:
+        """DDP's reducer waits for its futures in C++, so they must be complete before it does."""
+        self._pending.add(op)
+        task = torch._C._current_graph_task_id()
+        if task == -1 or self._is_draining:
+            return
+        if torch._C._current_autograd_node() is None:
+            self._drain()  # the backward pass is already running its callbacks
+        elif task != self._draining_task:
+            self._draining_task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._drain)
+
+    def _drain(self) -> None:
+        site, ops = capture_site(), self._pending
+        self._is_draining = True
+        try:
+            while (op := ops.pop()) is not None:
+                self._rank.wait_for(op, site)
+                if op.error is not None:
+                    raise RuntimeError(op.error)
+        finally:
+            self._is_draining = False
+
+    def drive(self, future: Any) -> None:
+        """Returns once the future is done, or no operation is left that could complete it."""
+        rank = self._rank
+        while not _is_done(future):
+            if rank.deliver():
+                continue
+            if (op := self._pending.oldest()) is None:
+                return
+            rank.ask(Await(op.id, capture_site(), None, rank.now))
+
+
+def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
+    if (rank := current()) and not _is_done(future) and rank.part(PendingFutures).oldest():
+        own_rank("waiting for a collective's future").part(FutureDriver).drive(future)
+    return wait(future)
+
+
+def _value(value: Callable[[Any], Any], future: Any) -> Any:
+    """On a real stream, a future has its value as soon as its operation is queued."""
+    if (rank := driving()) and rank.job.gpus and not _is_done(future):
+        unfinished = rank.part(PendingFutures).unfinished()
+        if any(isinstance(op, StreamOp) for op in unfinished):
+            rank.part(FutureDriver).drive(future)
+    return value(future)
+
+
+def _done(done: Callable[[Any], bool], future: Any) -> bool:
+    rank = driving()
+    if rank and not done(future) and rank.in_flight:
+        rank.part(PendingFutures).poll()
+    return done(future)
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch._C.Future, "wait", _wait)
+    patches.wrap(torch._C, "wait", _wait)  # torch.jit.wait
+    patches.wrap(torch._C.Future, "value", _value)
+    patches.wrap(torch._C.Future, "done", _done)

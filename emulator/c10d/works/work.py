@@ -1,0 +1,202 @@
+"""The `Work` of an emulated call, which wraps the client's handle."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emulator.c10d.tensors.races import RaceWatcher, Watch
+from emulator.c10d.works.futures import FutureDriver
+from emulator.client.cpu_groups import CpuHandle
+from emulator.client.handles import CallHandle
+from emulator.client.invocation import BLOCKING_MESSAGE_FUNCTIONS
+from emulator.model.operations import Kind
+from emulator.model.units import from_seconds
+from emulator.runtime.pending_futures import PendingFutures
+from emulator.runtime.rank import Rank, own_rank
+
+_OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
+# The references to a kept Work while it is tidied: two lists, a loop variable and an argument.
+_OWN_REFERENCES = 4
+_TIDIED_EACH_CALL = 32  # on average
+
+
+def nanoseconds(timeout: timedelta | None) -> int:
+    return from_seconds(timeout.total_seconds()) if timeout else 0
+
+
+class BaseWork(dist.Work):
+    """Subclasses say how to wait. The methods are torch's."""
+
+    watch: Watch | None = None
+    settled = False  # the program has waited for it, or its future is complete
+    _future: torch.futures.Future[Any] | None = None
+
+    def __init__(self, rank: Rank, handle: CallHandle) -> None:
+        super().__init__()
+        assert handle.bound is not None
+        self._rank, self.handle, self._result = rank, handle, handle.bound.result
+
+    def hand_to_the_caller(self) -> None:
+        """Watches the tensors for races, and keeps the Work alive while C++ may need it."""
+        rank, handle, site = self._rank, self.handle, self.handle.site
+        bound, handle.bound = handle.bound, None
+        kept = rank.part(KeptWorks)
+        if kept.with_tensors:
+            kept.tidy()
+        outlives_call = handle.is_async and site.api not in BLOCKING_MESSAGE_FUNCTIONS
+        # torch's own callers are trusted: they reuse memory in ways that only they can judge.
+        if bound and outlives_call and site.via is None and not handle.is_injected:
+            ends_in_wait = bound.on_wait is not None
+            watch = Watch(handle.kind, site, handle.ops, bound.reads, bound.writes, ends_in_wait)
+            self.watch = rank.part(RaceWatcher).start(watch)
+        if site.api is None or (outlives_call and site.via is not None):
+            kept.add(self)
+
+    def release_tensors(self) -> None:
+        self._result, self._future = (), None
+
+    def _settle(self) -> None:
+        self.settled = True
+        if self.watch is not None:
+            self._rank.part(RaceWatcher).release(self.watch)
+            self.watch = None
+        if self.handle.op_type == "BARRIER":
+            self._rank.part(RaceWatcher).release_group(self.handle.ops[0].group)
+
+    def _poll(self) -> None:
+        own_rank("waiting for a collective").part(PendingFutures).poll()
+
+    def _value(self) -> list[Any]:
+        return [list(item) if isinstance(item, Sequence) else item for item in self._result]
+
+    def exception(self) -> Any:
+        return self.handle.observe_errors()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def _get_op_type(self) -> int:
+        return int(_OP_TYPES.__members__[self.handle.op_type])
+
+    def source_rank(self) -> int:
+        return super()._source_rank()
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        if not self.handle.has_future:
+            raise RuntimeError("Work::getFuture not implemented.")
+        future = self._future
+        if future is None:
+            future = self._future = torch.futures.Future()
+            if self.handle.is_over:
+                self._resolve(future)
+            else:
+                for op in self.handle.ops:
+                    op.after_done.append(lambda: self._resolve(future))
+                    self._rank.part(FutureDriver).expect(op)
+        return future
+
+    def _resolve(self, future: torch.futures.Future[Any]) -> None:
+        if not self.handle.is_over:
+            return
+        self._settle()
+        if error := self.exception():
+            future.set_exception(error)
+        else:
+            future.set_result(self._value())
+
+
+class Work(BaseWork):
+    """Of a backend that runs calls on worker threads."""
+
+    handle: CpuHandle
+
+    def __del__(self) -> None:
+        if (drop := self.handle.cancellation()) is not None:
+            self._rank.tell_later(drop)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        handle = self.handle
+        if not handle.is_over:
+            own_rank("waiting for a collective")
+        elif handle.is_message and self.settled:
+            own_rank("waiting for a message")
+        try:
+            self._rank.run(handle.wait(nanoseconds(timeout)))
+        finally:
+            if handle.was_waited_for:
+                self._settle()
+        return True
+
+    def release_tensors(self) -> None:
+        super().release_tensors()
+        self.handle.on_wait = None
+
+    def is_completed(self) -> bool:
+        handle = self.handle
+        if not handle.is_over or not (handle.has_future or self.settled):
+            self._poll()
+        if not handle.has_future:
+            # Gloo learns of a message's end only in wait(), and of a reduce-scatter's never.
+            return handle.is_message and self.settled
+        if handle.is_over:
+            self._settle()
+        return handle.is_over
+
+    def synchronize(self) -> None:
+        """There is no stream to order."""
+
+    def source_rank(self) -> int:
+        if self.handle.kind is not Kind.RECV:
+            return super().source_rank()
+        source = self.handle.ops[0].source
+        return -1 if source is None else source
+
+    def result(self) -> list[torch.Tensor]:
+        if not self.handle.has_future:
+            raise RuntimeError("result() not implemented.")
+        if not self.handle.is_over:
+            raise RuntimeError(
+                "Work needs to be completed before calling result(). "
+                "Should call wait() before result()."
+            )
+        value = self._value()
+        if value and isinstance(value[0], list):
+            raise RuntimeError(
+                "work result does not support list of lists, use .getFuture() and value()"
+            )
+        return value
+
+
+class KeptWorks:
+    """C++ holds a Work without keeping its Python half alive, and never says for how long."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._all: list[BaseWork] = []
+        self.with_tensors: list[BaseWork] = []
+        self._until_tidying = 0
+
+    def add(self, work: BaseWork) -> None:
+        self._all.append(work)
+        self.with_tensors.append(work)
+
+    def tidy(self) -> None:
+        """Frees the tensors of each settled Work that no Python code holds."""
+        self._until_tidying -= 1
+        if self._until_tidying > 0:
+            return
+        busy = []
+        for work in self.with_tensors:
+            if work.settled and sys.getrefcount(work) <= _OWN_REFERENCES:
+                work.release_tensors()
+            else:
+                busy.append(work)
+        self.with_tensors, self._until_tidying = busy, len(busy) // _TIDIED_EACH_CALL

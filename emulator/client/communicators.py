@@ -1,0 +1,167 @@
+"""Connecting a group that connects on first use, and ending it: abort, shutdown and timeouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from emulator.backends.call_policy import GroupIdentity, StreamCallPolicy
+from emulator.client.blocking import Blocking
+from emulator.client.client import Client
+from emulator.client.groups import GroupClient, GroupOptions
+from emulator.client.pending_ops import pending_ops
+from emulator.client.stream_ops import Devices, StreamOp
+from emulator.comm.protocol import CloseGroup, Communicator, Completion, Connect, RegisterGroup
+from emulator.model.calls import CallSpec
+from emulator.model.job import MOST_GPUS
+from emulator.model.source import Site
+
+WHOLE_GROUP = Communicator("0")
+
+
+class LazyGroup(GroupClient):
+    """The communicators of a group on streams. `StreamGroup` adds the calls."""
+
+    __slots__ = (
+        "_gave_up_at",
+        "_store_timeout",
+        "_watchdog_timed_out",
+        "bound_gpu",
+        "connected",
+        "devices",
+        "is_aborted",
+        "settings",
+        "splits",
+        "stream_policy",
+        "was_aborted_by_watchdog",
+    )
+
+    def __init__(
+        self, client: Client, policy: StreamCallPolicy, options: GroupOptions, devices: Devices
+    ) -> None:
+        super().__init__(client, policy, options)
+        self.stream_policy, self.devices = policy, devices
+        identity = GroupIdentity(options.uid, self.spec.name, options.description, self.position)
+        self.settings = policy.settings(identity, options.variables)
+        self.connected: tuple[Communicator, ...] = ()
+        self.bound_gpu: int | None = None
+        self.splits = 0
+        self.is_aborted = self.was_aborted_by_watchdog = self._watchdog_timed_out = False
+        self._gave_up_at: int | None = None  # when a wait() timed out
+        self._store_timeout = options.store_timeout
+
+    def join(self, options: GroupOptions) -> Blocking[None]:
+        name, watchdog = self.policy.traits.name, self.settings.watchdog
+        request = RegisterGroup(self.spec, self.client.site(), name, watchdog, options.split)
+        self.id = yield from self.client.request(request)
+
+    def connect(
+        self,
+        communicators: Sequence[Communicator],
+        gpu: int | None,
+        site: Site,
+        is_split: bool = False,
+    ) -> Blocking[None]:
+        """A split connects through its parent, and not through the store."""
+        new = tuple(each for each in dict.fromkeys(communicators) if each not in self.connected)
+        if not new:
+            return
+        client, policy, cluster_gpu = self.client, self.stream_policy, None
+        if gpu is not None and policy.binds_to_gpus:
+            node = client.job.place(client.index)[0]
+            cluster_gpu = node * MOST_GPUS + self.devices.physical(gpu)
+        asked = tuple(each._replace(uses_the_store=False) for each in new) if is_split else new
+        timeout = self._store_timeout() if policy.connects_with_store_timeout else self.timeout
+        yield from client.request(Connect(self.id, asked, cluster_gpu, site, timeout))
+        self.connected += new
+        self.is_ready = WHOLE_GROUP in self.connected and not self._has_failed
+
+    def connect_whole_group(self, gpu: int, is_split: bool = False) -> Blocking[None]:
+        return self.connect([WHOLE_GROUP], gpu, self.client.site(), is_split)
+
+    def split(self, gpu: int) -> Blocking[None]:
+        """Every member of the parent takes part in a split, in the new group or not."""
+        if self.stream_policy.binds_to_one_gpu:
+            yield from self.check_usable(gpu)
+            yield from self.connect_whole_group(gpu)
+        self.splits += 1
+        communicator = Communicator(f"0/split {self.splits}", uses_the_store=False)
+        yield from self.connect([communicator], gpu, self.client.site())
+
+    def communicators_for(self, call: CallSpec, is_private: bool) -> list[Communicator]:
+        peer = call.peer if self.stream_policy.connects_pairs else None
+        if peer is None or peer == self.position or not 0 <= peer < self.size:
+            return [] if is_private else [WHOLE_GROUP]
+        low, high = sorted((self.position, peer))
+        if is_private:
+            return [Communicator(f"{low}:{high}", (low, high))]
+        return [Communicator(f"0/{low}:{high}", (low, high), uses_the_store=False)]
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self._watchdog_timed_out or self._gave_up_at is not None
+
+    @property
+    def _has_failed(self) -> bool:
+        return self.is_aborted or self.was_aborted_by_watchdog or self.has_timed_out
+
+    def note_completion(self, completion: Completion) -> None:
+        if completion.is_interim:
+            self._watchdog_timed_out, self.is_ready = True, False
+        elif completion.error and self.stream_policy.is_abort(completion.error, self.position):
+            self.was_aborted_by_watchdog, self.is_ready = True, False
+
+    def check_usable(self, gpu: int | None) -> Blocking[None]:
+        policy = self.stream_policy
+        if self.has_timed_out:
+            yield from self._join_the_watchdog()
+        policy.check_group(self, gpu)
+        if policy.binds_to_one_gpu and self.bound_gpu is None:
+            self.bound_gpu = gpu
+
+    def _join_the_watchdog(self) -> Blocking[None]:
+        """Some backends wait here for the watchdog's thread, which is about to end the process."""
+        is_waited_for = self.stream_policy.leaves_timeouts_to_watchdog and not self.is_aborted
+        if is_waited_for and (delay := self.settings.watchdog.time_to_abort):
+            yield from self.client.pause(delay)
+
+    def after_a_failed_wait(self) -> Blocking[None]:
+        if not self.stream_policy.leaves_timeouts_to_watchdog:
+            yield from self.abort()
+        elif not (self.is_aborted or self.has_timed_out):
+            self._gave_up_at, self.is_ready = self.client.now, False
+
+    def _has_the_watchdog_noticed(self) -> bool:
+        if self._watchdog_timed_out or self._gave_up_at is None:
+            return self._watchdog_timed_out
+        return bool(self.client.now >= self.settings.watchdog.next_look(self._gave_up_at))
+
+    def _in_flight(self) -> list[StreamOp]:
+        ops = pending_ops(self.client)
+        return [op for op in ops if isinstance(op, StreamOp) and op.group is self]
+
+    def abort(self) -> Blocking[None]:
+        """What is in flight ends with garbage, which the program has asked for."""
+        if not self.stream_policy.supports_abort:
+            return
+        if self._has_the_watchdog_noticed():
+            yield from self._join_the_watchdog()
+        self.is_aborted, self.is_ready = True, False
+        client, ops = self.client, self._in_flight()
+        client.tell(CloseGroup(self.id))
+        for op in ops:
+            if op.posted is not None:
+                yield from client.wait(op, client.site())
+                op.observe_error()
+
+    def drain(self) -> Blocking[None]:
+        for op in self._in_flight():
+            op.is_awaited_at_exit = True
+            yield from self.client.wait(op, self.client.site())
+
+    def shutdown(self) -> Blocking[None]:
+        policy = self.stream_policy
+        if policy.supports_abort and not (
+            policy.leaves_timeouts_to_watchdog and self.has_timed_out
+        ):
+            yield from self.drain()
+        yield from self.abort()

@@ -1,0 +1,1 @@
+"""Firing a rank's faults at its calls, whether the rank is emulated or real."""

@@ -1,0 +1,214 @@
+"""Groups like NCCL's and UCC's, which queue each call behind what is on its stream."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from emulator.backends.call_plans import BoundPlan, Plan, Transfer
+from emulator.backends.call_policy import StreamCallPolicy
+from emulator.client.blocking import Blocking
+from emulator.client.client import Client
+from emulator.client.communicators import WHOLE_GROUP, LazyGroup
+from emulator.client.groups import GroupOptions, TensorWatcher
+from emulator.client.invocation import Invocation
+from emulator.client.stream_ops import Devices, StreamHandle, StreamOp, StreamQueue, remember
+from emulator.comm.protocol import StreamLaunch
+from emulator.model.calls import CallSpec
+from emulator.model.operations import POINT_TO_POINT, Kind
+
+
+class _Accepted(NamedTuple):
+    """A call that has passed its checks, and has yet to be posted."""
+
+    call: Invocation
+    plan: Plan
+    bound: BoundPlan | None
+    op: StreamOp
+
+
+class StreamGroup(LazyGroup):
+    __slots__ = ("_batch", "_last_gpu", "_streams", "launched_collectives", "launched_messages")
+
+    blocking_calls_raise = False  # the host has left the call before the operation fails
+
+    def __init__(
+        self, client: Client, policy: StreamCallPolicy, options: GroupOptions, devices: Devices
+    ) -> None:
+        super().__init__(client, policy, options, devices)
+        # The watchdog's numbers. A batch counts as one, and a call that fails to connect counts.
+        self.launched_collectives = self.launched_messages = 0
+        self._last_gpu: int | None = None
+        self._batch: list[_Accepted] | None = None
+        self._streams: dict[tuple[int, Hashable], StreamQueue] = {}  # the backend's own
+
+    def usual_gpu(self) -> int:
+        """Returns torch's guess, for a call that names no device."""
+        if self.bound_gpu is not None:
+            return self.bound_gpu
+        return self.client.index % self.devices.count if self._last_gpu is None else self._last_gpu
+
+    def _gpu_of(self, call: CallSpec, gpu: int | None) -> int | None:
+        policy = self.stream_policy
+        if call.kind is not Kind.BARRIER or not policy.binds_to_gpus:
+            return gpu
+        is_fixed = policy.binds_to_one_gpu and self.bound_gpu is not None
+        return call.device_ids[0] if call.device_ids and not is_fixed else self.usual_gpu()
+
+    def new_op(self, transfer: Transfer) -> StreamOp:
+        seq = self.next_seq(transfer.signature.kind in POINT_TO_POINT)
+        return StreamOp(self, self, seq, transfer)
+
+    def issue(
+        self, call: Invocation, gpu: int | None, watcher: TensorWatcher | None = None
+    ) -> Blocking[StreamHandle]:
+        spec, policy = call.spec, self.stream_policy
+        plan, gpu = policy.plan(spec), self._gpu_of(spec, gpu)
+        yield from self.check_usable(gpu)
+        self._last_gpu, private_peer = gpu, None
+        if self._batch is None:
+            private_peer = spec.peer if policy.has_private_pairs(self) else None
+            self._count(spec.is_message)
+            if policy.connects_whole_group_first and private_peer is None:
+                yield from self.connect([WHOLE_GROUP], gpu, call.site)
+            needed = self.communicators_for(spec, is_private=private_peer is not None)
+            yield from self.connect(needed, gpu, call.site)
+        policy.check_launch(spec, self.position)
+        key = policy.stream_key(spec, private_peer)
+        if gpu is not None and (stream := self._streams.get((gpu, key))):
+            yield from self._wait_for_tensors(call, stream, watcher)
+        accepted = self._accept(call, plan, gpu, watcher)
+        if self._batch is None:
+            self._launch([accepted], plan.op_type, key, is_private=private_peer is not None)
+        else:
+            self._batch.append(accepted)
+        return StreamHandle(self, call, plan, accepted.bound, [accepted.op])
+
+    def _count(self, are_messages: bool) -> None:
+        if are_messages:
+            self.launched_messages += 1
+        else:
+            self.launched_collectives += 1
+
+    def _wait_for_tensors(
+        self, call: Invocation, stream: StreamQueue, watcher: TensorWatcher | None
+    ) -> Blocking[None]:
+        """The tensors are read at once, so earlier calls on the stream must be done with them."""
+        if all(op.done for op in stream.pending):
+            return
+        earlier: Sequence[Any] = ()
+        if watcher is not None:
+            earlier = watcher.conflicts_with(call)
+        elif call.is_repeat and call.spec.outputs and self._batch is None:
+            earlier = list(stream.pending)
+        for op in earlier:
+            if op.stream is stream:
+                yield from self.client.wait(op, call.site)
+
+    def _accept(
+        self, call: Invocation, plan: Plan, gpu: int | None, watcher: TensorWatcher | None
+    ) -> _Accepted:
+        bound = self._bind(call, plan, watcher)
+        op = self.new_op(plan.transfers[0])
+        op.site, op.gpu = call.site, gpu
+        op.timeout = self.policy.timeout_of(call.spec, self.timeout)
+        if bound is not None and call.tensors is not None:
+            op.deliver_to(call.tensors.ops, bound.transfers[0])
+            op.reads, op.writes = bound.reads, bound.writes
+        return _Accepted(call, plan, bound, op)
+
+    def _launch(
+        self, batch: Sequence[_Accepted], op_type: str, key: Hashable, is_private: bool = False
+    ) -> None:
+        """The calls start together, after the current stream and the backend's own stream."""
+        ops, first = [accepted.op for accepted in batch], batch[0].call.spec
+        unfinished: list[StreamOp] = []
+        after: tuple[int, ...] = ()
+        if (gpu := ops[0].gpu) is not None:
+            own, current = self._own_stream(gpu, key), self.devices.current_stream(gpu)
+            unfinished = [op for op in dict.fromkeys(own.pending + current.pending) if not op.done]
+            after = _ids_in(own, current)
+            own.pending[:], own.recent = ops, ()
+            for op in ops:
+                op.stream = own
+        number = self.launched_messages if first.is_message else self.launched_collectives
+        launch = self._describe(first, op_type, number, after, is_private)
+        for call, _, bound, op in batch:
+            op.posted, op.after = self.client.now, unfinished
+            payload = None if bound is None else bound.transfers[0].payload
+            self.post(op, call.site, op.timeout, payload, launch=launch)
+
+    def _own_stream(self, gpu: int, key: Hashable) -> StreamQueue:
+        if (gpu, key) not in self._streams:
+            self._streams[gpu, key] = self.devices.new_stream(gpu)
+        return self._streams[gpu, key]
+
+    def _describe(
+        self, call: CallSpec, op_type: str, number: int, after: tuple[int, ...], is_private: bool
+    ) -> StreamLaunch:
+        if self.settings.watchdog is None:
+            return StreamLaunch(after)
+        label = self.stream_policy.label(call, op_type, number, self.timeout)
+        return StreamLaunch(after, number, label, is_private)
+
+    def start_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Blocking[StreamHandle | None]:
+        batch, self._batch = self._batch, None
+        if not batch:
+            return None
+        call, plan, bound, first = batch[0]
+        specs = [accepted.call.spec for accepted in batch]
+        self._count(all(spec.is_message for spec in specs))
+        pairs = [each for spec in specs for each in self.communicators_for(spec, is_private=False)]
+        yield from self.connect([WHOLE_GROUP], first.gpu, call.site)
+        yield from self.connect(pairs, first.gpu, call.site)
+        self._launch(batch, "COALESCED", key=None)
+        if len(batch) > 1:
+            plan = plan._replace(op_type="COALESCED")
+            bound = bound and _merged([accepted.bound for accepted in batch if accepted.bound])
+        handle = StreamHandle(self, call, plan, bound, [accepted.op for accepted in batch])
+        handle.is_async = True
+        return handle
+
+    def _is_one_plain_post(self, call: Invocation, gpu: int | None) -> bool:
+        spec, policy = call.spec, self.stream_policy
+        if policy.host_wait_limit(self, spec.kind, gpu, 0, self.timeout) is not None:
+            return False
+        try:
+            policy.check_launch(spec, self.position)
+        except Exception:
+            return False  # `issue` raises it, once the call has been counted
+        return super()._is_one_plain_post(call, gpu)
+
+    def _take_place_in_order(self, call: Invocation, gpu: int | None, op: int) -> Hashable:
+        self.launched_collectives += 1
+        if call.spec.sources:
+            self._last_gpu = gpu
+        if not self.client.may_send:  # then the order of finished operations cannot matter
+            return self.launched_collectives, ()
+        gpu = self.usual_gpu()
+        own, current = self._own_stream(gpu, None), self.devices.current_stream(gpu)
+        after = _ids_in(own, current)
+        own.pending, own.recent, current.pending = [], (op,), []
+        remember(current, (op,))
+        return self.launched_collectives, after
+
+    def _launch_of(self, call: Invocation, place: Any) -> StreamLaunch:
+        return self._describe(call.spec, call.spec.op_type, place[0], place[1], is_private=False)
+
+
+def _ids_in(own: StreamQueue, current: StreamQueue) -> tuple[int, ...]:
+    """Returns the operations that a new one must come after."""
+    pending = [op.id for op in own.pending + current.pending]
+    return tuple(dict.fromkeys([*own.recent, *pending, *current.recent]))
+
+
+def _merged(plans: Sequence[BoundPlan]) -> BoundPlan:
+    return BoundPlan(
+        transfers=[transfer for plan in plans for transfer in plan.transfers],
+        reads=[tensor for plan in plans for tensor in plan.reads],
+        writes=[tensor for plan in plans for tensor in plan.writes],
+        result=[tensor for plan in plans for tensor in plan.result],
+    )

@@ -1,0 +1,166 @@
+"""An operation that is queued on a CUDA stream, and the handle of a call that makes some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from emulator.backends.call_plans import BoundPlan, Plan, Tensors, Transfer
+from emulator.backends.call_policy import GroupStatus, StreamCallPolicy
+from emulator.backends.nccl.rules import SEND_SLOTS
+from emulator.client.blocking import Blocking
+from emulator.client.client import Client
+from emulator.client.handles import CallHandle
+from emulator.client.invocation import Invocation
+from emulator.client.pending_ops import GroupState, PendingOp
+from emulator.comm.protocol import Await, Completion
+from emulator.model.operations import Kind
+from emulator.model.source import Site
+from emulator.model.torch_errors import error_class
+
+
+class StreamQueue(Protocol):
+    """What the client needs of a CUDA stream."""
+
+    pending: list[Any]  # the operations that it waits for
+    # The ids of its latest operations, over or not. Had no send been buffered, they might still
+    # hold it up, and the diagnosis checks for that.
+    recent: tuple[int, ...]
+
+
+class Devices(Protocol):
+    """What the client needs of a rank's GPUs."""
+
+    @property
+    def count(self) -> int: ...
+
+    def physical(self, index: int, /) -> int: ...
+
+    def current_stream(self, index: int, /) -> StreamQueue: ...
+
+    def new_stream(self, index: int, /) -> StreamQueue: ...
+
+
+class StreamOpOwner(GroupStatus, Protocol):
+    """The group of an operation."""
+
+    client: Client
+    devices: Devices
+
+    @property
+    def stream_policy(self) -> StreamCallPolicy: ...
+
+    def note_completion(self, completion: Completion) -> None: ...
+
+    def after_a_failed_wait(self) -> Blocking[None]: ...
+
+
+def remember(stream: StreamQueue, ops: tuple[int, ...]) -> None:
+    stream.recent = (stream.recent + ops)[-SEND_SLOTS:]
+
+
+def synchronize(client: Client, stream: StreamQueue, site: Site) -> Blocking[None]:
+    for op in list(stream.pending):
+        yield from client.wait(op, site)
+
+
+class StreamOp(PendingOp):
+    """It may get its error from the watchdog long before it ends."""
+
+    timeout = 0
+    gpu: int | None = None
+    stream: StreamQueue | None = None  # the backend's own, on which it runs
+    posted: int | None = None  # not until its batch ends
+    after: Sequence[StreamOp] = ()  # the unfinished operations that it is queued behind
+    reads: Tensors = ()
+    writes: Tensors = ()
+
+    def __init__(
+        self, owner: StreamOpOwner, group: GroupState, seq: int, transfer: Transfer
+    ) -> None:
+        super().__init__(owner.client, group, seq, transfer, owner.stream_policy.error_type)
+        self._owner = owner
+        self.site = Site()
+        self.on_verdict: list[Callable[[], None]] = []  # called at its error, or else at its end
+
+    def complete(self, completion: Completion) -> Blocking[None]:
+        self._owner.note_completion(completion)
+        if completion.is_interim:
+            self.error = completion.error
+        else:
+            self.after, verdict = (), self.error
+            yield from super().complete(completion)
+            self.error, self.reads, self.writes = verdict or self.error, (), ()
+            self._note_any_error()
+        while self.on_verdict:
+            self.on_verdict.pop(0)()
+
+    def wait_for_verdict(self, site: Site, timeout: int) -> Blocking[None]:
+        """The timeout counts from when the operation was queued."""
+        while not (self.done or self.error):
+            yield from self.client.block_on(Await(self.id, site, timeout, self.posted or 0))
+
+
+class StreamHandle(CallHandle):
+    ops: Sequence[StreamOp]
+    # Decides how far the host runs ahead of the stream. Without it the host just goes on.
+    after_ordering: Callable[[Site], None] | None = None
+    _has_ordered = False
+
+    def __init__(
+        self,
+        group: StreamOpOwner,
+        call: Invocation,
+        plan: Plan,
+        bound: BoundPlan | None,
+        ops: Sequence[StreamOp],
+    ) -> None:
+        super().__init__(group.client, call, plan, bound, ops)
+        self._group, self.gpu = group, ops[0].gpu
+
+    @property
+    def is_posted(self) -> bool:
+        return self.ops[0].posted is not None
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.is_over or any(op.error for op in self.ops)
+
+    def wait(self, timeout: int = 0) -> Blocking[None]:
+        """Usually this only makes the current stream wait, and not the host."""
+        if not self.is_posted:
+            return
+        group, site, own_timeout = self._group, self.site_of_a_wait(), self.ops[0].timeout
+        policy = group.stream_policy
+        limit = policy.host_wait_limit(group, self.kind, self.gpu, timeout, own_timeout)
+        try:
+            if limit is not None:
+                for op in self.ops:
+                    yield from op.wait_for_verdict(site, limit)
+            if self.is_async or group.settings.raises_in_blocking_calls:
+                for op in self.ops:
+                    op.raise_if_failed()
+            if limit is None:
+                yield from self.order_current_stream(site)
+        except error_class("DistBackendError"):
+            yield from group.after_a_failed_wait()
+            self.observe_errors()
+            raise
+
+    def order_current_stream(self, site: Site) -> Blocking[None]:
+        """Makes later work on the current stream come after these operations."""
+        if self.gpu is None or (self._has_ordered and not self.is_async):
+            return
+        self._has_ordered = True
+        stream = self._group.devices.current_stream(self.gpu)
+        if self.client.may_send:
+            remember(stream, tuple(op.id for op in self.ops))
+        covered = {earlier for op in self.ops for earlier in (op, *op.after)}
+        stream.pending[:] = [op for op in stream.pending if not (op.done or op in covered)]
+        stream.pending += self.ops
+        for op in self.ops:
+            op.is_awaited_at_exit = True
+        if any(op.kind is Kind.BARRIER for op in self.ops):
+            yield from synchronize(self.client, stream, site)
+        elif self.after_ordering is not None:
+            self.after_ordering(site)

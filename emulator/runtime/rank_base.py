@@ -1,0 +1,84 @@
+"""What the seams need of any rank that runs torch, emulated or real, and whose thread this is."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from emulator.client.blocking import Blocking
+from emulator.client.faults.injector import FaultInjector
+from emulator.comm.protocol import Note
+from emulator.model.job import Job
+from emulator.model.trace.marks import Mark
+
+T = TypeVar("T")
+
+
+class _Parts(dict[type, Any]):
+    def __init__(self, rank: RankBase) -> None:
+        self._rank = rank
+
+    def __missing__(self, kind: type) -> Any:
+        part = self[kind] = kind(self._rank)
+        return part
+
+
+class _PartGetter(Protocol):
+    def __call__(self, kind: type[T], /) -> T:
+        """Returns this rank's instance of a seam's state, made from the rank on first use."""
+
+
+class RankBase:
+    job: Job
+    index: int
+    activity: int  # counts what the rank has done other than wait and poll
+    marks: list[Mark]
+    record: Callable[[Note], None]  # sends a note from any thread, with no effect on turns
+
+    def __init__(self) -> None:
+        self.is_in_a_fork = False  # this object is a copy, in a child process of the rank
+        self.in_hand: object = None  # a Work, kept alive on its way through C++
+        self._parts = _Parts(self)
+        self.part: _PartGetter = self._parts.__getitem__
+
+    @property
+    def faults(self) -> FaultInjector | None:
+        return self.part(FaultInjector) if self.job.counts_calls else None
+
+    def adopt_this_thread(self) -> None:
+        this_thread.rank = self
+
+    def tell(self, note: Note) -> None:
+        """Sends a note from the main thread."""
+        raise NotImplementedError
+
+    def run(self, steps: Blocking[T]) -> T:
+        """Blocks this thread until one of the client's generators has finished."""
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Sends whatever the rank has yet to report."""
+        raise NotImplementedError
+
+    def finish_collectives(self) -> None:
+        """Waits for the collectives in flight, as a backend does before its process exits."""
+        raise NotImplementedError
+
+
+class _ThisThread(threading.local):
+    rank: RankBase | None = None  # whose main thread this is
+
+
+this_thread = _ThisThread()
+
+
+def any_rank() -> RankBase | None:
+    """Returns the rank of this thread, or of the thread that started it."""
+    return this_thread.rank or getattr(threading.current_thread(), "dryrank_owner", None)
+
+
+def any_driving_rank() -> RankBase | None:
+    """Returns the rank whose main thread this is. Its other threads and its forks get None."""
+    rank = this_thread.rank
+    return rank if rank is not None and not rank.is_in_a_fork else None

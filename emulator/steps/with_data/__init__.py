@@ -1,0 +1,1 @@
+"""Steps as ordinary torch.distributed calls on real tensors, emulated or on hardware."""
