@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 from emulator.comm import protocol
 from emulator.comm.communicators import Communicators
@@ -114,30 +115,23 @@ class Engine:
     def _run_turns(self) -> None:
         turns = self._turns
         while (rank := self._next_rank()) is not None:
-            if self._has_thread_ranks:
-                self._supervise(rank)
+            if self._has_thread_ranks and not self._needs_main_thread():
+                # The ranks' threads call `_pass_turn` for as long as they can.
+                self._hand_over.supervise(partial(turns.begin, rank), turns.is_late, CHECK_INTERVAL)
             else:
                 turns.begin(rank)
-                self._serve(rank, turns.finish(rank))
-
-    def _supervise(self, rank: RankTask) -> None:
-        """Begins this rank's turn, and lets the ranks' threads pass the turn on while they can."""
-        turns = self._turns
-        if self._needs_main_thread():
-            turns.begin(rank)
-        else:
-            self._hand_over.supervise(partial(turns.begin, rank), turns.is_late, CHECK_INTERVAL)
-        if (running := turns.running) is not None:
-            self._serve(running, turns.finish(running))
+            self._finish_turn()
 
     def _pass_turn(self) -> bool:
         """On the running rank's own thread, which has just made a request."""
-        turns = self._turns
-        assert turns.running is not None
-        self._serve(turns.running, turns.finish(turns.running))
+        self._finish_turn()
         if (rank := self._next_rank()) is not None:
-            turns.begin(rank)
+            self._turns.begin(rank)
         return rank is not None
+
+    def _finish_turn(self) -> None:
+        if (rank := self._turns.running) is not None:
+            self._world.proceed(rank, self._serve(rank, self._turns.finish(rank)))
 
     def _needs_main_thread(self) -> bool:
         return bool(self._hosts_to_stop or self._turns.aside or self._externals.sleepers)
@@ -187,19 +181,23 @@ class Engine:
 
     # What a rank has sent in its turn.
 
-    def _serve(self, rank: RankTask, messages: list[protocol.Message | StillRunning]) -> None:
+    def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:
+        """Takes a turn's notes and then its request. Returns the steps that remain, if any."""
         request = messages.pop()
-        steps = self._take_in(rank, messages, request) if messages else self._answer(rank, request)
-        self._world.proceed(rank, steps)
-
-    def _take_in(self, rank: RankTask, notes: Sequence[object], request: object) -> Steps[object]:
-        world = self._world
-        for note in notes:
+        for count, note in enumerate(messages, start=1) if messages else ():
             if type(note) is not protocol.Elapsed:
                 self._note(rank, note)
-            elif note.until > world.now:
-                yield from world.pause(rank, note.until - world.now)
-        steps = self._answer(rank, request)
+            elif note.until > self._world.now:
+                return self._serve_later(rank, note.until, [*messages[count:], request])
+        return self._answer(rank, request)
+
+    def _serve_later(self, rank: RankTask, time: int, messages: list[Any]) -> Steps[object]:
+        yield from self._world.pause(rank, time - self._world.now)
+        steps = self._serve(rank, messages)
+        return rank.result if steps is None else (yield from steps)
+
+    def _serve_rest_of_turn(self, rank: RankTask) -> Steps[object]:
+        steps = self._serve(rank, (yield from self._turns.set_aside(rank)))
         return rank.result if steps is None else (yield from steps)
 
     def _note(self, rank: RankTask, note: object) -> None:
@@ -264,10 +262,6 @@ class Engine:
                 self._turns.overdue.append(rank)
                 world.park(rank, world.new_wait(rank, Stall.SPINNING, request.site))
         return None
-
-    def _serve_rest_of_turn(self, rank: RankTask) -> Steps[object]:
-        *notes, request = yield from self._turns.set_aside(rank)
-        return (yield from self._take_in(rank, notes, request))
 
     def _join(
         self,

@@ -52,7 +52,7 @@ class Scheduler(Clock, Generic[T]):
         """The task gets no turn until it is woken, or the timeout has passed."""
         task.wait, task.is_parked, task.is_interruptible = wait, True, is_interruptible
         if timeout is not None:
-            task.timer = timer = self.deadline(timeout, lambda: self._expire(task, timer))
+            task.timer = self.deadline(max(timeout, 0), partial(self._expire, task))
         if self.changed is not None:
             self.changed.add(task)
 
@@ -88,9 +88,13 @@ class Scheduler(Clock, Generic[T]):
             self.after(int(task.frozen_until) - self.now, action)
         return self.now < task.frozen_until
 
-    def _expire(self, task: T, timer: Timer) -> None:
-        retry = partial(self._expire, task, timer)
-        if timer.has_deadline and not self.defer_while_frozen(task, retry):
+    def _expire(self, task: T) -> None:
+        def retry() -> None:
+            if task.timer is timer:
+                self._expire(task)
+
+        timer = task.timer
+        if not self.defer_while_frozen(task, retry):
             self._time_out(task)
 
     def _time_out(self, task: T) -> None:

@@ -1,6 +1,8 @@
 """Thread ranks run the engine themselves between their turns."""
 
+import os
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -9,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import dryrank
 from emulator.hosts.thread.host import ThreadHost
 from tests.running import run, verdict
 
@@ -38,6 +41,20 @@ def test_a_runaway_recursion_fails_in_the_program():
     result = run(program, 2, isolation="thread")
     assert verdict(result)[:2] == ("crash", "exception")
     assert result.ranks[0].error.type == "RecursionError"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of a fork beside threads
+def test_a_fork_of_a_rank_starts_no_other_rank(tmp_path):
+    def program(rank):
+        with (tmp_path / "starts").open("a") as starts:
+            starts.write(str(rank))
+        if rank == 0:
+            if (pid := os.fork()) == 0:
+                sys.exit()
+            os.waitpid(pid, 0)
+
+    assert dryrank.run(program, 2, isolation="thread").outcome == "ok"
+    assert (tmp_path / "starts").read_text() == "01"
 
 
 def test_an_interruption_shows_what_the_other_ranks_wait_in():

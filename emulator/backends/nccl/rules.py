@@ -15,9 +15,7 @@ WATCHDOG_INTERVAL = 100 * MILLISECOND
 MONITOR_INTERVAL = SECOND
 NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
 
-# How much a send can leave with its connection before any receive. It depends on the transport.
-SEND_BUFFERS = (1 << 20, 128 << 10, 512 << 10, 4 << 20)
-SEND_SLOTS = 8
+SEND_SLOTS = 8  # how many sends a connection can buffer before any receive
 
 
 class AsyncErrorHandling(enum.IntEnum):

@@ -1,13 +1,10 @@
-"""UCC under torch: what differs from NCCL on the wire, and what its errors say."""
+"""What UCC's errors and logs say."""
 
 from __future__ import annotations
 
 from emulator.model.units import SECOND
 
 TIMED_OUT = "Timeout expired"
-TAG_BITS = 15
-# What UCX sends without waiting for the receive.
-SEND_BUFFERS = (8 << 10, 256, 64 << 10)
 
 
 def timeout_log(timeout: int, operation: str) -> str:

@@ -62,13 +62,13 @@ class ThreadHost:
         self.left_behind: list[str] = []  # the names of threads that could not be ended
         self.descendants = Descendants()
         self.has_finished = False
-        self._index = index
+        self._index, self._pid = index, os.getpid()
         self._thread: threading.Thread | None = None
         self._hand_over: HandOver | None = None
         self._notes: list[Message] = []
         self._requests: SimpleQueue[Request | Prompt] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()  # None ends the rank
-        self._activity = Activity(os.getpid(), lambda: process_time() - thread_time())
+        self._activity = Activity(self._pid, lambda: process_time() - thread_time())
         self._has_turn = self._has_exited = self._is_stopped = False
 
     # On the rank's thread.
@@ -91,7 +91,8 @@ class ThreadHost:
 
     def _submit(self, request: Request | Prompt) -> None:
         """If it can, this thread then serves the request itself, and wakes the next rank."""
-        if (hand_over := self._hand_over) is None:
+        # A fork of the rank has a copy of the engine, which must not run.
+        if (hand_over := self._hand_over) is None or os.getpid() != self._pid:
             self._requests.put(request)
             return
         with hand_over.lock:

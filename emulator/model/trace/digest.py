@@ -25,9 +25,6 @@ class Digest:
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
 
-    def events(self, many: Iterable[tuple[int | str | None, ...]]) -> None:
-        self._events += many
-
     def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
         """For a borrowed buffer, `lent` is its fingerprint, and stands in for the payload."""
         signature = call.signature
