@@ -137,6 +137,18 @@ def test_a_hardware_runs_result_is_fitted_in_real_time(command, script):
     assert fitted == pytest.approx([time / 2 for time in true], rel=0.05)
 
 
+@pytest.mark.parametrize("name", ["nccl2", "ucc", "undefined"])
+def test_a_real_group_of_any_other_name_is_fitted_as_nccl(command, script, name):
+    result = sweep("all_reduce", 2, TRUTH).to_dict() | {"mode": "hardware"}
+    result["trace"]["machines"] = 2
+    script(json.dumps(result), "nccl.json")
+    result["trace"]["groups"][0]["backend"] = name
+    script(json.dumps(result), "other.json")
+    status, fitted, _ = command("fit", "other.json")
+    assert (status, "backend: nccl\n" in fitted) == (0, True)
+    assert fitted == command("fit", "nccl.json")[1]
+
+
 @pytest.mark.slow
 def test_a_fit_to_real_gloo_gives_a_cluster_that_runs(command, script, tmp_path):
     steps = [{"all_reduce": {"bytes": size}} for size in (1 << 10, 1 << 22)]

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.protocol import Exit
 from emulator.diagnosis.diagnose import diagnose
@@ -66,6 +68,25 @@ def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
     aborted = {"backend": "nccl", "killed": (62_100, signal.SIGABRT), "stderr": words}
     logs = [log_of(rank, *ends, **aborted) for rank in (0, 1)]
     assert diagnosis_of(*logs, log_of(2, (5, Exit()))) == ("hang", (2,), ["left-early"])
+
+
+@pytest.mark.parametrize(
+    ("backend", "partner_tag"),
+    [("gloo", 2), ("ucc", 2), ("nccl", 1), ("nccl2", 1), ("cpu:gloo,cuda:nccl-lazy", 1)],
+)
+def test_a_receive_is_matched_by_its_tag_unless_the_backend_ignores_tags(backend, partner_tag):
+    def posts(op, kind, peer, tag):
+        signature = Signature(kind, "float32", ((8,),), 32, peer=peer, tag=tag)
+        return 10 + op, entries.OpPosted(op, 0, op, signature, Site(), False)
+
+    calls = [
+        [posts(0, Kind.SEND, 1, 1), posts(1, Kind.SEND, 1, 2)],
+        [posts(2, Kind.RECV, 0, 2)],
+        [],
+    ]
+    logs = [log_of(rank, *calls[rank], (20, Exit()), backend=backend) for rank in range(3)]
+    receive = assemble(Job(Function(print), 3, Isolation.PROCESS), logs, []).calls[-1]
+    assert receive.partner.signature.tag == partner_tag
 
 
 def test_an_entry_that_a_kill_cut_short_is_left_out():
