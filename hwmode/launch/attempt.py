@@ -30,7 +30,7 @@ _STACK_DUMP_WAIT = 200 * MILLISECOND
 
 
 class AttemptMonitor:
-    """Times count from the start of the run, without the time scale, unless they are real."""
+    """Its times are the job's: real time since the run began, divided by the time scale."""
 
     def __init__(
         self, job: Job, hardware: Hardware, workers: Sequence[Worker], echo: Echo | None
@@ -70,12 +70,12 @@ class AttemptMonitor:
                 worker.send(start)
             if not self._poll_until(self._are_all_ready, from_seconds(START_TIMEOUT)):
                 raise MachineError(f"the ranks were not ready after {START_TIMEOUT:g} s")
-            self._begin()
+            self._release_ranks()
             if not self._poll_until(self._is_over, from_seconds(self._hardware.deadline)):
                 self._on_deadline()
             self.mark_terminated(Status.STUCK)
 
-    def _begin(self) -> None:
+    def _release_ranks(self) -> None:
         for log in self.logs:
             if log.process_exit is not None:
                 last = log.output.text("stderr").strip().rpartition("\n")[2]
@@ -125,7 +125,7 @@ class AttemptMonitor:
             for clock, entry in log.decode(message):
                 time = self._job_time(clock + offset)
                 if log.add(time, entry) and isinstance(entry, Inject):
-                    self._on_request(rank, time, entry)
+                    self._on_fault_request(rank, time, entry)
                 elif isinstance(entry, Exit) and entry.error:
                     self._on_rank_failure()
 
@@ -139,7 +139,7 @@ class AttemptMonitor:
         if victims or fault.kind is FaultKind.STORE_CRASH:
             self._inject(Injection(fault, self.now(), victims))
 
-    def _on_request(self, rank: int, time: int, request: Inject) -> None:
+    def _on_fault_request(self, rank: int, time: int, request: Inject) -> None:
         fault = self._job.faults[request.fault]
         self._inject(Injection(fault, time, self._victims(fault, (rank,)), rank, *request[1:]))
         if fault.kind in entries.COORDINATOR_FAULTS:

@@ -6,28 +6,14 @@ import hmac
 import secrets
 import socket
 import struct
-from typing import NamedTuple
 
 from emulator.hosts.process.channel import Channel
+from hwmode.settings import LOOPBACK
 
 ADDRESS_VARIABLE = "DRYRANK_COORDINATOR"
 
 _HANDSHAKE_TIMEOUT = 5
 _IO_TIMEOUT = 60  # for the rest of a message that has begun
-
-
-class CoordinatorAddress(NamedTuple):
-    host: str
-    port: int
-    token: str  # nothing is unpickled from a peer that does not know it
-
-    def __str__(self) -> str:
-        return f"{self.host} {self.port} {self.token}"
-
-    @classmethod
-    def parse(cls, text: str) -> CoordinatorAddress:
-        host, port, token = text.split()
-        return cls(host, int(port), token)
 
 
 class WorkerConnection(Channel):
@@ -46,26 +32,22 @@ class WorkerConnection(Channel):
 
 def listen(host: str, port: int = 0) -> socket.socket:
     """Listens only on loopback if `host` is a loopback address, and otherwise everywhere."""
-    if host.startswith("127."):
-        return socket.create_server((host, port), backlog=socket.SOMAXCONN)
-    if host == "localhost":
-        return listen("127.0.0.1", port)
-    is_dual_stack = socket.has_dualstack_ipv6() and host != "::1"
+    host = LOOPBACK if host == "localhost" else host
+    is_loopback = host.startswith("127.") or host == "::1"
+    is_dual_stack = not is_loopback and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if is_dual_stack or host == "::1" else socket.AF_INET
-    interface = host if host == "::1" else ""
+    address = host if is_loopback else "", port
     return socket.create_server(
-        (interface, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual_stack
+        address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual_stack
     )
 
 
 class CoordinatorServer:
-    """Accepts the connections of supervisors that know the token."""
+    """Accepts only supervisors that know its token, since their messages are unpickled."""
 
     def __init__(self, host: str) -> None:
-        self._socket = listen(host)
-        self.address = CoordinatorAddress(
-            host, self._socket.getsockname()[1], secrets.token_hex(16)
-        )
+        self._socket, self._token = listen(host), secrets.token_hex(16)
+        self.address = f"{host} {self._socket.getsockname()[1]} {self._token}"
 
     def accept(self, seconds: float) -> WorkerConnection | None:
         self._socket.settimeout(seconds)
@@ -73,7 +55,7 @@ class CoordinatorServer:
             connection, _ = self._socket.accept()
         except TimeoutError:
             return None
-        token = self.address.token.encode()
+        token = self._token.encode()
         with connection:
             try:
                 connection.settimeout(_HANDSHAKE_TIMEOUT)
@@ -86,7 +68,9 @@ class CoordinatorServer:
         self._socket.close()
 
 
-def connect(address: CoordinatorAddress) -> WorkerConnection:
-    connection = socket.create_connection(address[:2], _IO_TIMEOUT)
-    connection.sendall(address.token.encode())
+def connect(address: str) -> WorkerConnection:
+    """Takes the address of a CoordinatorServer."""
+    host, port, token = address.split()
+    connection = socket.create_connection((host, int(port)), _IO_TIMEOUT)
+    connection.sendall(token.encode())
     return WorkerConnection(connection)

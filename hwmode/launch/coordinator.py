@@ -104,7 +104,7 @@ class _Coordinator:
     def run_under_agent(self, job: Job) -> Execution:
         host = self._pool.workers[0]
         with contextlib.closing(connections.CoordinatorServer(self._pool.host)) as server:
-            preloads, address = _preloads(job).torch, str(server.address)
+            preloads, address = _preloads(job).torch, server.address
             agent = protocol.AgentSpec(job.world, job.max_restarts, job.run_id, preloads, address)
             job = self._serve_store(job, host, agent)
             execution = run_attempts(job, functools.partial(self._attempt_under_agent, server))

@@ -69,11 +69,8 @@ class Supervisor:
                 ready = select.select([self._connection.fileno(), *self._pipes], [], [], timeout)[0]
                 self._relay(ready)
                 self._poll_rank()
-                if (
-                    self._got_sigterm
-                    and not self._sigterm_is_reported
-                    and self._rank_pid is not None
-                ):
+                has_new_sigterm = self._got_sigterm and not self._sigterm_is_reported
+                if has_new_sigterm and self._rank_pid is not None:
                     self._sigterm_is_reported = True
                     self._connection.send(protocol.AgentTerminating())
                 if self._connection.fileno() in ready:
@@ -216,9 +213,7 @@ def _prepare_agent(agent: protocol.AgentSpec) -> Callable[[str, int, int], NoRet
 
 def _run_agent_worker(coordinator: str) -> None:
     _set_up_process()
-    Supervisor(
-        connections.connect(connections.CoordinatorAddress.parse(coordinator))
-    ).serve_one_attempt()
+    Supervisor(connections.connect(coordinator)).serve_one_attempt()
 
 
 def _worker_info() -> protocol.WorkerInfo:
@@ -238,15 +233,13 @@ def _worker_info() -> protocol.WorkerInfo:
 def _connect_to_coordinator(under_torchrun: bool) -> tuple[connections.WorkerConnection, object]:
     """Under the user's torchrun, rank 0 knows the address and the others get it from the store."""
     address = os.environ.pop(connections.ADDRESS_VARIABLE, None)
-    store: Any = (
-        next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))[0] if under_torchrun else None
-    )
+    store: Any = None
+    if under_torchrun:
+        store, _, _ = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     key = f"dryrank/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/coordinator"
     if address and store:
         store.set(key, address)
-    return connections.connect(
-        connections.CoordinatorAddress.parse(address or store.get(key).decode())
-    ), store
+    return connections.connect(address or store.get(key).decode()), store
 
 
 def _exit_on_signal(number: int, frame: object) -> NoReturn:
@@ -266,9 +259,8 @@ def main(under_torchrun: bool) -> int:
     try:
         connection, store = _connect_to_coordinator(under_torchrun)
         connection.send(_worker_info())
-        connection.poll(
-            _RENDEZVOUS_TIMEOUT.total_seconds()
-        )  # the store must last until all have connected
+        # The store must last until the first command, which comes once all have connected.
+        connection.poll(_RENDEZVOUS_TIMEOUT.total_seconds())
     except (OSError, RuntimeError) as error:
         print(f"dryrank: rank {os.environ['RANK']} cannot reach rank 0: {error}", file=sys.stderr)
         return 3

@@ -18,7 +18,8 @@ from emulator.errors import MachineError
 from emulator.hosts.process.servers.pool import import_path
 from emulator.model.job import ENVIRONMENT_DEFAULTS
 from hwmode import protocol
-from hwmode.launch import connections, process_tree
+from hwmode.launch import process_tree
+from hwmode.launch.connections import ADDRESS_VARIABLE, CoordinatorServer, WorkerConnection
 from hwmode.settings import LOOPBACK, torchrun_rank
 
 START_TIMEOUT = 300.0
@@ -36,7 +37,7 @@ class Worker(NamedTuple):
     """A supervisor, as the coordinator sees it."""
 
     info: protocol.WorkerInfo
-    connection: connections.WorkerConnection
+    connection: WorkerConnection
 
     @contextlib.contextmanager
     def _reporting_loss(self) -> Iterator[None]:
@@ -83,16 +84,12 @@ class WorkerPool:
     def start(self) -> None:
         if self.workers:
             return
-        with contextlib.closing(connections.CoordinatorServer(self.host)) as server:
+        with contextlib.closing(CoordinatorServer(self.host)) as server:
             self._launch(server.address)
             self.accept_workers(server, self.workers, self.size, START_TIMEOUT)
 
     def accept_workers(
-        self,
-        server: connections.CoordinatorServer,
-        workers: list[Worker],
-        count: int,
-        timeout: float,
+        self, server: CoordinatorServer, workers: list[Worker], count: int, timeout: float
     ) -> None:
         """Appends to `workers`, so that after an error the caller can close those that came."""
         deadline = monotonic() + timeout
@@ -107,7 +104,7 @@ class WorkerPool:
                 raise MachineError(f"only {started} started within {timeout:g} s")
         workers.sort(key=lambda worker: worker.info.rank)
 
-    def _launch(self, address: connections.CoordinatorAddress) -> None:
+    def _launch(self, address: str) -> None:
         launcher = ["-c", _LAUNCHER, "--standalone", f"--local-addr={LOOPBACK}", "--max-restarts=0"]
         launcher += [f"--nproc-per-node={self.size}", f"--log-dir={os.devnull}"]
         launcher += ["--monitor-interval=0.02"]
@@ -118,7 +115,7 @@ class WorkerPool:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            env=_environment() | {connections.ADDRESS_VARIABLE: str(address)},
+            env=_environment() | {ADDRESS_VARIABLE: address},
             start_new_session=True,
         )
 
@@ -180,15 +177,13 @@ _active_pools: list[WorkerPool] = []
 def keep_worker_pool(size: int = 0) -> Iterator[WorkerPool]:
     """The hardware runs in this block share supervisors, which start when the first needs them."""
     if _active_pools:
-        if not (_active_pools[0].workers or _active_pools[0].under_torchrun):
-            _active_pools[0].size = max(_active_pools[0].size, size)
-        yield _active_pools[0]
-        return
-    _active_pools.append(WorkerPool(size))
-    try:
-        yield _active_pools[0]
-    finally:
-        _active_pools.pop().close()
+        pool = _active_pools[0]
+        if not (pool.workers or pool.under_torchrun):
+            pool.size = max(pool.size, size)
+        yield pool
+    else:
+        with contextlib.closing(WorkerPool(size)) as pool, use_worker_pool(pool):
+            yield pool
 
 
 @contextlib.contextmanager

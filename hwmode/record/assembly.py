@@ -75,11 +75,8 @@ def _last_wait(trace: Trace, rank_log: RankLog, was_progressing: bool) -> Wait |
     time, termination = rank_log.end.time, rank_log.raw.termination
     wait = rank_log.wait_at(time)
     for stall in trace.injections:
-        if (
-            stall.fault.kind is FaultKind.STALL
-            and rank_log.rank in stall.victims
-            and time < stall.until
-        ):
+        is_stalled = stall.fault.kind is FaultKind.STALL and rank_log.rank in stall.victims
+        if is_stalled and time < stall.until:
             return Wait(rank_log.rank, Stall.FROZEN, rank_log.last_site(), stall.time)
     is_overdue = termination is not None and termination.is_overdue
     if is_overdue and (was_progressing or wait is None or wait.subject is Stall.SLEEPING):

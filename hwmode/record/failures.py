@@ -56,13 +56,9 @@ class FailureAnalysis:
     ) -> None:
         self._trace, self._logs, self._store_hosts, self._slack = trace, logs, store_hosts, slack
         self._errors = [sorted(self._read_errors(log), key=_time) for log in logs]  # by rank
-        self._completed = {
-            (call.rank, call.group, call.seq)
-            for call in trace.calls
-            if call.ended is not None
-            and not call.error
-            and call.signature.kind not in POINT_TO_POINT
-        }
+        collectives = (call for call in trace.calls if call.signature.kind not in POINT_TO_POINT)
+        completed = (call for call in collectives if call.ended is not None and not call.error)
+        self._completed = {(call.rank, call.group, call.seq) for call in completed}
 
     def _read_errors(self, log: RankLog) -> Iterator[_LoggedError]:
         aborted = self._read_abort(log)
