@@ -40,8 +40,7 @@ def _describe_other_results(first: ExploredRun, second: ExploredRun) -> str | No
     if (part := next(first.outputs.differences(second.outputs), None)) is None:
         is_same = first.result.digest == second.result.digest
         return None if is_same else f"{head}, but not the same digest"
-    texts = zip(
-        first.outputs.describe_difference(second.outputs, part), ("first", "second"), strict=True
-    )
-    rows = [Row((part.rank,), f"{text} in the {which} run") for text, which in texts]
+    ours, theirs = first.outputs.describe_difference(second.outputs, part)
+    texts = f"{ours} in the first run", f"{theirs} in the second run"
+    rows = [Row((part.rank,), text) for text in texts]
     return f"{head}, but not the same results\n\n{schedule_diff.table(rows)}"

@@ -146,10 +146,8 @@ class Replay:
 
     def emulate(self, harness: Harness, echo: Echo | None = None) -> ReplayOutcome:
         *compared, last = map(self._case, self.content.runs)  # a race has two runs
-        runs = [
-            *(run_recording_clocks(harness, case) for case in compared),
-            run_case(harness, last, echo=echo),
-        ]
+        runs = [run_recording_clocks(harness, case) for case in compared]
+        runs.append(run_case(harness, last, echo=echo))
         result = next((run.result for run in reversed(runs) if run.failure), runs[-1].result)
         if compared and result.passed:
             detector = (HashSeedDetector if last.hash_seeds else RaceDetector)(harness, runs[0])

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dryrank.fitting.measurements import MeasuredTime
 from emulator.backends.registry import backend_named
 from emulator.errors import InputError
 from emulator.model.backend_traits import BackendTraits
 from emulator.network import fitting, hardware, paths
 from emulator.network.fitting import Sample
 from emulator.network.hardware import Timing
+from emulator.network.patterns import Load
 from emulator.scenario import cluster
 from emulator.scenario.cluster import Keys
 from emulator.scenario.document import one_line
@@ -21,6 +21,18 @@ from emulator.scenario.document import one_line
 # These are tried for an unknown GPU: one with NVLS, one with NVLink, and one with neither.
 _CANDIDATE_GPUS = ("h100", "a100", "a100-pcie")
 _MIN_SAMPLES_TO_HOLD_OUT = 6
+
+
+class MeasuredTime(NamedTuple):
+    """One operation, as timed by nccl-tests or in a run on hardware."""
+
+    backend: str  # the name of its cost model
+    nodes: int  # of the run
+    world: int
+    ranks: tuple[int, ...]  # that took part
+    load: Load
+    time: float  # in nanoseconds
+    gpu: str | None = None
 
 
 class FittedCluster(NamedTuple):

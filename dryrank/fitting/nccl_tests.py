@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dryrank.fitting.measurements import MeasuredTime
+from dryrank.fitting.machine import MeasuredTime
 from emulator.backends.nccl.traits import TRAITS as NCCL
 from emulator.errors import InputError
 from emulator.network.patterns import Load, Pattern

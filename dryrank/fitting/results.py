@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dryrank.fitting.measurements import MeasuredTime
+from dryrank.fitting.machine import MeasuredTime
 from dryrank.fitting.nccl_tests import COLLECTIVES
 from dryrank.report.reading import read_result
 from dryrank.report.saved_runs import sections_of

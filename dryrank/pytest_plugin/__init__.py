@@ -158,7 +158,7 @@ def _from_another_plugin(request: pytest.FixtureRequest, name: str) -> Any:
 
 @pytest.fixture
 def dryrank_run(request: pytest.FixtureRequest) -> Callable[..., Result]:
-    """`dryrank.run`, heeding the --dryrank options. If the test fails, the diagnosis is shown."""
+    """`dryrank.run`, with the --dryrank options. If the test fails, the diagnosis is shown."""
     from dryrank.pytest_plugin.name_clash import fail_on_name_clash
 
     fail_on_name_clash()

@@ -17,7 +17,7 @@ from dryrank.exploration.replay_files import recording
 from dryrank.exploration.replay_files.schema import SavedProgram
 from dryrank.exploration.runs.harness import Harness
 from dryrank.exploration.runs.run import ExploredRun
-from dryrank.exploration.schedules.departures import ReplayScheduler
+from dryrank.exploration.schedules.departures import DEFAULT_LAG, ReplayScheduler
 from dryrank.exploration.search import driver
 from dryrank.exploration.search.config import SearchConfig
 from dryrank.exploration.search.state import SearchState
@@ -34,14 +34,14 @@ from emulator.model.units import from_seconds
 RunTest = Callable[[Trial, Choices | None], PytestVerdict]
 
 
-def _harness(trial: Trial, run_test: RunTest) -> Harness:
+def _harness(trial: Trial, run_test: RunTest, lag: int = DEFAULT_LAG) -> Harness:
     def execute(trial: Trial, choices: Choices) -> Result:
         """The run passes exactly when the test does."""
         verdict = run_test(trial, choices)
         unmet = [] if verdict.has_passed else verdict.result.unmet or ["the test failed"]
         return dataclasses.replace(verdict.result, unmet=unmet)
 
-    return Harness(trial, execute=execute)
+    return Harness(trial, lag=lag, execute=execute)
 
 
 def explore(item: pytest.Item, trial: Trial, runs: int, run_test: RunTest) -> PytestVerdict:
@@ -59,9 +59,8 @@ def explore(item: pytest.Item, trial: Trial, runs: int, run_test: RunTest) -> Py
     if found.is_plain and trial.job.seed == 0:  # so a test without seeds fails too
         return judge(trial, found.result)
     notes = [*summary.how_it_was_found(state, found), *notes]
-    return _explained_verdict(
-        state.harness, found.run, found.result, notes, f"--dryrank-seeds={runs}"
-    )
+    option = f"--dryrank-seeds={runs}"
+    return _explained_verdict(found.run, found.result, state.harness.lag, notes, option)
 
 
 def _save_to_cache(item: pytest.Item, state: SearchState) -> list[str]:
@@ -112,16 +111,14 @@ def follow_replay(replay: Replay, trial: Trial, run_test: RunTest) -> PytestVerd
         isolation=isolation,
         start_time=replay.start_time(trial.job.start_time),
     )
-    harness = _harness(dataclasses.replace(trial, job=job), run_test)
-    replayed = replay.emulate(harness := dataclasses.replace(harness, lag=from_seconds(saved.lag)))
+    lag = from_seconds(saved.lag)
+    replayed = replay.emulate(_harness(dataclasses.replace(trial, job=job), run_test, lag))
     option = f"--dryrank-replay={text.shorten(replay.file)}"
-    return _explained_verdict(
-        harness, replayed.runs[-1], replayed.result, notes_on(replayed), option
-    )
+    return _explained_verdict(replayed.runs[-1], replayed.result, lag, notes_on(replayed), option)
 
 
 def _explained_verdict(
-    harness: Harness, run: ExploredRun, result: Result, notes: Sequence[str], option: str
+    run: ExploredRun, result: Result, lag: int, notes: Sequence[str], option: str
 ) -> PytestVerdict:
     """Adds the schedule to a failure's diagnosis, and the option that reproduces it."""
     verdict = judge(run.trial, result)
@@ -131,5 +128,5 @@ def _explained_verdict(
         verdict,
         diagnosis=text.printable("\n\n".join(filter(None, [verdict.diagnosis, *notes]))),
         reproduce_options=(option,),
-        make_scheduler=functools.partial(ReplayScheduler, harness.lag, run.case.schedule),
+        make_scheduler=functools.partial(ReplayScheduler, lag, run.case.schedule),
     )

@@ -42,7 +42,7 @@ def is_scenario(path: Path) -> bool:
 
 
 def is_replay(path: Path, is_named: bool) -> bool:
-    """Looks only for the opening key, so that a truncated file is collected and shows its error."""
+    """`is_named` means on the command line. A truncated file counts, so that its error shows."""
     if path.name.startswith((".", "_")) and not is_named:
         return False
     text = _read_head(path)

@@ -65,9 +65,8 @@ class RanksMarker:
         )
 
     def hardware(self) -> Hardware:
-        return options.check_hardware(
-            Hardware(_seconds("deadline", self.deadline), self.time_scale)
-        )
+        deadline = _seconds("deadline", self.deadline)
+        return options.check_hardware(Hardware(deadline, self.time_scale))
 
     def trial(self, program: Function, settings: trials.Settings) -> trials.Trial:
         trial = trials.of_program(program, settings)

@@ -14,16 +14,15 @@ from emulator.errors import InputError
 from emulator.kernel.choices import Choices
 
 
-def seeds_for(config: pytest.Config, first: int, from_marker: object = None) -> Sequence[int]:
+def seeds_for(config: pytest.Config, first: int, wanted: object = None) -> Sequence[int]:
     """The marker gives a count or a list. --dryrank-seed alone selects just that seed."""
     seeds: Sequence[int] = [first]
-    if isinstance(from_marker, numbers.Integral):
-        seeds = range(first, first + int(from_marker))
-    elif from_marker is not None:
-        seeds = list(from_marker) if isinstance(from_marker, Iterable) else []
+    if isinstance(wanted, numbers.Integral):
+        seeds = range(first, first + int(wanted))
+    elif wanted is not None:
+        seeds = list(wanted) if isinstance(wanted, Iterable) else []
     if not seeds or not all(isinstance(seed, numbers.Integral) for seed in seeds):
-        expected = "a number from 1, or a list of seeds"
-        raise InputError(f"`seeds` must be {expected}, not {from_marker!r}")
+        raise InputError(f"`seeds` must be a number from 1, or a list of seeds, not {wanted!r}")
     if (count := config.getoption("dryrank_seeds")) is not None:
         return range(first, first + count)
     return seeds if config.getoption("dryrank_seed") is None else [first]

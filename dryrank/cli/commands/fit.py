@@ -13,8 +13,7 @@ from dryrank.files.kinds import with_checksum
 from dryrank.files.streams import write
 from dryrank.files.writing import write_output
 from dryrank.fitting import nccl_tests
-from dryrank.fitting.machine import FittedCluster, fit_machine
-from dryrank.fitting.measurements import MeasuredTime
+from dryrank.fitting.machine import FittedCluster, MeasuredTime, fit_machine
 from dryrank.fitting.results import read_hardware_result
 from dryrank.inputs.options import one_of
 from emulator.diagnosis import wording

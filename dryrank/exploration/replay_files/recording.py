@@ -52,7 +52,7 @@ JOB_OPTIONS = (
 )
 
 _MAX_EVENTS = 4000
-_MAX_EXPLAINED = 20  # a longer schedule is saved without its words
+_MAX_EXPLAINED = 20  # the departures of a longer schedule are saved with an empty `means`
 
 
 def save(

@@ -34,12 +34,9 @@ _DEFAULT_TOLERANCE = 1e-4
 
 def can_vary(job: Job) -> bool:
     """Steps use no strings, and the ranks that a script spawns are forks with its seed."""
-    has_interpreters = job.isolation is Isolation.PROCESS and not (job.runs_steps or job.spawning)
-    return (
-        has_interpreters
-        and min(job.world, job.hash_seeds) > 1
-        and not server_ranks.fixed_hash_seed()
-    )
+    if job.isolation is not Isolation.PROCESS or job.runs_steps or job.spawning:
+        return False
+    return job.world > 1 and job.hash_seeds > 1 and not server_ranks.fixed_hash_seed()
 
 
 def _seeds(job: Job) -> list[int]:

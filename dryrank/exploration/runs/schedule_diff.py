@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
 from dryrank.exploration.runs.run import ExploredRun
 from dryrank.exploration.schedules.departures import Departure
-from dryrank.exploration.schedules.event_log import LoggedEvent, first_difference
+from dryrank.exploration.schedules.event_log import LoggedEvent
 from dryrank.report import text as report
 from dryrank.result import traces_of
 from emulator.comm.life_cycle import JITTER_STEP
@@ -126,17 +127,19 @@ def table(rows: list[Row]) -> str:
 
 def describe_nondeterminism(one: ExploredRun, other: ExploredRun) -> str | None:
     """Describes the first event at which two runs of one schedule differ, if there is one."""
-    if (found := first_difference(one.events, other.events)) is None:
-        return None
-    number, ours, theirs = found
-    head = f"two runs of the same schedule first differ at event {number}"
-    if ours and theirs and ours.identity[:2] == theirs.identity[:2]:
+    for number, (ours, theirs) in enumerate(itertools.zip_longest(one.events, other.events), 1):
+        if ours is None or theirs is None or ours.identity != theirs.identity:
+            head = f"two runs of the same schedule first differ at event {number}"
+            return f"{head}\n\n{table(_event_rows(ours, theirs))}"
+    return None
+
+
+def _event_rows(ours: LoggedEvent | None, theirs: LoggedEvent | None) -> list[Row]:
+    if ours and theirs and (ours.rank, ours.description) == (theirs.rank, theirs.description):
         how = "with other values" if ours.content != theirs.content else "at another time"
-        rows = [Row((ours.rank,), f"get[s] to {ours.description} {how}", ours.site)]
-    else:
-        rows = [
-            Row((event.rank,), f"get[s] to {event.description} in the {which} run", event.site)
-            for event, which in ((ours, "first"), (theirs, "second"))
-            if event is not None
-        ]
-    return f"{head}\n\n{table(rows)}"
+        return [Row((ours.rank,), f"get[s] to {ours.description} {how}", ours.site)]
+    return [
+        Row((event.rank,), f"get[s] to {event.description} in the {which} run", event.site)
+        for event, which in ((ours, "first"), (theirs, "second"))
+        if event is not None
+    ]

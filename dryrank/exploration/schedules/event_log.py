@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -52,9 +51,8 @@ class EventLog:
             if (description := _describe(message)) is None:
                 continue
             site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, Site()))
-            self.events.append(
-                event := LoggedEvent(rank, self._turns[rank], time, description, site)
-            )
+            event = LoggedEvent(rank, self._turns[rank], time, description, site)
+            self.events.append(event)
             if isinstance(message, protocol.Post):
                 event.content = _content_hash(message)
             elif isinstance(message, protocol.Sleep):
@@ -100,13 +98,3 @@ def _describe(message: Message) -> str | None:
 def _describe_operation(signature: Signature) -> str:
     shapes = [f"{signature.dtype}{list(shape)}" for shape in signature.shapes[:_MAX_SHAPES]]
     return f"{signature.kind.value}({'objects' if signature.pickled else ', '.join(shapes)})"
-
-
-def first_difference(
-    one: Sequence[LoggedEvent], other: Sequence[LoggedEvent]
-) -> tuple[int, LoggedEvent | None, LoggedEvent | None] | None:
-    """Returns the number, from 1, of the first event that differs, and that event of each run."""
-    for number, (ours, theirs) in enumerate(itertools.zip_longest(one, other), start=1):
-        if ours is None or theirs is None or ours.identity != theirs.identity:
-            return number, ours, theirs
-    return None

@@ -19,7 +19,7 @@ from emulator.scenario.fault_options import OPTIONS
 from emulator.scenario.fault_triggers import Triggered
 from emulator.scenario.loading import read_fault
 
-_DEFAULT_DURATION = "1s"  # for those that a kind of fault requires
+_DEFAULT_DURATION = "1s"  # for an option that a fault needs, such as the `by` of `slow`
 
 
 class FaultPoint(NamedTuple):
@@ -55,13 +55,7 @@ class FaultTemplate:
         return one_line({self.kind.value: fields})[1:-1]  # without the outer braces
 
     def can_hit(self, operation: str) -> bool:
-        if START in (operation, self.operations[0]):
-            return operation == self.operations[0]
-        return operation in self.operations
-
-    @property
-    def operations(self) -> tuple[str, ...]:
-        return OPTIONS[self.kind].operations
+        return operation in OPTIONS[self.kind].operations
 
 
 def split_faults(

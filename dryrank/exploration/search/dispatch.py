@@ -102,10 +102,8 @@ class Dispatcher:
                 state.found = FailingRun(run, state.detector.result(race), state.runs, race)
         elif run.failure is not None:
             state.found = FailingRun(run, run.result, state.runs)
-            if (
-                not case.faults
-                and (plain := run_case(state.harness, Case())).failure == run.failure
-            ):
+            plain = None if case.faults else run_case(state.harness, Case())
+            if plain and plain.failure == run.failure:  # so the schedule is not to blame
                 check_still_passes(state, plain, self._baseline.changed_path)
         elif report.run is None:
             raise RunsInterfere

@@ -1,4 +1,4 @@
-"""The course of a search: the plain schedule, then faults or other schedules, then shrinking."""
+"""The order of a search: the plain schedule, then faults or other schedules, then shrinking."""
 
 from __future__ import annotations
 

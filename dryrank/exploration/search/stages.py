@@ -27,6 +27,7 @@ from emulator.launch import server_ranks
 
 _ROUND = 48  # runs with one drawn fault, before some of them are repeated with a second
 _RANDOM = 0  # in place of a PCT depth
+_DEPTHS = {"pct": PCT_DEPTHS, "random": (_RANDOM,), "mixed": (*PCT_DEPTHS, _RANDOM)}
 
 
 def sweep_faults(state: SearchState, dispatcher: Dispatcher) -> None:
@@ -82,8 +83,7 @@ def _exhaust(reports: Iterable[object]) -> None:
 
 def _sampled_plan(state: SearchState, number: int) -> RunPlan:
     lag, seed = state.harness.lag, f"{state.harness.trial.job.seed} {number}"
-    by_strategy = {"pct": PCT_DEPTHS, "random": (_RANDOM,)}
-    depths = by_strategy.get(state.config.strategy, (*PCT_DEPTHS, _RANDOM))
+    depths = _DEPTHS[state.config.strategy]
     if (depth := depths[number % len(depths)]) == _RANDOM:
         return RunPlan("random", functools.partial(RandomScheduler, lag, seed))
     return RunPlan("PCT", functools.partial(PctScheduler, lag, seed, depth, state.turns))

@@ -36,11 +36,10 @@ def _actor_class() -> type:
             sys.path[:0] = path
             for name, value in variables.items():
                 os.environ.setdefault(name, value)
-            self._stack = contextlib.ExitStack()
-            self._stack.enter_context(
-                importlib.import_module("emulator.hosts.process.servers.pool").keep_warm()
-            )
-            atexit.register(self._stack.close)
+            from emulator.hosts.process.servers.pool import keep_warm
+
+            atexit.register((stack := contextlib.ExitStack()).close)
+            stack.enter_context(keep_warm())
             self._function = pickle.loads(function)
 
         def run(self, task: bytes) -> bytes:

@@ -29,9 +29,8 @@ def rewritten_modules() -> dict[str, ModuleSource]:
             while name in sys.modules and name not in found:
                 namespace = vars(module := sys.modules[name])
                 folders = list(namespace["__path__"]) if "__path__" in namespace else None
-                found[name] = ModuleSource(
-                    namespace.get("__file__"), folders, _is_rewritten(module)
-                )
+                file = namespace.get("__file__")
+                found[name] = ModuleSource(file, folders, _is_rewritten(module))
                 name = name.rpartition(".")[0]
     return found
 
@@ -55,7 +54,7 @@ class _RewritingLoader(SourceFileLoader):
         return compile(tree, self.path, "exec", dont_inherit=True)
 
 
-class _TestModuleFinder:
+class RewrittenModuleFinder:
     def __init__(self, modules: dict[str, ModuleSource]) -> None:
         self._modules = modules
 
@@ -71,7 +70,3 @@ class _TestModuleFinder:
         return spec_from_file_location(
             name, file, loader=loader, submodule_search_locations=folders
         )
-
-
-def import_as_pytest_did(modules: dict[str, ModuleSource]) -> None:
-    sys.meta_path.insert(0, _TestModuleFinder(modules))

@@ -9,6 +9,7 @@ import inspect
 import os
 import pdb
 import pickle
+import sys
 import unittest
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 import pytest
 
 from dryrank.pytest_plugin.rank import pickling, rank_events
-from dryrank.pytest_plugin.rank.assertion_rewriting import import_as_pytest_did
+from dryrank.pytest_plugin.rank.assertion_rewriting import RewrittenModuleFinder
 from dryrank.pytest_plugin.rank.fixture_plan import FixturePlan, FixtureSplit
 from dryrank.pytest_plugin.rank.fixtures import RankFixtures
 from dryrank.pytest_plugin.rank.rank_events import ExceptionReporter
@@ -160,7 +161,7 @@ def _copy(copy: Callable[[Any], Any], name: str, value: object) -> Any:
 
 
 def _unpickle(pickled: pickling.PickledTest) -> Callable[[int], object]:
-    import_as_pytest_did(pickled.modules)
+    sys.meta_path.insert(0, RewrittenModuleFinder(pickled.modules))
     try:
         fields, explainers = pickle.loads(pickled.data)
     except BaseException as error:

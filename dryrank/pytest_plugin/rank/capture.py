@@ -11,19 +11,15 @@ import sys
 import tempfile
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 from _pytest import logging as pytest_logging
+from _pytest.capture import CaptureResult
 
 from dryrank.pytest_plugin.rank import rank_events
 from emulator.hosts.thread import overlays
 from emulator.runtime.output import STREAMS, unbuffered_text
-
-
-class CaptureResult(NamedTuple):
-    out: Any
-    err: Any
 
 
 class _StreamCapture:
@@ -74,11 +70,11 @@ class RankCaptureFixture:
     def __init__(self, streams: list[_StreamCapture], is_binary: bool) -> None:
         self._streams, self._is_binary = streams, is_binary
 
-    def readouterr(self) -> CaptureResult:
-        chunks = [stream.read() for stream in self._streams]
-        return CaptureResult(
-            *(chunk if self._is_binary else chunk.decode(errors="replace") for chunk in chunks)
-        )
+    def readouterr(self) -> CaptureResult[Any]:
+        out, err = (stream.read() for stream in self._streams)
+        if self._is_binary:
+            return CaptureResult(out, err)
+        return CaptureResult(out.decode(errors="replace"), err.decode(errors="replace"))
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:

@@ -83,9 +83,8 @@ class NodeProxy(_Proxy):
         self.name, self.originalname = item.name, item.originalname
         self.nodeid, self.path = str(item.nodeid), item.path
         # Parameters may be large, and this test's own are sent anyway.
-        self._marks = [
-            m for m in item.iter_markers() if m.name != "parametrize" and is_picklable(m)
-        ]
+        marks = (mark for mark in item.iter_markers() if mark.name != "parametrize")
+        self._marks = list(filter(is_picklable, marks))
 
     def iter_markers(self, name: str | None = None) -> Iterator[pytest.Mark]:
         return (mark for mark in self._marks if name in (None, mark.name))
@@ -96,9 +95,8 @@ class NodeProxy(_Proxy):
 
 class RequestProxy(_Proxy):
     def __init__(self, request: Any) -> None:
-        names = "config", "scope", "fixturename", "fixturenames", "param", "path"
-        vars(self).update(
-            {name: getattr(request, name) for name in names if hasattr(request, name)}
-        )
+        for name in ("config", "scope", "fixturename", "fixturenames", "param", "path"):
+            if hasattr(request, name):
+                setattr(self, name, getattr(request, name))
         if request.scope == "function":
             self.node = request.node

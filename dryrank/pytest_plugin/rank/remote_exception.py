@@ -27,8 +27,6 @@ _MAX_CHAIN = 50
 
 
 class RemoteFrame(NamedTuple):
-    """One frame of a traceback."""
-
     file: str
     function: str
     first_line: int
