@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,9 @@ def name_program(trial: Trial, base: Path) -> SavedProgram:
 
 def name_function(function: Any, base: Path) -> SavedFunction:
     if isinstance(function, Entry):
-        name = f"{function.module}:{function.name}"
-        return SavedFunction(name=name, path=relative(function.folder, base))
+        return SavedFunction(
+            name=f"{function.module}:{function.name}", path=relative(function.folder, base)
+        )
     name = getattr(function, "__qualname__", type(function).__qualname__)
     namespace = getattr(function, "__globals__", {})
     file = Path(namespace.get("__file__") or "")
@@ -74,18 +76,25 @@ def load_function(text: str, folder: Path) -> Callable[..., Any]:
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
-    # The module is in sys.modules only while it executes, since another may have its name.
-    was_added = sys.modules.setdefault(entry.module, module) is module
-    sys.path.insert(0, entry.folder)
     try:
-        spec.loader.exec_module(module)
+        with _importing(entry, module):
+            spec.loader.exec_module(module)
         function: Callable[..., Any] = operator.attrgetter(entry.name)(module)
     except (Exception, SystemExit) as error:
         raise InputError(f"{text} cannot be loaded: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise InputError(f"{text} is not a function")
+    return function
+
+
+@contextlib.contextmanager
+def _importing(entry: Entry, module: Any) -> Iterator[None]:
+    """The module is in sys.modules only while it executes, since another may have its name."""
+    was_added = sys.modules.setdefault(entry.module, module) is module
+    sys.path.insert(0, entry.folder)
+    try:
+        yield
     finally:
         sys.path.remove(entry.folder)
         if was_added:
             del sys.modules[entry.module]
-    if not callable(function):
-        raise InputError(f"{text} is not a function")
-    return function
