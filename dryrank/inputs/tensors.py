@@ -20,7 +20,7 @@ def asks_for_shapes(trial: Trial) -> bool:
 
 
 def need_for_tensors(trial: Trial) -> str | None:
-    """Why a trial that asks for shapes cannot run on them, if that is so."""
+    """Returns why a trial with `data: false` needs real tensors all the same, if it does."""
     from emulator.steps.without_data import limits
 
     assert trial.loaded is not None
@@ -42,11 +42,10 @@ def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
     from emulator.scenario.steps import most_bytes
 
     world, memory = trial.job.world, psutil.virtual_memory().total
+    needed = _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
     if world > _MOST_RANKS:
         cause = f"steps with tensors run on at most {_MOST_RANKS:,} ranks, not {world:,}"
-    elif (
-        needed := _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
-    ) > memory:
+    elif needed > memory:
         cause = (
             f"the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and this "
             f"machine has {memory / 2**30:,.0f} GiB"
@@ -58,14 +57,14 @@ def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
 
 
 def make_room(trial: Trial) -> None:
-    """The engine of a large world is garbage by now, and the diagnosis can use its memory."""
+    """Frees a large world's finished engine, so that the diagnosis can use its memory."""
     if trial.job.world > _MOST_RANKS:
         gc.collect()
 
 
 @contextlib.contextmanager
 def collecting_seldom(trial: Trial) -> Iterator[None]:
-    """Or Python spends a third of a large run looking through its ranks for garbage."""
+    """Raises the collector's threshold, or a third of a large run goes on finding garbage."""
     young, *older = before = gc.get_threshold()
     if young and asks_for_shapes(trial):
         gc.set_threshold(max(young, _OBJECTS_PER_RANK * trial.job.world), *older)

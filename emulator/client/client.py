@@ -114,7 +114,10 @@ class Client:
     ) -> Blocking[None]:
         since = self.now if since is None else since
         while not op.done:
-            yield from self.block_on(Await(op.id, site, timeout, since))
+            if self.undelivered:
+                yield from self.apply_completions()
+            else:  # `block_on`, without the frames that each rank of a large hang would hold
+                yield from self.receive((yield Await(op.id, site, timeout, since)))
 
     def pause(self, duration: int) -> Blocking[None]:
         """Lets virtual time pass. Even a pause of no length ends the rank's turn."""

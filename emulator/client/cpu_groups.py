@@ -41,13 +41,11 @@ class CpuHandle(CallHandle):
         if self.is_message and self.was_waited_for and self.observe_errors() is None:
             yield from self._wait_in_vain(timeout or self._group.timeout)
         limit = timeout if timeout and (self.has_future or self.is_message) else None
-        succeeded = True
         for op in self.ops:
             if not op.done:
                 yield from self.client.wait(op, self.site_of_a_wait(), limit)
         self.was_waited_for = True
-        for op in self.ops:
-            succeeded &= op.observe_error() is None
+        succeeded = self.observe_errors() is None
         if succeeded and self.on_wait is not None:
             self.on_wait()
         if self._after_wait is not None:
@@ -106,7 +104,8 @@ class CpuGroup(GroupClient):
     def _monitor(self, call: Invocation, op: PendingOp, timeout: int) -> Blocking[None]:
         """A monitored barrier has no Work, and its error names the ranks that did not come."""
         yield from self.client.wait(op, call.site)
-        if op.observe_error() is not None and op.error is not None:
+        if op.error is not None:
+            op.observe_error()
             missing = op.missing or range(1, self.size)
             explain = self.policy.monitored_barrier_error
             message = explain(call.spec, self.position, timeout, missing, op.error)

@@ -70,22 +70,6 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.T
     return tensor
 
 
-def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Returns the dimensions, outermost first: () if contiguous, None with gaps or overlaps."""
-    if tensor.is_contiguous():
-        return ()
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    if not tensor.permute(order).is_contiguous():
-        return None
-    return tuple(dim for dim in order if tensor.size(dim) > 1)
-
-
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def type_name(dtype: torch.dtype) -> str:
-    """Returns the name that torch's C++ messages use, such as Float or Long."""
-    legacy = torch.empty(0, dtype=dtype, device="cpu").type()
-    return legacy.removeprefix("torch.").removesuffix("Tensor")

@@ -1,10 +1,10 @@
-"""What is kept of a tensor that is too large to list."""
+"""What a step's result keeps of a tensor that is too large to list."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-MOST_LISTED = 65_536
+MOST_LISTED = 65_536  # elements
 
 
 class Summary(NamedTuple):

@@ -88,7 +88,10 @@ class SpecInterpreter(Interpreter):
         group, call = self._call_of(step)
         if step.action == "send" and call.spec.peer == group.position:
             raise ValueError(_SEND_TO_SELF)
-        if step.action == "monitored_barrier" and not group.policy.traits.is_default:
+        if (
+            step.action == "monitored_barrier"
+            and step.action in group.policy.traits.missing_functions
+        ):
             raise ValueError("monitored_barrier is only implemented for GLOO backend.")
         work = yield from self._issue(step, group, call)
         if work is None or step.is_async:
@@ -111,11 +114,10 @@ class SpecInterpreter(Interpreter):
         group, works = calls[0][1], []
         if any(other is not group for _, other, _ in calls):
             raise ValueError("All ops need to use the same group.")
-        coalesced = group if isinstance(group, StreamGroup) else None
-        if coalesced is not None and coalesced.stream_policy.supports_coalescing:
+        coalesced = None
+        if isinstance(group, StreamGroup) and group.stream_policy.supports_coalescing:
+            coalesced = group
             coalesced.start_batch()
-        else:
-            coalesced = None
         for step, _, call in calls:
             works.append((yield from self._issue(step, group, call)))
         if coalesced is not None:
