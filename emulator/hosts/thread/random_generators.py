@@ -1,14 +1,12 @@
 """The global random generators of Python and NumPy, with a separate stream for each rank.
 
-To copy either state costs more than a whole switch between ranks, so it is copied only for a rank
-that has used the generator.
+To copy either state through its own methods costs more than a whole switch between ranks.
 """
 
 from __future__ import annotations
 
 import _random
 import contextlib
-import ctypes
 import functools
 import os
 import random
@@ -17,17 +15,18 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from emulator.runtime.memory import at_address
 from emulator.runtime.patches import Aliases, Patches
 
 _global_random: Any = random._inst
 _numpy: Any = np.random
 # Every other function of `random` reaches the generator's state through one of these.
 _PRIMITIVES = ("random", "getrandbits", "seed", "getstate", "setstate")
-_MT19937_WORDS = 624
+_MT19937_BYTES = 4 * (624 + 1)  # its words and its index
 
 
 @dataclass(slots=True)
@@ -58,10 +57,10 @@ class _PythonGenerator:
         self._aliases = Aliases(())
 
     def _find_originals(self) -> None:
-        """Finds none while the caller has mocked one of them."""
+        """Finds the module's own functions, unless the caller has mocked one of them."""
         functions = {name: getattr(random, name) for name in _PRIMITIVES}
         if all(function == getattr(_global_random, name) for name, function in functions.items()):
-            # No module holds the last one, so its reference count shows how many are our own.
+            # The extra function has only this class's references, which the others have too.
             self._originals = [*functions.values(), random.Random(0).random]
             traps = [*self._traps.values(), self._trap("random")]
             self._aliases = Aliases(zip(self._originals, traps, strict=True))
@@ -87,7 +86,8 @@ class _PythonGenerator:
         with self._aliases.swapped(()), Patches() as patches:
             for name, trap in self._traps.items():
                 patches.set(_global_random, name, trap)
-            # A default argument, say, may hold an original function, whose use would go unnoticed.
+            # If anything else, such as a default argument, holds an original function, its use
+            # would go unnoticed. Every switch must then load the stream.
             counts = list(map(sys.getrefcount, self._originals))
             self._is_eager = not counts or max(counts) > counts[-1]
             try:
@@ -118,73 +118,39 @@ class _PythonGenerator:
 PYTHON_GENERATOR = _PythonGenerator()
 
 
-class _BlankSeed(np.random.bit_generator.ISeedSequence):
-    """Makes a bit generator cheap to construct. `numpy.random.seed` overwrites its state."""
+class NumpyState(NamedTuple):
+    """One rank's state of the generator behind the functions of `numpy.random`.
 
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return [1] * n_words
-
-
-class NumpyStream:
-    """One rank's bit generator behind the functions of `numpy.random`.
-
-    NumPy draws normals in pairs, and drops the spare one when the bit generator is replaced. Only
-    the slow `get_state` shows the spare, so it is called only if the rank has drawn something.
+    Ranks take turns with one bit generator, since a program may hold it in a `Generator`.
     """
 
-    def __init__(self, generator: Any) -> None:
-        self._own = self._current = generator
-        self._read_position = _position_reader(generator)
-        self._position: bytes | None = None
-        self._state: Any = None  # all of it, if the bit generator alone does not hold it
+    bit_generator: Any
+    contents: bytes | dict[str, Any]  # an MT19937's memory, or the slow `get_state`'s result
 
     @staticmethod
-    @functools.lru_cache(maxsize=1)
-    def of_caller(generator: object) -> NumpyStream:
-        """Cached, so that a series of runs reads an unchanged state only once."""
-        return NumpyStream(generator)
-
-    def fork(self, seed: int) -> NumpyStream:
-        """Installs and returns a new stream with the same kind of bit generator."""
-        kind = type(self._own)
-        stream = NumpyStream(kind(_BlankSeed()) if kind is np.random.MT19937 else kind())
-        stream.restore()
-        np.random.seed(seed)
-        stream._position = stream._read_position()
-        return stream
-
-    def save(self) -> None:
-        """May change the global generator, so a `restore` or a `fork` must follow."""
-        self._current = _numpy.get_bit_generator()
-        position = self._read_position() if self._current is self._own else None
-        if position is None or position != self._position:
-            state = _numpy.get_state(legacy=False)
-            self._position = position
-            self._state = state if position is None or state["has_gauss"] else None
-            if position and self._state:  # `set_state` reads a list ten times as fast as an array
-                state["state"]["key"] = state["state"]["key"].tolist()
-        elif self._state is not None:
-            self._check_spare_normal()
-
-    def _check_spare_normal(self) -> None:
-        """A draw that moves the bit generator shows that the rank has used up its spare normal."""
-        np.random.standard_normal()
-        if self._read_position() != self._position:
-            np.random.set_state(self._state)
-            self._state = None
+    def take() -> NumpyState:
+        """Disturbs the generator, so a `restore` must follow."""
+        bit_generator = _numpy.get_bit_generator()
+        if type(bit_generator) is not np.random.MT19937:
+            return NumpyState(bit_generator, _numpy.get_state(legacy=False))
+        memory = _memory_of(bit_generator)
+        before, normal = memory.tobytes(), _numpy.standard_normal()
+        if memory.tobytes() != before:
+            return NumpyState(bit_generator, before)
+        # NumPy draws normals in pairs. A draw that changes no memory has used up the spare one.
+        spare = {"has_gauss": 1, "gauss": normal}
+        return NumpyState(bit_generator, _numpy.get_state(legacy=False) | spare)
 
     def restore(self) -> None:
-        _numpy.set_bit_generator(self._current)
-        if self._state is not None:
-            np.random.set_state(self._state)
+        _numpy.set_bit_generator(self.bit_generator)  # this also drops the spare normal
+        if isinstance(self.contents, bytes):
+            with self.bit_generator.lock:  # a rank's background thread may be drawing
+                _memory_of(self.bit_generator)[:] = self.contents
+        else:
+            _numpy.set_state(self.contents)
 
 
-def _position_reader(generator: Any) -> Callable[[], bytes | None]:
-    """Returns a function that copies an MT19937's words and index, to tell whether it was used.
-
-    It only reads, at the address that NumPy publishes. Other kinds of generator give None.
-    """
-    if type(generator) is not np.random.MT19937:
-        return lambda: None
-    memory = (ctypes.c_uint32 * (_MT19937_WORDS + 1)).from_address(generator.ctypes.state_address)
-    return memoryview(memory).toreadonly().tobytes
+@functools.lru_cache(maxsize=16)
+def _memory_of(bit_generator: Any) -> memoryview:
+    """Returns a view of an MT19937's state, at the address that NumPy publishes."""
+    return at_address(bit_generator.ctypes.state_address, _MT19937_BYTES)

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from emulator.hosts.thread import fx_tracing
-from emulator.hosts.thread.random_generators import NumpyStream, PythonStream
+from emulator.hosts.thread.random_generators import NumpyState, PythonStream
 from emulator.model.job import Job
 
 _warnings: Any = warnings
-_numpy: Any = np.random
 
 
 class RankGlobals:
@@ -24,12 +23,11 @@ class RankGlobals:
     def __init__(self) -> None:
         """Starts as the caller's. `save` fills in the rest."""
         self.python_stream = PythonStream()
-        self._numpy_stream = NumpyStream.of_caller(_numpy.get_bit_generator())
 
     def save(self) -> None:
         """`restore` or `start_rank` must follow."""
         self.python_stream.save()
-        self._numpy_stream.save()
+        self._numpy_state = NumpyState.take()
         self._torch_state = torch.default_generator.get_state()
         self._dtype = torch.get_default_dtype()
         self._sys = sys.stdout, sys.stderr, sys.argv, sys.path, sys.modules["__main__"]
@@ -40,7 +38,7 @@ class RankGlobals:
 
     def restore(self) -> None:
         self.python_stream.restore()
-        self._numpy_stream.restore()
+        self._numpy_state.restore()
         torch.default_generator.set_state(self._torch_state)
         if self._dtype is not torch.get_default_dtype():
             torch.set_default_dtype(self._dtype)
@@ -56,7 +54,7 @@ class RankGlobals:
         """Installs and returns a copy of these globals, with generators seeded for one rank."""
         own = copy.copy(self)
         own.python_stream = PythonStream(job.seed_for("python", index))
-        own._numpy_stream = self._numpy_stream.fork(job.seed_for("numpy", index))
         own.restore()
+        np.random.seed(job.seed_for("numpy", index))
         torch.default_generator.manual_seed(job.seed_for("torch", index))
         return own

@@ -63,3 +63,22 @@ def test_a_rank_can_pickle_a_function_of_the_random_module():
         return pickle.loads(pickle.dumps(random.random))() == random.random()
 
     assert values(program) == [True, True]
+
+
+def test_a_generator_that_holds_numpys_bit_generator_draws_from_the_ranks_stream():
+    held = np.random.Generator(np.random.get_bit_generator())
+    drawn = values(lambda rank: draw_between_barriers(held.random))
+    assert drawn == values(lambda rank: draw_between_barriers(np.random.rand))
+
+
+def test_a_rank_keeps_its_spare_normal_at_a_position_that_it_has_been_at():
+    def program(rank):
+        np.random.seed(0)
+        _, second = np.random.randn(2)
+        dist.barrier()
+        np.random.seed(0)
+        np.random.randn()
+        dist.barrier()
+        return np.random.randn() == second
+
+    assert values(program) == [True, True]
