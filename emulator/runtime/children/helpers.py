@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from emulator.comm.protocol import External, ExternalKind
 from emulator.runtime.call_sites import is_on_stack
@@ -18,14 +17,9 @@ from emulator.runtime.children.descendants import is_running, marked_processes
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, current
 
-if TYPE_CHECKING:
-    import psutil
-
 DATA_LOADER = "/torch/utils/data/"
-
 FEEDER = "QueueFeederThread"
 _MANAGER = "/multiprocessing/managers.py"
-
 
 # All in real seconds.
 _MOST_FOR_ONE_SLEEP = 0.5
@@ -48,7 +42,8 @@ class Helpers:
         rank.has_helpers = self.any_alive
         self._activity_at_last_sleep = -1
         self._helpers: list[_Helper] = []
-        self._to_kill: list[psutil.Process] = []
+        # Popen objects are held weakly, since their pipes close only when they are collected.
+        self.to_kill: weakref.WeakSet[Any] = weakref.WeakSet()
         self._to_join: weakref.WeakSet[Any] = weakref.WeakSet()
         self.may_have_orphans = False  # a command has exited, and may have left others running
         self._time_given = 0.0
@@ -62,15 +57,14 @@ class Helpers:
 
     def add_process(self, pid: int, name: str | None = None, is_daemon: bool = False) -> None:
         """Watches a process through psutil, since polling would reap it before the program does."""
-        if process := _process(pid):
-            child = External(ExternalKind.CHILD, repr(name or _name_of(process)), pid)
+        import psutil  # late, since most ranks start none
+
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            child = External(ExternalKind.CHILD, repr(name or process.name()), pid)
             self.add(_Helper(functools.partial(is_running, process), is_daemon, child=child))
 
-    def kill_at_the_end(self, pid: int) -> None:
-        self._to_kill = [*filter(is_running, self._to_kill), *filter(None, [_process(pid)])]
-
     def join_at_exit(self, popen: Any) -> None:
-        """Holds multiprocessing's Popen weakly, since its pipes close only when it is collected."""
         ends_with_its_object = is_on_stack("/concurrent/") or is_on_stack(_MANAGER)
         if not ends_with_its_object:
             self._to_join.add(popen)
@@ -141,27 +135,11 @@ class Helpers:
 
     def kill_processes(self) -> None:
         self._helpers = []  # a rank that sleeps on its way out must not wait for its threads
-        while self._to_kill:
-            if is_running(process := self._to_kill.pop()):
-                with contextlib.suppress(OSError):
-                    os.kill(process.pid, signal.SIGKILL)
-                    os.waitpid(process.pid, 0)
-
-
-def _process(pid: int) -> psutil.Process | None:
-    import psutil  # late, since most ranks start none
-
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid)
-    return None
-
-
-def _name_of(process: psutil.Process) -> str:
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        return process.name()
-    return str(process.pid)
+        while self.to_kill:
+            with contextlib.suppress(OSError, KeyError):  # the last may just have been collected
+                popen = self.to_kill.pop()
+                popen.kill()
+                popen.wait()
 
 
 _idle_threads: set[threading.Thread] = set()

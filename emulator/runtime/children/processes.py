@@ -34,7 +34,7 @@ def _start(start: Callable[[Any], None], process: Any) -> None:
     if rank := _rank():
         helpers = rank.part(Helpers)
         helpers.add_process(process.pid, process.name, process.daemon)
-        helpers.kill_at_the_end(process.pid)
+        helpers.to_kill.add(process._popen)
         if not process.daemon:
             helpers.join_at_exit(process._popen)
         if not is_on_stack(DATA_LOADER):  # the child's own children may be left running
@@ -64,7 +64,7 @@ def _popen_init(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: 
         rank.line.tell(ChildStarted(child.pid, rank.mark_of_children))
         helpers = rank.part(Helpers)
         helpers.add_process(child.pid, _program_of(child.args))
-        helpers.kill_at_the_end(child.pid)
+        helpers.to_kill.add(child)
 
 
 def _program_of(command: Any) -> str:

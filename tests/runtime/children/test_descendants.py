@@ -141,3 +141,12 @@ def test_the_program_reaps_its_own_child(isolation):
         return os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
 
     assert run(program, 1, isolation=isolation).values == [3]
+
+
+def test_the_caller_is_left_no_child_that_the_run_has_killed():
+    def program(rank):
+        context = multiprocessing.get_context("fork")
+        context.Process(target=signal.pause, name="left", daemon=True).start()
+
+    run(program, 1)
+    assert "left" not in [child.name for child in multiprocessing.active_children()]
