@@ -10,7 +10,7 @@ import io
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from emulator.runtime.patches import Patches
@@ -51,17 +51,18 @@ def identities() -> frozenset[Identity]:
 @contextlib.contextmanager
 def appending_to(files: frozenset[Identity]) -> Iterator[None]:
     """Opens these files for appending, so that a module's second import keeps its log intact."""
-    real_open = builtins.open
 
-    def open_(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+    def open_(
+        real: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kw: Any
+    ) -> Any:
         with contextlib.suppress(OSError, TypeError, ValueError):
             if "w" in mode and ((status := os.stat(file)).st_dev, status.st_ino) in files:
                 mode = mode.replace("w", "a")
-        return real_open(file, mode, *args, **options)
+        return real(file, mode, *args, **kw)
 
     with Patches() as patches:
         for owner in (builtins, io):
-            patches.set(owner, "open", open_)
+            patches.stand_in(owner, "open", open_)
         try:
             yield
         finally:

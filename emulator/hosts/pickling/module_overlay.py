@@ -28,6 +28,7 @@ from emulator.hosts.pickling.object_parts import (
     ObjectKind,
     fingerprint,
     inner_objects,
+    storage_address,
 )
 from emulator.runtime.patches import Patches, look_up
 
@@ -54,6 +55,7 @@ class ObjectRecord(NamedTuple):
     aliases: list[tuple[str, str]]  # the library modules that hold it, each with its name there
     reuses_import: bool  # its counterpart is used unchanged
     may_reuse_import: bool  # the same, but only if it could not be pickled
+    storage: int | None  # a plain tensor's address in the caller, the same for all of its views
     data: bytes | None = None  # its pickle, or with a kind the pickle of an empty object
 
 
@@ -120,6 +122,7 @@ class _SnapshotApplier:
         self._records = snapshot.records
         self._resolved: dict[int, Any] = {}
         self._used_counterparts: dict[int, object] = {}  # by id; each may stand for only one record
+        self._storages: dict[int | None, int] = {}  # the caller's storage that each stands for
         self._import_depth = 0
 
     def watch_imports(self) -> None:
@@ -196,9 +199,24 @@ class _SnapshotApplier:
             return self._fill(key, created)
         _never_finalize(created)
         is_unused = id(counterpart) not in self._used_counterparts
-        if is_unused and type(counterpart) is type(created) and _copy_into(counterpart, created):
+        if is_unused and self._copy_into(counterpart, created, record.storage):
             created = self._used_counterparts[id(counterpart)] = counterpart
         return self._resolved.setdefault(key, created)
+
+    def _copy_into(self, counterpart: Any, received: Any, storage: int | None) -> bool:
+        """Copies a tensor's values into its counterpart, which then keeps its views and hooks."""
+        if storage is None or type(counterpart) is not type(received):
+            return False
+        with contextlib.suppress(RuntimeError):  # some have no strides, or overlap themselves
+            if _layout(counterpart) != _layout(received):
+                return False
+            if self._storages.setdefault(storage_address(counterpart), storage) != storage:
+                return False  # the caller has replaced one of two tensors that share memory here
+            counterpart.detach().copy_(received.detach())
+            counterpart.requires_grad_(received.requires_grad).grad = received.grad
+            vars(counterpart).update(vars(received))
+            return True
+        return False
 
     def _resolve_inner(self, record: ObjectRecord, counterpart: object) -> None:
         inner_counterparts = inner_objects(counterpart)
@@ -248,23 +266,9 @@ def _never_finalize(value: object) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def _copy_into(counterpart: Any, received: Any) -> bool:
-    """Copies a tensor's values into its counterpart, which so keeps its views and hooks."""
-    torch = sys.modules.get("torch")
-    if torch is None or type(received) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    with contextlib.suppress(RuntimeError):  # some tensors have no strides, or overlap themselves
-        if _layout(counterpart) == _layout(received):
-            counterpart.detach().copy_(received.detach())
-            counterpart.requires_grad_(received.requires_grad).grad = received.grad
-            vars(counterpart).update(vars(received))
-            return True
-    return False
-
-
 def _layout(tensor: Any) -> tuple[object, ...]:
-    nbytes = tensor.untyped_storage().nbytes()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_leaf, nbytes
+    extent = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_leaf, extent
 
 
 class _RecordUnpickler(pickle.Unpickler):

@@ -138,9 +138,10 @@ class _SnapshotBuilder:
         # An unpicklable object of the user's may be a connection that the caller has replaced, so
         # the one that the import creates must not be used silently.
         may_reuse_import = not is_users or issubclass(cls, io.IOBase)
-        fingerprint = object_parts.fingerprint(value)
+        fingerprint, storage = object_parts.fingerprint(value), object_parts.storage_address(value)
+        reuse = reuses_import, may_reuse_import
         self.records[id(value)] = ObjectRecord(
-            name, module, fingerprint, kind, references, aliases, reuses_import, may_reuse_import
+            name, module, fingerprint, kind, references, aliases, *reuse, storage
         )
 
     def _with_pickle(self, value: Any, record: ObjectRecord) -> ObjectRecord:

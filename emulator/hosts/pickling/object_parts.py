@@ -258,6 +258,15 @@ def inner_objects(value: Any) -> Parts:
     return {"__wrapped__": inner} if type(inner) is FunctionType else {}
 
 
+def storage_address(value: Any) -> int | None:
+    """Returns None for anything but a plain tensor or parameter with a storage."""
+    torch = sys.modules.get("torch")
+    if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
+        with contextlib.suppress(RuntimeError):
+            return int(value.untyped_storage().data_ptr())
+    return None
+
+
 def is_process_specific(cls: type) -> bool:
     package = str(cls.__module__).partition(".")[0]
     return package in _PROCESS_SPECIFIC_PACKAGES or issubclass(cls, threading.Thread)

@@ -221,6 +221,33 @@ def test_a_modules_files_views_and_hooks_survive_its_import_in_a_rank(
         holder.LOG.close()
 
 
+VIEWS = """
+    import torch
+    WEIGHTS, BUCKET = torch.zeros(2), torch.arange(2.0)
+    FLAT, SHARD = WEIGHTS.view(2), BUCKET[:1]
+
+    def read(rank):
+        return [tensor.tolist() for tensor in (WEIGHTS, FLAT, BUCKET, SHARD)]
+
+    class Loader:
+        opener = open
+"""
+
+
+def test_a_view_that_the_caller_has_replaced_or_moved_changes_no_other_tensor(
+    script, tmp_path, monkeypatch
+):
+    script(VIEWS, "views.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    views = importlib.import_module("views")
+    try:
+        views.WEIGHTS, views.SHARD = torch.ones(2), views.BUCKET[1:]
+        assert values(views.read, 1) == [views.read(0)]
+        assert values(lambda rank: views.Loader().opener(os.devnull).close(), 1) == [None]
+    finally:
+        del sys.modules["views"]
+
+
 def test_what_stays_with_the_caller_is_refused_by_name_where_it_is_used():
     result = dryrank.run(lambda rank: theirs.DATABASE.execute("select 1"), 1)
     assert result.outcome == "undecided"
