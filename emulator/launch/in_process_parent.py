@@ -50,7 +50,7 @@ from emulator.runtime.rank import Rank
 from emulator.temp_folders import temporary_folder
 
 _POOLS = "/multiprocessing/pool.py", "/concurrent/futures/process.py"
-# In virtual seconds. It is short, since ranks that never end are run for all of it.
+# The virtual seconds that unjoined ranks get. Few, since ranks that never end use them all.
 _TIME_TO_FINISH = 0.05
 
 
@@ -236,12 +236,9 @@ class InProcessParent:
 
     def let_ranks_finish(self) -> None:
         """Runs unjoined ranks briefly, since real ones would exit before the next ones start."""
-        if (run := self._current()) is not None and (
-            living := run.parent.part(SpawnedRanks).living
-        ):
-            run.parent.part(ProcessWaits).until(
-                lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True
-            )
+        if (run := self._current()) and (living := run.parent.part(SpawnedRanks).living):
+            waits = run.parent.part(ProcessWaits)
+            waits.until(lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True)
 
     def take_executions(self, has_failed: bool) -> list[Execution]:
         """Returns each generation of ranks since the last call, even one that is still running."""

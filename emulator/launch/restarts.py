@@ -58,18 +58,12 @@ def _needs_restart(trace: Trace) -> bool:
 @contextlib.contextmanager
 def with_scratch(job: Job) -> Iterator[Job]:
     """Yields the job with its inbox and its scratch folder, which are removed afterwards."""
-    with with_an_inbox(job) as job, _with_a_folder(job) as job:
-        yield job
-
-
-@contextlib.contextmanager
-def _with_a_folder(job: Job) -> Iterator[Job]:
-    """A plain function on threads gets no folder, which would take much of a small run's time."""
     is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, Entry)
-    needs_one = job.max_restarts or job.mentions_scratch
-    if is_plain and job.isolation is Isolation.THREAD and not needs_one:
-        yield job
-        return
-    with temporary_folder() as folder:
-        os.mkdir(scratch := os.path.join(folder, "scratch"))
-        yield dataclasses.replace(job.with_scratch(scratch), folder=folder)
+    needs_folder = job.max_restarts or job.mentions_scratch
+    with with_an_inbox(job) as job:
+        if is_plain and job.isolation is Isolation.THREAD and not needs_folder:
+            yield job  # creating a folder would take much of a small run's time
+            return
+        with temporary_folder() as folder:
+            os.mkdir(scratch := os.path.join(folder, "scratch"))
+            yield dataclasses.replace(job.with_scratch(scratch), folder=folder)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import pickle
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
 
 from emulator.errors import InputError
 from emulator.hosts.process.host import ProcessHost
@@ -88,13 +87,6 @@ def _hash_seeds(job: Job) -> list[str]:
     return [fixed_hash_seed() or str(job.hash_seed(rank % count)) for rank in range(job.world)]
 
 
-class _AlreadyPickled(NamedTuple):
-    data: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.data,)
-
-
 def pickled(job: Job) -> bytes:
     """Pickles a job. Its function is pickled only once, however many runs it has."""
     if isinstance(job.program, Script):
@@ -106,9 +98,8 @@ def pickled(job: Job) -> bytes:
     try:
         if not program.pickle:
             program.pickle.append((module_state if needs_state else functions).dumps(program))
-        return functions.dumps(
-            job, lambda obj: _AlreadyPickled(*program.pickle) if obj is program else None
-        )
+        stand_in = functions.UnpicklesAs(pickle.loads, tuple(program.pickle))
+        return functions.dumps(job, lambda value: stand_in if value is program else None)
     except InputError:
         raise
     except Exception as error:

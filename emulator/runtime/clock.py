@@ -25,21 +25,10 @@ _SHORT_SLEEP = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
 # These packages time real waits, which would hang or give up early on a virtual clock.
-REAL_TIME_PACKAGES = frozenset(
-    [
-        "_pytest",
-        "asyncio",
-        "concurrent",
-        "multiprocessing",
-        "psutil",
-        "queue",
-        "selectors",
-        "socket",
-        "ssl",
-        "subprocess",
-        "threading",
-    ]
-)
+REAL_TIME_PACKAGES = {
+    *("_pytest", "asyncio", "concurrent", "multiprocessing", "psutil", "queue"),
+    *("selectors", "socket", "ssl", "subprocess", "threading"),
+}
 
 
 class RankClock:

@@ -125,15 +125,10 @@ def _connect(real: Callable[..., int | None], connection: object, address: objec
 
 
 def install(patches: Patches) -> None:
-    for owner, name in (
-        (os, "stat"),
-        (os, "lstat"),
-        (os, "access"),
-        (os, "open"),
-        (builtins, "open"),
-        (io, "open"),
-    ):
-        patches.stand_in(owner, name, _watch_path)
+    for name in ("stat", "lstat", "access"):
+        patches.stand_in(os, name, _watch_path)
+    for owner in (builtins, io, os):
+        patches.stand_in(owner, "open", _watch_path)
     for name in ("listdir", "scandir"):
         patches.stand_in(os, name, _watch_folder)
     for name in ("connect", "connect_ex"):

@@ -26,8 +26,7 @@ class LiveOutput:
         if name == "stdout":
             self._echo(name, text)
             return
-        # A process's output for a whole turn arrives at once, and may start with another rank's
-        # text.
+        # A whole turn's output arrives at once, and only its start may repeat another rank's.
         lines, digest, repeated = text.splitlines(keepends=True), 0, 0
         for count, line in enumerate(lines, start=1):
             digest = hash((digest, line.encode(errors="replace").translate(None, b"0123456789")))

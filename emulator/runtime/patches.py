@@ -170,9 +170,7 @@ class Aliases:
                     self._names += self._search(namespace)
 
     def _search(self, namespace: Namespace) -> list[tuple[Namespace, str]]:
-        # a quick test, which most namespaces pass
-        if self._ids.isdisjoint(map(id, list(namespace.values()))):
+        if self._ids.isdisjoint(map(id, list(namespace.values()))):  # quick, and true of most
             return []
-        return [
-            (namespace, name) for name, value in list(namespace.items()) if id(value) in self._ids
-        ]
+        items = list(namespace.items())
+        return [(namespace, name) for name, value in items if id(value) in self._ids]

@@ -75,8 +75,7 @@ class ProcessWaits:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self.sentinels: set[int] = set()
-        # those that a test started before its run began
-        self.earlier_threads: list[threading.Thread] = []
+        self.earlier_threads: list[threading.Thread] = []  # started by a test before its run
         self.has_notified = False
         self.may_get_reply = False  # it has written to a duplex pipe, which a thread may answer
         self.bytes_read = 0  # since the last wait for a queue's feeder thread

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -20,6 +20,16 @@ from emulator.model.source import Origin, origin
 
 # Returns the object to send in place of another, or None to send that one itself.
 StandIn = Callable[[object], object]
+
+
+class UnpicklesAs(NamedTuple):
+    """Unpickling this gives the result of `function(*args)`."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.args
 
 
 class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]

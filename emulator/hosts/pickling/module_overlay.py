@@ -1,6 +1,6 @@
 """The receiving side of `module_state`: applying the caller's state to modules as they load.
 
-An object's counterpart is the object that importing the module here has created in its place. The
+An object's counterpart is the object that the module's import has created in this interpreter. The
 counterpart is changed in place, so the locks and other unpicklable things in it survive.
 """
 
@@ -72,30 +72,11 @@ class ModuleSnapshot(NamedTuple):
         return _apply_snapshot, tuple(self)
 
 
-class LookedUpByName(NamedTuple):
-    """Unpickles as the named attribute of a module."""
-
-    module: str
-    name: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return look_up, tuple(self)
-
-
-class LookedUpByCall(NamedTuple):
-    """Unpickles as the result of calling `find`."""
-
-    find: Callable[[], object]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.find, ()
-
-
 class CallerOnlyObject:
     """Stands for an object that could not be sent. Only using it is an error."""
 
     def __init__(self, name: str) -> None:
-        vars(self)["_CallerOnlyObject__name"] = name
+        vars(self)["_CallerOnlyObject__name"] = name  # `__setattr__` refuses
 
     def _refuse(self, *args: object, **options: object) -> NoReturn:
         name = vars(self)["_CallerOnlyObject__name"]

@@ -24,6 +24,7 @@ from emulator.hosts.pickling.active_patches import ActivePatch, active_patches
 from emulator.hosts.pickling.module_overlay import ModuleSnapshot, ObjectRecord, RecordId
 from emulator.hosts.pickling.object_parts import ACCESS_BY_KIND, ObjectKind
 from emulator.model.source import Origin, origin
+from emulator.runtime.patches import look_up
 
 _ATOMS = {str, bytes, int, float, complex, bool, type(None), type(object_parts.ABSENT)}
 _REMEDY = "Patch it in the rank, or pass isolation='thread'"
@@ -91,7 +92,7 @@ class _SnapshotBuilder:
         return user_modules
 
     def _reference(self, value: Any, module: str | None, name: str, is_users: bool) -> object:
-        """Returns a plain value as it is. Any other is queued for a record, and gives its id."""
+        """Returns a plain value unchanged. Queues any other for a record, and returns its id."""
         if type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value))):
             return value
         if id(value) not in self._objects:
@@ -185,9 +186,9 @@ class _SnapshotBuilder:
             if not (record or aliases or patch.find or _can_be_named(owner)):
                 return None
         elif aliases and not record:
-            owner = module_overlay.LookedUpByName(*aliases[0])
+            owner = functions.UnpicklesAs(look_up, aliases[0])
         elif patch.find and not record:
-            owner = module_overlay.LookedUpByCall(patch.find)
+            owner = functions.UnpicklesAs(patch.find)
         elif not record:
             is_users = type(owner).__module__ in {*self._user_modules, "__main__"}
             if is_users or id(owner) in self._pickled_ids:

@@ -212,11 +212,8 @@ def kind_of(value: Any, is_users: Callable[[object], bool]) -> ObjectKind | None
     if cls is FunctionType:
         return ObjectKind.FUNCTION if is_users(value.__globals__.get("__name__")) else None
     if issubclass(cls, type):
-        return (
-            ObjectKind.CLASS
-            if is_users(value.__module__) and not issubclass(value, enum.Enum)
-            else None
-        )
+        is_sent_in_parts = is_users(value.__module__) and not issubclass(value, enum.Enum)
+        return ObjectKind.CLASS if is_sent_in_parts else None
     if cls is CellType:
         return ObjectKind.CELL
     if is_mock(value):
@@ -234,17 +231,13 @@ def _has_only_dict_state(cls: type, is_users: Callable[[object], bool]) -> bool:
     relevant_bases = [
         base for base in bases if is_users(base.__module__) or not is_users(cls.__module__)
     ]
-    return (
-        bool(cls.__dictoffset__)
-        and not (
-            is_process_specific(cls) or any("__getstate__" in vars(base) for base in relevant_bases)
-        )
-        and all(
-            base.__flags__ & _IS_HEAP_TYPE
-            and not inspect.isbuiltin(vars(base).get("__new__"))
-            and not any(vars(base).get(name) for name in _CUSTOM_PICKLING)
-            for base in bases
-        )
+    if is_process_specific(cls) or any("__getstate__" in vars(base) for base in relevant_bases):
+        return False
+    return bool(cls.__dictoffset__) and all(
+        base.__flags__ & _IS_HEAP_TYPE
+        and not inspect.isbuiltin(vars(base).get("__new__"))
+        and not any(vars(base).get(name) for name in _CUSTOM_PICKLING)
+        for base in bases
     )
 
 

@@ -128,8 +128,7 @@ class PipeConnection:
         self._channel.close()
 
     def exit(self, exit_message: Exit) -> NoReturn:
-        # Closing all files frees their locks before the next rank runs, however long the exit
-        # takes.
+        # Closing all files frees their locks before the next rank runs, even if exiting is slow.
         low, high = sorted(self._channel.fds)
         for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
             os.closerange(start, end)
@@ -255,6 +254,6 @@ def exit_handlers(unload: bool) -> None:
 
 
 def flush_inherited_files() -> None:
-    """The caller does this before it forks too, or each rank would write its buffered text."""
+    """The caller also flushes before it forks, or every rank would write the buffered text."""
     open_files.flush()
     _libc.fflush(None)

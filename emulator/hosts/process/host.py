@@ -91,24 +91,24 @@ class ProcessHost:
                 error = error_of_exit_code(self._kill(), user_frames(self._dumped_stack()))
                 messages.append(Exit(error))
                 break
-            if isinstance(message, Prompt):
-                self._read_output()
-                self.resume(answer(message))
-                continue
-            if isinstance(message, BlockRequest):
-                continue  # a late answer, for an all-reduce that was abandoned
-            if isinstance(message, InterpreterKept):
-                self.child, self.keeps_interpreter = None, True
-                continue
-            if isinstance(message, RankImports):
-                remember(message)
-                continue
-            if isinstance(message, ChildStarted):
-                self.descendants.add(message)
-                continue
-            if isinstance(message, Post) and isinstance(message.payload, BorrowedBuffer):
-                message = message._replace(payload=self._remote_buffer(message.payload))
-            messages += _unpack(message) if isinstance(message, Exit) else [message]
+            match message:
+                case Prompt():
+                    self._read_output()
+                    self.resume(answer(message))
+                case BlockRequest():
+                    pass  # a late answer, for an all-reduce that was abandoned
+                case InterpreterKept():
+                    self.child, self.keeps_interpreter = None, True
+                case RankImports():
+                    remember(message)
+                case ChildStarted():
+                    self.descendants.add(message)
+                case Exit():
+                    messages += _unpack(message)
+                case Post(payload=BorrowedBuffer() as buffer):
+                    messages.append(message._replace(payload=self._remote_buffer(buffer)))
+                case _:
+                    messages.append(message)
             if isinstance(message, Request):
                 self._is_waiting = not isinstance(message, Exit)
                 self.has_finished = isinstance(message, Exit) and message.error is None

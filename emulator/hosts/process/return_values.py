@@ -28,7 +28,7 @@ class _ReturnValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if torch and isinstance(value, torch.nn.parallel.DistributedDataParallel):
             # DDP's own unpickling needs a process group, which the caller does not have.
             state = {name: item for name, item in vars(value).items() if name not in _GROUP_FIELDS}
-            return _new_instance, (type(value),), state, None, None, _set_attributes
+            return object.__new__, (type(value),), state, None, None, _set_attributes
         return super().reducer_override(value)
 
 
@@ -55,10 +55,6 @@ def _with_gradient(rebuild: Callable[..., Any], args: tuple[Any, ...], gradient:
     tensor = rebuild(*args)
     tensor.grad = gradient
     return tensor
-
-
-def _new_instance(cls: type) -> object:
-    return object.__new__(cls)
 
 
 def _set_attributes(instance: object, state: dict[str, Any]) -> None:

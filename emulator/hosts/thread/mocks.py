@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emulator.hosts.thread.overlays import (
+    ABSENT,
     RankOverlay,
     SwappedAttribute,
     SwappedItem,
@@ -20,6 +21,8 @@ from emulator.hosts.thread.overlays import (
 )
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank, current
+
+_PYTESTS_SENTINELS = ("NotSetType", "Notset")  # for no earlier value, from and before version 9
 
 
 class _EnteredPatch(NamedTuple):
@@ -107,20 +110,15 @@ def _monkeypatch(
     earlier_count = len(getattr(monkeypatch, undo_list))
     method(monkeypatch, *args, **kwargs)
     for owner, key, before in getattr(monkeypatch, undo_list)[earlier_count:]:
-        if undo_list == "_setattr":
-            overlay.add_once(SwappedAttribute(owner, key).replacing(before, _is_unset(before)))
-        elif not _is_already_private(owner):
-            overlay.add_once(SwappedItem(owner, key).replacing(before, _is_unset(before)))
+        if undo_list == "_setattr" or not _is_already_private(owner):
+            change = (SwappedAttribute if undo_list == "_setattr" else SwappedItem)(owner, key)
+            change.inactive = ABSENT if type(before).__name__ in _PYTESTS_SENTINELS else before
+            overlay.add_once(change)
     return None
 
 
 _monkeypatch_attribute = functools.partial(_monkeypatch, "_setattr")
 _monkeypatch_item = functools.partial(_monkeypatch, "_setitem")
-
-
-def _is_unset(value: object) -> bool:
-    # pytest's sentinel, from and before version 9
-    return type(value).__name__ in ("NotSetType", "Notset")
 
 
 def install(patches: Patches) -> None:

@@ -26,11 +26,6 @@ class SwappedValue(abc.ABC):
     @abc.abstractmethod
     def set(self, value: Any) -> None: ...
 
-    def replacing(self, value: object, is_absent: bool) -> SwappedValue:
-        """Records the earlier value of a location that has already been changed."""
-        self.inactive = ABSENT if is_absent else value
-        return self
-
     def swap(self) -> None:
         active = self.get()
         self.set(self.inactive)

@@ -49,11 +49,7 @@ def _config(real: Callable[..., Any], /, session: Any, *args: Any, **kwargs: Any
 
 _STAND_INS = [
     (profiler.profile, "config", _config),
-    (
-        profiler.profile,
-        "_parse_kineto_results",
-        _in_a_rank(lambda _, results, **__: results.events),
-    ),
+    (profiler.profile, "_parse_kineto_results", _in_a_rank(lambda _, result, **__: result.events)),
     (profiler, "_prepare_profiler", _in_a_rank(lambda *_, **__: None)),
     (profiler, "_disable_profiler", _in_a_rank(_LegacyResults)),
     (torch.autograd, "_add_metadata_json", _in_a_rank(lambda *_: None)),

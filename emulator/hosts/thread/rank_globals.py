@@ -21,11 +21,11 @@ class RankGlobals:
     """The globals of one rank, or of the run's caller, while another rank is running."""
 
     def __init__(self) -> None:
-        """Starts as the caller's. `save` fills in the rest."""
+        """Only the caller's globals are built this way, and `save` fills in the rest."""
         self.python_stream = PythonStream()
 
     def save(self) -> None:
-        """`restore` or `start_rank` must follow."""
+        """Disturbs NumPy's generator, so `restore` or `start_rank` must follow."""
         self.python_stream.save()
         self._numpy_state = NumpyState.take()
         self._torch_state = torch.default_generator.get_state()

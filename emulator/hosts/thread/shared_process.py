@@ -54,9 +54,8 @@ def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs
     rank = current()
     if rank is None or origin(sys._getframe(2).f_code.co_filename) is not Origin.USER:
         return register(*args, **kwargs)
-    rank.part(rank_views.RankState).exit_handlers.append(
-        functools.partial(args[0], *args[1:], **kwargs)
-    )
+    handler = functools.partial(args[0], *args[1:], **kwargs)
+    rank.part(rank_views.RankState).exit_handlers.append(handler)
     return args[0]
 
 
@@ -121,8 +120,7 @@ class SharedProcess(Patches):
         self.wrap(atexit, "register", _register_exit_handler)
         self.wrap(signal, "signal", _set_signal_handler)
         self._restore_settings_at_the_end()
-        # Nearly everything that one turn allocates is freed by the next, so collect cycles less
-        # often.
+        # Collect cycles less often: the next turn frees nearly all that a turn allocates.
         self.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(gc.get_threshold()[0] * max(10, len(self._ranks) // 8))
         self.wrap(os, "chdir", _change_folder)

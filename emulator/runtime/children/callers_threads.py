@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import Any
 
 from emulator.runtime.patches import Patches
@@ -15,11 +16,7 @@ from emulator.runtime.rank import driving
 
 def _submit(submit: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Resets an executor that the caller has used, whose worker threads are gone."""
-    if (
-        driving()
-        and executor._threads
-        and not any(thread.is_alive() for thread in executor._threads)
-    ):
+    if driving() and executor._threads and not any(map(Thread.is_alive, executor._threads)):
         executor._threads = set()
         executor._work_queue = queue.SimpleQueue()
         executor._idle_semaphore = threading.Semaphore(0)

@@ -21,7 +21,7 @@ DATA_LOADER = "/torch/utils/data/"
 FEEDER = "QueueFeederThread"
 _MANAGER = "/multiprocessing/managers.py"
 
-# All in real seconds.
+# How much real time a rank's sleeps give its threads, in seconds.
 _MOST_FOR_ONE_SLEEP = 0.5
 _ALLOWANCE = 2.0  # for each new helper
 _ALLOWANCE_FOR_POLLING = 10.0  # for a daemon; polling any other helper has no limit
@@ -37,6 +37,8 @@ class _Helper(NamedTuple):
 
 
 class Helpers:
+    """The threads and child processes of one rank."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         rank.has_helpers = self.any_alive
@@ -159,7 +161,7 @@ def waiting_for_other_process(is_indefinite: bool) -> Iterator[None]:
 
 
 def _is_relay() -> bool:
-    """Whether a new helper only passes data between processes, as a manager's does."""
+    """Whether the helper being started only passes data between processes, as a manager's does."""
     return is_on_stack(_MANAGER) or is_on_stack("/multiprocessing/resource_sharer.py")
 
 
@@ -168,16 +170,12 @@ def _belongs_to_a_pool(thread: threading.Thread) -> bool:
     return (module or type(thread).__module__).startswith(("concurrent.", "multiprocessing."))
 
 
-def _helpers() -> Helpers | None:
-    rank = current()
-    return rank.part(Helpers) if rank and not rank.is_in_a_fork else None
-
-
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
     if rank := current():
         thread.dryrank_owner = rank  # type: ignore[attr-defined]
     start(thread)
-    if helpers := _helpers():
+    if rank and not rank.is_in_a_fork:
+        helpers = rank.part(Helpers)
         helpers.threads = [*filter(threading.Thread.is_alive, helpers.threads), thread]
         # A queue's feeder thread only writes what was put, so it never ends the rank's own wait.
         if thread.name != FEEDER:

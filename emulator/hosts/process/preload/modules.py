@@ -25,33 +25,28 @@ class Preloads(NamedTuple):
 
 def find_preloads(script: Script) -> Preloads:
     """Guesses what the script will import. A wrong guess only costs time."""
-    scanner = _ImportScanner(Path(script.search_folder))
-    scanner.read(Path(script.path))
-    return Preloads(
-        tuple(scanner.torch), tuple(scanner.libraries), tuple(scanner.variables.items())
-    )
+    found = _ImportScanner(script)
+    return Preloads(tuple(found.torch), tuple(found.libraries), tuple(found.variables.items()))
 
 
 def own_sources(script: Script) -> list[Path]:
     """Returns the script, and the modules beside it that it imports."""
-    scanner = _ImportScanner(Path(script.search_folder))
-    scanner.read(Path(script.path))
-    return list(scanner.seen)
+    return list(_ImportScanner(script).seen)
 
 
 class _ImportScanner:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, script: Script) -> None:
         self.torch: dict[str, None] = {}
         self.libraries: dict[str, None] = {}
         self.variables: dict[str, str] = {}
         self._has_torch = False
-        self._folder = folder
+        self._folder = Path(script.search_folder)
         self.seen: dict[Path, None] = {}
-        # An import that follows other code may depend on it, as on a variable that the code has
-        # set.
+        # An import that follows other code may depend on it, such as on a variable that it sets.
         self._only_imports_so_far = True
+        self._read(Path(script.path))
 
-    def read(self, path: Path) -> None:
+    def _read(self, path: Path) -> None:
         self.seen[path] = None
         try:
             source = path.read_bytes()
@@ -82,7 +77,7 @@ class _ImportScanner:
     def _read_module(self, base: Path) -> None:
         for path in (Path(f"{base}.py"), base / "__init__.py"):
             if path.is_file() and path not in self.seen:
-                self.read(path)
+                self._read(path)
 
     def _add_import(self, module: str) -> None:
         package = module.partition(".")[0]

@@ -26,6 +26,8 @@ from emulator.runtime.children import console
 Variables = tuple[tuple[str, str], ...]
 
 _EXIT_TIMEOUT = 0.5
+_MOST_SERVERS = 8
+_MOST_IDLE = 16  # unless the last run had more ranks
 _BOOT = (  # the garbage collector stays off until the server has made its imports
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
     "from emulator.launch.worker import server_main; server_main()"
@@ -132,9 +134,6 @@ class _ServerClone(ServerProcess):
 class Pool:
     """Servers by the variables that they started with. It keeps the most recently used ones."""
 
-    _MOST_SERVERS = 8
-    _MOST_IDLE = 16  # unless the last run had more ranks
-
     def __init__(self) -> None:
         self._servers: dict[Variables, ServerProcess] = {}
         self._idle: list[ServerProcess] = []  # without a fork, each runs one rank at a time
@@ -154,7 +153,7 @@ class Pool:
 
     def release(self, servers: list[ServerProcess]) -> None:
         self._idle[:0] = servers
-        while len(self._idle) > max(self._MOST_IDLE, len(servers)):
+        while len(self._idle) > max(_MOST_IDLE, len(servers)):
             self._idle.pop().kill()
 
     def trim(self, keep: int = _MOST_SERVERS) -> None:
@@ -218,7 +217,4 @@ def pool_for_a_run() -> Iterator[Pool]:
     except BaseException:
         pool.trim(keep=0)  # a server may have been left in the middle of an answer
         raise
-    if _warm_pools:
-        pool.trim()
-    else:
-        pool.trim(keep=0)
+    pool.trim(_MOST_SERVERS if _warm_pools else 0)

@@ -37,14 +37,8 @@ SETTINGS = (
         setting_of(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *scope)
         for scope in _PRECISIONS
     ),
-    *(
-        setting_of(torch.is_autocast_enabled, torch.set_autocast_enabled, device)
-        for device in _DEVICES
-    ),
-    *(
-        setting_of(torch.get_autocast_dtype, torch.set_autocast_dtype, device)
-        for device in _DEVICES
-    ),
+    *(setting_of(torch.is_autocast_enabled, torch.set_autocast_enabled, name) for name in _DEVICES),
+    *(setting_of(torch.get_autocast_dtype, torch.set_autocast_dtype, name) for name in _DEVICES),
     # `set_flush_denormal` has no getter, but Python's floats show the processor mode that it sets.
     Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     Setting(torch.is_inference_mode_enabled),
