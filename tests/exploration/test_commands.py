@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from emulator.runtime.children.descendants import is_running
+
 STEPS = "{world: 2, steps: [{all_reduce: {shape: [2]}}, barrier]}"
 
 
@@ -83,7 +85,9 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process(script):
         assert process.wait(60) == 130
     assert b"before the interruption" in os.read(ours, 1 << 16)
     assert len(family) >= 6
-    assert [it for it in family if it.is_running()] == []
+    # A server that is slow to exit is killed with its clones, which stay zombies until init reaps.
+    _, unreaped = psutil.wait_procs(family, timeout=1)
+    assert list(filter(is_running, unreaped)) == []
 
 
 @pytest.mark.slow
