@@ -47,6 +47,15 @@ def test_the_diagnosis_is_there_without_scripts(name):
     assert words.index(data["outcome"]) < words.index("Timeline")
 
 
+def test_an_exploration_that_expects_a_hang_keeps_its_verdict():
+    steps = {"world": 2, "steps": ["barrier"], "expect": {"outcome": "hang"}}
+    found = dryrank.explore(steps, faults=["stall: {rank: 1, before: barrier}"], runs=2, workers=1)
+    data = found.to_dict()
+    assert (found.passed, found.outcome) == (True, found.findings[0].kind)
+    assert "nothing went wrong" in data["summary"]
+    assert data["summary"] in Page(data).words
+
+
 def test_the_page_refers_to_nothing_and_allows_only_its_own_code():
     page = Page(samples.data("stall"))
     links = [attrs[key] for _, attrs in page.tags for key in attrs.keys() & {"src", "href"}]
