@@ -31,6 +31,21 @@ def from_spans(spans: Iterable[Sequence[int]]) -> Iterator[int]:
         yield from range(first, last + 1, step)
 
 
+class Fold(NamedTuple):
+    shown: int  # the rank that stands for all
+    ranks: list[int]
+    same: str  # what the ranks agree on: "times", "calls" or "fate"
+
+
+class CallSummary(NamedTuple):
+    """What folding needs of a call, whether that comes from a run or from a file."""
+
+    key: Hashable  # equal for calls that differ only in their times, peers and groups
+    times: Hashable
+    peer: int | None
+    group: int
+
+
 def roles(
     culprits: Collection[int], victims: Collection[int], wait_nodes: Iterable[Iterable[int]]
 ) -> dict[int, Hashable]:
@@ -45,29 +60,36 @@ def roles(
     return by_rank
 
 
-class Fold(NamedTuple):
-    shown: int  # the rank that stands for all
-    ranks: list[int]
-    same: str  # the name of the key on which the ranks agree
-
-
-def fold(
-    ranks: Sequence[int],
-    keys: Mapping[str, Callable[[int], Hashable]],
-    partners: Callable[[int], Iterable[int]],
+def fold_ranks(
+    statuses: Sequence[Hashable],
+    roles: Mapping[int, Hashable],
+    calls_of: Callable[[int], Iterable[CallSummary]],
+    groups: Sequence[Sequence[int]],
 ) -> list[Fold]:
-    """Groups the ranks by the first key that leaves few enough folds, or else by the last."""
-    for tried, (name, key) in enumerate(keys.items(), start=1):
+    """Groups the ranks by the strictest key that leaves few enough folds, or else by their fate."""
+
+    def partners(rank: int) -> Iterator[int]:
+        calls = list(calls_of(rank))
+        yield from (call.peer for call in calls if call.peer is not None)
+        for group in sorted({call.group for call in calls}, key=lambda n: (len(groups[n]), n)):
+            yield from groups[group]
+
+    keys: dict[str, Callable[[int], Hashable]] = {
+        "times": lambda rank: tuple((call.key, call.times) for call in calls_of(rank)),
+        "calls": lambda rank: tuple(call.key for call in calls_of(rank)),
+        "fate": lambda rank: None,
+    }
+    for same, key in keys.items():
         classes: dict[Hashable, list[int]] = {}
-        for rank in ranks:
-            classes.setdefault(key(rank), []).append(rank)
-            if len(classes) > MAX_FOLDS and tried < len(keys):
+        for rank, status in enumerate(statuses):
+            classes.setdefault((roles.get(rank), status, key(rank)), []).append(rank)
+            if len(classes) > MAX_FOLDS and same != "fate":
                 break
-        else:
-            members = list(classes.values())
-            shown = _representatives(members, partners)
-            return [Fold(shown[index], alike, name) for index, alike in enumerate(members)]
-    return []
+        if len(classes) <= MAX_FOLDS:
+            break
+    members = list(classes.values())
+    shown = _representatives(members, partners)
+    return [Fold(shown[index], alike, same) for index, alike in enumerate(members)]
 
 
 def _representatives(

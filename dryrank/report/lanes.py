@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
 
 from dryrank.report import folding
 from dryrank.report.folding import Fold
@@ -31,28 +30,17 @@ class TimelineLanes:
             return [Fold(rank, [rank], "times") for rank in world]
         victims = {rank for _, firing in attempt.fired_faults for rank in firing.ranks}
         nodes = [folding.from_spans(node.ranks) for node in attempt.wait_nodes]
-        roles = folding.roles(attempt.culprits, victims, nodes)
+        return folding.fold_ranks(
+            [rank.status for rank in attempt.ranks],
+            folding.roles(attempt.culprits, victims, nodes),
+            lambda rank: map(self._summarize, self.calls[rank]),
+            [group.ranks for group in attempt.trace.groups],
+        )
 
-        def fate(rank: int) -> Hashable:
-            return roles.get(rank), attempt.ranks[rank].status
-
-        def calls(rank: int) -> Hashable:
-            return fate(rank), *map(self._call_key, self.calls[rank])
-
-        def times(rank: int) -> Hashable:
-            return calls(rank), *((c["posted"], start_of(c), c["ended"]) for c in self.calls[rank])
-
-        return folding.fold(world, {"times": times, "calls": calls, "fate": fate}, self._partners)
-
-    def _call_key(self, call: CallRecord) -> Hashable:
-        """Is equal for calls that differ only in their times, peers and groups."""
+    def _summarize(self, call: CallRecord) -> folding.CallSummary:
         arguments = call["kind"], call.get("dtype"), str(call.get("shapes")), call.get("reduce_op")
         group_size = len(self._attempt.trace.groups[call["group"]].ranks)
         outcome = call["ended"] is None, "error" in call
-        return call["seq"], arguments, call["bytes"], group_size, call["site"], outcome
-
-    def _partners(self, rank: int) -> Iterator[int]:
-        yield from (call["peer"] for call in self.calls[rank] if "peer" in call)
-        groups = sorted({call["group"] for call in self.calls[rank]})
-        for members in sorted((self._attempt.trace.groups[n].ranks for n in groups), key=len):
-            yield from members
+        key = call["seq"], arguments, call["bytes"], group_size, call["site"], outcome
+        times = call["posted"], start_of(call), call["ended"]
+        return folding.CallSummary(key, times, call.get("peer"), call["group"])

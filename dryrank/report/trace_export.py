@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from dryrank.report import folding, schema
@@ -99,31 +98,19 @@ def _fold(
 ) -> list[folding.Fold]:
     victims = {rank for injection in trace.injections for rank in injection.victims}
     nodes = [node.ranks for node in snapshot.nodes] if snapshot else []
-    roles = folding.roles(cause.culprits if cause else (), victims, nodes)
-
-    def fate(rank: int) -> Hashable:
-        return roles.get(rank), trace.ends[rank].shown_status
-
-    def calls(rank: int) -> Hashable:
-        return fate(rank), *map(_call_key, by_rank[rank])
-
-    def times(rank: int) -> Hashable:
-        return calls(rank), *((call.posted, call.started, call.ended) for call in by_rank[rank])
-
-    def partners(rank: int) -> Iterator[int]:
-        yield from (call.peer for call in by_rank[rank] if call.peer is not None)
-        groups = {call.group for call in by_rank[rank]}
-        for group in sorted(groups, key=lambda group: (len(group.members), group.id)):
-            yield from group.members
-
-    keys = {"times": times, "calls": calls, "fate": fate}
-    return folding.fold(range(trace.world), keys, partners)
+    return folding.fold_ranks(
+        [trace.ends[rank].shown_status for rank in range(trace.world)],
+        folding.roles(cause.culprits if cause else (), victims, nodes),
+        lambda rank: map(_summarize, by_rank[rank]),
+        [group.members for group in trace.groups],
+    )
 
 
-def _call_key(call: Call) -> Hashable:
-    """Is equal for calls that differ only in their times, peers and groups."""
+def _summarize(call: Call) -> folding.CallSummary:
     outcome = call.ended is None, call.error is None
-    return call.seq, call.signature[:5], len(call.group.members), call.site.frames, outcome
+    key = call.seq, call.signature[:5], len(call.group.members), call.site.frames, outcome
+    times = call.posted, call.started, call.ended
+    return folding.CallSummary(key, times, call.peer, call.group.id)
 
 
 def _call(call: Call, site: int, end_of_run: int) -> schema.CallRecord:

@@ -103,12 +103,24 @@ def test_past_the_limit_one_rank_stands_for_those_like_it(monkeypatch):
 
 
 def test_ranks_that_all_differ_fold_by_a_coarser_likeness():
-    likenesses = {"times": lambda rank: rank, "calls": lambda rank: rank % 2}
-    folds = folding.fold(range(100), likenesses, lambda rank: [51])
+    def calls_of(rank):
+        return [folding.CallSummary(key=rank % 2, times=rank, peer=51, group=0)]
+
+    folds = folding.fold_ranks(["finished"] * 100, {}, calls_of, [range(100)])
     assert [(it.shown, len(it.ranks), it.same) for it in folds] == [
         (0, 50, "calls"),
         (51, 50, "calls"),  # a partner of rank 0, so that their calls can be linked
     ]
+
+
+def test_ranks_whose_calls_all_differ_fold_by_role_and_status():
+    def calls_of(rank):
+        return [folding.CallSummary(key=rank, times=0, peer=None, group=0)]
+
+    statuses, roles = ["stuck"] * 99 + ["finished"], folding.roles([7], [], [])
+    folds = folding.fold_ranks(statuses, roles, calls_of, [range(100)])
+    assert [(fold.shown, len(fold.ranks)) for fold in folds] == [(0, 98), (7, 1), (99, 1)]
+    assert {fold.same for fold in folds} == {"fate"}
 
 
 @pytest.mark.parametrize("name", ["crowd", "restart"])
