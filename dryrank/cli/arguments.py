@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from dryrank.cli.torchrun_flags import add_torchrun_flags
-from dryrank.inputs.targets import is_scenario_or_folder
 from emulator.errors import InputError
 from emulator.model.job import DEFAULT_HASH_SEEDS, DEFAULT_OUTSIDE_WAIT, DEFAULT_WALL_LIMIT
 from hwmode.settings import DEFAULT_DEADLINE
@@ -264,6 +263,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args.argv = argv
     if args.command not in with_targets:
         return args
+    from dryrank.inputs.targets import is_scenario_or_folder  # late, for a quick `--help`
+
     args.scenarios = []
     while True:
         words = args.target = args.target[1:] if args.target[:1] == ["--"] else args.target
@@ -281,3 +282,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             f"name a script or a scenario to run, as in `dryrank {args.command} -n 4 train.py`"
         )
     return args
+
+
+def is_on_hardware(args: argparse.Namespace) -> bool:
+    return args.command == "compare" or (args.command in ("run", "replay") and bool(args.hardware))

@@ -7,12 +7,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dryrank.cli.terminal import ExitStatus
 from dryrank.inputs.trials import Trial
 from dryrank.report.records import ScenarioStatus
-from dryrank.report.schema import ComparisonFile, ResultFile
 from dryrank.result import Result, result_file
 from dryrank.running.execution import run_trial
 from emulator.diagnosis import wording
@@ -20,6 +19,9 @@ from emulator.errors import MachineError
 from emulator.runtime.children import console
 from emulator.runtime.output import Echo
 from hwmode.settings import Hardware, NeedsPrivileges
+
+if TYPE_CHECKING:
+    from dryrank.report.schema import ComparisonFile, ResultFile
 
 
 class Judgement(NamedTuple):

@@ -10,10 +10,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from dryrank.cli import arguments, run_options
+from dryrank.cli import arguments
 from dryrank.cli.terminal import ExitStatus, print_err, stderr_printer
 from dryrank.files.streams import last_output_time
-from dryrank.running.silent_runs import showing_progress
 from emulator.errors import InputError, MachineError
 from hwmode.settings import torchrun_rank
 
@@ -29,8 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         faulthandler.enable()  # a segfault on a rank's thread takes this process with it
     try:
         args = arguments.parse(sys.argv[1:] if argv is None else argv)
-        if run_options.is_on_hardware(args) and torchrun_rank() is not None:
+        if arguments.is_on_hardware(args) and torchrun_rank() is not None:
             return _execute_under_torchrun(args)
+        from dryrank.running.silent_runs import showing_progress  # late, for a quick `--help`
+
         with showing_progress(stderr_printer(), last_output_time):
             return _execute(args)
     except (InputError, MachineError) as error:

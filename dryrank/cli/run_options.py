@@ -6,6 +6,7 @@ import argparse
 import os
 from collections.abc import Iterable
 
+from dryrank.cli.arguments import is_on_hardware
 from dryrank.cli.torchrun_flags import node_count, ranks_per_node
 from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_module, find_script
@@ -18,10 +19,6 @@ from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
 def comma_separated(values: Iterable[str]) -> list[str]:
     """Takes the values of an option that may repeat, each of which may be a list."""
     return [item for value in values for item in value.split(",")]
-
-
-def is_on_hardware(args: argparse.Namespace) -> bool:
-    return args.command == "compare" or (args.command in ("run", "replay") and bool(args.hardware))
 
 
 def hardware_of(args: argparse.Namespace) -> Hardware | None:

@@ -8,6 +8,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dryrank.api import keep_warm
 from dryrank.cli.judgement import Judge, ScenarioRun, run_and_judge
@@ -17,11 +18,13 @@ from dryrank.files.kinds import is_a_report_or_replay
 from dryrank.inputs import trials
 from dryrank.inputs.targets import SCENARIO_SUFFIXES
 from dryrank.report.records import ScenarioStatus
-from dryrank.report.schema import SuiteEntry, SuiteFile
 from emulator.errors import InputError
 from emulator.model.faults.fault import ON_THE_NETWORK
 from emulator.scenario import limits
 from hwmode.launch.worker_pool import has_room_for, keep_worker_pool
+
+if TYPE_CHECKING:
+    from dryrank.report.schema import SuiteFile
 
 _SCENARIO_KEY = re.compile(rb'(?i)"(world|mesh|cluster|steps|script|entry|expect)"\s*:')
 
@@ -104,6 +107,8 @@ def render_totals(runs: Sequence[ScenarioRun], seconds: float) -> str:
 
 
 def suite_file(runs: Sequence[ScenarioRun]) -> SuiteFile:
+    from dryrank.report.schema import SuiteEntry, SuiteFile  # late, as few runs write a file
+
     entries = [
         SuiteEntry(
             file=run.file,

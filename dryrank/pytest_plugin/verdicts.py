@@ -13,6 +13,7 @@ from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin.rank import remote_exception
 from dryrank.pytest_plugin.rank.rank_events import ExceptionRaised
 from dryrank.report import text as report
+from dryrank.report.rows import render_rows
 from dryrank.report.sentences import render_injections
 from dryrank.result import Result, trace_of, traces_of
 from dryrank.running.expectations import expected_of_ranks
@@ -170,7 +171,7 @@ def _explain(
     rows = fold(_describe_rank(history, rank, first, primary) for rank in others)
     parts = [
         render_injections(traces_of(result)),
-        "\n".join([f"rank {first.rank} failed first, as shown above", *report.table(rows)]),
+        "\n".join([f"rank {first.rank} failed first, as shown above", *render_rows(rows)]),
         *(str(f) for f in result.findings if f.code not in REMOVALS or f.kind == "hang"),
         *(f"note: {notice}" for notice in result.notices),
     ]

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from dryrank.report import layout, tracebacks
 from dryrank.report.records import Finding, FindingDetail, Location
-from dryrank.report.text import FRAMES_SHOWN, printable, select_rows, shorten
+from dryrank.report.rows import FRAMES_SHOWN, select_rows
+from dryrank.report.text import printable, shorten
 from emulator.diagnosis import findings as diagnosed
 from emulator.diagnosis import wording
 

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Sequence
 
 from dryrank.report import layout
-from dryrank.report.text import printable, table
+from dryrank.report.rows import render_rows
+from dryrank.report.text import printable
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import fold
 from emulator.model.source import Site
@@ -98,4 +99,4 @@ def render_rank_locations(heading: str, locations: RankLocations) -> str:
     others = fold(describe(r, at) for r, at in locations.items() if not isinstance(at, Wait))
     waiting = wording.rows(where for where in locations.values() if isinstance(where, Wait))
     rows = sorted(others + waiting, key=lambda row: row.ranks[0])
-    return printable("\n".join([heading, "", *table(rows)]))
+    return printable("\n".join([heading, "", *render_rows(rows)]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from dryrank.report import folding, schema
-from dryrank.report.text import source_line
+from dryrank.report.rows import source_line
 from emulator.diagnosis.findings import CODES, Finding, Verdict
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site

@@ -119,12 +119,13 @@ def test_a_script_gets_a_gpu_for_each_rank_unless_told_otherwise(dryrank, script
     assert [dryrank("run", *choice, path)[1] for choice in choices] == ["1\n", "3\n", "0\n"]
 
 
-def test_help_needs_no_torch():
+def test_help_needs_no_torch_and_no_part_of_a_run():
     command = [sys.executable, "-X", "importtime", "-m", "dryrank", "run", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported
     assert imported.isdisjoint({"torch", "pydantic", "networkx"})
+    assert imported.isdisjoint({"emulator.backends", "emulator.diagnosis", "emulator.engine"})
 
 
 @pytest.mark.parametrize(

@@ -57,10 +57,9 @@ def test_the_exploration_bar_shows_each_stage_and_is_erased(terminal, monkeypatc
 UNUSED_IMPORTS = """
 import sys, dryrank
 dryrank.run("all/a.yaml")
-assert "dryrank.report.schema" not in sys.modules
 from dryrank.cli.main import main
 assert main(["run", "all"]) == main(["explore", "--workers=1", "--runs=1", "all/a.yaml"]) == 0
-assert not {"rich", "jinja2"} & sys.modules.keys()
+assert not {"rich", "jinja2", "dryrank.report.schema"} & sys.modules.keys()
 """
 
 

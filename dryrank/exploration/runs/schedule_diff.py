@@ -10,6 +10,7 @@ from dryrank.exploration.runs.run import ExploredRun
 from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.event_log import LoggedEvent
 from dryrank.report import text as report
+from dryrank.report.rows import render_rows
 from dryrank.result import traces_of
 from emulator.comm.life_cycle import JITTER_STEP
 from emulator.diagnosis import wording
@@ -122,7 +123,7 @@ def _wildcard_receives(run: ExploredRun) -> dict[object, Call]:
 
 
 def table(rows: list[Row]) -> str:
-    return report.printable("\n".join(report.table(rows)))
+    return report.printable("\n".join(render_rows(rows)))
 
 
 def describe_nondeterminism(one: ExploredRun, other: ExploredRun) -> str | None:
