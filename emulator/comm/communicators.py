@@ -174,6 +174,7 @@ class Communicators:
             return
         world.note_progress()
         bootstrap.error = own.policy.check_gpus(bootstrap.gpus)
+        bootstrap.gpus.clear()
         if own.server:
             own.server.addresses.mark_used(join.enrolment)
         if bootstrap.reuses_key:

@@ -1,0 +1,166 @@
+"""The engine's main loop: giving ranks their turns, moving time on, and ending the run."""
+
+from __future__ import annotations
+
+import abc
+import math
+from functools import partial
+from typing import Any
+
+from emulator.comm.host import Host, SharesEngineProcess
+from emulator.comm.world import RankTask, World
+from emulator.engine.external_waits import RealTimePacer
+from emulator.engine.progress import SilenceMonitor
+from emulator.engine.turns import CHECK_INTERVAL, Turns
+from emulator.kernel.hand_over import HandOver
+from emulator.kernel.tasks import Steps
+from emulator.model.job import Job
+from emulator.model.source import Site
+from emulator.model.trace.records import (
+    End,
+    RankLocations,
+    Stall,
+    Status,
+)
+
+
+class MainLoop(abc.ABC):
+    def __init__(self, world: World, job: Job) -> None:
+        self._world = world
+        silence = SilenceMonitor(self.whereabouts)
+        self._turns = Turns(world, job.wall_limit, silence)
+        self._externals = RealTimePacer(world, job.outside_wait, silence)
+        self._hosts_to_stop: list[Host] = []  # by the main thread
+        self._hand_over = HandOver(self._pass_turn)
+        self._has_thread_ranks = any(
+            isinstance(r.host, SharesEngineProcess) for r in world.ranks[:1]
+        )
+        self._living = 0
+        for rank in world.ranks:
+            self._start(rank)
+            if self._has_thread_ranks and isinstance(rank.host, SharesEngineProcess):
+                rank.host.use_hand_over(self._hand_over)
+
+    @abc.abstractmethod
+    def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:
+        """Takes a turn's notes and then its request. Returns the steps that remain, if any."""
+
+    def whereabouts(self) -> RankLocations:
+        """Returns where each rank is, for a run that has gone silent or is being interrupted."""
+        ends = self._world.trace.ends
+        found = {r.index: ends.get(r.index) or r.wait or r.last_site for r in self._world.ranks}
+        found.update((wait.rank, wait) for wait in self._turns.waits_in_mid_turn())
+        return found
+
+    def _start(self, rank: RankTask) -> None:
+        self._living += 1
+        self._world.proceed(rank)
+
+    def _remove(self, rank: RankTask) -> None:
+        rank.alive = False
+        self._living -= 1
+        self._world.is_stopped = not self._living
+
+    def _kill_task(self, rank: RankTask) -> None:
+        if self._hand_over.is_open:  # this may be the very thread that is to be stopped
+            rank.host.mute()
+            self._hosts_to_stop.append(rank.host)
+        else:
+            rank.host.stop()
+        self._turns.aside.pop(rank, None)
+        self._world.kill(rank)
+
+    def _run_turns(self) -> None:
+        turns = self._turns
+        while (rank := self._next_rank()) is not None:
+            if self._has_thread_ranks and not self._needs_main_thread():
+                # The ranks' threads call `_pass_turn` for as long as they can.
+                self._hand_over.supervise(partial(turns.begin, rank), turns.is_late, CHECK_INTERVAL)
+            else:
+                turns.begin(rank)
+            self._finish_turn()
+
+    def _pass_turn(self) -> bool:
+        """On the running rank's own thread, which has just made a request."""
+        self._finish_turn()
+        if (rank := self._next_rank()) is not None:
+            self._turns.begin(rank)
+        return rank is not None
+
+    def _finish_turn(self) -> None:
+        if (rank := self._turns.running) is not None:
+            self._world.proceed(rank, self._serve(rank, self._turns.finish(rank)))
+
+    def _needs_main_thread(self) -> bool:
+        return bool(self._hosts_to_stop or self._turns.aside or self._externals.sleepers)
+
+    def _next_rank(self) -> RankTask | None:
+        """Moves time on until a rank has the turn. Ranks run once all else of an instant is done.
+
+        Returns None at the end of the run, and on a rank's thread if the main thread is needed.
+        """
+        world, turns = self._world, self._turns
+        while True:
+            if not world.is_settled:
+                world.settle()
+            if self._hand_over.is_open and self._needs_main_thread():
+                return None
+            while self._hosts_to_stop:
+                self._hosts_to_stop.pop(0).stop()
+            if world.is_stopped:
+                return None
+            if (rank := world.choose()) is None:
+                self._pass_time(world.next_time())
+                continue
+            turns.set_horizon(rank)
+            if not world.dispatch(rank):
+                continue
+            if world.now >= rank.frozen_until:
+                return rank
+            rank.sleep, rank.last_site = None, rank.last_site or Site()
+            world.defer_while_frozen(rank, partial(world.wake, rank))
+            world.park(rank, world.new_wait(rank, Stall.FROZEN, rank.last_site))
+
+    def _pass_time(self, next_time: float) -> None:
+        if self._wait_in_real_time(next_time):
+            return
+        if self._turns.overdue:
+            self._stop_at_wall_limit()
+        elif next_time == math.inf:
+            self._stop_in_deadlock()
+        else:
+            if self._externals.sleepers:
+                self._externals.pace(int(next_time))
+            self._world.advance(int(next_time))
+
+    def _wait_in_real_time(self, next_time: float) -> bool:
+        """Returns whether something has happened meanwhile, so that virtual time must not pass."""
+        return self._turns.wait_for_ranks_aside(next_time)
+
+    def _record_end(self, rank: RankTask, end: End) -> None:
+        self._world.trace.ends[rank.index] = end
+        self._world.digest.event(end.time, rank.index, end.status.value)
+
+    def _stop(self, status: Status, failing: frozenset[RankTask] = frozenset()) -> None:
+        """Ends the run, and gives the living ranks this status. Some of their waits may fail."""
+        world = self._world
+        world.is_stopped = True
+        for rank in world.ranks:
+            if rank.alive:
+                if rank in failing and rank.wait is not None:
+                    world.fail(rank.wait, None)
+                self._record_end(rank, End(status, world.now, wait=rank.wait))
+
+    def _stop_at_wall_limit(self) -> None:
+        """No timeout fires, since the overdue ranks might yet have come."""
+        world = self._world
+        current = {wait.rank: wait for wait in self._turns.waits_in_mid_turn()}
+        waits = (current.get(rank.index) or rank.wait for rank in self._turns.overdue)
+        world.trace.overdue = list(filter(None, waits))
+        # A rank that waits for a peer may be part of a deadlock all the same.
+        blocked = (r for r in world.ranks if r.wait and not isinstance(r.wait.subject, Stall))
+        self._stop(Status.STUCK, frozenset(blocked))
+
+    def _stop_in_deadlock(self) -> None:
+        """Nothing is left that could wake any rank."""
+        self._stop(Status.STUCK, frozenset(self._world.ranks))
