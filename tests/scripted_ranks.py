@@ -58,7 +58,9 @@ class ScriptedRank:
             register = protocol.RegisterGroup(spec, Site(), self._backend, watchdog)
             self.group = yield from self.ask(register)
         else:
-            self.group = yield from self.ask(protocol.JoinGroup(spec, Site(), TIMEOUT))
+            self.group = yield from self.ask(
+                protocol.JoinGroup(spec, Site(), TIMEOUT, self._backend)
+            )
         yield protocol.Exit(value=(yield from program(self)))
 
     def _fields(self, kind, parts, after=(), has_data=True, nbytes=None, **signature):

@@ -74,7 +74,7 @@ class CpuGroup(GroupClient):
     __slots__ = ()
 
     def join(self, options: GroupOptions) -> Blocking[None]:
-        request = JoinGroup(self.spec, self.client.site(), self.timeout)
+        request = JoinGroup(self.spec, self.client.site(), self.timeout, self.policy.traits.name)
         self.id = yield from self.client.request(request)
         self.is_ready = True
 

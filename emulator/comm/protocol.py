@@ -182,11 +182,12 @@ class Sleep(NamedTuple):
 
 
 class JoinGroup(NamedTuple):
-    """Block until all members of a Gloo group have connected. The answer is its id."""
+    """Block until all members of a group have connected. The answer is its id."""
 
     enrolment: GroupSpec  # with the rank's handle as its store, or -1 for a foreign store
     site: Site
     timeout: int
+    backend: str
 
 
 class RegisterGroup(NamedTuple):

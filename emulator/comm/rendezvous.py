@@ -11,7 +11,6 @@ from collections import defaultdict
 
 from emulator.backends import stores
 from emulator.backends.gloo import rules as gloo
-from emulator.backends.gloo.traits import TRAITS
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.life_cycle import LifeCycle
 from emulator.comm.links.routes import Spokes
@@ -65,7 +64,7 @@ class Rendezvous:
             ):
                 return error
         if not (server and server.has_crashed):
-            yield from self._wait_for_members(rank, join, server, wait, timeout)
+            yield from self._wait_for_members(rank, join, server, wait, request)
         if join.group is None:
             return self._give_up(join, server, wait, timeout)
         if world.network.faults:
@@ -108,9 +107,14 @@ class Rendezvous:
         return ErrorReply("RuntimeError", message)
 
     def _wait_for_members(
-        self, rank: RankTask, join: GroupJoin, server: StoreServer | None, wait: Wait, timeout: int
+        self,
+        rank: RankTask,
+        join: GroupJoin,
+        server: StoreServer | None,
+        wait: Wait,
+        request: JoinGroup,
     ) -> Steps[None]:
-        world, spec = self._world, join.enrolment
+        world, spec, timeout = self._world, join.enrolment, request.timeout
         candidates = self._incomplete[spec._replace(position=0)]
         arrivals = next((other for other in candidates if spec.position not in other), None)
         if arrivals is None:
@@ -118,7 +122,7 @@ class Rendezvous:
         arrivals[spec.position] = rank, join
         if len(arrivals) == spec.size:
             candidates.remove(arrivals)
-            self._connect([arrivals[position] for position in range(spec.size)])
+            self._connect([arrivals[position] for position in range(spec.size)], request.backend)
             if server:
                 server.addresses.mark_used(spec)
             return
@@ -158,11 +162,11 @@ class Rendezvous:
         }
         return min(set(range(spec.size)) - arrived, default=None)
 
-    def _connect(self, arrivals: list[tuple[RankTask, GroupJoin]]) -> None:
+    def _connect(self, arrivals: list[tuple[RankTask, GroupJoin]], backend: str) -> None:
         life_cycle, spec = self._life_cycle, arrivals[0][1].enrolment
         ranks = [rank for rank, _ in arrivals]
         indices = tuple(rank.index for rank in ranks)
-        group = life_cycle.add_group(spec.name, indices, spec.is_default, TRAITS.name)
+        group = life_cycle.add_group(spec.name, indices, spec.is_default, backend)
         for member in life_cycle.policy(group.record.id).connect(group, ranks):
             life_cycle.add_member(member)
         self._world.note_progress()

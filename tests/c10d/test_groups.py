@@ -10,6 +10,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import dryrank
+from emulator.backends.call_policy import StreamCallPolicy
+from emulator.backends.registry import backend_named
+from emulator.c10d import groups
+from emulator.c10d.process_groups.generic import register_with_torch
+from emulator.runtime.patches import Patches
 from hwmode.settings import LOOPBACK_INTERFACE as LOOPBACK
 from tests.running import error_of, run, survivors, values
 
@@ -84,6 +89,20 @@ def test_a_backend_built_directly_is_emulated_too():
         return tensor.item(), isinstance(backend, dist.ProcessGroupGloo)
 
     assert values(program, backend=None) == [(2, True)] * 2
+
+
+def test_a_backend_with_no_class_in_torch_is_served_from_its_policy(monkeypatch):
+    def program(rank):
+        store, tensor = dist.TCPStore("localhost", 1234, 2, rank == 0), torch.ones(1)
+        dist.init_process_group("mine", store=store, rank=rank, world_size=2)
+        dist.all_reduce(tensor)
+        return tensor.item()
+
+    monkeypatch.setattr(groups, "_EMULATED", {"mine"})
+    with Patches() as patches:
+        register_with_torch(patches, StreamCallPolicy(backend_named("ucc").traits, "mine"))
+        assert values(program, backend=None, isolation="thread") == [2, 2]
+    assert "mine" not in dist.Backend.backend_list
 
 
 def test_a_missing_member_times_out_with_gloos_key():

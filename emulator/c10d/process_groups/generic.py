@@ -127,7 +127,7 @@ def _on_gpu(call: CallSpec, gpu: int) -> CallSpec:
 
 def register_with_torch(patches: Patches, policy: CallPolicy) -> None:
     """Makes a backend that torch has no class for known to it, as a third party's would be."""
-    name, traits = policy.traits.name, policy.traits
+    name, traits = policy.name, policy.traits
     for table in _TORCHS_TABLES:
         patches.set(dist.Backend, table, copy.copy(getattr(dist.Backend, table)))
     patches.set(dist.Backend, name.upper(), name)

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from emulator.client.blocking import Blocking
 from emulator.comm.protocol import Inject, Note, Request, TriggerMatched
-from emulator.model.faults.fault import START, STORE_USE, Fault, FaultKind, Phase
+from emulator.model.faults.fault import (
+    START,
+    STORE_USE,
+    Fault,
+    FaultEffect,
+    FaultKind,
+    Phase,
+    kinds_with,
+)
 from emulator.model.faults.triggers import Occasion, Triggers
 from emulator.model.job import Job
 from emulator.model.source import Site
@@ -16,7 +24,7 @@ from emulator.model.trace.records import DataCorrupted, FaultNotApplied, FaultPo
 
 T = TypeVar("T")
 
-_SLOWDOWNS = (FaultKind.SLOW, FaultKind.STORE_SLOW, FaultKind.LATE_START)
+_SLOWDOWNS = kinds_with(FaultEffect.DELAYS)
 
 
 class FaultTarget(Protocol):

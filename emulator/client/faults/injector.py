@@ -13,7 +13,7 @@ from emulator.client.faults import tampering
 from emulator.client.faults.firing import DueFault, DueFaults, FaultFiring, FaultTarget
 from emulator.client.handles import WhenOver
 from emulator.client.invocation import Invocation
-from emulator.model.faults.fault import ON_DATA, FaultKind
+from emulator.model.faults.fault import ON_DATA, FaultEffect, FaultKind, kinds_with
 from emulator.model.faults.triggers import Occasion
 from emulator.model.operations import counted_as
 from emulator.model.units import MICROSECOND
@@ -21,8 +21,8 @@ from emulator.model.units import MICROSECOND
 AnyWork = Any  # whatever the `Issuer` returns for a call: a handle, or torch's Work
 
 TIME_TO_GET_GOING = 50 * MICROSECOND  # no operation ends sooner than this
-_REORDERINGS = frozenset({FaultKind.SKIP, FaultKind.REPEAT, FaultKind.SWAP})
-_ON_THE_CALL = _REORDERINGS | ON_DATA | {FaultKind.WRONG_SHAPE, FaultKind.WRONG_DTYPE}
+_REORDERINGS = kinds_with(FaultEffect.REORDERS)
+_ON_THE_CALL = _REORDERINGS | ON_DATA | kinds_with(FaultEffect.ALTERS_CALL)
 
 
 @dataclass(eq=False)
@@ -99,10 +99,8 @@ class FaultInjector(FaultFiring):
             work = yield from make(call)
         if earlier is None:
             return work
-        is_same_queue = _matching_queue(earlier.call, earlier.issuer) == _matching_queue(
-            call, issuer
-        )
-        if is_same_queue and not earlier.due.hits_all_members:
+        queue = _matching_queue(earlier.call, earlier.issuer)
+        if queue == _matching_queue(call, issuer) and not earlier.due.hits_all_members:
             self.note_corruption(earlier.due)
         if call.is_blocking and work is not None:
             yield from issuer.wait(work)
