@@ -24,6 +24,7 @@ from emulator.model.job import (
     DEFAULT_OUTSIDE_WAIT,
     DEFAULT_WALL_LIMIT,
     Function,
+    JobOptions,
     Script,
 )
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
@@ -299,12 +300,12 @@ def _trial(
         max_restarts=max_restarts,
         faults=options.listed_faults(faults),
         silenced=options.silenced_codes(ignore),
-        of_the_job={
-            "wall_limit": wall_limit,
-            "outside_wait": outside_wait,
-            "start_time": read_start_time(start_time),
-            "hash_seeds": hash_seeds,
-        },
+        job_options=JobOptions(
+            wall_limit=wall_limit,
+            outside_wait=outside_wait,
+            start_time=read_start_time(start_time),
+            hash_seeds=hash_seeds,
+        ),
     )
     if source is None:
         return trials.of_program(_program(target, args), settings)

@@ -94,9 +94,7 @@ def as_a_launcher(trial: Trial, echo: Echo | None) -> Judgement:
     with console.sharing() as streams:
         # What goes straight to the console is not in the result, where `expect` may look for it.
         is_direct = trial.expect is None and echo is not None
-        job = dataclasses.replace(
-            trial.job, leaves_children=True, console=streams if is_direct else ()
-        )
+        job = trial.job.with_resources(leaves_children=True, console=streams if is_direct else ())
         return judgement_of(run_trial(dataclasses.replace(trial, job=job), None, echo))
 
 

@@ -12,7 +12,7 @@ from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_module, find_script
 from emulator.errors import InputError
 from emulator.model.dates import read_start_time
-from emulator.model.job import DEFAULT_MASTER_PORT
+from emulator.model.job import DEFAULT_MASTER_PORT, JobOptions
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
 
 
@@ -68,16 +68,16 @@ def settings_of(args: argparse.Namespace) -> trials.Settings:
         faults=args.fault,
         fault_flag="--fault",
         silenced=options.silenced_codes(comma_separated(args.ignore)),
-        of_the_job={
-            "wall_limit": args.wall_limit,
-            "outside_wait": args.outside_wait,
-            "start_time": read_start_time(args.start_time),
-            "hash_seeds": args.hash_seeds,
-            "master_addr": args.master_addr,
-            "master_port": args.master_port or DEFAULT_MASTER_PORT,
-            "role": args.role,
-            "run_id": args.rdzv_id,
-        },
+        job_options=JobOptions(
+            wall_limit=args.wall_limit,
+            outside_wait=args.outside_wait,
+            start_time=read_start_time(args.start_time),
+            hash_seeds=args.hash_seeds,
+            master_addr=args.master_addr,
+            master_port=args.master_port or DEFAULT_MASTER_PORT,
+            role=args.role,
+            run_id=args.rdzv_id,
+        ),
     )
 
 

@@ -29,7 +29,7 @@ from emulator.diagnosis import wording
 from emulator.errors import InputError
 from emulator.hosts.process.servers.pool import keep_warm
 from emulator.model.dates import read_start_time
-from emulator.model.job import Function, Script
+from emulator.model.job import Function, JobOptions, Script
 from emulator.runtime.output import Echo
 from hwmode.settings import Hardware
 
@@ -107,15 +107,14 @@ class Replay:
 
     def _trial(self, program: Script | Function | None, start_time: int | None) -> trials.Trial:
         saved, scenario = self.content.options, self.content.program.scenario
-        job_options = {name: getattr(saved, name) for name in recording.JOB_OPTIONS}
-        job_options["start_time"] = start_time
+        job_options = saved.model_dump(include=set(recording.JOB_OPTIONS), exclude_none=True)
         settings = trials.Settings(
             **{name: getattr(saved, name) for name in recording.SETTINGS},
             cluster=saved.cluster,
             spawns=saved.spawns,
             faults=saved.faults,
             silenced=options.silenced_codes(saved.ignore),
-            of_the_job={name: value for name, value in job_options.items() if value is not None},
+            job_options=JobOptions(**job_options, start_time=start_time),
         )
         if settings.backend is not None:
             options.backend_named(settings.backend)
@@ -163,7 +162,10 @@ class Replay:
 
     def _date_advice(self, harness: Harness) -> Iterator[str]:
         recorded = self.content.start_time
-        if recorded is not None and read_start_time(recorded) != harness.trial.job.start_time:
+        if (
+            recorded is not None
+            and read_start_time(recorded) != harness.trial.job.options.start_time
+        ):
             how = f"--start-time {recorded}"
             if self.content.program.test is not None:
                 how = f'start_time="{recorded}" in its marker'

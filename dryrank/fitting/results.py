@@ -10,9 +10,8 @@ from dryrank.fitting.nccl_tests import COLLECTIVES
 from dryrank.report.reading import read_result
 from dryrank.report.saved_runs import sections_of
 from dryrank.report.schema import CallRecord, TraceRecord
-from emulator.backends.registry import DEFAULT_BACKEND
+from emulator.backends.registry import DEFAULT_BACKEND, traits_of_real_group
 from emulator.errors import InputError
-from emulator.model.backend_traits import traits_of_group
 from emulator.model.operations import OPERATIONS, Kind
 from emulator.model.units import SECOND
 
@@ -47,7 +46,7 @@ def _measure(trace: TraceRecord, world: int) -> Iterator[MeasuredTime]:
         time = (ended - began) * (trace.time_scale or 1) * SECOND
         has_equal_sizes = len({call["bytes"] for call in calls}) == 1
         if len(ranks) == (2 if is_message else len(group.ranks)) and has_equal_sizes and time > 0:
-            backend = traits_of_group(group.backend or DEFAULT_BACKEND.traits.name).cost_model
+            backend = traits_of_real_group(group.backend or DEFAULT_BACKEND.traits.name).cost_model
             shares = len(ranks) if trace.sites[first["site"]].api == "all_to_all" else 1
             load = OPERATIONS[Kind(first["kind"])].load(first["bytes"] * shares, len(ranks))
             yield MeasuredTime(backend, trace.machines or 1, world, ranks, load, time)

@@ -86,17 +86,18 @@ def check_timeout(timeout: object) -> None:
 
 
 def check_job(job: Job) -> Job:
-    for name in _COUNTS:
-        check_count(name, getattr(job, name))
+    check_count("world", job.world)
+    check_count("nodes", job.nodes)
+    check_count("hash_seeds", job.options.hash_seeds)
     if job.world % job.nodes:
         raise InputError(f"{job.world} ranks do not divide among {job.nodes} nodes")
     if not isinstance(job.seed, numbers.Integral):
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
     if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:
         raise InputError(f"max restarts must be a whole number from 0, not {job.max_restarts!r}")
-    check_seconds("wall-clock limit", job.wall_limit)
-    if job.outside_wait != 0:
-        check_seconds("outside wait", job.outside_wait)
+    check_seconds("wall-clock limit", job.options.wall_limit)
+    if job.options.outside_wait != 0:
+        check_seconds("outside wait", job.options.outside_wait)
     check_timeout(job.timeout)
     return job
 

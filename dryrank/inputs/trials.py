@@ -22,6 +22,7 @@ from emulator.model.job import (
     Function,
     Isolation,
     Job,
+    JobOptions,
     Script,
     Spawning,
 )
@@ -54,7 +55,7 @@ class Settings:
     faults: Sequence[object] = ()
     fault_flag: str = "the fault"  # how an error names a fault
     silenced: frozenset[str] = frozenset()
-    of_the_job: Mapping[str, Any] = field(default_factory=dict)  # further fields of `Job`
+    job_options: JobOptions = field(default_factory=JobOptions)
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,7 @@ def _job(program: Script | Function, settings: Settings) -> Job:
         imposes_timeout=settings.timeout is not None and not is_set_up,
         teardown=settings.teardown,
         max_restarts=0 if settings.max_restarts is None else settings.max_restarts,
-        **settings.of_the_job,
+        options=settings.job_options,
     )
     job = _with_spawning(options.check_job(job), settings)
     gpus = _gpus(job, settings)

@@ -105,11 +105,10 @@ def follow_replay(replay: Replay, trial: Trial, run_test: RunTest) -> PytestVerd
     saved = replay.content.options
     isolation = options.isolation_for(trial.job.program, saved.isolation)
     job = dataclasses.replace(
-        trial.job,
+        trial.job.with_options(start_time=replay.start_time(trial.job.options.start_time)),
         seed=saved.seed or 0,
         gpus=saved.gpus or 0,
         isolation=isolation,
-        start_time=replay.start_time(trial.job.start_time),
     )
     lag = from_seconds(saved.lag)
     replayed = replay.emulate(_harness(dataclasses.replace(trial, job=job), run_test, lag))

@@ -15,7 +15,7 @@ import pytest
 from dryrank.inputs import options, trials
 from emulator.errors import InputError
 from emulator.model.dates import read_start_time
-from emulator.model.job import DEFAULT_OUTSIDE_WAIT, DEFAULT_WALL_LIMIT, Function
+from emulator.model.job import DEFAULT_OUTSIDE_WAIT, DEFAULT_WALL_LIMIT, Function, JobOptions
 from hwmode.settings import DEFAULT_DEADLINE, Hardware
 
 
@@ -57,11 +57,11 @@ class RanksMarker:
             max_restarts=self.max_restarts,
             faults=options.listed_faults(self.faults),
             silenced=options.silenced_codes(self.ignore),
-            of_the_job={
-                "wall_limit": self.wall_limit,
-                "outside_wait": _seconds("outside_wait", self.outside_wait),
-                "start_time": read_start_time(self.start_time),
-            },
+            job_options=JobOptions(
+                wall_limit=self.wall_limit,
+                outside_wait=_seconds("outside_wait", self.outside_wait),
+                start_time=read_start_time(self.start_time),
+            ),
         )
 
     def hardware(self) -> Hardware:

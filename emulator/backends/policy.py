@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, Protocol
 
 from emulator.backends.in_flight import MatchedCollective, Operation
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
+from emulator.model.operations import Signature
 from emulator.model.trace.records import Call, Failure, Wait
 
 
@@ -52,6 +53,11 @@ class Policy(abc.ABC):
 
     def __init__(self, traits: BackendTraits, run: RunServices) -> None:
         self.traits, self.run, self.scheduler = traits, run, run.scheduler
+
+    @staticmethod
+    def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
+        """Returns the members that must start before this one can finish, or None for all."""
+        return None
 
     @abc.abstractmethod
     def submit(self, operation: Operation) -> None:

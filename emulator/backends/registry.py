@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from emulator.model.backend_traits import REGISTERED, BackendTraits
+from emulator.model.backend_traits import BackendTraits
 
 if TYPE_CHECKING:
     from emulator.backends.call_policy import CallPolicy
@@ -53,7 +53,6 @@ BACKENDS = tuple(
 )
 DEFAULT_BACKEND = next(backend for backend in BACKENDS if backend.traits.is_default)
 _BY_NAME = {name: backend for backend in BACKENDS for name in backend.traits.names}
-REGISTERED.update({name: backend.traits for name, backend in _BY_NAME.items()})
 BACKEND_NAMES = tuple(_BY_NAME)  # with the aliases of all releases of torch
 
 
@@ -66,3 +65,12 @@ def traits_of(name: str | None) -> BackendTraits | None:
     """Returns None for no name, and for a name that is not an emulated backend's."""
     backend = _BY_NAME.get(name or "")
     return backend.traits if backend else None
+
+
+def traits_of_real_group(name: str) -> BackendTraits:
+    """Returns the traits for a backend's name as a hardware run or a dump gives it.
+
+    A name such as "undefined" is taken for the backend that accepts both CPU and GPU tensors.
+    """
+    everyone = (backend.traits for backend in BACKENDS)
+    return traits_of(name) or next(t for t in everyone if t.uses_gpus and not t.needs_gpus)

@@ -17,8 +17,6 @@ NEWEST_TESTED = 2, 16
 NCCL2_BY_DEFAULT_SINCE = 2, 15
 
 LEGACY, NCCL2, LAZY = "nccl-legacy", "nccl2", "nccl-lazy"
-NCCL_NAMES = "nccl", NCCL2, LAZY, LEGACY
-BACKEND_NAMES = registry.BACKEND_NAMES
 
 
 def installed() -> str:
@@ -36,10 +34,6 @@ def _on_disk() -> str:
 def release() -> Release:
     major, minor = re.findall(r"\d+", installed())[:2]
     return int(major), int(minor)
-
-
-def library_of(backend: str | None) -> str | None:
-    return "nccl" if backend in NCCL_NAMES else backend
 
 
 def lack_of(backend: str | None) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from emulator.backends.registry import DEFAULT_BACKEND
+from emulator.backends.registry import backend_named
 from emulator.client.pending_ops import GroupState
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import Job
@@ -92,7 +92,7 @@ def backend_for(job: Job, request: GroupRequest) -> dist.Backend:
     """
     if job.backend is None:
         return dist.Backend(request.backend)
-    is_for_all = job.backend == DEFAULT_BACKEND.traits.name and (job.is_script or not job.gpus)
+    is_for_all = backend_named(job.backend).traits.is_default and (job.is_script or not job.gpus)
     is_overridden = is_for_all or (job.is_script and not dist.is_initialized())
     return dist.Backend(job.backend if is_overridden else request.backend)
 

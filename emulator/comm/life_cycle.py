@@ -53,7 +53,7 @@ class LifeCycle:
         self, name: str, ranks: tuple[int, ...], is_default: bool, backend: str
     ) -> LiveGroup:
         groups, found = self._world.trace.groups, backend_named(backend)
-        groups.append(record := Group(len(groups), name, ranks, is_default, backend))
+        groups.append(record := Group(len(groups), name, ranks, is_default, backend, found.traits))
         if found.traits.name not in self._policies:
             self._policies[found.traits.name] = found.policy(found.traits, self)
         self._policy_of[record.id] = self._policies[found.traits.name]

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from emulator.backends.gloo import rules as gloo
+from emulator.backends.registry import backend_named
 from emulator.diagnosis.history import History
 from emulator.model.faults.fault import ON_THE_NETWORK
 from emulator.model.operations import POINT_TO_POINT, Kind
@@ -183,8 +183,9 @@ class WaitGraph:
 
     def _of_collective(self, call: Call) -> Need:
         members, positions = call.group.members, None
-        if call.signature.root is not None and not call.group.traits.uses_streams:
-            positions = gloo.needs(call.signature, call.position, len(members))
+        if call.signature.root is not None:
+            policy = backend_named(call.group.traits.name).policy
+            positions = policy.needs(call.signature, call.position, len(members))
         key = call.group, call.seq, None if positions is None else call.rank
         if (need := self._shared.get(key)) is None:
             calls = self._history.round_of(call)

@@ -42,10 +42,10 @@ def _empty_trace(job: Job, world: int, choices: Choices) -> Trace:
         faults=job.faults,
         cluster=job.runs_on,
         choices=choices.made,
-        launcher_port=job.master_port if job.has_launcher else None,
+        launcher_port=job.options.master_port if job.has_launcher else None,
         attempt=job.attempt,
         start=job.start,
-        start_time=job.clocks.wall,
+        start_time=job.resources.clocks.wall,
         is_restartable=job.attempt < job.max_restarts,
     )
 

@@ -28,8 +28,8 @@ class MainLoop(abc.ABC):
     def __init__(self, world: World, job: Job) -> None:
         self._world = world
         silence = SilenceMonitor(self.whereabouts)
-        self._turns = Turns(world, job.wall_limit, silence)
-        self._externals = RealTimePacer(world, job.outside_wait, silence)
+        self._turns = Turns(world, job.options.wall_limit, silence)
+        self._externals = RealTimePacer(world, job.options.outside_wait, silence)
         self._hosts_to_stop: list[Host] = []  # by the main thread
         self._hand_over = HandOver(self._pass_turn)
         self._has_thread_ranks = any(

@@ -48,7 +48,7 @@ class SpawningEngine(Engine):
         self._adopt = adopt
         self._parent = RankTask(PARENT, host=parent, is_parent=True)
         self._children: dict[RankTask, _SpawnedRank] = {}  # the living
-        self._sibling_waits = SiblingWaits(self._world, job.wall_limit)
+        self._sibling_waits = SiblingWaits(self._world, job.options.wall_limit)
         # What the parent has done in its turn. Both take effect with its request.
         self._unnumbered: list[_SpawnedRank] = []
         self._signals: list[protocol.Signal] = []

@@ -46,7 +46,7 @@ def run_rank(
     `clean_up` is what the host does in place of the interpreter's exit.
     """
     rank.adopt_this_thread()
-    console.keep_from_children(rank.job.console)
+    console.keep_from_children(rank.job.resources.console)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     program = program or partial(_run_the_jobs_program, rank, open_store)
     with virtual_gpus(rank) if isinstance(rank, Rank) else contextlib.nullcontext():

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from emulator.backends.registry import traits_of_real_group
 from emulator.incidents import fields, stacks
 from emulator.incidents.fields import WorkBudget
 from emulator.incidents.plain_data import UnreadableDump
 from emulator.incidents.vocabulary import BATCH_ENDS, DEFAULT_DESCRIPTION, DTYPES, KINDS, RECORDERS
-from emulator.model.backend_traits import BackendTraits, traits_of_group
+from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import POINT_TO_POINT, Kind, Shape, Signature
 from emulator.model.source import Site
 from emulator.model.units import MILLISECOND
@@ -136,7 +137,7 @@ def _parse_operation(
     # For a coalesced all-gather, which DTensor uses, Gloo records only one member's output.
     reveals_group_size = name in _WHOLE_OUTPUT and len(inputs) == 1 and 0 < sent < expected
     return RecordedOp(
-        _membership(traits_of_group(library or "").recorder, fields.count(index or 0), group),
+        _membership(traits_of_real_group(library or "").recorder, fields.count(index or 0), group),
         name,
         signature,
         fields.count(timeout) * MILLISECOND if isinstance(timeout, int) and timeout > 0 else 0,

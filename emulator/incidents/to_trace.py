@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from emulator.backends.registry import backend_named
 from emulator.incidents.dump import PENDING
 from emulator.incidents.entries import RecordedOp
 from emulator.incidents.files import DumpSet
@@ -195,6 +196,7 @@ def _group(number: int, pg: RecordedGroup) -> Group:
         pg.members,
         membership.is_default,
         membership.backend,
+        backend_named(membership.backend).traits,
         timeout=pg.timeout,
     )
 

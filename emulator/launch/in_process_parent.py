@@ -82,7 +82,9 @@ class _ParentRun:
         assert job.spawning is not None
         spawning = Spawning(job.spawning.adds_gpus, folder)
         clocks = dataclasses.replace(Clocks.starting(), monotonic=monotonic_ns())
-        job = dataclasses.replace(job, spawning=spawning, clocks=clocks, folder=folder)
+        job = dataclasses.replace(job, spawning=spawning).with_resources(
+            clocks=clocks, folder=folder
+        )
         self._host, self._listener = CallerHost(), RankListener(folder, echo)
         self.tell = self._host.tell
         self.engine = SpawningEngine(job, self._host, self._listener.accept, Choices(job.seed))

@@ -51,7 +51,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
     try:
         with (
             suspend_seams(),
-            with_scratch(dataclasses.replace(job, clocks=Clocks.starting(job.start_time))) as job,
+            with_scratch(job.with_resources(clocks=Clocks.starting(job.options.start_time))) as job,
             keep_warm() if job.max_restarts else contextlib.nullcontext(),
         ):
             if job.spawning:

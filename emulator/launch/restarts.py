@@ -66,4 +66,4 @@ def with_scratch(job: Job) -> Iterator[Job]:
             return
         with temporary_folder() as folder:
             os.mkdir(scratch := os.path.join(folder, "scratch"))
-            yield dataclasses.replace(job.with_scratch(scratch), folder=folder)
+            yield job.with_scratch(scratch).with_resources(folder=folder)

@@ -83,7 +83,7 @@ def _hash_seeds(job: Job) -> list[str]:
     """Returns a string-hash seed for each rank. A replay file may have fewer seeds than ranks."""
     if chosen := job.rank_hash_seeds:
         return [str(chosen[rank % len(chosen)]) for rank in range(job.world)]
-    count = job.hash_seeds if job.is_script else 1
+    count = job.options.hash_seeds if job.is_script else 1
     return [fixed_hash_seed() or str(job.hash_seed(rank % count)) for rank in range(job.world)]
 
 

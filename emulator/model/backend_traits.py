@@ -65,13 +65,3 @@ class BackendTraits:
     def tag_on_the_wire(self, tag: int) -> int:
         """Returns the part of a tag on which a send and a receive must agree."""
         return tag if self.tag_bits is None else tag % (1 << self.tag_bits)
-
-
-REGISTERED: dict[str, BackendTraits] = {}  # by name and alias; the registry of backends fills it
-
-
-def traits_of_group(backend: str) -> BackendTraits:
-    """A real group may have a name such as "undefined", which serves both CPUs and GPUs."""
-    return REGISTERED.get(backend) or next(
-        traits for traits in REGISTERED.values() if traits.uses_gpus and not traits.needs_gpus
-    )

@@ -123,41 +123,61 @@ class OpenFile(NamedTuple):
 
 
 @dataclass(frozen=True)
+class JobOptions:
+    """The user's options that no scenario can set."""
+
+    wall_limit: float = DEFAULT_WALL_LIMIT
+    outside_wait: float = DEFAULT_OUTSIDE_WAIT
+    hash_seeds: int = DEFAULT_HASH_SEEDS
+    start_time: int | None = None  # the date at which the clocks start; None is when the run does
+    # As for torchrun.
+    master_addr: str = DEFAULT_MASTER_ADDR
+    master_port: int = DEFAULT_MASTER_PORT
+    role: str = "default"
+    run_id: str = "none"
+
+
+@dataclass(frozen=True)
+class JobResources:
+    """What the machine provides for one run of a job."""
+
+    clocks: Clocks = field(default_factory=Clocks.starting, compare=False)
+    folder: str | None = None  # the run's temporary folder
+    scratch: str | None = None  # a folder for the program, which outlives restarts but not the run
+    leaves_children: bool = False  # child processes may outlive a job that succeeds
+    console: tuple[OpenFile, ...] = ()  # the stdout and stderr of those children
+
+
+@dataclass(frozen=True)
 class Job:
+    # What runs, and on what.
     program: Script | Function
     world: int
     isolation: Isolation
     nodes: int = 1
     gpus: int = 0  # virtual GPUs on each node
+    cluster: Cluster | None = None
+    spawning: Spawning | None = None
+
+    # What the user or the scenario asks for.
     seed: int = 0
     backend: str | None = None
     timeout: float | None = None  # of the default group that is set up for a function
     imposes_timeout: bool = False  # it also applies to groups that the program creates
     faults: tuple[Fault, ...] = ()
     teardown: bool | None = None  # None leaves it to the kind of program
-    variables: tuple[tuple[str, str], ...] = ()
-    wall_limit: float = DEFAULT_WALL_LIMIT
-    outside_wait: float = DEFAULT_OUTSIDE_WAIT
-    hash_seeds: int = DEFAULT_HASH_SEEDS
-    rank_hash_seeds: tuple[int, ...] = ()  # one for each rank, if an exploration chooses them
-    survey: Instrumentation | None = None
-    master_addr: str = DEFAULT_MASTER_ADDR
-    master_port: int = DEFAULT_MASTER_PORT
-    role: str = "default"
-    run_id: str = "none"
     max_restarts: int = 0
-    attempt: int = 0  # how many restarts came before
-    start: int = 0  # of this attempt, in the run's time
-    start_time: int | None = None  # the date at which the clocks start; None is when the run does
-    clocks: Clocks = field(default_factory=Clocks.starting, compare=False)
-    leaves_children: bool = False  # child processes may outlive a job that succeeds
-    console: tuple[OpenFile, ...] = ()  # the stdout and stderr of those children
-    folder: str | None = None  # the run's temporary folder
-    scratch: str | None = None  # a folder that outlives restarts, but not the run
-    spawning: Spawning | None = None
+    variables: tuple[tuple[str, str], ...] = ()
+    options: JobOptions = JobOptions()
+
+    # How dryrank carries out this particular run.
     on_shapes: bool = False  # its steps run as generators, with no tensors
     keeps_every_call: bool = False  # however long the run
-    cluster: Cluster | None = None
+    rank_hash_seeds: tuple[int, ...] = ()  # one for each rank, if an exploration chooses them
+    survey: Instrumentation | None = None
+    attempt: int = 0  # how many restarts came before
+    start: int = 0  # of this attempt, in the run's time
+    resources: JobResources = field(default_factory=JobResources)
 
     @property
     def runs_on(self) -> Cluster | None:
@@ -199,9 +219,15 @@ class Job:
     def mentions_scratch(self) -> bool:
         return any(map(_mentions_scratch, (*self.program.args, *dict(self.variables).values())))
 
+    def with_options(self, **changes: Any) -> Job:
+        return replace(self, options=replace(self.options, **changes))
+
+    def with_resources(self, **changes: Any) -> Job:
+        return replace(self, resources=replace(self.resources, **changes))
+
     def with_a_fixed_start(self) -> Job:
         """Returns a job whose runs all start their clocks at one date, so that they compare."""
-        return self if self.start_time is not None else replace(self, start_time=now())
+        return self.with_options(start_time=now()) if self.options.start_time is None else self
 
     def with_scratch(self, folder: str) -> Job:
         """Sets the scratch folder, and expands its variable in arguments and the environment."""
@@ -213,8 +239,7 @@ class Job:
         if any(map(_mentions_scratch, program.args)):
             program = replace(program, args=tuple(map(filled, program.args)))
         return replace(
-            self,
-            scratch=folder,
+            self.with_resources(scratch=folder),
             program=program,
             variables=tuple((name, filled(value)) for name, value in self.variables),
         )
@@ -239,22 +264,22 @@ class Job:
             "LOCAL_RANK": rank % per_node,
             "GROUP_RANK": rank // per_node,
             "ROLE_RANK": rank,
-            "ROLE_NAME": self.role,
+            "ROLE_NAME": self.options.role,
             "WORLD_SIZE": self.world,
             "LOCAL_WORLD_SIZE": per_node,
             "GROUP_WORLD_SIZE": self.nodes,
             "ROLE_WORLD_SIZE": self.world,
-            "MASTER_ADDR": self.master_addr,
-            "MASTER_PORT": self.master_port,
+            "MASTER_ADDR": self.options.master_addr,
+            "MASTER_PORT": self.options.master_port,
             "TORCHELASTIC_RESTART_COUNT": self.attempt,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
-            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_RUN_ID": self.options.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
         }
         if self.spawning:
             variables.clear()  # such a program runs as under plain `python`
-        if self.scratch is not None:
-            variables["DRYRANK_SCRATCH"] = self.scratch
+        if self.resources.scratch is not None:
+            variables["DRYRANK_SCRATCH"] = self.resources.scratch
         return {name: str(value) for name, value in variables.items()} | dict(self.variables)
 
 

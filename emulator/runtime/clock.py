@@ -78,7 +78,7 @@ def _virtual_rank(caller: FrameType) -> Rank | None:
 
 
 def _reading(rank: Rank, kind: int, caller: FrameType) -> int:
-    clocks = rank.job.clocks
+    clocks = rank.job.resources.clocks
     return (clocks.wall if kind == _WALL else clocks.monotonic) + rank.part(RankClock).read(caller)
 
 

@@ -105,7 +105,9 @@ class _Coordinator:
         host = self._pool.workers[0]
         with contextlib.closing(connections.CoordinatorServer(self._pool.host)) as server:
             preloads, address = _preloads(job).torch, server.address
-            agent = protocol.AgentSpec(job.world, job.max_restarts, job.run_id, preloads, address)
+            agent = protocol.AgentSpec(
+                job.world, job.max_restarts, job.options.run_id, preloads, address
+            )
             job = self._serve_store(job, host, agent)
             execution = run_attempts(job, functools.partial(self._attempt_under_agent, server))
         host.send(protocol.StopRun())
@@ -133,7 +135,7 @@ class _Coordinator:
         self._store_port = store.port
         # Without a launcher, it is for rank 0 to serve MASTER_PORT.
         port = store.port if job.has_launcher else requested_port or store.spare_port
-        return replace(job, master_addr=address, master_port=port).with_scratch(store.scratch)
+        return job.with_options(master_addr=address, master_port=port).with_scratch(store.scratch)
 
     def _attempt(
         self, job: Job, workers: list[Worker], placements: list[RankPlacement]

@@ -44,7 +44,7 @@ def assemble(
     )
     trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
-    trace.launcher_port = job.master_port if job.has_launcher else None
+    trace.launcher_port = job.options.master_port if job.has_launcher else None
     rank_logs = [RankLog(rank, log) for rank, log in enumerate(logs)]
     matcher = LogMatcher(trace, rank_logs)
     matcher.match()

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from emulator.backends.registry import traits_of_real_group
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT, Kind
 from emulator.model.trace.records import (
@@ -101,9 +102,10 @@ class LogMatcher:
             by_position[position].log.rank if position in by_position else rank
             for position, rank in enumerate(spec.declared or range(spec.size))
         )
-        group = Group(len(self._trace.groups), spec.name, members, spec.is_default)
+        backend = entry.backend.rpartition(":")[2]  # of several, the one for GPUs
+        traits = traits_of_real_group(backend)
+        group = Group(len(self._trace.groups), spec.name, members, spec.is_default, backend, traits)
         self._trace.groups.append(group)
-        group.backend = entry.backend.rpartition(":")[2]  # of several, the one for GPUs
         group.timeout = entry.timeout
         for arrival in by_position.values():
             arrival.log.groups[arrival.entry.group] = arrival.join.group = group

@@ -1,11 +1,20 @@
+import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from dryrank import pytest_plugin
 from emulator.backends import registry, versions
-from emulator.backends.registry import BACKENDS, DEFAULT_BACKEND, backend_named, traits_of
+from emulator.backends.registry import (
+    BACKEND_NAMES,
+    BACKENDS,
+    DEFAULT_BACKEND,
+    backend_named,
+    traits_of,
+)
 
 
 def test_every_folder_is_a_backend_of_that_name():
@@ -48,3 +57,51 @@ def test_an_alias_exists_only_in_some_releases(monkeypatch, version, name, reaso
 def test_the_registry_imports_neither_numpy_nor_torch():
     code = "import sys, emulator.backends.registry; print({'numpy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def names_in(source):
+    """The lines that test for a backend by its name, or that list backends by their names."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            suspects = [node.left, *node.comparators]
+        elif isinstance(node, ast.Tuple | ast.List | ast.Set):
+            suspects = node.elts
+        elif isinstance(node, ast.Dict):
+            suspects = node.keys
+        elif isinstance(node, ast.MatchValue):
+            suspects = [node.value]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("swith"):
+            suspects = node.args
+        else:
+            continue
+        for it in suspects:
+            is_literal = isinstance(it, ast.Constant) and str(it.value).strip(":") in BACKEND_NAMES
+            is_looked_up = isinstance(node, ast.Compare) and re.search(
+                r"(TRAITS|BACKEND\.traits)\.name$", ast.unparse(it)
+            )
+            if is_literal or is_looked_up:
+                yield it.lineno
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'group.backend == "gloo"',
+        'name in ("nccl2", "x")',
+        'hints = {"ucc": 1}',
+        'name.startswith("nccl:")',
+        "job.backend != nccl.TRAITS.name",
+        'match name:\n case "nccl": pass',
+    ],
+)
+def test_a_comparison_of_names_is_recognized(source):
+    assert list(names_in(source))
+
+
+def test_no_source_outside_the_backends_compares_a_backends_name():
+    root = Path(registry.__file__).parents[2]
+    files = {it for top in ("dryrank", "emulator", "hwmode") for it in (root / top).rglob("*.py")}
+    # The pytest plugin cannot import the registry. Its own tests hold its list to the registry.
+    files -= {*(root / "emulator/backends").rglob("*.py"), Path(pytest_plugin.__file__)}
+    assert len(files) > 100
+    assert [f"{it}:{line}" for it in sorted(files) for line in names_in(it.read_text())] == []

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from dryrank.inputs import trials
 from dryrank.result import Result
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row
-from emulator.model.job import Job
+from emulator.model.job import Job, JobOptions
 from emulator.model.units import to_seconds
 
 # The options that a file holds: these go through trials.Settings, and the rest straight to the Job.
@@ -41,15 +42,8 @@ SETTINGS = (
     "teardown",
     "max_restarts",
 )
-JOB_OPTIONS = (
-    "wall_limit",
-    "outside_wait",
-    "hash_seeds",
-    "master_addr",
-    "master_port",
-    "role",
-    "run_id",
-)
+# The start time is saved apart from the options.
+JOB_OPTIONS = [field.name for field in fields(JobOptions) if field.name != "start_time"]
 
 _MAX_EVENTS = 4000
 _MAX_EXPLAINED = 20  # the departures of a longer schedule are saved with an empty `means`
@@ -101,11 +95,7 @@ def _options(harness: Harness, folder: Path) -> SavedOptions:
         source = loaded.file if loaded.is_a_file else loaded.data
         scenario = trials.of_scenario(source, trials.Settings(world=job.world, nodes=job.nodes))
         default, silenced = scenario.job, silenced - scenario.silenced
-    values: dict[str, Any] = {
-        name: value
-        for name in (*SETTINGS, *JOB_OPTIONS)
-        if (value := getattr(job, name)) != getattr(default, name)
-    }
+    values = _changed(SETTINGS, job, default) | _changed(JOB_OPTIONS, job.options, default.options)
     values.update(world=job.world, nodes=job.nodes, gpus=job.gpus, isolation=job.isolation.value)
     if job.cluster not in (None, default.cluster):
         values["cluster"] = job.cluster and job.cluster.written
@@ -123,6 +113,11 @@ def _options(harness: Harness, folder: Path) -> SavedOptions:
         compare=harness.compare and naming.name_function(harness.compare, folder),
         lag=to_seconds(harness.lag),
     )
+
+
+def _changed(names: Iterable[str], record: object, default: object) -> dict[str, Any]:
+    values = {name: getattr(record, name) for name in names}
+    return {name: value for name, value in values.items() if value != getattr(default, name)}
 
 
 def _saved_run(run: ExploredRun, operations: dict[str, int]) -> SavedRun:

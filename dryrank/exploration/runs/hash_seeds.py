@@ -36,11 +36,11 @@ def can_vary(job: Job) -> bool:
     """Steps use no strings, and the ranks that a script spawns are forks with its seed."""
     if job.isolation is not Isolation.PROCESS or job.runs_steps or job.spawning:
         return False
-    return job.world > 1 and job.hash_seeds > 1 and not server_ranks.fixed_hash_seed()
+    return job.world > 1 and job.options.hash_seeds > 1 and not server_ranks.fixed_hash_seed()
 
 
 def _seeds(job: Job) -> list[int]:
-    return [job.hash_seed(number) for number in range(max(_SEEDS, job.hash_seeds))]
+    return [job.hash_seed(number) for number in range(max(_SEEDS, job.options.hash_seeds))]
 
 
 def cases_of(job: Job) -> list[Case]:

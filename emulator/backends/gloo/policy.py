@@ -25,6 +25,8 @@ from emulator.model.trace.records import Call, Failure, Wait
 
 
 class GlooPolicy(Policy):
+    needs = staticmethod(rules.needs)
+
     def connect(self, group: LiveGroup, ranks: Sequence[Task]) -> list[GlooMember]:
         connections = Connections()
         return [

@@ -76,7 +76,7 @@ def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
     assert spec.job.spawning is not None
     leave_the_parents_gpus()
     if spec.preparation is not None:
-        console = (file.fd for file in spec.job.console)
+        console = (file.fd for file in spec.job.resources.console)
         _close_inherited_pipes(keep={spec.engine_fd, tracker._fd, *spec.argument_fds, *console})
     child.run_and_exit(
         spec.op, spec.job.spawning.folder, Channel(spec.engine_fd, spec.engine_fd), rank_main

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from emulator.model.backend_traits import BackendTraits, traits_of_group
+from emulator.model.backend_traits import BackendTraits
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import POINT_TO_POINT, Signature
 from emulator.model.source import Site
@@ -16,13 +16,10 @@ class Group:
     name: str  # torch's name for it
     members: tuple[int, ...]  # global ranks, in the order of their positions in the group
     is_default: bool
-    backend: str = "gloo"
+    backend: str  # the name that it was created with, which is only for showing
+    traits: BackendTraits
     dimension: str | None = None  # of the scenario's mesh, if the group lies along one
     timeout: int = 0  # of the group's latest call
-
-    @property
-    def traits(self) -> BackendTraits:
-        return traits_of_group(self.backend)
 
     def is_called(self, name: set[int] | str | None) -> bool:
         """Whether a user selects this group: by None, "default", a dimension or its members."""

@@ -85,7 +85,7 @@ def release_or_report(
     job: Job, trace: Trace, has_succeeded: bool, of_finished_ranks: Iterable[Descendants]
 ) -> None:
     """Lets children outlive a successful run if the job allows it, or else adds a notice."""
-    if has_succeeded and job.leaves_children:
+    if has_succeeded and job.resources.leaves_children:
         for descendants in of_finished_ranks:
             descendants.are_released = True
     else:

@@ -46,7 +46,10 @@ def _console_streams(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
     streams = {}
     for fd, name in enumerate(("stdout", "stderr"), start=1):
         is_inherited = options.get(name) in (None, fd, getattr(sys, f"__{name}__"))
-        if is_inherited and (shared := console.descriptor_for(fd, rank.job.console)) is not None:
+        if (
+            is_inherited
+            and (shared := console.descriptor_for(fd, rank.job.resources.console)) is not None
+        ):
             streams[name] = shared
     if streams:
         sleep(_TIME_TO_ECHO)
@@ -56,7 +59,7 @@ def _console_streams(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
 def _popen_init(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -> None:
     rank = _rank()
     # subprocess's own functions wait for the child, so its output can be captured.
-    may_outlive = rank and rank.job.console and not is_on_stack(subprocess.__file__)
+    may_outlive = rank and rank.job.resources.console and not is_on_stack(subprocess.__file__)
     if rank and may_outlive and len(args) <= _STDOUT_POSITION:
         kwargs |= _console_streams(rank, kwargs)
     init(child, *args, **kwargs)
@@ -95,11 +98,11 @@ def _spawn(spawn: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
 def _fork(fork: Callable[[], int]) -> int:
     caller = sys._getframe(2).f_globals.get("__name__", "")
     rank = None if caller.startswith(("multiprocessing.", "emulator.")) else _rank()
-    streams = _console_streams(rank, {}) if rank and rank.job.console else {}
+    streams = _console_streams(rank, {}) if rank and rank.job.resources.console else {}
     if (pid := fork()) == 0:
         for name, shared in streams.items():
             os.dup2(shared, 1 if name == "stdout" else 2)
-        for file in filter(OpenFile.is_still_open, rank.job.console if rank else ()):
+        for file in filter(OpenFile.is_still_open, rank.job.resources.console if rank else ()):
             os.close(file.fd)  # or a daemon would keep the command's pipe open
     elif rank:
         _track(rank, pid)

@@ -42,7 +42,7 @@ class _EntryKind(enum.IntEnum):
 
 class FileClock:
     def __init__(self, rank: Rank) -> None:
-        self._rank, clocks = rank, rank.job.clocks
+        self._rank, clocks = rank, rank.job.resources.clocks
         # If the clock starts in the past, files from before the run that would seem to be in the
         # future are placed just before its start. The microsecond is room for `to_real`.
         self._real = [min(clocks.wall - FILE_CLOCK_TICK, clocks.real - MICROSECOND), clocks.real]
@@ -120,7 +120,7 @@ class FileClock:
 
     def _now(self) -> int:
         rank = self._rank
-        return rank.job.clocks.wall + rank.now + rank.part(RankClock).skew
+        return rank.job.resources.clocks.wall + rank.now + rank.part(RankClock).skew
 
     def _add(self, log: BinaryIO, kind: _EntryKind, least: int = 0) -> None:
         log.write(_ENTRY.pack(max(clock_gettime_ns(_FILE_CLOCK), least), self._now(), kind))
@@ -131,9 +131,13 @@ class FileClock:
         """Yields the shared log, with all its entries read."""
         job = self._rank.job
         with _lock, ExitStack() as stack:
-            log: BinaryIO = job.clocks.file_log  # for ranks that are threads
-            if job.folder is not None:  # the patched `open` would call back into this class
-                log = stack.enter_context(io.FileIO(os.path.join(job.folder, "clock"), "a+"))
+            log: BinaryIO = job.resources.clocks.file_log  # for ranks that are threads
+            if (
+                job.resources.folder is not None
+            ):  # the patched `open` would call back into this class
+                log = stack.enter_context(
+                    io.FileIO(os.path.join(job.resources.folder, "clock"), "a+")
+                )
             self._read(log)
             yield log
 
