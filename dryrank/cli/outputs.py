@@ -41,7 +41,7 @@ def _outputs(args: argparse.Namespace) -> list[OutputFile]:
 
 
 def check_output_options(args: argparse.Namespace, inputs: Iterable[str | Path]) -> None:
-    """Call this before the run, so that neither its result nor any file is lost."""
+    """Raises if an output cannot be written or would destroy a file. Call it before the run."""
     outputs = _outputs(args)
     if args.command in _WRITTEN_BY_DASH_O:
         outputs.append(OutputFile("-o", args.output, _WRITTEN_BY_DASH_O[args.command], YAML))

@@ -20,7 +20,7 @@ def echo_for(trial: Trial) -> Echo | None:
 
 
 def print_diagnosis(text: str, result: Result, echo: Echo | None) -> None:
-    """Prints it below the ranks' output, after a note on what was left out of that."""
+    """Prints the text below the ranks' output, after a note if some of that was left out."""
     ranks_printed = any(rank.stdout or rank.stderr for rank in result.ranks)
     if echo is None and ranks_printed:
         print_err("note: what the ranks logged is left out; --json FILE has it")

@@ -62,7 +62,7 @@ def free_name_beside(file: str) -> str:
 
 
 def _identity(file: str | Path) -> object:
-    """Is the same for every link to a file, and every spelling of its path."""
+    """Returns a key that is the same for every link to a file, and every spelling of its path."""
     try:
         status = os.stat(file)
     except FileNotFoundError:

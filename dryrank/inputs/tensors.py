@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dryrank.inputs.trials import Trial
 from emulator.errors import MachineError
 
-_MOST_RANKS = 8192  # each is a thread or a process
+_MAX_RANKS = 8192  # each is a thread or a process
 _COPIES_OF_A_TENSOR = 3  # the rank's, the one in flight, and the result
 _OBJECTS_PER_RANK = 200
 
@@ -34,7 +34,7 @@ def need_for_tensors(trial: Trial) -> str | None:
     return f"{place}: in spite of `data: false`, {need.what} needs real tensors"
 
 
-def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
+def check_that_tensors_fit(trial: Trial, need: str | None = None) -> None:
     if trial.loaded is None or trial.loaded.scenario.steps is None:
         return
     import psutil
@@ -43,8 +43,8 @@ def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
 
     world, memory = trial.job.world, psutil.virtual_memory().total
     needed = _COPIES_OF_A_TENSOR * world * most_bytes(trial.loaded.scenario.steps, world)
-    if world > _MOST_RANKS:
-        cause = f"steps with tensors run on at most {_MOST_RANKS:,} ranks, not {world:,}"
+    if world > _MAX_RANKS:
+        cause = f"steps with tensors run on at most {_MAX_RANKS:,} ranks, not {world:,}"
     elif needed > memory:
         cause = (
             f"the steps' tensors need about {needed / 2**30:,.0f} GiB on {world} ranks, and this "
@@ -56,14 +56,14 @@ def check_that_they_fit(trial: Trial, need: str | None = None) -> None:
     raise MachineError(f"{need}, and {cause}" if need else cause + advice)
 
 
-def make_room(trial: Trial) -> None:
+def free_engine_memory(trial: Trial) -> None:
     """Frees a large world's finished engine, so that the diagnosis can use its memory."""
-    if trial.job.world > _MOST_RANKS:
+    if trial.job.world > _MAX_RANKS:
         gc.collect()
 
 
 @contextlib.contextmanager
-def collecting_seldom(trial: Trial) -> Iterator[None]:
+def raised_gc_threshold(trial: Trial) -> Iterator[None]:
     """Raises the collector's threshold, or a third of a large run goes on finding garbage."""
     young, *older = before = gc.get_threshold()
     if young and asks_for_shapes(trial):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from emulator.diagnosis import wording
@@ -26,10 +26,10 @@ class SnapshotNode(NamedTuple):
     ranks: list[int]
     text: str
     site: Site
-    since: int | None  # None for ranks that are in no wait
-    is_in_a_call: bool
-    waits_for: list[int]  # indexes of nodes
-    is_on_a_cycle: bool = False  # the edges can't tell, since a folded chain also has a loop
+    since: int | None = None  # None for ranks that are in no wait
+    is_in_a_call: bool = False
+    waits_for: Sequence[int] = ()  # indexes of nodes
+    is_on_a_cycle: bool = False  # the edges don't show it: a folded chain also has a loop
 
 
 class DivergencePoint(NamedTuple):
@@ -71,10 +71,8 @@ def _wait_graph(history: History, cause: Finding) -> WaitGraph | None:
 
 def _divergence(trace: Trace, graph: WaitGraph | None, cause: Finding) -> DivergencePoint:
     verdict, culprits = CODES[cause.code], set(cause.culprits)
-    if verdict is Verdict.MISMATCH and (
-        mismatched := _mismatched_call(trace, cause.time, culprits)
-    ):
-        return DivergencePoint(mismatched.arrival or mismatched.posted, mismatched)
+    if verdict is Verdict.MISMATCH and (call := _mismatched_call(trace, cause.time, culprits)):
+        return DivergencePoint(call.arrival or call.posted, call)
     # Dumps do not say when a rank died, only since when others have waited for it.
     if graph is None or not (trace.is_imported or verdict in (Verdict.HANG, Verdict.TIMEOUT)):
         return DivergencePoint(min(cause.time, trace.duration))
@@ -109,7 +107,7 @@ def _start_of(wait: Wait) -> int:
 
 
 def _mismatched_call(trace: Trace, time: int, culprits: set[int]) -> Call | None:
-    """A host that runs ahead posts many calls at one time. Finds the one that others contradict."""
+    """Of the calls that culprits posted at this time, returns one that its peers contradict."""
     suspects = [call for call in trace.calls if call.posted == time and call.rank in culprits]
     places = {(c.group, c.seq): c for c in suspects if c.signature.kind not in POINT_TO_POINT}
     for call in trace.calls:
@@ -143,7 +141,7 @@ def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[SnapshotN
     cycles = [*failed_sets, graph.deadlocked() if cause.code in _CYCLE_CODES else []]
     cyclic = {index[rank] for ranks in cycles for rank in ranks if rank in index}
     return [
-        states.node(ranks, is_exact, sorted(edges[n]))._replace(is_on_a_cycle=n in cyclic)
+        states.node(ranks, is_exact)._replace(waits_for=sorted(edges[n]), is_on_a_cycle=n in cyclic)
         for n, ranks in enumerate(classes)
     ]
 
@@ -180,7 +178,7 @@ def _distances(
 def _classes(
     ranks: list[int], states: _RankStates, distances: dict[int, int]
 ) -> tuple[list[list[int]], bool]:
-    """Groups the ranks into nodes. Also says whether each agrees on arguments, peers and groups."""
+    """Returns each node's ranks, and whether they also agree on arguments, peers and groups."""
     alike = partition(
         ranks, lambda rank: (distances.get(rank), rank in states.culprits, states.coarse_key(rank))
     )
@@ -230,22 +228,18 @@ class _RankStates:
             return wording.doing(wait)
         return call.group, call.signature, call.signature.kind in POINT_TO_POINT or call.seq
 
-    def node(self, ranks: list[int], is_exact: bool, waits_for: list[int]) -> SnapshotNode:
+    def node(self, ranks: list[int], is_exact: bool) -> SnapshotNode:
         wait = self.wait(ranks[0])
         if not is_exact and len(set(map(self.coarse_key, ranks))) > 1:
-            return SnapshotNode(
-                ranks, "are in various other places", Site(), None, False, waits_for
-            )
+            return SnapshotNode(ranks, "are in various other places", Site())
         if wait is None:
             text, site = self._state_outside_a_wait(ranks[0])
-            return SnapshotNode(
-                ranks, wording.agree(text, len(ranks)), site, None, False, waits_for
-            )
+            return SnapshotNode(ranks, wording.agree(text, len(ranks)), site)
         call, text = wait.subject, wording.doing(wait)
         if not is_exact and len(set(map(self.exact_key, ranks))) > 1:
             text = self._describe_loosely(ranks)
         text = wording.agree(text, len(ranks))
-        return SnapshotNode(ranks, text, wait.site, wait.since, isinstance(call, Call), waits_for)
+        return SnapshotNode(ranks, text, wait.site, wait.since, isinstance(call, Call))
 
     def _describe_loosely(self, ranks: list[int]) -> str:
         """Describes ranks at one line whose arguments, peers or groups differ."""

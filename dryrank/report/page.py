@@ -11,7 +11,7 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from dryrank.report.saved_runs import attempts_of, sections_of, text_of
+from dryrank.report.saved_runs import agreement_of, attempts_of, sections_of, text_of
 from dryrank.report.schema import AnyFile, SuiteFile
 from dryrank.report.text import printable
 from dryrank.report.timeline import MAX_CALLS_ON_A_PAGE, timeline_of
@@ -27,20 +27,16 @@ def render_page(file: AnyFile) -> bytes:
     attempts = sum(len(attempts_of(run)) for section in sections for run in section.runs)
     max_calls = max(MAX_CALLS_ON_A_PAGE // max(attempts, 1), _MIN_CALLS)
     counts = Counter(section.status for section in sections)
-    page = (
-        _environment()
-        .get_template("page.html")
-        .render(
-            is_suite=isinstance(file, SuiteFile),
-            sections=sorted(sections, key=lambda section: section.status != "failed"),
-            tally=", ".join(f"{count} {status}" for status, count in counts.items())
-            or "nothing ran",
-            timelines_of=lambda run: [timeline_of(each, max_calls) for each in attempts_of(run)],
-            style=_static("page.css"),
-            script=Markup("\n").join(
-                [Markup('"use strict";'), *(_static(f"{n}.js") for n in _SCRIPTS)]
-            ),
-        )
+    tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+    scripts = [Markup('"use strict";'), *(_static(f"{name}.js") for name in _SCRIPTS)]
+    template = _environment().get_template("page.html")
+    page = template.render(
+        is_suite=isinstance(file, SuiteFile),
+        sections=sorted(sections, key=lambda section: section.status != "failed"),
+        tally=tally or "nothing ran",
+        timelines_of=lambda run: [timeline_of(each, max_calls) for each in attempts_of(run)],
+        style=_static("page.css"),
+        script=Markup("\n").join(scripts),
     )
     return page.encode()
 
@@ -57,7 +53,8 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.globals.update(text_of=text_of, wording=wording, from_seconds=from_seconds)
+    environment.globals.update(text_of=text_of, agreement_of=agreement_of)
+    environment.globals.update(wording=wording, from_seconds=from_seconds)
     environment.filters["sha256"] = _sha256
     return environment
 

@@ -102,7 +102,7 @@ def from_dict(data: dict[str, Any]) -> AnyFile:
 
 
 def _with_validated_result(entry: object, index: int) -> object:
-    """Left to the suite's model, one bad field would give an error for each member of a union."""
+    """Validates a suite's result by itself, since a union gives an error for each of its types."""
     if not isinstance(entry, dict) or entry.get("result") is None:
         return entry
     path = "scenarios", index, "result"

@@ -79,15 +79,15 @@ def attempts_of(run: ResultFile) -> list[SavedAttempt]:
     fired = [FiredFault(fault, firing) for fault in run.faults for firing in fault.fired]
     attempts = []
     for number, record in enumerate(records):
-        holder = run if number == len(records) - 1 else record
+        with_details = run if number == len(records) - 1 else record
         attempts.append(
             SavedAttempt(
                 record.outcome,
                 record.culprits,
                 0 if isinstance(record, ResultFile) else record.started,
                 record.virtual_seconds,
-                holder.ranks or [],
-                holder.trace or _EMPTY_TRACE,
+                with_details.ranks or [],
+                with_details.trace or _EMPTY_TRACE,
                 [entry for entry in fired if entry.firing.attempt == number],
                 is_imported=run.mode == "imported",
             )
@@ -138,18 +138,14 @@ class Section:
         return self.content if isinstance(self.content, ComparisonFile) else None
 
     @property
-    def agreement(self) -> str:
-        if self.comparison is None:
-            return ""
-        return (
-            f"The emulated and the hardware run {'agree' if self.comparison.agree else 'differ'}."
-        )
-
-    @property
     def runs(self) -> list[ResultFile]:
         if isinstance(self.content, ComparisonFile):
             return [self.content.emulated, self.content.hardware]
         return [self.content] if self.content else []
+
+
+def agreement_of(comparison: ComparisonFile) -> str:
+    return f"The emulated and the hardware run {'agree' if comparison.agree else 'differ'}."
 
 
 def sections_of(file: AnyFile) -> list[Section]:
@@ -170,6 +166,6 @@ def render_text(file: AnyFile) -> str:
         if section.comparison is None:
             parts += map(text_of, section.runs)
         else:
-            parts += [section.agreement, section.comparison.text]
+            parts += [agreement_of(section.comparison), section.comparison.text]
             parts += [f"{run.mode}:\n\n{text_of(run)}" for run in section.runs]
     return join_paragraphs(*parts)

@@ -16,7 +16,7 @@ from emulator.model.units import to_seconds
 if TYPE_CHECKING:
     from dryrank.report.failure_snapshot import DivergencePoint, FailureSnapshot
 
-# With more than either, like ranks are folded.
+# A trace with more calls or more ranks than this keeps one rank of each set that did the same.
 MAX_CALLS = 200_000
 MAX_RANKS = 8192
 
@@ -68,7 +68,7 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
 
 
 def _latest(calls: list[Call], limit: int, snapshot: FailureSnapshot | None) -> list[Call]:
-    """Also keeps the calls that the failure is about, since a host may run far ahead of those."""
+    """Also keeps the calls that the failure is about, since a CPU may run far ahead of its GPU."""
     if len(calls) <= limit:
         return calls
     if snapshot is None:
@@ -160,7 +160,7 @@ def _waits(snapshot: FailureSnapshot, sites: _SiteTable) -> schema.WaitGraphReco
             site=sites.index(node.site),
             since=None if node.since is None else to_seconds(node.since),
             in_call=node.is_in_a_call,
-            waits_for=node.waits_for,
+            waits_for=list(node.waits_for),
             on_cycle=node.is_on_a_cycle,
         )
         for node in snapshot.nodes

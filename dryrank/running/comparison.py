@@ -185,7 +185,7 @@ def _describe_error(result: Result, rank: int, is_scaled: bool) -> str:
 def _compare_values(rank: int, one: Any, other: Any, tolerance: float) -> tuple[Difference, bool]:
     """Of values that differ, shows only the first part that does."""
     is_same, path = are_same(one, other, tolerance), ""
-    while not is_same and type(one) is type(other) in (dict, list):
+    while not is_same and type(one) is type(other) and type(one) in (dict, list):
         keys = list(one) if isinstance(one, dict) else range(len(one))
         if len(one) != len(other) or (isinstance(one, dict) and one.keys() != other.keys()):
             break

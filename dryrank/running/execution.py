@@ -33,7 +33,7 @@ def run_trial(
     choices: Choices | None = None,
 ) -> Result:
     """`choices` decide the schedule in place of the seed."""
-    with tensors.collecting_seldom(trial), showing_progress_on_a_terminal():
+    with tensors.raised_gc_threshold(trial), showing_progress_on_a_terminal():
         return _run_and_judge(trial, hardware, echo, choices)
 
 
@@ -47,11 +47,10 @@ def _run_and_judge(
 
     try:
         with _isolating_entry_modules(trial):
-            execution = (
-                _run_on_hardware(trial, hardware, echo)
-                if hardware
-                else _emulate(trial, echo, choices)
-            )
+            if hardware:
+                execution = _run_on_hardware(trial, hardware, echo)
+            else:
+                execution = _emulate(trial, echo, choices)
     except Interrupted as interrupted:
         heading = "interrupted; this is where the ranks were"
         raise KeyboardInterrupt(render_rank_locations(heading, interrupted.whereabouts)) from None
@@ -71,7 +70,7 @@ def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Exe
             "hardware mode cannot follow ranks that a script starts itself; run it with `python`"
         )
     if torchrun_rank() is None:
-        tensors.check_that_they_fit(trial)
+        tensors.check_that_tensors_fit(trial)
     if hardware.time_scale is None and trial.loaded is not None:
         hardware = dataclasses.replace(hardware, time_scale=trial.loaded.scenario.time_scale)
     return run_for_real(trial.job, hardware, echo)
@@ -83,9 +82,9 @@ def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execut
     need = None
     if tensors.asks_for_shapes(trial) and (need := tensors.need_for_tensors(trial)) is None:
         execution = emulate(dataclasses.replace(trial.job, on_shapes=True), echo, choices)
-        tensors.make_room(trial)
+        tensors.free_engine_memory(trial)
         return execution
-    tensors.check_that_they_fit(trial, need)
+    tensors.check_that_tensors_fit(trial, need)
     execution = emulate(trial.job, echo, choices)
     if need:
         execution.trace.notices.append(f"{need}, so this run had them.")

@@ -124,7 +124,7 @@ def _teardown(pair: RunPair, diff: Difference) -> bool:
 def _partial_completion(pair: RunPair, diff: Difference) -> bool:
     """When a fault stops a rank in an operation, or just after, some peers still finish it."""
     stops = [each for each in pair.traces[0].injections if each.fault.kind in _STOPPING_FAULTS]
-    if not stops or any(diff.rank == injection.rank is not None for injection in stops):
+    if not stops or (diff.rank is not None and diff.rank in {each.rank for each in stops}):
         return False
     results_differ = any(
         _succeeded(one) != _succeeded(other)
@@ -177,9 +177,8 @@ def _any_source(pair: RunPair, diff: Difference) -> bool:
 def _first_to_abort(pair: RunPair, diff: Difference) -> bool:
     """Where sizes differ, several ranks may be sent too much, and the first to die saves others."""
     errors = [[rank.error for rank in result.ranks] for result in (pair.emulated, pair.real)]
-    if diff.rank is None or not all(
-        any(e and e.type == "SIGABRT" for e in side) for side in errors
-    ):
+    both_aborted = all(any(e and e.type == "SIGABRT" for e in side) for side in errors)
+    if diff.rank is None or not both_aborted:
         return False
     if diff.aspect == "operations":
         return pair.extra_calls(diff.rank) == 1

@@ -56,7 +56,7 @@ def _result_of_attempts(trial: Trial, executions: Sequence[Execution]) -> Result
 
 
 def _attempt(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
-    """Leaves out expectations and unfired faults, which are matters of the whole run."""
+    """Leaves out expectations and unfired faults, which are judged over the whole run."""
     result = _result(trial, execution, diagnosis.without_the_unfired())
     return dataclasses.replace(result, unmet=unmet_unless_ok(result.outcome))
 

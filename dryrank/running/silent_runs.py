@@ -26,14 +26,11 @@ def showing_progress(
     def watch(silent: float, locations: Callable[[], RankLocations]) -> None:
         nonlocal shown_at
         now = monotonic()
-        if now - last_output() > progress.LONG_SILENCE and now - shown_at > min(
-            _SHOW_INTERVAL, silent
-        ):
+        is_quiet = now - last_output() > progress.LONG_SILENCE
+        if is_quiet and now - shown_at > min(_SHOW_INTERVAL, silent):
             shown_at = now
-            heading = (
-                f"dryrank: no rank has communicated for {silent:.0f} s; this is where they are"
-            )
-            show(render_rank_locations(heading, locations()))
+            heading = f"dryrank: no rank has communicated for {silent:.0f} s"
+            show(render_rank_locations(f"{heading}; this is where they are", locations()))
 
     token = progress.watcher.set(watch)
     try:
