@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from emulator.model.trace.marks import Mark
-from emulator.model.trace.records import MarkOpened
+from emulator.model.trace.rank_events import MarkOpened
 
 
 @contextlib.contextmanager

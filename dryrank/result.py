@@ -18,8 +18,9 @@ from emulator.errors import InputError
 from emulator.model.dates import write_start_time
 from emulator.model.faults.fault import ANY
 from emulator.model.trace.marks import kinds_named
-from emulator.model.trace.records import MarkOpened, Trace
+from emulator.model.trace.rank_events import MarkOpened
 from emulator.model.trace.totals import Total
+from emulator.model.trace.trace import Trace
 from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:

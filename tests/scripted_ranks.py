@@ -17,7 +17,7 @@ from emulator.kernel.choices import Choices
 from emulator.model.job import Function, Isolation, Job
 from emulator.model.operations import POINT_TO_POINT, Signature
 from emulator.model.source import Site
-from emulator.model.trace.records import GroupSpec
+from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import SECOND
 from emulator.scenario.base import Scope
 from emulator.scenario.loading import numbered, read_fault

@@ -11,7 +11,7 @@ from dryrank.files.writing import write_output
 from emulator.errors import InputError, MachineError
 from emulator.incidents.vocabulary import RECORDERS
 from emulator.incidents.writing import MARK, DumpWriter
-from emulator.model.trace.records import Trace
+from emulator.model.trace.trace import Trace
 
 _DUMP_NAME = re.compile(r"rank_[0-9]+")
 

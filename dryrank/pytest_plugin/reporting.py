@@ -20,7 +20,7 @@ from dryrank.result import Result, traces_of
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import REMOVALS, partition
 from emulator.errors import FindingWarning
-from emulator.model.trace.records import CallerMessage
+from emulator.model.trace.rank_events import CallerMessage
 from emulator.runtime.children import descendants
 from emulator.runtime.output import STREAMS
 

@@ -24,7 +24,8 @@ from emulator.diagnosis.history import History
 from emulator.kernel.choices import Choices
 from emulator.model.faults.fault import FaultKind
 from emulator.model.source import Error, Site
-from emulator.model.trace.records import CallerMessage, Status
+from emulator.model.trace.rank_events import CallerMessage
+from emulator.model.trace.waits import Status
 from emulator.runtime.call_sites import describe
 
 _SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)

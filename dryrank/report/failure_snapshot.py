@@ -13,7 +13,9 @@ from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, Status, Trace, Wait, WaitSnapshot
+from emulator.model.trace.calls import Call
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import Status, Wait, WaitSnapshot
 
 MAX_NODES = 16
 _CYCLE_CODES = ("deadlock", "group-mismatch")

@@ -11,7 +11,8 @@ from dryrank.report.text import printable
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import fold
 from emulator.model.source import Site
-from emulator.model.trace.records import End, RankLocations, Status, Trace, Wait
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import End, RankLocations, Status, Wait
 
 _MAX_INJECTIONS = 4
 

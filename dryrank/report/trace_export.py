@@ -9,7 +9,8 @@ from dryrank.report.rows import source_line
 from emulator.diagnosis.findings import CODES, Finding, Verdict
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, Trace
+from emulator.model.trace.calls import Call
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import MOST_KEPT, calls_kept
 from emulator.model.units import to_seconds
 

@@ -18,7 +18,7 @@ from dryrank.running.values import are_same, as_plain, brief
 from emulator.backends.registry import DEFAULT_BACKEND, traits_of
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import partition
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 _COLUMN_WIDTH = 44
 # For backends that add in an order of their own, so that sums are not emulated bit for bit.

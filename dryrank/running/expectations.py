@@ -14,8 +14,8 @@ from dryrank.running.values import as_plain, brief, first_mismatch
 from emulator.diagnosis import wording
 from emulator.diagnosis.ranges import in_ranges
 from emulator.model.trace.marks import kinds_named
-from emulator.model.trace.records import Trace
 from emulator.model.trace.totals import Total
+from emulator.model.trace.trace import Trace
 from emulator.model.units import SECOND
 
 if TYPE_CHECKING:

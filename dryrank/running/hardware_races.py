@@ -16,7 +16,9 @@ from dryrank.result import Result, trace_of
 from emulator.model.faults.fault import DEADLY, FaultKind
 from emulator.model.job import Job
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Call, Status, Trace
+from emulator.model.trace.calls import Call
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import Status
 from hwmode.record.errors import ErrorCause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}

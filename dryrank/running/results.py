@@ -16,7 +16,8 @@ from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.generations import diagnose_generations
 from emulator.launch.restarts import Execution
 from emulator.model.trace.digest import Digest
-from emulator.model.trace.records import PARENT, End, Injection
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.waits import PARENT, End
 from emulator.model.units import to_seconds
 from emulator.runtime.output import Output
 

@@ -11,7 +11,7 @@ from time import monotonic
 
 from dryrank.report.sentences import render_rank_locations
 from emulator.engine import progress
-from emulator.model.trace.records import RankLocations
+from emulator.model.trace.waits import RankLocations
 
 _SHOW_INTERVAL = 60.0  # real seconds
 

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 from emulator.kernel.clock import Timer
 from emulator.kernel.tasks import Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
-from emulator.model.trace.records import Call, Group, Wait
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.waits import Wait
 
 
 class PostedCall(Protocol):

@@ -11,7 +11,8 @@ from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import Signature
-from emulator.model.trace.records import Call, Failure, Wait
+from emulator.model.trace.calls import Call
+from emulator.model.trace.waits import Failure, Wait
 
 
 class RunServices(Protocol):

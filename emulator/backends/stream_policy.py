@@ -19,7 +19,7 @@ from emulator.backends.stream_messages import MessageChannels
 from emulator.kernel.tasks import Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 
 class GroupStore(Protocol):

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from emulator.c10d.torch_groups import state_of
 from emulator.model.source import Origin, Site, origin
-from emulator.model.trace.records import Hazard
+from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site, describe
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches

@@ -19,7 +19,7 @@ from emulator.c10d.process_groups.base import backend_of
 from emulator.c10d.torch_groups import state_of
 from emulator.cuda.devices import gpus_here
 from emulator.model.source import walk
-from emulator.model.trace.records import ReplicaShapes, ReplicaState
+from emulator.model.trace.rank_events import ReplicaShapes, ReplicaState
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches

@@ -15,7 +15,7 @@ from emulator.backends.registry import backend_named
 from emulator.client.pending_ops import GroupState
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import Job
-from emulator.model.trace.records import NewGroup
+from emulator.model.trace.rank_events import NewGroup
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import RankBase

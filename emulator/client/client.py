@@ -12,7 +12,7 @@ from emulator.model.job import Job
 from emulator.model.source import Site
 from emulator.model.torch_errors import error_class
 from emulator.model.trace.marks import Mark
-from emulator.model.trace.records import UnobservedError
+from emulator.model.trace.rank_events import UnobservedError
 
 _NOWHERE = Site()
 

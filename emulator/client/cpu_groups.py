@@ -13,7 +13,7 @@ from emulator.client.pending_ops import PendingOp
 from emulator.comm.protocol import Drop, JoinGroup
 from emulator.model.operations import Kind
 from emulator.model.source import Site
-from emulator.model.trace.records import Hazard
+from emulator.model.trace.rank_events import Hazard
 
 
 def waited_twice(kind: Kind, began: Site, site: Site) -> Hazard:

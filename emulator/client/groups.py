@@ -15,7 +15,8 @@ from emulator.client.pending_ops import GroupState, PendingOp
 from emulator.comm.protocol import BlockingPost, Payload, Post, Reply, StreamLaunch
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
-from emulator.model.trace.records import GroupSpec, Hazard
+from emulator.model.trace.rank_events import Hazard
+from emulator.model.trace.rendezvous import GroupSpec
 
 
 def world_prefix(attempt: int, earlier_worlds: int = 0) -> str:

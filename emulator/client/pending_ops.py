@@ -11,7 +11,7 @@ from emulator.comm.protocol import CloseGroup, Completion
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
 from emulator.model.torch_errors import error_class
-from emulator.model.trace.records import UnobservedError
+from emulator.model.trace.rank_events import UnobservedError
 
 Callback = Callable[[], Blocking[None] | None]  # it may block
 

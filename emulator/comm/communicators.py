@@ -25,7 +25,8 @@ from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
-from emulator.model.trace.records import GroupJoin, GroupSpec, Wait
+from emulator.model.trace.rendezvous import GroupJoin, GroupSpec
+from emulator.model.trace.waits import Wait
 
 
 class _Registration(NamedTuple):

@@ -25,8 +25,9 @@ from emulator.kernel.tasks import Steps, Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, Group, Wait
+from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trimming import Trimmer
+from emulator.model.trace.waits import Wait
 from emulator.model.units import MICROSECOND
 
 JITTER_STEP = 50 * MICROSECOND

@@ -15,7 +15,8 @@ from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import Signature
 from emulator.model.source import Error, Site
-from emulator.model.trace.records import GroupSpec, RankEvent
+from emulator.model.trace.rank_events import RankEvent
+from emulator.model.trace.rendezvous import GroupSpec
 
 # The bytes of each tensor; or one tensor's memory, to work on in place; or None without data.
 Payload = tuple[bytes, ...] | BorrowedBuffer | None

@@ -20,7 +20,8 @@ from emulator.comm.stores.servers import StoreServer, StoreServers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps
-from emulator.model.trace.records import GroupJoin, StaleKey, Wait
+from emulator.model.trace.rendezvous import GroupJoin, StaleKey
+from emulator.model.trace.waits import Wait
 
 _Arrivals = dict[int, tuple[RankTask, GroupJoin]]  # by position
 

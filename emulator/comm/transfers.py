@@ -15,7 +15,7 @@ from emulator.comm.links.faults import LinkFault
 from emulator.comm.world import World
 from emulator.kernel.choices import Topic
 from emulator.model.faults.fault import FaultKind
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 
 class Transfers:

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, Trace, UnevenWork
+from emulator.model.trace.calls import Call
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import UnevenWork
 from emulator.model.units import MILLISECOND
 
 # Less than this is within what a collection of garbage, or a kernel's first use, can take.

@@ -19,7 +19,8 @@ from emulator.kernel.wait_history import WaitHistory
 from emulator.model.faults.fault import FaultKind
 from emulator.model.source import Site
 from emulator.model.trace.digest import Digest
-from emulator.model.trace.records import PARENT, Failure, Subject, Trace, Wait, WaitSnapshot
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import PARENT, Failure, Subject, Wait, WaitSnapshot
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -25,15 +25,10 @@ from emulator.kernel.tasks import Steps
 from emulator.model.faults.fault import Fault
 from emulator.model.job import MONITOR_INTERVAL, Job
 from emulator.model.source import Error, Site
-from emulator.model.trace.records import (
-    End,
-    Injection,
-    RankEvent,
-    Stall,
-    Status,
-    TimedEvent,
-    Trace,
-)
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.rank_events import RankEvent, TimedEvent
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import End, Stall, Status
 
 
 def _empty_trace(job: Job, world: int, choices: Choices) -> Trace:

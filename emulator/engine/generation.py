@@ -7,17 +7,10 @@ from dataclasses import dataclass, field
 
 from emulator.comm.host import Host
 from emulator.model.source import Error
-from emulator.model.trace.records import (
-    PARENT,
-    End,
-    Failure,
-    KeyWait,
-    Stall,
-    Status,
-    Trace,
-    WaitSnapshot,
-)
+from emulator.model.trace.rendezvous import KeyWait
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.unseen import is_unseen
+from emulator.model.trace.waits import PARENT, End, Failure, Stall, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 
 _LONG_WAIT = 100 * MILLISECOND

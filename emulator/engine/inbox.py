@@ -15,7 +15,8 @@ from typing import Any
 
 from emulator.model.job import Job
 from emulator.model.source import Frame, Site, user_frames
-from emulator.model.trace.records import Hazard, TimedEvent, Trace
+from emulator.model.trace.rank_events import Hazard, TimedEvent
+from emulator.model.trace.trace import Trace
 from emulator.temp_folders import temporary_folder
 
 _VARIABLE = "DRYRANK_INBOX"

@@ -17,7 +17,7 @@ from emulator.model.faults.fault import (
     Fault,
     FaultKind,
 )
-from emulator.model.trace.records import Injection
+from emulator.model.trace.injections import Injection
 
 
 class Injections:

@@ -16,12 +16,7 @@ from emulator.kernel.hand_over import HandOver
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
 from emulator.model.source import Site
-from emulator.model.trace.records import (
-    End,
-    RankLocations,
-    Stall,
-    Status,
-)
+from emulator.model.trace.waits import End, RankLocations, Stall, Status
 
 
 class MainLoop(abc.ABC):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 
 from emulator.model.source import Error, Site
-from emulator.model.trace.records import PARENT, Hazard, TimedEvent, Trace
+from emulator.model.trace.rank_events import Hazard, TimedEvent
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import PARENT
 
 _LIBRARY = (
     r"lib(cuda|cudart|cublas\w*|cudnn\w*|cu(fft|pti|rand|solver|sparse\w*)|nccl|nvrtc|nvJitLink"

@@ -7,7 +7,7 @@ from emulator.comm.world import RankTask, World
 from emulator.engine.sleeps import polls_endlessly
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
-from emulator.model.trace.records import Stall
+from emulator.model.trace.waits import Stall
 from emulator.model.units import SECOND
 
 # All of these are in real seconds.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from emulator.kernel.real_time import monotonic
-from emulator.model.trace.records import RankLocations
+from emulator.model.trace.waits import RankLocations
 
 LONG_SILENCE = 10.0  # real seconds
 

@@ -7,7 +7,8 @@ from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
 from emulator.engine.external_waits import RealTimePacer
 from emulator.kernel.tasks import Steps
-from emulator.model.trace.records import KeyWait, Stall, Wait
+from emulator.model.trace.rendezvous import KeyWait
+from emulator.model.trace.waits import Stall, Wait
 from emulator.model.units import HOUR
 
 # With nothing else happening, a loop counts as endless after this many sleeps over this long.

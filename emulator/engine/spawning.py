@@ -24,7 +24,8 @@ from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
 from emulator.model.source import Error
-from emulator.model.trace.records import PARENT, End, Status, Trace, WaitSnapshot
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import PARENT, End, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 
 _TIME_TO_EXIT = MILLISECOND  # so that ranks that fail alike can all do so before the parent knows

@@ -27,7 +27,7 @@ from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
-from emulator.model.trace.records import Stall, Wait
+from emulator.model.trace.waits import Stall, Wait
 from emulator.model.units import SECOND
 
 # All of these are in real seconds.

@@ -10,7 +10,7 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.incidents.files import describe
 from emulator.incidents.to_trace import ImportedJob, match_key
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 
 class Confidence(enum.IntEnum):

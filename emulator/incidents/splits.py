@@ -7,7 +7,7 @@ from emulator.diagnosis.diagnose import Diagnosis
 from emulator.diagnosis.findings import Finding, fold, minority
 from emulator.incidents.to_trace import ImportedJob
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 
 def with_uneven_splits(imported: ImportedJob, diagnosis: Diagnosis) -> Diagnosis:

@@ -23,17 +23,9 @@ from emulator.incidents.progress import JobProgress
 from emulator.incidents.vocabulary import BATCH_API, KINDS
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Shape, Signature
 from emulator.model.source import Site
-from emulator.model.trace.records import (
-    Call,
-    End,
-    Failure,
-    Group,
-    Stall,
-    Status,
-    Trace,
-    Wait,
-    WaitSnapshot,
-)
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import End, Failure, Stall, Status, Wait, WaitSnapshot
 
 # All entries are compared, but the trace keeps only those at fault and each rank's latest.
 CALLS_KEPT = 50_000

@@ -28,7 +28,8 @@ from emulator.model.operations import (
     Shape,
     Signature,
 )
-from emulator.model.trace.records import Call, Group, Trace
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import calls_kept
 from emulator.model.units import MILLISECOND, SECOND
 

@@ -35,8 +35,10 @@ from emulator.launch import launcher
 from emulator.launch.restarts import Execution
 from emulator.model.dates import Clocks
 from emulator.model.job import Job, Spawning
-from emulator.model.trace.records import PARENT, Hazard, TimedEvent, Trace
+from emulator.model.trace.rank_events import Hazard, TimedEvent
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.unseen import is_unseen
+from emulator.model.trace.waits import PARENT
 from emulator.runtime import rank as ranks
 from emulator.runtime.call_sites import is_on_stack
 from emulator.runtime.children import startup_hook

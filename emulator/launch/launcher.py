@@ -24,7 +24,8 @@ from emulator.launch.process_ranks import process_hosts
 from emulator.launch.restarts import Execution, run_attempts, with_scratch
 from emulator.model.dates import Clocks
 from emulator.model.job import Function, Isolation, Job
-from emulator.model.trace.records import RankLocations, Status, Trace
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import RankLocations, Status
 from emulator.runtime.children.descendants import Descendants, release_or_report
 from emulator.runtime.output import Echo
 from emulator.temp_folders import temporary_folder

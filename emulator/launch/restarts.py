@@ -12,8 +12,9 @@ from emulator.engine.inbox import with_an_inbox
 from emulator.model.faults.attempts import for_attempt
 from emulator.model.faults.fault import FaultKind
 from emulator.model.job import RESTART_TIME, Entry, Function, Isolation, Job
-from emulator.model.trace.records import Status, Trace
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.unseen import DERAILING, is_unseen
+from emulator.model.trace.waits import Status
 from emulator.runtime.output import Output
 from emulator.temp_folders import temporary_folder
 

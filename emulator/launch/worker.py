@@ -23,7 +23,7 @@ from emulator.hosts.spawned import child, parent
 from emulator.hosts.spawned.host import semaphore_prefix
 from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job, Script
-from emulator.model.trace.records import PARENT
+from emulator.model.trace.waits import PARENT
 from emulator.runtime.patches import Patches
 from emulator.runtime.random_state import seed_global_generators
 from emulator.runtime.rank import Rank, disown_this_thread

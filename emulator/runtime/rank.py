@@ -22,7 +22,8 @@ from emulator.engine.inbox import inbox_of
 from emulator.errors import UnsupportedError
 from emulator.model.job import Job
 from emulator.model.source import Site
-from emulator.model.trace.records import PARENT, Hazard
+from emulator.model.trace.rank_events import Hazard
+from emulator.model.trace.waits import PARENT
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.processor_time import ProcessorTime
 from emulator.runtime.rank_base import RankBase, any_rank, this_thread

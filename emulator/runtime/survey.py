@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 
 from emulator.model.source import Frame
-from emulator.model.trace.records import ClockRead
+from emulator.model.trace.rank_events import ClockRead
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank import Rank
 

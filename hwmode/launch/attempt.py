@@ -16,7 +16,8 @@ from emulator.errors import MachineError
 from emulator.hosts.process.host import STACK_SIGNAL
 from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, Fault, FaultKind
 from emulator.model.job import MONITOR_INTERVAL, Job
-from emulator.model.trace.records import Injection, Status
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.waits import Status
 from emulator.model.units import MILLISECOND, SECOND, from_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol

@@ -17,7 +17,8 @@ from emulator.launch.restarts import Execution, run_attempts
 from emulator.launch.server_ranks import pickled, preloads_of
 from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
-from emulator.model.trace.records import GroupJoin, Status
+from emulator.model.trace.rendezvous import GroupJoin
+from emulator.model.trace.waits import Status
 from emulator.model.units import to_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol

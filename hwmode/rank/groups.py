@@ -17,7 +17,7 @@ from emulator.backends.registry import BACKEND_NAMES, backend_named, traits_of
 from emulator.c10d import torch_groups
 from emulator.client.pending_ops import GroupState
 from emulator.diagnosis import wording
-from emulator.model.trace.records import GroupSpec
+from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches

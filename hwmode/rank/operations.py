@@ -28,7 +28,7 @@ from emulator.client.pending_ops import GroupState
 from emulator.comm.protocol import Notice
 from emulator.model.calls import OPERATORS
 from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.trace.records import Hazard
+from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import any_driving_rank

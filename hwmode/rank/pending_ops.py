@@ -24,7 +24,7 @@ from emulator.client.handles import WhenOver
 from emulator.client.pending_ops import GroupState
 from emulator.model.operations import POINT_TO_POINT, Kind
 from emulator.model.source import Site
-from emulator.model.trace.records import UnobservedError
+from emulator.model.trace.rank_events import UnobservedError
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank_base import any_driving_rank
 from hwmode.rank.recording import RecordingRank, real_sleep

@@ -10,20 +10,17 @@ from emulator.model.faults.fault import FaultKind
 from emulator.model.job import Job
 from emulator.model.source import Site
 from emulator.model.trace.digest import Digest
-from emulator.model.trace.records import (
-    Injection,
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.rank_events import (
     NewGroup,
     RankEvent,
-    RankLocations,
     ReplicaShapes,
     ReplicaState,
-    Stall,
-    Status,
     TimedEvent,
-    Trace,
     UnobservedError,
-    Wait,
 )
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import RankLocations, Stall, Status, Wait
 from emulator.model.units import MILLISECOND, SECOND
 from hwmode.record.failures import FailureAnalysis
 from hwmode.record.log import RawLog

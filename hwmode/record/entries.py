@@ -12,7 +12,7 @@ from typing import NamedTuple
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import Signature
 from emulator.model.source import Site
-from emulator.model.trace.records import GroupSpec
+from emulator.model.trace.rendezvous import GroupSpec
 
 LENGTH = struct.Struct("!Q")
 

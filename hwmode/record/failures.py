@@ -12,16 +12,9 @@ from dataclasses import dataclass
 
 from emulator.backends.gloo import rules as gloo
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.trace.records import (
-    Call,
-    Failure,
-    Group,
-    Stall,
-    Status,
-    Trace,
-    Wait,
-    WaitSnapshot,
-)
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import Failure, Stall, Status, Wait, WaitSnapshot
 from emulator.model.units import MILLISECOND
 from hwmode.record.errors import ErrorCause, cause_of, find_abort, store_timeout_ms
 from hwmode.record.rank_log import BlockedSpan, RankLog

@@ -6,7 +6,8 @@ import pickle
 from typing import NamedTuple
 
 from emulator.comm.protocol import Exit
-from emulator.model.trace.records import Injection, Status
+from emulator.model.trace.injections import Injection
+from emulator.model.trace.waits import Status
 from emulator.runtime.output import STREAMS, Echo, Output
 from hwmode import protocol
 from hwmode.record import entries

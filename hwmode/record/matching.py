@@ -10,16 +10,10 @@ from typing import NamedTuple, TypeVar
 from emulator.backends.registry import traits_of_real_group
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.trace.records import (
-    KEYS_SHOWN,
-    Call,
-    Group,
-    GroupJoin,
-    KeyWait,
-    Stall,
-    StoreConnect,
-    Trace,
-)
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.rendezvous import KEYS_SHOWN, GroupJoin, KeyWait, StoreConnect
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import Stall
 from hwmode.record import entries
 from hwmode.record.rank_log import BlockedSpan, RankLog
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from emulator.hosts.process.host import dumped_frames, error_of_exit_code
 from emulator.model.source import Error, Site
-from emulator.model.trace.records import Call, End, Group, Status, Subject, Wait
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.waits import End, Status, Subject, Wait
 from hwmode.record import entries
 from hwmode.record.log import RawLog
 

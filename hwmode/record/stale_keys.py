@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from emulator.model.trace.records import GroupJoin, StaleKey, Trace
+from emulator.model.trace.rendezvous import GroupJoin, StaleKey
+from emulator.model.trace.trace import Trace
 
 
 def note_stale_keys(trace: Trace, earlier_attempts: Sequence[GroupJoin]) -> None:

@@ -7,7 +7,7 @@ from emulator.backends.nccl.rules import WatchdogSettings
 from emulator.backends.registry import traits_of
 from emulator.backends.ucc import rules as ucc
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Status
+from emulator.model.trace.waits import Status
 from emulator.model.units import MILLISECOND, SECOND
 from tests.scripted_ranks import TIMEOUT, floats, run_scripted, values_of
 

@@ -17,7 +17,8 @@ from emulator.hosts.generator.host import GeneratorHost
 from emulator.kernel.choices import Choices
 from emulator.model.job import Function, Isolation, Job
 from emulator.model.source import Site
-from emulator.model.trace.records import GroupSpec, UnobservedError
+from emulator.model.trace.rank_events import UnobservedError
+from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import SECOND
 from emulator.scenario.base import Scope
 from emulator.scenario.loading import numbered, read_fault

@@ -8,7 +8,7 @@ import pytest
 
 from emulator.kernel.choices import Choices
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Status
+from emulator.model.trace.waits import Status
 from emulator.model.units import MICROSECOND, SECOND
 from tests.scripted_ranks import BACKENDS, floats, run_scripted, values_of
 

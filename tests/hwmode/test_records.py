@@ -10,7 +10,7 @@ from emulator.diagnosis.diagnose import diagnose
 from emulator.model.job import Function, Isolation, Job
 from emulator.model.operations import Kind, Signature
 from emulator.model.source import Error, Site
-from emulator.model.trace.records import GroupSpec
+from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.tracebacks import Traceback
 from emulator.model.units import MILLISECOND
 from hwmode import protocol

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field
 from dryrank.files.writing import write_output
 from emulator.errors import InputError
 from emulator.kernel.choices import Topic
-from emulator.model.trace.records import PARENT
+from emulator.model.trace.waits import PARENT
 from emulator.scenario import base, document, limits
 from emulator.scenario.document import Unreadable
 

@@ -19,7 +19,7 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, Row
 from emulator.errors import InputError
 from emulator.model.job import Instrumentation
-from emulator.model.trace.records import PARENT
+from emulator.model.trace.waits import PARENT
 
 CODE = "depends-on-schedule"
 

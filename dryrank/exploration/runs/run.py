@@ -22,7 +22,7 @@ from dryrank.result import Result, traces_of
 from dryrank.running.execution import run_trial
 from emulator.model.job import Instrumentation
 from emulator.model.source import Frame
-from emulator.model.trace.records import ClockRead
+from emulator.model.trace.rank_events import ClockRead
 from emulator.runtime.output import Echo
 from emulator.scenario.base import Scope
 from emulator.scenario.loading import numbered, read_fault

@@ -18,7 +18,8 @@ from emulator.diagnosis.findings import Row, partition
 from emulator.kernel.choices import Topic
 from emulator.model.faults.triggers import ordinal
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Call, GroupJoin
+from emulator.model.trace.calls import Call
+from emulator.model.trace.rendezvous import GroupJoin
 
 SET_ORDER_ADVICE = (
     "Real ranks hash strings differently, so a set of strings has another order on each. Go "

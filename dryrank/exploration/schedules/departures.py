@@ -15,7 +15,8 @@ from emulator.comm.protocol import Message, Reply
 from emulator.kernel.choices import Choices, Topic
 from emulator.kernel.clock import Clock
 from emulator.kernel.ready_queue import Indexed
-from emulator.model.trace.records import Call, GroupJoin
+from emulator.model.trace.calls import Call
+from emulator.model.trace.rendezvous import GroupJoin
 from emulator.model.units import MICROSECOND, MILLISECOND
 
 DEFAULT_LAG = 10 * MILLISECOND

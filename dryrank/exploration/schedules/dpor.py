@@ -18,7 +18,7 @@ from emulator.comm import protocol
 from emulator.comm.protocol import Message, Reply
 from emulator.kernel.choices import Topic
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Trace
+from emulator.model.trace.trace import Trace
 
 
 class AccessKind(enum.Enum):

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from emulator.errors import InputError
 from emulator.model.faults.fault import START, FaultKind, Phase
 from emulator.model.source import Site
-from emulator.model.trace.records import PARENT, FaultPointReached, Trace
+from emulator.model.trace.rank_events import FaultPointReached
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import PARENT
 from emulator.scenario import base, document
 from emulator.scenario.base import Scope
 from emulator.scenario.document import Unreadable, one_line

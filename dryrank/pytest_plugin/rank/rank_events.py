@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dryrank.pytest_plugin.rank import remote_exception
 from emulator.comm.host import RankEnded
 from emulator.model.source import Origin, origin
-from emulator.model.trace.records import CallerMessage
+from emulator.model.trace.rank_events import CallerMessage
 from emulator.runtime.rank_base import any_driving_rank, any_rank
 
 PLAIN_TYPES = (str, int, float, bool, type(None))

@@ -9,7 +9,7 @@ from emulator.backends.gloo import rules
 from emulator.backends.gloo.delivery import Exchange
 from emulator.backends.in_flight import MatchedCollective, Operation
 from emulator.model.operations import Kind, Signature
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 
 def match_key(call: Call) -> Hashable:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from emulator.backends.in_flight import Member, Operation
 from emulator.model.operations import Kind
-from emulator.model.trace.records import Failure
+from emulator.model.trace.waits import Failure
 
 OfferKey = tuple[Kind, int | None, int]  # the kind, the peer and the tag
 

@@ -21,7 +21,8 @@ from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Task
 from emulator.model.borrowed_buffers import BufferOwnerGoneError
 from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.trace.records import Call, Failure, Wait
+from emulator.model.trace.calls import Call
+from emulator.model.trace.waits import Failure, Wait
 
 
 class GlooPolicy(Policy):

@@ -9,7 +9,7 @@ from emulator.backends.in_flight import Operation
 from emulator.backends.nccl import nccl2
 from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember
-from emulator.model.trace.records import Wait
+from emulator.model.trace.waits import Wait
 
 
 class Nccl2Watchdog:

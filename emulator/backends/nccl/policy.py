@@ -15,7 +15,7 @@ from emulator.backends.stream_policy import GroupStore, StreamMember, StreamPoli
 from emulator.kernel.tasks import Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.job import MOST_GPUS
-from emulator.model.trace.records import Wait
+from emulator.model.trace.waits import Wait
 
 
 def _backend_error(message: str) -> ErrorReply:

@@ -11,7 +11,7 @@ from emulator.backends.nccl import rules
 from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember
 from emulator.model.source import Site
-from emulator.model.trace.records import Failure, Stall, Wait
+from emulator.model.trace.waits import Failure, Stall, Wait
 
 
 class Watchdog:

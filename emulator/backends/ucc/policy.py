@@ -12,7 +12,8 @@ from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import StreamMember, StreamPolicy
 from emulator.backends.ucc import rules
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.trace.records import Call, Wait
+from emulator.model.trace.calls import Call
+from emulator.model.trace.waits import Wait
 
 
 class UccPolicy(StreamPolicy):

@@ -20,7 +20,7 @@ from emulator.c10d.works.work import BaseWork, nanoseconds
 from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import abandon
-from emulator.model.trace.records import GroupSpec
+from emulator.model.trace.rendezvous import GroupSpec
 from emulator.runtime.rank import Rank, current, own_rank
 
 _c10d: Any = torch._C._distributed_c10d

@@ -10,7 +10,7 @@ import gc
 from collections.abc import Iterable
 
 from emulator.client.invocation import OBJECT_FUNCTIONS, Invocation
-from emulator.model.trace.records import CallerMessage
+from emulator.model.trace.rank_events import CallerMessage
 from emulator.model.trace.tensor_keys import TensorKeys
 from emulator.runtime.rank import Rank
 

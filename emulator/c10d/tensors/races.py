@@ -21,7 +21,7 @@ from emulator.client.pending_ops import GroupState
 from emulator.cuda.tensors.placement import PLAIN_TYPES
 from emulator.model.operations import POINT_TO_POINT, Kind
 from emulator.model.source import Site
-from emulator.model.trace.records import Hazard
+from emulator.model.trace.rank_events import Hazard
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.patches import Patches

@@ -19,7 +19,7 @@ from emulator.client.stream_ops import StreamOp
 from emulator.cuda.devices import Gpus
 from emulator.cuda.tensors.placement import tag_of, tensors_among
 from emulator.model.source import Site
-from emulator.model.trace.records import Hazard
+from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank import Rank, driving
 

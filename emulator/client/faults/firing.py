@@ -20,7 +20,7 @@ from emulator.model.faults.triggers import Occasion, Triggers
 from emulator.model.job import Job
 from emulator.model.source import Site
 from emulator.model.torch_errors import error_class
-from emulator.model.trace.records import DataCorrupted, FaultNotApplied, FaultPointReached
+from emulator.model.trace.rank_events import DataCorrupted, FaultNotApplied, FaultPointReached
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.links import routes
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 from emulator.network import costs, paths
 from emulator.network.cluster import Cluster
 from emulator.network.costs import Cost

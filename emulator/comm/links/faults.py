@@ -8,7 +8,8 @@ from typing import NamedTuple
 from emulator.comm.links import routes
 from emulator.comm.links.routes import Hop, Hops, Spokes
 from emulator.model.faults.fault import FaultKind
-from emulator.model.trace.records import Call, Group, Injection
+from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.injections import Injection
 
 
 class Obstacle(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from emulator.backends.gloo import routes
 from emulator.backends.gloo import rules as gloo
 from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.trace.records import Call, Group
+from emulator.model.trace.calls import Call, Group
 
 Hop = tuple[int, int]  # from one rank to another
 

@@ -8,7 +8,8 @@ from emulator.backends import ordered_delivery
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.links.faults import LinkFault
 from emulator.kernel.clock import Clock
-from emulator.model.trace.records import Call, Injection
+from emulator.model.trace.calls import Call
+from emulator.model.trace.injections import Injection
 
 
 class Traffic:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from emulator.comm.stores.data import StoreData
-from emulator.model.trace.records import GroupJoin, GroupSpec, StaleKey
+from emulator.model.trace.rendezvous import GroupJoin, GroupSpec, StaleKey
 from emulator.model.units import MILLISECOND
 
 # In the default schedule, ranks that arrive within this time of each other count as simultaneous.

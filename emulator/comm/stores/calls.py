@@ -13,7 +13,8 @@ from emulator.comm.protocol import StoreCall
 from emulator.comm.stores.servers import StoreHandle, reach_server
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
-from emulator.model.trace.records import KEYS_SHOWN, KeyWait, Wait
+from emulator.model.trace.rendezvous import KEYS_SHOWN, KeyWait
+from emulator.model.trace.waits import Wait
 
 # These expect no answer, so the first of them on a dead connection seems to succeed.
 _ONE_WAY = {"set", "append", "queue_push"}

@@ -16,7 +16,8 @@ from emulator.comm.stores.data import StoreData
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.source import Site
-from emulator.model.trace.records import PARENT, StoreConnect, Wait
+from emulator.model.trace.rendezvous import StoreConnect
+from emulator.model.trace.waits import PARENT, Wait
 
 _FIRST_FREE_PORT = 49152
 Opened = tuple[int, int] | ErrorReply | NotEmulated

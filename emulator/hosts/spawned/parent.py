@@ -30,7 +30,7 @@ from emulator.hosts.process.servers.pool import can_fork, import_path
 from emulator.hosts.seams import can_fork_this_process, keep_to_one_thread
 from emulator.hosts.spawned import child as spawned_child
 from emulator.hosts.spawned.host import socket_path
-from emulator.model.trace.records import PARENT
+from emulator.model.trace.waits import PARENT
 from emulator.runtime import process_waits
 from emulator.runtime.patches import Patches
 from emulator.runtime.process_waits import ProcessWaits

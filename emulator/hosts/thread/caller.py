@@ -7,7 +7,7 @@ import threading
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit, Message, Reply
 from emulator.hosts.thread.host import ThreadHost
-from emulator.model.trace.records import PARENT
+from emulator.model.trace.waits import PARENT
 
 
 class CallerHost(ThreadHost):

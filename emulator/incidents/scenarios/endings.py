@@ -14,7 +14,9 @@ from emulator.incidents.to_trace import match_key
 from emulator.incidents.vocabulary import LARGEST_SEND_BUFFER
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
-from emulator.model.trace.records import Call, Stall, Trace
+from emulator.model.trace.calls import Call
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import Stall
 from emulator.model.units import SECOND
 
 _UNBUFFERED = Signature(Kind.SEND, "uint8", ((4 * LARGEST_SEND_BUFFER,),))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from emulator.diagnosis.findings import partition
 from emulator.incidents.vocabulary import DEFAULT_DESCRIPTION, NO_DESCRIPTION
 from emulator.model.faults.fault import DEFAULT_GROUP
-from emulator.model.trace.records import Group
+from emulator.model.trace.calls import Group
 
 _MOST_NAMED = 6  # more groups than this are given as a mesh, or else left out
 _RESERVED = {DEFAULT_GROUP, "all", "true", "false", "null", "first", "last", "not", "auto"}

@@ -11,7 +11,7 @@ from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.incidents.scenarios.steps import Item, MessageEnd, StepBlock, StepLoop
 from emulator.incidents.vocabulary import BATCH_API
 from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.trace.records import Call
+from emulator.model.trace.calls import Call
 
 _MOST_BLOCKS = 4000
 _LONGEST_LOOP = 200  # in blocks and inner loops

@@ -12,7 +12,7 @@ from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Shape, Signature, counted_as
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, Group
+from emulator.model.trace.calls import Call, Group
 from emulator.scenario import limits
 from emulator.scenario.values import DTYPE_BYTES
 

@@ -17,7 +17,8 @@ from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import MOST_GPUS
 from emulator.model.operations import POINT_TO_POINT, Kind, Signature, counted_as
 from emulator.model.source import Site
-from emulator.model.trace.records import Call, Trace
+from emulator.model.trace.calls import Call
+from emulator.model.trace.trace import Trace
 from emulator.model.units import HOUR, MILLISECOND, SECOND
 
 _MOST_LINES = 40  # of the steps before the fault

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from emulator.comm.protocol import ChildStarted
 from emulator.model.job import Job
-from emulator.model.trace.records import Trace
+from emulator.model.trace.trace import Trace
 from emulator.startup.sitecustomize import ORIGIN
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from emulator.model.trace.records import PARENT, Hazard
+from emulator.model.trace.rank_events import Hazard
+from emulator.model.trace.waits import PARENT
 from emulator.runtime import rank as ranks
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches

@@ -13,7 +13,8 @@ from emulator.client.groups import GroupClient, GroupOptions, world_prefix
 from emulator.client.pending_ops import abandon
 from emulator.client.stream_groups import StreamGroup
 from emulator.comm.protocol import RUN_STORE
-from emulator.model.trace.records import GroupSpec, NewGroup
+from emulator.model.trace.rank_events import NewGroup
+from emulator.model.trace.rendezvous import GroupSpec
 from emulator.steps.without_data.calls import PlainGpus
 from emulator.steps.without_data.shared import SharedRun
 
