@@ -17,7 +17,7 @@ from emulator.scenario.mesh import Mesh
 M = TypeVar("M", bound=BaseModel)
 
 
-class InvalidValueError(ValueError):
+class BadValue(ValueError):
     """`keys` is the path from the value that is being validated to the wrong value inside it."""
 
     def __init__(self, cause: str, *keys: str | int) -> None:
@@ -38,6 +38,14 @@ class Scope:
     names: set[str] = field(default_factory=set)  # of the steps' results
     # Steps given as Python data have no file, so each is written out here as a line of source.
     listing: list[str] = field(default_factory=list)
+
+
+def the_one_given(**values: object) -> str | None:
+    """Of keys that exclude each other, returns the one that has a value."""
+    given = [key for key, value in values.items() if value is not None]
+    if len(given) > 1:
+        raise BadValue(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+    return given[0] if given else None
 
 
 def fold_case(name: object) -> str:
@@ -92,16 +100,14 @@ class Model(BaseModel):
         if not isinstance(data, dict | None) and cls.short_form is not None:
             return {cls.short_form: data}
         if not isinstance(data, dict | None):
-            raise InvalidValueError(
-                f"expected keys and values, as in {{key: value}}, not {shown(data)}"
-            )
+            raise BadValue(f"expected keys and values, as in {{key: value}}, not {shown(data)}")
         folded, known = LocatedDict(), cls.keys()
         for key, value in (data or {}).items():
             name = fold_case(key)
             if name in folded:
-                raise InvalidValueError(f"{name!r} is given twice", key)
+                raise BadValue(f"{name!r} is given twice", key)
             if name not in known and cls.model_config["extra"] == "forbid":
-                raise InvalidValueError(unknown(cls.noun, key, known), key)
+                raise BadValue(unknown(cls.noun, key, known), key)
             folded[name] = value
         return folded
 

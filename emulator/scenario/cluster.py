@@ -13,7 +13,7 @@ from emulator.errors import InputError
 from emulator.network import hardware
 from emulator.network.cluster import Cluster, default_cluster
 from emulator.scenario import base, document, limits, values
-from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
+from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown
 from emulator.scenario.document import Unreadable
 from emulator.scenario.values import ParsedBy, PositiveDuration, PositiveInt, Rate, Text
 
@@ -31,7 +31,7 @@ _INVALIDATED_BY = {"gpu": ("launch", "local_"), "nic": ("network_",), "fabric": 
 def _ratio(value: object, _: Scope) -> float:
     ratio = values.number(value.strip().removesuffix(":1") if isinstance(value, str) else value)
     if ratio is None or not 1 <= ratio <= 1000:
-        raise InvalidValueError(
+        raise BadValue(
             f"expected a number from 1 to 1000, or a ratio such as 2:1, not {shown(value)}"
         )
     return ratio
@@ -39,7 +39,7 @@ def _ratio(value: object, _: Scope) -> float:
 
 def _bandwidth(value: object, _: Scope) -> float:
     if not 1 <= (rate := values.rate(value)) < math.inf:
-        raise InvalidValueError(f"expected a rate above 0, not {shown(value)}")
+        raise BadValue(f"expected a rate above 0, not {shown(value)}")
     return rate / 8e9
 
 
@@ -119,7 +119,7 @@ def _machine(name: str, folder: Path) -> Keys:
     if kind := {fold_case(kind): kind for kind in hardware.GPUS}.get(fold_case(name)):
         return {"gpu": kind, "gpus_per_node": 8}
     if "." not in name and "/" not in name:
-        raise InvalidValueError(base.unknown("machine", name, hardware.MACHINES))
+        raise BadValue(base.unknown("machine", name, hardware.MACHINES))
     file = folder / name
     try:
         with file.open("rb") as opened:
@@ -129,7 +129,7 @@ def _machine(name: str, folder: Path) -> Keys:
         if base.check(WrittenCluster, data, Scope()).machine is not None:
             raise base.at(data, "a machine's file cannot name another machine", "machine")
     except OSError as error:
-        raise InvalidValueError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
+        raise BadValue(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
     except Unreadable as error:
         raise InputError(f"{file}:{error.line}: {error}") from None
     return _with_folded_keys(data)
@@ -142,7 +142,7 @@ def read_cluster(written: object, origin: str) -> Keys:
         data = document.parse(str(written)) if is_yaml else document.from_python(written)
         base.check(WrittenCluster, data, Scope())
         return expanded(data, Path())
-    except (Unreadable, InvalidValueError) as error:
+    except (Unreadable, BadValue) as error:
         raise InputError(f"{origin} {shown(written)}: {error}") from None
 
 

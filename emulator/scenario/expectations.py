@@ -10,7 +10,7 @@ from pydantic import model_validator
 from emulator.diagnosis.findings import CODES, Verdict
 from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.model.trace.waits import Status
-from emulator.scenario.base import InvalidValueError, Model, Scope
+from emulator.scenario.base import BadValue, Model, Scope
 from emulator.scenario.document import plain
 from emulator.scenario.selections import RANKS_SCHEMA, nonempty_ranks, ranks
 from emulator.scenario.values import (
@@ -84,9 +84,9 @@ class Time(Model):
     @model_validator(mode="after")
     def _is_a_range(self) -> Time:
         if self.min is None and self.max is None:
-            raise InvalidValueError("give `min`, `max` or both")
+            raise BadValue("give `min`, `max` or both")
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise InvalidValueError("`min` is greater than `max`", "min")
+            raise BadValue("`min` is greater than `max`", "min")
         return self
 
 
@@ -94,9 +94,7 @@ class Counting(Model):
     @model_validator(mode="after")
     def _has_counts(self) -> Counting:
         if self.model_fields_set & {"group", "counts"} == {"group"}:
-            raise InvalidValueError(
-                "`group` says which calls `counts` is about; give both", "group"
-            )
+            raise BadValue("`group` says which calls `counts` is about; give both", "group")
         return self
 
 

@@ -10,7 +10,7 @@ from emulator.model.faults import fault
 from emulator.model.faults.fault import FOREVER, FaultKind, Phase
 from emulator.model.operations import COUNTED_NAMES, OPERATIONS, Extent
 from emulator.scenario import values
-from emulator.scenario.base import InvalidValueError, Scope
+from emulator.scenario.base import BadValue, Scope
 from emulator.scenario.fault_triggers import (
     ALL_OPERATIONS,
     OnRanks,
@@ -136,13 +136,13 @@ class OnLinks(OnAPart):
     def targets(self, scope: Scope) -> dict[str, Any]:
         if (self.link, self.nic, self.switch) != (None, None, None):
             if key := min(self.model_fields_set & {"peers", "one_way"}, default=None):
-                raise InvalidValueError(f"`{key}` is for a fault between ranks, not on a part", key)
+                raise BadValue(f"`{key}` is for a fault between ranks, not on a part", key)
             return super().targets(scope)
         side = self.named_ranks(scope)
         if both := set(side).intersection(self.peers or ()):
-            raise InvalidValueError(f"rank {min(both)} is on both sides", "peers")
+            raise BadValue(f"rank {min(both)} is on both sides", "peers")
         if len(side) == scope.world:
-            raise InvalidValueError("no rank is left for the other side")
+            raise BadValue("no rank is left for the other side")
         return {"ranks": side[:1], "side": side}
 
 

@@ -10,7 +10,7 @@ from emulator.model.faults import fault
 from emulator.model.faults.fault import FaultKind, Phase, Trigger
 from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.scenario import values
-from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
+from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown, the_one_given
 from emulator.scenario.selections import Rank, Ranks, nonempty_ranks
 from emulator.scenario.values import (
     Duration,
@@ -41,15 +41,13 @@ def with_group_as_members(trigger: Trigger, ranks: tuple[int, ...], scope: Scope
     members = scope.mesh.members(dimension, ranks[0])
     if not all(rank in members for rank in ranks):
         cause = f"these ranks are in several groups along {dimension!r}; give a fault for each"
-        raise InvalidValueError(cause, "group")
+        raise BadValue(cause, "group")
     return dataclasses.replace(trigger, group=members)
 
 
 def _node(value: object, scope: Scope) -> int:
     if (node := values.integer(value)) >= scope.nodes:
-        raise InvalidValueError(
-            f"node {node} is out of range: there are nodes 0 to {scope.nodes - 1}"
-        )
+        raise BadValue(f"node {node} is out of range: there are nodes 0 to {scope.nodes - 1}")
     return node
 
 
@@ -58,8 +56,8 @@ def _attempt(value: object, _: Scope) -> int | str:
         return fault.EVERY_ATTEMPT
     try:
         return values.integer(value)
-    except InvalidValueError:
-        raise InvalidValueError(f"expected a number from 0, or `all`, not {shown(value)}") from None
+    except BadValue:
+        raise BadValue(f"expected a number from 0, or `all`, not {shown(value)}") from None
 
 
 _ATTEMPT_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 0}, {"const": fault.EVERY_ATTEMPT}]}
@@ -90,11 +88,9 @@ class OnRanks(Model):
         return [name for name, field in fields if field.is_required() and field.annotation is int]
 
     def named_ranks(self, scope: Scope) -> tuple[int, ...]:
-        given = [key for key in ("rank", "ranks", "node") if getattr(self, key) is not None]
-        if len(given) > 1:
-            raise InvalidValueError(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+        given = the_one_given(rank=self.rank, ranks=self.ranks, node=self.node)
         if not given and self.needs_ranks:
-            raise InvalidValueError("say whom it hits, with `rank`, `ranks` or `node`")
+            raise BadValue("say whom it hits, with `rank`, `ranks` or `node`")
         if self.node is not None:
             return ranks_of_node(self.node, scope)
         return (self.rank,) if self.rank is not None else self.ranks or ()
@@ -138,23 +134,15 @@ class Triggered(OnRanks):
     needs_trigger: ClassVar[bool] = True
 
     def trigger(self, kind: FaultKind) -> Trigger:
-        given = [phase for phase in Phase if getattr(self, phase.value) is not None]
-        if len(given) > 1:
-            raise InvalidValueError(
-                f"give `{given[0].value}` or `{given[1].value}`, not both", given[1].value
-            )
+        given = the_one_given(before=self.before, during=self.during, after=self.after)
         is_counted = bool(given or self.model_fields_set & {"nth", "probability", "group", "key"})
         if not is_counted and self.at is None and self.needs_trigger:
-            raise InvalidValueError(
-                "say when: `before`, `during` or `after` an operation, or `at` a time"
-            )
+            raise BadValue("say when: `before`, `during` or `after` an operation, or `at` a time")
         if not is_counted and kind in fault.FROM_OUTSIDE:
             if self.times is not None:
-                raise InvalidValueError(
-                    "`times` counts operations, and this fault has only a time", "times"
-                )
+                raise BadValue("`times` counts operations, and this fault has only a time", "times")
             return Trigger(at=self.at or 0)
-        phase = given[0] if given else Phase.BEFORE
+        phase = Phase(given or Phase.BEFORE)
         operation = getattr(self, phase.value) or self._default_operation()
         self._check(kind, phase, operation)
         times = self.times or (1 if self.probability is None else math.inf)
@@ -168,15 +156,11 @@ class Triggered(OnRanks):
 
     def _check(self, kind: FaultKind, phase: Phase, operation: str) -> None:
         if phase not in self.phases:
-            raise InvalidValueError(
-                f"`{kind.value}` changes the call itself; use `before`", phase.value
-            )
+            raise BadValue(f"`{kind.value}` changes the call itself; use `before`", phase.value)
         if operation not in self.operations:
             choices = ", ".join(self.operations)
-            raise InvalidValueError(
-                f"`{kind.value}` cannot hit {operation}; use {choices}", phase.value
-            )
+            raise BadValue(f"`{kind.value}` cannot hit {operation}; use {choices}", phase.value)
         if self.key is not None and operation not in _ON_STORES:
-            raise InvalidValueError(f"{operation} has no key", "key")
+            raise BadValue(f"{operation} has no key", "key")
         if self.group is not None and operation not in (*COUNTED_NAMES, fault.NEW_GROUP):
-            raise InvalidValueError(f"{operation} is on no group", "group")
+            raise BadValue(f"{operation} is on no group", "group")

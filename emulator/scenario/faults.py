@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field, PrivateAttr, ValidationInfo, create_model, model_validator
 
 from emulator.model.faults.fault import FAULTS, Fault, FaultKind
-from emulator.scenario.base import InvalidValueError, Model, Scope
+from emulator.scenario.base import BadValue, Model, Scope
 from emulator.scenario.document import one_line
 from emulator.scenario.fault_options import OPTIONS
 from emulator.scenario.fault_triggers import with_group_as_members
@@ -45,14 +45,14 @@ class FaultEntry(_FaultKeys):
         entry: FaultEntry = read(data)
         if len(entry.model_fields_set) != 1:
             example = "crash: {rank: 1, before: all_reduce, nth: 3}"
-            raise InvalidValueError(f"expected one fault, as in {example}")
+            raise BadValue(f"expected one fault, as in {example}")
         (name,) = entry.model_fields_set
         kind, options = FaultKind(name), getattr(entry, name)
         try:
             targets, trigger = options.targets(info.context), options.trigger(kind)
             trigger = with_group_as_members(trigger, targets["ranks"], info.context)
-        except InvalidValueError as error:
-            raise InvalidValueError(str(error), name, *error.keys) from None
+        except BadValue as error:
+            raise BadValue(str(error), name, *error.keys) from None
         copied = {key: value for key, value in options if key in _COPIED}
         entry._fault = Fault(0, kind, one_line(data)[1:-1], trigger, **targets, **copied)
         return entry

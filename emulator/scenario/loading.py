@@ -86,7 +86,7 @@ def _own_cluster(data: Any, folder: Path) -> Keys:
     written = next((data[key] for key in data if base.fold_case(key) == "cluster"), None)
     try:
         return clusters.expanded(written, folder)
-    except base.InvalidValueError as error:
+    except base.BadValue as error:
         raise base.at(data, str(error), "cluster", "machine") from None
 
 

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, model_validator
 from emulator.backends.registry import BACKEND_NAMES
 from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
-from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
+from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown, the_one_given
 from emulator.scenario.cluster import WrittenCluster
 from emulator.scenario.document import as_typed
 from emulator.scenario.expectations import Code, Expect
@@ -27,43 +27,41 @@ ASPECTS = ("status", "error", "values", "stdout", "operations", "outcome")
 
 def _variables(value: object, _: Scope) -> dict[str, str]:
     if not isinstance(value, dict):
-        raise InvalidValueError(f"expected variables, as in {{NAME: value}}, not {shown(value)}")
+        raise BadValue(f"expected variables, as in {{NAME: value}}, not {shown(value)}")
     for name in value:
         typed = as_typed(value, name)
         if not name or {"=", "\0"} & set(name):
-            raise InvalidValueError("not a valid name for an environment variable", name)
+            raise BadValue("not a valid name for an environment variable", name)
         if not isinstance(typed, str | None) or "\0" in (typed or ""):
-            raise InvalidValueError(f"expected text, not {shown(typed)}", name)
+            raise BadValue(f"expected text, not {shown(typed)}", name)
     return {name: as_typed(value, name) or "" for name in value}
 
 
 def _arguments(value: object, _: Scope) -> object:
     if not isinstance(value, list):
-        raise InvalidValueError(f"expected a list, as in [--epochs, 3], not {shown(value)}")
+        raise BadValue(f"expected a list, as in [--epochs, 3], not {shown(value)}")
     return value
 
 
 def _mesh(value: object, _: Scope) -> dict[str, int | None]:
     if not (isinstance(value, dict) and value):
-        raise InvalidValueError(
-            f"expected sizes by name, as in {{data: 4, tensor: 2}}, not {shown(value)}"
-        )
+        raise BadValue(f"expected sizes by name, as in {{data: 4, tensor: 2}}, not {shown(value)}")
     if len(value) > limits.DIMENSIONS:
-        raise InvalidValueError(f"more than the limit of {limits.DIMENSIONS} dimensions")
+        raise BadValue(f"more than the limit of {limits.DIMENSIONS} dimensions")
     sizes: dict[str, int | None] = {}
     for name, size in value.items():
         is_inferred = size is None or values.number(size) == -1 or fold_case(size) == "auto"
         try:
             if is_inferred and None in sizes.values():
-                raise InvalidValueError("only one size can be left to be inferred")
+                raise BadValue("only one size can be left to be inferred")
             if not re.fullmatch(r"[^\s,=]+", name):
-                raise InvalidValueError("a dimension's name is one word")
+                raise BadValue("a dimension's name is one word")
             if fold_case(name) in map(fold_case, sizes):
-                raise InvalidValueError(f"{name!r} is given twice")
+                raise BadValue(f"{name!r} is given twice")
             name = values.new_group_name(name, Scope())
             sizes[name] = None if is_inferred else values.integer(size, 1, limits.WORLD)
-        except InvalidValueError as error:
-            raise InvalidValueError(str(error), name) from None
+        except BadValue as error:
+            raise BadValue(str(error), name) from None
     return sizes
 
 
@@ -131,15 +129,12 @@ class Scenario(GroupsSection, HeaderSection):
 
     @model_validator(mode="after")
     def _has_one_program(self) -> Scenario:
-        given = [key for key in ("steps", "script", "entry") if getattr(self, key) is not None]
-        if not given:
-            raise InvalidValueError("there is no program: give `steps`, `script` or `entry`")
-        if len(given) > 1:
-            raise InvalidValueError(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+        if not the_one_given(steps=self.steps, script=self.script, entry=self.entry):
+            raise BadValue("there is no program: give `steps`, `script` or `entry`")
         if self.steps is not None and self.args is not None:
-            raise InvalidValueError("`args` are for a script or an entry", "args")
+            raise BadValue("`args` are for a script or an entry", "args")
         if self.steps is None and not self.data:
-            raise InvalidValueError("only steps can run without data", "data")
+            raise BadValue("only steps can run without data", "data")
         return self
 
 

@@ -9,7 +9,7 @@ from emulator.network import part_names, parts
 from emulator.network.cluster import default_cluster
 from emulator.network.parts import ClusterPart
 from emulator.scenario import values
-from emulator.scenario.base import InvalidValueError, Scope, shown
+from emulator.scenario.base import BadValue, Scope, shown, the_one_given
 from emulator.scenario.values import ParsedBy
 
 _LEAST_SHARE = 1e-6
@@ -18,9 +18,7 @@ _LEAST_SHARE = 1e-6
 def _ends(value: object, _: Scope) -> tuple[str, str]:
     ends = re.split(r"\s*(?:,|<?-+>|\s-+\s|--)\s*", value) if isinstance(value, str) else value
     if not (isinstance(ends, list) and len(ends) == 2):
-        raise InvalidValueError(
-            f"expected its two ends, as in [node0/nic1, leaf1], not {shown(value)}"
-        )
+        raise BadValue(f"expected its two ends, as in [node0/nic1, leaf1], not {shown(value)}")
     return values.text(ends[0]), values.text(ends[1])
 
 
@@ -37,10 +35,7 @@ def named_part(
     cluster = scope.cluster or default_cluster(scope.world, scope.nodes)
     if nic is not None and node is not None and "node" not in nic.lower():
         nic, node = f"node{node}/nic{nic.lower().removeprefix('nic')}", None
-    named = {"link": link, "nic": nic, "switch": switch, "node": node}
-    given = [key for key, value in named.items() if value is not None]
-    if len(given) > 1:
-        raise InvalidValueError(f"give `{given[0]}` or `{given[1]}`, not both", given[1])
+    given = the_one_given(link=link, nic=nic, switch=switch, node=node)
     try:
         if link is not None:
             return part_names.named_link(cluster, *link)
@@ -49,9 +44,9 @@ def named_part(
         if switch is not None:
             return part_names.named_switch(cluster, switch)
     except part_names.NoSuchPartError as error:
-        raise InvalidValueError(str(error), given[0]) from None
+        raise BadValue(str(error), str(given)) from None
     if node is None:
-        raise InvalidValueError("say which part it hits, with `link`, `nic`, `switch` or `node`")
+        raise BadValue("say which part it hits, with `link`, `nic`, `switch` or `node`")
     return parts.node(cluster, node)
 
 
@@ -60,11 +55,11 @@ def share_left(written: str, part: ClusterPart) -> float:
     try:
         is_share = written.endswith("%") or values.number(written) is not None
         share = values.fraction(written) if is_share else values.rate(written) / 8e9 / part.rate
-    except InvalidValueError:
+    except BadValue:
         cause = f"expected a share such as 10%, or a rate such as 40Gbps, not {shown(written)}"
-        raise InvalidValueError(cause, "to") from None
+        raise BadValue(cause, "to") from None
     if share > 1:
-        raise InvalidValueError(f"{part.name} has only {part.rate * 8:g}Gbps to begin with", "to")
+        raise BadValue(f"{part.name} has only {part.rate * 8:g}Gbps to begin with", "to")
     if share < _LEAST_SHARE:
-        raise InvalidValueError("that leaves next to nothing; use `cut`", "to")
+        raise BadValue("that leaves next to nothing; use `cut`", "to")
     return share

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
 from emulator.model.rank_set import RankSet
-from emulator.scenario.base import InvalidValueError, Scope, fold_case, shown
+from emulator.scenario.base import BadValue, Scope, fold_case, shown
 from emulator.scenario.values import ParsedBy, declared_name, integer, number
 
 ENDS = {"first": 0, "last": -1}
@@ -24,13 +24,11 @@ class Position(NamedTuple):
 def rank(value: object, scope: Scope) -> int:
     if _coordinates(value) is not None:
         if len(found := ranks(value, scope)) != 1:
-            raise InvalidValueError(f"expected one rank, and {shown(value)} selects {len(found):,}")
+            raise BadValue(f"expected one rank, and {shown(value)} selects {len(found):,}")
         return found[0]
     read = integer(value, -math.inf, math.inf)
     if not 0 <= read < scope.world:
-        raise InvalidValueError(
-            f"rank {read} is out of range: the world has ranks 0 to {scope.world - 1}"
-        )
+        raise BadValue(f"rank {read} is out of range: the world has ranks 0 to {scope.world - 1}")
     return read
 
 
@@ -48,9 +46,7 @@ def ranks(value: object, scope: Scope) -> tuple[int, ...]:
             elif span := re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", str(part)):
                 found.update(_inclusive_range(rank(span[1], scope), rank(span[2], scope), part))
             elif number(part) is None:
-                raise InvalidValueError(
-                    f"expected ranks such as 2, [0, 1], 0-3 or all, not {shown(value)}"
-                )
+                raise BadValue(f"expected ranks such as 2, [0, 1], 0-3 or all, not {shown(value)}")
             else:
                 found.add(rank(part, scope))
     return RankSet(sorted(found))
@@ -58,7 +54,7 @@ def ranks(value: object, scope: Scope) -> tuple[int, ...]:
 
 def nonempty_ranks(value: object, scope: Scope) -> tuple[int, ...]:
     if not (found := ranks(value, scope)):
-        raise InvalidValueError("name at least one rank")
+        raise BadValue("name at least one rank")
     return found
 
 
@@ -71,7 +67,7 @@ def member(value: object, scope: Scope) -> int | Position:
         return rank(value, scope)
     ((dimension, indices),) = _along_dimensions(coordinates, scope).items()
     if len(indices) != 1:
-        raise InvalidValueError(f"expected one member, and {shown(value)} selects {len(indices):,}")
+        raise BadValue(f"expected one member, and {shown(value)} selects {len(indices):,}")
     return Position(indices[0], dimension)
 
 
@@ -81,7 +77,7 @@ def looks_like_member(value: object) -> bool:
 
 def _inclusive_range(first: int, last: int, written: object) -> range:
     if first > last:
-        raise InvalidValueError(f"the range {shown(written)} runs backwards")
+        raise BadValue(f"the range {shown(written)} runs backwards")
     return range(first, last + 1)
 
 
@@ -97,9 +93,7 @@ def _coordinates(value: object) -> Mapping[str, object] | None:
     before, *parts = re.split(r"(?:^|[\s,])([^\s,=]+)\s*=", value)
     names = parts[::2]
     if before.strip() or len(set(names)) < len(names):
-        raise InvalidValueError(
-            f"expected coordinates such as pipeline=0 tensor=1-3, not {shown(value)}"
-        )
+        raise BadValue(f"expected coordinates such as pipeline=0 tensor=1-3, not {shown(value)}")
     return {name: text.strip(" ,") for name, text in zip(names, parts[1::2], strict=True)}
 
 
@@ -107,16 +101,16 @@ def _along_dimensions(written: Mapping[str, object], scope: Scope) -> dict[str, 
     sizes, found = scope.mesh.sizes, {}
     if not (sizes and written):
         reason = "" if sizes else "; coordinates need a `mesh`"
-        raise InvalidValueError(
+        raise BadValue(
             f"expected ranks such as 2, [0, 1], 0-3 or all, not {shown(dict(written))}{reason}"
         )
     for key, value in written.items():
         try:
             if (dimension := declared_name("dimension", key, sizes)) in found:
-                raise InvalidValueError(f"{dimension!r} is given twice")
+                raise BadValue(f"{dimension!r} is given twice")
             found[dimension] = _coordinates_along(value, dimension, sizes[dimension])
-        except InvalidValueError as mistake:
-            raise InvalidValueError(str(mistake), key) from None
+        except BadValue as mistake:
+            raise BadValue(str(mistake), key) from None
     return found
 
 
@@ -126,11 +120,9 @@ def _coordinates_along(value: object, dimension: str, size: int) -> list[int]:
             return ENDS[fold_case(word)] % size
         if number(word) is None:
             example = "0, 1-3, first, last or `not last`"
-            raise InvalidValueError(f"expected coordinates such as {example}, not {shown(value)}")
+            raise BadValue(f"expected coordinates such as {example}, not {shown(value)}")
         if not 0 <= (read := integer(word, -math.inf)) < size:
-            raise InvalidValueError(
-                f"{read} is out of range: {dimension!r} goes from 0 to {size - 1}"
-            )
+            raise BadValue(f"{read} is out of range: {dimension!r} goes from 0 to {size - 1}")
         return read
 
     negated = re.fullmatch(r"(?i)\s*not\s+(.*)", value) if isinstance(value, str) else None

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationInfo, model_validator
 
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.scenario import selections, values
-from emulator.scenario.base import InvalidValueError, Model, Scope, fold_case, shown
+from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown, the_one_given
 from emulator.scenario.document import plain
 from emulator.scenario.selections import Participants, Position, Rank, Ranks, Root
 from emulator.scenario.values import (
@@ -50,7 +50,7 @@ def _fill_value(value: object, _: Scope) -> FillValue:
         read = tuple(number for number in numbers if number is not None)
         return read if isinstance(value, list) else read[0]
     if fold_case(value) not in _FILL_PATTERNS:
-        raise InvalidValueError(
+        raise BadValue(
             f"expected a number, a list, {', '.join(_FILL_PATTERNS)}; not {shown(value)}"
         )
     return fold_case(value)
@@ -103,7 +103,7 @@ class OnGroup(Options):
         assert info.context is not None
         for key in ("src", "dst"):
             if cause := self._why_not_a_member(getattr(self, key, None), info.context):
-                raise InvalidValueError(cause, key)
+                raise BadValue(cause, key)
         return self
 
     def _why_not_a_member(self, peer: Peer | None, scope: Scope) -> str | None:
@@ -152,20 +152,17 @@ class WithTensor(OnGroup):
     def _describes_one_tensor(self) -> WithTensor:
         given = self.model_fields_set & {"shape", "dtype", "bytes", "value"}
         if self.input is not None and given:
-            raise InvalidValueError(f"`input` brings its own {min(given)}", min(given))
-        if self.bytes is not None and self.shape is not None:
-            raise InvalidValueError("give `shape` or `bytes`, not both", "bytes")
+            raise BadValue(f"`input` brings its own {min(given)}", min(given))
+        the_one_given(shape=self.shape, bytes=self.bytes)
         if self.bytes is not None and self.bytes != self.nbytes:
-            raise InvalidValueError(
-                f"{self.bytes} bytes is no whole number of {self.dtype}", "bytes"
-            )
+            raise BadValue(f"{self.bytes} bytes is no whole number of {self.dtype}", "bytes")
         values.check_tensor_bytes(self.nbytes, "shape")
         count = math.prod(self.sizes)
         if isinstance(self.value, tuple) and len(self.value) != count:
-            raise InvalidValueError(f"{len(self.value)} values for {count} elements", "value")
+            raise BadValue(f"{len(self.value)} values for {count} elements", "value")
         for number in self.value if isinstance(self.value, tuple) else [self.value]:
             if isinstance(number, int | float) and not _can_hold(self.dtype, number):
-                raise InvalidValueError(f"{self.dtype} cannot hold {shown(number)}", "value")
+                raise BadValue(f"{self.dtype} cannot hold {shown(number)}", "value")
         return self
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, create_model, model_val
 
 from emulator.model.operations import OPERATIONS, Extent, OperationSpec, Role
 from emulator.scenario import step_options as takes
-from emulator.scenario.base import InvalidValueError, Model, fold_case
+from emulator.scenario.base import BadValue, Model, fold_case
 from emulator.scenario.document import one_line
 from emulator.scenario.selections import Participants
 from emulator.scenario.values import NonNegativeInt
@@ -153,9 +153,7 @@ class Step(_CollectiveSteps):
         step: Step = read(data)
         step._line, step._action = line, step._find_action()
         if None not in (step.ranks, getattr(step.options, "ranks", None)):
-            raise InvalidValueError(
-                "`ranks` is given twice, inside the step and beside it", "ranks"
-            )
+            raise BadValue("`ranks` is given twice, inside the step and beside it", "ranks")
         if hasattr(step.options, "name"):
             info.context.names.add(step.action)
         return step
@@ -165,23 +163,19 @@ class Step(_CollectiveSteps):
         actions = [name for name in given if name not in (*_COMPANIONS, "ranks")]
         for companion, action in _COMPANIONS.items():
             if companion in given and action not in given:
-                raise InvalidValueError(
-                    f"`{_key(companion)}` goes with `{_key(action)}`", _key(companion)
-                )
+                raise BadValue(f"`{_key(companion)}` goes with `{_key(action)}`", _key(companion))
         if not actions:
-            raise InvalidValueError("an empty step")
+            raise BadValue("an empty step")
         if len(actions) > 1:
             first, second = map(_key, actions[:2])
-            raise InvalidValueError(
+            raise BadValue(
                 f"`{first}` and `{second}` are two steps; start each with a dash", second
             )
         if actions == ["repeat"] and "steps" not in given:
-            raise InvalidValueError("`repeat` needs `steps` beside it")
+            raise BadValue("`repeat` needs `steps` beside it")
         for index, part in enumerate(self.batch_isend_irecv or ()):
             if part.action not in ("isend", "irecv"):
-                raise InvalidValueError(
-                    "a batch holds only isend and irecv", "batch_isend_irecv", index
-                )
+                raise BadValue("a batch holds only isend and irecv", "batch_isend_irecv", index)
         return actions[0]
 
 
@@ -197,7 +191,7 @@ def _check_indentation(data: dict[str, Any]) -> None:
         options = model.keys() if isinstance(model, type) and Model in model.__mro__ else ()
         for key in data:
             if fold_case(key) in options and fold_case(key) not in fields:
-                raise InvalidValueError(f"`{key}` belongs inside `{step}`; indent it further", key)
+                raise BadValue(f"`{key}` belongs inside `{step}`; indent it further", key)
 
 
 def every_step(steps: Sequence[Step]) -> Iterator[Step]:

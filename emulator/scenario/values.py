@@ -12,7 +12,7 @@ from pydantic_core import core_schema
 from emulator.model.faults.fault import DEFAULT_GROUP, FOREVER
 from emulator.model.units import HOUR, MICROSECOND, MILLISECOND, SECOND
 from emulator.scenario import limits
-from emulator.scenario.base import InvalidValueError, Scope, fold_case, shown, unknown
+from emulator.scenario.base import BadValue, Scope, fold_case, shown, unknown
 
 DTYPE_BYTES = {
     "bool": 1,
@@ -91,12 +91,12 @@ def number(value: object) -> float | None:
 def integer(value: object, least: float = 0, most: float = 2**63 - 1) -> int:
     read = number(value)
     if read is None or not read.is_integer():
-        raise InvalidValueError(f"expected a whole number, not {shown(value)}")
+        raise BadValue(f"expected a whole number, not {shown(value)}")
     exact = value if isinstance(value, int) else int(read)
     if exact < least:
-        raise InvalidValueError(f"must be at least {least}, not {exact}")
+        raise BadValue(f"must be at least {least}, not {exact}")
     if exact > most:
-        raise InvalidValueError(f"{exact:,} is past the limit of {most:,}")
+        raise BadValue(f"{exact:,} is past the limit of {most:,}")
     return exact
 
 
@@ -112,7 +112,7 @@ def versions(newest: int) -> ParsedBy:
     def read(value: object, _: Scope) -> int:
         if (version := integer(value, least=1)) > newest:
             cause = f"this dryrank reads version {newest}; version {version} needs a newer one"
-            raise InvalidValueError(cause)
+            raise BadValue(cause)
         return version
 
     return ParsedBy(read, {"const": newest})
@@ -122,14 +122,14 @@ def _quantity(value: object, units: Mapping[str, int], example: str) -> float:
     found = re.fullmatch(r"([\d.]+(?:e[-+]?\d+)?)\s*(\D*)", str(value).strip().lower())
     amount = number(found[1]) if found and found[2] in units else None
     if found is None or amount is None:
-        raise InvalidValueError(f"expected {example}, not {shown(value)}")
+        raise BadValue(f"expected {example}, not {shown(value)}")
     return amount * units[found[2]]
 
 
 def duration(value: object, _: object = None) -> int:
     length = _quantity(value, _TIME_UNITS, "a duration such as 50ms, 60s or 10min")
     if length > limits.SECONDS * SECOND:
-        raise InvalidValueError(f"{shown(value)} is past the limit of {limits.SECONDS:,} seconds")
+        raise BadValue(f"{shown(value)} is past the limit of {limits.SECONDS:,} seconds")
     return round(length)
 
 
@@ -142,13 +142,13 @@ def rate(value: object, _: object = None) -> float:
 
 def _positive_duration(value: object, _: Scope) -> int:
     if (length := duration(value)) == 0:
-        raise InvalidValueError("must be longer than 0")
+        raise BadValue("must be longer than 0")
     return length
 
 
 def _timeout(value: object, _: Scope) -> int:
     if (length := duration(value)) < MILLISECOND:
-        raise InvalidValueError("must be at least 1ms: torch counts timeouts in milliseconds")
+        raise BadValue("must be at least 1ms: torch counts timeouts in milliseconds")
     return length
 
 
@@ -168,31 +168,29 @@ def _size(value: object, _: Scope) -> int:
 
 def check_tensor_bytes(size: float, *keys: str) -> None:
     if size > limits.TENSOR_BYTES:
-        raise InvalidValueError(
-            f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys
-        )
+        raise BadValue(f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys)
 
 
 def fraction(value: object, _: object = None) -> float:
     is_percent = isinstance(value, str) and value.endswith("%")
     read = number(str(value)[:-1] if is_percent else value)
     if read is None or not 0 < read <= (100 if is_percent else 1):
-        raise InvalidValueError(f"expected a number above 0 and at most 1, not {shown(value)}")
+        raise BadValue(f"expected a number above 0 and at most 1, not {shown(value)}")
     return read / 100 if is_percent else read
 
 
 def _tolerance(value: object, _: Scope) -> float:
     read = number(value)
     if read is None or not 0 <= read < math.inf:
-        raise InvalidValueError(f"expected a number from 0, not {shown(value)}")
+        raise BadValue(f"expected a number from 0, not {shown(value)}")
     return read
 
 
 def text(value: object, _: object = None) -> str:
     if not isinstance(value, str | int | float):
-        raise InvalidValueError(f"expected text, not {shown(value)}")
+        raise BadValue(f"expected text, not {shown(value)}")
     if "\0" in str(value):
-        raise InvalidValueError("text cannot hold a null character")
+        raise BadValue("text cannot hold a null character")
     return str(value)
 
 
@@ -200,13 +198,13 @@ def _regex(value: object, _: Scope) -> re.Pattern[str]:
     try:
         return re.compile(text(value), re.MULTILINE)
     except (re.error, RecursionError, OverflowError) as error:
-        raise InvalidValueError(f"not a valid regular expression: {error}") from None
+        raise BadValue(f"not a valid regular expression: {error}") from None
 
 
 def choose(noun: str, value: object, names: Collection[str], **synonyms: str) -> str:
     known = {fold_case(name): name for name in names} | synonyms
     if fold_case(value) not in known:
-        raise InvalidValueError(unknown(noun, value, names))
+        raise BadValue(unknown(noun, value, names))
     return known[fold_case(value)]
 
 
@@ -221,7 +219,7 @@ def declared_name(noun: str, value: object, names: Collection[str]) -> str:
         return name
     matches = [known for known in names if fold_case(known) == fold_case(name)]
     if len(matches) != 1:
-        raise InvalidValueError(unknown(noun, name, names))
+        raise BadValue(unknown(noun, name, names))
     return matches[0]
 
 
@@ -231,18 +229,18 @@ def group_name(value: object, scope: Scope) -> str:
 
 def new_group_name(value: object, scope: Scope) -> str:
     if fold_case(value) == DEFAULT_GROUP:
-        raise InvalidValueError("this is the name of the default group")
+        raise BadValue("this is the name of the default group")
     if fold_case(value) in map(fold_case, scope.mesh.sizes):
-        raise InvalidValueError("this is the name of a dimension of the mesh")
+        raise BadValue("this is the name of a dimension of the mesh")
     return text(value)
 
 
 def _shape(value: object, _: Scope) -> tuple[int, ...]:
     sizes = value if isinstance(value, list) else [value]
     if len(sizes) > limits.DIMENSIONS:
-        raise InvalidValueError(f"more than the limit of {limits.DIMENSIONS} dimensions")
+        raise BadValue(f"more than the limit of {limits.DIMENSIONS} dimensions")
     if any(number(size) is None for size in sizes):
-        raise InvalidValueError(f"expected a shape such as [20, 10], not {shown(value)}")
+        raise BadValue(f"expected a shape such as [20, 10], not {shown(value)}")
     shape = tuple(map(integer, sizes))
     check_tensor_bytes(math.prod(filter(None, shape)))
     return shape

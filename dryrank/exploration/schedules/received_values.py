@@ -14,8 +14,7 @@ from emulator.backends.gloo.ring import numpy_dtype
 from emulator.comm.protocol import Message, Post, Reply, StoreCall
 from emulator.model.operations import Kind
 from emulator.model.source import Site
-from emulator.model.trace.rank_events import CallerMessage
-from emulator.model.trace.tensor_keys import TensorKeys
+from emulator.model.trace.rank_events import CallerMessage, TensorKeys
 
 Array = np.ndarray[Any, Any]
 

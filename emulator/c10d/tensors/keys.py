@@ -10,8 +10,7 @@ import gc
 from collections.abc import Iterable
 
 from emulator.client.invocation import OBJECT_FUNCTIONS, Invocation
-from emulator.model.trace.rank_events import CallerMessage
-from emulator.model.trace.tensor_keys import TensorKeys
+from emulator.model.trace.rank_events import CallerMessage, TensorKeys
 from emulator.runtime.rank import Rank
 
 _MOST_CALLS = 300  # each one searches all the rank's objects

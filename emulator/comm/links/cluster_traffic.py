@@ -14,9 +14,8 @@ from emulator.comm.links.traffic import Traffic
 from emulator.kernel.clock import Clock
 from emulator.model.faults.fault import FaultKind
 from emulator.model.trace.calls import Call
-from emulator.model.trace.injections import Injection
+from emulator.model.trace.injections import Injection, TransferTime
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.transfer_times import TransferTime
 from emulator.network.cluster import Cluster
 from emulator.network.paths import Stretch
 from emulator.network.sharing import Demand, Flow, Sharing

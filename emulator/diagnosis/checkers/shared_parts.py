@@ -11,9 +11,8 @@ from emulator.diagnosis.findings import Finding, fold
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
-from emulator.model.trace.injections import Injection
+from emulator.model.trace.injections import Injection, TransferTime
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.transfer_times import TransferTime
 from emulator.network import parts
 from emulator.network.cluster import Cluster
 from emulator.network.parts import ClusterPart

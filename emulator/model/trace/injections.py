@@ -1,11 +1,17 @@
-"""The firings of faults."""
+"""The firings of faults, and how fast operations crossed the cluster meanwhile."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from emulator.model.faults.fault import Fault
 from emulator.model.source import Site
+from emulator.model.trace.calls import Call
+
+if TYPE_CHECKING:
+    from emulator.network.paths import Path
+    from emulator.network.sharing import Demand
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,3 +27,15 @@ class Injection:
     @property
     def until(self) -> float:
         return self.time + self.fault.lasts
+
+
+@dataclass(eq=False)
+class TransferTime:
+    """A summary of the operations that took one path and that the same fault, or none, slowed."""
+
+    call: Call  # the slowest of them
+    path: Path
+    since: int
+    cause: Injection | None
+    demand: Demand  # of the heaviest of them
+    slowdown: float = 1

@@ -109,6 +109,13 @@ RankEvent = (
 )
 
 
+class TensorKeys(NamedTuple):
+    """The keys under which the program's dicts hold the tensors. Sent just before the call."""
+
+    keys: tuple[str, ...]
+    are_of_outputs: bool
+
+
 class TimedEvent(NamedTuple):
     rank: int
     time: int

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from emulator.model.faults.fault import Fault
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.choice_log import ChoiceLog
-from emulator.model.trace.injections import Injection
+from emulator.model.trace.injections import Injection, TransferTime
 from emulator.model.trace.rank_events import TimedEvent
 from emulator.model.trace.rendezvous import GroupJoin, StoreConnect
 from emulator.model.trace.totals import Total, Totals
-from emulator.model.trace.transfer_times import TransferTime
 from emulator.model.trace.waits import End, Failure, Subject, UnevenWork, Wait
 
 if TYPE_CHECKING:
