@@ -42,6 +42,7 @@ def test_every_operation_of_every_rank_is_counted():
         ({"control_barrier": "key"}, "the step control_barrier"),
         ({"all_reduce": {"input": "all_reduce"}}, "`input`"),
         ({"all_reduce": {"dtype": "complex64"}}, "the dtype complex64"),
+        ("monitored_barrier", "monitored_barrier on nccl"),
     ],
 )
 def test_a_step_that_needs_tensors_gets_them_with_a_note(step, cause):
@@ -60,7 +61,6 @@ def test_a_step_that_needs_tensors_gets_them_with_a_note(step, cause):
         {"all_reduce": {"op": "band", "dtype": "int32"}},
         {"send": {"dst": 2}},
         "recv",
-        "monitored_barrier",
     ],
 )
 def test_store_steps_and_refused_calls_need_no_tensors(step):

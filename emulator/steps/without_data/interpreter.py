@@ -88,11 +88,6 @@ class SpecInterpreter(Interpreter):
         group, call = self._call_of(step)
         if step.action == "send" and call.spec.peer == group.position:
             raise ValueError(_SEND_TO_SELF)
-        if (
-            step.action == "monitored_barrier"
-            and step.action in group.policy.traits.missing_functions
-        ):
-            raise ValueError("monitored_barrier is only implemented for GLOO backend.")
         work = yield from self._issue(step, group, call)
         if work is None or step.is_async:
             return StepOutcome(work=work)

@@ -29,22 +29,24 @@ class NeedForTensors(NamedTuple):
 def need_for_tensors(job: Job) -> NeedForTensors | None:
     run = SharedRun(job)
     for step in run.steps:
-        if what := _of_a_step(job, step):
+        if what := _of_a_step(run, step):
             return NeedForTensors(what, step.line)
     return next(map(NeedForTensors, _of_the_environment(run)), None)
 
 
-def _of_a_step(job: Job, step: Step) -> str | None:
+def _of_a_step(run: SharedRun, step: Step) -> str | None:
     options = step.options
     if step.action in _ABOUT_VALUES:
         return f"the step {step.action}"
+    if step.action in run.policy.traits.missing_functions:  # each release refuses them differently
+        return f"{step.action} on {run.policy.traits.name}"
     if getattr(options, "input", None) is not None:
         return "`input`"
     if is_complex(dtype := getattr(options, "dtype", "")):
         return f"the dtype {dtype}"
     if step.action.endswith("_coalesced") and options.async_op:
         return "a coalesced collective with `async_op`"
-    if _catches_an_error_in_a_batch(job, step):
+    if _catches_an_error_in_a_batch(run.job, step):
         return "a batch_isend_irecv that may raise within `try`"
     return None
 
