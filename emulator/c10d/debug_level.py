@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from emulator.runtime import memory
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches, StandIn
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.rank import Rank
 
 _c10d: Any = torch._C._distributed_c10d
 _LEVELS = {name: getattr(dist.DebugLevel, name) for name in ("OFF", "INFO", "DETAIL")}

@@ -31,8 +31,9 @@ from emulator.c10d.process_groups.ucc import ProcessGroupUCC
 from emulator.c10d.process_groups.wrapper import _ProcessGroupWrapper
 from emulator.comm.protocol import Notice
 from emulator.cuda.devices import gpus_here
+from emulator.runtime.current_rank import current, is_ready_to_emulate, own_rank, summon
 from emulator.runtime.patches import Patches, StandIn
-from emulator.runtime.rank import Rank, current, is_ready_to_emulate, own_rank, summon
+from emulator.runtime.rank import Rank
 
 _c10d: Any = torch._C._distributed_c10d
 _EMULATED = {*BACKEND_NAMES, "undefined"}

@@ -25,8 +25,9 @@ from emulator.cuda.tensors.placement import device_of
 from emulator.model.calls import OPERATORS
 from emulator.model.operations import Kind
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.current_rank import own_rank
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, own_rank
+from emulator.runtime.rank import Rank
 
 
 def _kernel(slot: KernelSlot) -> Kernel:

@@ -21,8 +21,9 @@ from torch.autograd import profiler, profiler_util
 from emulator.client.groups import GroupClient
 from emulator.model.calls import CallSpec
 from emulator.model.tensors import scalar_type_name
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.rank import Rank
 
 _EVENT = "record_param_comms"
 _NUMBERED = f"{_EVENT}#"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from emulator.runtime.current_rank import current
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import current
 
 
 def _start(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

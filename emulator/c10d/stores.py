@@ -15,7 +15,8 @@ from emulator.client.stores import StoreClient
 from emulator.comm.protocol import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank import Rank, current, own_rank, summon
+from emulator.runtime.current_rank import current, own_rank, summon
+from emulator.runtime.rank import Rank
 
 Text = str | bytes | bytearray
 

@@ -14,7 +14,8 @@ import torch
 from emulator.cuda.allocations import DeviceMemory
 from emulator.cuda.generators import Generator
 from emulator.cuda.streams import Stream
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.current_rank import current
+from emulator.runtime.rank import Rank
 
 _BAD_ORDINAL = (
     "CUDA error: invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?"

@@ -39,7 +39,7 @@ from emulator.model.trace.rank_events import Hazard, TimedEvent
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.unseen import is_unseen
 from emulator.model.trace.waits import PARENT
-from emulator.runtime import rank as ranks
+from emulator.runtime import current_rank
 from emulator.runtime.call_sites import is_on_stack
 from emulator.runtime.children import startup_hook
 from emulator.runtime.children.descendants import notices_of
@@ -132,7 +132,7 @@ class _ParentRun:
         if self.is_over:
             return
         self.is_over = True
-        ranks.disown_this_thread()
+        current_rank.disown_this_thread()
         self._host.leave()
         self._listener.abort()
         self.thread.join()
@@ -166,7 +166,7 @@ class InProcessParent:
         parent.install(patches)
         patches.wrap(multiprocessing.process.BaseProcess, "start", self._start_process)
         patches.enter_context(outside_gpus(self._idle_rank))
-        patches.set(ranks, "summoner", self._begin_run)
+        patches.set(current_rank, "summoner", self._begin_run)
         patches.set(launcher, "suspend_seams", self.suspended)
 
     def close(self) -> None:
@@ -185,7 +185,7 @@ class InProcessParent:
     def suspended(self) -> Iterator[None]:
         """Closes the seams for a while, so that an ordinary run finds the process unchanged."""
         was_active, self._is_active = self._is_active, False
-        ranks.disown_this_thread()
+        current_rank.disown_this_thread()
         self._close_the_seams()
         try:
             yield
@@ -202,7 +202,7 @@ class InProcessParent:
             yield
         finally:
             self._is_active = False
-            ranks.disown_this_thread()
+            current_rank.disown_this_thread()
 
     def _activate(self) -> None:
         self._is_active, run = True, self._current()

@@ -24,9 +24,10 @@ from emulator.hosts.spawned.host import semaphore_prefix
 from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job, Script
 from emulator.model.trace.waits import PARENT
+from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
 from emulator.runtime.random_state import seed_global_generators
-from emulator.runtime.rank import Rank, disown_this_thread
+from emulator.runtime.rank import Rank
 
 
 def set_up_rank(job: Job, index: int) -> Job:

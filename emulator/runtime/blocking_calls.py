@@ -25,10 +25,11 @@ from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers, blocked_on
 from emulator.runtime.clock import RankClock
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.process_waits import rank_awaiting_peers
-from emulator.runtime.rank import Rank, current, driving
+from emulator.runtime.rank import Rank
 
 _OWN_HELPER = Releaser.OWN_HELPER
 

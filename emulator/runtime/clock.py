@@ -13,10 +13,11 @@ from typing import Any
 
 from emulator.model.source import Origin, origin
 from emulator.model.units import MICROSECOND, SECOND, from_seconds
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.polling import BusyLoop
-from emulator.runtime.rank import Rank, current, driving
+from emulator.runtime.rank import Rank
 from emulator.runtime.survey import Surveyor
 
 _WALL, _MONOTONIC = range(2)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from emulator.comm.protocol import Notice
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import current
 
 _NOTICE = Notice("torch.compile ran eagerly, so the compiler itself was not exercised.")
 

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from emulator.runtime.current_rank import driving
 from emulator.runtime.debugger_prompt import Prompt
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.rank import Rank
 
 _NOT_STEPPED_INTO = frozenset({"dryrank.*", "emulator.*"})
 

@@ -10,8 +10,8 @@ from emulator.comm.protocol import Exit
 from emulator.model.job import Isolation
 from emulator.model.source import Error
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.patches import StandIn
-from emulator.runtime.rank import current, driving
 
 _FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM}
 

@@ -16,9 +16,10 @@ from emulator.comm.protocol import External, ExternalKind
 from emulator.model.source import Origin, origin
 from emulator.model.units import to_seconds
 from emulator.runtime.children.helpers import Helpers
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
 from emulator.runtime.polling import BusyLoop
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.rank import Rank
 
 _MOST_MISSES = 16
 _NOBODY_LISTENS = (errno.ECONNREFUSED, errno.ENOENT)

@@ -6,8 +6,8 @@ import importlib._bootstrap
 from collections.abc import Callable
 from typing import Any
 
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import driving
 
 # This lock is held while a module loads. A wrapper around the import would show in tracebacks.
 _ModuleLock: Any = importlib._bootstrap._ModuleLockManager  # type: ignore[attr-defined]

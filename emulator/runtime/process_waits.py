@@ -24,9 +24,10 @@ from emulator.model.source import walk
 from emulator.model.units import SECOND, from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.children.helpers import FEEDER, Helpers, waiting_for_other_process
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current, driving
+from emulator.runtime.rank import Rank
 
 T = TypeVar("T")
 

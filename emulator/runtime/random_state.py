@@ -12,8 +12,9 @@ import torch
 
 from emulator.model.job import Job
 from emulator.model.source import Origin, origin
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.rank import Rank
 
 
 class Entropy:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import json
 import math
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from emulator.client.blocking import Blocking, as_generator
 from emulator.client.client import Awaitable, Client
@@ -23,10 +21,9 @@ from emulator.errors import UnsupportedError
 from emulator.model.job import Job
 from emulator.model.source import Site
 from emulator.model.trace.rank_events import Hazard
-from emulator.model.trace.waits import PARENT
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.processor_time import ProcessorTime
-from emulator.runtime.rank_base import RankBase, any_rank, this_thread
+from emulator.runtime.rank_base import RankBase, any_driving_rank
 from emulator.startup.sitecustomize import report
 
 T = TypeVar("T")
@@ -36,6 +33,8 @@ _SLEEPS_PER_REPORT = 100
 
 
 class Rank(Client, RankBase):
+    latest: ClassVar[weakref.ref[Rank] | None] = None  # the last that began to run in this process
+
     def __init__(self, job: Job, index: int, line: EngineConnection) -> None:
         Client.__init__(self, job, index, line.tell)
         RankBase.__init__(self)
@@ -58,8 +57,7 @@ class Rank(Client, RankBase):
         self.answer_for_stray_threads()
 
     def answer_for_stray_threads(self) -> None:
-        global _latest
-        _latest = weakref.ref(self)
+        Rank.latest = weakref.ref(self)
 
     def origin(self, site: Site | None = None) -> str:
         """Returns how a report to the run's inbox names this rank."""
@@ -188,80 +186,8 @@ class Rank(Client, RankBase):
         else:
             site = site or capture_site()
             self.line.tell(Hazard("unsupported", what, site))
-            if driving() is None:
+            if any_driving_rank() is None:
                 self.has_lost_a_helper = True
                 # The main thread may already be waiting for this one, now in vain.
                 self.line.tell(protocol.Parked(site, Releaser.OTHER_RANK))
         raise UnsupportedError(f"dryrank cannot emulate {what}")
-
-
-_latest: Callable[[], Rank | None] = type(None)  # the last rank that began to run in this process
-summoner: Callable[[], Rank | None] | None = None  # set while a call may begin a run
-
-
-def current() -> Rank | None:
-    """Returns the emulated rank of this thread, or of the thread that started it."""
-    rank = this_thread.rank or any_rank()
-    return rank if isinstance(rank, Rank) else None
-
-
-def driving() -> Rank | None:
-    """Returns the rank whose main thread this is. Its other threads and forks live in real time."""
-    rank = this_thread.rank
-    return rank if isinstance(rank, Rank) and not rank.is_in_a_fork else None
-
-
-def nearest() -> Rank | None:
-    """Like `current`, but a thread that belongs to no rank gets the last that began to run."""
-    return current() or _latest()
-
-
-def call_outside_rank(function: Callable[[], None]) -> None:
-    """Calls the function as if this thread belonged to no rank, so that no seam intercepts it."""
-    rank, this_thread.rank = this_thread.rank, None
-    try:
-        function()
-    finally:
-        this_thread.rank = rank
-
-
-def disown_this_thread() -> None:
-    this_thread.rank = None
-
-
-def summon() -> Rank | None:
-    """Like `current`, but begins a run if this process stands ready to be the parent of one."""
-    return current() or (summoner() if summoner else None)
-
-
-def is_ready_to_emulate() -> bool:
-    return current() is not None or summoner is not None
-
-
-def own_rank(what: str) -> Rank:
-    """Returns the rank whose main thread this is, and refuses `what` anywhere else."""
-    if rank := driving():
-        return rank
-    owner = current()
-    if owner is not None and owner.is_in_a_fork:
-        owner.refuse(
-            f"{what} outside the rank that it belongs to: the workers of a Pool, an executor or a "
-            "DataLoader, and whatever a rank starts, are not ranks"
-        )
-    if owner is not None:
-        owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
-    what = f"{what} outside the rank that it belongs to"
-    if rank := nearest():
-        report(rank.origin(), refused=what)
-    raise UnsupportedError(f"dryrank cannot emulate {what}")
-
-
-def _after_fork() -> None:
-    if rank := any_rank():
-        rank.is_in_a_fork = True
-        if rank.index == PARENT and not rank.job.is_script:
-            # A test's real children behave the same whether or not a run is going on.
-            this_thread.rank = threading.current_thread().dryrank_owner = None  # type: ignore[attr-defined]
-
-
-os.register_at_fork(after_in_child=_after_fork)

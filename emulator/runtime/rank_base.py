@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -11,6 +12,7 @@ from emulator.client.faults.injector import FaultInjector
 from emulator.comm.protocol import Note
 from emulator.model.job import Job
 from emulator.model.trace.marks import Mark
+from emulator.model.trace.waits import PARENT
 
 T = TypeVar("T")
 
@@ -82,3 +84,14 @@ def any_driving_rank() -> RankBase | None:
     """Returns the rank whose main thread this is. Its other threads and its forks get None."""
     rank = this_thread.rank
     return rank if rank is not None and not rank.is_in_a_fork else None
+
+
+def _after_fork() -> None:
+    if rank := any_rank():
+        rank.is_in_a_fork = True
+        if rank.index == PARENT and not rank.job.is_script:
+            # A test's real children behave the same whether or not a run is going on.
+            this_thread.rank = threading.current_thread().dryrank_owner = None  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -113,7 +113,7 @@ def _wrap(owner: Any, name: str, around: Around) -> None:
 
 def _is_emulating() -> bool:
     """Whether this process is itself an emulated rank, or the parent of some."""
-    ranks = sys.modules.get("emulator.runtime.rank")
+    ranks = sys.modules.get("emulator.runtime.current_rank")
     return ranks is not None and ranks.is_ready_to_emulate()
 
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 from emulator.c10d.process_groups.generic import CpuBackend
-from emulator.runtime.rank import current
+from emulator.runtime.current_rank import current
 from tests import running
 from tests.torch_versions import NCCL_IS_NCCL2
 

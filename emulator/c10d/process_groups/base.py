@@ -21,7 +21,8 @@ from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import abandon
 from emulator.model.trace.rendezvous import GroupSpec
-from emulator.runtime.rank import Rank, current, own_rank
+from emulator.runtime.current_rank import current, own_rank
+from emulator.runtime.rank import Rank
 
 _c10d: Any = torch._C._distributed_c10d
 # Not GLOO or NCCL: C++ code that is told so casts the backend to the real class.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from emulator.backends.gloo.caller import POLICY
 from emulator.c10d.process_groups.generic import CpuBackend
-from emulator.runtime.rank import own_rank
+from emulator.runtime.current_rank import own_rank
 
 
 class ProcessGroupGloo(CpuBackend):

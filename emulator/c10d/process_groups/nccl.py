@@ -21,7 +21,8 @@ from emulator.c10d.works.stream_work import StreamWork
 from emulator.client.communicators import WHOLE_GROUP
 from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus
-from emulator.runtime.rank import Rank, own_rank
+from emulator.runtime.current_rank import own_rank
+from emulator.runtime.rank import Rank
 
 _c10d: Any = torch._C._distributed_c10d
 _SHRINK_ABORT = 1

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from emulator.c10d.process_groups.base import attach, backends_of, creating
 from emulator.c10d.process_groups.gloo import ProcessGroupGloo
 from emulator.c10d.process_groups.nccl import ProcessGroupNCCL
-from emulator.runtime.rank import own_rank
+from emulator.runtime.current_rank import own_rank
 
 
 def split_group(

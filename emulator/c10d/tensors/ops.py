@@ -19,7 +19,7 @@ from emulator.cuda.tensors.placement import device_of, place
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank import driving, own_rank
+from emulator.runtime.current_rank import driving, own_rank
 
 Tensors = Sequence[torch.Tensor]
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.rank import Rank
 
 _REDUCING_METHODS = [
     name

@@ -11,9 +11,10 @@ from emulator.client.pending_ops import PendingOp
 from emulator.client.stream_ops import StreamOp
 from emulator.comm.protocol import Await
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.current_rank import current, driving, own_rank
 from emulator.runtime.patches import Patches
 from emulator.runtime.pending_futures import PendingFutures
-from emulator.runtime.rank import Rank, current, driving, own_rank
+from emulator.runtime.rank import Rank
 
 _is_done = torch._C.Future.done
 

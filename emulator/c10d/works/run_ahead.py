@@ -21,7 +21,8 @@ from emulator.cuda.tensors.placement import tag_of, tensors_among
 from emulator.model.source import Site
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.current_rank import driving
+from emulator.runtime.rank import Rank
 
 # These bring a value to the host, which then waits for all that is on the stream.
 _READS_BACK = frozenset(

@@ -15,7 +15,8 @@ from emulator.c10d.works.work import BaseWork, nanoseconds
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank import Rank, own_rank
+from emulator.runtime.current_rank import own_rank
+from emulator.runtime.rank import Rank
 
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # torch's WorkResult
 

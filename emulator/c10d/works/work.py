@@ -17,8 +17,9 @@ from emulator.client.handles import CallHandle
 from emulator.client.invocation import BLOCKING_MESSAGE_FUNCTIONS
 from emulator.model.operations import Kind
 from emulator.model.units import from_seconds
+from emulator.runtime.current_rank import own_rank
 from emulator.runtime.pending_futures import PendingFutures
-from emulator.runtime.rank import Rank, own_rank
+from emulator.runtime.rank import Rank
 
 _OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
 # The references to a kept Work while it is tidied: two lists, a loop variable and an argument.

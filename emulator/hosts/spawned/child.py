@@ -28,10 +28,11 @@ from emulator.hosts.spawned.reimporting import reimport_user_modules
 from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import MOST_GPUS, Job
 from emulator.model.units import MILLISECOND
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
 from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.random_state import seed_global_generators
-from emulator.runtime.rank import Rank, driving
+from emulator.runtime.rank import Rank
 
 tracker: Any = multiprocessing.resource_tracker._resource_tracker
 

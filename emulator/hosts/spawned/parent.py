@@ -32,9 +32,10 @@ from emulator.hosts.spawned import child as spawned_child
 from emulator.hosts.spawned.host import socket_path
 from emulator.model.trace.waits import PARENT
 from emulator.runtime import process_waits
+from emulator.runtime.current_rank import driving, summon
 from emulator.runtime.patches import Patches
 from emulator.runtime.process_waits import ProcessWaits
-from emulator.runtime.rank import Rank, driving, summon
+from emulator.runtime.rank import Rank
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "

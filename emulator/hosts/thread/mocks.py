@@ -19,8 +19,9 @@ from emulator.hosts.thread.overlays import (
     SwappedValue,
     own_overlay,
 )
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.rank import Rank
 
 _PYTESTS_SENTINELS = ("NotSetType", "Notset")  # for no earlier value, from and before version 9
 

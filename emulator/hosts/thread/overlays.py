@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any
 
 from emulator.model.job import Isolation
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.current_rank import current
+from emulator.runtime.rank import Rank
 
 ABSENT = object()
 

@@ -14,8 +14,8 @@ from torch.autograd import profiler, profiler_legacy
 from torch.autograd.profiler_util import EventList
 
 from emulator.backends.registry import BACKENDS
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import current
 
 _COLLECTIVE_PREFIXES = tuple(f"{backend.traits.name}:" for backend in BACKENDS)
 

@@ -12,8 +12,9 @@ import torch
 from torch.distributed import distributed_c10d
 
 from emulator.model.source import Origin, origin
+from emulator.runtime.current_rank import current
 from emulator.runtime.output import Output
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.rank import Rank
 
 _c10d: Any = torch._C._distributed_c10d
 _imports_under_way = getattr(sys.modules["_frozen_importlib"], "_module_locks", True)

@@ -30,9 +30,10 @@ from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.source import Origin, origin
 from emulator.runtime import blocking_calls
 from emulator.runtime.children.helpers import Helpers
+from emulator.runtime.current_rank import call_outside_rank, current, driving
 from emulator.runtime.output import Output
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, call_outside_rank, current, driving
+from emulator.runtime.rank import Rank
 
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
 from typing import Any
 
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import driving
 
 
 def _submit(submit: Callable[..., Any], executor: Any, /, *args: Any, **kwargs: Any) -> Any:

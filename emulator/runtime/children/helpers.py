@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from emulator.comm.protocol import External, ExternalKind
 from emulator.runtime.call_sites import is_on_stack
 from emulator.runtime.children.descendants import is_running, marked_processes
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.rank import Rank
 
 DATA_LOADER = "/torch/utils/data/"
 FEEDER = "QueueFeederThread"

@@ -15,8 +15,9 @@ from emulator.model.job import OpenFile
 from emulator.runtime.call_sites import is_on_stack
 from emulator.runtime.children import console
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current
+from emulator.runtime.rank import Rank
 
 _STDOUT_POSITION = 4
 # In real seconds. It lets what the rank has printed reach the console before the child's output.

@@ -15,10 +15,11 @@ from torch.distributed import distributed_c10d
 
 from emulator.model.trace.rank_events import Hazard
 from emulator.model.trace.waits import PARENT
-from emulator.runtime import rank as ranks
+from emulator.runtime import current_rank
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank, current, driving
+from emulator.runtime.rank import Rank
 from emulator.startup import sitecustomize as hook
 
 Call = Callable[..., Any]
@@ -34,7 +35,7 @@ def forget_earlier_children() -> None:
 
 
 def _starting_rank() -> Rank | None:
-    return ranks.nearest() if ranks.is_ready_to_emulate() else None
+    return current_rank.nearest() if current_rank.is_ready_to_emulate() else None
 
 
 def _origin() -> str | None:
@@ -126,7 +127,7 @@ def _check_for_real_members(rank: Rank, size: int) -> None:
 
 
 def _new_store(create: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if ranks.summon() and (member := driving()):
+    if current_rank.summon() and (member := driving()):
         _check_for_real_members(member, args[3] if len(args) > 3 else kwargs["world_size"])
     return create(*args, **kwargs)
 

@@ -13,9 +13,9 @@ import torch.serialization
 
 from emulator.model.source import Origin, origin
 from emulator.model.units import SECOND
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import current, driving
 
 _REAL_STAT, _STAT_OF_AN_ENTRY = os.stat, os.DirEntry.stat
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
