@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from emulator.kernel.clock import Timer
 from emulator.kernel.tasks import Task
@@ -46,7 +46,10 @@ class Member:
     rank: Task
     group: LiveGroup
     position: int
-    on_timeout: Callable[[Operation], None]  # the policy's, for when a deadline passes
+    on_timeout: Callable[[AnyOperation], None]  # the policy's, for when a deadline passes
+
+
+M = TypeVar("M", bound=Member)
 
 
 @dataclass(eq=False, slots=True)
@@ -55,20 +58,20 @@ class MatchedCollective:
 
     key: Hashable
     size: int
-    present: dict[int, Operation] = field(default_factory=dict)  # by position
+    present: dict[int, AnyOperation] = field(default_factory=dict)  # by position
     departures: int = 0
 
 
 @dataclass(eq=False, slots=True)
-class Operation(Timer):
+class Operation(Timer, Generic[M]):
     """One member's side of a collective or a message."""
 
-    member: Any  # of the policy's own subclass of Member
+    member: M
     post: PostedCall
     call: Call
     collective: Any = None  # of the policy's own subclass of MatchedCollective
-    behind: Sequence[Operation] = ()  # those that must end first, on its stream or communicator
-    followers: list[Operation] | None = None  # those that have this one in `behind`
+    behind: Sequence[AnyOperation] = ()  # those that must end first, on its stream or communicator
+    followers: list[AnyOperation] | None = None  # those that have this one in `behind`
     is_under_way: bool = False  # it has all that it needs, and only a fault can stop it
     transfer: object = None  # identifies the transfer whose arrival is to complete it
     result: tuple[bytes, ...] = ()
@@ -77,9 +80,9 @@ class Operation(Timer):
     def expire(self) -> None:
         self.member.on_timeout(self)
 
-    def head(self) -> Operation:
+    def head(self) -> AnyOperation:
         """Returns the started operation that this one is queued behind, or else this one."""
-        operation = self
+        operation: AnyOperation = self
         while operation.behind:
             operation = operation.behind[0]
         return operation
@@ -91,3 +94,6 @@ class Operation(Timer):
         if wait is not None and wait.subject is call:
             return wait
         return Wait(call.rank, call, call.site, call.posted)
+
+
+AnyOperation = Operation[Any]  # of whichever backend

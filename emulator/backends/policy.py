@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
-from emulator.backends.in_flight import MatchedCollective, Operation
+from emulator.backends.in_flight import AnyOperation, M, MatchedCollective, Operation
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
@@ -20,19 +20,21 @@ class RunServices(Protocol):
 
     @property
     def scheduler(self) -> Scheduler[Any]: ...
-    def join(self, operation: Operation, key: Hashable, kind: type[MatchedCollective]) -> Any: ...
+    def join(
+        self, operation: AnyOperation, key: Hashable, kind: type[MatchedCollective]
+    ) -> Any: ...
     def jitter(self, call: Call) -> int: ...
     def duration(self, call: Call) -> int: ...
-    def slowest(self, operations: list[Operation]) -> Call: ...
-    def transfer(self, call: Call, jitter: int, operations: list[Operation]) -> None: ...
+    def slowest(self, operations: list[AnyOperation]) -> Call: ...
+    def transfer(self, call: Call, jitter: int, operations: list[AnyOperation]) -> None: ...
     def end(
-        self, operation: Operation, error: str | None = None, missing: tuple[int, ...] = ()
+        self, operation: AnyOperation, error: str | None = None, missing: tuple[int, ...] = ()
     ) -> None: ...
-    def release_followers(self, operation: Operation) -> None: ...
-    def leave_collective(self, operation: Operation) -> None: ...
-    def report_error(self, operation: Operation, error: str) -> None: ...
-    def share_holdup(self, held: Operation, followers: Iterable[Operation]) -> None: ...
-    def in_flight(self, rank: Task) -> list[Operation]: ...
+    def release_followers(self, operation: AnyOperation) -> None: ...
+    def leave_collective(self, operation: AnyOperation) -> None: ...
+    def report_error(self, operation: AnyOperation, error: str) -> None: ...
+    def share_holdup(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None: ...
+    def in_flight(self, rank: Task) -> list[AnyOperation]: ...
     def cut_until(self, source: int, target: int) -> float | None: ...
     def fail(
         self,
@@ -45,7 +47,7 @@ class RunServices(Protocol):
     def abort(self, rank: Task, last_words: str) -> None: ...
 
 
-class Policy(abc.ABC):
+class Policy(abc.ABC, Generic[M]):
     """Each backend's folder has a `policy.py`, whose `POLICY` is a subclass of this.
 
     One instance serves all of that backend's groups. Its methods are in the order of an
@@ -61,40 +63,40 @@ class Policy(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def submit(self, operation: Operation) -> None:
+    def submit(self, operation: Operation[M]) -> None:
         """Takes an operation that was just posted, and starts or queues it."""
 
     @abc.abstractmethod
-    def start(self, operation: Operation) -> None:
+    def start(self, operation: Operation[M]) -> None:
         """Matches an operation that is no longer queued, and transfers those that lack nothing."""
 
     @abc.abstractmethod
-    def has_partners(self, operation: Operation) -> bool:
+    def has_partners(self, operation: Operation[M]) -> bool:
         """Whether a transfer that a fault has held up can still go ahead."""
 
     @abc.abstractmethod
-    def on_interrupted(self, operation: Operation) -> None:
+    def on_interrupted(self, operation: Operation[M]) -> None:
         """A fault has stopped the operation's transfer, so the operation needs a deadline again."""
 
     @abc.abstractmethod
-    def complete(self, operation: Operation) -> None:
+    def complete(self, operation: Operation[M]) -> None:
         """The operation's data is across."""
 
     @abc.abstractmethod
-    def begin_wait(self, operation: Operation, timeout: int | None) -> Call:
+    def begin_wait(self, operation: Operation[M], timeout: int | None) -> Call:
         """The rank blocks on the operation. Returns the call that really holds the rank up."""
 
     @abc.abstractmethod
-    def time_out_wait(self, operation: Operation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: Operation[M], wait: Wait) -> ErrorReply:
         """A wait with a timeout of its own has run out. Returns the error to raise."""
 
-    def drop(self, operation: Operation) -> None:  # noqa: B027
+    def drop(self, operation: Operation[M]) -> None:
         """The program has let go of a message's Work."""
 
     @abc.abstractmethod
-    def close(self, member: Any) -> None:
+    def close(self, member: M) -> None:
         """The rank has destroyed the group."""
 
     @abc.abstractmethod
-    def on_exit(self, member: Any, was_killed: bool) -> None:
+    def on_exit(self, member: M, was_killed: bool) -> None:
         """The member's process has ended."""

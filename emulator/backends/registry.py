@@ -12,7 +12,7 @@ import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from emulator.model.backend_traits import BackendTraits
 
@@ -26,9 +26,9 @@ class Backend:
     traits: BackendTraits
 
     @functools.cached_property
-    def policy(self) -> type[Policy]:
+    def policy(self) -> type[Policy[Any]]:
         """What the backend decides in the engine."""
-        policy: type[Policy] = self.module("policy").POLICY
+        policy: type[Policy[Any]] = self.module("policy").POLICY
         return policy
 
     def module(self, name: str) -> ModuleType:

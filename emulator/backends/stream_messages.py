@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from emulator.backends.in_flight import Operation
+from emulator.backends.in_flight import AnyOperation
 from emulator.kernel.choices import Choices, Topic
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import Kind
@@ -17,15 +17,15 @@ class MessageChannels:
         traits: BackendTraits,
         send_slots: int,
         choices: Choices,
-        transfer: Callable[[list[Operation]], None],
+        transfer: Callable[[list[AnyOperation]], None],
     ) -> None:
         """`send_slots` is the most sends that one channel's buffer holds."""
         self._traits, self._send_slots = traits, send_slots
         self._choices, self._transfer = choices, transfer
-        self._unmatched: defaultdict[Hashable, list[Operation]] = defaultdict(list)  # by channel
+        self._unmatched: defaultdict[Hashable, list[AnyOperation]] = defaultdict(list)  # by channel
         self._buffer_size: int | None = None
 
-    def offer(self, operation: Operation) -> None:
+    def offer(self, operation: AnyOperation) -> None:
         queue = self._unmatched[self._channel(operation)]
         # A send that is in the buffer arrives whatever has become of its sender.
         queue[:] = [other for other in queue if other.call.was_buffered or _is_wanted(other)]
@@ -35,14 +35,14 @@ class MessageChannels:
             queue.append(operation)
         self._buffer_sends(queue)
 
-    def _channel(self, operation: Operation) -> Hashable:
+    def _channel(self, operation: AnyOperation) -> Hashable:
         call, signature = operation.call, operation.call.signature
         own, peer = call.position, signature.peer
         ends = (own, peer) if _is_send(operation) else (peer, own)
         tag = self._traits.tag_on_the_wire(signature.tag)
         return call.group.id, operation.post.launch.is_private, ends, tag
 
-    def _pair(self, one: Operation, other: Operation) -> None:
+    def _pair(self, one: AnyOperation, other: AnyOperation) -> None:
         one.call.partner, other.call.partner = other.call, one.call
         send, recv = (one, other) if _is_send(one) else (other, one)
         if send.call.signature.nbytes != recv.call.signature.nbytes:
@@ -50,7 +50,7 @@ class MessageChannels:
         recv.result, recv.source = send.post.parts, send.call.position
         self._transfer([recv] if send.call.was_buffered else [send, recv])
 
-    def _buffer_sends(self, queue: list[Operation]) -> None:
+    def _buffer_sends(self, queue: list[AnyOperation]) -> None:
         used = 0
         for send in queue[: self._send_slots]:
             used += 0 if send.call.signature.pickled else send.call.signature.nbytes
@@ -60,16 +60,16 @@ class MessageChannels:
                 send.call.was_buffered = True
                 self._transfer([send])
 
-    def _choose_buffer_size(self, send: Operation) -> int:
+    def _choose_buffer_size(self, send: AnyOperation) -> int:
         if self._buffer_size is None:
             sizes = self._traits.send_buffers
             self._buffer_size = sizes[self._choices.pick(len(sizes), Topic.BUFFER, send.call)]
         return self._buffer_size
 
 
-def _is_send(operation: Operation) -> bool:
+def _is_send(operation: AnyOperation) -> bool:
     return operation.call.signature.kind is Kind.SEND
 
 
-def _is_wanted(operation: Operation) -> bool:
+def _is_wanted(operation: AnyOperation) -> bool:
     return operation.call.ended is None and bool(operation.member.rank.alive)

@@ -36,7 +36,10 @@ class StreamMember(Member):
     last_completed: int = -1
 
 
-class StreamPolicy(Policy):
+StreamOperation = Operation[StreamMember]
+
+
+class StreamPolicy(Policy[StreamMember]):
     # Whether members connect by an id that the first one puts in the store. The others then only
     # wait in the store for that member, and otherwise for all.
     shares_unique_id = False
@@ -63,11 +66,11 @@ class StreamPolicy(Policy):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def _set_deadline(self, operation: Operation, keeps_order: bool = False) -> None:
+    def _set_deadline(self, operation: StreamOperation, keeps_order: bool = False) -> None:
         """The time counts from when the operation was posted, not from when it started."""
 
     @abc.abstractmethod
-    def _expire(self, operation: Operation) -> None: ...
+    def _expire(self, operation: StreamOperation) -> None: ...
 
     @abc.abstractmethod
     def _gives_up(self, member: StreamMember) -> bool:
@@ -76,13 +79,13 @@ class StreamPolicy(Policy):
     @abc.abstractmethod
     def _abort_error(self, member: StreamMember) -> str: ...
 
-    def submit(self, operation: Operation) -> None:
+    def submit(self, operation: StreamOperation) -> None:
         operation.member.last_enqueued = operation.post.launch.number
         self._set_deadline(operation)
         if not operation.behind:
             self.start(operation)
 
-    def start(self, operation: Operation) -> None:
+    def start(self, operation: StreamOperation) -> None:
         call, member = operation.call, operation.member
         if (call.error or not member.rank.alive) and self._has_given_up(call, member.group):
             return
@@ -96,7 +99,7 @@ class StreamPolicy(Policy):
         if len(present) == collective.size and self.has_partners(operation):
             self._exchange([present[position] for position in range(collective.size)])
 
-    def _exchange(self, operations: list[Operation]) -> None:
+    def _exchange(self, operations: list[StreamOperation]) -> None:
         signatures = [operation.call.signature for operation in operations]
         exchange = OrderedExchange(self.traits, signatures)
         if not exchange.can_end():
@@ -107,11 +110,11 @@ class StreamPolicy(Policy):
                 operation.result = result
         self._transfer(operations)
 
-    def _transfer(self, operations: list[Operation]) -> None:
+    def _transfer(self, operations: list[StreamOperation]) -> None:
         run = self.run
         run.transfer(run.slowest(operations), run.jitter(operations[0].call), operations)
 
-    def has_partners(self, operation: Operation) -> bool:
+    def has_partners(self, operation: StreamOperation) -> bool:
         if operation.collective is not None:
             calls = [
                 other.call
@@ -129,10 +132,10 @@ class StreamPolicy(Policy):
         member = group.members[call.position]
         return (call.error is not None and self._gives_up(member)) or not member.rank.alive
 
-    def on_interrupted(self, operation: Operation) -> None:
+    def on_interrupted(self, operation: StreamOperation) -> None:
         self._set_deadline(operation, keeps_order=True)
 
-    def complete(self, operation: Operation, error: str | None = None) -> None:
+    def complete(self, operation: StreamOperation, error: str | None = None) -> None:
         member = operation.member
         if operation.call.ended is not None or not member.rank.alive:
             return
@@ -142,7 +145,7 @@ class StreamPolicy(Policy):
         if operation.collective is not None:
             self.run.leave_collective(operation)
 
-    def begin_wait(self, operation: Operation, timeout: int | None) -> Call:
+    def begin_wait(self, operation: StreamOperation, timeout: int | None) -> Call:
         return operation.head().call if operation.behind else operation.call
 
     def close(self, member: StreamMember) -> None:

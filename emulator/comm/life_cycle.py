@@ -12,7 +12,13 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
-from emulator.backends.in_flight import LiveGroup, MatchedCollective, Member, Operation
+from emulator.backends.in_flight import (
+    AnyOperation,
+    LiveGroup,
+    MatchedCollective,
+    Member,
+    Operation,
+)
 from emulator.backends.policy import Policy
 from emulator.backends.registry import backend_named
 from emulator.backends.stores import ErrorReply
@@ -40,14 +46,14 @@ class LifeCycle:
         self.scheduler = self._world = world
         self.fail, self.duration = world.fail, world.traffic.duration
         self._abort = abort
-        self._policies: dict[str, Policy] = {}  # by backend
-        self._policy_of: dict[int, Policy] = {}  # by group
+        self._policies: dict[str, Policy[Any]] = {}  # by backend
+        self._policy_of: dict[int, Policy[Any]] = {}  # by group
         self._transfers = Transfers(world, self._policy_of)
         self.transfer = self._transfers.start
         self._trimmer = Trimmer(world.trace)
         # Each of these is by rank, and then by the id of the group or the operation.
         self._members: defaultdict[int, dict[int, Member]] = defaultdict(dict)
-        self._in_flight: defaultdict[int, dict[int, Operation]] = defaultdict(dict)
+        self._in_flight: defaultdict[int, dict[int, AnyOperation]] = defaultdict(dict)
         self._stream_calls: defaultdict[int, dict[int, Call]] = defaultdict(dict)  # ended ones too
 
     def add_group(
@@ -117,7 +123,7 @@ class LifeCycle:
                 kept = {op: call for op, call in calls.items() if not call.is_trimmed}
                 self._stream_calls[rank] = kept
 
-    def _queue_behind(self, operation: Operation, earlier_ops: Sequence[int]) -> None:
+    def _queue_behind(self, operation: AnyOperation, earlier_ops: Sequence[int]) -> None:
         call = operation.call
         in_flight, calls = self._in_flight[call.rank], self._stream_calls[call.rank]
         call.after = tuple(filter(None, map(calls.get, earlier_ops)))
@@ -150,7 +156,7 @@ class LifeCycle:
         return self._wait_until(rank, operation, wait, since + timeout)
 
     def _wait_until(
-        self, rank: RankTask, operation: Operation, wait: Wait, time: int
+        self, rank: RankTask, operation: AnyOperation, wait: Wait, time: int
     ) -> Steps[ErrorReply | None]:
         timeout = max(time - self._world.now, 0)
         if (yield from self._world.block(rank, wait, timeout, is_interruptible=True)):
@@ -179,7 +185,7 @@ class LifeCycle:
 
     # What a policy asks for.
 
-    def join(self, operation: Operation, key: Hashable, kind: type[MatchedCollective]) -> Any:
+    def join(self, operation: AnyOperation, key: Hashable, kind: type[MatchedCollective]) -> Any:
         """Returns the record of the group's collective with this match key, made if it is new."""
         group = operation.member.group
         if (collective := group.collectives.get(key)) is None:
@@ -187,7 +193,7 @@ class LifeCycle:
         operation.collective = collective
         return collective
 
-    def leave_collective(self, operation: Operation) -> None:
+    def leave_collective(self, operation: AnyOperation) -> None:
         collective, operation.collective = operation.collective, None
         collective.departures += 1
         if collective.departures == collective.size:
@@ -197,12 +203,12 @@ class LifeCycle:
         """Chooses how much longer than its least a transfer takes."""
         return self._world.choices.pick(_JITTER_OPTIONS, Topic.DELAY, call) * JITTER_STEP
 
-    def slowest(self, operations: list[Operation]) -> Call:
+    def slowest(self, operations: list[AnyOperation]) -> Call:
         """Returns the call that decides how long these operations take together."""
         return self._world.traffic.slowest(operation.call for operation in operations)
 
     def end(
-        self, operation: Operation, error: str | None = None, missing: tuple[int, ...] = ()
+        self, operation: AnyOperation, error: str | None = None, missing: tuple[int, ...] = ()
     ) -> None:
         """Records the operation's end, and tells its rank."""
         world, call, op = self._world, operation.call, operation.post.op
@@ -219,7 +225,7 @@ class LifeCycle:
         if operation.followers:
             self.release_followers(operation)
 
-    def release_followers(self, operation: Operation) -> None:
+    def release_followers(self, operation: AnyOperation) -> None:
         """Starts the operations that were queued behind this one and no other."""
         followers, operation.followers = operation.followers or (), None
         for follower in followers:
@@ -228,18 +234,18 @@ class LifeCycle:
                 start = self._policy_of[follower.call.group.id].start
                 self._world.after(0, partial(start, follower))
 
-    def report_error(self, operation: Operation, error: str) -> None:
+    def report_error(self, operation: AnyOperation, error: str) -> None:
         """Gives the rank's Work an error, while the operation itself goes on waiting."""
         completion = Completion(operation.post.op, error=error, is_interim=True)
         self._world.complete(operation.member.rank, completion)
 
-    def share_holdup(self, held: Operation, followers: Iterable[Operation]) -> None:
+    def share_holdup(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None:
         """Blames the fault that holds one operation up for those that are queued behind it."""
         holdups = self._world.trace.holdups
         if held.call in holdups and held.call not in self._world.trace.releases:
             holdups.update((follower.call, holdups[held.call]) for follower in followers)
 
-    def in_flight(self, rank: Task) -> list[Operation]:
+    def in_flight(self, rank: Task) -> list[AnyOperation]:
         return list(self._in_flight[rank.index].values())
 
     def cut_until(self, source: int, target: int) -> float | None:

@@ -6,9 +6,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
+from typing import Any
 
 from emulator.backends.gloo import routes as gloo_routes
-from emulator.backends.in_flight import Operation
+from emulator.backends.in_flight import AnyOperation
 from emulator.backends.policy import Policy
 from emulator.comm.links import routes
 from emulator.comm.links.faults import LinkFault
@@ -19,12 +20,12 @@ from emulator.model.trace.calls import Call
 
 
 class Transfers:
-    def __init__(self, world: World, policy_of: Mapping[int, Policy]) -> None:
+    def __init__(self, world: World, policy_of: Mapping[int, Policy[Any]]) -> None:
         """`policy_of` is by the id of the group."""
         self._world, self._policy_of = world, policy_of
 
     def start(
-        self, call: Call, jitter: int, operations: list[Operation], delays: bool = True
+        self, call: Call, jitter: int, operations: list[AnyOperation], delays: bool = True
     ) -> None:
         """One event completes all the operations, after the time that `call` takes.
 
@@ -42,15 +43,15 @@ class Transfers:
                 operation.cancel_deadline()
         world.traffic.carry(call, jitter, partial(self._arrive, call, transfer, operations))
 
-    def _arrive(self, call: Call, transfer: object, operations: list[Operation]) -> None:
+    def _arrive(self, call: Call, transfer: object, operations: list[AnyOperation]) -> None:
         complete = self._policy_of[call.group.id].complete
         for operation in operations:
             if operation.transfer is transfer:
                 complete(operation)
 
     def _not_held_up(
-        self, call: Call, jitter: int, operations: list[Operation], delays: bool
-    ) -> list[Operation]:
+        self, call: Call, jitter: int, operations: list[AnyOperation], delays: bool
+    ) -> list[AnyOperation]:
         """Operations that need the same links are held up, and released, together."""
         if routes.common_route(call) is not None and operations:
             batches = [operations]
@@ -59,7 +60,7 @@ class Transfers:
         free = (batch for batch in batches if not self._hold_up(call, jitter, batch, delays))
         return [operation for batch in free for operation in batch]
 
-    def _hold_up(self, call: Call, jitter: int, batch: list[Operation], delays: bool) -> bool:
+    def _hold_up(self, call: Call, jitter: int, batch: list[AnyOperation], delays: bool) -> bool:
         world = self._world
         obstacle = world.network.obstacle_to(batch[0].call, world.now, delays)
         if obstacle is None:
@@ -79,16 +80,16 @@ class Transfers:
             world.after(int(obstacle.until) - world.now, try_again)
         return True
 
-    def _still_wanted(self, batch: list[Operation]) -> list[Operation]:
+    def _still_wanted(self, batch: list[AnyOperation]) -> list[AnyOperation]:
         policy = self._policy_of[batch[0].call.group.id]
         left = [operation for operation in batch if operation.call.ended is None]
         if left and policy.traits.uses_streams:  # they go on together or not at all
             return left if policy.has_partners(left[0]) else []
         return list(filter(policy.has_partners, left))
 
-    def interrupt(self, operations: Iterable[Operation], fault: LinkFault) -> list[Operation]:
+    def interrupt(self, operations: Iterable[AnyOperation], fault: LinkFault) -> list[AnyOperation]:
         """Returns the operations that the fault catches under way and keeps from finishing."""
-        caught: defaultdict[object, list[Operation]] = defaultdict(list)
+        caught: defaultdict[object, list[AnyOperation]] = defaultdict(list)
         for operation in operations:
             if operation.transfer is not None and fault.hits(call := operation.call):
                 caught[operation.collective or frozenset((call, call.partner))].append(operation)
@@ -101,7 +102,9 @@ class Transfers:
             self._not_held_up(routes.sending_side(matched[0].call), 0, matched, delays=False)
         return [operation for matched in stopped for operation in matched]
 
-    def _cut_short(self, matched: list[Operation], victims: frozenset[int]) -> list[Operation]:
+    def _cut_short(
+        self, matched: list[AnyOperation], victims: frozenset[int]
+    ) -> list[AnyOperation]:
         """Returns those that still lack data. How many peers already have theirs is a choice."""
         call = matched[0].call
         members, origin = call.group.members, 0

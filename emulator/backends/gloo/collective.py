@@ -7,7 +7,8 @@ from collections.abc import Hashable
 
 from emulator.backends.gloo import rules
 from emulator.backends.gloo.delivery import Exchange
-from emulator.backends.in_flight import MatchedCollective, Operation
+from emulator.backends.gloo.members import GlooOperation
+from emulator.backends.in_flight import MatchedCollective
 from emulator.model.operations import Kind, Signature
 from emulator.model.trace.calls import Call
 
@@ -23,11 +24,11 @@ class GlooCollective(MatchedCollective):
         self.exchange = Exchange(size)
         self._started: dict[int, int] = {}  # when, by position
         self._arrivals: Arrivals | None = None
-        self._need_all: list[Operation] = []
-        self._lacking: dict[Operation, set[int]] = {}  # the members that it still needs
-        self._needed_by: dict[int, list[Operation]] = {}
+        self._need_all: list[GlooOperation] = []
+        self._lacking: dict[GlooOperation, set[int]] = {}  # the members that it still needs
+        self._needed_by: dict[int, list[GlooOperation]] = {}
 
-    def arrive(self, operation: Operation, now: int) -> list[Operation]:
+    def arrive(self, operation: GlooOperation, now: int) -> list[GlooOperation]:
         """Returns the operations that no longer lack anything."""
         position, signature = operation.call.position, operation.call.signature
         self.present[position], self._started[position], self._arrivals = operation, now, None
@@ -41,7 +42,7 @@ class GlooCollective(MatchedCollective):
             ready += self._need_all
         return ready and [other for other in ready if other.call.ended is None]
 
-    def _arrive_with_root(self, operation: Operation) -> list[Operation]:
+    def _arrive_with_root(self, operation: GlooOperation) -> list[GlooOperation]:
         position, signature, ready = operation.call.position, operation.call.signature, []
         needed = rules.needs(signature, position, self.size)
         if needed is None:

@@ -41,9 +41,12 @@ class Connections:
 @dataclass(eq=False, slots=True)
 class GlooMember(Member):
     connections: Connections  # shared by the group
-    queued: deque[Operation] = field(default_factory=deque)  # collectives with no worker yet
-    running: list[Operation] = field(default_factory=list)
+    queued: deque[GlooOperation] = field(default_factory=deque)  # collectives with no worker yet
+    running: list[GlooOperation] = field(default_factory=list)
     # The sends and receives in flight, each with the timeout of the wait for it.
-    messages: dict[Operation, int] = field(default_factory=dict)
+    messages: dict[GlooOperation, int] = field(default_factory=dict)
     # The same, in the order of posting. Those that are over are removed when they reach the front.
-    offers: dict[OfferKey, deque[Operation]] = field(default_factory=dict)
+    offers: dict[OfferKey, deque[GlooOperation]] = field(default_factory=dict)
+
+
+GlooOperation = Operation[GlooMember]

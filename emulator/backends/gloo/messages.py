@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 
-from emulator.backends.gloo.members import GlooMember, OfferKey
-from emulator.backends.in_flight import Operation
+from emulator.backends.gloo.members import GlooMember, GlooOperation, OfferKey
 from emulator.kernel.choices import Choices, Topic
 from emulator.model.operations import Kind
 
 
-def find_partner(operation: Operation, choices: Choices) -> Operation | None:
+def find_partner(operation: GlooOperation, choices: Choices) -> GlooOperation | None:
     """First in, first out for each peer and tag. A receive from any source chooses its peer."""
     members, peer = operation.member.group.members, operation.call.signature.peer
     peers = members.values() if peer is None else [members[peer]]
@@ -21,29 +20,29 @@ def find_partner(operation: Operation, choices: Choices) -> Operation | None:
     return offers[choices.pick(len(offers), Topic.SENDER, operation.call)]
 
 
-def offer(operation: Operation) -> None:
+def offer(operation: GlooOperation) -> None:
     """Leaves an unmatched send or receive where its partner will find it."""
     operation.member.offers.setdefault(_key(operation), deque()).append(operation)
 
 
-def withdraw(operation: Operation) -> None:
+def withdraw(operation: GlooOperation) -> None:
     del operation.member.messages[operation]
     _oldest(operation.member, _key(operation))
 
 
-def _key(operation: Operation) -> OfferKey:
+def _key(operation: GlooOperation) -> OfferKey:
     signature = operation.call.signature
     return signature.kind, signature.peer, signature.tag
 
 
-def _first_offer(peer: GlooMember, operation: Operation) -> Operation | None:
+def _first_offer(peer: GlooMember, operation: GlooOperation) -> GlooOperation | None:
     own = operation.call.signature
     wanted = Kind.RECV if own.kind is Kind.SEND else Kind.SEND
     found = (_oldest(peer, (wanted, target, own.tag)) for target in (operation.call.position, None))
     return min(filter(None, found), key=lambda offer: offer.call.seq, default=None)
 
 
-def _oldest(member: GlooMember, key: OfferKey) -> Operation | None:
+def _oldest(member: GlooMember, key: OfferKey) -> GlooOperation | None:
     """Returns the oldest unmatched offer, and removes the spent ones in front of it."""
     queue = member.offers.get(key)
     while queue:

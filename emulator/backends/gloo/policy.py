@@ -14,8 +14,8 @@ from functools import partial
 from emulator.backends.gloo import messages, rules
 from emulator.backends.gloo.collective import GlooCollective, match_key
 from emulator.backends.gloo.delivery import Exchange
-from emulator.backends.gloo.members import Closure, Connections, GlooMember
-from emulator.backends.in_flight import LiveGroup, Operation
+from emulator.backends.gloo.members import Closure, Connections, GlooMember, GlooOperation
+from emulator.backends.in_flight import LiveGroup
 from emulator.backends.policy import Policy
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Task
@@ -25,7 +25,7 @@ from emulator.model.trace.calls import Call
 from emulator.model.trace.waits import Failure, Wait
 
 
-class GlooPolicy(Policy):
+class GlooPolicy(Policy[GlooMember]):
     needs = staticmethod(rules.needs)
 
     def connect(self, group: LiveGroup, ranks: Sequence[Task]) -> list[GlooMember]:
@@ -35,7 +35,7 @@ class GlooPolicy(Policy):
             for position, rank in enumerate(ranks)
         ]
 
-    def submit(self, operation: Operation) -> None:
+    def submit(self, operation: GlooOperation) -> None:
         member, kind = operation.member, operation.call.signature.kind
         if kind in POINT_TO_POINT:
             self._start_message(operation)
@@ -51,7 +51,7 @@ class GlooPolicy(Policy):
                 return  # a barrier first waits for the work before it
             self.start(member.queued.popleft())
 
-    def start(self, operation: Operation) -> None:
+    def start(self, operation: GlooOperation) -> None:
         call, now = operation.call, self.scheduler.now
         operation.member.running.append(operation)
         if rules.is_local(call.signature):
@@ -70,7 +70,7 @@ class GlooPolicy(Policy):
         if not operation.is_under_way and call.ended is None:
             self._set_deadline(operation, operation.post.timeout)
 
-    def _exchange(self, ready: list[Operation], exchange: Exchange, last: Call) -> None:
+    def _exchange(self, ready: list[GlooOperation], exchange: Exchange, last: Call) -> None:
         intact, jitter = [], self.run.jitter(last)
         for operation in ready:
             position = operation.call.position
@@ -81,7 +81,7 @@ class GlooPolicy(Policy):
                 intact.append(operation)
         self.run.transfer(last, jitter, intact)
 
-    def _start_message(self, operation: Operation) -> None:
+    def _start_message(self, operation: GlooOperation) -> None:
         member, call = operation.member, operation.call
         member.messages[operation] = operation.post.timeout
         member.connections.correspondents[call.signature.peer].add(member.position)
@@ -105,7 +105,7 @@ class GlooPolicy(Policy):
             self.run.transfer(send.call, jitter, [recv])
 
     def _abort_after(
-        self, call: Call, jitter: int, victim: Operation, sent: int, room: int
+        self, call: Call, jitter: int, victim: GlooOperation, sent: int, room: int
     ) -> None:
         """A rank that is sent more than it has room for aborts when the data arrives."""
 
@@ -117,7 +117,7 @@ class GlooPolicy(Policy):
         victim.cancel_deadline()
         self.scheduler.after(self.run.duration(call) + jitter, abort)
 
-    def has_partners(self, operation: Operation) -> bool:
+    def has_partners(self, operation: GlooOperation) -> bool:
         call, closed = operation.call, operation.member.connections.closed
         if call.position in closed:
             return False
@@ -130,12 +130,12 @@ class GlooPolicy(Policy):
             return len(collective.present) == collective.size
         return all(position in collective.present for position in needed)
 
-    def on_interrupted(self, operation: Operation) -> None:
+    def on_interrupted(self, operation: GlooOperation) -> None:
         operation.member.connections.to_check.add(operation.call.position)
         self._set_deadline(operation, operation.post.timeout)
 
     def complete(
-        self, operation: Operation, error: str | None = None, missing: tuple[int, ...] = ()
+        self, operation: GlooOperation, error: str | None = None, missing: tuple[int, ...] = ()
     ) -> None:
         if operation.call.ended is not None:
             return
@@ -150,15 +150,15 @@ class GlooPolicy(Policy):
         elif operation in member.messages:
             messages.withdraw(operation)
 
-    def _leave_collective(self, operation: Operation) -> None:
+    def _leave_collective(self, operation: GlooOperation) -> None:
         if operation.collective is not None:
             if not operation.is_under_way:  # a member that has given up passes nothing on
                 operation.collective.present.pop(operation.call.position, None)
             self.run.leave_collective(operation)
 
-    def begin_wait(self, operation: Operation, timeout: int | None) -> Call:
+    def begin_wait(self, operation: GlooOperation, timeout: int | None) -> Call:
         """A message has no deadline until now."""
-        member: GlooMember = operation.member
+        member = operation.member
         if operation.collective is not None:
             return operation.call
         if operation not in member.messages:
@@ -167,22 +167,22 @@ class GlooPolicy(Policy):
             self._set_deadline(operation, timeout or operation.post.timeout)
         return operation.call
 
-    def time_out_wait(self, operation: Operation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: GlooOperation, wait: Wait) -> ErrorReply:
         self.run.fail(wait, rules.WAIT_TIMED_OUT)
         return ErrorReply("RuntimeError", rules.WAIT_TIMED_OUT)
 
-    def drop(self, operation: Operation) -> None:
+    def drop(self, operation: GlooOperation) -> None:
         operation.call.dropped = True
         if not operation.is_under_way:
             self.complete(operation, "dropped")
 
-    def _set_deadline(self, operation: Operation, timeout: int) -> None:
+    def _set_deadline(self, operation: GlooOperation, timeout: int) -> None:
         if timeout:
             if operation in operation.member.messages:
                 operation.member.messages[operation] = timeout
             self.scheduler.set_deadline(operation, self.scheduler.now + timeout)
 
-    def _expire(self, operation: Operation) -> None:
+    def _expire(self, operation: GlooOperation) -> None:
         member, signature, scheduler = operation.member, operation.call.signature, self.scheduler
         if not operation.has_deadline or scheduler.defer_while_frozen(
             member.rank, operation.expire
@@ -204,7 +204,7 @@ class GlooPolicy(Policy):
 
     def _fail(
         self,
-        operation: Operation,
+        operation: GlooOperation,
         message: str,
         closed_by: int | None = None,
         follows: Failure | None = None,
@@ -258,7 +258,7 @@ class GlooPolicy(Policy):
             if not operation.is_under_way:
                 self._fail_if_cut_off(operation)
 
-    def _fail_if_cut_off(self, operation: Operation) -> bool:
+    def _fail_if_cut_off(self, operation: GlooOperation) -> bool:
         member, closed = operation.member, operation.member.connections.closed
         if own := closed.get(member.position):
             self._fail(operation, rules.CLOSED_BY_TIMEOUT, follows=own.timeout)
@@ -269,7 +269,7 @@ class GlooPolicy(Policy):
             self._fail(operation, closed[lost].message, peer, closed[lost].timeout)
         return lost is not None
 
-    def _lost_peer(self, operation: Operation) -> int | None:
+    def _lost_peer(self, operation: GlooOperation) -> int | None:
         member, signature = operation.member, operation.call.signature
         connections, size, collective = member.connections, member.group.size, operation.collective
         peers: Collection[int]
@@ -285,7 +285,7 @@ class GlooPolicy(Policy):
                 is_needed = not needed or peer in needed
                 has_served = collective is not None and collective.has_served(peer)
                 if is_needed and not has_served and self._hears_from(member, peer):
-                    return int(peer)
+                    return peer
         return None
 
     def _hears_from(self, member: GlooMember, position: int) -> bool:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from emulator.backends.in_flight import Operation
-from emulator.backends.nccl import nccl2
+from emulator.backends.nccl import nccl2, rules
 from emulator.backends.policy import RunServices
-from emulator.backends.stream_policy import StreamMember
+from emulator.backends.stream_policy import StreamMember, StreamOperation
 from emulator.model.trace.waits import Wait
 
 
@@ -17,7 +16,7 @@ class Nccl2Watchdog:
         """This watchdog aborts a member's operations, and leaves closing the group to the rank."""
         self._run, self._scheduler, self._abort_operations = run, run.scheduler, abort_operations
 
-    def time_out(self, operation: Operation) -> None:
+    def time_out(self, operation: StreamOperation) -> None:
         member = operation.member
         is_first = not member.has_timed_out
         if is_first:
@@ -29,17 +28,18 @@ class Nccl2Watchdog:
         if is_first:
             self._handle_error(member)
 
-    def time_out_wait(self, operation: Operation, wait: Wait) -> str:
+    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> str:
         member, now = operation.member, self._scheduler.now
         self._record_timeout(operation, wait)
         operation.call.error = nccl2.WORK_TIMED_OUT
         self._abort_operations(member)
-        if not member.settings.blocking_wait:
-            delay = member.settings.next_look(now) - now
+        settings: rules.WatchdogSettings = member.settings
+        if not settings.blocking_wait:
+            delay = settings.next_look(now) - now
             self._scheduler.after(delay, partial(self._handle_error, member))
         return nccl2.WORK_TIMED_OUT
 
-    def _record_timeout(self, operation: Operation, wait: Wait) -> None:
+    def _record_timeout(self, operation: StreamOperation, wait: Wait) -> None:
         member, elapsed = operation.member, self._scheduler.now - operation.call.posted
         member.has_timed_out = True
         self._run.log(member.rank, nccl2.timed_out(member.settings.prefix, elapsed))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from emulator.backends.in_flight import LiveGroup, Operation
+from emulator.backends.in_flight import LiveGroup
 from emulator.backends.nccl import nccl2, rules
 from emulator.backends.nccl.nccl2_watchdog import Nccl2Watchdog
 from emulator.backends.nccl.watchdog import Watchdog
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
-from emulator.backends.stream_policy import GroupStore, StreamMember, StreamPolicy
+from emulator.backends.stream_policy import GroupStore, StreamMember, StreamOperation, StreamPolicy
 from emulator.kernel.tasks import Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.job import MOST_GPUS
@@ -56,14 +56,14 @@ class NcclPolicy(StreamPolicy):
     def stale_id_error(self) -> tuple[int, ErrorReply]:
         return rules.TIME_TO_REDIAL, _backend_error(rules.root_is_gone())
 
-    def _set_deadline(self, operation: Operation, keeps_order: bool = False) -> None:
-        settings, timeout = operation.member.settings, operation.post.timeout
-        if timeout and not settings.blocking_wait:
+    def _set_deadline(self, operation: StreamOperation, keeps_order: bool = False) -> None:
+        settings: rules.WatchdogSettings = operation.member.settings
+        if (timeout := operation.post.timeout) and not settings.blocking_wait:
             due, now = operation.call.posted + timeout, self.scheduler.now
             check = settings.next_look(due if due > now else now)
             self.scheduler.set_deadline(operation, check, keeps_order)
 
-    def _expire(self, operation: Operation) -> None:
+    def _expire(self, operation: StreamOperation) -> None:
         member = operation.member
         if operation.has_deadline and not self.scheduler.defer_while_frozen(
             member.rank, operation.expire
@@ -77,7 +77,7 @@ class NcclPolicy(StreamPolicy):
     def _abort_error(self, member: StreamMember) -> str:
         return nccl2.WORK_FAILED if member.settings.is_nccl2 else rules.aborted(member.position)
 
-    def time_out_wait(self, operation: Operation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> ErrorReply:
         return _backend_error(self._watchdog_of(operation.member).time_out_wait(operation, wait))
 
 

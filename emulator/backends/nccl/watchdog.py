@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from emulator.backends.in_flight import Operation
 from emulator.backends.nccl import rules
 from emulator.backends.policy import RunServices
-from emulator.backends.stream_policy import StreamMember
+from emulator.backends.stream_policy import StreamMember, StreamOperation
 from emulator.model.source import Site
 from emulator.model.trace.waits import Failure, Stall, Wait
 
@@ -24,12 +23,12 @@ class Watchdog:
         """The monitor thread of a rank's default group listens for the signal to dump."""
         self._unsignalled.append(member)
 
-    def _record_timeout(self, operation: Operation) -> str:
+    def _record_timeout(self, operation: StreamOperation) -> str:
         call, label = operation.call, operation.post.launch.label
         call.error = rules.timed_out(call.position, label, self._scheduler.now - call.posted)
         return call.error
 
-    def time_out(self, operation: Operation) -> None:
+    def time_out(self, operation: StreamOperation) -> None:
         run, scheduler, member = self._run, self._scheduler, operation.member
         wait, message = operation.as_wait(), self._record_timeout(operation)
         is_first, member.has_timed_out = not member.has_timed_out, True
@@ -96,7 +95,7 @@ class Watchdog:
             self._run.fail(wait, message, follows=failure)
             self._run.abort(rank, message)
 
-    def time_out_wait(self, operation: Operation, wait: Wait) -> str:
+    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> str:
         member, message = operation.member, self._record_timeout(operation)
         position, label = member.position, operation.post.launch.label
         given_up = f"[Rank {position}] Work {label} timed out in blocking wait."

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from functools import partial
 
-from emulator.backends.in_flight import Operation
 from emulator.backends.nccl import rules as nccl
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
-from emulator.backends.stream_policy import StreamMember, StreamPolicy
+from emulator.backends.stream_policy import StreamMember, StreamOperation, StreamPolicy
 from emulator.backends.ucc import rules
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.trace.calls import Call
@@ -19,19 +18,19 @@ from emulator.model.trace.waits import Wait
 class UccPolicy(StreamPolicy):
     def __init__(self, traits: BackendTraits, run: RunServices) -> None:
         super().__init__(traits, run, nccl.SEND_SLOTS)
-        self._unreported: defaultdict[int, deque[Operation]] = defaultdict(deque)  # by rank
-        self._finished: dict[Operation, str | None] = {}  # of those, with their errors
+        self._unreported: defaultdict[int, deque[StreamOperation]] = defaultdict(deque)  # by rank
+        self._finished: dict[StreamOperation, str | None] = {}  # of those, with their errors
 
-    def submit(self, operation: Operation) -> None:
+    def submit(self, operation: StreamOperation) -> None:
         self._unreported[operation.call.rank].append(operation)
         super().submit(operation)
 
-    def _set_deadline(self, operation: Operation, keeps_order: bool = False) -> None:
+    def _set_deadline(self, operation: StreamOperation, keeps_order: bool = False) -> None:
         if timeout := operation.post.timeout:
             time = max(operation.call.posted + timeout, self.scheduler.now)
             self.scheduler.set_deadline(operation, time, keeps_order)
 
-    def _expire(self, operation: Operation) -> None:
+    def _expire(self, operation: StreamOperation) -> None:
         call, rank, now = operation.call, operation.member.rank, self.scheduler.now
         retry = partial(self._expire, operation)
         if not operation.has_deadline or self.scheduler.defer_while_frozen(rank, retry):
@@ -52,7 +51,7 @@ class UccPolicy(StreamPolicy):
     def _abort_error(self, member: StreamMember) -> str:
         return nccl.aborted(member.position)
 
-    def complete(self, operation: Operation, error: str | None = None) -> None:
+    def complete(self, operation: StreamOperation, error: str | None = None) -> None:
         self._finished[operation] = error
         operation.cancel_deadline()
         self.run.release_followers(operation)
@@ -61,12 +60,12 @@ class UccPolicy(StreamPolicy):
             first = unreported.popleft()
             super().complete(first, self._finished.pop(first))
 
-    def begin_wait(self, operation: Operation, timeout: int | None) -> Call:
+    def begin_wait(self, operation: StreamOperation, timeout: int | None) -> Call:
         if operation in self._finished:
             operation = self._unreported[operation.call.rank][0]
         return super().begin_wait(operation, timeout)
 
-    def time_out_wait(self, operation: Operation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> ErrorReply:
         raise NotImplementedError("UCC ignores the timeout of a wait, so no rank passes one on")
 
 

@@ -8,7 +8,7 @@ from emulator.comm.protocol import Message, Reply, Request
 from emulator.model.source import Frame
 from emulator.runtime.output import Echo, Output
 
-Life = Generator[Request, Reply, None]
+RankGenerator = Generator[Request, Reply, None]
 
 
 class GeneratorHost:
@@ -18,7 +18,7 @@ class GeneratorHost:
         self.output = Output(echo)
         self.notes: list[Message] = []  # the generator appends to this
 
-    def adopt(self, generator: Life) -> None:
+    def adopt(self, generator: RankGenerator) -> None:
         self._generator = generator
         next(generator)  # to where it takes its first reply
 
