@@ -10,7 +10,6 @@ from emulator.model.units import MILLISECOND, SECOND
 
 TIME_TO_REDIAL = 59_500 * MILLISECOND  # 34 retries, each after 100 ms more than the last
 VERSION = 2, 28, 9
-DEFAULT_TIMEOUT = 600 * SECOND
 WATCHDOG_INTERVAL = 100 * MILLISECOND
 MONITOR_INTERVAL = SECOND
 NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
