@@ -16,9 +16,10 @@ from emulator.incidents.fields import WorkBudget
 from emulator.incidents.plain_data import UnreadableDump
 from emulator.incidents.vocabulary import BATCH_ENDS, DEFAULT_DESCRIPTION, DTYPES, KINDS, RECORDERS
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.operations import POINT_TO_POINT, Kind, Shape, Signature
+from emulator.model.operations import OPERATIONS, Kind, Shape, Signature
 from emulator.model.source import Site
 from emulator.model.units import MILLISECOND
+from emulator.network.patterns import Pattern
 
 # In the order of `_parse_operation`'s parameters. Older versions of the format lack some.
 DESCRIBING_KEYS = (
@@ -126,11 +127,12 @@ def _parse_operation(
     budget.spend(sum(map(len, inputs + outputs)))
     # An unknown operation counts as a barrier, so its tensors are not compared. It keeps its name.
     kind = KINDS.get(name) or BATCH_ENDS.get(name) or Kind.BARRIER
-    is_scatter = kind is Kind.SCATTER and not _are_swapped(inputs, outputs)
+    spec = OPERATIONS[kind]
+    is_scatter = spec.pattern is Pattern.SCATTER and not _are_swapped(inputs, outputs)
     takes_output = is_scatter or name == "_broadcast_oop" or not inputs
     dtypes = fields.items(tensors[3 if takes_output else 2] or [])
     signature = _signature(kind, outputs if takes_output else inputs, dtypes)
-    is_message = kind in POINT_TO_POINT
+    is_message = spec.is_message
     if is_message and peer is not None:
         signature = signature._replace(peer=int(peer))
     sent, expected = (sum(map(math.prod, shapes)) for shapes in (inputs, outputs))
@@ -143,7 +145,7 @@ def _parse_operation(
         fields.count(timeout) * MILLISECOND if isinstance(timeout, int) and timeout > 0 else 0,
         int(position) if is_message and position is not None else None,
         expected // sent if reveals_group_size and not expected % sent else None,
-        sent - expected if kind is Kind.ALL_TO_ALL else 0,
+        sent - expected if spec.has_splits else 0,
         is_message,
         name in BATCH_ENDS,
     )

@@ -6,7 +6,7 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.diagnose import Diagnosis
 from emulator.diagnosis.findings import Finding, fold, minority
 from emulator.incidents.to_trace import ImportedJob
-from emulator.model.operations import Kind
+from emulator.model.operations import OPERATIONS
 from emulator.model.trace.calls import Call
 
 
@@ -17,7 +17,7 @@ def with_uneven_splits(imported: ImportedJob, diagnosis: Diagnosis) -> Diagnosis
         return diagnosis
     waits = (failure.wait for failure in imported.trace.failures)
     call = next(wait.subject for wait in waits if wait.rank in first.culprits)
-    if not isinstance(call, Call) or call.signature.kind is not Kind.ALL_TO_ALL:
+    if not isinstance(call, Call) or not OPERATIONS[call.signature.kind].has_splits:
         return diagnosis
     surpluses = {
         rank: log.dump.operations[row].surplus

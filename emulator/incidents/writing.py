@@ -32,6 +32,7 @@ from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import calls_kept
 from emulator.model.units import MILLISECOND, SECOND
+from emulator.network.patterns import Pattern
 
 VERSION = "2.10"
 RING = 2000
@@ -237,18 +238,18 @@ def _form(call: Call, names: RecorderNames) -> _EntryForm:
 def _tensors(call: Call, name: str) -> tuple[tuple[Shape, ...], tuple[Shape, ...]]:
     signature, size, shapes = call.signature, len(call.group.members), call.signature.shapes
     stacked = tuple((size, *shape) for shape in shapes)
-    is_root = call.position == signature.root
+    pattern, is_root = OPERATIONS[signature.kind].pattern, call.position == signature.root
     if name == "_all_gather_base":
         return shapes, tuple((size * math.prod(shape[:1]), *shape[1:]) for shape in shapes)
-    if signature.kind is Kind.ALL_GATHER:
+    if pattern is Pattern.ALL_GATHER:
         return shapes, stacked
-    if signature.kind is Kind.REDUCE_SCATTER and name != "all_reduce":
+    if pattern is Pattern.REDUCE_SCATTER and name != "all_reduce":
         return shapes, tuple(_share(shape, size, name) for shape in shapes)
-    if signature.kind is Kind.GATHER:
+    if pattern is Pattern.GATHER:
         return shapes, stacked if is_root else ()
-    if signature.kind is Kind.SCATTER:
+    if pattern is Pattern.SCATTER:
         return stacked if is_root else (), shapes
-    if signature.kind is Kind.ALL_TO_ALL and len({*signature.sends, *signature.receives}) > 1:
+    if pattern is Pattern.ALL_TO_ALL and len({*signature.sends, *signature.receives}) > 1:
         return ((signature.numel,),), ((_expected_numel(signature),),)
     return shapes, shapes
 

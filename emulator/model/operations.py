@@ -104,13 +104,14 @@ class OperationSpec:
         """Whether each pair of members may exchange a different amount."""
         return self.input is self.output is Extent.ALL_SHARES
 
-    def load(self, nbytes: int, ranks: int) -> Load:
-        """Returns the load of a call whose signature has this many bytes.
+    @property
+    def counts_all_shares(self) -> bool:
+        """Whether a call's signature describes the whole input, in place of one share."""
+        return self.has_splits or (self.has_shares and self.reduces)
 
-        A signature counts one share, except that it counts the whole input of a reduction and of
-        an operation with splits.
-        """
-        is_one_share = self.has_shares and not (self.reduces or self.has_splits)
+    def load(self, nbytes: int, ranks: int) -> Load:
+        """Returns the load of a call whose signature has this many bytes."""
+        is_one_share = self.has_shares and not self.counts_all_shares
         return Load(self.pattern, nbytes * ranks if is_one_share else nbytes)
 
 

@@ -23,6 +23,10 @@ class Pattern(str, enum.Enum):
     __hash__ = str.__hash__  # Enum's own is written in Python, and so is slow
 
 
+STARS = frozenset({Pattern.GATHER, Pattern.SCATTER})  # each member talks to the root alone
+DIRECT = STARS | {Pattern.ALL_TO_ALL}  # no member passes another's data on
+
+
 class Load(NamedTuple):
     """All that the cost model needs to know about an operation."""
 

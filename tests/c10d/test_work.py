@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
-from emulator.backends.gloo.caller import PLANNERS
+from emulator.backends.gloo.caller import SPECIAL_PLANNERS
 from emulator.c10d.operators import installed_operators
 from emulator.model.calls import OPERATORS
 from tests.running import error_of, run, survivors, values, verdict
@@ -55,7 +55,7 @@ def test_work_and_profiler_events_are_as_on_real_gloo(real_gloo, isolation):
 
 
 def test_every_operator_of_the_installed_torch_has_a_kernel():
-    assert installed_operators().keys() <= OPERATORS.keys() >= PLANNERS.keys()
+    assert installed_operators().keys() <= OPERATORS.keys() >= SPECIAL_PLANNERS.keys()
     assert len(installed_operators()) >= 20
 
 

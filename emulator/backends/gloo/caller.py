@@ -11,40 +11,39 @@ from emulator.backends.gloo import reduction_plans, rules, transfer_plans
 from emulator.backends.gloo.traits import TRAITS
 from emulator.model.calls import CallSpec
 from emulator.model.operations import Kind, Signature
+from emulator.network.patterns import Pattern
 
-# By operator. One that is not listed gets the plan that follows from the table of operations.
-PLANNERS: dict[str, Callable[[CallSpec], Plan]] = {
-    "_allgather_base_": transfer_plans.all_gather,
+_PLANNERS: dict[Pattern, Callable[[CallSpec], Plan]] = {
+    Pattern.ALL_GATHER: transfer_plans.all_gather,
+    Pattern.ALL_REDUCE: reduction_plans.all_reduce,
+    Pattern.ALL_TO_ALL: transfer_plans.all_to_all,
+    Pattern.BARRIER: transfer_plans.barrier,
+    Pattern.BROADCAST: transfer_plans.broadcast,
+    Pattern.GATHER: transfer_plans.gather,
+    Pattern.MESSAGE: transfer_plans.message,
+    Pattern.REDUCE: reduction_plans.reduce,
+    Pattern.REDUCE_SCATTER: reduction_plans.reduce_scatter,
+    Pattern.SCATTER: transfer_plans.scatter,
+}
+# Operators that Gloo treats otherwise than the rest of their pattern.
+SPECIAL_PLANNERS: dict[str, Callable[[CallSpec], Plan]] = {
     "_reduce_scatter_base_": reduction_plans.reduce_scatter_whole,
-    "allgather_": transfer_plans.all_gather,
     "allgather_coalesced_": transfer_plans.all_gather_coalesced,
     "allgather_into_tensor_coalesced_": transfer_plans.all_gather_coalesced,
-    "allreduce_": reduction_plans.all_reduce,
     "allreduce_coalesced_": reduction_plans.all_reduce_coalesced,
-    "alltoall_": transfer_plans.all_to_all,
     "alltoall_base_": transfer_plans.all_to_all_whole,
-    "barrier": transfer_plans.barrier,
-    "broadcast_": transfer_plans.broadcast,
-    "gather_": transfer_plans.gather,
-    "gather_into_tensor_": transfer_plans.gather,
     "monitored_barrier_": transfer_plans.monitored_barrier,
-    "recv_": transfer_plans.message,
-    "recv_any_source_": transfer_plans.message,
-    "reduce_": reduction_plans.reduce,
-    "reduce_scatter_": reduction_plans.reduce_scatter,
     "reduce_scatter_tensor_coalesced_": reduction_plans.reduce_scatter_whole,
-    "scatter_": transfer_plans.scatter,
-    "send": transfer_plans.message,
 }
 _LOGGED_VARIABLES = "GLOO_SOCKET_IFNAME", "GLOO_DEVICE_TRANSPORT"
 
 
 class GlooCallPolicy(CallPolicy):
     def make_plan(self, call: CallSpec) -> Plan:
-        return PLANNERS.get(call.name, super().make_plan)(call)
+        return SPECIAL_PLANNERS.get(call.name, _PLANNERS[call.operation.pattern])(call)
 
     def signatures(self, call: CallSpec) -> list[Signature]:
-        if call.kind is not Kind.REDUCE_SCATTER or not call.share:
+        if call.operation.pattern is not Pattern.REDUCE_SCATTER or not call.share:
             return super().signatures(call)
         # Gloo all-reduces each input.
         inputs = (tensor.as_real() for tensor in call.inputs)

@@ -8,9 +8,11 @@ from collections.abc import Hashable
 from emulator.backends.gloo import rules
 from emulator.backends.gloo.delivery import Exchange
 from emulator.backends.gloo.members import GlooOperation
+from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.backends.in_flight import MatchedCollective
 from emulator.model.operations import Kind, Signature
 from emulator.model.trace.calls import Call
+from emulator.network.patterns import Pattern
 
 
 def match_key(call: Call) -> Hashable:
@@ -57,7 +59,7 @@ class GlooCollective(MatchedCollective):
             self._lacking[waiter].remove(position)
             if not self._lacking[waiter]:
                 ready.append(waiter)
-        if signature.kind is Kind.REDUCE and not self.exchange.is_uniform:
+        if ALGORITHMS[signature.kind] is Pattern.REDUCE and not self.exchange.is_uniform:
             # What goes wrong in a ring whose members disagree is only known once all have come.
             self._need_all += ready
             return []
@@ -92,10 +94,10 @@ class Arrivals:
 
     def last_progress(self, signature: Signature, position: int) -> int:
         """Returns when this member last got a step further, which starts its timeout anew."""
-        started, kind = self._started, rules.wire_kind(signature.kind)
-        if kind in rules.RINGS:
-            return self._last_progress_in_ring(position, *rules.RINGS[kind])
-        if kind is Kind.MONITORED_BARRIER:
+        started = self._started
+        if offsets := rules.RINGS.get(ALGORITHMS[signature.kind]):
+            return self._last_progress_in_ring(position, *offsets)
+        if signature.kind is Kind.MONITORED_BARRIER:
             return max(started[position], started.get(0, 0))
         peers = rules.neighbours(signature, position, self._size)
         if len(peers) == self._size and isinstance(peers, range):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 
-from emulator.backends.gloo import ring
+from emulator.backends.gloo import ring, rules
+from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.borrowed_buffers import BorrowedBuffer
-from emulator.model.operations import OPERATIONS, Extent, Kind, Role, Signature
+from emulator.model.operations import OPERATIONS, Extent, Role, Signature
+from emulator.network.patterns import Pattern
 
 Parts = tuple[bytes, ...]
-
-_RINGS = {Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE, Kind.ALL_GATHER}
 
 
 class Exchange:
@@ -48,10 +48,10 @@ class Exchange:
         if not self._has_data:
             return ()
         kind, root = self._signatures[position].kind, self._signatures[position].root
-        if kind is Kind.ALL_REDUCE or kind is Kind.REDUCE_SCATTER:
+        if ALGORITHMS[kind] is Pattern.ALL_REDUCE:
             self._all_reduced = self._all_reduced or (self._all_reduce(),)
             return () if position in self._borrowed else self._all_reduced
-        if kind is Kind.REDUCE:
+        if ALGORITHMS[kind] is Pattern.REDUCE:
             return (self._reduce()[position],)
         spec = OPERATIONS[kind]
         if spec.input is Extent.ALL_SHARES:
@@ -71,10 +71,10 @@ class Exchange:
             sizes = [(signatures[peer].sends[position], n) for peer, n in enumerate(own.receives)]
         elif spec.root is Role.SOURCE:
             sizes = [(signatures[own.root or 0].nbytes, own.nbytes)]
-        elif own.kind is Kind.GATHER:
+        elif spec.pattern is Pattern.GATHER:
             senders = signatures.values() if position == own.root else ()
             sizes = [(sender.nbytes, own.nbytes) for sender in senders]
-        elif own.kind is Kind.ALL_GATHER:
+        elif spec.pattern is Pattern.ALL_GATHER:
             sizes = [(signatures[(position - 1) % self._size].nbytes, own.nbytes)]
         elif self.is_garbled(position):
             sender = signatures[(position + 1) % self._size]
@@ -85,7 +85,7 @@ class Exchange:
 
     def is_garbled(self, position: int) -> bool:
         """Whether this member is in a ring whose members count the messages differently."""
-        return self._signatures[position].kind in _RINGS and self._sizes_differ
+        return self._signatures[position].kind in rules.DENSE_RINGS and self._sizes_differ
 
     @functools.cached_property
     def _sizes_differ(self) -> bool:

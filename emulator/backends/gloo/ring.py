@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emulator.model.borrowed_buffers import BLOCK, BorrowedBuffer, LocalBuffer, pieces
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OPERATIONS, Signature
+from emulator.network.patterns import Pattern
 
 Array = NDArray[Any]
 
@@ -47,10 +48,14 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def _is_to_a_root(signature: Signature) -> bool:
+    return OPERATIONS[signature.kind].pattern is Pattern.REDUCE
+
+
 def segment_bytes(signature: Signature, size: int) -> int:
     """Returns the most that one message of the ring carries."""
     total = signature.nbytes
-    if signature.kind is Kind.REDUCE:
+    if _is_to_a_root(signature):
         segment = min(-(-total // (2 * size)), _MAX_SEGMENT)
     else:
         segment = -(-total // _segments(total, _MAX_SEGMENT, size))
@@ -58,7 +63,7 @@ def segment_bytes(signature: Signature, size: int) -> int:
 
 
 def segment_count(signature: Signature, size: int) -> int:
-    limit = segment_bytes(signature, size) if signature.kind is Kind.REDUCE else _MAX_SEGMENT
+    limit = segment_bytes(signature, size) if _is_to_a_root(signature) else _MAX_SEGMENT
     return _segments(signature.nbytes, limit, size)
 
 

@@ -1,6 +1,6 @@
 """The links that a Gloo operation needs, and so which cuts stop it.
 
-A sender first waits for word that the receiver is ready. It is done once hop has written its data,
+A sender first waits for word that the receiver is ready. It is done once it has written its data,
 whether or not that arrives.
 """
 
@@ -11,7 +11,9 @@ import itertools
 from collections.abc import Iterable
 
 from emulator.backends.gloo import rules as gloo
+from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.operations import Kind, Signature
+from emulator.network.patterns import STARS, Pattern
 
 Hops = list[tuple[int, int]]
 
@@ -22,20 +24,20 @@ def _both_ways(pairs: Iterable[tuple[int, int]]) -> Hops:
 
 def hops(signature: Signature, position: int, size: int) -> Hops:
     """Returns the links, as (from, to) positions, that must be open for this member to finish."""
-    kind, root = signature.kind, signature.root or 0
-    if kind in (Kind.SEND, Kind.RECV):
+    kind, algorithm, root = signature.kind, ALGORITHMS[signature.kind], signature.root or 0
+    if algorithm is Pattern.MESSAGE:
         assert signature.peer is not None
         sources, targets = ([], [signature.peer]) if kind is Kind.SEND else ([signature.peer], [])
-    elif kind is Kind.BROADCAST:
+    elif algorithm is Pattern.BROADCAST:
         relative = (position - root) % size
         path = [(member + root) % size for member in (relative, *gloo.ancestors(relative))]
         children = [(child + root) % size for child in gloo.children(relative, size)]
         return _both_ways(itertools.pairwise(path)) + [(child, position) for child in children]
-    elif kind in (Kind.GATHER, Kind.SCATTER):
+    elif algorithm in STARS and signature.root is not None:  # a monitored barrier has no root
         peers = list(gloo.neighbours(signature, position, size))
-        receives = (kind is Kind.GATHER) == (position == root)
+        receives = (algorithm is Pattern.GATHER) == (position == root)
         sources, targets = (peers, []) if receives else ([], peers)
-    elif kind is Kind.ALL_TO_ALL:
+    elif algorithm is Pattern.ALL_TO_ALL:
         sources, targets = list(range(size)), []
     else:
         all_hops = _all_hops(Signature(kind, root=signature.root), size)
@@ -60,5 +62,5 @@ def upstream(signature: Signature, origin: int, position: int, size: int) -> int
 
     When `origin` stops, the nearest are the likeliest to have all that they need.
     """
-    _, direction = gloo.RINGS.get(gloo.wire_kind(signature.kind), (1, 1))
+    _, direction = gloo.RINGS.get(ALGORITHMS[signature.kind], (1, 1))
     return (position - origin) * direction % size

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from emulator.backends.gloo import schedules
+from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.operations import Kind, Signature
 from emulator.model.units import MICROSECOND, MILLISECOND
+from emulator.network.patterns import STARS, Pattern
 
 WORKER_THREADS = 2
 LATENCY = 100 * MICROSECOND
@@ -27,19 +29,21 @@ WAIT_TIMED_OUT = "Operation timed out!"
 # For a member of a ring: the offsets of the neighbour that it waits for first, and of the one that
 # it receives from.
 RINGS = {
-    Kind.ALL_REDUCE: (1, 1),
-    Kind.REDUCE: (1, 1),
-    Kind.ALL_GATHER: (1, -1),
-    Kind.SPARSE_ALL_REDUCE: (1, -1),
-    Kind.BARRIER: (-1, -1),
+    Pattern.ALL_REDUCE: (1, 1),
+    Pattern.REDUCE: (1, 1),
+    Pattern.ALL_GATHER: (1, -1),
+    Pattern.BARRIER: (-1, -1),
 }
-_BUILT_ON = {Kind.REDUCE_SCATTER: Kind.ALL_REDUCE}
-_SKIPPED_WHEN_EMPTY = {Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER}
+# The kinds that pass a dense tensor round a ring.
+DENSE_RINGS = {kind for kind in Kind if ALGORITHMS[kind] in RINGS} - {
+    Kind.BARRIER,
+    Kind.SPARSE_ALL_REDUCE,
+}
 
 
 def wire_kind(kind: Kind) -> Kind:
-    """Returns the algorithm that carries an operation. Only calls of one algorithm match."""
-    return _BUILT_ON.get(kind, kind)
+    """Returns the operation that Gloo really runs. Calls match only if they agree on it."""
+    return Kind.ALL_REDUCE if kind is Kind.REDUCE_SCATTER else kind
 
 
 def duration(signature: Signature) -> int:
@@ -49,37 +53,37 @@ def duration(signature: Signature) -> int:
 
 def is_local(signature: Signature) -> bool:
     """Whether the operation returns without sending or receiving anything."""
-    return signature.nbytes == 0 and not signature.pickled and signature.kind in _SKIPPED_WHEN_EMPTY
+    return signature.nbytes == 0 and not signature.pickled and signature.kind in DENSE_RINGS
 
 
 def needs(signature: Signature, position: int, size: int) -> Collection[int] | None:
     """Returns the members that must have started before this one can finish, or None for all."""
-    root = signature.root
+    algorithm, root = ALGORITHMS[signature.kind], signature.root
     if root is None:
         return None
-    if signature.kind is Kind.BROADCAST:
+    if algorithm is Pattern.BROADCAST:
         relative = (position - root) % size
         tree = (*ancestors(relative), *children(relative, size))
         return [(member + root) % size for member in tree]
-    if signature.kind in (Kind.GATHER, Kind.SCATTER) and position != root:
+    if algorithm in STARS and position != root:
         return [root]
-    if signature.kind is Kind.REDUCE and signature.nbytes:
+    if algorithm is Pattern.REDUCE and signature.nbytes:
         return schedules.needed_in_a_reduce(signature, position, size)
     return None
 
 
 def neighbours(signature: Signature, position: int, size: int) -> Collection[int]:
     """Returns the members that this one talks to directly, and whose loss it therefore notices."""
-    kind, root = signature.kind, signature.root or 0
-    if kind is Kind.BROADCAST:
+    algorithm, root = ALGORITHMS[signature.kind], signature.root or 0
+    if algorithm is Pattern.BROADCAST:
         relative = (position - root) % size
         tree = (*ancestors(relative)[:1], *children(relative, size))
         return [(member + root) % size for member in tree]
-    if kind in (Kind.GATHER, Kind.SCATTER, Kind.MONITORED_BARRIER):
+    if algorithm in STARS:
         return range(size) if position == root else [root]
-    if kind is Kind.ALL_TO_ALL or (kind is Kind.REDUCE and position == root):
+    if algorithm is Pattern.ALL_TO_ALL or (algorithm is Pattern.REDUCE and position == root):
         return range(size)
-    if kind is Kind.BARRIER:
+    if algorithm is Pattern.BARRIER:
         steps = [1 << bit for bit in range((size - 1).bit_length())]
         return [(position + sign * step) % size for step in steps for sign in (1, -1)]
     return [(position + 1) % size, (position - 1) % size]
@@ -115,16 +119,16 @@ def is_left_sending(
     signature: Signature, position: int, size: int, started: frozenset[int]
 ) -> bool:
     """Whether a member that times out is waiting for a send, given those that have started."""
-    kind, root = signature.kind, signature.root or 0
-    if kind in schedules.SCHEDULES:
+    algorithm, root = ALGORITHMS[signature.kind], signature.root or 0
+    if algorithm in schedules.SCHEDULES:
         return schedules.stuck_sending(signature, position, size, started)
-    if kind is Kind.BROADCAST:
+    if algorithm is Pattern.BROADCAST:
         return started.issuperset(
             (member + root) % size for member in ancestors((position - root) % size)
         )
-    if kind in (Kind.GATHER, Kind.SCATTER):
-        return (kind is Kind.SCATTER) == (position == root)
-    return kind in (Kind.SEND, Kind.ALL_TO_ALL)
+    if algorithm in STARS and signature.root is not None:  # a monitored barrier has no root
+        return (algorithm is Pattern.SCATTER) == (position == root)
+    return algorithm is Pattern.ALL_TO_ALL or signature.kind is Kind.SEND
 
 
 def timed_out(sending: bool, timeout: int) -> str:

@@ -8,10 +8,22 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from emulator.backends.gloo import ring
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OPERATIONS, Kind, Signature
+from emulator.network.patterns import Pattern
 
 # Larger groups are not simulated, because the work grows with the square of the size.
 _MOST_SIMULATED = 128
+
+
+def _algorithm(kind: Kind) -> Pattern:
+    """Gloo follows an operation's pattern, but it has no reduce-scatter and no sparse sum."""
+    if kind is Kind.SPARSE_ALL_REDUCE:
+        return Pattern.ALL_GATHER
+    pattern = OPERATIONS[kind].pattern
+    return Pattern.ALL_REDUCE if pattern is Pattern.REDUCE_SCATTER else pattern
+
+
+ALGORITHMS = {kind: _algorithm(kind) for kind in Kind}
 
 
 class _Instruction(NamedTuple):
@@ -87,18 +99,16 @@ def _barrier(signature: Signature, position: int, size: int) -> Iterator[_Instru
         yield from (wait for _, wait in moves)
 
 
-SCHEDULES: dict[Kind, Callable[[Signature, int, int], Iterator[_Instruction]]] = {
-    Kind.ALL_REDUCE: _all_reduce,
-    Kind.REDUCE_SCATTER: _all_reduce,
-    Kind.REDUCE: _reduce,
-    Kind.ALL_GATHER: _gathering_ring,
-    Kind.SPARSE_ALL_REDUCE: _gathering_ring,
-    Kind.BARRIER: _barrier,
+SCHEDULES: dict[Pattern, Callable[[Signature, int, int], Iterator[_Instruction]]] = {
+    Pattern.ALL_REDUCE: _all_reduce,
+    Pattern.REDUCE: _reduce,
+    Pattern.ALL_GATHER: _gathering_ring,
+    Pattern.BARRIER: _barrier,
 }
 
 
 def stuck_sending(signature: Signature, position: int, size: int, present: frozenset[int]) -> bool:
-    """For the kinds that have a schedule: whether the member is left waiting for a send."""
+    """For an algorithm with a schedule: whether the member is left waiting for a send."""
     return size <= _MOST_SIMULATED and _simulate(signature, size, present).stuck.get(
         position, False
     )
@@ -119,9 +129,8 @@ class _Simulation(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _simulate(signature: Signature, size: int, present: frozenset[int]) -> _Simulation:
-    programs = {
-        position: SCHEDULES[signature.kind](signature, position, size) for position in present
-    }
+    schedule = SCHEDULES[ALGORITHMS[signature.kind]]
+    programs = {position: schedule(signature, position, size) for position in present}
     heard_from = {position: frozenset([position]) for position in present}
     started: defaultdict[tuple[int, bool, int], deque[frozenset[int]]] = defaultdict(deque)
     stuck: dict[int, _Instruction] = {}

@@ -19,6 +19,7 @@ from emulator.backends.ucc.traits import TRAITS
 from emulator.model.calls import CallSpec
 from emulator.model.operations import Kind
 from emulator.model.tensors import is_floating_point, real_dtype
+from emulator.network.patterns import DIRECT
 
 _MISSING = {
     "allgather_coalesced_": "allgather_coalesced",
@@ -75,7 +76,7 @@ def _moves_bytes(call: CallSpec, is_on_cpu: bool) -> bool:
     if call.name == "allgather_":
         return is_on_cpu
     has_splits = call.input_splits or call.output_splits
-    return call.kind in (Kind.GATHER, Kind.SCATTER, Kind.ALL_TO_ALL) and not has_splits
+    return call.operation.pattern in DIRECT and not has_splits
 
 
 def _check_tensors(call: CallSpec) -> None:

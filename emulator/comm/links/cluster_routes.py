@@ -13,10 +13,8 @@ from emulator.network import costs, paths
 from emulator.network.cluster import Cluster
 from emulator.network.costs import Cost
 from emulator.network.paths import Path, Spread
-from emulator.network.patterns import Load
+from emulator.network.patterns import DIRECT, STARS, Load, Pattern
 from emulator.network.sharing import Lane
-
-_NOT_IN_A_RING = frozenset({Kind.ALL_TO_ALL, Kind.GATHER, Kind.SCATTER})
 
 
 class Route:
@@ -52,7 +50,7 @@ class Routes:
             assert call.peer is not None
             ends = (call.rank, call.peer) if kind is Kind.SEND else (call.peer, call.rank)
             return self.between(*ends, uses_sockets)
-        is_ring = uses_sockets or kind not in _NOT_IN_A_RING
+        is_ring = uses_sockets or OPERATIONS[kind].pattern not in DIRECT
         key = call.group if is_ring else (call.group, kind, call.signature.root)
         return self._known.get(key) or self._add(key, call.group.members, self._finder(call))
 
@@ -66,13 +64,14 @@ class Routes:
         return self._add(key, ends, find)
 
     def _finder(self, call: Call) -> Callable[[], Path]:
-        cluster, members, kind = self._cluster, call.group.members, call.signature.kind
+        cluster, members = self._cluster, call.group.members
         if call.group.traits.uses_sockets:
             return functools.partial(paths.of_sockets, cluster, members)
-        if kind in (Kind.GATHER, Kind.SCATTER):
+        pattern = OPERATIONS[call.signature.kind].pattern
+        if pattern in STARS:
             root = members[call.signature.root or 0]
-            return functools.partial(paths.star, cluster, root, members, kind is Kind.SCATTER)
-        return functools.partial(paths.among, cluster, members, kind is Kind.ALL_TO_ALL)
+            return functools.partial(paths.star, cluster, root, members, pattern is Pattern.SCATTER)
+        return functools.partial(paths.among, cluster, members, pattern is Pattern.ALL_TO_ALL)
 
     def _add(self, key: Hashable, ranks: Sequence[int], find: Callable[[], Path]) -> Route:
         spread = paths.spread_of(self._cluster, ranks)
@@ -99,7 +98,7 @@ class Routes:
             return operation.load(0, ranks)
         if call.site.api == "all_gather" and len(signature.shapes) > 1:  # uneven, and so listed
             return Load(operation.pattern, signature.nbytes)
-        if signature.kind is not Kind.ALL_TO_ALL:
+        if not operation.has_splits:
             return operation.load(signature.nbytes, ranks)
         if len(set(signature.sends)) <= 1 and signature.sends == signature.receives:
             return Load(operation.pattern, sum(signature.sends))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from emulator.backends.gloo import routes
 from emulator.backends.gloo import rules as gloo
+from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.operations import POINT_TO_POINT, Kind
 from emulator.model.trace.calls import Call, Group
 
@@ -30,7 +31,7 @@ def common_route(call: Call) -> Hashable | None:
         return None
     if group.traits.uses_streams:
         return group, signature.kind, signature.root
-    is_for_all = gloo.wire_kind(signature.kind) in gloo.RINGS and signature.root is None
+    is_for_all = ALGORITHMS[signature.kind] in gloo.RINGS and signature.root is None
     return (group, signature.kind, None) if is_for_all else None
 
 

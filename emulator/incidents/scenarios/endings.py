@@ -65,7 +65,7 @@ def ending(
 ) -> Ending:
     if cause.code == "split-mismatch":
         return _split_mismatch(
-            next(call for call in calls if call.signature.kind is Kind.ALL_TO_ALL), layout
+            next(call for call in calls if OPERATIONS[call.signature.kind].has_splits), layout
         )
     if cause.verdict is Verdict.MISMATCH:
         return _mismatch(calls, cause, layout)

@@ -138,9 +138,10 @@ def _tensor(signature: Signature, size: int) -> tuple[tuple[str, ...], int]:
 def _share(signature: Signature, size: int) -> Shape:
     """A step gives one member's share, where a dump has all that the rank puts in."""
     shape = signature.shapes[0] if len(signature.shapes) == 1 else (signature.numel,)
-    if signature.kind not in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL):
+    spec = OPERATIONS[signature.kind]
+    if not spec.counts_all_shares:
         return shape
-    if signature.kind is Kind.REDUCE_SCATTER and shape and not shape[0] % size:
+    if spec.reduces and shape and not shape[0] % size:
         return (shape[0] // size, *shape[1:])
     return (-(-signature.numel // size),)
 
