@@ -30,6 +30,9 @@ class MainLoop(abc.ABC):
         self._has_thread_ranks = any(
             isinstance(r.host, SharesEngineProcess) for r in world.ranks[:1]
         )
+        # A new thread inherits its creator's signal mask, cores and floating-point mode, so only
+        # the main thread gives a rank its first turn.
+        self._unstarted = set(world.ranks if self._has_thread_ranks else ())
         self._living = 0
         for rank in world.ranks:
             self._start(rank)
@@ -63,6 +66,7 @@ class MainLoop(abc.ABC):
         else:
             rank.host.stop()
         self._turns.aside.pop(rank, None)
+        self._unstarted.discard(rank)
         self._world.kill(rank)
 
     def _run_turns(self) -> None:
@@ -72,6 +76,7 @@ class MainLoop(abc.ABC):
                 # The ranks' threads call `_pass_turn` for as long as they can.
                 self._hand_over.supervise(partial(turns.begin, rank), turns.is_late, CHECK_INTERVAL)
             else:
+                self._unstarted.discard(rank)
                 turns.begin(rank)
             self._finish_turn()
 
@@ -87,7 +92,8 @@ class MainLoop(abc.ABC):
             self._world.proceed(rank, self._serve(rank, self._turns.finish(rank)))
 
     def _needs_main_thread(self) -> bool:
-        return bool(self._hosts_to_stop or self._turns.aside or self._externals.sleepers)
+        needs_real_time = self._turns.aside or self._externals.sleepers
+        return bool(needs_real_time or self._hosts_to_stop or self._unstarted)
 
     def _next_rank(self) -> RankTask | None:
         """Moves time on until a rank has the turn. Ranks run once all else of an instant is done.

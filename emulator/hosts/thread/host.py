@@ -99,7 +99,7 @@ class ThreadHost:
             self._requests.put(request)
             if not hand_over.is_open:
                 return
-            if type(request) in (Prompt, Unparked) or _is_near_recursion_limit():
+            if type(request) in (Prompt, Unparked) or not _can_run_the_engine():
                 hand_over.close()
             else:
                 self.process.call_outside_rank(hand_over.pass_turn)
@@ -194,6 +194,13 @@ class ThreadHost:
             thread.join(grace)
         if thread.is_alive():
             self.left_behind.append(thread.name)
+
+
+def _can_run_the_engine() -> bool:
+    """Whether the program has left this thread in a state that the engine can share."""
+    is_watched = sys.gettrace() or sys.getprofile()  # a debugger must not stop inside the engine
+    flushes_denormals = sys.float_info.min / 2 == 0  # which would change a reduction's result
+    return not (is_watched or flushes_denormals or _is_near_recursion_limit())
 
 
 def _is_near_recursion_limit() -> bool:
