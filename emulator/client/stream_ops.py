@@ -92,6 +92,8 @@ class StreamOp(PendingOp):
             yield from super().complete(completion)
             self.error, self.reads, self.writes = verdict or self.error, (), ()
             self._note_any_error()
+            if self.stream is not None and not self.client.may_send:  # its order no longer matters
+                self.stream.pending = [op for op in self.stream.pending if not op.done]
         while self.on_verdict:
             self.on_verdict.pop(0)()
 
