@@ -129,10 +129,12 @@ class TensorSpec(NamedTuple):
         return self._replace(dtype=real_dtype(self.dtype), shape=(*self.shape, 2), strides=strides)
 
     def cloned(self) -> TensorSpec:
-        """A clone keeps the order of the dimensions in memory, and closes any gaps."""
-        if self.strides is None or 0 in self.strides:
-            return self._replace(strides=None)
-        clone = self._replace(strides=self._dense_strides(self._dims_by_stride()))
+        """A clone closes any gaps, and keeps the order in memory. Expanded dimensions stay put."""
+        if self.strides is None:
+            return self
+        stored = (dim for dim in self._dims_by_stride() if self.strides[dim])
+        order = [next(stored) if stride else dim for dim, stride in enumerate(self.strides)]
+        clone = self._replace(strides=self._dense_strides(order))
         is_contiguous = clone._is_dense_in(range(len(self.shape)))
         return clone._replace(strides=None) if is_contiguous else clone
 

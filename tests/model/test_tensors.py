@@ -17,6 +17,8 @@ LAYOUTS = [
     BLOCK[:, ::2],
     BLOCK[0, 0].t()[::2],
     BLOCK[:1, :, :1].transpose(1, 3),
+    BLOCK[0, :1].transpose(1, 2).expand(2, -1, -1),
+    BLOCK[0, :, :1].transpose(0, 2).expand(-1, 2, -1),
 ]
 
 
