@@ -50,9 +50,7 @@ def run_rank(
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     program = program or partial(_run_the_jobs_program, rank, open_store)
     with virtual_gpus(rank) if isinstance(rank, Rank) else contextlib.nullcontext():
-        last = _run_and_clean_up(rank, program, clean_up)
-        rank.flush()
-        return last
+        return _run_and_clean_up(rank, program, clean_up)
 
 
 def _run_and_clean_up(
@@ -67,7 +65,10 @@ def _run_and_clean_up(
     except BaseException as error:
         note_a_missing_kernel(error)
         last = Exit(describe(error))
-        clean_up()  # in here, so that a collective in an exit handler knows of the exception
+        # As in a real process, the exception is still alive during these: exit handlers can see it,
+        # and the Work objects, groups and stores that its frames hold are not freed first.
+        clean_up()
+        rank.flush()
         return last
     clean_up()
     if last.error is None:
@@ -75,6 +76,7 @@ def _run_and_clean_up(
             rank.finish_collectives()
         except Exception as error:  # from a fault that fires after one of them
             last = Exit(describe(error))
+    rank.flush()
     return last
 
 

@@ -67,6 +67,9 @@ class Interpreter(Roster):
     def init_world(self, earlier_worlds: int) -> Blocking[None]:
         raise NotImplementedError
 
+    def after_a_caught_error(self) -> None:
+        """Frees what the failed step had made. With data, Python does that by itself."""
+
     # The interpreter itself.
 
     def run(self) -> Blocking[None]:
@@ -104,6 +107,7 @@ class Interpreter(Roster):
             return
         except Exception:
             pass  # the handler is left first, since the exception keeps a broken group alive
+        self.after_a_caught_error()
         yield from self._take_all(step.fallback)
 
     def take(self, step: CompiledStep) -> Blocking[None]:

@@ -24,6 +24,23 @@ def test_shapes_give_the_result_that_data_gives(scenario):
     assert on_shapes == with_data
 
 
+TO_ITSELF = {"batch_isend_irecv": [{"irecv": {"src": "next", "tag": 7}}, {"isend": {"dst": 1}}]}
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_withdrawn"),
+    [
+        ([{"try": [TO_ITSELF], "except": [{"raise": "no"}]}], True),
+        ([TO_ITSELF], False),
+        ([{"irecv": {"src": "next"}}, {"raise": "no", "ranks": 1}], False),
+    ],
+)
+def test_only_a_caught_error_withdraws_the_messages_that_it_holds(steps, is_withdrawn):
+    without_data, with_data = both_ways({"world": 2, "timeout": "10s", "steps": [*steps, "wait"]})
+    assert without_data == with_data
+    assert ('"error": "dropped"' in json.dumps(with_data)) == is_withdrawn
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("start", range(0, 3000, 500))
 def test_so_do_thousands_of_scenarios(start):

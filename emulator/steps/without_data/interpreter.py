@@ -42,7 +42,7 @@ def _in_function(site: Site, function: str | None) -> Site:
 
 
 class SpecInterpreter(Interpreter):
-    __slots__ = ("_run", "_store", "_torch", "client", "faults")
+    __slots__ = ("_run", "_store", "_torch", "_unreturned", "client", "faults")
 
     def __init__(self, run: SharedRun, index: int, record: Callable[[Note], None]) -> None:
         super().__init__(run.program, index, run.everyone)
@@ -50,6 +50,7 @@ class SpecInterpreter(Interpreter):
         self.faults = FaultInjector(self.client) if index in run.counts_calls else None
         self._torch = TorchWorld(run, self.client, self.faults)
         self._store: tuple[StoreSteps, StoreClient] | None = None  # made on first use
+        self._unreturned: Sequence[Any] = ()  # the messages of a batch that raised part way
 
     def take(self, step: CompiledStep) -> Blocking[None]:
         """Nearly all of a large run is blocking collectives, each one request, and computing."""
@@ -106,18 +107,32 @@ class SpecInterpreter(Interpreter):
         calls = [(step, *self._call_of(step)) for step in steps]
         if any(call.spec.peer is None for _, _, call in calls):
             raise ValueError("Must specify global_rank or group_rank")
-        group, works = calls[0][1], []
+        group = calls[0][1]
         if any(other is not group for _, other, _ in calls):
             raise ValueError("All ops need to use the same group.")
         coalesced = None
         if isinstance(group, StreamGroup) and group.stream_policy.supports_coalescing:
             coalesced = group
             coalesced.start_batch()
+        works: list[Any] = []
+        self._unreturned = works
         for step, _, call in calls:
             works.append((yield from self._issue(step, group, call)))
+        self._unreturned = ()
         if coalesced is not None:
             works = [(yield from coalesced.end_batch())]
         return [work for work in works if work is not None]
+
+    def after_a_caught_error(self) -> None:
+        self.free(self._unreturned)
+        self._unreturned = ()
+
+    def free(self, works: Sequence[Any]) -> None:
+        """Withdraws the messages among them, in the order in which Python frees a list."""
+        kept = self.faults.kept if self.faults else ()
+        for work in reversed(works):
+            if work not in kept and (drop := work.cancellation()) is not None:
+                self.client.tell(drop)
 
     def wait(self, work: Any, timeout: int | None) -> Blocking[None]:
         yield from work.wait(as_torch_takes_it(timeout))

@@ -35,9 +35,7 @@ def run_without_data(run: SharedRun, index: int, record: Callable[[Note], None])
 def _finish(interpreter: SpecInterpreter) -> Blocking[None]:
     client, faults = interpreter.client, interpreter.faults
     client.location = Site()
-    for _, work in reversed(interpreter.in_flight):  # in the order in which Python frees a list
-        if not (faults and work in faults.kept) and (drop := work.cancellation()) is not None:
-            client.tell(drop)
+    interpreter.free([work for _, work in interpreter.in_flight])
     if faults:
         yield from faults.finish()
     yield from finish_collectives(client)
