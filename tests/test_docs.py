@@ -116,3 +116,11 @@ def test_the_readme_lists_every_page():
 def test_every_name_is_in_the_reference(page, names):
     text = (ROOT / "docs" / page).read_text()
     assert {name for name in names - {"$schema"} if not re.search(f"`{name}[`:]", text)} == set()
+
+
+def test_every_path_in_the_architecture_page_exists():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = set(re.findall(r"`([\w/]+/(?:\w+\.py)?)`", text))
+    bases = ROOT, ROOT / "dryrank", ROOT / "emulator"
+    assert len(paths) > 50
+    assert {path for path in paths if not any((base / path).exists() for base in bases)} == set()
