@@ -72,6 +72,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tests/import_cycles.py
 
 format: install
 	$(BIN)/ruff check --fix-only .
