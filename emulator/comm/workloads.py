@@ -37,6 +37,12 @@ class _RankLag:
     pending: list[tuple[Call, int, int]] = field(default_factory=list)  # with lag and timeout
 
 
+def _key_of(call: Call) -> Hashable:
+    """A collective's members share a key. It is not the call itself, which must not be kept."""
+    owner = call.rank if call.signature.kind in POINT_TO_POINT else None
+    return call.group, call.seq, owner
+
+
 class Workloads:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -52,10 +58,7 @@ class Workloads:
             self.review(call.rank)
         own.pending.append((call, own.lag, timeout))
         if own.lag:
-            is_message = call.signature.kind in POINT_TO_POINT
-            self._record_arrival(
-                call if is_message else (call.group, call.seq), call.rank, call.site
-            )
+            self._record_arrival(_key_of(call), call.rank, call.site)
 
     def arrive(self, rank: int, keys: Iterable[Hashable], site: Site) -> None:
         """The rank joins a group, or writes to a store, under these keys."""
@@ -73,7 +76,7 @@ class Workloads:
         own = self._lags[rank]
         for call, lag, timeout in own.pending if self._latest else ():
             if call.ended is not None and not (call.error or call.was_buffered):
-                key = call.partner or (call.group, call.seq)
+                key = _key_of(call.partner or call)
                 is_from_wait = call.partner and call.group.traits.times_messages_from_wait
                 self._catch_up(rank, own.lag if is_from_wait else lag, key, call.site, timeout)
         own.pending = [entry for entry in own.pending if entry[0].ended is None]

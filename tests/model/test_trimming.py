@@ -159,11 +159,11 @@ def train(rank, steps):
 def test_a_long_run_holds_on_to_few_calls_and_counts_them_all(backend):
     others = calls_in_memory()
     with keeping(4):
-        result = run(train, backend=backend, args=(40,), seed=1)
+        result = run(train, backend=backend, args=(120,), seed=1)
     trace = trace_of(result)
     assert [finding.code for finding in result.findings] == ["shape-differs"]
-    assert result.count("all_reduce", mark="step") == 2 * 2 * 40
-    assert result.bytes("send", rank=1) == 24 * 40
+    assert result.count("all_reduce", mark="step") == 2 * 2 * 120
+    assert result.bytes("send", rank=1) == 24 * 120
     assert result.values[0] - others < 100
     assert max(len(trace.calls), len(trace.remarks), len(trace.choices)) < 100
 
