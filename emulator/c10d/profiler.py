@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from emulator.backends.call_plans import Tensors
 from emulator.backends.call_policy import CallPolicy
 from emulator.client.handles import CallHandle
+from emulator.client.pending_ops import PendingOp
 from emulator.model.operations import Kind
 
 _serials = itertools.count()
@@ -19,18 +21,21 @@ _exit = torch.autograd._record_function_with_args_exit
 
 
 def record_events(policy: CallPolicy, handle: CallHandle) -> None:
-    """Begins an event for each operation of the call, which ends when the operation does."""
-    if not torch.autograd._profiler_enabled() or handle.bound is None:
-        return
+    if torch.autograd._profiler_enabled() and handle.bound is not None:
+        for op, transfer in zip(handle.ops, handle.bound.transfers, strict=True):
+            record_event(policy, op, transfer.profiled)
+
+
+def record_event(policy: CallPolicy, op: PendingOp, tensors: Tensors = ()) -> None:
+    """Begins an event that ends when the operation does. The profiler must be on."""
+    is_from_any_source = op.kind is Kind.RECV and op.signature.peer is None
+    name = "recvAnySource" if is_from_any_source else policy.event_name(op.signature)
+    title = f"{policy.traits.name}:{name}"
     is_legacy = torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY
-    for op, transfer in zip(handle.ops, handle.bound.transfers, strict=True):
-        is_from_any_source = op.kind is Kind.RECV and op.signature.peer is None
-        name = "recvAnySource" if is_from_any_source else policy.event_name(op.signature)
-        title = f"{policy.traits.name}:{name}"
-        if is_legacy:  # it takes two events of one name in a row for one that was logged twice
-            title += f"#{next(_serials)}"
-        event = _enter(title, *transfer.profiled)
-        op.after_done.append(functools.partial(_exit if is_legacy else _exit_elsewhere, event))
+    if is_legacy:  # it takes two events of one name in a row for one that was logged twice
+        title += f"#{next(_serials)}"
+    event = _enter(title, *tensors)
+    op.after_done.append(functools.partial(_exit if is_legacy else _exit_elsewhere, event))
 
 
 def _exit_elsewhere(event: Any) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from emulator.backends.call_plans import BoundTransfer, CallTensors, Chunks, Transfer
 from emulator.backends.ordered_plans import are_uneven
 from emulator.c10d.process_groups.base import BackendStandIn
+from emulator.c10d.profiler import record_event
 from emulator.c10d.tensors import ops
 from emulator.c10d.works.work import BaseWork
 from emulator.client.invocation import Invocation
@@ -113,6 +114,8 @@ class _ProcessGroupWrapper(BackendStandIn):
 
         op = helper.new_op(Transfer(Signature(Kind.ALL_GATHER, "uint8", ((0,),), pickled=True)))
         op.deliver_to(ops, BoundTransfer(receive=receive))
+        if torch.autograd._profiler_enabled():
+            record_event(helper.policy, op)
         helper.post(op, site, helper.timeout, (pickle.dumps(own),), continues=True)
         self.owner.wait_for(op, site)
         op.raise_if_failed()

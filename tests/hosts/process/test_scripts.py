@@ -109,6 +109,17 @@ class TestWarm:
         """)
         assert printed(path, hash_seeds=1) == ["DETAIL\n"] * 2
 
+    def test_a_profile_shows_the_debug_wrappers_own_all_gather(self, script):
+        path = script("""
+            import torch, torch.distributed as dist
+            dist.set_debug_level(dist.DebugLevel.DETAIL)
+            dist.init_process_group("gloo")
+            with torch.profiler.profile() as profile:
+                dist.barrier()
+            print(*(event.name for event in profile.events() if "gloo" in event.name))
+        """)
+        assert printed(path) == ["gloo:all_gather gloo:barrier\n"] * 2
+
     def test_a_library_that_reads_its_rank_on_import_is_not_shared(self, script, monkeypatch):
         script("import os; PARENT = os.getppid()", "site/plain_library.py")
         script("import os; RANK = os.environ.get('RANK')", "site/ranked_library.py")
