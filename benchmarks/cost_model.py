@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from emulator.network import fitting, hardware
 from emulator.network.fitting import Sample
-from emulator.network.paths import Spread
+from emulator.network.paths import GroupPlacement
 from emulator.network.patterns import Load, Pattern
 
 LARGE = 64 << 20
@@ -62,7 +62,7 @@ def read(path):
             system = System(row["system"], gpu, fabric, gbps * hardware.GBPS, stated is not None)
             nodes, each = int(row["nodes"]), int(row["gpus_per_node"])
             kind = row["collective"].replace("sendrecv", "send")
-            spread = Spread(nodes * each, nodes, each, each, nics)
+            spread = GroupPlacement(nodes * each, nodes, each, each, nics)
             sample = Sample(
                 spread, Load(Pattern(kind), int(row["bytes"])), float(row["time_us"]) * 1000
             )

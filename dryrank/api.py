@@ -285,11 +285,11 @@ def _trial(
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise InputError(f"`args` must be a tuple or a list, not {args!r}")
     source = _scenario(target)
-    settings = trials.Settings(
+    settings = trials.RunSettings(
         world=_DEFAULT_WORLD if (world, source, cluster) == (None, None, None) else world,
         nodes=nodes,
         cluster=cluster,
-        usual_world=_DEFAULT_WORLD,
+        default_world=_DEFAULT_WORLD,
         gpus=gpus,
         backend=None if backend is None else options.backend_named(backend),
         seed=seed,
@@ -308,10 +308,10 @@ def _trial(
         ),
     )
     if source is None:
-        return trials.of_program(_program(target, args), settings)
+        return trials.trial_of_program(_program(target, args), settings)
     if args:
         raise InputError("a scenario's arguments go in its own `args`")
-    return trials.of_scenario(source, settings)
+    return trials.trial_of_scenario(source, settings)
 
 
 def _seconds(length: Any) -> Any:

@@ -232,12 +232,12 @@ def _select_totals(
     """Returns the matching totals, each with the number of ranks that it counts for."""
     if rank is not None and rank not in range(world := max(trace.world for trace in traces)):
         raise InputError(f"there is no rank {rank!r} among {world}")
-    remarks = (noted.remark for trace in traces for noted in trace.remarks)
-    names = (remark.name for remark in remarks if isinstance(remark, MarkOpened))
+    events = (timed.event for trace in traces for timed in trace.events)
+    names = (event.name for event in events if isinstance(event, MarkOpened))
     if mark is not None and mark not in names:
         raise InputError(f"the run had no mark {mark!r}")
     name = group if group is None or isinstance(group, str) else set(group)
-    groups = {each for trace in traces for each in trace.groups if each.is_called(name)}
+    groups = {each for trace in traces for each in trace.groups if each.is_selected_by(name)}
     if group is not None and not groups:
         raise InputError(f"the run had no group {group!r}")
     kinds = kinds_named(kind)

@@ -16,7 +16,7 @@ from emulator.hosts.generator.host import GeneratorHost
 from emulator.kernel.choices import Choices
 from emulator.model.job import Function, Isolation, Job
 from emulator.model.operations import POINT_TO_POINT, Signature
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import SECOND
 from emulator.scenario.base import Scope
@@ -55,11 +55,11 @@ class ScriptedRank:
         spec = GroupSpec(protocol.RUN_STORE, "pg/", "0", self.index, self.size, (), True)
         if self._uses_streams:
             watchdog = self._watchdog if self._backend == "nccl" else None
-            register = protocol.RegisterGroup(spec, Site(), self._backend, watchdog)
+            register = protocol.RegisterGroup(spec, CallSite(), self._backend, watchdog)
             self.group = yield from self.ask(register)
         else:
             self.group = yield from self.ask(
-                protocol.JoinGroup(spec, Site(), TIMEOUT, self._backend)
+                protocol.JoinGroup(spec, CallSite(), TIMEOUT, self._backend)
             )
         yield protocol.Exit(value=(yield from program(self)))
 
@@ -68,7 +68,7 @@ class ScriptedRank:
         signature = Signature(kind, "float32", ((nbytes // 4,),), nbytes, **signature)
         seq = next(self._seqs[kind in POINT_TO_POINT])
         launch = protocol.StreamLaunch(after, seq, "Work") if self._uses_streams else None
-        fields = next(self._ops), self.group, seq, signature, Site(), TIMEOUT
+        fields = next(self._ops), self.group, seq, signature, CallSite(), TIMEOUT
         return protocol.Post(*fields, parts if has_data else None, launch=launch)
 
     def post(self, kind, *parts, **options):
@@ -85,14 +85,14 @@ class ScriptedRank:
         """Returns the completion, or the error that the wait raises."""
         since = self.now
         while op not in self.ended:
-            if error := (yield from self.ask(protocol.Await(op, Site(), timeout, since))):
+            if error := (yield from self.ask(protocol.Await(op, CallSite(), timeout, since))):
                 return error
         return self.ended[op]
 
     def sleep(self, duration):
         until = self.now + duration
         while self.now < until:
-            yield from self.ask(protocol.Sleep(until, Site(), polls=0))
+            yield from self.ask(protocol.Sleep(until, CallSite(), polls=0))
 
 
 class ScriptedRun(NamedTuple):

@@ -73,7 +73,7 @@ SCENARIOS = [
 
 def is_cheap(text):
     """Raises for a scenario with a mistake."""
-    trial = trials.of_scenario(YAML(typ="safe", pure=True).load(text), trials.Settings())
+    trial = trials.trial_of_scenario(YAML(typ="safe", pure=True).load(text), trials.RunSettings())
     return trial.job.world <= 64 and trial.loaded.scenario.steps is not None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dryrank.cli.terminal import print_err
-from dryrank.files.streams import echo_here
+from dryrank.files.streams import echo_to_current_streams
 from dryrank.inputs.trials import Trial
 from dryrank.result import Result
 from emulator.runtime.output import Echo, LiveOutput
@@ -13,10 +13,10 @@ _MAX_RANKS_ECHOED_IN_FULL = 8  # as on one node under torchrun
 
 def echo_for(trial: Trial) -> Echo | None:
     if trial.job.world <= _MAX_RANKS_ECHOED_IN_FULL:
-        return echo_here()
+        return echo_to_current_streams()
     # Steps print nothing but their backend's logs, which the diagnosis sums up.
     has_steps = trial.loaded is not None and trial.loaded.scenario.steps is not None
-    return None if has_steps else LiveOutput(echo_here())
+    return None if has_steps else LiveOutput(echo_to_current_streams())
 
 
 def print_diagnosis(text: str, result: Result, echo: Echo | None) -> None:

@@ -35,7 +35,7 @@ def hardware_of(args: argparse.Namespace) -> Hardware | None:
     return hardware if is_on_hardware(args) else None
 
 
-def settings_of(args: argparse.Namespace) -> trials.Settings:
+def settings_of(args: argparse.Namespace) -> trials.RunSettings:
     if args.no_python:
         raise InputError("--no-python cannot be emulated: the target must be a Python program")
     if args.master_port is not None and not 0 < args.master_port < 1 << 16:
@@ -53,7 +53,7 @@ def settings_of(args: argparse.Namespace) -> trials.Settings:
         world, nodes = (int(os.environ[name]) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
     elif not args.scenarios and cluster is None:
         world = nodes or 1
-    return trials.Settings(
+    return trials.RunSettings(
         world=world,
         nodes=nodes,
         cluster=cluster,
@@ -81,11 +81,11 @@ def settings_of(args: argparse.Namespace) -> trials.Settings:
     )
 
 
-def only_trial(args: argparse.Namespace, settings: trials.Settings) -> trials.Trial | None:
+def only_trial(args: argparse.Namespace, settings: trials.RunSettings) -> trials.Trial | None:
     """Returns None if the targets make a suite."""
     if args.target:
         find = find_module if args.module else find_script
-        return trials.of_program(find(args.target[0], args.target[1:]), settings)
+        return trials.trial_of_program(find(args.target[0], args.target[1:]), settings)
     if len(args.scenarios) > 1 or os.path.isdir(args.scenarios[0]):
         return None
-    return trials.of_scenario(args.scenarios[0], settings)
+    return trials.trial_of_scenario(args.scenarios[0], settings)

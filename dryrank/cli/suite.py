@@ -54,14 +54,14 @@ def _is_other_json(path: Path) -> bool:
     return b'"$defs"' in text or not _SCENARIO_KEY.search(text)
 
 
-def load_suite(targets: Sequence[str], settings: trials.Settings) -> Suite:
+def load_suite(targets: Sequence[str], settings: trials.RunSettings) -> Suite:
     files = list(dict.fromkeys(file for target in targets for file in find_scenarios(target)))
     if not files:
         raise InputError(f"{targets[0]}: no scenario (.yaml, .yml or .json) is in this folder")
     suite: Suite = {}
     for file in files:
         try:
-            suite[file] = trials.of_scenario(file, settings)
+            suite[file] = trials.trial_of_scenario(file, settings)
         except InputError as error:
             suite[file] = error
     return suite

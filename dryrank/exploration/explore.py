@@ -13,7 +13,7 @@ from dryrank.exploration.search.driver import search
 from dryrank.exploration.search.state import SweepOutcome
 from dryrank.exploration.workers.on_ray import import_ray
 from dryrank.report.records import Location, SweepPoint
-from dryrank.report.text import shorten
+from dryrank.report.text import relative_path
 from emulator.scenario.base import Scope
 
 
@@ -45,6 +45,8 @@ def run_exploration(
 
 def _sweep_point(outcome: SweepOutcome) -> SweepPoint:
     point = outcome.point
-    lines = (Location(point.rank, shorten(frame.file), frame.line) for frame in point.site.frames)
+    lines = (
+        Location(point.rank, relative_path(frame.file), frame.line) for frame in point.site.frames
+    )
     survived = outcome.fired and outcome.failure is None
     return SweepPoint(point.fault, next(lines, None), outcome.fired, survived, outcome.failure)

@@ -108,7 +108,7 @@ class Replay:
     def _trial(self, program: Script | Function | None, start_time: int | None) -> trials.Trial:
         saved, scenario = self.content.options, self.content.program.scenario
         job_options = saved.model_dump(include=set(recording.JOB_OPTIONS), exclude_none=True)
-        settings = trials.Settings(
+        settings = trials.RunSettings(
             **{name: getattr(saved, name) for name in recording.SETTINGS},
             cluster=saved.cluster,
             spawns=saved.spawns,
@@ -119,12 +119,12 @@ class Replay:
         if settings.backend is not None:
             options.backend_named(settings.backend)
         if program is not None or scenario is None:
-            return trials.of_program(program or self._program(), settings)
+            return trials.trial_of_program(program or self._program(), settings)
         source = self._path(scenario) if isinstance(scenario, str) else scenario
-        return trials.of_scenario(source, settings)
+        return trials.trial_of_scenario(source, settings)
 
     def _path(self, saved: str) -> str:
-        return text.shorten(os.path.normpath(self.folder / saved))
+        return text.relative_path(os.path.normpath(self.folder / saved))
 
     def _program(self) -> Script | Function:
         program = self.content.program

@@ -98,7 +98,7 @@ def _document_kind(text: str) -> FileKind | None:
 
     try:
         data = document.parse(text)
-    except document.Unreadable:
+    except document.DocumentError:
         return None
     if not data or not isinstance(data, dict | list):
         return None

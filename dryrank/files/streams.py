@@ -33,7 +33,7 @@ def write(stream: TextIO | None, text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def echo_here() -> Callable[[str, str], None]:
+def echo_to_current_streams() -> Callable[[str, str], None]:
     """Returns a function that passes a rank's output on to the stream of the same name."""
     streams = {"stdout": sys.stdout, "stderr": sys.stderr}  # during a run they may be a rank's own
     return lambda name, text: write(streams[name], text)

@@ -15,7 +15,7 @@ from emulator.network.fitting import Sample
 from emulator.network.hardware import Timing
 from emulator.network.patterns import Load
 from emulator.scenario import cluster
-from emulator.scenario.cluster import Keys
+from emulator.scenario.cluster import ClusterKeys
 from emulator.scenario.document import one_line
 
 # These are tried for an unknown GPU: one with NVLS, one with NVLink, and one with neither.
@@ -36,7 +36,7 @@ class MeasuredTime(NamedTuple):
 
 
 class FittedCluster(NamedTuple):
-    keys: Keys
+    keys: ClusterKeys
     errors: list[float]  # relative, one for each operation and size
     held_out: list[float]  # the errors in two-fold cross-validation
     gpu_is_guessed: bool = False
@@ -48,7 +48,7 @@ class FittedCluster(NamedTuple):
         return "\n".join([*others, "fit:", *fit, ""])
 
 
-def fit_machine(times: Sequence[MeasuredTime], known: Keys) -> FittedCluster:
+def fit_machine(times: Sequence[MeasuredTime], known: ClusterKeys) -> FittedCluster:
     times = [time for time in times if len(time.ranks) > 1]
     backends = {time.backend for time in times}
     gpus = sorted({time.gpu for time in times if time.gpu is not None})
@@ -59,7 +59,7 @@ def fit_machine(times: Sequence[MeasuredTime], known: Keys) -> FittedCluster:
     if len({hardware.kind_of_gpu(gpu) or gpu for gpu in gpus}) > 1:
         raise InputError(f"these are times of several GPUs: {', '.join(gpus)}")
     backend = backend_named(backends.pop()).traits
-    keys: Keys = {"version": cluster.FORMAT}
+    keys: ClusterKeys = {"version": cluster.FORMAT}
     keys |= {key: value for key, value in known.items() if key not in ("nodes", "fit")}
     if backend.uses_sockets:
         return _fit(times, keys, backend)
@@ -71,10 +71,10 @@ def fit_machine(times: Sequence[MeasuredTime], known: Keys) -> FittedCluster:
     return min(fits, key=lambda fit: sum(fit.errors))._replace(gpu_is_guessed=True)
 
 
-def _samples(times: Sequence[MeasuredTime], keys: Keys) -> list[Sample]:
+def _samples(times: Sequence[MeasuredTime], keys: ClusterKeys) -> list[Sample]:
     """Returns the median time for each load and spread over the cluster, in order of size."""
     spreads = {
-        (world, nodes, ranks): paths.spread_of(cluster.build(keys, world, nodes), ranks)
+        (world, nodes, ranks): paths.placement_of(cluster.build(keys, world, nodes), ranks)
         for world, nodes, ranks in {(time.world, time.nodes, time.ranks) for time in times}
     }
     groups: defaultdict[tuple[Any, Any], list[float]] = defaultdict(list)
@@ -83,7 +83,7 @@ def _samples(times: Sequence[MeasuredTime], keys: Keys) -> list[Sample]:
     return sorted(Sample(*key, statistics.median(group)) for key, group in groups.items())
 
 
-def _fit(times: Sequence[MeasuredTime], keys: Keys, backend: BackendTraits) -> FittedCluster:
+def _fit(times: Sequence[MeasuredTime], keys: ClusterKeys, backend: BackendTraits) -> FittedCluster:
     samples = _samples(times, keys)
     start = hardware.SOCKET_TIMING if backend.uses_sockets else cluster.build(keys, 1, 1).timing
     constants = fitting.fit(start, samples)

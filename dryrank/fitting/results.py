@@ -12,7 +12,7 @@ from dryrank.report.saved_runs import sections_of
 from dryrank.report.schema import CallRecord, TraceRecord
 from emulator.backends.registry import DEFAULT_BACKEND, traits_of_real_group
 from emulator.errors import InputError
-from emulator.model.operations import OPERATIONS, Kind
+from emulator.model.operations import OPERATIONS, OpKind
 from emulator.model.units import SECOND
 
 _TIMED = {*COLLECTIVES.values(), "recv"}
@@ -48,7 +48,7 @@ def _measure(trace: TraceRecord, world: int) -> Iterator[MeasuredTime]:
         if len(ranks) == (2 if is_message else len(group.ranks)) and has_equal_sizes and time > 0:
             backend = traits_of_real_group(group.backend or DEFAULT_BACKEND.traits.name).cost_model
             shares = len(ranks) if trace.sites[first["site"]].api == "all_to_all" else 1
-            load = OPERATIONS[Kind(first["kind"])].load(first["bytes"] * shares, len(ranks))
+            load = OPERATIONS[OpKind(first["kind"])].load(first["bytes"] * shares, len(ranks))
             yield MeasuredTime(backend, trace.machines or 1, world, ranks, load, time)
 
 

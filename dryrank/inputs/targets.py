@@ -17,7 +17,7 @@ from dryrank.inputs import name_clash
 from dryrank.inputs.options import one_of
 from emulator.errors import InputError
 from emulator.hosts.process.preload.modules import own_sources
-from emulator.model.job import Entry, Script
+from emulator.model.job import EntryPoint, Script
 
 SCENARIO_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -30,7 +30,7 @@ def find_script(path: str, args: Sequence[str]) -> Script:
     return _validated(Script(path, tuple(args)))
 
 
-def find_entry(entry: str, folder: Path) -> Entry:
+def find_entry(entry: str, folder: Path) -> EntryPoint:
     """Takes `module:function`, where the module may also be a path. Nothing is imported."""
     module, _, name = (part.strip() for part in entry.rpartition(":"))
     if not (module and all(part.isidentifier() for part in name.split("."))):
@@ -50,7 +50,7 @@ def find_entry(entry: str, folder: Path) -> Entry:
     has_dynamic_names = re.search(rb"import\s+\*|def __getattr__|globals\(\)", source)
     if not has_dynamic_names:
         one_of(f"function in {module}:", name.partition(".")[0], names)
-    return Entry(home, module, name, str(spec.origin))
+    return EntryPoint(home, module, name, str(spec.origin))
 
 
 def find_module(name: str, args: Sequence[str]) -> Script:

@@ -31,19 +31,19 @@ from emulator.model.units import from_seconds, to_seconds
 if TYPE_CHECKING:
     from emulator.scenario.base import Scope
     from emulator.scenario.expectations import Expect
-    from emulator.scenario.loading import Loaded
+    from emulator.scenario.loading import LoadedScenario
 
 _TYPICAL_GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """What the caller asks for. None leaves a setting to the scenario, or to the default."""
 
     world: int | None = None
     nodes: int | None = None
     cluster: object = None
-    usual_world: int = 1  # where neither `world` nor the cluster gives one
+    default_world: int = 1  # where neither `world` nor the cluster gives one
     gpus: int | None = None
     backend: str | None = None
     seed: int | None = None
@@ -63,14 +63,14 @@ class Trial:
     job: Job
     name: str
     silenced: frozenset[str]
-    loaded: Loaded | None = None
+    loaded: LoadedScenario | None = None
     expect: Expect | None = None  # the scenario's, or a marked test's
 
     def keeping_every_call(self) -> Trial:
         return dataclasses.replace(self, job=dataclasses.replace(self.job, keeps_every_call=True))
 
 
-def of_program(program: Script | Function, settings: Settings) -> Trial:
+def trial_of_program(program: Script | Function, settings: RunSettings) -> Trial:
     job = (
         _job(program, settings)
         if settings.cluster is None
@@ -85,13 +85,13 @@ def of_program(program: Script | Function, settings: Settings) -> Trial:
     return Trial(job, name, settings.silenced)
 
 
-def _check_counts(settings: Settings) -> None:
+def _check_counts(settings: RunSettings) -> None:
     for name in ("world", "nodes"):
         if (count := getattr(settings, name)) is not None:
             options.check_count(name, count)
 
 
-def _job_on_a_cluster(program: Script | Function, settings: Settings) -> Job:
+def _job_on_a_cluster(program: Script | Function, settings: RunSettings) -> Job:
     """With no world given, the ranks fill the cluster."""
     from emulator.scenario import cluster  # late, as it brings pydantic along
 
@@ -99,14 +99,14 @@ def _job_on_a_cluster(program: Script | Function, settings: Settings) -> Job:
     keys = cluster.read_cluster(settings.cluster, "the cluster")
     nodes, gpus = cluster.shape(keys, settings.world or 1)
     nodes = settings.nodes or nodes
-    world = settings.world or nodes * gpus or (nodes if nodes > 1 else settings.usual_world)
+    world = settings.world or nodes * gpus or (nodes if nodes > 1 else settings.default_world)
     if gpus and world > nodes * gpus:
         raise InputError(f"{world} ranks do not fit on the cluster's {nodes * gpus} GPUs")
     job = _job(program, dataclasses.replace(settings, world=world, nodes=nodes))
     return dataclasses.replace(job, cluster=cluster.build(keys, job.world, job.nodes))
 
 
-def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
+def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) -> Trial:
     from emulator.scenario.cluster import read_cluster
     from emulator.scenario.loading import load
 
@@ -118,7 +118,7 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     if settings.backend is None and (missing := versions.lack_of(scenario.backend)):
         raise loaded.error(missing, "backend")
     default_backend = None if scenario.steps is None else DEFAULT_BACKEND.traits.name
-    from_scenario = Settings(
+    from_scenario = RunSettings(
         backend=scenario.backend or default_backend,
         gpus=scenario.gpus,
         seed=scenario.seed,
@@ -143,7 +143,7 @@ def of_scenario(source: str | Mapping[Any, Any], settings: Settings) -> Trial:
     return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
 
 
-def _spread_over_nodes(settings: Settings) -> Settings:
+def _spread_over_nodes(settings: RunSettings) -> RunSettings:
     """Adds nodes if the backend needs a GPU for each rank, and one node can't have that many."""
     world = settings.world or 1
     needs_more_nodes = world > MOST_GPUS and settings.nodes == 1 and settings.gpus is None
@@ -153,7 +153,7 @@ def _spread_over_nodes(settings: Settings) -> Settings:
     return dataclasses.replace(settings, nodes=world // math.gcd(world, _TYPICAL_GPUS_PER_NODE))
 
 
-def expecting(trial: Trial, written: object) -> Trial:
+def with_expectation(trial: Trial, written: object) -> Trial:
     """Replaces the trial's expectations with an outcome, or with the keys of an `expect`."""
     from emulator.scenario import base, document  # late, as they bring pydantic along
     from emulator.scenario.expectations import Expect
@@ -161,12 +161,12 @@ def expecting(trial: Trial, written: object) -> Trial:
     scope = trial.loaded.scope if trial.loaded else base.Scope(trial.job.world, trial.job.nodes)
     try:
         expect = base.check(Expect, document.from_python(written), scope)
-    except document.Unreadable as error:
+    except document.DocumentError as error:
         raise InputError(f"expect: {error}") from None
     return dataclasses.replace(trial, expect=expect)
 
 
-def _job(program: Script | Function, settings: Settings) -> Job:
+def _job(program: Script | Function, settings: RunSettings) -> Job:
     if missing := versions.lack_of(settings.backend):
         raise InputError(missing)
     is_set_up = isinstance(program, Function) and settings.backend is not None
@@ -188,7 +188,7 @@ def _job(program: Script | Function, settings: Settings) -> Job:
     return job if gpus == job.gpus else dataclasses.replace(job, gpus=gpus)
 
 
-def _with_spawning(job: Job, settings: Settings) -> Job:
+def _with_spawning(job: Job, settings: RunSettings) -> Job:
     script = job.program
     is_possible = job.nodes == 1 and not job.max_restarts
     if settings.spawns and not (is_possible and isinstance(script, Script)):
@@ -206,7 +206,7 @@ def _with_spawning(job: Job, settings: Settings) -> Job:
     )
 
 
-def _gpus(job: Job, settings: Settings) -> int:
+def _gpus(job: Job, settings: RunSettings) -> int:
     if settings.gpus is not None:
         options.check_gpus(settings.gpus)
         return settings.gpus
@@ -214,14 +214,16 @@ def _gpus(job: Job, settings: Settings) -> int:
     return 0 if traits and not traits.uses_gpus else options.default_gpus(job.world // job.nodes)
 
 
-def _faults(from_scenario: Sequence[Fault], settings: Settings, scope: Scope) -> tuple[Fault, ...]:
+def _faults(
+    from_scenario: Sequence[Fault], settings: RunSettings, scope: Scope
+) -> tuple[Fault, ...]:
     from emulator.scenario.loading import numbered, read_fault
 
     added = (read_fault(written, scope, settings.fault_flag) for written in settings.faults)
     return numbered([*from_scenario, *(fault for faults in added for fault in faults)])
 
 
-def _program(loaded: Loaded, timeout: float | None) -> Script | Function:
+def _program(loaded: LoadedScenario, timeout: float | None) -> Script | Function:
     from emulator.scenario.document import as_typed, plain
     from emulator.steps.program import Program
 

@@ -77,7 +77,8 @@ def _save_to_cache(item: pytest.Item, state: SearchState) -> list[str]:
     except (InputError, OSError) as error:
         return [f"The run could not be saved: {error}"]
     return [
-        f"To keep it as a regression test, copy this among your tests: {text.shorten(str(file))}",
+        "To keep it as a regression test, copy this among your tests: "
+        f"{text.relative_path(str(file))}",
         *(f"note: {note}" for note in notes),
     ]
 
@@ -95,7 +96,7 @@ def select_replayed_test(config: pytest.Config, items: list[pytest.Item]) -> Non
         raise pytest.UsageError("real ranks cannot follow the schedule of --dryrank-replay")
     if not (chosen := [item for item in items if item.nodeid == test]):
         why = f"its test {test} was not collected" if test else "name it as a test, with no option"
-        raise pytest.UsageError(text.printable(f"{text.shorten(replay.file)}: {why}"))
+        raise pytest.UsageError(text.printable(f"{text.relative_path(replay.file)}: {why}"))
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = chosen
 
@@ -112,7 +113,7 @@ def follow_replay(replay: Replay, trial: Trial, run_test: RunTest) -> PytestVerd
     )
     lag = from_seconds(saved.lag)
     replayed = replay.emulate(_harness(dataclasses.replace(trial, job=job), run_test, lag))
-    option = f"--dryrank-replay={text.shorten(replay.file)}"
+    option = f"--dryrank-replay={text.relative_path(replay.file)}"
     return _explained_verdict(replayed.runs[-1], replayed.result, lag, notes_on(replayed), option)
 
 

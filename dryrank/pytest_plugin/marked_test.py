@@ -25,7 +25,7 @@ from dryrank.pytest_plugin.tmp_paths import FolderSnapshot
 from dryrank.pytest_plugin.verdicts import PytestVerdict, judge
 from emulator.kernel.choices import Choices
 from emulator.model.job import Function, Isolation
-from emulator.runtime import inherited_seeds
+from emulator.runtime.seeding import inherited_seeds
 
 _IN_EACH_RANK = "<set up in each rank>"
 _SEEDED = pytest.StashKey[set[str]]()

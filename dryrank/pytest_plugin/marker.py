@@ -43,8 +43,8 @@ class RanksMarker:
     deadline: Any = DEFAULT_DEADLINE
     time_scale: float | None = None
 
-    def settings(self) -> trials.Settings:
-        return trials.Settings(
+    def settings(self) -> trials.RunSettings:
+        return trials.RunSettings(
             world=self.world,
             nodes=self.nodes,
             cluster=self.cluster,
@@ -68,9 +68,9 @@ class RanksMarker:
         deadline = _seconds("deadline", self.deadline)
         return options.check_hardware(Hardware(deadline, self.time_scale))
 
-    def trial(self, program: Function, settings: trials.Settings) -> trials.Trial:
-        trial = trials.of_program(program, settings)
-        return trial if self.expect is None else trials.expecting(trial, self.expect)
+    def trial(self, program: Function, settings: trials.RunSettings) -> trials.Trial:
+        trial = trials.trial_of_program(program, settings)
+        return trial if self.expect is None else trials.with_expectation(trial, self.expect)
 
 
 def _seconds(name: str, duration: Any) -> Any:

@@ -27,7 +27,7 @@ class ReplayItem(pytest.Item):
         from emulator.errors import InputError
 
         try:
-            failure = self._replay(report.shorten(str(self.path)))
+            failure = self._replay(report.relative_path(str(self.path)))
         except InputError as error:
             failure = str(error)
         if failure is not None:

@@ -84,7 +84,7 @@ def _add_sections(item: pytest.Item, kind: str, texts: Sequence[str]) -> None:
 
 def _events(result: Result, kind: type[E]) -> Iterator[tuple[int, E]]:
     for trace in traces_of(result):
-        for rank, _, message in trace.remarks:
+        for rank, _, message in trace.events:
             if isinstance(message, CallerMessage) and isinstance(message.content, kind):
                 yield rank, message.content
 

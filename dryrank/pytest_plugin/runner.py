@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from dryrank import api
-from dryrank.files.streams import echo_here
+from dryrank.files.streams import echo_to_current_streams
 from dryrank.inputs import trials
 from dryrank.pytest_plugin import progress, reporting
 from dryrank.pytest_plugin.failure_notes import add_note
@@ -78,7 +78,7 @@ class SessionRunner:
         __tracebackhide__ = True
         hardware = dataclasses.replace(hardware, share_gpus=self._option.dryrank_share_gpus)
         with self.session_context(self.is_real), rank_events.diverting_logs():
-            echo = None if reporting.is_capturing(self._config) else echo_here()
+            echo = None if reporting.is_capturing(self._config) else echo_to_current_streams()
             result = run_trial(trial, hardware if self.is_real else None, echo, choices)
         return _skip_if_gpu_missing(result) if self.is_real else result
 

@@ -35,8 +35,8 @@ class ScenarioItem(pytest.Item):
 
         runner = SessionRunner.of(self.config)
         try:
-            settings = trials.Settings(**runner.overrides(has_backend=True))
-            trial = trials.of_scenario(text.shorten(str(self.path)), settings)
+            settings = trials.RunSettings(**runner.overrides(has_backend=True))
+            trial = trials.trial_of_scenario(text.relative_path(str(self.path)), settings)
             runner.skip_unless_available(trial.job.backend)
             chosen = seeds.seeds_for(self.config, trial.job.seed)
             verdict = seeds.try_seeds(self, trial, chosen, run_test)

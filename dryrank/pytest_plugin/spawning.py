@@ -96,7 +96,7 @@ class SpawningPlugin:
             add_note(item, _POOL_NOTE)
         for result in filter(self._is_unreported, results):
             is_undecided = result.outcome == "undecided"
-            if report.passed and (is_undecided or not trace_of(result).was_heeded):
+            if report.passed and (is_undecided or not trace_of(result).parent_saw_failure):
                 _report_unnoticed_failure(item, report, result)
             elif report.failed:
                 add_note(item, str(result))

@@ -23,7 +23,7 @@ from emulator.diagnosis.findings import REMOVALS, fold
 from emulator.diagnosis.history import History
 from emulator.kernel.choices import Choices
 from emulator.model.faults.fault import FaultKind
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import CallerMessage
 from emulator.model.trace.waits import Status
 from emulator.runtime.call_sites import describe
@@ -39,7 +39,7 @@ class RankException(NamedTuple):
     rank: int
     time: int
     error: BaseException
-    described: Error
+    described: ErrorInfo
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _judge_last_attempt(trial: Trial, result: Result) -> PytestVerdict:
 
 
 def _exceptions(history: History) -> Iterator[RankException]:
-    for rank, time, (event,) in history.remarks(CallerMessage):
+    for rank, time, (event,) in history.events(CallerMessage):
         if isinstance(event, ExceptionRaised) and time <= history.trace.duration:
             error = event.error
             if isinstance(error, remote_exception.RemoteException):
@@ -111,7 +111,7 @@ def _expected_outcome(trial: Trial) -> str | None:
 
 def _saw_wait_fail(history: History, raised: RankException, since: int = 0) -> bool:
     failures = history.failures[raised.rank]
-    return any(f.message and since <= f.impasse.time <= raised.time for f in failures)
+    return any(f.message and since <= f.snapshot.time <= raised.time for f in failures)
 
 
 def _is_primary(history: History, raised: RankException, skips: list[RankException]) -> bool:
@@ -128,7 +128,7 @@ def _is_primary(history: History, raised: RankException, skips: list[RankExcepti
     texts = chain[:1] if is_plain_bug else chain
     if any(message in text for message in messages for text in texts):
         return False
-    has_given_up = history.undoing(raised.rank) and _saw_wait_fail(history, raised)
+    has_given_up = history.fatal_failure(raised.rank) and _saw_wait_fail(history, raised)
     return is_plain_bug or not has_given_up
 
 
@@ -183,20 +183,22 @@ def _explain(
 
 def _describe_rank(
     history: History, rank: int, first: RankException, primary: list[RankException]
-) -> tuple[int, str, Site]:
+) -> tuple[int, str, CallSite]:
     end = history.trace.ends[rank]
     if error := next((exc.described for exc in primary if exc.rank == rank), None):
         if error.frames[:1] == first.described.frames[:1] and error.type == first.described.type:
-            return rank, "failed at the same line", Site()
-        return rank, f"also raised {summary(error)}", Site(error.frames[:1])
+            return rank, "failed at the same line", CallSite()
+        return rank, f"also raised {summary(error)}", CallSite(error.frames[:1])
     if rank in history.removed:
-        return rank, "[was|were] taken out by a fault", Site()
+        return rank, "[was|were] taken out by a fault", CallSite()
     if end.status is Status.FINISHED:
-        return rank, "finished", Site()
-    if failure := history.undoing(rank):
-        failure = next((f for f in history.failures[rank] if f.impasse.time >= first.time), failure)
-        site = Site(failure.wait.site.frames[:1])
+        return rank, "finished", CallSite()
+    if failure := history.fatal_failure(rank):
+        failure = next(
+            (f for f in history.failures[rank] if f.snapshot.time >= first.time), failure
+        )
+        site = CallSite(failure.wait.site.frames[:1])
         return rank, f"[was|were] left waiting {wording.awaited(failure.wait)}", site
     if end.error is None:
-        return rank, "[was|were] then ended", Site()
-    return rank, f"ended with {summary(end.error)}", Site(end.error.frames[:1])
+        return rank, "[was|were] then ended", CallSite()
+    return rank, f"ended with {summary(end.error)}", CallSite(end.error.frames[:1])

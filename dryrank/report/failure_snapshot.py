@@ -12,10 +12,10 @@ from emulator.diagnosis.findings import CODES, Finding, Verdict, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import Status, Wait, WaitSnapshot
+from emulator.model.trace.waits import RankWait, Status, WaitSnapshot
 
 MAX_NODES = 16
 _CYCLE_CODES = ("deadlock", "group-mismatch")
@@ -27,7 +27,7 @@ class SnapshotNode(NamedTuple):
 
     ranks: list[int]
     text: str
-    site: Site
+    site: CallSite
     since: int | None = None  # None for ranks that are in no wait
     is_in_a_call: bool = False
     waits_for: Sequence[int] = ()  # indexes of nodes
@@ -61,10 +61,10 @@ def _wait_graph(history: History, cause: Finding) -> WaitGraph | None:
     trace = history.trace
     if CODES[cause.code] is Verdict.RACE:
         return None
-    later = [f for f in trace.failures if cause.time <= f.impasse.time <= trace.duration]
+    later = [f for f in trace.failures if cause.time <= f.snapshot.time <= trace.duration]
     if later:
-        first = min(later, key=lambda failure: failure.impasse.time).impasse
-        return WaitGraph(history, first, [f.wait for f in later if f.impasse is first])
+        first = min(later, key=lambda failure: failure.snapshot.time).snapshot
+        return WaitGraph(history, first, [f.wait for f in later if f.snapshot is first])
     waits = {rank: end.wait for rank, end in trace.ends.items() if end.wait and not end.fault}
     if not waits:
         return None
@@ -98,12 +98,12 @@ def _first_out_of_step(
         return noticed
     if CODES[cause.code] is not Verdict.MISMATCH and cause.code != "left-early":
         return noticed
-    out_of_step = history.slip(call.group, call.seq)
+    out_of_step = history.first_misalignment(call.group, call.seq)
     first = next((other for other in out_of_step if other.rank in cause.culprits), None)
     return noticed if first is None else DivergencePoint(first.arrival or first.posted, first)
 
 
-def _start_of(wait: Wait) -> int:
+def _start_of(wait: RankWait) -> int:
     call = wait.subject
     return (call.arrival or call.posted) if isinstance(call, Call) else wait.since
 
@@ -200,20 +200,20 @@ class _RankStates:
         self._history = history
         self._graph = graph
 
-    def wait(self, rank: int) -> Wait | None:
+    def wait(self, rank: int) -> RankWait | None:
         end = self._history.trace.ends[rank]
         is_dead = end.fault is not None and end.time <= self._graph.time
         return None if is_dead else self._graph.waits.get(rank)
 
-    def _state_outside_a_wait(self, rank: int) -> tuple[str, Site]:
+    def _state_outside_a_wait(self, rank: int) -> tuple[str, CallSite]:
         end = self._history.trace.ends[rank]
         if end.time > self._graph.time:
-            return "[is|are] busy", Site()
+            return "[is|are] busy", CallSite()
         if end.error is not None:
-            return ending(end.error), Site(end.error.frames)
+            return ending(end.error), CallSite(end.error.frames)
         if end.status is Status.FINISHED:
-            return "finished", Site()
-        return "left no dump" if self._history.trace.is_imported else "[is|are] gone", Site()
+            return "finished", CallSite()
+        return "left no dump" if self._history.trace.is_imported else "[is|are] gone", CallSite()
 
     def coarse_key(self, rank: int) -> Hashable:
         if (wait := self.wait(rank)) is None:
@@ -227,20 +227,20 @@ class _RankStates:
             return None
         call = wait.subject
         if not isinstance(call, Call):
-            return wording.doing(wait)
+            return wording.activity(wait)
         return call.group, call.signature, call.signature.kind in POINT_TO_POINT or call.seq
 
     def node(self, ranks: list[int], is_exact: bool) -> SnapshotNode:
         wait = self.wait(ranks[0])
         if not is_exact and len(set(map(self.coarse_key, ranks))) > 1:
-            return SnapshotNode(ranks, "are in various other places", Site())
+            return SnapshotNode(ranks, "are in various other places", CallSite())
         if wait is None:
             text, site = self._state_outside_a_wait(ranks[0])
-            return SnapshotNode(ranks, wording.agree(text, len(ranks)), site)
-        call, text = wait.subject, wording.doing(wait)
+            return SnapshotNode(ranks, wording.conjugate(text, len(ranks)), site)
+        call, text = wait.subject, wording.activity(wait)
         if not is_exact and len(set(map(self.exact_key, ranks))) > 1:
             text = self._describe_loosely(ranks)
-        text = wording.agree(text, len(ranks))
+        text = wording.conjugate(text, len(ranks))
         return SnapshotNode(ranks, text, wait.site, wait.since, isinstance(call, Call))
 
     def _describe_loosely(self, ranks: list[int]) -> str:

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from dryrank.report import layout, tracebacks
 from dryrank.report.records import Finding, FindingDetail, Location
 from dryrank.report.rows import FRAMES_SHOWN, select_rows
-from dryrank.report.text import printable, shorten
+from dryrank.report.text import printable, relative_path
 from emulator.diagnosis import findings as diagnosed
 from emulator.diagnosis import wording
 
 _ADVICE_WIDTH = 100
 
 
-def publish(finding: diagnosed.Finding) -> Finding:
+def public_finding(finding: diagnosed.Finding) -> Finding:
     kind, message = finding.verdict.value, _message(finding)
     selection = select_rows(finding.rows, finding.culprits)
     traceback = tracebacks.abridged(finding.traceback) if finding.traceback else ""
@@ -52,7 +52,7 @@ def _headline(kind: str, message: str, code: str) -> str:
 
 def _locations(finding: diagnosed.Finding) -> list[Location]:
     """The culprits' lines come first, and each rank's own line before those that called it."""
-    culprits, short_name = set(finding.culprits), functools.cache(shorten)
+    culprits, short_name = set(finding.culprits), functools.cache(relative_path)
     locations: list[Location] = []
     ranks_at: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
     for depth, are_culprits in itertools.product(range(FRAMES_SHOWN), (True, False)):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dryrank.report import layout
 from dryrank.report.folding import to_spans
 from dryrank.report.records import FindingRow, SourceLine
-from dryrank.report.text import shorten
+from dryrank.report.text import relative_path
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
 from emulator.model.source import Frame
@@ -39,7 +39,7 @@ class RowSelection(NamedTuple):
 def source_line(frame: Frame) -> SourceLine:
     linecache.checkcache(frame.file)
     source = linecache.getline(frame.file, frame.line).strip()[:_MAX_SOURCE_LENGTH]
-    return SourceLine(shorten(frame.file), frame.line, frame.function, source)
+    return SourceLine(relative_path(frame.file), frame.line, frame.function, source)
 
 
 def render_rows(rows: Sequence[Row], culprits: Collection[int] = ()) -> Iterator[str]:
@@ -68,7 +68,10 @@ def _by_importance(rows: Sequence[Row], culprits: set[int]) -> list[int]:
 def _resolve(row: Row) -> FindingRow:
     # A comprehension or a lambda has a frame of its own on its caller's line.
     frames = {(frame.file, frame.line): frame for frame in row.site.frames[:FRAMES_SHOWN]}
-    text, places = wording.agree(row.text, len(row.ranks)), list(map(source_line, frames.values()))
+    text, places = (
+        wording.conjugate(row.text, len(row.ranks)),
+        list(map(source_line, frames.values())),
+    )
     return FindingRow(to_spans(row.ranks), wording.ranks(row.ranks), text, places)
 
 

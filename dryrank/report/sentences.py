@@ -10,9 +10,9 @@ from dryrank.report.rows import render_rows
 from dryrank.report.text import printable
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import fold
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import End, RankLocations, Status, Wait
+from emulator.model.trace.waits import RankEnd, RankLocations, RankWait, Status
 
 _MAX_INJECTIONS = 4
 
@@ -81,9 +81,9 @@ def render_injections(traces: Sequence[Trace]) -> str:
             if not (injections := trace.firings(fault)):
                 continue
             first = injections[0]
-            firings = [(injection.victims, injection.occasion) for injection in injections]
+            firings = [(injection.victims, injection.trigger_text) for injection in injections]
             if fault.part or first.victims != (first.rank,):
-                occasion = first.occasion.replace(" its ", f" rank {first.rank}'s ")
+                occasion = first.trigger_text.replace(" its ", f" rank {first.rank}'s ")
                 firings[0] = first.victims, occasion
             described = describe_firings(firings, first.time, fault.part and fault.part.name)
             lines.append(f"{attempt}{fault.kind.value}{described}")
@@ -91,13 +91,13 @@ def render_injections(traces: Sequence[Trace]) -> str:
 
 
 def render_rank_locations(heading: str, locations: RankLocations) -> str:
-    def describe(rank: int, where: End | Site | None) -> tuple[int, str, Site]:
-        if isinstance(where, Site):
+    def describe(rank: int, where: RankEnd | CallSite | None) -> tuple[int, str, CallSite]:
+        if isinstance(where, CallSite):
             call = f"in {where.api}, " if where.api else ""
             return rank, f"[is|are] {call}ready to go on", where
-        return rank, where.shown_status.value if where else "[has|have] not started", Site()
+        return rank, where.shown_status.value if where else "[has|have] not started", CallSite()
 
-    others = fold(describe(r, at) for r, at in locations.items() if not isinstance(at, Wait))
-    waiting = wording.rows(where for where in locations.values() if isinstance(where, Wait))
+    others = fold(describe(r, at) for r, at in locations.items() if not isinstance(at, RankWait))
+    waiting = wording.rows(where for where in locations.values() if isinstance(where, RankWait))
     rows = sorted(others + waiting, key=lambda row: row.ranks[0])
     return printable("\n".join([heading, "", *render_rows(rows)]))

@@ -12,7 +12,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def shorten(file: str) -> str:
+def relative_path(file: str) -> str:
     """Makes a path within the working folder relative to it."""
     path, here = Path(file), os.getcwd()
     return str(path.relative_to(here)) if path.is_relative_to(here) else file

@@ -8,7 +8,7 @@ from dryrank.report import folding, schema
 from dryrank.report.rows import source_line
 from emulator.diagnosis.findings import CODES, Finding, Verdict
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import MOST_KEPT, calls_kept
@@ -22,8 +22,8 @@ MAX_CALLS = 200_000
 MAX_RANKS = 8192
 
 
-class _SiteTable(dict[Site, int]):
-    def index(self, site: Site) -> int:
+class _SiteTable(dict[CallSite, int]):
+    def index(self, site: CallSite) -> int:
         return self.setdefault(site._replace(handling=None) if site.handling else site, len(self))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dryrank.files.kinds import with_checksum
 from dryrank.files.writing import write_output
-from dryrank.report.findings import publish
+from dryrank.report.findings import public_finding
 from dryrank.report.records import RankResult
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.result import Result
@@ -79,7 +79,7 @@ def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed
         digest=trace.digest,
         deterministic=trace.deterministic,
         notices=trace.notices,
-        findings=[publish(finding) for finding in diagnosis.findings],
+        findings=[public_finding(finding) for finding in diagnosis.findings],
         ranks=[
             RankResult(rank, end.status.value, None, "", "") for rank, end in trace.ends.items()
         ],

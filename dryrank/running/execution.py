@@ -16,7 +16,7 @@ from dryrank.result import Result
 from dryrank.running.silent_runs import showing_progress_on_a_terminal
 from emulator.backends import versions
 from emulator.errors import MachineError
-from emulator.model.job import Entry, Function
+from emulator.model.job import EntryPoint, Function
 from emulator.model.source import Origin, origin
 from hwmode.settings import Hardware, torchrun_rank
 
@@ -53,7 +53,9 @@ def _run_and_judge(
                 execution = _emulate(trial, echo, choices)
     except Interrupted as interrupted:
         heading = "interrupted; this is where the ranks were"
-        raise KeyboardInterrupt(render_rank_locations(heading, interrupted.whereabouts)) from None
+        raise KeyboardInterrupt(
+            render_rank_locations(heading, interrupted.rank_locations)
+        ) from None
     if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
         show_source()
     execution.trace.notices += versions.notices()
@@ -81,7 +83,7 @@ def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execut
 
     need = None
     if tensors.asks_for_shapes(trial) and (need := tensors.need_for_tensors(trial)) is None:
-        execution = emulate(dataclasses.replace(trial.job, on_shapes=True), echo, choices)
+        execution = emulate(dataclasses.replace(trial.job, without_data=True), echo, choices)
         tensors.free_engine_memory(trial)
         return execution
     tensors.check_that_tensors_fit(trial, need)
@@ -95,7 +97,7 @@ def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execut
 def _isolating_entry_modules(trial: Trial) -> Iterator[None]:
     """Imports a scenario's `entry` anew and forgets it after: another may use the same name."""
     program = trial.job.program
-    if not (isinstance(program, Function) and isinstance(entry := program.call, Entry)):
+    if not (isinstance(program, Function) and isinstance(entry := program.call, EntryPoint)):
         yield
         return
     package = entry.module.partition(".")[0]

@@ -43,7 +43,7 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
     blocks += expected_of_ranks(trial)
     for keys, members, of_rank in blocks:
         if absent := [rank for rank in members if rank >= trace.world]:  # the script spawned fewer
-            found.append((keys, wording.they(absent, "[was|were] never started")))
+            found.append((keys, wording.with_subject(absent, "[was|were] never started")))
             continue
         for own, ranks_by_text in check.check_ranks(members, of_rank).items():
             found += [((*keys, *own), text) for text in _describe_failures(ranks_by_text)]
@@ -56,9 +56,9 @@ def _describe_failures(ranks_by_text: dict[str, list[int]]) -> Iterator[str]:
     shown = (
         entries if len(entries) <= _MAX_FAILURES_LISTED else entries[: _MAX_FAILURES_LISTED // 2]
     )
-    yield from (wording.they(ranks, text) for text, ranks in shown)
+    yield from (wording.with_subject(ranks, text) for text, ranks in shown)
     if rest := [rank for _, ranks in entries[len(shown) :] for rank in ranks]:
-        yield wording.they(rest, "fall[s] short too, in other ways")
+        yield wording.with_subject(rest, "fall[s] short too, in other ways")
 
 
 def expected_of_ranks(trial: Trial) -> list[tuple[ExpectKeys, Sequence[int], OfRank]]:
@@ -125,7 +125,7 @@ class _ExpectationChecker:
 
     def _counts(self, kind: str, group: tuple[int, ...] | str | None) -> Counter[int]:
         kinds, name = kinds_named(kind), set(group) if isinstance(group, tuple) else group
-        is_chosen, counts = functools.cache(lambda each: each.is_called(name)), Counter[int]()
+        is_chosen, counts = functools.cache(lambda each: each.is_selected_by(name)), Counter[int]()
         for total in self._totals:
             for rank in total.ranks if total.kind in kinds and is_chosen(total.group) else ():
                 counts[rank] += total.calls

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dryrank.result import Result, trace_of
 from emulator.model.faults.fault import DEADLY, FaultKind
 from emulator.model.job import Job
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
@@ -151,7 +151,7 @@ def _fault_timing(pair: RunPair, diff: Difference) -> bool:
     """Real operations take their own time, so a fault set for a time hits another one."""
     if diff.rank is None or not any(fault.trigger.at for fault in pair.job.faults):
         return False
-    ours, theirs = ([each.occasion for each in trace.injections] for trace in pair.traces)
+    ours, theirs = ([each.trigger_text for each in trace.injections] for trace in pair.traces)
     if sorted(ours) != sorted(theirs):
         return diff.aspect in ("operations", "stdout", "values")
     return bool(pair.extra_calls(diff.rank)) and diff.aspect in ("operations", "stdout", "error")
@@ -166,7 +166,9 @@ def _any_source(pair: RunPair, diff: Difference) -> bool:
     """A receive from any source takes whichever message comes first."""
 
     def sources(calls: list[Call]) -> list[int | None]:
-        wildcards = (c for c in calls if c.signature.kind is Kind.RECV and c.signature.peer is None)
+        wildcards = (
+            c for c in calls if c.signature.kind is OpKind.RECV and c.signature.peer is None
+        )
         return [call.peer for call in wildcards if call.partner]
 
     by_rank = (map(sources, pair.calls(rank)) for rank in range(pair.job.world))

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from dryrank.inputs.trials import Trial
-from dryrank.report.findings import publish
+from dryrank.report.findings import public_finding
 from dryrank.report.records import FaultResult, Firing, Location, RankError, RankResult
 from dryrank.report.sentences import unmet_unless_ok
-from dryrank.report.text import shorten
+from dryrank.report.text import relative_path
 from dryrank.result import Result
 from emulator.diagnosis.attempts import diagnose_attempts
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
@@ -17,7 +17,7 @@ from emulator.diagnosis.generations import diagnose_generations
 from emulator.launch.restarts import Execution
 from emulator.model.trace.digest import Digest
 from emulator.model.trace.injections import Injection
-from emulator.model.trace.waits import PARENT, End
+from emulator.model.trace.waits import PARENT, RankEnd
 from emulator.model.units import to_seconds
 from emulator.runtime.output import Output
 
@@ -48,7 +48,7 @@ def _result_of_attempts(trial: Trial, executions: Sequence[Execution]) -> Result
         digest=digest.hex(),
         deterministic=all(attempt.deterministic for attempt in attempts),
         notices=list(dict.fromkeys(text for attempt in attempts for text in attempt.notices)),
-        findings=[publish(finding) for finding in overall.findings],
+        findings=[public_finding(finding) for finding in overall.findings],
         ranks=[_with_all_output(rank, attempts) for rank in attempts[-1].ranks],
         faults=_with_all_firings(attempts, overall),
         unmet=[],
@@ -58,7 +58,7 @@ def _result_of_attempts(trial: Trial, executions: Sequence[Execution]) -> Result
 
 def _attempt(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     """Leaves out expectations and unfired faults, which are judged over the whole run."""
-    result = _result(trial, execution, diagnosis.without_the_unfired())
+    result = _result(trial, execution, diagnosis.without_unfired_faults())
     return dataclasses.replace(result, unmet=unmet_unless_ok(result.outcome))
 
 
@@ -112,7 +112,7 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
         digest=trace.digest,
         deterministic=trace.deterministic,
         notices=trace.notices + ([] if diagnosis.outcome == "ok" else trace.assumptions),
-        findings=[publish(finding) for finding in diagnosis.findings],
+        findings=[public_finding(finding) for finding in diagnosis.findings],
         ranks=[_rank(r, trace.ends[r], output) for r, output in enumerate(execution.outputs)],
         values=execution.values,
         _trace=trace,
@@ -123,7 +123,7 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     )
 
 
-def _rank(rank: int, end: End, output: Output) -> RankResult:
+def _rank(rank: int, end: RankEnd, output: Output) -> RankResult:
     error = None
     if end.error is not None:
         traceback = end.error.traceback.text if end.error.traceback else ""
@@ -135,6 +135,6 @@ def _rank(rank: int, end: End, output: Output) -> RankResult:
 def _firing(injection: Injection, attempt: int) -> Firing:
     location = None
     if injection.rank is not None and (frames := injection.site.frames):
-        location = Location(injection.rank, shorten(frames[0].file), frames[0].line)
+        location = Location(injection.rank, relative_path(frames[0].file), frames[0].line)
     time, ranks = to_seconds(injection.time), list(injection.victims)
-    return Firing(time, ranks, injection.occasion, location, attempt)
+    return Firing(time, ranks, injection.trigger_text, location, attempt)

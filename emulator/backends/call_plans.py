@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.calls import CallSpec
 from emulator.model.faults.fault import Fault
-from emulator.model.operations import Kind, Shape, Signature
+from emulator.model.operations import OpKind, Shape, Signature
 from emulator.model.tensors import TensorSpec
 
 Tensor = Any  # only `TensorOps` looks inside one
@@ -123,13 +123,13 @@ class Plan(NamedTuple):
     has_future: bool = True
 
 
-def signature_of(kind: Kind, tensors: Sequence[TensorSpec], **fields: Any) -> Signature:
+def signature_of(kind: OpKind, tensors: Sequence[TensorSpec], **fields: Any) -> Signature:
     shapes = tuple(tensor.shape for tensor in tensors)
     nbytes = sum(tensor.nbytes for tensor in tensors)
     return Signature(kind, tensors[0].dtype, shapes, nbytes, **fields)
 
 
-def raw_signature(kind: Kind, tensor: TensorSpec, **fields: Any) -> Signature:
+def raw_signature(kind: OpKind, tensor: TensorSpec, **fields: Any) -> Signature:
     """For a tensor whose memory is sent as it lies."""
     return signature_of(kind, [tensor], dim_order=tensor.dim_order or (), **fields)
 

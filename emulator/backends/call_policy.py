@@ -12,7 +12,7 @@ from emulator.backends.call_plans import Plan
 from emulator.backends.ordered_plans import call_signature, ordered_plan
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OpKind, Signature
 from emulator.model.units import MILLISECOND
 
 
@@ -57,7 +57,7 @@ class CallPolicy:
         """Returns what DDP's logger adds for this backend."""
         return {}
 
-    def unmatched_wait_error(self, kind: Kind, timeout: int) -> str:
+    def unmatched_wait_error(self, kind: OpKind, timeout: int) -> str:
         """Returns the error of a second wait() for a message, which has nothing left to end it."""
         return "Operation timed out!"
 
@@ -80,7 +80,7 @@ class StreamSettings(NamedTuple):
     """What a backend reads from the environment when a group is made."""
 
     watchdog: Any = None  # the backend's own settings, which go to the engine
-    blocking_kinds: Collection[Kind] = ()  # wait() blocks the host for these
+    blocking_kinds: Collection[OpKind] = ()  # wait() blocks the host for these
     raises_in_blocking_calls: bool = True
 
 
@@ -138,7 +138,7 @@ class StreamCallPolicy(CallPolicy):
         return ""
 
     def host_wait_limit(
-        self, group: GroupStatus, kind: Kind, gpu: int | None, given: int, ops_timeout: int
+        self, group: GroupStatus, kind: OpKind, gpu: int | None, given: int, ops_timeout: int
     ) -> int | None:
         """Returns how long wait(timeout=given) blocks the host: 0 is for ever, None not at all."""
         return 0 if gpu is None or kind in group.settings.blocking_kinds else None

@@ -10,7 +10,7 @@ from emulator.kernel.clock import Timer
 from emulator.kernel.tasks import Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.trace.calls import Call, Group
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 
 class PostedCall(Protocol):
@@ -87,13 +87,13 @@ class Operation(Timer, Generic[M]):
             operation = operation.behind[0]
         return operation
 
-    def as_wait(self) -> Wait:
+    def as_wait(self) -> RankWait:
         """Returns the rank's wait for this operation, or what that would be if the rank waited."""
         call = self.head().call
-        wait: Wait | None = self.member.rank.wait
+        wait: RankWait | None = self.member.rank.wait
         if wait is not None and wait.subject is call:
             return wait
-        return Wait(call.rank, call, call.site, call.posted)
+        return RankWait(call.rank, call, call.site, call.posted)
 
 
 AnyOperation = Operation[Any]  # of whichever backend

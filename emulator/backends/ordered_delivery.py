@@ -8,7 +8,7 @@ import numpy as np
 
 from emulator.backends.gloo import ring
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.operations import OPERATIONS, Extent, Kind, Role, Signature
+from emulator.model.operations import OPERATIONS, Extent, OpKind, Role, Signature
 from emulator.model.units import MICROSECOND
 
 Parts = tuple[bytes, ...]
@@ -16,7 +16,7 @@ Parts = tuple[bytes, ...]
 LATENCY = 100 * MICROSECOND
 _BYTES_EACH_NANOSECOND = 100
 
-_BARRIER_AS_ALL_REDUCE = Signature(Kind.ALL_REDUCE, "float32", ((1,),), 4, "SUM")
+_BARRIER_AS_ALL_REDUCE = Signature(OpKind.ALL_REDUCE, "float32", ((1,),), 4, "SUM")
 
 
 def duration(signature: Signature) -> int:
@@ -28,7 +28,7 @@ class OrderedExchange:
     """One collective, once all its members have started it."""
 
     def __init__(self, traits: BackendTraits, signatures: Sequence[Signature]) -> None:
-        barrier = Kind.BARRIER if traits.barrier_is_all_reduce else None
+        barrier = OpKind.BARRIER if traits.barrier_is_all_reduce else None
         self._signatures = [
             _BARRIER_AS_ALL_REDUCE if signature.kind is barrier else signature
             for signature in signatures

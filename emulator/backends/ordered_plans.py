@@ -23,7 +23,7 @@ from emulator.backends.call_plans import (
     strided_misuse,
 )
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Extent, Kind, Role, Signature
+from emulator.model.operations import Extent, OpKind, Role, Signature
 from emulator.model.tensors import TensorSpec
 
 
@@ -49,7 +49,7 @@ def call_signature(call: CallSpec, share: Sequence[TensorSpec] | None = None) ->
     if not share:
         return Signature(kind)
     if share[0].is_sparse:
-        return Signature(Kind.SPARSE_ALL_REDUCE, share[0].dtype, (share[0].shape,))
+        return Signature(OpKind.SPARSE_ALL_REDUCE, share[0].dtype, (share[0].shape,))
     fields: dict[str, Any] = {
         "reduce_op": call.reduce_op,
         "root": call.root,

@@ -12,7 +12,7 @@ from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import Signature
 from emulator.model.trace.calls import Call
-from emulator.model.trace.waits import Failure, Wait
+from emulator.model.trace.waits import Failure, RankWait
 
 
 class RunServices(Protocol):
@@ -38,7 +38,7 @@ class RunServices(Protocol):
     def cut_until(self, source: int, target: int) -> float | None: ...
     def fail(
         self,
-        wait: Wait,
+        wait: RankWait,
         message: str | None,
         closed_by: int | None = None,
         follows: Failure | None = None,
@@ -87,7 +87,7 @@ class Policy(abc.ABC, Generic[M]):
         """The rank blocks on the operation. Returns the call that really holds the rank up."""
 
     @abc.abstractmethod
-    def time_out_wait(self, operation: Operation[M], wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: Operation[M], wait: RankWait) -> ErrorReply:
         """A wait with a timeout of its own has run out. Returns the error to raise."""
 
     def drop(self, operation: Operation[M]) -> None:

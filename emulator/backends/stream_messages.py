@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from emulator.backends.in_flight import AnyOperation
 from emulator.kernel.choices import Choices, Topic
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 
 
 class MessageChannels:
@@ -68,7 +68,7 @@ class MessageChannels:
 
 
 def _is_send(operation: AnyOperation) -> bool:
-    return operation.call.signature.kind is Kind.SEND
+    return operation.call.signature.kind is OpKind.SEND
 
 
 def _is_wanted(operation: AnyOperation) -> bool:

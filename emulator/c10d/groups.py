@@ -30,7 +30,7 @@ from emulator.c10d.process_groups.splitting import split_group
 from emulator.c10d.process_groups.ucc import ProcessGroupUCC
 from emulator.c10d.process_groups.wrapper import _ProcessGroupWrapper
 from emulator.comm.protocol import Notice
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from emulator.runtime.current_rank import current, is_ready_to_emulate, own_rank, summon
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.rank import Rank
@@ -145,7 +145,7 @@ def _new_group(request: torch_groups.GroupRequest, create: Callable[..., Any]) -
 
 
 def _has_nccl(real: Callable[[], bool]) -> bool:
-    return gpus_here() is not None or real()
+    return current_gpus() is not None or real()
 
 
 def _has_ucc(real: Callable[[], bool]) -> bool:

@@ -23,7 +23,7 @@ from emulator.client.handles import WhenOver
 from emulator.client.invocation import Invocation
 from emulator.cuda.tensors.placement import device_of
 from emulator.model.calls import OPERATORS
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.patches import Patches
@@ -69,7 +69,7 @@ def _backend_for(
 ) -> BackendStandIn:
     device_type = "cpu" if gpu is None else "cuda"
     if device_type not in backends:
-        if call.spec.kind is not Kind.BARRIER:
+        if call.spec.kind is not OpKind.BARRIER:
             raise RuntimeError(f"No backend type associated with device type {device_type}")
         (device_type,) = backends
     if backends[device_type].owner is not rank:

@@ -18,7 +18,7 @@ from torch.distributed import _meta_registrations
 from torch.utils._pytree import tree_leaves
 
 from emulator.c10d.torch_groups import state_of
-from emulator.model.source import Origin, Site, origin
+from emulator.model.source import CallSite, Origin, origin
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site, describe
 from emulator.runtime.import_hooks import once_imported
@@ -88,7 +88,7 @@ def note_a_missing_kernel(error: BaseException) -> None:
         return
     if _wants_data([frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]):
         what = "meta or fake tensors in a call that torch cannot answer without data"
-        rank.record(Hazard("unsupported", what, Site(described.frames)))
+        rank.record(Hazard("unsupported", what, CallSite(described.frames)))
 
 
 def _create_fake_work(real: Callable[..., object], args: tuple[Any, ...], **kwargs: Any) -> object:

@@ -14,8 +14,8 @@ from emulator.c10d.tensors import ops
 from emulator.client.invocation import Invocation
 from emulator.cuda.tensors.placement import device_of
 from emulator.model.calls import OPERATORS, CallSpec
-from emulator.model.operations import Kind
-from emulator.model.source import Site
+from emulator.model.operations import OpKind
+from emulator.model.source import CallSite
 from emulator.model.tensors import TensorSpec
 from emulator.runtime.memory import dtype_name
 
@@ -87,13 +87,13 @@ def _tensor_spec(dtype: torch.dtype, shape: torch.Size, *layout: Any) -> TensorS
 
 @functools.lru_cache(maxsize=4096)
 def _call_spec(name: str, fixed: tuple[Any, ...], count: int, *values: object) -> CallSpec:
-    fields: dict[str, Any] = {"is_async": OPERATORS[name][0].kind is not Kind.MONITORED_BARRIER}
+    fields: dict[str, Any] = {"is_async": OPERATORS[name][0].kind is not OpKind.MONITORED_BARRIER}
     fields.update(zip((field for _, field, _ in _options_of(name, count)), values, strict=True))
     return CallSpec(name, *fixed, **fields)
 
 
 def read_call(
-    name: str, args: Sequence[Any], group: dist.ProcessGroup, site: Site, has_gpus: bool
+    name: str, args: Sequence[Any], group: dist.ProcessGroup, site: CallSite, has_gpus: bool
 ) -> Invocation:
     """Equal calls get the same spec, and with it the plan that is cached there."""
     operator = OPERATORS[name][1]

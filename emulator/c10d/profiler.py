@@ -13,7 +13,7 @@ from emulator.backends.call_plans import Tensors
 from emulator.backends.call_policy import CallPolicy
 from emulator.client.handles import CallHandle
 from emulator.client.pending_ops import PendingOp
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 
 _serials = itertools.count()
 _enter = torch.autograd._record_function_with_args_enter
@@ -28,7 +28,7 @@ def record_events(policy: CallPolicy, handle: CallHandle) -> None:
 
 def record_event(policy: CallPolicy, op: PendingOp, tensors: Tensors = ()) -> None:
     """Begins an event that ends when the operation does. The profiler must be on."""
-    is_from_any_source = op.kind is Kind.RECV and op.signature.peer is None
+    is_from_any_source = op.kind is OpKind.RECV and op.signature.peer is None
     name = "recvAnySource" if is_from_any_source else policy.event_name(op.signature)
     title = f"{policy.traits.name}:{name}"
     is_legacy = torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY

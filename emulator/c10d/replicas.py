@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from emulator.c10d.process_groups.base import backend_of
 from emulator.c10d.torch_groups import state_of
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from emulator.model.source import walk
 from emulator.model.trace.rank_events import ReplicaShapes, ReplicaState
 from emulator.runtime import memory
@@ -46,7 +46,7 @@ class Replicas:
         # Local SGD lets replicas drift on purpose.
         if group is None or known is None or "post_localSGD_hook" in hooks:
             return
-        if (gpus := gpus_here()) and gpus.is_capturing:
+        if (gpus := current_gpus()) and gpus.is_capturing:
             return  # the gradients are not averaged, and the step is undone
         values = xxhash.xxh3_64()
         with torch._C.DisableTorchFunction():

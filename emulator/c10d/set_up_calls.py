@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from emulator.client.blocking import as_generator
 from emulator.model.faults.fault import INIT, NEW_GROUP, STORE_USE
-from emulator.model.faults.triggers import Occasion
+from emulator.model.faults.triggers import TriggerPoint
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import StandIn
 from emulator.runtime.rank_base import any_driving_rank
@@ -32,9 +32,9 @@ def _set_up(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return real(*bound.args, **bound.kwargs)
     everyone = range(dist.get_world_size()) if name == NEW_GROUP else ()
     members = tuple(sorted(everyone if given.get("ranks") is None else given["ranks"]))
-    occasion = Occasion((name, STORE_USE), members, given.get("group_desc"))
+    point = TriggerPoint((name, STORE_USE), members, given.get("group_desc"))
     call = as_generator(real)(*bound.args, **bound.kwargs)
-    return rank.run(faults.around_set_up(occasion, capture_site()._replace(api=name), call))
+    return rank.run(faults.around_set_up(point, capture_site()._replace(api=name), call))
 
 
 ALIASES = [(real, StandIn(real, _set_up)) for real in (dist.init_process_group, dist.new_group)]

@@ -15,7 +15,7 @@ from emulator.backends.registry import backend_named
 from emulator.client.pending_ops import GroupState
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import Job
-from emulator.model.trace.rank_events import NewGroup
+from emulator.model.trace.rank_events import NewGroupCall
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import RankBase
@@ -102,4 +102,4 @@ def record_new_group(rank: RankBase, request: GroupRequest) -> None:
     # Groups that only their members create are named by a hash, and not by a count.
     if world is not None and request.name.isdecimal():
         is_member = request.position is not None
-        rank.tell(NewGroup(world.id, request.name, request.members, is_member, capture_site()))
+        rank.tell(NewGroupCall(world.id, request.name, request.members, is_member, capture_site()))

@@ -9,12 +9,12 @@ from emulator.backends.stores import ErrorReply
 from emulator.client.blocking import Blocking
 from emulator.comm.protocol import Await, Completion, Note, Reply, Request, Sleep
 from emulator.model.job import Job
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
 from emulator.model.trace.marks import Mark
 from emulator.model.trace.rank_events import UnobservedError
 
-_NOWHERE = Site()
+_NOWHERE = CallSite()
 
 
 class InFlight(Protocol):
@@ -63,7 +63,7 @@ class Client:
         self.undelivered: list[Completion] = []
         self.unobserved: dict[int, UnobservedError] = {}  # errors that the program has not seen
 
-    def site(self) -> Site:
+    def site(self) -> CallSite:
         """Returns where the rank is in its program."""
         return self.location
 
@@ -110,7 +110,7 @@ class Client:
         return self.apply_completions() if self.undelivered else self.request(request)
 
     def wait(
-        self, op: Awaitable, site: Site, timeout: int | None = None, since: int | None = None
+        self, op: Awaitable, site: CallSite, timeout: int | None = None, since: int | None = None
     ) -> Blocking[None]:
         since = self.now if since is None else since
         while not op.done:

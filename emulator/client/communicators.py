@@ -13,7 +13,7 @@ from emulator.client.stream_ops import Devices, StreamOp
 from emulator.comm.protocol import CloseGroup, Communicator, Completion, Connect, RegisterGroup
 from emulator.model.calls import CallSpec
 from emulator.model.job import MOST_GPUS
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 WHOLE_GROUP = Communicator("0")
 
@@ -58,7 +58,7 @@ class LazyGroup(GroupClient):
         self,
         communicators: Sequence[Communicator],
         gpu: int | None,
-        site: Site,
+        site: CallSite,
         is_split: bool = False,
     ) -> Blocking[None]:
         """A split connects through its parent, and not through the store."""
@@ -133,7 +133,7 @@ class LazyGroup(GroupClient):
     def _has_the_watchdog_noticed(self) -> bool:
         if self._watchdog_timed_out or self._gave_up_at is None:
             return self._watchdog_timed_out
-        return bool(self.client.now >= self.settings.watchdog.next_look(self._gave_up_at))
+        return bool(self.client.now >= self.settings.watchdog.next_check(self._gave_up_at))
 
     def _in_flight(self) -> list[StreamOp]:
         ops = pending_ops(self.client)

@@ -11,12 +11,12 @@ from emulator.client.handles import CallHandle, WhenOver
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import PendingOp
 from emulator.comm.protocol import Drop, JoinGroup
-from emulator.model.operations import Kind
-from emulator.model.source import Site
+from emulator.model.operations import OpKind
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 
 
-def waited_twice(kind: Kind, began: Site, site: Site) -> Hazard:
+def waited_twice(kind: OpKind, began: CallSite, site: CallSite) -> Hazard:
     what = f"wait[s] a second time for {kind.value}"
     return Hazard("waited-twice", what, site, (kind.value, began))
 
@@ -92,13 +92,13 @@ class CpuGroup(GroupClient):
             continues = call.continues or index > 0
             self.post(op, call.site, timeout, payload, transfer.rejected, continues)
             ops.append(op)
-        if call.spec.kind is Kind.MONITORED_BARRIER:
+        if call.spec.kind is OpKind.MONITORED_BARRIER:
             yield from self._monitor(call, ops[0], timeout)
             return None
         return CpuHandle(self, call, plan, bound, ops)
 
     def _is_one_plain_post(self, call: Invocation, gpu: int | None) -> bool:
-        is_monitored = call.spec.kind is Kind.MONITORED_BARRIER
+        is_monitored = call.spec.kind is OpKind.MONITORED_BARRIER
         return not is_monitored and super()._is_one_plain_post(call, gpu)
 
     def _monitor(self, call: Invocation, op: PendingOp, timeout: int) -> Blocking[None]:

@@ -14,7 +14,7 @@ from emulator.client.invocation import Invocation, as_posted
 from emulator.client.pending_ops import GroupState, PendingOp
 from emulator.comm.protocol import BlockingPost, Payload, Post, Reply, StreamLaunch
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.model.trace.rendezvous import GroupSpec
 
@@ -93,18 +93,18 @@ class GroupClient(GroupState):
     def post(
         self,
         op: PendingOp,
-        site: Site,
+        site: CallSite,
         timeout: int,
         payload: Payload,
         rejected: str | None = None,
         continues: bool = False,
         launch: StreamLaunch | None = None,
-        is_verdict: bool = False,
+        is_mismatch: bool = False,
     ) -> None:
         client, signature = self.client, as_posted(op.signature, site)
         marks = tuple([mark.add(signature, continues) for mark in client.marks])
         about = op.id, self.id, op.seq, signature, site, timeout
-        client.tell(Post(*about, payload, rejected, continues, marks, launch, is_verdict))
+        client.tell(Post(*about, payload, rejected, continues, marks, launch, is_mismatch))
 
     def can_run(self, call: Invocation, gpu: int | None) -> bool:
         """Whether a blocking collective without data can be made with `run`."""

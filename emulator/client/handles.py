@@ -10,7 +10,7 @@ from emulator.client.client import Client
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import PendingOp
 from emulator.comm.protocol import Drop
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 # It is told whether the call succeeded, before the program learns of that.
 WhenOver = Callable[[bool], Blocking[None]]
@@ -35,7 +35,7 @@ class CallHandle:
     def is_over(self) -> bool:
         return all(op.done for op in self.ops)
 
-    def site_of_a_wait(self) -> Site:
+    def site_of_a_wait(self) -> CallSite:
         return self.client.site() if self.is_async else self.site
 
     def wait(self, timeout: int = 0) -> Blocking[None]:

@@ -8,7 +8,7 @@ from emulator.backends.call_plans import CallTensors
 from emulator.comm.protocol import BlockingPost
 from emulator.model.calls import CallSpec
 from emulator.model.operations import OPERATIONS, Signature
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 OBJECT_FUNCTIONS = frozenset(row.object_function for row in OPERATIONS.values()) - {""}
 # These call the same operators as isend and irecv, and then wait.
@@ -25,7 +25,7 @@ class Invocation:
     """Ranks without data that make the same call share one of these."""
 
     spec: CallSpec
-    site: Site
+    site: CallSite
     tensors: CallTensors | None = None  # None without data
     is_injected: bool = False  # a fault made it, so the program's use of the tensors is no race
     is_repeat: bool = False  # a fault has just issued the same call, on the same tensors
@@ -39,5 +39,5 @@ class Invocation:
         return not self.spec.is_async or self.site.api in BLOCKING_MESSAGE_FUNCTIONS
 
 
-def as_posted(signature: Signature, site: Site) -> Signature:
+def as_posted(signature: Signature, site: CallSite) -> Signature:
     return signature._replace(pickled=True) if site.api in OBJECT_FUNCTIONS else signature

@@ -9,7 +9,7 @@ from emulator.client.blocking import Blocking
 from emulator.client.client import Client
 from emulator.comm.protocol import CloseGroup, Completion
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
 from emulator.model.trace.rank_events import UnobservedError
 
@@ -120,6 +120,6 @@ def finish_collectives(client: Client) -> Blocking[None]:
     """Waits for the collectives in flight, as a backend does before its process exits."""
     while awaited := [op for op in pending_ops(client) if op.is_awaited_at_exit]:
         for op in awaited:
-            yield from client.wait(op, Site())
+            yield from client.wait(op, CallSite())
     while client.unobserved:
         client.tell(client.unobserved.popitem()[1])

@@ -15,7 +15,7 @@ from emulator.client.invocation import Invocation
 from emulator.client.stream_ops import Devices, StreamHandle, StreamOp, StreamQueue, remember
 from emulator.comm.protocol import StreamLaunch
 from emulator.model.calls import CallSpec
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 
 
 class _Accepted(NamedTuple):
@@ -50,7 +50,7 @@ class StreamGroup(LazyGroup):
 
     def _gpu_of(self, call: CallSpec, gpu: int | None) -> int | None:
         policy = self.stream_policy
-        if call.kind is not Kind.BARRIER or not policy.binds_to_gpus:
+        if call.kind is not OpKind.BARRIER or not policy.binds_to_gpus:
             return gpu
         is_fixed = policy.binds_to_one_gpu and self.bound_gpu is not None
         return call.device_ids[0] if call.device_ids and not is_fixed else self.usual_gpu()

@@ -14,8 +14,8 @@ from emulator.client.handles import CallHandle
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import GroupState, PendingOp
 from emulator.comm.protocol import Await, Completion
-from emulator.model.operations import Kind
-from emulator.model.source import Site
+from emulator.model.operations import OpKind
+from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
 
 
@@ -59,7 +59,7 @@ def remember(stream: StreamQueue, ops: tuple[int, ...]) -> None:
     stream.recent = (stream.recent + ops)[-SEND_SLOTS:]
 
 
-def synchronize(client: Client, stream: StreamQueue, site: Site) -> Blocking[None]:
+def synchronize(client: Client, stream: StreamQueue, site: CallSite) -> Blocking[None]:
     for op in list(stream.pending):
         yield from client.wait(op, site)
 
@@ -80,7 +80,7 @@ class StreamOp(PendingOp):
     ) -> None:
         super().__init__(owner.client, group, seq, transfer, owner.stream_policy.error_type)
         self._owner = owner
-        self.site = Site()
+        self.site = CallSite()
         self.on_verdict: list[Callable[[], None]] = []  # called at its error, or else at its end
 
     def complete(self, completion: Completion) -> Blocking[None]:
@@ -97,7 +97,7 @@ class StreamOp(PendingOp):
         while self.on_verdict:
             self.on_verdict.pop(0)()
 
-    def wait_for_verdict(self, site: Site, timeout: int) -> Blocking[None]:
+    def wait_for_verdict(self, site: CallSite, timeout: int) -> Blocking[None]:
         """The timeout counts from when the operation was queued."""
         while not (self.done or self.error):
             yield from self.client.block_on(Await(self.id, site, timeout, self.posted or 0))
@@ -106,7 +106,7 @@ class StreamOp(PendingOp):
 class StreamHandle(CallHandle):
     ops: Sequence[StreamOp]
     # Decides how far the host runs ahead of the stream. Without it the host just goes on.
-    after_ordering: Callable[[Site], None] | None = None
+    after_ordering: Callable[[CallSite], None] | None = None
     _has_ordered = False
 
     def __init__(
@@ -149,7 +149,7 @@ class StreamHandle(CallHandle):
             self.observe_errors()
             raise
 
-    def order_current_stream(self, site: Site) -> Blocking[None]:
+    def order_current_stream(self, site: CallSite) -> Blocking[None]:
         """Makes later work on the current stream come after these operations."""
         if self.gpu is None or (self._has_ordered and not self.is_async):
             return
@@ -162,7 +162,7 @@ class StreamHandle(CallHandle):
         stream.pending += self.ops
         for op in self.ops:
             op.is_awaited_at_exit = True
-        if any(op.kind is Kind.BARRIER for op in self.ops):
+        if any(op.kind is OpKind.BARRIER for op in self.ops):
             yield from synchronize(self.client, stream, site)
         elif self.after_ordering is not None:
             self.after_ordering(site)

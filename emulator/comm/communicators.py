@@ -24,9 +24,9 @@ from emulator.comm.stores.servers import StoreServer, StoreServers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import GroupJoin, GroupSpec
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 
 class _Registration(NamedTuple):
@@ -34,7 +34,7 @@ class _Registration(NamedTuple):
     member: StreamMember
     policy: StreamPolicy
     spec: GroupSpec
-    site: Site
+    site: CallSite
     server: StoreServer | None
 
 
@@ -71,7 +71,7 @@ class Communicators:
 
     def register(self, rank: RankTask, request: RegisterGroup) -> int:
         """Returns the group's id. The nth rank at a position of a name gets its nth group."""
-        spec, life_cycle = request.enrolment, self._life_cycle
+        spec, life_cycle = request.group_spec, self._life_cycle
         handle = self._servers.handles.get(spec.store)
         server = handle.server if handle else None
         if (store := server.data.id if server else -1) != spec.store:
@@ -109,7 +109,7 @@ class Communicators:
         """Announces the rank on all the communicators, and then waits on each."""
         own = self._registrations[self._life_cycle.member(rank.index, request.group)]
         arrivals = []
-        for communicator in request.lanes:
+        for communicator in request.communicators:
             join = self._record_join(own, communicator, request.site)
             key = request.group, communicator
             if (bootstrap := self._bootstraps.get(key)) is None:
@@ -127,7 +127,9 @@ class Communicators:
                 return error or bootstrap.error
         return None
 
-    def _record_join(self, own: _Registration, communicator: Communicator, site: Site) -> GroupJoin:
+    def _record_join(
+        self, own: _Registration, communicator: Communicator, site: CallSite
+    ) -> GroupJoin:
         world, group, rank = self._world, own.member.group.record, own.rank.index
         prefix = f"{own.spec.prefix}{communicator.key}"
         spec = GroupSpec(own.spec.store, prefix, *own.spec[2:-1], is_lazy=True)
@@ -136,7 +138,7 @@ class Communicators:
             spec = spec._replace(declared=declared, size=2, is_default=False)
         join = GroupJoin(rank, spec, site, world.now, made_at=own.site)
         join.is_split = communicator.pair is None and not communicator.uses_the_store
-        world.trace.joinings.append(join)
+        world.trace.group_joins.append(join)
         world.digest.event(world.now, rank, f"connect {group.id} {communicator.key}")
         return join
 
@@ -148,13 +150,13 @@ class Communicators:
             return None
         world, rank, addresses = self._world, own.rank, own.server.addresses
         is_first = own.spec.position == bootstrap.needed[0]
-        is_stale = join.enrolment.size > 1 and addresses.stale(join)
+        is_stale = join.group_spec.size > 1 and addresses.stale(join)
         if is_first:
             if is_stale:
                 is_late = world.choices.pick(2, Topic.STALE, join)
                 yield from world.pause(rank, 2 * TOGETHER if is_late else 0)
                 bootstrap.reuses_key = True
-            addresses.publish(join.enrolment.prefix, join)
+            addresses.publish(join.group_spec.prefix, join)
         elif is_stale:
             yield from world.pause(rank, TOGETHER)
             if stale := addresses.stale(join):
@@ -177,7 +179,7 @@ class Communicators:
         bootstrap.error = own.policy.check_gpus(bootstrap.gpus)
         bootstrap.gpus.clear()
         if own.server:
-            own.server.addresses.mark_used(join.enrolment)
+            own.server.addresses.mark_used(join.group_spec)
         if bootstrap.reuses_key:
             world.notice(REUSED)
         for rank, arrival in bootstrap.arrived.values():
@@ -190,7 +192,7 @@ class Communicators:
         own: _Registration,
         communicator: Communicator,
         bootstrap: _Bootstrap,
-        wait: Wait,
+        wait: RankWait,
         store_timeout: int,
     ) -> Steps[ErrorReply | None]:
         """Only reading from the store can time out. Inside NCCL there is no limit."""
@@ -223,7 +225,7 @@ class Communicators:
         own: _Registration,
         communicator: Communicator,
         bootstrap: _Bootstrap,
-        wait: Wait,
+        wait: RankWait,
         store_error: ErrorReply,
     ) -> ErrorReply:
         del bootstrap.arrived[own.spec.position]

@@ -30,10 +30,10 @@ from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps, Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trimming import Trimmer
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 from emulator.model.units import MICROSECOND
 
 JITTER_STEP = 50 * MICROSECOND
@@ -86,7 +86,7 @@ class LifeCycle:
         if post.launch is not None:
             call.started = None
         if post.rejected is not None:
-            if post.is_verdict or policy.traits.uses_streams:
+            if post.is_mismatch or policy.traits.uses_streams:
                 self.fail(operation.as_wait(), post.rejected)
             self.end(operation, post.rejected)
             return
@@ -110,13 +110,13 @@ class LifeCycle:
             world.digest.call(call, payload or ())
         if world.runs_user_code:
             world.workloads.post(call, post.timeout)
-        if len(trace.calls) > trace.room:
+        if len(trace.calls) > trace.trim_threshold:
             self._trim()
         return call
 
     def _trim(self) -> None:
         if self._world.keeps_every_call:
-            self._world.trace.room = math.inf
+            self._world.trace.trim_threshold = math.inf
         elif self._trimmer.trim():
             self._world.forget_cancelled_deadlines()
             for rank, calls in self._stream_calls.items():
@@ -134,7 +134,7 @@ class LifeCycle:
             earlier.followers.append(operation)
 
     def wait(
-        self, rank: RankTask, op: int, site: Site, timeout: int | None, since: int
+        self, rank: RankTask, op: int, site: CallSite, timeout: int | None, since: int
     ) -> Steps[ErrorReply | None] | None:
         """Parks the rank until any of its operations ends. Only a timeout needs further steps."""
         if rank.completions:
@@ -147,7 +147,7 @@ class LifeCycle:
         # A host that runs ahead of its streams blocks at an unrelated line, and at exit at none.
         if traits.uses_streams or not site.frames:
             site = call.site
-        wait, rank.last_site = Wait(rank.index, call, site, since), site
+        wait, rank.last_site = RankWait(rank.index, call, site, since), site
         if not timeout or (
             traits.times_messages_from_wait and call.signature.kind in POINT_TO_POINT
         ):
@@ -156,7 +156,7 @@ class LifeCycle:
         return self._wait_until(rank, operation, wait, since + timeout)
 
     def _wait_until(
-        self, rank: RankTask, operation: AnyOperation, wait: Wait, time: int
+        self, rank: RankTask, operation: AnyOperation, wait: RankWait, time: int
     ) -> Steps[ErrorReply | None]:
         timeout = max(time - self._world.now, 0)
         if (yield from self._world.block(rank, wait, timeout, is_interruptible=True)):
@@ -241,8 +241,8 @@ class LifeCycle:
 
     def share_holdup(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None:
         """Blames the fault that holds one operation up for those that are queued behind it."""
-        holdups = self._world.trace.holdups
-        if held.call in holdups and held.call not in self._world.trace.releases:
+        holdups = self._world.trace.blocked_by
+        if held.call in holdups and held.call not in self._world.trace.unblocked_at:
             holdups.update((follower.call, holdups[held.call]) for follower in followers)
 
     def in_flight(self, rank: Task) -> list[AnyOperation]:

@@ -14,7 +14,7 @@ from emulator.backends.nccl import rules as nccl
 from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import Signature
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import RankEvent
 from emulator.model.trace.rendezvous import GroupSpec
 
@@ -63,14 +63,14 @@ class Post(NamedTuple):
     group: int
     seq: int  # from 1 in each group; collectives and messages are counted apart
     signature: Signature
-    site: Site
+    site: CallSite
     timeout: int
     payload: Payload = None
     rejected: str | None = None  # an error on this rank alone; the call still uses up its `seq`
     continues: bool = False  # it is a further part of the program's call before it
     marks: tuple[str, ...] = ()  # the names of the marked stretches of code that it is in
     launch: StreamLaunch | None = None
-    is_verdict: bool = False  # it was rejected for disagreeing with the others' calls
+    is_mismatch: bool = False  # it was rejected for disagreeing with the others' calls
 
     @property
     def parts(self) -> tuple[bytes, ...]:
@@ -94,8 +94,8 @@ class Inject(NamedTuple):
     """A fault fires. Whatever it does outside the rank's own code is done before the answer."""
 
     fault: int
-    occasion: str
-    site: Site
+    trigger_text: str
+    site: CallSite
     keys: tuple[str, ...] = ()
 
 
@@ -129,25 +129,25 @@ class Releaser(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-class Parked(NamedTuple):
+class BlockedOutside(NamedTuple):
     """The rank is about to block outside the engine, on a lock, a queue or the like."""
 
-    site: Site
+    site: CallSite
     releaser: Releaser
     has_timeout: bool = False
 
 
-class Unparked(NamedTuple):
+class Unblocked(NamedTuple):
     """The rank is no longer blocked outside the engine, and goes on once it has the turn."""
 
-    site: Site
+    site: CallSite
 
 
 class Await(NamedTuple):
     """Block until any of the rank's operations ends. `op` is the one that it waits for."""
 
     op: int
-    site: Site
+    site: CallSite
     timeout: int | None = None
     since: int = 0  # when the program began this wait
 
@@ -174,19 +174,19 @@ class Sleep(NamedTuple):
     """
 
     until: int
-    site: Site
+    site: CallSite
     polls: int = 1  # how many sleeps this stands for
     repeats: int = 0  # how many sleeps came before it, since the rank last did anything else
     polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys that it checks
     externals: tuple[External, ...] = ()
-    has_looked: bool = False  # it checks a lock, a pipe or a sibling process between sleeps
+    checks_siblings: bool = False  # it checks a lock, a pipe or a sibling process between sleeps
 
 
 class JoinGroup(NamedTuple):
     """Block until all members of a group have connected. The answer is its id."""
 
-    enrolment: GroupSpec  # with the rank's handle as its store, or -1 for a foreign store
-    site: Site
+    group_spec: GroupSpec  # with the rank's handle as its store, or -1 for a foreign store
+    site: CallSite
     timeout: int
     backend: str
 
@@ -194,8 +194,8 @@ class JoinGroup(NamedTuple):
 class RegisterGroup(NamedTuple):
     """Create a group that connects later. The answer is its id."""
 
-    enrolment: GroupSpec
-    site: Site
+    group_spec: GroupSpec
+    site: CallSite
     backend: str
     watch: nccl.WatchdogSettings | None
     split: tuple[int, int] | None = None  # the parent group, and which of its splits makes this one
@@ -213,9 +213,9 @@ class Connect(NamedTuple):
     """Block until the other members have also asked for these communicators."""
 
     group: int
-    lanes: tuple[Communicator, ...]
+    communicators: tuple[Communicator, ...]
     gpu: int | None  # unique in the whole cluster
-    site: Site
+    site: CallSite
     timeout: int  # the store's
 
 
@@ -226,8 +226,8 @@ RUN_STORE = 0
 class OpenStore(NamedTuple):
     """The answer is a handle and the store's port."""
 
-    flavour: StoreKind
-    site: Site
+    kind: StoreKind
+    site: CallSite
     timeout: int
     address: str = ""  # a host or a path
     port: int = 0
@@ -245,7 +245,7 @@ class StoreCall(NamedTuple):
     verb: str  # the name of a store's method, such as "get"
     keys: tuple[str, ...]
     values: tuple[Any, ...]
-    site: Site
+    site: CallSite
     timeout: int
     is_too_slow: bool = False  # a fault keeps the answer back until the timeout
 
@@ -253,7 +253,7 @@ class StoreCall(NamedTuple):
 class Exit(NamedTuple):
     """The rank's last request, which gets no reply."""
 
-    error: Error | None = None
+    error: ErrorInfo | None = None
     value: Any = None
 
 
@@ -282,7 +282,7 @@ class SignalHandlerSet(NamedTuple):
     """A spawned rank has set or removed its handler for a signal."""
 
     number: int
-    is_trapped: bool
+    is_handled: bool
 
 
 SIGNALS = -1  # the operation whose completions bring a spawned rank the signals that it handles
@@ -301,7 +301,7 @@ class AwaitSiblings(NamedTuple):
 
     since: int
     until: int | None
-    site: Site
+    site: CallSite
     is_for_an_exit: bool
     polls: int  # 1, or 0 if it has been woken in vain and waits on
     repeats: int  # as for a Sleep
@@ -317,7 +317,15 @@ class CollectGenerations(NamedTuple):
 
 
 Note = (
-    Elapsed | Post | Drop | CloseGroup | CloseStore | Notice | Parked | TriggerMatched | RankEvent
+    Elapsed
+    | Post
+    | Drop
+    | CloseGroup
+    | CloseStore
+    | Notice
+    | BlockedOutside
+    | TriggerMatched
+    | RankEvent
 ) | (
     Assumption
     | ChildStarted
@@ -331,7 +339,7 @@ Note = (
 Request = (
     Await
     | Sleep
-    | Unparked
+    | Unblocked
     | JoinGroup
     | RegisterGroup
     | Connect
@@ -352,7 +360,7 @@ class Completion(NamedTuple):
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
     is_interim: bool = False  # the Work has its error, and the operation has yet to end
-    news: Any = None  # of what is no transfer: a signal's number, or `Reaped`
+    process_event: Any = None  # of what is no transfer: a signal's number, or `Reaped`
 
 
 class Reply(NamedTuple):

@@ -21,7 +21,7 @@ from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.rendezvous import GroupJoin, StaleKey
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 _Arrivals = dict[int, tuple[RankTask, GroupJoin]]  # by position
 
@@ -35,7 +35,7 @@ class _StaleRead(enum.Enum):
 
 
 def _address_key(join: GroupJoin, position: int) -> str:
-    return f"{join.enrolment.prefix}0/{position}"
+    return f"{join.group_spec.prefix}0/{position}"
 
 
 def _kind_of(server: StoreServer | None) -> StoreKind:
@@ -50,11 +50,11 @@ class Rendezvous:
     def join(self, rank: RankTask, request: JoinGroup) -> Steps[int | ErrorReply]:
         """Returns the group's id, once every member has arrived."""
         world, timeout = self._world, request.timeout
-        handle = self._servers.handles.get(request.enrolment.store)
+        handle = self._servers.handles.get(request.group_spec.store)
         server = handle.server if handle else None
-        spec = request.enrolment._replace(store=server.data.id if server else -1)
+        spec = request.group_spec._replace(store=server.data.id if server else -1)
         join = GroupJoin(rank.index, spec, request.site, world.now)
-        world.trace.joinings.append(join)
+        world.trace.group_joins.append(join)
         world.digest.event(world.now, rank.index, f"join {spec.position} {spec.size}")
 
         wait = world.new_wait(rank, join, request.site)
@@ -76,7 +76,7 @@ class Rendezvous:
         return join.group.id
 
     def _read_stale_addresses(
-        self, rank: RankTask, join: GroupJoin, server: StoreServer, wait: Wait, timeout: int
+        self, rank: RankTask, join: GroupJoin, server: StoreServer, wait: RankWait, timeout: int
     ) -> Steps[ErrorReply | None]:
         """Where a key is missing, the rank waits for it, which gives the others time to publish."""
         world, outcome = self._world, _StaleRead.HARMLESS
@@ -98,12 +98,12 @@ class Rendezvous:
 
     def _has_stopped_listening(self, stale: StaleKey) -> bool:
         old = stale.left_by
-        if stale.is_from_before or old.group is None:
+        if stale.is_from_earlier_attempt or old.group is None:
             return True
         member = self._life_cycle.member(old.rank, old.group.id)
         return member.position in member.connections.closed
 
-    def _fail(self, wait: Wait, message: str) -> ErrorReply:
+    def _fail(self, wait: RankWait, message: str) -> ErrorReply:
         self._world.fail(wait, message)
         return ErrorReply("RuntimeError", message)
 
@@ -112,10 +112,10 @@ class Rendezvous:
         rank: RankTask,
         join: GroupJoin,
         server: StoreServer | None,
-        wait: Wait,
+        wait: RankWait,
         request: JoinGroup,
     ) -> Steps[None]:
-        world, spec, timeout = self._world, join.enrolment, request.timeout
+        world, spec, timeout = self._world, join.group_spec, request.timeout
         candidates = self._incomplete[spec._replace(position=0)]
         arrivals = next((other for other in candidates if spec.position not in other), None)
         if arrivals is None:
@@ -140,7 +140,7 @@ class Rendezvous:
                 del arrivals[spec.position]
 
     def _give_up(
-        self, join: GroupJoin, server: StoreServer | None, wait: Wait, timeout: int
+        self, join: GroupJoin, server: StoreServer | None, wait: RankWait, timeout: int
     ) -> ErrorReply:
         if server and server.has_crashed:
             self._world.fail(wait, stores.SERVER_GONE.message, server.host_rank)
@@ -153,18 +153,18 @@ class Rendezvous:
 
     def _first_absent(self, join: GroupJoin, server: StoreServer | None) -> int | None:
         """A member that has timed out does not count as absent: its key stays in the store."""
-        spec = join.enrolment
+        spec = join.group_spec
         if server is not None:
             return server.data.first_missing(f"{spec.prefix}0/", spec.size)
         arrived = {
-            other.enrolment.position
-            for other in self._world.trace.joinings
-            if other.group is None and other.enrolment[:2] == spec[:2]
+            other.group_spec.position
+            for other in self._world.trace.group_joins
+            if other.group is None and other.group_spec[:2] == spec[:2]
         }
         return min(set(range(spec.size)) - arrived, default=None)
 
     def _connect(self, arrivals: list[tuple[RankTask, GroupJoin]], backend: str) -> None:
-        life_cycle, spec = self._life_cycle, arrivals[0][1].enrolment
+        life_cycle, spec = self._life_cycle, arrivals[0][1].group_spec
         ranks = [rank for rank, _ in arrivals]
         indices = tuple(rank.index for rank in ranks)
         group = life_cycle.add_group(spec.name, indices, spec.is_default, backend)

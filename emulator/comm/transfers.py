@@ -74,8 +74,8 @@ class Transfers:
                 self.start(call, jitter, left, delays and not was_delayed)
 
         for operation in batch:
-            world.trace.holdups[operation.call] = obstacle.injection
-            world.trace.releases.pop(operation.call, None)
+            world.trace.blocked_by[operation.call] = obstacle.injection
+            world.trace.unblocked_at.pop(operation.call, None)
         if obstacle.until < math.inf:
             world.after(int(obstacle.until) - world.now, try_again)
         return True

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import UnevenWork
@@ -27,7 +27,7 @@ _MOST_ARRIVALS = 100_000
 class _LaggedArrival(NamedTuple):
     lag: int
     rank: int
-    site: Site
+    site: CallSite
 
 
 @dataclass
@@ -60,13 +60,13 @@ class Workloads:
         if own.lag:
             self._record_arrival(_key_of(call), call.rank, call.site)
 
-    def arrive(self, rank: int, keys: Iterable[Hashable], site: Site) -> None:
+    def arrive(self, rank: int, keys: Iterable[Hashable], site: CallSite) -> None:
         """The rank joins a group, or writes to a store, under these keys."""
         if self.review(rank).lag:
             for key in keys:
                 self._record_arrival(key, rank, site)
 
-    def leave(self, rank: int, keys: Iterable[Hashable], site: Site, timeout: int) -> None:
+    def leave(self, rank: int, keys: Iterable[Hashable], site: CallSite, timeout: int) -> None:
         """The rank has waited for whoever arrived under these keys."""
         for key in keys if self._latest else ():
             self._catch_up(rank, self._lags[rank].lag, key, site, timeout)
@@ -82,14 +82,14 @@ class Workloads:
         own.pending = [entry for entry in own.pending if entry[0].ended is None]
         return own
 
-    def _record_arrival(self, key: Hashable, rank: int, site: Site) -> None:
+    def _record_arrival(self, key: Hashable, rank: int, site: CallSite) -> None:
         lag = self._lags[rank].lag
         if key not in self._latest or self._latest[key].lag < lag:
             self._latest[key] = _LaggedArrival(lag, rank, site)
         if len(self._latest) > _MOST_ARRIVALS:
             self._latest.popitem(last=False)
 
-    def _catch_up(self, rank: int, lag: int, key: Hashable, site: Site, timeout: int) -> None:
+    def _catch_up(self, rank: int, lag: int, key: Hashable, site: CallSite, timeout: int) -> None:
         if (latest := self._latest.get(key)) is None:
             return
         own = self._lags[rank]

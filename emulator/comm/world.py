@@ -17,21 +17,21 @@ from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Scheduler, Steps, Task
 from emulator.kernel.wait_history import WaitHistory
 from emulator.model.faults.fault import FaultKind
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.digest import Digest
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import PARENT, Failure, Subject, Wait, WaitSnapshot
+from emulator.model.trace.waits import PARENT, Failure, RankWait, WaitSnapshot, WaitSubject
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class RankTask(Task):
     """A rank as the engine sees it. It is also the rank's only task."""
 
-    wait: Wait | None = None
+    wait: RankWait | None = None
     host: Host
     is_parent: bool = False  # it has started the other ranks
     completions: list[Completion] | None = None  # that it has yet to be told of
-    last_site: Site | None = None
+    last_site: CallSite | None = None
     sleep: Sleep | None = None  # the request that ended its last turn, if that was a sleep
     is_polling: bool = False  # it has long done nothing but check something and sleep
     polls: int = 0  # its sleeps since `polls_since`
@@ -77,13 +77,13 @@ class World(Scheduler[RankTask]):
         trace.start_time = old.start_time
         self._begin(trace, [])
 
-    def new_wait(self, rank: RankTask, subject: Subject, site: Site) -> Wait:
-        return Wait(rank.index, subject, site, self.now)
+    def new_wait(self, rank: RankTask, subject: WaitSubject, site: CallSite) -> RankWait:
+        return RankWait(rank.index, subject, site, self.now)
 
     def block(
         self,
         rank: RankTask,
-        wait: Wait,
+        wait: RankWait,
         timeout: int | None = None,
         is_interruptible: bool = False,
     ) -> Steps[bool]:
@@ -99,23 +99,23 @@ class World(Scheduler[RankTask]):
         self.snapshot_waits()  # while the rank still counts as waiting
         super()._time_out(task)
 
-    def wake_at(self, rank: RankTask, wait: Wait, time: int, is_poll: bool = False) -> None:
+    def wake_at(self, rank: RankTask, wait: RankWait, time: int, is_poll: bool = False) -> None:
         """Wakes the rank at that time, if it is still in this wait."""
         after = self.after_poll if is_poll else self.after
         after(max(time - self.now, 0), partial(self._wake_from, rank, wait))
 
-    def _wake_from(self, rank: RankTask, wait: Wait) -> None:
+    def _wake_from(self, rank: RankTask, wait: RankWait) -> None:
         if rank.wait is wait:
             self.wake(rank)
 
     def wait_for_links(
-        self, rank: RankTask, hops: Hops, wait: Wait, timeout: int | None
+        self, rank: RankTask, hops: Hops, wait: RankWait, timeout: int | None
     ) -> Steps[bool]:
         """Blocks while these links are down or slow. Returns False if the timeout passes first."""
         delays = True
         while obstacle := self.network.obstacle(hops, self.now, delays):
             delays &= obstacle.injection.fault.kind is not FaultKind.DELAY
-            self.trace.holdups[wait.subject] = obstacle.injection
+            self.trace.blocked_by[wait.subject] = obstacle.injection
             while self.now < obstacle.until:
                 if obstacle.until < math.inf:
                     self.wake_at(rank, wait, int(obstacle.until))
@@ -125,9 +125,9 @@ class World(Scheduler[RankTask]):
         self.record_release(wait.subject)
         return True
 
-    def record_release(self, subject: Subject) -> None:
-        if subject in self.trace.holdups:
-            self.trace.releases[subject] = self.now
+    def record_release(self, subject: WaitSubject) -> None:
+        if subject in self.trace.blocked_by:
+            self.trace.unblocked_at[subject] = self.now
 
     def note_progress(self) -> None:
         self.progressed_at = self.now
@@ -163,7 +163,7 @@ class World(Scheduler[RankTask]):
 
     def fail(
         self,
-        wait: Wait,
+        wait: RankWait,
         message: str | None,
         closed_by: int | None = None,
         follows: Failure | None = None,

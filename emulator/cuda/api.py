@@ -14,7 +14,7 @@ import torch
 
 from emulator.cuda import graphs, refusals
 from emulator.cuda.allocations import CAPACITY, DeviceMemory
-from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
 from emulator.cuda.stand_ins import Override, class_stand_in, function_stand_in
 from emulator.cuda.streams import Event, Stream
@@ -261,7 +261,7 @@ class _CudaModule(types.ModuleType):
     """Gives each rank its own value of the two globals of `torch.cuda` that others read."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("_initialized", "default_generators") and (gpus := gpus_here()):
+        if name in ("_initialized", "default_generators") and (gpus := current_gpus()):
             if name == "_initialized":
                 return gpus.is_initialized
             return tuple(map(gpus.generator, range(gpus.count)))

@@ -43,7 +43,7 @@ class _ThreadState(threading.local):
 class Gpus:
     """One rank's CUDA state: its visible devices, and their memory, generators and streams."""
 
-    are_out_of_reach = False  # the rank was forked from a parent that had initialized CUDA
+    is_bad_fork = False  # the rank was forked from a parent that had initialized CUDA
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
@@ -52,7 +52,7 @@ class Gpus:
         self.is_capturing = False
         self.has_tensors = False
         # Set while a collective is pending on a stream, and called before every torch function.
-        self.on_use: Callable[[str, Any, Any], None] | None = None
+        self.on_torch_function: Callable[[str, Any, Any], None] | None = None
         self._visible: list[int] | None = None
         self._memories: dict[int, DeviceMemory] = {}
         self._generators: dict[int, Generator] = {}
@@ -65,7 +65,7 @@ class Gpus:
 
     def initialize(self) -> list[int]:
         """Returns the visible GPUs. As in CUDA, CUDA_VISIBLE_DEVICES is read only once."""
-        if self.are_out_of_reach:
+        if self.is_bad_fork:
             raise RuntimeError(_BAD_FORK)
         if self._visible is None:
             if not (visible := self._read_visible_devices()):
@@ -183,13 +183,13 @@ class Gpus:
 ATTACHED: dict[Rank | None, Gpus] = {}
 
 
-def gpus_here() -> Gpus | None:
+def current_gpus() -> Gpus | None:
     return ATTACHED.get(current()) if ATTACHED else None
 
 
 def call_in_gpu_mode(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Makes the call with the rank's torch function mode on the stack."""
-    gpus, levels = gpus_here(), range(torch._C._len_torch_function_stack())
+    gpus, levels = current_gpus(), range(torch._C._len_torch_function_stack())
     if gpus is None or any(torch._C._get_function_stack_at(level) is gpus.mode for level in levels):
         return call(*args, **kwargs)
     with gpus.mode:

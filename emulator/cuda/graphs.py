@@ -24,10 +24,10 @@ from emulator.cuda.tensors.placement import (
     PLAIN_TYPES,
     Tensor,
     first_tag,
+    no_torch_function,
     storages_of,
     tag_untagged,
     tensors_among,
-    unobserved,
 )
 from emulator.runtime import memory
 
@@ -93,7 +93,7 @@ class _GraphRecorder(TorchDispatchMode):
             return NotImplemented  # a tensor subclass dispatches again, with its inner tensors
         devices = thread.op_device, first_tag(inputs), thread.backward_device
         index = next((device for device in devices if device is not None), None)
-        with unobserved():
+        with no_torch_function():
             if index is None or func.is_view or torch.Tag.inplace_view in func.tags:
                 return func(*args, **kwargs)
             if func.namespace == "c10d":
@@ -153,7 +153,7 @@ def _replay_op(
     gpus: Gpus, index: int, func: Any, args: Args, kwargs: Kwargs, created: dict[int, Tensor]
 ) -> None:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(unobserved())
+        stack.enter_context(no_torch_function())
         # A replayed kernel bypasses autograd, autocast and version counters.
         stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
         stack.enter_context(torch._C._DisableAutocast())

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch.autograd import ProfilerActivity, ProfilerState, profiler
 
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from emulator.runtime.patches import Patches
 
 
 def _supported_activities(real: Callable[[], set[Any]]) -> set[Any]:
-    gpus = gpus_here()
+    gpus = current_gpus()
     return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if gpus and gpus.count else real()
 
 
 def _new_session(init: Callable[..., None], session: Any, /, *args: Any, **kwargs: Any) -> None:
     """Profiles only the CPU. Otherwise C++ opens the real driver, or warns for each operator."""
     init(session, *args, **kwargs)
-    if gpus_here() and session.enabled and session.use_device == "cuda":
+    if current_gpus() and session.enabled and session.use_device == "cuda":
         session.profiler_kind = ProfilerState.KINETO
         session.kineto_activities = {ProfilerActivity.CPU}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.stand_ins import Override
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
@@ -67,7 +67,7 @@ CLASSES: dict[str, Override] = {
 
 
 def _launch(launch: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if gpus := gpus_here():
+    if gpus := current_gpus():
         name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner wraps `base_fn`
         gpus.rank.refuse(f"the custom GPU kernel {name}")
     return launch(kernel, *args, **kwargs)
@@ -80,7 +80,7 @@ def _refuse_launches(patches: Patches, runtime: Any) -> None:
 
 def _build(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Refuses a CUDA extension, whose kernels would fail silently even if they compiled."""
-    if gpus := gpus_here():
+    if gpus := current_gpus():
         arguments = inspect.signature(build).bind(*args, **kwargs).arguments
         has_kernels = any(str(file).endswith((".cu", ".cuh")) for file in arguments["sources"])
         if has_kernels or arguments.get("with_cuda"):
@@ -93,7 +93,7 @@ def _refuse_builds(patches: Patches, cpp_extension: Any) -> None:
 
 
 def _symmetric_memory(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if gpus := gpus_here():
+    if gpus := current_gpus():
         gpus.rank.refuse("symmetric memory (torch.distributed._symmetric_memory)")
     return real(*args, **kwargs)
 

@@ -53,7 +53,9 @@ class _GpuPatches:
 _patch_sets: list[_GpuPatches] = []  # empty in a real rank, whose GPUs are real
 
 
-def offer(patches: Patches, namespaces: Sequence[Namespace], further_seams: Seams) -> None:
+def enable_virtual_gpus(
+    patches: Patches, namespaces: Sequence[Namespace], further_seams: Seams
+) -> None:
     """Makes virtual GPUs available to the ranks that start before `patches` is undone."""
     dtensors.prepare(patches)
     _patch_sets.append(_GpuPatches(patches, namespaces, further_seams))
@@ -83,7 +85,7 @@ def _attach(owner: Rank, user: Rank | None) -> Gpus:
 
 
 @contextlib.contextmanager
-def outside_gpus(owner: Rank) -> Iterator[None]:
+def gpus_outside_ranks(owner: Rank) -> Iterator[None]:
     """Lends the owner's GPUs to all code outside any rank. Their tensors outlast the block."""
     try:
         with _attach(owner, None).mode if owner.job.gpus else contextlib.nullcontext():
@@ -92,14 +94,14 @@ def outside_gpus(owner: Rank) -> Iterator[None]:
         ATTACHED.clear()
 
 
-def hand_over_gpus(owner: Rank, successor: Rank) -> None:
+def transfer_gpus(owner: Rank, successor: Rank) -> None:
     """Transfers the GPUs that `outside_gpus` attached to the rank that continues the program."""
     if (gpus := ATTACHED.get(None)) is not None:
         ATTACHED.pop(gpus.rank, None)
         ATTACHED[successor], gpus.rank = successor.share(Gpus, owner), successor
 
 
-def leave_the_parents_gpus() -> None:
+def drop_inherited_gpus() -> None:
     """Drops the inherited GPUs, in a forked process that is about to become a rank."""
     for gpus in set(ATTACHED.values()):
         gpus.mode.__exit__(None, None, None)

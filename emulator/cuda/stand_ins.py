@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 
 Override = Callable[..., Any]  # takes the rank's Gpus, then the original's arguments
 
@@ -14,7 +14,7 @@ Override = Callable[..., Any]  # takes the rank's Gpus, then the original's argu
 def function_stand_in(original: Any, override: Override) -> Callable[..., Any]:
     @functools.wraps(original)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        gpus = gpus_here()
+        gpus = current_gpus()
         return original(*args, **kwargs) if gpus is None else override(gpus, *args, **kwargs)
 
     return stand_in
@@ -25,7 +25,7 @@ def class_stand_in(original: Any, make: Override, is_virtual: Callable[[object],
 
     class StandInType(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            gpus = gpus_here()
+            gpus = current_gpus()
             instance = None if gpus is None else make(gpus, *args, **kwargs)
             return original(*args, **kwargs) if instance is None else instance
 

@@ -130,7 +130,7 @@ class Event(_WorkQueue):
         if self._drop_finished() or end_event._drop_finished():
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         rank, elapsed = self._gpus.rank, end_event._time - self._time
-        if rank.job.survey:
+        if rank.job.instrumentation:
             elapsed = rank.part(Surveyor).read_clock(elapsed)
         # Never zero, since programs divide by it.
         return (elapsed or MICROSECOND) / MILLISECOND

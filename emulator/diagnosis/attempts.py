@@ -32,7 +32,7 @@ def diagnose_attempts(traces: Sequence[Trace], diagnoses: Sequence[Diagnosis]) -
     found = [
         _with_attempt(finding, attempt, has_recovered=attempt < first_fatal)
         for attempt, diagnosis in enumerate(diagnoses)
-        for finding in diagnosis.without_the_unfired().findings
+        for finding in diagnosis.without_unfired_faults().findings
     ]
     found.sort(key=lambda finding: (finding.verdict is Verdict.WARNING, finding.attempt != blamed))
     found = [repeats[0] for repeats in partition(found, _key_across_attempts)]

@@ -33,7 +33,7 @@ class Diagnosis(NamedTuple):
     findings: list[Finding]
     unfired: list[str | None]  # for each fault, why it never fired; None if it fired
 
-    def without_the_unfired(self) -> Diagnosis:
+    def without_unfired_faults(self) -> Diagnosis:
         found = [finding for finding in self.findings if finding.code != "fault-never-fired"]
         return self._replace(findings=found, unfired=[None] * len(self.unfired))
 
@@ -102,7 +102,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
 def _did_all_survivors_finish(history: History) -> bool:
     """Whether every rank finished, apart from those that a fault or their parent removed."""
     removed, trace = history.removed, history.trace
-    if not trace.dismissed and removed >= trace.ends.keys():
+    if not trace.ended_by_parent and removed >= trace.ends.keys():
         return False  # there are no survivors
     if removed and history.fatal_failures.keys() - removed:
         return False

@@ -10,13 +10,13 @@ from emulator.diagnosis.findings import Finding
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import GroupJoin
-from emulator.model.trace.waits import Subject
+from emulator.model.trace.waits import WaitSubject
 
 
 class Awaited:
     """What some ranks are waiting for, indexed so that many disagreements can look it up."""
 
-    def __init__(self, subjects: Iterable[Subject]) -> None:
+    def __init__(self, subjects: Iterable[WaitSubject]) -> None:
         self._subjects = set(subjects)
         self.last_seq: dict[Group, int] = {}  # of the awaited collectives; 0 for only messages
         self.last_join_time = -math.inf
@@ -27,7 +27,7 @@ class Awaited:
             elif isinstance(subject, GroupJoin):
                 self.last_join_time = max(self.last_join_time, subject.posted)
 
-    def includes_any(self, subjects: Iterable[Subject]) -> bool:
+    def includes_any(self, subjects: Iterable[WaitSubject]) -> bool:
         return not self._subjects.isdisjoint(subjects)
 
 

@@ -17,12 +17,12 @@ from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import Finding, Row, fold, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import KeyWait
-from emulator.model.trace.waits import Failure, Stall, Status, Subject
+from emulator.model.trace.waits import Failure, NoProgress, Status, WaitSubject
 
 # A rank in one of these states is not waiting for any other rank.
-_SELF_CONTAINED = (Stall.SLEEPING, Stall.SPINNING, Stall.FROZEN, Stall.OVERDUE)
+_SELF_CONTAINED = (NoProgress.SLEEPING, NoProgress.SPINNING, NoProgress.FROZEN, NoProgress.OVERDUE)
 
 
 class _Hang(NamedTuple):
@@ -41,7 +41,7 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
     roots = [
         failure
         for failure in trace.failures
-        if failure.impasse.time <= trace.duration
+        if failure.snapshot.time <= trace.duration
         and history.root_of(failure) is failure
         and (failure in fatal or history.got_past(failure))
     ]
@@ -49,9 +49,9 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
     proved_fatal = {id(disagreement.finding): False for disagreement in disagreements}
     hangs: list[_Hang] = []
     # Ranks that time out one after another all find the same hang, which is explained only once.
-    explained: set[Subject] = set()
+    explained: set[WaitSubject] = set()
     can_skip = not any(map(_is_for_an_unset_key, roots))
-    batches = partition(roots, lambda f: (f.impasse, f in fatal, _is_for_an_unset_key(f)))
+    batches = partition(roots, lambda f: (f.snapshot, f in fatal, _is_for_an_unset_key(f)))
     for batch in batches:
         is_fatal = batch[0] in fatal
         if is_fatal and all(failure.wait.subject in explained for failure in batch):
@@ -76,7 +76,7 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
 
 
 def _is_for_an_unset_key(failure: Failure) -> bool:
-    return isinstance(failure.wait.subject, KeyWait) and failure.wait.subject.met_by is None
+    return isinstance(failure.wait.subject, KeyWait) and failure.wait.subject.set_by is None
 
 
 def _independent(hangs: list[_Hang]) -> Iterator[Finding]:
@@ -103,7 +103,7 @@ def _errors_raised_afterwards(history: History) -> tuple[Row, ...]:
     """Returns rows for the exceptions that ranks raised once their waits had failed."""
     last_failures = {failure.wait.rank: failure for failure in history.trace.failures}
     return fold(
-        (rank, f"then raised {summary(error)}", Site(error.frames))
+        (rank, f"then raised {summary(error)}", CallSite(error.frames))
         for rank, failure in last_failures.items()
         if (error := history.raised_after(failure))
     )
@@ -111,7 +111,7 @@ def _errors_raised_afterwards(history: History) -> tuple[Row, ...]:
 
 def _explain(
     history: History, failures: list[Failure], disagreements: list[Disagreement]
-) -> tuple[Finding | None, Iterable[Subject]]:
+) -> tuple[Finding | None, Iterable[WaitSubject]]:
     """Returns why these waits failed, and the other calls and joins which that accounts for.
 
     The finding is None if the failures follow from a crash or from an earlier failure.
@@ -119,7 +119,7 @@ def _explain(
     first = failures[0]
     if isinstance(first.wait.subject, KeyWait) and first.closed_by is not None:
         return _server_left(failures, first.closed_by), ()
-    graph = WaitGraph(history, first.impasse, [failure.wait for failure in failures])
+    graph = WaitGraph(history, first.snapshot, [failure.wait for failure in failures])
     awaited = Awaited(wait.subject for wait in graph.involved_waits if disagreements)
     mismatch = next((d.finding for d in disagreements if d.explains(awaited)), None)
     return mismatch or _explain_by_the_graph(history, graph), graph.blocked_subjects()
@@ -154,12 +154,12 @@ def _follows_a_death(history: History, graph: WaitGraph) -> bool:
 
 def _server_left(failures: list[Failure], host: int) -> Finding:
     waits = [failure.wait for failure in failures]
-    users = wording.they([wait.rank for wait in waits], "need[s] it")
+    users = wording.with_subject([wait.rank for wait in waits], "need[s] it")
     return Finding(
         "left-early",
         f"rank {host} closed the store that it serves while {users}",
         wording.rows(waits),
         "Keep the server's TCPStore alive until the others are done, with a barrier at the end.",
         (host,),
-        failures[0].impasse.time,
+        failures[0].snapshot.time,
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from emulator.model.source import Frame, Site
+from emulator.model.source import CallSite, Frame
 from emulator.model.tracebacks import Traceback
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class Row(NamedTuple):
 
     ranks: tuple[int, ...]
     text: str  # `[s]` marks a verb's ending, and `[is|are]` its two forms
-    site: Site = Site()
+    site: CallSite = CallSite()
 
 
 class MismatchLocation(NamedTuple):
@@ -133,15 +133,15 @@ class Finding:
         return Verdict.WARNING if got_past and verdict is not Verdict.UNDECIDED else verdict
 
 
-def fold(entries: Iterable[tuple[int, str, Site]]) -> tuple[Row, ...]:
+def fold(entries: Iterable[tuple[int, str, CallSite]]) -> tuple[Row, ...]:
     """Folds (rank, text, site) entries into one row for each text and site, in order."""
-    ranks_by_row: defaultdict[tuple[str, Site], list[int]] = defaultdict(list)
+    ranks_by_row: defaultdict[tuple[str, CallSite], list[int]] = defaultdict(list)
     for rank, text, site in entries:
         ranks_by_row[text, site].append(rank)
     return merge([(ranks, text, site) for (text, site), ranks in ranks_by_row.items()])
 
 
-def merge(parts: Sequence[tuple[Collection[int], str, Site]]) -> tuple[Row, ...]:
+def merge(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> tuple[Row, ...]:
     """Like `fold`, for entries that each have several ranks."""
     texts = [text for _, text, _ in parts]
     if len(parts) > MOST_ALIKE:
@@ -156,7 +156,7 @@ def merge(parts: Sequence[tuple[Collection[int], str, Site]]) -> tuple[Row, ...]
     )
 
 
-def _without_varying_numbers(parts: Sequence[tuple[Collection[int], str, Site]]) -> list[str]:
+def _without_varying_numbers(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> list[str]:
     """Returns the texts. Where many differ only in some numbers, N replaces those numbers."""
     texts = [text for _, text, _ in parts]
     skeletons = [

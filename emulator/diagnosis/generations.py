@@ -9,9 +9,9 @@ from emulator.diagnosis.checkers.crashes import ending
 from emulator.diagnosis.checkers.unfired import report_unfired
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Row, Verdict
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import PARENT, End, Status
+from emulator.model.trace.waits import PARENT, RankEnd, Status
 
 
 def diagnose_generations(
@@ -21,7 +21,7 @@ def diagnose_generations(
     diagnoses = [diagnose(trace, silenced) for trace in traces]
     # A parent that saw ranks fail, and then started others, got past that failure.
     got_past = [
-        trace.was_heeded and diagnosis.outcome != "undecided"
+        trace.parent_saw_failure and diagnosis.outcome != "undecided"
         for trace, diagnosis in zip(traces[:-1], diagnoses, strict=False)
     ] + [False]
     failed = (
@@ -33,7 +33,7 @@ def diagnose_generations(
     found = [
         dataclasses.replace(finding, survived=True) if got_past[index] else finding
         for index in dict.fromkeys([decisive, *range(len(diagnoses))])
-        for finding in diagnoses[index].without_the_unfired().findings
+        for finding in diagnoses[index].without_unfired_faults().findings
     ]
     outcome, culprits = diagnoses[decisive][:2]
     if outcome == "ok" and traces[-1].parent is not None:
@@ -47,11 +47,11 @@ def diagnose_generations(
     return decisive, Diagnosis(outcome, culprits, found, unfired)
 
 
-def _parent_findings(end: End) -> Iterator[Finding]:
+def _parent_findings(end: RankEnd) -> Iterator[Finding]:
     if end.error is not None:
         text = ending(end.error)
         code = "exception" if end.error.traceback or end.error.type == "SystemExit" else "died"
-        rows = (Row((PARENT,), text, Site(end.error.frames)),)
+        rows = (Row((PARENT,), text, CallSite(end.error.frames)),)
         yield Finding(
             code, f"the parent {text}", rows, "", (), end.time, traceback=end.error.traceback
         )

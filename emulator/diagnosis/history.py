@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
 from emulator.model.faults.fault import FaultKind
-from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.source import Error, Site
+from emulator.model.operations import POINT_TO_POINT, OpKind
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace import matching
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.injections import Injection
@@ -20,7 +20,7 @@ from emulator.model.trace.rank_events import UnobservedError
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait
 from emulator.model.trace.totals import Total
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import End, Failure, Status, Subject
+from emulator.model.trace.waits import Failure, RankEnd, Status, WaitSubject
 
 Event = TypeVar("Event")
 
@@ -58,8 +58,8 @@ class History:
     @functools.cached_property
     def joins(self) -> dict[Hashable, list[GroupJoin]]:
         """The joins of groups, by the key on which their members agree."""
-        groups = partition(self.trace.joinings, lambda join: join.enrolment.meeting)
-        return {joins[0].enrolment.meeting: joins for joins in groups}
+        groups = partition(self.trace.group_joins, lambda join: join.group_spec.rendezvous_key)
+        return {joins[0].group_spec.rendezvous_key: joins for joins in groups}
 
     @functools.cached_property
     def mismatched_messages(self) -> list[tuple[tuple[Call, Call], tuple[str, ...]]]:
@@ -67,7 +67,7 @@ class History:
         found: dict[Hashable, tuple[Call, Call]] = {}
         for send in self.messages:
             recv = send.partner
-            if recv is None or send.signature.kind is not Kind.SEND:
+            if recv is None or send.signature.kind is not OpKind.SEND:
                 continue
             if key := matching.message_mismatch_key(send, recv):
                 found.setdefault(send if send.error or recv.error else key, (send, recv))
@@ -79,15 +79,15 @@ class History:
             self._rounds_by_rank[key] = {c.rank: c for c in self.rounds[call.group][call.seq]}
         return self._rounds_by_rank[key]
 
-    def remarks(self, kind: type[Event]) -> list[tuple[int, int, Event]]:
+    def events(self, kind: type[Event]) -> list[tuple[int, int, Event]]:
         """Returns the ranks' events of one type, each as (rank, time, event)."""
         return self._events_by_type.get(kind, [])
 
     @functools.cached_property
     def _events_by_type(self) -> dict[type, list[Any]]:
         found = defaultdict(list)
-        for timed in self.trace.remarks:
-            found[type(timed.remark)].append(timed)
+        for timed in self.trace.events:
+            found[type(timed.event)].append(timed)
         return dict(found)
 
     def left_waiting_by(self, ranks: Collection[int]) -> set[int]:
@@ -103,11 +103,11 @@ class History:
                         found |= callers
         return found - gone
 
-    def last_seen(self, rank: int, group: Group | None = None) -> tuple[int, str, Site]:
+    def last_seen(self, rank: int, group: Group | None = None) -> tuple[int, str, CallSite]:
         """Returns an entry for `fold` that describes a rank which finished."""
         calls = [call for call in self.calls[rank] if group is None or call.group is group]
         if not calls:
-            return rank, f"finished without a call{' on this group' if group else ''}", Site()
+            return rank, f"finished without a call{' on this group' if group else ''}", CallSite()
         count, kinds = len(calls), {call.signature.kind for call in calls}
         for total in self.trimmed[rank]:
             if group is None or total.group is group:
@@ -116,7 +116,7 @@ class History:
         done = wording.count(count, "operation" if kinds & POINT_TO_POINT else "collective")
         return rank, f"finished after {done}; the last was at", calls[-1].site
 
-    def slip(self, group: Group, seq: int) -> list[Call]:
+    def first_misalignment(self, group: Group, seq: int) -> list[Call]:
         """Returns the first round in which a skipped or extra call paired different lines."""
         if group not in self._misalignments:
             self._misalignments[group] = matching.Misalignments()
@@ -126,7 +126,7 @@ class History:
         return sorted(calls, key=lambda call: call.rank)
 
     def misalignment_rows(self, group: Group, seq: int) -> tuple[Row, ...]:
-        calls = self.slip(group, seq)
+        calls = self.first_misalignment(group, seq)
         return wording.calls(calls, f"fell out of step at #{calls[0].seq}, with") if calls else ()
 
     # Injected faults
@@ -136,10 +136,10 @@ class History:
         fired = self.trace.injections
         return [firing for firing in fired if firing.fault.kind in kinds and firing.time <= last]
 
-    def blocking_fault(self, subject: Subject, time: int) -> Injection | None:
+    def blocking_fault(self, subject: WaitSubject, time: int) -> Injection | None:
         """Returns the fault that kept this call or wait from getting through at that time."""
-        cause = self.trace.holdups.get(subject)
-        if cause and cause.time <= time < self.trace.releases.get(subject, math.inf):
+        cause = self.trace.blocked_by.get(subject)
+        if cause and cause.time <= time < self.trace.unblocked_at.get(subject, math.inf):
             return cause
         return None
 
@@ -164,7 +164,7 @@ class History:
         """The ranks that a fault or their parent took out of the run."""
         stalls = self.frozen(self.trace.duration).items()
         frozen = {rank for rank, stall in stalls if stall.until == math.inf}
-        return self.killed_by_faults | self.trace.dismissed | frozen
+        return self.killed_by_faults | self.trace.ended_by_parent | frozen
 
     # How ranks ended
 
@@ -175,26 +175,26 @@ class History:
         return sorted(rank for rank in ranks if self.trace.ends[rank].status is Status.FINISHED)
 
     @functools.cached_property
-    def unfinished(self) -> dict[int, End]:
+    def unfinished(self) -> dict[int, RankEnd]:
         finished = Status.FINISHED
         return {rank: end for rank, end in self.trace.ends.items() if end.status is not finished}
 
     @functools.cached_property
-    def crashed(self) -> dict[int, End]:
+    def crashed(self) -> dict[int, RankEnd]:
         """The ranks that failed for a reason of their own, and not because a wait failed."""
         return {
             rank: end
             for rank, end in self.unfinished.items()
-            if end.status is Status.FAILED and not self.undoing(rank)
+            if end.status is Status.FAILED and not self.fatal_failure(rank)
         }
 
     # Failed waits
 
     @functools.cached_property
-    def failed_subjects(self) -> set[Subject]:
+    def failed_subjects(self) -> set[WaitSubject]:
         return {failure.wait.subject for failure in self.trace.failures}
 
-    def undoing(self, rank: int) -> Failure | None:
+    def fatal_failure(self, rank: int) -> Failure | None:
         """Returns the failed wait that this rank did not get past."""
         return self.fatal_failures.get(rank)
 
@@ -221,9 +221,9 @@ class History:
                 return failure
         return failures[-1] if self._gave_up(failures[-1], end.error) else None
 
-    def _gave_up(self, failure: Failure, error: Error) -> bool:
+    def _gave_up(self, failure: Failure, error: ErrorInfo) -> bool:
         """Whether the rank caught this failure's error, only to end with an error of its own."""
-        if self._communicated_since(failure.wait.rank, failure.impasse.time):
+        if self._communicated_since(failure.wait.rank, failure.snapshot.time):
             return False
         if error.type in ("SystemExit", "Exit"):
             return True
@@ -242,19 +242,23 @@ class History:
 
     @functools.cached_property
     def _unobserved_errors(self) -> set[tuple[int, UnobservedError]]:
-        return {(rank, error) for rank, _, error in self.remarks(UnobservedError)}
+        return {(rank, error) for rank, _, error in self.events(UnobservedError)}
 
-    def raised_after(self, failure: Failure) -> Error | None:
+    def raised_after(self, failure: Failure) -> ErrorInfo | None:
         """Returns the rank's own exception, if it gave up with one after this failure."""
         error = self.trace.ends[failure.wait.rank].error
-        if error is None or not error.traceback or self.undoing(failure.wait.rank) is not failure:
+        if (
+            error is None
+            or not error.traceback
+            or self.fatal_failure(failure.wait.rank) is not failure
+        ):
             return None
         return None if any((failure.message or "") in text for text in error.causes) else error
 
     def got_past(self, failure: Failure) -> bool:
         rank = failure.wait.rank
         lived_on = self.trace.ends[rank].status is Status.FINISHED or rank in self.crashed
-        return lived_on or self._communicated_since(rank, failure.impasse.time)
+        return lived_on or self._communicated_since(rank, failure.snapshot.time)
 
     def _communicated_since(self, rank: int, time: int) -> bool:
         return self._last_successful_posts.get(rank, time) > time
@@ -288,5 +292,5 @@ class History:
             return failure.follows or failure
         if peer in self.crashed:
             return None
-        has_ended = self.trace.ends[peer].time <= failure.impasse.time
-        return (has_ended and self.undoing(peer)) or failure
+        has_ended = self.trace.ends[peer].time <= failure.snapshot.time
+        return (has_ended and self.fatal_failure(peer)) or failure

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from emulator.diagnosis.findings import Finding, Verdict
-from emulator.model.trace.unseen import DERAILING
+from emulator.model.trace.unseen import INVALIDATING_LIMITS
 
 
 def by_precedence(findings: Iterable[Finding]) -> list[Finding]:
@@ -16,7 +16,7 @@ def by_precedence(findings: Iterable[Finding]) -> list[Finding]:
     """
     verdicts = list(Verdict)
     found = sorted(findings, key=lambda finding: (finding.time, verdicts.index(finding.verdict)))
-    limits = [finding for finding in found if finding.code in DERAILING]
+    limits = [finding for finding in found if finding.code in INVALIDATING_LIMITS]
 
     def tier(finding: Finding) -> int:
         if finding.verdict is Verdict.WARNING:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 from emulator.backends.registry import backend_named
 from emulator.diagnosis.history import History
 from emulator.model.faults.fault import ON_THE_NETWORK
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.cycles import cycles, reached
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
-from emulator.model.trace.waits import Stall, Status, Wait, WaitSnapshot
+from emulator.model.trace.waits import NoProgress, RankWait, Status, WaitSnapshot
 from emulator.model.units import SECOND
 
 # A rank that was polling an operation ends within this time after the operation fails.
 _POLLING_GRACE = 60 * SECOND
-_ASLEEP = frozenset({Stall.SLEEPING, Stall.POLLING})
-_BUSY = frozenset({Stall.SLEEPING, Stall.SPINNING, Stall.OUTSIDE, Stall.FROZEN})
+_ASLEEP = frozenset({NoProgress.SLEEPING, NoProgress.POLLING})
+_BUSY = frozenset({NoProgress.SLEEPING, NoProgress.SPINNING, NoProgress.OUTSIDE, NoProgress.FROZEN})
 
 Absent = dict[int, int | None]  # ranks, each with the time at which it arrived later, if it did
 
@@ -40,7 +40,9 @@ class WaitGraph:
     Going through the need gives a collective 2N edges instead of N².
     """
 
-    def __init__(self, history: History, snapshot: WaitSnapshot, failed: Iterable[Wait]) -> None:
+    def __init__(
+        self, history: History, snapshot: WaitSnapshot, failed: Iterable[RankWait]
+    ) -> None:
         self._history = history
         self.time = snapshot.time
         self.failed = {wait.rank: wait for wait in failed}
@@ -52,7 +54,7 @@ class WaitGraph:
         for rank, stall in self.frozen.items():
             wait = self.waits.get(rank)
             site = stall.site if stall.site.frames or wait is None else wait.site
-            self.waits[rank] = Wait(rank, Stall.FROZEN, site, stall.time)
+            self.waits[rank] = RankWait(rank, NoProgress.FROZEN, site, stall.time)
         ends = history.trace.ends
         self._dead = {rank for rank in history.killed_by_faults if ends[rank].time <= self.time}
         self._shared: dict[Hashable, Need] = {}
@@ -68,7 +70,7 @@ class WaitGraph:
         self._involved_needs = [need for key, need in distinct.items() if key in nodes]
 
     @functools.cached_property
-    def involved_waits(self) -> list[Wait]:
+    def involved_waits(self) -> list[RankWait]:
         return [self.waits[rank] for rank in self._involved if rank in self.waits]
 
     def sinks(self) -> list[int]:
@@ -116,18 +118,18 @@ class WaitGraph:
         }
         return self._ranks_with_needs(key for cycle in cycles(edges) for key in cycle)
 
-    def _see_through_polling(self, wait: Wait) -> Wait:
+    def _see_through_polling(self, wait: RankWait) -> RankWait:
         """A rank that sleeps until its own operation fails is really waiting for that operation."""
         failures = self._history.failures[wait.rank]
-        failure = next((later for later in failures if later.impasse.time >= self.time), None)
+        failure = next((later for later in failures if later.snapshot.time >= self.time), None)
         if failure and isinstance(call := failure.wait.subject, Call) and call.posted <= self.time:
-            until, calls = failure.impasse.time, self._history.calls[wait.rank]
+            until, calls = failure.snapshot.time, self._history.calls[wait.rank]
             ended_soon = self._history.trace.ends[wait.rank].time <= until + _POLLING_GRACE
             if ended_soon and not any(self.time < other.posted < until for other in calls):
                 return wait._replace(subject=call)
         return wait
 
-    def _need_of(self, wait: Wait) -> Need | None:
+    def _need_of(self, wait: RankWait) -> Need | None:
         subject = wait.subject
         if isinstance(subject, Call):
             is_message = subject.signature.kind in POINT_TO_POINT
@@ -141,9 +143,9 @@ class WaitGraph:
                 return self._of_group_join(subject)
             case StoreConnect():
                 return self._of_store_connect(subject)
-            case KeyWait(met_by=int(writer), met_at=time) if writer != wait.rank:
+            case KeyWait(set_by=int(writer), set_at=time) if writer != wait.rank:
                 return Need((subject,), {writer: time})
-            case KeyWait(met_by=None):
+            case KeyWait(set_by=None):
                 return self._of_busy_ranks(wait.rank)
         return None
 
@@ -154,7 +156,7 @@ class WaitGraph:
 
     def _stopped_while_busy(self) -> Iterator[int]:
         for rank, end in self._history.unfinished.items():
-            if end.wait is not None and end.wait.subject is Stall.OVERDUE:
+            if end.wait is not None and end.wait.subject is NoProgress.OVERDUE:
                 yield rank
             elif end.status is Status.KILLED and rank not in self._history.removed:
                 is_busy = end.wait is None or end.wait.subject in _BUSY or self._progresses(rank)
@@ -213,7 +215,7 @@ class WaitGraph:
             rank, time = call.partner.rank, call.partner.arrival
             return Need((call,), self._absent([rank], {} if time is None else {rank: time}))
         group, peer = call.group, call.signature.peer
-        opposite = Kind.RECV if call.signature.kind is Kind.SEND else Kind.SEND
+        opposite = OpKind.RECV if call.signature.kind is OpKind.SEND else OpKind.SEND
         matches = [
             other
             for its_peer in (call.position, None)
@@ -250,30 +252,32 @@ class WaitGraph:
     def _wildcard_receives(self) -> Counter[Group]:
         calls = (wait.subject for wait in self.waits.values() if isinstance(wait.subject, Call))
         return Counter(
-            call.group for call in calls if call.signature.kind is Kind.RECV and call.peer is None
+            call.group for call in calls if call.signature.kind is OpKind.RECV and call.peer is None
         )
 
     def _of_group_join(self, join: GroupJoin) -> Need:
-        spec = join.enrolment
+        spec = join.group_spec
 
         def find_absent() -> Absent:
             arrivals = self._late_store_connects() if spec.is_default else {}
-            for other in reversed(self._history.joins[spec.meeting]):
+            for other in reversed(self._history.joins[spec.rendezvous_key]):
                 if other.group is join.group:  # not an earlier, destroyed group of this name
                     arrivals[other.rank] = other.posted
             expected = spec.declared or range(min(spec.size, self._history.trace.world))
             return self._absent(expected, arrivals)
 
-        return self._share(spec.meeting, find_absent)
+        return self._share(spec.rendezvous_key, find_absent)
 
     def _late_store_connects(self) -> dict[int, int]:
         """A late rank may find the store's server gone, and never get as far as joining."""
-        connects = reversed(self._history.trace.connectings)
+        connects = reversed(self._history.trace.store_connects)
         return {connect.rank: connect.posted for connect in connects if connect.posted > self.time}
 
     def _of_store_connect(self, connect: StoreConnect) -> Need | None:
         trace = self._history.trace
-        same_port = (other for other in reversed(trace.connectings) if other.port == connect.port)
+        same_port = (
+            other for other in reversed(trace.store_connects) if other.port == connect.port
+        )
         if connect.is_server:
             arrivals = {other.rank: other.posted for other in same_port}
             expected = range(min(connect.expected or 0, trace.world))

@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from emulator.diagnosis.findings import MOST_ALIKE, Blame, Row, merge, partition
 from emulator.diagnosis.ranges import in_ranges
 from emulator.model.operations import KIND_OF_FUNCTION, OPERATIONS, POINT_TO_POINT, Role
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
-from emulator.model.trace.waits import PARENT, Stall, Wait
+from emulator.model.trace.waits import PARENT, NoProgress, RankWait
 from emulator.model.units import to_seconds
 
 _MOST_ARGUMENTS = 3
@@ -36,15 +36,15 @@ def ranks(values: Collection[int]) -> str:
     return f"{'rank' if len(values) == 1 else 'ranks'} {in_ranges(values)}"
 
 
-def agree(text: str, count: int) -> str:
+def conjugate(text: str, count: int) -> str:
     """Conjugates the verb that starts a text, written as `wait[s]` or `[is|are]`."""
     verb, space, rest = text.partition(" ")
     verb = re.sub(r"\[(\w+)\|?(\w*)\]", lambda forms: forms[1 if count == 1 else 2], verb)
     return verb + space + rest
 
 
-def they(values: Collection[int], text: str) -> str:
-    return f"{ranks(values)} {agree(text, len(values))}"
+def with_subject(values: Collection[int], text: str) -> str:
+    return f"{ranks(values)} {conjugate(text, len(values))}"
 
 
 def count(number: int, noun: str) -> str:
@@ -56,7 +56,7 @@ def duration(time: int) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 1 else f"{round(seconds, 1):g} s"
 
 
-def unsure(blame: Blame) -> str:
+def doubt_clause(blame: Blame) -> str:
     return "" if blame.is_certain else "; with no minority, dryrank can't tell which is wrong"
 
 
@@ -131,7 +131,7 @@ def _shortened(items: list[str]) -> list[str]:
     return items if len(items) <= _MOST_ARGUMENTS else [*items[:_MOST_ARGUMENTS], "..."]
 
 
-def called_by(site: Site) -> str:
+def called_by(site: CallSite) -> str:
     return f", called by {site.via}" if site.via not in (None, "torch") else ""
 
 
@@ -140,19 +140,19 @@ def keys(wait: KeyWait) -> str:
     return f"the store {'key' if len(wait.keys) == 1 else 'keys'} {shown}"
 
 
-def awaited(wait: Wait) -> str:
+def awaited(wait: RankWait) -> str:
     """Completes the sentence "rank 0 waits ..."."""
     match wait.subject:
         case Call() as call:
             return f"in {place(call)}"
-        case GroupJoin(enrolment=spec, dimension=dimension) as join if spec.is_lazy:
+        case GroupJoin(group_spec=spec, dimension=dimension) as join if spec.is_lazy:
             whom = _to_be_connected(spec.declared, dimension)
             is_parent_splitting = join.is_split and join.site != join.made_at
             verb = "split" if is_parent_splitting else "connect"
             return f"in {wait.site.api or 'a first call'}, to {verb} {whom}"
-        case GroupJoin(enrolment=spec, dimension=str(dimension)):
+        case GroupJoin(group_spec=spec, dimension=str(dimension)):
             return f"in new_group, to connect {_to_be_connected(spec.declared, dimension)}"
-        case GroupJoin(enrolment=spec) if spec.declared:
+        case GroupJoin(group_spec=spec) if spec.declared:
             return f"in new_group({listed(spec.declared)})"
         case GroupJoin() | StoreConnect(is_server=True):
             return f"in {wait.site.api or 'the rendezvous'}"
@@ -164,21 +164,21 @@ def awaited(wait: Wait) -> str:
 
 
 _STALLS = {
-    Stall.SLEEPING: "[is|are] asleep",
-    Stall.POLLING: "sleep[s] again and again",
-    Stall.SPINNING: "[is|are] running without communicating",
-    Stall.LOCKED: "[is|are] blocked on a lock, a queue or the like",
-    Stall.OUTSIDE: "[is|are] blocked outside torch.distributed",
-    Stall.FROZEN: "[is|are] stalled",
-    Stall.OVERDUE: "[is|are] still running",
-    Stall.SILENT: "made no further call",
+    NoProgress.SLEEPING: "[is|are] asleep",
+    NoProgress.POLLING: "sleep[s] again and again",
+    NoProgress.SPINNING: "[is|are] running without communicating",
+    NoProgress.LOCKED: "[is|are] blocked on a lock, a queue or the like",
+    NoProgress.OUTSIDE: "[is|are] blocked outside torch.distributed",
+    NoProgress.FROZEN: "[is|are] stalled",
+    NoProgress.OVERDUE: "[is|are] still running",
+    NoProgress.SILENT: "made no further call",
 }
 
 
-def doing(wait: Wait, groups: int = 0) -> str:
+def activity(wait: RankWait, groups: int = 0) -> str:
     """Returns a row's text for a wait. `groups` is how many groups the row stands for, if many."""
     subject = wait.subject
-    if isinstance(subject, Stall):
+    if isinstance(subject, NoProgress):
         return _STALLS[subject]
     if isinstance(subject, Call):
         where = "" if subject.group.is_default else f" on {group(subject.group)}"
@@ -191,7 +191,7 @@ def doing(wait: Wait, groups: int = 0) -> str:
     return f"wait[s] {awaited(wait)}{called_by(wait.site)}"
 
 
-def _in_many_groups(wait: Wait, subject: Call | GroupJoin) -> str:
+def _in_many_groups(wait: RankWait, subject: Call | GroupJoin) -> str:
     if isinstance(subject, Call):
         return f"in {name(subject)} on their {_kind_of_group(subject.group.dimension)}s"
     api = wait.site.api or ""
@@ -200,7 +200,7 @@ def _in_many_groups(wait: Wait, subject: Call | GroupJoin) -> str:
     return f"in {api or 'a first call'}, to connect {whom}"
 
 
-def awaited_by(waits: Sequence[Wait]) -> str:
+def awaited_by(waits: Sequence[RankWait]) -> str:
     """Like `awaited`, for ranks that do the same thing, perhaps in different groups."""
     subject = waits[0].subject
     if isinstance(subject, Call | GroupJoin) and len(set(map(_group_key, waits))) > MOST_ALIKE:
@@ -208,7 +208,7 @@ def awaited_by(waits: Sequence[Wait]) -> str:
     return awaited(waits[0])
 
 
-def first_alike(waits: Iterable[Wait]) -> list[int]:
+def first_alike(waits: Iterable[RankWait]) -> list[int]:
     """Returns the ranks that wait for the same thing as the first."""
     classes = partition(waits, _exact_key)
     text, where = awaited(classes[0][0]), _group_key(classes[0][0])
@@ -219,9 +219,9 @@ def first_alike(waits: Iterable[Wait]) -> list[int]:
 
 
 def rows(
-    waits: Iterable[Wait],
-    describe: Callable[[Wait, int], str] = doing,
-    extra_key: Callable[[Wait], Hashable] | None = None,
+    waits: Iterable[RankWait],
+    describe: Callable[[RankWait, int], str] = activity,
+    extra_key: Callable[[RankWait], Hashable] | None = None,
 ) -> tuple[Row, ...]:
     """Returns rows for waits. Many waits that differ only in group and peer share one row.
 
@@ -234,7 +234,7 @@ def rows(
     for general, (wait, *_) in zip(general_keys, classes, strict=True):
         peer = wait.subject.signature.peer if isinstance(wait.subject, Call) else None
         variants[general].add((_group_key(wait), peer, extra_key and extra_key(wait)))
-    parts: dict[Hashable, tuple[list[int], str, Site]] = {}
+    parts: dict[Hashable, tuple[list[int], str, CallSite]] = {}
     for index, (general, same) in enumerate(zip(general_keys, classes, strict=True)):
         is_general = len(variants[general]) > MOST_ALIKE
         if (part := general if is_general else index) not in parts:
@@ -247,17 +247,17 @@ def rows(
 def calls(made: Iterable[Call], lead: str = "call[s]") -> tuple[Row, ...]:
     """Returns rows that show each call with its arguments, after the words `lead`."""
 
-    def describe(wait: Wait, groups: int) -> str:
+    def describe(wait: RankWait, groups: int) -> str:
         call = wait.subject
         assert isinstance(call, Call)
         order = call.signature.dim_order
         layout = f", with dimensions in memory as {list(order)}" if order else ""
         return f"{lead} {operation(call, groups > 0)}{layout}"
 
-    return rows((Wait(call.rank, call, call.site, 0) for call in made), describe)
+    return rows((RankWait(call.rank, call, call.site, 0) for call in made), describe)
 
 
-def _exact_key(wait: Wait) -> Hashable:
+def _exact_key(wait: RankWait) -> Hashable:
     """Returns a cheap key that is equal only for waits with the same text."""
     subject = wait.subject
     if isinstance(subject, Call):
@@ -265,11 +265,11 @@ def _exact_key(wait: Wait) -> Hashable:
         identities = id(subject.signature), id(subject.site), id(wait.site)
         return subject.group, subject.seq, position, identities
     if isinstance(subject, GroupJoin):
-        return subject.enrolment.declared, subject.enrolment.is_lazy, subject.dimension, wait.site
-    return doing(wait), wait.site
+        return subject.group_spec.declared, subject.group_spec.is_lazy, subject.dimension, wait.site
+    return activity(wait), wait.site
 
 
-def _general_key(wait: Wait) -> Hashable:
+def _general_key(wait: RankWait) -> Hashable:
     """Returns a key that is equal for waits that differ only in group and peer."""
     subject = wait.subject
     if isinstance(subject, Call):
@@ -278,12 +278,12 @@ def _general_key(wait: Wait) -> Hashable:
         details = signature.tag, signature.dim_order, signature.pickled
         kind_of_group = subject.group.is_default, subject.group.dimension
         return arguments, details, kind_of_group, subject.site, wait.site
-    if isinstance(subject, GroupJoin) and subject.enrolment.declared:
-        return subject.enrolment.is_lazy, subject.dimension, wait.site
+    if isinstance(subject, GroupJoin) and subject.group_spec.declared:
+        return subject.group_spec.is_lazy, subject.dimension, wait.site
     return _exact_key(wait)
 
 
-def _group_key(wait: Wait) -> Hashable:
+def _group_key(wait: RankWait) -> Hashable:
     if isinstance(subject := wait.subject, Call):
         return subject.group
-    return subject.enrolment.declared if isinstance(subject, GroupJoin) else None
+    return subject.group_spec.declared if isinstance(subject, GroupJoin) else None

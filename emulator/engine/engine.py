@@ -14,7 +14,7 @@ from emulator.comm.rendezvous import Rendezvous
 from emulator.comm.stores.calls import StoreRequest
 from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
-from emulator.engine.inbox import read_the_inbox
+from emulator.engine.inbox import read_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.main_loop import MainLoop
 from emulator.engine.missing_gpu import note_missing_gpus
@@ -24,18 +24,18 @@ from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.faults.fault import Fault
 from emulator.model.job import MONITOR_INTERVAL, Job
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.injections import Injection
 from emulator.model.trace.rank_events import RankEvent, TimedEvent
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import End, Stall, Status
+from emulator.model.trace.waits import NoProgress, RankEnd, Status
 
 
 def _empty_trace(job: Job, world: int, choices: Choices) -> Trace:
     return Trace(
         world,
         faults=job.faults,
-        cluster=job.runs_on,
+        cluster=job.effective_cluster,
         choices=choices.made,
         launcher_port=job.options.master_port if job.has_launcher else None,
         attempt=job.attempt,
@@ -118,9 +118,9 @@ class Engine(MainLoop):
             case protocol.Notice(text):
                 world.notice(text)
             case protocol.TriggerMatched(fault):
-                world.trace.tallies[fault, rank.index] += 1
+                world.trace.trigger_counts[fault, rank.index] += 1
             case _ if isinstance(note, RankEvent):
-                world.trace.remarks.append(TimedEvent(rank.index, world.now, note))
+                world.trace.events.append(TimedEvent(rank.index, world.now, note))
 
     def _answer(self, rank: RankTask, request: object) -> Steps[object] | None:
         """Returns the steps that lead to the answer, or leaves the answer in `rank.result`."""
@@ -142,15 +142,17 @@ class Engine(MainLoop):
         match request:
             case protocol.Exit(error, value):
                 self.values[rank.index] = value
-                self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
+                self._end(
+                    rank, RankEnd(Status.FAILED if error else Status.FINISHED, world.now, error)
+                )
             case protocol.RegisterGroup():
                 rank.result = self._communicators.register(rank, request)
             case protocol.Connect():
-                keys = [(request.group, communicator) for communicator in request.lanes]
+                keys = [(request.group, communicator) for communicator in request.communicators]
                 return self._join(rank, request, keys, self._communicators.connect(rank, request))
             case protocol.JoinGroup():
                 steps = self._rendezvous.join(rank, request)
-                return self._join(rank, request, [request.enrolment.meeting], steps)
+                return self._join(rank, request, [request.group_spec.rendezvous_key], steps)
             case protocol.OpenStore():
                 return self._servers.open(rank, request)
             case protocol.StoreCall():
@@ -158,9 +160,9 @@ class Engine(MainLoop):
                 return StoreRequest(world, rank, handle, request).serve()
             case protocol.Inject():
                 self._injections.on_request(rank, request)
-            case protocol.Sleep() | protocol.Unparked() if self._turns.is_past_wall_limit(rank):
+            case protocol.Sleep() | protocol.Unblocked() if self._turns.is_past_wall_limit(rank):
                 self._turns.overdue.append(rank)
-                world.park(rank, world.new_wait(rank, Stall.SPINNING, request.site))
+                world.park(rank, world.new_wait(rank, NoProgress.SPINNING, request.site))
         return None
 
     def _join(
@@ -181,21 +183,21 @@ class Engine(MainLoop):
         if rank.alive:
             frames = rank.wait.site.frames if rank.wait else ()
             rank.host.mute(last_words + "\n")
-            self._fail(rank, Error("SIGABRT", last_words, frames))
+            self._fail(rank, ErrorInfo("SIGABRT", last_words, frames))
 
     def _kill(self, rank: RankTask, injection: Injection) -> None:
-        site = injection.site if injection.rank == rank.index else rank.last_site or Site()
-        self._fail(rank, Error("SIGKILL", "Killed", site.frames), injection.fault)
+        site = injection.site if injection.rank == rank.index else rank.last_site or CallSite()
+        self._fail(rank, ErrorInfo("SIGKILL", "Killed", site.frames), injection.fault)
 
-    def _fail(self, rank: RankTask, error: Error, fault: Fault | None = None) -> None:
-        self._terminate(rank, End(Status.FAILED, self._world.now, error, fault=fault))
+    def _fail(self, rank: RankTask, error: ErrorInfo, fault: Fault | None = None) -> None:
+        self._terminate(rank, RankEnd(Status.FAILED, self._world.now, error, fault=fault))
 
-    def _terminate(self, rank: RankTask, end: End) -> None:
+    def _terminate(self, rank: RankTask, end: RankEnd) -> None:
         """Ends a rank from outside."""
         self._kill_task(rank)
         self._end(rank, end, was_killed=True)
 
-    def _end(self, rank: RankTask, end: End, was_killed: bool = False) -> None:
+    def _end(self, rank: RankTask, end: RankEnd, was_killed: bool = False) -> None:
         world = self._world
         self._remove(rank)
         self._record_end(rank, end)
@@ -213,6 +215,6 @@ class Engine(MainLoop):
         world.trace.duration = world.now
         world.trace.assumptions = [*self._assumptions, *self._externals.assumptions()]
         world.trace.digest = world.digest.hex()
-        read_the_inbox(self._job, world.trace)
+        read_inbox(self._job, world.trace)
         if self._job.gpus:
             note_missing_gpus(world.trace)

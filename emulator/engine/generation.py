@@ -6,11 +6,11 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from emulator.comm.host import Host
-from emulator.model.source import Error
+from emulator.model.source import ErrorInfo
 from emulator.model.trace.rendezvous import KeyWait
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.unseen import is_unseen
-from emulator.model.trace.waits import PARENT, End, Failure, Stall, Status, WaitSnapshot
+from emulator.model.trace.unseen import is_emulator_limit
+from emulator.model.trace.waits import PARENT, Failure, NoProgress, RankEnd, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 
 _LONG_WAIT = 100 * MILLISECOND
@@ -26,9 +26,11 @@ class Generation:
     hosts: list[Host] = field(default_factory=list)
     # Where the ranks were when the parent first ended one, or when it was last asked.
     last_seen: WaitSnapshot | None = None
-    dismissed: dict[int, Error] = field(default_factory=dict)  # by the parent, with its signal
+    ended_by_parent: dict[int, ErrorInfo] = field(
+        default_factory=dict
+    )  # by the parent, with its signal
 
-    def count_the_parent_as_a_rank(self, parent: Host) -> None:
+    def count_parent_as_rank(self, parent: Host) -> None:
         """Makes the parent rank 0, for a program that started no ranks after all."""
         trace, self.hosts = self.trace, [parent]
         trace.world = 1
@@ -44,50 +46,56 @@ class Generation:
         """
         trace = dataclasses.replace(
             self.trace,
-            ends=dict.fromkeys(range(self.trace.world), End(Status.FINISHED, self.trace.duration))
+            ends=dict.fromkeys(
+                range(self.trace.world), RankEnd(Status.FINISHED, self.trace.duration)
+            )
             | self.trace.ends,
             failures=[failure for failure in self.trace.failures if failure.wait.rank != PARENT],
-            connectings=[connect for connect in self.trace.connectings if connect.rank != PARENT],
-            remarks=[
+            store_connects=[
+                connect for connect in self.trace.store_connects if connect.rank != PARENT
+            ],
+            events=[
                 event
-                for event in self.trace.remarks
-                if event.rank != PARENT or is_unseen(event.remark)
+                for event in self.trace.events
+                if event.rank != PARENT or is_emulator_limit(event.event)
             ],
         )
         if not (self.last_seen and parent_failed and _end_at(trace, self.last_seen)):
             self._account_for_dismissed(trace)
         for failure in trace.failures:
-            for wait in (failure.wait, *failure.impasse.waits.values()):
-                if isinstance(wait.subject, KeyWait) and wait.subject.met_by == PARENT:
-                    wait.subject.met_by = None
+            for wait in (failure.wait, *failure.snapshot.waits.values()):
+                if isinstance(wait.subject, KeyWait) and wait.subject.set_by == PARENT:
+                    wait.subject.set_by = None
         return trace
 
     def _account_for_dismissed(self, trace: Trace) -> None:
-        trace.dismissed = frozenset(self.dismissed)
-        for rank, signal in self.dismissed.items():
+        trace.ended_by_parent = frozenset(self.ended_by_parent)
+        for rank, signal in self.ended_by_parent.items():
             end = trace.ends[rank]
-            if any(failure.impasse.time >= end.time for failure in trace.failures):
-                trace.ends[rank] = End(Status.FAILED, end.time, signal)  # others failed without it
+            if any(failure.snapshot.time >= end.time for failure in trace.failures):
+                trace.ends[rank] = RankEnd(
+                    Status.FAILED, end.time, signal
+                )  # others failed without it
 
 
 def _end_at(trace: Trace, snapshot: WaitSnapshot) -> bool:
     """If a rank had failed or was stuck by the snapshot, ends the trace there and returns True."""
     ends = [end for rank, end in trace.ends.items() if rank not in snapshot.waits]
     has_failed = any(end.status is Status.FAILED and end.time <= snapshot.time for end in ends)
-    waiting = [wait for wait in snapshot.waits.values() if wait.subject is not Stall.SLEEPING]
+    waiting = [wait for wait in snapshot.waits.values() if wait.subject is not NoProgress.SLEEPING]
     is_stuck = any(
-        snapshot.time - wait.since >= _LONG_WAIT and not isinstance(wait.subject, Stall)
+        snapshot.time - wait.since >= _LONG_WAIT and not isinstance(wait.subject, NoProgress)
         for wait in waiting
     )
     if not (has_failed or is_stuck):
         return False
     trace.duration = snapshot.time
     trace.failures = [
-        failure for failure in trace.failures if failure.impasse.time <= snapshot.time
+        failure for failure in trace.failures if failure.snapshot.time <= snapshot.time
     ]
     for rank, wait in snapshot.waits.items():
-        trace.ends[rank] = End(Status.KILLED, snapshot.time, wait=wait)
+        trace.ends[rank] = RankEnd(Status.KILLED, snapshot.time, wait=wait)
     for wait in () if has_failed else waiting:
         trace.failures.append(Failure(wait, snapshot, None))
-        trace.ends[wait.rank] = End(Status.STUCK, snapshot.time, wait=wait)
+        trace.ends[wait.rank] = RankEnd(Status.STUCK, snapshot.time, wait=wait)
     return True

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from emulator.model.job import Job
-from emulator.model.source import Frame, Site, user_frames
+from emulator.model.source import CallSite, Frame, user_frames
 from emulator.model.trace.rank_events import Hazard, TimedEvent
 from emulator.model.trace.trace import Trace
 from emulator.temp_folders import temporary_folder
@@ -24,7 +24,7 @@ _HELPERS = "A rank's helper process joined a real process group. What it did the
 
 
 @contextlib.contextmanager
-def with_an_inbox(job: Job) -> Iterator[Job]:
+def with_inbox(job: Job) -> Iterator[Job]:
     if job.runs_steps:  # a scenario's steps start no process or thread
         yield job
         return
@@ -48,7 +48,7 @@ def take_reports(job: Job) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
 
-def read_the_inbox(job: Job, trace: Trace) -> None:
+def read_inbox(job: Job, trace: Trace) -> None:
     """Adds the reports to the trace, each at the time when its process was started."""
     reports = take_reports(job)
     running = {report["worker"] for report in reports if "worker" in report}
@@ -72,12 +72,12 @@ def read_the_inbox(job: Job, trace: Trace) -> None:
             hazard = Hazard("unseen-ranks", "real processes that are each given a rank", site)
         else:
             continue
-        trace.remarks.append(TimedEvent(rank, min(report["time"], trace.duration), hazard))
+        trace.events.append(TimedEvent(rank, min(report["time"], trace.duration), hazard))
 
 
 def _is_in_emulated_group(rank: int, trace: Trace) -> bool:
     return any(len(group.members) > 1 and rank in group.members for group in trace.groups)
 
 
-def _site(stack: list[list[Any]]) -> Site:
-    return Site(user_frames(Frame(*frame) for frame in stack))
+def _site(stack: list[list[Any]]) -> CallSite:
+    return CallSite(user_frames(Frame(*frame) for frame in stack))

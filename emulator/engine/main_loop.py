@@ -15,14 +15,14 @@ from emulator.engine.turns import CHECK_INTERVAL, Turns
 from emulator.kernel.hand_over import HandOver
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
-from emulator.model.source import Site
-from emulator.model.trace.waits import End, RankLocations, Stall, Status
+from emulator.model.source import CallSite
+from emulator.model.trace.waits import NoProgress, RankEnd, RankLocations, Status
 
 
 class MainLoop(abc.ABC):
     def __init__(self, world: World, job: Job) -> None:
         self._world = world
-        silence = SilenceMonitor(self.whereabouts)
+        silence = SilenceMonitor(self.rank_locations)
         self._turns = Turns(world, job.options.wall_limit, silence)
         self._externals = RealTimePacer(world, job.options.outside_wait, silence)
         self._hosts_to_stop: list[Host] = []  # by the main thread
@@ -43,7 +43,7 @@ class MainLoop(abc.ABC):
     def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:
         """Takes a turn's notes and then its request. Returns the steps that remain, if any."""
 
-    def whereabouts(self) -> RankLocations:
+    def rank_locations(self) -> RankLocations:
         """Returns where each rank is, for a run that has gone silent or is being interrupted."""
         ends = self._world.trace.ends
         found = {r.index: ends.get(r.index) or r.wait or r.last_site for r in self._world.ranks}
@@ -118,9 +118,9 @@ class MainLoop(abc.ABC):
                 continue
             if world.now >= rank.frozen_until:
                 return rank
-            rank.sleep, rank.last_site = None, rank.last_site or Site()
+            rank.sleep, rank.last_site = None, rank.last_site or CallSite()
             world.defer_while_frozen(rank, partial(world.wake, rank))
-            world.park(rank, world.new_wait(rank, Stall.FROZEN, rank.last_site))
+            world.park(rank, world.new_wait(rank, NoProgress.FROZEN, rank.last_site))
 
     def _pass_time(self, next_time: float) -> None:
         if self._wait_in_real_time(next_time):
@@ -138,7 +138,7 @@ class MainLoop(abc.ABC):
         """Returns whether something has happened meanwhile, so that virtual time must not pass."""
         return self._turns.wait_for_ranks_aside(next_time)
 
-    def _record_end(self, rank: RankTask, end: End) -> None:
+    def _record_end(self, rank: RankTask, end: RankEnd) -> None:
         self._world.trace.ends[rank.index] = end
         self._world.digest.event(end.time, rank.index, end.status.value)
 
@@ -150,7 +150,7 @@ class MainLoop(abc.ABC):
             if rank.alive:
                 if rank in failing and rank.wait is not None:
                     world.fail(rank.wait, None)
-                self._record_end(rank, End(status, world.now, wait=rank.wait))
+                self._record_end(rank, RankEnd(status, world.now, wait=rank.wait))
 
     def _stop_at_wall_limit(self) -> None:
         """No timeout fires, since the overdue ranks might yet have come."""
@@ -159,7 +159,7 @@ class MainLoop(abc.ABC):
         waits = (current.get(rank.index) or rank.wait for rank in self._turns.overdue)
         world.trace.overdue = list(filter(None, waits))
         # A rank that waits for a peer may be part of a deadlock all the same.
-        blocked = (r for r in world.ranks if r.wait and not isinstance(r.wait.subject, Stall))
+        blocked = (r for r in world.ranks if r.wait and not isinstance(r.wait.subject, NoProgress))
         self._stop(Status.STUCK, frozenset(blocked))
 
     def _stop_in_deadlock(self) -> None:

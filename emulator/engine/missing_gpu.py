@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import Hazard, TimedEvent
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import PARENT
@@ -47,7 +47,7 @@ _IN_NATIVE_CODE = (
 )
 
 
-def what_is_missing(error: Error) -> str | None:
+def what_is_missing(error: ErrorInfo) -> str | None:
     """Returns what the error says that it needs, or None if it is about something else."""
     for message in (error.message, *error.restates):
         for need, pattern in _NEEDS.items():
@@ -69,6 +69,6 @@ def note_missing_gpus(trace: Trace) -> None:
             continue
         if what := what_is_missing(error):
             time = end.wait.since if end.wait and not end.error else end.time
-            trace.remarks.append(
-                TimedEvent(rank, time, Hazard("unsupported", what, Site(error.frames)))
+            trace.events.append(
+                TimedEvent(rank, time, Hazard("unsupported", what, CallSite(error.frames)))
             )

@@ -7,7 +7,7 @@ from emulator.comm.world import RankTask, World
 from emulator.engine.sleeps import polls_endlessly
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
-from emulator.model.trace.waits import Stall
+from emulator.model.trace.waits import NoProgress
 from emulator.model.units import SECOND
 
 # All of these are in real seconds.
@@ -37,14 +37,14 @@ class SiblingWaits:
         """Returns the real seconds for which the rank should then block on the real object."""
         if rank.completions:
             return 0
-        world, stall, timeout = self._world, Stall.LOCKED, None
+        world, stall, timeout = self._world, NoProgress.LOCKED, None
         if request.until is None:
             rank.is_polling = False
         elif polls_endlessly(world, rank, request, depends_on_ranks=True):
-            stall = Stall.POLLING
+            stall = NoProgress.POLLING
         else:
-            stall, timeout = Stall.SLEEPING, max(request.until - world.now, 0)
-        if stall is Stall.POLLING:
+            stall, timeout = NoProgress.SLEEPING, max(request.until - world.now, 0)
+        if stall is NoProgress.POLLING:
             world.pollers.append(rank)
         elif request.polls:
             world.wake_pollers()

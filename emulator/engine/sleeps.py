@@ -8,7 +8,7 @@ from emulator.comm.world import RankTask, World
 from emulator.engine.external_waits import RealTimePacer
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.rendezvous import KeyWait
-from emulator.model.trace.waits import Stall, Wait
+from emulator.model.trace.waits import NoProgress, RankWait
 from emulator.model.units import HOUR
 
 # With nothing else happening, a loop counts as endless after this many sleeps over this long.
@@ -26,14 +26,16 @@ def sleep(
     if rank.completions:
         return None
     rank.sleep = request
-    if is_endless := polls_endlessly(world, rank, request, request.polled or request.has_looked):
-        wait = Wait(rank.index, Stall.POLLING, request.site, world.progressed_at)
+    if is_endless := polls_endlessly(
+        world, rank, request, request.polled or request.checks_siblings
+    ):
+        wait = RankWait(rank.index, NoProgress.POLLING, request.site, world.progressed_at)
         if request.polled and (handle := servers.handles.get(request.polled[0])):
             data = handle.server.data
             wait = wait._replace(subject=KeyWait(data.id, request.polled[1], tuple(data.values)))
         world.pollers.append(rank)
     else:
-        wait = Wait(rank.index, Stall.SLEEPING, request.site, world.now)
+        wait = RankWait(rank.index, NoProgress.SLEEPING, request.site, world.now)
         world.wake_pollers()
         world.wake_at(rank, wait, request.until, rank.is_polling)
     world.park(rank, wait, None, True)

@@ -23,9 +23,9 @@ from emulator.engine.process_waits import SiblingWaits
 from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
-from emulator.model.source import Error
+from emulator.model.source import ErrorInfo
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import PARENT, End, Status, WaitSnapshot
+from emulator.model.trace.waits import PARENT, RankEnd, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 
 _TIME_TO_EXIT = MILLISECOND  # so that ranks that fail alike can all do so before the parent knows
@@ -62,7 +62,7 @@ class SpawningEngine(Engine):
             self._update_generation()
         return self._world.trace
 
-    def is_of_use_to_the_parent(self) -> bool:
+    def parent_holds_store(self) -> bool:
         """Whether the parent holds a store. Its thread may ask this while it has the turn."""
         return any(handle.rank is self._parent for handle in self._servers.handles.values())
 
@@ -78,7 +78,7 @@ class SpawningEngine(Engine):
             case protocol.SignalHandlerSet(number, False):
                 self._children[rank].handled_signals.discard(number)
             case protocol.ExitCodeRead():
-                self._world.trace.was_heeded = True
+                self._world.trace.parent_saw_failure = True
             case protocol.SiblingsNotified():
                 self._sibling_waits.notify(is_progress=not rank.is_polling)
             case protocol.CloseGroup() | protocol.Drop() if rank.index == PARENT:
@@ -103,7 +103,9 @@ class SpawningEngine(Engine):
             case protocol.Exit(error, code):
                 if (child := self._children.get(rank)) and child.exit_code is None:
                     child.exit_code = _exit_code(error) if code is None else code
-                self._end(rank, End(Status.FAILED if error else Status.FINISHED, world.now, error))
+                self._end(
+                    rank, RankEnd(Status.FAILED if error else Status.FINISHED, world.now, error)
+                )
             case protocol.JoinGroup(spec) | protocol.RegisterGroup(spec):
                 if spec.is_default and spec.position != rank.index:
                     world.notice(
@@ -120,7 +122,7 @@ class SpawningEngine(Engine):
         ranks, self._unnumbered = [child.rank for child in children], []
         was_only_rank = parent.index != PARENT and not self._children
         if was_only_rank and children and not children[0].spawn.is_from_a_rank:
-            self._record_end(parent, End(Status.FINISHED, world.now))
+            self._record_end(parent, RankEnd(Status.FINISHED, world.now))
             parent.index = PARENT
         if parent.index == PARENT and _becomes_a_rank(request, len(ranks)):
             ranks.insert(0, parent)
@@ -146,7 +148,7 @@ class SpawningEngine(Engine):
         self._record_childrens_waits()
 
     def _record_childrens_waits(self) -> None:
-        if not (generation := self.generations[-1]).dismissed:
+        if not (generation := self.generations[-1]).ended_by_parent:
             waits = {rank.index: rank.wait for rank in self._children if rank.wait}
             generation.last_seen = WaitSnapshot(self._world.now, waits) if waits else None
 
@@ -167,7 +169,9 @@ class SpawningEngine(Engine):
             elif child.rank in self._turns.aside:
                 os.kill(child.spawn.pid, number)
             else:
-                self._world.complete(child.rank, Completion(SIGNALS, news=number, is_interim=True))
+                self._world.complete(
+                    child.rank, Completion(SIGNALS, process_event=number, is_interim=True)
+                )
         for child, number in fatal.items():
             child.exit_code = -number
             self._dismiss(child.rank, number)
@@ -179,11 +183,11 @@ class SpawningEngine(Engine):
         if not (trace.failures and any(end.status is Status.FAILED for end in trace.ends.values())):
             self._record_childrens_waits()
             name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
-            error = Error(name, signal.strsignal(number) or "", frames)
-            self.generations[-1].dismissed[rank.index] = error
-        self._terminate(rank, End(Status.KILLED, self._world.now, wait=wait))
+            error = ErrorInfo(name, signal.strsignal(number) or "", frames)
+            self.generations[-1].ended_by_parent[rank.index] = error
+        self._terminate(rank, RankEnd(Status.KILLED, self._world.now, wait=wait))
 
-    def _end(self, rank: RankTask, end: End, was_killed: bool = False) -> None:
+    def _end(self, rank: RankTask, end: RankEnd, was_killed: bool = False) -> None:
         if rank is self._parent:
             for orphan in list(self._children):
                 self._dismiss(orphan, signal.SIGKILL)
@@ -192,10 +196,10 @@ class SpawningEngine(Engine):
         if (child := self._children.pop(rank, None)) is not None:
             rank.host.stop()
             code = _exit_code(end.error) if child.exit_code is None else child.exit_code
-            reaped = Completion(child.spawn.op, news=Reaped(code))
+            reaped = Completion(child.spawn.op, process_event=Reaped(code))
             self._world.after(_TIME_TO_EXIT, partial(self._world.complete, self._parent, reaped))
 
-    def _record_end(self, rank: RankTask, end: End) -> None:
+    def _record_end(self, rank: RankTask, end: RankEnd) -> None:
         if rank.index == PARENT:
             self._world.trace.parent = end
         else:
@@ -209,7 +213,7 @@ class SpawningEngine(Engine):
         super()._stop(status, failing)
         parent = self._parent
         if status is Status.STUCK and parent.index == PARENT and parent.alive:
-            self._record_end(parent, End(status, self._world.now, wait=parent.wait))
+            self._record_end(parent, RankEnd(status, self._world.now, wait=parent.wait))
 
 
 def _becomes_a_rank(request: object, new_ranks: int) -> bool:
@@ -220,7 +224,7 @@ def _becomes_a_rank(request: object, new_ranks: int) -> bool:
     return isinstance(request, protocol.JoinGroup | protocol.RegisterGroup)
 
 
-def _exit_code(error: Error | None) -> int:
+def _exit_code(error: ErrorInfo | None) -> int:
     """Returns the exit code of a process that ended without giving one."""
     if error is None:
         return 0

@@ -9,25 +9,25 @@ from dataclasses import dataclass, field
 from emulator.comm.protocol import (
     Await,
     AwaitSiblings,
+    BlockedOutside,
     BlockingPost,
     Connect,
     JoinGroup,
     Message,
     OpenStore,
-    Parked,
     Post,
     Releaser,
     Reply,
     Request,
     StoreCall,
-    Unparked,
+    Unblocked,
 )
 from emulator.comm.world import RankTask, World
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
-from emulator.model.source import Site
-from emulator.model.trace.waits import Stall, Wait
+from emulator.model.source import CallSite
+from emulator.model.trace.waits import NoProgress, RankWait
 from emulator.model.units import SECOND
 
 # All of these are in real seconds.
@@ -42,7 +42,7 @@ _NEVER = 1 << 62
 _COMMUNICATION = frozenset(
     {Post, BlockingPost, Await, Connect, JoinGroup, OpenStore, StoreCall, AwaitSiblings}
 )
-_ENDS_A_TURN = frozenset(typing.get_args(Request)) - {Unparked}
+_ENDS_A_TURN = frozenset(typing.get_args(Request)) - {Unblocked}
 
 
 class StillRunning:
@@ -61,7 +61,7 @@ class _LongTurn:
     began: float = field(default_factory=monotonic)
     busy_at: float = field(default_factory=monotonic)
     sampled_at: float = field(default_factory=monotonic)
-    parked: Parked | None = None
+    parked: BlockedOutside | None = None
     messages: list[Message] = field(default_factory=list)
     is_over: bool = False
 
@@ -79,7 +79,7 @@ class _LongTurn:
 
     def add(self, messages: list[Message]) -> None:
         for message in messages:
-            if isinstance(message, Parked):
+            if isinstance(message, BlockedOutside):
                 self.parked = message
             else:
                 self.messages.append(message)
@@ -99,14 +99,14 @@ class _LongTurn:
         self.sampled_at = monotonic()
         return self.rank.host.may_be_spinning()
 
-    def as_wait(self, world: World) -> Wait:
+    def as_wait(self, world: World) -> RankWait:
         if self.needs_another_rank:
-            stall = Stall.LOCKED
+            stall = NoProgress.LOCKED
         elif self.parked or self.idle_for() > _IDLE_BEFORE_ASIDE[Releaser.UNKNOWN] / 2:
-            stall = Stall.OUTSIDE
+            stall = NoProgress.OUTSIDE
         else:
-            stall = Stall.SPINNING
-        site = self.parked.site if self.parked else Site(self.rank.host.stack())
+            stall = NoProgress.SPINNING
+        site = self.parked.site if self.parked else CallSite(self.rank.host.stack())
         return world.new_wait(self.rank, stall, site)
 
 
@@ -157,8 +157,8 @@ class Turns:
         if last not in _ENDS_A_TURN:
             messages, is_over = self._wait_out(rank, messages)
         self.running = None
-        if world.choices.witness:
-            world.choices.witness(rank.index, self._reply, messages)
+        if world.choices.on_turn:
+            world.choices.on_turn(rank.index, self._reply, messages)
         if last in _COMMUNICATION and is_over:
             rank.real_seconds, self._silence.since = 0, self._began
         elif not world.runs_user_code or _communicates(messages):
@@ -168,7 +168,7 @@ class Turns:
             self._silence.check()
         return messages if is_over else [*messages, StillRunning()]
 
-    def waits_in_mid_turn(self) -> list[Wait]:
+    def waits_in_mid_turn(self) -> list[RankWait]:
         turns = list(self.aside.values())
         if (rank := self.running) is not None:
             turns.append(self._long_turns.get(rank) or _LongTurn(rank))
@@ -182,7 +182,7 @@ class Turns:
         turn = self._long_turns[rank] = _LongTurn(rank)
         turn.add(received)
         while True:
-            is_unparked = turn.is_over and isinstance(turn.messages[-1], Unparked)
+            is_unparked = turn.is_over and isinstance(turn.messages[-1], Unblocked)
             if is_unparked and not self._is_too_long(turn):
                 # The rank was never set aside, so the run goes on as if it had not blocked at all.
                 turn.messages.pop()
@@ -221,7 +221,7 @@ class Turns:
         turn = self.aside[rank] = self._long_turns.pop(rank)
         wait, began, before = turn.as_wait(world), monotonic(), (self._turns_beside, world.now)
         yield from world.block(rank, wait)
-        if wait.subject is not Stall.LOCKED:
+        if wait.subject is not NoProgress.LOCKED:
             rank.real_seconds += monotonic() - began
         if len(world.ranks) > 1 and before != (self._turns_beside, world.now):
             world.trace.deterministic = False

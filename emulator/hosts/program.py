@@ -23,18 +23,18 @@ from emulator.c10d.meta_tensors import note_a_missing_kernel
 from emulator.client.groups import world_prefix
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from emulator.cuda.seam import virtual_gpus
 from emulator.model.job import Function, Script
-from emulator.model.source import Error
-from emulator.runtime.call_sites import describe, floor
+from emulator.model.source import ErrorInfo
+from emulator.runtime.call_sites import calls_user_code, describe
 from emulator.runtime.children import console
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.rank import Rank
 from emulator.runtime.rank_base import RankBase
 
 
-@floor
+@calls_user_code
 def run_rank(
     rank: RankBase,
     clean_up: Callable[[], None],
@@ -84,7 +84,7 @@ def _run_with_faults(rank: RankBase, program: Callable[[], object]) -> object:
     if faults := rank.faults:
         rank.run(faults.at_start())
     if isinstance(rank, Rank) and not rank.job.runs_steps:
-        rank.part(FileClock).follow_the_rank()
+        rank.part(FileClock).start()
         rank.processor_time.start()
     value = program()
     if faults:
@@ -99,7 +99,7 @@ def _run_the_jobs_program(rank: RankBase, open_store: Callable[[], dist.Store]) 
     return None
 
 
-@floor
+@calls_user_code
 def _call_function(
     rank: RankBase, function: Function, open_store: Callable[[], dist.Store]
 ) -> object:
@@ -108,7 +108,7 @@ def _call_function(
     if job.backend is None:
         return function.call(rank.index, *function.args)
     traits = traits_of(job.backend)
-    if traits and traits.uses_gpus and (gpus := gpus_here()) and gpus.count:
+    if traits and traits.uses_gpus and (gpus := current_gpus()) and gpus.count:
         gpus.current_device = job.place(rank.index)[1] % gpus.count
     store = open_store()
     timeout = None if job.timeout is None else timedelta(seconds=job.timeout)
@@ -125,7 +125,7 @@ def _call_function(
     return function.call(rank.index, *arguments)
 
 
-@floor
+@calls_user_code
 def _run_script(script: Script) -> None:
     path = os.path.abspath(script.path)
     sys.argv = [path if script.module else script.path, *script.args]
@@ -143,7 +143,7 @@ def _run_script(script: Script) -> None:
     exec(code, vars(main))
 
 
-def _exit_error(exit: SystemExit) -> Error | None:
+def _exit_error(exit: SystemExit) -> ErrorInfo | None:
     if exit.code in (None, 0):
         return None
     # An exit from within a handler keeps its traceback, which shows what was caught.

@@ -23,19 +23,12 @@ from emulator.c10d import (
 from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
-from emulator.runtime import (
-    blocking_calls,
-    clock,
-    compiling,
-    debugger,
-    exits,
-    externals,
-    import_time,
-    random_state,
-)
+from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_time
 from emulator.runtime.children import helpers, processes, startup_hook
+from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
 from emulator.runtime.patches import Aliases, Namespace, Patches
+from emulator.runtime.seeding import random_state
 
 _ALIASES = Aliases(
     pair
@@ -73,7 +66,7 @@ def open_seams(*namespaces: Namespace) -> Patches:
         patches.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
         for seam in _SEAMS:
             seam.install(patches)
-        gpus.offer(patches, namespaces, (premul_factor.install, param_comms.install))
+        gpus.enable_virtual_gpus(patches, namespaces, (premul_factor.install, param_comms.install))
         # One thread is the default under torchrun, and OpenMP's threads do not survive a fork.
         patches.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

@@ -13,7 +13,7 @@ from itertools import compress
 from emulator.incidents.dump import PENDING, Dump
 from emulator.incidents.entries import InternTable
 from emulator.incidents.vocabulary import BATCH_API, BATCH_ENDS
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 
 def fold_batches(dump: Dump, message_seqs: Sequence[int], interned: InternTable) -> None:
@@ -53,7 +53,7 @@ def _parts(dump: Dump, message_seqs: Sequence[int], end: int, kept: bytearray) -
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_a_batch(site: Site) -> Site:
+def _in_a_batch(site: CallSite) -> CallSite:
     return site._replace(api=BATCH_API)
 
 

@@ -105,7 +105,7 @@ def _reasons_from_finding(
     elif progress.was_moving and not (progress.behind or progress.lagging):
         yield ConfidenceReason(
             Confidence.LOW,
-            f"the calls agree, and {wording.they(progress.pending, '[was|were]')} "
+            f"the calls agree, and {wording.with_subject(progress.pending, '[was|were]')} "
             "dumped just after "
             "completing one, so the job seems to have been running. If it hangs, dump it again",
         )
@@ -113,14 +113,16 @@ def _reasons_from_finding(
         ranks = sorted(progress.behind | {entry.rank for entry in progress.lagging})
         yield ConfidenceReason(
             Confidence.LOW if progress.pending else Confidence.MEDIUM,
-            f"the calls agree, but {wording.they(ranks, '[has|have] yet to finish')} what others "
+            f"the calls agree, but {wording.with_subject(ranks, '[has|have] yet to finish')} "
+            "what others "
             "have completed, so the dumps seem to be of different moments of a running job. If "
             f"it was stuck, look at {wording.ranks(ranks)}",
         )
     elif progress.unretired:
         yield ConfidenceReason(
             Confidence.LOW,
-            f"the calls agree, but {wording.they(progress.unretired, '[is|are] still')} in one to "
+            f"the calls agree, but {wording.with_subject(progress.unretired, '[is|are] still')} "
+            "in one to "
             "which all have come. If the job was stuck there, check the roots and the network",
         )
     else:

@@ -7,7 +7,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from emulator.incidents.entries import Membership, RecordedOp
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 PENDING = -1  # in place of the time at which an entry ended
 
@@ -17,7 +17,7 @@ class Dump:
     """Each column has one row for each entry, oldest first. Times are in nanoseconds."""
 
     operations: list[RecordedOp]
-    sites: list[Site]
+    sites: list[CallSite]
     seqs: array[int]
     posted: array[int]
     ended: array[int]  # 0 if the entry has ended but no time was recorded

@@ -16,8 +16,8 @@ from emulator.incidents.fields import WorkBudget
 from emulator.incidents.plain_data import UnreadableDump
 from emulator.incidents.vocabulary import BATCH_ENDS, DEFAULT_DESCRIPTION, DTYPES, KINDS, RECORDERS
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.operations import OPERATIONS, Kind, Shape, Signature
-from emulator.model.source import Site
+from emulator.model.operations import OPERATIONS, OpKind, Shape, Signature
+from emulator.model.source import CallSite
 from emulator.model.units import MILLISECOND
 from emulator.network.patterns import Pattern
 
@@ -69,8 +69,8 @@ class InternTable:
         self._by_bytes: dict[bytes, RecordedOp] = {}
         self._by_value: dict[tuple[object, ...], RecordedOp] = {}
         self._signatures: dict[Signature, Signature] = {}
-        self._sites: dict[bytes, Site] = {}
-        self._distinct_sites: dict[Site, Site] = {}
+        self._sites: dict[bytes, CallSite] = {}
+        self._distinct_sites: dict[CallSite, CallSite] = {}
 
     def operations(self, described: Sequence[Any], budget: WorkBudget) -> list[RecordedOp]:
         found, known = [], self._by_bytes
@@ -85,7 +85,7 @@ class InternTable:
         values["signature"] = self._signatures.setdefault(values["signature"], values["signature"])
         return self._by_value.setdefault(tuple(values.values()), RecordedOp(**values))
 
-    def sites(self, recorded: Sequence[Any], budget: WorkBudget) -> list[Site]:
+    def sites(self, recorded: Sequence[Any], budget: WorkBudget) -> list[CallSite]:
         if not set(map(type, recorded)) <= {list}:
             raise UnreadableDump("its stacks are not lists")
         budget.spend(sum(map(len, recorded)))
@@ -126,7 +126,7 @@ def _parse_operation(
     inputs, outputs = (tuple(map(fields.shape, fields.items(sizes or []))) for sizes in tensors[:2])
     budget.spend(sum(map(len, inputs + outputs)))
     # An unknown operation counts as a barrier, so its tensors are not compared. It keeps its name.
-    kind = KINDS.get(name) or BATCH_ENDS.get(name) or Kind.BARRIER
+    kind = KINDS.get(name) or BATCH_ENDS.get(name) or OpKind.BARRIER
     spec = OPERATIONS[kind]
     is_scatter = spec.pattern is Pattern.SCATTER and not _are_swapped(inputs, outputs)
     takes_output = is_scatter or name == "_broadcast_oop" or not inputs
@@ -156,8 +156,8 @@ def _are_swapped(inputs: tuple[Shape, ...], outputs: tuple[Shape, ...]) -> bool:
     return len(inputs) == 1 and (len(outputs) > 1 or outputs == ((0,),))
 
 
-def _signature(kind: Kind, shapes: tuple[Shape, ...], dtypes: list[object]) -> Signature:
-    if kind is Kind.BARRIER:
+def _signature(kind: OpKind, shapes: tuple[Shape, ...], dtypes: list[object]) -> Signature:
+    if kind is OpKind.BARRIER:
         return Signature(kind)
     recorded = fields.text(dtypes[0]) if dtypes else ""
     dtype, width = DTYPES.get(recorded, (recorded, 0))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from emulator.incidents.dump import PENDING
 from emulator.incidents.process_groups import DumpEntry, EntryLog, RecordedGroup
 from emulator.incidents.vocabulary import BATCH_API, LARGEST_SEND_BUFFER
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 
 _HISTORY = 64  # how many completed messages are compared to align the two ends of a channel
 
@@ -54,7 +54,7 @@ class MessageMatcher:
                 self.behind.add(own.rank)
 
     def _end_of(self, entry: DumpEntry) -> _ChannelEnd | None:
-        is_send = entry.operation.signature.kind is Kind.SEND
+        is_send = entry.operation.signature.kind is OpKind.SEND
         return self._ends.get((entry.pg, entry.rank, entry.peer, is_send))
 
     def partner(self, entry: DumpEntry) -> DumpEntry | None:
@@ -150,7 +150,7 @@ def _is_answered(own: EntryLog, peer: EntryLog) -> bool:
     if not pending or (end := _last_end(own)) == 0:
         return False
     # A buffered send may end before its receive is posted, so its end proves nothing.
-    is_sending = own.operations[0].signature.kind is Kind.SEND
+    is_sending = own.operations[0].signature.kind is OpKind.SEND
     if end is None or (is_sending and not _exceed_send_buffer(own, pending[:1])):
         end = max(end or 0, own.dump.posted[pending[0]])
     return bool(_completed_since(peer, end))
@@ -159,5 +159,5 @@ def _is_answered(own: EntryLog, peer: EntryLog) -> bool:
 def _ran_past_peer(log: EntryLog, peer: EntryLog) -> bool:
     """Whether this end completed more after the peer's last entry than buffering explains."""
     later = _completed_since(log, peer.dump.latest) if _last_end(peer) else []
-    is_receiving = log.operations[0].signature.kind is Kind.RECV
+    is_receiving = log.operations[0].signature.kind is OpKind.RECV
     return (is_receiving and len(later) > 1) or _exceed_send_buffer(log, later)

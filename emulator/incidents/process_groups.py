@@ -15,7 +15,7 @@ from emulator.incidents.files import DumpSet
 from emulator.incidents.reading import MOST_RANKS
 from emulator.incidents.vocabulary import BATCH_API
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.rank_set import RankSet
 
 
@@ -217,7 +217,7 @@ def _attach(pg: RecordedGroup, log: EntryLog) -> bool:
     peer = first.signature.peer
     if peer is None or peer >= len(pg.members) or first.position != pg.positions[log.rank]:
         return False
-    if first.signature.kind is Kind.SEND:
+    if first.signature.kind is OpKind.SEND:
         return pg.sends.setdefault((log.rank, pg.members[peer]), log) is log
     return pg.receives.setdefault((pg.members[peer], log.rank), log) is log
 

@@ -21,7 +21,7 @@ from emulator.incidents.process_groups import (
     RecordedGroup,
     RecordedJob,
 )
-from emulator.model.operations import OPERATIONS, Kind
+from emulator.model.operations import OPERATIONS, OpKind
 from emulator.model.units import SECOND
 
 _MOST_PENDING = 256  # for each EntryLog. Later entries only queue behind these
@@ -168,7 +168,7 @@ class JobProgress:
             return True  # it timed out, and what followed was refused
         # DDP posts one step's all-reduces without waiting. A second step would repeat the first.
         site, (first, *rest) = dump.sites[extra[0]], (dump.operations[row] for row in extra)
-        are_all_reduces = all(op.signature.kind is Kind.ALL_REDUCE for op in (first, *rest))
+        are_all_reduces = all(op.signature.kind is OpKind.ALL_REDUCE for op in (first, *rest))
         posted_together = site.via is not None or (are_all_reduces and not site.frames)
         return (
             posted_together and first not in rest and all(dump.sites[row] == site for row in extra)

@@ -29,8 +29,8 @@ def with_uneven_splits(imported: ImportedJob, diagnosis: Diagnosis) -> Diagnosis
     blame = minority([surpluses])
     finding = Finding(
         "split-mismatch",
-        f"{wording.they(surpluses, 'send[s]')} {_describe_surplus(total)}, in "
-        f"{wording.place(call)}{wording.unsure(blame)}",
+        f"{wording.with_subject(surpluses, 'send[s]')} {_describe_surplus(total)}, in "
+        f"{wording.place(call)}{wording.doubt_clause(blame)}",
         fold(
             (rank, f"send[s] {_describe_surplus(surplus)}", call.site)
             for rank, surplus in surpluses.items()

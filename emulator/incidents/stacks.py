@@ -6,8 +6,15 @@ import re
 from collections.abc import Iterable
 
 from emulator.incidents import fields
-from emulator.model.source import Frame, Site
-from emulator.model.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMBING, RANKING
+from emulator.model.source import CallSite, Frame
+from emulator.model.trace.callers import (
+    API_FILE,
+    BACKWARD,
+    CALLERS,
+    DDP,
+    PASS_THROUGH_FILES,
+    RANKING,
+)
 
 # A report shows the line that a frame names, so a dump must not be able to name just any file.
 _SOURCE = re.compile(r".*\.(py|ya?ml)|<[^/]*>")
@@ -28,7 +35,7 @@ def read_frame(recorded: object) -> Frame:
     )
 
 
-def site_of(frames: Iterable[Frame]) -> Site:
+def site_of(frames: Iterable[Frame]) -> CallSite:
     api = via = None
     user_frames: list[Frame] = []
     library_frames: list[Frame] = []
@@ -39,17 +46,17 @@ def site_of(frames: Iterable[Frame]) -> Site:
             (library_frames if _LIBRARY.search(frame.file) else user_frames).append(frame)
         elif user_frames or library_frames:
             continue
-        elif not in_torch[1].startswith(PLUMBING):
+        elif not in_torch[1].startswith(PASS_THROUGH_FILES):
             caller = next(name for path, name in CALLERS.items() if in_torch[1].startswith(path))
             if frame.function == BACKWARD and via is None and api is None:
                 caller = DDP  # its reducer has no Python frame
             via = min(via or caller, caller, key=RANKING.__getitem__)
         elif in_torch[1] == API_FILE and via is None and frame.function[:1].isalpha():
             api = frame.function
-    return Site(tuple(user_frames or library_frames), api, via)
+    return CallSite(tuple(user_frames or library_frames), api, via)
 
 
-def stack_of(site: Site) -> list[dict[str, object]]:
+def stack_of(site: CallSite) -> list[dict[str, object]]:
     """A trace keeps only the user's frames, so up to two made-up frames stand for torch's."""
     frames = list(site.frames)
     if site.via is not None:

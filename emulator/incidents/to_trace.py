@@ -21,11 +21,11 @@ from emulator.incidents.process_groups import (
 )
 from emulator.incidents.progress import JobProgress
 from emulator.incidents.vocabulary import BATCH_API, KINDS
-from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Shape, Signature
-from emulator.model.source import Site
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Shape, Signature
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import End, Failure, Stall, Status, Wait, WaitSnapshot
+from emulator.model.trace.waits import Failure, NoProgress, RankEnd, RankWait, Status, WaitSnapshot
 
 # All entries are compared, but the trace keeps only those at fault and each rank's latest.
 CALLS_KEPT = 50_000
@@ -42,7 +42,7 @@ class MatchState(enum.Enum):
 class _Contract(NamedTuple):
     """What the members of a collective should agree on. An all-to-all's sizes may differ."""
 
-    kind: Kind
+    kind: OpKind
     dtype: str
     numel: int | None
     shapes: tuple[Shape, ...] | None
@@ -98,7 +98,7 @@ def import_trace(dump_set: DumpSet) -> ImportedJob:
     trace = Trace(job.world, list(groups.values()), list(calls.values()), is_imported=True)
     trace.is_real, trace.deterministic, trace.digest = True, False, dump_set.digest
     trace.duration = max((call.ended or call.posted for call in trace.calls), default=0)
-    trace.ends = dict.fromkeys(range(job.world), End(Status.FINISHED, trace.duration))
+    trace.ends = dict.fromkeys(range(job.world), RankEnd(Status.FINISHED, trace.duration))
     if waits:
         _record_hang(trace, progress, {calls[entry]: entry for entry in waits.values()}, start)
     return ImportedJob(trace, dump_set, job, progress, {group: pg for pg, group in groups.items()})
@@ -221,7 +221,7 @@ def _record_hang(
     )
     time = max(time, min(call.posted for call in awaited))  # or no wait would have failed
     trace.duration = max(trace.duration, time)
-    waits = {call.rank: Wait(call.rank, call, call.site, call.posted) for call in awaited}
+    waits = {call.rank: RankWait(call.rank, call, call.site, call.posted) for call in awaited}
     last: dict[int, Call] = {}
     for call in trace.calls:
         last[call.rank] = call
@@ -234,16 +234,16 @@ def _record_hang(
     trace.failures = [Failure(wait, snapshot, None) for wait in snapshot.waits.values()]
     idle = {rank for pg in {entry.pg for entry in awaited.values()} for rank in progress.idle(pg)}
     for rank in sorted(idle):
-        site, since = (last[rank].site, last[rank].posted) if rank in last else (Site(), 0)
+        site, since = (last[rank].site, last[rank].posted) if rank in last else (CallSite(), 0)
         if since <= time:
-            begun[rank] = waits[rank] = Wait(rank, Stall.SILENT, site, since)
+            begun[rank] = waits[rank] = RankWait(rank, NoProgress.SILENT, site, since)
     trace.ends |= {
-        rank: End(Status.STUCK, trace.duration, wait=wait) for rank, wait in waits.items()
+        rank: RankEnd(Status.STUCK, trace.duration, wait=wait) for rank, wait in waits.items()
     }
-    trace.ends |= dict.fromkeys(progress.missing, End(Status.KILLED, time))
+    trace.ends |= dict.fromkeys(progress.missing, RankEnd(Status.KILLED, time))
 
 
-def _is_concurrent(call: Call, wait: Wait) -> bool:
+def _is_concurrent(call: Call, wait: RankWait) -> bool:
     """Whether a call runs beside the awaited one: in its batch, or on another peer's stream."""
     if wait.site.api in ("isend", "irecv") and call.signature.kind in POINT_TO_POINT:
         return isinstance(wait.subject, Call) and call.peer != wait.subject.peer

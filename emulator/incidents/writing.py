@@ -23,7 +23,7 @@ from emulator.incidents.vocabulary import (
 from emulator.model.operations import (
     OPERATIONS,
     POINT_TO_POINT,
-    Kind,
+    OpKind,
     RecorderNames,
     Shape,
     Signature,
@@ -43,7 +43,7 @@ _MESSAGE_SEQ_BASE = 1_000_000_000
 _EPOCH = 1_700_000_000 * SECOND
 _DTYPES = {dtype: (name, width) for name, (dtype, width) in DTYPES.items()}
 # A backend without streams runs these as an all-reduce, and records that.
-_RUN_AS_ALL_REDUCE = {Kind.REDUCE_SCATTER, Kind.SPARSE_ALL_REDUCE}
+_RUN_AS_ALL_REDUCE = {OpKind.REDUCE_SCATTER, OpKind.SPARSE_ALL_REDUCE}
 
 
 class _EntryForm(NamedTuple):
@@ -169,7 +169,7 @@ class DumpWriter:
 _stack = functools.lru_cache(maxsize=1024)(stacks.stack_of)
 
 
-def _is_recorded(group: Group, kind: Kind) -> bool:
+def _is_recorded(group: Group, kind: OpKind) -> bool:
     spec = OPERATIONS[kind]
     return group.traits.records_messages or not (spec.is_message or spec.recorder is None)
 
@@ -215,17 +215,19 @@ def _forms(call: Call) -> list[_EntryForm]:
         ]
         return [*parts, _EntryForm(names.uneven_end)]
     # A monitored barrier has no name of its own, and is written as a barrier.
-    return [_form(call, names or OPERATIONS[Kind.BARRIER].recorder or RecorderNames())]
+    return [_form(call, names or OPERATIONS[OpKind.BARRIER].recorder or RecorderNames())]
 
 
 def _form(call: Call, names: RecorderNames) -> _EntryForm:
     signature, kind = call.signature, call.signature.kind
     if not call.group.traits.uses_streams:
-        name = (Kind.ALL_REDUCE if kind in _RUN_AS_ALL_REDUCE else kind).value
+        name = (OpKind.ALL_REDUCE if kind in _RUN_AS_ALL_REDUCE else kind).value
     elif names.always:  # a barrier, which is an all-reduce of one float
         return _EntryForm(names.always, ((1,),), ((1,),), "float32")
     elif kind in POINT_TO_POINT:
-        name = f"{kind.value} {call.position}{'->' if kind is Kind.SEND else '<-'}{signature.peer}"
+        name = (
+            f"{kind.value} {call.position}{'->' if kind is OpKind.SEND else '<-'}{signature.peer}"
+        )
     elif len(signature.shapes) > 1:
         name = names.coalesced or kind.value
     elif (call.site.api or "").endswith(("_tensor", "_single")):

@@ -32,7 +32,7 @@ class Choices:
     """
 
     # Is called after each turn with the rank, the reply that resumed it, and the messages it sent.
-    witness: Callable[[int, Any, Sequence[Any]], None] | None = None
+    on_turn: Callable[[int, Any, Sequence[Any]], None] | None = None
 
     def __init__(self, seed: int, recorded: Sequence[int] = ()) -> None:
         self.made = ChoiceLog()

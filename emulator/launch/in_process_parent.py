@@ -20,9 +20,9 @@ from typing import NoReturn
 
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import CollectGenerations, Exit, Note, Reply, Request
-from emulator.cuda.seam import hand_over_gpus, outside_gpus
+from emulator.cuda.seam import gpus_outside_ranks, transfer_gpus
 from emulator.engine.generation import Generation
-from emulator.engine.inbox import read_the_inbox, with_an_inbox
+from emulator.engine.inbox import read_inbox, with_inbox
 from emulator.engine.spawning import SpawningEngine
 from emulator.hosts import seams
 from emulator.hosts.process.coverage_data import collecting_coverage
@@ -37,7 +37,7 @@ from emulator.model.dates import Clocks
 from emulator.model.job import Job, Spawning
 from emulator.model.trace.rank_events import Hazard, TimedEvent
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.unseen import is_unseen
+from emulator.model.trace.unseen import is_emulator_limit
 from emulator.model.trace.waits import PARENT
 from emulator.runtime import current_rank
 from emulator.runtime.call_sites import is_on_stack
@@ -63,7 +63,7 @@ class _IdleConnection:
         self.unseen: list[TimedEvent] = []
 
     def tell(self, note: Note) -> None:
-        if isinstance(note, Hazard) and is_unseen(note):
+        if isinstance(note, Hazard) and is_emulator_limit(note):
             self.unseen.append(TimedEvent(PARENT, 0, note))
 
     def ask(self, request: Request) -> Reply:
@@ -91,12 +91,12 @@ class _ParentRun:
         self.tell = self._host.tell
         self.engine = SpawningEngine(job, self._host, self._listener.accept, Choices(job.seed))
         self.parent = Rank(job, PARENT, self)
-        self.parent.part(FileClock).follow_the_rank()
+        self.parent.part(FileClock).start()
         self.is_over = False
         self._error: BaseException | None = None
         self.thread = threading.Thread(target=self._run_engine, name="dryrank", daemon=True)
         self.thread.start()
-        self._host.wait_for_the_first_turn()
+        self._host.wait_for_first_turn()
 
     def _run_engine(self) -> None:
         try:
@@ -149,7 +149,7 @@ class InProcessParent:
     def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
         """`on_deadlock` raises in the parent when it and all its ranks would wait for ever."""
         self._files = contextlib.ExitStack()
-        job = self._files.enter_context(with_an_inbox(job))
+        job = self._files.enter_context(with_inbox(job))
         self._start = functools.partial(_ParentRun, job, echo, on_deadlock)
         self._idle_connection = _IdleConnection()
         self._idle_rank = Rank(job, PARENT, self._idle_connection)
@@ -165,7 +165,7 @@ class InProcessParent:
         self._idle_rank.answer_for_stray_threads()
         parent.install(patches)
         patches.wrap(multiprocessing.process.BaseProcess, "start", self._start_process)
-        patches.enter_context(outside_gpus(self._idle_rank))
+        patches.enter_context(gpus_outside_ranks(self._idle_rank))
         patches.set(current_rank, "summoner", self._begin_run)
         patches.set(launcher, "suspend_seams", self.suspended)
 
@@ -206,7 +206,7 @@ class InProcessParent:
 
     def _activate(self) -> None:
         self._is_active, run = True, self._current()
-        hand_over_gpus(self._idle_rank, run.parent if run else self._idle_rank)
+        transfer_gpus(self._idle_rank, run.parent if run else self._idle_rank)
         self._idle_rank.answer_for_stray_threads()
         if run is not None:
             run.parent.adopt_this_thread()
@@ -254,18 +254,18 @@ class InProcessParent:
         self._runs = [run for run in self._runs if not run.is_over]
         found = [launcher.execution_of(gen, has_failed) for gen in generations if gen.trace.world]
         rest = self._without_ranks([gen.trace for gen in generations if not gen.trace.world])
-        return [*found, Execution(rest, [], [])] if rest.remarks else found
+        return [*found, Execution(rest, [], [])] if rest.events else found
 
     def _without_ranks(self, traces: list[Trace]) -> Trace:
         """Returns a trace of what could not be emulated while there were no ranks."""
         trace = Trace(0)
         for earlier in traces:
-            trace.remarks += (event for event in earlier.remarks if is_unseen(event.remark))
-            earlier.remarks.clear()  # a run that holds a store continues into the next test
-        trace.remarks += self._idle_connection.unseen
+            trace.events += (event for event in earlier.events if is_emulator_limit(event.event))
+            earlier.events.clear()  # a run that holds a store continues into the next test
+        trace.events += self._idle_connection.unseen
         self._idle_connection.unseen.clear()
-        trace.duration = max((event.time for event in trace.remarks), default=0)
-        read_the_inbox(self._idle_rank.job, trace)
+        trace.duration = max((event.time for event in trace.events), default=0)
+        read_inbox(self._idle_rank.job, trace)
         return trace
 
     def end_if_unused(self) -> list[str]:
@@ -275,10 +275,10 @@ class InProcessParent:
         """
         if (run := self._current()) is None or run.parent.part(SpawnedRanks).living:
             return []
-        if run.engine.is_of_use_to_the_parent():
+        if run.engine.parent_holds_store():
             gc.collect()
             run.parent.ask(CollectGenerations())  # this also tells the engine what was collected
-        if run.engine.is_of_use_to_the_parent() or parent.has_process_group():
+        if run.engine.parent_holds_store() or parent.has_process_group():
             return []
         notices = run.notices_of_children()
         run.close()

@@ -42,7 +42,7 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, whereabouts: RankLocations) -> None:
         super().__init__()
-        self.whereabouts = whereabouts
+        self.rank_locations = whereabouts
 
 
 def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) -> Execution:
@@ -66,7 +66,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
 def _run_attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Job) -> Execution:
     """`earlier` holds the previous attempt's engine, whose store the ranks still use."""
     start = _thread_hosts if job.isolation is Isolation.THREAD else process_hosts
-    with (_generator_hosts if job.on_shapes else start)(job, echo) as hosts:
+    with (_generator_hosts if job.without_data else start)(job, echo) as hosts:
         engine = Engine(job, hosts, choices)
         if earlier:
             engine.inherit(earlier.pop())
@@ -93,7 +93,7 @@ def _run(engine: Engine) -> Trace:
     try:
         return engine.run()
     except KeyboardInterrupt:
-        raise Interrupted(engine.whereabouts()) from None
+        raise Interrupted(engine.rank_locations()) from None
 
 
 def _run_spawning_script(job: Job, echo: Echo | None, choices: Choices) -> Execution:
@@ -113,7 +113,7 @@ def _run_spawning_script(job: Job, echo: Echo | None, choices: Choices) -> Execu
             release_or_report(job, trace, parent.has_finished, descendants)
     *previous, last = engine.generations
     if not last.trace.world:
-        last.count_the_parent_as_a_rank(parent)
+        last.count_parent_as_rank(parent)
     parent_failed = trace.parent is not None and trace.parent.status is not Status.FINISHED
     execution = execution_of(last, parent_failed)
     earlier = tuple(execution_of(generation, parent_failed=False) for generation in previous)

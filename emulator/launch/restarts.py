@@ -8,12 +8,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from emulator.engine.inbox import with_an_inbox
+from emulator.engine.inbox import with_inbox
 from emulator.model.faults.attempts import for_attempt
 from emulator.model.faults.fault import FaultKind
-from emulator.model.job import RESTART_TIME, Entry, Function, Isolation, Job
+from emulator.model.job import RESTART_TIME, EntryPoint, Function, Isolation, Job
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.unseen import DERAILING, is_unseen
+from emulator.model.trace.unseen import INVALIDATING_LIMITS, is_emulator_limit
 from emulator.model.trace.waits import Status
 from emulator.runtime.output import Output
 from emulator.temp_folders import temporary_folder
@@ -49,7 +49,7 @@ def _next_attempt(job: Job, earlier: Sequence[Trace]) -> Job:
 def _needs_restart(trace: Trace) -> bool:
     """torchrun notices a failure but not a hang, and cannot restart once its store has crashed."""
     failed = [end for end in trace.ends.values() if end.status is Status.FAILED]
-    if any(is_unseen(event.remark, DERAILING) for event in trace.remarks):
+    if any(is_emulator_limit(event.event, INVALIDATING_LIMITS) for event in trace.events):
         return False
     if any(injection.fault.kind is FaultKind.STORE_CRASH for injection in trace.injections):
         return False
@@ -59,9 +59,9 @@ def _needs_restart(trace: Trace) -> bool:
 @contextlib.contextmanager
 def with_scratch(job: Job) -> Iterator[Job]:
     """Yields the job with its inbox and its scratch folder, which are removed afterwards."""
-    is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, Entry)
+    is_plain = isinstance(job.program, Function) and not isinstance(job.program.call, EntryPoint)
     needs_folder = job.max_restarts or job.mentions_scratch
-    with with_an_inbox(job) as job:
+    with with_inbox(job) as job:
         if is_plain and job.isolation is Isolation.THREAD and not needs_folder:
             yield job  # creating a folder would take much of a small run's time
             return

@@ -26,8 +26,8 @@ from emulator.model.job import ENVIRONMENT_DEFAULTS, Job, Script
 from emulator.model.trace.waits import PARENT
 from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
-from emulator.runtime.random_state import seed_global_generators
 from emulator.runtime.rank import Rank
+from emulator.runtime.seeding.random_state import seed_global_generators
 
 
 def set_up_rank(job: Job, index: int) -> Job:

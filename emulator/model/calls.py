@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
-from emulator.model.operations import OPERATIONS, C10dOperator, Extent, Kind, OperationSpec, Role
+from emulator.model.operations import OPERATIONS, C10dOperator, Extent, OperationSpec, OpKind, Role
 from emulator.model.tensors import TensorSpec
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class CallSpec:
         return OPERATORS[self.name][1]
 
     @cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> OpKind:
         return self.operation.kind
 
     @cached_property

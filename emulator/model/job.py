@@ -67,7 +67,7 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """A function that is only imported once a rank calls it."""
 
     folder: str
@@ -171,16 +171,16 @@ class Job:
     options: JobOptions = JobOptions()
 
     # How dryrank carries out this particular run.
-    on_shapes: bool = False  # its steps run as generators, with no tensors
+    without_data: bool = False  # its steps run as generators, with no tensors
     keeps_every_call: bool = False  # however long the run
     rank_hash_seeds: tuple[int, ...] = ()  # one for each rank, if an exploration chooses them
-    survey: Instrumentation | None = None
+    instrumentation: Instrumentation | None = None
     attempt: int = 0  # how many restarts came before
     start: int = 0  # of this attempt, in the run's time
     resources: JobResources = field(default_factory=JobResources)
 
     @property
-    def runs_on(self) -> Cluster | None:
+    def effective_cluster(self) -> Cluster | None:
         """The given cluster, or the default one if a fault names a part of a cluster."""
         if self.cluster is None and any(fault.part for fault in self.faults):
             from emulator.network.cluster import default_cluster
@@ -213,7 +213,9 @@ class Job:
 
     @property
     def counts_calls(self) -> bool:
-        return bool(self.faults) or (self.survey is not None and self.survey.lists_calls)
+        return bool(self.faults) or (
+            self.instrumentation is not None and self.instrumentation.lists_calls
+        )
 
     @property
     def mentions_scratch(self) -> bool:
@@ -225,7 +227,7 @@ class Job:
     def with_resources(self, **changes: Any) -> Job:
         return replace(self, resources=replace(self.resources, **changes))
 
-    def with_a_fixed_start(self) -> Job:
+    def with_fixed_start_time(self) -> Job:
         """Returns a job whose runs all start their clocks at one date, so that they compare."""
         return self.with_options(start_time=now()) if self.options.start_time is None else self
 

@@ -11,7 +11,7 @@ from emulator.model.faults.fault import ANY, COLLECTIVE
 from emulator.network.patterns import Load, Pattern
 
 
-class Kind(str, enum.Enum):
+class OpKind(str, enum.Enum):
     ALL_GATHER = "all_gather"
     ALL_REDUCE = "all_reduce"
     ALL_TO_ALL = "all_to_all"
@@ -72,7 +72,7 @@ class RecorderNames:
 class OperationSpec:
     """One row of the table of operations."""
 
-    kind: Kind
+    kind: OpKind
     pattern: Pattern
     input: Extent = Extent.ONE_SHARE
     output: Extent = Extent.ONE_SHARE
@@ -83,7 +83,7 @@ class OperationSpec:
     object_function: str = ""  # the variant that carries Python objects
     operators: tuple[C10dOperator, ...] = ()
     recorder: RecorderNames | None = RecorderNames()  # None if no dump ever shows it
-    variant_of: Kind | None = None  # users count it as that kind
+    variant_of: OpKind | None = None  # users count it as that kind
     label: str = ""  # what a diagnosis calls it, if not by the function that the program called
 
     @property
@@ -117,7 +117,7 @@ class OperationSpec:
 
 _ROWS = (
     OperationSpec(
-        kind=Kind.ALL_REDUCE,
+        kind=OpKind.ALL_REDUCE,
         pattern=Pattern.ALL_REDUCE,
         reduces=True,
         functions=("all_reduce", "all_reduce_coalesced"),
@@ -128,14 +128,14 @@ _ROWS = (
         recorder=RecorderNames(coalesced="allreduce_coalesced"),
     ),
     OperationSpec(
-        kind=Kind.SPARSE_ALL_REDUCE,
+        kind=OpKind.SPARSE_ALL_REDUCE,
         pattern=Pattern.ALL_REDUCE,
         reduces=True,
-        variant_of=Kind.ALL_REDUCE,
+        variant_of=OpKind.ALL_REDUCE,
         label="sparse all_reduce",
     ),
     OperationSpec(
-        kind=Kind.REDUCE,
+        kind=OpKind.REDUCE,
         pattern=Pattern.REDUCE,
         root=Role.DESTINATION,
         reduces=True,
@@ -144,7 +144,7 @@ _ROWS = (
         recorder=RecorderNames(others=("_reduce_oop",)),
     ),
     OperationSpec(
-        kind=Kind.REDUCE_SCATTER,
+        kind=OpKind.REDUCE_SCATTER,
         pattern=Pattern.REDUCE_SCATTER,
         input=Extent.ALL_SHARES,
         reduces=True,
@@ -165,7 +165,7 @@ _ROWS = (
         ),
     ),
     OperationSpec(
-        kind=Kind.BROADCAST,
+        kind=OpKind.BROADCAST,
         pattern=Pattern.BROADCAST,
         root=Role.SOURCE,
         functions=("broadcast",),
@@ -174,7 +174,7 @@ _ROWS = (
         recorder=RecorderNames(others=("_broadcast_oop",)),
     ),
     OperationSpec(
-        kind=Kind.ALL_GATHER,
+        kind=OpKind.ALL_GATHER,
         pattern=Pattern.ALL_GATHER,
         output=Extent.ALL_SHARES,
         functions=(
@@ -201,7 +201,7 @@ _ROWS = (
         ),
     ),
     OperationSpec(
-        kind=Kind.GATHER,
+        kind=OpKind.GATHER,
         pattern=Pattern.GATHER,
         output=Extent.ALL_SHARES,
         root=Role.DESTINATION,
@@ -213,7 +213,7 @@ _ROWS = (
         ),
     ),
     OperationSpec(
-        kind=Kind.SCATTER,
+        kind=OpKind.SCATTER,
         pattern=Pattern.SCATTER,
         input=Extent.ALL_SHARES,
         root=Role.SOURCE,
@@ -222,7 +222,7 @@ _ROWS = (
         operators=(C10dOperator("scatter_", 1, 0, is_raw=True),),
     ),
     OperationSpec(
-        kind=Kind.ALL_TO_ALL,
+        kind=OpKind.ALL_TO_ALL,
         pattern=Pattern.ALL_TO_ALL,
         input=Extent.ALL_SHARES,
         output=Extent.ALL_SHARES,
@@ -234,7 +234,7 @@ _ROWS = (
         recorder=RecorderNames(others=("all_to_all_single", "all_to_all_v_single")),
     ),
     OperationSpec(
-        kind=Kind.BARRIER,
+        kind=OpKind.BARRIER,
         pattern=Pattern.BARRIER,
         input=Extent.NOTHING,
         output=Extent.NOTHING,
@@ -243,7 +243,7 @@ _ROWS = (
         recorder=RecorderNames(always="all_reduce_barrier"),
     ),
     OperationSpec(
-        kind=Kind.MONITORED_BARRIER,
+        kind=OpKind.MONITORED_BARRIER,
         pattern=Pattern.GATHER,
         input=Extent.NOTHING,
         output=Extent.NOTHING,
@@ -252,7 +252,7 @@ _ROWS = (
         recorder=None,
     ),
     OperationSpec(
-        kind=Kind.SEND,
+        kind=OpKind.SEND,
         pattern=Pattern.MESSAGE,
         output=Extent.NOTHING,
         peer=Role.DESTINATION,
@@ -261,7 +261,7 @@ _ROWS = (
         operators=(C10dOperator("send", 0),),
     ),
     OperationSpec(
-        kind=Kind.RECV,
+        kind=OpKind.RECV,
         pattern=Pattern.MESSAGE,
         input=Extent.NOTHING,
         peer=Role.SOURCE,
@@ -288,7 +288,7 @@ def _schema_order(function: str) -> tuple[object, ...]:
 
 
 # What users can count in triggers and expectations, and torch's other names for each kind.
-COUNTED_NAMES = (ANY, COLLECTIVE, *(k.value for k in Kind if OPERATIONS[k].variant_of is None))
+COUNTED_NAMES = (ANY, COLLECTIVE, *(k.value for k in OpKind if OPERATIONS[k].variant_of is None))
 KIND_SYNONYMS = {
     function: KIND_OF_FUNCTION[function].value
     for function in sorted(KIND_OF_FUNCTION, key=_schema_order)
@@ -296,7 +296,7 @@ KIND_SYNONYMS = {
 }
 
 
-def counted_as(kind: Kind) -> tuple[str, ...]:
+def counted_as(kind: OpKind) -> tuple[str, ...]:
     """Returns the names under which a call of this kind is counted, the most specific first."""
     row = OPERATIONS[kind]
     own = (row.variant_of or kind).value
@@ -309,7 +309,7 @@ Shape = tuple[int, ...]
 class Signature(NamedTuple):
     """One rank's side of an operation. Roots and peers are positions in the group."""
 
-    kind: Kind
+    kind: OpKind
     dtype: str = ""
     shapes: tuple[Shape, ...] = ()  # one rank's share; several when coalesced
     nbytes: int = 0

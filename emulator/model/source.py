@@ -19,7 +19,7 @@ class Frame(NamedTuple):
     function: str
 
 
-class Error(NamedTuple):
+class ErrorInfo(NamedTuple):
     """An exception, or a death by signal or exit status, as plain data."""
 
     type: str
@@ -34,13 +34,13 @@ class Error(NamedTuple):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """Where a rank made a call."""
 
     frames: tuple[Frame, ...] = ()  # the user's, innermost first
     api: str | None = None  # the torch.distributed function
     via: str | None = None  # the part of torch that called it for the user
-    handling: Error | None = None  # the exception that was propagating at the time
+    handling: ErrorInfo | None = None  # the exception that was propagating at the time
 
 
 class Origin(enum.Enum):

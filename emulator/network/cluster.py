@@ -49,7 +49,7 @@ class Cluster:
     rails: bool = True  # each of a node's NICs goes to a different leaf
     spines: int = 4
     oversubscription: float = 1
-    guesses: tuple[str, ...] = ()  # assumptions that the user is told of once they affect a run
+    assumptions: tuple[str, ...] = ()  # assumptions that the user is told of once they affect a run
     # The description that the cluster was built from, in the form that `--cluster` takes.
     written: Mapping[str, Any] | None = field(default=None, compare=False)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from emulator.network.hardware import Timing
-from emulator.network.paths import Spread
+from emulator.network.paths import GroupPlacement
 from emulator.network.patterns import Load, Pattern
 
 
@@ -72,7 +72,9 @@ def _crossing(timing: Timing, protocol: NcclProtocol, is_tree: bool) -> float:
     return overhead + protocol.trips * timing.network_latency
 
 
-def _rings(timing: Timing, spread: Spread, rounds: int, carried: float) -> Iterator[_Candidate]:
+def _rings(
+    timing: Timing, spread: GroupPlacement, rounds: int, carried: float
+) -> Iterator[_Candidate]:
     fill = _RING_FILL if spread.nodes == 1 else 0  # the long hops between nodes hide the filling
     for protocol in _protocols(timing):
         hop = protocol.ring_hop * timing.local_latency
@@ -82,7 +84,7 @@ def _rings(timing: Timing, spread: Spread, rounds: int, carried: float) -> Itera
         yield _Candidate(protocol, rounds * one_round, carried, carried, fill)
 
 
-def _all_reduce(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
+def _all_reduce(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
     size, depth = load.size, math.log2(spread.nodes)
     yield from _rings(timing, spread, 2, 2 * size * (spread.ranks - 1) / spread.ranks)
     # A node has three neighbours in one of the two trees and one in the other, unless there are
@@ -102,15 +104,17 @@ def _all_reduce(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candida
             yield _Candidate(SIMPLE, latency, local / _NVLS_TREE_EFFICIENCY, across, _TREE_FILL)
 
 
-def _one_ring(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
+def _one_ring(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
     return _rings(timing, spread, 1, load.size * (spread.ranks - 1) / spread.ranks)
 
 
-def _chain(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
+def _chain(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
     return _rings(timing, spread, 1, load.size)
 
 
-def _messages(timing: Timing, spread: Spread, local: float, network: float) -> Iterator[_Candidate]:
+def _messages(
+    timing: Timing, spread: GroupPlacement, local: float, network: float
+) -> Iterator[_Candidate]:
     """Yields the candidates for a rank that sends to all its peers at once."""
     posting = max(spread.ranks - spread.fewest_per_node - 1, 0) * _TIME_PER_REMOTE_PEER
     for protocol in (LL, SIMPLE):
@@ -119,11 +123,11 @@ def _messages(timing: Timing, spread: Spread, local: float, network: float) -> I
         yield _Candidate(protocol, latency, local, network / _MESSAGE_EFFICIENCY)
 
 
-def _send(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
+def _send(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
     return _messages(timing, spread, load.size / _MESSAGE_EFFICIENCY, load.size)
 
 
-def _all_to_all(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
+def _all_to_all(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
     share, per_node = load.size / spread.ranks, spread.fewest_per_node
     remote = share * (spread.ranks - per_node) if load.remote is None else load.remote
     # Without NVLink, the GPU's PCIe link carries the bytes for other nodes as well.
@@ -131,7 +135,7 @@ def _all_to_all(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candida
     return _messages(timing, spread, local / _LOCAL_ALL_TO_ALL_EFFICIENCY, remote * per_node)
 
 
-def _star(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
+def _star(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
     share, per_node = load.size / spread.ranks, spread.most_per_node
     local, remote = share * (per_node - 1), share * (spread.ranks - per_node)
     root_nics = max(spread.nics / spread.fewest_per_node, 1)
@@ -140,7 +144,7 @@ def _star(timing: Timing, spread: Spread, load: Load) -> Iterator[_Candidate]:
     )
 
 
-_ALGORITHMS: dict[Pattern, Callable[[Timing, Spread, Load], Iterator[_Candidate]]] = {
+_ALGORITHMS: dict[Pattern, Callable[[Timing, GroupPlacement, Load], Iterator[_Candidate]]] = {
     Pattern.ALL_REDUCE: _all_reduce,
     Pattern.BARRIER: _all_reduce,
     Pattern.ALL_GATHER: _one_ring,
@@ -154,7 +158,7 @@ _ALGORITHMS: dict[Pattern, Callable[[Timing, Spread, Load], Iterator[_Candidate]
 }
 
 
-def _cost(timing: Timing, spread: Spread, candidate: _Candidate) -> Cost:
+def _cost(timing: Timing, spread: GroupPlacement, candidate: _Candidate) -> Cost:
     protocol, crosses_nodes = candidate.protocol, spread.nodes > 1
     local = network = 0.0
     if spread.most_per_node > 1:
@@ -171,7 +175,7 @@ def _cost(timing: Timing, spread: Spread, candidate: _Candidate) -> Cost:
     return Cost(latency + wire + candidate.fill * math.sqrt(latency * wire), local, network)
 
 
-def _on_gpu_links(timing: Timing, spread: Spread, load: Load) -> Cost:
+def _on_gpu_links(timing: Timing, spread: GroupPlacement, load: Load) -> Cost:
     """Returns the cost with NCCL's algorithms."""
     if spread.ranks == 1:
         return Cost(timing.launch)
@@ -192,7 +196,7 @@ def _socket_steps(pattern: Pattern, ranks: int) -> tuple[float, float]:
     return ranks - 1, 1 if pattern is Pattern.MESSAGE else all_but_own_share
 
 
-def _on_sockets(timing: Timing, spread: Spread, load: Load) -> Cost:
+def _on_sockets(timing: Timing, spread: GroupPlacement, load: Load) -> Cost:
     """Returns the cost with Gloo's algorithms."""
     hops, multiple = _socket_steps(load.pattern, spread.ranks)
     if spread.nodes == 1:
@@ -204,5 +208,5 @@ def _on_sockets(timing: Timing, spread: Spread, load: Load) -> Cost:
     return Cost(timing.launch + hops * latency + local + network, local, network)
 
 
-def cost_of(timing: Timing, spread: Spread, load: Load) -> Cost:
+def cost_of(timing: Timing, spread: GroupPlacement, load: Load) -> Cost:
     return (_on_sockets if timing.uses_sockets else _on_gpu_links)(timing, spread, load)

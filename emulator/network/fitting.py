@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from emulator.network import costs
 from emulator.network.hardware import Timing
-from emulator.network.paths import Spread
+from emulator.network.paths import GroupPlacement
 from emulator.network.patterns import Load
 
 Name = TypeVar("Name", bound=Hashable)
@@ -24,7 +24,7 @@ _STEPS = (4, 2, 1.4, 1.15, 1.06, 1.02, 1.007)
 
 
 class Sample(NamedTuple):
-    spread: Spread
+    spread: GroupPlacement
     load: Load
     time: float
 

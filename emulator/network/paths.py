@@ -12,7 +12,7 @@ UP, DOWN = 0, 1  # away from the GPU, and towards it
 BOTH = UP, DOWN
 
 
-class Stretch(NamedTuple):
+class LinkGroup(NamedTuple):
     """Links of one tier that an operation loads equally."""
 
     tier: Tier
@@ -23,16 +23,16 @@ class Stretch(NamedTuple):
     connections: float = 1  # on each link; only an uplink has several
 
 
-class Path:
-    def __init__(self, groups: Iterable[Stretch]) -> None:
-        self.stretches = [group for group in groups if group.links]
+class TrafficPath:
+    def __init__(self, groups: Iterable[LinkGroup]) -> None:
+        self.link_groups = [group for group in groups if group.links]
 
     def links(self) -> set[int]:
-        return {number for group in self.stretches for number in group.links}
+        return {number for group in self.link_groups for number in group.links}
 
-    def through(self, links: frozenset[int]) -> list[Stretch]:
+    def through(self, links: frozenset[int]) -> list[LinkGroup]:
         """Returns the path's groups of links that include any of these links."""
-        return [group for group in self.stretches if not links.isdisjoint(group.links)]
+        return [group for group in self.link_groups if not links.isdisjoint(group.links)]
 
 
 def _gpus_by_node(cluster: Cluster, ranks: Iterable[int]) -> list[list[int]]:
@@ -52,30 +52,32 @@ def _nics(cluster: Cluster, gpus: Iterable[int]) -> list[int]:
 
 def _links_to_leaves(
     cluster: Cluster, gpus: Sequence[int], directions: tuple[int, ...], weight: float = 1
-) -> list[Stretch]:
+) -> list[LinkGroup]:
     pcie_links = {cluster.pcie_link(gpu, nic) for gpu in gpus for nic in cluster.nics_of(gpu)}
     timing, nics = cluster.timing, _links(Tier.NIC, _nics(cluster, gpus))
     # Without NVLink, a GPU's one link carries what goes to the network too.
     local = [] if timing.has_nvlink else _links(Tier.LOCAL, gpus)
     utilization = min(timing.network_bandwidth / timing.local_bandwidth, 1)
     return [
-        Stretch(Tier.LOCAL, local, directions, False, weight * utilization),
-        Stretch(Tier.PCIE, sorted(pcie_links), directions, False, weight),
-        Stretch(Tier.NIC, nics, directions, False, weight),
+        LinkGroup(Tier.LOCAL, local, directions, False, weight * utilization),
+        LinkGroup(Tier.PCIE, sorted(pcie_links), directions, False, weight),
+        LinkGroup(Tier.NIC, nics, directions, False, weight),
     ]
 
 
-def _uplinks(connections: dict[int, float], directions: tuple[int, ...]) -> list[Stretch]:
+def _uplinks(connections: dict[int, float], directions: tuple[int, ...]) -> list[LinkGroup]:
     by_count: defaultdict[float, list[int]] = defaultdict(list)
     for leaf, count in connections.items():
         by_count[count].append(leaf)
     return [
-        Stretch(Tier.UPLINK, _links(Tier.UPLINK, leaves), directions, False, connections=count)
+        LinkGroup(Tier.UPLINK, _links(Tier.UPLINK, leaves), directions, False, connections=count)
         for count, leaves in by_count.items()
     ]
 
 
-def _uplinks_of_ring(cluster: Cluster, nics: list[list[int]], is_all_to_all: bool) -> list[Stretch]:
+def _uplinks_of_ring(
+    cluster: Cluster, nics: list[list[int]], is_all_to_all: bool
+) -> list[LinkGroup]:
     """A node's kth NIC sends to the next node's kth, so traffic keeps to its rail where it can."""
     leaves = [[cluster.leaf_of(nic) for nic in of_node] for of_node in nics]
     leaving: Counter[int] = Counter()
@@ -97,21 +99,21 @@ def _uplinks_of_ring(cluster: Cluster, nics: list[list[int]], is_all_to_all: boo
     return _uplinks(connections, BOTH)
 
 
-def among(cluster: Cluster, ranks: Collection[int], is_all_to_all: bool = False) -> Path:
+def among(cluster: Cluster, ranks: Collection[int], is_all_to_all: bool = False) -> TrafficPath:
     """Returns the path of NCCL's rings and trees, which use the NICs of all the members."""
     nodes = _gpus_by_node(cluster, ranks)
     neighbours = [gpu for gpus in nodes if len(gpus) > 1 for gpu in gpus]
-    groups = [Stretch(Tier.LOCAL, _links(Tier.LOCAL, neighbours), BOTH, True)]
+    groups = [LinkGroup(Tier.LOCAL, _links(Tier.LOCAL, neighbours), BOTH, True)]
     if len(nodes) > 1:
         alone = [gpus[0] for gpus in nodes if len(gpus) == 1]
         groups += _links_to_leaves(cluster, alone, BOTH)
         groups += _links_to_leaves(cluster, neighbours, BOTH)[1:]
         nics = [_nics(cluster, gpus) for gpus in nodes]
         groups += _uplinks_of_ring(cluster, nics, is_all_to_all)
-    return Path(groups)
+    return TrafficPath(groups)
 
 
-def star(cluster: Cluster, centre: int, others: Iterable[int], is_outward: bool) -> Path:
+def star(cluster: Cluster, centre: int, others: Iterable[int], is_outward: bool) -> TrafficPath:
     """Returns the path of messages between one rank and each of the others."""
     gpu, home = cluster.gpu_of(centre), cluster.node_of(centre)
     here, there = ((UP,), (DOWN,)) if is_outward else ((DOWN,), (UP,))
@@ -122,8 +124,8 @@ def star(cluster: Cluster, centre: int, others: Iterable[int], is_outward: bool)
             (near if cluster.node_of(rank) == home else far).append(cluster.gpu_of(rank))
     groups = []
     if near:
-        groups.append(Stretch(Tier.LOCAL, [link(Tier.LOCAL, gpu)], here, True))
-        groups.append(Stretch(Tier.LOCAL, _links(Tier.LOCAL, near), there, True, 1 / len(near)))
+        groups.append(LinkGroup(Tier.LOCAL, [link(Tier.LOCAL, gpu)], here, True))
+        groups.append(LinkGroup(Tier.LOCAL, _links(Tier.LOCAL, near), there, True, 1 / len(near)))
     if far:
         groups += _links_to_leaves(cluster, [gpu], here)
         groups += _links_to_leaves(cluster, far, there, 1 / len(far))
@@ -131,20 +133,20 @@ def star(cluster: Cluster, centre: int, others: Iterable[int], is_outward: bool)
         if far_leaves := set(map(cluster.leaf_of, _nics(cluster, far))) - near_leaves:
             groups += _uplinks(dict.fromkeys(sorted(near_leaves), 1), here)
             groups += _uplinks(dict.fromkeys(sorted(far_leaves), 1 / len(far_leaves)), there)
-    return Path(groups)
+    return TrafficPath(groups)
 
 
-def of_sockets(cluster: Cluster, ranks: Iterable[int]) -> Path:
+def of_sockets(cluster: Cluster, ranks: Iterable[int]) -> TrafficPath:
     """Returns the path of TCP traffic, which uses each node's first NIC, and none within a node."""
     nodes = dict.fromkeys(map(cluster.node_of, ranks))
     if len(nodes) < 2:
-        return Path([])
+        return TrafficPath([])
     nics = [cluster.nics_in(node)[0] for node in nodes]
-    first = Stretch(Tier.NIC, _links(Tier.NIC, nics), BOTH, False)
-    return Path([first, *_uplinks_of_ring(cluster, [[nic] for nic in nics], False)])
+    first = LinkGroup(Tier.NIC, _links(Tier.NIC, nics), BOTH, False)
+    return TrafficPath([first, *_uplinks_of_ring(cluster, [[nic] for nic in nics], False)])
 
 
-class Spread(NamedTuple):
+class GroupPlacement(NamedTuple):
     """How a group is placed on the cluster, as far as that matters for its speed."""
 
     ranks: int
@@ -154,8 +156,8 @@ class Spread(NamedTuple):
     nics: int  # that the members use, on the node where they use fewest
 
 
-def spread_of(cluster: Cluster, ranks: Collection[int]) -> Spread:
+def placement_of(cluster: Cluster, ranks: Collection[int]) -> GroupPlacement:
     nodes = _gpus_by_node(cluster, ranks)
     layouts = {tuple(gpu % cluster.gpus_per_node for gpu in gpus) for gpus in nodes}
     counts, nics = list(map(len, layouts)), min(len(_nics(cluster, gpus)) for gpus in layouts)
-    return Spread(len(ranks), len(nodes), max(counts), min(counts), nics)
+    return GroupPlacement(len(ranks), len(nodes), max(counts), min(counts), nics)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from emulator.network.cluster import Cluster, Tier, tier_of
-from emulator.network.paths import BOTH, Path, Stretch
+from emulator.network.paths import BOTH, LinkGroup, TrafficPath
 
 _FULL = 1 << 40  # the load of a full link. Loads are integers, so that they return to exactly zero
 
@@ -31,7 +31,7 @@ class Demand(NamedTuple):
     local: float
     network: float
 
-    def on(self, group: Stretch) -> float:
+    def on(self, group: LinkGroup) -> float:
         return group.weight * (self.local if group.is_local else self.network)
 
 
@@ -99,10 +99,10 @@ class _Port:
 
     def __init__(self, link_count: int, capacity: float = _FULL) -> None:
         self.link_count, self.capacity, self.load = link_count, capacity, 0
-        self._paths: list[tuple[Lane, Stretch]] = []
+        self._paths: list[tuple[SharedPath, LinkGroup]] = []
         self.flows: _Flows = {}
 
-    def attach(self, path: Lane, group: Stretch) -> None:
+    def attach(self, path: SharedPath, group: LinkGroup) -> None:
         self._paths.append((path, group))
         path.ports.append((self, group))
 
@@ -123,7 +123,7 @@ class _Port:
             for flow in self.flows:
                 flow.utilization_changed(before, after)
 
-    def add(self, flow: Flow, group: Stretch, affected: _Flows) -> None:
+    def add(self, flow: Flow, group: LinkGroup, affected: _Flows) -> None:
         if flow not in self.flows:
             self.flows[flow], flow.loads[self] = None, 0
             flow.utilization_changed(0, self.load / self.capacity)
@@ -132,17 +132,17 @@ class _Port:
         self.update(self.load + amount, self.capacity, affected)
 
 
-class Lane:
+class SharedPath:
     """A path's ports, where its flows can meet those of other paths."""
 
     __slots__ = ("flows", "ports")
 
     def __init__(self) -> None:
-        self.ports: list[tuple[_Port, Stretch]] = []
+        self.ports: list[tuple[_Port, LinkGroup]] = []
         self.flows: _Flows = {}
 
 
-class Sharing:
+class BandwidthSharing:
     def __init__(self, cluster: Cluster) -> None:
         self._uplink_capacity = cluster.uplink_capacity
         # Only these tiers can be bottlenecks. The others carry all that these let through.
@@ -151,10 +151,10 @@ class Sharing:
             self._tiers.add(Tier.UPLINK)
         self._ports: dict[int, _Port] = {}  # by directed link
 
-    def lane(self, path: Path) -> Lane:
+    def lane(self, path: TrafficPath) -> SharedPath:
         """Registers a path, so that flows can enter it."""
-        shared = Lane()
-        for group in path.stretches:
+        shared = SharedPath()
+        for group in path.link_groups:
             if group.tier is Tier.UPLINK:
                 group = group._replace(weight=group.connections / self._uplink_capacity)
             if group.tier in self._tiers:
@@ -175,14 +175,14 @@ class Sharing:
             ports.append(port)
         return ports
 
-    def enter(self, path: Lane, flow: Flow) -> None:
+    def enter(self, path: SharedPath, flow: Flow) -> None:
         path.flows[flow] = None
         affected = {flow: None}
         for port, group in path.ports:
             port.add(flow, group, affected)
         _retime(affected)
 
-    def leave(self, path: Lane, flow: Flow) -> None:
+    def leave(self, path: SharedPath, flow: Flow) -> None:
         del path.flows[flow]
         affected: _Flows = {}
         for port, amount in flow.loads.items():
@@ -190,7 +190,7 @@ class Sharing:
             port.update(port.load - amount, port.capacity, affected)
         _retime(affected)
 
-    def hold_back(self, path: Lane | None, flow: Flow, drag: float) -> None:
+    def set_drag(self, path: SharedPath | None, flow: Flow, drag: float) -> None:
         """Changes a flow's drag. `path` is None for a flow that shares no links."""
         if path is not None:
             self.leave(path, flow)

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from emulator.comm.protocol import Parked, Releaser, Unparked
+from emulator.comm.protocol import BlockedOutside, Releaser, Unblocked
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers, blocked_on
@@ -56,7 +56,9 @@ def _reporting_block(
             timeout = args[timeout_position]
         rank = driving() if timeout != 0 else None
         if rank:
-            parked = Parked(capture_site(), releaser or _likely_releaser(rank), timeout is not None)
+            parked = BlockedOutside(
+                capture_site(), releaser or _likely_releaser(rank), timeout is not None
+            )
             rank.line.tell(parked)
             started = rank.now, monotonic()
         blocked_on[thread] = args[0]
@@ -69,14 +71,14 @@ def _reporting_block(
             del blocked_on[thread]
             if rank:
                 has_expired = timeout is not None and 0 < timeout <= monotonic() - started[1]
-                _regain_turn(rank, args[0], Unparked(parked.site))
+                _regain_turn(rank, args[0], Unblocked(parked.site))
                 if has_expired and timeout is not None:
                     _let_time_pass(rank, parked, started[0], from_seconds(timeout))
 
     return around
 
 
-def _regain_turn(rank: Rank, condition: Any, unparked: Unparked) -> None:
+def _regain_turn(rank: Rank, condition: Any, unparked: Unblocked) -> None:
     if not (hasattr(condition, "_release_save") and condition._is_owned()):
         rank.ask(unparked)
         return
@@ -88,7 +90,7 @@ def _regain_turn(rank: Rank, condition: Any, unparked: Unparked) -> None:
         condition._acquire_restore(state)
 
 
-def _let_time_pass(rank: Rank, parked: Parked, since: int, timeout: int) -> None:
+def _let_time_pass(rank: Rank, parked: BlockedOutside, since: int, timeout: int) -> None:
     """Counts an expired wait as a sleep, for the rank alone if a helper could have ended it."""
     if parked.releaser is Releaser.OTHER_RANK:
         rank.now = max(rank.now, since + timeout)

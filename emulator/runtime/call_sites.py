@@ -13,8 +13,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from emulator.model.source import Error, Frame, Origin, Site, origin, user_frames, walk
-from emulator.model.trace.callers import API_FILE, BACKWARD, CALLERS, DDP, PLUMBING, RANKING
+from emulator.model.source import CallSite, ErrorInfo, Frame, Origin, origin, user_frames, walk
+from emulator.model.trace.callers import (
+    API_FILE,
+    BACKWARD,
+    CALLERS,
+    DDP,
+    PASS_THROUGH_FILES,
+    RANKING,
+)
 from emulator.model.tracebacks import Traceback, chain_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,7 +41,7 @@ def _classify(file: str) -> _FileInfo:
     if source is not Origin.TORCH:
         return _FileInfo(source)
     within = file.rpartition("/torch/")[2]
-    if within.startswith(PLUMBING):
+    if within.startswith(PASS_THROUGH_FILES):
         return _FileInfo(source, is_api=within == API_FILE)
     return _FileInfo(
         source, caller=next(name for prefix, name in CALLERS.items() if within.startswith(prefix))
@@ -44,13 +51,13 @@ def _classify(file: str) -> _FileInfo:
 _entry_points: set[int] = set()
 
 
-def floor(function: F) -> F:
+def calls_user_code(function: F) -> F:
     """Marks a function that calls the user's program. Stack walks stop at its frame."""
     _entry_points.add(id(function.__code__))
     return function
 
 
-def capture_site() -> Site:
+def capture_site() -> CallSite:
     """Returns where the current call was made. `via` is None if the program made it directly."""
     path: list[int] = []
     frame: FrameType | None = sys._getframe(1)
@@ -70,7 +77,7 @@ def capture_site() -> Site:
 
 
 class _CachedSite(NamedTuple):
-    site: Site
+    site: CallSite
     is_from_autograd: bool
     codes: list[CodeType]  # kept alive, so that the ids in the cache's key stay unique
 
@@ -92,7 +99,7 @@ def _read_stack(innermost: FrameType) -> _CachedSite:
         elif caller := file.caller:
             is_from_autograd |= via is None and code.co_name == BACKWARD
             via = min(via or caller, caller, key=RANKING.__getitem__)
-    return _CachedSite(Site(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
+    return _CachedSite(CallSite(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
 
 
 def _is_reducer() -> bool:
@@ -105,10 +112,10 @@ def is_on_stack(fragment: str) -> bool:
     return any(fragment in frame.file for frame in walk(sys._getframe(1)))
 
 
-def describe(error: BaseException, brief: bool = False) -> Error:
+def describe(error: BaseException, brief: bool = False) -> ErrorInfo:
     entries = traceback.walk_tb(error.__traceback__)
     stack = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
-    described = Error(type(error).__name__, error_message(error), user_frames(reversed(stack)))
+    described = ErrorInfo(type(error).__name__, error_message(error), user_frames(reversed(stack)))
     described = described._replace(is_from_python=_raising_frame(error) is not None)
     if brief:
         return described

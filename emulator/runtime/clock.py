@@ -51,7 +51,7 @@ class RankClock:
             return self._read_on_helper_thread()
         if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
             self._tick(source is Origin.USER or source is Origin.LIBRARY)
-        if rank.job.survey:
+        if rank.job.instrumentation:
             return rank.part(Surveyor).read_clock(rank.now + self.skew)
         return rank.now + self.skew
 

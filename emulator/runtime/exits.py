@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from emulator.comm.protocol import Exit
 from emulator.model.job import Isolation
-from emulator.model.source import Error
+from emulator.model.source import ErrorInfo
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current, driving
 from emulator.runtime.patches import StandIn
@@ -16,7 +16,7 @@ from emulator.runtime.patches import StandIn
 _FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV, signal.SIGTERM}
 
 
-def _die(error: Error | None) -> None:
+def _die(error: ErrorInfo | None) -> None:
     """Ends the rank. Returns only if the real call should go ahead."""
     if rank := driving():
         rank.flush()
@@ -27,7 +27,7 @@ def _die(error: Error | None) -> None:
 
 
 def _exit(real: Callable[[int], None], status: int) -> None:
-    _die(Error("Exit", f"os._exit({status})") if status else None)
+    _die(ErrorInfo("Exit", f"os._exit({status})") if status else None)
     real(status)
 
 
@@ -35,7 +35,7 @@ def _die_by(number: int) -> None:
     # A rank on a thread has no signal handlers, whichever ones the process has.
     is_a_thread = (rank := current()) is not None and rank.job.isolation is Isolation.THREAD
     if number in _FATAL and (is_a_thread or signal.getsignal(number) in (signal.SIG_DFL, None)):
-        _die(Error(signal.Signals(number).name, signal.strsignal(number) or ""))
+        _die(ErrorInfo(signal.Signals(number).name, signal.strsignal(number) or ""))
 
 
 def _abort(real: Callable[[], None]) -> None:

@@ -117,7 +117,7 @@ class ProcessWaits:
 
     def charge_poll(self) -> None:
         """Counts a poll that found nothing, so that a loop of them lets virtual time pass."""
-        self._rank.has_looked = True
+        self._rank.checks_siblings = True
         self._rank.part(ExternalWaits).charge_failed_poll()
 
     def notify_peers(self) -> None:

@@ -48,7 +48,7 @@ class ProcessorTime:
             if self._thread is not None and not self._depth:
                 self._used += min(_used_by_helpers() - before, monotonic_ns() - began)
 
-    def excuse(self, duration: int) -> None:
+    def discount(self, duration: int) -> None:
         """Discounts a polling loop's work: with slower rounds it would only make fewer."""
         self._used -= duration
 

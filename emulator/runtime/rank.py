@@ -19,7 +19,7 @@ from emulator.comm.protocol import External, Note, Releaser, Reply, Request
 from emulator.engine.inbox import inbox_of
 from emulator.errors import UnsupportedError
 from emulator.model.job import Job
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.processor_time import ProcessorTime
@@ -42,7 +42,7 @@ class Rank(Client, RankBase):
         self.has_helpers: Callable[[], bool] = lambda: False  # live threads or child processes
         self.has_lost_a_helper = False  # one of its threads was refused
         self.turns = 0  # that it has ended
-        self.has_looked = False  # between these sleeps, at what only another rank can change
+        self.checks_siblings = False  # between these sleeps, at what only another rank can change
         self.processor_time = ProcessorTime()
         self.alarm: tuple[float, Callable[[], object]] = math.inf, bool  # a time, and what to call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
@@ -59,7 +59,7 @@ class Rank(Client, RankBase):
     def answer_for_stray_threads(self) -> None:
         Rank.latest = weakref.ref(self)
 
-    def origin(self, site: Site | None = None) -> str:
+    def origin(self, site: CallSite | None = None) -> str:
         """Returns how a report to the run's inbox names this rank."""
         about = {"inbox": inbox_of(self.job), "rank": self.index, "time": self.now}
         return json.dumps(about | {"started_at": site.frames[:2] if site else ()})
@@ -80,7 +80,7 @@ class Rank(Client, RankBase):
         self.in_flight.clear()
         self.in_hand = None
 
-    def site(self) -> Site:
+    def site(self) -> CallSite:
         return capture_site()
 
     def tell(self, note: Note) -> None:
@@ -128,7 +128,7 @@ class Rank(Client, RankBase):
     def ask(self, request: Request) -> Any:
         return self.run(self.request(request))
 
-    def wait_for(self, op: Awaitable, site: Site) -> None:
+    def wait_for(self, op: Awaitable, site: CallSite) -> None:
         self.run(self.wait(op, site))
 
     def deliver(self) -> bool:
@@ -154,7 +154,7 @@ class Rank(Client, RankBase):
     def nap(self, until: int, externals: Sequence[External] = ()) -> None:
         """Sleeps until then, or until an operation ends."""
         if (repeats := self.count_a_sleep()) >= _SLEEPS_PER_REPORT:
-            self.processor_time.excuse(until - self.now)
+            self.processor_time.discount(until - self.now)
         self._unreported_sleeps += 1
         awaited = tuple(each for each in externals if each not in self._exhausted)
         must_report = self._unreported_sleeps >= _SLEEPS_PER_REPORT or awaited
@@ -166,7 +166,7 @@ class Rank(Client, RankBase):
             if self.job.runs_steps:  # a scenario's loops always end
                 polls = repeats = 0
             request = protocol.Sleep(
-                until, capture_site(), polls, repeats, self.polled, awaited, self.has_looked
+                until, capture_site(), polls, repeats, self.polled, awaited, self.checks_siblings
             )
             self._exhausted.update(self.ask(request) or ())
 
@@ -175,11 +175,11 @@ class Rank(Client, RankBase):
         if self._activity_at_sleep != self.activity:
             self._activity_at_sleep, self._sleeps = self.activity, 0
             self._exhausted.clear()
-            self.has_looked = False
+            self.checks_siblings = False
         self._sleeps += 1
         return self._sleeps - 1
 
-    def refuse(self, what: str, site: Site | None = None) -> NoReturn:
+    def refuse(self, what: str, site: CallSite | None = None) -> NoReturn:
         """Records that the program does something which is not emulated, and raises."""
         if self.is_in_a_fork:
             report(self.origin(), refused=what)
@@ -189,5 +189,5 @@ class Rank(Client, RankBase):
             if any_driving_rank() is None:
                 self.has_lost_a_helper = True
                 # The main thread may already be waiting for this one, now in vain.
-                self.line.tell(protocol.Parked(site, Releaser.OTHER_RANK))
+                self.line.tell(protocol.BlockedOutside(site, Releaser.OTHER_RANK))
         raise UnsupportedError(f"dryrank cannot emulate {what}")

@@ -18,10 +18,10 @@ _MOST_READINGS = 20_000  # for one location
 
 class Surveyor:
     def __init__(self, rank: Rank) -> None:
-        assert rank.job.survey is not None
+        assert rank.job.instrumentation is not None
         self._rank = rank
         self._attempt_and_rank = rank.job.attempt, rank.index
-        self._earlier = rank.job.survey.readings
+        self._earlier = rank.job.instrumentation.readings
         self._reads: Counter[tuple[Frame, ...]] = Counter()
 
     def read_clock(self, time: int) -> int:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from emulator.network.cluster import Cluster
 from emulator.scenario import limits
-from emulator.scenario.document import LocatedDict, Unreadable, one_line
+from emulator.scenario.document import DocumentError, LocatedDict, one_line
 from emulator.scenario.mesh import Mesh
 
 M = TypeVar("M", bound=BaseModel)
@@ -68,7 +68,7 @@ def unknown(noun: str, name: object, known: Collection[str]) -> str:
     return f"unknown {noun} {shown(name)}; {choices}"
 
 
-class Model(BaseModel):
+class ScenarioModel(BaseModel):
     """Keys match in any letter case, and an empty value stands for an empty mapping."""
 
     model_config = ConfigDict(
@@ -121,15 +121,15 @@ def check(model: type[M], data: Any, scope: Scope) -> M:
         raise min(errors, key=lambda error: error.line) from None
 
 
-def _document_error(data: Any, error: Any) -> Unreadable:
+def _document_error(data: Any, error: Any) -> DocumentError:
     keys, cause = error["loc"], error.get("ctx", {}).get("error")
     if cause is not None:
-        return at(data, str(cause), *keys, *getattr(cause, "keys", ()))
+        return error_at(data, str(cause), *keys, *getattr(cause, "keys", ()))
     if error["type"] == "missing":
-        return at(data, f"{keys[-1]!r} is missing", *keys[:-1])
+        return error_at(data, f"{keys[-1]!r} is missing", *keys[:-1])
     expected = _EXPECTED.get(error["type"].partition("_")[0], error["msg"].lower())
     expected = expected.removeprefix("input should be ")
-    return at(data, f"expected {expected}, not {shown(error['input'])}", *keys)
+    return error_at(data, f"expected {expected}, not {shown(error['input'])}", *keys)
 
 
 _EXPECTED = {
@@ -141,7 +141,7 @@ _EXPECTED = {
 }
 
 
-def at(data: Any, cause: str, *keys: str | int) -> Unreadable:
+def error_at(data: Any, cause: str, *keys: str | int) -> DocumentError:
     """Returns an error that names the path of these keys, and the line that it leads to."""
     line, path = getattr(data, "line", 0), ""
     for key in keys:
@@ -156,4 +156,4 @@ def at(data: Any, cause: str, *keys: str | int) -> Unreadable:
         line, data = position.line if position else line, data[key]
         path += f"[{key}]" if isinstance(key, int) else f".{key}"
     where = f"{path.lstrip('.')[-80:]}: " if path else ""
-    return Unreadable(line, where + cause)
+    return DocumentError(line, where + cause)

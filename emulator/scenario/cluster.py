@@ -13,12 +13,12 @@ from emulator.errors import InputError
 from emulator.network import hardware
 from emulator.network.cluster import Cluster, default_cluster
 from emulator.scenario import base, document, limits, values
-from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown
-from emulator.scenario.document import Unreadable
+from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown
+from emulator.scenario.document import DocumentError
 from emulator.scenario.values import ParsedBy, PositiveDuration, PositiveInt, Rate, Text
 
 FORMAT = 1
-Keys = dict[str, Any]  # validated, with a machine's name expanded into its keys
+ClusterKeys = dict[str, Any]  # validated, with a machine's name expanded into its keys
 
 _FABRIC_SYNONYMS = {"ib": "infiniband", "ethernet": "tcp"}
 _BACKEND_NAMES = [backend.traits.name for backend in BACKENDS]
@@ -46,7 +46,7 @@ def _bandwidth(value: object, _: Scope) -> float:
 Bandwidth = Annotated[float, ParsedBy(_bandwidth, {"type": "string"})]
 
 
-class Fit(Model):
+class Fit(ScenarioModel):
     """Constants of the cost model, as `dryrank fit` writes them."""
 
     backend: Annotated[str, values.one_of("backend", _BACKEND_NAMES)] = ""
@@ -58,7 +58,7 @@ class Fit(Model):
     """Of one NIC."""
 
 
-class WrittenCluster(Model):
+class WrittenCluster(ScenarioModel):
     short_form: ClassVar[str] = "machine"
 
     version: Annotated[int, values.versions(FORMAT)] = FORMAT
@@ -82,7 +82,7 @@ class WrittenCluster(Model):
     fit: Fit | None = None
 
 
-def _with_folded_keys(data: Mapping[str, Any]) -> Keys:
+def _with_folded_keys(data: Mapping[str, Any]) -> ClusterKeys:
     return {
         fold_case(key): _with_folded_keys(value)
         if isinstance(value, dict)
@@ -92,7 +92,7 @@ def _with_folded_keys(data: Mapping[str, Any]) -> Keys:
     }
 
 
-def merged(keys: Keys, overrides: Keys) -> Keys:
+def merged(keys: ClusterKeys, overrides: ClusterKeys) -> ClusterKeys:
     if "fit" in keys:
         stale = tuple(prefix for key in overrides for prefix in _INVALIDATED_BY.get(key, ()))
         fit = {name: value for name, value in keys["fit"].items() if not name.startswith(stale)}
@@ -103,7 +103,7 @@ def merged(keys: Keys, overrides: Keys) -> Keys:
     return keys | overrides
 
 
-def expanded(data: object, folder: Path) -> Keys:
+def expanded(data: object, folder: Path) -> ClusterKeys:
     """Returns the keys of a valid `WrittenCluster`, with its machine expanded."""
     keys = _with_folded_keys(data if isinstance(data, dict) else {"machine": data})
     if "machine" not in keys:
@@ -112,7 +112,7 @@ def expanded(data: object, folder: Path) -> Keys:
     return merged({"nodes": None} | _machine(name, folder), keys)
 
 
-def _machine(name: str, folder: Path) -> Keys:
+def _machine(name: str, folder: Path) -> ClusterKeys:
     presets = {fold_case(preset): keys for preset, keys in hardware.MACHINES.items()}
     if preset := presets.get(fold_case("_".join(name.split()))):
         return dict(preset)
@@ -125,28 +125,28 @@ def _machine(name: str, folder: Path) -> Keys:
         with file.open("rb") as opened:
             data = document.parse(document.decode(opened.read(limits.FILE_BYTES + 1)))
         if not isinstance(data, dict):
-            raise Unreadable(1, "expected a cluster, with keys such as `gpu` and `nic`")
+            raise DocumentError(1, "expected a cluster, with keys such as `gpu` and `nic`")
         if base.check(WrittenCluster, data, Scope()).machine is not None:
-            raise base.at(data, "a machine's file cannot name another machine", "machine")
+            raise base.error_at(data, "a machine's file cannot name another machine", "machine")
     except OSError as error:
         raise BadValue(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
-    except Unreadable as error:
+    except DocumentError as error:
         raise InputError(f"{file}:{error.line}: {error}") from None
     return _with_folded_keys(data)
 
 
-def read_cluster(written: object, origin: str) -> Keys:
+def read_cluster(written: object, origin: str) -> ClusterKeys:
     """Parses a machine's name or file, YAML text, or Python data."""
     try:
         is_yaml = isinstance(written, str) and ("{" in written or ": " in written)
         data = document.parse(str(written)) if is_yaml else document.from_python(written)
         base.check(WrittenCluster, data, Scope())
         return expanded(data, Path())
-    except (Unreadable, BadValue) as error:
+    except (DocumentError, BadValue) as error:
         raise InputError(f"{origin} {shown(written)}: {error}") from None
 
 
-def shape(keys: Keys, world: int) -> tuple[int, int]:
+def shape(keys: ClusterKeys, world: int) -> tuple[int, int]:
     """Returns the number of nodes, and the GPUs in each or 0 if that is not given.
 
     A machine that is named without a count of nodes gets as many as the world needs.
@@ -157,7 +157,7 @@ def shape(keys: Keys, world: int) -> tuple[int, int]:
     return spec.nodes or -(-world // (spec.gpus_per_node or world)), spec.gpus_per_node or 0
 
 
-def build(keys: Keys, world: int, nodes: int) -> Cluster:
+def build(keys: ClusterKeys, world: int, nodes: int) -> Cluster:
     spec, guesses = base.check(WrittenCluster, keys, Scope()), []
     kind = hardware.kind_of_gpu(spec.gpu or hardware.DEFAULT_GPU)
     if kind is None:
@@ -181,7 +181,7 @@ def build(keys: Keys, world: int, nodes: int) -> Cluster:
         rails=spec.rails,
         spines=spec.spines,
         oversubscription=spec.oversubscription,
-        guesses=tuple(guesses),
+        assumptions=tuple(guesses),
         written=keys,
     )
     return cluster if spec.fit is None else _fitted(cluster, spec.fit)
@@ -193,6 +193,6 @@ def _fitted(cluster: Cluster, fit: Fit) -> Cluster:
         return dataclasses.replace(
             cluster, socket_timing=hardware.SOCKET_TIMING.with_fit(constants)
         )
-    guesses = () if "local_bandwidth" in constants else cluster.guesses
+    guesses = () if "local_bandwidth" in constants else cluster.assumptions
     timing = cluster.timing.with_fit(constants)
-    return dataclasses.replace(cluster, timing=timing, guesses=guesses)
+    return dataclasses.replace(cluster, timing=timing, assumptions=guesses)

@@ -21,7 +21,7 @@ _SCALAR_TAGS = {_TAG_PREFIX + name for name in ("bool", "float", "int", "null")}
 _ALLOWED_TAGS = {None, "!", *_SCALAR_TAGS, *(_TAG_PREFIX + name for name in ("map", "seq", "str"))}
 
 
-class Unreadable(Exception):
+class DocumentError(Exception):
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line = line
@@ -56,12 +56,14 @@ def _located(kind: type[LocatedDict | LocatedList], line: int) -> Any:
 
 def decode(data: bytes) -> str:
     if len(data) > limits.FILE_BYTES:
-        raise Unreadable(1, f"the file is larger than the limit of {limits.FILE_BYTES >> 20} MiB")
+        raise DocumentError(
+            1, f"the file is larger than the limit of {limits.FILE_BYTES >> 20} MiB"
+        )
     try:
         return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(line, "this is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+        raise DocumentError(line, "this is neither UTF-8 nor UTF-16; save it as UTF-8") from None
 
 
 def parse(text: str) -> Any:
@@ -77,21 +79,21 @@ def parse(text: str) -> Any:
         if (escape := re.search(r"\\U(?!000|0010)\w{8}", text)) is None:
             raise
         line = text.count("\n", 0, escape.start()) + 1
-        raise Unreadable(line, f"the escape {escape[0]} names no character") from None
+        raise DocumentError(line, f"the escape {escape[0]} names no character") from None
     except AssertionError:
-        raise Unreadable(1, "this version of YAML is not known") from None
+        raise DocumentError(1, "this version of YAML is not known") from None
 
 
-def _explain(error: Any, text: str) -> Unreadable:
+def _explain(error: Any, text: str) -> DocumentError:
     if hasattr(error, "character"):
         line = text.count("\n", 0, error.position) + 1
-        return Unreadable(line, f"the character U+{error.character:04X} is not allowed in YAML")
+        return DocumentError(line, f"the character U+{error.character:04X} is not allowed in YAML")
     line = error.problem_mark.line + 1
     if "'\\t'" in error.problem or re.match(r" *\t", [*text.split("\n"), ""][line - 1]):
-        return Unreadable(line, "YAML does not allow a tab here; use spaces")
+        return DocumentError(line, "YAML does not allow a tab here; use spaces")
     began = error.context_mark.line + 1 if error.context_mark else line
     context = f" ({error.context} that starts on line {began})" if began != line else ""
-    return Unreadable(line, f"not valid YAML: {error.problem}{context}")
+    return DocumentError(line, f"not valid YAML: {error.problem}{context}")
 
 
 class _Parsed(NamedTuple):
@@ -116,7 +118,7 @@ class _EventReader:
             if isinstance(event, events.NodeEvent):
                 value = self._value(event, depth=0)
                 if value.data is not None and found is not None:
-                    raise Unreadable(
+                    raise DocumentError(
                         value.position.line, "a second document; a file holds only one"
                     )
                 found = found if value.data is None else value.data
@@ -126,12 +128,14 @@ class _EventReader:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Unreadable(line, f"*{event.anchor} refers to nothing that ends before it")
+                raise DocumentError(line, f"*{event.anchor} refers to nothing that ends before it")
             value = self._anchors[event.anchor]
             self._count(line, value.size, depth + value.depth)
             return value
         if event.tag not in _ALLOWED_TAGS:
-            raise Unreadable(line, f"the tag {event.tag} is not allowed; a scenario is plain data")
+            raise DocumentError(
+                line, f"the tag {event.tag} is not allowed; a scenario is plain data"
+            )
         self._count(line, 1, depth)
         if isinstance(event, events.ScalarEvent):
             value = _Parsed(self._scalar(event, line), SourcePosition(line, event.value))
@@ -153,7 +157,7 @@ class _EventReader:
             # JSON writes some characters as pairs of escapes.
             return event.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except (ValueError, KeyError, IndexError):
-            raise Unreadable(line, f"cannot read {event.value[:40]!r}") from None
+            raise DocumentError(line, f"cannot read {event.value[:40]!r}") from None
 
     def _collection(self, start: Any, line: int, depth: int) -> _Parsed:
         parts = []
@@ -179,9 +183,11 @@ def _item(value: _Parsed) -> Any:
 
 def _check_limits(line: int, size: int, depth: int) -> None:
     if depth > limits.NESTING:
-        raise Unreadable(line, f"nested deeper than the limit of {limits.NESTING} levels")
+        raise DocumentError(line, f"nested deeper than the limit of {limits.NESTING} levels")
     if size > limits.VALUES:
-        raise Unreadable(line, f"more than the limit of {limits.VALUES:,} values, aliases expanded")
+        raise DocumentError(
+            line, f"more than the limit of {limits.VALUES:,} values, aliases expanded"
+        )
 
 
 def _mapping(line: int, parts: list[_Parsed]) -> Any:
@@ -189,9 +195,9 @@ def _mapping(line: int, parts: list[_Parsed]) -> Any:
     for key, value in zip(parts[::2], parts[1::2], strict=True):
         name, line = key.position.text, key.position.line
         if name is None:
-            raise Unreadable(line, "a key must be a word or a number")
+            raise DocumentError(line, "a key must be a word or a number")
         if name in table:
-            raise Unreadable(
+            raise DocumentError(
                 line, f"{name!r} is given twice; see line {table.positions[name].line}"
             )
         if name == "<<":
@@ -204,7 +210,7 @@ def _mapping(line: int, parts: list[_Parsed]) -> Any:
             )
     for line, other in merged:
         if not isinstance(other, LocatedDict):
-            raise Unreadable(line, "<< merges only mappings")
+            raise DocumentError(line, "<< merges only mappings")
         for name in [name for name in other if name not in table]:
             table[name], table.positions[name] = other[name], other.positions[name]
     return table

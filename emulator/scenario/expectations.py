@@ -10,7 +10,7 @@ from pydantic import model_validator
 from emulator.diagnosis.findings import CODES, Verdict
 from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.model.trace.waits import Status
-from emulator.scenario.base import BadValue, Model, Scope
+from emulator.scenario.base import BadValue, ScenarioModel, Scope
 from emulator.scenario.document import plain
 from emulator.scenario.selections import RANKS_SCHEMA, nonempty_ranks, ranks
 from emulator.scenario.values import (
@@ -77,7 +77,7 @@ Counts = dict[Annotated[str, one_of("kind of call", COUNTED_NAMES, **KIND_SYNONY
 Values = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 
 
-class Time(Model):
+class Time(ScenarioModel):
     min: Duration | None = None
     max: Duration | None = None
 
@@ -90,7 +90,7 @@ class Time(Model):
         return self
 
 
-class Counting(Model):
+class Counting(ScenarioModel):
     @model_validator(mode="after")
     def _has_counts(self) -> Counting:
         if self.model_fields_set & {"group", "counts"} == {"group"}:

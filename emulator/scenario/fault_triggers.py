@@ -10,7 +10,7 @@ from emulator.model.faults import fault
 from emulator.model.faults.fault import FaultKind, Phase, Trigger
 from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.scenario import values
-from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown, the_one_given
+from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.selections import Rank, Ranks, nonempty_ranks
 from emulator.scenario.values import (
     Duration,
@@ -67,7 +67,7 @@ OperationName = Annotated[
 ]
 
 
-class OnRanks(Model):
+class OnRanks(ScenarioModel):
     rank: Rank | None = None
     ranks: Ranks | None = None
     """In place of `rank`."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field, PrivateAttr, ValidationInfo, create_model, model_validator
 
 from emulator.model.faults.fault import FAULTS, Fault, FaultKind
-from emulator.scenario.base import BadValue, Model, Scope
+from emulator.scenario.base import BadValue, ScenarioModel, Scope
 from emulator.scenario.document import one_line
 from emulator.scenario.fault_options import OPTIONS
 from emulator.scenario.fault_triggers import with_group_as_members
@@ -17,11 +17,11 @@ from emulator.scenario.fault_triggers import with_group_as_members
 _COPIED = {field.name for field in dataclasses.fields(Fault)} - {"ranks"}
 
 if TYPE_CHECKING:
-    _FaultKeys = Model
+    _FaultKeys = ScenarioModel
 else:
     _FaultKeys = create_model(
         "_FaultKeys",
-        __base__=Model,
+        __base__=ScenarioModel,
         **{
             kind.value: (OPTIONS[kind], Field(None, description=spec.description))
             for kind, spec in FAULTS.items()

@@ -14,8 +14,8 @@ from emulator.model.faults.fault import Fault
 from emulator.scenario import base, document, limits
 from emulator.scenario import cluster as clusters
 from emulator.scenario.base import Scope
-from emulator.scenario.cluster import Keys
-from emulator.scenario.document import Unreadable
+from emulator.scenario.cluster import ClusterKeys
+from emulator.scenario.document import DocumentError
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.mesh import Mesh
 from emulator.scenario.model import GroupsSection, HeaderSection, Scenario
@@ -24,7 +24,7 @@ FROM_PYTHON = "<scenario>"
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedScenario:
     file: str
     scenario: Scenario
     scope: Scope
@@ -40,10 +40,10 @@ class Loaded:
         return Path(self.file).parent
 
     def error(self, cause: str, *keys: str | int) -> InputError:
-        return _input_error(self.file, base.at(self.data, cause, *keys))
+        return _input_error(self.file, base.error_at(self.data, cause, *keys))
 
 
-def _input_error(file: str, error: Unreadable) -> InputError:
+def _input_error(file: str, error: DocumentError) -> InputError:
     return InputError(f"{file}:{error.line}: {error}" if error.line else f"{file}: {error}")
 
 
@@ -51,27 +51,29 @@ def load(
     source: str | Mapping[Any, Any],
     world: int | None = None,
     nodes: int | None = None,
-    cluster: Keys | None = None,
-) -> Loaded:
+    cluster: ClusterKeys | None = None,
+) -> LoadedScenario:
     """`world` and `nodes` override the scenario's own values. `cluster` overrides key by key."""
     file = source if isinstance(source, str) else FROM_PYTHON
     try:
         text = document.decode(_read(source)) if isinstance(source, str) else ""
         data = document.parse(text) if isinstance(source, str) else document.from_python(source)
         if data is None:
-            raise Unreadable(1, "the file is empty; a scenario needs `world` and a program")
+            raise DocumentError(1, "the file is empty; a scenario needs `world` and a program")
         if not isinstance(data, dict):
             line = getattr(data, "line", 1)
-            raise Unreadable(line, "expected a scenario, with keys such as `world` and `steps`")
+            raise DocumentError(line, "expected a scenario, with keys such as `world` and `steps`")
         header = base.check(HeaderSection, data, Scope())
         keys = clusters.merged(_own_cluster(data, Path(file).parent), cluster or {})
         scope = _scope(data, header, keys, world, nodes)
         scenario = base.check(Scenario, data, scope)
         if not (world or scenario.world or scenario.mesh or "gpus_per_node" in keys):
-            raise base.at(data, "say how many ranks there are, with `world`, `mesh` or `cluster`")
-    except Unreadable as error:
+            raise base.error_at(
+                data, "say how many ranks there are, with `world`, `mesh` or `cluster`"
+            )
+    except DocumentError as error:
         raise _input_error(file, error) from None
-    return Loaded(file, scenario, scope, tuple(scope.listing or text.split("\n")), data)
+    return LoadedScenario(file, scenario, scope, tuple(scope.listing or text.split("\n")), data)
 
 
 def _read(file: str) -> bytes:
@@ -82,24 +84,26 @@ def _read(file: str) -> bytes:
         raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
 
 
-def _own_cluster(data: Any, folder: Path) -> Keys:
+def _own_cluster(data: Any, folder: Path) -> ClusterKeys:
     written = next((data[key] for key in data if base.fold_case(key) == "cluster"), None)
     try:
         return clusters.expanded(written, folder)
     except base.BadValue as error:
-        raise base.at(data, str(error), "cluster", "machine") from None
+        raise base.error_at(data, str(error), "cluster", "machine") from None
 
 
 def _scope(
-    data: Any, header: HeaderSection, keys: Keys, world: int | None, nodes: int | None
+    data: Any, header: HeaderSection, keys: ClusterKeys, world: int | None, nodes: int | None
 ) -> Scope:
     wanted = world or header.world or math.prod(filter(None, (header.mesh or {}).values()))
     count, gpus = clusters.shape(keys, wanted)
     capacity, scope = count * gpus, Scope(nodes=nodes or count)
     if capacity > limits.WORLD:
-        raise base.at(data, f"{capacity:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
+        raise base.error_at(
+            data, f"{capacity:,} ranks is past the limit of {limits.WORLD:,}", "cluster"
+        )
     if capacity and (header.world or 0) > capacity:
-        raise base.at(
+        raise base.error_at(
             data, f"{header.world} ranks do not fit on the cluster's {capacity} GPUs", "world"
         )
     size = world or header.world
@@ -109,7 +113,9 @@ def _scope(
     if size := size or capacity:
         scope.world = size
         if size % scope.nodes:
-            raise base.at(data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
+            raise base.error_at(
+                data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster"
+            )
     scope.cluster = clusters.build(keys, scope.world, scope.nodes) if keys else None
     scope.has_steps = "steps" in map(base.fold_case, data)
     scope.groups.update(base.check(GroupsSection, data, scope).groups or {})
@@ -122,17 +128,21 @@ def _mesh(data: Any, sizes: Mapping[str, int | None], world: int | None, capacit
     if " x " in shape:
         shape += f" = {known:,}"
     if known > limits.WORLD:
-        raise base.at(data, f"{shape} ranks is past the limit of {limits.WORLD:,}", "mesh")
+        raise base.error_at(data, f"{shape} ranks is past the limit of {limits.WORLD:,}", "mesh")
     if inferred := next((name for name, size in sizes.items() if size is None), None):
         if not total:
-            raise base.at(data, "to infer this size, give `world` or `cluster`", "mesh", inferred)
+            raise base.error_at(
+                data, "to infer this size, give `world` or `cluster`", "mesh", inferred
+            )
         if total % known:
             cause = f"cannot be inferred: {total:,} ranks do not divide by {shape}"
-            raise base.at(data, cause, "mesh", inferred)
+            raise base.error_at(data, cause, "mesh", inferred)
     elif world and world != known:
-        raise base.at(data, f"it holds {shape} ranks, and the world has {world:,}", "mesh")
+        raise base.error_at(data, f"it holds {shape} ranks, and the world has {world:,}", "mesh")
     elif not world and 0 < capacity < known:
-        raise base.at(data, f"{shape} ranks do not fit on the cluster's {capacity:,} GPUs", "mesh")
+        raise base.error_at(
+            data, f"{shape} ranks do not fit on the cluster's {capacity:,} GPUs", "mesh"
+        )
     return Mesh({name: size or total // known for name, size in sizes.items()})
 
 
@@ -143,7 +153,7 @@ def read_fault(written: object, scope: Scope, origin: str) -> list[Fault]:
         data = document.parse(str(written)) if is_text else document.from_python(written)
         entries = data if isinstance(data, list) else [data]
         return [base.check(FaultEntry, entry, scope).fault for entry in entries]
-    except Unreadable as error:
+    except DocumentError as error:
         raise InputError(f"{origin} {base.shown(written)}: {error}") from None
 
 

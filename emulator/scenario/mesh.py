@@ -65,8 +65,8 @@ class Mesh:
                 by_name[group.name] = group.dimension = self._claim(group.members, taken)
         if not trace.failures:
             return  # only the diagnosis of a failure mentions ranks that are joining a group
-        for join in trace.joinings:
-            spec = join.enrolment
+        for join in trace.group_joins:
+            spec = join.group_spec
             if spec.declared and spec.name not in by_name:
                 by_name[spec.name] = self._claim(spec.declared, taken)
             join.dimension = by_name.get(spec.name)

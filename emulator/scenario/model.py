@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, model_validator
 from emulator.backends.registry import BACKEND_NAMES
 from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
-from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown, the_one_given
+from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.cluster import WrittenCluster
 from emulator.scenario.document import as_typed
 from emulator.scenario.expectations import Code, Expect
@@ -70,7 +70,7 @@ _SIZE = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": [-1, "auto", None
 _MESH = {"type": "object", "minProperties": 1, "additionalProperties": _SIZE}
 
 
-class HeaderSection(Model):
+class HeaderSection(ScenarioModel):
     """The keys that must be known before the rest can be validated."""
 
     model_config = ConfigDict(extra="ignore")
@@ -83,7 +83,7 @@ class HeaderSection(Model):
     cluster: WrittenCluster | None = None
 
 
-class GroupsSection(Model):
+class GroupsSection(ScenarioModel):
     model_config = ConfigDict(extra="ignore")
 
     groups: dict[values.NewGroupName, Ranks] | None = None

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationInfo, model_validator
 
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.scenario import selections, values
-from emulator.scenario.base import BadValue, Model, Scope, fold_case, shown, the_one_given
+from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.document import plain
 from emulator.scenario.selections import Participants, Position, Rank, Ranks, Root
 from emulator.scenario.values import (
@@ -89,7 +89,7 @@ Source = Annotated[Peer, _peer(*NEIGHBOURS, ANY_SOURCE)]
 Data = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 
 
-class Options(Model):
+class Options(ScenarioModel):
     ranks: Participants | None = None
     """Only these ranks take the step."""
 

@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, create_model, model_val
 
 from emulator.model.operations import OPERATIONS, Extent, OperationSpec, Role
 from emulator.scenario import step_options as takes
-from emulator.scenario.base import BadValue, Model, fold_case
+from emulator.scenario.base import BadValue, ScenarioModel, fold_case
 from emulator.scenario.document import one_line
 from emulator.scenario.selections import Participants
 from emulator.scenario.values import NonNegativeInt
@@ -17,7 +17,7 @@ from emulator.scenario.values import NonNegativeInt
 # Keys that are valid only beside another key.
 _COMPANIONS = {"steps": "repeat", "fallback": "attempt"}
 # Collectives with options that do not follow from the table of operations.
-_SPECIAL_OPTIONS: dict[str, type[Model]] = {
+_SPECIAL_OPTIONS: dict[str, type[ScenarioModel]] = {
     "all_to_all_single": takes.AllToAllSingle,
     "monitored_barrier": takes.MonitoredBarrier,
 }
@@ -33,7 +33,7 @@ def _absent(alias: str | None = None) -> Any:
     return Field(None, alias=alias)
 
 
-def _options_of(function: str, operation: OperationSpec) -> type[Model]:
+def _options_of(function: str, operation: OperationSpec) -> type[ScenarioModel]:
     """Returns the options of the step that calls this collective of torch.distributed."""
     if function in _SPECIAL_OPTIONS:
         return _SPECIAL_OPTIONS[function]
@@ -47,11 +47,11 @@ def _options_of(function: str, operation: OperationSpec) -> type[Model]:
 
 
 if TYPE_CHECKING:
-    _CollectiveSteps = Model
+    _CollectiveSteps = ScenarioModel
 else:
     _CollectiveSteps = create_model(
         "_CollectiveSteps",
-        __base__=Model,
+        __base__=ScenarioModel,
         **{
             function: (_options_of(function, operation), _absent())
             for operation in OPERATIONS.values()
@@ -188,7 +188,7 @@ def _check_indentation(data: dict[str, Any]) -> None:
     fields = {spec.alias or name: spec.annotation for name, spec in Step.model_fields.items()}
     for step in data:
         model = fields.get(fold_case(step))
-        options = model.keys() if isinstance(model, type) and Model in model.__mro__ else ()
+        options = model.keys() if isinstance(model, type) and ScenarioModel in model.__mro__ else ()
         for key in data:
             if fold_case(key) in options and fold_case(key) not in fields:
                 raise BadValue(f"`{key}` belongs inside `{step}`; indent it further", key)

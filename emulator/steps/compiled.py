@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from emulator.backends import versions
 from emulator.model.operations import KIND_OF_FUNCTION, OPERATIONS, C10dOperator, OperationSpec
-from emulator.model.source import Frame, Site
+from emulator.model.source import CallSite, Frame
 from emulator.scenario.mesh import Mesh
 from emulator.scenario.steps import Step
 
@@ -40,7 +40,7 @@ def call_of(action: str) -> StepCall | None:
 
 
 class CompiledStep:
-    def __init__(self, step: Step, file: str, batch: Site | None = None) -> None:
+    def __init__(self, step: Step, file: str, batch: CallSite | None = None) -> None:
         """`batch` is the site of the batch_isend_irecv that holds this step, if one does."""
         options = step.options
         self.action, self.options, self.line, self.times = (
@@ -56,7 +56,7 @@ class CompiledStep:
         self.call = call_of(step.action)
         is_a_function = step.action in (*_SET_UP_FUNCTIONS, "batch_isend_irecv")
         function = self.call.function if self.call else step.action if is_a_function else None
-        self.site = batch or Site((Frame(file, step.line, "step"),), function)
+        self.site = batch or CallSite((Frame(file, step.line, "step"),), function)
         self.inner = [CompiledStep(each, file) for each in step.steps or step.attempt or ()]
         self.inner += [CompiledStep(each, file, self.site) for each in step.batch_isend_irecv or ()]
         self.fallback = [CompiledStep(each, file) for each in step.fallback or ()]

@@ -152,7 +152,7 @@ class _Coordinator:
         trace, values = assemble(job, monitor.logs, monitor.injections, hardware.scale), []
         trace.machines = len({placement.worker.node for placement in placements})
         note_stale_keys(trace, self._earlier_joins)
-        self._earlier_joins += trace.joinings
+        self._earlier_joins += trace.group_joins
         spent = to_seconds(trace.duration - job.start) * hardware.scale
         self._hardware = replace(hardware, deadline=hardware.deadline - spent)
         for log in monitor.logs:

@@ -24,8 +24,8 @@ from emulator.model.units import from_seconds
 from emulator.runtime.clock import REAL_TIME_PACKAGES
 from emulator.runtime.output import STREAMS
 from emulator.runtime.patches import Aliases, Patches, StandIn
-from emulator.runtime.random_state import seed_global_generators
 from emulator.runtime.rank_base import any_driving_rank
+from emulator.runtime.seeding.random_state import seed_global_generators
 from hwmode import protocol
 from hwmode.rank import groups, operations, stores
 from hwmode.rank.real_rank import RealRank
@@ -50,7 +50,7 @@ def run_real_rank(
 ) -> NoReturn:
     """Runs in a fork of the supervisor, and never returns into it."""
     try:
-        child.note_the_inherited_modules()
+        child.record_inherited_modules()
         child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[protocol.STACK])
         _take_on_the_environment(start)

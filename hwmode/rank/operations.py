@@ -27,7 +27,7 @@ from emulator.client.invocation import Invocation, as_posted
 from emulator.client.pending_ops import GroupState
 from emulator.comm.protocol import Notice
 from emulator.model.calls import OPERATORS
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
@@ -111,7 +111,7 @@ class _RealIssuer:
         """A call that raised before it reached the peers is taken out of the trace."""
         if op.watch is not None:  # the call has left no Work to wait for
             self._rank.part(RaceWatcher).release(op.watch)
-        if has_reached_the_peers(error) or op.kind is Kind.MONITORED_BARRIER:
+        if has_reached_the_peers(error) or op.kind is OpKind.MONITORED_BARRIER:
             op.end(error)
             return
         op.has_ended = True

@@ -22,8 +22,8 @@ from emulator.client.blocking import run_in_place
 from emulator.client.cpu_groups import waited_twice
 from emulator.client.handles import WhenOver
 from emulator.client.pending_ops import GroupState
-from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.source import Site
+from emulator.model.operations import POINT_TO_POINT, OpKind
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import UnobservedError
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank_base import any_driving_rank
@@ -40,7 +40,9 @@ Probe = Callable[[], bool]  # returns whether the operation is over, and raises 
 class RealOp:
     """One call of the program's. Gloo may make several entries of the trace of it."""
 
-    def __init__(self, rank: RecordingRank, group: GroupState, kind: Kind, site: Site) -> None:
+    def __init__(
+        self, rank: RecordingRank, group: GroupState, kind: OpKind, site: CallSite
+    ) -> None:
         self.group, self.kind, self.site = group, kind, site
         self.ids: list[int] = []
         self.seq = 0
@@ -185,12 +187,12 @@ class RealOps:
     def _after_wait(self, ops: list[RealOp], work: dist.Work, error: str | None) -> None:
         for op in ops:
             if op.ends_in_wait:
-                has_source = op.kind is Kind.RECV and error is None
+                has_source = op.kind is OpKind.RECV and error is None
                 op.end(error, _source(work) if has_source else None)
             elif op.actions and error is None:
                 self.wait_until_done(op)  # on a GPU, wait() has only ordered the stream
             self.observe(op)
-            if op.kind is Kind.BARRIER:
+            if op.kind is OpKind.BARRIER:
                 self._rank.part(RaceWatcher).release_group(op.group)
 
     def observe(self, op: RealOp, through_a_future: bool = False) -> None:

@@ -8,11 +8,11 @@ from emulator.comm.protocol import Notice, TriggerMatched
 from emulator.hosts.process.host import dumped_frames
 from emulator.model.faults.fault import FaultKind
 from emulator.model.job import Job
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.digest import Digest
 from emulator.model.trace.injections import Injection
 from emulator.model.trace.rank_events import (
-    NewGroup,
+    NewGroupCall,
     RankEvent,
     ReplicaShapes,
     ReplicaState,
@@ -20,7 +20,7 @@ from emulator.model.trace.rank_events import (
     UnobservedError,
 )
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import RankLocations, Stall, Status, Wait
+from emulator.model.trace.waits import NoProgress, RankLocations, RankWait, Status
 from emulator.model.units import MILLISECOND, SECOND
 from hwmode.record.failures import FailureAnalysis
 from hwmode.record.log import RawLog
@@ -47,7 +47,7 @@ def assemble(
     matcher.match()
     for rank_log in rank_logs:
         _copy_events(trace, rank_log)
-    trace.remarks.sort(key=lambda event: event.time)
+    trace.events.sort(key=lambda event: event.time)
     last_progress = max((c.ended or 0 for c in trace.calls if c.error is None), default=0)
     for rank_log in rank_logs:
         if rank_log.end.status in (Status.KILLED, Status.STUCK):
@@ -67,27 +67,27 @@ def assemble(
     return trace
 
 
-def _last_wait(trace: Trace, rank_log: RankLog, was_progressing: bool) -> Wait | None:
+def _last_wait(trace: Trace, rank_log: RankLog, was_progressing: bool) -> RankWait | None:
     """Returns what a rank that was terminated had been waiting for."""
     time, termination = rank_log.end.time, rank_log.raw.termination
     wait = rank_log.wait_at(time)
     for stall in trace.injections:
         is_stalled = stall.fault.kind is FaultKind.STALL and rank_log.rank in stall.victims
         if is_stalled and time < stall.until:
-            return Wait(rank_log.rank, Stall.FROZEN, rank_log.last_site(), stall.time)
+            return RankWait(rank_log.rank, NoProgress.FROZEN, rank_log.last_site(), stall.time)
     is_overdue = termination is not None and termination.is_overdue
-    if is_overdue and (was_progressing or wait is None or wait.subject is Stall.SLEEPING):
-        site = wait.site if wait else Site(dumped_frames(rank_log.raw.stack))
-        return Wait(rank_log.rank, Stall.OVERDUE, site, time)
+    if is_overdue and (was_progressing or wait is None or wait.subject is NoProgress.SLEEPING):
+        site = wait.site if wait else CallSite(dumped_frames(rank_log.raw.stack))
+        return RankWait(rank_log.rank, NoProgress.OVERDUE, site, time)
     return wait
 
 
 def _copy_events(trace: Trace, rank_log: RankLog) -> None:
     for time, entry in rank_log.raw.entries:
         if isinstance(entry, RankEvent):
-            trace.remarks.append(TimedEvent(rank_log.rank, time, _renumbered(entry, rank_log)))
+            trace.events.append(TimedEvent(rank_log.rank, time, _renumbered(entry, rank_log)))
         elif isinstance(entry, TriggerMatched):
-            trace.tallies[entry.fault, rank_log.rank] += 1
+            trace.trigger_counts[entry.fault, rank_log.rank] += 1
         elif isinstance(entry, Notice) and entry.text not in trace.notices:
             trace.notices.append(entry.text)
 
@@ -95,7 +95,7 @@ def _copy_events(trace: Trace, rank_log: RankLog) -> None:
 def _renumbered(event: RankEvent, rank_log: RankLog) -> RankEvent:
     """Replaces the rank's own group numbers with the trace's."""
     match event:
-        case NewGroup(world):
+        case NewGroupCall(world):
             return event._replace(world=rank_log.groups[world].id)
         case UnobservedError(group):
             return event._replace(group=rank_log.groups[group].id)
@@ -115,7 +115,7 @@ def rank_locations(
         if not logs[rank].is_ready:
             locations[rank] = None
         elif end.status is Status.KILLED:
-            locations[rank] = end.wait or Wait(rank, Stall.SPINNING, Site(), end.time)
+            locations[rank] = end.wait or RankWait(rank, NoProgress.SPINNING, CallSite(), end.time)
         else:
             locations[rank] = end
     return locations

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import Signature
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import GroupSpec
 
 LENGTH = struct.Struct("!Q")
@@ -40,7 +40,7 @@ class OpPosted(NamedTuple):
     group: int
     seq: int
     signature: Signature
-    site: Site
+    site: CallSite
     continues: bool
     marks: tuple[str, ...] = ()
 
@@ -68,7 +68,7 @@ class GroupLeft(NamedTuple):
 
 class WaitForOp(NamedTuple):
     op: int
-    site: Site
+    site: CallSite
 
 
 class WaitForGroup(NamedTuple):
@@ -76,8 +76,8 @@ class WaitForGroup(NamedTuple):
 
     group: int
     store: str
-    enrolment: GroupSpec  # its `store` is filled in when the ranks' logs are matched
-    site: Site
+    group_spec: GroupSpec  # its `store` is filled in when the ranks' logs are matched
+    site: CallSite
     backend: str
     timeout: int = 0  # before the time scale was applied
 
@@ -89,7 +89,7 @@ class WaitForStore(NamedTuple):
     port: int
     is_server: bool
     expected: int | None  # the number of clients that a server waits for
-    site: Site
+    site: CallSite
 
 
 class WaitForKeys(NamedTuple):
@@ -97,14 +97,14 @@ class WaitForKeys(NamedTuple):
 
     store: str
     keys: tuple[str, ...]
-    site: Site
+    site: CallSite
     blocks: bool  # whether the call waits until the keys exist
 
 
 class WaitForTime(NamedTuple):
     """The rank is sleeping."""
 
-    site: Site
+    site: CallSite
 
 
 BlockingCall = WaitForOp | WaitForGroup | WaitForStore | WaitForKeys | WaitForTime

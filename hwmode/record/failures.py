@@ -14,7 +14,7 @@ from emulator.backends.gloo import rules as gloo
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import Failure, Stall, Status, Wait, WaitSnapshot
+from emulator.model.trace.waits import Failure, NoProgress, RankWait, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 from hwmode.record.errors import ErrorCause, cause_of, find_abort, store_timeout_ms
 from hwmode.record.rank_log import BlockedSpan, RankLog
@@ -22,7 +22,7 @@ from hwmode.record.rank_log import BlockedSpan, RankLog
 
 @dataclass(eq=False)
 class _LoggedError:
-    wait: Wait
+    wait: RankWait
     time: int
     message: str
     cause: ErrorCause | None  # None where the backend aborted the process
@@ -60,19 +60,19 @@ class FailureAnalysis:
             if call.error and call.ended is not None and (cause or call is aborted):
                 wait = log.wait_at(call.ended)
                 if wait is None or wait.subject is not call:
-                    wait = Wait(log.rank, call, call.site, call.posted)
+                    wait = RankWait(log.rank, call, call.site, call.posted)
                 yield _LoggedError(wait, call.ended, call.error, cause)
         for span in log.spans:
             is_new = not isinstance(span.subject, Call) or span.subject.error != span.error
             if span.subject and span.error and is_new and (cause := cause_of(span.error)):
-                wait = Wait(log.rank, span.subject, span.block.site, span.since)
+                wait = RankWait(log.rank, span.subject, span.block.site, span.since)
                 store = getattr(span.block, "store", None)
                 yield _LoggedError(wait, self._gave_up_at(span), span.error, cause, store)
 
     def _gave_up_at(self, span: BlockedSpan) -> int:
         """A store's client raises its timeout only once the frozen server has resumed."""
         waited = store_timeout_ms(span.error or "")
-        if waited is None or span.subject not in self._trace.holdups:
+        if waited is None or span.subject not in self._trace.blocked_by:
             return int(span.until)
         return int(min(span.since + waited * MILLISECOND / self._trace.time_scale, span.until))
 
@@ -115,7 +115,7 @@ class FailureAnalysis:
                 snapshot = shared = self._snapshot(error.time)
             follows = failures.get(error.follows) if error.follows else None
             failures[error] = Failure(error.wait, snapshot, error.message, error.closed_by, follows)
-        self._trace.failures = sorted(failures.values(), key=lambda failure: failure.impasse.time)
+        self._trace.failures = sorted(failures.values(), key=lambda failure: failure.snapshot.time)
         self._record_stuck_ranks()
 
     def _times_out_with(self, snapshot: WaitSnapshot, error: _LoggedError) -> bool:
@@ -137,7 +137,7 @@ class FailureAnalysis:
         """Finds who closed the connection, and moves that event to before the error."""
         call, cause = error.wait.subject, None
         if not isinstance(call, Call):
-            assert not isinstance(call, Stall)
+            assert not isinstance(call, NoProgress)
             if (host := self._store_hosts.get(error.store or "")) is not None:
                 cause = _Disconnect(host, self._logs[host].end.time, None, True)
                 if host != error.wait.rank and "connectFullMesh" not in error.message:

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from emulator.backends.registry import traits_of_real_group
 from emulator.model.faults.fault import FaultKind
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import KEYS_SHOWN, GroupJoin, KeyWait, StoreConnect
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import Stall
+from emulator.model.trace.waits import NoProgress
 from hwmode.record import entries
 from hwmode.record.rank_log import BlockedSpan, RankLog
 
@@ -47,11 +47,11 @@ class LogMatcher:
         self._match_keys()
         for log, span, (store, port, is_server, expected, _) in self._spans(entries.WaitForStore):
             span.subject = StoreConnect(log.rank, port, is_server, expected, span.since)
-            self._trace.connectings.append(span.subject)
+            self._trace.store_connects.append(span.subject)
             if is_server and port != self._trace.launcher_port:
                 self.store_hosts.setdefault(store, log.rank)
         for _, span, _ in self._spans(entries.WaitForTime):
-            span.subject = Stall.SLEEPING
+            span.subject = NoProgress.SLEEPING
         self._note_frozen_store_hosts()
 
     def _spans(self, kind: type[B]) -> Iterator[tuple[RankLog, BlockedSpan, B]]:
@@ -69,16 +69,16 @@ class LogMatcher:
             for stall in stalls:
                 overlaps = stall.time < span.until and span.since < stall.until
                 if overlaps and host in stall.victims and not span.succeeded:
-                    self._trace.holdups[wait] = stall
+                    self._trace.blocked_by[wait] = stall
 
     def _match_groups(self) -> None:
         """A rank's nth group under one name is every other member's nth."""
         joined: Counter[object] = Counter()
         rounds: defaultdict[object, list[_JoinAttempt]] = defaultdict(list)
         for log, span, entry in self._spans(entries.WaitForGroup):
-            spec = entry.enrolment._replace(store=self._store_ids[entry.store])
+            spec = entry.group_spec._replace(store=self._store_ids[entry.store])
             span.subject = join = GroupJoin(log.rank, spec, entry.site, span.since)
-            self._trace.joinings.append(join)
+            self._trace.group_joins.append(join)
             name = spec._replace(position=0)
             rounds[name, joined[log.rank, name]].append(_JoinAttempt(log, span, entry, join))
             joined[log.rank, name] += span.succeeded
@@ -89,8 +89,8 @@ class LogMatcher:
     def _create_group(self, arrivals: list[_JoinAttempt]) -> None:
         # A rank that failed or died while it was connecting is a member all the same.
         arrivals.sort(key=lambda arrival: arrival.span.succeeded)
-        by_position = {arrival.join.enrolment.position: arrival for arrival in arrivals}
-        entry, spec = arrivals[-1].entry, arrivals[-1].join.enrolment
+        by_position = {arrival.join.group_spec.position: arrival for arrival in arrivals}
+        entry, spec = arrivals[-1].entry, arrivals[-1].join.group_spec
         # NCCL connects lazily, so a group may exist before all its members have come.
         members = tuple(
             by_position[position].log.rank if position in by_position else rank
@@ -111,7 +111,7 @@ class LogMatcher:
             if signature.kind not in POINT_TO_POINT:
                 continue
             peer = self._logs[call.rank].sources.get(call, signature.peer)
-            is_send = signature.kind is Kind.SEND
+            is_send = signature.kind is OpKind.SEND
             tag = signature.tag if call.group.traits.matches_tags else 0
             ends = (call.position, peer) if is_send else (peer, call.position)
             waiting = unmatched[call.group, tag, ends, not is_send]
@@ -148,7 +148,7 @@ class LogMatcher:
                 wait.keys = never
             elif late and call.blocks:
                 wait.keys = (max(late, key=written.__getitem__),)
-                wait.met_at, wait.met_by = written[wait.keys[0]]
+                wait.set_at, wait.set_by = written[wait.keys[0]]
             if not span.succeeded:
                 present = (key for key, (time, _) in written.items() if time < span.until)
                 wait.present = tuple(itertools.islice(present, KEYS_SHOWN))

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 
 from emulator.hosts.process.host import dumped_frames, error_of_exit_code
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import Call, Group
-from emulator.model.trace.waits import End, Status, Subject, Wait
+from emulator.model.trace.waits import RankEnd, RankWait, Status, WaitSubject
 from hwmode.record import entries
 from hwmode.record.log import RawLog
 
@@ -21,7 +21,7 @@ class BlockedSpan:
     since: int
     until: float = math.inf
     error: str | None = None
-    subject: Subject | None = None  # what it waited for, once the ranks' logs are matched
+    subject: WaitSubject | None = None  # what it waited for, once the ranks' logs are matched
 
     @property
     def succeeded(self) -> bool:
@@ -70,31 +70,33 @@ class RankLog:
             if isinstance(span.block, entries.WaitForOp):
                 span.subject = self.calls.get(span.block.op)
 
-    def wait_at(self, time: int) -> Wait | None:
+    def wait_at(self, time: int) -> RankWait | None:
         for span in reversed(self.spans):
             if span.subject is not None and span.since <= time <= span.until:
-                return Wait(self.rank, span.subject, span.block.site, span.since)
+                return RankWait(self.rank, span.subject, span.block.site, span.since)
         # DDP waits in C++ and NCCL on the GPU, which shows only as an unfinished operation.
         for call in self.calls.values():
             if call.posted <= time and (call.ended is None or (call.error and call.ended >= time)):
-                return Wait(self.rank, call, call.site, call.posted)
+                return RankWait(self.rank, call, call.site, call.posted)
         return None
 
-    def last_site(self) -> Site:
+    def last_site(self) -> CallSite:
         sites = (getattr(entry, "site", None) for _, entry in reversed(self.raw.entries))
-        return next(filter(None, sites), Site())
+        return next(filter(None, sites), CallSite())
 
-    def _read_end(self) -> End:
+    def _read_end(self) -> RankEnd:
         raw, termination, exited = self.raw, self.raw.termination, self.raw.process_exit
         if raw.exit is not None:
             error = raw.exit.error
             time = next(time for time, entry in reversed(raw.entries) if entry is raw.exit)
-            return End(Status.FAILED if error else Status.FINISHED, time, error)
+            return RankEnd(Status.FAILED if error else Status.FINISHED, time, error)
         if termination is not None and termination.injection is not None:
-            error = Error("SIGKILL", "Killed", self.last_site().frames)
-            return End(Status.FAILED, termination.time, error, fault=termination.injection.fault)
+            error = ErrorInfo("SIGKILL", "Killed", self.last_site().frames)
+            return RankEnd(
+                Status.FAILED, termination.time, error, fault=termination.injection.fault
+            )
         if termination is not None and (exited is None or exited.time > termination.time):
-            return End(termination.status, termination.time)
+            return RankEnd(termination.status, termination.time)
         assert exited is not None
         error = error_of_exit_code(exited.code, dumped_frames(raw.stack) or self.last_site().frames)
-        return End(Status.FAILED if error else Status.FINISHED, exited.time, error)
+        return RankEnd(Status.FAILED if error else Status.FINISHED, exited.time, error)

@@ -20,18 +20,18 @@ def note_stale_keys(trace: Trace, earlier_attempts: Sequence[GroupJoin]) -> None
         and "connectFullMesh" in (failure.message or "")
     ]
     for reader in failed:
-        spec = reader.enrolment
-        same_keys = [join for join in trace.joinings if join.enrolment[:2] == spec[:2]]
-        old = [join for join in earlier_attempts if join.enrolment.prefix == spec.prefix]
+        spec = reader.group_spec
+        same_keys = [join for join in trace.group_joins if join.group_spec[:2] == spec[:2]]
+        old = [join for join in earlier_attempts if join.group_spec.prefix == spec.prefix]
         old += [join for join in same_keys if _is_superseded(join, same_keys)]
         old = [join for join in old if join.rank != reader.rank]
-        peers = [join for join in old if join.enrolment.declared == spec.declared]
+        peers = [join for join in old if join.group_spec.declared == spec.declared]
         # Of the ranks that failed, only one that came before a peer can have read its old address.
         first_to_fail = min(set(failed).intersection(same_keys), key=lambda join: join.posted)
         if peers and reader is first_to_fail:
             arrivals = {join.rank: join.posted for join in same_keys if join not in old}
             writer = max(reversed(peers), key=lambda join: arrivals.get(join.rank, trace.duration))
-            key = f"{spec.prefix}/cpu//0/{writer.enrolment.position}"
+            key = f"{spec.prefix}/cpu//0/{writer.group_spec.position}"
             reader.stale = StaleKey(key, writer, writer not in same_keys, did_harm=True)
 
 

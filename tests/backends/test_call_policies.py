@@ -8,7 +8,7 @@ import pytest
 from emulator.backends.call_policy import GroupIdentity
 from emulator.backends.nccl.caller import LAZY, NCCL2
 from emulator.backends.registry import BACKENDS, backend_named
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from tests.plain_calls import buffers, call, tensor
 
 GLOO, NCCL, UCC = (backend_named(name).call_policy for name in ("gloo", "nccl", "ucc"))
@@ -31,7 +31,7 @@ def test_a_plan_is_made_once_for_each_call(backend):
     spec = call("allreduce_", [ROW])
     plan = backend.call_policy.plan(spec)
     assert backend.call_policy.plan(spec) is plan
-    assert plan.transfers[0].signature[:5] == (Kind.ALL_REDUCE, "float32", ((3,),), 12, "SUM")
+    assert plan.transfers[0].signature[:5] == (OpKind.ALL_REDUCE, "float32", ((3,),), 12, "SUM")
 
 
 @pytest.mark.parametrize(
@@ -131,4 +131,4 @@ def test_uccs_variable_lists_the_operations_whose_wait_blocks():
         GroupIdentity(0, "0", "", 0),
         {"TORCH_UCC_BLOCKING_WAIT": "AllGather_base"},
     )
-    assert UCC.settings(identity, variables).blocking_kinds == {Kind.ALL_GATHER, Kind.BARRIER}
+    assert UCC.settings(identity, variables).blocking_kinds == {OpKind.ALL_GATHER, OpKind.BARRIER}

@@ -4,19 +4,19 @@ import pytest
 
 from emulator.backends.gloo import rules
 from emulator.comm.protocol import Drop
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.units import SECOND
 from tests.scripted_ranks import TIMEOUT, floats, run_scripted, values_of
 
 
 def all_reduce(rank, *values):
-    return rank.call(Kind.ALL_REDUCE, floats(*values or [1]), reduce_op="SUM")
+    return rank.call(OpKind.ALL_REDUCE, floats(*values or [1]), reduce_op="SUM")
 
 
 def test_a_broadcast_ends_for_those_that_do_not_need_a_late_member():
     def program(rank):
         yield from rank.sleep(5 * SECOND if rank.index == 3 else 0)
-        yield from rank.call(Kind.BROADCAST, floats(1), root=0)
+        yield from rank.call(OpKind.BROADCAST, floats(1), root=0)
         return rank.now // SECOND
 
     assert run_scripted(program, 4, "gloo").values == [0, 5, 0, 5]  # 3 is the child of 1
@@ -24,7 +24,7 @@ def test_a_broadcast_ends_for_those_that_do_not_need_a_late_member():
 
 def test_a_third_collective_waits_for_one_of_the_two_workers():
     def program(rank):
-        ops = [rank.post(Kind.ALL_REDUCE, floats(1), reduce_op="SUM") for _ in range(3)]
+        ops = [rank.post(OpKind.ALL_REDUCE, floats(1), reduce_op="SUM") for _ in range(3)]
         yield from rank.wait(ops[-1])
 
     first, second, third = (call.ended for call in run_scripted(program, 2, "gloo").trace.calls[:3])
@@ -66,7 +66,7 @@ def test_a_message_is_timed_from_the_wait_for_it():
     def program(rank):
         if rank.index == 1:
             return (yield from rank.sleep(100 * SECOND))
-        op = rank.post(Kind.RECV, nbytes=4, peer=1)
+        op = rank.post(OpKind.RECV, nbytes=4, peer=1)
         yield from rank.sleep(30 * SECOND)
         return (yield from rank.wait(op, timeout=2 * SECOND)).error, rank.now // SECOND
 
@@ -77,9 +77,9 @@ def test_a_dropped_receive_leaves_the_message_to_the_next():
     def program(rank):
         if rank.index == 0:
             yield from rank.sleep(SECOND)
-            return (yield from rank.call(Kind.SEND, floats(7), peer=1))
-        rank.tell(Drop(rank.post(Kind.RECV, nbytes=4, peer=0)))
-        return values_of((yield from rank.call(Kind.RECV, nbytes=4, peer=None)))
+            return (yield from rank.call(OpKind.SEND, floats(7), peer=1))
+        rank.tell(Drop(rank.post(OpKind.RECV, nbytes=4, peer=0)))
+        return values_of((yield from rank.call(OpKind.RECV, nbytes=4, peer=None)))
 
     assert run_scripted(program, 2, "gloo").values[1] == [[7]]
 
@@ -87,8 +87,8 @@ def test_a_dropped_receive_leaves_the_message_to_the_next():
 def test_a_rank_that_is_sent_too_much_aborts():
     def program(rank):
         if rank.index == 0:
-            return rank.call(Kind.SEND, floats(1, 2), peer=1)
-        return rank.call(Kind.RECV, nbytes=4, peer=0)
+            return rank.call(OpKind.SEND, floats(1, 2), peer=1)
+        return rank.call(OpKind.RECV, nbytes=4, peer=0)
 
     run = run_scripted(program, 2, "gloo")
     assert (run.trace.ends[1].error.type, run.stderr[1]) == ("SIGABRT", rules.overrun(8, 4) + "\n")
@@ -116,7 +116,7 @@ def test_the_work_of_a_failure_grows_in_proportion_to_the_ranks(failure):
     def program(rank):
         is_late = failure == "timeout" and rank.index == 7
         yield from rank.sleep(100 * SECOND if is_late else SECOND)
-        yield from rank.call(Kind.ALL_REDUCE, nbytes=4, reduce_op="SUM", has_data=False)
+        yield from rank.call(OpKind.ALL_REDUCE, nbytes=4, reduce_op="SUM", has_data=False)
 
     def fail(size):
         faults = [] if failure == "timeout" else [{failure: {"rank": 7, "at": "1s"}}]

@@ -6,7 +6,7 @@ from emulator.backends.nccl import nccl2
 from emulator.backends.nccl.rules import WatchdogSettings
 from emulator.backends.registry import traits_of
 from emulator.backends.ucc import rules as ucc
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.waits import Status
 from emulator.model.units import MILLISECOND, SECOND
 from tests.scripted_ranks import TIMEOUT, floats, run_scripted, values_of
@@ -15,7 +15,7 @@ both = pytest.mark.parametrize("backend", ["nccl", "ucc"])
 
 
 def all_reduce(rank):
-    return rank.post(Kind.ALL_REDUCE, floats(1), reduce_op="SUM")
+    return rank.post(OpKind.ALL_REDUCE, floats(1), reduce_op="SUM")
 
 
 def abandoned(rank):
@@ -34,7 +34,7 @@ def watchdog(**settings):
 def test_nobody_finishes_a_broadcast_before_all_have_come(backend):
     def program(rank):
         yield from rank.sleep(5 * SECOND if rank.index == 3 else 0)
-        yield from rank.call(Kind.BROADCAST, floats(1), root=0)
+        yield from rank.call(OpKind.BROADCAST, floats(1), root=0)
         return rank.now // SECOND
 
     assert run_scripted(program, 4, backend).values == [5] * 4
@@ -43,7 +43,7 @@ def test_nobody_finishes_a_broadcast_before_all_have_come(backend):
 @both
 def test_collectives_of_different_sizes_hang(backend):
     def program(rank):
-        return rank.call(Kind.ALL_REDUCE, floats(*range(rank.index + 1)), reduce_op="SUM")
+        return rank.call(OpKind.ALL_REDUCE, floats(*range(rank.index + 1)), reduce_op="SUM")
 
     assert all(call.error for call in run_scripted(program, 2, backend).trace.calls)
 
@@ -53,7 +53,7 @@ def test_collectives_of_different_sizes_hang(backend):
 def test_only_a_send_that_fits_the_buffer_ends_before_its_receive(backend, excess, ends_at):
     def program(rank):
         yield from rank.sleep(5 * SECOND * rank.index)
-        kind, nbytes = [Kind.SEND, Kind.RECV][rank.index], traits_of(backend).send_buffers[0]
+        kind, nbytes = [OpKind.SEND, OpKind.RECV][rank.index], traits_of(backend).send_buffers[0]
         yield from rank.call(kind, nbytes=nbytes + excess, peer=1 - rank.index, has_data=False)
         return rank.now // SECOND
 
@@ -64,9 +64,9 @@ def test_only_a_send_that_fits_the_buffer_ends_before_its_receive(backend, exces
 def test_nccl_ignores_tags_and_ucc_does_not(backend, received):
     def program(rank):
         if rank.index == 1:
-            return values_of((yield from rank.call(Kind.RECV, nbytes=4, peer=0, tag=2)))
+            return values_of((yield from rank.call(OpKind.RECV, nbytes=4, peer=0, tag=2)))
         for tag in (1, 2):
-            yield from rank.call(Kind.SEND, floats(tag), peer=1, tag=tag)
+            yield from rank.call(OpKind.SEND, floats(tag), peer=1, tag=tag)
         return None
 
     assert run_scripted(program, 2, backend).values[1] == received
@@ -74,7 +74,7 @@ def test_nccl_ignores_tags_and_ucc_does_not(backend, received):
 
 def test_nccls_barrier_matches_an_all_reduce_of_one_float():
     def program(rank):
-        return rank.wait(all_reduce(rank)) if rank.index else rank.call(Kind.BARRIER)
+        return rank.wait(all_reduce(rank)) if rank.index else rank.call(OpKind.BARRIER)
 
     assert values_of(run_scripted(program, 2, "nccl").values[1]) == [[1]]
 
@@ -118,7 +118,7 @@ def test_a_wait_with_a_timeout_raises_and_aborts_the_group():
 
 
 def test_nccl2s_watchdog_checks_each_second_and_signals_nobody():
-    run = run_scripted(abandoned, 2, "nccl", watchdog=nccl2.read_watch("", {}))
+    run = run_scripted(abandoned, 2, "nccl", watchdog=nccl2.read_watchdog_settings("", {}))
     assert run.trace.ends[0].time == TIMEOUT + SECOND + 15 * SECOND
     assert "dump signal" not in run.stderr[0]
 
@@ -132,7 +132,7 @@ def test_only_ucc_reports_operations_in_the_order_of_posting(backend, ends_at):
     def program(rank):
         yield from rank.sleep(5 * SECOND * rank.index)
         collective = all_reduce(rank)
-        yield from rank.call(Kind.SEND, floats(1), peer=1 - rank.index, tag=rank.index)
+        yield from rank.call(OpKind.SEND, floats(1), peer=1 - rank.index, tag=rank.index)
         sent_at = rank.now // SECOND
         yield from rank.wait(collective)
         return sent_at

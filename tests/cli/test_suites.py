@@ -27,8 +27,8 @@ def test_every_ready_scenario_passes_and_together_they_cover_everything(command,
 
 def test_every_ready_scenario_says_what_it_shows():
     for file in READY.glob("*/*.yaml"):
-        assert trials.of_scenario(
-            str(file), trials.Settings()
+        assert trials.trial_of_scenario(
+            str(file), trials.RunSettings()
         ).loaded.scenario.description.endswith(".")
 
 

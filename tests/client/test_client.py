@@ -16,7 +16,7 @@ from emulator.engine.engine import Engine
 from emulator.hosts.generator.host import GeneratorHost
 from emulator.kernel.choices import Choices
 from emulator.model.job import Function, Isolation, Job
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import UnobservedError
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import SECOND
@@ -48,7 +48,7 @@ class PlainRank:
 
     def all_reduce(self, tensors=None, **fields):
         return Invocation(
-            call("allreduce_", [BYTE], position=self.index, **fields), Site(), tensors
+            call("allreduce_", [BYTE], position=self.index, **fields), CallSite(), tensors
         )
 
     def issue(self, invocation):
@@ -56,7 +56,7 @@ class PlainRank:
 
     def finish(self, handle):
         yield from handle.wait()
-        yield from synchronize(self.client, self.gpus, Site())
+        yield from synchronize(self.client, self.gpus, CallSite())
 
 
 def run(backend, program, *faults):
@@ -125,7 +125,7 @@ def test_a_batch_is_posted_when_it_ends_and_counts_as_one_for_the_watchdog():
         specs = [call("send", [BYTE], [], peer=peer), call("recv_", [], [BYTE], peer=peer)]
         rank.group.start_batch()
         for spec, own in zip(specs, tensors, strict=True):
-            assert not (yield from rank.issue(Invocation(spec, Site(), own))).is_posted
+            assert not (yield from rank.issue(Invocation(spec, CallSite(), own))).is_posted
         yield from rank.finish((yield from rank.group.end_batch()))
         return tensors[1].targets[0][0], rank.group.messages, rank.group.launched_messages
 
@@ -155,7 +155,7 @@ def test_an_error_that_the_program_never_sees_is_reported_at_its_exit(looks):
                 yield from handle.wait()
         yield from finish_collectives(rank.client)
 
-    events = [event.remark for event in run("gloo", program)[1].remarks]
+    events = [event.event for event in run("gloo", program)[1].events]
     assert events == ([] if looks else [UnobservedError(0, 1)] * 2)
 
 
@@ -167,7 +167,7 @@ def test_a_fault_changes_the_calls_that_are_posted(fault, sizes):
     def program(rank):
         faults, issuer = FaultInjector(rank.client), HandleIssuer(rank.group, None)
         for size in (1, 2):
-            invocation = Invocation(call("allreduce_", [tensor(size, dtype="uint8")]), Site())
+            invocation = Invocation(call("allreduce_", [tensor(size, dtype="uint8")]), CallSite())
             due = yield from faults.count_call(invocation, (0, 1), "default")
             yield from faults.issue(invocation, issuer, due)
         yield from finish_collectives(rank.client)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from emulator.kernel.choices import Choices
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.waits import Status
 from emulator.model.units import MICROSECOND, SECOND
 from tests.scripted_ranks import BACKENDS, floats, run_scripted, values_of
@@ -16,7 +16,7 @@ every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def all_reduce(rank, **options):
-    return rank.call(Kind.ALL_REDUCE, floats(rank.index), reduce_op="SUM", **options)
+    return rank.call(OpKind.ALL_REDUCE, floats(rank.index), reduce_op="SUM", **options)
 
 
 def test_the_engine_imports_no_torch():
@@ -43,9 +43,9 @@ def test_a_collective_ends_for_all_after_the_last_member_has_come(backend):
 @pytest.mark.parametrize(
     ("kind", "root", "expected"),
     [
-        (Kind.BROADCAST, 1, [[[1]], [], [[1]]]),
-        (Kind.GATHER, 1, [[], [[0], [1], [2]], []]),
-        (Kind.ALL_GATHER, None, [[[0], [1], [2]]] * 3),
+        (OpKind.BROADCAST, 1, [[[1]], [], [[1]]]),
+        (OpKind.GATHER, 1, [[], [[0], [1], [2]], []]),
+        (OpKind.ALL_GATHER, None, [[[0], [1], [2]]] * 3),
     ],
 )
 def test_each_member_receives_what_the_operation_gives_it(backend, kind, root, expected):
@@ -58,7 +58,7 @@ def test_each_member_receives_what_the_operation_gives_it(backend, kind, root, e
 @every_backend
 def test_a_blocking_post_is_a_post_and_the_wait_for_it(backend):
     def apart(rank):
-        return rank.wait(rank.post(Kind.ALL_REDUCE, floats(rank.index), reduce_op="SUM"))
+        return rank.wait(rank.post(OpKind.ALL_REDUCE, floats(rank.index), reduce_op="SUM"))
 
     one, two = (run_scripted(each, 4, backend, choices=Choices(7)) for each in (all_reduce, apart))
     assert (one.values, one.trace.digest) == (two.values, two.trace.digest)
@@ -76,9 +76,9 @@ def test_a_collective_without_data_takes_the_same_time_and_delivers_nothing(back
 def test_messages_between_two_ranks_keep_their_order(backend):
     def program(rank):
         if rank.index == 0:
-            ops = [rank.post(Kind.SEND, floats(value), peer=1) for value in (1, 2)]
+            ops = [rank.post(OpKind.SEND, floats(value), peer=1) for value in (1, 2)]
         else:
-            ops = [rank.post(Kind.RECV, nbytes=4, peer=0) for _ in range(2)]
+            ops = [rank.post(OpKind.RECV, nbytes=4, peer=0) for _ in range(2)]
         for op in ops:
             yield from rank.wait(op)
         return [(values_of(rank.ended[op]), rank.ended[op].source) for op in ops]
@@ -90,7 +90,7 @@ def test_messages_between_two_ranks_keep_their_order(backend):
 def test_an_operation_on_a_stream_starts_when_the_one_before_it_ends(backend):
     def program(rank):
         yield from rank.sleep(rank.index * SECOND)
-        first = rank.post(Kind.ALL_REDUCE, floats(1), reduce_op="SUM")
+        first = rank.post(OpKind.ALL_REDUCE, floats(1), reduce_op="SUM")
         yield from all_reduce(rank, after=(first,))
 
     first, second = (
@@ -107,7 +107,7 @@ def test_a_partition_that_heals_in_time_only_holds_an_operation_up(backend):
 
     run = run_scripted(program, 3, backend, [{"partition": {"rank": 1, "at": "1ms", "for": "4s"}}])
     assert run.values == [([[3]], 4)] * 3
-    assert set(run.trace.holdups) == set(run.trace.releases) == set(run.trace.calls)
+    assert set(run.trace.blocked_by) == set(run.trace.unblocked_at) == set(run.trace.calls)
 
 
 @every_backend

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.cuda import Event, device_count
 
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from tests.running import error_of, lines, run, values
 
 
@@ -42,7 +42,7 @@ def test_cuda_visible_devices_narrows_and_renumbers_until_cuda_is_first_used(iso
             return error_of(torch.ones(1).cuda)
         torch.ones(1).cuda()
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
-        return [gpus_here().physical(index) for index in range(torch.cuda.device_count())]
+        return [current_gpus().physical(index) for index in range(torch.cuda.device_count())]
 
     expected = [[3, 1], [2], "RuntimeError: No CUDA GPUs are available"]
     assert values(program, 3, gpus=4, isolation=isolation) == expected

@@ -12,7 +12,7 @@ from dryrank.result import trace_of
 from emulator.diagnosis.diagnose import diagnose
 from emulator.diagnosis.findings import fold
 from emulator.diagnosis.ranges import in_ranges
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from tests.running import scenario, verdict
 
 PIPELINE = [
@@ -165,7 +165,7 @@ def test_ranges_stand_for_exactly_their_ranks(ranks):
 
 def test_rows_that_differ_only_in_numbers_become_one_but_for_the_usual():
     sizes = [7] * 10 + [1, 2, 3, 4, 50]
-    rows = fold((rank, f"has float32[{size}]", Site()) for rank, size in enumerate(sizes))
+    rows = fold((rank, f"has float32[{size}]", CallSite()) for rank, size in enumerate(sizes))
     assert [(row.ranks[0], row.text) for row in rows] == [
         (0, "has float32[7]"),
         (10, "has float32[N]"),

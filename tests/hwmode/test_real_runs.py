@@ -309,6 +309,8 @@ def test_restarts_that_cannot_be_real_are_refused(monkeypatch):
         run(reduce_five_times, faults=["store_crash: {at: 1s}"], max_restarts=1, **REAL)
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "mine")
-    trial = trials.of_program(Function(reduce_five_times), trials.Settings(2, max_restarts=1))
+    trial = trials.trial_of_program(
+        Function(reduce_five_times), trials.RunSettings(2, max_restarts=1)
+    )
     with pytest.raises(dryrank.MachineError, match="under your own torchrun"):
         run_trial(trial, Hardware())

@@ -8,8 +8,8 @@ from emulator.backends.gloo import rules as gloo
 from emulator.comm.protocol import Exit
 from emulator.diagnosis.diagnose import diagnose
 from emulator.model.job import Function, Isolation, Job
-from emulator.model.operations import Kind, Signature
-from emulator.model.source import Error, Site
+from emulator.model.operations import OpKind, Signature
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.tracebacks import Traceback
 from emulator.model.units import MILLISECOND
@@ -19,7 +19,7 @@ from hwmode.record.assembly import assemble
 from hwmode.record.log import RawLog
 
 REDUCES = entries.OpPosted(
-    0, 0, 1, Signature(Kind.ALL_REDUCE, "float32", ((8,),), 32), Site(), False
+    0, 0, 1, Signature(OpKind.ALL_REDUCE, "float32", ((8,),), 32), CallSite(), False
 )
 
 
@@ -27,7 +27,7 @@ def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
     log = RawLog()
     enrolment = GroupSpec(0, "", "0", rank, 3, (), True)
     for ms, entry in [
-        (0, entries.WaitForGroup(0, "s", enrolment, Site(), backend)),
+        (0, entries.WaitForGroup(0, "s", enrolment, CallSite(), backend)),
         (1, entries.CallReturned()),
         *timed,
     ]:
@@ -38,7 +38,7 @@ def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
 
 
 def fails(ms, message):
-    error = Error("RuntimeError", message, (), (message,), Traceback.without_frames(message))
+    error = ErrorInfo("RuntimeError", message, (), (message,), Traceback.without_frames(message))
     return (10, REDUCES), (ms, entries.OpEnded(0, message)), (ms + 1, Exit(error))
 
 
@@ -77,11 +77,11 @@ def test_ranks_that_nccls_watchdog_aborts_are_not_the_culprits():
 def test_a_receive_is_matched_by_its_tag_unless_the_backend_ignores_tags(backend, partner_tag):
     def posts(op, kind, peer, tag):
         signature = Signature(kind, "float32", ((8,),), 32, peer=peer, tag=tag)
-        return 10 + op, entries.OpPosted(op, 0, op, signature, Site(), False)
+        return 10 + op, entries.OpPosted(op, 0, op, signature, CallSite(), False)
 
     calls = [
-        [posts(0, Kind.SEND, 1, 1), posts(1, Kind.SEND, 1, 2)],
-        [posts(2, Kind.RECV, 0, 2)],
+        [posts(0, OpKind.SEND, 1, 1), posts(1, OpKind.SEND, 1, 2)],
+        [posts(2, OpKind.RECV, 0, 2)],
         [],
     ]
     logs = [log_of(rank, *calls[rank], (20, Exit()), backend=backend) for rank in range(3)]

@@ -253,7 +253,7 @@ def fuzz(seed, folder):
     except dryrank.InputError as error:
         return str(error).startswith("found no Flight Recorder dump")
     json.dumps(result.to_dict(), allow_nan=False)
-    trials.of_scenario(str(scenario), trials.Settings())
+    trials.trial_of_scenario(str(scenario), trials.RunSettings())
     return all(finding.code != "unexplained" for finding in result.findings)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from emulator.model.faults.fault import FAULTS, FROM_OUTSIDE, START, FaultKind
-from emulator.model.faults.triggers import Occasion, Triggers
+from emulator.model.faults.triggers import TriggerPoint, Triggers
 from emulator.scenario.base import Scope
 from emulator.scenario.fault_options import OPTIONS
 from emulator.scenario.loading import read_fault
@@ -38,5 +38,5 @@ def test_a_trigger_counts_only_matching_calls_and_fires_once():
     fault = fault_of(FaultKind.CRASH, before="all_reduce", nth=2)
     triggers = Triggers([fault], rank=1, seed=0, on_count=lambda fault: None)
     calls = ["all_reduce", "barrier", "all_reduce", "all_reduce"]
-    fired = [bool(list(triggers.due(Occasion((name,)), now=0))) for name in calls]
+    fired = [bool(list(triggers.due(TriggerPoint((name,)), now=0))) for name in calls]
     assert fired == [False, False, True, False]

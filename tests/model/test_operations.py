@@ -4,19 +4,19 @@ from emulator.model.operations import (
     COUNTED_NAMES,
     KIND_SYNONYMS,
     OPERATIONS,
-    Kind,
+    OpKind,
     counted_as,
 )
 from emulator.network.cluster import default_cluster
 from emulator.network.costs import cost_of
 from emulator.network.hardware import SOCKET_TIMING
-from emulator.network.paths import spread_of
+from emulator.network.paths import placement_of
 from emulator.scenario.loading import load
 from emulator.scenario.steps import Step
 
 
 def test_every_kind_has_a_row():
-    assert set(OPERATIONS) == set(Kind)
+    assert set(OPERATIONS) == set(OpKind)
 
 
 def test_no_name_belongs_to_two_rows():
@@ -53,20 +53,20 @@ def test_a_step_takes_the_options_that_its_row_implies():
 
 
 def test_a_variant_counts_as_its_kind_and_a_message_is_no_collective():
-    assert counted_as(Kind.SPARSE_ALL_REDUCE) == ("all_reduce", "collective", "any")
-    assert counted_as(Kind.RECV) == ("recv", "any")
+    assert counted_as(OpKind.SPARSE_ALL_REDUCE) == ("all_reduce", "collective", "any")
+    assert counted_as(OpKind.RECV) == ("recv", "any")
     assert KIND_SYNONYMS["irecv"] == "recv"
 
 
 @pytest.mark.parametrize(
     ("kind", "size"),
     [
-        (Kind.ALL_REDUCE, 100),
-        (Kind.ALL_GATHER, 400),
-        (Kind.SCATTER, 400),
-        (Kind.REDUCE_SCATTER, 100),
-        (Kind.ALL_TO_ALL, 100),
-        (Kind.SEND, 100),
+        (OpKind.ALL_REDUCE, 100),
+        (OpKind.ALL_GATHER, 400),
+        (OpKind.SCATTER, 400),
+        (OpKind.REDUCE_SCATTER, 100),
+        (OpKind.ALL_TO_ALL, 100),
+        (OpKind.SEND, 100),
     ],
 )
 def test_a_load_is_the_whole_of_the_larger_buffer(kind, size):
@@ -76,7 +76,7 @@ def test_a_load_is_the_whole_of_the_larger_buffer(kind, size):
 @pytest.mark.parametrize("row", OPERATIONS.values(), ids=lambda row: row.kind.value)
 def test_both_cost_models_charge_more_for_more_data(row):
     cluster = default_cluster(16, 2)
-    spread = spread_of(cluster, range(16))
+    spread = placement_of(cluster, range(16))
     for timing in (cluster.timing, SOCKET_TIMING):
         small, large = (cost_of(timing, spread, row.load(size, 16)) for size in (4, 1 << 24))
         assert 0 < small.time < large.time

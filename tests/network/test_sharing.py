@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from emulator.kernel.clock import Clock
 from emulator.network import paths
 from emulator.network.cluster import Tier
-from emulator.network.sharing import Demand, Flow, Sharing
+from emulator.network.sharing import BandwidthSharing, Demand, Flow
 from emulator.scenario.cluster import build
 from tests.running import scenario
 
@@ -26,7 +26,7 @@ OPERATIONS = st.lists(
 
 
 def simulated(operations):
-    clock, sharing, lanes, ends = Clock(), Sharing(CLUSTER), {}, {}
+    clock, sharing, lanes, ends = Clock(), BandwidthSharing(CLUSTER), {}, {}
 
     def start(index, ranks, time, demand):
         if ranks not in lanes:
@@ -51,7 +51,7 @@ def worked_out(operations):
     loads = [
         {
             link: demand.on(stretch)
-            for stretch in paths.among(CLUSTER, sorted(ranks)).stretches
+            for stretch in paths.among(CLUSTER, sorted(ranks)).link_groups
             if stretch.tier in (Tier.LOCAL, Tier.NIC)
             for link in stretch.links
         }

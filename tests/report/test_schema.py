@@ -45,7 +45,7 @@ def test_a_result_meets_the_schema_and_reads_back_the_same(validator, name):
 
 
 def test_so_does_a_comparison(validator):
-    trial = trials.of_scenario({"world": 4, "steps": ["barrier"]}, trials.Settings())
+    trial = trials.trial_of_scenario({"world": 4, "steps": ["barrier"]}, trials.RunSettings())
     comparison = compare(trial, samples.result("stall"), samples.result("crowd"), frozenset())
     data = as_dict(comparison.to_file())
     assert data["differences"][0]["aspect"] == "outcome"

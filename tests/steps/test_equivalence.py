@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dryrank.inputs.trials import Settings, of_scenario
+from dryrank.inputs.trials import RunSettings, trial_of_scenario
 from dryrank.running.execution import run_trial
 from emulator.kernel.choices import Choices
 from tests.steps.comparing import both_ways
@@ -57,7 +57,7 @@ class LongWay(Choices):
 @settings(max_examples=60)
 @given(scenarios)
 def test_the_short_way_through_the_engine_changes_nothing_not_even_the_digest(scenario):
-    trial = of_scenario(scenario | {"data": False}, Settings())
+    trial = trial_of_scenario(scenario | {"data": False}, RunSettings())
     long_way = run_trial(trial, choices=LongWay(trial.job.seed))
     undated = {"start_time": None}
     assert run_trial(trial).to_dict() | undated == long_way.to_dict() | undated

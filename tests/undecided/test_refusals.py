@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from emulator.engine.missing_gpu import what_is_missing
-from emulator.model.source import Error
+from emulator.model.source import ErrorInfo
 from tests.running import error_of, run, verdict
 
 REFUSED = "undecided", "unsupported", []
@@ -130,4 +130,4 @@ def test_a_fault_may_raise_a_drivers_error():
     ],
 )
 def test_which_errors_tell_of_a_missing_gpu(kind, message, is_missing):
-    assert (what_is_missing(Error(kind, message)) is not None) == is_missing
+    assert (what_is_missing(ErrorInfo(kind, message)) is not None) == is_missing

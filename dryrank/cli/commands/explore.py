@@ -82,7 +82,7 @@ def _harness(args: argparse.Namespace) -> Harness:
         raise InputError("explore takes one script or scenario at a time")
     try:
         expect = args.expect and document.plain(document.parse(args.expect))
-    except document.Unreadable as error:
+    except document.DocumentError as error:
         raise InputError(f"--expect: {error}") from None
     return make_harness(
         trial,

@@ -13,7 +13,7 @@ from dryrank.cli.rank_output import echo_for, print_diagnosis
 from dryrank.cli.terminal import ExitStatus, print_err, print_out
 from dryrank.files.outputs import files_read_by
 from dryrank.inputs import options
-from dryrank.inputs.trials import Settings, Trial
+from dryrank.inputs.trials import RunSettings, Trial
 from dryrank.report.records import ScenarioStatus
 from emulator.errors import InputError
 from emulator.runtime.output import Echo
@@ -43,7 +43,7 @@ def _run_one(args: argparse.Namespace, trial: Trial) -> ExitStatus:
     return exit_status(run.status)
 
 
-def _run_suite(args: argparse.Namespace, settings: Settings) -> ExitStatus:
+def _run_suite(args: argparse.Namespace, settings: RunSettings) -> ExitStatus:
     judge = _choose_judge(args, is_suite=True)
     if args.dumps is not None:
         raise InputError("--dumps takes one script or scenario at a time")

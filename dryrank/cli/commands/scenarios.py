@@ -13,7 +13,7 @@ from dryrank.files.writing import write_output
 from dryrank.inputs import options, trials
 from emulator.diagnosis import wording
 from emulator.errors import InputError
-from emulator.model.job import Entry, Script
+from emulator.model.job import EntryPoint, Script
 
 # A wheel has the scenarios inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[2]
@@ -35,7 +35,7 @@ def _choose(names: Sequence[str]) -> list[Path]:
 
 def execute(args: argparse.Namespace) -> ExitStatus:
     chosen = {
-        file: trials.of_scenario(str(HOME / file), trials.Settings())
+        file: trials.trial_of_scenario(str(HOME / file), trials.RunSettings())
         for file in _choose(args.names)
     }
     if args.copy is not None:
@@ -56,7 +56,7 @@ def _copy(chosen: dict[Path, trials.Trial], folder: Path) -> None:
     for program in (trial.job.program for trial in chosen.values()):
         if isinstance(program, Script):
             files.add(Path(program.path).resolve().relative_to(HOME.resolve()))
-        elif isinstance(program.call, Entry):
+        elif isinstance(program.call, EntryPoint):
             files.add(Path(program.call.file).resolve().relative_to(HOME.resolve()))
     contents = {folder / file: (HOME / file).read_bytes() for file in sorted(files)}
     try:

@@ -16,7 +16,7 @@ from dryrank.exploration.replay_files.schema import SavedFunction, SavedProgram
 from dryrank.inputs.targets import find_entry
 from dryrank.inputs.trials import Trial
 from emulator.errors import InputError
-from emulator.model.job import Entry, Script
+from emulator.model.job import EntryPoint, Script
 
 
 def relative(path: str | os.PathLike[str], base: Path) -> str:
@@ -52,7 +52,7 @@ def name_program(trial: Trial, base: Path) -> SavedProgram:
 
 
 def name_function(function: Any, base: Path) -> SavedFunction:
-    if isinstance(function, Entry):
+    if isinstance(function, EntryPoint):
         return SavedFunction(
             name=f"{function.module}:{function.name}", path=relative(function.folder, base)
         )
@@ -88,7 +88,7 @@ def load_function(text: str, folder: Path) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _importing(entry: Entry, module: Any) -> Iterator[None]:
+def _importing(entry: EntryPoint, module: Any) -> Iterator[None]:
     """The module is in sys.modules only while it executes, since another may have its name."""
     was_added = sys.modules.setdefault(entry.module, module) is module
     sys.path.insert(0, entry.folder)

@@ -93,7 +93,9 @@ def _options(harness: Harness, folder: Path) -> SavedOptions:
     default, silenced = Job(job.program, job.world, job.isolation), trial.silenced
     if (loaded := trial.loaded) is not None:
         source = loaded.file if loaded.is_a_file else loaded.data
-        scenario = trials.of_scenario(source, trials.Settings(world=job.world, nodes=job.nodes))
+        scenario = trials.trial_of_scenario(
+            source, trials.RunSettings(world=job.world, nodes=job.nodes)
+        )
         default, silenced = scenario.job, silenced - scenario.silenced
     values = _changed(SETTINGS, job, default) | _changed(JOB_OPTIONS, job.options, default.options)
     values.update(world=job.world, nodes=job.nodes, gpus=job.gpus, isolation=job.isolation.value)

@@ -15,7 +15,7 @@ from emulator.errors import InputError
 from emulator.kernel.choices import Topic
 from emulator.model.trace.waits import PARENT
 from emulator.scenario import base, document, limits
-from emulator.scenario.document import Unreadable
+from emulator.scenario.document import DocumentError
 
 FORMAT = 1
 FIXED_START = "2026-01-01T00:00:00Z"
@@ -24,7 +24,7 @@ NonNegative = Annotated[int, Field(ge=0)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
-class _Section(base.Model):
+class _Section(base.ScenarioModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
@@ -128,7 +128,7 @@ def read(path: str) -> SavedReplay:
             return _load(document.decode(opened.read(limits.FILE_BYTES + 1)))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
-    except Unreadable as error:
+    except DocumentError as error:
         where = f"{path}:{error.line}" if error.line else path
         raise InputError(f"{where}: {error}") from None
 
@@ -136,23 +136,25 @@ def read(path: str) -> SavedReplay:
 def _load(text: str) -> SavedReplay:
     data = _parse(text)
     if not isinstance(data, dict) or data.get("dryrank") != "replay":
-        raise Unreadable(0, "this is not a replay file; `dryrank explore --save FILE` writes one")
+        raise DocumentError(
+            0, "this is not a replay file; `dryrank explore --save FILE` writes one"
+        )
     if type(version := data.get("format")) is int and version > FORMAT:
-        raise Unreadable(
+        raise DocumentError(
             0, f"it has format {version}, which is newer than this dryrank's {FORMAT}; upgrade"
         )
     try:
         content = _validate(document.from_python(data))
-    except Unreadable:
-        with contextlib.suppress(Unreadable):
+    except DocumentError:
+        with contextlib.suppress(DocumentError):
             data = document.parse(text)  # slower than json, but it records line numbers
         try:
             _validate(data)
-        except Unreadable as located:
+        except DocumentError as located:
             error = located
-        raise Unreadable(error.line, f"{error} (has the file been edited?)") from None
+        raise DocumentError(error.line, f"{error} (has the file been edited?)") from None
     if "checksum" not in data or content.checksum not in (None, _checksum(data)):
-        raise Unreadable(
+        raise DocumentError(
             0,
             "it has been edited since dryrank wrote it, as its checksum does not fit. "
             'To replay it as it is, set "checksum" to null',
@@ -163,18 +165,20 @@ def _load(text: str) -> SavedReplay:
 def _validate(data: Any) -> SavedReplay:
     content = base.check(SavedReplay, data, base.Scope())
     if content.format != FORMAT:
-        raise base.at(data, f"there is no format {content.format}", "format")
+        raise base.error_at(data, f"there is no format {content.format}", "format")
     if len(content.program.model_dump(exclude_none=True, exclude={"args"})) != 1:
-        raise base.at(data, "expected one script, module, scenario, function or test", "program")
+        raise base.error_at(
+            data, "expected one script, module, scenario, function or test", "program"
+        )
     for index, run in enumerate(content.runs):
         if any(int(event.split(":")[1]) >= len(content.operations) for event in run.events.split()):
-            raise base.at(data, "one is not among the operations", "runs", index, "events")
+            raise base.error_at(data, "one is not among the operations", "runs", index, "events")
     return content
 
 
 def _parse(text: str) -> Any:
     if not text.strip():
-        raise Unreadable(0, "the file is empty")
+        raise DocumentError(0, "the file is empty")
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -182,6 +186,6 @@ def _parse(text: str) -> Any:
             return None
         is_cut_off = text.count("{") > text.count("}") or error.pos >= len(text.rstrip())
         cause = "the file is cut off" if is_cut_off else f"not valid JSON: {error.msg.lower()}"
-        raise Unreadable(error.lineno, cause) from None
+        raise DocumentError(error.lineno, cause) from None
     except (ValueError, RecursionError):
-        raise Unreadable(0, "it has a number or a nesting that is past all limits") from None
+        raise DocumentError(0, "it has a number or a nesting that is past all limits") from None

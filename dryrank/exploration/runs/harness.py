@@ -30,7 +30,7 @@ class Harness:
     execute: Callable[[Trial, Choices], Result] | None = None  # replaces `run_trial`
 
     def __post_init__(self) -> None:
-        job = self.trial.job.with_a_fixed_start()  # so that all runs see the same date
+        job = self.trial.job.with_fixed_start_time()  # so that all runs see the same date
         object.__setattr__(self, "trial", dataclasses.replace(self.trial, job=job))
 
     def judge(self, result: Result, drawn: int) -> Result:
@@ -75,7 +75,7 @@ def make_harness(
         raise InputError(f"the lag must be a number of seconds from 0, not {lag!r}")
     listed = varies if isinstance(varies, Iterable) and not isinstance(varies, str) else [varies]
     return Harness(
-        trial if expect is None else trials.expecting(trial, expect),
+        trial if expect is None else trials.with_expectation(trial, expect),
         expect,
         check,
         compare,

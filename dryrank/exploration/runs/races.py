@@ -12,7 +12,7 @@ from dryrank.exploration.runs.harness import Harness
 from dryrank.exploration.runs.outputs import OutputPart
 from dryrank.exploration.runs.run import ExploredRun, run_case
 from dryrank.exploration.schedules.shrinking import Case
-from dryrank.report.findings import publish
+from dryrank.report.findings import public_finding
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.result import Result
 from emulator.diagnosis import wording
@@ -126,7 +126,7 @@ class RaceDetector:
             result,
             outcome="race",
             culprits=list(finding.culprits),
-            findings=[publish(finding), *result.findings],
+            findings=[public_finding(finding), *result.findings],
             unmet=unmet_unless_ok("race"),
         )
 

@@ -49,7 +49,7 @@ class ExploredRun:
         """Gives another run this run's clock readings, if this run was instrumented."""
         readings: defaultdict[tuple[int, int, tuple[Frame, ...]], list[int]] = defaultdict(list)
         for trace in traces_of(self.result):
-            for rank, _, event in trace.remarks:
+            for rank, _, event in trace.events:
                 if isinstance(event, ClockRead):
                     readings[trace.attempt, rank, event.place].append(event.time)
         return Instrumentation(readings=dict(readings))
@@ -85,7 +85,7 @@ def run_with(
     if case.hash_seeds:
         job = dataclasses.replace(trial.job, rank_hash_seeds=case.hash_seeds)
         trial, received = dataclasses.replace(trial, job=job), ReceivedValues(scheduler)
-    job = dataclasses.replace(trial.job, survey=instrumentation)
+    job = dataclasses.replace(trial.job, instrumentation=instrumentation)
     execute = harness.execute or (lambda trial, choices: run_trial(trial, None, echo, choices))
     result = execute(dataclasses.replace(trial, job=job), scheduler)
     result = harness.judge(result, len(case.faults))

@@ -17,7 +17,7 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
 from emulator.kernel.choices import Topic
 from emulator.model.faults.triggers import ordinal
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin
 
@@ -44,8 +44,8 @@ def describe_schedule(run: ExploredRun) -> str:
 
 def departure_sentences(run: ExploredRun) -> list[str]:
     return [
-        wording.they(row.ranks, row.text)
-        + "".join(f" ({report.shorten(top.file)}:{top.line})" for top in row.site.frames[:1])
+        wording.with_subject(row.ranks, row.text)
+        + "".join(f" ({report.relative_path(top.file)}:{top.line})" for top in row.site.frames[:1])
         for row in departure_rows(run)
     ]
 
@@ -57,7 +57,7 @@ def _departure_row(run: ExploredRun, departure: Departure) -> Row:
     if (call := run.scheduler.calls.get(departure.point)) is None:
         return Row((rank,), f"take[s] option {pick} of a decision")
     if isinstance(call, GroupJoin):
-        if call.enrolment.is_lazy:
+        if call.group_spec.is_lazy:
             return Row((call.rank,), "publish[es] its new address late", call.site)
         return Row((call.rank,), "read[s] its peers' addresses early", call.site)
     match topic:
@@ -119,7 +119,7 @@ def _wildcard_receives(run: ExploredRun) -> dict[object, Call]:
         (trace.attempt, call.rank, call.group.name, call.seq): call
         for trace in traces_of(run.result)
         for call in trace.calls
-        if call.signature.kind is Kind.RECV and call.signature.peer is None
+        if call.signature.kind is OpKind.RECV and call.signature.peer is None
     }
 
 

@@ -65,7 +65,7 @@ class RecordingScheduler(Choices):
 
     def add_observer(self, observer: TurnObserver) -> None:
         self._observers.append(observer)
-        self.witness = self._notify
+        self.on_turn = self._notify
 
     def _notify(self, rank: int, reply: Reply, messages: Sequence[Message]) -> None:
         for observer in self._observers:

@@ -17,7 +17,7 @@ from emulator.backends.stores import LINGER
 from emulator.comm import protocol
 from emulator.comm.protocol import Message, Reply
 from emulator.kernel.choices import Topic
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.trace import Trace
 
 
@@ -119,9 +119,9 @@ class DporScheduler(RecordingScheduler):
         match message:
             case protocol.Post(signature=signature):
                 self._pending_ops[rank] += 1
-                if signature.kind is Kind.SEND:
+                if signature.kind is OpKind.SEND:
                     yield ("inbox", signature.peer, signature.tag), AccessKind.WRITE
-                elif signature.kind is Kind.RECV and signature.peer is None:
+                elif signature.kind is OpKind.RECV and signature.peer is None:
                     self._contention.update([("wildcards", signature.tag), _WILDCARDS])
             case protocol.StoreCall():
                 if message.handle != protocol.RUN_STORE:

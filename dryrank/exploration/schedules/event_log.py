@@ -13,7 +13,7 @@ from emulator.comm import protocol
 from emulator.comm.protocol import Message, Reply
 from emulator.model.borrowed_buffers import BorrowedBuffer, BufferOwnerGoneError
 from emulator.model.operations import Signature
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 _MAX_SHAPES = 3
 
@@ -24,7 +24,7 @@ class LoggedEvent:
     turn: int  # counts this rank's turns
     time: int
     description: str
-    site: Site
+    site: CallSite
     content: int = 0  # a hash of the arguments and values that the digest covers
     keys: tuple[str, ...] = ()  # of a store call
     answer: int | None = None  # a hash of the store's answer
@@ -39,7 +39,7 @@ class EventLog:
         self.events: list[LoggedEvent] = []
         self._turns = scheduler.turns
         self._unanswered: dict[int, LoggedEvent] = {}
-        self._sites: dict[int, Site] = {}
+        self._sites: dict[int, CallSite] = {}
         scheduler.add_observer(self._on_turn)
 
     def _on_turn(self, rank: int, reply: Reply, messages: Sequence[Message]) -> None:
@@ -50,7 +50,7 @@ class EventLog:
             time = message.until if isinstance(message, protocol.Elapsed) else time
             if (description := _describe(message)) is None:
                 continue
-            site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, Site()))
+            site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, CallSite()))
             event = LoggedEvent(rank, self._turns[rank], time, description, site)
             self.events.append(event)
             if isinstance(message, protocol.Post):
@@ -81,7 +81,7 @@ def _describe(message: Message) -> str | None:
         case protocol.StoreCall():
             return f"store.{message.verb}"
         case protocol.JoinGroup() | protocol.RegisterGroup():
-            return "init_process_group" if message.enrolment.is_default else "new_group"
+            return "init_process_group" if message.group_spec.is_default else "new_group"
         case protocol.Connect():
             return "connecting a group"
         case protocol.OpenStore():

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from emulator.errors import InputError
 from emulator.model.faults.fault import START, FaultKind, Phase
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import FaultPointReached
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import PARENT
 from emulator.scenario import base, document
 from emulator.scenario.base import Scope
-from emulator.scenario.document import Unreadable, one_line
+from emulator.scenario.document import DocumentError, one_line
 from emulator.scenario.fault_options import OPTIONS
 from emulator.scenario.fault_triggers import Triggered
 from emulator.scenario.loading import read_fault
@@ -31,7 +31,7 @@ class FaultPoint(NamedTuple):
     operation: str
     nth: int
     attempt: int
-    site: Site
+    site: CallSite
 
     @property
     def kind(self) -> str:
@@ -70,7 +70,7 @@ def split_faults(
         try:
             data = document.parse(f"[{fault}]") if isinstance(fault, str) else [fault]
             found = [_parse_template(entry) for entry in document.from_python(data)]
-        except Unreadable:
+        except DocumentError:
             found = []
         except ValueError as error:
             raise InputError(f"{origin} {base.shown(fault)}: {error}") from None
@@ -118,9 +118,9 @@ def find_points(
     ]
 
 
-def _reached_points(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, Site]]:
+def _reached_points(trace: Trace, since: int) -> Iterator[tuple[int, str, int, int, CallSite]]:
     counts: Counter[tuple[int, str]] = Counter()
-    for rank, time, event in trace.remarks:
+    for rank, time, event in trace.events:
         if isinstance(event, FaultPointReached) and time <= trace.duration and rank != PARENT:
             operation = event.names[0]
             counts[rank, operation] += 1

@@ -12,8 +12,8 @@ import numpy as np
 from dryrank.exploration.schedules.departures import RecordingScheduler
 from emulator.backends.gloo.ring import numpy_dtype
 from emulator.comm.protocol import Message, Post, Reply, StoreCall
-from emulator.model.operations import Kind
-from emulator.model.source import Site
+from emulator.model.operations import OpKind
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import CallerMessage, TensorKeys
 
 Array = np.ndarray[Any, Any]
@@ -27,7 +27,7 @@ class ReceiveSite(NamedTuple):
     rank: int
     kind: str
     dtype: str
-    site: Site
+    site: CallSite
     tensor_keys: TensorKeys = _NO_KEYS
 
     def without_keys(self) -> ReceiveSite:
@@ -60,9 +60,9 @@ class ReceivedValues:
                 self._may_have_shared_order |= message.site.api is None and bool(message.values)
 
     def _expect(self, rank: int, post: Post, tensor_keys: TensorKeys) -> None:
-        signature, site = post.signature, Site(post.site.frames[:1])
+        signature, site = post.signature, CallSite(post.site.frames[:1])
         self._may_have_shared_order |= signature.pickled
-        if not signature.pickled and signature.kind is not Kind.SPARSE_ALL_REDUCE:
+        if not signature.pickled and signature.kind is not OpKind.SPARSE_ALL_REDUCE:
             where = ReceiveSite(rank, signature.kind.value, signature.dtype, site, tensor_keys)
             self._pending[rank, post.op] = where
 

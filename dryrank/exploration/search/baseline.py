@@ -13,7 +13,7 @@ from dryrank.exploration.schedules.dpor import BacktrackSet, DporScheduler
 from dryrank.exploration.schedules.shrinking import Case
 from dryrank.exploration.search import side_effects
 from dryrank.exploration.search.state import SearchState
-from dryrank.report.text import shorten
+from dryrank.report.text import relative_path
 from dryrank.result import trace_of
 from emulator.model.job import Instrumentation
 
@@ -61,8 +61,8 @@ def _check_second_run(state: SearchState, second: ExploredRun, changed_path: str
         check_still_passes(state, second, changed_path)
         state.is_serial = True
         state.notices.append(
-            f"{shorten(changed_path)} changed while the program ran, {ONE_AT_A_TIME}, and each saw "
-            f"what the last had left. {side_effects.ADVICE}"
+            f"{relative_path(changed_path)} changed while the program ran, {ONE_AT_A_TIME}, "
+            f"and each saw what the last had left. {side_effects.ADVICE}"
         )
     if difference := schedule_diff.describe_nondeterminism(state.plain, second):
         has_resumed = not (second.failure or side_effects.make_same_calls(state.plain, second))

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from dryrank.exploration.runs.run import ExploredRun
-from dryrank.report.text import shorten
+from dryrank.report.text import relative_path
 from dryrank.result import traces_of
 from emulator.errors import InputError
 from emulator.model.job import SCRATCH, Job
@@ -69,7 +69,8 @@ def _call_counts(run: ExploredRun) -> Counter[object]:
 
 def leaked_state_error(path: str | None, symptom: str) -> InputError:
     cause = (
-        f"it finds {shorten(path)} as the last run has left it. Remove that, unless it is a cache"
+        f"it finds {relative_path(path)} as the last run has left it. "
+        "Remove that, unless it is a cache"
         if path
         else "it finds a file or a global as the last run has left it, or draws unseeded numbers"
     )

@@ -25,7 +25,7 @@ from dryrank.pytest_plugin.rank.rank_events import ExceptionReporter
 from dryrank.pytest_plugin.rank.unittest_cases import run_test_case
 from emulator.comm.host import RankEnded
 from emulator.hosts.pickling.copies import Copier
-from emulator.runtime import inherited_seeds
+from emulator.runtime.seeding import inherited_seeds
 
 
 @dataclass

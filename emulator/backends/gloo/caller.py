@@ -10,7 +10,7 @@ from emulator.backends.call_policy import CallPolicy
 from emulator.backends.gloo import reduction_plans, rules, transfer_plans
 from emulator.backends.gloo.traits import TRAITS
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OpKind, Signature
 from emulator.network.patterns import Pattern
 
 _PLANNERS: dict[Pattern, Callable[[CallSpec], Plan]] = {
@@ -51,7 +51,7 @@ class GlooCallPolicy(CallPolicy):
 
     def timeout_of(self, call: CallSpec, groups_timeout: int) -> int:
         """Only rank 0 applies a monitored barrier's own timeout."""
-        if call.kind is Kind.MONITORED_BARRIER and (call.position != 0 or call.timeout_ms <= 0):
+        if call.kind is OpKind.MONITORED_BARRIER and (call.position != 0 or call.timeout_ms <= 0):
             return groups_timeout
         return super().timeout_of(call, groups_timeout)
 
@@ -62,8 +62,8 @@ class GlooCallPolicy(CallPolicy):
         logged = {name.lower(): variables.get(name, "N/A") for name in _LOGGED_VARIABLES}
         return {**logged, "gloo_num_threads": options._threads}
 
-    def unmatched_wait_error(self, kind: Kind, timeout: int) -> str:
-        return rules.timed_out(kind is Kind.SEND, timeout)
+    def unmatched_wait_error(self, kind: OpKind, timeout: int) -> str:
+        return rules.timed_out(kind is OpKind.SEND, timeout)
 
     def monitored_barrier_error(
         self, call: CallSpec, position: int, timeout: int, missing: Collection[int], cause: str

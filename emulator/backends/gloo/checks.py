@@ -20,7 +20,7 @@ from emulator.backends.common_checks import (
 )
 from emulator.backends.gloo import rules
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.tensors import (
     TensorSpec,
     is_complex,
@@ -52,7 +52,7 @@ def dtype_error(dtype: str) -> str | None:
     return None if dtype in COMMON_DTYPES else "Invalid scalar type"
 
 
-def reduction_error(dtype: str, op: str | None, kind: Kind) -> str | None:
+def reduction_error(dtype: str, op: str | None, kind: OpKind) -> str | None:
     if is_complex(dtype) and op not in ("SUM", "AVG", "PREMUL_SUM"):
         # Gloo prints the op's number as if it were a character.
         printed = chr(_OP_NUMBERS.index(op))

@@ -10,7 +10,7 @@ from emulator.backends.gloo.delivery import Exchange
 from emulator.backends.gloo.members import GlooOperation
 from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.backends.in_flight import MatchedCollective
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OpKind, Signature
 from emulator.model.trace.calls import Call
 from emulator.network.patterns import Pattern
 
@@ -97,7 +97,7 @@ class Arrivals:
         started = self._started
         if offsets := rules.RINGS.get(ALGORITHMS[signature.kind]):
             return self._last_progress_in_ring(position, *offsets)
-        if signature.kind is Kind.MONITORED_BARRIER:
+        if signature.kind is OpKind.MONITORED_BARRIER:
             return max(started[position], started.get(0, 0))
         peers = rules.neighbours(signature, position, self._size)
         if len(peers) == self._size and isinstance(peers, range):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.backends.in_flight import Member, Operation
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.waits import Failure
 
-OfferKey = tuple[Kind, int | None, int]  # the kind, the peer and the tag
+OfferKey = tuple[OpKind, int | None, int]  # the kind, the peer and the tag
 
 
 class Closure(NamedTuple):

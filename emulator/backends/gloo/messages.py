@@ -6,7 +6,7 @@ from collections import deque
 
 from emulator.backends.gloo.members import GlooMember, GlooOperation, OfferKey
 from emulator.kernel.choices import Choices, Topic
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 
 
 def find_partner(operation: GlooOperation, choices: Choices) -> GlooOperation | None:
@@ -37,7 +37,7 @@ def _key(operation: GlooOperation) -> OfferKey:
 
 def _first_offer(peer: GlooMember, operation: GlooOperation) -> GlooOperation | None:
     own = operation.call.signature
-    wanted = Kind.RECV if own.kind is Kind.SEND else Kind.SEND
+    wanted = OpKind.RECV if own.kind is OpKind.SEND else OpKind.SEND
     found = (_oldest(peer, (wanted, target, own.tag)) for target in (operation.call.position, None))
     return min(filter(None, found), key=lambda offer: offer.call.seq, default=None)
 

@@ -20,9 +20,9 @@ from emulator.backends.policy import Policy
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Task
 from emulator.model.borrowed_buffers import BufferOwnerGoneError
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
-from emulator.model.trace.waits import Failure, Wait
+from emulator.model.trace.waits import Failure, RankWait
 
 
 class GlooPolicy(Policy[GlooMember]):
@@ -39,7 +39,7 @@ class GlooPolicy(Policy[GlooMember]):
         member, kind = operation.member, operation.call.signature.kind
         if kind in POINT_TO_POINT:
             self._start_message(operation)
-        elif not (member.running or member.queued) or kind is Kind.MONITORED_BARRIER:
+        elif not (member.running or member.queued) or kind is OpKind.MONITORED_BARRIER:
             self.start(operation)  # a monitored barrier runs on the caller's thread
         else:
             member.queued.append(operation)
@@ -47,7 +47,7 @@ class GlooPolicy(Policy[GlooMember]):
 
     def _fill_workers(self, member: GlooMember) -> None:
         while member.queued and len(member.running) < rules.WORKER_THREADS:
-            if member.running and member.queued[0].call.signature.kind is Kind.BARRIER:
+            if member.running and member.queued[0].call.signature.kind is OpKind.BARRIER:
                 return  # a barrier first waits for the work before it
             self.start(member.queued.popleft())
 
@@ -92,7 +92,7 @@ class GlooPolicy(Policy[GlooMember]):
             messages.offer(operation)
             return
         call.partner, partner.call.partner = partner.call, call
-        is_send = call.signature.kind is Kind.SEND
+        is_send = call.signature.kind is OpKind.SEND
         send, recv = (operation, partner) if is_send else (partner, operation)
         jitter = self.run.jitter(send.call)
         self.run.transfer(send.call, jitter, [send])
@@ -167,7 +167,7 @@ class GlooPolicy(Policy[GlooMember]):
             self._set_deadline(operation, timeout or operation.post.timeout)
         return operation.call
 
-    def time_out_wait(self, operation: GlooOperation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: GlooOperation, wait: RankWait) -> ErrorReply:
         self.run.fail(wait, rules.WAIT_TIMED_OUT)
         return ErrorReply("RuntimeError", rules.WAIT_TIMED_OUT)
 
@@ -209,7 +209,7 @@ class GlooPolicy(Policy[GlooMember]):
         closed_by: int | None = None,
         follows: Failure | None = None,
     ) -> Failure:
-        is_monitored = operation.call.signature.kind is Kind.MONITORED_BARRIER
+        is_monitored = operation.call.signature.kind is OpKind.MONITORED_BARRIER
         missing = operation.collective.arrivals.missing if is_monitored else ()
         failure = self.run.fail(operation.as_wait(), message, closed_by, follows)
         self.complete(operation, message, missing)

@@ -30,12 +30,14 @@ from emulator.backends.gloo.checks import (
 from emulator.backends.ordered_plans import call_signature
 from emulator.model.borrowed_buffers import BLOCK
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.tensors import TensorSpec
 
 
 @functools.lru_cache(maxsize=1024)
-def _in_place(kind: Kind, tensor: TensorSpec, op: str | None, root: int | None = None) -> Transfer:
+def _in_place(
+    kind: OpKind, tensor: TensorSpec, op: str | None, root: int | None = None
+) -> Transfer:
     signature = raw_signature(kind, tensor.as_real(), reduce_op=op, root=root)
     rejected = reduction_error(tensor.dtype, op, kind)
     return Transfer(signature, rejected, average_error(tensor.dtype, op))
@@ -57,7 +59,7 @@ def _bind_in_place(
             total = chunks[0] if chunks else ops.read_raw(first)
             ops.write_raw(first, ops.scale(total, dtype, Scaling.DIVIDE, call.size))
 
-    is_worth_lending = signature.nbytes >= BLOCK and signature.kind is Kind.ALL_REDUCE
+    is_worth_lending = signature.nbytes >= BLOCK and signature.kind is OpKind.ALL_REDUCE
     if is_worth_lending and not call.is_async and len(tensors) == 1 and (loan := ops.borrow(first)):
         return BoundTransfer(loan[0], receive, tensors, give_back=loan[1])
     data = ops.read_raw(first)

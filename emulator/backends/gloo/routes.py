@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from emulator.backends.gloo import rules as gloo
 from emulator.backends.gloo.schedules import ALGORITHMS
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OpKind, Signature
 from emulator.network.patterns import STARS, Pattern
 
 Hops = list[tuple[int, int]]
@@ -27,7 +27,7 @@ def hops(signature: Signature, position: int, size: int) -> Hops:
     kind, algorithm, root = signature.kind, ALGORITHMS[signature.kind], signature.root or 0
     if algorithm is Pattern.MESSAGE:
         assert signature.peer is not None
-        sources, targets = ([], [signature.peer]) if kind is Kind.SEND else ([signature.peer], [])
+        sources, targets = ([], [signature.peer]) if kind is OpKind.SEND else ([signature.peer], [])
     elif algorithm is Pattern.BROADCAST:
         relative = (position - root) % size
         path = [(member + root) % size for member in (relative, *gloo.ancestors(relative))]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from emulator.backends.gloo import schedules
 from emulator.backends.gloo.schedules import ALGORITHMS
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OpKind, Signature
 from emulator.model.units import MICROSECOND, MILLISECOND
 from emulator.network.patterns import STARS, Pattern
 
@@ -35,15 +35,15 @@ RINGS = {
     Pattern.BARRIER: (-1, -1),
 }
 # The kinds that pass a dense tensor round a ring.
-DENSE_RINGS = {kind for kind in Kind if ALGORITHMS[kind] in RINGS} - {
-    Kind.BARRIER,
-    Kind.SPARSE_ALL_REDUCE,
+DENSE_RINGS = {kind for kind in OpKind if ALGORITHMS[kind] in RINGS} - {
+    OpKind.BARRIER,
+    OpKind.SPARSE_ALL_REDUCE,
 }
 
 
-def wire_kind(kind: Kind) -> Kind:
+def wire_kind(kind: OpKind) -> OpKind:
     """Returns the operation that Gloo really runs. Calls match only if they agree on it."""
-    return Kind.ALL_REDUCE if kind is Kind.REDUCE_SCATTER else kind
+    return OpKind.ALL_REDUCE if kind is OpKind.REDUCE_SCATTER else kind
 
 
 def duration(signature: Signature) -> int:
@@ -128,7 +128,7 @@ def is_left_sending(
         )
     if algorithm in STARS and signature.root is not None:  # a monitored barrier has no root
         return (algorithm is Pattern.SCATTER) == (position == root)
-    return algorithm is Pattern.ALL_TO_ALL or signature.kind is Kind.SEND
+    return algorithm is Pattern.ALL_TO_ALL or signature.kind is OpKind.SEND
 
 
 def timed_out(sending: bool, timeout: int) -> str:

@@ -8,22 +8,22 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from emulator.backends.gloo import ring
-from emulator.model.operations import OPERATIONS, Kind, Signature
+from emulator.model.operations import OPERATIONS, OpKind, Signature
 from emulator.network.patterns import Pattern
 
 # Larger groups are not simulated, because the work grows with the square of the size.
 _MOST_SIMULATED = 128
 
 
-def _algorithm(kind: Kind) -> Pattern:
+def _algorithm(kind: OpKind) -> Pattern:
     """Gloo follows an operation's pattern, but it has no reduce-scatter and no sparse sum."""
-    if kind is Kind.SPARSE_ALL_REDUCE:
+    if kind is OpKind.SPARSE_ALL_REDUCE:
         return Pattern.ALL_GATHER
     pattern = OPERATIONS[kind].pattern
     return Pattern.ALL_REDUCE if pattern is Pattern.REDUCE_SCATTER else pattern
 
 
-ALGORITHMS = {kind: _algorithm(kind) for kind in Kind}
+ALGORITHMS = {kind: _algorithm(kind) for kind in OpKind}
 
 
 class _Instruction(NamedTuple):

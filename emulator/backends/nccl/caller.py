@@ -17,7 +17,7 @@ from emulator.backends.nccl import checks, nccl2, rules
 from emulator.backends.nccl.traits import TRAITS
 from emulator.backends.ordered_plans import Scale, are_uneven, call_signature, ordered_plan
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind, Signature
+from emulator.model.operations import OpKind, Signature
 from emulator.model.tensors import is_floating_point, real_dtype
 from emulator.model.torch_errors import error_class
 
@@ -83,12 +83,12 @@ class NcclCallPolicy(StreamCallPolicy):
         return group.bound_gpu is None
 
     def label(self, call: CallSpec, op_type: str, number: int, timeout: int) -> str:
-        if call.kind is Kind.BARRIER:
+        if call.kind is OpKind.BARRIER:
             return rules.work_label(number, "ALLREDUCE", 1, 1, timeout)
         return rules.work_label(number, op_type, *call.numels, timeout)
 
     def host_wait_limit(
-        self, group: GroupStatus, kind: Kind, gpu: int | None, given: int, ops_timeout: int
+        self, group: GroupStatus, kind: OpKind, gpu: int | None, given: int, ops_timeout: int
     ) -> int | None:
         limit = given or (ops_timeout if group.settings.watchdog.blocking_wait else 0)
         return limit if limit > 0 else None
@@ -112,7 +112,7 @@ class Nccl2CallPolicy(NcclCallPolicy):
     def _watchdog(
         self, group: GroupIdentity, variables: Mapping[str, str]
     ) -> rules.WatchdogSettings:
-        return nccl2.read_watch(nccl2.log_prefix(group.name, group.position), variables)
+        return nccl2.read_watchdog_settings(nccl2.log_prefix(group.name, group.position), variables)
 
     def check_group(self, group: GroupStatus, gpu: int | None) -> None:
         if group.is_aborted:

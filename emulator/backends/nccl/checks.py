@@ -13,7 +13,7 @@ from emulator.backends.common_checks import (
 )
 from emulator.backends.nccl import rules
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.tensors import TensorSpec, is_floating_point, real_dtype, scalar_type_name
 from emulator.model.torch_errors import error_class
 
@@ -36,9 +36,9 @@ def check_tensors(call: CallSpec) -> None:
     """These checks come before the call is counted."""
     if call.name in _MISSING:
         raise NotImplementedError(f"ProcessGroupNCCL does not support {_MISSING[call.name]}")
-    if call.kind is Kind.MONITORED_BARRIER:
+    if call.kind is OpKind.MONITORED_BARRIER:
         raise RuntimeError("Backend nccl does not support monitoredBarrier, only GLOO does.")
-    if call.kind is Kind.BARRIER:
+    if call.kind is OpKind.BARRIER:
         return
     if len(call.share) > 1 and not call.operator.is_coalesced:
         raise RuntimeError(_SEVERAL_TENSORS)
@@ -67,7 +67,7 @@ def _check_layout(call: CallSpec) -> None:
             raise TypeError("Tensors must have identical type")
         if any(tensor.dim_order is None for tensor in call.share):
             raise ValueError("Tensors must be non-overlapping and dense")
-    elif call.kind is Kind.ALL_TO_ALL or call.name == "_allgather_base_":
+    elif call.kind is OpKind.ALL_TO_ALL or call.name == "_allgather_base_":
         check_contiguous((*call.inputs, *call.outputs))
     elif call.name not in ("_reduce_scatter_base_", "scatter_"):
         check_contiguous(call.share)
@@ -92,7 +92,7 @@ def _reduce_scatter_whole(call: CallSpec) -> None:
 
 
 def _list_of_shares(call: CallSpec) -> None:
-    is_gather = call.kind is Kind.ALL_GATHER
+    is_gather = call.kind is OpKind.ALL_GATHER
     shares = call.outputs if is_gather else call.inputs
     if len(shares) != call.size:
         # Real NCCL does not check, and goes past the end of its buffer.
@@ -136,7 +136,7 @@ _SIZE_CHECKS: dict[str, Callable[[CallSpec], None]] = {
 
 def check_types(call: CallSpec) -> None:
     """These checks come after the call is counted and the communicator is made."""
-    if call.kind is Kind.BARRIER:
+    if call.kind is OpKind.BARRIER:
         return
     dtype, op = real_dtype(call.share[0].dtype), call.reduce_op
     if op is not None and dtype in _FLOAT8_ONLY_MOVED:

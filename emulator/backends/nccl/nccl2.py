@@ -16,7 +16,7 @@ GROUP_TIMED_OUT = "NCCL operation timed out"
 GROUP_ABORTED = "NCCL communicator was aborted after a previous error"
 
 
-def read_watch(prefix: str, variables: Mapping[str, str]) -> nccl.WatchdogSettings:
+def read_watchdog_settings(prefix: str, variables: Mapping[str, str]) -> nccl.WatchdogSettings:
     """This backend has no monitor thread, and sends no signal to the other ranks."""
     return nccl.WatchdogSettings(
         prefix,

@@ -8,7 +8,7 @@ from functools import partial
 from emulator.backends.nccl import nccl2, rules
 from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember, StreamOperation
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 
 class Nccl2Watchdog:
@@ -28,18 +28,18 @@ class Nccl2Watchdog:
         if is_first:
             self._handle_error(member)
 
-    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> str:
+    def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> str:
         member, now = operation.member, self._scheduler.now
         self._record_timeout(operation, wait)
         operation.call.error = nccl2.WORK_TIMED_OUT
         self._abort_operations(member)
         settings: rules.WatchdogSettings = member.settings
         if not settings.blocking_wait:
-            delay = settings.next_look(now) - now
+            delay = settings.next_check(now) - now
             self._scheduler.after(delay, partial(self._handle_error, member))
         return nccl2.WORK_TIMED_OUT
 
-    def _record_timeout(self, operation: StreamOperation, wait: Wait) -> None:
+    def _record_timeout(self, operation: StreamOperation, wait: RankWait) -> None:
         member, elapsed = operation.member, self._scheduler.now - operation.call.posted
         member.has_timed_out = True
         self._run.log(member.rank, nccl2.timed_out(member.settings.prefix, elapsed))

@@ -15,7 +15,7 @@ from emulator.backends.stream_policy import GroupStore, StreamMember, StreamOper
 from emulator.kernel.tasks import Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.job import MOST_GPUS
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 
 def _backend_error(message: str) -> ErrorReply:
@@ -60,7 +60,7 @@ class NcclPolicy(StreamPolicy):
         settings: rules.WatchdogSettings = operation.member.settings
         if (timeout := operation.post.timeout) and not settings.blocking_wait:
             due, now = operation.call.posted + timeout, self.scheduler.now
-            check = settings.next_look(due if due > now else now)
+            check = settings.next_check(due if due > now else now)
             self.scheduler.set_deadline(operation, check, keeps_order)
 
     def _expire(self, operation: StreamOperation) -> None:
@@ -77,7 +77,7 @@ class NcclPolicy(StreamPolicy):
     def _abort_error(self, member: StreamMember) -> str:
         return nccl2.WORK_FAILED if member.settings.is_nccl2 else rules.aborted(member.position)
 
-    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> ErrorReply:
         return _backend_error(self._watchdog_of(operation.member).time_out_wait(operation, wait))
 
 

@@ -61,7 +61,7 @@ class WatchdogSettings(NamedTuple):
             heartbeat if setting(variables, "ENABLE_MONITORING", 1) else 0,
         )
 
-    def next_look(self, time: int) -> int:
+    def next_check(self, time: int) -> int:
         """Returns when the watchdog first checks after this time."""
         return time - time % self.interval + self.interval
 

@@ -9,8 +9,8 @@ from functools import partial
 from emulator.backends.nccl import rules
 from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember, StreamOperation
-from emulator.model.source import Site
-from emulator.model.trace.waits import Failure, Stall, Wait
+from emulator.model.source import CallSite
+from emulator.model.trace.waits import Failure, NoProgress, RankWait
 
 
 class Watchdog:
@@ -91,11 +91,13 @@ class Watchdog:
             if member.is_closed or self._scheduler.defer_while_frozen(rank, retry):
                 continue
             message = rules.ended_by_the_monitor(member.settings.prefix)
-            wait = rank.wait or Wait(rank.index, Stall.SLEEPING, Site(), self._scheduler.now)
+            wait = rank.wait or RankWait(
+                rank.index, NoProgress.SLEEPING, CallSite(), self._scheduler.now
+            )
             self._run.fail(wait, message, follows=failure)
             self._run.abort(rank, message)
 
-    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> str:
+    def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> str:
         member, message = operation.member, self._record_timeout(operation)
         position, label = member.position, operation.post.launch.label
         given_up = f"[Rank {position}] Work {label} timed out in blocking wait."

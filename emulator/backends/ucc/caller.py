@@ -17,7 +17,7 @@ from emulator.backends.ordered_plans import Scale, call_signature, ordered_plan
 from emulator.backends.ucc import rules
 from emulator.backends.ucc.traits import TRAITS
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.tensors import is_floating_point, real_dtype
 from emulator.network.patterns import DIRECT
 
@@ -30,7 +30,7 @@ _MISSING = {
 }
 # These look the dtype up in a C++ map without checking that it is there.
 _UNCHECKED_DTYPE = {"_allgather_base_", "_reduce_scatter_base_", "reduce_"}
-_ONLY_ON_THE_HOST = frozenset({Kind.BARRIER})
+_ONLY_ON_THE_HOST = frozenset({OpKind.BARRIER})
 
 
 class UccCallPolicy(StreamCallPolicy):
@@ -43,7 +43,9 @@ class UccCallPolicy(StreamCallPolicy):
         if not (listed := variables.get("TORCH_UCC_BLOCKING_WAIT")):
             return StreamSettings(blocking_kinds=_ONLY_ON_THE_HOST)
         names = {name.strip().removesuffix("_base") for name in listed.lower().split(",")}
-        kinds = {kind for kind in Kind if names & {"all", kind.value, kind.value.replace("_", "")}}
+        kinds = {
+            kind for kind in OpKind if names & {"all", kind.value, kind.value.replace("_", "")}
+        }
         return StreamSettings(blocking_kinds=kinds | _ONLY_ON_THE_HOST)
 
     def stream_key(self, call: CallSpec, private_peer: int | None) -> Hashable:
@@ -51,7 +53,7 @@ class UccCallPolicy(StreamCallPolicy):
         return call.kind if call.is_message else None
 
     def check_launch(self, call: CallSpec, position: int) -> None:
-        if call.kind is Kind.BARRIER:
+        if call.kind is OpKind.BARRIER:
             return
         dtype, op = real_dtype(call.share[0].dtype), call.reduce_op
         is_on_cpu = call.share[0].gpu is None
@@ -84,7 +86,7 @@ def _check_tensors(call: CallSpec) -> None:
         raise ValueError("ProcessGroupUCC does not support allreduce_coalesced")
     if call.name in _MISSING:
         raise RuntimeError(f"Backend ucc does not support {_MISSING[call.name]}")
-    if call.kind is Kind.BARRIER:
+    if call.kind is OpKind.BARRIER:
         return
     if len(call.share) > 1:
         raise ValueError("ProcessGroupUCC takes 1 tensor")

@@ -12,7 +12,7 @@ from emulator.backends.stream_policy import StreamMember, StreamOperation, Strea
 from emulator.backends.ucc import rules
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.trace.calls import Call
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 
 class UccPolicy(StreamPolicy):
@@ -65,7 +65,7 @@ class UccPolicy(StreamPolicy):
             operation = self._unreported[operation.call.rank][0]
         return super().begin_wait(operation, timeout)
 
-    def time_out_wait(self, operation: StreamOperation, wait: Wait) -> ErrorReply:
+    def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> ErrorReply:
         raise NotImplementedError("UCC ignores the timeout of a wait, so no rank passes one on")
 
 

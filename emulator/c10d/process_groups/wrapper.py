@@ -19,8 +19,8 @@ from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import PendingOp
 from emulator.comm.protocol import StreamLaunch
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Kind, Signature
-from emulator.model.source import Site
+from emulator.model.operations import OpKind, Signature
+from emulator.model.source import CallSite
 from emulator.model.tensors import scalar_type_name
 
 _WITHOUT_TENSORS = {"ALLTOALL", "ALLTOALL_BASE", "ALLREDUCE_COALESCED", "BARRIER", "COALESCED"}
@@ -93,14 +93,14 @@ class _ProcessGroupWrapper(BackendStandIn):
         self._checked = 0  # messages do not count, since members make different numbers of them
 
     def issue(self, call: Invocation, gpu: int | None) -> BaseWork | None:
-        if not call.spec.is_message and call.spec.kind is not Kind.MONITORED_BARRIER:
+        if not call.spec.is_message and call.spec.kind is not OpKind.MONITORED_BARRIER:
             own = Fingerprint.of(self._checked, call.spec, gpu)
             if error := own.mismatch_error(self.rank(), self._exchange(own, call.site)):
                 self._reject(call, error)
             self._checked += 1
         return self.wrapped_pg.issue(call, gpu)
 
-    def _exchange(self, own: Fingerprint, site: Site) -> list[Fingerprint]:
+    def _exchange(self, own: Fingerprint, site: CallSite) -> list[Fingerprint]:
         """Returns the fingerprints of all the members, after a monitored barrier."""
         helper = self._helper.group
         everyones: list[Fingerprint] = []
@@ -112,7 +112,7 @@ class _ProcessGroupWrapper(BackendStandIn):
         def receive(chunks: Chunks) -> None:
             everyones.extend(map(pickle.loads, chunks))
 
-        op = helper.new_op(Transfer(Signature(Kind.ALL_GATHER, "uint8", ((0,),), pickled=True)))
+        op = helper.new_op(Transfer(Signature(OpKind.ALL_GATHER, "uint8", ((0,),), pickled=True)))
         op.deliver_to(ops, BoundTransfer(receive=receive))
         if torch.autograd._profiler_enabled():
             record_event(helper.policy, op)
@@ -127,7 +127,7 @@ class _ProcessGroupWrapper(BackendStandIn):
         transfer = Transfer(group.policy.signatures(call.spec)[0])
         op = PendingOp(self.owner, group, group.next_seq(False), transfer, "RuntimeError")
         launch = StreamLaunch(()) if group.policy.traits.uses_streams else None
-        group.post(op, call.site, 0, (), rejected=error, launch=launch, is_verdict=True)
+        group.post(op, call.site, 0, (), rejected=error, launch=launch, is_mismatch=True)
         self.owner.wait_for(op, call.site)
         op.raise_if_failed()
 

@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 from emulator.c10d.tensors.spans import SpanIndex, has_memory, overlaps, span, tensors_in
 from emulator.client.pending_ops import GroupState
 from emulator.cuda.tensors.placement import PLAIN_TYPES
-from emulator.model.operations import POINT_TO_POINT, Kind
-from emulator.model.source import Site
+from emulator.model.operations import POINT_TO_POINT, OpKind
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site, is_on_stack
@@ -61,8 +61,8 @@ class WatchedOp(Protocol):
 class Watch:
     """The tensors of one call, from the call until the program waits for it."""
 
-    kind: Kind
-    site: Site
+    kind: OpKind
+    site: CallSite
     ops: Sequence[WatchedOp]
     inputs: Tensors
     outputs: Tensors
@@ -157,7 +157,7 @@ class RaceWatcher(TorchFunctionMode):
         for mode in modes:
             torch._C._push_on_torch_function_stack(mode)
 
-    def check_call(self, kind: Kind, inputs: Tensors, outputs: Tensors, site: Site) -> None:
+    def check_call(self, kind: OpKind, inputs: Tensors, outputs: Tensors, site: CallSite) -> None:
         self._check(inputs, outputs, site, f"give[s] {kind.value}")
 
     def __torch_function__(
@@ -231,7 +231,9 @@ class RaceWatcher(TorchFunctionMode):
         if read or written:
             self._check(read, written, capture_site())
 
-    def _check(self, read: Tensors, written: Tensors, site: Site, verb: str | None = None) -> None:
+    def _check(
+        self, read: Tensors, written: Tensors, site: CallSite, verb: str | None = None
+    ) -> None:
         near = {watch for tensor in (*read, *written) for watch in self._outputs.near(tensor)}
         near.update(watch for tensor in written for watch in self._inputs.near(tensor))
         for watch in sorted(near, key=self.watches.__getitem__):
@@ -247,9 +249,9 @@ class RaceWatcher(TorchFunctionMode):
         sides += [("output", tensor) for tensor in watch.outputs]
         for (side, tensor), before in zip(sides, watch.hashes, strict=False):
             if _hash(tensor) != before:
-                self._report(watch, "write[s]", side, Site())
+                self._report(watch, "write[s]", side, CallSite())
 
-    def _report(self, watch: Watch, verb: str, side: str, site: Site) -> None:
+    def _report(self, watch: Watch, verb: str, side: str, site: CallSite) -> None:
         if watch.in_flight:
             code = "input-written" if side == "input" else "output-touched"
             watch.hashes = []  # a hash would report the same race again, without the line

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from emulator.cuda.tensors.placement import PLAIN_TYPES, shares_storage, unobserved
+from emulator.cuda.tensors.placement import PLAIN_TYPES, no_torch_function, shares_storage
 from emulator.runtime import memory
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def overlaps(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
 
 def share_memory(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
     """Unlike `overlaps`, this also looks inside wrappers such as DTensor."""
-    with unobserved():
+    with no_torch_function():
         return any(
             overlaps(tensor, others) if has_memory(tensor) else shares_storage(tensor, others)
             for tensor in tensors

@@ -18,7 +18,7 @@ from emulator.c10d.tensors.spans import share_memory
 from emulator.client.stream_ops import StreamOp
 from emulator.cuda.devices import Gpus
 from emulator.cuda.tensors.placement import tag_of, tensors_among
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import driving
@@ -57,7 +57,7 @@ class RunAhead:
         if (watch := self._watches.pop(op, None)) is not None:
             self._rank.part(RaceWatcher).release(watch)
 
-    def after_ordering(self, ops: Sequence[StreamOp], may_run_ahead: bool, site: Site) -> None:
+    def after_ordering(self, ops: Sequence[StreamOp], may_run_ahead: bool, site: CallSite) -> None:
         """The current stream has been made to wait for these operations."""
         rank = self._rank
         awaited = _with_predecessors(ops, known=self._behind)
@@ -74,13 +74,13 @@ class RunAhead:
             while rank.now < until and not all(op.done for op in ops):
                 rank.nap(until)
         self._behind += [op for op in awaited if not op.done]
-        self._gpus.on_use = self.on_use
+        self._gpus.on_torch_function = self.on_torch_function
 
-    def on_use(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def on_torch_function(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Called before each torch function, for as long as the host is ahead."""
         self._behind = [op for op in self._behind if not op.done]
         if not self._behind:
-            self._gpus.on_use = None
+            self._gpus.on_torch_function = None
         elif driving() and _may_need_values(name):
             tensors = tensors_among((*args, *kwargs.values(), _slice_bounds(args)))
             if name in _OPAQUE:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from emulator.client.faults.injector import DeferredCall
 from emulator.client.invocation import Invocation
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 
 
 class StandInWork(dist.Work):
@@ -21,7 +21,7 @@ class StandInWork(dist.Work):
         assert call.tensors is not None
         spec, self._deferred = call.spec, deferred
         self._tensors = list(spec.outputs_among(call.tensors) or spec.inputs_among(call.tensors))
-        self._is_from_any_source = spec.kind is Kind.RECV and spec.peer is None
+        self._is_from_any_source = spec.kind is OpKind.RECV and spec.peer is None
 
     def _real(self) -> Any:
         """The program is looking, so if there is no real Work yet it takes the call to be over."""

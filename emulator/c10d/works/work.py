@@ -15,7 +15,7 @@ from emulator.c10d.works.futures import FutureDriver
 from emulator.client.cpu_groups import CpuHandle
 from emulator.client.handles import CallHandle
 from emulator.client.invocation import BLOCKING_MESSAGE_FUNCTIONS
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.units import from_seconds
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.pending_futures import PendingFutures
@@ -156,7 +156,7 @@ class Work(BaseWork):
         """There is no stream to order."""
 
     def source_rank(self) -> int:
-        if self.handle.kind is not Kind.RECV:
+        if self.handle.kind is not OpKind.RECV:
             return super().source_rank()
         source = self.handle.ops[0].source
         return -1 if source is None else source

@@ -16,9 +16,9 @@ from emulator.model.faults.fault import (
     Phase,
     kinds_with,
 )
-from emulator.model.faults.triggers import Occasion, Triggers
+from emulator.model.faults.triggers import TriggerPoint, Triggers
 from emulator.model.job import Job
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
 from emulator.model.trace.rank_events import DataCorrupted, FaultNotApplied, FaultPointReached
 
@@ -48,12 +48,12 @@ class DueFault(NamedTuple):
 
     fault: Fault
     label: str  # of the call, as in "its 5th all_reduce"
-    site: Site
-    occasion: Occasion
+    site: CallSite
+    point: TriggerPoint
 
     @property
     def hits_all_members(self) -> bool:
-        fault, members = self.fault, self.occasion.members
+        fault, members = self.fault, self.point.members
         return fault.trigger.probability is None and all(rank in fault.ranks for rank in members)
 
 
@@ -67,10 +67,10 @@ class StoreTooSlowError(Exception):
     """A slow store would answer only after the call's timeout."""
 
 
-def _slows(fault: Fault, occasion: Occasion) -> bool:
+def _slows(fault: Fault, point: TriggerPoint) -> bool:
     if fault.kind is FaultKind.STORE_SLOW:
-        return STORE_USE in occasion.names
-    return occasion.fits(fault.trigger)
+        return STORE_USE in point.names
+    return point.fits(fault.trigger)
 
 
 class FaultFiring:
@@ -86,18 +86,20 @@ class FaultFiring:
     def _note_a_match(self, fault: Fault) -> None:
         self._rank.tell(TriggerMatched(fault.index))
 
-    def count(self, occasion: Occasion, site: Site, store_timeout: int = 0) -> Blocking[DueFaults]:
+    def count(
+        self, point: TriggerPoint, site: CallSite, store_timeout: int = 0
+    ) -> Blocking[DueFaults]:
         """Waits out the delays that earlier faults add to a call, and returns those due at it."""
         rank = self._rank
-        if (survey := rank.job.survey) and survey.lists_calls:
-            rank.record(FaultPointReached(occasion.names, site))
+        if (survey := rank.job.instrumentation) and survey.lists_calls:
+            rank.record(FaultPointReached(point.names, site))
         for fault, until in list(self._slow_until.items()):
-            if _slows(fault, occasion) and rank.elapsed() < until:
+            if _slows(fault, point) and rank.elapsed() < until:
                 yield from self._delay(fault, store_timeout)
         due: dict[Phase, list[DueFault]] = {Phase.BEFORE: [], Phase.DURING: [], Phase.AFTER: []}
-        for fault in self._triggers.due(occasion, rank.elapsed()):
-            label = self._triggers.label(occasion)
-            due[fault.trigger.phase].append(DueFault(fault, label, site, occasion))
+        for fault in self._triggers.due(point, rank.elapsed()):
+            label = self._triggers.label(point)
+            due[fault.trigger.phase].append(DueFault(fault, label, site, point))
         return DueFaults(*due.values())
 
     def _delay(self, fault: Fault, store_timeout: int) -> Blocking[None]:
@@ -110,7 +112,7 @@ class FaultFiring:
         fault = due.fault
         is_start = fault.kind is FaultKind.LATE_START
         when = "at its start" if is_start else f"{fault.trigger.phase.value} {due.label}"
-        return self._rank.request(Inject(fault.index, when, due.site, due.occasion.keys))
+        return self._rank.request(Inject(fault.index, when, due.site, due.point.keys))
 
     def fire(self, faults: Iterable[DueFault], store_timeout: int = 0) -> Blocking[None]:
         for due in faults:
@@ -122,7 +124,7 @@ class FaultFiring:
                 now = self._rank.elapsed()
                 was_slow = now < self._slow_until.get(fault, 0)
                 self._slow_until[fault] = now + fault.lasts
-                if _slows(fault, due.occasion) and not was_slow:
+                if _slows(fault, due.point) and not was_slow:
                     yield from self._delay(fault, store_timeout)
 
     def note_not_applied(self, due: DueFault, why: str) -> None:
@@ -143,12 +145,12 @@ class FaultFiring:
         return result
 
     def at_start(self) -> Blocking[None]:
-        due = yield from self.count(Occasion((START,)), Site())
+        due = yield from self.count(TriggerPoint((START,)), CallSite())
         yield from self.fire(due.before)
 
-    def around_set_up(self, occasion: Occasion, site: Site, call: Blocking[T]) -> Blocking[T]:
+    def around_set_up(self, point: TriggerPoint, site: CallSite, call: Blocking[T]) -> Blocking[T]:
         """For init_process_group and new_group, which must call `while_connecting`."""
-        due = yield from self.count(occasion, site)
+        due = yield from self.count(point, site)
         yield from self.fire(due.before)
         self._during_set_up = due.during
         return (yield from self.fire_after(call, due.after))

@@ -14,7 +14,7 @@ from emulator.client.faults.firing import DueFault, DueFaults, FaultFiring, Faul
 from emulator.client.handles import WhenOver
 from emulator.client.invocation import Invocation
 from emulator.model.faults.fault import ON_DATA, FaultEffect, FaultKind, kinds_with
-from emulator.model.faults.triggers import Occasion
+from emulator.model.faults.triggers import TriggerPoint
 from emulator.model.operations import counted_as
 from emulator.model.units import MICROSECOND
 
@@ -80,7 +80,7 @@ class FaultInjector(FaultFiring):
     def count_call(
         self, call: Invocation, members: tuple[int, ...], group_name: str
     ) -> Blocking[DueFaults]:
-        return self.count(Occasion(counted_as(call.spec.kind), members, group_name), call.site)
+        return self.count(TriggerPoint(counted_as(call.spec.kind), members, group_name), call.site)
 
     def issue(self, call: Invocation, issuer: Issuer, due: DueFaults) -> Blocking[AnyWork]:
         on_the_call = [each for each in due.before + due.during if each.fault.kind in _ON_THE_CALL]

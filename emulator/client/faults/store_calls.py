@@ -9,8 +9,8 @@ from emulator.client.blocking import Blocking
 from emulator.client.faults.firing import DueFault, FaultFiring, StoreTooSlowError
 from emulator.model.faults import fault
 from emulator.model.faults.fault import FaultKind
-from emulator.model.faults.triggers import Occasion
-from emulator.model.source import Site
+from emulator.model.faults.triggers import TriggerPoint
+from emulator.model.source import CallSite
 
 Outcome = Callable[[], Blocking[Any]]
 
@@ -20,7 +20,7 @@ class StoreAttempt(NamedTuple):
 
     method: str
     keys: tuple[str, ...]
-    site: Site
+    site: CallSite
     timeout: int
     make: Outcome
     lose: Outcome  # returns what the write would have returned, without making it
@@ -39,9 +39,9 @@ def _before(faults: FaultFiring, attempt: StoreAttempt) -> Blocking[tuple[Outcom
     method, outcome = attempt.method, attempt.make
     is_write = method in fault.STORE_WRITES
     families = (fault.STORE_WRITE, fault.STORE) if is_write else (fault.STORE,)
-    occasion = Occasion((fault.STORE_CALLS[method], *families, fault.STORE_USE), keys=attempt.keys)
+    point = TriggerPoint((fault.STORE_CALLS[method], *families, fault.STORE_USE), keys=attempt.keys)
     timeout = attempt.timeout if method in fault.STORE_WAITS else 0
-    before, during, after = yield from faults.count(occasion, attempt.site, timeout)
+    before, during, after = yield from faults.count(point, attempt.site, timeout)
     for due in before + during:
         is_loss = due.fault.kind is FaultKind.LOST_WRITE
         if is_loss and method in ("compare_set", "delete_key"):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.links import routes
-from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Signature
 from emulator.model.trace.calls import Call
 from emulator.network import costs, paths
 from emulator.network.cluster import Cluster
 from emulator.network.costs import Cost
-from emulator.network.paths import Path, Spread
+from emulator.network.paths import GroupPlacement, TrafficPath
 from emulator.network.patterns import DIRECT, STARS, Load, Pattern
-from emulator.network.sharing import Lane
+from emulator.network.sharing import SharedPath
 
 
 class Route:
@@ -22,14 +22,14 @@ class Route:
 
     __slots__ = ("_find", "_path", "lane", "latest", "spread")
 
-    def __init__(self, spread: Spread, find: Callable[[], Path]) -> None:
+    def __init__(self, spread: GroupPlacement, find: Callable[[], TrafficPath]) -> None:
         self.spread, self._find = spread, find
-        self._path: Path | None = None
-        self.lane: Lane | None = None
+        self._path: TrafficPath | None = None
+        self.lane: SharedPath | None = None
         self.latest: tuple[Signature, Cost] | None = None  # a cache of one
 
     @property
-    def path(self) -> Path:
+    def path(self) -> TrafficPath:
         if self._path is None:
             self._path = self._find()
         return self._path
@@ -42,13 +42,13 @@ class Routes:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._known: dict[Hashable, Route] = {}
-        self._spreads: dict[Spread, Spread] = {}  # one copy of each
+        self._spreads: dict[GroupPlacement, GroupPlacement] = {}  # one copy of each
 
     def of(self, call: Call) -> Route:
         kind, uses_sockets = call.signature.kind, call.group.traits.uses_sockets
         if kind in POINT_TO_POINT:
             assert call.peer is not None
-            ends = (call.rank, call.peer) if kind is Kind.SEND else (call.peer, call.rank)
+            ends = (call.rank, call.peer) if kind is OpKind.SEND else (call.peer, call.rank)
             return self.between(*ends, uses_sockets)
         is_ring = uses_sockets or OPERATIONS[kind].pattern not in DIRECT
         key = call.group if is_ring else (call.group, kind, call.signature.root)
@@ -63,7 +63,7 @@ class Routes:
         find = functools.partial(paths.star, self._cluster, source, ends, True)
         return self._add(key, ends, find)
 
-    def _finder(self, call: Call) -> Callable[[], Path]:
+    def _finder(self, call: Call) -> Callable[[], TrafficPath]:
         cluster, members = self._cluster, call.group.members
         if call.group.traits.uses_sockets:
             return functools.partial(paths.of_sockets, cluster, members)
@@ -73,8 +73,8 @@ class Routes:
             return functools.partial(paths.star, cluster, root, members, pattern is Pattern.SCATTER)
         return functools.partial(paths.among, cluster, members, pattern is Pattern.ALL_TO_ALL)
 
-    def _add(self, key: Hashable, ranks: Sequence[int], find: Callable[[], Path]) -> Route:
-        spread = paths.spread_of(self._cluster, ranks)
+    def _add(self, key: Hashable, ranks: Sequence[int], find: Callable[[], TrafficPath]) -> Route:
+        spread = paths.placement_of(self._cluster, ranks)
         route = self._known[key] = Route(self._spreads.setdefault(spread, spread), find)
         return route
 

@@ -17,8 +17,8 @@ from emulator.model.trace.calls import Call
 from emulator.model.trace.injections import Injection, TransferTime
 from emulator.model.trace.trace import Trace
 from emulator.network.cluster import Cluster
-from emulator.network.paths import Stretch
-from emulator.network.sharing import Demand, Flow, Sharing
+from emulator.network.paths import LinkGroup
+from emulator.network.sharing import BandwidthSharing, Demand, Flow
 
 _NEGLIGIBLE = 0.05  # an operation that needs less of a link's time shares it with no other
 _NOTICEABLE = 1.1  # the least slowdown that is blamed on a fault
@@ -38,14 +38,14 @@ class PartFault(LinkFault):
         assert injection.fault.part is not None
         self.part = injection.fault.part
         self._routes, self._notices = cluster_routes, notices
-        self._stretches: dict[Route, list[Stretch]] = {}
+        self._stretches: dict[Route, list[LinkGroup]] = {}
         self._unused_notice = (
             f"No operation crossed {self.part.name} while `{self._fault.text}` lasted."
         )
         if self._unused_notice not in notices:
             notices.append(self._unused_notice)
 
-    def stretches_of(self, route: Route) -> list[Stretch]:
+    def stretches_of(self, route: Route) -> list[LinkGroup]:
         if route not in self._stretches:
             self._stretches[route] = route.path.through(self.part.links)
             if self._stretches[route] and self._unused_notice in self._notices:
@@ -70,8 +70,8 @@ class ClusterTraffic(Traffic):
     def __init__(self, clock: Clock, cluster: Cluster, trace: Callable[[], Trace]) -> None:
         """`trace` returns the current one: each set of ranks that a parent starts has its own."""
         super().__init__(clock)
-        self._trace, self._guesses = trace, cluster.guesses
-        self._routes, self._sharing = Routes(cluster), Sharing(cluster)
+        self._trace, self._guesses = trace, cluster.assumptions
+        self._routes, self._sharing = Routes(cluster), BandwidthSharing(cluster)
         self._faults: list[PartFault] = []  # those that have not ended
         self._flows: dict[Flow, tuple[Call, Route]] = {}
         self._transfer_times: dict[tuple[Route, Injection | None], TransferTime] = {}
@@ -150,7 +150,7 @@ class ClusterTraffic(Traffic):
             if (own := busiest / fault.injection.fault.share) > drag:
                 drag, cause = own, fault.injection
         if drag != flow.drag:
-            self._sharing.hold_back(route.lane, flow, drag)
+            self._sharing.set_drag(route.lane, flow, drag)
         if self._faults:
             self._record_slowdown(
                 call, route, flow.demand, cause if drag > _NOTICEABLE else None, drag
@@ -162,7 +162,9 @@ class ClusterTraffic(Traffic):
         record = self._transfer_times.get((route, cause))
         if record is None:
             record = TransferTime(call, route.path, self._clock.now, cause, demand)
-            self._trace().passages.append(self._transfer_times.setdefault((route, cause), record))
+            self._trace().transfer_times.append(
+                self._transfer_times.setdefault((route, cause), record)
+            )
         if slowdown > record.slowdown:
             record.call, record.slowdown = call, slowdown
         record.demand = max(record.demand, demand, key=sum)

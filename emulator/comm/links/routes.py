@@ -8,7 +8,7 @@ from typing import NamedTuple
 from emulator.backends.gloo import routes
 from emulator.backends.gloo import rules as gloo
 from emulator.backends.gloo.schedules import ALGORITHMS
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call, Group
 
 Hop = tuple[int, int]  # from one rank to another
@@ -55,4 +55,4 @@ def hops(call: Call) -> Iterator[Hop]:
 
 def sending_side(call: Call) -> Call:
     """Returns the send of a matched receive, which may have room for more than is sent."""
-    return call.partner if call.signature.kind is Kind.RECV and call.partner else call
+    return call.partner if call.signature.kind is OpKind.RECV and call.partner else call

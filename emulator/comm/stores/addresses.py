@@ -27,7 +27,7 @@ class Addresses:
         self._stale: dict[str, dict[str, StaleKey]] = {}
 
     def publish(self, key: str, join: GroupJoin) -> None:
-        prefix = join.enrolment.prefix
+        prefix = join.group_spec.prefix
         self._data.values[key] = b"address of rank %d" % join.rank
         self._fresh[prefix][key] = join
         if prefix in self._stale:
@@ -37,11 +37,11 @@ class Addresses:
         """The group has connected. Another group of the same name may still be connecting."""
         fresh = self._fresh[group.prefix]
         for key, join in list(fresh.items()):
-            if join.enrolment.declared == group.declared:
+            if join.group_spec.declared == group.declared:
                 self._mark_stale(key, fresh.pop(key))
 
     def _mark_stale(self, key: str, join: GroupJoin) -> None:
-        self._stale.setdefault(join.enrolment.prefix, {})[key] = StaleKey(key, join)
+        self._stale.setdefault(join.group_spec.prefix, {})[key] = StaleKey(key, join)
 
     def on_restart(self) -> None:
         """All the ranks that have published an address are gone."""
@@ -49,16 +49,18 @@ class Addresses:
             for key, join in self._fresh.popitem()[1].items():
                 self._mark_stale(key, join)
         for keys in self._stale.values():
-            keys.update({key: stale._replace(is_from_before=True) for key, stale in keys.items()})
+            keys.update(
+                {key: stale._replace(is_from_earlier_attempt=True) for key, stale in keys.items()}
+            )
 
     def stale(self, reader: GroupJoin) -> StaleKey | None:
         """Returns the first stale address that this rank would read now.
 
         Groups of other members that got the same name are a mistake with its own diagnosis.
         """
-        own = reader.enrolment
+        own = reader.group_spec
         for stale in self._stale.get(own.prefix, {}).values():
-            theirs = stale.left_by.enrolment
+            theirs = stale.left_by.group_spec
             is_read = own.is_lazy or theirs.position < own.size
             if is_read and theirs.declared == own.declared and stale.key in self._data.values:
                 return stale

@@ -14,7 +14,7 @@ from emulator.comm.stores.servers import StoreHandle, reach_server
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.rendezvous import KEYS_SHOWN, KeyWait
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 # These expect no answer, so the first of them on a dead connection seems to succeed.
 _ONE_WAY = {"set", "append", "queue_push"}
@@ -46,7 +46,7 @@ class StoreRequest:
                 yield from reach_server(world, rank, server, self._new_wait(), None)
         return value
 
-    def _new_wait(self) -> Wait:
+    def _new_wait(self) -> RankWait:
         subject = KeyWait(self.handle.server.data.id, self.call.keys)
         return self.world.new_wait(self.rank, subject, self.call.site)
 
@@ -77,7 +77,7 @@ class StoreRequest:
         yield from world.pause(rank, stores.LATENCY)
         return value
 
-    def _reach_server(self, wait: Wait) -> Steps[bool]:
+    def _reach_server(self, wait: RankWait) -> Steps[bool]:
         server, timeout = self.handle.server, self.call.timeout or None
         if server.is_frozen(self.world.now):
             if self.call.verb in _ONE_WAY:
@@ -86,7 +86,7 @@ class StoreRequest:
                 timeout = None
         return (yield from reach_server(self.world, self.rank, server, wait, timeout))
 
-    def _time_out(self, wait: Wait, keys: Sequence[str]) -> ErrorReply:
+    def _time_out(self, wait: RankWait, keys: Sequence[str]) -> ErrorReply:
         kind = self.handle.server.data.kind
         error = stores.timed_out(kind, self.call.verb, keys, self.call.timeout)
         self.world.fail(wait, error.message)
@@ -133,7 +133,7 @@ class StoreRequest:
         # The keys are checked again after waking, since another rank may have emptied a queue.
         while missing := tuple(dict.fromkeys(key for key in keys if not is_ready(key))):
             subject = KeyWait(data.id, missing)
-            wait = Wait(rank.index, subject, call.site, began)
+            wait = RankWait(rank.index, subject, call.site, began)
             for key in missing:
                 self._watch(key, subject, is_ready)
             server.key_waiters.append(rank)
@@ -163,6 +163,6 @@ class StoreRequest:
         elif subject.keys != (key,):
             subject.keys = tuple(other for other in subject.keys if other != key)
         else:
-            subject.met_by, subject.met_at = writer, self.world.now
+            subject.set_by, subject.set_at = writer, self.world.now
             if self.rank.wait is not None and self.rank.wait.subject is subject:
                 self.world.wake(self.rank)

@@ -15,9 +15,9 @@ from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import StoreData
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import StoreConnect
-from emulator.model.trace.waits import PARENT, Wait
+from emulator.model.trace.waits import PARENT, RankWait
 
 _FIRST_FREE_PORT = 49152
 Opened = tuple[int, int] | ErrorReply | NotEmulated
@@ -60,7 +60,7 @@ class StoreHandle:
 
 
 def reach_server(
-    world: World, rank: RankTask, server: StoreServer, wait: Wait, timeout: int | None
+    world: World, rank: RankTask, server: StoreServer, wait: RankWait, timeout: int | None
 ) -> Steps[bool]:
     """Returns False if the timeout passes first. Only a store that a rank serves can be cut off."""
     if server.host is None or server.host is rank or not world.network.faults:
@@ -84,7 +84,7 @@ class StoreServers:
         self._files: defaultdict[str, list[StoreServer]] = defaultdict(list)
         self._dialers: defaultdict[int, list[RankTask]] = defaultdict(list)
         own = StoreServer(self._new_data(StoreKind.TCP))
-        self.handles[RUN_STORE] = StoreHandle(own, None, OpenStore(StoreKind.TCP, Site(), 0))
+        self.handles[RUN_STORE] = StoreHandle(own, None, OpenStore(StoreKind.TCP, CallSite(), 0))
         if (port := world.trace.launcher_port) is not None:
             self._ports[port] = StoreServer(self._new_data(StoreKind.TCP), port)
 
@@ -113,11 +113,11 @@ class StoreServers:
 
     def open(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
         """Returns the handle's number and the port, or an error."""
-        if request.flavour is StoreKind.HASH:
+        if request.kind is StoreKind.HASH:
             return self._register(
                 StoreHandle(StoreServer(self._new_data(StoreKind.HASH)), rank, request)
             )
-        if request.flavour is StoreKind.FILE:
+        if request.kind is StoreKind.FILE:
             return self._register(StoreHandle(self._file(rank, request.address), rank, request))
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
@@ -139,7 +139,7 @@ class StoreServers:
 
     def _record(self, rank: RankTask, port: int, is_server: bool, size: int | None) -> StoreConnect:
         record = StoreConnect(rank.index, port, is_server, size, self._world.now)
-        self._world.trace.connectings.append(record)
+        self._world.trace.store_connects.append(record)
         return record
 
     def _serve(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
@@ -202,7 +202,7 @@ class StoreServers:
             return
         server, request = handle.server, handle.opened_as
         if (
-            request.flavour is StoreKind.FILE
+            request.kind is StoreKind.FILE
             and (request.world_size or 0) > 0
             and not server.is_abandoned
         ):

@@ -13,7 +13,7 @@ import torch
 import torch.utils._device
 from torch.autograd.function import BackwardCFunction, Function
 
-from emulator.cuda.devices import ATTACHED, call_in_gpu_mode, gpus_here
+from emulator.cuda.devices import ATTACHED, call_in_gpu_mode, current_gpus
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction
 from emulator.cuda.tensors.placement import first_tag, shares_storage, tag_of, tag_untagged
@@ -24,7 +24,7 @@ _APPLY = vars(Function)["apply"]
 
 
 def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (gpus := gpus_here()) is None:
+    if (gpus := current_gpus()) is None:
         return run(*args, **kwargs)
     inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
     thread, index = gpus.thread, first_tag(args)
@@ -43,7 +43,7 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Records the outputs' devices, so that backward can tag their gradients."""
     result = _APPLY.__get__(None, cls)(*args, **kwargs)
-    if gpus_here():
+    if current_gpus():
         outputs = result if isinstance(result, tuple) else (result,)
         with torch._C.DisableTorchFunction():
             nodes: list[Any] = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
@@ -55,7 +55,7 @@ def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
-    if gpus := gpus_here():
+    if gpus := current_gpus():
         gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
         # An `apply` that was looked up before the run has recorded no devices.
         fallback = itertools.repeat(gpus.thread.backward_device)
@@ -68,28 +68,30 @@ def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
 
 def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """Autograd saves an operation's results before the mode has seen them."""
-    if (gpus := gpus_here()) and not shares_storage(tensor, gpus.thread.cpu_inputs):
+    if (gpus := current_gpus()) and not shares_storage(tensor, gpus.thread.cpu_inputs):
         tag_untagged(gpus, (tensor,), gpus.thread.op_device)
     return call_in_gpu_mode(pack, tensor)
 
 
 def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
-    push(functools.partial(_pack, pack) if gpus_here() else pack, unpack)
+    push(functools.partial(_pack, pack) if current_gpus() else pack, unpack)
 
 
 def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
     """A future's callback may run inside any call that waits, where the mode is off the stack."""
-    return add(future, functools.partial(call_in_gpu_mode, callback) if gpus_here() else callback)
+    return add(
+        future, functools.partial(call_in_gpu_mode, callback) if current_gpus() else callback
+    )
 
 
 def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None) -> None:
     """`devices` only tells torch which real streams to synchronise."""
-    init(future, devices=None if gpus_here() else devices)
+    init(future, devices=None if current_gpus() else devices)
 
 
 def _start_thread(start: Callable[[Any], None], thread: Any) -> None:
-    if (gpus := gpus_here()) and gpus.on_use is not None:
-        gpus.on_use("Thread.start", (), {})
+    if (gpus := current_gpus()) and gpus.on_torch_function is not None:
+        gpus.on_torch_function("Thread.start", (), {})
     start(thread)
 
 
@@ -109,7 +111,7 @@ def _with_default_device(
     kwargs: Kwargs | None = None,
 ) -> Any:
     """torch keeps the default device's mode below `GpuMode`, so `GpuMode` never sees it."""
-    gpus, kwargs = gpus_here(), kwargs or {}
+    gpus, kwargs = current_gpus(), kwargs or {}
     is_for_a_gpu = context.device.type == "cuda" and kwargs.get("device") is None
     if gpus and is_for_a_gpu and func in torch.utils._device._device_constructors():
         return moves.run_with_device(

@@ -14,11 +14,11 @@ from emulator.cuda.generators import Generator
 from emulator.cuda.tensors import autocast
 from emulator.cuda.tensors.placement import (
     Tensor,
+    no_torch_function,
     read_tag,
     shares_storage,
     tag_untagged,
     tensors_among,
-    unobserved,
 )
 
 Args = tuple[Any, ...]
@@ -66,7 +66,7 @@ def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwar
     if not gpus.has_tensors:
         return call.func(*args, **kwargs)
     tensors = tensors_among((*args, *kwargs.values()) if kwargs else args)
-    with unobserved():
+    with no_torch_function():
         devices = list(map(read_tag, tensors))
     index = devices[0] if devices else None
     if devices.count(index) != len(devices):
@@ -124,7 +124,7 @@ def _run_on_mixed_devices(
         return _run_foreach_by_position(gpus, call, args, kwargs)
     # In a backward pass or a nested call, an untagged tensor may be a GPU tensor that C++ made.
     is_lenient = torch._C._current_graph_task_id() != -1 or gpus.thread.op_device is not None
-    with unobserved():
+    with no_torch_function():
         index = _common_device(call.name, tensors, devices, is_lenient)
         cpu_inputs = [t for t, device in zip(tensors, devices, strict=True) if device is None]
     if index is None:

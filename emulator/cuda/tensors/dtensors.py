@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from emulator.cuda.devices import Gpus, call_in_gpu_mode, gpus_here
+from emulator.cuda.devices import Gpus, call_in_gpu_mode, current_gpus
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 
@@ -22,7 +22,7 @@ _DISPATCHER_METHODS = (
 
 def _get_tracker_device(tracker: Any) -> Any:
     """Returns the current rank's device. Ranks that are threads share one RNG tracker."""
-    gpus, device = gpus_here(), vars(tracker)["_device"]
+    gpus, device = current_gpus(), vars(tracker)["_device"]
     return torch.device("cuda", gpus.current_device) if gpus and device.type == "cuda" else device
 
 
@@ -46,7 +46,7 @@ def run_dtensor_rng_op(
 
 def _new_mesh(init: Callable[..., None], mesh: Any, /, *args: Any, **kwargs: Any) -> None:
     """Hides the GPUs from a CPU mesh, for which torch would otherwise create an extra group."""
-    gpus = gpus_here()
+    gpus = current_gpus()
     if gpus is None or (args[0] if args else kwargs.get("device_type")) != "cpu":
         return init(mesh, *args, **kwargs)
     before, gpus.thread.hides_gpus = gpus.thread.hides_gpus, True

@@ -90,8 +90,8 @@ class GpuMode(TorchFunctionMode):
         if not (PLAIN_TYPES.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
             return func(*args, **kwargs or {})  # such as a tracer's proxy
         handler, call = _route(func)
-        if self._gpus.on_use is not None and not call.is_distributed:
-            self._gpus.on_use(call.name, args, kwargs or {})
+        if self._gpus.on_torch_function is not None and not call.is_distributed:
+            self._gpus.on_torch_function(call.name, args, kwargs or {})
         return handler(self._gpus, call, args, kwargs or {})
 
     def __exit__(self, *error: object) -> None:

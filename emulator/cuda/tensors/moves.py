@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.tensors.calls import (
     Args,
     Kwargs,
@@ -19,7 +19,13 @@ from emulator.cuda.tensors.calls import (
     run_on_cpu,
     run_on_gpu,
 )
-from emulator.cuda.tensors.placement import Tensor, storages_of, tag_of, tag_untagged, unobserved
+from emulator.cuda.tensors.placement import (
+    Tensor,
+    no_torch_function,
+    storages_of,
+    tag_of,
+    tag_untagged,
+)
 
 CPU = torch.device("cpu")
 _PINNED = "dryrank_is_pinned"
@@ -87,10 +93,10 @@ def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
 
 def _move_back(index: int | None, gradients: Args, _: Args) -> Args | None:
     """Copies a gradient to the source device. Autograd saw no move, so it would not copy."""
-    gpus = gpus_here()
+    gpus = current_gpus()
     if gpus is None or gradients[0] is None:
         return None
-    with unobserved():
+    with no_torch_function():
         copy = gradients[0].clone()
     tag_untagged(gpus, (copy,), index)
     return (copy,)
@@ -170,14 +176,14 @@ def _parse_to(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> An
 def _pinned(tensor: Tensor) -> Tensor:
     if tag_of(tensor) is not None:
         raise RuntimeError("Only dense CPU tensors can be pinned")
-    with unobserved():
+    with no_torch_function():
         for storage in storages_of(tensor):
             vars(storage)[_PINNED] = True
     return tensor
 
 
 def _is_pinned(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> bool:
-    with unobserved():
+    with no_torch_function():
         return any(_PINNED in vars(storage) for storage in storages_of(args[0]))
 
 

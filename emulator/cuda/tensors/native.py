@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
 from emulator.cuda.tensors.placement import (
     first_tag,
+    no_torch_function,
     tag_of,
     tag_untagged,
     tensors_among,
-    unobserved,
     update_allocation_size,
 )
 from emulator.runtime.patches import Patches
@@ -35,7 +35,7 @@ _multi_device_reducers: weakref.WeakSet[Any] = weakref.WeakSet()
 def _call_on_device(
     index: int | None, call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if index is None or (gpus := gpus_here()) is None:
+    if index is None or (gpus := current_gpus()) is None:
         return call(*args, **kwargs)
     with gpus.using_device(index):
         result = call(*args, **kwargs)
@@ -82,7 +82,7 @@ def _assign_buckets(assign: Callable[..., Any], tensors: Any, /, *args: Any, **k
 def _barrier(barrier: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
     """C++ makes a tensor on the device that the options name, to choose the backend with."""
     options = args[0] if args else kwargs.get("opts")
-    gpus = gpus_here()
+    gpus = current_gpus()
     if gpus is None or not isinstance(options, dist.BarrierOptions):
         return barrier(group, *args, **kwargs)
     device, options.device = options.device, moves.CPU
@@ -94,7 +94,7 @@ def _barrier(barrier: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
 
 
 def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool = False) -> Any:
-    gpus = gpus_here()
+    gpus = current_gpus()
     if gpus is None or not gpus.has_tensors:
         return group(lists, with_indices)
     grouped: dict[Any, Any] = {}
@@ -112,10 +112,10 @@ def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool =
 
 
 def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    gpus, device = gpus_here(), kwargs.get("device")
+    gpus, device = current_gpus(), kwargs.get("device")
     if gpus is None or device is None or (device := moves.as_device(device)).type != "cuda":
         return make(*args, **kwargs)
-    with unobserved():
+    with no_torch_function():
         wrapper = make(*args, **kwargs | {"device": moves.CPU})
     if not hasattr(wrapper, "__tensor_flatten__"):  # otherwise its inner tensors place it
         tag_untagged(gpus, (wrapper,), gpus.index(device))
@@ -128,10 +128,10 @@ def _is_reduce_op_getter(script: Any) -> bool:
 
 
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (gpus := gpus_here()) is None or _is_reduce_op_getter(args[0]):
+    if (gpus := current_gpus()) is None or _is_reduce_op_getter(args[0]):
         return run(*args, **kwargs)
-    if gpus.on_use is not None:
-        gpus.on_use("TorchScript", args, kwargs)
+    if gpus.on_torch_function is not None:
+        gpus.on_torch_function("TorchScript", args, kwargs)
     return run_on_args_device(
         gpus, TorchFunction(run, "TorchScript", is_random=False), args, kwargs
     )

@@ -12,12 +12,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.cuda.allocations import Allocation, DeviceMemory
-from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.devices import Gpus, current_gpus
 from emulator.runtime.call_sites import capture_site
 
 Tensor = torch.Tensor
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
-unobserved = torch._C.DisableTorchFunction
+no_torch_function = torch._C.DisableTorchFunction
 
 _TAG = "dryrank_allocation"
 _untyped_storage = torch._C.TensorBase.untyped_storage
@@ -27,7 +27,7 @@ _functorch: Any = torch._C._functorch
 def device_of(tensor: Tensor) -> int | None:
     """Like `tag_of`, but also infers the GPU of an untagged tensor that C++ has just created."""
     index = tag_of(tensor)
-    if index is not None or (gpus := gpus_here()) is None:
+    if index is not None or (gpus := current_gpus()) is None:
         return index
     thread = gpus.thread
     if thread.op_device is not None:
@@ -40,10 +40,10 @@ def device_of(tensor: Tensor) -> int | None:
 
 def place(tensor: Tensor, index: int) -> Tensor:
     """Tags the tensor's storage, and so all its views."""
-    gpus = gpus_here()
+    gpus = current_gpus()
     assert gpus is not None, "only a rank with virtual GPUs can place a tensor"
     memory = gpus.memory(index)
-    with unobserved():
+    with no_torch_function():
         for storage in storages_of(tensor):
             tag_storage(storage, memory)
     return tensor
@@ -51,7 +51,7 @@ def place(tensor: Tensor, index: int) -> Tensor:
 
 def tag_of(tensor: Tensor) -> int | None:
     """Returns the index of the tensor's GPU, or None for a CPU tensor."""
-    with unobserved():
+    with no_torch_function():
         return read_tag(tensor)
 
 
@@ -65,7 +65,7 @@ def read_tag(tensor: Tensor) -> int | None:
 
 
 def first_tag(values: Iterable[object]) -> int | None:
-    with unobserved():
+    with no_torch_function():
         return next((i for i in map(read_tag, tensors_among(values)) if i is not None), None)
 
 
@@ -74,7 +74,7 @@ def tag_untagged(gpus: Gpus, values: Iterable[object], index: int | None) -> Non
     if index is None:
         return
     memory = gpus.memory(index)
-    with unobserved():
+    with no_torch_function():
         for tensor in tensors_among(values):
             for storage in storages_of(tensor):
                 if _TAG not in storage.__dict__:
@@ -114,7 +114,7 @@ def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
 
 
 def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
-    with unobserved():
+    with no_torch_function():
         own = storages_of(tensor)
         return any(a is b for other in others for a in storages_of(other) for b in own)
 

@@ -10,7 +10,7 @@ import torch
 import torch.serialization
 from torch.multiprocessing.reductions import reduce_storage
 
-from emulator.cuda.devices import gpus_here
+from emulator.cuda.devices import current_gpus
 from emulator.cuda.tensors.moves import as_device
 from emulator.cuda.tensors.placement import storage_device, tag_storage
 from emulator.runtime.patches import Patches
@@ -22,7 +22,7 @@ def _location(locate: Callable[[Any], str], storage: Any) -> str:
 
 
 def _restore(restore: Callable[..., Any], storage: Any, location: str) -> Any:
-    if (gpus := gpus_here()) is None or not location.startswith("cuda"):
+    if (gpus := current_gpus()) is None or not location.startswith("cuda"):
         return restore(storage, location)
     # torch's own check raises its usual error if this rank does not have that GPU.
     device = torch.serialization._validate_device(location, "cuda")
@@ -32,7 +32,7 @@ def _restore(restore: Callable[..., Any], storage: Any, location: str) -> Any:
 
 def _to(move: Callable[..., Any], storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
     """Handles `storage.to`, which a `map_location` function may call."""
-    if (gpus := gpus_here()) is None or as_device(device).type != "cuda":
+    if (gpus := current_gpus()) is None or as_device(device).type != "cuda":
         moved = move(storage, device=device, non_blocking=non_blocking)
         return storage.clone() if moved is storage and storage_device(moved) is not None else moved
     index = gpus.index(device)
@@ -43,7 +43,7 @@ def _to(move: Callable[..., Any], storage: Any, *, device: Any, non_blocking: bo
 
 
 def _cuda(move: Callable[..., Any], storage: Any, device: Any = None, *args: Any, **kw: Any) -> Any:
-    if gpus_here() is None:
+    if current_gpus() is None:
         return move(storage, device, *args, **kw)
     return storage.to(device="cuda" if device is None else device)
 
@@ -56,7 +56,7 @@ def _share(storage: Any) -> Any:
 
 def _shared_on(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     storage = rebuild(*args)
-    if (gpus := gpus_here()) is not None:
+    if (gpus := current_gpus()) is not None:
         tag_storage(storage, gpus.memory(index))
     return storage
 

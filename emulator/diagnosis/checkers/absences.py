@@ -14,24 +14,24 @@ from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
-from emulator.model.trace.waits import Stall, Status, Wait
+from emulator.model.trace.waits import NoProgress, RankWait, Status
 
 # For each way of being stuck: the code, the words that follow the ranks, and the advice.
 _STALLS = {
-    Stall.OVERDUE: (
+    NoProgress.OVERDUE: (
         "deadline",
         "[was|were] still running at the deadline of the hardware run",
         "If the run would have ended, raise --deadline or shorten it with --time-scale.",
     ),
-    Stall.POLLING: (
+    NoProgress.POLLING: (
         "endless-poll",
         "slept in a loop for over an hour, while nothing else happened",
         "Whatever the loop waits for, no rank is going to do it.",
     ),
-    Stall.LOCKED: (
+    NoProgress.LOCKED: (
         "blocked-outside",
         "[is|are] blocked on a lock, a queue or the like that nobody releases",
         "Do not hold a lock across a collective, and feed a queue before waiting for its reader.",
@@ -55,10 +55,10 @@ class AbsenceChecker:
         if certain or self._history.trace.overdue:  # an overdue rank might have done anything
             return certain
         return (
-            self._stalled(Stall.OVERDUE)
+            self._stalled(NoProgress.OVERDUE)
             or self._no_server()
             or self._key_never_set()
-            or self._stalled(Stall.POLLING, Stall.LOCKED)
+            or self._stalled(NoProgress.POLLING, NoProgress.LOCKED)
             or self._never_arrived()
             or self._slow_rank()
             or self._slow_operation()
@@ -67,22 +67,24 @@ class AbsenceChecker:
     def _was_only_late(self, rank: int) -> bool:
         wait = self._graph.waits.get(rank)
         # A rank that gets its lock only because the holder has failed was not merely late.
-        if rank in self._graph.failed or (wait and wait.subject is Stall.LOCKED):
+        if rank in self._graph.failed or (wait and wait.subject is NoProgress.LOCKED):
             return False
         if rank in self._history.removed:
             return False
-        fatal = self._history.undoing(rank)
+        fatal = self._history.fatal_failure(rank)
         was_cut_short = fatal and (fatal.follows or fatal.closed_by is not None)
         # A rank that was killed might still have come, unless it was stuck itself.
-        is_stuck = wait and (isinstance(wait.subject, KeyWait) or wait.subject is Stall.POLLING)
+        is_stuck = wait and (
+            isinstance(wait.subject, KeyWait) or wait.subject is NoProgress.POLLING
+        )
         was_killed = self._history.trace.ends[rank].status is Status.KILLED and not is_stuck
         return rank in self._arrivals or bool(was_cut_short) or was_killed
 
-    def _final_wait(self, rank: int) -> Wait | None:
+    def _final_wait(self, rank: int) -> RankWait | None:
         end = self._history.trace.ends[rank]
         return end.wait if end.status is Status.STUCK else self._graph.waits.get(rank)
 
-    def _waits_of(self, kind: type) -> list[Wait]:
+    def _waits_of(self, kind: type) -> list[RankWait]:
         waits = (self._final_wait(rank) for rank in self._absent)
         return [wait for wait in waits if wait and isinstance(wait.subject, kind)]
 
@@ -118,7 +120,7 @@ class AbsenceChecker:
         if not oversized:
             return None
         size, ranks = _expected_ranks(oversized[0]), [wait.rank for wait in oversized]
-        message = wording.they(
+        message = wording.with_subject(
             ranks,
             f"expect[s] a world of {size}, but only {wording.count(world, 'rank')} "
             f"{'was' if world == 1 else 'were'} started",
@@ -146,7 +148,7 @@ class AbsenceChecker:
             arrived = history.round_of(call)
             callers |= arrived.keys()
             unfinished = [c for c in arrived.values() if c.error is not None or c.ended is None]
-            waits = {c.rank: Wait(c.rank, c, c.site, c.posted) for c in unfinished} | waits
+            waits = {c.rank: RankWait(c.rank, c, c.site, c.posted) for c in unfinished} | waits
             gone = history.finished(set(call.group.members) - callers) or gone
             misaligned = history.misalignment_rows(call.group, call.seq)
         # So does any rank that went on to wait for the missing ranks in another group.
@@ -157,7 +159,7 @@ class AbsenceChecker:
         message = f"{wording.ranks(gone)} finished{_while_clause(waits.values(), gone)}"
         return self._finding(
             "left-early",
-            message + wording.unsure(blame),
+            message + wording.doubt_clause(blame),
             misaligned
             + wording.rows(waits.values())
             + (dropped or left)
@@ -167,7 +169,7 @@ class AbsenceChecker:
         )
 
     def _unanswered_store_wait(
-        self, code: str, waits: list[Wait], what: str, advice: str, blame: Blame | None = None
+        self, code: str, waits: list[RankWait], what: str, advice: str, blame: Blame | None = None
     ) -> Finding:
         """The trace does not say which rank should have acted, so the waiters are one side."""
         history, waiters = self._history, [wait.rank for wait in waits]
@@ -176,9 +178,11 @@ class AbsenceChecker:
         gone = history.finished(rest)
         rows = wording.rows(waits) + fold(map(history.last_seen, gone))
         alike = wording.first_alike(waits)
-        message = wording.they(alike, f"wait[s] {wording.awaited(waits[0])}, {what}")
+        message = wording.with_subject(alike, f"wait[s] {wording.awaited(waits[0])}, {what}")
         rows += self._other_waiters(waiters)
-        return self._finding(code, message + wording.unsure(blame), rows, advice, blame.culprits)
+        return self._finding(
+            code, message + wording.doubt_clause(blame), rows, advice, blame.culprits
+        )
 
     def _no_server(self) -> Finding | None:
         waits = self._waits_of(StoreConnect)
@@ -205,7 +209,7 @@ class AbsenceChecker:
             wait
             for wait in (*later, *self._graph.waits.values(), *waits)
             if isinstance(other := wait.subject, KeyWait)
-            and (other.store, other.met_by) == (subject.store, None)
+            and (other.store, other.set_by) == (subject.store, None)
             and not set(other.keys).isdisjoint(subject.keys)
         ]
         waits = list({wait.rank: wait for wait in (*waits, *alike)}.values())
@@ -224,13 +228,13 @@ class AbsenceChecker:
             "key-never-set", waits, what, advice, Blame(setters, True)
         )
 
-    def _stalled(self, *stalls: Stall) -> Finding | None:
+    def _stalled(self, *stalls: NoProgress) -> Finding | None:
         for stall in stalls:
             code, what, advice = _STALLS[stall]
-            if waits := [wait for wait in self._waits_of(Stall) if wait.subject is stall]:
+            if waits := [wait for wait in self._waits_of(NoProgress) if wait.subject is stall]:
                 ranks = [wait.rank for wait in waits]
                 rows = wording.rows(waits)
-                message = wording.they(ranks, what) + self._while_waiting(ranks)
+                message = wording.with_subject(ranks, what) + self._while_waiting(ranks)
                 return self._finding(
                     code, message, rows + self._other_waiters(ranks), advice, ranks
                 )
@@ -238,7 +242,7 @@ class AbsenceChecker:
 
     def _locations(self, ranks: Collection[int]) -> tuple[Row, ...]:
         waits = self._graph.waits
-        busy = fold((rank, "[is|are] busy", Site()) for rank in ranks if rank not in waits)
+        busy = fold((rank, "[is|are] busy", CallSite()) for rank in ranks if rank not in waits)
         return wording.rows(waits[rank] for rank in ranks if rank in waits) + busy
 
     def _never_arrived(self) -> Finding | None:
@@ -281,13 +285,13 @@ class AbsenceChecker:
         return self._finding("slow-operation", message, wording.rows(failed.values()), advice, ())
 
 
-def _while_clause(waits: Collection[Wait], awaited: Collection[int]) -> str:
+def _while_clause(waits: Collection[RankWait], awaited: Collection[int]) -> str:
     """Returns the clause "while ranks ... wait for it", for the ranks that wait like the first."""
     if not waits:
         return ""
     them = "it" if len(awaited) == 1 else "them"
     waiting = f"wait[s] for {them} {wording.awaited(next(iter(waits)))}"
-    return f" while {wording.they(wording.first_alike(waits), waiting)}"
+    return f" while {wording.with_subject(wording.first_alike(waits), waiting)}"
 
 
 def _missing_setters(wait: KeyWait, world: int) -> tuple[int, ...]:
@@ -301,22 +305,22 @@ def _missing_setters(wait: KeyWait, world: int) -> tuple[int, ...]:
     return ()
 
 
-def _expected_ranks(wait: Wait) -> int:
+def _expected_ranks(wait: RankWait) -> int:
     match wait.subject:
-        case GroupJoin(enrolment=spec):
+        case GroupJoin(group_spec=spec):
             return spec.size
         case StoreConnect(expected=int(expected)):
             return expected
     return 0
 
 
-def _advice_on_leaving(wait: Wait, left: tuple[Row, ...], is_misaligned: bool) -> str:
+def _advice_on_leaving(wait: RankWait, left: tuple[Row, ...], is_misaligned: bool) -> str:
     subject = wait.subject
     if isinstance(subject, GroupJoin) and subject.is_split:
         return SPLIT_RULE
     if isinstance(subject, GroupJoin) and subject.is_in_a_first_call:
         return "A first call blocks, with no timeout, until the other ranks make theirs."
-    if isinstance(subject, GroupJoin) and subject.enrolment.declared:
+    if isinstance(subject, GroupJoin) and subject.group_spec.declared:
         return NEW_GROUP_RULE
     if not isinstance(subject, Call):
         return "Every rank must take part in the rendezvous."

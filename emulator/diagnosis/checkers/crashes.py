@@ -12,7 +12,7 @@ from typing import NamedTuple
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, fold
 from emulator.diagnosis.history import History
-from emulator.model.source import Error, Frame, Site
+from emulator.model.source import CallSite, ErrorInfo, Frame
 from emulator.model.trace.rank_events import Hazard
 from emulator.model.trace.waits import Status
 from emulator.model.tracebacks import Traceback
@@ -20,17 +20,17 @@ from emulator.model.tracebacks import Traceback
 _LONGEST_SUMMARY = 160
 
 
-def summary(error: Error) -> str:
+def summary(error: ErrorInfo) -> str:
     """Returns the error's first sentence or line, without Gloo's source locations and ports."""
     message = error.message.strip().partition("\n")[0]
     if message.startswith("[/"):
         message = re.sub(r"^\[.*?\] | \[[\d.]+\]:\d+|\. This is typically.*", "", message)
     if len(message) > _LONGEST_SUMMARY:
         message = message[:_LONGEST_SUMMARY] + "..."
-    return str(Error(error.type, message))
+    return str(ErrorInfo(error.type, message))
 
 
-def ending(error: Error) -> str:
+def ending(error: ErrorInfo) -> str:
     """Completes the sentence "rank 0 ..." for a rank that ended with this error."""
     if error.traceback:
         return f"raised {summary(error)}"
@@ -42,8 +42,8 @@ def ending(error: Error) -> str:
 
 
 class CleanUpHang(NamedTuple):
-    error: Error
-    site: Site
+    error: ErrorInfo
+    site: CallSite
     since: int
 
 
@@ -79,7 +79,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
     # An operation that dryrank refused as unsupported has a finding of its own.
     refused_at = {
         (rank, hazard.site.frames)
-        for rank, _, hazard in history.remarks(Hazard)
+        for rank, _, hazard in history.events(Hazard)
         if hazard.code == "unsupported"
     }
     crashes = {
@@ -95,7 +95,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
         return
     first, time = min(crashes.values(), key=lambda crash: crash[1])
     # Cached, because thousands of ranks may end with the same error.
-    describe, site_at = functools.cache(ending), functools.cache(Site)
+    describe, site_at = functools.cache(ending), functools.cache(CallSite)
     like_the_first = [
         rank for rank, (error, _) in crashes.items() if describe(error) == describe(first)
     ]
@@ -113,7 +113,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
             entries.append((rank, f"then {text}", site_at(end.error.frames)))
         else:
             text = "[was|were] then ended by the launcher"
-            site = end.wait.site if end.wait else Site()
+            site = end.wait.site if end.wait else CallSite()
             stuck = "had not ended at the wall limit" if history.trace.overdue else "then hung"
             entries.append((rank, text if end.status is Status.KILLED else stuck, site))
     has_bystanders = len(crashes) < len({rank for rank, _, _ in entries})

@@ -11,10 +11,10 @@ from emulator.diagnosis.checkers.messages import SEND_BUFFER
 from emulator.diagnosis.findings import Finding, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 
 def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
@@ -24,7 +24,7 @@ def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
     sides = sorted(partition(waits, _activity), key=len, reverse=True)
     blame = minority([wait.rank for wait in side] for side in sides)
     clauses = [
-        wording.they([wait.rank for wait in side], f"wait[s] {wording.awaited_by(side)}")
+        wording.with_subject([wait.rank for wait in side], f"wait[s] {wording.awaited_by(side)}")
         for side in reversed(sides[:2])
     ]
     if len(sides) == 2:
@@ -33,31 +33,33 @@ def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
         where = f" {wording.awaited_by(waits)}" if len(sides) == 1 else ""
         message = f"{wording.ranks([wait.rank for wait in waits])} wait for each other{where}"
 
-    def describe(wait: Wait, groups: int) -> str:
+    def describe(wait: RankWait, groups: int) -> str:
         whom = "" if groups else f", for {wording.ranks(graph.needs[wait.rank].absent)}"
-        return wording.doing(wait, groups) + whom
+        return wording.activity(wait, groups) + whom
 
     dropped = dropped_rows(history, waits)
     code, advice = ("deadlock", DROPPED_WORK) if dropped else _code_and_advice(waits)
     rows = wording.rows(waits, describe, lambda wait: graph.needs[wait.rank].key) + dropped
-    return Finding(code, message + wording.unsure(blame), rows, advice, blame.culprits, graph.time)
+    return Finding(
+        code, message + wording.doubt_clause(blame), rows, advice, blame.culprits, graph.time
+    )
 
 
-def _activity(wait: Wait) -> Hashable:
+def _activity(wait: RankWait) -> Hashable:
     """Returns a key that is equal for ranks which are on the same side of a deadlock."""
     match wait.subject:
         case Call(signature=signature) if signature.kind in POINT_TO_POINT:
             return signature.kind
         case Call() as call:
             return call.group, call.seq
-        case GroupJoin(enrolment=spec) if spec.is_lazy and spec.prefix[-2:] != "/0":
+        case GroupJoin(group_spec=spec) if spec.is_lazy and spec.prefix[-2:] != "/0":
             return wait.site.api  # it connects for a message or a split, not for a collective
-        case GroupJoin(enrolment=spec):
-            return spec.meeting
+        case GroupJoin(group_spec=spec):
+            return spec.rendezvous_key
     return wording.awaited(wait)
 
 
-def _code_and_advice(waits: list[Wait]) -> tuple[str, str]:
+def _code_and_advice(waits: list[RankWait]) -> tuple[str, str]:
     joins = [wait.subject for wait in waits if isinstance(wait.subject, GroupJoin)]
     calls = [wait.subject for wait in waits if isinstance(wait.subject, Call)]
     kinds = {call.signature.kind for call in calls}
@@ -68,20 +70,20 @@ def _code_and_advice(waits: list[Wait]) -> tuple[str, str]:
             "The first call on a group, and the first message between two ranks, blocks until the "
             "others make theirs. Make them in the same order, or in one batch_isend_irecv."
         )
-    if any(join.enrolment.declared for join in joins):
+    if any(join.group_spec.declared for join in joins):
         return "group-mismatch", NEW_GROUP_RULE
-    if len({join.enrolment.namespace for join in joins}) > 1:
+    if len({join.group_spec.namespace for join in joins}) > 1:
         return "deadlock", "The ranks are not using the same store, or not the same prefix of it."
     if len(calls) < len(waits):
         return "deadlock", "Each side does what the other waits for only after its own wait."
-    if kinds == {Kind.SEND} and calls[0].group.traits.send_buffers:
+    if kinds == {OpKind.SEND} and calls[0].group.traits.send_buffers:
         return "deadlock", SEND_BUFFER
-    if kinds == {Kind.SEND}:
+    if kinds == {OpKind.SEND}:
         return "deadlock", (
             f"On {calls[0].group.traits.title} a send waits for its receive, however small it is. "
             "Let one rank receive first, or use isend or batch_isend_irecv."
         )
-    if kinds == {Kind.RECV}:
+    if kinds == {OpKind.RECV}:
         return "deadlock", "Everyone receives before anyone sends. Let one rank send first."
     if kinds <= POINT_TO_POINT:
         return "deadlock", "A send meets a receive only if peer, tag and group all agree."

@@ -9,7 +9,7 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, Row
 from emulator.diagnosis.history import History
 from emulator.model.trace.calls import Call
-from emulator.model.trace.waits import Status, Wait
+from emulator.model.trace.waits import RankWait, Status
 
 DROPPED_WORK = (
     "Gloo withdraws a send or receive when its Work is freed or its process ends. Keep the Work "
@@ -27,7 +27,7 @@ def _was_dropped(history: History, message: Call) -> bool:
     return message.dropped or history.trace.ends[message.rank].status is Status.FINISHED
 
 
-def dropped_rows(history: History, waits: Iterable[Wait]) -> tuple[Row, ...]:
+def dropped_rows(history: History, waits: Iterable[RankWait]) -> tuple[Row, ...]:
     """Returns rows for the dropped sends and receives that could have matched these waits."""
     dropped = [call for call in history.messages if _was_dropped(history, call)]
     if not dropped:

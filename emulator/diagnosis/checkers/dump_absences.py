@@ -12,7 +12,7 @@ from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, par
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.trace.calls import Call
-from emulator.model.trace.waits import Stall, Status, Wait
+from emulator.model.trace.waits import NoProgress, RankWait, Status
 
 _STOPPED_ADVICE = (
     "Look at {}: it may be stuck on its GPU, its data or a lock, be in a call that is not "
@@ -26,7 +26,9 @@ def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
     late = graph.late_arrivals()
     missing = [rank for rank in sinks if ends[rank].status is Status.KILLED]
     silent = [
-        rank for rank in sinks if rank in graph.waits and graph.waits[rank].subject is Stall.SILENT
+        rank
+        for rank in sinks
+        if rank in graph.waits and graph.waits[rank].subject is NoProgress.SILENT
     ]
     # A dump can be missing for many reasons, so a few silent ranks outweigh many missing dumps.
     if missing and not 0 < len(silent) < len(missing):
@@ -44,36 +46,36 @@ def explain_by_dumps(history: History, graph: WaitGraph) -> Finding | None:
     return _all_came(graph, [rank for rank in sinks if rank in graph.failed])
 
 
-def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[Wait]:
+def _first_to_wait(graph: WaitGraph, awaited: Collection[int]) -> list[RankWait]:
     """Returns the waits in the earliest operation that lacks one of these ranks."""
     waits = [graph.waits[rank] for rank in graph.waiting_for(awaited)]
     waits.sort(key=lambda wait: wait.since)
     return partition(waits, lambda wait: graph.needs[wait.rank].key)[0]
 
 
-def _while_clause(graph: WaitGraph, waits: list[Wait], blamed: Collection[int]) -> str:
+def _while_clause(graph: WaitGraph, waits: list[RankWait], blamed: Collection[int]) -> str:
     awaited = graph.needs[waits[0].rank].absent.keys() & blamed
     whom = (
         wording.ranks(awaited)
         if len(awaited) < len(blamed)
-        else wording.agree("[it|them]", len(blamed))
+        else wording.conjugate("[it|them]", len(blamed))
     )
     waiting = f"wait[s] for {whom} {wording.awaited(waits[0])}"
-    return f"while {wording.they([wait.rank for wait in waits], waiting)}"
+    return f"while {wording.with_subject([wait.rank for wait in waits], waiting)}"
 
 
-def _other_waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+def _other_waiters(graph: WaitGraph, first: list[RankWait]) -> tuple[Row, ...]:
     named = {wait.rank for wait in first}
     return wording.rows(wait for rank, wait in graph.failed.items() if rank not in named)
 
 
-def _waiters(graph: WaitGraph, first: list[Wait]) -> tuple[Row, ...]:
+def _waiters(graph: WaitGraph, first: list[RankWait]) -> tuple[Row, ...]:
     return wording.rows(first) + _other_waiters(graph, first)
 
 
 def _absent(code: str, what: str, graph: WaitGraph, ranks: list[int], advice: str) -> Finding:
     first = _first_to_wait(graph, ranks)
-    message = f"{wording.they(ranks, what)}, {_while_clause(graph, first, ranks)}"
+    message = f"{wording.with_subject(ranks, what)}, {_while_clause(graph, first, ranks)}"
     return Finding(code, message, _waiters(graph, first), advice, tuple(ranks), graph.time)
 
 
@@ -94,18 +96,21 @@ def _silent(graph: WaitGraph, silent: list[int]) -> Finding:
     )
     message = f"{wording.ranks(silent)} made no further call {_while_clause(graph, first, silent)}"
     rows = wording.rows(first) + last + _other_waiters(graph, first)
-    return Finding(code, message + wording.unsure(blame), rows, advice, blame.culprits, graph.time)
+    return Finding(
+        code, message + wording.doubt_clause(blame), rows, advice, blame.culprits, graph.time
+    )
 
 
-def _last_call_text(wait: Wait) -> str:
-    return wording.doing(wait) + ("; the last was at" if wait.site.frames else "")
+def _last_call_text(wait: RankWait) -> str:
+    return wording.activity(wait) + ("; the last was at" if wait.site.frames else "")
 
 
 def _all_came(graph: WaitGraph, stuck: list[int]) -> Finding:
     stuck = stuck or list(graph.failed)
     first = partition((graph.failed[rank] for rank in stuck), wording.awaited)[0]
     ranks = [wait.rank for wait in first]
-    message = f"{wording.they(ranks, f'wait[s] {wording.awaited(first[0])}')}, though all have come"
+    waiting = wording.with_subject(ranks, f"wait[s] {wording.awaited(first[0])}")
+    message = f"{waiting}, though all have come"
     if len(stuck) == len(graph.failed):
         message += "; the dumps can't tell which is at fault"
     advice = (

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.diagnosis.history import History
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
-from emulator.model.trace.unseen import is_unseen
+from emulator.model.trace.unseen import is_emulator_limit
 
 _WAIT_FIRST = "Call wait() on the operation's Work first, or give it a copy of the tensor."
 
@@ -52,7 +52,7 @@ _WORDS = {
 
 
 def find_hazards(history: History) -> Iterator[Finding]:
-    reports = [report for report in history.remarks(Hazard) if report[1] <= history.trace.duration]
+    reports = [report for report in history.events(Hazard) if report[1] <= history.trace.duration]
     # One finding for each faulty operation, at the first line on which each rank goes wrong.
     for of_operation in partition(reports, lambda report: _operation_key(report[2])):
         firsts = {rank: hazard for rank, _, hazard in reversed(of_operation)}
@@ -60,7 +60,7 @@ def find_hazards(history: History) -> Iterator[Finding]:
         sentence, advice = _WORDS[first.code]
         yield Finding(
             first.code,
-            wording.they(firsts, sentence.format(what=first.what)),
+            wording.with_subject(firsts, sentence.format(what=first.what)),
             fold((rank, *step) for rank in sorted(firsts) for step in _steps(firsts[rank])),
             advice,
             tuple(sorted(firsts)),
@@ -72,14 +72,14 @@ def _operation_key(hazard: Hazard) -> Hashable:
     return hazard.code, (hazard.site if hazard.other is None else hazard.other[1]).frames[:1]
 
 
-def _steps(hazard: Hazard) -> Iterator[tuple[str, Site]]:
+def _steps(hazard: Hazard) -> Iterator[tuple[str, CallSite]]:
     """Yields what the rank did, and where."""
     if hazard.other is None:
         yield "make[s] the call", hazard.site
         return
     operation, started_at = hazard.other
     yield f"start[s] {operation}", started_at
-    if is_unseen(hazard):
+    if is_emulator_limit(hazard):
         yield "[has|have] it call", hazard.site
     elif hazard.site.frames:
         yield hazard.what, hazard.site

@@ -22,7 +22,7 @@ from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.injections import Injection
 from emulator.model.trace.rank_events import DataCorrupted
 from emulator.model.trace.rendezvous import KeyWait, StoreConnect
-from emulator.model.trace.waits import Wait
+from emulator.model.trace.waits import RankWait
 
 _CAN_CORRUPT = [kind for kind, spec in FAULTS.items() if spec.damage]
 _REORDERING = kinds_with(FaultEffect.REORDERS)
@@ -39,8 +39,8 @@ def explain_by_a_fault(history: History, graph: WaitGraph) -> Finding | None:
     )
 
 
-def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Finding | None:
-    if not history.trace.holdups:
+def _bad_link(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> Finding | None:
+    if not history.trace.blocked_by:
         return None
     blockers = {
         rank: history.blocking_fault(wait.subject, graph.time) for rank, wait in graph.waits.items()
@@ -55,7 +55,9 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Find
         return None
     fault, (link, blame) = cause.fault, _link_and_blame(cause, history.trace.world)
     blocked = [wait for wait in graph.waits.values() if blockers[wait.rank] is cause]
-    waiting = wording.they(wording.first_alike(blocked), f"wait[s] {wording.awaited(blocked[0])}")
+    waiting = wording.with_subject(
+        wording.first_alike(blocked), f"wait[s] {wording.awaited(blocked[0])}"
+    )
     code, advice = "slow-link", "It would have got through, but only after the timeout."
     if fault.kind is FaultKind.DELAY:
         message = f"{link} adds {wording.duration(fault.by)} while {waiting}"
@@ -66,7 +68,9 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Find
         message = f"{link} is down while {waiting}"
         code, advice = "link-down", "Every rank is alive and has made its call."
     rows = wording.rows([*blocked, *(wait for wait in waits if blockers[wait.rank] is not cause)])
-    return Finding(code, message + wording.unsure(blame), rows, advice, blame.culprits, graph.time)
+    return Finding(
+        code, message + wording.doubt_clause(blame), rows, advice, blame.culprits, graph.time
+    )
 
 
 def _link_and_blame(cause: Injection, world: int) -> tuple[str, Blame]:
@@ -80,12 +84,12 @@ def _link_and_blame(cause: Injection, world: int) -> tuple[str, Blame]:
     return f"the link {ends} {wording.ranks(peers)}", minority([side, peers])
 
 
-def _lost_store(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Finding | None:
+def _lost_store(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> Finding | None:
     crashes = history.injections(FaultKind.STORE_CRASH, until=graph.time)
     users = [wait for wait in graph.failed.values() if not isinstance(wait.subject, Call)]
     if not crashes or not users or graph.frozen:
         return None
-    needing = wording.they([wait.rank for wait in users], "need[s] it")
+    needing = wording.with_subject([wait.rank for wait in users], "need[s] it")
     message = f"the store's server died, and {needing}"
     advice = "Groups that are connected go on without the store. New groups and store calls fail."
     return Finding("store-lost", message, wording.rows(users), advice, (), graph.time)
@@ -105,7 +109,7 @@ def _slow_store(history: History, graph: WaitGraph) -> Finding | None:
         return None
     waits = [graph.failed[rank] for rank in slowed]
     by = wording.duration(slowed[waits[0].rank].fault.by)
-    waiting = wording.they(slowed, f"wait[s] {wording.awaited(waits[0])}")
+    waiting = wording.with_subject(slowed, f"wait[s] {wording.awaited(waits[0])}")
     advice = "The answer would have come, but only after the timeout."
     message = f"the store takes {by} to answer while {waiting}"
     return Finding(
@@ -113,7 +117,7 @@ def _slow_store(history: History, graph: WaitGraph) -> Finding | None:
     )
 
 
-def _lost_write(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Finding | None:
+def _lost_write(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> Finding | None:
     writes = history.injections(FaultKind.LOST_WRITE, until=graph.time)
     needed = {need for wait in waits for need in _awaited_keys(wait)} if writes else set()
     lost = [firing for firing in writes if not needed.isdisjoint(_with_prefixes(firing.keys))]
@@ -122,7 +126,7 @@ def _lost_write(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Fi
     missing = {key for firing in lost for key in _with_prefixes(firing.keys)}
     waiters = [wait for wait in graph.waits.values() if not missing.isdisjoint(_awaited_keys(wait))]
     writers = tuple(sorted({rank for firing in lost for rank in firing.victims}))
-    waiting = wording.they(
+    waiting = wording.with_subject(
         [wait.rank for wait in waiters], f"wait[s] {wording.awaited(waiters[0])}"
     )
     return Finding(
@@ -136,9 +140,9 @@ def _lost_write(history: History, graph: WaitGraph, waits: Sequence[Wait]) -> Fi
     )
 
 
-def _awaited_keys(wait: Wait) -> list[tuple[bool, str]]:
+def _awaited_keys(wait: RankWait) -> list[tuple[bool, str]]:
     subject = wait.subject
-    if isinstance(subject, KeyWait) and subject.met_by is None:
+    if isinstance(subject, KeyWait) and subject.set_by is None:
         return _with_prefixes(subject.keys)
     return []
 
@@ -169,11 +173,11 @@ def blame_reordered_calls(history: History, finding: Finding) -> Finding:
 def _exposure(history: History, mismatches: Sequence[Finding]) -> Callable[[Injection], bool]:
     """Returns a test for whether a fault led to an error or a mismatch, which then reports it."""
     key_failed, groups_failed = -math.inf, dict[Group, int]()  # the latest failure of each
-    for failure in sorted(history.trace.failures, key=lambda failure: failure.impasse.time):
+    for failure in sorted(history.trace.failures, key=lambda failure: failure.snapshot.time):
         if isinstance(subject := failure.wait.subject, Call):
-            groups_failed[subject.group] = failure.impasse.time
+            groups_failed[subject.group] = failure.snapshot.time
         elif isinstance(subject, KeyWait):
-            key_failed = failure.impasse.time
+            key_failed = failure.snapshot.time
     in_order = sorted(groups_failed.items(), key=lambda entry: entry[1])
     exposed_until: dict[int | None, float] = {
         rank: time for group, time in in_order for rank in group.members
@@ -191,7 +195,7 @@ def _exposure(history: History, mismatches: Sequence[Finding]) -> Callable[[Inje
 
 
 def find_corrupted_data(history: History, mismatches: Sequence[Finding]) -> Iterator[Finding]:
-    harmful = {(rank, event.fault) for rank, _, event in history.remarks(DataCorrupted)}
+    harmful = {(rank, event.fault) for rank, _, event in history.events(DataCorrupted)}
     if not harmful:
         return
     firsts = {

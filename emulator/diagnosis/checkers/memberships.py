@@ -9,8 +9,8 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
 from emulator.diagnosis.history import History
-from emulator.model.source import Site
-from emulator.model.trace.rank_events import NewGroup
+from emulator.model.source import CallSite
+from emulator.model.trace.rank_events import NewGroupCall
 from emulator.model.trace.rendezvous import GroupJoin
 
 NEW_GROUP_RULE = (
@@ -25,10 +25,10 @@ SPLIT_RULE = (
 
 def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
     yield from _in_default_group(history)
-    if not (calls := history.remarks(NewGroup)):
+    if not (calls := history.events(NewGroupCall)):
         return
-    groups = partition(history.trace.joinings, lambda join: join.enrolment.name)
-    by_name = {joins[0].enrolment.name: joins for joins in groups}
+    groups = partition(history.trace.group_joins, lambda join: join.group_spec.name)
+    by_name = {joins[0].group_spec.name: joins for joins in groups}
     for of_world in partition(calls, lambda call: call[2].world):
         for same_name in partition(of_world, lambda call: call[2].name):
             if found := _in_new_group(history, same_name, by_name.get(same_name[0][2].name, [])):
@@ -39,22 +39,24 @@ def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
 
 def _in_default_group(history: History) -> Iterator[Disagreement]:
     failed = [
-        join for join in history.trace.joinings if join.group is None and join.enrolment.is_default
+        join
+        for join in history.trace.group_joins
+        if join.group is None and join.group_spec.is_default
     ]
-    for attempts in partition(failed, lambda join: join.enrolment.namespace):
+    for attempts in partition(failed, lambda join: join.group_spec.namespace):
         joins = list({join.rank: join for join in reversed(attempts)}.values())
-        sizes = partition(joins, lambda join: join.enrolment.size)
-        by_position = partition(joins, lambda join: join.enrolment.position)
+        sizes = partition(joins, lambda join: join.group_spec.size)
+        by_position = partition(joins, lambda join: join.group_spec.position)
         shared = [claims for claims in by_position if len(claims) > 1]
         if len(sizes) > 1:
             blame = minority([join.rank for join in side] for side in sizes)
-            message = f"ranks disagree on the world size{wording.unsure(blame)}"
+            message = f"ranks disagree on the world size{wording.doubt_clause(blame)}"
         elif shared:
             claimants = [join for side in shared for join in side]
-            wrong = [join.rank for join in claimants if join.rank != join.enrolment.position]
+            wrong = [join.rank for join in claimants if join.rank != join.group_spec.position]
             blame = Blame(tuple(sorted(wrong)), True)
             rivals = wording.ranks([join.rank for join in shared[-1]])
-            message = f"{rivals} each claim to be rank {shared[-1][0].enrolment.position}"
+            message = f"{rivals} each claim to be rank {shared[-1][0].group_spec.position}"
         else:
             continue
         joins.sort(key=lambda join: join.rank)
@@ -66,13 +68,13 @@ def _in_default_group(history: History) -> Iterator[Disagreement]:
 
 
 def _claim(join: GroupJoin) -> str:
-    spec = join.enrolment
+    spec = join.group_spec
     rank = "" if spec.position == join.rank else f"rank={spec.position}, "
     return f"call[s] init_process_group({rank}world_size={spec.size})"
 
 
 def _in_new_group(
-    history: History, calls: list[tuple[int, int, NewGroup]], named: list[GroupJoin]
+    history: History, calls: list[tuple[int, int, NewGroupCall]], named: list[GroupJoin]
 ) -> Disagreement | None:
     """Checks all the calls that torch gave one name. `named` has the joins under that name."""
     first, callers = calls[0][2], {rank for rank, _, _ in calls}
@@ -103,10 +105,10 @@ def _in_new_group(
         (rank, f"call[s] new_group({wording.listed(call.members)})", call.site)
         for rank, _, call in calls
     ]
-    rows = fold([*entries, *((rank, "finished without this call", Site()) for rank in skipped)])
+    rows = fold([*entries, *((rank, "finished without this call", CallSite()) for rank in skipped)])
     finding = Finding(
         "group-mismatch" if is_harmful else "new-group-differs",
-        message + wording.unsure(blame),
+        message + wording.doubt_clause(blame),
         rows,
         NEW_GROUP_RULE,
         blame.culprits,

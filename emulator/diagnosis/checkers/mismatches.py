@@ -18,7 +18,7 @@ from emulator.diagnosis.findings import (
     partition,
 )
 from emulator.diagnosis.history import History
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace import matching
 from emulator.model.trace.callers import DDP
 from emulator.model.trace.calls import Call
@@ -65,10 +65,10 @@ def advice_on_ddp(call: Call) -> str | None:
     """Returns advice for a call that DDP made on only some ranks, or None for any other call."""
     if call.site.via != DDP:
         return None
-    if call.signature.kind is Kind.ALL_GATHER:
+    if call.signature.kind is OpKind.ALL_GATHER:
         return "Building DistributedDataParallel is a collective. Do it on every rank."
     uneven = "Ranks ran a different number of steps. Give them equal batches, or use Join."
-    if call.signature.kind is Kind.BROADCAST:
+    if call.signature.kind is OpKind.BROADCAST:
         return f"{uneven} To evaluate on some ranks only, call the wrapper's .module."
     return uneven
 
@@ -155,13 +155,13 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
     if aspect == _KIND:
         theirs, others = ([call.rank for call in side] for side in (sides[1], sides[0]))
         message = (
-            f"{wording.they(theirs, f'call[s] {wording.name(odd)}')} while "
-            f"{wording.they(others, f'call[s] {wording.name(usual)}')}, "
+            f"{wording.with_subject(theirs, f'call[s] {wording.name(odd)}')} while "
+            f"{wording.with_subject(others, f'call[s] {wording.name(usual)}')}, "
             f"as collective #{usual.seq} on {wording.group(group)}"
         )
     elif blame.is_certain:
         differs = f"differ[s] from the others in the {aspect} of {wording.place(usual)}"
-        message = wording.they(blame.culprits, differs)
+        message = wording.with_subject(blame.culprits, differs)
     else:
         message = f"{wording.ranks(callers)} disagree on the {aspect} of {wording.place(usual)}"
     rows = wording.calls(call for side in sides for call in side)
@@ -174,7 +174,7 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
     blamed = set(blame.culprits)
     return Finding(
         code,
-        message + wording.unsure(blame),
+        message + wording.doubt_clause(blame),
         history.misalignment_rows(group, usual.seq) + rows,
         advice,
         blame.culprits,
@@ -195,7 +195,7 @@ def _splits_finding(calls: Round) -> Finding:
     message = (
         f"rank {sender.rank} sends {sender.signature.sends[receiver.position]} bytes to rank "
         f"{receiver.rank}, which expects {receiver.signature.receives[sender.position]}, "
-        f"in {wording.place(sender)}{wording.unsure(blame)}"
+        f"in {wording.place(sender)}{wording.doubt_clause(blame)}"
     )
 
     def text(call: Call) -> str:
@@ -235,7 +235,7 @@ def _message_finding(send: Call, recv: Call, aspect: str) -> Finding:
     blame = minority([[send.rank], [recv.rank]])
     message = (
         f"rank {send.rank} and rank {recv.rank} disagree on the {aspect} of a message "
-        f"on {wording.group(send.group)}{wording.unsure(blame)}"
+        f"on {wording.group(send.group)}{wording.doubt_clause(blame)}"
     )
     advice = "The receiver's tensor must be like the sender's. Send its shape first."
     rows, time = wording.calls((send, recv)), max(send.posted, recv.posted)

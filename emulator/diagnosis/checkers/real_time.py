@@ -16,7 +16,7 @@ def find_overdue_ranks(trace: Trace) -> Iterator[Finding]:
     others = (end.wait for rank, end in sorted(trace.ends.items()) if rank not in ranks)
     yield Finding(
         "wall-limit",
-        wording.they(ranks, "went past the wall-clock limit without communicating"),
+        wording.with_subject(ranks, "went past the wall-clock limit without communicating"),
         wording.rows(trace.overdue) + wording.rows(filter(None, others)),
         "dryrank can't tell long work from a hang. If it is work, raise --wall-limit.",
         (),

@@ -22,7 +22,7 @@ _BEFORE_A_FORWARD = (
 
 
 def find_drift(history: History) -> Iterator[Finding]:
-    for replicas in partition(history.remarks(ReplicaState), lambda entry: entry[2].moment):
+    for replicas in partition(history.events(ReplicaState), lambda entry: entry[2].moment):
         sides = partition(replicas, lambda entry: entry[2].fingerprint)
         if len(sides) > 1:
             blame = minority([rank for rank, _, _ in side] for side in sides)
@@ -40,13 +40,14 @@ def find_drift(history: History) -> Iterator[Finding]:
 
 def find_different_models(history: History) -> Iterator[Finding]:
     """torch's own check compares with rank 0, and so blames the others when rank 0 is wrong."""
-    for replicas in partition(history.remarks(ReplicaShapes), lambda entry: entry[2].moment):
+    for replicas in partition(history.events(ReplicaShapes), lambda entry: entry[2].moment):
         sides = partition(replicas, lambda entry: entry[2].shapes)
         if len(sides) > 1:
             blame = minority([rank for rank, _, _ in side] for side in sides)
             yield Finding(
                 "model-mismatch",
-                f"ranks give different models to DistributedDataParallel{wording.unsure(blame)}",
+                "ranks give different models to DistributedDataParallel"
+                + wording.doubt_clause(blame),
                 fold((rank, _describe(model), model.site) for rank, _, model in replicas),
                 "Every rank must build parameters of the same shapes, in the same order.",
                 blame.culprits,

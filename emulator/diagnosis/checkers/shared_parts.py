@@ -16,7 +16,7 @@ from emulator.model.trace.trace import Trace
 from emulator.network import parts
 from emulator.network.cluster import Cluster
 from emulator.network.parts import ClusterPart
-from emulator.network.paths import Path
+from emulator.network.paths import TrafficPath
 
 # Findings whose cause may lie in the hardware. The others are bugs in the program.
 _OF_HARDWARE = {"died", "link-down", "never-arrived", "slow-link", "slow-rank", "stalled"}
@@ -96,7 +96,7 @@ def _slow_ranks(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
 
 def _delaying_parts(trace: Trace) -> Iterator[Finding]:
     delayed: dict[Injection, list[Call]] = {}
-    for call, cause in trace.holdups.items():
+    for call, cause in trace.blocked_by.items():
         if isinstance(call, Call) and cause.fault.kind is FaultKind.DELAY:
             delayed.setdefault(cause, []).append(call)
     for cause, calls in delayed.items():
@@ -115,7 +115,7 @@ def _delaying_parts(trace: Trace) -> Iterator[Finding]:
 def _hint_from_routes(trace: Trace, cluster: Cluster, finding: Finding) -> str:
     blocked = [
         (call, cause)
-        for call, cause in trace.holdups.items()
+        for call, cause in trace.blocked_by.items()
         if isinstance(call, Call)
         and cause.fault.part is not None
         and finding.message.startswith(f"{cause.fault.part.name} ")
@@ -126,16 +126,19 @@ def _hint_from_routes(trace: Trace, cluster: Cluster, finding: Finding) -> str:
     stuck = dict.fromkeys(routes.of(call) for call, blocker in blocked if blocker is cause)
     stuck_links = [route.path.links() for route in stuck]
     # Traffic that got across before the cut, or between two outages, clears no link.
-    through = (transfer.path for transfer in trace.passages if transfer.since >= cause.time)
+    through = (transfer.path for transfer in trace.transfer_times if transfer.since >= cause.time)
     cleared = {
-        link for links in map(Path.links, through) if links not in stuck_links for link in links
+        link
+        for links in map(TrafficPath.links, through)
+        if links not in stuck_links
+        for link in links
     }
     return _hint_from_pattern(cluster, cause, stuck_links, cleared, "stuck")
 
 
 def _slow_parts(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
     by_fault: dict[int, list[TransferTime]] = {}
-    for transfer in trace.passages:
+    for transfer in trace.transfer_times:
         if transfer.cause and transfer.since <= trace.duration:
             by_fault.setdefault(transfer.cause.fault.index, []).append(transfer)
     for transfers in by_fault.values():
@@ -175,11 +178,11 @@ def _seen_at_full_speed(trace: Trace, cause: Injection, slowed: Sequence[Transfe
     slow = {transfer.path for transfer in slowed}
     return {
         link
-        for transfer in trace.passages
+        for transfer in trace.transfer_times
         if transfer.cause is None
         and transfer.path not in slow
         and cause.time <= transfer.since < cause.until
-        for group in transfer.path.stretches
+        for group in transfer.path.link_groups
         if transfer.demand.on(group) >= _BUSY
         for link in group.links
     }

@@ -28,16 +28,16 @@ def find_stale_keys(history: History) -> Iterator[Disagreement]:
     trace = history.trace
     reads = [
         (join, join.stale)
-        for join in trace.joinings
+        for join in trace.group_joins
         if join.stale and join.posted <= trace.duration
     ]
     if not reads:
         return
-    groups = partition(trace.joinings, lambda join: join.enrolment.namespace)
-    by_namespace = {same[0].enrolment.namespace: same for same in groups}
-    for related in partition(reads, lambda read: (read[0].enrolment.namespace, read[1].did_harm)):
+    groups = partition(trace.group_joins, lambda join: join.group_spec.namespace)
+    by_namespace = {same[0].group_spec.namespace: same for same in groups}
+    for related in partition(reads, lambda read: (read[0].group_spec.namespace, read[1].did_harm)):
         first, stale = related[0]
-        joins = by_namespace[first.enrolment.namespace] if stale.did_harm else []
+        joins = by_namespace[first.group_spec.namespace] if stale.did_harm else []
         failed = [join for join in joins if join.group is None or join.stale]
         if not history.failed_subjects.isdisjoint(failed):
             explains = functools.partial(Awaited.includes_any, subjects=failed)
@@ -48,7 +48,7 @@ def find_stale_keys(history: History) -> Iterator[Disagreement]:
 
 def _finding(code: str, reads: list[tuple[GroupJoin, StaleKey]]) -> Finding:
     first, stale = reads[0]
-    whose = "the attempt before a restart" if stale.is_from_before else "an earlier group"
+    whose = "the attempt before a restart" if stale.is_from_earlier_attempt else "an earlier group"
     luck = "" if stale.did_harm else ", and connected only by luck"
     entries = [
         (join.rank, f"read the old address of rank {key.left_by.rank}", join.site)
@@ -60,7 +60,7 @@ def _finding(code: str, reads: list[tuple[GroupJoin, StaleKey]]) -> Finding:
         code,
         f"rank {first.rank} read the store key {stale.key!r}, left over from {whose}{luck}",
         fold(entries),
-        _AFTER_A_RESTART if stale.is_from_before else _AFTER_DESTROYING,
+        _AFTER_A_RESTART if stale.is_from_earlier_attempt else _AFTER_DESTROYING,
         tuple(sorted({rank for rank, _, _ in entries})),
         first.posted,
     )

@@ -33,15 +33,15 @@ def why_unfired(history: History, fault: Fault) -> str | None:
         if fault.trigger.at >= trace.duration:
             return f"the run ended after {wording.duration(trace.duration)}, and it is set for {at}"
         return f"{wording.ranks(spared)} had already ended at {at}"
-    for rank, _, skipped in history.remarks(FaultNotApplied):
+    for rank, _, skipped in history.events(FaultNotApplied):
         if skipped.fault == fault.index and rank in fault.ranks and rank not in hit:
             return f"on rank {rank}, {skipped.why}"
-    closest = max(spared, key=lambda rank: trace.tallies[fault.index, rank])
+    closest = max(spared, key=lambda rank: trace.trigger_counts[fault.index, rank])
     return _too_few_calls(history, fault, closest)
 
 
 def _too_few_calls(history: History, fault: Fault, rank: int) -> str:
-    trigger, made = fault.trigger, history.trace.tallies[fault.index, rank]
+    trigger, made = fault.trigger, history.trace.trigger_counts[fault.index, rank]
     ended = _ENDINGS.get(history.trace.ends[rank].shown_status, "was killed")
     calls = wording.count(made, "call" if trigger.operation == ANY else f"{trigger.operation} call")
     if isinstance(trigger.group, tuple):

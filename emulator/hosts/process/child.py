@@ -173,7 +173,7 @@ def connect(index: int, folder: str, channel: Channel) -> PipeConnection:
     return PipeConnection(channel, RankCoverage(folder, index), path("window"), stack)
 
 
-def note_the_inherited_modules() -> None:
+def record_inherited_modules() -> None:
     """Call this before forking: afterwards, touching the names would copy a thousand pages."""
     _inherited_modules.update(sys.modules)
 

@@ -21,9 +21,9 @@ from emulator.hosts.process.preload.torch_imports import RankImports, remember
 from emulator.hosts.process.return_values import unpack
 from emulator.hosts.process.shared_memory import BlockRequest, RemoteBuffer, open_window
 from emulator.model.borrowed_buffers import BorrowedBuffer
-from emulator.model.source import Error, Frame, user_frames
+from emulator.model.source import ErrorInfo, Frame, user_frames
 from emulator.runtime.children.descendants import Descendants
-from emulator.runtime.debugger_prompt import Prompt, answer
+from emulator.runtime.debugging.debugger_prompt import Prompt, answer
 from emulator.runtime.output import STREAMS, Echo, Output
 
 # The signal that makes a rank dump its stack. Programs rarely use it, and it is ignored by default.
@@ -233,12 +233,12 @@ def _unpack(packed: Exit) -> list[Message]:
     return [notice, packed._replace(value=value)] if notice else [packed._replace(value=value)]
 
 
-def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> Error | None:
+def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> ErrorInfo | None:
     """Returns the error of a process that ended without an exit message, given its exit code."""
     if code >= 0:
-        return Error("Exit", f"exit status {code}", frames) if code else None
+        return ErrorInfo("Exit", f"exit status {code}", frames) if code else None
     name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
-    return Error(name, signal.strsignal(-code) or "", frames)
+    return ErrorInfo(name, signal.strsignal(-code) or "", frames)
 
 
 def dumped_frames(dump: bytes) -> tuple[Frame, ...]:

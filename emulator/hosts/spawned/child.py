@@ -20,7 +20,7 @@ import torch
 
 from emulator.comm.host import EngineConnection
 from emulator.comm.protocol import SIGNALS, Completion, Exit, RegisterRank, SignalHandlerSet
-from emulator.cuda.seam import leave_the_parents_gpus
+from emulator.cuda.seam import drop_inherited_gpus
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.program import run_rank
@@ -31,8 +31,8 @@ from emulator.model.units import MILLISECOND
 from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
 from emulator.runtime.process_waits import ProcessWaits
-from emulator.runtime.random_state import seed_global_generators
 from emulator.runtime.rank import Rank
+from emulator.runtime.seeding.random_state import seed_global_generators
 
 tracker: Any = multiprocessing.resource_tracker._resource_tracker
 
@@ -52,7 +52,7 @@ class _SignalReceiver:
     """Raises the signals for which the rank has handlers. They arrive between its turns."""
 
     def complete(self, completion: Completion) -> None:
-        signal.raise_signal(completion.news)
+        signal.raise_signal(completion.process_event)
 
 
 def _set_handler(real: Callable[..., object], signalnum: int, handler: object) -> object:
@@ -75,7 +75,7 @@ def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
         return exit_message._replace(value=exit_codes[0] if exit_codes else None)
 
     assert spec.job.spawning is not None
-    leave_the_parents_gpus()
+    drop_inherited_gpus()
     if spec.preparation is not None:
         console = (file.fd for file in spec.job.resources.console)
         _close_inherited_pipes(keep={spec.engine_fd, tracker._fd, *spec.argument_fds, *console})

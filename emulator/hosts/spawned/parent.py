@@ -24,7 +24,7 @@ from typing import Any
 import torch.distributed as dist
 
 from emulator.comm.protocol import Completion, ExitCodeRead, Reaped, Signal, Spawn
-from emulator.cuda.devices import Gpus, gpus_here
+from emulator.cuda.devices import Gpus, current_gpus
 from emulator.hosts.process.host import rank_file
 from emulator.hosts.process.servers.pool import can_fork, import_path
 from emulator.hosts.seams import can_fork_this_process, keep_to_one_thread
@@ -103,7 +103,7 @@ class RankPopen:
             job, self._op, engine_fd, tuple(argument_fds), preparation, process
         )
         # Only a script's fork loses its GPUs: pytest's process may have used them in another test.
-        gpus = gpus_here() if is_a_fork and job.is_script else None
+        gpus = current_gpus() if is_a_fork and job.is_script else None
         keeps_gpus = gpus is None or not gpus.is_initialized
         self.pid = _fork(spec, keeps_gpus) if can_be_a_fork else _start_an_interpreter(spec)
 
@@ -117,7 +117,7 @@ class RankPopen:
         return buffer.getvalue()
 
     def complete(self, completion: Completion) -> None:
-        reaped: Reaped = completion.news
+        reaped: Reaped = completion.process_event
         self.mark_exited(reaped.code)
 
     def mark_exited(self, code: int) -> None:
@@ -176,7 +176,7 @@ def _fork(spec: spawned_child.SpawnedRankSpec, keeps_gpus: bool) -> int:
         pid = os.fork()
     if pid == 0:
         try:
-            Gpus.are_out_of_reach = not keeps_gpus
+            Gpus.is_bad_fork = not keeps_gpus
             keep_to_one_thread(patches := Patches())
             with patches:
                 spawned_child.run_and_exit(spec)

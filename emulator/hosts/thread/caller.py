@@ -16,7 +16,7 @@ class CallerHost(ThreadHost):
         self._thread = threading.current_thread()
         self._is_leaving = False
 
-    def wait_for_the_first_turn(self) -> None:
+    def wait_for_first_turn(self) -> None:
         self._replies.get()
 
     def _ending(self) -> RankEnded:

@@ -12,13 +12,13 @@ from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
 from emulator.comm.host import RankEnded
-from emulator.comm.protocol import ChildStarted, Exit, Message, Note, Reply, Request, Unparked
+from emulator.comm.protocol import ChildStarted, Exit, Message, Note, Reply, Request, Unblocked
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.thread.unwinding import skip_user_code
 from emulator.kernel.hand_over import HandOver
-from emulator.model.source import Error, Frame, user_frames, walk
+from emulator.model.source import ErrorInfo, Frame, user_frames, walk
 from emulator.runtime.children.descendants import Descendants
-from emulator.runtime.debugger_prompt import Prompt, answer
+from emulator.runtime.debugging.debugger_prompt import Prompt, answer
 from emulator.runtime.output import Echo, Output
 
 # Real seconds for a thread to unwind, before it is interrupted again and at last left behind.
@@ -99,7 +99,7 @@ class ThreadHost:
             self._requests.put(request)
             if not hand_over.is_open:
                 return
-            if type(request) in (Prompt, Unparked) or not _can_run_the_engine():
+            if type(request) in (Prompt, Unblocked) or not _can_run_the_engine():
                 hand_over.close()
             else:
                 self.process.call_outside_rank(hand_over.pass_turn)
@@ -114,7 +114,7 @@ class ThreadHost:
         except RankEnded:
             return
         except BaseException as error:
-            last = Exit(Error(type(error).__name__, str(error)))
+            last = Exit(ErrorInfo(type(error).__name__, str(error)))
         self._has_exited, self.has_finished = True, last.error is None
         self._submit(last)
 

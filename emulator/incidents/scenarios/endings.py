@@ -13,13 +13,13 @@ from emulator.incidents.scenarios.steps import MessageEnd, StepBlock, YamlStep
 from emulator.incidents.to_trace import match_key
 from emulator.incidents.vocabulary import LARGEST_SEND_BUFFER
 from emulator.model.faults.fault import DEFAULT_GROUP
-from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Signature
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import Stall
+from emulator.model.trace.waits import NoProgress
 from emulator.model.units import SECOND
 
-_UNBUFFERED = Signature(Kind.SEND, "uint8", ((4 * LARGEST_SEND_BUFFER,),))
+_UNBUFFERED = Signature(OpKind.SEND, "uint8", ((4 * LARGEST_SEND_BUFFER,),))
 
 
 class EndingFault(NamedTuple):
@@ -94,7 +94,7 @@ def _message_of(call: Call) -> MessageEnd:
 
 
 def _other_end(side: MessageEnd) -> MessageEnd:
-    kind = Kind.RECV if side.kind is Kind.SEND else Kind.SEND
+    kind = OpKind.RECV if side.kind is OpKind.SEND else OpKind.SEND
     return side._replace(kind=kind, rank=side.peer, peer=side.rank)
 
 
@@ -107,7 +107,7 @@ def _unbuffered(side: MessageEnd) -> MessageEnd:
 def _repeat_calls(calls: list[Call], layout: GroupLayout, exceed_buffers: bool) -> Ending:
     sides = [_message_of(call) for call in calls if call.signature.kind in POINT_TO_POINT]
     sides = [
-        _unbuffered(side) if exceed_buffers and side.kind is Kind.SEND else side for side in sides
+        _unbuffered(side) if exceed_buffers and side.kind is OpKind.SEND else side for side in sides
     ]
     collectives = [call for call in calls if call.signature.kind not in POINT_TO_POINT]
     found = [
@@ -161,11 +161,11 @@ def _left_early(trace: Trace, calls: list[Call], cause: Finding, layout: GroupLa
     if first.signature.kind in POINT_TO_POINT:
         return _repeat_calls([first], layout, exceed_buffers=True)
     callers = {call.rank for call in calls if (call.group, call.seq) == (first.group, first.seq)}
-    waits = trace.failures[0].impasse.waits
+    waits = trace.failures[0].snapshot.waits
     members = [
         rank
         for rank in first.group.members
-        if rank in callers or (rank in waits and waits[rank].subject is Stall.SILENT)
+        if rank in callers or (rank in waits and waits[rank].subject is NoProgress.SILENT)
     ]
     is_whole = len(members) == len(first.group.members)
     name = layout.name(first.group) if is_whole else layout.part_of(first.group, members)
@@ -178,11 +178,11 @@ def _ending_with_fault(fault: EndingFault, calls: list[Call], layout: GroupLayou
     for call, *_ in partition(calls, lambda call: (call.group, call.seq, call.peer)):
         if call.signature.kind in POINT_TO_POINT:
             side = _message_of(call)
-            if side.kind is Kind.SEND or fault.moment == "during":
+            if side.kind is OpKind.SEND or fault.moment == "during":
                 side = _unbuffered(side)
             if len(ranks) == 1 and ranks < {side.rank, side.peer}:
                 both = side, _other_end(side)
                 return Ending(StepBlock(tuple(steps.messages(both, layout))), fault, both)
         elif len(ranks) < len(call.group.members) and ranks.issubset(call.group.members):
             return Ending(StepBlock((steps.collective(call, layout.name(call.group)),)), fault)
-    return Ending(StepBlock((YamlStep(Kind.BARRIER, "barrier", DEFAULT_GROUP),)), fault)
+    return Ending(StepBlock((YamlStep(OpKind.BARRIER, "barrier", DEFAULT_GROUP),)), fault)

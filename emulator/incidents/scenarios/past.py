@@ -10,7 +10,7 @@ from emulator.incidents.scenarios import steps
 from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.incidents.scenarios.steps import Item, MessageEnd, StepBlock, StepLoop
 from emulator.incidents.vocabulary import BATCH_API
-from emulator.model.operations import POINT_TO_POINT, Kind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
 
 _MOST_BLOCKS = 4000
@@ -67,10 +67,10 @@ def _concurrent_blocks(
 
 def _both_ends(send: Call) -> tuple[MessageEnd, MessageEnd]:
     sender = MessageEnd(
-        Kind.SEND, send.rank, _receiver(send), send.group, send.signature, send.site
+        OpKind.SEND, send.rank, _receiver(send), send.group, send.signature, send.site
     )
     site = (send.partner or send).site
-    return sender, sender._replace(kind=Kind.RECV, rank=sender.peer, peer=sender.rank, site=site)
+    return sender, sender._replace(kind=OpKind.RECV, rank=sender.peer, peer=sender.rank, site=site)
 
 
 def folded(blocks: Sequence[StepBlock]) -> list[Item]:

@@ -10,15 +10,22 @@ from typing import NamedTuple
 from emulator.diagnosis.findings import partition
 from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.model.faults.fault import DEFAULT_GROUP
-from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Shape, Signature, counted_as
-from emulator.model.source import Site
+from emulator.model.operations import (
+    OPERATIONS,
+    POINT_TO_POINT,
+    OpKind,
+    Shape,
+    Signature,
+    counted_as,
+)
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.scenario import limits
 from emulator.scenario.values import DTYPE_BYTES
 
 
 class YamlStep(NamedTuple):
-    kind: Kind
+    kind: OpKind
     action: str
     group: str
     options: tuple[str, ...] = ()
@@ -48,12 +55,12 @@ Item = StepBlock | StepLoop
 class MessageEnd(NamedTuple):
     """One rank's send or receive."""
 
-    kind: Kind
+    kind: OpKind
     rank: int
     peer: int
     group: Group
     signature: Signature
-    site: Site
+    site: CallSite
 
 
 def collective(call: Call, group: str, ranks: Collection[int] | None = None) -> YamlStep:
@@ -83,7 +90,7 @@ def messages(
     """Returns steps with the sends first. `whole_dimension` covers every group of the dimension."""
 
     def step(side: MessageEnd) -> YamlStep:
-        key = "dst" if side.kind is Kind.SEND else "src"
+        key = "dst" if side.kind is OpKind.SEND else "src"
         options, nbytes = _tensor(side.signature, 1)
         options = (f"{key}: {_peer(side, layout)}", *options)
         name = layout.name(side.group)
@@ -101,7 +108,7 @@ def messages(
         )
 
     steps = [step(alike[0])._replace(ranks=ranks(alike)) for alike in partition(sides, step)]
-    return sorted(steps, key=lambda step: (step.kind is Kind.RECV, step.group, step.options))
+    return sorted(steps, key=lambda step: (step.kind is OpKind.RECV, step.group, step.options))
 
 
 def _peer(side: MessageEnd, layout: GroupLayout) -> str:
@@ -119,7 +126,7 @@ def _peer(side: MessageEnd, layout: GroupLayout) -> str:
 
 
 def _tensor(signature: Signature, size: int) -> tuple[tuple[str, ...], int]:
-    if signature.kind is Kind.BARRIER:
+    if signature.kind is OpKind.BARRIER:
         return (), 0
     dtype = signature.dtype or "float32"
     dtype = dtype if dtype in DTYPE_BYTES else "uint8"
@@ -146,7 +153,7 @@ def _share(signature: Signature, size: int) -> Shape:
     return (-(-signature.numel // size),)
 
 
-def _source_line(site: Site) -> str:
+def _source_line(site: CallSite) -> str:
     if not site.frames:
         return ""
     return f"{PurePosixPath(site.frames[0].file).name[:60]}:{site.frames[0].line}"

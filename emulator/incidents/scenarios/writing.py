@@ -15,8 +15,8 @@ from emulator.incidents.to_trace import ImportedJob
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import MOST_GPUS
-from emulator.model.operations import POINT_TO_POINT, Kind, Signature, counted_as
-from emulator.model.source import Site
+from emulator.model.operations import POINT_TO_POINT, OpKind, Signature, counted_as
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.units import HOUR, MILLISECOND, SECOND
@@ -27,7 +27,7 @@ _MOST_DATA = 16 << 20  # in one step, on all ranks together
 _USUAL_NODE = 8
 _USUAL_TIMEOUT = 600 * SECOND
 _REAL_TIMEOUT = 3 * SECOND  # what a run on hardware is scaled to
-_ONE_ELEMENT = Signature(Kind.SEND, "float32", ((1,),))
+_ONE_ELEMENT = Signature(OpKind.SEND, "float32", ((1,),))
 
 
 def write_scenario(imported: ImportedJob, cause: Finding | None) -> str:
@@ -46,7 +46,7 @@ def write_scenario(imported: ImportedJob, cause: Finding | None) -> str:
     items, is_cut = _shortened(blocks, ending, layout)
     if backend.connects_lazily:
         items = [*_connections(items, ending, layout), *items]
-    items = items or [StepBlock((YamlStep(Kind.BARRIER, "barrier", DEFAULT_GROUP),))]
+    items = items or [StepBlock((YamlStep(OpKind.BARRIER, "barrier", DEFAULT_GROUP),))]
     lines = [
         *_heading(cause, layout, backend, timeout, items),
         "steps:",
@@ -76,7 +76,7 @@ def _completed_calls(
         if call.group not in shown or call.ended is None or call.posted > until or call in faulty:
             continue
         if call.signature.kind in POINT_TO_POINT:
-            if call.signature.kind is Kind.SEND and call.signature.peer != call.position:
+            if call.signature.kind is OpKind.SEND and call.signature.peer != call.position:
                 yield call
         elif (
             call.seq < stop.get(call.group, call.seq + 1)
@@ -122,7 +122,7 @@ def _connections(
     for name, step in first.items():
         calls_on_group = sum(times for use, times in uses if use.group == name)
         if step.kind in POINT_TO_POINT or calls_on_group == sum(end.group == name for end in last):
-            yield StepBlock((YamlStep(Kind.BARRIER, "barrier", name, comment="connects"),))
+            yield StepBlock((YamlStep(OpKind.BARRIER, "barrier", name, comment="connects"),))
     yield from _first_messages(ending.messages if ending else (), layout)
 
 
@@ -134,8 +134,8 @@ def _first_messages(sides: Sequence[MessageEnd], layout: GroupLayout) -> Iterato
         if turn is None:
             turns.append(turn := {})
         if low != high:
-            turn[low] = MessageEnd(Kind.SEND, low, high, group, _ONE_ELEMENT, Site())
-            turn[high] = MessageEnd(Kind.RECV, high, low, group, _ONE_ELEMENT, Site())
+            turn[low] = MessageEnd(OpKind.SEND, low, high, group, _ONE_ELEMENT, CallSite())
+            turn[high] = MessageEnd(OpKind.RECV, high, low, group, _ONE_ELEMENT, CallSite())
     for turn in turns:
         found = steps.messages(turn.values(), layout)
         yield StepBlock(tuple(step._replace(comment="connects") for step in found))

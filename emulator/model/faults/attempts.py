@@ -19,4 +19,6 @@ def for_attempt(fault: Fault, attempt: int, start: int, fired: Sequence[int | No
     left = tuple(rank for rank in fault.ranks if fired.count(rank) < trigger.times)
     if fault.attempt is not None or not left or None in fired:
         return replace(fault, ranks=(), trigger=Trigger(operation=ANY))
-    return replace(fault, ranks=left, spent=tuple(rank for rank in fired if rank is not None))
+    return replace(
+        fault, ranks=left, fired_before=tuple(rank for rank in fired if rank is not None)
+    )

@@ -197,7 +197,7 @@ class Fault:
     element: int = 0
     bit: int | None = None
     attempt: int | str | None = None  # None for every attempt until the fault has fired
-    spent: tuple[int, ...] = ()  # the triggering rank of each firing in earlier attempts
+    fired_before: tuple[int, ...] = ()  # the triggering rank of each firing in earlier attempts
 
     @property
     def has_timer(self) -> bool:

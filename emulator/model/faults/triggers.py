@@ -11,7 +11,7 @@ from typing import NamedTuple
 from emulator.model.faults.fault import Fault, Trigger
 
 
-class Occasion(NamedTuple):
+class TriggerPoint(NamedTuple):
     """A call that a fault could hit."""
 
     names: tuple[str, ...]  # the operation's name, then the names of its families
@@ -38,19 +38,21 @@ class Triggers:
         }
         self._on_count = on_count
         self._matched: Counter[int] = Counter()
-        self._fired = Counter({fault.index: fault.spent.count(rank) for fault in self.faults})
+        self._fired = Counter(
+            {fault.index: fault.fired_before.count(rank) for fault in self.faults}
+        )
         self._calls: Counter[str] = Counter()
 
-    def label(self, occasion: Occasion) -> str:
+    def label(self, point: TriggerPoint) -> str:
         """Describes the latest call for a report, as in "its 5th all_reduce"."""
-        name = occasion.names[0]
+        name = point.names[0]
         return f"its {ordinal(self._calls[name])} {name}"
 
-    def due(self, occasion: Occasion, now: int) -> Iterator[Fault]:
-        self._calls[occasion.names[0]] += 1
+    def due(self, point: TriggerPoint, now: int) -> Iterator[Fault]:
+        self._calls[point.names[0]] += 1
         for fault in self.faults:
             trigger, index = fault.trigger, fault.index
-            if self._fired[index] < trigger.times and now >= trigger.at and occasion.fits(trigger):
+            if self._fired[index] < trigger.times and now >= trigger.at and point.fits(trigger):
                 self._matched[index] += 1
                 if not self._fired[index]:
                     self._on_count(fault)

@@ -23,7 +23,7 @@ CALLERS = {
 RANKING = {label: index for index, label in reversed(list(enumerate(CALLERS.values())))}
 API_FILE = "distributed/distributed_c10d.py"
 # Files that only pass a call on, and so never count as its caller.
-PLUMBING = (
+PASS_THROUGH_FILES = (
     API_FILE,
     "distributed/c10d_logger.py",
     "distributed/rendezvous.py",

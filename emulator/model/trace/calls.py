@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import POINT_TO_POINT, Signature
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Group:
     dimension: str | None = None  # of the scenario's mesh, if the group lies along one
     timeout: int = 0  # of the group's latest call
 
-    def is_called(self, name: set[int] | str | None) -> bool:
+    def is_selected_by(self, name: set[int] | str | None) -> bool:
         """Whether a user selects this group: by None, "default", a dimension or its members."""
         if name is None or isinstance(name, str):
             return name in (None, DEFAULT_GROUP if self.is_default else self.dimension)
@@ -37,7 +37,7 @@ class Call:
     position: int  # the rank within the group
     seq: int  # from 1; collectives and messages are numbered separately
     signature: Signature
-    site: Site
+    site: CallSite
     posted: int
     continues: bool = False  # the program's previous call needed this further operation
     ended: int | None = None

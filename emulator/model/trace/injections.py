@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from emulator.model.faults.fault import Fault
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 
 if TYPE_CHECKING:
-    from emulator.network.paths import Path
+    from emulator.network.paths import TrafficPath
     from emulator.network.sharing import Demand
 
 
@@ -20,8 +20,8 @@ class Injection:
     time: int
     victims: tuple[int, ...]
     rank: int | None = None  # whose call triggered the fault; None for a timer
-    occasion: str = ""  # as in "before its 5th all_reduce"
-    site: Site = field(default_factory=Site)
+    trigger_text: str = ""  # as in "before its 5th all_reduce"
+    site: CallSite = field(default_factory=CallSite)
     keys: tuple[str, ...] = ()  # of the store call that triggered it
 
     @property
@@ -34,7 +34,7 @@ class TransferTime:
     """A summary of the operations that took one path and that the same fault, or none, slowed."""
 
     call: Call  # the slowest of them
-    path: Path
+    path: TrafficPath
     since: int
     cause: Injection | None
     demand: Demand  # of the heaviest of them

@@ -6,14 +6,14 @@ from collections import Counter
 
 from emulator.errors import InputError
 from emulator.model.faults.fault import ANY
-from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS, Kind, Signature, counted_as
+from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS, OpKind, Signature, counted_as
 
 
-def kinds_named(kind: str) -> list[Kind]:
+def kinds_named(kind: str) -> list[OpKind]:
     if (name := KIND_SYNONYMS.get(kind, kind)) not in COUNTED_NAMES:
         choices = ", ".join(COUNTED_NAMES)
         raise InputError(f"unknown kind of operation {kind!r}; choose from {choices}")
-    return [each for each in Kind if name in counted_as(each)]
+    return [each for each in OpKind if name in counted_as(each)]
 
 
 class Mark:
@@ -21,8 +21,8 @@ class Mark:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._calls: Counter[Kind] = Counter()
-        self._bytes: Counter[Kind] = Counter()
+        self._calls: Counter[OpKind] = Counter()
+        self._bytes: Counter[OpKind] = Counter()
 
     def add(self, signature: Signature, continues: bool) -> str:
         self._calls[signature.kind] += not continues

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from emulator.model.operations import OPERATIONS, POINT_TO_POINT, Kind, Signature
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Signature
 from emulator.model.source import Frame
 from emulator.model.trace.calls import Call, Group
 
@@ -53,7 +53,7 @@ def operation_key(call: Call) -> Hashable:
     kind = call.signature.kind
     if kind not in POINT_TO_POINT:
         return call.group, call.seq
-    return call if call.partner is None or kind is Kind.SEND else call.partner
+    return call if call.partner is None or kind is OpKind.SEND else call.partner
 
 
 def is_routine(calls: Round) -> bool:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from emulator.model.operations import POINT_TO_POINT, Kind, Shape
-from emulator.model.source import Frame, Site
+from emulator.model.operations import POINT_TO_POINT, OpKind, Shape
+from emulator.model.source import CallSite, Frame
 
 
-class NewGroup(NamedTuple):
+class NewGroupCall(NamedTuple):
     """A call of new_group, which every rank must make, whether or not it is a member."""
 
     world: int  # the default group's id
     name: str
     members: tuple[int, ...]
     is_member: bool
-    site: Site
+    site: CallSite
 
 
 class Hazard(NamedTuple):
@@ -23,8 +23,10 @@ class Hazard(NamedTuple):
 
     code: str  # of the finding
     what: str  # completes the sentence "rank 0 ..."
-    site: Site
-    other: tuple[str, Site] | None = None  # the operation that is involved, and where it started
+    site: CallSite
+    other: tuple[str, CallSite] | None = (
+        None  # the operation that is involved, and where it started
+    )
 
 
 class ReplicaState(NamedTuple):
@@ -33,7 +35,7 @@ class ReplicaState(NamedTuple):
     moment: tuple[int, ...]  # identifies that point; it starts with the group's id
     fingerprint: int
     after_step: bool  # taken after an optimizer's step; otherwise before a forward pass
-    site: Site
+    site: CallSite
 
 
 class ReplicaShapes(NamedTuple):
@@ -41,7 +43,7 @@ class ReplicaShapes(NamedTuple):
 
     moment: tuple[int, int]  # the group's id, and how many collectives it has run
     shapes: tuple[Shape, ...]
-    site: Site
+    site: CallSite
 
 
 class UnobservedError(NamedTuple):
@@ -51,7 +53,7 @@ class UnobservedError(NamedTuple):
     seq: int  # negated for a message
 
     @classmethod
-    def of(cls, group: int, seq: int, kind: Kind) -> UnobservedError:
+    def of(cls, group: int, seq: int, kind: OpKind) -> UnobservedError:
         return cls(group, -seq if kind in POINT_TO_POINT else seq)
 
 
@@ -78,7 +80,7 @@ class FaultPointReached(NamedTuple):
     """In an instrumented run: the rank made a call that a fault could hit."""
 
     names: tuple[str, ...]  # the operation's name, then the names of its families
-    site: Site
+    site: CallSite
 
 
 class ClockRead(NamedTuple):
@@ -95,7 +97,7 @@ class CallerMessage(NamedTuple):
 
 
 RankEvent = (
-    NewGroup
+    NewGroupCall
     | Hazard
     | ReplicaState
     | ReplicaShapes
@@ -119,4 +121,4 @@ class TensorKeys(NamedTuple):
 class TimedEvent(NamedTuple):
     rank: int
     time: int
-    remark: RankEvent
+    event: RankEvent

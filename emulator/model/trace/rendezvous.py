@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from emulator.model.source import Site
+from emulator.model.source import CallSite
 from emulator.model.trace.calls import Group
 
 KEYS_SHOWN = 200  # the most keys that `KeyWait.present` holds
@@ -25,7 +25,7 @@ class GroupSpec(NamedTuple):
     is_lazy: bool = False  # the group already exists, and its members connect in their first call
 
     @property
-    def meeting(self) -> Hashable:
+    def rendezvous_key(self) -> Hashable:
         """All fields but the position: the key on which the members must agree."""
         return self[:3] + self[4:]
 
@@ -38,11 +38,11 @@ class GroupSpec(NamedTuple):
 @dataclass(eq=False, slots=True)
 class GroupJoin:
     rank: int
-    enrolment: GroupSpec
-    site: Site
+    group_spec: GroupSpec
+    site: CallSite
     posted: int
     group: Group | None = None  # set once all members have joined
-    made_at: Site | None = None  # where a group that connects lazily was created
+    made_at: CallSite | None = None  # where a group that connects lazily was created
     stale: StaleKey | None = None  # the first stale key that the rank read
     dimension: str | None = None  # as in `Group`
     is_split: bool = False  # the group connects through its parent group, not through the store
@@ -50,7 +50,7 @@ class GroupJoin:
     @property
     def is_in_a_first_call(self) -> bool:
         """Whether the rank connects in an operation, rather than where it creates the group."""
-        return self.enrolment.is_lazy and not self.is_split and self.site != self.made_at
+        return self.group_spec.is_lazy and not self.is_split and self.site != self.made_at
 
 
 class StaleKey(NamedTuple):
@@ -58,7 +58,7 @@ class StaleKey(NamedTuple):
 
     key: str
     left_by: GroupJoin
-    is_from_before: bool = False  # the job has restarted since the key was written
+    is_from_earlier_attempt: bool = False  # the job has restarted since the key was written
     did_harm: bool = False
 
 
@@ -78,5 +78,5 @@ class KeyWait:
     store: int
     keys: tuple[str, ...]  # those that are still missing
     present: tuple[str, ...] = ()  # keys that the store held when the wait failed
-    met_by: int | None = None  # the rank that set the last missing key, too late
-    met_at: int | None = None
+    set_by: int | None = None  # the rank that set the last missing key, too late
+    set_at: int | None = None

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace.calls import Call, Group
 
 # The fields of a Total before its counts. The rank is None for every member of the group.
-_Key = tuple[int | None, Group, Kind, tuple[str, ...], bool]
+_Key = tuple[int | None, Group, OpKind, tuple[str, ...], bool]
 
 
 class Total(NamedTuple):
@@ -18,7 +18,7 @@ class Total(NamedTuple):
 
     ranks: tuple[int, ...]
     group: Group
-    kind: Kind
+    kind: OpKind
     marks: tuple[str, ...]
     continues: bool  # as in `Call`
     calls: int

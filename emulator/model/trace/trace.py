@@ -13,7 +13,7 @@ from emulator.model.trace.injections import Injection, TransferTime
 from emulator.model.trace.rank_events import TimedEvent
 from emulator.model.trace.rendezvous import GroupJoin, StoreConnect
 from emulator.model.trace.totals import Total, Totals
-from emulator.model.trace.waits import End, Failure, Subject, UnevenWork, Wait
+from emulator.model.trace.waits import Failure, RankEnd, RankWait, UnevenWork, WaitSubject
 
 if TYPE_CHECKING:
     from emulator.network.cluster import Cluster
@@ -27,29 +27,33 @@ class Trace:
     groups: list[Group] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     trimmed: Totals = field(default_factory=Totals)  # of the calls that have left `calls`
-    room: float = 0  # trimming is due once there are more calls than this
-    joinings: list[GroupJoin] = field(default_factory=list)
-    connectings: list[StoreConnect] = field(default_factory=list)
-    remarks: list[TimedEvent] = field(default_factory=list)
+    trim_threshold: float = 0  # trimming is due once there are more calls than this
+    group_joins: list[GroupJoin] = field(default_factory=list)
+    store_connects: list[StoreConnect] = field(default_factory=list)
+    events: list[TimedEvent] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    ends: dict[int, End] = field(default_factory=dict)
-    overdue: list[Wait] = field(default_factory=list)  # ranks that reached the wall-clock limit
+    ends: dict[int, RankEnd] = field(default_factory=dict)
+    overdue: list[RankWait] = field(default_factory=list)  # ranks that reached the wall-clock limit
     uneven_work: UnevenWork | None = None  # the first case of it
 
     # Faults and their effects.
     faults: tuple[Fault, ...] = ()
     injections: list[Injection] = field(default_factory=list)
     # By fault and rank: how many calls matched the fault's trigger until it first fired.
-    tallies: Counter[tuple[int, int]] = field(default_factory=Counter)
-    holdups: dict[Subject, Injection] = field(default_factory=dict)  # what each fault blocked
-    releases: dict[Subject, int] = field(default_factory=dict)  # when those got through after all
+    trigger_counts: Counter[tuple[int, int]] = field(default_factory=Counter)
+    blocked_by: dict[WaitSubject, Injection] = field(
+        default_factory=dict
+    )  # what each fault blocked
+    unblocked_at: dict[WaitSubject, int] = field(
+        default_factory=dict
+    )  # when those got through after all
     cluster: Cluster | None = None
-    passages: list[TransferTime] = field(default_factory=list)
+    transfer_times: list[TransferTime] = field(default_factory=list)
 
     # For a program that spawns its own ranks.
-    parent: End | None = None
-    dismissed: frozenset[int] = frozenset()  # ranks that the parent ended on purpose
-    was_heeded: bool = False  # the parent read the exit code of a rank that failed
+    parent: RankEnd | None = None
+    ended_by_parent: frozenset[int] = frozenset()  # ranks that the parent ended on purpose
+    parent_saw_failure: bool = False  # the parent read the exit code of a rank that failed
 
     # Where the trace came from.
     is_real: bool = False  # a hardware run, whose times are real

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from emulator.model.operations import Kind
+from emulator.model.operations import OpKind
 from emulator.model.trace import matching
 from emulator.model.trace.buffering import LatentDeadlock, StreamOrder
 from emulator.model.trace.calls import Call, Group
@@ -77,10 +77,10 @@ class Trimmer:
         kept = calls_kept(trace.world) * trace.world
         if is_due := len(trace.calls) > 2 * kept:
             self._trim_calls()
-            trace.remarks[:] = _informative_events(trace)
+            trace.events[:] = _informative_events(trace)
             _trim_blocked_calls(trace)
             trace.choices.fold()
-        trace.room = 2 * max(kept, len(trace.calls))
+        trace.trim_threshold = 2 * max(kept, len(trace.calls))
         return is_due
 
     def _trim_calls(self) -> None:
@@ -103,7 +103,7 @@ class Trimmer:
             for call in calls:
                 call.is_trimmed, call.after = True, ()
         for call in other:
-            if call.signature.kind is Kind.SEND:
+            if call.signature.kind is OpKind.SEND:
                 call.partner = None  # breaks a reference cycle, so the pair is freed at once
         trace.calls[:] = [call for call in trace.calls if not call.is_trimmed]
 
@@ -125,13 +125,13 @@ class Trimmer:
         if not failures:
             return
         waits = [failure.wait for failure in failures]
-        for snapshot in {failure.impasse for failure in failures}:
+        for snapshot in {failure.snapshot for failure in failures}:
             waits += snapshot.waits.values()
         subjects = (wait.subject for wait in waits)
         self._pinned.update(operation_key(call) for call in subjects if isinstance(call, Call))
         failure_times = defaultdict(list)
         for failure in failures:
-            failure_times[failure.wait.rank].append(failure.impasse.time)
+            failure_times[failure.wait.rank].append(failure.snapshot.time)
         for call in reversed(trace.calls):
             while (times := failure_times.get(call.rank)) and call.posted < times[-1]:
                 self._pinned.add(operation_key(call))
@@ -183,7 +183,7 @@ class Trimmer:
         old, pairs = set(messages), []
         for send in messages:
             recv = send.partner
-            if recv is None or send.signature.kind is not Kind.SEND or recv not in old:
+            if recv is None or send.signature.kind is not OpKind.SEND or recv not in old:
                 continue
             if send.ended is None or recv.ended is None or send.dropped or recv.dropped:
                 continue
@@ -204,12 +204,12 @@ class Trimmer:
 def _trim_blocked_calls(trace: Trace) -> None:
     """A slow link holds up every call, and one trimmed call for each route is enough to show it."""
     seen = set()
-    for call, cause in list(trace.holdups.items()):
+    for call, cause in list(trace.blocked_by.items()):
         if isinstance(call, Call) and call.is_trimmed:
             route = cause, call.group, call.rank, call.peer, call.signature.kind
             if route in seen:
-                del trace.holdups[call]
-                trace.releases.pop(call, None)
+                del trace.blocked_by[call]
+                trace.unblocked_at.pop(call, None)
             seen.add(route)
 
 
@@ -217,8 +217,8 @@ def _informative_events(trace: Trace) -> list[TimedEvent]:
     """Leaves out repeated events, replicas that agree, and any drift after the first."""
     moments: defaultdict[tuple[int, ...], list[TimedEvent]] = defaultdict(list)
     seen, redundant = set(), set()
-    for timed in trace.remarks:
-        event = timed.remark
+    for timed in trace.events:
+        event = timed.event
         if isinstance(event, ReplicaState | ReplicaShapes):
             moments[event.moment].append(timed)
         elif isinstance(event, _REPEATABLE):
@@ -228,15 +228,15 @@ def _informative_events(trace: Trace) -> list[TimedEvent]:
     has_drifted = False
     for moment, replicas in moments.items():
         if len(replicas) == len(trace.groups[moment[0]].members):
-            is_state = isinstance(replicas[0].remark, ReplicaState)
+            is_state = isinstance(replicas[0].event, ReplicaState)
             do_agree = len(set(map(_replica_value, replicas))) == 1
             if do_agree or (is_state and has_drifted):
                 redundant.update(map(id, replicas))
             has_drifted |= is_state and not do_agree
-    return [timed for timed in trace.remarks if id(timed) not in redundant]
+    return [timed for timed in trace.events if id(timed) not in redundant]
 
 
 def _replica_value(timed: TimedEvent) -> Hashable:
-    event = timed.remark
+    event = timed.event
     assert isinstance(event, ReplicaState | ReplicaShapes)
     return event.fingerprint if isinstance(event, ReplicaState) else event.shapes

@@ -5,9 +5,9 @@ from __future__ import annotations
 from emulator.model.trace.rank_events import Hazard
 
 # After one of these, the program no longer runs as it really would.
-DERAILING = frozenset({"unseen-ranks", "unsupported"})
-UNSEEN = DERAILING | {"no-data"}
+INVALIDATING_LIMITS = frozenset({"unseen-ranks", "unsupported"})
+EMULATOR_LIMITS = INVALIDATING_LIMITS | {"no-data"}
 
 
-def is_unseen(event: object, codes: frozenset[str] = UNSEEN) -> bool:
+def is_emulator_limit(event: object, codes: frozenset[str] = EMULATOR_LIMITS) -> bool:
     return isinstance(event, Hazard) and event.code in codes

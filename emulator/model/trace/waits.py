@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.model.faults.fault import Fault
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
 
 PARENT = -1  # stands in place of a rank for the process that spawned the ranks
 
 
-class Stall(enum.Enum):
+class NoProgress(enum.Enum):
     """The ways in which a rank makes no progress without waiting for any known peer."""
 
     SLEEPING = "sleeping"
@@ -28,13 +28,13 @@ class Stall(enum.Enum):
     SILENT = "silent"  # its dump shows no further call, and nothing more is known
 
 
-Subject = Call | GroupJoin | StoreConnect | KeyWait | Stall
+WaitSubject = Call | GroupJoin | StoreConnect | KeyWait | NoProgress
 
 
-class Wait(NamedTuple):
+class RankWait(NamedTuple):
     rank: int
-    subject: Subject
-    site: Site
+    subject: WaitSubject
+    site: CallSite
     since: int
 
 
@@ -43,15 +43,15 @@ class WaitSnapshot:
     """What every rank was waiting for at the moment when a wait failed."""
 
     time: int
-    waits: Mapping[int, Wait]
+    waits: Mapping[int, RankWait]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Failure:
     """A wait that ended in an error, or that could never end."""
 
-    wait: Wait
-    impasse: WaitSnapshot
+    wait: RankWait
+    snapshot: WaitSnapshot
     message: str | None  # the error that the program got; None if it waits for ever
     closed_by: int | None = None  # the peer whose connection had closed
     follows: Failure | None = None  # the timeout that closed that connection
@@ -64,13 +64,13 @@ class Status(str, enum.Enum):
     STUCK = "stuck"
 
 
-class End(NamedTuple):
+class RankEnd(NamedTuple):
     """How a rank ended."""
 
     status: Status
     time: int
-    error: Error | None = None
-    wait: Wait | None = None  # what the rank was waiting for when it was stopped
+    error: ErrorInfo | None = None
+    wait: RankWait | None = None  # what the rank was waiting for when it was stopped
     fault: Fault | None = None  # the fault that killed it
 
     @property
@@ -80,7 +80,7 @@ class End(NamedTuple):
 
 
 # Where each rank is. A bare site is the last wait of a rank that is ready to run.
-RankLocations = dict[int, End | Wait | Site | None]
+RankLocations = dict[int, RankEnd | RankWait | CallSite | None]
 
 
 class UnevenWork(NamedTuple):
@@ -91,8 +91,8 @@ class UnevenWork(NamedTuple):
 
     rank: int
     used: int
-    site: Site
+    site: CallSite
     waiter: int
     waiter_used: int
-    waiter_site: Site
+    waiter_site: CallSite
     timeout: int

@@ -52,7 +52,7 @@ class FileClock:
         self._last_kind = _EntryKind.TIME_PASSED
         self._waited_at = rank.job.start
 
-    def follow_the_rank(self) -> None:
+    def start(self) -> None:
         """Starts adding sync points as the rank's virtual time passes."""
         self._rank.alarm = _STEP, self._note_passing_time
         self._rank.check_the_alarm()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from emulator.backends.registry import traits_of
 from emulator.client.blocking import as_generator, run_in_place
 from emulator.client.groups import world_prefix
-from emulator.model.operations import Extent, Kind, Role
+from emulator.model.operations import Extent, OpKind, Role
 from emulator.model.rank_set import RankSet
 from emulator.model.source import Frame
 from emulator.model.units import to_seconds
@@ -110,7 +110,7 @@ class TorchInterpreter(Interpreter):
             work = function(*arguments)
             return StepOutcome(arguments[0], work if step.is_async else None)
         handle, members, _ = self.group(step.group)
-        if operation.kind is Kind.MONITORED_BARRIER:
+        if operation.kind is OpKind.MONITORED_BARRIER:
             timeout = _as_timedelta(options.timeout or self.program.timeout)
             return StepOutcome(function(handle, timeout, options.wait_all_ranks))
         root = [self.resolve(step.group, step.other)] if operation.root else []

@@ -8,7 +8,7 @@ from typing import Any
 from emulator.client.groups import GroupClient
 from emulator.client.invocation import Invocation
 from emulator.model.calls import CallSpec
-from emulator.model.operations import Extent, Kind
+from emulator.model.operations import Extent, OpKind
 from emulator.model.tensors import TensorSpec
 from emulator.model.units import MILLISECOND
 from emulator.steps.arguments import arguments_of
@@ -108,7 +108,7 @@ def _call_spec(
     if operation.is_message:
         fields |= {"peer": other, "tag": options.tag}
         operator = operation.operators[-1] if other is None else operator  # from any source
-    if operation.kind is Kind.MONITORED_BARRIER:
+    if operation.kind is OpKind.MONITORED_BARRIER:
         timeout = as_torch_takes_it(options.timeout) or run.timeout
         fields |= {"timeout_ms": timeout // MILLISECOND, "wait_all_ranks": options.wait_all_ranks}
     return CallSpec(operator.name, size, position, _flatten(sent), _flatten(received), **fields)

@@ -16,8 +16,8 @@ from emulator.client.stream_groups import StreamGroup
 from emulator.client.stream_ops import synchronize
 from emulator.comm.protocol import RUN_STORE, Note, Sleep, StoreCall
 from emulator.model.faults.fault import DEFAULT_GROUP, INIT, NEW_GROUP, STORE_USE
-from emulator.model.faults.triggers import Occasion
-from emulator.model.source import Site
+from emulator.model.faults.triggers import TriggerPoint
+from emulator.model.source import CallSite
 from emulator.model.units import MICROSECOND
 from emulator.steps.compiled import CompiledStep
 from emulator.steps.interpreter import Interpreter, StepOutcome
@@ -37,7 +37,7 @@ _SEND_TO_SELF = (
 
 
 @functools.lru_cache(maxsize=256)
-def _in_function(site: Site, function: str | None) -> Site:
+def _in_function(site: CallSite, function: str | None) -> CallSite:
     return site._replace(api=function)
 
 
@@ -160,7 +160,7 @@ class SpecInterpreter(Interpreter):
 
     def init_world(self, earlier_worlds: int) -> Blocking[None]:
         create = self._torch.init(self.torch_rank(self.rank), len(self.world), earlier_worlds)
-        group = yield from self._set_up(Occasion((INIT, STORE_USE)), create)
+        group = yield from self._set_up(TriggerPoint((INIT, STORE_USE)), create)
         self.groups[DEFAULT_GROUP] = NamedGroup(group, self.world)
 
     def new_group(
@@ -168,11 +168,11 @@ class SpecInterpreter(Interpreter):
     ) -> Blocking[GroupClient | None]:
         ranks, limit = self._torch_ranks(members), as_torch_takes_it(timeout) or self._run.timeout
         create = self._torch.new_group(name, ranks, limit, is_local)
-        return self._set_up(Occasion((NEW_GROUP, STORE_USE), ranks, name), create)
+        return self._set_up(TriggerPoint((NEW_GROUP, STORE_USE), ranks, name), create)
 
-    def _set_up(self, occasion: Occasion, create: Blocking[T]) -> Blocking[T]:
+    def _set_up(self, point: TriggerPoint, create: Blocking[T]) -> Blocking[T]:
         client = self.client
-        client.location = site = _in_function(client.location, occasion.names[0])
+        client.location = site = _in_function(client.location, point.names[0])
         if self.faults is None:
             return create
         # Faults before and after the call fire outside torch's function.
@@ -184,7 +184,7 @@ class SpecInterpreter(Interpreter):
             client.location = outside
             return made
 
-        return self.faults.around_set_up(occasion, site, inside())
+        return self.faults.around_set_up(point, site, inside())
 
     def destroy_group(self, name: str) -> Blocking[None]:
         if (group := self.group(name).handle) is None:

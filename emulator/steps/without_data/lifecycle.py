@@ -8,7 +8,7 @@ from collections.abc import Callable
 from emulator.client.blocking import Blocking
 from emulator.client.pending_ops import finish_collectives
 from emulator.comm.protocol import Exit, Note
-from emulator.model.source import Error, Site
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.tracebacks import Traceback, TracebackEntry
 from emulator.steps.without_data.interpreter import SpecInterpreter
 from emulator.steps.without_data.shared import SharedRun
@@ -34,17 +34,17 @@ def run_without_data(run: SharedRun, index: int, record: Callable[[Note], None])
 
 def _finish(interpreter: SpecInterpreter) -> Blocking[None]:
     client, faults = interpreter.client, interpreter.faults
-    client.location = Site()
+    client.location = CallSite()
     interpreter.free([work for _, work in interpreter.in_flight])
     if faults:
         yield from faults.finish()
     yield from finish_collectives(client)
 
 
-def _describe(raised: BaseException, site: Site) -> Error:
+def _describe(raised: BaseException, site: CallSite) -> ErrorInfo:
     """The traceback shows the step's line, as it does for a rank with data."""
     cause = getattr(raised, "dryrank_cause", None) or str(raised)
-    error = Error(type(raised).__name__, str(raised), site.frames, (cause,))
+    error = ErrorInfo(type(raised).__name__, str(raised), site.frames, (cause,))
     has_frames = site.frames or site.api  # with data, torch's function would be a frame too
     entries = [TracebackEntry("Traceback (most recent call last):\n")] if has_frames else []
     for file, line, function in site.frames:

@@ -42,7 +42,9 @@ class SharedRun:
         self.counts_local_groups = versions.release() >= (2, 14)
         self.counts_calls = frozenset().union(
             *(fault.ranks for fault in job.faults if not fault.has_timer),
-            self.everyone if job.survey is not None and job.survey.lists_calls else (),
+            self.everyone
+            if job.instrumentation is not None and job.instrumentation.lists_calls
+            else (),
         )
         self._renumbered: dict[tuple[int, int], tuple[int, ...]] = {}
         self._hashed_names: dict[tuple[tuple[int, ...], int], str] = {}

@@ -13,7 +13,7 @@ from emulator.client.groups import GroupClient, GroupOptions, world_prefix
 from emulator.client.pending_ops import abandon
 from emulator.client.stream_groups import StreamGroup
 from emulator.comm.protocol import RUN_STORE
-from emulator.model.trace.rank_events import NewGroup
+from emulator.model.trace.rank_events import NewGroupCall
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.steps.without_data.calls import PlainGpus
 from emulator.steps.without_data.shared import SharedRun
@@ -82,7 +82,7 @@ class TorchWorld:
         if self._faults:
             yield from self._faults.while_connecting()
         if not is_local:
-            client.tell(NewGroup(world.id, name, members, is_member, client.location))
+            client.tell(NewGroupCall(world.id, name, members, is_member, client.location))
         split = None
         if isinstance(world, StreamGroup) and world.bound_gpu is not None:
             yield from world.split(world.bound_gpu)

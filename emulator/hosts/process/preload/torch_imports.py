@@ -14,7 +14,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from typing import NamedTuple
 
 from emulator.hosts.process.preload.modules import find_preloads, import_quietly
-from emulator.model.job import Entry, Function, Script
+from emulator.model.job import EntryPoint, Function, Script
 from emulator.model.source import Origin, origin
 
 # What earlier ranks had to import themselves, in order.
@@ -67,7 +67,7 @@ def modules_for_reuse(program: Script | Function) -> tuple[str, ...]:
 def modules_needed_by(function: Function) -> tuple[str, ...]:
     """Returns the torch modules that the function's file names, or that earlier ranks imported."""
     call = function.call
-    file = call.file if isinstance(call, Entry) else function.namespace.get("__file__")
+    file = call.file if isinstance(call, EntryPoint) else function.namespace.get("__file__")
     return (*(_torch_modules_in(file) if isinstance(file, str) else ()), *_torch_modules)
 
 

@@ -102,7 +102,7 @@ class RankServer:
             import_quietly(module)
         self._import_libraries(command)
         self._set_seams(command.fork)
-        child.note_the_inherited_modules()
+        child.record_inherited_modules()
         gc.freeze()
         gc.enable()
         if command.is_reused:

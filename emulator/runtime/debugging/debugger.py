@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from emulator.runtime.current_rank import driving
-from emulator.runtime.debugger_prompt import Prompt
+from emulator.runtime.debugging.debugger_prompt import Prompt
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank

@@ -1,0 +1,1 @@
+"""pdb in a rank, which has no terminal of its own."""

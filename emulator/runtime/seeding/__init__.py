@@ -1,0 +1,1 @@
+"""Random state that differs between ranks and repeats between runs."""
