@@ -78,7 +78,7 @@ def _backend_for(
 
 
 def _wait_for_inputs(rank: Rank, call: Invocation) -> None:
-    if call.site.via:  # torch's own callers go on to read memory in ways that do not show
+    if call.site.via:  # called from inside torch, whose later reads cannot be watched
         rank.part(RunAhead).catch_up()
     elif call.tensors is not None:
         rank.part(RunAhead).before_using(call.spec.inputs_among(call.tensors))

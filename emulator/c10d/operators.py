@@ -95,16 +95,18 @@ def _call_spec(name: str, fixed: tuple[Any, ...], count: int, *values: object) -
 def read_call(
     name: str, args: Sequence[Any], group: dist.ProcessGroup, site: CallSite, has_gpus: bool
 ) -> Invocation:
-    """Equal calls get the same spec, and with it the plan that is cached there."""
+    """Describes an operator call. Equal calls share one `CallSpec`, which caches their plan."""
     operator = OPERATORS[name][1]
     sources, lengths = ((), ()) if operator.input is None else _flatten(args[operator.input])
     with torch._C.DisableTorchFunction():
         source_specs = target_specs = tuple([_describe(tensor, has_gpus) for tensor in sources])
         targets = sources
         if operator.output != operator.input:
-            targets, more = ((), ()) if operator.output is None else _flatten(args[operator.output])
+            targets, target_lengths = (
+                ((), ()) if operator.output is None else _flatten(args[operator.output])
+            )
             target_specs = tuple([_describe(tensor, has_gpus) for tensor in targets])
-            lengths += more
+            lengths += target_lengths
     fixed = group.size(), group.rank(), source_specs, target_specs, lengths
     values = [read(args[at]) for at, _, read in _options_of(name, len(args))]
     spec = _call_spec(name, fixed, len(args), *values)

@@ -65,7 +65,7 @@ def synchronize(client: Client, stream: StreamQueue, site: CallSite) -> Blocking
 
 
 class StreamOp(PendingOp):
-    """It may get its error from the watchdog long before it ends."""
+    """An operation on a stream. The watchdog may give it an error long before it ends."""
 
     timeout = 0
     gpu: int | None = None
@@ -88,9 +88,9 @@ class StreamOp(PendingOp):
         if completion.is_interim:
             self.error = completion.error
         else:
-            self.after, verdict = (), self.error
+            self.after, earlier_error = (), self.error
             yield from super().complete(completion)
-            self.error, self.reads, self.writes = verdict or self.error, (), ()
+            self.error, self.reads, self.writes = earlier_error or self.error, (), ()
             self._note_any_error()
             if self.stream is not None and not self.client.may_send:  # its order no longer matters
                 self.stream.pending = [op for op in self.stream.pending if not op.done]
@@ -126,6 +126,7 @@ class StreamHandle(CallHandle):
 
     @property
     def has_verdict(self) -> bool:
+        """Whether the call has ended, or one of its operations has an error."""
         return self.is_over or any(op.error for op in self.ops)
 
     def wait(self, timeout: int = 0) -> Blocking[None]:

@@ -241,9 +241,9 @@ class LifeCycle:
 
     def share_holdup(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None:
         """Blames the fault that holds one operation up for those that are queued behind it."""
-        holdups = self._world.trace.blocked_by
-        if held.call in holdups and held.call not in self._world.trace.unblocked_at:
-            holdups.update((follower.call, holdups[held.call]) for follower in followers)
+        blocked_by = self._world.trace.blocked_by
+        if held.call in blocked_by and held.call not in self._world.trace.unblocked_at:
+            blocked_by.update((follower.call, blocked_by[held.call]) for follower in followers)
 
     def in_flight(self, rank: Task) -> list[AnyOperation]:
         return list(self._in_flight[rank.index].values())

@@ -95,7 +95,7 @@ def gpus_outside_ranks(owner: Rank) -> Iterator[None]:
 
 
 def transfer_gpus(owner: Rank, successor: Rank) -> None:
-    """Transfers the GPUs that `outside_gpus` attached to the rank that continues the program."""
+    """Gives the GPUs from `gpus_outside_ranks` to the rank that continues the program."""
     if (gpus := ATTACHED.get(None)) is not None:
         ATTACHED.pop(gpus.rank, None)
         ATTACHED[successor], gpus.rank = successor.share(Gpus, owner), successor

@@ -101,6 +101,7 @@ class Engine(MainLoop):
         return rank.result if steps is None else (yield from steps)
 
     def _note(self, rank: RankTask, note: object) -> None:
+        """Handles a message that gets no reply."""
         world = self._world
         match note:
             case protocol.Post():

@@ -40,9 +40,9 @@ suspend_seams: Callable[[], contextlib.AbstractContextManager[None]] = contextli
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, with where each rank was."""
 
-    def __init__(self, whereabouts: RankLocations) -> None:
+    def __init__(self, rank_locations: RankLocations) -> None:
         super().__init__()
-        self.rank_locations = whereabouts
+        self.rank_locations = rank_locations
 
 
 def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) -> Execution:

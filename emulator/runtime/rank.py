@@ -41,7 +41,7 @@ class Rank(Client, RankBase):
         self.line = line
         self.has_helpers: Callable[[], bool] = lambda: False  # live threads or child processes
         self.has_lost_a_helper = False  # one of its threads was refused
-        self.turns = 0  # that it has ended
+        self.turns = 0  # how many turns it has ended
         self.checks_siblings = False  # between these sleeps, at what only another rank can change
         self.processor_time = ProcessorTime()
         self.alarm: tuple[float, Callable[[], object]] = math.inf, bool  # a time, and what to call
@@ -102,6 +102,7 @@ class Rank(Client, RankBase):
             self.deferred.popleft()()
 
     def run(self, steps: Blocking[T]) -> T:
+        """Drives a client generator: sends the engine each request, and blocks for the reply."""
         try:
             request = next(steps)
             while True:

@@ -30,7 +30,7 @@ from emulator.diagnosis.findings import Row
 from emulator.model.job import Job, JobOptions
 from emulator.model.units import to_seconds
 
-# The options that a file holds: these go through trials.Settings, and the rest straight to the Job.
+# The options in a file: these go through trials.RunSettings, and the rest straight to the Job.
 SETTINGS = (
     "world",
     "nodes",

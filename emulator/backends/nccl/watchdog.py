@@ -16,7 +16,7 @@ from emulator.model.trace.waits import Failure, NoProgress, RankWait
 class Watchdog:
     def __init__(self, run: RunServices, abort_group: Callable[[StreamMember], None]) -> None:
         self._run, self._scheduler, self._abort_group = run, run.scheduler, abort_group
-        self._unsignalled: list[StreamMember] = []  # of default groups, not yet told to dump
+        self._unsignalled: list[StreamMember] = []  # default-group members not yet told to dump
         self._last_signal: object = None
 
     def monitor(self, member: StreamMember) -> None:
@@ -81,8 +81,8 @@ class Watchdog:
                 self._run.log(member.rank, "\n".join(lines))
             if settings.heartbeat:
                 by_heartbeat[settings.heartbeat].append(member)
-        for heartbeat, doomed in by_heartbeat.items():
-            self._scheduler.deadline(heartbeat, partial(self._terminate, doomed, failure))
+        for heartbeat, to_end in by_heartbeat.items():
+            self._scheduler.deadline(heartbeat, partial(self._terminate, to_end, failure))
 
     def _terminate(self, members: list[StreamMember], failure: Failure) -> None:
         """The monitor ends a rank that is still there a heartbeat after the signal."""

@@ -39,7 +39,7 @@ _TORCHS_TABLES = (
 
 
 class CpuBackend(BackendStandIn):
-    """It connects when it is made."""
+    """A backend like Gloo, which connects when it is made."""
 
     group: CpuGroup
 
@@ -62,7 +62,7 @@ class CpuBackend(BackendStandIn):
 
 
 class StreamBackend(BackendStandIn):
-    """It connects on first use, and queues each call behind its stream."""
+    """A backend like NCCL, which connects on first use and queues each call behind its stream."""
 
     group: StreamGroup
 

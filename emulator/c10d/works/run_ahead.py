@@ -2,6 +2,7 @@
 
 A GPU would queue the arithmetic that follows an operation. Here arithmetic is done at once, so the
 host blocks at the first use of the operation's output: later than in wait(), sooner than for real.
+In this module "host" has CUDA's meaning: the program on the CPU.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ _EXPOSING = frozenset({"data_ptr", "storage", "untyped_storage"})
 class RunAhead:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._gpus = rank, rank.part(Gpus)
-        self._behind: list[StreamOp] = []  # the host has run ahead of these
+        self._outstanding: list[StreamOp] = []  # the host has run ahead of these
         self._watches: dict[StreamOp, Watch] = {}
 
     def watch_until_ordered(self, op: StreamOp, watch: Watch) -> None:
@@ -60,7 +61,7 @@ class RunAhead:
     def after_ordering(self, ops: Sequence[StreamOp], may_run_ahead: bool, site: CallSite) -> None:
         """The current stream has been made to wait for these operations."""
         rank = self._rank
-        awaited = _with_predecessors(ops, known=self._behind)
+        awaited = _with_predecessors(ops, known=self._outstanding)
         for op in awaited:
             self._stop_watching(op)
         # Neither a backward pass nor another thread can be made to wait when it uses a result.
@@ -69,17 +70,17 @@ class RunAhead:
                 rank.wait_for(op, site)
             return
         if not rank.job.runs_steps:  # steps synchronize after each wait anyway
-            # If all the members are there it is soon over, and then no use has to be watched.
+            # Sleep briefly: if all members have called, it ends, and no use has to be watched.
             until = rank.now + 3 * max(ordered_delivery.duration(op.signature) for op in ops)
             while rank.now < until and not all(op.done for op in ops):
                 rank.nap(until)
-        self._behind += [op for op in awaited if not op.done]
+        self._outstanding += [op for op in awaited if not op.done]
         self._gpus.on_torch_function = self.on_torch_function
 
     def on_torch_function(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Called before each torch function, for as long as the host is ahead."""
-        self._behind = [op for op in self._behind if not op.done]
-        if not self._behind:
+        self._outstanding = [op for op in self._outstanding if not op.done]
+        if not self._outstanding:
             self._gpus.on_torch_function = None
         elif driving() and _may_need_values(name):
             tensors = tensors_among((*args, *kwargs.values(), _slice_bounds(args)))
@@ -91,11 +92,11 @@ class RunAhead:
             self.before_using(tensors, is_certain=name not in _MAY_NOT_READ | _EXPOSING)
 
     def catch_up(self) -> None:
-        for op in list(self._behind):
+        for op in list(self._outstanding):
             self._rank.wait_for(op, capture_site())
 
     def before_using(self, tensors: Sequence[torch.Tensor], is_certain: bool = True) -> None:
-        for op in [op for op in self._behind if share_memory(tensors, op.writes)]:
+        for op in [op for op in self._outstanding if share_memory(tensors, op.writes)]:
             if op.done:
                 continue
             stream = self._gpus.current_stream(op.gpu)

@@ -31,7 +31,7 @@ class StreamWork(BaseWork):
         super().__init__(rank, handle)
         self._on_wait = on_wait
         if handle.gpu is not None:
-            # Only uses of a virtual GPU's tensors show, and not those in torch's own callers.
+            # Only uses of virtual GPU tensors can be watched, and only outside torch's own code.
             site = handle.site
             may_run_ahead = is_on_a_gpu and site.via is None and site.api not in OBJECT_FUNCTIONS
             run_ahead = rank.part(RunAhead).after_ordering

@@ -91,7 +91,7 @@ class FaultFiring:
     ) -> Blocking[DueFaults]:
         """Waits out the delays that earlier faults add to a call, and returns those due at it."""
         rank = self._rank
-        if (survey := rank.job.instrumentation) and survey.lists_calls:
+        if (instrumentation := rank.job.instrumentation) and instrumentation.lists_calls:
             rank.record(FaultPointReached(point.names, site))
         for fault, until in list(self._slow_until.items()):
             if _slows(fault, point) and rank.elapsed() < until:
