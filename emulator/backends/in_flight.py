@@ -31,6 +31,7 @@ class PostedCall(Protocol):
 @dataclass(eq=False, slots=True)
 class LiveGroup:
     record: Group
+    policy: Any  # of its backend
     members: dict[int, Any] = field(default_factory=dict)  # the policy's own, by position
     collectives: dict[Hashable, Any] = field(default_factory=dict)  # likewise, by match key
 
@@ -76,6 +77,7 @@ class Operation(Timer, Generic[M]):
     transfer: object = None  # identifies the transfer whose arrival is to complete it
     result: tuple[bytes, ...] = ()
     source: int | None = None  # of a receive
+    lag: int = 0  # of its rank when it was posted, as `Workloads` counts that
 
     def expire(self) -> None:
         self.member.on_timeout(self)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from emulator.backends.call_plans import BoundTransfer, TensorOps, Transfer
+from emulator.backends.call_plans import BoundTransfer, Receiver, TensorOps, Transfer
 from emulator.client.blocking import Blocking
 from emulator.client.client import Client
 from emulator.comm.protocol import CloseGroup, Completion
@@ -45,7 +45,9 @@ class PendingOp:
     error: str | None = None
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored barrier lacked
-    _data: tuple[TensorOps, BoundTransfer] | None = None
+    _ops: TensorOps | None = None  # None without data
+    _receive: Receiver | None = None
+    _give_back: Callable[[bool], None] | None = None
 
     def __init__(
         self, client: Client, group: GroupState, seq: int, transfer: Transfer, error_type: str
@@ -60,35 +62,37 @@ class PendingOp:
 
     def deliver_to(self, ops: TensorOps, bound: BoundTransfer) -> None:
         """The payload is left out, so that it is freed once the engine is done with it."""
-        self._data = ops, BoundTransfer((), bound.receive, (), bound.give_back)
+        self._ops, self._receive, self._give_back = ops, bound.receive, bound.give_back
 
     def complete(self, completion: Completion) -> Blocking[None]:
         self.error, self.source = completion.error, completion.source
         self.missing = completion.missing
-        if self._data is not None:
-            self._write_results(*self._data, completion)
+        if self._ops is not None:
+            with self._ops.unobserved():
+                self._write_results(completion.payload)
+            self._receive = self._give_back = None
         self.error = self.error or self._error_on_arrival
-        self._note_any_error()
-        self.done, self._data = True, None
+        if self.error is not None:
+            self._note_error()
+        self.done = True
         if self.group.is_abandoned:
             abandon(self.client, self.group)
         while self.after_done:
             yield from self.after_done.pop(0)() or ()
 
-    def _write_results(self, ops: TensorOps, bound: BoundTransfer, completion: Completion) -> None:
-        with ops.unobserved():
-            while self.before_done:
-                self.before_done.pop()()
-            if bound.give_back is not None:
-                bound.give_back(self.error is None)
-            if self.error is None and bound.receive is not None:
-                try:
-                    bound.receive(completion.payload)
-                except RuntimeError as error:
-                    self.error, self.error_type = str(error), type(error).__name__
+    def _write_results(self, payload: tuple[bytes, ...]) -> None:
+        while self.before_done:
+            self.before_done.pop()()
+        if self._give_back is not None:
+            self._give_back(self.error is None)
+        if self.error is None and self._receive is not None:
+            try:
+                self._receive(payload)
+            except RuntimeError as error:
+                self.error, self.error_type = str(error), type(error).__name__
 
-    def _note_any_error(self) -> None:
-        if self.error is not None and self.is_awaited_at_exit:
+    def _note_error(self) -> None:
+        if self.is_awaited_at_exit:
             self.client.unobserved[self.id] = UnobservedError.of(self.group.id, self.seq, self.kind)
 
     def observe_error(self) -> Exception | None:

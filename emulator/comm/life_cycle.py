@@ -28,7 +28,6 @@ from emulator.comm.transfers import Transfers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps, Task
-from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
@@ -47,8 +46,8 @@ class LifeCycle:
         self.fail, self.duration = world.fail, world.traffic.duration
         self._abort = abort
         self._policies: dict[str, Policy[Any]] = {}  # by backend
-        self._policy_of: dict[int, Policy[Any]] = {}  # by group
-        self._transfers = Transfers(world, self._policy_of)
+        self._groups: dict[int, LiveGroup] = {}  # by id
+        self._transfers = Transfers(world)
         self.transfer = self._transfers.start
         self._trimmer = Trimmer(world.trace)
         # Each of these is by rank, and then by the id of the group or the operation.
@@ -63,8 +62,8 @@ class LifeCycle:
         groups.append(record := Group(len(groups), name, ranks, is_default, backend, found.traits))
         if found.traits.name not in self._policies:
             self._policies[found.traits.name] = found.policy(found.traits, self)
-        self._policy_of[record.id] = self._policies[found.traits.name]
-        return LiveGroup(record)
+        group = self._groups[record.id] = LiveGroup(record, self._policies[found.traits.name])
+        return group
 
     def add_member(self, member: Member) -> None:
         member.group.members[member.position] = member
@@ -74,45 +73,36 @@ class LifeCycle:
         return self._members[rank][group]
 
     def policy(self, group: int) -> Any:
-        return self._policy_of[group]
+        return self._groups[group].policy
 
     # What a rank asks for.
 
     def post(self, rank: RankTask, post: Post) -> None:
-        index, policy = rank.index, self._policy_of[post.group]
-        member, in_flight = self._members[index][post.group], self._in_flight[index]
-        call = self._record_call(member, post)
-        operation = in_flight[post.op] = Operation(member, post, call)
-        if post.launch is not None:
-            call.started = None
-        if post.rejected is not None:
-            if post.is_mismatch or policy.traits.uses_streams:
-                self.fail(operation.as_wait(), post.rejected)
-            self.end(operation, post.rejected)
-            return
-        if post.launch is not None:
-            self._stream_calls[index][post.op] = call
-            if post.launch.after:
-                self._queue_behind(operation, post.launch.after)
-        policy.submit(operation)
-
-    def _record_call(self, member: Member, post: Post) -> Call:
-        world, group, payload = self._world, member.group.record, post.payload
-        trace, rank, now = world.trace, member.rank.index, world.now
-        call = Call(
-            rank, group, member.position, post.seq, post.signature, post.site, now, post.continues
-        )
-        call.marks, group.timeout = post.marks, post.timeout
+        op, group_id, seq, signature, site, timeout, payload, rejected, continues = post[:9]
+        world, index, launch = self._world, rank.index, post.launch
+        member, trace = self._members[index][group_id], world.trace
+        group, policy = member.group.record, member.group.policy
+        call = Call(index, group, member.position, seq, signature, site, world.now, continues)
+        call.marks, group.timeout = post.marks, timeout
         trace.calls.append(call)
-        if isinstance(payload, BorrowedBuffer):
-            world.digest.call(call, (), payload.fingerprint)
-        else:
-            world.digest.call(call, payload or ())
-        if world.runs_user_code:
-            world.workloads.post(call, post.timeout)
+        world.digest.call(call, payload)
         if len(trace.calls) > trace.trim_threshold:
             self._trim()
-        return call
+        operation = self._in_flight[index][op] = Operation(member, post, call)
+        if world.workloads.has_lag:
+            operation.lag = world.workloads.post(call)
+        if launch is not None:
+            call.started = None
+        if rejected is not None:
+            if post.is_mismatch or policy.traits.uses_streams:
+                self.fail(operation.as_wait(), rejected)
+            self.end(operation, rejected)
+            return
+        if launch is not None:
+            self._stream_calls[index][op] = call
+            if launch.after:
+                self._queue_behind(operation, launch.after)
+        policy.submit(operation)
 
     def _trim(self) -> None:
         if self._world.keeps_every_call:
@@ -142,7 +132,7 @@ class LifeCycle:
         world, operation = self._world, self._in_flight[rank.index][op]
         if world.pollers:
             world.wake_pollers()
-        policy = self._policy_of[operation.call.group.id]
+        policy = operation.member.group.policy
         call, traits = policy.begin_wait(operation, timeout), policy.traits
         # A host that runs ahead of its streams blocks at an unrelated line, and at exit at none.
         if traits.uses_streams or not site.frames:
@@ -161,27 +151,28 @@ class LifeCycle:
         timeout = max(time - self._world.now, 0)
         if (yield from self._world.block(rank, wait, timeout, is_interruptible=True)):
             return None
-        return self._policy_of[operation.call.group.id].time_out_wait(operation, wait)
+        policy: Policy[Any] = operation.member.group.policy
+        return policy.time_out_wait(operation, wait)
 
     def drop(self, rank: RankTask, op: int) -> None:
         if operation := self._in_flight[rank.index].get(op):
-            self._policy_of[operation.call.group.id].drop(operation)
+            operation.member.group.policy.drop(operation)
 
     def close_group(self, rank: RankTask, group: int) -> None:
-        self._policy_of[group].close(self._members[rank.index][group])
+        self.policy(group).close(self._members[rank.index][group])
 
     # What happens to a rank from outside.
 
     def on_exit(self, rank: RankTask, was_killed: bool) -> None:
-        for group, member in self._members[rank.index].items():
-            self._policy_of[group].on_exit(member, was_killed)
+        for member in self._members[rank.index].values():
+            member.group.policy.on_exit(member, was_killed)
 
     def interrupt(self, fault: LinkFault) -> None:
         """Stops the transfers that the fault catches under way."""
         operations = [op for _, own in sorted(self._in_flight.items()) for op in own.values()]
         operations.sort(key=lambda operation: operation.post.launch is not None)
         for operation in self._transfers.interrupt(operations, fault):
-            self._policy_of[operation.call.group.id].on_interrupted(operation)
+            operation.member.group.policy.on_interrupted(operation)
 
     # What a policy asks for.
 
@@ -221,7 +212,10 @@ class LifeCycle:
             call.error = call.error or error
             completion = Completion(op, error=error, missing=missing)
         world.digest.event(world.now, call.rank, op, completion.source)
-        world.complete(operation.member.rank, completion)
+        rank = operation.member.rank
+        if world.workloads.has_lag and rank.alive:
+            world.workloads.end(call, operation.lag, operation.post.timeout)
+        world.complete(rank, completion)
         if operation.followers:
             self.release_followers(operation)
 
@@ -231,15 +225,14 @@ class LifeCycle:
         for follower in followers:
             follower.behind = [other for other in follower.behind if other is not operation]
             if not follower.behind:
-                start = self._policy_of[follower.call.group.id].start
-                self._world.after(0, partial(start, follower))
+                self._world.after(0, partial(follower.member.group.policy.start, follower))
 
     def report_error(self, operation: AnyOperation, error: str) -> None:
         """Gives the rank's Work an error, while the operation itself goes on waiting."""
         completion = Completion(operation.post.op, error=error, is_interim=True)
         self._world.complete(operation.member.rank, completion)
 
-    def share_holdup(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None:
+    def blame_same_fault(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None:
         """Blames the fault that holds one operation up for those that are queued behind it."""
         blocked_by = self._world.trace.blocked_by
         if held.call in blocked_by and held.call not in self._world.trace.unblocked_at:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from emulator.backends.gloo import routes as gloo_routes
 from emulator.backends.in_flight import AnyOperation
-from emulator.backends.policy import Policy
 from emulator.comm.links import routes
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.world import World
@@ -20,9 +18,8 @@ from emulator.model.trace.calls import Call
 
 
 class Transfers:
-    def __init__(self, world: World, policy_of: Mapping[int, Policy[Any]]) -> None:
-        """`policy_of` is by the id of the group."""
-        self._world, self._policy_of = world, policy_of
+    def __init__(self, world: World) -> None:
+        self._world = world
 
     def start(
         self, call: Call, jitter: int, operations: list[AnyOperation], delays: bool = True
@@ -41,13 +38,12 @@ class Transfers:
             operation.is_under_way, operation.transfer = True, transfer
             if not keeps_deadline:
                 operation.cancel_deadline()
-        world.traffic.carry(call, jitter, partial(self._arrive, call, transfer, operations))
+        world.traffic.carry(call, jitter, partial(self._arrive, transfer, operations))
 
-    def _arrive(self, call: Call, transfer: object, operations: list[AnyOperation]) -> None:
-        complete = self._policy_of[call.group.id].complete
+    def _arrive(self, transfer: object, operations: list[AnyOperation]) -> None:
         for operation in operations:
             if operation.transfer is transfer:
-                complete(operation)
+                operation.member.group.policy.complete(operation)
 
     def _not_held_up(
         self, call: Call, jitter: int, operations: list[AnyOperation], delays: bool
@@ -81,7 +77,7 @@ class Transfers:
         return True
 
     def _still_wanted(self, batch: list[AnyOperation]) -> list[AnyOperation]:
-        policy = self._policy_of[batch[0].call.group.id]
+        policy = batch[0].member.group.policy
         left = [operation for operation in batch if operation.call.ended is None]
         if left and policy.traits.uses_streams:  # they go on together or not at all
             return left if policy.has_partners(left[0]) else []

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT
@@ -34,7 +34,6 @@ class _LaggedArrival(NamedTuple):
 class _RankLag:
     lag: int = 0
     met_at: int = 0  # the lag at the end of its last wait
-    pending: list[tuple[Call, int, int]] = field(default_factory=list)  # with lag and timeout
 
 
 def _key_of(call: Call) -> Hashable:
@@ -45,42 +44,37 @@ def _key_of(call: Call) -> Hashable:
 
 class Workloads:
     def __init__(self, trace: Trace) -> None:
+        self.has_lag = False  # until a rank has some, calls need not be reported
         self._trace = trace
         self._lags: defaultdict[int, _RankLag] = defaultdict(_RankLag)
         self._latest: OrderedDict[Hashable, _LaggedArrival] = OrderedDict()  # by collective or key
 
     def add(self, rank: int, processor_time: int) -> None:
-        self.review(rank).lag += processor_time
+        self.has_lag = True
+        self._lags[rank].lag += processor_time
 
-    def post(self, call: Call, timeout: int) -> None:
-        own = self._lags[call.rank]
-        if len(own.pending) & (len(own.pending) - 1) == 0:  # a power of 2, so seldom if many pend
-            self.review(call.rank)
-        own.pending.append((call, own.lag, timeout))
-        if own.lag:
+    def post(self, call: Call) -> int:
+        """Returns the rank's lag, which `end` needs."""
+        if lag := self._lags[call.rank].lag:
             self._record_arrival(_key_of(call), call.rank, call.site)
+        return lag
+
+    def end(self, call: Call, lag_at_post: int, timeout: int) -> None:
+        if not (call.error or call.was_buffered):
+            is_from_wait = call.partner and call.group.traits.times_messages_from_wait
+            lag = self._lags[call.rank].lag if is_from_wait else lag_at_post
+            self._catch_up(call.rank, lag, _key_of(call.partner or call), call.site, timeout)
 
     def arrive(self, rank: int, keys: Iterable[Hashable], site: CallSite) -> None:
         """The rank joins a group, or writes to a store, under these keys."""
-        if self.review(rank).lag:
+        if self.has_lag and self._lags[rank].lag:
             for key in keys:
                 self._record_arrival(key, rank, site)
 
     def leave(self, rank: int, keys: Iterable[Hashable], site: CallSite, timeout: int) -> None:
         """The rank has waited for whoever arrived under these keys."""
-        for key in keys if self._latest else ():
+        for key in keys if self.has_lag else ():
             self._catch_up(rank, self._lags[rank].lag, key, site, timeout)
-
-    def review(self, rank: int) -> _RankLag:
-        """Takes account of the rank's calls that have ended."""
-        own = self._lags[rank]
-        for call, lag, timeout in own.pending if self._latest else ():
-            if call.ended is not None and not (call.error or call.was_buffered):
-                key = _key_of(call.partner or call)
-                is_from_wait = call.partner and call.group.traits.times_messages_from_wait
-                self._catch_up(rank, own.lag if is_from_wait else lag, key, call.site, timeout)
-        own.pending = [entry for entry in own.pending if entry[0].ended is None]
-        return own
 
     def _record_arrival(self, key: Hashable, rank: int, site: CallSite) -> None:
         lag = self._lags[rank].lag

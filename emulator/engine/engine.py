@@ -202,8 +202,6 @@ class Engine(MainLoop):
         world = self._world
         self._remove(rank)
         self._record_end(rank, end)
-        if world.runs_user_code:
-            world.workloads.review(rank.index)
         world.note_progress()
         self._life_cycle.on_exit(rank, was_killed)
         self._servers.close_all(rank, has_crashed=end.fault is not None)

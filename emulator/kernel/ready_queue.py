@@ -24,29 +24,25 @@ class ReadyQueue(Generic[T]):
     """Adding a task, and taking the first, take constant time however long the queue is."""
 
     def __init__(self) -> None:
-        self._last_first: list[T] = []
-        self._unsorted: list[T] = []
-        self.add = self._unsorted.append
+        self.last_first: list[T] = []  # the caller may take a task from it
+        self.newcomers: list[T] = []  # not in `last_first` until `sort` is called
+        self.add = self.newcomers.append
 
     def __len__(self) -> int:
-        return len(self._last_first) + len(self._unsorted)
+        return len(self.last_first) + len(self.newcomers)
 
-    def last_first(self) -> list[T]:
-        """Returns the queue's own list, from which the caller may take a task."""
-        tasks, unsorted = self._last_first, self._unsorted
-        if not unsorted:
-            return tasks
-        if len(unsorted) > _FEW:
-            tasks += unsorted
-            tasks.sort(key=operator.attrgetter("index"), reverse=True)
+    def sort(self) -> None:
+        if len(self.newcomers) > _FEW:
+            self.last_first += self.newcomers
+            self.last_first.sort(key=operator.attrgetter("index"), reverse=True)
         else:
-            for task in unsorted:
-                bisect.insort(tasks, task, key=_descending)
-        unsorted.clear()
-        return tasks
+            for task in self.newcomers:
+                bisect.insort(self.last_first, task, key=_descending)
+        self.newcomers.clear()
 
     def discard(self, task: T) -> None:
-        tasks = self.last_first()
+        self.sort()
+        tasks = self.last_first
         place = bisect.bisect_left(tasks, -task.index, key=_descending)
         if place < len(tasks) and tasks[place] is task:
             del tasks[place]

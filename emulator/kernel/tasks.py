@@ -136,7 +136,9 @@ class Scheduler(Clock, Generic[T]):
 
     def choose(self) -> T | None:
         """Takes the task that is to run next from the ready queue. `dispatch` must follow."""
-        ready = self.ready.last_first()
+        if self.ready.newcomers:
+            self.ready.sort()
+        ready = self.ready.last_first
         if not ready or (place := self.choices.turn(ready, self)) is None:
             return None
         return ready.pop(-1 - place)

@@ -54,6 +54,8 @@ class ProcessorTime:
 
     def collect(self) -> int:
         """Returns the time used since it was last reported, or 0 while that is short."""
+        if self._depth and 0 <= self._used < _REPORT_THRESHOLD:
+            return 0
         with self:
             used = max(self._used, 0)
             self._used = used if used < _REPORT_THRESHOLD else 0

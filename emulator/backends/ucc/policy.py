@@ -42,7 +42,7 @@ class UccPolicy(StreamPolicy):
         expiring = [
             other for other in followers if 0 < other.post.timeout <= now - other.call.posted
         ]
-        self.run.share_holdup(operation, expiring)
+        self.run.blame_same_fault(operation, expiring)
         self.complete(operation, rules.TIMED_OUT)
 
     def _gives_up(self, member: StreamMember) -> bool:

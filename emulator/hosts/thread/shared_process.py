@@ -83,6 +83,9 @@ def _report_unless_rank_ended(report: Callable[[Any], None], failure: Any) -> No
 class SharedProcess(Patches):
     """The ranks of one run on threads, and the patches that keep them apart."""
 
+    call_outside_rank = staticmethod(call_outside_rank)
+    unblock = staticmethod(blocking_calls.unblock)
+
     def __init__(
         self, job: Job, connections: Sequence[EngineConnection], outputs: Sequence[Output]
     ) -> None:
@@ -170,17 +173,11 @@ class SharedProcess(Patches):
         if overlays[index].changes:
             overlays[index].activate()
 
-    def call_outside_rank(self, function: Callable[[], None]) -> None:
-        call_outside_rank(function)
-
     def end_processes(self, index: int) -> None:
         self._ranks[index].part(Helpers).kill_processes()
 
     def helper_threads(self, index: int) -> list[threading.Thread]:
         return self._ranks[index].part(Helpers).threads_to_end()
-
-    def unblock(self, thread: threading.Thread) -> None:
-        blocking_calls.unblock(thread)
 
     def _release_ranks(self) -> None:
         callers = self._callers_world.default_pg

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import marshal
-from collections.abc import Iterable
 
 import xxhash
 
+from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import Signature
 from emulator.model.trace.calls import Call
 
@@ -20,19 +20,19 @@ class Digest:
         self._hash = xxhash.xxh3_128()
         self._events: list[tuple[object, ...]] = []
         # The latest signature and its hash. Hashing is slow, and consecutive calls share one.
-        self._last: tuple[Signature | None, int] = None, 0
+        self._signature: Signature | None = None
+        self._signature_hash = 0
 
     def event(self, *facts: int | str | None) -> None:
         self._events.append(facts)
 
-    def call(self, call: Call, payload: Iterable[bytes], lent: int | None = None) -> None:
-        """For a borrowed buffer, `lent` is its fingerprint, and stands in for the payload."""
+    def call(self, call: Call, payload: tuple[bytes, ...] | BorrowedBuffer | None) -> None:
         signature = call.signature
-        if signature is not self._last[0]:
-            self._last = signature, _hash_of(signature)
-        event: tuple[int, ...] = call.posted, call.rank, call.group.id, self._last[1]
-        if lent is not None:
-            event += (lent,)
+        if signature is not self._signature:
+            self._signature, self._signature_hash = signature, _hash_of(signature)
+        event: tuple[int, ...] = call.posted, call.rank, call.group.id, self._signature_hash
+        if isinstance(payload, BorrowedBuffer):
+            event += (payload.fingerprint,)
         elif payload and not signature.pickled:
             event += tuple(map(xxhash.xxh3_64_intdigest, payload))
         self._events.append(event)
