@@ -159,7 +159,7 @@ class Turns:
         self.running = None
         if world.choices.on_turn:
             world.choices.on_turn(rank.index, self._reply, messages)
-        if last in _COMMUNICATION and is_over:
+        if is_over and (last in _COMMUNICATION or not world.runs_user_code):
             rank.real_seconds, self._silence.since = 0, self._began
         elif not world.runs_user_code or _communicates(messages):
             rank.real_seconds, self._silence.since = 0, monotonic()
