@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from emulator.hosts.process.preload.modules import Preloads
+
 # The pipes that a rank writes to, beside its stdout and stderr.
 RECORDS = "records"
 STACK = "stack"
@@ -30,7 +32,7 @@ class AgentSpec(NamedTuple):
     world: int
     max_restarts: int
     run_id: str
-    preloads: tuple[str, ...]
+    preloads: Preloads
     coordinator: str  # the address that those supervisors connect to
 
 
@@ -55,8 +57,7 @@ class KillStore(NamedTuple):
 class StartRank(NamedTuple):
     rank: int
     job: bytes  # unpickled in the rank, since a function brings its module's imports along
-    preloads: tuple[str, ...]  # for the supervisor, so that later runs find them imported
-    libraries: tuple[str, ...]  # for the rank, before the clock starts
+    preloads: Preloads  # the supervisor imports torch's modules for later runs too
     environment: dict[str, str] | None  # in place of the supervisor's own
     variables: dict[str, str]  # these override the environment
     defaults: dict[str, str]  # the environment overrides these

@@ -41,10 +41,8 @@ class DeviceMemory:
         counted = {"all": sizes, "large_pool": sizes, "small_pool": zeros}
         uncounted = dict.fromkeys(counted, zeros)
         return {
-            **{
-                f"{kind}_bytes": counted
-                for kind in ("allocated", "reserved", "active", "requested")
-            },
+            **dict.fromkeys(("allocated_bytes", "reserved_bytes"), counted),
+            **dict.fromkeys(("active_bytes", "requested_bytes"), counted),
             **dict.fromkeys(("allocation", "segment", "active", "inactive_split"), uncounted),
             "inactive_split_bytes": uncounted,
             **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),

@@ -7,10 +7,11 @@ import functools
 import operator
 import types
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import ProfilerActivity, ProfilerState, profiler
 
 from emulator.cuda import graphs, refusals
 from emulator.cuda.allocations import CAPACITY, DeviceMemory
@@ -51,8 +52,7 @@ class DeviceProperties(NamedTuple):
 def _properties(gpus: Gpus, device: Any = None) -> DeviceProperties:
     if isinstance(device, int) and not 0 <= device < gpus.count:
         raise AssertionError("Invalid device id")
-    job, number = gpus.rank.job, gpus.physical(gpus.index(device))
-    node = job.place(gpus.rank.index)[0]
+    node, number = gpus.rank.job.place(gpus.rank.index)[0], gpus.physical(gpus.index(device))
     return DeviceProperties(uuid.UUID(int=node << 32 | number), number)
 
 
@@ -268,9 +268,25 @@ class _CudaModule(types.ModuleType):
         return super().__getattribute__(name)
 
 
+def _supported_activities(real: Callable[[], set[Any]]) -> set[Any]:
+    gpus = current_gpus()
+    return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if gpus and gpus.count else real()
+
+
+def _new_profile(init: Callable[..., None], profile: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Profiles only the CPU. Otherwise C++ opens the real driver, or warns for each operator."""
+    init(profile, *args, **kwargs)
+    if current_gpus() and profile.enabled and profile.use_device == "cuda":
+        profile.profiler_kind = ProfilerState.KINETO
+        profile.kineto_activities = {ProfilerActivity.CPU}
+
+
 def install(patches: Patches) -> None:
     for name, stand_in in _BINDING_STAND_INS.items():
         patches.set(torch._C, name, stand_in)
     patches.set(torch.backends.cudnn, "is_acceptable", _CUDNN_IS_ACCEPTABLE)
+    for module in (torch.autograd, profiler):
+        patches.wrap(module, "_supported_activities", _supported_activities)
+    patches.wrap(profiler.profile, "__init__", _new_profile)
     patches.callback(setattr, torch.cuda, "__class__", type(torch.cuda))
     torch.cuda.__class__ = _CudaModule

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -22,7 +23,6 @@ from emulator.cuda.streams import Stream
 from emulator.cuda.tensors.calls import Args, Kwargs, generator_for
 from emulator.cuda.tensors.placement import (
     PLAIN_TYPES,
-    Tensor,
     first_tag,
     no_torch_function,
     storages_of,
@@ -171,11 +171,11 @@ class CUDAGraph:
         self._gpus = gpus
         self._recording = contextlib.ExitStack()
         self._capturing: _GraphRecorder | None = None
-        self._captured: _GraphRecorder | None = None
+        self._steps: list[_ReplayStep] | None = None
 
     def capture_begin(self, pool: object = None, *args: object, **kwargs: object) -> None:
         gpus = self._gpus
-        if self._captured is not None:
+        if self._steps is not None:
             raise RuntimeError(
                 "This CUDAGraph instance already owns a captured graph. "
                 "To capture a new graph, create a new instance."
@@ -193,17 +193,16 @@ class CUDAGraph:
         self._gpus.is_capturing = False
         self._recording.close()
         recorder.undo()
-        recorder.steps = [*recorder.steps, *(call.finish for call in recorder.collectives)]
-        self._captured = recorder
+        self._steps = [*recorder.steps, *(call.finish for call in recorder.collectives)]
 
     def replay(self) -> None:
-        if self._captured is None:
+        if self._steps is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-        for step in self._captured.steps:
+        for step in self._steps:
             step()
 
     def reset(self) -> None:
-        self._captured = None
+        self._steps = None
 
     def pool(self) -> tuple[int, int]:
         return 0, 1

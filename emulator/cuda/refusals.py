@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from emulator.cuda.devices import Gpus, current_gpus
-from emulator.cuda.stand_ins import Override
+from emulator.cuda.stand_ins import Override, function_stand_in
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 
@@ -66,16 +66,14 @@ CLASSES: dict[str, Override] = {
 }
 
 
-def _launch(launch: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if gpus := current_gpus():
-        name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner wraps `base_fn`
-        gpus.rank.refuse(f"the custom GPU kernel {name}")
-    return launch(kernel, *args, **kwargs)
+def _refuse_kernel(gpus: Gpus, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner wraps `base_fn`
+    gpus.rank.refuse(f"the custom GPU kernel {name}")
 
 
 def _refuse_launches(patches: Patches, runtime: Any) -> None:
     for kind in (runtime.JITFunction, runtime.Autotuner):
-        patches.wrap(kind, "run", _launch)
+        patches.set(kind, "run", function_stand_in(kind.run, _refuse_kernel))
 
 
 def _build(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,15 +90,10 @@ def _refuse_builds(patches: Patches, cpp_extension: Any) -> None:
     patches.wrap(cpp_extension, "_jit_compile", _build)
 
 
-def _symmetric_memory(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if gpus := current_gpus():
-        gpus.rank.refuse("symmetric memory (torch.distributed._symmetric_memory)")
-    return real(*args, **kwargs)
-
-
 def _refuse_symmetric_memory(patches: Patches, module: Any) -> None:
+    refusal = _refusing("symmetric memory (torch.distributed._symmetric_memory)")
     for name in _SYMMETRIC_MEMORY_FUNCTIONS & vars(module).keys():
-        patches.wrap(module, name, _symmetric_memory)
+        patches.set(module, name, function_stand_in(getattr(module, name), refusal))
 
 
 def install(patches: Patches) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from emulator.cuda import api, profiling, refusals
+from emulator.cuda import api, refusals
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.tensors import callbacks, dtensors, native, saving
 from emulator.cuda.tensors.mode import GpuMode
@@ -16,41 +17,9 @@ from emulator.runtime.rank import Rank
 Seams = Sequence[Callable[[Patches], None]]  # of higher layers, that only ranks with GPUs need
 
 _ALIASES = Aliases(api.ALIASES)
-
-
-class _GpuPatches:
-    """The patches for virtual GPUs, which are applied on first use."""
-
-    def __init__(
-        self, patches: Patches, namespaces: Sequence[Namespace], further_seams: Seams
-    ) -> None:
-        # A nested set of patches is undone in the order of its creation, however late it fills.
-        self._patches = patches.enter_context(Patches())
-        self._namespaces, self._further_seams = namespaces, further_seams
-        self._is_open = False
-
-    def open(self) -> None:
-        if self._is_open:
-            return
-        self._is_open = True
-        namespaces = [vars(sys.modules["__main__"]), *self._namespaces]
-        self._patches.enter_context(_ALIASES.swapped(namespaces))
-        inner = self._patches.enter_context(Patches())
-        for part in (
-            api,
-            callbacks,
-            dtensors,
-            native,
-            profiling,
-            refusals,
-            saving,
-        ):
-            part.install(inner)
-        for install in self._further_seams:
-            install(inner)
-
-
-_patch_sets: list[_GpuPatches] = []  # empty in a real rank, whose GPUs are real
+_SEAMS = (api, callbacks, dtensors, native, refusals, saving)
+# Each applies the patches on its first call. There is none in a real rank, whose GPUs are real.
+_installers: list[Callable[[], None]] = []
 
 
 def enable_virtual_gpus(
@@ -58,14 +27,24 @@ def enable_virtual_gpus(
 ) -> None:
     """Makes virtual GPUs available to the ranks that start before `patches` is undone."""
     dtensors.prepare(patches)
-    _patch_sets.append(_GpuPatches(patches, namespaces, further_seams))
-    patches.callback(_patch_sets.pop)
+    # A nested set of patches is undone in the order of its creation, however late it fills.
+    outer = patches.enter_context(Patches())
+
+    @functools.cache
+    def install_once() -> None:
+        outer.enter_context(_ALIASES.swapped([vars(sys.modules["__main__"]), *namespaces]))
+        inner = outer.enter_context(Patches())
+        for install in (*(seam.install for seam in _SEAMS), *further_seams):
+            install(inner)
+
+    _installers.append(install_once)
+    patches.callback(_installers.pop)
     _ALIASES.scan()  # once here, rather than in every fork
 
 
 @contextlib.contextmanager
 def virtual_gpus(rank: Rank) -> Iterator[None]:
-    if not (rank.job.gpus and _patch_sets):
+    if not (rank.job.gpus and _installers):
         yield
         return
     gpus = _attach(rank, rank)
@@ -78,7 +57,7 @@ def virtual_gpus(rank: Rank) -> Iterator[None]:
 
 
 def _attach(owner: Rank, user: Rank | None) -> Gpus:
-    _patch_sets[-1].open()
+    _installers[-1]()
     gpus = ATTACHED[user] = owner.part(Gpus)
     gpus.mode = GpuMode(gpus)
     return gpus

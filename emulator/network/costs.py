@@ -8,7 +8,7 @@ filling the pipeline.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from emulator.network.hardware import Timing
@@ -73,98 +73,87 @@ def _crossing(timing: Timing, protocol: NcclProtocol, is_tree: bool) -> float:
 
 
 def _rings(
-    timing: Timing, spread: GroupPlacement, rounds: int, carried: float
+    timing: Timing, group: GroupPlacement, rounds: int, carried: float
 ) -> Iterator[_Candidate]:
-    fill = _RING_FILL if spread.nodes == 1 else 0  # the long hops between nodes hide the filling
+    fill = _RING_FILL if group.nodes == 1 else 0  # the long hops between nodes hide the filling
     for protocol in _protocols(timing):
         hop = protocol.ring_hop * timing.local_latency
-        hop = max(hop, _PROXY_HOP) if spread.nodes > 1 else hop
-        crossing = _crossing(timing, protocol, is_tree=spread.most_per_node == 1)
-        one_round = (spread.ranks - spread.nodes) * hop + (spread.nodes - 1) * crossing
+        hop = max(hop, _PROXY_HOP) if group.nodes > 1 else hop
+        crossing = _crossing(timing, protocol, is_tree=group.most_per_node == 1)
+        one_round = (group.ranks - group.nodes) * hop + (group.nodes - 1) * crossing
         yield _Candidate(protocol, rounds * one_round, carried, carried, fill)
 
 
-def _all_reduce(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
-    size, depth = load.size, math.log2(spread.nodes)
-    yield from _rings(timing, spread, 2, 2 * size * (spread.ranks - 1) / spread.ranks)
+def _all_reduce(timing: Timing, group: GroupPlacement, load: Load) -> Iterator[_Candidate]:
+    size, depth = load.size, math.log2(group.nodes)
+    yield from _rings(timing, group, 2, 2 * size * (group.ranks - 1) / group.ranks)
     # A node has three neighbours in one of the two trees and one in the other, unless there are
     # only two nodes.
-    across = size * min(spread.nodes - 1, 2) / _TREE_EFFICIENCY
-    if spread.nodes > 1:
+    across = size * min(group.nodes - 1, 2) / _TREE_EFFICIENCY
+    if group.nodes > 1:
         for protocol in _protocols(timing):
-            chain = (spread.most_per_node - 1) * protocol.tree_hop * timing.local_latency
+            chain = (group.most_per_node - 1) * protocol.tree_hop * timing.local_latency
             latency = 2 * (chain + depth * _crossing(timing, protocol, is_tree=True))
             yield _Candidate(protocol, latency, 2 * size / _TREE_EFFICIENCY, across, _TREE_FILL)
-    if timing.has_nvls and spread.fewest_per_node > 2:
-        local = size * (1 + 1 / spread.fewest_per_node) / _NVLS_EFFICIENCY
+    if timing.has_nvls and group.fewest_per_node > 2:
+        local = size * (1 + 1 / group.fewest_per_node) / _NVLS_EFFICIENCY
         latency = _NVLS_LATENCY + 2 * depth * _crossing(timing, SIMPLE, is_tree=True)
-        if spread.nodes == 1:
+        if group.nodes == 1:
             yield _Candidate(SIMPLE, latency, local, 0)
         else:
             yield _Candidate(SIMPLE, latency, local / _NVLS_TREE_EFFICIENCY, across, _TREE_FILL)
 
 
-def _one_ring(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
-    return _rings(timing, spread, 1, load.size * (spread.ranks - 1) / spread.ranks)
-
-
-def _chain(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
-    return _rings(timing, spread, 1, load.size)
-
-
 def _messages(
-    timing: Timing, spread: GroupPlacement, local: float, network: float
+    timing: Timing, group: GroupPlacement, local: float, network: float
 ) -> Iterator[_Candidate]:
     """Yields the candidates for a rank that sends to all its peers at once."""
-    posting = max(spread.ranks - spread.fewest_per_node - 1, 0) * _TIME_PER_REMOTE_PEER
+    posting = max(group.ranks - group.fewest_per_node - 1, 0) * _TIME_PER_REMOTE_PEER
     for protocol in (LL, SIMPLE):
         hop = protocol.ring_hop * timing.local_latency
-        latency = posting + _crossing(timing, protocol, is_tree=True) if spread.nodes > 1 else hop
+        latency = posting + _crossing(timing, protocol, is_tree=True) if group.nodes > 1 else hop
         yield _Candidate(protocol, latency, local, network / _MESSAGE_EFFICIENCY)
 
 
-def _send(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
-    return _messages(timing, spread, load.size / _MESSAGE_EFFICIENCY, load.size)
-
-
-def _all_to_all(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
-    share, per_node = load.size / spread.ranks, spread.fewest_per_node
-    remote = share * (spread.ranks - per_node) if load.remote is None else load.remote
+def _all_to_all(timing: Timing, group: GroupPlacement, load: Load) -> Iterator[_Candidate]:
+    share, per_node = load.size / group.ranks, group.fewest_per_node
+    remote = share * (group.ranks - per_node) if load.remote is None else load.remote
     # Without NVLink, the GPU's PCIe link carries the bytes for other nodes as well.
     local = max(load.size - share - (remote if timing.has_nvlink else 0), 0)
-    return _messages(timing, spread, local / _LOCAL_ALL_TO_ALL_EFFICIENCY, remote * per_node)
+    return _messages(timing, group, local / _LOCAL_ALL_TO_ALL_EFFICIENCY, remote * per_node)
 
 
-def _star(timing: Timing, spread: GroupPlacement, load: Load) -> Iterator[_Candidate]:
-    share, per_node = load.size / spread.ranks, spread.most_per_node
-    local, remote = share * (per_node - 1), share * (spread.ranks - per_node)
-    root_nics = max(spread.nics / spread.fewest_per_node, 1)
-    return _messages(
-        timing, spread, local / _LOCAL_ALL_TO_ALL_EFFICIENCY, remote * spread.nics / root_nics
-    )
+def _star(timing: Timing, group: GroupPlacement, load: Load) -> Iterator[_Candidate]:
+    share, per_node = load.size / group.ranks, group.most_per_node
+    local, remote = share * (per_node - 1), share * (group.ranks - per_node)
+    root_nics = max(group.nics / group.fewest_per_node, 1)
+    network = remote * group.nics / root_nics
+    return _messages(timing, group, local / _LOCAL_ALL_TO_ALL_EFFICIENCY, network)
 
 
-_ALGORITHMS: dict[Pattern, Callable[[Timing, GroupPlacement, Load], Iterator[_Candidate]]] = {
-    Pattern.ALL_REDUCE: _all_reduce,
-    Pattern.BARRIER: _all_reduce,
-    Pattern.ALL_GATHER: _one_ring,
-    Pattern.REDUCE_SCATTER: _one_ring,
-    Pattern.BROADCAST: _chain,
-    Pattern.REDUCE: _chain,
-    Pattern.ALL_TO_ALL: _all_to_all,
-    Pattern.GATHER: _star,
-    Pattern.SCATTER: _star,
-    Pattern.MESSAGE: _send,
-}
+def _candidates(timing: Timing, group: GroupPlacement, load: Load) -> Iterator[_Candidate]:
+    match load.pattern:
+        case Pattern.ALL_REDUCE | Pattern.BARRIER:
+            return _all_reduce(timing, group, load)
+        case Pattern.ALL_GATHER | Pattern.REDUCE_SCATTER:
+            return _rings(timing, group, 1, load.size * (group.ranks - 1) / group.ranks)
+        case Pattern.BROADCAST | Pattern.REDUCE:
+            return _rings(timing, group, 1, load.size)
+        case Pattern.ALL_TO_ALL:
+            return _all_to_all(timing, group, load)
+        case Pattern.GATHER | Pattern.SCATTER:
+            return _star(timing, group, load)
+        case Pattern.MESSAGE:
+            return _messages(timing, group, load.size / _MESSAGE_EFFICIENCY, load.size)
 
 
-def _cost(timing: Timing, spread: GroupPlacement, candidate: _Candidate) -> Cost:
-    protocol, crosses_nodes = candidate.protocol, spread.nodes > 1
+def _cost(timing: Timing, group: GroupPlacement, candidate: _Candidate) -> Cost:
+    protocol, crosses_nodes = candidate.protocol, group.nodes > 1
     local = network = 0.0
-    if spread.most_per_node > 1:
+    if group.most_per_node > 1:
         local = candidate.local / timing.local_bandwidth / protocol.payload
     if crosses_nodes:
-        nics = min(spread.nics * timing.network_bandwidth, spread.fewest_per_node * timing.pcie)
+        nics = min(group.nics * timing.network_bandwidth, group.fewest_per_node * timing.pcie)
         network = candidate.network / nics / protocol.payload
     wire = max(local, network)
     if protocol is LL and timing.has_nvlink:
@@ -173,14 +162,6 @@ def _cost(timing: Timing, spread: GroupPlacement, candidate: _Candidate) -> Cost
         wire = max(wire, carried / (timing.local_bandwidth * efficiency))
     latency = timing.launch + protocol.start + candidate.latency
     return Cost(latency + wire + candidate.fill * math.sqrt(latency * wire), local, network)
-
-
-def _on_gpu_links(timing: Timing, spread: GroupPlacement, load: Load) -> Cost:
-    """Returns the cost with NCCL's algorithms."""
-    if spread.ranks == 1:
-        return Cost(timing.launch)
-    candidates = _ALGORITHMS[load.pattern](timing, spread, load)
-    return min(_cost(timing, spread, candidate) for candidate in candidates)
 
 
 def _socket_steps(pattern: Pattern, ranks: int) -> tuple[float, float]:
@@ -196,17 +177,21 @@ def _socket_steps(pattern: Pattern, ranks: int) -> tuple[float, float]:
     return ranks - 1, 1 if pattern is Pattern.MESSAGE else all_but_own_share
 
 
-def _on_sockets(timing: Timing, spread: GroupPlacement, load: Load) -> Cost:
+def _on_sockets(timing: Timing, group: GroupPlacement, load: Load) -> Cost:
     """Returns the cost with Gloo's algorithms."""
-    hops, multiple = _socket_steps(load.pattern, spread.ranks)
-    if spread.nodes == 1:
+    hops, multiple = _socket_steps(load.pattern, group.ranks)
+    if group.nodes == 1:
         local, network = multiple * load.size / timing.local_bandwidth, 0.0
     else:
         local, network = 0.0, multiple * load.size / timing.network_bandwidth
-    across = (spread.nodes - 1) / max(spread.ranks - 1, 1)
+    across = (group.nodes - 1) / max(group.ranks - 1, 1)
     latency = across * timing.network_latency + (1 - across) * timing.local_latency
     return Cost(timing.launch + hops * latency + local + network, local, network)
 
 
-def cost_of(timing: Timing, spread: GroupPlacement, load: Load) -> Cost:
-    return (_on_sockets if timing.uses_sockets else _on_gpu_links)(timing, spread, load)
+def cost_of(timing: Timing, group: GroupPlacement, load: Load) -> Cost:
+    if timing.uses_sockets:
+        return _on_sockets(timing, group, load)
+    if group.ranks == 1:
+        return Cost(timing.launch)
+    return min(_cost(timing, group, candidate) for candidate in _candidates(timing, group, load))

@@ -24,7 +24,7 @@ _STEPS = (4, 2, 1.4, 1.15, 1.06, 1.02, 1.007)
 
 
 class Sample(NamedTuple):
-    spread: GroupPlacement
+    placement: GroupPlacement
     load: Load
     time: float
 
@@ -64,14 +64,14 @@ def descend(
 
 
 def predict(timing: Timing, sample: Sample) -> float:
-    return costs.cost_of(timing, sample.spread, sample.load).time
+    return costs.cost_of(timing, sample.placement, sample.load).time
 
 
 def _bottlenecks(timing: Timing, sample: Sample) -> set[str]:
     """Returns the bandwidths that limit a sample between nodes: usually just the tighter one."""
     if timing.uses_sockets:
         return {"network_bandwidth"}
-    cost = costs.cost_of(timing, sample.spread, sample.load)
+    cost = costs.cost_of(timing, sample.placement, sample.load)
     if sample.time * _SURPRISING_RATIO < cost.time and cost.local:
         return {"local_bandwidth", "network_bandwidth"}
     is_network = cost.network > cost.local or sample.time > cost.time * _SURPRISING_RATIO
@@ -80,15 +80,15 @@ def _bottlenecks(timing: Timing, sample: Sample) -> set[str]:
 
 def constants_shown_by(timing: Timing, samples: Sequence[Sample]) -> list[str]:
     """Returns the fields of `Timing` that these measurements can determine."""
-    local_sizes = [sample.load.size for sample in samples if sample.spread.nodes == 1]
-    across = [sample for sample in samples if sample.spread.nodes > 1]
+    local_sizes = [sample.load.size for sample in samples if sample.placement.nodes == 1]
+    across = [sample for sample in samples if sample.placement.nodes > 1]
     across.sort(key=lambda sample: sample.load.size)
     names = {"launch", "local_latency"} if any(size <= _SMALL for size in local_sizes) else set()
     if any(size > _SMALL for size in local_sizes):
         names.add("local_bandwidth")
     if across and across[0].load.size <= _SMALL_ON_A_NETWORK:
         names.add("network_latency")
-    for largest in {(sample.spread, sample.load.pattern): sample for sample in across}.values():
+    for largest in {(sample.placement, sample.load.pattern): sample for sample in across}.values():
         if largest.load.size > _SMALL:
             names |= _bottlenecks(timing, largest)
     return sorted(names)

@@ -36,9 +36,8 @@ def _add_node(graph: nx.Graph[str], cluster: Cluster, node: int) -> None:
         for nic in cluster.nics_of(gpu):
             source = name if timing.has_nvlink else switch
             rate = min(timing.pcie, cluster.nic)
-            _add_link(
-                graph, source, cluster.nic_name(nic), "pcie", rate, cluster.pcie_link(gpu, nic)
-            )
+            number = cluster.pcie_link(gpu, nic)
+            _add_link(graph, source, cluster.nic_name(nic), "pcie", rate, number)
     for nic in cluster.nics_in(node):
         name, leaf = cluster.nic_name(nic), f"leaf{cluster.leaf_of(nic)}"
         graph.add_nodes_from([(name, {"kind": "nic"}), (leaf, {"kind": "leaf"})])

@@ -36,23 +36,45 @@ class Demand(NamedTuple):
 
 
 class Flow:
-    """An operation that is under way. It goes at the pace of its most overloaded link."""
+    """An operation that is under way on a path. It goes at the pace of its most overloaded link."""
 
     __slots__ = (
         *("_clock", "_done", "_due", "_overloads", "_since", "_slowdown", "_timer", "_work_left"),
-        *("demand", "drag", "loads"),
+        *("_path", "demand", "loads", "throttling"),
     )
 
     def __init__(
-        self, clock: FlowClock, time: int, demand: Demand, done: Callable[[Flow], None]
+        self, clock: FlowClock, path: SharedPath, time: int, demand: Demand, done: FlowCallback
     ) -> None:
-        self._clock, self._done, self.demand = clock, done, demand
+        self._clock, self._path, self._done, self.demand = clock, path, done, demand
         self._work_left, self._since, self._slowdown = float(time), clock.now, 1.0
-        self._overloads: dict[float, int] = {}  # how many ports have each utilization above 1
-        self.loads: dict[_Port, int] = {}
-        self.drag = 1.0  # a throttled link makes it this much slower even alone, and so lighter
+        self.throttling = 1.0  # a throttled link makes it this much slower, and so lighter
         self._due = clock.now + time
         self._set_timer()
+        self._enter()
+
+    def _enter(self) -> None:
+        self._overloads: dict[float, int] = {}  # how many ports have each utilization above 1
+        self.loads: dict[_Port, int] = {}
+        self._path.flows[self] = None
+        affected = {self: None}
+        for port, group in self._path.ports:
+            port.add(self, group, affected)
+        _retime(affected)
+
+    def _leave(self) -> None:
+        del self._path.flows[self]
+        affected: _Flows = {}
+        for port, amount in self.loads.items():
+            del port.flows[self]
+            port.update(port.load - amount, port.capacity, affected)
+        _retime(affected)
+
+    def set_throttling(self, throttling: float) -> None:
+        if throttling != self.throttling:
+            self._leave()
+            self.throttling = throttling
+            self._enter()
 
     def utilization_changed(self, before: float, after: float) -> None:
         """Records a change on one of the flow's ports. The caller must then call `retime`."""
@@ -62,12 +84,8 @@ class Flow:
         if after > 1:
             overloads[after] = overloads.get(after, 0) + 1
 
-    def reset(self, drag: float) -> None:
-        """Forgets the flow's ports, which it must have left. The caller must then call `retime`."""
-        self.drag, self._overloads, self.loads = drag, {}, {}
-
     def retime(self) -> None:
-        slowdown, now = self.drag * max(self._overloads, default=1.0), self._clock.now
+        slowdown, now = self.throttling * max(self._overloads, default=1.0), self._clock.now
         if slowdown != self._slowdown:
             self._work_left = max(self._work_left - (now - self._since) / self._slowdown, 0)
             self._since, self._slowdown = now, slowdown
@@ -86,9 +104,11 @@ class Flow:
             self._set_timer()
         else:
             self._timer = -math.inf
+            self._leave()
             self._done(self)
 
 
+FlowCallback = Callable[[Flow], None]
 _Flows = dict[Flow, None]  # a set that keeps its order
 
 
@@ -127,7 +147,7 @@ class _Port:
         if flow not in self.flows:
             self.flows[flow], flow.loads[self] = None, 0
             flow.utilization_changed(0, self.load / self.capacity)
-        amount = int(flow.demand.on(group) / flow.drag * _FULL)
+        amount = int(flow.demand.on(group) / flow.throttling * _FULL)
         flow.loads[self] += amount
         self.update(self.load + amount, self.capacity, affected)
 
@@ -151,8 +171,8 @@ class BandwidthSharing:
             self._tiers.add(Tier.UPLINK)
         self._ports: dict[int, _Port] = {}  # by directed link
 
-    def lane(self, path: TrafficPath) -> SharedPath:
-        """Registers a path, so that flows can enter it."""
+    def register(self, path: TrafficPath) -> SharedPath:
+        """Returns the path in the form that its flows take."""
         shared = SharedPath()
         for group in path.link_groups:
             if group.tier is Tier.UPLINK:
@@ -174,30 +194,6 @@ class BandwidthSharing:
                 self._ports.update(dict.fromkeys(wanted, port))
             ports.append(port)
         return ports
-
-    def enter(self, path: SharedPath, flow: Flow) -> None:
-        path.flows[flow] = None
-        affected = {flow: None}
-        for port, group in path.ports:
-            port.add(flow, group, affected)
-        _retime(affected)
-
-    def leave(self, path: SharedPath, flow: Flow) -> None:
-        del path.flows[flow]
-        affected: _Flows = {}
-        for port, amount in flow.loads.items():
-            del port.flows[flow]
-            port.update(port.load - amount, port.capacity, affected)
-        _retime(affected)
-
-    def set_drag(self, path: SharedPath | None, flow: Flow, drag: float) -> None:
-        """Changes a flow's drag. `path` is None for a flow that shares no links."""
-        if path is not None:
-            self.leave(path, flow)
-        flow.reset(drag)
-        if path is not None:
-            self.enter(path, flow)
-        flow.retime()
 
     def limit(self, links: Iterable[int], share: float) -> None:
         """Leaves each of these links with this fraction of its bandwidth."""

@@ -23,7 +23,7 @@ from emulator.runtime.output import Echo
 from hwmode import protocol
 from hwmode.launch.worker_pool import START_TIMEOUT, Worker
 from hwmode.record import entries
-from hwmode.record.log import RawLog, Termination
+from hwmode.record.rank_log import RankLog, Termination
 from hwmode.settings import Hardware
 
 _SIGTERM_GRACE = SECOND
@@ -36,7 +36,7 @@ class AttemptMonitor:
     def __init__(
         self, job: Job, hardware: Hardware, workers: Sequence[Worker], echo: Echo | None
     ) -> None:
-        self.logs = [RawLog(echo) for _ in workers]
+        self.logs = [RankLog(rank, echo) for rank in range(len(workers))]
         self.injections: list[Injection] = []
         self._job, self._hardware, self._workers = job, hardware, workers
         self._clock_offsets = [worker.clock_offset() for worker in workers]

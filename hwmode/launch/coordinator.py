@@ -22,12 +22,12 @@ from emulator.model.trace.waits import Status
 from emulator.model.units import to_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol
-from hwmode.launch import connections
 from hwmode.launch.attempt import AttemptMonitor
+from hwmode.launch.connections import CoordinatorServer
 from hwmode.launch.placement import RankPlacement, place_ranks
 from hwmode.launch.worker_pool import Worker, WorkerPool, worker_pool_for
 from hwmode.record.assembly import assemble, rank_locations
-from hwmode.record.stale_keys import note_stale_keys
+from hwmode.record.failures import note_stale_keys
 from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
 
 _RESTART_TIMEOUT = 60.0
@@ -61,14 +61,8 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
     pickled(job)  # fails now if it is going to, before any worker starts
     with worker_pool_for(job.world, has_agent=job.max_restarts > 0) as pool:
         coordinator = _Coordinator(hardware, pool, echo)
-        if job.max_restarts:
-            with coordinator.cleaning_up_on_error():
-                execution = coordinator.run_under_agent(job)
-        else:
-            infos = [worker.info for worker in pool.workers]
-            placements = place_ranks(job, infos, hardware.share_gpus)
-            with coordinator.cleaning_up_on_error():
-                execution = coordinator.run_on_pool(job, placements)
+        run = coordinator.run_under_agent if job.max_restarts else coordinator.run_on_pool
+        execution = run(job)
     if coordinator.missing_requirement is not None:
         raise MachineError(coordinator.missing_requirement)
     return execution
@@ -83,7 +77,7 @@ class _Coordinator:
         self.missing_requirement: str | None = None  # as reported by a rank that then failed
 
     @contextlib.contextmanager
-    def cleaning_up_on_error(self) -> Iterator[None]:
+    def _cleaning_up_on_error(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
@@ -97,25 +91,28 @@ class _Coordinator:
             self._pool.abandon()
             raise
 
-    def run_on_pool(self, job: Job, placements: list[RankPlacement]) -> Execution:
+    def run_on_pool(self, job: Job) -> Execution:
+        infos = [worker.info for worker in self._pool.workers]
+        placements = place_ranks(job, infos, self._hardware.share_gpus)
         workers = [self._pool.workers[placement.worker.rank] for placement in placements]
-        job = self._serve_store(job, workers[0])
-        return run_attempts(job, lambda attempt: self._attempt(attempt, workers, placements))
+        with self._cleaning_up_on_error():
+            job = self._serve_store(job, workers[0])
+            return run_attempts(job, lambda attempt: self._attempt(attempt, workers, placements))
 
     def run_under_agent(self, job: Job) -> Execution:
         host = self._pool.workers[0]
-        with contextlib.closing(connections.CoordinatorServer(self._pool.host)) as server:
-            preloads, address = _preloads(job).torch, server.address
-            agent = protocol.AgentSpec(
-                job.world, job.max_restarts, job.options.run_id, preloads, address
-            )
-            job = self._serve_store(job, host, agent)
-            execution = run_attempts(job, functools.partial(self._attempt_under_agent, server))
-        host.send(protocol.StopRun())
-        host.receive()
+        with self._cleaning_up_on_error():
+            with contextlib.closing(CoordinatorServer(self._pool.host)) as server:
+                agent = protocol.AgentSpec(
+                    job.world, job.max_restarts, job.options.run_id, _preloads(job), server.address
+                )
+                job = self._serve_store(job, host, agent)
+                execution = run_attempts(job, functools.partial(self._attempt_under_agent, server))
+            host.send(protocol.StopRun())
+            host.receive()
         return execution
 
-    def _attempt_under_agent(self, server: connections.CoordinatorServer, job: Job) -> Execution:
+    def _attempt_under_agent(self, server: CoordinatorServer, job: Job) -> Execution:
         workers: list[Worker] = []
         try:
             self._pool.accept_workers(server, workers, job.world, _RESTART_TIMEOUT)
@@ -144,7 +141,7 @@ class _Coordinator:
         hardware = self._hardware
         monitor = AttemptMonitor(job, hardware, workers, self._echo)
         self._current = job, monitor
-        monitor.run(_start_commands(job, hardware, self._pool, self._store_port, placements))
+        monitor.run(self._start_commands(job, placements))
         monitor.stop()
         self._current = None
         reported = (log.missing_requirement for log in monitor.logs if log.has_failed)
@@ -162,28 +159,24 @@ class _Coordinator:
                 trace.notices.append(notice.text)
         return Execution(trace, values, [log.output for log in monitor.logs])
 
-
-def _start_commands(
-    job: Job, hardware: Hardware, pool: WorkerPool, store_port: int, placements: list[RankPlacement]
-) -> list[protocol.StartRank]:
-    preloads, data = _preloads(job), pickled(job)
-    return [
-        protocol.StartRank(
-            rank,
-            data,
-            preloads.torch,
-            preloads.libraries,
-            None if pool.under_torchrun else dict(os.environ),
-            job.environment(rank) | placement.variables,
-            ENVIRONMENT_DEFAULTS | placement.defaults | _watchdog_variables(hardware.scale),
-            os.getcwd(),
-            import_path(),
-            placement.gpu,
-            (pool.host, store_port),
-            hardware.scale,
-        )
-        for rank, placement in enumerate(placements)
-    ]
+    def _start_commands(self, job: Job, places: list[RankPlacement]) -> list[protocol.StartRank]:
+        preloads, data, scale = _preloads(job), pickled(job), self._hardware.scale
+        return [
+            protocol.StartRank(
+                rank,
+                data,
+                preloads,
+                None if self._pool.under_torchrun else dict(os.environ),
+                job.environment(rank) | placement.variables,
+                ENVIRONMENT_DEFAULTS | placement.defaults | _watchdog_variables(scale),
+                os.getcwd(),
+                import_path(),
+                placement.gpu,
+                (self._pool.host, self._store_port),
+                scale,
+            )
+            for rank, placement in enumerate(places)
+        ]
 
 
 def _watchdog_variables(scale: float) -> dict[str, str]:
@@ -195,8 +188,6 @@ def _watchdog_variables(scale: float) -> dict[str, str]:
 
 def _preloads(job: Job) -> Preloads:
     """Imports happen before the clock starts, since they take a different time on each rank."""
-    return (
-        Preloads(("emulator.steps.with_data.interpreter",))
-        if job.runs_steps
-        else preloads_of(job.program)
-    )
+    if job.runs_steps:
+        return Preloads(("emulator.steps.with_data.interpreter",))
+    return preloads_of(job.program)

@@ -162,21 +162,18 @@ class Supervisor:
         return protocol.StoreInfo(port, spare_port, self._scratch)
 
     def _start(self, command: protocol.StartRank) -> None:
-        for module in command.preloads:
+        for module in command.preloads.torch:
             import_quietly(module)
-        pipes = {name: os.pipe() for name in (*STREAMS, protocol.RECORDS, protocol.STACK)}
+        self._pipes, write_ends = {}, {}
+        for name in (*STREAMS, protocol.RECORDS, protocol.STACK):
+            read_end, write_ends[name] = os.pipe()
+            self._pipes[read_end] = name
         proceed_fd, self._proceed_fd = os.pipe()
-        self._pipes = {ours: name for name, (ours, _) in pipes.items()}
         self._folder = process_tree.make_process_folder()
         self._rank_pid = self._fork()
         if self._rank_pid == 0:
-            run_real_rank(
-                command,
-                {name: theirs for name, (_, theirs) in pipes.items()},
-                proceed_fd,
-                self._folder,
-            )
-        for fd in (proceed_fd, *(theirs for _, theirs in pipes.values())):
+            run_real_rank(command, write_ends, proceed_fd, self._folder)
+        for fd in (proceed_fd, *write_ends.values()):
             os.close(fd)
 
     def _close_pipes(self) -> None:
@@ -206,7 +203,7 @@ def _run_store(host: str, port: int, fd: int) -> NoReturn:
 def _prepare_agent(agent: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
     from hwmode.rank.agent import run_agent  # late, as few runs need the launcher's modules
 
-    for module in agent.preloads:
+    for module in agent.preloads.torch:
         import_quietly(module)
     return functools.partial(run_agent, agent, work=_run_agent_worker)
 

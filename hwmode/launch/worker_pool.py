@@ -148,8 +148,8 @@ class WorkerPool:
         else:
             self.shut_down(status=3)
 
-    def close(self, status: int = 0) -> None:
-        self.shut_down(status)
+    def close(self) -> None:
+        self.shut_down()
         self._log.close()
 
 

@@ -67,20 +67,15 @@ def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable
         rank.run(faults.while_connecting())
     backend = torch_groups.backend_for(rank.job, request)
     if lack := _lack_for_this_world(backend):
-        rank.pipe.write(entries.MissingRequirement(lack))
+        rank.record(entries.MissingRequirement(lack))
     torch_groups.record_new_group(rank, request)
     timeout = rank.scaled(request.timeout)
     if request.position is None:
         return create(backend=backend, timeout=timeout)
     location, group_id = location_of(request.store), next(_group_ids)
+    prefix, is_default = f"{location.prefix}{request.name}/", not dist.is_initialized()
     spec = GroupSpec(
-        0,
-        f"{location.prefix}{request.name}/",
-        request.name,
-        request.position,
-        request.size,
-        request.members,
-        not dist.is_initialized(),
+        0, prefix, request.name, request.position, request.size, request.members, is_default
     )
     unscaled = from_seconds(request.timeout.total_seconds()) if request.timeout else 0
     wait = entries.WaitForGroup(group_id, location.store, spec, capture_site(), backend, unscaled)
@@ -88,15 +83,11 @@ def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable
         group, store = create(backend=backend, timeout=timeout)
     if any_driving_rank():
         torch_groups.register(group, GroupState(group_id))
-        weakref.finalize(group, rank.pipe.write, entries.GroupLeft(group_id)).atexit = False
+        weakref.finalize(group, rank.record, entries.GroupLeft(group_id)).atexit = False
     return group, store
-
-
-def _set_timeout(rank: RealRank, real: Callable[..., None], group: Any, timeout: Any) -> None:
-    real(group, rank.scaled(timeout))
 
 
 def install(patches: Patches, rank: RealRank) -> None:
     torch_groups.around_creation(patches, functools.partial(_create, rank))
     if hasattr(dist.ProcessGroup, "set_timeout"):
-        patches.wrap(dist.ProcessGroup, "set_timeout", functools.partial(_set_timeout, rank))
+        patches.wrap(dist.ProcessGroup, "set_timeout", rank.around_set_timeout)

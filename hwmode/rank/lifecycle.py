@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import pickle
 import sys
 import time
 import traceback
@@ -19,7 +18,7 @@ from emulator.c10d.tensors import races
 from emulator.hosts.process import child
 from emulator.hosts.process.preload.modules import import_quietly
 from emulator.hosts.program import run_rank
-from emulator.model.job import Job, Script
+from emulator.model.job import Script
 from emulator.model.units import from_seconds
 from emulator.runtime.clock import REAL_TIME_PACKAGES
 from emulator.runtime.output import STREAMS
@@ -29,7 +28,6 @@ from emulator.runtime.seeding.random_state import seed_global_generators
 from hwmode import protocol
 from hwmode.rank import groups, operations, stores
 from hwmode.rank.real_rank import RealRank
-from hwmode.rank.recording import RecordPipe
 from hwmode.record import entries
 
 
@@ -46,23 +44,23 @@ _ALIASES = Aliases([*set_up_calls.ALIASES, (time.sleep, StandIn(time.sleep, _sle
 
 
 def run_real_rank(
-    start: protocol.StartRank, pipes: dict[str, int], cue: int, folder: str
+    start: protocol.StartRank, pipes: dict[str, int], proceed_fd: int, folder: str
 ) -> NoReturn:
     """Runs in a fork of the supervisor, and never returns into it."""
     try:
         child.record_inherited_modules()
         child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[protocol.STACK])
-        _take_on_the_environment(start)
+        _set_up_environment(start)
         with Patches() as patches:
-            _run(start, RecordPipe(pipes[protocol.RECORDS], cue), patches)
+            _run(start, RealRank(start, pipes[protocol.RECORDS], proceed_fd), patches)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _take_on_the_environment(start: protocol.StartRank) -> None:
+def _set_up_environment(start: protocol.StartRank) -> None:
     environment = dict(os.environ) if start.environment is None else start.environment
     os.environ.clear()
     os.environ.update(start.defaults | environment | start.variables)
@@ -73,13 +71,12 @@ def _take_on_the_environment(start: protocol.StartRank) -> None:
     if start.gpu is not None:
         torch.cuda.set_device(start.gpu)
         torch.cuda.synchronize()  # creates the CUDA context before the clock starts
-    for module in start.libraries:
+    for module in start.preloads.libraries:
         import_quietly(module)
 
 
-def _run(start: protocol.StartRank, pipe: RecordPipe, patches: Patches) -> NoReturn:
-    job: Job = pickle.loads(start.job)
-    rank = RealRank(job, start.rank, pipe, start.time_scale)
+def _run(start: protocol.StartRank, rank: RealRank, patches: Patches) -> NoReturn:
+    job = rank.job
     call = getattr(job.program, "call", None)
     patches.enter_context(_ALIASES.swapped([getattr(call, "__globals__", {})]))
     for seam in (groups, operations, stores):
@@ -87,11 +84,11 @@ def _run(start: protocol.StartRank, pipe: RecordPipe, patches: Patches) -> NoRet
     races.install(patches)
     replicas.watch_models(patches)
     seed_global_generators(job, start.rank)
-    pipe.write(entries.Ready())
-    pipe.await_cue()
+    rank.record(entries.Ready())
+    rank.wait_to_proceed()
     rank.started = time.monotonic_ns()
     clean_up = functools.partial(child.exit_handlers, isinstance(job.program, Script))
     open_store = functools.partial(dist.TCPStore, *start.store)
     last = run_rank(rank, clean_up, open_store)
     rank.ops.poll()
-    pipe.exit(last)
+    rank.exit(last)

@@ -66,7 +66,7 @@ class _RealIssuer:
         with torch._C.DisableTorchFunction():
             self._device = next(tensors_in(args)).device
             self._policy = _policy_of(group, self._device)
-        self._is_on_the_host = self._policy is not None and not self._policy.traits.uses_streams
+        self._is_cpu_backend = self._policy is not None and not self._policy.traits.uses_streams
         self._latest: RealOp | None = None
         self.boxed_work: Any = None  # for a blocking call NCCL boxes a null Work
 
@@ -74,19 +74,19 @@ class _RealIssuer:
         rank, slot, device = self._rank, self._slot, self._device
         rank.ops.poll()
         op = self._latest = self._record(call)
-        if self._is_on_the_host and device.type == "cpu" and any_driving_rank():
+        if self._is_cpu_backend and device.type == "cpu" and any_driving_rank():
             with torch._C.DisableTorchFunction():
-                self._look_for_hazards(call, op)
+                self._check_hazards(call, op)
         if (timeout := call.spec.timeout_ms) > 0:
             timeout = max(round(timeout * rank.time_scale), 1)
         try:
             returned: Any = slot.original(self._keys, *write_call(call, self._args, timeout))
         except Exception as error:
-            self._after_a_refusal(op, str(error))
+            self._on_call_error(op, str(error))
             raise
         self.boxed_work = returned[1] if slot.returns == 2 else returned
         work = None if slot.returns == 0 else dist.Work.unbox(self.boxed_work)
-        gpu = device.index if device.type == "cuda" and not self._is_on_the_host else None
+        gpu = device.index if device.type == "cuda" and not self._is_cpu_backend else None
         if gpu is not None and (batch := rank.ops.batches.get(self.group_key)) is not None:
             batch.append(op)
             return work
@@ -104,10 +104,10 @@ class _RealIssuer:
             op.seq = group.next_seq(spec.is_message)
             marks = tuple(mark.add(signature, continues) for mark in rank.marks)
             about = signature, call.site, continues, marks
-            rank.pipe.write(entries.OpPosted(op.ids[-1], group.id, op.seq, *about))
+            rank.record(entries.OpPosted(op.ids[-1], group.id, op.seq, *about))
         return op
 
-    def _after_a_refusal(self, op: RealOp, error: str) -> None:
+    def _on_call_error(self, op: RealOp, error: str) -> None:
         """A call that raised before it reached the peers is taken out of the trace."""
         if op.watch is not None:  # the call has left no Work to wait for
             self._rank.part(RaceWatcher).release(op.watch)
@@ -117,10 +117,10 @@ class _RealIssuer:
         op.has_ended = True
         self._rank.ops.observe(op)
         for each in op.ids:
-            self._rank.pipe.write(entries.OpRetracted(each))
+            self._rank.record(entries.OpRetracted(each))
             self.group_key.undo_seq(op.kind in POINT_TO_POINT)
 
-    def _look_for_hazards(self, call: Invocation, op: RealOp) -> None:
+    def _check_hazards(self, call: Invocation, op: RealOp) -> None:
         spec, races = call.spec, self._rank.part(RaceWatcher)
         if call.tensors is None or any(tensor.is_sparse for tensor in spec.share):
             return

@@ -80,7 +80,7 @@ class RealOp:
             if not self.has_ended:
                 self.error, self.has_ended, self.probe = error, True, None
                 for op in self.ids:
-                    self._rank.pipe.write(entries.OpEnded(op, error, source))
+                    self._rank.record(entries.OpEnded(op, error, source))
                 self._run_actions()
 
     def when_over(self, action: WhenOver) -> None:

@@ -10,11 +10,11 @@ from typing import TypeVar
 from emulator.client.blocking import Blocking, as_generator, run_in_place
 from emulator.comm.protocol import Inject, Request
 from emulator.model.faults.fault import FaultKind
-from emulator.model.job import Job
 from emulator.model.units import to_seconds
 from emulator.runtime.call_sites import capture_site
+from hwmode.protocol import StartRank
 from hwmode.rank.pending_ops import RealOps
-from hwmode.rank.recording import RecordingRank, RecordPipe, real_sleep
+from hwmode.rank.recording import RecordingRank, real_sleep
 from hwmode.record import entries
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ _SIGNALS = {FaultKind.CRASH: signal.SIGKILL, FaultKind.STALL: signal.SIGSTOP}
 
 
 class RealRank(RecordingRank):
-    def __init__(self, job: Job, index: int, pipe: RecordPipe, time_scale: float) -> None:
-        super().__init__(job, index, pipe, time_scale)
+    def __init__(self, start: StartRank, records_fd: int, proceed_fd: int) -> None:
+        super().__init__(start, records_fd, proceed_fd)
         self.ops = RealOps(self)
         self.started = monotonic_ns()
 
@@ -43,11 +43,11 @@ class RealRank(RecordingRank):
         assert isinstance(request, Inject)
         kind = self.job.faults[request.fault].kind
         self.ops.poll()  # or a kill could lose the end of an operation
-        self.pipe.write(request)
+        self.record(request)
         if kind in _SIGNALS:
             signal.pthread_kill(threading.get_ident(), _SIGNALS[kind])
         elif kind in entries.COORDINATOR_FAULTS:
-            self.pipe.await_cue()
+            self.wait_to_proceed()
 
     def sleep(self, duration: int) -> None:
         with self.blocked(entries.WaitForTime(capture_site())):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from time import monotonic_ns
 from typing import Any, NoReturn
 
 from emulator.comm.protocol import Exit, Note
 from emulator.hosts.process.return_values import pack
-from emulator.model.job import Job
 from emulator.runtime.rank_base import RankBase, any_driving_rank
+from hwmode.protocol import StartRank
 from hwmode.record import entries
 
 real_sleep = time.sleep
@@ -22,46 +23,42 @@ real_sleep = time.sleep
 _EXIT_DELAY = 0.1
 
 
-class RecordPipe:
+class RecordingRank(RankBase):
     """Each entry is with the supervisor before the rank goes on, so no kill can lose it."""
 
-    def __init__(self, fd: int, cue: int) -> None:
-        self._fd, self._cue = fd, cue
+    def __init__(self, start: StartRank, records_fd: int, proceed_fd: int) -> None:
+        super().__init__()
+        self.job, self.index = pickle.loads(start.job), start.rank
+        self.time_scale, self.activity, self.marks = start.time_scale, 0, []
+        self.deferred_error: BaseException | None = None  # that a fault raised on another thread
+        self._records_fd, self._proceed_fd = records_fd, proceed_fd
         self._writing = threading.RLock()  # a finalizer may write in the middle of a write
         self._pid = os.getpid()
 
-    def write(self, entry: object) -> None:
+    def record(self, entry: object) -> None:
         if os.getpid() != self._pid:  # the rank's forks are not recorded
             return
         with self._writing:
             unsent = memoryview(entries.encode(monotonic_ns(), entry))
             while unsent:
-                unsent = unsent[os.write(self._fd, unsent) :]
+                unsent = unsent[os.write(self._records_fd, unsent) :]
 
-    def await_cue(self) -> None:
+    def tell(self, note: Note) -> None:
+        self.record(note)
+
+    def wait_to_proceed(self) -> None:
         """Blocks until the supervisor lets the rank go on, and exits if the supervisor is gone."""
-        if not os.read(self._cue, 1):
+        if not os.read(self._proceed_fd, 1):
             os._exit(1)
 
     def exit(self, last: Exit) -> NoReturn:
         value, notice = pack(last.value)
         if notice is not None:
-            self.write(notice)
-        self.write(last._replace(value=value))
+            self.record(notice)
+        self.record(last._replace(value=value))
         if last.error is None:
             real_sleep(_EXIT_DELAY)
         os._exit(0)
-
-
-class RecordingRank(RankBase):
-    def __init__(self, job: Job, index: int, pipe: RecordPipe, time_scale: float) -> None:
-        super().__init__()
-        self.job, self.index, self.pipe, self.time_scale = job, index, pipe, time_scale
-        self.record, self.activity, self.marks = pipe.write, 0, []
-        self.deferred_error: BaseException | None = None  # that a fault raised on another thread
-
-    def tell(self, note: Note) -> None:
-        self.pipe.write(note)
 
     def flush(self) -> None:
         self.in_hand = None
@@ -72,6 +69,9 @@ class RecordingRank(RankBase):
             return value
         return max(value * self.time_scale, timedelta(milliseconds=1))
 
+    def around_set_timeout(self, real: Callable[..., None], owner: object, timeout: Any) -> None:
+        real(owner, self.scaled(timeout))
+
     @contextlib.contextmanager
     def blocked(self, call: entries.BlockingCall) -> Iterator[None]:
         """Records a wait and its end. Only the main thread's waits are the rank's."""
@@ -79,13 +79,13 @@ class RecordingRank(RankBase):
             yield
             return
         self.in_hand = None
-        self.pipe.write(call)
+        self.record(call)
         try:
             yield
         except BaseException as error:
-            self.pipe.write(entries.CallReturned(str(error)))
+            self.record(entries.CallReturned(str(error)))
             raise
-        self.pipe.write(entries.CallReturned())
+        self.record(entries.CallReturned())
 
     def raise_any_deferred_error(self) -> None:
         error, self.deferred_error = self.deferred_error, None

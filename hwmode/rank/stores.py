@@ -63,9 +63,8 @@ def _open_tcp(
     port, is_server = given["port"], bool(given["is_master"])
     is_server &= not (rank.job.has_launcher and port == rank.job.options.master_port)
     expected = given["world_size"] if is_server and given["wait_for_workers"] else None
-    with rank.blocked(
-        entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
-    ):
+    wait = entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
+    with rank.blocked(wait):
         init(store, **given | {"timeout": rank.scaled(given["timeout"])})
     _locations[store] = StoreLocation(f"port {store.port}")
     return None
@@ -75,9 +74,8 @@ def _open_other(init: Callable[..., None], store: Any, /, *args: Any, **kwargs: 
     init(store, *args, **kwargs)
     if isinstance(store, dist.PrefixStore):
         under = location_of(store.underlying_store)
-        _locations[store] = under._replace(
-            prefix=f"{under.prefix}{kwargs.get('prefix') or args[0]}/"
-        )
+        prefix = kwargs.get("prefix") or args[0]
+        _locations[store] = StoreLocation(under.store, f"{under.prefix}{prefix}/")
         return
     is_file = isinstance(store, dist.FileStore)
     own = f"hash store {next(_hash_stores)} of {os.environ.get('RANK')}"
@@ -88,10 +86,6 @@ def _open_other(init: Callable[..., None], store: Any, /, *args: Any, **kwargs: 
 def _clone(clone: Callable[[dist.Store], dist.Store], store: dist.Store) -> dist.Store:
     _locations[duplicate := clone(store)] = location_of(store)
     return duplicate
-
-
-def _set_timeout(rank: RealRank, real: Callable[..., None], store: Any, timeout: timedelta) -> None:
-    real(store, rank.scaled(timeout))
 
 
 def _call(
@@ -110,7 +104,7 @@ def _call(
 
     def make() -> Any:
         if method in STORE_WRITES and method != "delete_key":
-            rank.pipe.write(entries.KeysWritten(location.store, keys))
+            rank.record(entries.KeysWritten(location.store, keys))
         with rank.blocked(entries.WaitForKeys(location.store, keys, site, method in STORE_WAITS)):
             return real(store, *args, **kwargs)
 
@@ -142,6 +136,6 @@ def install(patches: Patches, rank: RealRank) -> None:
     unscaled = property(lambda store: _real_timeout(store) / rank.time_scale)
     patches.set(dist.Store, "timeout", unscaled)
     patches.wrap(dist.Store, "clone", _clone)
-    patches.wrap(dist.Store, "set_timeout", functools.partial(_set_timeout, rank))
+    patches.wrap(dist.Store, "set_timeout", rank.around_set_timeout)
     for method in STORE_CALLS.keys() & vars(dist.Store).keys():
         patches.wrap(dist.Store, method, functools.partial(_call, rank, method))

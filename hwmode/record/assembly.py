@@ -23,7 +23,6 @@ from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import NoProgress, RankLocations, RankWait, Status
 from emulator.model.units import MILLISECOND, SECOND
 from hwmode.record.failures import FailureAnalysis
-from hwmode.record.log import RawLog
 from hwmode.record.matching import LogMatcher
 from hwmode.record.rank_log import RankLog
 
@@ -34,7 +33,7 @@ _QUIET_BEFORE_HANG = SECOND
 
 
 def assemble(
-    job: Job, logs: Sequence[RawLog], injections: Sequence[Injection], time_scale: float = 1
+    job: Job, logs: Sequence[RankLog], injections: Sequence[Injection], time_scale: float = 1
 ) -> Trace:
     trace = Trace(
         job.world, faults=job.faults, is_real=True, time_scale=time_scale, deterministic=False
@@ -42,22 +41,20 @@ def assemble(
     trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
     trace.launcher_port = job.options.master_port if job.has_launcher else None
-    rank_logs = [RankLog(rank, log) for rank, log in enumerate(logs)]
-    matcher = LogMatcher(trace, rank_logs)
+    matcher = LogMatcher(trace, logs)
     matcher.match()
-    for rank_log in rank_logs:
-        _copy_events(trace, rank_log)
-    trace.events.sort(key=lambda event: event.time)
     last_progress = max((c.ended or 0 for c in trace.calls if c.error is None), default=0)
-    for rank_log in rank_logs:
-        if rank_log.end.status in (Status.KILLED, Status.STUCK):
-            quiet = (rank_log.end.time - last_progress) * time_scale
+    for log in logs:
+        _copy_events(trace, log)
+        if log.end.status in (Status.KILLED, Status.STUCK):
+            quiet = (log.end.time - last_progress) * time_scale
             was_progressing = last_progress > 0 and quiet < _QUIET_BEFORE_HANG
-            rank_log.end = rank_log.end._replace(wait=_last_wait(trace, rank_log, was_progressing))
+            log.end = log.end._replace(wait=_last_wait(trace, log, was_progressing))
+    trace.events.sort(key=lambda event: event.time)
     if any(log.termination and log.termination.is_overdue for log in logs):
         trace.notices.append(_DEADLINE_NOTICE)
-    FailureAnalysis(trace, rank_logs, matcher.store_hosts, round(_SLACK / time_scale)).record()
-    trace.ends = {rank_log.rank: rank_log.end for rank_log in rank_logs}
+    FailureAnalysis(trace, logs, matcher.store_hosts, round(_SLACK / time_scale)).record()
+    trace.ends = {log.rank: log.end for log in logs}
     trace.duration = max(end.time for end in trace.ends.values())
     digest = Digest()
     for call in trace.calls:
@@ -67,47 +64,47 @@ def assemble(
     return trace
 
 
-def _last_wait(trace: Trace, rank_log: RankLog, was_progressing: bool) -> RankWait | None:
+def _last_wait(trace: Trace, log: RankLog, was_progressing: bool) -> RankWait | None:
     """Returns what a rank that was terminated had been waiting for."""
-    time, termination = rank_log.end.time, rank_log.raw.termination
-    wait = rank_log.wait_at(time)
+    time, termination = log.end.time, log.termination
+    wait = log.wait_at(time)
     for stall in trace.injections:
-        is_stalled = stall.fault.kind is FaultKind.STALL and rank_log.rank in stall.victims
+        is_stalled = stall.fault.kind is FaultKind.STALL and log.rank in stall.victims
         if is_stalled and time < stall.until:
-            return RankWait(rank_log.rank, NoProgress.FROZEN, rank_log.last_site(), stall.time)
+            return RankWait(log.rank, NoProgress.FROZEN, log.last_site(), stall.time)
     is_overdue = termination is not None and termination.is_overdue
     if is_overdue and (was_progressing or wait is None or wait.subject is NoProgress.SLEEPING):
-        site = wait.site if wait else CallSite(dumped_frames(rank_log.raw.stack))
-        return RankWait(rank_log.rank, NoProgress.OVERDUE, site, time)
+        site = wait.site if wait else CallSite(dumped_frames(log.stack))
+        return RankWait(log.rank, NoProgress.OVERDUE, site, time)
     return wait
 
 
-def _copy_events(trace: Trace, rank_log: RankLog) -> None:
-    for time, entry in rank_log.raw.entries:
+def _copy_events(trace: Trace, log: RankLog) -> None:
+    for time, entry in log.entries:
         if isinstance(entry, RankEvent):
-            trace.events.append(TimedEvent(rank_log.rank, time, _renumbered(entry, rank_log)))
+            trace.events.append(TimedEvent(log.rank, time, _renumbered(entry, log)))
         elif isinstance(entry, TriggerMatched):
-            trace.trigger_counts[entry.fault, rank_log.rank] += 1
+            trace.trigger_counts[entry.fault, log.rank] += 1
         elif isinstance(entry, Notice) and entry.text not in trace.notices:
             trace.notices.append(entry.text)
 
 
-def _renumbered(event: RankEvent, rank_log: RankLog) -> RankEvent:
+def _renumbered(event: RankEvent, log: RankLog) -> RankEvent:
     """Replaces the rank's own group numbers with the trace's."""
     match event:
         case NewGroupCall(world):
-            return event._replace(world=rank_log.groups[world].id)
+            return event._replace(world=log.groups[world].id)
         case UnobservedError(group):
-            return event._replace(group=rank_log.groups[group].id)
+            return event._replace(group=log.groups[group].id)
         case ReplicaState((group, *rest)):
-            return event._replace(moment=(rank_log.groups[group].id, *rest))
+            return event._replace(moment=(log.groups[group].id, *rest))
         case ReplicaShapes((group, count)):
-            return event._replace(moment=(rank_log.groups[group].id, count))
+            return event._replace(moment=(log.groups[group].id, count))
     return event
 
 
 def rank_locations(
-    job: Job, logs: Sequence[RawLog], injections: Sequence[Injection]
+    job: Job, logs: Sequence[RankLog], injections: Sequence[Injection]
 ) -> RankLocations:
     """Returns where each rank was at an interruption. All must be marked as terminated."""
     locations: RankLocations = {}

@@ -7,17 +7,21 @@ effects first. A cause is therefore moved to just before its earliest effect.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from emulator.backends.gloo import rules as gloo
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.rendezvous import GroupJoin, StaleKey
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Failure, NoProgress, RankWait, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 from hwmode.record.errors import ErrorCause, cause_of, find_abort, store_timeout_ms
 from hwmode.record.rank_log import BlockedSpan, RankLog
+
+_time = operator.attrgetter("time")
 
 
 @dataclass(eq=False)
@@ -78,7 +82,7 @@ class FailureAnalysis:
 
     def _read_abort(self, log: RankLog) -> Call | None:
         """Marks and returns the call whose failure shows only on stderr, if there is one."""
-        abort, end = find_abort(log.raw.output.text("stderr")), log.end
+        abort, end = find_abort(log.output.text("stderr")), log.end
         if abort is None:
             return None
         timeout = round((abort.timeout_ms or 0) * MILLISECOND / self._trace.time_scale)
@@ -149,7 +153,7 @@ class FailureAnalysis:
         if cause is not None and error.time <= cause.time <= error.time + self._slack:
             if cause.timeout is not None:
                 cause.timeout.time = min(cause.timeout.time, error.time - 1)
-            elif (log := self._logs[cause.rank]).raw.exit is None:
+            elif (log := self._logs[cause.rank]).exit is None:
                 log.end = log.end._replace(time=min(log.end.time, error.time - 1))
 
     def _timeout_in(self, rank: int, group: Group) -> _LoggedError | None:
@@ -186,5 +190,38 @@ class FailureAnalysis:
         return min(in_time, key=unlikeliness, default=None)
 
 
-def _time(error: _LoggedError) -> int:
-    return error.time
+def note_stale_keys(trace: Trace, earlier_attempts: Sequence[GroupJoin]) -> None:
+    """Marks a rank that read a peer's old address from the store.
+
+    Gloo does not say which address it read, so this is inferred from a failure to connect under
+    keys that an earlier group had used.
+    """
+    failed = [
+        subject
+        for failure in trace.failures
+        if isinstance(subject := failure.wait.subject, GroupJoin)
+        and "connectFullMesh" in (failure.message or "")
+    ]
+    for reader in failed:
+        spec = reader.group_spec
+        same_keys = [join for join in trace.group_joins if join.group_spec[:2] == spec[:2]]
+        old = [join for join in earlier_attempts if join.group_spec.prefix == spec.prefix]
+        old += [join for join in same_keys if _is_superseded(join, same_keys)]
+        old = [join for join in old if join.rank != reader.rank]
+        peers = [join for join in old if join.group_spec.declared == spec.declared]
+        # Of the ranks that failed, only one that came before a peer can have read its old address.
+        first_to_fail = min(set(failed).intersection(same_keys), key=lambda join: join.posted)
+        if peers and reader is first_to_fail:
+            arrivals = {join.rank: join.posted for join in same_keys if join not in old}
+            writer = max(reversed(peers), key=lambda join: arrivals.get(join.rank, trace.duration))
+            key = f"{spec.prefix}/cpu//0/{writer.group_spec.position}"
+            reader.stale = StaleKey(key, writer, writer not in same_keys, did_harm=True)
+
+
+def _is_superseded(earlier: GroupJoin, same_keys: Sequence[GroupJoin]) -> bool:
+    return earlier.group is not None and any(
+        join.posted > earlier.posted
+        and join.group is not earlier.group
+        and join.rank in earlier.group.members
+        for join in same_keys
+    )

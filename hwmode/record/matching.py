@@ -133,7 +133,7 @@ class LogMatcher:
         writes = [
             (time, log.rank, entry)
             for log in self._logs
-            for time, entry in log.raw.entries
+            for time, entry in log.entries
             if isinstance(entry, entries.KeysWritten)
         ]
         first_writes: defaultdict[str, dict[str, tuple[int, int]]] = defaultdict(dict)

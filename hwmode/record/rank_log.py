@@ -1,16 +1,31 @@
-"""One rank's entries, turned into the calls, waits and end that a trace holds."""
+"""What one rank has reported, and the calls, waits and end that a trace makes of that."""
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass, field
+import pickle
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from emulator.comm.protocol import Exit
 from emulator.hosts.process.host import dumped_frames, error_of_exit_code
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.injections import Injection
 from emulator.model.trace.waits import RankEnd, RankWait, Status, WaitSubject
+from emulator.runtime.output import STREAMS, Echo, Output
+from hwmode import protocol
 from hwmode.record import entries
-from hwmode.record.log import RawLog
+
+
+class Termination(NamedTuple):
+    """The coordinator ended the rank. Nothing that it does afterwards counts."""
+
+    status: Status
+    time: int
+    injection: Injection | None = None
+    is_overdue: bool = False
 
 
 @dataclass(eq=False)
@@ -28,30 +43,76 @@ class BlockedSpan:
         return self.until < math.inf and self.error is None
 
 
-@dataclass(eq=False)
 class RankLog:
-    rank: int
-    raw: RawLog
-    spans: list[BlockedSpan] = field(default_factory=list)
-    groups: dict[int, Group] = field(default_factory=dict)  # by the rank's own numbers
-    calls: dict[int, Call] = field(default_factory=dict)
-    sources: dict[Call, int] = field(default_factory=dict)  # the senders of wildcard receives
-    left_at: dict[Group, int] = field(default_factory=dict)
+    def __init__(self, rank: int, echo: Echo | None = None) -> None:
+        self.rank, self.output = rank, Output(echo)
+        self.entries: list[tuple[int, object]] = []
+        self.spans: list[BlockedSpan] = []
+        self.stack = b""  # as faulthandler dumped it
+        self.exit: Exit | None = None
+        self.process_exit: protocol.RankExited | None = None
+        self.termination: Termination | None = None
+        self.missing_requirement: str | None = None
+        self.is_ready = self.serves_store = False
+        self._unread = bytearray()
+        self._open_spans: list[BlockedSpan] = []
+        # These are filled in after the run, when the ranks' logs are matched.
+        self.groups: dict[int, Group] = {}  # by the rank's own numbers
+        self.calls: dict[int, Call] = {}
+        self.sources: dict[Call, int] = {}  # the senders of wildcard receives
+        self.left_at: dict[Group, int] = {}
 
-    def __post_init__(self) -> None:
-        open_spans = []
-        for time, entry in self.raw.entries:
-            if isinstance(entry, entries.BlockingCall):
-                self.spans.append(BlockedSpan(entry, time))
-                open_spans.append(self.spans[-1])
-            elif isinstance(entry, entries.CallReturned):
-                span = open_spans.pop()
-                span.until, span.error = time, entry.error
-        self.end = self._read_end()
+    @property
+    def is_running(self) -> bool:
+        return not (self.exit or self.process_exit or self.termination)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.exit.error if self.exit else self.process_exit and self.process_exit.code)
+
+    def decode(self, chunk: protocol.PipeData) -> list[tuple[int, object]]:
+        """Returns the entries that this chunk completes, each with its reading of the clock."""
+        if chunk.pipe in STREAMS:
+            self.output.add(chunk.pipe, chunk.data)
+        elif chunk.pipe == protocol.STACK:
+            self.stack += chunk.data
+        else:
+            self._unread += chunk.data
+        complete, unread, header = [], self._unread, entries.LENGTH.size
+        while len(unread) >= header:
+            end = header + entries.LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
+                break
+            complete.append(pickle.loads(unread[header:end]))
+            del unread[:end]
+        return complete
+
+    def add(self, time: int, entry: object) -> bool:
+        """Returns False, and drops the entry, if the rank had been terminated by then."""
+        if self.termination is not None and time > self.termination.time:
+            return False
+        match entry:
+            case entries.Ready():
+                self.is_ready = True
+                return True
+            case entries.MissingRequirement(message):
+                self.missing_requirement = message
+            case entries.WaitForStore(is_server=True):
+                self.serves_store = True
+            case entries.CallReturned(error):
+                span = self._open_spans.pop()
+                span.until, span.error = time, error
+            case Exit():
+                self.exit = entry
+        if isinstance(entry, entries.BlockingCall):
+            self.spans.append(BlockedSpan(entry, time))
+            self._open_spans.append(self.spans[-1])
+        self.entries.append((time, entry))
+        return True
 
     def read_calls(self) -> None:
         """Call it once `groups` is filled in."""
-        for time, entry in self.raw.entries:
+        for time, entry in self.entries:
             match entry:
                 case entries.OpPosted(op, group_number, seq, signature, site, continues, marks):
                     group = self.groups[group_number]
@@ -81,22 +142,24 @@ class RankLog:
         return None
 
     def last_site(self) -> CallSite:
-        sites = (getattr(entry, "site", None) for _, entry in reversed(self.raw.entries))
+        sites = (getattr(entry, "site", None) for _, entry in reversed(self.entries))
         return next(filter(None, sites), CallSite())
 
-    def _read_end(self) -> RankEnd:
-        raw, termination, exited = self.raw, self.raw.termination, self.raw.process_exit
-        if raw.exit is not None:
-            error = raw.exit.error
-            time = next(time for time, entry in reversed(raw.entries) if entry is raw.exit)
+    @functools.cached_property
+    def end(self) -> RankEnd:
+        """Known only once the rank has stopped running. The analysis of failures may replace it."""
+        termination, exited = self.termination, self.process_exit
+        if self.exit is not None:
+            error = self.exit.error
+            time = next(time for time, entry in reversed(self.entries) if entry is self.exit)
             return RankEnd(Status.FAILED if error else Status.FINISHED, time, error)
         if termination is not None and termination.injection is not None:
             error = ErrorInfo("SIGKILL", "Killed", self.last_site().frames)
-            return RankEnd(
-                Status.FAILED, termination.time, error, fault=termination.injection.fault
-            )
+            fault = termination.injection.fault
+            return RankEnd(Status.FAILED, termination.time, error, fault=fault)
         if termination is not None and (exited is None or exited.time > termination.time):
             return RankEnd(termination.status, termination.time)
         assert exited is not None
-        error = error_of_exit_code(exited.code, dumped_frames(raw.stack) or self.last_site().frames)
+        frames = dumped_frames(self.stack) or self.last_site().frames
+        error = error_of_exit_code(exited.code, frames)
         return RankEnd(Status.FAILED if error else Status.FINISHED, exited.time, error)

@@ -16,7 +16,7 @@ from emulator.model.units import MILLISECOND
 from hwmode import protocol
 from hwmode.record import entries
 from hwmode.record.assembly import assemble
-from hwmode.record.log import RawLog
+from hwmode.record.rank_log import RankLog
 
 REDUCES = entries.OpPosted(
     0, 0, 1, Signature(OpKind.ALL_REDUCE, "float32", ((8,),), 32), CallSite(), False
@@ -24,7 +24,7 @@ REDUCES = entries.OpPosted(
 
 
 def log_of(rank, *timed, backend="gloo", killed=None, stderr=""):
-    log = RawLog()
+    log = RankLog(rank)
     enrolment = GroupSpec(0, "", "0", rank, 3, (), True)
     for ms, entry in [
         (0, entries.WaitForGroup(0, "s", enrolment, CallSite(), backend)),
@@ -90,7 +90,7 @@ def test_a_receive_is_matched_by_its_tag_unless_the_backend_ignores_tags(backend
 
 
 def test_an_entry_that_a_kill_cut_short_is_left_out():
-    whole, log = entries.encode(1, REDUCES), RawLog()
+    whole, log = entries.encode(1, REDUCES), RankLog(0)
     data = whole + whole[:-3]
     pieces = [
         protocol.PipeData(protocol.RECORDS, data[at : at + 7]) for at in range(0, len(data), 7)

@@ -26,18 +26,17 @@ OPERATIONS = st.lists(
 
 
 def simulated(operations):
-    clock, sharing, lanes, ends = Clock(), BandwidthSharing(CLUSTER), {}, {}
+    clock, sharing, shared, ends = Clock(), BandwidthSharing(CLUSTER), {}, {}
 
     def start(index, ranks, time, demand):
-        if ranks not in lanes:
-            lanes[ranks] = sharing.lane(paths.among(CLUSTER, sorted(ranks)))
+        if ranks not in shared:
+            shared[ranks] = sharing.register(paths.among(CLUSTER, sorted(ranks)))
 
         def done(flow):
             assert index not in ends
             ends[index] = clock.now
-            sharing.leave(lanes[ranks], flow)
 
-        sharing.enter(lanes[ranks], Flow(clock, time, demand, done))
+        Flow(clock, shared[ranks], time, demand, done)
 
     for index, (ranks, at, *rest) in enumerate(operations):
         clock.after(at, lambda it=(index, ranks, *rest): start(*it))
@@ -50,10 +49,10 @@ def worked_out(operations):
     """The plain way: all loads anew at every start and end."""
     loads = [
         {
-            link: demand.on(stretch)
-            for stretch in paths.among(CLUSTER, sorted(ranks)).link_groups
-            if stretch.tier in (Tier.LOCAL, Tier.NIC)
-            for link in stretch.links
+            link: demand.on(group)
+            for group in paths.among(CLUSTER, sorted(ranks)).link_groups
+            if group.tier in (Tier.LOCAL, Tier.NIC)
+            for link in group.links
         }
         for ranks, _, _, demand in operations
     ]

@@ -20,12 +20,12 @@ from emulator.network.sharing import SharedPath
 class Route:
     """The route of a group's collectives of one pattern, or of the messages between two ranks."""
 
-    __slots__ = ("_find", "_path", "lane", "latest", "spread")
+    __slots__ = ("_find", "_path", "latest", "placement", "shared")
 
-    def __init__(self, spread: GroupPlacement, find: Callable[[], TrafficPath]) -> None:
-        self.spread, self._find = spread, find
+    def __init__(self, placement: GroupPlacement, find: Callable[[], TrafficPath]) -> None:
+        self.placement, self._find = placement, find
         self._path: TrafficPath | None = None
-        self.lane: SharedPath | None = None
+        self.shared: SharedPath | None = None
         self.latest: tuple[Signature, Cost] | None = None  # a cache of one
 
     @property
@@ -42,40 +42,39 @@ class Routes:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._known: dict[Hashable, Route] = {}
-        self._spreads: dict[GroupPlacement, GroupPlacement] = {}  # one copy of each
+        self._placements: dict[GroupPlacement, GroupPlacement] = {}  # one copy of each
 
     def of(self, call: Call) -> Route:
-        kind, uses_sockets = call.signature.kind, call.group.traits.uses_sockets
+        group, kind, root = call.group, call.signature.kind, call.signature.root
+        uses_sockets = group.traits.uses_sockets
         if kind in POINT_TO_POINT:
             assert call.peer is not None
             ends = (call.rank, call.peer) if kind is OpKind.SEND else (call.peer, call.rank)
             return self.between(*ends, uses_sockets)
-        is_ring = uses_sockets or OPERATIONS[kind].pattern not in DIRECT
-        key = call.group if is_ring else (call.group, kind, call.signature.root)
-        return self._known.get(key) or self._add(key, call.group.members, self._finder(call))
+        pattern = OPERATIONS[kind].pattern
+        key = group if uses_sockets or pattern not in DIRECT else (group, kind, root)
+        return self._known.get(key) or self._add(key, group.members, uses_sockets, pattern, root)
 
     def between(self, source: int, target: int, uses_sockets: bool) -> Route:
         if route := self._known.get(key := (source, target, uses_sockets)):
             return route
-        ends = tuple({source: None, target: None})
-        if uses_sockets:
-            return self._add(key, ends, functools.partial(paths.of_sockets, self._cluster, ends))
-        find = functools.partial(paths.star, self._cluster, source, ends, True)
-        return self._add(key, ends, find)
+        ends = (source,) if source == target else (source, target)
+        return self._add(key, ends, uses_sockets, Pattern.SCATTER, root=0)
 
-    def _finder(self, call: Call) -> Callable[[], TrafficPath]:
-        cluster, members = self._cluster, call.group.members
-        if call.group.traits.uses_sockets:
-            return functools.partial(paths.of_sockets, cluster, members)
-        pattern = OPERATIONS[call.signature.kind].pattern
-        if pattern in STARS:
-            root = members[call.signature.root or 0]
-            return functools.partial(paths.star, cluster, root, members, pattern is Pattern.SCATTER)
-        return functools.partial(paths.among, cluster, members, pattern is Pattern.ALL_TO_ALL)
-
-    def _add(self, key: Hashable, ranks: Sequence[int], find: Callable[[], TrafficPath]) -> Route:
-        spread = paths.placement_of(self._cluster, ranks)
-        route = self._known[key] = Route(self._spreads.setdefault(spread, spread), find)
+    def _add(
+        self, key: Hashable, ranks: Sequence[int], sockets: bool, pattern: Pattern, root: int | None
+    ) -> Route:
+        """`root` is a position in `ranks`. The path is found only once it is needed."""
+        cluster = self._cluster
+        if sockets:
+            find = functools.partial(paths.of_sockets, cluster, ranks)
+        elif pattern in STARS:
+            is_outward = pattern is Pattern.SCATTER
+            find = functools.partial(paths.star, cluster, ranks[root or 0], ranks, is_outward)
+        else:
+            find = functools.partial(paths.among, cluster, ranks, pattern is Pattern.ALL_TO_ALL)
+        placement = paths.placement_of(cluster, ranks)
+        route = self._known[key] = Route(self._placements.setdefault(placement, placement), find)
         return route
 
     def cost(self, route: Route, call: Call) -> Cost:
@@ -88,7 +87,7 @@ class Routes:
             time = gloo.duration(signature)
             cost = Cost(time, network=time - gloo.LATENCY)
         else:
-            cost = _cost(timing, route.spread, self._load(call, route.spread.ranks))
+            cost = _cost(timing, route.placement, self._load(call, route.placement.ranks))
         route.latest = signature, cost
         return cost
 

@@ -18,7 +18,7 @@ from emulator.model.trace.injections import Injection, TransferTime
 from emulator.model.trace.trace import Trace
 from emulator.network.cluster import Cluster
 from emulator.network.paths import LinkGroup
-from emulator.network.sharing import BandwidthSharing, Demand, Flow
+from emulator.network.sharing import BandwidthSharing, Demand, Flow, SharedPath
 
 _NEGLIGIBLE = 0.05  # an operation that needs less of a link's time shares it with no other
 _NOTICEABLE = 1.1  # the least slowdown that is blamed on a fault
@@ -38,40 +38,42 @@ class PartFault(LinkFault):
         assert injection.fault.part is not None
         self.part = injection.fault.part
         self._routes, self._notices = cluster_routes, notices
-        self._stretches: dict[Route, list[LinkGroup]] = {}
+        self._links: dict[Route, list[LinkGroup]] = {}
         self._unused_notice = (
             f"No operation crossed {self.part.name} while `{self._fault.text}` lasted."
         )
         if self._unused_notice not in notices:
             notices.append(self._unused_notice)
 
-    def stretches_of(self, route: Route) -> list[LinkGroup]:
-        if route not in self._stretches:
-            self._stretches[route] = route.path.through(self.part.links)
-            if self._stretches[route] and self._unused_notice in self._notices:
+    def links_on(self, route: Route) -> list[LinkGroup]:
+        """Returns the route's groups of links that cross the part."""
+        if route not in self._links:
+            self._links[route] = route.path.through(self.part.links)
+            if self._links[route] and self._unused_notice in self._notices:
                 self._notices.remove(self._unused_notice)
-        return self._stretches[route]
+        return self._links[route]
 
     def crosses(self, hops: Iterable[Hop] | Spokes) -> bool:
         return False
 
     def _is_near(self, call: Call) -> bool:
-        return bool(self.stretches_of(self._routes.of(call)))
+        return bool(self.links_on(self._routes.of(call)))
 
     def _is_on_route(self, call: Call) -> bool:
         if not call.group.traits.uses_sockets:
             return not call.was_buffered and self._is_near(call)
         if routes.common_route(call) is not None:
             return self._is_near(call)
-        return any(self.stretches_of(self._routes.between(*hop, True)) for hop in routes.hops(call))
+        return any(self.links_on(self._routes.between(*hop, True)) for hop in routes.hops(call))
 
 
 class ClusterTraffic(Traffic):
     def __init__(self, clock: Clock, cluster: Cluster, trace: Callable[[], Trace]) -> None:
         """`trace` returns the current one: each set of ranks that a parent starts has its own."""
         super().__init__(clock)
-        self._trace, self._guesses = trace, cluster.assumptions
+        self._trace, self._assumptions = trace, cluster.assumptions
         self._routes, self._sharing = Routes(cluster), BandwidthSharing(cluster)
+        self._unshared = SharedPath()  # it has no links, so flows on sockets never meet
         self._faults: list[PartFault] = []  # those that have not ended
         self._flows: dict[Flow, tuple[Call, Route]] = {}
         self._transfer_times: dict[tuple[Route, Injection | None], TransferTime] = {}
@@ -91,27 +93,23 @@ class ClusterTraffic(Traffic):
         cost = self._routes.cost(route, call)
         time = round(cost.time) + jitter
         demand = Demand(cost.local / (time or 1), cost.network / (time or 1))
-        if self._guesses and not uses_sockets:
+        if self._assumptions and not uses_sockets:
             notices = self._trace().notices
-            notices += [guess for guess in self._guesses if guess not in notices]
-            self._guesses = ()
+            notices += [text for text in self._assumptions if text not in notices]
+            self._assumptions = ()
         # A send that is buffered crosses the links when its receive comes.
         if call.was_buffered or (max(demand) < _NEGLIGIBLE and not self._faults):
             self._clock.after(time, done)
             return
-        if route.lane is None and not uses_sockets:
-            route.lane = self._sharing.lane(route.path)
-        flow = Flow(self._clock, time, demand, functools.partial(self._finish, done))
+        if route.shared is None:
+            route.shared = self._unshared if uses_sockets else self._sharing.register(route.path)
+        flow = Flow(self._clock, route.shared, time, demand, functools.partial(self._finish, done))
         self._flows[flow] = call, route
-        if route.lane is not None:
-            self._sharing.enter(route.lane, flow)
         if self._faults:
             self._apply_faults(flow)
 
     def _finish(self, done: Callable[[], None], flow: Flow) -> None:
-        _, route = self._flows.pop(flow)
-        if route.lane is not None:
-            self._sharing.leave(route.lane, flow)
+        del self._flows[flow]
         done()
 
     def add_fault(self, injection: Injection) -> LinkFault:
@@ -144,27 +142,18 @@ class ClusterTraffic(Traffic):
     def _apply_faults(self, flow: Flow) -> None:
         """However many links a part has, no connection gets more than one of them has left."""
         call, route = self._flows[flow]
-        drag, cause = 1.0, None
+        slowdown, cause = 1.0, None
         for fault in self._faults:
-            busiest = max(map(flow.demand.on, fault.stretches_of(route)), default=0)
-            if (own := busiest / fault.injection.fault.share) > drag:
-                drag, cause = own, fault.injection
-        if drag != flow.drag:
-            self._sharing.set_drag(route.lane, flow, drag)
-        if self._faults:
-            self._record_slowdown(
-                call, route, flow.demand, cause if drag > _NOTICEABLE else None, drag
-            )
-
-    def _record_slowdown(
-        self, call: Call, route: Route, demand: Demand, cause: Injection | None, slowdown: float
-    ) -> None:
-        record = self._transfer_times.get((route, cause))
-        if record is None:
-            record = TransferTime(call, route.path, self._clock.now, cause, demand)
-            self._trace().transfer_times.append(
-                self._transfer_times.setdefault((route, cause), record)
-            )
+            busiest = max(map(flow.demand.on, fault.links_on(route)), default=0)
+            if (own := busiest / fault.injection.fault.share) > slowdown:
+                slowdown, cause = own, fault.injection if own > _NOTICEABLE else None
+        flow.set_throttling(slowdown)
+        if not self._faults:
+            return
+        if (record := self._transfer_times.get((route, cause))) is None:
+            record = TransferTime(call, route.path, self._clock.now, cause, flow.demand)
+            self._transfer_times[route, cause] = record
+            self._trace().transfer_times.append(record)
         if slowdown > record.slowdown:
             record.call, record.slowdown = call, slowdown
-        record.demand = max(record.demand, demand, key=sum)
+        record.demand = max(record.demand, flow.demand, key=sum)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -39,11 +40,9 @@ class LinkFault:
     def _sample(self, group: Group) -> list[int]:
         """Returns two members of each class that the fault tells apart. They stand for the rest."""
         if group not in self._samples:
-            classes: dict[tuple[bool, bool], list[int]] = {}
+            classes: defaultdict[tuple[bool, bool], list[int]] = defaultdict(list)
             for rank in group.members:
-                classes.setdefault((rank in self._victims, rank in (self._peers or ())), []).append(
-                    rank
-                )
+                classes[rank in self._victims, rank in (self._peers or ())].append(rank)
             self._samples[group] = [rank for alike in classes.values() for rank in alike[:2]]
         return self._samples[group]
 

@@ -42,10 +42,8 @@ def hops(call: Call) -> Iterator[Hop]:
     if call.group.traits.uses_streams and signature.kind not in POINT_TO_POINT:
         # Every collective on a stream is taken to be a ring.
         for position in range(len(members) if len(members) > 1 else 0):
-            yield from (
-                (members[position - 1], members[position]),
-                (members[position], members[position - 1]),
-            )
+            yield members[position - 1], members[position]
+            yield members[position], members[position - 1]
         return
     if call.partner is not None:
         signature = signature._replace(peer=call.partner.position)

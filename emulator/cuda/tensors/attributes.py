@@ -116,9 +116,8 @@ def _format(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 
 def _set(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """`set_(storage)` takes the storage's device, and a bare `set_()` keeps the old device."""
-    return (pass_through if len(args) > 1 or kwargs else run_on_args_device)(
-        gpus, call, args, kwargs
-    )
+    handler = pass_through if len(args) > 1 or kwargs else run_on_args_device
+    return handler(gpus, call, args, kwargs)
 
 
 HANDLERS: dict[str, Handler] = {

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
 from emulator.cuda.devices import ATTACHED, call_in_gpu_mode, current_gpus
 from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction
+from emulator.cuda.tensors.calls import TorchFunction
 from emulator.cuda.tensors.placement import first_tag, shares_storage, tag_of, tag_untagged
 from emulator.runtime.patches import Patches
 
-Tensor = torch.Tensor
 _APPLY = vars(Function)["apply"]
 
 
@@ -58,10 +58,8 @@ def _apply_backward(apply: Callable[..., Any], node: Any, /, *args: Any) -> Any:
     if gpus := current_gpus():
         gradients = args[0] if len(args) == 1 and isinstance(args[0], list) else args
         # An `apply` that was looked up before the run has recorded no devices.
-        fallback = itertools.repeat(gpus.thread.backward_device)
-        for gradient, index in zip(
-            gradients, vars(node).get("dryrank_devices", fallback), strict=False
-        ):
+        devices = vars(node).get("dryrank_devices", itertools.repeat(gpus.thread.backward_device))
+        for gradient, index in zip(gradients, devices, strict=False):
             tag_untagged(gpus, (gradient,), index)
     return apply(node, *args)
 
@@ -103,20 +101,14 @@ def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
 
 
 def _with_default_device(
-    handle: Callable[..., Any],
-    context: Any,
-    func: Any,
-    types: Any,
-    args: Args = (),
-    kwargs: Kwargs | None = None,
+    handle: Any, context: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     """torch keeps the default device's mode below `GpuMode`, so `GpuMode` never sees it."""
     gpus, kwargs = current_gpus(), kwargs or {}
     is_for_a_gpu = context.device.type == "cuda" and kwargs.get("device") is None
     if gpus and is_for_a_gpu and func in torch.utils._device._device_constructors():
-        return moves.run_with_device(
-            gpus, TorchFunction.of(func), args, kwargs | {"device": context.device}
-        )
+        kwargs = kwargs | {"device": context.device}
+        return moves.run_with_device(gpus, TorchFunction.of(func), args, kwargs)
     return handle(context, func, types, args, kwargs)
 
 

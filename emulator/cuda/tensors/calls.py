@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from emulator.cuda.devices import Gpus
 from emulator.cuda.generators import Generator
 from emulator.cuda.tensors import autocast
 from emulator.cuda.tensors.placement import (
-    Tensor,
     no_torch_function,
     read_tag,
     shares_storage,

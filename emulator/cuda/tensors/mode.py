@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from emulator.cuda.devices import Gpus
@@ -17,7 +18,7 @@ from emulator.cuda.tensors import attributes, dtensors, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.cuda.tensors.operators import OPERATORS
-from emulator.cuda.tensors.placement import PLAIN_TYPES, Tensor, first_tag
+from emulator.cuda.tensors.placement import PLAIN_TYPES, first_tag
 
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.tensors.calls import (
@@ -19,13 +20,7 @@ from emulator.cuda.tensors.calls import (
     run_on_cpu,
     run_on_gpu,
 )
-from emulator.cuda.tensors.placement import (
-    Tensor,
-    no_torch_function,
-    storages_of,
-    tag_of,
-    tag_untagged,
-)
+from emulator.cuda.tensors.placement import no_torch_function, storages_of, tag_of, tag_untagged
 
 CPU = torch.device("cpu")
 _PINNED = "dryrank_is_pinned"
@@ -55,18 +50,16 @@ def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs)
     """Handles any function that was called with `device=` or `pin_memory=`."""
     if kwargs.get("pin_memory"):
         return _pinned(run_with_device(gpus, call, args, kwargs | {"pin_memory": False}))
-    if kwargs.get("device") is None:
+    if (device := kwargs.get("device")) is None:
         return run_on_args_device(gpus, call, args, kwargs)
-    real, index = _destination(gpus, kwargs["device"])
+    real, index = _destination(gpus, device)
     if call.name in _MAY_SHARE and args:
         if isinstance(args[0], Tensor):
-            args = (_move(gpus, args[0], kwargs["device"], {}), *args[1:])
+            args = (_move(gpus, args[0], device, {}), *args[1:])
         elif index is not None:
             args = (call.func(args[0], dtype=kwargs.get("dtype"), device=CPU).clone(), *args[1:])
     elif call.name in _SPARSE_FACTORIES:
-        args = tuple(
-            _move(gpus, a, kwargs["device"], {}) if isinstance(a, Tensor) else a for a in args
-        )
+        args = tuple(_move(gpus, a, device, {}) if isinstance(a, Tensor) else a for a in args)
     if index is None:
         return run_on_cpu(call, args, kwargs)
     result = run_on_gpu(gpus, index, call, args, kwargs | {"device": real})

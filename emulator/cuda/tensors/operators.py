@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -49,10 +48,8 @@ def _gather_stats_with_counts(
 
 
 def _gather_stats(input: Tensor, mean: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *settings, count = rest
-    return OPERATORS["batch_norm_gather_stats_with_counts"](  # type: ignore[no-any-return]
-        input, mean, *settings, mean.new_full((len(mean),), count)
-    )
+    with_counts: list[Any] = [*rest[:-1], mean.new_full((len(mean),), rest[-1])]
+    return _gather_stats_with_counts(input, mean, *with_counts)
 
 
 def _elemt(

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.cuda.allocations import Allocation, DeviceMemory
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.runtime.call_sites import capture_site
 
-Tensor = torch.Tensor
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 no_torch_function = torch._C.DisableTorchFunction
 
