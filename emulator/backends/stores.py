@@ -79,11 +79,6 @@ def clients_missing(timeout: int, joined: int, expected: int) -> ErrorReply:
     )
 
 
-def client_timeout(timeout: int) -> int:
-    """A client tries to connect a second time before it gives up."""
-    return 2 * timeout
-
-
 def no_server(host: str, port: int, timeout: int) -> ErrorReply:
     return ErrorReply(
         "DistNetworkError",

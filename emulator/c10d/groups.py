@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -32,8 +33,11 @@ from emulator.c10d.process_groups.wrapper import _ProcessGroupWrapper
 from emulator.comm.protocol import Notice
 from emulator.cuda.devices import current_gpus
 from emulator.runtime.current_rank import current, is_ready_to_emulate, own_rank, summon
+from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.rank import Rank
+
+_Method = Callable[..., Any]
 
 _c10d: Any = torch._C._distributed_c10d
 _EMULATED = {*BACKEND_NAMES, "undefined"}
@@ -69,13 +73,10 @@ def _get_backend(get: Callable[..., object], group: Any, device: torch.device) -
     return backends_of(group).get(device.type, real)
 
 
-def _forward_to_the_default(name: str) -> Callable[..., Any]:
-    def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if backend := backend_of(group):
-            return getattr(backend, name)(*args, **kwargs)
-        return method(group, *args, **kwargs)
-
-    return around
+def _to_the_default(name: str, method: _Method, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if backend := backend_of(group):
+        return getattr(backend, name)(*args, **kwargs)
+    return method(group, *args, **kwargs)
 
 
 def _backend_name(method: Callable[..., str], group: Any) -> str:
@@ -83,31 +84,25 @@ def _backend_name(method: Callable[..., str], group: Any) -> str:
     return backend.group.policy.traits.name if (backend := backend_of(group)) else method(group)
 
 
-def _forward_by_device(name: str) -> Callable[..., Any]:
-    def around(method: Callable[..., Any], group: Any, device_type: torch.device) -> Any:
-        if backends_of(group):
-            return getattr(group._get_backend(device_type), name)()
-        return method(group, device_type)
-
-    return around
+def _by_device(name: str, method: _Method, group: Any, device_type: torch.device) -> Any:
+    if backends_of(group):
+        return getattr(group._get_backend(device_type), name)()
+    return method(group, device_type)
 
 
-def _forward_to_all(name: str) -> Callable[..., Any]:
-    def around(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        for backend in (backends := dict.fromkeys(backends_of(group).values())):
-            getattr(backend, name)(*args, **kwargs)
-        return None if backends else method(group, *args, **kwargs)
-
-    return around
+def _to_all(name: str, method: _Method, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for backend in (backends := dict.fromkeys(backends_of(group).values())):
+        getattr(backend, name)(*args, **kwargs)
+    return None if backends else method(group, *args, **kwargs)
 
 
-def _merge(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+def _merge(method: _Method, group: Any, *args: Any, **kwargs: Any) -> Any:
     if backends_of(group):
         own_rank("merging groups").refuse("ProcessGroup.merge_remote_group")
     return method(group, *args, **kwargs)
 
 
-def _split_group(method: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+def _split_group(method: _Method, group: Any, *args: Any, **kwargs: Any) -> Any:
     return (split_group if backends_of(group) else method)(group, *args, **kwargs)
 
 
@@ -163,15 +158,33 @@ def _attach_flight_recorder(attach: Callable[..., None], group: Any, *args: Any)
         attach(group, *args)
 
 
+def _start_rpc(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """RPC has its own transport, on its own threads."""
+    if rank := current():
+        rank.refuse("torch.distributed.rpc")
+    start(*args, **kwargs)
+
+
+def _refuse_rpc(patches: Patches, rpc: Any) -> None:
+    if rpc.is_available():
+        patches.wrap(rpc, "_init_rpc_backend", _start_rpc)
+
+
 ALIASES = [
     *((each.real, each) for each in dict.fromkeys(_STAND_INS.values()) if each.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
     (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),
 ]
 
-_SEQUENCE_METHODS = "_get_sequence_number_for_group", "_set_sequence_number_for_group"
+# How a group passes each of these calls on to the method of that name in its backends.
+_FORWARDED: dict[str, _Method] = {
+    **dict.fromkeys(("set_timeout", "_add_ephemeral_timeout", "abort", "shutdown"), _to_all),
+    **dict.fromkeys(("_start_coalescing", "_end_coalescing"), _by_device),
+    "_get_sequence_number_for_group": _to_the_default,
+    "_set_sequence_number_for_group": _to_the_default,
+}
 # Not every release of torch has all these methods.
-_GROUP_METHODS: dict[str, Callable[..., Any]] = {
+_GROUP_METHODS: dict[str, _Method] = {
     "_register_backend": _register_backend,
     "_set_default_backend": _set_default_backend,
     "_get_backend": _get_backend,
@@ -180,10 +193,7 @@ _GROUP_METHODS: dict[str, Callable[..., Any]] = {
     "merge_remote_group": _merge,
     "name": _backend_name,
     "_get_backend_name": _backend_name,
-    "_add_ephemeral_timeout": _forward_to_all("_add_ephemeral_timeout"),
-    **{name: _forward_to_the_default(name) for name in _SEQUENCE_METHODS},
-    **{name: _forward_by_device(name) for name in ("_start_coalescing", "_end_coalescing")},
-    **{name: _forward_to_all(name) for name in ("set_timeout", "abort", "shutdown")},
+    **{name: functools.partial(forward, name) for name, forward in _FORWARDED.items()},
 }
 
 
@@ -207,3 +217,4 @@ def install(patches: Patches) -> None:
     for name, around in _GROUP_METHODS.items():
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, around)
+    once_imported(patches, "torch.distributed.rpc", _refuse_rpc)

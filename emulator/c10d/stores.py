@@ -58,7 +58,7 @@ class _CloseOnDelete:
 
 def _connect(request: OpenStore) -> _Connection:
     rank = own_rank("opening a store")
-    opened = rank.ask(request._replace(node=rank.job.place(rank.index)[0]))
+    opened = rank.ask(request._replace(node=rank.job.node_of(rank.index)))
     if isinstance(opened, NotEmulated):
         rank.refuse(opened.what)
     handle, port = opened
@@ -76,9 +76,8 @@ class _StoreMeta(type(dist.Store)):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return type.__instancecheck__(cls, instance) or isinstance(
-            instance, vars(cls).get("real", ())
-        )
+        real = vars(cls).get("real", ())
+        return type.__instancecheck__(cls, instance) or isinstance(instance, real)
 
 
 class EmulatedStore(dist.Store, metaclass=_StoreMeta):
@@ -131,9 +130,8 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
         self._call("append", [key], _bytes(value))
 
     def compare_set(self, key: Text, expected_value: Text, desired_value: Text) -> bytes:
-        return bytes(
-            self._call("compare_set", [key], _bytes(expected_value), _bytes(desired_value))
-        )
+        values = _bytes(expected_value), _bytes(desired_value)
+        return bytes(self._call("compare_set", [key], *values))
 
     def check(self, keys: Sequence[Text]) -> bool:
         return bool(self._call("check", keys))

@@ -74,9 +74,8 @@ def _around(creator: Creator) -> Callable[..., Any]:
             return create(size, position, members, backend, store, name, *rest, **settings)
 
         about = name, kwargs.get("timeout"), kwargs.get("group_desc") or "undefined"
-        return creator(
-            GroupRequest(size, position, tuple(members), backend, store, *about), proceed
-        )
+        request = GroupRequest(size, position, tuple(members), backend, store, *about)
+        return creator(request, proceed)
 
     return around
 

@@ -67,7 +67,7 @@ class LazyGroup(GroupClient):
             return
         client, policy, cluster_gpu = self.client, self.stream_policy, None
         if gpu is not None and policy.binds_to_gpus:
-            node = client.job.place(client.index)[0]
+            node = client.job.node_of(client.index)
             cluster_gpu = node * MOST_GPUS + self.devices.physical(gpu)
         asked = tuple(each._replace(uses_the_store=False) for each in new) if is_split else new
         timeout = self._store_timeout() if policy.connects_with_store_timeout else self.timeout

@@ -42,6 +42,7 @@ class _Registration(NamedTuple):
 class _Bootstrap:
     """One communicator, while its members arrive."""
 
+    communicator: Communicator
     needed: Sequence[int]  # positions
     arrived: dict[int, tuple[RankTask, GroupJoin]] = field(default_factory=dict)
     gpus: dict[int, int | None] = field(default_factory=dict)
@@ -72,8 +73,7 @@ class Communicators:
     def register(self, rank: RankTask, request: RegisterGroup) -> int:
         """Returns the group's id. The nth rank at a position of a name gets its nth group."""
         spec, life_cycle = request.group_spec, self._life_cycle
-        handle = self._servers.handles.get(spec.store)
-        server = handle.server if handle else None
+        server = self._servers.server_of(spec.store)
         if (store := server.data.id if server else -1) != spec.store:
             spec = spec._replace(store=store)
         named, position = self._groups_named(spec, request.split), spec.position
@@ -87,7 +87,7 @@ class Communicators:
         if (ranks := record.members)[position] != rank.index:
             record.members = (*ranks[:position], rank.index, *ranks[position + 1 :])
         policy: StreamPolicy = life_cycle.policy(record.id)
-        member = policy.add_member(rank, group, position, server, request.watch)
+        member = policy.add_member(rank, group, position, server, request.watchdog)
         life_cycle.add_member(member)
         self._registrations[member] = _Registration(
             rank, member, policy, spec, request.site, server
@@ -114,15 +114,15 @@ class Communicators:
             key = request.group, communicator
             if (bootstrap := self._bootstraps.get(key)) is None:
                 needed = communicator.pair or range(own.spec.size)
-                bootstrap = self._bootstraps[key] = _Bootstrap(needed)
+                bootstrap = self._bootstraps[key] = _Bootstrap(communicator, needed)
             uses_id = own.policy.shares_unique_id and communicator.uses_the_store
             if uses_id and (error := (yield from self._share_id(own, bootstrap, join))):
                 return error
             self._arrive(own, bootstrap, join, request.gpu)
-            arrivals.append((communicator, bootstrap, join))
-        for communicator, bootstrap, join in arrivals:
+            arrivals.append((bootstrap, join))
+        for bootstrap, join in arrivals:
             wait = self._world.new_wait(rank, join, request.site)
-            error = yield from self._wait(own, communicator, bootstrap, wait, request.timeout)
+            error = yield from self._wait(own, bootstrap, wait, request.timeout)
             if error or bootstrap.error:
                 return error or bootstrap.error
         return None
@@ -188,20 +188,16 @@ class Communicators:
                 world.wake(rank)
 
     def _wait(
-        self,
-        own: _Registration,
-        communicator: Communicator,
-        bootstrap: _Bootstrap,
-        wait: RankWait,
-        store_timeout: int,
+        self, own: _Registration, bootstrap: _Bootstrap, wait: RankWait, store_timeout: int
     ) -> Steps[ErrorReply | None]:
         """Only reading from the store can time out. Inside NCCL there is no limit."""
         world, rank, server = self._world, own.rank, own.server
+        communicator = bootstrap.communicator
         kind = server.data.kind if server else StoreKind.HASH
         timeout = stores.real_timeout(kind, store_timeout) if communicator.uses_the_store else None
         while not bootstrap.is_complete:
             if server and server.has_crashed and communicator.uses_the_store:
-                return self._give_up(own, communicator, bootstrap, wait, stores.SERVER_GONE)
+                return self._give_up(own, bootstrap, wait, stores.SERVER_GONE)
             joiners = server.joiners if server else {}
             joiners[rank] = None
             in_time = yield from world.block(rank, wait, timeout)
@@ -211,7 +207,7 @@ class Communicators:
             if not (own.policy.shares_unique_id and bootstrap.needed[0] in bootstrap.arrived):
                 key = f"{own.spec.prefix}{communicator.key}"
                 error = stores.timed_out(kind, "get", [key], store_timeout)
-                return self._give_up(own, communicator, bootstrap, wait, error)
+                return self._give_up(own, bootstrap, wait, error)
             timeout = None
         if world.network.faults:
             ends = [bootstrap.arrived[position][0].index for position in communicator.pair or ()]
@@ -221,15 +217,10 @@ class Communicators:
         return None
 
     def _give_up(
-        self,
-        own: _Registration,
-        communicator: Communicator,
-        bootstrap: _Bootstrap,
-        wait: RankWait,
-        store_error: ErrorReply,
+        self, own: _Registration, bootstrap: _Bootstrap, wait: RankWait, store_error: ErrorReply
     ) -> ErrorReply:
         del bootstrap.arrived[own.spec.position]
-        error = own.policy.connect_error(own.member, communicator.key, store_error)
+        error = own.policy.connect_error(own.member, bootstrap.communicator.key, store_error)
         closed_by = own.server.host_rank if own.server and own.server.has_crashed else None
         self._world.fail(wait, error.message, closed_by)
         return error

@@ -197,7 +197,7 @@ class RegisterGroup(NamedTuple):
     group_spec: GroupSpec
     site: CallSite
     backend: str
-    watch: nccl.WatchdogSettings | None
+    watchdog: nccl.WatchdogSettings | None
     split: tuple[int, int] | None = None  # the parent group, and which of its splits makes this one
 
 

@@ -50,8 +50,7 @@ class Rendezvous:
     def join(self, rank: RankTask, request: JoinGroup) -> Steps[int | ErrorReply]:
         """Returns the group's id, once every member has arrived."""
         world, timeout = self._world, request.timeout
-        handle = self._servers.handles.get(request.group_spec.store)
-        server = handle.server if handle else None
+        server = self._servers.server_of(request.group_spec.store)
         spec = request.group_spec._replace(store=server.data.id if server else -1)
         join = GroupJoin(rank.index, spec, request.site, world.now)
         world.trace.group_joins.append(join)

@@ -52,7 +52,7 @@ def _properties(gpus: Gpus, device: Any = None) -> DeviceProperties:
     if isinstance(device, int) and not 0 <= device < gpus.count:
         raise AssertionError("Invalid device id")
     job, number = gpus.rank.job, gpus.physical(gpus.index(device))
-    node = job.place(gpus.rank.index)[0]
+    node = job.node_of(gpus.rank.index)
     return DeviceProperties(uuid.UUID(int=node << 32 | number), number)
 
 

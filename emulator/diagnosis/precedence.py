@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from emulator.diagnosis.findings import Finding, Verdict
-from emulator.model.trace.unseen import INVALIDATING_LIMITS
+from emulator.model.trace.rank_events import INVALIDATING_LIMITS
 
 
 def by_precedence(findings: Iterable[Finding]) -> list[Finding]:

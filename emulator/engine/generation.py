@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from emulator.comm.host import Host
 from emulator.model.source import ErrorInfo
+from emulator.model.trace.rank_events import is_emulator_limit
 from emulator.model.trace.rendezvous import KeyWait
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.unseen import is_emulator_limit
 from emulator.model.trace.waits import PARENT, Failure, NoProgress, RankEnd, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
 
@@ -26,9 +26,7 @@ class Generation:
     hosts: list[Host] = field(default_factory=list)
     # Where the ranks were when the parent first ended one, or when it was last asked.
     last_seen: WaitSnapshot | None = None
-    ended_by_parent: dict[int, ErrorInfo] = field(
-        default_factory=dict
-    )  # by the parent, with its signal
+    ended_by_parent: dict[int, ErrorInfo] = field(default_factory=dict)  # with its signal
 
     def count_parent_as_rank(self, parent: Host) -> None:
         """Makes the parent rank 0, for a program that started no ranks after all."""
@@ -38,44 +36,36 @@ class Generation:
         if trace.parent is not None and trace.parent.status is not Status.STUCK:
             trace.ends[0], trace.parent = trace.parent, None
 
-    def review(self, parent_failed: bool) -> Trace:
-        """Returns a trace to diagnose. Ranks that are still alive count as finished.
+    def trace_to_diagnose(self, parent_failed: bool) -> Trace:
+        """Returns the trace without the parent. Ranks that are still alive count as finished.
 
         A parent that ends its ranks and then succeeds has ended them on purpose. One that then
         fails has given up on them, as a launcher does.
         """
+        raw = self.trace
+        finished = dict.fromkeys(range(raw.world), RankEnd(Status.FINISHED, raw.duration))
         trace = dataclasses.replace(
-            self.trace,
-            ends=dict.fromkeys(
-                range(self.trace.world), RankEnd(Status.FINISHED, self.trace.duration)
-            )
-            | self.trace.ends,
-            failures=[failure for failure in self.trace.failures if failure.wait.rank != PARENT],
-            store_connects=[
-                connect for connect in self.trace.store_connects if connect.rank != PARENT
-            ],
-            events=[
-                event
-                for event in self.trace.events
-                if event.rank != PARENT or is_emulator_limit(event.event)
-            ],
+            raw,
+            ends=finished | raw.ends,
+            failures=[failure for failure in raw.failures if failure.wait.rank != PARENT],
+            store_connects=[connect for connect in raw.store_connects if connect.rank != PARENT],
+            events=[it for it in raw.events if it.rank != PARENT or is_emulator_limit(it.event)],
         )
         if not (self.last_seen and parent_failed and _end_at(trace, self.last_seen)):
-            self._account_for_dismissed(trace)
+            self._record_ends_by_parent(trace)
         for failure in trace.failures:
             for wait in (failure.wait, *failure.snapshot.waits.values()):
                 if isinstance(wait.subject, KeyWait) and wait.subject.set_by == PARENT:
                     wait.subject.set_by = None
         return trace
 
-    def _account_for_dismissed(self, trace: Trace) -> None:
+    def _record_ends_by_parent(self, trace: Trace) -> None:
         trace.ended_by_parent = frozenset(self.ended_by_parent)
         for rank, signal in self.ended_by_parent.items():
             end = trace.ends[rank]
+            # The end counts as a failure if other ranks then failed without this one.
             if any(failure.snapshot.time >= end.time for failure in trace.failures):
-                trace.ends[rank] = RankEnd(
-                    Status.FAILED, end.time, signal
-                )  # others failed without it
+                trace.ends[rank] = RankEnd(Status.FAILED, end.time, signal)
 
 
 def _end_at(trace: Trace, snapshot: WaitSnapshot) -> bool:

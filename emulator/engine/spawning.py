@@ -145,9 +145,9 @@ class SpawningEngine(Engine):
 
     def _update_generation(self) -> None:
         self._finish_trace()
-        self._record_childrens_waits()
+        self._snapshot_child_waits()
 
-    def _record_childrens_waits(self) -> None:
+    def _snapshot_child_waits(self) -> None:
         if not (generation := self.generations[-1]).ended_by_parent:
             waits = {rank.index: rank.wait for rank in self._children if rank.wait}
             generation.last_seen = WaitSnapshot(self._world.now, waits) if waits else None
@@ -174,14 +174,14 @@ class SpawningEngine(Engine):
                 )
         for child, number in fatal.items():
             child.exit_code = -number
-            self._dismiss(child.rank, number)
+            self._end_by_signal(child.rank, number)
 
-    def _dismiss(self, rank: RankTask, number: int) -> None:
+    def _end_by_signal(self, rank: RankTask, number: int) -> None:
         """The parent ends a rank with this signal."""
         trace, wait = self._world.trace, rank.wait
         # After a rank has died of a failed wait, the parent only does what a launcher would.
         if not (trace.failures and any(end.status is Status.FAILED for end in trace.ends.values())):
-            self._record_childrens_waits()
+            self._snapshot_child_waits()
             name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
             error = ErrorInfo(name, signal.strsignal(number) or "", frames)
             self.generations[-1].ended_by_parent[rank.index] = error
@@ -190,7 +190,7 @@ class SpawningEngine(Engine):
     def _end(self, rank: RankTask, end: RankEnd, was_killed: bool = False) -> None:
         if rank is self._parent:
             for orphan in list(self._children):
-                self._dismiss(orphan, signal.SIGKILL)
+                self._end_by_signal(orphan, signal.SIGKILL)
         super()._end(rank, end, was_killed)
         self._sibling_waits.notify()  # its pipes have closed
         if (child := self._children.pop(rank, None)) is not None:

@@ -9,14 +9,12 @@ from collections.abc import Callable
 import torch
 
 from emulator.c10d import (
-    ddp_logging,
     debug_level,
     groups,
     kernels,
     meta_tensors,
     param_comms,
     replicas,
-    rpc,
     set_up_calls,
     stores,
 )
@@ -38,7 +36,6 @@ _ALIASES = Aliases(
 _SEAMS = (
     clock,
     compiling,
-    ddp_logging,
     debug_level,
     debugger,
     random_state,
@@ -54,7 +51,6 @@ _SEAMS = (
     blocking_calls,
     races,
     replicas,
-    rpc,
     futures,
 )
 

@@ -35,9 +35,8 @@ from emulator.launch import launcher
 from emulator.launch.restarts import Execution
 from emulator.model.dates import Clocks
 from emulator.model.job import Job, Spawning
-from emulator.model.trace.rank_events import Hazard, TimedEvent
+from emulator.model.trace.rank_events import Hazard, TimedEvent, is_emulator_limit
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.unseen import is_emulator_limit
 from emulator.model.trace.waits import PARENT
 from emulator.runtime import current_rank
 from emulator.runtime.call_sites import is_on_stack

@@ -122,7 +122,7 @@ def _run_spawning_script(job: Job, echo: Echo | None, choices: Choices) -> Execu
 
 def execution_of(generation: Generation, parent_failed: bool) -> Execution:
     outputs = [host.output for host in cast(Hosts, generation.hosts)]
-    return Execution(generation.review(parent_failed), [None] * len(outputs), outputs)
+    return Execution(generation.trace_to_diagnose(parent_failed), [None] * len(outputs), outputs)
 
 
 def _generator_hosts(job: Job, echo: Echo | None) -> contextlib.AbstractContextManager[Hosts]:

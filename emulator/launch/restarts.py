@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from emulator.engine.inbox import with_inbox
-from emulator.model.faults.attempts import for_attempt
 from emulator.model.faults.fault import FaultKind
 from emulator.model.job import RESTART_TIME, EntryPoint, Function, Isolation, Job
+from emulator.model.trace.rank_events import INVALIDATING_LIMITS, is_emulator_limit
 from emulator.model.trace.trace import Trace
-from emulator.model.trace.unseen import INVALIDATING_LIMITS, is_emulator_limit
 from emulator.model.trace.waits import Status
 from emulator.runtime.output import Output
 from emulator.temp_folders import temporary_folder
@@ -42,7 +41,7 @@ def _next_attempt(job: Job, earlier: Sequence[Trace]) -> Job:
     faults = []
     for fault in job.faults:
         fired_on = [firing.rank for trace in earlier for firing in trace.firings(fault)]
-        faults.append(for_attempt(fault, len(earlier), start, fired_on))
+        faults.append(fault.for_attempt(len(earlier), start, fired_on))
     return dataclasses.replace(job, attempt=len(earlier), start=start, faults=tuple(faults))
 
 

@@ -201,9 +201,11 @@ class Job:
         """Scripts run as under torchrun, which serves a store, unless they spawn."""
         return self.is_script and self.spawning is None
 
-    def place(self, rank: int) -> tuple[int, int]:
-        """Returns the rank's node and its local rank."""
-        return (0, rank) if self.spawning else divmod(rank, self.world // self.nodes)
+    def node_of(self, rank: int) -> int:
+        return 0 if self.spawning else rank // (self.world // self.nodes)
+
+    def local_rank_of(self, rank: int) -> int:
+        return rank if self.spawning else rank % (self.world // self.nodes)
 
     @property
     def tears_down(self) -> bool:

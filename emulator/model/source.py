@@ -60,9 +60,7 @@ _OWN_PACKAGES = [Path(__file__).parents[2] / name for name in ("dryrank", "emula
 @functools.cache
 def origin(file: str) -> Origin:
     path = PurePath(file)
-    if path.is_relative_to(
-        _OWN_PACKAGES[0] / "scenarios"
-    ):  # the ready-made ones in an installed wheel
+    if path.is_relative_to(_OWN_PACKAGES[0] / "scenarios"):  # the ready ones in an installed wheel
         return Origin.USER
     if any(path.is_relative_to(package) for package in _OWN_PACKAGES):
         return Origin.DRYRANK

@@ -2,10 +2,8 @@
 
 import pytest
 
-from emulator.backends.nccl import nccl2
 from emulator.backends.nccl.rules import WatchdogSettings
 from emulator.backends.registry import traits_of
-from emulator.backends.ucc import rules as ucc
 from emulator.model.operations import OpKind
 from emulator.model.trace.waits import Status
 from emulator.model.units import MILLISECOND, SECOND
@@ -118,13 +116,13 @@ def test_a_wait_with_a_timeout_raises_and_aborts_the_group():
 
 
 def test_nccl2s_watchdog_checks_each_second_and_signals_nobody():
-    run = run_scripted(abandoned, 2, "nccl", watchdog=nccl2.read_watchdog_settings("", {}))
+    run = run_scripted(abandoned, 2, "nccl", watchdog=WatchdogSettings.read_for_nccl2("", {}))
     assert run.trace.ends[0].time == TIMEOUT + SECOND + 15 * SECOND
     assert "dump signal" not in run.stderr[0]
 
 
 def test_ucc_ends_an_operation_at_its_timeout():
-    assert run_scripted(abandoned, 2, "ucc").values[0] == (ucc.TIMED_OUT, TIMEOUT + 1)
+    assert run_scripted(abandoned, 2, "ucc").values[0] == ("Timeout expired", TIMEOUT + 1)
 
 
 @pytest.mark.parametrize(("backend", "ends_at"), [("nccl", 0), ("ucc", 5)])

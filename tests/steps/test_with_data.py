@@ -1,9 +1,9 @@
 import pytest
 
+from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.scenario.steps import Step
 from emulator.steps.compiled import call_of
 from emulator.steps.store_steps import CONTROL_STEPS, STORE_METHODS
-from emulator.steps.with_data.objects import OBJECT_STEPS
 from tests.running import lines, scenario, statuses, verdict
 
 # On three ranks: the steps, and what each rank is left with under the name x.
@@ -72,7 +72,8 @@ def test_a_step_gives_its_result(steps, expected):
 def test_every_step_has_an_action():
     nesting = {"repeat", "steps", "attempt", "fallback", "batch_isend_irecv", "ranks"}
     on_groups = {"new_group", "destroy_process_group", "init_process_group"}
-    in_tables = {*filter(call_of, Step.model_fields), *OBJECT_STEPS, *STORE_METHODS, *CONTROL_STEPS}
+    on_stores = {*STORE_METHODS, *CONTROL_STEPS}
+    in_tables = {*filter(call_of, Step.model_fields), *OBJECT_FUNCTIONS, *on_stores}
     others = Step.model_fields.keys() - nesting - on_groups - in_tables
     assert others == {"wait", "compute", "read", "write", "fail", "exit"}
     assert in_tables <= Step.model_fields.keys()

@@ -109,9 +109,8 @@ SCHEDULES: dict[Pattern, Callable[[Signature, int, int], Iterator[_Instruction]]
 
 def stuck_sending(signature: Signature, position: int, size: int, present: frozenset[int]) -> bool:
     """For an algorithm with a schedule: whether the member is left waiting for a send."""
-    return size <= _MOST_SIMULATED and _simulate(signature, size, present).stuck.get(
-        position, False
-    )
+    stuck = _simulate(signature, size, present).stuck if size <= _MOST_SIMULATED else {}
+    return stuck.get(position, False)
 
 
 def needed_in_a_reduce(signature: Signature, position: int, size: int) -> frozenset[int] | None:

@@ -13,13 +13,15 @@ from emulator.backends.call_policy import (
     StreamCallPolicy,
     StreamSettings,
 )
-from emulator.backends.nccl import checks, nccl2, rules
+from emulator.backends.nccl import checks, rules
+from emulator.backends.nccl.rules import WatchdogSettings
 from emulator.backends.nccl.traits import TRAITS
 from emulator.backends.ordered_plans import Scale, are_uneven, call_signature, ordered_plan
 from emulator.model.calls import CallSpec
 from emulator.model.operations import OpKind, Signature
 from emulator.model.tensors import is_floating_point, real_dtype
 from emulator.model.torch_errors import error_class
+from emulator.model.units import MILLISECOND
 
 _LOGGED_VARIABLES = "NCCL_SOCKET_IFNAME", "NCCL_DEBUG", "NCCL_NTHREADS", "NCCL_IB_TIMEOUT"
 _LOGGED_WITH_A_PREFIX = "NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING"  # TORCH_ comes first
@@ -65,10 +67,10 @@ class NcclCallPolicy(StreamCallPolicy):
         watchdog = self._watchdog(group, variables)
         return StreamSettings(watchdog, raises_in_blocking_calls=watchdog.blocking_wait)
 
-    def _watchdog(
-        self, group: GroupIdentity, variables: Mapping[str, str]
-    ) -> rules.WatchdogSettings:
-        return rules.WatchdogSettings.read(rules.log_prefix(*group), variables)
+    def _watchdog(self, group: GroupIdentity, variables: Mapping[str, str]) -> WatchdogSettings:
+        described = "" if group.description in ("", "undefined") else f"({group.description})"
+        prefix = f"[PG ID {group.uid} PG GUID {group.name}{described} Rank {group.position}] "
+        return WatchdogSettings.read(prefix, variables)
 
     def check_group(self, group: GroupStatus, gpu: int | None) -> None:
         if group.bound_gpu is not None and gpu != group.bound_gpu:
@@ -83,9 +85,13 @@ class NcclCallPolicy(StreamCallPolicy):
         return group.bound_gpu is None
 
     def label(self, call: CallSpec, op_type: str, number: int, timeout: int) -> str:
+        numel_in, numel_out = call.numels
         if call.kind is OpKind.BARRIER:
-            return rules.work_label(number, "ALLREDUCE", 1, 1, timeout)
-        return rules.work_label(number, op_type, *call.numels, timeout)
+            op_type, numel_in, numel_out = "ALLREDUCE", 1, 1
+        return (
+            f"WorkNCCL(SeqNum={number}, OpType={op_type}, NumelIn={numel_in}, "
+            f"NumelOut={numel_out}, Timeout(ms)={timeout // MILLISECOND})"
+        )
 
     def host_wait_limit(
         self, group: GroupStatus, kind: OpKind, gpu: int | None, given: int, ops_timeout: int
@@ -109,18 +115,18 @@ class Nccl2CallPolicy(NcclCallPolicy):
             checks.check_contiguous(call.share)
         return super().make_plan(call)
 
-    def _watchdog(
-        self, group: GroupIdentity, variables: Mapping[str, str]
-    ) -> rules.WatchdogSettings:
-        return nccl2.read_watchdog_settings(nccl2.log_prefix(group.name, group.position), variables)
+    def _watchdog(self, group: GroupIdentity, variables: Mapping[str, str]) -> WatchdogSettings:
+        prefix = f"[TC][rank={group.position}][name={group.name}] "
+        return WatchdogSettings.read_for_nccl2(prefix, variables)
 
     def check_group(self, group: GroupStatus, gpu: int | None) -> None:
         if group.is_aborted:
-            raise RuntimeError(nccl2.GROUP_ABORTED)
+            raise RuntimeError("NCCL communicator was aborted after a previous error")
         if group.has_timed_out:
-            raise RuntimeError(nccl2.GROUP_TIMED_OUT)
-        if gpu is not None and group.bound_gpu is not None and gpu != group.bound_gpu:
-            raise RuntimeError(nccl2.wrong_device(group.bound_gpu, gpu))
+            raise RuntimeError(rules.NCCL2_TIMED_OUT)
+        bound = group.bound_gpu
+        if gpu is not None and bound is not None and gpu != bound:
+            raise RuntimeError(f"Expected tensor on cuda:{bound} but found tensor on cuda:{gpu}")
 
     def has_private_pairs(self, group: GroupStatus) -> bool:
         return False

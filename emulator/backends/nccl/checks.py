@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from emulator.backends.common_checks import (
     BITWISE_OPS,
@@ -54,8 +54,7 @@ def check_tensors(call: CallSpec) -> None:
     if len(gpus) > 1:
         raise ValueError("Expecting all tensors on the same device")
     _check_layout(call)
-    if check_sizes := _SIZE_CHECKS.get(call.name):
-        check_sizes(call)
+    _check_sizes(call)
 
 
 def _check_layout(call: CallSpec) -> None:
@@ -71,6 +70,24 @@ def _check_layout(call: CallSpec) -> None:
         check_contiguous((*call.inputs, *call.outputs))
     elif call.name not in ("_reduce_scatter_base_", "scatter_"):
         check_contiguous(call.share)
+
+
+def _check_sizes(call: CallSpec) -> None:
+    match call.name:
+        case "_allgather_base_" | "allgather_into_tensor_coalesced_":
+            _all_gather_whole(call)
+        case "_reduce_scatter_base_" | "reduce_scatter_tensor_coalesced_":
+            _reduce_scatter_whole(call)
+        case "allgather_" | "reduce_scatter_":
+            _list_of_shares(call)
+        case "alltoall_" if not len(call.inputs) == len(call.outputs) == call.size:
+            raise ValueError(f"NCCL needs lists of {call.size} tensors here")
+        case "alltoall_base_" if error := all_splits_error(call):
+            raise RuntimeError(error)
+        case "gather_" | "scatter_":
+            checks = ArgumentChecks(f"ProcessGroupNCCL::{call.kind.value}", ValueError)
+            checks.root(call)
+            checks.roots_list(call)
 
 
 def _all_gather_whole(call: CallSpec) -> None:
@@ -102,36 +119,6 @@ def _list_of_shares(call: CallSpec) -> None:
         raise ValueError(
             f"Tensor input and output of {method} must have the same number of elements "
         )
-
-
-def _all_to_all(call: CallSpec) -> None:
-    if not len(call.inputs) == len(call.outputs) == call.size:
-        raise ValueError(f"NCCL needs lists of {call.size} tensors here")
-
-
-def _all_to_all_whole(call: CallSpec) -> None:
-    if error := all_splits_error(call):
-        raise RuntimeError(error)
-
-
-def _gather_or_scatter(call: CallSpec) -> None:
-    checks = ArgumentChecks(f"ProcessGroupNCCL::{call.kind.value}", ValueError)
-    checks.root(call)
-    checks.roots_list(call)
-
-
-_SIZE_CHECKS: dict[str, Callable[[CallSpec], None]] = {
-    "_allgather_base_": _all_gather_whole,
-    "allgather_into_tensor_coalesced_": _all_gather_whole,
-    "_reduce_scatter_base_": _reduce_scatter_whole,
-    "reduce_scatter_tensor_coalesced_": _reduce_scatter_whole,
-    "allgather_": _list_of_shares,
-    "reduce_scatter_": _list_of_shares,
-    "alltoall_": _all_to_all,
-    "alltoall_base_": _all_to_all_whole,
-    "gather_": _gather_or_scatter,
-    "scatter_": _gather_or_scatter,
-}
 
 
 def check_types(call: CallSpec) -> None:

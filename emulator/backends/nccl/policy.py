@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from emulator.backends.in_flight import LiveGroup
-from emulator.backends.nccl import nccl2, rules
-from emulator.backends.nccl.nccl2_watchdog import Nccl2Watchdog
-from emulator.backends.nccl.watchdog import Watchdog
+from emulator.backends.nccl import rules
+from emulator.backends.nccl.watchdog import Nccl2Watchdog, Watchdog
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import GroupStore, StreamMember, StreamOperation, StreamPolicy
@@ -75,7 +74,7 @@ class NcclPolicy(StreamPolicy):
         return settings.is_nccl2 and settings.handling.kills
 
     def _abort_error(self, member: StreamMember) -> str:
-        return nccl2.WORK_FAILED if member.settings.is_nccl2 else rules.aborted(member.position)
+        return rules.NCCL2_FAILED if member.settings.is_nccl2 else rules.aborted(member.position)
 
     def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> ErrorReply:
         return _backend_error(self._watchdog_of(operation.member).time_out_wait(operation, wait))

@@ -1,4 +1,4 @@
-"""NCCL under torch: its watchdog's settings, and what its errors and logs say."""
+"""NCCL under torch: its watchdog's settings, and what its errors say."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from emulator.model.units import MILLISECOND, SECOND
 TIME_TO_REDIAL = 59_500 * MILLISECOND  # 34 retries, each after 100 ms more than the last
 VERSION = 2, 28, 9
 WATCHDOG_INTERVAL = 100 * MILLISECOND
-MONITOR_INTERVAL = SECOND
 NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
+NCCL2_FAILED = "NCCL operation failed"
+NCCL2_TIMED_OUT = "NCCL operation timed out"
 
 SEND_SLOTS = 8  # how many sends a connection can buffer before any receive
 
@@ -61,6 +62,19 @@ class WatchdogSettings(NamedTuple):
             heartbeat if setting(variables, "ENABLE_MONITORING", 1) else 0,
         )
 
+    @classmethod
+    def read_for_nccl2(cls, prefix: str, variables: Mapping[str, str]) -> WatchdogSettings:
+        """`ProcessGroupNCCL2` has no monitor thread, and sends no signal to the other ranks."""
+        return cls(
+            prefix,
+            AsyncErrorHandling.read(variables),
+            bool(setting(variables, "BLOCKING_WAIT", 0)),
+            dump_wait(variables),
+            heartbeat=0,
+            interval=SECOND,
+            is_nccl2=True,
+        )
+
     def next_check(self, time: int) -> int:
         """Returns when the watchdog first checks after this time."""
         return time - time % self.interval + self.interval
@@ -75,8 +89,10 @@ class WatchdogSettings(NamedTuple):
 def setting(variables: Mapping[str, str], name: str, default: int) -> int:
     """Reads TORCH_NCCL_<name>, or the older NCCL_<name>, as torch does."""
     text = variables.get(f"TORCH_NCCL_{name}", variables.get(f"NCCL_{name}", "")).lower()
-    if text in _SWITCHES:
-        return _SWITCHES[text]
+    if text in ("y", "yes", "t", "true"):
+        return 1
+    if text in ("n", "no", "f", "false"):
+        return 0
     if text and not text.isdecimal():
         raise RuntimeError(f"Invalid value for environment variable: TORCH_NCCL_{name}")
     return int(text or default)
@@ -84,74 +100,6 @@ def setting(variables: Mapping[str, str], name: str, default: int) -> int:
 
 def dump_wait(variables: Mapping[str, str]) -> int:
     return setting(variables, "WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
-
-
-_SWITCHES = dict.fromkeys(("y", "yes", "t", "true"), 1) | dict.fromkeys(
-    ("n", "no", "f", "false"), 0
-)
-
-
-def log_prefix(index: int, name: str, description: str, position: int) -> str:
-    described = "" if description in ("", "undefined") else f"({description})"
-    return f"[PG ID {index} PG GUID {name}{described} Rank {position}] "
-
-
-def work_label(seq: int, op_type: str, numel_in: int, numel_out: int, timeout: int) -> str:
-    return (
-        f"WorkNCCL(SeqNum={seq}, OpType={op_type}, NumelIn={numel_in}, NumelOut={numel_out}, "
-        f"Timeout(ms)={timeout // MILLISECOND})"
-    )
-
-
-def timed_out(position: int, label: str, elapsed: int) -> str:
-    return (
-        f"[Rank {position}] Watchdog caught collective operation timeout: {label} ran for "
-        f"{elapsed // MILLISECOND} milliseconds before timing out."
-    )
-
-
-def failure_detected(prefix: str, seq: int, enqueued: int, completed: int) -> str:
-    return (
-        f"{prefix} failure detected by watchdog at work sequence id: {seq} PG status: "
-        f"last enqueued work: {enqueued}, last completed work: {completed}"
-    )
-
-
-def dump_signal(prefix: str, sender: int | None, enqueued: int, completed: int) -> list[str]:
-    """Returns a monitor's log lines. `sender` is None on the rank that timed out."""
-    observed = f"{prefix}Observed flight recorder dump signal from another rank via TCPStore."
-    who = "this local rank" if sender is None else f" rank {sender}"
-    received = (
-        f"{prefix}Received a dump signal due to a collective timeout from {who} and we will try "
-        f"our best to dump the debug info. Last enqueued NCCL work: {enqueued}, last completed "
-        f"NCCL work: {completed}."
-    )
-    return [received] if sender is None else [observed, received]
-
-
-def may_be_corrupt(position: int) -> str:
-    return (
-        f"[Rank {position}] Some NCCL operations have failed or timed out. Due to the asynchronous "
-        "nature of CUDA kernels, subsequent GPU operations might run on corrupted/incomplete data."
-    )
-
-
-def going_down(position: int) -> str:
-    return f"[Rank {position}] To avoid data inconsistency, we are taking the entire process down."
-
-
-def terminated(prefix: str, cause: str) -> str:
-    return (
-        "terminate called after throwing an instance of 'c10::DistBackendError'\n"
-        f"  what():  {prefix}Process group watchdog thread terminated with exception: {cause}"
-    )
-
-
-def ended_by_the_monitor(prefix: str) -> str:
-    return (
-        f"{prefix}Terminating the process after attempting to dump debug info, due to collective "
-        "timeout or exception."
-    )
 
 
 def aborted(position: int) -> str:

@@ -1,4 +1,4 @@
-"""The watchdog and monitor threads of torch's `ProcessGroupNCCL`."""
+"""The watchdog threads of torch's NCCL backends, and what they log."""
 
 from __future__ import annotations
 
@@ -11,9 +11,21 @@ from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember, StreamOperation
 from emulator.model.source import CallSite
 from emulator.model.trace.waits import Failure, NoProgress, RankWait
+from emulator.model.units import MILLISECOND, SECOND
+
+_MONITOR_INTERVAL = SECOND
+_TIMEOUT_CAUGHT = "Watchdog caught collective operation timeout"
+_NCCL2_WORK_TIMED_OUT = f"{_TIMEOUT_CAUGHT}: {rules.NCCL2_TIMED_OUT}"
+_MAY_BE_CORRUPT = (
+    "Some NCCL operations have failed or timed out. Due to the asynchronous nature of CUDA "
+    "kernels, subsequent GPU operations might run on corrupted/incomplete data."
+)
+_GOING_DOWN = "To avoid data inconsistency, we are taking the entire process down."
 
 
 class Watchdog:
+    """The watchdog and the monitor of `ProcessGroupNCCL`."""
+
     def __init__(self, run: RunServices, abort_group: Callable[[StreamMember], None]) -> None:
         self._run, self._scheduler, self._abort_group = run, run.scheduler, abort_group
         self._unsignalled: list[StreamMember] = []  # default-group members not yet told to dump
@@ -25,7 +37,10 @@ class Watchdog:
 
     def _record_timeout(self, operation: StreamOperation) -> str:
         call, label = operation.call, operation.post.launch.label
-        call.error = rules.timed_out(call.position, label, self._scheduler.now - call.posted)
+        call.error = (
+            f"[Rank {call.position}] {_TIMEOUT_CAUGHT}: {label} ran for "
+            f"{(self._scheduler.now - call.posted) // MILLISECOND} milliseconds before timing out."
+        )
         return call.error
 
     def time_out(self, operation: StreamOperation) -> None:
@@ -37,18 +52,22 @@ class Watchdog:
         if failure is None:
             return
         settings: rules.WatchdogSettings = member.settings
-        status = operation.post.launch.number, member.last_enqueued, member.last_completed
+        status = (
+            f"{settings.prefix} failure detected by watchdog at work sequence id: "
+            f"{operation.post.launch.number} PG status: last enqueued work: "
+            f"{member.last_enqueued}, last completed work: {member.last_completed}"
+        )
         stack = [
             f"#{depth} {frame.function} from {frame.file}:{frame.line}"
             for depth, frame in enumerate(operation.call.site.frames)
         ]
-        lines = [message, rules.failure_detected(settings.prefix, *status)]
-        run.log(member.rank, "\n".join([*lines, "Stack trace of the failed collective: ", *stack]))
+        lines = message, status, "Stack trace of the failed collective: ", *stack
+        run.log(member.rank, "\n".join(lines))
         if settings.dump_time:
             run.log(member.rank, f"{settings.prefix}First PG on this rank to signal dumping.")
             if self._last_signal != (signal := (scheduler.now, member.store)):
                 self._last_signal = signal  # another through the same store would add nothing
-                scheduler.after(rules.MONITOR_INTERVAL, partial(self._signal, member, failure))
+                scheduler.after(_MONITOR_INTERVAL, partial(self._signal, member, failure))
         scheduler.after(settings.dump_time, partial(self._handle_error, member, message))
 
     def _handle_error(self, member: StreamMember, message: str) -> None:
@@ -57,10 +76,15 @@ class Watchdog:
         retry = partial(self._handle_error, member, message)
         if not rank.alive or self._scheduler.defer_while_frozen(rank, retry):
             return
-        run.log(rank, rules.may_be_corrupt(member.position))
+        run.log(rank, f"[Rank {member.position}] {_MAY_BE_CORRUPT}")
         if settings.handling.kills:
-            run.log(rank, rules.going_down(member.position))
-            run.abort(rank, rules.terminated(settings.prefix, message))
+            run.log(rank, f"[Rank {member.position}] {_GOING_DOWN}")
+            run.abort(
+                rank,
+                "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+                f"  what():  {settings.prefix}Process group watchdog thread terminated with "
+                f"exception: {message}",
+            )
         elif settings.handling.aborts:
             self._abort_group(member)
 
@@ -75,14 +99,22 @@ class Watchdog:
             if not settings.dump_time or settings.blocking_wait or member.is_closed:
                 continue
             if self._scheduler.now >= member.rank.frozen_until:
-                origin = None if member.rank is sender.rank else sender.rank.index
-                status = member.last_enqueued, member.last_completed
-                lines = rules.dump_signal(settings.prefix, origin, *status)
-                self._run.log(member.rank, "\n".join(lines))
+                self._log_signal(member, sender)
             if settings.heartbeat:
                 by_heartbeat[settings.heartbeat].append(member)
         for heartbeat, to_end in by_heartbeat.items():
             self._scheduler.deadline(heartbeat, partial(self._terminate, to_end, failure))
+
+    def _log_signal(self, member: StreamMember, sender: StreamMember) -> None:
+        prefix, is_own = member.settings.prefix, member.rank is sender.rank
+        origin = "this local rank" if is_own else f" rank {sender.rank.index}"
+        observed = f"{prefix}Observed flight recorder dump signal from another rank via TCPStore."
+        received = (
+            f"{prefix}Received a dump signal due to a collective timeout from {origin} and we will "
+            "try our best to dump the debug info. Last enqueued NCCL work: "
+            f"{member.last_enqueued}, last completed NCCL work: {member.last_completed}."
+        )
+        self._run.log(member.rank, received if is_own else f"{observed}\n{received}")
 
     def _terminate(self, members: list[StreamMember], failure: Failure) -> None:
         """The monitor ends a rank that is still there a heartbeat after the signal."""
@@ -90,7 +122,10 @@ class Watchdog:
             rank, retry = member.rank, partial(self._terminate, [member], failure)
             if member.is_closed or self._scheduler.defer_while_frozen(rank, retry):
                 continue
-            message = rules.ended_by_the_monitor(member.settings.prefix)
+            message = (
+                f"{member.settings.prefix}Terminating the process after attempting to dump debug "
+                "info, due to collective timeout or exception."
+            )
             wait = rank.wait or RankWait(
                 rank.index, NoProgress.SLEEPING, CallSite(), self._scheduler.now
             )
@@ -99,10 +134,69 @@ class Watchdog:
 
     def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> str:
         member, message = operation.member, self._record_timeout(operation)
-        position, label = member.position, operation.post.launch.label
-        given_up = f"[Rank {position}] Work {label} timed out in blocking wait."
-        lines = message, given_up, rules.may_be_corrupt(position), rules.going_down(position)
-        self._run.log(member.rank, "\n".join(lines))
+        given_up = f"Work {operation.post.launch.label} timed out in blocking wait."
+        texts = given_up, _MAY_BE_CORRUPT, _GOING_DOWN
+        lines = (f"[Rank {member.position}] {text}" for text in texts)
+        self._run.log(member.rank, "\n".join([message, *lines]))
         self._run.fail(wait, message)
         self._abort_group(member)
         return message
+
+
+class Nccl2Watchdog:
+    """`ProcessGroupNCCL2`'s watchdog acts as soon as it sees a timeout, on its own rank."""
+
+    def __init__(self, run: RunServices, abort_operations: Callable[[StreamMember], None]) -> None:
+        """This watchdog aborts a member's operations, and leaves closing the group to the rank."""
+        self._run, self._scheduler, self._abort_operations = run, run.scheduler, abort_operations
+
+    def time_out(self, operation: StreamOperation) -> None:
+        member = operation.member
+        is_first = not member.has_timed_out
+        if is_first:
+            self._record_timeout(operation, operation.as_wait())
+        operation.call.error = _NCCL2_WORK_TIMED_OUT
+        if member.settings.handling.kills:
+            operation.transfer = None  # the process is doomed, so no result may reach the program
+        self._run.report_error(operation, _NCCL2_WORK_TIMED_OUT)
+        if is_first:
+            self._handle_error(member)
+
+    def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> str:
+        member, now = operation.member, self._scheduler.now
+        self._record_timeout(operation, wait)
+        operation.call.error = _NCCL2_WORK_TIMED_OUT
+        self._abort_operations(member)
+        settings: rules.WatchdogSettings = member.settings
+        if not settings.blocking_wait:
+            delay = settings.next_check(now) - now
+            self._scheduler.after(delay, partial(self._handle_error, member))
+        return _NCCL2_WORK_TIMED_OUT
+
+    def _record_timeout(self, operation: StreamOperation, wait: RankWait) -> None:
+        member, ms = operation.member, (self._scheduler.now - operation.call.posted) // MILLISECOND
+        member.has_timed_out = True
+        self._run.log(member.rank, f"{member.settings.prefix}Operation timed out after {ms} ms")
+        self._run.fail(wait, rules.NCCL2_TIMED_OUT)  # the Work's error contains these words too
+
+    def _handle_error(self, member: StreamMember) -> None:
+        """Closing the group stops the watchdog, unless the watchdog has already got here."""
+        settings, retry = member.settings, partial(self._handle_error, member)
+        if member.is_closed or self._scheduler.defer_while_frozen(member.rank, retry):
+            return
+        if settings.handling.kills:
+            self._run.log(
+                member.rank,
+                f"{settings.prefix}Aborting process on rank {member.position} due to timeout - "
+                "timeout watchdog detected operation timeout\n"
+                f"{settings.prefix}Waiting {settings.dump_time // MILLISECOND}ms for health check "
+                "and flight recorder dump before aborting",
+            )
+            self._scheduler.after(settings.dump_time, partial(self._terminate, member))
+        elif settings.handling.aborts:
+            self._abort_operations(member)
+
+    def _terminate(self, member: StreamMember) -> None:
+        rank, retry = member.rank, partial(self._terminate, member)
+        if rank.alive and not self._scheduler.defer_while_frozen(rank, retry):
+            self._run.abort(rank, _NCCL2_WORK_TIMED_OUT)

@@ -14,7 +14,6 @@ from emulator.backends.common_checks import (
     other_rank,
 )
 from emulator.backends.ordered_plans import Scale, call_signature, ordered_plan
-from emulator.backends.ucc import rules
 from emulator.backends.ucc.traits import TRAITS
 from emulator.model.calls import CallSpec
 from emulator.model.operations import OpKind
@@ -70,7 +69,11 @@ class UccCallPolicy(StreamCallPolicy):
             or (op is not None and dtype == "float16" and is_on_cpu)
             or not 0 <= other_rank(call) < call.size
         ):
-            raise RuntimeError(rules.not_supported(position))
+            raise RuntimeError(
+                f"[torch/csrc/distributed/c10d/ProcessGroupUCC.cpp] [Rank {position}]"
+                "[ProcessGroupUCC-0][READY]failed to init collective, error code -1: "
+                "Operation is not supported, system error code 0"
+            )
 
 
 def _moves_bytes(call: CallSpec, is_on_cpu: bool) -> bool:

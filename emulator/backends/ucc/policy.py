@@ -9,10 +9,12 @@ from emulator.backends.nccl import rules as nccl
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import StreamMember, StreamOperation, StreamPolicy
-from emulator.backends.ucc import rules
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.trace.calls import Call
 from emulator.model.trace.waits import RankWait
+from emulator.model.units import to_seconds
+
+_TIMED_OUT = "Timeout expired"
 
 
 class UccPolicy(StreamPolicy):
@@ -35,15 +37,16 @@ class UccPolicy(StreamPolicy):
         retry = partial(self._expire, operation)
         if not operation.has_deadline or self.scheduler.defer_while_frozen(rank, retry):
             return
-        self.run.log(rank, rules.timeout_log(operation.post.timeout, call.signature.kind.value))
-        self.run.fail(operation.as_wait(), rules.TIMED_OUT)
-        call.error, operation.transfer = rules.TIMED_OUT, None
+        seconds = to_seconds(operation.post.timeout)
+        self.run.log(rank, f"timeout {seconds:g} sec. has expired on {call.signature.kind.value}")
+        self.run.fail(operation.as_wait(), _TIMED_OUT)
+        call.error, operation.transfer = _TIMED_OUT, None
         followers = operation.followers or ()
         expiring = [
             other for other in followers if 0 < other.post.timeout <= now - other.call.posted
         ]
         self.run.share_holdup(operation, expiring)
-        self.complete(operation, rules.TIMED_OUT)
+        self.complete(operation, _TIMED_OUT)
 
     def _gives_up(self, member: StreamMember) -> bool:
         return True

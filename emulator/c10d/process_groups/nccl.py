@@ -90,12 +90,12 @@ class ProcessGroupNCCL(StreamBackend):
         """Returns a connected group of some of the members."""
         options = copy.deepcopy(options or self.options)
         options.split_from = None
-        child = self._childs_class()(store, positions.index(self.rank()), len(positions), options)
+        child = self._child_class()(store, positions.index(self.rank()), len(positions), options)
         child.group.bound_gpu = self.group.bound_gpu
         self.owner.run(child.group.connect_whole_group(self.group.usual_gpu(), is_split=True))
         return child
 
-    def _childs_class(self) -> type[ProcessGroupNCCL]:
+    def _child_class(self) -> type[ProcessGroupNCCL]:
         return ProcessGroupNCCL
 
     # The rest is torch's interface.

@@ -53,7 +53,7 @@ class ProcessGroupNCCL2(ProcessGroupNCCL):
     def device_to_split_on(self) -> torch.device:
         return self.bound_device_id or torch.device("cuda", self.owner.part(Gpus).current_device)
 
-    def _childs_class(self) -> type[ProcessGroupNCCL]:
+    def _child_class(self) -> type[ProcessGroupNCCL]:
         return ProcessGroupNCCL2  # the lazy variant too, since it splits only its main communicator
 
     # The rest is torch's interface.

@@ -21,8 +21,8 @@ class KeyFinder:
         self._rank, self._calls = rank, 0
 
     def report(self, call: Invocation) -> None:
-        is_the_programs = not call.site.via and call.site.api not in OBJECT_FUNCTIONS
-        if call.tensors is None or not is_the_programs or self._calls >= _MOST_CALLS:
+        is_direct = not call.site.via and call.site.api not in OBJECT_FUNCTIONS
+        if call.tensors is None or not is_direct or self._calls >= _MOST_CALLS:
             return
         self._calls += 1
         of_outputs = _keys_of(call.spec.outputs_among(call.tensors))

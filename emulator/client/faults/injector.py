@@ -19,6 +19,7 @@ from emulator.model.operations import counted_as
 from emulator.model.units import MICROSECOND
 
 AnyWork = Any  # whatever the `Issuer` returns for a call: a handle, or torch's Work
+_MakeCall = Callable[[Invocation], Blocking[AnyWork]]
 
 TIME_TO_GET_GOING = 50 * MICROSECOND  # no operation ends sooner than this
 _REORDERINGS = kinds_with(FaultEffect.REORDERS)
@@ -59,7 +60,7 @@ class _Swapped(NamedTuple):
     due: DueFault
     call: Invocation
     issuer: Issuer
-    make: Callable[[Invocation], Blocking[AnyWork]]
+    make: _MakeCall
     deferred: DeferredCall
 
 
@@ -88,7 +89,7 @@ class FaultInjector(FaultFiring):
         during = [each for each in due.during if each not in on_the_call]
         reorderings = [each for each in on_the_call if each.fault.kind in _REORDERINGS]
         changes = [each for each in on_the_call if each not in reorderings]
-        make = functools.partial(self._make, issuer, changes, during, due.after)
+        make = functools.partial(self._make, issuer, DueFaults(changes, during, due.after))
 
         earlier, self._swapped = self._swapped, None
         for surplus in reorderings[1:]:
@@ -119,11 +120,7 @@ class FaultInjector(FaultFiring):
         return work
 
     def _reorder(
-        self,
-        due: DueFault,
-        call: Invocation,
-        issuer: Issuer,
-        make: Callable[[Invocation], Blocking[AnyWork]],
+        self, due: DueFault, call: Invocation, issuer: Issuer, make: _MakeCall
     ) -> Blocking[AnyWork]:
         yield from self.inject(due)
         spec, injected = call.spec, dataclasses.replace(call, is_injected=True)
@@ -153,17 +150,11 @@ class FaultInjector(FaultFiring):
             yield from late.issuer.wait(deferred.real)  # a message cannot be waited for twice
             deferred.real, deferred.finished = None, deferred.real
 
-    def _make(
-        self,
-        issuer: Issuer,
-        changes: list[DueFault],
-        during: list[DueFault],
-        after: list[DueFault],
-        call: Invocation,
-    ) -> Blocking[AnyWork]:
-        sent, after = call, list(after)
+    def _make(self, issuer: Issuer, faults: DueFaults, call: Invocation) -> Blocking[AnyWork]:
+        """Of the faults before the call, only those that change its tensors are left to fire."""
+        sent, after = call, list(faults.after)
         corrupting: list[DueFault] = []
-        for due in changes:
+        for due in faults.before:
             if due.fault.kind in ON_DATA and not sent.spec.inputs:
                 after.append(due)  # all that the rank has is what it receives
             else:
@@ -172,10 +163,10 @@ class FaultInjector(FaultFiring):
         if after or corrupting or sent is not call:
             action = functools.partial(self._afterwards, call, sent, after, corrupting)
             yield from issuer.when_over(work, action)
-        if during:
+        if faults.during:
             self.kept.append(work)
             yield from issuer.let_it_start()
-            yield from self.fire(during)
+            yield from self.fire(faults.during)
         return work
 
     def _tamper(

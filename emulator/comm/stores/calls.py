@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
@@ -152,17 +151,15 @@ class StoreRequest:
 
     def _watch(self, key: str, subject: KeyWait, is_ready: Callable[[str], bool]) -> None:
         """Watching goes on after a timeout, to tell a late key from one that never comes."""
-        watcher = partial(self._on_write, key, subject, is_ready)
-        self.handle.server.data.watchers[key].append(watcher)
 
-    def _on_write(
-        self, key: str, subject: KeyWait, is_ready: Callable[[str], bool], writer: int
-    ) -> None:
-        if not is_ready(key):
-            self._watch(key, subject, is_ready)
-        elif subject.keys != (key,):
-            subject.keys = tuple(other for other in subject.keys if other != key)
-        else:
-            subject.set_by, subject.set_at = writer, self.world.now
-            if self.rank.wait is not None and self.rank.wait.subject is subject:
-                self.world.wake(self.rank)
+        def on_write(writer: int) -> None:
+            if not is_ready(key):
+                self._watch(key, subject, is_ready)
+            elif subject.keys != (key,):
+                subject.keys = tuple(other for other in subject.keys if other != key)
+            else:
+                subject.set_by, subject.set_at = writer, self.world.now
+                if self.rank.wait is not None and self.rank.wait.subject is subject:
+                    self.world.wake(self.rank)
+
+        self.handle.server.data.watchers[key].append(on_write)

@@ -26,6 +26,7 @@ Opened = tuple[int, int] | ErrorReply | NotEmulated
 @dataclass(eq=False)
 class StoreServer:
     data: StoreData
+    addresses: Addresses
     port: int = 0
     host: RankTask | None = None  # None for the launcher's, and for stores with no server
     multi_tenant: bool = False
@@ -38,9 +39,6 @@ class StoreServer:
     is_abandoned: bool = False  # its file belongs to killed ranks, so nobody will remove it
     key_waiters: list[RankTask] = field(default_factory=list)
     joiners: dict[RankTask, None] = field(default_factory=dict)  # waiting for a group's members
-
-    def __post_init__(self) -> None:
-        self.addresses = Addresses(self.data)
 
     @property
     def host_rank(self) -> int | None:
@@ -83,10 +81,10 @@ class StoreServers:
         self._ports: dict[int, StoreServer] = {}
         self._files: defaultdict[str, list[StoreServer]] = defaultdict(list)
         self._dialers: defaultdict[int, list[RankTask]] = defaultdict(list)
-        own = StoreServer(self._new_data(StoreKind.TCP))
+        own = self._new_server(StoreKind.TCP)
         self.handles[RUN_STORE] = StoreHandle(own, None, OpenStore(StoreKind.TCP, CallSite(), 0))
         if (port := world.trace.launcher_port) is not None:
-            self._ports[port] = StoreServer(self._new_data(StoreKind.TCP), port)
+            self._ports[port] = self._new_server(StoreKind.TCP, port)
 
     def inherit(self, earlier: StoreServers) -> None:
         """The launcher's store outlives a restart, and so does a file that not all have closed."""
@@ -104,19 +102,21 @@ class StoreServers:
         old.data.id = next(self._ids)
         old.data.watchers.clear()
         old.addresses.on_restart()
-        server = StoreServer(old.data, old.port)
-        server.addresses = old.addresses
-        return server
+        return StoreServer(old.data, old.addresses, old.port)
 
-    def _new_data(self, kind: StoreKind) -> StoreData:
-        return StoreData(next(self._ids), kind)
+    def _new_server(self, kind: StoreKind, port: int = 0) -> StoreServer:
+        data = StoreData(next(self._ids), kind)
+        return StoreServer(data, Addresses(data), port)
+
+    def server_of(self, number: int) -> StoreServer | None:
+        """Returns None for a handle that is closed, or of a store from outside the run."""
+        handle = self.handles.get(number)
+        return handle.server if handle else None
 
     def open(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
         """Returns the handle's number and the port, or an error."""
         if request.kind is StoreKind.HASH:
-            return self._register(
-                StoreHandle(StoreServer(self._new_data(StoreKind.HASH)), rank, request)
-            )
+            return self._register(StoreHandle(self._new_server(StoreKind.HASH), rank, request))
         if request.kind is StoreKind.FILE:
             return self._register(StoreHandle(self._file(rank, request.address), rank, request))
         serves = request.is_server and request.port != self._world.trace.launcher_port
@@ -129,7 +129,7 @@ class StoreServers:
             del versions[0]
         server = next((version for version in versions if rank not in version.closed_by), None)
         if server is None:
-            versions.append(server := StoreServer(self._new_data(StoreKind.FILE)))
+            versions.append(server := self._new_server(StoreKind.FILE))
         return server
 
     def _register(self, handle: StoreHandle) -> tuple[int, int]:
@@ -148,10 +148,8 @@ class StoreServers:
         port = request.port or next(free_ports)
         server = self._ports.get(port)
         if server is None:
-            server = StoreServer(
-                self._new_data(StoreKind.TCP), port, rank, request.multi_tenant, request.node
-            )
-            self._ports[port] = server
+            server = self._ports[port] = self._new_server(StoreKind.TCP, port)
+            server.host, server.multi_tenant, server.node = rank, request.multi_tenant, request.node
         elif server.node != request.node:  # a client's host name would have to tell them apart
             return NotEmulated(f"TCPStore servers on port {port} of two nodes")
         elif not (server.host is rank and server.multi_tenant and request.multi_tenant):
@@ -175,18 +173,15 @@ class StoreServers:
     def _dial(self, rank: RankTask, request: OpenStore) -> Steps[tuple[int, int] | ErrorReply]:
         world, port = self._world, request.port
         wait = world.new_wait(rank, self._record(rank, port, False, None), request.site)
-        deadline = wait.since + stores.client_timeout(request.timeout)
+        timeout = 2 * request.timeout  # a client tries to connect a second time before it gives up
         yield from world.pause(rank, stores.CONNECT_LATENCY)
-        while port not in self._ports:
+        in_time = True
+        while in_time and port not in self._ports:
             self._dialers[port].append(rank)
-            in_time = yield from world.block(rank, wait, max(deadline - world.now, 0))
+            in_time = yield from world.block(rank, wait, max(wait.since + timeout - world.now, 0))
             self._dialers[port].remove(rank)
-            if not in_time:
-                error = stores.no_server(request.address, port, request.timeout)
-                world.fail(wait, error.message)
-                return error
-        server = self._ports[port]
-        if not (yield from reach_server(world, rank, server, wait, deadline - wait.since)):
+        server = self._ports[port] if in_time else None
+        if not (server and (yield from reach_server(world, rank, server, wait, timeout))):
             error = stores.no_server(request.address, port, request.timeout)
             world.fail(wait, error.message)
             return error
@@ -201,11 +196,8 @@ class StoreServers:
         if handle is None:
             return
         server, request = handle.server, handle.opened_as
-        if (
-            request.kind is StoreKind.FILE
-            and (request.world_size or 0) > 0
-            and not server.is_abandoned
-        ):
+        is_counted = request.kind is StoreKind.FILE and (request.world_size or 0) > 0
+        if is_counted and not server.is_abandoned:
             server.closed_by.append(handle.rank)
             if len(server.closed_by) == request.world_size:
                 # The last to leave removes the file, and with it the keys.

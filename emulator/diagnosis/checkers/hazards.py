@@ -8,8 +8,7 @@ from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.diagnosis.history import History
 from emulator.model.source import CallSite
-from emulator.model.trace.rank_events import Hazard
-from emulator.model.trace.unseen import is_emulator_limit
+from emulator.model.trace.rank_events import Hazard, is_emulator_limit
 
 _WAIT_FIRST = "Call wait() on the operation's Work first, or give it a copy of the tensor."
 

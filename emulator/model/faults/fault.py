@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -202,3 +203,17 @@ class Fault:
     @property
     def has_timer(self) -> bool:
         return self.trigger.operation is None
+
+    def for_attempt(self, attempt: int, start: int, fired: Sequence[int | None]) -> Fault:
+        """Returns the fault as it applies to this attempt. If it does not apply, it has no ranks.
+
+        For each earlier firing, `fired` has the rank whose call triggered it, or None for a timer.
+        """
+        trigger = self.trigger
+        if self.attempt in (attempt, EVERY_ATTEMPT):
+            return replace(self, trigger=replace(trigger, at=trigger.at and start + trigger.at))
+        left = tuple(rank for rank in self.ranks if fired.count(rank) < trigger.times)
+        if self.attempt is not None or not left or None in fired:
+            return replace(self, ranks=(), trigger=Trigger(operation=ANY))
+        fired_before = tuple(rank for rank in fired if rank is not None)
+        return replace(self, ranks=left, fired_before=fired_before)

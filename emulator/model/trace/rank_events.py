@@ -24,9 +24,17 @@ class Hazard(NamedTuple):
     code: str  # of the finding
     what: str  # completes the sentence "rank 0 ..."
     site: CallSite
-    other: tuple[str, CallSite] | None = (
-        None  # the operation that is involved, and where it started
-    )
+    other: tuple[str, CallSite] | None = None  # the operation involved, and where it started
+
+
+# These codes report a limit of dryrank rather than a mistake, and so blame no rank. After an
+# invalidating one, the program no longer runs as it really would.
+INVALIDATING_LIMITS = frozenset({"unseen-ranks", "unsupported"})
+EMULATOR_LIMITS = INVALIDATING_LIMITS | {"no-data"}
+
+
+def is_emulator_limit(event: object, codes: frozenset[str] = EMULATOR_LIMITS) -> bool:
+    return isinstance(event, Hazard) and event.code in codes
 
 
 class ReplicaState(NamedTuple):

@@ -41,12 +41,9 @@ class Trace:
     injections: list[Injection] = field(default_factory=list)
     # By fault and rank: how many calls matched the fault's trigger until it first fired.
     trigger_counts: Counter[tuple[int, int]] = field(default_factory=Counter)
-    blocked_by: dict[WaitSubject, Injection] = field(
-        default_factory=dict
-    )  # what each fault blocked
-    unblocked_at: dict[WaitSubject, int] = field(
-        default_factory=dict
-    )  # when those got through after all
+    # The waits that each fault blocked, and when those got through after all.
+    blocked_by: dict[WaitSubject, Injection] = field(default_factory=dict)
+    unblocked_at: dict[WaitSubject, int] = field(default_factory=dict)
     cluster: Cluster | None = None
     transfer_times: list[TransferTime] = field(default_factory=list)
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from emulator.backends.registry import traits_of
 from emulator.client.blocking import as_generator, run_in_place
 from emulator.client.groups import world_prefix
+from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.model.operations import Extent, OpKind, Role
 from emulator.model.rank_set import RankSet
 from emulator.model.source import Frame
@@ -25,7 +26,6 @@ from emulator.steps.arguments import arguments_of
 from emulator.steps.compiled import CompiledProgram, CompiledStep
 from emulator.steps.interpreter import Interpreter, StepOutcome
 from emulator.steps.store_steps import CONTROL_STEPS, STORE_METHODS, StoreSteps
-from emulator.steps.with_data.objects import OBJECT_STEPS, ObjectCall
 from emulator.steps.with_data.tensors import RealTensors, as_plain_data
 
 
@@ -74,8 +74,8 @@ class TorchInterpreter(Interpreter):
     def call(self, step: CompiledStep) -> StepOutcome:
         if step.call is not None:
             return self._call_function(step)
-        if step.action in OBJECT_STEPS:
-            return StepOutcome(OBJECT_STEPS[step.action](self._object_call(step)))
+        if step.action in OBJECT_FUNCTIONS:
+            return StepOutcome(self._call_with_objects(step))
         if step.action in STORE_METHODS or step.action in CONTROL_STEPS:
             return StepOutcome(self._store_steps.take_with(self._store, self, step))
         if step.action == "read":
@@ -88,13 +88,32 @@ class TorchInterpreter(Interpreter):
         for tensor in result if isinstance(result, list) else [self._tensors.earlier(name)]:
             tensor.copy_(tensor + 1)
 
-    def _object_call(self, step: CompiledStep) -> ObjectCall:
-        group, value = self.group(step.group), getattr(step.options, "value", None)
-        has_other = step.action != "all_gather_object"
-        other = self.resolve(step.group, step.other) if has_other else None
-        is_root = has_other and other == self.torch_rank(self.rank)
+    def _call_with_objects(self, step: CompiledStep) -> object:
+        group, members, _ = self.group(step.group)
+        value = getattr(step.options, "value", None)
         own = self.rank + 1 if value is None else value
-        return ObjectCall(own, group.handle, len(group.members), other, is_root)
+        gathered: list[Any] = [None] * len(members)
+        if step.action == "all_gather_object":
+            dist.all_gather_object(gathered, own, group)
+            return gathered
+        other = self.resolve(step.group, step.other)  # the root or the peer
+        is_root = other == self.torch_rank(self.rank)
+        objects: list[Any] = [None]
+        match step.action:
+            case "gather_object":
+                dist.gather_object(own, gathered if is_root else None, other, group)
+                return gathered if is_root else None
+            case "broadcast_object_list":
+                objects = [own]
+                dist.broadcast_object_list(objects, other, group)
+            case "scatter_object_list":
+                shares = own if isinstance(own, list) else [own] * len(members)
+                dist.scatter_object_list(objects, shares if is_root else None, other, group)
+            case "send_object_list":
+                dist.send_object_list([own], other, group)
+            case "recv_object_list":
+                dist.recv_object_list(objects, other, group)
+        return objects[0]
 
     def _message_arguments(self, step: CompiledStep) -> tuple[Any, ...]:
         sent, received, _ = arguments_of(step, self._tensors, size=2, position=0, is_root=False)

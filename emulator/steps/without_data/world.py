@@ -43,7 +43,7 @@ class TorchWorld:
     def __init__(self, run: SharedRun, client: Client, faults: FaultInjector | None) -> None:
         self._run, self._client, self._faults = run, client, faults
         self.gpus = PlainGpus(run.job.gpus)
-        self.gpu = run.job.place(client.index)[1] % run.job.gpus if run.is_on_gpus else None
+        self.gpu = run.job.local_rank_of(client.index) % run.job.gpus if run.is_on_gpus else None
         self.store_timeout = run.timeout
         self.default: GroupClient | None = None
         self._alive: list[GroupClient] = []
