@@ -52,7 +52,8 @@ class DeviceProperties(NamedTuple):
 def _properties(gpus: Gpus, device: Any = None) -> DeviceProperties:
     if isinstance(device, int) and not 0 <= device < gpus.count:
         raise AssertionError("Invalid device id")
-    node, number = gpus.rank.job.place(gpus.rank.index)[0], gpus.physical(gpus.index(device))
+    job, number = gpus.rank.job, gpus.physical(gpus.index(device))
+    node = job.node_of(gpus.rank.index)
     return DeviceProperties(uuid.UUID(int=node << 32 | number), number)
 
 
