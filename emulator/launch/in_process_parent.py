@@ -87,9 +87,9 @@ class _ParentRun:
         job = dataclasses.replace(job, spawning=spawning).with_resources(
             clocks=clocks, folder=folder
         )
-        self._host, self._listener = CallerHost(), RankListener(folder, echo)
+        self._host, self.listener = CallerHost(), RankListener(folder, echo)
         self.tell = self._host.tell
-        self.engine = SpawningEngine(job, self._host, self._listener.accept, Choices(job.seed))
+        self.engine = SpawningEngine(job, self._host, self.listener.accept, Choices(job.seed))
         self.parent = Rank(job, PARENT, self)
         self.parent.part(FileClock).start()
         self.is_over = False
@@ -121,9 +121,6 @@ class _ParentRun:
             raise self._error
         return self._on_deadlock()
 
-    def notices_of_children(self) -> list[str]:
-        return notices_of(host.descendants for host in self._listener.hosts if host.has_finished)
-
     def die(self, last: Exit) -> NoReturn:
         self.close()
         os._exit(1 if last.error else 0)
@@ -134,9 +131,9 @@ class _ParentRun:
         self.is_over = True
         current_rank.disown_this_thread()
         self._host.leave()
-        self._listener.abort()
+        self.listener.abort()
         self.thread.join()
-        self._listener.close()
+        self.listener.close()
         for child in list(self.parent.part(SpawnedRanks).living.values()):
             child.mark_exited(-signal.SIGKILL)
         self.parent.part(Helpers).release()
@@ -154,7 +151,7 @@ class InProcessParent:
         self._idle_connection = _IdleConnection()
         self._idle_rank = Rank(job, PARENT, self._idle_connection)
         self._runs: list[_ParentRun] = []
-        self._patches: Patches | None = None
+        self._patches = Patches()
         self._is_active = False
         self._pid = os.getpid()
         self._threads_before_test: set[threading.Thread] = set()
@@ -174,19 +171,14 @@ class InProcessParent:
             for run in self._runs:
                 run.close()
             self._files.close()
-        self._close_the_seams()
-
-    def _close_the_seams(self) -> None:
-        if self._patches is not None:
-            self._patches.close()
-            self._patches = None
+        self._patches.close()
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Closes the seams for a while, so that an ordinary run finds the process unchanged."""
         was_active, self._is_active = self._is_active, False
         current_rank.disown_this_thread()
-        self._close_the_seams()
+        self._patches.close()
         try:
             yield
         finally:
@@ -280,7 +272,7 @@ class InProcessParent:
             run.parent.ask(CollectGenerations())  # this also tells the engine what was collected
         if run.engine.parent_holds_store() or parent.has_process_group():
             return []
-        notices = run.notices_of_children()
+        notices = notices_of(host.descendants for host in run.listener.hosts if host.has_finished)
         run.close()
         self._runs.remove(run)
         return notices

@@ -65,8 +65,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
 
 def _run_attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job: Job) -> Execution:
     """`earlier` holds the previous attempt's engine, whose store the ranks still use."""
-    start = _thread_hosts if job.isolation is Isolation.THREAD else process_hosts
-    with (_generator_hosts if job.without_data else start)(job, echo) as hosts:
+    with _start_hosts(job, echo) as hosts:
         engine = Engine(job, hosts, choices)
         if earlier:
             engine.inherit(earlier.pop())
@@ -125,10 +124,12 @@ def execution_of(generation: Generation, parent_failed: bool) -> Execution:
     return Execution(generation.review(parent_failed), [None] * len(outputs), outputs)
 
 
-def _generator_hosts(job: Job, echo: Echo | None) -> contextlib.AbstractContextManager[Hosts]:
-    from emulator.hosts.generator.ranks import generator_hosts
+def _start_hosts(job: Job, echo: Echo | None) -> contextlib.AbstractContextManager[Hosts]:
+    if job.without_data:
+        from emulator.hosts.generator.ranks import generator_hosts
 
-    return generator_hosts(job, echo)
+        return generator_hosts(job, echo)
+    return (_thread_hosts if job.isolation is Isolation.THREAD else process_hosts)(job, echo)
 
 
 @contextlib.contextmanager

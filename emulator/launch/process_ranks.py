@@ -67,7 +67,7 @@ def _can_fork_the_caller() -> bool:
 
 def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> None:
     from emulator.hosts.seams import keep_to_one_thread, open_seams
-    from emulator.launch.worker import make_rank_main, set_up_rank
+    from emulator.launch.worker import rank_main, set_up_rank
     from emulator.runtime.children import callers_threads
 
     assert isinstance(job.program, Function)
@@ -84,9 +84,8 @@ def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> Non
                 if host is not hosts[index]:
                     host.rank_end.close()
             set_up = functools.partial(set_up_rank, job, index)
-            child.run_and_exit(
-                index, folder, hosts[index].rank_end, make_rank_main(lambda: job, index), set_up
-            )
+            main = functools.partial(rank_main, job, index)
+            child.run_and_exit(index, folder, hosts[index].rank_end, main, set_up)
 
 
 def _fork_ranks(hosts: Sequence[ProcessHost]) -> int | None:

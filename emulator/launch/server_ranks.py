@@ -13,13 +13,14 @@ from emulator.hosts.process.preload import torch_imports
 from emulator.hosts.process.preload.modules import Preloads, find_preloads
 from emulator.hosts.process.servers.pool import (
     Pool,
+    PrepareCommand,
     ServerProcess,
+    StartRankCommand,
     can_fork,
     import_path,
     is_keeping_warm,
     pool_for_a_run,
 )
-from emulator.hosts.process.servers.server import PrepareCommand, StartRankCommand
 from emulator.model.job import Function, Job, Script
 
 

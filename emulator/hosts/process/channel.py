@@ -25,11 +25,9 @@ class Channel:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         header = _LENGTH.pack(len(body))
         for part in (header + body,) if len(body) < _SINGLE_WRITE_LIMIT else (header, body):
-            self._write(memoryview(part))
-
-    def _write(self, unsent: memoryview) -> None:
-        while unsent:
-            unsent = unsent[os.write(self.fds[1], unsent) :]
+            unsent = memoryview(part)
+            while unsent:
+                unsent = unsent[os.write(self.fds[1], unsent) :]
 
     def poll(self, seconds: float) -> bool:
         return bool(self._poller.poll(seconds * 1000))

@@ -22,7 +22,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import _exit
-from pathlib import Path
 from typing import Any, NoReturn
 
 from emulator.comm.host import EngineConnection, RankEnded
@@ -39,8 +38,7 @@ from emulator.model.source import Origin, origin
 from emulator.runtime.children import console
 from emulator.runtime.output import STREAMS, unbuffered_text
 
-# Runs a rank, given its engine connection and `exit_handlers`.
-RankMain = Callable[[EngineConnection, Callable[[bool], None]], Exit]
+RankMain = Callable[[EngineConnection], Exit]
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
@@ -53,12 +51,18 @@ _finalize: Any = weakref.finalize
 class PipeConnection:
     """A rank's connection to the engine in another process."""
 
-    def __init__(
-        self, channel: Channel, coverage: RankCoverage, window_file: Path, stack: int
-    ) -> None:
-        self.stack = stack  # the descriptor that faulthandler writes to
+    def __init__(self, index: int, folder: str, channel: Channel) -> None:
+        """Also detaches this process from its parent, and sends its output to the run's folder."""
+        detach(folder)
+        flags, path = os.O_WRONLY | os.O_CREAT | os.O_APPEND, partial(rank_file, folder, index)
+        streams = [os.open(path(name), flags) for name in STREAMS]
+        self.stack = os.open(path("stack"), flags)  # faulthandler writes to this
+        redirect(streams, self.stack)
+        # A child that held the pipe open would hide the rank's death.
+        os.register_at_fork(after_in_child=channel.close)
+        self._channel, self._coverage = channel, RankCoverage(folder, index)
         self._has_exited = False
-        self._channel, self._coverage, self._window_file = channel, coverage, window_file
+        self._window_file = path("window")
         self._window: mmap.mmap | None = None
         self._borrowed_memory = memoryview(b"")
         self._send_lock = threading.Lock()
@@ -153,24 +157,14 @@ def run_and_exit(
     `set_up` is called before the rank's first turn, so all ranks run it in parallel.
     """
     try:
-        connection = connect(index, folder, channel)
+        connection = PipeConnection(index, folder, channel)
         set_up()
         connection.receive_reply()
-        connection.die(rank_main(connection, exit_handlers))
+        connection.die(rank_main(connection))
     except BaseException:
         traceback.print_exc()
     finally:
         _exit(1)
-
-
-def connect(index: int, folder: str, channel: Channel) -> PipeConnection:
-    detach(folder)
-    flags, path = os.O_WRONLY | os.O_CREAT | os.O_APPEND, partial(rank_file, folder, index)
-    *streams, stack = (os.open(path(name), flags) for name in (*STREAMS, "stack"))
-    redirect(streams, stack)
-    # A child that held the pipe open would hide the rank's death.
-    os.register_at_fork(after_in_child=channel.close)
-    return PipeConnection(channel, RankCoverage(folder, index), path("window"), stack)
 
 
 def record_inherited_modules() -> None:

@@ -54,12 +54,11 @@ class RankCoverage:
     def __init__(self, folder: str, index: int) -> None:
         self._file = Path(folder, f"{index}.{_SETTINGS}")
         self._coverage: Any = None
-        if is_measured(folder):
-            self._start(*pickle.loads(Path(folder, _SETTINGS).read_bytes()))
-
-    def _start(self, base: str, options: dict[str, Any]) -> None:
+        if not is_measured(folder):
+            return
         import coverage
 
+        base, options = pickle.loads(Path(folder, _SETTINGS).read_bytes())
         previous = os.getcwd()
         os.chdir(base)
         self._coverage = coverage.Coverage(data_file=None, config_file=False)

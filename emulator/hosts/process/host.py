@@ -104,7 +104,9 @@ class ProcessHost:
                 case ChildStarted():
                     self.descendants.add(message)
                 case Exit():
-                    messages += _unpack(message)
+                    value, notice = unpack(message.value)
+                    messages += [notice] if notice else []
+                    messages.append(message._replace(value=value))
                 case Post(payload=BorrowedBuffer() as buffer):
                     messages.append(message._replace(payload=self._remote_buffer(buffer)))
                 case _:
@@ -184,7 +186,7 @@ class ProcessHost:
         self.output.mute(last_words)
 
     def send_kill(self) -> None:
-        """Kills the rank's process group. A finished rank's children are left for `close`."""
+        """Kills the rank's process group. A finished rank's children wait for `close_hosts`."""
         if self.child is not None:
             self._collect_coverage()
             has_children = self.has_finished and self.descendants.are_possible
@@ -215,22 +217,14 @@ class ProcessHost:
         self.channel.close()
         self.rank_end.close()
 
-    def close(self) -> None:
-        """Stops the rank and its descendants, at the end of the run."""
-        self.stop()
-        self.descendants.end()
-
 
 def close_hosts(hosts: Sequence[ProcessHost]) -> None:
+    """Stops the ranks and their descendants, at the end of the run."""
     for host in hosts:
         host.send_kill()  # all first, so that the processes die in parallel
     for host in hosts:
-        host.close()
-
-
-def _unpack(packed: Exit) -> list[Message]:
-    value, notice = unpack(packed.value)
-    return [notice, packed._replace(value=value)] if notice else [packed._replace(value=value)]
+        host.stop()
+        host.descendants.end()
 
 
 def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> ErrorInfo | None:

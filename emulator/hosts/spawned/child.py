@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib._bootstrap
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
 import os
@@ -14,6 +15,8 @@ import stat
 import sys
 import types
 from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -21,12 +24,14 @@ import torch
 from emulator.comm.host import EngineConnection
 from emulator.comm.protocol import SIGNALS, Completion, Exit, RegisterRank, SignalHandlerSet
 from emulator.cuda.seam import drop_inherited_gpus
+from emulator.hosts.pickling.functions import can_be_imported
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
+from emulator.hosts.process.preload.torch_imports import file_of_module, is_native
 from emulator.hosts.program import run_rank
-from emulator.hosts.spawned.reimporting import reimport_user_modules
 from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import MOST_GPUS, Job
+from emulator.model.source import Origin, origin
 from emulator.model.units import MILLISECOND
 from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
@@ -34,6 +39,7 @@ from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.rank import Rank
 from emulator.runtime.seeding.random_state import seed_global_generators
 
+_MAIN = ("__main__", "__mp_main__")
 tracker: Any = multiprocessing.resource_tracker._resource_tracker
 
 
@@ -41,6 +47,7 @@ class SpawnedRankSpec(NamedTuple):
     """Everything that a new process needs in order to become a rank."""
 
     job: Job
+    folder: str  # the run's
     op: int  # the parent's pending operation, which completes when this process exits
     engine_fd: int
     argument_fds: tuple[int, ...]  # the pipes and files that the process's arguments hold
@@ -63,25 +70,21 @@ def _set_handler(real: Callable[..., object], signalnum: int, handler: object) -
 
 
 def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
-    def rank_main(connection: EngineConnection, exit_handlers: Callable[[bool], None]) -> Exit:
-        rank = _register(spec.job, connection)
-        exit_codes: list[int] = []
-
-        with Patches() as patches:
-            patches.wrap(signal, "signal", _set_handler)
-            exit_message = run_rank(
-                rank, lambda: exit_handlers(False), program=lambda: _run(rank, spec, exit_codes)
-            )
-        return exit_message._replace(value=exit_codes[0] if exit_codes else None)
-
-    assert spec.job.spawning is not None
     drop_inherited_gpus()
     if spec.preparation is not None:
         console = (file.fd for file in spec.job.resources.console)
         _close_inherited_pipes(keep={spec.engine_fd, tracker._fd, *spec.argument_fds, *console})
-    child.run_and_exit(
-        spec.op, spec.job.spawning.folder, Channel(spec.engine_fd, spec.engine_fd), rank_main
-    )
+    channel = Channel(spec.engine_fd, spec.engine_fd)
+    child.run_and_exit(spec.op, spec.folder, channel, partial(_rank_main, spec))
+
+
+def _rank_main(spec: SpawnedRankSpec, connection: EngineConnection) -> Exit:
+    rank, exit_codes = _register(spec.job, connection), list[int]()
+    clean_up = partial(child.exit_handlers, unload=False)
+    with Patches() as patches:
+        patches.wrap(signal, "signal", _set_handler)
+        exit_message = run_rank(rank, clean_up, program=lambda: _run(rank, spec, exit_codes))
+    return exit_message._replace(value=exit_codes[0] if exit_codes else None)
 
 
 def _close_inherited_pipes(keep: set[int]) -> None:
@@ -115,7 +118,7 @@ def _load_process(rank: Rank, spec: SpawnedRankSpec) -> Any:
         return spec.process
     seed_global_generators(rank.job, rank.index)
     torch.set_default_dtype(torch.float32)
-    reimport_user_modules()
+    _reimport_user_modules()
     current: Any = multiprocessing.current_process()
     current._inheriting = True  # multiprocessing then refuses a script that spawns on import
     if spec.preparation.keys() & {"init_main_from_path", "init_main_from_name"}:
@@ -125,6 +128,27 @@ def _load_process(rank: Rank, spec: SpawnedRankSpec) -> Any:
     process = pickle.loads(spec.process)
     del current._inheriting
     return process
+
+
+def _reimport_user_modules() -> None:
+    """Makes a fork import the user's modules again, as a new interpreter would."""
+    files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
+    own = [name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN]
+    names = [name for name in own if not is_native(name) and can_be_imported(name, files[name])]
+    parents_modules = {name: sys.modules.pop(name) for name in names}
+    bootstrap: Any = importlib._bootstrap
+    load = bootstrap._load_unlocked
+
+    def load_or_reuse(spec: ModuleSpec) -> Any:
+        """A library that the fork has kept may refuse to register a name for the second time."""
+        try:
+            return load(spec)
+        except Exception:
+            if spec.name not in parents_modules:
+                raise
+            return sys.modules.setdefault(spec.name, parents_modules[spec.name])
+
+    bootstrap._load_unlocked = load_or_reuse
 
 
 @contextlib.contextmanager
@@ -152,7 +176,7 @@ def _run(rank: Rank, spec: SpawnedRankSpec, exit_codes: list[int]) -> None:
                 rank.sleep(MILLISECOND)  # a tensor can be fetched only while its sender lives
 
     process.run = watched_run
-    process._config["tempdir"] = spec.job.spawning and spec.job.spawning.folder
+    process._config["tempdir"] = spec.folder
     parents_sentinel, _ = os.pipe()  # never ready, since no rank outlives its parent
     with contextlib.nullcontext() if spec.preparation is None else _default_grad_modes():
         exit_codes.append(process._bootstrap(parents_sentinel) % 256)

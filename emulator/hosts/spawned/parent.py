@@ -18,6 +18,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from functools import partialmethod
 from multiprocessing.popen_spawn_posix import _DupFd
 from typing import Any
 
@@ -64,7 +65,7 @@ class RankPopen:
     is_a_rank = True
 
     def __init__(self, parent: Rank, process: Any) -> None:
-        self._parent = parent
+        self.parent = parent
         self._fds: list[int] = []
         self.returncode: int | None = None
         try:
@@ -83,7 +84,7 @@ class RankPopen:
         return self._fds[-1]
 
     def _start(self, process: Any) -> None:
-        job, preparation = self._parent.job, None
+        job, preparation = self.parent.job, None
         assert job.spawning is not None
         is_a_fork = (process._start_method or multiprocessing.get_start_method()) == "fork"
         can_be_a_fork = is_a_fork or (can_fork() and can_fork_this_process())
@@ -97,10 +98,10 @@ class RankPopen:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(socket_path(job.spawning.folder))
             self._fds.append(connection.detach())
-        self._op = self._parent.new_op(self)
+        self._op = self.parent.new_op(self)
         *argument_fds, engine_fd = self._fds
         spec = spawned_child.SpawnedRankSpec(
-            job, self._op, engine_fd, tuple(argument_fds), preparation, process
+            job, job.spawning.folder, self._op, engine_fd, tuple(argument_fds), preparation, process
         )
         # Only a script's fork loses its GPUs: pytest's process may have used them in another test.
         gpus = current_gpus() if is_a_fork and job.is_script else None
@@ -125,43 +126,35 @@ class RankPopen:
             _real_kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)
         self.returncode = code
-        del self._parent.part(SpawnedRanks).living[self.pid]
+        del self.parent.part(SpawnedRanks).living[self.pid]
         with contextlib.suppress(OSError):
             # closing is not enough, since later forks hold this end too
             os.write(self._sentinel_writer, b".")
         os.close(self._sentinel_writer)
 
-    def report_exit_code_read(self) -> None:
-        self._parent.line.tell(ExitCodeRead())
-
     def poll(self) -> int | None:
-        if self.returncode is None and driving() is self._parent:
-            self._parent.part(ProcessWaits).charge_poll()
+        if self.returncode is None and driving() is self.parent:
+            self.parent.part(ProcessWaits).charge_poll()
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
         if self.returncode is None:
-            if driving() is not self._parent:
-                self._parent.refuse("joining a spawned rank, except on the parent's main thread")
-            waits = self._parent.part(ProcessWaits)
+            if driving() is not self.parent:
+                self.parent.refuse("joining a spawned rank, except on the parent's main thread")
+            waits = self.parent.part(ProcessWaits)
             waits.until(lambda _: self.returncode is not None, timeout, is_for_an_exit=True)
         return self.poll()
 
     def send_signal(self, number: int) -> None:
         if number in _STOPPING:
-            self._parent.refuse("stopping a spawned rank with a signal; the `stall` fault does it")
+            self.parent.refuse("stopping a spawned rank with a signal; the `stall` fault does it")
         if self.returncode is None and number not in _NOT_FATAL:
-            tell = self._parent.tell if driving() is self._parent else self._parent.line.tell
+            tell = self.parent.tell if driving() is self.parent else self.parent.line.tell
             tell(Signal(self._op, number))
 
-    def terminate(self) -> None:
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
-
-    def interrupt(self) -> None:
-        self.send_signal(signal.SIGINT)
+    terminate = partialmethod(send_signal, signal.SIGTERM)
+    kill = partialmethod(send_signal, signal.SIGKILL)
+    interrupt = partialmethod(send_signal, signal.SIGINT)
 
 
 def _close_sentinel(parent: Rank, sentinel: int) -> None:
@@ -188,9 +181,8 @@ def _fork(spec: spawned_child.SpawnedRankSpec, keeps_gpus: bool) -> int:
 
 
 def _start_an_interpreter(spec: spawned_child.SpawnedRankSpec) -> int:
-    assert spec.job.spawning is not None
     tracker = spawned_child.tracker.getfd()
-    file = rank_file(spec.job.spawning.folder, spec.op, "spec")
+    file = rank_file(spec.folder, spec.op, "spec")
     file.write_bytes(pickle.dumps((tracker, spec)))
     argv = [sys.executable, "-u", "-c", _BOOT, str(file), *import_path()]
     fds = [spec.engine_fd, tracker, *spec.argument_fds]
@@ -222,7 +214,7 @@ def _kill(kill: Callable[[int, int], None], pid: int, number: int) -> None:
 def _exit_code(process: Any) -> int | None:
     code: int | None = _REAL_EXIT_CODE.fget(process)
     if code and isinstance(process._popen, RankPopen):
-        process._popen.report_exit_code_read()
+        process._popen.parent.line.tell(ExitCodeRead())
     return code
 
 

@@ -67,18 +67,12 @@ class Descendants:
     def _running(self) -> set[psutil.Process]:
         import psutil
 
-        found = {*self._children, *self._in_the_group(), *marked_processes(self._mark)}
+        in_group = others_in_process_group(self.group) if self.group else []
+        found = {*self._children, *in_group, *marked_processes(self._mark)}
         for process in list(found):
             with contextlib.suppress(psutil.Error):
                 found.update(process.children(recursive=True))
         return set(filter(is_running, found))
-
-    def _in_the_group(self) -> Iterator[psutil.Process]:
-        import psutil
-
-        for pid in others_in_process_group(self.group) if self.group else ():
-            with contextlib.suppress(psutil.Error):
-                yield psutil.Process(pid)
 
 
 def release_or_report(
@@ -110,14 +104,14 @@ def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psuti
                 yield process
 
 
-def others_in_process_group(leader: int) -> list[int]:
+def others_in_process_group(leader: int) -> list[psutil.Process]:
     import psutil
 
     members = []
     for pid in psutil.pids():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(psutil.Error, OSError):
             if pid != leader and os.getpgid(pid) == leader:
-                members.append(pid)
+                members.append(psutil.Process(pid))
     return members
 
 

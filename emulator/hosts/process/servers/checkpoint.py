@@ -16,7 +16,7 @@ import operator
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _ABSENT = object()
@@ -38,8 +38,7 @@ _SKIPPED = {
 
 class _Saved(NamedTuple):
     subject: Any
-    holder: Any  # the object itself, or a live view of the attributes of a class
-    contents: list[object]  # what the holder held at the checkpoint
+    contents: list[object]  # what it held at the checkpoint
     restore: Callable[[], None]
 
 
@@ -48,32 +47,22 @@ class _Batch:
 
     def __init__(self, members: list[_Saved]) -> None:
         self.members = members
-        self._holders = _Holders.of(members)
-        self._contents = self._holders.contents()
+        subjects = [saved.subject for saved in members]
+        self._instances = [subject for subject in subjects if not _is_a_class(subject)]
+        self._class_attributes = list(map(_attributes_of, filter(_is_a_class, subjects)))
+        self._saved_contents = self._contents()
+
+    def _contents(self) -> list[object]:
+        return [*gc.get_referents(*self._instances), *itertools.chain(*self._class_attributes)]
 
     def changed(self) -> list[_Saved]:
-        if _are_identical(self._holders.contents(), self._contents):
+        if _are_identical(self._contents(), self._saved_contents):
             return []
         return [
             saved
             for saved in self.members
-            if not _are_identical(_Holders.of([saved]).contents(), saved.contents)
+            if not _are_identical(_contents_of(saved.subject), saved.contents)
         ]
-
-
-class _Holders(NamedTuple):
-    objects: list[Any]
-    class_attributes: list[Any]
-
-    @staticmethod
-    def of(members: Sequence[_Saved]) -> _Holders:
-        return _Holders(
-            [saved.holder for saved in members if saved.holder is saved.subject],
-            [saved.holder for saved in members if saved.holder is not saved.subject],
-        )
-
-    def contents(self) -> list[object]:
-        return [*gc.get_referents(*self.objects), *itertools.chain(*self.class_attributes)]
 
 
 class Checkpoint:
@@ -94,7 +83,7 @@ class Checkpoint:
             if changed := batch.changed():
                 self._batches.remove(batch)
                 members += (_save(member.subject) for member in batch.members)
-                roots += _Holders.of(changed).contents()
+                roots += (part for saved in changed for part in _contents_of(saved.subject))
         members += map(_save, self._discover(roots))
         saved = list(filter(None, members))
         self._batches += (
@@ -128,7 +117,7 @@ class Checkpoint:
     def restore(self) -> None:
         changed = [saved for batch in self._batches for saved in batch.changed()]
         # The finalizers of displaced objects must wait until everything is restored.
-        displaced = _Holders.of(changed).contents()
+        displaced = [_contents_of(saved.subject) for saved in changed]
         for saved in changed:
             saved.restore()
         # A cached function may remember a set-up that has just been undone.
@@ -148,13 +137,17 @@ def _attributes_of(cls: type) -> Any:
     return vars(type)["__dict__"].__get__(cls).values()
 
 
+def _is_a_class(subject: object) -> bool:
+    return issubclass(type(subject), type)
+
+
+def _contents_of(subject: Any) -> list[object]:
+    return list(_attributes_of(subject)) if _is_a_class(subject) else gc.get_referents(subject)
+
+
 def _save(subject: Any) -> _Saved | None:
-    if (restore := _restorer(subject)) is None:
-        return None
-    if issubclass(type(subject), type):
-        attributes = _attributes_of(subject)
-        return _Saved(subject, attributes, list(attributes), restore)
-    return _Saved(subject, subject, gc.get_referents(subject), restore)
+    restore = _restorer(subject)
+    return None if restore is None else _Saved(subject, _contents_of(subject), restore)
 
 
 def _restorer(subject: Any) -> Callable[[], None] | None:

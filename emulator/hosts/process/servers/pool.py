@@ -10,16 +10,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from emulator.errors import MachineError
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.host import RankProcess
-from emulator.hosts.process.servers.server import (
-    CloneCommand,
-    PrepareCommand,
-    ReapCommand,
-    StartRankCommand,
-)
+from emulator.hosts.process.preload.modules import Preloads
 from emulator.model.job import ENVIRONMENT_DEFAULTS
 from emulator.runtime.children import console
 
@@ -30,8 +26,40 @@ _MOST_SERVERS = 8
 _MOST_IDLE = 16  # unless the last run had more ranks
 _BOOT = (  # the garbage collector stays off until the server has made its imports
     "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
-    "from emulator.launch.worker import server_main; server_main()"
+    "from emulator.launch.server import RankServer; RankServer(int(sys.argv[1])).serve()"
 )
+
+
+class PrepareCommand(NamedTuple):
+    """Import these modules, ahead of the ranks that need them."""
+
+    preloads: Preloads
+    rank_variables: tuple[str, ...]
+    path: list[str]
+    fork: bool = True
+    is_reused: bool = False  # without a fork: whether the server runs one rank after another
+
+
+class StartRankCommand(NamedTuple):
+    """Start one rank. The descriptors of its two pipes follow on the socket."""
+
+    rank: int
+    folder: str
+    job: bytes  # unpickled in the rank, since a function imports its modules
+    cwd: str
+    path: list[str]
+    environment: dict[str, str]
+    fork: bool  # if False, the server itself becomes the rank
+
+
+class ReapCommand(NamedTuple):
+    """Wait for a rank's process, and answer with its exit code."""
+
+    pid: int
+
+
+class CloneCommand(NamedTuple):
+    """Fork another server with the same imports. The descriptor of its socket follows."""
 
 
 def can_fork() -> bool:

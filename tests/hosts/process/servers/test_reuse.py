@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 import dryrank
-from emulator.hosts.process.servers.reuse import Setting, restore_settings
+from emulator.hosts.process.servers.settings import Setting, restore_settings
 from tests.hosts.process.servers import callers_module as theirs
 
 SEEN = []

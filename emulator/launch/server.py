@@ -1,4 +1,4 @@
-"""The server's side: an interpreter that has imported torch, and starts ranks on request."""
+"""A server: an interpreter that has imported torch, and starts ranks on request."""
 
 from __future__ import annotations
 
@@ -7,66 +7,41 @@ import gc
 import importlib
 import itertools
 import os
+import pickle
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from functools import partial
 from os import _exit
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
+from emulator.comm.host import EngineConnection
+from emulator.comm.protocol import Exit
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
-from emulator.hosts.process.preload.modules import Preloads, import_quietly
+from emulator.hosts.process.preload.modules import import_quietly
 from emulator.hosts.process.preload.shareable import first_unshareable
-from emulator.hosts.process.servers.reuse import ReusedInterpreter, Setting
+from emulator.hosts.process.servers import settings
+from emulator.hosts.process.servers.pool import (
+    CloneCommand,
+    PrepareCommand,
+    ReapCommand,
+    StartRankCommand,
+)
+from emulator.hosts.process.servers.reuse import ReusedInterpreter
+from emulator.hosts.seams import open_seams
+from emulator.launch.worker import rank_main, set_up_rank
+from emulator.runtime.current_rank import disown_this_thread
+from emulator.runtime.patches import Patches
 
 _MOST_LIBRARIES = 200  # a trial reports an index as its exit code
 
 
-class PrepareCommand(NamedTuple):
-    """Import these modules, ahead of the ranks that need them."""
-
-    preloads: Preloads
-    rank_variables: tuple[str, ...]
-    path: list[str]
-    fork: bool = True
-    is_reused: bool = False  # without a fork: whether the server runs one rank after another
-
-
-class StartRankCommand(NamedTuple):
-    """Start one rank. The descriptors of its two pipes follow on the socket."""
-
-    rank: int
-    folder: str
-    job: bytes  # unpickled in the rank, since a function imports its modules
-    cwd: str
-    path: list[str]
-    environment: dict[str, str]
-    fork: bool  # if False, the server itself becomes the rank
-
-
-class ReapCommand(NamedTuple):
-    """Wait for a rank's process, and answer with its exit code."""
-
-    pid: int
-
-
-class CloneCommand(NamedTuple):
-    """Fork another server with the same imports. The descriptor of its socket follows."""
-
-
 class RankServer:
-    def __init__(
-        self,
-        fd: int,
-        set_seams: Callable[[bool], None],
-        main_for: Callable[[StartRankCommand], child.RankMain],
-        settings: Sequence[Setting],
-    ) -> None:
-        """`set_seams` opens or closes the seams. A forked rank inherits them open."""
+    def __init__(self, fd: int) -> None:
         self._fd, self._control = fd, Channel(fd, fd)
-        self._set_seams, self._main_for, self._settings = set_seams, main_for, settings
+        self._seams = open_seams()  # a forked rank inherits them
         self._reused: ReusedInterpreter | None = None
         self._rank_pids: set[int] = set()
         self._clone_pids: set[int] = set()
@@ -101,12 +76,13 @@ class RankServer:
         for module in command.preloads.torch:
             import_quietly(module)
         self._import_libraries(command)
-        self._set_seams(command.fork)
+        self._seams.close()  # some seams depend on which modules have been imported
+        self._seams = open_seams() if command.fork else Patches()
         child.record_inherited_modules()
         gc.freeze()
         gc.enable()
         if command.is_reused:
-            self._reused = self._reused or ReusedInterpreter(self._fd, self._settings)
+            self._reused = self._reused or ReusedInterpreter(self._fd)
             self._reused.keep_imports()
 
     def _import_libraries(self, command: PrepareCommand) -> None:
@@ -140,7 +116,7 @@ class RankServer:
             self._control.send(pid)
             return
         _take_callers_environment(command, channel)
-        arguments = command.rank, command.folder, channel, self._main_for(command)
+        arguments = command.rank, command.folder, channel, partial(_run_rank, command)
         if self._reused:
             self._reused.run_rank(*arguments)
         else:
@@ -160,6 +136,17 @@ class RankServer:
     def _receive_descriptors(self, count: int) -> list[int]:
         with socket.socket(fileno=os.dup(self._fd)) as connection:
             return socket.recv_fds(connection, 1, count)[1]
+
+
+def _run_rank(command: StartRankCommand, connection: EngineConnection) -> Exit:
+    with Patches() as patches:
+        if not command.fork:  # the interpreter may be reused, and so must be left clean
+            patches.enter_context(open_seams())
+            patches.callback(settings.unregister_groups)
+            patches.callback(disown_this_thread)
+        job = pickle.loads(command.job)
+        set_up_rank(job, command.rank)
+        return rank_main(job, command.rank, connection)
 
 
 def _is_running(pid: int) -> bool:
