@@ -10,9 +10,9 @@ import torch
 from emulator.client.stream_ops import StreamOp
 from emulator.model.units import MICROSECOND, MILLISECOND
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.clock import ClockRecorder
 from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
-from emulator.runtime.survey import Surveyor
 
 _CUDA = 1  # in c10::DeviceType
 _RealStream: Any = torch.Stream
@@ -131,7 +131,7 @@ class Event(_WorkQueue):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
         rank, elapsed = self._gpus.rank, end_event._time - self._time
         if rank.job.instrumentation:
-            elapsed = rank.part(Surveyor).read_clock(elapsed)
+            elapsed = rank.part(ClockRecorder).read_clock(elapsed)
         # Never zero, since programs divide by it.
         return (elapsed or MICROSECOND) / MILLISECOND
 

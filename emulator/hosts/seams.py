@@ -23,7 +23,7 @@ from emulator.c10d import (
 from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
-from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_time
+from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_hooks
 from emulator.runtime.children import helpers, processes, startup_hook
 from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
@@ -48,7 +48,7 @@ _SEAMS = (
     groups,
     helpers,
     processes,
-    import_time,
+    import_hooks,
     kernels,
     meta_tensors,
     blocking_calls,

@@ -56,14 +56,14 @@ def _reporting_block(
             timeout = args[timeout_position]
         rank = driving() if timeout != 0 else None
         if rank:
-            parked = BlockedOutside(
+            blocked = BlockedOutside(
                 capture_site(), releaser or _likely_releaser(rank), timeout is not None
             )
-            rank.line.tell(parked)
+            rank.line.tell(blocked)
             started = rank.now, monotonic()
         blocked_on[thread] = args[0]
         try:
-            if rank and parked.releaser is not Releaser.OTHER_RANK:
+            if rank and blocked.releaser is not Releaser.OTHER_RANK:
                 with rank.processor_time.waiting_for_helpers():
                     return block(*args, **kwargs)
             return block(*args, **kwargs)
@@ -71,28 +71,28 @@ def _reporting_block(
             del blocked_on[thread]
             if rank:
                 has_expired = timeout is not None and 0 < timeout <= monotonic() - started[1]
-                _regain_turn(rank, args[0], Unblocked(parked.site))
+                _regain_turn(rank, args[0], Unblocked(blocked.site))
                 if has_expired and timeout is not None:
-                    _let_time_pass(rank, parked, started[0], from_seconds(timeout))
+                    _let_time_pass(rank, blocked, started[0], from_seconds(timeout))
 
     return around
 
 
-def _regain_turn(rank: Rank, condition: Any, unparked: Unblocked) -> None:
+def _regain_turn(rank: Rank, condition: Any, request: Unblocked) -> None:
     if not (hasattr(condition, "_release_save") and condition._is_owned()):
-        rank.ask(unparked)
+        rank.ask(request)
         return
     # The running rank may need this lock, so it is released while this rank waits for its turn.
     state = condition._release_save()
     try:
-        rank.ask(unparked)
+        rank.ask(request)
     finally:
         condition._acquire_restore(state)
 
 
-def _let_time_pass(rank: Rank, parked: BlockedOutside, since: int, timeout: int) -> None:
+def _let_time_pass(rank: Rank, blocked: BlockedOutside, since: int, timeout: int) -> None:
     """Counts an expired wait as a sleep, for the rank alone if a helper could have ended it."""
-    if parked.releaser is Releaser.OTHER_RANK:
+    if blocked.releaser is Releaser.OTHER_RANK:
         rank.now = max(rank.now, since + timeout)
     elif not is_on_stack(DATA_LOADER):
         rank.part(RankClock).skew += timeout

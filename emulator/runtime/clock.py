@@ -6,22 +6,25 @@ import datetime
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
-from emulator.model.source import Origin, origin
+from emulator.model.source import Frame, Origin, origin
+from emulator.model.trace.rank_events import ClockRead
 from emulator.model.units import MICROSECOND, SECOND, from_seconds
+from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current, driving
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.polling import BusyLoop
 from emulator.runtime.rank import Rank
-from emulator.runtime.survey import Surveyor
 
 _WALL, _MONOTONIC = range(2)
 _FREE_TORCH_READINGS = 100_000
+_MOST_READINGS = 20_000  # recorded for one location
 _SHORT_SLEEP = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
@@ -52,7 +55,7 @@ class RankClock:
         if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
             self._tick(source is Origin.USER or source is Origin.LIBRARY)
         if rank.job.instrumentation:
-            return rank.part(Surveyor).read_clock(rank.now + self.skew)
+            return rank.part(ClockRecorder).read_clock(rank.now + self.skew)
         return rank.now + self.skew
 
     def _tick(self, is_from_program: bool) -> None:
@@ -69,6 +72,29 @@ class RankClock:
         advanced = state.reading + real - state.real if hasattr(state, "real") else 0
         state.reading, state.real = max(advanced, self._rank.now + self.skew), real
         return int(state.reading)
+
+
+class ClockRecorder:
+    """Records a rank's clock readings for an exploration, and replays those of an earlier run."""
+
+    def __init__(self, rank: Rank) -> None:
+        assert rank.job.instrumentation is not None
+        self._rank = rank
+        self._attempt_and_rank = rank.job.attempt, rank.index
+        self._earlier = rank.job.instrumentation.readings
+        self._reads: Counter[tuple[Frame, ...]] = Counter()
+
+    def read_clock(self, time: int) -> int:
+        """Returns the earlier run's reading for this location and count, if it made one."""
+        location = capture_site().frames
+        count = self._reads[location]
+        self._reads[location] += 1
+        if count < len(earlier := self._earlier.get((*self._attempt_and_rank, location), ())):
+            return earlier[count]
+        if count < _MOST_READINGS:
+            # Sent straight to the engine, since `Rank.tell` would change the rank's turns.
+            self._rank.line.tell(ClockRead(location, time))
+        return time
 
 
 def _virtual_rank(caller: FrameType) -> Rank | None:

@@ -1,19 +1,23 @@
-"""Patching a module only once the program imports it, for modules that are slow to import."""
+"""Hooks into the imports that a program makes."""
 
 from __future__ import annotations
 
 import functools
+import importlib._bootstrap
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
 from emulator.startup.sitecustomize import ImportWatcher
 
-Install = Callable[[Patches, Any], None]
+# This lock is held while a module loads. A wrapper around the import would show in tracebacks.
+_ModuleLock: Any = importlib._bootstrap._ModuleLockManager  # type: ignore[attr-defined]
 
 
-def once_imported(patches: Patches, module: str, install: Install) -> None:
+def once_imported(patches: Patches, module: str, install: Callable[[Patches, Any], None]) -> None:
+    """Patches a module that is slow to import, once the program has imported it."""
     if sys.modules.get(module) is not None:
         install(patches, sys.modules[module])
         return
@@ -26,3 +30,21 @@ def once_imported(patches: Patches, module: str, install: Install) -> None:
 def _stop(watcher: ImportWatcher) -> None:
     watcher.actions.clear()
     sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not watcher]
+
+
+def _begin(enter: Callable[[object], None], lock: object) -> None:
+    enter(lock)
+    if rank := driving():
+        rank.processor_time.paused().__enter__()
+
+
+def _end(leave: Callable[..., None], lock: object, *error: object) -> None:
+    if rank := driving():
+        rank.processor_time.paused().__exit__()
+    leave(lock, *error)
+
+
+def install(patches: Patches) -> None:
+    """Excludes imports from a rank's processor time: dryrank decides which rank makes them."""
+    patches.wrap(_ModuleLock, "__enter__", _begin)
+    patches.wrap(_ModuleLock, "__exit__", _end)

@@ -49,9 +49,8 @@ class BusyLoop:
         if self._owed < _LEAST_SLEEP or self._owed < min(self._spent // 100, SECOND):
             return 0
         due, self._owed = self._owed, 0
-        if self._spent - due < _REPORT_THRESHOLD <= self._spent and (
-            frames := capture_site().frames
-        ):
+        crosses_threshold = self._spent - due < _REPORT_THRESHOLD <= self._spent
+        if crosses_threshold and (frames := capture_site().frames):
             location = f"{os.path.basename(frames[0].file)}:{frames[0].line}"
             self._rank.line.tell(Assumption(_ASSUMPTION.format(location)))
         return due

@@ -206,6 +206,10 @@ def _acquire(lock: Any, block: bool = True, timeout: float | None = None) -> boo
     return rank.part(ProcessWaits).until(lambda seconds: real(seconds > 0, seconds), timeout)
 
 
+def _enter(real: Callable[[Any], bool], lock: Any) -> bool:
+    return _try_acquire(lock) or (_acquire(lock) if rank_awaiting_peers() else real(lock))
+
+
 def _try_acquire(lock: Any) -> bool:
     is_acquired: bool = lock._semlock.acquire(False)
     if is_acquired and (rank := driving()):
@@ -252,7 +256,3 @@ def install(patches: Patches) -> None:
     patches.wrap(_SemLock, "__enter__", _enter)
     for module in (multiprocessing.queues, multiprocessing.synchronize):
         patches.set(module, "time", types.SimpleNamespace(monotonic=_monotonic))
-
-
-def _enter(real: Callable[[Any], bool], lock: Any) -> bool:
-    return _try_acquire(lock) or (_acquire(lock) if rank_awaiting_peers() else real(lock))

@@ -40,7 +40,14 @@ class Copier:
 
     def __init__(self, values: Iterable[object], always: Iterable[object] = ()) -> None:
         given = {id(obj): obj for obj in always}
-        self._shared, holders = _object_graph([*values, *given.values()])
+        holders: dict[int, list[object]] = defaultdict(list)  # by the id of what they hold
+
+        def visit(holder: object) -> list[object]:
+            for part in (parts := _parts(holder)):
+                holders[id(part)].append(holder)
+            return parts
+
+        self._shared = _reachable([*values, *given.values()], visit)
         stateful = [obj for obj in self._shared.values() if issubclass(type(obj), _STATEFUL)]
         copied = _reachable([*stateful, *given.values()], lambda obj: holders[id(obj)])
         whole = [
@@ -62,19 +69,6 @@ def _reachable(pending: list[object], step: Callable[[object], list[object]]) ->
             found[id(value)] = value
             pending += step(value)
     return found
-
-
-def _object_graph(pending: list[object]) -> tuple[dict[int, object], dict[int, list[object]]]:
-    """Returns two dicts by id: every object that these lead to, and the holders of each."""
-    found = {id(value): value for value in pending}
-    holders = defaultdict(list)
-    while pending:
-        for part in _parts(value := pending.pop()):
-            holders[id(part)].append(value)
-            if id(part) not in found:
-                found[id(part)] = part
-                pending.append(part)
-    return found, holders
 
 
 def _is_a_container(value: object) -> bool:

@@ -60,16 +60,13 @@ class ObjectRecord(NamedTuple):
 
 
 class ModuleSnapshot(NamedTuple):
-    """Unpickling this applies the records and patches, and yields the unpickled `value`."""
+    """A pickled value, with the state of the user's modules and the patches that it needs."""
 
     records: dict[int, ObjectRecord]
     modules: dict[str, int]  # the id of each module's record
     patches: list[bytes]
     value: bytes
     open_files: frozenset[Identity]  # those that the caller has open for writing
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _apply_snapshot, tuple(self)
 
 
 class CallerOnlyObject:
@@ -263,8 +260,8 @@ def _loaded_global(module: str, name: str) -> object:
     return getattr(sys.modules.get(module), "__dict__", {}).get(name, ABSENT)
 
 
-def _apply_snapshot(*fields: Any) -> object:
-    snapshot = ModuleSnapshot(*fields)
+def apply_snapshot(snapshot: ModuleSnapshot) -> object:
+    """Applies the records and patches, and returns the unpickled value."""
     if _SnapshotApplier.current:  # on hardware, one interpreter runs test after test
         _SnapshotApplier.current.undo.close()
     applier = _SnapshotApplier.current = _SnapshotApplier(snapshot)

@@ -41,7 +41,8 @@ def dumps(value: object, stand_in: functions.StandIn | None = None) -> bytes:
         data = builder.pickled(value)
         pickles = list(filter(None, map(builder.pickled_patch, patches)))
         files = open_files.identities() | module_overlay.callers_open_files()
-        return pickle.dumps(ModuleSnapshot(builder.records, builder.modules, pickles, data, files))
+        snapshot = ModuleSnapshot(builder.records, builder.modules, pickles, data, files)
+        return pickle.dumps(functions.UnpicklesAs(module_overlay.apply_snapshot, (snapshot,)))
 
 
 class _SnapshotBuilder:

@@ -104,9 +104,7 @@ def _refill(container: Any, parts: Parts) -> None:
 
 def _read_function(function: FunctionType) -> Parts:
     parts: Parts = {name: getattr(function, name) for name in (*_DEFAULTS, *_NAMES)}
-    for position, cell in enumerate(function.__closure__ or ()):
-        parts[position] = cell
-    return parts | vars(function)
+    return parts | dict(enumerate(function.__closure__ or ())) | vars(function)
 
 
 def _blank_function(code: bytes, module: str, *cells: CellType) -> FunctionType:
@@ -130,10 +128,6 @@ def _read_cell(cell: CellType) -> Parts:
 def _write_cell(cell: CellType, parts: Parts) -> None:
     for name, value in parts.items():
         setattr(cell, name, value)
-
-
-def _blank_cell() -> CellType:
-    return CellType()
 
 
 def _read_mock(mock: object) -> Parts:
@@ -181,7 +175,7 @@ ACCESS_BY_KIND = {
             *(value.__closure__ or ()),
         ),
     ),
-    ObjectKind.CELL: ObjectAccess(_read_cell, _write_cell, lambda value: (_blank_cell,)),
+    ObjectKind.CELL: ObjectAccess(_read_cell, _write_cell, lambda value: (CellType,)),
     ObjectKind.DICT: ObjectAccess(dict, _refill, lambda value: (type(value),)),
     ObjectKind.SET: ObjectAccess(dict.fromkeys, _refill, lambda value: (set,)),
     ObjectKind.LIST: ObjectAccess(

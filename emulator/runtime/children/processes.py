@@ -47,10 +47,8 @@ def _console_streams(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
     streams = {}
     for fd, name in enumerate(("stdout", "stderr"), start=1):
         is_inherited = options.get(name) in (None, fd, getattr(sys, f"__{name}__"))
-        if (
-            is_inherited
-            and (shared := console.descriptor_for(fd, rank.job.resources.console)) is not None
-        ):
+        shared = console.descriptor_for(fd, rank.job.resources.console) if is_inherited else None
+        if shared is not None:
             streams[name] = shared
     if streams:
         sleep(_TIME_TO_ECHO)
@@ -65,10 +63,8 @@ def _popen_init(init: Callable[..., None], child: Any, /, *args: Any, **kwargs: 
         kwargs |= _console_streams(rank, kwargs)
     init(child, *args, **kwargs)
     if rank:
-        rank.line.tell(ChildStarted(child.pid, rank.mark_of_children))
-        helpers = rank.part(Helpers)
-        helpers.add_process(child.pid, _program_of(child.args))
-        helpers.to_kill.add(child)
+        _track(rank, child.pid, _program_of(child.args))
+        rank.part(Helpers).to_kill.add(child)
 
 
 def _program_of(command: Any) -> str:
@@ -84,9 +80,9 @@ def _system(system: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
     return system(*args, **kwargs)
 
 
-def _track(rank: Rank, pid: int) -> None:
+def _track(rank: Rank, pid: int, name: str | None = None) -> None:
     rank.line.tell(ChildStarted(pid, rank.mark_of_children))
-    rank.part(Helpers).add_process(pid)
+    rank.part(Helpers).add_process(pid, name)
 
 
 def _spawn(spawn: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:

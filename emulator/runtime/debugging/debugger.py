@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from emulator.runtime.current_rank import driving
@@ -21,33 +20,19 @@ class _DebuggerStream(io.TextIOBase):
     """The debugger's input and output, relayed through the rank's host."""
 
     def __init__(self, rank: Rank) -> None:
-        self._rank, self._unsent = rank, ""
+        self._rank, self.unsent = rank, ""
 
     def write(self, text: str) -> int:
-        self._unsent += text
+        self.unsent += text
         return len(text)
 
     def readline(self, size: int | None = -1, /) -> Any:
         return self.send(wants_a_line=True)
 
     def send(self, wants_a_line: bool = False, quits: bool = False) -> str:
-        prompt: Any = Prompt(self._unsent, wants_a_line, quits)
-        self._unsent = ""
+        prompt: Any = Prompt(self.unsent, wants_a_line, quits)
+        self.unsent = ""
         return str(self._rank.line.ask(prompt).answer)
-
-    def add_rank_header(self) -> None:
-        self._unsent = f"\n[rank {self._rank.index}]\n{self._unsent}"
-
-
-@contextlib.contextmanager
-def _standard_streams(stream: _DebuggerStream) -> Iterator[None]:
-    """Redirects what the user's own statements print and read, as under `interact`."""
-    before = sys.stdin, sys.stdout, sys.stderr
-    sys.stdin = sys.stdout = sys.stderr = stream
-    try:
-        yield
-    finally:
-        sys.stdin, sys.stdout, sys.stderr = before
 
 
 def _interact(interact: Callable[..., None], debugger: Any, *args: Any, **kwargs: Any) -> None:
@@ -56,8 +41,10 @@ def _interact(interact: Callable[..., None], debugger: Any, *args: Any, **kwargs
     stream = debugger.stdin = debugger.stdout = rank.part(_DebuggerStream)
     debugger.use_rawinput, debugger.nosigint = False, True
     debugger.skip = debugger.skip or _NOT_STEPPED_INTO
-    stream.add_rank_header()
-    with _standard_streams(stream), Patches() as patches:
+    stream.unsent = f"\n[rank {rank.index}]\n{stream.unsent}"
+    with Patches() as patches:
+        for name in ("stdin", "stdout", "stderr"):  # for the user's own statements, and `interact`
+            patches.set(sys, name, stream)
         # Only the main thread may restore the SIGINT handler that an earlier session has saved.
         patches.set(sys.modules["pdb"].Pdb, "_previous_sigint_handler", None)
         interact(debugger, *args, **kwargs)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from emulator.comm.protocol import Reply
 from emulator.kernel import real_time
+from emulator.runtime.patches import Patches
 
 
 class Prompt(NamedTuple):
@@ -20,7 +19,8 @@ class Prompt(NamedTuple):
 
 
 def answer(prompt: Prompt) -> Reply:
-    with real_time.stopped(), _real_streams():
+    with real_time.stopped(), Patches() as patches:
+        _use_real_streams(patches)
         shown, newline, question = prompt.text.rpartition("\n")
         print(shown + newline if prompt.wants_a_line else prompt.text, end="", flush=True)
         if prompt.quits:
@@ -37,22 +37,16 @@ def _pytests_plugins() -> Any:
     return debugging and debugging.pytestPDB._pluginmanager
 
 
-@contextlib.contextmanager
-def _real_streams() -> Iterator[None]:
-    before = sys.stdin, sys.stdout, sys.stderr
-    sys.stdin, sys.stdout, sys.stderr = sys.__stdin__, sys.__stdout__, sys.__stderr__
+def _use_real_streams(patches: Patches) -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        patches.set(sys, name, getattr(sys, f"__{name}__"))
     plugins = _pytests_plugins()
     if capture := plugins and plugins.getplugin("capturemanager"):
         capture.suspend(in_=True)
+        patches.callback(capture.resume)
     if plugins:  # this hook cancels the timers of pytest-timeout and faulthandler
         config = plugins.getplugin("pytestconfig")
         plugins.hook.pytest_enter_pdb(config=config, pdb=None)
-    try:
-        yield
-    finally:
-        if capture:
-            capture.resume()
-        sys.stdin, sys.stdout, sys.stderr = before
 
 
 def _quit() -> NoReturn:

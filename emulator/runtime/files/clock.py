@@ -78,11 +78,11 @@ class FileClock:
         with self._log() as log:
             self._add(log, _EntryKind.WRITING)
 
-    def is_of_the_run(self, real: int) -> bool:
+    def is_within_run(self, real: int) -> bool:
         return self._real[0] <= real <= clock_gettime_ns(time.CLOCK_REALTIME)
 
     def to_virtual(self, real: int) -> int:
-        if not self.is_of_the_run(real):
+        if not self.is_within_run(real):
             return real
         with self._log() as log:
             if real in self._set_by_program:
@@ -114,7 +114,7 @@ class FileClock:
         """Returns the real times of the previous sync point and this one, then the virtual ones."""
         return self._real[point - 1 : point + 1] + self._virtual[point - 1 : point + 1]
 
-    def note_given(self, real: int, virtual: int) -> None:
+    def note_set_by_program(self, real: int, virtual: int) -> None:
         with self._log() as log:
             log.write(_ENTRY.pack(real, virtual, _EntryKind.SET_BY_PROGRAM))
 
@@ -129,15 +129,11 @@ class FileClock:
     @contextmanager
     def _log(self) -> Iterator[BinaryIO]:
         """Yields the shared log, with all its entries read."""
-        job = self._rank.job
+        resources = self._rank.job.resources
         with _lock, ExitStack() as stack:
-            log: BinaryIO = job.resources.clocks.file_log  # for ranks that are threads
-            if (
-                job.resources.folder is not None
-            ):  # the patched `open` would call back into this class
-                log = stack.enter_context(
-                    io.FileIO(os.path.join(job.resources.folder, "clock"), "a+")
-                )
+            log: BinaryIO = resources.clocks.file_log  # for ranks that are threads
+            if resources.folder is not None:  # the patched `open` would call back into this class
+                log = stack.enter_context(io.FileIO(os.path.join(resources.folder, "clock"), "a+"))
             self._read(log)
             yield log
 

@@ -30,7 +30,7 @@ def _file_clock() -> FileClock | None:
 def _stat(real: Callable[..., os.stat_result], /, *args: Any, **kwargs: Any) -> os.stat_result:
     status, clock = real(*args, **kwargs), _file_clock()
     times = status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns
-    if clock is None or not any(map(clock.is_of_the_run, times)):
+    if clock is None or not any(map(clock.is_within_run, times)):
         return status
     reduced: Any = status.__reduce__()
     fields, named = list(reduced[1][0]), reduced[1][1]
@@ -55,7 +55,7 @@ def _utime(real: Callable[..., None], path: Any, times: Any = None, **kwargs: An
         given = _times_of(path, kwargs)
         real(path, ns=tuple(map(clock.to_real, given)), **kwargs)
         for on_disk, virtual in zip(_times_of(path, kwargs), given, strict=True):
-            clock.note_given(on_disk, virtual)
+            clock.note_set_by_program(on_disk, virtual)
 
 
 def _times_of(path: Any, options: dict[str, Any]) -> tuple[int, int]:
