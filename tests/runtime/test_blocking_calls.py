@@ -92,7 +92,7 @@ def test_a_queue_that_nobody_feeds_is_a_hang_that_leaves_no_thread():
     before = threading.enumerate()
     result = run(lambda rank: rank or channel.get())
     assert verdict(result) == ("hang", "blocked-outside", [0])
-    assert threading.enumerate() == before
+    assert set(threading.enumerate()) <= set(before)
 
 
 def test_a_collective_on_a_background_thread_is_refused_by_name(isolation):
