@@ -91,11 +91,11 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
     if file_path.suffix.lower() not in SUFFIXES or outcome.excinfo or outcome.get_result():
         return
     if is_replay(file_path, is_named=parent.session.isinitpath(file_path)):
-        from dryrank.pytest_plugin.replays import ReplayFile
+        from dryrank.pytest_plugin.file_tests import ReplayFile
 
         outcome.force_result([ReplayFile.from_parent(parent, path=file_path)])
     elif parent.session.isinitpath(file_path) or is_scenario(file_path):
-        from dryrank.pytest_plugin.scenarios import ScenarioFile
+        from dryrank.pytest_plugin.file_tests import ScenarioFile
 
         outcome.force_result([ScenarioFile.from_parent(parent, path=file_path)])
 

@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
+from _pytest import debugging
 
 from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin import reporting, seeds
-from dryrank.pytest_plugin.debugging import redirect_post_mortem
 from dryrank.pytest_plugin.marker import check_test_function, read_marker, reporting_marker_errors
 from dryrank.pytest_plugin.rank.body import RankTest
 from dryrank.pytest_plugin.rank.fixture_plan import FixtureSplit
@@ -29,6 +30,8 @@ from emulator.runtime.seeding import inherited_seeds
 
 _IN_EACH_RANK = "<set up in each rank>"
 _SEEDED = pytest.StashKey[set[str]]()
+# Is called in place of pytest's `post_mortem` function, and takes that function as its argument.
+_POST_MORTEM = pytest.StashKey[Callable[[Callable[[Any], None]], None]]()
 
 
 def prepare_marked_test(item: pytest.Function) -> None:
@@ -51,6 +54,18 @@ def pytest_fixture_setup(request: pytest.FixtureRequest) -> Generator[None, Any,
     """Notes seeds set by function-scoped fixtures. A wider one would seed only the first test."""
     seeded = request.node.stash.get(_SEEDED, None)
     with contextlib.nullcontext() if seeded is None else inherited_seeds.recording_seeded(seeded):
+        yield
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_exception_interact(node: pytest.Item) -> Generator[None, Any, None]:
+    """Serves --pdb. `breakpoint()` and --trace need no help from the plugin."""
+    if _POST_MORTEM not in node.stash:
+        yield
+        return
+    replacement, original = node.stash[_POST_MORTEM], debugging.post_mortem
+    del node.stash[_POST_MORTEM]
+    with mock.patch.object(debugging, "post_mortem", side_effect=lambda _: replacement(original)):
         yield
 
 
@@ -83,7 +98,7 @@ class MarkedTest:
             self._tmp_path = self._snapshot_tmp_path()
             verdict = seeds.try_seeds(self._item, trial, self._seeds, self._run_once)
         if self._item.config.getoption("usepdb", False) and verdict.exceptions:
-            redirect_post_mortem(self._item, functools.partial(self._post_mortem, verdict))
+            self._item.stash[_POST_MORTEM] = functools.partial(self._post_mortem, verdict)
         reporting.report_verdict(self._item, verdict)
         if trial.expect is None and any(value is not None for value in verdict.result.values):
             message = f"{self._item.nodeid} returned a value. Did you mean to use `assert`?"
