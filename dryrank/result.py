@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from dryrank.files.outputs import HTML, JSON, OutputFile, check_outputs
 from dryrank.files.writing import Content, write_output
 from dryrank.report import layout, sentences
-from dryrank.report.findings import fit_findings
+from dryrank.report.findings import fit_findings, public_finding
 from dryrank.report.json_output import as_dict, render_json
-from dryrank.report.records import FORMAT, FaultResult, Finding, RankResult, ResultPart
+from dryrank.report.records import RunRecord
 from dryrank.report.text import printable
 from emulator.errors import InputError
 from emulator.model.dates import write_start_time
@@ -25,7 +25,8 @@ from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:
     from dryrank.report.schema import ResultFile
-    from emulator.diagnosis import findings as diagnosed
+    from emulator.diagnosis.diagnose import Diagnosis
+    from emulator.diagnosis.findings import Finding
 
 GroupSelector = Sequence[int] | str | None
 
@@ -33,43 +34,17 @@ _MAX_NOTES = _MAX_UNMET = 6  # in the report
 _MAX_NOTES_ON_DUMPS = 24  # these name the files that were left out
 
 
-@dataclass(frozen=True, repr=False)
-class Result(ResultPart):
-    outcome: str  # "ok", "hang", "mismatch", "timeout", "crash", "race" or "undecided"
-    culprits: list[int]
-    seed: int
-    virtual_seconds: float
-    digest: str
-    deterministic: bool
-    notices: list[str]
-    findings: list[Finding]
-    ranks: list[RankResult]
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Result(RunRecord):
     values: list[Any]  # what each rank's function returned; not in the JSON
     _trace: Trace = field(compare=False)
-    format: int = FORMAT
-    name: str = ""
-    mode: str = "emulated"  # "hardware" or "imported"
-    faults: list[FaultResult] = field(default_factory=list)
-    unmet: list[str] = field(default_factory=list)  # expectations, and faults that never fired
-    parent: RankResult | None = None  # of a script that starts its own ranks
-    confidence: str | None = None  # of imported dumps: "high", "medium" or "low"
     _attempts: tuple[Result, ...] = field(default=(), compare=False)  # if there were several
-    _cause: diagnosed.Finding | None = field(default=None, compare=False)  # the first finding
+    _cause: Finding | None = field(default=None, compare=False)  # the first finding
 
     @property
     def attempts(self) -> list[Result]:
         """The result of each attempt. The list's index is the restart count."""
         return list(self._attempts or [self])
-
-    @property
-    def restarts(self) -> int:
-        return self._trace.attempt
-
-    @property
-    def start_time(self) -> str | None:
-        """The date and time at which the virtual clocks started, as `start_time=` takes it."""
-        start = self._trace.start_time
-        return None if start is None else write_start_time(start)
 
     @property
     def passed(self) -> bool:
@@ -164,6 +139,24 @@ class Result(ResultPart):
         write_dumps(self._trace, os.fspath(folder))
 
 
+def diagnosed_result(trace: Trace, diagnosis: Diagnosis, **other_fields: Any) -> Result:
+    """Builds a result, filling in the fields that follow from the trace and its diagnosis."""
+    return Result(
+        outcome=diagnosis.outcome,
+        culprits=list(diagnosis.culprits),
+        start_time=None if trace.start_time is None else write_start_time(trace.start_time),
+        virtual_seconds=to_seconds(trace.duration),
+        digest=trace.digest,
+        deterministic=trace.deterministic,
+        notices=trace.notices + ([] if diagnosis.outcome == "ok" else trace.assumptions),
+        findings=[public_finding(finding) for finding in diagnosis.findings],
+        restarts=trace.attempt,
+        _trace=trace,
+        _cause=next(iter(diagnosis.findings), None),
+        **other_fields,
+    )
+
+
 def trace_of(result: Result) -> Trace:
     return result._trace
 
@@ -194,29 +187,12 @@ def result_file(result: Result) -> ResultFile:
         for attempt in result.attempts
     ]
     return ResultFile(
-        format=result.format,
-        name=result.name,
-        mode=result.mode,
-        confidence=result.confidence,
+        **{shared.name: result[shared.name] for shared in fields(RunRecord)},
         passed=result.passed,
-        unmet=result.unmet,
-        outcome=result.outcome,
-        culprits=result.culprits,
-        seed=result.seed,
-        start_time=result.start_time,
-        virtual_seconds=result.virtual_seconds,
-        digest=result.digest,
-        deterministic=result.deterministic,
-        notices=result.notices,
         text=str(result),
         summary=result._summary(),
         remarks=list(filter(None, result._remarks())),
-        findings=result.findings,
-        faults=result.faults,
-        ranks=result.ranks,
-        parent=result.parent,
         trace=trace_export.export_trace(result._trace, result._cause),
-        restarts=result.restarts,
         attempts=attempts,
     )
 

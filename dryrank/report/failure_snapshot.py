@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from dryrank.report.records import to_spans
+from dryrank.report.schema import DivergenceRecord, WaitGraphRecord, WaitNode
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.crashes import ending
 from emulator.diagnosis.findings import CODES, Finding, Verdict, partition
@@ -16,22 +18,13 @@ from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import RankWait, Status, WaitSnapshot
+from emulator.model.units import to_seconds
 
 MAX_NODES = 16
 _CYCLE_CODES = ("deadlock", "group-mismatch")
 _MAX_DISTANCE = 4  # in a graph that must be folded, ranks farther from the cause count as this far
 
-
-class SnapshotNode(NamedTuple):
-    """Ranks that were in the same state."""
-
-    ranks: list[int]
-    text: str
-    site: CallSite
-    since: int | None = None  # None for ranks that are in no wait
-    is_in_a_call: bool = False
-    waits_for: Sequence[int] = ()  # indexes of nodes
-    is_on_a_cycle: bool = False  # the edges don't show it: a folded chain also has a loop
+SiteIndex = Callable[[CallSite], int]
 
 
 class DivergencePoint(NamedTuple):
@@ -39,21 +32,22 @@ class DivergencePoint(NamedTuple):
     call: Call | None = None
 
 
-class FailureSnapshot(NamedTuple):
-    time: int
-    nodes: list[SnapshotNode]
-    divergence: DivergencePoint
-    awaited_calls: set[Call]
+class FailureSnapshot:
+    def __init__(self, trace: Trace, cause: Finding, index_of: SiteIndex) -> None:
+        history = History(trace)
+        graph = _wait_graph(history, cause)
+        time, call = _first_out_of_step(history, cause, _divergence(trace, graph, cause))
+        self.divergence = DivergenceRecord(to_seconds(time), None, None)
+        if call is not None and call.signature.kind not in POINT_TO_POINT:
+            self.divergence = DivergenceRecord(to_seconds(time), call.group.id, call.seq)
+        nodes = _nodes(history, graph, cause, index_of) if graph else []
+        self.waits = WaitGraphRecord(to_seconds(graph.time), nodes) if graph and nodes else None
+        self._diverging = call and (call.group, call.seq)
+        subjects = (wait.subject for wait in graph.waits.values()) if graph else ()
+        self._awaited = {subject for subject in subjects if isinstance(subject, Call)}
 
-
-def take_snapshot(trace: Trace, cause: Finding) -> FailureSnapshot:
-    history = History(trace)
-    graph = _wait_graph(history, cause)
-    divergence = _first_out_of_step(history, cause, _divergence(trace, graph, cause))
-    if graph is None:
-        return FailureSnapshot(cause.time, [], divergence, set())
-    calls = {wait.subject for wait in graph.waits.values() if isinstance(wait.subject, Call)}
-    return FailureSnapshot(graph.time, _nodes(history, graph, cause), divergence, calls)
+    def involves(self, call: Call) -> bool:
+        return call in self._awaited or (call.group, call.seq) == self._diverging
 
 
 def _wait_graph(history: History, cause: Finding) -> WaitGraph | None:
@@ -120,7 +114,9 @@ def _mismatched_call(trace: Trace, time: int, culprits: set[int]) -> Call | None
     return next((call for call in suspects if call.partner is not None), None)
 
 
-def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[SnapshotNode]:
+def _nodes(
+    history: History, graph: WaitGraph, cause: Finding, index_of: SiteIndex
+) -> list[WaitNode]:
     states = _RankStates(history, graph, set(cause.culprits))
     waiters: defaultdict[Hashable, list[int]] = defaultdict(list)
     for rank, need in graph.needs.items():
@@ -141,11 +137,18 @@ def _nodes(history: History, graph: WaitGraph, cause: Finding) -> list[SnapshotN
         for source in members:
             edges[source] |= members - {source}
     cycles = [*failed_sets, graph.deadlocked() if cause.code in _CYCLE_CODES else []]
+    # The edges don't show which nodes are on a cycle: a folded chain also has a loop.
     cyclic = {index[rank] for ranks in cycles for rank in ranks if rank in index}
-    return [
-        states.node(ranks, is_exact)._replace(waits_for=sorted(edges[n]), is_on_a_cycle=n in cyclic)
-        for n, ranks in enumerate(classes)
-    ]
+    nodes = []
+    for n, ranks in enumerate(classes):
+        text, site, wait = states.describe(ranks, is_exact)
+        since = None if wait is None else to_seconds(wait.since)
+        in_call = wait is not None and isinstance(wait.subject, Call)
+        awaits = sorted(edges[n])
+        nodes.append(
+            WaitNode(to_spans(ranks), text, index_of(site), since, in_call, awaits, n in cyclic)
+        )
+    return nodes
 
 
 def _failed_together(graph: WaitGraph) -> list[list[int]]:
@@ -230,18 +233,17 @@ class _RankStates:
             return wording.activity(wait)
         return call.group, call.signature, call.signature.kind in POINT_TO_POINT or call.seq
 
-    def node(self, ranks: list[int], is_exact: bool) -> SnapshotNode:
-        wait = self.wait(ranks[0])
+    def describe(self, ranks: list[int], is_exact: bool) -> tuple[str, CallSite, RankWait | None]:
+        """Returns what the ranks of a node do, where, and the wait that stands for theirs."""
         if not is_exact and len(set(map(self.coarse_key, ranks))) > 1:
-            return SnapshotNode(ranks, "are in various other places", CallSite())
-        if wait is None:
+            return "are in various other places", CallSite(), None
+        if (wait := self.wait(ranks[0])) is None:
             text, site = self._state_outside_a_wait(ranks[0])
-            return SnapshotNode(ranks, wording.conjugate(text, len(ranks)), site)
-        call, text = wait.subject, wording.activity(wait)
-        if not is_exact and len(set(map(self.exact_key, ranks))) > 1:
-            text = self._describe_loosely(ranks)
-        text = wording.conjugate(text, len(ranks))
-        return SnapshotNode(ranks, text, wait.site, wait.since, isinstance(call, Call))
+        elif not is_exact and len(set(map(self.exact_key, ranks))) > 1:
+            text, site = self._describe_loosely(ranks), wait.site
+        else:
+            text, site = wording.activity(wait), wait.site
+        return wording.conjugate(text, len(ranks)), site, wait
 
     def _describe_loosely(self, ranks: list[int]) -> str:
         """Describes ranks at one line whose arguments, peers or groups differ."""

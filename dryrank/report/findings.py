@@ -25,7 +25,7 @@ def public_finding(finding: diagnosed.Finding) -> Finding:
     detail = FindingDetail(selection.rows, selection.left_out, traceback, finding.advice)
     text = layout.join_paragraphs(
         _headline(kind, message, finding.code),
-        "\n".join(selection.lines()),
+        "\n".join(selection.lines),
         textwrap.indent(detail.traceback, "  "),
         textwrap.fill(detail.advice, _ADVICE_WIDTH, initial_indent="  ", subsequent_indent="  "),
     )

@@ -6,35 +6,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from dryrank.report.records import from_spans, to_spans
+from dryrank.report.schema import FoldRecord, WaitNode
+
 MAX_FOLDS = 64
 _MAX_SINGLED_OUT = 8
-
-
-def to_spans(ranks: Iterable[int]) -> list[list[int]]:
-    """Returns the ranks as a list of [first, last, step]."""
-    ordered, start = sorted(ranks), 0
-    spans = []
-    while start < len(ordered):
-        end = start + 1
-        step = ordered[end] - ordered[start] if end < len(ordered) else 1
-        while step and end < len(ordered) and ordered[end] - ordered[end - 1] == step:
-            end += 1
-        if step != 1 and end - start < 3:
-            end, step = start + 1, 1
-        spans.append([ordered[start], ordered[end - 1], step])
-        start = end
-    return spans
-
-
-def from_spans(spans: Iterable[Sequence[int]]) -> Iterator[int]:
-    for first, last, step in spans:
-        yield from range(first, last + 1, step)
-
-
-class Fold(NamedTuple):
-    shown: int  # the rank that stands for all
-    ranks: list[int]
-    same: str  # what the ranks agree on: "times", "calls" or "fate"
 
 
 class CallSummary(NamedTuple):
@@ -47,11 +23,11 @@ class CallSummary(NamedTuple):
 
 
 def roles(
-    culprits: Collection[int], victims: Collection[int], wait_nodes: Iterable[Iterable[int]]
+    culprits: Collection[int], victims: Collection[int], wait_nodes: Iterable[WaitNode]
 ) -> dict[int, Hashable]:
     """Ranks with different roles never fold together. A few culprits or victims get one each."""
     by_rank: dict[int, Hashable] = {
-        rank: index for index, ranks in enumerate(wait_nodes) for rank in ranks
+        rank: index for index, node in enumerate(wait_nodes) for rank in from_spans(node.ranks)
     }
     for name, ranks in (("culprit", culprits), ("victim", victims)):
         is_singled_out = len(ranks) <= _MAX_SINGLED_OUT
@@ -65,7 +41,7 @@ def fold_ranks(
     roles: Mapping[int, Hashable],
     calls_of: Callable[[int], Iterable[CallSummary]],
     groups: Sequence[Sequence[int]],
-) -> list[Fold]:
+) -> list[FoldRecord]:
     """Groups the ranks by the strictest key that leaves few enough folds, or else by their fate."""
 
     def partners(rank: int) -> Iterator[int]:
@@ -89,7 +65,7 @@ def fold_ranks(
             break
     members = list(classes.values())
     shown = _representatives(members, partners)
-    return [Fold(shown[index], alike, same) for index, alike in enumerate(members)]
+    return [FoldRecord(shown[index], to_spans(alike), same) for index, alike in enumerate(members)]
 
 
 def _representatives(

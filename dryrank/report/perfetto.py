@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from dryrank.report.folding import Fold, from_spans
-from dryrank.report.lanes import TimelineLanes
+from dryrank.report.records import from_spans
 from dryrank.report.saved_runs import (
     FiredFault,
     SavedAttempt,
@@ -20,7 +19,7 @@ from dryrank.report.saved_runs import (
     start_of,
     text_of,
 )
-from dryrank.report.schema import AnyFile, CallRecord, WaitNode
+from dryrank.report.schema import AnyFile, CallRecord, FoldRecord, WaitNode
 from dryrank.report.text import printable
 from emulator.diagnosis import wording
 from emulator.model.units import from_seconds
@@ -49,7 +48,7 @@ def render_perfetto(file: AnyFile) -> bytes:
         for run in section.runs:
             for number, attempt in enumerate(attempts := attempts_of(run)):
                 names = [
-                    (section.title, len(sections)),
+                    (section.file, len(sections)),
                     (run.mode, len(section.runs)),
                     (f"attempt {number}", len(attempts)),
                 ]
@@ -73,15 +72,15 @@ def _diagnosis_events(
 def _rank_events(
     attempt: SavedAttempt, prefix: str, pids: Iterator[int], flow_ids: Iterator[int]
 ) -> Iterator[TraceEvent]:
-    lanes, culprits = TimelineLanes(attempt, MAX_UNFOLDED), set(attempt.culprits)
+    culprits = set(attempt.culprits)
     nodes = {rank: node for node in attempt.wait_nodes for rank in from_spans(node.ranks)}
     faults: defaultdict[int, list[FiredFault]] = defaultdict(list)
     for fired in attempt.fired_faults:
         for rank in fired.firing.ranks:
             faults[rank].append(fired)
     all_slices: list[_Slice] = []
-    for fold in lanes.folds:
-        pid, calls = next(pids), lanes.calls[fold.shown]
+    for fold in attempt.lanes(MAX_UNFOLDED):
+        pid, calls = next(pids), attempt.calls_by_rank[fold.shown]
         yield from _process(pid, prefix + _title(fold, fold.shown in culprits))
         slices = list(_slices(attempt, calls, pid))
         for row, tid in enumerate(sorted({piece.tid for piece in slices})):
@@ -95,9 +94,9 @@ def _rank_events(
     yield from _flows(all_slices, flow_ids)
 
 
-def _title(fold: Fold, is_culprit: bool) -> str:
-    title = wording.ranks(fold.ranks)
-    if len(fold.ranks) > 1:
+def _title(fold: FoldRecord, is_culprit: bool) -> str:
+    title = wording.ranks(ranks := list(from_spans(fold.ranks)))
+    if len(ranks) > 1:
         title += f", shown as rank {fold.shown}"
     return f"{title} (culprit)" if is_culprit else title
 

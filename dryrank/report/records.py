@@ -6,7 +6,7 @@ Every run builds these, so they are plain dataclasses and this module does not i
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -44,6 +44,26 @@ RankNumber = Annotated[int, Constraints(ge=-1, lt=limits.WORLD)]  # -1 is the pa
 Seconds = Annotated[float, Constraints(ge=-1e12, le=1e12, allow_inf_nan=False)]
 # A set of ranks, as a list of [first, last, step].
 Spans = list[Annotated[list[Int64], Constraints(min_length=3, max_length=3)]]
+
+
+def to_spans(ranks: Iterable[int]) -> Spans:
+    ordered, start = sorted(ranks), 0
+    spans = []
+    while start < len(ordered):
+        end = start + 1
+        step = ordered[end] - ordered[start] if end < len(ordered) else 1
+        while step and end < len(ordered) and ordered[end] - ordered[end - 1] == step:
+            end += 1
+        if step != 1 and end - start < 3:
+            end, step = start + 1, 1
+        spans.append([ordered[start], ordered[end - 1], step])
+        start = end
+    return spans
+
+
+def from_spans(spans: Spans) -> Iterator[int]:
+    for first, last, step in spans:
+        yield from range(first, last + 1, step)
 
 
 class ResultPart:
@@ -163,3 +183,33 @@ class SweepPoint(ResultPart):
     fired: Bool
     survived: Bool
     failure: str | None
+
+
+RankResults = Annotated[list[RankResult], Constraints(max_length=limits.WORLD)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord(ResultPart):
+    """The fields of both `Result` and its file. A field has a default if older files lack it."""
+
+    # files/kinds.py recognises a result file by these three keys, in this order.
+    format: Int = FORMAT
+    name: str = ""
+    mode: str = "emulated"  # "hardware" or "imported"
+    confidence: str | None = None  # of imported dumps: "high", "medium" or "low"
+    # Expectations that failed, and faults that never fired.
+    unmet: list[str] = field(default_factory=list)
+    outcome: str  # "ok", "hang", "mismatch", "timeout", "crash", "race" or "undecided"
+    culprits: list[RankNumber]
+    seed: Int
+    # The date and time at which the virtual clocks started, as `start_time=` takes it.
+    start_time: str | None = field(default=None, compare=False)
+    virtual_seconds: Seconds
+    digest: str
+    deterministic: Bool = True
+    notices: list[str] = field(default_factory=list)
+    findings: list[Finding]
+    faults: list[FaultResult] = field(default_factory=list)
+    ranks: RankResults
+    parent: RankResult | None = None  # of a script that starts its own ranks
+    restarts: Count = 0

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import linecache
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dryrank.report import layout
-from dryrank.report.folding import to_spans
-from dryrank.report.records import FindingRow, SourceLine
+from dryrank.report.records import FindingRow, SourceLine, to_spans
 from dryrank.report.text import relative_path
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
@@ -27,13 +26,7 @@ class RowSelection(NamedTuple):
 
     rows: list[FindingRow]
     left_out: str  # a sentence about the others, or empty
-    label_width: int
-
-    def lines(self) -> Iterator[str]:
-        for row in self.rows:
-            yield from _render_row(row, self.label_width)
-        if self.left_out:
-            yield f"  {self.left_out}"
+    lines: list[str]  # both, as the terminal shows them
 
 
 def source_line(frame: Frame) -> SourceLine:
@@ -42,8 +35,8 @@ def source_line(frame: Frame) -> SourceLine:
     return SourceLine(relative_path(frame.file), frame.line, frame.function, source)
 
 
-def render_rows(rows: Sequence[Row], culprits: Collection[int] = ()) -> Iterator[str]:
-    return select_rows(rows, culprits).lines()
+def render_rows(rows: Sequence[Row]) -> list[str]:
+    return select_rows(rows, culprits=()).lines
 
 
 def select_rows(rows: Sequence[Row], culprits: Collection[int]) -> RowSelection:
@@ -53,9 +46,12 @@ def select_rows(rows: Sequence[Row], culprits: Collection[int]) -> RowSelection:
     heights = [len(_render_row(row, width)) for row in shown.values()]
     while len(shown) > 2 and sum(heights[: len(shown)]) > _MAX_LINES:
         shown.popitem()
-    rest = {rank for index, row in enumerate(rows) if index not in shown for rank in row.ranks}
-    left_out = f"and {len(rows) - len(shown)} more like these, for {wording.ranks(rest)}"
-    return RowSelection([shown[index] for index in sorted(shown)], left_out if rest else "", width)
+    kept, left_out = [shown[index] for index in sorted(shown)], ""
+    lines = [line for row in kept for line in _render_row(row, width)]
+    if rest := {rank for index, row in enumerate(rows) if index not in shown for rank in row.ranks}:
+        left_out = f"and {len(rows) - len(shown)} more like these, for {wording.ranks(rest)}"
+        lines.append(f"  {left_out}")
+    return RowSelection(kept, left_out, lines)
 
 
 def _by_importance(rows: Sequence[Row], culprits: set[int]) -> list[int]:
@@ -68,10 +64,8 @@ def _by_importance(rows: Sequence[Row], culprits: set[int]) -> list[int]:
 def _resolve(row: Row) -> FindingRow:
     # A comprehension or a lambda has a frame of its own on its caller's line.
     frames = {(frame.file, frame.line): frame for frame in row.site.frames[:FRAMES_SHOWN]}
-    text, places = (
-        wording.conjugate(row.text, len(row.ranks)),
-        list(map(source_line, frames.values())),
-    )
+    places = list(map(source_line, frames.values()))
+    text = wording.conjugate(row.text, len(row.ranks))
     return FindingRow(to_spans(row.ranks), wording.ranks(row.ranks), text, places)
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections import defaultdict
 from typing import NamedTuple
 
-from dryrank.report import sentences
+from dryrank.report import folding, sentences
 from dryrank.report.layout import join_paragraphs
-from dryrank.report.records import FaultResult, Firing, RankResult
+from dryrank.report.records import FaultResult, Firing, to_spans
 from dryrank.report.schema import (
     AnyFile,
-    AttemptRecord,
     CallRecord,
     ComparisonFile,
     DivergenceRecord,
+    FoldRecord,
     ResultFile,
+    SuiteEntry,
     SuiteFile,
     TraceRecord,
-    WaitNode,
 )
 from emulator.diagnosis import wording
 from emulator.model.units import from_seconds
@@ -32,29 +33,28 @@ class FiredFault(NamedTuple):
     firing: Firing
 
 
-@dataclass(frozen=True)
 class SavedAttempt:
     """One attempt, with all that a timeline needs."""
 
-    outcome: str
-    culprits: list[int]
-    started: float
-    ended: float
-    ranks: list[RankResult]
-    trace: TraceRecord
-    fired_faults: list[FiredFault]
-    is_imported: bool
+    def __init__(self, run: ResultFile, number: int) -> None:
+        record = run.attempts[number] if run.attempts else run
+        self.outcome, self.culprits = record.outcome, record.culprits
+        self.started = 0 if isinstance(record, ResultFile) else record.started
+        self.ended = record.virtual_seconds
+        # A file keeps the last attempt's ranks and trace only once, as the run's.
+        with_details = record if number < len(run.attempts) - 1 else run
+        self.ranks, self.trace = with_details.ranks or [], with_details.trace or _EMPTY_TRACE
+        self.wait_nodes = self.trace.waits.nodes if self.trace.waits else []
+        fired = (FiredFault(fault, firing) for fault in run.faults for firing in fault.fired)
+        self.fired_faults = [entry for entry in fired if entry.firing.attempt == number]
+        self._is_imported = run.mode == "imported"
 
     def status_of(self, rank: int) -> str:
         status = self.ranks[rank].status
-        return _IMPORTED_STATUSES.get(status, status) if self.is_imported else status
+        return _IMPORTED_STATUSES.get(status, status) if self._is_imported else status
 
     def end_of(self, rank: int) -> float | None:
         return None if self.trace.ends is None else self.trace.ends[rank]
-
-    @property
-    def wait_nodes(self) -> list[WaitNode]:
-        return self.trace.waits.nodes if self.trace.waits else []
 
     @property
     def is_divergence_a_guess(self) -> bool:
@@ -72,27 +72,43 @@ class SavedAttempt:
             return DivergenceRecord(call["posted"], None, None)
         return DivergenceRecord(call["posted"], call["group"], call["seq"])
 
+    @functools.cached_property
+    def calls_by_rank(self) -> defaultdict[int, list[CallRecord]]:
+        by_rank = defaultdict(list)
+        for call in self.trace.calls:
+            by_rank[call["rank"]].append(call)
+        return by_rank
+
+    def lanes(self, max_unfolded: int) -> list[FoldRecord]:
+        """Returns the ranks that get a lane on a timeline, and the others that each stands for."""
+        if self.trace.folds:
+            folds = [f if f.ranks else _fold_of_one(f.shown, f.same) for f in self.trace.folds]
+            return sorted(folds, key=lambda fold: fold.ranks[0])
+        if len(self.ranks) <= max_unfolded:
+            return [_fold_of_one(rank, "times") for rank in range(len(self.ranks))]
+        victims = {rank for _, firing in self.fired_faults for rank in firing.ranks}
+        return folding.fold_ranks(
+            [rank.status for rank in self.ranks],
+            folding.roles(self.culprits, victims, self.wait_nodes),
+            lambda rank: map(self._summarize, self.calls_by_rank[rank]),
+            [group.ranks for group in self.trace.groups],
+        )
+
+    def _summarize(self, call: CallRecord) -> folding.CallSummary:
+        arguments = call["kind"], call.get("dtype"), str(call.get("shapes")), call.get("reduce_op")
+        group_size = len(self.trace.groups[call["group"]].ranks)
+        outcome = call["ended"] is None, "error" in call
+        key = call["seq"], arguments, call["bytes"], group_size, call["site"], outcome
+        times = call["posted"], start_of(call), call["ended"]
+        return folding.CallSummary(key, times, call.get("peer"), call["group"])
+
+
+def _fold_of_one(rank: int, same: str) -> FoldRecord:
+    return FoldRecord(rank, to_spans([rank]), same)
+
 
 def attempts_of(run: ResultFile) -> list[SavedAttempt]:
-    """A file keeps the last attempt's ranks and trace only once, as the run's."""
-    records: list[AttemptRecord | ResultFile] = [*run.attempts] or [run]
-    fired = [FiredFault(fault, firing) for fault in run.faults for firing in fault.fired]
-    attempts = []
-    for number, record in enumerate(records):
-        with_details = run if number == len(records) - 1 else record
-        attempts.append(
-            SavedAttempt(
-                record.outcome,
-                record.culprits,
-                0 if isinstance(record, ResultFile) else record.started,
-                record.virtual_seconds,
-                with_details.ranks or [],
-                with_details.trace or _EMPTY_TRACE,
-                [entry for entry in fired if entry.firing.attempt == number],
-                is_imported=run.mode == "imported",
-            )
-        )
-    return attempts
+    return [SavedAttempt(run, number) for number in range(len(run.attempts) or 1)]
 
 
 def is_message(call: CallRecord) -> bool:
@@ -124,45 +140,27 @@ def _injected(fault: FaultResult) -> str:
     return f"injected: {fault.kind}{sentences.describe_firings(firings, time)}"
 
 
-@dataclass(frozen=True)
-class Section:
-    """A scenario of a suite, or all that another kind of file holds."""
-
-    title: str
-    content: ResultFile | ComparisonFile | None
-    status: str = ""
-    summary: str = ""
-
-    @property
-    def comparison(self) -> ComparisonFile | None:
-        return self.content if isinstance(self.content, ComparisonFile) else None
-
-    @property
-    def runs(self) -> list[ResultFile]:
-        if isinstance(self.content, ComparisonFile):
-            return [self.content.emulated, self.content.hardware]
-        return [self.content] if self.content else []
-
-
 def agreement_of(comparison: ComparisonFile) -> str:
     return f"The emulated and the hardware run {'agree' if comparison.agree else 'differ'}."
 
 
-def sections_of(file: AnyFile) -> list[Section]:
+def sections_of(file: AnyFile) -> list[SuiteEntry]:
+    """A file that is no suite has one section, without a status."""
     if isinstance(file, SuiteFile):
-        return [Section(s.file, s.result, s.status, s.summary) for s in file.scenarios]
-    return [Section(file.name if isinstance(file, ResultFile) else file.emulated.name, file)]
+        return file.scenarios
+    name = file.name if isinstance(file, ResultFile) else file.emulated.name
+    return [SuiteEntry(file=name, status="", summary="", result=file)]
 
 
 def render_text(file: AnyFile) -> str:
     """A suite gets a line for each scenario, and the whole diagnosis of those that failed."""
     sections = sections_of(file)
-    parts = ["\n".join(f"{s.status:11} {s.title}  ({s.summary})" for s in sections if s.status)]
+    parts = ["\n".join(f"{s.status:11} {s.file}  ({s.summary})" for s in sections if s.status)]
     for section in sections:
         if section.status not in ("", "failed"):
             continue
         if section.status:
-            parts.append(f"failed: {section.title}")
+            parts.append(f"failed: {section.file}")
         if section.comparison is None:
             parts += map(text_of, section.runs)
         else:

@@ -17,21 +17,19 @@ from dryrank.report.records import (
     Bool,
     Constraints,
     Count,
-    FaultResult,
     Finding,
     Int,
     Int64,
     RankNumber,
-    RankResult,
+    RankResults,
     ResultPart,
+    RunRecord,
     Seconds,
     SourceLine,
     Spans,
     SweepPoint,
 )
 from emulator.scenario import limits
-
-RankResults = Annotated[list[RankResult], Constraints(max_length=limits.WORLD)]
 
 
 @dataclass(frozen=True)
@@ -164,34 +162,16 @@ class ExplorationRecord(ResultPart):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResultFile(ResultPart):
+class ResultFile(RunRecord):
     """The result of one run."""
 
     OMITTED_IF_NONE = ("exploration",)
 
-    format: Int = FORMAT
-    name: str = ""
-    mode: str = "emulated"
-    confidence: str | None = None
     passed: Bool = False
-    unmet: list[str] = field(default_factory=list)
-    outcome: str
-    culprits: list[RankNumber]
-    seed: Int
-    start_time: str | None = None
-    virtual_seconds: Seconds
-    digest: str
-    deterministic: Bool = True
-    notices: list[str] = field(default_factory=list)
     text: str | None = None
     summary: str | None = None
     remarks: list[str] | None = None
-    findings: list[Finding]
-    faults: list[FaultResult] = field(default_factory=list)
-    ranks: RankResults
-    parent: RankResult | None = None
     trace: TraceRecord | None = None
-    restarts: Count = 0
     attempts: list[AttemptRecord] = field(default_factory=list)
     exploration: ExplorationRecord | None = None
 
@@ -230,6 +210,16 @@ class SuiteEntry(ResultPart):
     summary: str
     seconds: Seconds = 0
     result: ResultFile | ComparisonFile | None
+
+    @property
+    def comparison(self) -> ComparisonFile | None:
+        return self.result if isinstance(self.result, ComparisonFile) else None
+
+    @property
+    def runs(self) -> list[ResultFile]:
+        if isinstance(self.result, ComparisonFile):
+            return [self.result.emulated, self.result.hardware]
+        return [self.result] if self.result else []
 
 
 @dataclass(frozen=True, kw_only=True)

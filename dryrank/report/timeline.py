@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dryrank.report.folding import to_spans
 from dryrank.report.json_output import as_dict
-from dryrank.report.lanes import TimelineLanes
+from dryrank.report.records import to_spans
 from dryrank.report.saved_runs import FiredFault, SavedAttempt, start_of
 from dryrank.report.schema import CallRecord, GroupRecord
 from dryrank.report.text import printable
@@ -34,11 +33,11 @@ class _ValueTable:
 
 
 def timeline_of(attempt: SavedAttempt, max_calls: int = MAX_CALLS_ON_A_PAGE) -> dict[str, Any]:
-    trace, world, lanes = attempt.trace, len(attempt.ranks), TimelineLanes(attempt, MAX_UNFOLDED)
-    all_fit = lanes.has_every_rank and world <= _MAX_RANKS and len(trace.calls) <= max_calls
-    ranks = range(world) if all_fit else [fold.shown for fold in lanes.folds]
+    trace, world, lanes = attempt.trace, len(attempt.ranks), attempt.lanes(MAX_UNFOLDED)
+    all_fit = not trace.folds and world <= _MAX_RANKS and len(trace.calls) <= max_calls
+    ranks = range(world) if all_fit else [fold.shown for fold in lanes]
     limit = max_calls if all_fit else max(max_calls // max(len(ranks), 1), 1)
-    by_rank = {rank: lanes.calls[rank][-limit:] for rank in ranks}
+    by_rank = {rank: attempt.calls_by_rank[rank][-limit:] for rank in ranks}
     calls, table = [call for own in by_rank.values() for call in own], _ValueTable()
     sites = {n: table.index(as_dict(trace.sites[n])) for n in sorted({c["site"] for c in calls})}
     divergence = attempt.divergence
@@ -48,10 +47,7 @@ def timeline_of(attempt: SavedAttempt, max_calls: int = MAX_CALLS_ON_A_PAGE) -> 
         "started": attempt.started,
         "ended": attempt.ended,
         "culprits": to_spans(attempt.culprits),
-        "folds": [
-            {"shown": fold.shown, "ranks": to_spans(fold.ranks), "same": _sanitized(fold.same)}
-            for fold in lanes.folds
-        ],
+        "folds": [_sanitized(as_dict(fold)) for fold in lanes],
         "ranks": {
             rank: {
                 "calls": [_call(call, sites[call["site"]], table) for call in own],

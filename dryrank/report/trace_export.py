@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from dryrank.report import folding, schema
 from dryrank.report.rows import source_line
 from emulator.diagnosis.findings import CODES, Finding, Verdict
-from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
@@ -15,7 +14,7 @@ from emulator.model.trace.trimming import MOST_KEPT, calls_kept
 from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:
-    from dryrank.report.failure_snapshot import DivergencePoint, FailureSnapshot
+    from dryrank.report.failure_snapshot import FailureSnapshot
 
 # A trace with more calls or more ranks than this keeps one rank of each set that did the same.
 MAX_CALLS = 200_000
@@ -29,21 +28,21 @@ class _SiteTable(dict[CallSite, int]):
 
 def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceRecord:
     """Keeps each rank's latest calls, as the Flight Recorder does."""
-    snapshot = _snapshot(trace, cause)
+    sites = _SiteTable()
+    snapshot = _snapshot(trace, cause, sites)
     posted = [call for call in trace.calls if call.posted <= trace.duration]
     by_rank: list[list[Call]] = [[] for _ in range(trace.world)]
     for call in posted:
         by_rank[call.rank].append(call)
     limit = calls_kept(trace.world) if trace.trimmed.calls else MOST_KEPT
     by_rank = [_latest(calls, limit, snapshot) for calls in by_rank]
-    folds = []
+    folds = None
     if trace.world > MAX_RANKS or sum(map(len, by_rank)) > MAX_CALLS:
         folds = _fold(trace, by_rank, cause, snapshot)
         limit = MAX_CALLS // len(folds)
         by_rank = [_latest(by_rank[fold.shown], limit, snapshot) for fold in folds]
-    kept, sites = {call for calls in by_rank for call in calls}, _SiteTable()
+    kept = {call for calls in by_rank for call in calls}
     records = [_call(c, sites.index(c.site), trace.duration) for c in posted if c in kept]
-    waits = _waits(snapshot, sites) if snapshot and snapshot.nodes else None
     return schema.TraceRecord(
         groups=[
             schema.GroupRecord(
@@ -61,10 +60,9 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
         time_scale=trace.time_scale if trace.is_real else None,
         choices=list(map(list, trace.choices.departures())),
         ends=[to_seconds(trace.ends[rank].time) for rank in range(trace.world)],
-        folds=[schema.FoldRecord(f.shown, folding.to_spans(f.ranks), f.same) for f in folds]
-        or None,
-        waits=waits,
-        divergence=_divergence(snapshot.divergence) if snapshot else None,
+        folds=folds,
+        waits=snapshot.waits if snapshot else None,
+        divergence=snapshot.divergence if snapshot else None,
     )
 
 
@@ -72,33 +70,25 @@ def _latest(calls: list[Call], limit: int, snapshot: FailureSnapshot | None) -> 
     """Also keeps the calls that the failure is about, since a CPU may run far ahead of its GPU."""
     if len(calls) <= limit:
         return calls
-    if snapshot is None:
-        return calls[-limit:]
-    diverging = snapshot.divergence.call
-    collective = diverging and (diverging.group, diverging.seq)
-    earlier = [
-        call
-        for call in calls[:-limit]
-        if call in snapshot.awaited_calls or (call.group, call.seq) == collective
-    ]
+    earlier = list(filter(snapshot.involves, calls[:-limit])) if snapshot else []
     return earlier + calls[-limit:]
 
 
-def _snapshot(trace: Trace, cause: Finding | None) -> FailureSnapshot | None:
+def _snapshot(trace: Trace, cause: Finding | None, sites: _SiteTable) -> FailureSnapshot | None:
     if cause is None or CODES[cause.code] is Verdict.WARNING:
         return None
     if cause.time < trace.start or any(rank not in trace.ends for rank in cause.culprits):
         return None  # the finding is about ranks that a script had spawned before these
-    from dryrank.report.failure_snapshot import take_snapshot  # late, as it needs networkx
+    from dryrank.report.failure_snapshot import FailureSnapshot  # late, as few runs need it
 
-    return take_snapshot(trace, cause)
+    return FailureSnapshot(trace, cause, sites.index)
 
 
 def _fold(
     trace: Trace, by_rank: list[list[Call]], cause: Finding | None, snapshot: FailureSnapshot | None
-) -> list[folding.Fold]:
+) -> list[schema.FoldRecord]:
     victims = {rank for injection in trace.injections for rank in injection.victims}
-    nodes = [node.ranks for node in snapshot.nodes] if snapshot else []
+    nodes = snapshot.waits.nodes if snapshot and snapshot.waits else []
     return folding.fold_ranks(
         [trace.ends[rank].shown_status for rank in range(trace.world)],
         folding.roles(cause.culprits if cause else (), victims, nodes),
@@ -151,26 +141,3 @@ def _call(call: Call, site: int, end_of_run: int) -> schema.CallRecord:
     if ended is not None and call.error is not None:
         record["error"] = call.error
     return record
-
-
-def _waits(snapshot: FailureSnapshot, sites: _SiteTable) -> schema.WaitGraphRecord:
-    nodes = [
-        schema.WaitNode(
-            ranks=folding.to_spans(node.ranks),
-            text=node.text,
-            site=sites.index(node.site),
-            since=None if node.since is None else to_seconds(node.since),
-            in_call=node.is_in_a_call,
-            waits_for=list(node.waits_for),
-            on_cycle=node.is_on_a_cycle,
-        )
-        for node in snapshot.nodes
-    ]
-    return schema.WaitGraphRecord(to_seconds(snapshot.time), nodes)
-
-
-def _divergence(point: DivergencePoint) -> schema.DivergenceRecord:
-    time, call = to_seconds(point.time), point.call
-    if call is None or call.signature.kind in POINT_TO_POINT:
-        return schema.DivergenceRecord(time, None, None)
-    return schema.DivergenceRecord(time, call.group.id, call.seq)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from dryrank.inputs.trials import Trial
+from dryrank.report.records import RankError
 from dryrank.report.schema import ComparisonFile, DifferenceRecord
 from dryrank.report.text import printable
 from dryrank.result import Result, result_file
-from dryrank.running.hardware_races import Difference, RunPair, explaining_race
+from dryrank.running.hardware_races import RunPair, explaining_race
 from dryrank.running.values import are_same, as_plain, brief
 from emulator.backends.registry import DEFAULT_BACKEND, traits_of
 from emulator.diagnosis import wording
@@ -39,14 +40,12 @@ _INCIDENTAL = [
 
 
 class ComparisonRow(NamedTuple):
-    difference: Difference
+    difference: DifferenceRecord  # its rank is None for the run as a whole
     is_same: bool
-    race: str | None  # the race that explains the difference
-    attempt: int | None = None  # in a run that had several
 
     @property
     def is_wrong(self) -> bool:
-        return not self.is_same and self.race is None
+        return not self.is_same and self.difference.race is None
 
 
 @dataclass(frozen=True)
@@ -61,17 +60,12 @@ class Comparison:
 
     @property
     def races(self) -> list[str]:
-        return sorted({row.race for row in self.rows if row.race})
+        return sorted({diff.race for diff, _ in self.rows if diff.race})
 
     def to_file(self) -> ComparisonFile:
-        differences = [
-            DifferenceRecord(*row.difference, row.race, row.attempt)
-            for row in self.rows
-            if not row.is_same
-        ]
         return ComparisonFile(
             agree=self.agrees,
-            differences=differences,
+            differences=[row.difference for row in self.rows if not row.is_same],
             text=str(self),
             emulated=result_file(self.emulated),
             hardware=result_file(self.real),
@@ -79,14 +73,14 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [f"  {'':12}{'emulated':{_COLUMN_WIDTH}}  hardware"]
-        for attempt_rows in partition(self.rows, lambda row: row.attempt):
+        for attempt_rows in partition(self.rows, lambda row: row.difference.attempt):
             lines += _table(attempt_rows)
         lines += [f"\nnote: {notice}" for notice in self.real.notices]
         return printable("\n".join(lines))
 
 
 def _table(attempt_rows: list[ComparisonRow]) -> Iterator[str]:
-    attempt = attempt_rows[0].attempt
+    attempt = attempt_rows[0].difference.attempt
     whole = "the run" if attempt is None else f"attempt {attempt}"
     suffix = "" if attempt is None else f" in {whole}"
     by_rank = partition(attempt_rows, lambda row: row.difference.rank)
@@ -97,13 +91,13 @@ def _table(attempt_rows: list[ComparisonRow]) -> Iterator[str]:
 
 
 def _lines_of(row: ComparisonRow) -> tuple[str, ...]:
-    _, aspect, *sides = row.difference
-    mark = "" if row.is_same else f"race: {row.race}" if row.race else "DIFFERS"
-    max_lines = 2 if row.is_same else 8
+    diff, is_same = row
+    mark = "" if is_same else f"race: {diff.race}" if diff.race else "DIFFERS"
     left, right = (
-        textwrap.wrap(str(side) or "-", _COLUMN_WIDTH, max_lines=max_lines) for side in sides
+        textwrap.wrap(side or "-", _COLUMN_WIDTH, max_lines=2 if is_same else 8)
+        for side in (diff.emulated, diff.hardware)
     )
-    lines = itertools.zip_longest([aspect], left, right, [mark], fillvalue="")
+    lines = itertools.zip_longest([diff.aspect], left, right, [mark], fillvalue="")
     return tuple(
         f"  {a:12}{b:{_COLUMN_WIDTH}}  {c:{_COLUMN_WIDTH}}  {d}".rstrip() for a, b, c, d in lines
     )
@@ -117,52 +111,51 @@ def compare(trial: Trial, emulated: Result, real: Result, varies: frozenset[str]
     earlier: list[RunPair] = []
     for attempt, results in enumerate(zip(emulated.attempts, real.attempts, strict=False)):
         pair = RunPair(trial.job, *results, tuple(earlier))
-        rows += _rows(pair, _compare_attempt(pair), varies, attempt if has_restarts else None)
+        number = attempt if has_restarts else None
+        rows += [_explained(row, pair, varies, number) for row in _compare_attempt(pair)]
         earlier.append(pair)
     if has_restarts:
         whole = RunPair(trial.job, emulated, real, tuple(earlier))
-        one, other = (
+        outcomes = (
             f"{_describe_outcome(result)}, after {wording.count(result.restarts, 'restart')}"
             for result in (emulated, real)
         )
-        rows[:0] = _rows(whole, [(Difference(None, "outcome", one, other), one == other)], varies)
+        rows.insert(0, _explained(_compare_texts(None, "outcome", *outcomes), whole, varies, None))
     return Comparison(emulated, real, rows)
 
 
-def _rows(
-    pair: RunPair,
-    aspects: Iterable[tuple[Difference, bool]],
-    varies: frozenset[str],
-    attempt: int | None = None,
-) -> Iterator[ComparisonRow]:
-    for difference, is_same in aspects:
-        declared = "declared" if difference.aspect in varies else None
-        race = None if is_same else explaining_race(pair, difference) or declared
-        yield ComparisonRow(difference, is_same, race, attempt)
+def _explained(
+    row: ComparisonRow, pair: RunPair, varies: frozenset[str], attempt: int | None
+) -> ComparisonRow:
+    """Adds the race that explains a difference, and the attempt if the run had several."""
+    declared = "declared" if row.difference.aspect in varies else None
+    race = None if row.is_same else explaining_race(pair, row.difference) or declared
+    return ComparisonRow(replace(row.difference, race=race, attempt=attempt), row.is_same)
 
 
-def _compare_attempt(pair: RunPair) -> Iterator[tuple[Difference, bool]]:
-    """Yields each aspect of the two runs, and whether they agree in it."""
+def _compare_attempt(pair: RunPair) -> Iterator[ComparisonRow]:
     results = pair.emulated, pair.real
-    one, other = map(_describe_outcome, results)
-    yield Difference(None, "outcome", one, other), one == other
+    yield _compare_texts(None, "outcome", *map(_describe_outcome, results))
     traits = traits_of(pair.job.backend) or DEFAULT_BACKEND.traits
     tolerance = 0 if traits.is_bit_exact else _INEXACT_TOLERANCE
     for rank in range(pair.job.world):
         ours, theirs = (result.ranks[rank] for result in results)
-        yield Difference(rank, "status", ours.status, theirs.status), ours.status == theirs.status
+        yield _compare_texts(rank, "status", ours.status, theirs.status)
         if ours.error or theirs.error:
-            one, other = (_describe_error(result, rank, pair.time_scale != 1) for result in results)
-            yield Difference(rank, "error", one, other), one == other
+            errors = (_describe_error(each.error, pair.time_scale != 1) for each in (ours, theirs))
+            yield _compare_texts(rank, "error", *errors)
         values = [as_plain(result.values[rank]) for result in results]
         if any(value is not None for value in values):
             yield _compare_values(rank, values[0], values[1], tolerance)
         if ours.stdout or theirs.stdout:
-            yield _compare_sequences(
-                rank, "stdout", "line", ours.stdout.splitlines(), theirs.stdout.splitlines()
-            )
+            lines = ours.stdout.splitlines(), theirs.stdout.splitlines()
+            yield _compare_sequences(rank, "stdout", "line", *lines)
         calls = [list(map(_describe_call, own)) for own in pair.calls(rank)]
         yield _compare_sequences(rank, "operations", "call", *calls)
+
+
+def _compare_texts(rank: int | None, aspect: str, one: str, other: str) -> ComparisonRow:
+    return ComparisonRow(DifferenceRecord(rank, aspect, one, other), one == other)
 
 
 def _describe_outcome(result: Result) -> str:
@@ -173,8 +166,8 @@ def _describe_outcome(result: Result) -> str:
     return f"{result.outcome}{blamed}{f' [{codes[0]}]' if codes else ''}"
 
 
-def _describe_error(result: Result, rank: int, is_scaled: bool) -> str:
-    if (error := result.ranks[rank].error) is None:
+def _describe_error(error: RankError | None, is_scaled: bool) -> str:
+    if error is None:
         return ""
     text = f"{error.type}: {error.message}".strip()
     for pattern, replacement in _INCIDENTAL:
@@ -182,7 +175,7 @@ def _describe_error(result: Result, rank: int, is_scaled: bool) -> str:
     return re.sub(r"\d+ ?(ms|seconds)\b", r"N \1", text) if is_scaled else text
 
 
-def _compare_values(rank: int, one: Any, other: Any, tolerance: float) -> tuple[Difference, bool]:
+def _compare_values(rank: int, one: Any, other: Any, tolerance: float) -> ComparisonRow:
     """Of values that differ, shows only the first part that does."""
     is_same, path = are_same(one, other, tolerance), ""
     while not is_same and type(one) is type(other) and type(one) in (dict, list):
@@ -191,8 +184,8 @@ def _compare_values(rank: int, one: Any, other: Any, tolerance: float) -> tuple[
             break
         key = next(key for key in keys if not are_same(one[key], other[key], tolerance))
         one, other, path = one[key], other[key], f"{path}[{key!r}]"
-    shown = [f"{path} = {brief(value)}" if path else brief(value) for value in (one, other)]
-    return Difference(rank, "values", *shown), is_same
+    ours, theirs = (f"{path} = {brief(value)}" if path else brief(value) for value in (one, other))
+    return ComparisonRow(DifferenceRecord(rank, "values", ours, theirs), is_same)
 
 
 def _describe_call(call: Call) -> str:
@@ -203,14 +196,14 @@ def _describe_call(call: Call) -> str:
 
 def _compare_sequences(
     rank: int, aspect: str, noun: str, one: list[str], other: list[str]
-) -> tuple[Difference, bool]:
+) -> ComparisonRow:
     if one == other:
         text = wording.count(len(one), noun) + (f", the last {one[-1]}" if one else "")
-        return Difference(rank, aspect, text, text), True
+        return _compare_texts(rank, aspect, text, text)
     index = next(i for i, (a, b) in enumerate(itertools.zip_longest(one, other)) if a != b)
     ours, theirs = (
         wording.count(len(side), noun)
         + (f"; #{index + 1} is {side[index]}" if side[index:] else "")
         for side in (one, other)
     )
-    return Difference(rank, aspect, ours, theirs), False
+    return _compare_texts(rank, aspect, ours, theirs)

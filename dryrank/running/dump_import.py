@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from dryrank.files.kinds import with_checksum
 from dryrank.files.writing import write_output
-from dryrank.report.findings import public_finding
 from dryrank.report.records import RankResult
 from dryrank.report.sentences import unmet_unless_ok
-from dryrank.result import Result
+from dryrank.result import Result, diagnosed_result
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.findings import Finding, Verdict
 from emulator.incidents import confidence, fields
@@ -21,7 +20,6 @@ from emulator.incidents.confidence import why_inconclusive
 from emulator.incidents.files import load_dumps
 from emulator.incidents.splits import with_uneven_splits
 from emulator.incidents.to_trace import ImportedJob, import_trace
-from emulator.model.units import to_seconds
 
 
 class DiagnosedDumps(NamedTuple):
@@ -71,21 +69,13 @@ def diagnose_dumps(paths: Sequence[str], silenced: Collection[str]) -> Diagnosed
         diagnosis = Diagnosis(gap.verdict.value, (), [gap, *diagnosis.findings], [])
     level, why = confidence.assess(imported, cause)
     trace.notices = [f"confidence is {level.name.lower()}: {why}", *confidence.notices(imported)]
-    result = Result(
-        outcome=diagnosis.outcome,
-        culprits=list(diagnosis.culprits),
+    ranks = [RankResult(rank, end.status.value, None, "", "") for rank, end in trace.ends.items()]
+    result = diagnosed_result(
+        trace,
+        diagnosis,
         seed=0,
-        virtual_seconds=to_seconds(trace.duration),
-        digest=trace.digest,
-        deterministic=trace.deterministic,
-        notices=trace.notices,
-        findings=[public_finding(finding) for finding in diagnosis.findings],
-        ranks=[
-            RankResult(rank, end.status.value, None, "", "") for rank, end in trace.ends.items()
-        ],
+        ranks=ranks,
         values=[None] * trace.world,
-        _trace=trace,
-        _cause=next(iter(diagnosis.findings), None),
         name=fields.text(paths[0]) + (" and others" if len(paths) > 1 else ""),
         mode="imported",
         unmet=unmet_unless_ok(diagnosis.outcome),

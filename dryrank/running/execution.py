@@ -33,35 +33,27 @@ def run_trial(
     choices: Choices | None = None,
 ) -> Result:
     """`choices` decide the schedule in place of the seed."""
-    with tensors.raised_gc_threshold(trial), showing_progress_on_a_terminal():
-        return _run_and_judge(trial, hardware, echo, choices)
-
-
-def _run_and_judge(
-    trial: Trial, hardware: Hardware | None, echo: Echo | None, choices: Choices | None
-) -> Result:
     # Late, so that `import dryrank` and `dryrank --help` stay quick.
     from dryrank.running.expectations import unmet_expectations
     from dryrank.running.results import result_of
     from emulator.launch.launcher import Interrupted
 
-    try:
-        with _isolating_entry_modules(trial):
-            if hardware:
-                execution = _run_on_hardware(trial, hardware, echo)
-            else:
-                execution = _emulate(trial, echo, choices)
-    except Interrupted as interrupted:
-        heading = "interrupted; this is where the ranks were"
-        raise KeyboardInterrupt(
-            render_rank_locations(heading, interrupted.rank_locations)
-        ) from None
-    if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
-        show_source()
-    execution.trace.notices += versions.notices()
-    result = result_of(trial, execution)
-    unmet = unmet_expectations(trial, result, execution.trace)
-    return result if unmet == result.unmet else dataclasses.replace(result, unmet=unmet)
+    with tensors.raised_gc_threshold(trial), showing_progress_on_a_terminal():
+        try:
+            with _isolating_entry_modules(trial):
+                if hardware:
+                    execution = _run_on_hardware(trial, hardware, echo)
+                else:
+                    execution = _emulate(trial, echo, choices)
+        except Interrupted as stop:
+            heading = "interrupted; this is where the ranks were"
+            raise KeyboardInterrupt(render_rank_locations(heading, stop.rank_locations)) from None
+        if show_source := getattr(getattr(trial.job.program, "call", None), "show_source", None):
+            show_source()
+        execution.trace.notices += versions.notices()
+        result = result_of(trial, execution)
+        unmet = unmet_expectations(trial, result, execution.trace)
+        return result if unmet == result.unmet else dataclasses.replace(result, unmet=unmet)
 
 
 def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:

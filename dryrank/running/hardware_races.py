@@ -10,8 +10,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from dryrank.report.schema import DifferenceRecord
 from dryrank.result import Result, trace_of
 from emulator.model.faults.fault import DEADLY, FaultKind
 from emulator.model.job import Job
@@ -23,13 +23,6 @@ from hwmode.record.errors import ErrorCause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
 _STOPPING_FAULTS = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
-
-
-class Difference(NamedTuple):
-    rank: int | None  # None for the run as a whole
-    aspect: str
-    emulated: str
-    hardware: str
 
 
 @dataclass
@@ -79,7 +72,7 @@ class RunPair:
         return abs(len(one) - len(other)) if are_alike else None
 
 
-def _closed_or_reset(pair: RunPair, diff: Difference) -> bool:
+def _closed_or_reset(pair: RunPair, diff: DifferenceRecord) -> bool:
     """How a lost connection is reported depends on what was unread or unsent at that moment."""
     return (
         diff.aspect == "error"
@@ -88,7 +81,7 @@ def _closed_or_reset(pair: RunPair, diff: Difference) -> bool:
     )
 
 
-def _timeout_or_closed(pair: RunPair, diff: Difference) -> bool:
+def _timeout_or_closed(pair: RunPair, diff: DifferenceRecord) -> bool:
     """The first rank to time out closes its connections, which may beat another's own timeout."""
     causes = pair.causes(diff.rank or 0)
     return (
@@ -96,7 +89,7 @@ def _timeout_or_closed(pair: RunPair, diff: Difference) -> bool:
     )
 
 
-def _send_or_receive(pair: RunPair, diff: Difference) -> bool:
+def _send_or_receive(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A rank that another rank's fault stops may have posted its receive, or not yet."""
     was_stopped = any(
         each.fault.kind in _STOPPING_FAULTS and set(each.victims) != {each.rank}
@@ -107,11 +100,11 @@ def _send_or_receive(pair: RunPair, diff: Difference) -> bool:
     return was_stopped and is_timeout and len(texts) == 1
 
 
-def _is_same_type(diff: Difference) -> bool:
+def _is_same_type(diff: DifferenceRecord) -> bool:
     return diff.emulated.partition(":")[0] == diff.hardware.partition(":")[0]
 
 
-def _teardown(pair: RunPair, diff: Difference) -> bool:
+def _teardown(pair: RunPair, diff: DifferenceRecord) -> bool:
     """The launcher may kill a rank just before or just after the rank ends by itself."""
     if diff.rank is None or pair.extra_calls(diff.rank) is None:
         return False
@@ -123,7 +116,7 @@ def _teardown(pair: RunPair, diff: Difference) -> bool:
     return diff.aspect != "stdout" or longer.startswith(shorter)
 
 
-def _partial_completion(pair: RunPair, diff: Difference) -> bool:
+def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
     """When a fault stops a rank in an operation, or just after, some peers still finish it."""
     stops = [each for each in pair.traces[0].injections if each.fault.kind in _STOPPING_FAULTS]
     if not stops or (diff.rank is not None and diff.rank in {each.rank for each in stops}):
@@ -147,7 +140,7 @@ def _succeeded(call: Call) -> bool:
     return call.ended is not None and call.error is None
 
 
-def _fault_timing(pair: RunPair, diff: Difference) -> bool:
+def _fault_timing(pair: RunPair, diff: DifferenceRecord) -> bool:
     """Real operations take their own time, so a fault set for a time hits another one."""
     if diff.rank is None or not any(fault.trigger.at for fault in pair.job.faults):
         return False
@@ -157,12 +150,12 @@ def _fault_timing(pair: RunPair, diff: Difference) -> bool:
     return bool(pair.extra_calls(diff.rank)) and diff.aspect in ("operations", "stdout", "error")
 
 
-def _shared_group_name(pair: RunPair, diff: Difference) -> bool:
+def _shared_group_name(pair: RunPair, diff: DifferenceRecord) -> bool:
     """Groups that torch gave one name overwrite each other's keys, in any order."""
     return diff.rank is not None and pair.both_found({"group-mismatch"})
 
 
-def _any_source(pair: RunPair, diff: Difference) -> bool:
+def _any_source(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A receive from any source takes whichever message comes first."""
 
     def sources(calls: list[Call]) -> list[int | None]:
@@ -178,7 +171,7 @@ def _any_source(pair: RunPair, diff: Difference) -> bool:
     return took_others and diff.aspect in ("operations", "values", "stdout")
 
 
-def _first_to_abort(pair: RunPair, diff: Difference) -> bool:
+def _first_to_abort(pair: RunPair, diff: DifferenceRecord) -> bool:
     """Where sizes differ, several ranks may be sent too much, and the first to die saves others."""
     errors = [[rank.error for rank in result.ranks] for result in (pair.emulated, pair.real)]
     both_aborted = all(any(e and e.type == "SIGABRT" for e in side) for side in errors)
@@ -192,25 +185,25 @@ def _first_to_abort(pair: RunPair, diff: Difference) -> bool:
     )
 
 
-def _overlap(pair: RunPair, diff: Difference) -> bool:
+def _overlap(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A tensor that is used without a wait holds whatever has arrived by then."""
     return pair.both_found(_OVERLAP_CODES) and diff.aspect in ("outcome", "values", "stdout")
 
 
-def _restart_point(pair: RunPair, diff: Difference) -> bool:
+def _restart_point(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A rank that got further before a restart may have left a later checkpoint."""
     ranks = range(pair.job.world)
     got_further = any(each.extra_calls(rank) for each in pair.earlier for rank in ranks)
     return got_further and diff.aspect in ("operations", "stdout")
 
 
-def _stale_key(pair: RunPair, diff: Difference) -> bool:
+def _stale_key(pair: RunPair, diff: DifferenceRecord) -> bool:
     """Whether a rank reads an old address, and what comes of it, is chance."""
     results = (result for each in (*pair.earlier, pair) for result in (each.emulated, each.real))
     return any(found.code == "stale-key" for result in results for found in result.findings)
 
 
-RACES: dict[str, Callable[[RunPair, Difference], bool]] = {
+RACES: dict[str, Callable[[RunPair, DifferenceRecord], bool]] = {
     "closed-or-reset": _closed_or_reset,
     "timeout-or-closed": _timeout_or_closed,
     "send-or-receive": _send_or_receive,
@@ -226,5 +219,5 @@ RACES: dict[str, Callable[[RunPair, Difference], bool]] = {
 }
 
 
-def explaining_race(pair: RunPair, difference: Difference) -> str | None:
+def explaining_race(pair: RunPair, difference: DifferenceRecord) -> str | None:
     return next((name for name, explains in RACES.items() if explains(pair, difference)), None)

@@ -10,7 +10,7 @@ from dryrank.report.findings import public_finding
 from dryrank.report.records import FaultResult, Firing, Location, RankError, RankResult
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.report.text import relative_path
-from dryrank.result import Result
+from dryrank.result import Result, diagnosed_result
 from emulator.diagnosis.attempts import diagnose_attempts
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.diagnosis.generations import diagnose_generations
@@ -104,19 +104,12 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True):
         fired = [_firing(each, trace.attempt) for each in trace.firings(fault)[:_MAX_FIRINGS]]
         faults.append(FaultResult(fault.kind.value, fault.text, fired, why_not))
-    return Result(
-        outcome=diagnosis.outcome,
-        culprits=list(diagnosis.culprits),
+    return diagnosed_result(
+        trace,
+        diagnosis,
         seed=int(trial.job.seed),
-        virtual_seconds=to_seconds(trace.duration),
-        digest=trace.digest,
-        deterministic=trace.deterministic,
-        notices=trace.notices + ([] if diagnosis.outcome == "ok" else trace.assumptions),
-        findings=[public_finding(finding) for finding in diagnosis.findings],
         ranks=[_rank(r, trace.ends[r], output) for r, output in enumerate(execution.outputs)],
         values=execution.values,
-        _trace=trace,
-        _cause=next(iter(diagnosis.findings), None),
         name=trial.name,
         mode="hardware" if trace.is_real else "emulated",
         faults=faults,

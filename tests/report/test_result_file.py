@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dryrank.report import failure_snapshot, folding, json_output, trace_export
+from dryrank.report.records import from_spans, to_spans
 from dryrank.result import result_file
 from tests.report import samples
 from tests.running import run, scenario
@@ -15,18 +16,18 @@ from tests.running import run, scenario
 
 def graph(trace):
     return [
-        (list(folding.from_spans(node["ranks"])), node["text"], node["waits_for"])
+        (list(from_spans(node["ranks"])), node["text"], node["waits_for"])
         for node in trace["waits"]["nodes"]
     ]
 
 
 @given(st.sets(st.integers(0, 60)))
 def test_spans_give_back_their_ranks(ranks):
-    assert list(folding.from_spans(folding.to_spans(ranks))) == sorted(ranks)
+    assert list(from_spans(to_spans(ranks))) == sorted(ranks)
 
 
 def test_a_stride_is_one_span():
-    assert folding.to_spans([0, 1, 2, *range(8, 131072, 8)]) == [[0, 2, 1], [8, 131064, 8]]
+    assert to_spans([0, 1, 2, *range(8, 131072, 8)]) == [[0, 2, 1], [8, 131064, 8]]
 
 
 def test_the_graph_leads_from_the_waiters_to_the_stalled_rank():
@@ -107,9 +108,9 @@ def test_ranks_that_all_differ_fold_by_a_coarser_likeness():
         return [folding.CallSummary(key=rank % 2, times=rank, peer=51, group=0)]
 
     folds = folding.fold_ranks(["finished"] * 100, {}, calls_of, [range(100)])
-    assert [(it.shown, len(it.ranks), it.same) for it in folds] == [
-        (0, 50, "calls"),
-        (51, 50, "calls"),  # a partner of rank 0, so that their calls can be linked
+    assert [(it.shown, it.ranks, it.same) for it in folds] == [
+        (0, [[0, 98, 2]], "calls"),
+        (51, [[1, 99, 2]], "calls"),  # a partner of rank 0, so that their calls can be linked
     ]
 
 
@@ -119,7 +120,8 @@ def test_ranks_whose_calls_all_differ_fold_by_role_and_status():
 
     statuses, roles = ["stuck"] * 99 + ["finished"], folding.roles([7], [], [])
     folds = folding.fold_ranks(statuses, roles, calls_of, [range(100)])
-    assert [(fold.shown, len(fold.ranks)) for fold in folds] == [(0, 98), (7, 1), (99, 1)]
+    sizes = [(fold.shown, len(list(from_spans(fold.ranks)))) for fold in folds]
+    assert sizes == [(0, 98), (7, 1), (99, 1)]
     assert {fold.same for fold in folds} == {"fate"}
 
 

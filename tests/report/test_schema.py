@@ -6,9 +6,9 @@ import pytest
 
 import dryrank
 from dryrank.inputs import trials
-from dryrank.report.folding import from_spans
 from dryrank.report.json_output import as_dict
 from dryrank.report.reading import from_dict
+from dryrank.report.records import from_spans
 from dryrank.running.comparison import compare
 from tests.report import samples
 
