@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import sys
 import warnings
@@ -98,7 +97,7 @@ class MarkedTest:
             self._tmp_path = self._snapshot_tmp_path()
             verdict = seeds.try_seeds(self._item, trial, self._seeds, self._run_once)
         if self._item.config.getoption("usepdb", False) and verdict.exceptions:
-            self._item.stash[_POST_MORTEM] = functools.partial(self._post_mortem, verdict)
+            self._item.stash[_POST_MORTEM] = lambda debug: self._post_mortem(verdict, debug)
         reporting.report_verdict(self._item, verdict)
         if trial.expect is None and any(value is not None for value in verdict.result.values):
             message = f"{self._item.nodeid} returned a value. Did you mean to use `assert`?"

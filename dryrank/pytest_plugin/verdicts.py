@@ -12,9 +12,10 @@ import pytest
 from dryrank.inputs.trials import Trial
 from dryrank.pytest_plugin.rank import remote_exception
 from dryrank.pytest_plugin.rank.rank_events import ExceptionRaised
-from dryrank.report import text as report
+from dryrank.report.layout import join_paragraphs
 from dryrank.report.rows import render_rows
 from dryrank.report.sentences import render_injections
+from dryrank.report.text import printable
 from dryrank.result import Result, trace_of, traces_of
 from dryrank.running.expectations import expected_of_ranks
 from emulator.diagnosis import wording
@@ -25,6 +26,7 @@ from emulator.kernel.choices import Choices
 from emulator.model.faults.fault import FaultKind
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import CallerMessage
+from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
 from emulator.runtime.call_sites import describe
 
@@ -64,36 +66,80 @@ class PytestVerdict:
 
 
 def judge(trial: Trial, result: Result) -> PytestVerdict:
-    # A restart excuses any exception of an earlier attempt, except a failed assertion.
-    for earlier in map(History, traces_of(result)[:-1]):
-        primary = [exc for exc in _exceptions(earlier) if _is_primary(earlier, exc, [])]
+    for trace in traces_of(result)[:-1]:
+        if verdict := _AttemptJudge(trial, result, trace).judge_restarted():
+            return verdict
+    return _AttemptJudge(trial, result, trace_of(result)).judge_last()
+
+
+class _AttemptJudge:
+    def __init__(self, trial: Trial, result: Result, trace: Trace) -> None:
+        self._trial, self._result, self._history = trial, result, History(trace)
+        self._exceptions = list(_exceptions(self._history))
+        self._expected_outcome = trial.expect.outcome if trial.expect else None
+
+    def judge_restarted(self) -> PytestVerdict | None:
+        """A restart excuses any exception of an earlier attempt, except a failed assertion."""
+        primary = [exc for exc in self._exceptions if _is_primary(self._history, exc, [])]
         assertions = [exc for exc in primary if isinstance(exc.error, _ASSERTIONS)]
         assertions = [exc for exc in assertions if not isinstance(exc.error, _SKIPS)]
-        if failed := [exc for exc in assertions if not _is_in_expect(trial, exc)]:
-            explanation = _explain(trial, result, earlier, failed[0], primary)
-            return PytestVerdict(trial, result, failed[0].error, explanation, failed)
-    return _judge_last_attempt(trial, result)
+        failed = [exc for exc in assertions if not self._is_in_expect(exc)]
+        return self._failure(failed, primary) if failed else None
 
+    def judge_last(self) -> PytestVerdict:
+        trial, result, history = self._trial, self._result, self._history
+        for raised in self._exceptions:
+            if isinstance(raised.error, pytest.exit.Exception | KeyboardInterrupt):
+                return PytestVerdict(trial, result, raised.error)
+        skips = [exc for exc in self._exceptions if isinstance(exc.error, _SKIPS)]
+        primary = [e for e in self._exceptions if e not in skips and _is_primary(history, e, skips)]
+        if unexpected := [exc for exc in primary if not self._is_expected(exc)]:
+            is_symptom = result.outcome not in ("crash", self._expected_outcome)
+            if not is_symptom or skips or _saw_wait_fail(history, unexpected[0]):
+                return self._failure(unexpected, primary)
+        elif skips and not self._is_otherwise_broken(skips):
+            return PytestVerdict(trial, result, skips[0].error)
+        elif result.passed and not skips:
+            return PytestVerdict(trial, result)
+        return PytestVerdict(trial, result, None, str(result), unexpected or self._exceptions)
 
-def _judge_last_attempt(trial: Trial, result: Result) -> PytestVerdict:
-    history = History(trace_of(result))
-    exceptions = list(_exceptions(history))
-    for raised in exceptions:
-        if isinstance(raised.error, pytest.exit.Exception | KeyboardInterrupt):
-            return PytestVerdict(trial, result, raised.error)
-    skips = [exc for exc in exceptions if isinstance(exc.error, _SKIPS)]
-    primary = [exc for exc in exceptions if exc not in skips and _is_primary(history, exc, skips)]
-    if unexpected := [exc for exc in primary if not _is_expected(trial, result, history, exc)]:
-        first = unexpected[0]
-        is_symptom = result.outcome not in ("crash", _expected_outcome(trial))
-        if not is_symptom or skips or _saw_wait_fail(history, first):
-            explanation = _explain(trial, result, history, first, primary)
-            return PytestVerdict(trial, result, first.error, explanation, unexpected)
-    elif skips and not _is_otherwise_broken(trial, result, history, skips):
-        return PytestVerdict(trial, result, skips[0].error)
-    elif result.passed and not skips:
-        return PytestVerdict(trial, result)
-    return PytestVerdict(trial, result, None, str(result), unexpected or exceptions)
+    def _is_in_expect(self, raised: RankException) -> bool:
+        return any(
+            raised.rank in ranks and expected.error and expected.error.search(str(raised.described))
+            for _, ranks, expected in expected_of_ranks(self._trial)
+        )
+
+    def _is_expected(self, raised: RankException) -> bool:
+        """An expected crash excuses no assertion, and no exception beside an injected crash."""
+        if self._is_in_expect(raised):
+            return True
+        expect = self._trial.expect
+        if expect is None or self._history.removed or isinstance(raised.error, _ASSERTIONS):
+            return False
+        allows_any_failure = expect.outcome is None and expect.describes_a_failure()
+        return self._result.outcome == "crash" and (expect.outcome == "crash" or allows_any_failure)
+
+    def _is_otherwise_broken(self, skips: list[RankException]) -> bool:
+        """Whether a run with a skip has another fault. The diagnosis sees the skip as a crash."""
+        harmless, crashed = ("warning", "crash", self._expected_outcome), self._history.crashed
+        dead = {rank for rank, end in crashed.items() if end.error and not end.error.traceback}
+        has_died = dead - self._history.removed - {exc.rank for exc in skips}
+        return bool(has_died) or any(f.kind not in harmless for f in self._result.findings)
+
+    def _failure(self, failed: list[RankException], primary: list[RankException]) -> PytestVerdict:
+        """Shows the first exception, what became of the other ranks, and the other findings."""
+        trial, result, first = self._trial, self._result, failed[0]
+        others = [rank for rank in range(trial.job.world) if rank != first.rank]
+        rows = fold(_describe_rank(self._history, rank, first, primary) for rank in others)
+        parts = [
+            render_injections(traces_of(result)),
+            "\n".join([f"rank {first.rank} failed first, as shown above", *render_rows(rows)]),
+            *(str(f) for f in result.findings if f.code not in REMOVALS or f.kind == "hang"),
+            *(f"note: {notice}" for notice in result.notices),
+        ]
+        if _NO_GROUP in first.described.message and trial.job.backend is None:
+            parts.append('note: for a default group, name a backend: ranks(N, backend="gloo")')
+        return PytestVerdict(trial, result, first.error, printable(join_paragraphs(*parts)), failed)
 
 
 def _exceptions(history: History) -> Iterator[RankException]:
@@ -103,10 +149,6 @@ def _exceptions(history: History) -> Iterator[RankException]:
             if isinstance(error, remote_exception.RemoteException):
                 error = remote_exception.unpack(error)
             yield RankException(rank, time, error, describe(error))
-
-
-def _expected_outcome(trial: Trial) -> str | None:
-    return trial.expect.outcome if trial.expect else None
 
 
 def _saw_wait_fail(history: History, raised: RankException, since: int = 0) -> bool:
@@ -130,55 +172,6 @@ def _is_primary(history: History, raised: RankException, skips: list[RankExcepti
         return False
     has_given_up = history.fatal_failure(raised.rank) and _saw_wait_fail(history, raised)
     return is_plain_bug or not has_given_up
-
-
-def _is_in_expect(trial: Trial, raised: RankException) -> bool:
-    return any(
-        raised.rank in ranks and expected.error and expected.error.search(str(raised.described))
-        for _, ranks, expected in expected_of_ranks(trial)
-    )
-
-
-def _is_expected(trial: Trial, result: Result, history: History, raised: RankException) -> bool:
-    """An expected crash excuses neither an assertion nor an exception beside an injected crash."""
-    if _is_in_expect(trial, raised):
-        return True
-    expect = trial.expect
-    if expect is None or history.removed or isinstance(raised.error, _ASSERTIONS):
-        return False
-    allows_any_failure = expect.outcome is None and expect.describes_a_failure()
-    return result.outcome == "crash" and (expect.outcome == "crash" or allows_any_failure)
-
-
-def _is_otherwise_broken(
-    trial: Trial, result: Result, history: History, skips: list[RankException]
-) -> bool:
-    """Whether a run with a skip has another fault. The diagnosis sees the skip as a crash."""
-    harmless = "warning", "crash", _expected_outcome(trial)
-    dead = [rank for rank, end in history.crashed.items() if end.error and not end.error.traceback]
-    has_died = set(dead) - history.removed - {exc.rank for exc in skips}
-    return bool(has_died) or any(finding.kind not in harmless for finding in result.findings)
-
-
-def _explain(
-    trial: Trial,
-    result: Result,
-    history: History,
-    first: RankException,
-    primary: list[RankException],
-) -> str:
-    """Describes what became of the other ranks, with the run's other findings and notices."""
-    others = [rank for rank in range(trial.job.world) if rank != first.rank]
-    rows = fold(_describe_rank(history, rank, first, primary) for rank in others)
-    parts = [
-        render_injections(traces_of(result)),
-        "\n".join([f"rank {first.rank} failed first, as shown above", *render_rows(rows)]),
-        *(str(f) for f in result.findings if f.code not in REMOVALS or f.kind == "hang"),
-        *(f"note: {notice}" for notice in result.notices),
-    ]
-    if _NO_GROUP in first.described.message and trial.job.backend is None:
-        parts.append('note: for a default group, name a backend: ranks(N, backend="gloo")')
-    return report.printable("\n\n".join(filter(None, parts)))
 
 
 def _describe_rank(
