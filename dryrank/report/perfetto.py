@@ -95,9 +95,8 @@ def _rank_events(
 
 
 def _title(fold: FoldRecord, is_culprit: bool) -> str:
-    title = wording.ranks(ranks := list(from_spans(fold.ranks)))
-    if len(ranks) > 1:
-        title += f", shown as rank {fold.shown}"
+    ranks = list(from_spans(fold.ranks))
+    title = wording.ranks(ranks) + (f", shown as rank {fold.shown}" if len(ranks) > 1 else "")
     return f"{title} (culprit)" if is_culprit else title
 
 
