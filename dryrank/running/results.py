@@ -11,9 +11,8 @@ from dryrank.report.records import FaultResult, Firing, Location, RankError, Ran
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.report.text import relative_path
 from dryrank.result import Result
-from emulator.diagnosis.attempts import diagnose_attempts
+from emulator.diagnosis.combining import diagnose_attempts, diagnose_generations
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
-from emulator.diagnosis.generations import diagnose_generations
 from emulator.launch.restarts import Execution
 from emulator.model.trace.digest import Digest
 from emulator.model.trace.injections import Injection

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.crashes import find_crashes, hung_in_clean_up
-from emulator.diagnosis.checkers.dropped_work import find_dropped_work
 from emulator.diagnosis.checkers.hazards import find_hazards
 from emulator.diagnosis.checkers.injected import blame_reordered_calls, find_corrupted_data
-from emulator.diagnosis.checkers.memberships import find_membership_conflicts
-from emulator.diagnosis.checkers.messages import find_ignored_tags, find_reliance_on_buffers
+from emulator.diagnosis.checkers.memberships import find_membership_conflicts, find_stale_keys
+from emulator.diagnosis.checkers.messages import (
+    find_dropped_work,
+    find_ignored_tags,
+    find_reliance_on_buffers,
+)
 from emulator.diagnosis.checkers.mismatches import find_mismatches, merge_across_groups
 from emulator.diagnosis.checkers.real_time import find_overdue_ranks, find_uneven_work
 from emulator.diagnosis.checkers.replicas import find_different_models, find_drift
 from emulator.diagnosis.checkers.shared_parts import name_shared_parts
-from emulator.diagnosis.checkers.stale_keys import find_stale_keys
 from emulator.diagnosis.checkers.unfired import report_unfired, why_unfired
 from emulator.diagnosis.failed_waits import explain_failed_waits
 from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, partition
 from emulator.diagnosis.history import History
-from emulator.diagnosis.precedence import by_precedence
 from emulator.model.trace.trace import Trace
+from emulator.model.trace.unseen import INVALIDATING_LIMITS
 from emulator.model.trace.waits import Status
 
 
@@ -43,7 +45,7 @@ def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     found, all_finished = _run_checkers(history, silenced), _did_all_survivors_finish(history)
     if all_finished and history.removed:
         found = [_survived_if_a_removal(history, finding) for finding in found]
-    found = [merge_across_groups(same) for same in partition(by_precedence(found), repeat_key)]
+    found = [merge_across_groups(same) for same in partition(_by_precedence(found), repeat_key)]
     errors = [finding for finding in found if finding.verdict is not Verdict.WARNING]
     if not all_finished and not errors:
         found.insert(0, _unexplained(trace))
@@ -124,3 +126,33 @@ def _unexplained(trace: Trace) -> Finding:
         (),
         trace.duration,
     )
+
+
+def _by_precedence(findings: Iterable[Finding]) -> list[Finding]:
+    """Returns certain errors, then what dryrank could not judge, doubtful errors, and warnings.
+
+    An error is doubtful if it may be the result of a limit of the emulator.
+    """
+    verdicts = list(Verdict)
+    found = sorted(findings, key=lambda finding: (finding.time, verdicts.index(finding.verdict)))
+    limits = [finding for finding in found if finding.code in INVALIDATING_LIMITS]
+
+    def tier(finding: Finding) -> int:
+        if finding.verdict is Verdict.WARNING:
+            return 3
+        if finding.verdict is Verdict.UNDECIDED:
+            return 1
+        return 2 if any(_may_follow(finding, limit) for limit in limits) else 0
+
+    return [
+        dataclasses.replace(finding, culprits=(), survived=False)
+        if finding.verdict is Verdict.UNDECIDED
+        else finding
+        for finding in sorted(found, key=tier)
+    ]
+
+
+def _may_follow(error: Finding, limit: Finding) -> bool:
+    if error.time == limit.time and error.verdict is Verdict.CRASH:
+        return not set(error.culprits).isdisjoint(limit.culprits)
+    return error.time >= limit.time

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.absences import AbsenceChecker
@@ -24,10 +23,7 @@ from emulator.model.trace.waits import Failure, NoProgress, Status, WaitSubject
 # A rank in one of these states is not waiting for any other rank.
 _SELF_CONTAINED = (NoProgress.SLEEPING, NoProgress.SPINNING, NoProgress.FROZEN, NoProgress.OVERDUE)
 
-
-class _Hang(NamedTuple):
-    since: int  # when its first wait began
-    finding: Finding
+_Hang = tuple[int, Finding]  # when its first wait began, and its cause
 
 
 def explain_failed_waits(history: History, disagreements: list[Disagreement]) -> Iterator[Finding]:
@@ -64,7 +60,7 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
         elif cause is not None and not is_fatal:
             yield dataclasses.replace(cause, survived=True)
         elif cause is not None:
-            hangs.append(_Hang(min(failure.wait.since for failure in batch), cause))
+            hangs.append((min(failure.wait.since for failure in batch), cause))
     later_errors = functools.cache(lambda: _errors_raised_afterwards(history))
     for finding in _independent(hangs):
         yield dataclasses.replace(finding, rows=finding.rows + later_errors())
@@ -122,23 +118,23 @@ def _explain(
     graph = WaitGraph(history, first.snapshot, [failure.wait for failure in failures])
     awaited = Awaited(wait.subject for wait in graph.involved_waits if disagreements)
     mismatch = next((d.finding for d in disagreements if d.explains(awaited)), None)
-    return mismatch or _explain_by_the_graph(history, graph), graph.blocked_subjects()
+    return mismatch or _explain_by_the_graph(graph), graph.blocked_subjects()
 
 
-def _explain_by_the_graph(history: History, graph: WaitGraph) -> Finding | None:
-    if history.trace.injections and (injected := explain_by_a_fault(history, graph)):
+def _explain_by_the_graph(graph: WaitGraph) -> Finding | None:
+    if graph.history.trace.injections and (injected := explain_by_a_fault(graph)):
         return injected
-    if history.trace.is_imported:
-        return explain_by_dumps(history, graph)
-    if deadlock := find_deadlock(history, graph):
+    if graph.history.trace.is_imported:
+        return explain_by_dumps(graph)
+    if deadlock := find_deadlock(graph):
         return deadlock
-    return None if _follows_a_death(history, graph) else AbsenceChecker(history, graph).explain()
+    return None if _follows_a_death(graph) else AbsenceChecker(graph).explain()
 
 
-def _follows_a_death(history: History, graph: WaitGraph) -> bool:
+def _follows_a_death(graph: WaitGraph) -> bool:
     dead = {
         rank
-        for rank, end in history.unfinished.items()
+        for rank, end in graph.history.unfinished.items()
         if end.status is Status.FAILED and end.time <= graph.time
     }
     dead -= graph.failed.keys()
@@ -146,7 +142,7 @@ def _follows_a_death(history: History, graph: WaitGraph) -> bool:
         if rank in dead:
             return True
         # Nothing says who should have set a key or released a lock. A dead rank is the best guess.
-        wait = history.trace.ends[rank].wait or graph.waits.get(rank)
+        wait = graph.history.trace.ends[rank].wait or graph.waits.get(rank)
         if dead and wait is not None and wait.subject not in _SELF_CONTAINED:
             return True
     return False

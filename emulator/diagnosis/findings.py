@@ -13,6 +13,7 @@ from emulator.model.source import CallSite, Frame
 from emulator.model.tracebacks import Traceback
 
 T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 
 MOST_ALIKE = 4  # more rows than this that differ only in a detail are merged into one
 _DIGITS = b"0123456789"
@@ -143,9 +144,7 @@ def fold(entries: Iterable[tuple[int, str, CallSite]]) -> tuple[Row, ...]:
 
 def merge(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> tuple[Row, ...]:
     """Like `fold`, for entries that each have several ranks."""
-    texts = [text for _, text, _ in parts]
-    if len(parts) > MOST_ALIKE:
-        texts = _without_varying_numbers(parts)
+    texts = _without_varying_numbers(parts)
     ranks_by_row: defaultdict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
     sites = {}
     for text, (ranks, _, site) in zip(texts, parts, strict=True):
@@ -159,6 +158,8 @@ def merge(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> tuple[Row, 
 def _without_varying_numbers(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> list[str]:
     """Returns the texts. Where many differ only in some numbers, N replaces those numbers."""
     texts = [text for _, text, _ in parts]
+    if len(parts) <= MOST_ALIKE:
+        return texts
     skeletons = [
         (text.encode(errors="replace").translate(None, _DIGITS), site.frames)
         for _, text, site in parts
@@ -192,17 +193,26 @@ def _common_form(texts: list[str]) -> str | None:
     return "".join("N" if index in varying else piece for index, piece in enumerate(pieces))
 
 
+def group_by(items: Iterable[T], key: Callable[[T], Key]) -> defaultdict[Key, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Groups the items by key, in order of first appearance."""
-    classes: defaultdict[Hashable, list[T]] = defaultdict(list)
-    for item in items:
-        classes[key(item)].append(item)
-    return list(classes.values())
+    return list(group_by(items, key).values())
 
 
 class Blame(NamedTuple):
     culprits: tuple[int, ...]
     is_certain: bool
+
+    @property
+    def doubt(self) -> str:
+        """The clause that ends a finding's message if the blame is not certain."""
+        return "" if self.is_certain else "; with no minority, dryrank can't tell which is wrong"
 
 
 def minority(sides: Iterable[Collection[int]]) -> Blame:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.findings import Row, partition
+from emulator.diagnosis.findings import Row, group_by
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite, ErrorInfo
@@ -29,9 +30,7 @@ class History:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.rounds, self.messages = matching.split_calls(trace.calls)
-        self.failures: defaultdict[int, list[Failure]] = defaultdict(list)  # by rank
-        for failure in trace.failures:
-            self.failures[failure.wait.rank].append(failure)
+        self.failures = group_by(trace.failures, lambda failure: failure.wait.rank)
         self._roots: dict[Failure, Failure | None] = {}
         self._misalignments: dict[Group, matching.Misalignments] = {}
         self._rounds_by_rank: dict[tuple[Group, int], dict[int, Call]] = {}
@@ -41,10 +40,7 @@ class History:
     @functools.cached_property
     def calls(self) -> defaultdict[int, list[Call]]:
         """The calls that the trace still holds, by rank."""
-        found = defaultdict(list)
-        for call in self.trace.calls:
-            found[call.rank].append(call)
-        return found
+        return group_by(self.trace.calls, operator.attrgetter("rank"))
 
     @functools.cached_property
     def trimmed(self) -> defaultdict[int, list[Total]]:
@@ -56,10 +52,9 @@ class History:
         return found
 
     @functools.cached_property
-    def joins(self) -> dict[Hashable, list[GroupJoin]]:
+    def joins(self) -> Mapping[Any, list[GroupJoin]]:
         """The joins of groups, by the key on which their members agree."""
-        groups = partition(self.trace.group_joins, lambda join: join.group_spec.rendezvous_key)
-        return {joins[0].group_spec.rendezvous_key: joins for joins in groups}
+        return group_by(self.trace.group_joins, lambda join: join.group_spec.rendezvous_key)
 
     @functools.cached_property
     def mismatched_messages(self) -> list[tuple[tuple[Call, Call], tuple[str, ...]]]:
@@ -85,10 +80,7 @@ class History:
 
     @functools.cached_property
     def _events_by_type(self) -> dict[type, list[Any]]:
-        found = defaultdict(list)
-        for timed in self.trace.events:
-            found[type(timed.event)].append(timed)
-        return dict(found)
+        return group_by(self.trace.events, lambda timed: type(timed.event))
 
     def left_waiting_by(self, ranks: Collection[int]) -> set[int]:
         """Returns the other ranks that made a call which one of these never matched."""
@@ -246,12 +238,9 @@ class History:
 
     def raised_after(self, failure: Failure) -> ErrorInfo | None:
         """Returns the rank's own exception, if it gave up with one after this failure."""
-        error = self.trace.ends[failure.wait.rank].error
-        if (
-            error is None
-            or not error.traceback
-            or self.fatal_failure(failure.wait.rank) is not failure
-        ):
+        rank = failure.wait.rank
+        error = self.trace.ends[rank].error
+        if error is None or not error.traceback or self.fatal_failure(rank) is not failure:
             return None
         return None if any((failure.message or "") in text for text in error.causes) else error
 

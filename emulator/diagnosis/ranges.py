@@ -14,14 +14,14 @@ _Range = tuple[int, int]  # the first and the last of consecutive ranks
 def in_ranges(values: Iterable[int]) -> str:
     """Returns text such as "0-7, 9" or "0, 8, ..., 120". Ranks that do not fit are counted."""
     ordered, text, written = sorted(set(values)), "", 0
-    for part, count in _parts(_ranges(ordered)):
+    for part, count in _parts(consecutive_ranges(ordered)):
         if text and len(text) + len(part) > _MOST_CHARACTERS and len(ordered) - written > 1:
             return f"{text} and {len(ordered) - written} more"
         text, written = f"{text}, {part}" if text else part, written + count
     return text
 
 
-def _ranges(ordered: list[int]) -> list[_Range]:
+def consecutive_ranges(ordered: list[int]) -> list[_Range]:
     if ordered and ordered[-1] - ordered[0] == len(ordered) - 1:
         return [(ordered[0], ordered[-1])]
     gaps = [pair for pair in itertools.pairwise(ordered) if pair[1] - pair[0] > 1]
@@ -34,11 +34,12 @@ def _parts(ranges: list[_Range]) -> Iterator[tuple[str, int]]:
     index = 0
     while index < len(ranges):
         (first, last), length = ranges[index], _series_length(ranges, index)
-        text = _shown(ranges[index])
+        text = show_range(ranges[index])
         if length < _FEWEST_IN_A_SERIES:
             length = 1
         else:
-            text += f", {_shown(ranges[index + 1])}, ..., {_shown(ranges[index + length - 1])}"
+            second, final = ranges[index + 1], ranges[index + length - 1]
+            text += f", {show_range(second)}, ..., {show_range(final)}"
         yield text, length * (last - first + 1)
         index += length
 
@@ -52,6 +53,6 @@ def _series_length(ranges: list[_Range], start: int) -> int:
     return end - start
 
 
-def _shown(ranks: _Range) -> str:
+def show_range(ranks: _Range) -> str:
     first, last = ranks
     return str(first) if first == last else f"{first}-{last}"

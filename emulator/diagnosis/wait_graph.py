@@ -43,7 +43,7 @@ class WaitGraph:
     def __init__(
         self, history: History, snapshot: WaitSnapshot, failed: Iterable[RankWait]
     ) -> None:
-        self._history = history
+        self.history = history
         self.time = snapshot.time
         self.failed = {wait.rank: wait for wait in failed}
         self.waits = {
@@ -120,11 +120,11 @@ class WaitGraph:
 
     def _see_through_polling(self, wait: RankWait) -> RankWait:
         """A rank that sleeps until its own operation fails is really waiting for that operation."""
-        failures = self._history.failures[wait.rank]
+        failures = self.history.failures[wait.rank]
         failure = next((later for later in failures if later.snapshot.time >= self.time), None)
         if failure and isinstance(call := failure.wait.subject, Call) and call.posted <= self.time:
-            until, calls = failure.snapshot.time, self._history.calls[wait.rank]
-            ended_soon = self._history.trace.ends[wait.rank].time <= until + _POLLING_GRACE
+            until, calls = failure.snapshot.time, self.history.calls[wait.rank]
+            ended_soon = self.history.trace.ends[wait.rank].time <= until + _POLLING_GRACE
             if ended_soon and not any(self.time < other.posted < until for other in calls):
                 return wait._replace(subject=call)
         return wait
@@ -134,7 +134,7 @@ class WaitGraph:
         if isinstance(subject, Call):
             is_message = subject.signature.kind in POINT_TO_POINT
             return self._of_message(subject) if is_message else self._of_collective(subject)
-        blocker = self._history.blocking_fault(subject, self.time)
+        blocker = self.history.blocking_fault(subject, self.time)
         if blocker and blocker.fault.kind not in ON_THE_NETWORK:
             victims = blocker.victims
             return self._share((blocker,), lambda: self._absent(victims, dict.fromkeys(victims, 0)))
@@ -155,22 +155,22 @@ class WaitGraph:
         return None if waiter in need.absent else need
 
     def _stopped_while_busy(self) -> Iterator[int]:
-        for rank, end in self._history.unfinished.items():
+        for rank, end in self.history.unfinished.items():
             if end.wait is not None and end.wait.subject is NoProgress.OVERDUE:
                 yield rank
-            elif end.status is Status.KILLED and rank not in self._history.removed:
+            elif end.status is Status.KILLED and rank not in self.history.removed:
                 is_busy = end.wait is None or end.wait.subject in _BUSY or self._progresses(rank)
                 if is_busy and rank not in self.failed:
                     yield rank
 
     def _progresses(self, rank: int) -> bool:
         """Whether one of the rank's operations succeeded after the graph's time."""
-        calls = self._history.calls[rank]
+        calls = self.history.calls[rank]
         return any(call.error is None and (call.ended or 0) > self.time for call in calls)
 
-    def _share(self, key: Hashable, find_absent: Callable[[], Absent]) -> Need:
+    def _share(self, key: Hashable, find: Callable[[], Absent], any_will_do: bool = False) -> Need:
         if key not in self._shared:
-            self._shared[key] = Need(key, find_absent())
+            self._shared[key] = Need(key, find(), any_will_do)
         return self._shared[key]
 
     def _absent(self, ranks: Iterable[int], arrivals: dict[int, int]) -> Absent:
@@ -190,7 +190,7 @@ class WaitGraph:
             positions = policy.needs(call.signature, call.position, len(members))
         key = call.group, call.seq, None if positions is None else call.rank
         if (need := self._shared.get(key)) is None:
-            calls = self._history.round_of(call)
+            calls = self.history.round_of(call)
             needed = members if positions is None else [members[p] for p in positions]
             made = (calls[rank] for rank in needed if rank in calls)
             arrivals = {
@@ -204,7 +204,7 @@ class WaitGraph:
     def _has_given_up(self, call: Call) -> bool:
         """If the backend does not report a peer's failure, a failed peer is as good as absent."""
         if call.ended is None:
-            end = self._history.trace.ends[call.rank]
+            end = self.history.trace.ends[call.rank]
             has_failed = end.status is Status.FAILED and end.time < self.time
         else:
             has_failed = call.error is not None and call.ended < self.time
@@ -230,10 +230,8 @@ class WaitGraph:
         # Several receives from any source wait for each other too, and so for the whole group.
         is_alone = self._wildcard_receives[group] == 1
         key = call if is_alone else group, None
-        if key not in self._shared:
-            others = (rank for rank in group.members if rank != call.rank or not is_alone)
-            self._shared[key] = Need(key, self._absent(others, {}), any_will_do=True)
-        return self._shared[key]
+        others = (rank for rank in group.members if rank != call.rank or not is_alone)
+        return self._share(key, lambda: self._absent(others, {}), any_will_do=True)
 
     @functools.cached_property
     def _later_messages(self) -> dict[Hashable, list[Call]]:
@@ -242,7 +240,7 @@ class WaitGraph:
         Each is also listed under the position None, for receives from any source.
         """
         found: defaultdict[Hashable, list[Call]] = defaultdict(list)
-        for call in self._history.messages:
+        for call in self.history.messages:
             if call.partner is None and (call.arrival or 0) > self.time:
                 for position in (call.position, None):
                     found[call.group, call.signature.kind, position, call.signature.peer] += [call]
@@ -260,24 +258,22 @@ class WaitGraph:
 
         def find_absent() -> Absent:
             arrivals = self._late_store_connects() if spec.is_default else {}
-            for other in reversed(self._history.joins[spec.rendezvous_key]):
+            for other in reversed(self.history.joins[spec.rendezvous_key]):
                 if other.group is join.group:  # not an earlier, destroyed group of this name
                     arrivals[other.rank] = other.posted
-            expected = spec.declared or range(min(spec.size, self._history.trace.world))
+            expected = spec.declared or range(min(spec.size, self.history.trace.world))
             return self._absent(expected, arrivals)
 
         return self._share(spec.rendezvous_key, find_absent)
 
     def _late_store_connects(self) -> dict[int, int]:
         """A late rank may find the store's server gone, and never get as far as joining."""
-        connects = reversed(self._history.trace.store_connects)
+        connects = reversed(self.history.trace.store_connects)
         return {connect.rank: connect.posted for connect in connects if connect.posted > self.time}
 
     def _of_store_connect(self, connect: StoreConnect) -> Need | None:
-        trace = self._history.trace
-        same_port = (
-            other for other in reversed(trace.store_connects) if other.port == connect.port
-        )
+        trace = self.history.trace
+        same_port = (c for c in reversed(trace.store_connects) if c.port == connect.port)
         if connect.is_server:
             arrivals = {other.rank: other.posted for other in same_port}
             expected = range(min(connect.expected or 0, trace.world))

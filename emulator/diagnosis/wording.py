@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
-from emulator.diagnosis.findings import MOST_ALIKE, Blame, Row, merge, partition
+from emulator.diagnosis.findings import MOST_ALIKE, Row, merge, partition
 from emulator.diagnosis.ranges import in_ranges
 from emulator.model.operations import KIND_OF_FUNCTION, OPERATIONS, POINT_TO_POINT, Role
 from emulator.model.source import CallSite
@@ -56,10 +56,6 @@ def duration(time: int) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 1 else f"{round(seconds, 1):g} s"
 
 
-def doubt_clause(blame: Blame) -> str:
-    return "" if blame.is_certain else "; with no minority, dryrank can't tell which is wrong"
-
-
 def group(record: Group) -> str:
     if record.is_default:
         return "the default group"
@@ -101,10 +97,9 @@ def _relative_end(call: Call) -> str:
     signature, size = call.signature, len(call.group.members)
     if signature.peer is None:
         return {size - 1: "last", 0: "first", None: "any"}.get(signature.root, "...")
-    names = {size - 1: "previous", 1: "next"}
     if size == 2:
         return "next" if signature.peer else "previous"
-    return names.get((signature.peer - call.position) % size, "...")
+    return {size - 1: "previous", 1: "next"}.get((signature.peer - call.position) % size, "...")
 
 
 def operation(call: Call, is_general: bool = False) -> str:
@@ -113,7 +108,7 @@ def operation(call: Call, is_general: bool = False) -> str:
     arguments = []
     if signature.shapes and not signature.pickled:
         shapes = [f"{signature.dtype}{list(shape)}" for shape in signature.shapes]
-        arguments += _shortened(shapes)
+        arguments += shortened(shapes)
     if signature.reduce_op not in (None, "SUM"):
         arguments.append(f"op={signature.reduce_op}")
     end = signature.peer if signature.root is None else signature.root
@@ -127,17 +122,12 @@ def operation(call: Call, is_general: bool = False) -> str:
     return f"{name(call)}({', '.join(arguments)}){called_by(call.site)}"
 
 
-def _shortened(items: list[str]) -> list[str]:
+def shortened(items: list[str]) -> list[str]:
     return items if len(items) <= _MOST_ARGUMENTS else [*items[:_MOST_ARGUMENTS], "..."]
 
 
 def called_by(site: CallSite) -> str:
     return f", called by {site.via}" if site.via not in (None, "torch") else ""
-
-
-def keys(wait: KeyWait) -> str:
-    shown = ", ".join(_shortened([repr(key) for key in wait.keys]))
-    return f"the store {'key' if len(wait.keys) == 1 else 'keys'} {shown}"
 
 
 def awaited(wait: RankWait) -> str:
@@ -158,9 +148,15 @@ def awaited(wait: RankWait) -> str:
             return f"in {wait.site.api or 'the rendezvous'}"
         case StoreConnect(port=port):
             return f"for a store server on port {port}"
-        case KeyWait() as subject:
-            return f"for {keys(subject)}"
+        case KeyWait(keys=keys):
+            shown = ", ".join(shortened([repr(key) for key in keys]))
+            return f"for the store {'key' if len(keys) == 1 else 'keys'} {shown}"
     return "outside torch.distributed"
+
+
+def waiting(waiters: Collection[int], wait: RankWait) -> str:
+    """Returns a clause such as "ranks 0-2 wait in all_reduce #12 on the default group"."""
+    return with_subject(waiters, f"wait[s] {awaited(wait)}")
 
 
 _STALLS = {

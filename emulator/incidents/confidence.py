@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Finding, Verdict
+from emulator.incidents.dump import PENDING
 from emulator.incidents.files import describe
 from emulator.incidents.to_trace import ImportedJob, match_key
 from emulator.model.trace.calls import Call
@@ -19,35 +19,19 @@ class Confidence(enum.IntEnum):
     HIGH = enum.auto()
 
 
-class ConfidenceReason(NamedTuple):
-    """A sentence for the user, and the highest confidence that it permits."""
-
-    limit: Confidence
-    text: str
-
+LOW, MEDIUM, HIGH = Confidence
+_Reason = tuple[Confidence, str]  # the highest confidence that it permits, and a sentence
 
 _UNRECORDED = "a dump does not say why a rank stopped: it may be stuck, slow or finished"
 _REASON_BY_CODE = {
-    "deadlock": ConfidenceReason(
-        Confidence.HIGH, "each of these ranks has recorded the call that it is in"
-    ),
-    "stalled": ConfidenceReason(
-        Confidence.MEDIUM, f"the calls show who is waited for, but {_UNRECORDED}"
-    ),
-    "left-early": ConfidenceReason(
-        Confidence.MEDIUM, f"the calls show who differs, but {_UNRECORDED}"
-    ),
-    "died": ConfidenceReason(
-        Confidence.MEDIUM, "the only sign of a death is that a file is not there"
-    ),
-    "slow-rank": ConfidenceReason(Confidence.MEDIUM, "this rests on the ranks' clocks agreeing"),
-    "never-arrived": ConfidenceReason(
-        Confidence.LOW, "the ranks that would tell have no usable dump"
-    ),
-    "link-down": ConfidenceReason(
-        Confidence.LOW, "dumps of a job that is still running can look the same"
-    ),
-    "split-mismatch": ConfidenceReason(Confidence.HIGH, "the dumps record each rank's totals"),
+    "deadlock": (HIGH, "each of these ranks has recorded the call that it is in"),
+    "stalled": (MEDIUM, f"the calls show who is waited for, but {_UNRECORDED}"),
+    "left-early": (MEDIUM, f"the calls show who differs, but {_UNRECORDED}"),
+    "died": (MEDIUM, "the only sign of a death is that a file is not there"),
+    "slow-rank": (MEDIUM, "this rests on the ranks' clocks agreeing"),
+    "never-arrived": (LOW, "the ranks that would tell have no usable dump"),
+    "link-down": (LOW, "dumps of a job that is still running can look the same"),
+    "split-mismatch": (HIGH, "the dumps record each rank's totals"),
 }
 _QUEUED = "a later call is taken to queue behind those, as an asynchronous one need not"
 _NO_COMPLETIONS = (
@@ -71,67 +55,54 @@ def why_inconclusive(imported: ImportedJob) -> Finding | None:
 
 
 def assess(imported: ImportedJob, cause: Finding | None) -> tuple[Confidence, str]:
-    reasons = [
-        *_reasons_from_finding(imported, cause),
-        *_reasons_from_missing_data(imported, cause),
-    ]
-    return min(reason.limit for reason in reasons), "; ".join(reason.text for reason in reasons)
+    reasons = list(_reasons_for(cause, imported) if cause else _reasons_for_no_fault(imported))
+    reasons += _reasons_from_missing_data(imported, cause)
+    return min(limit for limit, _ in reasons), "; ".join(text for _, text in reasons)
 
 
-def _reasons_from_finding(
-    imported: ImportedJob, cause: Finding | None
-) -> Iterator[ConfidenceReason]:
+def _reasons_for(cause: Finding, imported: ImportedJob) -> Iterator[_Reason]:
+    if cause.verdict is Verdict.MISMATCH:
+        yield _REASON_BY_CODE.get(cause.code, (HIGH, "the dumps record the calls that differ"))
+        return
+    yield _REASON_BY_CODE.get(cause.code, (LOW, "no rule explains these dumps"))
+    if cause.code == "deadlock" and _awaits_a_queued_call(imported):
+        yield MEDIUM, _QUEUED
+    oldest = [queue[0] for queue in imported.progress.pending.values()]
+    idle = [entry.rank for entry in oldest if not entry.dump.has_a_kernel_running]
+    if cause.code == "link-down" and 0 < len(idle) < len(oldest):
+        ranks = wording.ranks(idle)
+        yield LOW, f"look first at {ranks}, where the GPU had not started the operation"
+    if not any(entry.ended == PENDING for entry in oldest):
+        yield LOW if cause.code == "died" else MEDIUM, _NO_COMPLETIONS
+
+
+def _reasons_for_no_fault(imported: ImportedJob) -> Iterator[_Reason]:
     progress = imported.progress
-    if cause is not None and cause.verdict is Verdict.MISMATCH:
-        default = ConfidenceReason(Confidence.HIGH, "the dumps record the calls that differ")
-        yield _REASON_BY_CODE.get(cause.code, default)
-        return
-    if cause is not None:
-        yield _REASON_BY_CODE.get(
-            cause.code, ConfidenceReason(Confidence.LOW, "no rule explains these dumps")
-        )
-        if cause.code == "deadlock" and _awaits_a_queued_call(imported):
-            yield ConfidenceReason(Confidence.MEDIUM, _QUEUED)
-        if cause.code == "link-down":
-            yield from _reasons_from_kernel_timing(imported)
-        if not any(of_rank[0].ended < 0 for of_rank in progress.pending.values()):
-            is_all_guessed = cause.code == "died"
-            yield ConfidenceReason(
-                Confidence.LOW if is_all_guessed else Confidence.MEDIUM, _NO_COMPLETIONS
-            )
-        return
     if not imported.job.pgs:
-        yield ConfidenceReason(Confidence.LOW, "the dumps hold no operation")
+        yield LOW, "the dumps hold no operation"
     elif progress.was_moving and not (progress.behind or progress.lagging):
-        yield ConfidenceReason(
-            Confidence.LOW,
-            f"the calls agree, and {wording.with_subject(progress.pending, '[was|were]')} "
-            "dumped just after "
-            "completing one, so the job seems to have been running. If it hangs, dump it again",
+        text = (
+            f"the calls agree, and {wording.with_subject(progress.pending, '[was|were]')} dumped "
+            "just after completing one, so the job seems to have been running"
         )
+        yield LOW, f"{text}. If it hangs, dump it again"
     elif progress.was_moving:
         ranks = sorted(progress.behind | {entry.rank for entry in progress.lagging})
-        yield ConfidenceReason(
-            Confidence.LOW if progress.pending else Confidence.MEDIUM,
-            f"the calls agree, but {wording.with_subject(ranks, '[has|have] yet to finish')} "
-            "what others "
-            "have completed, so the dumps seem to be of different moments of a running job. If "
-            f"it was stuck, look at {wording.ranks(ranks)}",
+        text = (
+            f"the calls agree, but {wording.with_subject(ranks, '[has|have]')} yet to finish what "
+            "others have completed, so the dumps seem to be of different moments of a running job. "
+            f"If it was stuck, look at {wording.ranks(ranks)}"
         )
+        yield LOW if progress.pending else MEDIUM, text
     elif progress.unretired:
-        yield ConfidenceReason(
-            Confidence.LOW,
-            f"the calls agree, but {wording.with_subject(progress.unretired, '[is|are] still')} "
-            "in one to "
-            "which all have come. If the job was stuck there, check the roots and the network",
-        )
+        still = wording.with_subject(progress.unretired, "[is|are] still")
+        text = f"the calls agree, but {still} in one to which all have come"
+        yield LOW, f"{text}. If the job was stuck there, check the roots and the network"
     else:
         unseen = "a wait on a store or for a connection would leave no entry"
-        yield ConfidenceReason(
-            Confidence.HIGH, f"the calls agree, and none is pending, though {unseen}"
-        )
+        yield HIGH, f"the calls agree, and none is pending, though {unseen}"
     if not all(pg.traits.records_completion for pg in imported.job.pgs):
-        yield ConfidenceReason(Confidence.MEDIUM, _NO_COMPLETIONS)
+        yield MEDIUM, _NO_COMPLETIONS
 
 
 def _awaits_a_queued_call(imported: ImportedJob) -> bool:
@@ -140,42 +111,26 @@ def _awaits_a_queued_call(imported: ImportedJob) -> bool:
     return any(match_key(subject) in queued for subject in awaited if isinstance(subject, Call))
 
 
-def _reasons_from_kernel_timing(imported: ImportedJob) -> Iterator[ConfidenceReason]:
-    pending = imported.progress.pending
-    idle = [rank for rank, of_rank in pending.items() if not of_rank[0].dump.has_a_kernel_running]
-    if 0 < len(idle) < len(pending):
-        text = f"look first at {wording.ranks(idle)}, where the GPU had not started the operation"
-        yield ConfidenceReason(Confidence.LOW, text)
-
-
-def _reasons_from_missing_data(
-    imported: ImportedJob, cause: Finding | None
-) -> Iterator[ConfidenceReason]:
-    job, dump_set, progress = imported.job, imported.dump_set, imported.progress
+def _reasons_from_missing_data(imported: ImportedJob, cause: Finding | None) -> Iterator[_Reason]:
+    job, limit = imported.job, MEDIUM if cause else LOW
     blamed = cause.culprits if cause and cause.code in ("died", "never-arrived") else ()
-    if unseen := set(range(job.world)) - dump_set.dumps.keys() - set(blamed):
-        level = Confidence.MEDIUM if cause else Confidence.LOW
-        yield ConfidenceReason(level, f"there is no usable dump of {wording.ranks(unseen)}")
-    if progress.outdated:
-        text = f"what {wording.ranks(progress.outdated)} dumped is from long before the rest"
-        yield ConfidenceReason(Confidence.MEDIUM if cause else Confidence.LOW, text)
+    if unseen := set(range(job.world)) - imported.dump_set.dumps.keys() - set(blamed):
+        yield limit, f"there is no usable dump of {wording.ranks(unseen)}"
+    if outdated := imported.progress.outdated:
+        yield limit, f"what {wording.ranks(outdated)} dumped is from long before the rest"
     if any(pg.is_guessed for pg in job.pgs):
         text = "this old format numbers collectives differently on each rank, and the start is lost"
-        yield ConfidenceReason(Confidence.LOW, text)
+        yield LOW, text
     if job.ignored:
-        names = ", ".join(map(repr, job.ignored[:3])) + (", ..." if len(job.ignored) > 3 else "")
-        yield ConfidenceReason(
-            Confidence.MEDIUM, f"some entries could not be placed, of the groups {names}"
-        )
+        names = ", ".join(wording.shortened(list(map(repr, job.ignored))))
+        yield MEDIUM, f"some entries could not be placed, of the groups {names}"
 
 
 def notices(imported: ImportedJob) -> list[str]:
     found = describe(imported.dump_set.skipped)
     if any(pg.is_inferred for pg in imported.job.pgs):
         found.append("no dump lists the members of some groups; those that used one count as such")
-    dumps = [dump for of_rank in imported.dump_set.dumps.values() for dump in of_rank]
-    if (total := sum(map(len, dumps))) > len(imported.trace.calls):
-        found.append(
-            f"of the {total:,} operations read, the result holds {len(imported.trace.calls):,}"
-        )
+    read = sum(len(dump) for dumps in imported.dump_set.dumps.values() for dump in dumps)
+    if read > (kept := len(imported.trace.calls)):
+        found.append(f"of the {read:,} operations read, the result holds {kept:,}")
     return found

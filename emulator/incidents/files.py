@@ -13,8 +13,7 @@ import xxhash
 
 from emulator.errors import InputError
 from emulator.incidents import fields
-from emulator.incidents.dump import Dump
-from emulator.incidents.entries import InternTable
+from emulator.incidents.dump import Dump, InternTable
 from emulator.incidents.plain_data import FILE_BYTES, UnreadableDump
 from emulator.incidents.reading import MOST_RANKS, read_dump
 
@@ -58,7 +57,7 @@ def describe(skipped: list[SkippedFile]) -> list[str]:
 
 def load_dumps(paths: Iterable[str]) -> DumpSet:
     dump_set, interned, digests = DumpSet(), InternTable(), []
-    chosen: dict[tuple[int, str | None], tuple[Path, Dump]] = {}
+    chosen: dict[tuple[int, str], tuple[Path, Dump]] = {}  # by rank and backend
     for path in _files(paths):
         rank = _rank_in(path)
         try:
@@ -68,27 +67,23 @@ def load_dumps(paths: Iterable[str]) -> DumpSet:
             continue
         dump_set.files.append(path)
         if rank is None or not _could_be_of(rank, dump):
+            why = f"its name says rank {rank}, which is in none of its groups"
             if rank is None:
                 why = f"its name holds no rank below {MOST_RANKS:,}"
-            else:
-                why = f"its name says rank {rank}, which is in none of its groups"
             dump_set.skipped.append(SkippedFile(str(path), why))
             continue
         digests.append((rank, xxhash.xxh3_64_intdigest(data)))
         if other := chosen.get((rank, dump.backend)):
-            dropped, (path, dump) = sorted(
-                [(path, dump), other], key=lambda pair: _preference(pair[1])
-            )
-            if _preference(dropped[1])[0] != _preference(dump)[0]:
+            both = sorted([(path, dump), other], key=lambda pair: _preference(pair[1]))
+            (dropped_path, dropped), (path, dump) = both
+            if _preference(dropped)[0] != _preference(dump)[0]:
                 why = f"{fields.text(str(path))} is a later dump of rank {rank}"
-                dump_set.skipped.append(SkippedFile(str(dropped[0]), why))
+                dump_set.skipped.append(SkippedFile(str(dropped_path), why))
         chosen[rank, dump.backend] = path, dump
     if not chosen:
         reasons = "".join(f"\n  {line}" for line in describe(dump_set.skipped))
         raise InputError(f"found no Flight Recorder dump{reasons}")
-    for (rank, _), (_, dump) in sorted(
-        chosen.items(), key=lambda item: (item[0][0], item[0][1] or "")
-    ):
+    for (rank, _), (_, dump) in sorted(chosen.items()):
         dump_set.dumps.setdefault(rank, []).append(dump)
     # A skipped file counts as a rank's damaged dump only if it is named like the good dumps.
     patterns = {_pattern(path) for path, _ in chosen.values()}

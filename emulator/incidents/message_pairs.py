@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from emulator.incidents.dump import PENDING
@@ -42,10 +42,8 @@ class MessageMatcher:
         for own, peer in ((sends, receives), (receives, sends)):
             if can_count:
                 side = _ChannelEnd(own.rows, peer, peer.rows)
-                unmatched = [row for row in peer.rows[len(own.rows) :] if _has_ended(peer, row)]
-                is_behind = bool(unmatched) and (
-                    own is sends or _exceed_send_buffer(peer, unmatched)
-                )
+                extra = [row for row in peer.rows[len(own.rows) :] if _has_ended(peer, row)]
+                is_behind = bool(extra) if own is sends else _exceed_send_buffer(peer, extra)
             else:
                 side = _ChannelEnd(rows[own], peer, rows[peer], _is_answered(own, peer))
                 is_behind = _ran_past_peer(peer, own)
@@ -96,26 +94,23 @@ def _has_ended(log: EntryLog, row: int) -> bool:
     return log.dump.ended[row] != PENDING
 
 
-def _pending(log: EntryLog) -> list[int]:
-    start = bisect.bisect_left(log.rows, log.dump.first_pending)
-    return [row for row in log.rows[start:] if not _has_ended(log, row)]
+def _completed(log: EntryLog) -> Iterator[int]:
+    """Yields the completed rows, the latest first."""
+    return (row for row in reversed(log.rows) if _has_ended(log, row))
 
 
 def _align(sends: EntryLog, receives: EntryLog) -> dict[EntryLog, list[int]]:
     """Returns each end's pending rows, preceded by those that it completed ahead of its peer."""
-    pending = {log: _pending(log) for log in (sends, receives)}
+    pending = {log: log.pending_rows() for log in (sends, receives)}
     if not all(pending.values()) or _tensors_match(pending):
         return pending
-    done = {log: [row for row in log.rows if _has_ended(log, row)][-_HISTORY:] for log in pending}
-    if all(done.values()) and _tensors_match({log: rows[::-1] for log, rows in done.items()}):
+    done = {log: list(itertools.islice(_completed(log), _HISTORY)) for log in pending}
+    if all(done.values()) and _tensors_match(done):
         return pending  # the ends were in step so far, so the pending messages really differ
     for lead, ahead in itertools.product(range(1, _HISTORY), pending):
         if lead <= len(done[ahead]):
-            rows = pending | {ahead: sorted(done[ahead][-lead:] + pending[ahead])}
-            earlier = done | {ahead: done[ahead][:-lead]}
-            if _tensors_match(rows) and _tensors_match(
-                {log: own[::-1] for log, own in earlier.items()}
-            ):
+            rows = pending | {ahead: sorted(done[ahead][:lead] + pending[ahead])}
+            if _tensors_match(rows) and _tensors_match(done | {ahead: done[ahead][lead:]}):
                 return rows
     return pending
 
@@ -123,10 +118,7 @@ def _align(sends: EntryLog, receives: EntryLog) -> dict[EntryLog, list[int]]:
 def _tensors_match(rows: dict[EntryLog, list[int]]) -> bool:
     """Whether the two ends' messages have equal dtypes and sizes, as far as both lists go."""
     ends = [map(log.dump.operations.__getitem__, own) for log, own in rows.items()]
-    return all(
-        len({(op.signature.dtype, op.signature.numel) for op in pair}) == 1
-        for pair in zip(*ends, strict=False)
-    )
+    return all(one.payload == other.payload for one, other in zip(*ends, strict=False))
 
 
 def _completed_since(log: EntryLog, time: int) -> list[int]:
@@ -141,12 +133,12 @@ def _exceed_send_buffer(log: EntryLog, rows: list[int]) -> bool:
 
 def _last_end(log: EntryLog) -> int | None:
     """Returns when the last completed entry ended, or 0 if that time was not recorded."""
-    return next((log.dump.ended[row] for row in reversed(log.rows) if _has_ended(log, row)), None)
+    return next((log.dump.ended[row] for row in _completed(log)), None)
 
 
 def _is_answered(own: EntryLog, peer: EntryLog) -> bool:
     """Whether the peer completed a message that it posted after this end's last one ended."""
-    pending = _pending(own)
+    pending = own.pending_rows()
     if not pending or (end := _last_end(own)) == 0:
         return False
     # A buffered send may end before its receive is posted, so its end proves nothing.

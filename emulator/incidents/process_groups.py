@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from array import array
 from collections import Counter, defaultdict
@@ -9,8 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from emulator.incidents.dump import PENDING, Dump
-from emulator.incidents.entries import Membership, RecordedOp
+from emulator.incidents.dump import PENDING, Dump, Membership, RecordedOp
 from emulator.incidents.files import DumpSet
 from emulator.incidents.reading import MOST_RANKS
 from emulator.incidents.vocabulary import BATCH_API
@@ -31,6 +31,10 @@ class EntryLog:
     @property
     def last_seq(self) -> int:
         return self.dump.seqs[self.rows[-1]] if self.rows else 0
+
+    def pending_rows(self) -> list[int]:
+        start, ended = bisect.bisect_left(self.rows, self.dump.first_pending), self.dump.ended
+        return [row for row in self.rows[start:] if ended[row] == PENDING]
 
     def find(self, seq: int) -> int | None:
         """Returns the row of the collective with this sequence number, which is usually recent."""
@@ -69,6 +73,12 @@ class RecordedGroup:
     def entries(self, log: EntryLog, rows: Iterable[int]) -> Iterator[DumpEntry]:
         return (DumpEntry(log.rank, self, log.dump, row) for row in rows)
 
+    def collective(self, seq: int) -> Iterator[DumpEntry]:
+        """Yields the members' entries for the collective with this sequence number."""
+        for log in self.collectives.values():
+            if (row := log.find(seq)) is not None:
+                yield DumpEntry(log.rank, self, log.dump, row)
+
 
 class DumpEntry(NamedTuple):
     """One entry of one rank."""
@@ -103,11 +113,7 @@ class DumpEntry(NamedTuple):
         return self.pg.members[self.operation.signature.peer or 0]
 
 
-class CollectiveId(NamedTuple):
-    """Identifies one collective across all the members of its group."""
-
-    pg: RecordedGroup
-    seq: int
+CollectiveId = tuple[RecordedGroup, int]  # its group and its sequence number
 
 
 class RecordedJob(NamedTuple):

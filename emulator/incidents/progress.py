@@ -73,7 +73,7 @@ class JobProgress:
     def has_a_dump(self, rank: int, pg: RecordedGroup) -> bool:
         """Whether the rank has a current dump of the group's backend. An empty dump fits any."""
         dumps = () if rank in self.outdated else self._dump_set.dumps.get(rank, ())
-        return any(dump.backend in (pg.membership.backend, None) for dump in dumps)
+        return any(dump.backend in (pg.membership.backend, "") for dump in dumps)
 
     def idle(self, pg: RecordedGroup) -> list[int]:
         """Returns the members that have no pending entry."""
@@ -111,10 +111,9 @@ class JobProgress:
             queue = self.pending.get(partner.rank)
             return 2 if not queue or partner.posted <= queue[0].posted else 1
 
-        batch = [
-            entry for entry in pending if entry.posted == pending[0].posted and entry.is_batched
-        ]
-        return min(batch, key=closeness) if pending[0].is_batched else pending[0]
+        first = pending[0]
+        batch = (entry for entry in pending if entry.posted == first.posted and entry.is_batched)
+        return min(batch, key=closeness) if first.is_batched else first
 
     def _last_done(self, pg: RecordedGroup) -> DumpEntry | None:
         """Returns the latest collective that all members are known to have joined."""
@@ -122,14 +121,13 @@ class JobProgress:
         return max(filter(None, latest), key=lambda entry: entry.seq, default=None)
 
     def _done_by(self, pg: RecordedGroup, log: EntryLog) -> Iterator[DumpEntry]:
-        reached = 0 if pg.traits.records_completion else self._reached_by_all(pg)
+        is_sure = pg.traits.records_completion
+        reached = 0 if is_sure else self._reached_by_all(pg)
         for entry in pg.entries(log, reversed(log.rows)):
             # With a root, some members can finish before all have joined.
             has_root = OPERATIONS[entry.operation.signature.kind].root is not None
             is_over = entry.ended != PENDING and not has_root
-            if is_over and (
-                pg.traits.records_completion or not self._may_have_failed(entry, log, reached)
-            ):
+            if is_over and (is_sure or not self._may_have_failed(entry, log, reached)):
                 yield entry
 
     def _reached_by_all(self, pg: RecordedGroup) -> int:
@@ -154,11 +152,8 @@ class JobProgress:
             return False
         if entry.row == len(dump) - 1:
             return True
-        if (
-            entry.seq <= reached
-            or log.rows[-1] != len(dump) - 1
-            or entry.seq + _MOST_PENDING < log.last_seq
-        ):
+        is_recent = log.rows[-1] == len(dump) - 1 and entry.seq + _MOST_PENDING >= log.last_seq
+        if entry.seq <= reached or not is_recent:
             return False
         # These collectives are the ones that some member never posted.
         extra = [row for row in log.rows[-_MOST_PENDING:] if dump.seqs[row] > reached]
@@ -170,9 +165,8 @@ class JobProgress:
         site, (first, *rest) = dump.sites[extra[0]], (dump.operations[row] for row in extra)
         are_all_reduces = all(op.signature.kind is OpKind.ALL_REDUCE for op in (first, *rest))
         posted_together = site.via is not None or (are_all_reduces and not site.frames)
-        return (
-            posted_together and first not in rest and all(dump.sites[row] == site for row in extra)
-        )
+        is_one_step = posted_together and first not in rest
+        return is_one_step and all(dump.sites[row] == site for row in extra)
 
     def _find_stale_dumps(self, pg: RecordedGroup) -> None:
         if (done := self._done[pg]) is None or pg.is_guessed:
@@ -198,11 +192,7 @@ class JobProgress:
             stuck = (self._first_unconfirmed(pg, log) for log in logs)
             if (seq := min((entry.seq for entry in stuck if entry), default=None)) is None:
                 continue
-            found = ((log, log.find(seq)) for log in logs)
-            entries = [
-                DumpEntry(log.rank, pg, log.dump, row) for log, row in found if row is not None
-            ]
-            entries.sort(key=lambda entry: entry.posted)
+            entries = sorted(pg.collective(seq), key=lambda entry: entry.posted)
             for earlier, later in itertools.pairwise(entries):
                 if 0 < earlier.operation.timeout < later.posted - earlier.posted:
                     yield LateArrival(earlier.posted + earlier.operation.timeout, pg, seq)
@@ -211,7 +201,7 @@ class JobProgress:
     def _late_messages(self) -> Iterator[LateArrival]:
         for pg in self._job.pgs:
             for log in (*pg.sends.values(), *pg.receives.values()):
-                entry = next(pg.entries(log, _pending(log)), None)
+                entry = next(_pending(pg, log), None)
                 if entry is None or (partner := self.messages.partner(entry)) is None:
                     continue
                 if 0 < entry.operation.timeout < partner.posted - entry.posted:
@@ -221,27 +211,22 @@ class JobProgress:
         if not pg.traits.records_completion:
             last = DumpEntry(log.rank, pg, log.dump, log.rows[-1])
             return last if self._may_have_failed(last, log, last.seq) else None
-        return next(pg.entries(log, _pending(log)), None)
+        return next(_pending(pg, log), None)
 
     def _unfinished(self, pg: RecordedGroup) -> Iterator[DumpEntry]:
         if pg.traits.records_completion:
-            yield from (entry for log in pg.logs for entry in pg.entries(log, _pending(log)))
+            yield from (entry for log in pg.logs for entry in _pending(pg, log))
             return
         # Gloo retires an entry a little after the call has returned, so being retired or not
         # settles nothing. What counts is whether the collective had all its members, in time.
         reached = self._reached_by_all(pg)
         has_missing_member = not self.missing.isdisjoint(pg.members)
-        late_seq = (
-            self.late_arrival.seq if self.late_arrival and self.late_arrival.pg is pg else None
-        )
+        late = self.late_arrival
+        late_seq = late.seq if late and late.pg is pg else None
         for log in pg.collectives.values():
-            for entry in {*self._possibly_failed(pg, log), *pg.entries(log, _pending(log))}:
-                if (
-                    entry.seq > reached
-                    or entry.seq == late_seq
-                    or has_missing_member
-                    or CollectiveId(pg, entry.seq) in self._mismatched
-                ):
+            for entry in {*self._possibly_failed(pg, log), *_pending(pg, log)}:
+                lacked_a_member = has_missing_member or entry.seq > reached or entry.seq == late_seq
+                if lacked_a_member or (pg, entry.seq) in self._mismatched:
                     yield entry
                 elif entry.ended == PENDING:
                     self.unretired.add(entry.rank)
@@ -251,10 +236,8 @@ class JobProgress:
         return itertools.takewhile(lambda entry: self._may_have_failed(entry, log, reached), latest)
 
 
-def _pending(log: EntryLog) -> Iterator[int]:
-    ended, first = log.dump.ended, log.dump.first_pending
-    recent = itertools.takewhile(first.__le__, reversed(log.rows))
-    return iter([row for row in recent if ended[row] == PENDING][: -_MOST_PENDING - 1 : -1])
+def _pending(pg: RecordedGroup, log: EntryLog) -> Iterator[DumpEntry]:
+    return pg.entries(log, log.pending_rows()[:_MOST_PENDING])
 
 
 def _last_seq(pg: RecordedGroup, rank: int) -> int:

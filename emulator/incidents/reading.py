@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import re
 from array import array
+from collections.abc import Sequence
+from itertools import compress, repeat
 from typing import Any
 
 from emulator.incidents import fields, plain_data
-from emulator.incidents.batches import fold_batches
-from emulator.incidents.dump import PENDING, Dump
-from emulator.incidents.entries import DESCRIBING_KEYS, InternTable, Membership
+from emulator.incidents.dump import DESCRIBING_KEYS, PENDING, Dump, InternTable, Membership
 from emulator.incidents.plain_data import UnreadableDump
+from emulator.incidents.vocabulary import BATCH_API, BATCH_ENDS
 from emulator.model.rank_set import RankSet
+from emulator.model.source import CallSite
 from emulator.model.units import MICROSECOND
 
 MOST_RANKS = 1 << 17
@@ -47,7 +48,7 @@ def read_dump(data: bytes, interned: InternTable) -> Dump:
     # The watchdog retires what it sees complete. So an entry that is complete but not retired was
     # noticed by the dump itself, and its end is the time of the dump.
     unretired = map(operator.not_, _column(entries, "retired", True))
-    dump.taken = max([0, *itertools.compress(dump.ended, unretired)])
+    dump.taken = max([0, *compress(dump.ended, unretired)])
     if entries and "time_created_us" in entries[0]:
         times = _numbers(entries, "time_created_us")
         dump.posted = array("q", (min(time * MICROSECOND, _LATEST) for time in times))
@@ -57,7 +58,7 @@ def read_dump(data: bytes, interned: InternTable) -> Dump:
     if any(operation.is_message for operation in distinct):
         dump.misnumbered = _misnumbered(dump)
     if any(operation.ends_a_batch for operation in distinct):
-        fold_batches(dump, _numbers(entries, "p2p_seq_id", "seq_id"), interned)
+        _fold_batches(dump, _numbers(entries, "p2p_seq_id", "seq_id"), interned)
     return dump
 
 
@@ -69,7 +70,7 @@ def _rows(entries: list[dict[str, Any]], *keys: str) -> list[tuple[Any, ...]]:
 
 
 def _column(entries: list[dict[str, Any]], key: str, default: object = None) -> list[Any]:
-    return list(map(dict.get, entries, itertools.repeat(key), itertools.repeat(default)))
+    return list(map(dict.get, entries, repeat(key), repeat(default)))
 
 
 def _numbers(entries: list[dict[str, Any]], *names: str) -> array[int]:
@@ -112,9 +113,8 @@ def _members(config: object, budget: fields.WorkBudget) -> dict[str, tuple[int, 
     """Reads `pg_config`. Gloo's has only the world's ranks, under "", until a subgroup is made."""
     found = {}
     for name, settings in fields.mapping(config).items():
-        ranks = (
-            settings.get("ranks", "") if isinstance(settings, dict) else settings
-        )  # bare in version 1.4
+        # Version 1.4 has the bare ranks in place of the settings.
+        ranks = settings.get("ranks", "") if isinstance(settings, dict) else settings
         if not isinstance(ranks, str):
             ranks = str(list(map(fields.count, fields.items(ranks))))
         budget.spend(len(ranks))
@@ -141,3 +141,58 @@ def _misnumbered(dump: Dump) -> set[Membership]:
         elif seq > last.setdefault(group, 0 if dump.is_whole else seq):
             found.add(group)
     return found
+
+
+def _fold_batches(dump: Dump, message_seqs: Sequence[int], interned: InternTable) -> None:
+    """Reduces each batch to one entry for each message, or to one entry for all its collectives.
+
+    NCCL leaves the entries of a batch `scheduled` for ever. A closing entry holds the state.
+    """
+    kept = bytearray(b"\1" * len(dump))
+    for end in [index for index, op in enumerate(dump.operations) if op.ends_a_batch]:
+        parts = _batch_rows(dump, message_seqs, end, kept)
+        if parts and dump.operations[parts[0]].is_message:
+            kept[end] = False
+            for part in parts:
+                dump.ended[part], dump.posted[part] = dump.ended[end], dump.posted[parts[0]]
+                dump.sites[part] = _in_a_batch(dump.sites[part])
+            continue
+        kept[parts.start : end] = bytes(len(parts))
+        if parts.start == 0 and not dump.is_whole:
+            kept[end] = False  # some of its parts may have been overwritten
+        elif parts:
+            _merge_collectives(dump, parts, interned)
+    dump.operations = list(compress(dump.operations, kept))
+    dump.sites = list(compress(dump.sites, kept))
+    dump.seqs, dump.posted, dump.ended = (
+        array("q", compress(column, kept)) for column in (dump.seqs, dump.posted, dump.ended)
+    )
+
+
+def _batch_rows(dump: Dump, message_seqs: Sequence[int], end: int, kept: bytearray) -> range:
+    """Returns the rows before a closing entry that share its group and sequence number."""
+    group, start = dump.operations[end].membership, end
+    are_messages = dump.operations[end - 1].is_message
+    seqs = message_seqs if are_messages else dump.seqs
+    while start and kept[start - 1] and dump.ended[start - 1] == PENDING:
+        part = dump.operations[start - 1]
+        if (part.membership, part.is_message, seqs[start - 1]) != (group, are_messages, seqs[end]):
+            break
+        start -= 1
+    return range(start, end)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_a_batch(site: CallSite) -> CallSite:
+    return site._replace(api=BATCH_API)
+
+
+def _merge_collectives(dump: Dump, parts: range, interned: InternTable) -> None:
+    first, signatures = dump.operations[parts[0]], [dump.operations[row].signature for row in parts]
+    signature = first.signature._replace(
+        kind=BATCH_ENDS[dump.operations[parts.stop].name] or first.signature.kind,
+        shapes=tuple(shape for part_signature in signatures for shape in part_signature.shapes),
+        nbytes=sum(part_signature.nbytes for part_signature in signatures),
+    )
+    dump.operations[parts.stop] = interned.intern(first, signature=signature, group_size=None)
+    dump.sites[parts.stop] = dump.sites[parts[0]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.checkers.mismatches import SPLITS_ADVICE
 from emulator.diagnosis.diagnose import Diagnosis
 from emulator.diagnosis.findings import Finding, fold, minority
 from emulator.incidents.to_trace import ImportedJob
@@ -19,31 +20,20 @@ def with_uneven_splits(imported: ImportedJob, diagnosis: Diagnosis) -> Diagnosis
     call = next(wait.subject for wait in waits if wait.rank in first.culprits)
     if not isinstance(call, Call) or not OPERATIONS[call.signature.kind].has_splits:
         return diagnosis
-    surpluses = {
-        rank: log.dump.operations[row].surplus
-        for rank, log in imported.pgs[call.group].collectives.items()
-        if (row := log.find(call.seq)) is not None
-    }
+    entries = imported.pgs[call.group].collective(call.seq)
+    surpluses = {entry.rank: entry.operation.surplus for entry in entries}
     if len(surpluses) < len(call.group.members) or not (total := sum(surpluses.values())):
         return diagnosis
     blame = minority([surpluses])
-    finding = Finding(
-        "split-mismatch",
-        f"{wording.with_subject(surpluses, 'send[s]')} {_describe_surplus(total)}, in "
-        f"{wording.place(call)}{wording.doubt_clause(blame)}",
-        fold(
-            (rank, f"send[s] {_describe_surplus(surplus)}", call.site)
-            for rank, surplus in surpluses.items()
-        ),
-        "Each output split must equal the peer's input split. Exchange the sizes first.",
-        blame.culprits,
-        call.posted,
-    )
+    sending = wording.with_subject(surpluses, _sends(total))
+    message = f"{sending}, in {wording.place(call)}{blame.doubt}"
+    rows = fold((rank, _sends(surplus), call.site) for rank, surplus in surpluses.items())
+    finding = Finding("split-mismatch", message, rows, SPLITS_ADVICE, blame.culprits, call.posted)
     return Diagnosis("mismatch", finding.culprits, [finding, *diagnosis.findings[1:]], [])
 
 
-def _describe_surplus(surplus: int) -> str:
+def _sends(surplus: int) -> str:
     if not surplus:
-        return "as many elements as are expected"
+        return "send[s] as many elements as are expected"
     direction = "more" if surplus > 0 else "fewer"
-    return f"{wording.count(abs(surplus), 'element')} {direction} than expected"
+    return f"send[s] {wording.count(abs(surplus), 'element')} {direction} than expected"

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import enum
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from emulator.backends.registry import backend_named
 from emulator.incidents.dump import PENDING
-from emulator.incidents.entries import RecordedOp
 from emulator.incidents.files import DumpSet
 from emulator.incidents.process_groups import (
     CollectiveId,
@@ -29,14 +26,6 @@ from emulator.model.trace.waits import Failure, NoProgress, RankEnd, RankWait, S
 
 # All entries are compared, but the trace keeps only those at fault and each rank's latest.
 CALLS_KEPT = 50_000
-
-
-class MatchState(enum.Enum):
-    """How the members' entries for one collective differ, from the worst way to the mildest."""
-
-    COLLECTIVE_TYPE_MISMATCH = enum.auto()
-    SIZE_OR_DTYPE_MISMATCH = enum.auto()
-    SHAPE_MISMATCH = enum.auto()  # harmless, since the numbers of elements agree
 
 
 class _Contract(NamedTuple):
@@ -59,42 +48,26 @@ class ImportedJob(NamedTuple):
 def import_trace(dump_set: DumpSet) -> ImportedJob:
     job = find_groups(dump_set)
     mismatches = dict(mismatch for pg in job.pgs for mismatch in _mismatches(pg))
-    of_other_types = {
-        collective
-        for collective, state in mismatches.items()
-        if state is MatchState.COLLECTIVE_TYPE_MISMATCH
-    }
-    progress = JobProgress(dump_set, job, of_other_types)
+    progress = JobProgress(dump_set, job, {at for at, in_kind in mismatches.items() if in_kind})
     waits = progress.waits()
-    wanted = {
-        *mismatches,
-        *(
-            CollectiveId(entry.pg, entry.seq)
-            for entry in waits.values()
-            if not entry.operation.is_message
-        ),
-    }
-    kept = dict.fromkeys(_entries_to_keep(job, wanted))
-    kept.update(
-        dict.fromkeys([*waits.values(), *(queue[0] for queue in progress.pending.values())])
-    )
-    kept.update(dict.fromkeys(_mismatched_sends(job, progress)))
+    awaited = ((entry.pg, entry.seq) for entry in waits.values() if not entry.operation.is_message)
+    kept = [
+        *_entries_to_keep(job, {*mismatches, *awaited}),
+        *waits.values(),
+        *(queue[0] for queue in progress.pending.values()),
+        *_mismatched_sends(job, progress),
+    ]
     if progress.was_moving:  # guessed numbers line up only the calls of a job that stands still
-        kept = {
-            entry: None for entry in kept if entry.operation.is_message or not entry.pg.is_guessed
-        }
-    partners = {
-        entry: progress.messages.partner(entry) for entry in kept if entry.operation.is_message
-    }
-    kept.update(dict.fromkeys(filter(None, partners.values())))
+        kept = [entry for entry in kept if entry.operation.is_message or not entry.pg.is_guessed]
+    messages = (entry for entry in kept if entry.operation.is_message)
+    partners = {entry: other for entry in messages if (other := progress.messages.partner(entry))}
+    kept = list(dict.fromkeys([*kept, *partners.values()]))
+    kept.sort(key=lambda entry: (entry.posted, entry.rank, entry.row))
     start = min((entry.posted for entry in kept), default=0)
     groups = {pg: _group(number, pg) for number, pg in enumerate(job.pgs)}
-    calls = _calls(
-        sorted(kept, key=lambda entry: (entry.posted, entry.rank, entry.row)), groups, start
-    )
+    calls = _calls(kept, groups, start)
     for entry, partner in partners.items():
-        if partner is not None:
-            calls[entry].partner, calls[partner].partner = calls[partner], calls[entry]
+        calls[entry].partner, calls[partner].partner = calls[partner], calls[entry]
     trace = Trace(job.world, list(groups.values()), list(calls.values()), is_imported=True)
     trace.is_real, trace.deterministic, trace.digest = True, False, dump_set.digest
     trace.duration = max((call.ended or call.posted for call in trace.calls), default=0)
@@ -117,16 +90,11 @@ def _contract(signature: Signature) -> _Contract:
     return _Contract(signature.kind, signature.dtype, signature.numel, signature.shapes)
 
 
-def _match_state(differing: list[_Contract]) -> MatchState:
-    if len({contract.kind for contract in differing}) > 1:
-        return MatchState.COLLECTIVE_TYPE_MISMATCH
-    if len({(contract.dtype, contract.numel) for contract in differing}) > 1:
-        return MatchState.SIZE_OR_DTYPE_MISMATCH
-    return MatchState.SHAPE_MISMATCH
+def _mismatches(pg: RecordedGroup) -> Iterator[tuple[CollectiveId, bool]]:
+    """Yields the first collective whose entries differ at all, and the first harmful one.
 
-
-def _mismatches(pg: RecordedGroup) -> Iterator[tuple[CollectiveId, MatchState]]:
-    """Yields the first collective whose entries differ at all, and the first harmful one."""
+    Each comes with whether the entries differ in their kind.
+    """
     ids: dict[_Contract, int] = {}  # numbers are much quicker to hash, once for each entry
     seen: set[tuple[int, int]] = set()
     for log in pg.collectives.values():
@@ -138,28 +106,24 @@ def _mismatches(pg: RecordedGroup) -> Iterator[tuple[CollectiveId, MatchState]]:
         by_seq[seq].append(contracts[contract_id])
     differing = sorted(seq for seq, found in by_seq.items() if len(found) > 1)
     for seq in differing:
-        state = _match_state(by_seq[seq])
-        is_harmful = state is not MatchState.SHAPE_MISMATCH
+        # Other shapes do no harm, as long as the numbers of elements agree.
+        is_harmful = len({(each.kind, each.dtype, each.numel) for each in by_seq[seq]}) > 1
         if is_harmful or seq == differing[0]:
-            yield CollectiveId(pg, seq), state
+            yield (pg, seq), len({each.kind for each in by_seq[seq]}) > 1
         if is_harmful:
             return
 
 
 def _mismatched_sends(job: RecordedJob, progress: JobProgress) -> Iterator[DumpEntry]:
     """Yields each channel's first send whose dtype or size differs from its receive's."""
-
-    def data_of(operation: RecordedOp) -> tuple[str, int]:
-        return operation.signature.dtype, operation.signature.numel
-
     for pg in job.pgs:
         for ends in pg.sends.keys() & pg.receives.keys():
             sends, receives = pg.sends[ends], pg.receives[ends]
-            if len(set(map(data_of, sends.operations + receives.operations))) == 1:
+            if len({op.payload for op in sends.operations + receives.operations}) == 1:
                 continue
             for send in pg.entries(sends, sends.rows):
                 receive = progress.messages.partner(send)
-                if receive and data_of(receive.operation) != data_of(send.operation):
+                if receive and receive.operation.payload != send.operation.payload:
                     yield send
                     break
 
@@ -174,23 +138,13 @@ def _entries_to_keep(job: RecordedJob, wanted: set[CollectiveId]) -> Iterator[Du
             bounds = (bisect.bisect_left(log.rows, row) for row in (last - share, last))
             is_cut = len(log.dump) > share
             yield from pg.entries(log, log.rows[slice(*bounds)] if is_cut else log.rows)
-    for pg, seq in sorted(wanted, key=lambda collective: collective.seq):
-        for log in pg.collectives.values():
-            if (row := log.find(seq)) is not None:
-                yield DumpEntry(log.rank, pg, log.dump, row)
+    for pg, seq in sorted(wanted, key=lambda collective: collective[1]):
+        yield from pg.collective(seq)
 
 
 def _group(number: int, pg: RecordedGroup) -> Group:
-    membership = pg.membership
-    return Group(
-        number,
-        membership.name,
-        pg.members,
-        membership.is_default,
-        membership.backend,
-        backend_named(membership.backend).traits,
-        timeout=pg.timeout,
-    )
+    name, backend, is_default = pg.membership.name, pg.membership.backend, pg.membership.is_default
+    return Group(number, name, pg.members, is_default, backend, pg.traits, timeout=pg.timeout)
 
 
 def _calls(
@@ -216,9 +170,8 @@ def _record_hang(
     trace: Trace, progress: JobProgress, awaited: dict[Call, DumpEntry], start: int
 ) -> None:
     """Marks the waiting ranks as stuck: at the first timeout if a rank came late, or at the end."""
-    time = (
-        trace.duration if progress.late_arrival is None else progress.late_arrival.deadline - start
-    )
+    late = progress.late_arrival
+    time = trace.duration if late is None else late.deadline - start
     time = max(time, min(call.posted for call in awaited))  # or no wait would have failed
     trace.duration = max(trace.duration, time)
     waits = {call.rank: RankWait(call.rank, call, call.site, call.posted) for call in awaited}
@@ -237,9 +190,8 @@ def _record_hang(
         site, since = (last[rank].site, last[rank].posted) if rank in last else (CallSite(), 0)
         if since <= time:
             begun[rank] = waits[rank] = RankWait(rank, NoProgress.SILENT, site, since)
-    trace.ends |= {
-        rank: RankEnd(Status.STUCK, trace.duration, wait=wait) for rank, wait in waits.items()
-    }
+    for rank, wait in waits.items():
+        trace.ends[rank] = RankEnd(Status.STUCK, trace.duration, wait=wait)
     trace.ends |= dict.fromkeys(progress.missing, RankEnd(Status.KILLED, time))
 
 

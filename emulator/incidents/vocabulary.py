@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from emulator.backends.registry import BACKENDS
 from emulator.model.operations import OPERATIONS
+from emulator.model.tensors import scalar_type_name
 
 # The backends that have a recorder of their own, by the name that their entries carry.
 RECORDERS = {
@@ -13,28 +14,14 @@ RECORDERS = {
 }
 LARGEST_SEND_BUFFER = max(size for traits in RECORDERS.values() for size in traits.send_buffers)
 
-# torch's name in Python, and the bytes of an element.
+# The dtypes that a dump may name, each with torch's name for it in Python.
 DTYPES = {
-    "Bool": ("bool", 1),
-    "Byte": ("uint8", 1),
-    "Char": ("int8", 1),
-    "Short": ("int16", 2),
-    "Int": ("int32", 4),
-    "Long": ("int64", 8),
-    "UInt16": ("uint16", 2),
-    "UInt32": ("uint32", 4),
-    "UInt64": ("uint64", 8),
-    "Half": ("float16", 2),
-    "BFloat16": ("bfloat16", 2),
-    "Float": ("float32", 4),
-    "Double": ("float64", 8),
-    "ComplexHalf": ("complex32", 4),
-    "ComplexFloat": ("complex64", 8),
-    "ComplexDouble": ("complex128", 16),
-    **{
-        f"Float8_{form}": (f"float8_{form}", 1)
-        for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-    },
+    scalar_type_name(dtype): dtype
+    for dtype in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+        *(f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+    )
 }
 
 _NAMES = {kind: spec.recorder for kind, spec in OPERATIONS.items() if spec.recorder}

@@ -14,20 +14,9 @@ from emulator.backends.registry import DEFAULT_BACKEND
 from emulator.diagnosis.findings import partition
 from emulator.diagnosis.history import History
 from emulator.incidents import stacks
-from emulator.incidents.vocabulary import (
-    BATCH_ENDS,
-    DEFAULT_DESCRIPTION,
-    DTYPES,
-    NO_DESCRIPTION,
-)
-from emulator.model.operations import (
-    OPERATIONS,
-    POINT_TO_POINT,
-    OpKind,
-    RecorderNames,
-    Shape,
-    Signature,
-)
+from emulator.incidents.vocabulary import BATCH_ENDS, DEFAULT_DESCRIPTION, DTYPES, NO_DESCRIPTION
+from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, RecorderNames, Shape
+from emulator.model.tensors import itemsize
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.trimming import calls_kept
@@ -41,7 +30,7 @@ MARK = "written_by_dryrank"
 # batches. So each message is written alone, with a number that no collective reaches.
 _MESSAGE_SEQ_BASE = 1_000_000_000
 _EPOCH = 1_700_000_000 * SECOND
-_DTYPES = {dtype: (name, width) for name, (dtype, width) in DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # A backend without streams runs these as an all-reduce, and records that.
 _RUN_AS_ALL_REDUCE = {OpKind.REDUCE_SCATTER, OpKind.SPARSE_ALL_REDUCE}
 
@@ -194,7 +183,7 @@ def _status(entries: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
 
 
 def _operation_fields(backend: str, form: _EntryForm) -> dict[str, Any]:
-    dtype = _DTYPES.get(form.dtype, (form.dtype,))[0]
+    dtype = _DTYPE_NAMES.get(form.dtype, form.dtype)
     return {
         "profiling_name": f"{backend}:{form.name}",
         "input_sizes": [list(shape) for shape in form.inputs],
@@ -209,10 +198,8 @@ def _forms(call: Call) -> list[_EntryForm]:
     signature, names = call.signature, OPERATIONS[call.signature.kind].recorder
     is_uneven = len(signature.shapes) > 1 and call.site.api == signature.kind.value
     if is_uneven and call.group.traits.uses_streams and names and names.uneven_part:
-        parts = [
-            _EntryForm(names.uneven_part, (shape,), (shape,), signature.dtype)
-            for shape in signature.shapes
-        ]
+        part, dtype = names.uneven_part, signature.dtype
+        parts = [_EntryForm(part, (shape,), (shape,), dtype) for shape in signature.shapes]
         return [*parts, _EntryForm(names.uneven_end)]
     # A monitored barrier has no name of its own, and is written as a barrier.
     return [_form(call, names or OPERATIONS[OpKind.BARRIER].recorder or RecorderNames())]
@@ -225,9 +212,8 @@ def _form(call: Call, names: RecorderNames) -> _EntryForm:
     elif names.always:  # a barrier, which is an all-reduce of one float
         return _EntryForm(names.always, ((1,),), ((1,),), "float32")
     elif kind in POINT_TO_POINT:
-        name = (
-            f"{kind.value} {call.position}{'->' if kind is OpKind.SEND else '<-'}{signature.peer}"
-        )
+        arrow = "->" if kind is OpKind.SEND else "<-"
+        name = f"{kind.value} {call.position}{arrow}{signature.peer}"
     elif len(signature.shapes) > 1:
         name = names.coalesced or kind.value
     elif (call.site.api or "").endswith(("_tensor", "_single")):
@@ -252,7 +238,8 @@ def _tensors(call: Call, name: str) -> tuple[tuple[Shape, ...], tuple[Shape, ...
     if pattern is Pattern.SCATTER:
         return stacked if is_root else (), shapes
     if pattern is Pattern.ALL_TO_ALL and len({*signature.sends, *signature.receives}) > 1:
-        return ((signature.numel,),), ((_expected_numel(signature),),)
+        width = itemsize(signature.dtype) if signature.dtype in _DTYPE_NAMES else 1
+        return ((signature.numel,),), ((sum(signature.receives) // width,),)
     return shapes, shapes
 
 
@@ -261,7 +248,3 @@ def _share(whole: Shape, size: int, name: str) -> Shape:
         return whole[1:]
     divides = whole and not whole[0] % size
     return (whole[0] // size, *whole[1:]) if divides else (math.prod(whole) // size,)
-
-
-def _expected_numel(signature: Signature) -> int:
-    return sum(signature.receives) // _DTYPES.get(signature.dtype, ("", 1))[1]

@@ -13,7 +13,7 @@ import dryrank
 from dryrank.inputs import trials
 from emulator.errors import InputError
 from emulator.incidents import files, plain_data
-from emulator.incidents.entries import InternTable
+from emulator.incidents.dump import InternTable
 from emulator.incidents.plain_data import UnreadableDump
 from emulator.incidents.reading import read_dump
 from tests.incidents.jobs import FAULTS, Job, verdict

@@ -7,11 +7,10 @@ import re
 from collections.abc import Collection
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.checkers.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
+from emulator.diagnosis.checkers.messages import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.checkers.mismatches import advice_on_ddp
 from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority
-from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
@@ -42,13 +41,13 @@ _STALLS = {
 class AbsenceChecker:
     """Tries one cause after another on the graph's sinks, the ranks that wait for nobody."""
 
-    def __init__(self, history: History, graph: WaitGraph) -> None:
-        self._history = history
+    def __init__(self, graph: WaitGraph) -> None:
+        self._history = graph.history
         self._graph = graph
-        self._sinks = graph.sinks()
+        sinks = graph.sinks()
         self._arrivals = graph.late_arrivals()
-        self._late = [rank for rank in self._sinks if self._was_only_late(rank)]
-        self._absent = sorted(set(self._sinks).difference(self._late))
+        self._late = [rank for rank in sinks if self._was_only_late(rank)]
+        self._absent = sorted(set(sinks).difference(self._late))
 
     def explain(self) -> Finding | None:
         certain = self._frozen() or self._missing_rank() or self._left_early()
@@ -66,17 +65,16 @@ class AbsenceChecker:
 
     def _was_only_late(self, rank: int) -> bool:
         wait = self._graph.waits.get(rank)
+        subject = wait and wait.subject
         # A rank that gets its lock only because the holder has failed was not merely late.
-        if rank in self._graph.failed or (wait and wait.subject is NoProgress.LOCKED):
+        if rank in self._graph.failed or subject is NoProgress.LOCKED:
             return False
         if rank in self._history.removed:
             return False
         fatal = self._history.fatal_failure(rank)
         was_cut_short = fatal and (fatal.follows or fatal.closed_by is not None)
         # A rank that was killed might still have come, unless it was stuck itself.
-        is_stuck = wait and (
-            isinstance(wait.subject, KeyWait) or wait.subject is NoProgress.POLLING
-        )
+        is_stuck = isinstance(subject, KeyWait) or subject is NoProgress.POLLING
         was_killed = self._history.trace.ends[rank].status is Status.KILLED and not is_stuck
         return rank in self._arrivals or bool(was_cut_short) or was_killed
 
@@ -98,21 +96,20 @@ class AbsenceChecker:
     ) -> Finding:
         return Finding(code, message, rows, advice, tuple(sorted(culprits)), self._graph.time)
 
-    def _while_waiting(self, ranks: Collection[int]) -> str:
-        return _while_clause(
-            [self._graph.waits[rank] for rank in self._graph.waiting_for(ranks)], ranks
-        )
+    def _held_up_by(self, ranks: list[int], what: str) -> str:
+        """Returns the message that these ranks did `what` while others wait for them."""
+        waits = [self._graph.waits[rank] for rank in self._graph.waiting_for(ranks)]
+        return wording.with_subject(ranks, what) + _while_clause(waits, ranks)
 
     def _frozen(self) -> Finding | None:
         graph = self._graph
         ranks = [r for r in self._absent if r in graph.frozen and r in self._history.removed]
         if not ranks:
             return None
-        message = f"{wording.ranks(ranks)} stalled{self._while_waiting(ranks)}"
-        rows = wording.rows(graph.waits[rank] for rank in ranks) + self._other_waiters(ranks)
+        rows = self._locations(ranks) + self._other_waiters(ranks)
         whose = "Its" if len(ranks) == 1 else "Their"
         advice = f"{whose} connections stay open, so only a timeout tells the others."
-        return self._finding("stalled", message, rows, advice, ranks)
+        return self._finding("stalled", self._held_up_by(ranks, "stalled"), rows, advice, ranks)
 
     def _missing_rank(self) -> Finding | None:
         world = self._history.trace.world
@@ -120,11 +117,8 @@ class AbsenceChecker:
         if not oversized:
             return None
         size, ranks = _expected_ranks(oversized[0]), [wait.rank for wait in oversized]
-        message = wording.with_subject(
-            ranks,
-            f"expect[s] a world of {size}, but only {wording.count(world, 'rank')} "
-            f"{'was' if world == 1 else 'were'} started",
-        )
+        started = f"{wording.count(world, 'rank')} {wording.conjugate('[was|were]', world)} started"
+        message = wording.with_subject(ranks, f"expect[s] a world of {size}, but only {started}")
         advice = f"Take the world size from WORLD_SIZE, or start {size} ranks."
         origins = fold(
             (wait.rank, "made the group at", wait.subject.made_at)
@@ -157,32 +151,22 @@ class AbsenceChecker:
         left = fold(history.last_seen(rank, call.group if call else None) for rank in gone)
         dropped = dropped_rows(history, waits.values())
         message = f"{wording.ranks(gone)} finished{_while_clause(waits.values(), gone)}"
-        return self._finding(
-            "left-early",
-            message + wording.doubt_clause(blame),
-            misaligned
-            + wording.rows(waits.values())
-            + (dropped or left)
-            + self._other_waiters(waits),
-            DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(misaligned)),
-            blame.culprits,
-        )
+        rows = misaligned + wording.rows(waits.values()) + (dropped or left)
+        rows += self._other_waiters(waits)
+        advice = DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(misaligned))
+        return self._finding("left-early", message + blame.doubt, rows, advice, blame.culprits)
 
     def _unanswered_store_wait(
-        self, code: str, waits: list[RankWait], what: str, advice: str, blame: Blame | None = None
+        self, code: str, waits: list[RankWait], what: str, advice: str, known: tuple[int, ...] = ()
     ) -> Finding:
-        """The trace does not say which rank should have acted, so the waiters are one side."""
+        """Unless the ranks that should have acted are `known`, the waiters are one side."""
         history, waiters = self._history, [wait.rank for wait in waits]
         rest = sorted(set(range(history.trace.world)).difference(waiters))
-        blame = blame or minority([waiters, rest])
-        gone = history.finished(rest)
-        rows = wording.rows(waits) + fold(map(history.last_seen, gone))
-        alike = wording.first_alike(waits)
-        message = wording.with_subject(alike, f"wait[s] {wording.awaited(waits[0])}, {what}")
+        blame = Blame(known, True) if known else minority([waiters, rest])
+        rows = wording.rows(waits) + fold(map(history.last_seen, history.finished(rest)))
         rows += self._other_waiters(waiters)
-        return self._finding(
-            code, message + wording.doubt_clause(blame), rows, advice, blame.culprits
-        )
+        message = f"{wording.waiting(wording.first_alike(waits), waits[0])}, {what}{blame.doubt}"
+        return self._finding(code, message, rows, advice, blame.culprits)
 
     def _no_server(self) -> Finding | None:
         waits = self._waits_of(StoreConnect)
@@ -220,24 +204,17 @@ class AbsenceChecker:
         what = "which no rank sets"
         if subject.keys[0] in subject.present:
             what = "which never gets the value that is needed"
-        setters = _missing_setters(subject, self._history.trace.world)
-        if not setters:
-            return self._unanswered_store_wait("key-never-set", waits, what, advice)
-        what = f"which {wording.ranks(setters)} did not set, though the others set theirs"
-        return self._unanswered_store_wait(
-            "key-never-set", waits, what, advice, Blame(setters, True)
-        )
+        if setters := _missing_setters(subject, self._history.trace.world):
+            what = f"which {wording.ranks(setters)} did not set, though the others set theirs"
+        return self._unanswered_store_wait("key-never-set", waits, what, advice, setters)
 
     def _stalled(self, *stalls: NoProgress) -> Finding | None:
         for stall in stalls:
             code, what, advice = _STALLS[stall]
             if waits := [wait for wait in self._waits_of(NoProgress) if wait.subject is stall]:
                 ranks = [wait.rank for wait in waits]
-                rows = wording.rows(waits)
-                message = wording.with_subject(ranks, what) + self._while_waiting(ranks)
-                return self._finding(
-                    code, message, rows + self._other_waiters(ranks), advice, ranks
-                )
+                rows = wording.rows(waits) + self._other_waiters(ranks)
+                return self._finding(code, self._held_up_by(ranks, what), rows, advice, ranks)
         return None
 
     def _locations(self, ranks: Collection[int]) -> tuple[Row, ...]:
@@ -249,7 +226,7 @@ class AbsenceChecker:
         ranks = [rank for rank in self._absent if rank not in self._graph.failed]
         if not ranks:
             return None
-        message = f"{wording.ranks(ranks)} never came{self._while_waiting(ranks)}"
+        message = self._held_up_by(ranks, "never came")
         rows = self._other_waiters(ranks) + self._locations(ranks)
         advice = "It would not have come later either, so a longer timeout alone would not help."
         return self._finding("never-arrived", message, rows, advice, ranks)
@@ -261,11 +238,9 @@ class AbsenceChecker:
         first = min(graph.failed.values(), key=lambda wait: wait.since)
         arrived = max(self._arrivals.get(r) or self._history.trace.ends[r].time for r in self._late)
         at_least = "" if self._arrivals.keys() >= set(self._late) else "more than "
-        waited, needed = (wording.duration(time - first.since) for time in (graph.time, arrived))
         message = (
-            f"{wording.ranks(self._late)} came too late: "
-            f"{wording.ranks(graph.failed)} gave up after "
-            f"{waited} {wording.awaited(first)}, and would have had to wait {at_least}{needed}"
+            f"{wording.ranks(self._late)} came too late: {self._gave_up(first)}, and would have "
+            f"had to wait {at_least}{wording.duration(arrived - first.since)}"
         )
         advice = (
             "Do the slow work before the job or on every rank, or wait for it in a group with a "
@@ -276,11 +251,13 @@ class AbsenceChecker:
         rows = self._locations(self._late) + self._other_waiters(self._late)
         return self._finding("slow-rank", message, rows, advice, self._late)
 
+    def _gave_up(self, wait: RankWait) -> str:
+        ranks, waited = self._graph.failed, wording.duration(self._graph.time - wait.since)
+        return f"{wording.ranks(ranks)} gave up after {waited} {wording.awaited(wait)}"
+
     def _slow_operation(self) -> Finding:
         failed = self._graph.failed
-        first = next(iter(failed.values()))
-        waited = wording.duration(self._graph.time - first.since)
-        message = f"{wording.ranks(failed)} gave up after {waited} {wording.awaited(first)}"
+        message = self._gave_up(next(iter(failed.values())))
         advice = "All the ranks that it needs had come. The timeout is shorter than the operation."
         return self._finding("slow-operation", message, wording.rows(failed.values()), advice, ())
 

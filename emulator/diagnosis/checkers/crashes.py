@@ -51,9 +51,9 @@ def hung_in_clean_up(history: History) -> dict[int, CleanUpHang]:
     """Returns the ranks that raised, and then hung in a clean-up before the exception got out."""
     found, recovers = {}, functools.cache(_recovers)
     for rank, failure in history.fatal_failures.items():
-        if (error := failure.wait.site.handling) is None:
-            continue
         site = failure.wait.site
+        if (error := site.handling) is None:
+            continue
         is_own = not any(f.message and f.message in error.message for f in history.failures[rank])
         is_failure = str(error) not in ("SystemExit", "SystemExit: 0")
         if is_own and is_failure and not any(map(recovers, site.frames)):
@@ -96,9 +96,9 @@ def find_crashes(history: History) -> Iterator[Finding]:
     first, time = min(crashes.values(), key=lambda crash: crash[1])
     # Cached, because thousands of ranks may end with the same error.
     describe, site_at = functools.cache(ending), functools.cache(CallSite)
-    like_the_first = [
-        rank for rank, (error, _) in crashes.items() if describe(error) == describe(first)
-    ]
+    alike = [rank for rank, (error, _) in crashes.items() if describe(error) == describe(first)]
+    # A later crash with a different error may well follow from the first.
+    culprits = {*alike, *(rank for rank, (_, when) in crashes.items() if when == time)}
     entries = [
         (rank, describe(error), site_at(error.frames))
         for rank, (error, _) in sorted(crashes.items())
@@ -119,15 +119,10 @@ def find_crashes(history: History) -> Iterator[Finding]:
     has_bystanders = len(crashes) < len({rank for rank, _, _ in entries})
     yield Finding(
         "exception" if first.traceback or first.type == "SystemExit" else "died",
-        f"{wording.ranks(like_the_first)} {ending(first)}",
+        f"{wording.ranks(alike)} {ending(first)}",
         fold(entries),
         "What the other ranks report follows from this." if has_bystanders else "",
-        # A later crash with a different error may well follow from the first.
-        tuple(
-            sorted(
-                {*like_the_first, *(rank for rank, (_, when) in crashes.items() if when == time)}
-            )
-        ),
+        tuple(sorted(culprits)),
         time,
         traceback=None if in_clean_up else first.traceback,
     )

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.checkers.dropped_work import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
-from emulator.diagnosis.checkers.messages import SEND_BUFFER
+from emulator.diagnosis.checkers.messages import DROPPED_WORK, SEND_BUFFER, dropped_rows
 from emulator.diagnosis.findings import Finding, minority, partition
-from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
@@ -17,7 +15,7 @@ from emulator.model.trace.rendezvous import GroupJoin
 from emulator.model.trace.waits import RankWait
 
 
-def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
+def find_deadlock(graph: WaitGraph) -> Finding | None:
     waits = [graph.waits[rank] for rank in graph.deadlocked()]
     if not waits:
         return None
@@ -37,12 +35,10 @@ def find_deadlock(history: History, graph: WaitGraph) -> Finding | None:
         whom = "" if groups else f", for {wording.ranks(graph.needs[wait.rank].absent)}"
         return wording.activity(wait, groups) + whom
 
-    dropped = dropped_rows(history, waits)
+    dropped = dropped_rows(graph.history, waits)
     code, advice = ("deadlock", DROPPED_WORK) if dropped else _code_and_advice(waits)
     rows = wording.rows(waits, describe, lambda wait: graph.needs[wait.rank].key) + dropped
-    return Finding(
-        code, message + wording.doubt_clause(blame), rows, advice, blame.culprits, graph.time
-    )
+    return Finding(code, message + blame.doubt, rows, advice, blame.culprits, graph.time)
 
 
 def _activity(wait: RankWait) -> Hashable:

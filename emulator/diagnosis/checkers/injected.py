@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.findings import Blame, Finding, fold, minority, partition
+from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.faults.fault import (
@@ -25,21 +25,15 @@ from emulator.model.trace.rendezvous import KeyWait, StoreConnect
 from emulator.model.trace.waits import RankWait
 
 _CAN_CORRUPT = [kind for kind, spec in FAULTS.items() if spec.damage]
-_REORDERING = kinds_with(FaultEffect.REORDERS)
 _TIMER_SLACK = 1.1  # a real timer fires a little late
 
 
-def explain_by_a_fault(history: History, graph: WaitGraph) -> Finding | None:
-    waits = graph.involved_waits
-    return (
-        _bad_link(history, graph, waits)
-        or _lost_store(history, graph, waits)
-        or _slow_store(history, graph)
-        or _lost_write(history, graph, waits)
-    )
+def explain_by_a_fault(graph: WaitGraph) -> Finding | None:
+    return _bad_link(graph) or _lost_store(graph) or _slow_store(graph) or _lost_write(graph)
 
 
-def _bad_link(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> Finding | None:
+def _bad_link(graph: WaitGraph) -> Finding | None:
+    history, waits = graph.history, graph.involved_waits
     if not history.trace.blocked_by:
         return None
     blockers = {
@@ -48,16 +42,12 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> 
     # A wait on a store names no peer, so any rank that is cut off may be the one that it needs.
     is_open_ended = any(isinstance(wait.subject, StoreConnect | KeyWait) for wait in waits)
     causes = blockers.values() if is_open_ended else (blockers[wait.rank] for wait in waits)
-    cause = next(
-        (firing for firing in causes if firing and firing.fault.kind in ON_THE_NETWORK), None
-    )
-    if cause is None:
+    on_network = (firing for firing in causes if firing and firing.fault.kind in ON_THE_NETWORK)
+    if (cause := next(on_network, None)) is None:
         return None
     fault, (link, blame) = cause.fault, _link_and_blame(cause, history.trace.world)
     blocked = [wait for wait in graph.waits.values() if blockers[wait.rank] is cause]
-    waiting = wording.with_subject(
-        wording.first_alike(blocked), f"wait[s] {wording.awaited(blocked[0])}"
-    )
+    waiting = wording.waiting(wording.first_alike(blocked), blocked[0])
     code, advice = "slow-link", "It would have got through, but only after the timeout."
     if fault.kind is FaultKind.DELAY:
         message = f"{link} adds {wording.duration(fault.by)} while {waiting}"
@@ -68,9 +58,7 @@ def _bad_link(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> 
         message = f"{link} is down while {waiting}"
         code, advice = "link-down", "Every rank is alive and has made its call."
     rows = wording.rows([*blocked, *(wait for wait in waits if blockers[wait.rank] is not cause)])
-    return Finding(
-        code, message + wording.doubt_clause(blame), rows, advice, blame.culprits, graph.time
-    )
+    return Finding(code, message + blame.doubt, rows, advice, blame.culprits, graph.time)
 
 
 def _link_and_blame(cause: Injection, world: int) -> tuple[str, Blame]:
@@ -78,14 +66,12 @@ def _link_and_blame(cause: Injection, world: int) -> tuple[str, Blame]:
     if fault.part is not None:
         return fault.part.name, Blame(side if len(side) < world else (), is_certain=True)
     peers = fault.peers or tuple(sorted(set(range(world)).difference(side)))
-    ends = (
-        f"from {wording.ranks(side)} to" if fault.one_way else f"between {wording.ranks(side)} and"
-    )
-    return f"the link {ends} {wording.ranks(peers)}", minority([side, peers])
+    link = "the link from {} to {}" if fault.one_way else "the link between {} and {}"
+    return link.format(wording.ranks(side), wording.ranks(peers)), minority([side, peers])
 
 
-def _lost_store(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> Finding | None:
-    crashes = history.injections(FaultKind.STORE_CRASH, until=graph.time)
+def _lost_store(graph: WaitGraph) -> Finding | None:
+    crashes = graph.history.injections(FaultKind.STORE_CRASH, until=graph.time)
     users = [wait for wait in graph.failed.values() if not isinstance(wait.subject, Call)]
     if not crashes or not users or graph.frozen:
         return None
@@ -95,13 +81,13 @@ def _lost_store(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -
     return Finding("store-lost", message, wording.rows(users), advice, (), graph.time)
 
 
-def _slow_store(history: History, graph: WaitGraph) -> Finding | None:
+def _slow_store(graph: WaitGraph) -> Finding | None:
     slowed = {
         rank: firing
-        for firing in history.injections(FaultKind.STORE_SLOW, until=graph.time)
+        for firing in graph.history.injections(FaultKind.STORE_SLOW, until=graph.time)
         for rank in firing.victims
-        if isinstance((wait := graph.failed.get(rank)) and wait.subject, KeyWait)
-        and wait is not None
+        if (wait := graph.failed.get(rank))
+        and isinstance(wait.subject, KeyWait)
         and wait.since < firing.until
         and graph.time - wait.since <= firing.fault.by * _TIMER_SLACK
     }
@@ -109,35 +95,29 @@ def _slow_store(history: History, graph: WaitGraph) -> Finding | None:
         return None
     waits = [graph.failed[rank] for rank in slowed]
     by = wording.duration(slowed[waits[0].rank].fault.by)
-    waiting = wording.with_subject(slowed, f"wait[s] {wording.awaited(waits[0])}")
+    message = f"the store takes {by} to answer while {wording.waiting(slowed, waits[0])}"
     advice = "The answer would have come, but only after the timeout."
-    message = f"the store takes {by} to answer while {waiting}"
-    return Finding(
-        "slow-store", message, wording.rows(waits), advice, tuple(sorted(slowed)), graph.time
-    )
+    culprits = tuple(sorted(slowed))
+    return Finding("slow-store", message, wording.rows(waits), advice, culprits, graph.time)
 
 
-def _lost_write(history: History, graph: WaitGraph, waits: Sequence[RankWait]) -> Finding | None:
-    writes = history.injections(FaultKind.LOST_WRITE, until=graph.time)
-    needed = {need for wait in waits for need in _awaited_keys(wait)} if writes else set()
+def _lost_write(graph: WaitGraph) -> Finding | None:
+    writes = graph.history.injections(FaultKind.LOST_WRITE, until=graph.time)
+    waits = graph.involved_waits if writes else ()
+    needed = {need for wait in waits for need in _awaited_keys(wait)}
     lost = [firing for firing in writes if not needed.isdisjoint(_with_prefixes(firing.keys))]
     if not lost:
         return None
     missing = {key for firing in lost for key in _with_prefixes(firing.keys)}
     waiters = [wait for wait in graph.waits.values() if not missing.isdisjoint(_awaited_keys(wait))]
     writers = tuple(sorted({rank for firing in lost for rank in firing.victims}))
-    waiting = wording.with_subject(
-        [wait.rank for wait in waiters], f"wait[s] {wording.awaited(waiters[0])}"
-    )
-    return Finding(
-        "lost-write",
-        f"what {wording.ranks(writers)} wrote to {lost[0].keys[0]!r} never arrived, and {waiting}",
-        fold((firing.victims[0], "made the write", firing.site) for firing in lost)
-        + wording.rows(waiters),
-        "A write to a store is not acknowledged. Read the key back, or write it again.",
-        writers,
-        graph.time,
-    )
+    waiting = wording.waiting([wait.rank for wait in waiters], waiters[0])
+    write = f"what {wording.ranks(writers)} wrote to {lost[0].keys[0]!r}"
+    rows = fold((firing.victims[0], "made the write", firing.site) for firing in lost)
+    rows += wording.rows(waiters)
+    advice = "A write to a store is not acknowledged. Read the key back, or write it again."
+    message = f"{write} never arrived, and {waiting}"
+    return Finding("lost-write", message, rows, advice, writers, graph.time)
 
 
 def _awaited_keys(wait: RankWait) -> list[tuple[bool, str]]:
@@ -160,14 +140,15 @@ def blame_reordered_calls(history: History, finding: Finding) -> Finding:
     """Moves the blame from the waiting ranks to one whose call a fault skipped or moved."""
     if finding.code not in ("deadlock", "left-early"):
         return finding
-    earlier = history.injections(*_REORDERING, until=finding.time)
+    earlier = history.injections(*kinds_with(FaultEffect.REORDERS), until=finding.time)
     ranks = tuple(sorted({rank for firing in earlier for rank in firing.victims}))
     if not 0 < len(ranks) < history.trace.world or not set(ranks).isdisjoint(finding.culprits):
         return finding
-    rows = fold(
-        (firing.victims[0], FAULTS[firing.fault.kind].damage, firing.site) for firing in earlier
-    )
-    return dataclasses.replace(finding, culprits=ranks, rows=rows + finding.rows)
+    return dataclasses.replace(finding, culprits=ranks, rows=_damage_rows(earlier) + finding.rows)
+
+
+def _damage_rows(firings: list[Injection]) -> tuple[Row, ...]:
+    return fold((f.victims[0], FAULTS[f.fault.kind].damage, f.site) for f in firings)
 
 
 def _exposure(history: History, mismatches: Sequence[Finding]) -> Callable[[Injection], bool]:
@@ -178,13 +159,11 @@ def _exposure(history: History, mismatches: Sequence[Finding]) -> Callable[[Inje
             groups_failed[subject.group] = failure.snapshot.time
         elif isinstance(subject, KeyWait):
             key_failed = failure.snapshot.time
-    in_order = sorted(groups_failed.items(), key=lambda entry: entry[1])
-    exposed_until: dict[int | None, float] = {
-        rank: time for group, time in in_order for rank in group.members
-    }
-    exposed_until |= {
-        rank: math.inf for found in mismatches for row in found.rows for rank in row.ranks
-    }
+    exposed_until: dict[int | None, float] = {}
+    for group, time in sorted(groups_failed.items(), key=lambda entry: entry[1]):
+        exposed_until |= dict.fromkeys(group.members, time)
+    for row in (row for found in mismatches for row in found.rows):
+        exposed_until |= dict.fromkeys(row.ranks, math.inf)
 
     def was_exposed(injection: Injection) -> bool:
         is_write = injection.fault.kind is FaultKind.LOST_WRITE
@@ -203,19 +182,15 @@ def find_corrupted_data(history: History, mismatches: Sequence[Finding]) -> Iter
         for firing in reversed(history.injections(*_CAN_CORRUPT))
     }
     was_exposed = _exposure(history, mismatches)
-    corrupting = [
-        firing
-        for key, firing in reversed(firsts.items())
-        if key in harmful and not was_exposed(firing)
-    ]
-    corrupting.sort(key=lambda injection: injection.time)
+    harmed = (firing for key, firing in reversed(firsts.items()) if key in harmful)
+    corrupting = sorted((f for f in harmed if not was_exposed(f)), key=lambda firing: firing.time)
     for of_kind in partition(corrupting, lambda firing: firing.fault.kind):
         first, ranks = of_kind[0], sorted({rank for firing in of_kind for rank in firing.victims})
         what = FAULTS[first.fault.kind].damage
         yield Finding(
             "corrupted-data",
             f"{wording.ranks(ranks)} {what}, and wrong values went on with no error",
-            fold((firing.victims[0], what, firing.site) for firing in of_kind),
+            _damage_rows(of_kind),
             "dryrank cannot see whether the program notices. If it checks and repairs its data, "
             "ignore this code and expect the right values.",
             tuple(ranks),

@@ -1,19 +1,27 @@
-"""Finds messages on streams that got through by luck, or that reached the wrong receive."""
+"""Finds messages that reached the wrong receive, got through by luck, or lost their Work."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.findings import Finding, partition
+from emulator.diagnosis.findings import Finding, Row, partition
 from emulator.diagnosis.history import History
 from emulator.model.trace.buffering import LatentDeadlock, StreamOrder
+from emulator.model.trace.calls import Call
 from emulator.model.trace.matching import TAG
+from emulator.model.trace.waits import RankWait, Status
 
 SEND_BUFFER = (
     "A send that outgrows its connection's buffer waits for the receive, and holds up all that "
     "follows on its stream. Let one rank receive first, or use batch_isend_irecv."
 )
+DROPPED_WORK = (
+    "Gloo withdraws a send or receive when its Work is freed or its process ends. Keep the Work "
+    "and call wait() on it."
+)
+_NEVER_WAITED = "never waited for"
 
 
 def find_ignored_tags(history: History) -> Iterator[Finding]:
@@ -36,11 +44,49 @@ def find_ignored_tags(history: History) -> Iterator[Finding]:
 def find_reliance_on_buffers(history: History) -> Iterator[Finding]:
     if not any(call.was_buffered for call in history.messages):
         return
-    deadlocks = sorted(
-        StreamOrder(history.trace.calls).latent_deadlocks(), key=LatentDeadlock.sort_key
-    )
-    for deadlock, *_ in partition(deadlocks, LatentDeadlock.lines):
+    deadlocks = StreamOrder(history.trace.calls).latent_deadlocks()
+    in_order = sorted(deadlocks, key=LatentDeadlock.sort_key)
+    for deadlock, *_ in partition(in_order, LatentDeadlock.lines):
         ranks = tuple(sorted({send.rank for send in deadlock.sends}))
         rows, time = wording.calls(deadlock.sends), deadlock.sort_key()[0]
         message = f"{wording.ranks(ranks)} would hang in a send if the message were larger"
         yield Finding("relies-on-buffering", message, rows, SEND_BUFFER, ranks, time)
+
+
+def _was_dropped(history: History, message: Call) -> bool:
+    is_open = message.dropped or message.ended is None
+    if not (is_open and message.group.traits.cancels_dropped_messages):
+        return False
+    return message.dropped or history.trace.ends[message.rank].status is Status.FINISHED
+
+
+def dropped_rows(history: History, waits: Iterable[RankWait]) -> tuple[Row, ...]:
+    """Returns rows for the dropped sends and receives that could have matched these waits."""
+    dropped = [call for call in history.messages if _was_dropped(history, call)]
+    if not dropped:
+        return ()
+    # By group, position and peer. The position None is for receives from any source.
+    waiting: defaultdict[Hashable, list[Call]] = defaultdict(list)
+    for wait in waits:
+        if isinstance(call := wait.subject, Call):
+            for position in (call.position, None):
+                waiting[call.group, position, call.signature.peer].append(call)
+
+    def is_missed(call: Call) -> bool:
+        keys = ((call.group, call.signature.peer, peer) for peer in (call.position, None))
+        return any(call.could_match(other) for key in keys for other in waiting.get(key, ()))
+
+    return wording.calls(filter(is_missed, dropped), _NEVER_WAITED)
+
+
+def find_dropped_work(history: History) -> Iterator[Finding]:
+    if history.unfinished:
+        return  # an exception drops Work too, and is the real cause
+    dropped = (call for call in history.messages if _was_dropped(history, call))
+    calls = [call for call in dropped if not history.failures[call.rank]]
+    if calls:
+        calls.sort(key=lambda call: call.rank)
+        ranks = tuple(sorted({call.rank for call in calls}))
+        rows, name = wording.calls(calls, _NEVER_WAITED), wording.name(calls[0])
+        message = f"{wording.ranks(ranks)} let go of {name} while it was in flight"
+        yield Finding("work-dropped", message, rows, DROPPED_WORK, ranks, calls[0].posted)

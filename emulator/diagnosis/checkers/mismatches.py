@@ -24,6 +24,7 @@ from emulator.model.trace.callers import DDP
 from emulator.model.trace.calls import Call
 from emulator.model.trace.matching import Round, Rounds
 
+SPLITS_ADVICE = "Each output split must equal the peer's input split. Exchange the sizes first."
 _KIND, _SIZE, _SHAPE = "operation", "size", "shape"
 # For each aspect in which calls can differ: the code and the advice.
 _FINDINGS = {
@@ -54,10 +55,7 @@ _FINDINGS = {
         "The sizes agree, so this works element by element in memory order. "
         "Check that it is meant.",
     ),
-    matching.SPLITS: (
-        "split-mismatch",
-        "Each output split must equal the peer's input split. Exchange the sizes first.",
-    ),
+    matching.SPLITS: ("split-mismatch", SPLITS_ADVICE),
 }
 
 
@@ -120,21 +118,15 @@ def _in_collectives(
                     yield _in_round(history, aspect, sorted(calls, key=lambda call: call.rank))
                     if aspect != _SHAPE:
                         return
-        if any(call.error is not None for call in calls) and _lost_a_connection(history, calls):
+        # A failed wait loses the connection. A backend that just refuses an argument does not.
+        has_error = any(call.error is not None for call in calls)
+        if has_error and not history.failed_subjects.isdisjoint(calls):
             return
 
 
-def _lost_a_connection(history: History, calls: Round) -> bool:
-    """Whether a wait failed here, which does not happen if the backend just refuses an argument."""
-    return not history.failed_subjects.isdisjoint(calls)
-
-
 def _in_round(history: History, aspect: str, calls: Round) -> Disagreement:
-    finding = (
-        _splits_finding(calls)
-        if aspect == matching.SPLITS
-        else _aspect_finding(history, aspect, calls)
-    )
+    is_of_splits = aspect == matching.SPLITS
+    finding = _splits_finding(calls) if is_of_splits else _aspect_finding(history, aspect, calls)
     group, seq = calls[0].group, calls[0].seq
     finding = dataclasses.replace(finding, location=MismatchLocation(group.members, seq))
 
@@ -164,7 +156,8 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
         message = wording.with_subject(blame.culprits, differs)
     else:
         message = f"{wording.ranks(callers)} disagree on the {aspect} of {wording.place(usual)}"
-    rows = wording.calls(call for side in sides for call in side)
+    rows = history.misalignment_rows(group, usual.seq)
+    rows += wording.calls(call for side in sides for call in side)
     rows += fold(map(history.last_seen, gone))
     code, advice = _FINDINGS[aspect]
     if aspect == _KIND:
@@ -172,14 +165,8 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
     elif usual.signature.pickled and aspect == _SIZE:
         advice = "The list of objects must have the same length on every rank."
     blamed = set(blame.culprits)
-    return Finding(
-        code,
-        message + wording.doubt_clause(blame),
-        history.misalignment_rows(group, usual.seq) + rows,
-        advice,
-        blame.culprits,
-        min((call.posted for call in calls if call.rank in blamed), default=odd.posted),
-    )
+    time = min((call.posted for call in calls if call.rank in blamed), default=odd.posted)
+    return Finding(code, message + blame.doubt, rows, advice, blame.culprits, time)
 
 
 def _splits_finding(calls: Round) -> Finding:
@@ -195,7 +182,7 @@ def _splits_finding(calls: Round) -> Finding:
     message = (
         f"rank {sender.rank} sends {sender.signature.sends[receiver.position]} bytes to rank "
         f"{receiver.rank}, which expects {receiver.signature.receives[sender.position]}, "
-        f"in {wording.place(sender)}{wording.doubt_clause(blame)}"
+        f"in {wording.place(sender)}{blame.doubt}"
     )
 
     def text(call: Call) -> str:
@@ -235,11 +222,9 @@ def _message_finding(send: Call, recv: Call, aspect: str) -> Finding:
     blame = minority([[send.rank], [recv.rank]])
     message = (
         f"rank {send.rank} and rank {recv.rank} disagree on the {aspect} of a message "
-        f"on {wording.group(send.group)}{wording.doubt_clause(blame)}"
+        f"on {wording.group(send.group)}{blame.doubt}"
     )
     advice = "The receiver's tensor must be like the sender's. Send its shape first."
     rows, time = wording.calls((send, recv)), max(send.posted, recv.posted)
-    location = MismatchLocation(send.group.members, send.seq)
-    return Finding(
-        _FINDINGS[aspect][0], message, rows, advice, blame.culprits, time, location=location
-    )
+    code, location = _FINDINGS[aspect][0], MismatchLocation(send.group.members, send.seq)
+    return Finding(code, message, rows, advice, blame.culprits, time, location=location)

@@ -46,8 +46,7 @@ def find_different_models(history: History) -> Iterator[Finding]:
             blame = minority([rank for rank, _, _ in side] for side in sides)
             yield Finding(
                 "model-mismatch",
-                "ranks give different models to DistributedDataParallel"
-                + wording.doubt_clause(blame),
+                "ranks give different models to DistributedDataParallel" + blame.doubt,
                 fold((rank, _describe(model), model.site) for rank, _, model in replicas),
                 "Every rank must build parameters of the same shapes, in the same order.",
                 blame.culprits,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from emulator.comm.links.cluster_routes import Routes
 from emulator.diagnosis import wording
-from emulator.diagnosis.findings import Finding, fold
+from emulator.diagnosis.findings import Finding, fold, partition
 from emulator.model.faults.fault import FaultKind
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
@@ -137,11 +137,8 @@ def _hint_from_routes(trace: Trace, cluster: Cluster, finding: Finding) -> str:
 
 
 def _slow_parts(trace: Trace, cluster: Cluster) -> Iterator[Finding]:
-    by_fault: dict[int, list[TransferTime]] = {}
-    for transfer in trace.transfer_times:
-        if transfer.cause and transfer.since <= trace.duration:
-            by_fault.setdefault(transfer.cause.fault.index, []).append(transfer)
-    for transfers in by_fault.values():
+    slowed = (t for t in trace.transfer_times if t.cause and t.since <= trace.duration)
+    for transfers in partition(slowed, lambda t: t.cause and t.cause.fault.index):
         worst, cause = max(transfers, key=lambda transfer: transfer.slowdown), transfers[0].cause
         assert cause is not None
         assert cause.fault.part is not None

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from emulator.diagnosis.findings import Finding, Verdict, minority, partition
 from emulator.incidents.scenarios import steps
 from emulator.incidents.scenarios.layout import GroupLayout
-from emulator.incidents.scenarios.steps import MessageEnd, StepBlock, YamlStep
+from emulator.incidents.scenarios.steps import MessageEnd, StepBlock
 from emulator.incidents.to_trace import match_key
 from emulator.incidents.vocabulary import LARGEST_SEND_BUFFER
-from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Signature
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
@@ -42,9 +41,8 @@ def calls_at_fault(trace: Trace, cause: Finding) -> list[Call]:
     """Returns the calls that disagree, or else the pending calls, the most relevant first."""
     if cause.verdict is Verdict.MISMATCH and cause.code != "split-mismatch":
         return _disagreeing(trace, cause)
-    calls = [
-        failure.wait.subject for failure in trace.failures if isinstance(failure.wait.subject, Call)
-    ]
+    awaited = (failure.wait.subject for failure in trace.failures)
+    calls = [subject for subject in awaited if isinstance(subject, Call)]
     first = set(cause.rows[0].ranks)
     if cause.code == "slow-rank":
         first = set(cause.rows[-1].ranks) - first
@@ -52,11 +50,8 @@ def calls_at_fault(trace: Trace, cause: Finding) -> list[Call]:
 
 
 def _disagreeing(trace: Trace, cause: Finding) -> list[Call]:
-    mismatches = [
-        calls
-        for calls in partition(trace.calls, match_key)
-        if len(set(map(_variant_key, calls))) > 1
-    ]
+    matched = partition(trace.calls, match_key)
+    mismatches = [calls for calls in matched if len(set(map(_variant_key, calls))) > 1]
     return min(mismatches, key=lambda calls: min(abs(call.posted - cause.time) for call in calls))
 
 
@@ -64,9 +59,8 @@ def ending(
     trace: Trace, cause: Finding, calls: list[Call], layout: GroupLayout, timeout: int
 ) -> Ending:
     if cause.code == "split-mismatch":
-        return _split_mismatch(
-            next(call for call in calls if OPERATIONS[call.signature.kind].has_splits), layout
-        )
+        call = next(call for call in calls if OPERATIONS[call.signature.kind].has_splits)
+        return _split_mismatch(call, layout)
     if cause.verdict is Verdict.MISMATCH:
         return _mismatch(calls, cause, layout)
     if cause.code == "deadlock":
@@ -80,22 +74,10 @@ def ending(
     if cause.code == "slow-rank":
         arrived = max(call.posted for call in trace.calls if call.rank in cause.culprits)
         seconds = math.ceil(min(max(arrived - calls[0].posted, 1.5 * timeout) / SECOND, 10**8))
-        return _ending_with_fault(
-            EndingFault("slow", cause.culprits, options=(f"by: {seconds}s",)), calls, layout
-        )
-    return _ending_with_fault(
-        EndingFault("crash" if cause.code == "died" else "stall", cause.culprits), calls, layout
-    )
-
-
-def _message_of(call: Call) -> MessageEnd:
-    peer = call.group.members[call.signature.peer or 0]
-    return MessageEnd(call.signature.kind, call.rank, peer, call.group, call.signature, call.site)
-
-
-def _other_end(side: MessageEnd) -> MessageEnd:
-    kind = OpKind.RECV if side.kind is OpKind.SEND else OpKind.SEND
-    return side._replace(kind=kind, rank=side.peer, peer=side.rank)
+        fault = EndingFault("slow", cause.culprits, options=(f"by: {seconds}s",))
+    else:
+        fault = EndingFault("crash" if cause.code == "died" else "stall", cause.culprits)
+    return _ending_with_fault(fault, calls, layout)
 
 
 def _unbuffered(side: MessageEnd) -> MessageEnd:
@@ -105,16 +87,14 @@ def _unbuffered(side: MessageEnd) -> MessageEnd:
 
 
 def _repeat_calls(calls: list[Call], layout: GroupLayout, exceed_buffers: bool) -> Ending:
-    sides = [_message_of(call) for call in calls if call.signature.kind in POINT_TO_POINT]
-    sides = [
-        _unbuffered(side) if exceed_buffers and side.kind is OpKind.SEND else side for side in sides
-    ]
+    sides = [MessageEnd.of(call) for call in calls if call.signature.kind in POINT_TO_POINT]
+    if exceed_buffers:
+        sides = [_unbuffered(side) if side.kind is OpKind.SEND else side for side in sides]
     collectives = [call for call in calls if call.signature.kind not in POINT_TO_POINT]
+    alike = partition(collectives, lambda call: (layout.name(call.group), call.signature.kind))
     found = [
-        steps.collective(alike[0], layout.name(alike[0].group), [call.rank for call in alike])
-        for alike in partition(
-            collectives, lambda call: (layout.name(call.group), call.signature.kind)
-        )
+        steps.collective(same[0], layout.name(same[0].group), [call.rank for call in same])
+        for same in alike
     ]
     return Ending(StepBlock((*found, *steps.messages(sides, layout))), messages=tuple(sides))
 
@@ -126,9 +106,7 @@ def _mismatch(calls: list[Call], cause: Finding, layout: GroupLayout) -> Ending:
     ranks, group = [{call.rank for call in variant} for variant in variants], calls[0].group
     arrived, name = {call.rank for call in calls}, layout.name(group)
     if len(cause.culprits) < len(arrived) and minority(ranks).is_certain:
-        ranks[0] |= (
-            set(group.members) - arrived
-        )  # absent members are assumed to follow the majority
+        ranks[0] |= set(group.members) - arrived  # absent members are taken to follow the majority
     elif len(arrived) < len(group.members):
         name = layout.part_of(group, arrived)
     found = (
@@ -162,11 +140,8 @@ def _left_early(trace: Trace, calls: list[Call], cause: Finding, layout: GroupLa
         return _repeat_calls([first], layout, exceed_buffers=True)
     callers = {call.rank for call in calls if (call.group, call.seq) == (first.group, first.seq)}
     waits = trace.failures[0].snapshot.waits
-    members = [
-        rank
-        for rank in first.group.members
-        if rank in callers or (rank in waits and waits[rank].subject is NoProgress.SILENT)
-    ]
+    silent = {rank for rank, wait in waits.items() if wait.subject is NoProgress.SILENT}
+    members = [rank for rank in first.group.members if rank in callers or rank in silent]
     is_whole = len(members) == len(first.group.members)
     name = layout.name(first.group) if is_whole else layout.part_of(first.group, members)
     return Ending(StepBlock((steps.collective(first, name, callers),)))
@@ -177,12 +152,12 @@ def _ending_with_fault(fault: EndingFault, calls: list[Call], layout: GroupLayou
     ranks = set(fault.ranks)
     for call, *_ in partition(calls, lambda call: (call.group, call.seq, call.peer)):
         if call.signature.kind in POINT_TO_POINT:
-            side = _message_of(call)
+            side = MessageEnd.of(call)
             if side.kind is OpKind.SEND or fault.moment == "during":
                 side = _unbuffered(side)
             if len(ranks) == 1 and ranks < {side.rank, side.peer}:
-                both = side, _other_end(side)
+                both = side, side.other_end()
                 return Ending(StepBlock(tuple(steps.messages(both, layout))), fault, both)
         elif len(ranks) < len(call.group.members) and ranks.issubset(call.group.members):
             return Ending(StepBlock((steps.collective(call, layout.name(call.group)),)), fault)
-    return Ending(StepBlock((YamlStep(OpKind.BARRIER, "barrier", DEFAULT_GROUP),)), fault)
+    return Ending(steps.barrier(), fault)

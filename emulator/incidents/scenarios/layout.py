@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from emulator.diagnosis.findings import partition
+from emulator.diagnosis.ranges import consecutive_ranges, show_range
 from emulator.incidents.vocabulary import DEFAULT_DESCRIPTION, NO_DESCRIPTION
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.trace.calls import Group
@@ -27,9 +28,7 @@ class MeshAxis(NamedTuple):
 
 
 def spans(numbers: Collection[int]) -> str:
-    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    ends = ((run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs))
-    parts = [str(first) if first == last else f"{first}-{last}" for first, last in ends]
+    parts = [show_range(ends) for ends in consecutive_ranges(sorted(numbers))]
     return parts[0] if len(parts) == 1 else f"[{', '.join(parts)}]"
 
 
@@ -41,9 +40,7 @@ class GroupLayout:
         self.along: dict[Group, MeshAxis] = {}
         self._descriptions = descriptions
         self._taken = set(_RESERVED)
-        whole = [
-            group for group in descriptions if group.is_default and len(group.members) == world
-        ]
+        whole = [g for g in descriptions if g.is_default and len(g.members) == world]
         self._names = dict.fromkeys(whole[:1], DEFAULT_GROUP)
         if len(descriptions) - len(self._names) > _MOST_NAMED:
             self._find_a_mesh([group for group in descriptions if group not in self._names])
@@ -84,9 +81,8 @@ class GroupLayout:
         given = "" if given in (NO_DESCRIPTION, DEFAULT_DESCRIPTION) else given
         stem = re.sub(r"^mesh_|^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "_", given.lower()))[:30]
         numbered = (f"{stem or fallback}_{number}" for number in itertools.count(1))
-        name = next(
-            name for name in itertools.chain([stem], numbered) if name and name not in self._taken
-        )
+        candidates = itertools.chain([stem], numbered)
+        name = next(name for name in candidates if name and name not in self._taken)
         self._taken.add(name)
         return name
 

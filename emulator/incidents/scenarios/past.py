@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +11,7 @@ from emulator.incidents.scenarios import steps
 from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.incidents.scenarios.steps import Item, MessageEnd, StepBlock, StepLoop
 from emulator.incidents.vocabulary import BATCH_API
-from emulator.model.operations import POINT_TO_POINT, OpKind
+from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
 
 _MOST_BLOCKS = 4000
@@ -28,7 +29,7 @@ def blocks(calls: Iterable[Call], layout: GroupLayout) -> list[StepBlock]:
             level = levels[call.rank] = levels[call.rank] + (batches.get(call.rank) != call.posted)
             batches[call.rank] = call.posted
         else:
-            ranks = (call.rank, _receiver(call)) if _is_send(call) else call.group.members
+            ranks = (call.rank, MessageEnd.of(call).peer) if _is_send(call) else call.group.members
             level = 1 + max(map(levels.__getitem__, ranks))
             levels.update(dict.fromkeys(ranks, level))
         placed[level, is_batched].append(call)
@@ -40,37 +41,24 @@ def _is_send(call: Call) -> bool:
     return call.signature.kind in POINT_TO_POINT
 
 
-def _receiver(send: Call) -> int:
-    return send.group.members[send.signature.peer or 0]
-
-
 def _concurrent_blocks(
     calls: list[Call], is_batched: bool, layout: GroupLayout
 ) -> Iterable[StepBlock]:
-    for alike in sorted(
-        partition(calls, lambda call: call.group), key=lambda alike: alike[0].group.id
-    ):
+    by_group = partition(calls, lambda call: call.group)
+    for alike in sorted(by_group, key=lambda alike: alike[0].group.id):
         if not _is_send(alike[0]):
             yield StepBlock((steps.collective(alike[0], layout.name(alike[0].group)),))
             continue
         # A step that merges senders sends once for each, so a second message needs a second block.
         by_channel = partition(alike, lambda call: (call.rank, call.signature.peer))
-        for turn in range(max(map(len, by_channel))):
-            sides = [
-                side
-                for sends in by_channel
-                if turn < len(sends)
-                for side in _both_ends(sends[turn])
-            ]
+        for sends in itertools.zip_longest(*by_channel):
+            sides = [side for send in sends if send for side in _both_ends(send)]
             yield StepBlock(tuple(steps.messages(sides, layout, whole_dimension=True)), is_batched)
 
 
 def _both_ends(send: Call) -> tuple[MessageEnd, MessageEnd]:
-    sender = MessageEnd(
-        OpKind.SEND, send.rank, _receiver(send), send.group, send.signature, send.site
-    )
-    site = (send.partner or send).site
-    return sender, sender._replace(kind=OpKind.RECV, rank=sender.peer, peer=sender.rank, site=site)
+    sender = MessageEnd.of(send)
+    return sender, sender.other_end()._replace(site=(send.partner or send).site)
 
 
 def folded(blocks: Sequence[StepBlock]) -> list[Item]:
@@ -89,13 +77,8 @@ def folded(blocks: Sequence[StepBlock]) -> list[Item]:
         while start < len(ids):
             times = _repetitions(ids, start, period)
             if times > 1:
-                shorter.append(
-                    number(
-                        StepLoop(
-                            times, tuple(items[index] for index in ids[start : start + period])
-                        )
-                    )
-                )
+                body = tuple(items[index] for index in ids[start : start + period])
+                shorter.append(number(StepLoop(times, body)))
             else:
                 shorter.append(ids[start])
             start += times * period if times > 1 else 1

@@ -10,14 +10,7 @@ from typing import NamedTuple
 from emulator.diagnosis.findings import partition
 from emulator.incidents.scenarios.layout import GroupLayout
 from emulator.model.faults.fault import DEFAULT_GROUP
-from emulator.model.operations import (
-    OPERATIONS,
-    POINT_TO_POINT,
-    OpKind,
-    Shape,
-    Signature,
-    counted_as,
-)
+from emulator.model.operations import OPERATIONS, OpKind, Shape, Signature, counted_as
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
 from emulator.scenario import limits
@@ -62,6 +55,19 @@ class MessageEnd(NamedTuple):
     signature: Signature
     site: CallSite
 
+    @classmethod
+    def of(cls, call: Call) -> MessageEnd:
+        peer = call.group.members[call.signature.peer or 0]
+        return cls(call.signature.kind, call.rank, peer, call.group, call.signature, call.site)
+
+    def other_end(self) -> MessageEnd:
+        kind = OpKind.RECV if self.kind is OpKind.SEND else OpKind.SEND
+        return self._replace(kind=kind, rank=self.peer, peer=self.rank)
+
+
+def barrier(group: str = DEFAULT_GROUP, comment: str = "") -> StepBlock:
+    return StepBlock((YamlStep(OpKind.BARRIER, "barrier", group, comment=comment),))
+
 
 def collective(call: Call, group: str, ranks: Collection[int] | None = None) -> YamlStep:
     kind, size = call.signature.kind, len(call.group.members)
@@ -93,19 +99,15 @@ def messages(
         key = "dst" if side.kind is OpKind.SEND else "src"
         options, nbytes = _tensor(side.signature, 1)
         options = (f"{key}: {_peer(side, layout)}", *options)
-        name = layout.name(side.group)
-        return YamlStep(
-            side.kind, side.kind.value, name, options, None, _source_line(side.site), nbytes
-        )
+        name, comment = layout.name(side.group), _source_line(side.site)
+        return YamlStep(side.kind, side.kind.value, name, options, None, comment, nbytes)
 
     def ranks(alike: list[MessageEnd]) -> frozenset[int]:
-        dimension = layout.along.get(alike[0].group)
-        if dimension is None or not whole_dimension:
+        axis = layout.along.get(alike[0].group)
+        if axis is None or not whole_dimension:
             return frozenset(side.rank for side in alike)
-        coordinates = {dimension.coordinate(side.rank) for side in alike}
-        return frozenset(
-            rank for rank in range(layout.world) if dimension.coordinate(rank) in coordinates
-        )
+        wanted = {axis.coordinate(side.rank) for side in alike}
+        return frozenset(rank for rank in range(layout.world) if axis.coordinate(rank) in wanted)
 
     steps = [step(alike[0])._replace(ranks=ranks(alike)) for alike in partition(sides, step)]
     return sorted(steps, key=lambda step: (step.kind is OpKind.RECV, step.group, step.options))
@@ -198,6 +200,5 @@ def _line(step: YamlStep, layout: GroupLayout) -> str:
         options.insert(0, f"group: {step.group}")
     if step.ranks is not None and len(step.ranks) < len(layout.members(step.group)):
         options.append(f"ranks: {layout.ranks(step.ranks)}")
-    is_bare = not options and step.kind not in POINT_TO_POINT
-    text = step.action if is_bare else f"{step.action}: {{{', '.join(options)}}}"
+    text = f"{step.action}: {{{', '.join(options)}}}" if options else step.action
     return f"- {text}  # {step.comment}" if step.comment else f"- {text}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 
 from emulator.backends.registry import DEFAULT_BACKEND
@@ -13,7 +14,6 @@ from emulator.incidents.scenarios.layout import GroupLayout, spans
 from emulator.incidents.scenarios.steps import Item, MessageEnd, StepBlock, StepLoop, YamlStep
 from emulator.incidents.to_trace import ImportedJob
 from emulator.model.backend_traits import BackendTraits
-from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.job import MOST_GPUS
 from emulator.model.operations import POINT_TO_POINT, OpKind, Signature, counted_as
 from emulator.model.source import CallSite
@@ -35,9 +35,8 @@ def write_scenario(imported: ImportedJob, cause: Finding | None) -> str:
     at_fault = endings.calls_at_fault(trace, cause) if cause else []
     focus = next(iter(at_fault or trace.calls), None)
     backend = focus.group.traits if focus else DEFAULT_BACKEND.traits
-    groups = {call.group for call in at_fault} | {
-        group for group in trace.groups if group.traits is backend
-    }
+    groups = {call.group for call in at_fault}
+    groups |= {group for group in trace.groups if group.traits is backend}
     pgs = [(group, pg) for group, pg in imported.pgs.items() if group in groups]
     layout = GroupLayout(trace.world, {group: pg.membership.description for group, pg in pgs})
     timeout = min(max((focus and focus.group.timeout) or _USUAL_TIMEOUT, SECOND), 24 * HOUR)
@@ -46,13 +45,13 @@ def write_scenario(imported: ImportedJob, cause: Finding | None) -> str:
     items, is_cut = _shortened(blocks, ending, layout)
     if backend.connects_lazily:
         items = [*_connections(items, ending, layout), *items]
-    items = items or [StepBlock((YamlStep(OpKind.BARRIER, "barrier", DEFAULT_GROUP),))]
+    items = items or [steps.barrier()]
     lines = [
         *_heading(cause, layout, backend, timeout, items),
         "steps:",
         *(["  # Earlier operations are left out."] if is_cut else []),
         *steps.lines(items, layout),
-        *(_faults(items, ending, layout) if ending else ()),
+        *_faults(items, ending, layout),
         *_expectations(cause, ending, layout),
     ]
     return "\n".join(lines) + "\n"
@@ -63,7 +62,8 @@ def _completed_calls(
 ) -> Iterator[Call]:
     """Yields the calls that completed before the fault, on one group of each mesh dimension."""
     stop = {call.group: call.seq for call in at_fault if call.signature.kind not in POINT_TO_POINT}
-    unfinished = {(call.group, call.seq) for call in trace.calls if _is_an_open_collective(call)}
+    collectives = (call for call in trace.calls if call.signature.kind not in POINT_TO_POINT)
+    unfinished = {(call.group, call.seq) for call in collectives if call.ended is None}
     until = max((call.posted for call in at_fault), default=trace.duration)
     shown = {
         group
@@ -78,15 +78,8 @@ def _completed_calls(
         if call.signature.kind in POINT_TO_POINT:
             if call.signature.kind is OpKind.SEND and call.signature.peer != call.position:
                 yield call
-        elif (
-            call.seq < stop.get(call.group, call.seq + 1)
-            and (call.group, call.seq) not in unfinished
-        ):
+        elif call.seq < stop.get(call.group, math.inf) and (call.group, call.seq) not in unfinished:
             yield call
-
-
-def _is_an_open_collective(call: Call) -> bool:
-    return call.ended is None and call.signature.kind not in POINT_TO_POINT
 
 
 def _shortened(
@@ -122,7 +115,7 @@ def _connections(
     for name, step in first.items():
         calls_on_group = sum(times for use, times in uses if use.group == name)
         if step.kind in POINT_TO_POINT or calls_on_group == sum(end.group == name for end in last):
-            yield StepBlock((YamlStep(OpKind.BARRIER, "barrier", name, comment="connects"),))
+            yield steps.barrier(name, comment="connects")
     yield from _first_messages(ending.messages if ending else (), layout)
 
 
@@ -135,7 +128,7 @@ def _first_messages(sides: Sequence[MessageEnd], layout: GroupLayout) -> Iterato
             turns.append(turn := {})
         if low != high:
             turn[low] = MessageEnd(OpKind.SEND, low, high, group, _ONE_ELEMENT, CallSite())
-            turn[high] = MessageEnd(OpKind.RECV, high, low, group, _ONE_ELEMENT, CallSite())
+            turn[high] = turn[low].other_end()
     for turn in turns:
         found = steps.messages(turn.values(), layout)
         yield StepBlock(tuple(step._replace(comment="connects") for step in found))
@@ -175,8 +168,8 @@ def _duration(time: int) -> str:
     return f"{time // unit}{name}"
 
 
-def _faults(items: Sequence[Item], ending: Ending, layout: GroupLayout) -> Iterator[str]:
-    if (fault := ending.fault) is None:
+def _faults(items: Sequence[Item], ending: Ending | None, layout: GroupLayout) -> Iterator[str]:
+    if ending is None or (fault := ending.fault) is None:
         return
 
     def trigger(rank: int) -> tuple[str, ...]:

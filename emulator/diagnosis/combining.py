@@ -1,29 +1,33 @@
-"""Combines the diagnoses of a run's attempts into one."""
+"""Combines the diagnoses of a run that has several traces into one.
+
+A restart begins a new attempt. Each set of ranks that a program spawns is a generation.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
+from emulator.diagnosis.checkers.crashes import ending
 from emulator.diagnosis.checkers.unfired import report_unfired
-from emulator.diagnosis.diagnose import Diagnosis, repeat_key
-from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, partition
+from emulator.diagnosis.diagnose import Diagnosis, diagnose, repeat_key
+from emulator.diagnosis.findings import REMOVALS, Finding, Row, Verdict, partition
 from emulator.model.faults.fault import Fault
+from emulator.model.source import CallSite
 from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import PARENT, RankEnd, Status
 
 # These leave wrong values without an error. A checkpoint may hold them, so a restart is no cure.
-_SILENT_DAMAGE = frozenset(
-    {
-        "corrupted-data",
-        "dtype-mismatch",
-        "input-written",
-        "layout-mismatch",
-        "output-touched",
-        "reduce-op-mismatch",
-        "strided-tensor",
-        "uneven-split",
-    }
-)
+_SILENT_DAMAGE = {
+    "corrupted-data",
+    "dtype-mismatch",
+    "input-written",
+    "layout-mismatch",
+    "output-touched",
+    "reduce-op-mismatch",
+    "strided-tensor",
+    "uneven-split",
+}
 
 
 def diagnose_attempts(traces: Sequence[Trace], diagnoses: Sequence[Diagnosis]) -> Diagnosis:
@@ -84,3 +88,50 @@ def _why_unfired(
         return diagnoses[-1].unfired[fault.index]
     last = max(reasons)
     return None if None in reasons.values() else f"in attempt {last}, {reasons[last]}"
+
+
+def diagnose_generations(
+    traces: Sequence[Trace], silenced: Collection[str]
+) -> tuple[int, Diagnosis]:
+    """Returns the index of the generation that decides the outcome, and the whole diagnosis."""
+    diagnoses = [diagnose(trace, silenced) for trace in traces]
+    # A parent that saw ranks fail, and then started others, got past that failure.
+    got_past = [
+        trace.parent_saw_failure and diagnosis.outcome != "undecided"
+        for trace, diagnosis in zip(traces[:-1], diagnoses, strict=False)
+    ] + [False]
+    failed = (
+        index
+        for index, diagnosis in enumerate(diagnoses)
+        if diagnosis.outcome != "ok" and not got_past[index]
+    )
+    decisive = next(failed, len(diagnoses) - 1)
+    found = [
+        dataclasses.replace(finding, survived=True) if got_past[index] else finding
+        for index in dict.fromkeys([decisive, *range(len(diagnoses))])
+        for finding in diagnoses[index].without_unfired_faults().findings
+    ]
+    outcome, culprits = diagnoses[decisive][:2]
+    if outcome == "ok" and traces[-1].parent and (of_parent := _parent_finding(traces[-1].parent)):
+        found.insert(0, of_parent)
+        outcome = of_parent.verdict.value
+    found.sort(key=lambda finding: finding.verdict is Verdict.WARNING)
+    reasons = zip(*(diagnosis.unfired for diagnosis in diagnoses), strict=True)
+    unfired = [None if None in of_fault else of_fault[-1] for of_fault in reasons]
+    found += report_unfired(traces[-1], unfired)
+    return decisive, Diagnosis(outcome, culprits, found, unfired)
+
+
+def _parent_finding(end: RankEnd) -> Finding | None:
+    if (error := end.error) is not None:
+        text = ending(error)
+        code = "exception" if error.traceback or error.type == "SystemExit" else "died"
+        rows = (Row((PARENT,), text, CallSite(error.frames)),)
+        message = f"the parent {text}"
+        return Finding(code, message, rows, "", (), end.time, traceback=error.traceback)
+    if end.status is Status.STUCK and end.wait is not None:
+        message = "the parent waits for something that none of its ranks is left to do"
+        rows = (Row((PARENT,), "waits at", end.wait.site),)
+        advice = "Check that it expects as many results as its ranks send."
+        return Finding("blocked-outside", message, rows, advice, (), end.time)
+    return None
