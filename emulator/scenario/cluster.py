@@ -122,8 +122,7 @@ def _machine(name: str, folder: Path) -> ClusterKeys:
         raise BadValue(base.unknown("machine", name, hardware.MACHINES))
     file = folder / name
     try:
-        with file.open("rb") as opened:
-            data = document.parse(document.decode(opened.read(limits.FILE_BYTES + 1)))
+        data = document.parse(document.read_text(file))
         if not isinstance(data, dict):
             raise DocumentError(1, "expected a cluster, with keys such as `gpu` and `nic`")
         if base.check(WrittenCluster, data, Scope()).machine is not None:
@@ -190,9 +189,8 @@ def build(keys: ClusterKeys, world: int, nodes: int) -> Cluster:
 def _fitted(cluster: Cluster, fit: Fit) -> Cluster:
     constants = {name: value for name, value in fit if name != "backend" and value is not None}
     if fit.backend and backend_named(fit.backend).traits.uses_sockets:
-        return dataclasses.replace(
-            cluster, socket_timing=hardware.SOCKET_TIMING.with_fit(constants)
-        )
+        timing = hardware.SOCKET_TIMING.with_fit(constants)
+        return dataclasses.replace(cluster, socket_timing=timing)
     guesses = () if "local_bandwidth" in constants else cluster.assumptions
     timing = cluster.timing.with_fit(constants)
     return dataclasses.replace(cluster, timing=timing, assumptions=guesses)

@@ -54,11 +54,12 @@ def _located(kind: type[LocatedDict | LocatedList], line: int) -> Any:
     return container
 
 
-def decode(data: bytes) -> str:
+def read_text(file: str | os.PathLike[str]) -> str:
+    with open(file, "rb") as opened:
+        data = opened.read(limits.FILE_BYTES + 1)
     if len(data) > limits.FILE_BYTES:
-        raise DocumentError(
-            1, f"the file is larger than the limit of {limits.FILE_BYTES >> 20} MiB"
-        )
+        cause = f"the file is larger than the limit of {limits.FILE_BYTES >> 20} MiB"
+        raise DocumentError(1, cause)
     try:
         return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
@@ -118,9 +119,8 @@ class _EventReader:
             if isinstance(event, events.NodeEvent):
                 value = self._value(event, depth=0)
                 if value.data is not None and found is not None:
-                    raise DocumentError(
-                        value.position.line, "a second document; a file holds only one"
-                    )
+                    cause = "a second document; a file holds only one"
+                    raise DocumentError(value.position.line, cause)
                 found = found if value.data is None else value.data
         return found
 
@@ -196,18 +196,14 @@ def _mapping(line: int, parts: list[_Parsed]) -> Any:
         name, line = key.position.text, key.position.line
         if name is None:
             raise DocumentError(line, "a key must be a word or a number")
-        if name in table:
-            raise DocumentError(
-                line, f"{name!r} is given twice; see line {table.positions[name].line}"
-            )
+        if earlier := table.positions.get(name):
+            raise DocumentError(line, f"{name!r} is given twice; see line {earlier.line}")
         if name == "<<":
             sources = value.data if type(value.data) is LocatedList else [value.data]
             merged += [(line, source) for source in sources]
         else:
-            table[name], table.positions[name] = (
-                value.data,
-                SourcePosition(line, value.position.text),
-            )
+            table[name] = value.data
+            table.positions[name] = SourcePosition(line, value.position.text)
     for line, other in merged:
         if not isinstance(other, LocatedDict):
             raise DocumentError(line, "<< merges only mappings")

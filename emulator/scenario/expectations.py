@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import model_validator
 
@@ -11,9 +11,9 @@ from emulator.diagnosis.findings import CODES, Verdict
 from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.model.trace.waits import Status
 from emulator.scenario.base import BadValue, ScenarioModel, Scope
-from emulator.scenario.document import plain
 from emulator.scenario.selections import RANKS_SCHEMA, nonempty_ranks, ranks
 from emulator.scenario.values import (
+    AnyData,
     Duration,
     ParsedBy,
     Regex,
@@ -74,7 +74,6 @@ Culprits = Annotated[tuple[int, ...], ParsedBy(ranks, RANKS_SCHEMA)]
 Code = Annotated[str, one_of("finding code", CODES)]
 CountRange = Annotated[Bounds, ParsedBy(_bounds, {"type": ["integer", "object"]})]
 Counts = dict[Annotated[str, one_of("kind of call", COUNTED_NAMES, **KIND_SYNONYMS)], CountRange]
-Values = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 
 
 class Time(ScenarioModel):
@@ -105,7 +104,7 @@ class OfRank(Counting):
     """A regular expression to find in "Type: message"."""
     stdout: Regex | None = None
     stderr: Regex | None = None
-    values: Values = None
+    values: AnyData = None
     """What the function returns, or the steps' results by name. A number is every element."""
     counts: Counts | None = None
     """Calls by kind: a number, or {min, max}."""
@@ -126,7 +125,7 @@ class Expect(Counting):
     """How long the run takes."""
     restarts: CountRange | None = None
     """How often the ranks were started anew: a number, or {min, max}."""
-    values: Values = None
+    values: AnyData = None
     """As under `ranks`, for every rank."""
     counts: Counts | None = None
     """As under `ranks`, for every rank."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -9,25 +10,15 @@ from pydantic import Field
 from emulator.model.faults import fault
 from emulator.model.faults.fault import FOREVER, FaultKind, Phase
 from emulator.model.operations import COUNTED_NAMES, OPERATIONS, Extent
+from emulator.network import part_names, parts
+from emulator.network.cluster import default_cluster
 from emulator.scenario import values
-from emulator.scenario.base import BadValue, Scope
-from emulator.scenario.fault_triggers import (
-    ALL_OPERATIONS,
-    OnRanks,
-    Triggered,
-    ranks_of_node,
-)
-from emulator.scenario.parts import LinkEnds, named_part, share_left
+from emulator.scenario.base import BadValue, Scope, shown, the_one_given
+from emulator.scenario.fault_triggers import ALL_OPERATIONS, OnRanks, Triggered, ranks_of_node
 from emulator.scenario.selections import Ranks
-from emulator.scenario.values import (
-    Dtype,
-    DurationOrForever,
-    NonNegativeInt,
-    PositiveDuration,
-    Shape,
-    Text,
-)
+from emulator.scenario.values import DurationOrForever, ParsedBy, PositiveDuration, Text
 
+_LEAST_SHARE = 1e-6
 _BARRIERS = [row.kind for row in OPERATIONS.values() if row.input is row.output is Extent.NOTHING]
 _WITH_TENSORS = tuple(name for name in COUNTED_NAMES if name not in _BARRIERS)
 _WRITES = (fault.STORE_WRITE, "store_set", "store_add", "store_append", "store_queue_push")
@@ -76,20 +67,20 @@ class OnCall(Triggered):
 
 class WrongShape(OnCall):
     operations = _WITH_TENSORS
-    shape: Shape | None = None
+    shape: values.Shape | None = None
     """Default: twice as many rows."""
 
 
 class WrongDtype(OnCall):
     operations = _WITH_TENSORS
-    dtype: Dtype | None = None
+    dtype: values.Dtype | None = None
     """Default: float64, or float32 in place of that."""
 
 
 class OnData(Triggered):
     operations = _WITH_TENSORS
     distinct_phases = (Phase.BEFORE, Phase.AFTER)
-    element: NonNegativeInt = 0
+    element: values.NonNegativeInt = 0
 
 
 class BitFlip(OnData):
@@ -97,11 +88,18 @@ class BitFlip(OnData):
     """From the least significant. Default: the one below the sign."""
 
 
+def _ends(value: object, _: Scope) -> tuple[str, str]:
+    ends = re.split(r"\s*(?:,|<?-+>|\s-+\s|--)\s*", value) if isinstance(value, str) else value
+    if not (isinstance(ends, list) and len(ends) == 2):
+        raise BadValue(f"expected its two ends, as in [node0/nic1, leaf1], not {shown(value)}")
+    return values.text(ends[0]), values.text(ends[1])
+
+
 class OnAPart(Triggered):
     """`rank` is the one whose calls are counted: the first behind the part, unless given."""
 
     needs_trigger = False
-    link: LinkEnds | None = None
+    link: Annotated[tuple[str, str], ParsedBy(_ends, {"type": ["array", "string"]})] | None = None
     """Its two ends, as in [node0/nic1, leaf1]."""
     nic: Text | None = None
     """As in node0/nic1."""
@@ -111,9 +109,28 @@ class OnAPart(Triggered):
     """It heals after this long. Default: forever."""
 
     def targets(self, scope: Scope) -> dict[str, Any]:
-        part = named_part(scope, self.link, self.nic, self.switch, self.node)
+        part = self._part(scope)
         counted = (self.rank,) if self.rank is not None else self.ranks or part.ranks or (0,)
         return {"ranks": counted[:1], "part": part}
+
+    def _part(self, scope: Scope) -> parts.ClusterPart:
+        cluster = scope.cluster or default_cluster(scope.world, scope.nodes)
+        nic, node = self.nic, self.node
+        if nic is not None and node is not None and "node" not in nic.lower():
+            nic, node = f"node{node}/nic{nic.lower().removeprefix('nic')}", None
+        given = the_one_given(link=self.link, nic=nic, switch=self.switch, node=node)
+        try:
+            if self.link is not None:
+                return part_names.named_link(cluster, *self.link)
+            if nic is not None:
+                return part_names.named_nic(cluster, nic)
+            if self.switch is not None:
+                return part_names.named_switch(cluster, self.switch)
+        except part_names.NoSuchPartError as error:
+            raise BadValue(str(error), str(given)) from None
+        if node is None:
+            raise BadValue("say which part it hits, with `link`, `nic`, `switch` or `node`")
+        return parts.node(cluster, node)
 
 
 class Throttle(OnAPart):
@@ -122,7 +139,22 @@ class Throttle(OnAPart):
 
     def targets(self, scope: Scope) -> dict[str, Any]:
         targets = super().targets(scope)
-        return targets | {"share": share_left(self.to, targets["part"])}
+        return targets | {"share": _share_left(self.to, targets["part"])}
+
+
+def _share_left(written: str, part: parts.ClusterPart) -> float:
+    """Returns the fraction of the part's bandwidth that a percentage or a rate stands for."""
+    try:
+        is_share = written.endswith("%") or values.number(written) is not None
+        share = values.fraction(written) if is_share else values.rate(written) / 8e9 / part.rate
+    except BadValue:
+        cause = f"expected a share such as 10%, or a rate such as 40Gbps, not {shown(written)}"
+        raise BadValue(cause, "to") from None
+    if share > 1:
+        raise BadValue(f"{part.name} has only {part.rate * 8:g}Gbps to begin with", "to")
+    if share < _LEAST_SHARE:
+        raise BadValue("that leaves next to nothing; use `cut`", "to")
+    return share
 
 
 class OnLinks(OnAPart):

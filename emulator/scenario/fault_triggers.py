@@ -12,13 +12,7 @@ from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.scenario import values
 from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.selections import Rank, Ranks, nonempty_ranks
-from emulator.scenario.values import (
-    Duration,
-    Fraction,
-    ParsedBy,
-    PositiveInt,
-    Text,
-)
+from emulator.scenario.values import Duration, Fraction, ParsedBy, PositiveInt, Text
 
 _SET_UP = (fault.INIT, fault.NEW_GROUP)
 _ON_STORES = (fault.STORE, fault.STORE_WRITE, *dict.fromkeys(fault.STORE_CALLS.values()))
@@ -60,6 +54,7 @@ def _attempt(value: object, _: Scope) -> int | str:
         raise BadValue(f"expected a number from 0, or `all`, not {shown(value)}") from None
 
 
+_GROUP_SCHEMA = {"type": ["string", "array"]}
 _ATTEMPT_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 0}, {"const": fault.EVERY_ATTEMPT}]}
 
 OperationName = Annotated[
@@ -117,9 +112,7 @@ class Triggered(OnRanks):
     """Of that rank's calls, from 1, those of DDP and FSDP included."""
     times: PositiveInt | None = None
     """How often it fires. Default: once, or with a probability without limit."""
-    group: (
-        Annotated[tuple[int, ...] | str, ParsedBy(_group, {"type": ["string", "array"]})] | None
-    ) = None
+    group: Annotated[tuple[int, ...] | str, ParsedBy(_group, _GROUP_SCHEMA)] | None = None
     """Count only calls on this group: default, a name from `groups` or `mesh`, or its ranks."""
     key: Text | None = None
     """Count only store calls on this key; * and ? are wildcards."""

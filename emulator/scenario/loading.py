@@ -13,7 +13,7 @@ from emulator.errors import InputError
 from emulator.model.faults.fault import Fault
 from emulator.scenario import base, document, limits
 from emulator.scenario import cluster as clusters
-from emulator.scenario.base import Scope
+from emulator.scenario.base import BadValue, Scope
 from emulator.scenario.cluster import ClusterKeys
 from emulator.scenario.document import DocumentError
 from emulator.scenario.faults import FaultEntry
@@ -56,7 +56,7 @@ def load(
     """`world` and `nodes` override the scenario's own values. `cluster` overrides key by key."""
     file = source if isinstance(source, str) else FROM_PYTHON
     try:
-        text = document.decode(_read(source)) if isinstance(source, str) else ""
+        text = document.read_text(source) if isinstance(source, str) else ""
         data = document.parse(text) if isinstance(source, str) else document.from_python(source)
         if data is None:
             raise DocumentError(1, "the file is empty; a scenario needs `world` and a program")
@@ -68,28 +68,22 @@ def load(
         scope = _scope(data, header, keys, world, nodes)
         scenario = base.check(Scenario, data, scope)
         if not (world or scenario.world or scenario.mesh or "gpus_per_node" in keys):
-            raise base.error_at(
-                data, "say how many ranks there are, with `world`, `mesh` or `cluster`"
-            )
+            raise BadValue("say how many ranks there are, with `world`, `mesh` or `cluster`")
+    except OSError as error:
+        raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
+    except BadValue as error:
+        raise _input_error(file, base.error_at(data, str(error), *error.keys)) from None
     except DocumentError as error:
         raise _input_error(file, error) from None
     return LoadedScenario(file, scenario, scope, tuple(scope.listing or text.split("\n")), data)
-
-
-def _read(file: str) -> bytes:
-    try:
-        with open(file, "rb") as opened:
-            return opened.read(limits.FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{file}: {(error.strerror or 'cannot be read').lower()}") from None
 
 
 def _own_cluster(data: Any, folder: Path) -> ClusterKeys:
     written = next((data[key] for key in data if base.fold_case(key) == "cluster"), None)
     try:
         return clusters.expanded(written, folder)
-    except base.BadValue as error:
-        raise base.error_at(data, str(error), "cluster", "machine") from None
+    except BadValue as error:
+        raise BadValue(str(error), "cluster", "machine") from None
 
 
 def _scope(
@@ -99,50 +93,40 @@ def _scope(
     count, gpus = clusters.shape(keys, wanted)
     capacity, scope = count * gpus, Scope(nodes=nodes or count)
     if capacity > limits.WORLD:
-        raise base.error_at(
-            data, f"{capacity:,} ranks is past the limit of {limits.WORLD:,}", "cluster"
-        )
+        raise BadValue(f"{capacity:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
     if capacity and (header.world or 0) > capacity:
-        raise base.error_at(
-            data, f"{header.world} ranks do not fit on the cluster's {capacity} GPUs", "world"
-        )
+        raise BadValue(f"{header.world} ranks do not fit on the cluster's {capacity} GPUs", "world")
     size = world or header.world
     if header.mesh:
-        scope.mesh = _mesh(data, header.mesh, size, capacity)
+        scope.mesh = _mesh(header.mesh, size, capacity)
         size = scope.mesh.world
     if size := size or capacity:
         scope.world = size
         if size % scope.nodes:
-            raise base.error_at(
-                data, f"{size} ranks do not divide among {scope.nodes} nodes", "cluster"
-            )
+            raise BadValue(f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
     scope.cluster = clusters.build(keys, scope.world, scope.nodes) if keys else None
     scope.has_steps = "steps" in map(base.fold_case, data)
     scope.groups.update(base.check(GroupsSection, data, scope).groups or {})
     return scope
 
 
-def _mesh(data: Any, sizes: Mapping[str, int | None], world: int | None, capacity: int) -> Mesh:
+def _mesh(sizes: Mapping[str, int | None], world: int | None, capacity: int) -> Mesh:
     known, total = math.prod(filter(None, sizes.values())), world or capacity
     shape = " x ".join(str(size) for size in sizes.values() if size)
     if " x " in shape:
         shape += f" = {known:,}"
     if known > limits.WORLD:
-        raise base.error_at(data, f"{shape} ranks is past the limit of {limits.WORLD:,}", "mesh")
+        raise BadValue(f"{shape} ranks is past the limit of {limits.WORLD:,}", "mesh")
     if inferred := next((name for name, size in sizes.items() if size is None), None):
         if not total:
-            raise base.error_at(
-                data, "to infer this size, give `world` or `cluster`", "mesh", inferred
-            )
+            raise BadValue("to infer this size, give `world` or `cluster`", "mesh", inferred)
         if total % known:
             cause = f"cannot be inferred: {total:,} ranks do not divide by {shape}"
-            raise base.error_at(data, cause, "mesh", inferred)
+            raise BadValue(cause, "mesh", inferred)
     elif world and world != known:
-        raise base.error_at(data, f"it holds {shape} ranks, and the world has {world:,}", "mesh")
+        raise BadValue(f"it holds {shape} ranks, and the world has {world:,}", "mesh")
     elif not world and 0 < capacity < known:
-        raise base.error_at(
-            data, f"{shape} ranks do not fit on the cluster's {capacity:,} GPUs", "mesh"
-        )
+        raise BadValue(f"{shape} ranks do not fit on the cluster's {capacity:,} GPUs", "mesh")
     return Mesh({name: size or total // known for name, size in sizes.items()})
 
 

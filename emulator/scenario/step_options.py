@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field, ValidationInfo, model_validator
 
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.scenario import selections, values
 from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
-from emulator.scenario.document import plain
 from emulator.scenario.selections import Participants, Position, Rank, Ranks, Root
-from emulator.scenario.values import (
-    DTYPE_BYTES,
-    Dtype,
-    Duration,
-    GroupName,
-    NonNegativeInt,
-    ParsedBy,
-    Shape,
-    Size,
-    Text,
-    Timeout,
-)
+from emulator.scenario.values import DTYPE_BYTES, NonNegativeInt, ParsedBy, Text, Timeout
 
 NEIGHBOURS = {"next": 1, "previous": -1}
 ANY_SOURCE = "any"
@@ -82,11 +70,11 @@ def rank_of(peer: Peer | None, members: tuple[int, ...], rank: int) -> int:
     return members[0 if peer is None else peer.place]
 
 
+Fill = Annotated[FillValue, ParsedBy(_fill_value, {"type": ["number", "string", "array"]})]
 NewName = Annotated[str, ParsedBy(_new_name, {"type": "string"})]
 EarlierName = Annotated[str, ParsedBy(_earlier_name, {"type": "string"})]
 Destination = Annotated[Peer, _peer(*NEIGHBOURS)]
 Source = Annotated[Peer, _peer(*NEIGHBOURS, ANY_SOURCE)]
-Data = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 
 
 class Options(ScenarioModel):
@@ -95,7 +83,7 @@ class Options(ScenarioModel):
 
 
 class OnGroup(Options):
-    group: GroupName = DEFAULT_GROUP
+    group: values.GroupName = DEFAULT_GROUP
     """Only its members take the step. A dimension of the mesh is each rank's own group along it."""
 
     @model_validator(mode="after")
@@ -122,14 +110,12 @@ class OnGroup(Options):
 
 
 class WithTensor(OnGroup):
-    shape: Shape | None = None
+    shape: values.Shape | None = None
     """Of one rank's share. Default: one element."""
-    dtype: Dtype = "float32"
-    bytes: Size | None = None
+    dtype: values.Dtype = "float32"
+    bytes: values.Size | None = None
     """In place of a shape."""
-    value: (
-        Annotated[FillValue, ParsedBy(_fill_value, {"type": ["number", "string", "array"]})] | None
-    ) = None
+    value: Fill | None = None
     """A number, a list of them, rank, arange or random. Default: the rank plus one."""
     input: EarlierName | None = None
     """The result of an earlier step, in place of a new tensor."""
@@ -229,7 +215,7 @@ class Receive(Message):
 
 
 class WithObject(OnGroup):
-    value: Data = None
+    value: values.AnyData = None
     """Any data. Default: the rank plus one."""
     name: NewName | None = Field(None, alias="as")
 
@@ -260,7 +246,7 @@ class Wait(Options):
 
 class Compute(Options):
     short_form: ClassVar[str] = "for"
-    length: Duration = Field(alias="for")
+    length: values.Duration = Field(alias="for")
 
 
 class Touch(Options):

@@ -10,24 +10,15 @@ from typing import Annotated, Any
 from pydantic_core import core_schema
 
 from emulator.model.faults.fault import DEFAULT_GROUP, FOREVER
+from emulator.model.tensors import itemsize
 from emulator.model.units import HOUR, MICROSECOND, MILLISECOND, SECOND
 from emulator.scenario import limits
 from emulator.scenario.base import BadValue, Scope, fold_case, shown, unknown
+from emulator.scenario.document import plain
 
-DTYPE_BYTES = {
-    "bool": 1,
-    "uint8": 1,
-    "int8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "float64": 8,
-    "complex64": 8,
-    "complex128": 16,
-}
+_EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
+_FLOATING = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+DTYPE_BYTES = {dtype: itemsize(dtype) for dtype in (*_EXACT, *_FLOATING)}
 _DTYPE_SYNONYMS = {
     **{f"torch.{name}": name for name in DTYPE_BYTES},
     "half": "float16",
@@ -153,11 +144,8 @@ def _timeout(value: object, _: Scope) -> int:
 
 
 def _duration_or_forever(value: object, scope: Scope) -> float:
-    return (
-        FOREVER
-        if fold_case(value) in ("forever", "ever", "for ever")
-        else _positive_duration(value, scope)
-    )
+    is_forever = fold_case(value) in ("forever", "ever", "for ever")
+    return FOREVER if is_forever else _positive_duration(value, scope)
 
 
 def _size(value: object, _: Scope) -> int:
@@ -258,6 +246,7 @@ Fraction = Annotated[float, ParsedBy(fraction, _NUMBER_OR_TEXT)]
 Tolerance = Annotated[float, ParsedBy(_tolerance, {"type": "number", "minimum": 0})]
 Text = Annotated[str, ParsedBy(text, _NUMBER_OR_TEXT)]
 Regex = Annotated[re.Pattern[str], ParsedBy(_regex, {"type": "string", "format": "regex"})]
+AnyData = Annotated[Any, ParsedBy(lambda value, _: plain(value), {})]
 GroupName = Annotated[str, ParsedBy(group_name, {"type": "string"})]
 NewGroupName = Annotated[str, ParsedBy(new_group_name, {"type": "string"})]
 Shape = Annotated[

@@ -124,8 +124,7 @@ def write(path: str | os.PathLike[str], content: SavedReplay) -> None:
 
 def read(path: str) -> SavedReplay:
     try:
-        with open(path, "rb") as opened:
-            return _load(document.decode(opened.read(limits.FILE_BYTES + 1)))
+        return _load(document.read_text(path))
     except OSError as error:
         raise InputError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
     except DocumentError as error:
