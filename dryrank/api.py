@@ -7,9 +7,10 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from dryrank.exploration.result import Exploration, has_a_failing_run
+from dryrank.exploration.result import Exploration, exploration_of
 from dryrank.files.kinds import FileKind
 from dryrank.files.outputs import YAML, OutputFile, check_outputs, files_read_by
 from dryrank.inputs import options, trials
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _DEFAULT_WORLD = 4
+_HARDWARE_ARGUMENTS = {"hardware", "deadline", "time_scale", "share_gpus"}
 
 
 def run(
@@ -95,27 +97,7 @@ def run(
         time_scale: Shortens timeouts and sleeps to this much of their length.
         share_gpus: Put several ranks on a GPU where there are too few.
     """
-    trial = _trial(
-        target,
-        world,
-        backend,
-        seed,
-        faults,
-        isolation,
-        args,
-        nodes,
-        gpus,
-        timeout,
-        teardown,
-        max_restarts,
-        ignore,
-        wall_limit,
-        hash_seeds,
-        spawns,
-        cluster,
-        outside_wait,
-        start_time,
-    )
+    trial = _trial(SimpleNamespace(**locals()))
     return run_trial(trial, _hardware(hardware, deadline, time_scale, share_gpus))
 
 
@@ -163,22 +145,25 @@ def explore(
         ray: The address of a Ray cluster to make them on.
         save: Where to write the failing run as a replay file.
     """
-    from dryrank.exploration.explore import run_exploration
     from dryrank.exploration.runs.harness import make_harness
     from dryrank.exploration.schedules.fault_points import split_faults
-    from dryrank.exploration.search import config
+    from dryrank.exploration.search import config, driver
 
     given, templates = split_faults(options.listed_faults(faults), "the fault")
+    signature = inspect.signature(run)
     for name in as_for_run:
-        options.one_of("argument", name, inspect.signature(_trial).parameters)
-    trial = _trial(target, world, backend, seed, given, isolation, args, **as_for_run)
+        options.one_of("argument", name, signature.parameters.keys() - _HARDWARE_ARGUMENTS)
+    bound = signature.bind(target, world, backend, seed, given, isolation, args, **as_for_run)
+    bound.apply_defaults()
+    trial = _trial(SimpleNamespace(**bound.arguments))
     harness = make_harness(trial, expect, check, compare, varies, _seconds(lag))
     search = config.make_config(runs, _seconds(budget), strategy, templates, sweep, workers, ray)
     check_outputs([OutputFile("`save`", save, FileKind.REPLAY)], files_read_by(trial))
-    exploration, was_interrupted = run_exploration(harness, search)
-    if save is not None and has_a_failing_run(exploration):
+    state = driver.search(harness, search)
+    exploration = exploration_of(state)
+    if save is not None and state.found:
         exploration.save(save)
-    if was_interrupted:
+    if state.was_interrupted:
         raise KeyboardInterrupt(f"interrupted\n\n{exploration}")
     return exploration
 
@@ -201,19 +186,14 @@ def replay(
     `target`, `args`, `check` and `compare` take the place of those that the file names. They are
     needed for what it cannot name, such as a lambda. The rest are as for `run`.
     """
-    from dryrank.exploration.replay import Replay, ReplayOverrides
+    from dryrank.exploration.replay import Replay
 
     saved = Replay(os.fspath(file))
     real = _hardware(hardware, deadline, time_scale, share_gpus)
     args = saved.content.program.args if args is None else args
-    overrides = ReplayOverrides(
-        None if target is None else _program(target, args),
-        check,
-        compare,
-        read_start_time(start_time),
-    )
+    program, start = None if target is None else _program(target, args), read_start_time(start_time)
     with saved.in_its_folder():
-        harness = saved.harness(overrides)
+        harness = saved.harness(program, check, compare, start)
         return saved.run_on_hardware(harness, real) if real else saved.emulate(harness).result
 
 
@@ -232,7 +212,7 @@ def import_dumps(
     """
     from dryrank.running.dump_import import diagnose_dumps
 
-    paths = list(dumps) if isinstance(dumps, Iterable) and not isinstance(dumps, str) else [dumps]
+    paths = options.as_list(dumps)
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError(f"`dumps` must be a path or a list of paths, not {dumps!r}")
     found = diagnose_dumps([os.fspath(path) for path in paths], options.silenced_codes(ignore))
@@ -261,55 +241,37 @@ def _hardware(
     return real if is_wanted else None
 
 
-def _trial(
-    target: object,
-    world: int | None,
-    backend: str | None,
-    seed: int | None,
-    faults: Sequence[object],
-    isolation: str | None,
-    args: Sequence[object],
-    nodes: int | None = None,
-    gpus: int | None = None,
-    timeout: float | timedelta | None = None,
-    teardown: bool | None = None,
-    max_restarts: int | None = None,
-    ignore: Iterable[str] = (),
-    wall_limit: float = DEFAULT_WALL_LIMIT,
-    hash_seeds: int = DEFAULT_HASH_SEEDS,
-    spawns: bool | None = None,
-    cluster: object = None,
-    outside_wait: float = DEFAULT_OUTSIDE_WAIT,
-    start_time: datetime | str | None = None,
-) -> trials.Trial:
-    if isinstance(args, str | bytes) or not isinstance(args, Iterable):
-        raise InputError(f"`args` must be a tuple or a list, not {args!r}")
-    source = _scenario(target)
+def _trial(given: SimpleNamespace) -> trials.Trial:
+    """`given` has every argument of `run`."""
+    if isinstance(given.args, str | bytes) or not isinstance(given.args, Iterable):
+        raise InputError(f"`args` must be a tuple or a list, not {given.args!r}")
+    source = _scenario(given.target)
+    has_no_world = (given.world, source, given.cluster) == (None, None, None)
     settings = trials.RunSettings(
-        world=_DEFAULT_WORLD if (world, source, cluster) == (None, None, None) else world,
-        nodes=nodes,
-        cluster=cluster,
+        world=_DEFAULT_WORLD if has_no_world else given.world,
+        nodes=given.nodes,
+        cluster=given.cluster,
         default_world=_DEFAULT_WORLD,
-        gpus=gpus,
-        backend=None if backend is None else options.backend_named(backend),
-        seed=seed,
-        isolation=isolation,
-        timeout=_seconds(timeout),
-        teardown=teardown,
-        spawns=spawns,
-        max_restarts=max_restarts,
-        faults=options.listed_faults(faults),
-        silenced=options.silenced_codes(ignore),
+        gpus=given.gpus,
+        backend=None if given.backend is None else options.backend_named(given.backend),
+        seed=given.seed,
+        isolation=given.isolation,
+        timeout=_seconds(given.timeout),
+        teardown=given.teardown,
+        spawns=given.spawns,
+        max_restarts=given.max_restarts,
+        faults=options.listed_faults(given.faults),
+        silenced=options.silenced_codes(given.ignore),
         job_options=JobOptions(
-            wall_limit=wall_limit,
-            outside_wait=outside_wait,
-            start_time=read_start_time(start_time),
-            hash_seeds=hash_seeds,
+            wall_limit=given.wall_limit,
+            outside_wait=given.outside_wait,
+            start_time=read_start_time(given.start_time),
+            hash_seeds=given.hash_seeds,
         ),
     )
     if source is None:
-        return trials.trial_of_program(_program(target, args), settings)
-    if args:
+        return trials.trial_of_program(_program(given.target, given.args), settings)
+    if given.args:
         raise InputError("a scenario's arguments go in its own `args`")
     return trials.trial_of_scenario(source, settings)
 

@@ -85,11 +85,11 @@ def judgement_of(result: Result) -> Judgement:
     return Judgement(result.passed, summary, str(result), build_file, result)
 
 
-def by_expectations(hardware: Hardware | None, trial: Trial, echo: Echo | None) -> Judgement:
+def judge_one_run(hardware: Hardware | None, trial: Trial, echo: Echo | None) -> Judgement:
     return judgement_of(run_trial(trial, hardware, echo))
 
 
-def as_a_launcher(trial: Trial, echo: Echo | None) -> Judgement:
+def judge_as_torchrun(trial: Trial, echo: Echo | None) -> Judgement:
     """As under torchrun, a child that the program leaves running lives on, and can print."""
     with console.sharing() as streams:
         # What goes straight to the console is not in the result, where `expect` may look for it.
@@ -98,13 +98,13 @@ def as_a_launcher(trial: Trial, echo: Echo | None) -> Judgement:
         return judgement_of(run_trial(dataclasses.replace(trial, job=job), None, echo))
 
 
-def by_running_twice(trial: Trial, echo: Echo | None) -> Judgement:
+def judge_two_runs(trial: Trial, echo: Echo | None) -> Judgement:
     from dryrank.exploration.determinism import run_twice
 
     return judgement_of(run_twice(trial, echo))
 
 
-def by_comparing(
+def judge_both_modes(
     hardware: Hardware, varies: frozenset[str], trial: Trial, echo: Echo | None
 ) -> Judgement:
     from dryrank.running.comparison import compare

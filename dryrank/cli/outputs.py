@@ -56,7 +56,7 @@ def check_output_options(args: argparse.Namespace, inputs: Iterable[str | Path])
 
 
 @contextlib.contextmanager
-def sparing_the_programs_files(args: argparse.Namespace) -> Iterator[None]:
+def renaming_taken_outputs(args: argparse.Namespace) -> Iterator[None]:
     """Wraps the writing after a run, during which the program may have taken an output's name.
 
     Such an output goes beside the program's file, and an error at the end says so.

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+from typing import Any
 
 from emulator.errors import InputError
-from emulator.model.job import DEFAULT_MASTER_ADDR
+from emulator.model.job import JobOptions
 
 # These say how real processes are started, found and logged, none of which happens here.
 _IGNORED_OPTIONS = [
@@ -33,33 +34,34 @@ _IGNORED_OPTIONS = [
 _IGNORED_SWITCHES = ("--standalone", "--run-path", "--virtual-local-rank")
 
 
-def _spellings(flag: str) -> list[str]:
-    """torchrun takes each flag with hyphens or with underscores."""
-    return list(dict.fromkeys([flag, "--" + flag[2:].replace("-", "_")]))
-
-
 def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as torchrun", "Its other flags are accepted too.")
-    hidden = argparse.SUPPRESS
-    for flags, settings in (
-        (["-n", "--nproc-per-node"], {"metavar": "N", "help": "ranks on each node"}),
-        (["--nnodes"], {"metavar": "N", "help": "nodes, all of them emulated here"}),
-        (["-m", "--module"], {"action": "store_true", "help": "TARGET is a module, as python -m"}),
-        (["--master-addr"], {"default": DEFAULT_MASTER_ADDR, "help": hidden}),
-        (["--master-port"], {"type": int, "help": hidden}),
-        (
-            ["--max-restarts"],
-            {"metavar": "N", "type": int, "help": "start all ranks anew after a failure, N times"},
-        ),
-        (["--rdzv-id"], {"default": "none", "help": hidden}),
-        (["--role"], {"default": "default", "help": hidden}),
-        (["--no-python"], {"action": "store_true", "help": hidden}),
-        (["-r", "--redirects"], {"help": hidden}),
-        (["-t", "--tee"], {"help": hidden}),
-        *(([flag], {"help": hidden}) for flag in _IGNORED_OPTIONS),
-        *(([flag], {"action": "store_true", "help": hidden}) for flag in _IGNORED_SWITCHES),
-    ):
-        group.add_argument(*flags[:-1], *_spellings(flags[-1]), **settings)  # type: ignore[arg-type]
+
+    def add(*flags: str, help: str = argparse.SUPPRESS, **settings: Any) -> None:
+        """torchrun takes each long flag with hyphens or with underscores."""
+        underscored = "--" + flags[-1][2:].replace("-", "_")
+        group.add_argument(*dict.fromkeys([*flags, underscored]), help=help, **settings)
+
+    add("-n", "--nproc-per-node", metavar="N", help="ranks on each node")
+    add("--nnodes", metavar="N", help="nodes, all of them emulated here")
+    add("-m", "--module", action="store_true", help="TARGET is a module, as python -m")
+    add("--master-addr", default=JobOptions.master_addr)
+    add("--master-port", type=int)
+    add(
+        "--max-restarts",
+        metavar="N",
+        type=int,
+        help="start all ranks anew after a failure, N times",
+    )
+    add("--rdzv-id", default=JobOptions.run_id)
+    add("--role", default=JobOptions.role)
+    add("--no-python", action="store_true")
+    add("-r", "--redirects")
+    add("-t", "--tee")
+    for flag in _IGNORED_OPTIONS:
+        add(flag)
+    for flag in _IGNORED_SWITCHES:
+        add(flag, action="store_true")
 
 
 def ranks_per_node(text: str) -> int:

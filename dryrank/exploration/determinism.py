@@ -5,9 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.harness import Harness
-from dryrank.exploration.runs.run import ExploredRun, run_case, run_with
-from dryrank.exploration.schedules.shrinking import Case
+from dryrank.exploration.runs.harness import Case, ExploredRun, Harness
 from dryrank.exploration.schedules.strategies import SeededScheduler
 from dryrank.inputs.trials import Trial
 from dryrank.result import Result
@@ -20,13 +18,13 @@ def run_twice(trial: Trial, echo: Echo | None) -> Result:
     """Both runs have the schedule that the job's seed gives to `dryrank run`."""
     harness, scheduler = Harness(trial, lag=0), SeededScheduler(trial.job.seed)
     with keep_warm():
-        first = run_with(harness, scheduler, Case(), echo=echo, logs_events=True)
+        first = harness.run(Case(), echo=echo, scheduler=scheduler)
         return check_second_run(harness, first, first.result)
 
 
 def check_second_run(harness: Harness, first: ExploredRun, result: Result) -> Result:
     """Returns `result`, marked as failed unless a second run of `first`'s case is the same."""
-    second = run_case(harness, first.case)
+    second = harness.run(first.case)
     difference = schedule_diff.describe_nondeterminism(first, second)
     if difference := difference or _describe_other_results(first, second):
         unmet = [*result.unmet, f"the program is not deterministic: {difference}"]

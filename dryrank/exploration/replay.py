@@ -7,21 +7,18 @@ import dataclasses
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dryrank.exploration.replay_files import naming, recording, schema
+from dryrank.exploration.replay_files import recording, schema
 from dryrank.exploration.replay_files.schema import SavedFunction, SavedReplay, SavedRun
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.harness import Harness, make_harness
+from dryrank.exploration.runs.harness import Case, ExploredRun, Harness, make_harness, with_faults
 from dryrank.exploration.runs.hash_seeds import HashSeedDetector
-from dryrank.exploration.runs.races import RaceDetector, run_recording_clocks
-from dryrank.exploration.runs.run import ExploredRun, run_case, with_faults
+from dryrank.exploration.runs.races import RaceDetector
 from dryrank.exploration.schedules.departures import Departure
-from dryrank.exploration.schedules.shrinking import Case
 from dryrank.inputs import options, trials
-from dryrank.inputs.targets import find_entry, find_module, find_script
+from dryrank.inputs.targets import find_entry, find_module, find_script, load_function
 from dryrank.report import sentences, text
 from dryrank.result import Result
 from dryrank.running.execution import run_trial
@@ -32,16 +29,6 @@ from emulator.model.dates import read_start_time
 from emulator.model.job import Function, JobOptions, Script
 from emulator.runtime.output import Echo
 from hwmode.settings import Hardware
-
-
-@dataclass(frozen=True)
-class ReplayOverrides:
-    """Replaces what the file names, or supplies what it cannot name, such as a lambda."""
-
-    program: Script | Function | None = None
-    check: Callable[[Result], object] | None = None
-    compare: Callable[[Result, Result], object] | None = None
-    start_time: int | None = None
 
 
 class ReplayOutcome(NamedTuple):
@@ -68,14 +55,21 @@ class Replay:
         finally:
             os.chdir(here)
 
-    def harness(self, overrides: ReplayOverrides) -> Harness:
+    def harness(
+        self,
+        program: Script | Function | None = None,
+        check: Callable[[Result], object] | None = None,
+        compare: Callable[[Result, Result], object] | None = None,
+        start_time: int | None = None,
+    ) -> Harness:
+        """The arguments replace what the file names, or supply what it cannot, such as a lambda."""
         saved = self.content.options
         try:
             harness = make_harness(
-                self._trial(overrides.program, self.start_time(overrides.start_time)),
+                self._trial(program, self.start_time(start_time)),
                 saved.expect,
-                overrides.check or self._load_function(saved.check, "check"),
-                overrides.compare or self._load_function(saved.compare, "compare"),
+                check or self._load_function(saved.check, "check"),
+                compare or self._load_function(saved.compare, "compare"),
                 saved.varies,
                 saved.lag,
             )
@@ -89,7 +83,7 @@ class Replay:
     ) -> Callable[..., Any] | None:
         if function is None:
             return None
-        return naming.load_function(function.name, self._import_folder(function, argument))
+        return load_function(function.name, self._import_folder(function, argument))
 
     def _import_folder(self, function: SavedFunction, argument: str) -> Path:
         if function.path is None:
@@ -107,14 +101,10 @@ class Replay:
 
     def _trial(self, program: Script | Function | None, start_time: int | None) -> trials.Trial:
         saved, scenario = self.content.options, self.content.program.scenario
-        job_options = saved.model_dump(include=set(recording.JOB_OPTIONS), exclude_none=True)
         settings = trials.RunSettings(
-            **{name: getattr(saved, name) for name in recording.SETTINGS},
-            cluster=saved.cluster,
-            spawns=saved.spawns,
-            faults=saved.faults,
+            **saved.values_for(trials.RunSettings),
             silenced=options.silenced_codes(saved.ignore),
-            job_options=JobOptions(**job_options, start_time=start_time),
+            job_options=JobOptions(**saved.values_for(JobOptions), start_time=start_time),
         )
         if settings.backend is not None:
             options.backend_named(settings.backend)
@@ -145,8 +135,8 @@ class Replay:
 
     def emulate(self, harness: Harness, echo: Echo | None = None) -> ReplayOutcome:
         *compared, last = map(self._case, self.content.runs)  # a race has two runs
-        runs = [run_recording_clocks(harness, case) for case in compared]
-        runs.append(run_case(harness, last, echo=echo))
+        runs = [harness.run_recording_clocks(case) for case in compared]
+        runs.append(harness.run(last, echo=echo))
         result = next((run.result for run in reversed(runs) if run.failure), runs[-1].result)
         if compared and result.passed:
             detector = (HashSeedDetector if last.hash_seeds else RaceDetector)(harness, runs[0])

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from dryrank.exploration.runs import hash_seeds, schedule_diff
 from dryrank.exploration.runs.failing_run import FailingRun
+from dryrank.exploration.runs.harness import Case
 from dryrank.exploration.schedules.fault_points import FaultPoint
-from dryrank.exploration.schedules.shrinking import Case
 from dryrank.exploration.schedules.strategies import PCT_DEPTHS, pct_bound
 from dryrank.exploration.search.state import SearchState, SweepOutcome
 from dryrank.report import text as report

@@ -6,6 +6,7 @@ import difflib
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from emulator.backends.registry import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
@@ -27,9 +28,17 @@ def one_of(name: str, value: object, allowed: Collection[str]) -> str:
     raise InputError(f"unknown {name} {value!r}; {hint}")
 
 
+def as_list(value: Any) -> list[Any]:
+    """Takes an argument that may be one item or several."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def some_of(name: str, values: Iterable[str] | str, allowed: Collection[str]) -> frozenset[str]:
+    return frozenset(one_of(name, value, allowed) for value in as_list(values))
+
+
 def silenced_codes(codes: Iterable[str] | str) -> frozenset[str]:
-    listed = codes if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
-    return frozenset(one_of("finding code", code, CODES) for code in listed)
+    return some_of("finding code", codes, CODES)
 
 
 def listed_faults(faults: object) -> list[object]:
@@ -86,8 +95,6 @@ def check_timeout(timeout: object) -> None:
 
 
 def check_job(job: Job) -> Job:
-    check_count("world", job.world)
-    check_count("nodes", job.nodes)
     check_count("hash_seeds", job.options.hash_seeds)
     if job.world % job.nodes:
         raise InputError(f"{job.world} ranks do not divide among {job.nodes} nodes")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import importlib.util
+import operator
 import os
 import re
 import symtable
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import Any
 
 from dryrank.inputs import name_clash
 from dryrank.inputs.options import one_of
@@ -51,6 +54,37 @@ def find_entry(entry: str, folder: Path) -> EntryPoint:
     if not has_dynamic_names:
         one_of(f"function in {module}:", name.partition(".")[0], names)
     return EntryPoint(home, module, name, str(spec.origin))
+
+
+def load_function(text: str, folder: Path) -> Callable[..., Any]:
+    """Executes the module of `module:function` in this process, and returns the function."""
+    entry = find_entry(text, folder)
+    spec = importlib.util.spec_from_file_location(entry.module, entry.file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    try:
+        with _importing(entry, module):
+            spec.loader.exec_module(module)
+        function: Callable[..., Any] = operator.attrgetter(entry.name)(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{text} cannot be loaded: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise InputError(f"{text} is not a function")
+    return function
+
+
+@contextlib.contextmanager
+def _importing(entry: EntryPoint, module: Any) -> Iterator[None]:
+    """The module is in sys.modules only while it executes, since another may have its name."""
+    was_added = sys.modules.setdefault(entry.module, module) is module
+    sys.path.insert(0, entry.folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(entry.folder)
+        if was_added:
+            del sys.modules[entry.module]
 
 
 def find_module(name: str, args: Sequence[str]) -> Script:

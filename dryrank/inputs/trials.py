@@ -66,16 +66,17 @@ class Trial:
     loaded: LoadedScenario | None = None
     expect: Expect | None = None  # the scenario's, or a marked test's
 
+    def with_job(self, **changes: Any) -> Trial:
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, **changes))
+
     def keeping_every_call(self) -> Trial:
-        return dataclasses.replace(self, job=dataclasses.replace(self.job, keeps_every_call=True))
+        return self.with_job(keeps_every_call=True)
 
 
 def trial_of_program(program: Script | Function, settings: RunSettings) -> Trial:
-    job = (
-        _job(program, settings)
-        if settings.cluster is None
-        else _job_on_a_cluster(program, settings)
-    )
+    _check_counts(settings)
+    make_job = _job if settings.cluster is None else _job_on_a_cluster
+    job = make_job(program, settings)
     if settings.faults:
         from emulator.scenario.base import Scope  # late, as it brings pydantic along
 
@@ -95,7 +96,6 @@ def _job_on_a_cluster(program: Script | Function, settings: RunSettings) -> Job:
     """With no world given, the ranks fill the cluster."""
     from emulator.scenario import cluster  # late, as it brings pydantic along
 
-    _check_counts(settings)
     keys = cluster.read_cluster(settings.cluster, "the cluster")
     nodes, gpus = cluster.shape(keys, settings.world or 1)
     nodes = settings.nodes or nodes
@@ -190,12 +190,11 @@ def _job(program: Script | Function, settings: RunSettings) -> Job:
 
 def _with_spawning(job: Job, settings: RunSettings) -> Job:
     script = job.program
-    is_possible = job.nodes == 1 and not job.max_restarts
-    if settings.spawns and not (is_possible and isinstance(script, Script)):
-        raise InputError("only a script can spawn its ranks, on one node and without restarts")
-    if not (is_possible and isinstance(script, Script)) or settings.spawns is False:
+    if not isinstance(script, Script) or job.nodes > 1 or job.max_restarts:
+        if settings.spawns:
+            raise InputError("only a script can spawn its ranks, on one node and without restarts")
         return job
-    if not (settings.spawns or starts_its_own_ranks(script, job.world)):
+    if settings.spawns is False or not (settings.spawns or starts_its_own_ranks(script, job.world)):
         return job
     return dataclasses.replace(
         job,

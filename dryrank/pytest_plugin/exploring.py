@@ -15,8 +15,7 @@ from dryrank.exploration import summary
 from dryrank.exploration.replay import Replay, notes_on
 from dryrank.exploration.replay_files import recording
 from dryrank.exploration.replay_files.schema import SavedProgram
-from dryrank.exploration.runs.harness import Harness
-from dryrank.exploration.runs.run import ExploredRun
+from dryrank.exploration.runs.harness import ExploredRun, Harness
 from dryrank.exploration.schedules.departures import DEFAULT_LAG, ReplayScheduler
 from dryrank.exploration.search import driver
 from dryrank.exploration.search.config import SearchConfig

@@ -44,7 +44,7 @@ class ReplayItem(pytest.Item):
         if (test := saved.content.program.test) is not None:
             return self._replay_test(test)
         with SessionRunner.of(self.config).session_context(is_real=False), saved.in_its_folder():
-            replayed = saved.emulate(saved.harness(replay.ReplayOverrides()))
+            replayed = saved.emulate(saved.harness())
             text = replay.describe(replayed)
         reporting.show_output(self, replayed.result)
         if replayed.result.passed:

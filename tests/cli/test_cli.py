@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -7,6 +8,9 @@ import time
 
 import psutil
 import pytest
+
+from dryrank.cli.arguments import parse
+from emulator.backends.registry import BACKEND_NAMES
 
 HANGS = """
     import torch.distributed as dist
@@ -52,8 +56,6 @@ def test_torchruns_flags_are_taken_and_the_rest_is_the_scripts(dryrank, script):
 
 def test_every_flag_of_the_installed_torchrun_is_known():
     from torch.distributed.run import get_args_parser
-
-    from dryrank.cli.arguments import parse
 
     for action in get_args_parser()._actions[1:]:
         for flag in action.option_strings:
@@ -126,6 +128,14 @@ def test_help_needs_no_torch_and_no_part_of_a_run():
     assert "argparse" in imported
     assert imported.isdisjoint({"torch", "pydantic", "networkx"})
     assert imported.isdisjoint({"emulator.backends", "emulator.diagnosis", "emulator.engine"})
+
+
+def test_help_names_every_backend(capsys):
+    """The names are written out, since the help may not import the backends."""
+    with pytest.raises(SystemExit):
+        parse(["run", "--help"])
+    text = re.sub(r"-\n\s*", "-", capsys.readouterr().out)
+    assert set(BACKEND_NAMES) <= set(re.findall(r"[\w-]+", text))
 
 
 @pytest.mark.parametrize(

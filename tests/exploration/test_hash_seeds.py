@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 
 import dryrank
-from dryrank.exploration.schedules.shrinking import Case, shrink
+from dryrank.exploration.runs.failing_run import smaller_cases
+from dryrank.exploration.runs.harness import Case
 from tests.exploration import set_programs
 from tests.exploration.set_programs import (
     NAMES,
@@ -152,8 +153,10 @@ def test_seeds_that_the_user_has_made_alike_stay_so(options, monkeypatch):
 
 
 def test_shrinking_leaves_one_rank_that_differs():
-    def attempt(case):
-        return case if case.hash_seeds[2] != case.hash_seeds[3] else None
+    def fails(case):
+        return case.hash_seeds[2] != case.hash_seeds[3]
 
-    *_, last = shrink(Case(hash_seeds=(1, 2, 3, 4, 5)), attempt)
+    last, tried = Case(hash_seeds=(1, 2, 3, 4, 5)), set()
+    while smaller := [case for case in smaller_cases(last) if fails(case) and case not in tried]:
+        tried.add(last := smaller[0])
     assert last.hash_seeds == (1, 1, 3, 1, 1)

@@ -14,19 +14,15 @@ from dryrank.cli import outputs, run_options
 from dryrank.cli.judgement import Judgement, ScenarioRun, exit_status
 from dryrank.cli.progress_bars import exploration_bar
 from dryrank.cli.terminal import ExitStatus, print_err
-from dryrank.exploration.explore import run_exploration
-from dryrank.exploration.replay_files import naming
-from dryrank.exploration.result import (
-    Exploration,
-    exploration_file,
-    has_a_failing_run,
-    write_replay_file,
-)
+from dryrank.exploration.result import exploration_file, exploration_of, write_replay_file
 from dryrank.exploration.runs.harness import Harness, make_harness
 from dryrank.exploration.schedules.fault_points import split_faults
 from dryrank.exploration.search.config import SearchConfig, make_config
+from dryrank.exploration.search.driver import search
+from dryrank.exploration.search.state import SearchState
 from dryrank.files.outputs import files_read_by
 from dryrank.inputs import options
+from dryrank.inputs.targets import load_function
 from emulator.errors import InputError
 from emulator.scenario import document
 
@@ -35,27 +31,28 @@ def execute(args: argparse.Namespace) -> ExitStatus:
     config, harness, began = _config(args), _harness(args), monotonic()
     outputs.check_output_options(args, files_read_by(harness.trial))
     with exploration_bar(config.budget) as on_progress:
-        exploration, was_interrupted = run_exploration(harness, config, on_progress)
-    text = f"interrupted\n\n{exploration}" if was_interrupted else str(exploration)
+        state = search(harness, config, on_progress)
+    exploration = exploration_of(state)
+    text = f"interrupted\n\n{exploration}" if state.was_interrupted else str(exploration)
     print_err(text)
     summary = "ok" if exploration.passed else text.partition("\n")[0]
     build_file = functools.partial(exploration_file, exploration)
     judgement = Judgement(exploration.passed, summary, text, build_file, exploration.result)
-    with outputs.sparing_the_programs_files(args):
-        if has_a_failing_run(exploration):
-            _save_failing_run(exploration, args)
+    with outputs.renaming_taken_outputs(args):
+        if state.found:
+            _save_failing_run(state, args)
         run = ScenarioRun.judged(harness.trial.name, harness.trial.name, judgement, began)
         outputs.write_result_files(args, build_file)
         outputs.write_junit(args, [run], "dryrank explore")
-    return ExitStatus.INTERRUPTED if was_interrupted else exit_status(run.status)
+    return ExitStatus.INTERRUPTED if state.was_interrupted else exit_status(run.status)
 
 
-def _save_failing_run(exploration: Exploration, args: argparse.Namespace) -> None:
+def _save_failing_run(state: SearchState, args: argparse.Namespace) -> None:
     if args.save is None:
         command = ["explore", "--save", "found.replay.json", *args.argv[1:]]
         print_err(f"\nReproduce and keep: dryrank {shlex.join(command)}")
         return
-    for notice in write_replay_file(exploration, args.save):
+    for notice in write_replay_file(state, args.save):
         print_err(f"\nnote: {notice}")
     words = ["--", args.save] if args.save.startswith("-") else [args.save]
     print_err(f"\nReproduce: dryrank replay {shlex.join(words)}")
@@ -96,6 +93,6 @@ def _harness(args: argparse.Namespace) -> Harness:
 
 def _load_function(flag: str, name: str | None) -> Callable[..., Any] | None:
     try:
-        return None if name is None else naming.load_function(name, Path())
+        return None if name is None else load_function(name, Path())
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None

@@ -11,7 +11,7 @@ from dryrank.cli.judgement import ScenarioRun, exit_status, judgement_of
 from dryrank.cli.rank_output import echo_for, print_diagnosis
 from dryrank.cli.terminal import ExitStatus
 from dryrank.exploration.determinism import check_second_run
-from dryrank.exploration.replay import Replay, ReplayOverrides, describe
+from dryrank.exploration.replay import Replay, describe
 from dryrank.exploration.replay_files import recording
 from dryrank.files.outputs import files_read_by
 from emulator.errors import InputError
@@ -23,7 +23,7 @@ def execute(args: argparse.Namespace) -> ExitStatus:
         raise InputError("a real run does not repeat, so --save and --twice do not apply to it")
     saved, hardware = Replay(args.file), run_options.hardware_of(args)
     with saved.in_its_folder():
-        harness = saved.harness(ReplayOverrides(start_time=read_start_time(args.start_time)))
+        harness = saved.harness(start_time=read_start_time(args.start_time))
         inputs = files_read_by(harness.trial)
     outputs.check_output_options(args, inputs)  # --save may replace the file that is replayed
     began = monotonic()
@@ -37,7 +37,7 @@ def execute(args: argparse.Namespace) -> ExitStatus:
                 result = check_second_run(harness, replayed.runs[-1], replayed.result)
                 replayed = replayed._replace(result=result)
             result, text = replayed.result, describe(replayed)
-    with outputs.sparing_the_programs_files(args):
+    with outputs.renaming_taken_outputs(args):
         if target := args.save and Path(args.save).resolve():
             with saved.in_its_folder():
                 notes = recording.save(target, harness, replayed.runs, result)

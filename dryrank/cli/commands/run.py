@@ -35,7 +35,7 @@ def _run_one(args: argparse.Namespace, trial: Trial) -> ExitStatus:
     try:
         _print_run(args, trial, run, echo)
     finally:
-        with outputs.sparing_the_programs_files(args):
+        with outputs.renaming_taken_outputs(args):
             if run.judgement is not None:
                 outputs.write_result_files(args, run.judgement.build_file)
                 outputs.write_recorder_dumps(args, run.judgement.result)
@@ -57,7 +57,7 @@ def _run_suite(args: argparse.Namespace, settings: RunSettings) -> ExitStatus:
     finally:
         if runs:
             print_out(suite.render_totals(runs, monotonic() - began))
-            with outputs.sparing_the_programs_files(args):
+            with outputs.renaming_taken_outputs(args):
                 outputs.write_result_files(args, lambda: suite.suite_file(runs))
                 outputs.write_junit(args, runs, _title(args))
     return exit_status(*(run.status for run in runs))
@@ -68,16 +68,15 @@ def _choose_judge(args: argparse.Namespace, is_suite: bool) -> judgement.Judge:
     if args.command == "run" and args.twice:
         if hardware is not None:
             raise InputError("a real run does not repeat, so --twice does not apply to it")
-        return judgement.by_running_twice
+        return judgement.judge_two_runs
     if hardware is None and not is_suite:
-        return judgement.as_a_launcher
+        return judgement.judge_as_torchrun
     if hardware is None or args.command == "run":
-        return functools.partial(judgement.by_expectations, hardware)
+        return functools.partial(judgement.judge_one_run, hardware)
     from emulator.scenario.model import ASPECTS
 
-    names = run_options.comma_separated(args.varies)
-    varies = frozenset(options.one_of("aspect", name, ASPECTS) for name in names)
-    return functools.partial(judgement.by_comparing, hardware, varies)
+    varies = options.some_of("aspect", run_options.comma_separated(args.varies), ASPECTS)
+    return functools.partial(judgement.judge_both_modes, hardware, varies)
 
 
 def _print_run(args: argparse.Namespace, trial: Trial, run: ScenarioRun, echo: Echo | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
@@ -11,39 +12,30 @@ from typing import Any
 
 import xxhash
 
-from dryrank.exploration.replay_files import naming, schema
+from dryrank.exploration.replay_files import schema
 from dryrank.exploration.replay_files.schema import (
     SavedDeparture,
+    SavedFunction,
     SavedOptions,
     SavedProgram,
     SavedReplay,
     SavedRun,
 )
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.harness import Harness
-from dryrank.exploration.runs.run import ExploredRun, main_finding
+from dryrank.exploration.runs.harness import ExploredRun, Harness, main_finding
 from dryrank.exploration.schedules.event_log import LoggedEvent
 from dryrank.inputs import trials
 from dryrank.result import Result
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row
-from emulator.model.job import Job, JobOptions
+from emulator.errors import InputError
+from emulator.model.job import EntryPoint, Job, JobOptions, Script
 from emulator.model.units import to_seconds
 
-# The options in a file: these go through trials.RunSettings, and the rest straight to the Job.
-SETTINGS = (
-    "world",
-    "nodes",
-    "gpus",
-    "seed",
-    "backend",
-    "isolation",
-    "timeout",
-    "teardown",
-    "max_restarts",
-)
+# Fields of Job and of JobOptions that are saved where they differ from the default.
 # The start time is saved apart from the options.
-JOB_OPTIONS = [field.name for field in fields(JobOptions) if field.name != "start_time"]
+_JOB_FIELDS = ("seed", "backend", "timeout", "teardown", "max_restarts")
+_JOB_OPTIONS = [field.name for field in fields(JobOptions) if field.name != "start_time"]
 
 _MAX_EVENTS = 4000
 _MAX_EXPLAINED = 20  # the departures of a longer schedule are saved with an empty `means`
@@ -64,8 +56,8 @@ def save(
         dryrank="replay",
         format=schema.FORMAT,
         finding=summary or "none",
-        program=program or naming.name_program(harness.trial, folder),
-        folder=naming.relative(os.curdir, folder),
+        program=program or _name_program(harness.trial, folder),
+        folder=_relative(os.curdir, folder),
         start_time=result.start_time,
         options=_options(harness, folder),
         faults=list(runs[-1].case.faults),
@@ -87,6 +79,56 @@ def _possible_secrets(program: SavedProgram) -> Iterator[str]:
         yield "the scenario, with its arguments and variables"
 
 
+def _relative(path: str | os.PathLike[str], base: Path) -> str:
+    """The path stays absolute if it shares only the root with `base`: they won't move together."""
+    path = os.path.realpath(path)
+    share_only_root = os.path.commonpath([path, base]) == base.anchor
+    return path if share_only_root else os.path.relpath(path, base)
+
+
+def _is_plain_data(value: object) -> bool:
+    try:
+        return repr(json.loads(json.dumps(value, allow_nan=False))) == repr(value)
+    except (TypeError, ValueError):
+        return False
+
+
+def _name_program(trial: trials.Trial, base: Path) -> SavedProgram:
+    program, loaded = trial.job.program, trial.loaded
+    if loaded is not None and loaded.is_a_file:
+        return SavedProgram(scenario=_relative(loaded.file, base))
+    if loaded is not None:
+        if not _is_plain_data(loaded.data):
+            raise InputError("a scenario that holds more than plain data cannot be saved")
+        return SavedProgram(scenario=loaded.data)
+    if isinstance(program, Script) and program.module:
+        return SavedProgram(module=program.module, args=list(program.args))
+    if isinstance(program, Script):
+        return SavedProgram(script=_relative(program.path, base), args=list(program.args))
+    named = _name_function(program.call, base)
+    if _is_plain_data(args := list(program.args)):
+        return SavedProgram(function=named, args=args)
+    return SavedProgram(function=SavedFunction(name=named.name))
+
+
+def _name_function(function: Any, base: Path) -> SavedFunction:
+    if isinstance(function, EntryPoint):
+        return SavedFunction(
+            name=f"{function.module}:{function.name}", path=_relative(function.folder, base)
+        )
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    namespace = getattr(function, "__globals__", {})
+    file = Path(namespace.get("__file__") or "")
+    if namespace.get(name) is not function or file.suffix != ".py":
+        return SavedFunction(name=name)
+    module_path, location = namespace["__name__"].split("."), file.resolve().with_suffix("")
+    location = location.parent if location.name == "__init__" else location
+    if list(location.parts[-len(module_path) :]) != module_path:
+        module_path = [location.name]  # run as __main__, or loaded under another name
+    folder = location.parents[len(module_path) - 1]
+    return SavedFunction(name=f"{'.'.join(module_path)}:{name}", path=_relative(folder, base))
+
+
 def _options(harness: Harness, folder: Path) -> SavedOptions:
     """Leaves out the scenario's own values and the defaults, so that later edits take effect."""
     trial, job = harness.trial, harness.trial.job
@@ -97,7 +139,8 @@ def _options(harness: Harness, folder: Path) -> SavedOptions:
             source, trials.RunSettings(world=job.world, nodes=job.nodes)
         )
         default, silenced = scenario.job, silenced - scenario.silenced
-    values = _changed(SETTINGS, job, default) | _changed(JOB_OPTIONS, job.options, default.options)
+    values = _changed(_JOB_FIELDS, job, default)
+    values |= _changed(_JOB_OPTIONS, job.options, default.options)
     values.update(world=job.world, nodes=job.nodes, gpus=job.gpus, isolation=job.isolation.value)
     if job.cluster not in (None, default.cluster):
         values["cluster"] = job.cluster and job.cluster.written
@@ -111,8 +154,8 @@ def _options(harness: Harness, folder: Path) -> SavedOptions:
         ignore=sorted(silenced),
         varies=sorted(harness.varies),
         expect=harness.expect,
-        check=harness.check and naming.name_function(harness.check, folder),
-        compare=harness.compare and naming.name_function(harness.compare, folder),
+        check=harness.check and _name_function(harness.check, folder),
+        compare=harness.compare and _name_function(harness.compare, folder),
         lag=to_seconds(harness.lag),
     )
 

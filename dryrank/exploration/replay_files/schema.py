@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 from typing import Annotated, Any, Literal
@@ -70,6 +71,11 @@ class SavedOptions(_Section):
     check: SavedFunction | None = None
     compare: SavedFunction | None = None
     lag: Annotated[float, Field(ge=0, le=limits.SECONDS)]
+
+    def values_for(self, record: type) -> dict[str, Any]:
+        """Returns the options that are set, and that this dataclass has a field for."""
+        names = {field.name for field in dataclasses.fields(record)}
+        return {name: value for name, value in self if name in names and value is not None}
 
 
 class SavedDeparture(_Section):

@@ -13,12 +13,10 @@ import numpy as np
 
 from dryrank.exploration.runs import schedule_diff
 from dryrank.exploration.runs.failing_run import FailingRun
-from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.harness import Case, ExploredRun, Harness
 from dryrank.exploration.runs.outputs import OutputPart
 from dryrank.exploration.runs.races import CODE, Race, RaceDetector, result_of
-from dryrank.exploration.runs.run import ExploredRun, run_case
 from dryrank.exploration.schedules.received_values import Array, ReceiveSite
-from dryrank.exploration.schedules.shrinking import Case
 from dryrank.running.values import brief
 from emulator.diagnosis.findings import Finding, Row
 from emulator.launch import server_ranks
@@ -65,7 +63,7 @@ class HashSeedDetector(RaceDetector):
         job = self.harness.trial.job
         for case in (Case(hash_seeds=(seed,) * job.world) for seed in _seeds(job)):
             if case not in self._control_runs:
-                self._control_runs[case] = run_case(self.harness, case)
+                self._control_runs[case] = self.harness.run(case)
             yield self._control_runs[case]
 
     def why_any_seed_fails(self, run: ExploredRun, usual: ExploredRun) -> str | None:
@@ -83,7 +81,7 @@ class HashSeedDetector(RaceDetector):
         # A check or an expectation may fail only because of the order of what is printed.
         if not _has_another_outcome(run, usual) and any(c.failure for c in self._controls()):
             return None
-        repeats = run_case(self.harness, run.case).failure is not None
+        repeats = self.harness.run(run.case).failure is not None
         return FailingRun(run, run.result, number, repeats=repeats)
 
     def _parts_that_differ(self, one: ExploredRun, other: ExploredRun) -> Iterator[OutputPart]:
@@ -113,7 +111,7 @@ class HashSeedDetector(RaceDetector):
 
     def confirm(self, race: Race) -> Race | None:
         for _ in range(_REPEATS):
-            self.learn_noise(race.run, run_case(self.harness, race.run.case))
+            self.learn_noise(race.run, self.harness.run(race.run.case))
         parts = [part for part in race.parts if part not in self.noise]
         return race._replace(parts=parts) if parts else None
 

@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dryrank.exploration.runs import schedule_diff
-from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.harness import ExploredRun, Harness
 from dryrank.exploration.runs.outputs import OutputPart
-from dryrank.exploration.runs.run import ExploredRun, run_case
-from dryrank.exploration.schedules.shrinking import Case
 from dryrank.report.findings import public_finding
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.result import Result
@@ -80,7 +78,7 @@ class RaceDetector:
         """Returns the parts that differ even when the ranks get the plain run's clock readings."""
         compared, parts = run, self._differences(self.plain, run)
         if parts and self.plain.clock_replay.readings:
-            compared = run_case(self.harness, run.case, self.plain.clock_replay)
+            compared = self.harness.run(run.case, self.plain.clock_replay)
             parts = self._differences(self.plain, compared)
         return Race(run, compared, parts) if parts else None
 
@@ -88,7 +86,7 @@ class RaceDetector:
         """Repeats both schedules, and keeps the parts that each gives the same every time."""
         self.noise.update(self._parts_due_to_polling(race))
         for _, first in itertools.product(range(_REPEATS), (self.plain, race.compared)):
-            again = run_case(self.harness, first.case, self.plain.clock_replay)
+            again = self.harness.run(first.case, self.plain.clock_replay)
             self.learn_noise(first, again)
             if self.noise.issuperset(race.parts) or again.result.outcome != "ok":
                 return None
@@ -105,7 +103,7 @@ class RaceDetector:
         """
         if not (ours := self.plain.clock_replay.readings):
             return set()
-        theirs = run_recording_clocks(self.harness, race.run.case).clock_replay.readings
+        theirs = self.harness.run_recording_clocks(race.run.case).clock_replay.readings
         stopped = {
             place: [(one or other)[0]] * max(len(one), len(other))
             for place in ours.keys() | theirs.keys()
@@ -114,7 +112,7 @@ class RaceDetector:
         if not stopped:
             return set()
         instrumentation = Instrumentation(readings={**ours, **stopped})
-        runs = [run_case(self.harness, run.case, instrumentation) for run in (self.plain, race.run)]
+        runs = [self.harness.run(run.case, instrumentation) for run in (self.plain, race.run)]
         if any(run.result.outcome != "ok" for run in runs):
             return set()
         return set(race.parts).difference(self._differences(*runs))
@@ -157,7 +155,3 @@ class RaceDetector:
 
 def result_of(ranks: list[int]) -> str:
     return f"the result of {wording.ranks(ranks)}" if ranks else "the result"
-
-
-def run_recording_clocks(harness: Harness, case: Case) -> ExploredRun:
-    return run_case(harness, case, Instrumentation())

@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dryrank.exploration.runs.run import ExploredRun
+from dryrank.exploration.runs.harness import ExploredRun
 from dryrank.exploration.schedules.departures import Departure
 from dryrank.exploration.schedules.event_log import LoggedEvent
 from dryrank.report import text as report

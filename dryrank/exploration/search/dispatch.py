@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from dryrank.exploration.runs.failing_run import FailingRun
-from dryrank.exploration.runs.run import run_case
-from dryrank.exploration.schedules.shrinking import Case
-from dryrank.exploration.search.baseline import Baseline, check_still_passes
+from dryrank.exploration.runs.harness import Case
+from dryrank.exploration.search.baseline import check_still_passes
 from dryrank.exploration.search.plans import PlanRunner, RunPlan, RunReport
 from dryrank.exploration.search.state import SearchState, StopSearch
 from dryrank.exploration.workers import local, on_ray
@@ -25,9 +24,9 @@ class RunsInterfere(Exception):
 
 
 class Dispatcher:
-    def __init__(self, state: SearchState, baseline: Baseline) -> None:
+    def __init__(self, state: SearchState) -> None:
         self.reserved_runs = 0  # kept back from the limit, for a later stage of the search
-        self._state, self._baseline = state, baseline
+        self._state = state
         self._started: local.Executor | None = None
 
     def run_all(self, plans: Iterable[RunPlan]) -> Iterator[tuple[RunPlan, RunReport]]:
@@ -63,7 +62,7 @@ class Dispatcher:
         if self._started is None:
             state, config = self._state, self._state.config
             runner = PlanRunner(state.harness, config.templates, state.detector)
-            is_long = self._baseline.seconds * state.planned_runs > _MIN_SECONDS_TO_FORK
+            is_long = state.seconds_per_run * state.planned_runs > _MIN_SECONDS_TO_FORK
             count = config.workers or (len(local.cores()) if is_long else 1)
             if state.is_serial or (count == 1 and config.ray is None):
                 self._started = local.InlineExecutor(runner)
@@ -96,15 +95,15 @@ class Dispatcher:
             state.found = FailingRun(report.run, report.run.result, state.runs)
         self._executor().wait_idle()
         state.show_progress("confirming")
-        run = run_case(state.harness, case)
+        run = state.harness.run(case)
         if report.failure is None:
             if race := state.detector.detect(run):
                 state.found = FailingRun(run, state.detector.result(race), state.runs, race)
         elif run.failure is not None:
             state.found = FailingRun(run, run.result, state.runs)
-            plain = None if case.faults else run_case(state.harness, Case())
+            plain = None if case.faults else state.harness.run(Case())
             if plain and plain.failure == run.failure:  # so the schedule is not to blame
-                check_still_passes(state, plain, self._baseline.changed_path)
+                check_still_passes(state, plain)
         elif report.run is None:
             raise RunsInterfere
         else:

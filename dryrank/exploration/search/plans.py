@@ -7,14 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.harness import Case, ExploredRun, FailureSignature, Harness
 from dryrank.exploration.runs.outputs import OutputPart
-from dryrank.exploration.runs.races import RaceDetector, run_recording_clocks
-from dryrank.exploration.runs.run import ExploredRun, FailureSignature, run_with
+from dryrank.exploration.runs.races import RaceDetector
 from dryrank.exploration.schedules import fault_points
 from dryrank.exploration.schedules.departures import RecordingScheduler
 from dryrank.exploration.schedules.dpor import BacktrackSet, DporScheduler
-from dryrank.exploration.schedules.shrinking import Case
 from dryrank.report.records import Finding
 from dryrank.result import trace_of, traces_of
 from emulator.model.job import Instrumentation
@@ -56,11 +54,13 @@ class PlanRunner:
     def __call__(self, plan: RunPlan) -> RunReport:
         seed, scheduler = plan.next_fault_seed, plan.make_scheduler()
         instrumentation = None if seed is None else Instrumentation(lists_calls=True)
-        run = run_with(self.harness, scheduler, Case(plan.faults), instrumentation)
+        run = self.harness.run(
+            Case(plan.faults), instrumentation, scheduler=scheduler, logs_events=False
+        )
         race = backtracks = None
         if run.failure is None and not plan.faults:
             if self.detector is None:
-                plain = run_recording_clocks(self.harness, Case())
+                plain = self.harness.run_recording_clocks(Case())
                 self.detector = RaceDetector(self.harness, plain)
             race = self.detector.suspect(run)
         if isinstance(scheduler, DporScheduler):

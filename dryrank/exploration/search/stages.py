@@ -13,11 +13,10 @@ from collections import deque
 from collections.abc import Iterable
 
 from dryrank.exploration.runs import hash_seeds
-from dryrank.exploration.runs.run import run_case
+from dryrank.exploration.runs.harness import Case
 from dryrank.exploration.schedules.departures import ReplayScheduler
-from dryrank.exploration.schedules.dpor import BacktrackSet, BranchPath, DporFrontier, DporScheduler
+from dryrank.exploration.schedules.dpor import BranchPath, DporFrontier, DporScheduler
 from dryrank.exploration.schedules.fault_points import draw_point
-from dryrank.exploration.schedules.shrinking import Case
 from dryrank.exploration.schedules.strategies import PCT_DEPTHS, PctScheduler, RandomScheduler
 from dryrank.exploration.search.dispatch import Dispatcher
 from dryrank.exploration.search.plans import RunPlan
@@ -60,9 +59,7 @@ def draw_faults(state: SearchState, dispatcher: Dispatcher) -> None:
             return
 
 
-def vary_schedules(
-    root: BacktrackSet, hash_cases: list[Case], state: SearchState, dispatcher: Dispatcher
-) -> None:
+def vary_schedules(hash_cases: list[Case], state: SearchState, dispatcher: Dispatcher) -> None:
     """Hash seeds cost interpreters, so they come last, unless sampling has no limit of runs."""
     is_sampling = not state.config.only_enumerates
     if is_sampling and state.config.runs == math.inf:
@@ -71,7 +68,7 @@ def vary_schedules(
     if is_sampling:
         dispatcher.reserved_runs = len(hash_cases)
     if state.config.strategy in ("mixed", "complete"):
-        _enumerate(state, dispatcher, root)
+        _enumerate(state, dispatcher)
     if is_sampling:
         _exhaust(dispatcher.run_all(_sampled_plan(state, number) for number in itertools.count()))
     _vary_hash_seeds(state, hash_cases)
@@ -89,9 +86,10 @@ def _sampled_plan(state: SearchState, number: int) -> RunPlan:
     return RunPlan("PCT", functools.partial(PctScheduler, lag, seed, depth, state.turns))
 
 
-def _enumerate(state: SearchState, dispatcher: Dispatcher, root: BacktrackSet) -> None:
+def _enumerate(state: SearchState, dispatcher: Dispatcher) -> None:
     """Beside sampling, DPOR gets half of the runs, and gives up as soon as it would need more."""
-    frontier, running = DporFrontier(state.config.max_enumerated, root), deque[BranchPath]()
+    frontier = DporFrontier(state.config.max_enumerated, state.plain_backtracks)
+    running = deque[BranchPath]()
 
     def next_plan() -> RunPlan | None:
         if not frontier.waiting:
@@ -133,7 +131,7 @@ def _vary_hash_seeds(state: SearchState, cases: list[Case]) -> None:
     for case in cases:
         state.show_progress("varying hash seeds")
         state.check_deadline()
-        run = run_case(state.harness, case)
+        run = state.harness.run(case)
         if not state.config.only_enumerates:
             state.run_counts[WITH_HASH_SEEDS] += 1
         detector = detector or hash_seeds.HashSeedDetector(state.harness, run)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from time import monotonic
 
 from dryrank.exploration.runs.failing_run import FailingRun
-from dryrank.exploration.runs.harness import Harness
+from dryrank.exploration.runs.harness import ExploredRun, Harness
 from dryrank.exploration.runs.races import RaceDetector
-from dryrank.exploration.runs.run import ExploredRun
-from dryrank.exploration.schedules.dpor import DporFrontier
+from dryrank.exploration.schedules.dpor import BacktrackSet, DporFrontier
 from dryrank.exploration.schedules.fault_points import FaultPoint
 from dryrank.exploration.search.config import Progress, SearchConfig
 from dryrank.report.records import Finding
@@ -32,6 +31,8 @@ class StopSearch(Exception):
 
 class SearchState:
     plain: ExploredRun  # the first run of the plain schedule
+    plain_backtracks: BacktrackSet  # where DPOR starts
+    seconds_per_run: float  # of real time, as the plain schedule took
     detector: RaceDetector  # set once the plain schedule has passed
 
     def __init__(self, harness: Harness, config: SearchConfig, progress: Progress | None) -> None:
@@ -43,6 +44,7 @@ class SearchState:
         self.hash_seeds: set[int] = set()  # those that runs were given
         self.is_out_of_time = self.was_interrupted = False
         self.is_deterministic = True
+        self.changed_path: str | None = None  # a file or folder that the program changes as it runs
         self.is_serial = False  # whether runs must be made one at a time
         self.run_counts: Counter[str] = Counter()  # by strategy
         self._progress = progress
