@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NoReturn, Protocol, runtime_checkable
+from typing import NoReturn, Protocol
 
 from emulator.comm.protocol import Exit, Message, Note, Reply, Request
 from emulator.kernel.hand_over import HandOver
@@ -54,8 +54,7 @@ class Host(Protocol):
         """Ends the rank, wherever it is. No further line of the program runs."""
 
 
-@runtime_checkable
-class SharesEngineProcess(Protocol):
+class SharesEngineProcess:
     """A host whose rank is a thread beside the engine, and so can pass the turn on itself."""
 
-    def use_hand_over(self, hand_over: HandOver) -> None: ...
+    hand_over: HandOver | None = None  # the engine sets this

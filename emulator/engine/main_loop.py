@@ -27,17 +27,15 @@ class MainLoop(abc.ABC):
         self._externals = RealTimePacer(world, job.options.outside_wait, silence)
         self._hosts_to_stop: list[Host] = []  # by the main thread
         self._hand_over = HandOver(self._pass_turn)
-        self._has_thread_ranks = any(
-            isinstance(r.host, SharesEngineProcess) for r in world.ranks[:1]
-        )
+        self._has_thread_ranks, self._living = False, 0
         # A new thread inherits its creator's signal mask, cores and floating-point mode, so only
         # the main thread gives a rank its first turn.
-        self._unstarted = set(world.ranks if self._has_thread_ranks else ())
-        self._living = 0
+        self._unstarted: set[RankTask] = set()
         for rank in world.ranks:
             self._start(rank)
-            if self._has_thread_ranks and isinstance(rank.host, SharesEngineProcess):
-                rank.host.use_hand_over(self._hand_over)
+            if isinstance(rank.host, SharesEngineProcess):
+                rank.host.hand_over, self._has_thread_ranks = self._hand_over, True
+                self._unstarted.add(rank)
 
     @abc.abstractmethod
     def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:

@@ -11,11 +11,10 @@ from queue import Empty, SimpleQueue
 from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
-from emulator.comm.host import RankEnded
+from emulator.comm.host import RankEnded, SharesEngineProcess
 from emulator.comm.protocol import ChildStarted, Exit, Message, Note, Reply, Request, Unblocked
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.thread.unwinding import skip_user_code
-from emulator.kernel.hand_over import HandOver
 from emulator.model.source import ErrorInfo, Frame, user_frames, walk
 from emulator.runtime.children.descendants import Descendants
 from emulator.runtime.debugging.debugger_prompt import Prompt, answer
@@ -52,7 +51,7 @@ class RanksProcess(Protocol):
     def helper_threads(self, index: int) -> list[threading.Thread]: ...
 
 
-class ThreadHost:
+class ThreadHost(SharesEngineProcess):
     """Both ends of a rank's connection: the engine's Host, and the rank's EngineConnection."""
 
     process: RanksProcess
@@ -64,7 +63,6 @@ class ThreadHost:
         self.has_finished = False
         self._index, self._pid = index, os.getpid()
         self._thread: threading.Thread | None = None
-        self._hand_over: HandOver | None = None
         self._notes: list[Message] = []
         self._requests: SimpleQueue[Request | Prompt] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()  # None ends the rank
@@ -92,7 +90,7 @@ class ThreadHost:
     def _submit(self, request: Request | Prompt) -> None:
         """If it can, this thread then serves the request itself, and wakes the next rank."""
         # A fork of the rank has a copy of the engine, which must not run.
-        if (hand_over := self._hand_over) is None or os.getpid() != self._pid:
+        if (hand_over := self.hand_over) is None or os.getpid() != self._pid:
             self._requests.put(request)
             return
         with hand_over.lock:
@@ -119,9 +117,6 @@ class ThreadHost:
         self._submit(last)
 
     # On the thread that runs the engine.
-
-    def use_hand_over(self, hand_over: HandOver) -> None:
-        self._hand_over = hand_over
 
     def resume(self, reply: Reply) -> None:
         self.process.switch_to(self._index)
@@ -165,7 +160,7 @@ class ThreadHost:
         self.output.mute(last_words)
 
     def stop(self) -> None:
-        self._hand_over = None  # it refers to the engine, which refers to this host
+        self.hand_over = None  # it refers to the engine, which refers to this host
         if self._is_stopped or self._thread is None:
             return
         self._is_stopped = True
