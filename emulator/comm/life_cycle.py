@@ -164,6 +164,8 @@ class LifeCycle:
     # What happens to a rank from outside.
 
     def on_exit(self, rank: RankTask, was_killed: bool) -> None:
+        if self._world.workloads.has_lag:
+            self._world.workloads.count_messages(rank.index)
         for member in self._members[rank.index].values():
             member.group.policy.on_exit(member, was_killed)
 
@@ -214,7 +216,7 @@ class LifeCycle:
         world.digest.event(world.now, call.rank, op, completion.source)
         rank = operation.member.rank
         if world.workloads.has_lag and rank.alive:
-            world.workloads.end(call, operation.lag, operation.post.timeout)
+            world.workloads.end(op, call, operation.lag, operation.post.timeout)
         world.complete(rank, completion)
         if operation.followers:
             self.release_followers(operation)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT
@@ -34,6 +34,8 @@ class _LaggedArrival(NamedTuple):
 class _RankLag:
     lag: int = 0
     met_at: int = 0  # the lag at the end of its last wait
+    # Ended, and not yet counted. By the operation's id: its partner's key, its site and timeout.
+    messages: dict[int, tuple[Hashable, CallSite, int]] = field(default_factory=dict)
 
 
 def _key_of(call: Call) -> Hashable:
@@ -51,30 +53,45 @@ class Workloads:
 
     def add(self, rank: int, processor_time: int) -> None:
         self.has_lag = True
-        self._lags[rank].lag += processor_time
+        self.count_messages(rank).lag += processor_time
 
     def post(self, call: Call) -> int:
         """Returns the rank's lag, which `end` needs."""
-        if lag := self._lags[call.rank].lag:
+        if lag := self.count_messages(call.rank).lag:
             self._record_arrival(_key_of(call), call.rank, call.site)
         return lag
 
-    def end(self, call: Call, lag_at_post: int, timeout: int) -> None:
-        if not (call.error or call.was_buffered):
-            is_from_wait = call.partner and call.group.traits.times_messages_from_wait
-            lag = self._lags[call.rank].lag if is_from_wait else lag_at_post
-            self._catch_up(call.rank, lag, _key_of(call.partner or call), call.site, timeout)
+    def end(self, op: int, call: Call, lag_at_post: int, timeout: int) -> None:
+        if call.error or call.was_buffered:
+            return
+        key = _key_of(call.partner or call)
+        if call.partner and call.group.traits.times_messages_from_wait:
+            self._lags[call.rank].messages[op] = key, call.site, timeout
+        else:
+            self._catch_up(call.rank, lag_at_post, key, call.site, timeout)
 
     def arrive(self, rank: int, keys: Iterable[Hashable], site: CallSite) -> None:
         """The rank joins a group, or writes to a store, under these keys."""
-        if self.has_lag and self._lags[rank].lag:
+        if self.has_lag and self.count_messages(rank).lag:
             for key in keys:
                 self._record_arrival(key, rank, site)
 
     def leave(self, rank: int, keys: Iterable[Hashable], site: CallSite, timeout: int) -> None:
         """The rank has waited for whoever arrived under these keys."""
         for key in keys if self.has_lag else ():
-            self._catch_up(rank, self._lags[rank].lag, key, site, timeout)
+            self._catch_up(rank, self.count_messages(rank).lag, key, site, timeout)
+
+    def count_messages(self, rank: int) -> _RankLag:
+        """Counts the messages whose timeouts start at their waits, once the rank has gone on.
+
+        The engine does not see every wait, so it takes them to be in the order of the calls.
+        """
+        own = self._lags[rank]
+        if own.messages:
+            for op in sorted(own.messages):
+                self._catch_up(rank, own.lag, *own.messages[op])
+            own.messages.clear()
+        return own
 
     def _record_arrival(self, key: Hashable, rank: int, site: CallSite) -> None:
         lag = self._lags[rank].lag

@@ -133,3 +133,17 @@ def test_a_certain_fault_keeps_its_outcome_and_the_doubt_can_be_silenced():
     failed = run(program, args=(True,), timeout=TIMEOUT)
     assert [finding.code for finding in failed.findings] == ["exception"]
     assert run(program, args=(False,), timeout=TIMEOUT, ignore=["uneven-work"]).passed
+
+
+@pytest.mark.parametrize(("senders", "outcome"), [((1, 2), "ok"), ((2, 1), "undecided")])
+def test_messages_count_in_the_order_of_their_calls_whichever_arrives_first(senders, outcome):
+    def program(rank):
+        if rank:
+            compute(0.3 * rank)
+            time.sleep(0.1 * (rank == senders[0]))
+            dist.send(torch.ones(1), 0)
+        else:
+            for work in [dist.irecv(torch.ones(1), sender) for sender in senders]:
+                work.wait()
+
+    assert run(program, world=3, timeout=0.45).outcome == outcome
