@@ -1,4 +1,4 @@
-"""Each rank's own debug level and DDP logging data, where torch's C++ has the whole process's."""
+"""Giving each rank a debug level of its own, where torch has one for the whole process."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from emulator.c10d.process_groups.base import backend_of
 from emulator.runtime import memory
 from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches, StandIn
@@ -21,8 +19,6 @@ from emulator.runtime.rank import Rank
 _c10d: Any = torch._C._distributed_c10d
 _LEVELS = {name: getattr(dist.DebugLevel, name) for name in ("OFF", "INFO", "DETAIL")}
 _get_for_the_process, _set_for_the_process = dist.get_debug_level, dist.set_debug_level
-# C++ reads the process's variables, and a rank that is a thread has its own.
-_VARIABLES = "MASTER_ADDR", "MASTER_PORT", "TORCH_DISTRIBUTED_DEBUG", "CUDA_VISIBLE_DEVICES"
 
 
 class _RanksLevel:
@@ -77,17 +73,6 @@ def _hash_tensors(real: Any, tensors: Sequence[torch.Tensor]) -> int:
         return zlib.crc32(memory.read(tensors))
 
 
-def _logging_data(get: Callable[[Any], dict[str, object]], model: Any) -> dict[str, object]:
-    """DDP's C++ logger knows an emulated backend only as a custom one."""
-    data = get(model)
-    if (backend := backend_of(model.process_group)) is None:
-        return data
-    policy = backend.group.policy
-    data["backend_name"] = policy.traits.name
-    data |= {name.lower(): os.environ.get(name, "N/A") for name in _VARIABLES}
-    return data | policy.logging_data(os.environ, backend.options)
-
-
 ALIASES = [
     (real, StandIn(real, around))
     for real, around in (
@@ -102,7 +87,6 @@ def install(patches: Patches) -> None:
     patches.wrap(dist.Reducer, "__init__", _at_the_ranks_level)
     for name in ("set_construction_data_and_log", "set_runtime_stats_and_log"):
         patches.wrap(dist.Logger, name, _at_the_ranks_level)
-    patches.wrap(DistributedDataParallel, "_get_ddp_logging_data", _logging_data)
     # At DETAIL, torch logs a hash of each object sent over NCCL. Its function needs a real GPU.
     real = getattr(_c10d, "_hash_tensors", None)
     patches.set(_c10d, "_hash_tensors", functools.partial(_hash_tensors, real))

@@ -54,8 +54,9 @@ class CpuHandle(CallHandle):
         if self._after_wait is not None:
             action, self._after_wait, self.on_wait = self._after_wait, None, None
             yield from action(succeeded)
-        for op in () if succeeded else self.ops:
-            op.raise_if_failed()
+        if not succeeded:
+            for op in self.ops:
+                op.raise_if_failed()
 
     def _wait_in_vain(self, timeout: int) -> Blocking[None]:
         """The backend counts a message's completions, and each wait() uses one up."""

@@ -78,31 +78,33 @@ class LifeCycle:
     # What a rank asks for.
 
     def post(self, rank: RankTask, post: Post) -> None:
-        op, group_id, seq, signature, site, timeout, payload, rejected, continues = post[:9]
-        world, index, launch = self._world, rank.index, post.launch
-        member, trace = self._members[index][group_id], world.trace
-        group, policy = member.group.record, member.group.policy
-        call = Call(index, group, member.position, seq, signature, site, world.now, continues)
-        call.marks, group.timeout = post.marks, timeout
-        trace.calls.append(call)
-        world.digest.call(call, payload)
-        if len(trace.calls) > trace.trim_threshold:
-            self._trim()
-        operation = self._in_flight[index][op] = Operation(member, post, call)
+        world, member = self._world, self._members[rank.index][post.group]
+        call, policy = self._record_call(member, post), member.group.policy
+        operation = self._in_flight[rank.index][post.op] = Operation(member, post, call)
         if world.workloads.has_lag:
             operation.lag = world.workloads.post(call)
-        if launch is not None:
+        if (launch := post.launch) is not None:
             call.started = None
-        if rejected is not None:
+        if post.rejected is not None:
             if post.is_mismatch or policy.traits.uses_streams:
-                self.fail(operation.as_wait(), rejected)
-            self.end(operation, rejected)
+                self.fail(operation.as_wait(), post.rejected)
+            self.end(operation, post.rejected)
             return
         if launch is not None:
-            self._stream_calls[index][op] = call
+            self._stream_calls[rank.index][post.op] = call
             if launch.after:
                 self._queue_behind(operation, launch.after)
         policy.submit(operation)
+
+    def _record_call(self, member: Member, post: Post) -> Call:
+        world, group, rank = self._world, member.group.record, member.rank.index
+        call = Call(rank, group, member.position, post.seq, post.signature, post.site, world.now)
+        call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
+        world.trace.calls.append(call)
+        world.digest.call(call, post.payload)
+        if len(world.trace.calls) > world.trace.trim_threshold:
+            self._trim()
+        return call
 
     def _trim(self) -> None:
         if self._world.keeps_every_call:

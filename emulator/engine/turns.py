@@ -127,7 +127,7 @@ class Turns:
     def set_horizon(self, rank: RankTask) -> None:
         """Decides until when the rank that was chosen may sleep without telling the engine."""
         world = self._world
-        others = world.ready.last_first
+        others = world.ready.last_first  # all of them, since choosing has just sorted the queue
         self._horizon = world.now
         if self.aside:
             self._turns_beside += 1

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from emulator.c10d import (
+    ddp_logging,
     debug_level,
     groups,
     kernels,
@@ -36,6 +37,7 @@ _ALIASES = Aliases(
 _SEAMS = (
     clock,
     compiling,
+    ddp_logging,
     debug_level,
     debugger,
     random_state,
