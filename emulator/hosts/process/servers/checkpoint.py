@@ -69,7 +69,7 @@ class Checkpoint:
     def __init__(self) -> None:
         self.modules: set[str] = set()
         self._batches: list[_Batch] = []
-        self._cache_misses: dict[Any, int] = {}
+        self._cached_functions: dict[int, Any] = {}  # by the id of the dict that holds the cache
         # `os.environ` is left out: the C library has a copy of it, and each rank sets it anew.
         variables = os.environ, os.environb, vars(os.environ)["_data"]
         self._seen: dict[int, object] = {id(mapping): mapping for mapping in variables}
@@ -89,7 +89,6 @@ class Checkpoint:
         self._batches += (
             _Batch(saved[at : at + _BATCH_SIZE]) for at in range(0, len(saved), _BATCH_SIZE)
         )
-        self._cache_misses = {cache: cache.cache_info().misses for cache in self._cache_misses}
         gc.freeze()
         gc.enable()
 
@@ -106,7 +105,7 @@ class Checkpoint:
                     pending += subject.values()
             else:
                 if kind is _CACHED_FUNCTION:
-                    self._cache_misses[subject] = 0
+                    self._cached_functions[id(_cache_of(subject))] = subject
                 elif kind is not types.FunctionType and kind.__dictoffset__:
                     with contextlib.suppress(Exception):  # Python creates the dict only on demand
                         pending.append(object.__getattribute__(subject, "__dict__"))
@@ -119,13 +118,18 @@ class Checkpoint:
         # The finalizers of displaced objects must wait until everything is restored.
         displaced = [_contents_of(saved.subject) for saved in changed]
         for saved in changed:
-            saved.restore()
-        # A cached function may remember a set-up that has just been undone.
-        for cache, misses in self._cache_misses.items():
-            if cache.cache_info().misses != misses:
-                cache.cache_clear()
-                self._cache_misses[cache] = 0
+            # The entries of an `lru_cache` are linked in C, and putting one back would crash.
+            if (function := self._cached_functions.get(id(saved.subject))) is not None:
+                function.cache_clear()
+            else:
+                saved.restore()
         displaced.clear()
+
+
+def _cache_of(function: Any) -> object:
+    """Returns the dict in which `lru_cache` keeps this function's results."""
+    dicts = [part for part in gc.get_referents(function) if type(part) is dict]
+    return [part for part in dicts if part is not vars(function)][-1]  # results come before it
 
 
 def _are_identical(these: list[object], those: list[object]) -> bool:
