@@ -114,7 +114,7 @@ def _add_import(commands: Any) -> None:
     add("-o", "--output", metavar="scenario.yaml", help="write a scenario that repeats the fault")
     add("--json", metavar="FILE", help="write the result to this file")
     _add_views(parser)
-    add("--ignore", **_REPEATABLE, metavar="CODE", help="silence a finding")
+    add("--ignore", **_REPEATABLE, metavar="CODE", help="silence a finding; may repeat")
 
 
 def _add_report(commands: Any) -> None:

@@ -72,6 +72,13 @@ def test_the_command_writes_its_files_and_exits_by_the_outcome(command, tmp_path
     )
 
 
+def test_the_command_ignores_codes_that_commas_separate(command):
+    status, printed, _ = command("import", SAMPLE, "--ignore", "stalled,kind-mismatch")
+    assert status != 2
+    assert printed == command("import", SAMPLE, "--ignore=stalled", "--ignore=kind-mismatch")[1]
+    assert printed != command("import", SAMPLE)[1]
+
+
 def test_bad_input_is_status_2_with_its_cause(command, tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
     (dump := tmp_path / "copy" / "rank_0").parent.mkdir()
