@@ -92,8 +92,7 @@ class MarkedTest:
         with reporting_marker_errors(self._item):
             preloads = ("dryrank.pytest_plugin.rank.body",)
             program = Function(self._rank_test(), preloads=preloads, packs_module_state=True)
-            job = dataclasses.replace(self._trial.job, program=program)
-            trial = dataclasses.replace(self._trial, job=job)
+            trial = self._trial.with_job(program=program)
             self._tmp_path = self._snapshot_tmp_path()
             verdict = seeds.try_seeds(self._item, trial, self._seeds, self._run_once)
         if self._item.config.getoption("usepdb", False) and verdict.exceptions:
@@ -122,13 +121,12 @@ class MarkedTest:
 
     def _post_mortem(self, verdict: PytestVerdict, debug: Callable[[Any], None]) -> None:
         """A rank's process is gone by now, so the run is repeated up to its exception."""
-        first, job = verdict.exceptions[0], verdict.trial.job
-        if job.isolation is Isolation.THREAD or self._runner.is_real:
+        first = verdict.exceptions[0]
+        if verdict.trial.job.isolation is Isolation.THREAD or self._runner.is_real:
             debug(first.error.__traceback__)
             return
         test = dataclasses.replace(self._rank_test(), post_mortem_rank=first.rank, is_traced=False)
-        repeat = dataclasses.replace(job, program=Function(test))
-        self._run_once(dataclasses.replace(verdict.trial, job=repeat), verdict.make_scheduler())
+        self._run_once(verdict.trial.with_job(program=Function(test)), verdict.make_scheduler())
 
     def _run_once(self, trial: Trial, choices: Choices | None) -> PytestVerdict:
         __tracebackhide__ = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 
@@ -42,12 +41,8 @@ def try_seeds(
 
         if option.dryrank_replay is not None:
             return exploring.follow_replay(exploring.open_replay(item.config), trial, run_test)
-        return exploring.explore(item, _with_seed(trial, seeds[0]), len(seeds), run_test)
+        return exploring.explore(item, trial.with_job(seed=seeds[0]), len(seeds), run_test)
     for seed in seeds:
-        if not (verdict := run_test(_with_seed(trial, seed), None)).has_passed:
+        if not (verdict := run_test(trial.with_job(seed=seed), None)).has_passed:
             break
     return verdict
-
-
-def _with_seed(trial: Trial, seed: int) -> Trial:
-    return dataclasses.replace(trial, job=dataclasses.replace(trial.job, seed=seed))
