@@ -138,7 +138,7 @@ def _entries_to_keep(job: RecordedJob, wanted: set[CollectiveId]) -> Iterator[Du
             bounds = (bisect.bisect_left(log.rows, row) for row in (last - share, last))
             is_cut = len(log.dump) > share
             yield from pg.entries(log, log.rows[slice(*bounds)] if is_cut else log.rows)
-    for pg, seq in sorted(wanted, key=lambda collective: collective[1]):
+    for pg, seq in sorted(wanted, key=lambda pg_and_seq: pg_and_seq[1]):
         yield from pg.collective(seq)
 
 

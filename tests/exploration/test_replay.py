@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 import dryrank
+from dryrank.exploration.replay_files.schema import SavedOptions
+from dryrank.inputs.trials import RunSettings
+from emulator.model.job import JobOptions
 from tests.exploration.programs import explore, gathers_as_they_come, reduces, trusts_a_head_start
 
 STORED = Path(__file__).parent / "stored"
@@ -169,3 +172,11 @@ def test_the_commands_say_if_they_save_arguments(script, command, args):
     said = command("replay", "--save=again.json", "found.json")[2]
     assert ("again.json holds the program's arguments" in said) == bool(args)
     assert "hunter2" not in said
+
+
+def test_every_option_of_a_replay_file_reaches_the_run():
+    """They are matched by name, so renaming a field would otherwise drop a stored option."""
+    saved = SavedOptions.model_construct(**dict.fromkeys(SavedOptions.model_fields, 1))
+    matched = saved.values_for(RunSettings) | saved.values_for(JobOptions)
+    read_by_name = {"ignore", "varies", "expect", "check", "compare", "lag"}
+    assert SavedOptions.model_fields.keys() - matched.keys() == read_by_name
