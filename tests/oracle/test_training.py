@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.utils.checkpoint
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -68,6 +69,15 @@ def ddp_unused_parameters(rank):
 
 def ddp_static_graph(rank):
     return train(DDP(Branching(0), static_graph=True, bucket_cap_mb=0.0002), rank)
+
+
+def ddp_static_graph_in_a_reentrant_checkpoint(rank):
+    model = DDP(network(), static_graph=True)
+
+    def checkpointed(batch):
+        return torch.utils.checkpoint.checkpoint(model, batch.requires_grad_(), use_reentrant=True)
+
+    return train(checkpointed, rank, optimizer=torch.optim.Adam(model.parameters(), lr=0.05))
 
 
 def ddp_own_hook(rank):
@@ -194,6 +204,7 @@ def checkpoint(rank, folder):
         ddp_with_buffers_and_accumulation,
         ddp_unused_parameters,
         ddp_static_graph,
+        ddp_static_graph_in_a_reentrant_checkpoint,
         ddp_own_hook,
         ddp_fp16_hook,
         ddp_built_in_fp16_hook,

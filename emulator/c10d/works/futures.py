@@ -24,6 +24,9 @@ class FutureDriver:
         self._rank, self._pending = rank, rank.part(PendingFutures)
         self._draining_task = -1
         self._is_draining = False
+        self.outer_node: object = (
+            None  # the node that started the running backward pass, if one did
+        )
 
     def expect(self, op: PendingOp) -> None:
         """DDP's reducer waits for its futures in C++, so they must be complete before it does."""
@@ -31,7 +34,7 @@ class FutureDriver:
         task = torch._C._current_graph_task_id()
         if task == -1 or self._is_draining:
             return
-        if torch._C._current_autograd_node() is None:
+        if torch._C._current_autograd_node() is self.outer_node:
             self._drain()  # the backward pass is already running its callbacks
         elif task != self._draining_task:
             self._draining_task = task
@@ -59,6 +62,19 @@ class FutureDriver:
             rank.ask(Await(op.id, capture_site(), None, rank.now))
 
 
+def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A nested pass, as in reentrant checkpointing, runs its callbacks inside the outer's node."""
+    node = torch._C._current_autograd_node()
+    if node is None or (rank := driving()) is None:
+        return run(*args, **kwargs)
+    driver = rank.part(FutureDriver)
+    before, driver.outer_node = driver.outer_node, node
+    try:
+        return run(*args, **kwargs)
+    finally:
+        driver.outer_node = before
+
+
 def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
     if (rank := current()) and not _is_done(future) and rank.part(PendingFutures).oldest():
         own_rank("waiting for a collective's future").part(FutureDriver).drive(future)
@@ -82,6 +98,7 @@ def _done(done: Callable[[Any], bool], future: Any) -> bool:
 
 
 def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
     patches.wrap(torch._C.Future, "wait", _wait)
     patches.wrap(torch._C, "wait", _wait)  # torch.jit.wait
     patches.wrap(torch._C.Future, "value", _value)
