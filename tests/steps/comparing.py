@@ -22,4 +22,6 @@ def both_ways(scenario):
     on_shapes = dryrank.run(scenario | {"data": False})
     if any("needs real tensors" in notice for notice in on_shapes.notices):
         return None
-    return comparable(on_shapes.to_dict()), comparable(dryrank.run(scenario).to_dict())
+    # The whole report is cut to fit a screen, so torch's longer tracebacks change what it shows.
+    results = on_shapes, dryrank.run(scenario)
+    return tuple(comparable(result.to_dict() | {"text": None}) for result in results)

@@ -1,15 +1,15 @@
-"""A run on shapes has the trace and the diagnosis of the same run with data."""
+"""A run without data has the trace and the diagnosis of the same run with data."""
 
 import json
 import random
+from unittest import mock
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from dryrank.inputs.trials import RunSettings, trial_of_scenario
-from dryrank.running.execution import run_trial
-from emulator.kernel.choices import Choices
+import dryrank
+from emulator.client.groups import GroupClient
 from tests.steps.comparing import both_ways
 from tests.steps.programs import Writer
 
@@ -50,14 +50,19 @@ def test_so_do_thousands_of_scenarios(start):
     assert [it for it, (on_shapes, with_data) in compared if on_shapes != with_data] == []
 
 
-class LongWay(Choices):
-    is_steered = True
+def test_a_receive_from_any_source_that_a_fault_puts_off_does_not_name_its_own_rank():
+    swap = {"swap": {"rank": 0, "before": "recv"}}
+    without_data, with_data = both_ways({"world": 2, "steps": ["recv"], "faults": [swap]})
+    assert without_data == with_data
+    assert "ValueError" not in json.dumps(with_data)
 
 
 @settings(max_examples=60)
 @given(scenarios)
-def test_the_short_way_through_the_engine_changes_nothing_not_even_the_digest(scenario):
-    trial = trial_of_scenario(scenario | {"data": False}, RunSettings())
-    long_way = run_trial(trial, choices=LongWay(trial.job.seed))
-    undated = {"start_time": None}
-    assert run_trial(trial).to_dict() | undated == long_way.to_dict() | undated
+def test_a_call_in_one_request_gives_the_result_and_digest_of_issuing_it_and_waiting(scenario):
+    def result():
+        return dryrank.run(scenario | {"data": False}, start_time="2026-01-01").to_dict()
+
+    with mock.patch.object(GroupClient, "can_run", return_value=False):
+        issued = result()
+    assert result() == issued

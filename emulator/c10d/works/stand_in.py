@@ -22,6 +22,7 @@ class StandInWork(dist.Work):
         spec, self._deferred = call.spec, deferred
         self._tensors = list(spec.outputs_among(call.tensors) or spec.inputs_among(call.tensors))
         self._is_from_any_source = spec.kind is OpKind.RECV and spec.peer is None
+        self._other_member = 0 if spec.position else 1  # torch raises if the source is the caller
 
     def _real(self) -> Any:
         """The program is looking, so if there is no real Work yet it takes the call to be over."""
@@ -41,7 +42,7 @@ class StandInWork(dist.Work):
 
     def source_rank(self) -> int:
         work = self._deferred.real or (self._is_from_any_source and self._deferred.finished)
-        return int(work._source_rank()) if work else 0
+        return int(work._source_rank()) if work else self._other_member
 
     _source_rank = source_rank
 
