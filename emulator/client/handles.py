@@ -28,7 +28,7 @@ class CallHandle:
         ops: Sequence[PendingOp],
     ) -> None:
         self.client, self.ops = client, ops
-        self.site, self.is_injected = call.site, call.is_injected
+        self.site, self.is_injected, self.is_repeat = call.site, call.is_injected, call.is_repeat
         self.kind, self.is_async = call.spec.kind, call.spec.is_async
         self.op_type, self.has_future = plan.op_type, plan.has_future
         self.bound = bound  # whoever has tensors takes this, so that the handle keeps none alive

@@ -57,6 +57,14 @@ def test_a_receive_from_any_source_that_a_fault_puts_off_does_not_name_its_own_r
     assert "ValueError" not in json.dumps(with_data)
 
 
+def test_the_write_of_a_receive_that_a_fault_repeats_is_no_race_of_the_programs():
+    steps = [{"isend": {"dst": "next"}}, {"irecv": {"src": "previous"}}, "wait"]
+    repeat = {"repeat": {"rank": 1, "before": "recv"}}
+    twice = {"repeat": {"rank": 0, "before": "send"}}
+    result = dryrank.run({"world": 2, "steps": steps, "faults": [repeat, twice]})
+    assert "output-touched" not in [finding.code for finding in result.findings]
+
+
 @settings(max_examples=60)
 @given(scenarios)
 def test_a_call_in_one_request_gives_the_result_and_digest_of_issuing_it_and_waiting(scenario):

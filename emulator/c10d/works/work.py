@@ -56,6 +56,8 @@ class BaseWork(dist.Work):
             ends_in_wait = bound.on_wait is not None
             watch = Watch(handle.kind, site, handle.ops, bound.reads, bound.writes, ends_in_wait)
             self.watch = rank.part(RaceWatcher).start(watch)
+            if handle.is_repeat:  # the fault's own call writes these tensors too
+                watch.hashes = []
         if site.api is None or (outlives_call and site.via is not None):
             kept.add(self)
 
