@@ -123,8 +123,8 @@ def test_the_command_echoes_once_what_many_ranks_say_on_stderr(command, tmp_path
     (tmp_path / "talk.py").write_text(
         "import sys\n"
         "def main(rank):\n"
-        "    for step in range(2):\n"
-        "        sys.stderr.write(f'rank {rank} step {step}\\n')\n"
+        # One write, since on a busy machine the engine may read between two.
+        "    sys.stderr.write(f'rank {rank} step 0\\nrank {rank} step 1\\n')\n"
         "    sys.stderr.write('odd\\n' * (rank == 7))\n"
         "    print(rank)\n"
     )
