@@ -12,8 +12,8 @@ from emulator.model.trace.callers import (
     BACKWARD,
     CALLERS,
     DDP,
-    PASS_THROUGH_FILES,
-    RANKING,
+    caller_in,
+    preferred_caller,
 )
 
 # A report shows the line that a frame names, so a dump must not be able to name just any file.
@@ -46,11 +46,10 @@ def site_of(frames: Iterable[Frame]) -> CallSite:
             (library_frames if _LIBRARY.search(frame.file) else user_frames).append(frame)
         elif user_frames or library_frames:
             continue
-        elif not in_torch[1].startswith(PASS_THROUGH_FILES):
-            caller = next(name for path, name in CALLERS.items() if in_torch[1].startswith(path))
+        elif caller := caller_in(in_torch[1]):
             if frame.function == BACKWARD and via is None and api is None:
                 caller = DDP  # its reducer has no Python frame
-            via = min(via or caller, caller, key=RANKING.__getitem__)
+            via = preferred_caller(via, caller)
         elif in_torch[1] == API_FILE and via is None and frame.function[:1].isalpha():
             api = frame.function
     return CallSite(tuple(user_frames or library_frames), api, via)

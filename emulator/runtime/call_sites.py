@@ -14,14 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from emulator.model.source import CallSite, ErrorInfo, Frame, Origin, origin, user_frames, walk
-from emulator.model.trace.callers import (
-    API_FILE,
-    BACKWARD,
-    CALLERS,
-    DDP,
-    PASS_THROUGH_FILES,
-    RANKING,
-)
+from emulator.model.trace.callers import API_FILE, BACKWARD, DDP, caller_in, preferred_caller
 from emulator.model.tracebacks import Traceback, chain_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,11 +34,7 @@ def _classify(file: str) -> _FileInfo:
     if source is not Origin.TORCH:
         return _FileInfo(source)
     within = file.rpartition("/torch/")[2]
-    if within.startswith(PASS_THROUGH_FILES):
-        return _FileInfo(source, is_api=within == API_FILE)
-    return _FileInfo(
-        source, caller=next(name for prefix, name in CALLERS.items() if within.startswith(prefix))
-    )
+    return _FileInfo(source, is_api=within == API_FILE, caller=caller_in(within))
 
 
 _entry_points: set[int] = set()
@@ -71,7 +60,7 @@ def capture_site() -> CallSite:
         cached = _site_cache[key] = _read_stack(sys._getframe(1))
     site, is_from_autograd, _ = cached
     if is_from_autograd and _is_reducer():
-        site = site._replace(via=min(site.via or DDP, DDP, key=RANKING.__getitem__))
+        site = site._replace(via=preferred_caller(site.via, DDP))
     handled = sys.exc_info()[1]
     return site if handled is None else site._replace(handling=describe(handled, brief=True))
 
@@ -98,7 +87,7 @@ def _read_stack(innermost: FrameType) -> _CachedSite:
             api = code.co_name
         elif caller := file.caller:
             is_from_autograd |= via is None and code.co_name == BACKWARD
-            via = min(via or caller, caller, key=RANKING.__getitem__)
+            via = preferred_caller(via, caller)
     return _CachedSite(CallSite(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
 
 

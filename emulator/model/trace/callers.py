@@ -32,3 +32,15 @@ PASS_THROUGH_FILES = (
     "utils/_device.py",
 )
 BACKWARD = "_engine_run_backward"  # the function through which every backward pass runs
+
+
+def caller_in(file: str) -> str | None:
+    """Takes a path within torch. Returns None for a file that only passes calls on."""
+    if file.startswith(PASS_THROUGH_FILES):
+        return None
+    return next(name for prefix, name in CALLERS.items() if file.startswith(prefix))
+
+
+def preferred_caller(known: str | None, other: str) -> str:
+    """Returns the one to name, of two parts of torch that are both on the stack."""
+    return min(known or other, other, key=RANKING.__getitem__)
