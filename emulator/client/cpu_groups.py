@@ -41,22 +41,18 @@ class CpuHandle(CallHandle):
         if self.is_message and self.was_waited_for and self.observe_errors() is None:
             yield from self._wait_in_vain(timeout or self._group.timeout)
         limit = timeout if timeout and (self.has_future or self.is_message) else None
-        succeeded = True
         for op in self.ops:
             if not op.done:
                 yield from self.client.wait(op, self.site_of_a_wait(), limit)
-            succeeded &= op.error is None
         self.was_waited_for = True
-        if not succeeded:
-            self.observe_errors()
-        elif self.on_wait is not None:
+        succeeded = self.observe_errors() is None
+        if succeeded and self.on_wait is not None:
             self.on_wait()
         if self._after_wait is not None:
             action, self._after_wait, self.on_wait = self._after_wait, None, None
             yield from action(succeeded)
-        if not succeeded:
-            for op in self.ops:
-                op.raise_if_failed()
+        for op in self.ops:
+            op.raise_if_failed()
 
     def _wait_in_vain(self, timeout: int) -> Blocking[None]:
         """The backend counts a message's completions, and each wait() uses one up."""

@@ -102,7 +102,7 @@ class GroupClient(GroupState):
         is_mismatch: bool = False,
     ) -> None:
         client, signature = self.client, as_posted(op.signature, site)
-        marks = tuple([m.add(signature, continues) for m in client.marks]) if client.marks else ()
+        marks = tuple([mark.add(signature, continues) for mark in client.marks])
         about = op.id, self.id, op.seq, signature, site, timeout
         client.tell(Post(*about, payload, rejected, continues, marks, launch, is_mismatch))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 
 from emulator.backends.call_plans import BoundPlan, Plan
@@ -15,7 +14,6 @@ from emulator.model.source import CallSite
 
 # It is told whether the call succeeded, before the program learns of that.
 WhenOver = Callable[[bool], Blocking[None]]
-_IS_DONE = operator.attrgetter("done")
 
 
 class CallHandle:
@@ -35,7 +33,7 @@ class CallHandle:
 
     @property
     def is_over(self) -> bool:
-        return all(map(_IS_DONE, self.ops))
+        return all(op.done for op in self.ops)
 
     def site_of_a_wait(self) -> CallSite:
         return self.client.site() if self.is_async else self.site

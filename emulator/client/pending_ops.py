@@ -72,8 +72,7 @@ class PendingOp:
                 self._write_results(completion.payload)
             self._receive = self._give_back = None
         self.error = self.error or self._error_on_arrival
-        if self.error is not None:
-            self._note_error()
+        self._note_any_error()
         self.done = True
         if self.group.is_abandoned:
             abandon(self.client, self.group)
@@ -91,8 +90,8 @@ class PendingOp:
             except RuntimeError as error:
                 self.error, self.error_type = str(error), type(error).__name__
 
-    def _note_error(self) -> None:
-        if self.is_awaited_at_exit:
+    def _note_any_error(self) -> None:
+        if self.error is not None and self.is_awaited_at_exit:
             self.client.unobserved[self.id] = UnobservedError.of(self.group.id, self.seq, self.kind)
 
     def observe_error(self) -> Exception | None:

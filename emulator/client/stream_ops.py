@@ -91,8 +91,7 @@ class StreamOp(PendingOp):
             self.after, earlier_error = (), self.error
             yield from super().complete(completion)
             self.error, self.reads, self.writes = earlier_error or self.error, (), ()
-            if self.error is not None:
-                self._note_error()
+            self._note_any_error()
             if self.stream is not None and not self.client.may_send:  # its order no longer matters
                 self.stream.pending = [op for op in self.stream.pending if not op.done]
         while self.on_verdict:

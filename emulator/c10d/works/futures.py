@@ -24,9 +24,8 @@ class FutureDriver:
         self._rank, self._pending = rank, rank.part(PendingFutures)
         self._draining_task = -1
         self._is_draining = False
-        self.outer_node: object = (
-            None  # the node that started the running backward pass, if one did
-        )
+        # The node that started the running backward pass, if that pass is nested in another.
+        self.outer_node: object = None
 
     def expect(self, op: PendingOp) -> None:
         """DDP's reducer waits for its futures in C++, so they must be complete before it does."""
