@@ -41,6 +41,7 @@ class CallSite(NamedTuple):
     api: str | None = None  # the torch.distributed function
     via: str | None = None  # the part of torch that called it for the user
     handling: ErrorInfo | None = None  # the exception that was propagating at the time
+    thread: str | None = None  # its name, unless it is the rank's main thread
 
 
 class Origin(enum.Enum):
