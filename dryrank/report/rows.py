@@ -66,6 +66,8 @@ def _resolve(row: Row) -> FindingRow:
     frames = {(frame.file, frame.line): frame for frame in row.site.frames[:FRAMES_SHOWN]}
     places = list(map(source_line, frames.values()))
     text = wording.conjugate(row.text, len(row.ranks))
+    if row.site.thread is not None:
+        text = f"on the thread {row.site.thread!r}, {text}"
     return FindingRow(to_spans(row.ranks), wording.ranks(row.ranks), text, places)
 
 

@@ -70,6 +70,7 @@ class Operation(Timer, Generic[M]):
     member: M
     post: PostedCall
     call: Call
+    poster: Any = None  # the task of the thread that posted it
     collective: Any = None  # of the policy's own subclass of MatchedCollective
     behind: Sequence[AnyOperation] = ()  # those that must end first, on its stream or communicator
     followers: list[AnyOperation] | None = None  # those that have this one in `behind`

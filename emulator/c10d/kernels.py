@@ -28,6 +28,7 @@ from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank
+from emulator.runtime.thread_order import Ordering
 
 
 def _kernel(slot: KernelSlot) -> Kernel:
@@ -47,6 +48,9 @@ def _kernel(slot: KernelSlot) -> Kernel:
             backend = _backend_for(rank, backends, call, gpu)
             if gpu is not None:
                 _wait_for_inputs(rank, call)
+            if rank.has_had_threads and not call.spec.is_message and group.size() > 1:
+                kind = call.site.api or call.spec.kind.value
+                rank.thread.part(Ordering).note_a_collective(backend.group, kind, call.site)
             if job.rank_hash_seeds:
                 rank.part(KeyFinder).report(call)
             if (faults := rank.faults) is None:

@@ -17,6 +17,7 @@ from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current, own_rank, summon
 from emulator.runtime.rank import Rank
+from emulator.runtime.thread_order import Ordering
 
 Text = str | bytes | bytearray
 
@@ -100,7 +101,11 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
         full_keys = tuple(self._prefix + key for key in _keys(keys))
         limit = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
         call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), limit)
-        return rank.run(rank.part(StoreClient).call(call, rank.faults))
+        try:
+            return rank.run(rank.thread.part(StoreClient).call(call, rank.faults))
+        finally:
+            if rank.has_had_threads:
+                rank.thread.part(Ordering).may_have_polled()
 
     @property
     def timeout(self) -> timedelta:

@@ -87,7 +87,7 @@ class Communicators:
         if (ranks := record.members)[position] != rank.index:
             record.members = (*ranks[:position], rank.index, *ranks[position + 1 :])
         policy: StreamPolicy = life_cycle.policy(record.id)
-        member = policy.add_member(rank, group, position, server, request.watchdog)
+        member = policy.add_member(rank.main, group, position, server, request.watchdog)
         life_cycle.add_member(member)
         self._registrations[member] = _Registration(
             rank, member, policy, spec, request.site, server
@@ -108,6 +108,7 @@ class Communicators:
     def connect(self, rank: RankTask, request: Connect) -> Steps[ErrorReply | None]:
         """Announces the rank on all the communicators, and then waits on each."""
         own = self._registrations[self._life_cycle.member(rank.index, request.group)]
+        own = own._replace(rank=rank)  # another thread may have made the group
         arrivals = []
         for communicator in request.communicators:
             join = self._record_join(own, communicator, request.site)

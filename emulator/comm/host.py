@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn, Protocol
 
-from emulator.comm.protocol import Exit, Message, Note, Reply, Request
+from emulator.comm.protocol import Exit, FromThread, Message, Note, Reply, Request, ThreadStarted
 from emulator.kernel.hand_over import HandOver
 from emulator.model.source import Frame
 
@@ -20,7 +20,13 @@ class EngineConnection(Protocol):
         """Any thread of the rank may call this."""
 
     def ask(self, request: Request) -> Reply:
-        """Ends the rank's turn, and returns when it has the next."""
+        """Ends the main thread's turn, and returns when it has the next."""
+
+    def send(self, request: FromThread) -> None:
+        """Ends the turn of a thread other than the main one."""
+
+    def await_turn(self, thread: int) -> Reply:
+        """Returns when that thread has its next turn."""
 
     def die(self, last: Exit) -> NoReturn:
         """Ends the rank at once, with no clean-up."""
@@ -35,14 +41,17 @@ class Host(Protocol):
     def receive(self, seconds: float) -> list[Message]:
         """Returns the rank's messages, once they end in a request or `seconds` have passed."""
 
-    def is_idle(self) -> bool:
-        """Whether the rank has used no processor time since this was last asked."""
+    def is_idle(self, thread: ThreadStarted | None) -> bool:
+        """Whether the thread has used no processor time since this was last asked.
 
-    def may_be_spinning(self) -> bool:
+        None is the main thread, for which the rank's native threads and children count too.
+        """
+
+    def may_be_spinning(self, thread: ThreadStarted | None) -> bool:
         """Whether a busy rank could be checking, again and again, what another will change."""
 
-    def stack(self) -> tuple[Frame, ...]:
-        """Returns the user's frames of a rank that is in the middle of its turn."""
+    def stack(self, thread: ThreadStarted | None) -> tuple[Frame, ...]:
+        """Returns the user's frames of a thread in the middle of its turn."""
 
     def log(self, text: str) -> None:
         """Adds lines to the rank's stderr, as a backend's own thread would."""

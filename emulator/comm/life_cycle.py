@@ -81,6 +81,7 @@ class LifeCycle:
         world, member = self._world, self._members[rank.index][post.group]
         call, policy = self._record_call(member, post), member.group.policy
         operation = self._in_flight[rank.index][post.op] = Operation(member, post, call)
+        operation.poster = rank
         if world.workloads.has_lag:
             operation.lag = world.workloads.post(call)
         if (launch := post.launch) is not None:
@@ -129,9 +130,12 @@ class LifeCycle:
         self, rank: RankTask, op: int, site: CallSite, timeout: int | None, since: int
     ) -> Steps[ErrorReply | None] | None:
         """Parks the rank until any of its operations ends. Only a timeout needs further steps."""
-        if rank.completions:
+        if rank.main.completions or rank.is_woken:
+            rank.is_woken = False
             return None
-        world, operation = self._world, self._in_flight[rank.index][op]
+        if (operation := self._in_flight[rank.index].get(op)) is None:
+            return None  # another thread has just been told of its end
+        world = self._world
         if world.pollers:
             world.wake_pollers()
         policy = operation.member.group.policy
@@ -219,7 +223,7 @@ class LifeCycle:
         rank = operation.member.rank
         if world.workloads.has_lag and rank.alive:
             world.workloads.end(op, call, operation.lag, operation.post.timeout)
-        world.complete(rank, completion)
+        world.complete(rank, completion, operation.poster)
         if operation.followers:
             self.release_followers(operation)
 
@@ -234,7 +238,7 @@ class LifeCycle:
     def report_error(self, operation: AnyOperation, error: str) -> None:
         """Gives the rank's Work an error, while the operation itself goes on waiting."""
         completion = Completion(operation.post.op, error=error, is_interim=True)
-        self._world.complete(operation.member.rank, completion)
+        self._world.complete(operation.member.rank, completion, operation.poster)
 
     def blame_same_fault(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None:
         """Blames the fault that holds one operation up for those that are queued behind it."""

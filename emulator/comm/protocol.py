@@ -2,6 +2,9 @@
 
 A rank's turn is any number of notes, which need no answer, and then one request. The engine's
 `Reply` to that request begins the rank's next turn. Times are virtual nanoseconds.
+
+A rank's threads take turns in the same way, over the one connection. The requests of all but the
+main thread are wrapped in `FromThread`. Notes belong to the thread that has the turn.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from emulator.model.operations import Signature
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import RankEvent
 from emulator.model.trace.rendezvous import GroupSpec
+from emulator.model.trace.waits import ThreadWait
 
 # The bytes of each tensor; or one tensor's memory, to work on in place; or None without data.
 Payload = tuple[bytes, ...] | BorrowedBuffer | None
@@ -122,15 +126,15 @@ class Notice(NamedTuple):
 
 
 class Releaser(enum.Enum):
-    """Who can end a wait that the engine has no part in."""
+    """Who can end a wait outside torch.distributed."""
 
-    OTHER_RANK = enum.auto()
-    OWN_HELPER = enum.auto()  # a thread or process that the rank started
+    OTHER_RANK = enum.auto()  # or another of the rank's threads: in any case, a task
+    OWN_HELPER = enum.auto()  # a process that the rank started
     UNKNOWN = enum.auto()
 
 
 class BlockedOutside(NamedTuple):
-    """The rank is about to block outside the engine, on a lock, a queue or the like."""
+    """The rank is about to block outside the engine, on a file lock, a pipe or the like."""
 
     site: CallSite
     releaser: Releaser
@@ -141,6 +145,47 @@ class Unblocked(NamedTuple):
     """The rank is no longer blocked outside the engine, and goes on once it has the turn."""
 
     site: CallSite
+
+
+class ThreadStarted(NamedTuple):
+    """The rank has a new thread, which waits for its first turn."""
+
+    thread: int  # its number in the rank
+    name: str
+    is_daemon: bool
+    ident: int  # Python's id of it
+    native_id: int  # the system's
+
+
+class AwaitThread(NamedTuple):
+    """Block until `Wake`, or until an operation that this thread has posted ends."""
+
+    site: CallSite
+    on: ThreadWait
+    releaser: Releaser
+
+
+class Wake(NamedTuple):
+    """What a thread is blocked on has been released, so it should try again."""
+
+    thread: int
+    rank: int | None = None  # if it is another one, which shares the process
+
+
+class Yield(NamedTuple):
+    """Another of the rank's threads may run here."""
+
+    site: CallSite
+    goes_first: bool  # in the plain schedule
+
+
+class ThreadExit(NamedTuple):
+    """A thread's last request, which gets no reply."""
+
+
+class FromThread(NamedTuple):
+    thread: int
+    request: Any
 
 
 class Await(NamedTuple):
@@ -180,6 +225,7 @@ class Sleep(NamedTuple):
     polled: tuple[int, tuple[str, ...]] | None = None  # the store handle and keys that it checks
     externals: tuple[External, ...] = ()
     checks_siblings: bool = False  # it checks a lock, a pipe or a sibling process between sleeps
+    awaited: AwaitThread | None = None  # if the sleep is the timeout of that wait
 
 
 class JoinGroup(NamedTuple):
@@ -335,8 +381,10 @@ Note = (
     | SignalHandlerSet
     | ExitCodeRead
     | SiblingsNotified
+    | ThreadStarted
+    | Wake
 )
-Request = (
+_RankRequest = (
     Await
     | Sleep
     | Unblocked
@@ -348,6 +396,7 @@ Request = (
     | Inject
     | Exit
 ) | (BlockingPost | AwaitSiblings | RegisterRank | CollectGenerations)
+Request = _RankRequest | AwaitThread | Yield | ThreadExit | FromThread
 Message = Note | Request
 
 
@@ -368,3 +417,4 @@ class Reply(NamedTuple):
     horizon: int  # nothing else happens before this, so the rank may sleep until then unasked
     completions: Sequence[Completion] = ()
     answer: Any = None  # an ErrorReply is for the rank to raise
+    thread: int = 0  # whose turn it is

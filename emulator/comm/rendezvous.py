@@ -164,7 +164,7 @@ class Rendezvous:
 
     def _connect(self, arrivals: list[tuple[RankTask, GroupJoin]], backend: str) -> None:
         life_cycle, spec = self._life_cycle, arrivals[0][1].group_spec
-        ranks = [rank for rank, _ in arrivals]
+        ranks = [rank.main for rank, _ in arrivals]
         indices = tuple(rank.index for rank in ranks)
         group = life_cycle.add_group(spec.name, indices, spec.is_default, backend)
         for member in life_cycle.policy(group.record.id).connect(group, ranks):

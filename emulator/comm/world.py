@@ -4,39 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from emulator.comm.host import Host
 from emulator.comm.links.faults import Network
 from emulator.comm.links.routes import Hops
 from emulator.comm.links.traffic import Traffic
-from emulator.comm.protocol import Completion, Sleep
+from emulator.comm.protocol import Completion, Releaser
+from emulator.comm.rank_tasks import RankTask as RankTask
 from emulator.comm.workloads import Workloads
 from emulator.kernel.choices import Choices
-from emulator.kernel.tasks import Scheduler, Steps, Task
+from emulator.kernel.tasks import Scheduler, Steps
 from emulator.kernel.wait_history import WaitHistory
 from emulator.model.faults.fault import FaultKind
 from emulator.model.source import CallSite
+from emulator.model.trace.calls import Call
 from emulator.model.trace.digest import Digest
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import PARENT, Failure, RankWait, WaitSnapshot, WaitSubject
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class RankTask(Task):
-    """A rank as the engine sees it. It is also the rank's only task."""
-
-    wait: RankWait | None = None
-    host: Host
-    is_parent: bool = False  # it has started the other ranks
-    completions: list[Completion] | None = None  # that it has yet to be told of
-    last_site: CallSite | None = None
-    sleep: Sleep | None = None  # the request that ended its last turn, if that was a sleep
-    is_polling: bool = False  # it has long done nothing but check something and sleep
-    polls: int = 0  # its sleeps since `polls_since`
-    polls_since: int = -1
-    real_seconds: float = 0  # spent in its turns since it last communicated
 
 
 class World(Scheduler[RankTask]):
@@ -55,6 +40,8 @@ class World(Scheduler[RankTask]):
         self.digest = Digest()
         self.progressed_at = trace.start  # when an operation ended, a key was set or a rank left
         self.pollers: list[RankTask] = []  # endless ones, left asleep until the next progress
+        self.has_threads = False  # whether any rank has started one
+        self.thread_waits: dict[RankTask, Releaser] = {}  # of those parked on a lock or the like
         self._begin(trace, [RankTask(index, host=host) for index, host in enumerate(hosts)])
         self.traffic = Traffic(self)
         if trace.cluster is not None:
@@ -137,8 +124,13 @@ class World(Scheduler[RankTask]):
         while self.pollers:
             self.wake(self.pollers.pop())
 
-    def complete(self, rank: RankTask, completion: Completion) -> None:
-        """Keeps the completion for the rank's next turn, and wakes the rank if it can be woken."""
+    def complete(
+        self, rank: RankTask, completion: Completion, poster: RankTask | None = None
+    ) -> None:
+        """Keeps the completion for the rank's next turn, and wakes the rank if it can be woken.
+
+        Of a rank's threads, it wakes those that wait in an operation, and the one that posted this.
+        """
         self.progressed_at = self.now
         if self.pollers:
             self.wake_pollers()
@@ -146,17 +138,22 @@ class World(Scheduler[RankTask]):
             rank.completions = [completion]
         else:
             rank.completions.append(completion)
-        self.interrupt(rank)
+        self.interrupt(poster if poster is not None and poster.alive else rank)
+        if rank.process is not None:
+            for task in rank.tasks:
+                if task.wait is not None and type(task.wait.subject) is Call:
+                    self.interrupt(task)
 
     def snapshot_waits(self) -> WaitSnapshot:
         """Returns who waits for what. Failures of one instant share the view before the first."""
         if self._snapshot is not None and self._snapshot.time == self.now:
             return self._snapshot
         if self._history is None:
-            self._history = WaitHistory(self.ranks)
+            self._history = WaitHistory((r.index, r.wait_of_rank()) for r in self.ranks)
             self._snapshot = WaitSnapshot(self.now, self._history.first)
         else:
-            changed = (rank for rank in self.changed or () if rank.index != PARENT)
+            ranks = {task.main for task in self.changed or () if task.index != PARENT}
+            changed = ((rank.index, rank.wait_of_rank()) for rank in ranks)
             self._snapshot = WaitSnapshot(self.now, self._history.snapshot(changed))
         self.changed = set()
         return self._snapshot
@@ -169,10 +166,13 @@ class World(Scheduler[RankTask]):
         follows: Failure | None = None,
     ) -> Failure:
         """Records that a wait has ended in an error or, with no message, can never end."""
-        failure = Failure(wait, self.snapshot_waits(), message, closed_by, follows)
-        self.trace.failures.append(failure)
+        snapshot = self.snapshot_waits()
         if wait.rank != PARENT:
-            self.ranks[wait.rank].failed_at = self.now
+            for task in (rank := self.ranks[wait.rank]).tasks:
+                task.failed_at = self.now
+            wait = rank.with_other_threads(wait)
+        failure = Failure(wait, snapshot, message, closed_by, follows)
+        self.trace.failures.append(failure)
         self.digest.event(self.now, wait.rank, "failure")
         return failure
 

@@ -48,7 +48,7 @@ class _WorkQueue:
 
     def query(self) -> bool:
         if self._drop_finished():
-            self._gpus.rank.part(PendingFutures).poll()
+            self._gpus.rank.thread.part(PendingFutures).poll()
         return not self._drop_finished()
 
     def synchronize(self) -> None:

@@ -12,11 +12,11 @@ from emulator.diagnosis.checkers.crashes import summary
 from emulator.diagnosis.checkers.deadlocks import find_deadlock
 from emulator.diagnosis.checkers.dump_absences import explain_by_dumps
 from emulator.diagnosis.checkers.injected import explain_by_a_fault
+from emulator.diagnosis.checkers.threads import find_thread_deadlock
 from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import Finding, Row, fold, partition
 from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
-from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import KeyWait
 from emulator.model.trace.waits import Failure, NoProgress, Status, WaitSubject
 
@@ -99,7 +99,7 @@ def _errors_raised_afterwards(history: History) -> tuple[Row, ...]:
     """Returns rows for the exceptions that ranks raised once their waits had failed."""
     last_failures = {failure.wait.rank: failure for failure in history.trace.failures}
     return fold(
-        (rank, f"then raised {summary(error)}", CallSite(error.frames))
+        (rank, f"then raised {summary(error)}", error.site)
         for rank, failure in last_failures.items()
         if (error := history.raised_after(failure))
     )
@@ -126,7 +126,7 @@ def _explain_by_the_graph(graph: WaitGraph) -> Finding | None:
         return injected
     if graph.history.trace.is_imported:
         return explain_by_dumps(graph)
-    if deadlock := find_deadlock(graph):
+    if deadlock := find_deadlock(graph) or find_thread_deadlock(graph):
         return deadlock
     return None if _follows_a_death(graph) else AbsenceChecker(graph).explain()
 

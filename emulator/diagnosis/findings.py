@@ -88,6 +88,8 @@ CODES = {
             "shape-differs",
             "slow-part",
             "tags-ignored",
+            "thread-exception",
+            "unordered-threads",
             "work-dropped",
         ],
     }.items()
@@ -145,11 +147,11 @@ def fold(entries: Iterable[tuple[int, str, CallSite]]) -> tuple[Row, ...]:
 def merge(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> tuple[Row, ...]:
     """Like `fold`, for entries that each have several ranks."""
     texts = _without_varying_numbers(parts)
-    ranks_by_row: defaultdict[tuple[str, tuple[Frame, ...]], set[int]] = defaultdict(set)
-    sites = {}
+    ranks_by_row: defaultdict[tuple[str, tuple[Frame, ...], str | None], set[int]]
+    ranks_by_row, sites = defaultdict(set), {}
     for text, (ranks, _, site) in zip(texts, parts, strict=True):
-        ranks_by_row[text, site.frames].update(ranks)
-        sites[text, site.frames] = site
+        ranks_by_row[key := (text, site.frames, site.thread)].update(ranks)
+        sites[key] = site
     return tuple(
         Row(tuple(sorted(ranks)), key[0], sites[key]) for key, ranks in ranks_by_row.items()
     )

@@ -17,13 +17,19 @@ from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace import matching
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.injections import Injection
-from emulator.model.trace.rank_events import UnobservedError
+from emulator.model.trace.rank_events import ThreadFailed, UnobservedError
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait
 from emulator.model.trace.totals import Total
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Failure, RankEnd, Status, WaitSubject
 
 Event = TypeVar("Event")
+
+
+def reports(error: ErrorInfo, failure: Failure) -> bool:
+    """Whether the exception is, or was caused by, the error of that failed wait."""
+    texts = error.message, *error.causes
+    return any(failure.message and failure.message in text for text in texts)
 
 
 class History:
@@ -206,10 +212,12 @@ class History:
         if end.status is Status.STUCK:
             return failures[-1]
         if end.error is None:
-            return next(filter(self._went_unobserved, failures), None)
-        texts = (end.error.message, *end.error.causes)
+            unhandled = (
+                it for it in failures if self._went_unobserved(it) or self._ended_a_thread(it)
+            )
+            return next(unhandled, None)
         for failure in reversed(failures):
-            if failure.message and any(failure.message in text for text in texts):
+            if reports(end.error, failure):
                 return failure
         return failures[-1] if self._gave_up(failures[-1], end.error) else None
 
@@ -224,6 +232,13 @@ class History:
         subject = failure.wait.subject
         is_broken = subject.error if isinstance(subject, Call) else not isinstance(subject, KeyWait)
         return bool(is_broken and error.traceback) and error.type != "AssertionError"
+
+    def _ended_a_thread(self, failure: Failure) -> bool:
+        """A daemon thread often dies as the job ends, and the program does not depend on it."""
+        return any(
+            rank == failure.wait.rank and not failed.is_daemon and reports(failed.error, failure)
+            for rank, _, failed in self.events(ThreadFailed)
+        )
 
     def _went_unobserved(self, failure: Failure) -> bool:
         call = failure.wait.subject

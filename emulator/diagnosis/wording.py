@@ -151,7 +151,7 @@ def awaited(wait: RankWait) -> str:
         case KeyWait(keys=keys):
             shown = ", ".join(shortened([repr(key) for key in keys]))
             return f"for the store {'key' if len(keys) == 1 else 'keys'} {shown}"
-    return "outside torch.distributed"
+    return "outside torch.distributed" if wait.on is None else wait.on.text
 
 
 def waiting(waiters: Collection[int], wait: RankWait) -> str:
@@ -175,7 +175,7 @@ def activity(wait: RankWait, groups: int = 0) -> str:
     """Returns a row's text for a wait. `groups` is how many groups the row stands for, if many."""
     subject = wait.subject
     if isinstance(subject, NoProgress):
-        return _STALLS[subject]
+        return _STALLS[subject] if wait.on is None else f"wait[s] {wait.on.text}"
     if isinstance(subject, Call):
         where = "" if subject.group.is_default else f" on {group(subject.group)}"
         if groups > 1:
@@ -237,7 +237,8 @@ def rows(
             groups = len({where for where, *_ in variants[general]}) if is_general else 0
             parts[part] = [], describe(same[0], groups), same[0].site
         parts[part][0].extend([wait.rank for wait in same])
-    return merge(list(parts.values()))
+    others = [other for same in classes for wait in same for other in wait.other_threads]
+    return merge(list(parts.values())) + (rows(others) if others else ())
 
 
 def calls(made: Iterable[Call], lead: str = "call[s]") -> tuple[Row, ...]:

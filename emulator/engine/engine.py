@@ -14,6 +14,7 @@ from emulator.comm.rendezvous import Rendezvous
 from emulator.comm.stores.calls import StoreRequest
 from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
+from emulator.engine import threads
 from emulator.engine.inbox import read_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.main_loop import MainLoop
@@ -82,6 +83,10 @@ class Engine(MainLoop):
 
     def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:
         request = messages.pop()
+        if rank.background is not None and type(request) is protocol.Exit:
+            for note in [*messages, request]:
+                self._serve_out_of_turn(rank, note)
+            return None
         if not messages:
             return self._answer(rank, request)
         for count, note in enumerate(messages, start=1):
@@ -99,6 +104,17 @@ class Engine(MainLoop):
     def _serve_rest_of_turn(self, rank: RankTask) -> Steps[object]:
         steps = self._serve(rank, (yield from self._turns.set_aside(rank)))
         return rank.result if steps is None else (yield from steps)
+
+    def _serve_out_of_turn(self, rank: RankTask, message: Any) -> None:
+        if isinstance(message, protocol.Exit):
+            self._exit_from_any_thread(rank, message)
+        else:
+            self._note(rank, message)
+
+    def _exit_from_any_thread(self, task: RankTask, request: protocol.Exit) -> None:
+        """The process has ended, while its main thread was parked."""
+        self._kill_task(task.main)
+        self._answer(task.main, request)
 
     def _note(self, rank: RankTask, note: object) -> None:
         """Handles a message that gets no reply."""
@@ -118,6 +134,10 @@ class Engine(MainLoop):
                 self._servers.close(handle)
             case protocol.Notice(text):
                 world.notice(text)
+            case protocol.ThreadStarted():
+                threads.start(world, rank, note)
+            case protocol.Wake():
+                threads.wake(world, rank, note)
             case protocol.TriggerMatched(fault):
                 world.trace.trigger_counts[fault, rank.index] += 1
             case _ if isinstance(note, RankEvent):
@@ -135,6 +155,8 @@ class Engine(MainLoop):
             return self._serve_rest_of_turn(rank)
         rank.last_site = getattr(request, "site", rank.last_site)
         if type(request) is protocol.Sleep and not self._turns.is_past_wall_limit(rank):
+            if request.awaited:
+                world.keeps_turn = rank.process
             return sleep(world, self._servers, self._externals, rank, request)
         # The rank may have done what a poller waits for, unless it is only polling itself.
         is_poll = rank.is_polling and isinstance(request, protocol.StoreCall)
@@ -161,9 +183,19 @@ class Engine(MainLoop):
                 return StoreRequest(world, rank, handle, request).serve()
             case protocol.Inject():
                 self._injections.on_request(rank, request)
-            case protocol.Sleep() | protocol.Unblocked() if self._turns.is_past_wall_limit(rank):
-                self._turns.overdue.append(rank)
+            case protocol.ThreadExit():
+                world.keeps_turn = rank.process
+                threads.end(rank)
+            case (
+                protocol.Sleep() | protocol.Unblocked() | protocol.AwaitThread() | protocol.Yield()
+            ) if self._turns.is_past_wall_limit(rank):
+                self._outside.overdue.append(rank)
                 world.park(rank, world.new_wait(rank, NoProgress.SPINNING, request.site))
+            case protocol.AwaitThread():
+                world.keeps_turn = rank.process
+                return threads.wait(world, rank, request)
+            case protocol.Yield():
+                world.keeps_turn, self._goes_first = rank.process, request.goes_first
         return None
 
     def _join(
@@ -182,13 +214,14 @@ class Engine(MainLoop):
 
     def _abort(self, rank: RankTask, last_words: str) -> None:
         if rank.alive:
-            frames = rank.wait.site.frames if rank.wait else ()
+            site = wait.site if (wait := rank.wait_of_rank()) else CallSite()
             rank.host.mute(last_words + "\n")
-            self._fail(rank, ErrorInfo("SIGABRT", last_words, frames))
+            self._fail(rank, ErrorInfo("SIGABRT", last_words, site.frames, thread=site.thread))
 
     def _kill(self, rank: RankTask, injection: Injection) -> None:
         site = injection.site if injection.rank == rank.index else rank.last_site or CallSite()
-        self._fail(rank, ErrorInfo("SIGKILL", "Killed", site.frames), injection.fault)
+        error = ErrorInfo("SIGKILL", "Killed", site.frames, thread=site.thread)
+        self._fail(rank, error, injection.fault)
 
     def _fail(self, rank: RankTask, error: ErrorInfo, fault: Fault | None = None) -> None:
         self._terminate(rank, RankEnd(Status.FAILED, self._world.now, error, fault=fault))
@@ -212,7 +245,8 @@ class Engine(MainLoop):
     def _finish_trace(self) -> None:
         world = self._world
         world.trace.duration = world.now
-        world.trace.assumptions = [*self._assumptions, *self._externals.assumptions()]
+        waits = self._externals.assumptions() + self._outside.assumptions()
+        world.trace.assumptions = [*self._assumptions, *waits]
         world.trace.digest = world.digest.hex()
         read_inbox(self._job, world.trace)
         if self._job.gpus:

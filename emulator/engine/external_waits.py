@@ -44,7 +44,7 @@ class RealTimePacer:
             began = monotonic()
             sleep(min(left, _CHECK_INTERVAL))
             left -= (took := monotonic() - began)
-            for rank in {rank for rank, _ in owed}:
+            for rank in {rank.main for rank, _ in owed}:
                 rank.real_seconds += took
             for external in {external for _, external in owed}:
                 self._given[external] += took

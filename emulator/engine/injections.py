@@ -79,6 +79,7 @@ class Injections:
             self._servers.crash_launchers_stores()
         for rank in victims:
             if fault.kind is FaultKind.STALL:
-                rank.frozen_until = max(rank.frozen_until, injection.until)
+                for task in rank.tasks:
+                    task.frozen_until = max(task.frozen_until, injection.until)
             elif fault.kind in DEADLY:
                 self._kill(rank, injection)

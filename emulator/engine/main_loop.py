@@ -10,8 +10,10 @@ from typing import Any
 from emulator.comm.host import Host, SharesEngineProcess
 from emulator.comm.world import RankTask, World
 from emulator.engine.external_waits import RealTimePacer
+from emulator.engine.long_turns import CHECK_INTERVAL
+from emulator.engine.outside import TasksOutside
 from emulator.engine.progress import SilenceMonitor
-from emulator.engine.turns import CHECK_INTERVAL, Turns
+from emulator.engine.turns import Turns
 from emulator.kernel.hand_over import HandOver
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
@@ -23,11 +25,13 @@ class MainLoop(abc.ABC):
     def __init__(self, world: World, job: Job) -> None:
         self._world = world
         silence = SilenceMonitor(self.rank_locations)
-        self._turns = Turns(world, job.options.wall_limit, silence)
+        self._outside = TasksOutside(world, job.options, silence, self._serve_out_of_turn)
+        self._turns = Turns(world, job.options.wall_limit, silence, self._outside)
         self._externals = RealTimePacer(world, job.options.outside_wait, silence)
         self._hosts_to_stop: list[Host] = []  # by the main thread
         self._hand_over = HandOver(self._pass_turn)
         self._has_thread_ranks, self._living = False, 0
+        self._goes_first = False  # the task whose turn has just ended, among its rank's
         # A new thread inherits its creator's signal mask, cores and floating-point mode, so only
         # the main thread gives a rank its first turn.
         self._unstarted: set[RankTask] = set()
@@ -41,11 +45,20 @@ class MainLoop(abc.ABC):
     def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:
         """Takes a turn's notes and then its request. Returns the steps that remain, if any."""
 
+    @abc.abstractmethod
+    def _serve_out_of_turn(self, rank: RankTask, message: Any) -> None:
+        """Takes a note, or the rank's exit, that has come while the task did not have the turn."""
+
     def rank_locations(self) -> RankLocations:
         """Returns where each rank is, for a run that has gone silent or is being interrupted."""
         ends = self._world.trace.ends
-        found = {r.index: ends.get(r.index) or r.wait or r.last_site for r in self._world.ranks}
-        found.update((wait.rank, wait) for wait in self._turns.waits_in_mid_turn())
+        found: RankLocations = {
+            rank.index: ends.get(rank.index) or rank.wait_of_rank() or rank.last_site
+            for rank in self._world.ranks
+        }
+        for task, wait in self._turns.waits_in_mid_turn().items():
+            if task is self._turns.running or task in task.chain_of_waits():
+                found[task.index] = wait
         return found
 
     def _start(self, rank: RankTask) -> None:
@@ -54,6 +67,9 @@ class MainLoop(abc.ABC):
 
     def _remove(self, rank: RankTask) -> None:
         rank.alive = False
+        for task in rank.tasks if rank.process else ():
+            self._outside.aside.pop(task, None)
+            self._world.kill(task)
         self._living -= 1
         self._world.is_stopped = not self._living
 
@@ -63,7 +79,7 @@ class MainLoop(abc.ABC):
             self._hosts_to_stop.append(rank.host)
         else:
             rank.host.stop()
-        self._turns.aside.pop(rank, None)
+        self._outside.aside.pop(rank, None)
         self._unstarted.discard(rank)
         self._world.kill(rank)
 
@@ -88,9 +104,14 @@ class MainLoop(abc.ABC):
     def _finish_turn(self) -> None:
         if (rank := self._turns.running) is not None:
             self._world.proceed(rank, self._serve(rank, self._turns.finish(rank)))
+            if self._goes_first:
+                self._goes_first = False
+                self._world.go_first(rank)
 
     def _needs_main_thread(self) -> bool:
-        needs_real_time = self._turns.aside or self._externals.sleepers
+        needs_real_time = (
+            self._outside.aside or self._externals.sleepers or self._world.thread_waits
+        )
         return bool(needs_real_time or self._hosts_to_stop or self._unstarted)
 
     def _next_rank(self) -> RankTask | None:
@@ -123,10 +144,11 @@ class MainLoop(abc.ABC):
     def _pass_time(self, next_time: float) -> None:
         if self._wait_in_real_time(next_time):
             return
-        if self._turns.overdue:
+        if self._outside.overdue:
             self._stop_at_wall_limit()
         elif next_time == math.inf:
-            self._stop_in_deadlock()
+            if not self._outside.retry_before_deadlock():
+                self._stop_in_deadlock()
         else:
             if self._externals.sleepers:
                 self._externals.pace(int(next_time))
@@ -134,7 +156,7 @@ class MainLoop(abc.ABC):
 
     def _wait_in_real_time(self, next_time: float) -> bool:
         """Returns whether something has happened meanwhile, so that virtual time must not pass."""
-        return self._turns.wait_for_ranks_aside(next_time)
+        return self._outside.wait(next_time)
 
     def _record_end(self, rank: RankTask, end: RankEnd) -> None:
         self._world.trace.ends[rank.index] = end
@@ -146,18 +168,20 @@ class MainLoop(abc.ABC):
         world.is_stopped = True
         for rank in world.ranks:
             if rank.alive:
-                if rank in failing and rank.wait is not None:
-                    world.fail(rank.wait, None)
-                self._record_end(rank, RankEnd(status, world.now, wait=rank.wait))
+                if (wait := rank.wait_of_rank()) is not None and rank in failing:
+                    world.fail(wait, None)
+                self._record_end(rank, RankEnd(status, world.now, wait=wait))
 
     def _stop_at_wall_limit(self) -> None:
         """No timeout fires, since the overdue ranks might yet have come."""
         world = self._world
-        current = {wait.rank: wait for wait in self._turns.waits_in_mid_turn()}
-        waits = (current.get(rank.index) or rank.wait for rank in self._turns.overdue)
+        current = self._turns.waits_in_mid_turn()
+        waits = (current.get(task) or task.wait for task in self._outside.overdue)
         world.trace.overdue = list(filter(None, waits))
         # A rank that waits for a peer may be part of a deadlock all the same.
-        blocked = (r for r in world.ranks if r.wait and not isinstance(r.wait.subject, NoProgress))
+        blocked = (
+            rank for rank in world.ranks if rank.chain_of_waits()[-1].is_in_torch_distributed
+        )
         self._stop(Status.STUCK, frozenset(blocked))
 
     def _stop_in_deadlock(self) -> None:

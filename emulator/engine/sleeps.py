@@ -23,23 +23,25 @@ def sleep(
     world: World, servers: StoreServers, externals: RealTimePacer, rank: RankTask, request: Sleep
 ) -> Steps[list[External]] | None:
     """Parks the rank. One in an endless loop is left asleep until another rank does something."""
-    if rank.completions:
+    if rank.main.completions or rank.is_woken:
+        rank.is_woken = False
         return None
-    rank.sleep = request
+    rank.sleep, on = request, request.awaited and request.awaited.on
     if is_endless := polls_endlessly(
         world, rank, request, request.polled or request.checks_siblings
     ):
-        wait = RankWait(rank.index, NoProgress.POLLING, request.site, world.progressed_at)
+        wait = RankWait(rank.index, NoProgress.POLLING, request.site, world.progressed_at, on)
         if request.polled and (handle := servers.handles.get(request.polled[0])):
             data = handle.server.data
             wait = wait._replace(subject=KeyWait(data.id, request.polled[1], tuple(data.values)))
         world.pollers.append(rank)
     else:
-        wait = RankWait(rank.index, NoProgress.SLEEPING, request.site, world.now)
+        wait = RankWait(rank.index, NoProgress.SLEEPING, request.site, world.now, on)
         world.wake_pollers()
         world.wake_at(rank, wait, request.until, rank.is_polling)
     world.park(rank, wait, None, True)
-    return _watch(world, externals, rank, request) if is_endless or request.externals else None
+    is_watched = is_endless or request.externals or request.awaited
+    return _watch(world, externals, rank, request) if is_watched else None
 
 
 def _watch(
@@ -48,10 +50,13 @@ def _watch(
     """Lists the sleeping rank for as long as it is parked."""
     if request.externals:
         externals.sleepers[rank] = request
+    if request.awaited:
+        world.thread_waits[rank] = request.awaited.releaser
     try:
         yield
     finally:
         externals.sleepers.pop(rank, None)
+        world.thread_waits.pop(rank, None)
     if rank in world.pollers:
         world.pollers.remove(rank)
     return externals.spent(request)

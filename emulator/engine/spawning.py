@@ -74,9 +74,9 @@ class SpawningEngine(Engine):
             case protocol.Signal():
                 self._signals.append(note)
             case protocol.SignalHandlerSet(number, True):
-                self._children[rank].handled_signals.add(number)
+                self._children[rank.main].handled_signals.add(number)
             case protocol.SignalHandlerSet(number, False):
-                self._children[rank].handled_signals.discard(number)
+                self._children[rank.main].handled_signals.discard(number)
             case protocol.ExitCodeRead():
                 self._world.trace.parent_saw_failure = True
             case protocol.SiblingsNotified():
@@ -88,7 +88,7 @@ class SpawningEngine(Engine):
 
     def _answer(self, rank: RankTask, request: object) -> Steps[object] | None:
         world = self._world
-        if rank is self._parent:
+        if rank.main is self._parent:
             self._number_new_ranks(request)
             self._send_signals()
         match request:
@@ -123,13 +123,13 @@ class SpawningEngine(Engine):
         was_only_rank = parent.index != PARENT and not self._children
         if was_only_rank and children and not children[0].spawn.is_from_a_rank:
             self._record_end(parent, RankEnd(Status.FINISHED, world.now))
-            parent.index = PARENT
+            parent.renumber(PARENT)
         if parent.index == PARENT and _becomes_a_rank(request, len(ranks)):
             ranks.insert(0, parent)
         if ranks and world.ranks and not any(r.alive and r.index != PARENT for r in world.ranks):
             self._begin_generation()
         for rank in ranks:
-            rank.index = len(world.ranks)
+            rank.renumber(len(world.ranks))
             world.ranks.append(rank)
             if rank is not parent:
                 self._start(rank)
@@ -149,7 +149,7 @@ class SpawningEngine(Engine):
 
     def _snapshot_child_waits(self) -> None:
         if not (generation := self.generations[-1]).ended_by_parent:
-            waits = {rank.index: rank.wait for rank in self._children if rank.wait}
+            waits = {rank.index: wait for rank in self._children if (wait := rank.wait_of_rank())}
             generation.last_seen = WaitSnapshot(self._world.now, waits) if waits else None
 
     def _wait_in_real_time(self, next_time: float) -> bool:
@@ -166,7 +166,7 @@ class SpawningEngine(Engine):
                 continue
             if number not in child.handled_signals:
                 fatal.setdefault(child, number)
-            elif child.rank in self._turns.aside:
+            elif child.rank in self._outside.aside:
                 os.kill(child.spawn.pid, number)
             else:
                 self._world.complete(
@@ -178,7 +178,7 @@ class SpawningEngine(Engine):
 
     def _end_by_signal(self, rank: RankTask, number: int) -> None:
         """The parent ends a rank with this signal."""
-        trace, wait = self._world.trace, rank.wait
+        trace, wait = self._world.trace, rank.wait_of_rank()
         # After a rank has died of a failed wait, the parent only does what a launcher would.
         if not (trace.failures and any(end.status is Status.FAILED for end in trace.ends.values())):
             self._snapshot_child_waits()

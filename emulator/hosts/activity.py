@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from time import sleep
 
+from emulator.comm.protocol import ThreadStarted
 from emulator.model.source import ENTRY_FUNCTION, Frame, Origin, origin
 
 # A change of fewer processor seconds than this is only the cost of measuring.
@@ -33,6 +34,7 @@ class Activity:
         self._pid = pid
         self._own_time = own_time
         self._own = self._children = -1.0
+        self._thread: object = None  # the times of the thread that was last looked at
 
     def is_idle(self) -> bool:
         """Whether neither the process nor its children have run since the last call."""
@@ -48,6 +50,17 @@ class Activity:
             before, self._children = self._children, children
             return abs(children - before) <= _NOISE
         return False
+
+    def is_thread_idle(self, thread: ThreadStarted) -> bool:
+        """Where the system does not tell threads apart, the whole process must be idle."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for found in psutil.Process(self._pid).threads():
+                if found.id == thread.native_id:
+                    before, self._thread = self._thread, found
+                    return bool(found == before)
+        return self.is_idle()
 
     def can_see_others(self, own_file: str) -> bool:
         """Whether the process shares memory or makes system calls, as it must to watch another."""

@@ -23,11 +23,12 @@ from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_hooks
-from emulator.runtime.children import helpers, processes, startup_hook
+from emulator.runtime.children import processes, startup_hook
 from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.seeding import random_state
+from emulator.runtime.threads import event_loops, life_cycle, locks
 
 _ALIASES = Aliases(
     pair
@@ -45,7 +46,9 @@ _SEAMS = (
     externals,
     startup_hook,  # before `groups`, whose wrappers must be the outer ones
     groups,
-    helpers,
+    life_cycle,
+    locks,
+    event_loops,
     processes,
     import_hooks,
     kernels,

@@ -16,6 +16,7 @@ class Topic(str, enum.Enum):
     """What a decision is about. Replay files hold these names."""
 
     TURN = "turn"  # which ready rank runs
+    THREAD = "thread"  # which of that rank's ready threads runs
     DELAY = "delay"  # how long a transfer takes
     SENDER = "sender"  # whose message a receive from any source takes
     BUFFER = "buffer"  # how much NCCL or UCC sends ahead of the receive

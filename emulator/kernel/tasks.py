@@ -3,17 +3,20 @@
 A task is ready, has the turn, or is parked. After its turn it is parked or ready again. A request
 that has to wait more than once is served by a generator, which yields each time it has parked the
 task.
+
+A rank that has threads is a `Process` with a task for each. The scheduler first chooses a rank, and
+then one of its ready tasks.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from emulator.kernel.choices import Choices
+from emulator.kernel.choices import Choices, Topic
 from emulator.kernel.clock import Action, Clock, Timer
 from emulator.kernel.ready_queue import ReadyQueue
 
@@ -34,9 +37,25 @@ class Task:
     was_interrupted: bool = False
     steps: Steps[object] | None = None
     timer: Timer | None = None
+    process: Process[Any] | None = None  # None until its rank has a second task
 
 
 T = TypeVar("T", bound=Task)
+
+
+@dataclass(eq=False, slots=True)
+class Process(Generic[T]):
+    """The tasks of one rank. While any is ready, the main one stands for them in the queue."""
+
+    tasks: dict[int, T]  # by thread number, which is 0 for the main one
+    ready: list[T] = field(default_factory=list)  # by default the first runs first
+
+
+class ThreadChoice(NamedTuple):
+    """What a decision on `Topic.THREAD` is about."""
+
+    rank: int
+    ready: tuple[Any, ...]
 
 
 class Scheduler(Clock, Generic[T]):
@@ -45,6 +64,21 @@ class Scheduler(Clock, Generic[T]):
         self.choices = choices
         self.ready: ReadyQueue[T] = ReadyQueue()
         self.changed: set[T] | None = None  # if it is a set, tasks whose wait changes are added
+        # If it has a ready task, that runs next and continues the rank's turn.
+        self.keeps_turn: Process[T] | None = None
+
+    def _make_ready(self, task: T) -> None:
+        if (process := task.process) is None:
+            self.ready.add(task)
+            return
+        if not process.ready:
+            self.ready.add(process.tasks[0])
+        process.ready.append(task)
+
+    def go_first(self, task: T) -> None:
+        """Makes a ready task the default among those of its rank."""
+        if task.process is not None and task in (ready := task.process.ready):
+            ready.insert(0, ready.pop(ready.index(task)))
 
     def park(
         self, task: T, wait: object, timeout: int | None = None, is_interruptible: bool = False
@@ -73,7 +107,7 @@ class Scheduler(Clock, Generic[T]):
             self.wake(task)
             return
         task.wait, task.is_parked, task.was_interrupted = None, False, True
-        self.ready.add(task)
+        self._make_ready(task)
         if self.changed is not None:
             self.changed.add(task)
 
@@ -107,9 +141,9 @@ class Scheduler(Clock, Generic[T]):
         if task.is_parked or not task.alive:
             return
         if task.failed_at == self.now:
-            self.after(1, lambda: self.ready.add(task) if task.alive else None)
+            self.after(1, lambda: self._make_ready(task) if task.alive else None)
         else:
-            self.ready.add(task)
+            self._make_ready(task)
 
     def _run_steps(self, task: T, steps: Steps[object], sent: object) -> bool:
         """Returns whether they have finished."""
@@ -136,12 +170,27 @@ class Scheduler(Clock, Generic[T]):
 
     def choose(self) -> T | None:
         """Takes the task that is to run next from the ready queue. `dispatch` must follow."""
+        if (process := self.keeps_turn) is not None:
+            self.keeps_turn = None
+            if process.ready:
+                self.ready.discard(process.tasks[0])
+                return self._choose_thread(process)
         if self.ready.newcomers:
             self.ready.sort()
         ready = self.ready.last_first
         if not ready or (place := self.choices.turn(ready, self)) is None:
             return None
-        return ready.pop(-1 - place)
+        task = ready.pop(-1 - place)
+        return task if task.process is None else self._choose_thread(task.process)
+
+    def _choose_thread(self, process: Process[T]) -> T:
+        main, ready = process.tasks[0], process.ready
+        about = ThreadChoice(main.index, tuple(ready))
+        task = ready.pop(self.choices.pick(len(ready), Topic.THREAD, about))
+        if ready:
+            self.ready.add(main)
+            self.ready.sort()
+        return task
 
     def dispatch(self, task: T) -> bool:
         """Returns whether the chosen task has the turn. If not, it will be ready again shortly."""
@@ -160,7 +209,10 @@ class Scheduler(Clock, Generic[T]):
     def kill(self, task: T) -> None:
         """The task gets no further turn. Its steps are closed once the running action is over."""
         task.alive = task.is_parked = False
-        self.ready.discard(task)
+        if (process := task.process) is not None and task in process.ready:
+            process.ready.remove(task)
+        if process is None or not process.ready:
+            self.ready.discard(task if process is None else process.tasks[0])
         self.call_next(partial(self._close, task))
 
     def _close(self, task: T) -> None:

@@ -1,4 +1,4 @@
-"""Snapshots of what every task waits for, which cost only as much as has changed between them."""
+"""Snapshots of what every rank waits for, which cost only as much as has changed between them."""
 
 from __future__ import annotations
 
@@ -8,24 +8,22 @@ from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from operator import itemgetter
 from typing import Any
 
-from emulator.kernel.tasks import Task
-
-_Changes = dict[int, list[tuple[int, Any]]]  # for each task's index, its waits with their versions
+_Changes = dict[int, list[tuple[int, Any]]]  # for each rank, its waits with their versions
 
 
 class WaitHistory:
     """A failure that goes round a ring of n ranks takes n snapshots, each of n waits."""
 
-    def __init__(self, tasks: Iterable[Task]) -> None:
-        self.first = {task.index: task.wait for task in tasks if task.wait is not None}
+    def __init__(self, waits: Iterable[tuple[int, Any]]) -> None:
+        self.first = {index: wait for index, wait in waits if wait is not None}
         self._changes: _Changes = {}
         self._version = 0
 
-    def snapshot(self, changed: Iterable[Task]) -> Mapping[int, Any]:
-        """Takes the tasks whose waits may have changed since the snapshot before."""
+    def snapshot(self, changed: Iterable[tuple[int, Any]]) -> Mapping[int, Any]:
+        """Takes the waits that may have changed since the snapshot before."""
         self._version += 1
-        for task in changed:
-            self._changes.setdefault(task.index, []).append((self._version, task.wait))
+        for index, wait in changed:
+            self._changes.setdefault(index, []).append((self._version, wait))
         return _Snapshot(self.first, self._changes, self._version)
 
 

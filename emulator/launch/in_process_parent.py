@@ -30,6 +30,7 @@ from emulator.hosts.spawned import parent
 from emulator.hosts.spawned.host import RankListener
 from emulator.hosts.spawned.parent import SpawnedRanks
 from emulator.hosts.thread.caller import CallerHost
+from emulator.hosts.thread.host import exempt
 from emulator.kernel.choices import Choices
 from emulator.launch import launcher
 from emulator.launch.restarts import Execution
@@ -42,12 +43,13 @@ from emulator.runtime import current_rank
 from emulator.runtime.call_sites import is_on_stack
 from emulator.runtime.children import startup_hook
 from emulator.runtime.children.descendants import notices_of
-from emulator.runtime.children.helpers import FEEDER, Helpers
+from emulator.runtime.children.helpers import FEEDER
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.output import Echo
 from emulator.runtime.patches import Patches
 from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.rank import Rank
+from emulator.runtime.thread_tasks import Threads
 from emulator.temp_folders import temporary_folder
 
 _POOLS = "/multiprocessing/pool.py", "/concurrent/futures/process.py"
@@ -68,8 +70,10 @@ class _IdleConnection:
     def ask(self, request: Request) -> Reply:
         return Reply(getattr(request, "until", 0), 0)
 
-    def die(self, last: Exit) -> NoReturn:
+    def die(self, last: object) -> NoReturn:
         raise AssertionError("it runs no program")
+
+    send = await_turn = die
 
 
 class _ParentRun:
@@ -87,13 +91,16 @@ class _ParentRun:
             clocks=clocks, folder=folder
         )
         self._host, self.listener = CallerHost(), RankListener(folder, echo)
-        self.tell = self._host.tell
+        self.tell, self.send = self._host.tell, self._host.send
+        self.await_turn = self._host.await_turn
         self.engine = SpawningEngine(job, self._host, self.listener.accept, Choices(job.seed))
         self.parent = Rank(job, PARENT, self)
+        self.parent.threads_outlive_run = True
         self.parent.part(FileClock).start()
         self.is_over = False
         self._error: BaseException | None = None
         self.thread = threading.Thread(target=self._run_engine, name="dryrank", daemon=True)
+        exempt(self.thread)
         self.thread.start()
         self._host.wait_for_first_turn()
 
@@ -135,7 +142,8 @@ class _ParentRun:
         self.listener.close()
         for child in list(self.parent.part(SpawnedRanks).living.values()):
             child.mark_exited(-signal.SIGKILL)
-        self.parent.part(Helpers).release()
+        for thread in self.parent.part(Threads).started:
+            vars(thread).pop("dryrank_owner", None)
         self._stack.close()
 
 
@@ -152,7 +160,7 @@ class InProcessParent:
         self._runs: list[_ParentRun] = []
         self._patches = Patches()
         self._is_active = False
-        self._pid = os.getpid()
+        self._pid, self._beginning = os.getpid(), threading.Lock()
         self._threads_before_test: set[threading.Thread] = set()
         self.has_used_a_pool = False
 
@@ -210,15 +218,29 @@ class InProcessParent:
         return self._runs[-1] if self._runs and not self._runs[-1].is_over else None
 
     def _begin_run(self) -> Rank | None:
-        is_main = threading.current_thread() is threading.main_thread()
-        if not (self._is_active and is_main and os.getpid() == self._pid):
+        """Begins a run or, on a thread that the test has started, joins the one under way."""
+        thread = threading.current_thread()
+        is_main = thread is threading.main_thread()
+        is_the_tests = is_main or thread not in {*self._threads_before_test, *self._engines()}
+        if not (self._is_active and is_the_tests and os.getpid() == self._pid):
             return None
-        self._runs.append(run := self._start())
-        started = set(threading.enumerate()) - self._threads_before_test - {run.thread}
-        waits = run.parent.part(ProcessWaits)
-        waits.earlier_threads = [thread for thread in started if thread.name != FEEDER]
-        self._activate()
+        with self._beginning:
+            if (run := self._current()) is None:
+                self._runs.append(run := self._start())
+                started = set(threading.enumerate()) - self._threads_before_test - {run.thread}
+                waits = run.parent.part(ProcessWaits)
+                waits.earlier_threads = [thread for thread in started if thread.name != FEEDER]
+                transfer_gpus(self._idle_rank, run.parent)
+        if is_main:
+            self._activate()
+        else:
+            thread.dryrank_owner = run.parent  # type: ignore[attr-defined]
+            run.parent.part(Threads).started.append(thread)
+            run.parent.part(Threads).adopt()
         return run.parent
+
+    def _engines(self) -> list[threading.Thread]:
+        return [run.thread for run in self._runs]
 
     def begin_test(self) -> None:
         """Notes the existing threads. Only those that the test starts may serve its ranks."""

@@ -29,6 +29,11 @@ class ErrorInfo(NamedTuple):
     traceback: Traceback | None = None  # None when the process just ended
     restates: tuple[str, ...] = ()  # the causes that this error was deliberately raised to report
     is_from_python: bool = False  # raised by a `raise` statement outside dryrank, not natively
+    thread: str | None = None  # on which the rank died, unless that was its main one
+
+    @property
+    def site(self) -> CallSite:
+        return CallSite(self.frames, thread=self.thread)
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type

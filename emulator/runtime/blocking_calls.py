@@ -1,118 +1,103 @@
-"""Telling the engine when a rank blocks on a lock, a queue or the like.
+"""Telling the engine when a thread blocks in real time: on a pipe, a file lock or a process.
 
-The engine would notice an idle rank by itself. Being told lets it pass the turn on sooner, name the
-line, and tell a deadlock from a slow download.
+The engine would notice an idle thread by itself. Being told lets it pass the turn on sooner, name
+the line, and tell a deadlock from a slow download.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
+import contextlib
 import fcntl
 import multiprocessing.connection
 import multiprocessing.process
 import multiprocessing.queues
 import multiprocessing.synchronize
-import queue
-import selectors
 import subprocess
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
-from emulator.comm.protocol import BlockedOutside, Releaser, Unblocked
+from emulator.comm.protocol import BlockedOutside, Releaser, Unblocked, Yield
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site, is_on_stack
-from emulator.runtime.children.helpers import DATA_LOADER, Helpers, blocked_on
-from emulator.runtime.clock import RankClock
-from emulator.runtime.current_rank import current, driving
+from emulator.runtime.children.helpers import DATA_LOADER, Helpers
+from emulator.runtime.clock import ThreadClock
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches, StandIn
-from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.process_waits import rank_awaiting_peers
 from emulator.runtime.rank import Rank
+from emulator.runtime.rank_base import this_thread
+from emulator.runtime.thread_order import Ordering
 
+T = TypeVar("T")
 _OWN_HELPER = Releaser.OWN_HELPER
 
 
-def unblock(thread: threading.Thread) -> None:
-    """Wakes a thread that is being ended, if it waits on a condition."""
-    condition = blocked_on.get(thread.ident)
-    if isinstance(condition, threading.Condition) and condition.acquire(timeout=0.1):
-        condition.notify_all()
-        condition.release()
+@contextlib.contextmanager
+def in_real_time() -> Iterator[None]:
+    """Inside this block, the thread's waits for locks and the like are real ones."""
+    if (thread := this_thread.task) is None:
+        yield
+        return
+    before, thread.is_outside = thread.is_outside, True
+    try:
+        yield
+    finally:
+        thread.is_outside = before
+
+
+def block_outside(
+    rank: Rank,
+    block: Callable[[], T],
+    timeout: float | None,
+    releaser: Releaser | None = None,
+    waited: float = 0,
+) -> T:
+    """Reports a blocking call, and waits for the thread's turn after it.
+
+    `waited` is how much of the timeout has passed in earlier calls.
+    """
+    if (thread := rank.thread).is_outside or timeout == 0:
+        return block()
+    site, is_loading = capture_site(), is_on_stack(DATA_LOADER)
+    if is_loading:
+        releaser = _OWN_HELPER
+    elif rank.threads:  # one of which may be what it waits for
+        rank.ask(Yield(site, goes_first=False))
+        releaser = releaser if releaser is Releaser.OTHER_RANK else Releaser.UNKNOWN
+    elif releaser is None:
+        releaser = Releaser.UNKNOWN if rank.part(Helpers).any_alive() else Releaser.OTHER_RANK
+    rank.line.tell(BlockedOutside(site, releaser, timeout is not None))
+    since, began, is_for_helpers = rank.now, monotonic(), releaser is not Releaser.OTHER_RANK
+    try:
+        with in_real_time(), rank.processor_time.waiting_for_helpers(is_for_helpers):
+            return block()
+    finally:
+        has_expired = timeout is not None and 0 < timeout <= waited + monotonic() - began
+        if rank.thread is thread:
+            rank.flush()
+        rank.take_turn(thread, Unblocked(site))
+        thread.part(Ordering).may_have_polled()
+        if has_expired and timeout is not None:
+            # The wait counts as a sleep, but for this thread alone if a helper could have ended it.
+            if is_for_helpers:
+                thread.part(ThreadClock).skip(from_seconds(timeout), is_seen=not is_loading)
+            else:
+                rank.now = max(rank.now, since + from_seconds(timeout))
 
 
 def _reporting_block(
     timeout_position: int | None = None, releaser: Releaser | None = None
 ) -> Callable[..., Any]:
-    """Returns a wrapper that reports a blocking call, and waits for the rank's turn after it."""
-
     def around(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        if thread in blocked_on or current() is None:
+        if (rank := driving()) is None:
             return block(*args, **kwargs)
         timeout = kwargs.get("timeout")
         if timeout_position is not None and len(args) > timeout_position:
             timeout = args[timeout_position]
-        rank = driving() if timeout != 0 else None
-        if rank:
-            blocked = BlockedOutside(
-                capture_site(), releaser or _likely_releaser(rank), timeout is not None
-            )
-            rank.line.tell(blocked)
-            started = rank.now, monotonic()
-        blocked_on[thread] = args[0]
-        try:
-            if rank and blocked.releaser is not Releaser.OTHER_RANK:
-                with rank.processor_time.waiting_for_helpers():
-                    return block(*args, **kwargs)
-            return block(*args, **kwargs)
-        finally:
-            del blocked_on[thread]
-            if rank:
-                has_expired = timeout is not None and 0 < timeout <= monotonic() - started[1]
-                _regain_turn(rank, args[0], Unblocked(blocked.site))
-                if has_expired and timeout is not None:
-                    _let_time_pass(rank, blocked, started[0], from_seconds(timeout))
+        return block_outside(rank, lambda: block(*args, **kwargs), timeout, releaser)
 
     return around
-
-
-def _regain_turn(rank: Rank, condition: Any, request: Unblocked) -> None:
-    if not (hasattr(condition, "_release_save") and condition._is_owned()):
-        rank.ask(request)
-        return
-    # The running rank may need this lock, so it is released while this rank waits for its turn.
-    state = condition._release_save()
-    try:
-        rank.ask(request)
-    finally:
-        condition._acquire_restore(state)
-
-
-def _let_time_pass(rank: Rank, blocked: BlockedOutside, since: int, timeout: int) -> None:
-    """Counts an expired wait as a sleep, for the rank alone if a helper could have ended it."""
-    if blocked.releaser is Releaser.OTHER_RANK:
-        rank.now = max(rank.now, since + timeout)
-    elif not is_on_stack(DATA_LOADER):
-        rank.part(RankClock).skew += timeout
-
-
-def _after_futures(block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Completes pending futures first: a callback may end this wait, and runs on this thread."""
-    rank = driving()
-    if rank and threading.get_ident() not in blocked_on:
-        futures = rank.part(PendingFutures)
-        if futures.oldest() and not is_on_stack(DATA_LOADER):
-            futures.finish()
-    return block(*args, **kwargs)
-
-
-def _likely_releaser(rank: Rank) -> Releaser:
-    if is_on_stack(DATA_LOADER):
-        return Releaser.OWN_HELPER
-    has_helpers = rank.part(Helpers).any_alive() and not rank.has_lost_a_helper
-    return Releaser.UNKNOWN if has_helpers else Releaser.OTHER_RANK
 
 
 def _unless_between_spawned(reporting: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,14 +125,6 @@ def _lock_file(lock: Callable[..., Any], file: object, operation: int, *rest: ob
 ALIASES = [(lock, StandIn(lock, _lock_file)) for lock in (fcntl.flock, fcntl.lockf)]
 
 _BLOCKING_METHODS = [
-    # also covers Event, Barrier, Queue and Future
-    (threading.Condition, "wait", _reporting_block(1)),
-    (threading.Event, "wait", _after_futures),
-    (queue.Queue, "get", _after_futures),
-    (concurrent.futures.Future, "result", _after_futures),
-    (selectors.DefaultSelector, "select", _reporting_block(1, Releaser.UNKNOWN)),  # covers asyncio
-    (threading.Thread, "start", _reporting_block(releaser=_OWN_HELPER)),
-    (threading.Thread, "join", _reporting_block(1, _OWN_HELPER)),
     (subprocess.Popen, "wait", _reporting_block(1, _OWN_HELPER)),
     (subprocess.Popen, "communicate", _reporting_block(2, _OWN_HELPER)),
     *(

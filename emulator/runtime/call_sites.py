@@ -16,6 +16,7 @@ import torch
 from emulator.model.source import CallSite, ErrorInfo, Frame, Origin, origin, user_frames, walk
 from emulator.model.trace.callers import API_FILE, BACKWARD, DDP, caller_in, preferred_caller
 from emulator.model.tracebacks import Traceback, chain_of
+from emulator.runtime.rank_base import this_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,6 +62,8 @@ def capture_site() -> CallSite:
     site, is_from_autograd, _ = cached
     if is_from_autograd and _is_reducer():
         site = site._replace(via=preferred_caller(site.via, DDP))
+    if this_thread.name is not None:
+        site = site._replace(frames=site.frames or this_thread.origin, thread=this_thread.name)
     handled = sys.exc_info()[1]
     return site if handled is None else site._replace(handling=describe(handled, brief=True))
 

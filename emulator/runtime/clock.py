@@ -12,15 +12,17 @@ from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
+from emulator.comm.host import RankEnded
 from emulator.model.source import Frame, Origin, origin
 from emulator.model.trace.rank_events import ClockRead
 from emulator.model.units import MICROSECOND, SECOND, from_seconds
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.current_rank import current, driving
+from emulator.runtime.current_rank import current, driving, release_this_thread
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.polling import BusyLoop
 from emulator.runtime.rank import Rank
+from emulator.runtime.rank_base import this_thread
 
 _WALL, _MONOTONIC = range(2)
 _FREE_TORCH_READINGS = 100_000
@@ -29,10 +31,36 @@ _SHORT_SLEEP = 100 * MICROSECOND
 _LONGEST_SLEEP = 2**63 / SECOND
 
 # These packages time real waits, which would hang or give up early on a virtual clock.
-REAL_TIME_PACKAGES = {
-    *("_pytest", "asyncio", "concurrent", "multiprocessing", "psutil", "queue"),
-    *("selectors", "socket", "ssl", "subprocess", "threading"),
+_OF_REAL_WAITS = {
+    "_pytest",
+    "multiprocessing",
+    "psutil",
+    "selectors",
+    "socket",
+    "ssl",
+    "subprocess",
 }
+# The waits of these are virtual on a task, and real on any other thread.
+_OF_THREAD_WAITS = {"asyncio", "concurrent", "queue", "threading"}
+REAL_TIME_PACKAGES = _OF_REAL_WAITS | _OF_THREAD_WAITS
+
+
+class ThreadClock:
+    """The part of a rank's clock that each of its threads has to itself."""
+
+    def __init__(self, rank: Rank) -> None:
+        # The timeouts of its waits in real time that have expired.
+        self.skipped = self.skipped_unseen = 0
+        # torch and the standard library are counted apart from the program: how often they read the
+        # clock depends on their caches, which must not change what the program reads.
+        self.loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_TORCH_READINGS)}
+
+    def skip(self, duration: int, is_seen: bool) -> None:
+        """What is not seen passes only for `queue` and the like, which time their waits."""
+        if is_seen:
+            self.skipped += duration
+        else:
+            self.skipped_unseen += duration
 
 
 class RankClock:
@@ -43,31 +71,30 @@ class RankClock:
         # Time that has passed for the rank but not for the engine. Successive readings must differ,
         # or throughput meters would divide by zero.
         self.skew = 0
-        # torch and the standard library are counted apart from the program: how often they read the
-        # clock depends on their caches, which must not change what the program reads.
-        self._loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_TORCH_READINGS)}
         self._helper_state = threading.local()
 
     def read(self, caller: FrameType) -> int:
         rank = self._rank
         if driving() is None:
             return self._read_on_helper_thread()
+        own = rank.thread.part(ThreadClock)
+        if _package_of(caller) in _OF_THREAD_WAITS:
+            return rank.now + self.skew + own.skipped + own.skipped_unseen
         if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
-            self._tick(source is Origin.USER or source is Origin.LIBRARY)
-        if rank.job.instrumentation:
-            return rank.part(ClockRecorder).read_clock(rank.now + self.skew)
-        return rank.now + self.skew
+            self._tick(own, source is Origin.USER or source is Origin.LIBRARY)
+        time = rank.now + self.skew + own.skipped
+        return rank.part(ClockRecorder).read_clock(time) if rank.job.instrumentation else time
 
-    def _tick(self, is_from_program: bool) -> None:
+    def _tick(self, own: ThreadClock, is_from_program: bool) -> None:
         """Charges for a reading, or a loop that waits for the clock would never end."""
-        loop = self._loops[is_from_program]
+        loop = own.loops[is_from_program]
         self.skew += loop.charge() or (MICROSECOND if is_from_program else 0)
         if due := loop.collect():
             self.skew -= due
-            self._rank.part(ExternalWaits).sleep(due)
+            self._rank.thread.part(ExternalWaits).sleep(due)
 
     def _read_on_helper_thread(self) -> int:
-        """A helper thread's clock runs at the real rate, and never lags behind its rank's."""
+        """A thread that is no task has a clock at the real rate, never behind its rank's."""
         real, state = monotonic_ns(), self._helper_state
         advanced = state.reading + real - state.real if hasattr(state, "real") else 0
         state.reading, state.real = max(advanced, self._rank.now + self.skew), real
@@ -99,9 +126,16 @@ class ClockRecorder:
 
 def _virtual_rank(caller: FrameType) -> Rank | None:
     """Returns the rank whose clock this caller reads, or None for the real clock."""
-    rank = current()
-    package = caller.f_globals.get("__name__", "").partition(".")[0]
-    return None if rank is None or rank.is_in_a_fork or package in REAL_TIME_PACKAGES else rank
+    rank, package = current(), _package_of(caller)
+    if rank is None or rank.is_in_a_fork or package in _OF_REAL_WAITS:
+        return None
+    if package in _OF_THREAD_WAITS and ((task := this_thread.task) is None or task.is_outside):
+        return None
+    return rank
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _reading(rank: Rank, kind: int, caller: FrameType) -> int:
@@ -141,8 +175,15 @@ def _sleep(real: Callable[[float], None], seconds: float) -> None:
     if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
         real(seconds)  # raises the usual error for a bad length
         return
-    externals, duration = rank.part(ExternalWaits), max(from_seconds(float(seconds)), MICROSECOND)
-    externals.sleep(duration)
+    externals = rank.thread.part(ExternalWaits)
+    duration = max(from_seconds(float(seconds)), MICROSECOND)
+    try:
+        externals.sleep(duration)
+    except RankEnded:
+        if not (rank.threads_outlive_run and this_thread.name):
+            raise
+        release_this_thread()
+        return
     if duration < _SHORT_SLEEP:  # such a sleep only yields, so the loop around it is busy
         externals.charge_failed_poll()
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
+from emulator.comm.protocol import Unblocked, Yield
 from emulator.errors import UnsupportedError
+from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank import Rank
 from emulator.runtime.rank_base import any_rank, this_thread
+from emulator.runtime.thread_tasks import Threads
 from emulator.startup.sitecustomize import report
 
 summoner: Callable[[], Rank | None] | None = None  # set while a call may begin a run
@@ -20,9 +23,22 @@ def current() -> Rank | None:
 
 
 def driving() -> Rank | None:
-    """Returns the rank whose main thread this is. Its other threads and forks live in real time."""
-    rank = this_thread.rank
-    return rank if isinstance(rank, Rank) and not rank.is_in_a_fork else None
+    """Returns the rank of which this thread is a task, once the thread has the turn.
+
+    A rank's forks, and the threads that only relay data to other processes, live in real time.
+    """
+    thread = this_thread.task
+    if thread is None or thread.is_parked:
+        return None
+    rank: Rank = thread.rank
+    if rank.thread is not thread:  # another has run while this one was blocked outside the engine
+        rank.take_turn(thread, Unblocked(capture_site()))
+    return rank
+
+
+def on_main_thread() -> Rank | None:
+    """Like `driving`, for what only a process's main thread can do."""
+    return None if this_thread.name else driving()
 
 
 def nearest() -> Rank | None:
@@ -40,7 +56,15 @@ def call_outside_rank(function: Callable[[], None]) -> None:
 
 
 def disown_this_thread() -> None:
-    this_thread.rank = None
+    this_thread.rank = this_thread.task = None
+
+
+def release_this_thread() -> None:
+    """Lets a rank's thread outlive the run, in real time."""
+    disown_this_thread()
+    this_thread.name, thread = None, threading.current_thread()
+    for name in ("dryrank_owner", "dryrank_task"):
+        vars(thread).pop(name, None)
 
 
 def summon() -> Rank | None:
@@ -53,8 +77,10 @@ def is_ready_to_emulate() -> bool:
 
 
 def own_rank(what: str) -> Rank:
-    """Returns the rank whose main thread this is, and refuses `what` anywhere else."""
+    """Returns the rank that may do `what` on this thread, and refuses it outside any rank."""
     if rank := driving():
+        if rank.thread.has_woken is not None:  # which of the two goes first is up to the schedule
+            rank.ask(Yield(capture_site(), goes_first=True))
         return rank
     owner = current()
     if owner is not None and owner.is_in_a_fork:
@@ -62,8 +88,11 @@ def own_rank(what: str) -> Rank:
             f"{what} outside the rank that it belongs to: the workers of a Pool, an executor or a "
             "DataLoader, and whatever a rank starts, are not ranks"
         )
+    if owner is not None and this_thread.task is None:
+        owner.part(Threads).adopt()
+        return owner
     if owner is not None:
-        owner.refuse(f"{what} on a background thread ({threading.current_thread().name})")
+        owner.refuse(f"{what} in a signal handler that interrupts a wait")
     what = f"{what} outside the rank that it belongs to"
     if rank := nearest():
         report(rank.origin(), refused=what)

@@ -20,10 +20,14 @@ def _die(error: ErrorInfo | None) -> None:
     """Ends the rank. Returns only if the real call should go ahead."""
     if rank := driving():
         rank.flush()
-        rank.line.die(Exit(error and error._replace(frames=capture_site().frames)))
+        site = capture_site()
+        last = Exit(error and error._replace(frames=site.frames, thread=site.thread))
+        if rank.thread is not rank.main:
+            rank.thread.ask(rank.line, last)
+        rank.line.die(last)
     owner = current()
     if owner and not owner.is_in_a_fork and owner.job.isolation is Isolation.THREAD:
-        owner.refuse("ending the process from a background thread when ranks are threads")
+        owner.refuse("ending the process from a pool's thread when ranks are threads")
 
 
 def _exit(real: Callable[[int], None], status: int) -> None:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from emulator.comm.protocol import External, ExternalKind
 from emulator.model.source import Origin, origin
-from emulator.model.units import to_seconds
 from emulator.runtime.children.helpers import Helpers
 from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
 from emulator.runtime.polling import BusyLoop
 from emulator.runtime.rank import Rank
+from emulator.runtime.thread_order import Ordering
 
 _MOST_MISSES = 16
 _NOBODY_LISTENS = (errno.ECONNREFUSED, errno.ENOENT)
@@ -31,7 +31,7 @@ class _Miss(NamedTuple):
 
 
 class ExternalWaits:
-    """The paths and ports that a rank has failed to find, and may be sleeping to wait for."""
+    """The paths and ports that a thread has failed to find, and may be sleeping to wait for."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
@@ -55,10 +55,15 @@ class ExternalWaits:
 
     def sleep(self, duration: int) -> None:
         """Carries out a program's sleep, which may be waiting for something in real time."""
-        awaited = list(filter(self._is_awaited, self._missing))
+        self._rank.sleep(duration, self.awaited())
+        if self._rank.has_had_threads:
+            self._rank.thread.part(Ordering).may_have_polled()
+
+    def awaited(self) -> list[External]:
+        """Returns what the sleep that now begins may be waiting for."""
+        missing = list(filter(self._is_awaited, self._missing))
         self._missing, self._missing_before = {}, self._missing
-        self._helpers.give_threads_time(to_seconds(duration))
-        self._rank.sleep(duration, awaited + self._helpers.children())
+        return missing + self._helpers.children()
 
     def _is_awaited(self, external: External) -> bool:
         miss, before = self._missing[external], self._missing_before.get(external)
@@ -76,7 +81,7 @@ def _record_missing_path(path: object, kind: ExternalKind = ExternalKind.PATH) -
         frame = frame.f_back
     if frame and source is not Origin.DRYRANK:
         is_likely_awaited = source is Origin.USER and kind is ExternalKind.PATH
-        externals = rank.part(ExternalWaits)
+        externals = rank.thread.part(ExternalWaits)
         is_repeated = externals.record_miss(External(kind, _absolute(path)), is_likely_awaited)
         if is_repeated and source is not Origin.TORCH:  # torch's lookups vary with its caches
             externals.charge_failed_poll()
@@ -108,7 +113,7 @@ def _watch_folder(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def _record_closed_port(address: object) -> None:
     if rank := driving():
         name = ":".join(map(str, address[:2])) if isinstance(address, tuple) else str(address)
-        externals = rank.part(ExternalWaits)
+        externals = rank.thread.part(ExternalWaits)
         if externals.record_miss(External(ExternalKind.PORT, name), counts_immediately=True):
             externals.charge_failed_poll()
 

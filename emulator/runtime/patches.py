@@ -50,8 +50,8 @@ class Patches(contextlib.ExitStack):
 def _force_attribute(kind: type, name: str, value: object) -> None:
     """Writes into the namespace of an immutable class, for which Python has no supported call.
 
-    `datetime.now` and `DirEntry.stat` need it. A subclass under the same name would break
-    `isinstance` and pickling, and would miss the instances that C code creates.
+    Locks, `datetime.now` and `DirEntry.stat` need it. A subclass under the same name would break
+    `isinstance` and pickling, and would miss the instances that C code or an earlier import made.
     """
     gc.get_referents(vars(kind))[0][name] = value
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
@@ -71,13 +71,13 @@ def _wrapper(original: Any, around: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return around(original, *args, **kwargs)
         except OSError as error:
-            _hide_own_frames(error)
+            hide_own_frames(error)
             raise
 
     return functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper
 
 
-def _hide_own_frames(error: OSError) -> None:
+def hide_own_frames(error: BaseException) -> None:
     """Unlinks dryrank's frames, so that a program which prints the traceback shows only its own.
 
     A bare `raise` after this does not add the current frame again.
@@ -92,6 +92,15 @@ def _hide_own_frames(error: OSError) -> None:
     error.__traceback__ = entry
 
 
+def overriding_method(name: str, function: Callable[..., Any]) -> property:
+    """For a method that instances store as an attribute, which only a property overrides."""
+
+    def store(instance: object, value: object) -> None:
+        vars(instance)[name] = value
+
+    return property(lambda instance: functools.partial(function, instance), store)
+
+
 class StandIn:
     """Replaces a built-in function. Like the original, it does not bind as a method in a class."""
 
@@ -104,7 +113,7 @@ class StandIn:
         try:
             return self._around(self._original, *args, **kwargs)
         except OSError as error:
-            _hide_own_frames(error)
+            hide_own_frames(error)
             raise
 
     # It equals the original, because sets such as `os.supports_dir_fd` hold that.

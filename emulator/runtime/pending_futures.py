@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from emulator.client.backoff import Backoff
 from emulator.client.pending_ops import PendingOp
 from emulator.model.units import MICROSECOND
-from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank import Rank
 
 
 class PendingFutures:
-    """A future's callbacks run only while the rank's main thread waits for the engine."""
+    """A future's callbacks run only while one of the rank's threads waits for the engine."""
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
@@ -30,10 +29,6 @@ class PendingFutures:
 
     def oldest(self) -> PendingOp | None:
         return next(self.unfinished(), None)
-
-    def finish(self) -> None:
-        while op := self.oldest():
-            self._rank.wait_for(op, capture_site())
 
     def poll(self) -> None:
         """Lets a little time pass, for a program that asks whether an operation is over."""

@@ -23,10 +23,10 @@ from emulator.comm.protocol import AwaitSiblings, SiblingsNotified
 from emulator.model.source import walk
 from emulator.model.units import SECOND, from_seconds
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.children.helpers import FEEDER, Helpers, waiting_for_other_process
+from emulator.runtime.children.helpers import FEEDER, Helpers
 from emulator.runtime.current_rank import current, driving
 from emulator.runtime.externals import ExternalWaits
-from emulator.runtime.patches import Patches
+from emulator.runtime.patches import Patches, overriding_method
 from emulator.runtime.rank import Rank
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def _spawning_rank() -> Rank | None:
 def rank_awaiting_peers() -> Rank | None:
     """Like `_spawning_rank`, but None if the rank may be waiting for a helper of its own."""
     rank = _spawning_rank()
-    return rank if rank and not rank.part(Helpers).any_busy() else None
+    return rank if rank and not rank.part(Helpers).any_alive() else None
 
 
 class ProcessWaits:
@@ -117,8 +117,8 @@ class ProcessWaits:
 
     def charge_poll(self) -> None:
         """Counts a poll that found nothing, so that a loop of them lets virtual time pass."""
-        self._rank.checks_siblings = True
-        self._rank.part(ExternalWaits).charge_failed_poll()
+        self._rank.thread.checks_siblings = True
+        self._rank.thread.part(ExternalWaits).charge_failed_poll()
 
     def notify_peers(self) -> None:
         self.has_notified = True
@@ -137,8 +137,7 @@ def _notify_peers() -> None:
 def _wait(real: Callable[..., list[Any]], objects: Iterable[Any], timeout: Any = None) -> list[Any]:
     objects = list(objects)
     if (rank := _spawning_rank()) is None:
-        with waiting_for_other_process(timeout is None):
-            return real(objects, timeout)
+        return real(objects, timeout)
     waits = rank.part(ProcessWaits)
     exits = [isinstance(waitable, int) and waitable in waits.sentinels for waitable in objects]
     if not (any(exits) or rank_awaiting_peers()):
@@ -228,15 +227,6 @@ def _release(lock: Any, *error: object) -> None:
         rank.part(ProcessWaits).charge_poll()
 
 
-def _overriding_method(name: str, function: Callable[..., Any]) -> property:
-    """A lock stores these methods as instance attributes, which only a property overrides."""
-
-    def store(lock: object, value: object) -> None:
-        vars(lock)[name] = value
-
-    return property(lambda lock: functools.partial(function, lock), store)
-
-
 def _monotonic() -> float:
     rank = rank_awaiting_peers()
     return monotonic() if rank is None else rank.now / SECOND
@@ -250,8 +240,8 @@ def install(patches: Patches) -> None:
     for kind in (multiprocessing.queues.Queue, multiprocessing.queues.JoinableQueue):
         patches.wrap(kind, "put", _put)
     patches.wrap(threading.Thread, "join", _join_a_thread)
-    patches.set(_SemLock, "acquire", _overriding_method("acquire", _acquire))
-    patches.set(_SemLock, "release", _overriding_method("release", _release))
+    patches.set(_SemLock, "acquire", overriding_method("acquire", _acquire))
+    patches.set(_SemLock, "release", overriding_method("release", _release))
     patches.set(_SemLock, "__exit__", _release)
     patches.wrap(_SemLock, "__enter__", _enter)
     for module in (multiprocessing.queues, multiprocessing.synchronize):

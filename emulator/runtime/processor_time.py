@@ -14,7 +14,7 @@ _REPORT_THRESHOLD = 50 * MILLISECOND
 
 
 class ProcessorTime:
-    """Counts the rank's main thread, and its helpers while it waits for them."""
+    """Counts one thread of a rank, and the rank's helpers while it waits for them."""
 
     def __init__(self) -> None:
         self._thread: int | None = None
@@ -40,12 +40,12 @@ class ProcessorTime:
                 self._since = thread_time_ns()
 
     @contextlib.contextmanager
-    def waiting_for_helpers(self) -> Iterator[None]:
+    def waiting_for_helpers(self, is_counted: bool = True) -> Iterator[None]:
         began, before = monotonic_ns(), _used_by_helpers()
         try:
             yield
         finally:
-            if self._thread is not None and not self._depth:
+            if is_counted and self._thread is not None and not self._depth:
                 self._used += min(_used_by_helpers() - before, monotonic_ns() - began)
 
     def discount(self, duration: int) -> None:

@@ -1,10 +1,11 @@
-"""An emulated rank that runs torch: the client, driven by a thread that blocks on the engine."""
+"""An emulated rank that runs torch: the client, driven by threads that block on the engine."""
 
 from __future__ import annotations
 
 import functools
 import json
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,21 +16,23 @@ from emulator.client.client import Awaitable, Client
 from emulator.client.pending_ops import finish_collectives
 from emulator.comm import protocol
 from emulator.comm.host import EngineConnection
-from emulator.comm.protocol import External, Note, Releaser, Reply, Request
+from emulator.comm.protocol import AwaitThread, External, Note, Releaser, Reply, Request
 from emulator.engine.inbox import inbox_of
 from emulator.errors import UnsupportedError
 from emulator.model.job import Job
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.processor_time import ProcessorTime
-from emulator.runtime.rank_base import RankBase, any_driving_rank
+from emulator.runtime.rank_base import RankBase, this_thread
+from emulator.runtime.rank_thread import RankThread
 from emulator.startup.sitecustomize import report
 
 T = TypeVar("T")
 
 # The engine must hear of a rank that sleeps in a loop, to notice one that never stops.
 _SLEEPS_PER_REPORT = 100
+_TIME_TO_END = 5.0  # real seconds
+_join: Any = threading.Thread.join
 
 
 class Rank(Client, RankBase):
@@ -39,21 +42,23 @@ class Rank(Client, RankBase):
         Client.__init__(self, job, index, line.tell)
         RankBase.__init__(self)
         self.line = line
-        self.has_helpers: Callable[[], bool] = lambda: False  # live threads or child processes
-        self.has_lost_a_helper = False  # one of its threads was refused
+        self.has_helpers: Callable[[], bool] = lambda: False  # live child processes
+        self.main = self.thread = RankThread(self, 0)  # the latter has, or last had, the turn
+        self.threads: dict[int, RankThread] = {}  # the others that are alive, by number
+        self.ended_threads: list[RankThread] = []  # whose real threads may not be gone yet
+        self.has_had_threads = False
+        self.threads_outlive_run = False  # as those of a test's fixtures may
         self.turns = 0  # how many turns it has ended
-        self.checks_siblings = False  # between these sleeps, at what only another rank can change
-        self.processor_time = ProcessorTime()
+        self.processor_time = self.main.processor_time
         self.alarm: tuple[float, Callable[[], object]] = math.inf, bool  # a time, and what to call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
         self.deferred: deque[Callable[[], None]] = deque()
         self._engine_now = job.start
         self._horizon = 0  # nothing else happens before this, so a shorter sleep needs no request
-        self._unreported_sleeps = self._sleeps = self._activity_at_sleep = 0
-        self._exhausted: set[External] = set()  # these get no more real time
 
     def adopt_this_thread(self) -> None:
         super().adopt_this_thread()
+        this_thread.task = self.main
         self.answer_for_stray_threads()
 
     def answer_for_stray_threads(self) -> None:
@@ -77,6 +82,7 @@ class Rank(Client, RankBase):
     def let_go(self) -> None:
         """Drops all that could keep the program's objects alive after the run."""
         self._parts.clear()
+        self.main.parts.clear()
         self.in_flight.clear()
         self.in_hand = None
 
@@ -93,7 +99,9 @@ class Rank(Client, RankBase):
 
     def flush(self) -> None:
         self.in_hand = None
-        if used := self.processor_time.collect():
+        # Another thread's work only keeps the rank's peers waiting while the main one waits too.
+        used = self.processor_time.collect()
+        if used and (self.thread is self.main or self.main.is_waiting):
             self.line.tell(protocol.CpuTimeUsed(used))
         if self.now > self._engine_now:
             self._engine_now = self.now
@@ -112,15 +120,39 @@ class Rank(Client, RankBase):
             return result
 
     def _ask_the_engine(self, request: Request) -> Reply:
+        thread = this_thread.task
+        if thread is None or thread.rank is not self:
+            thread = self.main
         with self.processor_time.paused():
             self.flush()
             self.turns += 1
-            reply = self.line.ask(request)
+            reply: Reply = thread.ask(self.line, request)
+        self._begin_turn(thread, reply)
+        return reply
+
+    def take_turn(self, thread: RankThread, request: Request | None) -> None:
+        """For a thread that is new, or that was blocked outside while another one ran."""
+        with thread.processor_time.paused():
+            reply = thread.ask(self.line, request)
+        self._begin_turn(thread, reply)
+        self.run(self.receive(reply))
+
+    def _begin_turn(self, thread: RankThread, reply: Reply) -> None:
+        if thread is not self.thread:
+            self._switch_to(thread)
         self._horizon = reply.horizon
         if reply.now > self.now:
             self.now = self._engine_now = reply.now
         self.check_the_alarm()
-        return reply
+
+    def _switch_to(self, thread: RankThread) -> None:
+        self.thread.saved = self.activity, self.polled, self.in_hand
+        self.activity, self.polled, self.in_hand = thread.saved
+        self.thread, thread.saved = thread, (0, None, None)
+        self.processor_time = thread.processor_time
+        # Python takes a moment to end a thread, during which `is_alive` would depend on luck.
+        while self.ended_threads:
+            _join(self.ended_threads.pop().thread, _TIME_TO_END)
 
     def check_the_alarm(self) -> None:
         if self.now >= self.alarm[0]:
@@ -152,43 +184,42 @@ class Rank(Client, RankBase):
         while self.now < until:
             self.nap(until, externals)
 
-    def nap(self, until: int, externals: Sequence[External] = ()) -> None:
-        """Sleeps until then, or until an operation ends."""
+    def nap(
+        self, until: int, externals: Sequence[External] = (), awaited: AwaitThread | None = None
+    ) -> None:
+        """Sleeps until then, until an operation ends, or until the awaited thread acts."""
+        thread = self.thread
         if (repeats := self.count_a_sleep()) >= _SLEEPS_PER_REPORT:
             self.processor_time.discount(until - self.now)
-        self._unreported_sleeps += 1
-        awaited = tuple(each for each in externals if each not in self._exhausted)
-        must_report = self._unreported_sleeps >= _SLEEPS_PER_REPORT or awaited
+        thread.unreported_sleeps += 1
+        externals = tuple(each for each in externals if each not in thread.exhausted)
+        must_report = thread.unreported_sleeps >= _SLEEPS_PER_REPORT or externals
+        if awaited is not None and awaited.releaser is not Releaser.OTHER_RANK:
+            must_report = True
         if until < self._horizon and not (must_report or self.deferred or self.in_hand):
             self.now = until
             self.check_the_alarm()
         elif not self.deliver():
-            polls, self._unreported_sleeps = self._unreported_sleeps, 0
+            polls, thread.unreported_sleeps = thread.unreported_sleeps, 0
             if self.job.runs_steps:  # a scenario's loops always end
                 polls = repeats = 0
-            request = protocol.Sleep(
-                until, capture_site(), polls, repeats, self.polled, awaited, self.checks_siblings
-            )
-            self._exhausted.update(self.ask(request) or ())
+            about = polls, repeats, self.polled, externals, thread.checks_siblings, awaited
+            thread.exhausted.update(self.ask(protocol.Sleep(until, capture_site(), *about)) or ())
 
     def count_a_sleep(self) -> int:
-        """Returns how many sleeps came before this one, since the rank last did anything else."""
-        if self._activity_at_sleep != self.activity:
-            self._activity_at_sleep, self._sleeps = self.activity, 0
-            self._exhausted.clear()
-            self.checks_siblings = False
-        self._sleeps += 1
-        return self._sleeps - 1
+        """Returns how many sleeps came before this one, since the thread last did anything else."""
+        thread = self.thread
+        if thread.activity_at_sleep != self.activity:
+            thread.activity_at_sleep, thread.sleeps = self.activity, 0
+            thread.exhausted.clear()
+            thread.checks_siblings = False
+        thread.sleeps += 1
+        return thread.sleeps - 1
 
     def refuse(self, what: str, site: CallSite | None = None) -> NoReturn:
         """Records that the program does something which is not emulated, and raises."""
         if self.is_in_a_fork:
             report(self.origin(), refused=what)
         else:
-            site = site or capture_site()
-            self.line.tell(Hazard("unsupported", what, site))
-            if any_driving_rank() is None:
-                self.has_lost_a_helper = True
-                # The main thread may already be waiting for this one, now in vain.
-                self.line.tell(protocol.BlockedOutside(site, Releaser.OTHER_RANK))
+            self.line.tell(Hazard("unsupported", what, site or capture_site()))
         raise UnsupportedError(f"dryrank cannot emulate {what}")

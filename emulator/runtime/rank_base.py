@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -11,13 +12,14 @@ from emulator.client.blocking import Blocking
 from emulator.client.faults.injector import FaultInjector
 from emulator.comm.protocol import Note
 from emulator.model.job import Job
+from emulator.model.source import Frame
 from emulator.model.trace.marks import Mark
 from emulator.model.trace.waits import PARENT
 
 T = TypeVar("T")
 
 
-class _Parts(dict[type, Any]):
+class Parts(dict[type, Any]):
     def __init__(self, rank: RankBase) -> None:
         self._rank = rank
 
@@ -26,7 +28,7 @@ class _Parts(dict[type, Any]):
         return part
 
 
-class _PartGetter(Protocol):
+class PartGetter(Protocol):
     def __call__(self, kind: type[T], /) -> T:
         """Returns this rank's instance of a seam's state, made from the rank on first use."""
 
@@ -41,18 +43,23 @@ class RankBase:
     def __init__(self) -> None:
         self.is_in_a_fork = False  # this object is a copy, in a child process of the rank
         self.in_hand: object = None  # a Work, kept alive on its way through C++
-        self._parts = _Parts(self)
-        self.part: _PartGetter = self._parts.__getitem__
+        self.main_ident: int | None = None
+        self._parts = Parts(self)
+        self.part: PartGetter = self._parts.__getitem__
 
     @property
     def faults(self) -> FaultInjector | None:
         return self.part(FaultInjector) if self.job.counts_calls else None
 
     def adopt_this_thread(self) -> None:
-        this_thread.rank = self
+        """The first thread to call this is the rank's main one."""
+        self.main_ident = self.main_ident or threading.get_ident()
+        is_main = self.main_ident == threading.get_ident()
+        this_thread.rank, this_thread.origin = self, ()
+        this_thread.name = None if is_main else name_of(threading.current_thread())
 
     def tell(self, note: Note) -> None:
-        """Sends a note from the main thread."""
+        """Sends a note from a thread that has been adopted."""
         raise NotImplementedError
 
     def run(self, steps: Blocking[T]) -> T:
@@ -69,10 +76,20 @@ class RankBase:
 
 
 class _ThisThread(threading.local):
-    rank: RankBase | None = None  # whose main thread this is
+    rank: RankBase | None = None  # that has adopted it
+    name: str | None = None  # None for the rank's main thread
+    origin: tuple[Frame, ...] = ()  # the user's lines that started it, or gave it its present work
+    task: Any = None  # the RankThread, in an emulated rank
 
 
 this_thread = _ThisThread()
+
+
+def name_of(thread: threading.Thread) -> str:
+    """Leaves out the count in a name that Python made up, which differs from run to run."""
+    if made_up := re.fullmatch(r"(?:Thread|Dummy)-\d+(?: \((.*)\))?", thread.name):
+        return made_up[1] or type(thread).__name__
+    return re.sub(r"^ThreadPoolExecutor-\d+", "ThreadPoolExecutor", thread.name)
 
 
 def any_rank() -> RankBase | None:
@@ -81,12 +98,13 @@ def any_rank() -> RankBase | None:
 
 
 def any_driving_rank() -> RankBase | None:
-    """Returns the rank whose main thread this is. Its other threads and its forks get None."""
+    """Returns the rank that has adopted this thread. Its forks get None."""
     rank = this_thread.rank
     return rank if rank is not None and not rank.is_in_a_fork else None
 
 
 def _after_fork() -> None:
+    this_thread.task = None
     if rank := any_rank():
         rank.is_in_a_fork = True
         if rank.index == PARENT and not rank.job.is_script:

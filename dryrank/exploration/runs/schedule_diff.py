@@ -13,9 +13,11 @@ from dryrank.report import text as report
 from dryrank.report.rows import render_rows
 from dryrank.result import traces_of
 from emulator.comm.life_cycle import JITTER_STEP
+from emulator.comm.rank_tasks import RankTask
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
 from emulator.kernel.choices import Topic
+from emulator.kernel.tasks import ThreadChoice
 from emulator.model.faults.triggers import ordinal
 from emulator.model.operations import OpKind
 from emulator.model.trace.calls import Call
@@ -56,6 +58,8 @@ def _departure_row(run: ExploredRun, departure: Departure) -> Row:
         return _held_back_row(run, rank, nth)
     if (call := run.scheduler.calls.get(departure.point)) is None:
         return Row((rank,), f"take[s] option {pick} of a decision")
+    if isinstance(call, ThreadChoice):
+        return _thread_row(rank, call.ready[pick], call.ready[0])
     if isinstance(call, GroupJoin):
         if call.group_spec.is_lazy:
             return Row((call.rank,), "publish[es] its new address late", call.site)
@@ -73,6 +77,14 @@ def _departure_row(run: ExploredRun, departure: Departure) -> Row:
         case _:
             text = "depart[s] in"
     return Row((call.rank,), f"{text} {wording.operation(call)}", call.site)
+
+
+def _thread_row(rank: int, chosen: RankTask, passed_over: RankTask) -> Row:
+    first, second = (
+        f"the thread {task.background.started.name!r}" if task.background else "the main thread"
+        for task in (chosen, passed_over)
+    )
+    return Row((rank,), f"run[s] {first} before {second}")
 
 
 def _held_back_row(run: ExploredRun, rank: int, turn: int) -> Row:

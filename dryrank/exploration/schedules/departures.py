@@ -15,6 +15,7 @@ from emulator.comm.protocol import Message, Reply
 from emulator.kernel.choices import Choices, Topic
 from emulator.kernel.clock import Clock
 from emulator.kernel.ready_queue import Indexed
+from emulator.kernel.tasks import ThreadChoice
 from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin
 from emulator.model.units import MICROSECOND, MILLISECOND
@@ -23,6 +24,7 @@ DEFAULT_LAG = 10 * MILLISECOND
 _LAG_REGAINED_PER_TURN = 150 * MICROSECOND  # the longest extra delay of one transfer
 
 ChoicePoint = tuple[Topic, int, int]  # the topic, the rank, and `Departure.nth`
+Subject = Call | GroupJoin | ThreadChoice
 # Takes a rank, the reply that woke it, and the messages that it then sent.
 TurnObserver = Callable[[int, Reply, Sequence[Message]], None]
 
@@ -51,7 +53,7 @@ class RecordingScheduler(Choices):
     def __init__(self, lag: int) -> None:
         super().__init__(seed=0)
         self.turns: Counter[int] = Counter()  # by rank
-        self.calls: dict[ChoicePoint, Call | GroupJoin] = {}  # the call that a departure affects
+        self.calls: dict[ChoicePoint, Subject] = {}  # what each departure affects
         self.ran_out_of_lag = False
         self._lag = lag
         self._behind: Counter[int] = Counter()
@@ -100,9 +102,7 @@ class RecordingScheduler(Choices):
         self._behind[rank] = max(self._behind[rank] - _LAG_REGAINED_PER_TURN, 0)
         return chosen
 
-    def pick(
-        self, options: int, topic: Topic = Topic.OTHER, about: Call | GroupJoin | None = None
-    ) -> int:
+    def pick(self, options: int, topic: Topic = Topic.OTHER, about: Subject | None = None) -> int:
         if options < 2:
             return 0
         # A buffer's size holds for all ranks, whichever of them is the first to send.

@@ -98,6 +98,8 @@ class DporScheduler(RecordingScheduler):
     def choose_option(self, point: ChoicePoint, options: int) -> int:
         if point[0] is Topic.DELAY:
             return 0
+        if point[0] is Topic.THREAD:
+            self._gap = "a rank's threads are switched only at calls, waits and locks"
         step, self._step = self._step, self._step + 1
         if not self._is_redundant:
             self._other_options += [Branch(step, pick=pick) for pick in range(1, options)]

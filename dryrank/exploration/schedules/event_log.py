@@ -38,17 +38,18 @@ class EventLog:
     def __init__(self, scheduler: RecordingScheduler) -> None:
         self.events: list[LoggedEvent] = []
         self._turns = scheduler.turns
-        self._unanswered: dict[int, LoggedEvent] = {}
+        self._unanswered: dict[tuple[int, int], LoggedEvent] = {}  # by rank and thread
         self._sites: dict[int, CallSite] = {}
         scheduler.add_observer(self._on_turn)
 
     def _on_turn(self, rank: int, reply: Reply, messages: Sequence[Message]) -> None:
-        if store_call := self._unanswered.pop(rank, None):
+        if store_call := self._unanswered.pop((rank, reply.thread), None):
             store_call.answer = xxhash.xxh3_64_intdigest(repr(reply.answer).encode())
         time = reply.now
         for message in messages:
             time = message.until if isinstance(message, protocol.Elapsed) else time
-            if (description := _describe(message)) is None:
+            is_pause = isinstance(message, protocol.Sleep) and (reply.thread or message.awaited)
+            if is_pause or (description := _describe(message)) is None:
                 continue
             site = self._sites[rank] = getattr(message, "site", self._sites.get(rank, CallSite()))
             event = LoggedEvent(rank, self._turns[rank], time, description, site)
@@ -58,7 +59,7 @@ class EventLog:
             elif isinstance(message, protocol.Sleep):
                 event.content = message.until
             elif isinstance(message, protocol.StoreCall):
-                event.keys, self._unanswered[rank] = message.keys, event
+                event.keys, self._unanswered[rank, reply.thread] = message.keys, event
 
 
 def _content_hash(post: protocol.Post) -> int:

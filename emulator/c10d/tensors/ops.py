@@ -19,7 +19,7 @@ from emulator.cuda.tensors.placement import device_of, place
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.current_rank import driving, own_rank
+from emulator.runtime.current_rank import on_main_thread, own_rank
 
 Tensors = Sequence[torch.Tensor]
 
@@ -89,7 +89,7 @@ def borrow(tensor: torch.Tensor) -> tuple[BorrowedTensor, Callable[[bool], None]
     A fault could undo the operation, another operation's callback could block the rank, and the
     race detector would make the tensor move. An exploration of hash seeds reads only copies.
     """
-    rank = driving()
+    rank = on_main_thread()  # a rank can lend only one buffer at a time
     if rank is None or rank.job.faults or rank.job.rank_hash_seeds:
         return None
     if pending_ops(rank) or rank.part(RaceWatcher).watches or capture_site().api != "all_reduce":

@@ -11,17 +11,21 @@ from emulator.client.pending_ops import PendingOp
 from emulator.client.stream_ops import StreamOp
 from emulator.comm.protocol import Await
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.current_rank import current, driving, own_rank
+from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches
 from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
+from emulator.runtime.thread_order import Ordering
+from emulator.runtime.thread_tasks import wake
+from emulator.runtime.threads.waits import Awaited, wait, waiting_for
 
 _is_done = torch._C.Future.done
+_add_done_callback: Any = torch._C.Future.add_done_callback
 
 
 class FutureDriver:
     def __init__(self, rank: Rank) -> None:
-        self._rank, self._pending = rank, rank.part(PendingFutures)
+        self._rank, self._pending = rank, rank.thread.part(PendingFutures)
         self._draining_task = -1
         self._is_draining = False
         # The node that started the running backward pass, if that pass is nested in another.
@@ -53,12 +57,20 @@ class FutureDriver:
     def drive(self, future: Any) -> None:
         """Returns once the future is done, or no operation is left that could complete it."""
         rank = self._rank
+        if rank.threads:  # one of them may complete it instead
+            _wake_when_done(future)
         while not _is_done(future):
             if rank.deliver():
                 continue
             if (op := self._pending.oldest()) is None:
                 return
-            rank.ask(Await(op.id, capture_site(), None, rank.now))
+            with waiting_for(id(future), rank.thread):
+                rank.ask(Await(op.id, capture_site(), None, rank.now))
+
+
+def _wake_when_done(future: Any) -> None:
+    key = id(future)
+    _add_done_callback(future, lambda _: wake(key))
 
 
 def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +78,7 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     node = torch._C._current_autograd_node()
     if node is None or (rank := driving()) is None:
         return run(*args, **kwargs)
-    driver = rank.part(FutureDriver)
+    driver = rank.thread.part(FutureDriver)
     before, driver.outer_node = driver.outer_node, node
     try:
         return run(*args, **kwargs)
@@ -74,25 +86,37 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         driver.outer_node = before
 
 
-def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
-    if (rank := current()) and not _is_done(future) and rank.part(PendingFutures).oldest():
-        own_rank("waiting for a collective's future").part(FutureDriver).drive(future)
-    return wait(future)
+def _wait(real: Callable[[Any], Any], future: Any) -> Any:
+    if (rank := driving()) is None or _is_done(future):
+        return real(future)
+    if rank.thread.part(PendingFutures).oldest():
+        rank.thread.part(FutureDriver).drive(future)
+
+    def attempt(seconds: float | None) -> bool:
+        return seconds is None or _is_done(future)
+
+    # A future from native code, such as RPC's, is completed by a thread that dryrank can't see.
+    if not _is_done(future) and (rank.in_flight or type(future) is not torch._C.Future):
+        _wake_when_done(future)
+        wait(Awaited(id(future), "in Future.wait()", owner=future), attempt, None)
+    if rank.has_had_threads:
+        rank.thread.part(Ordering).may_have_polled()
+    return real(future)
 
 
 def _value(value: Callable[[Any], Any], future: Any) -> Any:
     """On a real stream, a future has its value as soon as its operation is queued."""
     if (rank := driving()) and rank.job.gpus and not _is_done(future):
-        unfinished = rank.part(PendingFutures).unfinished()
+        unfinished = rank.thread.part(PendingFutures).unfinished()
         if any(isinstance(op, StreamOp) for op in unfinished):
-            rank.part(FutureDriver).drive(future)
+            rank.thread.part(FutureDriver).drive(future)
     return value(future)
 
 
 def _done(done: Callable[[Any], bool], future: Any) -> bool:
     rank = driving()
-    if rank and not done(future) and rank.in_flight:
-        rank.part(PendingFutures).poll()
+    if rank and not done(future) and (rank.in_flight or rank.threads):
+        rank.thread.part(PendingFutures).poll()
     return done(future)
 
 

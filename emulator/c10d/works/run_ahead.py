@@ -64,7 +64,7 @@ class RunAhead:
         awaited = _with_predecessors(ops, known=self._outstanding)
         for op in awaited:
             self._stop_watching(op)
-        # Neither a backward pass nor another thread can be made to wait when it uses a result.
+        # Neither a backward pass nor a child process can be made to wait when it uses a result.
         if not may_run_ahead or torch._C._current_graph_task_id() != -1 or rank.has_helpers():
             for op in ops:
                 rank.wait_for(op, site)

@@ -82,6 +82,6 @@ class StreamWork(BaseWork):
 
         for op in self.handle.ops:
             op.on_verdict.append(report)
-            self._rank.part(FutureDriver).expect(op)
+            self._rank.thread.part(FutureDriver).expect(op)
         report()
         return future

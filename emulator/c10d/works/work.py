@@ -73,7 +73,7 @@ class BaseWork(dist.Work):
             self._rank.part(RaceWatcher).release_group(self.handle.ops[0].group)
 
     def _poll(self) -> None:
-        own_rank("waiting for a collective").part(PendingFutures).poll()
+        own_rank("waiting for a collective").thread.part(PendingFutures).poll()
 
     def _value(self) -> list[Any]:
         return [list(item) if isinstance(item, Sequence) else item for item in self._result]
@@ -104,7 +104,7 @@ class BaseWork(dist.Work):
             else:
                 for op in self.handle.ops:
                     op.after_done.append(lambda: self._resolve(future))
-                    self._rank.part(FutureDriver).expect(op)
+                    self._rank.thread.part(FutureDriver).expect(op)
         return future
 
     def _resolve(self, future: torch.futures.Future[Any]) -> None:

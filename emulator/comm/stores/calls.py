@@ -72,7 +72,7 @@ class StoreRequest:
         else:
             value = self._apply(call.verb, call.keys, *call.values)
             # A TCPStore drops a client that adds to a value that is no number.
-            handle.is_broken = value is stores.SERVER_GONE and handle.rank is rank
+            handle.is_broken = value is stores.SERVER_GONE and handle.rank is rank.main
         yield from world.pause(rank, stores.LATENCY)
         return value
 
@@ -95,7 +95,10 @@ class StoreRequest:
         data = self.handle.server.data
         value = getattr(data, verb)(keys, *values)
         while data.changed:
-            self.world.note_progress()
+            if self.rank.is_daemon:  # a heartbeat goes on however stuck the job is
+                self.world.wake_pollers()
+            else:
+                self.world.note_progress()
             for watcher in data.watchers.pop(data.changed.pop(0), ()):
                 watcher(self.rank.index)
         return value

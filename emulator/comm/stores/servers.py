@@ -61,7 +61,7 @@ def reach_server(
     world: World, rank: RankTask, server: StoreServer, wait: RankWait, timeout: int | None
 ) -> Steps[bool]:
     """Returns False if the timeout passes first. Only a store that a rank serves can be cut off."""
-    if server.host is None or server.host is rank or not world.network.faults:
+    if server.host is None or server.host is rank.main or not world.network.faults:
         return True
     hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
     return (yield from world.wait_for_links(rank, hops, wait, timeout))
@@ -115,10 +115,11 @@ class StoreServers:
 
     def open(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
         """Returns the handle's number and the port, or an error."""
+        main = rank.main  # a store belongs to the process, whichever thread opens it
         if request.kind is StoreKind.HASH:
-            return self._register(StoreHandle(self._new_server(StoreKind.HASH), rank, request))
+            return self._register(StoreHandle(self._new_server(StoreKind.HASH), main, request))
         if request.kind is StoreKind.FILE:
-            return self._register(StoreHandle(self._file(rank, request.address), rank, request))
+            return self._register(StoreHandle(self._file(main, request.address), main, request))
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
 
@@ -143,20 +144,20 @@ class StoreServers:
         return record
 
     def _serve(self, rank: RankTask, request: OpenStore) -> Steps[Opened]:
-        world = self._world
+        world, main = self._world, rank.main
         free_ports = (port for port in itertools.count(_FIRST_FREE_PORT) if port not in self._ports)
         port = request.port or next(free_ports)
         server = self._ports.get(port)
         if server is None:
             server = self._ports[port] = self._new_server(StoreKind.TCP, port)
-            server.host, server.multi_tenant, server.node = rank, request.multi_tenant, request.node
+            server.host, server.multi_tenant, server.node = main, request.multi_tenant, request.node
         elif server.node != request.node:  # a client's host name would have to tell them apart
             return NotEmulated(f"TCPStore servers on port {port} of two nodes")
-        elif not (server.host is rank and server.multi_tenant and request.multi_tenant):
+        elif not (server.host is main and server.multi_tenant and request.multi_tenant):
             return stores.port_taken(port)
         server.tenants += 1
         server.joined += 1
-        opened = self._register(StoreHandle(server, rank, request, is_tenant=True))
+        opened = self._register(StoreHandle(server, main, request, is_tenant=True))
         for client in self._dialers[port]:
             world.wake(client)
         expected = request.world_size if request.wait_for_clients else None
@@ -186,10 +187,10 @@ class StoreServers:
             world.fail(wait, error.message)
             return error
         server.joined += 1
-        host = server.host
-        if host and host.wait and isinstance(host.wait.subject, StoreConnect):
-            world.wake(host)
-        return self._register(StoreHandle(server, rank, request))
+        for task in server.host.tasks if server.host else ():
+            if task.wait and getattr(task.wait.subject, "port", None) == port:
+                world.wake(task)
+        return self._register(StoreHandle(server, rank.main, request))
 
     def close(self, number: int) -> None:
         handle = self.handles.pop(number, None)

@@ -19,6 +19,7 @@ from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction
 from emulator.cuda.tensors.placement import first_tag, shares_storage, tag_of, tag_untagged
 from emulator.runtime.patches import Patches
+from emulator.runtime.threads.relays import is_relay
 
 _APPLY = vars(Function)["apply"]
 
@@ -88,7 +89,7 @@ def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None)
 
 
 def _start_thread(start: Callable[[Any], None], thread: Any) -> None:
-    if (gpus := current_gpus()) and gpus.on_torch_function is not None:
+    if (gpus := current_gpus()) and gpus.on_torch_function is not None and is_relay(thread):
         gpus.on_torch_function("Thread.start", (), {})
     start(thread)
 

@@ -33,6 +33,11 @@ _WORDS = {
         "{what}",
         "On Gloo that waits for a second message, which never comes. Wait once for each Work.",
     ),
+    "unordered-threads": (
+        "make[s] collectives on one group from two threads, with nothing to order them",
+        "Collectives match in the order of their calls, which may then differ between ranks. Give "
+        "each thread a group of its own, or wait for one thread before the other goes on.",
+    ),
     "no-data": (
         "give[s] meta or fake tensors to {what}",
         "torch answers such a call without any backend, so dryrank could not check it. Use real "
@@ -78,7 +83,9 @@ def _steps(hazard: Hazard) -> Iterator[tuple[str, CallSite]]:
         return
     operation, started_at = hazard.other
     yield f"start[s] {operation}", started_at
-    if is_emulator_limit(hazard):
+    if hazard.code == "unordered-threads":
+        yield f"start[s] {hazard.what}", hazard.site
+    elif is_emulator_limit(hazard):
         yield "[has|have] it call", hazard.site
     elif hazard.site.frames:
         yield hazard.what, hazard.site

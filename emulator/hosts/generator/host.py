@@ -30,13 +30,13 @@ class GeneratorHost:
         self.notes.clear()
         return messages
 
-    def is_idle(self) -> bool:
+    def is_idle(self, thread: object) -> bool:
         return True
 
-    def may_be_spinning(self) -> bool:
+    def may_be_spinning(self, thread: object) -> bool:
         return False
 
-    def stack(self) -> tuple[Frame, ...]:
+    def stack(self, thread: object) -> tuple[Frame, ...]:
         return ()
 
     def log(self, text: str) -> None:

@@ -25,11 +25,12 @@ from os import _exit
 from typing import Any, NoReturn
 
 from emulator.comm.host import EngineConnection, RankEnded
-from emulator.comm.protocol import Exit, Note, Post, Reply, Request
+from emulator.comm.protocol import Exit, FromThread, Note, Post, Reply, Request
 from emulator.hosts import open_files
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.coverage_data import RankCoverage
 from emulator.hosts.process.host import STACK_SIGNAL, InterpreterKept, rank_file
+from emulator.hosts.process.mailboxes import Mailboxes
 from emulator.hosts.process.preload.torch_imports import RankImports, file_of_module
 from emulator.hosts.process.return_values import pack
 from emulator.hosts.process.shared_memory import BlockRequest, create_window
@@ -66,6 +67,7 @@ class PipeConnection:
         self._window: mmap.mmap | None = None
         self._borrowed_memory = memoryview(b"")
         self._send_lock = threading.Lock()
+        self._mailboxes = Mailboxes(self.receive_reply)
         self._initial_module_count = len(sys.modules)
 
     def tell(self, note: Note | Request | BlockRequest | RankImports) -> None:
@@ -109,7 +111,15 @@ class PipeConnection:
         if self._has_exited:
             raise RankEnded
         self.tell(request)
-        return self.receive_reply()
+        return self.await_turn(0)
+
+    def await_turn(self, thread: int) -> Reply:
+        return self._mailboxes.await_turn(thread)
+
+    def send(self, request: FromThread) -> None:
+        if isinstance(request.request, Exit):
+            self.die(request.request)
+        self.tell(request)
 
     def die(self, exit_message: Exit) -> NoReturn:
         self.exit(self.finish(exit_message))

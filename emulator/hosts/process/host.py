@@ -7,13 +7,14 @@ import mmap
 import os
 import re
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from emulator.comm.protocol import ChildStarted, Exit, Message, Post, Reply, Request
+from emulator.comm.protocol import ChildStarted, Exit, Message, Post, Reply, Request, ThreadStarted
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.coverage_data import is_measured
@@ -60,7 +61,7 @@ class ProcessHost:
         self.descendants = Descendants()
         self._index = index
         self._folder = folder
-        self._is_waiting = False
+        self._is_waiting = self._has_threads = False
         self._window: mmap.mmap | None = None
         self._postponed: deque[Any] = deque()  # messages that arrived during `_await_block`
         self._output_offsets = dict.fromkeys(STREAMS, 0)
@@ -103,6 +104,9 @@ class ProcessHost:
                     remember(message)
                 case ChildStarted():
                     self.descendants.add(message)
+                case ThreadStarted():
+                    self._has_threads = True
+                    messages.append(message)
                 case Exit():
                     value, notice = unpack(message.value)
                     messages += [notice] if notice else []
@@ -134,23 +138,26 @@ class ProcessHost:
         self.send_kill()  # the process may be stopped rather than dead
         return False
 
-    def is_idle(self) -> bool:
-        return self._activity.is_idle()
+    def is_idle(self, thread: ThreadStarted | None) -> bool:
+        return self._activity.is_idle() if thread is None else self._activity.is_thread_idle(thread)
 
-    def may_be_spinning(self) -> bool:
+    def may_be_spinning(self, thread: ThreadStarted | None) -> bool:
+        if is_at_work(self._whole_stack(thread)):
+            return False
         own_file = str(rank_file(self._folder, self._index, "window"))
-        return not is_at_work(self._whole_stack()) and self._activity.can_see_others(own_file)
+        return self._has_threads or self._activity.can_see_others(own_file)
 
-    def stack(self) -> tuple[Frame, ...]:
-        return user_frames(self._whole_stack())
+    def stack(self, thread: ThreadStarted | None) -> tuple[Frame, ...]:
+        return user_frames(self._whole_stack(thread))
 
-    def _whole_stack(self) -> list[Frame]:
-        if self.child is None:
+    def _whole_stack(self, thread: ThreadStarted | None) -> list[Frame]:
+        # Linux gives a signal to the thread whose id it was sent to.
+        if self.child is None or (thread is not None and sys.platform != "linux"):
             return []
         dump = rank_file(self._folder, self._index, "stack")
         with contextlib.suppress(OSError):
             os.truncate(dump, 0)
-            os.kill(self.child.pid, STACK_SIGNAL)
+            os.kill(self.child.pid if thread is None else thread.native_id, STACK_SIGNAL)
             size, until = 0, monotonic() + _STACK_TIMEOUT
             while monotonic() < until and (size == 0 or size != dump.stat().st_size):
                 size = dump.stat().st_size

@@ -13,7 +13,7 @@ from emulator.model.trace.waits import PARENT
 class CallerHost(ThreadHost):
     def __init__(self) -> None:
         super().__init__(PARENT, None)
-        self._thread = threading.current_thread()
+        self._thread = threading.main_thread()
         self._is_leaving = False
 
     def wait_for_first_turn(self) -> None:
@@ -29,7 +29,7 @@ class CallerHost(ThreadHost):
         self._requests.put(Exit())
 
     def resume(self, reply: Reply) -> None:
-        self._replies.put(reply)
+        self._mailbox(reply.thread).put(reply)
 
     def receive(self, seconds: float) -> list[Message]:
         return [Exit()] if self._is_leaving else super().receive(seconds)
@@ -37,3 +37,4 @@ class CallerHost(ThreadHost):
     def stop(self) -> None:
         self._is_stopped = True
         self._replies.put(None)
+        self._end_parked_threads()

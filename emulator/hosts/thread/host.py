@@ -12,7 +12,17 @@ from time import monotonic, process_time, thread_time
 from typing import NoReturn, Protocol
 
 from emulator.comm.host import RankEnded, SharesEngineProcess
-from emulator.comm.protocol import ChildStarted, Exit, Message, Note, Reply, Request, Unblocked
+from emulator.comm.protocol import (
+    ChildStarted,
+    Exit,
+    FromThread,
+    Message,
+    Note,
+    Reply,
+    Request,
+    ThreadStarted,
+    Unblocked,
+)
 from emulator.hosts.activity import Activity, is_at_work
 from emulator.hosts.thread.unwinding import skip_user_code
 from emulator.model.source import ErrorInfo, Frame, user_frames, walk
@@ -46,8 +56,6 @@ class RanksProcess(Protocol):
 
     def end_processes(self, index: int) -> None: ...
 
-    def unblock(self, thread: threading.Thread) -> None: ...
-
     def helper_threads(self, index: int) -> list[threading.Thread]: ...
 
 
@@ -66,6 +74,8 @@ class ThreadHost(SharesEngineProcess):
         self._notes: list[Message] = []
         self._requests: SimpleQueue[Request | Prompt] = SimpleQueue()
         self._replies: SimpleQueue[Reply | None] = SimpleQueue()  # None ends the rank
+        self._mailboxes = {0: self._replies}  # for each of the rank's threads
+        self._threads_have_ended = False
         self._activity = Activity(self._pid, lambda: process_time() - thread_time())
         self._has_turn = self._has_exited = self._is_stopped = False
 
@@ -84,6 +94,25 @@ class ThreadHost(SharesEngineProcess):
                 return reply
         raise self._ending()
 
+    def send(self, request: FromThread) -> None:
+        if not self._threads_have_ended:
+            self._submit(request)
+
+    def await_turn(self, thread: int) -> Reply:
+        mailbox = self._mailbox(thread)
+        if not self._threads_have_ended and (reply := mailbox.get()):
+            return reply
+        raise self._ending()
+
+    def _mailbox(self, thread: int) -> SimpleQueue[Reply | None]:
+        return self._mailboxes.get(thread) or self._mailboxes.setdefault(thread, SimpleQueue())
+
+    def _end_parked_threads(self) -> None:
+        self._threads_have_ended = True
+        for thread, mailbox in list(self._mailboxes.items()):
+            if thread:
+                mailbox.put(None)
+
     def _ending(self) -> RankEnded:
         return _Killed()
 
@@ -97,7 +126,7 @@ class ThreadHost(SharesEngineProcess):
             self._requests.put(request)
             if not hand_over.is_open:
                 return
-            if type(request) in (Prompt, Unblocked) or not _can_run_the_engine():
+            if type(request) in (Prompt, Unblocked, FromThread) or not _can_run_the_engine():
                 hand_over.close()
             else:
                 self.process.call_outside_rank(hand_over.pass_turn)
@@ -107,6 +136,8 @@ class ThreadHost(SharesEngineProcess):
         raise RankEnded
 
     def _main(self) -> None:
+        # It was started as a daemon, which the threads that the program starts must not inherit.
+        vars(threading.current_thread())["_daemonic"] = False
         try:
             last = self.process.run(self._index)
         except RankEnded:
@@ -114,16 +145,21 @@ class ThreadHost(SharesEngineProcess):
         except BaseException as error:
             last = Exit(ErrorInfo(type(error).__name__, str(error)))
         self._has_exited, self.has_finished = True, last.error is None
+        self._end_parked_threads()
         self._submit(last)
 
     # On the thread that runs the engine.
 
     def resume(self, reply: Reply) -> None:
         self.process.switch_to(self._index)
+        if reply.thread:
+            self._mailbox(reply.thread).put(reply)
+            return
         self._has_turn = True
         if self._thread is None:
             name = f"rank {self._index}"
             self._thread = threading.Thread(target=self._main, name=name, daemon=True)
+            exempt(self._thread)
             self._thread.start()
         else:
             self._replies.put(reply)
@@ -134,7 +170,7 @@ class ThreadHost(SharesEngineProcess):
                 self._replies.put(answer(request))
         except Empty:
             return self._take_notes()
-        self._has_turn = False
+        self._has_turn &= type(request) is FromThread
         return [*self._take_notes(), request] if self._notes else [request]
 
     def _take_notes(self) -> list[Message]:
@@ -143,15 +179,15 @@ class ThreadHost(SharesEngineProcess):
         del self._notes[: len(notes)]
         return notes
 
-    def is_idle(self) -> bool:
-        return self._activity.is_idle()
+    def is_idle(self, thread: ThreadStarted | None) -> bool:
+        return self._activity.is_idle() if thread is None else self._activity.is_thread_idle(thread)
 
-    def may_be_spinning(self) -> bool:
+    def may_be_spinning(self, thread: ThreadStarted | None) -> bool:
         """Threads share all their memory, so any loop in Python may be waiting for another."""
-        return not is_at_work(_frames_of(self._thread))
+        return not is_at_work(_frames_of(thread or self._thread))
 
-    def stack(self) -> tuple[Frame, ...]:
-        return user_frames(_frames_of(self._thread))
+    def stack(self, thread: ThreadStarted | None) -> tuple[Frame, ...]:
+        return user_frames(_frames_of(thread or self._thread))
 
     def log(self, text: str) -> None:
         self.output.add("stderr", f"{text}\n".encode())
@@ -168,12 +204,13 @@ class ThreadHost(SharesEngineProcess):
         if not self._has_exited:
             self.process.switch_to(self._index)
             self._replies.put(None)
+            self._end_parked_threads()
         if not self.descendants.are_released:
             self.descendants.end()
             self.process.end_processes(self._index)
         self._end(self._thread, at_once=self._has_turn and not self._has_exited)
         for helper in self.process.helper_threads(self._index):
-            self._end(helper, at_once=True)
+            self._end(helper, at_once=not hasattr(helper, "dryrank_task"))
 
     def _end(self, thread: threading.Thread, at_once: bool) -> None:
         # An import that is cut short leaves the module broken for every later run.
@@ -185,10 +222,14 @@ class ThreadHost(SharesEngineProcess):
                 return
             if at_once or attempt:
                 _interrupt(thread)
-                self.process.unblock(thread)
             thread.join(grace)
         if thread.is_alive():
             self.left_behind.append(thread.name)
+
+
+def exempt(thread: threading.Thread) -> None:
+    """Marks a thread that runs the engine or a rank, and so releases no lock in real time."""
+    vars(thread).setdefault("dryrank_task", None)
 
 
 def _can_run_the_engine() -> bool:
@@ -207,7 +248,7 @@ def _is_near_recursion_limit() -> bool:
     return True
 
 
-def _frames_of(thread: threading.Thread | None) -> Iterable[Frame]:
+def _frames_of(thread: threading.Thread | ThreadStarted | None) -> Iterable[Frame]:
     return walk(sys._current_frames().get((thread and thread.ident) or 0))
 
 

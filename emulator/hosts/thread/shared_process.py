@@ -28,12 +28,12 @@ from emulator.hosts.thread.random_generators import PYTHON_GENERATOR
 from emulator.hosts.thread.rank_globals import RankGlobals
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.source import Origin, origin
-from emulator.runtime import blocking_calls
 from emulator.runtime.children.helpers import Helpers
-from emulator.runtime.current_rank import call_outside_rank, current, driving
+from emulator.runtime.current_rank import call_outside_rank, current, on_main_thread
 from emulator.runtime.output import Output
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank
+from emulator.runtime.threads.life_cycle import join_all, threads_to_end
 
 _c10d: Any = torch._C._distributed_c10d
 _environ: Any = os.environ
@@ -45,7 +45,7 @@ def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
 
 
 def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    if rank := driving():
+    if rank := on_main_thread():
         rank.refuse("a signal handler on a rank that is a thread; process isolation has them")
     return set_handler(*args, **kwargs)
 
@@ -61,6 +61,7 @@ def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _clean_up(rank: Rank) -> None:
+    join_all(rank)
     rank.part(Helpers).join_all()
     for handler in reversed(rank.part(rank_views.RankState).exit_handlers):
         try:
@@ -84,7 +85,6 @@ class SharedProcess(Patches):
     """The ranks of one run on threads, and the patches that keep them apart."""
 
     call_outside_rank = staticmethod(call_outside_rank)
-    unblock = staticmethod(blocking_calls.unblock)
 
     def __init__(
         self, job: Job, connections: Sequence[EngineConnection], outputs: Sequence[Output]
@@ -105,6 +105,7 @@ class SharedProcess(Patches):
 
     def __enter__(self) -> SharedProcess:
         self.callback(self._release_ranks)
+        self.set(threading.current_thread(), "dryrank_task", None)  # it runs the engine
         self.set(distributed_c10d, "_world", rank_views.PerRankWorld(distributed_c10d._world))
         for name in ("_backend", "_default_pg_init_method"):
             self.set(distributed_c10d, name, getattr(distributed_c10d, name))
@@ -177,7 +178,7 @@ class SharedProcess(Patches):
         self._ranks[index].part(Helpers).kill_processes()
 
     def helper_threads(self, index: int) -> list[threading.Thread]:
-        return self._ranks[index].part(Helpers).threads_to_end()
+        return threads_to_end(self._ranks[index])
 
     def _release_ranks(self) -> None:
         callers = self._callers_world.default_pg

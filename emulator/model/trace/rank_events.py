@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT, OpKind, Shape
-from emulator.model.source import CallSite, Frame
+from emulator.model.source import CallSite, ErrorInfo, Frame
 
 
 class NewGroupCall(NamedTuple):
@@ -65,6 +65,14 @@ class UnobservedError(NamedTuple):
         return cls(group, -seq if kind in POINT_TO_POINT else seq)
 
 
+class ThreadFailed(NamedTuple):
+    """An exception has ended one of the rank's threads. The rank goes on."""
+
+    thread: str
+    error: ErrorInfo
+    is_daemon: bool = False
+
+
 class FaultNotApplied(NamedTuple):
     """A fault was due at a call that it cannot affect."""
 
@@ -110,6 +118,7 @@ RankEvent = (
     | ReplicaState
     | ReplicaShapes
     | UnobservedError
+    | ThreadFailed
     | FaultNotApplied
     | DataCorrupted
     | MarkOpened

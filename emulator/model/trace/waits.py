@@ -22,7 +22,7 @@ class NoProgress(enum.Enum):
     POLLING = "polling"  # sleeping in a loop that never ends
     SPINNING = "spinning"  # running without communicating
     OUTSIDE = "outside"  # blocked on something that the engine does not emulate
-    LOCKED = "locked"  # likewise, but only another rank can release it
+    LOCKED = "locked"  # on a lock or the like, which only another thread or rank can release
     FROZEN = "frozen"  # by a fault
     OVERDUE = "overdue"  # still running when a hardware run reached its deadline
     SILENT = "silent"  # its dump shows no further call, and nothing more is known
@@ -31,16 +31,29 @@ class NoProgress(enum.Enum):
 WaitSubject = Call | GroupJoin | StoreConnect | KeyWait | NoProgress
 
 
+class ThreadWait(NamedTuple):
+    """The lock, queue or the like on which a thread is blocked."""
+
+    text: str  # completes the sentence "it waits ..."
+    holder: int | None = None  # the number of the rank's thread that must act, if that is known
+    is_in_a_cycle: bool = False
+
+
 class RankWait(NamedTuple):
     rank: int
     subject: WaitSubject
     site: CallSite
     since: int
+    on: ThreadWait | None = None
+    other_threads: tuple[RankWait, ...] = ()  # of the rank, that were blocked at the time
 
 
 @dataclass(frozen=True, eq=False)
 class WaitSnapshot:
-    """What every rank was waiting for at the moment when a wait failed."""
+    """What every rank was waiting for at the moment when a wait failed.
+
+    A rank whose main thread waits for another of its threads has the wait of that thread.
+    """
 
     time: int
     waits: Mapping[int, RankWait]

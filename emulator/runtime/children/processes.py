@@ -34,7 +34,7 @@ def _start(start: Callable[[Any], None], process: Any) -> None:
     start(process)
     if rank := _rank():
         helpers = rank.part(Helpers)
-        helpers.add_process(process.pid, process.name, process.daemon)
+        helpers.add_process(process.pid, process.name)
         helpers.to_kill.add(process._popen)
         if not process.daemon:
             helpers.join_at_exit(process._popen)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from emulator.runtime.current_rank import driving
+from emulator.runtime.current_rank import on_main_thread
 from emulator.runtime.debugging.debugger_prompt import Prompt
 from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
@@ -36,7 +36,7 @@ class _DebuggerStream(io.TextIOBase):
 
 
 def _interact(interact: Callable[..., None], debugger: Any, *args: Any, **kwargs: Any) -> None:
-    if (rank := driving()) is None:
+    if (rank := on_main_thread()) is None:
         return interact(debugger, *args, **kwargs)
     stream = debugger.stdin = debugger.stdout = rank.part(_DebuggerStream)
     debugger.use_rawinput, debugger.nosigint = False, True
@@ -54,7 +54,7 @@ def _interact(interact: Callable[..., None], debugger: Any, *args: Any, **kwargs
 
 def _set_trace(set_trace: Callable[..., None], *, header: str | None = None, **rest: Any) -> None:
     """Bypasses pytest's `set_trace`, which would turn off the capture of the rank's output."""
-    if (rank := driving()) is None:
+    if (rank := on_main_thread()) is None:
         return set_trace(header=header, **rest)
     rank.part(_DebuggerStream).write("" if header is None else f"{header}\n")
     sys.modules["pdb"].Pdb().set_trace(sys._getframe(2))

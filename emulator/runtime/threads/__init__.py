@@ -1,0 +1,1 @@
+"""The seams into `threading`, `queue` and `asyncio`, whose waits take virtual time."""
