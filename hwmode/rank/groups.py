@@ -21,7 +21,6 @@ from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank_base import any_driving_rank
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.stores import location_of
 from hwmode.record import entries
@@ -63,7 +62,7 @@ def _lack_for_this_world(backend: str) -> str | None:
 
 
 def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable[..., Any]) -> Any:
-    if faults := rank.faults:
+    if not rank.is_in_a_fork and (faults := rank.faults):
         rank.run(faults.while_connecting())
     backend = torch_groups.backend_for(rank.job, request)
     if lack := _lack_for_this_world(backend):
@@ -81,7 +80,7 @@ def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable
     wait = entries.WaitForGroup(group_id, location.store, spec, capture_site(), backend, unscaled)
     with rank.blocked(wait):
         group, store = create(backend=backend, timeout=timeout)
-    if any_driving_rank():
+    if not rank.is_in_a_fork:
         torch_groups.register(group, GroupState(group_id))
         weakref.finalize(group, rank.record, entries.GroupLeft(group_id)).atexit = False
     return group, store

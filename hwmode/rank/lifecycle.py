@@ -23,7 +23,7 @@ from emulator.model.units import from_seconds
 from emulator.runtime.clock import REAL_TIME_PACKAGES
 from emulator.runtime.output import STREAMS
 from emulator.runtime.patches import Aliases, Patches, StandIn
-from emulator.runtime.rank_base import any_driving_rank
+from emulator.runtime.rank_base import any_driving_rank, this_thread
 from emulator.runtime.seeding.random_state import seed_global_generators
 from hwmode import protocol
 from hwmode.rank import groups, operations, stores
@@ -49,6 +49,7 @@ def run_real_rank(
     """Runs in a fork of the supervisor, and never returns into it."""
     try:
         child.record_inherited_modules()
+        child.die_with_parent()
         child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[protocol.STACK])
         _set_up_environment(start)
@@ -77,11 +78,16 @@ def _set_up_environment(start: protocol.StartRank) -> None:
 
 def _run(start: protocol.StartRank, rank: RealRank, patches: Patches) -> NoReturn:
     job = rank.job
+    # The rank has the process to itself. This default adopts every thread, even those that C++
+    # starts: autograd's, and the backend's, which run the callbacks of futures.
+    patches.set(type(this_thread), "rank", rank)
     call = getattr(job.program, "call", None)
     patches.enter_context(_ALIASES.swapped([getattr(call, "__globals__", {})]))
     for seam in (groups, operations, stores):
         seam.install(patches, rank)
     races.install(patches)
+    for part in (races.RaceWatcher, replicas.Replicas):
+        rank.part(part)  # now, or two threads could each make one
     replicas.watch_models(patches)
     seed_global_generators(job, start.rank)
     rank.record(entries.Ready())

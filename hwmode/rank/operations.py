@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +34,6 @@ from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank_base import any_driving_rank
 from hwmode.rank.pending_ops import RealOp
 from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
@@ -39,6 +41,8 @@ from hwmode.record.errors import has_reached_the_peers
 
 _UNRECORDED = Notice("Calls on a group from neither init_process_group nor new_group are left out.")
 _op_ids = itertools.count()
+_numbering = threading.RLock()
+_issuing: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)  # by the group's id
 
 
 def _policy_of(group: Any, device: torch.device) -> CallPolicy | None:
@@ -71,10 +75,26 @@ class _RealIssuer:
         self.boxed_work: Any = None  # for a blocking call NCCL boxes a null Work
 
     def issue_now(self, call: Invocation) -> dist.Work | None:
+        self._rank.ops.poll(threading.get_ident())
+        with self._in_order(call):
+            return self._record_and_issue(call)
+
+    def _in_order(self, call: Invocation) -> contextlib.AbstractContextManager[object]:
+        """Makes threads reach the backend in the order in which their collectives are numbered.
+
+        A call that may wait for a peer before it returns must not hold up the other threads.
+        """
+        may_block = call.spec.is_message or call.spec.kind is OpKind.MONITORED_BARRIER
+        if may_block or not self._is_cpu_backend:
+            return contextlib.nullcontext()
+        with _numbering:
+            return _issuing[self.group_key.id]
+
+    def _record_and_issue(self, call: Invocation) -> dist.Work | None:
         rank, slot, device = self._rank, self._slot, self._device
-        rank.ops.poll()
-        op = self._latest = self._record(call)
-        if self._is_cpu_backend and device.type == "cpu" and any_driving_rank():
+        with _numbering:
+            op = self._latest = self._record(call)
+        if self._is_cpu_backend and device.type == "cpu":
             with torch._C.DisableTorchFunction():
                 self._check_hazards(call, op)
         if (timeout := call.spec.timeout_ms) > 0:
@@ -95,7 +115,7 @@ class _RealIssuer:
 
     def _record(self, call: Invocation) -> RealOp:
         rank, group, spec = self._rank, self.group_key, call.spec
-        op = RealOp(rank, group, spec.kind, call.site)
+        op = RealOp(rank, rank.ops.deferred_errors, group, spec.kind, call.site)
         rank.activity += 1
         parts = self._policy.signatures(spec) if self._policy else [call_signature(spec)]
         for index, part in enumerate(parts):
@@ -104,7 +124,7 @@ class _RealIssuer:
             op.seq = group.next_seq(spec.is_message)
             marks = tuple(mark.add(signature, continues) for mark in rank.marks)
             about = signature, call.site, continues, marks
-            rank.record(entries.OpPosted(op.ids[-1], group.id, op.seq, *about))
+            rank.record_for_this_thread(entries.OpPosted(op.ids[-1], group.id, op.seq, *about))
         return op
 
     def _on_call_error(self, op: RealOp, error: str) -> None:
@@ -116,9 +136,10 @@ class _RealIssuer:
             return
         op.has_ended = True
         self._rank.ops.observe(op)
-        for each in op.ids:
-            self._rank.record(entries.OpRetracted(each))
-            self.group_key.undo_seq(op.kind in POINT_TO_POINT)
+        with _numbering:
+            for each in op.ids:
+                self._rank.record(entries.OpRetracted(each))
+                self.group_key.undo_seq(op.kind in POINT_TO_POINT)
 
     def _check_hazards(self, call: Invocation, op: RealOp) -> None:
         spec, races = call.spec, self._rank.part(RaceWatcher)
@@ -172,13 +193,13 @@ def _kernel(rank: RealRank, slot: KernelSlot) -> Kernel:
             return slot.original(keys, *args)
         call = read_call(slot.name, args, group, capture_site(), has_gpus=False)
         issuer = _RealIssuer(rank, slot, keys, args, group, state)
-        if (faults := rank.faults) is None or any_driving_rank() is None:
+        if (faults := rank.faults) is None:
             work = issuer.issue_now(call)
         else:
-            rank.raise_any_deferred_error()
+            rank.ops.raise_any_deferred_error()
             due = rank.run(faults.count_call(call, *torch_groups.members_and_name(group)))
             work = rank.run(faults.issue(call, issuer, due))
-            rank.raise_any_deferred_error()
+            rank.ops.raise_any_deferred_error()
         rank.in_hand = work  # or the program would get another Python object for it
         if work is None and slot.returns:
             return (args[0], issuer.boxed_work) if slot.returns == 2 else issuer.boxed_work

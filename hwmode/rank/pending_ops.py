@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -26,7 +27,6 @@ from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import UnobservedError
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank_base import any_driving_rank
 from hwmode.rank.recording import RecordingRank, real_sleep
 from hwmode.record import entries
 
@@ -41,9 +41,15 @@ class RealOp:
     """One call of the program's. Gloo may make several entries of the trace of it."""
 
     def __init__(
-        self, rank: RecordingRank, group: GroupState, kind: OpKind, site: CallSite
+        self,
+        rank: RecordingRank,
+        deferred_errors: dict[RealOp, BaseException],
+        group: GroupState,
+        kind: OpKind,
+        site: CallSite,
     ) -> None:
         self.group, self.kind, self.site = group, kind, site
+        self.thread = threading.get_ident()
         self.ids: list[int] = []
         self.seq = 0
         self.is_observed = self.has_ended = False
@@ -53,7 +59,7 @@ class RealOp:
         self.watch: Watch | None = None
         self.actions: list[WhenOver] = []
         self.before_done: list[Callable[[], None]] = []  # never called: a backend gives no warning
-        self._rank = rank
+        self._rank, self._deferred_errors = rank, deferred_errors
         self._ending = threading.RLock()
 
     @property
@@ -94,7 +100,7 @@ class RealOp:
             try:
                 run_in_place(self.actions.pop(0)(self.error is None))
             except BaseException as error:
-                self._rank.deferred_error = error
+                self._deferred_errors[self] = error
 
 
 class _WorkForCpp(dist.Work):
@@ -126,6 +132,8 @@ class RealOps:
         self._failed: list[RealOp] = []
         self._has_work = threading.Event()
         self.batches: dict[GroupState, list[RealOp]] = {}  # between start and end of coalescing
+        # Raised by faults after an operation, on whichever thread happened to see its end.
+        self.deferred_errors: dict[RealOp, BaseException] = {}
         threading.Thread(target=self._keep_polling, name="dryrank", daemon=True).start()
 
     def track(self, ops: list[RealOp], work: dist.Work | None, gpu: int | None) -> Any:
@@ -144,8 +152,11 @@ class RealOps:
             return self._kept[-1]
         return work
 
-    def poll(self) -> None:
+    def poll(self, thread: int | None = None) -> None:
+        """Polls one thread's operations, or all. Whoever sees an end runs the faults after it."""
         for op in list(self._polled):
+            if thread not in (None, op.thread):
+                continue
             # Of two threads that see the end, only the one that removes the entry goes on.
             is_mine = op.is_unlocked() and op.done and self._polled.pop(op, False) is None
             if is_mine and op.error:
@@ -172,9 +183,16 @@ class RealOps:
                 self._after_wait(ops, work, str(error))
                 raise
             self._after_wait(ops, work, None)
-        if any_driving_rank():
-            rank.raise_any_deferred_error()
+        if not rank.is_in_a_fork:
+            self.raise_any_deferred_error(ops)
         return answer
+
+    def raise_any_deferred_error(self, awaited: Sequence[RealOp] = ()) -> None:
+        """An error is for the thread that made the call, or for one that has waited for it."""
+        for op in list(self.deferred_errors):
+            is_for_this_thread = op.thread == threading.get_ident() or op in awaited
+            if is_for_this_thread and (error := self.deferred_errors.pop(op, None)) is not None:
+                raise error
 
     def _record_a_wait(self, op: RealOp) -> contextlib.AbstractContextManager[None]:
         site = site if (site := capture_site()).frames else op.site
@@ -199,8 +217,8 @@ class RealOps:
         """The program knows of the operation's end, or will before it uses the tensors."""
         if op.done or through_a_future:
             op.is_observed = True
-            if op.watch is not None:
-                self._rank.part(RaceWatcher).release(op.watch)
+            if (watch := op.watch) is not None:
+                self._rank.part(RaceWatcher).release(watch)
                 op.watch = None
 
     def around_query(self, real: Callable[[dist.Work], Any], work: dist.Work) -> Any:
@@ -218,14 +236,20 @@ class RealOps:
                     real_sleep(_POLL_EVERY)
 
     def finish(self) -> None:
-        """Waits for what is in flight, as a backend does before its process exits."""
+        """Waits for what is in flight, as a backend does before its process exits.
+
+        The threads that are still running are daemons, whose calls do not hold up the exit.
+        """
+        daemons = sys._current_frames().keys() - {threading.get_ident()}
         for op in list(self._polled):
-            self.wait_until_done(op)
+            if op.thread not in daemons:
+                self.wait_until_done(op)
         self.poll()
         for op in self._failed:
-            if not op.is_observed and op.site.via is None:
+            if not op.is_observed and op.site.via is None and op.thread not in daemons:
                 self._rank.tell(UnobservedError(op.group.id, op.seq))
-        self._rank.raise_any_deferred_error()
+        unraised = list(self.deferred_errors)
+        self.raise_any_deferred_error([op for op in unraised if op.thread not in daemons])
 
 
 def _source(work: dist.Work) -> int | None:

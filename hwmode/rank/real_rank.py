@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
 from time import monotonic_ns
@@ -32,6 +33,8 @@ class RealRank(RecordingRank):
         return run_in_place(steps)
 
     def finish_collectives(self) -> None:
+        if faults := self.faults:  # a thread may have made a call since the program returned
+            self.run(faults.finish())
         self.ops.finish()
 
     def elapsed(self) -> int:
@@ -50,7 +53,10 @@ class RealRank(RecordingRank):
             self.wait_to_proceed()
 
     def sleep(self, duration: int) -> None:
-        with self.blocked(entries.WaitForTime(capture_site())):
+        """Another thread's sleep is not recorded, since it does not say why the rank is late."""
+        with contextlib.ExitStack() as recording:
+            if self.is_on_main_thread:
+                recording.enter_context(self.blocked(entries.WaitForTime(capture_site())))
             real_sleep(to_seconds(duration) * self.time_scale)
 
     @as_generator

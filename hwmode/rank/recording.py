@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from emulator.comm.protocol import Exit, Note
 from emulator.hosts.process.return_values import pack
-from emulator.runtime.rank_base import RankBase, any_driving_rank
+from emulator.runtime.rank_base import RankBase
 from hwmode.protocol import StartRank
 from hwmode.record import entries
 
@@ -27,13 +27,26 @@ class RecordingRank(RankBase):
     """Each entry is with the supervisor before the rank goes on, so no kill can lose it."""
 
     def __init__(self, start: StartRank, records_fd: int, proceed_fd: int) -> None:
+        self._of_this_thread = threading.local()
+        self._main_thread = threading.get_ident()
         super().__init__()
         self.job, self.index = pickle.loads(start.job), start.rank
         self.time_scale, self.activity, self.marks = start.time_scale, 0, []
-        self.deferred_error: BaseException | None = None  # that a fault raised on another thread
         self._records_fd, self._proceed_fd = records_fd, proceed_fd
         self._writing = threading.RLock()  # a finalizer may write in the middle of a write
         self._pid = os.getpid()
+
+    @property
+    def in_hand(self) -> object:
+        return getattr(self._of_this_thread, "in_hand", None)
+
+    @in_hand.setter
+    def in_hand(self, work: object) -> None:
+        self._of_this_thread.in_hand = work
+
+    @property
+    def is_on_main_thread(self) -> bool:
+        return threading.get_ident() == self._main_thread
 
     def record(self, entry: object) -> None:
         if os.getpid() != self._pid:  # the rank's forks are not recorded
@@ -42,6 +55,10 @@ class RecordingRank(RankBase):
             unsent = memoryview(entries.encode(monotonic_ns(), entry))
             while unsent:
                 unsent = unsent[os.write(self._records_fd, unsent) :]
+
+    def record_for_this_thread(self, entry: entries.ThreadEntry) -> None:
+        is_main = self.is_on_main_thread
+        self.record(entry if is_main else entries.OnThread(threading.get_ident(), entry))
 
     def tell(self, note: Note) -> None:
         self.record(note)
@@ -55,10 +72,11 @@ class RecordingRank(RankBase):
         value, notice = pack(last.value)
         if notice is not None:
             self.record(notice)
-        self.record(last._replace(value=value))
-        if last.error is None:
-            real_sleep(_EXIT_DELAY)
-        os._exit(0)
+        with self._writing:  # daemon threads stop at their next call, and no fault fires any more
+            self.record(last._replace(value=value))
+            if last.error is None:
+                real_sleep(_EXIT_DELAY)
+            os._exit(0)
 
     def flush(self) -> None:
         self.in_hand = None
@@ -74,20 +92,12 @@ class RecordingRank(RankBase):
 
     @contextlib.contextmanager
     def blocked(self, call: entries.BlockingCall) -> Iterator[None]:
-        """Records a wait and its end. Only the main thread's waits are the rank's."""
-        if any_driving_rank() is None:
-            yield
-            return
+        """Records a wait of this thread, and its end."""
         self.in_hand = None
-        self.record(call)
+        self.record_for_this_thread(call)
         try:
             yield
         except BaseException as error:
-            self.record(entries.CallReturned(str(error)))
+            self.record_for_this_thread(entries.CallReturned(str(error)))
             raise
-        self.record(entries.CallReturned())
-
-    def raise_any_deferred_error(self) -> None:
-        error, self.deferred_error = self.deferred_error, None
-        if error is not None:
-            raise error
+        self.record_for_this_thread(entries.CallReturned())

@@ -21,7 +21,6 @@ from emulator.model.faults.fault import STORE_CALLS, STORE_WAITS, STORE_WRITES
 from emulator.model.units import from_seconds, to_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank_base import any_driving_rank
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.recording import real_sleep
 from hwmode.record import entries
@@ -93,7 +92,7 @@ def _call(
 ) -> Any:
     args = tuple(map(rank.scaled, args))
     kwargs = {name: rank.scaled(value) for name, value in kwargs.items()}
-    if any_driving_rank() is None or store not in _locations or not (args or kwargs):
+    if rank.is_in_a_fork or store not in _locations or not (args or kwargs):
         return real(store, *args, **kwargs)
     location, site = location_of(store), capture_site()
     named, *rest = (*args, *kwargs.values())

@@ -71,10 +71,13 @@ def _last_wait(trace: Trace, log: RankLog, was_progressing: bool) -> RankWait | 
     for stall in trace.injections:
         is_stalled = stall.fault.kind is FaultKind.STALL and log.rank in stall.victims
         if is_stalled and time < stall.until:
-            return RankWait(log.rank, NoProgress.FROZEN, log.last_site(), stall.time)
+            return RankWait(log.rank, NoProgress.FROZEN, log.last_site(stall), stall.time)
     is_overdue = termination is not None and termination.is_overdue
-    if is_overdue and (was_progressing or wait is None or wait.subject is NoProgress.SLEEPING):
-        site = wait.site if wait else CallSite(dumped_frames(log.stack))
+    # While the main thread is at work, the wait of another thread is no proof of a hang.
+    is_waiting = wait is not None and log.is_main_thread_waiting(time)
+    if is_overdue and (was_progressing or not is_waiting):
+        is_known = is_waiting or (wait is not None and wait.subject is NoProgress.SLEEPING)
+        site = wait.site if wait and is_known else CallSite(dumped_frames(log.stack))
         return RankWait(log.rank, NoProgress.OVERDUE, site, time)
     return wait
 

@@ -102,7 +102,7 @@ class WaitForKeys(NamedTuple):
 
 
 class WaitForTime(NamedTuple):
-    """The rank is sleeping."""
+    """The main thread is sleeping."""
 
     site: CallSite
 
@@ -111,6 +111,17 @@ BlockingCall = WaitForOp | WaitForGroup | WaitForStore | WaitForKeys | WaitForTi
 
 
 class CallReturned(NamedTuple):
-    """The innermost blocking call has returned or raised."""
+    """The thread's innermost blocking call has returned or raised."""
 
     error: str | None = None
+
+
+ThreadEntry = OpPosted | BlockingCall | CallReturned
+MAIN_THREAD = 0
+
+
+class OnThread(NamedTuple):
+    """An entry of a thread other than the main one. Threads may share a name, but not a number."""
+
+    thread: int
+    entry: ThreadEntry

@@ -62,7 +62,7 @@ class FailureAnalysis:
         for call in log.calls.values():
             cause = cause_of(call.error)
             if call.error and call.ended is not None and (cause or call is aborted):
-                wait = log.wait_at(call.ended)
+                wait = log.wait_at(call.ended, failing=[call])
                 if wait is None or wait.subject is not call:
                     wait = RankWait(log.rank, call, call.site, call.posted)
                 yield _LoggedError(wait, call.ended, call.error, cause)
@@ -128,8 +128,13 @@ class FailureAnalysis:
         return is_same and error.time - snapshot.time < self._slack
 
     def _snapshot(self, time: int) -> WaitSnapshot:
-        alive = [log for log in self._logs if log.end.time >= time]
-        return WaitSnapshot(time, {log.rank: wait for log in alive if (wait := log.wait_at(time))})
+        waits = {}
+        for log, errors in zip(self._logs, self._errors, strict=True):
+            soon = (error for error in errors if time <= error.time <= time + self._slack)
+            failing = [error.wait.subject for error in sorted(soon, key=_time)]
+            if log.end.time >= time and (wait := log.wait_at(time, failing)):
+                waits[log.rank] = wait
+        return WaitSnapshot(time, waits)
 
     def _record_stuck_ranks(self) -> None:
         if stuck := {log.rank: log.end for log in self._logs if log.end.status is Status.STUCK}:

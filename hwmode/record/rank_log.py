@@ -5,18 +5,27 @@ from __future__ import annotations
 import functools
 import math
 import pickle
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.comm.protocol import Exit
 from emulator.hosts.process.host import dumped_frames, error_of_exit_code
+from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.injections import Injection
-from emulator.model.trace.waits import RankEnd, RankWait, Status, WaitSubject
+from emulator.model.trace.rendezvous import KeyWait
+from emulator.model.trace.waits import NoProgress, RankEnd, RankWait, Status, WaitSubject
 from emulator.runtime.output import STREAMS, Echo, Output
 from hwmode import protocol
 from hwmode.record import entries
+from hwmode.record.entries import MAIN_THREAD
+
+# A stack dump whose innermost frame is a join, or a wait for an event, a future or a queue.
+_IN_THREADING = re.compile(rb'[^"]*"[^"]*/threading\.py"')
 
 
 class Termination(NamedTuple):
@@ -30,10 +39,11 @@ class Termination(NamedTuple):
 
 @dataclass(eq=False)
 class BlockedSpan:
-    """The time that the rank spent in one blocking call."""
+    """The time that a thread spent in one blocking call."""
 
     block: entries.BlockingCall
     since: int
+    thread: int
     until: float = math.inf
     error: str | None = None
     subject: WaitSubject | None = None  # what it waited for, once the ranks' logs are matched
@@ -41,6 +51,14 @@ class BlockedSpan:
     @property
     def succeeded(self) -> bool:
         return self.until < math.inf and self.error is None
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether this is a store call that waited for no key, as a heartbeat's are."""
+        block, wait = self.block, self.subject
+        if not (isinstance(block, entries.WaitForKeys) and isinstance(wait, KeyWait)) or self.error:
+            return False
+        return not block.blocks or (self.succeeded and wait.set_at is None)
 
 
 class RankLog:
@@ -55,7 +73,8 @@ class RankLog:
         self.missing_requirement: str | None = None
         self.is_ready = self.serves_store = False
         self._unread = bytearray()
-        self._open_spans: list[BlockedSpan] = []
+        self._open_spans: defaultdict[int, list[BlockedSpan]] = defaultdict(list)  # by thread
+        self._thread_of_op: dict[int, int] = {}
         # These are filled in after the run, when the ranks' logs are matched.
         self.groups: dict[int, Group] = {}  # by the rank's own numbers
         self.calls: dict[int, Call] = {}
@@ -91,6 +110,7 @@ class RankLog:
         """Returns False, and drops the entry, if the rank had been terminated by then."""
         if self.termination is not None and time > self.termination.time:
             return False
+        thread, entry = entry if isinstance(entry, entries.OnThread) else (MAIN_THREAD, entry)
         match entry:
             case entries.Ready():
                 self.is_ready = True
@@ -99,14 +119,16 @@ class RankLog:
                 self.missing_requirement = message
             case entries.WaitForStore(is_server=True):
                 self.serves_store = True
+            case entries.OpPosted(op):
+                self._thread_of_op[op] = thread
             case entries.CallReturned(error):
-                span = self._open_spans.pop()
+                span = self._open_spans[thread].pop()
                 span.until, span.error = time, error
             case Exit():
                 self.exit = entry
         if isinstance(entry, entries.BlockingCall):
-            self.spans.append(BlockedSpan(entry, time))
-            self._open_spans.append(self.spans[-1])
+            self.spans.append(BlockedSpan(entry, time, thread))
+            self._open_spans[thread].append(self.spans[-1])
         self.entries.append((time, entry))
         return True
 
@@ -131,19 +153,60 @@ class RankLog:
             if isinstance(span.block, entries.WaitForOp):
                 span.subject = self.calls.get(span.block.op)
 
-    def wait_at(self, time: int) -> RankWait | None:
-        for span in reversed(self.spans):
-            if span.subject is not None and span.since <= time <= span.until:
-                return RankWait(self.rank, span.subject, span.block.site, span.since)
-        # DDP waits in C++ and NCCL on the GPU, which shows only as an unfinished operation.
-        for call in self.calls.values():
-            if call.posted <= time and (call.ended is None or (call.error and call.ended >= time)):
-                return RankWait(self.rank, call, call.site, call.posted)
-        return None
+    def wait_at(self, time: int, failing: Sequence[WaitSubject] = ()) -> RankWait | None:
+        """Returns the one wait that stands for the rank's threads.
 
-    def last_site(self) -> CallSite:
+        That is the first of `failing` that a thread is in, or else the main thread's wait in
+        torch.distributed, or else another thread's.
+        """
+        blocked, unfinished = self._blocked_at(time), self._unfinished_at(time)
+        main = blocked.pop(MAIN_THREAD, None) or unfinished.get(MAIN_THREAD)
+        # Waits for peers come first, since a thread that only listens mostly waits for a key.
+        others = sorted(blocked.values(), key=lambda wait: isinstance(wait.subject, KeyWait))
+        is_first = main is not None and self._holds_main_thread(main, time)
+        waits = [main, *others] if is_first else [*others, main]
+        waits += (wait for at, wait in unfinished.items() if at not in (MAIN_THREAD, *blocked))
+        found = [wait for wait in waits if wait is not None]
+        failed = (wait for subject in failing for wait in found if wait.subject is subject)
+        return next(failed, found[0] if found else None)
+
+    def _holds_main_thread(self, wait: RankWait, time: int) -> bool:
+        """A message that is under way holds up nothing until the program waits for it."""
+        if isinstance(call := wait.subject, Call) and call.signature.kind in POINT_TO_POINT:
+            return MAIN_THREAD in self._blocked_at(time)
+        return wait.subject is not NoProgress.SLEEPING
+
+    def _blocked_at(self, time: int) -> dict[int, RankWait]:
+        """Returns each thread's innermost blocking call."""
+        return {
+            span.thread: RankWait(self.rank, span.subject, span.block.site, span.since)
+            for span in self.spans
+            if span.subject is not None and span.since <= time <= span.until
+            if span.thread == MAIN_THREAD or not span.is_prompt
+        }
+
+    def _unfinished_at(self, time: int) -> dict[int, RankWait]:
+        """DDP waits in C++ and NCCL on the GPU, which shows only as an unfinished operation."""
+        first: dict[int, RankWait] = {}
+        for op, call in self.calls.items():
+            if call.posted <= time and (call.ended is None or (call.error and call.ended >= time)):
+                wait = RankWait(self.rank, call, call.site, call.posted)
+                first.setdefault(self._thread_of_op[op], wait)
+        return first
+
+    def is_main_thread_waiting(self, time: int) -> bool:
+        """Whether it waits in torch.distributed or, going by its dumped stack, for a thread."""
+        wait = self._blocked_at(time).get(MAIN_THREAD) or self._unfinished_at(time).get(MAIN_THREAD)
+        if wait is not None:
+            return wait.subject is not NoProgress.SLEEPING
+        return _IN_THREADING.match(self.stack) is not None
+
+    def last_site(self, hit_by: Injection | None = None) -> CallSite:
+        """Returns the call at which the fault fired, or else the main thread's last."""
+        if hit_by is not None and hit_by.rank == self.rank:
+            return hit_by.site
         sites = (getattr(entry, "site", None) for _, entry in reversed(self.entries))
-        return next(filter(None, sites), CallSite())
+        return next((site for site in sites if site and site.thread is None), CallSite())
 
     @functools.cached_property
     def end(self) -> RankEnd:
@@ -154,7 +217,7 @@ class RankLog:
             time = next(time for time, entry in reversed(self.entries) if entry is self.exit)
             return RankEnd(Status.FAILED if error else Status.FINISHED, time, error)
         if termination is not None and termination.injection is not None:
-            error = ErrorInfo("SIGKILL", "Killed", self.last_site().frames)
+            error = ErrorInfo("SIGKILL", "Killed", self.last_site(termination.injection).frames)
             fault = termination.injection.fault
             return RankEnd(Status.FAILED, termination.time, error, fault=fault)
         if termination is not None and (exited is None or exited.time > termination.time):

@@ -7,6 +7,7 @@ see, such as those through NumPy.
 from __future__ import annotations
 
 import itertools
+from _thread import RLock, get_ident
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -103,17 +104,24 @@ class RaceWatcher(TorchFunctionMode):
         self._inputs, self._outputs = SpanIndex[Watch](), SpanIndex[Watch]()
         self._until_a_sweep = 0
         self._reported: set[Hazard] = set()
-        self._in_handler = False
+        self._threads_in_handler: set[int] = set()
+        self._lock = RLock()  # a real rank's threads run at once
+
+    @property
+    def _is_watching(self) -> bool:
+        """A fork has no operation in flight, and may have inherited a lock that is held."""
+        return bool(self.watches) and not self._rank.is_in_a_fork
 
     def start(self, watch: Watch) -> Watch:
         watch.hashes = [_hash(tensor) for tensor in (*watch.inputs, *watch.outputs)]
         watch.activity = self._rank.activity
         if len(watch.ops) == 1:
             watch.ops[0].before_done.append(lambda: self._compare_hashes(watch))
-        self._sweep_now_and_then()
-        self.watches[watch] = next(self._numbers)
-        self._inputs.add(watch, watch.inputs)
-        self._outputs.add(watch, watch.outputs)
+        with self._lock:
+            self._sweep_now_and_then()
+            self.watches[watch] = next(self._numbers)
+            self._inputs.add(watch, watch.inputs)
+            self._outputs.add(watch, watch.outputs)
         self.update_mode_stack()
         return watch
 
@@ -133,9 +141,10 @@ class RaceWatcher(TorchFunctionMode):
 
     def release(self, watch: Watch) -> None:
         watch.hashes = []  # on a stream, a wait returns before the operation ends
-        if watch in self.watches:
-            self._forget(watch)
-            self.update_mode_stack()
+        with self._lock:
+            if watch in self.watches:
+                self._forget(watch)
+                self.update_mode_stack()
 
     def release_group(self, group: GroupState) -> None:
         """A barrier has waited for the group's earlier collectives."""
@@ -145,7 +154,7 @@ class RaceWatcher(TorchFunctionMode):
 
     def update_mode_stack(self) -> None:
         """Joins or leaves the mode stack, below the program's modes, which pop by position."""
-        if self._in_handler or any_driving_rank() is None:
+        if get_ident() in self._threads_in_handler or any_driving_rank() is None:
             return
         depth = torch._C._len_torch_function_stack()
         modes = [torch._C._pop_torch_function_stack() for _ in range(depth)][::-1]
@@ -165,13 +174,15 @@ class RaceWatcher(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        suspects = self._suspects(func, name, args, kwargs) if self.watches else []
+        suspects = self._suspects(func, name, args, kwargs) if self._is_watching else []
         versions = [self._version(tensor) for tensor in suspects]
-        was_inside, self._in_handler = self._in_handler, True
+        was_inside = (thread := get_ident()) in self._threads_in_handler
+        self._threads_in_handler.add(thread)
         try:
             result = func(*args, **kwargs)
         finally:
-            self._in_handler = was_inside
+            if not was_inside:
+                self._threads_in_handler.discard(thread)
         if suspects:
             with torch._C.DisableTorchFunction():
                 self._classify_uses(suspects, versions, result)
@@ -185,7 +196,7 @@ class RaceWatcher(TorchFunctionMode):
         is_harmless |= name == "type" and len(args) == 1
         if is_harmless or module.startswith("torch.distributed"):
             return []
-        with torch._C.DisableTorchFunction():
+        with self._lock, torch._C.DisableTorchFunction():
             is_indexed = name in ("__getitem__", "__setitem__") and has_memory(args[0])
             part = args[0].detach()[args[1]] if is_indexed else None
             if part is not None and _shares_storage(part, args[0]):
@@ -234,15 +245,16 @@ class RaceWatcher(TorchFunctionMode):
     def _check(
         self, read: Tensors, written: Tensors, site: CallSite, verb: str | None = None
     ) -> None:
-        near = {watch for tensor in (*read, *written) for watch in self._outputs.near(tensor)}
-        near.update(watch for tensor in written for watch in self._inputs.near(tensor))
-        for watch in sorted(near, key=self.watches.__getitem__):
-            if any(overlaps(tensor, watch.outputs) for tensor in written):
-                self._report(watch, verb or "write[s]", "output", site)
-            elif any(overlaps(tensor, watch.outputs) for tensor in read):
-                self._report(watch, verb or "read[s]", "output", site)
-            elif any(overlaps(tensor, watch.inputs) for tensor in written):
-                self._report(watch, verb or "write[s]", "input", site)
+        with self._lock:
+            near = {watch for tensor in (*read, *written) for watch in self._outputs.near(tensor)}
+            near.update(watch for tensor in written for watch in self._inputs.near(tensor))
+            for watch in sorted(near, key=self.watches.__getitem__):
+                if any(overlaps(tensor, watch.outputs) for tensor in written):
+                    self._report(watch, verb or "write[s]", "output", site)
+                elif any(overlaps(tensor, watch.outputs) for tensor in read):
+                    self._report(watch, verb or "read[s]", "output", site)
+                elif any(overlaps(tensor, watch.inputs) for tensor in written):
+                    self._report(watch, verb or "write[s]", "input", site)
 
     def _compare_hashes(self, watch: Watch) -> None:
         sides = [("input", tensor) for tensor in watch.inputs]

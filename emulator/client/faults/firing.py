@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from _thread import RLock, get_ident
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -81,7 +82,8 @@ class FaultFiring:
         seed = f"{job.seed}.{job.attempt}" if job.attempt else job.seed
         self._triggers = Triggers(job.faults, rank.index, seed, self._note_a_match)
         self._slow_until: dict[Fault, float] = {}
-        self._during_set_up: list[DueFault] = []
+        self._during_set_up: dict[int, list[DueFault]] = {}  # by thread
+        self._lock = RLock()  # a real rank's threads run at once
 
     def _note_a_match(self, fault: Fault) -> None:
         self._rank.tell(TriggerMatched(fault.index))
@@ -97,9 +99,10 @@ class FaultFiring:
             if _slows(fault, point) and rank.elapsed() < until:
                 yield from self._delay(fault, store_timeout)
         due: dict[Phase, list[DueFault]] = {Phase.BEFORE: [], Phase.DURING: [], Phase.AFTER: []}
-        for fault in self._triggers.due(point, rank.elapsed()):
-            label = self._triggers.label(point)
-            due[fault.trigger.phase].append(DueFault(fault, label, site, point))
+        with self._lock:
+            for fault in self._triggers.due(point, rank.elapsed()):
+                label = self._triggers.label(point)
+                due[fault.trigger.phase].append(DueFault(fault, label, site, point))
         return DueFaults(*due.values())
 
     def _delay(self, fault: Fault, store_timeout: int) -> Blocking[None]:
@@ -152,10 +155,9 @@ class FaultFiring:
         """For init_process_group and new_group, which must call `while_connecting`."""
         due = yield from self.count(point, site)
         yield from self.fire(due.before)
-        self._during_set_up = due.during
+        self._during_set_up[get_ident()] = due.during
         return (yield from self.fire_after(call, due.after))
 
     def while_connecting(self) -> Blocking[None]:
         """The rank has reached the store, and has yet to reach its peers."""
-        during, self._during_set_up = self._during_set_up, []
-        return self.fire(during)
+        return self.fire(self._during_set_up.pop(get_ident(), ()))

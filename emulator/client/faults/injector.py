@@ -75,7 +75,7 @@ def _matching_queue(call: Invocation, issuer: Issuer) -> Hashable:
 class FaultInjector(FaultFiring):
     def __init__(self, rank: FaultTarget) -> None:
         super().__init__(rank)
-        self._swapped: _Swapped | None = None
+        self._swapped: list[_Swapped] = []  # more than one only if threads swap at once
         self.kept: list[AnyWork] = []  # to let go of these would cancel a message, or upset C++
 
     def count_call(
@@ -91,7 +91,7 @@ class FaultInjector(FaultFiring):
         changes = [each for each in on_the_call if each not in reorderings]
         make = functools.partial(self._make, issuer, DueFaults(changes, during, due.after))
 
-        earlier, self._swapped = self._swapped, None
+        earlier = self._take_swapped()
         for surplus in reorderings[1:]:
             self.note_not_applied(surplus, f"was taken by `{reorderings[0].fault.text}`")
         if reorderings:
@@ -110,10 +110,13 @@ class FaultInjector(FaultFiring):
         return work
 
     def finish(self) -> Blocking[None]:
-        """Makes a swapped call that no other has followed."""
-        last, self._swapped = self._swapped, None
-        if last is not None:
+        """Makes the swapped calls that no other has followed."""
+        while (last := self._take_swapped()) is not None:
             yield from self._make_late(last)
+
+    def _take_swapped(self) -> _Swapped | None:
+        with self._lock:
+            return self._swapped.pop(0) if self._swapped else None
 
     def _stand_in(self, call: Invocation, issuer: Issuer, deferred: DeferredCall) -> AnyWork:
         self.kept.append(work := issuer.stand_in_for(call, deferred))
@@ -135,7 +138,7 @@ class FaultInjector(FaultFiring):
             return (yield from make(dataclasses.replace(call, is_repeat=True)))
         deferred = DeferredCall()
         if due.fault.kind is FaultKind.SWAP:
-            self._swapped = _Swapped(due, injected, issuer, make, deferred)
+            self._swapped.append(_Swapped(due, injected, issuer, make, deferred))
         elif spec.share:
             self.note_corruption(due)
         return self._stand_in(call, issuer, deferred)
