@@ -6,6 +6,7 @@ PYTEST_DONT_REWRITE
 from __future__ import annotations
 
 import argparse
+import contextlib
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,13 @@ _MARKER = (
 )
 
 
+def _positive_seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"takes a positive number of seconds, not {text!r}")
+
+
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     option = parser.getgroup("dryrank", "distributed tests on emulated ranks").addoption
     option("--dryrank", action="store_true", help="also emulate tests that spawn their own ranks")
@@ -41,6 +49,12 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         type=int,
         metavar="N",
         help="virtual GPUs (default: one for each marked rank, and 4 for tests that spawn)",
+    )
+    option(
+        "--dryrank-wall-limit",
+        type=_positive_seconds,
+        metavar="SECONDS",
+        help="with --dryrank, how long a spawned rank may run without communicating",
     )
     # One flag for each backend: an option with an optional value would swallow the path after it.
     for backend in ("", *_HARDWARE_BACKENDS):
@@ -73,7 +87,7 @@ def _register_spawning_plugin(config: pytest.Config, option: argparse.Namespace)
         exit_on_name_clash()
         from dryrank.pytest_plugin.spawning import SpawningPlugin
 
-        plugin = SpawningPlugin(option.dryrank_seed, option.dryrank_gpus)
+        plugin = SpawningPlugin(option.dryrank_seed, option.dryrank_gpus, option.dryrank_wall_limit)
         config.add_cleanup(plugin.close)
         config.pluginmanager.register(plugin, "dryrank-spawning")
 

@@ -20,7 +20,15 @@ from emulator.diagnosis.findings import CODES
 from emulator.errors import FindingWarning, InputError
 from emulator.hosts.process.preload.modules import find_preloads, import_quietly
 from emulator.launch.in_process_parent import InProcessParent
-from emulator.model.job import DEFAULT_SPAWNED, Function, Isolation, Job, Script, Spawning
+from emulator.model.job import (
+    DEFAULT_SPAWNED,
+    Function,
+    Isolation,
+    Job,
+    JobOptions,
+    Script,
+    Spawning,
+)
 
 HookWrapper = Generator[None, Any, None]
 
@@ -34,13 +42,17 @@ def _echo(stream: str, text: str) -> None:
     getattr(sys, stream).write(text)
 
 
-def _fail_on_deadlock() -> NoReturn:
+def _fail_on_deadlock(is_overdue: bool) -> NoReturn:
     __tracebackhide__ = True
+    if is_overdue:
+        pytest.fail(
+            "the run reached its wall limit, which --dryrank-wall-limit sets", pytrace=False
+        )
     pytest.fail("the test would wait for ever: nothing is left that could wake it", pytrace=False)
 
 
 class SpawningPlugin:
-    def __init__(self, seed: int | None, gpus: int | None) -> None:
+    def __init__(self, seed: int | None, gpus: int | None, wall_limit: float | None) -> None:
         try:
             options.check_gpus(gpus or 0)
         except InputError as error:
@@ -52,14 +64,21 @@ class SpawningPlugin:
             gpus=options.default_gpus(DEFAULT_SPAWNED) if gpus is None else gpus,
             seed=seed or 0,
             spawning=Spawning(adds_gpus=gpus is None),
+            options=JobOptions() if wall_limit is None else JobOptions(wall_limit=wall_limit),
         )
         self._trial = Trial(job, "", frozenset())
         self._parent = InProcessParent(job, _echo, _fail_on_deadlock)
         self._reported: set[tuple[str, ...]] = set()  # ranks and findings may outlive a test
+        self._is_interrupted = False
         self._parent.open()
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._is_interrupted = excinfo.type is KeyboardInterrupt  # and not `pytest.exit`
 
     def close(self) -> None:
         self._parent.close()
+        if self._is_interrupted:  # or multiprocessing would wait at the exit for one that is stuck
+            self._parent.real_children.end()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Imports the tests' torch modules once, which saves seconds in each forked rank."""

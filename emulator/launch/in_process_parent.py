@@ -16,10 +16,10 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic_ns
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from emulator.comm.host import RankEnded
-from emulator.comm.protocol import CollectGenerations, Exit, Note, Reply, Request
+from emulator.comm.protocol import ChildStarted, CollectGenerations, Exit, Note, Reply, Request
 from emulator.cuda.seam import gpus_outside_ranks, transfer_gpus
 from emulator.engine.generation import Generation
 from emulator.engine.inbox import read_inbox, with_inbox
@@ -41,8 +41,8 @@ from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import PARENT
 from emulator.runtime import current_rank
 from emulator.runtime.call_sites import is_on_stack
-from emulator.runtime.children import startup_hook
-from emulator.runtime.children.descendants import notices_of
+from emulator.runtime.children import startup_hook, sweeper
+from emulator.runtime.children.descendants import Descendants, notices_of
 from emulator.runtime.children.helpers import FEEDER
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.output import Echo
@@ -79,9 +79,10 @@ class _IdleConnection:
 class _ParentRun:
     """One run, with its engine on a background thread. It is also the parent's connection."""
 
-    def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
+    def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[bool], NoReturn]) -> None:
         self._on_deadlock = on_deadlock
         self._stack = contextlib.ExitStack()
+        self._stack.enter_context(sweeper.for_a_run())
         folder = self._stack.enter_context(temporary_folder())
         self._stack.enter_context(collecting_coverage(folder))
         assert job.spawning is not None
@@ -125,7 +126,7 @@ class _ParentRun:
             raise
         if self._error is not None:
             raise self._error
-        return self._on_deadlock()
+        return self._on_deadlock(any(each.trace.overdue for each in self.engine.generations))
 
     def die(self, last: Exit) -> NoReturn:
         self.close()
@@ -150,11 +151,16 @@ class _ParentRun:
 class InProcessParent:
     """Lets the tests of one pytest session spawn emulated ranks."""
 
-    def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[], NoReturn]) -> None:
-        """`on_deadlock` raises in the parent when it and all its ranks would wait for ever."""
+    def __init__(self, job: Job, echo: Echo, on_deadlock: Callable[[bool], NoReturn]) -> None:
+        """`on_deadlock` raises in the parent when it and all its ranks would wait for ever.
+
+        It is told whether that is only because a rank went past the wall-clock limit.
+        """
         self._files = contextlib.ExitStack()
         job = self._files.enter_context(with_inbox(job))
         self._start = functools.partial(_ParentRun, job, echo, on_deadlock)
+        own_sweeper = self._files.enter_context(contextlib.closing(sweeper.Sweeper()))
+        self.real_children = Descendants(own_sweeper)  # multiprocessing's, which are no ranks
         self._idle_connection = _IdleConnection()
         self._idle_rank = Rank(job, PARENT, self._idle_connection)
         self._runs: list[_ParentRun] = []
@@ -247,9 +253,11 @@ class InProcessParent:
         self._threads_before_test, self.has_used_a_pool = set(threading.enumerate()), False
         startup_hook.forget_earlier_children()
 
-    def _start_process(self, start: Callable[[object], None], process: object) -> None:
+    def _start_process(self, start: Callable[[Any], None], process: Any) -> None:
         self.has_used_a_pool |= any(map(is_on_stack, _POOLS))
         start(process)
+        if os.getpid() == self._pid and not isinstance(process._popen, parent.RankPopen):
+            self.real_children.add(ChildStarted(process.pid, self._idle_rank.mark_of_children))
 
     def let_ranks_finish(self) -> None:
         """Runs unjoined ranks briefly, since real ones would exit before the next ones start."""

@@ -26,6 +26,7 @@ from emulator.model.dates import Clocks
 from emulator.model.job import Function, Isolation, Job
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import RankLocations, Status
+from emulator.runtime.children import sweeper
 from emulator.runtime.children.descendants import Descendants, release_or_report
 from emulator.runtime.output import Echo
 from emulator.temp_folders import temporary_folder
@@ -52,6 +53,7 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
     try:
         with (
             suspend_seams(),
+            sweeper.for_a_run(),
             with_scratch(job.with_resources(clocks=Clocks.starting(job.options.start_time))) as job,
             keep_warm() if job.max_restarts else contextlib.nullcontext(),
         ):

@@ -79,6 +79,7 @@ def _fork_the_caller(job: Job, hosts: Sequence[ProcessHost], folder: str) -> Non
         keep_to_one_thread(patches)
         callers_threads.install(patches)
         if (index := _fork_ranks(hosts)) is not None:
+            child.die_with_parent()
             for host in hosts:
                 host.channel.close()
                 if host is not hosts[index]:

@@ -36,6 +36,7 @@ from emulator.runtime.current_rank import disown_this_thread
 from emulator.runtime.patches import Patches
 
 _MOST_LIBRARIES = 200  # a trial reports an index as its exit code
+_LONGEST_TRIAL = 120.0  # in seconds
 
 
 class RankServer:
@@ -89,6 +90,7 @@ class RankServer:
         """Tries the libraries in a fork, since an import cannot be undone.
 
         If ranks can share them all, that fork takes over as the server, and this process waits.
+        An import that does not end is left to the ranks, where the wall-clock limit applies.
         """
         candidates = itertools.takewhile(
             lambda name: name not in self._unshareable, command.preloads.libraries
@@ -96,7 +98,10 @@ class RankServer:
         libraries = [name for name in candidates if name not in sys.modules][:_MOST_LIBRARIES]
         while libraries:
             if (trial := os.fork()) == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_REAL, min(command.wall_limit, _LONGEST_TRIAL))
                 culprit = first_unshareable(libraries, command.rank_variables)
+                signal.setitimer(signal.ITIMER_REAL, 0)
                 if culprit is None:
                     return
                 _exit(culprit + 1)
@@ -115,6 +120,7 @@ class RankServer:
             self._rank_pids.add(pid)
             self._control.send(pid)
             return
+        child.die_with_parent()
         _take_callers_environment(command, channel)
         arguments = command.rank, command.folder, channel, partial(_run_rank, command)
         if self._reused:

@@ -188,6 +188,7 @@ def wait_for_exit(pid: int) -> int:
 
 
 def die_with_parent() -> None:
+    """Linux acts when the thread that forked ends, so spawned ranks cannot use this."""
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -197,7 +198,6 @@ def detach(folder: str) -> None:
     gc.freeze()
     if os.getsid(0) != os.getpid():
         os.setsid()
-    die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)

@@ -71,7 +71,8 @@ class ProcessHost:
         self.rank_end = Channel(from_engine, to_engine)
 
     def attach(self, child: RankProcess) -> None:
-        self.child, self.descendants.group = child, child.pid
+        self.child = child
+        self.descendants.add_group(child.pid)
         self._activity = Activity(child.pid)
         self.rank_end.close()
 
@@ -218,6 +219,8 @@ class ProcessHost:
     def stop(self) -> None:
         self._kill()
         self.mute()
+        if not self.descendants.are_possible:
+            self.descendants.end()
         if self._window is not None:
             with contextlib.suppress(BufferError):  # a traceback holds a block, and frees it later
                 self._window.close()

@@ -4,40 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic, sleep
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from emulator.comm.protocol import ChildStarted
 from emulator.model.job import Job
 from emulator.model.trace.trace import Trace
+from emulator.runtime.children import sweeper
 from emulator.startup.sitecustomize import ORIGIN
 
 if TYPE_CHECKING:
     import psutil
 
 NOTICE = "The program left a child running, which dryrank ended with the run"
+_TRACKER = "multiprocessing.resource_tracker"
 
 # In real seconds. multiprocessing's own helper processes exit just after their rank.
 _TIME_TO_LEAVE, _TIME_TO_DIE = 0.1, 5.0
+_CLOCK_DRIFT = 2.0  # two processes may read a third's start time differently
 
 
 class Descendants:
     """The processes below one rank. psutil is imported late, since most ranks start none."""
 
-    def __init__(self) -> None:
-        self.group: int | None = None  # the rank's process group, if it leads one
+    def __init__(self, own_sweeper: sweeper.Sweeper | None = None) -> None:
+        self._sweeper = own_sweeper or sweeper.current()
+        self._group: int | None = None  # the rank's process group, if it leads one
         self.are_possible = self.are_released = False
         self._mark = ""
         self._children: list[psutil.Process] = []  # some may have left that group
 
+    def _tell_sweeper(self, *entry: object) -> None:
+        if self._sweeper is not None:
+            self._sweeper.tell(*entry)
+
+    def add_group(self, leader: int) -> None:
+        self._group = leader
+        self._tell_sweeper("group", leader)
+
     def add(self, started: ChildStarted) -> None:
+        if started.mark != self._mark:
+            self._tell_sweeper("mark", started.mark)
         import psutil
 
         self.are_possible, self._mark = True, started.mark
         self._children = list(filter(is_running, self._children))
         with contextlib.suppress(psutil.Error):
-            self._children += [psutil.Process(started.pid)] if started.pid else []
+            if started.pid:
+                self._children.append(child := psutil.Process(started.pid))
+                self._tell_sweeper("process", child.pid, child.create_time())
 
     def names(self) -> list[str]:
         """Returns the names of the running processes whose parents are not among them."""
@@ -54,25 +70,62 @@ class Descendants:
 
     def end(self) -> None:
         if self.are_possible and not self.are_released:
-            import psutil
-
-            until = monotonic() + _TIME_TO_DIE
-            while (running := self._running()) and monotonic() < until:
-                for process in running:
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
-                sleep(0.002)
+            _kill_all(self._running)
             self.are_possible = False
+        if self._group is not None and not self.are_possible:
+            self._tell_sweeper("ended", self._group)  # another process may get its number
+            self._group = None
 
     def _running(self) -> set[psutil.Process]:
-        import psutil
+        return _find_running(self._children, [self._group] if self._group else [], [self._mark])
 
-        in_group = others_in_process_group(self.group) if self.group else []
-        found = {*self._children, *in_group, *marked_processes(self._mark)}
-        for process in list(found):
+
+def end_abandoned(entries: list[list[Any]]) -> None:
+    """Ends all that a run had told its sweeper of."""
+    import psutil
+
+    leaders: set[int] = set()
+    marks: set[str] = set()
+    known: list[psutil.Process] = []
+    for entry in entries:
+        match entry:
+            case ["group", leader]:
+                leaders.add(leader)
+            case ["ended", leader]:
+                leaders.discard(leader)
+            case ["mark", mark]:
+                marks.add(mark)
+            case ["process", pid, created]:
+                with contextlib.suppress(psutil.Error):
+                    if abs((process := psutil.Process(pid)).create_time() - created) < _CLOCK_DRIFT:
+                        known.append(process)
+    for leader in leaders:
+        with contextlib.suppress(psutil.Error):
+            known.append(psutil.Process(leader))
+    _kill_all(lambda: _find_running(known, leaders, marks))
+
+
+def _find_running(
+    known: Iterable[psutil.Process], leaders: Iterable[int], marks: Iterable[str]
+) -> set[psutil.Process]:
+    import psutil
+
+    found = set(known).union(*map(others_in_process_group, leaders), *map(marked_processes, marks))
+    for process in list(found):
+        with contextlib.suppress(psutil.Error):
+            found.update(process.children(recursive=True))
+    return set(filter(is_running, found))
+
+
+def _kill_all(find: Callable[[], set[psutil.Process]]) -> None:
+    import psutil
+
+    until = monotonic() + _TIME_TO_DIE
+    while (running := find()) and monotonic() < until:
+        for process in running:
             with contextlib.suppress(psutil.Error):
-                found.update(process.children(recursive=True))
-        return set(filter(is_running, found))
+                process.kill()
+        sleep(0.002)
 
 
 def release_or_report(
@@ -94,12 +147,16 @@ def notices_of(of_finished_ranks: Iterable[Descendants]) -> list[str]:
 
 
 def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psutil.Process]:
-    """Yields the processes that have a rank's mark in their environment, even if reparented."""
+    """Yields the processes that have a rank's mark in their environment, even if reparented.
+
+    multiprocessing's resource tracker is left to remove the semaphores of those that are killed.
+    """
     import psutil
 
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             is_marked = mark and process.environ().get(ORIGIN, "").startswith(mark)
+            is_marked = is_marked and _TRACKER not in " ".join(process.cmdline())
             if is_marked and all(parent.pid != orphans_of for parent in process.parents()):
                 yield process
 

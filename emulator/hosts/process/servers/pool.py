@@ -17,7 +17,7 @@ from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.host import RankProcess
 from emulator.hosts.process.preload.modules import Preloads
 from emulator.model.job import ENVIRONMENT_DEFAULTS
-from emulator.runtime.children import console
+from emulator.runtime.children import console, sweeper
 
 Variables = tuple[tuple[str, str], ...]
 
@@ -36,6 +36,7 @@ class PrepareCommand(NamedTuple):
     preloads: Preloads
     rank_variables: tuple[str, ...]
     path: list[str]
+    wall_limit: float
     fork: bool = True
     is_reused: bool = False  # without a fork: whether the server runs one rank after another
 
@@ -91,6 +92,9 @@ class ServerProcess:
             )
 
     def prepare(self, command: PrepareCommand) -> None:
+        # While a server imports, it does not notice that the engine is gone.
+        if (runs_sweeper := sweeper.current()) and not isinstance(self, _ServerClone):
+            runs_sweeper.tell("group", self._process.pid)
         with self._reporting_failure():
             self._control.send(command)
 
