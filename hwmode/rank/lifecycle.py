@@ -23,10 +23,10 @@ from emulator.model.units import from_seconds
 from emulator.runtime.clock import REAL_TIME_PACKAGES
 from emulator.runtime.output import STREAMS
 from emulator.runtime.patches import Aliases, Patches, StandIn
-from emulator.runtime.rank_base import any_driving_rank, this_thread
+from emulator.runtime.rank_base import any_driving_rank
 from emulator.runtime.seeding.random_state import seed_global_generators
 from hwmode import protocol
-from hwmode.rank import groups, operations, stores
+from hwmode.rank import groups, operations, stores, threads
 from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
 
@@ -78,12 +78,9 @@ def _set_up_environment(start: protocol.StartRank) -> None:
 
 def _run(start: protocol.StartRank, rank: RealRank, patches: Patches) -> NoReturn:
     job = rank.job
-    # The rank has the process to itself. This default adopts every thread, even those that C++
-    # starts: autograd's, and the backend's, which run the callbacks of futures.
-    patches.set(type(this_thread), "rank", rank)
     call = getattr(job.program, "call", None)
     patches.enter_context(_ALIASES.swapped([getattr(call, "__globals__", {})]))
-    for seam in (groups, operations, stores):
+    for seam in (threads, groups, operations, stores):
         seam.install(patches, rank)
     races.install(patches)
     for part in (races.RaceWatcher, replicas.Replicas):
