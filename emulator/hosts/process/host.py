@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from emulator.comm.protocol import ChildStarted, Exit, Message, Post, Reply, Request, ThreadStarted
 from emulator.hosts.activity import Activity, is_at_work
-from emulator.hosts.process.channel import Channel
+from emulator.hosts.process.channel import Channel, ChannelToRank
 from emulator.hosts.process.coverage_data import is_measured
 from emulator.hosts.process.preload.torch_imports import RankImports, remember
 from emulator.hosts.process.return_values import unpack
@@ -67,7 +67,7 @@ class ProcessHost:
         self._output_offsets = dict.fromkeys(STREAMS, 0)
         from_rank, to_engine = os.pipe()
         from_engine, to_rank = os.pipe()
-        self.channel = Channel(from_rank, to_rank)
+        self.channel = ChannelToRank(from_rank, to_rank)
         self.rank_end = Channel(from_engine, to_engine)
 
     def attach(self, child: RankProcess) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Message, Spawn
 from emulator.errors import MachineError
-from emulator.hosts.process.channel import Channel
+from emulator.hosts.process.channel import ChannelToRank
 from emulator.hosts.process.host import ProcessHost, RankProcess, close_hosts, rank_file
 from emulator.runtime.output import Echo
 
@@ -60,7 +60,7 @@ class RankListener:
         host.is_aborted = lambda: self._is_aborted
         host.channel.close()
         fd = self._socket.accept()[0].detach()
-        host.channel = Channel(fd, fd)
+        host.channel = ChannelToRank(fd, fd)
         host.attach(RankProcess(spawn.pid, lambda: -self._fatal_signal(spawn)))
         self.hosts = [*(other for other in self.hosts if _has_processes(other)), host]
         return host
