@@ -76,6 +76,10 @@ class _IdleConnection:
     send = await_turn = die
 
 
+def _raise_rank_ended(is_overdue: bool) -> NoReturn:
+    raise RankEnded
+
+
 class _ParentRun:
     """One run, with its engine on a background thread. It is also the parent's connection."""
 
@@ -127,6 +131,16 @@ class _ParentRun:
         if self._error is not None:
             raise self._error
         return self._on_deadlock(any(each.trace.overdue for each in self.engine.generations))
+
+    @contextlib.contextmanager
+    def outside_the_test(self) -> Iterator[None]:
+        """If the run ends, this only leaves the block: an error in a hook would end the session."""
+        on_deadlock, self._on_deadlock = self._on_deadlock, _raise_rank_ended
+        try:
+            with contextlib.suppress(RankEnded):
+                yield
+        finally:
+            self._on_deadlock = on_deadlock
 
     def die(self, last: Exit) -> NoReturn:
         self.close()
@@ -263,15 +277,16 @@ class InProcessParent:
         """Runs unjoined ranks briefly, since real ones would exit before the next ones start."""
         if (run := self._current()) and (living := run.parent.part(SpawnedRanks).living):
             waits = run.parent.part(ProcessWaits)
-            waits.until(lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True)
+            with run.outside_the_test():
+                waits.until(lambda _: not living, _TIME_TO_FINISH, is_for_an_exit=True)
 
     def take_executions(self, has_failed: bool) -> list[Execution]:
         """Returns each generation of ranks since the last call, even one that is still running."""
         generations: list[Generation] = []
         for run in self._runs:
-            generations += (
-                run.engine.generations if run.is_over else run.parent.ask(CollectGenerations())
-            )
+            with run.outside_the_test():
+                generations += [] if run.is_over else run.parent.ask(CollectGenerations())
+            generations += run.engine.generations if run.is_over else []
         self._runs = [run for run in self._runs if not run.is_over]
         found = [launcher.execution_of(gen, has_failed) for gen in generations if gen.trace.world]
         rest = self._without_ranks([gen.trace for gen in generations if not gen.trace.world])

@@ -58,6 +58,10 @@ def test_spawning_from_a_thread():
     thread.join()
 
 
+def test_not_joining():
+    mp.spawn(spawned, args=(os.path.abspath("store"),), nprocs=2, join=False)
+
+
 def call_run():
     result = dryrank.run(get_stuck, 2, backend="gloo", wall_limit=WALL_LIMIT)
     sys.exit(str(result))

@@ -24,6 +24,7 @@ COMMANDS = {
     "marker": f"{PYTEST} stuck_ranks.py::test_marked",
     "spawning test": f"{SPAWNING}::test_spawning",
     "thread of a test": f"{SPAWNING}::test_spawning_from_a_thread",
+    "test that does not join": f"{SPAWNING}::test_not_joining",
     "import": "-m dryrank run -n1 --wall-limit={} imports.py",
 }
 FILES = {
@@ -90,6 +91,7 @@ def start(script, tmp_path):
         slow("spawning test", False),
         slow("script", True),
         slow("spawning script", False),
+        slow("test that does not join", True),
         slow("function", False),
         slow("marker", True),
         slow("import", True),
@@ -99,6 +101,7 @@ def test_the_wall_limit_ends_the_run_and_names_the_line(start, tmp_path, how, ho
     assert start(how, 2, holds_gil).wait(120) != 0
     printed = Path("printed").read_text()
     assert all(words in printed for words in ("undecided: ", "[wall-limit]", "# for ever")), printed
+    assert "INTERNALERROR" not in printed
     assert "would wait for ever" not in printed
     assert working_in(tmp_path) == []
 
