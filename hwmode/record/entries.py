@@ -107,7 +107,13 @@ class WaitForTime(NamedTuple):
     site: CallSite
 
 
-BlockingCall = WaitForOp | WaitForGroup | WaitForStore | WaitForKeys | WaitForTime
+class WaitForThread(NamedTuple):
+    """The main thread is joining another, or waiting for an event, a future or a queue."""
+
+    site: CallSite
+
+
+BlockingCall = WaitForOp | WaitForGroup | WaitForStore | WaitForKeys | WaitForTime | WaitForThread
 
 
 class CallReturned(NamedTuple):

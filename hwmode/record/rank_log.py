@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import pickle
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import NamedTuple
 
 from emulator.comm.protocol import Exit
 from emulator.hosts.process.host import dumped_frames, error_of_exit_code
-from emulator.model.operations import POINT_TO_POINT
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.injections import Injection
@@ -23,9 +22,6 @@ from emulator.runtime.output import STREAMS, Echo, Output
 from hwmode import protocol
 from hwmode.record import entries
 from hwmode.record.entries import MAIN_THREAD
-
-# A stack dump whose innermost frame is a join, or a wait for an event, a future or a queue.
-_IN_THREADING = re.compile(rb'[^"]*"[^"]*/threading\.py"')
 
 
 class Termination(NamedTuple):
@@ -59,6 +55,15 @@ class BlockedSpan:
         if not (isinstance(block, entries.WaitForKeys) and isinstance(wait, KeyWait)) or self.error:
             return False
         return not block.blocks or (self.succeeded and wait.set_at is None)
+
+
+def _is_key(wait: RankWait) -> bool:
+    return isinstance(wait.subject, KeyWait)
+
+
+def _may_be_listening(wait: RankWait) -> bool:
+    call = wait.subject
+    return _is_key(wait) or (isinstance(call, Call) and call.signature.kind is OpKind.RECV)
 
 
 class RankLog:
@@ -157,18 +162,26 @@ class RankLog:
         """Returns the one wait that stands for the rank's threads.
 
         That is the first of `failing` that a thread is in, or else the main thread's wait in
-        torch.distributed, or else another thread's.
+        torch.distributed, or else another thread's. A thread that waits for a key or a message may
+        only be listening, so it counts only while the main thread waits for a thread.
         """
         blocked, unfinished = self._blocked_at(time), self._unfinished_at(time)
         main = blocked.pop(MAIN_THREAD, None) or unfinished.get(MAIN_THREAD)
-        # Waits for peers come first, since a thread that only listens mostly waits for a key.
-        others = sorted(blocked.values(), key=lambda wait: isinstance(wait.subject, KeyWait))
-        is_first = main is not None and self._holds_main_thread(main, time)
-        waits = [main, *others] if is_first else [*others, main]
-        waits += (wait for at, wait in unfinished.items() if at not in (MAIN_THREAD, *blocked))
-        found = [wait for wait in waits if wait is not None]
-        failed = (wait for subject in failing for wait in found if wait.subject is subject)
-        return next(failed, found[0] if found else None)
+        others = sorted(blocked.values(), key=lambda wait: (_may_be_listening(wait), _is_key(wait)))
+        unawaited = [wait for at, wait in unfinished.items() if at not in (MAIN_THREAD, *blocked)]
+        for subject in failing:
+            for wait in (main, *others, *unawaited):
+                if wait is not None and wait.subject is subject:
+                    return wait
+        if main is not None and self._holds_main_thread(main, time):
+            return main
+        if not self._waits_for_a_thread(time):
+            others = [wait for wait in others if not _may_be_listening(wait)]
+        return next(filter(None, (*others, main, *unawaited)), None)
+
+    def _waits_for_a_thread(self, time: int) -> bool:
+        spans = (span for span in self.spans if isinstance(span.block, entries.WaitForThread))
+        return any(span.since <= time <= span.until for span in spans)
 
     def _holds_main_thread(self, wait: RankWait, time: int) -> bool:
         """A message that is under way holds up nothing until the program waits for it."""
@@ -195,11 +208,11 @@ class RankLog:
         return first
 
     def is_main_thread_waiting(self, time: int) -> bool:
-        """Whether it waits in torch.distributed or, going by its dumped stack, for a thread."""
+        """Whether it waits in torch.distributed or for a thread."""
         wait = self._blocked_at(time).get(MAIN_THREAD) or self._unfinished_at(time).get(MAIN_THREAD)
         if wait is not None:
             return wait.subject is not NoProgress.SLEEPING
-        return _IN_THREADING.match(self.stack) is not None
+        return self._waits_for_a_thread(time)
 
     def last_site(self, hit_by: Injection | None = None) -> CallSite:
         """Returns the call at which the fault fired, or else the main thread's last."""

@@ -161,10 +161,10 @@ def test_a_slow_rank_is_blamed_and_not_its_daemon(listens):
 
     def program(rank):
         start_daemon(beat, own_store())
-        time.sleep(1.6 * rank)
+        time.sleep(30 * rank)
         dist.barrier()
 
-    assert verdict(run(program, timeout=1, **REAL)) == ("timeout", "slow-rank", [1])
+    assert verdict(run(program, timeout=1, teardown=True, **REAL)) == ("timeout", "slow-rank", [1])
 
 
 def test_a_busy_rank_is_undecided_at_the_deadline_though_its_daemon_waits():
