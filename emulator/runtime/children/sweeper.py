@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from os import kill, posix_spawn, waitpid  # the originals, which no seam sees
 
 # Only built-in commands, so that the shell has no child of its own while it waits.
-_SHELL = """trap '' HUP INT TERM
+_SHELL = """trap '' HUP INT TERM; list=
 while read -r line; do list="$list$line,"; done
 printf '[%snull]' "$list" | "$@"
 """
