@@ -41,6 +41,7 @@ class RankTask(Task):
 
     # Only the main thread's task has these.
     is_parent: bool = False  # it has started the other ranks
+    is_caller: bool = False  # a parent in pytest's own process, which no limit can interrupt
     completions: list[Completion] | None = None  # that the rank has yet to be told of
     real_seconds: float = 0  # spent in the rank's turns since it last communicated
 

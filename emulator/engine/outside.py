@@ -203,7 +203,7 @@ class TasksOutside:
             return False
         if turn is None or task.background is not None:
             return self._given[task] + waited > limit and self._is_awaited(task)
-        return not (task.is_parent and turn.blocked is None) and monotonic() - turn.began > limit
+        return not (task.is_caller and turn.blocked is None) and monotonic() - turn.began > limit
 
     def retry_before_deadlock(self) -> bool:
         """A signal handler or native code may yet release a lock. Returns whether to go on."""

@@ -47,7 +47,7 @@ class SpawningEngine(Engine):
         super().__init__(job, [], choices)
         self.generations = [Generation(self._world.trace)]
         self._adopt = adopt
-        self._parent = RankTask(PARENT, host=parent, is_parent=True)
+        self._parent = RankTask(PARENT, host=parent, is_parent=True, is_caller=not job.is_script)
         self._children: dict[RankTask, _SpawnedRank] = {}  # the living
         self._sibling_waits = SiblingWaits(self._world, job.options.wall_limit)
         # What the parent has done in its turn. Both take effect with its request.

@@ -47,6 +47,9 @@ class Rank(Client, RankBase):
         self.threads: dict[int, RankThread] = {}  # the others that are alive, by number
         self.ended_threads: list[RankThread] = []  # whose real threads may not be gone yet
         self.has_had_threads = False
+        self.on_switch: Callable[[], object] = (
+            bool  # is called on a thread that takes over the turn
+        )
         self.threads_outlive_run = False  # as those of a test's fixtures may
         self.turns = 0  # how many turns it has ended
         self.processor_time = self.main.processor_time
@@ -150,6 +153,7 @@ class Rank(Client, RankBase):
         self.activity, self.polled, self.in_hand = thread.saved
         self.thread, thread.saved = thread, (0, None, None)
         self.processor_time = thread.processor_time
+        self.on_switch()
         # Python takes a moment to end a thread, during which `is_alive` would depend on luck.
         while self.ended_threads:
             _join(self.ended_threads.pop().thread, _TIME_TO_END)

@@ -185,3 +185,24 @@ def test_a_daemons_collective_does_not_hold_up_the_exit():
         time.sleep(0.2 if rank else 0.6)
 
     assert statuses(run(program, **REAL)) == ["finished"] * 2
+
+
+def test_the_diagnosis_names_the_thread_and_the_line_that_gave_it_work(tmp_path):
+    def program(rank):
+        saving = dcp.async_save({"weight": torch.ones(4)}, checkpoint_id=tmp_path)
+        saving.result()
+
+    result = run(program, faults=["stall: {rank: 0, before: gather}"], timeout=1, **REAL)
+    assert "on the thread 'AsyncCheckpoint" in str(result), str(result)
+    assert lines(result.findings[0], 1)[0].startswith("saving = dcp.async_save(")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_error_that_ends_a_thread_is_reported_as_in_the_emulator():
+    def program(rank):
+        (thread := threading.Thread(target=own_store().set, args=("beat", "1"))).start()
+        thread.join()
+
+    faults = ["raise: {rank: 1, before: store_set}"]
+    real, emulated = (run(program, faults=faults, **options) for options in (REAL, {}))
+    assert verdict(real) == verdict(emulated)

@@ -25,6 +25,8 @@ COMMANDS = {
     "spawning test": f"{SPAWNING}::test_spawning",
     "thread of a test": f"{SPAWNING}::test_spawning_from_a_thread",
     "test that does not join": f"{SPAWNING}::test_not_joining",
+    "parent": "-m dryrank run --wall-limit={} parent.py",
+    "thread of a rank": "-m dryrank run -n2 --hash-seeds=1 --wall-limit={} threaded.py",
     "import": "-m dryrank run -n1 --wall-limit={} imports.py",
 }
 FILES = {
@@ -32,6 +34,21 @@ FILES = {
         import stuck_ranks, torch.distributed as dist
         dist.init_process_group("gloo")
         stuck_ranks.get_stuck(dist.get_rank())
+    """,
+    "parent.py": """
+        import stuck_ranks, torch.multiprocessing as mp
+        if __name__ == "__main__":
+            mp.spawn(print, nprocs=2)
+            stuck_ranks.get_stuck(1)
+    """,
+    "threaded.py": """
+        import stuck_ranks, threading, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 1:
+            threading.Timer(1, stuck_ranks.get_stuck, [1]).start()
+        else:
+            time.sleep(1.5)
+        dist.broadcast(torch.ones(1 << 20), 0)  # more than the pipe to a rank holds
     """,
     "call.py": "import stuck_ranks; stuck_ranks.call_run()",
     "imports.py": "import stuck_library  # for ever",
@@ -95,6 +112,9 @@ def start(script, tmp_path):
         slow("function", False),
         slow("marker", True),
         slow("import", True),
+        slow("parent", False),
+        slow("thread of a rank", False),
+        slow("thread of a test", True),
     ],
 )
 def test_the_wall_limit_ends_the_run_and_names_the_line(start, tmp_path, how, holds_gil):
@@ -128,6 +148,11 @@ def test_a_signal_leaves_no_rank_server_or_descendant(start, tmp_path, how, numb
     process.wait(60)
     wait_until(lambda: not working_in(tmp_path))
     assert working_in(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_a_thread_that_keeps_the_gil_does_not_block_a_long_reply_to_its_rank(start):
+    assert start("thread of a rank", 2).wait(120) == 3
 
 
 def test_a_run_that_ends_in_order_leaves_no_sweeper():

@@ -100,7 +100,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
     # A later crash with a different error may well follow from the first.
     culprits = {*alike, *(rank for rank, (_, when) in crashes.items() if when == time)}
     entries = [
-        (rank, describe(error), site_at(error.frames))
+        (rank, describe(error), site_at(error.frames, thread=error.thread))
         for rank, (error, _) in sorted(crashes.items())
     ]
     for rank, (_, site, _) in in_clean_up.items():

@@ -83,6 +83,26 @@ def _default_group(_: type) -> object:
 DEFAULT_GROUP = property(_default_group, vars(type(distributed_c10d.GroupMember))["WORLD"].fset)
 
 
+class RegisteredGroups:
+    """torch keeps its registry of group names for each thread, when it keeps ranks apart."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._names: set[str] = set()
+
+    def update(self, tables: Any) -> None:
+        """Registers, on this thread, the groups that the rank's other threads have made."""
+        groups = {name: group for group, name in tables.pg_names.items()}
+        for name in self._names | groups.keys():
+            _c10d._unregister_process_group(name)
+        for name, group in groups.items():
+            _c10d._register_process_group(name, group)
+        self._names = set(groups)
+
+
+def share_groups_with_this_thread(rank: Rank) -> None:
+    rank.thread.part(RegisteredGroups).update(rank.part(GroupTables))
+
+
 class RankState:
     """One rank's environment variables, output and exit handlers."""
 

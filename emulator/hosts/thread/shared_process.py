@@ -96,6 +96,7 @@ class SharedProcess(Patches):
             state = rank.part(rank_views.RankState)
             state.variables = inherited | _encoded(job.environment(rank.index))
             state.output = output
+            rank.on_switch = functools.partial(rank_views.share_groups_with_this_thread, rank)
         self._overlays = [rank.part(RankOverlay) for rank in self._ranks]
         self._overlays.append(RankOverlay(self._ranks[0]))  # the caller's, which stays empty
         self._callers_world = distributed_c10d._world

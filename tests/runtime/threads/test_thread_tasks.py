@@ -15,6 +15,7 @@ from multiprocessing.pool import ThreadPool
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 
 from tests.running import run, values, verdict
 
@@ -193,6 +194,17 @@ def test_a_rank_waits_at_exit_for_its_threads_but_not_for_its_daemons(isolation)
 
     result = run(program, isolation=isolation)
     assert [rank.stdout for rank in result.ranks] == ["3.0\nsaved\n"] * 2, str(result)
+
+
+def test_a_thread_finds_the_ranks_groups_by_name():
+    def program(rank):
+        def work():
+            return funcol.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item()
+
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(work).result(), work()
+
+    assert values(program) == [(2, 2)] * 2
 
 
 @both_hosts
