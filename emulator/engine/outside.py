@@ -95,7 +95,7 @@ class TasksOutside:
 
     def may_need_real_time(self) -> bool:
         tasks = [*self.aside, *self._listeners()]
-        return any(task not in self._given_up_on or self._is_awaited(task) for task in tasks)
+        return any(self._given[it] < self._allowance(it) or self._is_awaited(it) for it in tasks)
 
     def wait(self, next_time: float) -> bool:
         """Returns whether something has happened, so that virtual time must not pass."""
@@ -186,12 +186,11 @@ class TasksOutside:
         is_outside = task in self.aside or task in self._world.thread_waits
         allowance = self._allowance(task)
         if not is_outside or self._given[task] < allowance or self._is_awaited(task):
-            self._given_up_on.pop(task, None)
             return
         whom = "a thread from before the run"
         if task in self.aside and task.background is not None:
             whom = f"the thread {task.background.started.name!r}"
-        self._given_up_on[task] = _ASSUMPTION.format(task.index, whom, allowance)
+        self._given_up_on.setdefault(task, _ASSUMPTION.format(task.index, whom, allowance))
 
     def _is_deadlocked(self, task: RankTask) -> bool:
         turn = self.aside.get(task)

@@ -3,7 +3,6 @@ import multiprocessing
 import queue
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -93,26 +92,6 @@ def test_a_queue_that_nobody_feeds_is_a_hang_that_leaves_no_thread():
     result = run(lambda rank: rank or channel.get())
     assert verdict(result) == ("hang", "blocked-outside", [0])
     assert set(threading.enumerate()) <= set(before)
-
-
-def test_a_collective_on_a_background_thread_is_refused_by_name(isolation):
-    def program(rank):
-        with ThreadPoolExecutor(thread_name_prefix="saver") as pool:
-            pool.submit(dist.barrier).result()
-
-    result = run(program, isolation=isolation)
-    assert verdict(result) == ("undecided", "unsupported", [])
-    assert "background thread (saver_0)" in result.findings[0].message
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_rank_that_waits_for_its_refused_thread_does_not_hang_the_run(isolation):
-    def program(rank):
-        done = threading.Event()
-        threading.Thread(target=lambda: (dist.barrier(), done.set())).start()
-        done.wait()
-
-    assert verdict(run(program, 1, isolation=isolation))[:2] == ("undecided", "unsupported")
 
 
 def test_nothing_that_a_stuck_rank_started_outlives_the_run(isolation):

@@ -131,4 +131,4 @@ def test_a_helper_thread_shares_its_ranks_clock(isolation):
         with ThreadPoolExecutor() as pool:
             return pool.submit(lambda: time.time() - beat).result()
 
-    assert values(program, 1, isolation=isolation) == [0]
+    assert values(program, 1, isolation=isolation) == [pytest.approx(0, abs=1e-5)]

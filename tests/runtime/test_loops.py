@@ -79,7 +79,7 @@ def test_a_rank_that_spins_on_a_file_lets_its_writer_run_and_the_run_repeats(tmp
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("emulator.engine.turns._BUSY_BEFORE_ASIDE", 0.2)
+    monkeypatch.setattr("emulator.engine.long_turns._BUSY_BEFORE_ASIDE", 0.2)
 
 
 @pytest.mark.usefixtures("impatient")
