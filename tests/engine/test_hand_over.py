@@ -83,7 +83,7 @@ def test_a_fork_of_a_rank_starts_no_other_rank(tmp_path):
         if rank == 0:
             if (pid := os.fork()) == 0:
                 sys.exit()
-            os.waitpid(pid, 0)
+            assert os.waitpid(pid, 0)[1] == 0
 
     assert dryrank.run(program, 2, isolation="thread").outcome == "ok"
     assert (tmp_path / "starts").read_text() == "01"

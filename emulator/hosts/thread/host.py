@@ -144,6 +144,8 @@ class ThreadHost(SharesEngineProcess):
             return
         except BaseException as error:
             last = Exit(ErrorInfo(type(error).__name__, str(error)))
+        if os.getpid() != self._pid:  # a fork of the rank, of which this is the only thread
+            os._exit(1 if last.error else 0)
         self._has_exited, self.has_finished = True, last.error is None
         self._end_parked_threads()
         self._submit(last)
