@@ -130,6 +130,7 @@ class World(Scheduler[RankTask]):
         """Keeps the completion for the rank's next turn, and wakes the rank if it can be woken.
 
         Of a rank's threads, it wakes those that wait in an operation, and the one that posted this.
+        An event with no poster, such as a child's exit, wakes them all.
         """
         self.progressed_at = self.now
         if self.pollers:
@@ -141,7 +142,7 @@ class World(Scheduler[RankTask]):
         self.interrupt(poster if poster is not None and poster.alive else rank)
         if rank.process is not None:
             for task in rank.tasks:
-                if task.wait is not None and type(task.wait.subject) is Call:
+                if poster is None or (task.wait is not None and type(task.wait.subject) is Call):
                     self.interrupt(task)
 
     def snapshot_waits(self) -> WaitSnapshot:
