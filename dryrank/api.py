@@ -46,7 +46,7 @@ def run(
     isolation: str | None = None,
     args: Sequence[object] = (),
     *,
-    nodes: int | None = None,
+    nodes: int | str | tuple[int, int] | None = None,
     cluster: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     gpus: int | None = None,
     timeout: float | timedelta | None = None,
@@ -77,7 +77,8 @@ def run(
         seed: Decides the schedule and each rank's random state. 0 is the plain schedule.
         faults: Each as a scenario would write it: a dict, or YAML text.
         isolation: "process", or "thread" (the default for steps), whose ranks share globals.
-        nodes: How many nodes the ranks are spread over.
+        nodes: How many nodes the ranks are spread over. With "MIN:MAX" or (MIN, MAX), the job
+            starts on MAX nodes, and a restart goes on without those that are lost.
         cluster: A preset such as "dgx-h100", a file, or the keys of a scenario's `cluster`.
             With no `world`, the ranks fill it.
         gpus: Virtual GPUs on each node. Default: one for each rank, and none with gloo.
@@ -247,9 +248,11 @@ def _trial(given: SimpleNamespace) -> trials.Trial:
         raise InputError(f"`args` must be a tuple or a list, not {given.args!r}")
     source = _scenario(given.target)
     has_no_world = (given.world, source, given.cluster) == (None, None, None)
+    min_nodes, nodes = options.node_range(given.nodes)
     settings = trials.RunSettings(
         world=_DEFAULT_WORLD if has_no_world else given.world,
-        nodes=given.nodes,
+        nodes=nodes,
+        min_nodes=min_nodes,
         cluster=given.cluster,
         default_world=_DEFAULT_WORLD,
         gpus=given.gpus,

@@ -141,6 +141,9 @@ class Result(RunRecord):
 
 def diagnosed_result(trace: Trace, diagnosis: Diagnosis, **other_fields: Any) -> Result:
     """Builds a result, filling in the fields that follow from the trace and its diagnosis."""
+    from emulator.diagnosis.after_sigterm import notices_after_sigterm
+
+    notices = trace.notices + notices_after_sigterm(trace)
     return Result(
         outcome=diagnosis.outcome,
         culprits=list(diagnosis.culprits),
@@ -148,7 +151,7 @@ def diagnosed_result(trace: Trace, diagnosis: Diagnosis, **other_fields: Any) ->
         virtual_seconds=to_seconds(trace.duration),
         digest=trace.digest,
         deterministic=trace.deterministic,
-        notices=trace.notices + ([] if diagnosis.outcome == "ok" else trace.assumptions),
+        notices=notices + ([] if diagnosis.outcome == "ok" else trace.assumptions),
         findings=[public_finding(finding) for finding in diagnosis.findings],
         restarts=trace.attempt,
         _trace=trace,

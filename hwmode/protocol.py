@@ -76,6 +76,10 @@ class SendSignal(NamedTuple):
     number: int
 
 
+class Terminate(NamedTuple):
+    """Sends SIGTERM, which also ends a stalled rank unless that handles or ignores it."""
+
+
 class StopRun(NamedTuple):
     """Ends the rank, the store and their descendants. Answered with RunStopped."""
 
@@ -94,12 +98,18 @@ class RankExited(NamedTuple):
     code: int  # minus the signal, if any
 
 
-class AgentTerminating(NamedTuple):
-    """The supervisor's agent has noticed a failure, and is ending its workers."""
-
-
 class RunStopped(NamedTuple):
     pass
 
 
-Command = ReadClock | ServeStore | KillStore | StartRank | Proceed | SendSignal | StopRun | Shutdown
+Command = (
+    ReadClock
+    | ServeStore
+    | KillStore
+    | StartRank
+    | Proceed
+    | SendSignal
+    | Terminate
+    | StopRun
+    | Shutdown
+)

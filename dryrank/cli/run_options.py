@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 
 from dryrank.cli.arguments import is_on_hardware
-from dryrank.cli.torchrun_flags import node_count, ranks_per_node
+from dryrank.cli.torchrun_flags import node_range, ranks_per_node
 from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_module, find_script
 from emulator.errors import InputError
@@ -40,7 +40,7 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
         raise InputError("--no-python cannot be emulated: the target must be a Python program")
     if args.master_port is not None and not 0 < args.master_port < 1 << 16:
         raise InputError(f"--master-port must be from 1 to 65535, not {args.master_port}")
-    nodes = None if args.nnodes is None else node_count(args.nnodes)
+    min_nodes, nodes = (None, None) if args.nnodes is None else node_range(args.nnodes)
     world, cluster = None, None
     if args.cluster is not None:
         from emulator.scenario.cluster import read_cluster, shape
@@ -56,6 +56,7 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
     return trials.RunSettings(
         world=world,
         nodes=nodes,
+        min_nodes=min_nodes,
         cluster=cluster,
         gpus=args.gpus,
         backend=args.backend and options.backend_named(args.backend),

@@ -8,6 +8,7 @@ from typing import Any
 
 from emulator.errors import InputError
 from emulator.model.job import JobOptions
+from emulator.model.participants import NodeRange
 
 # These say how real processes are started, found and logged, none of which happens here.
 _IGNORED_OPTIONS = [
@@ -43,7 +44,7 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*dict.fromkeys([*flags, underscored]), help=help, **settings)
 
     add("-n", "--nproc-per-node", metavar="N", help="ranks on each node")
-    add("--nnodes", metavar="N", help="nodes, all of them emulated here")
+    add("--nnodes", metavar="N", help="nodes, all emulated here; MIN:MAX for an elastic job")
     add("-m", "--module", action="store_true", help="TARGET is a module, as python -m")
     add("--master-addr", default=JobOptions.master_addr)
     add("--master-port", type=int)
@@ -72,10 +73,7 @@ def ranks_per_node(text: str) -> int:
     return int(text)
 
 
-def node_count(text: str) -> int:
-    """For an elastic range such as 1:4, returns the maximum."""
-    bounds = text.split(":")
-    numbers = [int(bound) for bound in bounds if bound.isdecimal()]
-    if not len(bounds) == len(numbers) <= 2 or not 0 < numbers[0] <= numbers[-1]:
+def node_range(text: str) -> NodeRange:
+    if (nodes := NodeRange.read(text)) is None:
         raise InputError(f"--nnodes takes a number from 1 or a range such as 1:4, not {text!r}")
-    return numbers[-1]
+    return nodes

@@ -12,6 +12,7 @@ from emulator.backends.registry import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
 from emulator.model.job import MOST_GPUS, Function, Isolation, Job, Script
+from emulator.model.participants import NodeRange
 from emulator.model.units import to_seconds
 from hwmode.settings import Hardware
 
@@ -63,6 +64,18 @@ def check_count(name: str, value: object) -> None:
         raise InputError(f"the {_COUNTS[name]} must be a whole number from 1, not {value!r}")
 
 
+def node_range(value: object) -> tuple[int | None, int | None]:
+    """Returns the least and the most nodes that the `nodes` argument allows."""
+    if value is None:
+        return None, None
+    if (nodes := NodeRange.read(value)) is None:
+        raise InputError(
+            f'the number of nodes must be a whole number from 1, or a range such as "1:4", '
+            f"not {value!r}"
+        )
+    return nodes
+
+
 def default_gpus(ranks: int) -> int:
     return 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else min(ranks, MOST_GPUS)
 
@@ -98,6 +111,8 @@ def check_job(job: Job) -> Job:
     check_count("hash_seeds", job.options.hash_seeds)
     if job.world % job.nodes:
         raise InputError(f"{job.world} ranks do not divide among {job.nodes} nodes")
+    if job.min_nodes is not None and not 0 < job.min_nodes < job.nodes:
+        raise InputError(f"a job of {job.nodes} nodes cannot shrink to {job.min_nodes}")
     if not isinstance(job.seed, numbers.Integral):
         raise InputError(f"the seed must be a whole number, not {job.seed!r}")
     if not isinstance(job.max_restarts, numbers.Integral) or job.max_restarts < 0:

@@ -42,6 +42,7 @@ class RunSettings:
 
     world: int | None = None
     nodes: int | None = None
+    min_nodes: int | None = None  # only with `nodes`
     cluster: object = None
     default_world: int = 1  # where neither `world` nor the cluster gives one
     gpus: int | None = None
@@ -129,7 +130,10 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
     )
     unset = {k: v for k, v in vars(from_scenario).items() if getattr(settings, k) is None}
     unset.update(world=scope.world, nodes=scope.nodes)
+    if settings.nodes is None and scenario.nodes is not None:
+        unset.update(min_nodes=scenario.nodes.least)
     settings = dataclasses.replace(settings, **unset)
+    _check_that_steps_can_shrink(loaded, settings)
     if scenario.steps is not None and scope.cluster is None:
         settings = _spread_over_nodes(settings)
     job = dataclasses.replace(
@@ -143,6 +147,16 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
     return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
 
 
+def _check_that_steps_can_shrink(loaded: LoadedScenario, settings: RunSettings) -> None:
+    scenario = loaded.scenario
+    if scenario.steps is None or settings.min_nodes in (None, settings.nodes):
+        return
+    for key in ("mesh", "groups"):
+        if getattr(scenario, key):
+            cause = f"steps make the groups of `{key}` from all ranks, so the world cannot shrink"
+            raise loaded.error(f"{cause}; use a script, or a fixed number of nodes", key)
+
+
 def _spread_over_nodes(settings: RunSettings) -> RunSettings:
     """Adds nodes if the backend needs a GPU for each rank, and one node can't have that many."""
     world = settings.world or 1
@@ -150,7 +164,8 @@ def _spread_over_nodes(settings: RunSettings) -> RunSettings:
     traits = traits_of(settings.backend)
     if not (traits and traits.needs_gpus and needs_more_nodes):
         return settings
-    return dataclasses.replace(settings, nodes=world // math.gcd(world, _TYPICAL_GPUS_PER_NODE))
+    nodes = world // math.gcd(world, _TYPICAL_GPUS_PER_NODE)
+    return dataclasses.replace(settings, nodes=nodes, min_nodes=None)
 
 
 def with_expectation(trial: Trial, written: object) -> Trial:
@@ -175,6 +190,7 @@ def _job(program: Script | Function, settings: RunSettings) -> Job:
         1 if settings.world is None else settings.world,
         options.isolation_for(program, settings.isolation),
         nodes=1 if settings.nodes is None else settings.nodes,
+        min_nodes=None if settings.min_nodes == settings.nodes else settings.min_nodes,
         seed=0 if settings.seed is None else settings.seed,
         backend=settings.backend,
         timeout=settings.timeout,

@@ -10,7 +10,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 KEYS = frozenset(
     {"$schema", "version", "name", "description", "world", "cluster", "backend", "gpus", "timeout"}
     | {"seed", "env", "groups", "steps", "script", "entry", "args", "teardown", "isolation", "data"}
-    | {"faults", "expect", "ignore", "time_scale", "varies", "max_restarts", "mesh"}
+    | {"faults", "expect", "ignore", "time_scale", "varies", "max_restarts", "mesh", "nodes"}
 )
 
 _BYTES_READ = 1 << 16

@@ -30,7 +30,7 @@ class RanksMarker:
     expect: Any = None
     isolation: str | None = None
     seed: int | None = None
-    nodes: int | None = None
+    nodes: Any = None
     cluster: Any = None
     gpus: int | None = None
     timeout: Any = None
@@ -44,9 +44,11 @@ class RanksMarker:
     time_scale: float | None = None
 
     def settings(self) -> trials.RunSettings:
+        min_nodes, nodes = options.node_range(self.nodes)
         return trials.RunSettings(
             world=self.world,
-            nodes=self.nodes,
+            nodes=nodes,
+            min_nodes=min_nodes,
             cluster=self.cluster,
             gpus=self.gpus,
             backend=None if self.backend is None else options.backend_named(self.backend),

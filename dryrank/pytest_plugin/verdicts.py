@@ -129,7 +129,7 @@ class _AttemptJudge:
     def _failure(self, failed: list[RankException], primary: list[RankException]) -> PytestVerdict:
         """Shows the first exception, what became of the other ranks, and the other findings."""
         trial, result, first = self._trial, self._result, failed[0]
-        others = [rank for rank in range(trial.job.world) if rank != first.rank]
+        others = [rank for rank in range(self._history.trace.world) if rank != first.rank]
         rows = fold(_describe_rank(self._history, rank, first, primary) for rank in others)
         parts = [
             render_injections(traces_of(result)),

@@ -138,7 +138,10 @@ def _compare_attempt(pair: RunPair) -> Iterator[ComparisonRow]:
     yield _compare_texts(None, "outcome", *map(_describe_outcome, results))
     traits = traits_of(pair.job.backend) or DEFAULT_BACKEND.traits
     tolerance = 0 if traits.is_bit_exact else _INEXACT_TOLERANCE
-    for rank in range(pair.job.world):
+    sizes = [wording.count(len(result.ranks), "rank") for result in results]
+    if any(len(result.ranks) != pair.job.world for result in results):
+        yield _compare_texts(None, "world", *sizes)
+    for rank in pair.ranks:
         ours, theirs = (result.ranks[rank] for result in results)
         yield _compare_texts(rank, "status", ours.status, theirs.status)
         if ours.error or theirs.error:

@@ -42,8 +42,11 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
     ]
     blocks += expected_of_ranks(trial)
     for keys, members, of_rank in blocks:
-        if absent := [rank for rank in members if rank >= trace.world]:  # the script spawned fewer
-            found.append((keys, wording.with_subject(absent, "[was|were] never started")))
+        if trace.attempt and len(members) == trial.job.world:  # all, however many are left
+            members = range(trace.world)
+        if absent := [rank for rank in members if rank >= trace.world]:
+            why = "not in the last attempt" if trace.attempt else "never started"
+            found.append((keys, wording.with_subject(absent, f"[was|were] {why}")))
             continue
         for own, ranks_by_text in check.check_ranks(members, of_rank).items():
             found += [((*keys, *own), text) for text in _describe_failures(ranks_by_text)]

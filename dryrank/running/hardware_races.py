@@ -39,6 +39,11 @@ class RunPair:
         return trace_of(self.emulated), trace_of(self.real)
 
     @property
+    def ranks(self) -> range:
+        """Those that both runs had. An elastic job may have gone on with fewer."""
+        return range(min(trace.world for trace in self.traces))
+
+    @property
     def time_scale(self) -> float:
         return self.traces[1].time_scale
 
@@ -123,7 +128,7 @@ def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
         return False
     results_differ = any(
         _succeeded(one) != _succeeded(other)
-        for rank in range(pair.job.world)
+        for rank in pair.ranks
         for one, other in zip(*pair.calls(rank), strict=False)
     )
     if diff.rank is None:
@@ -164,7 +169,7 @@ def _any_source(pair: RunPair, diff: DifferenceRecord) -> bool:
         )
         return [call.peer for call in wildcards if call.partner]
 
-    by_rank = (map(sources, pair.calls(rank)) for rank in range(pair.job.world))
+    by_rank = (map(sources, pair.calls(rank)) for rank in pair.ranks)
     took_others = any(
         a != b for ours, theirs in by_rank for a, b in zip(ours, theirs, strict=False)
     )
@@ -192,8 +197,7 @@ def _overlap(pair: RunPair, diff: DifferenceRecord) -> bool:
 
 def _restart_point(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A rank that got further before a restart may have left a later checkpoint."""
-    ranks = range(pair.job.world)
-    got_further = any(each.extra_calls(rank) for each in pair.earlier for rank in ranks)
+    got_further = any(each.extra_calls(rank) for each in pair.earlier for rank in each.ranks)
     return got_further and diff.aspect in ("operations", "stdout")
 
 

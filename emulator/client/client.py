@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from emulator.backends.stores import ErrorReply
 from emulator.client.blocking import Blocking
@@ -13,6 +13,8 @@ from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
 from emulator.model.trace.marks import Mark
 from emulator.model.trace.rank_events import UnobservedError
+
+T = TypeVar("T")
 
 _NOWHERE = CallSite()
 
@@ -118,6 +120,10 @@ class Client:
                 yield from self.apply_completions()
             else:  # `block_on`, without the frames that each rank of a large hang would hold
                 yield from self.receive((yield Await(op.id, site, timeout, since)))
+
+    def interruptibly(self, steps: Blocking[T]) -> Blocking[T]:
+        """Only a rank that runs Python code of the user's can have signal handlers."""
+        return steps
 
     def pause(self, duration: int) -> Blocking[None]:
         """Lets virtual time pass. Even a pause of no length ends the rank's turn."""

@@ -325,13 +325,10 @@ class Signal(NamedTuple):
 
 
 class SignalHandlerSet(NamedTuple):
-    """A spawned rank has set or removed its handler for a signal."""
+    """The rank has set or removed its handler for a signal."""
 
     number: int
     is_handled: bool
-
-
-SIGNALS = -1  # the operation whose completions bring a spawned rank the signals that it handles
 
 
 class ExitCodeRead(NamedTuple):
@@ -409,7 +406,7 @@ class Completion(NamedTuple):
     source: int | None = None  # of a receive
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
     is_interim: bool = False  # the Work has its error, and the operation has yet to end
-    process_event: Any = None  # of what is no transfer: a signal's number, or `Reaped`
+    process_event: Any = None  # of what is no transfer: `Reaped`
 
 
 class Reply(NamedTuple):
@@ -418,3 +415,4 @@ class Reply(NamedTuple):
     completions: Sequence[Completion] = ()
     answer: Any = None  # an ErrorReply is for the rank to raise
     thread: int = 0  # whose turn it is
+    signals: Sequence[int] = ()  # for the main thread to handle

@@ -43,6 +43,7 @@ class RankTask(Task):
     is_parent: bool = False  # it has started the other ranks
     is_caller: bool = False  # a parent in pytest's own process, which no limit can interrupt
     completions: list[Completion] | None = None  # that the rank has yet to be told of
+    signals: tuple[int, ...] = ()  # that the rank handles, and has yet to be told of
     real_seconds: float = 0  # spent in the rank's turns since it last communicated
 
     @property

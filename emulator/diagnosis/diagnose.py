@@ -107,7 +107,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
 def _did_all_survivors_finish(history: History) -> bool:
     """Whether every rank finished, apart from those that a fault or their parent removed."""
     removed, trace = history.removed, history.trace
-    if not trace.ended_by_parent and removed >= trace.ends.keys():
+    if not trace.ended_on_purpose and removed >= trace.ends.keys():
         return False  # there are no survivors
     if removed and history.fatal_failures.keys() - removed:
         return False

@@ -159,10 +159,10 @@ class History:
 
     @functools.cached_property
     def removed(self) -> set[int]:
-        """The ranks that a fault or their parent took out of the run."""
+        """The ranks that a fault, their parent or the launcher took out of the run."""
         stalls = self.frozen(self.trace.duration).items()
         frozen = {rank for rank, stall in stalls if stall.until == math.inf}
-        return self.killed_by_faults | self.trace.ended_by_parent | frozen
+        return self.killed_by_faults | self.trace.ended_on_purpose | frozen
 
     # How ranks ended
 

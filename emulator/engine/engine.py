@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any
 
 from emulator.comm import protocol
@@ -19,12 +18,14 @@ from emulator.engine.inbox import read_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.main_loop import MainLoop
 from emulator.engine.missing_gpu import note_missing_gpus
+from emulator.engine.signals import Signals
 from emulator.engine.sleeps import sleep
+from emulator.engine.teardown import Teardown
 from emulator.engine.turns import StillRunning
 from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.faults.fault import Fault
-from emulator.model.job import MONITOR_INTERVAL, Job
+from emulator.model.job import Job
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.injections import Injection
 from emulator.model.trace.rank_events import RankEvent, TimedEvent
@@ -38,11 +39,11 @@ def _empty_trace(job: Job, world: int, choices: Choices) -> Trace:
         faults=job.faults,
         cluster=job.effective_cluster,
         choices=choices.made,
-        launcher_port=job.options.master_port if job.has_launcher else None,
+        launcher_port=job.options.master_port if job.shares_launchers_store else None,
         attempt=job.attempt,
         start=job.start,
         start_time=job.resources.clocks.wall,
-        is_restartable=job.attempt < job.max_restarts,
+        is_restartable=job.is_restartable,
     )
 
 
@@ -60,15 +61,21 @@ class Engine(MainLoop):
         super().__init__(world, job)
         self._servers = StoreServers(world)
         self._reset_groups()
+        self._signals = Signals(world)
         self._injections = Injections(
-            world, self._servers, lambda fault: self._life_cycle.interrupt(fault), self._kill
+            world,
+            self._servers,
+            self._signals,
+            lambda fault: self._life_cycle.interrupt(fault),
+            self._kill,
         )
+        self._teardown = Teardown(world, job, self._signals, self._stop, self._terminate)
         self._assumptions: dict[str, None] = {}
 
     def inherit(self, earlier: Engine) -> None:
         """Takes over what outlives a restart."""
         self._servers.inherit(earlier._servers)
-        self._injections.inherit(earlier._world)
+        self._injections.inherit(earlier._world, earlier._job, self._job)
 
     def _reset_groups(self) -> None:
         """Makes the parts that know ranks by their numbers."""
@@ -78,6 +85,7 @@ class Engine(MainLoop):
 
     def run(self) -> Trace:
         self._run_turns()
+        self._teardown.finish()
         self._finish_trace()
         return self._world.trace
 
@@ -138,6 +146,8 @@ class Engine(MainLoop):
                 threads.start(world, rank, note)
             case protocol.Wake():
                 threads.wake(world, rank, note)
+            case protocol.SignalHandlerSet():
+                self._signals.on_handler_set(rank.main, note)
             case protocol.TriggerMatched(fault):
                 world.trace.trigger_counts[fault, rank.index] += 1
             case _ if isinstance(note, RankEvent):
@@ -153,6 +163,8 @@ class Engine(MainLoop):
             return life_cycle.wait(rank, *request)
         if type(request) is StillRunning:
             return self._serve_rest_of_turn(rank)
+        if rank.signals and type(request) in (protocol.Sleep, protocol.AwaitThread):
+            return None  # a signal has come while the rank's turn was being served
         rank.last_site = getattr(request, "site", rank.last_site)
         if type(request) is protocol.Sleep and not self._turns.is_past_wall_limit(rank):
             if request.awaited:
@@ -165,9 +177,7 @@ class Engine(MainLoop):
         match request:
             case protocol.Exit(error, value):
                 self.values[rank.index] = value
-                self._end(
-                    rank, RankEnd(Status.FAILED if error else Status.FINISHED, world.now, error)
-                )
+                self._end(rank, self._own_end(rank, error))
             case protocol.RegisterGroup():
                 rank.result = self._communicators.register(rank, request)
             case protocol.Connect():
@@ -218,9 +228,14 @@ class Engine(MainLoop):
             rank.host.mute(last_words + "\n")
             self._fail(rank, ErrorInfo("SIGABRT", last_words, site.frames, thread=site.thread))
 
-    def _kill(self, rank: RankTask, injection: Injection) -> None:
-        site = injection.site if injection.rank == rank.index else rank.last_site or CallSite()
-        error = ErrorInfo("SIGKILL", "Killed", site.frames, thread=site.thread)
+    def _own_end(self, rank: RankTask, error: ErrorInfo | None) -> RankEnd:
+        status = Status.FAILED if error else Status.FINISHED
+        return RankEnd(status, self._world.now, error, fault=self._injections.cause_of(rank, error))
+
+    def _kill(self, rank: RankTask, injection: Injection, number: int) -> None:
+        is_at_trigger = injection.rank == rank.index and injection.time == self._world.now
+        site = injection.site if is_at_trigger else rank.last_site or CallSite()
+        error = ErrorInfo.of_signal(number, site.frames)._replace(thread=site.thread)
         self._fail(rank, error, injection.fault)
 
     def _fail(self, rank: RankTask, error: ErrorInfo, fault: Fault | None = None) -> None:
@@ -237,10 +252,10 @@ class Engine(MainLoop):
         self._record_end(rank, end)
         world.note_progress()
         self._life_cycle.on_exit(rank, was_killed)
-        self._servers.close_all(rank, has_crashed=end.fault is not None)
-        is_noticed = end.status is Status.FAILED and not (end.fault and end.fault.silent)
-        if is_noticed and self._job.tears_down:
-            world.after(MONITOR_INTERVAL, partial(self._stop, Status.KILLED))  # as torchrun does
+        is_torn_down = was_killed and self._teardown.has_begun
+        self._servers.close_all(rank, has_crashed=end.fault is not None or is_torn_down)
+        if end.status is Status.FAILED and not (end.fault and end.fault.silent):
+            self._teardown.on_failure()
 
     def _finish_trace(self) -> None:
         world = self._world

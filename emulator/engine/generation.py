@@ -60,7 +60,7 @@ class Generation:
         return trace
 
     def _record_ends_by_parent(self, trace: Trace) -> None:
-        trace.ended_by_parent = frozenset(self.ended_by_parent)
+        trace.ended_on_purpose = frozenset(self.ended_by_parent)
         for rank, signal in self.ended_by_parent.items():
             end = trace.ends[rank]
             # The end counts as a failure if other ranks then failed without this one.

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.protocol import Inject
 from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
+from emulator.engine.signals import Signals
 from emulator.model.faults.fault import (
     DEADLY,
     EVERY_ATTEMPT,
@@ -17,6 +20,8 @@ from emulator.model.faults.fault import (
     Fault,
     FaultKind,
 )
+from emulator.model.job import Job
+from emulator.model.source import ErrorInfo
 from emulator.model.trace.injections import Injection
 
 
@@ -25,26 +30,30 @@ class Injections:
         self,
         world: World,
         servers: StoreServers,
+        signals: Signals,
         interrupt: Callable[[LinkFault], None],
-        kill: Callable[[RankTask, Injection], None],
+        kill: Callable[[RankTask, Injection, int], None],
     ) -> None:
         self._world = world
         self._interrupt = interrupt
         self._servers = servers
+        self._signals = signals
         self._kill = kill
+        self._preempted: dict[RankTask, Fault] = {}
         for fault in world.trace.faults:
             if fault.has_timer:
                 delay = max(fault.trigger.at - world.now, 0)
                 world.after(delay, functools.partial(self._on_timer, fault))
 
-    def inherit(self, earlier: World) -> None:
+    def inherit(self, earlier: World, earlier_job: Job, job: Job) -> None:
         """Link faults outlast a restart, except those that fire anew in every attempt."""
         for link_fault in earlier.network.faults:
             fault, world = link_fault.injection.fault, self._world
             is_lasting = fault.kind in ON_THE_NETWORK and fault.attempt != EVERY_ATTEMPT
             if is_lasting and world.now < link_fault.injection.until:
-                world.network.faults.append(world.traffic.add_fault(link_fault.injection))
-                world.trace.injections.append(link_fault.injection)
+                injection = _on_the_same_nodes(link_fault.injection, earlier_job, job)
+                world.network.faults.append(world.traffic.add_fault(injection))
+                world.trace.injections.append(injection)
 
     def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
         if fault.kind is FaultKind.STORE_CRASH:
@@ -70,6 +79,11 @@ class Injections:
         if fault.kind not in FROM_OUTSIDE:
             return
         victims = [world.ranks[rank] for rank in injection.victims]
+        if fault.kind is FaultKind.PREEMPT:
+            self._preempted |= dict.fromkeys(victims, fault)
+            kill = functools.partial(self._end_preempted, injection)
+            self._signals.terminate(victims, fault.grace, kill)
+            return
         link_fault = world.traffic.add_fault(injection)
         if fault.kind not in DEADLY or fault.silent:
             world.network.faults.append(link_fault)
@@ -82,4 +96,25 @@ class Injections:
                 for task in rank.tasks:
                     task.frozen_until = max(task.frozen_until, injection.until)
             elif fault.kind in DEADLY:
-                self._kill(rank, injection)
+                self._kill(rank, injection, signal.SIGKILL)
+
+    def _end_preempted(self, injection: Injection, ranks: Sequence[RankTask], number: int) -> None:
+        self._interrupt(LinkFault(replace(injection, victims=tuple(r.index for r in ranks))))
+        for rank in ranks:
+            self._kill(rank, injection, number)
+
+    def cause_of(self, rank: RankTask, error: ErrorInfo | None) -> Fault | None:
+        """A handler often ends by sending SIGTERM again, and the rank then dies of its fault."""
+        return self._preempted.get(rank) if error and error.type == "SIGTERM" else None
+
+
+def _on_the_same_nodes(injection: Injection, earlier: Job, job: Job) -> Injection:
+    participants = job.participants
+    if participants is None or (participants.is_everyone and earlier.world == job.world):
+        return injection
+
+    def numbers_of(ranks: Sequence[int]) -> tuple[int, ...]:
+        return participants.numbers_of(earlier.first_numbers(ranks))
+
+    fault, victims = injection.fault.renumbered(numbers_of), numbers_of(injection.victims)
+    return replace(injection, fault=fault, victims=victims)

@@ -35,7 +35,7 @@ class SiblingWaits:
 
     def wait(self, rank: RankTask, request: AwaitSiblings) -> Steps[float]:
         """Returns the real seconds for which the rank should then block on the real object."""
-        if rank.main.completions:
+        if rank.main.completions or rank.signals:
             return 0
         world, stall, timeout = self._world, NoProgress.LOCKED, None
         if request.until is None:

@@ -6,16 +6,15 @@ are numbered as they are started, and from 0 again once all have ended.
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from emulator.comm import protocol
 from emulator.comm.host import Host
-from emulator.comm.protocol import SIGNALS, Completion, Reaped
+from emulator.comm.protocol import Completion, Reaped
 from emulator.comm.world import RankTask
 from emulator.engine.engine import Engine
 from emulator.engine.generation import Generation
@@ -35,7 +34,6 @@ _TIME_TO_EXIT = MILLISECOND  # so that ranks that fail alike can all do so befor
 class _SpawnedRank:
     spawn: protocol.Spawn
     rank: RankTask
-    handled_signals: set[int] = field(default_factory=set)
     exit_code: int | None = None
 
 
@@ -52,7 +50,7 @@ class SpawningEngine(Engine):
         self._sibling_waits = SiblingWaits(self._world, job.options.wall_limit)
         # What the parent has done in its turn. Both take effect with its request.
         self._unnumbered: list[_SpawnedRank] = []
-        self._signals: list[protocol.Signal] = []
+        self._sent: list[protocol.Signal] = []
         self._start(self._parent)
 
     def run(self) -> Trace:
@@ -72,11 +70,7 @@ class SpawningEngine(Engine):
                 child = RankTask(PARENT, host=self._adopt(note))
                 self._unnumbered.append(_SpawnedRank(note, child))
             case protocol.Signal():
-                self._signals.append(note)
-            case protocol.SignalHandlerSet(number, True):
-                self._children[rank.main].handled_signals.add(number)
-            case protocol.SignalHandlerSet(number, False):
-                self._children[rank.main].handled_signals.discard(number)
+                self._sent.append(note)
             case protocol.ExitCodeRead():
                 self._world.trace.parent_saw_failure = True
             case protocol.SiblingsNotified():
@@ -95,7 +89,7 @@ class SpawningEngine(Engine):
             case protocol.AwaitSiblings():
                 return self._sibling_waits.wait(rank, request)
             case protocol.RegisterRank():
-                self._children[rank].handled_signals.add(signal.SIGINT)
+                self._signals.on_handler_set(rank, protocol.SignalHandlerSet(signal.SIGINT, True))
                 rank.result = rank.index, len(world.ranks)
             case protocol.CollectGenerations():
                 self._update_generation()
@@ -103,9 +97,7 @@ class SpawningEngine(Engine):
             case protocol.Exit(error, code):
                 if (child := self._children.get(rank)) and child.exit_code is None:
                     child.exit_code = _exit_code(error) if code is None else code
-                self._end(
-                    rank, RankEnd(Status.FAILED if error else Status.FINISHED, world.now, error)
-                )
+                self._end(rank, self._own_end(rank, error))
             case protocol.JoinGroup(spec) | protocol.RegisterGroup(spec):
                 if spec.is_default and spec.position != rank.index:
                     world.notice(
@@ -158,20 +150,16 @@ class SpawningEngine(Engine):
         return super()._wait_in_real_time(next_time)
 
     def _send_signals(self) -> None:
-        signals, self._signals = self._signals, []
+        signals, self._sent = self._sent, []
         by_op = {child.spawn.op: child for child in self._children.values()}
         fatal: dict[_SpawnedRank, int] = {}
         for op, number in signals:
             if (child := by_op.get(op)) is None:
                 continue
-            if number not in child.handled_signals:
-                fatal.setdefault(child, number)
-            elif child.rank in self._outside.aside:
-                os.kill(child.spawn.pid, number)
+            if self._signals.is_handled(child.rank, number):
+                self._signals.deliver(child.rank, number)
             else:
-                self._world.complete(
-                    child.rank, Completion(SIGNALS, process_event=number, is_interim=True)
-                )
+                fatal.setdefault(child, number)
         for child, number in fatal.items():
             child.exit_code = -number
             self._end_by_signal(child.rank, number)
@@ -182,8 +170,7 @@ class SpawningEngine(Engine):
         # After a rank has died of a failed wait, the parent only does what a launcher would.
         if not (trace.failures and any(end.status is Status.FAILED for end in trace.ends.values())):
             self._snapshot_child_waits()
-            name, frames = signal.Signals(number).name, wait.site.frames if wait else ()
-            error = ErrorInfo(name, signal.strsignal(number) or "", frames)
+            error = ErrorInfo.of_signal(number, wait.site.frames if wait else ())
             self.generations[-1].ended_by_parent[rank.index] = error
         self._terminate(rank, RankEnd(Status.KILLED, self._world.now, wait=wait))
 

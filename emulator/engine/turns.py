@@ -66,6 +66,8 @@ class Turns:
         completions = rank.completions or ()
         self._reply = Reply(self._world.now, self._horizon, completions, task.result, thread)
         rank.completions = task.result = task.sleep = None
+        if task.signals:
+            self._reply, task.signals = self._reply._replace(signals=task.signals), ()
         self.running, self._began = task, monotonic()
         if not (thread and task.is_daemon):
             self._only_daemons_since = self._began

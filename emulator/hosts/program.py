@@ -25,6 +25,7 @@ from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.seam import virtual_gpus
+from emulator.hosts import signal_handlers
 from emulator.model.job import Function, Script
 from emulator.model.source import ErrorInfo
 from emulator.runtime.call_sites import calls_user_code, describe
@@ -46,6 +47,7 @@ def run_rank(
     `clean_up` is what the host does in place of the interpreter's exit.
     """
     rank.adopt_this_thread()
+    signal_handlers.listen(rank)
     console.keep_from_children(rank.job.resources.console)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
     program = program or partial(_run_the_jobs_program, rank, open_store)

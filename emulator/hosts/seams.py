@@ -22,6 +22,7 @@ from emulator.c10d import (
 from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
+from emulator.hosts import signal_handlers
 from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_hooks
 from emulator.runtime.children import processes, startup_hook
 from emulator.runtime.debugging import debugger
@@ -57,6 +58,7 @@ _SEAMS = (
     races,
     replicas,
     futures,
+    signal_handlers,
 )
 
 

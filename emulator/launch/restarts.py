@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from emulator.engine.inbox import with_inbox
-from emulator.model.faults.fault import FaultKind
-from emulator.model.job import RESTART_TIME, EntryPoint, Function, Isolation, Job
+from emulator.launch.elastic import NodePool, note_participants
+from emulator.model.faults.fault import Fault, FaultKind
+from emulator.model.job import EntryPoint, Function, Isolation, Job
+from emulator.model.participants import Participants
 from emulator.model.trace.rank_events import INVALIDATING_LIMITS, is_emulator_limit
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
@@ -29,30 +31,71 @@ class Execution(NamedTuple):
 
 
 def run_attempts(job: Job, run: Callable[[Job], Execution]) -> Execution:
-    """Calls `run` for each attempt, with the job's start time and faults adjusted to it."""
-    done = [run(_next_attempt(job, ()) if job.faults else job)]
-    while len(done) <= job.max_restarts and _needs_restart(done[-1].trace):
-        done.append(run(_next_attempt(job, [attempt.trace for attempt in done])))
+    """Calls `run` for each attempt, with the job's nodes, start time and faults adjusted to it."""
+    jobs = [_next_attempt(job, (), 0, None) if job.faults else job]
+    if not job.max_restarts:
+        return run(jobs[0])
+    done, pool = [run(jobs[0])], NodePool(job)
+    while _may_go_on(trace := done[-1].trace):
+        has_failed = _has_failed(trace)
+        if not (jobs[-1].is_restartable if has_failed else trace.ended_on_purpose):
+            break
+        if (start := pool.next_attempt(trace, has_failed)) is None:
+            break
+        earlier = [(each, attempt.trace) for each, attempt in zip(jobs, done, strict=True)]
+        jobs.append(_next_attempt(job, earlier, start, pool.participants))
+        done.append(run(jobs[-1]))
+        note_participants(done[-1].trace, pool.participants)
     return done[-1]._replace(earlier=tuple(done[:-1])) if len(done) > 1 else done[0]
 
 
-def _next_attempt(job: Job, earlier: Sequence[Trace]) -> Job:
-    start = earlier[-1].duration + RESTART_TIME if earlier else 0
+def _next_attempt(
+    job: Job, earlier: Sequence[tuple[Job, Trace]], start: int, participants: Participants | None
+) -> Job:
     faults = []
     for fault in job.faults:
-        fired_on = [firing.rank for trace in earlier for firing in trace.firings(fault)]
+        fired_on = [
+            None if firing.rank is None else each.first_numbers([firing.rank])[0]
+            for each, trace in earlier
+            for firing in trace.firings(fault)
+        ]
         faults.append(fault.for_attempt(len(earlier), start, fired_on))
-    return dataclasses.replace(job, attempt=len(earlier), start=start, faults=tuple(faults))
+    job = replace(
+        job, attempt=len(earlier), start=start, faults=tuple(faults), participants=participants
+    )
+    return job if participants is None or participants.is_everyone else _shrunk(job, participants)
 
 
-def _needs_restart(trace: Trace) -> bool:
-    """torchrun notices a failure but not a hang, and cannot restart once its store has crashed."""
-    failed = [end for end in trace.ends.values() if end.status is Status.FAILED]
+def _shrunk(job: Job, participants: Participants) -> Job:
+    cluster, nodes = job.effective_cluster, len(participants.nodes)
+    return replace(
+        job,
+        world=nodes * participants.ranks_per_node,
+        nodes=nodes,
+        cluster=cluster and replace(cluster, in_use=participants.nodes),
+        faults=tuple(_on_fewer_nodes(fault, participants) for fault in job.faults),
+    )
+
+
+def _on_fewer_nodes(fault: Fault, participants: Participants) -> Fault:
+    """A fault that names its attempt uses that attempt's numbers. Any other keeps to its nodes."""
+    moved = fault.renumbered(participants.numbers_of)
+    if fault.attempt is not None:
+        return replace(fault, part=moved.part)
+    return moved if moved.ranks else moved.disarmed()
+
+
+def _has_failed(trace: Trace) -> bool:
+    """torchrun notices a failure but not a hang."""
+    failed = (end for end in trace.ends.values() if end.status is Status.FAILED)
+    return any(not (end.fault and end.fault.silent) for end in failed)
+
+
+def _may_go_on(trace: Trace) -> bool:
+    """torchrun cannot restart once its store has crashed."""
     if any(is_emulator_limit(event.event, INVALIDATING_LIMITS) for event in trace.events):
         return False
-    if any(injection.fault.kind is FaultKind.STORE_CRASH for injection in trace.injections):
-        return False
-    return any(not (end.fault and end.fault.silent) for end in failed)
+    return not any(injection.fault.kind is FaultKind.STORE_CRASH for injection in trace.injections)
 
 
 @contextlib.contextmanager

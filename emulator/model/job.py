@@ -8,12 +8,13 @@ import importlib
 import operator
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emulator.model.dates import Clocks, now
 from emulator.model.faults.fault import Fault
+from emulator.model.participants import Participants
 from emulator.model.source import Frame
 from emulator.model.units import MILLISECOND, SECOND
 
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
     from emulator.network.cluster import Cluster
 
 MONITOR_INTERVAL = 100 * MILLISECOND  # how often torchrun looks for a failed worker
+TEARDOWN_GRACE = 30 * SECOND  # from its SIGTERM to its SIGKILL
 RESTART_TIME = SECOND  # from the end of an attempt to the start of the next
 SCRATCH = "$DRYRANK_SCRATCH"
+_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"  # which torchrun's elastic rendezvous reads
 MOST_GPUS = 127  # torch keeps a device's index in one signed byte
 MOST_RESTARTS = 2**31
 DEFAULT_WALL_LIMIT = 1800.0
@@ -155,6 +158,7 @@ class Job:
     world: int
     isolation: Isolation
     nodes: int = 1
+    min_nodes: int | None = None  # with which an elastic job goes on
     gpus: int = 0  # virtual GPUs on each node
     cluster: Cluster | None = None
     spawning: Spawning | None = None
@@ -177,6 +181,7 @@ class Job:
     instrumentation: Instrumentation | None = None
     attempt: int = 0  # how many restarts came before
     start: int = 0  # of this attempt, in the run's time
+    participants: Participants | None = None  # after a restart; `world` and `nodes` count these
     resources: JobResources = field(default_factory=JobResources)
 
     @property
@@ -201,6 +206,13 @@ class Job:
         """Scripts run as under torchrun, which serves a store, unless they spawn."""
         return self.is_script and self.spawning is None
 
+    @property
+    def shares_launchers_store(self) -> bool:
+        """Otherwise it is for rank 0 to serve MASTER_PORT, anew in each attempt."""
+        if not self.has_launcher or self.min_nodes is None:
+            return self.has_launcher
+        return dict(self.variables).get(_OWN_STORE, os.environ.get(_OWN_STORE)) != "1"
+
     def node_of(self, rank: int) -> int:
         return 0 if self.spawning else rank // (self.world // self.nodes)
 
@@ -212,6 +224,20 @@ class Job:
         """Whether one rank's failure ends the others."""
         is_supervised = self.has_launcher or self.max_restarts > 0
         return is_supervised if self.teardown is None else self.teardown
+
+    @property
+    def is_restartable(self) -> bool:
+        return (self.participants.restarts_used if self.participants else 0) < self.max_restarts
+
+    @property
+    def next_join(self) -> int | None:
+        """When the launcher ends this attempt, because a missing node is back."""
+        return self.participants.next_join if self.participants and self.tears_down else None
+
+    def first_numbers(self, ranks: Iterable[int]) -> list[int]:
+        """Returns the numbers that this attempt's ranks had in the first attempt."""
+        present = (rank for rank in ranks if rank < self.world)
+        return list(map(self.participants.first_number, present) if self.participants else ranks)
 
     @property
     def counts_calls(self) -> bool:
@@ -258,11 +284,13 @@ class Job:
 
     def seed_for(self, purpose: str, rank: int) -> int:
         """A restarted rank gets different random numbers, as a real one does."""
-        return self._derived_seed(purpose, self.attempt * self.world + rank)
+        nodes = self.participants.max_nodes if self.participants else self.nodes
+        return self._derived_seed(purpose, self.attempt * self.world // self.nodes * nodes + rank)
 
     def environment(self, rank: int) -> dict[str, str]:
         """Returns the variables that torchrun sets for a worker, and those of the scenario."""
         per_node = self.world // self.nodes
+        restarts = self.participants.restart_counts[rank // per_node] if self.participants else 0
         variables = {
             "RANK": rank,
             "LOCAL_RANK": rank % per_node,
@@ -275,10 +303,10 @@ class Job:
             "ROLE_WORLD_SIZE": self.world,
             "MASTER_ADDR": self.options.master_addr,
             "MASTER_PORT": self.options.master_port,
-            "TORCHELASTIC_RESTART_COUNT": self.attempt,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
             "TORCHELASTIC_RUN_ID": self.options.run_id,
-            "TORCHELASTIC_USE_AGENT_STORE": self.has_launcher,
+            "TORCHELASTIC_USE_AGENT_STORE": self.shares_launchers_store,
         }
         if self.spawning:
             variables.clear()  # such a program runs as under plain `python`

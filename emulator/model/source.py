@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import os
+import signal
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from types import FrameType
@@ -34,6 +35,12 @@ class ErrorInfo(NamedTuple):
     @property
     def site(self) -> CallSite:
         return CallSite(self.frames, thread=self.thread)
+
+    @classmethod
+    def of_signal(cls, number: int, frames: tuple[Frame, ...] = ()) -> ErrorInfo:
+        name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
+        # macOS appends the number to the description.
+        return cls(name, (signal.strsignal(number) or "").removesuffix(f": {number}"), frames)
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type

@@ -49,6 +49,7 @@ class Cluster:
     rails: bool = True  # each of a node's NICs goes to a different leaf
     spines: int = 4
     oversubscription: float = 1
+    in_use: tuple[int, ...] | None = None  # the nodes that have ranks, if some are missing
     assumptions: tuple[str, ...] = ()  # assumptions that the user is told of once they affect a run
     # The description that the cluster was built from, in the form that `--cluster` takes.
     written: Mapping[str, Any] | None = field(default=None, compare=False)
@@ -82,15 +83,20 @@ class Cluster:
 
     def node_of(self, rank: int) -> int:
         # A program that spawns has one node, and may start any number of ranks on it.
-        return rank // self.ranks_per_node if self.nodes > 1 else 0
+        place = rank // self.ranks_per_node if self.nodes > 1 else 0
+        return place if self.in_use is None else self.in_use[place]
 
     def gpu_of(self, rank: int) -> int:
-        node = self.node_of(rank)
-        return node * self.gpus_per_node + rank - node * self.ranks_per_node
+        local = rank % self.ranks_per_node if self.nodes > 1 else rank
+        return self.node_of(rank) * self.gpus_per_node + local
 
     def ranks_on(self, gpus: range) -> range:
         """Returns the ranks that use these GPUs, which must be in one node."""
         node, first = divmod(gpus.start, self.gpus_per_node)
+        if self.in_use is not None:
+            if node not in self.in_use:
+                return range(0)
+            node = self.in_use.index(node)
         base, last = node * self.ranks_per_node, min(first + len(gpus), self.ranks_per_node)
         return range(base + first, base + last)
 

@@ -35,27 +35,35 @@ def _exit(real: Callable[[int], None], status: int) -> None:
     real(status)
 
 
-def _die_by(number: int) -> None:
-    # A rank on a thread has no signal handlers, whichever ones the process has.
-    is_a_thread = (rank := current()) is not None and rank.job.isolation is Isolation.THREAD
-    if number in _FATAL and (is_a_thread or signal.getsignal(number) in (signal.SIG_DFL, None)):
-        _die(ErrorInfo(signal.Signals(number).name, signal.strsignal(number) or ""))
+def _signal_self(number: int) -> bool:
+    """Acts on a rank's signal to itself. Returns False if the real call should go ahead."""
+    if number not in signal.valid_signals():
+        return False
+    if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler, None):
+        if number in _FATAL:
+            _die(ErrorInfo.of_signal(number))
+        return False
+    rank = current()
+    if rank is None or rank.is_in_a_fork or rank.job.isolation is Isolation.PROCESS:
+        return False
+    with rank.signals:  # a rank on a thread has handlers that the process does not know of
+        rank.signals.add([number])
+    return True
 
 
 def _abort(real: Callable[[], None]) -> None:
-    _die_by(signal.SIGABRT)
+    _signal_self(signal.SIGABRT)
     real()
 
 
 def _kill(real: Callable[[int, int], None], pid: int, number: int) -> None:
-    if pid == os.getpid():
-        _die_by(number)
-    real(pid, number)
+    if not (pid == os.getpid() and _signal_self(number)):
+        real(pid, number)
 
 
 def _raise_signal(real: Callable[[int], None], number: int) -> None:
-    _die_by(number)
-    real(number)
+    if not _signal_self(number):
+        real(number)
 
 
 ALIASES = [

@@ -87,6 +87,7 @@ class Rank(Client, RankBase):
         self._parts.clear()
         self.main.parts.clear()
         self.in_flight.clear()
+        self.signals.listen()
         self.in_hand = None
 
     def site(self) -> CallSite:
@@ -114,13 +115,16 @@ class Rank(Client, RankBase):
 
     def run(self, steps: Blocking[T]) -> T:
         """Drives a client generator: sends the engine each request, and blocks for the reply."""
-        try:
-            request = next(steps)
-            while True:
-                request = steps.send(self._ask_the_engine(request))
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
+        with self.signals:
+            try:
+                request = next(steps)
+                while True:
+                    request = steps.send(self._ask_the_engine(request))
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+
+    interruptibly = RankBase.interruptibly
 
     def _ask_the_engine(self, request: Request) -> Reply:
         thread = this_thread.task
@@ -144,6 +148,8 @@ class Rank(Client, RankBase):
         if thread is not self.thread:
             self._switch_to(thread)
         self._horizon = reply.horizon
+        if reply.signals:
+            self.signals.add(reply.signals)
         if reply.now > self.now:
             self.now = self._engine_now = reply.now
         self.check_the_alarm()

@@ -15,6 +15,7 @@ from emulator.model.job import Job
 from emulator.model.source import Frame
 from emulator.model.trace.marks import Mark
 from emulator.model.trace.waits import PARENT
+from emulator.runtime.pending_signals import PendingSignals
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class RankBase:
         self.is_in_a_fork = False  # this object is a copy, in a child process of the rank
         self.in_hand: object = None  # a Work, kept alive on its way through C++
         self.main_ident: int | None = None
+        self.signals = PendingSignals()
         self._parts = Parts(self)
         self.part: PartGetter = self._parts.__getitem__
 
@@ -65,6 +67,11 @@ class RankBase:
     def run(self, steps: Blocking[T]) -> T:
         """Blocks this thread until one of the client's generators has finished."""
         raise NotImplementedError
+
+    def interruptibly(self, steps: Blocking[T]) -> Blocking[T]:
+        """Lets signal handlers run in a part of a call, which they otherwise wait out."""
+        with self.signals.interruptible():
+            return (yield from steps)
 
     def flush(self) -> None:
         """Sends whatever the rank has yet to report."""

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from emulator.model.faults import fault
 from emulator.model.faults.fault import FOREVER, FaultKind, Phase
+from emulator.model.job import TEARDOWN_GRACE
 from emulator.model.operations import COUNTED_NAMES, OPERATIONS, Extent
 from emulator.network import part_names, parts
 from emulator.network.cluster import default_cluster
@@ -16,7 +17,7 @@ from emulator.scenario import values
 from emulator.scenario.base import BadValue, Scope, shown, the_one_given
 from emulator.scenario.fault_triggers import ALL_OPERATIONS, OnRanks, Triggered, ranks_of_node
 from emulator.scenario.selections import Ranks
-from emulator.scenario.values import DurationOrForever, ParsedBy, PositiveDuration, Text
+from emulator.scenario.values import Duration, DurationOrForever, ParsedBy, PositiveDuration, Text
 
 _LEAST_SHARE = 1e-6
 _BARRIERS = [row.kind for row in OPERATIONS.values() if row.input is row.output is Extent.NOTHING]
@@ -52,11 +53,30 @@ class LateStart(OnRanks):
 class NodeLoss(Triggered):
     silent: bool = False
     """No connection is closed, as when the power fails."""
+    away_for: DurationOrForever | None = Field(None, alias="for")
+    """The node is back after this long. Default: never if the job can shrink, and else at once."""
 
     def targets(self, scope: Scope) -> dict[str, Any]:
         named, size = self.named_ranks(scope), scope.world // scope.nodes
         nodes = sorted({rank // size for rank in named})
         return {"ranks": named[:1], "side": sum((ranks_of_node(node, scope) for node in nodes), ())}
+
+
+class Preempt(Triggered):
+    """With `node`, all its ranks are hit at once, and the node is then lost."""
+
+    grace: Duration = TEARDOWN_GRACE
+    """From SIGTERM to SIGKILL. Default: 30s."""
+    away_for: DurationOrForever | None = Field(None, alias="for")
+    """With `node`: as for node_loss, counted from the end of the grace period."""
+
+    def targets(self, scope: Scope) -> dict[str, Any]:
+        if self.node is not None:
+            side = self.named_ranks(scope)
+            return {"ranks": side[:1], "side": side}
+        if self.away_for is not None:
+            raise BadValue("`for` says how long a node is away, so it needs `node`", "for")
+        return super().targets(scope)
 
 
 class OnCall(Triggered):
@@ -217,6 +237,7 @@ OPTIONS: dict[FaultKind, type[OnRanks]] = {
     FaultKind.SLOW: Slow,
     FaultKind.LATE_START: LateStart,
     FaultKind.NODE_LOSS: NodeLoss,
+    FaultKind.PREEMPT: Preempt,
     FaultKind.SKIP: OnCall,
     FaultKind.REPEAT: OnCall,
     FaultKind.SWAP: OnCall,

@@ -64,7 +64,8 @@ def load(
             line = getattr(data, "line", 1)
             raise DocumentError(line, "expected a scenario, with keys such as `world` and `steps`")
         header = base.check(HeaderSection, data, Scope())
-        keys = clusters.merged(_own_cluster(data, Path(file).parent), cluster or {})
+        keys = _with_nodes(_own_cluster(data, Path(file).parent), header)
+        keys = clusters.merged(keys, cluster or {})
         scope = _scope(data, header, keys, world, nodes)
         scenario = base.check(Scenario, data, scope)
         if not (world or scenario.world or scenario.mesh or "gpus_per_node" in keys):
@@ -86,11 +87,21 @@ def _own_cluster(data: Any, folder: Path) -> ClusterKeys:
         raise BadValue(str(error), "cluster", "machine") from None
 
 
+def _with_nodes(keys: ClusterKeys, header: HeaderSection) -> ClusterKeys:
+    if header.nodes is None or not keys:
+        return keys
+    if keys.get("nodes") and (own := clusters.shape(keys, 1)[0]) != header.nodes.most:
+        raise BadValue(f"the job starts on {header.nodes.most}, and `cluster` has {own}", "nodes")
+    return keys | {"nodes": header.nodes.most}
+
+
 def _scope(
     data: Any, header: HeaderSection, keys: ClusterKeys, world: int | None, nodes: int | None
 ) -> Scope:
     wanted = world or header.world or math.prod(filter(None, (header.mesh or {}).values()))
     count, gpus = clusters.shape(keys, wanted)
+    if header.nodes is not None and not keys.get("nodes"):
+        count = header.nodes.most
     capacity, scope = count * gpus, Scope(nodes=nodes or count)
     if capacity > limits.WORLD:
         raise BadValue(f"{capacity:,} ranks is past the limit of {limits.WORLD:,}", "cluster")
@@ -103,7 +114,8 @@ def _scope(
     if size := size or capacity:
         scope.world = size
         if size % scope.nodes:
-            raise BadValue(f"{size} ranks do not divide among {scope.nodes} nodes", "cluster")
+            key = "nodes" if header.nodes else "cluster"
+            raise BadValue(f"{size} ranks do not divide among {scope.nodes} nodes", key)
     scope.cluster = clusters.build(keys, scope.world, scope.nodes) if keys else None
     scope.has_steps = "steps" in map(base.fold_case, data)
     scope.groups.update(base.check(GroupsSection, data, scope).groups or {})

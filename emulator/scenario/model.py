@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from emulator.backends.registry import BACKEND_NAMES
 from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
+from emulator.model.participants import NodeRange
 from emulator.scenario import limits, values
 from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.cluster import WrittenCluster
@@ -65,8 +66,16 @@ def _mesh(value: object, _: Scope) -> dict[str, int | None]:
     return sizes
 
 
+def _nodes(value: object, _: Scope) -> NodeRange:
+    if (nodes := NodeRange.read(value)) is None:
+        raise BadValue(f"expected a number from 1, or a range such as 1:4, not {shown(value)}")
+    values.integer(nodes.most, 1, limits.WORLD)
+    return nodes
+
+
 _ISOLATIONS = [isolation.value for isolation in Isolation]
 _SIZE = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": [-1, "auto", None]}]}
+_NODES = {"type": ["integer", "string", "array"]}
 _MESH = {"type": "object", "minProperties": 1, "additionalProperties": _SIZE}
 
 
@@ -80,6 +89,8 @@ class HeaderSection(ScenarioModel):
     """The number of ranks. It follows from `mesh` or `cluster` when left out."""
     mesh: Annotated[dict[str, int | None], ParsedBy(_mesh, _MESH)] | None = None
     """The sizes of named dimensions, outermost first. One may be `auto`."""
+    nodes: Annotated[NodeRange, ParsedBy(_nodes, _NODES)] | None = None
+    """How many the ranks are spread over. With MIN:MAX, a restart goes on without lost nodes."""
     cluster: WrittenCluster | None = None
 
 

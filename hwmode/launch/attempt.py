@@ -15,9 +15,9 @@ from emulator.comm.protocol import Exit, Inject
 from emulator.errors import MachineError
 from emulator.hosts.process.host import STACK_SIGNAL
 from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, Fault, FaultKind
-from emulator.model.job import MONITOR_INTERVAL, Job
+from emulator.model.job import MONITOR_INTERVAL, TEARDOWN_GRACE, Job
 from emulator.model.trace.injections import Injection
-from emulator.model.trace.waits import Status
+from emulator.model.trace.waits import RankEnd, Status
 from emulator.model.units import MILLISECOND, SECOND, from_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol
@@ -26,7 +26,7 @@ from hwmode.record import entries
 from hwmode.record.rank_log import RankLog, Termination
 from hwmode.settings import Hardware
 
-_SIGTERM_GRACE = SECOND
+_SHORTEST_GRACE = SECOND  # real time; the time scale does not shorten the work of a handler
 _STACK_DUMP_WAIT = 200 * MILLISECOND
 
 
@@ -45,12 +45,10 @@ class AttemptMonitor:
         self._timer_ids = itertools.count()
         self._frozen_until: dict[int, float] = {}
         self._is_tearing_down = False
-        self._has_agent = job.max_restarts > 0
-        self._exited: set[int] = set()  # supervisors that have exited, for their agent to notice
+        self.ended_for_a_join: frozenset[int] = frozenset()
 
     def _send(self, rank: int, command: protocol.Command) -> None:
-        if rank not in self._exited:
-            self._workers[rank].send(command)
+        self._workers[rank].send(command)
 
     def _job_time(self, clock: int) -> int:
         return max(round((clock - self._start) / self._hardware.scale), 0)
@@ -87,6 +85,8 @@ class AttemptMonitor:
         for fault in self._job.faults:
             if fault.has_timer:
                 self._at(fault.trigger.at, functools.partial(self._on_timer, fault))
+        if self._job.next_join is not None:
+            self._at(self._job.next_join, self._on_join)
 
     def _are_all_ready(self) -> bool:
         return all(log.is_ready or log.process_exit for log in self.logs)
@@ -116,24 +116,24 @@ class AttemptMonitor:
             log.process_exit = message._replace(time=self._job_time(message.time + offset))
             if log.has_failed:
                 self._on_rank_failure()
-            if log.has_failed and log.is_ready and self._has_agent and self._job.tears_down:
-                self._selector.unregister(self._workers[rank].connection)
-                self._shut_down(rank)
-        elif isinstance(message, protocol.AgentTerminating) and not self._is_tearing_down:
-            self._is_tearing_down = True
-            self._tear_down()
+            if _is_torn_down(log) and log.end_after_sigterm is None:
+                log.end_after_sigterm = RankEnd(Status.KILLED, log.process_exit.time)
         elif isinstance(message, protocol.PipeData):
             for clock, entry in log.decode(message):
                 time = self._job_time(clock + offset)
-                if log.add(time, entry) and isinstance(entry, Inject):
+                is_counted = log.add(time, entry)
+                if isinstance(entry, Inject) and (is_counted or _is_torn_down(log)):
                     self._on_fault_request(rank, time, entry)
                 elif isinstance(entry, Exit) and entry.error:
                     self._on_rank_failure()
+                    if not is_counted:
+                        log.end_after_sigterm = RankEnd(Status.FAILED, time, entry.error)
 
     def _victims(self, fault: Fault, default: tuple[int, ...]) -> tuple[int, ...]:
         hosts = [rank for rank, log in enumerate(self.logs) if log.serves_store]
         targets = hosts if fault.kind is FaultKind.STORE_CRASH else fault.side or default
-        return tuple(rank for rank in targets if self.logs[rank].is_running)
+        present = (rank for rank in targets if rank < len(self.logs))
+        return tuple(rank for rank in present if _is_alive(self.logs[rank]))
 
     def _on_timer(self, fault: Fault) -> None:
         victims = self._victims(fault, fault.ranks)
@@ -151,14 +151,28 @@ class AttemptMonitor:
         self.injections.append(injection)
         if fault.kind is FaultKind.STORE_CRASH:
             self._workers[0].send(protocol.KillStore())
+        if fault.kind is FaultKind.PREEMPT:
+            self._preempt(injection)
+            return
         for rank in injection.victims if fault.kind in FROM_OUTSIDE else ():
-            if fault.kind in DEADLY:
+            if fault.kind in DEADLY and self.logs[rank].is_running:
                 self.logs[rank].termination = Termination(Status.FAILED, injection.time, injection)
             if fault.kind is FaultKind.STALL or fault.silent:
                 self._freeze(rank, injection)
             else:
                 self._send(rank, protocol.SendSignal(signal.SIGKILL))
                 self._on_rank_failure()
+
+    def _preempt(self, injection: Injection) -> None:
+        for rank in injection.victims:
+            self.logs[rank].preemption = injection
+            if rank != injection.rank:  # which signals itself, at the right point of its call
+                self._send(rank, protocol.Terminate())
+        self._kill_after(injection.fault.grace, injection.victims)
+
+    def _kill_after(self, grace: int, ranks: Sequence[int]) -> None:
+        real_grace = max(round(grace * self._hardware.scale), min(grace, _SHORTEST_GRACE))
+        self._after(real_grace, functools.partial(self._signal, ranks, signal.SIGKILL))
 
     def _freeze(self, rank: int, injection: Injection) -> None:
         def resume() -> None:
@@ -173,29 +187,36 @@ class AttemptMonitor:
             self._at(injection.until, resume)
 
     def _on_rank_failure(self) -> None:
-        if self._job.tears_down and not (self._is_tearing_down or self._has_agent):
+        if self._job.tears_down and not self._is_tearing_down:
             self._is_tearing_down = True
             self._after(MONITOR_INTERVAL, self._tear_down)
 
-    def _tear_down(self) -> None:
-        """Ends all ranks after one has failed, as torchrun does, with a shorter grace period."""
-        self._timers.clear()
-        self.mark_terminated(Status.KILLED)
-        for rank, log in enumerate(self.logs):
-            if log.termination:
-                is_frozen = self._frozen_until.get(rank, 0) > self.now()
-                number = signal.SIGKILL if is_frozen else signal.SIGTERM
-                self._send(rank, protocol.SendSignal(number))
-        self._after(_SIGTERM_GRACE, lambda: self._signal_all(signal.SIGKILL))
+    def _on_join(self) -> None:
+        """If another node has gone meanwhile, the failure that follows ends the attempt."""
+        if not (self._is_tearing_down or any(each.fault.takes_nodes for each in self.injections)):
+            self._is_tearing_down = True
+            self.ended_for_a_join = frozenset(log.rank for log in self.logs if log.is_running)
+            self._tear_down()
 
-    def _signal_all(self, number: int) -> None:
-        for rank in range(len(self._workers)):
+    def _tear_down(self) -> None:
+        """Ends all ranks as torchrun does."""
+        self.mark_terminated(Status.KILLED)
+        ranks = [log.rank for log in self.logs if log.termination]
+        for rank in ranks:
+            if _is_torn_down(self.logs[rank]):
+                self._send(rank, protocol.Terminate())
+            else:  # a silent fault has only stopped it
+                self._send(rank, protocol.SendSignal(signal.SIGKILL))
+        self._kill_after(TEARDOWN_GRACE, range(len(self.logs)))
+
+    def _signal(self, ranks: Sequence[int], number: int) -> None:
+        for rank in ranks:
             self._send(rank, protocol.SendSignal(number))
 
     def _on_deadline(self) -> None:
         self._timers.clear()
         self.mark_terminated(Status.STUCK, is_overdue=True)
-        self._signal_all(STACK_SIGNAL)
+        self._signal(range(len(self.logs)), STACK_SIGNAL)
         self._poll_until(lambda: False, _STACK_DUMP_WAIT)
 
     def mark_terminated(self, status: Status, is_overdue: bool = False) -> None:
@@ -208,18 +229,23 @@ class AttemptMonitor:
     def stop(self) -> None:
         """Leaves the supervisors ready for another run, or their agent free to go on."""
         self.mark_terminated(Status.KILLED)
-        remaining = [rank for rank in range(len(self._workers)) if rank not in self._exited]
-        for rank in remaining:
-            self._send(rank, protocol.StopRun())
-        for rank in remaining:
-            while not isinstance(message := self._workers[rank].receive(), protocol.RunStopped):
+        for worker in self._workers:
+            worker.send(protocol.StopRun())
+        for worker, log in zip(self._workers, self.logs, strict=True):
+            while not isinstance(message := worker.receive(), protocol.RunStopped):
                 if isinstance(message, protocol.PipeData) and message.pipe != protocol.RECORDS:
-                    self.logs[rank].decode(message)
-        for rank, log in enumerate(self.logs):
+                    log.decode(message)
             log.output.mute()
-            if self._has_agent:
-                self._shut_down(rank)
+        if self._job.max_restarts:  # the agent restarts its workers if they fail
+            status = bool(self.ended_for_a_join) or any(log.has_failed for log in self.logs)
+            for worker in self._workers:
+                worker.send(protocol.Shutdown(int(status)))
 
-    def _shut_down(self, rank: int) -> None:
-        self._send(rank, protocol.Shutdown(int(self.logs[rank].has_failed)))
-        self._exited.add(rank)
+
+def _is_torn_down(log: RankLog) -> bool:
+    return log.termination is not None and log.termination.status is Status.KILLED
+
+
+def _is_alive(log: RankLog) -> bool:
+    """A rank that the launcher is ending may still be in its handler."""
+    return log.is_running or (_is_torn_down(log) and not (log.exit or log.process_exit))

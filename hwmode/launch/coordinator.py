@@ -104,22 +104,31 @@ class _Coordinator:
         with self._cleaning_up_on_error():
             with contextlib.closing(CoordinatorServer(self._pool.host)) as server:
                 agent = protocol.AgentSpec(
-                    job.world, job.max_restarts, job.options.run_id, _preloads(job), server.address
+                    job.world,
+                    _most_restarts(job),
+                    job.options.run_id,
+                    _preloads(job),
+                    server.address,
                 )
                 job = self._serve_store(job, host, agent)
-                execution = run_attempts(job, functools.partial(self._attempt_under_agent, server))
+                attempt = functools.partial(self._attempt_under_agent, server, job.world)
+                execution = run_attempts(job, attempt)
             host.send(protocol.StopRun())
             host.receive()
         return execution
 
-    def _attempt_under_agent(self, server: CoordinatorServer, job: Job) -> Execution:
+    def _attempt_under_agent(self, server: CoordinatorServer, size: int, job: Job) -> Execution:
+        """The agent always starts `size` workers. Those of missing nodes leave at once."""
         workers: list[Worker] = []
         try:
-            self._pool.accept_workers(server, workers, job.world, _RESTART_TIMEOUT)
+            self._pool.accept_workers(server, workers, size, _RESTART_TIMEOUT)
             infos = [worker.info for worker in workers]
             if any(info.restarts != job.attempt for info in infos):
                 raise MachineError(f"the elastic agent lost a worker before attempt {job.attempt}")
-            return self._attempt(job, workers, place_ranks(job, infos, self._hardware.share_gpus))
+            for surplus in workers[job.world :]:
+                surplus.send(protocol.Shutdown(0))
+            placements = place_ranks(job, infos[: job.world], self._hardware.share_gpus)
+            return self._attempt(job, workers[: job.world], placements)
         finally:
             for worker in workers:
                 worker.connection.close()
@@ -127,12 +136,12 @@ class _Coordinator:
     def _serve_store(self, job: Job, host: Worker, agent: protocol.AgentSpec | None = None) -> Job:
         """Starts the store, and returns the job with its real address and scratch folder."""
         requested_port, address = self._hardware.port, self._pool.host
-        host.send(protocol.ServeStore(address, requested_port if job.has_launcher else 0, agent))
+        is_shared = job.shares_launchers_store
+        host.send(protocol.ServeStore(address, requested_port if is_shared else 0, agent))
         if isinstance(store := host.receive(), str):
             raise MachineError(store)
         self._store_port = store.port
-        # Without a launcher, it is for rank 0 to serve MASTER_PORT.
-        port = store.port if job.has_launcher else requested_port or store.spare_port
+        port = store.port if is_shared else requested_port or store.spare_port
         return job.with_options(master_addr=address, master_port=port).with_scratch(store.scratch)
 
     def _attempt(
@@ -148,6 +157,7 @@ class _Coordinator:
         self.missing_requirement = next(filter(None, reported), None)
         trace, values = assemble(job, monitor.logs, monitor.injections, hardware.scale), []
         trace.machines = len({placement.worker.node for placement in placements})
+        trace.ended_on_purpose = monitor.ended_for_a_join
         note_stale_keys(trace, self._earlier_joins)
         self._earlier_joins += trace.group_joins
         spent = to_seconds(trace.duration - job.start) * hardware.scale
@@ -177,6 +187,12 @@ class _Coordinator:
             )
             for rank, placement in enumerate(places)
         ]
+
+
+def _most_restarts(job: Job) -> int:
+    """After each failure, every node may be lost and come back, which is a restart to the agent."""
+    can_grow = any(fault.away_for is not None for fault in job.faults)
+    return job.max_restarts * (1 + job.nodes * can_grow)
 
 
 def _watchdog_variables(scale: float) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import tempfile
@@ -54,6 +55,20 @@ def kill_descendants(pid: int, including_root: bool = False) -> None:
         for process in stopped:
             for folder in Path(tempfile.gettempdir()).glob(f"dryrank-{process.pid}-*"):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def terminate(pid: int) -> None:
+    """A stopped process acts on SIGTERM only once it goes on, so one that will die of it must."""
+    os.kill(pid, signal.SIGTERM)
+    if not _survives_sigterm(pid):
+        os.kill(pid, signal.SIGCONT)
+
+
+def _survives_sigterm(pid: int) -> bool:
+    with contextlib.suppress(OSError):  # only Linux says so
+        masks = re.findall(r"Sig(?:Cgt|Ign):\s*(\w+)", Path(f"/proc/{pid}/status").read_text())
+        return any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+    return False
 
 
 def _is_alive(process: psutil.Process) -> bool:

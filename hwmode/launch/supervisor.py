@@ -4,7 +4,7 @@ It imports torch once, and forks the rank anew for every run. Faults kill or sto
 torchrun never sees a failure, and what the child has written outlives it.
 
 For a run that may restart, one supervisor forks an elastic agent. That agent's workers are
-supervisors too, each for one attempt, and they do exit with their rank's status.
+supervisors too, each for one attempt, and they do exit as failed when it is to be restarted.
 """
 
 from __future__ import annotations
@@ -48,10 +48,10 @@ class Supervisor:
         self._pipes: dict[int, str] = {}
         self._proceed_fd = -1
         self._folder = self._scratch = ""
-        self._got_sigterm = self._sigterm_is_reported = False
+        self._got_sigterm = False
 
     def serve_one_attempt(self) -> None:
-        """Serves as an agent's worker. The agent's SIGTERM is reported to the coordinator."""
+        """Serves as an agent's worker. Its SIGTERM may overtake the coordinator's Shutdown."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True))
         self._connection.send(_worker_info())
         status = self.serve()
@@ -69,10 +69,6 @@ class Supervisor:
                 ready = select.select([self._connection.fileno(), *self._pipes], [], [], timeout)[0]
                 self._relay(ready)
                 self._poll_rank()
-                has_new_sigterm = self._got_sigterm and not self._sigterm_is_reported
-                if has_new_sigterm and self._rank_pid is not None:
-                    self._sigterm_is_reported = True
-                    self._connection.send(protocol.AgentTerminating())
                 if self._connection.fileno() in ready:
                     command = self._connection.receive()
                     if isinstance(command, protocol.Shutdown):
@@ -100,6 +96,8 @@ class Supervisor:
                     os.write(self._proceed_fd, b".")
             case protocol.SendSignal(number) if self._rank_pid is not None:
                 self._signal(self._rank_pid, number)
+            case protocol.Terminate() if self._rank_pid is not None:
+                process_tree.terminate(self._rank_pid)
             case protocol.StopRun():
                 self._kill_children()
                 self._drain()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from time import monotonic_ns
@@ -30,7 +31,8 @@ class RealRank(RecordingRank):
         self.started = monotonic_ns()
 
     def run(self, steps: Blocking[T]) -> T:
-        return run_in_place(steps)
+        with self.signals:
+            return run_in_place(steps)
 
     def finish_collectives(self) -> None:
         if faults := self.faults:  # a thread may have made a call since the program returned
@@ -51,6 +53,15 @@ class RealRank(RecordingRank):
             signal.pthread_kill(threading.get_ident(), _SIGNALS[kind])
         elif kind in entries.COORDINATOR_FAULTS:
             self.wait_to_proceed()
+        if kind is FaultKind.PREEMPT:
+            self._signal_self(signal.SIGTERM)
+
+    def _signal_self(self, number: int) -> None:
+        """A handler waits for the call that the fault hits, as if the rank were already in it."""
+        if callable(signal.getsignal(number)) and self.signals.is_on_main_thread:
+            self.signals.add([number])
+        else:
+            os.kill(os.getpid(), number)
 
     def sleep(self, duration: int) -> None:
         """Another thread's sleep is not recorded, since it does not say why the rank is late."""

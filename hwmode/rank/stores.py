@@ -60,7 +60,7 @@ def _open_tcp(
     if (given := _arguments(emulated.TCPStore, args, kw)) is None:
         return init(store, *args, **kw)
     port, is_server = given["port"], bool(given["is_master"])
-    is_server &= not (rank.job.has_launcher and port == rank.job.options.master_port)
+    is_server &= not (rank.job.shares_launchers_store and port == rank.job.options.master_port)
     expected = given["world_size"] if is_server and given["wait_for_workers"] else None
     wait = entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
     with rank.blocked(wait):

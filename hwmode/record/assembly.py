@@ -40,7 +40,7 @@ def assemble(
     )
     trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
-    trace.launcher_port = job.options.master_port if job.has_launcher else None
+    trace.launcher_port = job.options.master_port if job.shares_launchers_store else None
     matcher = LogMatcher(trace, logs)
     matcher.match()
     last_progress = max((c.ended or 0 for c in trace.calls if c.error is None), default=0)
@@ -55,7 +55,9 @@ def assemble(
         trace.notices.append(_DEADLINE_NOTICE)
     FailureAnalysis(trace, logs, matcher.store_hosts, round(_SLACK / time_scale)).record()
     trace.ends = {log.rank: log.end for log in logs}
-    trace.duration = max(end.time for end in trace.ends.values())
+    trace.ends_after_sigterm = {log.rank: end for log in logs if (end := log.end_after_sigterm)}
+    ends = *trace.ends.values(), *trace.ends_after_sigterm.values()
+    trace.duration = max(end.time for end in ends)
     digest = Digest()
     for call in trace.calls:
         digest.call(call, ())

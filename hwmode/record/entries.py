@@ -17,7 +17,7 @@ from emulator.model.trace.rendezvous import GroupSpec
 LENGTH = struct.Struct("!Q")
 
 # A rank asks the coordinator for these faults and waits. It carries out all others itself.
-COORDINATOR_FAULTS = frozenset({FaultKind.NODE_LOSS, FaultKind.STORE_CRASH})
+COORDINATOR_FAULTS = frozenset({FaultKind.NODE_LOSS, FaultKind.PREEMPT, FaultKind.STORE_CRASH})
 
 
 def encode(clock: int, entry: object) -> bytes:

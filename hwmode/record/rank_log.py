@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import pickle
+import signal
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -75,6 +76,8 @@ class RankLog:
         self.exit: Exit | None = None
         self.process_exit: protocol.RankExited | None = None
         self.termination: Termination | None = None
+        self.preemption: Injection | None = None
+        self.end_after_sigterm: RankEnd | None = None  # the launcher's
         self.missing_requirement: str | None = None
         self.is_ready = self.serves_store = False
         self._unread = bytearray()
@@ -238,4 +241,6 @@ class RankLog:
         assert exited is not None
         frames = dumped_frames(self.stack) or self.last_site().frames
         error = error_of_exit_code(exited.code, frames)
+        if self.preemption is not None and -exited.code in (signal.SIGTERM, signal.SIGKILL):
+            return RankEnd(Status.FAILED, exited.time, error, fault=self.preemption.fault)
         return RankEnd(Status.FAILED if error else Status.FINISHED, exited.time, error)

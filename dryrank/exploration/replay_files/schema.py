@@ -48,6 +48,7 @@ class SavedProgram(_Section):
 class SavedOptions(_Section):
     world: Annotated[int, Field(ge=1, le=limits.WORLD)]
     nodes: int | None = None
+    min_nodes: int | None = None
     cluster: dict[str, Any] | None = None
     gpus: int | None = None
     seed: int | None = None

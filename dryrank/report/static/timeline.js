@@ -24,8 +24,10 @@ class Timeline {
 
   showAttempt(number) {
     const data = this.attempts[number];
+    const hasManySizes = this.attempts.some((it) => it.world !== data.world);
     this.part("attempts").replaceChildren(...(this.attempts.length > 1 ? this.attempts : []).map((it, n) => {
-      const button = element("button", "", `attempt ${n}: ${it.outcome}`);
+      const size = hasManySizes ? `, ${it.world} rank${it.world === 1 ? "" : "s"}` : "";
+      const button = element("button", "", `attempt ${n}${size}: ${it.outcome}`);
       button.setAttribute("aria-pressed", n === number);
       button.addEventListener("click", () => this.showAttempt(n));
       return button;

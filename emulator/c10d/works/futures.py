@@ -46,13 +46,14 @@ class FutureDriver:
     def _drain(self) -> None:
         site, ops = capture_site(), self._pending
         self._is_draining = True
-        try:
-            while (op := ops.pop()) is not None:
-                self._rank.wait_for(op, site)
-                if op.error is not None:
-                    raise RuntimeError(op.error)
-        finally:
-            self._is_draining = False
+        with self._rank.signals:
+            try:
+                while (op := ops.pop()) is not None:
+                    self._rank.wait_for(op, site)
+                    if op.error is not None:
+                        raise RuntimeError(op.error)
+            finally:
+                self._is_draining = False
 
     def drive(self, future: Any) -> None:
         """Returns once the future is done, or no operation is left that could complete it."""
@@ -89,6 +90,12 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _wait(real: Callable[[Any], Any], future: Any) -> Any:
     if (rank := driving()) is None or _is_done(future):
         return real(future)
+    with rank.signals:  # torch waits in C++
+        _await(rank, future)
+    return real(future)
+
+
+def _await(rank: Rank, future: Any) -> None:
     if rank.thread.part(PendingFutures).oldest():
         rank.thread.part(FutureDriver).drive(future)
 
@@ -101,7 +108,6 @@ def _wait(real: Callable[[Any], Any], future: Any) -> Any:
         wait(Awaited(id(future), "in Future.wait()", owner=future), attempt, None)
     if rank.has_had_threads:
         rank.thread.part(Ordering).may_have_polled()
-    return real(future)
 
 
 def _value(value: Callable[[Any], Any], future: Any) -> Any:

@@ -47,10 +47,11 @@ class StreamWork(BaseWork):
             return True
         if self.handle.is_async:
             self._on_wait()
-        try:
-            own_rank("waiting for a collective").run(self.handle.wait(nanoseconds(timeout)))
-        finally:
-            self._settle()
+        with self._rank.signals:  # a handler may use the tensors
+            try:
+                own_rank("waiting for a collective").run(self.handle.wait(nanoseconds(timeout)))
+            finally:
+                self._settle()
         return True
 
     def synchronize(self) -> None:

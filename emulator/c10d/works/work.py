@@ -132,11 +132,12 @@ class Work(BaseWork):
             own_rank("waiting for a collective")
         elif handle.is_message and self.settled:
             own_rank("waiting for a message")
-        try:
-            self._rank.run(handle.wait(nanoseconds(timeout)))
-        finally:
-            if handle.was_waited_for:
-                self._settle()
+        with self._rank.signals:  # a handler may use the tensors
+            try:
+                self._rank.run(handle.wait(nanoseconds(timeout)))
+            finally:
+                if handle.was_waited_for:
+                    self._settle()
         return True
 
     def release_tensors(self) -> None:

@@ -43,6 +43,8 @@ class FaultTarget(Protocol):
 
     def pause(self, duration: int) -> Blocking[None]: ...
 
+    def interruptibly(self, steps: Blocking[T]) -> Blocking[T]: ...
+
 
 class DueFault(NamedTuple):
     """A fault, at the call where it is to fire."""
@@ -108,14 +110,16 @@ class FaultFiring:
     def _delay(self, fault: Fault, store_timeout: int) -> Blocking[None]:
         if fault.kind is FaultKind.STORE_SLOW and 0 < store_timeout <= fault.by:
             raise StoreTooSlowError
-        return self._rank.pause(fault.by)
+        return self._rank.interruptibly(self._rank.pause(fault.by))
 
     def inject(self, due: DueFault) -> Blocking[None]:
         """Has the engine record the fault, and do what acts from outside. It may kill the rank."""
         fault = due.fault
         is_start = fault.kind is FaultKind.LATE_START
         when = "at its start" if is_start else f"{fault.trigger.phase.value} {due.label}"
-        return self._rank.request(Inject(fault.index, when, due.site, due.point.keys))
+        steps = self._rank.request(Inject(fault.index, when, due.site, due.point.keys))
+        is_before_the_call = fault.kind is FaultKind.PREEMPT and fault.trigger.phase is Phase.BEFORE
+        return self._rank.interruptibly(steps) if is_before_the_call else steps
 
     def fire(self, faults: Iterable[DueFault], store_timeout: int = 0) -> Blocking[None]:
         for due in faults:

@@ -170,6 +170,10 @@ class FaultInjector(FaultFiring):
             self.kept.append(work)
             yield from issuer.let_it_start()
             yield from self.fire(faults.during)
+            is_signalled = any(due.fault.kind is FaultKind.PREEMPT for due in faults.during)
+            if is_signalled and call.is_blocking and work is not None:
+                yield from issuer.wait(work)  # or a handler would run before the program's wait
+                work = self._stand_in(call, issuer, DeferredCall(finished=work))
         return work
 
     def _tamper(

@@ -69,7 +69,8 @@ def _hint_from_culprits(cluster: Cluster, finding: Finding) -> str:
 
 
 def _shared_by(cluster: Cluster, ranks: Sequence[int]) -> ClusterPart | None:
-    is_informative = 1 < len(ranks) < cluster.nodes * cluster.ranks_per_node and cluster.nodes > 1
+    nodes = cluster.nodes if cluster.in_use is None else len(cluster.in_use)
+    is_informative = 1 < len(ranks) < nodes * cluster.ranks_per_node and nodes > 1
     if not is_informative or min(ranks) < 0:
         return None
     node = parts.node(cluster, cluster.node_of(ranks[0]))

@@ -193,6 +193,11 @@ class ProcessHost:
         self._read_output()
         self.output.mute(last_words)
 
+    def send_signal(self, number: int) -> None:
+        if self.child is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.child.pid, number)
+
     def send_kill(self) -> None:
         """Kills the rank's process group. A finished rank's children wait for `close_hosts`."""
         if self.child is not None:
@@ -241,8 +246,7 @@ def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> ErrorInfo | None
     """Returns the error of a process that ended without an exit message, given its exit code."""
     if code >= 0:
         return ErrorInfo("Exit", f"exit status {code}", frames) if code else None
-    name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
-    return ErrorInfo(name, signal.strsignal(-code) or "", frames)
+    return ErrorInfo.of_signal(-code, frames)
 
 
 def dumped_frames(dump: bytes) -> tuple[Frame, ...]:

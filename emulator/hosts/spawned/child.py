@@ -10,11 +10,10 @@ import multiprocessing.spawn
 import os
 import pickle
 import random
-import signal
 import stat
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple, NoReturn
@@ -22,7 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from emulator.comm.host import EngineConnection
-from emulator.comm.protocol import SIGNALS, Completion, Exit, RegisterRank, SignalHandlerSet
+from emulator.comm.protocol import Exit, RegisterRank
 from emulator.cuda.seam import drop_inherited_gpus
 from emulator.hosts.pickling.functions import can_be_imported
 from emulator.hosts.process import child
@@ -33,8 +32,6 @@ from emulator.hosts.thread.rank_views import drop_inherited_groups
 from emulator.model.job import MOST_GPUS, Job
 from emulator.model.source import Origin, origin
 from emulator.model.units import MILLISECOND
-from emulator.runtime.current_rank import driving
-from emulator.runtime.patches import Patches
 from emulator.runtime.process_waits import ProcessWaits
 from emulator.runtime.rank import Rank
 from emulator.runtime.seeding.random_state import seed_global_generators
@@ -55,20 +52,6 @@ class SpawnedRankSpec(NamedTuple):
     process: Any  # the Process object, pickled unless the method is fork
 
 
-class _SignalReceiver:
-    """Raises the signals for which the rank has handlers. They arrive between its turns."""
-
-    def complete(self, completion: Completion) -> None:
-        signal.raise_signal(completion.process_event)
-
-
-def _set_handler(real: Callable[..., object], signalnum: int, handler: object) -> object:
-    before = real(signalnum, handler)
-    if rank := driving():
-        rank.tell(SignalHandlerSet(signalnum, handler is not signal.SIG_DFL))
-    return before
-
-
 def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
     drop_inherited_gpus()
     if spec.preparation is not None:
@@ -81,9 +64,7 @@ def run_and_exit(spec: SpawnedRankSpec) -> NoReturn:
 def _rank_main(spec: SpawnedRankSpec, connection: EngineConnection) -> Exit:
     rank, exit_codes = _register(spec.job, connection), list[int]()
     clean_up = partial(child.exit_handlers, unload=False)
-    with Patches() as patches:
-        patches.wrap(signal, "signal", _set_handler)
-        exit_message = run_rank(rank, clean_up, program=lambda: _run(rank, spec, exit_codes))
+    exit_message = run_rank(rank, clean_up, program=lambda: _run(rank, spec, exit_codes))
     return exit_message._replace(value=exit_codes[0] if exit_codes else None)
 
 
@@ -107,7 +88,7 @@ def _register(job: Job, connection: EngineConnection) -> Rank:
         job = dataclasses.replace(job, gpus=min(max(job.gpus, spawned_count), MOST_GPUS))
     rank = Rank(job, index, connection)
     rank.now = reply.now
-    rank.in_flight[SIGNALS] = _SignalReceiver()
+    rank.signals.add(reply.signals)
     return rank
 
 

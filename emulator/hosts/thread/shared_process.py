@@ -7,7 +7,6 @@ import functools
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -29,7 +28,7 @@ from emulator.hosts.thread.rank_globals import RankGlobals
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.source import Origin, origin
 from emulator.runtime.children.helpers import Helpers
-from emulator.runtime.current_rank import call_outside_rank, current, on_main_thread
+from emulator.runtime.current_rank import call_outside_rank, current
 from emulator.runtime.output import Output
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank
@@ -42,12 +41,6 @@ _CALLER = -1
 
 def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
     return dict(zip(map(str.encode, variables), map(str.encode, variables.values()), strict=True))
-
-
-def _set_signal_handler(set_handler: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    if rank := on_main_thread():
-        rank.refuse("a signal handler on a rank that is a thread; process isolation has them")
-    return set_handler(*args, **kwargs)
 
 
 def _register_exit_handler(register: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +117,6 @@ class SharedProcess(Patches):
         if versions.release() < (2, 14):
             self.set(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
         self.wrap(atexit, "register", _register_exit_handler)
-        self.wrap(signal, "signal", _set_signal_handler)
         self._restore_settings_at_the_end()
         # Collect cycles less often: the next turn frees nearly all that a turn allocates.
         self.callback(gc.set_threshold, *gc.get_threshold())

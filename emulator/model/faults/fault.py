@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +21,7 @@ class FaultKind(str, enum.Enum):
     SLOW = "slow"
     LATE_START = "late_start"
     NODE_LOSS = "node_loss"
+    PREEMPT = "preempt"
     SKIP = "skip"
     REPEAT = "repeat"
     SWAP = "swap"
@@ -67,6 +68,9 @@ FAULTS = {
     FaultKind.SLOW: FaultSpec(FaultEffect.DELAYS, "The rank takes longer, once or from then on."),
     FaultKind.LATE_START: FaultSpec(FaultEffect.DELAYS, "The rank's program starts late."),
     FaultKind.NODE_LOSS: FaultSpec(FaultEffect.KILLS, "All the ranks of a node die at once."),
+    FaultKind.PREEMPT: FaultSpec(
+        FaultEffect.KILLS, "The rank gets SIGTERM, and SIGKILL after a grace period."
+    ),
     FaultKind.SKIP: FaultSpec(
         FaultEffect.REORDERS, "The call does nothing.", damage="skipped a call"
     ),
@@ -187,6 +191,8 @@ class Fault:
     # The fields from here to `attempt` are copied from the written options of the same name.
     by: int = 0
     lasts: float = FOREVER
+    grace: int = 0
+    away_for: float | None = None  # how long a node that the fault takes is missing
     down: int = 0
     up: int = 0
     one_way: bool = False
@@ -204,6 +210,24 @@ class Fault:
     def has_timer(self) -> bool:
         return self.trigger.operation is None
 
+    @property
+    def takes_nodes(self) -> bool:
+        return self.kind in (FaultKind.NODE_LOSS, FaultKind.PREEMPT) and bool(self.side)
+
+    def renumbered(self, numbers_of: Callable[[Sequence[int]], tuple[int, ...]]) -> Fault:
+        """Returns the fault on the same machines, whose ranks now have other numbers or none."""
+        return replace(
+            self,
+            ranks=numbers_of(self.ranks),
+            side=numbers_of(self.side),
+            peers=self.peers and numbers_of(self.peers),
+            part=self.part and self.part._replace(ranks=numbers_of(self.part.ranks)),
+            fired_before=numbers_of(self.fired_before),
+        )
+
+    def disarmed(self) -> Fault:
+        return replace(self, ranks=(), trigger=Trigger(operation=ANY))
+
     def for_attempt(self, attempt: int, start: int, fired: Sequence[int | None]) -> Fault:
         """Returns the fault as it applies to this attempt. If it does not apply, it has no ranks.
 
@@ -214,6 +238,6 @@ class Fault:
             return replace(self, trigger=replace(trigger, at=trigger.at and start + trigger.at))
         left = tuple(rank for rank in self.ranks if fired.count(rank) < trigger.times)
         if self.attempt is not None or not left or None in fired:
-            return replace(self, ranks=(), trigger=Trigger(operation=ANY))
+            return self.disarmed()
         fired_before = tuple(rank for rank in fired if rank is not None)
         return replace(self, ranks=left, fired_before=fired_before)

@@ -33,6 +33,10 @@ class Trace:
     events: list[TimedEvent] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     ends: dict[int, RankEnd] = field(default_factory=dict)
+    # By a parent that went on, or by the launcher so that a node could join.
+    ended_on_purpose: frozenset[int] = frozenset()
+    # How ranks really ended, if any handled the launcher's SIGTERM. `ends` has where it found them.
+    ends_after_sigterm: dict[int, RankEnd] = field(default_factory=dict)
     overdue: list[RankWait] = field(default_factory=list)  # ranks that reached the wall-clock limit
     uneven_work: UnevenWork | None = None  # the first case of it
 
@@ -49,7 +53,6 @@ class Trace:
 
     # For a program that spawns its own ranks.
     parent: RankEnd | None = None
-    ended_by_parent: frozenset[int] = frozenset()  # ranks that the parent ended on purpose
     parent_saw_failure: bool = False  # the parent read the exit code of a rank that failed
 
     # Where the trace came from.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from emulator.model.operations import Extent, OpKind, Role
 from emulator.model.rank_set import RankSet
 from emulator.model.source import Frame
 from emulator.model.units import to_seconds
+from emulator.runtime.rank_base import any_rank
 from emulator.steps.arguments import arguments_of
 from emulator.steps.compiled import CompiledProgram, CompiledStep
 from emulator.steps.interpreter import Interpreter, StepOutcome
@@ -187,7 +187,8 @@ class TorchInterpreter(Interpreter):
 
     @as_generator
     def init_world(self, earlier_worlds: int) -> None:
-        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        store = dist.PrefixStore(world_prefix(attempt, earlier_worlds), self._store)
+        owner = any_rank()
+        assert owner is not None
+        store = dist.PrefixStore(world_prefix(owner.job.attempt, earlier_worlds), self._store)
         rank, size = self.torch_rank(self.rank), len(self.world)
         dist.init_process_group(self._backend, store=store, rank=rank, world_size=size)
