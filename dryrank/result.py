@@ -108,6 +108,8 @@ class Result(RunRecord):
         restarts = unmet = ""
         if self.restarts and self.attempts[-1].outcome != "ok":
             restarts = sentences.render_failed_restarts([a.outcome for a in self.attempts])
+        if shrunk := sentences.render_missing_nodes(traces_of(self)):
+            restarts = layout.join_paragraphs(shrunk, restarts)
         if self.unmet != [sentences.unexpected(self.outcome, "ok")]:
             unmet = printable(layout.first_few(self.unmet, _MAX_UNMET, "failed"))
         notes = layout.first_few(self.notices, max_notes, "note")

@@ -7,8 +7,8 @@ import os
 from typing import Any
 
 from emulator.errors import InputError
+from emulator.model.active_nodes import NodeRange
 from emulator.model.job import JobOptions
-from emulator.model.participants import NodeRange
 
 # These say how real processes are started, found and logged, none of which happens here.
 _IGNORED_OPTIONS = [

@@ -11,8 +11,8 @@ from typing import Any
 from emulator.backends.registry import BACKEND_NAMES
 from emulator.diagnosis.findings import CODES
 from emulator.errors import InputError
+from emulator.model.active_nodes import NodeRange
 from emulator.model.job import MOST_GPUS, Function, Isolation, Job, Script
-from emulator.model.participants import NodeRange
 from emulator.model.units import to_seconds
 from hwmode.settings import Hardware
 

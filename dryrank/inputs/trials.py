@@ -148,12 +148,25 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
 
 
 def _check_that_steps_can_shrink(loaded: LoadedScenario, settings: RunSettings) -> None:
-    scenario = loaded.scenario
-    if scenario.steps is None or settings.min_nodes in (None, settings.nodes):
+    from emulator.scenario.steps import every_step
+
+    scenario, scope = loaded.scenario, loaded.scope
+    if scenario.steps is None or settings.min_nodes in (None, scope.nodes):
         return
-    for key in ("mesh", "groups"):
-        if getattr(scenario, key):
-            cause = f"steps make the groups of `{key}` from all ranks, so the world cannot shrink"
+    named: dict[str, list[Sequence[int]]] = {
+        "mesh": [range(scope.world)] if scenario.mesh else [],
+        "groups": list((scenario.groups or {}).values()),
+        "steps": [],
+    }
+    for step in every_step(scenario.steps):
+        if step.action == "new_group":
+            named["steps"].append(step.options.members)
+        elif step.action == "init_process_group":
+            named["steps"].append(step.ranks or step.options.ranks or (0,))
+    fewest = scope.world // scope.nodes * (settings.min_nodes or 1)
+    for key, groups in named.items():
+        if (last := max(map(max, groups), default=0)) >= fewest:
+            cause = f"a group needs rank {last}, and the world may shrink to {fewest}"
             raise loaded.error(f"{cause}; use a script, or a fixed number of nodes", key)
 
 

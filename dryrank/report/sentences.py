@@ -14,7 +14,7 @@ from emulator.model.source import CallSite
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import RankEnd, RankLocations, RankWait, Status
 
-_MAX_INJECTIONS = 4
+_MAX_INJECTIONS = _MAX_SHRUNK_ATTEMPTS = 4
 
 
 def render_summary(outcome: str, trace: Trace) -> str:
@@ -39,6 +39,16 @@ def render_failed_restarts(outcomes: Sequence[str]) -> str:
     streaks = [(outcome, len(list(same))) for outcome, same in itertools.groupby(outcomes)]
     listed = ", then ".join(name if n == 1 else f"{name} {n} times" for name, n in streaks)
     return f"{wording.count(len(outcomes) - 1, 'restart')} did not help. The attempts: {listed}."
+
+
+def render_missing_nodes(traces: Sequence[Trace]) -> str:
+    lines = [
+        f"attempt {trace.attempt} had {wording.count(trace.world, 'rank')}, without "
+        + wording.ranks(trace.missing_nodes).replace("rank", "node")
+        for trace in traces
+        if trace.missing_nodes
+    ]
+    return layout.first_few(lines, _MAX_SHRUNK_ATTEMPTS, "shrunk")
 
 
 def unexpected(outcome: str, expected: str) -> str:

@@ -109,12 +109,12 @@ class Injections:
 
 
 def _on_the_same_nodes(injection: Injection, earlier: Job, job: Job) -> Injection:
-    participants = job.participants
-    if participants is None or (participants.is_everyone and earlier.world == job.world):
+    active = job.active_nodes
+    if active is None or (active.is_everyone and earlier.world == job.world):
         return injection
 
     def numbers_of(ranks: Sequence[int]) -> tuple[int, ...]:
-        return participants.numbers_of(earlier.first_numbers(ranks))
+        return active.numbers_of(earlier.first_numbers(ranks))
 
     fault, victims = injection.fault.renumbered(numbers_of), numbers_of(injection.victims)
     return replace(injection, fault=fault, victims=victims)

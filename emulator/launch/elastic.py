@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from emulator.diagnosis import wording
+from emulator.model.active_nodes import ActiveNodes
 from emulator.model.job import RESTART_TIME, Job
-from emulator.model.participants import Participants
 from emulator.model.trace.trace import Trace
 from emulator.model.units import SECOND
 
@@ -29,11 +29,11 @@ class NodePool:
         self._min_nodes = job.min_nodes or job.nodes
         self._is_elastic = self._min_nodes < job.nodes
         self._absences: dict[int, _Absence] = {}
-        self.participants = Participants.at_first(job.world, job.nodes)
+        self.active_nodes = ActiveNodes.at_first(job.world, job.nodes)
 
     def next_attempt(self, trace: Trace, has_failed: bool) -> int | None:
         """Takes the attempt that has ended, and returns when the next starts, if it can."""
-        before = self.participants
+        before = self.active_nodes
         self._note_losses(trace)
         counts = {
             node: count + has_failed
@@ -46,7 +46,7 @@ class NodePool:
         self._absences = {node: away for node, away in self._absences.items() if away.until > start}
         nodes = tuple(node for node in range(before.max_nodes) if node not in self._absences)
         next_join = min((away.until for away in self._absences.values()), default=math.inf)
-        self.participants = Participants(
+        self.active_nodes = ActiveNodes(
             nodes,
             before.max_nodes,
             before.ranks_per_node,
@@ -57,7 +57,7 @@ class NodePool:
         return start
 
     def _note_losses(self, trace: Trace) -> None:
-        participants = self.participants
+        active = self.active_nodes
         for injection in trace.injections:
             fault = injection.fault
             # In a job of fixed size, a node that is not said to be away is replaced at once.
@@ -65,15 +65,15 @@ class NodePool:
                 continue
             away_for = math.inf if fault.away_for is None else fault.away_for
             absence = _Absence(injection.time, injection.time + fault.grace + away_for)
-            for rank in fault.side[:: participants.ranks_per_node]:
+            for rank in fault.side[:: active.ranks_per_node]:
                 if rank < trace.world:
-                    node = participants.first_number(rank) // participants.ranks_per_node
+                    node = active.first_number(rank) // active.ranks_per_node
                     self._absences[node] = absence
 
     def _end_of_rendezvous(self, trace: Trace) -> int | None:
         absences, now = self._absences.values(), trace.duration
         opens = max([now, *(away.since + _UNTIL_COUNTED_AS_DEAD for away in absences)])
-        here = self.participants.max_nodes - len(absences)
+        here = self.active_nodes.max_nodes - len(absences)
         arrivals = [opens] * here + sorted(max(away.until, opens) for away in absences)
         if (enough_at := arrivals[self._min_nodes - 1]) <= now + _JOIN_TIMEOUT:
             return int(min(arrivals[-1], enough_at + _LAST_CALL))
@@ -86,13 +86,11 @@ class NodePool:
         return None
 
 
-def note_participants(trace: Trace, participants: Participants) -> None:
-    """Tells the user how an attempt's nodes differ from the first attempt's."""
-    if missing := sorted(set(range(participants.max_nodes)).difference(participants.nodes)):
-        names = wording.ranks(missing).replace("rank", "node")
-        size = wording.count(trace.world, "rank")
-        trace.notices.append(f"Attempt {trace.attempt} had {size}, without {names}.")
-    if len(set(participants.restart_counts)) > 1:
+def note_active_nodes(trace: Trace, active: ActiveNodes) -> None:
+    """Records how an attempt's nodes differ from the first attempt's."""
+    missing = set(range(active.max_nodes)).difference(active.nodes)
+    trace.missing_nodes = tuple(sorted(missing))
+    if len(set(active.restart_counts)) > 1:
         trace.assumptions.append(
             f"In attempt {trace.attempt}, TORCHELASTIC_RESTART_COUNT differed between the nodes. "
             "As under torchrun, a node that is back counts from 0 again, so the count cannot "

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from emulator.engine.inbox import with_inbox
-from emulator.launch.elastic import NodePool, note_participants
+from emulator.launch.elastic import NodePool, note_active_nodes
+from emulator.model.active_nodes import ActiveNodes
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.model.job import EntryPoint, Function, Isolation, Job
-from emulator.model.participants import Participants
 from emulator.model.trace.rank_events import INVALIDATING_LIMITS, is_emulator_limit
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
@@ -43,14 +43,14 @@ def run_attempts(job: Job, run: Callable[[Job], Execution]) -> Execution:
         if (start := pool.next_attempt(trace, has_failed)) is None:
             break
         earlier = [(each, attempt.trace) for each, attempt in zip(jobs, done, strict=True)]
-        jobs.append(_next_attempt(job, earlier, start, pool.participants))
+        jobs.append(_next_attempt(job, earlier, start, pool.active_nodes))
         done.append(run(jobs[-1]))
-        note_participants(done[-1].trace, pool.participants)
+        note_active_nodes(done[-1].trace, pool.active_nodes)
     return done[-1]._replace(earlier=tuple(done[:-1])) if len(done) > 1 else done[0]
 
 
 def _next_attempt(
-    job: Job, earlier: Sequence[tuple[Job, Trace]], start: int, participants: Participants | None
+    job: Job, earlier: Sequence[tuple[Job, Trace]], start: int, active: ActiveNodes | None
 ) -> Job:
     faults = []
     for fault in job.faults:
@@ -60,26 +60,24 @@ def _next_attempt(
             for firing in trace.firings(fault)
         ]
         faults.append(fault.for_attempt(len(earlier), start, fired_on))
-    job = replace(
-        job, attempt=len(earlier), start=start, faults=tuple(faults), participants=participants
-    )
-    return job if participants is None or participants.is_everyone else _shrunk(job, participants)
+    job = replace(job, attempt=len(earlier), start=start, faults=tuple(faults), active_nodes=active)
+    return job if active is None or active.is_everyone else _shrunk(job, active)
 
 
-def _shrunk(job: Job, participants: Participants) -> Job:
-    cluster, nodes = job.effective_cluster, len(participants.nodes)
+def _shrunk(job: Job, active: ActiveNodes) -> Job:
+    cluster, nodes = job.effective_cluster, len(active.nodes)
     return replace(
         job,
-        world=nodes * participants.ranks_per_node,
+        world=nodes * active.ranks_per_node,
         nodes=nodes,
-        cluster=cluster and replace(cluster, in_use=participants.nodes),
-        faults=tuple(_on_fewer_nodes(fault, participants) for fault in job.faults),
+        cluster=cluster and replace(cluster, in_use=active.nodes),
+        faults=tuple(_on_fewer_nodes(fault, active) for fault in job.faults),
     )
 
 
-def _on_fewer_nodes(fault: Fault, participants: Participants) -> Fault:
+def _on_fewer_nodes(fault: Fault, active: ActiveNodes) -> Fault:
     """A fault that names its attempt uses that attempt's numbers. Any other keeps to its nodes."""
-    moved = fault.renumbered(participants.numbers_of)
+    moved = fault.renumbered(active.numbers_of)
     if fault.attempt is not None:
         return replace(fault, part=moved.part)
     return moved if moved.ranks else moved.disarmed()

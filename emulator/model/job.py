@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from emulator.model.active_nodes import ActiveNodes
 from emulator.model.dates import Clocks, now
 from emulator.model.faults.fault import Fault
-from emulator.model.participants import Participants
 from emulator.model.source import Frame
 from emulator.model.units import MILLISECOND, SECOND
 
@@ -181,7 +181,7 @@ class Job:
     instrumentation: Instrumentation | None = None
     attempt: int = 0  # how many restarts came before
     start: int = 0  # of this attempt, in the run's time
-    participants: Participants | None = None  # after a restart; `world` and `nodes` count these
+    active_nodes: ActiveNodes | None = None  # after a restart; `world` and `nodes` count these
     resources: JobResources = field(default_factory=JobResources)
 
     @property
@@ -227,17 +227,17 @@ class Job:
 
     @property
     def is_restartable(self) -> bool:
-        return (self.participants.restarts_used if self.participants else 0) < self.max_restarts
+        return (self.active_nodes.restarts_used if self.active_nodes else 0) < self.max_restarts
 
     @property
     def next_join(self) -> int | None:
         """When the launcher ends this attempt, because a missing node is back."""
-        return self.participants.next_join if self.participants and self.tears_down else None
+        return self.active_nodes.next_join if self.active_nodes and self.tears_down else None
 
     def first_numbers(self, ranks: Iterable[int]) -> list[int]:
         """Returns the numbers that this attempt's ranks had in the first attempt."""
         present = (rank for rank in ranks if rank < self.world)
-        return list(map(self.participants.first_number, present) if self.participants else ranks)
+        return list(map(self.active_nodes.first_number, present) if self.active_nodes else ranks)
 
     @property
     def counts_calls(self) -> bool:
@@ -284,13 +284,13 @@ class Job:
 
     def seed_for(self, purpose: str, rank: int) -> int:
         """A restarted rank gets different random numbers, as a real one does."""
-        nodes = self.participants.max_nodes if self.participants else self.nodes
+        nodes = self.active_nodes.max_nodes if self.active_nodes else self.nodes
         return self._derived_seed(purpose, self.attempt * self.world // self.nodes * nodes + rank)
 
     def environment(self, rank: int) -> dict[str, str]:
         """Returns the variables that torchrun sets for a worker, and those of the scenario."""
         per_node = self.world // self.nodes
-        restarts = self.participants.restart_counts[rank // per_node] if self.participants else 0
+        restarts = self.active_nodes.restart_counts[rank // per_node] if self.active_nodes else 0
         variables = {
             "RANK": rank,
             "LOCAL_RANK": rank % per_node,

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, model_validator
 
 from emulator.backends.registry import BACKEND_NAMES
+from emulator.model.active_nodes import NodeRange
 from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
-from emulator.model.participants import NodeRange
 from emulator.scenario import limits, values
 from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.cluster import WrittenCluster

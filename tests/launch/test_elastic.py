@@ -10,7 +10,7 @@ import dryrank
 from dryrank.report.page import render_page
 from dryrank.report.reading import read_result
 from emulator.errors import InputError
-from emulator.model.participants import NodeRange
+from emulator.model.active_nodes import NodeRange
 from tests.running import run, scenario, verdict
 
 
@@ -43,7 +43,7 @@ def test_the_world_shrinks_once_the_rendezvous_has_given_up_on_a_node(isolation)
     result = run(train, 6, nodes="2:3", max_restarts=1, faults=[loss()], isolation=isolation)
     assert (result.passed, result.values, starts(result)) == (True, [4] * 4, [0, 51])
     assert variables(result.attempts[1]) == ["0 4 0 2 1", "1 4 0 2 1", "2 4 1 2 1", "3 4 1 2 1"]
-    assert result.notices == ["Attempt 1 had 4 ranks, without node 1."]
+    assert "shrunk: attempt 1 had 4 ranks, without node 1" in str(result)
 
 
 def test_the_world_grows_when_the_node_is_back_which_uses_up_no_restart():
@@ -194,10 +194,12 @@ def test_other_values_for_nodes_are_refused(nodes):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ("groups: {a: [0, 3]}", "the world cannot shrink"),
-        ("cluster: {nodes: 4}", "the job starts on 2, and `cluster` has 4"),
+        ("steps: [barrier], groups: {a: [0, 3]}", "needs rank 3, and the world may shrink to 2"),
+        ("steps: [barrier], mesh: {data: 4}", "needs rank 3"),
+        ("steps: [new_group: {as: a, members: [1, 2]}]", "needs rank 2"),
+        ("steps: [barrier], cluster: {nodes: 4}", "the job starts on 2, and `cluster` has 4"),
     ],
 )
 def test_scenarios_that_cannot_be_elastic_are_refused(keys, cause):
     with pytest.raises(InputError, match=cause):
-        scenario(f"{{world: 4, nodes: '1:2', steps: [barrier], {keys}}}")
+        scenario(f"{{world: 4, nodes: '1:2', {keys}}}")

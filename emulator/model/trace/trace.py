@@ -64,6 +64,7 @@ class Trace:
 
     # The attempt as a whole.
     attempt: int = 0  # how many restarts came before
+    missing_nodes: tuple[int, ...] = ()  # by their numbers in the first attempt
     is_restartable: bool = False
     start: int = 0
     start_time: int | None = None  # what the virtual wall clock read at time 0

@@ -27,7 +27,7 @@ class NodeRange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Participants:
+class ActiveNodes:
     """A node's *first* number is the one that it had in the first attempt. So is a rank's."""
 
     nodes: tuple[int, ...]  # their first numbers, ascending
@@ -38,7 +38,7 @@ class Participants:
     next_join: int | None = None  # when the first of the missing nodes is back
 
     @classmethod
-    def at_first(cls, world: int, nodes: int) -> Participants:
+    def at_first(cls, world: int, nodes: int) -> ActiveNodes:
         return cls(tuple(range(nodes)), nodes, world // nodes, (0,) * nodes)
 
     @property
