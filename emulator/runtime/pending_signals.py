@@ -31,6 +31,11 @@ class PendingSignals:
     def is_on_main_thread(self) -> bool:
         return get_ident() == self._main_thread
 
+    @property
+    def are_held(self) -> bool:
+        """Whether this is the main thread, and the end of a block will run the handlers."""
+        return self.is_on_main_thread and self._depth > 0
+
     def add(self, numbers: Iterable[int]) -> None:
         """A signal that comes again before it is handled is handled once."""
         self._numbers += [n for n in dict.fromkeys(numbers) if n not in self._numbers]

@@ -58,7 +58,7 @@ class RealRank(RecordingRank):
 
     def _signal_self(self, number: int) -> None:
         """A handler waits for the call that the fault hits, as if the rank were already in it."""
-        if callable(signal.getsignal(number)) and self.signals.is_on_main_thread:
+        if callable(signal.getsignal(number)) and self.signals.are_held:
             self.signals.add([number])
         else:
             os.kill(os.getpid(), number)
