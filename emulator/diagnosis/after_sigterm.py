@@ -25,13 +25,13 @@ def notices_after_sigterm(trace: Trace) -> list[str]:
 
 
 def _describe(end: RankEnd, took: int) -> str | None:
-    if end.error is not None:
-        is_raised = end.error.traceback and end.error.type != "SystemExit"
-        return ending(end.error).rstrip(".") + _at(end.error.frames) if is_raised else None
-    if took < TEARDOWN_GRACE:
+    if (error := end.error) is None:
         return None
-    frames = end.wait.site.frames if end.wait else ()
-    return f"did not end within {wording.duration(TEARDOWN_GRACE)}, and got SIGKILL{_at(frames)}"
+    if error.type == "SIGKILL" and took >= TEARDOWN_GRACE:
+        grace = wording.duration(TEARDOWN_GRACE)
+        return f"did not end within {grace}, and got SIGKILL{_at(error.frames)}"
+    is_raised = error.traceback and error.type != "SystemExit"
+    return ending(error).rstrip(".") + _at(error.frames) if is_raised else None
 
 
 def _at(frames: tuple[Frame, ...]) -> str:

@@ -149,12 +149,17 @@ class History:
 
     @functools.cached_property
     def killed_by_faults(self) -> set[int]:
-        """The ranks that a fault killed, or that ended with an exception which a fault raised."""
+        """The ranks that a fault killed, or made raise, or told to leave."""
         found = {rank for rank, end in self.unfinished.items() if end.fault is not None}
         for raised in self.injections(FaultKind.RAISE):
             error = self.trace.ends[raised.victims[0]].error
             if error and any(raised.fault.message in text for text in error.causes):
                 found.update(raised.victims)
+        preempted = {rank for each in self.injections(FaultKind.PREEMPT) for rank in each.victims}
+        for rank in preempted:
+            error = self.trace.ends[rank].error
+            if error and error.type in ("SystemExit", "Exit") and not self.failures.get(rank):
+                found.add(rank)
         return found
 
     @functools.cached_property

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from emulator.comm.world import RankTask, World
 from emulator.engine.signals import Signals
 from emulator.model.job import MONITOR_INTERVAL, TEARDOWN_GRACE, Job
+from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rewinding import TraceState
 from emulator.model.trace.waits import RankEnd, Status
 
@@ -59,10 +60,10 @@ class Teardown:
             self._signals.terminate(living, TEARDOWN_GRACE, self._kill)
 
     def _kill(self, ranks: Sequence[RankTask], number: int) -> None:
-        world = self._world
-        ends = [RankEnd(Status.KILLED, world.now, wait=rank.wait) for rank in ranks]
-        for rank, end in zip(ranks, ends, strict=True):
-            self._terminate(rank, end)
+        sites = [(rank.wait.site if rank.wait else rank.last_site) or CallSite() for rank in ranks]
+        for rank, site in zip(ranks, sites, strict=True):
+            error = ErrorInfo.of_signal(number, site.frames)
+            self._terminate(rank, RankEnd(Status.KILLED, self._world.now, error))
 
     def finish(self) -> None:
         """Call it once the ranks have ended."""

@@ -13,7 +13,7 @@ from time import monotonic_ns
 
 from emulator.comm.protocol import Exit, Inject
 from emulator.errors import MachineError
-from emulator.hosts.process.host import STACK_SIGNAL
+from emulator.hosts.process.host import STACK_SIGNAL, error_of_exit_code
 from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, Fault, FaultKind
 from emulator.model.job import MONITOR_INTERVAL, TEARDOWN_GRACE, Job
 from emulator.model.trace.injections import Injection
@@ -117,7 +117,8 @@ class AttemptMonitor:
             if log.has_failed:
                 self._on_rank_failure()
             if _is_torn_down(log) and log.end_after_sigterm is None:
-                log.end_after_sigterm = RankEnd(Status.KILLED, log.process_exit.time)
+                error = error_of_exit_code(message.code, ())
+                log.end_after_sigterm = RankEnd(Status.KILLED, log.process_exit.time, error)
         elif isinstance(message, protocol.PipeData):
             for clock, entry in log.decode(message):
                 time = self._job_time(clock + offset)

@@ -8,7 +8,7 @@ timeout: 10s
 max_restarts: 2
 script: preemptible.py
 faults:
-  - preempt: {rank: 1, after: all_reduce, nth: 4, grace: 20s}
+  - preempt: {rank: 1, after: all_reduce, nth: 3, grace: 20s}
 expect:
   outcome: ok
   ranks:

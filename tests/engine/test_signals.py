@@ -263,6 +263,17 @@ def test_a_preempted_rank_is_killed_where_it_is_after_the_grace_period():
     assert result.virtual_seconds == pytest.approx(60, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("leave", "outcome"), [(lambda: sys.exit(1), "ok"), (lambda: 1 / 0, "crash")]
+)
+def test_a_preempted_rank_may_exit_but_its_exception_is_its_own(leave, outcome):
+    def program(rank):
+        on_sigterm(leave)
+        time.sleep(2)
+
+    assert run(program, faults=preempt("rank: 1, at: 1s")).outcome == outcome
+
+
 def test_a_handler_that_sends_the_signal_again_dies_of_the_fault(isolation):
     def again():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from dryrank.report.reading import read_result
 from emulator.errors import InputError
 from emulator.model.active_nodes import NodeRange
 from tests.running import run, scenario, verdict
+
+READY = Path(__file__).parents[2] / "scenarios" / "restarts"
 
 
 def loss(node=1, more=""):
@@ -203,3 +206,21 @@ def test_other_values_for_nodes_are_refused(nodes):
 def test_scenarios_that_cannot_be_elastic_are_refused(keys, cause):
     with pytest.raises(InputError, match=cause):
         scenario(f"{{world: 4, nodes: '1:2', {keys}}}")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm")
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("checkpoint_on_preemption", "preempt"), ("resumes_on_fewer_ranks", "node_loss")],
+)
+def test_the_ready_scenarios_survive_their_sweeps(name, fault):
+    assert dryrank.explore(READY / f"{name}.yaml", faults=[fault], sweep=True).passed
+
+
+@pytest.mark.usefixtures("warm")
+def test_the_ready_job_repeats_steps_if_its_preempted_rank_tells_nobody():
+    fault = "preempt: {rank: 1, after: all_reduce, nth: 2}"
+    options = {"args": ["--tell-nobody"], "max_restarts": 1, "timeout": 10, "faults": [fault]}
+    result = run(READY / "preemptible.py", **options)
+    assert result.ranks[0].stdout.count("step 0") == 2

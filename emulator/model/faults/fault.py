@@ -216,8 +216,12 @@ class Fault:
 
     def renumbered(self, numbers_of: Callable[[Sequence[int]], tuple[int, ...]]) -> Fault:
         """Returns the fault on the same machines, whose ranks now have other numbers or none."""
+        group = self.trigger.group
         return replace(
             self,
+            trigger=replace(
+                self.trigger, group=numbers_of(group) if type(group) is tuple else group
+            ),
             ranks=numbers_of(self.ranks),
             side=numbers_of(self.side),
             peers=self.peers and numbers_of(self.peers),
