@@ -218,6 +218,7 @@ def test_the_ready_scenarios_survive_their_sweeps(name, fault):
     assert dryrank.explore(READY / f"{name}.yaml", faults=[fault], sweep=True).passed
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm")
 def test_the_ready_job_repeats_steps_if_its_preempted_rank_tells_nobody():
     fault = "preempt: {rank: 1, after: all_reduce, nth: 2}"
