@@ -60,8 +60,9 @@ class Teardown:
             self._signals.terminate(living, TEARDOWN_GRACE, self._kill)
 
     def _kill(self, ranks: Sequence[RankTask], number: int) -> None:
-        sites = [(rank.wait.site if rank.wait else rank.last_site) or CallSite() for rank in ranks]
-        for rank, site in zip(ranks, sites, strict=True):
+        waits = [rank.wait_of_rank() for rank in ranks]
+        for rank, wait in zip(ranks, waits, strict=True):
+            site = wait.site if wait else rank.last_site or CallSite()
             error = ErrorInfo.of_signal(number, site.frames)
             self._terminate(rank, RankEnd(Status.KILLED, self._world.now, error))
 

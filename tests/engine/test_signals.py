@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -172,6 +173,7 @@ def wait_for_a_key(rank):
     ("call", "handled_after"),
     [
         (lambda rank: time.sleep(5), 1),
+        (lambda rank: threading.Event().wait(5), 1),
         (lambda rank: dist.all_reduce(torch.ones(1)), 5),
         (lambda rank: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait(), 5),
         (lambda rank: (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank), 5),
@@ -214,6 +216,37 @@ def test_a_handler_may_use_the_result_of_the_wait_that_held_it_up(backend):
 
     found = values(program, backend=backend, faults=preempt("rank: 0, at: 1s"))[0]
     assert found == [(2, "cuda" if backend == "nccl" else "cpu")]
+
+
+@pytest.mark.parametrize("trigger", ["at: 1s", "before: barrier", "during: barrier"])
+def test_a_handler_runs_on_the_main_thread_while_another_is_in_a_collective(trigger, isolation):
+    def program(rank):
+        handled, on_main, main = threading.Event(), [], threading.get_ident()
+        on_sigterm(lambda: (on_main.append(threading.get_ident() == main), handled.set()))
+        time.sleep(5 * rank)
+        began, thread = time.monotonic(), threading.Thread(target=dist.barrier)
+        thread.start()
+        if rank == 0:
+            handled.wait()
+        waited = time.monotonic() - began
+        thread.join()
+        return on_main, waited < 2
+
+    faults = preempt(f"rank: 0, {trigger}")
+    assert values(program, faults=faults, isolation=isolation)[0] == ([True], True)
+
+
+def test_a_handler_may_wait_for_a_thread_that_saves_a_checkpoint(isolation):
+    def program(rank):
+        thread = threading.Thread(target=lambda: (time.sleep(10), print("saved")))
+        on_sigterm(lambda: sys.exit(thread.join()))
+        if rank == 0:
+            thread.start()
+        time.sleep(60 / (1 - rank))
+
+    result = run(program, teardown=True, isolation=isolation)
+    assert (result.culprits, result.ranks[0].stdout) == ([1], "saved\n")
+    assert result.virtual_seconds == pytest.approx(10, abs=0.01)
 
 
 def test_a_slow_rank_handles_its_signal_while_it_is_held_up():
