@@ -130,6 +130,7 @@ class Releaser(enum.Enum):
 
     OTHER_RANK = enum.auto()  # or another of the rank's threads: in any case, a task
     OWN_HELPER = enum.auto()  # a process that the rank started
+    DATA_LOADER = enum.auto()  # its workers, which depend on no task
     UNKNOWN = enum.auto()
 
 
@@ -145,6 +146,7 @@ class Unblocked(NamedTuple):
     """The rank is no longer blocked outside the engine, and goes on once it has the turn."""
 
     site: CallSite
+    has_expired: bool = False  # the wait's timeout has, so the thread is probably polling
 
 
 class ThreadStarted(NamedTuple):

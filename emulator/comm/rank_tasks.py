@@ -67,6 +67,12 @@ class RankTask(Task):
     def is_in_torch_distributed(self) -> bool:
         return self.wait is not None and not isinstance(self.wait.subject, NoProgress)
 
+    @property
+    def is_in_a_cycle(self) -> bool:
+        """Whether the main thread waits, with no timeout, for threads that wait for each other."""
+        chain = self.chain_of_waits()
+        return chain[-1] in chain[:-1] and not any(task.sleep for task in chain)
+
     def renumber(self, index: int) -> None:
         for task in self.tasks:
             task.index = index

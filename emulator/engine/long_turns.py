@@ -27,6 +27,11 @@ def communicates(messages: list[Message]) -> bool:
     return not COMMUNICATION.isdisjoint(map(type, messages))
 
 
+def has_work(request: object) -> bool:
+    """Whether a thread that is back from outside the engine has something to do."""
+    return request is not None and not (type(request) is protocol.Unblocked and request.has_expired)
+
+
 @dataclass(eq=False)
 class LongTurn:
     task: RankTask
@@ -47,7 +52,8 @@ class LongTurn:
         return self.releaser is Releaser.OTHER_RANK and not has_timeout
 
     def receive(self, seconds: float) -> None:
-        self.add(threads.receive(self.task, seconds), checks_activity=seconds > 0)
+        if not self.is_over:
+            self.add(threads.receive(self.task, seconds), checks_activity=seconds > 0)
 
     def add(self, messages: list[Message], checks_activity: bool = True) -> None:
         for message in messages:

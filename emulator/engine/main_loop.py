@@ -18,7 +18,7 @@ from emulator.kernel.hand_over import HandOver
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
 from emulator.model.source import CallSite
-from emulator.model.trace.waits import NoProgress, RankEnd, RankLocations, Status
+from emulator.model.trace.waits import PARENT, NoProgress, RankEnd, RankLocations, Status
 
 
 class MainLoop(abc.ABC):
@@ -149,10 +149,21 @@ class MainLoop(abc.ABC):
         elif next_time == math.inf:
             if not self._outside.retry_before_deadlock():
                 self._stop_in_deadlock()
+        elif self._world.has_threads and self._are_all_in_cycles():
+            self._stop_in_deadlock()
         else:
             if self._externals.sleepers:
                 self._externals.pace(int(next_time))
             self._world.advance(int(next_time))
+
+    def _are_all_in_cycles(self) -> bool:
+        """Whether each rank's threads hold each other's locks, while only daemons keep running."""
+        living = [rank for rank in self._world.ranks if rank.alive]
+        return (
+            self._turns.have_only_daemons_run()
+            and bool(living)
+            and all(rank.is_in_a_cycle for rank in living)
+        )
 
     def _wait_in_real_time(self, next_time: float) -> bool:
         """Returns whether something has happened meanwhile, so that virtual time must not pass."""
@@ -177,7 +188,10 @@ class MainLoop(abc.ABC):
         world = self._world
         current = self._turns.waits_in_mid_turn()
         waits = (current.get(task) or task.wait for task in self._outside.overdue)
-        world.trace.overdue = list(filter(None, waits))
+        world.trace.overdue = [
+            wait if wait.rank == PARENT else world.ranks[wait.rank].with_other_threads(wait)
+            for wait in filter(None, waits)
+        ]
         # A rank that waits for a peer may be part of a deadlock all the same.
         blocked = (
             rank for rank in world.ranks if rank.chain_of_waits()[-1].is_in_torch_distributed

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from emulator.comm.protocol import Elapsed, Message, Releaser, Wake
+from emulator.comm.protocol import Elapsed, Message, Releaser, Sleep, Wake
 from emulator.comm.world import RankTask, World
 from emulator.engine import threads
-from emulator.engine.long_turns import CHECK_INTERVAL, LongTurn, communicates
+from emulator.engine.long_turns import CHECK_INTERVAL, LongTurn, communicates, has_work
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
@@ -51,6 +51,8 @@ class TasksOutside:
         self._serve_note = serve_note
         self._given: defaultdict[RankTask, float] = defaultdict(float)  # real seconds
         self._given_up_on: dict[RankTask, str] = {}  # with the assumption that this was
+        self._served_ranks: set[RankTask] = set()  # that a thread which is no task has woken
+        self._waited_at, self._waited = -1, 0.0  # a virtual time, and the real seconds spent at it
         self._retried_at = -1
 
     def set_aside(self, turn: LongTurn) -> Steps[list[Message]]:
@@ -93,6 +95,15 @@ class TasksOutside:
         waits = self._world.thread_waits.items()
         return [task for task, releaser in waits if releaser is not Releaser.OTHER_RANK]
 
+    def has_work_beside(self, running: RankTask) -> bool:
+        """Whether another rank's thread is back. The running rank's come by its own connection."""
+        for task, turn in self.aside.items():
+            if task.background is not None and task.main is not running.main:
+                turn.receive(0)
+                if turn.is_over and has_work(turn.messages[-1]):
+                    return True
+        return False
+
     def may_need_real_time(self) -> bool:
         tasks = [*self.aside, *self._listeners()]
         return any(self._given[it] < self._allowance(it) or self._is_awaited(it) for it in tasks)
@@ -105,6 +116,8 @@ class TasksOutside:
         tasks = [*self.aside, *self._listeners()]
         if not tasks:
             return False
+        if self._waited_at != world.now:
+            self._waited_at, self._waited = world.now, 0
         is_last_chance = world.next_deadline() <= next_time
         patience = {task: self._patience(task, next_time, is_last_chance) for task in tasks}
         began = monotonic()
@@ -122,17 +135,24 @@ class TasksOutside:
                     return False
                 self._silence.check()
         finally:
+            self._waited += monotonic() - began
             for task in tasks:
                 self._given[task] += min(monotonic() - began, patience[task])
                 self._note_whether_given_up(task)
 
     def _receive(self, tasks: list[RankTask], seconds: float) -> bool:
-        """Serves what they have sent. Returns whether there was anything."""
+        """Serves what they have sent. Returns whether there was anything.
+
+        Without real time to give, a thread that only polls is left waiting, or it would always be
+        back before the clock could move.
+        """
         for task in tasks:
             if (turn := self.aside.get(task)) is None:
                 notes = threads.receive(task, seconds / len(tasks))
             else:
                 turn.receive(seconds / len(tasks))
+                if turn.is_over and not (seconds or has_work(turn.messages[-1])):
+                    continue
                 if turn.is_over:
                     del self.aside[task]
                     self._world.wake(task)
@@ -143,6 +163,8 @@ class TasksOutside:
                 self._note_messages(task, notes)
                 if Wake in map(type, notes):
                     self._note_side_by_side(task)
+                    if turn is None:
+                        self._served_ranks.add(task.main)
                 for note in notes:
                     self._serve_note(task, note)
                 return True
@@ -153,30 +175,29 @@ class TasksOutside:
         world, turn = self._world, self.aside.get(task)
         gap = (next_time - world.now) / SECOND
         if not self._is_awaited(task):
-            return min(gap, max(self._allowance(task) - self._given[task], 0))
-        if is_last_chance:
-            return gap if turn and turn.releaser is Releaser.OTHER_RANK else math.inf
-        # The sleeps of other threads, such as a progress bar's, must not use up the timeouts.
-        is_a_ranks_sleep = not world.has_threads or any(
-            rank.sleep and rank.sleep.until == next_time and not rank.sleep.awaited
-            for rank in world.ranks
-        )
-        is_a_timeout = any(other.sleep and other.sleep.until == next_time for other in task.tasks)
-        is_capped = is_a_ranks_sleep and not (is_a_timeout and task.main.wait and task.main.wait.on)
-        return min(gap, _LONGEST_WAIT_FOR_A_SLEEP) if is_capped else gap
+            return max(min(gap - self._waited, self._allowance(task) - self._given[task]), 0)
+        if is_last_chance and not (turn and turn.releaser is Releaser.OTHER_RANK):
+            return math.inf
+        if not is_last_chance and self._is_only_a_ranks_sleep(task, next_time):
+            gap = min(gap, _LONGEST_WAIT_FOR_A_SLEEP)
+        return max(gap - self._waited, 0)
+
+    def _is_only_a_ranks_sleep(self, task: RankTask, next_time: float) -> bool:
+        """Other threads' sleeps take their full time, or a progress bar would use up timeouts."""
+        if not self._world.has_threads:
+            return True
+        sleeps = (rank.sleep for rank in self._world.ranks if rank.sleep and not rank.sleep.awaited)
+        own_timeouts = (it.sleep for it in task.tasks if it.sleep and it.sleep.awaited)
+        return _ends_at(sleeps, next_time) and not _ends_at(own_timeouts, next_time)
 
     def _is_awaited(self, task: RankTask) -> bool:
         """Whether the task is a main thread, or one that a rank may well be waiting for."""
-        main, thread = task.main, task.background
-        if task in self.aside:
-            if thread is None or thread.has_communicated:
-                return True
-            if main.sleep and main.sleep.repeats and not (main.sleep.awaited or task.is_daemon):
-                return True
-        elif self._world.thread_waits[task] is not Releaser.OWN_HELPER:
-            return False
-        last = main.chain_of_waits()[-1]
-        return last is task or bool(last.wait and last.wait.on and last.wait.on.holder is None)
+        if task not in self.aside:
+            has_a_pool = self._world.thread_waits.get(task) is Releaser.OWN_HELPER
+            return (has_a_pool or task.main in self._served_ranks) and _may_hold_up_its_rank(task)
+        if task.background is None or task.background.has_communicated:
+            return True
+        return _may_hold_up_its_rank(task) or (_polls(task.main) and not task.is_daemon)
 
     def _allowance(self, task: RankTask) -> float:
         """A rank that waits in torch.distributed is not waiting for the thread, which gets less."""
@@ -222,3 +243,17 @@ class TasksOutside:
     def assumptions(self) -> list[str]:
         """Returns the assumptions on which an outcome other than `ok` may rest."""
         return list(dict.fromkeys(self._given_up_on.values()))[:_MOST_ASSUMPTIONS]
+
+
+def _ends_at(sleeps: Iterable[Sleep], time: float) -> bool:
+    return any(sleep.until == time for sleep in sleeps)
+
+
+def _polls(task: RankTask) -> bool:
+    return task.sleep is not None and task.sleep.repeats > 0 and task.sleep.awaited is None
+
+
+def _may_hold_up_its_rank(task: RankTask) -> bool:
+    """Whether the main thread waits for this one, or for something that any thread may release."""
+    last = task.chain_of_waits()[-1]
+    return last is task or bool(last.wait and last.wait.on and last.wait.on.holder is None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import typing
 
 from emulator.comm.protocol import Message, Releaser, Reply, Request, ThreadStarted, Unblocked
@@ -13,15 +14,18 @@ from emulator.engine.long_turns import (
     IDLE_BEFORE_ASIDE,
     LongTurn,
     communicates,
+    has_work,
 )
 from emulator.engine.outside import TasksOutside
 from emulator.engine.progress import SilenceMonitor
 from emulator.kernel.real_time import monotonic
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.waits import RankWait
+from emulator.model.units import to_seconds
 
 _LONGEST_TURN = 60.0  # real seconds
 _NEVER = 1 << 62
+_MAY_NEED_A_THREAD = Releaser.OWN_HELPER, Releaser.UNKNOWN
 _ENDS_A_TURN = frozenset(typing.get_args(Request)) - {Unblocked}
 
 
@@ -103,6 +107,9 @@ class Turns:
             turns.append(self._long_turns.get(task) or LongTurn(task))
         return {turn.task: turn.as_wait(self._world) for turn in turns}
 
+    def have_only_daemons_run(self) -> bool:
+        return monotonic() - self._only_daemons_since > IDLE_BEFORE_ASIDE
+
     def is_past_wall_limit(self, task: RankTask) -> bool:
         """Daemon threads may communicate for ever, while all the other threads are stuck."""
         if task.is_daemon and monotonic() - self._only_daemons_since > self._wall_limit:
@@ -117,9 +124,13 @@ class Turns:
             is_unblocked = turn.is_over and isinstance(turn.messages[-1], Unblocked)
             if is_unblocked and not self._is_too_long(turn):
                 # The task was never set aside, so the run goes on as if it had not blocked at all.
-                turn.messages.pop()
+                is_polling = (
+                    not has_work(turn.messages.pop()) and turn.releaser in _MAY_NEED_A_THREAD
+                )
                 turn.is_over, turn.blocked = False, None
                 task.host.resume(Reply(self._world.now, self._world.now, thread=task.thread))
+                if is_polling and task.process is not None:
+                    break  # or it would keep its rank's other threads from running
             elif turn.is_over or self._should_set_aside(turn):
                 break
             turn.receive(CHECK_INTERVAL)
@@ -130,13 +141,37 @@ class Turns:
         return messages, turn.is_over
 
     def _should_set_aside(self, turn: LongTurn) -> bool:
-        if _runs_in_real_time_anyway(turn):
+        if _serves_the_outside(turn.task):
             return monotonic() - turn.began > CHECK_INTERVAL
-        if turn.releaser is Releaser.OTHER_RANK and turn.idle_for() > CHECK_INTERVAL:
-            return True
-        if turn.releaser is Releaser.UNKNOWN and turn.idle_for() > IDLE_BEFORE_ASIDE:
+        if turn.idle_for() > self._longest_idle_time(turn):
             return True
         return self._is_too_long(turn) or (self._is_in_the_way(turn) and turn.may_be_spinning())
+
+    def _longest_idle_time(self, turn: LongTurn) -> float:
+        """Returns the real seconds for which a blocked task keeps its turn."""
+        task = turn.task
+        if turn.releaser is Releaser.DATA_LOADER:
+            return math.inf
+        if turn.releaser is Releaser.OTHER_RANK or self._is_another_thread_back(turn):
+            return CHECK_INTERVAL
+        if turn.releaser is Releaser.UNKNOWN or task.background is not None:
+            return IDLE_BEFORE_ASIDE
+        # It waits for a child, which may in turn wait for one of the rank's threads.
+        others = (self._seconds_until_due(other) for other in task.tasks if other is not task)
+        return max(min(others, default=math.inf), IDLE_BEFORE_ASIDE)
+
+    def _seconds_until_due(self, task: RankTask) -> float:
+        if task.sleep is not None:
+            return to_seconds(task.sleep.until - self._world.now)
+        return 0 if task.wait is None or task.is_in_torch_distributed else math.inf
+
+    def _is_another_thread_back(self, turn: LongTurn) -> bool:
+        """Whether a thread that ran in real time needs a turn, perhaps to answer this one."""
+        return (
+            any(has_work(other.early_request) for other in turn.task.tasks)
+            or ThreadStarted in map(type, turn.messages)
+            or self._outside.has_work_beside(turn.task)
+        )
 
     def _is_too_long(self, turn: LongTurn) -> bool:
         longest = min(_LONGEST_TURN, self._wall_limit / 2)
@@ -160,12 +195,6 @@ def _only_polls(rank: RankTask) -> bool:
     return all(task.is_polling for task in (rank.process.ready if rank.process else (rank,)))
 
 
-def _runs_in_real_time_anyway(turn: LongTurn) -> bool:
-    """Whether the thread serves the outside world, or is idle while one that does needs a turn."""
-    task = turn.task
-    if task.background and task.background.was_outside and not task.background.has_communicated:
-        return True
-    is_awaited = any(other.early_request for other in task.tasks) or any(
-        isinstance(message, ThreadStarted) for message in turn.messages
-    )
-    return is_awaited and turn.idle_for() > CHECK_INTERVAL
+def _serves_the_outside(task: RankTask) -> bool:
+    thread = task.background
+    return thread is not None and thread.was_outside and not thread.has_communicated

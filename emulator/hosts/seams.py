@@ -29,7 +29,7 @@ from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.seeding import random_state
-from emulator.runtime.threads import event_loops, life_cycle, locks
+from emulator.runtime.threads import event_loops, life_cycle, locks, relays
 
 _ALIASES = Aliases(
     pair
@@ -49,6 +49,7 @@ _SEAMS = (
     groups,
     life_cycle,
     locks,
+    relays,
     event_loops,
     processes,
     import_hooks,

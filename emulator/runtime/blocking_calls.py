@@ -21,7 +21,7 @@ from emulator.comm.protocol import BlockedOutside, Releaser, Unblocked, Yield
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site, is_on_stack
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers
-from emulator.runtime.clock import ThreadClock
+from emulator.runtime.clock import RankClock, ThreadClock
 from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.process_waits import rank_awaiting_peers
@@ -59,31 +59,36 @@ def block_outside(
     """
     if (thread := rank.thread).is_outside or timeout == 0:
         return block()
-    site, is_loading = capture_site(), is_on_stack(DATA_LOADER)
-    if is_loading:
-        releaser = _OWN_HELPER
-    elif rank.threads:  # one of which may be what it waits for
-        rank.ask(Yield(site, goes_first=False))
-        releaser = releaser if releaser is Releaser.OTHER_RANK else Releaser.UNKNOWN
+    site, clock = capture_site(), rank.part(RankClock)
+    if is_on_stack(DATA_LOADER):
+        releaser = Releaser.DATA_LOADER
     elif releaser is None:
-        releaser = Releaser.UNKNOWN if rank.part(Helpers).any_alive() else Releaser.OTHER_RANK
+        has_company = rank.threads or rank.part(Helpers).any_alive()
+        releaser = Releaser.UNKNOWN if has_company else Releaser.OTHER_RANK
+    if rank.threads and releaser is not Releaser.DATA_LOADER and not thread.polls_outside:
+        rank.ask(Yield(site, goes_first=False))  # it may be about to wait for one of them
     rank.line.tell(BlockedOutside(site, releaser, timeout is not None))
-    since, began, is_for_helpers = rank.now, monotonic(), releaser is not Releaser.OTHER_RANK
+    since, skew, began = rank.now, clock.skew, monotonic()
+    is_for_helpers = releaser is not Releaser.OTHER_RANK
     try:
         with in_real_time(), rank.processor_time.waiting_for_helpers(is_for_helpers):
             return block()
     finally:
         has_expired = timeout is not None and 0 < timeout <= waited + monotonic() - began
+        thread.polls_outside = has_expired
         if rank.thread is thread:
             rank.flush()
-        rank.take_turn(thread, Unblocked(site))
+        rank.take_turn(thread, Unblocked(site, has_expired))
         thread.part(Ordering).may_have_polled()
         if has_expired and timeout is not None:
-            # The wait counts as a sleep, but for this thread alone if a helper could have ended it.
-            if is_for_helpers:
-                thread.part(ThreadClock).skip(from_seconds(timeout), is_seen=not is_loading)
+            # The wait counts as a sleep, but for this rank alone if a helper could have ended it.
+            until = since + from_seconds(timeout)
+            if releaser is Releaser.DATA_LOADER:
+                thread.part(ThreadClock).unseen_skew += until - since
+            elif is_for_helpers:
+                clock.skew = max(clock.skew, skew + until - rank.now)
             else:
-                rank.now = max(rank.now, since + from_seconds(timeout))
+                rank.now = max(rank.now, until)
 
 
 def _reporting_block(

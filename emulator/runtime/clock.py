@@ -12,12 +12,11 @@ from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
-from emulator.comm.host import RankEnded
 from emulator.model.source import Frame, Origin, origin
 from emulator.model.trace.rank_events import ClockRead
 from emulator.model.units import MICROSECOND, SECOND, from_seconds
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.current_rank import current, driving, release_this_thread
+from emulator.runtime.current_rank import current, driving
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.polling import BusyLoop
@@ -49,18 +48,11 @@ class ThreadClock:
     """The part of a rank's clock that each of its threads has to itself."""
 
     def __init__(self, rank: Rank) -> None:
-        # The timeouts of its waits in real time that have expired.
-        self.skipped = self.skipped_unseen = 0
+        # Time that has passed only for `queue` and the like, in a DataLoader's waits.
+        self.unseen_skew = 0
         # torch and the standard library are counted apart from the program: how often they read the
         # clock depends on their caches, which must not change what the program reads.
         self.loops = {True: BusyLoop(rank), False: BusyLoop(rank, _FREE_TORCH_READINGS)}
-
-    def skip(self, duration: int, is_seen: bool) -> None:
-        """What is not seen passes only for `queue` and the like, which time their waits."""
-        if is_seen:
-            self.skipped += duration
-        else:
-            self.skipped_unseen += duration
 
 
 class RankClock:
@@ -79,10 +71,10 @@ class RankClock:
             return self._read_on_helper_thread()
         own = rank.thread.part(ThreadClock)
         if _package_of(caller) in _OF_THREAD_WAITS:
-            return rank.now + self.skew + own.skipped + own.skipped_unseen
+            return rank.now + self.skew + own.unseen_skew
         if (source := origin(caller.f_code.co_filename)) is not Origin.DRYRANK:
             self._tick(own, source is Origin.USER or source is Origin.LIBRARY)
-        time = rank.now + self.skew + own.skipped
+        time = rank.now + self.skew
         return rank.part(ClockRecorder).read_clock(time) if rank.job.instrumentation else time
 
     def _tick(self, own: ThreadClock, is_from_program: bool) -> None:
@@ -177,14 +169,10 @@ def _sleep(real: Callable[[float], None], seconds: float) -> None:
         return
     externals = rank.thread.part(ExternalWaits)
     duration = max(from_seconds(float(seconds)), MICROSECOND)
-    try:
-        externals.sleep(duration)
-    except RankEnded:
-        if not (rank.threads_outlive_run and this_thread.name):
-            raise
-        release_this_thread()
-        return
-    if duration < _SHORT_SLEEP:  # such a sleep only yields, so the loop around it is busy
+    externals.sleep(duration)
+    if (
+        duration < _SHORT_SLEEP and driving()
+    ):  # such a sleep only yields, so the loop around it is busy
         externals.charge_failed_poll()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 
 from emulator.comm.protocol import Unblocked, Yield
@@ -33,6 +32,7 @@ def driving() -> Rank | None:
     rank: Rank = thread.rank
     if rank.thread is not thread:  # another has run while this one was blocked outside the engine
         rank.take_turn(thread, Unblocked(capture_site()))
+        return rank if this_thread.task else None
     return rank
 
 
@@ -59,14 +59,6 @@ def disown_this_thread() -> None:
     this_thread.rank = this_thread.task = None
 
 
-def release_this_thread() -> None:
-    """Lets a rank's thread outlive the run, in real time."""
-    disown_this_thread()
-    this_thread.name, thread = None, threading.current_thread()
-    for name in ("dryrank_owner", "dryrank_task"):
-        vars(thread).pop(name, None)
-
-
 def summon() -> Rank | None:
     """Like `current`, but begins a run if this process stands ready to be the parent of one."""
     return current() or (summoner() if summoner else None)
@@ -79,7 +71,7 @@ def is_ready_to_emulate() -> bool:
 def own_rank(what: str) -> Rank:
     """Returns the rank that may do `what` on this thread, and refuses it outside any rank."""
     if rank := driving():
-        if rank.thread.has_woken is not None:  # which of the two goes first is up to the schedule
+        if rank.thread.woken_key is not None:  # which of the two goes first is up to the schedule
             rank.ask(Yield(capture_site(), goes_first=True))
         return rank
     owner = current()

@@ -15,7 +15,7 @@ from emulator.client.blocking import Blocking, as_generator
 from emulator.client.client import Awaitable, Client
 from emulator.client.pending_ops import finish_collectives
 from emulator.comm import protocol
-from emulator.comm.host import EngineConnection
+from emulator.comm.host import EngineConnection, RankEnded
 from emulator.comm.protocol import AwaitThread, External, Note, Releaser, Reply, Request
 from emulator.engine.inbox import inbox_of
 from emulator.errors import UnsupportedError
@@ -23,7 +23,7 @@ from emulator.model.job import Job
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.rank_base import RankBase, this_thread
+from emulator.runtime.rank_base import RankBase, release_this_thread, this_thread
 from emulator.runtime.rank_thread import RankThread
 from emulator.startup.sitecustomize import report
 
@@ -32,6 +32,7 @@ T = TypeVar("T")
 # The engine must hear of a rank that sleeps in a loop, to notice one that never stops.
 _SLEEPS_PER_REPORT = 100
 _TIME_TO_END = 5.0  # real seconds
+_LOCAL_WAITS = protocol.Sleep | protocol.Yield | protocol.Unblocked | AwaitThread | None
 _join: Any = threading.Thread.join
 
 
@@ -133,16 +134,25 @@ class Rank(Client, RankBase):
         with self.processor_time.paused():
             self.flush()
             self.turns += 1
-            reply: Reply = thread.ask(self.line, request)
-        self._begin_turn(thread, reply)
-        return reply
+            return self._exchange(thread, request)
 
     def take_turn(self, thread: RankThread, request: Request | None) -> None:
         """For a thread that is new, or that was blocked outside while another one ran."""
         with thread.processor_time.paused():
-            reply = thread.ask(self.line, request)
-        self._begin_turn(thread, reply)
+            reply = self._exchange(thread, request)
         self.run(self.receive(reply))
+
+    def _exchange(self, thread: RankThread, request: Request | None) -> Reply:
+        try:
+            reply = thread.ask(self.line, request)
+        except RankEnded:
+            outlives_run = self.threads_outlive_run and thread is not self.main
+            if not (outlives_run and isinstance(request, _LOCAL_WAITS)):
+                raise
+            release_this_thread()
+            return Reply(getattr(request, "until", self.now), 0)
+        self._begin_turn(thread, reply)
+        return reply
 
     def _begin_turn(self, thread: RankThread, reply: Reply) -> None:
         if thread is not self.thread:

@@ -110,6 +110,13 @@ def any_driving_rank() -> RankBase | None:
     return rank if rank is not None and not rank.is_in_a_fork else None
 
 
+def release_this_thread() -> None:
+    """Lets a rank's thread outlive the run, in real time."""
+    this_thread.rank = this_thread.task = this_thread.name = None
+    for name in ("dryrank_owner", "dryrank_task"):
+        vars(threading.current_thread()).pop(name, None)
+
+
 def _after_fork() -> None:
     this_thread.task = None
     if rank := any_rank():

@@ -20,10 +20,12 @@ class RankThread:
         self.processor_time = ProcessorTime()
         self.is_parked = False  # only a signal handler or a finalizer can run on it meanwhile
         self.is_outside = False  # it has told the engine that it blocks in real time
+        self.polls_outside = False  # its last such wait has timed out
+        self.was_woken = False  # its last wait for another thread has not
         self.is_waiting = False  # for another thread
         self.is_idle = False  # it is a pool's worker, and has no work
         self.has_ended = False
-        self.has_woken: object = None  # in this turn, the threads that waited for this key
+        self.woken_key: object = None  # of the threads that it has woken in this turn
 
         # It counts its own sleeps, to tell whether it only polls.
         self.sleeps = self.unreported_sleeps = self.activity_at_sleep = 0
@@ -35,7 +37,7 @@ class RankThread:
 
     def ask(self, line: EngineConnection, request: Request | None) -> Reply:
         """Ends the thread's turn, and returns when it has the next. A new thread has no request."""
-        self.is_parked, self.has_woken = True, None
+        self.is_parked, self.woken_key = True, None
         try:
             if request is None:
                 return line.await_turn(self.number)

@@ -34,6 +34,7 @@ class _Use(NamedTuple):
 class _GroupUses:
     def __init__(self, rank: Rank) -> None:
         self.count = 0
+        self.all: VectorClock = {}
         self.latest: dict[int, _Use] = {}  # by the group's id
         self.doubtful_switches: Counter[int] = Counter()  # likewise
         self.reported: set[Hazard] = set()
@@ -52,6 +53,10 @@ class Ordering:
         if clock is not self.clock:
             self.clock = _merged(self.clock, clock)
 
+    def comes_after_all(self) -> None:
+        """For a thread that has seen another's progress, without a lock that would say whose."""
+        self.comes_after(self._uses.all)
+
     def release(self, primitive: object) -> None:
         if self.clock and (known := self._uses.released.get(primitive, {})) is not self.clock:
             self._uses.released[primitive] = _merged(self.clock, known)
@@ -67,6 +72,7 @@ class Ordering:
         uses, thread = self._uses, self._rank.thread
         uses.count += 1
         self.clock = {**self.clock, thread.number: uses.count}
+        uses.all = {**uses.all, thread.number: uses.count}
         last = uses.latest.get(group.id)
         uses.latest[group.id] = _Use(thread.number, uses.count, kind, site)
         if last is not None and self.clock.get(last.thread, 0) < last.number:

@@ -23,11 +23,11 @@ def wake(key: Hashable, only_one: bool = False) -> None:
     for thread in blocked[:1] if only_one else blocked[:]:
         with contextlib.suppress(ValueError):
             blocked.remove(thread)
-        rank = thread.rank
+        rank, thread.is_idle = thread.rank, False
         if waker is None or waker.is_parked or waker.rank.thread is not waker:
             rank.line.tell(Wake(thread.number))
         else:
-            waker.has_woken = key
+            waker.woken_key = key
             waker.rank.tell(Wake(thread.number, None if rank is waker.rank else rank.index))
 
 

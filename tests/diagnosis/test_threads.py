@@ -1,5 +1,6 @@
 """The diagnosis names threads, and follows their waits through locks, queues and joins."""
 
+import asyncio
 import queue
 import threading
 import time
@@ -127,13 +128,14 @@ def test_a_fault_hits_a_call_on_a_thread():
     assert "on the thread 'saver_0'" in text(result)
 
 
-def test_two_threads_on_one_group_with_nothing_to_order_them_get_a_warning():
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_two_threads_on_one_group_with_nothing_to_order_them_get_a_warning(isolation):
     def program(rank):
         thread = started(reduce)
         reduce()
         thread.join()
 
-    result = run(program)
+    result = run(program, isolation=isolation)
     assert (result.outcome, codes(result)) == ("ok", ["unordered-threads"])
 
 
@@ -169,6 +171,20 @@ def by_a_future(work):
         pool.submit(work).result()
 
 
+def by_polling(work):
+    thread = started(work)
+    while thread.is_alive():
+        time.sleep(0.1)
+
+
+def by_an_event_loop(work):
+    async def main():
+        await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    pool = ThreadPoolExecutor()
+    asyncio.run(main())
+
+
 def by_a_flag(work):
     done = []
     started(lambda: done.append(work()))
@@ -183,6 +199,8 @@ def by_a_flag(work):
         (by_an_event, 5),
         (by_a_queue, 5),
         (by_a_future, 5),
+        (by_polling, 5),
+        (by_an_event_loop, 5),
         (by_a_flag, 1),
     ],
 )

@@ -66,7 +66,7 @@ class PipeConnection:
         self._window_file = path("window")
         self._window: mmap.mmap | None = None
         self._borrowed_memory = memoryview(b"")
-        self._send_lock = threading.Lock()
+        self._send_lock, self._unsent = threading.RLock(), list[object]()
         self._mailboxes = Mailboxes(self.receive_reply)
         self._initial_module_count = len(sys.modules)
 
@@ -77,11 +77,20 @@ class PipeConnection:
             self._send(note)
 
     def _send(self, message: object) -> None:
+        """A finalizer or a signal handler may send in the middle of this. Its message goes next."""
         with self._send_lock:
+            self._unsent.append(message)
+            if len(self._unsent) > 1:
+                return
             try:
-                self._channel.send(message)
+                while self._unsent:
+                    self._channel.send(self._unsent[0])
+                    self._unsent.pop(0)
             except BrokenPipeError:
                 _kill_own_process_group()
+            except BaseException:
+                self._unsent.clear()
+                raise
 
     def _share_buffer(self, post: Post, buffer: LocalBuffer) -> Post:
         """The memory stays in this process, and the engine gets only its size and fingerprint."""

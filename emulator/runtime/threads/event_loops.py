@@ -14,6 +14,7 @@ from emulator.runtime.current_rank import driving
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank
+from emulator.runtime.rank_base import this_thread
 from emulator.runtime.thread_order import Ordering
 from emulator.runtime.thread_tasks import wake
 from emulator.runtime.threads.waits import Awaited, wait
@@ -21,7 +22,14 @@ from emulator.runtime.threads.waits import Awaited, wait
 Select = Callable[[Any, float | None], list[Any]]
 
 
-def _select(select: Select, selector: Any, timeout: float | None = None) -> list[Any]:
+def _select_in_order(select: Select, selector: Any, timeout: float | None = None) -> list[Any]:
+    events = _select(select, selector, timeout)
+    if thread := this_thread.task:
+        thread.part(Ordering).acquire(selector)
+    return events
+
+
+def _select(select: Select, selector: Any, timeout: float | None) -> list[Any]:
     loop: Any = asyncio._get_running_loop()
     if (rank := driving()) is None or rank.thread.is_outside:
         return select(selector, timeout)
@@ -57,10 +65,12 @@ def _select_outside(rank: Rank, select: Select, selector: Any, timeout: float | 
 
 
 def _wake_loop(write: Callable[[Any], None], loop: Any) -> None:
+    if (thread := this_thread.task) and loop._selector is not None:
+        thread.part(Ordering).release(loop._selector)
     write(loop)
     wake(id(loop._selector))
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(selectors.DefaultSelector, "select", _select)
+    patches.wrap(selectors.DefaultSelector, "select", _select_in_order)
     patches.wrap(asyncio.selector_events.BaseSelectorEventLoop, "_write_to_self", _wake_loop)

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from emulator.comm.protocol import Releaser
@@ -32,6 +33,7 @@ _RLOCK: Any = type(threading.RLock())
 _get: Any = queue.SimpleQueue.get
 _put: Any = queue.SimpleQueue.put
 _YIELDS_AT_A_LINE = 3
+_BRIEF_HOLD = 0.2  # real seconds
 
 # By the lock's id: the task that acquired it last, or None for a thread that is no task.
 _holders: dict[int, RankThread | None] = {}
@@ -42,16 +44,22 @@ def _acquiring(real: Callable[..., bool]) -> Callable[..., bool]:
         if timeout != -1 and not (blocking and 0 <= timeout <= threading.TIMEOUT_MAX):
             return real(lock, blocking, timeout)  # raises the usual error
         thread = this_thread.task
-        if thread is not None and (thread.rank.threads or thread.has_woken):
+        if thread is not None and (thread.rank.threads or thread.woken_key):
             _before_acquiring(lock, sys._getframe(1))
         if not (real(lock, False) or _contend(real, lock, timeout if blocking else 0)):
             return False
         _holders[id(lock)] = thread
-        if thread is not None and thread.rank.has_had_threads:
+        if thread and thread.rank.has_had_threads and not _is_emulators_own(sys._getframe(1)):
             thread.part(Ordering).acquire(lock)
         return True
 
     return acquire
+
+
+def _is_emulators_own(caller: FrameType) -> bool:
+    """The locks of the connection to the engine stay real, and order nothing in the program."""
+    code = caller.f_code
+    return origin(code.co_filename) is Origin.DRYRANK and code is not _acquire_restore.__code__
 
 
 class _Yields(Counter[tuple[Any, int]]):
@@ -61,13 +69,13 @@ class _Yields(Counter[tuple[Any, int]]):
 
 def _before_acquiring(lock: Any, caller: Any) -> None:
     source = origin(caller.f_code.co_filename)
-    has_woken = this_thread.task.has_woken == id(lock)
+    has_woken = this_thread.task.woken_key == id(lock)
     if source is Origin.DRYRANK or not (has_woken or source is Origin.USER):
         return
     if (rank := driving()) is None or rank.thread.is_outside:
         return
     if has_woken:
-        rank.thread.has_woken = None
+        rank.thread.woken_key = None
         rank.sleep(MICROSECOND)  # or a loop that takes the lock again would keep it for ever
         return
     # Another thread may come in between, which is how two locks are taken in opposite orders. Only
@@ -88,10 +96,11 @@ def _contend(real: Callable[..., bool], lock: Any, timeout: float) -> bool:
         if source is Origin.USER:
             note_a_poll(has_succeeded=False)
         return False
-    is_emulators_own = source is Origin.DRYRANK and caller.f_code is not _acquire_restore.__code__
-    if is_emulators_own or (rank := driving()) is None or rank.thread.is_outside:
+    if _is_emulators_own(caller) or (rank := driving()) is None or rank.thread.is_outside:
         return attempt(limit)
     if (holder := _holders.get(id(lock))) is None:
+        if limit is None and attempt(_BRIEF_HOLD):  # so the schedule does not depend on a relay
+            return True
         return block_outside(rank, lambda: attempt(limit), limit, Releaser.UNKNOWN)
     owner, text = public_call(caller) or (lock, "for a lock")
     if holder is rank.thread:  # it waits for a signal, as a condition does, and not for a holder
@@ -153,7 +162,7 @@ def _own_method(condition: Any, name: str) -> Any:
 
 def _get_item(items: Any, block: bool = True, timeout: float | None = None) -> Any:
     thread, caller = this_thread.task, sys._getframe(1)
-    if thread is None or thread.is_parked or not block or (timeout is not None and timeout <= 0):
+    if thread is None or thread.is_parked:
         return _get(items, block, timeout)
     found: list[Any] = []
 
@@ -168,10 +177,11 @@ def _get_item(items: Any, block: bool = True, timeout: float | None = None) -> A
         "concurrent.futures.thread",
         "multiprocessing.pool",
     )
-    if not attempt(0):
+    if not block or (timeout is not None and timeout <= 0):
+        found.append(_get(items, block, timeout))
+    elif not attempt(0):
         if is_idle:
-            this_thread.origin, thread.is_idle = (), True
-            wake(thread)
+            this_thread.origin = ()
         awaited = Awaited(id(items), "in SimpleQueue.get()", None, items, is_idle)
         if not wait(awaited, attempt, timeout):
             raise queue.Empty
@@ -198,6 +208,7 @@ _BUILT_INS = [
         for name in names
     ),
     (queue.SimpleQueue, "get", _get_item),
+    (queue.SimpleQueue, "get_nowait", functools.partialmethod(_get_item, False)),
     (queue.SimpleQueue, "put", _put_item),
     (queue.SimpleQueue, "put_nowait", _put_item),
 ]

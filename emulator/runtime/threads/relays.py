@@ -7,10 +7,13 @@ as a task it would make the schedule depend on when those processes answer.
 from __future__ import annotations
 
 import multiprocessing.queues
+import sys
 import threading
+from concurrent.futures import Future
 from typing import Any
 
 from emulator.comm.protocol import Releaser
+from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import RankBase
 
 _OF_QUEUES = ("multiprocessing.queues", "multiprocessing.resource_sharer", "torch.utils.data")
@@ -40,18 +43,49 @@ def _delivers_results(relay: Any) -> bool:
     return name == "_handle_results" or _module_of(relay) == "concurrent.futures.process"
 
 
+def _feeds(relay: threading.Thread, awaited: object) -> bool:
+    return awaited is not None and any(argument is awaited for argument in _arguments(relay))
+
+
+def is_fed_by_a_relay(awaited: object) -> bool:
+    """Whether this is a process pool's future, or the queue of a DataLoader's pinning thread."""
+    if isinstance(awaited, Future):
+        return any(
+            awaited is item.future
+            for thread in threading.enumerate()
+            for item in list(getattr(thread, "pending_work_items", {}).values())
+        )
+    return any(is_relay(thread) and _feeds(thread, awaited) for thread in threading.enumerate())
+
+
 def releaser_of(awaited: object, rank: RankBase) -> Releaser:
     """Returns who, apart from the tasks, could end a wait for this queue, future or the like."""
-    found = Releaser.OTHER_RANK
-    for thread in threading.enumerate():
-        if hasattr(thread, "dryrank_task") or isinstance(thread, threading._DummyThread):
-            continue
-        if thread.ident == rank.main_ident:
+    found = Releaser.UNKNOWN if _bare_threads() - _bare_at_first else Releaser.OTHER_RANK
+    for thread in _threads():
+        if hasattr(thread, "dryrank_task") or thread.ident == rank.main_ident:
             continue
         if not is_relay(thread):
             found = Releaser.UNKNOWN
         elif getattr(thread, "dryrank_owner", None) not in (rank, None):
             continue
-        elif _delivers_results(thread) or any(it is awaited for it in _arguments(thread)):
+        elif _delivers_results(thread) or _feeds(thread, awaited):
             return Releaser.OWN_HELPER
     return found
+
+
+def _threads() -> list[threading.Thread]:
+    return [it for it in threading.enumerate() if not isinstance(it, threading._DummyThread)]
+
+
+def _bare_threads() -> set[int | None]:
+    """Returns the threads that run Python code, but were started by `_thread` or natively."""
+    running: set[int | None] = set(sys._current_frames())
+    return running.difference(thread.ident for thread in _threads())
+
+
+_bare_at_first: set[int | None] = set()  # such as the one that connects a worker of pytest-xdist
+
+
+def install(patches: Patches) -> None:
+    _bare_at_first.clear()
+    _bare_at_first.update(_bare_threads())

@@ -15,15 +15,16 @@ from typing import NamedTuple
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import AwaitThread, Releaser, Yield
 from emulator.model.trace.waits import ThreadWait
-from emulator.model.units import MICROSECOND, from_seconds, to_seconds
+from emulator.model.units import MICROSECOND, from_seconds
 from emulator.runtime.blocking_calls import block_outside
 from emulator.runtime.call_sites import capture_site
-from emulator.runtime.current_rank import driving, release_this_thread
+from emulator.runtime.current_rank import driving
 from emulator.runtime.externals import ExternalWaits
 from emulator.runtime.rank import Rank
+from emulator.runtime.rank_base import release_this_thread, this_thread
 from emulator.runtime.rank_thread import RankThread
 from emulator.runtime.thread_order import Ordering
-from emulator.runtime.thread_tasks import waiters
+from emulator.runtime.thread_tasks import waiters, wake
 from emulator.runtime.threads import relays
 
 # Takes the real seconds for which it may block, or None for no limit. Returns whether it succeeded.
@@ -66,7 +67,9 @@ def wait(awaited: Awaited, attempt: Attempt, timeout: float | None) -> bool:
         return attempt(timeout)
     thread = rank.thread
     releaser = Releaser.OTHER_RANK if awaited.holder else relays.releaser_of(awaited.owner, rank)
-    if releaser is Releaser.OWN_HELPER and thread is rank.main:
+    if releaser is Releaser.UNKNOWN and awaited.is_idle:
+        releaser = Releaser.OTHER_RANK
+    if releaser is Releaser.OWN_HELPER and _waits_only_for_helpers(rank, awaited):
         # It keeps the turn, so the order of the ranks does not depend on their helpers' speed.
         return block_outside(rank, lambda: attempt(timeout), timeout)
     holder = awaited.holder.number if awaited.holder and awaited.holder.rank is rank else None
@@ -75,23 +78,32 @@ def wait(awaited: Awaited, attempt: Attempt, timeout: float | None) -> bool:
     if timeout is not None and timeout < _LONGEST_TIMEOUT:
         until = rank.now + max(from_seconds(timeout), MICROSECOND)
     try:
-        return _park_until(rank, awaited.key, attempt, request, until)
+        thread.was_woken = _park_until(rank, awaited, attempt, request, until)
     except RankEnded:
-        if not (awaited.is_idle or (rank.threads_outlive_run and thread is not rank.main)):
+        if not awaited.is_idle:
             raise
-    release_this_thread()
-    return attempt(None if until is None else max(to_seconds(until - rank.now), 0))
+        release_this_thread()  # the pool may be the caller's
+    else:
+        if thread.was_woken or this_thread.task:
+            return thread.was_woken
+    return attempt(timeout)  # the run is over, and the thread goes on in real time
+
+
+def _waits_only_for_helpers(rank: Rank, awaited: Awaited) -> bool:
+    if rank.thread is not rank.main:
+        return False
+    return relays.is_fed_by_a_relay(awaited.owner) or not (rank.threads or rank.in_flight)
 
 
 def _park_until(
-    rank: Rank, key: Hashable, attempt: Attempt, request: AwaitThread, until: int | None
+    rank: Rank, awaited: Awaited, attempt: Attempt, request: AwaitThread, until: int | None
 ) -> bool:
     thread = rank.thread
     externals = thread.part(ExternalWaits)
-    if until is None:
+    if thread.was_woken:
         externals.charge_failed_poll()  # or threads that only wake each other would stop the clock
-    while True:
-        with waiting_for(key, thread):
+    while this_thread.task:
+        with waiting_for(awaited.key, thread):
             if attempt(0):
                 return True
             if until is not None and rank.now >= until:
@@ -99,10 +111,14 @@ def _park_until(
                 return False
             if rank.deliver():
                 continue
+            if awaited.is_idle:
+                thread.is_idle = True
+                wake(thread)  # the main thread may be waiting to exit
             if until is None:
                 rank.ask(request)
             else:
                 rank.nap(until, externals.awaited(), request)
+    return False
 
 
 @contextlib.contextmanager
@@ -124,8 +140,10 @@ def waiting_for(key: Hashable, thread: RankThread) -> Iterator[None]:
 def note_a_poll(has_succeeded: bool) -> None:
     """The program has asked about another thread without waiting, perhaps in a loop."""
     if (rank := driving()) and rank.has_had_threads and not rank.thread.is_outside:
-        rank.thread.part(Ordering).may_have_polled()
-        if not has_succeeded:
+        if has_succeeded:
+            rank.thread.part(Ordering).comes_after_all()
+        else:
+            rank.thread.part(Ordering).may_have_polled()
             rank.thread.part(ExternalWaits).charge_failed_poll()
 
 

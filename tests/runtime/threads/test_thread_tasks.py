@@ -190,7 +190,8 @@ def test_a_rank_waits_at_exit_for_its_threads_but_not_for_its_daemons(isolation)
     def program(rank):
         started(threading.Event().wait, daemon=True)
         in_an_hour(lambda: print(total(rank)))
-        ThreadPoolExecutor().submit(lambda: time.sleep(2 * HOUR) or print("saved"))
+        (pool := ThreadPoolExecutor(1)).submit(int).result()
+        pool.submit(lambda: time.sleep(2 * HOUR) or print("saved"))
 
     result = run(program, isolation=isolation)
     assert [rank.stdout for rank in result.ranks] == ["3.0\nsaved\n"] * 2, str(result)
@@ -275,19 +276,20 @@ def test_a_loop_that_polls_a_thread_without_sleeping_lets_it_run(has_ended):
     assert (result.outcome, result.deterministic) == ("ok", True)
 
 
-def test_threads_that_only_wake_each_other_do_not_stop_the_clock():
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_threads_that_only_wake_each_other_do_not_stop_the_clock(timeout):
     def program(rank):
         def relay(source, target):
             while True:
-                target.put(source.get())
+                target.put(source.get(timeout=timeout))
 
         one, other = queue.SimpleQueue(), queue.SimpleQueue()
         one.put("token")
         started(relay, one, other, daemon=True)
         started(relay, other, one, daemon=True)
-        return total(rank)
+        time.sleep(0.001)
 
-    assert values(program) == [3, 3]
+    assert values(program, 1) == [None]
 
 
 def test_a_logging_thread_and_a_data_loader_leave_a_run_deterministic():
@@ -360,14 +362,16 @@ def test_a_server_thread_does_not_hide_a_hang():
     assert "the thread 'download' was blocked or busy" in " ".join(str(result).split())
 
 
-def test_a_heartbeat_does_not_hide_a_deadlock():
+def test_a_heartbeat_does_not_hide_a_deadlock(monkeypatch):
+    monkeypatch.setattr("emulator.engine.sleeps._MANY_SLEEPS", 100)
+
     def program(rank):
         store = dist.distributed_c10d._get_default_store()
 
         def beat():
             while True:
                 store.add("beats", 1)
-                time.sleep(60)
+                time.sleep(600)
 
         started(beat, daemon=True)
         queue.Queue().get()

@@ -1,0 +1,49 @@
+"""Under `pytest --dryrank`, a test's own threads use torch.distributed, and may outlive a run."""
+
+import subprocess
+import sys
+
+SUITE = """
+import queue, threading, time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+
+def alone(backend, path):
+    dist.init_process_group(backend, init_method=f"file://{path}", rank=0, world_size=1)
+    dist.destroy_process_group()
+
+
+def test_a_thread_begins_the_run(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(alone, "ucc", tmp_path / "store").result()
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    alone("gloo", tmp_path_factory.mktemp("echo") / "store")
+    questions, answers = queue.Queue(), queue.Queue()
+
+    def serve():
+        while True:
+            answers.put(questions.get())
+            time.sleep(0.01)
+
+    threading.Thread(target=serve, daemon=True).start()
+    return lambda question: questions.put(question) or answers.get(timeout=30)
+
+
+@pytest.mark.parametrize("question", range(3))
+def test_a_fixtures_thread_outlives_the_run(echo, question):
+    assert echo(question) == question
+"""
+
+
+def test_a_tests_threads_take_turns_and_go_on_afterwards(tmp_path):
+    (tmp_path / "test_it.py").write_text(SUITE)
+    command = [sys.executable, "-m", "pytest", "--dryrank", "-Werror::pytest.PytestWarning"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert "4 passed" in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
