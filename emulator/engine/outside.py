@@ -151,8 +151,11 @@ class TasksOutside:
                 notes = threads.receive(task, seconds / len(tasks))
             else:
                 turn.receive(seconds / len(tasks))
-                if turn.is_over and not (seconds or has_work(turn.messages[-1])):
-                    continue
+                if turn.is_over and not has_work(turn.messages[-1]):
+                    if not seconds:
+                        continue
+                    self._waited += CHECK_INTERVAL  # for the turn in which it polls again
+                    self._given[task] += CHECK_INTERVAL
                 if turn.is_over:
                     del self.aside[task]
                     self._world.wake(task)
