@@ -71,6 +71,8 @@ def is_ready_to_emulate() -> bool:
 def own_rank(what: str) -> Rank:
     """Returns the rank that may do `what` on this thread, and refuses it outside any rank."""
     if rank := driving():
+        if rank.thread is rank.main:
+            rank.background_time = 0
         if rank.thread.woken_key is not None:  # which of the two goes first is up to the schedule
             rank.ask(Yield(capture_site(), goes_first=True))
         return rank

@@ -48,6 +48,7 @@ class Rank(Client, RankBase):
         self.threads: dict[int, RankThread] = {}  # the others that are alive, by number
         self.ended_threads: list[RankThread] = []  # whose real threads may not be gone yet
         self.has_had_threads = False
+        self.background_time = 0  # of the processor, since the main thread last communicated
         self.on_switch: Callable[[], object] = (
             bool  # is called on a thread that takes over the turn
         )
@@ -106,13 +107,21 @@ class Rank(Client, RankBase):
         self.in_hand = None
         # Another thread's work only keeps the rank's peers waiting while the main one waits too.
         used = self.processor_time.collect()
-        if used and (self.thread is self.main or self.main.is_waiting):
+        if used and not (self.thread is self.main or self.main.is_waiting):
+            self.background_time += used
+        elif used:
             self.line.tell(protocol.CpuTimeUsed(used))
         if self.now > self._engine_now:
             self._engine_now = self.now
             self.line.tell(protocol.Elapsed(self.now))
         while self.deferred:
             self.deferred.popleft()()
+
+    def count_background_time(self) -> None:
+        """The main thread takes another's result, for which it would really have had to wait."""
+        if self.background_time and self.thread is self.main:
+            self.line.tell(protocol.CpuTimeUsed(self.background_time))
+            self.background_time = 0
 
     def run(self, steps: Blocking[T]) -> T:
         """Drives a client generator: sends the engine each request, and blocks for the reply."""

@@ -256,14 +256,13 @@ def test_a_callback_can_end_a_wait_outside_torch():
     assert values(program) == [(True, [])] * 2
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_waiting_for_a_future_on_a_background_thread_is_refused():
+def test_another_thread_can_wait_for_a_future():
     def program(rank):
         thread = threading.Thread(target=dist.barrier(async_op=True).get_future().wait)
         thread.start()
         thread.join()
 
-    assert verdict(run(program))[:2] == ("undecided", "unsupported")
+    assert values(program) == [None, None]
 
 
 def monitor_for_no_time(rank):

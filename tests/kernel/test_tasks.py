@@ -3,7 +3,7 @@ import math
 import pytest
 
 from emulator.kernel.choices import Choices
-from emulator.kernel.tasks import Scheduler, Task
+from emulator.kernel.tasks import Process, Scheduler, Task
 from emulator.kernel.wait_history import WaitHistory
 
 
@@ -118,10 +118,10 @@ def test_a_killed_task_gets_no_turn_and_its_steps_are_closed(scheduler):
 def test_a_snapshot_of_waits_does_not_change_afterwards(scheduler):
     def snapshot():
         changed, scheduler.changed = scheduler.changed, set()
-        return history.snapshot(changed)
+        return history.snapshot((task.index, task.wait) for task in changed)
 
     tasks = [start_waiting(scheduler, index) for index in range(3)]
-    history, scheduler.changed = WaitHistory(tasks), set()
+    history, scheduler.changed = WaitHistory((task.index, task.wait) for task in tasks), set()
     scheduler.wake(tasks[0])
     scheduler.wake(tasks[2])
     turns(scheduler)
@@ -130,3 +130,30 @@ def test_a_snapshot_of_waits_does_not_change_afterwards(scheduler):
     assert list(snapshot().items()) == [(0, "another"), (1, "a reason")]
     assert (0 in earlier, earlier[1], dict(earlier)) == (False, "a reason", {1: "a reason"})
     assert list(history.first) == [0, 1, 2]
+
+
+def with_threads(scheduler, index, count):
+    tasks = [Task(index, result=number) for number in range(count)]
+    process = Process(dict(enumerate(tasks)))
+    for task in tasks:
+        task.process = process
+    for task in reversed(tasks):
+        scheduler.proceed(task)
+    return process
+
+
+def test_a_rank_is_chosen_first_and_then_the_thread_that_has_been_ready_longest(scheduler):
+    with_threads(scheduler, 1, 2)
+    with_threads(scheduler, 0, 2)
+    assert [turn[1:] for turn in turns(scheduler)] == [(0, 1), (0, 0), (1, 1), (1, 0)]
+
+
+def test_a_rank_that_keeps_its_turn_goes_before_a_lower_one(scheduler):
+    scheduler.proceed(Task(0))
+    scheduler.keeps_turn = with_threads(scheduler, 1, 2)
+    assert [turn[1] for turn in turns(scheduler)] == [1, 0, 1]
+
+
+def test_a_killed_thread_leaves_the_others_of_its_rank_ready(scheduler):
+    scheduler.kill(with_threads(scheduler, 0, 3).tasks[0])
+    assert [turn[2] for turn in turns(scheduler)] == [2, 1]

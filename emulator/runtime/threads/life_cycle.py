@@ -106,6 +106,7 @@ def _join(join: Callable[..., None], thread: Any, timeout: float | None = None) 
     awaited = Awaited(task, f"for the thread {name_of(thread)!r} to end", task)
     if attempt(0) or wait(awaited, attempt, timeout and max(timeout, 0)):
         rank.thread.part(Ordering).comes_after(task.part(Ordering).clock)
+        rank.count_background_time()
     return None
 
 
@@ -153,6 +154,12 @@ def _begin_work(begin: Call, future: Any) -> Any:
     return begin(future)
 
 
+def _result(result: Call, future: Any, timeout: float | None = None) -> Any:
+    if rank := driving():
+        rank.count_background_time()
+    return result(future, timeout)
+
+
 def _polling(succeeds_with: bool) -> Call:
     def around(ask: Call, subject: object) -> object:
         answer = ask(subject)
@@ -179,5 +186,6 @@ def install(patches: Patches) -> None:
     patches.wrap(threading, "_shutdown", _shut_down)
     patches.wrap(concurrent.futures.thread._WorkItem, "__init__", _submit)
     patches.wrap(concurrent.futures.Future, "set_running_or_notify_cancel", _begin_work)
+    patches.wrap(concurrent.futures.Future, "result", _result)
     for owner, name, around in _POLLS:
         patches.wrap(owner, name, around)

@@ -162,7 +162,7 @@ def _own_method(condition: Any, name: str) -> Any:
 
 def _get_item(items: Any, block: bool = True, timeout: float | None = None) -> Any:
     thread, caller = this_thread.task, sys._getframe(1)
-    if thread is None or thread.is_parked:
+    if thread is None or thread.is_parked or _is_emulators_own(caller):
         return _get(items, block, timeout)
     found: list[Any] = []
 
