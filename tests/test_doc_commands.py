@@ -112,8 +112,9 @@ def test_a_command_uses_options_and_targets_that_exist(example, monkeypatch):
 
 
 @pytest.fixture
-def newcomer(command, script, tmp_path):
+def newcomer(command, script, tmp_path, monkeypatch):
     """Runs a command as it is written, and holds it to what the page shows."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
     for name, source in READERS_FILES.items():
         script(source, name)
@@ -141,11 +142,9 @@ def newcomer(command, script, tmp_path):
 
 def shell(example):
     """One that names `.venv` is for a clone's own folder."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         ["bash", "-c", example.line.replace(".venv/bin/", "")],
         cwd=ROOT if ".venv/" in example.line else None,
-        env=os.environ | {"PATH": path},
         capture_output=True,
         text=True,
     )

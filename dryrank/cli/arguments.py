@@ -30,9 +30,9 @@ class _PrintVersion(argparse.Action):
         parser.exit()
 
 
-def _add_run_options(parser: argparse.ArgumentParser) -> None:
+def _add_run_options(parser: argparse.ArgumentParser, targets: str = _TARGETS) -> None:
     add = parser.add_argument
-    add("target", nargs=argparse.REMAINDER, metavar="TARGET", help=_TARGETS)
+    add("target", nargs=argparse.REMAINDER, metavar="TARGET", help=targets)
     add("--seed", type=int, metavar="N", help="decides the schedule (default: 0)")
     add(
         "--backend",
@@ -223,13 +223,22 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         description="Run a program emulated and on real process groups, and compare rank by rank.",
         epilog="Exit status: 0 they agree; 1 they differ; 2 bad input; 3 the machine falls short.",
     )
+    command = commands.add_parser(
+        "exec",
+        help="run any launcher or shell script, and emulate the ranks that it starts",
+        usage="dryrank exec [OPTIONS] -- COMMAND...",
+        description="Run a command for real, and emulate the ranks that it starts. The command "
+        "decides their number; -n and --gpus set how many GPUs it sees.",
+        epilog="Exit status: 0 as expected; 1 not so; 2 bad input, or no rank; 3 no verdict.",
+    )
+    _add_run_options(command, "the command and its arguments")
     each: argparse.ArgumentParser
     explore, replay = _add_explore(commands), _add_replay(commands)
     for each in (run, compare):
         _add_run_options(each)
-    for each in (run, compare, replay):
+    for each in (run, command, compare, replay):
         _add_hardware_options(each)
-    for each in (run, replay):
+    for each in (run, command, replay):
         each.add_argument("--twice", action="store_true", help="fail unless two runs are the same")
         each.add_argument("--dumps", metavar="FOLDER", help="write Flight Recorder dumps there")
     compare.add_argument(
@@ -261,6 +270,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, with_targets = _parsers()
     args = parser.parse_args(argv)
     args.argv = argv
+    if args.command == "exec":
+        args.scenarios, args.target = [], args.target[args.target[:1] == ["--"] :]
+        if not args.target:
+            raise InputError("name a command to run, as in `dryrank exec -- ./train.sh`")
     if args.command not in with_targets:
         return args
     from dryrank.inputs.targets import is_scenario_or_folder  # late, for a quick `--help`
@@ -285,4 +298,5 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def is_on_hardware(args: argparse.Namespace) -> bool:
-    return args.command == "compare" or (args.command in ("run", "replay") and bool(args.hardware))
+    has_flag = args.command in ("run", "exec", "replay")
+    return args.command == "compare" or (has_flag and bool(args.hardware))

@@ -17,7 +17,7 @@ from emulator.errors import InputError, MachineError
 from hwmode.settings import torchrun_rank
 
 # Any other subcommand has the module of its own name.
-_MODULES = {"compare": "run", "import": "import_dumps"}
+_MODULES = {"compare": "run", "exec": "run", "import": "import_dumps"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

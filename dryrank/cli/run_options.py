@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable
 
 from dryrank.cli.arguments import is_on_hardware
 from dryrank.cli.torchrun_flags import node_range, ranks_per_node
 from dryrank.inputs import options, trials
-from dryrank.inputs.targets import find_module, find_script
+from dryrank.inputs.targets import find_command, find_module, find_script
 from emulator.errors import InputError
 from emulator.model.dates import read_start_time
 from emulator.model.job import DEFAULT_MASTER_PORT, JobOptions
@@ -36,7 +37,7 @@ def hardware_of(args: argparse.Namespace) -> Hardware | None:
 
 
 def settings_of(args: argparse.Namespace) -> trials.RunSettings:
-    if args.no_python:
+    if args.no_python and args.command != "exec":
         raise InputError("--no-python cannot be emulated: the target must be a Python program")
     if args.master_port is not None and not 0 < args.master_port < 1 << 16:
         raise InputError(f"--master-port must be from 1 to 65535, not {args.master_port}")
@@ -51,7 +52,7 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
         world = (nodes or 1) * ranks_per_node(args.nproc_per_node)
     elif not args.scenarios and is_on_hardware(args) and torchrun_rank() is not None:
         world, nodes = (int(os.environ[name]) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
-    elif not args.scenarios and cluster is None:
+    elif not args.scenarios and cluster is None and args.command != "exec":
         world = nodes or 1
     return trials.RunSettings(
         world=world,
@@ -84,6 +85,9 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
 
 def only_trial(args: argparse.Namespace, settings: trials.RunSettings) -> trials.Trial | None:
     """Returns None if the targets make a suite."""
+    if args.command == "exec":
+        words = [sys.executable, "-m", *args.target] if args.module else args.target
+        return trials.trial_of_command(find_command(words), settings)
     if args.target:
         find = find_module if args.module else find_script
         return trials.trial_of_program(find(args.target[0], args.target[1:]), settings)

@@ -8,6 +8,7 @@ import importlib.util
 import operator
 import os
 import re
+import shutil
 import symtable
 import sys
 import warnings
@@ -20,7 +21,7 @@ from dryrank.inputs import name_clash
 from dryrank.inputs.options import one_of
 from emulator.errors import InputError
 from emulator.hosts.process.preload.modules import own_sources
-from emulator.model.job import EntryPoint, Script
+from emulator.model.job import Command, EntryPoint, Script
 
 SCENARIO_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -31,6 +32,20 @@ def is_scenario_or_folder(path: str) -> bool:
 
 def find_script(path: str, args: Sequence[str]) -> Script:
     return _validated(Script(path, tuple(args)))
+
+
+def find_command(words: Sequence[str]) -> Command:
+    name, *args = words
+    if shutil.which(name) is not None:
+        return Command(name, tuple(args))
+    if os.path.isdir(name):
+        raise InputError(f"{name}: is a folder, and not a command")
+    if not os.path.isfile(name):
+        raise InputError(f"{name}: command not found")
+    if os.access(name, os.X_OK):
+        raise InputError(f"{name}: command not found; for the file here, write ./{name}")
+    runner = "python" if name.endswith(".py") else "sh"
+    raise InputError(f"{name}: is not executable; try `dryrank exec -- {runner} {name}`")
 
 
 def find_entry(entry: str, folder: Path) -> EntryPoint:

@@ -17,8 +17,10 @@ from emulator.backends.registry import DEFAULT_BACKEND, traits_of
 from emulator.errors import InputError
 from emulator.model.faults.fault import Fault
 from emulator.model.job import (
+    DEFAULT_COMMAND_GPUS,
     DEFAULT_SPAWNED,
     MOST_GPUS,
+    Command,
     Function,
     Isolation,
     Job,
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from emulator.scenario.loading import LoadedScenario
 
 _TYPICAL_GPUS_PER_NODE = 8
+_ANY_COMMAND = 4096, 64  # the ranks and nodes that its faults may name
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,28 @@ def trial_of_program(program: Script | Function, settings: RunSettings) -> Trial
         job = dataclasses.replace(job, faults=_faults((), settings, scope))
     name = program.path if isinstance(program, Script) else getattr(program.call, "__name__", "")
     return Trial(job, name, settings.silenced)
+
+
+def trial_of_command(command: Command, settings: RunSettings) -> Trial:
+    """The command decides how many ranks there are. The job's world is only the GPUs it sees."""
+    if settings.isolation not in (None, Isolation.PROCESS.value):
+        raise InputError("the ranks of a command are its own processes, and cannot be threads")
+    is_chosen = (settings.gpus, settings.world, settings.cluster) != (None, None, None)
+    command = dataclasses.replace(command, adjusts_gpus=not is_chosen)
+    world = settings.world
+    if world is None and settings.cluster is None:
+        world = (settings.nodes or 1) * DEFAULT_COMMAND_GPUS
+    plain = dataclasses.replace(
+        settings, world=world, default_world=DEFAULT_COMMAND_GPUS, spawns=False, faults=()
+    )
+    trial = trial_of_program(command, plain)
+    if not settings.faults:
+        return trial
+    from emulator.scenario.base import Scope  # late, as it brings pydantic along
+
+    job = trial.job
+    scope = Scope(job.world, job.nodes, job.cluster) if job.cluster else Scope(*_ANY_COMMAND)
+    return trial.with_job(faults=_faults((), settings, scope))
 
 
 def _check_counts(settings: RunSettings) -> None:

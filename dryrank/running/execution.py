@@ -36,7 +36,7 @@ def run_trial(
     # Late, so that `import dryrank` and `dryrank --help` stay quick.
     from dryrank.running.expectations import unmet_expectations
     from dryrank.running.results import result_of
-    from emulator.launch.launcher import Interrupted
+    from emulator.launch.interrupts import Interrupted
 
     with tensors.raised_gc_threshold(trial), showing_progress_on_a_terminal():
         try:
@@ -59,6 +59,10 @@ def run_trial(
 def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Execution:
     from hwmode.launch.coordinator import run_for_real
 
+    if trial.job.is_command:
+        raise MachineError(
+            "hardware mode cannot follow ranks that a command starts; run it without dryrank"
+        )
     if trial.job.spawning:
         raise MachineError(
             "hardware mode cannot follow ranks that a script starts itself; run it with `python`"

@@ -11,6 +11,7 @@ from dryrank.report.records import FaultResult, Firing, Location, RankError, Ran
 from dryrank.report.sentences import unmet_unless_ok
 from dryrank.report.text import relative_path
 from dryrank.result import Result, diagnosed_result
+from dryrank.running.commands import result_of_jobs
 from emulator.diagnosis.combining import diagnose_attempts, diagnose_generations
 from emulator.diagnosis.diagnose import Diagnosis, diagnose
 from emulator.launch.restarts import Execution
@@ -29,6 +30,12 @@ def result_of(trial: Trial, execution: Execution) -> Result:
             trial.loaded.scope.mesh.label(each.trace)
     if trial.job.spawning:
         return result_of_generations(trial, execution)
+    if trial.job.is_command:
+        return _result_of_command(trial, execution)
+    return _result_of_job(trial, execution)
+
+
+def _result_of_job(trial: Trial, execution: Execution) -> Result:
     if execution.earlier:
         return _result_of_attempts(trial, [*execution.earlier, execution])
     return _result(trial, execution, diagnose(execution.trace, trial.silenced))
@@ -59,6 +66,21 @@ def _attempt(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result
     """Leaves out expectations and unfired faults, which are judged over the whole run."""
     result = _result(trial, execution, diagnosis.without_unfired_faults())
     return dataclasses.replace(result, unmet=unmet_unless_ok(result.outcome))
+
+
+def _result_of_command(trial: Trial, execution: Execution) -> Result:
+    """Each set of ranks is the first attempt of a job, or a restart of the one before."""
+    jobs: list[list[Execution]] = []
+    for each in (*execution.earlier, execution):
+        jobs += [] if each.trace.attempt else [[]]
+        jobs[-1].append(each)
+    results = [_result_of_job(trial, job[-1]._replace(earlier=tuple(job[:-1]))) for job in jobs]
+    result, end = result_of_jobs(results), execution.trace.parent
+    return dataclasses.replace(
+        result,
+        ranks=[_with_all_output(rank, results) for rank in result.ranks],
+        parent=end and _rank(PARENT, end, Output(None)),
+    )
 
 
 def result_of_generations(trial: Trial, execution: Execution) -> Result:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch.distributed as dist
 
 from emulator.backends.stores import NotEmulated, StoreKind
+from emulator.c10d import outside_stores as outside
 from emulator.client.stores import StoreClient
 from emulator.comm.protocol import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.model.units import from_seconds
@@ -58,6 +59,9 @@ class _CloseOnDelete:
 
 
 def _connect(request: OpenStore) -> _Connection:
+    if outside.is_outside():
+        handle, port = outside.call(request)
+        return _Connection(handle, port, outside.CloseOnDelete(handle))
     rank = own_rank("opening a store")
     opened = rank.ask(request._replace(node=rank.job.node_of(rank.index)))
     if isinstance(opened, NotEmulated):
@@ -70,9 +74,13 @@ class _StoreMeta(type(dist.Store)):  # type: ignore[misc]
     """Outside a rank, a stand-in acts as the real class."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if outside.before_opening is not None and cls in (TCPStore, FileStore):
+            port = outside.port_dialed(*args, **kwargs) if cls is TCPStore else None
+            outside.before_opening(port)
         # Only a store that other processes can reach is worth beginning a run for.
         find_rank = summon if cls in (TCPStore, FileStore) else current
-        if "real" in vars(cls) and not (find_rank() and cls.emulates(*args, **kwargs)):
+        is_served = find_rank() or (outside.ask and cls is not HashStore)
+        if "real" in vars(cls) and not (is_served and cls.emulates(*args, **kwargs)):
             return cls.real(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
@@ -97,10 +105,12 @@ class EmulatedStore(dist.Store, metaclass=_StoreMeta):
     def _call(
         self, verb: str, keys: Sequence[Text], *values: object, timeout: timedelta | None = None
     ) -> Any:
-        rank = own_rank("a store call")
         full_keys = tuple(self._prefix + key for key in _keys(keys))
         limit = from_seconds((self.timeout if timeout is None else timeout).total_seconds())
         call = StoreCall(self._connection.handle, verb, full_keys, values, capture_site(), limit)
+        if outside.is_outside():
+            return outside.call(call)
+        rank = own_rank("a store call")
         try:
             return rank.run(rank.thread.part(StoreClient).call(call, rank.faults))
         finally:

@@ -173,7 +173,8 @@ class LifeCycle:
         if self._world.workloads.has_lag:
             self._world.workloads.count_messages(rank.index)
         for member in self._members[rank.index].values():
-            member.group.policy.on_exit(member, was_killed)
+            if member.rank is rank:  # a rank and its helper processes end apart
+                member.group.policy.on_exit(member, was_killed)
 
     def interrupt(self, fault: LinkFault) -> None:
         """Stops the transfers that the fault catches under way."""
@@ -247,7 +248,7 @@ class LifeCycle:
             blocked_by.update((follower.call, blocked_by[held.call]) for follower in followers)
 
     def in_flight(self, rank: Task) -> list[AnyOperation]:
-        return list(self._in_flight[rank.index].values())
+        return [op for op in self._in_flight[rank.index].values() if op.member.rank is rank]
 
     def cut_until(self, source: int, target: int) -> float | None:
         """Returns when the link from one rank to another heals, or None if it is up."""

@@ -45,6 +45,16 @@ class ChildStarted(NamedTuple):
     mark: str  # in the environment of the rank's descendants
 
 
+class HelperArrival(NamedTuple):
+    """A rank's child is about to open a store. It sends this over a connection of its own."""
+
+    rank: int
+    pids: tuple[int, ...]  # its own, and then its ancestors'
+    is_in_ranks_session: bool  # so it is killed with the rank
+    workers_port: int | None  # it stays real, but must not connect to an emulated store here
+    site: CallSite
+
+
 class Assumption(NamedTuple):
     """A notice that is only shown if the run is not ok."""
 
@@ -140,6 +150,7 @@ class BlockedOutside(NamedTuple):
     site: CallSite
     releaser: Releaser
     has_timeout: bool = False
+    children: tuple[int, ...] = ()  # the pids of the rank's child processes
 
 
 class Unblocked(NamedTuple):

@@ -13,6 +13,7 @@ from emulator.model.trace.rendezvous import KeyWait
 from emulator.model.trace.waits import NoProgress, RankWait
 
 _MOST_THREADS_SHOWN = 8
+_OUTSIDE = NoProgress.OUTSIDE, NoProgress.SPINNING
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +46,10 @@ class RankTask(Task):
     completions: list[Completion] | None = None  # that the rank has yet to be told of
     signals: tuple[int, ...] = ()  # that the rank handles, and has yet to be told of
     real_seconds: float = 0  # spent in the rank's turns since it last communicated
+    helpers: tuple[RankTask, ...] = ()  # the main tasks of the rank's living helper processes
+    has_emulated_children: bool = False  # helpers or ranks, which it may wait for in real time
+    owner: RankTask | None = None  # of a helper process: its rank
+    pids: tuple[int, ...] = ()  # of a helper process and its ancestors
 
     @property
     def main(self) -> RankTask:
@@ -61,7 +66,13 @@ class RankTask(Task):
 
     @property
     def is_daemon(self) -> bool:
-        return self.background is not None and self.background.started.is_daemon
+        is_a_daemon_thread = self.background is not None and self.background.started.is_daemon
+        return is_a_daemon_thread or self.main.owner is not None
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it is set aside, and is at work or waits for something other than a task."""
+        return self.wait is not None and self.wait.subject in _OUTSIDE
 
     @property
     def is_in_torch_distributed(self) -> bool:
@@ -79,6 +90,8 @@ class RankTask(Task):
 
     def wait_of_rank(self) -> RankWait | None:
         """Returns the wait of the thread that the main one waits for, directly or not."""
+        if self.helpers and (of_helper := self._wait_of_awaited_helper()):
+            return of_helper
         if self.process is None:
             return self.wait
         chain = self.chain_of_waits()
@@ -86,6 +99,17 @@ class RankTask(Task):
         if wait is not None and wait.on is not None and chain[-1] in chain[:-1]:
             wait = wait._replace(on=wait.on._replace(is_in_a_cycle=True))
         return wait and self.with_other_threads(wait)
+
+    def _wait_of_awaited_helper(self) -> RankWait | None:
+        """A rank that is blocked on a pipe or a process waits for whatever its helper does."""
+        waits = [task.wait for task in self.chain_of_waits() if task.wait]
+        if waits and waits[-1].on and waits[-1].on.holder is None:
+            waits += (task.wait for task in self.tasks if task.wait)
+        own = [w for w in waits if w.on is None and w.subject in (NoProgress.LOCKED, *_OUTSIDE)]
+        for helper in self.helpers if own else ():
+            if (wait := helper.wait_of_rank()) and not isinstance(wait.subject, NoProgress):
+                return wait._replace(other_threads=(*wait.other_threads, own[0]))
+        return None
 
     def chain_of_waits(self) -> list[RankTask]:
         """Returns the main thread, the thread that it waits for, and so on. A cycle is cut off."""

@@ -153,7 +153,8 @@ class World(Scheduler[RankTask]):
             self._history = WaitHistory((r.index, r.wait_of_rank()) for r in self.ranks)
             self._snapshot = WaitSnapshot(self.now, self._history.first)
         else:
-            ranks = {task.main for task in self.changed or () if task.index != PARENT}
+            processes = {task.main for task in self.changed or () if task.index != PARENT}
+            ranks = {process.owner or process for process in processes}
             changed = ((rank.index, rank.wait_of_rank()) for rank in ranks)
             self._snapshot = WaitSnapshot(self.now, self._history.snapshot(changed))
         self.changed = set()
@@ -169,7 +170,7 @@ class World(Scheduler[RankTask]):
         """Records that a wait has ended in an error or, with no message, can never end."""
         snapshot = self.snapshot_waits()
         if wait.rank != PARENT:
-            for task in (rank := self.ranks[wait.rank]).tasks:
+            for task in (*(rank := self.ranks[wait.rank]).tasks, *rank.helpers):
                 task.failed_at = self.now
             wait = rank.with_other_threads(wait)
         failure = Failure(wait, snapshot, message, closed_by, follows)

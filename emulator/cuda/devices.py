@@ -56,7 +56,7 @@ class Gpus:
         self._visible: list[int] | None = None
         self._memories: dict[int, DeviceMemory] = {}
         self._generators: dict[int, Generator] = {}
-        self._seed = rank.job.seed_for("cuda", rank.index)
+        self.seed = rank.job.seed_for("cuda", rank.index)  # of the generators yet to be made
         self._streams: dict[int, list[Stream]] = {}
 
     @property
@@ -133,11 +133,11 @@ class Gpus:
 
     def generator(self, index: int) -> Generator:
         if index not in self._generators:
-            self._generators[index] = Generator(index).manual_seed(self._seed)
+            self._generators[index] = Generator(index).manual_seed(self.seed)
         return self._generators[index]
 
     def seed_all(self, seed: int) -> None:
-        self._seed = seed
+        self.seed = seed
         for generator in self._generators.values():
             generator.manual_seed(seed)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.checkers.commands import find_absent_ranks
 from emulator.diagnosis.checkers.crashes import find_crashes, hung_in_clean_up
 from emulator.diagnosis.checkers.hazards import find_hazards
 from emulator.diagnosis.checkers.injected import blame_reordered_calls, find_corrupted_data
@@ -89,6 +90,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_ignored_tags(history),
         *find_reliance_on_buffers(history),
         *find_overdue_ranks(trace),
+        *find_absent_ranks(trace),
     ]
     if trace.cluster is not None and (found or trace.injections):
         from emulator.diagnosis.checkers.shared_parts import name_shared_parts  # slow to import

@@ -14,6 +14,7 @@ from emulator.comm.stores.calls import StoreRequest
 from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
 from emulator.engine import threads
+from emulator.engine.helpers import TIME_TO_FINISH, HelperProcesses
 from emulator.engine.inbox import read_inbox
 from emulator.engine.injections import Injections
 from emulator.engine.main_loop import MainLoop
@@ -71,6 +72,9 @@ class Engine(MainLoop):
         )
         self._teardown = Teardown(world, job, self._signals, self._stop, self._terminate)
         self._assumptions: dict[str, None] = {}
+        wait, give_up = job.options.outside_wait, lambda: self._stop(Status.KILLED)
+        self.helpers = HelperProcesses(world, self._servers, wait, self._start, give_up)
+        self._outside.admit_helpers = self.helpers.admit
 
     def inherit(self, earlier: Engine) -> None:
         """Takes over what outlives a restart."""
@@ -88,6 +92,16 @@ class Engine(MainLoop):
         self._teardown.finish()
         self._finish_trace()
         return self._world.trace
+
+    def _wait_in_real_time(self, next_time: float) -> bool:
+        if not self.helpers.are_possible:
+            return super()._wait_in_real_time(next_time)
+        messages = list(self.helpers.late_messages(self._outside.aside))
+        for helper, message in messages:
+            self._serve_out_of_turn(helper, message)
+        if messages or self.helpers.admit():
+            return True
+        return super()._wait_in_real_time(next_time) or self.helpers.wait(next_time)
 
     def _serve(self, rank: RankTask, messages: list[Any]) -> Steps[object] | None:
         request = messages.pop()
@@ -174,7 +188,11 @@ class Engine(MainLoop):
         is_poll = rank.is_polling and isinstance(request, protocol.StoreCall)
         if not (is_poll or isinstance(request, protocol.Sleep)):
             world.wake_pollers()
+        if self.helpers.tasks and isinstance(request, protocol.JoinGroup | protocol.RegisterGroup):
+            self.helpers.check_member(rank, request.group_spec, request.site)
         match request:
+            case protocol.Exit() if rank.owner is not None:
+                self._end_helper(rank, was_killed=False)
             case protocol.Exit(error, value):
                 self.values[rank.index] = value
                 self._end(rank, self._own_end(rank, error))
@@ -247,8 +265,13 @@ class Engine(MainLoop):
         self._end(rank, end, was_killed=True)
 
     def _end(self, rank: RankTask, end: RankEnd, was_killed: bool = False) -> None:
+        if rank.owner is not None:
+            self._end_helper(rank, was_killed)
+            return
         world = self._world
         self._remove(rank)
+        if self.helpers.tasks:
+            self._wind_up_helpers(rank, end)
         self._record_end(rank, end)
         world.note_progress()
         self._life_cycle.on_exit(rank, was_killed)
@@ -257,11 +280,28 @@ class Engine(MainLoop):
         if end.status is Status.FAILED and not (end.fault and end.fault.silent):
             self._teardown.on_failure()
 
+    def _end_helper(self, helper: RankTask, was_killed: bool) -> None:
+        """The end of a helper is not its rank's, which learns of it as it really would."""
+        assert helper.owner is not None
+        helper.owner.helpers = tuple(each for each in helper.owner.helpers if each is not helper)
+        self._remove(helper)
+        self._world.note_progress()
+        self._life_cycle.on_exit(helper, was_killed)
+        self._servers.close_all(helper)
+
+    def _wind_up_helpers(self, rank: RankTask, end: RankEnd) -> None:
+        for helper in () if end.status is Status.FINISHED else self.helpers.dying_with(rank):
+            self._terminate(helper, end)
+        if not any(other.alive for other in self._world.ranks):
+            self._world.after(TIME_TO_FINISH, lambda: self._stop(Status.KILLED))
+
     def _finish_trace(self) -> None:
         world = self._world
         world.trace.duration = world.now
+        self.helpers.finish()
         waits = self._externals.assumptions() + self._outside.assumptions()
-        world.trace.assumptions = [*self._assumptions, *waits]
+        waits += self.helpers.assumptions
+        world.trace.assumptions = list(dict.fromkeys([*self._assumptions, *waits]))
         world.trace.digest = world.digest.hex()
         read_inbox(self._job, world.trace)
         if self._job.gpus:

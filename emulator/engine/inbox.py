@@ -15,11 +15,12 @@ from typing import Any
 
 from emulator.model.job import Job
 from emulator.model.source import CallSite, Frame, user_frames
-from emulator.model.trace.rank_events import Hazard, TimedEvent
+from emulator.model.trace.rank_events import Hazard, TimedEvent, is_emulator_limit
 from emulator.model.trace.trace import Trace
 from emulator.temp_folders import temporary_folder
 
 _VARIABLE = "DRYRANK_INBOX"
+_UNSEEN = frozenset({"unseen-ranks"})
 _HELPERS = "A rank's helper process joined a real process group. What it did there was not checked."
 
 
@@ -53,6 +54,7 @@ def read_inbox(job: Job, trace: Trace) -> None:
     reports = take_reports(job)
     running = {report["worker"] for report in reports if "worker" in report}
     running -= {report.get("ended") for report in reports}
+    known = {rank for rank, _, event in trace.events if is_emulator_limit(event, _UNSEEN)}
     for report in reports:
         rank, size = report["rank"], report.get("size", 0)
         site, started_at = _site(report["stack"]), _site(report["started_at"])
@@ -62,6 +64,8 @@ def read_inbox(job: Job, trace: Trace) -> None:
         elif report.get("needs_a_gpu") and job.gpus:
             what = "a GPU in a real process, where the virtual ones do not reach"
             hazard = Hazard("unsupported", what, site, start)
+        elif rank in known:
+            continue  # the engine has already found its real workers
         elif size > 1 and _is_in_emulated_group(rank, trace):
             if _HELPERS not in trace.notices:
                 trace.notices.append(_HELPERS)

@@ -44,7 +44,17 @@ class LongTurn:
 
     @property
     def releaser(self) -> Releaser:
-        return self.blocked.releaser if self.blocked else Releaser.UNKNOWN
+        if self.blocked is None:
+            return Releaser.UNKNOWN
+        return Releaser.OTHER_RANK if self._awaits_only_tasks() else self.blocked.releaser
+
+    def _awaits_only_tasks(self) -> bool:
+        """Whether all the rank's children are emulated, and none of them is outside the engine."""
+        if not (self.blocked and self.blocked.children and (helpers := self.task.main.helpers)):
+            return False
+        emulated = {pid for helper in helpers for pid in helper.pids}
+        is_any_outside = any(task.is_outside for helper in helpers for task in helper.tasks)
+        return emulated.issuperset(self.blocked.children) and not is_any_outside
 
     @property
     def needs_another_rank(self) -> bool:

@@ -21,7 +21,8 @@ from emulator.model.job import JobOptions
 from emulator.model.trace.waits import NoProgress
 from emulator.model.units import SECOND
 
-# Both are in real seconds.
+# These are in real seconds.
+_TIME_TO_WAKE = 0.02  # for a process whose rank or helper may just have written to its pipe
 _LONGEST_WAIT_FOR_A_SLEEP = 1.0
 _IDLE_BEFORE_DEADLOCK = 2.0
 
@@ -54,6 +55,7 @@ class TasksOutside:
         self._served_ranks: set[RankTask] = set()  # that a thread which is no task has woken
         self._waited_at, self._waited = -1, 0.0  # a virtual time, and the real seconds spent at it
         self._retried_at = -1
+        self.admit_helpers: Callable[[], bool] = bool  # returns whether any has come
 
     def set_aside(self, turn: LongTurn) -> Steps[list[Message]]:
         world, task = self._world, turn.task
@@ -74,6 +76,8 @@ class TasksOutside:
         self.note_effects(task, messages)
         if communicates(messages):
             task.main.real_seconds, self._silence.since = 0, monotonic()
+            if task.owner is not None:
+                self._given.pop(task, None)
 
     def note_effects(self, task: RankTask, messages: list[Message]) -> None:
         """A thread that has run in real time only changes the run if it reaches another task."""
@@ -128,7 +132,7 @@ class TasksOutside:
                 is_late = is_last_chance and waited > _IDLE_BEFORE_DEADLOCK
                 hopeful = [task for task in tasks if not (is_late and self._is_deadlocked(task))]
                 left = max([patience[task] - waited for task in hopeful] + [0])
-                if self._receive(tasks, min(left, CHECK_INTERVAL)):
+                if self._receive(tasks, min(left, CHECK_INTERVAL)) or self.admit_helpers():
                     return True
                 self.overdue += [task for task in tasks if self._becomes_overdue(task, waited)]
                 if left == 0 or self.overdue:
@@ -183,6 +187,9 @@ class TasksOutside:
             return math.inf
         if not is_last_chance and self._is_only_a_ranks_sleep(task, next_time):
             gap = min(gap, _LONGEST_WAIT_FOR_A_SLEEP)
+        shares_pipes = task.main.owner or task.main.helpers
+        if not is_last_chance and shares_pipes and turn and turn.releaser is Releaser.OTHER_RANK:
+            gap = min(gap, _TIME_TO_WAKE)
         return max(gap - self._waited, 0)
 
     def _is_only_a_ranks_sleep(self, task: RankTask, next_time: float) -> bool:
@@ -198,6 +205,8 @@ class TasksOutside:
         if task not in self.aside:
             has_a_pool = self._world.thread_waits.get(task) is Releaser.OWN_HELPER
             return (has_a_pool or task.main in self._served_ranks) and _may_hold_up_its_rank(task)
+        if task.main.owner is not None:
+            return self.aside[task].needs_another_rank
         if task.background is None or task.background.has_communicated:
             return True
         return _may_hold_up_its_rank(task) or (_polls(task.main) and not task.is_daemon)
@@ -214,6 +223,7 @@ class TasksOutside:
         whom = "a thread from before the run"
         if task in self.aside and task.background is not None:
             whom = f"the thread {task.background.started.name!r}"
+        whom = whom if task.main.owner is None else "a helper process"
         self._given_up_on.setdefault(task, _ASSUMPTION.format(task.index, whom, allowance))
 
     def _is_deadlocked(self, task: RankTask) -> bool:
@@ -224,7 +234,7 @@ class TasksOutside:
         turn, limit = self.aside.get(task), self._options.wall_limit
         if task in self.overdue or (turn and turn.needs_another_rank):
             return False
-        if turn is None or task.background is not None:
+        if turn is None or task.background is not None or task.owner is not None:
             return self._given[task] + waited > limit and self._is_awaited(task)
         return not (task.is_caller and turn.blocked is None) and monotonic() - turn.began > limit
 

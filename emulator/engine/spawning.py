@@ -6,7 +6,6 @@ are numbered as they are started, and from 0 again once all have ended.
 
 from __future__ import annotations
 
-import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from emulator.engine.process_waits import SiblingWaits
 from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.job import Job
-from emulator.model.source import ErrorInfo
+from emulator.model.source import ErrorInfo, exit_code_of
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import PARENT, RankEnd, Status, WaitSnapshot
 from emulator.model.units import MILLISECOND
@@ -96,7 +95,7 @@ class SpawningEngine(Engine):
                 rank.result, self.generations = self.generations, self.generations[-1:]
             case protocol.Exit(error, code):
                 if (child := self._children.get(rank)) and child.exit_code is None:
-                    child.exit_code = _exit_code(error) if code is None else code
+                    child.exit_code = exit_code_of(error) if code is None else code
                 self._end(rank, self._own_end(rank, error))
             case protocol.JoinGroup(spec) | protocol.RegisterGroup(spec):
                 if spec.is_default and spec.position != rank.index:
@@ -182,7 +181,7 @@ class SpawningEngine(Engine):
         self._sibling_waits.notify()  # its pipes have closed
         if (child := self._children.pop(rank, None)) is not None:
             rank.host.stop()
-            code = _exit_code(end.error) if child.exit_code is None else child.exit_code
+            code = exit_code_of(end.error) if child.exit_code is None else child.exit_code
             reaped = Completion(child.spawn.op, process_event=Reaped(code))
             self._world.after(_TIME_TO_EXIT, partial(self._world.complete, self._parent, reaped))
 
@@ -209,13 +208,3 @@ def _becomes_a_rank(request: object, new_ranks: int) -> bool:
         counts_itself = request.is_server and new_ranks > 0 and request.world_size == new_ranks + 1
         return request.site.api == "init_process_group" or counts_itself
     return isinstance(request, protocol.JoinGroup | protocol.RegisterGroup)
-
-
-def _exit_code(error: ErrorInfo | None) -> int:
-    """Returns the exit code of a process that ended without giving one."""
-    if error is None:
-        return 0
-    if error.type in signal.Signals.__members__:
-        return -signal.Signals[error.type]
-    status = re.search(r"-?\d+", error.message) if error.type == "Exit" else None
-    return int(status[0]) % 256 if status else 1

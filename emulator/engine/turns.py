@@ -73,7 +73,7 @@ class Turns:
         if task.signals:
             self._reply, task.signals = self._reply._replace(signals=task.signals), ()
         self.running, self._began = task, monotonic()
-        if not (thread and task.is_daemon):
+        if not ((thread or rank.owner) and task.is_daemon):
             self._only_daemons_since = self._began
         task.host.resume(self._reply)
 
@@ -134,6 +134,7 @@ class Turns:
             elif turn.is_over or self._should_set_aside(turn):
                 break
             turn.receive(CHECK_INTERVAL)
+            self._outside.admit_helpers()
             self._silence.check()
         if turn.is_over:
             del self._long_turns[task]
@@ -141,6 +142,8 @@ class Turns:
         return messages, turn.is_over
 
     def _should_set_aside(self, turn: LongTurn) -> bool:
+        if self._world.is_stopped:  # by the arrival of a process that the run cannot take
+            return True
         if _serves_the_outside(turn.task):
             return monotonic() - turn.began > CHECK_INTERVAL
         if turn.idle_for() > self._longest_idle_time(turn):
@@ -155,6 +158,8 @@ class Turns:
         if turn.releaser is Releaser.OTHER_RANK or self._is_another_thread_back(turn):
             return CHECK_INTERVAL
         if turn.releaser is Releaser.UNKNOWN or task.background is not None:
+            return IDLE_BEFORE_ASIDE
+        if task.has_emulated_children:
             return IDLE_BEFORE_ASIDE
         # It waits for a child, which may in turn wait for one of the rank's threads.
         others = (self._seconds_until_due(other) for other in task.tasks if other is not task)

@@ -27,8 +27,7 @@ from emulator.cuda.devices import current_gpus
 from emulator.cuda.seam import virtual_gpus
 from emulator.hosts import signal_handlers
 from emulator.model.job import Function, Script
-from emulator.model.source import ErrorInfo
-from emulator.runtime.call_sites import calls_user_code, describe
+from emulator.runtime.call_sites import calls_user_code, describe, describe_ending
 from emulator.runtime.children import console
 from emulator.runtime.files.clock import FileClock
 from emulator.runtime.rank import Rank
@@ -46,24 +45,46 @@ def run_rank(
 
     `clean_up` is what the host does in place of the interpreter's exit.
     """
+    _enter(rank)
+    program = program or partial(_run_the_jobs_program, rank, open_store)
+    with virtual_gpus(rank) if isinstance(rank, Rank) else contextlib.nullcontext():
+        return _run_and_clean_up(rank, partial(_start_and_run, rank, program), clean_up)
+
+
+def begin_in_place(rank: Rank) -> None:
+    """Makes the program that is already running on this thread the rank's."""
+    _enter(rank)
+    _start(rank)
+
+
+def end_in_place(rank: Rank, error: BaseException | None, clean_up: Callable[[], None]) -> Exit:
+    """Ends a rank from `begin_in_place`, whose program has returned or has raised this error."""
+
+    def end_again() -> None:
+        if error is not None:
+            raise error
+
+    return _run_and_clean_up(rank, end_again, clean_up)
+
+
+def _enter(rank: RankBase) -> None:
     rank.adopt_this_thread()
     signal_handlers.listen(rank)
     console.keep_from_children(rank.job.resources.console)
     torch.set_num_threads(1)  # OpenMP keeps this for each thread
-    program = program or partial(_run_the_jobs_program, rank, open_store)
-    with virtual_gpus(rank) if isinstance(rank, Rank) else contextlib.nullcontext():
-        return _run_and_clean_up(rank, program, clean_up)
 
 
 def _run_and_clean_up(
     rank: RankBase, program: Callable[[], object], clean_up: Callable[[], None]
 ) -> Exit:
     try:
-        last = Exit(value=_run_with_faults(rank, program))
+        last = Exit(value=program())
+        if faults := rank.faults:
+            rank.run(faults.finish())
     except RankEnded:
         raise
     except SystemExit as exit:
-        last = Exit(_exit_error(exit))
+        last = Exit(describe_ending(exit))
     except BaseException as error:
         note_a_missing_kernel(error)
         last = Exit(describe(error))
@@ -82,16 +103,17 @@ def _run_and_clean_up(
     return last
 
 
-def _run_with_faults(rank: RankBase, program: Callable[[], object]) -> object:
+def _start(rank: RankBase) -> None:
     if faults := rank.faults:
         rank.run(faults.at_start())
     if isinstance(rank, Rank) and not rank.job.runs_steps:
         rank.part(FileClock).start()
         rank.processor_time.start()
-    value = program()
-    if faults:
-        rank.run(faults.finish())
-    return value
+
+
+def _start_and_run(rank: RankBase, program: Callable[[], object]) -> object:
+    _start(rank)
+    return program()
 
 
 def _run_the_jobs_program(rank: RankBase, open_store: Callable[[], dist.Store]) -> object:
@@ -143,11 +165,3 @@ def _run_script(script: Script) -> None:
     with open(path, "rb") as source:
         code = compile(source.read(), path, "exec", dont_inherit=True)
     exec(code, vars(main))
-
-
-def _exit_error(exit: SystemExit) -> ErrorInfo | None:
-    if exit.code in (None, 0):
-        return None
-    # An exit from within a handler keeps its traceback, which shows what was caught.
-    error = describe(exit)
-    return error if exit.__context__ else error._replace(traceback=None)

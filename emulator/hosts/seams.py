@@ -23,6 +23,7 @@ from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.hosts import signal_handlers
+from emulator.hosts.attached import helper
 from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_hooks
 from emulator.runtime.children import processes, startup_hook
 from emulator.runtime.debugging import debugger
@@ -46,6 +47,7 @@ _SEAMS = (
     times,
     externals,
     startup_hook,  # before `groups`, whose wrappers must be the outer ones
+    helper,
     groups,
     life_cycle,
     locks,

@@ -19,12 +19,13 @@ from time import monotonic_ns
 from typing import Any, NoReturn
 
 from emulator.comm.host import RankEnded
-from emulator.comm.protocol import ChildStarted, CollectGenerations, Exit, Note, Reply, Request
+from emulator.comm.protocol import ChildStarted, CollectGenerations, Exit, Reply, Request
 from emulator.cuda.seam import gpus_outside_ranks, transfer_gpus
 from emulator.engine.generation import Generation
 from emulator.engine.inbox import read_inbox, with_inbox
 from emulator.engine.spawning import SpawningEngine
 from emulator.hosts import seams
+from emulator.hosts.no_engine import NoEngine
 from emulator.hosts.process.coverage_data import collecting_coverage
 from emulator.hosts.spawned import parent
 from emulator.hosts.spawned.host import RankListener
@@ -55,25 +56,6 @@ from emulator.temp_folders import temporary_folder
 _POOLS = "/multiprocessing/pool.py", "/concurrent/futures/process.py"
 # The virtual seconds that unjoined ranks get. Few, since ranks that never end use them all.
 _TIME_TO_FINISH = 0.05
-
-
-class _IdleConnection:
-    """The engine connection of the placeholder rank that owns the virtual GPUs between runs."""
-
-    def __init__(self) -> None:
-        self.unseen: list[TimedEvent] = []
-
-    def tell(self, note: Note) -> None:
-        if isinstance(note, Hazard) and is_emulator_limit(note):
-            self.unseen.append(TimedEvent(PARENT, 0, note))
-
-    def ask(self, request: Request) -> Reply:
-        return Reply(getattr(request, "until", 0), 0)
-
-    def die(self, last: object) -> NoReturn:
-        raise AssertionError("it runs no program")
-
-    send = await_turn = die
 
 
 def _raise_rank_ended(is_overdue: bool) -> NoReturn:
@@ -175,8 +157,8 @@ class InProcessParent:
         self._start = functools.partial(_ParentRun, job, echo, on_deadlock)
         own_sweeper = self._files.enter_context(contextlib.closing(sweeper.Sweeper()))
         self.real_children = Descendants(own_sweeper)  # multiprocessing's, which are no ranks
-        self._idle_connection = _IdleConnection()
-        self._idle_rank = Rank(job, PARENT, self._idle_connection)
+        self._unseen: list[Hazard] = []  # between runs
+        self._idle_rank = Rank(job, PARENT, NoEngine(self._unseen.append))
         self._runs: list[_ParentRun] = []
         self._patches = Patches()
         self._is_active = False
@@ -298,8 +280,8 @@ class InProcessParent:
         for earlier in traces:
             trace.events += (event for event in earlier.events if is_emulator_limit(event.event))
             earlier.events.clear()  # a run that holds a store continues into the next test
-        trace.events += self._idle_connection.unseen
-        self._idle_connection.unseen.clear()
+        trace.events += (TimedEvent(PARENT, 0, hazard) for hazard in self._unseen)
+        self._unseen.clear()
         trace.duration = max((event.time for event in trace.events), default=0)
         read_inbox(self._idle_rank.job, trace)
         return trace

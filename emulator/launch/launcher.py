@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
@@ -13,6 +14,7 @@ from emulator.engine.engine import Engine
 from emulator.engine.generation import Generation
 from emulator.engine.spawning import SpawningEngine
 from emulator.errors import InputError
+from emulator.hosts.attached.helper_host import admitting_helpers
 from emulator.hosts.generator.host import GeneratorHost
 from emulator.hosts.process.coverage_data import collecting_coverage
 from emulator.hosts.process.host import ProcessHost
@@ -20,12 +22,12 @@ from emulator.hosts.process.servers.pool import keep_warm
 from emulator.hosts.spawned.host import RankListener
 from emulator.hosts.thread.host import ThreadHost
 from emulator.kernel.choices import Choices
+from emulator.launch.interrupts import run_engine
 from emulator.launch.process_ranks import process_hosts
 from emulator.launch.restarts import Execution, run_attempts, with_scratch
 from emulator.model.dates import Clocks
 from emulator.model.job import Function, Isolation, Job
-from emulator.model.trace.trace import Trace
-from emulator.model.trace.waits import RankLocations, Status
+from emulator.model.trace.waits import Status
 from emulator.runtime.children import sweeper
 from emulator.runtime.children.descendants import Descendants, release_or_report
 from emulator.runtime.output import Echo
@@ -38,16 +40,10 @@ _one_run_at_a_time = threading.Lock()
 suspend_seams: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with where each rank was."""
-
-    def __init__(self, rank_locations: RankLocations) -> None:
-        super().__init__()
-        self.rank_locations = rank_locations
-
-
 def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) -> Execution:
     """Runs a job to its end, restarts included."""
+    if "emulator.hosts.hooked.below_command" in sys.modules:
+        raise InputError("a run cannot start below `dryrank exec`; run it by itself")
     if not _one_run_at_a_time.acquire(blocking=False):
         raise InputError("a run is already under way in this process")
     try:
@@ -57,6 +53,10 @@ def emulate(job: Job, echo: Echo | None = None, choices: Choices | None = None) 
             with_scratch(job.with_resources(clocks=Clocks.starting(job.options.start_time))) as job,
             keep_warm() if job.max_restarts else contextlib.nullcontext(),
         ):
+            if job.is_command:
+                from emulator.launch.command.run import run_command  # late, as it imports psutil
+
+                return run_command(job, echo, choices or Choices(job.seed))
             if job.spawning:
                 return _run_spawning_script(job, echo, choices or Choices(job.seed))
             attempt = functools.partial(_run_attempt, echo, choices or Choices(job.seed), [])
@@ -72,7 +72,9 @@ def _run_attempt(echo: Echo | None, choices: Choices, earlier: list[Engine], job
         if earlier:
             engine.inherit(earlier.pop())
         earlier.append(engine)
-        trace = _run(engine)
+        processes = [host for host in hosts if isinstance(host, ProcessHost)]
+        with admitting_helpers(engine, job, processes):
+            trace = run_engine(engine)
         if not job.runs_steps:
             has_succeeded = all(end.status is Status.FINISHED for end in trace.ends.values())
             release_or_report(job, trace, has_succeeded, _descendants_of_finished(hosts))
@@ -90,13 +92,6 @@ def _descendants_of_finished(hosts: Hosts) -> list[Descendants]:
     return [host.descendants for host in own if host.has_finished]
 
 
-def _run(engine: Engine) -> Trace:
-    try:
-        return engine.run()
-    except KeyboardInterrupt:
-        raise Interrupted(engine.rank_locations()) from None
-
-
 def _run_spawning_script(job: Job, echo: Echo | None, choices: Choices) -> Execution:
     """Runs a script that starts its own ranks. The script's process is their parent."""
     assert job.spawning is not None
@@ -109,7 +104,7 @@ def _run_spawning_script(job: Job, echo: Echo | None, choices: Choices) -> Execu
             contextlib.closing(RankListener(folder, echo)) as listener,
         ):
             engine = SpawningEngine(job, parent, listener.accept, choices)
-            trace = _run(engine)
+            trace = run_engine(engine)
             descendants = _descendants_of_finished([parent, *listener.hosts])
             release_or_report(job, trace, parent.has_finished, descendants)
     *previous, last = engine.generations

@@ -32,6 +32,7 @@ DEFAULT_WALL_LIMIT = 1800.0
 DEFAULT_OUTSIDE_WAIT = 10.0
 DEFAULT_HASH_SEEDS = 2
 DEFAULT_SPAWNED = 4  # the ranks that a program which spawns is expected to start
+DEFAULT_COMMAND_GPUS = 8  # that a launcher sees, as on a typical node
 DEFAULT_MASTER_ADDR = "127.0.0.1"
 DEFAULT_MASTER_PORT = 29500
 
@@ -48,6 +49,13 @@ class Script:
     def search_folder(self) -> str:
         """The folder that Python puts first on sys.path."""
         return os.getcwd() if self.module else os.path.dirname(os.path.realpath(self.path))
+
+
+@dataclass(frozen=True)
+class Command(Script):
+    """Any program, such as a launcher, which runs for real and starts the ranks' scripts."""
+
+    adjusts_gpus: bool = True  # a process gets as many as its environment shows that it needs
 
 
 @dataclass(frozen=True)
@@ -198,13 +206,22 @@ class Job:
         return isinstance(self.program, Script)
 
     @property
+    def is_command(self) -> bool:
+        return isinstance(self.program, Command)
+
+    @property
     def runs_steps(self) -> bool:
         return isinstance(self.program, Function) and self.program.is_steps
 
     @property
     def has_launcher(self) -> bool:
         """Scripts run as under torchrun, which serves a store, unless they spawn."""
-        return self.is_script and self.spawning is None
+        return self.is_script and not (self.spawning or self.is_command)
+
+    @property
+    def has_emulated_helpers(self) -> bool:
+        """Whether a rank's child that opens a store joins the run."""
+        return self.isolation is Isolation.PROCESS and not (self.spawning or self.runs_steps)
 
     @property
     def shares_launchers_store(self) -> bool:
@@ -214,7 +231,7 @@ class Job:
         return dict(self.variables).get(_OWN_STORE, os.environ.get(_OWN_STORE)) != "1"
 
     def node_of(self, rank: int) -> int:
-        return 0 if self.spawning else rank // (self.world // self.nodes)
+        return 0 if self.spawning else max(rank, 0) // (self.world // self.nodes)
 
     def local_rank_of(self, rank: int) -> int:
         return rank if self.spawning else rank % (self.world // self.nodes)
@@ -308,7 +325,7 @@ class Job:
             "TORCHELASTIC_RUN_ID": self.options.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": self.shares_launchers_store,
         }
-        if self.spawning:
+        if self.spawning or self.is_command:
             variables.clear()  # such a program runs as under plain `python`
         if self.resources.scratch is not None:
             variables["DRYRANK_SCRATCH"] = self.resources.scratch

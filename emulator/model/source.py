@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import os
+import re
 import signal
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -44,6 +45,17 @@ class ErrorInfo(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def exit_code_of(error: ErrorInfo | None) -> int:
+    """Returns the exit code of a process that has ended with this error, or its negated signal."""
+    if error is None:
+        return 0
+    if error.type in signal.Signals.__members__:
+        return -signal.Signals[error.type]
+    find = {"Exit": re.search, "SystemExit": re.fullmatch}.get(error.type)
+    status = find and find(r"-?\d+", error.message)
+    return int(status[0]) % 256 if status else 1
 
 
 class CallSite(NamedTuple):

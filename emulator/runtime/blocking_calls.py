@@ -63,11 +63,12 @@ def block_outside(
     if is_on_stack(DATA_LOADER):
         releaser = Releaser.DATA_LOADER
     elif releaser is None:
-        has_company = rank.threads or rank.part(Helpers).any_alive()
+        has_company = rank.threads or rank.job.is_command or rank.part(Helpers).any_alive()
         releaser = Releaser.UNKNOWN if has_company else Releaser.OTHER_RANK
     if rank.threads and releaser is not Releaser.DATA_LOADER and not thread.polls_outside:
         rank.ask(Yield(site, goes_first=False))  # it may be about to wait for one of them
-    rank.line.tell(BlockedOutside(site, releaser, timeout is not None))
+    children = () if releaser is Releaser.DATA_LOADER else rank.part(Helpers).pids
+    rank.line.tell(BlockedOutside(site, releaser, timeout is not None, children))
     since, skew, began = rank.now, clock.skew, monotonic()
     is_for_helpers = releaser is not Releaser.OTHER_RANK
     try:

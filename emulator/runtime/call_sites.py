@@ -119,6 +119,17 @@ def describe(error: BaseException, brief: bool = False) -> ErrorInfo:
     )
 
 
+def describe_ending(error: BaseException) -> ErrorInfo | None:
+    """Describes the exception that has ended a program. Returns None for a successful exit."""
+    if not isinstance(error, SystemExit):
+        return describe(error)
+    if error.code in (None, 0):
+        return None
+    # An exit from within a handler keeps its traceback, which shows what was caught.
+    described = describe(error)
+    return described if error.__context__ else described._replace(traceback=None)
+
+
 def _chain(
     error: BaseException | None, follow: Callable[[BaseException], BaseException | None]
 ) -> Iterator[BaseException]:

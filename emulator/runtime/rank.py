@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import os
 import threading
 import weakref
 from collections import deque
@@ -58,7 +59,7 @@ class Rank(Client, RankBase):
         self.alarm: tuple[float, Callable[[], object]] = math.inf, bool  # a time, and what to call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
         self.deferred: deque[Callable[[], None]] = deque()
-        self._engine_now = job.start
+        self._engine_now, self._session = job.start, os.getsid(0)
         self._horizon = 0  # nothing else happens before this, so a shorter sleep needs no request
 
     def adopt_this_thread(self) -> None:
@@ -72,6 +73,8 @@ class Rank(Client, RankBase):
     def origin(self, site: CallSite | None = None) -> str:
         """Returns how a report to the run's inbox names this rank."""
         about = {"inbox": inbox_of(self.job), "rank": self.index, "time": self.now}
+        if self.job.has_emulated_helpers and (folder := self.job.resources.folder):
+            about |= {"helpers": folder, "world": self.job.world, "session": self._session}
         return json.dumps(about | {"started_at": site.frames[:2] if site else ()})
 
     @property

@@ -1,1 +1,1 @@
-"""What a real Python process below a run loads as it starts. It imports nothing of ours."""
+"""What a real Python process below a run loads as it starts."""

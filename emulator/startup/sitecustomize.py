@@ -3,6 +3,8 @@
 Python imports this file by its name, once its folder is on the path. PYTHONPATH puts it there, and
 where a script has replaced that variable, `dryrank.pth` does. It may run in any environment's
 Python, so it imports next to nothing and touches torch only once the program has imported that.
+
+Below `dryrank exec` the origin names a module, which then takes the process over.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 HOOK = "DRYRANK_HOOK"  # names the folder
 ORIGIN = "DRYRANK_ORIGIN"  # JSON: the run's inbox, and who started the process, when and where
 
+_HELPER_ENTRY = "emulator.hosts.hooked.below_rank"
 _ENV_POSITION = 10  # among the arguments of Popen
 
 
@@ -145,6 +148,11 @@ def _watch_torch(origin: str, torch: Any) -> None:
     _wrap(c10d, "_new_process_group_helper", new_group)
     for name in ("_lazy_init", "set_device"):
         _wrap(getattr(torch, "cuda", None), name, use_a_gpu)
+    if '"helpers"' in origin and "emulator" not in sys.modules:
+        import contextlib
+
+        with contextlib.suppress(Exception):  # its torch or its libraries may not be dryrank's
+            _activate(_HELPER_ENTRY, origin)
 
 
 def _watch(origin: str) -> None:
@@ -157,20 +165,49 @@ def _watch(origin: str) -> None:
 
         _wrap(subprocess.Popen, "__init__", around)
 
+    after_imports({"torch": lambda torch: _watch_torch(origin, torch), "subprocess": hook_children})
+
+
+def after_imports(actions: Mapping[str, Callable[[Any], None]]) -> ImportWatcher:
+    """Calls each action with the module of its name, once that has been imported."""
     watcher = ImportWatcher()
-    actions = {"torch": lambda torch: _watch_torch(origin, torch), "subprocess": hook_children}
     for name, action in actions.items():
         if name in sys.modules:
             action(sys.modules[name])
         else:
             watcher.actions[name] = action
     sys.meta_path.insert(0, watcher)
+    return watcher
+
+
+def _activate(entry: str, origin: str) -> bool:
+    """Hands the process to this module of dryrank's. Returns False if its Python is too old."""
+    import importlib
+
+    if sys.version_info < (3, 10):  # noqa: UP036
+        return False
+    sys.path.insert(0, os.path.dirname(os.path.dirname(FOLDER)))
+    try:
+        importlib.import_module(entry.partition(".")[0])
+    finally:
+        del sys.path[0]
+    importlib.import_module(entry).activate(origin)
+    return True
+
+
+def _start(origin: str) -> None:
+    if '"entry"' in origin:
+        import json
+
+        if _activate(json.loads(origin)["entry"], origin):
+            return
+    _watch(origin)
 
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != FOLDER]
     if ORIGIN in os.environ:
-        _watch(os.environ[ORIGIN])
+        _start(os.environ[ORIGIN])
     # Import the `sitecustomize` that this file shadows. If there is none, `site` expects the error.
     del sys.modules[__name__]
     __import__(__name__)

@@ -12,7 +12,7 @@ from emulator.errors import MachineError
 from emulator.hosts.process.preload.modules import Preloads
 from emulator.hosts.process.return_values import unpack
 from emulator.hosts.process.servers.pool import import_path
-from emulator.launch.launcher import Interrupted
+from emulator.launch.interrupts import Interrupted
 from emulator.launch.restarts import Execution, run_attempts
 from emulator.launch.server_ranks import pickled, preloads_of
 from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind

@@ -1,4 +1,4 @@
-"""`dryrank run` and `dryrank compare`."""
+"""`dryrank run`, `dryrank exec` and `dryrank compare`."""
 
 from __future__ import annotations
 
@@ -65,13 +65,13 @@ def _run_suite(args: argparse.Namespace, settings: RunSettings) -> ExitStatus:
 
 def _choose_judge(args: argparse.Namespace, is_suite: bool) -> judgement.Judge:
     hardware = run_options.hardware_of(args)
-    if args.command == "run" and args.twice:
+    if args.command != "compare" and args.twice:
         if hardware is not None:
             raise InputError("a real run does not repeat, so --twice does not apply to it")
         return judgement.judge_two_runs
     if hardware is None and not is_suite:
         return judgement.judge_as_torchrun
-    if hardware is None or args.command == "run":
+    if hardware is None or args.command != "compare":
         return functools.partial(judgement.judge_one_run, hardware)
     from emulator.scenario.model import ASPECTS
 
@@ -89,7 +89,8 @@ def _print_run(args: argparse.Namespace, trial: Trial, run: ScenarioRun, echo: E
         print_diagnosis(run.judgement.text, run.judgement.result, echo)
         if run.status is not ScenarioStatus.PASSED:
             seed = ["--seed", str(trial.job.seed)] if args.seed is None else []
-            print_err(f"\nReproduce: {shlex.join(['dryrank', 'run', *seed, *args.argv[1:]])}")
+            words = ["dryrank", args.command, *seed, *args.argv[1:]]
+            print_err(f"\nReproduce: {shlex.join(words)}")
         elif trial.loaded and trial.loaded.scenario.expect:
             print_err(f"\npassed: {trial.name}")
 

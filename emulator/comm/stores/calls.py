@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import StoreCall
+from emulator.comm.stores.data import CHANGING
 from emulator.comm.stores.servers import StoreHandle, reach_server
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
@@ -93,13 +94,15 @@ class StoreRequest:
 
     def _apply(self, verb: str, keys: Sequence[str], *values: object) -> object:
         data = self.handle.server.data
-        value = getattr(data, verb)(keys, *values)
-        while data.changed:
+        with CHANGING:
+            value = getattr(data, verb)(keys, *values)
+            changed, data.changed = data.changed, []
+        for key in changed:
             if self.rank.is_daemon:  # a heartbeat goes on however stuck the job is
                 self.world.wake_pollers()
             else:
                 self.world.note_progress()
-            for watcher in data.watchers.pop(data.changed.pop(0), ()):
+            for watcher in data.watchers.pop(key, ()):
                 watcher(self.rank.index)
         return value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,9 @@ from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 
 KeyWatcher = Callable[[int], None]  # takes the rank that wrote the key
+
+# Held while a store changes, since the calls of real processes are served on other threads.
+CHANGING = threading.RLock()
 
 
 class StoreData:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from emulator.backends import stores
@@ -81,6 +82,7 @@ class StoreServers:
         self._ports: dict[int, StoreServer] = {}
         self._files: defaultdict[str, list[StoreServer]] = defaultdict(list)
         self._dialers: defaultdict[int, list[RankTask]] = defaultdict(list)
+        self._adopted: list[StoreServer] = []
         own = self._new_server(StoreKind.TCP)
         self.handles[RUN_STORE] = StoreHandle(own, None, OpenStore(StoreKind.TCP, CallSite(), 0))
         if (port := world.trace.launcher_port) is not None:
@@ -103,6 +105,40 @@ class StoreServers:
         old.data.watchers.clear()
         old.addresses.on_restart()
         return StoreServer(old.data, old.addresses, old.port)
+
+    def adopt(self, server: StoreServer, path: str | None = None) -> None:
+        """Shares a store of real processes, which may have served earlier ranks."""
+        if server in self._adopted:
+            return
+        self._adopted.append(server)
+        server.data.id, server.tenants = next(self._ids), 0
+        server.addresses.on_restart()
+        if path is not None:
+            self._files[path] = [server]
+
+    def adopt_handle(self, number: int, handle: StoreHandle) -> None:
+        self.adopt(server := handle.server)
+        self.handles[number] = handle
+        if handle.is_tenant:
+            self._ports[server.port], server.host = server, handle.rank
+            server.tenants += 1
+            for client in self._dialers[server.port]:
+                self._world.wake(client)
+
+    def disown(self) -> None:
+        """The adopted stores forget this engine's ranks, and those that a rank served are gone."""
+        for server in self._adopted:
+            server.is_gone |= server.host is not None
+            server.data.watchers.clear()
+            server.key_waiters, server.joiners = [], {}
+            if self._ports.get(server.port) is server:
+                del self._ports[server.port]
+        for versions in self._files.values():
+            versions[:] = [server for server in versions if server not in self._adopted]
+
+    @property
+    def ports(self) -> Mapping[int, StoreServer]:
+        return self._ports
 
     def _new_server(self, kind: StoreKind, port: int = 0) -> StoreServer:
         data = StoreData(next(self._ids), kind)
@@ -226,8 +262,8 @@ class StoreServers:
 
     def crash_launchers_stores(self) -> None:
         """Crashes the stores that no rank serves."""
-        launchers = self._ports.pop(self._world.trace.launcher_port or 0, None)
-        self._crash([self.handles[RUN_STORE].server, *filter(None, [launchers])])
+        ports = [port for port, server in self._ports.items() if server.host is None]
+        self._crash([self.handles[RUN_STORE].server, *map(self._ports.pop, ports)])
 
     def _crash(self, servers: list[StoreServer]) -> None:
         for server in servers:

@@ -46,7 +46,7 @@ _WORDS = {
     "unseen-ranks": (
         "[has|have] ranks that dryrank cannot see, in {what}",
         "Real processes are not emulated. Give dryrank the script that they run, as in `dryrank "
-        "run -n 2 worker.py`; or start them with multiprocessing.Process, under --spawns.",
+        "run -n 2 worker.py`; or put `dryrank exec --` in front of the command that starts them.",
     ),
     "unsupported": (
         "need[s] what dryrank cannot emulate: {what}",

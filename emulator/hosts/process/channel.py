@@ -54,6 +54,11 @@ class Channel:
                 unread = unread[count:]
         return data
 
+    def detach(self) -> int:
+        """Gives up a socket's descriptor."""
+        (fd, _), self.fds = self.fds, (-1, -1)
+        return fd
+
     def close(self) -> None:
         fds, self.fds = set(self.fds) - {-1}, (-1, -1)
         for fd in fds:

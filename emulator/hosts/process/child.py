@@ -53,12 +53,10 @@ class PipeConnection:
     """A rank's connection to the engine in another process."""
 
     def __init__(self, index: int, folder: str, channel: Channel) -> None:
-        """Also detaches this process from its parent, and sends its output to the run's folder."""
-        detach(folder)
         flags, path = os.O_WRONLY | os.O_CREAT | os.O_APPEND, partial(rank_file, folder, index)
         streams = [os.open(path(name), flags) for name in STREAMS]
         self.stack = os.open(path("stack"), flags)  # faulthandler writes to this
-        redirect(streams, self.stack)
+        self._take_over_process(folder, streams)
         # A child that held the pipe open would hide the rank's death.
         os.register_at_fork(after_in_child=channel.close)
         self._channel, self._coverage = channel, RankCoverage(folder, index)
@@ -69,6 +67,11 @@ class PipeConnection:
         self._send_lock, self._unsent = threading.RLock(), list[object]()
         self._mailboxes = Mailboxes(self.receive_reply)
         self._initial_module_count = len(sys.modules)
+
+    def _take_over_process(self, folder: str, streams: Sequence[int]) -> None:
+        """Detaches this process from its parent, and sends its output to the run's folder."""
+        detach(folder)
+        redirect(streams, self.stack)
 
     def tell(self, note: Note | Request | BlockRequest | RankImports) -> None:
         if isinstance(note, Post) and isinstance(note.payload, LocalBuffer):
@@ -156,6 +159,9 @@ class PipeConnection:
         for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
             os.closerange(start, end)
         self._send(exit_message)
+        self._end_process(exit_message)
+
+    def _end_process(self, exit_message: Exit) -> NoReturn:
         _exit(0)
 
 
@@ -233,6 +239,10 @@ def redirect(streams: Sequence[int], stack: int) -> None:
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+    dump_stacks_to(stack)
+
+
+def dump_stacks_to(stack: int) -> None:
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
 

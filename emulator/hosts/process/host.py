@@ -34,6 +34,13 @@ _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _STACK_TIMEOUT = 1.0
 _COVERAGE_TIMEOUT = 10.0
 _BLOCK_TIMEOUT = 60.0
+_FATAL_ERRORS = {
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Floating": signal.SIGFPE,
+    "Illegal": signal.SIGILL,
+    "Segmentation": signal.SIGSEGV,
+}
 
 
 class RankProcess(NamedTuple):
@@ -69,6 +76,11 @@ class ProcessHost:
         from_engine, to_rank = os.pipe()
         self.channel = ChannelToRank(from_rank, to_rank)
         self.rank_end = Channel(from_engine, to_engine)
+
+    def use_socket(self, fd: int) -> None:
+        """For a process that has connected by itself, and so has none of this host's pipes."""
+        self.channel.close()
+        self.channel = ChannelToRank(fd, fd)
 
     def attach(self, child: RankProcess) -> None:
         self.child = child
@@ -247,6 +259,16 @@ def error_of_exit_code(code: int, frames: tuple[Frame, ...]) -> ErrorInfo | None
     if code >= 0:
         return ErrorInfo("Exit", f"exit status {code}", frames) if code else None
     return ErrorInfo.of_signal(-code, frames)
+
+
+def dumped_signal(folder: str, index: int) -> int:
+    """Reads a dead rank's signal from its stack dump, since only its parent can wait for it."""
+    with contextlib.suppress(OSError):
+        dump = rank_file(folder, index, "stack").read_text(errors="replace")
+        for text, number in _FATAL_ERRORS.items():
+            if f"Fatal Python error: {text}" in dump:
+                return number
+    return signal.SIGKILL
 
 
 def dumped_frames(dump: bytes) -> tuple[Frame, ...]:

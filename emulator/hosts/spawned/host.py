@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +10,7 @@ from pathlib import Path
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Message, Spawn
 from emulator.errors import MachineError
-from emulator.hosts.process.channel import ChannelToRank
-from emulator.hosts.process.host import ProcessHost, RankProcess, close_hosts, rank_file
+from emulator.hosts.process.host import ProcessHost, RankProcess, close_hosts, dumped_signal
 from emulator.runtime.output import Echo
 
 
@@ -58,21 +55,10 @@ class RankListener:
         """The parent connects on behalf of each rank, in the order in which it reports them."""
         host = _SpawnedHost(spawn.op, self._folder, self._echo)
         host.is_aborted = lambda: self._is_aborted
-        host.channel.close()
-        fd = self._socket.accept()[0].detach()
-        host.channel = ChannelToRank(fd, fd)
-        host.attach(RankProcess(spawn.pid, lambda: -self._fatal_signal(spawn)))
+        host.use_socket(self._socket.accept()[0].detach())
+        host.attach(RankProcess(spawn.pid, lambda: -dumped_signal(self._folder, spawn.op)))
         self.hosts = [*(other for other in self.hosts if _has_processes(other)), host]
         return host
-
-    def _fatal_signal(self, spawn: Spawn) -> int:
-        """Reads the signal from the rank's stack dump, since only its parent can wait for it."""
-        with contextlib.suppress(OSError):
-            dump = rank_file(self._folder, spawn.op, "stack").read_text(errors="replace")
-            for text, number in _FATAL_ERRORS.items():
-                if f"Fatal Python error: {text}" in dump:
-                    return number
-        return signal.SIGKILL
 
     def abort(self) -> None:
         """Makes the engine's thread raise RankEnded when it next waits for a rank."""
@@ -87,12 +73,3 @@ class RankListener:
 
 def _has_processes(host: ProcessHost) -> bool:
     return host.child is not None or host.descendants.are_possible
-
-
-_FATAL_ERRORS = {
-    "Aborted": signal.SIGABRT,
-    "Bus error": signal.SIGBUS,
-    "Floating": signal.SIGFPE,
-    "Illegal": signal.SIGILL,
-    "Segmentation": signal.SIGSEGV,
-}

@@ -54,6 +54,7 @@ class Trace:
     # For a program that spawns its own ranks.
     parent: RankEnd | None = None
     parent_saw_failure: bool = False  # the parent read the exit code of a rank that failed
+    absent: tuple[int, ...] = ()  # ranks that a command never started, so that none could begin
 
     # Where the trace came from.
     is_real: bool = False  # a hardware run, whose times are real

@@ -32,6 +32,7 @@ class Descendants:
         self._sweeper = own_sweeper or sweeper.current()
         self._group: int | None = None  # the rank's process group, if it leads one
         self.are_possible = self.are_released = False
+        self.on_add: Callable[[], object] = bool
         self._mark = ""
         self._children: list[psutil.Process] = []  # some may have left that group
 
@@ -54,6 +55,10 @@ class Descendants:
             if started.pid:
                 self._children.append(child := psutil.Process(started.pid))
                 self._tell_sweeper("process", child.pid, child.create_time())
+        self.on_add()
+
+    def running_children(self) -> list[int]:
+        return [child.pid for child in self._children if is_running(child)]
 
     def names(self) -> list[str]:
         """Returns the names of the running processes whose parents are not among them."""

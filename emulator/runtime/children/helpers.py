@@ -53,6 +53,10 @@ class Helpers:
                 self.may_have_orphans = True
         return bool(self._children)
 
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return tuple(child.pid for child in self._children) if self.any_alive() else ()
+
     def children(self) -> list[External]:
         """Returns the running children, including those that a shell has left in the background."""
         self.any_alive()

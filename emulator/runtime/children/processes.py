@@ -39,7 +39,7 @@ def _start(start: Callable[[Any], None], process: Any) -> None:
         if not process.daemon:
             helpers.join_at_exit(process._popen)
         if not is_on_stack(DATA_LOADER):  # the child's own children may be left running
-            rank.line.tell(ChildStarted(None, rank.mark_of_children))
+            rank.line.tell(ChildStarted(process.pid, rank.mark_of_children))
 
 
 def _console_streams(rank: Rank, options: dict[str, Any]) -> dict[str, int]:
