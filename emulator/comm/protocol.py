@@ -138,7 +138,7 @@ class Notice(NamedTuple):
 class Releaser(enum.Enum):
     """Who can end a wait outside torch.distributed."""
 
-    OTHER_RANK = enum.auto()  # or another of the rank's threads: in any case, a task
+    TASK = enum.auto()  # another rank, or another of the rank's threads
     OWN_HELPER = enum.auto()  # a process that the rank started
     DATA_LOADER = enum.auto()  # its workers, which depend on no task
     UNKNOWN = enum.auto()

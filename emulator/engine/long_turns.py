@@ -46,7 +46,7 @@ class LongTurn:
     def releaser(self) -> Releaser:
         if self.blocked is None:
             return Releaser.UNKNOWN
-        return Releaser.OTHER_RANK if self._awaits_only_tasks() else self.blocked.releaser
+        return Releaser.TASK if self._awaits_only_tasks() else self.blocked.releaser
 
     def _awaits_only_tasks(self) -> bool:
         """Whether all the rank's children are emulated, and none of them is outside the engine."""
@@ -59,7 +59,7 @@ class LongTurn:
     @property
     def needs_another_rank(self) -> bool:
         has_timeout = self.blocked is not None and self.blocked.has_timeout
-        return self.releaser is Releaser.OTHER_RANK and not has_timeout
+        return self.releaser is Releaser.TASK and not has_timeout
 
     def receive(self, seconds: float) -> None:
         if not self.is_over:

@@ -97,7 +97,7 @@ class TasksOutside:
     def _listeners(self) -> list[RankTask]:
         """Returns the parked tasks that a thread which is no task may wake."""
         waits = self._world.thread_waits.items()
-        return [task for task, releaser in waits if releaser is not Releaser.OTHER_RANK]
+        return [task for task, releaser in waits if releaser is not Releaser.TASK]
 
     def has_work_beside(self, running: RankTask) -> bool:
         """Whether another rank's thread is back. The running rank's come by its own connection."""
@@ -183,12 +183,12 @@ class TasksOutside:
         gap = (next_time - world.now) / SECOND
         if not self._is_awaited(task):
             return max(min(gap - self._waited, self._allowance(task) - self._given[task]), 0)
-        if is_last_chance and not (turn and turn.releaser is Releaser.OTHER_RANK):
+        if is_last_chance and not (turn and turn.releaser is Releaser.TASK):
             return math.inf
         if not is_last_chance and self._is_only_a_ranks_sleep(task, next_time):
             gap = min(gap, _LONGEST_WAIT_FOR_A_SLEEP)
         shares_pipes = task.main.owner or task.main.helpers
-        if not is_last_chance and shares_pipes and turn and turn.releaser is Releaser.OTHER_RANK:
+        if not is_last_chance and shares_pipes and turn and turn.releaser is Releaser.TASK:
             gap = min(gap, _TIME_TO_WAKE)
         return max(gap - self._waited, 0)
 

@@ -155,7 +155,7 @@ class Turns:
         task = turn.task
         if turn.releaser is Releaser.DATA_LOADER:
             return math.inf
-        if turn.releaser is Releaser.OTHER_RANK or self._is_another_thread_back(turn):
+        if turn.releaser is Releaser.TASK or self._is_another_thread_back(turn):
             return CHECK_INTERVAL
         if turn.releaser is Releaser.UNKNOWN or task.background is not None:
             return IDLE_BEFORE_ASIDE

@@ -64,13 +64,13 @@ def block_outside(
         releaser = Releaser.DATA_LOADER
     elif releaser is None:
         has_company = rank.threads or rank.job.is_command or rank.part(Helpers).any_alive()
-        releaser = Releaser.UNKNOWN if has_company else Releaser.OTHER_RANK
+        releaser = Releaser.UNKNOWN if has_company else Releaser.TASK
     if rank.threads and releaser is not Releaser.DATA_LOADER and not thread.polls_outside:
         rank.ask(Yield(site, goes_first=False))  # it may be about to wait for one of them
     children = () if releaser is Releaser.DATA_LOADER else rank.part(Helpers).pids
     rank.line.tell(BlockedOutside(site, releaser, timeout is not None, children))
     since, skew, began = rank.now, clock.skew, monotonic()
-    is_for_helpers = releaser is not Releaser.OTHER_RANK
+    is_for_helpers = releaser is not Releaser.TASK
     try:
         with in_real_time(), rank.processor_time.waiting_for_helpers(is_for_helpers):
             return block()
@@ -119,7 +119,7 @@ def _unless_between_spawned(reporting: Callable[..., Any]) -> Callable[..., Any]
     return around
 
 
-_report_file_lock = _reporting_block(releaser=Releaser.OTHER_RANK)
+_report_file_lock = _reporting_block(releaser=Releaser.TASK)
 
 
 def _lock_file(lock: Callable[..., Any], file: object, operation: int, *rest: object) -> Any:

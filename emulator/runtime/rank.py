@@ -226,7 +226,7 @@ class Rank(Client, RankBase):
         thread.unreported_sleeps += 1
         externals = tuple(each for each in externals if each not in thread.exhausted)
         must_report = thread.unreported_sleeps >= _SLEEPS_PER_REPORT or externals
-        if awaited is not None and awaited.releaser is not Releaser.OTHER_RANK:
+        if awaited is not None and awaited.releaser is not Releaser.TASK:
             must_report = True
         if until < self._horizon and not (must_report or self.deferred or self.in_hand):
             self.now = until

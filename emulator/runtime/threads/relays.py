@@ -60,7 +60,7 @@ def is_fed_by_a_relay(awaited: object) -> bool:
 
 def releaser_of(awaited: object, rank: RankBase) -> Releaser:
     """Returns who, apart from the tasks, could end a wait for this queue, future or the like."""
-    found = Releaser.UNKNOWN if _bare_threads() - _bare_at_first else Releaser.OTHER_RANK
+    found = Releaser.UNKNOWN if _bare_threads() - _bare_at_first else Releaser.TASK
     for thread in _threads():
         if hasattr(thread, "dryrank_task") or thread.ident == rank.main_ident:
             continue

@@ -66,9 +66,9 @@ def wait(awaited: Awaited, attempt: Attempt, timeout: float | None) -> bool:
     if timeout == 0 or (rank := driving()) is None or rank.thread.is_outside:
         return attempt(timeout)
     thread = rank.thread
-    releaser = Releaser.OTHER_RANK if awaited.holder else relays.releaser_of(awaited.owner, rank)
+    releaser = Releaser.TASK if awaited.holder else relays.releaser_of(awaited.owner, rank)
     if releaser is Releaser.UNKNOWN and awaited.is_idle:
-        releaser = Releaser.OTHER_RANK
+        releaser = Releaser.TASK
     if releaser is Releaser.OWN_HELPER and _waits_only_for_helpers(rank, awaited):
         # It keeps the turn, so the order of the ranks does not depend on their helpers' speed.
         return block_outside(rank, lambda: attempt(timeout), timeout)
