@@ -9,10 +9,9 @@ from tests.torch_versions import NCCL_IS_NCCL2
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = json.loads((FOLDER / "cases.json").read_text())
-# The bugs of the other two show only as a difference between schedules.
-ALWAYS_FOUND = [
-    case for case in CASES if case["name"] not in ("destroy_then_reinit", "recv_any_source_rounds")
-]
+# The bugs of the others show only on another schedule, or as a difference between schedules.
+NEED_EXPLORING = "async_save_shared_group", "destroy_then_reinit", "recv_any_source_rounds"
+ALWAYS_FOUND = [case for case in CASES if case["name"] not in NEED_EXPLORING]
 
 pytestmark = pytest.mark.usefixtures("warm")
 

@@ -139,6 +139,18 @@ def test_two_threads_on_one_group_with_nothing_to_order_them_get_a_warning(isola
     assert (result.outcome, codes(result)) == ("ok", ["unordered-threads"])
 
 
+@pytest.mark.parametrize("shares_the_group", [True, False])
+def test_a_mismatch_blames_threads_only_if_they_share_the_group(shares_the_group):
+    def program(rank):
+        if shares_the_group:
+            dist.barrier()
+        started(reduce).join() if rank == 0 else dist.barrier()
+
+    result = run(program)
+    assert verdict(result)[:2] == ("mismatch", "kind-mismatch")
+    assert ("Give each thread a group of its own" in text(result)) == shares_the_group
+
+
 def test_a_heartbeat_on_the_main_threads_group_gets_a_warning():
     def program(rank):
         def steps():

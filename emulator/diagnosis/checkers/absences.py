@@ -36,6 +36,7 @@ _STALLS = {
         "Do not hold a lock across a collective, and feed a queue before waiting for its reader.",
     ),
 }
+_ABORTED = "This call was aborted on {}. An abort tells no peer, so every member must abort."
 
 
 class AbsenceChecker:
@@ -136,7 +137,7 @@ class AbsenceChecker:
         waits = {rank: graph.waits[rank] for rank in graph.waiting_for(gone)}
         wait = next(iter(waits.values()))
         call = wait.subject if isinstance(wait.subject, Call) else None
-        callers, misaligned = set(waits), tuple[Row, ...]()
+        callers, misaligned, aborted = set(waits), tuple[Row, ...](), set[int]()
         if call is not None and call.signature.kind not in POINT_TO_POINT:
             # Ranks that came later, or that finished a broadcast early, side with the waiters.
             arrived = history.round_of(call)
@@ -144,6 +145,10 @@ class AbsenceChecker:
             unfinished = [c for c in arrived.values() if c.error is not None or c.ended is None]
             waits = {c.rank: RankWait(c.rank, c, c.site, c.posted) for c in unfinished} | waits
             gone = history.finished(set(call.group.members) - callers) or gone
+            # A rank's own abort ends its call with an error, although no wait of its fails.
+            ended = (c for c in unfinished if c.error and c not in history.failed_subjects)
+            aborted = {c.rank for c in ended}.intersection(gone)
+            waits = {rank: wait for rank, wait in waits.items() if rank not in aborted}
             misaligned = history.misalignment_rows(call.group, call.seq)
         # So does any rank that went on to wait for the missing ranks in another group.
         callers |= history.left_waiting_by(gone)
@@ -154,6 +159,8 @@ class AbsenceChecker:
         rows = misaligned + wording.rows(waits.values()) + (dropped or left)
         rows += self._other_waiters(waits)
         advice = DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(misaligned))
+        if aborted:
+            advice = _ABORTED.format(wording.ranks(aborted))
         return self._finding("left-early", message + blame.doubt, rows, advice, blame.culprits)
 
     def _unanswered_store_wait(

@@ -10,6 +10,11 @@ from emulator.diagnosis.history import History
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard, is_emulator_limit
 
+SHARED_GROUP_ADVICE = (
+    "Collectives match in the order of their calls, which may differ between ranks when threads "
+    "share a group. Give each thread a group of its own, or wait for one thread before the other "
+    "goes on."
+)
 _WAIT_FIRST = "Call wait() on the operation's Work first, or give it a copy of the tensor."
 
 # For each code: the words that follow the ranks, and the advice.
@@ -35,8 +40,7 @@ _WORDS = {
     ),
     "unordered-threads": (
         "make[s] collectives on one group from two threads, with nothing to order them",
-        "Collectives match in the order of their calls, which may then differ between ranks. Give "
-        "each thread a group of its own, or wait for one thread before the other goes on.",
+        SHARED_GROUP_ADVICE,
     ),
     "no-data": (
         "give[s] meta or fake tensors to {what}",

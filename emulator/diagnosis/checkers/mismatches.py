@@ -7,6 +7,7 @@ import functools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.checkers.hazards import SHARED_GROUP_ADVICE
 from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import (
     Blame,
@@ -160,13 +161,24 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
     rows += wording.calls(call for side in sides for call in side)
     rows += fold(map(history.last_seen, gone))
     code, advice = _FINDINGS[aspect]
-    if aspect == _KIND:
+    if _is_between_threads(history, odd, usual):
+        advice = SHARED_GROUP_ADVICE
+    elif aspect == _KIND:
         advice = advice_on_ddp(odd) or advice_on_ddp(usual) or advice
     elif usual.signature.pickled and aspect == _SIZE:
         advice = "The list of objects must have the same length on every rank."
     blamed = set(blame.culprits)
     time = min((call.posted for call in calls if call.rank in blamed), default=odd.posted)
     return Finding(code, message + blame.doubt, rows, advice, blame.culprits, time)
+
+
+def _is_between_threads(history: History, one: Call, other: Call) -> bool:
+    """Whether the calls come from different threads, and one rank uses the group from both."""
+    threads = {one.site.thread, other.site.thread}
+    return len(threads) > 1 and any(
+        threads <= {it.site.thread for it in history.calls[call.rank] if it.group is call.group}
+        for call in (one, other)
+    )
 
 
 def _splits_finding(calls: Round) -> Finding:

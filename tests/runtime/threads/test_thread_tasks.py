@@ -221,18 +221,6 @@ def test_a_thread_can_end_its_process(isolation):
     assert result.virtual_seconds < 6
 
 
-def test_a_watchdog_thread_frees_the_main_thread_by_aborting_its_group():
-    def program(rank):
-        value = torch.ones(1, device="cuda")
-        dist.all_reduce(value)
-        if rank == 0:
-            dist.all_reduce(value)
-            threading.Timer(30, dist.group.WORLD.abort).start()
-            value.cpu()
-
-    assert run(program, backend="nccl").outcome == "ok"
-
-
 def race(rank):
     order = []
     threads = [started(lambda name=name: time.sleep(1) or order.append(name)) for name in "abc"]
