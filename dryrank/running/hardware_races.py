@@ -6,6 +6,7 @@ Each is a function that says whether it explains a difference.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from dryrank.report.schema import DifferenceRecord
 from dryrank.result import Result, trace_of
 from emulator.model.faults.fault import DEADLY, FaultKind
 from emulator.model.job import Job
-from emulator.model.operations import OpKind
+from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
@@ -56,8 +57,27 @@ class RunPair:
                     by_rank[call.rank][side].append(call)
         return by_rank
 
+    def sequences(self, rank: int) -> list[tuple[list[Call], list[Call]]]:
+        """Returns the rank's calls of both runs, in sequences whose order is fixed.
+
+        Threads interleave by chance, so they leave only the order in which calls are matched.
+        """
+        both = self._calls[rank]
+        if all(call.site.thread is None for calls in both for call in calls):
+            return [both]
+        found: defaultdict[str, tuple[list[Call], list[Call]]] = defaultdict(lambda: ([], []))
+        for side, calls in enumerate(both):
+            for call in calls:
+                found[_channel(call)][side].append(call)
+        return [found[channel] for channel in sorted(found)]
+
     def calls(self, rank: int) -> tuple[list[Call], list[Call]]:
-        return self._calls[rank]
+        ours, theirs = zip(*self.sequences(rank), strict=True)
+        return list(itertools.chain(*ours)), list(itertools.chain(*theirs))
+
+    def counterparts(self, rank: int) -> list[tuple[Call, Call]]:
+        """Returns the calls that the rank made in both runs."""
+        return [pair for both in self.sequences(rank) for pair in zip(*both, strict=False)]
 
     def both_found(self, codes: set[str]) -> bool:
         results = self.emulated, self.real
@@ -69,12 +89,20 @@ class RunPair:
 
     def extra_calls(self, rank: int) -> int | None:
         """Returns how many more calls the rank made in one run, or None if the calls differ."""
-        one, other = self.calls(rank)
         are_alike = all(
-            a.signature.pickled or a.signature == b.signature
-            for a, b in zip(one, other, strict=False)
+            a.signature.pickled or a.signature == b.signature for a, b in self.counterparts(rank)
         )
-        return abs(len(one) - len(other)) if are_alike else None
+        extra = sum(abs(len(one) - len(other)) for one, other in self.sequences(rank))
+        return extra if are_alike else None
+
+
+def _channel(call: Call) -> str:
+    """Names the calls that are matched in order: a group's collectives, or messages one way."""
+    signature = call.signature
+    way = (
+        (signature.kind, signature.peer, signature.tag) if signature.kind in POINT_TO_POINT else ()
+    )
+    return f"{call.group.name} {way}"
 
 
 def _closed_or_reset(pair: RunPair, diff: DifferenceRecord) -> bool:
@@ -129,7 +157,7 @@ def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
     results_differ = any(
         _succeeded(one) != _succeeded(other)
         for rank in pair.ranks
-        for one, other in zip(*pair.calls(rank), strict=False)
+        for one, other in pair.counterparts(rank)
     )
     if diff.rank is None:
         return results_differ and "ok" in (pair.emulated.outcome, pair.real.outcome)

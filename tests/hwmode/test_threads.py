@@ -206,3 +206,29 @@ def test_an_error_that_ends_a_thread_is_reported_as_in_the_emulator():
     faults = ["raise: {rank: 1, before: store_set}"]
     real, emulated = (run(program, faults=faults, **options) for options in (REAL, {}))
     assert verdict(real) == verdict(emulated)
+
+
+@pytest.mark.parametrize(("real_size", "status"), [(1, 0), (2, 1)])
+def test_compare_disregards_how_threads_interleave_but_not_their_calls(
+    real_size, status, command, script
+):
+    path = script(f"""
+        import threading, torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        is_real = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__module__[:5] == "torch"
+        group, first_is_done = dist.new_group(), threading.Event()
+
+        def in_turn(is_first, call):
+            is_first or first_is_done.wait()
+            call()
+            first_is_done.set()
+
+        def reduce():
+            dist.all_reduce(torch.ones({real_size} if is_real else 1), group=group)
+
+        (thread := threading.Thread(target=in_turn, args=(is_real, reduce))).start()
+        in_turn(not is_real, dist.barrier)
+        thread.join()
+    """)
+    assert command("compare", "-n", 2, path)[0] == status
