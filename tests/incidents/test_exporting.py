@@ -23,6 +23,7 @@ BEYOND_DUMPS = {
             "stores/server_dies",
         ),
     ],
+    "an aborted call looks like one that still waits": ["recovery/watchdog_rebuilds_the_group"],
     "connecting is not recorded": [
         *("crashes/dies_in_the_rendezvous", "nccl/late_for_the_first_call"),
         *("stragglers/late_start", "ucc/first_call_is_a_message"),
