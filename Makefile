@@ -50,7 +50,7 @@ test-ray:
 
 test-frameworks:
 	test -d build/frameworks || $(PYTHON) -m venv build/frameworks
-	build/frameworks/bin/pip install --quiet torch==2.13.0 --editable ".[dev,frameworks]"
+	build/frameworks/bin/pip install --quiet torch==2.13.0 --editable ".[dev,frameworks,fault-tolerance]"
 	build/frameworks/bin/pytest tests/frameworks
 
 test-browser: install

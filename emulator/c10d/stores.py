@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +16,9 @@ from emulator.client.stores import StoreClient
 from emulator.comm.protocol import RUN_STORE, CloseStore, OpenStore, StoreCall
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
+from emulator.runtime.children.helpers import Helpers
 from emulator.runtime.current_rank import current, own_rank, summon
+from emulator.runtime.patches import Patches
 from emulator.runtime.rank import Rank
 from emulator.runtime.thread_order import Ordering
 
@@ -201,6 +203,8 @@ class TCPStore(EmulatedStore):
         master_listen_fd: int | None = None,
         use_libuv: bool = True,
     ) -> None:
+        if outside.before_opening is not None and type(self) is not TCPStore:
+            outside.before_opening(None if is_master else port)  # a subclass has its own arguments
         request = OpenStore(
             StoreKind.TCP,
             capture_site(),
@@ -220,6 +224,8 @@ class FileStore(EmulatedStore):
     real = dist.FileStore
 
     def __init__(self, file_name: str, world_size: int = -1) -> None:
+        if outside.before_opening is not None and type(self) is not FileStore:
+            outside.before_opening(None)
         self.path = _key(file_name)
         try:
             os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644))
@@ -282,3 +288,20 @@ def locate(store: dist.Store) -> tuple[int, str]:
 
 
 ALIASES = [(cls.real, cls) for cls in (TCPStore, FileStore, HashStore, PrefixStore)]
+
+
+def _open_real_store(init: Callable[..., None], store: object, /, *args: Any, **kw: Any) -> None:
+    """Such a store is a real one, so a child that shares it would stay real, on another clock."""
+    rank = current() if type(store) not in (TCPStore.real, FileStore.real) else None
+    if rank and (rank.is_in_a_fork or rank.part(Helpers).children()):
+        rank.refuse(
+            f"child processes beside a store of the class {type(store).__name__}, which was "
+            "defined before the run. Import its module inside the function, or run a script"
+        )
+    init(store, *args, **kw)
+
+
+def install(patches: Patches) -> None:
+    for real in (TCPStore.real, FileStore.real):
+        if real.__subclasses__():
+            patches.wrap(real, "__init__", _open_real_store)

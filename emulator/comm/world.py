@@ -96,11 +96,11 @@ class World(Scheduler[RankTask]):
             self.wake(rank)
 
     def wait_for_links(
-        self, rank: RankTask, hops: Hops, wait: RankWait, timeout: int | None
+        self, rank: RankTask, hops: Hops, wait: RankWait, timeout: int | None, stalls: bool = True
     ) -> Steps[bool]:
         """Blocks while these links are down or slow. Returns False if the timeout passes first."""
         delays = True
-        while obstacle := self.network.obstacle(hops, self.now, delays):
+        while obstacle := self.network.obstacle(hops, self.now, delays, stalls):
             delays &= obstacle.injection.fault.kind is not FaultKind.DELAY
             self.trace.blocked_by[wait.subject] = obstacle.injection
             while self.now < obstacle.until:

@@ -39,7 +39,7 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
         for failure in trace.failures
         if failure.snapshot.time <= trace.duration
         and history.root_of(failure) is failure
-        and (failure in fatal or history.got_past(failure))
+        and (failure in fatal or (history.got_past(failure) and not _is_a_monitors_poll(failure)))
     ]
     # Whether each disagreement made a wait fail fatally. By id: a large finding is slow to hash.
     proved_fatal = {id(disagreement.finding): False for disagreement in disagreements}
@@ -69,6 +69,12 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
     for finding, explains, was_refused in disagreements:
         survived = was_refused and not proved_fatal[id(finding)] and not explains(awaited)
         yield dataclasses.replace(finding, rows=finding.rows + later_errors(), survived=survived)
+
+
+def _is_a_monitors_poll(failure: Failure) -> bool:
+    """A thread that watches for a key waits in short spells, and expects them to run out."""
+    is_a_timeout = isinstance(failure.wait.subject, KeyWait) and failure.closed_by is None
+    return is_a_timeout and failure.message is not None and failure.wait.site.thread is not None
 
 
 def _is_for_an_unset_key(failure: Failure) -> bool:

@@ -65,7 +65,7 @@ class RealTimePacer:
         """Yields the externals that should get more real time, each with a rank that waits."""
         for rank, request in self.sleepers.items():
             for external in request.externals:
-                if _has_happened(external):
+                if _is_a_task(external, rank) or _has_happened(external):
                     self._given.pop(external, None)
                 elif self._is_owed(rank, request, external):
                     yield rank, external
@@ -110,6 +110,14 @@ class RealTimePacer:
             for external, rank in self._given_up_on.items()
             if self._is_spent(external) or not _has_happened(external)
         ][-_MOST_ASSUMPTIONS:]
+
+
+def _is_a_task(external: External, sleeper: RankTask) -> bool:
+    """A helper that takes turns needs no real time."""
+    return any(
+        helper.pids[0] == external.pid and not any(task.is_outside for task in helper.tasks)
+        for helper in sleeper.main.helpers
+    )
 
 
 def _has_happened(external: External) -> bool:

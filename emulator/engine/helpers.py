@@ -18,7 +18,7 @@ from emulator.engine.long_turns import CHECK_INTERVAL
 from emulator.kernel.real_time import monotonic
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
-from emulator.model.trace.rank_events import Hazard, TimedEvent
+from emulator.model.trace.rank_events import Hazard, ThreadFailed, TimedEvent
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import SECOND
 
@@ -146,6 +146,12 @@ class HelperProcesses:
                 failure
                 for failure in trace.failures
                 if failure.snapshot.time <= ends.get(failure.wait.rank, trace.duration)
+            ]
+            trace.events[:] = [
+                each
+                for each in trace.events
+                if not isinstance(each.event, ThreadFailed)
+                or each.time <= ends.get(each.rank, trace.duration)
             ]
 
 

@@ -44,6 +44,7 @@ class Turns:
         self._outside = outside
         self._horizon = 0
         self._began = self._only_daemons_since = monotonic()
+        self._stuck_since = self._began  # when a thread that is no daemon last did more than poll
         self._reply = Reply(0, 0)  # with which the running task was resumed
         self._long_turns: dict[RankTask, LongTurn] = {}  # that are not aside yet
 
@@ -75,6 +76,8 @@ class Turns:
         self.running, self._began = task, monotonic()
         if not ((thread or rank.owner) and task.is_daemon):
             self._only_daemons_since = self._began
+            if not task.is_polling:
+                self._stuck_since = self._began
         task.host.resume(self._reply)
 
     def is_late(self) -> bool:
@@ -92,6 +95,8 @@ class Turns:
         if task.background is not None:
             self._outside.note_effects(task, messages)
             rank = task.main
+        if task.is_polling and last in COMMUNICATION and not task.is_daemon:
+            self._stuck_since = self._began
         if is_over and (last in COMMUNICATION or not world.runs_user_code):
             rank.real_seconds, self._silence.since = 0, self._began
         elif not world.runs_user_code or communicates(messages):
@@ -111,8 +116,8 @@ class Turns:
         return monotonic() - self._only_daemons_since > IDLE_BEFORE_ASIDE
 
     def is_past_wall_limit(self, task: RankTask) -> bool:
-        """Daemon threads may communicate for ever, while all the other threads are stuck."""
-        if task.is_daemon and monotonic() - self._only_daemons_since > self._wall_limit:
+        """Daemon threads may communicate for ever, while all the others are stuck or poll."""
+        if task.is_daemon and monotonic() - self._stuck_since > self._wall_limit:
             return True
         return task.main.real_seconds > self._wall_limit and not task.main.is_parent
 

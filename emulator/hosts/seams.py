@@ -23,14 +23,14 @@ from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.hosts import signal_handlers
-from emulator.hosts.attached import helper
+from emulator.hosts.attached import helper, helper_waits
 from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_hooks
 from emulator.runtime.children import processes, startup_hook
 from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.seeding import random_state
-from emulator.runtime.threads import event_loops, life_cycle, locks, relays
+from emulator.runtime.threads import event_loops, interruptions, life_cycle, locks, relays
 
 _ALIASES = Aliases(
     pair
@@ -49,15 +49,18 @@ _SEAMS = (
     startup_hook,  # before `groups`, whose wrappers must be the outer ones
     helper,
     groups,
+    stores,
     life_cycle,
     locks,
     relays,
     event_loops,
+    interruptions,
     processes,
     import_hooks,
     kernels,
     meta_tensors,
     blocking_calls,
+    helper_waits,  # after `blocking_calls`, whose wrappers must be the inner ones
     races,
     replicas,
     futures,

@@ -44,5 +44,8 @@ class ReadyQueue(Generic[T]):
         self.sort()
         tasks = self.last_first
         place = bisect.bisect_left(tasks, -task.index, key=_descending)
-        if place < len(tasks) and tasks[place] is task:
-            del tasks[place]
+        while place < len(tasks) and tasks[place].index == task.index:  # a helper has its rank's
+            if tasks[place] is task:
+                del tasks[place]
+                return
+            place += 1

@@ -1,8 +1,8 @@
-"""The signals that have reached a rank, and whose Python handlers have yet to run."""
+"""The signals that have reached a rank, and all else that waits for a thread's next bytecode."""
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from signal import raise_signal
@@ -21,7 +21,10 @@ class PendingSignals:
         self._numbers: deque[int] = deque()
         self._main_thread: int | None = None
         self._handle: Callable[[int], object] = raise_signal
-        self._depth = 0  # of the main thread's blocks
+        # All of these are by the thread's ident. Other threads leave the calls and the exceptions.
+        self._depths: defaultdict[int, int] = defaultdict(int)  # of the blocks
+        self.calls: dict[int, list[Callable[[], object]]] = {}
+        self.exceptions: dict[int, type[BaseException]] = {}
 
     def listen(self, handle: Callable[[int], object] = raise_signal) -> None:
         """The rank's main thread calls this. `handle` runs the handler of a signal."""
@@ -34,36 +37,37 @@ class PendingSignals:
     @property
     def are_held(self) -> bool:
         """Whether this is the main thread, and the end of a block will run the handlers."""
-        return self.is_on_main_thread and self._depth > 0
+        return self.is_on_main_thread and self._depths[get_ident()] > 0
 
     def add(self, numbers: Iterable[int]) -> None:
         """A signal that comes again before it is handled is handled once."""
         self._numbers += [n for n in dict.fromkeys(numbers) if n not in self._numbers]
 
     def __enter__(self) -> None:
-        if get_ident() == self._main_thread:
-            self._depth += 1
+        self._depths[get_ident()] += 1
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if get_ident() == self._main_thread:
-            self._depth -= 1
-            if self._numbers and not self._depth and not (kind and issubclass(kind, RankEnded)):
-                self._run_handlers()
+        self._depths[thread := get_ident()] -= 1
+        is_any_pending = self._numbers or self.calls or self.exceptions
+        if is_any_pending and not (self._depths[thread] or (kind and issubclass(kind, RankEnded))):
+            self._run_pending()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Within a block that stands for native code, marks a part that stands for Python's."""
-        if not self.is_on_main_thread:
-            yield
-            return
-        depth, self._depth = self._depth, 0
+        depth = self._depths.pop(thread := get_ident(), 0)
         try:
-            self._run_handlers()
+            self._run_pending()
             yield
-            self._run_handlers()
+            self._run_pending()
         finally:
-            self._depth = depth
+            self._depths[thread] = depth
 
-    def _run_handlers(self) -> None:
-        while self._numbers:
+    def _run_pending(self) -> None:
+        thread = get_ident()
+        while self._numbers and thread == self._main_thread:
             self._handle(self._numbers.popleft())
+        for call in self.calls.pop(thread, ()):
+            call()
+        if (exception := self.exceptions.pop(thread, None)) is not None:
+            raise exception

@@ -172,14 +172,19 @@ def _close(real: Callable[[Any], None], connection: Any) -> None:
     _notify_peers()
 
 
-def _put(real: Callable[..., None], queue: Any, /, *args: Any, **kwargs: Any) -> None:
+def await_feeder(queue: Any) -> None:
     """Waits for the queue's feeder thread, which must write the item before the next turn."""
-    real(queue, *args, **kwargs)
-    until = monotonic() + _FEEDER_TIMEOUT if _spawning_rank() else 0
+    until = monotonic() + _FEEDER_TIMEOUT
     while monotonic() < until and (queue._buffer or not queue._notempty._waiters):
         if not (queue._thread.is_alive() and select.select([], [queue._writer], [], 0)[1]):
             break
         sleep(0.0002)
+
+
+def _put(real: Callable[..., None], queue: Any, /, *args: Any, **kwargs: Any) -> None:
+    real(queue, *args, **kwargs)
+    if _spawning_rank():
+        await_feeder(queue)
     _notify_peers()
 
 

@@ -50,6 +50,7 @@ class Rank(Client, RankBase):
         self.ended_threads: list[RankThread] = []  # whose real threads may not be gone yet
         self.has_had_threads = False
         self.background_time = 0  # of the processor, since the main thread last communicated
+        self.is_a_helper = False  # a process that a rank has started
         self.on_switch: Callable[[], object] = (
             bool  # is called on a thread that takes over the turn
         )

@@ -91,8 +91,14 @@ class Network:
     def __init__(self) -> None:
         self.faults: list[LinkFault] = []
 
-    def obstacle(self, hops: Hops, now: int, delays: bool = True) -> Obstacle | None:
-        return self._worst(lambda fault: fault.crosses(hops), now, delays)
+    def obstacle(
+        self, hops: Hops, now: int, delays: bool = True, stalls: bool = True
+    ) -> Obstacle | None:
+        def is_in_the_way(fault: LinkFault) -> bool:
+            is_a_stall = fault.injection.fault.kind is FaultKind.STALL
+            return (stalls or not is_a_stall) and fault.crosses(hops)
+
+        return self._worst(is_in_the_way, now, delays)
 
     def obstacle_to(self, call: Call, now: int, delays: bool) -> Obstacle | None:
         return self._worst(lambda fault: fault.hits(call), now, delays)

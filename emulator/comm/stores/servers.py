@@ -65,7 +65,8 @@ def reach_server(
     if server.host is None or server.host is rank.main or not world.network.faults:
         return True
     hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
-    return (yield from world.wait_for_links(rank, hops, wait, timeout))
+    stalls = rank.main.owner is None or server.is_frozen(world.now)  # a frozen rank's helper runs
+    return (yield from world.wait_for_links(rank, hops, wait, timeout, stalls))
 
 
 def _is_abandoned_file(path: str) -> bool:

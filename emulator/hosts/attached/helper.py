@@ -96,9 +96,13 @@ def _attach(channel: Channel, admission: messages.Admission, origin: tuple[Frame
     drop_inherited_gpus()
     thread_tasks.waiters.clear()  # a fork has none of its rank's threads
     now = connection.receive_reply().now
-    # The process has read the real monotonic clock until now, and it must not seem to jump.
-    clocks = dataclasses.replace(job.resources.clocks, monotonic=monotonic_ns() - now)
-    helper = Rank(job.with_resources(clocks=clocks), admission.rank, connection)
+    # A fork may have timestamps of its rank's, and gets that clock. Any other process has only read
+    # the real monotonic clock, which must not seem to jump.
+    if current_rank.current() is None:
+        clocks = dataclasses.replace(job.resources.clocks, monotonic=monotonic_ns() - now)
+        job = job.with_resources(clocks=clocks)
+    helper = Rank(job, admission.rank, connection)
+    helper.is_a_helper = True
     helper.now, helper.next_op = now, admission.number * _IDS_OF_A_PROCESS
     helper.adopt_this_thread()
     this_thread.name, this_thread.origin = _HELPER, origin

@@ -19,9 +19,10 @@ import threading
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
-from os import _exit
+from os import _exit, listdir
+from stat import S_IFMT
 from typing import Any, NoReturn
 
 from emulator.comm.host import EngineConnection, RankEnded
@@ -155,14 +156,20 @@ class PipeConnection:
 
     def exit(self, exit_message: Exit) -> NoReturn:
         # Closing all files frees their locks before the next rank runs, even if exiting is slow.
-        low, high = sorted(self._channel.fds)
-        for start, end in ((3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX"))):
-            os.closerange(start, end)
+        close_files(keep=(0, 1, 2, *self._channel.fds))
         self._send(exit_message)
         self._end_process(exit_message)
 
     def _end_process(self, exit_message: Exit) -> NoReturn:
         _exit(0)
+
+
+def close_files(keep: Container[int]) -> None:
+    """Spares epoll's descriptors and the like, since a library's threads fail without them."""
+    for fd in map(int, listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if fd not in keep and S_IFMT(os.fstat(fd).st_mode):
+                os.close(fd)
 
 
 def _kill_own_process_group() -> NoReturn:

@@ -82,6 +82,10 @@ class Gathering:
             silence.since = silence.since if self._waiting else monotonic()
             silence.check()
 
+    def has_ranks_waiting(self) -> bool:
+        self._take_callers(0)
+        return any(isinstance(caller.message, Arrival) for caller in self._waiting)
+
     def rank_locations(self) -> RankLocations:
         roster = self._last_roster()
         site = CallSite(api="init_process_group")

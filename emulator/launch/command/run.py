@@ -31,7 +31,7 @@ from emulator.launch.server_ranks import fixed_hash_seed
 from emulator.model.faults.fault import FaultKind
 from emulator.model.job import Command, Job
 from emulator.model.source import CallSite, exit_code_of
-from emulator.model.trace.rank_events import is_emulator_limit
+from emulator.model.trace.rank_events import Hazard, TimedEvent, is_emulator_limit
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import PARENT, NoProgress, RankEnd, RankWait, Status
 from emulator.runtime.children.descendants import NOTICE
@@ -40,6 +40,9 @@ from emulator.startup import sitecustomize as hook
 
 _ENTRY = "emulator.hosts.hooked.below_command"
 _TIME_TO_LOG = 0.2  # real seconds for a program such as tee, before it is killed
+_TWO_JOBS = (
+    "two jobs at once. This one failed while dryrank held back another, which it may have needed"
+)
 _EXITED = (
     "Rank {} exited before it joined a group. After {:g} s of real time, dryrank assumed that no "
     "other process would take its place. To wait longer, use --outside-wait SECONDS."
@@ -94,12 +97,12 @@ class _CommandRun:
             gathering = Gathering(self._listener, guard, self._job.options)
             self._held.callback(gathering.close)
             while roster := _next_job(gathering):
-                if not self._run_job(roster):
+                if not self._run_job(roster, gathering):
                     return None
             self._settle_leftovers(guard)
             return guard.status()
 
-    def _run_job(self, roster: Roster) -> bool:
+    def _run_job(self, roster: Roster, gathering: Gathering) -> bool:
         """Returns whether the command may go on."""
         earlier = [execution.trace for execution in self.done]
         is_restart = bool(earlier) and jobs.is_restart(roster, self._last_roster, earlier[-1])
@@ -122,6 +125,9 @@ class _CommandRun:
         with admitting_helpers(engine, job, hosts):
             self._last_engine, trace = engine, run_engine(engine)
         trace.assumptions += _assumptions(job, roster)
+        if not _have_finished(trace) and gathering.has_ranks_waiting():
+            hazard = Hazard("unsupported", _TWO_JOBS, CallSite())
+            trace.events += (TimedEvent(rank, job.start, hazard) for rank in range(job.world))
         self.done.append(Execution(trace, [None] * job.world, [host.output for host in hosts]))
         if _cannot_go_on(trace):
             if [host for host in hosts if host.finish_output()]:
@@ -180,8 +186,11 @@ def _cannot_go_on(trace: Trace) -> bool:
     is_stuck = any(end.status is Status.STUCK for end in trace.ends.values())
     has_lost_store = any(each.fault.kind is FaultKind.STORE_CRASH for each in trace.injections)
     is_undecided = any(is_emulator_limit(each.event) for each in trace.events)
-    have_finished = all(end.status is Status.FINISHED for end in trace.ends.values())
-    return is_stuck or ((has_lost_store or is_undecided) and not have_finished)
+    return is_stuck or ((has_lost_store or is_undecided) and not _have_finished(trace))
+
+
+def _have_finished(trace: Trace) -> bool:
+    return all(end.status is Status.FINISHED for end in trace.ends.values())
 
 
 def _release(hosts: list[AttachedHost], trace: Trace) -> None:

@@ -12,6 +12,7 @@ from emulator.comm.protocol import ChildStarted
 from emulator.model.job import Job
 from emulator.model.trace.trace import Trace
 from emulator.runtime.children import sweeper
+from emulator.runtime.children.forks import CLOCK_DRIFT, recorded_forks
 from emulator.startup.sitecustomize import ORIGIN
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ _TRACKER = "multiprocessing.resource_tracker"
 
 # In real seconds. multiprocessing's own helper processes exit just after their rank.
 _TIME_TO_LEAVE, _TIME_TO_DIE = 0.1, 5.0
-_CLOCK_DRIFT = 2.0  # two processes may read a third's start time differently
 
 
 class Descendants:
@@ -58,7 +58,8 @@ class Descendants:
         self.on_add()
 
     def running_children(self) -> list[int]:
-        return [child.pid for child in self._children if is_running(child)]
+        known = *self._children, *recorded_forks(self._mark)
+        return [child.pid for child in known if is_running(child)]
 
     def names(self) -> list[str]:
         """Returns the names of the running processes whose parents are not among them."""
@@ -102,7 +103,7 @@ def end_abandoned(entries: list[list[Any]]) -> None:
                 marks.add(mark)
             case ["process", pid, created]:
                 with contextlib.suppress(psutil.Error):
-                    if abs((process := psutil.Process(pid)).create_time() - created) < _CLOCK_DRIFT:
+                    if abs((process := psutil.Process(pid)).create_time() - created) < CLOCK_DRIFT:
                         known.append(process)
     for leader in leaders:
         with contextlib.suppress(psutil.Error):
@@ -152,15 +153,18 @@ def notices_of(of_finished_ranks: Iterable[Descendants]) -> list[str]:
 
 
 def marked_processes(mark: str, orphans_of: int | None = None) -> Iterator[psutil.Process]:
-    """Yields the processes that have a rank's mark in their environment, even if reparented.
+    """Yields the processes that have a rank's mark, and its forks' forks, even if reparented.
 
     multiprocessing's resource tracker is left to remove the semaphores of those that are killed.
     """
     import psutil
 
+    forks = set(recorded_forks(mark))
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            is_marked = mark and process.environ().get(ORIGIN, "").startswith(mark)
+            is_marked = process in forks or (
+                mark and process.environ().get(ORIGIN, "").startswith(mark)
+            )
             is_marked = is_marked and _TRACKER not in " ".join(process.cmdline())
             if is_marked and all(parent.pid != orphans_of for parent in process.parents()):
                 yield process

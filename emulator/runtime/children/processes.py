@@ -14,6 +14,7 @@ from emulator.comm.protocol import ChildStarted
 from emulator.model.job import OpenFile
 from emulator.runtime.call_sites import is_on_stack
 from emulator.runtime.children import console
+from emulator.runtime.children.forks import record_fork
 from emulator.runtime.children.helpers import DATA_LOADER, Helpers
 from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Patches
@@ -103,6 +104,8 @@ def _fork(fork: Callable[[], int]) -> int:
             os.close(file.fd)  # or a daemon would keep the command's pipe open
     elif rank:
         _track(rank, pid)
+    elif (owner := current()) and owner.is_in_a_fork:
+        record_fork(owner.mark_of_children, pid)
     return pid
 
 

@@ -315,3 +315,29 @@ def test_a_script_can_count_the_gpus_with_nvidia_smi(execute):
     query = "nvidia-smi --query-gpu=index,count --format=csv,noheader -i 1"
     execute(f"nvidia-smi -L | wc -l > seen; {query} >> seen", "--gpus", "3")
     assert Path("seen").read_text().split() == ["3", "1,", "3"]
+
+
+NEEDS_THE_OTHER_JOB = """
+    import os, pathlib, time, torch.distributed as dist
+
+    pathlib.Path(f"started {os.environ['MASTER_PORT']}").touch()
+    dist.init_process_group("gloo")
+    pathlib.Path(f"joined {os.environ['MASTER_PORT']}").touch()
+    while len(list(pathlib.Path().glob("started *"))) < 2:
+        os.system("sleep 0.1")
+    os.system("sleep 3")
+    assert len(list(pathlib.Path().glob("joined *"))) == 2
+"""
+
+
+@slow
+def test_a_job_that_fails_while_another_is_held_back_is_undecided(script, execute):
+    script(NEEDS_THE_OTHER_JOB)
+    status, result, said = execute("""
+        export MASTER_ADDR=127.0.0.1 RANK=0 WORLD_SIZE=1
+        MASTER_PORT=29500 python train.py &
+        MASTER_PORT=29501 python train.py &
+        wait
+    """)
+    assert (status, verdict(result)) == (3, ("undecided", "unsupported", []))
+    assert "two jobs at once" in " ".join(said.split())
