@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import Hazard, TimedEvent
@@ -59,9 +60,19 @@ def what_is_missing(error: ErrorInfo) -> str | None:
     return None
 
 
+def _recoveries(trace: Trace, rank: int, error: ErrorInfo) -> Iterator[int]:
+    """Yields the times of the failed waits that the rank might have got past with a real GPU."""
+    for failure in trace.failures:
+        message = failure.message if failure.wait.rank == rank else None
+        if message and any(message in text for text in error.restates):
+            yield failure.snapshot.time
+
+
 def note_missing_gpus(trace: Trace) -> None:
     """Adds a hazard for each rank that failed for want of a real GPU, and not by a fault."""
-    injected = [fault.message for fault in trace.faults if fault.message]
+    errors = (ErrorInfo("RuntimeError", fault.message) for fault in trace.faults if fault.message)
+    injected = [error.message for error in errors if what_is_missing(error)]
+    hazards = []
     for rank, end in (*trace.ends.items(), (PARENT, trace.parent)):
         if end is None or (error := end.error or (end.wait and end.wait.site.handling)) is None:
             continue
@@ -69,6 +80,8 @@ def note_missing_gpus(trace: Trace) -> None:
             continue
         if what := what_is_missing(error):
             time = end.wait.since if end.wait and not end.error else end.time
-            trace.events.append(
+            time = min([time, *_recoveries(trace, rank, error)])
+            hazards.append(
                 TimedEvent(rank, time, Hazard("unsupported", what, CallSite(error.frames)))
             )
+    trace.events += sorted(hazards, key=lambda hazard: hazard.time)

@@ -113,10 +113,14 @@ def describe(error: BaseException, brief: bool = False) -> ErrorInfo:
         return described
     chain = _chain(error, lambda link: link.__cause__ or link.__context__)
     return described._replace(
-        causes=tuple(getattr(link, "dryrank_cause", None) or error_message(link) for link in chain),
+        causes=tuple(map(_as_a_cause, chain)),
         traceback=_format(error),
-        restates=tuple(map(error_message, _chain(error, _restated)))[1:],
+        restates=tuple(map(_as_a_cause, _chain(error, _restated)))[1:],
     )
+
+
+def _as_a_cause(error: BaseException) -> str:
+    return getattr(error, "dryrank_cause", None) or error_message(error)
 
 
 def describe_ending(error: BaseException) -> ErrorInfo | None:

@@ -6,6 +6,7 @@ import os
 import queue
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -131,3 +132,15 @@ def test_a_fault_may_raise_a_drivers_error():
 )
 def test_which_errors_tell_of_a_missing_gpu(kind, message, is_missing):
     assert (what_is_missing(ErrorInfo(kind, message)) is not None) == is_missing
+
+
+def test_a_recovery_that_needs_the_driver_is_undecided_whatever_it_recovers_from():
+    def program(rank):
+        try:
+            dist.barrier()
+        except RuntimeError as error:
+            time.sleep(100)
+            raise OSError("NVML Shared Library Not Found") from error
+
+    fault = {"raise": {"rank": 1, "before": "barrier"}}
+    assert verdict(run(program, 2, backend="gloo", timeout=10, gpus=2, faults=[fault])) == REFUSED
