@@ -28,6 +28,7 @@ class Arrival(NamedTuple):
     placement: Placement
     argv: tuple[str, ...]
     is_supervised: bool  # a Python process, and not only a shell, is above it
+    environment: int  # a checksum of what the shell gave the topmost of those, or this process
 
 
 class EarlyExit(NamedTuple):

@@ -13,6 +13,7 @@ import json
 import os
 import pickle
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,17 @@ def activate(origin: str) -> None:
     _StartUp(job, details)
 
 
+def _checksum_of_environment() -> int:
+    """A script may pick a new port for each try."""
+    variables = sorted(item for item in os.environb.items() if item[0] != b"MASTER_PORT")
+    return zlib.crc32(repr(variables).encode())
+
+
+def _arguments() -> tuple[str, ...]:
+    """While `python -m` imports a module's packages, `sys.argv` does not yet name the module."""
+    return tuple(sys.orig_argv[-len(sys.argv) :] if sys.argv[:1] == ["-m"] else sys.argv)
+
+
 class _StartUp:
     def __init__(self, job: Job, origin: dict[str, Any]) -> None:
         self._job, self._folder, self._pid = job, origin["folder"], os.getpid()
@@ -46,7 +58,9 @@ class _StartUp:
         starter, self._is_supervised = origin.get("starter", {}), "starter" in origin
         is_own_child = starter.get("pid") == os.getppid()
         self._is_assigned = is_own_child and None not in numbers and numbers != starter["numbers"]
-        self._origin = json.dumps(origin | {"starter": {"pid": self._pid, "numbers": numbers}})
+        self._environment = starter.get("environment") or _checksum_of_environment()
+        own = {"pid": self._pid, "numbers": numbers, "environment": self._environment}
+        self._origin = json.dumps(origin | {"starter": own})
         os.environ[hook.ORIGIN] = self._origin
         self._process: Any = None  # an `AttachedProcess`, once torch has been imported
         self._generators, patches = seeds.GlobalGenerators(), Patches()
@@ -71,7 +85,7 @@ class _StartUp:
 
     def _arrival(self, placement: Placement) -> Arrival:
         is_supervised = self._is_supervised or os.getpid() != self._pid
-        return Arrival(placement, tuple(sys.argv), is_supervised)
+        return Arrival(placement, _arguments(), is_supervised, self._environment)
 
     def _on_torch(self, torch: Any) -> None:
         try:

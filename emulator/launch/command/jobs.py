@@ -23,12 +23,14 @@ def has_failed(trace: Trace) -> bool:
 def is_restart(roster: Roster, before: Roster, trace: Trace) -> bool:
     """After a fault the same program counts, which may be told to resume. A bug gets no such leave.
 
-    Otherwise a script's next job, or its next set of arguments, would make up for a failed one.
+    Otherwise a script's next job, or its next settings, would make up for a failed one.
     """
     if not (has_failed(trace) and roster.ranks and before.ranks):
         return False
-    words = 1 if trace.injections else None
-    return roster.arrivals[0].argv[:words] == before.arrivals[0].argv[:words]
+    new, old = roster.arrivals[0], before.arrivals[0]
+    if trace.injections:
+        return new.argv[:1] == old.argv[:1]
+    return (new.argv, new.environment) == (old.argv, old.environment)
 
 
 def job_of(template: Job, roster: Roster, attempt: int, earlier: Sequence[Trace]) -> Job:

@@ -214,6 +214,18 @@ def test_a_later_job_does_not_make_up_for_a_failed_one(script, execute):
 
 
 @slow
+@pytest.mark.parametrize("second", ["$launch -m jobs.other", "BUG= $launch -m jobs.train"])
+def test_another_module_or_other_variables_make_a_new_job(script, execute, second):
+    Path("jobs").mkdir()
+    script("import torch", "jobs/__init__.py")
+    script("import os; assert not os.environ['BUG']", "jobs/train.py")
+    script("", "jobs/other.py")
+    lines = f"export BUG=1; launch='{TORCHRUN}'; $launch -m jobs.train; {second}"
+    status, result, said = execute(lines)
+    assert (status, result["outcome"], result["restarts"]) == (1, "crash", 0), said
+
+
+@slow
 def test_steps_of_a_wrapper_are_not_taken_for_its_rank(script, execute):
     script(TRAIN)
     probes = "python -c 'import absent'; python -c 'import torch'"
