@@ -14,6 +14,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,7 @@ class AttachedProcess:
         connection.receive_reply()
         self.rank = Rank(job, index, connection)
         transfer_gpus(self._placeholder, self.rank)
+        _claim_threads(self.rank)
         program.begin_in_place(self.rank)
         _set_handlers_again()
 
@@ -127,6 +129,13 @@ def _gpu_count(job: Job) -> int:
     named = re.findall(r"\b\d+\b", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     count = number_in("LOCAL_WORLD_SIZE") or max(job.gpus, number_in("WORLD_SIZE") or 0)
     return min(max([count, *(int(number) + 1 for number in named)]), MOST_GPUS)
+
+
+def _claim_threads(rank: Rank) -> None:
+    """A thread from before the rank becomes a task once it uses torch.distributed."""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.dryrank_owner = rank  # type: ignore[attr-defined]
 
 
 def _set_handlers_again() -> None:

@@ -115,6 +115,23 @@ def test_the_teardown_runs_a_handler_that_was_set_before_the_group(script, execu
 
 
 @slow
+def test_a_thread_from_before_the_group_may_communicate(script, execute):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, torch.distributed as dist
+
+        pool, x = ThreadPoolExecutor(1), torch.ones(1)
+        pool.submit(int).result()
+        dist.init_process_group("gloo")
+        for _ in range(2):
+            pool.submit(dist.all_reduce, x).result()
+        print(x.item())
+    """
+    status, result, said = execute(by_shell(f"python {script(source)}"))
+    assert (status, result["findings"], printed(result)) == (0, [], ["4.0\n"] * 2), said
+
+
+@slow
 def test_two_launchers_are_two_nodes(script, execute):
     script(TRAIN)
     node = f"{TORCHRUN} --nnodes 2 --nproc-per-node 2 --node-rank $node train.py"
