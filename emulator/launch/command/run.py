@@ -196,7 +196,10 @@ def _have_finished(trace: Trace) -> bool:
 def _release(hosts: list[AttachedHost], trace: Trace) -> None:
     """The launcher sees the ranks end in the order in which they did."""
     for rank, end in sorted(trace.ends.items(), key=lambda item: (item[1].time, item[0])):
-        is_terminated = end.status is Status.KILLED or exit_code_of(end.error) == -signal.SIGTERM
+        # A rank that outlasted the teardown's SIGTERM has a handler, which a real one would run.
+        error = trace.ends_after_sigterm.get(rank, end).error
+        is_torn_down = end.status is Status.KILLED and error is None
+        is_terminated = is_torn_down or exit_code_of(error) == -signal.SIGTERM
         hosts[rank].release(signal.SIGTERM if is_terminated else signal.SIGKILL)
 
 

@@ -1,11 +1,17 @@
 """`dryrank exec`, from the command line to the verdict."""
 
 import json
+import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import dryrank
+from emulator.launch.command.run import _release
+from emulator.model.source import ErrorInfo
+from emulator.model.trace.trace import Trace
+from emulator.model.trace.waits import RankEnd, Status
 
 slow = pytest.mark.slow
 
@@ -370,3 +376,11 @@ def test_a_job_that_fails_while_another_is_held_back_is_undecided(script, execut
     """)
     assert (status, verdict(result)) == (3, ("undecided", "unsupported", []))
     assert "two jobs at once" in " ".join(said.split())
+
+
+def test_a_rank_that_outlasted_the_teardown_gets_no_real_sigterm():
+    trace, hosts = Trace(2), [Mock(), Mock()]
+    trace.ends = dict.fromkeys(range(2), RankEnd(Status.KILLED, 0))
+    trace.ends_after_sigterm = {1: RankEnd(Status.KILLED, 30, ErrorInfo.of_signal(signal.SIGKILL))}
+    _release(hosts, trace)
+    assert [host.release.call_args.args for host in hosts] == [(signal.SIGTERM,), (signal.SIGKILL,)]
