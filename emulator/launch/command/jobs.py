@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import pairwise
 from time import monotonic_ns
 
+from emulator.diagnosis.diagnose import diagnose
 from emulator.errors import InputError
 from emulator.launch.command.gathering import Roster
 from emulator.model.dates import Clocks
@@ -18,6 +20,12 @@ from emulator.model.units import SECOND
 
 def has_failed(trace: Trace) -> bool:
     return any(end.status is Status.FAILED for end in trace.ends.values())
+
+
+def have_passed(traces: Sequence[Trace]) -> bool:
+    """Judges the last attempt of each job. Its ranks may all have finished, with wrong values."""
+    last_attempts = [trace for trace, after in pairwise(traces) if not after.attempt] + [traces[-1]]
+    return all(diagnose(trace, ()).outcome == "ok" for trace in last_attempts)
 
 
 def is_restart(roster: Roster, before: Roster, trace: Trace) -> bool:

@@ -151,11 +151,11 @@ class _CommandRun:
         """As under `dryrank run`, what a successful job leaves running may live on."""
         if not (self.done and (left := guard.processes())):
             return
-        trace = self.done[-1].trace
-        if self._job.resources.leaves_children and not (guard.status() or jobs.has_failed(trace)):
+        traces = [execution.trace for execution in self.done]
+        if self._job.resources.leaves_children and not guard.status() and jobs.have_passed(traces):
             guard.release()
         else:
-            trace.notices.append(f"{NOTICE}: {len(left)} of the command's processes.")
+            traces[-1].notices.append(f"{NOTICE}: {len(left)} of the command's processes.")
 
     def execution(self, status: int | None) -> Execution:
         if self.done:

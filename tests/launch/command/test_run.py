@@ -1,10 +1,12 @@
 """`dryrank exec`, from the command line to the verdict."""
 
+import contextlib
 import json
 import signal
 from pathlib import Path
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
 import dryrank
@@ -12,6 +14,7 @@ from emulator.launch.command.run import _release
 from emulator.model.source import ErrorInfo
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import RankEnd, Status
+from emulator.runtime.children.descendants import is_running
 
 slow = pytest.mark.slow
 
@@ -298,6 +301,20 @@ def test_a_command_that_fails_after_its_ranks_does_not_pass(script, execute):
     status, result, _ = execute(by_shell(ranks="0", world=1) + "exit 7")
     assert (status, verdict(result)) == (1, ("crash", "died", []))
     assert result["parent"]["error"]["message"] == "exit status 7"
+
+
+@slow
+def test_nothing_is_left_running_after_a_mismatch_that_raised_no_error(script, execute):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(torch.ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][dist.get_rank()])
+    """
+    lines = by_shell(f"python {script(source)}") + "sleep 60 & echo $! > pid"
+    status, result, said = execute(lines, "--outside-wait", "1")
+    assert (status, result["outcome"]) == (1, "mismatch"), said
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert not is_running(psutil.Process(int(Path("pid").read_text())))
 
 
 @slow
