@@ -14,7 +14,7 @@ import psutil
 from emulator.comm.protocol import Exit, Message
 from emulator.hosts.attached.listener import Caller
 from emulator.hosts.attached.messages import Admission, EarlyExit
-from emulator.hosts.attached.relay import Relay, Writers
+from emulator.hosts.attached.relay import Relay, RelayedOutput, Writers
 from emulator.hosts.process.host import ProcessHost, RankProcess, dumped_signal
 from emulator.model.job import Job
 from emulator.runtime.output import STREAMS, Echo
@@ -28,7 +28,8 @@ class AttachedHost(ProcessHost):
         assert folder is not None
         self._relay = Relay(caller.streams, echo, writers)
         caller.streams = []
-        super().__init__(index, folder, self._relay)
+        super().__init__(index, folder, None)
+        self.output = RelayedOutput(self._relay)
         self.is_held = True
         self.process = caller.process
         self._early_exit = caller.message if isinstance(caller.message, EarlyExit) else None

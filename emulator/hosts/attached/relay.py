@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 
 from emulator.model.job import OpenFile
-from emulator.runtime.output import STREAMS, Echo
+from emulator.runtime.output import STREAMS, Echo, Output
 
 _TIME_TO_DRAIN = 5.0  # real seconds
 
@@ -55,10 +55,12 @@ class Relay:
             self._files[name] = file
 
     def __call__(self, name: str, text: str) -> None:
-        if file := self._files.get(name):
-            self._writers[file.identity].put((file.fd, text.encode(errors="backslashreplace")))
-        elif name in self._own and self._echo is not None:
+        if name in self._own and self._echo is not None:
             self._echo(self._own[name], text)
+
+    def pass_on(self, name: str, data: bytes) -> None:
+        if file := self._files.get(name):
+            self._writers[file.identity].put((file.fd, data))
 
     def is_redirected(self, name: str) -> bool:
         return name in self._files
@@ -73,6 +75,23 @@ class Relay:
             if not writer.users:
                 self._writers.pop(file.identity).put((-1, b""))
             is_closed.wait(_TIME_TO_DRAIN)
+
+
+class RelayedOutput(Output):
+    """A file or a pipe gets the rank's own bytes, which need not be text."""
+
+    def __init__(self, relay: Relay) -> None:
+        super().__init__(relay)
+        self._relay = relay
+
+    def add(self, name: str, data: bytes) -> None:
+        if not self.muted:
+            self._relay.pass_on(name, data)
+        super().add(name, data)
+
+    def mute(self, last_words: str = "") -> None:
+        self.add("stderr", last_words.encode(errors="backslashreplace"))
+        super().mute()
 
 
 Writers = dict[object, _Writer]

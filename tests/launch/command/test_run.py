@@ -318,6 +318,17 @@ def test_nothing_is_left_running_after_a_mismatch_that_raised_no_error(script, e
 
 
 @slow
+def test_a_file_gets_the_bytes_that_a_rank_wrote(script, execute):
+    source = r"""
+        import sys, torch.distributed as dist
+        dist.init_process_group("gloo")
+        sys.stdout.buffer.write(b"\xff\n\xe9")
+    """
+    status, _, said = execute(by_shell(f"python {script(source)} > out", "0", 1))
+    assert (status, Path("out").read_bytes()) == (0, b"\xff\n\xe9"), said
+
+
+@slow
 def test_the_other_options_of_run_apply(script, execute):
     script(TRAIN)
     options = "--twice --backend ucc --timeout 5s --cluster dgx-h100 --dumps dumps"
