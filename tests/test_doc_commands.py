@@ -111,10 +111,14 @@ def test_a_command_uses_options_and_targets_that_exist(example, monkeypatch):
     ] == []
 
 
-@pytest.fixture
-def newcomer(command, script, tmp_path, monkeypatch):
-    """Runs a command as it is written, and holds it to what the page shows."""
+@pytest.fixture(autouse=True)
+def activated_environment(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+@pytest.fixture
+def newcomer(command, script, tmp_path):
+    """Runs a command as it is written, and holds it to what the page shows."""
     shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
     for name, source in READERS_FILES.items():
         script(source, name)

@@ -51,7 +51,8 @@ class HelperArrival(NamedTuple):
     rank: int
     pids: tuple[int, ...]  # its own, and then its ancestors'
     is_in_ranks_session: bool  # so it is killed with the rank
-    workers_port: int | None  # it stays real, but must not connect to an emulated store here
+    workers_port: int | None  # it stays real, unless the store on this port is emulated
+    is_lone_worker: bool
     site: CallSite
 
 

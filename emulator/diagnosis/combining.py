@@ -67,7 +67,9 @@ def _is_injected(trace: Trace, diagnosis: Diagnosis) -> bool:
 def _with_attempt(finding: Finding, attempt: int, has_recovered: bool) -> Finding:
     was_fatal = finding.verdict is not Verdict.WARNING or finding.code in REMOVALS
     was_restarted = has_recovered and was_fatal and finding.code not in _SILENT_DAMAGE
-    return dataclasses.replace(finding, attempt=attempt, was_restarted=was_restarted)
+    return dataclasses.replace(
+        finding, attempt=attempt, was_restarted=was_restarted or finding.was_restarted
+    )
 
 
 def _key_across_attempts(finding: Finding) -> Hashable:

@@ -39,7 +39,7 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
         for failure in trace.failures
         if failure.snapshot.time <= trace.duration
         and history.root_of(failure) is failure
-        and (failure in fatal or (history.got_past(failure) and not _is_a_monitors_poll(failure)))
+        and (failure in fatal or _was_survived(history, failure))
     ]
     # Whether each disagreement made a wait fail fatally. By id: a large finding is slow to hash.
     proved_fatal = {id(disagreement.finding): False for disagreement in disagreements}
@@ -58,7 +58,8 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
         if id(cause) in proved_fatal:
             proved_fatal[id(cause)] |= is_fatal
         elif cause is not None and not is_fatal:
-            yield dataclasses.replace(cause, survived=True)
+            is_caught = batch[0].message is not None
+            yield dataclasses.replace(cause, survived=is_caught, was_restarted=not is_caught)
         elif cause is not None:
             hangs.append((min(failure.wait.since for failure in batch), cause))
     later_errors = functools.cache(lambda: _errors_raised_afterwards(history))
@@ -69,6 +70,12 @@ def explain_failed_waits(history: History, disagreements: list[Disagreement]) ->
     for finding, explains, was_refused in disagreements:
         survived = was_refused and not proved_fatal[id(finding)] and not explains(awaited)
         yield dataclasses.replace(finding, rows=finding.rows + later_errors(), survived=survived)
+
+
+def _was_survived(history: History, failure: Failure) -> bool:
+    if failure.message is None and failure.wait.rank in history.trace.ended_on_purpose:
+        return True  # only the launcher's restart has ended this wait
+    return history.got_past(failure) and not _is_a_monitors_poll(failure)
 
 
 def _is_a_monitors_poll(failure: Failure) -> bool:

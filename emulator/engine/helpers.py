@@ -75,10 +75,11 @@ class HelperProcesses:
         arrivals = sorted(self.source.arrivals(), key=lambda pair: pair[0].rank)
         for arrival, answer in arrivals:
             rank = self._world.ranks[arrival.rank]
-            if arrival.workers_port in self._servers.ports:
+            needs_the_engine = arrival.workers_port in self._servers.ports
+            if needs_the_engine and not arrival.is_lone_worker:
                 self._refuse(rank, "real processes that need its store", arrival.site)
                 break
-            if (host := answer(arrival.workers_port is None)) is not None:
+            if (host := answer(needs_the_engine or arrival.workers_port is None)) is not None:
                 self._add(rank, host, arrival)
         return bool(arrivals)
 

@@ -48,8 +48,21 @@ class Teardown:
         trace = self._world.trace
         if not (self._is_due or any(each.fault.takes_nodes for each in trace.injections)):
             self._is_due = True
-            trace.ended_on_purpose = frozenset(r.index for r in self._world.ranks if r.alive)
+            living = [rank for rank in self._world.ranks if rank.alive]
+            if self._are_stuck(living):
+                for wait in filter(None, [rank.wait_of_rank() for rank in living]):
+                    self._world.fail(wait, None)
+            trace.ended_on_purpose = frozenset(rank.index for rank in living)
             self._begin()
+
+    def _are_stuck(self, ranks: Sequence[RankTask]) -> bool:
+        """Whether only a timeout could follow. The restart would hide that from the report."""
+        world = self._world
+        return (
+            not (world.ready or world.trace.injections)
+            and all(task.is_in_torch_distributed for rank in ranks for task in rank.tasks)
+            and world.is_only_a_deadline(world.next_time())
+        )
 
     def _begin(self) -> None:
         world = self._world

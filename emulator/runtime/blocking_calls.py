@@ -13,7 +13,7 @@ import multiprocessing.process
 import multiprocessing.queues
 import multiprocessing.synchronize
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -33,17 +33,9 @@ T = TypeVar("T")
 _OWN_HELPER = Releaser.OWN_HELPER
 
 
-@contextlib.contextmanager
-def in_real_time() -> Iterator[None]:
+def in_real_time() -> contextlib.AbstractContextManager[None]:
     """Inside this block, the thread's waits for locks and the like are real ones."""
-    if (thread := this_thread.task) is None:
-        yield
-        return
-    before, thread.is_outside = thread.is_outside, True
-    try:
-        yield
-    finally:
-        thread.is_outside = before
+    return thread.in_real_time() if (thread := this_thread.task) else contextlib.nullcontext()
 
 
 def block_outside(

@@ -15,6 +15,7 @@ from typing import Any
 from emulator.model.source import Frame, Origin, origin
 from emulator.model.trace.rank_events import ClockRead
 from emulator.model.units import MICROSECOND, SECOND, from_seconds
+from emulator.runtime import early_threads
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current, driving
 from emulator.runtime.externals import ExternalWaits
@@ -163,17 +164,21 @@ def _strftime(real: Callable[..., str], format: str, *moment: object) -> str:
 
 
 def _sleep(real: Callable[[float], None], seconds: float) -> None:
-    rank = _virtual_rank(sys._getframe(2)) and driving()
-    if rank is None or not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
-        real(seconds)  # raises the usual error for a bad length
+    if not hasattr(seconds, "__float__") or not 0 <= seconds < _LONGEST_SLEEP:
+        real(seconds)  # raises the usual error
+        return
+    if seconds and (early := early_threads.around_this_thread()):
+        early.wait(real, seconds)
+        if this_thread.task is None:
+            return
+    if (rank := _virtual_rank(sys._getframe(2)) and driving()) is None:
+        real(seconds)
         return
     externals = rank.thread.part(ExternalWaits)
     duration = max(from_seconds(float(seconds)), MICROSECOND)
     externals.sleep(duration)
-    if (
-        duration < _SHORT_SLEEP and driving()
-    ):  # such a sleep only yields, so the loop around it is busy
-        externals.charge_failed_poll()
+    if duration < _SHORT_SLEEP and driving():
+        externals.charge_failed_poll()  # such a sleep only yields, so the loop around it is busy
 
 
 ALIASES = [

@@ -185,7 +185,8 @@ class Rank(Client, RankBase):
         self.on_switch()
         # Python takes a moment to end a thread, during which `is_alive` would depend on luck.
         while self.ended_threads:
-            _join(self.ended_threads.pop().thread, _TIME_TO_END)
+            with thread.in_real_time():
+                _join(self.ended_threads.pop().thread, _TIME_TO_END)
 
     def check_the_alarm(self) -> None:
         if self.now >= self.alarm[0]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from emulator.comm.host import EngineConnection
@@ -34,6 +36,14 @@ class RankThread:
 
         # These are attributes of the rank while the thread has the turn, and kept here otherwise.
         self.saved: tuple[Any, ...] = 0, None, None
+
+    @contextlib.contextmanager
+    def in_real_time(self) -> Iterator[None]:
+        before, self.is_outside = self.is_outside, True
+        try:
+            yield
+        finally:
+            self.is_outside = before
 
     def ask(self, line: EngineConnection, request: Request | None) -> Reply:
         """Ends the thread's turn, and returns when it has the next. A new thread has no request."""

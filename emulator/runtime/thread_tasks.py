@@ -68,9 +68,11 @@ class Threads:
         rank.line.send(FromThread(task.number, ThreadExit()))
 
     def adopt(self) -> None:
-        """Makes a task of a running thread that was none, now that it uses torch.distributed."""
-        task = self.add(threading.current_thread())
-        self._rank.line.tell(self.announce(task))
+        """Makes a task of this running thread, and adds it unless another thread has."""
+        thread = threading.current_thread()
+        if (task := getattr(thread, "dryrank_task", None)) is None or task.rank is not self._rank:
+            task = self.add(thread)
+            self._rank.line.tell(self.announce(task))
         _adopted.end = _EndWithThread(self, task)
         self.begin(task)
 

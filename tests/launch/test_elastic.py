@@ -57,6 +57,19 @@ def test_the_world_grows_when_the_node_is_back_which_uses_up_no_restart():
     assert variables(result.attempts[2]) == ["0 2 0 2 1", "1 2 1 2 0"]
 
 
+def test_a_deadlock_on_fewer_ranks_is_reported_although_the_returning_node_ends_it():
+    def program(rank):
+        if dist.get_world_size() == 2:
+            dist.recv(torch.ones(1), 1 - rank)
+        return train(rank)
+
+    faults = [loss(more="for: 2min")]
+    result = run(program, 4, nodes=(1, 2), backend="gloo", max_restarts=1, faults=faults)
+    assert (result.outcome, sizes(result)) == ("ok", [4, 2, 4])
+    assert [finding.code for finding in result.attempts[1].findings] == ["deadlock"], str(result)
+    assert "which is wrong (the job was restarted)" in str(result)
+
+
 def test_a_prefix_made_of_the_restart_count_hangs_once_a_node_is_back():
     def program(rank):
         count = os.environ["TORCHELASTIC_RESTART_COUNT"]

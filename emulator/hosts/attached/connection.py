@@ -16,7 +16,16 @@ from emulator.hosts.process.child import PipeConnection, dump_stacks_to
 from emulator.model.source import exit_code_of
 
 
-class AttachedConnection(PipeConnection):
+class _InSharedProcessGroup(PipeConnection):
+    def _end_without_engine(self) -> NoReturn:
+        """Spares the process group, which holds the shell or the rank that started this process."""
+        while self._has_exited:  # this is a daemon thread, and another is about to end the process
+            signal.pause()
+        os.kill(os.getpid(), signal.SIGKILL)
+        _exit(1)
+
+
+class AttachedConnection(_InSharedProcessGroup):
     def _take_over_process(self, folder: str, streams: Sequence[int]) -> None:
         """The program has begun, so its session, handlers and stream objects stay as they are."""
         for fd, opened in enumerate(streams, start=1):
@@ -38,7 +47,7 @@ class AttachedConnection(PipeConnection):
         _exit_as(exit_message)
 
 
-class HelperConnection(PipeConnection):
+class HelperConnection(_InSharedProcessGroup):
     def _take_over_process(self, folder: str, streams: Sequence[int]) -> None:
         """Its output goes wherever its rank has sent it."""
         for opened in streams:

@@ -1,7 +1,8 @@
 """A rank's helper process, which becomes a task of the engine when it opens a store.
 
 Its output and its exit stay its own. A process that joins a group of more members than the job has
-ranks, or a group of one, is a worker that the rank has launched, and stays a real process.
+ranks, or a group of one, is a worker that the rank has launched, and stays a real process. Only a
+lone worker that needs an emulated store, such as its launcher's, becomes a helper.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ class Candidate:
         """`origin` gives None in a process that is no rank's real child."""
         self._origin, self._prepare = origin, prepare
         self._worker: int | None = None  # the pid, once the process has turned out to be one
+        self._is_alone = False  # in its group
 
     def install(self, patches: Patches) -> None:
         patches.set(outside_stores, "before_opening", self._before_opening)
@@ -60,13 +62,14 @@ class Candidate:
                 self._ask(details, None)
             else:
                 self._worker = os.getpid()
+                self._is_alone = placement is not None and placement.world == 1
         return real(url, rank, world_size, **kw)
 
     def _before_opening(self, dialed_port: int | None) -> None:
         if details := self._details():
             if self._worker != os.getpid():
                 self._ask(details, None)
-            elif dialed_port is not None:  # if that store is emulated, the engine ends the run
+            elif dialed_port is not None:  # the engine knows whether that store is emulated
                 self._ask(details, dialed_port)
 
     def _ask(self, details: dict[str, Any], workers_port: int | None) -> None:
@@ -76,7 +79,9 @@ class Candidate:
         site = CallSite(capture_site().frames or started_at)
         pids = os.getpid(), *(parent.pid for parent in psutil.Process().parents())
         is_in_session = os.getsid(0) == details["session"]
-        arrival = HelperArrival(details["rank"], pids, is_in_session, workers_port, site)
+        arrival = HelperArrival(
+            details["rank"], pids, is_in_session, workers_port, self._is_alone, site
+        )
         try:
             channel = messages.send(details["helpers"], arrival)
             admission = channel.receive()

@@ -14,7 +14,6 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +33,7 @@ from emulator.hosts.process.child import exit_handlers
 from emulator.hosts.seams import open_seams
 from emulator.model.job import MOST_GPUS, Command, Job
 from emulator.model.trace.waits import PARENT
-from emulator.runtime import current_rank
+from emulator.runtime import current_rank, early_threads
 from emulator.runtime.rank import Rank
 from emulator.startup.sitecustomize import report
 
@@ -58,6 +57,8 @@ class AttachedProcess:
         self._gpu_seed = job.seed_for("cuda", PARENT)
         self._seed_gpus(job, seeds.likely_rank())
         patches.set(outside_stores, "ask", self._ask_outside)
+        self._threads = early_threads.EarlyThreads()
+        patches.set(early_threads, "of_this_process", self._threads)
         patches.set(current_rank, "summoner", lambda: None)
         for module in (dist, distributed_c10d):
             patches.wrap(module, "init_process_group", self._init_process_group)
@@ -96,8 +97,8 @@ class AttachedProcess:
         connection.receive_reply()
         self.rank = Rank(job, index, connection)
         transfer_gpus(self._placeholder, self.rank)
-        _claim_threads(self.rank)
         program.begin_in_place(self.rank)
+        self._threads.claim(self.rank)
         _set_handlers_again()
 
     def finish(self, error: BaseException | None) -> None:
@@ -129,13 +130,6 @@ def _gpu_count(job: Job) -> int:
     named = re.findall(r"\b\d+\b", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     count = number_in("LOCAL_WORLD_SIZE") or max(job.gpus, number_in("WORLD_SIZE") or 0)
     return min(max([count, *(int(number) + 1 for number in named)]), MOST_GPUS)
-
-
-def _claim_threads(rank: Rank) -> None:
-    """A thread from before the rank becomes a task once it uses torch.distributed."""
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread():
-            thread.dryrank_owner = rank  # type: ignore[attr-defined]
 
 
 def _set_handlers_again() -> None:

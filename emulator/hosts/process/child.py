@@ -91,7 +91,7 @@ class PipeConnection:
                     self._channel.send(self._unsent[0])
                     self._unsent.pop(0)
             except BrokenPipeError:
-                _kill_own_process_group()
+                self._end_without_engine()
             except BaseException:
                 self._unsent.clear()
                 raise
@@ -113,11 +113,11 @@ class PipeConnection:
                 message.apply(self._borrowed_memory, self._window)
                 self.tell(message)
         except EOFError:
-            _kill_own_process_group()
+            self._end_without_engine()
         reply: Reply | None = message
         if reply is None:  # the rank is about to be killed
             self._coverage.save()
-            _kill_own_process_group()
+            self._end_without_engine()
         return reply
 
     def ask(self, request: Request) -> Reply:
@@ -163,6 +163,10 @@ class PipeConnection:
     def _end_process(self, exit_message: Exit) -> NoReturn:
         _exit(0)
 
+    def _end_without_engine(self) -> NoReturn:
+        os.killpg(0, signal.SIGKILL)
+        _exit(1)
+
 
 def close_files(keep: Container[int]) -> None:
     """Spares epoll's descriptors and the like, since a library's threads fail without them."""
@@ -170,11 +174,6 @@ def close_files(keep: Container[int]) -> None:
         with contextlib.suppress(OSError):
             if fd not in keep and S_IFMT(os.fstat(fd).st_mode):
                 os.close(fd)
-
-
-def _kill_own_process_group() -> NoReturn:
-    os.killpg(0, signal.SIGKILL)
-    _exit(1)
 
 
 def run_and_exit(

@@ -38,6 +38,7 @@ class Roster:
     world: int
     ranks: dict[int, Caller]
     is_overdue: bool = False  # the wall-clock limit has passed
+    may_be_steps: bool = False  # none of them has joined a group, and their failure was tolerated
 
     @property
     def arrivals(self) -> list[Arrival]:
@@ -144,6 +145,7 @@ class Gathering:
         """Returns a job of which every rank has failed before it joined a group."""
         failed = [caller for caller in self._exited if getattr(caller.message, "error", None)]
         roster, _ = _place(failed)
+        roster.may_be_steps = self._has_had_a_job and not self._guard.status()
         return self._begin(roster) if failed and not roster.missing else None
 
     def _begin(self, roster: Roster) -> Roster:

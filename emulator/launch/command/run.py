@@ -43,6 +43,12 @@ _TIME_TO_LOG = 0.2  # real seconds for a program such as tee, before it is kille
 _TWO_JOBS = (
     "two jobs at once. This one failed while dryrank held back another, which it may have needed"
 )
+_PERHAPS_STEPS = Hazard(
+    "unsupported",
+    "a process that fails before it joins a group, in a command that succeeds. It may be a rank "
+    "of a further job, or a step whose failure the script tolerates",
+    CallSite(),
+)
 _EXITED = (
     "Rank {} exited before it joined a group. After {:g} s of real time, dryrank assumed that no "
     "other process would take its place. To wait longer, use --outside-wait SECONDS."
@@ -110,7 +116,7 @@ class _CommandRun:
         self._last_roster = roster
         for caller in roster.ranks.values():
             self._held.callback(caller.close)
-        if roster.is_overdue or roster.missing:
+        if roster.is_overdue or roster.missing or roster.may_be_steps:
             self.done.append(_unfinished_start(job, roster))
             return False
         os.mkdir(folder := os.path.join(self._folder, str(len(self.done))))
@@ -221,6 +227,8 @@ def _unfinished_start(job: Job, roster: Roster) -> Execution:
     if roster.is_overdue:
         late = roster.missing or [PARENT]
         trace.overdue = [RankWait(rank, NoProgress.OUTSIDE, CallSite(), now) for rank in late]
+    elif roster.may_be_steps:
+        trace.events += (TimedEvent(rank, now, _PERHAPS_STEPS) for rank in trace.ends)
     elif not jobs.has_failed(trace):
         trace.absent = tuple(roster.missing)
     return Execution(trace, [None] * roster.world, [Output(None) for _ in range(roster.world)])

@@ -18,6 +18,7 @@ from typing import Any
 from emulator.comm.protocol import Releaser
 from emulator.model.source import Origin, origin
 from emulator.model.units import MICROSECOND
+from emulator.runtime import early_threads
 from emulator.runtime.blocking_calls import block_outside
 from emulator.runtime.current_rank import driving
 from emulator.runtime.patches import Patches, overriding_method
@@ -48,7 +49,7 @@ def _acquiring(real: Callable[..., bool]) -> Callable[..., bool]:
             _before_acquiring(lock, sys._getframe(1))
         if not (real(lock, False) or _contend(real, lock, timeout if blocking else 0)):
             return False
-        _holders[id(lock)] = thread
+        thread = _holders[id(lock)] = this_thread.task  # an early thread may have become one
         if thread and thread.rank.has_had_threads and not _is_emulators_own(sys._getframe(1)):
             thread.part(Ordering).acquire(lock)
         return True
@@ -96,7 +97,14 @@ def _contend(real: Callable[..., bool], lock: Any, timeout: float) -> bool:
         if source is Origin.USER:
             note_a_poll(has_succeeded=False)
         return False
-    if _is_emulators_own(caller) or (rank := driving()) is None or rank.thread.is_outside:
+    if _is_emulators_own(caller):
+        return attempt(limit)
+    if early := early_threads.around_this_thread():
+        if (has_succeeded := early.wait(attempt, limit)) or this_thread.task is None:
+            return has_succeeded
+        if caller.f_code is threading.Condition.wait.__code__:  # which has taken this lock itself
+            _holders[id(lock)] = this_thread.task
+    if (rank := driving()) is None or rank.thread.is_outside:
         return attempt(limit)
     if (holder := _holders.get(id(lock))) is None:
         if limit is None and attempt(_BRIEF_HOLD):  # so the schedule does not depend on a relay
@@ -161,9 +169,7 @@ def _own_method(condition: Any, name: str) -> Any:
 
 
 def _get_item(items: Any, block: bool = True, timeout: float | None = None) -> Any:
-    thread, caller = this_thread.task, sys._getframe(1)
-    if thread is None or thread.is_parked or _is_emulators_own(caller):
-        return _get(items, block, timeout)
+    caller = sys._getframe(1)
     found: list[Any] = []
 
     def attempt(seconds: float | None) -> bool:
@@ -173,11 +179,21 @@ def _get_item(items: Any, block: bool = True, timeout: float | None = None) -> A
             return False
         return True
 
+    may_wait = block and (timeout is None or timeout > 0)
+    if _is_emulators_own(caller):
+        return _get(items, block, timeout)
+    if may_wait and (early := early_threads.around_this_thread()):
+        if early.wait(attempt, timeout):
+            return found[0]
+        if this_thread.task is None:
+            raise queue.Empty
+    if (thread := this_thread.task) is None or thread.is_parked:
+        return _get(items, block, timeout)
     is_idle = caller.f_globals.get("__name__") in (
         "concurrent.futures.thread",
         "multiprocessing.pool",
     )
-    if not block or (timeout is not None and timeout <= 0):
+    if not may_wait:
         found.append(_get(items, block, timeout))
     elif not attempt(0):
         if is_idle:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,6 +183,26 @@ def test_torchrun_as_a_rank_is_refused_with_advice(script, command):
     status, _, said = command("run", "--wall-limit", 120, *launcher.split(), "train.py")
     said = " ".join(said.split())
     assert (status, "`dryrank run -n 2" in said, "`dryrank exec --`" in said) == (3, True, True)
+
+
+EVALUATES = """
+    import os, subprocess, sys, torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    if sys.argv[1:]:
+        dist.all_reduce(x := torch.ones(1))
+        open("evaluated", "w").write(str(x.item()))
+    elif dist.get_rank() == 0:
+        launcher = "-m torch.distributed.run --master-addr 127.0.0.1 --master-port 29611".split()
+        subprocess.run([sys.executable, *launcher, sys.argv[0], "evaluate"], check=True)
+    dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_may_run_torchrun_with_one_worker(script, command):
+    status, _, said = command("run", "-n", 2, script(EVALUATES))
+    assert (status, Path("evaluated").read_text()) == (0, "1.0"), said
 
 
 SAVE = """

@@ -140,6 +140,37 @@ def test_a_thread_from_before_the_group_may_communicate(script, execute):
     assert (status, result["findings"], printed(result)) == (0, [], ["4.0\n"] * 2), said
 
 
+HEARTBEATS = """
+    import queue, threading, time
+    import torch.distributed as dist
+
+    def beat(index, wait):
+        while True:
+            wait()
+            beats[index] += 1
+
+    def get():
+        try:
+            queue.SimpleQueue().get(timeout=30)
+        except queue.Empty:
+            pass
+
+    waits, beats = [lambda: time.sleep(30), lambda: threading.Event().wait(30), get], [0, 0, 0]
+    for item in enumerate(waits):
+        threading.Thread(target=beat, args=item, daemon=True).start()
+    time.sleep(0.2)
+    dist.init_process_group("gloo")
+    time.sleep(100)
+    dist.barrier()
+    print(*beats)
+"""
+
+
+def test_the_threads_from_before_the_group_join_virtual_time(script, execute):
+    status, result, said = execute(by_shell(f"python {script(HEARTBEATS)}"))
+    assert (status, printed(result), result["deterministic"]) == (0, ["3 3 3\n"] * 2, True), said
+
+
 @slow
 def test_two_launchers_are_two_nodes(script, execute):
     script(TRAIN)
@@ -282,6 +313,14 @@ def test_ranks_that_all_fail_before_they_join_have_crashed(script, execute):
     script("raise KeyError('early')")
     status, result, said = execute(by_shell())
     assert (status, verdict(result)) == (1, ("crash", "exception", [0, 1])), said
+
+
+@slow
+def test_a_tolerated_failure_after_the_job_is_no_crash(script, execute):
+    script(TRAIN)
+    line = "sh -c 'python train.py; python -c \"raise OSError\" || true'"
+    status, result, said = execute(by_shell(line))
+    assert (status, verdict(result)) == (3, ("undecided", "unsupported", [])), said
 
 
 @slow
