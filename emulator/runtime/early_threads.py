@@ -16,13 +16,13 @@ from emulator.runtime.current_rank import current
 from emulator.runtime.rank import Rank
 from emulator.runtime.rank_base import this_thread
 from emulator.runtime.thread_tasks import Threads
-from emulator.runtime.threads.relays import is_relay
 
 _STEP = 0.05  # real seconds
 
 
 class EarlyThreads:
-    def __init__(self) -> None:
+    def __init__(self, stays_in_real_time: Callable[[threading.Thread], bool]) -> None:
+        self._stays_in_real_time = stays_in_real_time
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
@@ -43,9 +43,10 @@ class EarlyThreads:
 
     def includes_this_thread(self) -> bool:
         thread = threading.current_thread()
-        if this_thread.task is not None or thread is threading.main_thread() or is_relay(thread):
+        if this_thread.task is not None or thread is threading.main_thread():
             return False
-        return current() is None or thread in self._claimed
+        is_early = current() is None or thread in self._claimed
+        return is_early and not self._stays_in_real_time(thread)
 
     def wait(self, attempt: Callable[[float], object], timeout: float | None) -> bool:
         """Returns whether an attempt succeeded. If not, the time is up or the thread is a task."""

@@ -35,6 +35,7 @@ from emulator.model.job import MOST_GPUS, Command, Job
 from emulator.model.trace.waits import PARENT
 from emulator.runtime import current_rank, early_threads
 from emulator.runtime.rank import Rank
+from emulator.runtime.threads.relays import is_relay
 from emulator.startup.sitecustomize import report
 
 
@@ -57,7 +58,7 @@ class AttachedProcess:
         self._gpu_seed = job.seed_for("cuda", PARENT)
         self._seed_gpus(job, seeds.likely_rank())
         patches.set(outside_stores, "ask", self._ask_outside)
-        self._threads = early_threads.EarlyThreads()
+        self._threads = early_threads.EarlyThreads(is_relay)
         patches.set(early_threads, "of_this_process", self._threads)
         patches.set(current_rank, "summoner", lambda: None)
         for module in (dist, distributed_c10d):
