@@ -47,7 +47,9 @@ def interrupt(words, number):
         os.killpg(run.pid, number)
         try:
             said = run.communicate(timeout=60)[1]  # they all hold this pipe
-            psutil.wait_procs(filter(is_running, processes), timeout=0.1)
+            until = time.monotonic() + 10  # the sweeper may still be at work
+            while any(map(is_running, processes)) and time.monotonic() < until:
+                time.sleep(0.05)
             assert not list(filter(is_running, processes))
         finally:
             for process in filter(is_running, processes):
