@@ -17,6 +17,7 @@ from emulator.model.dates import Clocks, now
 from emulator.model.faults.fault import Fault
 from emulator.model.source import Frame
 from emulator.model.units import MILLISECOND, SECOND
+from emulator.network.hardware import DEFAULT_GPU, GPUS, Gpu
 
 if TYPE_CHECKING:
     from emulator.network.cluster import Cluster
@@ -200,6 +201,11 @@ class Job:
 
             return default_cluster(self.world, self.nodes)
         return self.cluster
+
+    @property
+    def gpu(self) -> Gpu:
+        """What each virtual GPU is: the cluster's GPU, or the default one."""
+        return self.cluster.gpu if self.cluster else GPUS[DEFAULT_GPU].gpu
 
     @property
     def is_script(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from emulator.network import hardware
-from emulator.network.hardware import Timing
+from emulator.network.hardware import Gpu, Timing
 
 
 class Tier(enum.IntEnum):
@@ -45,6 +45,7 @@ class Cluster:
     nic: float  # a NIC's line rate
     timing: Timing  # of the backends that use the GPUs' links
     socket_timing: Timing | None = None  # known only if it has been fitted to measurements
+    gpu: Gpu = hardware.GPUS[hardware.DEFAULT_GPU].gpu
     nodes_per_leaf: int = 32
     rails: bool = True  # each of a node's NICs goes to a different leaf
     spines: int = 4

@@ -176,6 +176,7 @@ def build(keys: ClusterKeys, world: int, nodes: int) -> Cluster:
         nics_per_node=min(spec.nics_per_node or gpus, _MOST_NICS_FOR_A_GPU * gpus),
         nic=nic,
         timing=hardware.timing_of(gpu, hardware.FABRICS[spec.fabric], nic),
+        gpu=hardware.gpu_named(spec.gpu or kind),
         nodes_per_leaf=spec.nodes_per_leaf,
         rails=spec.rails,
         spines=spec.spines,

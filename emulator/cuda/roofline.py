@@ -1,0 +1,161 @@
+"""How long work takes on a virtual GPU, in nanoseconds.
+
+The FLOP formulas are dryrank's own. `torch.utils.flop_counter` imports Triton where that is
+installed, and has none for the CPU's attention kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from emulator.network.hardware import Gpu
+
+# These are assumed, and the same for every GPU.
+LAUNCH = 4_000
+_COPY_LATENCY = 8_000
+_MEMORY_EFFICIENCY = 0.85
+_LINK_EFFICIENCY = 0.8
+_STAGING_BANDWIDTH = 20  # at which the driver copies pageable memory to its own pinned buffer
+
+_Args = Sequence[Any]
+_Kwargs = Mapping[str, Any]
+_Count = Callable[[_Args, _Kwargs, Any], tuple[float, Tensor]]  # FLOPs, and an operand for its type
+
+
+class _Formula(NamedTuple):
+    flops: _Count
+    efficiency: float  # the fraction of the peak that a large problem achieves
+    tf32_setting: str = "matmul"
+
+
+def _product(position: int) -> _Count:
+    """Each element of the result is a dot product along this argument's last dimension."""
+    return lambda args, kwargs, result: (
+        2 * result.numel() * args[position].shape[-1],
+        args[position],
+    )
+
+
+def _summed_products(args: _Args, kwargs: _Kwargs, result: Tensor) -> tuple[float, Tensor]:
+    return 2 * args[1].numel() * result.shape[-1], args[1]
+
+
+def _grouped_products(args: _Args, kwargs: _Kwargs, result: Tensor) -> tuple[float, Tensor]:
+    left, right = args[:2]
+    if left.dim() == 3 and right.dim() == 2:  # the groups divide the columns
+        return 2 * right.numel() * left.shape[-2], left
+    return 2 * left.numel() * right.shape[-1], left
+
+
+def _convolution_flops(narrow: Tensor, weight: Tensor) -> int:
+    """`narrow` is the output, or the input of a transposed convolution."""
+    return 2 * narrow.numel() * math.prod(weight.shape[1:])
+
+
+def _convolution(is_transposed: Callable[[_Args], bool]) -> _Count:
+    return lambda args, kwargs, result: (
+        _convolution_flops(args[0] if is_transposed(args) else result, args[1]),
+        args[1],
+    )
+
+
+def _convolution_backward(args: _Args, kwargs: _Kwargs, result: Any) -> tuple[float, Tensor]:
+    gradient, given, weight = args[:3]
+    is_transposed, wanted = args[7], args[10]
+    once = _convolution_flops(given if is_transposed else gradient, weight)
+    return once * (wanted[0] + wanted[1]), weight
+
+
+def _attention(first: int, causal: int, passes: float) -> _Count:
+    """`first` and `causal` are the positions of the query and of `is_causal`."""
+
+    def count(args: _Args, kwargs: _Kwargs, result: Any) -> tuple[float, Tensor]:
+        query, key, value = args[first : first + 3]
+        pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+        is_causal = args[causal] if len(args) > causal else kwargs.get("is_causal")
+        flops = 2 * pairs * (query.shape[-1] + value.shape[-1])
+        return flops * passes * (0.5 if is_causal else 1), query
+
+    return count
+
+
+def _lstm_layer(passes: int) -> _Count:
+    return lambda args, kwargs, result: (
+        2 * passes * math.prod(args[0].shape[:-1]) * (args[1].numel() + args[2].numel()),
+        args[0],
+    )
+
+
+_MATMUL, _CONVOLUTION, _ATTENTION = 0.7, 0.5, 0.45
+# Composite operators such as `linear` arrive whole in inference mode.
+_BY_NAMES = {
+    "mm bmm mv dot matmul linear _int_mm _scaled_mm": _Formula(_product(0), _MATMUL),
+    "addmm addmm_ baddbmm baddbmm_ addmv addmv_ _addmm_activation": _Formula(_product(1), _MATMUL),
+    "addbmm addbmm_": _Formula(_summed_products, _MATMUL),
+    "_grouped_mm": _Formula(_grouped_products, _MATMUL),
+    "convolution _convolution": _Formula(_convolution(lambda a: a[6]), _CONVOLUTION, "conv"),
+    "conv1d conv2d conv3d": _Formula(_convolution(lambda a: False), _CONVOLUTION, "conv"),
+    "conv_transpose1d conv_transpose2d conv_transpose3d": _Formula(
+        _convolution(lambda a: True), _CONVOLUTION, "conv"
+    ),
+    "convolution_backward": _Formula(_convolution_backward, _CONVOLUTION, "conv"),
+    "scaled_dot_product_attention": _Formula(_attention(0, 5, 1), _ATTENTION),
+    "_scaled_dot_product_flash_attention_for_cpu": _Formula(_attention(0, 4, 1), _ATTENTION),
+    # Five matrix products to the forward pass's two, since the scores are computed again.
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _Formula(
+        _attention(1, 7, 2.5), _ATTENTION
+    ),
+    "mkldnn_rnn_layer": _Formula(_lstm_layer(1), _CONVOLUTION, "rnn"),
+    "mkldnn_rnn_layer_backward": _Formula(_lstm_layer(2), _CONVOLUTION, "rnn"),
+}
+_FORMULAS = {
+    f"aten::{name}": formula for names, formula in _BY_NAMES.items() for name in names.split()
+}
+
+
+def _peak(gpu: Gpu, dtype: torch.dtype, tf32_setting: str) -> float:
+    """Returns TFLOP/s."""
+    if dtype.is_complex:
+        return _peak(gpu, dtype.to_real(), tf32_setting) / 4
+    if dtype is torch.float32:
+        uses_tf32 = torch._C._get_fp32_precision_getter("cuda", tf32_setting) == "tf32"
+        return gpu.tf32 if uses_tf32 else gpu.fp32
+    if dtype is torch.bfloat16:
+        return gpu.bf16
+    return {1: gpu.fp8, 2: gpu.fp16, 4: gpu.fp32}.get(dtype.itemsize, gpu.fp64)
+
+
+def operator_time(
+    gpu: Gpu, func: Any, args: _Args, kwargs: _Kwargs, result: Any, nbytes: int
+) -> int:
+    """`func` is an `OpOverload`, and `nbytes` is what it reads plus what it writes."""
+    time = nbytes / (gpu.memory_bandwidth * _MEMORY_EFFICIENCY)
+    if (formula := _FORMULAS.get(func._overloadpacket._qualified_op_name)) is not None:
+        tensors = (value for value in args if isinstance(value, Tensor))
+        # A sparse or nested operand's shape says little about the work.
+        if all(tensor.layout is torch.strided and not tensor.is_nested for tensor in tensors):
+            flops, operand = formula.flops(args, kwargs, result)
+            rate = 1000 * _peak(gpu, operand.dtype, formula.tf32_setting) * formula.efficiency
+            time = max(time, flops / rate)
+    return LAUNCH + int(time)
+
+
+def copy_time(gpu: Gpu, nbytes: int, is_pinned: bool) -> int:
+    """Of a copy between the host and the GPU, in either direction."""
+    time = nbytes / (gpu.host_bandwidth * _LINK_EFFICIENCY)
+    return _COPY_LATENCY + int(time if is_pinned else time + nbytes / _STAGING_BANDWIDTH)
+
+
+def peer_copy_time(gpu: Gpu, nbytes: int) -> int:
+    """Of a copy between two GPUs of a node."""
+    return _COPY_LATENCY + int(nbytes / (gpu.peer_bandwidth * _LINK_EFFICIENCY))
+
+
+def cycles_time(gpu: Gpu, cycles: int) -> int:
+    """Of a kernel that spins, as `torch.cuda._sleep` launches."""
+    return LAUNCH + int(max(cycles, 0) / gpu.clock)
