@@ -34,10 +34,14 @@ class Scaling(enum.Enum):
 class BoundTransfer(NamedTuple):
     """The data of one transfer."""
 
-    payload: Chunks | BorrowedBuffer = ()
+    # A function, where the inputs may be read only once their stream has got to the call.
+    payload: Chunks | BorrowedBuffer | Callable[[], Chunks] = ()
     receive: Receiver | None = None
     profiled: Tensors = ()  # the tensors that the profiler's event names
     give_back: Callable[[bool], None] | None = None  # ends a loan; takes whether the call succeeded
+
+    def read_payload(self) -> Chunks | BorrowedBuffer:
+        return self.payload() if callable(self.payload) else self.payload
 
 
 class TensorOps(Protocol):

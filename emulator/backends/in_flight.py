@@ -73,12 +73,17 @@ class Operation(Timer, Generic[M]):
     poster: Any = None  # the task of the thread that posted it
     collective: Any = None  # of the policy's own subclass of MatchedCollective
     behind: Sequence[AnyOperation] = ()  # those that must end first, on its stream or communicator
+    is_held: bool = False  # its GPU has other work to do first
     followers: list[AnyOperation] | None = None  # those that have this one in `behind`
     is_under_way: bool = False  # it has all that it needs, and only a fault can stop it
     transfer: object = None  # identifies the transfer whose arrival is to complete it
     result: tuple[bytes, ...] = ()
     source: int | None = None  # of a receive
     lag: int = 0  # of its rank when it was posted, as `Workloads` counts that
+
+    @property
+    def can_start(self) -> bool:
+        return not (self.behind or self.is_held)
 
     def expire(self) -> None:
         self.member.on_timeout(self)

@@ -108,10 +108,13 @@ def _bind(
     ops, is_raw = tensors.ops, _is_raw(call)
     inputs, result = call.inputs_among(tensors), call.outputs_among(tensors)
     outputs = result if _receives(call) else ()
-    data = [ops.read_raw(tensor) if is_raw else ops.read([tensor]) for tensor in inputs]
-    if before is not None:
-        factor = ops.premul_factor() if before.by is None else before.by
-        data = [ops.scale(chunk, call.inputs[0].dtype, before.how, factor) for chunk in data]
+    factor = before and (ops.premul_factor() if before.by is None else before.by)
+
+    def read() -> Chunks:
+        data = [ops.read_raw(tensor) if is_raw else ops.read([tensor]) for tensor in inputs]
+        if before is not None:
+            data = [ops.scale(chunk, call.inputs[0].dtype, before.how, factor) for chunk in data]
+        return _pack(call, signature, data)
 
     def receive(chunks: Chunks) -> None:
         for tensor, spec, chunk in zip(outputs, call.outputs, _unpack(call, chunks), strict=False):
@@ -122,7 +125,7 @@ def _bind(
             else:
                 ops.write([tensor], chunk)
 
-    transfer = BoundTransfer(_pack(call, signature, data), receive, call.share_among(tensors))
+    transfer = BoundTransfer(read, receive, call.share_among(tensors))
     reads = [tensor for tensor in inputs if not any(tensor is output for output in outputs)]
     return BoundPlan([transfer], reads, outputs, result or inputs)
 

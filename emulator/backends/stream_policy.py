@@ -82,7 +82,7 @@ class StreamPolicy(Policy[StreamMember]):
     def submit(self, operation: StreamOperation) -> None:
         operation.member.last_enqueued = operation.post.launch.number
         self._set_deadline(operation)
-        if not operation.behind:
+        if operation.can_start:
             self.start(operation)
 
     def start(self, operation: StreamOperation) -> None:

@@ -14,13 +14,13 @@ from emulator.c10d.operators import read_call
 from emulator.c10d.process_groups.base import BackendStandIn, backends_of
 from emulator.c10d.tensors.keys import KeyFinder
 from emulator.c10d.tensors.spans import tensors_in
-from emulator.c10d.works.run_ahead import RunAhead
 from emulator.c10d.works.stand_in import StandInWork
 from emulator.c10d.works.work import BaseWork
 from emulator.client.blocking import Blocking, as_generator
-from emulator.client.faults.injector import TIME_TO_GET_GOING, DeferredCall
+from emulator.client.faults.injector import TIME_TO_GET_GOING, DeferredCall, needs_values
 from emulator.client.handles import WhenOver
 from emulator.client.invocation import Invocation
+from emulator.cuda.devices import Gpus
 from emulator.cuda.tensors.placement import device_of
 from emulator.model.calls import OPERATORS
 from emulator.model.operations import OpKind
@@ -46,8 +46,6 @@ def _kernel(slot: KernelSlot) -> Kernel:
             call = read_call(slot.name, args, group, capture_site(), job.gpus > 0)
             gpu = _gpu_of(args) if job.gpus else None
             backend = _backend_for(rank, backends, call, gpu)
-            if gpu is not None:
-                _wait_for_inputs(rank, call)
             if rank.has_had_threads and not call.spec.is_message and group.size() > 1:
                 kind = call.site.api or call.spec.kind.value
                 rank.thread.part(Ordering).note_a_collective(backend.group, kind, call.site)
@@ -57,6 +55,8 @@ def _kernel(slot: KernelSlot) -> Kernel:
                 work = _issue(backend, group, call, gpu)
             else:
                 due = rank.run(faults.count_call(call, *torch_groups.members_and_name(group)))
+                if gpu is not None and needs_values(due):
+                    rank.part(Gpus).current_stream(gpu).wait_for_values()
                 work = rank.run(faults.issue(call, _EmulatedIssuer(backend, group, gpu), due))
             rank.in_hand = work
         return slot.pack(args, work)
@@ -79,13 +79,6 @@ def _backend_for(
     if backends[device_type].owner is not rank:
         rank.refuse("a collective on another rank's group, kept in a global that threads share")
     return backends[device_type]
-
-
-def _wait_for_inputs(rank: Rank, call: Invocation) -> None:
-    if call.site.via:  # called from inside torch, whose later reads cannot be watched
-        rank.part(RunAhead).catch_up()
-    elif call.tensors is not None:
-        rank.part(RunAhead).before_using(call.spec.inputs_among(call.tensors))
 
 
 def _issue(

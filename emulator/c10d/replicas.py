@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from emulator.c10d.process_groups.base import backend_of
 from emulator.c10d.torch_groups import state_of
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.kernels.deferring import as_a_kernel
+from emulator.cuda.kernels.loans import borrow
+from emulator.cuda.tensors.placement import first_tag
 from emulator.model.source import walk
 from emulator.model.trace.rank_events import ReplicaShapes, ReplicaState
 from emulator.runtime import memory
@@ -47,19 +51,35 @@ class Replicas:
         if group is None or known is None or "post_localSGD_hook" in hooks:
             return
         if (gpus := current_gpus()) and gpus.is_capturing:
-            return  # the gradients are not averaged, and the step is undone
-        values = xxhash.xxh3_64()
-        with torch._C.DisableTorchFunction():
-            for weight in model._module_parameters:
-                if type(weight) is torch.nn.Parameter and weight.is_cpu and not weight.is_sparse:
-                    values.update(memory.raw(weight))
+            return  # nothing runs during a capture
         moment = group.id, known.created_at, group.collectives, after_step
         known.repeats = known.repeats + 1 if moment == known.last_moment else 0
         known.last_moment = moment
-        state = ReplicaState(
-            (*moment, known.repeats), values.intdigest(), after_step, capture_site()
-        )
-        self._rank.tell(state)
+        state = ReplicaState((*moment, known.repeats), 0, after_step, capture_site())
+        with as_a_kernel():
+            weights = [it for it in model._module_parameters if _is_hashable(it)]
+            stream = (
+                gpus.current_stream(index)
+                if gpus and (index := first_tag(weights)) is not None
+                else None
+            )
+            if stream is None or not stream.queue.backlog:
+                self._report(state, weights)
+            else:
+                stream.launch(
+                    0, state.site, partial(self._report, state, list(map(borrow, weights)))
+                )
+
+    def _report(self, state: ReplicaState, weights: list[torch.Tensor]) -> None:
+        values = xxhash.xxh3_64()
+        with torch._C.DisableTorchFunction():
+            for weight in weights:
+                values.update(memory.raw(weight))
+        self._rank.tell(state._replace(fingerprint=values.intdigest()))
+
+
+def _is_hashable(weight: torch.Tensor) -> bool:
+    return type(weight) is torch.nn.Parameter and weight.is_cpu and not weight.is_sparse
 
 
 def _verify_shapes(verify: Callable[..., Any], group: Any, weights: Any, *rest: Any) -> Any:

@@ -88,7 +88,7 @@ class CpuGroup(GroupClient):
             op, payload = self.new_op(transfer), None
             if bound is not None and call.tensors is not None:
                 op.deliver_to(call.tensors.ops, bound.transfers[index])
-                payload = bound.transfers[index].payload
+                payload = bound.transfers[index].read_payload()
             continues = call.continues or index > 0
             self.post(op, call.site, timeout, payload, transfer.rejected, continues)
             ops.append(op)

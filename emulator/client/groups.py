@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from emulator.backends.call_plans import BoundPlan, Plan, Transfer
 from emulator.backends.call_policy import CallPolicy
@@ -42,8 +42,13 @@ class TensorWatcher(Protocol):
 
     def check_for_races(self, call: Invocation, bound: BoundPlan) -> None: ...
 
-    def conflicts_with(self, call: Invocation) -> Sequence[PendingOp]:
-        """Returns the operations in flight whose use of memory conflicts with the call's."""
+
+class StreamTensorWatcher(TensorWatcher, Protocol):
+    def queue(self, batch: Sequence[tuple[Any, Any]], own: Any, current: Any) -> int | None:
+        """Puts each call, with its watcher and its `StreamOp`, on the backend's own stream.
+
+        Returns when they start. If that is not known yet, their `release` is called once it is.
+        """
 
 
 class GroupClient(GroupState):

@@ -10,9 +10,16 @@ from emulator.backends.call_policy import StreamCallPolicy
 from emulator.client.blocking import Blocking
 from emulator.client.client import Client
 from emulator.client.communicators import WHOLE_GROUP, LazyGroup
-from emulator.client.groups import GroupOptions, TensorWatcher
+from emulator.client.groups import GroupOptions, StreamTensorWatcher, TensorWatcher
 from emulator.client.invocation import Invocation
-from emulator.client.stream_ops import Devices, StreamHandle, StreamOp, StreamQueue, remember
+from emulator.client.stream_ops import (
+    Devices,
+    StreamHandle,
+    StreamOp,
+    StreamQueue,
+    remember,
+    synchronize,
+)
 from emulator.comm.protocol import StreamLaunch
 from emulator.model.calls import CallSpec
 from emulator.model.operations import POINT_TO_POINT, OpKind
@@ -25,6 +32,7 @@ class _Accepted(NamedTuple):
     plan: Plan
     bound: BoundPlan | None
     op: StreamOp
+    watcher: Any  # a `StreamTensorWatcher`, in a rank with data
 
 
 class StreamGroup(LazyGroup):
@@ -75,8 +83,8 @@ class StreamGroup(LazyGroup):
             yield from self.connect(needed, gpu, call.site)
         policy.check_launch(spec, self.position)
         key = policy.stream_key(spec, private_peer)
-        if gpu is not None and (stream := self._streams.get((gpu, key))):
-            yield from self._wait_for_tensors(call, stream, watcher)
+        if gpu is not None and call.is_repeat and spec.outputs and self._batch is None:
+            yield from synchronize(self.client, self._own_stream(gpu, key), call.site)
         accepted = self._accept(call, plan, gpu, watcher)
         if self._batch is None:
             self._launch([accepted], plan.op_type, key, is_private=private_peer is not None)
@@ -90,21 +98,6 @@ class StreamGroup(LazyGroup):
         else:
             self.launched_collectives += 1
 
-    def _wait_for_tensors(
-        self, call: Invocation, stream: StreamQueue, watcher: TensorWatcher | None
-    ) -> Blocking[None]:
-        """The tensors are read at once, so earlier calls on the stream must be done with them."""
-        if all(op.done for op in stream.pending):
-            return
-        earlier: Sequence[Any] = ()
-        if watcher is not None:
-            earlier = watcher.conflicts_with(call)
-        elif call.is_repeat and call.spec.outputs and self._batch is None:
-            earlier = list(stream.pending)
-        for op in earlier:
-            if op.stream is stream:
-                yield from self.client.wait(op, call.site)
-
     def _accept(
         self, call: Invocation, plan: Plan, gpu: int | None, watcher: TensorWatcher | None
     ) -> _Accepted:
@@ -114,8 +107,8 @@ class StreamGroup(LazyGroup):
         op.timeout = self.policy.timeout_of(call.spec, self.timeout)
         if bound is not None and call.tensors is not None:
             op.deliver_to(call.tensors.ops, bound.transfers[0])
-            op.reads, op.writes = bound.reads, bound.writes
-        return _Accepted(call, plan, bound, op)
+            op.read_payload = bound.transfers[0].read_payload
+        return _Accepted(call, plan, bound, op, watcher)
 
     def _launch(
         self, batch: Sequence[_Accepted], op_type: str, key: Hashable, is_private: bool = False
@@ -124,6 +117,7 @@ class StreamGroup(LazyGroup):
         ops, first = [accepted.op for accepted in batch], batch[0].call.spec
         unfinished: list[StreamOp] = []
         after: tuple[int, ...] = ()
+        start: int | None = 0
         if (gpu := ops[0].gpu) is not None:
             own, current = self._own_stream(gpu, key), self.devices.current_stream(gpu)
             unfinished = [op for op in dict.fromkeys(own.pending + current.pending) if not op.done]
@@ -131,12 +125,19 @@ class StreamGroup(LazyGroup):
             own.pending[:], own.recent = ops, ()
             for op in ops:
                 op.stream = own
+            watcher: StreamTensorWatcher | None = batch[0].watcher
+            if watcher is not None:
+                start = watcher.queue([(each.watcher, each.op) for each in batch], own, current)
         number = self.launched_messages if first.is_message else self.launched_collectives
         launch = self._describe(first, op_type, number, after, is_private)
-        for call, _, bound, op in batch:
-            op.posted, op.after = self.client.now, unfinished
-            payload = None if bound is None else bound.transfers[0].payload
+        launch = launch if start == 0 else launch._replace(start=start)
+        for call, _, _, op, _ in batch:
+            op.posted, op.after, op.is_held = self.client.now, unfinished, start is None
+            payload = None if op.is_held else op.take_payload()
             self.post(op, call.site, op.timeout, payload, launch=launch)
+
+    def own_streams(self) -> list[Any]:
+        return list(self._streams.values())
 
     def _own_stream(self, gpu: int, key: Hashable) -> StreamQueue:
         if (gpu, key) not in self._streams:
@@ -158,7 +159,7 @@ class StreamGroup(LazyGroup):
         batch, self._batch = self._batch, None
         if not batch:
             return None
-        call, plan, bound, first = batch[0]
+        call, plan, bound, first, _ = batch[0]
         specs = [accepted.call.spec for accepted in batch]
         self._count(all(spec.is_message for spec in specs))
         pairs = [each for spec in specs for each in self.communicators_for(spec, is_private=False)]

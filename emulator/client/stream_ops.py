@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from emulator.backends.call_plans import BoundPlan, Plan, Tensors, Transfer
+from emulator.backends.call_plans import BoundPlan, Plan, Transfer
 from emulator.backends.call_policy import GroupStatus, StreamCallPolicy
 from emulator.backends.nccl.rules import SEND_SLOTS
 from emulator.client.blocking import Blocking
 from emulator.client.client import Client
-from emulator.client.handles import CallHandle
+from emulator.client.handles import CallHandle, WhenOver
 from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import GroupState, PendingOp
-from emulator.comm.protocol import Await, Completion
+from emulator.comm.protocol import Await, Completion, Payload, Release
 from emulator.model.operations import OpKind
 from emulator.model.source import CallSite
 from emulator.model.torch_errors import error_class
@@ -72,8 +72,9 @@ class StreamOp(PendingOp):
     stream: StreamQueue | None = None  # the backend's own, on which it runs
     posted: int | None = None  # not until its batch ends
     after: Sequence[StreamOp] = ()  # the unfinished operations that it is queued behind
-    reads: Tensors = ()
-    writes: Tensors = ()
+    read_payload: Callable[[], Payload] | None = None  # None without data
+    is_held: bool = False  # it was posted without its data, which kernels have yet to compute
+    end: Any = None  # its `Point` among the kernels of a rank with data
 
     def __init__(
         self, owner: StreamOpOwner, group: GroupState, seq: int, transfer: Transfer
@@ -83,14 +84,33 @@ class StreamOp(PendingOp):
         self.site = CallSite()
         self.on_verdict: list[Callable[[], None]] = []  # called at its error, or else at its end
 
+    @property
+    def only_holds_up_streams(self) -> bool:
+        return not (self.after_done or self.on_verdict or self.group.is_abandoned)
+
+    def take_payload(self) -> Payload:
+        read, self.read_payload = self.read_payload, None
+        if read is None or self._ops is None:
+            return None
+        with self._ops.unobserved():
+            return read()
+
+    def release(self, start: int) -> None:
+        self.is_held = False
+        self.client.tell(Release(self.id, start, None if self.done else self.take_payload()))
+
     def complete(self, completion: Completion) -> Blocking[None]:
         self._owner.note_completion(completion)
         if completion.is_interim:
             self.error = completion.error
         else:
             self.after, earlier_error = (), self.error
-            yield from super().complete(completion)
-            self.error, self.reads, self.writes = earlier_error or self.error, (), ()
+            try:
+                yield from super().complete(completion)
+            finally:
+                if self.end is not None:
+                    self.end.reach(completion.time)
+            self.error = earlier_error or self.error
             self._note_any_error()
             if self.stream is not None and not self.client.may_send:  # its order no longer matters
                 self.stream.pending = [op for op in self.stream.pending if not op.done]
@@ -105,8 +125,9 @@ class StreamOp(PendingOp):
 
 class StreamHandle(CallHandle):
     ops: Sequence[StreamOp]
-    # Decides how far the host runs ahead of the stream. Without it the host just goes on.
-    after_ordering: Callable[[CallSite], None] | None = None
+    # Orders the kernels of a rank with data. It is told whether the host has waited too.
+    order_kernels: Callable[[CallSite, bool], None] | None = None
+    has_a_fault = False  # which acts when the call ends, so the program must not get past it
     _has_ordered = False
 
     def __init__(
@@ -129,6 +150,10 @@ class StreamHandle(CallHandle):
         """Whether the call has ended, or one of its operations has an error."""
         return self.is_over or any(op.error for op in self.ops)
 
+    def when_over(self, action: WhenOver) -> None:
+        super().when_over(action)
+        self.has_a_fault = True
+
     def wait(self, timeout: int = 0) -> Blocking[None]:
         """Usually this only makes the current stream wait, and not the host."""
         if not self.is_posted:
@@ -145,6 +170,8 @@ class StreamHandle(CallHandle):
                     op.raise_if_failed()
             if limit is None:
                 yield from self.order_current_stream(site)
+            elif self.order_kernels is not None:
+                self.order_kernels(site, True)
         except error_class("DistBackendError"):
             yield from group.after_a_failed_wait()
             self.observe_errors()
@@ -163,7 +190,7 @@ class StreamHandle(CallHandle):
         stream.pending += self.ops
         for op in self.ops:
             op.is_awaited_at_exit = True
-        if any(op.kind is OpKind.BARRIER for op in self.ops):
+        if is_barrier := any(op.kind is OpKind.BARRIER for op in self.ops):
             yield from synchronize(self.client, stream, site)
-        elif self.after_ordering is not None:
-            self.after_ordering(site)
+        if self.order_kernels is not None:
+            self.order_kernels(site, is_barrier)

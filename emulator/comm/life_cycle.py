@@ -7,7 +7,7 @@ policy, in `backends/NAME/policy.py`. The policy in turn calls the methods of `R
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -23,7 +23,7 @@ from emulator.backends.policy import Policy
 from emulator.backends.registry import backend_named
 from emulator.backends.stores import ErrorReply
 from emulator.comm.links.faults import LinkFault
-from emulator.comm.protocol import Completion, Post
+from emulator.comm.protocol import Completion, Post, Release
 from emulator.comm.transfers import Transfers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
@@ -49,6 +49,7 @@ class LifeCycle:
         self._groups: dict[int, LiveGroup] = {}  # by id
         self._transfers = Transfers(world)
         self.transfer = self._transfers.start
+        self.unreleased = Counter[RankTask]()  # how many operations each rank has yet to release
         self._trimmer = Trimmer(world.trace)
         # Each of these is by rank, and then by the id of the group or the operation.
         self._members: defaultdict[int, dict[int, Member]] = defaultdict(dict)
@@ -95,7 +96,28 @@ class LifeCycle:
             self._stream_calls[rank.index][post.op] = call
             if launch.after:
                 self._queue_behind(operation, launch.after)
+            if launch.start is None:
+                operation.is_held = True
+                self.unreleased[rank.main] += 1
+            elif launch.start > world.now:
+                self._hold_until(operation, launch.start)
         policy.submit(operation)
+
+    def release(self, rank: RankTask, release: Release) -> None:
+        self.unreleased -= Counter([rank.main])
+        if (operation := self._in_flight[rank.index].get(release.op)) is not None:
+            operation.post = cast(Post, operation.post)._replace(payload=release.payload)
+            self._world.digest.call(operation.call, release.payload)
+            self._hold_until(operation, release.start)
+
+    def _hold_until(self, operation: AnyOperation, time: int) -> None:
+        def let_go() -> None:
+            operation.is_held = False
+            if operation.can_start:
+                operation.member.group.policy.start(operation)
+
+        operation.is_held, operation.call.computes_until = True, time
+        self._world.after(max(time - self._world.now, 0), let_go)
 
     def _record_call(self, member: Member, post: Post) -> Call:
         world, group, rank = self._world, member.group.record, member.rank.index
@@ -141,9 +163,11 @@ class LifeCycle:
         policy = operation.member.group.policy
         call, traits = policy.begin_wait(operation, timeout), policy.traits
         # A host that runs ahead of its streams blocks at an unrelated line, and at exit at none.
+        host_site = None
         if traits.uses_streams or not site.frames:
-            site = call.site
-        wait, rank.last_site = RankWait(rank.index, call, site, since), site
+            is_elsewhere = site.frames and site.frames != call.site.frames
+            site, host_site = call.site, site if is_elsewhere else None
+        wait, rank.last_site = RankWait(rank.index, call, site, since, host_site=host_site), site
         if not timeout or (
             traits.times_messages_from_wait and call.signature.kind in POINT_TO_POINT
         ):
@@ -216,10 +240,10 @@ class LifeCycle:
         operation.cancel_deadline()
         del self._in_flight[call.rank][op]
         if error is None:
-            completion = Completion(op, operation.result, None, operation.source)
+            completion = Completion(op, operation.result, None, operation.source, time=world.now)
         else:
             call.error = call.error or error
-            completion = Completion(op, error=error, missing=missing)
+            completion = Completion(op, error=error, missing=missing, time=world.now)
         world.digest.event(world.now, call.rank, op, completion.source)
         rank = operation.member.rank
         if world.workloads.has_lag and rank.alive:
@@ -233,7 +257,7 @@ class LifeCycle:
         followers, operation.followers = operation.followers or (), None
         for follower in followers:
             follower.behind = [other for other in follower.behind if other is not operation]
-            if not follower.behind:
+            if follower.can_start:
                 self._world.after(0, partial(follower.member.group.policy.start, follower))
 
     def report_error(self, operation: AnyOperation, error: str) -> None:

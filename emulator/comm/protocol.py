@@ -69,6 +69,7 @@ class StreamLaunch(NamedTuple):
     number: int = 0  # the watchdog's sequence number
     label: str = ""  # the watchdog's description of the Work
     is_private: bool = False  # on the communicator of its two ranks alone
+    start: int | None = 0  # when the GPU gets to it; None if a `Release` is to tell
 
 
 class Post(NamedTuple):
@@ -97,6 +98,22 @@ class BlockingPost(Post):
     """A `Post` and the `Await` for it, with no timeout of its own, as one request."""
 
     __slots__ = ()
+
+
+class Release(NamedTuple):
+    """The GPU has done the work before an operation that was posted without its start and data."""
+
+    op: int
+    start: int
+    payload: Payload
+
+
+class GpuTurn(NamedTuple):
+    """An answer that ends no wait. The rank lets its GPUs go on, and asks `BackToWaiting`."""
+
+
+class BackToWaiting(NamedTuple):
+    """The request that ends a `GpuTurn`."""
 
 
 class TriggerMatched(NamedTuple):
@@ -240,6 +257,7 @@ class Sleep(NamedTuple):
     externals: tuple[External, ...] = ()
     checks_siblings: bool = False  # it checks a lock, a pipe or a sibling process between sleeps
     awaited: AwaitThread | None = None  # if the sleep is the timeout of that wait
+    is_for_gpu: bool = False  # the rank waits for its own kernels
 
 
 class JoinGroup(NamedTuple):
@@ -376,6 +394,7 @@ class CollectGenerations(NamedTuple):
 Note = (
     Elapsed
     | Post
+    | Release
     | Drop
     | CloseGroup
     | CloseStore
@@ -407,7 +426,7 @@ _RankRequest = (
     | Inject
     | Exit
 ) | (BlockingPost | AwaitSiblings | RegisterRank | CollectGenerations)
-Request = _RankRequest | AwaitThread | Yield | ThreadExit | FromThread
+Request = _RankRequest | BackToWaiting | AwaitThread | Yield | ThreadExit | FromThread
 Message = Note | Request
 
 
@@ -421,6 +440,7 @@ class Completion(NamedTuple):
     missing: tuple[int, ...] = ()  # the members that a failed monitored_barrier lacked
     is_interim: bool = False  # the Work has its error, and the operation has yet to end
     process_event: Any = None  # of what is no transfer: `Reaped`
+    time: int = 0  # the rank may be told later
 
 
 class Reply(NamedTuple):

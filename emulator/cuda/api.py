@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import ProfilerActivity, ProfilerState, profiler
 
-from emulator.cuda import graphs, refusals
+from emulator.cuda import graphs, refusals, roofline
 from emulator.cuda.allocations import CAPACITY, DeviceMemory
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
@@ -21,6 +21,7 @@ from emulator.cuda.stand_ins import Override, class_stand_in, function_stand_in
 from emulator.cuda.streams import Event, Stream
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.placement import tag_of
+from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 
 _CUDA = torch.device("cuda")
@@ -108,6 +109,24 @@ def _seed(gpus: Gpus) -> None:
     gpus.generator(gpus.current_device).seed()
 
 
+def _empty_cache(gpus: Gpus) -> None:
+    """`cudaFree` waits for the whole GPU, and is called only if the cache holds something."""
+    for index in gpus.with_cached_memory():
+        gpus.synchronize(index)
+
+
+def _sleep(gpus: Gpus, cycles: int) -> None:
+    def spin() -> None:
+        (stream := gpus.current_stream()).prepare_launch()
+        stream.launch(roofline.cycles_time(gpus.rank.job.gpu, cycles), capture_site())
+        stream.finish_launch()
+
+    if gpus.capture is None:
+        spin()
+    else:
+        gpus.capture.steps.append(spin)
+
+
 def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:
     return gpus.current_stream(device) if device.type == "cuda" else None
 
@@ -146,7 +165,9 @@ _FUNCTIONS: dict[str, Override] = {
     "cuda.get_sync_debug_mode": _returning(0),
     **{f"cuda.{name}": _returning(0) for name in ("utilization", "memory_usage", "temperature")},
     **{f"cuda.{name}": _returning(0) for name in ("power_draw", "clock_rate")},
-    **{f"cuda.{name}": _no_op for name in ("empty_cache", "ipc_collect", "_sleep")},
+    "cuda.ipc_collect": _no_op,
+    "cuda.empty_cache": _empty_cache,
+    "cuda._sleep": _sleep,
     **{f"cuda.{n}": _no_op for n in ("set_per_process_memory_fraction", "set_sync_debug_mode")},
     **{f"cuda.nvtx.{name}": _returning(0) for name in ("range_push", "range_pop", "range_start")},
     **{f"cuda.{name}": _no_op for name in ("nvtx.range_end", "nvtx.mark")},
@@ -173,7 +194,7 @@ _BINDINGS: dict[str, Override] = {
     "_accelerator_setStream": Gpus.set_stream,
     "_accelerator_synchronizeDevice": Gpus.synchronize,
     "_accelerator_isAllocatorInitialized": _returning(True),
-    "_accelerator_emptyCache": _no_op,
+    "_accelerator_emptyCache": _empty_cache,
     "_accelerator_emptyHostCache": _no_op,
     "_accelerator_getDeviceStats": _statistics,
     "_accelerator_resetPeakStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
@@ -186,7 +207,7 @@ def _is_gpu(device: Any) -> bool:
 
 
 def _new_stream(gpus: Gpus, device: Any = None, priority: int = 0, **ids: int) -> Stream | None:
-    return gpus.new_stream(device, priority) if _is_gpu(device) and not ids else None
+    return gpus.stream_from_pool(device, priority) if _is_gpu(device) and not ids else None
 
 
 def _new_cuda_event(gpus: Gpus, enable_timing: bool = False, *args: bool, **kwargs: bool) -> Event:

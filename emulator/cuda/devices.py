@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from emulator.cuda.allocations import DeviceMemory
+from emulator.cuda.backward_streams import BackwardStreams, StreamHistory, Streams
 from emulator.cuda.generators import Generator
-from emulator.cuda.streams import Stream
+from emulator.cuda.queues import HostClock
+from emulator.cuda.streams import Connections, Stream
+from emulator.model.source import CallSite
+from emulator.model.trace.rank_events import StreamRace
+from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current
 from emulator.runtime.rank import Rank
 
+HOST = -1  # in place of a GPU's index
+_STREAMS_IN_A_POOL = 32
 _BAD_ORDINAL = (
     "CUDA error: invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?"
 )
@@ -32,7 +42,13 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.device = 0
         self.hides_gpus = False  # while set, `torch.cuda.is_available` returns False
-        self.streams: dict[int, Stream] = {}  # the current stream of each device
+        self.streams: Streams = {}
+        self.history = StreamHistory()
+        self.backward: BackwardStreams | None = None  # in a pass that spans several streams
+        self.outer_node: object = None  # that started the running backward pass, if that is nested
+        self.has_queue_mode = False
+        self.destination: int | None = None  # the GPU, or HOST, that the running function names
+        self.reads_directly = False  # C++ is about to read GPU tensors as CPU memory
         # A tensor that C++ creates has no tag. It belongs to the device of the running operation,
         # or else to the device of the running backward pass.
         self.op_device: int | None = None
@@ -49,15 +65,49 @@ class Gpus:
         self.rank = rank
         self.thread = _ThreadState()
         self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        self.is_capturing = False
-        self.has_tensors = False
-        # Set while a collective is pending on a stream, and called before every torch function.
-        self.on_torch_function: Callable[[str, Any, Any], None] | None = None
+        self.queue_mode: Any = None  # the dispatch mode, which a scenario's steps do without
+        self.has_tensors = self.has_copied_pinned_memory = False
+        self.host = HostClock()
+        self.reported_races: set[StreamRace] = set()
+        self.errors: dict[int, str] = {}
+        self.capture: Any = None  # of a CUDA graph, while that is under way
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._visible: list[int] | None = None
         self._memories: dict[int, DeviceMemory] = {}
+        self._freed: dict[int, int] = {}
         self._generators: dict[int, Generator] = {}
         self.seed = rank.job.seed_for("cuda", rank.index)  # of the generators yet to be made
         self._streams: dict[int, list[Stream]] = {}
+        self._pools: dict[tuple[int, object], list[Stream]] = {}  # by GPU and purpose
+        self._taken: Counter[tuple[int, object]] = Counter()
+
+    def check(self, index: int) -> None:
+        if index in self.errors:
+            raise torch.AcceleratorError(self.errors[index])
+
+    def fail_an_assert(self, index: int, kernel: str, site: CallSite, why: str) -> None:
+        where = f" at {site.frames[0].file}:{site.frames[0].line}" if site.frames else ""
+        text = f"CUDA error: device-side assert triggered\nIt was in {kernel}{where}: {why}"
+        self.errors.setdefault(index, text)
+
+    @functools.cached_property
+    def connections(self) -> Connections:
+        return Connections()
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.capture is not None
+
+    @property
+    def has_queues(self) -> bool:
+        """Whether operators on GPU tensors go on streams. Otherwise they run as the CPU's do."""
+        return self.queue_mode is not None
+
+    def queue_operators(self) -> None:
+        """Turns the dispatch mode on for this thread. Until its first use, a GPU costs nothing."""
+        if not self.thread.has_queue_mode and self.queue_mode is not None:
+            self.thread.has_queue_mode = True
+            self.queue_mode.turn_on()
 
     @property
     def is_initialized(self) -> bool:
@@ -125,11 +175,30 @@ class Gpus:
         finally:
             self.thread.op_device = before
 
+    @contextlib.contextmanager
+    def sending_to(self, destination: int | None) -> Iterator[None]:
+        """Copies and new tensors within this block go to this GPU, or with None to the host."""
+        thread = self.thread
+        before, thread.destination = (
+            thread.destination,
+            HOST if destination is None else destination,
+        )
+        try:
+            yield
+        finally:
+            thread.destination = before
+
     def memory(self, index: int) -> DeviceMemory:
         if (memory := self._memories.get(index)) is None:
             memory = self._memories[index] = DeviceMemory(self.index(index))
             self.has_tensors = True
         return memory
+
+    def with_cached_memory(self) -> list[int]:
+        """Returns the GPUs on which something has been freed since the last call."""
+        freed = {index: it.total_allocated - it.used for index, it in self._memories.items()}
+        before, self._freed = self._freed, freed
+        return [index for index in freed if freed[index] != before.get(index, 0)]
 
     def generator(self, index: int) -> Generator:
         if index not in self._generators:
@@ -143,29 +212,75 @@ class Gpus:
 
     def _streams_of(self, index: int) -> list[Stream]:
         if index not in self._streams:
-            self._streams[index] = [Stream(self, index, 0)]
+            self._streams[index] = [Stream(self, index, 0, "the default stream")]
         return self._streams[index]
 
     def default_stream(self, device: Any = None) -> Stream:
         return self._streams_of(self.index(device))[0]
 
     def current_stream(self, device: Any = None) -> Stream:
-        index = self.index(device)
-        return self.thread.streams.get(index) or self._streams_of(index)[0]
+        thread = self.thread
+        if thread.backward is not None and (streams := thread.backward.next_streams()) is not None:
+            self.switch_streams(streams)
+        if type(device) is not int or device not in self._streams:
+            device = self.index(device)
+        return thread.streams.get(device) or self._streams_of(device)[0]
 
     def set_stream(self, stream: Stream) -> None:
-        self.thread.device = stream.device_index
-        self.thread.streams[stream.device_index] = stream
+        thread, index = self.thread, stream.device_index
+        others = {gpu: each for gpu, each in thread.streams.items() if gpu != index}
+        thread.device, thread.streams = (
+            index,
+            others | {index: stream} if stream.cuda_stream else others,
+        )
+        thread.history.note(thread.streams)
 
-    def new_stream(self, device: Any = None, priority: int = 0) -> Stream:
+    def switch_streams(self, streams: Streams) -> None:
+        """Makes these the current streams, each ordered after the one that it replaces."""
+        thread = self.thread
+        for index in sorted(streams.keys() | thread.streams.keys()):
+            default = self._streams_of(index)[0]
+            old, new = thread.streams.get(index, default), streams.get(index, default)
+            if old is not new:
+                new.wait_stream(old)
+        thread.streams = streams
+        thread.history.note(streams)
+
+    def new_stream(
+        self, device: Any = None, name: str = "a backend's stream", priority: int = 0
+    ) -> Stream:
         index = self.index(device)
         streams = self._streams_of(index)
-        streams.append(Stream(self, index, len(streams), priority))
+        streams.append(Stream(self, index, len(streams), name, priority))
         return streams[-1]
+
+    def stream_from_pool(self, device: Any = None, priority: int = 0, name: str = "") -> Stream:
+        """As in torch, a pool hands out the same 32 streams in turn."""
+        key = self.index(device), (priority, name)
+        pool, taken = self._pools.setdefault(key, []), self._taken[key]
+        self._taken[key] += 1
+        if taken < _STREAMS_IN_A_POOL:
+            pool.append(self.new_stream(device, name or self._name_a_stream(key[0]), priority))
+        return pool[taken % _STREAMS_IN_A_POOL]
+
+    def _name_a_stream(self, index: int) -> str:
+        site = capture_site()
+        name = (
+            f"stream {sum(len(pool) for key, pool in self._pools.items() if key[0] == index) + 1}"
+        )
+        if site.frames:
+            name += f" (from {os.path.basename(site.frames[0].file)}:{site.frames[0].line})"
+        return name
 
     def synchronize(self, device: Any = None) -> None:
         for stream in list(self._streams_of(self.index(device))):
             stream.synchronize()
+
+    def wait_for_values(self) -> None:
+        """Blocks until no kernel is deferred, for code that is about to bypass the streams."""
+        for stream in [stream for each in self._streams.values() for stream in each]:
+            if stream.queue.kernels_in_backlog:
+                stream.wait_for_values()
 
     def forbid_in_capture(self) -> None:
         """Raises during a graph capture, in which the host must not wait for the device."""
@@ -174,9 +289,17 @@ class Gpus:
                 "CUDA error: operation not permitted when stream is capturing"
             )
 
+    def stop_queueing(self) -> None:
+        if self.thread.has_queue_mode:
+            self.thread.has_queue_mode = False
+            self.queue_mode.turn_off()
+
     def close(self) -> None:
         for memory in self._memories.values():
             memory.index = None
+        self.stop_queueing()
+        for stream in (stream for each in self._streams.values() for stream in each):
+            stream.queue.backlog.clear()  # which gives the tensors their memory back
 
 
 # The GPUs of each rank that is running in this process. The key None is for code outside any rank.

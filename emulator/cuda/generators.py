@@ -82,19 +82,20 @@ class Generator(_CpuGenerator):
     def _state_hash(self) -> int:
         return xxhash.xxh3_64_intdigest(_STATE.pack(self._seed, self._offset))
 
-    @contextlib.contextmanager
-    def seeding_one_op(self) -> Iterator[None]:
-        """Seeds the CPU's generators for one operation, and advances the offset if it draws."""
-        cpu, seed = torch.default_generator, self._state_hash()
+    def take_seed(self) -> int:
+        """Returns the seed for one operator, and moves on."""
+        seed, self._offset = self._state_hash(), self._offset + _STEP
+        return seed
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Lends the CPU's generator to one operator of a GPU."""
+    cpu = torch.default_generator
+    with torch._C._DisableTorchDispatch():
         saved = cpu.get_state()
-        fresh = cpu.manual_seed(seed).get_state()
-        _CpuGenerator.manual_seed(self, seed)
-        try:
-            yield
-        finally:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                if not (
-                    fresh.equal(cpu.get_state()) and fresh.equal(_CpuGenerator.get_state(self))
-                ):
-                    self._offset += _STEP
-            cpu.set_state(saved)
+    cpu.manual_seed(seed)
+    try:
+        yield
+    finally:
+        cpu.set_state(saved)

@@ -7,8 +7,9 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from emulator.cuda import api, refusals
+from emulator.cuda import api, futures, refusals
 from emulator.cuda.devices import ATTACHED, Gpus
+from emulator.cuda.kernels.mode import QueueMode
 from emulator.cuda.tensors import callbacks, dtensors, native, saving
 from emulator.cuda.tensors.mode import GpuMode
 from emulator.runtime.patches import Aliases, Namespace, Patches
@@ -17,7 +18,7 @@ from emulator.runtime.rank import Rank
 Seams = Sequence[Callable[[Patches], None]]  # of higher layers, that only ranks with GPUs need
 
 _ALIASES = Aliases(api.ALIASES)
-_SEAMS = (api, callbacks, dtensors, native, refusals, saving)
+_SEAMS = (api, callbacks, dtensors, futures, native, refusals, saving)
 # Each applies the patches on its first call. There is none in a real rank, whose GPUs are real.
 _installers: list[Callable[[], None]] = []
 
@@ -60,16 +61,20 @@ def _attach(owner: Rank, user: Rank | None) -> Gpus:
     _installers[-1]()
     gpus = ATTACHED[user] = owner.part(Gpus)
     gpus.mode = GpuMode(gpus)
+    gpus.queue_mode = None if owner.job.runs_steps else QueueMode(gpus)
     return gpus
 
 
 @contextlib.contextmanager
 def gpus_outside_ranks(owner: Rank) -> Iterator[None]:
     """Lends the owner's GPUs to all code outside any rank. Their tensors outlast the block."""
+    gpus = _attach(owner, None) if owner.job.gpus else None
     try:
-        with _attach(owner, None).mode if owner.job.gpus else contextlib.nullcontext():
+        with gpus.mode if gpus else contextlib.nullcontext():
             yield
     finally:
+        if gpus:
+            gpus.stop_queueing()
         ATTACHED.clear()
 
 
@@ -84,4 +89,5 @@ def drop_inherited_gpus() -> None:
     """Drops the inherited GPUs, in a forked process that is about to become a rank."""
     for gpus in set(ATTACHED.values()):
         gpus.mode.__exit__(None, None, None)
+        gpus.stop_queueing()
     ATTACHED.clear()

@@ -20,6 +20,7 @@ from emulator.diagnosis.checkers.messages import (
 from emulator.diagnosis.checkers.mismatches import find_mismatches, merge_across_groups
 from emulator.diagnosis.checkers.real_time import find_overdue_ranks, find_uneven_work
 from emulator.diagnosis.checkers.replicas import find_different_models, find_drift
+from emulator.diagnosis.checkers.streams import find_stream_races
 from emulator.diagnosis.checkers.threads import find_failed_threads
 from emulator.diagnosis.checkers.unfired import report_unfired, why_unfired
 from emulator.diagnosis.failed_waits import explain_failed_waits
@@ -80,6 +81,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
     of_waits = explain_failed_waits(history, disagreements)
     found = [
         *find_hazards(history),
+        *find_stream_races(history),
         *find_crashes(history),
         *(blame_reordered_calls(history, finding) for finding in of_waits),
         *find_corrupted_data(history, mismatches),

@@ -12,6 +12,7 @@ from emulator.diagnosis.checkers.crashes import summary
 from emulator.diagnosis.checkers.deadlocks import find_deadlock
 from emulator.diagnosis.checkers.dump_absences import explain_by_dumps
 from emulator.diagnosis.checkers.injected import explain_by_a_fault
+from emulator.diagnosis.checkers.streams import explain_by_kernels
 from emulator.diagnosis.checkers.threads import find_thread_deadlock
 from emulator.diagnosis.disagreements import Awaited, Disagreement
 from emulator.diagnosis.findings import Finding, Row, fold, partition
@@ -21,7 +22,8 @@ from emulator.model.trace.rendezvous import KeyWait
 from emulator.model.trace.waits import Failure, NoProgress, Status, WaitSubject
 
 # A rank in one of these states is not waiting for any other rank.
-_SELF_CONTAINED = (NoProgress.SLEEPING, NoProgress.SPINNING, NoProgress.FROZEN, NoProgress.OVERDUE)
+_SELF_CONTAINED = {NoProgress.SLEEPING, NoProgress.COMPUTING, NoProgress.SPINNING}
+_SELF_CONTAINED |= {NoProgress.FROZEN, NoProgress.OVERDUE}
 
 _Hang = tuple[int, Finding]  # when its first wait began, and its cause
 
@@ -141,7 +143,9 @@ def _explain_by_the_graph(graph: WaitGraph) -> Finding | None:
         return explain_by_dumps(graph)
     if deadlock := find_deadlock(graph) or find_thread_deadlock(graph):
         return deadlock
-    return None if _follows_a_death(graph) else AbsenceChecker(graph).explain()
+    if _follows_a_death(graph):
+        return None
+    return explain_by_kernels(graph) or AbsenceChecker(graph).explain()
 
 
 def _follows_a_death(graph: WaitGraph) -> bool:

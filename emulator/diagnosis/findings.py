@@ -36,7 +36,13 @@ class Verdict(str, enum.Enum):
 CODES = {
     code: verdict
     for verdict, codes in {
-        Verdict.RACE: ["depends-on-schedule", "input-written", "output-touched", "stale-key"],
+        Verdict.RACE: [
+            "depends-on-schedule",
+            "input-written",
+            "output-touched",
+            "stale-key",
+            "stream-race",
+        ],
         Verdict.MISMATCH: [
             "corrupted-data",
             "dtype-mismatch",

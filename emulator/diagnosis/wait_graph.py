@@ -21,7 +21,8 @@ from emulator.model.units import SECOND
 # A rank that was polling an operation ends within this time after the operation fails.
 _POLLING_GRACE = 60 * SECOND
 _ASLEEP = frozenset({NoProgress.SLEEPING, NoProgress.POLLING})
-_BUSY = frozenset({NoProgress.SLEEPING, NoProgress.SPINNING, NoProgress.OUTSIDE, NoProgress.FROZEN})
+_BUSY = {NoProgress.SLEEPING, NoProgress.COMPUTING, NoProgress.SPINNING}
+_BUSY |= {NoProgress.OUTSIDE, NoProgress.FROZEN}
 
 Absent = dict[int, int | None]  # ranks, each with the time at which it arrived later, if it did
 

@@ -161,6 +161,7 @@ def waiting(waiters: Collection[int], wait: RankWait) -> str:
 
 _STALLS = {
     NoProgress.SLEEPING: "[is|are] asleep",
+    NoProgress.COMPUTING: "[is|are] computing on the GPU",
     NoProgress.POLLING: "sleep[s] again and again",
     NoProgress.SPINNING: "[is|are] running without communicating",
     NoProgress.LOCKED: "[is|are] blocked on a lock, a queue or the like",
@@ -238,7 +239,13 @@ def rows(
             parts[part] = [], describe(same[0], groups), same[0].site
         parts[part][0].extend([wait.rank for wait in same])
     others = [other for same in classes for wait in same for other in wait.other_threads]
-    return merge(list(parts.values())) + (rows(others) if others else ())
+    hosts = fold(
+        (wait.rank, "[is|are] blocked on the host until then", wait.host_site)
+        for same in classes
+        for wait in same
+        if wait.host_site
+    )
+    return merge(list(parts.values())) + hosts + (rows(others) if others else ())
 
 
 def calls(made: Iterable[Call], lead: str = "call[s]") -> tuple[Row, ...]:

@@ -13,7 +13,7 @@ from emulator.comm.rendezvous import Rendezvous
 from emulator.comm.stores.calls import StoreRequest
 from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
-from emulator.engine import threads
+from emulator.engine import gpu_turns, threads
 from emulator.engine.helpers import TIME_TO_FINISH, HelperProcesses
 from emulator.engine.inbox import read_inbox
 from emulator.engine.injections import Injections
@@ -93,6 +93,11 @@ class Engine(MainLoop):
         self._finish_trace()
         return self._world.trace
 
+    def _tasks_with_gpu_work(self) -> list[RankTask]:
+        due = (rank for rank in self._life_cycle.unreleased if rank.alive and rank.completions)
+        parked = (gpu_turns.parked_task(rank, self._outside.aside) for rank in due)
+        return [task for task in parked if task is not None]
+
     def _wait_in_real_time(self, next_time: float) -> bool:
         if not self.helpers.are_possible:
             return super()._wait_in_real_time(next_time)
@@ -144,6 +149,8 @@ class Engine(MainLoop):
         match note:
             case protocol.Post():
                 self._life_cycle.post(rank, note)
+            case protocol.Release():
+                self._life_cycle.release(rank, note)
             case protocol.CpuTimeUsed(duration):
                 world.workloads.add(rank.index, duration)
             case protocol.Assumption(text):

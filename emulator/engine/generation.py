@@ -72,7 +72,8 @@ def _end_at(trace: Trace, snapshot: WaitSnapshot) -> bool:
     """If a rank had failed or was stuck by the snapshot, ends the trace there and returns True."""
     ends = [end for rank, end in trace.ends.items() if rank not in snapshot.waits]
     has_failed = any(end.status is Status.FAILED and end.time <= snapshot.time for end in ends)
-    waiting = [wait for wait in snapshot.waits.values() if wait.subject is not NoProgress.SLEEPING]
+    busy = NoProgress.SLEEPING, NoProgress.COMPUTING
+    waiting = [wait for wait in snapshot.waits.values() if wait.subject not in busy]
     is_stuck = any(
         snapshot.time - wait.since >= _LONG_WAIT and not isinstance(wait.subject, NoProgress)
         for wait in waiting

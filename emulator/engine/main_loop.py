@@ -9,6 +9,7 @@ from typing import Any
 
 from emulator.comm.host import Host, SharesEngineProcess
 from emulator.comm.world import RankTask, World
+from emulator.engine import gpu_turns
 from emulator.engine.external_waits import RealTimePacer
 from emulator.engine.long_turns import CHECK_INTERVAL
 from emulator.engine.outside import TasksOutside
@@ -48,6 +49,10 @@ class MainLoop(abc.ABC):
     @abc.abstractmethod
     def _serve_out_of_turn(self, rank: RankTask, message: Any) -> None:
         """Takes a note, or the rank's exit, that has come while the task did not have the turn."""
+
+    @abc.abstractmethod
+    def _tasks_with_gpu_work(self) -> list[RankTask]:
+        """Returns a parked task of each rank whose GPUs could go on, were the rank only told."""
 
     def rank_locations(self) -> RankLocations:
         """Returns where each rank is, for a run that has gone silent or is being interrupted."""
@@ -130,7 +135,12 @@ class MainLoop(abc.ABC):
             if world.is_stopped:
                 return None
             if (rank := world.choose()) is None:
-                self._pass_time(world.next_time())
+                if not (tasks := self._tasks_with_gpu_work()):
+                    self._pass_time(world.next_time())
+                elif self._hand_over.is_open:
+                    return None
+                else:
+                    self._let_gpus_go_on(tasks)
                 continue
             turns.set_horizon(rank)
             if not world.dispatch(rank):
@@ -140,6 +150,11 @@ class MainLoop(abc.ABC):
             rank.sleep, rank.last_site = None, rank.last_site or CallSite()
             world.defer_while_frozen(rank, partial(world.wake, rank))
             world.park(rank, world.new_wait(rank, NoProgress.FROZEN, rank.last_site))
+
+    def _let_gpus_go_on(self, tasks: list[RankTask]) -> None:
+        for task in tasks:
+            for message in gpu_turns.take_turn(self._world, task):
+                self._serve_out_of_turn(task, message)
 
     def _pass_time(self, next_time: float) -> None:
         if self._wait_in_real_time(next_time):

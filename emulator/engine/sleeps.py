@@ -36,7 +36,8 @@ def sleep(
             wait = wait._replace(subject=KeyWait(data.id, request.polled[1], tuple(data.values)))
         world.pollers.append(rank)
     else:
-        wait = RankWait(rank.index, NoProgress.SLEEPING, request.site, world.now, on)
+        stall = NoProgress.COMPUTING if request.is_for_gpu else NoProgress.SLEEPING
+        wait = RankWait(rank.index, stall, request.site, world.now, on)
         world.wake_pollers()
         world.wake_at(rank, wait, request.until, rank.is_polling)
     world.park(rank, wait, None, True)

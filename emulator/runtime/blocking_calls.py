@@ -57,6 +57,8 @@ def block_outside(
     elif releaser is None:
         has_company = rank.threads or rank.job.is_command or rank.part(Helpers).any_alive()
         releaser = Releaser.UNKNOWN if has_company else Releaser.TASK
+    if releaser is not Releaser.DATA_LOADER:
+        rank.wait_for_releases()
     if rank.threads and releaser is not Releaser.DATA_LOADER and not thread.polls_outside:
         rank.ask(Yield(site, goes_first=False))  # it may be about to wait for one of them
     children = () if releaser is Releaser.DATA_LOADER else rank.part(Helpers).pids

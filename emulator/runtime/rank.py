@@ -15,9 +15,10 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from emulator.client.blocking import Blocking, as_generator
 from emulator.client.client import Awaitable, Client
 from emulator.client.pending_ops import finish_collectives
+from emulator.client.stream_ops import StreamOp
 from emulator.comm import protocol
 from emulator.comm.host import EngineConnection, RankEnded
-from emulator.comm.protocol import AwaitThread, External, Note, Releaser, Reply, Request
+from emulator.comm.protocol import AwaitThread, Completion, External, Note, Releaser, Reply, Request
 from emulator.engine.inbox import inbox_of
 from emulator.errors import UnsupportedError
 from emulator.model.job import Job
@@ -35,6 +36,10 @@ _SLEEPS_PER_REPORT = 100
 _TIME_TO_END = 5.0  # real seconds
 _LOCAL_WAITS = protocol.Sleep | protocol.Yield | protocol.Unblocked | AwaitThread | None
 _join: Any = threading.Thread.join
+
+
+def _is_held(op: object) -> bool:
+    return isinstance(op, StreamOp) and op.is_held
 
 
 class Rank(Client, RankBase):
@@ -158,6 +163,9 @@ class Rank(Client, RankBase):
     def _exchange(self, thread: RankThread, request: Request | None) -> Reply:
         try:
             reply = thread.ask(self.line, request)
+            while type(reply.answer) is protocol.GpuTurn:
+                self._let_gpus_go_on(thread, reply.completions)
+                reply = thread.ask(self.line, protocol.BackToWaiting())
         except RankEnded:
             outlives_run = self.threads_outlive_run and thread is not self.main
             if not (outlives_run and isinstance(request, _LOCAL_WAITS)):
@@ -166,6 +174,18 @@ class Rank(Client, RankBase):
             return Reply(getattr(request, "until", self.now), 0)
         self._begin_turn(thread, reply)
         return reply
+
+    def _let_gpus_go_on(self, thread: RankThread, completions: Sequence[Completion]) -> None:
+        """A completion whose callbacks might block is left for the rank's next real turn."""
+        thread.is_parked, waiting, self.undelivered = True, self.undelivered, []
+        for completion in (*waiting, *completions):
+            op = self.in_flight[completion.op]
+            if isinstance(op, StreamOp) and op.only_holds_up_streams and not completion.is_interim:
+                del self.in_flight[completion.op]
+                for _ in op.complete(completion):
+                    raise AssertionError("an operation that only holds up streams has blocked")
+            else:
+                self.undelivered.append(completion)
 
     def _begin_turn(self, thread: RankThread, reply: Reply) -> None:
         if thread is not self.thread:
@@ -217,6 +237,21 @@ class Rank(Client, RankBase):
         self.nap(until, externals)
         while self.now < until:
             self.nap(until, externals)
+
+    def wait_for_gpu(self, until: int) -> None:
+        self.activity += 1  # a loop that computes is no poll
+        with self.signals:
+            if until < self._horizon and not self.in_hand:
+                self.now = until
+                self.check_the_alarm()
+            else:
+                self.run(self.wait_out(protocol.Sleep(until, capture_site(), 0, is_for_gpu=True)))
+
+    def wait_for_releases(self) -> None:
+        """Before a wait in real time, in which the rank could not do its GPUs' work for a peer."""
+        while held := next((it for it in self.in_flight.values() if _is_held(it)), None):
+            assert isinstance(held, StreamOp)
+            self.run(self.block_on(protocol.Await(held.id, capture_site(), None, self.now)))
 
     def nap(
         self, until: int, externals: Sequence[External] = (), awaited: AwaitThread | None = None

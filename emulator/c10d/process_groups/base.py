@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from emulator.c10d import torch_groups
 from emulator.c10d.stores import locate
-from emulator.c10d.tensors.watcher import MemoryWatcher
 from emulator.c10d.works.work import BaseWork, nanoseconds
 from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.invocation import Invocation
@@ -117,7 +116,6 @@ class BackendStandIn(metaclass=_BackendMeta):
     def __init__(self, store: dist.Store) -> None:
         self.owner = own_rank("creating a process group")
         self.store: Any = store  # a TCPStore's server lives for as long as this does
-        self._watcher = MemoryWatcher(self.owner)
         self._own_process_group: dist.ProcessGroup | None = None
 
     def _group_options(

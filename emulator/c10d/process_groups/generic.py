@@ -12,12 +12,14 @@ import types
 from collections.abc import Callable
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from emulator.backends.call_policy import CallPolicy, StreamCallPolicy
 from emulator.backends.registry import traits_of
 from emulator.c10d.process_groups.base import BackendStandIn
 from emulator.c10d.profiler import record_events
+from emulator.c10d.tensors.watcher import HostWatcher, StreamWatcher, copy_to_host
 from emulator.c10d.works.stream_work import StreamWork
 from emulator.c10d.works.work import Work
 from emulator.client.cpu_groups import CpuGroup
@@ -25,6 +27,7 @@ from emulator.client.invocation import Invocation
 from emulator.client.stream_groups import StreamGroup
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
+from emulator.cuda.streams import Stream
 from emulator.model.calls import CallSpec
 from emulator.runtime.patches import Patches
 
@@ -52,7 +55,9 @@ class CpuBackend(BackendStandIn):
         self._join(CpuGroup(self.owner, policy, options), options)
 
     def issue(self, call: Invocation, gpu: int | None) -> Work | None:
-        handle = self.owner.run(self.group.issue(call, gpu, self._watcher))
+        if gpu is not None and (gpus := self.owner.part(Gpus)).has_queues:
+            copy_to_host(gpus, call, gpu)
+        handle = self.owner.run(self.group.issue(call, gpu, HostWatcher(self.owner)))
         if handle is None:
             return None
         record_events(self.group.policy, handle)
@@ -82,6 +87,7 @@ class StreamBackend(BackendStandIn):
         # A script that was written for the CPU may be tried on a backend that needs GPUs.
         self.takes_cpu = traits.needs_gpus and traits_of(job.backend) is traits and job.is_script
         self._is_on_a_gpu = True  # the tensors of the latest call
+        self._originals: dict[int, torch.Tensor] = {}  # of the calls that are not posted yet
         options = self._group_options(rank, size, timeout, uid)
         self._join(StreamGroup(self.owner, policy, options, self.owner.part(Gpus)), options)
 
@@ -90,17 +96,38 @@ class StreamBackend(BackendStandIn):
         if gpu is None and self.takes_cpu and call.spec.share:
             gpu = self.group.usual_gpu()
             call = dataclasses.replace(call, spec=_on_gpu(call.spec, gpu))
-        handle = self.owner.run(self.group.issue(call, gpu, self._watcher))
+        gpus = self.owner.part(Gpus)
+        if is_among_kernels := self._is_on_a_gpu and gpus.has_queues:
+            gpus.queue_operators()
+            gpus.current_stream(gpu).prepare_launch()
+        watcher = StreamWatcher(self.owner, call, is_among_kernels)
+        if is_among_kernels:
+            self._before_a_launch(watcher.call, gpus.current_stream(gpu))
+        handle = self.owner.run(self.group.issue(watcher.call, gpu, watcher))
+        self._originals |= watcher.originals
         record_events(self.group.policy, handle)
-        if handle.gpu is not None:
-            self._watcher.add(handle.ops[0])
         return self._work_of(handle)
 
     def _work_of(self, handle: StreamHandle) -> StreamWork:
+        assert handle.bound is not None
+        result = [self._originals.get(id(tensor), tensor) for tensor in handle.bound.result]
+        handle.bound = handle.bound._replace(result=result)
         work = StreamWork(self.owner, handle, self._is_on_a_gpu, self._before_a_wait)
         if handle.is_posted:
+            self._originals.clear()
             work.hand_to_the_caller()
+        else:
+            handle.bound = None  # which would keep the memory
         return work
+
+    def _before_a_launch(self, call: Invocation, stream: Stream) -> None:
+        """Only NCCL does anything here."""
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.group.stream_policy.supports_abort:  # it has waited for its operations
+            for stream in self.group.own_streams():
+                self.owner.part(Gpus).host.learn(stream.mark())
 
     def _before_a_wait(self) -> None:
         """Only NCCL does anything here."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -15,12 +17,15 @@ from emulator.backends.call_policy import StreamCallPolicy
 from emulator.backends.nccl import caller, rules
 from emulator.c10d import param_comms
 from emulator.c10d.process_groups import nccl_options
-from emulator.c10d.process_groups.base import NextGroup, creating
+from emulator.c10d.process_groups.base import NextGroup, backends_of, creating
 from emulator.c10d.process_groups.generic import StreamBackend
 from emulator.c10d.works.stream_work import StreamWork
 from emulator.client.communicators import WHOLE_GROUP
 from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus
+from emulator.cuda.graphs import wait_for_graphs
+from emulator.cuda.kernels.deferring import as_a_kernel
+from emulator.cuda.streams import Stream
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.rank import Rank
 
@@ -61,6 +66,7 @@ class ProcessGroupNCCL(StreamBackend):
         self.uid = next(owner.part(_GroupCounter).uids)
         super().__init__(self.policy, store, rank, size, options._timeout, self.uid)
         self.options = options
+        self._checks_for_nan = bool(rules.setting(os.environ, "NAN_CHECK", 0))
 
     def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
         work = super().issue(call, gpu)
@@ -71,6 +77,30 @@ class ProcessGroupNCCL(StreamBackend):
     def describe_to_the_profiler(self, call: Invocation, group: dist.ProcessGroup) -> None:
         name = self.profiled_names.get(call.spec.name, call.spec.name.rstrip("_"))
         param_comms.record_call(self.owner, self.group, group, call.spec, name)
+
+    def _before_a_launch(self, call: Invocation, stream: Stream) -> None:
+        if self._checks_for_nan and call.tensors is not None:
+            inputs = call.spec.inputs_among(call.tensors)
+            stream.launch(
+                0, call.site, functools.partial(self._check_for_nan, call, inputs, stream)
+            )
+
+    def _check_for_nan(
+        self, call: Invocation, inputs: Sequence[torch.Tensor], stream: Stream
+    ) -> None:
+        with as_a_kernel():
+            has_nan = any(it.is_floating_point() and it.isnan().any() for it in inputs)
+        if has_nan:
+            why = "TORCH_NCCL_NAN_CHECK found NaN in its input"
+            self.owner.part(Gpus).fail_an_assert(
+                stream.device_index, call.spec.kind.value, call.site, why
+            )
+
+    def shutdown(self) -> None:
+        if self.size() > 1 and self.owner.job.gpus:  # one rank's collectives are only copies
+            gpus = self.owner.part(Gpus)
+            wait_for_graphs(gpus, lambda group: self in backends_of(group).values())
+        super().shutdown()
 
     def _before_a_wait(self) -> None:
         if torch.autograd._profiler_enabled():

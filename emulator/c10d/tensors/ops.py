@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,8 +24,13 @@ from emulator.runtime.current_rank import on_main_thread, own_rank
 
 Tensors = Sequence[torch.Tensor]
 
-unobserved: Callable[[], Any] = torch._C.DisableTorchFunction
 read, write, read_raw, write_raw = memory.read, memory.write, memory.read_raw, memory.write_raw
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def copier(lists: Sequence[Tensors]) -> Receiver:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from emulator.client.pending_ops import PendingOp
-from emulator.client.stream_ops import StreamOp
 from emulator.comm.protocol import Await
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import driving
@@ -110,15 +109,6 @@ def _await(rank: Rank, future: Any) -> None:
         rank.thread.part(Ordering).may_have_polled()
 
 
-def _value(value: Callable[[Any], Any], future: Any) -> Any:
-    """On a real stream, a future has its value as soon as its operation is queued."""
-    if (rank := driving()) and rank.job.gpus and not _is_done(future):
-        unfinished = rank.thread.part(PendingFutures).unfinished()
-        if any(isinstance(op, StreamOp) for op in unfinished):
-            rank.thread.part(FutureDriver).drive(future)
-    return value(future)
-
-
 def _done(done: Callable[[Any], bool], future: Any) -> bool:
     rank = driving()
     if rank and not done(future) and (rank.in_flight or rank.threads):
@@ -130,5 +120,4 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
     patches.wrap(torch._C.Future, "wait", _wait)
     patches.wrap(torch._C, "wait", _wait)  # torch.jit.wait
-    patches.wrap(torch._C.Future, "value", _value)
     patches.wrap(torch._C.Future, "done", _done)

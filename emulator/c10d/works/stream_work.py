@@ -3,22 +3,40 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 
+from emulator.c10d.tensors.races import RaceWatcher
 from emulator.c10d.works.futures import FutureDriver
-from emulator.c10d.works.run_ahead import RunAhead
 from emulator.c10d.works.work import BaseWork, nanoseconds
-from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
+from emulator.cuda.devices import Gpus
+from emulator.cuda.futures import promise
+from emulator.cuda.streams import Event
+from emulator.model.source import CallSite
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.rank import Rank
 
 _SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # torch's WorkResult
+
+
+def _order_kernels(
+    rank: Rank, handle: StreamHandle, is_on_a_gpu: bool, site: CallSite, has_host_waited: bool
+) -> None:
+    """The program has waited for the call. It may use CPU tensors at once, so those block it."""
+    gpus = rank.part(Gpus)
+    if not is_on_a_gpu or handle.has_a_fault or gpus.thread.reads_directly:
+        for op in handle.ops:
+            rank.wait_for(op, site)
+    for op in handle.ops:
+        gpus.current_stream(handle.gpu).queue.wait(op.end)
+        if has_host_waited:
+            gpus.host.learn(op.end)
 
 
 class StreamWork(BaseWork):
@@ -30,17 +48,36 @@ class StreamWork(BaseWork):
         """`on_wait` is the backend's, which therefore lives for as long as its Work does."""
         super().__init__(rank, handle)
         self._on_wait = on_wait
+        self._is_among_kernels = is_on_a_gpu and rank.part(Gpus).has_queues
         if handle.gpu is not None:
-            # Only uses of virtual GPU tensors can be watched, and only outside torch's own code.
-            site = handle.site
-            may_run_ahead = is_on_a_gpu and site.via is None and site.api not in OBJECT_FUNCTIONS
-            run_ahead = rank.part(RunAhead).after_ordering
-            handle.after_ordering = functools.partial(run_ahead, handle.ops, may_run_ahead)
+            order = functools.partial(_order_kernels, rank, weakref.proxy(handle), is_on_a_gpu)
+            handle.order_kernels = order
 
     def hand_to_the_caller(self) -> None:
         super().hand_to_the_caller()
-        if self.watch is not None and self.handle.gpu is not None:
-            self._rank.part(RunAhead).watch_until_ordered(self.handle.ops[-1], self.watch)
+        if self.handle.gpu is None:
+            return
+        if self.watch is not None:  # a GPU has many ways to wait, so the end of the call counts too
+            release = functools.partial(self._rank.part(RaceWatcher).release, self.watch)
+            self.handle.ops[-1].before_done.insert(0, release)
+        if self._is_among_kernels and self._rank.part(Gpus).connections.blocks_host:
+            self._rank.part(Gpus).synchronize(self.handle.gpu)
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        """It is complete at once, and whoever waits for it makes a stream wait."""
+        handle = self.handle
+        if (
+            self._future is None
+            and self._is_among_kernels
+            and handle.is_posted
+            and not handle.has_a_fault
+        ):
+            ready = Event(gpus := self._rank.part(Gpus))
+            ready.record_end_of(handle.ops, gpus.current_stream(handle.gpu).device)
+            promise(gpus, self._result, ready)
+            self._future, self.settled = torch.futures.Future(), True
+            self._future.set_result(self._value())
+        return super().get_future()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self.handle.is_posted:
@@ -64,6 +101,8 @@ class StreamWork(BaseWork):
     def is_completed(self) -> bool:
         if not self.handle.has_verdict:
             self._poll()
+        if self.handle.is_over and self.handle.gpu is not None and self.handle.is_posted:
+            self._rank.part(Gpus).host.learn(self.handle.ops[-1].end)
         return self.handle.has_verdict
 
     def result(self) -> list[torch.Tensor]:

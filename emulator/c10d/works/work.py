@@ -36,6 +36,7 @@ class BaseWork(dist.Work):
 
     watch: Watch | None = None
     settled = False  # the program has waited for it, or its future is complete
+    _is_among_kernels = False  # then the streams' own race detector sees its tensors
     _future: torch.futures.Future[Any] | None = None
 
     def __init__(self, rank: Rank, handle: CallHandle) -> None:
@@ -52,7 +53,8 @@ class BaseWork(dist.Work):
             kept.tidy()
         outlives_call = handle.is_async and site.api not in BLOCKING_MESSAGE_FUNCTIONS
         # torch's own callers are trusted: they reuse memory in ways that only they can judge.
-        if bound and outlives_call and site.via is None and not handle.is_injected:
+        is_watched = site.via is None and not (handle.is_injected or self._is_among_kernels)
+        if bound and outlives_call and is_watched:
             ends_in_wait = bound.on_wait is not None
             watch = Watch(handle.kind, site, handle.ops, bound.reads, bound.writes, ends_in_wait)
             self.watch = rank.part(RaceWatcher).start(watch)

@@ -64,6 +64,11 @@ class _Swapped(NamedTuple):
     deferred: DeferredCall
 
 
+def needs_values(due: DueFaults) -> bool:
+    """Whether a fault is about to read or change the call's tensors."""
+    return any(each.fault.kind in _ON_THE_CALL - _REORDERINGS for each in due.before + due.during)
+
+
 def _matching_queue(call: Invocation, issuer: Issuer) -> Hashable:
     """Calls in different queues meet the right partners in any order."""
     spec = call.spec

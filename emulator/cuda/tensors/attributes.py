@@ -12,6 +12,7 @@ import torch
 from emulator.cuda.devices import Gpus
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, device_name, run_on_args_device
 from emulator.cuda.tensors.placement import tag_of, tag_untagged
+from emulator.cuda.uses import read_back_tensor, record_stream
 
 Handler = Callable[[Gpus, TorchFunction, Args, Kwargs], Any]
 
@@ -45,18 +46,28 @@ def pass_through(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) ->
 
 def _numpy(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     if (index := tag_of(args[0])) is None:
-        return call.func(*args, **kwargs)
-    return call.func(*args, **kwargs).copy() if kwargs.get("force") else _no_numpy(index)
+        return _read_by_the_host(gpus, call, args, kwargs)
+    if not kwargs.get("force"):
+        _no_numpy(index)
+    return _read_by_the_host(gpus, call, args, kwargs).copy()
 
 
-def _tolist(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    if gpus.is_capturing and tag_of(args[0]) is not None:
-        gpus.forbid_in_capture()
+def _read_by_the_host(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """For a function that reads a tensor's memory without any operator."""
+    if gpus.has_tensors:
+        read_back_tensor(gpus, call.name.strip("_"), args[0])
     return call.func(*args, **kwargs)
 
 
+def _record_stream(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+    tensor, stream = *args, *kwargs.values()
+    if tag_of(tensor) is None:
+        call.func(tensor, stream)
+    record_stream(gpus, tensor, stream)
+
+
 def _repr(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    text = call.func(*args, **kwargs)
+    text = _read_by_the_host(gpus, call, args, kwargs)
     if (index := tag_of(args[0])) is None or not (suffixes := _REPR_SUFFIXES.search(text)):
         return text
     return f"{text[: suffixes.start()]}, device='cuda:{index}'{suffixes[0]}"
@@ -97,7 +108,8 @@ def _register_hook(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) 
 
 def _pack_sequence(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """The batch sizes stay on the CPU."""
-    data, sizes = call.func(*args, **kwargs)
+    with gpus.sending_to(None):
+        data, sizes = call.func(*args, **kwargs)
     tag_untagged(gpus, (data,), tag_of(args[0]))
     return data, sizes
 
@@ -109,7 +121,7 @@ def _dlpack(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _format(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    text = call.func(*args, **kwargs)
+    text = _read_by_the_host(gpus, call, args, kwargs)
     is_repr = text.startswith(("tensor(", "Parameter containing"))
     return _repr(gpus, call._replace(func=repr), args[:1], {}) if is_repr else text
 
@@ -125,10 +137,10 @@ HANDLERS: dict[str, Handler] = {
     "get is_cuda": _if_on_gpu(lambda _: True),
     "get is_cpu": _if_on_gpu(lambda _: False),
     "get_device": _if_on_gpu(int),
-    "record_stream": _if_on_gpu(lambda _: None),
-    "__array__": _if_on_gpu(_no_numpy),
+    "record_stream": _record_stream,
+    "__array__": _numpy,
     "numpy": _numpy,
-    "tolist": _tolist,
+    "tolist": _read_by_the_host,
     "__dlpack__": _dlpack,
     "__repr__": _repr,
     "__format__": _format,

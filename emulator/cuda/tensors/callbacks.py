@@ -14,12 +14,12 @@ import torch.utils._device
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
+from emulator.cuda.backward_streams import BackwardStreams
 from emulator.cuda.devices import ATTACHED, call_in_gpu_mode, current_gpus
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction
 from emulator.cuda.tensors.placement import first_tag, shares_storage, tag_of, tag_untagged
 from emulator.runtime.patches import Patches
-from emulator.runtime.threads.relays import is_relay
 
 _APPLY = vars(Function)["apply"]
 
@@ -29,12 +29,28 @@ def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
     inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
     thread, index = gpus.thread, first_tag(args)
-    before, thread.backward_device = thread.backward_device, index
+    if gpus.has_tensors:
+        gpus.queue_operators()
+    if thread.backward is not None:
+        gpus.current_stream()  # which moves on to the streams of the node round this pass
+    before, streams = (
+        (thread.backward_device, thread.backward, thread.has_queue_mode),
+        thread.streams,
+    )
+    thread.backward_device = index
+    outer_node, thread.outer_node = thread.outer_node, torch._C._current_autograd_node()
+    thread.backward = (
+        None if thread.history.has_only(streams) else BackwardStreams(thread.history, streams)
+    )
     try:
         with contextlib.nullcontext() if index is None else gpus.rank.processor_time.paused():
             gradients = call_in_gpu_mode(run, *args, **kwargs)
     finally:
-        thread.backward_device = before
+        if thread.backward is not None:
+            gpus.switch_streams(streams)
+        thread.outer_node = outer_node
+        # Autograd restores the stack of modes.
+        thread.backward_device, thread.backward, thread.has_queue_mode = before
     for source, gradient in zip(inputs or (), gradients or (), strict=False):
         leaf = source if isinstance(source, Tensor) else getattr(source.node, "variable", None)
         tag_untagged(gpus, (gradient,), index if leaf is None else tag_of(leaf))
@@ -76,24 +92,6 @@ def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> Non
     push(functools.partial(_pack, pack) if current_gpus() else pack, unpack)
 
 
-def _add_callback(add: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
-    """A future's callback may run inside any call that waits, where the mode is off the stack."""
-    return add(
-        future, functools.partial(call_in_gpu_mode, callback) if current_gpus() else callback
-    )
-
-
-def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None) -> None:
-    """`devices` only tells torch which real streams to synchronise."""
-    init(future, devices=None if current_gpus() else devices)
-
-
-def _start_thread(start: Callable[[Any], None], thread: Any) -> None:
-    if (gpus := current_gpus()) and gpus.on_torch_function is not None and is_relay(thread):
-        gpus.on_torch_function("Thread.start", (), {})
-    start(thread)
-
-
 def _run_thread(run: Callable[[Any], None], thread: Any) -> None:
     if (gpus := ATTACHED.get(getattr(thread, "dryrank_owner", None))) is None:
         return run(thread)
@@ -119,10 +117,6 @@ def install(patches: Patches) -> None:
     for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
         patches.wrap(BackwardCFunction, name, _apply_backward)
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_saving_hooks)
-    for name in ("then", "add_done_callback"):
-        patches.wrap(torch._C.Future, name, _add_callback)
-    patches.wrap(torch.futures.Future, "__init__", _make_future)
-    patches.wrap(threading.Thread, "start", _start_thread)
     patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
     patches.set(torch.utils._device, "CURRENT_DEVICE", torch.utils._device.CURRENT_DEVICE)
     patches.wrap(torch.utils._device.DeviceContext, "__torch_function__", _with_default_device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable
@@ -24,11 +25,6 @@ from emulator.cuda.tensors.placement import (
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_RANDOM = re.compile(
-    r"_?(rand(n|int|perm)?(_like)?|.*dropout.*|.*(normal|uniform)_?|bernoulli_?|multinomial|poisson"
-    r"|(random|cauchy|exponential|geometric)_|binomial|standard_gamma|sample_dirichlet|rrelu.*"
-    r"|.*attention.*|gumbel_softmax|fractional_max_pool.*|lstm|gru|rnn_(tanh|relu))"
-)
 # The result is on the first argument's device, and the other arguments may be on any device.
 _FOLLOWS_FIRST_ARG = frozenset(
     {"copy_", "_foreach_copy_", "view_as", "reshape_as", "expand_as", "resize_as_", "is_same_size"}
@@ -36,9 +32,11 @@ _FOLLOWS_FIRST_ARG = frozenset(
     | {"module_load", "new_tensor", "new_full", "new_zeros", "new_ones", "new_empty"}
     | {"view", "reshape", "expand", "repeat", "narrow", "split"}
 )
+_COPIES = frozenset({"copy_", "_foreach_copy_"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
 _NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '\w*CPU' backend")
+_PYTHON, _is_excluded = torch._C.DispatchKey.Python, torch._C._dispatch_tls_is_dispatch_key_excluded
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -47,7 +45,6 @@ class TorchFunction(NamedTuple):
 
     func: Callable[..., Any]
     name: str
-    is_random: bool
 
     @property
     def is_distributed(self) -> bool:
@@ -58,7 +55,7 @@ class TorchFunction(NamedTuple):
         name = getattr(func, "__name__", "").partition(".")[0]
         if name in ("__get__", "__set__"):
             name = f"{name.strip('_')} {getattr(func.__self__, '__name__', '')}"
-        return cls(func, name, bool(_RANDOM.fullmatch(name)))
+        return cls(func, name)
 
 
 def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -81,7 +78,7 @@ def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwar
 
 
 def run_on_cpu(call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    if call.is_random and isinstance(kwargs.get("generator"), Generator):
+    if kwargs and isinstance(kwargs.get("generator"), Generator):
         raise RuntimeError("Expected a 'cpu' device type for generator but found 'cuda'")
     return call.func(*args, **kwargs)
 
@@ -92,24 +89,18 @@ def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: 
     try:
         if _is_autocasting():
             func = functools.partial(autocast.run, func, call.name)
+        if not thread.has_queue_mode:
+            gpus.queue_operators()
+        elif _is_excluded(_PYTHON) or not torch._C._len_torch_dispatch_stack():
+            gpus.current_stream(index).wait_for_values()  # the dispatch mode will not see this
         with gpus.rank.processor_time.paused():  # this is the GPU's time, not the host's
-            if not call.is_random:
-                return func(*args, **kwargs)
-            with generator_for(gpus, index, kwargs).seeding_one_op():
-                return func(*args, **kwargs)
+            return func(*args, **kwargs)
     except NotImplementedError as error:
         if missing := _NO_KERNEL.match(str(error)):
             gpus.rank.refuse(f"the operator {missing[1]}, which has no kernel for the CPU")
         raise
     finally:
         thread.op_device = before
-
-
-def generator_for(gpus: Gpus, index: int, kwargs: Kwargs) -> Generator:
-    generator = kwargs.get("generator") or gpus.generator(index)
-    if not isinstance(generator, Generator):
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-    return generator
 
 
 def _run_on_mixed_devices(
@@ -128,10 +119,14 @@ def _run_on_mixed_devices(
         index = _common_device(call.name, tensors, devices, is_lenient)
         cpu_inputs = [t for t, device in zip(tensors, devices, strict=True) if device is None]
     if index is None:
-        return call.func(*args, **kwargs)
+        gpus.queue_operators()
+        with gpus.sending_to(None):
+            return call.func(*args, **kwargs)
     before, gpus.thread.cpu_inputs = gpus.thread.cpu_inputs, cpu_inputs
+    is_a_copy = call.name in _COPIES and any(tensor.dim() for tensor in cpu_inputs)
     try:
-        result = run_on_gpu(gpus, index, call, args, kwargs)
+        with gpus.sending_to(index) if is_a_copy else contextlib.nullcontext():
+            result = run_on_gpu(gpus, index, call, args, kwargs)
     finally:
         gpus.thread.cpu_inputs = before
     tag_untagged(

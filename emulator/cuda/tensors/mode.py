@@ -18,7 +18,8 @@ from emulator.cuda.tensors import attributes, dtensors, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.cuda.tensors.operators import OPERATORS
-from emulator.cuda.tensors.placement import PLAIN_TYPES, first_tag
+from emulator.cuda.tensors.placement import PLAIN_TYPES, first_tag, tensors_among
+from emulator.cuda.uses import read_back_tensor
 
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
@@ -43,6 +44,9 @@ def _attention(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> A
 def _factory(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """A GPU scalar that is passed as a size, or inside a list, does not set the result's device."""
     is_copy = "tensor" in call.name or call.name == "asarray"
+    if is_copy and args and isinstance(args[0], (list, tuple)) and gpus.has_tensors:
+        for tensor in tensors_among(args[0]):  # torch reads these with the dispatch mode off
+            read_back_tensor(gpus, call.name, tensor)
     follows_a_tensor = "out" in kwargs or (is_copy and args and isinstance(args[0], Tensor))
     if follows_a_tensor or kwargs.get("device") is not None or kwargs.get("pin_memory"):
         return _any_function(gpus, call, args, kwargs)
@@ -91,8 +95,6 @@ class GpuMode(TorchFunctionMode):
         if not (PLAIN_TYPES.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
             return func(*args, **kwargs or {})  # such as a tracer's proxy
         handler, call = _route(func)
-        if self._gpus.on_torch_function is not None and not call.is_distributed:
-            self._gpus.on_torch_function(call.name, args, kwargs or {})
         return handler(self._gpus, call, args, kwargs or {})
 
     def __exit__(self, *error: object) -> None:

@@ -20,12 +20,12 @@ from emulator.cuda.tensors.calls import (
     run_on_cpu,
     run_on_gpu,
 )
-from emulator.cuda.tensors.placement import no_torch_function, storages_of, tag_of, tag_untagged
+from emulator.cuda.tensors.placement import is_pinned, no_torch_function, pin, tag_of, tag_untagged
 
 CPU = torch.device("cpu")
-_PINNED = "dryrank_is_pinned"
 _TO = TorchFunction.of(Tensor.to)
 _MAY_SHARE = frozenset({"as_tensor", "asarray"})
+_FROM_PYTHON = _MAY_SHARE | {"tensor"}
 _SPARSE_FACTORIES = frozenset({"sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"})
 
 
@@ -60,10 +60,14 @@ def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs)
             args = (call.func(args[0], dtype=kwargs.get("dtype"), device=CPU).clone(), *args[1:])
     elif call.name in _SPARSE_FACTORIES:
         args = tuple(_move(gpus, a, device, {}) if isinstance(a, Tensor) else a for a in args)
-    if index is None:
-        return run_on_cpu(call, args, kwargs)
-    result = run_on_gpu(gpus, index, call, args, kwargs | {"device": real})
+    with gpus.sending_to(index):
+        if index is None:
+            return run_on_cpu(call, args, kwargs)
+        result = run_on_gpu(gpus, index, call, args, kwargs | {"device": real})
     tag_untagged(gpus, (result,), index)
+    is_from_python = call.name in _FROM_PYTHON and not (args and isinstance(args[0], Tensor))
+    if is_from_python and gpus.has_queues and not gpus.is_capturing:
+        gpus.current_stream(index).synchronize()  # it is a blocking copy from the host
     return result
 
 
@@ -72,12 +76,11 @@ def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
     options = options | {"device": real}
     if source != index:
         options["copy"] = True
-        if index is None and not options.get("non_blocking"):
-            gpus.forbid_in_capture()
     device_index = source if index is None else index
     if device_index is None:
         return Tensor.to(tensor, **options)  # the caller may be a subclass's own `to`
-    moved: Tensor = run_on_gpu(gpus, device_index, _TO, (tensor,), options)
+    with gpus.sending_to(index):
+        moved: Tensor = run_on_gpu(gpus, device_index, _TO, (tensor,), options)
     tag_untagged(gpus, (moved,), index)
     if source != index and (node := moved.grad_fn) is not None:
         node.register_hook(functools.partial(_move_back, source))
@@ -89,8 +92,8 @@ def _move_back(index: int | None, gradients: Args, _: Args) -> Args | None:
     gpus = current_gpus()
     if gpus is None or gradients[0] is None:
         return None
-    with no_torch_function():
-        copy = gradients[0].clone()
+    with no_torch_function(), gpus.sending_to(index):
+        copy = gradients[0].to(CPU, copy=True)
     tag_untagged(gpus, (copy,), index)
     return (copy,)
 
@@ -169,15 +172,12 @@ def _parse_to(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> An
 def _pinned(tensor: Tensor) -> Tensor:
     if tag_of(tensor) is not None:
         raise RuntimeError("Only dense CPU tensors can be pinned")
-    with no_torch_function():
-        for storage in storages_of(tensor):
-            vars(storage)[_PINNED] = True
+    pin(tensor)
     return tensor
 
 
 def _is_pinned(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> bool:
-    with no_torch_function():
-        return any(_PINNED in vars(storage) for storage in storages_of(args[0]))
+    return is_pinned(args[0])
 
 
 def _pin_memory(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:

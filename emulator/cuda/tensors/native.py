@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.kernels.loans import prepare_to_resize
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
 from emulator.cuda.tensors.placement import (
@@ -18,8 +19,8 @@ from emulator.cuda.tensors.placement import (
     tag_of,
     tag_untagged,
     tensors_among,
-    update_allocation_size,
 )
+from emulator.cuda.uses import reallocate
 from emulator.runtime.patches import Patches
 
 _REDUCER_METHODS = (
@@ -37,6 +38,7 @@ def _call_on_device(
 ) -> Any:
     if index is None or (gpus := current_gpus()) is None:
         return call(*args, **kwargs)
+    gpus.queue_operators()
     with gpus.using_device(index):
         result = call(*args, **kwargs)
     tag_untagged(gpus, (result,), index)
@@ -45,6 +47,17 @@ def _call_on_device(
 
 def _call_on_args_device(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _call_on_device(first_tag((*args, *kwargs.values())), call, *args, **kwargs)
+
+
+def _reading_directly(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For C++ that copies a result to the host, which here is no operator, and then reads it."""
+    if (gpus := current_gpus()) is None:
+        return call(*args, **kwargs)
+    before, gpus.thread.reads_directly = gpus.thread.reads_directly, True
+    try:
+        return call(*args, **kwargs)
+    finally:
+        gpus.thread.reads_directly = before
 
 
 def _new_reducer(init: Callable[..., None], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -130,16 +143,17 @@ def _is_reduce_op_getter(script: Any) -> bool:
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (gpus := current_gpus()) is None or _is_reduce_op_getter(args[0]):
         return run(*args, **kwargs)
-    if gpus.on_torch_function is not None:
-        gpus.on_torch_function("TorchScript", args, kwargs)
-    return run_on_args_device(
-        gpus, TorchFunction(run, "TorchScript", is_random=False), args, kwargs
-    )
+    return run_on_args_device(gpus, TorchFunction(run, "TorchScript"), args, kwargs)
 
 
 def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:
+    if (gpus := current_gpus()) is None:
+        return resize(storage, size)
+    if size == storage.nbytes():
+        return storage
+    prepare_to_resize(gpus, storage, size)
     result = resize(storage, size)
-    update_allocation_size(storage)
+    reallocate(gpus, storage)
     return result
 
 
@@ -149,6 +163,8 @@ def install(patches: Patches) -> None:
     patches.wrap(dist, "_compute_bucket_assignment_by_size", _assign_buckets)
     patches.wrap(dist.Reducer, "__init__", _new_reducer)
     patches.wrap(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
+    patches.wrap(dist.Reducer, "_rebuild_buckets", _reading_directly)
+    patches.wrap(dist, "_verify_params_across_processes", _reading_directly)
     for name in _REDUCER_METHODS:
         patches.wrap(dist.Reducer, name, _call_on_reducer_device)
     for name in ("buffer", "gradients"):

@@ -20,6 +20,7 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 no_torch_function = torch._C.DisableTorchFunction
 
 _TAG = "dryrank_allocation"
+_PINNED = "dryrank_is_pinned"
 _untyped_storage = torch._C.TensorBase.untyped_storage
 _functorch: Any = torch._C._functorch
 
@@ -88,6 +89,21 @@ def storage_device(storage: torch.UntypedStorage) -> int | None:
 
 def tag_storage(storage: torch.UntypedStorage, memory: DeviceMemory) -> None:
     vars(storage)[_TAG] = Allocation(memory, storage.nbytes())
+
+
+def pin(tensor: Tensor) -> None:
+    with no_torch_function():
+        for storage in storages_of(tensor):
+            vars(storage)[_PINNED] = True
+
+
+def is_pinned_storage(storage: torch.UntypedStorage) -> bool:
+    return _PINNED in vars(storage)
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    with no_torch_function():
+        return any(map(is_pinned_storage, storages_of(tensor)))
 
 
 def update_allocation_size(storage: torch.UntypedStorage) -> None:

@@ -11,13 +11,18 @@ import torch.serialization
 from torch.multiprocessing.reductions import reduce_storage
 
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.races import whole
 from emulator.cuda.tensors.moves import as_device
 from emulator.cuda.tensors.placement import storage_device, tag_storage
+from emulator.cuda.uses import read_back
 from emulator.runtime.patches import Patches
 
 
 def _location(locate: Callable[[Any], str], storage: Any) -> str:
-    index = storage_device(getattr(storage, "_untyped_storage", storage))
+    untyped = getattr(storage, "_untyped_storage", storage)
+    if gpus := current_gpus():
+        read_back(gpus, "torch.save", untyped, whole(untyped))
+    index = storage_device(untyped)
     return locate(storage) if index is None else f"cuda:{index}"
 
 
@@ -42,6 +47,14 @@ def _to(move: Callable[..., Any], storage: Any, *, device: Any, non_blocking: bo
     return storage
 
 
+def _copy(copy: Callable[..., Any], target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Inside a function such as `deepcopy`, a new storage is about to be placed on the GPU."""
+    if (gpus := current_gpus()) is None or gpus.thread.op_device is not None:
+        return copy(target, *args, **kwargs)
+    with gpus.sending_to(storage_device(target)):
+        return copy(target, *args, **kwargs)
+
+
 def _cuda(move: Callable[..., Any], storage: Any, device: Any = None, *args: Any, **kw: Any) -> Any:
     if current_gpus() is None:
         return move(storage, device, *args, **kw)
@@ -50,6 +63,8 @@ def _cuda(move: Callable[..., Any], storage: Any, device: Any = None, *args: Any
 
 def _share(storage: Any) -> Any:
     """A tensor that multiprocessing passes on is on the same GPU in the other process."""
+    if storage_device(storage) is not None and (gpus := current_gpus()):
+        gpus.wait_for_values()
     reduced, index = reduce_storage(storage), storage_device(storage)
     return reduced if index is None else (_shared_on, (index, *reduced))
 
@@ -68,3 +83,4 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.serialization, "default_restore_location", _restore)
     patches.wrap(torch.UntypedStorage, "to", _to)
     patches.wrap(torch.UntypedStorage, "cuda", _cuda)
+    patches.wrap(torch.UntypedStorage, "copy_", _copy)

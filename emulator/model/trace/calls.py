@@ -46,6 +46,7 @@ class Call:
     dropped: bool = False  # the program let go of the Work while it was in flight
     marks: tuple[str, ...] = ()
     started: int | None = 0  # when it reached the front of its stream; None until then
+    computes_until: int = 0  # when its GPU is done with the kernels ahead of it, once that is known
     after: tuple[Call, ...] = field(default=(), repr=False)  # calls ahead of it on streams
     was_buffered: bool = False  # a send that did not wait for its receive
     is_trimmed: bool = False  # it has been removed from the trace

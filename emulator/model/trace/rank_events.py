@@ -27,6 +27,33 @@ class Hazard(NamedTuple):
     other: tuple[str, CallSite] | None = None  # the operation involved, and where it started
 
 
+class MemoryAccess(NamedTuple):
+    """An operator, a copy or a collective that uses a tensor."""
+
+    name: str
+    stream: str | None  # its description; None for the host
+    site: CallSite
+    is_write: bool = False
+    has_work: bool = False  # it is an asynchronous collective or message
+
+
+class StreamRace(NamedTuple):
+    """Two uses of the same memory with nothing to order them, in the order of their launches."""
+
+    first: MemoryAccess
+    second: MemoryAccess
+    freed_to: str | None = None  # the stream that reused the memory, if it was freed in between
+
+
+class GpuWork(NamedTuple):
+    gpu: int
+    stream: str
+    start: int
+    end: int
+    operators: int
+    site: CallSite
+
+
 # These codes report a limit of dryrank rather than a mistake, and so blame no rank. After an
 # invalidating one, the program no longer runs as it really would.
 INVALIDATING_LIMITS = frozenset({"unseen-ranks", "unsupported"})
@@ -115,6 +142,8 @@ class CallerMessage(NamedTuple):
 RankEvent = (
     NewGroupCall
     | Hazard
+    | StreamRace
+    | GpuWork
     | ReplicaState
     | ReplicaShapes
     | UnobservedError

@@ -19,6 +19,7 @@ class NoProgress(enum.Enum):
     """The ways in which a rank makes no progress without waiting for any known peer."""
 
     SLEEPING = "sleeping"
+    COMPUTING = "computing"  # waiting for kernels on its own GPU
     POLLING = "polling"  # sleeping in a loop that never ends
     SPINNING = "spinning"  # running without communicating
     OUTSIDE = "outside"  # blocked on something that the engine does not emulate
@@ -46,6 +47,7 @@ class RankWait(NamedTuple):
     since: int
     on: ThreadWait | None = None
     other_threads: tuple[RankWait, ...] = ()  # of the rank, that were blocked at the time
+    host_site: CallSite | None = None  # where the host waits, for a call that is on a stream
 
 
 @dataclass(frozen=True, eq=False)

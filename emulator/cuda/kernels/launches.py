@@ -1,0 +1,257 @@
+"""Launching one operator on a stream: its order, its time, and running it now or later."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from emulator.cuda import roofline
+from emulator.cuda.devices import HOST, Gpus
+from emulator.cuda.generators import Generator, seeded
+from emulator.cuda.kernels.deferring import (
+    CannotDefer,
+    Kernel,
+    are_views,
+    as_a_kernel,
+    is_dense,
+    outline_of,
+)
+from emulator.cuda.kernels.loans import borrow, prepare_to_resize
+from emulator.cuda.kernels.schemas import Operator
+from emulator.cuda.streams import Stream
+from emulator.cuda.tensors.placement import is_pinned, pin, read_tag, tag_untagged, tensors_among
+from emulator.cuda.uses import reallocate, record_uses
+from emulator.model.source import CallSite
+from emulator.model.trace.rank_events import Hazard, MemoryAccess
+from emulator.runtime.call_sites import capture_site
+
+
+class GpuCall(NamedTuple):
+    """A call of an operator that involves a GPU."""
+
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    read: list[Tensor]
+    written: list[Tensor]
+    source: int  # the GPU of what it reads, or HOST
+    target: int  # that of its results
+
+    @property
+    def gpu(self) -> int:
+        return self.source if self.target == HOST else self.target
+
+    @property
+    def is_a_transfer(self) -> bool:
+        return self.source != self.target and bool(self.read)
+
+    @property
+    def is_non_blocking(self) -> bool:
+        return bool(self.operator.argument("non_blocking", self.args, self.kwargs))
+
+    def blocks_host(self) -> bool:
+        """CUDA makes a copy to the host wait if the memory is not pinned, whatever was asked."""
+        if self.target == HOST:
+            return not (self.is_non_blocking and all(map(is_pinned, self.written)))
+        if self.source == HOST and self.operator.is_copy:
+            return not self.is_non_blocking
+        return self.operator.reads_back(self.args, self.kwargs)
+
+    def duration(self, gpus: Gpus, result: object, written: Sequence[Tensor]) -> int:
+        gpu = gpus.rank.job.gpu
+        if not self.is_a_transfer:
+            size = _bytes_of(self.read) + _bytes_of(written)
+            return roofline.operator_time(gpu, self.operator.func, *self[1:3], result, size)
+        if HOST not in (self.source, self.target):
+            return roofline.peer_copy_time(gpu, _bytes_of(written))
+        on_host = written if self.target == HOST else self.read
+        return roofline.copy_time(gpu, _bytes_of(on_host), all(map(is_pinned, on_host)))
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum([tensor.nbytes for tensor in tensors if tensor.layout is torch.strided])
+
+
+def launch(gpus: Gpus, call: GpuCall) -> Any:
+    """Returns the operator's result, whose values may come later."""
+    operator, args, kwargs = call[:3]
+    blocks = call.blocks_host()
+    if gpus.capture is not None:
+        return _capture(gpus, call, blocks)
+    stream = _prepare(gpus, call)
+    seed = _take_seed(gpus, call) if operator.is_random else None
+    if stream.queue.backlog and (call.read or call.written):
+        if not (blocks or gpus.thread.reads_directly):
+            with contextlib.suppress(CannotDefer):
+                result, kernel = _plan(gpus, call)
+                if kernel is not None:
+                    _defer(gpus, stream, call, result, kernel, seed)
+                return result
+        stream.wait_for_values()
+        gpus.check(call.gpu)
+    sizes = [tensor.numel() for tensor in call.written] if "out" in kwargs else None
+    if seed is None:
+        result = operator.func._op(*args, **kwargs)
+    else:
+        with seeded(seed):
+            result = operator.func._op(*args, **_without_generator(kwargs))
+    if sizes is not None and sizes != [tensor.numel() for tensor in call.written]:
+        for tensor in call.written:
+            reallocate(gpus, tensor.untyped_storage())
+    if call.written or not are_views(result, call.read):
+        _put_on(gpus, stream, call, result, _place_results(gpus, call, result))
+        if blocks:
+            stream.synchronize()
+    return result
+
+
+def _prepare(gpus: Gpus, call: GpuCall) -> Stream:
+    stream = gpus.current_stream(call.gpu)
+    if call.source not in (HOST, call.gpu):  # torch orders a copy between GPUs on both
+        stream.wait_stream(gpus.current_stream(call.source))
+    stream.prepare_launch()
+    return stream
+
+
+def _take_seed(gpus: Gpus, call: GpuCall) -> int | None:
+    """The seed is taken at the launch, so that values do not depend on when the operator runs."""
+    operator, args, kwargs = call[:3]
+    if call.target == HOST or not operator.draws(args, kwargs):
+        return None
+    generator = operator.argument("generator", args, kwargs) or gpus.generator(call.gpu)
+    if not isinstance(generator, Generator):
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+    return generator.take_seed()
+
+
+def _without_generator(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return kwargs | {"generator": None} if kwargs.get("generator") else kwargs
+
+
+def _place_results(gpus: Gpus, call: GpuCall, result: object) -> list[Tensor]:
+    """Returns all the tensors that the operator writes."""
+    written = call.written
+    if result is not None and not (written and result is written[0]):
+        fresh = tensors_among([result])
+        written = written + [it for it in fresh if not any(it is each for each in written)]
+    if call.target != HOST:
+        tag_untagged(gpus, written, call.target)
+    elif call.is_non_blocking and not call.written:
+        pin(written[0])
+    return written
+
+
+def _put_on(
+    gpus: Gpus,
+    stream: Stream,
+    call: GpuCall,
+    result: object,
+    written: list[Tensor],
+    run: Any = None,
+) -> None:
+    site = capture_site()
+    record_uses(
+        gpus, stream, MemoryAccess(call.operator.name, stream.name, site), call.read, written
+    )
+    stream.launch(call.duration(gpus, result, written), site, run and functools.partial(run, site))
+    if call.source not in (HOST, call.gpu):
+        gpus.current_stream(call.source).wait_stream(stream)
+    stream.finish_launch()
+
+
+def _plan(gpus: Gpus, call: GpuCall) -> tuple[Any, Kernel | None]:
+    """Returns the result, and the kernel that is to fill it, unless the result is a view."""
+    operator, args, kwargs = call.operator, call.args, _without_generator(call.kwargs)
+    tensors = tensors_among((*args, *kwargs.values()))
+    if not all(map(is_dense, tensors)):
+        raise CannotDefer
+    with as_a_kernel():
+        outline = outline_of(operator, args, kwargs)
+    if outline.is_a_view:
+        return operator.func._op(*args, **kwargs), None
+    for position, size in outline.resized:
+        resize(gpus, tensors[position], size)
+    with as_a_kernel():
+        result = outline.allocate(tensors)
+    own = {id(tensor) for tensor in tensors}
+    outputs = [None if id(it) in own else it for it in tensors_among([result])]
+    return result, Kernel(operator, args, kwargs, outputs)
+
+
+def resize(gpus: Gpus, tensor: Tensor, size: Sequence[int], **options: Any) -> None:
+    storage = tensor.untyped_storage()
+    before = storage.nbytes()
+    needed = (tensor.storage_offset() + torch.Size(size).numel()) * tensor.itemsize
+    if needed > before:
+        prepare_to_resize(gpus, storage, int(needed))
+    torch.ops.aten.resize_.default._op(tensor, size, **options)
+    if storage.nbytes() != before:
+        reallocate(gpus, storage)
+
+
+def _as_launched(tensor: Tensor) -> Tensor:
+    """CUDA reads a scalar or pageable memory of the host's during the launch."""
+    is_read_now = read_tag(tensor) is None and not is_pinned(tensor)
+    return tensor.clone() if is_read_now else borrow(tensor)
+
+
+def _defer(
+    gpus: Gpus, stream: Stream, call: GpuCall, result: object, kernel: Kernel, seed: int | None
+) -> None:
+    written = _place_results(gpus, call, result)
+    with as_a_kernel():
+        kernel = kernel.with_tensors(_as_launched)
+    _put_on(
+        gpus, stream, call, result, written, functools.partial(_run, gpus, call.gpu, kernel, seed)
+    )
+
+
+def _run(gpus: Gpus, index: int, kernel: Kernel, seed: int | None, site: CallSite) -> None:
+    """As on a real GPU, an error reaches the program at one of its later calls."""
+    try:
+        with as_a_kernel(), contextlib.nullcontext() if seed is None else seeded(seed):
+            kernel.run()
+    except CannotDefer:
+        what = f"{kernel.operator.name}, whose result's shape depends on values that were not ready"
+        gpus.rank.record(Hazard("unsupported", what, site))
+    except Exception as error:
+        gpus.fail_an_assert(index, kernel.operator.name, site, str(error))
+
+
+def _capture(gpus: Gpus, call: GpuCall, blocks: bool) -> Any:
+    """A captured operator does not run. The graph keeps its tensors, as its private pool would."""
+    assert gpus.capture is not None
+    if blocks and call.source != HOST:
+        gpus.forbid_in_capture()
+    try:
+        result, kernel = _plan(gpus, call)
+    except CannotDefer:
+        gpus.rank.refuse(f"{call.operator.name} on these tensors in a CUDA graph")
+    if kernel is not None:
+        written = _place_results(gpus, call, result)
+        with as_a_kernel():
+            kernel = kernel.with_tensors(_as_captured)
+            read, written = ([it.detach() for it in each] for each in (call.read, written))
+        call = call._replace(
+            args=kernel.args, kwargs=call.kwargs | kernel.kwargs, read=read, written=written
+        )
+        gpus.capture.steps.append(functools.partial(_replay, gpus, call, kernel))
+    return result
+
+
+def _as_captured(tensor: Tensor) -> Tensor:
+    """Detached, so that a replay uses the same memory even if `.data` is rebound."""
+    return tensor.detach() if read_tag(tensor) is not None or is_pinned(tensor) else tensor.clone()
+
+
+def _replay(gpus: Gpus, call: GpuCall, kernel: Kernel) -> None:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        stream = _prepare(gpus, call)
+        seed = _take_seed(gpus, call) if call.operator.is_random else None
+        outputs = [output for output in kernel.outputs if output is not None]
+        _defer(gpus, stream, call, outputs[0] if len(outputs) == 1 else outputs, kernel, seed)

@@ -1,0 +1,81 @@
+"""Keeping a tensor's memory for deferred work, without keeping the tensor.
+
+A real kernel holds only an address. The program may meanwhile free the tensor or resize its
+storage, as FSDP does, and the GPU's memory count and the race detector must see that at once.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from emulator.cuda.devices import Gpus
+from emulator.cuda.races import track, uses_of
+
+_swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # since torch 2.12
+
+
+def _empty_storage() -> torch.UntypedStorage:
+    return torch.UntypedStorage(device="cpu")
+
+
+class _Loan:
+    """Owns a storage's memory, while the storage has a view of it that cannot be resized.
+
+    Where the memory can't be moved, it keeps the storage itself alive.
+    """
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.memory, self._lender = storage, weakref.ref(storage)
+        self.is_owner = bool(_swap and storage.resizable() and not storage.is_shared())
+        if self.is_owner:
+            self.memory = _empty_storage()
+            _swap(self.memory, storage)
+            _swap(storage, self.memory[:])
+
+    def is_from(self, storage: torch.UntypedStorage | None) -> bool:
+        return storage is not None and storage.data_ptr() == self.memory.data_ptr()
+
+    def __del__(self) -> None:
+        if self.is_owner and self.is_from(storage := self._lender()):
+            _swap(storage, _empty_storage())
+            _swap(storage, self.memory)
+
+
+def _loan_of(storage: torch.UntypedStorage) -> _Loan | None:
+    uses = uses_of(storage)
+    loan: _Loan | None = uses.loan() if uses and uses.loan else None
+    return loan if loan and loan.is_from(storage) else None
+
+
+def borrow(tensor: Tensor) -> Tensor:
+    """Returns a plain tensor on the same memory. torch's modes must be switched off."""
+    if not (storage := tensor.untyped_storage()).nbytes():
+        return tensor.new_empty(0).set_(_empty_storage()).resize_(tensor.shape)
+    if not (loan := _loan_of(storage)):
+        loan = _Loan(storage)
+        (uses_of(storage) or track(storage, None)).loan = weakref.ref(loan)
+    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    alias.set_(loan.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    if tensor.is_conj() or tensor.is_neg():
+        torch._C._set_conj(alias, tensor.is_conj())
+        torch._C._set_neg(alias, tensor.is_neg())
+    vars(alias)["dryrank_loan"] = loan
+    return alias
+
+
+def prepare_to_resize(gpus: Gpus, storage: torch.UntypedStorage, size: int) -> None:
+    """Memory that is freed stays with its borrowers. Otherwise its values must be there to copy."""
+    if (loan := _loan_of(storage)) is None:
+        return
+    if size or not loan.is_owner:
+        del loan
+        gpus.wait_for_values()
+        if (loan := _loan_of(storage)) is None or not loan.is_owner:
+            return
+    _swap(storage, _empty_storage())
+    if size:  # an operation that no stream waits for still has it
+        _swap(storage, loan.memory.clone())

@@ -1,0 +1,169 @@
+"""The dispatch mode that sees every operator of a rank with GPU tensors, backward ones too."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from emulator.cuda.devices import HOST, Gpus
+from emulator.cuda.kernels.launches import GpuCall, launch, resize
+from emulator.cuda.kernels.schemas import Operator, Role, describe
+from emulator.cuda.tensors.placement import (
+    first_tag,
+    no_torch_function,
+    read_tag,
+    tag_untagged,
+    tensors_among,
+)
+from emulator.cuda.uses import check_host_uses, note_allocated
+from emulator.runtime.current_rank import driving
+
+_CPU = torch._C.DispatchKey.CPU
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
+_push, _pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
+_record_functions = torch._C._autograd._enable_record_function
+
+
+class QueueMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, gpus: Gpus) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._gpus = gpus
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import the compiler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if type(func) is not torch._ops.OpOverload and not isinstance(func, torch._ops.OpOverload):
+            self._gpus.wait_for_values()  # such an operator runs functions with the mode off
+            return func(*args, **kwargs)
+        if types and any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types):
+            return NotImplemented  # a tensor subclass dispatches again, with its inner tensors
+        operator = describe(func)
+        if operator.role in (Role.COMPOSED, Role.PYTHON):
+            return self._run_on_host(operator, args, kwargs)
+        with no_torch_function():
+            if not torch.autograd._profiler_enabled():
+                return self._dispatch(operator, args, kwargs)
+            with _unprofiled():
+                return self._dispatch(operator, args, kwargs)
+
+    def _dispatch(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        gpus, role = self._gpus, operator.role
+        if role is Role.NO_KERNEL or torch._C._get_dispatch_mode(_FAKE) is not None:
+            return operator.func._op(*args, **kwargs)
+        read = operator.tensors_at(operator.read, args, kwargs)
+        written = operator.written_tensors(args, kwargs)
+        source, target = self._devices(operator, args, kwargs, read, written)
+        if target == HOST and source == HOST:
+            if gpus.has_copied_pinned_memory:
+                check_host_uses(gpus, operator.name, read, written)
+            return operator.func._op(*args, **kwargs)
+        if role is Role.RESIZES:
+            resize(
+                gpus, args[0], args[1].shape if isinstance(args[1], Tensor) else args[1], **kwargs
+            )
+            return args[0]
+        if role is Role.ALLOCATES:
+            result = operator.func._op(*args, **kwargs)
+            if not result.is_meta:
+                tag_untagged(gpus, (result,), target)
+                note_allocated(gpus, result)
+            return result
+        driving()  # a thread that was blocked outside the engine must get its turn back
+        return launch(gpus, GpuCall(operator, args, kwargs, read, written, source, target))
+
+    def _devices(
+        self, operator: Operator, args: Any, kwargs: Any, read: list[Tensor], written: list[Tensor]
+    ) -> tuple[int, int]:
+        """Returns where the operator's inputs and its results are.
+
+        C++ sees only CPU tensors, so what it makes for itself has no tag until it meets a GPU's.
+        """
+        if (device := kwargs.get("device")) is not None and device.type != "cpu":
+            return HOST, HOST
+        source, asked = _first_gpu(read), self._gpus.thread.destination
+        if (target := _first_gpu(written)) is None:
+            if written and written[0].is_meta:
+                return HOST, HOST
+            if asked is not None and (operator.is_copy or source is None or asked == HOST):
+                target = asked
+            else:  # a factory such as `zeros_like` follows a tensor that it does not read
+                target = _first_gpu(tensors_among(args[:1])) if source is None else source
+        if target is None:
+            return HOST, HOST
+        is_from_host = source is None and operator.is_copy and asked is not None
+        return HOST if is_from_host else target if source is None else source, target
+
+    def _run_on_host(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Runs the operator's own code with the mode back on, to see what that launches."""
+        gpus, func = self._gpus, operator.func
+        tensors = tensors_among((*args, *kwargs.values()))
+        with no_torch_function():
+            is_plain = all(it.is_cpu and it.layout is torch.strided for it in tensors)
+        index = first_tag(tensors)
+        if gpus.capture is not None and func.namespace == "c10d":
+            devices = gpus.thread.op_device, index, gpus.thread.backward_device
+            if (index := next((it for it in devices if it is not None), None)) is not None:
+                return gpus.capture.add_collective(index, func, args)
+        if index is not None and (operator.role is Role.PYTHON or not is_plain):
+            gpus.current_stream(index).wait_for_values()
+        if not is_plain or torch._C._get_dispatch_mode(_FAKE) is not None:
+            return func._op(*args, **kwargs)
+        _push(self)
+        try:
+            return func._op_dk(_CPU, *args, **kwargs)
+        finally:
+            _pop(None)
+
+    def is_on(self) -> bool:
+        levels = range(torch._C._len_torch_dispatch_stack())
+        return any(torch._C._get_dispatch_stack_at(level) is self for level in levels)
+
+    def turn_on(self) -> None:
+        """The mode goes below the program's own, which pop by position."""
+        with _program_modes_lifted(self):
+            _push(self)
+
+    def turn_off(self) -> None:
+        with _program_modes_lifted(self):
+            pass
+
+
+def _first_gpu(tensors: list[Tensor]) -> int | None:
+    for tensor in tensors:
+        if (index := read_tag(tensor)) is not None:
+            return index
+    return None
+
+
+@contextlib.contextmanager
+def _program_modes_lifted(own: QueueMode) -> Iterator[None]:
+    modes = [_pop(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    yield
+    for mode in reversed(modes):
+        if mode is not own:
+            torch.utils._python_dispatch._push_mode(mode)
+
+
+@contextlib.contextmanager
+def _unprofiled() -> Iterator[None]:
+    """The profiler has already seen the operator, on its way to this mode."""
+    _record_functions(False)
+    try:
+        yield
+    finally:
+        _record_functions(True)

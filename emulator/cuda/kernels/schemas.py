@@ -1,0 +1,133 @@
+"""What an operator does to a GPU, as its schema and its tags tell."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from emulator.cuda.tensors.placement import tensors_among
+
+_KEYS = torch._C.DispatchKey
+# These write their running statistics without declaring it.
+_UPDATE_STATISTICS = frozenset({"native_batch_norm", "batch_norm_update_stats"})
+_STATISTICS = frozenset({"running_mean", "running_var"})
+# torch's own operators that are made of others, or of collectives.
+_COMPOSED_IN = frozenset({"fsdp", "_dtensor"})
+
+
+class Role(enum.Enum):
+    NO_KERNEL = enum.auto()  # it makes a view, or tells a size
+    ALLOCATES = enum.auto()
+    RESIZES = enum.auto()
+    COMPOSED = enum.auto()  # of other operators, which the host launches
+    PYTHON = enum.auto()  # a custom operator, whose Python may also read memory directly
+    KERNEL = enum.auto()
+    READS_BACK = enum.auto()  # the host needs a value, or the size of the result
+
+
+class Operator(NamedTuple):
+    func: Any
+    name: str
+    role: Role
+    parameters: Sequence[str]
+    read: Sequence[int]  # positions among the parameters
+    written: Sequence[int]
+    is_random: bool
+    is_copy: bool
+
+    def argument(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Returns None for a parameter that the operator lacks."""
+        if name not in self.parameters:
+            return None
+        position = self.parameters.index(name)
+        if position < len(args):
+            return args[position]
+        return kwargs.get(name, self.func._schema.arguments[position].default_value)
+
+    def tensors_at(
+        self, positions: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[torch.Tensor]:
+        count, names = len(args), self.parameters
+        return tensors_among(
+            [args[at] if at < count else kwargs.get(names[at]) for at in positions]
+        )
+
+    def written_tensors(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        if self.name in _UPDATE_STATISTICS and self.argument("training", args, kwargs) is False:
+            return []
+        return self.tensors_at(self.written, args, kwargs) if self.written else []
+
+    def draws(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Attention, dropout and the like are tagged as random even when they are not."""
+        switches = ("dropout_p", "dropout", "train", "training")
+        return all(self.argument(name, args, kwargs) not in (0, False) for name in switches)
+
+    def reads_back(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if self.role is not Role.READS_BACK:
+            return False
+        if (indices := self.argument("indices", args, kwargs)) is not None:
+            return any(
+                index.dtype in (torch.bool, torch.uint8) for index in tensors_among([indices])
+            )
+        return self.argument("output_size", args, kwargs) is None
+
+
+@functools.cache
+def describe(func: Any) -> Operator:
+    name, arguments = func._opname, func._schema.arguments
+    parameters = [argument.name for argument in arguments]
+    tensors = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+    written = list(_written(name, arguments))
+    # A factory such as `zeros_like` takes only the shape of its argument.
+    is_factory = "pin_memory" in parameters and name.startswith("new_") | name.endswith("_like")
+    read = (
+        []
+        if is_factory
+        else [at for at in tensors if at not in written or name in _UPDATE_STATISTICS]
+    )
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    role = _role_of(func, written)
+    return Operator(
+        func, name, role, parameters, read, written, is_random, name in ("copy_", "_to_copy")
+    )
+
+
+def _written(name: str, arguments: Sequence[Any]) -> Iterator[int]:
+    for at, argument in enumerate(arguments):
+        is_declared = argument.alias_info is not None and argument.alias_info.is_write
+        if is_declared or (name in _UPDATE_STATISTICS and argument.name in _STATISTICS):
+            yield at
+
+
+def _role_of(func: Any, written: Sequence[int]) -> Role:
+    name, tags, returns = func._opname, func.tags, func._schema.returns
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    if not torch._C._dispatch_has_kernel(func.name()):  # it is TorchScript's, as `prim::device` is
+        return Role.NO_KERNEL
+    if "c10d" in func.namespace or func.namespace in _COMPOSED_IN:
+        return Role.COMPOSED
+    if has_kernel(_KEYS.CompositeImplicitAutograd) and not has_kernel(_KEYS.CPU):
+        return Role.COMPOSED  # only inference mode lets such an operator get this far
+    if func.namespace != "aten" and _is_written_in_python(func):
+        return Role.PYTHON
+    if name in ("resize_", "resize_as_"):
+        return Role.RESIZES
+    if func.is_view or torch.Tag.inplace_view in tags or name == "record_stream":
+        return Role.NO_KERNEL
+    if "empty" in name.split("_"):
+        return Role.ALLOCATES
+    if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
+        return Role.READS_BACK
+    if returns and not written and not any("Tensor" in str(value.type) for value in returns):
+        return Role.NO_KERNEL if func.namespace in ("aten", "profiler") else Role.READS_BACK
+    return Role.KERNEL
+
+
+def _is_written_in_python(func: Any) -> bool:
+    qualified = func.name().replace("::", "/")
+    keys = ("CPU", "CompositeExplicitAutograd")
+    return any(f"{qualified}/{key}" in torch.library._impls for key in keys)

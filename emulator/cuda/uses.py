@@ -1,0 +1,132 @@
+"""Telling the race detector which memory each launch, and the host, reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from emulator.cuda.devices import Gpus
+from emulator.cuda.races import Launched, Layout, MemoryUses, layout_of, track, uses_of, whole
+from emulator.cuda.streams import Stream
+from emulator.cuda.tensors.placement import (
+    PLAIN_TYPES,
+    is_pinned_storage,
+    no_torch_function,
+    storage_device,
+    storages_of,
+    update_allocation_size,
+)
+from emulator.model.trace.rank_events import MemoryAccess, StreamRace
+from emulator.runtime.call_sites import capture_site
+
+
+def parts_of(tensor: Tensor) -> Iterator[tuple[torch.UntypedStorage, Layout]]:
+    """Torch functions must be switched off."""
+    is_dense = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    for storage in storages_of(tensor):
+        yield storage, layout_of(tensor) if is_dense and not tensor.is_nested else whole(storage)
+
+
+def tracked(gpus: Gpus, storage: torch.UntypedStorage) -> MemoryUses | None:
+    """Returns None for pageable memory of the host's, which no stream uses behind its back."""
+    if (uses := uses_of(storage)) is not None:
+        return uses
+    if (index := storage_device(storage)) is not None:
+        return track(storage, gpus.current_stream(index).freed)
+    if is_pinned_storage(storage):
+        gpus.has_copied_pinned_memory = True
+        return track(storage, None)
+    return None
+
+
+def note_allocated(gpus: Gpus, tensor: Tensor) -> None:
+    """The memory belongs to the current stream, whichever uses it first."""
+    for storage in storages_of(tensor):
+        tracked(gpus, storage)
+
+
+def reallocate(gpus: Gpus, storage: torch.UntypedStorage) -> None:
+    """A storage that has changed its size has freed its memory, and got other memory."""
+    update_allocation_size(storage)
+    if (index := storage_device(storage)) is not None:
+        track(storage, gpus.current_stream(index).freed)
+
+
+def record_uses(
+    gpus: Gpus,
+    stream: Stream,
+    access: MemoryAccess,
+    read: Iterable[Tensor],
+    written: Iterable[Tensor],
+) -> None:
+    # Autograd calls `record_stream` for the gradients that it passes between streams.
+    needs_recording = stream if gpus.thread.backward is None else None
+    by = Launched(stream.queue, stream.queue.count_a_launch(), access, needs_recording)
+    record_launch(gpus, by, read, written)
+
+
+def record_launch(
+    gpus: Gpus, by: Launched, read: Iterable[Tensor], written: Iterable[Tensor]
+) -> None:
+    for is_write, tensors in ((False, read), (True, written)):
+        for tensor in tensors:
+            for storage, layout in parts_of(tensor):
+                if (uses := tracked(gpus, storage)) is not None:
+                    for race in uses.add(by, layout, is_write):
+                        _report(gpus, race)
+
+
+def check_host_uses(
+    gpus: Gpus, name: str, read: Iterable[Tensor], written: Iterable[Tensor]
+) -> None:
+    """Later launches come after what the host does, so its uses need no record."""
+    for is_write, tensors in ((False, read), (True, written)):
+        for tensor in tensors:
+            for storage, layout in parts_of(tensor):
+                check_host_use(gpus, name, storage, layout, is_write)
+
+
+def check_host_use(
+    gpus: Gpus, name: str, storage: torch.UntypedStorage, layout: Layout, is_write: bool = False
+) -> None:
+    if (uses := uses_of(storage)) is not None:
+        for use in uses.unordered(gpus.host.clock, layout, is_write):
+            _report(
+                gpus, StreamRace(use.access, MemoryAccess(name, None, capture_site(), is_write))
+            )
+
+
+def read_back(gpus: Gpus, name: str, storage: torch.UntypedStorage, layout: Layout) -> None:
+    """The host is about to read the memory itself, where for real it would first copy it over."""
+    if not gpus.has_queues:
+        return
+    if (index := storage_device(storage)) is not None:
+        stream = gpus.current_stream(index)
+        access = MemoryAccess(name, stream.name, capture_site())
+        by = Launched(stream.queue, stream.queue.count_a_launch(), access, stream)
+        for race in (tracked(gpus, storage) or track(storage, None)).add(by, layout, False):
+            _report(gpus, race)
+        stream.synchronize()
+    else:
+        check_host_use(gpus, name, storage, layout)
+
+
+def read_back_tensor(gpus: Gpus, name: str, tensor: Tensor) -> None:
+    with no_torch_function():
+        for storage, layout in parts_of(tensor):
+            read_back(gpus, name, storage, layout)
+
+
+def record_stream(gpus: Gpus, tensor: Tensor, stream: Stream) -> None:
+    with no_torch_function():
+        for storage in storages_of(tensor):
+            if (uses := tracked(gpus, storage)) and not any(it is stream for it in uses.recorded):
+                uses.recorded += (stream,)
+
+
+def _report(gpus: Gpus, race: StreamRace) -> None:
+    if race not in gpus.reported_races:
+        gpus.reported_races.add(race)
+        gpus.rank.tell(race)
