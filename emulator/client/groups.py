@@ -15,6 +15,7 @@ from emulator.client.pending_ops import GroupState, PendingOp
 from emulator.comm.protocol import BlockingPost, Payload, Post, Reply, StreamLaunch
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
+from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import Hazard
 from emulator.model.trace.rendezvous import GroupSpec
 
@@ -44,10 +45,13 @@ class TensorWatcher(Protocol):
 
 
 class StreamTensorWatcher(TensorWatcher, Protocol):
-    def queue(self, batch: Sequence[tuple[Any, Any]], own: Any, current: Any) -> int | None:
+    def queue(
+        self, batch: Sequence[tuple[Any, Any]], own: Any, current: Any
+    ) -> tuple[int | None, QueuePlace]:
         """Puts each call, with its watcher and its `StreamOp`, on the backend's own stream.
 
-        Returns when they start. If that is not known yet, their `release` is called once it is.
+        Returns when and where they start. If the time is not known yet, their `release` is called
+        once it is.
         """
 
 

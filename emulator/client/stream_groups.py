@@ -118,6 +118,7 @@ class StreamGroup(LazyGroup):
         unfinished: list[StreamOp] = []
         after: tuple[int, ...] = ()
         start: int | None = 0
+        place = None
         if (gpu := ops[0].gpu) is not None:
             own, current = self._own_stream(gpu, key), self.devices.current_stream(gpu)
             unfinished = [op for op in dict.fromkeys(own.pending + current.pending) if not op.done]
@@ -127,10 +128,12 @@ class StreamGroup(LazyGroup):
                 op.stream = own
             watcher: StreamTensorWatcher | None = batch[0].watcher
             if watcher is not None:
-                start = watcher.queue([(each.watcher, each.op) for each in batch], own, current)
+                start, place = watcher.queue(
+                    [(each.watcher, each.op) for each in batch], own, current
+                )
         number = self.launched_messages if first.is_message else self.launched_collectives
         launch = self._describe(first, op_type, number, after, is_private)
-        launch = launch if start == 0 else launch._replace(start=start)
+        launch = launch if place is None else launch._replace(start=start, place=place)
         for call, _, _, op, _ in batch:
             op.posted, op.after, op.is_held = self.client.now, unfinished, start is None
             payload = None if op.is_held else op.take_payload()

@@ -31,6 +31,7 @@ from emulator.kernel.tasks import Steps, Task
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.stream_order import drop_ordered_races
 from emulator.model.trace.trimming import Trimmer
 from emulator.model.trace.waits import RankWait
 from emulator.model.units import MICROSECOND
@@ -86,7 +87,7 @@ class LifeCycle:
         if world.workloads.has_lag:
             operation.lag = world.workloads.post(call)
         if (launch := post.launch) is not None:
-            call.started = None
+            call.started, call.place = None, launch.place
         if post.rejected is not None:
             if post.is_mismatch or policy.traits.uses_streams:
                 self.fail(operation.as_wait(), post.rejected)
@@ -132,7 +133,9 @@ class LifeCycle:
     def _trim(self) -> None:
         if self._world.keeps_every_call:
             self._world.trace.trim_threshold = math.inf
-        elif self._trimmer.trim():
+            return
+        drop_ordered_races(self._world.trace, is_final=False)
+        if self._trimmer.trim():
             self._world.forget_cancelled_deadlines()
             for rank, calls in self._stream_calls.items():
                 kept = {op: call for op, call in calls.items() if not call.is_trimmed}

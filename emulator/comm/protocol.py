@@ -18,6 +18,7 @@ from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.operations import Signature
 from emulator.model.source import CallSite, ErrorInfo
+from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import RankEvent
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.trace.waits import ThreadWait
@@ -70,6 +71,7 @@ class StreamLaunch(NamedTuple):
     label: str = ""  # the watchdog's description of the Work
     is_private: bool = False  # on the communicator of its two ranks alone
     start: int | None = 0  # when the GPU gets to it; None if a `Release` is to tell
+    place: QueuePlace | None = None
 
 
 class Post(NamedTuple):

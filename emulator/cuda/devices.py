@@ -20,13 +20,17 @@ from emulator.cuda.generators import Generator
 from emulator.cuda.queues import HostClock
 from emulator.cuda.streams import Connections, Stream
 from emulator.model.source import CallSite
-from emulator.model.trace.rank_events import StreamRace
+from emulator.model.trace.rank_events import StreamName
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current
 from emulator.runtime.rank import Rank
 
 HOST = -1  # in place of a GPU's index
 _STREAMS_IN_A_POOL = 32
+_DEFAULT_STREAM, _BACKENDS_STREAM = (
+    StreamName("the default stream"),
+    StreamName("a backend's stream"),
+)
 _BAD_ORDINAL = (
     "CUDA error: invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?"
 )
@@ -68,7 +72,7 @@ class Gpus:
         self.queue_mode: Any = None  # the dispatch mode, which a scenario's steps do without
         self.has_tensors = self.has_copied_pinned_memory = False
         self.host = HostClock()
-        self.reported_races: set[StreamRace] = set()
+        self.races: Counter[object] = Counter()
         self.errors: dict[int, str] = {}
         self.capture: Any = None  # of a CUDA graph, while that is under way
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -212,7 +216,7 @@ class Gpus:
 
     def _streams_of(self, index: int) -> list[Stream]:
         if index not in self._streams:
-            self._streams[index] = [Stream(self, index, 0, "the default stream")]
+            self._streams[index] = [Stream(self, index, 0, _DEFAULT_STREAM)]
         return self._streams[index]
 
     def default_stream(self, device: Any = None) -> Stream:
@@ -247,7 +251,7 @@ class Gpus:
         thread.history.note(streams)
 
     def new_stream(
-        self, device: Any = None, name: str = "a backend's stream", priority: int = 0
+        self, device: Any = None, name: StreamName = _BACKENDS_STREAM, priority: int = 0
     ) -> Stream:
         index = self.index(device)
         streams = self._streams_of(index)
@@ -260,17 +264,10 @@ class Gpus:
         pool, taken = self._pools.setdefault(key, []), self._taken[key]
         self._taken[key] += 1
         if taken < _STREAMS_IN_A_POOL:
-            pool.append(self.new_stream(device, name or self._name_a_stream(key[0]), priority))
+            number = sum(len(each) for (gpu, _), each in self._pools.items() if gpu == key[0]) + 1
+            named = StreamName(name) if name else StreamName(f"stream {number}", capture_site())
+            pool.append(self.new_stream(device, named, priority))
         return pool[taken % _STREAMS_IN_A_POOL]
-
-    def _name_a_stream(self, index: int) -> str:
-        site = capture_site()
-        name = (
-            f"stream {sum(len(pool) for key, pool in self._pools.items() if key[0] == index) + 1}"
-        )
-        if site.frames:
-            name += f" (from {os.path.basename(site.frames[0].file)}:{site.frames[0].line})"
-        return name
 
     def synchronize(self, device: Any = None) -> None:
         for stream in list(self._streams_of(self.index(device))):

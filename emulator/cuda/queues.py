@@ -6,11 +6,13 @@ ranks. What is launched after that goes into its backlog, which runs once the op
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from emulator.model.source import CallSite
+from emulator.model.trace.calls import QueuePlace
 
 VectorClock = dict["Queue", int]  # how many of each queue's launches come before
 
@@ -27,10 +29,14 @@ class HostClock:
     def __init__(self) -> None:
         self.clock: VectorClock = {}
         self.version = 0
+        self.queue_ids = itertools.count()
 
     def learn(self, point: Point) -> None:
         join(self.clock, point.clock)
         self.version += 1
+
+    def place(self) -> QueuePlace:
+        return QueuePlace(-1, 1, tuple((queue.id, count) for queue, count in self.clock.items()))
 
 
 class Point:
@@ -75,6 +81,7 @@ class _Reach(NamedTuple):
 class Queue:
     def __init__(self, host: HostClock, on_work: Callable[[int, int, CallSite], None]) -> None:
         """`on_work` is told the start, end and site of each kernel."""
+        self.id = next(host.queue_ids)
         self.clock: VectorClock = {self: 0}
         self.idle_from = 0  # when the work before the backlog ends
         self.backlog: deque[Launch | Point | _Reach] = deque()
@@ -94,6 +101,11 @@ class Queue:
             join(self.clock, self._host.clock)
         count = self.clock[self] = self.clock[self] + 1
         return count
+
+    def latest_place(self, includes_itself: bool) -> QueuePlace:
+        count = self.clock[self]
+        clock = self.clock if includes_itself else self.clock | {self: count - 1}
+        return QueuePlace(self.id, count, tuple([(queue.id, n) for queue, n in clock.items()]))
 
     def add(self, launch: Launch) -> None:
         if self.backlog:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from emulator.cuda.queues import Queue, VectorClock
-from emulator.model.trace.rank_events import MemoryAccess, StreamRace
+from emulator.model.trace.calls import QueuePlace
+from emulator.model.trace.rank_events import MemoryAccess, StreamName, StreamRace
 
 Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]  # offset, shape, strides, item size
 
@@ -29,6 +30,7 @@ class Launched(NamedTuple):
     access: MemoryAccess
     # The stream for which `record_stream` is needed. None if torch itself keeps the memory alive.
     stream: Any
+    time: int
 
 
 class _Use(NamedTuple):
@@ -39,6 +41,12 @@ class _Use(NamedTuple):
     def access(self) -> MemoryAccess:
         return self.by.access._replace(is_write=self.is_write)
 
+    def race_with(
+        self, later: MemoryAccess, place: QueuePlace, freed_to: StreamName | None = None
+    ) -> StreamRace:
+        own = QueuePlace(self.by.queue.id, self.by.count)
+        return StreamRace(self.access, later, freed_to, (own, place), self.by.time)
+
     def comes_before(self, clock: VectorClock) -> bool:
         return self.by.count <= clock.get(self.by.queue, 0)
 
@@ -46,7 +54,7 @@ class _Use(NamedTuple):
 class FreedBlocks:
     """Memory that has gone back to a stream's pool while another stream may still be using it."""
 
-    def __init__(self, name: str, queue: Queue) -> None:
+    def __init__(self, name: StreamName, queue: Queue) -> None:
         self.stream_name, self.queue = name, queue
         self.blocks: list[tuple[int, _Use]] = []
 
@@ -91,13 +99,16 @@ class MemoryUses:
             del own[next(iter(own))]
         if len(by_queue) == 1 and not self._earlier_owners:
             return ()
-        use = _Use(by, is_write)
-        races = [StreamRace(it.access, use.access) for it in self.unordered(queue.clock, *key)]
+        found: list[tuple[_Use, StreamName | None]]
+        found = [(use, None) for use in self.unordered(queue.clock, *key)]
         if is_write and self._earlier_owners and self._pool:
-            earlier, self._earlier_owners = self._earlier_owners, None
-            unordered = (it for it in earlier if not it.comes_before(queue.clock))
-            races += (StreamRace(it.access, use.access, self._pool.stream_name) for it in unordered)
-        return races
+            earlier, self._earlier_owners, name = self._earlier_owners, None, self._pool.stream_name
+            found += ((use, name) for use in earlier if not use.comes_before(queue.clock))
+        if not found:
+            return ()
+        # A collective reads when it starts, and writes only what the other ranks have sent.
+        access, place = _Use(by, is_write).access, queue.latest_place(includes_itself=is_write)
+        return [use.race_with(access, place, freed_to) for use, freed_to in found]
 
     def unordered(self, clock: VectorClock, layout: Layout, is_write: bool) -> Iterator[_Use]:
         """Yields the uses that conflict with this one, and do not come before the clock."""

@@ -13,7 +13,7 @@ from emulator.client.stream_ops import StreamOp
 from emulator.cuda.queues import HostClock, Launch, Point, Queue
 from emulator.cuda.races import FreedBlocks
 from emulator.model.source import CallSite
-from emulator.model.trace.rank_events import GpuWork
+from emulator.model.trace.rank_events import GpuWork, StreamName
 from emulator.model.units import MICROSECOND, MILLISECOND
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.clock import ClockRecorder
@@ -108,7 +108,7 @@ class Stream(_RealStream):  # type: ignore[misc]
         return _RealStream.__new__(cls, **ids)  # type: ignore[no-any-return]
 
     def __init__(
-        self, gpus: StreamOwner, index: int, number: int, name: str, priority: int = 0
+        self, gpus: StreamOwner, index: int, number: int, name: StreamName, priority: int = 0
     ) -> None:
         self._gpus, self.name = gpus, name
         self.cuda_stream, self.priority = number, priority
@@ -154,7 +154,7 @@ class Stream(_RealStream):  # type: ignore[misc]
     def _report_work(self) -> None:
         work, self._unreported = self._unreported, None
         if work is not None:
-            self._gpus.rank.record(GpuWork(self.device_index, self.name, *work))
+            self._gpus.rank.record(GpuWork(self.device_index, self.name.text, *work))
 
     def mark(self) -> Point:
         return self.queue.mark(self._gpus.rank.now)

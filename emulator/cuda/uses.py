@@ -21,6 +21,8 @@ from emulator.cuda.tensors.placement import (
 from emulator.model.trace.rank_events import MemoryAccess, StreamRace
 from emulator.runtime.call_sites import capture_site
 
+_FIRST_REPORTS = 4  # of each race; after these, only the 8th, the 16th and so on
+
 
 def parts_of(tensor: Tensor) -> Iterator[tuple[torch.UntypedStorage, Layout]]:
     """Torch functions must be switched off."""
@@ -63,7 +65,9 @@ def record_uses(
 ) -> None:
     # Autograd calls `record_stream` for the gradients that it passes between streams.
     needs_recording = stream if gpus.thread.backward is None else None
-    by = Launched(stream.queue, stream.queue.count_a_launch(), access, needs_recording)
+    by = Launched(
+        stream.queue, stream.queue.count_a_launch(), access, needs_recording, gpus.rank.now
+    )
     record_launch(gpus, by, read, written)
 
 
@@ -93,9 +97,8 @@ def check_host_use(
 ) -> None:
     if (uses := uses_of(storage)) is not None:
         for use in uses.unordered(gpus.host.clock, layout, is_write):
-            _report(
-                gpus, StreamRace(use.access, MemoryAccess(name, None, capture_site(), is_write))
-            )
+            access = MemoryAccess(name, None, capture_site(), is_write)
+            _report(gpus, use.race_with(access, gpus.host.place()))
 
 
 def read_back(gpus: Gpus, name: str, storage: torch.UntypedStorage, layout: Layout) -> None:
@@ -105,7 +108,7 @@ def read_back(gpus: Gpus, name: str, storage: torch.UntypedStorage, layout: Layo
     if (index := storage_device(storage)) is not None:
         stream = gpus.current_stream(index)
         access = MemoryAccess(name, stream.name, capture_site())
-        by = Launched(stream.queue, stream.queue.count_a_launch(), access, stream)
+        by = Launched(stream.queue, stream.queue.count_a_launch(), access, stream, gpus.rank.now)
         for race in (tracked(gpus, storage) or track(storage, None)).add(by, layout, False):
             _report(gpus, race)
         stream.synchronize()
@@ -127,6 +130,8 @@ def record_stream(gpus: Gpus, tensor: Tensor, stream: Stream) -> None:
 
 
 def _report(gpus: Gpus, race: StreamRace) -> None:
-    if race not in gpus.reported_races:
-        gpus.reported_races.add(race)
+    """Other ranks may turn out to order one round of a loop and not the next, so several go."""
+    key = race.first, race.second
+    gpus.races[key] = count = gpus.races[key] + 1
+    if count <= _FIRST_REPORTS or count.bit_count() == 1:
         gpus.rank.tell(race)

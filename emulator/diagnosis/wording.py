@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
-from emulator.diagnosis.findings import MOST_ALIKE, Row, merge, partition
+from emulator.diagnosis.findings import MOST_ALIKE, Row, fold, merge, partition
 from emulator.diagnosis.ranges import in_ranges
 from emulator.model.operations import KIND_OF_FUNCTION, OPERATIONS, POINT_TO_POINT, Role
 from emulator.model.source import CallSite

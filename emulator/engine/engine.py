@@ -30,6 +30,7 @@ from emulator.model.job import Job
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.injections import Injection
 from emulator.model.trace.rank_events import RankEvent, TimedEvent
+from emulator.model.trace.stream_order import drop_ordered_races
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import NoProgress, RankEnd, Status
 
@@ -306,6 +307,7 @@ class Engine(MainLoop):
         world = self._world
         world.trace.duration = world.now
         self.helpers.finish()
+        drop_ordered_races(world.trace, is_final=True)
         waits = self._externals.assumptions() + self._outside.assumptions()
         waits += self.helpers.assumptions
         world.trace.assumptions = list(dict.fromkeys([*self._assumptions, *waits]))

@@ -21,6 +21,7 @@ from emulator.cuda.races import Launched
 from emulator.cuda.streams import Stream
 from emulator.cuda.uses import record_launch, record_uses
 from emulator.model.operations import Role
+from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import MemoryAccess
 from emulator.runtime.rank import Rank
 
@@ -74,7 +75,7 @@ class StreamWatcher(HostWatcher):
 
     def queue(
         self, batch: Sequence[tuple[Any, StreamOp]], own: Stream, current: Stream
-    ) -> int | None:
+    ) -> tuple[int | None, QueuePlace]:
         gpus, ops = self._gpus, [op for _, op in batch]
         own.queue.wait(current.mark())
         if gpus.connections.is_single:
@@ -88,14 +89,15 @@ class StreamWatcher(HostWatcher):
         for op in ops:
             op.end = Point(own.queue.clock.copy(), None, op=op)
             own.queue.wait(op.end)
-        return start
+        return start, own.queue.latest_place(includes_itself=False)
 
     def _record_uses(self, own: Stream, count: int, current: Stream) -> None:
         """torch keeps the tensors of a call that has a Work alive for as long as it runs."""
         if (call := self._original) is not None:
             has_work = not call.is_blocking
             access = MemoryAccess(call.spec.kind.value, current.name, call.site, has_work=has_work)
-            by = Launched(own.queue, count, access, None if call.spec.is_async else current)
+            stream = None if call.spec.is_async else current
+            by = Launched(own.queue, count, access, stream, self._rank.now)
             record_launch(self._gpus, by, *_tensors_of(call))
 
 

@@ -10,27 +10,36 @@ from emulator.diagnosis.history import History
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call
-from emulator.model.trace.rank_events import MemoryAccess, StreamRace
+from emulator.model.trace.rank_events import MemoryAccess, StreamName, StreamRace
 
 
 def find_stream_races(history: History) -> Iterator[Finding]:
-    """Gives one finding for each pair of lines, whichever of the two came first."""
+    """One missing wait makes many races. Those of two streams that share a line count as one."""
     reports = [each for each in history.events(StreamRace) if each[1] <= history.trace.duration]
-    for same in partition(reports, lambda report: _lines_of(report[2])):
+    shown: set[Hashable] = set()
+    for same in partition(reports, lambda report: _keys_of(report[2])):
         firsts = {rank: race for rank, _, race in reversed(same)}
         _, time, race = same[0]
-        yield Finding(
-            "stream-race",
-            wording.with_subject(firsts, _sentence(race)),
-            fold((rank, *step) for rank in sorted(firsts) for step in _steps(firsts[rank])),
-            _advice(race),
-            tuple(sorted(firsts)),
-            time,
-        )
+        if shown.isdisjoint(keys := _keys_of(race)):
+            yield Finding(
+                "stream-race",
+                wording.with_subject(firsts, _sentence(race)),
+                fold((rank, *step) for rank in sorted(firsts) for step in _steps(firsts[rank])),
+                _advice(race),
+                tuple(sorted(firsts)),
+                time,
+            )
+        shown |= keys
 
 
-def _lines_of(race: StreamRace) -> Hashable:
-    return frozenset((race.first.site.frames[:1], race.second.site.frames[:1]))
+def _keys_of(race: StreamRace) -> frozenset[Hashable]:
+    accesses = race.first, race.second
+    streams = frozenset(access.stream and access.stream.text for access in accesses)
+    return frozenset((streams, access.site.frames[:1]) for access in accesses)
+
+
+def _name(stream: StreamName | None) -> str:
+    return "the host" if stream is None else stream.text
 
 
 def _verb(access: MemoryAccess) -> str:
@@ -40,7 +49,7 @@ def _verb(access: MemoryAccess) -> str:
 def _where(access: MemoryAccess) -> str:
     if access.has_work:
         return "asynchronously"
-    return f"on {access.stream or 'the host'}"
+    return f"on {_name(access.stream)}"
 
 
 def _sentence(race: StreamRace) -> str:
@@ -57,25 +66,26 @@ def _steps(race: StreamRace) -> Iterator[tuple[str, CallSite]]:
     for access, subject in ((first, "the tensor"), (second, what)):
         text = f"{_verb(access)}[s] {subject} in {access.name}, {_where(access)}"
         yield text + wording.called_by(access.site), access.site
+    for stream in dict.fromkeys((first.stream, second.stream, race.freed_to)):
+        if stream is not None and stream.made_at.frames:
+            yield f"made {stream.text} at", stream.made_at
 
 
 def _advice(race: StreamRace) -> str:
-    first, second = race.first, race.second
+    earlier, later = _name(race.first.stream), _name(race.second.stream)
     if race.freed_to is not None:
         return (
-            f"Freed memory goes straight back to {race.freed_to}, which allocated it. Call "
-            f"record_stream() on the tensor with {first.stream}, or make {race.freed_to} wait for "
-            "that one before the tensor is freed."
+            f"Freed memory goes straight back to {race.freed_to.text}, which allocated it. Give "
+            f"the tensor's record_stream() {earlier}, or make {race.freed_to.text} wait for that "
+            "one before the tensor is freed."
         )
-    if first.has_work:
-        which = f", with {second.stream} current" if second.stream else ", and then synchronize"
-        return f"Call wait() on the Work of {first.name} first{which}."
-    if second.stream is None:
-        return (
-            f"Call synchronize() on {first.stream}, or on an event recorded after the copy, first."
-        )
+    if race.first.has_work:
+        which = f"with {later} current" if race.second.stream else "and then synchronize()"
+        return f"Call wait() on the Work of {race.first.name} first, {which}."
+    if race.second.stream is None:
+        return f"First call synchronize() on {earlier}, or on an event recorded after the copy."
     return (
-        f"Make {second.stream} wait for {first.stream} between the two, with wait_stream() or with "
+        f"Between the two, make {later} wait for {earlier}: with wait_stream(), or with "
         "wait_event() on an event recorded after the first."
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.faults.fault import DEFAULT_GROUP
@@ -28,6 +29,14 @@ class Group:
         return len(self.members) == len(name) and name.issuperset(self.members)
 
 
+class QueuePlace(NamedTuple):
+    """A launch on one of a rank's GPU queues."""
+
+    queue: int
+    count: int  # type: ignore[assignment]
+    clock: tuple[tuple[int, int], ...] = ()  # for each queue, how many launches come before it
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     """One rank's side of a collective or a message."""
@@ -48,6 +57,7 @@ class Call:
     started: int | None = 0  # when it reached the front of its stream; None until then
     computes_until: int = 0  # when its GPU is done with the kernels ahead of it, once that is known
     after: tuple[Call, ...] = field(default=(), repr=False)  # calls ahead of it on streams
+    place: QueuePlace | None = None  # among the kernels of a rank with data
     was_buffered: bool = False  # a send that did not wait for its receive
     is_trimmed: bool = False  # it has been removed from the trace
 

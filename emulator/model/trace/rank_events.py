@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from emulator.model.operations import POINT_TO_POINT, OpKind, Shape
 from emulator.model.source import CallSite, ErrorInfo, Frame
+from emulator.model.trace.calls import QueuePlace
 
 
 class NewGroupCall(NamedTuple):
@@ -27,11 +28,16 @@ class Hazard(NamedTuple):
     other: tuple[str, CallSite] | None = None  # the operation involved, and where it started
 
 
+class StreamName(NamedTuple):
+    text: str
+    made_at: CallSite = CallSite()
+
+
 class MemoryAccess(NamedTuple):
     """An operator, a copy or a collective that uses a tensor."""
 
     name: str
-    stream: str | None  # its description; None for the host
+    stream: StreamName | None  # None for the host
     site: CallSite
     is_write: bool = False
     has_work: bool = False  # it is an asynchronous collective or message
@@ -42,7 +48,9 @@ class StreamRace(NamedTuple):
 
     first: MemoryAccess
     second: MemoryAccess
-    freed_to: str | None = None  # the stream that reused the memory, if it was freed in between
+    freed_to: StreamName | None  # the stream that reused the memory, if it was freed in between
+    places: tuple[QueuePlace, QueuePlace]
+    since: int  # when the first was launched
 
 
 class GpuWork(NamedTuple):
