@@ -18,9 +18,10 @@ from emulator.cuda.allocations import DeviceMemory
 from emulator.cuda.backward_streams import BackwardStreams, StreamHistory, Streams
 from emulator.cuda.generators import Generator
 from emulator.cuda.queues import HostClock
-from emulator.cuda.streams import Connections, Stream
+from emulator.cuda.streams import Connections, Stream, wait_for_values
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import StreamName
+from emulator.model.trace.waits import WHOLE_GPU
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.current_rank import current
 from emulator.runtime.rank import Rank
@@ -50,6 +51,7 @@ class _ThreadState(threading.local):
         self.history = StreamHistory()
         self.backward: BackwardStreams | None = None  # in a pass that spans several streams
         self.outer_node: object = None  # that started the running backward pass, if that is nested
+        self.generator: Generator | None = None  # of the running function; C++ drops its class
         self.has_queue_mode = False
         self.destination: int | None = None  # the GPU, or HOST, that the running function names
         self.reads_directly = False  # C++ is about to read GPU tensors as CPU memory
@@ -270,7 +272,12 @@ class Gpus:
         return pool[taken % _STREAMS_IN_A_POOL]
 
     def synchronize(self, device: Any = None) -> None:
-        for stream in list(self._streams_of(self.index(device))):
+        streams = list(self._streams_of(self.index(device)))
+        for stream in (each for each in streams if each.name is not _BACKENDS_STREAM):
+            stream.synchronize()
+        for stream in (each for each in streams if each.name is _BACKENDS_STREAM):
+            if stream.queue.backlog:
+                wait_for_values(stream.mark(), capture_site()._replace(api=WHOLE_GPU))
             stream.synchronize()
 
     def wait_for_values(self) -> None:

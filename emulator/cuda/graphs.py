@@ -24,6 +24,9 @@ from emulator.runtime.thread_tasks import wake
 from emulator.runtime.threads.waits import Awaited, wait
 
 _ReplayStep = Callable[[], object]
+_RESET_FIRST = (
+    "NCCL waits for such a graph, with no timeout. Call its reset(), or delete it, first."
+)
 
 
 class _CapturedCollective(dist.Work):
@@ -89,8 +92,12 @@ def wait_for_graphs(gpus: Gpus, is_affected: Callable[[dist.ProcessGroup], bool]
     if site_of_a_graph() is not None:
         gc.collect()  # whether a real process has collected a cycle by now is a matter of luck
     if (where := site_of_a_graph()) is not None:
-        text = f"to destroy a group, until the CUDA graph that used it{where} is reset or deleted"
-        wait(Awaited(gpus, text), lambda seconds: site_of_a_graph() is None, None)
+        text = f"to destroy a group whose calls a live CUDA graph has captured{where}"
+        wait(
+            Awaited(gpus, text, advice=_RESET_FIRST),
+            lambda seconds: site_of_a_graph() is None,
+            None,
+        )
 
 
 class CUDAGraph:

@@ -102,7 +102,7 @@ def test_an_uneven_exchange_is_cut_and_put_together_by_its_splits(policy):
     spec = call("alltoall_base_", *sides, input_splits=(1, 2), output_splits=(1, 3))
     tensors, plan = buffers([b"abc"], [b"...."]), policy.plan(spec)
     (bound,) = plan.bind(spec, tensors).transfers
-    assert (plan.transfers[0].signature.sends, bound.payload) == ((1, 2), (b"a", b"bc"))
+    assert (plan.transfers[0].signature.sends, bound.read_payload()) == ((1, 2), (b"a", b"bc"))
     bound.receive((b"a", b"xyz"))
     assert tensors.targets == [b"axyz"]
 

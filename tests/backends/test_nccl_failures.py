@@ -53,7 +53,7 @@ def test_the_host_goes_on_until_it_reads_and_the_watchdog_ends_it_after_the_time
     assert [text for text in logged if text not in waiter.stderr] == []
     is_told = "Observed flight recorder dump signal from another rank" in result.ranks[1].stderr
     assert is_told == (not NCCL_IS_NCCL2)
-    assert lines(result.findings[0], 0) == ["dist.all_reduce(tensor)"]
+    assert lines(result.findings[0], 0) == ["dist.all_reduce(tensor)", "tensor.sum().item()"]
 
 
 @pytest.mark.parametrize(

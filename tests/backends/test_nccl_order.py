@@ -48,7 +48,7 @@ def test_another_stream_must_wait_before_it_uses_a_result(waits, outcome):
         torch.cuda.set_device(rank)
         dist.barrier()
         total, side = torch.ones(1, device=rank), torch.cuda.Stream()
-        time.sleep(rank)
+        side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             dist.all_reduce(total)
         if waits:
@@ -81,7 +81,8 @@ def test_a_ring_that_sends_first_gets_a_warning_while_its_message_fits_the_buffe
 def test_a_ring_that_sends_first_hangs_once_its_message_outgrows_the_buffer():
     result = on_nccl(functools.partial(ring, size=2**21), 3)
     assert verdict(result) == ("hang", "deadlock", [0, 1, 2])
-    assert lines(result.findings[0], 0) == ["dist.send(block, (rank + 1) % 3)"]
+    stuck_and_host = ["dist.send(block, (rank + 1) % 3)", "return incoming[-1].item()"]
+    assert lines(result.findings[0], 0) == stuck_and_host
 
 
 def test_the_seed_sizes_the_buffer():

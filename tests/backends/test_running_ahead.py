@@ -40,7 +40,7 @@ def as_the_next_ones_input(own):
 
 
 def from_a_future(own):
-    return dist.all_reduce(own, async_op=True).get_future().value()[0][0].item()
+    return dist.all_reduce(own, async_op=True).get_future().wait()[0][0].item()
 
 
 def beside_another_streams_work(own):

@@ -191,20 +191,20 @@ def test_events_measure_virtual_time():
 @pytest.mark.parametrize("polls", [False, True])
 def test_what_is_pending_passes_from_stream_to_stream_by_an_event(polls):
     def program(rank):
-        time.sleep(rank)
         x, side = torch.ones(1).cuda(), torch.cuda.Stream()
-        work = dist.all_reduce(x, async_op=True)
-        side.pending += work.handle.ops
-        was_idle = torch.cuda.current_stream().query()
+        dist.all_reduce(x)
+        x.item()
+        time.sleep(rank)
+        with torch.cuda.stream(side):
+            dist.all_reduce(x)
+        was_idle = torch.cuda.current_stream().query(), side.query()
         side.record_event().wait()
         while polls and not torch.cuda.current_stream().query():
             pass
         torch.cuda.current_stream().synchronize()
-        is_over = work.handle.ops[0].done
-        work.wait()
-        return was_idle, is_over, side.query(), side.pending
+        return was_idle, side.query(), x.item()
 
-    assert values(program, gpus=1) == [(True, True, True, [])] * 2
+    assert values(program, backend="nccl") == [((True, False), True, 4)] * 2
 
 
 def test_what_needs_the_real_driver_is_refused_by_name():

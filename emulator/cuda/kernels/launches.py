@@ -41,6 +41,7 @@ class GpuCall(NamedTuple):
     written: list[Tensor]
     source: int  # the GPU of what it reads, or HOST
     target: int  # that of its results
+    generator: Generator | None  # if the program has given one
 
     @property
     def gpu(self) -> int:
@@ -123,10 +124,7 @@ def _take_seed(gpus: Gpus, call: GpuCall) -> int | None:
     operator, args, kwargs = call[:3]
     if call.target == HOST or not operator.draws(args, kwargs):
         return None
-    generator = operator.argument("generator", args, kwargs) or gpus.generator(call.gpu)
-    if not isinstance(generator, Generator):
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-    return generator.take_seed()
+    return (call.generator or gpus.generator(call.gpu)).take_seed()
 
 
 def _without_generator(kwargs: dict[str, Any]) -> dict[str, Any]:

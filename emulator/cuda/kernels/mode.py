@@ -23,8 +23,6 @@ from emulator.cuda.tensors.placement import (
 from emulator.cuda.uses import check_host_uses, note_allocated
 from emulator.runtime.current_rank import driving
 
-_CPU = torch._C.DispatchKey.CPU
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _push, _pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 _record_functions = torch._C._autograd._enable_record_function
@@ -47,7 +45,9 @@ class QueueMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if type(func) is not torch._ops.OpOverload and not isinstance(func, torch._ops.OpOverload):
+        if torch._C._len_torch_dispatch_stack():  # only a tracer's modes come after this one
+            return func(*args, **kwargs)
+        if not isinstance(func, torch._ops.OpOverload):
             self._gpus.wait_for_values()  # such an operator runs functions with the mode off
             return func(*args, **kwargs)
         if types and any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types):
@@ -63,7 +63,7 @@ class QueueMode(TorchDispatchMode):
 
     def _dispatch(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         gpus, role = self._gpus, operator.role
-        if role is Role.NO_KERNEL or torch._C._get_dispatch_mode(_FAKE) is not None:
+        if role is Role.NO_KERNEL:
             return operator.func._op(*args, **kwargs)
         read = operator.tensors_at(operator.read, args, kwargs)
         written = operator.written_tensors(args, kwargs)
@@ -84,7 +84,10 @@ class QueueMode(TorchDispatchMode):
                 note_allocated(gpus, result)
             return result
         driving()  # a thread that was blocked outside the engine must get its turn back
-        return launch(gpus, GpuCall(operator, args, kwargs, read, written, source, target))
+        return launch(
+            gpus,
+            GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator),
+        )
 
     def _devices(
         self, operator: Operator, args: Any, kwargs: Any, read: list[Tensor], written: list[Tensor]
@@ -121,11 +124,11 @@ class QueueMode(TorchDispatchMode):
                 return gpus.capture.add_collective(index, func, args)
         if index is not None and (operator.role is Role.PYTHON or not is_plain):
             gpus.current_stream(index).wait_for_values()
-        if not is_plain or torch._C._get_dispatch_mode(_FAKE) is not None:
+        if not (is_plain and operator.cpu_key):
             return func._op(*args, **kwargs)
         _push(self)
         try:
-            return func._op_dk(_CPU, *args, **kwargs)
+            return func._op_dk(operator.cpu_key, *args, **kwargs)
         finally:
             _pop(None)
 

@@ -12,6 +12,12 @@ import torch
 from emulator.cuda.tensors.placement import tensors_among
 
 _KEYS = torch._C.DispatchKey
+_CPU_KEYS = (
+    _KEYS.CPU,
+    _KEYS.CompositeExplicitAutogradNonFunctional,
+    _KEYS.CompositeExplicitAutograd,
+    _KEYS.CompositeImplicitAutograd,
+)
 # These write their running statistics without declaring it.
 _UPDATE_STATISTICS = frozenset({"native_batch_norm", "batch_norm_update_stats"})
 _STATISTICS = frozenset({"running_mean", "running_var"})
@@ -38,6 +44,7 @@ class Operator(NamedTuple):
     written: Sequence[int]
     is_random: bool
     is_copy: bool
+    cpu_key: Any  # under which the code for CPU tensors is registered
 
     def argument(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Returns None for a parameter that the operator lacks."""
@@ -90,10 +97,14 @@ def describe(func: Any) -> Operator:
         else [at for at in tensors if at not in written or name in _UPDATE_STATISTICS]
     )
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    role = _role_of(func, written)
-    return Operator(
-        func, name, role, parameters, read, written, is_random, name in ("copy_", "_to_copy")
-    )
+    key = next((key for key in _CPU_KEYS if _has_kernel(func, key)), None)
+    role, is_copy = _role_of(func, written, key), name in ("copy_", "_to_copy")
+    return Operator(func, name, role, parameters, read, written, is_random, is_copy, key)
+
+
+def _has_kernel(func: Any, key: Any) -> bool:
+    is_dispatched = torch._C._dispatch_has_kernel(name := func.name())
+    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def _written(name: str, arguments: Sequence[Any]) -> Iterator[int]:
@@ -103,14 +114,13 @@ def _written(name: str, arguments: Sequence[Any]) -> Iterator[int]:
             yield at
 
 
-def _role_of(func: Any, written: Sequence[int]) -> Role:
+def _role_of(func: Any, written: Sequence[int], cpu_key: Any) -> Role:
     name, tags, returns = func._opname, func.tags, func._schema.returns
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
     if not torch._C._dispatch_has_kernel(func.name()):  # it is TorchScript's, as `prim::device` is
         return Role.NO_KERNEL
     if "c10d" in func.namespace or func.namespace in _COMPOSED_IN:
         return Role.COMPOSED
-    if has_kernel(_KEYS.CompositeImplicitAutograd) and not has_kernel(_KEYS.CPU):
+    if cpu_key == _KEYS.CompositeImplicitAutograd:
         return Role.COMPOSED  # only inference mode lets such an operator get this far
     if func.namespace != "aten" and _is_written_in_python(func):
         return Role.PYTHON

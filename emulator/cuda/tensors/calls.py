@@ -85,7 +85,10 @@ def run_on_cpu(call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 
 def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     thread, func = gpus.thread, call.func
-    before, thread.op_device = thread.op_device, index
+    if (generator := kwargs.get("generator")) and not isinstance(generator, Generator):
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+    before = thread.op_device, thread.generator
+    thread.op_device, thread.generator = index, generator or thread.generator
     try:
         if _is_autocasting():
             func = functools.partial(autocast.run, func, call.name)
@@ -100,7 +103,7 @@ def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: 
             gpus.rank.refuse(f"the operator {missing[1]}, which has no kernel for the CPU")
         raise
     finally:
-        thread.op_device = before
+        thread.op_device, thread.generator = before
 
 
 def _run_on_mixed_devices(

@@ -220,6 +220,8 @@ class AbsenceChecker:
             code, what, advice = _STALLS[stall]
             if waits := [wait for wait in self._waits_of(NoProgress) if wait.subject is stall]:
                 ranks = [wait.rank for wait in waits]
+                if (on := waits[0].on) and on.advice:
+                    what, advice = f"wait[s] {on.text}", on.advice
                 rows = wording.rows(waits) + self._other_waiters(ranks)
                 return self._finding(code, self._held_up_by(ranks, what), rows, advice, ranks)
         return None

@@ -7,12 +7,17 @@ from collections.abc import Hashable
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
 from emulator.diagnosis.checkers.messages import DROPPED_WORK, SEND_BUFFER, dropped_rows
-from emulator.diagnosis.findings import Finding, minority, partition
+from emulator.diagnosis.findings import Blame, Finding, minority, partition
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin
-from emulator.model.trace.waits import RankWait
+from emulator.model.trace.waits import WHOLE_GPU, RankWait
+
+_SYNCHRONIZES = (
+    "Synchronizing the whole GPU, or emptying its cache, also waits for the calls that the program "
+    "has not waited for yet. Synchronize only the stream, or make that call later."
+)
 
 
 def find_deadlock(graph: WaitGraph) -> Finding | None:
@@ -38,6 +43,9 @@ def find_deadlock(graph: WaitGraph) -> Finding | None:
     dropped = dropped_rows(graph.history, waits)
     code, advice = ("deadlock", DROPPED_WORK) if dropped else _code_and_advice(waits)
     rows = wording.rows(waits, describe, lambda wait: graph.needs[wait.rank].key) + dropped
+    held = [wait.rank for wait in waits if wait.host_site and wait.host_site.api == WHOLE_GPU]
+    if held:
+        blame, advice = Blame(tuple(held), is_certain=True), _SYNCHRONIZES
     return Finding(code, message + blame.doubt, rows, advice, blame.culprits, graph.time)
 
 

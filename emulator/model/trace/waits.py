@@ -13,6 +13,8 @@ from emulator.model.trace.calls import Call
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
 
 PARENT = -1  # stands in place of a rank for the process that spawned the ranks
+# The `api` of a host's site, if only the whole GPU's synchronization makes it wait for that call.
+WHOLE_GPU = "synchronize"
 
 
 class NoProgress(enum.Enum):
@@ -38,6 +40,7 @@ class ThreadWait(NamedTuple):
     text: str  # completes the sentence "it waits ..."
     holder: int | None = None  # the number of the rank's thread that must act, if that is known
     is_in_a_cycle: bool = False
+    advice: str | None = None  # for a wait that is on no lock or queue
 
 
 class RankWait(NamedTuple):

@@ -42,6 +42,7 @@ class Awaited(NamedTuple):
     holder: RankThread | None = None  # the thread that must act, if that is known
     owner: object = None  # the queue, event or the like that the program called
     is_idle: bool = False  # it is a pool's worker, and waits for work
+    advice: str | None = None
 
 
 def public_call(frame: FrameType | None) -> tuple[object, str] | None:
@@ -73,7 +74,9 @@ def wait(awaited: Awaited, attempt: Attempt, timeout: float | None) -> bool:
         # It keeps the turn, so the order of the ranks does not depend on their helpers' speed.
         return block_outside(rank, lambda: attempt(timeout), timeout)
     holder = awaited.holder.number if awaited.holder and awaited.holder.rank is rank else None
-    request = AwaitThread(capture_site(), ThreadWait(awaited.text, holder), releaser)
+    request = AwaitThread(
+        capture_site(), ThreadWait(awaited.text, holder, advice=awaited.advice), releaser
+    )
     until = None
     if timeout is not None and timeout < _LONGEST_TIMEOUT:
         until = rank.now + max(from_seconds(timeout), MICROSECOND)
