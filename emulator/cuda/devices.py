@@ -282,9 +282,11 @@ class Gpus:
 
     def wait_for_values(self) -> None:
         """Blocks until no kernel is deferred, for code that is about to bypass the streams."""
-        for stream in [stream for each in self._streams.values() for stream in each]:
-            if stream.queue.kernels_in_backlog:
-                stream.wait_for_values()
+        for index, streams in list(self._streams.items()):
+            busy = [it for it in streams if it.queue.kernels_in_backlog]
+            for stream in (self.current_stream(index), *busy):
+                if stream.name is not _BACKENDS_STREAM:
+                    stream.wait_for_values()
 
     def forbid_in_capture(self) -> None:
         """Raises during a graph capture, in which the host must not wait for the device."""

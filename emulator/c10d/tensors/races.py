@@ -1,4 +1,4 @@
-"""Catching a program that uses a tensor while an operation is in flight on it.
+"""Catching a program that uses a tensor on the host while an operation is in flight on it.
 
 A torch function mode sees the line that does it. A hash catches the writes that the mode cannot
 see, such as those through NumPy.
@@ -17,9 +17,10 @@ import torch.utils._device
 import xxhash
 from torch.overrides import TorchFunctionMode
 
+from emulator.c10d.tensors.operator_uses import OperatorUses
 from emulator.c10d.tensors.spans import SpanIndex, has_memory, overlaps, span, tensors_in
 from emulator.client.pending_ops import GroupState
-from emulator.cuda.tensors.placement import PLAIN_TYPES
+from emulator.cuda.tensors.attributes import READ_MEMORY_DIRECTLY
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
@@ -30,22 +31,7 @@ from emulator.runtime.rank_base import RankBase, any_driving_rank
 
 Tensors = Sequence[torch.Tensor]
 
-# Functions that take a tensor without reading its values, and return no view of it.
-_IGNORE_VALUES = frozenset(
-    {"__get__", "__set__", "__len__", "__hash__", "backward", "grad", "detach_", "requires_grad_"}
-    | {"data_ptr", "const_data_ptr", "storage", "storage_offset", "untyped_storage", "get_device"}
-    | {"dim", "ndimension", "dim_order", "element_size", "nelement", "numel", "size", "stride"}
-    | {"squeeze_", "unsqueeze_", "t_", "transpose_", "has_names", "result_type", "_is_view"}
-    | {"record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"}
-)
-# Functions that touch only some elements of their first argument, and do not show which.
-_TOUCH_SOME_ELEMENTS = frozenset(
-    {"embedding", "gather", "index_select", "masked_select", "take", "scatter_", "scatter_add_"}
-    | {"index_add_", "index_copy_", "index_fill_", "index_put_", "masked_fill_", "masked_scatter_"}
-)
 _FINISHED_KEPT = 16
-# Functions that only read their first argument.
-_READ_ONLY_THE_FIRST = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
 
 
 class WatchedOp(Protocol):
@@ -76,22 +62,15 @@ class Watch:
         return self.ends_in_wait or not all(op.done for op in self.ops)
 
 
-def ignores_values(function: str) -> bool:
-    return (
-        function in _IGNORE_VALUES
-        or function.startswith(("is_", "new_"))
-        or function.endswith("_like")
-    )
+def _reads_without_operators(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    is_pickling = name == "untyped_storage" and is_on_stack("/torch/_tensor.py")
+    return is_pickling or name in READ_MEMORY_DIRECTLY
 
 
 def _hash(tensor: torch.Tensor) -> int:
     data = memory.raw(tensor) if tensor.is_contiguous() else memory.read([tensor])
     return xxhash.xxh3_64_intdigest(data)
-
-
-def _shares_storage(result: torch.Tensor, tensor: torch.Tensor) -> bool:
-    has_storage = type(result) in PLAIN_TYPES and torch._C._has_storage(result)
-    return has_storage and result.untyped_storage() is tensor.untyped_storage()
 
 
 class RaceWatcher(TorchFunctionMode):
@@ -173,39 +152,40 @@ class RaceWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        suspects = self._suspects(func, name, args, kwargs) if self._is_watching else []
-        versions = [self._version(tensor) for tensor in suspects]
+        suspects = self._suspects(func, args, kwargs) if self._is_watching else []
         was_inside = (thread := get_ident()) in self._threads_in_handler
         self._threads_in_handler.add(thread)
         try:
-            result = func(*args, **kwargs)
+            if not suspects:
+                return func(*args, **kwargs)
+            if _reads_without_operators(func):
+                with torch._C.DisableTorchFunction():
+                    self._check(suspects, (), capture_site())
+                return func(*args, **kwargs)
+            return OperatorUses(self._on_use).call(func, *args, **kwargs)
         finally:
             if not was_inside:
                 self._threads_in_handler.discard(thread)
-        if suspects:
-            with torch._C.DisableTorchFunction():
-                self._classify_uses(suspects, versions, result)
-        return result
 
-    def _suspects(self, func: Any, name: str, args: Any, kwargs: Any) -> list[torch.Tensor]:
-        module = getattr(func, "__module__", None) or ""
-        is_harmless = ignores_values(name)
-        if name == "untyped_storage" and is_on_stack("/torch/_tensor.py"):
-            is_harmless = False  # the tensor is being pickled
-        is_harmless |= name == "type" and len(args) == 1
-        if is_harmless or module.startswith("torch.distributed"):
+    def _suspects(self, func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             return []
         with self._lock, torch._C.DisableTorchFunction():
-            is_indexed = name in ("__getitem__", "__setitem__") and has_memory(args[0])
-            part = args[0].detach()[args[1]] if is_indexed else None
-            if part is not None and _shares_storage(part, args[0]):
-                args = (part, *args[1:])
-            elif is_indexed or name in _TOUCH_SOME_ELEMENTS:
-                args = [arg for arg in args if not self._is_only_partly_watched(arg)]
-            elif name in _READ_ONLY_THE_FIRST:
-                args, kwargs = args[:1], {}
             return list(filter(self._is_watched, tensors_in((args, [*kwargs.values()]))))
+
+    def _on_use(self, read: Tensors, written: Tensors, picks_elements: bool) -> None:
+        """Which elements an operator picks is not known, so only a wholly watched tensor counts."""
+        with self._lock:
+            read, written = (
+                [
+                    tensor
+                    for tensor in filter(self._is_watched, tensors)
+                    if not (picks_elements and self._is_only_partly_watched(tensor))
+                ]
+                for tensors in (read, written)
+            )
+        if read or written:
+            self._check(read, written, capture_site())
 
     def _watched_near(self, tensor: torch.Tensor) -> Iterator[Tensors]:
         yield from (watch.inputs for watch in self._inputs.near(tensor))
@@ -216,31 +196,11 @@ class RaceWatcher(TorchFunctionMode):
             overlaps(tensor, watched) for watched in self._watched_near(tensor)
         )
 
-    def _is_only_partly_watched(self, value: object) -> bool:
-        if not (isinstance(value, torch.Tensor) and has_memory(value)):
-            return False
+    def _is_only_partly_watched(self, value: torch.Tensor) -> bool:
         start, end = span(value)
         others = itertools.chain.from_iterable(self._watched_near(value))
         spans = (span(other) for other in others if has_memory(other) and other.is_contiguous())
         return not any(first <= start and end <= last for first, last in spans)
-
-    @staticmethod
-    def _version(tensor: torch.Tensor) -> int:
-        with torch._C.DisableTorchFunction():
-            return -1 if tensor.is_inference() else tensor._version
-
-    def _classify_uses(
-        self, suspects: list[torch.Tensor], versions: list[int], result: object
-    ) -> None:
-        views = list(tensors_in([result]))
-        read, written = [], []
-        for tensor, version in zip(suspects, versions, strict=True):
-            if self._version(tensor) != version:
-                written.append(tensor)
-            elif not any(_shares_storage(view, tensor) for view in views):
-                read.append(tensor)
-        if read or written:
-            self._check(read, written, capture_site())
 
     def _check(
         self, read: Tensors, written: Tensors, site: CallSite, verb: str | None = None

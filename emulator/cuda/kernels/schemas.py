@@ -46,6 +46,10 @@ class Operator(NamedTuple):
     is_copy: bool
     cpu_key: Any  # under which the code for CPU tensors is registered
 
+    @property
+    def picks_elements(self) -> bool:
+        return not {"index", "indices", "mask"}.isdisjoint(self.parameters)
+
     def argument(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Returns None for a parameter that the operator lacks."""
         if name not in self.parameters:

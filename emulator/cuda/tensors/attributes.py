@@ -132,18 +132,22 @@ def _set(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     return handler(gpus, call, args, kwargs)
 
 
-HANDLERS: dict[str, Handler] = {
-    "get device": _if_on_gpu(_cuda),
-    "get is_cuda": _if_on_gpu(lambda _: True),
-    "get is_cpu": _if_on_gpu(lambda _: False),
-    "get_device": _if_on_gpu(int),
-    "record_stream": _record_stream,
+# The functions that read a tensor's memory with no operator to show it.
+READ_MEMORY_DIRECTLY: dict[str, Handler] = {
     "__array__": _numpy,
     "numpy": _numpy,
     "tolist": _read_by_the_host,
     "__dlpack__": _dlpack,
     "__repr__": _repr,
     "__format__": _format,
+}
+HANDLERS: dict[str, Handler] = {
+    "get device": _if_on_gpu(_cuda),
+    "get is_cuda": _if_on_gpu(lambda _: True),
+    "get is_cpu": _if_on_gpu(lambda _: False),
+    "get_device": _if_on_gpu(int),
+    "record_stream": _record_stream,
+    **READ_MEMORY_DIRECTLY,
     "get grad": _grad,
     "get _grad": _grad,
     "set grad": _set_grad,
