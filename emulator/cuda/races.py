@@ -72,7 +72,7 @@ class FreedBlocks:
 class MemoryUses:
     """The latest read and write of each part of a storage, on each queue."""
 
-    __slots__ = ("_by_queue", "_earlier_owners", "_pool", "_size", "futures", "loan", "recorded")
+    __slots__ = ("_by_queue", "_earlier_owners", "_pool", "_size", "futures", "recorded")
 
     def __init__(self, size: int, pool: FreedBlocks | None) -> None:
         """`pool` is that of the stream which allocated the memory, or None for the host's."""
@@ -81,7 +81,6 @@ class MemoryUses:
         self._earlier_owners = pool.that_fit(size) if pool and pool.blocks else None
         self.recorded: tuple[object, ...] = ()  # the streams given to `record_stream`
         self.futures: dict[Layout, Any] | None = None  # the event after which each is ready
-        self.loan: Any = None  # a weak reference, while deferred work shares the memory
 
     def __del__(self) -> None:
         if (pool := self._pool) is not None and not self._by_queue.keys() <= {pool.queue}:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from emulator.cuda.streams import QUEUE_DEPTH
-from emulator.network.hardware import DEFAULT_GPU, GPUS
+from emulator.runtime.current_rank import current
 from tests.running import error_of, lines, run, values, verdict
 
 
@@ -167,7 +167,7 @@ def test_a_prefetch_on_a_side_stream_may_stay_pending_across_backward():
 
 
 def one_second():
-    torch.cuda._sleep(int(GPUS[DEFAULT_GPU].clock * 10**9))
+    torch.cuda._sleep(int(current().job.gpu.clock * 10**9))
 
 
 @pytest.mark.parametrize(("streams", "seconds"), [(1, 2), (2, 1)])

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from emulator.cuda.devices import Gpus
-from emulator.cuda.races import track, uses_of
 
+_TAG = "dryrank_loan"
 _swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # since torch 2.12
 
 
@@ -46,8 +46,8 @@ class _Loan:
 
 
 def _loan_of(storage: torch.UntypedStorage) -> _Loan | None:
-    uses = uses_of(storage)
-    loan: _Loan | None = uses.loan() if uses and uses.loan else None
+    reference = vars(storage).get(_TAG)
+    loan: _Loan | None = reference and reference()
     return loan if loan and loan.is_from(storage) else None
 
 
@@ -57,13 +57,13 @@ def borrow(tensor: Tensor) -> Tensor:
         return tensor.new_empty(0).set_(_empty_storage()).resize_(tensor.shape)
     if not (loan := _loan_of(storage)):
         loan = _Loan(storage)
-        (uses_of(storage) or track(storage, None)).loan = weakref.ref(loan)
+        vars(storage)[_TAG] = weakref.ref(loan)
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     alias.set_(loan.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     if tensor.is_conj() or tensor.is_neg():
         torch._C._set_conj(alias, tensor.is_conj())
         torch._C._set_neg(alias, tensor.is_neg())
-    vars(alias)["dryrank_loan"] = loan
+    vars(alias)[_TAG] = loan
     return alias
 
 
