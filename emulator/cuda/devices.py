@@ -27,6 +27,7 @@ from emulator.runtime.current_rank import current
 from emulator.runtime.rank import Rank
 
 HOST = -1  # in place of a GPU's index
+CALLBACK_STREAM = StreamName("the stream of a future's callback")
 _STREAMS_IN_A_POOL = 32
 _DEFAULT_STREAM, _BACKENDS_STREAM = (
     StreamName("the default stream"),
@@ -260,14 +261,16 @@ class Gpus:
         streams.append(Stream(self, index, len(streams), name, priority))
         return streams[-1]
 
-    def stream_from_pool(self, device: Any = None, priority: int = 0, name: str = "") -> Stream:
+    def stream_from_pool(
+        self, device: Any = None, priority: int = 0, name: StreamName | None = None
+    ) -> Stream:
         """As in torch, a pool hands out the same 32 streams in turn."""
         key = self.index(device), (priority, name)
         pool, taken = self._pools.setdefault(key, []), self._taken[key]
         self._taken[key] += 1
         if taken < _STREAMS_IN_A_POOL:
             number = sum(len(each) for (gpu, _), each in self._pools.items() if gpu == key[0]) + 1
-            named = StreamName(name) if name else StreamName(f"stream {number}", capture_site())
+            named = name or StreamName(f"stream {number}", capture_site())
             pool.append(self.new_stream(device, named, priority))
         return pool[taken % _STREAMS_IN_A_POOL]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from emulator.cuda.devices import Gpus, call_in_gpu_mode, current_gpus
+from emulator.cuda.devices import CALLBACK_STREAM, Gpus, call_in_gpu_mode, current_gpus
 from emulator.cuda.races import uses_of
 from emulator.cuda.streams import Event, Stream
 from emulator.cuda.tensors.placement import first_tag, no_torch_function, tensors_among
@@ -72,7 +72,7 @@ def _run_callback(gpus: Gpus, callback: Callable[[Any], Any], future: Any) -> An
         value = _value(future)
     if not (events := list(_events_of(value))) or gpus.is_capturing:
         return call_in_gpu_mode(callback, future)  # in a call that waits, the mode is off the stack
-    stream = gpus.stream_from_pool(events[0].device, name="the stream of a future's callback")
+    stream = gpus.stream_from_pool(events[0].device, name=CALLBACK_STREAM)
     for ready in events:
         _wait_for(gpus, value, ready, stream)
     with stream:

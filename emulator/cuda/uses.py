@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from emulator.cuda.devices import Gpus
+from emulator.cuda.devices import CALLBACK_STREAM, Gpus
 from emulator.cuda.races import Launched, Layout, MemoryUses, layout_of, track, uses_of, whole
 from emulator.cuda.streams import Stream
 from emulator.cuda.tensors.placement import (
@@ -63,8 +63,9 @@ def record_uses(
     read: Iterable[Tensor],
     written: Iterable[Tensor],
 ) -> None:
-    # Autograd calls `record_stream` for the gradients that it passes between streams.
-    needs_recording = stream if gpus.thread.backward is None else None
+    # torch itself calls `record_stream` for what it passes to a backward node or to a callback.
+    is_torchs = gpus.thread.backward is not None or stream.name is CALLBACK_STREAM
+    needs_recording = None if is_torchs else stream
     by = Launched(
         stream.queue, stream.queue.count_a_launch(), access, needs_recording, gpus.rank.now
     )

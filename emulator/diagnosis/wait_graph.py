@@ -132,6 +132,8 @@ class WaitGraph:
 
     def _need_of(self, wait: RankWait) -> Need | None:
         subject = wait.subject
+        if isinstance(subject, Call) and subject.computes_until > self.time:
+            return None  # it waits for the rank's own kernels
         if isinstance(subject, Call):
             is_message = subject.signature.kind in POINT_TO_POINT
             return self._of_message(subject) if is_message else self._of_collective(subject)
