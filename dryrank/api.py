@@ -49,6 +49,7 @@ def run(
     nodes: int | str | tuple[int, int] | None = None,
     cluster: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     gpus: int | None = None,
+    gpu_memory: int | str | None = None,
     timeout: float | timedelta | None = None,
     teardown: bool | None = None,
     spawns: bool | None = None,
@@ -82,6 +83,7 @@ def run(
         cluster: A preset such as "dgx-h100", a file, or the keys of a scenario's `cluster`.
             With no `world`, the ranks fill it.
         gpus: Virtual GPUs on each node. Default: one for each rank, and none with gloo.
+        gpu_memory: Of each, in bytes or as in "16GiB". Default: that of the cluster's GPU.
         timeout: Of the default group, in seconds.
         teardown: Whether one rank's failure ends the others. Default: only for scripts, and
             with restarts.
@@ -256,6 +258,7 @@ def _trial(given: SimpleNamespace) -> trials.Trial:
         cluster=given.cluster,
         default_world=_DEFAULT_WORLD,
         gpus=given.gpus,
+        gpu_memory=options.parse_memory("gpu_memory", given.gpu_memory),
         backend=None if given.backend is None else options.backend_named(given.backend),
         seed=given.seed,
         isolation=given.isolation,

@@ -40,6 +40,7 @@ def _add_run_options(parser: argparse.ArgumentParser, targets: str = _TARGETS) -
         help="in place of the scenario's or the script's; also nccl2, nccl-lazy or nccl-legacy",
     )
     add("--gpus", type=int, metavar="N", help="virtual GPUs on each node (default: one a rank)")
+    add("--gpu-memory", metavar="SIZE", help="of each, such as 16GiB (default: the cluster's)")
     add("--cluster", metavar="MACHINE|YAML", help="a preset such as dgx-h100, a file, or its keys")
     add("--isolation", metavar="thread|process", help="default: thread for steps, else process")
     add(

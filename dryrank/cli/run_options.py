@@ -60,6 +60,7 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
         min_nodes=min_nodes,
         cluster=cluster,
         gpus=args.gpus,
+        gpu_memory=options.parse_memory("--gpu-memory", args.gpu_memory),
         backend=args.backend and options.backend_named(args.backend),
         seed=args.seed,
         isolation=args.isolation,

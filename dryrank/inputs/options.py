@@ -85,6 +85,18 @@ def check_gpus(count: object) -> None:
         raise InputError(f"the number of GPUs must be from 0 to {MOST_GPUS}, not {count!r}")
 
 
+def parse_memory(name: str, size: object) -> int | None:
+    """Reads a number of bytes, or a size such as "16GiB". `name` is the option's, for the error."""
+    if size is None:
+        return None
+    from emulator.scenario.values import memory_size
+
+    try:
+        return memory_size(size)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
 def parse_seconds(name: str, text: str | None) -> float | None:
     """Reads a duration such as "250ms". `name` is the option's, for the error."""
     if text is None:

@@ -49,6 +49,7 @@ class RunSettings:
     cluster: object = None
     default_world: int = 1  # where neither `world` nor the cluster gives one
     gpus: int | None = None
+    gpu_memory: int | None = None
     backend: str | None = None
     seed: int | None = None
     isolation: str | None = None
@@ -147,6 +148,7 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
     from_scenario = RunSettings(
         backend=scenario.backend or default_backend,
         gpus=scenario.gpus,
+        gpu_memory=scenario.gpu_memory,
         seed=scenario.seed,
         isolation=scenario.isolation,
         timeout=scenario.timeout and to_seconds(scenario.timeout),
@@ -229,6 +231,7 @@ def _job(program: Script | Function, settings: RunSettings) -> Job:
         options.isolation_for(program, settings.isolation),
         nodes=1 if settings.nodes is None else settings.nodes,
         min_nodes=None if settings.min_nodes == settings.nodes else settings.min_nodes,
+        gpu_memory=settings.gpu_memory,
         seed=0 if settings.seed is None else settings.seed,
         backend=settings.backend,
         timeout=settings.timeout,

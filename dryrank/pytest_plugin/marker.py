@@ -33,6 +33,7 @@ class RanksMarker:
     nodes: Any = None
     cluster: Any = None
     gpus: int | None = None
+    gpu_memory: int | str | None = None
     timeout: Any = None
     teardown: bool | None = None
     max_restarts: int | None = None
@@ -51,6 +52,7 @@ class RanksMarker:
             min_nodes=min_nodes,
             cluster=self.cluster,
             gpus=self.gpus,
+            gpu_memory=options.parse_memory("gpu_memory", self.gpu_memory),
             backend=None if self.backend is None else options.backend_named(self.backend),
             seed=self.seed,
             isolation=self.isolation,

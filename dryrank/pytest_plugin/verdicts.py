@@ -23,7 +23,7 @@ from emulator.diagnosis.checkers.crashes import summary
 from emulator.diagnosis.findings import REMOVALS, fold
 from emulator.diagnosis.history import History
 from emulator.kernel.choices import Choices
-from emulator.model.faults.fault import FaultKind
+from emulator.model.faults.fault import RAISING
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.rank_events import CallerMessage
 from emulator.model.trace.trace import Trace
@@ -160,7 +160,7 @@ def _is_primary(history: History, raised: RankException, skips: list[RankExcepti
     """False for an exception that only follows from a backend's error or an injected fault."""
     if skips and _saw_wait_fail(history, raised, since=skips[0].time):
         return False
-    faults = history.injections(FaultKind.RAISE)
+    faults = history.injections(*RAISING)
     injected = [injection.fault.message for injection in faults if raised.rank in injection.victims]
     chain = raised.described.causes  # the messages of the exception and its causes
     if isinstance(raised.error, _ASSERTIONS):  # an assertion may quote an error that it caught

@@ -151,6 +151,7 @@ class RankResult(ResultPart):
     error: RankError | None
     stdout: str
     stderr: str
+    peak_gpu_bytes: Count | None = None  # on its fullest virtual GPU; None if none was counted
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,10 @@ def result_of_generations(trial: Trial, execution: Execution) -> Result:
 
 def _with_all_output(rank: RankResult, results: Sequence[Result]) -> RankResult:
     same_rank = [result.ranks[rank.rank] for result in results if rank.rank < len(result.ranks)]
+    peaks = (each.peak_gpu_bytes for each in same_rank if each.peak_gpu_bytes is not None)
     return dataclasses.replace(
         rank,
+        peak_gpu_bytes=max(peaks, default=None),
         stdout="".join(each.stdout for each in same_rank),
         stderr="".join(each.stderr for each in same_rank),
     )
@@ -125,11 +127,15 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     for fault, why_not in zip(trace.faults, diagnosis.unfired, strict=True):
         fired = [_firing(each, trace.attempt) for each in trace.firings(fault)[:_MAX_FIRINGS]]
         faults.append(FaultResult(fault.kind.value, fault.text, fired, why_not))
+    peaks = None if trace.is_real or trace.is_without_data else trace.gpu_peaks()
     return diagnosed_result(
         trace,
         diagnosis,
         seed=int(trial.job.seed),
-        ranks=[_rank(r, trace.ends[r], output) for r, output in enumerate(execution.outputs)],
+        ranks=[
+            _rank(rank, trace.ends[rank], output, None if peaks is None else peaks[rank])
+            for rank, output in enumerate(execution.outputs)
+        ],
         values=execution.values,
         name=trial.name,
         mode="hardware" if trace.is_real else "emulated",
@@ -137,13 +143,13 @@ def _result(trial: Trial, execution: Execution, diagnosis: Diagnosis) -> Result:
     )
 
 
-def _rank(rank: int, end: RankEnd, output: Output) -> RankResult:
+def _rank(rank: int, end: RankEnd, output: Output, peak: int | None = None) -> RankResult:
     error = None
     if end.error is not None:
         traceback = end.error.traceback.text if end.error.traceback else ""
         error = RankError(end.error.type, end.error.message, traceback)
     status = end.shown_status.value
-    return RankResult(rank, status, error, output.text("stdout"), output.text("stderr"))
+    return RankResult(rank, status, error, output.text("stdout"), output.text("stderr"), peak)
 
 
 def _firing(injection: Injection, attempt: int) -> Firing:

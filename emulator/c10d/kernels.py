@@ -46,6 +46,8 @@ def _kernel(slot: KernelSlot) -> Kernel:
             call = read_call(slot.name, args, group, capture_site(), job.gpus > 0)
             gpu = _gpu_of(args) if job.gpus else None
             backend = _backend_for(rank, backends, call, gpu)
+            if gpu is not None:
+                rank.part(Gpus).claim(gpu)
             if rank.has_had_threads and not call.spec.is_message and group.size() > 1:
                 kind = call.site.api or call.spec.kind.value
                 rank.thread.part(Ordering).note_a_collective(backend.group, kind, call.site)
@@ -84,6 +86,8 @@ def _backend_for(
 def _issue(
     backend: BackendStandIn, group: dist.ProcessGroup, call: Invocation, gpu: int | None
 ) -> BaseWork | None:
+    if gpu is not None:
+        backend.owner.part(Gpus).check(gpu)
     with torch._C.DisableTorchFunction():
         if torch.autograd._profiler_enabled():
             backend.describe_to_the_profiler(call, group)

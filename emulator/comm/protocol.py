@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from emulator.backends.nccl import rules as nccl
 from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
+from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.operations import Signature
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import QueuePlace
@@ -404,6 +405,7 @@ Note = (
     | BlockedOutside
     | TriggerMatched
     | RankEvent
+    | GpuMemoryUse
 ) | (
     Assumption
     | ChildStarted

@@ -1,33 +1,104 @@
-"""Counting the memory that tensors use on a virtual GPU."""
+"""Counting the memory that tensors use on a virtual GPU, and running out of it."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-CAPACITY = 80 * 2**30
-_BLOCK = 512  # CUDA's caching allocator rounds up to this
+import torch
+
+from emulator.model.gpu_memory import BLOCK, size_text
+from emulator.model.source import CallSite, Frame, Holder, Shortage
+from emulator.runtime.call_sites import capture_site
+
+# Reading the stack is slow, so it is done only for a storage of this fraction of the limit or more.
+_SHARE_WORTH_A_LINE = 1 / 65536
+_MOST_HOLDERS = 4
+_OUT_OF_MEMORY = (
+    "CUDA out of memory. Tried to allocate {wanted}. GPU {index} has a total capacity of "
+    "{capacity} of which {free} is free. Including non-PyTorch memory, this process has {used} "
+    "memory in use. {allowed}Of the allocated memory {used} is allocated by PyTorch, and 0 bytes "
+    "is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try "
+    "setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See "
+    "documentation for Memory Management  "
+    "(https://pytorch.org/docs/stable/notes/cuda.html#environment-variables)"
+)
 
 
 class DeviceMemory:
     """The bytes that one rank has allocated on one GPU."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, capacity: int, on_record: Callable[[], object]) -> None:
+        """`on_record` is called whenever `highest` has risen."""
         # None once the rank has ended, which turns its tensors into CPU tensors.
         self.index: int | None = index
-        self.used = self.peak = self.total_allocated = 0
+        self.capacity = capacity
+        self.used = self.peak = self.total_allocated = self.failures = 0
+        self.highest = 0  # the peak that the program cannot reset
+        self.first_filled: tuple[Frame, ...] = ()  # where it first held more than one block
+        self.sites: dict[int, tuple[int, CallSite]] = {}  # by allocation, with its size
+        self._on_record = on_record
+        self.set_fraction(1.0)
+
+    def close(self) -> None:
+        """A tensor that outlives its rank must not keep the rank alive."""
+        self.index, self._on_record = None, bool
+
+    def set_fraction(self, fraction: float) -> None:
+        self.fraction, self.limit = fraction, int(fraction * self.capacity)
+        self.size_worth_a_line = self.limit * _SHARE_WORTH_A_LINE
+
+    def check_room(self, nbytes: int) -> None:
+        """Raises torch's OutOfMemoryError unless this many more bytes fit."""
+        if nbytes > 0 and self.used + nbytes > self.limit:
+            raise self._failure(nbytes + -nbytes % BLOCK)
 
     def change(self, nbytes: int) -> None:
+        if nbytes <= 0:
+            self.used += nbytes
+            return
+        if self.used + nbytes > self.limit:
+            raise self._failure(nbytes)
         self.used += nbytes
-        if nbytes > 0:
-            self.total_allocated += nbytes
-            if self.used > self.peak:
-                self.peak = self.used
+        self.total_allocated += nbytes
+        if self.used > self.peak:
+            self.peak = self.used
+            if self.used > self.highest:
+                if self.highest <= BLOCK < self.used:
+                    self.first_filled = capture_site().frames
+                self.highest = self.used
+                self._on_record()
+
+    def _failure(self, wanted: int) -> Exception:
+        self.failures += 1
+        error = torch.OutOfMemoryError(
+            _OUT_OF_MEMORY.format(
+                wanted=size_text(wanted),
+                index=self.index,
+                capacity=size_text(self.capacity),
+                free=size_text(self.capacity - self.used),
+                used=size_text(self.used),
+                allowed=f"{size_text(self.limit)} allowed; " if self.fraction < 1 else "",
+            )
+        )
+        shortage = Shortage(wanted, self.used, self.highest, self.limit, self._holders())
+        vars(error)["dryrank_shortage"] = shortage
+        return error
+
+    def _holders(self) -> tuple[Holder, ...]:
+        by_line: defaultdict[tuple[Frame, ...], list[int]] = defaultdict(list)
+        for size, site in self.sites.copy().values():  # a storage may be freed at any moment
+            if size:
+                by_line[site.frames[:1]].append(size)
+        holders = (Holder(sum(sizes), len(sizes), line) for line, sizes in by_line.items())
+        return tuple(sorted(holders, reverse=True)[:_MOST_HOLDERS])
 
     def reset_peak(self) -> None:
         self.peak = self.used
 
     def reset_totals(self) -> None:
-        self.total_allocated = self.used
+        self.total_allocated, self.failures = self.used, 0
 
     def statistics(self) -> dict[str, Any]:
         """Returns `torch.cuda.memory_stats`. There is no cache, so reserved equals allocated."""
@@ -46,8 +117,9 @@ class DeviceMemory:
             **dict.fromkeys(("allocation", "segment", "active", "inactive_split"), uncounted),
             "inactive_split_bytes": uncounted,
             **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
-            **dict.fromkeys(("num_alloc_retries", "num_ooms", "num_sync_all_streams"), 0),
+            **dict.fromkeys(("num_alloc_retries", "num_sync_all_streams"), 0),
             **dict.fromkeys(("num_device_alloc", "num_device_free"), 0),
+            "num_ooms": self.failures,
             "max_split_size": -1,
         }
 
@@ -57,15 +129,21 @@ class Allocation:
 
     __slots__ = ("_size", "memory")
 
-    def __init__(self, memory: DeviceMemory, size: int) -> None:
-        self.memory = memory
-        self._size = size = size + -size % _BLOCK
-        memory.change(size)
+    def __init__(self, memory: DeviceMemory, size: int, site: CallSite | None = None) -> None:
+        """Raises OutOfMemoryError if it does not fit. `__del__` then runs all the same."""
+        self.memory, self._size = memory, 0
+        self.resize(size, site)
 
-    def resize(self, size: int) -> None:
-        size += -size % _BLOCK
-        self.memory.change(size - self._size)
+    def resize(self, size: int, site: CallSite | None = None) -> None:
+        memory = self.memory
+        size += -size % BLOCK
+        memory.change(size - self._size)
         self._size = size
+        if size >= memory.size_worth_a_line or site is not None:
+            memory.sites[id(self)] = size, site or capture_site()
+        else:
+            memory.sites.pop(id(self), None)
 
     def __del__(self) -> None:
         self.memory.used -= self._size
+        self.memory.sites.pop(id(self), None)

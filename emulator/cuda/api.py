@@ -6,15 +6,13 @@ import contextlib
 import functools
 import operator
 import types
-import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import ProfilerActivity, ProfilerState, profiler
 
-from emulator.cuda import graphs, refusals, roofline
-from emulator.cuda.allocations import CAPACITY, DeviceMemory
+from emulator.cuda import graphs, memory_api, refusals, roofline
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
 from emulator.cuda.stand_ins import Override, class_stand_in, function_stand_in
@@ -30,32 +28,6 @@ _TENSOR_TYPES = (
     *("Float", "Double", "Half", "BFloat16"),
     *("Long", "Int", "Short", "Char", "Byte", "Bool"),
 )
-
-
-class DeviceProperties(NamedTuple):
-    uuid: uuid.UUID
-    pci_bus_id: int
-    name: str = "dryrank virtual GPU"
-    major: int = 8
-    minor: int = 0
-    total_memory: int = CAPACITY
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
-    warp_size: int = 32
-    L2_cache_size: int = 40 * 2**20
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-    pci_device_id: int = 0
-    pci_domain_id: int = 0
-    gcnArchName: str = ""
-
-
-def _properties(gpus: Gpus, device: Any = None) -> DeviceProperties:
-    if isinstance(device, int) and not 0 <= device < gpus.count:
-        raise AssertionError("Invalid device id")
-    job, number = gpus.rank.job, gpus.physical(gpus.index(device))
-    node = job.node_of(gpus.rank.index)
-    return DeviceProperties(uuid.UUID(int=node << 32 | number), number)
 
 
 def _no_op(gpus: Gpus, *args: object, **kwargs: object) -> None:
@@ -78,19 +50,8 @@ def _exchange_device(gpus: Gpus, device: int) -> int:
 
 
 def _set_device(gpus: Gpus, device: int) -> None:
-    _exchange_device(gpus, device)
-
-
-def _memory(gpus: Gpus, device: Any = None) -> DeviceMemory:
-    return gpus.memory(gpus.index(device))
-
-
-def _statistics(gpus: Gpus, device: Any = None) -> dict[str, Any]:
-    return _memory(gpus, device).statistics()
-
-
-def _free_and_total(gpus: Gpus, device: Any = None) -> tuple[int, int]:
-    return CAPACITY - _memory(gpus, device).used, CAPACITY
+    if _exchange_device(gpus, device) >= 0:
+        gpus.claim(gpus.current_device)
 
 
 def _generator(gpus: Gpus, device: Any = None) -> Generator:
@@ -132,6 +93,7 @@ def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:
 
 
 _FUNCTIONS: dict[str, Override] = {
+    **memory_api.FUNCTIONS,
     "cuda.is_available": lambda gpus: gpus.count > 0 and not gpus.thread.hides_gpus,
     "cuda.device_count": lambda gpus: gpus.count,
     "cuda.is_initialized": lambda gpus: gpus.is_initialized,
@@ -139,7 +101,6 @@ _FUNCTIONS: dict[str, Override] = {
     "cuda.current_device": Gpus.index,
     "cuda._exchange_device": _exchange_device,
     "cuda._maybe_exchange_device": _exchange_device,
-    "cuda.get_device_properties": _properties,
     "cuda.can_device_access_peer": lambda gpus, device, peer_device: device != peer_device,
     "cuda.synchronize": Gpus.synchronize,
     "cuda.current_stream": Gpus.current_stream,
@@ -154,35 +115,24 @@ _FUNCTIONS: dict[str, Override] = {
     "cuda.seed": _seed,
     "cuda.seed_all": lambda gpus: gpus.seed_all(gpus.generator(0).seed()),
     "cuda.initial_seed": lambda gpus: _generator(gpus).initial_seed(),
-    "cuda.memory_stats_as_nested_dict": _statistics,
-    "cuda.mem_get_info": _free_and_total,
-    "cuda.device_memory_used": lambda gpus, device=None: _memory(gpus, device).used,
-    "cuda.host_memory_stats_as_nested_dict": lambda gpus: {},
-    "cuda.memory_snapshot": lambda gpus, *args, **kwargs: [],
-    "cuda.get_allocator_backend": _returning("native"),
-    "cuda.get_per_process_memory_fraction": _returning(1.0),
     "cuda.nccl.version": _returning((2, 28, 9)),
     "cuda.get_sync_debug_mode": _returning(0),
     **{f"cuda.{name}": _returning(0) for name in ("utilization", "memory_usage", "temperature")},
     **{f"cuda.{name}": _returning(0) for name in ("power_draw", "clock_rate")},
-    "cuda.ipc_collect": _no_op,
     "cuda.empty_cache": _empty_cache,
     "cuda._sleep": _sleep,
-    **{f"cuda.{n}": _no_op for n in ("set_per_process_memory_fraction", "set_sync_debug_mode")},
+    **{f"cuda.{name}": _no_op for name in ("ipc_collect", "set_sync_debug_mode")},
     **{f"cuda.nvtx.{name}": _returning(0) for name in ("range_push", "range_pop", "range_start")},
     **{f"cuda.{name}": _no_op for name in ("nvtx.range_end", "nvtx.mark")},
     **{f"cuda.{name}": _no_op for name in ("profiler.start", "profiler.stop")},
-    "cuda.memory._record_memory_history": _no_op,
-    "accelerator.get_memory_info": _free_and_total,
     # torch caches the results of these two for the whole process, which ranks may share.
     "get_device_module": lambda gpus, device=None: _find_device_module(device),
     "nn.parallel._functions._get_stream": _stream_for_copies,
 }
 # Functions of `torch._C`. Some builds lack them, but torch's Python code calls them in every build.
 _BINDINGS: dict[str, Override] = {
+    **memory_api.BINDINGS,
     "_cuda_setDevice": _set_device,
-    "_cuda_resetPeakMemoryStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
-    "_cuda_resetAccumulatedMemoryStats": lambda gpus, device: _memory(gpus, device).reset_totals(),
     "_host_emptyCache": _no_op,
     "_get_accelerator": lambda gpus, check=False: _CUDA if gpus.count else moves.CPU,
     "_accelerator_getAccelerator": lambda gpus: _CUDA,
@@ -193,12 +143,8 @@ _BINDINGS: dict[str, Override] = {
     "_accelerator_getStream": Gpus.current_stream,
     "_accelerator_setStream": Gpus.set_stream,
     "_accelerator_synchronizeDevice": Gpus.synchronize,
-    "_accelerator_isAllocatorInitialized": _returning(True),
     "_accelerator_emptyCache": _empty_cache,
     "_accelerator_emptyHostCache": _no_op,
-    "_accelerator_getDeviceStats": _statistics,
-    "_accelerator_resetPeakStats": lambda gpus, device: _memory(gpus, device).reset_peak(),
-    "_accelerator_resetAccumulatedStats": lambda gpus, device: _memory(gpus, device).reset_totals(),
 }
 
 

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,24 +12,13 @@ from typing import Any
 import torch
 
 from emulator.cuda.allocations import DeviceMemory
-from emulator.cuda.backward_streams import BackwardStreams, StreamHistory, Streams
 from emulator.cuda.generators import Generator
-from emulator.cuda.queues import HostClock
-from emulator.cuda.streams import Connections, Stream, wait_for_values
-from emulator.model.source import CallSite
-from emulator.model.trace.rank_events import StreamName
-from emulator.model.trace.waits import WHOLE_GPU
-from emulator.runtime.call_sites import capture_site
+from emulator.cuda.stream_table import StreamsOfGpus
+from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.runtime.current_rank import current
 from emulator.runtime.rank import Rank
 
 HOST = -1  # in place of a GPU's index
-CALLBACK_STREAM = StreamName("the stream of a future's callback")
-_STREAMS_IN_A_POOL = 32
-_DEFAULT_STREAM, _BACKENDS_STREAM = (
-    StreamName("the default stream"),
-    StreamName("a backend's stream"),
-)
 _BAD_ORDINAL = (
     "CUDA error: invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?"
 )
@@ -42,68 +28,24 @@ _BAD_FORK = (
 )
 
 
-class _ThreadState(threading.local):
-    """As in CUDA, a new thread starts on device 0 and its default stream."""
-
-    def __init__(self) -> None:
-        self.device = 0
-        self.hides_gpus = False  # while set, `torch.cuda.is_available` returns False
-        self.streams: Streams = {}
-        self.history = StreamHistory()
-        self.backward: BackwardStreams | None = None  # in a pass that spans several streams
-        self.outer_node: object = None  # that started the running backward pass, if that is nested
-        self.generator: Generator | None = None  # of the running function; C++ drops its class
-        self.has_queue_mode = False
-        self.destination: int | None = None  # the GPU, or HOST, that the running function names
-        self.reads_directly = False  # C++ is about to read GPU tensors as CPU memory
-        # A tensor that C++ creates has no tag. It belongs to the device of the running operation,
-        # or else to the device of the running backward pass.
-        self.op_device: int | None = None
-        self.backward_device: int | None = None
-        self.cpu_inputs: list[torch.Tensor] = []  # of the running operation
-
-
-class Gpus:
+class Gpus(StreamsOfGpus):
     """One rank's CUDA state: its visible devices, and their memory, generators and streams."""
 
     is_bad_fork = False  # the rank was forked from a parent that had initialized CUDA
 
     def __init__(self, rank: Rank) -> None:
-        self.rank = rank
-        self.thread = _ThreadState()
+        super().__init__(rank)
         self.mode: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self.queue_mode: Any = None  # the dispatch mode, which a scenario's steps do without
         self.has_tensors = self.has_copied_pinned_memory = False
-        self.host = HostClock()
         self.races: Counter[object] = Counter()
-        self.errors: dict[int, str] = {}
-        self.capture: Any = None  # of a CUDA graph, while that is under way
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._visible: list[int] | None = None
         self._memories: dict[int, DeviceMemory] = {}
         self._freed: dict[int, int] = {}
+        self._claimed: set[int] = set()
+        self._last_claimed: int | None = None
         self._generators: dict[int, Generator] = {}
         self.seed = rank.job.seed_for("cuda", rank.index)  # of the generators yet to be made
-        self._streams: dict[int, list[Stream]] = {}
-        self._pools: dict[tuple[int, object], list[Stream]] = {}  # by GPU and purpose
-        self._taken: Counter[tuple[int, object]] = Counter()
-
-    def check(self, index: int) -> None:
-        if index in self.errors:
-            raise torch.AcceleratorError(self.errors[index])
-
-    def fail_an_assert(self, index: int, kernel: str, site: CallSite, why: str) -> None:
-        where = f" at {site.frames[0].file}:{site.frames[0].line}" if site.frames else ""
-        text = f"CUDA error: device-side assert triggered\nIt was in {kernel}{where}: {why}"
-        self.errors.setdefault(index, text)
-
-    @functools.cached_property
-    def connections(self) -> Connections:
-        return Connections()
-
-    @property
-    def is_capturing(self) -> bool:
-        return self.capture is not None
 
     @property
     def has_queues(self) -> bool:
@@ -186,10 +128,8 @@ class Gpus:
     def sending_to(self, destination: int | None) -> Iterator[None]:
         """Copies and new tensors within this block go to this GPU, or with None to the host."""
         thread = self.thread
-        before, thread.destination = (
-            thread.destination,
-            HOST if destination is None else destination,
-        )
+        before = thread.destination
+        thread.destination = HOST if destination is None else destination
         try:
             yield
         finally:
@@ -197,8 +137,8 @@ class Gpus:
 
     def memory(self, index: int) -> DeviceMemory:
         if (memory := self._memories.get(index)) is None:
-            memory = self._memories[index] = DeviceMemory(self.index(index))
-            self.has_tensors = True
+            memory = DeviceMemory(self.index(index), self.rank.job.gpu.memory, self.report_soon)
+            self._memories[index], self.has_tensors = memory, True
         return memory
 
     def with_cached_memory(self) -> list[int]:
@@ -206,6 +146,32 @@ class Gpus:
         freed = {index: it.total_allocated - it.used for index, it in self._memories.items()}
         before, self._freed = self._freed, freed
         return [index for index in freed if freed[index] != before.get(index, 0)]
+
+    def claim(self, index: int) -> None:
+        """Notes that the program means this GPU to be one of the rank's own."""
+        self._last_claimed = index
+        if index not in self._claimed:
+            self._claimed.add(index)
+            self.report_soon()
+
+    def report_soon(self) -> None:
+        self.rank.due_reports[self._report_memory] = None
+
+    def _report_memory(self) -> None:
+        rank, visible = self.rank, self._visible or []
+        for index in sorted(self._claimed.union(self._memories)):
+            memory = self._memories.get(index)
+            peak, frames = (memory.highest, memory.first_filled) if memory else (0, ())
+            node, is_claimed = rank.job.node_of(rank.index), index in self._claimed
+            rank.record(GpuMemoryUse(node, visible[index], peak, is_claimed, frames))
+
+    def fail(self, message: str) -> bool:
+        """Gives the GPU that the rank works on an error. Returns False if it has used none."""
+        used = sorted(self._memories, key=lambda index: -self._memories[index].highest)
+        index = next(iter(used), None) if self._last_claimed is None else self._last_claimed
+        if index is not None:
+            self.errors.setdefault(index, message)
+        return index is not None
 
     def generator(self, index: int) -> Generator:
         if index not in self._generators:
@@ -217,87 +183,6 @@ class Gpus:
         for generator in self._generators.values():
             generator.manual_seed(seed)
 
-    def _streams_of(self, index: int) -> list[Stream]:
-        if index not in self._streams:
-            self._streams[index] = [Stream(self, index, 0, _DEFAULT_STREAM)]
-        return self._streams[index]
-
-    def default_stream(self, device: Any = None) -> Stream:
-        return self._streams_of(self.index(device))[0]
-
-    def current_stream(self, device: Any = None) -> Stream:
-        thread = self.thread
-        if thread.backward is not None and (streams := thread.backward.next_streams()) is not None:
-            self.switch_streams(streams)
-        if type(device) is not int or device not in self._streams:
-            device = self.index(device)
-        return thread.streams.get(device) or self._streams_of(device)[0]
-
-    def set_stream(self, stream: Stream) -> None:
-        thread, index = self.thread, stream.device_index
-        others = {gpu: each for gpu, each in thread.streams.items() if gpu != index}
-        thread.device, thread.streams = (
-            index,
-            others | {index: stream} if stream.cuda_stream else others,
-        )
-        thread.history.note(thread.streams)
-
-    def switch_streams(self, streams: Streams) -> None:
-        """Makes these the current streams, each ordered after the one that it replaces."""
-        thread = self.thread
-        for index in sorted(streams.keys() | thread.streams.keys()):
-            default = self._streams_of(index)[0]
-            old, new = thread.streams.get(index, default), streams.get(index, default)
-            if old is not new:
-                new.wait_stream(old)
-        thread.streams = streams
-        thread.history.note(streams)
-
-    def new_stream(
-        self, device: Any = None, name: StreamName = _BACKENDS_STREAM, priority: int = 0
-    ) -> Stream:
-        index = self.index(device)
-        streams = self._streams_of(index)
-        streams.append(Stream(self, index, len(streams), name, priority))
-        return streams[-1]
-
-    def stream_from_pool(
-        self, device: Any = None, priority: int = 0, name: StreamName | None = None
-    ) -> Stream:
-        """As in torch, a pool hands out the same 32 streams in turn."""
-        key = self.index(device), (priority, name)
-        pool, taken = self._pools.setdefault(key, []), self._taken[key]
-        self._taken[key] += 1
-        if taken < _STREAMS_IN_A_POOL:
-            number = sum(len(each) for (gpu, _), each in self._pools.items() if gpu == key[0]) + 1
-            named = name or StreamName(f"stream {number}", capture_site())
-            pool.append(self.new_stream(device, named, priority))
-        return pool[taken % _STREAMS_IN_A_POOL]
-
-    def synchronize(self, device: Any = None) -> None:
-        streams = list(self._streams_of(self.index(device)))
-        for stream in (each for each in streams if each.name is not _BACKENDS_STREAM):
-            stream.synchronize()
-        for stream in (each for each in streams if each.name is _BACKENDS_STREAM):
-            if stream.queue.backlog:
-                wait_for_values(stream.mark(), capture_site()._replace(api=WHOLE_GPU))
-            stream.synchronize()
-
-    def wait_for_values(self) -> None:
-        """Blocks until no kernel is deferred, for code that is about to bypass the streams."""
-        for index, streams in list(self._streams.items()):
-            busy = [it for it in streams if it.queue.kernels_in_backlog]
-            for stream in (self.current_stream(index), *busy):
-                if stream.name is not _BACKENDS_STREAM:
-                    stream.wait_for_values()
-
-    def forbid_in_capture(self) -> None:
-        """Raises during a graph capture, in which the host must not wait for the device."""
-        if self.is_capturing:
-            raise torch.AcceleratorError(
-                "CUDA error: operation not permitted when stream is capturing"
-            )
-
     def stop_queueing(self) -> None:
         if self.thread.has_queue_mode:
             self.thread.has_queue_mode = False
@@ -305,10 +190,9 @@ class Gpus:
 
     def close(self) -> None:
         for memory in self._memories.values():
-            memory.index = None
+            memory.close()
         self.stop_queueing()
-        for stream in (stream for each in self._streams.values() for stream in each):
-            stream.queue.backlog.clear()  # which gives the tensors their memory back
+        self.drop_backlogs()
 
 
 # The GPUs of each rank that is running in this process. The key None is for code outside any rank.

@@ -62,7 +62,13 @@ def _attach(owner: Rank, user: Rank | None) -> Gpus:
     gpus = ATTACHED[user] = owner.part(Gpus)
     gpus.mode = GpuMode(gpus)
     gpus.queue_mode = None if owner.job.runs_steps else QueueMode(gpus)
+    _expose_to_faults(gpus)
     return gpus
+
+
+def _expose_to_faults(gpus: Gpus) -> None:
+    if faults := gpus.rank.faults:
+        faults.fail_gpu = gpus.fail
 
 
 @contextlib.contextmanager
@@ -83,6 +89,8 @@ def transfer_gpus(owner: Rank, successor: Rank) -> None:
     if (gpus := ATTACHED.get(None)) is not None:
         ATTACHED.pop(gpus.rank, None)
         ATTACHED[successor], gpus.rank = successor.share(Gpus, owner), successor
+        gpus.report_soon()
+        _expose_to_faults(gpus)
 
 
 def drop_inherited_gpus() -> None:

@@ -149,7 +149,7 @@ class Stream(_RealStream):  # type: ignore[misc]
             return
         self._report_work()
         self._unreported = [start, end, 1, site]
-        self._gpus.rank.deferred.append(self._report_work)
+        self._gpus.rank.due_reports[self._report_work] = None
 
     def _report_work(self) -> None:
         work, self._unreported = self._unreported, None

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from emulator.cuda.devices import CALLBACK_STREAM, Gpus
+from emulator.cuda.devices import Gpus
 from emulator.cuda.races import Launched, Layout, MemoryUses, layout_of, track, uses_of, whole
+from emulator.cuda.stream_table import CALLBACK_STREAM
 from emulator.cuda.streams import Stream
 from emulator.cuda.tensors.placement import (
     PLAIN_TYPES,

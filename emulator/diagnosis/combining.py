@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Hashable, Sequence
 
-from emulator.diagnosis.checkers.crashes import ending
+from emulator.diagnosis.checkers.crashes import code_of, ending
 from emulator.diagnosis.checkers.unfired import report_unfired
 from emulator.diagnosis.diagnose import Diagnosis, diagnose, repeat_key
 from emulator.diagnosis.findings import REMOVALS, Finding, Row, Verdict, partition
@@ -127,7 +127,7 @@ def diagnose_generations(
 def _parent_finding(end: RankEnd) -> Finding | None:
     if (error := end.error) is not None:
         text = ending(error)
-        code = "exception" if error.traceback or error.type == "SystemExit" else "died"
+        code = code_of(error)
         rows = (Row((PARENT,), text, CallSite(error.frames)),)
         message = f"the parent {text}"
         return Finding(code, message, rows, "", (), end.time, traceback=error.traceback)

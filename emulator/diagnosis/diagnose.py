@@ -9,6 +9,7 @@ from typing import NamedTuple
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers.commands import find_absent_ranks
 from emulator.diagnosis.checkers.crashes import find_crashes, hung_in_clean_up
+from emulator.diagnosis.checkers.gpu_memory import find_filled_gpus
 from emulator.diagnosis.checkers.hazards import find_hazards
 from emulator.diagnosis.checkers.injected import blame_reordered_calls, find_corrupted_data
 from emulator.diagnosis.checkers.memberships import find_membership_conflicts, find_stale_keys
@@ -91,6 +92,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_dropped_work(history),
         *find_ignored_tags(history),
         *find_reliance_on_buffers(history),
+        *find_filled_gpus(trace),
         *find_overdue_ranks(trace),
         *find_absent_ranks(trace),
     ]

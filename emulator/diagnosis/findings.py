@@ -58,7 +58,7 @@ CODES = {
             "strided-tensor",
             "uneven-split",
         ],
-        Verdict.CRASH: ["died", "exception", "store-lost"],
+        Verdict.CRASH: ["died", "exception", "out-of-memory", "store-lost"],
         Verdict.HANG: [
             "blocked-outside",
             "deadlock",
@@ -97,6 +97,7 @@ CODES = {
             "thread-exception",
             "unordered-threads",
             "work-dropped",
+            "wrong-gpu",
         ],
     }.items()
     for code in codes

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, group_by
-from emulator.model.faults.fault import FaultKind
+from emulator.model.faults.fault import RAISING, FaultKind
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace import matching
@@ -151,7 +151,7 @@ class History:
     def killed_by_faults(self) -> set[int]:
         """The ranks that a fault killed, or made raise, or told to leave."""
         found = {rank for rank, end in self.unfinished.items() if end.fault is not None}
-        for raised in self.injections(FaultKind.RAISE):
+        for raised in self.injections(*RAISING):
             error = self.trace.ends[raised.victims[0]].error
             if error and any(raised.fault.message in text for text in error.causes):
                 found.update(raised.victims)

@@ -26,6 +26,7 @@ from emulator.engine.turns import StillRunning
 from emulator.kernel.choices import Choices
 from emulator.kernel.tasks import Steps
 from emulator.model.faults.fault import Fault
+from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.job import Job
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.injections import Injection
@@ -42,6 +43,7 @@ def _empty_trace(job: Job, world: int, choices: Choices) -> Trace:
         cluster=job.effective_cluster,
         choices=choices.made,
         launcher_port=job.options.master_port if job.shares_launchers_store else None,
+        is_without_data=job.without_data,
         attempt=job.attempt,
         start=job.start,
         start_time=job.resources.clocks.wall,
@@ -172,6 +174,8 @@ class Engine(MainLoop):
                 self._signals.on_handler_set(rank.main, note)
             case protocol.TriggerMatched(fault):
                 world.trace.trigger_counts[fault, rank.index] += 1
+            case GpuMemoryUse():
+                world.trace.note_gpu_memory(rank.index, note)
             case _ if isinstance(note, RankEvent):
                 world.trace.events.append(TimedEvent(rank.index, world.now, note))
 

@@ -134,6 +134,7 @@ def _call_function(
     traits = traits_of(job.backend)
     if traits and traits.uses_gpus and (gpus := current_gpus()) and gpus.count:
         gpus.current_device = job.local_rank_of(rank.index) % gpus.count
+        gpus.claim(gpus.current_device)
     store = open_store()
     timeout = None if job.timeout is None else timedelta(seconds=job.timeout)
     # torch's rendezvous does the same. NCCL and UCC connect through the store, with its timeout.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import importlib
 import operator
@@ -169,6 +170,7 @@ class Job:
     nodes: int = 1
     min_nodes: int | None = None  # with which an elastic job goes on
     gpus: int = 0  # virtual GPUs on each node
+    gpu_memory: int | None = None  # of each, in place of what its kind has
     cluster: Cluster | None = None
     spawning: Spawning | None = None
 
@@ -202,10 +204,11 @@ class Job:
             return default_cluster(self.world, self.nodes)
         return self.cluster
 
-    @property
+    @functools.cached_property
     def gpu(self) -> Gpu:
         """What each virtual GPU is: the cluster's GPU, or the default one."""
-        return self.cluster.gpu if self.cluster else GPUS[DEFAULT_GPU].gpu
+        gpu = self.cluster.gpu if self.cluster else GPUS[DEFAULT_GPU].gpu
+        return gpu if self.gpu_memory is None else replace(gpu, memory=self.gpu_memory)
 
     @property
     def is_script(self) -> bool:

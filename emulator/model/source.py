@@ -21,6 +21,24 @@ class Frame(NamedTuple):
     function: str
 
 
+class Holder(NamedTuple):
+    """The live storages that one line has allocated."""
+
+    nbytes: int
+    storages: int
+    frames: tuple[Frame, ...]
+
+
+class Shortage(NamedTuple):
+    """The state of a GPU when an allocation failed."""
+
+    wanted: int
+    used: int
+    peak: int
+    limit: int
+    holders: tuple[Holder, ...]  # the largest first; they need not add up to `used`
+
+
 class ErrorInfo(NamedTuple):
     """An exception, or a death by signal or exit status, as plain data."""
 
@@ -32,6 +50,7 @@ class ErrorInfo(NamedTuple):
     restates: tuple[str, ...] = ()  # the causes that this error was deliberately raised to report
     is_from_python: bool = False  # raised by a `raise` statement outside dryrank, not natively
     thread: str | None = None  # on which the rank died, unless that was its main one
+    shortage: Shortage | None = None  # if a virtual GPU had run out of memory
 
     @property
     def site(self) -> CallSite:

@@ -108,7 +108,10 @@ def describe(error: BaseException, brief: bool = False) -> ErrorInfo:
     entries = traceback.walk_tb(error.__traceback__)
     stack = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
     described = ErrorInfo(type(error).__name__, error_message(error), user_frames(reversed(stack)))
-    described = described._replace(is_from_python=_raising_frame(error) is not None)
+    described = described._replace(
+        is_from_python=_raising_frame(error) is not None,
+        shortage=vars(error).get("dryrank_shortage"),
+    )
     if brief:
         return described
     chain = _chain(error, lambda link: link.__cause__ or link.__context__)

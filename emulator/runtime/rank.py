@@ -65,6 +65,8 @@ class Rank(Client, RankBase):
         self.alarm: tuple[float, Callable[[], object]] = math.inf, bool  # a time, and what to call
         # Finalizers run at any moment and on any thread, so they only leave their work here.
         self.deferred: deque[Callable[[], None]] = deque()
+        # The next flush calls each key once. Unlike `deferred`, it affects no turn.
+        self.due_reports: dict[Callable[[], None], None] = {}
         self._engine_now, self._session = job.start, os.getsid(0)
         self._horizon = 0  # nothing else happens before this, so a shorter sleep needs no request
 
@@ -98,6 +100,7 @@ class Rank(Client, RankBase):
         self._parts.clear()
         self.main.parts.clear()
         self.in_flight.clear()
+        self.due_reports.clear()
         self.signals.listen()
         self.in_hand = None
 
@@ -114,6 +117,8 @@ class Rank(Client, RankBase):
 
     def flush(self) -> None:
         self.in_hand = None
+        while self.due_reports:
+            self.due_reports.popitem()[0]()
         # Another thread's work only keeps the rank's peers waiting while the main one waits too.
         used = self.processor_time.collect()
         if used and not (self.thread is self.main or self.main.is_waiting):

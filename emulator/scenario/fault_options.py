@@ -79,6 +79,12 @@ class Preempt(Triggered):
         return super().targets(scope)
 
 
+class GpuError(Triggered):
+    distinct_phases = (Phase.BEFORE, Phase.AFTER)
+    message: Text = "uncorrectable ECC error encountered"
+    """The words that follow "CUDA error: "."""
+
+
 class OnCall(Triggered):
     operations = COUNTED_NAMES
     phases = (Phase.BEFORE, Phase.DURING)
@@ -238,6 +244,7 @@ OPTIONS: dict[FaultKind, type[OnRanks]] = {
     FaultKind.LATE_START: LateStart,
     FaultKind.NODE_LOSS: NodeLoss,
     FaultKind.PREEMPT: Preempt,
+    FaultKind.GPU_ERROR: GpuError,
     FaultKind.SKIP: OnCall,
     FaultKind.REPEAT: OnCall,
     FaultKind.SWAP: OnCall,

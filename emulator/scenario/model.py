@@ -112,6 +112,8 @@ class Scenario(GroupsSection, HeaderSection):
     backend: Annotated[str, values.one_of("backend", BACKEND_NAMES)] | None = None
     gpus: Annotated[int, values.integers(0, MOST_GPUS)] | None = None
     """Virtual GPUs on each node. Default: one for each rank, and none with gloo."""
+    gpu_memory: values.MemorySize | None = None
+    """Of each virtual GPU, such as 16GiB. Default: that of the cluster's GPU."""
     timeout: Timeout | None = None
     """Of the default group, and of other groups that are given none."""
     seed: Annotated[int, values.integers(-(2**63))] = 0

@@ -154,6 +154,13 @@ def _size(value: object, _: Scope) -> int:
     return integer(size)
 
 
+def memory_size(value: object, _: object = None) -> int:
+    size = _quantity(value, _SIZE_UNITS, "a size such as 16GiB or 512MiB")
+    if not 1024 <= size <= 2**50:
+        raise BadValue(f"expected a size from 1KiB to 1024TiB, such as 16GiB, not {shown(value)}")
+    return int(size)
+
+
 def check_tensor_bytes(size: float, *keys: str) -> None:
     if size > limits.TENSOR_BYTES:
         raise BadValue(f"a tensor past the limit of {limits.TENSOR_BYTES >> 30} GiB", *keys)
@@ -241,6 +248,7 @@ PositiveDuration = Annotated[int, ParsedBy(_positive_duration, _NUMBER_OR_TEXT)]
 Timeout = Annotated[int, ParsedBy(_timeout, _NUMBER_OR_TEXT)]
 DurationOrForever = Annotated[float, ParsedBy(_duration_or_forever, _NUMBER_OR_TEXT)]
 Size = Annotated[int, ParsedBy(_size, _NUMBER_OR_TEXT)]
+MemorySize = Annotated[int, ParsedBy(memory_size, _NUMBER_OR_TEXT)]
 Rate = Annotated[float, ParsedBy(rate, {"type": "string"})]
 Fraction = Annotated[float, ParsedBy(fraction, _NUMBER_OR_TEXT)]
 Tolerance = Annotated[float, ParsedBy(_tolerance, {"type": "number", "minimum": 0})]

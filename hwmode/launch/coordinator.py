@@ -39,6 +39,8 @@ def check_that_faults_can_be_real(job: Job) -> None:
             raise NeedsPrivileges(
                 f"a real `{fault.kind.value}` needs root, to filter or shape the ranks' traffic"
             )
+        if fault.kind is FaultKind.GPU_ERROR:
+            raise NeedsPrivileges("`gpu_error` is only for virtual GPUs")
 
 
 def _check_that_restarts_can_be_real(job: Job) -> None:

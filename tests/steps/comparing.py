@@ -12,7 +12,7 @@ def comparable(value):
     if isinstance(value, list):
         return [comparable(item) for item in value]
     if isinstance(value, dict):
-        own = ("digest", "start_time", "traceback")
+        own = ("digest", "start_time", "traceback", "peak_gpu_bytes")
         return {key: comparable(it) for key, it in value.items() if key not in own}
     return _TORCHS.sub("", _WARNING.sub("", value)) if isinstance(value, str) else value
 

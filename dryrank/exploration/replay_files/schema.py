@@ -51,6 +51,7 @@ class SavedOptions(_Section):
     min_nodes: int | None = None
     cluster: dict[str, Any] | None = None
     gpus: int | None = None
+    gpu_memory: Annotated[int, Field(ge=1, le=1 << 50)] | None = None
     seed: int | None = None
     backend: str | None = None
     isolation: str | None = None

@@ -201,6 +201,7 @@ def _signature(result: Result) -> FailureSignature | None:
         key = match[1] if match else None
         return FailureSignature((result.outcome, key), key or reason.partition("\n")[0])
     identity: tuple[object, ...] = result.outcome, finding.code
-    if finding.code == "exception" and finding.locations:  # another line means another bug
+    # Another line means another bug.
+    if finding.code in ("exception", "out-of-memory") and finding.locations:
         identity += (finding.locations[0].file, finding.locations[0].line)
     return FailureSignature(identity, f"{result.outcome} [{finding.code}]")

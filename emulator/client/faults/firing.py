@@ -86,6 +86,8 @@ class FaultFiring:
         self._slow_until: dict[Fault, float] = {}
         self._during_set_up: dict[int, list[DueFault]] = {}  # by thread
         self._lock = RLock()  # a real rank's threads run at once
+        # Takes an error's message, and returns whether the rank had a GPU in use to give it to.
+        self.fail_gpu: Callable[[str], bool] = lambda message: False
 
     def _note_a_match(self, fault: Fault) -> None:
         self._rank.tell(TriggerMatched(fault.index))
@@ -123,8 +125,11 @@ class FaultFiring:
 
     def fire(self, faults: Iterable[DueFault], store_timeout: int = 0) -> Blocking[None]:
         for due in faults:
-            yield from self.inject(due)
             fault = due.fault
+            if fault.kind is FaultKind.GPU_ERROR and not self.fail_gpu(fault.message):
+                self.note_not_applied(due, "came before the rank had used a GPU")
+                continue
+            yield from self.inject(due)
             if fault.kind is FaultKind.RAISE:
                 raise error_class(fault.error)(fault.message)
             if fault.kind in _SLOWDOWNS:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from emulator.cuda.devices import Gpus
+from emulator.cuda.tensors.placement import storage_device
 
 _TAG = "dryrank_loan"
 _swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # since torch 2.12
@@ -69,6 +70,8 @@ def borrow(tensor: Tensor) -> Tensor:
 
 def prepare_to_resize(gpus: Gpus, storage: torch.UntypedStorage, size: int) -> None:
     """Memory that is freed stays with its borrowers. Otherwise its values must be there to copy."""
+    if (index := storage_device(storage)) is not None:
+        gpus.memory(index).check_room(size - storage.nbytes())
     if (loan := _loan_of(storage)) is None:
         return
     if size or not loan.is_owner:

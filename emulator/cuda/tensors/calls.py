@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from emulator.cuda import large_tensors
 from emulator.cuda.devices import Gpus
 from emulator.cuda.generators import Generator
 from emulator.cuda.tensors import autocast
@@ -85,6 +86,9 @@ def run_on_cpu(call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 
 def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     thread, func = gpus.thread, call.func
+    gpus.check(index)
+    if call.name in large_tensors.LAYOUTS:
+        large_tensors.check_result_fits(gpus, index, call.name, args, kwargs)
     if (generator := kwargs.get("generator")) and not isinstance(generator, Generator):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     before = thread.op_device, thread.generator
@@ -101,6 +105,9 @@ def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: 
     except NotImplementedError as error:
         if missing := _NO_KERNEL.match(str(error)):
             gpus.rank.refuse(f"the operator {missing[1]}, which has no kernel for the CPU")
+        raise
+    except RuntimeError as error:
+        large_tensors.explain_full_host(gpus, index, error)
         raise
     finally:
         thread.op_device, thread.generator = before

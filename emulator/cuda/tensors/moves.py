@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emulator.cuda import large_tensors
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.tensors.calls import (
     Args,
@@ -76,6 +77,8 @@ def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
     options = options | {"device": real}
     if source != index:
         options["copy"] = True
+        if index is not None:
+            large_tensors.check_result_fits(gpus, index, "clone", (tensor,), options)
     device_index = source if index is None else index
     if device_index is None:
         return Tensor.to(tensor, **options)  # the caller may be a subclass's own `to`

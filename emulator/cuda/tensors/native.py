@@ -17,6 +17,7 @@ from emulator.cuda.tensors.placement import (
     first_tag,
     no_torch_function,
     tag_of,
+    tag_storage,
     tag_untagged,
     tensors_among,
 )
@@ -131,7 +132,8 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     with no_torch_function():
         wrapper = make(*args, **kwargs | {"device": moves.CPU})
     if not hasattr(wrapper, "__tensor_flatten__"):  # otherwise its inner tensors place it
-        tag_untagged(gpus, (wrapper,), gpus.index(device))
+        with no_torch_function():
+            tag_storage(wrapper.untyped_storage(), gpus.memory(gpus.index(device)), counts=False)
     return wrapper
 
 
@@ -147,7 +149,7 @@ def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:
-    if (gpus := current_gpus()) is None:
+    if (gpus := current_gpus()) is None or not isinstance(size, int) or size < 0:
         return resize(storage, size)
     if size == storage.nbytes():
         return storage

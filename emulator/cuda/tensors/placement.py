@@ -87,8 +87,8 @@ def storage_device(storage: torch.UntypedStorage) -> int | None:
     return None if tag is None else tag.memory.index
 
 
-def tag_storage(storage: torch.UntypedStorage, memory: DeviceMemory) -> None:
-    vars(storage)[_TAG] = Allocation(memory, storage.nbytes())
+def tag_storage(storage: torch.UntypedStorage, memory: DeviceMemory, counts: bool = True) -> None:
+    vars(storage)[_TAG] = Allocation(memory, storage.nbytes() if counts else 0)
 
 
 def pin(tensor: Tensor) -> None:

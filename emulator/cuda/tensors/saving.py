@@ -72,7 +72,7 @@ def _share(storage: Any) -> Any:
 def _shared_on(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     storage = rebuild(*args)
     if (gpus := current_gpus()) is not None:
-        tag_storage(storage, gpus.memory(index))
+        tag_storage(storage, gpus.memory(index), counts=False)  # it is the sender's memory
     return storage
 
 

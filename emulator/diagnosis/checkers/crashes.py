@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.checkers import gpu_memory
 from emulator.diagnosis.findings import Finding, fold
 from emulator.diagnosis.history import History
 from emulator.model.source import CallSite, ErrorInfo, Frame
@@ -32,6 +33,8 @@ def summary(error: ErrorInfo) -> str:
 
 def ending(error: ErrorInfo) -> str:
     """Completes the sentence "rank 0 ..." for a rank that ended with this error."""
+    if gpu_memory.is_out_of_memory(error):
+        return "ran out of GPU memory"
     if error.traceback:
         return f"raised {summary(error)}"
     if error.type.startswith("SIG"):
@@ -39,6 +42,12 @@ def ending(error: ErrorInfo) -> str:
     if error.type == "Exit":
         return f"ended with {error.message}"
     return f"called sys.exit({error.message if error.message.isdecimal() else repr(error.message)})"
+
+
+def code_of(error: ErrorInfo) -> str:
+    if gpu_memory.is_out_of_memory(error):
+        return "out-of-memory"
+    return "exception" if error.traceback or error.type == "SystemExit" else "died"
 
 
 class CleanUpHang(NamedTuple):
@@ -103,6 +112,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
         (rank, describe(error), site_at(error.frames, thread=error.thread))
         for rank, (error, _) in sorted(crashes.items())
     ]
+    entries += gpu_memory.holders_of({rank: crashes[rank][0] for rank in alike})
     for rank, (_, site, _) in in_clean_up.items():
         entries.append((rank, f"then hung in {site.api or 'a wait'} while cleaning up", site))
     for rank, end in sorted(history.unfinished.items()):
@@ -117,11 +127,18 @@ def find_crashes(history: History) -> Iterator[Finding]:
             stuck = "had not ended at the wall limit" if history.trace.overdue else "then hung"
             entries.append((rank, text if end.status is Status.KILLED else stuck, site))
     has_bystanders = len(crashes) < len({rank for rank, _, _ in entries})
+    code, message = code_of(first), f"{wording.ranks(alike)} {ending(first)}"
+    advice = ["What the other ranks report follows from this."] if has_bystanders else []
+    if code == "out-of-memory" and history.killed_by_faults.issuperset(alike):
+        code = "exception"  # a `raise` fault has imitated the error
+    elif first.shortage is not None:
+        message += f": {gpu_memory.describe_shortage(first.shortage)}"
+        advice.insert(0, gpu_memory.OUT_OF_MEMORY_ADVICE)
     yield Finding(
-        "exception" if first.traceback or first.type == "SystemExit" else "died",
-        f"{wording.ranks(alike)} {ending(first)}",
+        code,
+        message,
         fold(entries),
-        "What the other ranks report follows from this." if has_bystanders else "",
+        " ".join(advice),
         tuple(sorted(culprits)),
         time,
         traceback=None if in_clean_up else first.traceback,

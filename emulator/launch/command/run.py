@@ -80,15 +80,15 @@ class _CommandRun:
 
     def _prepare_environment(self) -> dict[str, str]:
         job, folder = self._job, self._folder
-        # Every Python process loads this, and most have no use for the cluster's modules.
-        light = dataclasses.replace(job, cluster=None, faults=())
+        # Every Python process loads this, and most have no use for the faults' modules.
+        light = dataclasses.replace(job, faults=())
         Path(job_path(folder)).write_bytes(pickle.dumps(light))
         origin = {"inbox": inbox_of(job), "rank": PARENT, "time": 0, "started_at": []}
         origin |= {"entry": _ENTRY, "folder": folder}
         env = hook.with_hook({**os.environ, **job.environment(0)}, json.dumps(origin))
         env["PYTHONHASHSEED"] = fixed_hash_seed() or str(job.hash_seed(0))
         if job.gpus:
-            nvidia_smi.install(programs := Path(folder, "bin"), job.gpus)
+            nvidia_smi.install(programs := Path(folder, "bin"), job.gpus, job.gpu)
             env["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
         return env
 

@@ -22,6 +22,7 @@ class FaultKind(str, enum.Enum):
     LATE_START = "late_start"
     NODE_LOSS = "node_loss"
     PREEMPT = "preempt"
+    GPU_ERROR = "gpu_error"
     SKIP = "skip"
     REPEAT = "repeat"
     SWAP = "swap"
@@ -71,6 +72,9 @@ FAULTS = {
     FaultKind.PREEMPT: FaultSpec(
         FaultEffect.KILLS, "The rank gets SIGTERM, and SIGKILL after a grace period."
     ),
+    FaultKind.GPU_ERROR: FaultSpec(
+        FaultEffect.RAISES, "The rank's GPU gets a CUDA error, which every later call on it raises."
+    ),
     FaultKind.SKIP: FaultSpec(
         FaultEffect.REORDERS, "The call does nothing.", damage="skipped a call"
     ),
@@ -119,6 +123,7 @@ def kinds_with(*effects: FaultEffect) -> frozenset[FaultKind]:
 
 ON_THE_NETWORK = kinds_with(FaultEffect.HITS_NETWORK)
 ON_DATA = kinds_with(FaultEffect.CORRUPTS)
+RAISING = kinds_with(FaultEffect.RAISES)
 DEADLY = kinds_with(FaultEffect.KILLS)
 # These act from outside a rank's code, so a timer can trigger them wherever the rank is.
 FROM_OUTSIDE = kinds_with(FaultEffect.KILLS, FaultEffect.FREEZES, FaultEffect.HITS_NETWORK)

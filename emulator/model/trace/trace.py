@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from emulator.model.faults.fault import Fault
+from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.choice_log import ChoiceLog
 from emulator.model.trace.injections import Injection, TransferTime
@@ -39,6 +40,7 @@ class Trace:
     ends_after_sigterm: dict[int, RankEnd] = field(default_factory=dict)
     overdue: list[RankWait] = field(default_factory=list)  # ranks that reached the wall-clock limit
     uneven_work: UnevenWork | None = None  # the first case of it
+    gpu_memory: dict[tuple[int, int], GpuMemoryUse] = field(default_factory=dict)  # by rank and GPU
 
     # Faults and their effects.
     faults: tuple[Fault, ...] = ()
@@ -58,6 +60,7 @@ class Trace:
 
     # Where the trace came from.
     is_real: bool = False  # a hardware run, whose times are real
+    is_without_data: bool = False  # its ranks had no tensors
     is_imported: bool = False  # built from dumps, which do not say whether a rank finished
     machines: int = 1  # on which the real ranks ran
     time_scale: float = 1  # what real times were divided by
@@ -80,6 +83,20 @@ class Trace:
         """Returns the totals of all calls, trimmed or not."""
         kept = (call for call in self.calls if call.posted <= self.duration)
         return [*self.trimmed, *Totals().add(kept)]
+
+    def note_gpu_memory(self, rank: int, use: GpuMemoryUse) -> None:
+        """A rank's helper processes report under its number, and the highest peak stays."""
+        known = self.gpu_memory.get((rank, use.gpu), use)
+        highest = use if use.peak >= known.peak else known
+        is_claimed = use.is_claimed or known.is_claimed
+        self.gpu_memory[rank, use.gpu] = highest._replace(is_claimed=is_claimed)
+
+    def gpu_peaks(self) -> Counter[int]:
+        """Returns each rank's peak on its fullest GPU."""
+        peaks = Counter[int]()
+        for (rank, _), use in self.gpu_memory.items():
+            peaks[rank] = max(peaks[rank], use.peak)
+        return peaks
 
     def firings(self, fault: Fault) -> list[Injection]:
         return [

@@ -64,6 +64,10 @@ def _of_the_environment(run: SharedRun) -> Iterator[str]:
     for name, harmless in _VARIABLES.items():
         if run.variables.get(name, harmless[0]).upper() not in harmless:
             yield f"{name}={run.variables[name]}"
+    if any(fault.kind is FaultKind.GPU_ERROR for fault in job.faults):
+        yield "the fault gpu_error"
+    if job.gpu_memory is not None and run.is_on_gpus:
+        yield "`gpu_memory`"
     are_hidden = policy.traits.uses_gpus and "CUDA_VISIBLE_DEVICES" in dict(job.variables)
     if are_hidden or (policy.traits.needs_gpus and not job.gpus):
         yield f"{job.backend} with its GPUs missing or hidden"

@@ -419,6 +419,27 @@ def test_a_script_can_count_the_gpus_with_nvidia_smi(execute):
     assert Path("seen").read_text().split() == ["3", "1,", "3"]
 
 
+FILLS_ITS_GPU = """
+    import torch, torch.distributed as dist
+
+    name = torch.cuda.get_device_name()
+    early = torch.empty(2**20, device="cuda")
+    dist.init_process_group("gloo")
+    print(name)
+    torch.empty(2**20, device="cuda")
+"""
+
+
+def test_a_command_sees_the_clusters_gpu_and_can_run_out_of_it(script, execute):
+    script(FILLS_ITS_GPU)
+    query = "nvidia-smi --query-gpu=name,memory.total,compute_cap --format=csv,noheader > seen"
+    options = "--cluster", "{gpu: l40s}", "-n", "1", "--gpu-memory", "6MiB"
+    _, result, said = execute(query + by_shell(ranks="0", world=1), *options)
+    assert Path("seen").read_text() == "NVIDIA L40S, 6 MiB, 8.9\n"
+    assert verdict(result) == ("crash", "out-of-memory", [0]), said
+    assert (printed(result), result["ranks"][0]["peak_gpu_bytes"]) == (["NVIDIA L40S\n"], 2**22)
+
+
 NEEDS_THE_OTHER_JOB = """
     import os, pathlib, time, torch.distributed as dist
 
