@@ -19,13 +19,15 @@ from dryrank.report.saved_runs import (
     start_of,
     text_of,
 )
-from dryrank.report.schema import AnyFile, CallRecord, FoldRecord, WaitNode
+from dryrank.report.schema import AnyFile, CallRecord, FoldRecord, SiteRecord, WaitNode
 from dryrank.report.text import printable
 from emulator.diagnosis import wording
+from emulator.diagnosis.findings import group_by
 from emulator.model.units import from_seconds
 
 MAX_UNFOLDED = 128
 _TIDS_PER_PROCESS = 10_000  # Perfetto wants thread ids to be distinct across processes
+_FIRST_STREAM = 9000  # among those ids; the lower ones are for calls
 _GAP = 2  # nanoseconds, so that rounding cannot make one slice overlap the next
 _ARGUMENTS = ("seq", "dtype", "shapes", "bytes", "reduce_op", "root", "peer", "tag", "error")
 
@@ -89,9 +91,28 @@ def _rank_events(
             length = max(end - start - _GAP, 0) / 1000
             yield _call(attempt, call) | _at(start, pid, tid) | {"ph": "X", "dur": length}
         all_slices += slices
+        yield from _compute_events(attempt, fold.shown, pid)
         yield from (_fault(fired, pid) for fired in faults[fold.shown])
         yield from _waits_and_end(attempt, fold.shown, calls, nodes.get(fold.shown), pid)
     yield from _flows(all_slices, flow_ids)
+
+
+def _compute_events(attempt: SavedAttempt, rank: int, pid: int) -> Iterator[TraceEvent]:
+    """Each stream is a thread, below those of the calls."""
+    streams = group_by(attempt.compute_by_rank[rank], lambda work: (work.gpu, work.stream))
+    tids = range(pid * _TIDS_PER_PROCESS + _FIRST_STREAM, (pid + 1) * _TIDS_PER_PROCESS)
+    for tid, (gpu, stream) in zip(tids, sorted(streams), strict=False):
+        yield _metadata("thread_name", pid, tid, name=printable(f"GPU {gpu}, {stream}"))
+        for work in streams[gpu, stream]:
+            start, site = from_seconds(work.started), attempt.trace.sites[work.site]
+            length = max(from_seconds(work.ended) - start - _GAP, 0) / 1000
+            args = {"operators": work.operators, "source": printable(_source(site))}
+            event = {"ph": "X", "name": "compute", "cat": "compute", "dur": length, "args": args}
+            yield event | _at(start, pid, tid)
+
+
+def _source(site: SiteRecord) -> str:
+    return "\n".join(f"{f.file}:{f.line}   {f.source}".strip() for f in site.frames)
 
 
 def _title(fold: FoldRecord, is_culprit: bool) -> str:
@@ -137,7 +158,7 @@ def _slices(attempt: SavedAttempt, calls: list[CallRecord], pid: int) -> Iterato
     started = [(from_seconds(start), c) for c in calls if (start := start_of(c)) is not None]
     busy: list[tuple[int, int]] = []  # a heap of (end, tid)
     first_tid = pid * _TIDS_PER_PROCESS
-    free = list(range(first_tid + 1, first_tid + min(len(calls) + 1, _TIDS_PER_PROCESS)))
+    free = list(range(first_tid + 1, first_tid + min(len(calls) + 1, _FIRST_STREAM)))
     for start, call in sorted(started, key=lambda pair: pair[0]):
         while busy and (busy[0][0] <= start or not free):
             heapq.heappush(free, heapq.heappop(busy)[1])
@@ -154,7 +175,7 @@ def _call(attempt: SavedAttempt, call: CallRecord) -> TraceEvent:
     args = {key: fields[key] for key in (*_ARGUMENTS, "marks") if key in fields}
     args["group"] = f"{group.dimension or group.name}, of {wording.count(len(group.ranks), 'rank')}"
     if site.frames:
-        args["source"] = "\n".join(f"{f.file}:{f.line}   {f.source}".strip() for f in site.frames)
+        args["source"] = _source(site)
     args = {key: arg if isinstance(arg, int) else printable(str(arg)) for key, arg in args.items()}
     name = printable(call["kind"])
     if "error" in call:

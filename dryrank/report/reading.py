@@ -170,6 +170,7 @@ def _check_indexes(attempt: ResultFile | AttemptRecord, path: KeyPath) -> None:
     nodes, folds = trace.waits.nodes if trace.waits else [], trace.folds or []
     references: list[tuple[str, Iterable[Any], dict[str, int]]] = [
         ("calls", trace.calls, {"rank": world, "group": len(trace.groups), "site": sites}),
+        ("compute", trace.compute, {"rank": world, "site": sites}),
         ("folds", folds, {"shown": world}),
         ("waits.nodes", nodes, {"site": sites}),
     ]

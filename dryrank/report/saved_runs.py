@@ -13,6 +13,7 @@ from dryrank.report.schema import (
     AnyFile,
     CallRecord,
     ComparisonFile,
+    ComputeRecord,
     DivergenceRecord,
     FoldRecord,
     ResultFile,
@@ -77,6 +78,13 @@ class SavedAttempt:
         by_rank = defaultdict(list)
         for call in self.trace.calls:
             by_rank[call["rank"]].append(call)
+        return by_rank
+
+    @functools.cached_property
+    def compute_by_rank(self) -> defaultdict[int, list[ComputeRecord]]:
+        by_rank = defaultdict(list)
+        for work in self.trace.compute:
+            by_rank[work.rank].append(work)
         return by_rank
 
     def lanes(self, max_unfolded: int) -> list[FoldRecord]:

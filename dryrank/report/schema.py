@@ -79,6 +79,19 @@ class CallRecord(TypedDict):
 
 
 @dataclass(frozen=True)
+class ComputeRecord(ResultPart):
+    """Operators that ran back to back on one stream of a rank's virtual GPU."""
+
+    rank: RankNumber
+    gpu: Count
+    stream: str
+    started: Seconds
+    ended: Seconds
+    operators: Count
+    site: Count
+
+
+@dataclass(frozen=True)
 class FoldRecord(ResultPart):
     """Ranks that did the same, of which only one has its calls in the trace."""
 
@@ -127,6 +140,8 @@ class TraceRecord(ResultPart):
     sites: list[SiteRecord]
     calls: list[CallRecord]
     calls_left_out: Count
+    compute: list[ComputeRecord] = field(default_factory=list)
+    compute_left_out: Count = 0
     machines: Annotated[int, Constraints(ge=1, le=limits.WORLD)] | None = None
     time_scale: Annotated[float, Constraints(gt=0, le=1)] | None = None
     choices: list[list[Int]] = field(default_factory=list)

@@ -8,7 +8,7 @@ from typing import Any
 from dryrank.report.json_output import as_dict
 from dryrank.report.records import to_spans
 from dryrank.report.saved_runs import FiredFault, SavedAttempt, start_of
-from dryrank.report.schema import CallRecord, GroupRecord
+from dryrank.report.schema import CallRecord, ComputeRecord, GroupRecord
 from dryrank.report.text import printable
 
 MAX_UNFOLDED = 16
@@ -36,10 +36,14 @@ def timeline_of(attempt: SavedAttempt, max_calls: int = MAX_CALLS_ON_A_PAGE) -> 
     trace, world, lanes = attempt.trace, len(attempt.ranks), attempt.lanes(MAX_UNFOLDED)
     all_fit = not trace.folds and world <= _MAX_RANKS and len(trace.calls) <= max_calls
     ranks = range(world) if all_fit else [fold.shown for fold in lanes]
-    limit = max_calls if all_fit else max(max_calls // max(len(ranks), 1), 1)
+    share = max(max_calls // max(len(ranks), 1), 1)
+    limit = max_calls if all_fit else share
     by_rank = {rank: attempt.calls_by_rank[rank][-limit:] for rank in ranks}
     calls, table = [call for own in by_rank.values() for call in own], _ValueTable()
-    sites = {n: table.index(as_dict(trace.sites[n])) for n in sorted({c["site"] for c in calls})}
+    compute = {rank: attempt.compute_by_rank[rank][-share:] for rank in ranks}
+    works = [work for own in compute.values() for work in own]
+    used = {call["site"] for call in calls} | {work.site for work in works}
+    sites = {n: table.index(as_dict(trace.sites[n])) for n in sorted(used)}
     divergence = attempt.divergence
     return {
         "outcome": _sanitized(attempt.outcome),
@@ -51,12 +55,14 @@ def timeline_of(attempt: SavedAttempt, max_calls: int = MAX_CALLS_ON_A_PAGE) -> 
         "ranks": {
             rank: {
                 "calls": [_call(call, sites[call["site"]], table) for call in own],
+                "compute": [_work(work, sites[work.site], table) for work in compute[rank]],
                 "end": attempt.end_of(rank),
                 "fate": table.index(_fate(attempt, rank)),
             }
             for rank, own in by_rank.items()
         },
         "leftOut": trace.calls_left_out + len(trace.calls) - len(calls),
+        "computeLeftOut": trace.compute_left_out + len(trace.compute) - len(works),
         "groups": {n: _group(trace.groups[n]) for n in sorted({call["group"] for call in calls})},
         "faults": list(map(_fault, attempt.fired_faults)),
         "waitedUntil": trace.waits.time if trace.waits else None,
@@ -93,6 +99,12 @@ def _call(call: CallRecord, site: int, table: _ValueTable) -> list[Any]:
     times = call["posted"], start_of(call), call["ended"]
     other_end = call.get("peer"), call.get("partner")
     return [table.index(arguments), call["group"], call["seq"], *times, error, *other_end]
+
+
+def _work(work: ComputeRecord, site: int, table: _ValueTable) -> list[Any]:
+    """`computeBars` in static/model.js unpacks this list."""
+    stream = table.index(f"GPU {work.gpu}, {work.stream}")
+    return [stream, work.started, work.ended, work.operators, site]
 
 
 def _sanitized(value: Any) -> Any:

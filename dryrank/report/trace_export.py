@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dryrank.report import folding, schema
@@ -43,6 +44,8 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
         by_rank = [_latest(by_rank[fold.shown], limit, snapshot) for fold in folds]
     kept = {call for calls in by_rank for call in calls}
     records = [_call(c, sites.index(c.site), trace.duration) for c in posted if c in kept]
+    shown = [fold.shown for fold in folds] if folds else range(trace.world)
+    compute, compute_left_out = _compute(trace, shown, sites)
     return schema.TraceRecord(
         groups=[
             schema.GroupRecord(
@@ -56,6 +59,8 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
         ],
         calls=records,
         calls_left_out=trace.trimmed.calls + len(posted) - len(kept),
+        compute=compute,
+        compute_left_out=compute_left_out,
         machines=trace.machines if trace.is_real else None,
         time_scale=trace.time_scale if trace.is_real else None,
         choices=list(map(list, trace.choices.departures())),
@@ -64,6 +69,28 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
         waits=snapshot.waits if snapshot else None,
         divergence=snapshot.divergence if snapshot else None,
     )
+
+
+def _compute(
+    trace: Trace, shown: Sequence[int], sites: _SiteTable
+) -> tuple[list[schema.ComputeRecord], int]:
+    """Returns the latest work of the ranks that are shown, and a count of the rest.
+
+    What a rank had queued for after its end never ran.
+    """
+    records: list[schema.ComputeRecord] = []
+    total, limit = trace.gpu_work_trimmed, max(MAX_CALLS // max(len(shown), 1), 1)
+    for rank in sorted(trace.gpu_work.keys() & trace.ends.keys()):
+        end = min(trace.ends[rank].time, trace.duration)
+        done = sorted((w for w in trace.gpu_work[rank] if w.start < end), key=lambda w: w.start)
+        total += len(done)
+        for work in done[-limit:] if rank in shown else ():
+            times = to_seconds(work.start), to_seconds(min(work.end, end))
+            site = sites.index(work.site)
+            records.append(
+                schema.ComputeRecord(rank, work.gpu, work.stream, *times, work.operators, site)
+            )
+    return records, total - len(records)
 
 
 def _latest(calls: list[Call], limit: int, snapshot: FailureSnapshot | None) -> list[Call]:

@@ -30,9 +30,10 @@ from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.job import Job
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.injections import Injection
-from emulator.model.trace.rank_events import RankEvent, TimedEvent
+from emulator.model.trace.rank_events import GpuWork, RankEvent, TimedEvent
 from emulator.model.trace.stream_order import drop_ordered_races
 from emulator.model.trace.trace import Trace
+from emulator.model.trace.trimming import keep_gpu_work
 from emulator.model.trace.waits import NoProgress, RankEnd, Status
 
 
@@ -174,6 +175,8 @@ class Engine(MainLoop):
                 self._signals.on_handler_set(rank.main, note)
             case protocol.TriggerMatched(fault):
                 world.trace.trigger_counts[fault, rank.index] += 1
+            case GpuWork():
+                keep_gpu_work(world.trace, rank.index, note)
             case GpuMemoryUse():
                 world.trace.note_gpu_memory(rank.index, note)
             case _ if isinstance(note, RankEvent):

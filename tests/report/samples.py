@@ -3,6 +3,7 @@
 import functools
 import json
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -10,6 +11,9 @@ import torch.distributed as dist
 
 import dryrank
 from dryrank.report.reading import from_dict
+from emulator.model.trace.rank_events import GpuWork
+from emulator.runtime.call_sites import capture_site
+from emulator.runtime.current_rank import current
 from tests.running import run, scenario
 
 STORED = Path(__file__).parent / "stored/format_1.json"
@@ -41,6 +45,16 @@ def raise_markup(rank):
     dist.barrier()
 
 
+def computing(rank, steps=3):
+    """Reports a millisecond of work before each collective, and half of one on a second stream."""
+    own = current()
+    for _ in range(steps):
+        own.record(GpuWork(rank, "default stream", own.now, own.now + 10**6, 40, capture_site()))
+        time.sleep(0.001)
+        own.record(GpuWork(rank, "stream 1", own.now - 500_000, own.now, 1, capture_site()))
+        dist.all_reduce(torch.ones(2**16))
+
+
 def stall(rank, nth=3):
     return [{"stall": {"rank": rank, "before": "all_reduce", "nth": nth}}]
 
@@ -50,6 +64,7 @@ _RUNS = {
     "crowd": lambda: run(loop, 24, faults=stall(13)),
     "cycle": lambda: run(receive_first, 3),
     "exchange": lambda: run(exchange, 2),
+    "compute": lambda: run(computing, 2),
     "markup": lambda: run(raise_markup, 2),
     "queued": lambda: run_ahead(),
     "imported": lambda: without_a_dump(),

@@ -120,6 +120,18 @@ def test_a_click_shows_shapes_group_and_source(visit):
     assert "dist.all_reduce(torch.ones(4, 2))" in details
 
 
+def test_each_stream_has_a_row_of_compute_below_the_calls(visit):
+    page = visit("compute")
+    main, side, call = (box_of(page, 1, bar) for bar in range(3))
+    assert call[2] < main[2] < side[2]
+    page.mouse.click((main[0] + main[1]) / 2, main[2])
+    details = page.inner_text(".details")
+    for part in ("40 operators on rank 1", "GPU 1, default stream", "took 1 ms", "samples.py:"):
+        assert part in details
+    assert page.locator(".legend .compute").is_visible()
+    assert not visit("stall").locator(".legend .compute").is_visible()
+
+
 def test_a_click_on_a_fault_shows_it(visit):
     page = visit("stall")
     left, _, y = box_of(page, 2, -1)

@@ -16,7 +16,7 @@ class Axis {
     this.times = [...new Set(all.filter(Number.isFinite))].sort((a, b) => a - b);
     this.indexes = new Map(this.times.map((time, index) => [time, index]));
     this.isByEvents = isByEvents;
-    const lengths = bars.filter((bar) => bar.call && !bar.isBad && !bar.isUntimed).map((bar) => bar.end - bar.start);
+    const lengths = bars.filter((bar) => !bar.node && !bar.isBad && !bar.isUntimed).map((bar) => bar.end - bar.start);
     const pauses = lanes.flatMap((lane) => lane.bars.map((bar, i) => bar.start - lane.bars[i - 1]?.start));
     this.usual = median(lengths) ?? 4 * (median(pauses) ?? this.shortestGap());
     this.layOut(lanes, bars);

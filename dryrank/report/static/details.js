@@ -1,9 +1,9 @@
-// The details of the selected call, wait, fault or rank's end.
+// The details of the selected call, compute, wait, fault or rank's end.
 
 function describe(model, selected) {
   if (!selected) return [element("span", "muted", "Click an operation for its shapes, group and source line.")];
   const { lane } = selected;
-  const factsOf = selected.call ? ofCall : selected.node ? ofWait : selected.fault ? ofFault : ofEnd;
+  const factsOf = selected.call ? ofCall : selected.work ? ofCompute : selected.node ? ofWait : selected.fault ? ofFault : ofEnd;
   const [title, facts] = factsOf(model.data, selected);
   const list = element("dl");
   for (const [name, ...value] of facts.filter((fact) => fact[1])) {
@@ -40,6 +40,14 @@ function timesOf({ posted, started, ended, error }) {
   const length = ended - (started ?? posted);
   const end = ended === null ? "never ended" : length > 0 && `${error ? "failed after" : "took"} ${nameDuration(length)}`;
   return joined(`called at ${exactTime(posted)}`, start, end);
+}
+
+function ofCompute(data, { work, label, start, end }) {
+  return [label, [
+    ["stream", work.stream],
+    ["time", joined(`from ${exactTime(start)}`, `took ${nameDuration(end - start)}`)],
+    ["source", ...sourceOf(data.table[work.site])],
+  ]];
 }
 
 function ofWait(data, { node, label, start, end }) {

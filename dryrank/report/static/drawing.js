@@ -6,10 +6,11 @@ const LANE_MARGIN = 9;
 const AXIS_HEIGHT = 46;
 const MAX_LINKS = 150; // more than these in view would hide the bars
 const END_COLOURS = new Map([["finished", "good"], ["failed", "bad"], ["killed", "bad"], ["no dump", "bad"]]);
-const COLOURS = ["paper", "card", "line", "ink", "muted", "bad", "good", "fault", "collective", "message", "on-bar"];
+const COLOURS = ["paper", "card", "line", "ink", "muted", "bad", "good", "fault", "collective", "message", "compute", "on-bar"];
 
 const heightOf = (lane) => lane.rows * ROW + 2 * LANE_MARGIN - (ROW - BAR);
 const topOf = (bar) => bar.lane.top + LANE_MARGIN + bar.row * ROW;
+const colourOf = (bar) => (bar.isBad ? "bad" : bar.work ? "compute" : bar.isMessage ? "message" : "collective");
 const middleOf = (bar) => topOf(bar) + BAR / 2;
 
 class Painter {
@@ -94,9 +95,9 @@ class Painter {
     const paintedUntil = [];
     for (const bar of lane.bars.filter((it) => it.to >= this.from && it.from <= this.to)) {
       const [left, right] = this.edges(bar);
-      if (right - left >= 2 || bar.isBad || !bar.call) this.paintBar(bar, left, right, topOf(bar));
+      if (right - left >= 2 || bar.isBad || bar.node) this.paintBar(bar, left, right, topOf(bar));
       else if (!(left < paintedUntil[bar.row])) { // thousands may share a few pixels
-        Object.assign(this.context, { fillStyle: this.colour[bar.isMessage ? "message" : "collective"], globalAlpha: 1 });
+        Object.assign(this.context, { fillStyle: this.colour[colourOf(bar)], globalAlpha: 1 });
         this.context.fillRect(Math.floor(left), topOf(bar), 2, BAR);
         paintedUntil[bar.row] = Math.floor(left) + 2;
       }
@@ -111,7 +112,7 @@ class Painter {
       if (bar.isQueued) this.outline(left, top, right, "muted", 1, [2, 3]);
       return label(left, bar.node ? "ink" : "muted");
     }
-    const colour = bar.isBad ? "bad" : bar.isMessage ? "message" : "collective";
+    const colour = colourOf(bar);
     const met = bar.isBad || !(bar.lastArrival > bar.start) ? left : clamp(this.x(this.axis.enter(bar.lastArrival)), left, right - 2);
     if (met > left) this.box(left, top, right, BAR, colour, 0.25, 3);
     this.box(Math.max(met, left), top, right, BAR, colour, 1, 3);
@@ -152,7 +153,7 @@ class Painter {
     const { bars, absent } = this.model.atDivergence();
     for (const lane of absent) {
       const [left, right] = this.edges(bars[0]);
-      const isInTheWay = (bar) => bar.to > bars[0].from && bar.from < bars[0].to;
+      const isInTheWay = (bar) => !bar.work && bar.to > bars[0].from && bar.from < bars[0].to;
       if (lane.bars.some(isInTheWay)) continue;
       const text = `not in ${bars[0].label}`;
       this.outline(left, lane.top + LANE_MARGIN, right, "bad", 1, [3, 3]);

@@ -1,6 +1,7 @@
 // One attempt: its lanes, the bars in each, and which bars belong together.
 
 const MAX_ROWS = 5; // of calls that overlap in a lane
+const MAX_STREAM_ROWS = 4; // further streams share the last
 const UNFOLDED_AT_ONCE = 16;
 const MAX_UNFOLDED = 192; // a canvas can only be so high
 
@@ -40,22 +41,28 @@ class Model {
     }
     for (const wait of lane.bars.filter((it) => it.node)) wait.start = clamp(previous, wait.start, wait.end);
     const busyUntil = [];
-    for (const bar of lane.bars.sort((a, b) => a.start - b.start)) {
+    for (const bar of lane.bars.sort((a, b) => a.start - b.start).filter((it) => !it.work)) {
       const free = busyUntil.findIndex((until) => until <= bar.start);
       bar.row = Math.min(free < 0 ? busyUntil.length : free, MAX_ROWS - 1);
       busyUntil[bar.row] = Math.max(busyUntil[bar.row] ?? -Infinity, bar.end);
     }
-    lane.rows = Math.max(busyUntil.length, 1);
+    // Below the calls, each stream has a row, the busiest first.
+    const [callRows, compute] = [Math.max(busyUntil.length, 1), lane.bars.filter((it) => it.work)];
+    const busy = new Map();
+    for (const { work, start, end } of compute) busy.set(work.stream, (busy.get(work.stream) ?? 0) + end - start);
+    const rows = new Map([...busy].sort((a, b) => b[1] - a[1]).map(([stream], row) => [stream, row]));
+    for (const bar of compute) bar.row = callRows + Math.min(rows.get(bar.work.stream), MAX_STREAM_ROWS - 1);
+    lane.rows = callRows + Math.min(rows.size, MAX_STREAM_ROWS);
   }
 
   lane(fold, rank, isInner) {
     const { data } = this;
     const recorded = rank in data.ranks ? rank : fold.shown;
-    const { calls, end, fate } = data.ranks[recorded];
+    const { calls, compute, end, fate } = data.ranks[recorded];
     const lane = { fold, rank, recorded, isInner, end, ...data.table[fate] };
     lane.isCulprit = holds(data.culprits, rank);
     lane.faults = data.faults.filter((fault) => holds(fault.ranks, rank));
-    lane.bars = [...this.callBars(lane, calls), ...this.waitBars(lane, calls)];
+    lane.bars = [...this.callBars(lane, calls), ...this.waitBars(lane, calls), ...this.computeBars(lane, compute)];
     return lane;
   }
 
@@ -84,6 +91,13 @@ class Model {
     const start = running.reduce((latest, bar) => Math.max(latest, bar.start), first.start);
     const label = `${first.label}${behind.length ? ` and ${behind.length} more` : ""}, never started`;
     return [...running, { ...first, start, end: Math.max(start, first.end), label, link: false }];
+  }
+
+  computeBars(lane, compute) {
+    return compute.map(([stream, start, end, operators, site]) => ({
+      lane, start, end: Math.max(start, end), label: count(operators, "operator"),
+      work: { stream: this.data.table[stream], site },
+    }));
   }
 
   waitBars(lane, calls) {

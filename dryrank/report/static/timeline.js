@@ -38,7 +38,9 @@ class Timeline {
     this.part("when").textContent = `at ${nameTime(data.waitedUntil ?? 0)}${hasEdges ? "" : "; no one rank is awaited"}`;
     this.graph = new Graph(this.part("graph"), data, (rank) => this.find(rank));
     this.graph.draw();
-    this.part("caveat").textContent = data.leftOut ? `Not shown: ${count(data.leftOut, "call")} from earlier on, or of folded ranks.` : "";
+    const leftOut = [[data.leftOut, "call"], [data.computeLeftOut, "compute bar"]].filter(([n]) => n).map((it) => count(...it));
+    this.part("caveat").textContent = leftOut.length ? `Not shown: ${leftOut.join(" and ")} from earlier on, or of folded ranks.` : "";
+    this.part("legend .compute").parentElement.hidden = !Object.values(data.ranks).some((it) => it.compute.length);
     this.axis = null;
     this.layOut(true);
     this.showCause();

@@ -53,15 +53,6 @@ class StreamRace(NamedTuple):
     since: int  # when the first was launched
 
 
-class GpuWork(NamedTuple):
-    gpu: int
-    stream: str
-    start: int
-    end: int
-    operators: int
-    site: CallSite
-
-
 # These codes report a limit of dryrank rather than a mistake, and so blame no rank. After an
 # invalidating one, the program no longer runs as it really would.
 INVALIDATING_LIMITS = frozenset({"unseen-ranks", "unsupported"})
@@ -147,11 +138,21 @@ class CallerMessage(NamedTuple):
     content: object
 
 
+class GpuWork(NamedTuple):
+    """Operators that ran back to back on one stream. It may be sent before or after its time."""
+
+    gpu: int
+    stream: str  # its name, such as "default stream"
+    start: int
+    end: int
+    operators: int
+    site: CallSite
+
+
 RankEvent = (
     NewGroupCall
     | Hazard
     | StreamRace
-    | GpuWork
     | ReplicaState
     | ReplicaShapes
     | UnobservedError
@@ -162,6 +163,7 @@ RankEvent = (
     | FaultPointReached
     | ClockRead
     | CallerMessage
+    | GpuWork
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.choice_log import ChoiceLog
 from emulator.model.trace.injections import Injection, TransferTime
-from emulator.model.trace.rank_events import TimedEvent
+from emulator.model.trace.rank_events import GpuWork, TimedEvent
 from emulator.model.trace.rendezvous import GroupJoin, StoreConnect
 from emulator.model.trace.totals import Total, Totals
 from emulator.model.trace.waits import Failure, RankEnd, RankWait, UnevenWork, WaitSubject
@@ -41,6 +41,8 @@ class Trace:
     overdue: list[RankWait] = field(default_factory=list)  # ranks that reached the wall-clock limit
     uneven_work: UnevenWork | None = None  # the first case of it
     gpu_memory: dict[tuple[int, int], GpuMemoryUse] = field(default_factory=dict)  # by rank and GPU
+    gpu_work: dict[int, deque[GpuWork]] = field(default_factory=dict)  # each rank's latest
+    gpu_work_trimmed: int = 0
 
     # Faults and their effects.
     faults: tuple[Fault, ...] = ()

@@ -5,7 +5,7 @@ Old operations that succeeded leave only their totals. Any that a diagnosis coul
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from emulator.model.trace.matching import Misalignments, Round, Rounds, operatio
 from emulator.model.trace.rank_events import (
     DataCorrupted,
     FaultNotApplied,
+    GpuWork,
     Hazard,
     MarkOpened,
     ReplicaShapes,
@@ -37,6 +38,15 @@ _REPEATABLE = (MarkOpened, Hazard, FaultNotApplied, DataCorrupted)
 def calls_kept(world: int) -> int:
     """Returns how many of each rank's latest calls a trace is sure to hold."""
     return max(FEWEST_KEPT, min(MOST_KEPT, KEPT_IN_ALL // max(world, 1)))
+
+
+def keep_gpu_work(trace: Trace, rank: int, work: GpuWork) -> None:
+    """No diagnosis reads these, so the oldest simply go. Each call may have one on either side."""
+    kept = trace.gpu_work.setdefault(rank, deque())
+    kept.append(work)
+    if len(kept) > 2 * calls_kept(trace.world):
+        kept.popleft()
+        trace.gpu_work_trimmed += 1
 
 
 @dataclass
