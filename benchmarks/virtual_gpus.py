@@ -13,7 +13,7 @@ import dryrank
 WIDTH, LAYERS, HEADS = 256, 4, 4
 WORDS, LENGTH = 1000, 64
 STEPS_PER_ROUND = 5
-TARGET = 1.25
+TARGET = 1.5
 
 
 def train(rank, device, batch):

@@ -21,7 +21,7 @@ from emulator.client.faults.injector import TIME_TO_GET_GOING, DeferredCall, nee
 from emulator.client.handles import WhenOver
 from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus
-from emulator.cuda.tensors.placement import device_of
+from emulator.cuda.placement import device_of
 from emulator.model.calls import OPERATORS
 from emulator.model.operations import OpKind
 from emulator.runtime.call_sites import capture_site

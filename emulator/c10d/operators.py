@@ -12,7 +12,7 @@ import torch.distributed as dist
 from emulator.backends.call_plans import CallTensors
 from emulator.c10d.tensors import ops
 from emulator.client.invocation import Invocation
-from emulator.cuda.tensors.placement import device_of
+from emulator.cuda.placement import device_of
 from emulator.model.calls import OPERATORS, CallSpec
 from emulator.model.operations import OpKind
 from emulator.model.source import CallSite

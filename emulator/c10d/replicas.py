@@ -21,7 +21,7 @@ from emulator.c10d.torch_groups import state_of
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.loans import borrow
-from emulator.cuda.tensors.placement import first_tag
+from emulator.cuda.placement import first_tag
 from emulator.model.source import walk
 from emulator.model.trace.rank_events import ReplicaShapes, ReplicaState
 from emulator.runtime import memory

@@ -15,10 +15,10 @@ from torch.autograd import ProfilerActivity, ProfilerState, profiler
 from emulator.cuda import graphs, memory_api, refusals, roofline
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
+from emulator.cuda.placement import tag_of
 from emulator.cuda.stand_ins import Override, class_stand_in, function_stand_in
 from emulator.cuda.streams import Event, Stream
 from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.placement import tag_of
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
 

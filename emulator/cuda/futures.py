@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from emulator.cuda.devices import Gpus, call_in_gpu_mode, current_gpus
+from emulator.cuda.placement import first_tag, no_torch_function, tensors_among
 from emulator.cuda.races import uses_of
 from emulator.cuda.stream_table import CALLBACK_STREAM
 from emulator.cuda.streams import Event, Stream
-from emulator.cuda.tensors.placement import first_tag, no_torch_function, tensors_among
 from emulator.cuda.uses import parts_of, record_stream, tracked
 from emulator.runtime.patches import Patches
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from emulator.cuda.devices import Gpus
+from emulator.cuda.placement import tensors_among
 from emulator.cuda.streams import Stream
 from emulator.cuda.tensors.calls import Args
-from emulator.cuda.tensors.placement import tensors_among
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.thread_tasks import wake
 from emulator.runtime.threads.waits import Awaited, wait

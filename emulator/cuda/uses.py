@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from emulator.cuda.devices import Gpus
-from emulator.cuda.races import Launched, Layout, MemoryUses, layout_of, track, uses_of, whole
-from emulator.cuda.stream_table import CALLBACK_STREAM
-from emulator.cuda.streams import Stream
-from emulator.cuda.tensors.placement import (
+from emulator.cuda.placement import (
     PLAIN_TYPES,
     is_pinned_storage,
     no_torch_function,
@@ -19,6 +16,9 @@ from emulator.cuda.tensors.placement import (
     storages_of,
     update_allocation_size,
 )
+from emulator.cuda.races import Launched, Layout, MemoryUses, layout_of, track, uses_of, whole
+from emulator.cuda.stream_table import CALLBACK_STREAM
+from emulator.cuda.streams import Stream
 from emulator.model.trace.rank_events import MemoryAccess, StreamRace
 from emulator.runtime.call_sites import capture_site
 

@@ -1,4 +1,4 @@
-"""Seeing which tensors a torch function really reads and writes, from the operators that it runs."""
+"""Seeing which tensors a torch function really reads and writes, from its operators."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from emulator.c10d.tensors.borrowing import BorrowedTensor, try_to_borrow
 from emulator.c10d.tensors.premul_factor import PremulFactor
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.client.pending_ops import pending_ops
-from emulator.cuda.tensors.placement import device_of, place
+from emulator.cuda.placement import device_of, place
 from emulator.model.faults.fault import Fault, FaultKind
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from emulator.cuda.tensors.placement import PLAIN_TYPES, no_torch_function, shares_storage
+from emulator.cuda.placement import PLAIN_TYPES, no_torch_function, shares_storage
 from emulator.runtime import memory
 
 T = TypeVar("T")

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from emulator.cuda.generators import seeded
 from emulator.cuda.kernels.schemas import Operator
-from emulator.cuda.tensors.calls import Args, Kwargs
-from emulator.cuda.tensors.placement import PLAIN_TYPES, no_torch_function, tensors_among
+from emulator.cuda.placement import PLAIN_TYPES, no_torch_function, tensors_among
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _MOST_CACHED = 8192
 _is_alias_of: Any = vars(torch._C)["_is_alias_of"]

@@ -23,8 +23,8 @@ from emulator.cuda.kernels.deferring import (
 )
 from emulator.cuda.kernels.loans import borrow, prepare_to_resize
 from emulator.cuda.kernels.schemas import Operator
+from emulator.cuda.placement import is_pinned, pin, read_tag, tag_untagged, tensors_among
 from emulator.cuda.streams import Stream
-from emulator.cuda.tensors.placement import is_pinned, pin, read_tag, tag_untagged, tensors_among
 from emulator.cuda.uses import reallocate, record_uses
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard, MemoryAccess

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from emulator.cuda.devices import Gpus
-from emulator.cuda.tensors.placement import storage_device
+from emulator.cuda.placement import storage_device
 
 _TAG = "dryrank_loan"
 _swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # since torch 2.12

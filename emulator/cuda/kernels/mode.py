@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.kernels.launches import GpuCall, launch, resize
 from emulator.cuda.kernels.schemas import Operator, Role, describe
-from emulator.cuda.tensors.placement import (
+from emulator.cuda.placement import (
     first_tag,
     no_torch_function,
     read_tag,

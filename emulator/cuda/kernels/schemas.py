@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from emulator.cuda.tensors.placement import tensors_among
+from emulator.cuda.placement import tensors_among
 
 _KEYS = torch._C.DispatchKey
 _CPU_KEYS = (

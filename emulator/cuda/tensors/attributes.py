@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from emulator.cuda.devices import Gpus
+from emulator.cuda.placement import tag_of, tag_untagged
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, device_name, run_on_args_device
-from emulator.cuda.tensors.placement import tag_of, tag_untagged
 from emulator.cuda.uses import read_back_tensor, record_stream
 
 Handler = Callable[[Gpus, TorchFunction, Args, Kwargs], Any]

@@ -16,9 +16,9 @@ from torch.autograd.function import BackwardCFunction, Function
 
 from emulator.cuda.backward_streams import BackwardStreams
 from emulator.cuda.devices import ATTACHED, call_in_gpu_mode, current_gpus
+from emulator.cuda.placement import first_tag, shares_storage, tag_of, tag_untagged
 from emulator.cuda.tensors import moves
 from emulator.cuda.tensors.calls import TorchFunction
-from emulator.cuda.tensors.placement import first_tag, shares_storage, tag_of, tag_untagged
 from emulator.runtime.patches import Patches
 
 _APPLY = vars(Function)["apply"]

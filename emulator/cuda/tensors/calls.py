@@ -14,14 +14,14 @@ from torch import Tensor
 from emulator.cuda import large_tensors
 from emulator.cuda.devices import Gpus
 from emulator.cuda.generators import Generator
-from emulator.cuda.tensors import autocast
-from emulator.cuda.tensors.placement import (
+from emulator.cuda.placement import (
     no_torch_function,
     read_tag,
     shares_storage,
     tag_untagged,
     tensors_among,
 )
+from emulator.cuda.tensors import autocast
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

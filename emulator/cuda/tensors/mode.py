@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from emulator.cuda.devices import Gpus
+from emulator.cuda.placement import PLAIN_TYPES, first_tag, tensors_among
 from emulator.cuda.tensors import attributes, dtensors, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.cuda.tensors.operators import OPERATORS
-from emulator.cuda.tensors.placement import PLAIN_TYPES, first_tag, tensors_among
 from emulator.cuda.uses import read_back_tensor
 
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})

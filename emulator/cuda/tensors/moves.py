@@ -13,6 +13,7 @@ from torch import Tensor
 
 from emulator.cuda import large_tensors
 from emulator.cuda.devices import Gpus, current_gpus
+from emulator.cuda.placement import is_pinned, no_torch_function, pin, tag_of, tag_untagged
 from emulator.cuda.tensors.calls import (
     Args,
     Kwargs,
@@ -21,7 +22,6 @@ from emulator.cuda.tensors.calls import (
     run_on_cpu,
     run_on_gpu,
 )
-from emulator.cuda.tensors.placement import is_pinned, no_torch_function, pin, tag_of, tag_untagged
 
 CPU = torch.device("cpu")
 _TO = TorchFunction.of(Tensor.to)

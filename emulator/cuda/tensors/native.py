@@ -11,9 +11,7 @@ import torch.distributed as dist
 
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.loans import prepare_to_resize
-from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
-from emulator.cuda.tensors.placement import (
+from emulator.cuda.placement import (
     first_tag,
     no_torch_function,
     tag_of,
@@ -21,6 +19,8 @@ from emulator.cuda.tensors.placement import (
     tag_untagged,
     tensors_among,
 )
+from emulator.cuda.tensors import moves
+from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
 from emulator.cuda.uses import reallocate
 from emulator.runtime.patches import Patches
 

@@ -11,9 +11,9 @@ import torch.serialization
 from torch.multiprocessing.reductions import reduce_storage
 
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.placement import storage_device, tag_storage
 from emulator.cuda.races import whole
 from emulator.cuda.tensors.moves import as_device
-from emulator.cuda.tensors.placement import storage_device, tag_storage
 from emulator.cuda.uses import read_back
 from emulator.runtime.patches import Patches
 
