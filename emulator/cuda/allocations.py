@@ -132,15 +132,19 @@ class Allocation:
     def __init__(self, memory: DeviceMemory, size: int, site: CallSite | None = None) -> None:
         """Raises OutOfMemoryError if it does not fit. `__del__` then runs all the same."""
         self.memory, self._size = memory, 0
-        self.resize(size, site)
+        size += -size % BLOCK  # `resize`, written out because every operator's output comes here
+        memory.change(size)
+        self._size = size
+        if site is not None or size >= memory.size_worth_a_line:
+            memory.sites[id(self)] = size, site or capture_site()
 
-    def resize(self, size: int, site: CallSite | None = None) -> None:
+    def resize(self, size: int) -> None:
         memory = self.memory
         size += -size % BLOCK
         memory.change(size - self._size)
         self._size = size
-        if size >= memory.size_worth_a_line or site is not None:
-            memory.sites[id(self)] = size, site or capture_site()
+        if size >= memory.size_worth_a_line:
+            memory.sites[id(self)] = size, capture_site()
         else:
             memory.sites.pop(id(self), None)
 
