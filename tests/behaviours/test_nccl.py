@@ -218,6 +218,7 @@ def test_reduce_scatter_checks_the_size_and_type_of_its_input(rank):
 def test_all_to_all_survives_emptying_the_cache_before_its_wait(rank):
     group, gpu = seat(rank)
     whole, shares = torch.zeros(2, device=gpu), [torch.zeros(1, device=gpu) for _ in range(2)]
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         sent = torch.tensor([0.0, 1.0], device=gpu) + 10 * rank
         works = [

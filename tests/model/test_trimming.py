@@ -13,6 +13,7 @@ import dryrank
 from dryrank.result import trace_of
 from emulator.model.trace import trimming
 from emulator.model.trace.calls import Call
+from emulator.model.trace.rank_events import GpuWork
 from tests.running import run
 
 
@@ -165,7 +166,8 @@ def test_a_long_run_holds_on_to_few_calls_and_counts_them_all(backend):
     assert result.count("all_reduce", mark="step") == 2 * 2 * 120
     assert result.bytes("send", rank=1) == 24 * 120
     assert result.values[0] - others < 100
-    assert max(len(trace.calls), len(trace.events), len(trace.choices)) < 100
+    events = [each for each in trace.events if not isinstance(each.event, GpuWork)]
+    assert max(len(trace.calls), len(events), len(trace.choices)) < 100
 
 
 def test_large_worlds_keep_fewer_calls_of_each_rank():

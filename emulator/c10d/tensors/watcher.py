@@ -16,11 +16,12 @@ from emulator.client.stream_ops import StreamOp
 from emulator.cuda.devices import Gpus
 from emulator.cuda.kernels.deferring import as_a_kernel, is_dense
 from emulator.cuda.kernels.loans import borrow
+from emulator.cuda.placement import tag_untagged
 from emulator.cuda.queues import Point
 from emulator.cuda.races import Launched
 from emulator.cuda.streams import Stream
 from emulator.cuda.uses import record_launch, record_uses
-from emulator.model.operations import Role
+from emulator.model.operations import OpKind, Role
 from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import MemoryAccess
 from emulator.runtime.rank import Rank
@@ -45,6 +46,15 @@ def _tensors_of(call: Invocation) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     return spec.inputs_among(call.tensors), () if only_sends else spec.outputs_among(call.tensors)
 
 
+def _place(gpus: Gpus, call: Invocation) -> None:
+    """Tags the tensors that C++ has made, so that the operators that use them next are queued."""
+    assert call.tensors is not None
+    specs = *call.spec.sources, *call.spec.targets
+    if call.spec.kind is not OpKind.BARRIER:
+        for tensor, spec in zip((*call.tensors.sources, *call.tensors.targets), specs, strict=True):
+            tag_untagged(gpus, (tensor,), spec.gpu)
+
+
 def copy_to_host(gpus: Gpus, call: Invocation, gpu: int) -> None:
     """A backend that works on the host first waits for the stream that has the call's tensors."""
     stream = gpus.current_stream(gpu)
@@ -63,6 +73,7 @@ class StreamWatcher(HostWatcher):
         self.call = call
         self.originals: dict[int, Tensor] = {}  # by the ids of the tensors of `self.call`
         if is_among_kernels and call.tensors is not None:
+            _place(self._gpus, call)
             self.call = dataclasses.replace(call, tensors=self._borrowed(call.tensors))
 
     def _borrowed(self, tensors: CallTensors) -> CallTensors:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.cuda import roofline
 from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.generators import Generator, seeded
@@ -156,7 +157,10 @@ def _put_on(
     record_uses(
         gpus, stream, MemoryAccess(call.operator.name, stream.name, site), call.read, written
     )
-    stream.launch(call.duration(gpus, result, written), site, run and functools.partial(run, site))
+    # A pickle holds addresses and random ids, so its length must not decide any time.
+    is_pickled = site.api in OBJECT_FUNCTIONS
+    duration = roofline.LAUNCH if is_pickled else call.duration(gpus, result, written)
+    stream.launch(duration, site, run and functools.partial(run, site))
     if call.source not in (HOST, call.gpu):
         gpus.current_stream(call.source).wait_stream(stream)
     stream.finish_launch()

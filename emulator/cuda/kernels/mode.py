@@ -46,6 +46,8 @@ class QueueMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch._C._len_torch_dispatch_stack():  # only a tracer's modes come after this one
+            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+                self._gpus.wait_for_values()  # it runs the operator on real values
             return func(*args, **kwargs)
         if not isinstance(func, torch._ops.OpOverload):
             self._gpus.wait_for_values()  # such an operator runs functions with the mode off
@@ -124,17 +126,14 @@ class QueueMode(TorchDispatchMode):
                 return gpus.capture.add_collective(index, func, args)
         if index is not None and (operator.role is Role.PYTHON or not is_plain):
             gpus.current_stream(index).wait_for_values()
-        if not (is_plain and operator.cpu_key):
-            return func._op(*args, **kwargs)
-        _push(self)
-        try:
-            return func._op_dk(operator.cpu_key, *args, **kwargs)
-        finally:
-            _pop(None)
-
-    def is_on(self) -> bool:
-        levels = range(torch._C._len_torch_dispatch_stack())
-        return any(torch._C._get_dispatch_stack_at(level) is self for level in levels)
+        with _function_modes_lifted():
+            if not (tensors and is_plain and operator.cpu_key):
+                return func._op(*args, **kwargs)
+            _push(self)
+            try:
+                return func._op_dk(operator.cpu_key, *args, **kwargs)
+            finally:
+                _pop(None)
 
     def turn_on(self) -> None:
         """The mode goes below the program's own, which pop by position."""
@@ -160,6 +159,18 @@ def _program_modes_lifted(own: QueueMode) -> Iterator[None]:
     for mode in reversed(modes):
         if mode is not own:
             torch.utils._python_dispatch._push_mode(mode)
+
+
+@contextlib.contextmanager
+def _function_modes_lifted() -> Iterator[None]:
+    """They would dispatch the operator anew. A callback can still turn them back on."""
+    depth = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 @contextlib.contextmanager
