@@ -13,7 +13,7 @@ _MAX_RANKS_ECHOED_IN_FULL = 8  # as on one node under torchrun
 
 def echo_for(trial: Trial) -> Echo | None:
     if trial.job.world <= _MAX_RANKS_ECHOED_IN_FULL:
-        return echo_to_current_streams()
+        return LiveOutput(echo_to_current_streams(), hides_repeats=False)
     # Steps print nothing but their backend's logs, which the diagnosis sums up.
     has_steps = trial.loaded is not None and trial.loaded.scenario.steps is not None
     return None if has_steps else LiveOutput(echo_to_current_streams())
@@ -26,4 +26,6 @@ def print_diagnosis(text: str, result: Result, echo: Echo | None) -> None:
         print_err("note: what the ranks logged is left out; --json FILE has it")
     elif isinstance(echo, LiveOutput) and echo.is_abridged:
         print_err("\nnote: what ranks repeated on stderr is left out; --json FILE has it")
+    if isinstance(echo, LiveOutput) and echo.logged_lines > 1:
+        print_err("note: the rest of the backend's log is left out; --json FILE has it")
     print_err(f"\n{text}" if ranks_printed else text)

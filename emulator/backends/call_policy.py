@@ -81,7 +81,8 @@ class StreamSettings(NamedTuple):
 
     watchdog: Any = None  # the backend's own settings, which go to the engine
     blocking_kinds: Collection[OpKind] = ()  # wait() blocks the host for these
-    raises_in_blocking_calls: bool = True
+    raises_in_blocking_calls: bool = True  # otherwise they have no Work that could be waited for
+    connects_rings_late: bool = False  # in a communicator's first collective
 
 
 class GroupStatus(Protocol):
@@ -108,8 +109,7 @@ class StreamCallPolicy(CallPolicy):
     binds_to_one_gpu = False  # a group keeps to the GPU of its first call
     connects_at_creation = False  # torch gives it a device, and makes new groups by splitting
     connects_with_store_timeout = True  # otherwise with the group's
-    connects_whole_group_first = True  # even for a message
-    connects_pairs = False  # two ranks connect to each other before their first message
+    connects_pairs = False  # two ranks connect before the first message in each direction
     leaves_timeouts_to_watchdog = False  # otherwise a wait() that times out aborts the group
 
     def settings(self, group: GroupIdentity, variables: Mapping[str, str]) -> StreamSettings:

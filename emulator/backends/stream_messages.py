@@ -40,7 +40,7 @@ class MessageChannels:
         own, peer = call.position, signature.peer
         ends = (own, peer) if _is_send(operation) else (peer, own)
         tag = self._traits.tag_on_the_wire(signature.tag)
-        return call.group.id, operation.post.launch.is_private, ends, tag
+        return call.group.id, call.communicator, operation.post.launch.is_private, ends, tag
 
     def _pair(self, one: AnyOperation, other: AnyOperation) -> None:
         one.call.partner, other.call.partner = other.call, one.call

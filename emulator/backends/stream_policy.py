@@ -81,6 +81,7 @@ class StreamPolicy(Policy[StreamMember]):
 
     def submit(self, operation: StreamOperation) -> None:
         operation.member.last_enqueued = operation.post.launch.number
+        operation.call.communicator = operation.post.launch.communicator
         self._set_deadline(operation)
         if operation.can_start:
             self.start(operation)
@@ -102,7 +103,8 @@ class StreamPolicy(Policy[StreamMember]):
     def _exchange(self, operations: list[StreamOperation]) -> None:
         signatures = [operation.call.signature for operation in operations]
         exchange = OrderedExchange(self.traits, signatures)
-        if not exchange.can_end():
+        communicators = {operation.call.communicator for operation in operations}
+        if len(communicators) > 1 or not exchange.can_end():
             return
         if all(operation.post.payload is not None for operation in operations):
             results = exchange.results([operation.post.parts for operation in operations])

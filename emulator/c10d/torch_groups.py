@@ -101,4 +101,5 @@ def record_new_group(rank: RankBase, request: GroupRequest) -> None:
     # Groups that only their members create are named by a hash, and not by a count.
     if world is not None and request.name.isdecimal():
         is_member = request.position is not None
-        rank.tell(NewGroupCall(world.id, request.name, request.members, is_member, capture_site()))
+        about = world.id, request.name, request.members, is_member
+        rank.tell(NewGroupCall(*about, capture_site(), request.description))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from emulator.backends.call_policy import GroupIdentity, StreamCallPolicy
 from emulator.client.blocking import Blocking
 from emulator.client.client import Client
+from emulator.client.connections import Connections, rings_of
 from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.pending_ops import pending_ops
 from emulator.client.stream_ops import Devices, StreamOp
@@ -15,19 +16,19 @@ from emulator.model.calls import CallSpec
 from emulator.model.job import MOST_GPUS
 from emulator.model.source import CallSite
 
-WHOLE_GROUP = Communicator("0")
-
 
 class LazyGroup(GroupClient):
     """The communicators of a group on streams. `StreamGroup` adds the calls."""
 
     __slots__ = (
         "_gave_up_at",
+        "_lowest_gpu",
         "_store_timeout",
         "_watchdog_timed_out",
         "bound_gpu",
-        "connected",
+        "connections",
         "devices",
+        "guessed_gpu",
         "is_aborted",
         "settings",
         "splits",
@@ -42,8 +43,10 @@ class LazyGroup(GroupClient):
         self.stream_policy, self.devices = policy, devices
         identity = GroupIdentity(options.uid, self.spec.name, options.description, self.position)
         self.settings = policy.settings(identity, options.variables)
-        self.connected: tuple[Communicator, ...] = ()
+        self.connections = Connections(self.position, self.size)
         self.bound_gpu: int | None = None
+        self.guessed_gpu: int | None = None  # in place of torch's guess from the rank's number
+        self._lowest_gpu: int | None = None  # of those that have a communicator
         self.splits = 0
         self.is_aborted = self.was_aborted_by_watchdog = self._watchdog_timed_out = False
         self._gave_up_at: int | None = None  # when a wait() timed out
@@ -54,29 +57,70 @@ class LazyGroup(GroupClient):
         request = RegisterGroup(self.spec, self.client.site(), name, watchdog, options.split)
         self.id = yield from self.client.request(request)
 
-    def connect(
+    def usual_gpu(self) -> int:
+        """Returns torch's guess, for a call that names no device. It ignores the current one."""
+        for gpu in (self.bound_gpu, self._lowest_gpu, self.guessed_gpu):
+            if gpu is not None:
+                return gpu
+        return self.client.index % self.devices.count
+
+    def _connect(
         self,
         communicators: Sequence[Communicator],
         gpu: int | None,
         site: CallSite,
         is_split: bool = False,
-    ) -> Blocking[None]:
-        """A split connects through its parent, and not through the store."""
-        new = tuple(each for each in dict.fromkeys(communicators) if each not in self.connected)
-        if not new:
-            return
+        is_in_a_collective: bool = False,
+    ) -> Blocking[bool]:
+        """Returns whether all members have just connected in a collective.
+
+        A split connects through its parent, and not through the store.
+        """
+        connections = self.connections
+        if not (new := connections.missing(communicators)):
+            return False
         client, policy, cluster_gpu = self.client, self.stream_policy, None
         if gpu is not None and policy.binds_to_gpus:
             node = client.job.node_of(client.index)
             cluster_gpu = node * MOST_GPUS + self.devices.physical(gpu)
+            if not all(each.is_transport for each in new):
+                self._lowest_gpu = gpu if self._lowest_gpu is None else min(gpu, self._lowest_gpu)
         asked = tuple(each._replace(uses_the_store=False) for each in new) if is_split else new
         timeout = self._store_timeout() if policy.connects_with_store_timeout else self.timeout
-        yield from client.request(Connect(self.id, asked, cluster_gpu, site, timeout))
-        self.connected += new
-        self.is_ready = WHOLE_GROUP in self.connected and not self._has_failed
+        if all(each.is_transport for each in new):
+            timeout = 0  # only the store has one
+        about = self.id, asked, cluster_gpu, site, timeout, is_in_a_collective, connections.gpus
+        answer: bool = yield from client.request(Connect(*about))
+        connections.made += new
+        return answer
+
+    def _whole_group(self, gpu: int | None) -> Communicator:
+        return self.connections.whole_group(gpu if self.stream_policy.binds_to_gpus else None)
 
     def connect_whole_group(self, gpu: int, is_split: bool = False) -> Blocking[None]:
-        return self.connect([WHOLE_GROUP], gpu, self.client.site(), is_split)
+        yield from self._connect([self._whole_group(gpu)], gpu, self.client.site(), is_split)
+
+    def connect_for(
+        self, calls: Sequence[CallSpec], gpu: int | None, site: CallSite, is_private: bool = False
+    ) -> Blocking[None]:
+        """Blocks the host until all that one call, or one batch, needs is connected."""
+        connections = self.connections
+        if is_private:
+            yield from self._connect(connections.pair(calls[0]), gpu, site)
+            return
+        whole, needed = self._whole_group(gpu), list[Communicator]()
+        is_collective = not all(call.is_message for call in calls)
+        if (yield from self._connect([whole], gpu, site, is_in_a_collective=is_collective)):
+            connections.made += (rings_of(whole),)  # no member has left its call in between
+        if is_collective and self.settings.connects_rings_late and self.size > 1:
+            needed.append(rings_of(whole))
+        if self.stream_policy.connects_pairs:
+            needed += [each for call in calls for each in connections.direction(whole, call)]
+        yield from self._connect(needed, gpu, site, is_in_a_collective=is_collective)
+        if is_collective:
+            self.is_ready = not self._has_failed
+            for call in calls:
+                connections.note_collective(whole, call)
 
     def split(self, gpu: int) -> Blocking[None]:
         """Every member of the parent takes part in a split, in the new group or not."""
@@ -85,16 +129,7 @@ class LazyGroup(GroupClient):
             yield from self.connect_whole_group(gpu)
         self.splits += 1
         communicator = Communicator(f"0/split {self.splits}", uses_the_store=False)
-        yield from self.connect([communicator], gpu, self.client.site())
-
-    def communicators_for(self, call: CallSpec, is_private: bool) -> list[Communicator]:
-        peer = call.peer if self.stream_policy.connects_pairs else None
-        if peer is None or peer == self.position or not 0 <= peer < self.size:
-            return [] if is_private else [WHOLE_GROUP]
-        low, high = sorted((self.position, peer))
-        if is_private:
-            return [Communicator(f"{low}:{high}", (low, high))]
-        return [Communicator(f"0/{low}:{high}", (low, high), uses_the_store=False)]
+        yield from self._connect([communicator], gpu, self.client.site())
 
     @property
     def has_timed_out(self) -> bool:

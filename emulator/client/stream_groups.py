@@ -9,7 +9,7 @@ from emulator.backends.call_plans import BoundPlan, Plan, Transfer
 from emulator.backends.call_policy import StreamCallPolicy
 from emulator.client.blocking import Blocking
 from emulator.client.client import Client
-from emulator.client.communicators import WHOLE_GROUP, LazyGroup
+from emulator.client.communicators import LazyGroup
 from emulator.client.groups import GroupOptions, StreamTensorWatcher, TensorWatcher
 from emulator.client.invocation import Invocation
 from emulator.client.stream_ops import (
@@ -36,7 +36,7 @@ class _Accepted(NamedTuple):
 
 
 class StreamGroup(LazyGroup):
-    __slots__ = ("_batch", "_last_gpu", "_streams", "launched_collectives", "launched_messages")
+    __slots__ = ("_batch", "_streams", "launched_collectives", "launched_messages")
 
     blocking_calls_raise = False  # the host has left the call before the operation fails
 
@@ -46,15 +46,8 @@ class StreamGroup(LazyGroup):
         super().__init__(client, policy, options, devices)
         # The watchdog's numbers. A batch counts as one, and a call that fails to connect counts.
         self.launched_collectives = self.launched_messages = 0
-        self._last_gpu: int | None = None
         self._batch: list[_Accepted] | None = None
         self._streams: dict[tuple[int, Hashable], StreamQueue] = {}  # the backend's own
-
-    def usual_gpu(self) -> int:
-        """Returns torch's guess, for a call that names no device."""
-        if self.bound_gpu is not None:
-            return self.bound_gpu
-        return self.client.index % self.devices.count if self._last_gpu is None else self._last_gpu
 
     def _gpu_of(self, call: CallSpec, gpu: int | None) -> int | None:
         policy = self.stream_policy
@@ -73,14 +66,11 @@ class StreamGroup(LazyGroup):
         spec, policy = call.spec, self.stream_policy
         plan, gpu = policy.plan(spec), self._gpu_of(spec, gpu)
         yield from self.check_usable(gpu)
-        self._last_gpu, private_peer = gpu, None
+        private_peer = None
         if self._batch is None:
             private_peer = spec.peer if policy.has_private_pairs(self) else None
             self._count(spec.is_message)
-            if policy.connects_whole_group_first and private_peer is None:
-                yield from self.connect([WHOLE_GROUP], gpu, call.site)
-            needed = self.communicators_for(spec, is_private=private_peer is not None)
-            yield from self.connect(needed, gpu, call.site)
+            yield from self.connect_for([spec], gpu, call.site, private_peer is not None)
         policy.check_launch(spec, self.position)
         key = policy.stream_key(spec, private_peer)
         if gpu is not None and call.is_repeat and spec.outputs and self._batch is None:
@@ -153,7 +143,11 @@ class StreamGroup(LazyGroup):
         if self.settings.watchdog is None:
             return StreamLaunch(after)
         label = self.stream_policy.label(call, op_type, number, self.timeout)
-        return StreamLaunch(after, number, label, is_private)
+        communicator = 0
+        if len(self.connections.gpus) > 1 and not is_private:
+            gpu = self._gpu_of(call, call.share[0].gpu if call.share else None)
+            communicator = self.connections.number_on(gpu)
+        return StreamLaunch(after, number, label, is_private, communicator)
 
     def start_batch(self) -> None:
         self._batch = []
@@ -165,9 +159,7 @@ class StreamGroup(LazyGroup):
         call, plan, bound, first, _ = batch[0]
         specs = [accepted.call.spec for accepted in batch]
         self._count(all(spec.is_message for spec in specs))
-        pairs = [each for spec in specs for each in self.communicators_for(spec, is_private=False)]
-        yield from self.connect([WHOLE_GROUP], first.gpu, call.site)
-        yield from self.connect(pairs, first.gpu, call.site)
+        yield from self.connect_for(specs, first.gpu, call.site)
         self._launch(batch, "COALESCED", key=None)
         if len(batch) > 1:
             plan = plan._replace(op_type="COALESCED")
@@ -188,10 +180,9 @@ class StreamGroup(LazyGroup):
 
     def _take_place_in_order(self, call: Invocation, gpu: int | None, op: int) -> Hashable:
         self.launched_collectives += 1
-        if call.spec.sources:
-            self._last_gpu = gpu
         if not self.client.may_send:  # then the order of finished operations cannot matter
             return self.launched_collectives, ()
+        self.connections.note_collective(self._whole_group(gpu), call.spec)
         gpu = self.usual_gpu()
         own, current = self._own_stream(gpu, None), self.devices.current_stream(gpu)
         after = _ids_in(own, current)

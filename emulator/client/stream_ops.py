@@ -161,11 +161,13 @@ class StreamHandle(CallHandle):
         group, site, own_timeout = self._group, self.site_of_a_wait(), self.ops[0].timeout
         policy = group.stream_policy
         limit = policy.host_wait_limit(group, self.kind, self.gpu, timeout, own_timeout)
+        if not (has_work := self.is_async or group.settings.raises_in_blocking_calls):
+            limit = None
         try:
             if limit is not None:
                 for op in self.ops:
                     yield from op.wait_for_verdict(site, limit)
-            if self.is_async or group.settings.raises_in_blocking_calls:
+            if has_work:
                 for op in self.ops:
                     op.raise_if_failed()
             if limit is None:

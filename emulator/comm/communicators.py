@@ -47,6 +47,7 @@ class _Bootstrap:
     arrived: dict[int, tuple[RankTask, GroupJoin]] = field(default_factory=dict)
     gpus: dict[int, int | None] = field(default_factory=dict)
     error: ErrorReply | None = None  # for every member, once all have arrived
+    is_all_collectives: bool = True  # no member has come with only messages, or with no call
     reuses_key: bool = False  # of an earlier communicator, in the store
 
     @property
@@ -105,13 +106,13 @@ class Communicators:
         candidates.append(_GroupsOfOneName(spec.declared))
         return candidates[-1]
 
-    def connect(self, rank: RankTask, request: Connect) -> Steps[ErrorReply | None]:
+    def connect(self, rank: RankTask, request: Connect) -> Steps[ErrorReply | bool]:
         """Announces the rank on all the communicators, and then waits on each."""
         own = self._registrations[self._life_cycle.member(rank.index, request.group)]
         own = own._replace(rank=rank)  # another thread may have made the group
         arrivals = []
         for communicator in request.communicators:
-            join = self._record_join(own, communicator, request.site)
+            join = self._record_join(own, communicator, request)
             key = request.group, communicator
             if (bootstrap := self._bootstraps.get(key)) is None:
                 needed = communicator.pair or range(own.spec.size)
@@ -119,26 +120,29 @@ class Communicators:
             uses_id = own.policy.shares_unique_id and communicator.uses_the_store
             if uses_id and (error := (yield from self._share_id(own, bootstrap, join))):
                 return error
-            self._arrive(own, bootstrap, join, request.gpu)
+            bootstrap.is_all_collectives &= request.is_in_a_collective
+            self._arrive(own, bootstrap, join, None if communicator.is_transport else request.gpu)
             arrivals.append((bootstrap, join))
         for bootstrap, join in arrivals:
             wait = self._world.new_wait(rank, join, request.site)
             error = yield from self._wait(own, bootstrap, wait, request.timeout)
-            if error or bootstrap.error:
-                return error or bootstrap.error
-        return None
+            if error := error or bootstrap.error:
+                return error
+        return all(bootstrap.is_all_collectives for bootstrap, _ in arrivals)
 
     def _record_join(
-        self, own: _Registration, communicator: Communicator, site: CallSite
+        self, own: _Registration, communicator: Communicator, request: Connect
     ) -> GroupJoin:
         world, group, rank = self._world, own.member.group.record, own.rank.index
         prefix = f"{own.spec.prefix}{communicator.key}"
         spec = GroupSpec(own.spec.store, prefix, *own.spec[2:-1], is_lazy=True)
         if communicator.pair is not None:
-            declared = tuple(group.members[position] for position in communicator.pair)
+            declared = tuple(group.members[position] for position in sorted(communicator.pair))
             spec = spec._replace(declared=declared, size=2, is_default=False)
-        join = GroupJoin(rank, spec, site, world.now, made_at=own.site)
-        join.is_split = communicator.pair is None and not communicator.uses_the_store
+        join = GroupJoin(rank, spec, request.site, world.now, made_at=own.site, gpus=request.gpus)
+        join.is_pair, join.is_transport = communicator.pair is not None, communicator.is_transport
+        join.is_split = not (join.is_pair or join.is_transport or communicator.uses_the_store)
+        join.is_in_a_collective = request.is_in_a_collective
         world.trace.group_joins.append(join)
         world.digest.event(world.now, rank, f"connect {group.id} {communicator.key}")
         return join

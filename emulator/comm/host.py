@@ -56,8 +56,8 @@ class Host(Protocol):
     def log(self, text: str) -> None:
         """Adds lines to the rank's stderr, as a backend's own thread would."""
 
-    def mute(self, last_words: str = "") -> None:
-        """Adds this to the rank's stderr, and keeps none of the rank's later output."""
+    def mute(self) -> None:
+        """Keeps none of the rank's later output."""
 
     def stop(self) -> None:
         """Ends the rank, wherever it is. No further line of the program runs."""

@@ -71,6 +71,7 @@ class StreamLaunch(NamedTuple):
     number: int = 0  # the watchdog's sequence number
     label: str = ""  # the watchdog's description of the Work
     is_private: bool = False  # on the communicator of its two ranks alone
+    communicator: int = 0  # which of the group's, if the rank has used it on several GPUs
     start: int | None = 0  # when the GPU gets to it; None if a `Release` is to tell
     place: QueuePlace | None = None
 
@@ -288,16 +289,22 @@ class Communicator(NamedTuple):
     key: str
     pair: tuple[int, int] | None = None  # positions; None for the whole group
     uses_the_store: bool = True
+    is_transport: bool = False  # connections within a communicator: its rings, or one direction
 
 
 class Connect(NamedTuple):
-    """Block until the other members have also asked for these communicators."""
+    """Block until the other members have also asked for these communicators.
+
+    The answer is whether they all did so in a collective.
+    """
 
     group: int
     communicators: tuple[Communicator, ...]
     gpu: int | None  # unique in the whole cluster
     site: CallSite
-    timeout: int  # the store's
+    timeout: int  # the store's; 0 if it has no part
+    is_in_a_collective: bool = False
+    gpus: tuple[int, ...] = ()  # on which the rank has used the group, by its own numbers
 
 
 # The handle of the run's own store, which every rank has without opening it.

@@ -31,6 +31,7 @@ _BAD_FORK = (
 class Gpus(StreamsOfGpus):
     """One rank's CUDA state: its visible devices, and their memory, generators and streams."""
 
+    is_initialized = False  # as `torch.cuda` sees it
     is_bad_fork = False  # the rank was forked from a parent that had initialized CUDA
 
     def __init__(self, rank: Rank) -> None:
@@ -58,10 +59,6 @@ class Gpus(StreamsOfGpus):
             self.thread.has_queue_mode = True
             self.queue_mode.turn_on()
 
-    @property
-    def is_initialized(self) -> bool:
-        return self._visible is not None
-
     def initialize(self) -> list[int]:
         """Returns the visible GPUs. As in CUDA, CUDA_VISIBLE_DEVICES is read only once."""
         if self.is_bad_fork:
@@ -72,7 +69,18 @@ class Gpus(StreamsOfGpus):
             self._visible = visible
         elif self.rank.is_in_a_fork:
             raise RuntimeError(_BAD_FORK)
+        if not self.is_initialized:
+            self.is_initialized = not self.thread.is_in_a_backend
         return self._visible
+
+    @contextlib.contextmanager
+    def in_a_backend(self) -> Iterator[None]:
+        """C++ starts the driver without `torch.cuda` knowing, so a mesh still picks a device."""
+        before, self.thread.is_in_a_backend = self.thread.is_in_a_backend, True
+        try:
+            yield
+        finally:
+            self.thread.is_in_a_backend = before
 
     def _read_visible_devices(self) -> list[int]:
         present = range(self.rank.job.gpus)
@@ -89,7 +97,8 @@ class Gpus(StreamsOfGpus):
 
     def physical(self, index: int) -> int:
         """Returns the GPU's number on its node, whatever CUDA_VISIBLE_DEVICES calls it."""
-        return self.initialize()[self.index(index)]
+        with self.in_a_backend():
+            return self.initialize()[self.index(index)]
 
     def index(self, device: Any = None) -> int:
         """Returns the validated index of a GPU, given in any form that torch accepts."""

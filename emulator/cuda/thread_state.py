@@ -15,6 +15,7 @@ class ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.device = 0
+        self.is_in_a_backend = False
         self.hides_gpus = False  # while set, `torch.cuda.is_available` returns False
         self.streams: Streams = {}
         self.history = StreamHistory()

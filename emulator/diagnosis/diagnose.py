@@ -17,6 +17,7 @@ from emulator.diagnosis.checkers.messages import (
     find_dropped_work,
     find_ignored_tags,
     find_reliance_on_buffers,
+    find_unreceived_messages,
 )
 from emulator.diagnosis.checkers.mismatches import find_mismatches, merge_across_groups
 from emulator.diagnosis.checkers.real_time import find_overdue_ranks, find_uneven_work
@@ -26,6 +27,7 @@ from emulator.diagnosis.checkers.threads import find_failed_threads
 from emulator.diagnosis.checkers.unfired import report_unfired, why_unfired
 from emulator.diagnosis.failed_waits import explain_failed_waits
 from emulator.diagnosis.findings import REMOVALS, Finding, Verdict, partition
+from emulator.diagnosis.group_labels import label_groups
 from emulator.diagnosis.history import History
 from emulator.model.trace.rank_events import INVALIDATING_LIMITS
 from emulator.model.trace.trace import Trace
@@ -45,6 +47,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(trace: Trace, silenced: Collection[str] = ()) -> Diagnosis:
     history = History(trace)
+    label_groups(history)
     found, all_finished = _run_checkers(history, silenced), _did_all_survivors_finish(history)
     if all_finished and history.removed:
         found = [_survived_if_a_removal(history, finding) for finding in found]
@@ -93,6 +96,7 @@ def _run_checkers(history: History, silenced: Collection[str]) -> list[Finding]:
         *find_ignored_tags(history),
         *find_reliance_on_buffers(history),
         *find_filled_gpus(trace),
+        *find_unreceived_messages(history),
         *find_overdue_ranks(trace),
         *find_absent_ranks(trace),
     ]

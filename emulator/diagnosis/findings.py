@@ -88,6 +88,7 @@ CODES = {
             "fault-never-fired",
             "keys-reused",
             "missing-wait",
+            "never-received",
             "new-group-differs",
             "replica-drift",
             "relies-on-buffering",

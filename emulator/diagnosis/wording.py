@@ -61,7 +61,11 @@ def group(record: Group) -> str:
         return "the default group"
     if record not in _GROUP_TEXTS:
         _GROUP_TEXTS[record] = f"the {_kind_of_group(record.dimension)} of {ranks(record.members)}"
-    return _GROUP_TEXTS[record]
+    return _GROUP_TEXTS[record] + _in_brackets(record.label)
+
+
+def _in_brackets(label: str) -> str:
+    return f" ({label})" if label else ""
 
 
 def _kind_of_group(dimension: str | None) -> str:
@@ -136,7 +140,9 @@ def awaited(wait: RankWait) -> str:
         case Call() as call:
             return f"in {place(call)}"
         case GroupJoin(group_spec=spec, dimension=dimension) as join if spec.is_lazy:
-            whom = _to_be_connected(spec.declared, dimension)
+            whom = _to_be_connected(spec.declared, dimension) + _in_brackets(join.label)
+            if join.is_on_another_gpu:
+                whom += " on a second GPU"
             is_parent_splitting = join.is_split and join.site != join.made_at
             verb = "split" if is_parent_splitting else "connect"
             return f"in {wait.site.api or 'a first call'}, to {verb} {whom}"
@@ -185,7 +191,10 @@ def activity(wait: RankWait, groups: int = 0) -> str:
         return f"wait[s] in {call}{where}" + (f", called by{caller}" if caller else "")
     if isinstance(subject, GroupJoin) and groups > 1:
         return f"wait[s] {_in_many_groups(wait, subject)}{called_by(wait.site)}"
-    return f"wait[s] {awaited(wait)}{called_by(wait.site)}"
+    gpus = ""
+    if isinstance(subject, GroupJoin) and subject.is_on_another_gpu:
+        gpus = f" (cuda:{subject.gpus[-1]} after cuda:{subject.gpus[0]})"
+    return f"wait[s] {awaited(wait)}{gpus}{called_by(wait.site)}"
 
 
 def _in_many_groups(wait: RankWait, subject: Call | GroupJoin) -> str:
@@ -269,7 +278,8 @@ def _exact_key(wait: RankWait) -> Hashable:
         identities = id(subject.signature), id(subject.site), id(wait.site)
         return subject.group, subject.seq, position, identities
     if isinstance(subject, GroupJoin):
-        return subject.group_spec.declared, subject.group_spec.is_lazy, subject.dimension, wait.site
+        spec, gpus = subject.group_spec, subject.is_on_another_gpu and subject.gpus
+        return spec.declared, spec.is_lazy, subject.dimension, subject.label, gpus, wait.site
     return activity(wait), wait.site
 
 

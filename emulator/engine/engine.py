@@ -258,7 +258,8 @@ class Engine(MainLoop):
     def _abort(self, rank: RankTask, last_words: str) -> None:
         if rank.alive:
             site = wait.site if (wait := rank.wait_of_rank()) else CallSite()
-            rank.host.mute(last_words + "\n")
+            rank.host.log(last_words)
+            rank.host.mute()
             self._fail(rank, ErrorInfo("SIGABRT", last_words, site.frames, thread=site.thread))
 
     def _own_end(self, rank: RankTask, error: ErrorInfo | None) -> RankEnd:

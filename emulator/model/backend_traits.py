@@ -23,6 +23,7 @@ class BackendTraits:
     aliases: tuple[BackendAlias, ...] = ()
     is_default: bool = False  # used where neither the user nor the program names a backend
     how_to_get: str = ""  # advice for a user whose torch was built without this backend
+    advice: tuple[tuple[str, str], ...] = ()  # words in one of its errors, and what to do about it
 
     uses_gpus: bool  # ranks get GPUs unless the user says otherwise
     needs_gpus: bool = False  # the backend refuses CPU tensors

@@ -15,15 +15,24 @@ STREAMS = ("stdout", "stderr")
 
 
 class LiveOutput:
-    """An echo for many ranks, which shows text that several write to stderr only once."""
+    """An echo for a terminal, where the diagnosis must stay in sight."""
 
-    def __init__(self, echo: Echo) -> None:
-        self._echo = echo
+    def __init__(self, echo: Echo, hides_repeats: bool = True) -> None:
+        """With `hides_repeats`, text that several ranks write to stderr is shown only once."""
+        self._echo, self._hides_repeats = echo, hides_repeats
         self._first_writers: dict[int, int] = {}  # by the hash of the text without its digits
         self.is_abridged = False
+        self.logged_lines = 0
+
+    def log(self, text: str) -> None:
+        """Shows only the first line that backends log. The diagnosis sums up the rest."""
+        lines = text.splitlines(keepends=True)
+        if not self.logged_lines:
+            self._echo("stderr", lines[0])
+        self.logged_lines += len(lines)
 
     def __call__(self, name: str, text: str, writer: int = 0) -> None:
-        if name == "stdout":
+        if name == "stdout" or not self._hides_repeats:
             self._echo(name, text)
             return
         # A whole turn's output arrives at once, and only its start may repeat another rank's.
@@ -37,15 +46,21 @@ class LiveOutput:
             self._echo(name, "".join(lines[repeated:]))
 
 
+def echo_log(echo: Echo | None, text: str) -> None:
+    if isinstance(echo, LiveOutput):
+        echo.log(text)
+    elif echo is not None:
+        echo("stderr", text)
+
+
 class Output:
     """One rank's output. It allocates nothing until the rank prints, as most ranks never do."""
 
-    __slots__ = ("_decoders", "_streams", "_text", "_unechoed", "echo", "muted")
+    __slots__ = ("_decoders", "_live", "_streams", "_text", "_unechoed", "echo", "muted")
 
     def __init__(self, echo: Echo | None) -> None:
-        self.echo = (
-            functools.partial(echo, writer=id(self)) if isinstance(echo, LiveOutput) else echo
-        )
+        self._live = echo if isinstance(echo, LiveOutput) else None
+        self.echo = functools.partial(self._live, writer=id(self)) if self._live else echo
         self.muted = False
         self._text: dict[str, list[str]] = {}
         self._unechoed: dict[str, str] = {}
@@ -71,8 +86,16 @@ class Output:
             if end:
                 self.echo(name, text[:end])
 
-    def mute(self, last_words: str = "") -> None:
-        self.write("stderr", last_words)
+    def log(self, text: str) -> None:
+        """Adds a line or more of a backend's log to stderr."""
+        if not self.muted:
+            self._text.setdefault("stderr", []).append(f"{text}\n")
+            self._pass_on_log(f"{text}\n")
+
+    def _pass_on_log(self, text: str) -> None:
+        echo_log(self._live or self.echo, text)
+
+    def mute(self) -> None:
         self.muted = True
         for name in STREAMS if self._unechoed else ():
             if (rest := self._unechoed.pop(name, "")) and self.echo is not None:

@@ -7,6 +7,8 @@ time_scale: 0.01
 steps:
   - send: {dst: 1, ranks: 0}
   - recv: {src: 0, ranks: 1}
+  - send: {dst: 0, ranks: 1}
+  - recv: {src: 1, ranks: 0}
   - send: {dst: next, bytes: 16MiB}
   - recv: {src: previous, bytes: 16MiB}
 expect:

@@ -25,7 +25,6 @@ from emulator.model.units import MILLISECOND
 
 _LOGGED_VARIABLES = "NCCL_SOCKET_IFNAME", "NCCL_DEBUG", "NCCL_NTHREADS", "NCCL_IB_TIMEOUT"
 _LOGGED_WITH_A_PREFIX = "NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING"  # TORCH_ comes first
-_WRONG_DEVICE = "Attempt to perform collective on tensor not on device passed to init_process_group"
 
 
 class NcclCallPolicy(StreamCallPolicy):
@@ -33,7 +32,6 @@ class NcclCallPolicy(StreamCallPolicy):
 
     error_type = "DistBackendError"
     supports_coalescing = supports_abort = binds_to_gpus = connects_pairs = True
-    connects_whole_group_first = False
 
     def implementation(self, name: str, variables: Mapping[str, str]) -> StreamCallPolicy:
         return _IMPLEMENTATIONS[versions.implementation_of(name, variables)]
@@ -65,7 +63,11 @@ class NcclCallPolicy(StreamCallPolicy):
 
     def settings(self, group: GroupIdentity, variables: Mapping[str, str]) -> StreamSettings:
         watchdog = self._watchdog(group, variables)
-        return StreamSettings(watchdog, raises_in_blocking_calls=watchdog.blocking_wait)
+        return StreamSettings(
+            watchdog,
+            raises_in_blocking_calls=watchdog.blocking_wait and watchdog.is_nccl2,
+            connects_rings_late=rules.connects_at_run_time(variables),
+        )
 
     def _watchdog(self, group: GroupIdentity, variables: Mapping[str, str]) -> WatchdogSettings:
         described = "" if group.description in ("", "undefined") else f"({group.description})"
@@ -74,7 +76,7 @@ class NcclCallPolicy(StreamCallPolicy):
 
     def check_group(self, group: GroupStatus, gpu: int | None) -> None:
         if group.bound_gpu is not None and gpu != group.bound_gpu:
-            raise error_class(self.error_type)(_WRONG_DEVICE)
+            raise error_class(self.error_type)(rules.WRONG_DEVICE)
         if group.is_aborted or group.was_aborted_by_watchdog:
             raise error_class(self.error_type)(rules.aborted(group.position))
 
@@ -107,7 +109,7 @@ class Nccl2CallPolicy(NcclCallPolicy):
     """`ProcessGroupNCCL2`, whose groups each have one communicator, on one GPU."""
 
     takes_call_timeouts = binds_to_one_gpu = connects_at_creation = True
-    connects_whole_group_first = leaves_timeouts_to_watchdog = True
+    leaves_timeouts_to_watchdog = True
     connects_with_store_timeout = False
 
     def make_plan(self, call: CallSpec) -> Plan:
@@ -126,7 +128,7 @@ class Nccl2CallPolicy(NcclCallPolicy):
             raise RuntimeError(rules.NCCL2_TIMED_OUT)
         bound = group.bound_gpu
         if gpu is not None and bound is not None and gpu != bound:
-            raise RuntimeError(f"Expected tensor on cuda:{bound} but found tensor on cuda:{gpu}")
+            raise RuntimeError(f"{rules.NCCL2_WRONG_DEVICE}{bound} but found tensor on cuda:{gpu}")
 
     def has_private_pairs(self, group: GroupStatus) -> bool:
         return False

@@ -12,6 +12,9 @@ TIME_TO_REDIAL = 59_500 * MILLISECOND  # 34 retries, each after 100 ms more than
 VERSION = 2, 28, 9
 WATCHDOG_INTERVAL = 100 * MILLISECOND
 NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
+DUPLICATE_GPU = "Duplicate GPU detected"
+WRONG_DEVICE = "Attempt to perform collective on tensor not on device passed to init_process_group"
+NCCL2_WRONG_DEVICE = "Expected tensor on cuda:"
 NCCL2_FAILED = "NCCL operation failed"
 NCCL2_TIMED_OUT = "NCCL operation timed out"
 
@@ -45,21 +48,26 @@ class WatchdogSettings(NamedTuple):
     prefix: str  # of its lines in the log
     handling: AsyncErrorHandling
     blocking_wait: bool  # the waiting thread times out itself, and there is no watchdog
-    dump_time: int  # for which the watchdog sleeps before it acts; 0 if it asks for no dump
+    dump_time: int  # for which the watchdog sleeps before it acts
     heartbeat: int  # after which the monitor ends a rank that was told to dump; 0 for never
     interval: int = WATCHDOG_INTERVAL  # between the watchdog's checks
     is_nccl2: bool = False
+    hears_dump_signal: bool = False  # the rank's monitor looks for it in the store
 
     @classmethod
     def read(cls, prefix: str, variables: Mapping[str, str]) -> WatchdogSettings:
         heartbeat = setting(variables, "HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
-        dump_time = 4 * dump_wait(variables)
+        handling = AsyncErrorHandling.read(variables)
+        blocking_wait = bool(setting(variables, "BLOCKING_WAIT", 0))
+        if _debugs_desync(variables) and handling is AsyncErrorHandling.NONE:
+            handling = AsyncErrorHandling.SKIP_CLEAN_UP
         return cls(
             prefix,
-            AsyncErrorHandling.read(variables),
-            bool(setting(variables, "BLOCKING_WAIT", 0)),
-            dump_time if setting(variables, "DUMP_ON_TIMEOUT", 1) else 0,
+            handling,
+            blocking_wait,
+            4 * dump_wait(variables),
             heartbeat if setting(variables, "ENABLE_MONITORING", 1) else 0,
+            hears_dump_signal=bool(setting(variables, "DUMP_ON_TIMEOUT", 1)) and not blocking_wait,
         )
 
     @classmethod
@@ -96,6 +104,16 @@ def setting(variables: Mapping[str, str], name: str, default: int) -> int:
     if text and not text.isdecimal():
         raise RuntimeError(f"Invalid value for environment variable: TORCH_NCCL_{name}")
     return int(text or default)
+
+
+def _debugs_desync(variables: Mapping[str, str]) -> bool:
+    is_detailed = variables.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
+    return bool(setting(variables, "DESYNC_DEBUG", 0)) or is_detailed
+
+
+def connects_at_run_time(variables: Mapping[str, str]) -> bool:
+    """Whether NCCL leaves a communicator's rings and trees to its first collective."""
+    return "0" not in (variables.get("NCCL_RUNTIME_CONNECT"), variables.get("NCCL_CUMEM_ENABLE"))
 
 
 def dump_wait(variables: Mapping[str, str]) -> int:
@@ -142,5 +160,5 @@ def invalid_argument(last: str) -> str:
 def duplicate_gpu(position: int, other: int, gpu: int) -> str:
     detail = "ncclInvalidUsage: This usually reflects invalid usage of NCCL library."
     bus = f"{0x1000 * (gpu + 1):x}"
-    last = f"Duplicate GPU detected : rank {position} and rank {other} both on CUDA device {bus}"
+    last = f"{DUPLICATE_GPU} : rank {position} and rank {other} both on CUDA device {bus}"
     return _library_error("invalid usage", detail, last)

@@ -63,11 +63,10 @@ class Watchdog:
         ]
         lines = message, status, "Stack trace of the failed collective: ", *stack
         run.log(member.rank, "\n".join(lines))
-        if settings.dump_time:
-            run.log(member.rank, f"{settings.prefix}First PG on this rank to signal dumping.")
-            if self._last_signal != (signal := (scheduler.now, member.store)):
-                self._last_signal = signal  # another through the same store would add nothing
-                scheduler.after(_MONITOR_INTERVAL, partial(self._signal, member, failure))
+        run.log(member.rank, f"{settings.prefix}First PG on this rank to signal dumping.")
+        if self._last_signal != (signal := (scheduler.now, member.store)):
+            self._last_signal = signal  # another through the same store would add nothing
+            scheduler.after(_MONITOR_INTERVAL, partial(self._signal, member, failure))
         scheduler.after(settings.dump_time, partial(self._handle_error, member, message))
 
     def _handle_error(self, member: StreamMember, message: str) -> None:
@@ -96,7 +95,7 @@ class Watchdog:
         by_heartbeat: defaultdict[int, list[StreamMember]] = defaultdict(list)
         for member in sorted(members, key=lambda member: member.rank.index):
             settings: rules.WatchdogSettings = member.settings
-            if not settings.dump_time or settings.blocking_wait or member.is_closed:
+            if not settings.hears_dump_signal or member.is_closed:
                 continue
             if self._scheduler.now >= member.rank.frozen_until:
                 self._log_signal(member, sender)

@@ -20,7 +20,6 @@ from emulator.c10d.process_groups import nccl_options
 from emulator.c10d.process_groups.base import NextGroup, backends_of, creating
 from emulator.c10d.process_groups.generic import StreamBackend
 from emulator.c10d.works.stream_work import StreamWork
-from emulator.client.communicators import WHOLE_GROUP
 from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus
 from emulator.cuda.graphs import wait_for_graphs
@@ -69,6 +68,12 @@ class ProcessGroupNCCL(StreamBackend):
         self._checks_for_nan = bool(rules.setting(os.environ, "NAN_CHECK", 0))
 
     def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
+        if (gpus := self.owner.part(Gpus)).is_initialized:
+            return self._issue(call, gpu)
+        with gpus.in_a_backend():  # a barrier, which needs no tensor of the program's
+            return self._issue(call, gpu)
+
+    def _issue(self, call: Invocation, gpu: int | None) -> StreamWork:
         work = super().issue(call, gpu)
         if not call.spec.is_async and not self.owner.job.faults:
             work.wait()  # a blocking call is on the caller's stream, even if nobody waits for it
@@ -173,7 +178,7 @@ class ProcessGroupNCCL(StreamBackend):
             return self._child(dist.PrefixStore(f"{name}/", self.store), staying, opts_override)
 
     def _is_initialized(self) -> bool:
-        return WHOLE_GROUP in self.group.connected
+        return self.group.connections.has_whole_group
 
     def get_error(self) -> Any:
         return _c10d.ErrorType.TIMEOUT if self.group.has_timed_out else _c10d.ErrorType.SUCCESS

@@ -81,4 +81,5 @@ class ProcessGroupNCCLLazy(ProcessGroupNCCL2):
     policy = caller.LAZY
 
     def _num_active_channels(self) -> int:
-        return sum(each.pair is not None and each.uses_the_store for each in self.group.connected)
+        made = self.group.connections.made
+        return sum(each.pair is not None and not each.is_transport for each in made)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.checkers import connections
 from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
 from emulator.diagnosis.checkers.messages import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.checkers.mismatches import advice_on_ddp
@@ -305,7 +306,7 @@ def _advice_on_leaving(wait: RankWait, left: tuple[Row, ...], is_misaligned: boo
     if isinstance(subject, GroupJoin) and subject.is_split:
         return SPLIT_RULE
     if isinstance(subject, GroupJoin) and subject.is_in_a_first_call:
-        return "A first call blocks, with no timeout, until the other ranks make theirs."
+        return connections.advice_on_an_absence(subject)
     if isinstance(subject, GroupJoin) and subject.group_spec.declared:
         return NEW_GROUP_RULE
     if not isinstance(subject, Call):

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from emulator.backends.registry import BACKENDS
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers import gpu_memory
 from emulator.diagnosis.findings import Finding, fold
@@ -19,11 +20,14 @@ from emulator.model.trace.waits import Status
 from emulator.model.tracebacks import Traceback
 
 _LONGEST_SUMMARY = 160
+_NCCL_CAUSE = "\nLast error:\n"  # what comes before this is the same for many causes
 
 
 def summary(error: ErrorInfo) -> str:
     """Returns the error's first sentence or line, without Gloo's source locations and ports."""
     message = error.message.strip().partition("\n")[0]
+    if message.startswith("NCCL error") and (cause := error.message.partition(_NCCL_CAUSE)[2]):
+        message = cause.strip().partition("\n")[0] or message
     if message.startswith("[/"):
         message = re.sub(r"^\[.*?\] | \[[\d.]+\]:\d+|\. This is typically.*", "", message)
     if len(message) > _LONGEST_SUMMARY:
@@ -84,6 +88,11 @@ def _recovers(frame: Frame) -> bool:
     )
 
 
+def _advice_on(error: ErrorInfo) -> str:
+    known = (entry for backend in BACKENDS for entry in backend.traits.advice)
+    return next((advice for words, advice in known if words in error.message), "")
+
+
 def find_crashes(history: History) -> Iterator[Finding]:
     # An operation that dryrank refused as unsupported has a finding of its own.
     refused_at = {
@@ -138,7 +147,7 @@ def find_crashes(history: History) -> Iterator[Finding]:
         code,
         message,
         fold(entries),
-        " ".join(advice),
+        " ".join([_advice_on(first), *advice]).strip(),
         tuple(sorted(culprits)),
         time,
         traceback=None if in_clean_up else first.traceback,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from emulator.diagnosis import wording
+from emulator.diagnosis.checkers import connections
 from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
 from emulator.diagnosis.checkers.messages import DROPPED_WORK, SEND_BUFFER, dropped_rows
 from emulator.diagnosis.findings import Blame, Finding, minority, partition
@@ -26,6 +27,8 @@ def find_deadlock(graph: WaitGraph) -> Finding | None:
         return None
     sides = sorted(partition(waits, _activity), key=len, reverse=True)
     blame = minority([wait.rank for wait in side] for side in sides)
+    if moved := connections.ranks_on_another_gpu(waits):
+        blame = Blame(moved, True)
     clauses = [
         wording.with_subject([wait.rank for wait in side], f"wait[s] {wording.awaited_by(side)}")
         for side in reversed(sides[:2])
@@ -55,8 +58,8 @@ def _activity(wait: RankWait) -> Hashable:
         case Call(signature=signature) if signature.kind in POINT_TO_POINT:
             return signature.kind
         case Call() as call:
-            return call.group, call.seq
-        case GroupJoin(group_spec=spec) if spec.is_lazy and spec.prefix[-2:] != "/0":
+            return call.group, call.seq, call.communicator
+        case GroupJoin() as join if join.is_pair or (join.is_split and join.site != join.made_at):
             return wait.site.api  # it connects for a message or a split, not for a collective
         case GroupJoin(group_spec=spec):
             return spec.rendezvous_key
@@ -69,11 +72,8 @@ def _code_and_advice(waits: list[RankWait]) -> tuple[str, str]:
     kinds = {call.signature.kind for call in calls}
     if any(join.is_split for join in joins):
         return "group-mismatch", SPLIT_RULE
-    if any(join.is_in_a_first_call for join in joins):
-        return "deadlock", (
-            "The first call on a group, and the first message between two ranks, blocks until the "
-            "others make theirs. Make them in the same order, or in one batch_isend_irecv."
-        )
+    if advice := connections.advice_on_a_deadlock(joins, calls):
+        return "deadlock", advice
     if any(join.group_spec.declared for join in joins):
         return "group-mismatch", NEW_GROUP_RULE
     if len({join.group_spec.namespace for join in joins}) > 1:

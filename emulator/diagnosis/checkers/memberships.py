@@ -39,7 +39,8 @@ def find_membership_conflicts(history: History) -> Iterator[Disagreement]:
     yield from _in_default_group(history)
     if not (calls := history.events(NewGroupCall)):
         return
-    by_name = group_by(history.trace.group_joins, lambda join: join.group_spec.name)
+    joins = (join for join in history.trace.group_joins if not join.is_transport)
+    by_name = group_by(joins, lambda join: join.group_spec.name)
     for of_world in partition(calls, lambda call: call[2].world):
         for same_name in partition(of_world, lambda call: call[2].name):
             if found := _in_new_group(history, same_name, by_name[same_name[0][2].name]):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from emulator.diagnosis import wording
-from emulator.diagnosis.findings import Finding, Row, partition
+from emulator.diagnosis.findings import Finding, Row, fold, partition
 from emulator.diagnosis.history import History
 from emulator.model.trace.buffering import LatentDeadlock, StreamOrder
 from emulator.model.trace.calls import Call
@@ -51,6 +51,26 @@ def find_reliance_on_buffers(history: History) -> Iterator[Finding]:
         rows, time = wording.calls(deadlock.sends), deadlock.sort_key()[0]
         message = f"{wording.ranks(ranks)} would hang in a send if the message were larger"
         yield Finding("relies-on-buffering", message, rows, SEND_BUFFER, ranks, time)
+
+
+def find_unreceived_messages(history: History) -> Iterator[Finding]:
+    if history.unfinished or history.trace.failures:
+        return  # a rank that failed has left its messages behind, and is the real cause
+    sends = [call for call in history.messages if call.was_buffered and call.partner is None]
+    for at_one_line in partition(sends, lambda send: send.site.frames[:1]):
+        first = at_one_line[0]
+        senders = tuple(sorted({send.rank for send in at_one_line}))
+        receivers = sorted({send.peer for send in at_one_line if send.peer is not None})
+        yield Finding(
+            "never-received",
+            f"{wording.ranks(receivers)} never received "
+            f"{wording.count(len(at_one_line), 'message')} from {wording.ranks(senders)}",
+            wording.calls(at_one_line) + fold(history.last_seen(r, first.group) for r in receivers),
+            "The send ended only because it fitted a buffer. A larger one would hang, and a later "
+            "receive would get this message in place of its own.",
+            senders,
+            first.posted,
+        )
 
 
 def _was_dropped(history: History, message: Call) -> bool:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 
 from emulator.model.job import OpenFile
-from emulator.runtime.output import STREAMS, Echo, Output
+from emulator.runtime.output import STREAMS, Echo, Output, echo_log
 
 _TIME_TO_DRAIN = 5.0  # real seconds
 
@@ -62,6 +62,12 @@ class Relay:
         if file := self._files.get(name):
             self._writers[file.identity].put((file.fd, data))
 
+    def log(self, text: str) -> None:
+        """A file or a pipe gets all of a backend's log."""
+        self.pass_on("stderr", text.encode(errors="backslashreplace"))
+        if "stderr" in self._own:
+            echo_log(self._echo, text)
+
     def is_redirected(self, name: str) -> bool:
         return name in self._files
 
@@ -89,9 +95,8 @@ class RelayedOutput(Output):
             self._relay.pass_on(name, data)
         super().add(name, data)
 
-    def mute(self, last_words: str = "") -> None:
-        self.add("stderr", last_words.encode(errors="backslashreplace"))
-        super().mute()
+    def _pass_on_log(self, text: str) -> None:
+        self._relay.log(text)
 
 
 Writers = dict[object, _Writer]

@@ -40,10 +40,10 @@ class GeneratorHost:
         return ()
 
     def log(self, text: str) -> None:
-        self.output.write("stderr", f"{text}\n")
+        self.output.log(text)
 
-    def mute(self, last_words: str = "") -> None:
-        self.output.mute(last_words)
+    def mute(self) -> None:
+        self.output.mute()
 
     def stop(self) -> None:
         self.mute()

@@ -199,11 +199,11 @@ class ProcessHost:
 
     def log(self, text: str) -> None:
         self._read_output()
-        self.output.add("stderr", f"{text}\n".encode())
+        self.output.log(text)
 
-    def mute(self, last_words: str = "") -> None:
+    def mute(self) -> None:
         self._read_output()
-        self.output.mute(last_words)
+        self.output.mute()
 
     def send_signal(self, number: int) -> None:
         if self.child is not None:

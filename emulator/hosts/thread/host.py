@@ -192,10 +192,10 @@ class ThreadHost(SharesEngineProcess):
         return user_frames(_frames_of(thread or self._thread))
 
     def log(self, text: str) -> None:
-        self.output.add("stderr", f"{text}\n".encode())
+        self.output.log(text)
 
-    def mute(self, last_words: str = "") -> None:
-        self.output.mute(last_words)
+    def mute(self) -> None:
+        self.output.mute()
 
     def stop(self) -> None:
         self.hand_over = None  # it refers to the engine, which refers to this host

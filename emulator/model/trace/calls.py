@@ -21,6 +21,7 @@ class Group:
     traits: BackendTraits
     dimension: str | None = None  # of the scenario's mesh, if the group lies along one
     timeout: int = 0  # of the group's latest call
+    label: str = ""  # what tells it from other groups with the same members
 
     def is_selected_by(self, name: set[int] | str | None) -> bool:
         """Whether a user selects this group: by None, "default", a dimension or its members."""
@@ -60,6 +61,7 @@ class Call:
     place: QueuePlace | None = None  # among the kernels of a rank with data
     was_buffered: bool = False  # a send that did not wait for its receive
     is_trimmed: bool = False  # it has been removed from the trace
+    communicator: int = 0  # which of the group's; only calls on the same one can match
 
     @property
     def arrival(self) -> int | None:
@@ -79,6 +81,7 @@ class Call:
         return (
             {self.signature.kind, other.signature.kind} == POINT_TO_POINT
             and self.group is other.group
+            and self.communicator == other.communicator
             and self.partner is other.partner is None
             and (self.signature.tag == other.signature.tag or not self.group.traits.matches_tags)
             and self.signature.peer in (other.position, None)

@@ -17,6 +17,7 @@ class NewGroupCall(NamedTuple):
     members: tuple[int, ...]
     is_member: bool
     site: CallSite
+    description: str = "undefined"  # torch's `group_desc`
 
 
 class Hazard(NamedTuple):

@@ -46,11 +46,21 @@ class GroupJoin:
     stale: StaleKey | None = None  # the first stale key that the rank read
     dimension: str | None = None  # as in `Group`
     is_split: bool = False  # the group connects through its parent group, not through the store
+    is_pair: bool = False  # only two ranks connect, for their messages
+    is_transport: bool = False  # the communicator exists, and lacks its rings or one direction
+    is_in_a_collective: bool = False
+    gpus: tuple[int, ...] = ()  # on which the rank has used the group, the latest last
+    label: str = ""  # as in `Group`
 
     @property
     def is_in_a_first_call(self) -> bool:
         """Whether the rank connects in an operation, rather than where it creates the group."""
         return self.group_spec.is_lazy and not self.is_split and self.site != self.made_at
+
+    @property
+    def is_on_another_gpu(self) -> bool:
+        """Whether the rank needs a further communicator, because it has changed its GPU."""
+        return len(self.gpus) > 1 and not (self.is_pair or self.is_transport or self.is_split)
 
 
 class StaleKey(NamedTuple):

@@ -65,6 +65,9 @@ class TorchInterpreter(Interpreter):
         self._is_on_a_gpu = (traits is None or traits.uses_gpus) and torch.cuda.is_available()
         device = f"cuda:{torch.cuda.current_device()}" if self._is_on_a_gpu else "cpu"
         self._tensors = RealTensors(rank, torch.device(device), self.results)
+        # Left to itself, NCCL's barrier guesses a GPU from the rank's number.
+        is_guessed = self._is_on_a_gpu and traits is not None and traits.needs_gpus
+        self._barrier_devices = [torch.cuda.current_device()] if is_guessed else None
 
     @as_generator
     def take(self, step: CompiledStep) -> None:
@@ -145,6 +148,8 @@ class TorchInterpreter(Interpreter):
         keywords = {"group": handle, "async_op": options.async_op}
         if operation.reduces:
             keywords["op"] = getattr(dist.ReduceOp, options.op.upper())
+        if operation.kind is OpKind.BARRIER:
+            keywords["device_ids"] = self._barrier_devices
         work = function(*tensors, *root, *splits, **keywords)
         has_result = is_root or operation.root is not Role.DESTINATION
         return StepOutcome(received if has_result else None, work)

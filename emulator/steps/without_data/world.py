@@ -82,7 +82,8 @@ class TorchWorld:
         if self._faults:
             yield from self._faults.while_connecting()
         if not is_local:
-            client.tell(NewGroupCall(world.id, name, members, is_member, client.location))
+            about = world.id, name, members, is_member
+            client.tell(NewGroupCall(*about, client.location, description))
         split = None
         if isinstance(world, StreamGroup) and world.bound_gpu is not None:
             yield from world.split(world.bound_gpu)
@@ -114,6 +115,7 @@ class TorchWorld:
         if isinstance(policy, StreamCallPolicy):
             policy = policy.of_a_split() if split else policy
             group = StreamGroup(self._client, policy, options, self.gpus)
+            group.guessed_gpu = self.gpu  # a step's barrier names the rank's GPU
             yield from group.join(options)
             if policy.connects_at_creation and self.gpu is not None:
                 group.bound_gpu = self.gpu
