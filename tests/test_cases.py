@@ -26,6 +26,8 @@ def name(case):
 @pytest.mark.parametrize("case", ALWAYS_FOUND, ids=name)
 def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed, backend):
     path = FOLDER / f"{case['name']}.py"
+    if backend and case["needs"] == "nccl":
+        pytest.skip("the program asks for NCCL itself")
     result = dryrank.run(path, case["world"], seed=seed, backend=backend)
     (finding,) = result.findings
     # nccl2 makes the two groups by one split, which reads no key that they could share.

@@ -34,6 +34,7 @@ class StreamMember(Member):
     has_timed_out: bool = False
     last_enqueued: int = -1  # the numbers that the watchdog's log shows
     last_completed: int = -1
+    connecting: tuple[Task, ...] = ()  # its threads that wait for a transport, which an abort frees
 
 
 StreamOperation = Operation[StreamMember]
@@ -77,7 +78,7 @@ class StreamPolicy(Policy[StreamMember]):
         """Whether an operation that has timed out can no longer match a late peer's."""
 
     @abc.abstractmethod
-    def _abort_error(self, member: StreamMember) -> str: ...
+    def abort_error(self, member: StreamMember) -> str: ...
 
     def submit(self, operation: StreamOperation) -> None:
         operation.member.last_enqueued = operation.post.launch.number
@@ -158,7 +159,11 @@ class StreamPolicy(Policy[StreamMember]):
         """Ends this member's operations with an error. No peer is told."""
         for operation in self.run.in_flight(member.rank):
             if operation.member is member:
-                StreamPolicy.complete(self, operation, self._abort_error(member))
+                StreamPolicy.complete(self, operation, self.abort_error(member))
+        connecting, member.connecting = member.connecting, ()
+        for task in connecting:
+            if task.alive:
+                self.scheduler.wake(task)
 
     def on_exit(self, member: StreamMember, was_killed: bool) -> None:
         member.is_closed = True

@@ -203,6 +203,11 @@ class Communicators:
         while not bootstrap.is_complete:
             if server and server.has_crashed and communicator.uses_the_store:
                 return self._give_up(own, bootstrap, wait, stores.SERVER_GONE)
+            if communicator.is_transport:
+                if not (yield from self._wait_unless_aborted(own, wait)):
+                    bootstrap.arrived.pop(own.spec.position, None)
+                    return ErrorReply("DistBackendError", own.policy.abort_error(own.member))
+                continue
             joiners = server.joiners if server else {}
             joiners[rank] = None
             in_time = yield from world.block(rank, wait, timeout)
@@ -220,6 +225,15 @@ class Communicators:
             hops: Hops = list(permutations(ends, 2)) if ends else everyone
             yield from world.wait_for_links(rank, hops, wait, None)
         return None
+
+    def _wait_unless_aborted(self, own: _Registration, wait: RankWait) -> Steps[bool]:
+        """The communicator exists by now, so another thread or the watchdog can abort it."""
+        member, rank = own.member, own.rank
+        member.connecting += (rank,)
+        yield from self._world.block(rank, wait)
+        was_aborted = rank not in member.connecting
+        member.connecting = tuple(task for task in member.connecting if task is not rank)
+        return not was_aborted
 
     def _give_up(
         self, own: _Registration, bootstrap: _Bootstrap, wait: RankWait, store_error: ErrorReply

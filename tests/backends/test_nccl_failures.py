@@ -77,6 +77,23 @@ def test_each_way_of_handling_errors(mode, status, seconds):
     assert verdict(result)[:2] == ("hang", "left-early")
 
 
+@pytest.mark.skipif(NCCL_IS_NCCL2, reason="these are rules of the original backend")
+@pytest.mark.parametrize(
+    ("variables", "status", "seconds", "is_peer_told"),
+    [
+        ({"DUMP_ON_TIMEOUT": "0"}, "failed", 70, False),
+        ({"ASYNC_ERROR_HANDLING": "0", "DESYNC_DEBUG": "1"}, "failed", 70, True),
+        ({"BLOCKING_WAIT": "1"}, "stuck", None, False),  # a blocking call has no Work to wait for
+    ],
+)
+def test_variables_that_change_the_watchdog(variables, status, seconds, is_peer_told):
+    program = functools.partial(reduce_alone, **variables)
+    result = run(program, backend=None, gpus=2, teardown=True)
+    assert (statuses(result)[0], result.ranks[0].stdout) == (status, "went on\n")
+    assert seconds in (None, round(result.virtual_seconds))
+    assert ("dump signal" in result.ranks[1].stderr) == is_peer_told
+
+
 @pytest.mark.parametrize("how", ["variable", "argument"])
 def test_a_blocking_wait_raises_and_aborts_the_communicator(how):
     def program(rank):
@@ -191,12 +208,14 @@ def test_two_ranks_on_one_gpu_are_refused():
     error = next(rank.error for rank in result.ranks if rank.error)
     assert (result.outcome, error.type) == ("crash", "DistBackendError")
     assert "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device" in error.message
+    assert "Duplicate GPU" in result.findings[0].message
 
 
 def test_a_tensor_on_another_ranks_gpu_is_the_programs_error():
     result = on_nccl(lambda rank: dist.all_reduce(torch.ones(1).cuda(0)))
     expected = by_nccl("Duplicate GPU", "Expected tensor on cuda:1 but found tensor on cuda:0")
     assert (result.outcome, expected in result.ranks[1].error.message) == ("crash", True)
+    assert "torch.cuda.set_device(local_rank)" in str(result)
 
 
 def test_ranks_on_two_nodes_may_use_the_same_gpu_number():

@@ -41,6 +41,24 @@ def test_a_hang_gives_status_one_the_diagnosis_and_the_json(dryrank, script, tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "train.py"]
 
 
+def test_the_terminal_gets_one_line_of_the_watchdogs_log_and_the_result_all(
+    dryrank, script, tmp_path
+):
+    path = script("""
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        for _ in range(1 + (dist.get_rank() > 0)):
+            dist.all_reduce(torch.ones(1, device=dist.get_rank()))
+        print("own words", file=sys.stderr)
+    """)
+    _, _, err = dryrank("run", "-n", "4", "--json", "out.json", path)
+    above = [line for line in err.partition("hang: ")[0].splitlines() if line]
+    assert (above.count("own words"), len(above)) == (4, 6)
+    assert above[-1] == "note: the rest of the backend's log is left out; --json FILE has it"
+    logged = json.loads((tmp_path / "out.json").read_text())["ranks"][1]["stderr"]
+    assert "Watchdog caught collective operation timeout" in logged
+
+
 def test_torchruns_flags_are_taken_and_the_rest_is_the_scripts(dryrank, script):
     path = script("""
         import os, sys

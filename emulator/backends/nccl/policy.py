@@ -73,7 +73,7 @@ class NcclPolicy(StreamPolicy):
         settings: rules.WatchdogSettings = member.settings
         return settings.is_nccl2 and settings.handling.kills
 
-    def _abort_error(self, member: StreamMember) -> str:
+    def abort_error(self, member: StreamMember) -> str:
         return rules.NCCL2_FAILED if member.settings.is_nccl2 else rules.aborted(member.position)
 
     def time_out_wait(self, operation: StreamOperation, wait: RankWait) -> ErrorReply:

@@ -51,7 +51,7 @@ class UccPolicy(StreamPolicy):
     def _gives_up(self, member: StreamMember) -> bool:
         return True
 
-    def _abort_error(self, member: StreamMember) -> str:
+    def abort_error(self, member: StreamMember) -> str:
         return nccl.aborted(member.position)
 
     def complete(self, operation: StreamOperation, error: str | None = None) -> None:

@@ -68,12 +68,6 @@ class ProcessGroupNCCL(StreamBackend):
         self._checks_for_nan = bool(rules.setting(os.environ, "NAN_CHECK", 0))
 
     def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
-        if (gpus := self.owner.part(Gpus)).is_initialized:
-            return self._issue(call, gpu)
-        with gpus.in_a_backend():  # a barrier, which needs no tensor of the program's
-            return self._issue(call, gpu)
-
-    def _issue(self, call: Invocation, gpu: int | None) -> StreamWork:
         work = super().issue(call, gpu)
         if not call.spec.is_async and not self.owner.job.faults:
             work.wait()  # a blocking call is on the caller's stream, even if nobody waits for it

@@ -101,8 +101,9 @@ def _barrier(barrier: Callable[..., Any], group: Any, /, *args: Any, **kwargs: A
         return barrier(group, *args, **kwargs)
     device, options.device = options.device, moves.CPU
     try:
-        index = gpus.index(device) if device is not None and device.type == "cuda" else None
-        return _call_on_device(index, barrier, group, options)
+        with gpus.in_a_backend():
+            index = gpus.index(device) if device is not None and device.type == "cuda" else None
+            return _call_on_device(index, barrier, group, options)
     finally:
         options.device = device
 
