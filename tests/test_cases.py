@@ -12,6 +12,8 @@ CASES = json.loads((FOLDER / "cases.json").read_text())
 # The bugs of the others show only on another schedule, or as a difference between schedules.
 NEED_EXPLORING = "async_save_shared_group", "destroy_then_reinit", "recv_any_source_rounds"
 ALWAYS_FOUND = [case for case in CASES if case["name"] not in NEED_EXPLORING]
+# nccl2 makes its communicator with the group, and its first collective waits with no timeout.
+CONNECTED_IN_TIME_BY_NCCL2 = ("first_batch_p2p_subset", None), ("slow_dataset_prep", "nccl")
 
 pytestmark = pytest.mark.usefixtures("warm")
 
@@ -29,6 +31,9 @@ def test_a_real_bug_gets_its_outcome_culprits_and_line(case, seed, backend):
     if backend and case["needs"] == "nccl":
         pytest.skip("the program asks for NCCL itself")
     result = dryrank.run(path, case["world"], seed=seed, backend=backend)
+    if NCCL_IS_NCCL2 and (case["name"], backend) in CONNECTED_IN_TIME_BY_NCCL2:
+        assert (result.outcome, result.findings) == ("ok", [])
+        return
     (finding,) = result.findings
     # nccl2 makes the two groups by one split, which reads no key that they could share.
     is_harmless = NCCL_IS_NCCL2 and (case["name"], backend) == ("new_group_own_only", "nccl")

@@ -92,7 +92,10 @@ def test_a_scenarios_timeout_reaches_the_first_call(backend, data):
         steps: [{{compute: {{for: 20min, ranks: 0}}}}, all_reduce]
     """
     assert scenario(text, timeout=1800).outcome == "ok"
-    assert verdict(scenario(text, timeout=1000)) == ("timeout", "slow-rank", [0])
+    # nccl2 has left the store by then, and nothing limits the wait for its rings.
+    is_unlimited = backend == "nccl" and NCCL_IS_NCCL2
+    result = scenario(text, timeout=1000)
+    assert (result.outcome, result.culprits) == (("ok", []) if is_unlimited else ("timeout", [0]))
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -224,11 +227,11 @@ def test_the_lazy_variant_keeps_each_pairs_messages_apart(name, outcome):
         join_nccl2(rank, name)
         tensor = torch.ones(1, device=rank)
         if rank == 0:  # connects both pairs, and then lets rank 1's message wait for rank 2's
-            dist.send(tensor, 1)
+            dist.recv(tensor, 1)
             dist.send(tensor, 2)
             works = [dist.irecv(tensor.clone(), 1), dist.isend(tensor, 2)]
             return [work.wait() for work in works]
-        dist.recv(tensor, 0)
+        (dist.recv if rank == 2 else dist.send)(tensor, 0)
         if rank == 2:
             dist.recv(tensor, 0)
             return dist.send(tensor, 1)

@@ -31,7 +31,7 @@ def fault(kind, **options):
 CASES = {
     "stalled": fault("stall", rank=5),
     "died": fault("crash", rank=5) | {"backend": "gloo"},
-    "slow-rank": fault("slow", rank=5, by="11min"),
+    "slow-rank": fault("slow", rank=5, by="11min", nth=5) | {"steps": PIPELINE * 2},
     "link-down": fault("partition", ranks={"pipeline": 0}),
     "size-mismatch": fault("wrong_shape", ranks={"tensor": 1}, group="tensor", nth=1),
     "left-early": {"steps": [{"exit": {"ranks": {"pipeline": "0-1"}}}, "barrier"]},
