@@ -29,8 +29,14 @@ _OUT_OF_MEMORY = (
 class DeviceMemory:
     """The bytes that one rank has allocated on one GPU."""
 
-    def __init__(self, index: int, capacity: int, on_record: Callable[[], object]) -> None:
-        """`on_record` is called whenever `highest` has risen."""
+    def __init__(
+        self,
+        index: int,
+        capacity: int,
+        on_record: Callable[[], object],
+        finish_work: Callable[[], object],
+    ) -> None:
+        """`on_record` is called whenever `highest` has risen, and `finish_work` before failing."""
         # None once the rank has ended, which turns its tensors into CPU tensors.
         self.index: int | None = index
         self.capacity = capacity
@@ -38,12 +44,12 @@ class DeviceMemory:
         self.highest = 0  # the peak that the program cannot reset
         self.first_filled: tuple[Frame, ...] = ()  # where it first held more than one block
         self.sites: dict[int, tuple[int, CallSite]] = {}  # by allocation, with its size
-        self._on_record = on_record
+        self._on_record, self._finish_work = on_record, finish_work
         self.set_fraction(1.0)
 
     def close(self) -> None:
         """A tensor that outlives its rank must not keep the rank alive."""
-        self.index, self._on_record = None, bool
+        self.index, self._on_record, self._finish_work = None, bool, bool
 
     def set_fraction(self, fraction: float) -> None:
         self.fraction, self.limit = fraction, int(fraction * self.capacity)
@@ -52,14 +58,16 @@ class DeviceMemory:
     def check_room(self, nbytes: int) -> None:
         """Raises torch's OutOfMemoryError unless this many more bytes fit."""
         if nbytes > 0 and self.used + nbytes > self.limit:
-            raise self._failure(nbytes + -nbytes % BLOCK)
+            self._finish_work()  # as torch's allocator does, since that may free memory
+            if self.used + nbytes > self.limit:
+                raise self._failure(nbytes + -nbytes % BLOCK)
 
     def change(self, nbytes: int) -> None:
         if nbytes <= 0:
             self.used += nbytes
             return
         if self.used + nbytes > self.limit:
-            raise self._failure(nbytes)
+            self.check_room(nbytes)
         self.used += nbytes
         self.total_allocated += nbytes
         if self.used > self.peak:

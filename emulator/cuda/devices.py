@@ -146,7 +146,9 @@ class Gpus(StreamsOfGpus):
 
     def memory(self, index: int) -> DeviceMemory:
         if (memory := self._memories.get(index)) is None:
-            memory = DeviceMemory(self.index(index), self.rank.job.gpu.memory, self.report_soon)
+            memory = DeviceMemory(
+                self.index(index), self.rank.job.gpu.memory, self.report_soon, self.wait_for_values
+            )
             self._memories[index], self.has_tensors = memory, True
         return memory
 
