@@ -82,10 +82,10 @@ def _sleep(gpus: Gpus, cycles: int) -> None:
         stream.launch(roofline.cycles_time(gpus.rank.job.gpu, cycles), capture_site())
         stream.finish_launch()
 
-    if gpus.capture is None:
+    if gpus.thread.capture is None:
         spin()
     else:
-        gpus.capture.steps.append(spin)
+        gpus.thread.capture.steps.append(spin)
 
 
 def _stream_for_copies(gpus: Gpus, device: torch.device) -> Stream | None:

@@ -144,6 +144,15 @@ class Gpus(StreamsOfGpus):
         finally:
             thread.destination = before
 
+    @contextlib.contextmanager
+    def reading_directly(self) -> Iterator[None]:
+        """Within this block nothing is deferred, since C++ reads GPU tensors as CPU memory."""
+        before, self.thread.reads_directly = self.thread.reads_directly, True
+        try:
+            yield
+        finally:
+            self.thread.reads_directly = before
+
     def memory(self, index: int) -> DeviceMemory:
         if (memory := self._memories.get(index)) is None:
             memory = DeviceMemory(

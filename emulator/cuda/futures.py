@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from emulator.cuda.devices import Gpus, call_in_gpu_mode, current_gpus
 from emulator.cuda.placement import first_tag, no_torch_function, tensors_among
@@ -25,10 +26,14 @@ _value = torch._C.Future.value
 _with_devices: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    return tensors_among(tree_leaves(value))
+
+
 def promise(gpus: Gpus, value: object, ready: Event) -> None:
     """A future is about to get this value, which is there once the event has been reached."""
     with no_torch_function():
-        for tensor in tensors_among([value]):
+        for tensor in _tensors_in(value):
             for storage, layout in parts_of(tensor):
                 if uses := tracked(gpus, storage):
                     uses.futures = uses.futures or {}
@@ -46,13 +51,13 @@ def promise(gpus: Gpus, value: object, ready: Event) -> None:
 def _wait_for(gpus: Gpus, value: object, ready: Event, stream: Stream | None = None) -> None:
     stream = stream or gpus.current_stream(ready.device)
     stream.wait_event(ready)
-    for tensor in tensors_among([value]):
+    for tensor in _tensors_in(value):
         record_stream(gpus, tensor, stream)
 
 
 def _events_of(value: object) -> Iterator[Event]:
     with no_torch_function():
-        parts = [part for tensor in tensors_among([value]) for part in parts_of(tensor)]
+        parts = [part for tensor in _tensors_in(value) for part in parts_of(tensor)]
     for storage, layout in parts:
         if (uses := uses_of(storage)) and uses.futures and layout in uses.futures:
             yield uses.futures[layout]
@@ -96,7 +101,7 @@ def _make_future(init: Callable[..., None], future: Any, *, devices: Any = None)
 
 def _set_result(set_result: Callable[..., None], future: Any, result: object) -> None:
     gpus = current_gpus()
-    if gpus and future in _with_devices and (index := first_tag([result])) is not None:
+    if gpus and future in _with_devices and (index := first_tag(_tensors_in(result))) is not None:
         promise(gpus, result, gpus.current_stream(index).record_event())
     set_result(future, result)
 

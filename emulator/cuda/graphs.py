@@ -119,12 +119,12 @@ class CUDAGraph:
             )
         if gpus.current_stream() is gpus.default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        gpus.capture = self._capturing = _Capture(gpus)
+        gpus.thread.capture = self._capturing = _Capture(gpus)
 
     def capture_end(self) -> None:
         if self._capturing is None:
             raise RuntimeError("Called CUDAGraph::capture_end without a capture under way.")
-        self.captured, self._capturing, self._gpus.capture = self._capturing, None, None
+        self.captured, self._capturing, self._gpus.thread.capture = self._capturing, None, None
 
     def replay(self) -> None:
         if self.captured is None:

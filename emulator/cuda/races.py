@@ -13,7 +13,16 @@ from emulator.cuda.queues import Queue, VectorClock
 from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import MemoryAccess, StreamName, StreamRace
 
-Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]  # offset, shape, strides, item size
+
+class Layout(NamedTuple):
+    """The part of a storage that a launch uses."""
+
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    width: int  # of an element
+    is_whole: bool = True  # otherwise the launch picks some of these elements by their indices
+
 
 _TAG = "dryrank_uses"
 _MOST_USES = 4096  # of one storage on one queue; older ones are forgotten
@@ -143,19 +152,22 @@ def track(storage: torch.UntypedStorage, pool: FreedBlocks | None) -> MemoryUses
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     width = tensor.itemsize
-    return tensor.storage_offset() * width, tensor.shape, tensor.stride(), width  # type: ignore[return-value]
+    return Layout(int(tensor.storage_offset()) * width, tensor.shape, tensor.stride(), width)
 
 
 def whole(storage: torch.UntypedStorage) -> Layout:
-    return 0, (storage.nbytes(),), (1,), 1
+    return Layout(0, (storage.nbytes(),), (1,), 1)
 
 
 def overlap(one: Layout, other: Layout) -> bool:
-    if 0 in one[1] or 0 in other[1]:
+    """Returns False where that is not certain."""
+    if 0 in one.shape or 0 in other.shape:
         return False
-    if one[0] == other[0]:
+    if not (one.is_whole and other.is_whole):
+        return one[:4] == other[:4] and one.is_whole != other.is_whole
+    if one.offset == other.offset:
         return True
-    if _end(one) <= other[0] or _end(other) <= one[0]:
+    if _end(one) <= other.offset or _end(other) <= one.offset:
         return False
     shares_memory: Callable[..., bool] = np.shares_memory
     try:
@@ -165,7 +177,7 @@ def overlap(one: Layout, other: Layout) -> bool:
 
 
 def _end(layout: Layout) -> int:
-    offset, shape, strides, width = layout
+    offset, shape, strides, width, _ = layout
     return offset + width * (
         1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     )
@@ -173,7 +185,7 @@ def _end(layout: Layout) -> int:
 
 def _as_array(layout: Layout) -> Any:
     """The address is made up, since only the arithmetic on it matters."""
-    offset, shape, strides, width = layout
+    offset, shape, strides, width, _ = layout
     interface = {"data": (4096 + offset, True), "typestr": f"|V{width}", "version": 3}
     interface |= {"shape": tuple(shape), "strides": tuple(step * width for step in strides)}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))

@@ -35,7 +35,6 @@ class StreamsOfGpus(abc.ABC):
     def __init__(self, rank: Rank) -> None:
         self.rank, self.thread, self.host = rank, ThreadState(), HostClock()
         self.errors: dict[int, str] = {}  # by device, the words that follow "CUDA error: "
-        self.capture: Any = None  # of a CUDA graph, while that is under way
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._streams: dict[int, list[Stream]] = {}
         self._pools: dict[tuple[int, object], list[Stream]] = {}  # by GPU and purpose
@@ -60,7 +59,7 @@ class StreamsOfGpus(abc.ABC):
 
     @property
     def is_capturing(self) -> bool:
-        return self.capture is not None
+        return self.thread.capture is not None
 
     def _streams_of(self, index: int) -> list[Stream]:
         if index not in self._streams:

@@ -165,7 +165,10 @@ class Stream(_RealStream):  # type: ignore[misc]
             wait_for_values(self.mark())
 
     def follow(self, ops: Sequence[StreamOp]) -> None:
-        self.pending[:] = _unfinished([*self.pending, *ops])
+        """Of each backend's stream, only the latest call or batch needs to be kept."""
+        known = _unfinished([*self.pending, *ops])
+        latest = {id(op.stream): op for op in sorted(known, key=lambda op: op.id)}
+        self.pending[:] = [op for op in known if op.after is latest[id(op.stream)].after]
         for op in ops:
             op.is_awaited_at_exit = True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ class ThreadState(threading.local):
         self.backward: BackwardStreams | None = None  # in a pass that spans several streams
         self.outer_node: object = None  # that started the running backward pass, if that is nested
         self.generator: Generator | None = None  # of the running function; C++ drops its class
+        self.capture: Any = None  # of a CUDA graph, while that is under way
         self.has_queue_mode = False
         self.destination: int | None = None  # the GPU, or HOST, that the running function names
         self.reads_directly = False  # C++ is about to read GPU tensors as CPU memory

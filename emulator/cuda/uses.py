@@ -63,24 +63,31 @@ def record_uses(
     access: MemoryAccess,
     read: Iterable[Tensor],
     written: Iterable[Tensor],
+    picked: object = None,
 ) -> None:
+    """`picked` is the tensor of which the launch uses only some elements, if there is one."""
     # torch itself calls `record_stream` for what it passes to a backward node or to a callback.
     is_torchs = gpus.thread.backward is not None or stream.name is CALLBACK_STREAM
     needs_recording = None if is_torchs else stream
     by = Launched(
         stream.queue, stream.queue.count_a_launch(), access, needs_recording, gpus.rank.now
     )
-    record_launch(gpus, by, read, written)
+    record_launch(gpus, by, read, written, picked)
 
 
 def record_launch(
-    gpus: Gpus, by: Launched, read: Iterable[Tensor], written: Iterable[Tensor]
+    gpus: Gpus,
+    by: Launched,
+    read: Iterable[Tensor],
+    written: Iterable[Tensor],
+    picked: object = None,
 ) -> None:
     for is_write, tensors in ((False, read), (True, written)):
         for tensor in tensors:
             for storage, layout in parts_of(tensor):
                 if (uses := tracked(gpus, storage)) is not None:
-                    for race in uses.add(by, layout, is_write):
+                    part = layout._replace(is_whole=False) if tensor is picked else layout
+                    for race in uses.add(by, part, is_write):
                         _report(gpus, race)
 
 

@@ -48,6 +48,8 @@ def test_a_bug_that_needs_two_orderings_keeps_both_departures():
 def test_a_send_that_fits_only_the_usual_buffer_hangs_with_a_smaller_one():
     def program(rank):
         block = torch.zeros(200 << 10, dtype=torch.uint8).cuda()
+        for sender in range(2):  # each direction connects in its first message
+            (dist.send if rank == sender else dist.recv)(block[:1], 1 - rank)
         dist.send(block, 1 - rank)
         dist.recv(block, 1 - rank)
 

@@ -7,6 +7,7 @@ imports in every rank, and custom operators may have none.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,11 +22,27 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _MOST_CACHED = 8192
+_MOST_ZEROS = 1 << 14
 _is_alias_of: Any = vars(torch._C)["_is_alias_of"]
 
 
 class CannotDefer(Exception):
     """Only running the operator on its real inputs can tell what it returns."""
+
+
+class Settings(NamedTuple):
+    """What an operator's result depends on, beside its arguments."""
+
+    default_dtype: torch.dtype
+    is_grad_enabled: bool  # some operators then keep more for their backward pass
+
+    @classmethod
+    def current(cls) -> Settings:
+        return cls(torch.get_default_dtype(), torch.is_grad_enabled())
+
+    def restore(self) -> None:
+        torch.set_default_dtype(self.default_dtype)
+        torch._C._set_grad_enabled(self.is_grad_enabled)
 
 
 class _Shape(NamedTuple):
@@ -38,6 +55,12 @@ class _Shape(NamedTuple):
         if not is_dense(tensor):
             raise CannotDefer
         return cls(tensor.dtype, tensor.shape, tensor.stride())
+
+    def allocated(self) -> Tensor:
+        """Zeros make a racing read repeat. A large tensor costs nothing until it is filled."""
+        if math.prod(self.size) < _MOST_ZEROS:
+            return self.filled(0)
+        return torch.empty_strided(self.size, self.strides, dtype=self.dtype, device="cpu")
 
     def filled(self, value: int) -> Tensor:
         spans = ((count - 1) * step for count, step in zip(self.size, self.strides, strict=True))
@@ -60,12 +83,11 @@ class Outline(NamedTuple):
     is_a_view: bool  # although its schema does not say so
 
     def allocate(self, tensors: list[Tensor]) -> Any:
-        """The outputs hold zeros, so that a racing read gives the same in every run."""
         return _map(self.result, (_Shape, _Input), lambda it: _allocate(it, tensors))
 
 
 def _allocate(output: _Shape | _Input, tensors: list[Tensor]) -> Tensor:
-    return output.filled(0) if isinstance(output, _Shape) else tensors[output.position]
+    return output.allocated() if isinstance(output, _Shape) else tensors[output.position]
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -108,7 +130,7 @@ def outline_of(operator: Operator, args: Args, kwargs: Kwargs) -> Outline:
     # A learning rate or the like changes from step to step, and changes no shape.
     keeps_floats = not (operator.written or torch.Tag.pointwise in operator.func.tags)
     values = _key([*args, *kwargs.values()], keeps_floats)
-    key = operator.func, values, tuple(kwargs), torch.get_default_dtype()
+    key = operator.func, values, tuple(kwargs), Settings.current()
     if (outline := _outlines.get(key)) is None:
         if len(_outlines) > _MOST_CACHED:
             _outlines.clear()
@@ -147,6 +169,8 @@ def _try(operator: Operator, args: Args, kwargs: Kwargs) -> Outline:
         return _Shape.of(output) if position is None else _Input(position)
 
     resized = tuple((at, it.shape) for at, it in enumerate(tensors) if it.shape != sizes[at])
+    if any(position < len(tensors_among(args)) for position, _ in resized):
+        raise CannotDefer  # it is no `out=`, so the operator may rely on its old size
     outlined = _map(result, Tensor, outline)
     return Outline(outlined, resized, not operator.written and are_views(result, tensors))
 
@@ -163,12 +187,23 @@ class Kernel(NamedTuple):
     args: Args
     kwargs: Kwargs
     outputs: list[Tensor | None]  # None for a result that is one of the arguments
+    settings: Settings
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Kernel:
         outputs = [None if output is None else change(output) for output in self.outputs]
-        return Kernel(self.operator, *map_tensors(self.args, self.kwargs, change), outputs)
+        args, kwargs = map_tensors(self.args, self.kwargs, change)
+        return Kernel(self.operator, args, kwargs, outputs, self.settings)
 
     def run(self) -> None:
+        if (before := Settings.current()) == self.settings:
+            return self._run()
+        self.settings.restore()
+        try:
+            return self._run()
+        finally:
+            before.restore()
+
+    def _run(self) -> None:
         results = tensors_among([self.operator.func._op(*self.args, **self.kwargs)])
         for output, result in zip(self.outputs, results, strict=True):
             if output is not None:

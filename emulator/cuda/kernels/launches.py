@@ -17,6 +17,7 @@ from emulator.cuda.generators import Generator, seeded
 from emulator.cuda.kernels.deferring import (
     CannotDefer,
     Kernel,
+    Settings,
     are_views,
     as_a_kernel,
     is_dense,
@@ -26,7 +27,7 @@ from emulator.cuda.kernels.loans import borrow, prepare_to_resize
 from emulator.cuda.kernels.schemas import Operator
 from emulator.cuda.placement import is_pinned, pin, read_tag, tag_untagged, tensors_among
 from emulator.cuda.streams import Stream
-from emulator.cuda.uses import reallocate, record_uses
+from emulator.cuda.uses import check_host_uses, reallocate, record_uses
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard, MemoryAccess
 from emulator.runtime.call_sites import capture_site
@@ -83,7 +84,7 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
     """Returns the operator's result, whose values may come later."""
     operator, args, kwargs = call[:3]
     blocks = call.blocks_host()
-    if gpus.capture is not None:
+    if gpus.thread.capture is not None:
         return _capture(gpus, call, blocks)
     stream = _prepare(gpus, call)
     seed = _take_seed(gpus, call) if operator.is_random else None
@@ -153,9 +154,13 @@ def _put_on(
     written: list[Tensor],
     run: Any = None,
 ) -> None:
-    site = capture_site()
+    site, read = capture_site(), call.read
+    if gpus.thread.cpu_inputs and not call.is_a_transfer:
+        check_host_uses(gpus, call.operator.name, gpus.thread.cpu_inputs, ())
+        read = [tensor for tensor in read if read_tag(tensor) is not None]
+    picked = call.args[0] if call.operator.picks_elements else None
     record_uses(
-        gpus, stream, MemoryAccess(call.operator.name, stream.name, site), call.read, written
+        gpus, stream, MemoryAccess(call.operator.name, stream.name, site), read, written, picked
     )
     # A pickle holds addresses and random ids, so its length must not decide any time.
     is_pickled = site.api in OBJECT_FUNCTIONS
@@ -182,7 +187,7 @@ def _plan(gpus: Gpus, call: GpuCall) -> tuple[Any, Kernel | None]:
         result = outline.allocate(tensors)
     own = {id(tensor) for tensor in tensors}
     outputs = [None if id(it) in own else it for it in tensors_among([result])]
-    return result, Kernel(operator, args, kwargs, outputs)
+    return result, Kernel(operator, args, kwargs, outputs, Settings.current())
 
 
 def resize(gpus: Gpus, tensor: Tensor, size: Sequence[int], **options: Any) -> None:
@@ -196,10 +201,10 @@ def resize(gpus: Gpus, tensor: Tensor, size: Sequence[int], **options: Any) -> N
         reallocate(gpus, storage)
 
 
-def _as_launched(tensor: Tensor) -> Tensor:
-    """CUDA reads a scalar or pageable memory of the host's during the launch."""
-    is_read_now = read_tag(tensor) is None and not is_pinned(tensor)
-    return tensor.clone() if is_read_now else borrow(tensor)
+def _as_launched(call: GpuCall, tensor: Tensor) -> Tensor:
+    """Only a copy uses the host's memory after its launch, and only if that is pinned."""
+    is_used_later = read_tag(tensor) is not None or (call.is_a_transfer and is_pinned(tensor))
+    return borrow(tensor) if is_used_later else tensor.clone()
 
 
 def _defer(
@@ -207,7 +212,7 @@ def _defer(
 ) -> None:
     written = _place_results(gpus, call, result)
     with as_a_kernel():
-        kernel = kernel.with_tensors(_as_launched)
+        kernel = kernel.with_tensors(functools.partial(_as_launched, call))
     _put_on(
         gpus, stream, call, result, written, functools.partial(_run, gpus, call.gpu, kernel, seed)
     )
@@ -227,7 +232,7 @@ def _run(gpus: Gpus, index: int, kernel: Kernel, seed: int | None, site: CallSit
 
 def _capture(gpus: Gpus, call: GpuCall, blocks: bool) -> Any:
     """A captured operator does not run. The graph keeps its tensors, as its private pool would."""
-    assert gpus.capture is not None
+    assert gpus.thread.capture is not None
     if blocks and call.source != HOST:
         gpus.forbid_in_capture()
     try:
@@ -237,12 +242,14 @@ def _capture(gpus: Gpus, call: GpuCall, blocks: bool) -> Any:
     if kernel is not None:
         written = _place_results(gpus, call, result)
         with as_a_kernel():
+            for output in tensors_among(kernel.outputs):
+                output.zero_()
             kernel = kernel.with_tensors(_as_captured)
             read, written = ([it.detach() for it in each] for each in (call.read, written))
         call = call._replace(
             args=kernel.args, kwargs=call.kwargs | kernel.kwargs, read=read, written=written
         )
-        gpus.capture.steps.append(functools.partial(_replay, gpus, call, kernel))
+        gpus.thread.capture.steps.append(functools.partial(_replay, gpus, call, kernel))
     return result
 
 

@@ -120,10 +120,10 @@ class QueueMode(TorchDispatchMode):
         with no_torch_function():
             is_plain = all(it.is_cpu and it.layout is torch.strided for it in tensors)
         index = first_tag(tensors)
-        if gpus.capture is not None and func.namespace == "c10d":
+        if gpus.thread.capture is not None and func.namespace == "c10d":
             devices = gpus.thread.op_device, index, gpus.thread.backward_device
             if (index := next((it for it in devices if it is not None), None)) is not None:
-                return gpus.capture.add_collective(index, func, args)
+                return gpus.thread.capture.add_collective(index, func, args)
         if index is not None and (operator.role is Role.PYTHON or not is_plain):
             gpus.current_stream(index).wait_for_values()
         with _function_modes_lifted():

@@ -136,6 +136,8 @@ def _role_of(func: Any, written: Sequence[int], cpu_key: Any) -> Role:
         return Role.ALLOCATES
     if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
         return Role.READS_BACK
+    if not (returns or written or name.startswith("_assert")):
+        return Role.READS_BACK  # it can only be a check, such as linalg's, that raises on the host
     if returns and not written and not any("Tensor" in str(value.type) for value in returns):
         return Role.NO_KERNEL if func.namespace in ("aten", "profiler") else Role.READS_BACK
     return Role.KERNEL

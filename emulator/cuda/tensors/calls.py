@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from emulator.cuda import large_tensors
-from emulator.cuda.devices import Gpus
+from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
+from emulator.cuda.kernels.deferring import map_tensors
 from emulator.cuda.placement import (
     no_torch_function,
     read_tag,
@@ -28,16 +29,14 @@ Kwargs = dict[str, Any]
 
 # The result is on the first argument's device, and the other arguments may be on any device.
 _FOLLOWS_FIRST_ARG = frozenset(
-    {"copy_", "_foreach_copy_", "view_as", "reshape_as", "expand_as", "resize_as_", "is_same_size"}
+    {"copy_", "view_as", "reshape_as", "expand_as", "resize_as_", "is_same_size"}
     | {"is_set_to", "result_type", "_has_compatible_shallow_copy_type", "tensor_split", "ctc_loss"}
     | {"module_load", "new_tensor", "new_full", "new_zeros", "new_ones", "new_empty"}
     | {"view", "reshape", "expand", "repeat", "narrow", "split"}
 )
-_COPIES = frozenset({"copy_", "_foreach_copy_"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
 _NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '\w*CPU' backend")
-_PYTHON, _is_excluded = torch._C.DispatchKey.Python, torch._C._dispatch_tls_is_dispatch_key_excluded
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -59,6 +58,9 @@ class TorchFunction(NamedTuple):
         return cls(func, name)
 
 
+_COPY = TorchFunction.of(Tensor.copy_)
+
+
 def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """The default handler, which places the results on the device of the arguments."""
     if not gpus.has_tensors:
@@ -76,6 +78,11 @@ def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwar
     if not (args and result is args[0]):
         tag_untagged(gpus, (result,), index)
     return result
+
+
+def is_dispatch_off() -> bool:
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    return is_excluded or not torch._C._len_torch_dispatch_stack()
 
 
 def run_on_cpu(call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -98,7 +105,7 @@ def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: 
             func = functools.partial(autocast.run, func, call.name)
         if not thread.has_queue_mode:
             gpus.queue_operators()
-        elif _is_excluded(_PYTHON) or not torch._C._len_torch_dispatch_stack():
+        elif is_dispatch_off():
             gpus.current_stream(index).wait_for_values()  # the dispatch mode will not see this
         with gpus.rank.processor_time.paused():  # this is the GPU's time, not the host's
             return func(*args, **kwargs)
@@ -121,7 +128,11 @@ def _run_on_mixed_devices(
     tensors: list[Tensor],
     devices: list[int | None],
 ) -> Any:
-    if call.name.startswith("_foreach_") and call.name not in _FOLLOWS_FIRST_ARG:
+    if call.name == "_foreach_copy_":  # as in torch, each pair is a copy of its own
+        for pair in zip(args[0], args[1], strict=True):
+            run_on_args_device(gpus, _COPY, (*pair, *args[2:]), kwargs)
+        return args[0]
+    if call.name.startswith("_foreach_"):
         return _run_foreach_by_position(gpus, call, args, kwargs)
     # In a backward pass or a nested call, an untagged tensor may be a GPU tensor that C++ made.
     is_lenient = torch._C._current_graph_task_id() != -1 or gpus.thread.op_device is not None
@@ -133,7 +144,11 @@ def _run_on_mixed_devices(
         with gpus.sending_to(None):
             return call.func(*args, **kwargs)
     before, gpus.thread.cpu_inputs = gpus.thread.cpu_inputs, cpu_inputs
-    is_a_copy = call.name in _COPIES and any(tensor.dim() for tensor in cpu_inputs)
+    is_a_copy = call.name == "copy_" and bool(cpu_inputs)
+    if torch.is_grad_enabled() and not is_lenient:
+        args, kwargs = map_tensors(
+            args, kwargs, functools.partial(_with_gradient_on_host, cpu_inputs)
+        )
     try:
         with gpus.sending_to(index) if is_a_copy else contextlib.nullcontext():
             result = run_on_gpu(gpus, index, call, args, kwargs)
@@ -143,6 +158,30 @@ def _run_on_mixed_devices(
         gpus, [t for t in tensors_among([result]) if not shares_storage(t, cpu_inputs)], index
     )
     return result
+
+
+def _with_gradient_on_host(cpu_inputs: list[Tensor], tensor: Tensor) -> Tensor:
+    with no_torch_function():
+        if tensor.requires_grad and any(tensor is each for each in cpu_inputs):
+            tensor = tensor.view_as(tensor)
+            move_gradient_back(tensor, None)
+    return tensor
+
+
+def move_gradient_back(moved: Tensor, source: int | None) -> None:
+    """Autograd saw no move between devices, so it would not copy the gradient."""
+    if (node := moved.grad_fn) is not None:
+        node.register_hook(functools.partial(_move_back, source))
+
+
+def _move_back(index: int | None, gradients: Args, _: Args) -> Args | None:
+    gpus = current_gpus()
+    if gpus is None or gradients[0] is None:
+        return None
+    with no_torch_function(), gpus.sending_to(index):
+        copy = gradients[0].to("cpu", copy=True)
+    tag_untagged(gpus, (copy,), index)
+    return (copy,)
 
 
 def _common_device(

@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from emulator.cuda.devices import Gpus
-from emulator.cuda.placement import PLAIN_TYPES, first_tag, tensors_among
+from emulator.cuda.placement import PLAIN_TYPES, first_tag
 from emulator.cuda.tensors import attributes, dtensors, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.cuda.tensors.operators import OPERATORS
-from emulator.cuda.uses import read_back_tensor
 
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
@@ -44,13 +43,17 @@ def _attention(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> A
 def _factory(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """A GPU scalar that is passed as a size, or inside a list, does not set the result's device."""
     is_copy = "tensor" in call.name or call.name == "asarray"
-    if is_copy and args and isinstance(args[0], (list, tuple)) and gpus.has_tensors:
-        for tensor in tensors_among(args[0]):  # torch reads these with the dispatch mode off
-            read_back_tensor(gpus, call.name, tensor)
     follows_a_tensor = "out" in kwargs or (is_copy and args and isinstance(args[0], Tensor))
     if follows_a_tensor or kwargs.get("device") is not None or kwargs.get("pin_memory"):
         return _any_function(gpus, call, args, kwargs)
     return run_on_cpu(call, args, kwargs)
+
+
+def _read_by_cpp(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    with gpus.reading_directly():
+        if (index := first_tag((*args, *kwargs.values()))) is not None:
+            gpus.current_stream(index).wait_for_values()
+        return _any_function(gpus, call, args, kwargs)
 
 
 def _any_function(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -66,6 +69,11 @@ _HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "arange", "linspace", "eye"), _factory),
     **dict.fromkeys(("empty", "zeros", "ones", "full", "rand", "randn"), _factory),
     **dict.fromkeys(("randint", "randperm"), _factory),
+    # For real, these copy sizes or indices to the host. Here that is no operator.
+    **dict.fromkeys(("ctc_loss", "tensor_split", "sparse_coo_tensor"), _read_by_cpp),
+    **{
+        f"sparse_{name}_tensor": _read_by_cpp for name in ("csr", "csc", "bsr", "bsc", "compressed")
+    },
     "run_dtensor_rng_op": dtensors.run_dtensor_rng_op,
 }
 
@@ -95,7 +103,9 @@ class GpuMode(TorchFunctionMode):
         if not (PLAIN_TYPES.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
             return func(*args, **kwargs or {})  # such as a tracer's proxy
         handler, call = _route(func)
-        return handler(self._gpus, call, args, kwargs or {})
+        if (gpus := self._gpus).has_tensors and not gpus.thread.has_queue_mode:
+            gpus.queue_operators()  # this thread may be about to touch memory that a copy uses
+        return handler(gpus, call, args, kwargs or {})
 
     def __exit__(self, *error: object) -> None:
         """Removes only this mode, since the program may have left its own modes above it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +11,13 @@ import torch
 from torch import Tensor
 
 from emulator.cuda import large_tensors
-from emulator.cuda.devices import Gpus, current_gpus
-from emulator.cuda.placement import is_pinned, no_torch_function, pin, tag_of, tag_untagged
+from emulator.cuda.devices import Gpus
+from emulator.cuda.placement import is_pinned, pin, tag_of, tag_untagged
 from emulator.cuda.tensors.calls import (
     Args,
     Kwargs,
     TorchFunction,
+    move_gradient_back,
     run_on_args_device,
     run_on_cpu,
     run_on_gpu,
@@ -85,20 +85,9 @@ def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
     with gpus.sending_to(index):
         moved: Tensor = run_on_gpu(gpus, device_index, _TO, (tensor,), options)
     tag_untagged(gpus, (moved,), index)
-    if source != index and (node := moved.grad_fn) is not None:
-        node.register_hook(functools.partial(_move_back, source))
+    if source != index:
+        move_gradient_back(moved, source)
     return moved
-
-
-def _move_back(index: int | None, gradients: Args, _: Args) -> Args | None:
-    """Copies a gradient to the source device. Autograd saw no move, so it would not copy."""
-    gpus = current_gpus()
-    if gpus is None or gradients[0] is None:
-        return None
-    with no_torch_function(), gpus.sending_to(index):
-        copy = gradients[0].to(CPU, copy=True)
-    tag_untagged(gpus, (copy,), index)
-    return (copy,)
 
 
 def _to(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:

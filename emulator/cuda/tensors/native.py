@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +22,8 @@ from emulator.cuda.placement import (
     tensors_among,
 )
 from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
-from emulator.cuda.uses import reallocate
+from emulator.cuda.tensors.calls import TorchFunction, is_dispatch_off, run_on_args_device
+from emulator.cuda.uses import read_back_tensor, reallocate
 from emulator.runtime.patches import Patches
 
 _REDUCER_METHODS = (
@@ -52,13 +54,24 @@ def _call_on_args_device(call: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def _reading_directly(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For C++ that copies a result to the host, which here is no operator, and then reads it."""
-    if (gpus := current_gpus()) is None:
+    with gpus.reading_directly() if (gpus := current_gpus()) else contextlib.nullcontext():
         return call(*args, **kwargs)
-    before, gpus.thread.reads_directly = gpus.thread.reads_directly, True
-    try:
+
+
+def _unseen_by_streams(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript reads memory itself, and has constants that a dispatch mode cannot pass on."""
+    if (gpus := current_gpus()) is None or not gpus.has_tensors:
         return call(*args, **kwargs)
-    finally:
-        gpus.thread.reads_directly = before
+    gpus.wait_for_values()
+    with torch._C._DisableTorchDispatch():
+        return call(*args, **kwargs)
+
+
+def _to_number(convert: Callable[[Any], Any], tensor: Any) -> Any:
+    """torch makes a tensor from a list of tensors with the dispatch mode off."""
+    if is_dispatch_off() and (gpus := current_gpus()) and gpus.has_tensors:
+        read_back_tensor(gpus, "a conversion to a number", tensor)
+    return convert(tensor)
 
 
 def _new_reducer(init: Callable[..., None], reducer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -146,7 +159,9 @@ def _is_reduce_op_getter(script: Any) -> bool:
 def _run_script(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (gpus := current_gpus()) is None or _is_reduce_op_getter(args[0]):
         return run(*args, **kwargs)
-    return run_on_args_device(gpus, TorchFunction(run, "TorchScript"), args, kwargs)
+    return run_on_args_device(
+        gpus, TorchFunction(functools.partial(_unseen_by_streams, run), "TorchScript"), args, kwargs
+    )
 
 
 def _resize_storage(resize: Callable[..., Any], storage: Any, size: int) -> Any:
@@ -179,4 +194,8 @@ def install(patches: Patches) -> None:
     patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(maker))
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patches.wrap(kind, "__call__", _run_script)
+    for name in ("save", "save_to_buffer"):
+        patches.wrap(torch._C.ScriptModule, name, _unseen_by_streams)
+    for name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
+        patches.wrap(torch.Tensor, name, _to_number)
     patches.wrap(torch.UntypedStorage, "resize_", _resize_storage)

@@ -51,6 +51,8 @@ def _copy(copy: Callable[..., Any], target: Any, /, *args: Any, **kwargs: Any) -
     """Inside a function such as `deepcopy`, a new storage is about to be placed on the GPU."""
     if (gpus := current_gpus()) is None or gpus.thread.op_device is not None:
         return copy(target, *args, **kwargs)
+    if gpus.has_tensors:
+        gpus.queue_operators()
     with gpus.sending_to(storage_device(target)):
         return copy(target, *args, **kwargs)
 
