@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dryrank.exploration.replay_files import recording, schema
+from dryrank.exploration.replay_files import recording, renumbering, schema
 from dryrank.exploration.replay_files.schema import SavedFunction, SavedReplay, SavedRun
 from dryrank.exploration.runs import schedule_diff
 from dryrank.exploration.runs.harness import Case, ExploredRun, Harness, make_harness, with_faults
@@ -137,17 +137,20 @@ class Replay:
         *compared, last = map(self._case, self.content.runs)  # a race has two runs
         runs = [harness.run_recording_clocks(case) for case in compared]
         runs.append(harness.run(last, echo=echo))
-        result = next((run.result for run in reversed(runs) if run.failure), runs[-1].result)
-        if compared and result.passed:
-            detector = (HashSeedDetector if last.hash_seeds else RaceDetector)(harness, runs[0])
-            if race := detector.detect(runs[1]):
-                result = detector.result(race)
+        result = _result_of(harness, runs)
         divergences = (
             recording.describe_divergence(run, saved, self.content.operations)
             for run, saved in reversed(list(zip(runs, self.content.runs, strict=True)))
         )
         divergence = next(filter(None, divergences), None)
         notices = [divergence, *self._date_advice(harness)] if divergence else []
+        if divergence and result.passed and renumbering.is_outdated(self.content, runs[-1]):
+            notices.append(renumbering.NOT_FOUND)
+            for scheduler in renumbering.schedulers(harness.lag, runs[-1]):
+                tried = [*runs[:-1], harness.run(last, scheduler=scheduler)]
+                if renumbering.fails_alike(self.content, found := _result_of(harness, tried)):
+                    result, runs, notices = found, tried, [renumbering.FOUND]
+                    break
         return ReplayOutcome(self._with_notices(result, notices), runs, divergence is None)
 
     def _date_advice(self, harness: Harness) -> Iterator[str]:
@@ -189,6 +192,16 @@ class Replay:
         yield f"{head}, so this run may pass. The recorded one needed {count}{ending}"
         if len(self.content.runs) > 1:
             yield "The record is of a race between two schedules, and this is only one real run."
+
+
+def _result_of(harness: Harness, runs: Sequence[ExploredRun]) -> Result:
+    """Of two runs that both pass, it is the race between them, if there is one."""
+    result = next((run.result for run in reversed(runs) if run.failure), runs[-1].result)
+    if len(runs) > 1 and result.passed:
+        kind = HashSeedDetector if runs[1].case.hash_seeds else RaceDetector
+        if race := (detector := kind(harness, runs[0])).detect(runs[1]):
+            return detector.result(race)
+    return result
 
 
 def notes_on(replayed: ReplayOutcome) -> list[str]:

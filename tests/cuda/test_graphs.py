@@ -1,5 +1,7 @@
 """CUDA graphs run nothing at capture, and everything at each replay."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,3 +108,11 @@ def test_graphed_ddp_training_equals_eager_training(way):
 
     eager, graphed = (values(program, gpus=2, args=(each,))[1] for each in (False, True))
     assert graphed == pytest.approx(eager)
+
+
+def test_a_capture_leaves_the_operators_of_other_threads_alone():
+    def program(rank):
+        with ThreadPoolExecutor() as pool, torch.cuda.graph(torch.cuda.CUDAGraph()):
+            return pool.submit(lambda: (torch.ones(1, device="cuda") * 2).item()).result()
+
+    assert values(program, 1, gpus=1) == [2]

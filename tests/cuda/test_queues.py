@@ -61,6 +61,34 @@ def changes_a_scalar_afterwards(x):
     return y
 
 
+def recurs_without_gradients(x):
+    layer = nn.LSTM(2, 1, device="cuda")
+    with torch.no_grad():
+        return layer(x.view(1, 1, 2))[0].abs().max() < 1
+
+
+def with_another_default_dtype(x):
+    torch.set_default_dtype(torch.float64)
+    third = x.long()[0] / 6
+    torch.set_default_dtype(torch.float32)
+    return third
+
+
+def has_a_parameter_on_the_host(x):
+    (x * (scale := torch.ones((), requires_grad=True))).sum().backward()
+    return scale.grad.numpy().item()
+
+
+def catches_a_failed_factorization(x):
+    return error_of(torch.linalg.cholesky, -x.diag()).partition(":")[0]
+
+
+def refills_a_pinned_scalar(x):
+    y = x * (scale := torch.tensor(2.0).pin_memory())
+    scale.zero_()
+    return y
+
+
 CAN_FREE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
@@ -78,6 +106,21 @@ CAN_FREE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
         (without_autograd, False, [20]),
         (changes_a_scalar_afterwards, False, [4, 8]),
         (frees_the_storage, not CAN_FREE, [4, 8]),
+        (recurs_without_gradients, False, True),
+        (with_another_default_dtype, False, 1 / 3),
+        (refills_a_pinned_scalar, False, [4, 8]),
+        (has_a_parameter_on_the_host, True, 6),
+        (catches_a_failed_factorization, True, "_LinAlgError"),
+        (lambda x: x.new_tensor([x.sum()]), True, [6]),
+        (lambda x: x[None][:, [(x[1] / 4).long()]], True, [[4]]),
+        (
+            lambda x: list(
+                torch.sparse_coo_tensor(x.long()[None], x, check_invariants=False).shape
+            ),
+            True,
+            [5],
+        ),
+        (lambda x: torch.jit.trace(lambda y: y * 2 + 1, x)(x), True, [5, 9]),
         (lambda x: x[0].item(), True, 2),
         (lambda x: x.tolist(), True, [2, 4]),
         (lambda x: x.cpu(), True, [2, 4]),

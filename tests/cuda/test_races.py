@@ -1,6 +1,7 @@
 """Races between streams, and between a stream and the host, each beside its correction."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -82,6 +83,14 @@ def download_read_early(fixed):
     return host.numpy().sum()
 
 
+def download_read_on_a_thread(fixed):
+    host = torch.zeros(4).pin_memory().copy_(torch.full([4], 2.0, device="cuda"), non_blocking=True)
+    if fixed:
+        torch.cuda.synchronize()
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(host.sum).result().item()
+
+
 def upload_refilled_early(fixed):
     host = torch.full([4], 2.0).pin_memory()
     x = host.cuda(non_blocking=True)
@@ -108,6 +117,7 @@ RACES = {
     freed_without_record_stream: "record_stream() stream 1",
     storage_resized_away: "record_stream() stream 1",
     download_read_early: "synchronize() on the default stream",
+    download_read_on_a_thread: "synchronize() on the default stream",
     upload_refilled_early: "synchronize() on the default stream",
     gradient_used_on_another_stream: "make stream 1 wait for the default stream",
 }
@@ -141,6 +151,21 @@ def test_interleaved_columns_and_pageable_memory_do_not_race():
         return table[0].tolist()
 
     assert values(program, 1, gpus=1) == [[1, 2]]
+
+
+def test_rows_that_are_picked_by_index_and_a_futures_dict_do_not_race():
+    def program(rank):
+        table, rows = torch.zeros(2, 4, device="cuda"), torch.arange(2, device="cuda")
+        with (side := side_stream()):
+            table[rows[:1]] = 1.0
+        table[rows[1:]] = 2.0
+        torch.cuda.current_stream().wait_stream(side)
+        for _ in range(40):
+            future = dist.all_reduce(table.clone(), async_op=True).get_future()
+            value = future.then(lambda done: {"sum": done.value()[0].sum()}).wait()
+        return len(torch.cuda.current_stream().pending), value["sum"].item()
+
+    assert values(program, backend="nccl") == [(1, 24)] * 2
 
 
 def test_backward_runs_on_the_streams_of_the_forward_pass_and_orders_them():

@@ -73,6 +73,14 @@ def test_a_function_that_has_no_name_must_be_given_again(tmp_path):
     assert dryrank.replay(tmp_path / "found.json", local).digest == found.result.digest
 
 
+@pytest.mark.usefixtures("warm")
+def test_a_file_from_before_queued_gpus_still_leads_to_its_bug(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    result = dryrank.replay(tmp_path / "_nccl_format_1.json")
+    assert (result.outcome, result.culprits) == ("crash", [1])
+    assert "searched for anew" in result.notices[0]
+
+
 def test_a_file_of_format_1_still_replays(tmp_path):
     shutil.copytree(STORED, tmp_path / "moved")
     file = tmp_path / "moved/_format_1.json"

@@ -59,6 +59,7 @@ def save(
         program=program or _name_program(harness.trial, folder),
         folder=_relative(os.curdir, folder),
         start_time=result.start_time,
+        turn_numbering=schema.TURN_NUMBERING,
         options=_options(harness, folder),
         faults=list(runs[-1].case.faults),
         runs=saved,

@@ -22,6 +22,7 @@ FORMAT = 1
 FIXED_START = "2026-01-01T00:00:00Z"
 
 NonNegative = Annotated[int, Field(ge=0)]
+TURN_NUMBERING = 2  # raise it when a change gives ranks other turns
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
@@ -102,6 +103,7 @@ class SavedReplay(_Section):
     program: SavedProgram
     folder: Text  # the working folder
     start_time: Text | None = None  # None in older files, whose clocks started at FIXED_START
+    turn_numbering: int = 1
     options: SavedOptions
     faults: list[str]  # those that were drawn
     runs: Annotated[list[SavedRun], Field(min_length=1, max_length=2)]  # two for a race

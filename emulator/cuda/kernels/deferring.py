@@ -7,6 +7,7 @@ imports in every rank, and custom operators may have none.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ Kwargs = dict[str, Any]
 
 _MOST_CACHED = 8192
 _MOST_ZEROS = 1 << 14
+_BYTES_BETWEEN_TRIMS = 128 << 20
 _is_alias_of: Any = vars(torch._C)["_is_alias_of"]
 
 
@@ -180,6 +182,22 @@ def are_views(result: object, inputs: list[Tensor]) -> bool:
     return isinstance(first, Tensor) and any(_is_alias_of(first, it) for it in inputs)
 
 
+class _Heap:
+    """A backlog's outputs are freed one by one as it runs, but glibc would keep all their pages."""
+
+    def __init__(self) -> None:
+        self._trim, self._written = getattr(ctypes.CDLL(None), "malloc_trim", None), 0
+
+    def note_a_write(self, nbytes: int) -> None:
+        self._written += nbytes
+        if self._written > _BYTES_BETWEEN_TRIMS and self._trim is not None:
+            self._written = 0
+            self._trim(0)
+
+
+_heap = _Heap()
+
+
 class Kernel(NamedTuple):
     """An operator with its arguments, and the outputs to fill."""
 
@@ -210,3 +228,4 @@ class Kernel(NamedTuple):
                 if output.shape != result.shape:
                     raise CannotDefer
                 output.copy_(result)
+                _heap.note_a_write(output.nbytes)

@@ -44,6 +44,7 @@ class Operator(NamedTuple):
     written: Sequence[int]
     is_random: bool
     is_copy: bool
+    needs_a_tensor: bool  # as its first argument, where arithmetic also takes a number
     cpu_key: Any  # under which the code for CPU tensors is registered
 
     @property
@@ -101,9 +102,13 @@ def describe(func: Any) -> Operator:
         else [at for at in tensors if at not in written or name in _UPDATE_STATISTICS]
     )
     is_random = torch.Tag.nondeterministic_seeded in func.tags
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(name)
+    needs_a_tensor = bool(arguments) and str(arguments[0].type) == "Tensor" and not takes_numbers
     key = next((key for key in _CPU_KEYS if _has_kernel(func, key)), None)
     role, is_copy = _role_of(func, written, key), name in ("copy_", "_to_copy")
-    return Operator(func, name, role, parameters, read, written, is_random, is_copy, key)
+    return Operator(
+        func, name, role, parameters, read, written, is_random, is_copy, needs_a_tensor, key
+    )
 
 
 def _has_kernel(func: Any, key: Any) -> bool:
