@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -66,9 +65,7 @@ class QueueMode(TorchDispatchMode):
 
     def _dispatch(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         gpus, role = self._gpus, operator.role
-        if operator.needs_a_tensor and isinstance(args[0], (int, float, complex)):
-            # Such a tensor, as TorchScript's constants are, comes to a mode as its number.
-            args = (torch.from_numpy(np.array(args[0])), *args[1:])
+        args = operator.with_tensors_for_numbers(args)
         if role is Role.NO_KERNEL:
             return operator.func._op(*args, **kwargs)
         read = operator.tensors_at(operator.read, args, kwargs)

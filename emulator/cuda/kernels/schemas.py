@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from emulator.cuda.placement import tensors_among
@@ -20,6 +21,7 @@ _CPU_KEYS = (
 )
 # These write their running statistics without declaring it.
 _UPDATE_STATISTICS = frozenset({"native_batch_norm", "batch_norm_update_stats"})
+_NUMBERS = frozenset({bool, int, float, complex})
 _STATISTICS = frozenset({"running_mean", "running_var"})
 # torch's own operators that are made of others, or of collectives.
 _COMPOSED_IN = frozenset({"fsdp", "_dtensor"})
@@ -44,7 +46,7 @@ class Operator(NamedTuple):
     written: Sequence[int]
     is_random: bool
     is_copy: bool
-    needs_a_tensor: bool  # as its first argument, where arithmetic also takes a number
+    only_tensors: Sequence[int]  # the positions at which it takes no number for a tensor
     cpu_key: Any  # under which the code for CPU tensors is registered
 
     @property
@@ -59,6 +61,13 @@ class Operator(NamedTuple):
         if position < len(args):
             return args[position]
         return kwargs.get(name, self.func._schema.arguments[position].default_value)
+
+    def with_tensors_for_numbers(self, args: Sequence[Any]) -> Sequence[Any]:
+        """A tensor that wraps a number, as TorchScript's constants do, comes to a mode as that."""
+        for at in self.only_tensors:
+            if at < len(args) and type(args[at]) in _NUMBERS:
+                args = (*args[:at], torch.from_numpy(np.array(args[at])), *args[at + 1 :])
+        return args
 
     def tensors_at(
         self, positions: Sequence[int], args: Sequence[Any], kwargs: dict[str, Any]
@@ -103,11 +112,13 @@ def describe(func: Any) -> Operator:
     )
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     takes_numbers = torch._C._should_allow_numbers_as_tensors(name)
-    needs_a_tensor = bool(arguments) and str(arguments[0].type) == "Tensor" and not takes_numbers
+    only_tensors = [
+        at for at in tensors if not takes_numbers and str(arguments[at].type) == "Tensor"
+    ]
     key = next((key for key in _CPU_KEYS if _has_kernel(func, key)), None)
     role, is_copy = _role_of(func, written, key), name in ("copy_", "_to_copy")
     return Operator(
-        func, name, role, parameters, read, written, is_random, is_copy, needs_a_tensor, key
+        func, name, role, parameters, read, written, is_random, is_copy, only_tensors, key
     )
 
 
