@@ -7,6 +7,7 @@ as a task it would make the schedule depend on when those processes answer.
 from __future__ import annotations
 
 import multiprocessing.queues
+import os
 import sys
 import threading
 from concurrent.futures import Future
@@ -84,6 +85,7 @@ def _bare_threads() -> set[int | None]:
 
 
 _bare_at_first: set[int | None] = set()  # such as the one that connects a worker of pytest-xdist
+os.register_at_fork(after_in_child=_bare_at_first.clear)  # a fork's new threads get those ids
 
 
 def install(patches: Patches) -> None:
