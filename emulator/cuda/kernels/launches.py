@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.cuda import roofline
 from emulator.cuda.devices import HOST, Gpus
-from emulator.cuda.generators import Generator, seeded
+from emulator.cuda.generators import seeded
 from emulator.cuda.kernels.deferring import (
     CannotDefer,
     Kernel,
@@ -21,10 +21,11 @@ from emulator.cuda.kernels.deferring import (
     are_views,
     as_a_kernel,
     is_dense,
+    map_tensors,
     outline_of,
 )
+from emulator.cuda.kernels.gpu_call import GpuCall
 from emulator.cuda.kernels.loans import borrow, prepare_to_resize
-from emulator.cuda.kernels.schemas import Operator
 from emulator.cuda.placement import is_pinned, pin, read_tag, tag_untagged, tensors_among
 from emulator.cuda.streams import Stream
 from emulator.cuda.uses import check_host_uses, reallocate, record_uses
@@ -33,56 +34,9 @@ from emulator.model.trace.rank_events import Hazard, MemoryAccess
 from emulator.runtime.call_sites import capture_site
 
 
-class GpuCall(NamedTuple):
-    """A call of an operator that involves a GPU."""
-
-    operator: Operator
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    read: list[Tensor]
-    written: list[Tensor]
-    source: int  # the GPU of what it reads, or HOST
-    target: int  # that of its results
-    generator: Generator | None  # if the program has given one
-
-    @property
-    def gpu(self) -> int:
-        return self.source if self.target == HOST else self.target
-
-    @property
-    def is_a_transfer(self) -> bool:
-        return self.source != self.target and bool(self.read)
-
-    @property
-    def is_non_blocking(self) -> bool:
-        return bool(self.operator.argument("non_blocking", self.args, self.kwargs))
-
-    def blocks_host(self) -> bool:
-        """CUDA makes a copy to the host wait if the memory is not pinned, whatever was asked."""
-        if self.target == HOST:
-            return not (self.is_non_blocking and all(map(is_pinned, self.written)))
-        if self.source == HOST and self.operator.is_copy:
-            return not self.is_non_blocking
-        return self.operator.reads_back(self.args, self.kwargs)
-
-    def duration(self, gpus: Gpus, result: object, written: Sequence[Tensor]) -> int:
-        gpu = gpus.rank.job.gpu
-        if not self.is_a_transfer:
-            size = _bytes_of(self.read) + _bytes_of(written)
-            return roofline.operator_time(gpu, self.operator.func, *self[1:3], result, size)
-        if HOST not in (self.source, self.target):
-            return roofline.peer_copy_time(gpu, _bytes_of(written))
-        on_host = written if self.target == HOST else self.read
-        return roofline.copy_time(gpu, _bytes_of(on_host), all(map(is_pinned, on_host)))
-
-
-def _bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum([tensor.nbytes for tensor in tensors if tensor.layout is torch.strided])
-
-
 def launch(gpus: Gpus, call: GpuCall) -> Any:
     """Returns the operator's result, whose values may come later."""
-    operator, args, kwargs = call[:3]
+    operator, args, kwargs = call.operator, call.args, call.kwargs
     blocks = call.blocks_host()
     if gpus.thread.capture is not None:
         return _capture(gpus, call, blocks)
@@ -123,7 +77,7 @@ def _prepare(gpus: Gpus, call: GpuCall) -> Stream:
 
 def _take_seed(gpus: Gpus, call: GpuCall) -> int | None:
     """The seed is taken at the launch, so that values do not depend on when the operator runs."""
-    operator, args, kwargs = call[:3]
+    operator, args, kwargs = call.operator, call.args, call.kwargs
     if call.target == HOST or not operator.draws(args, kwargs):
         return None
     return (call.generator or gpus.generator(call.gpu)).take_seed()
@@ -152,16 +106,15 @@ def _put_on(
     call: GpuCall,
     result: object,
     written: list[Tensor],
-    run: Any = None,
+    run: Callable[[CallSite], None] | None = None,
 ) -> None:
     site, read = capture_site(), call.read
     if gpus.thread.cpu_inputs and not call.is_a_transfer:
         check_host_uses(gpus, call.operator.name, gpus.thread.cpu_inputs, ())
         read = [tensor for tensor in read if read_tag(tensor) is not None]
     picked = call.args[0] if call.operator.picks_elements else None
-    record_uses(
-        gpus, stream, MemoryAccess(call.operator.name, stream.name, site), read, written, picked
-    )
+    access = MemoryAccess(call.operator.name, stream.name, site)
+    record_uses(gpus, stream, access, read, written, picked)
     # A pickle holds addresses and random ids, so its length must not decide any time.
     is_pickled = site.api in OBJECT_FUNCTIONS
     duration = roofline.LAUNCH if is_pickled else call.duration(gpus, result, written)
@@ -213,9 +166,8 @@ def _defer(
     written = _place_results(gpus, call, result)
     with as_a_kernel():
         kernel = kernel.with_tensors(functools.partial(_as_launched, call))
-    _put_on(
-        gpus, stream, call, result, written, functools.partial(_run, gpus, call.gpu, kernel, seed)
-    )
+    run = functools.partial(_run, gpus, call.gpu, kernel, seed)
+    _put_on(gpus, stream, call, result, written, run)
 
 
 def _run(gpus: Gpus, index: int, kernel: Kernel, seed: int | None, site: CallSite) -> None:
@@ -240,16 +192,15 @@ def _capture(gpus: Gpus, call: GpuCall, blocks: bool) -> Any:
     except CannotDefer:
         gpus.rank.refuse(f"{call.operator.name} on these tensors in a CUDA graph")
     if kernel is not None:
-        written = _place_results(gpus, call, result)
+        _place_results(gpus, call, result)
+        keep = functools.cache(_as_captured)
         with as_a_kernel():
             for output in tensors_among(kernel.outputs):
                 output.zero_()
-            kernel = kernel.with_tensors(_as_captured)
-            read, written = ([it.detach() for it in each] for each in (call.read, written))
-        call = call._replace(
-            args=kernel.args, kwargs=call.kwargs | kernel.kwargs, read=read, written=written
-        )
-        gpus.thread.capture.steps.append(functools.partial(_replay, gpus, call, kernel))
+            kernel = kernel.with_tensors(keep)
+            (read, written, kept), _ = map_tensors((call.read, call.written, result), {}, keep)
+        call = call._replace(args=kernel.args, kwargs=kernel.kwargs, read=read, written=written)
+        gpus.thread.capture.steps.append(functools.partial(_replay, gpus, call, kept, kernel))
     return result
 
 
@@ -258,9 +209,8 @@ def _as_captured(tensor: Tensor) -> Tensor:
     return tensor.detach() if read_tag(tensor) is not None or is_pinned(tensor) else tensor.clone()
 
 
-def _replay(gpus: Gpus, call: GpuCall, kernel: Kernel) -> None:
+def _replay(gpus: Gpus, call: GpuCall, result: object, kernel: Kernel) -> None:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         stream = _prepare(gpus, call)
         seed = _take_seed(gpus, call) if call.operator.is_random else None
-        outputs = [output for output in kernel.outputs if output is not None]
-        _defer(gpus, stream, call, outputs[0] if len(outputs) == 1 else outputs, kernel, seed)
+        _defer(gpus, stream, call, result, kernel, seed)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from emulator.cuda import large_tensors
 from emulator.cuda.devices import HOST, Gpus
-from emulator.cuda.kernels.launches import GpuCall, launch, resize
+from emulator.cuda.kernels.gpu_call import GpuCall
+from emulator.cuda.kernels.launches import launch, resize
 from emulator.cuda.kernels.schemas import Operator, Role, describe
 from emulator.cuda.placement import (
     first_tag,
@@ -76,9 +78,8 @@ class QueueMode(TorchDispatchMode):
                 check_host_uses(gpus, operator.name, read, written)
             return operator.func._op(*args, **kwargs)
         if role is Role.RESIZES:
-            resize(
-                gpus, args[0], args[1].shape if isinstance(args[1], Tensor) else args[1], **kwargs
-            )
+            size = args[1].shape if isinstance(args[1], Tensor) else args[1]
+            resize(gpus, args[0], size, **kwargs)
             return args[0]
         if role is Role.ALLOCATES:
             result = operator.func._op(*args, **kwargs)
@@ -87,10 +88,12 @@ class QueueMode(TorchDispatchMode):
                 note_allocated(gpus, result)
             return result
         driving()  # a thread that was blocked outside the engine must get its turn back
-        return launch(
-            gpus,
-            GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator),
-        )
+        call = GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator)
+        try:
+            return launch(gpus, call)
+        except RuntimeError as error:
+            large_tensors.explain_full_host(gpus, call.gpu, error)
+            raise
 
     def _devices(
         self, operator: Operator, args: Any, kwargs: Any, read: list[Tensor], written: list[Tensor]
@@ -111,8 +114,9 @@ class QueueMode(TorchDispatchMode):
                 target = _first_gpu(tensors_among(args[:1])) if source is None else source
         if target is None:
             return HOST, HOST
-        is_from_host = source is None and operator.is_copy and asked is not None
-        return HOST if is_from_host else target if source is None else source, target
+        if source is None:
+            source = HOST if operator.is_copy and asked is not None else target
+        return source, target
 
     def _run_on_host(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Runs the operator's own code with the mode back on, to see what that launches."""
