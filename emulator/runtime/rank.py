@@ -169,7 +169,7 @@ class Rank(Client, RankBase):
         try:
             reply = thread.ask(self.line, request)
             while type(reply.answer) is protocol.GpuTurn:
-                self._let_gpus_go_on(thread, reply.completions)
+                self._let_gpus_go_on(reply.completions)
                 reply = thread.ask(self.line, protocol.BackToWaiting())
         except RankEnded:
             outlives_run = self.threads_outlive_run and thread is not self.main
@@ -180,9 +180,9 @@ class Rank(Client, RankBase):
         self._begin_turn(thread, reply)
         return reply
 
-    def _let_gpus_go_on(self, thread: RankThread, completions: Sequence[Completion]) -> None:
+    def _let_gpus_go_on(self, completions: Sequence[Completion]) -> None:
         """A completion whose callbacks might block is left for the rank's next real turn."""
-        thread.is_parked, waiting, self.undelivered = True, self.undelivered, []
+        waiting, self.undelivered = self.undelivered, []
         for completion in (*waiting, *completions):
             op = self.in_flight[completion.op]
             if isinstance(op, StreamOp) and op.only_holds_up_streams and not completion.is_interim:
@@ -195,6 +195,7 @@ class Rank(Client, RankBase):
     def _begin_turn(self, thread: RankThread, reply: Reply) -> None:
         if thread is not self.thread:
             self._switch_to(thread)
+        thread.is_parked = False
         self._horizon = reply.horizon
         if reply.signals:
             self.signals.add(reply.signals)
@@ -210,8 +211,7 @@ class Rank(Client, RankBase):
         self.on_switch()
         # Python takes a moment to end a thread, during which `is_alive` would depend on luck.
         while self.ended_threads:
-            with thread.in_real_time():
-                _join(self.ended_threads.pop().thread, _TIME_TO_END)
+            _join(self.ended_threads.pop().thread, _TIME_TO_END)
 
     def check_the_alarm(self) -> None:
         if self.now >= self.alarm[0]:

@@ -20,7 +20,7 @@ class RankThread:
         self.parts = Parts(rank)
         self.part: PartGetter = self.parts.__getitem__
         self.processor_time = ProcessorTime()
-        self.is_parked = False  # only a signal handler or a finalizer can run on it meanwhile
+        self.is_parked = number != 0  # only a signal handler or a finalizer can run on it meanwhile
         self.is_outside = False  # it has told the engine that it blocks in real time
         self.polls_outside = False  # its last such wait has timed out
         self.was_woken = False  # its last wait for another thread has not
@@ -46,7 +46,10 @@ class RankThread:
             self.is_outside = before
 
     def ask(self, line: EngineConnection, request: Request | None) -> Reply:
-        """Ends the thread's turn, and returns when it has the next. A new thread has no request."""
+        """Ends the thread's turn, and returns when it has the next. A new thread has no request.
+
+        The thread counts as parked until its rank has switched to it.
+        """
         self.is_parked, self.woken_key = True, None
         try:
             if request is None:
@@ -55,5 +58,6 @@ class RankThread:
                 return line.ask(request)
             line.send(FromThread(self.number, request))
             return line.await_turn(self.number)
-        finally:
+        except BaseException:
             self.is_parked = False
+            raise

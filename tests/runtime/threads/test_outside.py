@@ -47,12 +47,13 @@ def test_a_thread_that_polls_the_outside_does_not_stop_the_clock(poll, timeout):
     assert values(program, isolation="process", outside_wait=0.2) == [None, None]
 
 
-def test_a_finalizer_may_wake_a_thread_while_its_rank_sends():
+def test_a_finalizer_may_wake_a_thread_or_read_the_clock_at_any_moment():
     class Owner:
         def __init__(self):
             self.pool, self.cycle = ThreadPoolExecutor(1), self
 
     def program(rank):
+        gc.callbacks.append(lambda *phase: time.monotonic())  # as Hypothesis does
         for threshold in range(1, 60):
             Owner().pool.submit(int).result()
             gc.set_threshold(threshold)
