@@ -173,7 +173,8 @@ def _defer(
 def _run(gpus: Gpus, index: int, kernel: Kernel, seed: int | None, site: CallSite) -> None:
     """As on a real GPU, an error reaches the program at one of its later calls."""
     try:
-        with as_a_kernel(), contextlib.nullcontext() if seed is None else seeded(seed):
+        seeding = contextlib.nullcontext() if seed is None else seeded(seed)
+        with gpus.rank.processor_time.paused(), as_a_kernel(), seeding:
             kernel.run()
     except CannotDefer:
         what = f"{kernel.operator.name}, whose result's shape depends on values that were not ready"

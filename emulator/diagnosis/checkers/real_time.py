@@ -36,7 +36,7 @@ def find_uneven_work(trace: Trace) -> Iterator[Finding]:
             Row((work.rank,), f"computed for {used} before it got to", work.site),
             Row((work.waiter,), "would have been waiting at", work.waiter_site),
         ),
-        "Computation takes no virtual time, so nothing timed out here. If the work takes as long "
+        "The host's work takes no virtual time, so nothing timed out here. If it takes as long "
         "on the real machine, it will. Spread the work, or wait for it in a group with a longer "
         "timeout.",
         (),
