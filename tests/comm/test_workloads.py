@@ -105,7 +105,7 @@ def test_small_differences_do_not_add_up_across_messages():
 def test_arithmetic_on_a_gpu_does_not_count():
     def program(rank):
         dist.all_reduce(torch.ones(1).cuda())
-        weight = torch.ones(600, 600, device="cuda", requires_grad=True)
+        weight = torch.ones(400, 400, device="cuda", requires_grad=True)
         compute(0.6 * rank, lambda: (weight @ weight).sum().backward())
         dist.all_reduce(torch.ones(1).cuda())
 
