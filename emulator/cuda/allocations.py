@@ -10,11 +10,13 @@ import torch
 
 from emulator.model.gpu_memory import BLOCK, size_text
 from emulator.model.source import CallSite, Frame, Holder, Shortage
-from emulator.runtime.call_sites import capture_site
+from emulator.model.trace.callers import API_FILE
+from emulator.runtime.call_sites import capture_site, is_on_stack
 
 # Reading the stack is slow, so it is done only for a storage of this fraction of the limit or more.
 _SHARE_WORTH_A_LINE = 1 / 65536
 _MOST_HOLDERS = 4
+_SMALL_OBJECTS = 1 << 20
 _OUT_OF_MEMORY = (
     "CUDA out of memory. Tried to allocate {wanted}. GPU {index} has a total capacity of "
     "{capacity} of which {free} is free. Including non-PyTorch memory, this process has {used} "
@@ -73,10 +75,15 @@ class DeviceMemory:
         if self.used > self.peak:
             self.peak = self.used
             if self.used > self.highest:
-                if self.highest <= BLOCK < self.used:
-                    self.first_filled = capture_site().frames
+                if self.used > BLOCK and not self.first_filled:
+                    self._note_the_line()
                 self.highest = self.used
                 self._on_record()
+
+    def _note_the_line(self) -> None:
+        """A gathered object brings its tensors along on their GPUs, mostly a few scalars."""
+        if self.used > _SMALL_OBJECTS or not is_on_stack(API_FILE):
+            self.first_filled = capture_site().frames
 
     def _failure(self, wanted: int) -> Exception:
         self.failures += 1

@@ -27,7 +27,16 @@ _with_devices: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:
-    return tensors_among(tree_leaves(value))
+    """The value of `collect_all` is a list of futures."""
+    leaves = tree_leaves(value)
+    inner = [_value_or_none(it) for it in leaves if isinstance(it, torch._C.Future) and it.done()]
+    return tensors_among(leaves) + (_tensors_in(inner) if inner else [])
+
+
+def _value_or_none(future: Any) -> object:
+    with contextlib.suppress(Exception):  # the program will meet that error itself
+        return _value(future)
+    return None
 
 
 def promise(gpus: Gpus, value: object, ready: Event) -> None:
@@ -73,9 +82,7 @@ def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
 
 def _run_callback(gpus: Gpus, callback: Callable[[Any], Any], future: Any) -> Any:
     """torch runs it on a stream from the pool, which waits for the future's value."""
-    value = None
-    with contextlib.suppress(Exception):  # the callback will meet that error itself
-        value = _value(future)
+    value = _value_or_none(future)
     if not (events := list(_events_of(value))) or gpus.is_capturing:
         return call_in_gpu_mode(callback, future)  # in a call that waits, the mode is off the stack
     stream = gpus.stream_from_pool(events[0].device, name=CALLBACK_STREAM)

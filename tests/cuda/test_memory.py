@@ -257,3 +257,11 @@ def a_scalar_strays(rank):
 )
 def test_gpus_that_are_spare_or_shared_on_purpose_get_no_warning(program, backend):
     assert run(program, backend=backend, gpus=4).findings == []
+
+
+@pytest.mark.parametrize(("elements", "codes"), [(1000, []), (10**6, ["wrong-gpu"])])
+def test_only_large_tensors_in_gathered_objects_are_warned_of(elements, codes):
+    def program(rank):
+        dist.all_gather_object([None, None], torch.zeros(elements, device="cuda"))
+
+    assert [finding.code for finding in run(program, backend="nccl").findings] == codes

@@ -168,6 +168,15 @@ def test_rows_that_are_picked_by_index_and_a_futures_dict_do_not_race():
     assert values(program, backend="nccl") == [(1, 24)] * 2
 
 
+def test_waiting_for_collected_futures_orders_the_stream():
+    def program(rank):
+        future = dist.all_reduce(x := torch.ones(1, device="cuda"), async_op=True).get_future()
+        torch.futures.collect_all([future]).wait()
+        return x.item()
+
+    assert values(program, backend="nccl") == [2, 2]
+
+
 def test_backward_runs_on_the_streams_of_the_forward_pass_and_orders_them():
     def program(rank):
         first, second, seen = nn.Linear(2, 2).cuda(), nn.Linear(2, 2).cuda(), []

@@ -44,6 +44,8 @@ runs:
       need torchvision: 1
       need INIT_METHOD: 1
   nccl:
+    findings: &on_streams
+      test_ddp_buffer_hook_allreduce_return_future: [stream-race]
     failing: *failing
     counts:
       passed: 154
@@ -53,6 +55,7 @@ runs:
       disabled in torch: 13
       need torchvision: 1
   ucc:
+    findings: *on_streams
     failing: *failing
     counts:
       passed: 145

@@ -59,7 +59,8 @@ class Ledger:
 
     def other_findings(self):
         for name in (name for name, outcome in self.outcomes.items() if outcome == "passed"):
-            found, listed = sorted(self.findings[name]), EXPECTED["findings"].get(name, [])
+            listed = (EXPECTED["findings"] | self.expected.get("findings", {})).get(name, [])
+            found = sorted(self.findings[name])
             if found != listed:
                 yield f"{name} has the findings {found}, where {listed} are listed"
 

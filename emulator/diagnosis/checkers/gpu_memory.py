@@ -55,7 +55,7 @@ def find_filled_gpus(trace: Trace) -> Iterator[Finding]:
     strays = [
         (rank, use)
         for rank, use in sorted(uses)
-        if use.peak > BLOCK and not use.is_claimed and (use.node, use.gpu) in owners
+        if use.frames and not use.is_claimed and (use.node, use.gpu) in owners
         if any(own.is_claimed for _, own in by_rank[rank])
     ]
     for at_a_line in partition(strays, lambda entry: entry[1].frames[:1]):
