@@ -106,9 +106,9 @@ def is_pinned(tensor: Tensor) -> bool:
         return any(map(is_pinned_storage, storages_of(tensor)))
 
 
-def update_allocation_size(storage: torch.UntypedStorage) -> None:
+def update_allocation_size(storage: torch.UntypedStorage, size: int) -> None:
     if (tag := vars(storage).get(_TAG)) is not None:
-        tag.resize(storage.nbytes())
+        tag.resize(size)
 
 
 def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:

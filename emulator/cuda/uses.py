@@ -52,7 +52,7 @@ def note_allocated(gpus: Gpus, tensor: Tensor) -> None:
 
 def reallocate(gpus: Gpus, storage: torch.UntypedStorage) -> None:
     """A storage that has changed its size has freed its memory, and got other memory."""
-    update_allocation_size(storage)
+    update_allocation_size(storage, storage.nbytes())
     if (index := storage_device(storage)) is not None:
         track(storage, gpus.current_stream(index).freed)
 

@@ -144,6 +144,15 @@ def test_the_host_blocks_where_cudas_does_and_gets_the_right_values(use, blocks,
     assert values(behind_a_late_peer(use), backend="nccl")[0] == (blocks, expected)
 
 
+def test_memory_is_freed_while_the_work_that_uses_it_is_still_queued():
+    def keeps_little(x):
+        for _ in range(50):
+            x = x + 1
+        return x[0] + (torch.cuda.max_memory_allocated() <= 4 * 512)
+
+    assert values(behind_a_late_peer(keeps_little), backend="nccl")[0] == (False, 53)
+
+
 def test_launch_blocking_makes_the_host_wait_for_everything(monkeypatch):
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
     assert values(behind_a_late_peer(lambda x: None), backend="nccl")[0] == (True, None)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from emulator.cuda.devices import Gpus
-from emulator.cuda.placement import storage_device
+from emulator.cuda.placement import storage_device, update_allocation_size
+from emulator.cuda.races import track
 
 _TAG = "dryrank_loan"
 _swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)  # since torch 2.12
@@ -26,16 +27,19 @@ def _empty_storage() -> torch.UntypedStorage:
 class _Loan:
     """Owns a storage's memory, while the storage has a view of it that cannot be resized.
 
-    Where the memory can't be moved, it keeps the storage itself alive.
+    Where the memory can't be moved, it has a view instead, which keeps the storage alive.
     """
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.memory, self._lender = storage, weakref.ref(storage)
+        self._lender = weakref.ref(storage)
         self.is_owner = bool(_swap and storage.resizable() and not storage.is_shared())
         if self.is_owner:
             self.memory = _empty_storage()
             _swap(self.memory, storage)
             _swap(storage, self.memory[:])
+        else:
+            self.memory, self.kept = storage[:], storage
+            _keeping.add(self)
 
     def is_from(self, storage: torch.UntypedStorage | None) -> bool:
         return storage is not None and storage.data_ptr() == self.memory.data_ptr()
@@ -44,6 +48,18 @@ class _Loan:
         if self.is_owner and self.is_from(storage := self._lender()):
             _swap(storage, _empty_storage())
             _swap(storage, self.memory)
+
+
+_keeping: weakref.WeakSet[_Loan] = weakref.WeakSet()
+
+
+def free_dropped_storages() -> None:
+    """Counts a storage as freed once only its Python object and a loan's view refer to it."""
+    for loan in list(_keeping) if _keeping else ():
+        if torch._C._storage_Use_Count(loan.kept._cdata) <= 2:
+            _keeping.remove(loan)
+            update_allocation_size(loan.kept, 0)
+            track(loan.kept, None)
 
 
 def _loan_of(storage: torch.UntypedStorage) -> _Loan | None:

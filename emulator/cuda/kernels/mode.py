@@ -14,6 +14,7 @@ from emulator.cuda import large_tensors
 from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.kernels.gpu_call import GpuCall
 from emulator.cuda.kernels.launches import launch, resize
+from emulator.cuda.kernels.loans import free_dropped_storages
 from emulator.cuda.kernels.schemas import Operator, Role, describe
 from emulator.cuda.placement import (
     first_tag,
@@ -77,6 +78,7 @@ class QueueMode(TorchDispatchMode):
             if gpus.has_copied_pinned_memory:
                 check_host_uses(gpus, operator.name, read, written)
             return operator.func._op(*args, **kwargs)
+        free_dropped_storages()
         if role is Role.RESIZES:
             size = args[1].shape if isinstance(args[1], Tensor) else args[1]
             resize(gpus, args[0], size, **kwargs)
