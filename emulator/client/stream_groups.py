@@ -126,6 +126,7 @@ class StreamGroup(LazyGroup):
         launch = launch if place is None else launch._replace(start=start, place=place)
         for call, _, _, op, _ in batch:
             op.posted, op.after, op.is_held = self.client.now, unfinished, start is None
+            op.ready_at = start or 0
             payload = None if op.is_held else op.take_payload()
             self.post(op, call.site, op.timeout, payload, launch=launch)
 

@@ -73,6 +73,7 @@ class StreamOp(PendingOp):
     posted: int | None = None  # not until its batch ends
     after: Sequence[StreamOp] = ()  # the unfinished operations that it is queued behind
     read_payload: Callable[[], Payload] | None = None  # None without data
+    ready_at = 0  # when the kernels ahead of it end, once it is released
     is_held: bool = False  # it was posted without its data, which kernels have yet to compute
     end: Any = None  # its `Point` among the kernels of a rank with data
 
@@ -96,7 +97,7 @@ class StreamOp(PendingOp):
             return read()
 
     def release(self, start: int) -> None:
-        self.is_held = False
+        self.is_held, self.ready_at = False, start
         self.client.tell(Release(self.id, start, None if self.done else self.take_payload()))
 
     def complete(self, completion: Completion) -> Blocking[None]:

@@ -68,7 +68,7 @@ def _attach(owner: Rank, user: Rank | None) -> Gpus:
 
 def _expose_to_faults(gpus: Gpus) -> None:
     if faults := gpus.rank.faults:
-        faults.fail_gpu = gpus.fail
+        faults.fail_gpu, faults.let_gpus_catch_up = gpus.fail, gpus.rank.let_gpus_catch_up
 
 
 @contextlib.contextmanager

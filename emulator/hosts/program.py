@@ -91,14 +91,19 @@ def _run_and_clean_up(
         # As in a real process, the exception is still alive during these: exit handlers can see it,
         # and the Work objects, groups and stores that its frames hold are not freed first.
         clean_up()
-        rank.flush()
-        return last
+        return _end(rank, last)
     clean_up()
-    if last.error is None:
-        try:
+    return _end(rank, last)
+
+
+def _end(rank: RankBase, last: Exit) -> Exit:
+    try:
+        if last.error is None:
             rank.finish_collectives()
-        except Exception as error:  # from a fault that fires after one of them
-            last = Exit(describe(error))
+        elif isinstance(rank, Rank):
+            rank.let_gpus_catch_up()
+    except Exception as error:  # from a fault that fires after one of the calls
+        last = last if last.error else Exit(describe(error))
     rank.flush()
     return last
 

@@ -19,6 +19,7 @@ _FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV, signal.
 def _die(error: ErrorInfo | None) -> None:
     """Ends the rank. Returns only if the real call should go ahead."""
     if rank := driving():
+        rank.let_gpus_catch_up()
         rank.flush()
         site = capture_site()
         last = Exit(error and error._replace(frames=site.frames, thread=site.thread))

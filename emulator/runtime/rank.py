@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
 
+from emulator.backends import ordered_delivery
 from emulator.client.blocking import Blocking, as_generator
 from emulator.client.client import Awaitable, Client
 from emulator.client.pending_ops import finish_collectives
@@ -24,6 +25,7 @@ from emulator.errors import UnsupportedError
 from emulator.model.job import Job
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
+from emulator.model.units import SECOND
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.rank_base import RankBase, release_this_thread, this_thread
 from emulator.runtime.rank_thread import RankThread
@@ -33,6 +35,8 @@ T = TypeVar("T")
 
 # The engine must hear of a rank that sleeps in a loop, to notice one that never stops.
 _SLEEPS_PER_REPORT = 100
+_LONGEST_CATCH_UP = SECOND
+_CATCH_UP_MARGIN = 3  # times a call's nominal duration, for jitter and for slower peers
 _TIME_TO_END = 5.0  # real seconds
 _LOCAL_WAITS = protocol.Sleep | protocol.Yield | protocol.Unblocked | AwaitThread | None
 _join: Any = threading.Thread.join
@@ -251,6 +255,22 @@ class Rank(Client, RankBase):
                 self.check_the_alarm()
             else:
                 self.run(self.wait_out(protocol.Sleep(until, capture_site(), 0, is_for_gpu=True)))
+
+    def let_gpus_catch_up(self) -> None:
+        """Before the host cuts calls short, gives those that are about to end the time to do so.
+
+        The host's code takes no time here, so it is far further ahead than a real host would be.
+        """
+        limit = self.now + _LONGEST_CATCH_UP
+        for op in [it for it in self.in_flight.values() if isinstance(it, StreamOp)]:
+            if op.end is None or not op.is_awaited_at_exit:
+                continue
+            begins = max(self.now, op.ready_at)
+            until = begins + _CATCH_UP_MARGIN * ordered_delivery.duration(op.signature)
+            while not op.done and self.now < until <= limit:
+                self.nap(until)
+            if not op.done:
+                return
 
     def wait_for_releases(self) -> None:
         """Before a wait in real time, in which the rank could not do its GPUs' work for a peer."""

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import time
 from datetime import timedelta
 
@@ -120,7 +121,10 @@ CAN_FREE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
             True,
             [5],
         ),
-        (lambda x: torch.jit.trace(lambda y: y * 2 + 1, x)(x), True, [5, 9]),
+        pytest.param(
+            *(lambda x: torch.jit.trace(lambda y: y * 2 + 1, x)(x), True, [5, 9]),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
         (lambda x: x[0].item(), True, 2),
         (lambda x: x.tolist(), True, [2, 4]),
         (lambda x: x.cpu(), True, [2, 4]),
@@ -305,3 +309,27 @@ def test_a_rank_that_never_uses_its_gpu_has_no_dispatch_mode():
         return before[1], torch._C._len_torch_dispatch_stack()
 
     assert values(program, 1, gpus=1) == [(0, 1)]
+
+
+def raises():
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    ("end", "faults"),
+    [
+        (raises, []),
+        (lambda: os._exit(1), []),
+        (lambda: dist.group.WORLD.abort(), []),
+        (dist.barrier, ["crash: {rank: 0, before: barrier}"]),
+    ],
+)
+def test_calls_that_every_rank_has_made_end_before_one_rank_does(end, faults):
+    def program(rank):
+        x = torch.ones(256, 256, device="cuda")
+        for _ in range(3):
+            x = x @ x / 256
+            dist.all_reduce(x)
+        return x[0, 0].item() if rank else end()
+
+    assert run(program, backend="nccl", faults=faults).values[1] == 128

@@ -189,6 +189,7 @@ class BackendStandIn(metaclass=_BackendMeta):
         return False
 
     def abort(self) -> None:
+        self.owner.let_gpus_catch_up()
         self.owner.run(self.group.abort())
 
     def shutdown(self) -> None:

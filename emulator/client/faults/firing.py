@@ -88,6 +88,7 @@ class FaultFiring:
         self._lock = RLock()  # a real rank's threads run at once
         # Takes an error's message, and returns whether the rank had a GPU in use to give it to.
         self.fail_gpu: Callable[[str], bool] = lambda message: False
+        self.let_gpus_catch_up: Callable[[], None] = lambda: None
 
     def _note_a_match(self, fault: Fault) -> None:
         self._rank.tell(TriggerMatched(fault.index))
@@ -107,6 +108,8 @@ class FaultFiring:
             for fault in self._triggers.due(point, rank.elapsed()):
                 label = self._triggers.label(point)
                 due[fault.trigger.phase].append(DueFault(fault, label, site, point))
+        if due[Phase.BEFORE] or due[Phase.DURING]:
+            self.let_gpus_catch_up()
         return DueFaults(*due.values())
 
     def _delay(self, fault: Fault, store_timeout: int) -> Blocking[None]:
