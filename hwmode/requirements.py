@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emulator.backends.registry import traits_of
+from emulator.backends.ucc.traits import TRAITS as UCC
 from emulator.diagnosis import wording
+from hwmode.ucc import library
 
 
 def missing_backend(backend: str, available: Sequence[str], version: str) -> str | None:
@@ -13,6 +15,8 @@ def missing_backend(backend: str, available: Sequence[str], version: str) -> str
         return None
     message = f"torch {version} has no {backend} backend"
     traits = traits_of(backend)
+    if traits is UCC:  # hardware mode has a group of its own, which needs only the library
+        return (lack := library.lack()) and f"{message}, and {lack}"
     if traits and traits.how_to_get and traits.name not in available:
         return f"{message}: {traits.how_to_get}"
     return message

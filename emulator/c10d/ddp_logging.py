@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from emulator.c10d.process_groups.base import backend_of
+from emulator.c10d.python_backends import backend_of
 from emulator.runtime.patches import Patches
 
 # C++ reads the process's variables, and a rank that is a thread has its own.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +13,9 @@ from torch.distributed import distributed_c10d
 from emulator.backends import versions
 from emulator.backends.nccl.rules import NO_GPUS
 from emulator.backends.registry import BACKEND_NAMES, BACKENDS, DEFAULT_BACKEND, traits_of
-from emulator.c10d import torch_groups
+from emulator.c10d import python_backends, torch_groups
 from emulator.c10d.process_groups import nccl_options
-from emulator.c10d.process_groups.base import (
-    BackendStandIn,
-    attach,
-    backend_of,
-    backends_of,
-    creating,
-)
+from emulator.c10d.process_groups.base import BackendStandIn, creating
 from emulator.c10d.process_groups.generic import register_with_torch
 from emulator.c10d.process_groups.gloo import ProcessGroupGloo
 from emulator.c10d.process_groups.nccl import ProcessGroupNCCL
@@ -30,6 +23,7 @@ from emulator.c10d.process_groups.nccl2 import ProcessGroupNCCL2, ProcessGroupNC
 from emulator.c10d.process_groups.splitting import split_group
 from emulator.c10d.process_groups.ucc import ProcessGroupUCC
 from emulator.c10d.process_groups.wrapper import _ProcessGroupWrapper
+from emulator.c10d.python_backends import backends_of
 from emulator.comm.protocol import Notice
 from emulator.cuda.devices import current_gpus
 from emulator.runtime.current_rank import current, is_ready_to_emulate, own_rank, summon
@@ -51,55 +45,6 @@ if not versions.lack_of(versions.NCCL2):
     _STAND_INS["ProcessGroupNCCLLazy"] = ProcessGroupNCCLLazy
     if versions.lack_of(versions.LEGACY):
         _STAND_INS["ProcessGroupNCCL"] = ProcessGroupNCCL2
-
-
-def _register_backend(register: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-    if len(args) != 3 or BackendStandIn not in type(backend := args[2]).__mro__:
-        register(group, *args, **kwargs)
-    elif not backend.group.policy.traits.needs_gpus:
-        attach(group, args[0].type, backend)
-    else:
-        for device_type in ("cpu", "cuda") if backend.takes_cpu else ("cuda",):
-            attach(group, device_type, backend)
-
-
-def _set_default_backend(real: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-    if not backends_of(group):
-        real(group, *args, **kwargs)
-
-
-def _get_backend(get: Callable[..., object], group: Any, device: torch.device) -> object:
-    real = get(group, device)  # raises for a device that the group does not serve
-    return backends_of(group).get(device.type, real)
-
-
-def _to_the_default(name: str, method: _Method, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if backend := backend_of(group):
-        return getattr(backend, name)(*args, **kwargs)
-    return method(group, *args, **kwargs)
-
-
-def _backend_name(method: Callable[..., str], group: Any) -> str:
-    """A group has one name for all the implementations of its backend."""
-    return backend.group.policy.traits.name if (backend := backend_of(group)) else method(group)
-
-
-def _by_device(name: str, method: _Method, group: Any, device_type: torch.device) -> Any:
-    if backends_of(group):
-        return getattr(group._get_backend(device_type), name)()
-    return method(group, device_type)
-
-
-def _to_all(name: str, method: _Method, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for backend in (backends := dict.fromkeys(backends_of(group).values())):
-        getattr(backend, name)(*args, **kwargs)
-    return None if backends else method(group, *args, **kwargs)
-
-
-def _merge(method: _Method, group: Any, *args: Any, **kwargs: Any) -> Any:
-    if backends_of(group):
-        own_rank("merging groups").refuse("ProcessGroup.merge_remote_group")
-    return method(group, *args, **kwargs)
 
 
 def _split_group(method: _Method, group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,12 +97,6 @@ def _backend_options(real: Callable[[], Any]) -> Any:
     return types.SimpleNamespace() if current() else real()
 
 
-def _attach_flight_recorder(attach: Callable[..., None], group: Any, *args: Any) -> None:
-    """torch's hook would ask a Work for what only a C++ one has. `--dumps` writes the dumps."""
-    if not backends_of(group):
-        attach(group, *args)
-
-
 def _start_rpc(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """RPC has its own transport, on its own threads."""
     if rank := current():
@@ -176,26 +115,6 @@ ALIASES = [
     (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),
 ]
 
-# How a group passes each of these calls on to the method of that name in its backends.
-_FORWARDED: dict[str, _Method] = {
-    **dict.fromkeys(("set_timeout", "_add_ephemeral_timeout", "abort", "shutdown"), _to_all),
-    **dict.fromkeys(("_start_coalescing", "_end_coalescing"), _by_device),
-    "_get_sequence_number_for_group": _to_the_default,
-    "_set_sequence_number_for_group": _to_the_default,
-}
-# Not every release of torch has all these methods.
-_GROUP_METHODS: dict[str, _Method] = {
-    "_register_backend": _register_backend,
-    "_set_default_backend": _set_default_backend,
-    "_get_backend": _get_backend,
-    "get_backend": _get_backend,
-    "split_group": _split_group,
-    "merge_remote_group": _merge,
-    "name": _backend_name,
-    "_get_backend_name": _backend_name,
-    **{name: functools.partial(forward, name) for name, forward in _FORWARDED.items()},
-}
-
 
 def install(patches: Patches) -> None:
     torch_groups.around_creation(patches, _new_group)
@@ -210,11 +129,8 @@ def install(patches: Patches) -> None:
     if not versions.lack_of(versions.LEGACY) and "NCCL" not in dist.Backend._plugins:
         # torch reads TORCH_DIST_USE_NCCL2 once in a process, and the next run may set another.
         patches.callback(dist.Backend._plugins.pop, "NCCL", None)
-    if hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
-        patches.wrap(distributed_c10d, "_maybe_attach_flight_recorder", _attach_flight_recorder)
     patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
-    for name, around in _GROUP_METHODS.items():
-        if hasattr(dist.ProcessGroup, name):
-            patches.wrap(dist.ProcessGroup, name, around)
+    python_backends.install(patches)
+    patches.wrap(dist.ProcessGroup, "split_group", _split_group)
     once_imported(patches, "torch.distributed.rpc", _refuse_rpc)

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from emulator.c10d import torch_groups
 from emulator.c10d.dispatch import Kernel, KernelSlot, replace_kernels
 from emulator.c10d.operators import read_call
-from emulator.c10d.process_groups.base import BackendStandIn, backends_of
+from emulator.c10d.process_groups.base import BackendStandIn
+from emulator.c10d.python_backends import backends_of
 from emulator.c10d.tensors.keys import KeyFinder
 from emulator.c10d.tensors.spans import tensors_in
 from emulator.c10d.works.stand_in import StandInWork

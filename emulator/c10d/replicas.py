@@ -10,13 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import xxhash
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from emulator.c10d.process_groups.base import backend_of
 from emulator.c10d.torch_groups import state_of
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
@@ -117,22 +114,8 @@ def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
             replicas.record(model, after_step=True)
 
 
-def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type: Any) -> None:
-    """The C++ hook takes only a future that C++ has made. The Python hook does the same sums."""
-    if backend_of(model.process_group) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
-        model.register_comm_hook(model.process_group, fp16_compress_hook)
-        model.logger._set_comm_hook_name(str(comm_hook_type))
-    else:
-        register(model, comm_hook_type)
-
-
-def watch_models(patches: Patches) -> None:
+def install(patches: Patches) -> None:
     patches.wrap(distributed, "_verify_param_shape_across_processes", _verify_shapes)
     patches.wrap(_DDP, "_ddp_init_helper", _init_helper)
     patches.wrap(_DDP, "_pre_forward", _pre_forward)
     patches.callback(register_optimizer_step_post_hook(_after_step).remove)
-
-
-def install(patches: Patches) -> None:
-    watch_models(patches)
-    patches.wrap(_DDP, "_register_builtin_comm_hook", _use_built_in_hook)

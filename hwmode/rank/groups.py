@@ -25,6 +25,7 @@ from hwmode.rank.real_rank import RealRank
 from hwmode.rank.stores import location_of
 from hwmode.record import entries
 from hwmode.requirements import missing_backend, missing_gpus
+from hwmode.ucc import process_group as ucc
 
 _group_ids = itertools.count()
 
@@ -87,6 +88,7 @@ def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable
 
 
 def install(patches: Patches, rank: RealRank) -> None:
+    ucc.install(patches)
     torch_groups.around_creation(patches, functools.partial(_create, rank))
     if hasattr(dist.ProcessGroup, "set_timeout"):
         patches.wrap(dist.ProcessGroup, "set_timeout", rank.around_set_timeout)

@@ -85,7 +85,7 @@ def _run(start: protocol.StartRank, rank: RealRank, patches: Patches) -> NoRetur
     races.install(patches)
     for part in (races.RaceWatcher, replicas.Replicas):
         rank.part(part)  # now, or two threads could each make one
-    replicas.watch_models(patches)
+    replicas.install(patches)
     seed_global_generators(job, start.rank)
     rank.record(entries.Ready())
     rank.wait_to_proceed()

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emulator.backends.call_plans import strided_misuse
 from emulator.backends.call_policy import CallPolicy
 from emulator.backends.ordered_plans import call_signature
 from emulator.backends.registry import BACKEND_NAMES, backend_named
@@ -38,6 +37,7 @@ from hwmode.rank.pending_ops import RealOp
 from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
 from hwmode.record.errors import has_reached_the_peers
+from hwmode.ucc import process_group as ucc
 
 _UNRECORDED = Notice("Calls on a group from neither init_process_group nor new_group are left out.")
 _op_ids = itertools.count()
@@ -70,7 +70,9 @@ class _RealIssuer:
         with torch._C.DisableTorchFunction():
             self._device = next(tensors_in(args)).device
             self._policy = _policy_of(group, self._device)
-        self._is_cpu_backend = self._policy is not None and not self._policy.traits.uses_streams
+        self._is_on_the_host = self._policy is not None and (
+            self._device.type == "cpu" or not self._policy.traits.uses_streams
+        )
         self._latest: RealOp | None = None
         self.boxed_work: Any = None  # for a blocking call NCCL boxes a null Work
 
@@ -85,7 +87,7 @@ class _RealIssuer:
         A call that may wait for a peer before it returns must not hold up the other threads.
         """
         may_block = call.spec.is_message or call.spec.kind is OpKind.MONITORED_BARRIER
-        if may_block or not self._is_cpu_backend:
+        if may_block or not self._is_on_the_host:
             return contextlib.nullcontext()
         with _numbering:
             return _issuing[self.group_key.id]
@@ -94,7 +96,7 @@ class _RealIssuer:
         rank, slot, device = self._rank, self._slot, self._device
         with _numbering:
             op = self._latest = self._record(call)
-        if self._is_cpu_backend and device.type == "cpu":
+        if self._is_on_the_host and device.type == "cpu":
             with torch._C.DisableTorchFunction():
                 self._check_hazards(call, op)
         if (timeout := call.spec.timeout_ms) > 0:
@@ -106,7 +108,7 @@ class _RealIssuer:
             raise
         self.boxed_work = returned[1] if slot.returns == 2 else returned
         work = None if slot.returns == 0 else dist.Work.unbox(self.boxed_work)
-        gpu = device.index if device.type == "cuda" and not self._is_cpu_backend else None
+        gpu = device.index if device.type == "cuda" and not self._is_on_the_host else None
         if gpu is not None and (batch := rank.ops.batches.get(self.group_key)) is not None:
             batch.append(op)
             return work
@@ -145,8 +147,10 @@ class _RealIssuer:
         spec, races = call.spec, self._rank.part(RaceWatcher)
         if call.tensors is None or any(tensor.is_sparse for tensor in spec.share):
             return
-        if spec.operator.is_raw and (misuse := strided_misuse((*spec.inputs, *spec.outputs))):
-            self._rank.tell(Hazard(misuse.code, f"{spec.kind.value} {misuse.what}", call.site))
+        assert self._policy is not None
+        with contextlib.suppress(Exception):  # the real backend refuses such a call too
+            if misuse := self._policy.plan(spec).misuse:
+                self._rank.tell(Hazard(misuse.code, f"{spec.kind.value} {misuse.what}", call.site))
         inputs, outputs = spec.inputs_among(call.tensors), spec.outputs_among(call.tensors)
         races.check_call(spec.kind, inputs, outputs, call.site)
         # Gloo does not tell when a message has gone, so a use after that would pass for a race.
@@ -222,7 +226,7 @@ def _end_batch(rank: RealRank, end: Callable[..., Any], group: Any, *args: Any) 
 
 
 def install(patches: Patches, rank: RealRank) -> None:
-    precede_kernels(patches, functools.partial(_kernel, rank))
+    precede_kernels(patches, lambda slot: _kernel(rank, ucc.routed(slot)))
     patches.wrap(dist.Work, "wait", rank.ops.around_wait)
     for method in ("is_completed", "get_future"):
         patches.wrap(dist.Work, method, rank.ops.around_query)

@@ -6,7 +6,6 @@ from emulator.model.units import SECOND
 TRAITS = BackendTraits(
     name="ucc",
     title="UCC",
-    how_to_get="PyPI's builds lack it, NVIDIA's have it",
     uses_gpus=True,
     default_timeout=1800 * SECOND,
     missing_functions=("all_gather_coalesced", "all_reduce_coalesced", "monitored_barrier"),

@@ -1,4 +1,4 @@
-"""What all the stand-ins for torch's backends share, and which of them serves each group."""
+"""What all the stand-ins for torch's backends share."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from emulator.c10d import torch_groups
+from emulator.c10d.python_backends import PythonBackend
 from emulator.c10d.stores import locate
 from emulator.c10d.works.work import BaseWork, nanoseconds
 from emulator.client.groups import GroupClient, GroupOptions
@@ -22,43 +22,6 @@ from emulator.client.pending_ops import abandon
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.runtime.current_rank import current, own_rank
 from emulator.runtime.rank import Rank
-
-_c10d: Any = torch._C._distributed_c10d
-# Not GLOO or NCCL: C++ code that is told so casts the backend to the real class.
-_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
-_real_register = dist.ProcessGroup._register_backend
-_real_get = dist.ProcessGroup._get_backend
-_real_set_default = dist.ProcessGroup._set_default_backend
-
-# By the address of torch's ProcessGroup, and then by the type of device.
-_backends: dict[int, dict[str, BackendStandIn]] = {}
-
-
-def backends_of(group: Any) -> dict[str, BackendStandIn]:
-    return _backends.get(group._id()) or {}
-
-
-def backend_of(group: Any) -> BackendStandIn | None:
-    """Returns the group's default backend. Of two, that is the one for GPUs."""
-    own = _backends.get(group._id())
-    return (own.get("cuda") or own["cpu"]) if own else None
-
-
-def attach(group: Any, device_type: str, backend: BackendStandIn) -> None:
-    """torch needs a C++ backend, so it gets a placeholder that raises if any call reaches it."""
-    served = _backends.get(address := group._id())
-    if served:  # torch allows a group only one backend of each type
-        placeholder = _real_get(group, torch.device(next(iter(served))))
-    else:
-        options = _c10d.FakeProcessGroup.Options()
-        options.error_on_collective = True
-        create = _c10d.FakeProcessGroup._create_internal
-        placeholder = create(backend.rank(), backend.size(), options)
-        weakref.finalize(group, _backends.pop, address, None).atexit = False
-    _real_register(group, torch.device(device_type), _CUSTOM, placeholder)
-    _real_set_default(group, _CUSTOM)
-    torch_groups.register(group, backend.group)
-    _backends.setdefault(address, {})[device_type] = backend
 
 
 class NextGroup:
@@ -104,19 +67,17 @@ class _BackendMeta(type):
         return super().__instancecheck__(instance) or isinstance(instance, cls.real or ())
 
 
-class BackendStandIn(metaclass=_BackendMeta):
-    """Takes the place of one of torch's C++ backends. Calls reach it through the kernels."""
+class BackendStandIn(PythonBackend, metaclass=_BackendMeta):
+    """An emulated backend."""
 
     real: ClassVar[Any] = None
-    supports_coalescing = supports_splitting = supports_shrinking = False
-    supports_time_estimate = False
+    takes_cpu = False  # although the real backend needs GPUs
     group: GroupClient
     options: Any
 
     def __init__(self, store: dist.Store) -> None:
         self.owner = own_rank("creating a process group")
-        self.store: Any = store  # a TCPStore's server lives for as long as this does
-        self._own_process_group: dist.ProcessGroup | None = None
+        super().__init__(store)
 
     def _group_options(
         self, rank: int, size: int, timeout: timedelta, uid: int = 0
@@ -152,6 +113,20 @@ class BackendStandIn(metaclass=_BackendMeta):
         declared = self.group.spec.declared
         return tuple(declared[at] if declared else at for at in positions)
 
+    def device_types(self, requested: str) -> tuple[str, ...]:
+        if not self.group.policy.traits.needs_gpus:
+            return (requested,)
+        return ("cpu", "cuda") if self.takes_cpu else ("cuda",)
+
+    def on_attached(self, group: dist.ProcessGroup) -> None:
+        torch_groups.register(group, self.group)
+
+    def family_name(self) -> str:
+        return self.group.policy.traits.name
+
+    def refuse(self, what: str) -> NoReturn:
+        self.owner.refuse(what)
+
     # The rest is torch's interface.
 
     def rank(self) -> int:
@@ -163,30 +138,12 @@ class BackendStandIn(metaclass=_BackendMeta):
     def name(self) -> str:
         return self.group.policy.name
 
-    def _get_backend_name(self) -> str:
-        return self.name()
-
     def set_timeout(self, timeout: timedelta) -> None:
         self.options._timeout = timeout
         self.group.timeout = nanoseconds(timeout)
 
-    def _set_default_timeout(self, timeout: timedelta) -> None:
-        self.set_timeout(timeout)
-
-    def _set_sequence_number_for_group(self) -> None:
-        """Every backend's starts at zero."""
-
     def _get_sequence_number_for_group(self) -> int:
         return self.group.collectives + self.group.messages
-
-    def _start_coalescing(self) -> None:
-        raise RuntimeError(f"Backend {self.name()} does not implement startCoalescing")
-
-    def _end_coalescing(self) -> BaseWork | None:
-        raise RuntimeError(f"Backend {self.name()} does not implement endCoalescing")
-
-    def supports_tensor_alloc(self, device: object) -> bool:
-        return False
 
     def abort(self) -> None:
         self.owner.let_gpus_catch_up()
@@ -194,26 +151,3 @@ class BackendStandIn(metaclass=_BackendMeta):
 
     def shutdown(self) -> None:
         self.owner.run(self.group.shutdown())
-
-    def eager_connect_single_device(self, device: torch.device) -> None:
-        """Only NCCL does anything here."""
-
-    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
-        """Only NCCL does anything here."""
-
-    def __getattr__(self, name: str) -> Any:
-        """A backend's collectives take the same arguments as a group's, so a group makes them."""
-        if name.startswith("__") or not hasattr(_c10d.Backend, name):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if not hasattr(dist.ProcessGroup, name):
-            self.owner.refuse(f"{type(self).__name__}.{name}")
-        if self._own_process_group is None:
-            self._own_process_group = dist.ProcessGroup(self.store, self.rank(), self.size())
-            for device_type in ("cpu", "cuda"):  # it is for the backend to refuse a device
-                attach(self._own_process_group, device_type, weakref.proxy(self))
-        found = getattr(self._own_process_group, name)
-        return functools.partial(self._call, found) if callable(found) else found
-
-    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Being bound, this keeps the backend alive where the program has no other hold on it."""
-        return method(*args, **kwargs)

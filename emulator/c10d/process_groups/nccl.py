@@ -17,8 +17,9 @@ from emulator.backends.call_policy import StreamCallPolicy
 from emulator.backends.nccl import caller, rules
 from emulator.c10d import param_comms
 from emulator.c10d.process_groups import nccl_options
-from emulator.c10d.process_groups.base import NextGroup, backends_of, creating
+from emulator.c10d.process_groups.base import NextGroup, creating
 from emulator.c10d.process_groups.generic import StreamBackend
+from emulator.c10d.python_backends import backends_of
 from emulator.c10d.works.stream_work import StreamWork
 from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus

@@ -9,9 +9,10 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from emulator.c10d.process_groups.base import attach, backends_of, creating
+from emulator.c10d.process_groups.base import creating
 from emulator.c10d.process_groups.gloo import ProcessGroupGloo
 from emulator.c10d.process_groups.nccl import ProcessGroupNCCL
+from emulator.c10d.python_backends import attach, backends_of
 from emulator.runtime.current_rank import own_rank
 
 
