@@ -34,6 +34,8 @@ _INCIDENTAL = [
         (r"connect to \([\w.:-]+, \d+\)", "connect to (address)"),
         (r"\bport: \d+", "port"),
         (r"\b0x[\da-f]{6,}", "0x..."),
+        (r"(\[\S*UCC\w*\.[ch]pp:\d+\] .*?)?failed to (post|progress UCC) collective, .*?: ", ""),
+        (r"\[\S*UCC\w*\.[ch]pp:\d+\] .*?(?=failed to)|, system error code \d+", ""),
         (r"(?s)\s*Exception raised from .*", ""),
     )
 ]

@@ -137,6 +137,10 @@ class StreamCallPolicy(CallPolicy):
         """Returns what the watchdog calls the operation."""
         return ""
 
+    def details(self, call: CallSpec, has_gpus: bool) -> Hashable:
+        """Returns what the backend's policy in the engine needs to know, beyond the signature."""
+        return None
+
     def host_wait_limit(
         self, group: GroupStatus, kind: OpKind, gpu: int | None, given: int, ops_timeout: int
     ) -> int | None:

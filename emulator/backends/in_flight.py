@@ -61,6 +61,7 @@ class MatchedCollective:
     size: int
     present: dict[int, AnyOperation] = field(default_factory=dict)  # by position
     departures: int = 0
+    is_on_the_host: bool = False  # on a backend that runs CPU and GPU collectives differently
 
 
 @dataclass(eq=False, slots=True)

@@ -33,12 +33,20 @@ class Scale(NamedTuple):
 
 
 def ordered_plan(
-    call: CallSpec, signature: Signature, before: Scale | None = None, after: Scale | None = None
+    call: CallSpec,
+    signature: Signature,
+    before: Scale | None = None,
+    after: Scale | None = None,
+    is_raw: bool | None = None,
 ) -> Plan:
-    """`before` scales the rank's input, and `after` the reduced result."""
+    """`before` scales the rank's input, and `after` the reduced result.
+
+    `is_raw` says whether the backend takes the tensors' memory as it lies.
+    """
     outputs = call.outputs if _receives(call) else ()
-    misuse = strided_misuse([*call.inputs, *outputs]) if _is_raw(call) else None
-    bind = functools.partial(_bind, signature, before, after)
+    is_raw = _is_raw(call) if is_raw is None else is_raw
+    misuse = strided_misuse([*call.inputs, *outputs]) if is_raw else None
+    bind = functools.partial(_bind, signature, before, after, is_raw)
     return Plan(call.op_type, (Transfer(signature),), bind, misuse)
 
 
@@ -102,10 +110,11 @@ def _bind(
     signature: Signature,
     before: Scale | None,
     after: Scale | None,
+    is_raw: bool,
     call: CallSpec,
     tensors: CallTensors,
 ) -> BoundPlan:
-    ops, is_raw = tensors.ops, _is_raw(call)
+    ops = tensors.ops
     inputs, result = call.inputs_among(tensors), call.outputs_among(tensors)
     outputs = result if _receives(call) else ()
     factor = before and (ops.premul_factor() if before.by is None else before.by)
@@ -149,8 +158,10 @@ def _pack(call: CallSpec, signature: Signature, data: list[bytes]) -> Chunks:
 
 def _unpack(call: CallSpec, chunks: Chunks) -> Sequence[bytes]:
     """Turns the chunks that arrived into the bytes of each output."""
+    if not chunks:
+        return ()
     if call.operation.output is not Extent.ALL_SHARES:
-        return cut(chunks[0], [output.nbytes for output in call.outputs]) if chunks else ()
+        return cut(chunks[0], [output.nbytes for output in call.outputs])
     if not call.operator.is_whole:
         return chunks
     if call.operation.has_splits:

@@ -18,10 +18,14 @@ class MessageChannels:
         send_slots: int,
         choices: Choices,
         transfer: Callable[[list[AnyOperation]], None],
+        received: Callable[[AnyOperation, AnyOperation], tuple[bytes, ...] | None],
     ) -> None:
-        """`send_slots` is the most sends that one channel's buffer holds."""
+        """`send_slots` is the most sends that one channel's buffer holds.
+
+        `received` returns what a receive gets of a send, or None if both hang.
+        """
         self._traits, self._send_slots = traits, send_slots
-        self._choices, self._transfer = choices, transfer
+        self._choices, self._transfer, self._received = choices, transfer, received
         self._unmatched: defaultdict[Hashable, list[AnyOperation]] = defaultdict(list)  # by channel
         self._buffer_size: int | None = None
 
@@ -45,22 +49,23 @@ class MessageChannels:
     def _pair(self, one: AnyOperation, other: AnyOperation) -> None:
         one.call.partner, other.call.partner = other.call, one.call
         send, recv = (one, other) if _is_send(one) else (other, one)
-        if send.call.signature.nbytes != recv.call.signature.nbytes:
-            return  # what really happens is undefined, and is taken to be a hang
-        recv.result, recv.source = send.post.parts, send.call.position
+        if (parts := self._received(send, recv)) is None:
+            return
+        recv.result, recv.source = parts, send.call.position
         self._transfer([recv] if send.call.was_buffered else [send, recv])
 
     def _buffer_sends(self, queue: list[AnyOperation]) -> None:
         used = 0
         for send in queue[: self._send_slots]:
-            used += 0 if send.call.signature.pickled else send.call.signature.nbytes
-            if not _is_send(send) or used > self._choose_buffer_size(send):
+            own = 0 if send.call.signature.pickled else send.call.signature.nbytes
+            used = own + used * self._traits.sends_share_a_buffer
+            if not _is_send(send) or used > self.buffer_size(send):
                 return
             if not send.call.was_buffered:
                 send.call.was_buffered = True
                 self._transfer([send])
 
-    def _choose_buffer_size(self, send: AnyOperation) -> int:
+    def buffer_size(self, send: AnyOperation) -> int:
         if self._buffer_size is None:
             sizes = self._traits.send_buffers
             self._buffer_size = sizes[self._choices.pick(len(sizes), Topic.BUFFER, send.call)]

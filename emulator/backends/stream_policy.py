@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from emulator.backends.in_flight import LiveGroup, MatchedCollective, Member, Operation
-from emulator.backends.ordered_delivery import OrderedExchange
+from emulator.backends.ordered_delivery import OrderedExchange, Parts
 from emulator.backends.policy import Policy, RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_messages import MessageChannels
@@ -47,7 +47,10 @@ class StreamPolicy(Policy[StreamMember]):
 
     def __init__(self, traits: BackendTraits, run: RunServices, send_slots: int) -> None:
         super().__init__(traits, run)
-        self._messages = MessageChannels(traits, send_slots, self.scheduler.choices, self._transfer)
+        choices = self.scheduler.choices
+        self._messages = MessageChannels(
+            traits, send_slots, choices, self._transfer, self._received
+        )
 
     def add_member(
         self, rank: Task, group: LiveGroup, position: int, store: GroupStore | None, settings: Any
@@ -96,8 +99,15 @@ class StreamPolicy(Policy[StreamMember]):
             self._messages.offer(operation)
             return
         collective: MatchedCollective = self.run.join(operation, call.seq, MatchedCollective)
+        collective.present[call.position] = operation
+        self._on_arrival(operation, collective)
+
+    def _received(self, send: StreamOperation, recv: StreamOperation) -> Parts | None:
+        """None means that neither ends. Sizes that differ are undefined, and taken to hang."""
+        return send.post.parts if send.call.signature.nbytes == recv.call.signature.nbytes else None
+
+    def _on_arrival(self, operation: StreamOperation, collective: MatchedCollective) -> None:
         present = collective.present
-        present[call.position] = operation
         if len(present) == collective.size and self.has_partners(operation):
             self._exchange([present[position] for position in range(collective.size)])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from emulator.backends.call_policy import CallPolicy
 from emulator.c10d.python_backends import backend_of
 from emulator.runtime.patches import Patches
 
@@ -19,7 +20,7 @@ def _logging_data(get: Callable[[Any], dict[str, object]], model: Any) -> dict[s
     data = get(model)
     if (backend := backend_of(model.process_group)) is None:
         return data
-    policy = backend.group.policy
+    policy: CallPolicy = backend.group.policy
     data["backend_name"] = policy.traits.name
     data |= {name.lower(): os.environ.get(name, "N/A") for name in _VARIABLES}
     return data | policy.logging_data(os.environ, backend.options)

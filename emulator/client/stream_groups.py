@@ -142,7 +142,9 @@ class StreamGroup(LazyGroup):
         self, call: CallSpec, op_type: str, number: int, after: tuple[int, ...], is_private: bool
     ) -> StreamLaunch:
         if self.settings.watchdog is None:
-            return StreamLaunch(after)
+            return StreamLaunch(
+                after, details=self.stream_policy.details(call, self.devices.count > 0)
+            )
         label = self.stream_policy.label(call, op_type, number, self.timeout)
         communicator = 0
         if len(self.connections.gpus) > 1 and not is_private:

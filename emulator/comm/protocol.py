@@ -74,6 +74,7 @@ class StreamLaunch(NamedTuple):
     communicator: int = 0  # which of the group's, if the rank has used it on several GPUs
     start: int | None = 0  # when the GPU gets to it; None if a `Release` is to tell
     place: QueuePlace | None = None
+    details: Any = None  # in the backend's own form
 
 
 class Post(NamedTuple):

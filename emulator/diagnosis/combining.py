@@ -23,6 +23,7 @@ _SILENT_DAMAGE = {
     "dtype-mismatch",
     "input-written",
     "layout-mismatch",
+    "not-reduced",
     "output-touched",
     "reduce-op-mismatch",
     "strided-tensor",

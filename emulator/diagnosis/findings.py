@@ -50,6 +50,7 @@ CODES = {
             "kind-mismatch",
             "layout-mismatch",
             "model-mismatch",
+            "not-reduced",
             "rank-mismatch",
             "reduce-op-mismatch",
             "root-mismatch",

@@ -41,6 +41,7 @@ class BackendTraits:
 
     tag_bits: int | None = None  # how much of a message's tag is compared; None for all of it
     send_buffers: tuple[int, ...] = ()  # possible limits, in bytes, for a send that doesn't wait
+    sends_share_a_buffer: bool = True  # otherwise the limit is for each send by itself
     times_messages_from_wait: bool = False  # a message's timeout starts at wait(), not at the call
     cancels_dropped_messages: bool = False  # when the program lets go of the Work
 

@@ -38,6 +38,7 @@ from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
 from hwmode.record.errors import has_reached_the_peers
 from hwmode.ucc import process_group as ucc
+from hwmode.ucc.works import UccWork
 
 _UNRECORDED = Notice("Calls on a group from neither init_process_group nor new_group are left out.")
 _op_ids = itertools.count()
@@ -227,8 +228,9 @@ def _end_batch(rank: RealRank, end: Callable[..., Any], group: Any, *args: Any) 
 
 def install(patches: Patches, rank: RealRank) -> None:
     precede_kernels(patches, lambda slot: _kernel(rank, ucc.routed(slot)))
-    patches.wrap(dist.Work, "wait", rank.ops.around_wait)
-    for method in ("is_completed", "get_future"):
-        patches.wrap(dist.Work, method, rank.ops.around_query)
+    for kind in (dist.Work, UccWork):
+        patches.wrap(kind, "wait", rank.ops.around_wait)
+        for method in ("is_completed", "get_future"):
+            patches.wrap(kind, method, rank.ops.around_query)
     patches.wrap(dist.ProcessGroup, "_start_coalescing", functools.partial(_start_batch, rank))
     patches.wrap(dist.ProcessGroup, "_end_coalescing", functools.partial(_end_batch, rank))

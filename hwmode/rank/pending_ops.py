@@ -29,6 +29,7 @@ from emulator.model.trace.rank_events import UnobservedError
 from emulator.runtime.call_sites import capture_site
 from hwmode.rank.recording import RecordingRank, real_sleep
 from hwmode.record import entries
+from hwmode.ucc.works import UccWork
 
 _POLL_EVERY = 0.001
 # The originals, since the patched methods would take these calls for the program's.
@@ -261,6 +262,8 @@ def _source(work: dist.Work) -> int | None:
 def _host_probe(op: RealOp, work: dist.Work | None) -> Probe | None:
     if work is None:
         return lambda: True
+    if isinstance(work, UccWork):
+        return functools.partial(_has_its_value, work.future)
     if op.kind not in POINT_TO_POINT:
         with contextlib.suppress(RuntimeError):
             return functools.partial(_has_its_value, _get_future(work))

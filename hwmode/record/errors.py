@@ -13,7 +13,7 @@ class ErrorCause(enum.Enum):
         r"Connection (closed|reset|refused|was likely closed)|Broken pipe|Failed to (recv|send)"
         r"|Socket (unexpectedly )?closed|remote process exited|ncclRemoteError"
     )
-    MISMATCH = r"Detected mismatch between collectives"
+    MISMATCH = r"Detected mismatch between collectives|Unhandled error"  # UCC's, for too much data
     TIMEOUT = r"(?i)timed out|timeout|failed to pass monitoredBarrier"
 
 
@@ -24,7 +24,10 @@ def cause_of(message: str | None) -> ErrorCause | None:
 
 def has_reached_the_peers(message: str) -> bool:
     """Whether a call that raised this error had started an operation."""
-    return bool(cause_of(message) or re.search(r"NCCL error|communicator was aborted", message))
+    return bool(
+        cause_of(message)
+        or re.search(r"NCCL error|communicator was aborted|failed to post collective", message)
+    )
 
 
 class BackendAbort(NamedTuple):

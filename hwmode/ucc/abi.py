@@ -12,7 +12,7 @@ SHARED_CONTEXT = 1
 
 # Each struct has a mask of the fields that are set.
 LIB_THREAD_MODE = 1
-CONTEXT_TYPE = 1
+CONTEXT_TYPE, CONTEXT_OOB = 1, 1 << 2
 TEAM_EP, TEAM_EP_RANGE, TEAM_OOB = 1 << 2, 1 << 4, 1 << 7
 ARGS_FLAGS, ARGS_TAG, ARGS_ACTIVE_SET = 1, 1 << 1, 1 << 4
 
@@ -60,10 +60,6 @@ class LibParams(ctypes.Structure):
     _fields_ = (("mask", c_uint64), ("thread_mode", c_int), _LATER_FIELDS)
 
 
-class ContextParams(ctypes.Structure):
-    _fields_ = (("mask", c_uint64), ("type", c_int), _LATER_FIELDS)
-
-
 class OutOfBand(ctypes.Structure):
     _fields_ = (
         ("allgather", StartAllGather),
@@ -72,6 +68,16 @@ class OutOfBand(ctypes.Structure):
         ("coll_info", c_void_p),
         ("n_oob_eps", c_uint32),
         ("oob_ep", c_uint32),
+    )
+
+
+class ContextParams(ctypes.Structure):
+    _fields_ = (
+        ("mask", c_uint64),
+        ("type", c_int),
+        ("sync_type", c_int),
+        ("oob", OutOfBand),
+        _LATER_FIELDS,
     )
 
 

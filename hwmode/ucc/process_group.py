@@ -6,7 +6,6 @@ import functools
 import threading
 import types
 from collections.abc import Callable
-from ctypes import c_void_p
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -30,8 +29,8 @@ from emulator.runtime.rank_base import any_rank
 from hwmode.record.entries import MissingRequirement
 from hwmode.ucc import library, works
 from hwmode.ucc.arguments import request_for
-from hwmode.ucc.context import shared_context
-from hwmode.ucc.team import create_team
+from hwmode.ucc.out_of_band import StoreAllGather
+from hwmode.ucc.team import Team
 
 _TORCHS_OWN = getattr(torch._C._distributed_c10d, "ProcessGroupUCC", None)
 _TORCH_LACKS_IT = f"torch {torch.__version__} has no ProcessGroupUCC"
@@ -60,7 +59,7 @@ class ProcessGroupUCC(python_backends.PythonBackend):
         _record(Notice(f"{ran}, since {_TORCH_LACKS_IT}."))
         self.options = types.SimpleNamespace(backend=TRAITS.name, _timeout=timeout)
         self._position, self._size, self._posted = rank, size, 0
-        self._team: c_void_p | None = None
+        self._team: Team | None = None
         self._posting = threading.RLock()
 
     def issue(self, call: Invocation) -> dist.Work:
@@ -68,16 +67,13 @@ class ProcessGroupUCC(python_backends.PythonBackend):
         assert tensors is not None
         checks.before_connecting(spec)
         with self._posting:
-            self._team = self._team or create_team(self.store, self._position, self._size)
+            self._team = self._team or Team(StoreAllGather(self.store, self._position, self._size))
             checks.after_connecting(spec)
             timeout = self.options._timeout.total_seconds()
             request = request_for(spec, tensors.sources, tensors.targets, timeout)
-            result = spec.outputs_among(tensors) or spec.inputs_among(tensors)
-            work, end = works.new_work(result, spec.peer if spec.kind is OpKind.RECV else None)
+            work = works.UccWork(call, request)
             self._posted += 1
-            # Until the request ends, the library uses the memory that these hold.
-            when_ended = functools.partial(_keeping, (request, tensors), end)
-            shared_context().post(self._team, request.args, when_ended)
+            self._team.post(request.args, work.end)
         return work
 
     def refuse(self, what: str) -> NoReturn:
@@ -97,10 +93,6 @@ class ProcessGroupUCC(python_backends.PythonBackend):
 
     def _get_sequence_number_for_group(self) -> int:
         return self._posted
-
-
-def _keeping(alive: object, end: Callable[[int], None], status: int) -> None:
-    end(status)
 
 
 def _call(slot: KernelSlot, keys: Any, *args: Any) -> object:

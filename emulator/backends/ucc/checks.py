@@ -80,6 +80,11 @@ def copies_its_list(call: CallSpec) -> bool:
     return call.name == "reduce_scatter_" or (call.name == "allgather_" and is_on_a_gpu)
 
 
+def is_whole(call: CallSpec) -> bool:
+    """Whether one tensor holds equal shares. For all else torch uses the library's "v" forms."""
+    return call.operator.is_whole and not (call.input_splits or call.output_splits)
+
+
 def _moves_bytes(call: CallSpec) -> bool:
     """Whether the library takes the tensors as plain bytes, and so takes any dtype."""
     if call.name == "allgather_":
@@ -100,10 +105,12 @@ def _check_lists(call: CallSpec) -> None:
 
 
 def _check_bounds(call: CallSpec) -> None:
-    """torch does not make these checks, and the library would go past the end of a buffer."""
+    """torch does not make these checks, and the library would crash or overrun a buffer."""
     checks = ArgumentChecks(f"ProcessGroupUCC::{call.kind.value}")
     if not 0 <= other_rank(call) < call.size:
         checks.fail(f"invalid {'peer' if call.is_message else 'root'} rank: {other_rank(call)}")
+    if call.peer == call.position and call.share[0].gpu is None:
+        checks.fail("the library divides by zero when a rank is its own peer")
     if call.name in ("gather_", "scatter_"):
         checks.roots_list(call)
     if call.name in ("_allgather_base_", "_reduce_scatter_base_"):

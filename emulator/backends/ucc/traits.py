@@ -1,4 +1,4 @@
-"""UCC takes CPU and GPU tensors. It is modelled on NCCL wherever its own behaviour is unknown."""
+"""UCC takes CPU and GPU tensors. On GPUs it is modelled on NCCL, which it may well call."""
 
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.units import SECOND
@@ -11,8 +11,9 @@ TRAITS = BackendTraits(
     missing_functions=("all_gather_coalesced", "all_reduce_coalesced", "monitored_barrier"),
     uses_streams=True,
     connects_lazily=True,
-    tag_bits=15,
+    tag_bits=16,
     send_buffers=(8 << 10, 256, 64 << 10),  # UCX's thresholds for eager sends
+    sends_share_a_buffer=False,
     cost_model="nccl",
     recorder="nccl",  # UCC has no Flight Recorder of its own
 )

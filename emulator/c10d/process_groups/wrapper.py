@@ -143,7 +143,7 @@ class _ProcessGroupWrapper(BackendStandIn):
     def _start_coalescing(self) -> None:
         self.wrapped_pg._start_coalescing()
 
-    def _end_coalescing(self) -> BaseWork | None:
+    def _end_coalescing(self) -> dist.Work | None:
         return self.wrapped_pg._end_coalescing()
 
     def __getattr__(self, name: str) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from emulator.c10d.tensors.races import RaceWatcher, Watch
 from emulator.c10d.works.futures import FutureDriver
+from emulator.c10d.works.kept import KeptWorks
 from emulator.client.cpu_groups import CpuHandle
 from emulator.client.handles import CallHandle
 from emulator.client.invocation import BLOCKING_MESSAGE_FUNCTIONS
@@ -22,9 +22,6 @@ from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
 
 _OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
-# The references to a kept Work while it is tidied: two lists, a loop variable and an argument.
-_OWN_REFERENCES = 4
-_TIDIED_EACH_CALL = 32  # on average
 
 
 def nanoseconds(timeout: timedelta | None) -> int:
@@ -180,29 +177,3 @@ class Work(BaseWork):
                 "work result does not support list of lists, use .getFuture() and value()"
             )
         return value
-
-
-class KeptWorks:
-    """C++ holds a Work without keeping its Python half alive, and never says for how long."""
-
-    def __init__(self, rank: Rank) -> None:
-        self._all: list[BaseWork] = []
-        self.with_tensors: list[BaseWork] = []
-        self._until_tidying = 0
-
-    def add(self, work: BaseWork) -> None:
-        self._all.append(work)
-        self.with_tensors.append(work)
-
-    def tidy(self) -> None:
-        """Frees the tensors of each settled Work that no Python code holds."""
-        self._until_tidying -= 1
-        if self._until_tidying > 0:
-            return
-        busy = []
-        for work in self.with_tensors:
-            if work.settled and sys.getrefcount(work) <= _OWN_REFERENCES:
-                work.release_tensors()
-            else:
-                busy.append(work)
-        self.with_tensors, self._until_tidying = busy, len(busy) // _TIDIED_EACH_CALL

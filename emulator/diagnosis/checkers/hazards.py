@@ -34,6 +34,11 @@ _WORDS = {
         "give[s] {what}",
         "Gloo cuts it by bytes, through the middle of rows. Pass split sizes, or pad it.",
     ),
+    "not-reduced": (
+        "give[s] {what}",
+        "The library logs an error and reports success, with the tensor unreduced. Use another "
+        "dtype, such as float32.",
+    ),
     "waited-twice": (
         "{what}",
         "On Gloo that waits for a second message, which never comes. Wait once for each Work.",

@@ -60,6 +60,7 @@ class Call:
     after: tuple[Call, ...] = field(default=(), repr=False)  # calls ahead of it on streams
     place: QueuePlace | None = None  # among the kernels of a rank with data
     was_buffered: bool = False  # a send that did not wait for its receive
+    direct_peers: tuple[int, ...] | None = None  # positions, if it ended without the rest
     is_trimmed: bool = False  # it has been removed from the trace
     communicator: int = 0  # which of the group's; only calls on the same one can match
 
