@@ -9,6 +9,10 @@ class MachineError(RuntimeError):
     """This machine lacks what the run needs."""
 
 
+class Skipped(MachineError):
+    """The run is not meant for this backend or this mode, which does not fail a suite."""
+
+
 class UnsupportedError(NotImplementedError):
     """Raised inside a rank that asks for something the emulator cannot model."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from emulator.errors import MachineError
+from emulator.errors import Skipped
 
 DEFAULT_DEADLINE = 600.0
 LOOPBACK = "127.0.0.1"
@@ -24,7 +24,7 @@ class Hardware:
         return self.time_scale or 1
 
 
-class NeedsPrivileges(MachineError):
+class NeedsPrivileges(Skipped):
     """The job has a fault that cannot be made real, so it is skipped."""
 
 

@@ -15,10 +15,10 @@ from dryrank.report.records import ScenarioStatus
 from dryrank.result import Result, result_file
 from dryrank.running.execution import run_trial
 from emulator.diagnosis import wording
-from emulator.errors import MachineError
+from emulator.errors import MachineError, Skipped
 from emulator.runtime.children import console
 from emulator.runtime.output import Echo
-from hwmode.settings import Hardware, NeedsPrivileges
+from hwmode.settings import Hardware
 
 if TYPE_CHECKING:
     from dryrank.report.schema import ComparisonFile, ResultFile
@@ -61,7 +61,7 @@ def run_and_judge(file: str, trial: Trial, judge: Judge, echo: Echo | None = Non
     began = monotonic()
     try:
         return ScenarioRun.judged(file, trial.name, judge(trial, echo), began)
-    except NeedsPrivileges as error:
+    except Skipped as error:
         return ScenarioRun(file, trial.name, ScenarioStatus.SKIPPED, str(error))
     except MachineError as error:
         return ScenarioRun(file, trial.name, ScenarioStatus.UNAVAILABLE, str(error))
@@ -107,14 +107,19 @@ def judge_two_runs(trial: Trial, echo: Echo | None) -> Judgement:
 def judge_both_modes(
     hardware: Hardware, varies: frozenset[str], trial: Trial, echo: Echo | None
 ) -> Judgement:
-    from dryrank.running.comparison import compare
+    from dryrank.running.comparison import compare, did_without_gpus
     from hwmode.launch.coordinator import check_that_faults_can_be_real
 
+    trial.skip_unless_for_its_backend()
     check_that_faults_can_be_real(trial.job)
     emulated = run_trial(trial.keeping_every_call())  # as a hardware run does
     if emulated.outcome == "undecided":
         return judgement_of(emulated)  # there is nothing to compare a hardware run with
-    comparison = compare(trial, emulated, run_trial(trial, hardware), varies)
+    real = run_trial(trial, hardware)
+    if trial.job.gpus and did_without_gpus(real):
+        trial = trial.with_job(gpus=0)
+        emulated = run_trial(trial.keeping_every_call())
+    comparison = compare(trial, emulated, real, varies)
     wrong = dict.fromkeys(row.difference.aspect for row in comparison.rows if row.is_wrong)
     summary = f"they differ in {', '.join(wrong)}" if wrong else "they agree"
     if comparison.races and not wrong:

@@ -13,8 +13,8 @@ from dryrank.inputs import options
 from dryrank.inputs.spawn_detection import starts_its_own_ranks
 from dryrank.inputs.targets import find_entry, find_script
 from emulator.backends import versions
-from emulator.backends.registry import DEFAULT_BACKEND, traits_of
-from emulator.errors import InputError
+from emulator.backends.registry import DEFAULT_BACKEND, name_among, traits_of
+from emulator.errors import InputError, Skipped
 from emulator.model.faults.fault import Fault
 from emulator.model.job import (
     DEFAULT_COMMAND_GPUS,
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from emulator.scenario.base import Scope
     from emulator.scenario.expectations import Expect
     from emulator.scenario.loading import LoadedScenario
+    from emulator.scenario.model import Scenario
 
 _TYPICAL_GPUS_PER_NODE = 8
 _ANY_COMMAND = 4096, 64  # the ranks and nodes that its faults may name
@@ -69,10 +70,16 @@ class Trial:
     name: str
     silenced: frozenset[str]
     loaded: LoadedScenario | None = None
-    expect: Expect | None = None  # the scenario's, or a marked test's
+    expect: Expect | None = None  # the scenario's, or a marked test's, for the job's backend
+    expects_its_own: bool = True  # `expect` is the scenario's
 
     def with_job(self, **changes: Any) -> Trial:
         return dataclasses.replace(self, job=dataclasses.replace(self.job, **changes))
+
+    def skip_unless_for_its_backend(self) -> None:
+        meant_for = self.loaded.scenario.backends if self.loaded else None
+        if meant_for and not name_among(self.job.backend, meant_for):
+            raise Skipped(f"it is for {' and '.join(meant_for)}, and not for {self.job.backend}")
 
     def keeping_every_call(self) -> Trial:
         return self.with_job(keeps_every_call=True)
@@ -144,9 +151,8 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
     scenario, scope = loaded.scenario, loaded.scope
     if settings.backend is None and (missing := versions.lack_of(scenario.backend)):
         raise loaded.error(missing, "backend")
-    default_backend = None if scenario.steps is None else DEFAULT_BACKEND.traits.name
     from_scenario = RunSettings(
-        backend=scenario.backend or default_backend,
+        backend=scenario.backend or _default_backend(scenario),
         gpus=scenario.gpus,
         gpu_memory=scenario.gpu_memory,
         seed=scenario.seed,
@@ -171,7 +177,16 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
         variables=tuple((scenario.env or {}).items()),
     )
     silenced = settings.silenced.union(scenario.ignore or ())
-    return Trial(job, scenario.name or loaded.file, silenced, loaded, scenario.expect)
+    expect = scenario.expect and scenario.expect.on(job.backend)
+    return Trial(job, scenario.name or loaded.file, silenced, loaded, expect)
+
+
+def _default_backend(scenario: Scenario) -> str | None:
+    """A script or an entry chooses its own, unless the scenario lists those that it is for."""
+    default = DEFAULT_BACKEND.traits.name
+    if scenario.backends:
+        return default if default in scenario.backends else scenario.backends[0]
+    return None if scenario.steps is None else default
 
 
 def _check_that_steps_can_shrink(loaded: LoadedScenario, settings: RunSettings) -> None:
@@ -218,7 +233,7 @@ def with_expectation(trial: Trial, written: object) -> Trial:
         expect = base.check(Expect, document.from_python(written), scope)
     except document.DocumentError as error:
         raise InputError(f"expect: {error}") from None
-    return dataclasses.replace(trial, expect=expect)
+    return dataclasses.replace(trial, expect=expect.on(trial.job.backend), expects_its_own=False)
 
 
 def _job(program: Script | Function, settings: RunSettings) -> Job:

@@ -13,7 +13,7 @@ from dryrank.inputs.trials import Trial
 from dryrank.report.records import RankError
 from dryrank.report.schema import ComparisonFile, DifferenceRecord
 from dryrank.report.text import printable
-from dryrank.result import Result, result_file
+from dryrank.result import Result, result_file, trace_of
 from dryrank.running.hardware_races import RunPair, explaining_race
 from dryrank.running.values import are_same, as_plain, brief
 from emulator.backends.registry import DEFAULT_BACKEND, traits_of
@@ -103,6 +103,13 @@ def _lines_of(row: ComparisonRow) -> tuple[str, ...]:
     return tuple(
         f"  {a:12}{b:{_COLUMN_WIDTH}}  {c:{_COLUMN_WIDTH}}  {d}".rstrip() for a, b, c, d in lines
     )
+
+
+def did_without_gpus(real: Result) -> bool:
+    """Whether a backend that uses GPUs where there are any ran on the CPU, as UCC can."""
+    trace = trace_of(real)
+    used = (group.traits for group in trace.groups)
+    return not trace.had_gpus and any(traits.uses_gpus and not traits.needs_gpus for traits in used)
 
 
 def compare(trial: Trial, emulated: Result, real: Result, varies: frozenset[str]) -> Comparison:

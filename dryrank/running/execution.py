@@ -38,6 +38,7 @@ def run_trial(
     from dryrank.running.results import result_of
     from emulator.launch.interrupts import Interrupted
 
+    trial.skip_unless_for_its_backend()
     with tensors.raised_gc_threshold(trial), showing_progress_on_a_terminal():
         try:
             with _isolating_entry_modules(trial):

@@ -76,8 +76,11 @@ def expected_of_ranks(trial: Trial) -> list[tuple[ExpectKeys, Sequence[int], OfR
 
 
 def _with_source_line(trial: Trial, text: str, keys: ExpectKeys) -> str:
-    if trial.loaded is None or trial.expect is not trial.loaded.scenario.expect:
+    if trial.loaded is None or trial.expect is None or not trial.expects_its_own:
         return f"{'.'.join(['expect', *keys])}: {text}"
+    backend = trial.expect.backend_key(trial.job.backend)
+    if backend and keys and keys[0] in (trial.expect.backends or {})[backend].model_fields_set:
+        keys = "backends", backend, *keys
     return str(trial.loaded.error(text, "expect", *keys))
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -74,3 +75,10 @@ def traits_of_real_group(name: str) -> BackendTraits:
     """
     everyone = (backend.traits for backend in BACKENDS)
     return traits_of(name) or next(t for t in everyone if t.uses_gpus and not t.needs_gpus)
+
+
+def name_among(backend: str | None, names: Collection[str]) -> str | None:
+    """Returns the name that stands for this backend: its own, or else that of its family."""
+    traits = traits_of(backend)
+    candidates = backend, traits.name if traits else None
+    return next((name for name in candidates if name in names), None)

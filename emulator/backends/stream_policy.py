@@ -7,9 +7,9 @@ together, and none notices that a peer has died.
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from emulator.backends.in_flight import LiveGroup, MatchedCollective, Member, Operation
 from emulator.backends.ordered_delivery import OrderedExchange, Parts
@@ -24,6 +24,14 @@ from emulator.model.trace.calls import Call
 
 class GroupStore(Protocol):
     is_gone: bool
+
+
+class Arrivals(NamedTuple):
+    """The positions of a communicator's members, while they connect."""
+
+    needed: Sequence[int]
+    present: Collection[int]
+    gave_up: Collection[int]  # what they wrote is still in the store
 
 
 @dataclass(eq=False, slots=True)
@@ -41,9 +49,7 @@ StreamOperation = Operation[StreamMember]
 
 
 class StreamPolicy(Policy[StreamMember]):
-    # Whether members connect by an id that the first one puts in the store. The others then only
-    # wait in the store for that member, and otherwise for all.
-    shares_unique_id = False
+    shares_unique_id = False  # members connect by an id that the first one puts in the store
 
     def __init__(self, traits: BackendTraits, run: RunServices, send_slots: int) -> None:
         super().__init__(traits, run)
@@ -56,6 +62,13 @@ class StreamPolicy(Policy[StreamMember]):
         self, rank: Task, group: LiveGroup, position: int, store: GroupStore | None, settings: Any
     ) -> StreamMember:
         return StreamMember(rank, group, position, self._expire, store, settings)
+
+    def awaited_key(self, key: str, position: int, arrivals: Arrivals) -> str | None:
+        """Returns the store's key that a connecting member lacks, or None if it is past the store.
+
+        `key` is the communicator's.
+        """
+        return None if self.shares_unique_id and arrivals.needed[0] in arrivals.present else key
 
     def connect_error(self, member: StreamMember, key: str, store_error: ErrorReply) -> ErrorReply:
         """Returns what a member raises when the store fails it while it connects."""

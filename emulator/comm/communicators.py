@@ -15,7 +15,7 @@ from typing import NamedTuple
 from emulator.backends import stores
 from emulator.backends.in_flight import LiveGroup
 from emulator.backends.stores import ErrorReply, StoreKind
-from emulator.backends.stream_policy import StreamMember, StreamPolicy
+from emulator.backends.stream_policy import Arrivals, StreamMember, StreamPolicy
 from emulator.comm.life_cycle import LifeCycle
 from emulator.comm.links.routes import Hops, Spokes
 from emulator.comm.protocol import Communicator, Connect, RegisterGroup
@@ -45,6 +45,7 @@ class _Bootstrap:
     communicator: Communicator
     needed: Sequence[int]  # positions
     arrived: dict[int, tuple[RankTask, GroupJoin]] = field(default_factory=dict)
+    gave_up: set[int] = field(default_factory=set)
     gpus: dict[int, int | None] = field(default_factory=dict)
     error: ErrorReply | None = None  # for every member, once all have arrived
     is_all_collectives: bool = True  # no member has come with only messages, or with no call
@@ -214,9 +215,9 @@ class Communicators:
             del joiners[rank]
             if in_time:
                 continue
-            if not (own.policy.shares_unique_id and bootstrap.needed[0] in bootstrap.arrived):
-                key = f"{own.spec.prefix}{communicator.key}"
-                error = stores.timed_out(kind, "get", [key], store_timeout)
+            arrivals = Arrivals(bootstrap.needed, bootstrap.arrived, bootstrap.gave_up)
+            if key := own.policy.awaited_key(communicator.key, own.spec.position, arrivals):
+                error = stores.timed_out(kind, "get", [f"{own.spec.prefix}{key}"], store_timeout)
                 return self._give_up(own, bootstrap, wait, error)
             timeout = None
         if world.network.faults:
@@ -239,6 +240,7 @@ class Communicators:
         self, own: _Registration, bootstrap: _Bootstrap, wait: RankWait, store_error: ErrorReply
     ) -> ErrorReply:
         del bootstrap.arrived[own.spec.position]
+        bootstrap.gave_up.add(own.spec.position)
         error = own.policy.connect_error(own.member, bootstrap.communicator.key, store_error)
         closed_by = own.server.host_rank if own.server and own.server.has_crashed else None
         self._world.fail(wait, error.message, closed_by)

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import model_validator
 
+from emulator.backends.registry import BACKEND_NAMES, name_among
 from emulator.diagnosis.findings import CODES, Verdict
 from emulator.model.operations import COUNTED_NAMES, KIND_SYNONYMS
 from emulator.model.trace.waits import Status
@@ -43,7 +44,7 @@ class Bounds:
         return str(self.most) if self.least == self.most else f"{self.least} to {self.most}"
 
 
-def _one_or_list_of(noun: str, names: list[str]) -> ParsedBy:
+def one_or_list_of(noun: str, names: list[str]) -> ParsedBy:
     def read(value: object, _: Scope) -> tuple[str, ...]:
         items = value if isinstance(value, list) else [value]
         return tuple(choose(noun, item, names) for item in items)
@@ -71,6 +72,7 @@ def _group(value: object, scope: Scope) -> tuple[int, ...] | str:
 
 GroupSelector = Annotated[tuple[int, ...] | str, ParsedBy(_group, {"type": ["string", "array"]})]
 Culprits = Annotated[tuple[int, ...], ParsedBy(ranks, RANKS_SCHEMA)]
+BackendName = Annotated[str, one_of("backend", BACKEND_NAMES)]
 Code = Annotated[str, one_of("finding code", CODES)]
 CountRange = Annotated[Bounds, ParsedBy(_bounds, {"type": ["integer", "object"]})]
 Counts = dict[Annotated[str, one_of("kind of call", COUNTED_NAMES, **KIND_SYNONYMS)], CountRange]
@@ -98,7 +100,7 @@ class Counting(ScenarioModel):
 
 
 class OfRank(Counting):
-    status: Annotated[tuple[str, ...], _one_or_list_of("status", _STATUSES)] | None = None
+    status: Annotated[tuple[str, ...], one_or_list_of("status", _STATUSES)] | None = None
     """One, or a list of those that will do."""
     error: Regex | None = None
     """A regular expression to find in "Type: message"."""
@@ -114,12 +116,12 @@ class OfRank(Counting):
     """When the rank ends."""
 
 
-class Expect(Counting):
+class OfRun(Counting):
     short_form: ClassVar[str] = "outcome"
     outcome: Annotated[str, one_of("outcome", _OUTCOMES)] | None = None
     """Default: ok, unless culprits, findings, a status or an error say otherwise."""
     culprits: Culprits | None = None
-    findings: Annotated[tuple[str, ...], _one_or_list_of("finding code", list(CODES))] | None = None
+    findings: Annotated[tuple[str, ...], one_or_list_of("finding code", list(CODES))] | None = None
     """Codes that must be among the findings; [] for no finding at all."""
     time: Time | None = None
     """How long the run takes."""
@@ -135,6 +137,21 @@ class Expect(Counting):
     """How far a floating-point value may be off, relative to its size."""
     ranks: dict[Annotated[str, ParsedBy(_rank_key, {"type": "string"})], OfRank] | None = None
     """By rank; a key may be 2, 0-3, "0,2", all, or coordinates such as pipeline=0."""
+
+
+class Expect(OfRun):
+    backends: dict[BackendName, OfRun] | None = None
+    """By backend: keys that take the place of the same keys here."""
+
+    def backend_key(self, backend: str | None) -> str | None:
+        return name_among(backend, self.backends or ())
+
+    def on(self, backend: str | None) -> Expect:
+        """Returns what is expected on this backend."""
+        if (key := self.backend_key(backend)) is None:
+            return self
+        own = (self.backends or {})[key]
+        return self.model_copy(update={name: getattr(own, name) for name in own.model_fields_set})
 
     def for_every_rank(self) -> OfRank:
         given = self.model_fields_set & {"values", "counts", "group"}

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from emulator.backends.registry import BACKEND_NAMES
+from emulator.backends.registry import BACKEND_NAMES, name_among
 from emulator.model.active_nodes import NodeRange
 from emulator.model.job import MOST_GPUS, MOST_RESTARTS, Isolation
 from emulator.scenario import limits, values
 from emulator.scenario.base import BadValue, ScenarioModel, Scope, fold_case, shown, the_one_given
 from emulator.scenario.cluster import WrittenCluster
 from emulator.scenario.document import as_typed
-from emulator.scenario.expectations import Code, Expect
+from emulator.scenario.expectations import BackendName, Code, Expect, one_or_list_of
 from emulator.scenario.faults import FaultEntry
 from emulator.scenario.selections import Ranks
 from emulator.scenario.steps import Step
@@ -109,7 +109,9 @@ class Scenario(GroupsSection, HeaderSection):
     schema_address: Text | None = Field(None, alias="$schema")
     name: Text | None = None
     description: Text | None = None
-    backend: Annotated[str, values.one_of("backend", BACKEND_NAMES)] | None = None
+    backend: BackendName | None = None
+    backends: Annotated[tuple[str, ...], one_or_list_of("backend", [*BACKEND_NAMES])] | None = None
+    """The backends that it is for. On any other it is skipped. Default: all."""
     gpus: Annotated[int, values.integers(0, MOST_GPUS)] | None = None
     """Virtual GPUs on each node. Default: one for each rank, and none with gloo."""
     gpu_memory: values.MemorySize | None = None
@@ -148,6 +150,18 @@ class Scenario(GroupsSection, HeaderSection):
             raise BadValue("`args` are for a script or an entry", "args")
         if self.steps is None and not self.data:
             raise BadValue("only steps can run without data", "data")
+        return self
+
+    @model_validator(mode="after")
+    def _names_only_its_backends(self) -> Scenario:
+        if self.backends == ():
+            raise BadValue("name at least one backend, or leave the key out", "backends")
+        named: dict[tuple[str, ...], str] = {("backend",): self.backend} if self.backend else {}
+        for name in (self.expect and self.expect.backends) or ():
+            named["expect", "backends", name] = name
+        for keys, name in named.items():
+            if self.backends and not name_among(name, self.backends):
+                raise BadValue(f"{name} is not among the scenario's `backends`", *keys)
         return self
 
 

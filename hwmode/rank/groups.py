@@ -78,7 +78,8 @@ def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable
         0, prefix, request.name, request.position, request.size, request.members, is_default
     )
     unscaled = from_seconds(request.timeout.total_seconds()) if request.timeout else 0
-    wait = entries.WaitForGroup(group_id, location.store, spec, capture_site(), backend, unscaled)
+    about = capture_site(), backend, unscaled, torch.cuda.device_count() > 0
+    wait = entries.WaitForGroup(group_id, location.store, spec, *about)
     with rank.blocked(wait):
         group, store = create(backend=backend, timeout=timeout)
     if not rank.is_in_a_fork:

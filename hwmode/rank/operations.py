@@ -7,13 +7,13 @@ import functools
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from emulator.backends.call_policy import CallPolicy
+from emulator.backends.call_policy import CallPolicy, StreamCallPolicy
 from emulator.backends.ordered_plans import call_signature
 from emulator.backends.registry import BACKEND_NAMES, backend_named
 from emulator.c10d import torch_groups
@@ -42,6 +42,7 @@ from hwmode.ucc.works import UccWork
 
 _UNRECORDED = Notice("Calls on a group from neither init_process_group nor new_group are left out.")
 _op_ids = itertools.count()
+_connected: set[int] = set()  # the ids of the lazy groups that have taken a call
 _numbering = threading.RLock()
 _issuing: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)  # by the group's id
 
@@ -103,7 +104,8 @@ class _RealIssuer:
         if (timeout := call.spec.timeout_ms) > 0:
             timeout = max(round(timeout * rank.time_scale), 1)
         try:
-            returned: Any = slot.original(self._keys, *write_call(call, self._args, timeout))
+            with self._connecting(call, op):
+                returned: Any = slot.original(self._keys, *write_call(call, self._args, timeout))
         except Exception as error:
             self._on_call_error(op, str(error))
             raise
@@ -115,6 +117,21 @@ class _RealIssuer:
             return work
         tracked: dist.Work | None = rank.ops.track([op], work, gpu)
         return tracked
+
+    @contextlib.contextmanager
+    def _connecting(self, call: Invocation, op: RealOp) -> Iterator[None]:
+        """A lazy group's first call blocks the host until all members have made theirs."""
+        policy, group = self._policy, self.group_key.id
+        if (
+            not isinstance(policy, StreamCallPolicy)
+            or group in _connected
+            or (call.spec.is_message and policy.connects_pairs)
+        ):
+            yield
+            return
+        with self._rank.blocked(entries.WaitToConnect(group, tuple(op.ids), call.site)):
+            yield
+        _connected.add(group)
 
     def _record(self, call: Invocation) -> RealOp:
         rank, group, spec = self._rank, self.group_key, call.spec

@@ -80,6 +80,15 @@ class WaitForGroup(NamedTuple):
     site: CallSite
     backend: str
     timeout: int = 0  # before the time scale was applied
+    has_gpus: bool = False
+
+
+class WaitToConnect(NamedTuple):
+    """The rank is in its first call on a group that connects lazily, and has posted nothing yet."""
+
+    group: int
+    ops: tuple[int, ...]  # of that call
+    site: CallSite
 
 
 class WaitForStore(NamedTuple):
@@ -113,7 +122,15 @@ class WaitForThread(NamedTuple):
     site: CallSite
 
 
-BlockingCall = WaitForOp | WaitForGroup | WaitForStore | WaitForKeys | WaitForTime | WaitForThread
+BlockingCall = (
+    WaitForOp
+    | WaitForGroup
+    | WaitToConnect
+    | WaitForStore
+    | WaitForKeys
+    | WaitForTime
+    | WaitForThread
+)
 
 
 class CallReturned(NamedTuple):

@@ -15,6 +15,7 @@ from emulator.model.trace.rendezvous import KEYS_SHOWN, GroupJoin, KeyWait, Stor
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import NoProgress
 from hwmode.record import entries
+from hwmode.record.errors import ErrorCause, cause_of
 from hwmode.record.rank_log import BlockedSpan, RankLog
 
 B = TypeVar("B")
@@ -41,6 +42,7 @@ class LogMatcher:
         self._match_groups()
         for log in self._logs:
             log.read_calls()
+        self._match_connections()
         calls = (call for log in self._logs for call in log.calls.values())
         self._trace.calls = sorted(calls, key=lambda call: call.posted)
         self._match_messages()
@@ -101,8 +103,32 @@ class LogMatcher:
         group = Group(len(self._trace.groups), spec.name, members, spec.is_default, backend, traits)
         self._trace.groups.append(group)
         group.timeout = entry.timeout
+        self._trace.had_gpus |= entry.has_gpus
         for arrival in by_position.values():
             arrival.log.groups[arrival.entry.group] = arrival.join.group = group
+
+    def _match_connections(self) -> None:
+        """A call that never got past connecting was never posted."""
+        made = {
+            (log.rank, entry.group): span.subject
+            for log, span, entry in self._spans(entries.WaitForGroup)
+        }
+        for log, span, (number, ops, site) in self._spans(entries.WaitToConnect):
+            has_failed = cause_of(span.error) in (ErrorCause.TIMEOUT, ErrorCause.LOST_PEER)
+            if span.error and not has_failed:
+                continue  # the backend refused the call
+            creation = made[log.rank, number]
+            assert isinstance(creation, GroupJoin)
+            spec = creation.group_spec._replace(
+                prefix=f"{creation.group_spec.prefix}0", is_lazy=True
+            )
+            span.subject = join = GroupJoin(log.rank, spec, site, span.since, made_at=creation.site)
+            self._trace.group_joins.append(join)
+            for op in ops:
+                if span.succeeded:
+                    join.group, log.calls[op].posted = creation.group, int(span.until)
+                else:
+                    del log.calls[op]
 
     def _match_messages(self) -> None:
         unmatched: defaultdict[object, list[Call]] = defaultdict(list)

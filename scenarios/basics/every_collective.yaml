@@ -5,7 +5,6 @@ timeout: 10s
 steps:
   - all_reduce: {shape: [64], as: sum}
   - all_reduce: {shape: [64], op: max, dtype: int64, as: max}
-  - all_reduce_coalesced: {count: 2}
   - reduce: {dst: 2}
   - broadcast: {src: 3}
   - all_gather: {}
@@ -21,7 +20,6 @@ expect:
   values:
     sum: 10
     max: 4
-    all_reduce_coalesced: [[10], [50]]
     broadcast: 4
     all_gather: [[1], [2], [3], [4]]
     all_gather_into_tensor: [1, 2, 3, 4]

@@ -12,3 +12,5 @@ expect:
   culprits: [2]
   ranks:
     0-1: {status: failed, error: timeout}
+  backends:
+    nccl: {ranks: {0-1: {status: [stuck, failed]}}}  # only nccl2 times out inside NCCL

@@ -16,3 +16,6 @@ expect:
   ranks:
     2: {status: killed, counts: {all_reduce: 2}}
     0-1,3: {status: failed, error: Connection (closed|reset)|Broken pipe}
+  backends:
+    nccl: {ranks: {2: {status: killed}, "0-1,3": {status: failed}}}
+    ucc: {ranks: {2: {status: killed}}}

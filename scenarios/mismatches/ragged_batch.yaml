@@ -12,3 +12,5 @@ expect:
   culprits: [2]
   ranks:
     0: {status: failed, error: SIGABRT}
+  backends:
+    ucc: {ranks: {}}  # it logs that a message was truncated, and may or may not raise

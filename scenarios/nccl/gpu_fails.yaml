@@ -2,7 +2,7 @@ name: A GPU has an uncorrectable error
 description: >-
   The error is sticky, so the rank's second try fails too, and its peers wait until their timeout.
 world: 4
-backend: nccl
+backends: [nccl]
 timeout: 10min
 steps:
   - all_reduce: {shape: [1024]}

@@ -3,7 +3,7 @@ description: >-
   NCCL connects in the first collective. While rank 0 is still starting, the others time out in the
   store, waiting for its id. From torch 2.15 they wait for it where they make the group.
 world: 3
-backend: nccl
+backends: [nccl]
 timeout: 10min
 time_scale: 0.005
 steps:

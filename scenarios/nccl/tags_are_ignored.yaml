@@ -1,7 +1,7 @@
 name: Receives in another order than the sends
 description: Gloo pairs these by their tags. NCCL pairs them in order, and swaps keys and values.
 world: 2
-backend: nccl
+backends: [nccl]
 timeout: 30s
 steps:
   - isend: {dst: 1, tag: 1, value: 3, ranks: 0}

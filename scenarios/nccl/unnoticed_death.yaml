@@ -15,3 +15,5 @@ expect:
   culprits: [1]
   ranks:
     0,2-3: {status: failed}
+  backends:
+    ucc: {ranks: {}}  # on GPUs its wait() raises nothing

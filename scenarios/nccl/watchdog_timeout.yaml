@@ -3,7 +3,7 @@ description: >-
   A rank hangs in its data loader. The others are aborted soon after the timeout, with a
   message that does not name the rank.
 world: 4
-backend: nccl
+backends: [nccl]
 timeout: 10min
 time_scale: 0.01
 steps:

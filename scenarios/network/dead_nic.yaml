@@ -18,3 +18,5 @@ expect:
   outcome: hang
   culprits: [6]
   findings: [link-down]
+  backends:
+    gloo: {outcome: ok, culprits: [], findings: []}  # it uses only a node's first NIC

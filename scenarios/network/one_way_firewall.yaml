@@ -2,6 +2,7 @@ name: Traffic is lost in one direction
 description: >-
   A firewall rule drops one direction, so the sender carries on while the receiver times out.
 world: 2
+backends: [gloo]  # the others have yet to connect
 timeout: 1min
 steps:
   - send: {dst: 1, ranks: 0}

@@ -1,6 +1,7 @@
 name: The survivors form a new group
 description: Fault-tolerant training drops a dead replica and carries on with the rest.
 world: 4
+backends: [gloo]  # on GPUs a dead peer raises nothing that could be caught
 timeout: 5s
 steps:
   - try:

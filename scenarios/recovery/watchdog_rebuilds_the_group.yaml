@@ -4,7 +4,7 @@ description: >-
   processes go on. A sweep of crash faults fails where a rank dies before a group has connected: an
   abort ends calls in flight, but does not free a rank that is still connecting.
 world: 3
-backend: nccl
+backends: [nccl]
 timeout: 1min
 teardown: false
 env: {TORCH_NCCL_ASYNC_ERROR_HANDLING: 0}

@@ -4,6 +4,7 @@ description: >-
   faults passes, because the job resumes only from a folder that has that file. With the argument
   --any-folder it takes the newest folder, and a crash in the middle of a save ends it for good.
 world: 2
+backends: [gloo, nccl]  # UCC lacks the all-gather that DTensor uses
 timeout: 10s
 max_restarts: 2
 script: async_saving.py

@@ -18,3 +18,5 @@ expect:
   culprits: {pipeline: first, data: 1, tensor: 1}
   ranks:
     pipeline=last: {status: failed}
+  backends:
+    ucc: {ranks: {}}  # on GPUs its wait() raises nothing

@@ -3,7 +3,7 @@ description: >-
   UCC connects all the members in their first call, so two stages hang on a send while a third
   has nothing to do.
 world: 3
-backend: ucc
+backends: [ucc]
 timeout: 30min
 time_scale: 0.002
 steps:

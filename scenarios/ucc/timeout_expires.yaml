@@ -1,7 +1,7 @@
 name: A timeout that the program can catch
 description: UCC has no watchdog. Ranks that wait for a stalled peer get an ordinary exception.
 world: 3
-backend: ucc
+backends: [ucc]
 timeout: 30min
 time_scale: 0.002
 env: {TORCH_UCC_BLOCKING_WAIT: all}

@@ -69,6 +69,14 @@ def test_a_step_gives_its_result(steps, expected):
     assert [values.get("x") for values in result.values] == expected
 
 
+@pytest.mark.parametrize("backend", ["nccl", "ucc"])
+@pytest.mark.parametrize(("steps", "expected"), [row for row in RESULTS if "_object" in row[0]])
+def test_objects_are_read_only_once_they_have_crossed_the_gpus(steps, expected, backend):
+    result = scenario(f"{{world: 3, steps: [barrier, {steps}]}}", backend=backend)
+    assert result.passed, str(result)
+    assert [values.get("x") for values in result.values] == expected
+
+
 def test_every_step_has_an_action():
     nesting = {"repeat", "steps", "attempt", "fallback", "batch_isend_irecv", "ranks"}
     on_groups = {"new_group", "destroy_process_group", "init_process_group"}

@@ -10,7 +10,7 @@ from emulator.backends.nccl import rules as nccl
 from emulator.backends.ordered_delivery import Parts
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
-from emulator.backends.stream_policy import StreamMember, StreamOperation, StreamPolicy
+from emulator.backends.stream_policy import Arrivals, StreamMember, StreamOperation, StreamPolicy
 from emulator.backends.ucc import arithmetic, errors
 from emulator.backends.ucc.host_collectives import HostCollectives, HostTask
 from emulator.model.backend_traits import BackendTraits
@@ -29,6 +29,14 @@ class UccPolicy(StreamPolicy):
         self._truncated: set[StreamOperation] = set()  # those that are to fail for it
         self._unreported: defaultdict[int, deque[StreamOperation]] = defaultdict(deque)  # by rank
         self._finished: dict[StreamOperation, str | None] = {}  # of those, with their errors
+
+    def awaited_key(self, key: str, position: int, arrivals: Arrivals) -> str | None:
+        """The first member reads a key of each of the others, and then they read its key."""
+        came = {*arrivals.present, *arrivals.gave_up}
+        lacking = next((other for other in arrivals.needed if other not in came), None)
+        if lacking is None and 0 in arrivals.present:
+            return None
+        return f"group_id{lacking if position == 0 else 0}"
 
     def submit(self, operation: StreamOperation) -> None:
         self._unreported[operation.call.rank].append(operation)

@@ -13,6 +13,7 @@ import torch
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.c10d.works.futures import FutureDriver
 from emulator.c10d.works.work import BaseWork, nanoseconds
+from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
 from emulator.cuda.futures import promise
@@ -30,7 +31,9 @@ def _order_kernels(
 ) -> None:
     """The program has waited for the call. It may use CPU tensors at once, so those block it."""
     gpus = rank.part(Gpus)
-    if not is_on_a_gpu or handle.has_a_fault or gpus.thread.reads_directly:
+    # Steps queue no operators, and torch's object functions read a result before the step ends.
+    reads_at_once = not gpus.has_queues and handle.site.api in OBJECT_FUNCTIONS
+    if not is_on_a_gpu or handle.has_a_fault or gpus.thread.reads_directly or reads_at_once:
         for op in handle.ops:
             rank.wait_for(op, site)
     for op in handle.ops:

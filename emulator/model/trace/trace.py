@@ -64,6 +64,7 @@ class Trace:
     is_real: bool = False  # a hardware run, whose times are real
     is_without_data: bool = False  # its ranks had no tensors
     is_imported: bool = False  # built from dumps, which do not say whether a rank finished
+    had_gpus: bool = False  # whether real ranks saw any
     machines: int = 1  # on which the real ranks ran
     time_scale: float = 1  # what real times were divided by
     launcher_port: int | None = None
