@@ -159,7 +159,7 @@ def allowed_statuses(example):
     words = set(example.words)
     if example.shown.startswith(("hang: ", "mismatch: ")):
         return {1}
-    if "--hardware" in words and words & {"nccl", "ucc"}:
+    if words & {"--hardware", "compare"} and words & {"nccl", "ucc"}:
         return {0, 1, 3}
     finds_a_bug = words & {"explore", "replay", "import", "--fault", "--backend"}
     return {0, 1} if finds_a_bug or OWN_SCENARIO.search(example.line) else {0}
@@ -191,6 +191,6 @@ def test_the_tutorials_regression_test_catches_its_bug(script):
 )
 def test_all_commands_of_a_page_work(newcomer, page):
     for example in COMMANDS[page]:
-        # The make targets are the tests themselves, and test_packaging.py installs.
-        if example.words[0] not in ("make", "pip"):
+        # The make targets are the tests themselves, and they and test_packaging.py install.
+        if example.words[0] not in ("make", "pip", "micromamba"):
             newcomer(example)

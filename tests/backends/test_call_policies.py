@@ -70,12 +70,12 @@ def test_bad_arguments_raise_at_the_call(policy, spec, error, message):
     ("dtype", "op", "on_gloo", "on_nccl", "on_ucc"),
     [
         ("int16", "SUM", "Invalid scalar type", "process group: Short", "data type for UCC"),
-        ("float32", "BAND", "non-integral dtype", "BAND with NCCL", r"\[Rank 1\]"),
+        ("float32", "BAND", "non-integral dtype", "BAND with NCCL", "not supported"),
         ("bool", "AVG", "desired output type Bool", "boolean inputs", "boolean inputs"),
     ],
 )
 def test_a_bad_reduction_takes_its_number_and_then_fails(dtype, op, on_gloo, on_nccl, on_ucc):
-    spec = call("allreduce_", [tensor(3, dtype=dtype)], reduce_op=op)
+    spec = call("allreduce_", [tensor(3000, dtype=dtype)], reduce_op=op)
     (transfer,) = GLOO.plan(spec).transfers
     assert on_gloo in (transfer.rejected or transfer.error_on_arrival)
     for policy, message in ((NCCL, on_nccl), (UCC, on_ucc)):

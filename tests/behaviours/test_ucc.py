@@ -105,7 +105,7 @@ def test_all_gather_into_a_list_and_into_one_tensor(rank, device):
 def test_a_call_takes_one_tensor(rank, device):
     backend, two = direct(), [torch.ones(1, device=device) for _ in range(2)]
     assert {error_of(call, two) for call in (backend.broadcast, backend.allreduce)} == {
-        "ValueError: ProcessGroupUCC takes 1 tensor"
+        "ValueError: ProcessGroupUCC takes 1 tensor. Got 2. "
     }
 
 

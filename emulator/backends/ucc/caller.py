@@ -21,9 +21,9 @@ _ONLY_ON_THE_HOST = frozenset({OpKind.BARRIER})
 class LibraryCall(NamedTuple):
     """What the library is told of a call, beyond its signature."""
 
-    is_on_the_host: bool
-    is_whole: bool
-    reduce_op: str
+    is_on_the_host: bool = False
+    is_whole: bool = False
+    reduce_op: str = "SUM"
 
 
 class UccCallPolicy(StreamCallPolicy):
@@ -51,7 +51,7 @@ class UccCallPolicy(StreamCallPolicy):
     def details(self, call: CallSpec, has_gpus: bool) -> LibraryCall:
         """A barrier is on a GPU if there is one."""
         if not call.share:
-            return LibraryCall(not has_gpus, False, "")
+            return LibraryCall(is_on_the_host=not has_gpus)
         is_on_the_host = call.share[0].gpu is None
         return LibraryCall(is_on_the_host, checks.is_whole(call), checks.reduce_op_of(call))
 

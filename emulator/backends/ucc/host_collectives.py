@@ -39,18 +39,22 @@ class HostCollectives:
                 yield from self._wires[operation.member.group].start(task)
 
 
+def details_of(operation: StreamOperation) -> LibraryCall:
+    return operation.post.launch.details or LibraryCall()
+
+
 def _is_live(operation: StreamOperation) -> bool:
     return operation.call.error is None and bool(operation.member.rank.alive)
 
 
 def _algorithm(operation: StreamOperation) -> algorithms.Algorithm:
-    is_whole = operation.post.launch.details.is_whole
+    is_whole = details_of(operation).is_whole
     return algorithms.choose(operation.call.signature, operation.member.group.size, is_whole)
 
 
 def _side(operation: StreamOperation) -> algorithms.Side:
     call, post = operation.call, operation.post
-    details: LibraryCall = post.launch.details
+    details = details_of(operation)
     can_reduce = not details.is_on_the_host or arithmetic.can_reduce(
         call.signature.dtype, details.reduce_op
     )

@@ -12,7 +12,7 @@ from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
 from emulator.backends.stream_policy import Arrivals, StreamMember, StreamOperation, StreamPolicy
 from emulator.backends.ucc import arithmetic, errors
-from emulator.backends.ucc.host_collectives import HostCollectives, HostTask
+from emulator.backends.ucc.host_collectives import HostCollectives, HostTask, details_of
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call
@@ -149,7 +149,7 @@ class UccPolicy(StreamPolicy):
 
 
 def _is_on_the_host(operation: StreamOperation) -> bool:
-    return bool(operation.post.launch.details.is_on_the_host)
+    return details_of(operation).is_on_the_host
 
 
 def _position(operation: StreamOperation) -> int:
