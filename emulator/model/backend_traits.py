@@ -36,6 +36,7 @@ class BackendTraits:
     uses_streams: bool
     connects_lazily: bool  # in a group's first operation, and not when the group is created
     notices_lost_peers: bool = False  # a rank that fails closes connections, and its peers see it
+    reports_work_results: bool = False  # `get_future_result` tells whether an operation failed
     barrier_is_all_reduce: bool = False  # so a barrier can match a one-element all_reduce
     times_each_chunk: bool = False  # so a slow transfer that keeps moving never times out
 

@@ -7,7 +7,6 @@ destructor that holds the GIL may be waiting for that thread.
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 import weakref
@@ -15,7 +14,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from emulator.c10d.tensors.races import RaceWatcher, Watch
@@ -27,14 +25,11 @@ from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import UnobservedError
 from emulator.runtime.call_sites import capture_site
+from hwmode.rank.probes import Probe, host_probe, stream_probe
 from hwmode.rank.recording import RecordingRank, real_sleep
 from hwmode.record import entries
 
 _POLL_EVERY = 0.001
-# The originals, since the patched methods would take these calls for the program's.
-_get_future, _is_completed = dist.Work.get_future, dist.Work.is_completed
-
-Probe = Callable[[], bool]  # returns whether the operation is over, and raises its error
 
 
 class RealOp:
@@ -140,13 +135,14 @@ class RealOps:
         """Returns the Work for the program. `gpu` is given for operations on its streams."""
         if work is not None:
             self._by_work[work] = ops
-        probe = _host_probe(ops[0], work) if gpu is None else _stream_probe(work, gpu)
+        kind, group = ops[0].kind, ops[0].group
+        probe = host_probe(kind, work) if gpu is None else stream_probe(group, work, gpu)
         for op in ops:
             op.probe, op.ends_in_wait = probe, probe is None
             if probe is not None:
                 self._polled[op] = None
                 self._has_work.set()
-        is_for_cpp = ops[0].kind not in POINT_TO_POINT and ops[0].site.api is None
+        is_for_cpp = kind not in POINT_TO_POINT and ops[0].site.api is None
         if work is not None and probe is None and is_for_cpp:
             self._kept.append(_WorkForCpp(work))
             return self._kept[-1]
@@ -256,29 +252,3 @@ def _source(work: dist.Work) -> int | None:
     with contextlib.suppress(RuntimeError):
         return int(work._source_rank())
     return None
-
-
-def _host_probe(op: RealOp, work: dist.Work | None) -> Probe | None:
-    if work is None:
-        return lambda: True
-    if op.kind not in POINT_TO_POINT:
-        with contextlib.suppress(RuntimeError):
-            return functools.partial(_has_its_value, _get_future(work))
-    return None
-
-
-def _has_its_value(future: Any) -> bool:
-    if is_done := bool(future.done()):
-        future.value()
-    return is_done
-
-
-def _stream_probe(work: dist.Work | None, gpu: int) -> Probe:
-    """On a stream a future is complete as soon as it is queued, and a blocking call has no Work."""
-    if torch.cuda.is_current_stream_capturing():
-        return lambda: True
-    if work is not None:
-        return functools.partial(_is_completed, work)
-    event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(gpu))
-    return event.query

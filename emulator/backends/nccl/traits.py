@@ -29,6 +29,7 @@ TRAITS = BackendTraits(
     missing_functions=("all_gather_coalesced", "monitored_barrier"),
     uses_streams=True,
     connects_lazily=True,
+    reports_work_results=True,
     barrier_is_all_reduce=True,
     tag_bits=0,
     send_buffers=(1 << 20, 128 << 10, 512 << 10, 4 << 20),  # the size depends on the transport
