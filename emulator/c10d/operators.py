@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from emulator.backends.call_plans import CallTensors
+from emulator.c10d.first_barrier import on_the_assigned_gpu
 from emulator.c10d.tensors import ops
 from emulator.client.invocation import Invocation
 from emulator.cuda.placement import device_of
@@ -110,6 +111,8 @@ def read_call(
     fixed = group.size(), group.rank(), source_specs, target_specs, lengths
     values = [read(args[at]) for at, _, read in _options_of(name, len(args))]
     spec = _call_spec(name, fixed, len(args), *values)
+    if name == "barrier":
+        spec = on_the_assigned_gpu(spec, group)
     return Invocation(spec, site, CallTensors(ops, sources, targets))
 
 
@@ -127,6 +130,7 @@ def write_call(call: Invocation, args: Sequence[Any], timeout_ms: int) -> list[A
     changeable = {
         "input_splits": list(spec.input_splits),
         "output_splits": list(spec.output_splits),
+        "device_ids": list(spec.device_ids),
         "timeout_ms": timeout_ms,
     }
     for at, field, _ in _options_of(spec.name, len(args)):

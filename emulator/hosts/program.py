@@ -19,6 +19,7 @@ from torch.distributed import distributed_c10d
 
 from emulator.backends.registry import traits_of
 from emulator.c10d import stores
+from emulator.c10d.first_barrier import AssignedGpu
 from emulator.c10d.meta_tensors import note_a_missing_kernel
 from emulator.client.groups import world_prefix
 from emulator.comm.host import RankEnded
@@ -137,9 +138,12 @@ def _call_function(
     if job.backend is None:
         return function.call(rank.index, *function.args)
     traits = traits_of(job.backend)
-    if traits and traits.uses_gpus and (gpus := current_gpus()) and gpus.count:
+    gpus = current_gpus()  # None on hardware, where the rank's GPU is current already
+    if traits and traits.uses_gpus and gpus and gpus.count:
         gpus.current_device = job.local_rank_of(rank.index) % gpus.count
         gpus.claim(gpus.current_device)
+    if traits and traits.needs_gpus and torch.cuda.is_available():
+        rank.part(AssignedGpu).index = gpus.current_device if gpus else torch.cuda.current_device()
     store = open_store()
     timeout = None if job.timeout is None else timedelta(seconds=job.timeout)
     # torch's rendezvous does the same. NCCL and UCC connect through the store, with its timeout.

@@ -72,10 +72,31 @@ def test_a_barrier_takes_the_lowest_gpu_and_meets_only_its_own_communicator(seco
 def test_a_first_barrier_guesses_its_gpu_from_the_rank(names_its_gpu, culprits):
     def program(rank):
         torch.cuda.set_device(rank % 2)
+        dist.init_process_group("nccl")
         dist.barrier(device_ids=[rank % 2] if names_its_gpu else None)
         total(rank % 2)
 
-    assert on_nccl(program, 4, nodes=2, gpus=8).culprits == culprits
+    assert on_gpus(program, 4, nodes=2, gpus=8).culprits == culprits
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_the_first_barrier_of_a_function_stays_on_the_gpu_that_it_was_given(is_new, isolation):
+    def program(rank):
+        group = dist.new_group() if is_new else None
+        dist.barrier(group)
+        return total(rank % 2, group=group)
+
+    assert nccl_values(program, 4, nodes=2, gpus=8, isolation=isolation) == [4] * 4
+
+
+@only_legacy
+def test_a_later_barrier_of_a_function_follows_the_groups_first_call():
+    def program(rank):
+        total(2 * rank)
+        dist.barrier()
+        return dist.group.WORLD.bound_device_id
+
+    assert nccl_values(program, gpus=4) == [None, None]
 
 
 @pytest.mark.parametrize("data", [True, False])
