@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-torch test-torch-suite test-cases test-ray test-frameworks test-browser compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch test-torch-suite test-cases test-ray test-frameworks test-browser test-gpu gpu-wheels compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -57,6 +57,33 @@ test-browser: install
 	command -v chromium || { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
 	$(BIN)/pip install --quiet --constraint requirements.lock --no-build-isolation --editable ".[browser]"
 	$(BIN)/pytest tests/report/test_browser.py
+
+WHEELS := build/wheels
+SITE := build/wheels-installed
+
+# These two need no .venv, and test-gpu no network: it runs on the torch that $(PYTHON) has.
+test-gpu:
+	rm -rf $(SITE)
+	test ! -d $(WHEELS) || $(PYTHON) -m pip install --quiet --disable-pip-version-check \
+		--no-index --no-deps --no-compile --no-cache-dir --target $(SITE) $(WHEELS)/*.whl
+	PYTHONPATH="$(CURDIR):$(CURDIR)/$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m tests.gpu.runner \
+		$(if $(BACKEND),--backend $(BACKEND)) $(if $(BUDGET),--budget $(BUDGET)) \
+		$(if $(LANES),--lanes $(LANES)) $(if $(RESULTS),--results "$(RESULTS)") $(CHECKS)
+
+FOR_PYTHON ?= 3.12
+FOR_CPU ?= x86_64
+ALL_BUT_TORCH := import tomllib; \
+	needs = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
+	print(*(need for need in needs if not need.startswith("torch")), sep="\n")
+
+gpu-wheels:
+	rm -rf $(WHEELS) && mkdir -p build
+	$(PYTHON) -c '$(ALL_BUT_TORCH)' > $(WHEELS).txt
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --dest $(WHEELS) \
+		--requirement $(WHEELS).txt --constraint requirements.lock \
+		--only-binary :all: --implementation cp --python-version $(FOR_PYTHON) \
+		$(foreach libc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(libc)_$(FOR_CPU))
+	@du -sh $(WHEELS)
 
 compare: install
 	$(BIN)/dryrank compare --backend gloo scenarios/
