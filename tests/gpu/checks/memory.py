@@ -1,6 +1,7 @@
 """How much memory the allocator counts."""
 
 import gc
+import time
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -71,5 +72,8 @@ def peak_of_training(me, how):
     if how == "ddp":
         me.connect()
     train(1)
+    if how == "ddp":  # the backend holds the last bucket until a later call
+        time.sleep(1)
+        me.total()
     gc.collect()
     me.see("peak", lambda: peak_of(lambda: train(3)))

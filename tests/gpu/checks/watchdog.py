@@ -68,19 +68,18 @@ def a_timeout(me, lifetime):
 def blocking_wait(me, how):
     def call():
         if how == "recv":
-            dist.recv(own, 1)
+            dist.recv(own, 1, group)
         else:
             limit = [timedelta(seconds=TIMEOUT)] * (how == "timed")
             dist.all_reduce(own, async_op=True).wait(*limit)
 
-    me.connect()
+    me.connect(timeout=TIMEOUT if how == "wait" else None)
     own = me.tensor(1)
     if how == "recv":
-        (dist.send if me.rank else dist.recv)(own, 1 - me.rank)
+        group = dist.new_group(timeout=timedelta(seconds=3 * TIMEOUT))  # time enough to connect
+        (dist.send if me.rank else dist.recv)(own, 1 - me.rank, group)
         me.synchronize()
-    if how != "timed":
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))
-    me.meet()
+        me.meet()
     if me.rank == 0:
-        me.see("call", call, 5 * TIMEOUT)
+        me.see("call", call)
     me.give_up()
