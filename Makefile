@@ -59,14 +59,15 @@ test-browser: install
 	$(BIN)/pytest tests/report/test_browser.py
 
 WHEELS := build/wheels
-SITE := build/wheels-installed
+# dryrank takes what is outside a site-packages for the user's own code.
+SITE := build/gpu-python/site-packages
 
 # These two need no .venv, and test-gpu no network: it runs on the torch that $(PYTHON) has.
 test-gpu:
 	@rm -rf $(SITE)
 	@test ! -d $(WHEELS) || $(PYTHON) -m pip install --quiet --disable-pip-version-check \
 		--no-index --no-deps --no-compile --no-cache-dir --target $(SITE) $(WHEELS)/*.whl
-	@PYTHONPATH="$(CURDIR):$(CURDIR)/$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m tests.gpu.runner \
+	@PYTHONPATH="$(CURDIR):$(abspath $(SITE))$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m tests.gpu.runner \
 		$(if $(BACKEND),--backend $(BACKEND)) $(if $(BUDGET),--budget $(BUDGET)) \
 		$(if $(LANES),--lanes $(LANES)) $(if $(RESULTS),--results "$(RESULTS)") $(CHECKS)
 

@@ -27,6 +27,9 @@ class Lost(NamedTuple):
     why: str
 
 
+OUT_OF_BUDGET = Lost("the budget ran out")
+
+
 class Limits(NamedTuple):
     lanes: int
     to_start: float  # seconds for a new lane to become ready
@@ -70,12 +73,19 @@ class _Lane:
 
 
 def run_in_lanes(server: Server, tasks: deque[str], limits: Limits) -> Iterator[tuple[str, object]]:
-    """Yields each answer with its task. The caller may add tasks. Those not begun are left."""
+    """Yields each answer with its task. The caller may add tasks. Those not begun are left.
+
+    It gives up early if no lane can start, since time on the machine may be dear.
+    """
     lanes: list[_Lane] = []
+    starts_to_try = 2 * limits.lanes  # in a row
     try:
-        while (tasks or lanes) and (now := time.monotonic()) < limits.end:
-            while tasks and len(lanes) < limits.lanes:
+        while (now := time.monotonic()) < limits.end:
+            while tasks and starts_to_try and len(lanes) < limits.lanes:
                 lanes.append(_Lane(server, tasks.popleft(), limits.to_start))
+                starts_to_try -= 1
+            if not lanes:
+                return
             soonest = min(limits.end, *(lane.due for lane in lanes))
             ready = wait([lane.pipe for lane in lanes], soonest - now)
             for lane in list(lanes):
@@ -83,6 +93,7 @@ def run_in_lanes(server: Server, tasks: deque[str], limits: Limits) -> Iterator[
                     continue
                 answer = lane.answer() if lane.pipe.poll() else Lost("it did not end in time")
                 if answer is None and (lane.is_starting or tasks):
+                    starts_to_try = 2 * limits.lanes
                     lane.take(lane.task if lane.is_starting else tasks.popleft(), limits.for_a_task)
                     continue
                 if answer is None or isinstance(answer, Lost):
@@ -91,7 +102,7 @@ def run_in_lanes(server: Server, tasks: deque[str], limits: Limits) -> Iterator[
                 if answer is not None:
                     yield lane.task, answer
         for lane in lanes:
-            yield lane.task, Lost("the budget ran out")
+            yield lane.task, OUT_OF_BUDGET
     finally:
         for lane in lanes:
             lane.kill()

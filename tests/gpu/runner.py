@@ -20,7 +20,7 @@ import dryrank
 from hwmode.rank.groups import lack_here
 from tests.gpu.check import LONGEST_RUN
 from tests.gpu.checks import CHECKS
-from tests.gpu.lanes import Limits, Lost, run_in_lanes
+from tests.gpu.lanes import OUT_OF_BUDGET, Limits, Lost, run_in_lanes
 from tests.gpu.observing import Run, differences, observe
 from tests.gpu.record import Record, describe_machine
 
@@ -50,13 +50,15 @@ class Report:
         self.verdicts = dict.fromkeys(names, NOT_REACHED)
         self._record, self._started = record, time.monotonic()
         self._path, self._log = folder / f"{record.backend}.json", folder / f"{record.backend}.log"
-        record.not_observed |= dict.fromkeys(names, "the budget ran out")
+        record.not_observed |= dict.fromkeys(names, "the run ended first")
         folder.mkdir(parents=True, exist_ok=True)
         self._log.write_text("")
         record.save(self._path)
 
     def add(self, name: str, answer: Lost | tuple[bool, Run]) -> None:
         record = self._record
+        if answer == OUT_OF_BUDGET and name not in record.observed:
+            return None
         if isinstance(answer, Lost):
             return self._fail(name, answer.why)
         is_real, run = answer

@@ -17,3 +17,7 @@ def serve():
         yield os.getpid()
 
     yield answers_to
+
+
+def fail_to_start():
+    os._exit(1)

@@ -18,7 +18,7 @@ from tests.gpu import runner
 from tests.gpu.lanes import Limits, Lost, run_in_lanes
 from tests.gpu.observing import Run
 from tests.gpu.record import Record
-from tests.gpu.scripted_lane import serve
+from tests.gpu.scripted_lane import fail_to_start, serve
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,6 +44,12 @@ def test_the_budget_ends_what_runs_side_by_side_and_leaves_the_rest(monkeypatch)
     monkeypatch.setattr(time, "monotonic", lambda real=time.monotonic: real() + 120)
     assert list(answers) == [("hang", Lost("the budget ran out"))] * 2
     assert (list(tasks), all(map(is_gone, children))) == (["last"], True)
+
+
+def test_it_gives_up_if_no_lane_starts():
+    tasks = deque("abcde")
+    answers = list(run_in_lanes(fail_to_start, tasks, Limits(1, 60, 60, time.monotonic() + 120)))
+    assert (answers, len(tasks)) == ([(task, Lost("its process died")) for task in "ab"], 3)
 
 
 def test_each_answer_is_saved_as_it_comes_and_a_broken_check_gets_one_more_run(
