@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 
+from tests.gpu.check import Worth
 from tests.gpu.checks import CHECKS
 from tests.gpu.observing import WRONG_VALUE, differences, observe
 from tests.gpu.record import COMMITTED, Record
@@ -28,7 +29,11 @@ def test_the_emulator_does_what_real_nccl_did(file, name):
 @only_legacy
 @pytest.mark.parametrize(
     "name",
-    [name for name in CHECKS if not any(name in it.observed for it in RECORDS.values())],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (check.worth > Worth.HIGH))
+        for name, check in CHECKS.items()
+        if not any(name in record.observed for record in RECORDS.values())
+    ],
 )
 def test_a_check_with_no_record_at_least_runs_on_the_emulator(name):
     """This says nothing about real NCCL."""
