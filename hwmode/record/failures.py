@@ -88,7 +88,8 @@ class FailureAnalysis:
         timeout = round((abort.timeout_ms or 0) * MILLISECOND / self._trace.time_scale)
         calls = list(log.calls.values())
         if abort.timeout_ms is None:
-            suspects = [call for call in calls if call.ended is None] or calls[-1:]
+            unfinished = [call for call in calls if call.ended is None]
+            suspects = unfinished or [call for call in calls if call.error][-1:] or calls[-1:]
         else:
             # Aborting a communicator ends its kernels, which looks like success.
             suspects = [c for c in calls if (c.ended or end.time) - c.posted >= 0.99 * timeout]
