@@ -27,7 +27,7 @@ class CpuHandle(CallHandle):
 
     def __init__(
         self,
-        group: GroupClient,
+        group: CpuGroup,
         call: Invocation,
         plan: Plan,
         bound: BoundPlan | None,
@@ -39,7 +39,7 @@ class CpuHandle(CallHandle):
 
     def wait(self, timeout: int = 0) -> Blocking[None]:
         if self.is_message and self.was_waited_for and self.observe_errors() is None:
-            yield from self._wait_in_vain(timeout or self._group.timeout)
+            yield from self._wait_in_vain(timeout or self._group.message_timeout)
         limit = timeout if timeout and (self.has_future or self.is_message) else None
         for op in self.ops:
             if not op.done:
@@ -71,9 +71,10 @@ class CpuHandle(CallHandle):
 
 
 class CpuGroup(GroupClient):
-    __slots__ = ()
+    __slots__ = ("message_timeout",)
 
     def join(self, options: GroupOptions) -> Blocking[None]:
+        self.message_timeout = self.timeout  # a later `set_timeout` reaches only collectives
         request = JoinGroup(self.spec, self.client.site(), self.timeout, self.policy.traits.name)
         self.id = yield from self.client.request(request)
         self.is_ready = True
@@ -83,7 +84,8 @@ class CpuGroup(GroupClient):
     ) -> Blocking[CpuHandle | None]:
         plan = self.policy.plan(call.spec)
         bound = self._bind(call, plan, watcher)
-        timeout, ops = self.policy.timeout_of(call.spec, self.timeout), []
+        usual = self.message_timeout if call.spec.is_message else self.timeout
+        timeout, ops = self.policy.timeout_of(call.spec, usual), []
         for index, transfer in enumerate(plan.transfers):
             op, payload = self.new_op(transfer), None
             if bound is not None and call.tensors is not None:

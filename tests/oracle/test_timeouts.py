@@ -48,3 +48,20 @@ def test_arrivals_in_the_rings_order_stretch_the_timeout():
 def test_staggered_arrivals_time_out_when_real_gloos_do(real_gloo, name, order):
     real = real_gloo(3).call(anyone_gives_up, name, order)
     assert survivors(anyone_gives_up, 3, args=(name, order)) == real
+
+
+def timeouts_after_a_change(rank):
+    groups = [dist.new_group(timeout=timedelta(seconds=0.4)) for _ in range(2)]
+    for group in groups:
+        group.set_timeout(timedelta(seconds=0.2))
+    errors = []
+    if rank == 0:
+        errors.append(error_of(dist.recv, torch.ones(1), 1, groups[0]))
+        errors.append(error_of(dist.all_reduce, torch.ones(1), group=groups[1]))
+    dist.barrier()
+    return [error.partition("waiting ")[2][:5] for error in errors]
+
+
+def test_a_new_timeout_reaches_collectives_and_not_messages(real_gloo):
+    emulated = survivors(timeouts_after_a_change, 3)
+    assert emulated == real_gloo(3).call(timeouts_after_a_change) == [["400ms", "200ms"], [], []]
