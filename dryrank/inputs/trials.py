@@ -149,10 +149,11 @@ def trial_of_scenario(source: str | Mapping[Any, Any], settings: RunSettings) ->
     keys = None if settings.cluster is None else read_cluster(settings.cluster, "the cluster")
     loaded = load(source, settings.world, settings.nodes, keys)
     scenario, scope = loaded.scenario, loaded.scope
-    if settings.backend is None and (missing := versions.lack_of(scenario.backend)):
-        raise loaded.error(missing, "backend")
+    own_backend = scenario.backend or _default_backend(scenario)
+    if settings.backend is None and (missing := versions.lack_of(own_backend)):
+        raise loaded.error(missing, "backend" if scenario.backend else "backends")
     from_scenario = RunSettings(
-        backend=scenario.backend or _default_backend(scenario),
+        backend=own_backend,
         gpus=scenario.gpus,
         gpu_memory=scenario.gpu_memory,
         seed=scenario.seed,

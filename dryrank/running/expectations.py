@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,10 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
     if (expect := trial.expect) is None or result.outcome == "undecided":
         wanted = (expect and expect.outcome) or "ok"
         return unfired if result.outcome == "ok" else [unexpected(result.outcome, wanted), *unfired]
+    # A program that names no backend to dryrank chooses its own.
+    backend = trial.job.backend or next((it.backend for it in trace.groups if it.is_default), None)
+    expect = expect.on(backend)
+    trial = dataclasses.replace(trial, expect=expect)
     check = _ExpectationChecker(expect, result, trace)
     found = list(check.check_run())
     blocks: list[tuple[ExpectKeys, Sequence[int], OfRank]] = [
@@ -50,7 +55,7 @@ def unmet_expectations(trial: Trial, result: Result, trace: Trace) -> list[str]:
             continue
         for own, ranks_by_text in check.check_ranks(members, of_rank).items():
             found += [((*keys, *own), text) for text in _describe_failures(ranks_by_text)]
-    return [_with_source_line(trial, text, keys) for keys, text in found] + unfired
+    return [_with_source_line(trial, backend, text, keys) for keys, text in found] + unfired
 
 
 def _describe_failures(ranks_by_text: dict[str, list[int]]) -> Iterator[str]:
@@ -75,10 +80,10 @@ def expected_of_ranks(trial: Trial) -> list[tuple[ExpectKeys, Sequence[int], OfR
     return [(("ranks", key), ranks(key, scope), block) for key, block in trial.expect.ranks.items()]
 
 
-def _with_source_line(trial: Trial, text: str, keys: ExpectKeys) -> str:
+def _with_source_line(trial: Trial, backend: str | None, text: str, keys: ExpectKeys) -> str:
     if trial.loaded is None or trial.expect is None or not trial.expects_its_own:
         return f"{'.'.join(['expect', *keys])}: {text}"
-    backend = trial.expect.backend_key(trial.job.backend)
+    backend = trial.expect.backend_key(backend)
     if backend and keys and keys[0] in (trial.expect.backends or {})[backend].model_fields_set:
         keys = "backends", backend, *keys
     return str(trial.loaded.error(text, "expect", *keys))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -67,7 +68,9 @@ class ProcessGroupUCC(python_backends.PythonBackend):
         assert tensors is not None
         checks.before_connecting(spec)
         with self._posting:
-            self._team = self._team or Team(StoreAllGather(self.store, self._position, self._size))
+            if self._team is None:
+                self._team = Team(StoreAllGather(self.store, self._position, self._size))
+                weakref.finalize(self, self._team.close).atexit = False
             checks.after_connecting(spec)
             timeout = self.options._timeout.total_seconds()
             request = request_for(spec, tensors.sources, tensors.targets, timeout)

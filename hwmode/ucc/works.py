@@ -19,6 +19,7 @@ from emulator.client.invocation import Invocation
 from emulator.model.operations import OpKind
 from emulator.runtime.patches import Patches
 from hwmode.ucc import library
+from hwmode.ucc.progress import keep_going_until
 
 _kept = KeptWorks()
 
@@ -97,7 +98,12 @@ def _with_plain_errors(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         raise
 
 
+def _wait(wait: Callable[[Any], Any], future: Any) -> Any:
+    keep_going_until(future.done)
+    return _with_plain_errors(wait, future)
+
+
 def install(patches: Patches) -> None:
-    patches.wrap(torch._C.Future, "wait", _with_plain_errors)
+    patches.wrap(torch._C.Future, "wait", _wait)
     patches.wrap(torch._C.Future, "value", _with_plain_errors)
     patches.wrap(torch.autograd, "_engine_run_backward", _with_plain_errors)

@@ -58,6 +58,13 @@ def test_a_plan_is_made_once_for_each_call(backend):
         (NCCL, call("_allgather_base_", [ROW], [ROW]), ValueError, "world_size times"),
         (NCCL2, call("send", [tensor(2, 3, strides=(1, 2))], [], peer=1), ValueError, "contiguous"),
         (UCC, call("allreduce_coalesced_", [ROW, ROW]), ValueError, "allreduce_coalesced"),
+        (UCC, call("alltoall_base_", [tensor(4)], [tensor(2)]), RuntimeError, "the output 8"),
+        (
+            UCC,
+            call("alltoall_base_", [ROW], [ROW], input_splits=(4, -1), output_splits=(1, 2)),
+            RuntimeError,
+            "negative",
+        ),
         (UCC, call("_reduce_scatter_base_", [ROW], [ROW]), RuntimeError, "2 times the 12 bytes"),
     ],
 )

@@ -45,6 +45,12 @@ def test_it_runs_on_gloo_or_else_on_its_first_backend(script, listed, used):
     assert result.ranks[0].stdout == f"{used}\n"
 
 
+def test_a_scripts_own_backend_chooses_what_is_expected(script):
+    script("import torch.distributed as d; d.init_process_group('ucc'); d.barrier()")
+    file = script("{world: 1, script: train.py, expect: {backends: {ucc: hang}}}", "s.yaml")
+    assert dryrank.run(file).unmet == ["s.yaml:1: expect.backends.ucc: the outcome is ok, not hang"]
+
+
 def test_another_backend_skips_it_and_says_why(script, capsys):
     script("{world: 2, backends: [nccl, ucc], steps: [barrier]}", "gpus.yaml")
     script("{world: 2, steps: [barrier]}", "any.yaml")

@@ -1,7 +1,10 @@
 """Whole runs on the real library: scenarios, training, and what dryrank's own group lacks."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +21,7 @@ QUICK = [
     "basics/tensor_and_data_parallel.yaml",
     "deadlocks/groups_in_another_order.yaml",
     "mismatches/ragged_batch.yaml",
+    "restarts/killed_while_recovering.yaml",
     "stalls/pause_outlasts_the_timeout.yaml",
     "training/ddp_with_a_straggler.yaml",
     "ucc/first_call_is_a_message.yaml",
@@ -50,6 +54,59 @@ def left_alone(rank):
 def test_a_timeout_reaches_every_kind_of_wait():
     for result in both_modes(left_alone, 2):
         assert [error.endswith("Timeout expired") for error in result.values[0]] == [True] * 3
+
+
+def two_timeouts(rank):
+    groups = [dist.new_group() for _ in range(2)]
+    for group, seconds in zip(groups, (30, 0.3), strict=True):
+        dist.barrier(group)
+        group.set_timeout(timedelta(seconds=seconds))
+    if rank == 1:
+        time.sleep(1.5)
+        return dist.all_reduce(torch.ones(1), group=groups[0])
+    works = [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]
+    return [error_of(work.wait) for work in works]
+
+
+def test_a_timeout_fails_the_call_of_its_own_group():
+    for result in both_modes(two_timeouts, 2):
+        assert result.values[0] == [None, "RuntimeError: Timeout expired"]
+
+
+def waits_in_a_callback(rank):
+    def add_again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0].item()
+
+    return dist.all_reduce(torch.ones(1), async_op=True).get_future().then(add_again).wait()
+
+
+def threads_connect(rank):
+    groups, sums = [dist.new_group() for _ in range(3)], torch.ones(3, 1)
+    with ThreadPoolExecutor(3) as pool:
+        for at in range(3)[:: 1 if rank else -1]:
+            pool.submit(dist.all_reduce, sums[at], group=groups[at])
+            time.sleep(0.05)
+    return sums.sum().item()
+
+
+def groups_come_and_go(rank):
+    counts = []
+    for _ in range(6):
+        dist.barrier(group := dist.new_group())
+        dist.destroy_process_group(group)
+        del group
+        time.sleep(0.05)
+        counts.append(psutil.Process().num_fds())
+    return min(counts[3:]) - counts[0] < 6
+
+
+@own_group
+@pytest.mark.parametrize(
+    ("program", "value"),
+    [(waits_in_a_callback, 4), (threads_connect, 6), (groups_come_and_go, True)],
+)
+def test_the_own_group_neither_hangs_nor_leaks(program, value):
+    assert [result.values for result in both_modes(program, 2)] == [[value] * 2] * 2
 
 
 @own_group

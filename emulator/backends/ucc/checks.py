@@ -118,6 +118,12 @@ def _check_bounds(call: CallSpec) -> None:
         whole = (call.targets if call.kind is OpKind.ALL_GATHER else call.sources)[0].nbytes
         if whole != share * call.size:
             checks.fail(f"needs {call.size} times the {share} bytes here, and got {whole}")
+    if min((*call.input_splits, *call.output_splits), default=0) < 0:
+        checks.fail("a split size is negative")
+    if call.kind is OpKind.ALL_TO_ALL and is_whole(call):
+        given, room = call.sources[0].nbytes, call.targets[0].nbytes
+        if given != room:
+            checks.fail(f"the input has {given} bytes, and the output {room}")
     if call.name == "allgather_" and any(
         output.nbytes < call.share[0].nbytes for output in call.outputs
     ):
