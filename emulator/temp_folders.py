@@ -23,7 +23,7 @@ _locks: dict[str, int] = {}
 
 
 def make_folder(label: str = "") -> str:
-    _remove_abandoned_folders(tempfile.gettempdir())
+    _remove_abandoned_folders_once(tempfile.gettempdir())
     folder = tempfile.mkdtemp(prefix=_PREFIX + label)
     _locks[folder] = lock = os.open(folder, os.O_RDONLY)
     # without locks the folder is never marked, or removed as abandoned
@@ -76,8 +76,7 @@ def _forget_folders() -> None:
 os.register_at_fork(after_in_child=_forget_folders)
 
 
-@functools.cache
-def _remove_abandoned_folders(parent: str) -> None:
+def remove_abandoned_folders(parent: str) -> None:
     for mark in glob.glob(os.path.join(glob.escape(parent), f"{_PREFIX}*", _MARK)):
         with contextlib.suppress(OSError):
             lock = os.open(folder := os.path.dirname(mark), os.O_RDONLY | os.O_NOFOLLOW)
@@ -87,3 +86,6 @@ def _remove_abandoned_folders(parent: str) -> None:
                     shutil.rmtree(folder)
             finally:
                 os.close(lock)
+
+
+_remove_abandoned_folders_once = functools.cache(remove_abandoned_folders)

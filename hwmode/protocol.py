@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from emulator.hosts.process.preload.modules import Preloads
+from hwmode.network.namespaces import Namespace
 
 # The pipes that a rank writes to, beside its stdout and stderr.
 RECORDS = "records"
@@ -41,7 +42,8 @@ class ServeStore(NamedTuple):
 
     host: str
     port: int
-    agent: AgentSpec | None = None
+    agent: AgentSpec | None
+    namespace: Namespace | None
 
 
 class StoreInfo(NamedTuple):
@@ -66,6 +68,7 @@ class StartRank(NamedTuple):
     gpu: int | None
     store: tuple[str, int]
     time_scale: float
+    namespace: Namespace | None  # None for the host's own network
 
 
 class Proceed(NamedTuple):

@@ -7,19 +7,12 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from emulator.comm.links.faults import LinkFault
+from emulator.comm.links.faults import LinkFault, lasting_injections
 from emulator.comm.protocol import Inject
 from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
 from emulator.engine.signals import Signals
-from emulator.model.faults.fault import (
-    DEADLY,
-    EVERY_ATTEMPT,
-    FROM_OUTSIDE,
-    ON_THE_NETWORK,
-    Fault,
-    FaultKind,
-)
+from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, Fault, FaultKind
 from emulator.model.job import Job
 from emulator.model.source import ErrorInfo
 from emulator.model.trace.injections import Injection
@@ -46,14 +39,10 @@ class Injections:
                 world.after(delay, functools.partial(self._on_timer, fault))
 
     def inherit(self, earlier: World, earlier_job: Job, job: Job) -> None:
-        """Link faults outlast a restart, except those that fire anew in every attempt."""
-        for link_fault in earlier.network.faults:
-            fault, world = link_fault.injection.fault, self._world
-            is_lasting = fault.kind in ON_THE_NETWORK and fault.attempt != EVERY_ATTEMPT
-            if is_lasting and world.now < link_fault.injection.until:
-                injection = _on_the_same_nodes(link_fault.injection, earlier_job, job)
-                world.network.faults.append(world.traffic.add_fault(injection))
-                world.trace.injections.append(injection)
+        world, fired = self._world, [fault.injection for fault in earlier.network.faults]
+        for injection in lasting_injections(fired, earlier_job, job, world.now):
+            world.network.faults.append(world.traffic.add_fault(injection))
+            world.trace.injections.append(injection)
 
     def _victims(self, fault: Fault, otherwise: tuple[int, ...]) -> tuple[int, ...]:
         if fault.kind is FaultKind.STORE_CRASH:
@@ -106,15 +95,3 @@ class Injections:
     def cause_of(self, rank: RankTask, error: ErrorInfo | None) -> Fault | None:
         """A handler often ends by sending SIGTERM again, and the rank then dies of its fault."""
         return self._preempted.get(rank) if error and error.type == "SIGTERM" else None
-
-
-def _on_the_same_nodes(injection: Injection, earlier: Job, job: Job) -> Injection:
-    active = job.active_nodes
-    if active is None or (active.is_everyone and earlier.world == job.world):
-        return injection
-
-    def numbers_of(ranks: Sequence[int]) -> tuple[int, ...]:
-        return active.numbers_of(earlier.first_numbers(ranks))
-
-    fault, victims = injection.fault.renumbered(numbers_of), numbers_of(injection.victims)
-    return replace(injection, fault=fault, victims=victims)

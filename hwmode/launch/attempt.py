@@ -14,7 +14,7 @@ from time import monotonic_ns
 from emulator.comm.protocol import Exit, Inject
 from emulator.errors import MachineError
 from emulator.hosts.process.host import STACK_SIGNAL, error_of_exit_code
-from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, Fault, FaultKind
+from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, ON_THE_NETWORK, Fault, FaultKind
 from emulator.model.job import MONITOR_INTERVAL, TEARDOWN_GRACE, Job
 from emulator.model.trace.injections import Injection
 from emulator.model.trace.waits import RankEnd, Status
@@ -22,6 +22,7 @@ from emulator.model.units import MILLISECOND, SECOND, from_seconds
 from emulator.runtime.output import Echo
 from hwmode import protocol
 from hwmode.launch.worker_pool import START_TIMEOUT, Worker
+from hwmode.network.run_network import RunNetwork
 from hwmode.record import entries
 from hwmode.record.rank_log import RankLog, Termination
 from hwmode.settings import Hardware
@@ -34,11 +35,17 @@ class AttemptMonitor:
     """Its times are the job's: real time since the run began, divided by the time scale."""
 
     def __init__(
-        self, job: Job, hardware: Hardware, workers: Sequence[Worker], echo: Echo | None
+        self,
+        job: Job,
+        hardware: Hardware,
+        workers: Sequence[Worker],
+        network: RunNetwork | None,
+        echo: Echo | None,
     ) -> None:
         self.logs = [RankLog(rank, echo) for rank in range(len(workers))]
         self.injections: list[Injection] = []
         self._job, self._hardware, self._workers = job, hardware, workers
+        self._network = network
         self._clock_offsets = [worker.clock_offset() for worker in workers]
         self._start = monotonic_ns()
         self._timers: list[tuple[int, int, Callable[[], None]]] = []
@@ -67,6 +74,8 @@ class AttemptMonitor:
             for rank, (worker, start) in enumerate(zip(self._workers, starts, strict=True)):
                 self._selector.register(worker.connection, selectors.EVENT_READ, rank)
                 worker.send(start)
+            if self._network is not None:
+                self._selector.register(self._network, selectors.EVENT_READ)
             if not self._poll_until(self._are_all_ready, from_seconds(START_TIMEOUT)):
                 raise MachineError(f"the ranks were not ready after {START_TIMEOUT:g} s")
             self._release_ranks()
@@ -80,11 +89,16 @@ class AttemptMonitor:
                 last = log.output.text("stderr").strip().rpartition("\n")[2]
                 raise MachineError(f"a rank could not be set up: {last or log.process_exit}")
         self._start = monotonic_ns() - round(self._job.start * self._hardware.scale)
+        job, timed = self._job, [fault for fault in self._job.faults if fault.has_timer]
+        if self._network is not None:
+            self.injections += self._network.start_attempt(job, self._start, self._hardware.scale)
+        for fault in timed:
+            if fault.kind in ON_THE_NETWORK and fault.trigger.at <= job.start:
+                self._on_timer(fault)  # before any rank can connect
+            else:
+                self._at(fault.trigger.at, functools.partial(self._on_timer, fault))
         for worker in self._workers:
             worker.send(protocol.Proceed())
-        for fault in self._job.faults:
-            if fault.has_timer:
-                self._at(fault.trigger.at, functools.partial(self._on_timer, fault))
         if self._job.next_join is not None:
             self._at(self._job.next_join, self._on_join)
 
@@ -107,7 +121,10 @@ class AttemptMonitor:
                 continue
             wake = min(until, self._timers[0][0] if self._timers else until, now + 60 * SECOND)
             for key, _ in self._selector.select((wake - now) / SECOND):
-                self._on_message(key.data, self._workers[key.data].receive())
+                if key.data is not None:
+                    self._on_message(key.data, self._workers[key.data].receive())
+                elif self._network is not None:
+                    self._network.check()
         return True
 
     def _on_message(self, rank: int, message: object) -> None:
@@ -132,13 +149,14 @@ class AttemptMonitor:
 
     def _victims(self, fault: Fault, default: tuple[int, ...]) -> tuple[int, ...]:
         hosts = [rank for rank, log in enumerate(self.logs) if log.serves_store]
-        targets = hosts if fault.kind is FaultKind.STORE_CRASH else fault.side or default
+        named = fault.part.ranks if fault.part else fault.side or default
+        targets = hosts if fault.kind is FaultKind.STORE_CRASH else named
         present = (rank for rank in targets if rank < len(self.logs))
         return tuple(rank for rank in present if _is_alive(self.logs[rank]))
 
     def _on_timer(self, fault: Fault) -> None:
         victims = self._victims(fault, fault.ranks)
-        if victims or fault.kind is FaultKind.STORE_CRASH:
+        if victims or fault.part or fault.kind is FaultKind.STORE_CRASH:
             self._inject(Injection(fault, self.now(), victims))
 
     def _on_fault_request(self, rank: int, time: int, request: Inject) -> None:
@@ -152,6 +170,10 @@ class AttemptMonitor:
         self.injections.append(injection)
         if fault.kind is FaultKind.STORE_CRASH:
             self._workers[0].send(protocol.KillStore())
+        if fault.kind in ON_THE_NETWORK:
+            assert self._network is not None
+            self._network.inject(injection)
+            return
         if fault.kind is FaultKind.PREEMPT:
             self._preempt(injection)
             return

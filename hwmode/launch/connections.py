@@ -45,8 +45,8 @@ def listen(host: str, port: int = 0) -> socket.socket:
 class CoordinatorServer:
     """Accepts only supervisors that know its token, since their messages are unpickled."""
 
-    def __init__(self, host: str) -> None:
-        self._socket, self._token = listen(host), secrets.token_hex(16)
+    def __init__(self, host: str, listener: socket.socket | None = None) -> None:
+        self._socket, self._token = listener or listen(host), secrets.token_hex(16)
         self.address = f"{host} {self._socket.getsockname()[1]} {self._token}"
 
     def accept(self, seconds: float) -> WorkerConnection | None:

@@ -15,7 +15,7 @@ from emulator.hosts.process.servers.pool import import_path
 from emulator.launch.interrupts import Interrupted
 from emulator.launch.restarts import Execution, run_attempts
 from emulator.launch.server_ranks import pickled, preloads_of
-from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
+from emulator.model.faults.fault import FaultKind
 from emulator.model.job import ENVIRONMENT_DEFAULTS, Job
 from emulator.model.trace.rendezvous import GroupJoin
 from emulator.model.trace.waits import Status
@@ -25,7 +25,9 @@ from hwmode import protocol
 from hwmode.launch.attempt import AttemptMonitor
 from hwmode.launch.connections import CoordinatorServer
 from hwmode.launch.placement import RankPlacement, place_ranks
-from hwmode.launch.worker_pool import Worker, WorkerPool, worker_pool_for
+from hwmode.launch.worker_pool import Worker, WorkerPool, launch_options, worker_pool_for
+from hwmode.network.addresses import STORES, socket_variables
+from hwmode.network.run_network import RunNetwork, check_network_faults, network_for
 from hwmode.record.assembly import assemble, rank_locations
 from hwmode.record.failures import note_stale_keys
 from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
@@ -33,14 +35,10 @@ from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
 _RESTART_TIMEOUT = 60.0
 
 
-def check_that_faults_can_be_real(job: Job) -> None:
-    for fault in job.faults:
-        if fault.kind in ON_THE_NETWORK:
-            raise NeedsPrivileges(
-                f"a real `{fault.kind.value}` needs root, to filter or shape the ranks' traffic"
-            )
-        if fault.kind is FaultKind.GPU_ERROR:
-            raise NeedsPrivileges("`gpu_error` is only for virtual GPUs")
+def check_that_faults_can_be_real(job: Job, time_scale: float = 1) -> None:
+    check_network_faults(job, time_scale)
+    if any(fault.kind is FaultKind.GPU_ERROR for fault in job.faults):
+        raise NeedsPrivileges("`gpu_error` is only for virtual GPUs")
 
 
 def _check_that_restarts_can_be_real(job: Job) -> None:
@@ -57,12 +55,15 @@ def _check_that_restarts_can_be_real(job: Job) -> None:
 
 
 def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Execution:
-    check_that_faults_can_be_real(job)
+    check_that_faults_can_be_real(job, hardware.scale)
     if job.max_restarts:
         _check_that_restarts_can_be_real(job)
     pickled(job)  # fails now if it is going to, before any worker starts
-    with worker_pool_for(job.world, has_agent=job.max_restarts > 0) as pool:
-        coordinator = _Coordinator(hardware, pool, echo)
+    with (
+        network_for(job, launch_options({})) as network,
+        worker_pool_for(job.world, has_agent=job.max_restarts > 0) as pool,
+    ):
+        coordinator = _Coordinator(hardware, pool, network, echo)
         run = coordinator.run_under_agent if job.max_restarts else coordinator.run_on_pool
         execution = run(job)
     if coordinator.missing_requirement is not None:
@@ -71,8 +72,11 @@ def run_for_real(job: Job, hardware: Hardware, echo: Echo | None = None) -> Exec
 
 
 class _Coordinator:
-    def __init__(self, hardware: Hardware, pool: WorkerPool, echo: Echo | None) -> None:
-        self._hardware, self._pool, self._echo = hardware, pool, echo
+    def __init__(
+        self, hardware: Hardware, pool: WorkerPool, network: RunNetwork | None, echo: Echo | None
+    ) -> None:
+        self._hardware, self._pool, self._network, self._echo = hardware, pool, network, echo
+        self._store_address = STORES if network else pool.host
         self._store_port = 0
         self._earlier_joins: list[GroupJoin] = []
         self._current: tuple[Job, AttemptMonitor] | None = None
@@ -102,9 +106,9 @@ class _Coordinator:
             return run_attempts(job, lambda attempt: self._attempt(attempt, workers, placements))
 
     def run_under_agent(self, job: Job) -> Execution:
-        host = self._pool.workers[0]
+        host, listener = self._pool.workers[0], self._network.listener if self._network else None
         with self._cleaning_up_on_error():
-            with contextlib.closing(CoordinatorServer(self._pool.host)) as server:
+            with contextlib.closing(CoordinatorServer(self._pool.host, listener)) as server:
                 agent = protocol.AgentSpec(
                     job.world,
                     _most_restarts(job),
@@ -137,10 +141,13 @@ class _Coordinator:
 
     def _serve_store(self, job: Job, host: Worker, agent: protocol.AgentSpec | None = None) -> Job:
         """Starts the store, and returns the job with its real address and scratch folder."""
-        requested_port, address = self._hardware.port, self._pool.host
+        requested_port, address = self._hardware.port, self._store_address
         is_shared = job.shares_launchers_store
-        host.send(protocol.ServeStore(address, requested_port if is_shared else 0, agent))
-        if isinstance(store := host.receive(), str):
+        namespace = self._network.of_launcher if self._network else None
+        host.send(
+            protocol.ServeStore(address, requested_port if is_shared else 0, agent, namespace)
+        )
+        if isinstance(store := host.receive(after_imports=True), str):
             raise MachineError(store)
         self._store_port = store.port
         port = store.port if is_shared else requested_port or store.spare_port
@@ -150,7 +157,7 @@ class _Coordinator:
         self, job: Job, workers: list[Worker], placements: list[RankPlacement]
     ) -> Execution:
         hardware = self._hardware
-        monitor = AttemptMonitor(job, hardware, workers, self._echo)
+        monitor = AttemptMonitor(job, hardware, workers, self._network, self._echo)
         self._current = job, monitor
         monitor.run(self._start_commands(job, placements))
         monitor.stop()
@@ -179,16 +186,22 @@ class _Coordinator:
                 data,
                 preloads,
                 None if self._pool.under_torchrun else dict(os.environ),
-                job.environment(rank) | placement.variables,
+                job.environment(rank)
+                | placement.variables
+                | self._network_variables(placement, rank),
                 ENVIRONMENT_DEFAULTS | placement.defaults | _watchdog_variables(scale),
                 os.getcwd(),
                 import_path(),
                 placement.gpu,
-                (self._pool.host, self._store_port),
+                (self._store_address, self._store_port),
                 scale,
+                self._network.of_ranks[rank] if self._network else None,
             )
             for rank, placement in enumerate(places)
         ]
+
+    def _network_variables(self, place: RankPlacement, rank: int) -> dict[str, str]:
+        return socket_variables(rank, bool(place.worker.gpus)) if self._network else {}
 
 
 def _most_restarts(job: Job) -> int:

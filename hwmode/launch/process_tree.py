@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +16,16 @@ from time import monotonic, sleep
 
 import psutil
 
-from emulator.temp_folders import make_folder
+from emulator.temp_folders import make_folder, remove_abandoned_folders
 
 _KILL_TIMEOUT = 10
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Keeps them among this process's descendants."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 @contextlib.contextmanager
@@ -55,6 +64,7 @@ def kill_descendants(pid: int, including_root: bool = False) -> None:
         for process in stopped:
             for folder in Path(tempfile.gettempdir()).glob(f"dryrank-{process.pid}-*"):
                 shutil.rmtree(folder, ignore_errors=True)
+    remove_abandoned_folders(tempfile.gettempdir())  # of those that someone else killed
 
 
 def terminate(pid: int) -> None:

@@ -10,7 +10,6 @@ supervisors too, each for one attempt, and they do exit as failed when it is to 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import select
@@ -19,22 +18,23 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic, monotonic_ns, sleep
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.child import die_with_parent
 from emulator.hosts.process.preload.modules import import_quietly
 from emulator.runtime.output import STREAMS
 from emulator.temp_folders import remove_folder
 from hwmode import protocol
 from hwmode.launch import connections, process_tree
+from hwmode.rank.gpus import count_gpus
 from hwmode.rank.groups import available_backends
 from hwmode.rank.lifecycle import run_real_rank
 
-_PR_SET_CHILD_SUBREAPER = 36
 _POLL_INTERVAL = 0.02
 _SELF_STOP_TIMEOUT = 1.0
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
@@ -84,7 +84,7 @@ class Supervisor:
             case protocol.ReadClock():
                 self._connection.send(monotonic_ns())
             case protocol.ServeStore():
-                self._connection.send(self._serve_store(*command))
+                self._connection.send(self._serve_store(command))
             case protocol.KillStore() if self._store_pid is not None:
                 os.kill(self._store_pid, signal.SIGKILL)
                 os.waitpid(self._store_pid, 0)
@@ -142,22 +142,18 @@ class Supervisor:
             self._close_pipes()
         return pid
 
-    def _serve_store(
-        self, host: str, port: int, agent: protocol.AgentSpec | None
-    ) -> protocol.StoreInfo | str:
-        serve = _run_store if agent is None else _prepare_agent(agent)
-        try:
-            self._scratch = os.path.join(process_tree.make_process_folder(), "scratch")
-            os.mkdir(self._scratch)
-            with connections.listen(host, port) as listener, connections.listen(host) as spare:
-                port, spare_port = listener.getsockname()[1], spare.getsockname()[1]
+    def _serve_store(self, command: protocol.ServeStore) -> protocol.StoreInfo | str:
+        serve = _run_store if command.agent is None else _prepare_agent(command.agent)
+        with contextlib.closing(Channel(*os.pipe())) as answer:
+            try:
+                self._scratch = os.path.join(process_tree.make_process_folder(), "scratch")
+                os.mkdir(self._scratch)
                 self._store_pid = self._fork()
-                if self._store_pid == 0:
-                    spare.close()
-                    serve(host, port, listener.detach())
-        except OSError as error:
-            return f"cannot serve a store on {host}, port {port}: {os.strerror(error.errno or 0)}"
-        return protocol.StoreInfo(port, spare_port, self._scratch)
+            except OSError as error:
+                return _cannot_serve(command, error)
+            if self._store_pid == 0:
+                serve(command.host, *_listen(command, self._scratch, answer))
+            return cast(protocol.StoreInfo | str, answer.receive())
 
     def _start(self, command: protocol.StartRank) -> None:
         for module in command.preloads.torch:
@@ -188,6 +184,27 @@ class Supervisor:
                 remove_folder(folder)
 
 
+def _cannot_serve(command: protocol.ServeStore, error: OSError) -> str:
+    cause = os.strerror(error.errno or 0)
+    return f"cannot serve a store on {command.host}, port {command.port}: {cause}"
+
+
+def _listen(command: protocol.ServeStore, scratch: str, answer: Channel) -> tuple[int, int]:
+    """Runs in the store's process. Returns the port and its socket, or exits."""
+    try:
+        if command.namespace is not None:
+            command.namespace.enter()
+        listener = connections.listen(command.host, command.port)
+        with connections.listen(command.host) as spare:
+            port, spare_port = listener.getsockname()[1], spare.getsockname()[1]
+    except OSError as error:
+        answer.send(_cannot_serve(command, error))
+        os._exit(1)
+    answer.send(protocol.StoreInfo(port, spare_port, scratch))
+    answer.close()
+    return port, listener.detach()
+
+
 def _run_store(host: str, port: int, fd: int) -> NoReturn:
     try:
         die_with_parent()
@@ -211,14 +228,17 @@ def _run_agent_worker(coordinator: str) -> None:
     Supervisor(connections.connect(coordinator)).serve_one_attempt()
 
 
+@functools.cache  # an agent's workers inherit it
+def _gpus() -> tuple[str, ...]:
+    count, visible = count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(visible.split(",")[:count] if visible else map(str, range(count)))
+
+
 def _worker_info() -> protocol.WorkerInfo:
-    count = torch.cuda.device_count()  # which does not initialise CUDA, so forks can
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",")[:count] if visible else map(str, range(count))
     return protocol.WorkerInfo(
         int(os.environ["RANK"]),
         int(os.environ.get("GROUP_RANK", 0)),
-        tuple(gpus),
+        _gpus(),
         available_backends(),
         torch.__version__,
         int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
@@ -244,16 +264,16 @@ def _exit_on_signal(number: int, frame: object) -> NoReturn:
 def _set_up_process() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _exit_on_signal)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
+    process_tree.adopt_orphans()
 
 
 def main(under_torchrun: bool) -> int:
     """Returns the coordinator's exit status, which is what the user's own torchrun should see."""
     _set_up_process()
     try:
+        info = _worker_info()  # first, as it may take longer than the coordinator waits for it
         connection, store = _connect_to_coordinator(under_torchrun)
-        connection.send(_worker_info())
+        connection.send(info)
         # The store must last until the first command, which comes once all have connected.
         connection.poll(_RENDEZVOUS_TIMEOUT.total_seconds())
     except (OSError, RuntimeError) as error:

@@ -27,7 +27,7 @@ _REPLY_TIMEOUT = 30.0
 _EXIT_TIMEOUT = 3.0
 _CLOCK_READINGS = 5
 _BYTES_PER_RANK = 300 << 20  # of a process that has imported torch
-_LAUNCHER = "from torch.distributed.run import main; main(); import os; os._exit(0)"
+_LAUNCHER = ["-m", "hwmode.launch.launcher"]
 _SUPERVISOR = ["-m", "hwmode.launch.supervisor"]
 _SUPERVISOR_UNDER_TORCHRUN = [*_SUPERVISOR, "--under-torchrun"]
 _NEUTRAL_FOLDER = "/"  # in the user's folder, a module could shadow one that is needed
@@ -39,22 +39,26 @@ class Worker(NamedTuple):
     info: protocol.WorkerInfo
     connection: WorkerConnection
 
+    @property
+    def _name(self) -> str:
+        return f"worker {self.info.rank} on node {self.info.node}"
+
     @contextlib.contextmanager
     def _reporting_loss(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError):
-            where = f"worker {self.info.rank} on node {self.info.node}"
-            raise MachineError(f"{where} was lost in the middle of the run") from None
+            raise MachineError(f"{self._name} was lost in the middle of the run") from None
 
     def send(self, command: protocol.Command) -> None:
         with self._reporting_loss():
             self.connection.send(command)
 
-    def receive(self) -> Any:
+    def receive(self, after_imports: bool = False) -> Any:
+        timeout = START_TIMEOUT if after_imports else _REPLY_TIMEOUT
         with self._reporting_loss():
-            if not self.connection.poll(_REPLY_TIMEOUT):
-                raise EOFError
+            if not self.connection.poll(timeout):
+                raise MachineError(f"{self._name} did not answer within {timeout:g} s")
             return self.connection.receive()
 
     def clock_offset(self) -> int:
@@ -105,18 +109,16 @@ class WorkerPool:
         workers.sort(key=lambda worker: worker.info.rank)
 
     def _launch(self, address: str) -> None:
-        launcher = ["-c", _LAUNCHER, "--standalone", f"--local-addr={LOOPBACK}", "--max-restarts=0"]
+        launcher = [*_LAUNCHER, "--standalone", f"--local-addr={LOOPBACK}", "--max-restarts=0"]
         launcher += [f"--nproc-per-node={self.size}", f"--log-dir={os.devnull}"]
         launcher += ["--monitor-interval=0.02"]
         command = _SUPERVISOR_UNDER_TORCHRUN if self.under_torchrun else [*launcher, *_SUPERVISOR]
         self._process = subprocess.Popen(
             [sys.executable, *command],
-            cwd=_NEUTRAL_FOLDER,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            env=_environment() | {ADDRESS_VARIABLE: address},
-            start_new_session=True,
+            **launch_options({ADDRESS_VARIABLE: address}),
         )
 
     def _launcher_error(self) -> str:
@@ -157,6 +159,11 @@ def _environment() -> dict[str, str]:
     root = str(Path(__file__).parents[2])  # the folder that holds dryrank's packages
     path = [entry for entry in import_path() if entry != os.getcwd() or entry == root]
     return {**ENVIRONMENT_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join([*path, root])}
+
+
+def launch_options(variables: dict[str, str]) -> dict[str, Any]:
+    """For `Popen`, to start a module of dryrank's that the terminal's Ctrl-C does not reach."""
+    return {"cwd": _NEUTRAL_FOLDER, "env": _environment() | variables, "start_new_session": True}
 
 
 def become_a_supervisor() -> NoReturn:

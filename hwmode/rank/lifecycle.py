@@ -30,6 +30,8 @@ from hwmode.rank import groups, operations, stores, threads
 from hwmode.rank.real_rank import RealRank
 from hwmode.record import entries
 
+_DUMP_PREFIXES = "TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
+
 
 def _sleep(real: Callable[[float], None], seconds: float) -> None:
     package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
@@ -48,11 +50,13 @@ def run_real_rank(
 ) -> NoReturn:
     """Runs in a fork of the supervisor, and never returns into it."""
     try:
+        if start.namespace is not None:
+            start.namespace.enter_as_a_rank()
         child.record_inherited_modules()
         child.die_with_parent()
         child.detach(folder)
         child.redirect([pipes[name] for name in STREAMS], pipes[protocol.STACK])
-        _set_up_environment(start)
+        _set_up_environment(start, folder)
         with Patches() as patches:
             _run(start, RealRank(start, pipes[protocol.RECORDS], proceed_fd), patches)
     except BaseException:
@@ -61,10 +65,13 @@ def run_real_rank(
         os._exit(1)
 
 
-def _set_up_environment(start: protocol.StartRank) -> None:
+def _set_up_environment(start: protocol.StartRank, folder: str) -> None:
     environment = dict(os.environ) if start.environment is None else start.environment
     os.environ.clear()
     os.environ.update(start.defaults | environment | start.variables)
+    if os.environ.keys().isdisjoint(_DUMP_PREFIXES):
+        # In their default place, a timeout's dumps would overwrite those of the user's real jobs.
+        os.environ[_DUMP_PREFIXES[0]] = os.path.join(folder, "flight_recorder_")
     dist.set_debug_level_from_env()
     if os.path.isdir(start.cwd):  # another node may lack the folder
         os.chdir(start.cwd)

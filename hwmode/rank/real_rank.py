@@ -14,6 +14,7 @@ from emulator.comm.protocol import Inject, Request
 from emulator.model.faults.fault import FaultKind
 from emulator.model.units import to_seconds
 from emulator.runtime.call_sites import capture_site
+from hwmode.network.addresses import STORES
 from hwmode.protocol import StartRank
 from hwmode.rank.pending_ops import RealOps
 from hwmode.rank.recording import RecordingRank, real_sleep
@@ -29,6 +30,8 @@ class RealRank(RecordingRank):
         super().__init__(start, records_fd, proceed_fd)
         self.ops = RealOps(self)
         self.started = monotonic_ns()
+        # In a namespace, `localhost` and the machine's name do not lead to the other ranks.
+        self.address_of_stores = None if start.namespace is None else STORES
 
     def run(self, steps: Blocking[T]) -> T:
         with self.signals:

@@ -63,6 +63,7 @@ def _open_tcp(
     is_server &= not (rank.job.shares_launchers_store and port == rank.job.options.master_port)
     expected = given["world_size"] if is_server and given["wait_for_workers"] else None
     wait = entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
+    given["host_name"] = rank.address_of_stores or given["host_name"]
     with rank.blocked(wait):
         init(store, **given | {"timeout": rank.scaled(given["timeout"])})
     _locations[store] = StoreLocation(f"port {store.port}")

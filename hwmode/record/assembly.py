@@ -23,6 +23,7 @@ from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import NoProgress, RankLocations, RankWait, Status
 from emulator.model.units import MILLISECOND, SECOND
 from hwmode.record.failures import FailureAnalysis
+from hwmode.record.held_up import HeldUpWaits
 from hwmode.record.matching import LogMatcher
 from hwmode.record.rank_log import RankLog
 
@@ -38,7 +39,7 @@ def assemble(
     trace = Trace(
         job.world, faults=job.faults, is_real=True, time_scale=time_scale, deterministic=False
     )
-    trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.cluster
+    trace.attempt, trace.start, trace.cluster = job.attempt, job.start, job.effective_cluster
     trace.injections = sorted(injections, key=lambda injection: injection.time)
     trace.launcher_port = job.options.master_port if job.shares_launchers_store else None
     matcher = LogMatcher(trace, logs)
@@ -53,7 +54,8 @@ def assemble(
     trace.events.sort(key=lambda event: event.time)
     if any(log.termination and log.termination.is_overdue for log in logs):
         trace.notices.append(_DEADLINE_NOTICE)
-    FailureAnalysis(trace, logs, matcher.store_hosts, round(_SLACK / time_scale)).record()
+    for analysis in (HeldUpWaits, FailureAnalysis):
+        analysis(trace, logs, matcher.store_hosts, round(_SLACK / time_scale)).record()
     trace.ends = {log.rank: log.end for log in logs}
     trace.ends_after_sigterm = {log.rank: end for log in logs if (end := log.end_after_sigterm)}
     ends = *trace.ends.values(), *trace.ends_after_sigterm.values()

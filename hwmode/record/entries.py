@@ -9,7 +9,7 @@ import pickle
 import struct
 from typing import NamedTuple
 
-from emulator.model.faults.fault import FaultKind
+from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
 from emulator.model.operations import Signature
 from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import GroupSpec
@@ -17,7 +17,11 @@ from emulator.model.trace.rendezvous import GroupSpec
 LENGTH = struct.Struct("!Q")
 
 # A rank asks the coordinator for these faults and waits. It carries out all others itself.
-COORDINATOR_FAULTS = frozenset({FaultKind.NODE_LOSS, FaultKind.PREEMPT, FaultKind.STORE_CRASH})
+COORDINATOR_FAULTS = ON_THE_NETWORK | {
+    FaultKind.NODE_LOSS,
+    FaultKind.PREEMPT,
+    FaultKind.STORE_CRASH,
+}
 
 
 def encode(clock: int, entry: object) -> bytes:

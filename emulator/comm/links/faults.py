@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from emulator.comm.links import routes
 from emulator.comm.links.routes import Hop, Hops, Spokes
-from emulator.model.faults.fault import FaultKind
+from emulator.model.faults.fault import EVERY_ATTEMPT, ON_THE_NETWORK, FaultKind
+from emulator.model.job import Job
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.injections import Injection
 
@@ -117,3 +119,27 @@ class Network:
             return max(cuts, key=lambda obstacle: obstacle.until, default=None)
         longest = max((obstacle for _, obstacle in found), key=lambda obstacle: obstacle.until)
         return longest._replace(until=now + sum(obstacle.until - now for _, obstacle in found))
+
+
+def lasting_injections(
+    fired: Iterable[Injection], earlier: Job, job: Job, now: int
+) -> list[Injection]:
+    """Link faults outlast a restart, except those that fire anew in every attempt."""
+    return [
+        _on_the_same_nodes(injection, earlier, job)
+        for injection in fired
+        if injection.fault.kind in ON_THE_NETWORK and injection.fault.attempt != EVERY_ATTEMPT
+        if now < injection.until
+    ]
+
+
+def _on_the_same_nodes(injection: Injection, earlier: Job, job: Job) -> Injection:
+    active = job.active_nodes
+    if active is None or (active.is_everyone and earlier.world == job.world):
+        return injection
+
+    def numbers_of(ranks: Sequence[int]) -> tuple[int, ...]:
+        return active.numbers_of(earlier.first_numbers(ranks))
+
+    fault, victims = injection.fault.renumbered(numbers_of), numbers_of(injection.victims)
+    return replace(injection, fault=fault, victims=victims)
