@@ -6,15 +6,19 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from dryrank.cli.arguments import is_on_hardware
 from dryrank.cli.torchrun_flags import node_range, ranks_per_node
 from dryrank.inputs import options, trials
 from dryrank.inputs.targets import find_command, find_module, find_script
-from emulator.errors import InputError
+from emulator.errors import InputError, MachineError
 from emulator.model.dates import read_start_time
 from emulator.model.job import DEFAULT_MASTER_PORT, JobOptions
 from hwmode.settings import DEFAULT_DEADLINE, Hardware, torchrun_rank
+
+if TYPE_CHECKING:
+    from emulator.scenario.cluster import ClusterKeys
 
 
 def comma_separated(values: Iterable[str]) -> list[str]:
@@ -49,7 +53,8 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
         cluster = read_cluster(args.cluster, "--cluster")
         nodes = nodes or (shape(cluster, 1)[0] if cluster.get("nodes") else None)
     if args.nproc_per_node is not None:
-        world = (nodes or 1) * ranks_per_node(args.nproc_per_node)
+        per_node = ranks_per_node(args.nproc_per_node, lambda: _gpus_per_node(args, cluster))
+        world = (nodes or 1) * per_node
     elif not args.scenarios and is_on_hardware(args) and torchrun_rank() is not None:
         world, nodes = (int(os.environ[name]) for name in ("WORLD_SIZE", "GROUP_WORLD_SIZE"))
     elif not args.scenarios and cluster is None and args.command != "exec":
@@ -82,6 +87,22 @@ def settings_of(args: argparse.Namespace) -> trials.RunSettings:
             run_id=args.rdzv_id,
         ),
     )
+
+
+def _gpus_per_node(args: argparse.Namespace, cluster: ClusterKeys | None) -> int:
+    """Returns this machine's on hardware, and otherwise the virtual ones that were asked for."""
+    if is_on_hardware(args):
+        from hwmode.launch.worker_pool import count_gpus_here
+
+        if not (gpus := count_gpus_here()) and args.nproc_per_node == "gpu":
+            raise MachineError("--nproc-per-node gpu needs a GPU, and this machine has none")
+        return gpus
+    if args.gpus is not None:
+        options.check_gpus(args.gpus)
+        return int(args.gpus)
+    from emulator.scenario.cluster import shape
+
+    return shape(cluster, 1)[1] if cluster else 0
 
 
 def only_trial(args: argparse.Namespace, settings: trials.RunSettings) -> trials.Trial | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Callable
 from typing import Any
 
 from emulator.errors import InputError
@@ -65,11 +66,16 @@ def add_torchrun_flags(parser: argparse.ArgumentParser) -> None:
         add(flag, action="store_true")
 
 
-def ranks_per_node(text: str) -> int:
+def ranks_per_node(text: str, count_gpus: Callable[[], int]) -> int:
+    if text in ("auto", "gpu") and (gpus := count_gpus()):
+        return gpus
+    if text == "gpu":
+        raise InputError("--nproc-per-node gpu needs virtual GPUs: say how many, with --gpus")
     if text in ("auto", "cpu"):
         return os.cpu_count() or 1
     if not (text.isdecimal() and int(text) > 0):
-        raise InputError(f"--nproc-per-node takes a number from 1, 'cpu' or 'auto', not {text!r}")
+        choices = "a number from 1, 'gpu', 'cpu' or 'auto'"
+        raise InputError(f"--nproc-per-node takes {choices}, not {text!r}")
     return int(text)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,12 +19,15 @@ from emulator.backends import versions
 from emulator.errors import MachineError
 from emulator.model.job import EntryPoint, Function
 from emulator.model.source import Origin, origin
+from emulator.model.units import to_seconds
 from hwmode.settings import Hardware, torchrun_rank
 
 if TYPE_CHECKING:
     from emulator.kernel.choices import Choices
     from emulator.launch.restarts import Execution
     from emulator.runtime.output import Echo
+
+_AMPLE_TIMEOUT = 5.0  # real seconds; enough for NCCL to connect
 
 
 def run_trial(
@@ -70,8 +74,21 @@ def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Exe
     if torchrun_rank() is None:
         tensors.check_that_tensors_fit(trial)
     if hardware.time_scale is None and trial.loaded is not None:
-        hardware = dataclasses.replace(hardware, time_scale=trial.loaded.scenario.time_scale)
+        hardware = dataclasses.replace(hardware, time_scale=_time_scale_of(trial))
     return run_for_real(trial.job, hardware, echo)
+
+
+def _time_scale_of(trial: Trial) -> float:
+    """A scenario's scale is meant for its own timeout, and could shrink a shorter one to nothing."""
+    assert trial.loaded is not None
+    scenario, timeout = trial.loaded.scenario, trial.job.timeout
+    if not timeout:
+        return scenario.time_scale
+    own = to_seconds(scenario.timeout) * scenario.time_scale if scenario.timeout else math.inf
+    least = min(own, _AMPLE_TIMEOUT)
+    return (
+        scenario.time_scale if timeout * scenario.time_scale >= least else min(least / timeout, 1)
+    )
 
 
 def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execution:

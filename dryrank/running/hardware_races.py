@@ -14,16 +14,18 @@ from dataclasses import dataclass
 
 from dryrank.report.schema import DifferenceRecord
 from dryrank.result import Result, trace_of
-from emulator.model.faults.fault import DEADLY, FaultKind
+from emulator.model.faults.fault import DEADLY, ON_THE_NETWORK, FaultKind
 from emulator.model.job import Job
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
+from emulator.model.units import MILLISECOND
 from hwmode.record.errors import ErrorCause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
 _STOPPING_FAULTS = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
+_A_MOMENT = 100 * MILLISECOND  # of real time, by which the ranks of a busy machine drift apart
 
 
 @dataclass
@@ -128,9 +130,13 @@ def _send_or_receive(pair: RunPair, diff: DifferenceRecord) -> bool:
         each.fault.kind in _STOPPING_FAULTS and set(each.victims) != {each.rank}
         for each in pair.traces[0].injections
     )
+    return was_stopped and _differs_in_direction(pair, diff)
+
+
+def _differs_in_direction(pair: RunPair, diff: DifferenceRecord) -> bool:
     texts = {re.sub("send|recv", "", text) for text in (diff.emulated, diff.hardware)}
     is_timeout = diff.aspect == "error" and pair.causes(diff.rank or 0) == {ErrorCause.TIMEOUT}
-    return was_stopped and is_timeout and len(texts) == 1
+    return is_timeout and len(texts) == 1
 
 
 def _is_same_type(diff: DifferenceRecord) -> bool:
@@ -161,12 +167,42 @@ def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
     )
     if diff.rank is None:
         return results_differ and "ok" in (pair.emulated.outcome, pair.real.outcome)
-    errors = (result.ranks[diff.rank].error for result in (pair.emulated, pair.real))
-    if any(error and error.type != "SIGKILL" and not cause_of(error.message) for error in errors):
-        return False  # an error of the program's own is no race
+    if _has_own_error(pair, diff.rank):
+        return False
     is_hit_too = any(diff.rank in injection.victims for injection in stops)
     is_a_call_apart = diff.aspect == "operations" and pair.extra_calls(diff.rank) == 1
     return is_a_call_apart if is_hit_too else results_differ
+
+
+def _packets_in_flight(pair: RunPair, diff: DifferenceRecord) -> bool:
+    """A link that goes down just as ranks make their calls lets some packets through, or none."""
+    if not _went_down_amid_calls(pair.traces[1]):
+        return False
+    if _differs_in_direction(pair, diff):
+        return True
+    counterparts = (both for rank in pair.ranks for both in pair.counterparts(rank))
+    if all(_succeeded(one) == _succeeded(other) for one, other in counterparts):
+        return False
+    if diff.rank is None:
+        return "ok" in (pair.emulated.outcome, pair.real.outcome)
+    return not _has_own_error(pair, diff.rank)
+
+
+def _went_down_amid_calls(real: Trace) -> bool:
+    """The calls that the triggering rank makes after its fault are known to come too late."""
+    return any(
+        abs(call.posted - each.time) * real.time_scale < _A_MOMENT
+        for each in real.injections
+        if each.fault.kind in ON_THE_NETWORK and each.time > real.start
+        for call in real.calls
+        if call.rank != each.rank or call.posted < each.time
+    )
+
+
+def _has_own_error(pair: RunPair, rank: int) -> bool:
+    """An error of the program's own is no race."""
+    errors = (result.ranks[rank].error for result in (pair.emulated, pair.real))
+    return any(each and each.type != "SIGKILL" and not cause_of(each.message) for each in errors)
 
 
 def _succeeded(call: Call) -> bool:
@@ -242,6 +278,7 @@ RACES: dict[str, Callable[[RunPair, DifferenceRecord], bool]] = {
     "teardown": _teardown,
     "partial-completion": _partial_completion,
     "fault-timing": _fault_timing,
+    "packets-in-flight": _packets_in_flight,
     "any-source": _any_source,
     "first-to-abort": _first_to_abort,
     "shared-group-name": _shared_group_name,

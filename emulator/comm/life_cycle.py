@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
+from emulator.backends.gloo.collective import start_times
+from emulator.backends.gloo.schedules import Crossing
 from emulator.backends.in_flight import (
     AnyOperation,
     LiveGroup,
@@ -23,6 +25,7 @@ from emulator.backends.policy import Policy
 from emulator.backends.registry import backend_named
 from emulator.backends.stores import ErrorReply
 from emulator.comm.links.faults import LinkFault
+from emulator.comm.links.routes import Socket
 from emulator.comm.protocol import Completion, Post, Release
 from emulator.comm.transfers import Transfers
 from emulator.comm.world import RankTask, World
@@ -278,9 +281,16 @@ class LifeCycle:
         return [op for op in self._in_flight[rank.index].values() if op.member.rank is rank]
 
     def cut_until(self, source: int, target: int) -> float | None:
-        """Returns when the link from one rank to another heals, or None if it is up."""
-        obstacle = self._world.network.obstacle([(source, target)], self._world.now, delays=False)
+        """Returns when Gloo's link from one rank to another heals, or None if it is up."""
+        world = self._world
+        obstacle = world.network.obstacle(Socket(source, target), world.now, delays=False)
         return None if obstacle is None else obstacle.until
+
+    def losses(self, operation: AnyOperation) -> Callable[[Crossing], bool] | None:
+        """Returns a test for what a network fault keeps from arriving, or None if there is none."""
+        world, call = self._world, operation.call
+        blocker = world.trace.blocked_by.get(call)
+        return world.network.losses(call, world.now, start_times(operation), blocker)
 
     def log(self, rank: Task, text: str) -> None:
         """Writes to the rank's stderr, as a backend's own thread would."""

@@ -13,7 +13,7 @@ from emulator.backends import stores
 from emulator.backends.gloo import rules as gloo
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.life_cycle import LifeCycle
-from emulator.comm.links.routes import Spokes
+from emulator.comm.links.routes import Mesh
 from emulator.comm.protocol import JoinGroup
 from emulator.comm.stores.addresses import REUSED, TOGETHER
 from emulator.comm.stores.servers import StoreServer, StoreServers
@@ -68,8 +68,9 @@ class Rendezvous:
         if join.group is None:
             return self._give_up(join, server, wait, timeout)
         if world.network.faults:
-            hops = Spokes(rank.index, join.group)
-            if not (yield from world.wait_for_links(rank, hops, wait, timeout or None)):
+            hops = Mesh(rank.index, join.group)
+            limit = world.now - wait.since + gloo.TIMEOUTS_TO_CONNECT * timeout if timeout else None
+            if not (yield from world.wait_for_links(rank, hops, wait, limit)):
                 return self._fail(wait, gloo.CANNOT_CONNECT)
         yield from world.pause(rank, gloo.LATENCY)
         return join.group.id

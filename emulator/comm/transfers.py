@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from emulator.backends.gloo import routes as gloo_routes
+from emulator.backends.gloo.collective import start_times
 from emulator.backends.in_flight import AnyOperation
 from emulator.comm.links import routes
 from emulator.comm.links.faults import LinkFault
@@ -58,7 +59,9 @@ class Transfers:
 
     def _hold_up(self, call: Call, jitter: int, batch: list[AnyOperation], delays: bool) -> bool:
         world = self._world
-        obstacle = world.network.obstacle_to(batch[0].call, world.now, delays)
+        obstacle = world.network.obstacle_to(
+            batch[0].call, world.now, start_times(batch[0]), delays
+        )
         if obstacle is None:
             for operation in batch:
                 world.record_release(operation.call)
@@ -87,7 +90,8 @@ class Transfers:
         """Returns the operations that the fault catches under way and keeps from finishing."""
         caught: defaultdict[object, list[AnyOperation]] = defaultdict(list)
         for operation in operations:
-            if operation.transfer is not None and fault.hits(call := operation.call):
+            call, now = operation.call, self._world.now
+            if operation.transfer is not None and fault.hits(call, now, start_times(operation)):
                 caught[operation.collective or frozenset((call, call.partner))].append(operation)
         victims = frozenset(fault.injection.victims)
         stopped = [self._cut_short(matched, victims) for matched in caught.values()]

@@ -173,6 +173,16 @@ def become_a_supervisor() -> NoReturn:
     os.execve(sys.executable, [sys.executable, *_SUPERVISOR_UNDER_TORCHRUN], environment)
 
 
+def count_gpus_here() -> int:
+    """Asks another process, since this one may not have torch, and may be forked for ranks."""
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    asked = subprocess.run(command, capture_output=True, text=True, **launch_options({}))
+    if asked.returncode:
+        cause = asked.stderr.strip().rpartition("\n")[2]
+        raise MachineError(f"cannot count this machine's GPUs: {cause}")
+    return int(asked.stdout.split()[-1])
+
+
 def has_room_for(world: int) -> bool:
     return bool(world * _BYTES_PER_RANK <= psutil.virtual_memory().total)
 

@@ -55,6 +55,9 @@ class Namespace(NamedTuple):
                 with open(f"/proc/{self.pid}/ns/user") as owner:
                     _call("setns", owner.fileno(), _CLONE_NEWUSER)
             _call("setns", network.fileno(), _CLONE_NEWNET)
+        # No name server is in reach, and torch warns whenever it cannot ask for an address's name.
+        with contextlib.suppress(AttributeError):  # only glibc has this
+            _call("__nss_configure_lookup", b"hosts", b"files")
 
     def _has_another_owner(self) -> bool:
         own = "/proc/self/ns/user"

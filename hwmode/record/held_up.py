@@ -11,7 +11,7 @@ from emulator.backends.registry import traits_of_real_group
 from emulator.comm.links.cluster_routes import Routes
 from emulator.comm.links.cluster_traffic import PartFault
 from emulator.comm.links.faults import LinkFault, Network, Obstacle
-from emulator.comm.links.routes import Spokes
+from emulator.comm.links.routes import Mesh
 from emulator.model.faults.fault import ON_THE_NETWORK
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.trace.calls import Call, Group
@@ -58,7 +58,7 @@ class HeldUpWaits:
     def _note_call(self, call: Call, needed: Sequence[Call]) -> None:
         ready = max(each.posted for each in (call, *needed))
         end = self._logs[call.rank].end.time if call.ended is None else call.ended
-        self._note(call, ready, end, lambda time: self._network.obstacle_to(call, time, True))
+        self._note(call, ready, end, lambda time: self._network.obstacle_to(call, time, {}, True))
         if call in self._trace.blocked_by and call.ended is not None and call.error is None:
             self._trace.unblocked_at[call] = end
 
@@ -68,9 +68,9 @@ class HeldUpWaits:
         if subject is None or not isinstance(span.block, _ON_A_STORE):
             return
         if isinstance(subject, GroupJoin) and (joins := self._all_joins(subject, end)):
-            spokes = Spokes(log.rank, _group_of(joins, span))
+            mesh = Mesh(log.rank, _group_of(joins, span))
             ready = max(join.posted for join in joins)
-            self._note(subject, ready, end, lambda time: network.obstacle(spokes, time))
+            self._note(subject, ready, end, lambda time: network.obstacle(mesh, time))
         if (host := self._store_hosts.get(span.block.store, log.rank)) != log.rank:
             hops = (log.rank, host), (host, log.rank)
             self._note(subject, span.since, end, lambda time: network.obstacle(hops, time))

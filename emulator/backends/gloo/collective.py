@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from emulator.backends.gloo import rules
 from emulator.backends.gloo.delivery import Exchange
 from emulator.backends.gloo.members import GlooOperation
 from emulator.backends.gloo.schedules import ALGORITHMS
-from emulator.backends.in_flight import MatchedCollective
+from emulator.backends.in_flight import AnyOperation, MatchedCollective
 from emulator.model.operations import OpKind, Signature
 from emulator.model.trace.calls import Call
 from emulator.network.patterns import Pattern
@@ -20,11 +20,21 @@ def match_key(call: Call) -> Hashable:
     return call.seq, rules.wire_kind(call.signature.kind), call.signature.root
 
 
+def start_times(operation: AnyOperation) -> Mapping[int, int]:
+    """Returns when the members of a Gloo operation started it, by position."""
+    call, collective = operation.call, operation.collective
+    if isinstance(collective, GlooCollective):
+        return collective.started
+    if call.partner is None or call.group.traits.uses_streams:
+        return {}
+    return {each.position: each.posted for each in (call, call.partner)}
+
+
 class GlooCollective(MatchedCollective):
     def __init__(self, key: Hashable, size: int) -> None:
         super().__init__(key, size)
         self.exchange = Exchange(size)
-        self._started: dict[int, int] = {}  # when, by position
+        self.started: dict[int, int] = {}  # when, by position
         self._arrivals: Arrivals | None = None
         self._need_all: list[GlooOperation] = []
         self._lacking: dict[GlooOperation, set[int]] = {}  # the members that it still needs
@@ -33,7 +43,7 @@ class GlooCollective(MatchedCollective):
     def arrive(self, operation: GlooOperation, now: int) -> list[GlooOperation]:
         """Returns the operations that no longer lack anything."""
         position, signature = operation.call.position, operation.call.signature
-        self.present[position], self._started[position], self._arrivals = operation, now, None
+        self.present[position], self.started[position], self._arrivals = operation, now, None
         self.exchange.add(position, signature, operation.post.payload)
         if signature.root is None:  # then none has one, since the root is part of the match key
             self._need_all.append(operation)
@@ -73,7 +83,7 @@ class GlooCollective(MatchedCollective):
     @property
     def arrivals(self) -> Arrivals:
         if self._arrivals is None:
-            self._arrivals = Arrivals(self._started, self.size)
+            self._arrivals = Arrivals(self.started, self.size)
         return self._arrivals
 
 

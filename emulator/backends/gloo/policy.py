@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from emulator.backends.gloo import messages, rules
+from emulator.backends.gloo import messages, routes, rules
 from emulator.backends.gloo.collective import GlooCollective, match_key
 from emulator.backends.gloo.delivery import Exchange
 from emulator.backends.gloo.members import Closure, Connections, GlooMember, GlooOperation
@@ -198,7 +198,8 @@ class GlooPolicy(Policy[GlooMember]):
                 scheduler.set_deadline(operation, due)
                 return
             started = arrivals.positions
-        is_sending = rules.is_left_sending(signature, member.position, member.group.size, started)
+        size, is_lost = member.group.size, self.run.losses(operation)
+        is_sending = routes.is_left_sending(signature, member.position, size, started, is_lost)
         failure = self._fail(operation, rules.timed_out(is_sending, timeout))
         self._close(member, Closure(rules.peer_closed(member.rank.index), failure))
 

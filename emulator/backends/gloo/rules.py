@@ -115,22 +115,6 @@ def children(member: int, size: int) -> Iterator[int]:
         step *= 2
 
 
-def is_left_sending(
-    signature: Signature, position: int, size: int, started: frozenset[int]
-) -> bool:
-    """Whether a member that times out is waiting for a send, given those that have started."""
-    algorithm, root = ALGORITHMS[signature.kind], signature.root or 0
-    if algorithm in schedules.SCHEDULES:
-        return schedules.stuck_sending(signature, position, size, started)
-    if algorithm is Pattern.BROADCAST:
-        return started.issuperset(
-            (member + root) % size for member in ancestors((position - root) % size)
-        )
-    if algorithm in STARS and signature.root is not None:  # a monitored barrier has no root
-        return (algorithm is Pattern.SCATTER) == (position == root)
-    return algorithm is Pattern.ALL_TO_ALL or signature.kind is OpKind.SEND
-
-
 def timed_out(sending: bool, timeout: int) -> str:
     line, direction = (129, "send") if sending else (78, "recv")
     return (

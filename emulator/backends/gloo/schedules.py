@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from emulator.model.operations import OPERATIONS, OpKind, Signature
 from emulator.network.patterns import Pattern
 
 # Larger groups are not simulated, because the work grows with the square of the size.
-_MOST_SIMULATED = 128
+MOST_SIMULATED = 128
 
 
 def _algorithm(kind: OpKind) -> Pattern:
@@ -107,46 +107,107 @@ SCHEDULES: dict[Pattern, Callable[[Signature, int, int], Iterator[_Instruction]]
 }
 
 
-def stuck_sending(signature: Signature, position: int, size: int, present: frozenset[int]) -> bool:
+class Crossing(NamedTuple):
+    """Data or word of readiness, on its way from one member to another.
+
+    A sender waits for word that the receiver is ready. It is done once it has written its data,
+    whether or not that arrives.
+    """
+
+    source: int
+    target: int
+    is_early: bool = False  # word that its source sends as soon as it starts the operation
+
+
+def stuck_sending(
+    signature: Signature,
+    position: int,
+    size: int,
+    present: frozenset[int],
+    lost: frozenset[Crossing],
+) -> bool:
     """For an algorithm with a schedule: whether the member is left waiting for a send."""
-    stuck = _simulate(signature, size, present).stuck if size <= _MOST_SIMULATED else {}
+    stuck = _simulate(signature, size, present, lost).stuck if size <= MOST_SIMULATED else {}
     return stuck.get(position, False)
 
 
 def needed_in_a_reduce(signature: Signature, position: int, size: int) -> frozenset[int] | None:
     """A tensor too small to give every member a share lets some finish early. None means all."""
     shares = signature.nbytes / (2 * ring.segment_bytes(signature, size))
-    if size > _MOST_SIMULATED or shares > size - 1:
+    if size > MOST_SIMULATED or shares > size - 1:
         return None
-    return _simulate(signature, size, frozenset(range(size))).heard_from[position]
+    return frozenset([position, *(each.source for each in crossings(signature, size)[position])])
+
+
+def needs_every_link(signature: Signature, size: int) -> bool:
+    """Whether each member depends on all the links of the schedule, or is taken to."""
+    algorithm = ALGORITHMS[signature.kind]
+    if size > MOST_SIMULATED or algorithm is Pattern.BARRIER:
+        return size > MOST_SIMULATED
+    if algorithm is Pattern.ALL_GATHER:
+        return size > 2
+    if ring.segment_count(signature, size) > 2 * size:
+        return True
+    has_two_shares = signature.nbytes > 2 * ring.segment_bytes(signature, size)
+    return algorithm is Pattern.ALL_REDUCE and has_two_shares
+
+
+@functools.lru_cache(maxsize=64)
+def crossings(signature: Signature, size: int) -> dict[int, frozenset[Crossing]]:
+    """Returns what must arrive for each member to finish, however indirectly."""
+    return _simulate(signature, size, frozenset(range(size)), frozenset()).behind
 
 
 class _Simulation(NamedTuple):
     stuck: dict[int, bool]  # for each member that is stuck, whether it is in a send
-    heard_from: dict[int, frozenset[int]]  # whose data has reached each, however indirectly
+    behind: dict[int, frozenset[Crossing]]  # what each has depended on
+
+
+class _Started(NamedTuple):
+    """A send or a receive."""
+
+    behind: frozenset[Crossing]
+    is_early: bool
 
 
 @functools.lru_cache(maxsize=8)
-def _simulate(signature: Signature, size: int, present: frozenset[int]) -> _Simulation:
+def _simulate(
+    signature: Signature, size: int, present: frozenset[int], lost: frozenset[Crossing]
+) -> _Simulation:
     schedule = SCHEDULES[ALGORITHMS[signature.kind]]
     programs = {position: schedule(signature, position, size) for position in present}
-    heard_from = {position: frozenset([position]) for position in present}
-    started: defaultdict[tuple[int, bool, int], deque[frozenset[int]]] = defaultdict(deque)
+    behind = dict.fromkeys(present, frozenset[Crossing]())
+    started: defaultdict[tuple[int, bool, int], list[_Started]] = defaultdict(list)
+    ended: Counter[tuple[int, bool, int]] = Counter()
     stuck: dict[int, _Instruction] = {}
+
+    def end_a_transfer(position: int, is_send: bool, peer: int) -> bool:
+        own, theirs = (position, is_send, peer), started[peer, not is_send, position]
+        if (nth := ended[own]) == len(theirs):
+            return False
+        if is_send:
+            needed = {Crossing(peer, position, theirs[nth].is_early)}
+        else:
+            needed = {
+                Crossing(position, peer, started[own][nth].is_early),
+                Crossing(peer, position),
+            }
+        if has_arrived := lost.isdisjoint(needed):
+            ended[own] += 1
+            behind[position] = behind[position].union(theirs[nth].behind, needed)
+        return has_arrived
+
     runnable = set(present)
     while runnable:
         instruction = stuck.pop(position := runnable.pop(), None) or next(programs[position], None)
         while instruction is not None:
             is_wait, is_send, peer = instruction
             if not is_wait:
-                started[position, is_send, peer].append(heard_from[position])
+                so_far = behind[position]
+                started[position, is_send, peer].append(_Started(so_far, is_early=not so_far))
                 runnable |= {peer} & stuck.keys()
-            elif answers := started[peer, not is_send, position]:
-                heard_from[position] |= answers.popleft()
-            else:
+            elif not end_a_transfer(position, is_send, peer):
                 stuck[position] = instruction
                 break
             instruction = next(programs[position], None)
-    return _Simulation(
-        {position: instruction.is_send for position, instruction in stuck.items()}, heard_from
-    )
+    return _Simulation({position: each.is_send for position, each in stuck.items()}, behind)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from emulator.backends.gloo import rules as gloo
 from emulator.comm.links import routes
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Signature
-from emulator.model.trace.calls import Call
+from emulator.model.trace.calls import Call, Group
 from emulator.network import costs, paths
 from emulator.network.cluster import Cluster
 from emulator.network.costs import Cost
@@ -54,6 +54,11 @@ class Routes:
         pattern = OPERATIONS[kind].pattern
         key = group if uses_sockets or pattern not in DIRECT else (group, kind, root)
         return self._known.get(key) or self._add(key, group.members, uses_sockets, pattern, root)
+
+    def of_sockets(self, group: Group) -> Route:
+        return self._known.get(group) or self._add(
+            group, group.members, True, Pattern.BARRIER, None
+        )
 
     def between(self, source: int, target: int, uses_sockets: bool) -> Route:
         if route := self._known.get(key := (source, target, uses_sockets)):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from emulator.comm.links import routes
 from emulator.comm.links.cluster_routes import Route, Routes
 from emulator.comm.links.faults import LinkFault
-from emulator.comm.links.routes import Hop, Spokes
+from emulator.comm.links.routes import Hop, Hops, Mesh, Socket
 from emulator.comm.links.traffic import Traffic
 from emulator.kernel.clock import Clock
 from emulator.model.faults.fault import FaultKind
@@ -31,7 +31,7 @@ def _moved(call: Call) -> int:
 
 
 class PartFault(LinkFault):
-    """A fault on a part of the cluster. Connecting and the stores use a separate network."""
+    """A fault on a part of the cluster. The stores use a separate network."""
 
     def __init__(self, injection: Injection, cluster_routes: Routes, notices: list[str]) -> None:
         super().__init__(injection)
@@ -53,18 +53,22 @@ class PartFault(LinkFault):
                 self._notices.remove(self._unused_notice)
         return self._links[route]
 
-    def crosses(self, hops: Iterable[Hop] | Spokes) -> bool:
+    def crosses(self, hops: Iterable[Hop] | Hops) -> bool:
+        if isinstance(hops, Mesh):
+            return bool(self.links_on(self._routes.of_sockets(hops.group)))
+        if isinstance(hops, Socket):
+            return bool(self.links_on(self._routes.between(hops.source, hops.target, True)))
         return False
 
     def _is_near(self, call: Call) -> bool:
         return bool(self.links_on(self._routes.of(call)))
 
-    def _is_on_route(self, call: Call) -> bool:
+    def _is_on_route(self, call: Call, was_heard: Callable[[int], bool]) -> bool:
         if not call.group.traits.uses_sockets:
             return not call.was_buffered and self._is_near(call)
         if routes.common_route(call) is not None:
             return self._is_near(call)
-        return any(self.links_on(self._routes.between(*hop, True)) for hop in routes.hops(call))
+        return any(self.crosses(Socket(*hop)) for hop in routes.hops(call, was_heard))
 
 
 class ClusterTraffic(Traffic):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from emulator.backends.gloo.schedules import Crossing
 from emulator.comm.links import routes
-from emulator.comm.links.routes import Hop, Hops, Spokes
+from emulator.comm.links.routes import Hop, Hops, Mesh, Socket, Spokes
 from emulator.model.faults.fault import EVERY_ATTEMPT, ON_THE_NETWORK, FaultKind
 from emulator.model.job import Job
 from emulator.model.trace.calls import Call, Group
@@ -40,30 +42,47 @@ class LinkFault:
         return source in self._victims and is_peer
 
     def _sample(self, group: Group) -> list[int]:
-        """Returns two members of each class that the fault tells apart. They stand for the rest."""
+        """Returns the first and the last member of each class that the fault tells apart."""
         if group not in self._samples:
             classes: defaultdict[tuple[bool, bool], list[int]] = defaultdict(list)
             for rank in group.members:
                 classes[rank in self._victims, rank in (self._peers or ())].append(rank)
-            self._samples[group] = [rank for alike in classes.values() for rank in alike[:2]]
+            self._samples[group] = [alike[at] for alike in classes.values() for at in (0, -1)]
         return self._samples[group]
 
-    def crosses(self, hops: Iterable[Hop] | Spokes) -> bool:
-        if isinstance(hops, Spokes):
-            own = hops.rank
-            others = (rank for rank in self._sample(hops.group) if rank != own)
-            hops = [hop for rank in others for hop in ((own, rank), (rank, own))]
+    def _sampled_hops(self, hops: Spokes | Mesh) -> list[Hop]:
+        own, sample = hops.rank, self._sample(hops.group)
+        pairs = [(own, rank) for rank in sample]
+        if isinstance(hops, Mesh) and self._peers is not None:
+            position_of = hops.group.members.index
+            before = [rank for rank in sample if position_of(rank) < position_of(own)]
+            pairs += [(a, b) for a in before for b in sample if b not in before]
+        return [hop for a, b in pairs if a != b for hop in ((a, b), (b, a))]
+
+    def crosses(self, hops: Iterable[Hop] | Hops) -> bool:
+        if isinstance(hops, Spokes | Mesh):
+            hops = self._sampled_hops(hops)
+        elif isinstance(hops, Socket):
+            hops = [(hops.source, hops.target)]
         both_ways = not self._fault.one_way
         return any(self._blocks(a, b) or (both_ways and self._blocks(b, a)) for a, b in hops)
 
-    def hits(self, call: Call) -> bool:
-        """Whether this member of an operation needs a link that the fault affects."""
+    def hits(self, call: Call, now: int, start_times: Mapping[int, int]) -> bool:
+        """Whether this member of an operation still needs a link that the fault affects."""
+        was_heard = functools.partial(self.was_heard, now, start_times)
         route = routes.common_route(call)
         if route is None:
-            return self._is_on_route(call)
+            return self._is_on_route(call, was_heard)
         if route not in self._hits:
-            self._hits[route] = self._is_near(call) and self._is_on_route(call)
+            self._hits[route] = self._is_near(call) and self._is_on_route(call, was_heard)
         return self._hits[route]
+
+    def was_heard(self, now: int, start_times: Mapping[int, int], position: int) -> bool:
+        """Whether what a member sent at its start got past this fault."""
+        start = start_times.get(position)
+        if start is None or self.is_delay or self._fault.kind not in ON_THE_NETWORK:
+            return False
+        return start < self.injection.time or self.clears_at(start) < now
 
     def _is_near(self, call: Call) -> bool:
         group = call.group
@@ -71,13 +90,13 @@ class LinkFault:
             self._hits[group] = not self._victims.isdisjoint(group.members)
         return self._hits[group]
 
-    def _is_on_route(self, call: Call) -> bool:
-        return self.crosses(routes.hops(call))
+    def _is_on_route(self, call: Call, was_heard: Callable[[int], bool]) -> bool:
+        return self.crosses(routes.hops(call, was_heard))
 
     def clears_at(self, now: int) -> float:
         """Returns when what is sent now gets through."""
         fault, end = self._fault, self.injection.until
-        if now >= end or fault.kind is FaultKind.THROTTLE:
+        if not self.injection.time <= now < end or fault.kind is FaultKind.THROTTLE:
             return now
         if self.is_delay:
             return now + fault.by
@@ -102,8 +121,31 @@ class Network:
 
         return self._worst(is_in_the_way, now, delays)
 
-    def obstacle_to(self, call: Call, now: int, delays: bool) -> Obstacle | None:
-        return self._worst(lambda fault: fault.hits(call), now, delays)
+    def obstacle_to(
+        self, call: Call, now: int, start_times: Mapping[int, int], delays: bool
+    ) -> Obstacle | None:
+        return self._worst(lambda fault: fault.hits(call, now, start_times), now, delays)
+
+    def losses(
+        self, call: Call, now: int, start_times: Mapping[int, int], blocker: Injection | None
+    ) -> Callable[[Crossing], bool] | None:
+        """A delay counts only if it is the call's `blocker`."""
+        faults = [
+            fault
+            for fault in self.faults
+            if fault.injection.fault.kind in ON_THE_NETWORK and fault.clears_at(now) > now
+            if fault.injection is blocker or not fault.is_delay
+        ]
+
+        def is_lost(crossing: Crossing) -> bool:
+            (source, target, is_early), members = crossing, call.group.members
+            return any(
+                fault.crosses(Socket(members[source], members[target]))
+                and not (is_early and fault.was_heard(now, start_times, source))
+                for fault in faults
+            )
+
+        return is_lost if faults else None
 
     def _worst(
         self, is_in_the_way: Callable[[LinkFault], bool], now: int, delays: bool

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.backends.gloo import routes
-from emulator.backends.gloo import rules as gloo
-from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call, Group
 
@@ -21,7 +20,26 @@ class Spokes(NamedTuple):
     group: Group
 
 
-Hops = Collection[Hop] | Spokes
+class Mesh(NamedTuple):
+    """The hops that a rank needs in order to connect a Gloo group.
+
+    Each member dials those before it, in order. So a cut between two members also holds up those
+    in between, which wait to be dialled.
+    """
+
+    rank: int
+    group: Group
+
+
+@dataclass(frozen=True)
+class Socket:
+    """One way of a Gloo connection. Unlike a store's, it runs through the cluster's parts."""
+
+    source: int
+    target: int
+
+
+Hops = Collection[Hop] | Spokes | Mesh | Socket
 
 
 def common_route(call: Call) -> Hashable | None:
@@ -31,11 +49,12 @@ def common_route(call: Call) -> Hashable | None:
         return None
     if group.traits.uses_streams:
         return group, signature.kind, signature.root
-    is_for_all = ALGORITHMS[signature.kind] in gloo.RINGS and signature.root is None
+    is_for_all = signature.root is None and routes.is_alike_for_all(signature, len(group.members))
     return (group, signature.kind, None) if is_for_all else None
 
 
-def hops(call: Call) -> Iterator[Hop]:
+def hops(call: Call, was_heard: Callable[[int], bool]) -> Iterator[Hop]:
+    """`was_heard` says whether what a member sent at its start is across already."""
     signature, members = call.signature, call.group.members
     if call.was_buffered:
         return
@@ -47,8 +66,9 @@ def hops(call: Call) -> Iterator[Hop]:
         return
     if call.partner is not None:
         signature = signature._replace(peer=call.partner.position)
-    for source, target in routes.hops(signature, call.position, len(members)):
-        yield members[source], members[target]
+    for source, target, is_early in routes.crossings(signature, call.position, len(members)):
+        if not (is_early and was_heard(source)):
+            yield members[source], members[target]
 
 
 def sending_side(call: Call) -> Call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import StoreCall
 from emulator.comm.stores.data import CHANGING
-from emulator.comm.stores.servers import StoreHandle, reach_server
+from emulator.comm.stores.servers import StoreHandle, cut_off_until, reach_server
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.rendezvous import KEYS_SHOWN, KeyWait
@@ -41,7 +42,7 @@ class StoreRequest:
         if call.verb not in _ONE_WAY:
             timeout = call.timeout if call.verb in _WAITING else 0
             world.workloads.leave(rank.index, keys, call.site, timeout)
-            if server.is_frozen(world.now):
+            if server.is_frozen(world.now) or isinstance(value, ErrorReply):
                 # Even a client that has timed out waits for the server to confirm that.
                 yield from reach_server(world, rank, server, self._new_wait(), None)
         return value
@@ -59,6 +60,9 @@ class StoreRequest:
         wait = self._new_wait()
         if call.is_too_slow:
             yield from world.block(rank, wait, call.timeout)
+        elif call.verb in _ONE_WAY and self._is_held_up(delays=True):
+            yield from world.pause(rank, stores.LATENCY)
+            return None
         if call.is_too_slow or not (yield from self._reach_server(wait)):
             return self._time_out(wait, call.keys)
         if handle.server.is_gone or handle.is_broken:
@@ -78,13 +82,24 @@ class StoreRequest:
         return value
 
     def _reach_server(self, wait: RankWait) -> Steps[bool]:
-        server, timeout = self.handle.server, self.call.timeout or None
-        if server.is_frozen(self.world.now):
-            if self.call.verb in _ONE_WAY:
-                return True
-            if self.call.verb not in _WAITING:
-                timeout = None
+        server, call = self.handle.server, self.call
+        if call.verb in _ONE_WAY:
+            return True
+        timeout = call.timeout or None if call.verb in _WAITING else None
         return (yield from reach_server(self.world, self.rank, server, wait, timeout))
+
+    def _is_held_up(self, delays: bool) -> bool:
+        """A write that expects no answer goes on without its rank, once the network lets it."""
+        world, call = self.world, self.call
+
+        def arrive() -> None:
+            if not self._is_held_up(delays=False):
+                self._apply(call.verb, call.keys, *call.values)
+
+        until = cut_off_until(world, self.rank, self.handle.server, delays)
+        if until is not None and until < math.inf:
+            world.after(int(until) - world.now, arrive)
+        return until is not None
 
     def _time_out(self, wait: RankWait, keys: Sequence[str]) -> ErrorReply:
         kind = self.handle.server.data.kind

@@ -69,6 +69,15 @@ def reach_server(
     return (yield from world.wait_for_links(rank, hops, wait, timeout, stalls))
 
 
+def cut_off_until(world: World, rank: RankTask, server: StoreServer, delays: bool) -> float | None:
+    """Returns when the network lets a request through that is sent now, or None for at once."""
+    if server.host is None or server.host is rank.main or not world.network.faults:
+        return None
+    hops = [(rank.index, server.host.index)]
+    obstacle = world.network.obstacle(hops, world.now, delays, stalls=False)
+    return None if obstacle is None else obstacle.until
+
+
 def _is_abandoned_file(path: str) -> bool:
     """`StoreServers.inherit` marks such a file with a time of 0."""
     return os.path.exists(path) and os.path.getmtime(path) == 0
