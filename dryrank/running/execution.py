@@ -79,7 +79,7 @@ def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Exe
 
 
 def _time_scale_of(trial: Trial) -> float:
-    """A scenario's scale is meant for its own timeout, and could shrink a shorter one to nothing."""
+    """A scenario's scale suits its own timeout, and could shrink a shorter one to nothing."""
     assert trial.loaded is not None
     scenario, timeout = trial.loaded.scenario, trial.job.timeout
     if not timeout:

@@ -176,7 +176,7 @@ def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
 
 def _packets_in_flight(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A link that goes down just as ranks make their calls lets some packets through, or none."""
-    if not _went_down_amid_calls(pair.traces[1]):
+    if not (_went_down_amid_calls(pair.traces[1]) or _timer_overtook_a_call(pair)):
         return False
     if _differs_in_direction(pair, diff):
         return True
@@ -196,6 +196,17 @@ def _went_down_amid_calls(real: Trace) -> bool:
         if each.fault.kind in ON_THE_NETWORK and each.time > real.start
         for call in real.calls
         if call.rank != each.rank or call.posted < each.time
+    )
+
+
+def _timer_overtook_a_call(pair: RunPair) -> bool:
+    """A real rank may be late for a call that the emulated one made before the fault's time."""
+    return any(
+        one.posted < each.time < other.posted
+        for each in pair.traces[1].injections
+        if each.fault.kind in ON_THE_NETWORK and each.fault.has_timer
+        for rank in pair.ranks
+        for one, other in pair.counterparts(rank)
     )
 
 

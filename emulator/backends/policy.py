@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, Generic, Protocol
 
-from emulator.backends.gloo.schedules import Crossing
 from emulator.backends.in_flight import AnyOperation, M, MatchedCollective, Operation
+from emulator.backends.outages import Outage
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
@@ -37,7 +37,7 @@ class RunServices(Protocol):
     def blame_same_fault(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None: ...
     def in_flight(self, rank: Task) -> list[AnyOperation]: ...
     def cut_until(self, source: int, target: int) -> float | None: ...
-    def losses(self, operation: AnyOperation) -> Callable[[Crossing], bool] | None: ...
+    def outages(self, operation: AnyOperation) -> list[Outage]: ...
     def fail(
         self,
         wait: RankWait,

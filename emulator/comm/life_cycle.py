@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, cast
 
 from emulator.backends.gloo.collective import start_times
-from emulator.backends.gloo.schedules import Crossing
 from emulator.backends.in_flight import (
     AnyOperation,
     LiveGroup,
@@ -21,6 +20,7 @@ from emulator.backends.in_flight import (
     Member,
     Operation,
 )
+from emulator.backends.outages import Outage
 from emulator.backends.policy import Policy
 from emulator.backends.registry import backend_named
 from emulator.backends.stores import ErrorReply
@@ -286,11 +286,11 @@ class LifeCycle:
         obstacle = world.network.obstacle(Socket(source, target), world.now, delays=False)
         return None if obstacle is None else obstacle.until
 
-    def losses(self, operation: AnyOperation) -> Callable[[Crossing], bool] | None:
-        """Returns a test for what a network fault keeps from arriving, or None if there is none."""
+    def outages(self, operation: AnyOperation) -> list[Outage]:
+        """Returns the network faults that a Gloo operation meets now."""
         world, call = self._world, operation.call
         blocker = world.trace.blocked_by.get(call)
-        return world.network.losses(call, world.now, start_times(operation), blocker)
+        return world.network.outages(call, world.now, start_times(operation), blocker)
 
     def log(self, rank: Task, text: str) -> None:
         """Writes to the rank's stderr, as a backend's own thread would."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from emulator.backends.registry import traits_of_real_group
-from emulator.model.faults.fault import FaultKind
+from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import KEYS_SHOWN, GroupJoin, KeyWait, StoreConnect
@@ -127,7 +127,10 @@ class LogMatcher:
         if any(call.ended is not None and call.error is None for call in (earlier, later)):
             return earlier.error is None or (earlier.ended or 0) > later.posted
         ended = self._logs[earlier.rank].end.time if earlier.ended is None else earlier.ended
-        return ended > later.posted and (later.error is None or earlier.ended is None)
+        # Where both failed, only a link between them can have kept them from meeting.
+        faults = (each for each in self._trace.injections if each.fault.kind in ON_THE_NETWORK)
+        may_be_cut = any(each.time < ended and earlier.posted < each.until for each in faults)
+        return ended > later.posted and (later.error is None or earlier.ended is None or may_be_cut)
 
     def _match_keys(self) -> None:
         writes = [

@@ -240,6 +240,8 @@ def test_a_part_that_is_not_there_is_refused(fault, cause):
     assert cause in str(error.value)
 
 
-def test_hardware_mode_refuses_a_fault_on_a_part():
-    with pytest.raises(dryrank.MachineError, match="a real `throttle` needs root"):
+def test_hardware_mode_refuses_a_throttle_that_would_not_be_felt():
+    with pytest.raises(
+        dryrank.MachineError, match=r"a real `throttle` (to 4Gbps would slow|needs net)"
+    ):
         run(reduce_five_times, nodes=2, faults=["throttle: {node: 1, to: 1%}"], hardware=True)

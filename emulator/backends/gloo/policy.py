@@ -198,8 +198,8 @@ class GlooPolicy(Policy[GlooMember]):
                 scheduler.set_deadline(operation, due)
                 return
             started = arrivals.positions
-        size, is_lost = member.group.size, self.run.losses(operation)
-        is_sending = routes.is_left_sending(signature, member.position, size, started, is_lost)
+        size, outages = member.group.size, self.run.outages(operation)
+        is_sending = routes.is_left_sending(signature, member.position, size, started, outages)
         failure = self._fail(operation, rules.timed_out(is_sending, timeout))
         self._close(member, Closure(rules.peer_closed(member.rank.index), failure))
 
@@ -210,8 +210,11 @@ class GlooPolicy(Policy[GlooMember]):
         closed_by: int | None = None,
         follows: Failure | None = None,
     ) -> Failure:
-        is_monitored = operation.call.signature.kind is OpKind.MONITORED_BARRIER
-        missing = operation.collective.arrivals.missing if is_monitored else ()
+        missing: tuple[int, ...] = ()
+        if operation.call.signature.kind is OpKind.MONITORED_BARRIER:
+            collective, outages = operation.collective, self.run.outages(operation)
+            absent = collective.arrivals.missing
+            missing = routes.unheard_in_a_monitored_barrier(absent, collective.size, outages)
         failure = self.run.fail(operation.as_wait(), message, closed_by, follows)
         self.complete(operation, message, missing)
         return failure

@@ -1,41 +1,29 @@
-"""What must cross which links for a Gloo operation to end, and so which cuts stop it."""
+"""The links that a Gloo operation needs, and so which cuts stop it, and where."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Sequence
 
 from emulator.backends.gloo import rules as gloo
 from emulator.backends.gloo import schedules
-from emulator.backends.gloo.schedules import ALGORITHMS, Crossing
+from emulator.backends.gloo.schedules import ALGORITHMS, DeadLinks
+from emulator.backends.outages import Cut, Links, Outage
 from emulator.model.operations import OpKind, Signature
 from emulator.network.patterns import STARS, Pattern
 
 
-def _sending(position: int, targets: Iterable[int]) -> list[Crossing]:
-    return [Crossing(target, position, True) for target in targets if target != position]
+def _cut_links(signature: Signature, cut: Cut) -> Links:
+    """Returns those that an algorithm with a schedule may use."""
+    if (key := (signature.kind, signature.root)) not in cut.by_algorithm:
+        pairs = ((a, b) for a in range(cut.size) for b in gloo.neighbours(signature, a, cut.size))
+        links = (link for a, b in pairs if a != b for link in ((a, b), (b, a)))
+        cut.by_algorithm[key] = frozenset(link for link in links if cut.blocks(*link))
+    return cut.by_algorithm[key]
 
 
-def _receiving(transfers: Iterable[tuple[int, int]]) -> list[Crossing]:
-    """Takes each transfer's sender and receiver."""
-    return [each for a, b in transfers if a != b for each in (Crossing(b, a, True), Crossing(a, b))]
-
-
-def _sources_and_targets(
-    signature: Signature, position: int, size: int
-) -> tuple[Collection[int], Collection[int]]:
-    """For an algorithm in which nothing is passed on."""
-    algorithm = ALGORITHMS[signature.kind]
-    if algorithm is Pattern.ALL_TO_ALL:
-        return range(size), range(size)
-    if algorithm is Pattern.MESSAGE:
-        peers: Collection[int] = () if signature.peer is None else [signature.peer]
-        receives = signature.kind is not OpKind.SEND
-    else:
-        peers = gloo.neighbours(signature, position, size)
-        receives = (algorithm is Pattern.GATHER) == (position == signature.root)
-    return (peers, ()) if receives else ((), peers)
+def _dead_links(signature: Signature, outage: Outage) -> DeadLinks:
+    early = frozenset(filter(outage.was_early, range(outage.cut.size)))
+    return DeadLinks(_cut_links(signature, outage.cut), early)
 
 
 def _path_from_root(signature: Signature, position: int, size: int) -> list[int]:
@@ -49,35 +37,52 @@ def is_alike_for_all(signature: Signature, size: int) -> bool:
     return is_scheduled and schedules.needs_every_link(signature, size)
 
 
-def crossings(signature: Signature, position: int, size: int) -> Collection[Crossing]:
-    """Returns what must arrive for this member to finish. The ends are positions."""
-    algorithm, root = ALGORITHMS[signature.kind], signature.root or 0
-    if is_alike_for_all(signature, size):
-        return _on_every_link(Signature(signature.kind, root=signature.root), size)
+def is_held_up(signature: Signature, position: int, outage: Outage) -> bool:
+    """Whether the member cannot finish, though all have started."""
+    algorithm, root, size = ALGORITHMS[signature.kind], signature.root or 0, outage.cut.size
     if algorithm in schedules.SCHEDULES:
-        return schedules.crossings(signature, size)[position]
-    if signature.kind is OpKind.MONITORED_BARRIER:
-        return _monitored_barrier(position, size)
-    if algorithm is Pattern.BROADCAST:
-        children = (
-            (child + root) % size for child in gloo.children((position - root) % size, size)
+        if not _cut_links(signature, outage.cut):
+            return False
+        return is_alike_for_all(signature, size) or position in schedules.stuck_members(
+            signature, size, frozenset(range(size)), (_dead_links(signature, outage),)
         )
-        path = _path_from_root(signature, position, size)
-        return _receiving(itertools.pairwise(path)) + _sending(position, children)
-    sources, targets = _sources_and_targets(signature, position, size)
-    return _receiving((source, position) for source in sources) + _sending(position, targets)
+    if signature.kind is OpKind.MONITORED_BARRIER:  # rank 0 answers once it has heard from all
+        is_unanswered = position != 0 and outage.cut.blocks(0, position)
+        return is_unanswered or any(outage.stops_receive(member, 0) for member in range(size))
+    if algorithm is Pattern.BROADCAST:
+        children = gloo.children((position - root) % size, size)
+        return outage.stops_receive(*_path_from_root(signature, position, size)) or any(
+            outage.stops_send(position, (child + root) % size) for child in children
+        )
+    peers: Collection[int] = gloo.neighbours(signature, position, size)
+    sends = receives = algorithm is Pattern.ALL_TO_ALL
+    if algorithm is Pattern.MESSAGE:
+        peers = () if signature.peer is None else (signature.peer,)
+    if not sends:
+        sends = _only_sends(signature, position)
+        receives = not sends
+    return any(
+        (sends and outage.stops_send(position, peer))
+        or (receives and outage.stops_receive(peer, position))
+        for peer in peers
+    )
 
 
-def _monitored_barrier(position: int, size: int) -> list[Crossing]:
-    """Rank 0 answers only once it has heard from all."""
-    answered = [Crossing(0, position)] if position else []
-    return _receiving((member, 0) for member in range(size)) + answered
+def _only_sends(signature: Signature, position: int) -> bool:
+    """For a message, a gather or a scatter."""
+    algorithm = ALGORITHMS[signature.kind]
+    if algorithm in STARS:
+        return (algorithm is Pattern.SCATTER) == (position == signature.root)
+    return signature.kind is OpKind.SEND
 
 
-@functools.lru_cache(maxsize=16)
-def _on_every_link(signature: Signature, size: int) -> list[Crossing]:
-    pairs = ((a, b) for a in range(size) for b in gloo.neighbours(signature, a, size) if a != b)
-    return [each for a, b in pairs for each in (Crossing(a, b), Crossing(b, a))]
+def unheard_in_a_monitored_barrier(
+    missing: tuple[int, ...], size: int, outages: Sequence[Outage]
+) -> tuple[int, ...]:
+    if not outages:
+        return missing
+    cut_off = (at for at in range(size) if any(each.stops_receive(at, 0) for each in outages))
+    return tuple(sorted({*missing, *cut_off}))
 
 
 def is_left_sending(
@@ -85,35 +90,28 @@ def is_left_sending(
     position: int,
     size: int,
     started: frozenset[int],
-    is_lost: Callable[[Crossing], bool] | None,
+    outages: Sequence[Outage],
 ) -> bool:
     """Whether a member that times out is waiting for a send, given those that have started."""
-    algorithm, root = ALGORITHMS[signature.kind], signature.root or 0
-    is_lost = is_lost if size <= schedules.MOST_SIMULATED else None
+    algorithm = ALGORITHMS[signature.kind]
+    outages = outages if size <= schedules.MOST_SIMULATED else ()
     if algorithm in schedules.SCHEDULES:
-        lost = _lost_on_any_link(signature, size, is_lost) if is_lost else frozenset()
-        return schedules.stuck_sending(signature, position, size, started, lost)
+        dead = tuple(_dead_links(signature, outage) for outage in outages)
+        return schedules.stuck_members(signature, size, started, dead).get(position, False)
     if algorithm is Pattern.BROADCAST:
         path = _path_from_root(signature, position, size)
-        is_cut_off = is_lost and any(map(is_lost, _receiving(itertools.pairwise(path))))
-        return started.issuperset(path) and not is_cut_off
+        return started.issuperset(path) and not any(each.stops_receive(*path) for each in outages)
     if algorithm is Pattern.ALL_TO_ALL:  # it waits for a send and for a receive in turn
-        return is_lost is None or all(
-            is_lost(Crossing(peer, position, True))
+        return all(
+            any(each.stops_send(position, peer) for each in outages)
+            for outage in outages
             for peer in started
-            if any(map(is_lost, _receiving([(peer, position)])))
+            if outage.stops_receive(peer, position)
         )
-    if algorithm in STARS and signature.root is not None:  # a monitored barrier has no root
-        return (algorithm is Pattern.SCATTER) == (position == root)
-    return signature.kind is OpKind.SEND
-
-
-def _lost_on_any_link(
-    signature: Signature, size: int, is_lost: Callable[[Crossing], bool]
-) -> frozenset[Crossing]:
-    links = _on_every_link(Signature(signature.kind, root=signature.root), size)
-    both_kinds = (Crossing(a, b, is_early) for a, b, _ in links for is_early in (False, True))
-    return frozenset(filter(is_lost, both_kinds))
+    if signature.kind is OpKind.MONITORED_BARRIER:
+        is_unready = 0 not in started or any(each.stops_send(position, 0) for each in outages)
+        return position != 0 and is_unready
+    return _only_sends(signature, position)
 
 
 def upstream(signature: Signature, origin: int, position: int, size: int) -> int:

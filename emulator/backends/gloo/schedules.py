@@ -107,28 +107,30 @@ SCHEDULES: dict[Pattern, Callable[[Signature, int, int], Iterator[_Instruction]]
 }
 
 
-class Crossing(NamedTuple):
-    """Data or word of readiness, on its way from one member to another.
+class DeadLinks(NamedTuple):
+    """What one fault keeps from arriving."""
 
-    A sender waits for word that the receiver is ready. It is done once it has written its data,
-    whether or not that arrives.
-    """
-
-    source: int
-    target: int
-    is_early: bool = False  # word that its source sends as soon as it starts the operation
+    links: frozenset[tuple[int, int]]  # from one position to another
+    early: frozenset[int]  # what depends on these members alone got across before
 
 
-def stuck_sending(
-    signature: Signature,
-    position: int,
-    size: int,
-    present: frozenset[int],
-    lost: frozenset[Crossing],
-) -> bool:
-    """For an algorithm with a schedule: whether the member is left waiting for a send."""
-    stuck = _simulate(signature, size, present, lost).stuck if size <= MOST_SIMULATED else {}
-    return stuck.get(position, False)
+def stuck_members(
+    signature: Signature, size: int, present: frozenset[int], dead: tuple[DeadLinks, ...]
+) -> dict[int, bool]:
+    """For an algorithm with a schedule: for each member that is stuck, whether it is in a send."""
+    return _simulate(signature, size, present, dead).stuck if size <= MOST_SIMULATED else {}
+
+
+def needs_every_link(signature: Signature, size: int) -> bool:
+    """Whether each member depends on all the links of the schedule, or is taken to."""
+    algorithm = ALGORITHMS[signature.kind]
+    if size > MOST_SIMULATED or algorithm in (Pattern.BARRIER, Pattern.REDUCE):
+        return size > MOST_SIMULATED
+    if algorithm is Pattern.ALL_GATHER:
+        return size > 2
+    return signature.nbytes > 2 * ring.segment_bytes(
+        signature, size
+    )  # more than one member's share
 
 
 def needed_in_a_reduce(signature: Signature, position: int, size: int) -> frozenset[int] | None:
@@ -136,66 +138,43 @@ def needed_in_a_reduce(signature: Signature, position: int, size: int) -> frozen
     shares = signature.nbytes / (2 * ring.segment_bytes(signature, size))
     if size > MOST_SIMULATED or shares > size - 1:
         return None
-    return frozenset([position, *(each.source for each in crossings(signature, size)[position])])
-
-
-def needs_every_link(signature: Signature, size: int) -> bool:
-    """Whether each member depends on all the links of the schedule, or is taken to."""
-    algorithm = ALGORITHMS[signature.kind]
-    if size > MOST_SIMULATED or algorithm is Pattern.BARRIER:
-        return size > MOST_SIMULATED
-    if algorithm is Pattern.ALL_GATHER:
-        return size > 2
-    if ring.segment_count(signature, size) > 2 * size:
-        return True
-    has_two_shares = signature.nbytes > 2 * ring.segment_bytes(signature, size)
-    return algorithm is Pattern.ALL_REDUCE and has_two_shares
-
-
-@functools.lru_cache(maxsize=64)
-def crossings(signature: Signature, size: int) -> dict[int, frozenset[Crossing]]:
-    """Returns what must arrive for each member to finish, however indirectly."""
-    return _simulate(signature, size, frozenset(range(size)), frozenset()).behind
+    return _simulate(signature, size, frozenset(range(size)), ()).heard_from[position]
 
 
 class _Simulation(NamedTuple):
     stuck: dict[int, bool]  # for each member that is stuck, whether it is in a send
-    behind: dict[int, frozenset[Crossing]]  # what each has depended on
-
-
-class _Started(NamedTuple):
-    """A send or a receive."""
-
-    behind: frozenset[Crossing]
-    is_early: bool
+    heard_from: dict[int, frozenset[int]]  # whose data has reached each, however indirectly
 
 
 @functools.lru_cache(maxsize=8)
 def _simulate(
-    signature: Signature, size: int, present: frozenset[int], lost: frozenset[Crossing]
+    signature: Signature, size: int, present: frozenset[int], dead: tuple[DeadLinks, ...]
 ) -> _Simulation:
     schedule = SCHEDULES[ALGORITHMS[signature.kind]]
     programs = {position: schedule(signature, position, size) for position in present}
-    behind = dict.fromkeys(present, frozenset[Crossing]())
-    started: defaultdict[tuple[int, bool, int], list[_Started]] = defaultdict(list)
+    heard_from = {position: frozenset([position]) for position in present}
+    started: defaultdict[tuple[int, bool, int], list[frozenset[int]]] = defaultdict(list)
     ended: Counter[tuple[int, bool, int]] = Counter()
     stuck: dict[int, _Instruction] = {}
 
+    def is_lost(source: int, target: int, depends_on: frozenset[int]) -> bool:
+        return any((source, target) in links and not depends_on <= early for links, early in dead)
+
     def end_a_transfer(position: int, is_send: bool, peer: int) -> bool:
-        own, theirs = (position, is_send, peer), started[peer, not is_send, position]
-        if (nth := ended[own]) == len(theirs):
+        """A sender waits for word that the receiver is ready, and is done once it has written."""
+        own, answers = (position, is_send, peer), started[peer, not is_send, position]
+        if ended[own] == len(answers):
             return False
-        if is_send:
-            needed = {Crossing(peer, position, theirs[nth].is_early)}
-        else:
-            needed = {
-                Crossing(position, peer, started[own][nth].is_early),
-                Crossing(peer, position),
-            }
-        if has_arrived := lost.isdisjoint(needed):
-            ended[own] += 1
-            behind[position] = behind[position].union(theirs[nth].behind, needed)
-        return has_arrived
+        ours, theirs = started[own][ended[own]], answers[ended[own]]
+        if is_send and is_lost(peer, position, theirs):
+            return False
+        if not is_send and (
+            is_lost(position, peer, ours) or is_lost(peer, position, ours | theirs)
+        ):
+            return False
+        ended[own] += 1
+        heard_from[position] |= theirs
+        return True
 
     runnable = set(present)
     while runnable:
@@ -203,11 +182,12 @@ def _simulate(
         while instruction is not None:
             is_wait, is_send, peer = instruction
             if not is_wait:
-                so_far = behind[position]
-                started[position, is_send, peer].append(_Started(so_far, is_early=not so_far))
+                started[position, is_send, peer].append(heard_from[position])
                 runnable |= {peer} & stuck.keys()
             elif not end_a_transfer(position, is_send, peer):
                 stuck[position] = instruction
                 break
             instruction = next(programs[position], None)
-    return _Simulation({position: each.is_send for position, each in stuck.items()}, behind)
+    return _Simulation(
+        {position: instruction.is_send for position, instruction in stuck.items()}, heard_from
+    )

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from emulator.comm.links import routes
 from emulator.comm.links.cluster_routes import Route, Routes
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.links.routes import Hop, Hops, Mesh, Socket
@@ -63,12 +62,8 @@ class PartFault(LinkFault):
     def _is_near(self, call: Call) -> bool:
         return bool(self.links_on(self._routes.of(call)))
 
-    def _is_on_route(self, call: Call, was_heard: Callable[[int], bool]) -> bool:
-        if not call.group.traits.uses_sockets:
-            return not call.was_buffered and self._is_near(call)
-        if routes.common_route(call) is not None:
-            return self._is_near(call)
-        return any(self.crosses(Socket(*hop)) for hop in routes.hops(call, was_heard))
+    def _is_on_stream_route(self, call: Call) -> bool:
+        return not call.was_buffered and self._is_near(call)
 
 
 class ClusterTraffic(Traffic):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from emulator.backends.gloo.schedules import Crossing
+from emulator.backends.gloo.routes import is_held_up
+from emulator.backends.outages import Cut, Outage
 from emulator.comm.links import routes
 from emulator.comm.links.routes import Hop, Hops, Mesh, Socket, Spokes
 from emulator.model.faults.fault import EVERY_ATTEMPT, ON_THE_NETWORK, FaultKind
@@ -33,6 +33,7 @@ class LinkFault:
         self.is_delay = fault.kind is FaultKind.DELAY
         self.stops_transfers = fault.kind not in (FaultKind.DELAY, FaultKind.THROTTLE)
         self._hits: dict[Hashable, bool] = {}  # by common route, or by group
+        self._cuts: dict[Group, Cut] = {}
         self._samples: dict[Group, list[int]] = {}
 
     def _blocks(self, source: int, target: int) -> bool:
@@ -69,20 +70,12 @@ class LinkFault:
 
     def hits(self, call: Call, now: int, start_times: Mapping[int, int]) -> bool:
         """Whether this member of an operation still needs a link that the fault affects."""
-        was_heard = functools.partial(self.was_heard, now, start_times)
         route = routes.common_route(call)
         if route is None:
-            return self._is_on_route(call, was_heard)
+            return self._is_on_route(call, now, start_times)
         if route not in self._hits:
-            self._hits[route] = self._is_near(call) and self._is_on_route(call, was_heard)
+            self._hits[route] = self._is_near(call) and self._is_on_route(call, now, start_times)
         return self._hits[route]
-
-    def was_heard(self, now: int, start_times: Mapping[int, int], position: int) -> bool:
-        """Whether what a member sent at its start got past this fault."""
-        start = start_times.get(position)
-        if start is None or self.is_delay or self._fault.kind not in ON_THE_NETWORK:
-            return False
-        return start < self.injection.time or self.clears_at(start) < now
 
     def _is_near(self, call: Call) -> bool:
         group = call.group
@@ -90,8 +83,32 @@ class LinkFault:
             self._hits[group] = not self._victims.isdisjoint(group.members)
         return self._hits[group]
 
-    def _is_on_route(self, call: Call, was_heard: Callable[[int], bool]) -> bool:
-        return self.crosses(routes.hops(call, was_heard))
+    def _is_on_route(self, call: Call, now: int, start_times: Mapping[int, int]) -> bool:
+        if call.group.traits.uses_streams:
+            return self._is_on_stream_route(call)
+        signature = call.signature
+        if call.partner is not None:
+            signature = signature._replace(peer=call.partner.position)
+        return is_held_up(signature, call.position, self.outage(call.group, now, start_times))
+
+    def _is_on_stream_route(self, call: Call) -> bool:
+        return self.crosses(routes.hops_on_a_stream(call))
+
+    def outage(self, group: Group, now: int, start_times: Mapping[int, int]) -> Outage:
+        """Returns the fault as a Gloo operation meets it, whose members started at those times."""
+
+        def blocks(source: int, target: int) -> bool:
+            return self.crosses(Socket(group.members[source], group.members[target]))
+
+        def was_early(position: int) -> bool:
+            start = start_times.get(position)
+            if start is None or self.is_delay or self._fault.kind not in ON_THE_NETWORK:
+                return False
+            return start < self.injection.time or self.clears_at(start) < now
+
+        if group not in self._cuts:
+            self._cuts[group] = Cut(len(group.members), blocks)
+        return Outage(self._cuts[group], was_early)
 
     def clears_at(self, now: int) -> float:
         """Returns when what is sent now gets through."""
@@ -126,26 +143,16 @@ class Network:
     ) -> Obstacle | None:
         return self._worst(lambda fault: fault.hits(call, now, start_times), now, delays)
 
-    def losses(
+    def outages(
         self, call: Call, now: int, start_times: Mapping[int, int], blocker: Injection | None
-    ) -> Callable[[Crossing], bool] | None:
+    ) -> list[Outage]:
         """A delay counts only if it is the call's `blocker`."""
-        faults = [
-            fault
+        return [
+            fault.outage(call.group, now, start_times)
             for fault in self.faults
             if fault.injection.fault.kind in ON_THE_NETWORK and fault.clears_at(now) > now
             if fault.injection is blocker or not fault.is_delay
         ]
-
-        def is_lost(crossing: Crossing) -> bool:
-            (source, target, is_early), members = crossing, call.group.members
-            return any(
-                fault.crosses(Socket(members[source], members[target]))
-                and not (is_early and fault.was_heard(now, start_times, source))
-                for fault in faults
-            )
-
-        return is_lost if faults else None
 
     def _worst(
         self, is_in_the_way: Callable[[LinkFault], bool], now: int, delays: bool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,22 +53,18 @@ def common_route(call: Call) -> Hashable | None:
     return (group, signature.kind, None) if is_for_all else None
 
 
-def hops(call: Call, was_heard: Callable[[int], bool]) -> Iterator[Hop]:
-    """`was_heard` says whether what a member sent at its start is across already."""
-    signature, members = call.signature, call.group.members
-    if call.was_buffered:
-        return
-    if call.group.traits.uses_streams and signature.kind not in POINT_TO_POINT:
-        # Every collective on a stream is taken to be a ring.
+def hops_on_a_stream(call: Call) -> Iterator[Hop]:
+    """Every collective is taken to be a ring."""
+    members = call.group.members
+    if call.signature.kind not in POINT_TO_POINT:
         for position in range(len(members) if len(members) > 1 else 0):
             yield members[position - 1], members[position]
             yield members[position], members[position - 1]
-        return
-    if call.partner is not None:
-        signature = signature._replace(peer=call.partner.position)
-    for source, target, is_early in routes.crossings(signature, call.position, len(members)):
-        if not (is_early and was_heard(source)):
-            yield members[source], members[target]
+    elif not call.was_buffered and call.peer not in (None, call.rank):
+        assert call.peer is not None
+        yield call.peer, call.rank  # a sender waits for word that the receiver is ready
+        if call.signature.kind is OpKind.RECV:
+            yield call.rank, call.peer
 
 
 def sending_side(call: Call) -> Call:
