@@ -33,6 +33,7 @@ _INCIDENTAL = [
         (r"\[[\da-f.:]+\]:\d+", "[address]"),
         (r"connect to \([\w.:-]+, \d+\)", "connect to (address)"),
         (r"\bport: \d+", "port"),
+        (r"(?s)(failed to pass monitoredBarrier.*waiting) \d+ms", r"\1 the rest of it"),
         (r"\b0x[\da-f]{6,}", "0x..."),
         (r"(?s)\s*Exception raised from .*", ""),
     )
