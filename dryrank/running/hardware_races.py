@@ -184,7 +184,8 @@ def _packets_in_flight(pair: RunPair, diff: DifferenceRecord) -> bool:
     if all(_succeeded(one) == _succeeded(other) for one, other in counterparts):
         return False
     if diff.rank is None:
-        return "ok" in (pair.emulated.outcome, pair.real.outcome)
+        has_passed = "ok" in (pair.emulated.outcome, pair.real.outcome)
+        return has_passed or pair.both_found({"link-down", "slow-link"})
     return not _has_own_error(pair, diff.rank)
 
 

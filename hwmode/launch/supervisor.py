@@ -26,12 +26,11 @@ import torch.distributed as dist
 
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.child import die_with_parent
-from emulator.hosts.process.preload.modules import import_quietly
 from emulator.runtime.output import STREAMS
 from emulator.temp_folders import remove_folder
 from hwmode import protocol
 from hwmode.launch import connections, process_tree
-from hwmode.rank.gpus import count_gpus
+from hwmode.rank.gpus import count_gpus, preload
 from hwmode.rank.groups import available_backends
 from hwmode.rank.lifecycle import run_real_rank
 
@@ -156,8 +155,7 @@ class Supervisor:
             return cast(protocol.StoreInfo | str, answer.receive())
 
     def _start(self, command: protocol.StartRank) -> None:
-        for module in command.preloads.torch:
-            import_quietly(module)
+        preload(command.preloads.torch)
         self._pipes, write_ends = {}, {}
         for name in (*STREAMS, protocol.RECORDS, protocol.STACK):
             read_end, write_ends[name] = os.pipe()
@@ -218,8 +216,7 @@ def _run_store(host: str, port: int, fd: int) -> NoReturn:
 def _prepare_agent(agent: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
     from hwmode.rank.agent import run_agent  # late, as few runs need the launcher's modules
 
-    for module in agent.preloads.torch:
-        import_quietly(module)
+    preload(agent.preloads.torch)
     return functools.partial(run_agent, agent, work=_run_agent_worker)
 
 

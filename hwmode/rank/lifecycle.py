@@ -79,7 +79,7 @@ def _set_up_environment(start: protocol.StartRank, folder: str) -> None:
     if start.gpu is not None:
         torch.cuda.set_device(start.gpu)
         torch.cuda.synchronize()  # creates the CUDA context before the clock starts
-    for module in start.preloads.libraries:
+    for module in (*start.preloads.torch, *start.preloads.libraries):
         import_quietly(module)
 
 

@@ -1,6 +1,7 @@
 """The command as a process of its own: under torchrun, and ended from outside."""
 
 import contextlib
+import glob
 import json
 import os
 import random
@@ -15,6 +16,7 @@ import psutil
 import pytest
 
 from hwmode.settings import LOOPBACK, LOOPBACK_INTERFACE
+from tests.hwmode.namespaces import need_namespaces
 
 MESSY = """
     import subprocess, time, torch.distributed as dist
@@ -30,6 +32,7 @@ FAILS_AT_FIRST = """
 """
 STALL = "--fault=stall: {rank: 1, before: barrier, nth: 2}"
 CRASH = "--fault=crash: {rank: 1, before: barrier, nth: 2}"
+PARTITION = "--fault=partition: {rank: 1, before: barrier, nth: 2}"
 
 
 class Sandbox:
@@ -128,3 +131,46 @@ def test_a_run_leaves_nothing_however_it_ends(sandbox, script, number):
     _, err = process.communicate(timeout=120)
     assert (process.returncode, "Traceback" in err) == (status, False)
     assert sandbox.leftovers(patience=60 * (ending == signal.SIGKILL)) == []
+
+
+def namespaces_of(processes):
+    found = set()
+    for process in processes:
+        with contextlib.suppress(OSError):
+            paths = [f"/proc/{process.pid}/ns/net", *glob.glob(f"/proc/{process.pid}/fd/*")]
+            found |= {link for link in map(os.readlink, paths) if link.startswith("net:")}
+    return found - {os.readlink("/proc/self/ns/net")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(30))
+def test_a_run_in_namespaces_leaves_nothing_whatever_is_killed(sandbox, script, number):
+    need_namespaces()
+    victim, ending, status = [
+        ("rank", signal.SIGKILL, 1),
+        ("supervisor", signal.SIGKILL, 3),
+        ("switch", signal.SIGKILL, 3),
+        ("dryrank", signal.SIGKILL, -signal.SIGKILL),
+        ("dryrank", signal.SIGINT, 130),
+    ][number % 5]
+    source = MESSY.replace('"connected"', "__import__('os').getpid()")
+    options, interfaces = [PARTITION], socket.if_nameindex()
+    if number >= 20:
+        source, options = FAILS_AT_FIRST + source, [*options, "--max-restarts=1"]
+    process = sandbox.start("dryrank", "run", "--hardware", "-n2", *options, script(source))
+    if victim == "dryrank" and number % 2:  # while the workers are starting
+        while len(sandbox.processes()) < 3:
+            time.sleep(0.05)
+        time.sleep(random.Random(number).uniform(0, 4))
+        rank = None
+    else:
+        rank = psutil.Process(int(process.stdout.readline()))
+    (switch,) = (it for it in sandbox.processes() if "hwmode.network" in it.info["cmdline"])
+    assert len(made := namespaces_of([switch])) == 3
+    victims = {"rank": rank, "supervisor": rank and rank.parent(), "switch": switch}
+    victims.get(victim, process).send_signal(ending)
+    _, err = process.communicate(timeout=120)
+    assert (process.returncode, "Traceback" in err) == (status, False), err
+    assert sandbox.leftovers(patience=60 * (status < 0)) == []
+    assert made.isdisjoint(namespaces_of(psutil.process_iter()))
+    assert socket.if_nameindex() == interfaces

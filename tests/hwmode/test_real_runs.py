@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -25,7 +26,6 @@ QUICK = [
     "basics",
     "crashes/killed_in_a_collective.yaml",
     "mismatches/one_rank_broadcasts.yaml",
-    "recovery/partition_heals.yaml",
     "recovery/regroup_without_the_dead.yaml",
     "stalls/stuck_in_a_driver.yaml",
 ]
@@ -42,7 +42,6 @@ def test_ready_scenarios_hold_on_real_gloo_and_agree_with_the_emulator(command, 
     targets = [READY / name for name in QUICK]
     status, out, _ = command("compare", "--json", tmp_path / "out.json", *targets)
     assert status == 0, out
-    assert "a real `partition` needs root" in out
     entries = json.loads((tmp_path / "out.json").read_text())["scenarios"]
     for both in filter(None, (entry["result"] for entry in entries)):
         assert both["hardware"]["unmet"] == []
@@ -155,10 +154,45 @@ def test_ddp_is_recorded_and_hit_through_its_reducer():
     assert real.values == [False, True]
 
 
-def test_a_fault_that_needs_privileges_is_skipped_and_never_passes(command):
-    status, _, err = command("run", "--hardware", READY / "network/dead_cable.yaml")
+def test_a_fault_that_cannot_be_real_is_skipped_and_never_passes(command):
+    status, _, err = command("run", "--hardware", READY / "nccl/gpu_fails.yaml")
     assert status == 3
-    assert err.startswith("dryrank: skipped: a real `partition` needs root")
+    assert err.startswith("dryrank: skipped: `gpu_error` is only for virtual GPUs")
+
+
+def test_a_shorter_timeout_is_not_scaled_to_nothing():
+    def scale(**options):
+        keys = {"world": 1, "timeout": "10min", "time_scale": 0.002, "steps": ["barrier"]}
+        return dryrank.run(keys, **REAL, **options).trace["time_scale"]
+
+    assert (scale(), scale(timeout=3600), scale(timeout=1)) == (0.002, 0.002, 1)
+    assert scale(timeout=20) * 20 == pytest.approx(1.2)
+    assert scale(timeout=20, time_scale=0.01) == 0.01
+
+
+def test_a_timeouts_dumps_go_to_the_runs_folder_unless_the_user_names_a_place(monkeypatch):
+    def prefix(rank):
+        return os.environ.get("TORCH_FR_DUMP_TEMP_FILE")
+
+    folder = Path(run(prefix, 1, **REAL).values[0]).parent
+    assert (folder.name.startswith("dryrank-"), folder.exists()) == (True, False)
+    monkeypatch.setenv("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "/older/name")
+    assert run(prefix, 1, **REAL).values == [None]
+    monkeypatch.setenv("TORCH_FR_DUMP_TEMP_FILE", "/mine")
+    assert run(prefix, 1, **REAL).values == ["/mine"]
+
+
+def test_a_worker_that_is_slow_to_start_its_agent_is_not_taken_for_lost(monkeypatch):
+    supervisor = psutil.Process(run(lambda rank: os.getppid(), 1, **REAL).values[0])
+
+    def resume():
+        monkeypatch.undo()
+        supervisor.resume()
+
+    monkeypatch.setattr("hwmode.launch.worker_pool._REPLY_TIMEOUT", 0.05)
+    supervisor.suspend()  # as good as an import
+    threading.Timer(1.5, resume).start()
+    assert run(reduce_five_times, 1, max_restarts=1, **REAL).passed
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine may lack nothing")

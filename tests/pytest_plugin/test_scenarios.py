@@ -48,11 +48,11 @@ def test_a_file_that_is_named_is_taken_for_a_scenario(script):
 
 
 def test_hardware_that_is_not_there_is_a_skip_with_a_reason(script):
-    script(HEALTHY + "faults: [partition: {ranks: [0], at: 0}]\n", "tests/cut.yaml")
+    script(HEALTHY + "faults: [gpu_error: {rank: 0, before: any}]\n", "tests/cut.yaml")
     script(HEALTHY, "elsewhere/other.yaml")
     ran = run_pytest("--dryrank-hardware", "tests")
     assert ran.outcomes == {"cut": "skipped"}
-    assert "needs root" in ran.text("cut")
+    assert "only for virtual GPUs" in ran.text("cut")
 
 
 @pytest.mark.slow
