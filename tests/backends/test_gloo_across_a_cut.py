@@ -23,7 +23,10 @@ CASES = {
     "a receiver that was ready lets the root finish": (
         2, [1], "broadcast: {src: 0}", "partition: {rank: 0, at: 600ms}", "ok recv",
     ),
-    "a receiver that comes later does not": (
+    "unless the data outgrows the socket": (
+        2, [1], "broadcast: {src: 0, bytes: 8MiB}", "partition: {rank: 0, at: 600ms}", "send recv",
+    ),
+    "a receiver that comes later holds the root up": (
         2, [0], "broadcast: {src: 0}", "partition: {rank: 0, at: 600ms}", "send recv",
     ),
     "what was sent before the cut has arrived": (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from emulator.backends.gloo import rules as gloo
 from emulator.backends.gloo import schedules
@@ -10,6 +10,8 @@ from emulator.backends.gloo.schedules import ALGORITHMS, DeadLinks
 from emulator.backends.outages import Cut, Links, Outage
 from emulator.model.operations import OpKind, Signature
 from emulator.network.patterns import STARS, Pattern
+
+_SEND_BUFFER = 4 << 20  # the most that Linux takes, by default, of data that is not acknowledged
 
 
 def _cut_links(signature: Signature, cut: Cut) -> Links:
@@ -49,10 +51,12 @@ def is_held_up(signature: Signature, position: int, outage: Outage) -> bool:
     if signature.kind is OpKind.MONITORED_BARRIER:  # rank 0 answers once it has heard from all
         is_unanswered = position != 0 and outage.cut.blocks(0, position)
         return is_unanswered or any(outage.stops_receive(member, 0) for member in range(size))
+    is_large = signature.nbytes > _SEND_BUFFER and algorithm is not Pattern.ALL_TO_ALL
+    stops_send: Callable[[int, int], bool] = outage.stops_receive if is_large else outage.stops_send
     if algorithm is Pattern.BROADCAST:
         children = gloo.children((position - root) % size, size)
         return outage.stops_receive(*_path_from_root(signature, position, size)) or any(
-            outage.stops_send(position, (child + root) % size) for child in children
+            stops_send(position, (child + root) % size) for child in children
         )
     peers: Collection[int] = gloo.neighbours(signature, position, size)
     sends = receives = algorithm is Pattern.ALL_TO_ALL
@@ -62,7 +66,7 @@ def is_held_up(signature: Signature, position: int, outage: Outage) -> bool:
         sends = _only_sends(signature, position)
         receives = not sends
     return any(
-        (sends and outage.stops_send(position, peer))
+        (sends and stops_send(position, peer))
         or (receives and outage.stops_receive(peer, position))
         for peer in peers
     )
