@@ -14,6 +14,7 @@ import functools
 import os
 import select
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -143,16 +144,22 @@ class Supervisor:
 
     def _serve_store(self, command: protocol.ServeStore) -> protocol.StoreInfo | str:
         serve = _run_store if command.agent is None else _prepare_agent(command.agent)
-        with contextlib.closing(Channel(*os.pipe())) as answer:
+        try:
+            self._scratch = os.path.join(process_tree.make_process_folder(), "scratch")
+            os.mkdir(self._scratch)
+            ours, theirs = (Channel(fd := end.detach(), fd) for end in socket.socketpair())
+            self._store_pid = self._fork()
+        except OSError as error:
+            return _cannot_serve(command, error)
+        if self._store_pid == 0:
             try:
-                self._scratch = os.path.join(process_tree.make_process_folder(), "scratch")
-                os.mkdir(self._scratch)
-                self._store_pid = self._fork()
-            except OSError as error:
-                return _cannot_serve(command, error)
-            if self._store_pid == 0:
-                serve(command.host, *_listen(command, self._scratch, answer))
-            return cast(protocol.StoreInfo | str, answer.receive())
+                ours.close()
+                serve(command.host, *_listen(command, self._scratch, theirs))
+            finally:
+                os._exit(1)
+        theirs.close()
+        with contextlib.closing(ours):
+            return cast(protocol.StoreInfo | str, ours.receive())
 
     def _start(self, command: protocol.StartRank) -> None:
         preload(command.preloads.torch)
@@ -204,13 +211,10 @@ def _listen(command: protocol.ServeStore, scratch: str, answer: Channel) -> tupl
 
 
 def _run_store(host: str, port: int, fd: int) -> NoReturn:
-    try:
-        die_with_parent()
-        store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=fd)
-        while store:
-            signal.pause()
-    finally:
-        os._exit(1)
+    die_with_parent()
+    _store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=fd)
+    while True:
+        signal.pause()
 
 
 def _prepare_agent(agent: protocol.AgentSpec) -> Callable[[str, int, int], NoReturn]:
