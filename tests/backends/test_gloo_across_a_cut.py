@@ -33,6 +33,9 @@ CASES = {
         3, [1, 2], "all_reduce: {shape: [1]}", "partition: {rank: 2, one_way: true, at: 600ms}",
         "ok recv ok",
     ),
+    "a late rank gets what the others had passed on": (
+        3, [0, 1], "all_gather", "partition: {rank: 0, peers: 1, at: 600ms}", "send recv ok",
+    ),
     "ranks between the two ends wait to be dialled": (
         4, [], "barrier", "partition: {rank: 1, peers: 3}", "recv connect connect connect",
     ),

@@ -118,16 +118,15 @@ def stuck_members(
     signature: Signature, size: int, present: frozenset[int], dead: tuple[DeadLinks, ...]
 ) -> dict[int, bool]:
     """For an algorithm with a schedule: for each member that is stuck, whether it is in a send."""
+    if ALGORITHMS[signature.kind] is Pattern.ALL_GATHER:
+        signature = Signature(OpKind.ALL_GATHER)  # all sizes share one schedule, and so the cache
     return _simulate(signature, size, present, dead).stuck if size <= MOST_SIMULATED else {}
 
 
 def needs_every_link(signature: Signature, size: int) -> bool:
     """Whether each member depends on all the links of the schedule, or is taken to."""
-    algorithm = ALGORITHMS[signature.kind]
-    if size > MOST_SIMULATED or algorithm in (Pattern.BARRIER, Pattern.REDUCE):
+    if size > MOST_SIMULATED or ALGORITHMS[signature.kind] is not Pattern.ALL_REDUCE:
         return size > MOST_SIMULATED
-    if algorithm is Pattern.ALL_GATHER:
-        return size > 2
     return signature.nbytes > 2 * ring.segment_bytes(
         signature, size
     )  # more than one member's share
