@@ -33,6 +33,7 @@ _INCIDENTAL = [
         (r"\[[\da-f.:]+\]:\d+", "[address]"),
         (r"connect to \([\w.:-]+, \d+\)", "connect to (address)"),
         (r"\bport: \d+", "port"),
+        (r"(?s)(failed to pass monitoredBarrier.*waiting) \d+ms", r"\1 the rest of it"),
         (r"\b0x[\da-f]{6,}", "0x..."),
         (r"(\[\S*UCC\w*\.[ch]pp:\d+\] .*?)?failed to (post|progress UCC) collective, .*?: ", ""),
         (r"\[\S*UCC\w*\.[ch]pp:\d+\] .*?(?=failed to)|, system error code \d+", ""),

@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import Any, Generic, Protocol
 
 from emulator.backends.in_flight import AnyOperation, M, MatchedCollective, Operation
+from emulator.backends.outages import Outage
 from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
@@ -36,6 +37,7 @@ class RunServices(Protocol):
     def blame_same_fault(self, held: AnyOperation, followers: Iterable[AnyOperation]) -> None: ...
     def in_flight(self, rank: Task) -> list[AnyOperation]: ...
     def cut_until(self, source: int, target: int) -> float | None: ...
+    def outages(self, operation: AnyOperation) -> list[Outage]: ...
     def fail(
         self,
         wait: RankWait,

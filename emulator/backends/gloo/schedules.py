@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from emulator.model.operations import OPERATIONS, OpKind, Signature
 from emulator.network.patterns import Pattern
 
 # Larger groups are not simulated, because the work grows with the square of the size.
-_MOST_SIMULATED = 128
+MOST_SIMULATED = 128
 
 
 def _algorithm(kind: OpKind) -> Pattern:
@@ -107,18 +107,37 @@ SCHEDULES: dict[Pattern, Callable[[Signature, int, int], Iterator[_Instruction]]
 }
 
 
-def stuck_sending(signature: Signature, position: int, size: int, present: frozenset[int]) -> bool:
-    """For an algorithm with a schedule: whether the member is left waiting for a send."""
-    stuck = _simulate(signature, size, present).stuck if size <= _MOST_SIMULATED else {}
-    return stuck.get(position, False)
+class DeadLinks(NamedTuple):
+    """What one fault keeps from arriving."""
+
+    links: frozenset[tuple[int, int]]  # from one position to another
+    early: frozenset[int]  # what depends on these members alone got across before
+
+
+def stuck_members(
+    signature: Signature, size: int, present: frozenset[int], dead: tuple[DeadLinks, ...]
+) -> dict[int, bool]:
+    """For an algorithm with a schedule: for each member that is stuck, whether it is in a send."""
+    if ALGORITHMS[signature.kind] is Pattern.ALL_GATHER:
+        signature = Signature(OpKind.ALL_GATHER)  # all sizes share one schedule, and so the cache
+    return _simulate(signature, size, present, dead).stuck if size <= MOST_SIMULATED else {}
+
+
+def needs_every_link(signature: Signature, size: int) -> bool:
+    """Whether each member depends on all the links of the schedule, or is taken to."""
+    if size > MOST_SIMULATED or ALGORITHMS[signature.kind] is not Pattern.ALL_REDUCE:
+        return size > MOST_SIMULATED
+    return signature.nbytes > 2 * ring.segment_bytes(
+        signature, size
+    )  # more than one member's share
 
 
 def needed_in_a_reduce(signature: Signature, position: int, size: int) -> frozenset[int] | None:
     """A tensor too small to give every member a share lets some finish early. None means all."""
     shares = signature.nbytes / (2 * ring.segment_bytes(signature, size))
-    if size > _MOST_SIMULATED or shares > size - 1:
+    if size > MOST_SIMULATED or shares > size - 1:
         return None
-    return _simulate(signature, size, frozenset(range(size))).heard_from[position]
+    return _simulate(signature, size, frozenset(range(size)), ()).heard_from[position]
 
 
 class _Simulation(NamedTuple):
@@ -127,12 +146,35 @@ class _Simulation(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def _simulate(signature: Signature, size: int, present: frozenset[int]) -> _Simulation:
+def _simulate(
+    signature: Signature, size: int, present: frozenset[int], dead: tuple[DeadLinks, ...]
+) -> _Simulation:
     schedule = SCHEDULES[ALGORITHMS[signature.kind]]
     programs = {position: schedule(signature, position, size) for position in present}
     heard_from = {position: frozenset([position]) for position in present}
-    started: defaultdict[tuple[int, bool, int], deque[frozenset[int]]] = defaultdict(deque)
+    started: defaultdict[tuple[int, bool, int], list[frozenset[int]]] = defaultdict(list)
+    ended: Counter[tuple[int, bool, int]] = Counter()
     stuck: dict[int, _Instruction] = {}
+
+    def is_lost(source: int, target: int, depends_on: frozenset[int]) -> bool:
+        return any((source, target) in links and not depends_on <= early for links, early in dead)
+
+    def end_a_transfer(position: int, is_send: bool, peer: int) -> bool:
+        """A sender waits for word that the receiver is ready, and is done once it has written."""
+        own, answers = (position, is_send, peer), started[peer, not is_send, position]
+        if ended[own] == len(answers):
+            return False
+        ours, theirs = started[own][ended[own]], answers[ended[own]]
+        if is_send and is_lost(peer, position, theirs):
+            return False
+        if not is_send and (
+            is_lost(position, peer, ours) or is_lost(peer, position, ours | theirs)
+        ):
+            return False
+        ended[own] += 1
+        heard_from[position] |= theirs
+        return True
+
     runnable = set(present)
     while runnable:
         instruction = stuck.pop(position := runnable.pop(), None) or next(programs[position], None)
@@ -141,9 +183,7 @@ def _simulate(signature: Signature, size: int, present: frozenset[int]) -> _Simu
             if not is_wait:
                 started[position, is_send, peer].append(heard_from[position])
                 runnable |= {peer} & stuck.keys()
-            elif answers := started[peer, not is_send, position]:
-                heard_from[position] |= answers.popleft()
-            else:
+            elif not end_a_transfer(position, is_send, peer):
                 stuck[position] = instruction
                 break
             instruction = next(programs[position], None)

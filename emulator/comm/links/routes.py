@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.backends.gloo import routes
-from emulator.backends.gloo import rules as gloo
-from emulator.backends.gloo.schedules import ALGORITHMS
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call, Group
 
@@ -21,7 +20,26 @@ class Spokes(NamedTuple):
     group: Group
 
 
-Hops = Collection[Hop] | Spokes
+class Mesh(NamedTuple):
+    """The hops that a rank needs in order to connect a Gloo group.
+
+    Each member dials those before it, in order. So a cut between two members also holds up those
+    in between, which wait to be dialled.
+    """
+
+    rank: int
+    group: Group
+
+
+@dataclass(frozen=True)
+class Socket:
+    """One way of a Gloo connection. Unlike a store's, it runs through the cluster's parts."""
+
+    source: int
+    target: int
+
+
+Hops = Collection[Hop] | Spokes | Mesh | Socket
 
 
 def common_route(call: Call) -> Hashable | None:
@@ -31,24 +49,22 @@ def common_route(call: Call) -> Hashable | None:
         return None
     if group.traits.uses_streams:
         return group, signature.kind, signature.root
-    is_for_all = ALGORITHMS[signature.kind] in gloo.RINGS and signature.root is None
+    is_for_all = signature.root is None and routes.is_alike_for_all(signature, len(group.members))
     return (group, signature.kind, None) if is_for_all else None
 
 
-def hops(call: Call) -> Iterator[Hop]:
-    signature, members = call.signature, call.group.members
-    if call.was_buffered:
-        return
-    if call.group.traits.uses_streams and signature.kind not in POINT_TO_POINT:
-        # Every collective on a stream is taken to be a ring.
+def hops_on_a_stream(call: Call) -> Iterator[Hop]:
+    """Every collective is taken to be a ring."""
+    members = call.group.members
+    if call.signature.kind not in POINT_TO_POINT:
         for position in range(len(members) if len(members) > 1 else 0):
             yield members[position - 1], members[position]
             yield members[position], members[position - 1]
-        return
-    if call.partner is not None:
-        signature = signature._replace(peer=call.partner.position)
-    for source, target in routes.hops(signature, call.position, len(members)):
-        yield members[source], members[target]
+    elif not call.was_buffered and call.peer not in (None, call.rank):
+        assert call.peer is not None
+        yield call.peer, call.rank  # a sender waits for word that the receiver is ready
+        if call.signature.kind is OpKind.RECV:
+            yield call.rank, call.peer
 
 
 def sending_side(call: Call) -> Call:
