@@ -10,12 +10,17 @@ from emulator.diagnosis import wording
 from hwmode.ucc import library
 
 
+def takes_the_own_group(backend: str | None, available: Sequence[str]) -> bool:
+    """Where torch lacks UCC, hardware mode has a group over the library, for CPU tensors."""
+    return traits_of(backend) is UCC and backend not in available
+
+
 def missing_backend(backend: str, available: Sequence[str], version: str) -> str | None:
     if backend in available:
         return None
     message = f"torch {version} has no {backend} backend"
     traits = traits_of(backend)
-    if traits is UCC:  # hardware mode has a group of its own, which needs only the library
+    if takes_the_own_group(backend, available):
         return (lack := library.lack()) and f"{message}, and {lack}"
     if traits and traits.how_to_get and traits.name not in available:
         return f"{message}: {traits.how_to_get}"

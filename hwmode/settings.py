@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from emulator.errors import Skipped
-
 DEFAULT_DEADLINE = 600.0
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -22,10 +20,6 @@ class Hardware:
     @property
     def scale(self) -> float:
         return self.time_scale or 1
-
-
-class NeedsPrivileges(Skipped):
-    """The job has a fault that cannot be made real, so it is skipped."""
 
 
 def torchrun_rank() -> int | None:

@@ -19,7 +19,6 @@ from dryrank.inputs import trials
 from dryrank.inputs.targets import SCENARIO_SUFFIXES
 from dryrank.report.records import ScenarioStatus
 from emulator.errors import InputError
-from emulator.model.faults.fault import ON_THE_NETWORK
 from emulator.scenario import limits
 from hwmode.launch.worker_pool import has_room_for, keep_worker_pool
 
@@ -85,7 +84,6 @@ def run_suite(suite: Suite, judge: Judge, runs: list[ScenarioRun]) -> None:
 
 def _largest_hardware_world(loaded: Iterable[trials.Trial | InputError]) -> int:
     jobs = [trial.job for trial in loaded if isinstance(trial, trials.Trial)]
-    jobs = [job for job in jobs if not any(fault.kind in ON_THE_NETWORK for fault in job.faults)]
     return max((job.world for job in jobs if has_room_for(job.world)), default=0)
 
 

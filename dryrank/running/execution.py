@@ -16,6 +16,7 @@ from dryrank.report.sentences import render_rank_locations
 from dryrank.result import Result
 from dryrank.running.silent_runs import showing_progress_on_a_terminal
 from emulator.backends import versions
+from emulator.backends.registry import traits_of
 from emulator.errors import MachineError
 from emulator.model.job import EntryPoint, Function
 from emulator.model.source import Origin, origin
@@ -80,16 +81,18 @@ def _run_on_hardware(trial: Trial, hardware: Hardware, echo: Echo | None) -> Exe
 
 
 def _time_scale_of(trial: Trial) -> float:
-    """A scenario's scale suits its own timeout, and could shrink a shorter one to nothing."""
+    """A scenario's scale suits its own timeout, and could shrink a shorter one to nothing.
+
+    On a backend that needs GPUs the run may also be slowed down, to leave time for connecting.
+    """
     assert trial.loaded is not None
     scenario, timeout = trial.loaded.scenario, trial.job.timeout
     if not timeout:
         return scenario.time_scale
+    if (traits := traits_of(trial.job.backend)) and traits.needs_gpus:
+        return max(scenario.time_scale, _AMPLE_TIMEOUT / timeout)
     own = to_seconds(scenario.timeout) * scenario.time_scale if scenario.timeout else math.inf
-    least = min(own, _AMPLE_TIMEOUT)
-    return (
-        scenario.time_scale if timeout * scenario.time_scale >= least else min(least / timeout, 1)
-    )
+    return max(scenario.time_scale, min(min(own, _AMPLE_TIMEOUT) / timeout, 1))
 
 
 def _emulate(trial: Trial, echo: Echo | None, choices: Choices | None) -> Execution:

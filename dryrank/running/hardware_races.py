@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from dryrank.report.schema import DifferenceRecord
 from dryrank.result import Result, trace_of
+from emulator.backends.ucc.errors import TRUNCATED
 from emulator.model.faults.fault import DEADLY, ON_THE_NETWORK, FaultKind
 from emulator.model.job import Job
 from emulator.model.operations import POINT_TO_POINT, OpKind
@@ -266,6 +267,13 @@ def _first_to_abort(pair: RunPair, diff: DifferenceRecord) -> bool:
     )
 
 
+def _truncation(pair: RunPair, diff: DifferenceRecord) -> bool:
+    """A UCC rank that is sent too much raises, gives up silently or goes on with garbage."""
+    results = pair.emulated, pair.real
+    both_logged = all(any(TRUNCATED in rank.stderr for rank in each.ranks) for each in results)
+    return both_logged and diff.rank is not None
+
+
 def _overlap(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A tensor that is used without a wait holds whatever has arrived by then."""
     return pair.both_found(_OVERLAP_CODES) and diff.aspect in ("outcome", "values", "stdout")
@@ -293,6 +301,7 @@ RACES: dict[str, Callable[[RunPair, DifferenceRecord], bool]] = {
     "packets-in-flight": _packets_in_flight,
     "any-source": _any_source,
     "first-to-abort": _first_to_abort,
+    "truncation": _truncation,
     "shared-group-name": _shared_group_name,
     "overlap": _overlap,
     "restart-point": _restart_point,

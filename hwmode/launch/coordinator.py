@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from emulator.errors import MachineError
+from emulator.errors import MachineError, Skipped
 from emulator.hosts.process.preload.modules import Preloads
 from emulator.hosts.process.return_values import unpack
 from emulator.hosts.process.servers.pool import import_path
@@ -30,7 +30,7 @@ from hwmode.network.addresses import STORES, socket_variables
 from hwmode.network.run_network import RunNetwork, check_network_faults, network_for
 from hwmode.record.assembly import assemble, rank_locations
 from hwmode.record.failures import note_stale_keys
-from hwmode.settings import Hardware, NeedsPrivileges, torchrun_rank
+from hwmode.settings import Hardware, torchrun_rank
 
 _RESTART_TIMEOUT = 60.0
 
@@ -38,12 +38,12 @@ _RESTART_TIMEOUT = 60.0
 def check_that_faults_can_be_real(job: Job, time_scale: float = 1) -> None:
     check_network_faults(job, time_scale)
     if any(fault.kind is FaultKind.GPU_ERROR for fault in job.faults):
-        raise NeedsPrivileges("`gpu_error` is only for virtual GPUs")
+        raise Skipped("`gpu_error` is only for virtual GPUs")
 
 
 def _check_that_restarts_can_be_real(job: Job) -> None:
     if torchrun_rank() is not None:
-        raise MachineError(
+        raise Skipped(
             "restarts cannot be tested under your own torchrun, whose agent would restart dryrank "
             "itself; start dryrank directly, and it brings an agent for the run"
         )

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from emulator.backends.registry import traits_of
-from emulator.errors import MachineError
+from emulator.errors import MachineError, Skipped
 from emulator.model.job import Job
 from hwmode.protocol import WorkerInfo
-from hwmode.requirements import missing_backend, missing_gpus
+from hwmode.requirements import missing_backend, missing_gpus, takes_the_own_group
 from hwmode.settings import LOOPBACK_INTERFACE
+
+_ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "UCX_NET_DEVICES"), LOOPBACK_INTERFACE)
 
 
 class RankPlacement(NamedTuple):
@@ -22,6 +24,17 @@ class RankPlacement(NamedTuple):
 
 
 def place_ranks(job: Job, workers: Sequence[WorkerInfo], share_gpus: bool) -> list[RankPlacement]:
+    if takes_the_own_group(job.backend, workers[0].backends):
+        bare = [worker._replace(gpus=()) for worker in workers]
+        return list(map(_without_gpus, _place(job, bare, share_gpus=False)))
+    return _place(job, workers, share_gpus)
+
+
+def _without_gpus(placement: RankPlacement) -> RankPlacement:
+    return placement._replace(variables=placement.variables | {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def _place(job: Job, workers: Sequence[WorkerInfo], share_gpus: bool) -> list[RankPlacement]:
     """A job with fewer ranks than there are workers still spreads over all their machines."""
     machines: defaultdict[int, list[WorkerInfo]] = defaultdict(list)
     local_ranks = {}
@@ -31,7 +44,7 @@ def place_ranks(job: Job, workers: Sequence[WorkerInfo], share_gpus: bool) -> li
     chosen = set(sorted(workers, key=local_ranks.__getitem__)[: job.world])
     nodes = [node for pool in machines.values() if (node := [w for w in pool if w in chosen])]
     if len(machines) > 1 and job.nodes not in (1, len(nodes)):
-        raise MachineError(f"the run is for {job.nodes} nodes, and torchrun has {len(machines)}")
+        raise Skipped(f"the run is for {job.nodes} nodes, and torchrun has {len(machines)}")
     placements: list[RankPlacement] = []
     for index, node in enumerate(nodes):
         is_shared = share_gpus and 0 < len(node[0].gpus) < len(node)
@@ -74,7 +87,7 @@ def _on_one_machine(job: Job, worker: WorkerInfo, local: int) -> RankPlacement:
     if job.nodes > 1 and len(worker.gpus) >= job.world:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(worker.gpus[first : first + per_node])
     gpu = local - first if _uses_gpus(job, worker) else None
-    return RankPlacement(worker, variables, {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}, gpu)
+    return RankPlacement(worker, variables, _ON_LOOPBACK, gpu)
 
 
 def _on_shared_gpu(
@@ -85,6 +98,7 @@ def _on_shared_gpu(
         "CUDA_VISIBLE_DEVICES": worker.gpus[local % len(worker.gpus)],
         "NCCL_HOSTID": f"dryrank-{rank}",
     }
-    names = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] if machines == 1 else []
-    defaults = dict.fromkeys(names, LOOPBACK_INTERFACE) | {"NCCL_IB_DISABLE": "1"}
+    defaults = {"NCCL_IB_DISABLE": "1"}
+    if machines == 1:
+        defaults |= _ON_LOOPBACK | {"NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE}
     return RankPlacement(worker, variables, defaults, 0 if _uses_gpus(job, worker) else None)

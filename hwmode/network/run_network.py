@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from emulator.comm.links.faults import lasting_injections
-from emulator.errors import MachineError
+from emulator.errors import MachineError, Skipped
 from emulator.hosts.process.channel import Channel
 from emulator.model.faults.fault import ON_THE_NETWORK, Fault, FaultKind
 from emulator.model.job import Job
@@ -18,7 +18,7 @@ from emulator.model.trace.injections import Injection
 from hwmode.network.impairments import Impairment, bytes_per_nanosecond
 from hwmode.network.namespaces import Namespace
 from hwmode.network.switch import StartAttempt
-from hwmode.settings import NeedsPrivileges, torchrun_rank
+from hwmode.settings import torchrun_rank
 
 _FASTEST_THROTTLE = 1 / 8  # bytes in a real nanosecond, which is 1 Gbps
 
@@ -27,8 +27,8 @@ def _network_faults(job: Job) -> list[Fault]:
     return [fault for fault in job.faults if fault.kind in ON_THE_NETWORK]
 
 
-def _refusal(fault: Fault, cause: str) -> NeedsPrivileges:
-    return NeedsPrivileges(f"a real `{fault.kind.value}` needs network namespaces, {cause}")
+def _refusal(fault: Fault, cause: str) -> Skipped:
+    return Skipped(f"a real `{fault.kind.value}` needs network namespaces, {cause}")
 
 
 def check_network_faults(job: Job, time_scale: float) -> None:
@@ -39,7 +39,7 @@ def check_network_faults(job: Job, time_scale: float) -> None:
             raise _refusal(fault, "which dryrank does not make under your own torchrun")
         is_throttle = fault.kind is FaultKind.THROTTLE
         if is_throttle and (rate := bytes_per_nanosecond(fault) / time_scale) > _FASTEST_THROTTLE:
-            raise NeedsPrivileges(
+            raise Skipped(
                 f"a real `throttle` to {rate * 8:.3g}Gbps would slow nothing: "
                 f"the ranks' own network is good for {_FASTEST_THROTTLE * 8:g}Gbps"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -48,6 +49,9 @@ class HeldUpWaits:
                 self._note_call(call, [call.partner])
         for present in collectives.values():
             for call in present.values():
+                if call.group.traits.uses_streams and (call.error or call.ended is None):
+                    # Which of the members' links a real algorithm takes is not known.
+                    call.hops = list(itertools.permutations(range(len(call.group.members)), 2))
                 if (needed := _needed(call)) <= present.keys():
                     self._note_call(call, [present[position] for position in needed])
         for log in self._logs:

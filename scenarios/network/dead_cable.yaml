@@ -2,6 +2,7 @@ name: A rank is cut off for good
 description: A dead cable leaves every process healthy and every rank waiting.
 world: 4
 timeout: 10min
+time_scale: 0.003
 steps:
   - repeat: 5
     steps:

@@ -6,6 +6,7 @@ backend: nccl
 cluster: {machine: dgx-h100, nodes: 2, gpus_per_node: 4, nics_per_node: 4}
 mesh: {data: 2, tensor: 4}
 timeout: 30s
+time_scale: 0.1
 steps:
   - repeat: 3
     steps:

@@ -2,6 +2,7 @@ name: A link keeps going down
 description: A bad transceiver fails no operation, and makes the job many times slower.
 world: 4
 timeout: 1min
+time_scale: 0.2
 steps:
   - repeat: 20
     steps:

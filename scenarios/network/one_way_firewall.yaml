@@ -4,6 +4,7 @@ description: >-
 world: 2
 backends: [gloo]  # the others have yet to connect
 timeout: 1min
+time_scale: 0.03
 steps:
   - send: {dst: 1, ranks: 0}
   - recv: {src: 0, ranks: 1}

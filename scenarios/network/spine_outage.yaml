@@ -4,6 +4,7 @@ backend: nccl
 cluster: {nodes: 4, gpus_per_node: 1, nodes_per_leaf: 2, spines: 2}
 groups: {left: 0-1, right: 2-3}
 timeout: 60s
+time_scale: 0.3
 steps:
   - repeat: 2
     steps:

@@ -2,6 +2,7 @@ name: A partition heals in time
 description: A switch reboots, and a job whose timeout is long enough only pauses.
 world: 4
 timeout: 10min
+time_scale: 0.1
 steps:
   - repeat: 10
     steps:

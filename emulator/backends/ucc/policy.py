@@ -77,10 +77,8 @@ class UccPolicy(StreamPolicy):
 
     def _finish(self, tasks: list[HostTask]) -> None:
         for task in tasks:
-            operation, call = task.owner, task.owner.call
-            operation.result = task.result
-            if call.signature.root is not None or not task.algorithm.stages:
-                call.direct_peers = tuple(sorted(task.peers))
+            operation = task.owner
+            operation.result, operation.call.hops = task.result, task.history
             if task.was_truncated:
                 self._log_truncation(operation)
             if task.has_failed:
@@ -128,6 +126,7 @@ class UccPolicy(StreamPolicy):
 
     def complete(self, operation: StreamOperation, error: str | None = None) -> None:
         self._on_the_host.forget(operation)
+        operation.call.hops = None
         if operation in self._truncated:
             self._truncated.remove(operation)
             self.run.fail(operation.as_wait(), error := errors.UNHANDLED)

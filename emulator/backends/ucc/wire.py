@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,22 @@ from emulator.backends.gloo.ring import Array
 from emulator.backends.ucc.algorithms import Algorithm, CannotReduce, Round, Side, Steps
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class History:
+    """The hops that had to be crossed, however indirectly, for a member to get as far as it has."""
+
+    hop: tuple[int, int] | None = None
+    before: tuple[History, ...] = ()
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        unvisited, seen = [self], {self}
+        while unvisited:
+            if (step := unvisited.pop()).hop is not None:
+                yield step.hop
+            unvisited += [earlier for earlier in step.before if earlier not in seen]
+            seen.update(step.before)
 
 
 @dataclass(eq=False)
@@ -24,7 +40,7 @@ class Task(Generic[T]):
     steps: Steps | None = None
     unfinished: int = 0  # of the round's messages
     got: list[int] = field(default_factory=list)  # the bytes of each of the round's receives
-    peers: set[int] = field(default_factory=set)  # those that it has had to wait for
+    history: History = History()
     was_truncated: bool = False
     is_over: bool = False  # it has failed, whatever it still has posted
     result: tuple[bytes, ...] = ()
@@ -37,6 +53,7 @@ class Task(Generic[T]):
 class _Posted(NamedTuple):
     task: Task[Any] | None  # None for a send that is already in the receiver's buffer
     buffer: Array
+    history: History  # of its member, when it was posted
     receive: int | None = None  # its number in the round, if it is one
 
 
@@ -78,20 +95,19 @@ class Wire(Generic[T]):
             return None
 
     def _post(self, task: Task[T], round_: Round) -> None:
-        me, task.unfinished, task.got = task.side.position, 1, []
+        me, history, task.unfinished, task.got = task.side.position, task.history, 1, []
         for peer, buffer, stage in round_.sends:
             if self._is_eager(task.owner, len(buffer)):
-                send = _Posted(None, buffer.copy() if buffer.flags.writeable else buffer)
+                send = _Posted(None, buffer.copy() if buffer.flags.writeable else buffer, history)
             else:
-                send = _Posted(task, buffer)
+                send = _Posted(task, buffer, history)
                 task.unfinished += 1
-                task.peers.add(peer)
             self._match((task.tag + stage, me, peer), send)
         for peer, buffer, stage in round_.receives:
             task.unfinished += 1
-            task.peers.add(peer)
             task.got.append(0)
-            self._match((task.tag + stage, peer, me), _Posted(task, buffer, len(task.got) - 1))
+            receive = _Posted(task, buffer, history, len(task.got) - 1)
+            self._match((task.tag + stage, peer, me), receive)
         self._count_down(task)
 
     def _match(self, channel: tuple[int, int, int], new: _Posted) -> None:
@@ -116,8 +132,11 @@ class Wire(Generic[T]):
             receive.task.got[receive.receive] = len(send.buffer)
             if receive.buffer.flags.writeable:
                 receive.buffer[: len(send.buffer)] = send.buffer
-        for task in filter(None, (send.task, receive.task)):
-            self._count_down(task)
+        _, source, target = channel
+        for own, other, hop in (send, receive, (target, source)), (receive, send, (source, target)):
+            if own.task is not None:
+                own.task.history = History(hop, (own.task.history, other.history))
+                self._count_down(own.task)
 
     def _count_down(self, task: Task[T]) -> None:
         task.unfinished -= 1

@@ -45,7 +45,7 @@ Hops = Collection[Hop] | Spokes | Mesh | Socket
 def common_route(call: Call) -> Hashable | None:
     """Returns a key for the hops of this call, if every member needs the same ones."""
     signature, group = call.signature, call.group
-    if signature.kind in POINT_TO_POINT:
+    if signature.kind in POINT_TO_POINT or call.hops is not None:
         return None
     if group.traits.uses_streams:
         return group, signature.kind, signature.root
@@ -54,9 +54,11 @@ def common_route(call: Call) -> Hashable | None:
 
 
 def hops_on_a_stream(call: Call) -> Iterator[Hop]:
-    """Every collective is taken to be a ring."""
+    """A collective is taken to be a ring, unless the backend knows better."""
     members = call.group.members
-    if call.signature.kind not in POINT_TO_POINT:
+    if call.hops is not None:
+        yield from ((members[source], members[target]) for source, target in call.hops)
+    elif call.signature.kind not in POINT_TO_POINT:
         for position in range(len(members) if len(members) > 1 else 0):
             yield members[position - 1], members[position]
             yield members[position], members[position - 1]

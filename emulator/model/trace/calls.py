@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,7 +61,8 @@ class Call:
     after: tuple[Call, ...] = field(default=(), repr=False)  # calls ahead of it on streams
     place: QueuePlace | None = None  # among the kernels of a rank with data
     was_buffered: bool = False  # a send that did not wait for its receive
-    direct_peers: tuple[int, ...] | None = None  # positions, if it ended without the rest
+    # The pairs of positions that its data crosses, if its backend knows them while it is in flight.
+    hops: Iterable[tuple[int, int]] | None = field(default=None, repr=False)
     is_trimmed: bool = False  # it has been removed from the trace
     communicator: int = 0  # which of the group's; only calls on the same one can match
 
