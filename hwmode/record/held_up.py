@@ -14,7 +14,7 @@ from emulator.comm.links.cluster_traffic import PartFault
 from emulator.comm.links.faults import LinkFault, Network, Obstacle
 from emulator.comm.links.routes import Mesh
 from emulator.model.faults.fault import ON_THE_NETWORK
-from emulator.model.operations import POINT_TO_POINT
+from emulator.model.operations import POINT_TO_POINT, OpKind, Signature
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import GroupJoin
 from emulator.model.trace.trace import Trace
@@ -50,8 +50,7 @@ class HeldUpWaits:
         for present in collectives.values():
             for call in present.values():
                 if call.group.traits.uses_streams and (call.error or call.ended is None):
-                    # Which of the members' links a real algorithm takes is not known.
-                    call.hops = list(itertools.permutations(range(len(call.group.members)), 2))
+                    call.hops = _any_hop(call.group)
                 if (needed := _needed(call)) <= present.keys():
                     self._note_call(call, [present[position] for position in needed])
         for log in self._logs:
@@ -69,6 +68,8 @@ class HeldUpWaits:
     def _note_span(self, log: RankLog, span: BlockedSpan) -> None:
         subject, network = span.subject, self._network
         end = int(min(span.until, log.end.time))
+        if isinstance(span.block, entries.WaitToConnect) and isinstance(subject, GroupJoin):
+            self._note_first_call(subject, log.groups[span.block.group], end)
         if subject is None or not isinstance(span.block, _ON_A_STORE):
             return
         if isinstance(subject, GroupJoin) and (joins := self._all_joins(subject, end)):
@@ -78,6 +79,16 @@ class HeldUpWaits:
         if (host := self._store_hosts.get(span.block.store, log.rank)) != log.rank:
             hops = (log.rank, host), (host, log.rank)
             self._note(subject, span.since, end, lambda time: network.obstacle(hops, time))
+
+    def _note_first_call(self, join: GroupJoin, group: Group, end: int) -> None:
+        """A lazy group connects over the links that an all-reduce would take."""
+        if joins := self._all_joins(join, end):
+            ready, signature = max(each.posted for each in joins), Signature(OpKind.ALL_REDUCE)
+            call = Call(join.rank, group, join.group_spec.position, 0, signature, join.site, ready)
+            call.hops = _any_hop(group)
+            self._note(
+                join, ready, end, lambda time: self._network.obstacle_to(call, time, {}, True)
+            )
 
     def _all_joins(self, own: GroupJoin, until: int) -> list[GroupJoin] | None:
         """Returns each member's join, in order, unless one had not come."""
@@ -103,6 +114,11 @@ class HeldUpWaits:
 
 
 _ON_A_STORE = entries.WaitForGroup, entries.WaitForStore, entries.WaitForKeys
+
+
+def _any_hop(group: Group) -> list[tuple[int, int]]:
+    """Which of the members' links a real algorithm takes is not known."""
+    return list(itertools.permutations(range(len(group.members)), 2))
 
 
 def _needed(call: Call) -> set[int]:

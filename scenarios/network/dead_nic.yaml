@@ -14,7 +14,7 @@ steps:
       - all_reduce: {group: tensor}
       - all_reduce: {group: data}
 faults:
-  - cut: {nic: node1/nic2, at: 30ms}
+  - cut: {nic: node1/nic2, before: all_reduce, nth: 3}
 expect:
   outcome: hang
   culprits: [6]

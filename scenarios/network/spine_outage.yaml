@@ -13,7 +13,7 @@ steps:
       - all_reduce: {group: right}
       - all_reduce
 faults:
-  - cut: {switch: spine1, at: 1500ms, for: 3min}
+  - cut: {switch: spine1, before: all_reduce, nth: 3, for: 3min}
 expect:
   outcome: timeout
   findings: [slow-link]

@@ -75,3 +75,18 @@ def test_a_large_half_precision_sum_raises():
         return error_of(dist.all_reduce, torch.ones(5000).half())
 
     assert values(program, backend="ucc") == ["RuntimeError: Operation is not supported"] * 2
+
+
+@pytest.mark.parametrize(
+    ("step", "fault", "failed"),
+    [
+        ("all_reduce", "partition: {rank: 0, peers: 2}", [0, 2]),
+        ("broadcast", "partition: {rank: 1, peers: 2}", []),
+        ("broadcast", "partition: {rank: 0, peers: 2}", [2]),
+    ],
+)
+def test_a_fault_holds_up_only_those_whose_messages_it_stops(step, fault, failed):
+    faults = f"[{fault[:-1]}, at: 1s}}]"
+    steps = f"[barrier, compute: 2s, {step}]"
+    result = scenario(f"{{world: 4, backend: ucc, gpus: 0, steps: {steps}, faults: {faults}}}")
+    assert [rank.rank for rank in result.ranks if rank.status == "failed"] == failed

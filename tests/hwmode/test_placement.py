@@ -1,9 +1,11 @@
 import pytest
 
 from dryrank import MachineError
+from emulator.errors import Skipped
 from emulator.model.job import Function, Isolation, Job
 from hwmode.launch.placement import place_ranks
 from hwmode.protocol import WorkerInfo
+from hwmode.ucc import library
 
 
 def placed(backend, world, gpus, machines=1, each=4, nodes=1, share=False):
@@ -56,9 +58,22 @@ def test_ranks_that_share_a_gpu_pose_as_hosts_of_their_own():
             "4 ranks on nccl need as many GPUs, and this machine has 2; --share-gpus",
         ),
         ("nccl", 0, True, "this machine has none$"),
-        ("ucc", 4, False, "torch 2.13 has no ucc backend"),
+        ("ucc", 4, False, "torch 2.13 has no ucc backend, and DRYRANK_UCC leads to no"),
     ],
 )
-def test_what_is_missing_is_named(backend, gpus, share, message):
+def test_what_is_missing_is_named(backend, gpus, share, message, monkeypatch, tmp_path):
+    monkeypatch.setenv("DRYRANK_UCC", str(tmp_path))
     with pytest.raises(MachineError, match=message):
         placed(backend, 4, gpus, share=share)
+
+
+def test_ranks_on_the_own_ucc_group_see_no_gpu(monkeypatch):
+    monkeypatch.setattr(library, "lack", lambda: None)
+    places = placed("ucc", 4, gpus=2, share=True)
+    assert [placement.gpu for placement in places] == [None] * 4
+    assert variable(places, "CUDA_VISIBLE_DEVICES") == [""] * 4
+
+
+def test_a_job_for_another_number_of_nodes_is_skipped():
+    with pytest.raises(Skipped, match="the run is for 4 nodes, and torchrun has 2"):
+        placed("gloo", 4, gpus=0, machines=2, nodes=4)

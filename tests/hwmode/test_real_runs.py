@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 import dryrank
 from dryrank.inputs import trials
-from dryrank.running.execution import run_trial
+from dryrank.inputs.trials import RunSettings, trial_of_scenario
+from dryrank.running.execution import _time_scale_of, run_trial
 from emulator.model.job import Function
 from hwmode.launch.worker_pool import keep_worker_pool
 from hwmode.settings import Hardware
@@ -158,6 +159,14 @@ def test_a_fault_that_cannot_be_real_is_skipped_and_never_passes(command):
     status, _, err = command("run", "--hardware", READY / "nccl/gpu_fails.yaml")
     assert status == 3
     assert err.startswith("dryrank: skipped: `gpu_error` is only for virtual GPUs")
+
+
+def test_a_scenario_is_slowed_down_to_leave_nccl_time_to_connect():
+    def scale(timeout):
+        keys = {"world": 1, "backend": "nccl", "timeout": timeout, "time_scale": 0.1}
+        return _time_scale_of(trial_of_scenario(keys | {"steps": ["barrier"]}, RunSettings()))
+
+    assert (scale("2s"), scale("10s"), scale("10min")) == (2.5, 0.5, 0.1)
 
 
 def test_a_shorter_timeout_is_not_scaled_to_nothing():
