@@ -8,17 +8,19 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from dryrank.report.schema import DifferenceRecord
 from dryrank.result import Result, trace_of
 from emulator.backends.ucc.errors import TRUNCATED
-from emulator.model.faults.fault import DEADLY, ON_THE_NETWORK, FaultKind
+from emulator.diagnosis.findings import partition
+from emulator.model.faults.fault import DEADLY, FaultKind
 from emulator.model.job import Job
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.trace.calls import Call
+from emulator.model.trace.matching import differences, operation_key
 from emulator.model.trace.trace import Trace
 from emulator.model.trace.waits import Status
 from emulator.model.units import MILLISECOND
@@ -26,6 +28,7 @@ from hwmode.record.errors import ErrorCause, cause_of
 
 _OVERLAP_CODES = {"input-written", "output-touched", "missing-wait"}
 _STOPPING_FAULTS = (*DEADLY, FaultKind.STALL, FaultKind.RAISE)
+_OUTAGES = FaultKind.PARTITION, FaultKind.FLAP, FaultKind.CUT
 _A_MOMENT = 100 * MILLISECOND  # of real time, by which the ranks of a busy machine drift apart
 
 
@@ -177,7 +180,8 @@ def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
 
 def _packets_in_flight(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A link that goes down just as ranks make their calls lets some packets through, or none."""
-    if not (_went_down_amid_calls(pair.traces[1]) or _timer_overtook_a_call(pair)):
+    is_a_call_apart = _went_down_amid_calls(pair.traces[1]) and _most_extra_successes(pair) <= 1
+    if not (is_a_call_apart or _timer_overtook_a_call(pair)):
         return False
     if _differs_in_direction(pair, diff):
         return True
@@ -195,10 +199,19 @@ def _went_down_amid_calls(real: Trace) -> bool:
     return any(
         abs(call.posted - each.time) * real.time_scale < _A_MOMENT
         for each in real.injections
-        if each.fault.kind in ON_THE_NETWORK and each.time > real.start
+        if each.fault.kind in _OUTAGES and each.time > real.start
         for call in real.calls
         if call.rank != each.rank or call.posted < each.time
     )
+
+
+def _most_extra_successes(pair: RunPair) -> int:
+    """Returns by how many successful calls of one kind a rank got further in one run."""
+    ours, theirs = (
+        Counter((call.rank, _channel(call)) for call in trace.calls if _succeeded(call))
+        for trace in pair.traces
+    )
+    return max(((ours - theirs) + (theirs - ours)).values(), default=0)
 
 
 def _timer_overtook_a_call(pair: RunPair) -> bool:
@@ -206,7 +219,7 @@ def _timer_overtook_a_call(pair: RunPair) -> bool:
     return any(
         one.posted < each.time < other.posted
         for each in pair.traces[1].injections
-        if each.fault.kind in ON_THE_NETWORK and each.fault.has_timer
+        if each.fault.kind in _OUTAGES and each.fault.has_timer
         for rank in pair.ranks
         for one, other in pair.counterparts(rank)
     )
@@ -271,7 +284,22 @@ def _truncation(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A UCC rank that is sent too much raises, gives up silently or goes on with garbage."""
     results = pair.emulated, pair.real
     both_logged = all(any(TRUNCATED in rank.stderr for rank in each.ranks) for each in results)
-    return both_logged and diff.rank is not None
+    if not both_logged or diff.rank is None or _has_own_error(pair, diff.rank):
+        return False
+    return diff.rank in _reached_by_a_mismatch(pair.traces[0])
+
+
+def _reached_by_a_mismatch(trace: Trace) -> set[int]:
+    """Returns the ranks in calls that disagree, and those that communicate with them later."""
+    by_operation = partition(trace.calls, operation_key)
+    reached: set[int] = set()
+    for calls in sorted(by_operation, key=lambda calls: calls[-1].posted):
+        ranks = {call.rank for call in calls}
+        is_a_message = calls[0].signature.kind in POINT_TO_POINT
+        sizes = {call.signature.nbytes for call in calls}
+        if ranks & reached or (len(sizes) > 1 if is_a_message else differences(calls)):
+            reached |= ranks
+    return reached
 
 
 def _overlap(pair: RunPair, diff: DifferenceRecord) -> bool:

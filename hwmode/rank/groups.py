@@ -21,6 +21,7 @@ from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.units import from_seconds
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
+from hwmode.network.addresses import socket_variables
 from hwmode.rank.real_rank import RealRank
 from hwmode.rank.stores import location_of
 from hwmode.record import entries
@@ -69,6 +70,8 @@ def _create(rank: RealRank, request: torch_groups.GroupRequest, create: Callable
     if lack := _lack_for_this_world(backend):
         rank.record(entries.MissingRequirement(lack))
     torch_groups.record_new_group(rank, request)
+    if rank.address_of_stores:  # in a namespace, an interface that the program named is no use
+        os.environ.update(socket_variables(rank.index, torch.cuda.device_count() > 0))
     timeout = rank.scaled(request.timeout)
     if request.position is None:
         return create(backend=backend, timeout=timeout)

@@ -13,7 +13,7 @@ from emulator.comm.links.cluster_routes import Routes
 from emulator.comm.links.cluster_traffic import PartFault
 from emulator.comm.links.faults import LinkFault, Network, Obstacle
 from emulator.comm.links.routes import Mesh
-from emulator.model.faults.fault import ON_THE_NETWORK
+from emulator.model.faults.fault import DEADLY, ON_THE_NETWORK, FaultKind
 from emulator.model.operations import POINT_TO_POINT, OpKind, Signature
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import GroupJoin
@@ -61,9 +61,19 @@ class HeldUpWaits:
     def _note_call(self, call: Call, needed: Sequence[Call]) -> None:
         ready = max(each.posted for each in (call, *needed))
         end = self._logs[call.rank].end.time if call.ended is None else call.ended
+        if self._was_any_stopped({each.rank for each in needed}, call, end):
+            return
         self._note(call, ready, end, lambda time: self._network.obstacle_to(call, time, {}, True))
         if call in self._trace.blocked_by and call.ended is not None and call.error is None:
             self._trace.unblocked_at[call] = end
+
+    def _was_any_stopped(self, ranks: set[int], call: Call, end: int) -> bool:
+        """A call that a stalled or killed peer kept from finishing is not the network's fault."""
+        return (call.ended is None or call.error is not None) and any(
+            each.time <= end and (each.fault.kind in DEADLY or end <= each.until)
+            for each in self._trace.injections
+            if each.fault.kind in (*DEADLY, FaultKind.STALL) and not ranks.isdisjoint(each.victims)
+        )
 
     def _note_span(self, log: RankLog, span: BlockedSpan) -> None:
         subject, network = span.subject, self._network

@@ -114,3 +114,32 @@ def test_a_store_behind_a_cut_blocks_all_but_writes(call, lasts, status):
 
 def test_a_write_arrives_when_the_link_heals():
     assert [run_store_call("set", lasts).values[0] for lasts in ("2s", "5s")] == [True, False]
+
+
+def test_a_clients_writes_keep_their_order_when_a_delay_ends():
+    def program(rank):
+        store = dist.TCPStore("localhost", 29618, 2, rank == 0)
+        if rank == 1:
+            store.set("key", "old")
+            time.sleep(0.3)
+            store.set("key", "new")
+        time.sleep(2 + 2 * (rank == 0))
+        return store.get("key")
+
+    fault = "delay: {rank: 1, before: store_set, key: key, by: 1s, for: 100ms}"
+    assert dryrank.run(program, 2, faults=[fault]).values == [b"new"] * 2
+
+
+def test_a_delayed_message_arrives_although_its_sender_has_exited():
+    result = dryrank.run(
+        {
+            "world": 2,
+            "steps": [
+                {"compute": {"for": "500ms", "ranks": 0}},
+                {"send": {"dst": 1, "ranks": 0}},
+                {"recv": {"src": 0, "ranks": 1}},
+            ],
+            "faults": [{"delay": {"rank": 0, "one_way": True, "at": "250ms", "by": "20ms"}}],
+        }
+    )
+    assert result.outcome == "ok", str(result)

@@ -50,10 +50,21 @@ class Report:
         self.verdicts = dict.fromkeys(names, NOT_REACHED)
         self._record, self._started = record, time.monotonic()
         self._path, self._log = folder / f"{record.backend}.json", folder / f"{record.backend}.log"
+        self._keep_earlier_results(names)
         record.not_observed |= dict.fromkeys(names, "the run ended first")
         folder.mkdir(parents=True, exist_ok=True)
-        self._log.write_text("")
         record.save(self._path)
+
+    def _keep_earlier_results(self, names: list[str]) -> None:
+        """A run of a few checks adds to this machine's record. Another machine's is set aside."""
+        if not self._path.exists():
+            return
+        record, earlier = self._record, Record.load(self._path)
+        if earlier.machine | {"date": ""} != record.machine | {"date": ""}:
+            self._path.replace(self._path.with_suffix(f".{time.time_ns()}.json"))
+            return
+        record.observed |= {name: it for name, it in earlier.observed.items() if name not in names}
+        record.not_observed |= earlier.not_observed
 
     def add(self, name: str, answer: Lost | tuple[bool, Run]) -> None:
         record = self._record

@@ -85,6 +85,16 @@ def test_each_answer_is_saved_as_it_comes_and_a_broken_check_gets_one_more_run(
     assert "said the backend" not in (tmp_path / "gloo.json").read_text()
 
 
+@pytest.mark.parametrize(("gpu", "kept", "files"), [("H100", {"tags"}, 1), ("A100", set(), 2)])
+def test_a_later_run_loses_no_earlier_result(tmp_path, gpu, kept, files):
+    earlier = Record("nccl", {"gpu": "H100", "date": "2026-01-01"})
+    earlier.observed |= {"tags": [{}], "abort": [{}]}
+    earlier.save(tmp_path / "nccl.json")
+    runner.Report(Record("nccl", {"gpu": gpu, "date": "2026-01-02"}), ["abort"], tmp_path)
+    assert set(Record.load(tmp_path / "nccl.json").observed) == kept
+    assert len(list(tmp_path.glob("*.json"))) == files
+
+
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="this machine has a GPU")
 def test_without_a_gpu_nothing_is_recorded(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

@@ -175,21 +175,47 @@ def test_a_cut_well_before_a_call_excuses_no_difference(namespaces, command, scr
     assert (status, "packets-in-flight" in out) == (1, False)
 
 
+def test_a_partition_that_stops_nothing_for_real_is_no_race(namespaces, command, script):
+    program = """
+        import os, torch, torch.distributed as dist
+        def main(rank):
+            is_real = "GLOO_DEVICE_TRANSPORT" in os.environ
+            for _ in range(5):
+                dist.all_reduce(torch.ones(0 if is_real else 1))
+    """
+    script(program, "jobs.py")
+    keys = "world: 2, backend: gloo, timeout: 1s, entry: 'jobs:main'"
+    status, out, _ = command("compare", script(f"{{{keys}, faults: [{PARTITION}]}}", "job.yaml"))
+    assert (status, "packets-in-flight" in out) == (1, False)
+
+
+def test_a_harmless_delay_does_not_take_the_blame_for_a_stall(namespaces):
+    faults = ["delay: {rank: 0, by: 1ms}", "stall: {rank: 1, during: all_reduce, nth: 3}"]
+    result = run(reduce_five_times, faults=faults, timeout=1, **REAL)
+    assert verdict(result) == ("hang", "stalled", [1])
+
+
+def test_a_program_that_names_its_interface_still_gets_the_runs_network(namespaces):
+    def program(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", timeout=timedelta(seconds=5))
+        reduce_five_times(rank)
+
+    fault = "partition: {rank: 1, before: all_reduce, for: 100ms}"
+    assert dryrank.run(program, 2, faults=[fault], **REAL).outcome == "ok"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "scale"),
+    "name",
     [
-        ("network/congested_link.yaml", 1),
-        ("network/dead_cable.yaml", 0.003),
-        ("network/dead_nic.yaml", 0.1),
-        ("network/flapping_link.yaml", 0.2),
-        ("network/one_way_firewall.yaml", 0.03),
-        ("network/spine_outage.yaml", 0.3),
-        ("recovery/partition_heals.yaml", 0.1),
+        *(f"network/{name}" for name in ("congested_link", "dead_cable", "dead_nic")),
+        *(f"network/{name}" for name in ("flapping_link", "one_way_firewall", "spine_outage")),
+        "recovery/partition_heals",
     ],
 )
-def test_the_ready_scenarios_agree(namespaces, command, name, scale):
-    status, out, _ = command("compare", "--backend=gloo", f"--time-scale={scale}", READY / name)
+def test_the_ready_scenarios_agree(namespaces, command, name):
+    status, out, _ = command("compare", "--backend=gloo", READY / f"{name}.yaml")
     assert status == 0, out
 
 

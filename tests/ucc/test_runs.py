@@ -38,6 +38,24 @@ def test_the_ready_scenarios_agree(command, names):
     assert status == 0, out + err
 
 
+def test_a_truncation_excuses_only_the_ranks_that_it_reaches(command, script):
+    program = """
+        import contextlib, os, torch, torch.distributed as dist
+        def main(rank):
+            dist.barrier()
+            with contextlib.suppress(RuntimeError):
+                if rank == 0:
+                    dist.send(torch.ones(8), 1)
+                if rank == 1:
+                    dist.recv(torch.ones(1), 0)
+            return rank == 2 and "UCX_NET_DEVICES" in os.environ
+    """
+    script(program, "jobs.py")
+    scenario = script("{world: 3, backend: ucc, timeout: 2s, entry: 'jobs:main'}", "job.yaml")
+    status, out, _ = command("compare", scenario)
+    assert (status, "rank 2" in out) == (1, True), out
+
+
 def left_alone(rank):
     """torch's C++ waits in all three: for a Work, for a future, and for a chain of futures."""
     model = DistributedDataParallel(torch.nn.Linear(2, 1))

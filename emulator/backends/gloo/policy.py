@@ -277,6 +277,8 @@ class GlooPolicy(Policy[GlooMember]):
         member, signature = operation.member, operation.call.signature
         connections, size, collective = member.connections, member.group.size, operation.collective
         peers: Collection[int]
+        if (partner := operation.call.partner) and partner.ended is not None and not partner.error:
+            return None  # its data is on the way, ahead of the closing
         if collective is None:
             # A receive from any source is tied to no connection, so only its timeout ends it.
             peers, needed = () if signature.peer is None else (signature.peer,), None

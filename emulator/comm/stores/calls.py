@@ -60,11 +60,13 @@ class StoreRequest:
         wait = self._new_wait()
         if call.is_too_slow:
             yield from world.block(rank, wait, call.timeout)
-        elif call.verb in _ONE_WAY and self._is_held_up(delays=True):
+        elif call.verb in _ONE_WAY and self._hold_write():
             yield from world.pause(rank, stores.LATENCY)
             return None
         if call.is_too_slow or not (yield from self._reach_server(wait)):
             return self._time_out(wait, call.keys)
+        while handle.held_writes:  # this request came after them on the same connection
+            self._deliver_oldest_write()
         if handle.server.is_gone or handle.is_broken:
             return self._on_dead_connection()
         value: object
@@ -88,18 +90,30 @@ class StoreRequest:
         timeout = call.timeout or None if call.verb in _WAITING else None
         return (yield from reach_server(self.world, self.rank, server, wait, timeout))
 
-    def _is_held_up(self, delays: bool) -> bool:
-        """A write that expects no answer goes on without its rank, once the network lets it."""
-        world, call = self.world, self.call
+    def _hold_write(self) -> bool:
+        """A write that expects no answer goes on without its rank, behind those before it."""
+        world, held = self.world, self.handle.held_writes
+        until = cut_off_until(world, self.rank, self.handle.server, delays=True)
+        if until is None and not held:
+            return False
+        held.append((until or world.now, self.call))
+        if len(held) == 1:
+            self._deliver_due_writes()
+        return True
 
-        def arrive() -> None:
-            if not self._is_held_up(delays=False):
-                self._apply(call.verb, call.keys, *call.values)
+    def _deliver_due_writes(self) -> None:
+        world, held = self.world, self.handle.held_writes
+        while held:
+            cut = cut_off_until(world, self.rank, self.handle.server, delays=False)
+            if (until := max(held[0][0], cut or 0)) > world.now:
+                if until < math.inf:
+                    world.after(int(until) - world.now, self._deliver_due_writes)
+                return
+            self._deliver_oldest_write()
 
-        until = cut_off_until(world, self.rank, self.handle.server, delays)
-        if until is not None and until < math.inf:
-            world.after(int(until) - world.now, arrive)
-        return until is not None
+    def _deliver_oldest_write(self) -> None:
+        _, call = self.handle.held_writes.popleft()
+        self._apply(call.verb, call.keys, *call.values)
 
     def _time_out(self, wait: RankWait, keys: Sequence[str]) -> ErrorReply:
         kind = self.handle.server.data.kind

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, NotEmulated, StoreKind
-from emulator.comm.protocol import RUN_STORE, OpenStore
+from emulator.comm.protocol import RUN_STORE, OpenStore, StoreCall
 from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import StoreData
 from emulator.comm.world import RankTask, World
@@ -56,6 +56,8 @@ class StoreHandle:
     opened_as: OpenStore
     is_tenant: bool = False
     is_broken: bool = False  # it has written to a connection that was closed
+    # Writes that the network still holds, oldest first, each with its earliest arrival.
+    held_writes: deque[tuple[float, StoreCall]] = field(default_factory=deque)
 
 
 def reach_server(

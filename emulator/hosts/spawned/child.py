@@ -111,11 +111,18 @@ def _load_process(rank: Rank, spec: SpawnedRankSpec) -> Any:
     return process
 
 
+def _is_a_namespace(name: str) -> bool:
+    return not file_of_module(name) and "__path__" in getattr(sys.modules[name], "__dict__", ())
+
+
 def _reimport_user_modules() -> None:
     """Makes a fork import the user's modules again, as a new interpreter would."""
     files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
     own = [name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN]
     names = [name for name in own if not is_native(name) and can_be_imported(name, files[name])]
+    # A namespace package has no file, and can't find its modules once its parent is gone.
+    below = tuple(f"{name}." for name in names)
+    names += [name for name in sys.modules if name.startswith(below) and _is_a_namespace(name)]
     parents_modules = {name: sys.modules.pop(name) for name in names}
     bootstrap: Any = importlib._bootstrap
     load = bootstrap._load_unlocked
