@@ -180,7 +180,7 @@ def _partial_completion(pair: RunPair, diff: DifferenceRecord) -> bool:
 
 def _packets_in_flight(pair: RunPair, diff: DifferenceRecord) -> bool:
     """A link that goes down just as ranks make their calls lets some packets through, or none."""
-    is_a_call_apart = _went_down_amid_calls(pair.traces[1]) and _most_extra_successes(pair) <= 1
+    is_a_call_apart = _went_down_amid_calls(pair) and _most_extra_successes(pair) <= 1
     if not (is_a_call_apart or _timer_overtook_a_call(pair)):
         return False
     if _differs_in_direction(pair, diff):
@@ -194,12 +194,15 @@ def _packets_in_flight(pair: RunPair, diff: DifferenceRecord) -> bool:
     return not _has_own_error(pair, diff.rank)
 
 
-def _went_down_amid_calls(real: Trace) -> bool:
+def _went_down_amid_calls(pair: RunPair) -> bool:
     """The calls that the triggering rank makes after its fault are known to come too late."""
+    emulated, real = pair.traces
+    # A delay that outlasts the timeout is as good as an outage.
+    outages = (*_OUTAGES, FaultKind.DELAY) if any(c.error for c in emulated.calls) else _OUTAGES
     return any(
         abs(call.posted - each.time) * real.time_scale < _A_MOMENT
         for each in real.injections
-        if each.fault.kind in _OUTAGES and each.time > real.start
+        if each.fault.kind in outages and each.time > real.start
         for call in real.calls
         if call.rank != each.rank or call.posted < each.time
     )

@@ -6,7 +6,7 @@ import ctypes
 import os
 import secrets
 from collections.abc import Callable
-from time import sleep
+from time import monotonic, sleep
 from typing import Any
 
 import torch.distributed as dist
@@ -19,6 +19,7 @@ _set, _get, _check, _delete = _store.set, _store.get, _store.check, _store.delet
 _clone = _store.clone
 
 _POLL_SECONDS = 0.0005
+_LEAST_TIMEOUT = 30.0  # no time scale shortens connecting, which takes seconds on a busy machine
 
 
 def _agree_on_a_name(store: dist.Store, position: int, size: int) -> str:
@@ -43,11 +44,12 @@ def _agree_on_a_name(store: dist.Store, position: int, size: int) -> str:
 class StoreAllGather:
     """The out-of-band all-gather that UCC asks for. It calls these methods from C."""
 
-    def __init__(self, store: dist.Store, position: int, size: int) -> None:
+    def __init__(self, store: dist.Store, position: int, size: int, timeout: float) -> None:
         # A connection of its own, since one that waits for a key holds up the rank's other threads.
         self._store: dist.Store | None = _clone(store)
         self._position, self._size, self._round = position, size, 0
         self._team = _agree_on_a_name(self._store, position, size)
+        self._deadline = monotonic() + max(timeout, _LEAST_TIMEOUT)
         self._target = self._length = 0
         self._error: Exception | None = None
         start, test = abi.StartAllGather(self._in_c(self._start)), self._in_c(self._test)
@@ -57,6 +59,11 @@ class StoreAllGather:
     def stop_waiting(self) -> None:
         """From now on each exchange ends at once. Destroying a context uses one as a barrier."""
         self._store = None
+
+    def check_the_deadline(self) -> None:
+        """Nothing else notices a member that dies while the team connects."""
+        if monotonic() > self._deadline:
+            raise RuntimeError("Timeout expired")
 
     def raise_any_error(self) -> None:
         if self._error is not None:
@@ -87,6 +94,7 @@ class StoreAllGather:
             return abi.OK
         keys = [self._key(position) for position in range(self._size)]
         if not _check(self._store, keys):
+            self.check_the_deadline()
             sleep(_POLL_SECONDS)
             return abi.IN_PROGRESS
         gathered = b"".join(_get(self._store, key) for key in keys)

@@ -68,11 +68,11 @@ class ProcessGroupUCC(python_backends.PythonBackend):
         assert tensors is not None
         checks.before_connecting(spec)
         with self._posting:
+            timeout = self.options._timeout.total_seconds()
             if self._team is None:
-                self._team = Team(StoreAllGather(self.store, self._position, self._size))
+                self._team = Team(StoreAllGather(self.store, self._position, self._size, timeout))
                 weakref.finalize(self, self._team.close).atexit = False
             checks.after_connecting(spec)
-            timeout = self.options._timeout.total_seconds()
             request = request_for(spec, tensors.sources, tensors.targets, timeout)
             work = works.UccWork(call, request)
             self._posted += 1

@@ -63,6 +63,7 @@ class Team:
         status = ucc.ucc_team_create_post(byref(context), 1, byref(params), byref(team))
         _check(status, "post team create")
         while (status := ucc.ucc_team_create_test(team)) == abi.IN_PROGRESS:
+            self._exchange.check_the_deadline()
             ucc.ucc_context_progress(context)
             pause(since)
         self._exchange.raise_any_error()

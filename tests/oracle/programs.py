@@ -258,7 +258,7 @@ def plain(value):
     if value.is_floating_point():
         value = torch.where(value.isnan(), 12345.0, value)  # a NaN's own bits are not specified
     flat = value.flatten().clone(memory_format=torch.contiguous_format)
-    return str(value.dtype), tuple(value.shape), bytes(flat.untyped_storage())
+    return str(value.dtype), tuple(value.shape), bytes(flat.view(torch.uint8).tolist())
 
 
 def perform(rank, steps):

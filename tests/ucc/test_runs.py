@@ -1,5 +1,6 @@
 """Whole runs on the real library: scenarios, training, and what dryrank's own group lacks."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -13,14 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dryrank
 from emulator.errors import MachineError
+from hwmode.ucc import out_of_band, team
 from tests.running import error_of
 from tests.test_docs import ROOT
 from tests.ucc.both_modes import both_modes
 
 QUICK = [
-    "basics/tensor_and_data_parallel.yaml",
     "deadlocks/groups_in_another_order.yaml",
     "mismatches/ragged_batch.yaml",
+    "network/dead_cable.yaml",
     "restarts/killed_while_recovering.yaml",
     "stalls/pause_outlasts_the_timeout.yaml",
     "training/ddp_with_a_straggler.yaml",
@@ -125,6 +127,20 @@ def groups_come_and_go(rank):
 )
 def test_the_own_group_neither_hangs_nor_leaks(program, value):
     assert [result.values for result in both_modes(program, 2)] == [[value] * 2] * 2
+
+
+@own_group
+@pytest.mark.parametrize("stage", ["_create_context", "_create_team"])
+def test_a_death_while_connecting_times_out(stage):
+    def program(rank):
+        out_of_band._LEAST_TIMEOUT = 0
+        if rank == 1:
+            setattr(team.Team, stage, lambda *_: os._exit(1))
+        dist.barrier()
+
+    result = dryrank.run(program, 2, backend="ucc", hardware=True, timeout=2, deadline=30)
+    assert (result.outcome, result.culprits) == ("crash", [1])
+    assert "Timeout expired" in result.ranks[0].error.message
 
 
 @own_group

@@ -82,6 +82,8 @@ class Side:
         if not self.can_reduce:
             raise CannotReduce
         factor = 1 / self.size if is_first and self.reduce_op == "AVG" else None
+        if factor and len(sources) == 1:  # the library adds it to itself, which can overflow
+            sources, factor = [*sources, *sources], factor / 2
         if self.parts is not None:
             target[:] = arithmetic.reduce(sources, self.signature.dtype, self.reduce_op, factor)
 
