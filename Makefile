@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: install demo test test-slow test-torch test-torch-suite test-cases test-ray test-frameworks test-browser test-ucc test-gpu gpu-wheels compare schema lint format bench lock clean
+.PHONY: install demo test test-slow test-torch test-torch-suite test-pytorch test-cases test-ray test-frameworks test-browser test-ucc test-gpu gpu-wheels compare schema lint format bench lock clean
 
 install: .venv/installed
 
@@ -39,6 +39,10 @@ test-torch-suite: install
 	BACKEND=gloo $(SUITE) --dryrank-gpus 0 || failed=1; \
 	for backend in gloo nccl ucc; do BACKEND=$$backend $(SUITE) || failed=1; done; \
 	exit $$failed
+
+test-pytorch: install
+	$(BIN)/python -m tests.pytorch_tree.runner \
+		"$(or $(PYTORCH),$(error name a PyTorch source tree: make test-pytorch PYTORCH=DIR))" $(FILES)
 
 test-cases: install
 	$(BIN)/python tests/exploration/long_checks.py

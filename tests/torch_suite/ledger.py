@@ -1,55 +1,53 @@
-"""A pytest plugin that holds a run of torch's suite to `expected.yaml`."""
+"""The base of the pytest plugins that hold a run of torch's tests to a list of expected results."""
 
-import os
+import abc
 import re
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import pytest
-import torch
-from ruamel.yaml import YAML
 
 from emulator.errors import FindingWarning
 
-EXPECTED = YAML(typ="safe", pure=True).load(Path(__file__).with_name("expected.yaml"))
 
-
-def why_skipped(message):
-    """torch's message, if it is of no known kind."""
-    kinds = EXPECTED["reasons to skip"].items()
-    return next((kind for kind, pattern in kinds if re.search(pattern, message, re.I)), message)
-
-
-def name_of(nodeid):
-    return nodeid.rpartition("::")[2]
-
-
-class Ledger:
+class Ledger(abc.ABC):
     def __init__(self):
-        self.expected = {}
         self.outcomes = {}
         self.findings = defaultdict(set)
         self.differences = []
 
-    def pytest_collection_modifyitems(self, items):
-        run = os.environ["BACKEND"] + ("" if torch.cuda.is_available() else " without GPUs")
-        self.expected = EXPECTED["runs"].get(run, {})
-        for item in items:
-            if item.name in self.expected.get("failing", ()):
-                item.add_marker(pytest.mark.xfail(strict=True, **EXPECTED["failing"][item.name]))
+    @abc.abstractmethod
+    def name_of(self, nodeid): ...
+
+    @abc.abstractmethod
+    def why_failed(self, test):
+        """The outcome under which a failure is counted."""
+
+    @abc.abstractmethod
+    def why_skipped(self, message):
+        """The outcome under which a skip is counted."""
+
+    @abc.abstractmethod
+    def listed_findings(self, test): ...
+
+    @abc.abstractmethod
+    def listed_counts(self):
+        """None if the counts were made for another run than this."""
 
     def pytest_runtest_logreport(self, report):
+        test = self.name_of(report.nodeid)
         if hasattr(report, "wasxfail") or report.failed:
-            self.outcomes[name_of(report.nodeid)] = "failed"
+            self.outcomes[test] = self.why_failed(test)
+        elif isinstance(report, pytest.SubtestReport):
+            return
         elif report.skipped:
-            self.outcomes[name_of(report.nodeid)] = why_skipped(report.longrepr[2])
+            self.outcomes.setdefault(test, self.why_skipped(report.longrepr[2]))
         elif report.when == "call":
-            self.outcomes[name_of(report.nodeid)] = "passed"
+            self.outcomes.setdefault(test, "passed")
 
     def pytest_warning_recorded(self, warning_message, nodeid):
         if issubclass(warning_message.category, FindingWarning):
             headline = str(warning_message.message).partition("\n")[0]
-            self.findings[name_of(nodeid)].add(re.search(r"\[([a-z-]+)\]$", headline)[1])
+            self.findings[self.name_of(nodeid)].add(re.search(r"\[([a-z-]+)\]$", headline)[1])
 
     def pytest_sessionfinish(self, session):
         if session.config.getoption("dryrank"):
@@ -58,21 +56,16 @@ class Ledger:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def other_findings(self):
-        for name in (name for name, outcome in self.outcomes.items() if outcome == "passed"):
-            listed = (EXPECTED["findings"] | self.expected.get("findings", {})).get(name, [])
-            found = sorted(self.findings[name])
+        for test in (test for test, outcome in self.outcomes.items() if outcome == "passed"):
+            found, listed = sorted(self.findings[test]), self.listed_findings(test)
             if found != listed:
-                yield f"{name} has the findings {found}, where {listed} are listed"
+                yield f"{test} has the findings {found}, where {listed} are listed"
 
     def other_counts(self):
-        """They hold for the whole suite, at one size, in one version of torch."""
-        is_alike = os.environ["WORLD_SIZE"] == str(EXPECTED["world size"])
-        is_alike &= torch.__version__.startswith(EXPECTED["torch"])
-        if is_alike and len(self.outcomes) == EXPECTED["tests"]:
-            counts, listed = Counter(self.outcomes.values()), self.expected.get("counts", {})
-            for outcome in sorted({*counts, *listed}):
-                if counts[outcome] != listed.get(outcome, 0):
-                    yield f"{outcome}: {counts[outcome]}, where {listed.get(outcome, 0)} are listed"
+        counts, listed = Counter(self.outcomes.values()), self.listed_counts()
+        for outcome in sorted({*counts, *listed}) if listed is not None else ():
+            if counts[outcome] != listed.get(outcome, 0):
+                yield f"{outcome}: {counts[outcome]}, where {listed.get(outcome, 0)} are listed"
 
     def pytest_terminal_summary(self, terminalreporter):
         terminalreporter.section("torch's suite")
@@ -80,7 +73,3 @@ class Ledger:
             terminalreporter.line(f"{count:4}  {outcome}")
         for difference in self.differences:
             terminalreporter.line(difference, red=True)
-
-
-def pytest_configure(config):
-    config.pluginmanager.register(Ledger())

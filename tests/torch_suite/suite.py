@@ -12,7 +12,7 @@ os.environ.setdefault("WORLD_SIZE", "4")
 
 from torch.testing._internal.distributed import distributed_test
 
-pytest_plugins = ["tests.torch_suite.ledger"]
+pytest_plugins = ["tests.torch_suite.plugin"]
 
 
 class TestTorch(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):

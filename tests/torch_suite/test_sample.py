@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.torch_suite.ledger import EXPECTED
+from tests.torch_suite.plugin import EXPECTED
 
 ROOT = Path(__file__).parents[2]
 PASSING = [
