@@ -16,6 +16,7 @@ from emulator.cuda.generators import Generator
 from emulator.cuda.stream_table import StreamsOfGpus
 from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.runtime.current_rank import current
+from emulator.runtime.function_modes import all_modes
 from emulator.runtime.rank import Rank
 
 HOST = -1  # in place of a GPU's index
@@ -225,8 +226,7 @@ def current_gpus() -> Gpus | None:
 
 def call_in_gpu_mode(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Makes the call with the rank's torch function mode on the stack."""
-    gpus, levels = current_gpus(), range(torch._C._len_torch_function_stack())
-    if gpus is None or any(torch._C._get_function_stack_at(level) is gpus.mode for level in levels):
+    if (gpus := current_gpus()) is None or any(mode is gpus.mode for mode in all_modes()):
         return call(*args, **kwargs)
     with gpus.mode:
         return call(*args, **kwargs)

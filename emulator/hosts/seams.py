@@ -24,7 +24,15 @@ from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.hosts import signal_handlers
 from emulator.hosts.attached import helper, helper_waits
-from emulator.runtime import blocking_calls, clock, compiling, exits, externals, import_hooks
+from emulator.runtime import (
+    blocking_calls,
+    clock,
+    compiling,
+    exits,
+    externals,
+    function_modes,
+    import_hooks,
+)
 from emulator.runtime.children import processes, startup_hook
 from emulator.runtime.debugging import debugger
 from emulator.runtime.files import times
@@ -46,6 +54,7 @@ _SEAMS = (
     random_state,
     times,
     externals,
+    function_modes,
     startup_hook,  # before `groups`, whose wrappers must be the outer ones
     helper,
     groups,

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from emulator.runtime.function_modes import all_modes
 from tests.running import lines, run, values, verdict
 
 
@@ -147,7 +148,7 @@ def test_the_programs_own_modes_and_default_device_are_undisturbed():
             work = dist.all_reduce(tensor, async_op=True)
         with torch.device("meta"):
             work.wait()
-        return tensor.item(), torch._C._len_torch_function_stack()
+        return tensor.item(), len(all_modes())
 
     assert values(program) == [(4, 0)] * 2
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.cuda import Event, device_count
 
 from emulator.cuda.devices import current_gpus
+from emulator.runtime.function_modes import all_modes
 from tests.running import error_of, lines, run, values
 
 
@@ -96,7 +97,7 @@ def test_code_outside_the_ranks_notices_nothing_and_all_is_put_back():
 
 
 def test_without_gpus_no_mode_is_on_the_stack():
-    assert values(lambda rank: torch._C._len_torch_function_stack(), 1, gpus=0) == [0]
+    assert values(lambda rank: len(all_modes()), 1, gpus=0) == [0]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -15,7 +15,6 @@ from typing import Any, Protocol
 import torch
 import torch.utils._device
 import xxhash
-from torch.overrides import TorchFunctionMode
 
 from emulator.c10d.tensors.operator_uses import OperatorUses
 from emulator.c10d.tensors.spans import SpanIndex, has_memory, overlaps, span, tensors_in
@@ -26,6 +25,7 @@ from emulator.model.source import CallSite
 from emulator.model.trace.rank_events import Hazard
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site, is_on_stack
+from emulator.runtime.function_modes import HiddenMode, modes_lifted
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import RankBase, any_driving_rank
 
@@ -73,7 +73,7 @@ def _hash(tensor: torch.Tensor) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 
-class RaceWatcher(TorchFunctionMode):
+class RaceWatcher(HiddenMode):
     """It is on the mode stack only while the program has operations of its own in flight."""
 
     def __init__(self, rank: RankBase) -> None:
@@ -135,15 +135,12 @@ class RaceWatcher(TorchFunctionMode):
         """Joins or leaves the mode stack, below the program's modes, which pop by position."""
         if get_ident() in self._threads_in_handler or any_driving_rank() is None:
             return
-        depth = torch._C._len_torch_function_stack()
-        modes = [torch._C._pop_torch_function_stack() for _ in range(depth)][::-1]
-        modes = [mode for mode in modes if mode is not self]
-        # A default device's mode must be at the bottom, even while it is off the stack to run.
-        bottom = int(torch.utils._device.CURRENT_DEVICE is not None)
-        if self.watches and len(modes) >= bottom:
-            modes.insert(bottom, self)
-        for mode in modes:
-            torch._C._push_on_torch_function_stack(mode)
+        with modes_lifted() as modes:
+            modes[:] = [mode for mode in modes if mode is not self]
+            # A default device's mode must be at the bottom, even while it is off the stack to run.
+            bottom = int(torch.utils._device.CURRENT_DEVICE is not None)
+            if self.watches and len(modes) >= bottom:
+                modes.insert(bottom, self)
 
     def check_call(self, kind: OpKind, inputs: Tensors, outputs: Tensors, site: CallSite) -> None:
         self._check(inputs, outputs, site, f"give[s] {kind.value}")

@@ -25,6 +25,7 @@ from emulator.cuda.placement import (
 )
 from emulator.cuda.uses import check_host_uses, note_allocated
 from emulator.runtime.current_rank import driving
+from emulator.runtime.function_modes import modes_lifted
 
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _push, _pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
@@ -133,7 +134,8 @@ class QueueMode(TorchDispatchMode):
                 return gpus.thread.capture.add_collective(index, func, args)
         if index is not None and (operator.role is Role.PYTHON or not is_plain):
             gpus.current_stream(index).wait_for_values()
-        with _function_modes_lifted():
+        # Function modes would dispatch the operator anew. A callback can still turn them back on.
+        with modes_lifted():
             if not (tensors and is_plain and operator.cpu_key):
                 return func._op(*args, **kwargs)
             _push(self)
@@ -166,18 +168,6 @@ def _program_modes_lifted(own: QueueMode) -> Iterator[None]:
     for mode in reversed(modes):
         if mode is not own:
             torch.utils._python_dispatch._push_mode(mode)
-
-
-@contextlib.contextmanager
-def _function_modes_lifted() -> Iterator[None]:
-    """They would dispatch the operator anew. A callback can still turn them back on."""
-    depth = torch._C._len_torch_function_stack()
-    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)]
-    try:
-        yield
-    finally:
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from emulator.cuda.devices import Gpus
 from emulator.cuda.placement import PLAIN_TYPES, first_tag
@@ -19,6 +18,7 @@ from emulator.cuda.tensors import attributes, dtensors, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.cuda.tensors.operators import OPERATORS
+from emulator.runtime.function_modes import HiddenMode, remove_mode
 
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
@@ -93,7 +93,7 @@ def _route(func: Any) -> tuple[Handler, TorchFunction]:
     return pass_through if is_attribute else _any_function, call
 
 
-class GpuMode(TorchFunctionMode):
+class GpuMode(HiddenMode):
     def __init__(self, gpus: Gpus) -> None:
         self._gpus = gpus
 
@@ -109,10 +109,4 @@ class GpuMode(TorchFunctionMode):
 
     def __exit__(self, *error: object) -> None:
         """Removes only this mode, since the program may have left its own modes above it."""
-        above = []
-        while torch._C._len_torch_function_stack():
-            if (mode := torch._C._pop_torch_function_stack()) is self:
-                break
-            above.append(mode)
-        for mode in reversed(above):
-            torch._C._push_on_torch_function_stack(mode)
+        remove_mode(self)
