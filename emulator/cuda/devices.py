@@ -13,6 +13,7 @@ import torch
 
 from emulator.cuda.allocations import DeviceMemory
 from emulator.cuda.generators import Generator
+from emulator.cuda.pinned import PinnedMemory
 from emulator.cuda.stream_table import StreamsOfGpus
 from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.runtime.current_rank import current
@@ -41,6 +42,9 @@ class Gpus(StreamsOfGpus):
         self.queue_mode: Any = None  # the dispatch mode, which a scenario's steps do without
         self.has_tensors = self.has_copied_pinned_memory = False
         self.races: Counter[object] = Counter()
+        self.pinned = PinnedMemory()
+        self.settings: dict[str, object] = {}  # that a program may read back
+        self.lazy_calls: list[Callable[[], object]] = []  # to make once CUDA is initialized
         self._visible: list[int] | None = None
         self._memories: dict[int, DeviceMemory] = {}
         self._freed: dict[int, int] = {}
@@ -62,17 +66,21 @@ class Gpus(StreamsOfGpus):
 
     def initialize(self) -> list[int]:
         """Returns the visible GPUs. As in CUDA, CUDA_VISIBLE_DEVICES is read only once."""
-        if self.is_bad_fork:
+        if self.is_in_a_bad_fork:
             raise RuntimeError(_BAD_FORK)
         if self._visible is None:
             if not (visible := self._read_visible_devices()):
                 raise RuntimeError("No CUDA GPUs are available")
             self._visible = visible
-        elif self.rank.is_in_a_fork:
-            raise RuntimeError(_BAD_FORK)
-        if not self.is_initialized:
-            self.is_initialized = not self.thread.is_in_a_backend
+        if not (self.is_initialized or self.thread.is_in_a_backend):
+            self.is_initialized = True
+            while self.lazy_calls:
+                self.lazy_calls.pop(0)()
         return self._visible
+
+    @property
+    def is_in_a_bad_fork(self) -> bool:
+        return self.is_bad_fork or (self._visible is not None and self.rank.is_in_a_fork)
 
     @contextlib.contextmanager
     def in_a_backend(self) -> Iterator[None]:
@@ -174,6 +182,9 @@ class Gpus(StreamsOfGpus):
         if index not in self._claimed:
             self._claimed.add(index)
             self.report_soon()
+
+    def has_used(self, index: int) -> bool:
+        return index in self._claimed or index in self._memories
 
     def report_soon(self) -> None:
         self.rank.due_reports[self._report_memory] = None

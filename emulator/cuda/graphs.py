@@ -24,6 +24,7 @@ from emulator.runtime.thread_tasks import wake
 from emulator.runtime.threads.waits import Awaited, wait
 
 _ReplayStep = Callable[[], object]
+_Pool = tuple[int, int]
 _RESET_FIRST = (
     "NCCL waits for such a graph, with no timeout. Call its reset(), or delete it, first."
 )
@@ -107,10 +108,16 @@ class CUDAGraph:
         self._gpus = gpus
         self._capturing: _Capture | None = None
         self.captured: _Capture | None = None
+        self._pool = gpus.new_graph_pool()
         gpus.graphs.add(self)
         weakref.finalize(self, wake, gpus).atexit = False
 
-    def capture_begin(self, pool: object = None, *args: object, **kwargs: object) -> None:
+    def capture_begin(
+        self,
+        pool: _Pool | None = None,
+        capture_error_mode: str = "global",
+        check_input_liveness: bool = False,
+    ) -> None:
         gpus = self._gpus
         if self.captured is not None:
             raise RuntimeError(
@@ -120,6 +127,7 @@ class CUDAGraph:
         if gpus.current_stream() is gpus.default_stream():
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         gpus.thread.capture = self._capturing = _Capture(gpus)
+        self._pool = pool or self._pool
 
     def capture_end(self) -> None:
         if self._capturing is None:
@@ -136,8 +144,15 @@ class CUDAGraph:
         self.captured = None
         wake(self._gpus)
 
-    def pool(self) -> tuple[int, int]:
-        return 0, 1
+    def pool(self) -> _Pool:
+        return self._pool
+
+    def pools(self) -> list[_Pool]:
+        return [self._pool]
+
+    @property
+    def _has_graph_exec(self) -> bool:
+        return self.captured is not None
 
     def instantiate(self) -> None:
         """There is nothing to compile."""
@@ -145,10 +160,28 @@ class CUDAGraph:
     def register_generator_state(self, generator: object) -> None:
         """Each replay draws new random numbers without this."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("raw_cuda_graph", "debug_dump", "enable_debug", "get_graph_data")):
-            self._gpus.rank.refuse(f"CUDAGraph.{name}")
-        raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
+
+class AcceleratorGraph(CUDAGraph):
+    """Stands in for `torch.accelerator.Graph`, which captures on the current stream."""
+
+    def __init__(
+        self,
+        gpus: Gpus,
+        keep_graph: bool = False,
+        *,
+        pool: _Pool | None = None,
+        capture_error_mode: str = "default",
+    ) -> None:
+        super().__init__(gpus, keep_graph)
+        self.graph_pool, self.capture_error_mode = pool, capture_error_mode
+        self._pool = pool or self._pool
+
+    def __enter__(self) -> None:
+        self._gpus.synchronize()
+        self.capture_begin()
+
+    def __exit__(self, *error: object) -> None:
+        self.capture_end()
 
 
 class GraphCapture:
@@ -158,19 +191,20 @@ class GraphCapture:
         self,
         gpus: Gpus,
         cuda_graph: CUDAGraph,
-        pool: object = None,
+        pool: _Pool | None = None,
         stream: Stream | None = None,
-        *args: object,
-        **kwargs: object,
+        capture_error_mode: str = "global",
+        *options: object,  # for debugging, which differ between releases
+        **named_options: object,
     ) -> None:
-        self._gpus, self.cuda_graph = gpus, cuda_graph
+        self._gpus, self.cuda_graph, self._pool = gpus, cuda_graph, pool
         self.capture_stream = stream or gpus.stream_from_pool()
 
     def __enter__(self) -> None:
         self._gpus.synchronize()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.capture_stream)
-            self.cuda_graph.capture_begin()
+            self.cuda_graph.capture_begin(self._pool)
             stack.callback(self.cuda_graph.capture_end)
             self._exit_stack = stack.pop_all()
 

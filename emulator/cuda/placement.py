@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.cuda.allocations import Allocation, DeviceMemory
 from emulator.cuda.devices import Gpus, current_gpus
+from emulator.cuda.pinned import PinnedBlock
 from emulator.runtime.call_sites import capture_site
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -92,13 +93,19 @@ def tag_storage(storage: torch.UntypedStorage, memory: DeviceMemory, counts: boo
 
 
 def pin(tensor: Tensor) -> None:
+    gpus = current_gpus()
+    assert gpus is not None, "only a rank with virtual GPUs can pin a tensor"
     with no_torch_function():
         for storage in storages_of(tensor):
-            vars(storage)[_PINNED] = True
+            vars(storage)[_PINNED] = PinnedBlock(gpus.pinned, storage.nbytes())
 
 
 def is_pinned_storage(storage: torch.UntypedStorage) -> bool:
-    return _PINNED in vars(storage)
+    if _PINNED in vars(storage):
+        return True
+    if (gpus := current_gpus()) is None or not gpus.pinned.has_registered:
+        return False
+    return _TAG not in vars(storage) and gpus.pinned.is_registered(storage.data_ptr())
 
 
 def is_pinned(tensor: Tensor) -> bool:

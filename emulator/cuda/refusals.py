@@ -15,22 +15,36 @@ from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches
 
 _set_default_tensor_type = torch.set_default_tensor_type
+_PACKAGES = ("torch.cuda", "torch.accelerator", "torch.backends")
 _SYMMETRIC_MEMORY_FUNCTIONS = frozenset(
     {"empty", "rendezvous", "get_symm_mem_workspace", "get_mem_pool", "get_mempool_allocator"}
     | {"set_backend"}
 )
 
 
-def _refusing(what: str) -> Override:
-    return lambda gpus, *args, **kwargs: gpus.rank.refuse(what)
+def refusing(what: str) -> Override:
+    return lambda gpus, /, *args, **kwargs: gpus.rank.refuse(what)
 
 
-def _refuse_lazy_init(gpus: Gpus) -> None:
-    """Replaces `_lazy_init`, which every CUDA function without a stand-in calls first."""
-    caller = sys._getframe(2)
-    module, name = caller.f_globals.get("__name__", ""), caller.f_code.co_name
-    is_named = module.startswith("torch.cuda")
-    gpus.rank.refuse(f"{module}.{name}" if is_named else "native code that needs a real GPU")
+def refusing_the_caller(binding: str) -> Override:
+    """The refusal names the function that the program called, if that was not the binding."""
+
+    def refuse(gpus: Gpus, /, *args: object, **kwargs: object) -> None:
+        what, frame = binding, sys._getframe(2)
+        while (module := frame.f_globals.get("__name__", "")).startswith(
+            _PACKAGES
+        ) and frame.f_back:
+            what, frame = f"{module}.{frame.f_code.co_name}", frame.f_back
+        gpus.rank.refuse(what)
+
+    return refuse
+
+
+def _lazy_init(gpus: Gpus) -> None:
+    """C++ calls this too, before it uses a real GPU. The calling frame then does not name it."""
+    if "_lazy_init" not in sys._getframe(2).f_code.co_names:
+        gpus.rank.refuse("native code that needs a real GPU")
+    gpus.initialize()
 
 
 def _set_default_type(gpus: Gpus, t: Any) -> None:
@@ -41,27 +55,36 @@ def _set_default_type(gpus: Gpus, t: Any) -> None:
 
 # The keys of both tables are attribute paths within `torch`.
 FUNCTIONS: dict[str, Override] = {
-    "cuda._lazy_init": _refuse_lazy_init,
-    "cuda._compile_kernel": _refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
-    "cuda.jiterator._create_jit_fn": _refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
-    "cuda.memory._snapshot": _refusing("a snapshot of the CUDA allocator"),
+    "cuda._lazy_init": _lazy_init,
+    "cuda._compile_kernel": refusing("a custom CUDA kernel (torch.cuda._compile_kernel)"),
+    "cuda.jiterator._create_jit_fn": refusing("a custom CUDA kernel (torch.cuda.jiterator)"),
+    "cuda.memory._snapshot": refusing("a snapshot of the CUDA allocator"),
     "set_default_tensor_type": _set_default_type,
     **{
-        path: _refusing(f"torch.{path}")
-        for path in ("cuda.caching_allocator_alloc", "accelerator.get_device_capability")
+        path: refusing(f"torch.{path}")
+        for path in ("cuda._get_pynvml_handler", "cuda.memory._use_uvm")
     },
     **{
-        f"nn.parallel.comm.{name}": _refusing("nn.DataParallel (torch.nn.parallel.comm)")
+        f"cuda.graphs.register_graph_{moment}_hook": refusing("a hook on every CUDA graph")
+        for moment in (
+            "capture_start",
+            "capture_end",
+            "replay_start",
+            "replay_end",
+            "instantiate",
+            "destroy",
+        )
+    },
+    **{
+        f"nn.parallel.comm.{name}": refusing("nn.DataParallel (torch.nn.parallel.comm)")
         for name in ("scatter", "gather", "broadcast", "broadcast_coalesced")
     },
 }
 CLASSES: dict[str, Override] = {
-    path: _refusing(f"torch.{path}")
+    path: refusing(f"torch.{path}")
     for path in (
-        "accelerator.Graph",
-        "cuda.CUDAPluggableAllocator",
-        "cuda.ExternalStream",
-        "cuda.MemPool",
+        *("cuda.CUDAPluggableAllocator", "cuda.MemPool", "cuda.HostMemPool"),
+        *("cuda.GreenContext", "cuda.gds.GdsFile"),
     )
 }
 
@@ -91,7 +114,7 @@ def _refuse_builds(patches: Patches, cpp_extension: Any) -> None:
 
 
 def _refuse_symmetric_memory(patches: Patches, module: Any) -> None:
-    refusal = _refusing("symmetric memory (torch.distributed._symmetric_memory)")
+    refusal = refusing("symmetric memory (torch.distributed._symmetric_memory)")
     for name in _SYMMETRIC_MEMORY_FUNCTIONS & vars(module).keys():
         patches.set(module, name, function_stand_in(getattr(module, name), refusal))
 

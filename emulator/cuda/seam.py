@@ -7,18 +7,33 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from emulator.cuda import api, futures, refusals
+import torch
+
+from emulator.cuda import futures, refusals
+from emulator.cuda.api import bindings, classes, functions, libraries
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
 from emulator.cuda.tensors import callbacks, dtensors, native, saving
 from emulator.cuda.tensors.mode import GpuMode
+from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.rank import Rank
 
 Seams = Sequence[Callable[[Patches], None]]  # of higher layers, that only ranks with GPUs need
 
-_ALIASES = Aliases(api.ALIASES)
-_SEAMS = (api, callbacks, dtensors, futures, native, refusals, saving)
+_ALIASES = Aliases([*bindings.ALIASES, *classes.ALIASES, *functions.ALIASES])
+_SEAMS = (
+    bindings,
+    classes,
+    functions,
+    libraries,
+    callbacks,
+    dtensors,
+    futures,
+    native,
+    refusals,
+    saving,
+)
 # Each applies the patches on its first call. There is none in a real rank, whose GPUs are real.
 _installers: list[Callable[[], None]] = []
 
@@ -99,3 +114,11 @@ def drop_inherited_gpus() -> None:
         gpus.mode.__exit__(None, None, None)
         gpus.stop_queueing()
     ATTACHED.clear()
+
+
+def count_real_gpus() -> int:
+    """torch's own count asks bindings that have stand-ins, so the caller's GPUs are set aside."""
+    with contextlib.ExitStack() as stack:
+        if (rank := current()) in ATTACHED:
+            stack.callback(ATTACHED.__setitem__, rank, ATTACHED.pop(rank))
+        return torch.cuda.device_count()

@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import torch
 
 from emulator.cuda.devices import current_gpus
 
 Override = Callable[..., Any]  # takes the rank's Gpus, then the original's arguments
+_Entry = TypeVar("_Entry")
+
+
+def with_originals(table: Mapping[str, _Entry]) -> Iterator[tuple[str, Any, _Entry]]:
+    """Looks each path up within `torch`, and skips those that this torch lacks."""
+    for path, entry in table.items():
+        with contextlib.suppress(AttributeError):
+            yield path, operator.attrgetter(path)(torch), entry
+
+
+def absent(name: str) -> Callable[..., NoReturn]:
+    """Returns the original for a binding that this build of torch lacks."""
+
+    def binding(*args: object, **kwargs: object) -> NoReturn:
+        raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+
+    binding.__name__ = binding.__qualname__ = name
+    return binding
 
 
 def function_stand_in(original: Any, override: Override) -> Callable[..., Any]:
@@ -20,8 +42,13 @@ def function_stand_in(original: Any, override: Override) -> Callable[..., Any]:
     return stand_in
 
 
-def class_stand_in(original: Any, make: Override, is_virtual: Callable[[object], bool]) -> Any:
-    """Returns a stand-in class. Where `make` returns None, the original is instantiated."""
+def class_stand_in(
+    original: Any, make: Override, is_virtual: Callable[[object], bool], members: type | None = None
+) -> Any:
+    """Returns a stand-in class. Where `make` returns None, the original is instantiated.
+
+    A rank that reads an attribute of the class gets that of `members`, if there is one.
+    """
 
     class StandInType(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +63,8 @@ def class_stand_in(original: Any, make: Override, is_virtual: Callable[[object],
             return subclass is cls or issubclass(subclass, original)
 
         def __getattr__(cls, name: str) -> Any:
-            return getattr(original, name)
+            is_own = not name.startswith("__") and hasattr(members, name) and current_gpus()
+            return getattr(members if is_own else original, name)
 
         def __new__(metaclass, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:
             if not bases:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import weakref
 from collections import Counter
 from typing import Any
@@ -36,6 +37,7 @@ class StreamsOfGpus(abc.ABC):
         self.rank, self.thread, self.host = rank, ThreadState(), HostClock()
         self.errors: dict[int, str] = {}  # by device, the words that follow "CUDA error: "
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._graph_pools = itertools.count(1)
         self._streams: dict[int, list[Stream]] = {}
         self._pools: dict[tuple[int, object], list[Stream]] = {}  # by GPU and purpose
         self._taken: Counter[tuple[int, object]] = Counter()
@@ -61,6 +63,9 @@ class StreamsOfGpus(abc.ABC):
     def is_capturing(self) -> bool:
         return self.thread.capture is not None
 
+    def new_graph_pool(self) -> tuple[int, int]:
+        return 0, next(self._graph_pools)
+
     def _streams_of(self, index: int) -> list[Stream]:
         if index not in self._streams:
             self._streams[index] = [Stream(self, index, 0, _DEFAULT_STREAM)]
@@ -68,6 +73,13 @@ class StreamsOfGpus(abc.ABC):
 
     def default_stream(self, device: Any = None) -> Stream:
         return self._streams_of(self.index(device))[0]
+
+    def stream_numbered(self, number: int, device: Any = None) -> Stream:
+        """A stream's number on its GPU is both its id and its handle."""
+        streams = self._streams_of(self.index(device))
+        if not 0 <= number < len(streams):
+            self.rank.refuse("a CUDA stream that was made outside torch")
+        return streams[number]
 
     def current_stream(self, device: Any = None) -> Stream:
         thread = self.thread
@@ -107,6 +119,8 @@ class StreamsOfGpus(abc.ABC):
         self, device: Any = None, priority: int = 0, name: StreamName | None = None
     ) -> Stream:
         """As in torch, a pool hands out the same 32 streams in turn."""
+        lowest, highest = Stream.priority_range()
+        priority = max(min(priority, lowest), highest)
         key = self.index(device), (priority, name)
         pool, taken = self._pools.setdefault(key, []), self._taken[key]
         self._taken[key] += 1

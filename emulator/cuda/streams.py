@@ -22,7 +22,7 @@ from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
 
 QUEUE_DEPTH = 1024  # the launches that CUDA takes before it blocks the host
-_CUDA = 1  # in c10::DeviceType
+CUDA_TYPE = 1  # in c10::DeviceType
 _RealStream: Any = torch.Stream
 
 
@@ -104,7 +104,7 @@ class Stream(_RealStream):  # type: ignore[misc]
     """Inherits from `torch.Stream`, because `Tensor.record_stream` accepts no other type."""
 
     def __new__(cls, gpus: StreamOwner, index: int, number: int, *rest: object) -> Stream:
-        ids = {"stream_id": number, "device_index": index, "device_type": _CUDA}
+        ids = {"stream_id": number, "device_index": index, "device_type": CUDA_TYPE}
         return _RealStream.__new__(cls, **ids)  # type: ignore[no-any-return]
 
     def __init__(
@@ -174,6 +174,21 @@ class Stream(_RealStream):  # type: ignore[misc]
 
     # The rest is torch's interface.
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    @property
+    def native_handle(self) -> int:
+        return self.cuda_stream
+
+    @property
+    def _as_parameter_(self) -> object:
+        self._gpus.rank.refuse("handing a CUDA stream to native code")
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        self._gpus.rank.refuse("handing a CUDA stream to another library")
+
     def query(self) -> bool:
         return _query(self._gpus, self.mark())
 
@@ -219,6 +234,11 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or self._gpus.current_stream()
+        if self.device is not None and self.device != stream.device:
+            raise RuntimeError(
+                f"Event device {self.device.index} does not match recording stream's device "
+                f"{stream.device_index}."
+            )
         self.device, self.point = stream.device, stream.mark()
         self.pending = _unfinished(stream.pending)
 
@@ -255,6 +275,17 @@ class Event:
             elapsed = rank.part(ClockRecorder).read_clock(elapsed)
         # Never zero, since programs divide by it.
         return (elapsed or MICROSECOND) / MILLISECOND
+
+    @property
+    def cuda_event(self) -> int:
+        """As in torch, an event gets its handle when it is first recorded."""
+        return 0 if self.device is None else id(self)
+
+    event_id = cuda_event
+
+    @property
+    def _as_parameter_(self) -> object:
+        self._gpus.rank.refuse("handing a CUDA event to native code")
 
     def ipc_handle(self) -> bytes:
         self._gpus.rank.refuse("sharing a CUDA event between processes")

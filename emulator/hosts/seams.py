@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
 
@@ -106,4 +105,4 @@ def _one_thread(set_threads: Callable[[int], None], wanted: int) -> None:
 
 def can_fork_this_process() -> bool:
     """CUDA's state, and the autograd threads that serve a device, do not survive a fork."""
-    return not torch.backends.cuda.is_built() or inspect.unwrap(torch.cuda.device_count)() == 0
+    return not torch.backends.cuda.is_built() or gpus.count_real_gpus() == 0

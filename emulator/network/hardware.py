@@ -48,6 +48,7 @@ class Gpu:
     host_bandwidth: float  # of its PCIe link, in one direction
     peer_bandwidth: float  # of its NVLinks or else of that link, in one direction
     l2_cache: int
+    memory_bus_width: int  # in bits
     # Peak TFLOP/s. A GPU with no units for a type has the rate of the next wider one.
     fp64: float
     fp32: float
@@ -62,38 +63,46 @@ class Gpu:
 _V100_SXM = Gpu(
     "Tesla V100-SXM2-32GB", (7, 0), 32 * _GIB, multiprocessors=80, clock=1.53,
     memory_bandwidth=900, host_bandwidth=16, peer_bandwidth=150, l2_cache=6 * _MIB,
+    memory_bus_width=4096,
     fp64=7.8, fp32=15.7, tf32=15.7, bf16=15.7, fp16=125, fp8=125,
 )
 _A100_SXM = Gpu(
     "NVIDIA A100-SXM4-80GB", (8, 0), 80 * _GIB, multiprocessors=108, clock=1.41,
     memory_bandwidth=2039, host_bandwidth=32, peer_bandwidth=300, l2_cache=40 * _MIB,
+    memory_bus_width=5120,
     fp64=19.5, fp32=19.5, tf32=156, bf16=312, fp16=312, fp8=624,
 )
 _L40S = Gpu(
     "NVIDIA L40S", (8, 9), 48 * _GIB, multiprocessors=142, clock=2.52,
     memory_bandwidth=864, host_bandwidth=32, peer_bandwidth=32, l2_cache=96 * _MIB,
+    memory_bus_width=384,
     fp64=1.4, fp32=91.6, tf32=183, bf16=362, fp16=362, fp8=733, threads_per_multiprocessor=1536,
 )
 _H100_SXM = Gpu(
     "NVIDIA H100 80GB HBM3", (9, 0), 80 * _GIB, multiprocessors=132, clock=1.98,
     memory_bandwidth=3350, host_bandwidth=64, peer_bandwidth=450, l2_cache=50 * _MIB,
+    memory_bus_width=5120,
     fp64=67, fp32=67, tf32=495, bf16=989, fp16=989, fp8=1979,
 )
 _H100_PCIE = Gpu(
     "NVIDIA H100 PCIe", (9, 0), 80 * _GIB, multiprocessors=114, clock=1.755,
     memory_bandwidth=2000, host_bandwidth=64, peer_bandwidth=64, l2_cache=50 * _MIB,
+    memory_bus_width=5120,
     fp64=51, fp32=51, tf32=378, bf16=756, fp16=756, fp8=1513,
 )
 _B200 = Gpu(
     "NVIDIA B200", (10, 0), 180 * _GIB, multiprocessors=148, clock=1.965,
     memory_bandwidth=7700, host_bandwidth=64, peer_bandwidth=900, l2_cache=126 * _MIB,
+    memory_bus_width=8192,
     fp64=37, fp32=75, tf32=1125, bf16=2250, fp16=2250, fp8=4500,
 )
 # fmt: on
 _A100_PCIE = replace(
     _A100_SXM, name="NVIDIA A100 80GB PCIe", memory_bandwidth=1935, peer_bandwidth=32
 )
-_H200 = replace(_H100_SXM, name="NVIDIA H200", memory=141 * _GIB, memory_bandwidth=4800)
+_H200 = replace(
+    _H100_SXM, name="NVIDIA H200", memory=141 * _GIB, memory_bandwidth=4800, memory_bus_width=6144
+)
 
 
 @dataclass(frozen=True)

@@ -67,12 +67,20 @@ def outside():
         torch.accelerator.current_accelerator(),
         torch.get_device_module(),
         torch.cuda.is_initialized(),
+        torch.cuda._is_compiled(),
     )
 
 
 def test_code_outside_the_ranks_notices_nothing_and_all_is_put_back():
     def namespaces():
-        owners = torch.cuda, torch.Tensor, torch.UntypedStorage, dist.Reducer
+        owners = (
+            torch._C,
+            torch.cuda,
+            torch.cuda.nvtx,
+            torch.Tensor,
+            torch.UntypedStorage,
+            dist.Reducer,
+        )
         return [dict(vars(owner)) for owner in owners], type(torch.cuda), torch.Generator, Event
 
     asked, answered, seen = threading.Event(), threading.Event(), []
@@ -209,9 +217,9 @@ def test_what_is_pending_passes_from_stream_to_stream_by_an_event(polls):
 
 
 def test_what_needs_the_real_driver_is_refused_by_name():
-    result = run(lambda rank: torch.cuda.cudart(), 1, gpus=1)
+    result = run(lambda rank: torch.cuda.current_blas_handle(), 1, gpus=1)
     assert result.findings[0].code == "unsupported"
-    assert "torch.cuda.cudart" in str(result)
+    assert "torch.cuda.current_blas_handle" in str(result)
 
 
 @pytest.mark.parametrize("kinds", [["CUDA"], ["CPU", "CUDA"]])
