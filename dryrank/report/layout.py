@@ -11,7 +11,7 @@ LINES = 36  # the command line adds a few of its own
 _MIN_LINE_LENGTH = 40
 # Where a line may be broken, from the best place to the worst: clause, comma, any space.
 _BREAKS = (
-    re.compile(r"(?<=[;:]) | (?=while |\(the )"),
+    re.compile(r"(?<=[;:]) | (?=while |\((?:the|step|after step) )"),
     re.compile(r"(?<=[^\d.],) "),
     re.compile(" "),
 )

@@ -19,7 +19,14 @@ from dryrank.report.saved_runs import (
     start_of,
     text_of,
 )
-from dryrank.report.schema import AnyFile, CallRecord, FoldRecord, SiteRecord, WaitNode
+from dryrank.report.schema import (
+    TRAINING_KEYS,
+    AnyFile,
+    CallRecord,
+    FoldRecord,
+    SiteRecord,
+    WaitNode,
+)
 from dryrank.report.text import printable
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import group_by
@@ -172,7 +179,7 @@ def _slices(attempt: SavedAttempt, calls: list[CallRecord], pid: int) -> Iterato
 def _call(attempt: SavedAttempt, call: CallRecord) -> TraceEvent:
     group, site = attempt.trace.groups[call["group"]], attempt.trace.sites[call["site"]]
     fields: dict[str, object] = dict(call)
-    args = {key: fields[key] for key in (*_ARGUMENTS, "marks") if key in fields}
+    args = {key: fields[key] for key in (*_ARGUMENTS, *TRAINING_KEYS, "marks") if key in fields}
     args["group"] = f"{group.dimension or group.name}, of {wording.count(len(group.ranks), 'rank')}"
     if site.frames:
         args["source"] = _source(site)

@@ -12,7 +12,7 @@ from dryrank.report.records import FindingRow, SourceLine, to_spans
 from dryrank.report.text import relative_path
 from emulator.diagnosis import wording
 from emulator.diagnosis.findings import Row, partition
-from emulator.model.source import Frame
+from emulator.model.source import Frame, within_packages
 
 FRAMES_SHOWN = 3
 _MAX_ROWS = 10
@@ -63,7 +63,8 @@ def _by_importance(rows: Sequence[Row], culprits: set[int]) -> list[int]:
 
 def _resolve(row: Row) -> FindingRow:
     # A comprehension or a lambda has a frame of its own on its caller's line.
-    frames = {(frame.file, frame.line): frame for frame in row.site.frames[:FRAMES_SHOWN]}
+    shown = row.site._replace(frames=row.site.frames[:FRAMES_SHOWN]).lines
+    frames = {(frame.file, frame.line): frame for frame in shown}
     places = list(map(source_line, frames.values()))
     text = wording.conjugate(row.text, len(row.ranks))
     if row.site.thread is not None:
@@ -78,7 +79,7 @@ def _render_row(row: FindingRow, label_width: int) -> list[str]:
 
 
 def _render_place(place: SourceLine, indent: str) -> list[str]:
-    location = f"{indent}{place.file}:{place.line}"
+    location = f"{indent}{within_packages(place.file)}:{place.line}"
     line = f"{location}   {place.source}"
     if not place.source or len(line) <= layout.COLUMNS:
         return [line.rstrip()]

@@ -36,9 +36,13 @@ from emulator.scenario import limits
 class SiteRecord(ResultPart):
     """Where calls were made."""
 
+    OMITTED_IF_NONE = ("library", "library_frame")
+
     frames: list[SourceLine]
     api: str | None
     via: str | None
+    library: str | None = None
+    library_frame: SourceLine | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,9 @@ class GroupRecord(ResultPart):
 
 
 # A dict, since a file holds up to 200,000 calls and most of their keys are absent.
+TRAINING_KEYS = ("step", "after_step", "module", "parameter")
+
+
 class CallRecord(TypedDict):
     """One rank's call of a collective, a send or a receive."""
 
@@ -74,6 +81,10 @@ class CallRecord(TypedDict):
     peer: NotRequired[RankNumber]
     partner: NotRequired[Int64]
     tag: NotRequired[Int]
+    step: NotRequired[Count]
+    after_step: NotRequired[Count]
+    module: NotRequired[str]
+    parameter: NotRequired[str]
     marks: NotRequired[list[str]]
     error: NotRequired[str]
 

@@ -8,14 +8,14 @@ from typing import Any
 from dryrank.report.json_output import as_dict
 from dryrank.report.records import to_spans
 from dryrank.report.saved_runs import FiredFault, SavedAttempt, start_of
-from dryrank.report.schema import CallRecord, ComputeRecord, GroupRecord
+from dryrank.report.schema import TRAINING_KEYS, CallRecord, ComputeRecord, GroupRecord
 from dryrank.report.text import printable
 
 MAX_UNFOLDED = 16
 MAX_CALLS_ON_A_PAGE = 40_000
 _MAX_RANKS = 1024
 _MAX_TEXT_LENGTH = 1000
-_ARGUMENTS = ("kind", "dtype", "shapes", "bytes", "reduce_op", "root", "marks")
+_ARGUMENTS = ("kind", "dtype", "shapes", "bytes", "reduce_op", "root", "marks", *TRAINING_KEYS)
 
 
 class _ValueTable:

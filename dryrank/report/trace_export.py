@@ -53,10 +53,7 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
             )
             for g in trace.groups
         ],
-        sites=[
-            schema.SiteRecord(list(map(source_line, site.frames)), site.api, site.via)
-            for site in sites
-        ],
+        sites=list(map(_site, sites)),
         calls=records,
         calls_left_out=trace.trimmed.calls + len(posted) - len(kept),
         compute=compute,
@@ -69,6 +66,12 @@ def export_trace(trace: Trace, cause: Finding | None = None) -> schema.TraceReco
         waits=snapshot.waits if snapshot else None,
         divergence=snapshot.divergence if snapshot else None,
     )
+
+
+def _site(site: CallSite) -> schema.SiteRecord:
+    name, frame = site.library or (None, None)
+    frames = list(map(source_line, site.frames))
+    return schema.SiteRecord(frames, site.api, site.via, name, frame and source_line(frame))
 
 
 def _compute(
@@ -163,6 +166,13 @@ def _call(call: Call, site: int, end_of_run: int) -> schema.CallRecord:
         record["partner"] = call.partner.seq
     if signature.tag:
         record["tag"] = signature.tag
+    if training := call.training:
+        if training.step:
+            record["after_step" if training.is_after_step else "step"] = training.step
+        if training.module:
+            record["module"] = training.module
+        if training.parameter:
+            record["parameter"] = training.parameter
     if marks := list(filter(None, call.marks)):
         record["marks"] = marks
     if ended is not None and call.error is not None:

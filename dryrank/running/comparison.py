@@ -204,7 +204,7 @@ def _compare_values(rank: int, one: Any, other: Any, tolerance: float) -> Compar
 def _describe_call(call: Call) -> str:
     source = f" from rank {call.peer}" if call.signature.peer is None and call.partner else ""
     where = "" if call.group.is_default else f" on {wording.group(call.group)}"
-    return f"{wording.operation(call)}{source}{where}"
+    return f"{wording.operation(call, has_context=False)}{source}{where}"
 
 
 def _compare_sequences(

@@ -15,6 +15,7 @@ from emulator.c10d.process_groups.base import BackendStandIn
 from emulator.c10d.python_backends import backends_of
 from emulator.c10d.tensors.keys import KeyFinder
 from emulator.c10d.tensors.spans import tensors_in
+from emulator.c10d.training.context import Training
 from emulator.c10d.works.stand_in import StandInWork
 from emulator.c10d.works.work import BaseWork
 from emulator.client.blocking import Blocking, as_generator
@@ -45,6 +46,7 @@ def _kernel(slot: KernelSlot) -> Kernel:
         job = rank.job
         with rank.processor_time.paused():
             call = read_call(slot.name, args, group, capture_site(), job.gpus > 0)
+            call.training = rank.part(Training).context_of(call)
             gpu = _gpu_of(args) if job.gpus else None
             backend = _backend_for(rank, backends, call, gpu)
             if gpu is not None:

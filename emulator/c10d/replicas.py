@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ from torch.nn.parallel import distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from emulator.c10d.torch_groups import state_of
+from emulator.c10d.training.steps import is_nested_step
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.deferring import as_a_kernel
 from emulator.cuda.kernels.loans import borrow
 from emulator.cuda.placement import first_tag
-from emulator.model.source import walk
 from emulator.model.trace.rank_events import ReplicaShapes, ReplicaState
 from emulator.runtime import memory
 from emulator.runtime.call_sites import capture_site
@@ -105,7 +104,7 @@ def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
     if rank is None or not (replicas := rank.part(Replicas)).models:
         return
     # An optimizer inside another, as in ZeRO, has stepped only some of the parameters.
-    if any(frame.function == "step" and "/optim/" in frame.file for frame in walk(sys._getframe())):
+    if is_nested_step():
         return
     stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     for model in list(replicas.models):

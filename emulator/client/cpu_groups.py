@@ -92,7 +92,7 @@ class CpuGroup(GroupClient):
                 op.deliver_to(call.tensors.ops, bound.transfers[index])
                 payload = bound.transfers[index].read_payload()
             continues = call.continues or index > 0
-            self.post(op, call.site, timeout, payload, transfer.rejected, continues)
+            self.post(op, call, timeout, payload, transfer.rejected, continues)
             ops.append(op)
         if call.spec.kind is OpKind.MONITORED_BARRIER:
             yield from self._monitor(call, ops[0], timeout)

@@ -14,7 +14,6 @@ from emulator.client.invocation import Invocation, as_posted
 from emulator.client.pending_ops import GroupState, PendingOp
 from emulator.comm.protocol import BlockingPost, Payload, Post, Reply, StreamLaunch
 from emulator.model.operations import POINT_TO_POINT
-from emulator.model.source import CallSite
 from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import Hazard
 from emulator.model.trace.rendezvous import GroupSpec
@@ -102,7 +101,7 @@ class GroupClient(GroupState):
     def post(
         self,
         op: PendingOp,
-        site: CallSite,
+        call: Invocation,
         timeout: int,
         payload: Payload,
         rejected: str | None = None,
@@ -110,10 +109,10 @@ class GroupClient(GroupState):
         launch: StreamLaunch | None = None,
         is_mismatch: bool = False,
     ) -> None:
-        client, signature = self.client, as_posted(op.signature, site)
+        client, signature = self.client, as_posted(op.signature, call.site)
         marks = tuple([mark.add(signature, continues) for mark in client.marks])
-        about = op.id, self.id, op.seq, signature, site, timeout
-        client.tell(Post(*about, payload, rejected, continues, marks, launch, is_mismatch))
+        about = op.id, self.id, op.seq, signature, call.site, timeout, payload
+        client.tell(Post(*about, rejected, continues, marks, launch, is_mismatch, call.training))
 
     def can_run(self, call: Invocation, gpu: int | None) -> bool:
         """Whether a blocking collective without data can be made with `run`."""

@@ -9,6 +9,7 @@ from emulator.comm.protocol import BlockingPost
 from emulator.model.calls import CallSpec
 from emulator.model.operations import OPERATIONS, Signature
 from emulator.model.source import CallSite
+from emulator.model.training import TrainingContext
 
 OBJECT_FUNCTIONS = frozenset(row.object_function for row in OPERATIONS.values()) - {""}
 # These call the same operators as isend and irecv, and then wait.
@@ -30,6 +31,7 @@ class Invocation:
     is_injected: bool = False  # a fault made it, so the program's use of the tensors is no race
     is_repeat: bool = False  # a fault has just issued the same call, on the same tensors
     continues: bool = False  # it is a further part of the program's call before it
+    training: TrainingContext | None = None
     # By group, the latest request that was made of this call, and what it depended on.
     requests: dict[int, tuple[object, BlockingPost]] = field(default_factory=dict, init=False)
 

@@ -128,7 +128,7 @@ class StreamGroup(LazyGroup):
             op.posted, op.after, op.is_held = self.client.now, unfinished, start is None
             op.ready_at = start or 0
             payload = None if op.is_held else op.take_payload()
-            self.post(op, call.site, op.timeout, payload, launch=launch)
+            self.post(op, call, op.timeout, payload, launch=launch)
 
     def own_streams(self) -> list[Any]:
         return list(self._streams.values())

@@ -127,6 +127,7 @@ class LifeCycle:
         world, group, rank = self._world, member.group.record, member.rank.index
         call = Call(rank, group, member.position, post.seq, post.signature, post.site, world.now)
         call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
+        call.training = post.training
         world.trace.calls.append(call)
         world.digest.call(call, post.payload)
         if len(world.trace.calls) > world.trace.trim_threshold:

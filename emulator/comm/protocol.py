@@ -23,6 +23,7 @@ from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import RankEvent
 from emulator.model.trace.rendezvous import GroupSpec
 from emulator.model.trace.waits import ThreadWait
+from emulator.model.training import TrainingContext
 
 # The bytes of each tensor; or one tensor's memory, to work on in place; or None without data.
 Payload = tuple[bytes, ...] | BorrowedBuffer | None
@@ -92,6 +93,7 @@ class Post(NamedTuple):
     marks: tuple[str, ...] = ()  # the names of the marked stretches of code that it is in
     launch: StreamLaunch | None = None
     is_mismatch: bool = False  # it was rejected for disagreeing with the others' calls
+    training: TrainingContext | None = None
 
     @property
     def parts(self) -> tuple[bytes, ...]:

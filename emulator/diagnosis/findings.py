@@ -51,6 +51,7 @@ CODES = {
             "layout-mismatch",
             "model-mismatch",
             "not-reduced",
+            "parameter-mismatch",
             "rank-mismatch",
             "reduce-op-mismatch",
             "root-mismatch",
@@ -159,7 +160,7 @@ def merge(parts: Sequence[tuple[Collection[int], str, CallSite]]) -> tuple[Row, 
     ranks_by_row: defaultdict[tuple[str, tuple[Frame, ...], str | None], set[int]]
     ranks_by_row, sites = defaultdict(set), {}
     for text, (ranks, _, site) in zip(texts, parts, strict=True):
-        ranks_by_row[key := (text, site.frames, site.thread)].update(ranks)
+        ranks_by_row[key := (text, site.lines, site.thread)].update(ranks)
         sites[key] = site
     return tuple(
         Row(tuple(sorted(ranks)), key[0], sites[key]) for key, ranks in ranks_by_row.items()

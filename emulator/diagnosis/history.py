@@ -112,7 +112,8 @@ class History:
                 count += total.calls
                 kinds.add(total.kind)
         done = wording.count(count, "operation" if kinds & POINT_TO_POINT else "collective")
-        return rank, f"finished after {done}; the last was at", calls[-1].site
+        when = wording.step_of(calls[-1])
+        return rank, f"finished after {done}; the last was {when and f'{when}, '}at", calls[-1].site
 
     def first_misalignment(self, group: Group, seq: int) -> list[Call]:
         """Returns the first round in which a skipped or extra call paired different lines."""

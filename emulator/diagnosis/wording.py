@@ -12,6 +12,7 @@ from emulator.diagnosis.findings import MOST_ALIKE, Row, fold, merge, partition
 from emulator.diagnosis.ranges import in_ranges
 from emulator.model.operations import KIND_OF_FUNCTION, OPERATIONS, POINT_TO_POINT, Role
 from emulator.model.source import CallSite
+from emulator.model.trace.callers import DDP
 from emulator.model.trace.calls import Call, Group
 from emulator.model.trace.rendezvous import GroupJoin, KeyWait, StoreConnect
 from emulator.model.trace.waits import PARENT, NoProgress, RankWait
@@ -89,11 +90,26 @@ def name(call: Call) -> str:
     return api
 
 
-def place(call: Call) -> str:
-    """Identifies an operation, as in "all_reduce #12 on the default group"."""
-    if call.signature.kind in POINT_TO_POINT:
-        return f"{name(call)} on {group(call.group)}"
-    return f"{name(call)} #{call.seq} on {group(call.group)}"
+def place(call: Call, has_context: bool = True) -> str:
+    """Identifies an operation, as in "all_reduce #12 on the default group (step 4, layers.2)"."""
+    number = "" if call.signature.kind in POINT_TO_POINT else f" #{call.seq}"
+    return f"{name(call)}{number} on {group(call.group)}{in_training(call) if has_context else ''}"
+
+
+def step_of(call: Call) -> str:
+    if call.training is None or not call.training.step:
+        return ""
+    return f"{'after' if call.training.is_after_step else 'in'} step {call.training.step}"
+
+
+def in_training(call: Call) -> str:
+    """Returns the optimizer step and the module or parameter in brackets, where they are known."""
+    if call.training is None:
+        return ""
+    part = call.training.parameter or call.training.module
+    if call.training.parameter and call.site.via == DDP:
+        part = f"bucket of {part}"
+    return _in_brackets(", ".join(filter(None, (step_of(call).removeprefix("in "), part))))
 
 
 def _relative_end(call: Call) -> str:
@@ -106,7 +122,9 @@ def _relative_end(call: Call) -> str:
     return {size - 1: "previous", 1: "next"}.get((signature.peer - call.position) % size, "...")
 
 
-def operation(call: Call, is_general: bool = False) -> str:
+def operation(
+    call: Call, is_general: bool = False, where: str = "", has_context: bool = True
+) -> str:
     """Shows a call with its arguments and its caller. `is_general` makes its peer relative."""
     signature, members = call.signature, call.group.members
     arguments = []
@@ -123,7 +141,8 @@ def operation(call: Call, is_general: bool = False) -> str:
         arguments.append(f"{role.value}={whom}")
     if signature.tag:
         arguments.append(f"tag={signature.tag}")
-    return f"{name(call)}({', '.join(arguments)}){called_by(call.site)}"
+    context = in_training(call) if has_context else ""
+    return f"{name(call)}({', '.join(arguments)}){where}{called_by(call.site)}{context}"
 
 
 def shortened(items: list[str]) -> list[str]:
@@ -131,14 +150,16 @@ def shortened(items: list[str]) -> list[str]:
 
 
 def called_by(site: CallSite) -> str:
-    return f", called by {site.via}" if site.via not in (None, "torch") else ""
+    callers = site.via != "torch" and site.via, site.library and site.library.name
+    named = " in ".join(caller for caller in callers if caller)
+    return named and f", called by {named}"
 
 
-def awaited(wait: RankWait) -> str:
+def awaited(wait: RankWait, has_context: bool = True) -> str:
     """Completes the sentence "rank 0 waits ..."."""
     match wait.subject:
         case Call() as call:
-            return f"in {place(call)}"
+            return f"in {place(call, has_context)}"
         case GroupJoin(group_spec=spec, dimension=dimension) as join if spec.is_lazy:
             whom = _to_be_connected(spec.declared, dimension) + _in_brackets(join.label)
             if join.is_on_another_gpu:
@@ -187,8 +208,7 @@ def activity(wait: RankWait, groups: int = 0) -> str:
         where = "" if subject.group.is_default else f" on {group(subject.group)}"
         if groups > 1:
             where = f" on their {_kind_of_group(subject.group.dimension)}s"
-        call, _, caller = operation(subject, groups > 0).partition(", called by")
-        return f"wait[s] in {call}{where}" + (f", called by{caller}" if caller else "")
+        return f"wait[s] in {operation(subject, groups > 0, where)}"
     if isinstance(subject, GroupJoin) and groups > 1:
         return f"wait[s] {_in_many_groups(wait, subject)}{called_by(wait.site)}"
     gpus = ""
@@ -217,10 +237,8 @@ def awaited_by(waits: Sequence[RankWait]) -> str:
 def first_alike(waits: Iterable[RankWait]) -> list[int]:
     """Returns the ranks that wait for the same thing as the first."""
     classes = partition(waits, _exact_key)
-    text, where = awaited(classes[0][0]), _group_key(classes[0][0])
-    matching = (
-        same for same in classes if _group_key(same[0]) == where and awaited(same[0]) == text
-    )
+    keys = [(_group_key(same[0]), awaited(same[0], has_context=False)) for same in classes]
+    matching = (same for same, key in zip(classes, keys, strict=True) if key == keys[0])
     return [wait.rank for same in matching for wait in same]
 
 
@@ -276,7 +294,7 @@ def _exact_key(wait: RankWait) -> Hashable:
     if isinstance(subject, Call):
         position = subject.signature.peer is not None and subject.position
         identities = id(subject.signature), id(subject.site), id(wait.site)
-        return subject.group, subject.seq, position, identities
+        return subject.group, subject.seq, position, identities, in_training(subject)
     if isinstance(subject, GroupJoin):
         spec, gpus = subject.group_spec, subject.is_on_another_gpu and subject.gpus
         return spec.declared, spec.is_lazy, subject.dimension, subject.label, gpus, wait.site
@@ -291,7 +309,7 @@ def _general_key(wait: RankWait) -> Hashable:
         arguments = signature[:3], signature.reduce_op, signature.root, _relative_end(subject)
         details = signature.tag, signature.dim_order, signature.pickled
         kind_of_group = subject.group.is_default, subject.group.dimension
-        return arguments, details, kind_of_group, subject.site, wait.site
+        return arguments, details, kind_of_group, subject.site, wait.site, in_training(subject)
     if isinstance(subject, GroupJoin) and subject.group_spec.declared:
         return subject.group_spec.is_lazy, subject.dimension, wait.site
     return _exact_key(wait)

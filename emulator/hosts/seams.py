@@ -19,6 +19,7 @@ from emulator.c10d import (
     stores,
 )
 from emulator.c10d.tensors import premul_factor, races
+from emulator.c10d.training import context as training
 from emulator.c10d.works import futures
 from emulator.cuda import seam as gpus
 from emulator.hosts import signal_handlers
@@ -71,6 +72,7 @@ _SEAMS = (
     helper_waits,  # after `blocking_calls`, whose wrappers must be the inner ones
     races,
     replicas,
+    training,
     futures,
     signal_handlers,
 )

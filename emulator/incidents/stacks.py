@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from emulator.incidents import fields
-from emulator.model.source import CallSite, Frame
+from emulator.model.source import CallSite, Frame, library_call
 from emulator.model.trace.callers import (
     API_FILE,
     BACKWARD,
@@ -43,7 +43,10 @@ def site_of(frames: Iterable[Frame]) -> CallSite:
         if not _SOURCE.fullmatch(frame.file) or _STANDARD_LIBRARY.search(frame.file):
             continue
         if not (in_torch := _TORCH.match(frame.file)):
-            (library_frames if _LIBRARY.search(frame.file) else user_frames).append(frame)
+            if not _LIBRARY.search(frame.file):
+                user_frames.append(frame)
+            elif not user_frames:
+                library_frames.append(frame)
         elif user_frames or library_frames:
             continue
         elif caller := caller_in(in_torch[1]):
@@ -52,12 +55,13 @@ def site_of(frames: Iterable[Frame]) -> CallSite:
             via = preferred_caller(via, caller)
         elif in_torch[1] == API_FILE and via is None and frame.function[:1].isalpha():
             api = frame.function
-    return CallSite(tuple(user_frames or library_frames), api, via)
+    library = library_call(library_frames, api)
+    return CallSite(tuple(user_frames or library_frames), api, via, library=library)
 
 
 def stack_of(site: CallSite) -> list[dict[str, object]]:
     """A trace keeps only the user's frames, so up to two made-up frames stand for torch's."""
-    frames = list(site.frames)
+    frames = list(site.lines)
     if site.via is not None:
         path = next(path for path, name in CALLERS.items() if name == site.via)
         file = path if path.endswith(".py") else f"{path}__init__.py"

@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from types import FrameType
 from typing import NamedTuple
@@ -77,6 +77,13 @@ def exit_code_of(error: ErrorInfo | None) -> int:
     return int(status[0]) % 256 if status else 1
 
 
+class LibraryCall(NamedTuple):
+    """The installed package that called torch."""
+
+    name: str
+    frame: Frame
+
+
 class CallSite(NamedTuple):
     """Where a rank made a call."""
 
@@ -85,6 +92,14 @@ class CallSite(NamedTuple):
     via: str | None = None  # the part of torch that called it for the user
     handling: ErrorInfo | None = None  # the exception that was propagating at the time
     thread: str | None = None  # its name, unless it is the rank's main thread
+    library: LibraryCall | None = None
+
+    @property
+    def lines(self) -> tuple[Frame, ...]:
+        """The library's frame, unless it is among the user's, and then the user's."""
+        if self.library is None or self.library.frame in self.frames:
+            return self.frames
+        return self.library.frame, *self.frames
 
 
 class Origin(enum.Enum):
@@ -97,6 +112,7 @@ class Origin(enum.Enum):
     DRYRANK = enum.auto()
 
 
+_PACKAGES = re.compile(r"^(.*/)?(site|dist)-packages/")
 _STDLIB = Path(os.__file__).parent
 _OWN_PACKAGES = [Path(__file__).parents[2] / name for name in ("dryrank", "emulator", "hwmode")]
 
@@ -133,6 +149,20 @@ def user_frames(frames: Iterable[Frame]) -> tuple[Frame, ...]:
         elif source is Origin.DRYRANK and frame.function == ENTRY_FUNCTION:
             break
     return tuple(own or installed)
+
+
+def within_packages(file: str) -> str:
+    """Returns an installed file's path from its top package down, and any other file's as it is."""
+    return _PACKAGES.sub("", file)
+
+
+def library_call(frames: Sequence[Frame], api: str | None) -> LibraryCall | None:
+    """Takes a library's frames, innermost first, and passes over those that only wrap `api`."""
+    if not frames:
+        return None
+    packages = [within_packages(it.file).split("/")[0].removesuffix(".py") for it in frames]
+    own = [it for it, package in zip(frames, packages, strict=True) if package == packages[0]]
+    return LibraryCall(packages[0], next((it for it in own if it.function != api), own[0]))
 
 
 # Above this function, a forked rank's stack holds the frames of the code that started the run.

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
+import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from emulator.model.source import CallSite, ErrorInfo, Frame, Origin, origin, user_frames, walk
+from emulator.model.source import (
+    ENTRY_FUNCTION,
+    CallSite,
+    ErrorInfo,
+    Frame,
+    Origin,
+    library_call,
+    origin,
+    user_frames,
+    walk,
+)
 from emulator.model.trace.callers import API_FILE, BACKWARD, DDP, caller_in, preferred_caller
 from emulator.model.tracebacks import Traceback, chain_of
 from emulator.runtime.rank_base import this_thread
@@ -81,7 +93,8 @@ _MOST_CACHED = 4096
 def _read_stack(innermost: FrameType) -> _CachedSite:
     api = via = None
     is_from_autograd = False
-    codes = [frame.f_code for frame, _ in traceback.walk_stack(innermost)]
+    stack = [(frame, line, frame.f_lasti) for frame, line in traceback.walk_stack(innermost)]
+    codes = [frame.f_code for frame, _, _ in stack]
     for code in codes:
         file = _classify(code.co_filename)
         if file.origin in (Origin.USER, Origin.LIBRARY) or id(code) in _entry_points:
@@ -91,7 +104,35 @@ def _read_stack(innermost: FrameType) -> _CachedSite:
         elif caller := file.caller:
             is_from_autograd |= via is None and code.co_name == BACKWARD
             via = preferred_caller(via, caller)
-    return _CachedSite(CallSite(user_frames(walk(innermost)), api, via), is_from_autograd, codes)
+    frames = _without_decorators(stack)
+    inner = itertools.takewhile(_is_below_the_user, frames)
+    installed = [it for it in inner if _is_a_library(it.file)]
+    site = CallSite(user_frames(frames), api, via, library=library_call(installed, api))
+    return _CachedSite(site, is_from_autograd, codes)
+
+
+def _is_below_the_user(frame: Frame) -> bool:
+    return origin(frame.file) is not Origin.USER and frame.function != ENTRY_FUNCTION
+
+
+def _is_a_library(file: str) -> bool:
+    return _classify(file).origin is Origin.LIBRARY and "/torch/testing/" not in file
+
+
+def _without_decorators(stack: Iterable[tuple[FrameType, int, int]]) -> list[Frame]:
+    """Takes frames with their lines and instructions. Wrappers stay if a user has nothing else."""
+    frames = [(Frame(f.f_code.co_filename, line, f.f_code.co_name), f, at) for f, line, at in stack]
+    every = [frame for frame, _, _ in frames]
+    kept = [frame for frame, live, at in frames if not _passes_arguments_on(live.f_code, at)]
+    return kept if set(user_frames(every)).intersection(kept) else every
+
+
+def _passes_arguments_on(code: CodeType, at: int) -> bool:
+    """Whether this is a closure that takes `*args`, in the middle of a call with a star."""
+    if not (code.co_freevars and code.co_flags & inspect.CO_VARARGS):
+        return False
+    begun = [it.opname for it in dis.get_instructions(code) if it.offset <= at]
+    return begun[-1:] == ["CALL_FUNCTION_EX"]
 
 
 def _is_reducer() -> bool:
@@ -105,9 +146,9 @@ def is_on_stack(fragment: str) -> bool:
 
 
 def describe(error: BaseException, brief: bool = False) -> ErrorInfo:
-    entries = traceback.walk_tb(error.__traceback__)
-    stack = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in entries]
-    described = ErrorInfo(type(error).__name__, error_message(error), user_frames(reversed(stack)))
+    stack = [(it.tb_frame, it.tb_lineno, it.tb_lasti) for it in _entries(error)]
+    frames = user_frames(_without_decorators(reversed(stack)))
+    described = ErrorInfo(type(error).__name__, error_message(error), frames)
     described = described._replace(
         is_from_python=_raising_frame(error) is not None,
         shortage=vars(error).get("dryrank_shortage"),
@@ -120,6 +161,13 @@ def describe(error: BaseException, brief: bool = False) -> ErrorInfo:
         traceback=_format(error),
         restates=tuple(map(_as_a_cause, _chain(error, _restated)))[1:],
     )
+
+
+def _entries(error: BaseException) -> Iterator[TracebackType]:
+    entry = error.__traceback__
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
 
 
 def _as_a_cause(error: BaseException) -> str:
@@ -149,10 +197,9 @@ def _chain(
 
 def _raising_frame(error: BaseException) -> FrameType | None:
     """Returns the frame of the `raise` statement, if one outside dryrank raised the error."""
-    if (entry := error.__traceback__) is None:
+    if error.__traceback__ is None:
         return None
-    while entry.tb_next is not None:
-        entry = entry.tb_next
+    *_, entry = _entries(error)
     code = entry.tb_frame.f_code
     is_a_raise = dis.opname[code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
     return entry.tb_frame if is_a_raise and origin(code.co_filename) is not Origin.DRYRANK else None

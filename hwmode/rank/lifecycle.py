@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from emulator.c10d import replicas, set_up_calls
 from emulator.c10d.tensors import races
+from emulator.c10d.training import context as training
 from emulator.hosts.process import child
 from emulator.hosts.process.preload.modules import import_quietly
 from emulator.hosts.program import run_rank
@@ -90,9 +91,10 @@ def _run(start: protocol.StartRank, rank: RealRank, patches: Patches) -> NoRetur
     for seam in (threads, groups, operations, stores):
         seam.install(patches, rank)
     races.install(patches)
-    for part in (races.RaceWatcher, replicas.Replicas):
+    for part in (races.RaceWatcher, replicas.Replicas, training.Training):
         rank.part(part)  # now, or two threads could each make one
     replicas.install(patches)
+    training.install(patches)
     seed_global_generators(job, start.rank)
     rank.record(entries.Ready())
     rank.wait_to_proceed()

@@ -21,6 +21,7 @@ from emulator.c10d.dispatch import Kernel, KernelSlot, precede_kernels
 from emulator.c10d.operators import read_call, write_call
 from emulator.c10d.tensors.races import RaceWatcher, Watch
 from emulator.c10d.tensors.spans import tensors_in
+from emulator.c10d.training.context import Training
 from emulator.c10d.works.stand_in import StandInWork
 from emulator.client.blocking import as_generator
 from emulator.client.faults.injector import DeferredCall
@@ -143,7 +144,7 @@ class _RealIssuer:
             op.ids.append(next(_op_ids))
             op.seq = group.next_seq(spec.is_message)
             marks = tuple(mark.add(signature, continues) for mark in rank.marks)
-            about = signature, call.site, continues, marks
+            about = signature, call.site, continues, marks, call.training
             rank.record_for_this_thread(entries.OpPosted(op.ids[-1], group.id, op.seq, *about))
         return op
 
@@ -214,6 +215,7 @@ def _kernel(rank: RealRank, slot: KernelSlot) -> Kernel:
             rank.tell(_UNRECORDED)
             return slot.original(keys, *args)
         call = read_call(slot.name, args, group, capture_site(), has_gpus=False)
+        call.training = rank.part(Training).context_of(call)
         issuer = _RealIssuer(rank, slot, keys, args, group, state)
         if (faults := rank.faults) is None:
             work = issuer.issue_now(call)

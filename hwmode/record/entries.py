@@ -13,6 +13,7 @@ from emulator.model.faults.fault import ON_THE_NETWORK, FaultKind
 from emulator.model.operations import Signature
 from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import GroupSpec
+from emulator.model.training import TrainingContext
 
 LENGTH = struct.Struct("!Q")
 
@@ -47,6 +48,7 @@ class OpPosted(NamedTuple):
     site: CallSite
     continues: bool
     marks: tuple[str, ...] = ()
+    training: TrainingContext | None = None
 
 
 class OpRetracted(NamedTuple):

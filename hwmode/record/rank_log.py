@@ -148,7 +148,7 @@ class RankLog:
                     group = self.groups[group_number]
                     position = group.members.index(self.rank)
                     call = Call(self.rank, group, position, seq, signature, site, time, continues)
-                    self.calls[op], call.marks = call, marks
+                    self.calls[op], call.marks, call.training = call, marks, entry.training
                 case entries.OpRetracted(op):
                     del self.calls[op]
                 case entries.OpEnded(op, error, source):

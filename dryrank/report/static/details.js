@@ -28,7 +28,8 @@ function ofCall(data, { call, label }) {
     ["data", joined(shapes.join(", "), call.bytes && nameBytes(call.bytes), ...options)],
     ["group", joined(group.default ? "default" : group.dimension ?? `"${group.name}"`, nameRanks(group.ranks, 8), group.backend)],
     ["time", timesOf(call)],
-    ["called by", site.via !== "torch" && site.via],
+    ["called by", [site.via !== "torch" && site.via, site.library].filter(Boolean).join(" in ")],
+    ["training", joined(call.step && `step ${call.step}`, call.after_step && `after step ${call.after_step}`, call.parameter ?? call.module)],
     ["marks", call.marks?.join(" > ")],
     ["source", ...sourceOf(site)],
     ["error", call.error],
@@ -70,4 +71,6 @@ function ofEnd(data, { lane }) {
 }
 
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
-const sourceOf = (site) => site.frames.slice(0, 6).flatMap((frame, n) => [...(n ? ["\n"] : []), ...sourceLine(frame)]);
+const isAtLine = (one) => (other) => one.file === other.file && one.line === other.line;
+const linesOf = ({ frames, library_frame: inner }) => inner && !frames.some(isAtLine(inner)) ? [inner, ...frames] : frames;
+const sourceOf = (site) => linesOf(site).slice(0, 6).flatMap((frame, n) => [...(n ? ["\n"] : []), ...sourceLine(frame)]);

@@ -105,9 +105,8 @@ class _ProcessGroupWrapper(BackendStandIn):
         helper = self._helper.group
         everyones: list[Fingerprint] = []
         barrier = CallSpec("monitored_barrier_", self.size(), self.rank(), wait_all_ranks=True)
-        self._helper.issue(
-            Invocation(barrier, site, CallTensors(ops, (), ()), continues=True), None
-        )
+        call = Invocation(barrier, site, CallTensors(ops, (), ()), continues=True)
+        self._helper.issue(call, None)
 
         def receive(chunks: Chunks) -> None:
             everyones.extend(map(pickle.loads, chunks))
@@ -116,7 +115,7 @@ class _ProcessGroupWrapper(BackendStandIn):
         op.deliver_to(ops, BoundTransfer(receive=receive))
         if torch.autograd._profiler_enabled():
             record_event(helper.policy, op)
-        helper.post(op, site, helper.timeout, (pickle.dumps(own),), continues=True)
+        helper.post(op, call, helper.timeout, (pickle.dumps(own),), continues=True)
         self.owner.wait_for(op, site)
         op.raise_if_failed()
         return everyones
@@ -127,7 +126,7 @@ class _ProcessGroupWrapper(BackendStandIn):
         transfer = Transfer(group.policy.signatures(call.spec)[0])
         op = PendingOp(self.owner, group, group.next_seq(False), transfer, "RuntimeError")
         launch = StreamLaunch(()) if group.policy.traits.uses_streams else None
-        group.post(op, call.site, 0, (), rejected=error, launch=launch, is_mismatch=True)
+        group.post(op, call, 0, (), rejected=error, launch=launch, is_mismatch=True)
         self.owner.wait_for(op, call.site)
         op.raise_if_failed()
 

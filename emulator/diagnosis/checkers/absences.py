@@ -12,6 +12,7 @@ from emulator.diagnosis.checkers.memberships import NEW_GROUP_RULE, SPLIT_RULE
 from emulator.diagnosis.checkers.messages import DROPPED_WORK, dropped_rows
 from emulator.diagnosis.checkers.mismatches import advice_on_ddp
 from emulator.diagnosis.findings import Blame, Finding, Row, fold, minority
+from emulator.diagnosis.gradients import explain_by_the_model
 from emulator.diagnosis.wait_graph import WaitGraph
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
@@ -139,6 +140,7 @@ class AbsenceChecker:
         wait = next(iter(waits.values()))
         call = wait.subject if isinstance(wait.subject, Call) else None
         callers, misaligned, aborted = set(waits), tuple[Row, ...](), set[int]()
+        explanation = None
         if call is not None and call.signature.kind not in POINT_TO_POINT:
             # Ranks that came later, or that finished a broadcast early, side with the waiters.
             arrived = history.round_of(call)
@@ -151,6 +153,7 @@ class AbsenceChecker:
             aborted = {c.rank for c in ended}.intersection(gone)
             waits = {rank: wait for rank, wait in waits.items() if rank not in aborted}
             misaligned = history.misalignment_rows(call.group, call.seq)
+            explanation = explain_by_the_model(history, list(arrived.values()), gone)
         # So does any rank that went on to wait for the missing ranks in another group.
         callers |= history.left_waiting_by(gone)
         blame = minority([callers, gone])
@@ -160,6 +163,8 @@ class AbsenceChecker:
         rows = misaligned + wording.rows(waits.values()) + (dropped or left)
         rows += self._other_waiters(waits)
         advice = DROPPED_WORK if dropped else _advice_on_leaving(wait, left, bool(misaligned))
+        if explanation:
+            rows, advice = rows + explanation.rows, explanation.advice
         if aborted:
             advice = _ABORTED.format(wording.ranks(aborted))
         return self._finding("left-early", message + blame.doubt, rows, advice, blame.culprits)
@@ -317,6 +322,6 @@ def _advice_on_leaving(wait: RankWait, left: tuple[Row, ...], is_misaligned: boo
         return "One call was skipped or repeated, and the backend paired the later ones wrongly."
     if advice := advice_on_ddp(subject):
         return advice
-    if any(row.site.frames == subject.site.frames for row in left):
+    if any(row.site.lines == subject.site.lines for row in left):
         return "Ranks went round this loop a different number of times. Agree on the count first."
     return "Every member must make this call. Look for a branch that only some ranks take."

@@ -13,6 +13,7 @@ from emulator.backends.registry import BACKENDS
 from emulator.diagnosis import wording
 from emulator.diagnosis.checkers import gpu_memory
 from emulator.diagnosis.findings import Finding, fold
+from emulator.diagnosis.gradients import explain_ddps_error
 from emulator.diagnosis.history import History
 from emulator.model.source import CallSite, ErrorInfo, Frame
 from emulator.model.trace.rank_events import Hazard
@@ -143,10 +144,14 @@ def find_crashes(history: History) -> Iterator[Finding]:
     elif first.shortage is not None:
         message += f": {gpu_memory.describe_shortage(first.shortage)}"
         advice.insert(0, gpu_memory.OUT_OF_MEMORY_ADVICE)
+    rows = fold(entries)
+    if explanation := explain_ddps_error(history, alike, first.message):
+        rows = explanation.rows + rows
+        advice.insert(0, explanation.advice)
     yield Finding(
         code,
         message,
-        fold(entries),
+        rows,
         " ".join([_advice_on(first), *advice]).strip(),
         tuple(sorted(culprits)),
         time,

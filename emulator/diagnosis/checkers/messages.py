@@ -56,11 +56,11 @@ def find_reliance_on_buffers(history: History) -> Iterator[Finding]:
 def find_unreceived_messages(history: History) -> Iterator[Finding]:
     if history.unfinished or history.trace.failures:
         return  # a rank that failed has left its messages behind, and is the real cause
-    sends = [call for call in history.messages if call.was_buffered and call.partner is None]
+    sends = [call for call in history.trace.calls if call.was_buffered and call.partner is None]
     for at_one_line in partition(sends, lambda send: send.site.frames[:1]):
         first = at_one_line[0]
         senders = tuple(sorted({send.rank for send in at_one_line}))
-        receivers = sorted({send.peer for send in at_one_line if send.peer is not None})
+        receivers = sorted({rank for send in at_one_line for rank in _receivers(send)})
         yield Finding(
             "never-received",
             f"{wording.ranks(receivers)} never received "
@@ -71,6 +71,11 @@ def find_unreceived_messages(history: History) -> Iterator[Finding]:
             senders,
             first.posted,
         )
+
+
+def _receivers(sent: Call) -> set[int]:
+    """Of a message, or of a broadcast that its root could finish alone."""
+    return set(sent.group.members) - {sent.rank} if sent.peer is None else {sent.peer}
 
 
 def _was_dropped(history: History, message: Call) -> bool:

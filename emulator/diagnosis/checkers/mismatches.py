@@ -18,6 +18,7 @@ from emulator.diagnosis.findings import (
     minority,
     partition,
 )
+from emulator.diagnosis.gradients import explain_by_the_model
 from emulator.diagnosis.history import History
 from emulator.model.operations import OpKind
 from emulator.model.trace import matching
@@ -55,6 +56,10 @@ _FINDINGS = {
         "shape-differs",
         "The sizes agree, so this works element by element in memory order. "
         "Check that it is meant.",
+    ),
+    matching.PARAMETERS: (
+        "parameter-mismatch",
+        "The sizes happen to agree, so FSDP mixes the shards of different parameters.",
     ),
     matching.SPLITS: ("split-mismatch", SPLITS_ADVICE),
 }
@@ -137,10 +142,16 @@ def _in_round(history: History, aspect: str, calls: Round) -> Disagreement:
     return Disagreement(finding, explains, all(call.error is not None for call in calls))
 
 
-def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
+def _sides(aspect: str, calls: Round) -> list[Round]:
+    if aspect == matching.PARAMETERS:
+        return partition(calls, matching.shards_of)
     signatures = {id(call.signature): call.signature for call in calls}
     values = {key: matching.ASPECTS[aspect](signature) for key, signature in signatures.items()}
-    sides = sorted(partition(calls, lambda call: values[id(call.signature)]), key=len, reverse=True)
+    return partition(calls, lambda call: values[id(call.signature)])
+
+
+def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
+    sides = sorted(_sides(aspect, calls), key=len, reverse=True)
     usual, odd = sides[0][0], sides[1][0]
     group, callers = usual.group, {call.rank for call in calls}
     gone = history.finished(set(group.members) - callers)
@@ -150,7 +161,7 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
         message = (
             f"{wording.with_subject(theirs, f'call[s] {wording.name(odd)}')} while "
             f"{wording.with_subject(others, f'call[s] {wording.name(usual)}')}, "
-            f"as collective #{usual.seq} on {wording.group(group)}"
+            f"as collective #{usual.seq} on {wording.group(group)}{wording.in_training(usual)}"
         )
     elif blame.is_certain:
         differs = f"differ[s] from the others in the {aspect} of {wording.place(usual)}"
@@ -163,6 +174,8 @@ def _aspect_finding(history: History, aspect: str, calls: Round) -> Finding:
     code, advice = _FINDINGS[aspect]
     if _is_between_threads(history, odd, usual):
         advice = SHARED_GROUP_ADVICE
+    elif explanation := explain_by_the_model(history, calls, gone):
+        rows, advice = rows + explanation.rows, explanation.advice
     elif aspect == _KIND:
         advice = advice_on_ddp(odd) or advice_on_ddp(usual) or advice
     elif usual.signature.pickled and aspect == _SIZE:

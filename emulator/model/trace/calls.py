@@ -10,6 +10,7 @@ from emulator.model.backend_traits import BackendTraits
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import POINT_TO_POINT, Signature
 from emulator.model.source import CallSite
+from emulator.model.training import TrainingContext
 
 
 @dataclass(eq=False)
@@ -65,6 +66,7 @@ class Call:
     hops: Iterable[tuple[int, int]] | None = field(default=None, repr=False)
     is_trimmed: bool = False  # it has been removed from the trace
     communicator: int = 0  # which of the group's; only calls on the same one can match
+    training: TrainingContext | None = None
 
     @property
     def arrival(self) -> int | None:

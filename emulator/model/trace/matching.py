@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from emulator.model.operations import OPERATIONS, POINT_TO_POINT, OpKind, Signature
-from emulator.model.source import Frame
 from emulator.model.trace.calls import Call, Group
 
 Round = list[Call]  # the members' calls of one collective, in the order in which they were posted
@@ -19,6 +18,7 @@ _WITH_SPLITS = frozenset(row.kind for row in OPERATIONS.values() if row.has_spli
 
 SPLITS = "splits"
 TAG = "tag"
+PARAMETERS = "parameters"
 # What all sides of an operation must agree on. Splits take the place of size and shape.
 ASPECTS: dict[str, Callable[[Signature], Hashable]] = {
     "operation": lambda side: (side.kind, side.pickled),
@@ -60,11 +60,13 @@ def is_routine(calls: Round) -> bool:
     """Whether all members made the same call from the same line, and it succeeded for all."""
     first = calls[0]
     signature, site, marks, continues = first.signature, first.site, first.marks, first.continues
+    training = first.training
     for call in calls:
         if (
             (call.signature is not signature and call.signature != signature)
             or (call.site is not site and call.site != site)
             or (call.marks is not marks and call.marks != marks)
+            or (call.training is not training and call.training != training)
             or call.continues is not continues
             or call.ended is None
             or call.error is not None
@@ -81,7 +83,21 @@ def differences(calls: Round) -> tuple[str, ...]:
         found = [name for name, read in ASPECTS.items() if len(set(map(read, signatures))) > 1]
     if all(side.kind in _WITH_SPLITS for side in signatures) and any(split_conflicts(calls)):
         found.append(SPLITS)
+    if _moves_other_shards(calls):
+        found.append(PARAMETERS)
     return tuple(found)
+
+
+def _moves_other_shards(calls: Round) -> bool:
+    shards = set(map(shards_of, calls)) - {None}
+    return len(shards) > 1
+
+
+def shards_of(call: Call) -> Hashable:
+    """Returns which parameters FSDP gathers or reduces in this call, or None for any other call."""
+    if call.training is None or not call.training.is_sharded:
+        return None
+    return call.training.module, call.training.missing
 
 
 def mismatch_key(calls: Round) -> Hashable:
@@ -142,6 +158,12 @@ def _by_size(calls: Round, sizes: Sequence[int]) -> dict[int, Round]:
     return found
 
 
+def _line_of(call: Call) -> Hashable:
+    """One line of the user's may stand for many calls, which a library or FSDP makes."""
+    is_sharded = call.training is not None and call.training.is_sharded
+    return call.site.lines, is_sharded and call.training and call.training.module
+
+
 class Misalignments:
     """Finds where a skipped or extra call paired a group's collectives from different lines.
 
@@ -152,7 +174,7 @@ class Misalignments:
     def __init__(self) -> None:
         # By a rank and another rank's line: the first round in which the two were at different
         # lines. It becomes None once the rank has reached that line.
-        self._suspects: dict[tuple[int, tuple[Frame, ...]], Round | None] = {}
+        self._suspects: dict[tuple[int, Hashable], Round | None] = {}
         # By sequence number: the number of the round that confirmed it, and the misaligned round.
         self._confirmed: dict[int, tuple[int, Round]] = {}
 
@@ -161,18 +183,18 @@ class Misalignments:
         has_changed = False
         if self._suspects:
             for call in calls:
-                if earlier := self._suspects.get(key := (call.rank, call.site.frames)):
+                if earlier := self._suspects.get(key := (call.rank, _line_of(call))):
                     self._confirmed.setdefault(earlier[0].seq, (call.seq, earlier))
                     self._suspects[key], has_changed = None, True
         if are_from_one_line:
             return has_changed
         # A root often has a line of its own, and ranks may take turns at being the root.
         others = [call for call in calls if call.position != call.signature.root]
-        lines = {call.site.frames for call in others}
+        lines = dict.fromkeys(map(_line_of, others))
         if len(lines) > 1:
             for call in others:
                 for line in lines:
-                    if line != call.site.frames and (call.rank, line) not in self._suspects:
+                    if line != _line_of(call) and (call.rank, line) not in self._suspects:
                         self._suspects[call.rank, line], has_changed = calls, True
         return has_changed
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from emulator.model.operations import POINT_TO_POINT, OpKind, Shape
 from emulator.model.source import CallSite, ErrorInfo, Frame
 from emulator.model.trace.calls import QueuePlace
+from emulator.model.training import MissingGradients
 
 
 class NewGroupCall(NamedTuple):
@@ -156,6 +157,7 @@ RankEvent = (
     | StreamRace
     | ReplicaState
     | ReplicaShapes
+    | MissingGradients
     | UnobservedError
     | ThreadFailed
     | FaultNotApplied

@@ -25,6 +25,7 @@ from emulator.model.trace.rank_events import (
     TimedEvent,
 )
 from emulator.model.trace.trace import Trace
+from emulator.model.training import MissingGradients
 
 # How many of its latest calls a rank keeps, and how many all ranks keep together.
 MOST_KEPT = 2000
@@ -224,13 +225,17 @@ def _trim_blocked_calls(trace: Trace) -> None:
 
 
 def _informative_events(trace: Trace) -> list[TimedEvent]:
-    """Leaves out repeated events, replicas that agree, and any drift after the first."""
+    """Leaves out repeated events, outdated ones, replicas that agree, and any later drift."""
     moments: defaultdict[tuple[int, ...], list[TimedEvent]] = defaultdict(list)
     seen, redundant = set(), set()
+    gradients: dict[int, TimedEvent] = {}  # each rank's latest
     for timed in trace.events:
         event = timed.event
         if isinstance(event, ReplicaState | ReplicaShapes):
             moments[event.moment].append(timed)
+        elif isinstance(event, MissingGradients):
+            redundant.add(id(gradients.get(timed.rank)))
+            gradients[timed.rank] = timed
         elif isinstance(event, _REPEATABLE):
             if (key := (timed.rank, type(event), event)) in seen:
                 redundant.add(id(timed))
