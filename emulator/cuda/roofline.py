@@ -71,15 +71,43 @@ def _convolution_backward(args: _Args, kwargs: _Kwargs, result: Any) -> tuple[fl
     return once * (wanted[0] + wanted[1]), weight
 
 
-def _attention(first: int, causal: int, passes: float) -> _Count:
+def _attention(first: int, causal: int, passes: float, sequence: int = -2) -> _Count:
     """`first` and `causal` are the positions of the query and of `is_causal`."""
 
     def count(args: _Args, kwargs: _Kwargs, result: Any) -> tuple[float, Tensor]:
         query, key, value = args[first : first + 3]
-        pairs = math.prod(query.shape[:-1]) * key.shape[-2]
         is_causal = args[causal] if len(args) > causal else kwargs.get("is_causal")
-        flops = 2 * pairs * (query.shape[-1] + value.shape[-1])
-        return flops * passes * (0.5 if is_causal else 1), query
+        return _attention_flops(query, key.shape[sequence], value, passes, is_causal), query
+
+    return count
+
+
+def _packed_attention(first: int, starts: int, causal: int, passes: float, sequence: int) -> _Count:
+    """The sequences' lengths may not be ready, so each counts as one of average length."""
+    dense = _attention(first, causal, passes, sequence)
+
+    def count(args: _Args, kwargs: _Kwargs, result: Any) -> tuple[float, Tensor]:
+        if args[starts] is None or len(args[starts]) < 2:
+            return dense(args, kwargs, result)
+        query, key, value = args[first : first + 3]
+        keys = math.prod(key.shape[:-2]) / (len(args[starts]) - 1)
+        is_causal = len(args) > causal and args[causal]
+        return _attention_flops(query, keys, value, passes, is_causal), query
+
+    return count
+
+
+def _attention_flops(query: Tensor, keys: float, value: Tensor, passes: float, half: Any) -> float:
+    flops = 2 * math.prod(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
+    return flops * passes * (0.5 if half else 1)
+
+
+def _flex_attention(passes: float) -> _Count:
+    """A block mask's values may not be ready, so any mask counts as hiding half of the scores."""
+
+    def count(args: _Args, kwargs: _Kwargs, result: Any) -> tuple[float, Tensor]:
+        query, key, value, blocks = args[:4]
+        return _attention_flops(query, key.shape[2], value, passes, blocks[1].shape[3] > 1), query
 
     return count
 
@@ -92,29 +120,48 @@ def _lstm_layer(passes: int) -> _Count:
 
 
 _MATMUL, _CONVOLUTION, _ATTENTION = 0.7, 0.5, 0.45
+_BACKWARD = (
+    2.5  # five matrix products to the forward pass's two, since it computes the scores again
+)
+_SDPA = "_scaled_dot_product"
+_ATTENTIONS = {
+    "scaled_dot_product_attention": _attention(0, 5, 1),
+    f"{_SDPA}_flash_attention {_SDPA}_flash_attention_for_cpu": _attention(0, 4, 1),
+    f"{_SDPA}_flash_attention_for_cpu_backward": _attention(1, 7, _BACKWARD),
+    f"{_SDPA}_flash_attention_backward": _attention(1, 11, _BACKWARD),
+    f"{_SDPA}_efficient_attention {_SDPA}_cudnn_attention": _attention(0, 6, 1),
+    f"{_SDPA}_efficient_attention_backward": _attention(1, 11, _BACKWARD),
+    f"{_SDPA}_cudnn_attention_backward": _attention(1, 14, _BACKWARD),
+    "_flash_attention_forward": _packed_attention(0, 3, 8, 1, -3),
+    "_flash_attention_forward_no_dropout_inplace": _packed_attention(1, 4, 9, 1, -3),
+    "_flash_attention_backward": _packed_attention(1, 6, 11, _BACKWARD, -3),
+    "_efficient_attention_forward": _packed_attention(0, 4, 9, 1, -3),
+    "_efficient_attention_backward": _packed_attention(1, 6, 14, _BACKWARD, -3),
+    "_cudnn_attention_forward": _packed_attention(0, 4, 10, 1, -2),
+    "_cudnn_attention_forward_no_dropout_inplace": _packed_attention(1, 4, 8, 1, -2),
+    "_cudnn_attention_backward": _packed_attention(1, 9, 14, _BACKWARD, -2),
+}
 # Composite operators such as `linear` arrive whole in inference mode.
 _BY_NAMES = {
-    "mm bmm mv dot matmul linear _int_mm _scaled_mm": _Formula(_product(0), _MATMUL),
+    "mm bmm mv dot matmul linear _int_mm _scaled_mm _scaled_mm_v2": _Formula(_product(0), _MATMUL),
     "addmm addmm_ baddbmm baddbmm_ addmv addmv_ _addmm_activation": _Formula(_product(1), _MATMUL),
     "addbmm addbmm_": _Formula(_summed_products, _MATMUL),
-    "_grouped_mm": _Formula(_grouped_products, _MATMUL),
+    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2": _Formula(_grouped_products, _MATMUL),
     "convolution _convolution": _Formula(_convolution(lambda a: a[6]), _CONVOLUTION, "conv"),
     "conv1d conv2d conv3d": _Formula(_convolution(lambda a: False), _CONVOLUTION, "conv"),
     "conv_transpose1d conv_transpose2d conv_transpose3d": _Formula(
         _convolution(lambda a: True), _CONVOLUTION, "conv"
     ),
     "convolution_backward": _Formula(_convolution_backward, _CONVOLUTION, "conv"),
-    "scaled_dot_product_attention": _Formula(_attention(0, 5, 1), _ATTENTION),
-    "_scaled_dot_product_flash_attention_for_cpu": _Formula(_attention(0, 4, 1), _ATTENTION),
-    # Five matrix products to the forward pass's two, since the scores are computed again.
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _Formula(
-        _attention(1, 7, 2.5), _ATTENTION
-    ),
+    **{name: _Formula(count, _ATTENTION) for name, count in _ATTENTIONS.items()},
     "mkldnn_rnn_layer": _Formula(_lstm_layer(1), _CONVOLUTION, "rnn"),
     "mkldnn_rnn_layer_backward": _Formula(_lstm_layer(2), _CONVOLUTION, "rnn"),
 }
 _FORMULAS = {
     f"aten::{name}": formula for names, formula in _BY_NAMES.items() for name in names.split()
+} | {
+    "dryrank::flex_attention": _Formula(_flex_attention(1), _ATTENTION),
+    "dryrank::flex_attention_backward": _Formula(_flex_attention(_BACKWARD), _ATTENTION),
 }
 
 

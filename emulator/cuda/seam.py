@@ -11,6 +11,7 @@ import torch
 
 from emulator.cuda import futures, refusals
 from emulator.cuda.api import bindings, classes, functions, libraries
+from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
 from emulator.cuda.tensors import callbacks, dtensors, native, saving
@@ -31,6 +32,7 @@ _SEAMS = (
     dtensors,
     futures,
     native,
+    overrides,
     refusals,
     saving,
 )

@@ -164,7 +164,7 @@ def _find_outline(operator: Operator, args: Args, kwargs: Kwargs) -> Outline:
 def _try(operator: Operator, args: Args, kwargs: Kwargs) -> Outline:
     tensors = tensors_among((*args, *kwargs.values()))
     sizes = [tensor.shape for tensor in tensors]
-    result = operator.func._op(*args, **kwargs)
+    result = operator.run(args, kwargs)
 
     def outline(output: Tensor) -> _Shape | _Input:
         position = next((at for at, tensor in enumerate(tensors) if tensor is output), None)
@@ -222,7 +222,7 @@ class Kernel(NamedTuple):
             before.restore()
 
     def _run(self) -> None:
-        results = tensors_among([self.operator.func._op(*self.args, **self.kwargs)])
+        results = tensors_among([self.operator.run(self.args, self.kwargs)])
         for output, result in zip(self.outputs, results, strict=True):
             if output is not None:
                 if output.shape != result.shape:

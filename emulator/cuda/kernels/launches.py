@@ -53,10 +53,10 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
         gpus.check(call.gpu)
     sizes = [tensor.numel() for tensor in call.written] if "out" in kwargs else None
     if seed is None:
-        result = operator.func._op(*args, **kwargs)
+        result = operator.run(args, kwargs)
     else:
         with seeded(seed):
-            result = operator.func._op(*args, **_without_generator(kwargs))
+            result = operator.run(args, _without_generator(kwargs))
     if sizes is not None and sizes != [tensor.numel() for tensor in call.written]:
         for tensor in call.written:
             reallocate(gpus, tensor.untyped_storage())

@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator.cuda import large_tensors
+from emulator.cuda.composites.overrides import COMPOSITES
 from emulator.cuda.devices import HOST, Gpus
 from emulator.cuda.kernels.gpu_call import GpuCall
 from emulator.cuda.kernels.launches import launch, resize
 from emulator.cuda.kernels.loans import free_dropped_storages
 from emulator.cuda.kernels.schemas import Operator, Role, describe
+from emulator.cuda.operators.arguments import NoStandIn
+from emulator.cuda.operators.missing import refuse_missing_kernel
 from emulator.cuda.placement import (
     first_tag,
     no_torch_function,
@@ -94,7 +97,10 @@ class QueueMode(TorchDispatchMode):
         call = GpuCall(operator, args, kwargs, read, written, source, target, gpus.thread.generator)
         try:
             return launch(gpus, call)
+        except NoStandIn as what:
+            gpus.rank.refuse(f"the operator {operator.func.name()} with {what}")
         except RuntimeError as error:
+            refuse_missing_kernel(gpus, error)
             large_tensors.explain_full_host(gpus, call.gpu, error)
             raise
 
@@ -140,6 +146,8 @@ class QueueMode(TorchDispatchMode):
                 return func._op(*args, **kwargs)
             _push(self)
             try:
+                if index is not None and func in COMPOSITES:  # in inference mode
+                    return COMPOSITES[func](gpus, *args, **kwargs)
                 return func._op_dk(operator.cpu_key, *args, **kwargs)
             finally:
                 _pop(None)

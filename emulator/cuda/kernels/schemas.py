@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from emulator.cuda.operators.dtypes import wider_kernel
+from emulator.cuda.operators.table import STAND_INS
 from emulator.cuda.placement import tensors_among
 
 _KEYS = torch._C.DispatchKey
@@ -20,11 +22,14 @@ _CPU_KEYS = (
     _KEYS.CompositeImplicitAutograd,
 )
 # These write their running statistics without declaring it.
-_UPDATE_STATISTICS = frozenset({"native_batch_norm", "batch_norm_update_stats"})
+_UPDATE_STATISTICS = frozenset(
+    {"native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats"}
+    | {"batch_norm_gather_stats_with_counts"}
+)
 _NUMBERS = frozenset({bool, int, float, complex})
 _STATISTICS = frozenset({"running_mean", "running_var"})
 # torch's own operators that are made of others, or of collectives.
-_COMPOSED_IN = frozenset({"fsdp", "_dtensor"})
+_COMPOSED_IN = frozenset({"fsdp", "_dtensor", "torch_attn"})
 
 
 class Role(enum.Enum):
@@ -48,6 +53,16 @@ class Operator(NamedTuple):
     is_copy: bool
     only_tensors: Sequence[int]  # the positions at which it takes no number for a tensor
     cpu_key: Any  # under which the code for CPU tensors is registered
+    kernel: Callable[..., Any]  # that code, or the stand-in for CUDA's
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Computes the result of a launch."""
+        try:
+            return self.kernel(*args, **kwargs)
+        except RuntimeError as error:
+            if (wider := wider_kernel(self.func, error)) is None:
+                raise
+        return wider(*args, **kwargs)
 
     @property
     def picks_elements(self) -> bool:
@@ -117,8 +132,9 @@ def describe(func: Any) -> Operator:
     ]
     key = next((key for key in _CPU_KEYS if _has_kernel(func, key)), None)
     role, is_copy = _role_of(func, written, key), name in ("copy_", "_to_copy")
+    kernel = STAND_INS.get(func.name(), func._op)
     return Operator(
-        func, name, role, parameters, read, written, is_random, is_copy, only_tensors, key
+        func, name, role, parameters, read, written, is_random, is_copy, only_tensors, key, kernel
     )
 
 
@@ -140,7 +156,7 @@ def _role_of(func: Any, written: Sequence[int], cpu_key: Any) -> Role:
         return Role.NO_KERNEL
     if "c10d" in func.namespace or func.namespace in _COMPOSED_IN:
         return Role.COMPOSED
-    if cpu_key == _KEYS.CompositeImplicitAutograd:
+    if cpu_key == _KEYS.CompositeImplicitAutograd and func.name() not in STAND_INS:
         return Role.COMPOSED  # only inference mode lets such an operator get this far
     if func.namespace != "aten" and _is_written_in_python(func):
         return Role.PYTHON

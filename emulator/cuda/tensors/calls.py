@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +11,13 @@ import torch
 from torch import Tensor
 
 from emulator.cuda import large_tensors
+from emulator.cuda.composites.tracers import is_dispatch_off
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.generators import Generator
 from emulator.cuda.kernels.deferring import map_tensors
+from emulator.cuda.operators.missing import refuse_missing_kernel
 from emulator.cuda.placement import (
+    PLAIN_TYPES,
     no_torch_function,
     read_tag,
     shares_storage,
@@ -36,7 +38,6 @@ _FOLLOWS_FIRST_ARG = frozenset(
 )
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index", "index_put", "index_put_"})
-_NO_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the '\w*CPU' backend")
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -80,11 +81,6 @@ def run_on_args_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwar
     return result
 
 
-def is_dispatch_off() -> bool:
-    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
-    return is_excluded or not torch._C._len_torch_dispatch_stack()
-
-
 def run_on_cpu(call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     if kwargs and isinstance(kwargs.get("generator"), Generator):
         raise RuntimeError("Expected a 'cpu' device type for generator but found 'cuda'")
@@ -109,11 +105,8 @@ def run_on_gpu(gpus: Gpus, index: int, call: TorchFunction, args: Args, kwargs: 
             gpus.current_stream(index).wait_for_values()  # the dispatch mode will not see this
         with gpus.rank.processor_time.paused():  # this is the GPU's time, not the host's
             return func(*args, **kwargs)
-    except NotImplementedError as error:
-        if missing := _NO_KERNEL.match(str(error)):
-            gpus.rank.refuse(f"the operator {missing[1]}, which has no kernel for the CPU")
-        raise
     except RuntimeError as error:
+        refuse_missing_kernel(gpus, error)
         large_tensors.explain_full_host(gpus, index, error)
         raise
     finally:
@@ -196,6 +189,8 @@ def _common_device(
                 "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
             )
         return devices[0]
+    if name == "scaled_dot_product_attention" and type(tensors[-1]) not in PLAIN_TYPES:
+        tensors, devices = tensors[:3], devices[:3]  # such as `CausalBias`, which has no values
     if name in _RECURRENT and not tensors[1].is_floating_point():  # a packed sequence's sizes
         tensors, devices = [tensors[0], *tensors[2:]], [devices[0], *devices[2:]]
     counted = [

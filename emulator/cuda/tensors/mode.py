@@ -12,26 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from emulator.cuda.composites.tracers import gpus_that_run
 from emulator.cuda.devices import Gpus
 from emulator.cuda.placement import PLAIN_TYPES, first_tag
-from emulator.cuda.tensors import attributes, dtensors, moves
+from emulator.cuda.tensors import attributes, dtensors, fourier, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
-from emulator.cuda.tensors.operators import OPERATORS
 from emulator.runtime.function_modes import HiddenMode, remove_mode
 
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
 
-def _with_cpu_kernel(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    if first_tag(args) is not None:
-        call = call._replace(func=OPERATORS[call.name])
-    return run_on_args_device(gpus, call, args, kwargs)
-
-
 def _attention(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    """The program may have allowed only kernels that the CPU lacks."""
-    if torch.backends.cuda.math_sdp_enabled() or first_tag((*args, *kwargs.values())) is None:
+    """Where the CPU's kernels run, the program may have allowed only those that the CPU lacks."""
+    query = args[0] if args else kwargs.get("query")
+    if (
+        torch.backends.cuda.math_sdp_enabled()
+        or first_tag((query,)) is None
+        or (gpus_that_run(query) and not query.is_nested)
+    ):
         return run_on_args_device(gpus, call, args, kwargs)
     torch.backends.cuda.enable_math_sdp(True)
     try:
@@ -65,6 +64,7 @@ def _any_function(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -
 _HANDLERS: dict[str, Handler] = {
     **moves.HANDLERS,
     **attributes.HANDLERS,
+    **fourier.HANDLERS,
     **dict.fromkeys(("scaled_dot_product_attention", "multi_head_attention_forward"), _attention),
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "arange", "linspace", "eye"), _factory),
     **dict.fromkeys(("empty", "zeros", "ones", "full", "rand", "randn"), _factory),
@@ -81,8 +81,6 @@ _HANDLERS: dict[str, Handler] = {
 @functools.lru_cache(maxsize=4096)
 def _route(func: Any) -> tuple[Handler, TorchFunction]:
     call = TorchFunction.of(func)
-    if call.name in OPERATORS:
-        return _with_cpu_kernel, call
     if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return _any_function, call
     if call.is_distributed:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.cuda.composites.tracers import is_dispatch_off, is_traced
 from emulator.cuda.devices import current_gpus
 from emulator.cuda.kernels.loans import prepare_to_resize
 from emulator.cuda.placement import (
@@ -22,7 +23,7 @@ from emulator.cuda.placement import (
     tensors_among,
 )
 from emulator.cuda.tensors import moves
-from emulator.cuda.tensors.calls import TorchFunction, is_dispatch_off, run_on_args_device
+from emulator.cuda.tensors.calls import TorchFunction, run_on_args_device
 from emulator.cuda.uses import read_back_tensor, reallocate
 from emulator.runtime.patches import Patches
 
@@ -151,6 +152,13 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return wrapper
 
 
+def _new_tensor(new: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """A dispatch mode would give the new tensor a Python object before it has its subclass."""
+    is_seen = kind is torch.Tensor or current_gpus() is None or is_traced()
+    with contextlib.nullcontext() if is_seen else torch._C._DisableTorchDispatch():
+        return new(kind, *args, **kwargs)
+
+
 def _is_reduce_op_getter(script: Any) -> bool:
     """Whether this is `ReduceOp.op`, which the c10d kernels call and which touches no tensor."""
     return bool(script.name == "op") and "c10d.ReduceOp" in str(script.schema)
@@ -192,6 +200,7 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapper)
     maker = vars(torch.Tensor)["_make_wrapper_subclass"]
     patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(maker))
+    patches.wrap(torch.Tensor, "__new__", _new_tensor)
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patches.wrap(kind, "__call__", _run_script)
     for name in ("save", "save_to_buffer"):

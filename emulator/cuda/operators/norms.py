@@ -1,16 +1,55 @@
-"""CPU versions of SyncBatchNorm's operators, which torch implements only for CUDA."""
+"""The fused RMS norm, and the operators of SyncBatchNorm."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from emulator.cuda.operators.arguments import StandIns, check, into_out, widened, working_dtype
 
-def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+def _last_dims(shape: Sequence[int]) -> list[int]:
+    return list(range(-len(shape), 0))
+
+
+def reciprocal_rms(input: Tensor, shape: Sequence[int], eps: float | None) -> Tensor:
+    eps = torch.finfo(working_dtype(input)).eps if eps is None else eps
+    return (widened(input).square().mean(_last_dims(shape), keepdim=True) + eps).rsqrt()
+
+
+def _rms_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    check(
+        list(input.shape[-len(shape) :]) == list(shape)
+        and (weight is None or list(weight.shape) == list(shape)),
+        f"Given normalized_shape={list(shape)}, expected a weight of that shape and an input "
+        f"that ends with it, but got input of size {list(input.shape)}",
+    )
+    output = input * (rstd := reciprocal_rms(input, shape, eps))
+    return (output if weight is None else output.mul_(weight)).to(input.dtype).contiguous(), rstd
+
+
+def rms_norm_backward(
+    grad_out: Tensor,
+    input: Tensor,
+    shape: Sequence[int],
+    rstd: Tensor,
+    weight: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    normed, gradient = input * rstd, widened(grad_out)
+    grad_input = grad_weight = None
+    if wanted[0]:
+        pull = gradient if weight is None else gradient * weight
+        along = (pull * normed).mean(_last_dims(shape), keepdim=True)
+        grad_input = ((pull - normed * along) * rstd).to(input.dtype).contiguous()
+    if wanted[1] and weight is not None:
+        grad_weight = (gradient * normed).sum_to_size(shape).to(weight.dtype)
+    return grad_input, grad_weight
 
 
 def _other_dims(input: Tensor) -> list[int]:
@@ -22,7 +61,7 @@ def _by_channel(values: Tensor, input: Tensor) -> Tensor:
 
 
 def _stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_at_least_float32(input), _other_dims(input), correction=0)
+    variance, mean = torch.var_mean(widened(input), _other_dims(input), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
@@ -43,7 +82,7 @@ def _gather_stats_with_counts(
     squares = ((within + (mean - overall).square()) * weights).sum(0)
     for running, value in ((running_mean, overall), (running_var, squares / (total - 1))):
         if running is not None:
-            running.data.lerp_(value.to(running.dtype), momentum)
+            running.lerp_(value.to(running.dtype), momentum)
     return overall, (squares / total + eps).rsqrt()
 
 
@@ -75,7 +114,7 @@ def _backward_reduce(
     weight_g: bool,
     bias_g: bool,
 ) -> tuple[Tensor | None, ...]:
-    gradient, dims = _at_least_float32(grad_out), _other_dims(input)
+    gradient, dims = widened(grad_out), _other_dims(input)
     sum_dy = gradient.sum(dims)
     sum_dy_xmu = (gradient * (input - _by_channel(mean, input))).sum(dims)
     dtype = sum_dy.dtype if weight is None else weight.dtype
@@ -104,11 +143,14 @@ def _backward_elemt(
     return ((shifted - (input - _by_channel(mean, input)) * slope) * scale).to(input.dtype)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+STAND_INS: StandIns = {
+    "_fused_rms_norm": _rms_norm,
+    "_fused_rms_norm_backward": rms_norm_backward,
     "batch_norm_stats": _stats,
     "batch_norm_gather_stats": _gather_stats,
     "batch_norm_gather_stats_with_counts": _gather_stats_with_counts,
     "batch_norm_elemt": _elemt,
+    "batch_norm_elemt.out": into_out(_elemt),
     "batch_norm_backward_reduce": _backward_reduce,
     "batch_norm_backward_elemt": _backward_elemt,
 }

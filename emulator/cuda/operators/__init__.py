@@ -1,0 +1,1 @@
+"""CPU stand-ins for the kernels that torch has only for CUDA."""
