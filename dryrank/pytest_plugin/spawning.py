@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import warnings
 from collections.abc import Generator
@@ -68,7 +69,7 @@ class SpawningPlugin:
         )
         self._trial = Trial(job, "", frozenset())
         self._parent = InProcessParent(job, _echo, _fail_on_deadlock)
-        self._reported: set[tuple[str, ...]] = set()  # ranks and findings may outlive a test
+        self._reported: set[str] = set()  # ranks and findings may outlive a test
         self._is_interrupted = False
         self._parent.open()
 
@@ -113,18 +114,21 @@ class SpawningPlugin:
                     warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
         if report.failed and self._parent.has_used_a_pool:
             add_note(item, _POOL_NOTE)
-        for result in filter(self._is_unreported, results):
+        for result in filter(None, map(self._unreported_part, results)):
             is_undecided = result.outcome == "undecided"
             if report.passed and (is_undecided or not trace_of(result).parent_saw_failure):
                 _report_unnoticed_failure(item, report, result)
             elif report.failed:
                 add_note(item, str(result))
 
-    def _is_unreported(self, result: Result) -> bool:
-        texts = tuple(finding.text for finding in result.findings)
-        is_new = bool(texts) and (texts not in self._reported or not result.ranks)
-        self._reported.add(texts)
-        return is_new
+    def _unreported_part(self, result: Result) -> Result | None:
+        """A test is not judged by what an earlier test of the same run was told."""
+        new = [it for it in result.findings if it.text not in self._reported or not result.ranks]
+        self._reported.update(finding.text for finding in new)
+        if not new:
+            return None
+        outcome = result.outcome if any(it.kind == result.outcome for it in new) else "ok"
+        return dataclasses.replace(result, findings=new, outcome=outcome)
 
     def pytest_runtest_logstart(self) -> None:
         self._parent.begin_test()

@@ -12,6 +12,7 @@ LATENCY = 50 * MICROSECOND
 CONNECT_LATENCY = MILLISECOND
 # A real process takes a while to exit, and clients that are a step behind rely on it.
 LINGER = 100 * MILLISECOND
+LARGEST_VALUE = 8 << 20  # in bytes. libuv's server drops a client that sends more
 
 
 class StoreKind(enum.Enum):
@@ -41,6 +42,10 @@ SERVER_GONE = ErrorReply(
 BROKEN_PIPE = ErrorReply("DistNetworkError", "Broken pipe")
 QUEUE_EMPTY = ErrorReply("QueueEmptyError", "queue is empty")
 NO_QUEUES = ErrorReply("NotImplementedError", "queue support is not implemented.")
+NO_LEGACY_QUEUES = ErrorReply(
+    "NotImplementedError", "queues not implemented on legacy TCPStore backend"
+)
+RESET = ErrorReply("DistNetworkError", "Connection reset by peer")
 NOT_A_NUMBER = ErrorReply("ValueError", "stoll")
 
 
@@ -87,10 +92,19 @@ def no_server(host: str, port: int, timeout: int) -> ErrorReply:
     )
 
 
-def port_taken(port: int) -> ErrorReply:
+def port_taken(port: int, uses_libuv: bool) -> ErrorReply:
+    if uses_libuv:
+        why = (
+            f"port: {port}, useIpv6: false, code: -98, name: EADDRINUSE, "
+            "message: address already in use"
+        )
+    else:
+        why = " ".join(
+            f"The server socket has failed to bind to {host}:{port} "
+            "(errno: 98 - Address already in use)."
+            for host in ("[::]", "0.0.0.0")
+        )
     return ErrorReply(
         "DistNetworkError",
-        "The server socket has failed to listen on any local network address. "
-        f"port: {port}, useIpv6: false, code: -98, name: EADDRINUSE, "
-        "message: address already in use",
+        f"The server socket has failed to listen on any local network address. {why}",
     )

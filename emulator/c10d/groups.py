@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,7 @@ _Method = Callable[..., Any]
 
 _c10d: Any = torch._C._distributed_c10d
 _EMULATED = {*BACKEND_NAMES, "undefined"}
+_WITHIN_A_PROCESS = {"fake", "threaded"}  # torch's backends for tests, which reach no other rank
 _WITH_A_CLASS_IN_TORCH = ProcessGroupGloo, ProcessGroupNCCL, ProcessGroupUCC
 # By the names that the installed torch has for them, in a build with every backend.
 _STAND_INS: dict[str, type[BackendStandIn]] = {
@@ -60,7 +62,7 @@ def _backend_for(rank: Rank, request: torch_groups.GroupRequest) -> dist.Backend
             devices += f",cuda:{ProcessGroupNCCL.policy.traits.name}"
         return dist.Backend(devices)
     names = torch_groups.backend_names(backend)
-    for other in names - _EMULATED - {"fake"}:
+    for other in names - _EMULATED - _WITHIN_A_PROCESS:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
     if lacks := [lack for name in sorted(names) if (lack := versions.lack_of(name))]:
         rank.tell(Notice(f"{lacks[0]}."))  # torch raises next, and gives no reason
@@ -98,15 +100,25 @@ def _backend_options(real: Callable[[], Any]) -> Any:
 
 
 def _start_rpc(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """RPC has its own transport, on its own threads."""
-    if rank := current():
+    """RPC has its own transport, on its own threads. Only a worker without peers may start it."""
+    world_size = inspect.signature(start).bind(*args, **kwargs).arguments.get("world_size")
+    if world_size != 1 and (rank := current()):
         rank.refuse("torch.distributed.rpc")
     start(*args, **kwargs)
+
+
+def _call_by_rpc(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if rank := current():
+        rank.refuse("torch.distributed.rpc")
+    return call(*args, **kwargs)
 
 
 def _refuse_rpc(patches: Patches, rpc: Any) -> None:
     if rpc.is_available():
         patches.wrap(rpc, "_init_rpc_backend", _start_rpc)
+        for name in list(vars(rpc.api)):
+            if name.startswith(("_invoke_rpc_", "_invoke_remote_")):
+                patches.wrap(rpc.api, name, _call_by_rpc)
 
 
 ALIASES = [

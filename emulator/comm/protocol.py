@@ -326,7 +326,13 @@ class OpenStore(NamedTuple):
     is_server: bool = False
     wait_for_clients: bool = False
     multi_tenant: bool = False
+    uses_libuv: bool = True
     node: int = 0
+
+    @property
+    def announces_itself(self) -> bool:
+        """Whether a TCPStore adds to the count of workers that its server may wait for."""
+        return self.wait_for_clients and self.world_size is not None
 
 
 class StoreCall(NamedTuple):

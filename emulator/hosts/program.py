@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from emulator.backends.registry import traits_of
-from emulator.c10d import stores
+from emulator.c10d.stores import kinds as stores
 from emulator.c10d.first_barrier import AssignedGpu
 from emulator.c10d.meta_tensors import note_a_missing_kernel
 from emulator.client.groups import world_prefix

@@ -16,8 +16,8 @@ from emulator.c10d import (
     param_comms,
     replicas,
     set_up_calls,
-    stores,
 )
+from emulator.c10d.stores import kinds as stores
 from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.training import context as training
 from emulator.c10d.works import futures

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch.distributed as dist
 
 from emulator.backends.stores import StoreKind, timed_out
-from emulator.c10d import stores as emulated
+from emulator.c10d.stores import kinds as emulated
+from emulator.c10d.timeouts import as_timedelta
 from emulator.client.blocking import as_generator
 from emulator.client.faults.store_calls import StoreAttempt, call_store
 from emulator.model.faults.fault import STORE_CALLS, STORE_WAITS, STORE_WRITES
@@ -51,7 +52,8 @@ def _arguments(like: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     except TypeError:
         return None
     bound.apply_defaults()
-    return dict(list(bound.arguments.items())[1:])
+    named = dict(list(bound.arguments.items())[1:])
+    return dict(named.pop("newer_options"), **named)
 
 
 def _open_tcp(
@@ -65,7 +67,7 @@ def _open_tcp(
     wait = entries.WaitForStore(f"port {port}", port, is_server, expected, capture_site())
     given["host_name"] = rank.address_of_stores or given["host_name"]
     with rank.blocked(wait):
-        init(store, **given | {"timeout": rank.scaled(given["timeout"])})
+        init(store, **given | {"timeout": rank.scaled(as_timedelta(given["timeout"]))})
     _locations[store] = StoreLocation(f"port {store.port}")
     return None
 

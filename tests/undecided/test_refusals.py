@@ -46,7 +46,7 @@ def rpc(folder):
     from torch.distributed import rpc
 
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store")
-    rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+    rpc.init_rpc("one of two", rank=0, world_size=2, rpc_backend_options=options)
 
 
 NEEDS = {

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from emulator.c10d import torch_groups
 from emulator.c10d.python_backends import PythonBackend
-from emulator.c10d.stores import locate
+from emulator.c10d.stores.base import locate
 from emulator.c10d.works.work import BaseWork, nanoseconds
 from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.invocation import Invocation

@@ -55,8 +55,11 @@ class StoreRequest:
         world, rank, handle, call = self.world, self.rank, self.handle, self.call
         data = handle.server.data
         world.digest.event(world.now, rank.index, f"store {call.verb}")
-        if data.kind is StoreKind.FILE and call.verb.startswith("queue_"):
-            return stores.NO_QUEUES
+        if error := handle.server.rejection(handle.opened_as, call):
+            if error is stores.RESET:
+                handle.is_broken = True
+                world.notice("A TCPStore dropped a client that sent a value of more than 8 MiB.")
+            return error
         wait = self._new_wait()
         if call.is_too_slow:
             yield from world.block(rank, wait, call.timeout)

@@ -23,6 +23,7 @@ class StoreData:
         self.id = id
         self.kind = kind
         self.values: dict[str, bytes] = {}
+        self.own_keys: dict[str, None] = {}  # with which the store counts its workers
         self.queues: defaultdict[str, deque[bytes]] = defaultdict(deque)
         self.watchers: defaultdict[str, list[KeyWatcher]] = defaultdict(list)
         self.changed: list[str] = []  # keys whose watchers have yet to be called
@@ -77,11 +78,12 @@ class StoreData:
         return existed or self.kind is StoreKind.FILE
 
     def num_keys(self, keys: Sequence[str]) -> int:
-        # A TCPStore counts the key by which its clients announce themselves.
-        return len(self.values) + (self.kind is StoreKind.TCP)
+        return len(self.values) + len(self.own_keys)
 
     def list_keys(self, keys: Sequence[str]) -> list[str]:
-        return list(self.values)
+        # A FileStore cuts the program's prefix of one character off its own keys too.
+        own = (key[1:] for key in self.own_keys if self.kind is StoreKind.FILE)
+        return [*self.values, *own]
 
     def queue_push(self, keys: Sequence[str], value: bytes) -> None:
         self.queues[keys[0]].append(value)

@@ -18,7 +18,7 @@ from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import CloseStore, OpenStore, StoreCall
 from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import CHANGING, StoreData
-from emulator.comm.stores.servers import StoreServer
+from emulator.comm.stores.servers import StoreServer, create_file
 from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:
@@ -68,8 +68,13 @@ class OutsideStores:
             return None
         if isinstance(request, StoreCall):
             handle = self.handles().get(request.handle)
-            return self._call(handle.server, request) if handle else stores.SERVER_GONE
+            if handle is None:
+                return stores.SERVER_GONE
+            server = handle.server
+            return server.rejection(handle.opened_as, request) or self._call(server, request)
         if request.kind is StoreKind.FILE:
+            if error := create_file(request.address):
+                return error
             with CHANGING:
                 server = self._files.setdefault(_file_key(request.address), _new_server(request))
             return self._register(OutsideHandle(server, process, request))
@@ -77,7 +82,7 @@ class OutsideStores:
 
     def _register(self, handle: OutsideHandle) -> tuple[int, int]:
         with CHANGING:
-            handle.server.joined += 1
+            handle.server.count_worker(handle.opened_as)
             self._handles[number := next(self._numbers)] = handle
         return number, handle.server.port
 
@@ -111,7 +116,7 @@ class OutsideStores:
             ):
                 server = tenant.server
             else:
-                return stores.port_taken(port)
+                return stores.port_taken(port, request.uses_libuv)
             opened = self._register(OutsideHandle(server, process, request, is_tenant=True))
         expected = (request.wait_for_clients and request.world_size) or 0
         if self._wait(lambda: server.joined >= expected, stores.server_timeout(request.timeout)):
@@ -132,8 +137,6 @@ class OutsideStores:
         data, verb, keys = server.data, call.verb, call.keys
         if server.is_gone:
             return stores.SERVER_GONE
-        if data.kind is StoreKind.FILE and verb.startswith("queue_"):
-            return stores.NO_QUEUES
         if verb not in ("barrier", "wait", "get", "queue_pop_blocking"):
             return _apply(data, verb, keys, *call.values)
         if verb == "barrier":
@@ -171,7 +174,9 @@ def _apply(data: StoreData, verb: str, keys: tuple[str, ...], *values: object) -
 
 def _new_server(request: OpenStore) -> StoreServer:
     data = StoreData(-1, request.kind)
-    return StoreServer(data, Addresses(data), request.port, multi_tenant=request.multi_tenant)
+    server = StoreServer(data, Addresses(data), request.port)
+    server.multi_tenant, server.uses_libuv = request.multi_tenant, request.uses_libuv
+    return server
 
 
 def _file_key(path: str) -> tuple[str, int]:

@@ -31,9 +31,10 @@ class StoreServer:
     port: int = 0
     host: RankTask | None = None  # None for the launcher's, and for stores with no server
     multi_tenant: bool = False
+    uses_libuv: bool = True
     node: int = 0
-    tenants: int = 0  # the handles that keep it running
-    joined: int = 0  # the handles that were ever opened on it
+    tenants: int = 0  # the handles that keep it running, or keep its file
+    joined: int = 0  # the workers that it has counted
     closed_by: list[RankTask | None] = field(default_factory=list)  # of a FileStore
     is_gone: bool = False
     has_crashed: bool = False  # by a fault
@@ -44,6 +45,23 @@ class StoreServer:
     @property
     def host_rank(self) -> int | None:
         return None if self.host is None or self.host.index == PARENT else self.host.index
+
+    def count_worker(self, request: OpenStore) -> None:
+        is_file = request.kind is StoreKind.FILE
+        if is_file or request.announces_itself:
+            self.joined += 1
+            self.data.own_keys["refcount/" if is_file else "init/"] = None
+
+    def rejection(self, opened_as: OpenStore, call: StoreCall) -> ErrorReply | None:
+        """Returns the error of a call that this kind of store does not take."""
+        if call.verb.startswith("queue_"):
+            if self.data.kind is StoreKind.FILE:
+                return stores.NO_QUEUES
+            if not opened_as.uses_libuv:
+                return stores.NO_LEGACY_QUEUES
+        sizes = (len(value) for value in call.values if isinstance(value, bytes))
+        is_limited = self.data.kind is StoreKind.TCP and self.uses_libuv
+        return stores.RESET if is_limited and max(sizes, default=0) > stores.LARGEST_VALUE else None
 
     def is_frozen(self, now: int) -> bool:
         return self.host is not None and now < self.host.frozen_until
@@ -78,6 +96,14 @@ def cut_off_until(world: World, rank: RankTask, server: StoreServer, delays: boo
     hops = [(rank.index, server.host.index)]
     obstacle = world.network.obstacle(hops, world.now, delays, stalls=False)
     return None if obstacle is None else obstacle.until
+
+
+def create_file(path: str) -> ErrorReply | None:
+    try:
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o644))
+    except OSError as error:
+        return ErrorReply("DistStoreError", f"open({path}): {error.strerror}")
+    return None
 
 
 def _is_abandoned_file(path: str) -> bool:
@@ -136,6 +162,8 @@ class StoreServers:
             server.tenants += 1
             for client in self._dialers[server.port]:
                 self._world.wake(client)
+        elif handle.opened_as.kind is StoreKind.FILE:
+            server.tenants += 1
 
     def disown(self) -> None:
         """The adopted stores forget this engine's ranks, and those that a rank served are gone."""
@@ -167,19 +195,43 @@ class StoreServers:
         if request.kind is StoreKind.HASH:
             return self._register(StoreHandle(self._new_server(StoreKind.HASH), main, request))
         if request.kind is StoreKind.FILE:
-            return self._register(StoreHandle(self._file(main, request.address), main, request))
+            return self._open_file(main, request)
         serves = request.is_server and request.port != self._world.trace.launcher_port
         return (yield from (self._serve if serves else self._dial)(rank, request))
 
-    def _file(self, rank: RankTask, path: str) -> StoreServer:
-        """A rank that has closed a file due for removal finds it gone, and starts anew."""
-        versions = self._files[path]
-        if versions and versions[0].is_abandoned and not _is_abandoned_file(path):
+    def _open_file(self, rank: RankTask, request: OpenStore) -> Opened:
+        versions = self._files[path := request.address]
+        if not os.path.exists(path):  # the keys went with the file
+            versions.clear()
+        elif versions and versions[0].is_abandoned and not _is_abandoned_file(path):
             del versions[0]
-        server = next((version for version in versions if rank not in version.closed_by), None)
+        if error := create_file(path):
+            return error
+        server = next((it for it in versions if not self._is_gone_for(it, rank, request)), None)
         if server is None:
             versions.append(server := self._new_server(StoreKind.FILE))
-        return server
+        server.tenants += 1
+        server.count_worker(request)
+        return self._register(StoreHandle(server, rank, request))
+
+    def _is_gone_for(self, file: StoreServer, rank: RankTask, request: OpenStore) -> bool:
+        """A rank that has closed a file due for removal finds it gone, and starts anew."""
+        if rank not in file.closed_by or not 0 <= (request.world_size or 0) <= file.joined:
+            return False
+        return not any(it.server is file and it.rank is rank for it in self.handles.values())
+
+    def _close_file(self, handle: StoreHandle) -> None:
+        """The last to leave removes the file, and with it the keys, if all workers have come."""
+        server, request = handle.server, handle.opened_as
+        server.tenants -= 1
+        server.closed_by.append(handle.rank)
+        server.data.own_keys["cleanup/"] = None
+        is_last = server.tenants <= 0 <= (request.world_size or 0) <= len(server.closed_by)
+        if is_last and server in (versions := self._files[request.address]):
+            versions.remove(server)
+            if not versions:
+                with contextlib.suppress(OSError):
+                    os.unlink(request.address)
 
     def _register(self, handle: StoreHandle) -> tuple[int, int]:
         number = next(self._handle_ids)
@@ -199,12 +251,13 @@ class StoreServers:
         if server is None:
             server = self._ports[port] = self._new_server(StoreKind.TCP, port)
             server.host, server.multi_tenant, server.node = main, request.multi_tenant, request.node
+            server.uses_libuv = request.uses_libuv
         elif server.node != request.node:  # a client's host name would have to tell them apart
             return NotEmulated(f"TCPStore servers on port {port} of two nodes")
         elif not (server.host is main and server.multi_tenant and request.multi_tenant):
-            return stores.port_taken(port)
+            return stores.port_taken(port, request.uses_libuv)
         server.tenants += 1
-        server.joined += 1
+        server.count_worker(request)
         opened = self._register(StoreHandle(server, main, request, is_tenant=True))
         for client in self._dialers[port]:
             world.wake(client)
@@ -234,7 +287,7 @@ class StoreServers:
             error = stores.no_server(request.address, port, request.timeout)
             world.fail(wait, error.message)
             return error
-        server.joined += 1
+        server.count_worker(request)
         for task in server.host.tasks if server.host else ():
             if task.wait and getattr(task.wait.subject, "port", None) == port:
                 world.wake(task)
@@ -245,14 +298,8 @@ class StoreServers:
         if handle is None:
             return
         server, request = handle.server, handle.opened_as
-        is_counted = request.kind is StoreKind.FILE and (request.world_size or 0) > 0
-        if is_counted and not server.is_abandoned:
-            server.closed_by.append(handle.rank)
-            if len(server.closed_by) == request.world_size:
-                # The last to leave removes the file, and with it the keys.
-                self._files[request.address].remove(server)
-                with contextlib.suppress(OSError):
-                    os.unlink(request.address)
+        if request.kind is StoreKind.FILE and not server.is_abandoned:
+            self._close_file(handle)
         if handle.is_tenant:
             server.tenants -= 1
             if server.tenants == 0:

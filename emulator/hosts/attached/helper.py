@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
-from emulator.c10d import outside_stores
+from emulator.c10d.stores import outside as outside_stores
 from emulator.comm.protocol import HelperArrival
 from emulator.cuda.seam import drop_inherited_gpus, virtual_gpus
 from emulator.hosts.attached import messages

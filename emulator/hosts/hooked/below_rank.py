@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from emulator.c10d import stores
+from emulator.c10d.stores import kinds as stores
 from emulator.hosts.attached.helper import Candidate
 from emulator.hosts.seams import open_seams
 from emulator.runtime.patches import Aliases, Patches

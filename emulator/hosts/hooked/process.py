@@ -20,7 +20,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from emulator.c10d import outside_stores
+from emulator.c10d.stores import outside as outside_stores
 from emulator.cuda.devices import Gpus, current_gpus
 from emulator.cuda.seam import gpus_outside_ranks, transfer_gpus
 from emulator.hosts import program

@@ -1,0 +1,1 @@
+"""The seam into torch's stores."""
