@@ -67,6 +67,9 @@ class TensorOps(Protocol):
 
     def chunk(self, tensor: Tensor, count: int, /) -> Tensors: ...
 
+    def leading(self, tensor: Tensor, numel: int, /) -> Tensor:
+        """Views the first elements of a contiguous tensor."""
+
     def unstack(self, tensor: Tensor, shape: Shape, /) -> Tensors:
         """Views the tensor in this shape, and returns its rows."""
 

@@ -38,10 +38,21 @@ def cpp_sizes(shape: Shape) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
+def layout_of(tensor: TensorSpec) -> str:
+    return "Sparse" if tensor.is_sparse else "Strided"
+
+
+def type_of(tensor: TensorSpec) -> tuple[str, bool, bool]:
+    """What torch's `type_equal` compares: the type of device counts, and its index does not."""
+    return tensor.dtype, tensor.gpu is None, tensor.is_sparse
+
+
 def _cpp_options(tensor: TensorSpec) -> str:
+    device = "cpu" if tensor.gpu is None else f"cuda:{tensor.gpu}"
     return (
-        f"TensorOptions(dtype={cpp_type(tensor.dtype)}, device=cpu, layout=Strided, "
-        "requires_grad=false (default), pinned_memory=false (default), memory_format=(nullopt))"
+        f"TensorOptions(dtype={cpp_type(tensor.dtype)}, device={device}, "
+        f"layout={layout_of(tensor)}, requires_grad=false (default), "
+        "pinned_memory=false (default), memory_format=(nullopt))"
     )
 
 
@@ -86,9 +97,13 @@ class ArgumentChecks:
         if len(tensors) != 1:
             self.fail(f"requires a single-element {side}tensor list")
 
+    def dense(self, tensors: Sequence[TensorSpec]) -> None:
+        if tensors and tensors[0].is_sparse:
+            self.fail("only supports dense tensors")
+
     def alike(self, tensors: Sequence[TensorSpec], model: TensorSpec) -> None:
         for index, tensor in enumerate(tensors):
-            if tensor.dtype != model.dtype:
+            if type_of(tensor) != type_of(model):
                 expected, got = _cpp_options(model), _cpp_options(tensor)
                 self.fail(f"invalid tensor type at index {index} (expected {expected}, got {got})")
             if tensor.shape != model.shape:

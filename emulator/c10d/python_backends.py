@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +15,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from emulator.c10d.process_groups import interface
+from emulator.c10d.tensors.spans import tensors_in
+from emulator.c10d.timeouts import Timeout
 from emulator.runtime.patches import Patches
 
 _Method = Callable[..., Any]
@@ -62,7 +64,7 @@ class PythonBackend:
     """Takes the place of one of torch's C++ backends. Calls reach it through the kernels."""
 
     supports_coalescing = supports_splitting = supports_shrinking = False
-    supports_time_estimate = False
+    bound_device_id: Any = None
 
     def __init__(self, store: dist.Store) -> None:
         self.store: Any = store  # a TCPStore's server lives for as long as this does
@@ -94,13 +96,13 @@ class PythonBackend:
     def name(self) -> str:
         raise NotImplementedError
 
-    def set_timeout(self, timeout: timedelta) -> None:
+    def set_timeout(self, timeout: Timeout) -> None:
         raise NotImplementedError
 
     def _get_backend_name(self) -> str:
         return self.name()
 
-    def _set_default_timeout(self, timeout: timedelta) -> None:
+    def _set_default_timeout(self, timeout: Timeout) -> None:
         self.set_timeout(timeout)
 
     def _set_sequence_number_for_group(self) -> None:
@@ -124,25 +126,51 @@ class PythonBackend:
     def eager_connect_single_device(self, device: torch.device) -> None:
         pass
 
-    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+    def _add_ephemeral_timeout(self, timeout: Timeout) -> None:
         pass
 
-    def __getattr__(self, name: str) -> Any:
-        """A backend's collectives take the same arguments as a group's, so a group makes them."""
-        if name.startswith("__") or not hasattr(_c10d.Backend, name):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if not hasattr(dist.ProcessGroup, name):
-            self.refuse(f"{type(self).__name__}.{name}")
-        if self._own_process_group is None:
-            self._own_process_group = dist.ProcessGroup(self.store, self.rank(), self.size())
-            for device_type in ("cpu", "cuda"):  # it is for the backend to refuse a device
-                attach(self._own_process_group, device_type, weakref.proxy(self))
-        found = getattr(self._own_process_group, name)
-        return functools.partial(self._call, found) if callable(found) else found
+    def setUsePgForSymmMemRendezvous(self, value: bool) -> None:
+        """Only symmetric memory reads this."""
 
-    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Being bound, this keeps the backend alive where the program has no other hold on it."""
-        return method(*args, **kwargs)
+    def _set_group_uid(self, pg_uid: str) -> None:
+        """Only C++'s own logs show it."""
+
+
+def _make_collective(backend: PythonBackend, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A backend's collectives do what a group's do, so a group of its own makes them."""
+    if (group := backend._own_process_group) is None:
+        group = dist.ProcessGroup(backend.store, backend.rank(), backend.size())
+        for device_type in ("cpu", "cuda"):  # it is for the backend to refuse a device
+            attach(group, device_type, weakref.proxy(backend))
+        backend._own_process_group = group
+    placeholder = _real_get(group, torch.device("cpu"))
+    name, args, kwargs = interface.as_a_groups_call(placeholder, name, args, kwargs)
+    if "barrier" in name or next(tensors_in([*args, *kwargs.values()]), None) is not None:
+        return getattr(group, name)(*args, **kwargs)
+    # The dispatcher finds no kernel for empty lists, and the error is the backend's to give.
+    with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.CPU):
+        return getattr(group, name)(*args, **kwargs)
+
+
+def _refuse(backend: PythonBackend, name: str, /, *args: object, **kwargs: object) -> NoReturn:
+    backend.refuse(f"{type(backend).__name__}.{name}")
+
+
+def _complete(cls: type[PythonBackend]) -> None:
+    """Gives the class every name of torch's. A subclass implements those that are refused here."""
+    for name in interface.NAMES - vars(cls).keys() - {"options"}:
+        member = vars(_c10d.Backend)[name]
+        if isinstance(member, type):
+            setattr(cls, name, member)
+        elif isinstance(member, property) and "supports_" in name:
+            setattr(cls, name, False)
+        else:
+            interface.define(
+                cls, name, _make_collective if name in interface.COLLECTIVES else _refuse
+            )
+
+
+_complete(PythonBackend)
 
 
 def _register_backend(register: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
@@ -205,7 +233,7 @@ def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type
 
 
 # How a group passes each of these calls on to the method of that name in its backends.
-_FORWARDED: dict[str, _Method] = {
+FORWARDED: dict[str, _Method] = {
     **dict.fromkeys(("set_timeout", "_add_ephemeral_timeout", "abort", "shutdown"), _to_all),
     **dict.fromkeys(("_start_coalescing", "_end_coalescing"), _by_device),
     "_get_sequence_number_for_group": _to_the_default,
@@ -220,7 +248,7 @@ _GROUP_METHODS: dict[str, _Method] = {
     "merge_remote_group": _merge,
     "name": functools.partial(_to_the_default, "family_name"),
     "_get_backend_name": functools.partial(_to_the_default, "family_name"),
-    **{name: functools.partial(forward, name) for name, forward in _FORWARDED.items()},
+    **{name: functools.partial(forward, name) for name, forward in FORWARDED.items()},
 }
 
 

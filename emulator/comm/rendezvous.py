@@ -16,7 +16,8 @@ from emulator.comm.life_cycle import LifeCycle
 from emulator.comm.links.routes import Mesh
 from emulator.comm.protocol import JoinGroup
 from emulator.comm.stores.addresses import REUSED, TOGETHER
-from emulator.comm.stores.servers import StoreServer, StoreServers
+from emulator.comm.stores.handles import StoreServer
+from emulator.comm.stores.servers import StoreServers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
 from emulator.kernel.tasks import Steps

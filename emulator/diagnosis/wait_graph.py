@@ -279,7 +279,7 @@ class WaitGraph:
         trace = self.history.trace
         same_port = (c for c in reversed(trace.store_connects) if c.port == connect.port)
         if connect.is_server:
-            arrivals = {other.rank: other.posted for other in same_port}
+            arrivals = {other.rank: other.posted for other in same_port if other.is_counted}
             expected = range(min(connect.expected or 0, trace.world))
             return Need((connect,), self._absent(expected, arrivals))
 

@@ -7,8 +7,8 @@ from time import monotonic, sleep
 
 from emulator.comm import protocol
 from emulator.comm.host import Host
+from emulator.comm.stores.handles import StoreHandle, StoreServer
 from emulator.comm.stores.outside import OutsideStores
-from emulator.comm.stores.servers import StoreHandle, StoreServer
 from emulator.comm.world import RankTask
 from emulator.engine.engine import Engine
 from emulator.kernel.choices import Choices

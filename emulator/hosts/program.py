@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from emulator.backends.registry import traits_of
-from emulator.c10d.stores import kinds as stores
 from emulator.c10d.first_barrier import AssignedGpu
 from emulator.c10d.meta_tensors import note_a_missing_kernel
+from emulator.c10d.stores import kinds as stores
 from emulator.client.groups import world_prefix
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Exit

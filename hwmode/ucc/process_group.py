@@ -7,7 +7,6 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -19,7 +18,9 @@ from emulator.backends.ucc.traits import TRAITS
 from emulator.c10d import python_backends
 from emulator.c10d.dispatch import KernelSlot
 from emulator.c10d.operators import read_call
+from emulator.c10d.process_groups.interface import WithoutOptionalMethods
 from emulator.c10d.tensors.spans import tensors_in
+from emulator.c10d.timeouts import Timeout, as_timedelta
 from emulator.client.invocation import Invocation
 from emulator.comm.protocol import Notice
 from emulator.model.calls import OPERATORS
@@ -48,9 +49,9 @@ def _give_up(reason: str) -> NoReturn:
     raise RuntimeError(reason)
 
 
-class ProcessGroupUCC(python_backends.PythonBackend):
+class ProcessGroupUCC(WithoutOptionalMethods, python_backends.PythonBackend):
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta = dist.default_pg_timeout
+        self, store: dist.Store, rank: int, size: int, timeout: Timeout = dist.default_pg_timeout
     ) -> None:
         super().__init__(store)
         try:
@@ -58,7 +59,7 @@ class ProcessGroupUCC(python_backends.PythonBackend):
         except OSError as error:
             _give_up(f"{_TORCH_LACKS_IT}, and {library.lack() or f'loading UCC failed: {error}'}")
         _record(Notice(f"{ran}, since {_TORCH_LACKS_IT}."))
-        self.options = types.SimpleNamespace(backend=TRAITS.name, _timeout=timeout)
+        self.options = types.SimpleNamespace(backend=TRAITS.name, _timeout=as_timedelta(timeout))
         self._position, self._size, self._posted = rank, size, 0
         self._team: Team | None = None
         self._posting = threading.RLock()
@@ -91,8 +92,8 @@ class ProcessGroupUCC(python_backends.PythonBackend):
     def name(self) -> str:
         return TRAITS.name
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.options._timeout = timeout
+    def set_timeout(self, timeout: Timeout) -> None:
+        self.options._timeout = as_timedelta(timeout)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._posted
@@ -101,7 +102,7 @@ class ProcessGroupUCC(python_backends.PythonBackend):
 def _call(slot: KernelSlot, keys: Any, *args: Any) -> object:
     group = dist.ProcessGroup.unbox(args[slot.group_position])
     with torch._C.DisableTorchFunction():
-        device = next(tensors_in(args)).device.type
+        device = next((tensor.device.type for tensor in tensors_in(args)), "cpu")
         if (backend := python_backends.backends_of(group).get(device)) is None:
             return slot.original(keys, *args)
         if slot.name not in OPERATORS:

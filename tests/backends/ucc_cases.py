@@ -108,6 +108,16 @@ def _average_of_shares(rank):
     dist.reduce_scatter(torch.zeros(1), [torch.ones(1)] * 2, dist.ReduceOp.AVG)
 
 
+def _oversized(rank):
+    """An input of a reduce-scatter and of an all-gather, and an all-to-all's output."""
+    world, own = dist.group.WORLD, torch.arange(6.0) + 10 * rank
+    outputs = [torch.full((length,), -1.0) for length in (1, 4, 4)]
+    world._reduce_scatter_base(outputs[0], own).wait()
+    world._allgather_base(outputs[1], own).wait()
+    (whole,) = world.alltoall_base(outputs[2], own[:2], [], []).get_future().wait()
+    return [each.tolist() for each in (*outputs[:2], whole)]
+
+
 SUM, SHARE, COLLECT = ("all_reduce", 2, 0), ("broadcast", 2, 0), ("reduce", 2, 0)
 LATE = "Timeout expired"
 
@@ -128,6 +138,11 @@ CASES = {
     "messages": (_messages, [], [None, [[-1, -1], [0, -1], [], [2, 2], [1, 1], [65536, 65536]]]),
     "only small sends are buffered": (_sends_without_a_receive, [], [20, None]),
     "ops and dtypes differ": (_disagreeing_reductions, [], [(5, 2), (3, 2)]),
+    "only the leading part of an oversized tensor is used": (
+        _oversized,
+        [],
+        [[[10], [0, 1, 10, 11], [0, 10, -1, -1]], [[12], [0, 1, 10, 11], [1, 11, -1, -1]]],
+    ),
     "reduce-scatter has no average": (
         _average_of_shares,
         [],

@@ -16,7 +16,9 @@ from emulator.backends.common_checks import (
     COMMON_DTYPES,
     ArgumentChecks,
     cpp_sizes,
+    layout_of,
     splits_error,
+    type_of,
 )
 from emulator.backends.gloo import rules
 from emulator.model.calls import CallSpec
@@ -99,6 +101,37 @@ def _printed(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
+def _check_reduced(checks: ArgumentChecks, tensors: Specs) -> None:
+    if not tensors:
+        checks.fail("requires non-empty tensor list")
+    for index, tensor in enumerate(tensors):
+        if tensor.is_sparse != tensors[0].is_sparse:
+            layouts = f"expected {layout_of(tensors[0])}, got {layout_of(tensor)}"
+            checks.fail(f"invalid tensor layout at index {index} ({layouts})")
+
+
+def check_all_reduce(tensors: Specs) -> None:
+    _check_reduced(checks := checks_of("allreduce"), tensors)
+    checks.alike(tensors[1:], tensors[0])
+
+
+def check_all_reduce_coalesced(tensors: Specs) -> None:
+    _check_reduced(checks := checks_of("allreduce_coalesced"), tensors)
+    if len(set(map(type_of, tensors))) > 1:
+        checks.fail("tensors must all have the same type")
+    if len({tensor.gpu for tensor in tensors}) > 1:
+        checks.fail("tensors must all be on the same device")
+    if tensors[0].gpu is not None:
+        checks.fail("unsupported device type cuda")
+    if tensors[0].is_sparse:
+        checks.fail("unsupported layout")
+
+
+def _cpp_name(tensor: TensorSpec) -> str:
+    backend = "Sparse" * tensor.is_sparse + ("CPU" if tensor.gpu is None else "CUDA")
+    return f"{backend}{scalar_type_name(tensor.dtype)}Type"
+
+
 def check_all_gather(outputs: Sequence[Specs], inputs: Specs, size: int) -> None:
     checks = checks_of("allgather")
     if not inputs:
@@ -111,6 +144,7 @@ def check_all_gather(outputs: Sequence[Specs], inputs: Specs, size: int) -> None
                 f"invalid output tensor list at index {index} "
                 f"(expected length {len(inputs) * size}, got {len(output)})"
             )
+    checks.dense(inputs)
     for tensors in (inputs, *outputs):
         checks.alike(tensors, inputs[0])
 
@@ -121,6 +155,8 @@ def check_all_gather_coalesced(outputs: Sequence[Specs], inputs: Specs, size: in
         checks.fail("requires non-empty input tensor list")
     if len(outputs) != size:
         checks.fail("output lists should be equal to world size")
+    if len({tensor.gpu for tensor in inputs}) > 1:
+        checks.fail("tensors should be on the same device")
     for output in outputs:
         if len(output) != len(inputs):
             checks.fail(f"invalid output size: (expected length {len(inputs)}, got {len(output)})")
@@ -131,12 +167,12 @@ def check_all_gather_coalesced(outputs: Sequence[Specs], inputs: Specs, size: in
                     f"invalid size of output tensor at index {index} "
                     f"(expected length {cpp_sizes(expected.shape)}, got {cpp_sizes(got.shape)})"
                 )
-            if expected.dtype != got.dtype:
+            if type_of(expected) != type_of(got):
                 checks.fail(
                     f"invalid tensor type at index {index} "
-                    f"(expected CPU{scalar_type_name(expected.dtype)}Type, "
-                    f"got CPU{scalar_type_name(got.dtype)}Type)"
+                    f"(expected {_cpp_name(expected)}, got {_cpp_name(got)})"
                 )
+    checks.dense(inputs)
 
 
 def check_all_to_all(outputs: Specs, inputs: Specs, size: int) -> None:
@@ -146,9 +182,11 @@ def check_all_to_all(outputs: Specs, inputs: Specs, size: int) -> None:
     for side, tensors in (("input", inputs), ("output", outputs)):
         if len(tensors) != size:
             checks.fail(f"{side} tensor list size {len(tensors)} does not match world size {size}")
+    checks.dense(inputs)
+    checks.dense(outputs)
     checks.alike(inputs, inputs[0])
     checks.alike(outputs, outputs[0])
-    if inputs[0].dtype != outputs[0].dtype:
+    if type_of(inputs[0]) != type_of(outputs[0]):
         checks.fail("input and output tensors must have the same type")
     if inputs[0].shape != outputs[0].shape:
         checks.fail("input and output tensors must have the same size")

@@ -22,6 +22,8 @@ from emulator.backends.common_checks import cpp_type
 from emulator.backends.gloo import ring
 from emulator.backends.gloo.checks import (
     average_error,
+    check_all_reduce,
+    check_all_reduce_coalesced,
     check_equal,
     checks_of,
     dtype_error,
@@ -69,7 +71,7 @@ def _bind_in_place(
 
 
 def all_reduce(call: CallSpec) -> Plan:
-    checks_of("allreduce").alike(call.sources[1:], call.sources[0])
+    check_all_reduce(call.sources)
     return _sparse_all_reduce(call) if call.sources[0].is_sparse else _reduce_in_place(call)
 
 
@@ -78,6 +80,7 @@ def reduce(call: CallSpec) -> Plan:
     checks.root(call)
     checks.root_tensor(call)
     checks.single(call.sources)
+    checks.dense(call.sources)
     return _reduce_in_place(call)
 
 
@@ -108,9 +111,8 @@ def _sparse_all_reduce(call: CallSpec) -> Plan:
 
 
 def all_reduce_coalesced(call: CallSpec) -> Plan:
+    check_all_reduce_coalesced(call.sources)
     dtype, op = call.sources[0].dtype, call.reduce_op
-    if any(tensor.dtype != dtype for tensor in call.sources):
-        checks_of("allreduce_coalesced").fail("tensors must all have the same type")
     signature = signature_of(call.kind, [it.as_real() for it in call.sources], reduce_op=op)
     transfer = Transfer(signature, reduction_error(dtype, op, call.kind), average_error(dtype, op))
 

@@ -42,6 +42,7 @@ def broadcast(call: CallSpec) -> Plan:
     arguments = checks_of("broadcast")
     arguments.root(call)
     arguments.root_tensor(call)
+    arguments.dense(call.sources)
     arguments.alike(call.sources[1:], call.sources[0])
     source = call.sources[call.root_tensor].as_real()
     signature = raw_signature(call.kind, source, root=call.root)
@@ -116,6 +117,7 @@ def gather(call: CallSpec) -> Plan:
     arguments = checks_of("gather")
     arguments.root(call)
     arguments.single(call.sources, "input ")
+    arguments.dense(call.sources)
     if not call.operator.is_whole:
         arguments.roots_list(call)
     elif call.is_root:
@@ -138,6 +140,7 @@ def scatter(call: CallSpec) -> Plan:
     arguments = checks_of("scatter")
     arguments.root(call)
     arguments.single(call.targets, "output ")
+    arguments.dense(call.targets)
     arguments.roots_list(call)
     output, everything = call.targets[0], (*call.sources, *call.targets)
     misuse = strided_misuse(everything)
@@ -178,6 +181,10 @@ def _bind_all_to_all(call: CallSpec, tensors: CallTensors) -> BoundPlan:
 
 def all_to_all_whole(call: CallSpec) -> Plan:
     whole, output = call.sources[0], call.targets[0]
+    if whole.gpu != output.gpu:
+        raise RuntimeError("output tensor and input tensor must be on the same type of device")
+    for tensor in (output, whole):
+        checks_of("alltoall_base").dense([tensor])
     if not (whole.is_contiguous or whole.is_channels_last):
         raise ValueError("Tensors must be contiguous")
     misuse = strided_misuse([output])

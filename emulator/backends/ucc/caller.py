@@ -10,9 +10,10 @@ from emulator.backends.call_policy import GroupIdentity, StreamCallPolicy, Strea
 from emulator.backends.common_checks import BITWISE_OPS
 from emulator.backends.ordered_plans import call_signature, ordered_plan
 from emulator.backends.ucc import algorithms, arithmetic, checks, errors
+from emulator.backends.ucc.oversized import on_the_used_part, used_part
 from emulator.backends.ucc.traits import TRAITS
 from emulator.model.calls import CallSpec
-from emulator.model.operations import OpKind
+from emulator.model.operations import OpKind, Signature
 from emulator.model.tensors import is_floating_point
 
 _ONLY_ON_THE_HOST = frozenset({OpKind.BARRIER})
@@ -29,11 +30,17 @@ class LibraryCall(NamedTuple):
 class UccCallPolicy(StreamCallPolicy):
     def make_plan(self, call: CallSpec) -> Plan:
         checks.before_connecting(call)
-        plan = ordered_plan(call, call_signature(call), is_raw=not checks.copies_its_list(call))
+        used = used_part(call)
+        plan = ordered_plan(used, call_signature(used), is_raw=not checks.copies_its_list(call))
+        if used is not call:
+            plan = on_the_used_part(plan, used)
         if _cannot_reduce(call) and not _reports_errors(call):
             what = f"{call.share[0].dtype} with {call.reduce_op}, which UCC lacks on the CPU"
             return plan._replace(misuse=Misuse("not-reduced", what))
         return plan
+
+    def signatures(self, call: CallSpec) -> list[Signature]:
+        return [call_signature(used_part(call))]
 
     def settings(self, group: GroupIdentity, variables: Mapping[str, str]) -> StreamSettings:
         if not (listed := variables.get("TORCH_UCC_BLOCKING_WAIT")):
@@ -78,7 +85,9 @@ def _cannot_reduce(call: CallSpec) -> bool:
 
 
 def _reports_errors(call: CallSpec) -> bool:
-    return algorithms.choose(call_signature(call), call.size, checks.is_whole(call)).reports_errors
+    return algorithms.choose(
+        call_signature(used_part(call)), call.size, checks.is_whole(call)
+    ).reports_errors
 
 
 POLICY = UccCallPolicy(TRAITS)

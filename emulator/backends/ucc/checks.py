@@ -13,6 +13,7 @@ from emulator.backends.common_checks import (
     all_splits_error,
     other_rank,
 )
+from emulator.backends.ucc.oversized import used_part
 from emulator.model.calls import CallSpec
 from emulator.model.operations import OpKind
 from emulator.model.tensors import TensorSpec
@@ -39,7 +40,7 @@ def before_connecting(call: CallSpec) -> None:
         raise RuntimeError(f"Backend ucc does not support {_MISSING[call.name]}")
     if call.kind is OpKind.BARRIER:
         return
-    if len(call.share) > 1:
+    if len(call.share) != 1:
         raise ValueError(f"ProcessGroupUCC takes 1 tensor. Got {len(call.share)}. ")
     tensors = (*call.sources, *call.targets)
     if any(tensor.is_sparse for tensor in tensors):
@@ -50,7 +51,7 @@ def before_connecting(call: CallSpec) -> None:
     if len({tensor.gpu for tensor in tensors}) > 1:
         raise ValueError("ProcessGroupUCC multidevice is not supported")
     _check_lists(call)
-    _check_bounds(call)
+    _check_bounds(used_part(call))
 
 
 def after_connecting(call: CallSpec) -> None:

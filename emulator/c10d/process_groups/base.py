@@ -15,6 +15,7 @@ import torch.distributed as dist
 from emulator.c10d import torch_groups
 from emulator.c10d.python_backends import PythonBackend
 from emulator.c10d.stores.base import locate
+from emulator.c10d.timeouts import Timeout, as_timedelta
 from emulator.c10d.works.work import BaseWork, nanoseconds
 from emulator.client.groups import GroupClient, GroupOptions
 from emulator.client.invocation import Invocation
@@ -138,8 +139,8 @@ class BackendStandIn(PythonBackend, metaclass=_BackendMeta):
     def name(self) -> str:
         return self.group.policy.name
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.options._timeout = timeout
+    def set_timeout(self, timeout: Timeout) -> None:
+        self.options._timeout = timeout = as_timedelta(timeout)
         self.group.timeout = nanoseconds(timeout)
 
     def _get_sequence_number_for_group(self) -> int:

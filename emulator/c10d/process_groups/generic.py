@@ -56,6 +56,7 @@ class CpuBackend(BackendStandIn):
 
     def issue(self, call: Invocation, gpu: int | None) -> Work | None:
         if gpu is not None and (gpus := self.owner.part(Gpus)).has_queues:
+            self.group.policy.plan(call.spec)  # a call that is rejected copies nothing
             copy_to_host(gpus, call, gpu)
         handle = self.owner.run(self.group.issue(call, gpu, HostWatcher(self.owner)))
         if handle is None:

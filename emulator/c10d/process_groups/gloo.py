@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
+import functools
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from emulator.backends.gloo.caller import POLICY
+from emulator.backends.gloo.checks import enforce_failed
 from emulator.c10d.process_groups.generic import CpuBackend
+from emulator.c10d.process_groups.interface import WithoutOptionalMethods
+from emulator.c10d.timeouts import as_timedelta
 from emulator.runtime.current_rank import own_rank
 
+_c10d: Any = torch._C._distributed_c10d
+_REAL: Any = _c10d.ProcessGroupGloo
 
-class ProcessGroupGloo(CpuBackend):
-    real: ClassVar[Any] = torch._C._distributed_c10d.ProcessGroupGloo
+
+class _DefaultOptions(_REAL._Options):  # type: ignore[misc]
+    """A device listens on a socket, so it is made only for a program that asks for it."""
+
+    _devices = functools.cached_property(lambda _: [ProcessGroupGloo.create_default_device()])
+
+
+class ProcessGroupGloo(WithoutOptionalMethods, CpuBackend):
+    real: ClassVar[Any] = _REAL
     policy = POLICY
-    _Options = real._Options
+    Device, _Options = real.Device, real._Options
     supports_splitting = True
+    if hasattr(real, "supports_reconfigure"):
+        supports_reconfigure = True
 
     def __init__(
         self,
@@ -25,24 +39,41 @@ class ProcessGroupGloo(CpuBackend):
         rank: int,
         size: int,
         timeout: Any = dist.default_pg_timeout,
-        options: Any = None,
         enable_reconfigure: bool = False,
-        **newer_options: object,
+        *,
+        options: Any = None,
     ) -> None:
         """The fourth argument is a timeout, or options that hold one."""
-        if enable_reconfigure:
+        if options is None and isinstance(timeout, self._Options):
+            options = timeout
+        elif options is None:
+            options = _DefaultOptions()
+            options._timeout = as_timedelta(timeout)
+        if enable_reconfigure or getattr(options, "enable_reconfigure", False):
             own_rank("creating a process group").refuse("a group with enable_reconfigure")
-        if not isinstance(options or timeout, timedelta):
-            options = options or timeout
-            timeout = options._timeout
+        if not (isinstance(options, _DefaultOptions) or options._devices):
+            raise RuntimeError("No device(s) specified")
         if not 0 <= rank < size:
-            raise RuntimeError(f"rank < size. {rank} vs {size}")
-        super().__init__(self.policy, store, rank, size, timeout)
-        self.options._threads = getattr(options, "_threads", self.options._threads)
+            bound = f"rank < size. {rank} vs {size}" if rank >= 0 else f"rank >= 0. {rank} vs 0"
+            raise RuntimeError(enforce_failed("context.cc:23", bound).removesuffix(". "))
+        super().__init__(self.policy, store, rank, size, options._timeout)
+        self.options = options
 
     @staticmethod
-    def create_device(*args: object, **kwargs: object) -> Any:
+    def create_device(hostname: str = "", interface: str = "", lazy_init: Any = None) -> Any:
         """Options take nothing but a real device. No connection is made through it."""
-        return ProcessGroupGloo.real.create_device(hostname="127.0.0.1")
+        if not (hostname or interface):
+            raise ValueError("Specify either `hostname` or `interface` argument.")
+        return ProcessGroupGloo.create_default_device()
 
-    create_default_device = create_device
+    @staticmethod
+    def create_default_device(lazy_init: Any = None) -> Any:
+        return _REAL.create_device(hostname="127.0.0.1")
+
+    def _enable_collectives_timing(self) -> None:
+        """Gloo accepts this, and does nothing."""
+
+    if hasattr(real, "get_error"):
+
+        def get_error(self) -> Any:
+            return _c10d.ErrorType.SUCCESS

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +10,10 @@ import torch.distributed as dist
 
 from emulator.backends.call_plans import BoundTransfer, CallTensors, Chunks, Transfer
 from emulator.backends.ordered_plans import are_uneven
+from emulator.c10d.process_groups import interface
 from emulator.c10d.process_groups.base import BackendStandIn
 from emulator.c10d.profiler import record_event
+from emulator.c10d.python_backends import FORWARDED
 from emulator.c10d.tensors import ops
 from emulator.c10d.works.work import BaseWork
 from emulator.client.invocation import Invocation
@@ -84,12 +85,10 @@ class Fingerprint(NamedTuple):
 class _ProcessGroupWrapper(BackendStandIn):
     real = getattr(torch._C._distributed_c10d, "_ProcessGroupWrapper", None)
 
-    def __init__(self, pg: BackendStandIn, gloo_pg: BackendStandIn) -> None:
-        super().__init__(pg.store)
-        self.wrapped_pg, self.group, self.options = pg, pg.group, pg.options
-        self.supports_coalescing = pg.supports_coalescing
-        self.supports_splitting = pg.supports_splitting
-        self._helper = gloo_pg  # the group on which the fingerprints are compared
+    def __init__(self, backend: BackendStandIn, gloo_backend: BackendStandIn) -> None:
+        super().__init__(backend.store)
+        self.wrapped_pg, self.group = backend, backend.group
+        self._helper = gloo_backend  # the group on which the fingerprints are compared
         self._checked = 0  # messages do not count, since members make different numbers of them
 
     def issue(self, call: Invocation, gpu: int | None) -> BaseWork | None:
@@ -133,18 +132,20 @@ class _ProcessGroupWrapper(BackendStandIn):
     def describe_to_the_profiler(self, call: Invocation, group: dist.ProcessGroup) -> None:
         self.wrapped_pg.describe_to_the_profiler(call, group)
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self.wrapped_pg.set_timeout(timeout)
+    def get_error(self) -> Any:
+        if not hasattr(self.wrapped_pg, "get_error"):
+            raise RuntimeError(f"Backend {self.name()} does not support getError")
+        return self.wrapped_pg.get_error()
 
-    def _get_sequence_number_for_group(self) -> int:
-        return self.wrapped_pg._get_sequence_number_for_group()
 
-    def _start_coalescing(self) -> None:
-        self.wrapped_pg._start_coalescing()
+def _of_the_wrapped(name: str) -> property:
+    return property(
+        lambda wrapper: getattr(wrapper.wrapped_pg, name),
+        lambda wrapper, value: setattr(wrapper.wrapped_pg, name, value),
+    )
 
-    def _end_coalescing(self) -> dist.Work | None:
-        return self.wrapped_pg._end_coalescing()
 
-    def __getattr__(self, name: str) -> Any:
-        is_wrapped = name != "wrapped_pg" and name in dir(self.wrapped_pg)
-        return getattr(self.wrapped_pg, name) if is_wrapped else super().__getattr__(name)
+# All else is the wrapped backend's, including what only a ProcessGroup can ask of a backend.
+for _name in (interface.NAMES | FORWARDED.keys() | {"options"}) - interface.COLLECTIVES:
+    if _name not in ("get_error", "Options"):
+        setattr(_ProcessGroupWrapper, _name, _of_the_wrapped(_name))

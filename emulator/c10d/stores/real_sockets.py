@@ -17,11 +17,12 @@ from emulator.model.units import to_seconds
 
 @contextlib.contextmanager
 def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    blocks = os.get_blocking(descriptor)  # which Python changes if sockets have a default timeout
     own = socket.socket(fileno=descriptor)
     try:
         yield own
     finally:
-        own.detach()
+        os.set_blocking(own.detach(), blocks)
 
 
 def take_over(descriptor: int, port: int, uses_libuv: bool) -> int:

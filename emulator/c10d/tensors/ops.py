@@ -63,6 +63,11 @@ def chunk(tensor: torch.Tensor, count: int) -> Tensors:
         return list(tensor.chunk(count))
 
 
+def leading(tensor: torch.Tensor, numel: int) -> torch.Tensor:
+    with unobserved():
+        return tensor.detach().view(-1)[:numel]
+
+
 def unstack(tensor: torch.Tensor, shape: Sequence[int]) -> Tensors:
     return list(tensor.view(*shape))
 

@@ -11,7 +11,7 @@ from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import StoreCall
 from emulator.comm.stores.data import CHANGING
-from emulator.comm.stores.servers import StoreHandle, cut_off_until, reach_server
+from emulator.comm.stores.handles import StoreHandle, cut_off_until, reach_server
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.trace.rendezvous import KEYS_SHOWN, KeyWait

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, StoreKind
 from emulator.comm.protocol import CloseStore, OpenStore, StoreCall
+from emulator.comm.stores import files
 from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import CHANGING, StoreData
-from emulator.comm.stores.servers import StoreServer, create_file
+from emulator.comm.stores.handles import StoreServer
 from emulator.model.units import to_seconds
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class OutsideStores:
             server = handle.server
             return server.rejection(handle.opened_as, request) or self._call(server, request)
         if request.kind is StoreKind.FILE:
-            if error := create_file(request.address):
+            if error := files.open_file(request.address):
                 return error
             with CHANGING:
                 server = self._files.setdefault(_file_key(request.address), _new_server(request))
@@ -180,7 +181,7 @@ def _new_server(request: OpenStore) -> StoreServer:
 
 
 def _file_key(path: str) -> tuple[str, int]:
-    """Nothing writes to the file of an emulated store, so its time tells it from a new one."""
+    """The file of an emulated store keeps its time, which tells it from a new one."""
     with contextlib.suppress(OSError):
         return path, os.stat(path).st_mtime_ns
     return path, -1

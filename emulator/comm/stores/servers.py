@@ -5,110 +5,27 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from emulator.backends import stores
 from emulator.backends.stores import ErrorReply, NotEmulated, StoreKind
-from emulator.comm.protocol import RUN_STORE, OpenStore, StoreCall
+from emulator.comm.protocol import RUN_STORE, OpenStore
+from emulator.comm.stores import files
 from emulator.comm.stores.addresses import Addresses
 from emulator.comm.stores.data import StoreData
+from emulator.comm.stores.handles import StoreHandle, StoreServer, reach_server
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Steps
 from emulator.model.source import CallSite
 from emulator.model.trace.rendezvous import StoreConnect
-from emulator.model.trace.waits import PARENT, RankWait
 
 _FIRST_FREE_PORT = 49152
+_UNCOUNTED = (
+    "A TCPStore's server counts only the clients that are given a world_size, and that leave "
+    "wait_for_workers on."
+)
 Opened = tuple[int, int] | ErrorReply | NotEmulated
-
-
-@dataclass(eq=False)
-class StoreServer:
-    data: StoreData
-    addresses: Addresses
-    port: int = 0
-    host: RankTask | None = None  # None for the launcher's, and for stores with no server
-    multi_tenant: bool = False
-    uses_libuv: bool = True
-    node: int = 0
-    tenants: int = 0  # the handles that keep it running, or keep its file
-    joined: int = 0  # the workers that it has counted
-    closed_by: list[RankTask | None] = field(default_factory=list)  # of a FileStore
-    is_gone: bool = False
-    has_crashed: bool = False  # by a fault
-    is_abandoned: bool = False  # its file belongs to killed ranks, so nobody will remove it
-    key_waiters: list[RankTask] = field(default_factory=list)
-    joiners: dict[RankTask, None] = field(default_factory=dict)  # waiting for a group's members
-
-    @property
-    def host_rank(self) -> int | None:
-        return None if self.host is None or self.host.index == PARENT else self.host.index
-
-    def count_worker(self, request: OpenStore) -> None:
-        is_file = request.kind is StoreKind.FILE
-        if is_file or request.announces_itself:
-            self.joined += 1
-            self.data.own_keys["refcount/" if is_file else "init/"] = None
-
-    def rejection(self, opened_as: OpenStore, call: StoreCall) -> ErrorReply | None:
-        """Returns the error of a call that this kind of store does not take."""
-        if call.verb.startswith("queue_"):
-            if self.data.kind is StoreKind.FILE:
-                return stores.NO_QUEUES
-            if not opened_as.uses_libuv:
-                return stores.NO_LEGACY_QUEUES
-        sizes = (len(value) for value in call.values if isinstance(value, bytes))
-        is_limited = self.data.kind is StoreKind.TCP and self.uses_libuv
-        return stores.RESET if is_limited and max(sizes, default=0) > stores.LARGEST_VALUE else None
-
-    def is_frozen(self, now: int) -> bool:
-        return self.host is not None and now < self.host.frozen_until
-
-
-@dataclass(eq=False)
-class StoreHandle:
-    server: StoreServer
-    rank: RankTask | None
-    opened_as: OpenStore
-    is_tenant: bool = False
-    is_broken: bool = False  # it has written to a connection that was closed
-    # Writes that the network still holds, oldest first, each with its earliest arrival.
-    held_writes: deque[tuple[float, StoreCall]] = field(default_factory=deque)
-
-
-def reach_server(
-    world: World, rank: RankTask, server: StoreServer, wait: RankWait, timeout: int | None
-) -> Steps[bool]:
-    """Returns False if the timeout passes first. Only a store that a rank serves can be cut off."""
-    if server.host is None or server.host is rank.main or not world.network.faults:
-        return True
-    hops = [(rank.index, server.host.index), (server.host.index, rank.index)]
-    stalls = rank.main.owner is None or server.is_frozen(world.now)  # a frozen rank's helper runs
-    return (yield from world.wait_for_links(rank, hops, wait, timeout, stalls))
-
-
-def cut_off_until(world: World, rank: RankTask, server: StoreServer, delays: bool) -> float | None:
-    """Returns when the network lets a request through that is sent now, or None for at once."""
-    if server.host is None or server.host is rank.main or not world.network.faults:
-        return None
-    hops = [(rank.index, server.host.index)]
-    obstacle = world.network.obstacle(hops, world.now, delays, stalls=False)
-    return None if obstacle is None else obstacle.until
-
-
-def create_file(path: str) -> ErrorReply | None:
-    try:
-        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o644))
-    except OSError as error:
-        return ErrorReply("DistStoreError", f"open({path}): {error.strerror}")
-    return None
-
-
-def _is_abandoned_file(path: str) -> bool:
-    """`StoreServers.inherit` marks such a file with a time of 0."""
-    return os.path.exists(path) and os.path.getmtime(path) == 0
 
 
 class StoreServers:
@@ -134,7 +51,7 @@ class StoreServers:
         for path, versions in earlier._files.items():
             with contextlib.suppress(IndexError, OSError):
                 left = versions[0]
-                os.utime(path, (0, 0))  # to tell it from a new file of that name
+                files.mark_abandoned(path)  # to tell it from a new file of that name
                 self._files[path].append(self._carry_over(left))
                 self._files[path][0].is_abandoned = True
 
@@ -203,9 +120,9 @@ class StoreServers:
         versions = self._files[path := request.address]
         if not os.path.exists(path):  # the keys went with the file
             versions.clear()
-        elif versions and versions[0].is_abandoned and not _is_abandoned_file(path):
+        elif versions and versions[0].is_abandoned and not files.is_abandoned(path):
             del versions[0]
-        if error := create_file(path):
+        if error := files.open_file(path):
             return error
         server = next((it for it in versions if not self._is_gone_for(it, rank, request)), None)
         if server is None:
@@ -230,16 +147,19 @@ class StoreServers:
         if is_last and server in (versions := self._files[request.address]):
             versions.remove(server)
             if not versions:
-                with contextlib.suppress(OSError):
-                    os.unlink(request.address)
+                files.remove(request.address)
 
     def _register(self, handle: StoreHandle) -> tuple[int, int]:
         number = next(self._handle_ids)
         self.handles[number] = handle
         return number, handle.server.port
 
-    def _record(self, rank: RankTask, port: int, is_server: bool, size: int | None) -> StoreConnect:
-        record = StoreConnect(rank.index, port, is_server, size, self._world.now)
+    def _record(
+        self, rank: RankTask, request: OpenStore, port: int, is_server: bool
+    ) -> StoreConnect:
+        is_counted = request.announces_itself
+        expected = request.world_size if is_server and is_counted else None
+        record = StoreConnect(rank.index, port, is_server, expected, self._world.now, is_counted)
         self._world.trace.store_connects.append(record)
         return record
 
@@ -261,20 +181,22 @@ class StoreServers:
         opened = self._register(StoreHandle(server, main, request, is_tenant=True))
         for client in self._dialers[port]:
             world.wake(client)
-        expected = request.world_size if request.wait_for_clients else None
-        wait = world.new_wait(rank, self._record(rank, port, True, expected), request.site)
+        record = self._record(rank, request, port, is_server=True)
+        wait, expected = world.new_wait(rank, record, request.site), record.expected
         deadline = wait.since + stores.server_timeout(request.timeout)
         while expected is not None and server.joined < expected:
             if not (yield from world.block(rank, wait, deadline - world.now)):
                 error = stores.clients_missing(request.timeout, server.joined, expected)
                 world.fail(wait, error.message)
+                if any(it.port == port and not it.is_counted for it in world.trace.store_connects):
+                    world.notice(_UNCOUNTED)
                 self.close(opened[0])
                 return error
         return opened
 
     def _dial(self, rank: RankTask, request: OpenStore) -> Steps[tuple[int, int] | ErrorReply]:
         world, port = self._world, request.port
-        wait = world.new_wait(rank, self._record(rank, port, False, None), request.site)
+        wait = world.new_wait(rank, self._record(rank, request, port, False), request.site)
         timeout = 2 * request.timeout  # a client tries to connect a second time before it gives up
         yield from world.pause(rank, stores.CONNECT_LATENCY)
         in_time = True

@@ -81,6 +81,7 @@ class StoreConnect:
     is_server: bool
     expected: int | None  # how many ranks a server waits for, itself included
     posted: int
+    is_counted: bool = True  # by a server that waits for its clients
 
 
 @dataclass(eq=False)
