@@ -145,10 +145,7 @@ def _make_collective(backend: PythonBackend, name: str, /, *args: Any, **kwargs:
         backend._own_process_group = group
     placeholder = _real_get(group, torch.device("cpu"))
     name, args, kwargs = interface.as_a_groups_call(placeholder, name, args, kwargs)
-    if "barrier" in name or next(tensors_in([*args, *kwargs.values()]), None) is not None:
-        return getattr(group, name)(*args, **kwargs)
-    # The dispatcher finds no kernel for empty lists, and the error is the backend's to give.
-    with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.CPU):
+    with interface.reaching_the_backend(name, list(tensors_in([*args, *kwargs.values()]))):
         return getattr(group, name)(*args, **kwargs)
 
 

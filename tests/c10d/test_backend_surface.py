@@ -180,6 +180,7 @@ def bad_arguments(rank, on_a_gpu):
     sparse, first, second = dense.to_sparse(), on_a_gpu(0), on_a_gpu(1)
     in_place = [[], [dense, sparse], [dense, first], [dense, double]]
     pairs = [(dense, first), (dense, sparse), (sparse, sparse), (double, dense)]
+    pairs.append((dense.bool(), dense))
     calls = [
         *((name, each) for name in ("allreduce", "broadcast", "reduce") for each in in_place),
         *((name, [sparse]) for name in ("broadcast", "reduce")),
@@ -205,4 +206,6 @@ def test_empty_lists_sparse_tensors_and_mixed_devices_get_gloos_own_errors():
     real = bad_arguments(0, lambda gpu: make(_Unreadable, (2,), device=f"cuda:{gpu}"))
     assert all(error.startswith("RuntimeError") for _, error in real)
     on_a_gpu = (lambda gpu: torch.ones(2, device=f"cuda:{gpu}"),)
-    assert values(bad_arguments, 1, args=on_a_gpu, backend=None, gpus=2) == [real]
+    (emulated,) = values(bad_arguments, 1, args=on_a_gpu, backend=None, gpus=2)
+    for own, theirs in zip(emulated, real, strict=True):
+        assert own == theirs

@@ -194,7 +194,7 @@ def test_a_server_does_not_count_a_client_that_gives_no_world_size():
 
     result = run(program, backend=None)
     assert result.ranks[0].error.message.endswith("1/2 clients joined.")
-    assert (result.outcome, result.culprits) == ("hang", [1])
+    assert result.findings[0].message.startswith("rank 1 finished while rank 0 waits for it")
     assert "world_size" in str(result)
 
 

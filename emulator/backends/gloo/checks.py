@@ -127,9 +127,12 @@ def check_all_reduce_coalesced(tensors: Specs) -> None:
         checks.fail("unsupported layout")
 
 
-def _cpp_name(tensor: TensorSpec) -> str:
-    backend = "Sparse" * tensor.is_sparse + ("CPU" if tensor.gpu is None else "CUDA")
-    return f"{backend}{scalar_type_name(tensor.dtype)}Type"
+def _type_name(tensor: TensorSpec) -> str:
+    """torch rewrites the C++ names of its oldest types, in an error that reaches Python."""
+    scalar, is_on_a_gpu = scalar_type_name(tensor.dtype), tensor.gpu is not None
+    if scalar in ("Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double"):
+        return f"torch{'.cuda' * is_on_a_gpu}{'.sparse' * tensor.is_sparse}.{scalar}Tensor"
+    return f"{'Sparse' * tensor.is_sparse}{'CUDA' if is_on_a_gpu else 'CPU'}{scalar}Type"
 
 
 def check_all_gather(outputs: Sequence[Specs], inputs: Specs, size: int) -> None:
@@ -170,7 +173,7 @@ def check_all_gather_coalesced(outputs: Sequence[Specs], inputs: Specs, size: in
             if type_of(expected) != type_of(got):
                 checks.fail(
                     f"invalid tensor type at index {index} "
-                    f"(expected {_cpp_name(expected)}, got {_cpp_name(got)})"
+                    f"(expected {_type_name(expected)}, got {_type_name(got)})"
                 )
     checks.dense(inputs)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -66,6 +66,25 @@ def as_a_groups_call(
         args += tuple(kwargs[each] for each in _TENSORS if each in kwargs)
         kwargs = {each: value for each, value in kwargs.items() if each not in _TENSORS}
     return name.removesuffix("_sparse"), args, kwargs
+
+
+@contextlib.contextmanager
+def reaching_the_backend(name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """The dispatcher has no kernel for empty lists, and few for sparse tensors.
+
+    Called directly, a backend rejects those in its own words, before it touches any tensor.
+    """
+    keys = torch._C.DispatchKey
+    with torch._C.DisableTorchFunction():
+        is_sparse = any(tensor.is_sparse for tensor in tensors)
+    may_be_sparse = name == "allreduce" or "reduce_scatter" in name
+    with contextlib.ExitStack() as guards:
+        if (is_sparse and not may_be_sparse) or not (tensors or "barrier" in name):
+            guards.enter_context(
+                torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(keys.Sparse))
+            )
+            guards.enter_context(torch._C._IncludeDispatchKeyGuard(keys.CPU))
+        yield
 
 
 class WithoutOptionalMethods:

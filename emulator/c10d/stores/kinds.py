@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 
@@ -15,9 +13,9 @@ from emulator.backends.stores import StoreKind
 from emulator.c10d.stores import outside, real_sockets
 from emulator.c10d.stores.arguments import as_integer, as_key, reject
 from emulator.c10d.stores.base import DEFAULT_TIMEOUT, Connection, EmulatedStore, connect
+from emulator.c10d.stores.own_files import OwnFiles
 from emulator.c10d.timeouts import Timeout, as_timedelta
 from emulator.comm.protocol import RUN_STORE, OpenStore
-from emulator.comm.stores import files
 from emulator.model.trace.waits import PARENT
 from emulator.model.units import from_seconds
 from emulator.runtime import current_rank
@@ -25,7 +23,6 @@ from emulator.runtime.call_sites import capture_site
 from emulator.runtime.children.helpers import Helpers
 from emulator.runtime.current_rank import current, own_rank, summon
 from emulator.runtime.patches import Patches
-from emulator.runtime.rank import Rank
 
 _PORTS = range(1 << 16)
 _UNSET = timedelta(milliseconds=-1)
@@ -116,29 +113,6 @@ class TCPStore(EmulatedStore):
         return f"TCPStore(client=TCPClient({socket}), server={server})"
 
 
-class _FileInUse:
-    """Shared by a rank's stores on one file, and so freed with the last of them.
-
-    The engine learns of a closed store only with the rank's next request. A file that nobody else
-    has opened needs no such word, and goes at once.
-    """
-
-    def __init__(self, path: str) -> None:
-        self._path, self._pid = path, os.getpid()
-        self.world_sizes: list[int] = []  # one for each store
-
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # Python may be shutting down
-            opened = len(self.world_sizes)
-            if self._pid == os.getpid() and all(0 <= size <= opened for size in self.world_sizes):
-                files.remove(self._path, if_opened_only=opened)
-
-
-class _FilesInUse:
-    def __init__(self, rank: Rank) -> None:
-        self.by_path: MutableMapping[str, _FileInUse] = WeakValueDictionary()
-
-
 class FileStore(EmulatedStore):
     real = dist.FileStore
 
@@ -149,9 +123,8 @@ class FileStore(EmulatedStore):
         where = os.path.realpath(self.path)
         request = OpenStore(StoreKind.FILE, capture_site(), 0, where, world_size=self._world_size)
         super().__init__(connect(request), DEFAULT_TIMEOUT)
-        in_use = own.part(_FilesInUse).by_path if (own := current()) else {}
-        self._file = in_use[where] = in_use.get(where) or _FileInUse(where)
-        self._file.world_sizes.append(self._world_size)
+        if rank := current():
+            self._file = rank.part(OwnFiles).note_opened(where, self._world_size)
 
     @staticmethod
     def emulates(*args: Any, **kwargs: Any) -> bool:

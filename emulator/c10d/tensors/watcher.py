@@ -16,7 +16,7 @@ from emulator.client.stream_ops import StreamOp
 from emulator.cuda.devices import Gpus
 from emulator.cuda.kernels.deferring import as_a_kernel, is_dense
 from emulator.cuda.kernels.loans import borrow
-from emulator.cuda.placement import tag_untagged
+from emulator.cuda.placement import device_of, tag_untagged
 from emulator.cuda.queues import Point
 from emulator.cuda.races import Launched
 from emulator.cuda.streams import Stream
@@ -56,11 +56,14 @@ def _place(gpus: Gpus, call: Invocation) -> None:
 
 
 def copy_to_host(gpus: Gpus, call: Invocation, gpu: int) -> None:
-    """A backend that works on the host first waits for the stream that has the call's tensors."""
-    stream = gpus.current_stream(gpu)
-    access = MemoryAccess(call.spec.kind.value, stream.name, call.site)
-    record_uses(gpus, stream, access, *_tensors_of(call))
-    stream.synchronize()
+    """A backend that works on the host first waits for the current stream of each tensor's GPU."""
+    sides = [[(it, device_of(it)) for it in side] for side in _tensors_of(call)]
+    for index in sorted({gpu, *(at for side in sides for _, at in side if at is not None)}):
+        stream = gpus.current_stream(index)
+        reads, writes = ([it for it, at in side if at == index] for side in sides)
+        access = MemoryAccess(call.spec.kind.value, stream.name, call.site)
+        record_uses(gpus, stream, access, reads, writes)
+        stream.synchronize()
 
 
 class StreamWatcher(HostWatcher):

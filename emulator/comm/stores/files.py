@@ -21,10 +21,15 @@ def open_file(path: str) -> ErrorReply | None:
     return None
 
 
-def remove(path: str, if_opened_only: int | None = None) -> None:
+def times_opened(path: str) -> int:
     with contextlib.suppress(OSError):
-        if if_opened_only in (None, os.path.getsize(path)):
-            os.unlink(path)
+        return os.path.getsize(path)
+    return 0
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
 
 
 def mark_abandoned(path: str) -> None:
