@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _c10d: Any = torch._C._distributed_c10d
 
@@ -68,23 +70,27 @@ def as_a_groups_call(
     return name.removesuffix("_sparse"), args, kwargs
 
 
-@contextlib.contextmanager
-def reaching_the_backend(name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+class _ToTheCpuKernel(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
+
+
+def reaching_the_backend(name: str, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
     """The dispatcher has no kernel for empty lists, and few for sparse tensors.
 
-    Called directly, a backend rejects those in its own words, before it touches any tensor.
+    Called directly, a backend rejects those in its own words.
     """
-    keys = torch._C.DispatchKey
     with torch._C.DisableTorchFunction():
         is_sparse = any(tensor.is_sparse for tensor in tensors)
     may_be_sparse = name == "allreduce" or "reduce_scatter" in name
-    with contextlib.ExitStack() as guards:
-        if (is_sparse and not may_be_sparse) or not (tensors or "barrier" in name):
-            guards.enter_context(
-                torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(keys.Sparse))
-            )
-            guards.enter_context(torch._C._IncludeDispatchKeyGuard(keys.CPU))
-        yield
+    has_no_kernel = (is_sparse and not may_be_sparse) or not (tensors or "barrier" in name)
+    return _ToTheCpuKernel() if has_no_kernel else contextlib.nullcontext()
 
 
 class WithoutOptionalMethods:
