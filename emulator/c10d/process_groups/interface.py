@@ -78,7 +78,8 @@ class _ToTheCpuKernel(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
+        with torch._C.DisableTorchFunction():  # a function mode would lose the key
+            return operator._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
 
 
 def reaching_the_backend(name: str, tensors: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
