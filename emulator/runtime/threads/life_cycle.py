@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import concurrent.futures.thread
 import functools
+import math
 import queue
 import sys
 import threading
@@ -13,12 +14,13 @@ from typing import Any
 
 from emulator.comm.host import RankEnded
 from emulator.comm.protocol import Releaser
+from emulator.kernel.real_time import monotonic
 from emulator.model.job import Isolation
 from emulator.model.source import Frame, Origin, origin
 from emulator.model.trace.rank_events import ThreadFailed
 from emulator.runtime.blocking_calls import block_outside, in_real_time
 from emulator.runtime.call_sites import capture_site, describe
-from emulator.runtime.current_rank import current, driving
+from emulator.runtime.current_rank import current, driving, is_ready_to_emulate, summon
 from emulator.runtime.patches import Patches, hide_own_frames
 from emulator.runtime.rank import Rank
 from emulator.runtime.rank_base import name_of, this_thread
@@ -31,6 +33,7 @@ from emulator.runtime.threads.waits import Awaited, let_others_run, note_a_poll,
 Call = Callable[..., Any]
 _threading: Any = threading
 _is_alive = threading.Thread.is_alive
+_STEP = 0.02  # real seconds
 
 
 def _start(start: Callable[[Any], None], thread: Any) -> None:
@@ -90,7 +93,22 @@ def _bootstrap(run: Call, thread: Any) -> None:
                 pass
 
 
+def _becomes_a_task(join: Callable[..., None], thread: Any, timeout: float | None) -> bool:
+    """Joins a thread that may begin a run. Returns False if it ends or the time is up first."""
+    deadline = math.inf if timeout is None else monotonic() + timeout
+    while not {"dryrank_owner", "dryrank_task"} <= vars(thread).keys():
+        join(thread, max(min(deadline - monotonic(), _STEP), 0))
+        if not _is_alive(thread) or monotonic() >= deadline:
+            return False
+    return True
+
+
 def _join(join: Callable[..., None], thread: Any, timeout: float | None = None) -> None:
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and current() is None and is_ready_to_emulate():
+        if not _becomes_a_task(join, thread, timeout):
+            return None
+        summon()  # the wait starts again in virtual time, which a real one would hold still
     rank, task = driving(), getattr(thread, "dryrank_task", None)
     if rank is None or thread is threading.current_thread() or thread.ident is None:
         return join(thread, timeout)

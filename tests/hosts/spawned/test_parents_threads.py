@@ -6,6 +6,7 @@ import sys
 SUITE = """
 import queue, threading, time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -19,6 +20,17 @@ def alone(backend, path):
 def test_a_thread_begins_the_run(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(alone, "ucc", tmp_path / "store").result()
+
+
+def test_time_passes_while_the_test_joins_the_thread_that_begins_the_run():
+    def wait_in_vain():
+        with pytest.raises(dist.DistStoreError):
+            dist.HashStore().wait(["key"], timedelta(minutes=10))
+
+    thread = threading.Thread(target=wait_in_vain)
+    thread.start()
+    thread.join(3600)
+    assert not thread.is_alive()
 
 
 @pytest.fixture(scope="module")
@@ -45,5 +57,5 @@ def test_a_tests_threads_take_turns_and_go_on_afterwards(tmp_path):
     (tmp_path / "test_it.py").write_text(SUITE)
     command = [sys.executable, "-m", "pytest", "--dryrank", "-Werror::pytest.PytestWarning"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert "4 passed" in done.stdout, done.stdout
+    assert "5 passed" in done.stdout, done.stdout
     assert done.returncode == 0, done.stdout
