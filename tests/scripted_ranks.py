@@ -103,7 +103,7 @@ class ScriptedRun(NamedTuple):
 
 def run_scripted(program, size, backend, faults=(), watchdog=None, choices=None):
     """`faults` must have timers, since these ranks count no calls."""
-    watchdog = watchdog or WatchdogSettings.read("", {})
+    watchdog = watchdog or WatchdogSettings.read("", {}, 0, True)
     faults = numbered(read_fault(list(faults), Scope(size), "the fault"))
     function = Function(program, is_steps=True)
     job = Job(function, size, Isolation.THREAD, faults=faults, teardown=False)

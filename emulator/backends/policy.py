@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, Generic, Protocol
 
 from emulator.backends.in_flight import AnyOperation, M, MatchedCollective, Operation
@@ -12,6 +12,7 @@ from emulator.backends.stores import ErrorReply
 from emulator.kernel.tasks import Scheduler, Task
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import Signature
+from emulator.model.recorder_entries import DumpFile
 from emulator.model.trace.calls import Call
 from emulator.model.trace.waits import Failure, RankWait
 
@@ -46,6 +47,7 @@ class RunServices(Protocol):
         follows: Failure | None = None,
     ) -> Failure: ...
     def log(self, rank: Task, text: str) -> None: ...
+    def write_dumps(self, recorder: str, files: Mapping[Task, DumpFile]) -> None: ...
     def abort(self, rank: Task, last_words: str) -> None: ...
 
 

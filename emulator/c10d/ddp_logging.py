@@ -21,6 +21,8 @@ def _logging_data(get: Callable[[Any], dict[str, object]], model: Any) -> dict[s
     if (backend := backend_of(model.process_group)) is None:
         return data
     policy: CallPolicy = backend.group.policy
+    if model.is_multi_device_module:  # C++ sees all virtual GPUs as one device
+        data["is_multi_device_module"] = 1
     data["backend_name"] = policy.traits.name
     data |= {name.lower(): os.environ.get(name, "N/A") for name in _VARIABLES}
     return data | policy.logging_data(os.environ, backend.options)

@@ -14,8 +14,7 @@ from torch.distributed import distributed_c10d
 from emulator.backends import versions
 from emulator.backends.nccl.rules import NO_GPUS
 from emulator.backends.registry import BACKEND_NAMES, BACKENDS, DEFAULT_BACKEND, traits_of
-from emulator.c10d import python_backends, torch_groups
-from emulator.c10d.process_groups import nccl_options
+from emulator.c10d import module_functions, python_backends, torch_groups
 from emulator.c10d.process_groups.base import BackendStandIn, creating
 from emulator.c10d.process_groups.generic import register_with_torch
 from emulator.c10d.process_groups.gloo import ProcessGroupGloo
@@ -122,6 +121,7 @@ def _refuse_rpc(patches: Patches, rpc: Any) -> None:
 
 
 ALIASES = [
+    *module_functions.ALIASES,
     *((each.real, each) for each in dict.fromkeys(_STAND_INS.values()) if each.real is not None),
     (dist.is_nccl_available, StandIn(dist.is_nccl_available, _has_nccl)),
     (dist.is_ucc_available, StandIn(dist.is_ucc_available, _has_ucc)),
@@ -141,7 +141,7 @@ def install(patches: Patches) -> None:
     if not versions.lack_of(versions.LEGACY) and "NCCL" not in dist.Backend._plugins:
         # torch reads TORCH_DIST_USE_NCCL2 once in a process, and the next run may set another.
         patches.callback(dist.Backend._plugins.pop, "NCCL", None)
-    patches.set(distributed_c10d, "default_pg_nccl_timeout", nccl_options.DEFAULT_TIMEOUT)
+    module_functions.install(patches)
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
     python_backends.install(patches)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)

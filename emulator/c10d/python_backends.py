@@ -132,6 +132,24 @@ class PythonBackend:
     def setUsePgForSymmMemRendezvous(self, value: bool) -> None:
         """Only symmetric memory reads this."""
 
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _register_on_completion_hook(self, hook: Callable[[Any], object]) -> None:
+        raise RuntimeError(
+            f"Only ProcessGrouppNCCL supports onCompletion hook, but got {self.name()} backend."
+        )
+
+    def _wait_for_pending_works(self) -> None:
+        raise RuntimeError(
+            f"Only ProcessGrouppNCCL supports waitForPendingWorks, but got {self.name()} backend."
+        )
+
+    def _enable_collectives_timing(self) -> None:
+        raise RuntimeError(
+            f"Backend {self.name()} is missing implementation of enableCollectivesTiming."
+        )
+
     def _set_group_uid(self, pg_uid: str) -> None:
         """Only C++'s own logs show it."""
 
@@ -233,6 +251,10 @@ def _use_built_in_hook(register: Callable[..., None], model: Any, comm_hook_type
 FORWARDED: dict[str, _Method] = {
     **dict.fromkeys(("set_timeout", "_add_ephemeral_timeout", "abort", "shutdown"), _to_all),
     **dict.fromkeys(("_start_coalescing", "_end_coalescing"), _by_device),
+    "_enable_collectives_timing": _to_all,
+    **dict.fromkeys(
+        ("_register_on_completion_hook", "_has_hooks", "_wait_for_pending_works"), _to_the_default
+    ),
     "_get_sequence_number_for_group": _to_the_default,
     "_set_sequence_number_for_group": _to_the_default,
 }

@@ -12,6 +12,7 @@ from emulator.client.client import Client
 from emulator.client.communicators import LazyGroup
 from emulator.client.groups import GroupOptions, StreamTensorWatcher, TensorWatcher
 from emulator.client.invocation import Invocation
+from emulator.client.recorder import GroupRecorder
 from emulator.client.stream_ops import (
     Devices,
     StreamHandle,
@@ -20,9 +21,10 @@ from emulator.client.stream_ops import (
     remember,
     synchronize,
 )
-from emulator.comm.protocol import StreamLaunch
+from emulator.comm.protocol import EstimateTime, StreamLaunch
 from emulator.model.calls import CallSpec
 from emulator.model.operations import POINT_TO_POINT, OpKind
+from emulator.model.recorder_entries import Entry
 
 
 class _Accepted(NamedTuple):
@@ -36,7 +38,15 @@ class _Accepted(NamedTuple):
 
 
 class StreamGroup(LazyGroup):
-    __slots__ = ("_batch", "_streams", "launched_collectives", "launched_messages")
+    __slots__ = (
+        "_batch",
+        "_extensions",
+        "_streams",
+        "is_timed",
+        "launched_collectives",
+        "launched_messages",
+        "recorder",
+    )
 
     blocking_calls_raise = False  # the host has left the call before the operation fails
 
@@ -48,6 +58,18 @@ class StreamGroup(LazyGroup):
         self.launched_collectives = self.launched_messages = 0
         self._batch: list[_Accepted] | None = None
         self._streams: dict[tuple[int, Hashable], StreamQueue] = {}  # the backend's own
+        # More time for each call, until the first call that had it, if there is one yet, has ended.
+        self._extensions: tuple[tuple[int, StreamOp | None], ...] = ()
+        self.is_timed = False
+        self.recorder: GroupRecorder | None = None
+
+    def extend_timeout(self, extra: int) -> None:
+        self._extensions += ((extra, None),)
+
+    def _extra_time(self, op: StreamOp) -> int:
+        active = [(extra, first or op) for extra, first in self._extensions]
+        self._extensions = tuple((extra, first) for extra, first in active if not first.done)
+        return sum(extra for extra, _ in self._extensions)
 
     def _gpu_of(self, call: CallSpec, gpu: int | None) -> int | None:
         policy = self.stream_policy
@@ -95,13 +117,20 @@ class StreamGroup(LazyGroup):
         op = self.new_op(plan.transfers[0])
         op.site, op.gpu = call.site, gpu
         op.timeout = self.policy.timeout_of(call.spec, self.timeout)
+        if self._extensions:
+            op.timeout += self._extra_time(op)
         if bound is not None and call.tensors is not None:
             op.deliver_to(call.tensors.ops, bound.transfers[0])
             op.read_payload = bound.transfers[0].read_payload
         return _Accepted(call, plan, bound, op, watcher)
 
     def _launch(
-        self, batch: Sequence[_Accepted], op_type: str, key: Hashable, is_private: bool = False
+        self,
+        batch: Sequence[_Accepted],
+        op_type: str,
+        key: Hashable,
+        is_private: bool = False,
+        is_batch: bool = False,
     ) -> None:
         """The calls start together, after the current stream and the backend's own stream."""
         ops, first = [accepted.op for accepted in batch], batch[0].call.spec
@@ -122,16 +151,29 @@ class StreamGroup(LazyGroup):
                     [(each.watcher, each.op) for each in batch], own, current
                 )
         number = self.launched_messages if first.is_message else self.launched_collectives
-        launch = self._describe(first, op_type, number, after, is_private)
+        launch = self._describe(first, op_type, number, ops[0].timeout, after, is_private)
         launch = launch if place is None else launch._replace(start=start, place=place)
-        for call, _, _, op, _ in batch:
+        entries = self._record([each.call.spec for each in batch], is_batch)
+        for (call, _, _, op, _), own_entries in zip(batch, entries, strict=True):
             op.posted, op.after, op.is_held = self.client.now, unfinished, start is None
-            op.ready_at = start or 0
+            op.ready_at, op.number, op.is_timed = start or 0, number, self.is_timed
+            launch = launch._replace(entries=own_entries) if own_entries else launch
             payload = None if op.is_held else op.take_payload()
             self.post(op, call, op.timeout, payload, launch=launch)
 
+    def _record(self, calls: Sequence[CallSpec], is_batch: bool) -> list[tuple[Entry, ...]]:
+        if self.recorder is None:
+            return [()] * len(calls)
+        seqs = self.launched_collectives, self.launched_messages
+        return self.recorder.record(calls, is_batch, seqs, self.timeout, self.is_timed)
+
     def own_streams(self) -> list[Any]:
         return list(self._streams.values())
+
+    def stream_in_use(self, collective: CallSpec, gpu: int | None) -> Any:
+        """Returns the backend's own stream that it would go on, or None if there is none yet."""
+        key = self.stream_policy.stream_key(collective, None)
+        return None if gpu is None else self._streams.get((gpu, key))
 
     def _own_stream(self, gpu: int, key: Hashable) -> StreamQueue:
         if (gpu, key) not in self._streams:
@@ -139,13 +181,19 @@ class StreamGroup(LazyGroup):
         return self._streams[gpu, key]
 
     def _describe(
-        self, call: CallSpec, op_type: str, number: int, after: tuple[int, ...], is_private: bool
+        self,
+        call: CallSpec,
+        op_type: str,
+        number: int,
+        timeout: int,
+        after: tuple[int, ...],
+        is_private: bool,
     ) -> StreamLaunch:
         if self.settings.watchdog is None:
             return StreamLaunch(
                 after, details=self.stream_policy.details(call, self.devices.count > 0)
             )
-        label = self.stream_policy.label(call, op_type, number, self.timeout)
+        label = self.stream_policy.label(call, op_type, number, timeout)
         communicator = 0
         if len(self.connections.gpus) > 1 and not is_private:
             gpu = self._gpu_of(call, call.share[0].gpu if call.share else None)
@@ -163,13 +211,25 @@ class StreamGroup(LazyGroup):
         specs = [accepted.call.spec for accepted in batch]
         self._count(all(spec.is_message for spec in specs))
         yield from self.connect_for(specs, first.gpu, call.site)
-        self._launch(batch, "COALESCED", key=None)
+        self._launch(batch, "COALESCED", key=None, is_batch=True)
+        plan = plan._replace(op_type="COALESCED")
         if len(batch) > 1:
-            plan = plan._replace(op_type="COALESCED")
             bound = bound and _merged([accepted.bound for accepted in batch if accepted.bound])
         handle = StreamHandle(self, call, plan, bound, [accepted.op for accepted in batch])
         handle.is_async = True
         return handle
+
+    def estimate_batch(self) -> Blocking[int]:
+        """Ends the batch without running it, and returns how long it would have taken."""
+        batch, self._batch = self._batch or [], None
+        for call, _, _, op, _ in batch:
+            del self.client.in_flight[op.id]
+            self.undo_seq(call.spec.is_message)
+        if batch:  # torch makes the communicator, and NCCL connects no transport
+            yield from self.connect_whole_group(batch[0].op.gpu or 0)
+        signatures = tuple(accepted.op.signature for accepted in batch)
+        time: int = yield from self.client.request(EstimateTime(self.id, signatures))
+        return time
 
     def _is_one_plain_post(self, call: Invocation, gpu: int | None) -> bool:
         spec, policy = call.spec, self.stream_policy
@@ -194,7 +254,12 @@ class StreamGroup(LazyGroup):
         return self.launched_collectives, after
 
     def _launch_of(self, call: Invocation, place: Any) -> StreamLaunch:
-        return self._describe(call.spec, call.spec.op_type, place[0], place[1], is_private=False)
+        (number, after), spec = place, call.spec
+        op_type, timeout = (
+            self.policy.plan(spec).op_type,
+            self.policy.timeout_of(spec, self.timeout),
+        )
+        return self._describe(spec, op_type, number, timeout, after, is_private=False)
 
 
 def _ids_in(own: StreamQueue, current: StreamQueue) -> tuple[int, ...]:

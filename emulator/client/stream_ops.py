@@ -68,6 +68,9 @@ class StreamOp(PendingOp):
     """An operation on a stream. The watchdog may give it an error long before it ends."""
 
     timeout = 0
+    number = 0  # the watchdog's, which the calls of a batch share
+    is_timed = False
+    ended: int | None = None
     gpu: int | None = None
     stream: StreamQueue | None = None  # the backend's own, on which it runs
     posted: int | None = None  # not until its batch ends
@@ -84,6 +87,7 @@ class StreamOp(PendingOp):
         self._owner = owner
         self.site = CallSite()
         self.on_verdict: list[Callable[[], None]] = []  # called at its error, or else at its end
+        self.on_end: list[Callable[[], None]] = []  # before its stream goes on; none may block
 
     @property
     def only_holds_up_streams(self) -> bool:
@@ -109,6 +113,9 @@ class StreamOp(PendingOp):
             try:
                 yield from super().complete(completion)
             finally:
+                self.ended = completion.time
+                while self.on_end:
+                    self.on_end.pop(0)()
                 if self.end is not None:
                     self.end.reach(completion.time)
             self.error = earlier_error or self.error
@@ -122,6 +129,12 @@ class StreamOp(PendingOp):
         """The timeout counts from when the operation was queued."""
         while not (self.done or self.error):
             yield from self.client.block_on(Await(self.id, site, timeout, self.posted or 0))
+
+
+def time_on_the_gpu(ops: Sequence[StreamOp]) -> int | None:
+    """Of one call or batch, including its wait for the peers. None until it has ended."""
+    ends = [op.ended for op in ops if op.ended is not None]
+    return max(ends) - max(ops[0].ready_at, ops[0].posted or 0) if len(ends) == len(ops) else None
 
 
 class StreamHandle(CallHandle):

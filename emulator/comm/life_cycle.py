@@ -26,7 +26,8 @@ from emulator.backends.registry import backend_named
 from emulator.backends.stores import ErrorReply
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.links.routes import Socket
-from emulator.comm.protocol import Completion, Post, Release
+from emulator.comm.protocol import Completion, EstimateTime, Post, Release
+from emulator.comm.recorder.live import LiveRecorders
 from emulator.comm.transfers import Transfers
 from emulator.comm.world import RankTask, World
 from emulator.kernel.choices import Topic
@@ -55,6 +56,8 @@ class LifeCycle:
         self.transfer = self._transfers.start
         self.unreleased = Counter[RankTask]()  # how many operations each rank has yet to release
         self._trimmer = Trimmer(world.trace)
+        self.recorders = LiveRecorders(world)
+        self.write_dumps = self.recorders.write
         # Each of these is by rank, and then by the id of the group or the operation.
         self._members: defaultdict[int, dict[int, Member]] = defaultdict(dict)
         self._in_flight: defaultdict[int, dict[int, AnyOperation]] = defaultdict(dict)
@@ -90,7 +93,7 @@ class LifeCycle:
         if world.workloads.has_lag:
             operation.lag = world.workloads.post(call)
         if (launch := post.launch) is not None:
-            call.started, call.place = None, launch.place
+            call.started, call.place, call.entries = None, launch.place, launch.entries
         if post.rejected is not None:
             if post.is_mismatch or policy.traits.uses_streams:
                 self.fail(operation.as_wait(), post.rejected)
@@ -194,6 +197,12 @@ class LifeCycle:
     def drop(self, rank: RankTask, op: int) -> None:
         if operation := self._in_flight[rank.index].get(op):
             operation.member.group.policy.drop(operation)
+
+    def estimate_time(self, rank: RankTask, request: EstimateTime) -> int:
+        member = self._members[rank.index][request.group]
+        about = rank.index, member.group.record, member.position, 0
+        calls = (Call(*about, each, CallSite(), self._world.now) for each in request.signatures)
+        return sum(map(self.duration, calls))
 
     def close_group(self, rank: RankTask, group: int) -> None:
         self.policy(group).close(self._members[rank.index][group])

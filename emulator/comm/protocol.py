@@ -18,6 +18,7 @@ from emulator.backends.stores import StoreKind
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.gpu_memory import GpuMemoryUse
 from emulator.model.operations import Signature
+from emulator.model.recorder_entries import DumpOptions, Entry
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import QueuePlace
 from emulator.model.trace.rank_events import RankEvent
@@ -76,6 +77,7 @@ class StreamLaunch(NamedTuple):
     start: int | None = 0  # when the GPU gets to it; None if a `Release` is to tell
     place: QueuePlace | None = None
     details: Any = None  # in the backend's own form
+    entries: tuple[Entry, ...] = ()  # what the rank's Flight Recorder notes of it
 
 
 class Post(NamedTuple):
@@ -310,6 +312,25 @@ class Connect(NamedTuple):
     gpus: tuple[int, ...] = ()  # on which the rank has used the group, by its own numbers
 
 
+class EstimateTime(NamedTuple):
+    """The answer is how long these operations would take, one after another."""
+
+    group: int
+    signatures: tuple[Signature, ...]
+
+
+class DumpRecorder(NamedTuple):
+    """The answer is the dump of one of the rank's Flight Recorders."""
+
+    recorder: str
+    options: DumpOptions
+    is_json: bool
+
+
+class ResetRecorder(NamedTuple):
+    recorder: str
+
+
 # The handle of the run's own store, which every rank has without opening it.
 RUN_STORE = 0
 
@@ -433,6 +454,7 @@ Note = (
     | SiblingsNotified
     | ThreadStarted
     | Wake
+    | ResetRecorder
 )
 _RankRequest = (
     Await
@@ -445,7 +467,7 @@ _RankRequest = (
     | StoreCall
     | Inject
     | Exit
-) | (BlockingPost | AwaitSiblings | RegisterRank | CollectGenerations)
+) | (BlockingPost | AwaitSiblings | RegisterRank | CollectGenerations | DumpRecorder | EstimateTime)
 Request = _RankRequest | BackToWaiting | AwaitThread | Yield | ThreadExit | FromThread
 Message = Note | Request
 

@@ -165,6 +165,8 @@ class Engine(MainLoop):
                 self._life_cycle.close_group(rank, group)
             case protocol.CloseStore(handle):
                 self._servers.close(handle)
+            case protocol.ResetRecorder(recorder):
+                self._life_cycle.recorders.reset(rank.index, recorder)
             case protocol.Notice(text):
                 world.notice(text)
             case protocol.ThreadStarted():
@@ -219,6 +221,10 @@ class Engine(MainLoop):
             case protocol.JoinGroup():
                 steps = self._rendezvous.join(rank, request)
                 return self._join(rank, request, [request.group_spec.rendezvous_key], steps)
+            case protocol.DumpRecorder():
+                rank.result = life_cycle.recorders.dump(rank.index, request)
+            case protocol.EstimateTime():
+                rank.result = life_cycle.estimate_time(rank, request)
             case protocol.OpenStore():
                 return self._servers.open(rank, request)
             case protocol.StoreCall():

@@ -16,9 +16,10 @@ from emulator.backends.registry import traits_of_real_group
 from emulator.incidents import fields, stacks
 from emulator.incidents.fields import WorkBudget
 from emulator.incidents.plain_data import UnreadableDump
-from emulator.incidents.vocabulary import BATCH_ENDS, DEFAULT_DESCRIPTION, DTYPES, KINDS, RECORDERS
+from emulator.incidents.vocabulary import BATCH_ENDS, DTYPES, KINDS, RECORDERS
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.operations import OPERATIONS, OpKind, Shape, Signature
+from emulator.model.recorder_entries import DEFAULT_DESCRIPTION
 from emulator.model.source import CallSite
 from emulator.model.tensors import itemsize
 from emulator.model.units import MILLISECOND

@@ -1,4 +1,4 @@
-"""Converting between call sites and a dump's stacks, whose paths come from another machine."""
+"""Reading call sites from a dump's stacks, whose paths come from another machine."""
 
 from __future__ import annotations
 
@@ -7,14 +7,7 @@ from collections.abc import Iterable
 
 from emulator.incidents import fields
 from emulator.model.source import CallSite, Frame, library_call
-from emulator.model.trace.callers import (
-    API_FILE,
-    BACKWARD,
-    CALLERS,
-    DDP,
-    caller_in,
-    preferred_caller,
-)
+from emulator.model.trace.callers import API_FILE, BACKWARD, DDP, caller_in, preferred_caller
 
 # A report shows the line that a frame names, so a dump must not be able to name just any file.
 _SOURCE = re.compile(r".*\.(py|ya?ml)|<[^/]*>")
@@ -57,17 +50,3 @@ def site_of(frames: Iterable[Frame]) -> CallSite:
             api = frame.function
     library = library_call(library_frames, api)
     return CallSite(tuple(user_frames or library_frames), api, via, library=library)
-
-
-def stack_of(site: CallSite) -> list[dict[str, object]]:
-    """A trace keeps only the user's frames, so up to two made-up frames stand for torch's."""
-    frames = list(site.lines)
-    if site.via is not None:
-        path = next(path for path, name in CALLERS.items() if name == site.via)
-        file = path if path.endswith(".py") else f"{path}__init__.py"
-        frames.insert(0, Frame(f"torch/{file}", 0, "<module>"))
-    if site.api is not None:
-        frames.insert(0, Frame(f"torch/{API_FILE}", 0, site.api))
-    return [
-        {"name": frame.function, "filename": frame.file, "line": frame.line} for frame in frames
-    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from emulator.backends.registry import BACKENDS
 from emulator.model.operations import OPERATIONS
+from emulator.model.recorder_entries import BATCH_END
 from emulator.model.tensors import scalar_type_name
 
 # The backends that have a recorder of their own, by the name that their entries carry.
@@ -33,12 +34,8 @@ KINDS = {
 }
 
 # The entries that close a batch and hold its state. Some say which operation the batch stands for.
-BATCH_END = "coalesced"
 BATCH_ENDS = {
     BATCH_END: None,
     **{names.uneven_end: kind for kind, names in _NAMES.items() if names.uneven_end},
 }
 BATCH_API = "batch_isend_irecv"
-
-DEFAULT_DESCRIPTION = "default_pg"
-NO_DESCRIPTION = "undefined"

@@ -25,7 +25,7 @@ def abandoned(rank):
 
 def watchdog(**settings):
     variables = {f"TORCH_NCCL_{name}": str(value) for name, value in settings.items()}
-    return WatchdogSettings.read("", variables)
+    return WatchdogSettings.read("", variables, 0, True)
 
 
 @both

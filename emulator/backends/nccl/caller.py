@@ -25,6 +25,8 @@ from emulator.model.units import MILLISECOND
 
 _LOGGED_VARIABLES = "NCCL_SOCKET_IFNAME", "NCCL_DEBUG", "NCCL_NTHREADS", "NCCL_IB_TIMEOUT"
 _LOGGED_WITH_A_PREFIX = "NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING"  # TORCH_ comes first
+# By operator, where a Work has another type than on the other backends.
+_OP_TYPES = {"barrier": "ALLREDUCE", "allreduce_coalesced_": "COALESCED"}
 
 
 class NcclCallPolicy(StreamCallPolicy):
@@ -45,7 +47,8 @@ class NcclCallPolicy(StreamCallPolicy):
             before = Scale(Scaling.MULTIPLY_IN_DTYPE, 1 / call.size)
         elif call.reduce_op == "AVG":
             after = Scale(Scaling.DIVIDE_AND_TRUNCATE, call.size)
-        return ordered_plan(call, self.signatures(call)[0], before, after)
+        plan = ordered_plan(call, self.signatures(call)[0], before, after)
+        return plan._replace(op_type=_OP_TYPES.get(call.name, plan.op_type))
 
     def signatures(self, call: CallSpec) -> list[Signature]:
         if call.name == "allgather_" and are_uneven(call.outputs):
@@ -72,7 +75,7 @@ class NcclCallPolicy(StreamCallPolicy):
     def _watchdog(self, group: GroupIdentity, variables: Mapping[str, str]) -> WatchdogSettings:
         described = "" if group.description in ("", "undefined") else f"({group.description})"
         prefix = f"[PG ID {group.uid} PG GUID {group.name}{described} Rank {group.position}] "
-        return WatchdogSettings.read(prefix, variables)
+        return WatchdogSettings.read(prefix, variables, group.position, group.uid == 0)
 
     def check_group(self, group: GroupStatus, gpu: int | None) -> None:
         if group.bound_gpu is not None and gpu != group.bound_gpu:
@@ -87,9 +90,7 @@ class NcclCallPolicy(StreamCallPolicy):
         return group.bound_gpu is None
 
     def label(self, call: CallSpec, op_type: str, number: int, timeout: int) -> str:
-        numel_in, numel_out = call.numels
-        if call.kind is OpKind.BARRIER:
-            op_type, numel_in, numel_out = "ALLREDUCE", 1, 1
+        numel_in, numel_out = (1, 1) if call.kind is OpKind.BARRIER else call.numels
         return (
             f"WorkNCCL(SeqNum={number}, OpType={op_type}, NumelIn={numel_in}, "
             f"NumelOut={numel_out}, Timeout(ms)={timeout // MILLISECOND})"

@@ -40,7 +40,7 @@ def check_tensors(call: CallSpec) -> None:
         raise RuntimeError("Backend nccl does not support monitoredBarrier, only GLOO does.")
     if call.kind is OpKind.BARRIER:
         return
-    if len(call.share) > 1 and not call.operator.is_coalesced:
+    if len(call.share) != 1 and not call.operator.is_coalesced:
         raise RuntimeError(_SEVERAL_TENSORS)
     tensors = (*call.inputs, *call.outputs)
     gpus = {tensor.gpu for tensor in tensors}

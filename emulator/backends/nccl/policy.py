@@ -36,7 +36,7 @@ class NcclPolicy(StreamPolicy):
         self, rank: Task, group: LiveGroup, position: int, store: GroupStore | None, settings: Any
     ) -> StreamMember:
         member = super().add_member(rank, group, position, store, settings)
-        if group.record.is_default:
+        if settings.hears_dump_signal:
             self._watchdog.monitor(member)
         return member
 

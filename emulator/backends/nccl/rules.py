@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from emulator.backends.nccl.variables import flag, number, text
+from emulator.model.recorder_entries import RING, DumpFile, DumpOptions
 from emulator.model.units import MILLISECOND, SECOND
 
 TIME_TO_REDIAL = 59_500 * MILLISECOND  # 34 retries, each after 100 ms more than the last
 VERSION = 2, 28, 9
+_VERSION_TEXT = ".".join(map(str, VERSION))
 WATCHDOG_INTERVAL = 100 * MILLISECOND
 NO_GPUS = "ProcessGroupNCCL is only supported with GPUs, no GPUs found!"
 DUPLICATE_GPU = "Duplicate GPU detected"
@@ -31,7 +35,8 @@ class AsyncErrorHandling(enum.IntEnum):
 
     @classmethod
     def read(cls, variables: Mapping[str, str]) -> AsyncErrorHandling:
-        return cls(min(setting(variables, "ASYNC_ERROR_HANDLING", 3), 3))
+        value = number(variables, "TORCH_NCCL_ASYNC_ERROR_HANDLING", cls.SKIP_CLEAN_UP)
+        return cls(value) if value in list(cls) else cls.TEAR_DOWN
 
     @property
     def aborts(self) -> bool:
@@ -53,21 +58,28 @@ class WatchdogSettings(NamedTuple):
     interval: int = WATCHDOG_INTERVAL  # between the watchdog's checks
     is_nccl2: bool = False
     hears_dump_signal: bool = False  # the rank's monitor looks for it in the store
+    dump_file: DumpFile | None = None  # which the monitor then writes
 
     @classmethod
-    def read(cls, prefix: str, variables: Mapping[str, str]) -> WatchdogSettings:
-        heartbeat = setting(variables, "HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
+    def read(
+        cls, prefix: str, variables: Mapping[str, str], position: int, is_first_group: bool
+    ) -> WatchdogSettings:
+        """Only the monitor of a process's first NCCL group listens for the signal to dump."""
+        heartbeat = number(variables, "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480) * SECOND
         handling = AsyncErrorHandling.read(variables)
-        blocking_wait = bool(setting(variables, "BLOCKING_WAIT", 0))
+        blocking_wait = flag(variables, "TORCH_NCCL_BLOCKING_WAIT")
         if _debugs_desync(variables) and handling is AsyncErrorHandling.NONE:
             handling = AsyncErrorHandling.SKIP_CLEAN_UP
+        listens = is_first_group and flag(variables, "TORCH_NCCL_DUMP_ON_TIMEOUT", True)
+        path, options = dump_path(variables, position), dump_options(variables)
         return cls(
             prefix,
             handling,
             blocking_wait,
             4 * dump_wait(variables),
-            heartbeat if setting(variables, "ENABLE_MONITORING", 1) else 0,
-            hears_dump_signal=bool(setting(variables, "DUMP_ON_TIMEOUT", 1)) and not blocking_wait,
+            heartbeat if flag(variables, "TORCH_NCCL_ENABLE_MONITORING", True) else 0,
+            hears_dump_signal=listens and not blocking_wait,
+            dump_file=DumpFile(path, options) if path and options.size > 0 else None,
         )
 
     @classmethod
@@ -76,7 +88,7 @@ class WatchdogSettings(NamedTuple):
         return cls(
             prefix,
             AsyncErrorHandling.read(variables),
-            bool(setting(variables, "BLOCKING_WAIT", 0)),
+            flag(variables, "TORCH_NCCL_BLOCKING_WAIT"),
             dump_wait(variables),
             heartbeat=0,
             interval=SECOND,
@@ -94,21 +106,28 @@ class WatchdogSettings(NamedTuple):
         return 2 * self.interval + self.dump_time if kills else 0
 
 
-def setting(variables: Mapping[str, str], name: str, default: int) -> int:
-    """Reads TORCH_NCCL_<name>, or the older NCCL_<name>, as torch does."""
-    text = variables.get(f"TORCH_NCCL_{name}", variables.get(f"NCCL_{name}", "")).lower()
-    if text in ("y", "yes", "t", "true"):
-        return 1
-    if text in ("n", "no", "f", "false"):
-        return 0
-    if text and not text.isdecimal():
-        raise RuntimeError(f"Invalid value for environment variable: TORCH_NCCL_{name}")
-    return int(text or default)
+def times_collectives(variables: Mapping[str, str]) -> bool:
+    return flag(variables, "TORCH_NCCL_ENABLE_TIMING") or _debugs_desync(variables)
+
+
+def dump_options(variables: Mapping[str, str]) -> DumpOptions:
+    return DumpOptions(
+        size=number(variables, "TORCH_NCCL_TRACE_BUFFER_SIZE", RING),
+        has_stacks=flag(variables, "TORCH_INCLUDE_STACK_TRACE", True),
+        is_only_active=flag(variables, "TORCH_INCLUDE_ONLY_ACTIVE"),
+        library_version=_VERSION_TEXT,
+    )
+
+
+def dump_path(variables: Mapping[str, str], rank: int) -> str | None:
+    """Returns None in place of torch's default, which is in the user's cache folder."""
+    stem = text(variables, "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+    return os.path.abspath(f"{stem}{rank}") if stem else None
 
 
 def _debugs_desync(variables: Mapping[str, str]) -> bool:
     is_detailed = variables.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
-    return bool(setting(variables, "DESYNC_DEBUG", 0)) or is_detailed
+    return flag(variables, "TORCH_NCCL_DESYNC_DEBUG") or is_detailed
 
 
 def connects_at_run_time(variables: Mapping[str, str]) -> bool:
@@ -117,7 +136,7 @@ def connects_at_run_time(variables: Mapping[str, str]) -> bool:
 
 
 def dump_wait(variables: Mapping[str, str]) -> int:
-    return setting(variables, "WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
+    return number(variables, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000) * MILLISECOND
 
 
 def aborted(position: int) -> str:
@@ -132,11 +151,11 @@ def no_unique_id(position: int, key: str, store_error: str) -> str:
     )
 
 
-def _library_error(text: str, detail: str, last: str) -> str:
-    where, version = "torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp", ".".join(map(str, VERSION))
+def _library_error(kind: str, detail: str, last: str) -> str:
+    where = "torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp"
     return (
-        f"NCCL error in: {where}, {text} (run with NCCL_DEBUG=WARN for details), "
-        f"NCCL version {version}\n{detail}\nLast error:\n{last}"
+        f"NCCL error in: {where}, {kind} (run with NCCL_DEBUG=WARN for details), "
+        f"NCCL version {_VERSION_TEXT}\n{detail}\nLast error:\n{last}"
     )
 
 

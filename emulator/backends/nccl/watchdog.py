@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from emulator.backends.nccl import rules
+from emulator.backends.nccl.traits import TRAITS
 from emulator.backends.policy import RunServices
 from emulator.backends.stream_policy import StreamMember, StreamOperation
+from emulator.kernel.tasks import Task
 from emulator.model.source import CallSite
 from emulator.model.trace.waits import Failure, NoProgress, RankWait
 from emulator.model.units import MILLISECOND, SECOND
@@ -28,12 +30,24 @@ class Watchdog:
 
     def __init__(self, run: RunServices, abort_group: Callable[[StreamMember], None]) -> None:
         self._run, self._scheduler, self._abort_group = run, run.scheduler, abort_group
-        self._unsignalled: list[StreamMember] = []  # default-group members not yet told to dump
+        self._unsignalled: list[StreamMember] = []  # those with a monitor, not yet told to dump
+        self._undumped: dict[Task, StreamMember] = {}  # those whose monitor has a file to write
         self._last_signal: object = None
 
     def monitor(self, member: StreamMember) -> None:
-        """The monitor thread of a rank's default group listens for the signal to dump."""
+        """The monitor thread of a rank's first group listens for the signal to dump."""
         self._unsignalled.append(member)
+        if member.settings.dump_file is not None:
+            self._undumped[member.rank] = member
+
+    def _dump(self, ranks: Iterable[Task]) -> None:
+        members = [self._undumped.pop(rank) for rank in ranks if rank in self._undumped]
+        if files := {
+            member.rank: member.settings.dump_file
+            for member in members
+            if not member.is_closed and self._scheduler.now >= member.rank.frozen_until
+        }:
+            self._run.write_dumps(TRAITS.recorder, files)
 
     def _record_timeout(self, operation: StreamOperation) -> str:
         call, label = operation.call, operation.post.launch.label
@@ -67,6 +81,8 @@ class Watchdog:
         if self._last_signal != (signal := (scheduler.now, member.store)):
             self._last_signal = signal  # another through the same store would add nothing
             scheduler.after(_MONITOR_INTERVAL, partial(self._signal, member, failure))
+        if member.rank in self._undumped:  # its own monitor needs no store to hear of it
+            scheduler.after(_MONITOR_INTERVAL, partial(self._dump, [member.rank]))
         scheduler.after(settings.dump_time, partial(self._handle_error, member, message))
 
     def _handle_error(self, member: StreamMember, message: str) -> None:
@@ -91,11 +107,12 @@ class Watchdog:
         """Tells every rank's monitor to dump, through the store."""
         if sender.store is not None and sender.store.is_gone:
             return
+        self._dump(list(self._undumped))
         members, self._unsignalled = self._unsignalled, []
         by_heartbeat: defaultdict[int, list[StreamMember]] = defaultdict(list)
         for member in sorted(members, key=lambda member: member.rank.index):
             settings: rules.WatchdogSettings = member.settings
-            if not settings.hears_dump_signal or member.is_closed:
+            if member.is_closed:
                 continue
             if self._scheduler.now >= member.rank.frozen_until:
                 self._log_signal(member, sender)

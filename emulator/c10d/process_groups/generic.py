@@ -11,6 +11,7 @@ import functools
 import types
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -27,7 +28,7 @@ from emulator.client.invocation import Invocation
 from emulator.client.stream_groups import StreamGroup
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
-from emulator.cuda.streams import Stream
+from emulator.cuda.streams import QUEUE_DEPTH, Stream, wait_for_values
 from emulator.model.calls import CallSpec
 from emulator.runtime.patches import Patches
 
@@ -70,6 +71,7 @@ class CpuBackend(BackendStandIn):
 class StreamBackend(BackendStandIn):
     """A backend like NCCL, which connects on first use and queues each call behind its stream."""
 
+    work_class: ClassVar[type[StreamWork]] = StreamWork
     group: StreamGroup
 
     def __init__(
@@ -101,6 +103,8 @@ class StreamBackend(BackendStandIn):
         if is_among_kernels := self._is_on_a_gpu and gpus.has_queues:
             gpus.queue_operators()
             gpus.current_stream(gpu).prepare_launch()
+            if not call.spec.is_message:
+                self._wait_for_room(call.spec, gpu)
         watcher = StreamWatcher(self.owner, call, is_among_kernels)
         if is_among_kernels:
             self._before_a_launch(watcher.call, gpus.current_stream(gpu))
@@ -109,11 +113,21 @@ class StreamBackend(BackendStandIn):
         record_events(self.group.policy, handle)
         return self._work_of(handle)
 
+    def _wait_for_room(self, call: CallSpec, gpu: int | None) -> None:
+        """Collectives that nobody waits for fill the backend's stream, as kernels do any other."""
+        if (stream := self.group.stream_in_use(call, gpu)) is not None:
+            while stream.queue.kernels_in_backlog >= QUEUE_DEPTH:
+                wait_for_values(stream.queue.obstacle)
+
+    def _result_of(self, handle: StreamHandle) -> list[Any]:
+        """Returns what the call's Work and its future hold."""
+        assert handle.bound is not None
+        return [self._originals.get(id(tensor), tensor) for tensor in handle.bound.result]
+
     def _work_of(self, handle: StreamHandle) -> StreamWork:
         assert handle.bound is not None
-        result = [self._originals.get(id(tensor), tensor) for tensor in handle.bound.result]
-        handle.bound = handle.bound._replace(result=result)
-        work = StreamWork(self.owner, handle, self._is_on_a_gpu, self._before_a_wait)
+        handle.bound = handle.bound._replace(result=self._result_of(handle))
+        work = self.work_class(self.owner, handle, self._is_on_a_gpu, self._before_a_wait)
         if handle.is_posted:
             self._originals.clear()
             work.hand_to_the_caller()
@@ -127,8 +141,11 @@ class StreamBackend(BackendStandIn):
     def shutdown(self) -> None:
         super().shutdown()
         if self.group.stream_policy.supports_abort:  # it has waited for its operations
-            for stream in self.group.own_streams():
-                self.owner.part(Gpus).host.learn(stream.mark())
+            self._note_that_all_has_ended()
+
+    def _note_that_all_has_ended(self) -> None:
+        for stream in self.group.own_streams():
+            self.owner.part(Gpus).host.learn(stream.mark())
 
     def _before_a_wait(self) -> None:
         """Only NCCL does anything here."""

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
-import os
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from emulator.backends.call_policy import StreamCallPolicy
 from emulator.backends.nccl import caller, rules
-from emulator.c10d import param_comms
 from emulator.c10d.process_groups import nccl_options
 from emulator.c10d.process_groups.base import NextGroup, creating
-from emulator.c10d.process_groups.generic import StreamBackend
+from emulator.c10d.process_groups.nccl_calls import NcclCalls
 from emulator.c10d.python_backends import backends_of
-from emulator.c10d.works.stream_work import StreamWork
-from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus
 from emulator.cuda.graphs import wait_for_graphs
-from emulator.cuda.kernels.deferring import as_a_kernel
-from emulator.cuda.streams import Stream
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.rank import Rank
 
@@ -38,17 +31,11 @@ class _GroupCounter:
         self.uids = itertools.count()
 
 
-class ProcessGroupNCCL(StreamBackend):
+class ProcessGroupNCCL(NcclCalls):
     real = getattr(_c10d, "ProcessGroupNCCL", None)
     if real is getattr(_c10d, "ProcessGroupNCCL2", None):  # torch has dropped the first class
         real = None
     policy: ClassVar[StreamCallPolicy] = caller.POLICY
-    # What a profile calls these operators. The others are named after the operator.
-    profiled_names: ClassVar[dict[str, str]] = {
-        "allgather_": "all_gather",
-        "alltoall_": "all_to_all",
-        "alltoall_base_": "all_to_allv",
-    }
     Options, NCCLConfig = nccl_options.Options, nccl_options.NCCLConfig
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
     supports_coalescing = supports_splitting = supports_shrinking = True
@@ -56,55 +43,24 @@ class ProcessGroupNCCL(StreamBackend):
     def __init__(
         self, store: dist.Store, rank: int, size: int, options: Any = None, timeout: Any = None
     ) -> None:
-        owner, options = own_rank("creating a process group"), options or timeout
+        owner = own_rank("creating a process group")
         if not owner.job.gpus or not owner.part(Gpus).count:
             raise ValueError(rules.NO_GPUS)
-        if options is None or isinstance(options, timedelta):
-            options = nccl_options.Options(_timeout=options or nccl_options.DEFAULT_TIMEOUT)
+        if options is None or isinstance(options, timedelta | float):
+            given = timeout if options is None else options
+            options = nccl_options.Options()
+            options._timeout = nccl_options.DEFAULT_TIMEOUT if given is None else given
         if (parent := options.split_from) is not None:  # the parent splits when this one connects
             owner.part(NextGroup).split = parent.group.id, parent.comm_split_count() + 1
         self.uid = next(owner.part(_GroupCounter).uids)
         super().__init__(self.policy, store, rank, size, options._timeout, self.uid)
         self.options = options
-        self._checks_for_nan = bool(rules.setting(os.environ, "NAN_CHECK", 0))
-
-    def issue(self, call: Invocation, gpu: int | None) -> StreamWork:
-        work = super().issue(call, gpu)
-        if not call.spec.is_async and not self.owner.job.faults:
-            work.wait()  # a blocking call is on the caller's stream, even if nobody waits for it
-        return work
-
-    def describe_to_the_profiler(self, call: Invocation, group: dist.ProcessGroup) -> None:
-        name = self.profiled_names.get(call.spec.name, call.spec.name.rstrip("_"))
-        param_comms.record_call(self.owner, self.group, group, call.spec, name)
-
-    def _before_a_launch(self, call: Invocation, stream: Stream) -> None:
-        if self._checks_for_nan and call.tensors is not None:
-            inputs = call.spec.inputs_among(call.tensors)
-            stream.launch(
-                0, call.site, functools.partial(self._check_for_nan, call, inputs, stream)
-            )
-
-    def _check_for_nan(
-        self, call: Invocation, inputs: Sequence[torch.Tensor], stream: Stream
-    ) -> None:
-        with as_a_kernel():
-            has_nan = any(it.is_floating_point() and it.isnan().any() for it in inputs)
-        if has_nan:
-            why = "TORCH_NCCL_NAN_CHECK found NaN in its input"
-            self.owner.part(Gpus).fail_an_assert(
-                stream.device_index, call.spec.kind.value, call.site, why
-            )
 
     def shutdown(self) -> None:
         if self.size() > 1 and self.owner.job.gpus:  # one rank's collectives are only copies
             gpus = self.owner.part(Gpus)
             wait_for_graphs(gpus, lambda group: self in backends_of(group).values())
         super().shutdown()
-
-    def _before_a_wait(self) -> None:
-        if torch.autograd._profiler_enabled():
-            param_comms.record_wait(self.owner, self.group)
 
     def device_to_split_on(self) -> torch.device | None:
         return self.bound_device_id
@@ -138,9 +94,6 @@ class ProcessGroupNCCL(StreamBackend):
     @bound_device_id.setter
     def bound_device_id(self, device: torch.device | None) -> None:
         self.group.bound_gpu = None if device is None else device.index
-
-    def _get_sequence_number_for_group(self) -> int:
-        return self.group.launched_collectives
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self.bound_device_id = device
@@ -178,18 +131,23 @@ class ProcessGroupNCCL(StreamBackend):
     def get_error(self) -> Any:
         return _c10d.ErrorType.TIMEOUT if self.group.has_timed_out else _c10d.ErrorType.SUCCESS
 
-    def _group_start(self) -> None:
-        """This only keeps the aborts of several groups from waiting for each other."""
+    def _comm_ptr(self) -> int:
+        if self.owner.part(Gpus).current_device in self.group.connections.gpus:
+            self.refuse("the address of NCCL's communicator")
+        return 0
 
-    _group_end = _group_start
-
-    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
-        self.owner.refuse("an ephemeral timeout; _set_pg_timeout changes it for good")
-
-    def register_mem_pool(self, *pool: object, **settings: object) -> None:
+    def register_mem_pool(self, pool: object, symm: bool = False) -> None:
         """This only makes transfers faster."""
 
-    deregister_mem_pool = register_mem_pool
+    def deregister_mem_pool(self, pool: object) -> None:
+        pass
+
+    @property
+    def mem_allocator(self) -> NoReturn:
+        self.refuse("NCCL's memory allocator")
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> NoReturn:
+        self.refuse("NCCL's memory allocator")
 
     @staticmethod
     def get_build_nccl_version() -> tuple[int, int, int]:

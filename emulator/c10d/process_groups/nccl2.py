@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from emulator.backends.nccl import caller
 from emulator.c10d.process_groups.nccl import ProcessGroupNCCL
+from emulator.c10d.works.nccl_work import NcclWork
 from emulator.c10d.works.stream_work import StreamWork
 from emulator.client.invocation import Invocation
 from emulator.cuda.devices import Gpus
@@ -22,6 +23,7 @@ class ProcessGroupNCCL2(ProcessGroupNCCL):
 
     real = getattr(_c10d, "ProcessGroupNCCL2", None)
     policy = caller.NCCL2
+    work_class = NcclWork
     profiled_names: ClassVar[dict[str, str]] = {
         **ProcessGroupNCCL.profiled_names,
         "allreduce_": "all_reduce",

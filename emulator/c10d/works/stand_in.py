@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from emulator.c10d.works.work import leave_the_registry
 from emulator.client.faults.injector import DeferredCall
 from emulator.client.invocation import Invocation
 from emulator.model.operations import OpKind
@@ -29,7 +30,8 @@ class StandInWork(dist.Work):
         self._deferred.was_believed |= self._deferred.real is None
         return self._deferred.real
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        leave_the_registry(self)
         if (real := self._real()) is None:
             return True
         return bool(real.wait(timeout) if timeout else real.wait())

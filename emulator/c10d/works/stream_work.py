@@ -12,7 +12,7 @@ import torch
 
 from emulator.c10d.tensors.races import RaceWatcher
 from emulator.c10d.works.futures import FutureDriver
-from emulator.c10d.works.work import BaseWork, nanoseconds
+from emulator.c10d.works.work import BaseWork, leave_the_registry, nanoseconds
 from emulator.client.invocation import OBJECT_FUNCTIONS
 from emulator.client.stream_ops import StreamHandle
 from emulator.cuda.devices import Gpus
@@ -82,7 +82,8 @@ class StreamWork(BaseWork):
             self._future.set_result(self._value())
         return super().get_future()
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        leave_the_registry(self)
         if not self.handle.is_posted:
             return True
         if self.handle.is_async:
@@ -95,7 +96,8 @@ class StreamWork(BaseWork):
         return True
 
     def synchronize(self) -> None:
-        if self.handle.gpu is not None:
+        leave_the_registry(self)
+        if self.handle.gpu is not None and self.handle.is_posted:
             rank = own_rank("waiting for a collective")
             rank.run(self.handle.order_current_stream(capture_site()))
 

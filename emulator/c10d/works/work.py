@@ -22,10 +22,19 @@ from emulator.runtime.pending_futures import PendingFutures
 from emulator.runtime.rank import Rank
 
 _OP_TYPES = torch._C._distributed_c10d.OpType  # type: ignore[attr-defined]
+_is_registering = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 
-def nanoseconds(timeout: timedelta | None) -> int:
-    return from_seconds(timeout.total_seconds()) if timeout else 0
+def nanoseconds(timeout: timedelta | float | None) -> int:
+    """torch's bindings take seconds as a float wherever they take a timedelta."""
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return from_seconds(seconds) if seconds else 0
+
+
+def leave_the_registry(work: dist.Work) -> None:
+    """Waiting undoes what `allow_inflight_collective_as_graph_input_ctx` has registered."""
+    if _is_registering():
+        dist.Work.synchronize(work)
 
 
 class BaseWork(dist.Work):
@@ -68,7 +77,7 @@ class BaseWork(dist.Work):
         if self.watch is not None:
             self._rank.part(RaceWatcher).release(self.watch)
             self.watch = None
-        if self.handle.op_type == "BARRIER":
+        if self.handle.kind is OpKind.BARRIER:
             self._rank.part(RaceWatcher).release_group(self.handle.ops[0].group)
 
     def _poll(self) -> None:
@@ -125,7 +134,7 @@ class Work(BaseWork):
         if (drop := self.handle.cancellation()) is not None:
             self._rank.tell_later(drop)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         handle = self.handle
         if not handle.is_over:
             own_rank("waiting for a collective")
@@ -137,6 +146,7 @@ class Work(BaseWork):
             finally:
                 if handle.was_waited_for:
                     self._settle()
+        leave_the_registry(self)
         return True
 
     def release_tensors(self) -> None:
@@ -156,6 +166,7 @@ class Work(BaseWork):
 
     def synchronize(self) -> None:
         """There is no stream to order."""
+        leave_the_registry(self)
 
     def source_rank(self) -> int:
         if self.handle.kind is not OpKind.RECV:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from emulator.diagnosis.findings import partition
 from emulator.diagnosis.ranges import consecutive_ranges, show_range
-from emulator.incidents.vocabulary import DEFAULT_DESCRIPTION, NO_DESCRIPTION
 from emulator.model.faults.fault import DEFAULT_GROUP
+from emulator.model.recorder_entries import DEFAULT_DESCRIPTION, NO_DESCRIPTION
 from emulator.model.trace.calls import Group
 
 _MOST_NAMED = 6  # more groups than this are given as a mesh, or else left out

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from emulator.model.backend_traits import BackendTraits
 from emulator.model.faults.fault import DEFAULT_GROUP
 from emulator.model.operations import POINT_TO_POINT, Signature
+from emulator.model.recorder_entries import Entry
 from emulator.model.source import CallSite
 from emulator.model.training import TrainingContext
 
@@ -67,6 +68,7 @@ class Call:
     is_trimmed: bool = False  # it has been removed from the trace
     communicator: int = 0  # which of the group's; only calls on the same one can match
     training: TrainingContext | None = None
+    entries: tuple[Entry, ...] = field(default=(), repr=False)  # if the rank has made its own
 
     @property
     def arrival(self) -> int | None:

@@ -1,0 +1,1 @@
+"""Flight Recorder dumps of a trace, during a run or after it."""
