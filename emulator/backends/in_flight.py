@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+from emulator.backends.round_numbers import RoundNumbers
 from emulator.kernel.clock import Timer
 from emulator.kernel.tasks import Task
 from emulator.model.borrowed_buffers import BorrowedBuffer
@@ -34,6 +35,7 @@ class LiveGroup:
     policy: Any  # of its backend
     members: dict[int, Any] = field(default_factory=dict)  # the policy's own, by position
     collectives: dict[Hashable, Any] = field(default_factory=dict)  # likewise, by match key
+    numbers: RoundNumbers | None = None  # once a collective has used a further communicator
 
     @property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """What the backends that run on CUDA streams have in common.
 
-A group's kth collective matches every member's kth, whatever they are. All members finish it
+A communicator's kth collective matches every member's kth, whatever they are. All members finish it
 together, and none notices that a peer has died.
 """
 
@@ -98,7 +98,6 @@ class StreamPolicy(Policy[StreamMember]):
 
     def submit(self, operation: StreamOperation) -> None:
         operation.member.last_enqueued = operation.post.launch.number
-        operation.call.communicator = operation.post.launch.communicator
         self._set_deadline(operation)
         if operation.can_start:
             self.start(operation)
@@ -127,8 +126,7 @@ class StreamPolicy(Policy[StreamMember]):
     def _exchange(self, operations: list[StreamOperation]) -> None:
         signatures = [operation.call.signature for operation in operations]
         exchange = OrderedExchange(self.traits, signatures)
-        communicators = {operation.call.communicator for operation in operations}
-        if len(communicators) > 1 or not exchange.can_end():
+        if not exchange.can_end():
             return
         if all(operation.post.payload is not None for operation in operations):
             results = exchange.results([operation.post.parts for operation in operations])

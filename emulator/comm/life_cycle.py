@@ -23,6 +23,7 @@ from emulator.backends.in_flight import (
 from emulator.backends.outages import Outage
 from emulator.backends.policy import Policy
 from emulator.backends.registry import backend_named
+from emulator.backends.round_numbers import RoundNumbers
 from emulator.backends.stores import ErrorReply
 from emulator.comm.links.faults import LinkFault
 from emulator.comm.links.routes import Socket
@@ -35,6 +36,7 @@ from emulator.kernel.tasks import Steps, Task
 from emulator.model.operations import POINT_TO_POINT
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Call, Group
+from emulator.model.trace.matching import split_calls
 from emulator.model.trace.stream_order import drop_ordered_races
 from emulator.model.trace.trimming import Trimmer
 from emulator.model.trace.waits import RankWait
@@ -131,11 +133,22 @@ class LifeCycle:
         call = Call(rank, group, member.position, post.seq, post.signature, post.site, world.now)
         call.continues, call.marks, group.timeout = post.continues, post.marks, post.timeout
         call.training = post.training
+        if post.launch is not None and (post.launch.communicator or member.group.numbers):
+            call.communicator = post.launch.communicator
+            self._renumber(member.group, call)
         world.trace.calls.append(call)
         world.digest.call(call, post.payload)
         if len(world.trace.calls) > world.trace.trim_threshold:
             self._trim()
         return call
+
+    def _renumber(self, group: LiveGroup, call: Call) -> None:
+        if call.signature.kind in POINT_TO_POINT:
+            return
+        if group.numbers is None:  # trimming keeps each group's last round
+            rounds = split_calls(self._world.trace.calls)[0].get(group.record, {})
+            group.numbers = RoundNumbers(group.size, max(rounds, default=0))
+        group.numbers.renumber(call)
 
     def _trim(self) -> None:
         if self._world.keeps_every_call:

@@ -250,7 +250,7 @@ class History:
         call = failure.wait.subject
         if not isinstance(call, Call):
             return False
-        error = UnobservedError.of(call.group.id, call.seq, call.signature.kind)
+        error = UnobservedError.of(call.group.id, call.own_seq or call.seq, call.signature.kind)
         return (call.rank, error) in self._unobserved_errors
 
     @functools.cached_property

@@ -191,7 +191,7 @@ class WaitGraph:
         if call.signature.root is not None:
             policy = backend_named(call.group.traits.name).policy
             positions = policy.needs(call.signature, call.position, len(members))
-        key = call.group, call.seq, call.communicator, None if positions is None else call.rank
+        key = call.group, call.seq, None if positions is None else call.rank
         if (need := self._shared.get(key)) is None:
             calls = self.history.round_of(call)
             needed = members if positions is None else [members[p] for p in positions]
@@ -199,7 +199,7 @@ class WaitGraph:
             arrivals = {
                 other.rank: time
                 for other in made
-                if other.communicator == call.communicator and not self._has_given_up(other)
+                if not self._has_given_up(other)
                 if (time := other.arrival) is not None
             }
             need = self._shared[key] = Need(key, self._absent(needed, arrivals))

@@ -53,6 +53,30 @@ def test_ranks_that_all_move_to_a_second_gpu_connect_again():
 
 
 @only_legacy
+@pytest.mark.parametrize("waits_at_once", [False, True])
+def test_each_communicator_of_a_group_has_an_order_of_its_own(waits_at_once):
+    def program(rank):
+        total(rank)
+        total(rank + 2)
+        tensors = [torch.full([1 + at], 1.0 + at, device=rank + 2 * at) for at in range(2)]
+        works = []
+        for tensor in reversed(tensors) if rank else tensors:
+            works.append(dist.all_reduce(tensor, async_op=not waits_at_once))
+            if waits_at_once:
+                tensor.tolist()
+        for work in filter(None, works):
+            work.wait()
+        return [tensor.tolist() for tensor in tensors], total(rank)
+
+    if waits_at_once:
+        result = on_nccl(program, gpus=4)
+        assert verdict(result)[:2] == ("hang", "deadlock")
+        assert "communicator for each GPU" in str(result)
+    else:
+        assert nccl_values(program, gpus=4) == [([[2], [4, 4]], 2)] * 2
+
+
+@only_legacy
 @pytest.mark.parametrize(("second", "outcome"), [((2, 3), "ok"), ((1, 0), "hang")])
 def test_a_barrier_takes_the_lowest_gpu_and_meets_only_its_own_communicator(second, outcome):
     def program(rank):

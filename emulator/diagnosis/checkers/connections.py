@@ -35,8 +35,8 @@ def ranks_on_another_gpu(waits: Sequence[RankWait]) -> tuple[int, ...]:
 
 
 def advice_on_a_deadlock(joins: Sequence[GroupJoin], calls: Sequence[Call]) -> str | None:
-    rounds = {(call.group, call.seq, call.communicator) for call in calls if call.peer is None}
-    if len(rounds) > len({each[:2] for each in rounds}):
+    in_use = {(call.group, call.communicator) for call in calls if call.peer is None}
+    if len(in_use) > len({group for group, _ in in_use}):
         return _ONE_GPU
     fitting = {_advice_on(join) for join in joins if join.is_in_a_first_call}
     by_precedence = _ONE_GPU, _ALL_MEMBERS, _FIRST_MESSAGE, _IN_ORDER

@@ -58,7 +58,7 @@ def _activity(wait: RankWait) -> Hashable:
         case Call(signature=signature) if signature.kind in POINT_TO_POINT:
             return signature.kind
         case Call() as call:
-            return call.group, call.seq, call.communicator
+            return call.group, call.seq
         case GroupJoin() as join if join.is_pair or (join.is_split and join.site != join.made_at):
             return wait.site.api  # it connects for a message or a split, not for a collective
         case GroupJoin(group_spec=spec):

@@ -67,6 +67,7 @@ class Call:
     hops: Iterable[tuple[int, int]] | None = field(default=None, repr=False)
     is_trimmed: bool = False  # it has been removed from the trace
     communicator: int = 0  # which of the group's; only calls on the same one can match
+    own_seq: int | None = None  # the rank's own count, if several communicators make `seq` differ
     training: TrainingContext | None = None
     entries: tuple[Entry, ...] = field(default=(), repr=False)  # if the rank has made its own
 
