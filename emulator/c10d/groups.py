@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +26,6 @@ from emulator.c10d.python_backends import backends_of
 from emulator.comm.protocol import Notice
 from emulator.cuda.devices import current_gpus
 from emulator.runtime.current_rank import current, is_ready_to_emulate, own_rank, summon
-from emulator.runtime.import_hooks import once_imported
 from emulator.runtime.patches import Patches, StandIn
 from emulator.runtime.rank import Rank
 
@@ -98,28 +96,6 @@ def _backend_options(real: Callable[[], Any]) -> Any:
     return types.SimpleNamespace() if current() else real()
 
 
-def _start_rpc(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """RPC has its own transport, on its own threads. Only a worker without peers may start it."""
-    world_size = inspect.signature(start).bind(*args, **kwargs).arguments.get("world_size")
-    if world_size != 1 and (rank := current()):
-        rank.refuse("torch.distributed.rpc")
-    start(*args, **kwargs)
-
-
-def _call_by_rpc(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if rank := current():
-        rank.refuse("torch.distributed.rpc")
-    return call(*args, **kwargs)
-
-
-def _refuse_rpc(patches: Patches, rpc: Any) -> None:
-    if rpc.is_available():
-        patches.wrap(rpc, "_init_rpc_backend", _start_rpc)
-        for name in list(vars(rpc.api)):
-            if name.startswith(("_invoke_rpc_", "_invoke_remote_")):
-                patches.wrap(rpc.api, name, _call_by_rpc)
-
-
 ALIASES = [
     *module_functions.ALIASES,
     *((each.real, each) for each in dict.fromkeys(_STAND_INS.values()) if each.real is not None),
@@ -145,4 +121,3 @@ def install(patches: Patches) -> None:
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
     python_backends.install(patches)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)
-    once_imported(patches, "torch.distributed.rpc", _refuse_rpc)

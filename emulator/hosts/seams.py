@@ -15,8 +15,10 @@ from emulator.c10d import (
     meta_tensors,
     param_comms,
     replicas,
+    rpc,
     set_up_calls,
 )
+from emulator.c10d.stores import holders as store_holders
 from emulator.c10d.stores import kinds as stores
 from emulator.c10d.tensors import premul_factor, races
 from emulator.c10d.training import context as training
@@ -58,7 +60,9 @@ _SEAMS = (
     startup_hook,  # before `groups`, whose wrappers must be the outer ones
     helper,
     groups,
+    rpc,
     stores,
+    store_holders,
     life_cycle,
     locks,
     relays,

@@ -177,10 +177,19 @@ def a_taken_port(path):
     return f":{first.port} (errno: 98 - Address already in use)" in error
 
 
-@pytest.mark.parametrize(
-    "program",
-    [conversions, own_keys, life_of_a_file, clones, large_values, listening_sockets, a_taken_port],
-)
+def held_only_by_cpp(path):
+    group = dist.ProcessGroup(dist.FileStore(path, 1), 0, 1)
+    seen = [group.get_group_store().add("k", 2), os.path.exists(path)]
+    del group
+    if hasattr(dist, "_StoreCollectives"):
+        seen.append(dist._StoreCollectives(dist.HashStore(), 0, 1).all_sum("k", 3))
+    return seen, os.path.exists(path)
+
+
+DETAILS = conversions, own_keys, life_of_a_file, clones, large_values, listening_sockets
+
+
+@pytest.mark.parametrize("program", [*DETAILS, a_taken_port, held_only_by_cpp])
 def test_details_are_those_of_the_real_stores(program, tmp_path):
     assert_same(program, tmp_path)
 

@@ -69,6 +69,24 @@ def test_what_needs_a_real_gpu_is_no_crash(need, tmp_path):
     assert "crash" not in [finding.kind for finding in result.findings]
 
 
+def test_a_lone_rpc_worker_starts_and_shuts_down_but_makes_no_call(tmp_path):
+    def program(rank, makes_a_call):
+        from torch.distributed import rpc
+
+        os.environ["TP_SOCKET_IFNAME"] = "lo"
+        options = rpc.TensorPipeRpcBackendOptions(
+            init_method=f"file://{tmp_path}/{makes_a_call}", _transports=["uv"], _channels=["basic"]
+        )
+        rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+        if makes_a_call:
+            rpc.rpc_sync("only", abs, (-1,))
+        rpc.shutdown()
+
+    options = {"backend": None, "isolation": "process"}
+    assert run(program, 1, args=(False,), **options).outcome == "ok"
+    assert verdict(run(program, 1, args=(True,), **options)) == REFUSED
+
+
 def test_without_virtual_gpus_a_missing_driver_is_the_programs_own(tmp_path):
     result = run(lambda rank: NEEDS["the NVIDIA driver"](tmp_path), 1, gpus=0)
     assert verdict(result) == ("crash", "exception", [0])
