@@ -127,7 +127,7 @@ class SpawningPlugin:
         self._reported.update(finding.text for finding in new)
         if not new:
             return None
-        outcome = result.outcome if any(it.kind == result.outcome for it in new) else "ok"
+        outcome = next((it.kind for it in new if it.kind != "warning"), "ok")
         return dataclasses.replace(result, findings=new, outcome=outcome)
 
     def pytest_runtest_logstart(self) -> None:

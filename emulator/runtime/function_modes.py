@@ -37,8 +37,10 @@ def modes_lifted() -> Iterator[list[Any]]:
     try:
         yield modes
     finally:
+        returned = all_modes() if _depth() else ()  # the race watcher joins the stack at any time
         for mode in modes:
-            _push(mode)
+            if mode not in returned:
+                _push(mode)
 
 
 def remove_mode(mode: object) -> None:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from emulator.c10d.tensors.races import RaceWatcher
 from emulator.runtime.function_modes import all_modes
 from tests.running import lines, run, values, verdict
 
@@ -151,6 +152,21 @@ def test_the_programs_own_modes_and_default_device_are_undisturbed():
         return tensor.item(), len(all_modes())
 
     assert values(program) == [(4, 0)] * 2
+
+
+def test_a_loop_that_never_waits_piles_up_neither_modes_nor_watches():
+    def program(rank):
+        tensor = torch.ones(1, device=f"cuda:{rank}")
+        works = [dist.group.WORLD.allreduce([tensor]) for _ in range(5)]
+        watchers = [mode for mode in all_modes() if isinstance(mode, RaceWatcher)]
+        counts = [len(watcher.watches) for watcher in watchers]
+        for work in works:
+            work.wait()
+        return counts
+
+    result = run(program, gpus=2)
+    assert result.values == [[1], [1]]
+    assert verdict(result) == ("race", "output-touched", [0, 1])
 
 
 def test_a_write_that_goes_round_torch_is_caught_by_its_effect():

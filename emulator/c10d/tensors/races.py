@@ -208,6 +208,8 @@ class RaceWatcher(HiddenMode):
             for watch in sorted(near, key=self.watches.__getitem__):
                 if any(overlaps(tensor, watch.outputs) for tensor in written):
                     self._report(watch, verb or "write[s]", "output", site)
+                    if verb and watch.site == site and watch.in_flight:
+                        self.release(watch)  # or each round of a loop would check all before it
                 elif any(overlaps(tensor, watch.outputs) for tensor in read):
                     self._report(watch, verb or "read[s]", "output", site)
                 elif any(overlaps(tensor, watch.inputs) for tensor in written):

@@ -14,6 +14,7 @@ FAILURES = {
     "test_result_that_never_comes": ["would wait for ever", "results.get()"],
     "test_a_pool_has_no_gpus": ["workers of a Pool or an executor are real"],
     "test_cut_short_from_outside": ["out of time"],
+    "test_a_refusal_that_is_caught": ["enable_reconfigure", "[unsupported]"],
     "test_deadlock": ["timed out after", "[deadlock]", "dist.recv(torch.zeros(1), 1 - self.rank)"],
     "test_3_wrong": ["Exception in worker process", "assert 3 == 4"],
 }
@@ -33,7 +34,7 @@ def test_what_should_pass_does_and_only_a_lack_of_gpus_skips(session):
     cases, printed = session
     others = {name: end.tag for name, end in cases.items() if end is not None}
     expected = dict.fromkeys(FAILURES, "failure") | {"test_with_too_few_gpus": "skipped"}
-    assert (others, len(cases)) == (expected, 28), printed
+    assert (others, len(cases)) == (expected, 30), printed
 
 
 @pytest.mark.parametrize("name", FAILURES)

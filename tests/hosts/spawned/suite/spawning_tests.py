@@ -207,6 +207,21 @@ class TestWorkersOfAFixture:
         assert ask() == [3, 3]
 
 
+class TestOneRunForBoth:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def store():
+        return dist.TCPStore("127.0.0.1", 0, 1, True)
+
+    def test_a_refusal_that_is_caught(self, store):
+        with pytest.raises(dryrank.UnsupportedError):
+            dist.ProcessGroupGloo(store, 0, 1, enable_reconfigure=True)
+
+    def test_an_earlier_refusal_is_not_held_against_this_one(self, store):
+        with pytest.raises(dist.DistStoreError):
+            store.wait(["nobody sets this"], timedelta(seconds=1))
+
+
 class TestEachItsOwn(MultiProcessTestCase):
     world_size = 2
 
