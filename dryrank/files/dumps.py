@@ -8,9 +8,10 @@ import shutil
 from pathlib import Path
 
 from dryrank.files.writing import write_output
+from emulator.comm.recorder.own_files import was_written_by_dryrank
 from emulator.errors import InputError, MachineError
 from emulator.incidents.vocabulary import RECORDERS
-from emulator.incidents.writing import MARK, DumpWriter
+from emulator.incidents.writing import DumpWriter
 from emulator.model.trace.trace import Trace
 
 _DUMP_NAME = re.compile(r"rank_[0-9]+")
@@ -27,7 +28,7 @@ def check_folder(folder: str) -> list[Path]:
             raise InputError(f"{folder}: permission denied")
         files = (file for each in _dump_folders(path) if each.is_dir() for file in each.iterdir())
         earlier = [file for file in files if _DUMP_NAME.fullmatch(file.name)]
-        if foreign := next((file for file in earlier if not _was_written_by_dryrank(file)), None):
+        if foreign := next((file for file in earlier if not was_written_by_dryrank(file)), None):
             raise InputError(f"{foreign}: dryrank did not write this, and will not replace it")
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from None
@@ -44,13 +45,6 @@ def is_needed_for_dumps(file: str, folder: str) -> bool:
 
 def _dump_folders(folder: Path) -> list[Path]:
     return [folder, *(folder / name for name in RECORDERS)]
-
-
-def _was_written_by_dryrank(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return MARK.encode() in stream.read(64)
 
 
 def write_dumps(trace: Trace, folder: str) -> list[int]:

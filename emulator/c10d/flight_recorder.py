@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import pickle
+import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from emulator.backends.nccl import rules
 from emulator.backends.nccl.traits import TRAITS as NCCL
 from emulator.backends.registry import DEFAULT_BACKEND, traits_of
 from emulator.comm.protocol import DumpRecorder, ResetRecorder
+from emulator.comm.recorder.own_files import as_a_file, write_for_a_rank
 from emulator.model.units import MILLISECOND
 from emulator.runtime.current_rank import own_rank
 from emulator.runtime.rank import Rank
@@ -83,7 +85,9 @@ def _dump_fr_trace_file(
 ) -> None:
     if (path := rules.dump_path(os.environ, rank)) is None:
         own_rank(_USE).refuse("_dump_fr_trace_file without TORCH_FR_DUMP_TEMP_FILE")
-    Path(path).write_bytes(_dump(backend, includeCollectives, bool(includeStackTraces), onlyActive))
+    dump = _dump(backend, includeCollectives, bool(includeStackTraces), onlyActive)
+    if failure := write_for_a_rank(path, as_a_file(pickle.loads(dump))):
+        print(failure, file=sys.stderr)
 
 
 def _reset_fr_trace(backend: str = _GLOO) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from emulator.backends.registry import DEFAULT_BACKEND
-from emulator.comm.recorder.contents import Moment, as_pickle, contents_of
+from emulator.comm.recorder.contents import Moment, contents_of
 from emulator.comm.recorder.from_calls import RecordedCalls
+from emulator.comm.recorder.own_files import as_a_file
 from emulator.diagnosis.history import History
 from emulator.model.recorder_entries import DumpOptions
 from emulator.model.trace.trace import Trace
 from emulator.model.units import SECOND
 
-MARK = "written_by_dryrank"
 _EPOCH = 1_700_000_000 * SECOND
 
 
@@ -29,4 +29,4 @@ class DumpWriter:
     def dump(self, rank: int, backend: str) -> bytes:
         entries = list(self._recorded.entries(rank, backend))
         groups = self._recorded.groups(rank, backend)
-        return as_pickle({MARK: True, **contents_of(entries, groups, self._moment, DumpOptions())})
+        return as_a_file(contents_of(entries, groups, self._moment, DumpOptions()))

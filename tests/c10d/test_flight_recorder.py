@@ -107,17 +107,17 @@ def test_the_recorder_has_a_size_and_can_be_reset(monkeypatch, size, before, aft
 
 
 def dump_of_gloo(rank):
-    group = dist.new_group(backend="gloo")
-    dist.all_reduce(torch.ones(2, 3), group=group)
-    dist.broadcast(torch.ones(4, dtype=torch.int32), 0, group=group)
+    backend = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    backend.allreduce(torch.ones(2, 3)).wait()
+    backend.broadcast(torch.ones(4, dtype=torch.int32), 0).wait()
     time.sleep(0.05)  # Gloo retires an entry on its own thread
-    found = pickle.loads(c10d._dump_fr_trace())["entries"][-2:]
+    found = pickle.loads(c10d._dump_fr_trace(True, False))["entries"][-2:]
     keys = "profiling_name", "input_sizes", "output_dtypes", "collective_seq_id", "state", "retired"
     return columns(found, *keys)
 
 
-def test_gloos_recorder_is_as_the_real_one(real_gloo):
-    assert values(dump_of_gloo) == real_gloo(2).call(dump_of_gloo)
+def test_gloos_recorder_is_as_the_real_one():
+    assert values(dump_of_gloo, 1, backend=None) == [dump_of_gloo(0)]
 
 
 @pytest.mark.skipif(NCCL_IS_NCCL2, reason="nccl2 has no monitor")
@@ -136,3 +136,8 @@ def test_a_timeout_makes_every_rank_dump_to_the_file_that_the_program_names(tmp_
     assert sorted(os.listdir(tmp_path)) == ["rank_0", "rank_1", "rank_2"]
     outcome, _, culprits = verdict(dryrank.import_dumps(tmp_path))
     assert (outcome, culprits) == ("hang", [2])
+
+    (tmp_path / "rank_0").write_bytes(b"of a real job")
+    logs = [rank.stderr for rank in run(program, 3, backend="nccl").ranks]
+    assert ["will not replace" in log for log in logs] == [True, False, False]
+    assert (tmp_path / "rank_0").read_bytes() == b"of a real job"

@@ -6,13 +6,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 from torch.distributed.algorithms.ddp_comm_hooks import quantization_hooks
 
 from emulator.cuda.streams import QUEUE_DEPTH
 from tests.running import error_of, run, values
-
-c10d = torch._C._distributed_c10d
 
 
 def connect(rank):
@@ -136,6 +133,7 @@ def test_ddps_quantization_hooks_average_the_gradients(name):
     assert values(program, backend="nccl") == [pytest.approx([0, 1.5, 3, 4.5], abs=0.05)] * 2
 
 
+@pytest.mark.slow
 def test_collectives_that_nobody_waits_for_block_the_host_once_the_queue_is_full():
     def program(rank):
         connect(rank)
@@ -148,30 +146,6 @@ def test_collectives_that_nobody_waits_for_block_the_host_once_the_queue_is_full
         return times
 
     assert values(program, backend="nccl")[0] == [0, 5]
-
-
-def registry_sizes(rank, device="cpu"):
-    tensor, sizes = torch.ones(2, device=device), []
-    starts = [
-        lambda: dist.all_reduce(tensor, async_op=True),
-        lambda: (dist.irecv if rank else dist.isend)(tensor, 1 - rank),
-    ]
-    with allow_inflight_collective_as_graph_input_ctx():
-        for begin in starts:
-            work = begin()
-            sizes.append(c10d._get_work_registry_size())
-            work.wait()
-            sizes.append(c10d._get_work_registry_size())
-        dist.all_reduce(tensor, async_op=True)
-        torch.ops._c10d_functional.wait_tensor(tensor)
-    return sizes, c10d._get_work_registry_size(), tensor.tolist()
-
-
-def test_waiting_takes_a_work_out_of_the_registry(real_gloo):
-    real = real_gloo(2).call(registry_sizes)
-    assert real == [([1, 0, 1, 0], 0, [4, 4])] * 2
-    assert values(registry_sizes) == values(registry_sizes, backend="ucc") == real
-    assert values(lambda rank: registry_sizes(rank, rank), backend="nccl") == real
 
 
 def test_variables_are_read_as_strictly_as_by_torch(monkeypatch):

@@ -278,3 +278,28 @@ def test_a_monitored_barrier_with_no_time_fails_at_once_as_on_real_gloo(real_glo
     seen = survivors(monitor_for_no_time)
     assert seen == real_gloo(2).call(monitor_for_no_time)
     assert "Rank 0 timed out" in seen[0][1]
+
+
+def registry_sizes(rank, device="cpu"):
+    size = torch._C._distributed_c10d._get_work_registry_size
+    tensor, sizes = torch.ones(2, device=device), []
+    starts = [
+        lambda: dist.all_reduce(tensor, async_op=True),
+        lambda: (dist.irecv if rank else dist.isend)(tensor, 1 - rank),
+    ]
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        for begin in starts:
+            work = begin()
+            sizes.append(size())
+            work.wait()
+            sizes.append(size())
+        dist.all_reduce(tensor, async_op=True)
+        torch.ops._c10d_functional.wait_tensor(tensor)
+    return sizes, size(), tensor.tolist()
+
+
+def test_waiting_takes_a_work_out_of_the_registry(real_gloo):
+    real = real_gloo(2).call(registry_sizes)
+    assert real == [([1, 0, 1, 0], 0, [4, 4])] * 2
+    assert values(registry_sizes) == values(registry_sizes, backend="ucc") == real
+    assert values(lambda rank: registry_sizes(rank, rank), backend="nccl") == real

@@ -50,7 +50,7 @@ class Options(_BackendOptions):  # type: ignore[misc]
         self.config = NCCLConfig()
         self.split_from: Any = None
         self.split_color = -2
-        self.lazy_init = False
+        self.lazy_init = self.use_pg_for_symm_mem_rendezvous = False
         self.encryption_psk: str | None = None
 
     def __copy__(self) -> Options:

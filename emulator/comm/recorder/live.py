@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import cast
 
 from emulator.backends.registry import backend_named
@@ -17,6 +16,7 @@ from emulator.comm.recorder.contents import (
     contents_of,
 )
 from emulator.comm.recorder.from_calls import RecordedCalls
+from emulator.comm.recorder.own_files import as_a_file, write_for_a_rank
 from emulator.comm.world import RankTask, World
 from emulator.kernel.tasks import Task
 from emulator.model.recorder_entries import DumpFile, DumpOptions
@@ -39,11 +39,8 @@ class LiveRecorders:
     def write(self, recorder: str, files: Mapping[Task, DumpFile]) -> None:
         recorded = self._recorded()
         for rank, (path, options) in files.items():
-            dump = as_pickle(self._contents(recorded, rank.index, recorder, options))
-            try:
-                Path(path).write_bytes(dump)
-            except OSError:
-                failure = f"Error opening file for writing Flight Recorder debug info: {path}"
+            dump = as_a_file(self._contents(recorded, rank.index, recorder, options))
+            if failure := write_for_a_rank(path, dump):
                 cast(RankTask, rank).host.log(failure)
 
     def _recorded(self) -> RecordedCalls:
