@@ -59,9 +59,6 @@ class ProcessGroupGloo(WithoutOptionalMethods, CpuBackend):
         super().__init__(self.policy, store, rank, size, options._timeout)
         self.options = options
 
-    def _enable_collectives_timing(self) -> None:
-        """Gloo accepts this, and does nothing."""
-
     @staticmethod
     def create_device(hostname: str = "", interface: str = "", lazy_init: Any = None) -> Any:
         """Options take nothing but a real device. No connection is made through it."""
