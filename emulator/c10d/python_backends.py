@@ -206,6 +206,13 @@ def _get_backend(get: Callable[..., object], group: Any, device: torch.device) -
     return backends_of(group).get(device.type, real)
 
 
+def _backend_id(real: _Method, group: Any, backend_type: Any) -> Any:
+    for backend in backends_of(group).values():
+        if backend.family_name() == backend_type.name.lower():
+            return id(backend)
+    return real(group, backend_type)
+
+
 def _to_the_default(name: str, method: _Method, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     if backend := backend_of(group):
         return getattr(backend, name)(*args, **kwargs)
@@ -264,6 +271,7 @@ _GROUP_METHODS: dict[str, _Method] = {
     "_set_default_backend": _set_default_backend,
     "_get_backend": _get_backend,
     "get_backend": _get_backend,
+    "_backend_id": _backend_id,
     "merge_remote_group": _merge,
     "name": functools.partial(_to_the_default, "family_name"),
     "_get_backend_name": functools.partial(_to_the_default, "family_name"),

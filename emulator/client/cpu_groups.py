@@ -75,7 +75,8 @@ class CpuGroup(GroupClient):
 
     def join(self, options: GroupOptions) -> Blocking[None]:
         self.message_timeout = self.timeout  # a later `set_timeout` reaches only collectives
-        request = JoinGroup(self.spec, self.client.site(), self.timeout, self.policy.traits.name)
+        site, backend = self.client.site(), self.policy.traits.name
+        request = JoinGroup(self.spec, site, self.timeout, backend, options.worker_threads)
         self.id = yield from self.client.request(request)
         self.is_ready = True
 

@@ -35,6 +35,7 @@ class GroupOptions(NamedTuple):
     description: str = "undefined"
     uid: int = 0  # how many groups of this backend the rank made before
     split: tuple[int, int] | None = None  # the parent group, and which of its splits makes this one
+    worker_threads: int | None = None  # as in `JoinGroup`
 
 
 class TensorWatcher(Protocol):

@@ -276,6 +276,7 @@ class JoinGroup(NamedTuple):
     site: CallSite
     timeout: int
     backend: str
+    worker_threads: int | None = None  # if the program has chosen their number
 
 
 class RegisterGroup(NamedTuple):

@@ -68,6 +68,8 @@ class Rendezvous:
             yield from self._wait_for_members(rank, join, server, wait, request)
         if join.group is None:
             return self._give_up(join, server, wait, timeout)
+        if (threads := request.worker_threads) is not None:
+            self._life_cycle.member(rank.index, join.group.id).worker_threads = threads
         if world.network.faults:
             hops = Mesh(rank.index, join.group)
             limit = world.now - wait.since + gloo.TIMEOUTS_TO_CONNECT * timeout if timeout else None

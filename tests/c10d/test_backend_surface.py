@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from datetime import timedelta
 
 import pytest
@@ -26,6 +27,7 @@ def gloo():
 
 MAKERS = {
     "ProcessGroupGloo": gloo,
+    "ProcessGroup": lambda: dist.group.WORLD,
     "_ProcessGroupWrapper": lambda: c10d._ProcessGroupWrapper(backend=gloo(), gloo_backend=gloo()),
     "ProcessGroupUCC": lambda: dist.ProcessGroupUCC(dist.HashStore(), 0, 1, timeout=30.0),
 }
@@ -38,6 +40,7 @@ SAMPLES = {
     "str": lambda: "127.0.0.1",
     "device": lambda: torch.device("cpu"),
     "dtype": lambda: torch.float32,
+    "BackendType": lambda: dist.ProcessGroup.BackendType.GLOO,
     "ReduceOp": lambda: dist.ReduceOp.MAX,
     "Store": lambda: dist.HashStore(),
     "Options": lambda: dist.ProcessGroupGloo._Options(),
@@ -99,6 +102,28 @@ def test_every_call_gives_what_the_real_class_gives(kind):
     (emulated,) = values(walk, 1, args=(kind, surface), backend=None)
     assert len(emulated) > 100
     assert emulated == walk(0, kind, surface)
+
+
+def walk_a_group(rank, surface):
+    """Each name gets a new group, since some rename it or shut it down."""
+    seen = {}
+    for name in surface:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        seen |= walk(rank, "ProcessGroup", {name: surface[name]})
+        dist.destroy_process_group()
+    for call in seen:
+        if call.startswith(("_id(", "_backend_id(")):  # addresses
+            seen[call] = type(seen[call][0])
+    return seen
+
+
+def test_every_call_on_torchs_group_gives_what_it_gives_over_real_gloo(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    need_more = {"unbox", "_register_backend", "split_group", "merge_remote_group"}
+    surface = surface_of(dist.ProcessGroup, REFUSED | MESSAGES | need_more)
+    (emulated,) = values(walk_a_group, 1, args=(surface,), backend=None)
+    assert len(emulated) > 100
+    assert emulated == walk_a_group(0, surface)
 
 
 def test_every_call_on_ucc_works_or_says_that_ucc_lacks_it():
@@ -165,6 +190,28 @@ def constructions(rank):
 
 def test_gloo_is_constructed_as_the_real_one():
     assert values(constructions, 1, backend=None) == [constructions(0)]
+
+
+@pytest.mark.parametrize(("threads", "overtakes"), [(2, False), (3, True)])
+def test_gloo_runs_as_many_collectives_at_a_time_as_it_has_threads(threads, overtakes):
+    def program(rank):
+        """Rank 1 holds up the two sums. Rank 0 needs only rank 2 for the scatter."""
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._threads = threads
+        group = dist.ProcessGroupGloo(
+            dist.TCPStore("127.0.0.1", 1234, 3, rank == 0), rank, 3, options
+        )
+        time.sleep(10 * (rank == 1))
+        began = time.monotonic()
+        sums = [group.allreduce(torch.ones(1)) for _ in range(2)]
+        group.scatter(torch.ones(1), [torch.ones(1) for _ in range(3)] * (rank == 2), 2).wait()
+        waited = time.monotonic() - began
+        for work in sums:
+            work.wait()
+        return waited < 5
+
+    assert values(program, 3, backend=None)[0] == overtakes
 
 
 class _Unreadable(torch.Tensor):

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from emulator.backends.gloo import rules
 from emulator.backends.in_flight import Member, Operation
 from emulator.model.operations import OpKind
 from emulator.model.trace.waits import Failure
@@ -41,6 +42,7 @@ class Connections:
 @dataclass(eq=False, slots=True)
 class GlooMember(Member):
     connections: Connections  # shared by the group
+    worker_threads: int = rules.WORKER_THREADS  # how many collectives run at a time
     queued: deque[GlooOperation] = field(default_factory=deque)  # collectives with no worker yet
     running: list[GlooOperation] = field(default_factory=list)
     # The sends and receives in flight, each with the timeout of the wait for it.

@@ -46,7 +46,7 @@ class GlooPolicy(Policy[GlooMember]):
             self._fill_workers(member)
 
     def _fill_workers(self, member: GlooMember) -> None:
-        while member.queued and len(member.running) < rules.WORKER_THREADS:
+        while member.queued and len(member.running) < member.worker_threads:
             if member.running and member.queued[0].call.signature.kind is OpKind.BARRIER:
                 return  # a barrier first waits for the work before it
             self.start(member.queued.popleft())

@@ -48,11 +48,17 @@ class CpuBackend(BackendStandIn):
     group: CpuGroup
 
     def __init__(
-        self, policy: CallPolicy, store: dist.Store, rank: int, size: int, timeout: timedelta
+        self,
+        policy: CallPolicy,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        worker_threads: int | None = None,
     ) -> None:
         super().__init__(store)
         self.options = types.SimpleNamespace(backend=policy.name, _timeout=timeout, _threads=2)
-        options = self._group_options(rank, size, timeout)
+        options = self._group_options(rank, size, timeout)._replace(worker_threads=worker_threads)
         self._join(CpuGroup(self.owner, policy, options), options)
 
     def issue(self, call: Invocation, gpu: int | None) -> Work | None:

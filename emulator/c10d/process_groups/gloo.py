@@ -56,7 +56,7 @@ class ProcessGroupGloo(WithoutOptionalMethods, CpuBackend):
         if not 0 <= rank < size:
             bound = f"rank < size. {rank} vs {size}" if rank >= 0 else f"rank >= 0. {rank} vs 0"
             raise RuntimeError(enforce_failed("context.cc:23", bound).removesuffix(". "))
-        super().__init__(self.policy, store, rank, size, options._timeout)
+        super().__init__(self.policy, store, rank, size, options._timeout, options._threads)
         self.options = options
 
     @staticmethod
