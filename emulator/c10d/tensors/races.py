@@ -165,6 +165,8 @@ class RaceWatcher(HiddenMode):
                 self._threads_in_handler.discard(thread)
 
     def _suspects(self, func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+        if getattr(func, "__name__", None) == "__get__":  # an attribute is metadata, or a view
+            return []
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             return []
         with self._lock, torch._C.DisableTorchFunction():
