@@ -1,1 +1,2 @@
 gpus: 4
+counts: {passed: 48, skipped: 14}
