@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from emulator.cuda.devices import Gpus
+from emulator.cuda.fake_devices import is_faking
 from emulator.model.gpu_memory import size_text
 
 _Args = Sequence[Any]
@@ -85,7 +86,7 @@ def check_result_fits(gpus: Gpus, index: int, name: str, args: _Args, kwargs: _K
     """Raises OutOfMemoryError in advance of one of the functions in `LAYOUTS`."""
     if kwargs.get("out") is not None or kwargs.get("layout") not in (None, torch.strided):
         return
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+    if is_faking():
         return  # a fake tensor takes no memory
     try:
         with torch._C.DisableTorchFunction():

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from emulator.cuda.allocations import Allocation, DeviceMemory
 from emulator.cuda.devices import Gpus, current_gpus
+from emulator.cuda.fake_devices import gpu_of
 from emulator.cuda.pinned import PinnedBlock
 from emulator.runtime.call_sites import capture_site
 
@@ -63,7 +65,7 @@ def read_tag(tensor: Tensor) -> int | None:
         tag: Allocation | None = storage.__dict__.get(_TAG)
         if tag is not None:
             return tag.memory.index
-    return None
+    return None if type(tensor) in PLAIN_TYPES else gpu_of(tensor.device)
 
 
 def first_tag(values: Iterable[object]) -> int | None:
@@ -122,7 +124,9 @@ def storages_of(tensor: Any) -> tuple[torch.UntypedStorage, ...]:
     """Returns the storages with the tensor's values. A DTensor's are those of its local tensor."""
     if type(tensor) not in PLAIN_TYPES:
         if isinstance(tensor, FakeTensor):
-            return ()  # a fake tensor that reported CUDA would initialize the real GPU
+            return ()  # its device tells its GPU
+        if isinstance(tensor, FunctionalTensor):
+            return storages_of(torch._from_functional_tensor(tensor.elem))
         if hasattr(tensor, "__tensor_flatten__"):
             parts = tensors_among(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
             return tuple(storage for part in parts for storage in storages_of(part))

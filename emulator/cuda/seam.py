@@ -14,7 +14,7 @@ from emulator.cuda.api import bindings, classes, functions, libraries
 from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
-from emulator.cuda.tensors import callbacks, dtensors, native, saving
+from emulator.cuda.tensors import callbacks, dtensors, native, saving, tracing
 from emulator.cuda.tensors.mode import GpuMode
 from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Aliases, Namespace, Patches
@@ -35,6 +35,7 @@ _SEAMS = (
     overrides,
     refusals,
     saving,
+    tracing,
 )
 # Each applies the patches on its first call. There is none in a real rank, whose GPUs are real.
 _installers: list[Callable[[], None]] = []

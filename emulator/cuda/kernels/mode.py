@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from emulator.cuda import large_tensors
 from emulator.cuda.composites.overrides import COMPOSITES
 from emulator.cuda.devices import HOST, Gpus
+from emulator.cuda.fake_devices import is_faking
 from emulator.cuda.kernels.gpu_call import GpuCall
 from emulator.cuda.kernels.launches import launch, resize
 from emulator.cuda.kernels.loans import free_dropped_storages
@@ -31,6 +32,7 @@ from emulator.runtime.current_rank import driving
 from emulator.runtime.function_modes import modes_lifted
 
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
+_LIFTS = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
 _push, _pop = torch._C._push_on_torch_dispatch_stack, torch._C._pop_torch_dispatch_stack
 _record_functions = torch._C._autograd._enable_record_function
 
@@ -53,8 +55,10 @@ class QueueMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch._C._len_torch_dispatch_stack():  # only a tracer's modes come after this one
-            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None:
+            if not is_faking():
                 self._gpus.wait_for_values()  # it runs the operator on real values
+            elif func in _LIFTS:  # the graph keeps what `torch.tensor` has made
+                tag_untagged(self._gpus, args, self._gpus.thread.op_device)
             return func(*args, **kwargs)
         if not isinstance(func, torch._ops.OpOverload):
             self._gpus.wait_for_values()  # such an operator runs functions with the mode off

@@ -78,9 +78,15 @@ _HANDLERS: dict[str, Handler] = {
 }
 
 
+def _takes_a_device(func: Any) -> bool:
+    return func.namespace == "aten" and any(it.name == "device" for it in func._schema.arguments)
+
+
 @functools.lru_cache(maxsize=4096)
 def _route(func: Any) -> tuple[Handler, TorchFunction]:
     call = TorchFunction.of(func)
+    if isinstance(func, torch._ops.OpOverload) and _takes_a_device(func):
+        return moves.run_operator, call
     if isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return _any_function, call
     if call.is_distributed:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.cuda import large_tensors
 from emulator.cuda.devices import Gpus
+from emulator.cuda.fake_devices import as_seen, fake_device, is_faking
 from emulator.cuda.placement import is_pinned, pin, tag_of, tag_untagged
 from emulator.cuda.tensors.calls import (
     Args,
@@ -41,10 +43,13 @@ def as_device(device: Any) -> torch.device:
     return torch.device("cuda", int(device)) if _is_index(device) else torch.device(device)
 
 
-def _destination(gpus: Gpus, device: Any) -> tuple[torch.device, int | None]:
+def _destination(gpus: Gpus, device: Any, is_fake: bool) -> tuple[torch.device, int | None]:
     """Returns the real device that holds the data, and the index of the virtual GPU, if any."""
-    named = as_device(device)
-    return (CPU, gpus.index(named)) if named.type == "cuda" else (named, None)
+    named = as_seen(as_device(device))
+    if named.type != "cuda":
+        return named, None
+    index = gpus.index(named)
+    return fake_device(index) if is_fake or is_faking() else CPU, index
 
 
 def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -53,7 +58,7 @@ def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs)
         return _pinned(run_with_device(gpus, call, args, kwargs | {"pin_memory": False}))
     if (device := kwargs.get("device")) is None:
         return run_on_args_device(gpus, call, args, kwargs)
-    real, index = _destination(gpus, device)
+    real, index = _destination(gpus, device, bool(args) and isinstance(args[0], FakeTensor))
     if call.name in _MAY_SHARE and args:
         if isinstance(args[0], Tensor):
             args = (_move(gpus, args[0], device, {}), *args[1:])
@@ -73,7 +78,7 @@ def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs)
 
 
 def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
-    source, (real, index) = tag_of(tensor), _destination(gpus, device)
+    source, (real, index) = tag_of(tensor), _destination(gpus, device, isinstance(tensor, FakeTensor))
     options = options | {"device": real}
     if source != index:
         options["copy"] = True
@@ -103,6 +108,17 @@ def _to(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     if (device := options.pop("device", None)) is None:
         return run_on_args_device(gpus, call, args, kwargs)
     return _move(gpus, tensor, device, options)
+
+
+def run_operator(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """Handles an overload with a `device`, which a traced graph may pass by position."""
+    names = [it.name for it in call.func._schema.arguments]  # type: ignore[attr-defined]
+    at = names.index("device")
+    args, kwargs = args[:at], dict(zip(names[at:], args[at:], strict=False)) | kwargs
+    if call.name != "to":
+        return run_with_device(gpus, call, args, kwargs)
+    taken = {k: v for k, v in kwargs.items() if v is not None and k not in ("layout", "pin_memory")}
+    return _to(gpus, _TO, args, taken)
 
 
 def _cuda(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:

@@ -1,0 +1,34 @@
+"""How a fake tensor, with which `torch.export` traces, is on a virtual GPU.
+
+One that was really on CUDA would abort a CPU build, and would start a real GPU in a CUDA build. So
+torch is given a CPU device with a high index, which it propagates and compares like any other.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_FIRST = 64  # a device's index has 7 bits
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def fake_device(index: int) -> torch.device:
+    return torch.device("cpu", _FIRST + index % _FIRST)
+
+
+def gpu_of(device: torch.device) -> int | None:
+    """The inverse of `fake_device`."""
+    is_fake = device.type == "cpu" and (device.index or 0) >= _FIRST
+    return device.index - _FIRST if is_fake else None
+
+
+def as_seen(value: Any) -> Any:
+    """Returns the device as the program sees it, and any other value as it is."""
+    index = gpu_of(value) if isinstance(value, torch.device) else None
+    return value if index is None else torch.device("cuda", index)
