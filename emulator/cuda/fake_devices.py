@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+WITHOUT_GPUS = "dryrank_without_gpus"  # marks a fake mode whose tensors are all on the CPU
 _FIRST = 64  # a device's index has 7 bits
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
@@ -18,7 +19,10 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
-def fake_device(index: int) -> torch.device:
+def fake_device(index: int, mode: object = None) -> torch.device:
+    """`mode` is the fake tensor's, which is by default the active one."""
+    if getattr(mode or torch._C._get_dispatch_mode(_FAKE), WITHOUT_GPUS, False):
+        return torch.device("cpu")
     return torch.device("cpu", _FIRST + index % _FIRST)
 
 

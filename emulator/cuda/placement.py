@@ -61,11 +61,12 @@ def tag_of(tensor: Tensor) -> int | None:
 
 def read_tag(tensor: Tensor) -> int | None:
     """`tag_of`, for callers that have already disabled torch function modes."""
-    for storage in storages_of(tensor):
+    storages = storages_of(tensor)
+    for storage in storages:
         tag: Allocation | None = storage.__dict__.get(_TAG)
         if tag is not None:
             return tag.memory.index
-    return None if type(tensor) in PLAIN_TYPES else gpu_of(tensor.device)
+    return None if storages else gpu_of(tensor.device)
 
 
 def first_tag(values: Iterable[object]) -> int | None:

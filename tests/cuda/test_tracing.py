@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.running import error_of, values
 
@@ -62,6 +63,7 @@ def pipelines(rank):
     model, x = Model().to(device), torch.randn(4, 3, 8).to(device)
     whole = copy.deepcopy(model)
     F.mse_loss(whole(x), x).backward()
+    dist.broadcast(x, 0)
     pipe = pipeline(model, (x[:2],), split_spec={"second": SplitPoint.BEGINNING})
     stage = pipe.build_stage(rank, device)
     schedule = ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
@@ -70,7 +72,6 @@ def pipelines(rank):
     assert len(found) == 3
     for name, parameter in found.items():
         torch.testing.assert_close(parameter.grad, whole.get_parameter(name).grad)
-    dist.barrier()
 
 
 def fakes(rank):
@@ -78,8 +79,9 @@ def fakes(rank):
     with FakeTensorMode():
         with torch.device("cuda"):
             model = Block()
+        x = torch.ones(2, 3, 8, device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
-            assert model.linear(x := torch.ones(2, 3, 8, device="cuda")).dtype is torch.bfloat16
+            assert model.linear(x).dtype is torch.bfloat16
         model(x).sum().backward()
         torch.optim.AdamW(model.parameters()).step()
         assert {str(it.grad.device) for it in model.parameters()} == {f"cuda:{rank}"}
@@ -88,6 +90,48 @@ def fakes(rank):
     assert torch.cuda.max_memory_allocated() <= 1024  # constants are real
 
 
-@pytest.mark.parametrize(("program", "ranks"), [(exports, 1), (pipelines, 2), (fakes, 2)])
+def branches(x):
+    def add_ones(x):
+        return (x + torch.ones(16, device="cuda"),)
+
+    return torch.cond(x.sum() > 0, add_ones, lambda x: (x - torch.ones(16).cuda(),), (x,))[0]
+
+
+class Calling(nn.Module):
+    def __init__(self, func):
+        super().__init__()
+        self.func = func
+
+    def forward(self, x):
+        return self.func(x)
+
+
+def exports_other_operators(rank):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x, constant = torch.randn(1, 1, 16, 16, device="cuda"), torch.randn(16, device="cuda")
+    for func in (
+        branches,
+        lambda x: flex_attention(x, x, x),
+        lambda x: torch.histc(x.int(), 4, 0, 3),
+        lambda x: (x.cpu() + 1).cuda() * constant,
+    ):
+        torch.testing.assert_close(torch.export.export(Calling(func), (x,)).module()(x), func(x))
+    for mode in ("real", "fake", "symbolic"):
+        assert make_fx(lambda x: x + torch.ones(16).cuda(), tracing_mode=mode)(x)(x).is_cuda
+    branches(x.requires_grad_()).sum().backward()
+    assert x.grad.is_cuda
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("program", "ranks"),
+    [
+        (pipelines, 2),
+        (fakes, 2),
+        pytest.param(exports, 1, marks=pytest.mark.slow),
+        pytest.param(exports_other_operators, 1, marks=pytest.mark.slow),
+    ],
+)
 def test_tracing_keeps_each_tensors_gpu(program, ranks):
-    values(program, ranks, gpus=2, backend="nccl")
+    values(program, ranks, gpus=2, backend="nccl", wall_limit=120)

@@ -7,19 +7,22 @@ like a CPU tensor. Where torch calls back into Python, `call_in_gpu_mode` pushes
 from __future__ import annotations
 
 import functools
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from emulator.cuda.composites.tracers import gpus_that_run
-from emulator.cuda.devices import Gpus
+from emulator.cuda.composites.tracers import gpus_that_run, is_traced
+from emulator.cuda.devices import Gpus, call_in_gpu_mode
 from emulator.cuda.placement import PLAIN_TYPES, first_tag
 from emulator.cuda.tensors import attributes, dtensors, fourier, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.runtime.function_modes import HiddenMode, remove_mode
 
+_BODIES = FunctionType, torch.fx.GraphModule
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
 
@@ -61,6 +64,13 @@ def _any_function(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -
     return run_on_args_device(gpus, call, args, kwargs)
 
 
+def _higher_order(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """The functions that `torch.cond` and the like are given may name a GPU."""
+    if not is_traced():
+        args = tree_map_only(_BODIES, lambda it: functools.partial(call_in_gpu_mode, it), args)
+    return run_on_args_device(gpus, call, args, kwargs)
+
+
 _HANDLERS: dict[str, Handler] = {
     **moves.HANDLERS,
     **attributes.HANDLERS,
@@ -93,6 +103,8 @@ def _route(func: Any) -> tuple[Handler, TorchFunction]:
         return pass_through, call  # the backend checks the devices
     if call.name in _HANDLERS:
         return _HANDLERS[call.name], call
+    if isinstance(func, torch._ops.HigherOrderOperator):
+        return _higher_order, call
     is_attribute = " " in call.name and call.name not in _TENSOR_VALUED_GETTERS
     return pass_through if is_attribute else _any_function, call
 

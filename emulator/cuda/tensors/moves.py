@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from emulator.cuda import large_tensors
+from emulator.cuda.composites.tracers import is_traced
 from emulator.cuda.devices import Gpus
-from emulator.cuda.fake_devices import as_seen, fake_device, is_faking
+from emulator.cuda.fake_devices import as_seen, fake_device
 from emulator.cuda.placement import is_pinned, pin, tag_of, tag_untagged
 from emulator.cuda.tensors.calls import (
     Args,
@@ -49,7 +50,7 @@ def _destination(gpus: Gpus, device: Any, is_fake: bool) -> tuple[torch.device, 
     if named.type != "cuda":
         return named, None
     index = gpus.index(named)
-    return fake_device(index) if is_fake or is_faking() else CPU, index
+    return fake_device(index) if is_fake or is_traced() else CPU, index
 
 
 def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -72,13 +73,16 @@ def run_with_device(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs)
         result = run_on_gpu(gpus, index, call, args, kwargs | {"device": real})
     tag_untagged(gpus, (result,), index)
     is_from_python = call.name in _FROM_PYTHON and not (args and isinstance(args[0], Tensor))
-    if is_from_python and gpus.has_queues and not gpus.is_capturing:
+    if is_from_python and gpus.has_queues and not (gpus.is_capturing or is_traced()):
         gpus.current_stream(index).synchronize()  # it is a blocking copy from the host
     return result
 
 
 def _move(gpus: Gpus, tensor: Tensor, device: Any, options: Kwargs) -> Tensor:
-    source, (real, index) = tag_of(tensor), _destination(gpus, device, isinstance(tensor, FakeTensor))
+    source, (real, index) = (
+        tag_of(tensor),
+        _destination(gpus, device, isinstance(tensor, FakeTensor)),
+    )
     options = options | {"device": real}
     if source != index:
         options["copy"] = True

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from emulator.cuda.composites.tracers import is_dispatch_off, is_traced
 from emulator.cuda.devices import current_gpus
+from emulator.cuda.fake_devices import fake_device, is_faking
 from emulator.cuda.kernels.loans import prepare_to_resize
 from emulator.cuda.placement import (
     first_tag,
@@ -144,8 +145,9 @@ def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     gpus, device = current_gpus(), kwargs.get("device")
     if gpus is None or device is None or (device := moves.as_device(device)).type != "cuda":
         return make(*args, **kwargs)
+    real = fake_device(gpus.index(device)) if is_faking() else moves.CPU
     with no_torch_function():
-        wrapper = make(*args, **kwargs | {"device": moves.CPU})
+        wrapper = make(*args, **kwargs | {"device": real})
     if not hasattr(wrapper, "__tensor_flatten__"):  # otherwise its inner tensors place it
         with no_torch_function():
             tag_storage(wrapper.untyped_storage(), gpus.memory(gpus.index(device)), counts=False)

@@ -131,7 +131,7 @@ def attempt(info, sample, move):
     input, args, kwargs = tree_map_only(torch.Tensor, move, sample)
     try:
         return [it for it in tree_leaves(info(input, *args, **kwargs)) if torch.is_tensor(it)]
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         return error
 
 
