@@ -92,9 +92,9 @@ def fakes(rank):
 
 def branches(x):
     def add_ones(x):
-        return (x + torch.ones(16, device="cuda"),)
+        return (x + torch.ones(16, device=x.device),)
 
-    return torch.cond(x.sum() > 0, add_ones, lambda x: (x - torch.ones(16).cuda(),), (x,))[0]
+    return torch.cond(x.sum() > 0, add_ones, lambda x: (x - 1,), (x,))[0]
 
 
 class Calling(nn.Module):

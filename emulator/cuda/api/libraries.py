@@ -45,7 +45,7 @@ class _CudaError(int):
 
 _CudaError.success = _CudaError(_SUCCESS)
 _real_cudart: Any = getattr(torch._C, "_cudart", None)
-_real_nvtx: Any = torch.cuda.nvtx._nvtx  # type: ignore[attr-defined]
+_real_nvtx: Any = torch.cuda.nvtx._nvtx
 _status: Any = getattr(_real_cudart, "cudaError", _CudaError)
 
 

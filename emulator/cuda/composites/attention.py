@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _SDPBackend as Backend
 
 from emulator.cuda.composites.tracers import gpus_that_run
 from emulator.cuda.devices import Gpus, current_gpus
@@ -22,6 +21,7 @@ from emulator.cuda.placement import no_torch_function
 from emulator.runtime.patches import Patches
 
 _aten = torch.ops.aten
+Backend: Any = torch._C._SDPBackend
 _AMPERE = (8, 0)
 _MOST_FEATURES = 256  # of a head, for flash
 
@@ -97,7 +97,7 @@ _CAN_USE: dict[int, Callable[[Gpus, _Call], bool]] = {
 }
 
 
-def _choose(gpus: Gpus, call: _Call) -> Backend:
+def _choose(gpus: Gpus, call: _Call) -> Any:
     for backend in torch._C._get_sdp_priority_order():
         if backend in _CAN_USE and _CAN_USE[backend](gpus, call):
             return Backend(backend)
@@ -150,7 +150,7 @@ def scaled_dot_product_attention(
     return attend(*call.inputs, attn_mask, call.has_backward(), dropout_p, is_causal, **options)[0]
 
 
-def _can_use(backend: Backend, real: Callable[..., bool], params: Any, debug: bool) -> bool:
+def _can_use(backend: Any, real: Callable[..., bool], params: Any, debug: bool) -> bool:
     with no_torch_function():
         if (gpus := gpus_that_run(params.query)) is None:
             return real(params, debug)

@@ -34,7 +34,7 @@ def _kernel(func: Any, on_gpu: Callable[..., Any]) -> Callable[..., Any]:
 def install(patches: Patches) -> None:
     attention.install(patches)
     flex.install(patches)
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     patches.callback(library._destroy)
     for func, on_gpu in COMPOSITES.items():
-        library.impl(func, _kernel(func, on_gpu), "AutogradCPU")  # type: ignore[no-untyped-call]
+        library.impl(func, _kernel(func, on_gpu), "AutogradCPU")

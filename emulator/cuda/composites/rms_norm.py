@@ -13,7 +13,7 @@ from emulator.cuda.devices import Gpus
 from emulator.cuda.operators.norms import reciprocal_rms, rms_norm_backward
 
 _forward = torch.ops.aten._fused_rms_norm.default
-_backward = torch.ops.aten._fused_rms_norm_backward.default
+_backward: Any = torch.ops.aten._fused_rms_norm_backward.default
 
 
 class FusedRmsNorm(torch.autograd.Function):

@@ -64,7 +64,7 @@ class _Call:
         seed = 0
         if self.dropout_p:
             state = torch.randint(1 << 62, ()) if self.grad_out is None else self.rng_state
-            seed = state.flatten()[0].item()
+            seed = int(state.flatten()[0].item())
         query, key, value = map(self.inward, (self.query, self.key, self.value))
         return Sequences(
             *(query, key, value, self.scale, band, self.dropout_p or 0.0, seed, self.bias),

@@ -29,7 +29,7 @@ _INPUTS = (
     "Tensor query, Tensor key, Tensor value, Tensor[] blocks, int[] block_size, float scale, "
     "int score_mod, Tensor[] score_buffers, int mask_mod, Tensor[] mask_buffers"
 )
-_library: Any = torch.library.Library("dryrank", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("dryrank", "FRAGMENT")
 _library.define(f"flex_attention({_INPUTS}, bool wants_max) -> (Tensor, Tensor, Tensor)")
 _library.define(
     f"flex_attention_backward({_INPUTS}, Tensor output, Tensor logsumexp, Tensor grad_output, "

@@ -28,7 +28,7 @@ _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get r
 
 def _attention(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
     """Where the CPU's kernels run, the program may have allowed only those that the CPU lacks."""
-    query = args[0] if args else kwargs.get("query")
+    query: Any = args[0] if args else kwargs.get("query")
     if (
         torch.backends.cuda.math_sdp_enabled()
         or first_tag((query,)) is None

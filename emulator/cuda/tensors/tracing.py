@@ -44,8 +44,8 @@ def _new_tensor(new: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         device = as_seen(torch.device(value)) if isinstance(value, (str, torch.device)) else None
         if device is None or device.type != "cuda":
             return value
-        index = gpus.memory(gpus.index(device)).index  # from then on, calls look for GPU tensors
-        return fake_device(index, mode)
+        gpus.has_tensors = True
+        return fake_device(gpus.index(device), mode)
 
     return new(*map(hidden, args), **{name: hidden(value) for name, value in kwargs.items()})
 
@@ -55,7 +55,7 @@ def _describe(describe: Callable[..., Any], describer: Any, tensor: Any, **optio
     description = describe(describer, tensor, **options)
     if (index := tag_of(tensor)) is None:
         return description
-    return dataclasses.replace(description, device=torch.device("cuda", index))
+    return dataclasses.replace(description, device=fake_device(index))
 
 
 def _from_real(convert: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
