@@ -49,7 +49,7 @@ def test_a_folder_that_is_no_source_tree_is_named(tmp_path, capsys):
 
 @pytest.mark.parametrize("file", listed_files())
 def test_the_docs_give_each_files_counts_and_reasons(file):
-    page = (Path(__file__).parents[2] / "docs/torch-suite.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/pytorch-tests.md").read_text()
     expected = Expectations.of(file)
     counts = (expected.counts.get(kind, 0) for kind in ("passed", *reversed(KINDS), "skipped"))
     assert f"| `{Path(file).name}` | {' | '.join(map(str, counts))} |" in page
