@@ -170,6 +170,10 @@ class Gpus(StreamsOfGpus):
             self._memories[index], self.has_tensors = memory, True
         return memory
 
+    @property
+    def has_tensors_on_several(self) -> bool:
+        return len(self._memories) > 1
+
     def with_cached_memory(self) -> list[int]:
         """Returns the GPUs on which something has been freed since the last call."""
         freed = {index: it.total_allocated - it.used for index, it in self._memories.items()}

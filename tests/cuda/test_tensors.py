@@ -55,6 +55,19 @@ def test_a_tensor_describes_itself_as_a_gpus_does():
     )
 
 
+@pytest.mark.filterwarnings("ignore:Please use DTensor")
+def test_a_sharded_tensor_finds_its_shards_on_the_gpu():
+    def program(rank):
+        from torch.distributed._shard import sharded_tensor as sharded
+
+        place = sharded.ShardMetadata([rank], [1], f"rank:{rank}/cuda:{rank}")
+        shard = sharded.Shard(torch.ones(1, device=rank), place)
+        whole = torch.nn.Parameter(sharded.init_from_local_shards([shard], [2]))
+        return str(whole.device), str(whole.clone().local_tensor().device)
+
+    assert values(program, gpus=2) == [("cuda:0", "cuda:0"), ("cuda:1", "cuda:1")]
+
+
 def test_a_move_copies_and_staying_put_does_not():
     def program():
         array = np.zeros(2)

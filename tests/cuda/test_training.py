@@ -1,5 +1,6 @@
 """Training on virtual GPUs reaches the losses of one process on the whole batch."""
 
+import copy
 import functools
 
 import pytest
@@ -98,7 +99,8 @@ def test_ddp_takes_a_module_over_several_gpus_except_on_nccl2(backend):
             return self.back(self.front(x).to(self.back.weight.device))
 
     def program(rank):
-        model = DistributedDataParallel(Split(2 * rank, 2 * rank + 1))
+        module = copy.deepcopy(Split(2 * rank, 2 * rank + 1))  # which leaves work on both GPUs
+        model = DistributedDataParallel(module)
         return train(model, f"cuda:{2 * rank}", rank, 2)
 
     if backend == "nccl" and NCCL_IS_NCCL2:

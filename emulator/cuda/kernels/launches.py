@@ -69,10 +69,22 @@ def launch(gpus: Gpus, call: GpuCall) -> Any:
 
 def _prepare(gpus: Gpus, call: GpuCall) -> Stream:
     stream = gpus.current_stream(call.gpu)
-    if call.source not in (HOST, call.gpu):  # torch orders a copy between GPUs on both
-        stream.wait_stream(gpus.current_stream(call.source))
+    for other in _other_gpus(gpus, call):
+        stream.wait_stream(gpus.current_stream(other))
     stream.prepare_launch()
     return stream
+
+
+def _other_gpus(gpus: Gpus, call: GpuCall) -> list[int]:
+    """torch orders a copy between GPUs on both.
+
+    Any other operator spans GPUs only because C++ takes them for one device, as when DDP puts
+    parameters in buckets. For real, each GPU would do its own part in order.
+    """
+    if not gpus.has_tensors_on_several:
+        return [] if call.source in (HOST, call.gpu) else [call.source]
+    used = call.source, *map(read_tag, call.read)
+    return sorted({index for index in used if index is not None} - {HOST, call.gpu})
 
 
 def _take_seed(gpus: Gpus, call: GpuCall) -> int | None:
@@ -119,8 +131,8 @@ def _put_on(
     is_pickled = site.api in OBJECT_FUNCTIONS
     duration = roofline.LAUNCH if is_pickled else call.duration(gpus, result, written)
     stream.launch(duration, site, run and functools.partial(run, site))
-    if call.source not in (HOST, call.gpu):
-        gpus.current_stream(call.source).wait_stream(stream)
+    for other in _other_gpus(gpus, call):
+        gpus.current_stream(other).wait_stream(stream)
     stream.finish_launch()
 
 

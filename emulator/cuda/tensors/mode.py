@@ -16,13 +16,14 @@ from torch.utils._pytree import tree_map_only
 
 from emulator.cuda.composites.tracers import gpus_that_run, is_traced
 from emulator.cuda.devices import Gpus, call_in_gpu_mode
-from emulator.cuda.placement import PLAIN_TYPES, first_tag
+from emulator.cuda.placement import PLAIN_TYPES, first_tag, tensors_among
 from emulator.cuda.tensors import attributes, dtensors, fourier, moves
 from emulator.cuda.tensors.attributes import Handler, pass_through
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, run_on_args_device, run_on_cpu
 from emulator.runtime.function_modes import HiddenMode, remove_mode
 
 _BODIES = FunctionType, torch.fx.GraphModule
+_DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 _TENSOR_VALUED_GETTERS = frozenset({"get T", "get mT", "get H", "get mH", "get real", "get imag"})
 
 
@@ -109,6 +110,19 @@ def _route(func: Any) -> tuple[Handler, TorchFunction]:
     return pass_through if is_attribute else _any_function, call
 
 
+def _is_for_a_subclass(call: TorchFunction, types: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether only a subclass's own handler knows where its tensors are, as in ShardedTensor."""
+    if "device" in kwargs or (call.name in _HANDLERS and not call.name.startswith("get ")):
+        return False
+    handlers = {kind: getattr(kind.__torch_function__, "__func__", None) for kind in types}
+    own = [kind for kind, handler in handlers.items() if handler not in (None, _DEFAULT_HANDLER)]
+    if not (own and torch._C._is_torch_function_enabled()):
+        return False
+    return (
+        first_tag(it for it in tensors_among((*args, *kwargs.values())) if type(it) in own) is None
+    )
+
+
 class GpuMode(HiddenMode):
     def __init__(self, gpus: Gpus) -> None:
         self._gpus = gpus
@@ -116,9 +130,12 @@ class GpuMode(HiddenMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> object:
-        if not (PLAIN_TYPES.issuperset(types) or all(issubclass(kind, Tensor) for kind in types)):
+        has_subclasses = not PLAIN_TYPES.issuperset(types)
+        if has_subclasses and not all(issubclass(kind, Tensor) for kind in types):
             return func(*args, **kwargs or {})  # such as a tracer's proxy
         handler, call = _route(func)
+        if has_subclasses and _is_for_a_subclass(call, types, args, kwargs or {}):
+            return NotImplemented  # torch calls that handler next, with this mode back on the stack
         if (gpus := self._gpus).has_tensors and not gpus.thread.has_queue_mode:
             gpus.queue_operators()  # this thread may be about to touch memory that a copy uses
         return handler(gpus, call, args, kwargs or {})
