@@ -85,7 +85,10 @@ def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     """Autograd saves an operation's results before the mode has seen them."""
     if (gpus := current_gpus()) and not shares_storage(tensor, gpus.thread.cpu_inputs):
         tag_untagged(gpus, (tensor,), gpus.thread.op_device)
-    return call_in_gpu_mode(pack, tensor)
+    if not torch._C._is_torch_function_all_disabled():
+        return call_in_gpu_mode(pack, tensor)
+    with torch._C._EnableTorchFunction():  # a composite's stand-in has turned it off
+        return call_in_gpu_mode(pack, tensor)
 
 
 def _push_saving_hooks(push: Callable[..., None], pack: Any, unpack: Any) -> None:
