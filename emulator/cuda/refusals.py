@@ -89,16 +89,6 @@ CLASSES: dict[str, Override] = {
 }
 
 
-def _refuse_kernel(gpus: Gpus, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-    name = getattr(kernel, "base_fn", kernel).__name__  # an autotuner wraps `base_fn`
-    gpus.rank.refuse(f"the custom GPU kernel {name}")
-
-
-def _refuse_launches(patches: Patches, runtime: Any) -> None:
-    for kind in (runtime.JITFunction, runtime.Autotuner):
-        patches.set(kind, "run", function_stand_in(kind.run, _refuse_kernel))
-
-
 def _build(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Refuses a CUDA extension, whose kernels would fail silently even if they compiled."""
     if gpus := current_gpus():
@@ -120,6 +110,5 @@ def _refuse_symmetric_memory(patches: Patches, module: Any) -> None:
 
 
 def install(patches: Patches) -> None:
-    once_imported(patches, "triton.runtime", _refuse_launches)  # CUDA builds include Triton
     once_imported(patches, "torch.utils.cpp_extension", _refuse_builds)
     once_imported(patches, "torch.distributed._symmetric_memory", _refuse_symmetric_memory)

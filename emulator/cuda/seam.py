@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from emulator.cuda import futures, refusals
+from emulator.cuda import futures, refusals, triton_kernels
 from emulator.cuda.api import bindings, classes, functions, libraries
 from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
@@ -34,6 +34,7 @@ _SEAMS = (
     native,
     overrides,
     refusals,
+    triton_kernels,
     saving,
     tracing,
 )

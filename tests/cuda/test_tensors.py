@@ -202,15 +202,3 @@ def test_an_operator_with_only_a_cuda_kernel_is_refused_by_name():
     library._destroy()
     assert result.findings[0].code == "unsupported"
     assert "the operator dryrank_test::fused" in str(result)
-
-
-def test_a_triton_kernel_is_refused_by_name():
-    triton = pytest.importorskip("triton")
-
-    @triton.jit
-    def my_kernel(x):
-        pass
-
-    result = run(lambda rank: my_kernel[(1,)](torch.ones(1).cuda()), 1, gpus=1)
-    assert result.findings[0].code == "unsupported"
-    assert "the custom GPU kernel my_kernel" in str(result)

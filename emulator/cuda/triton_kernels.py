@@ -1,0 +1,140 @@
+"""Triton's kernels run in Triton's own interpreter, on the memory of the virtual GPU's tensors."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from emulator.cuda.devices import Gpus
+from emulator.cuda.placement import device_of, is_pinned, no_torch_function
+from emulator.cuda.stand_ins import function_stand_in
+from emulator.runtime.import_hooks import once_imported
+from emulator.runtime.patches import Patches
+
+# The methods of the interpreter that use memory: where each has its addresses, and its mask.
+_ACCESSES = {
+    "create_masked_load": (0, 1),
+    "create_masked_store": (0, 2),
+    "create_atomic_rmw": (1, 3),
+    "create_atomic_cas": (0, None),
+}
+
+
+def _launch(gpus: Gpus, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    for position, tensor in enumerate((*args, *kwargs.values())):
+        is_on_host = isinstance(tensor, Tensor) and device_of(tensor) is None
+        if is_on_host and tensor.numel() and not is_pinned(tensor):
+            raise ValueError(
+                f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)"
+            )
+    args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+    run = functools.partial(_run, gpus, kernel, grid, args, kwargs)
+    if gpus.thread.capture is None:
+        run()
+    else:
+        gpus.thread.capture.steps.append(run)
+
+
+def _run(gpus: Gpus, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    gpus.current_stream().wait_for_values()
+    gpus.check(gpus.current_device)
+    interpreter = importlib.import_module("triton.runtime.interpreter")
+    try:
+        with (
+            no_torch_function(),
+            torch._C._DisableTorchDispatch(),
+            gpus.rank.processor_time.paused(),
+            np.errstate(all="ignore"),
+            Patches() as patches,
+        ):
+            _interpret_callees(patches, interpreter)
+            _compute_in_bfloat16(patches, interpreter)
+            _check_addresses(patches, interpreter, tree_leaves((args, kwargs)))
+            interpreted = interpreter.InterpretedFunction(kernel.fn)
+            interpreted.run(*args, grid=grid, warmup=False, **kwargs)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        gpus.rank.refuse(f"the Triton kernel {kernel.fn.__name__} ({cause})")
+
+
+def _interpret_callees(patches: Patches, interpreter: Any) -> None:
+    """Triton chose to compile them when they were defined. Some are methods of its tensors."""
+
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+
+    def bind(function: Any, instance: object, owner: object = None) -> Any:
+        return function if instance is None else types.MethodType(function, instance)
+
+    kind = interpreter.triton.runtime.JITFunction
+    patches.set(kind, "__call__", call)
+    patches.set(kind, "__get__", bind)
+
+
+def _compute_in_bfloat16(patches: Patches, interpreter: Any) -> None:
+    """The interpreter keeps it as uint16, and would add and multiply the bits as integers."""
+    bfloat16, handle = interpreter.tl.bfloat16, interpreter.TensorHandle
+
+    def numpy_dtype(real: Callable[[Any], Any], dtype: Any) -> Any:
+        return np.dtype(ml_dtypes.bfloat16) if dtype.scalar == bfloat16 else real(dtype)
+
+    def cast(builder: object, source: Any, dtype: Any) -> Any:
+        return handle(source.data.astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+    def constant(builder: object, value: float) -> Any:
+        return handle(np.array([value], ml_dtypes.bfloat16), bfloat16)
+
+    patches.wrap(interpreter, "_get_np_dtype", numpy_dtype)
+    patches.set(interpreter.InterpreterBuilder, "cast_impl", cast)
+    patches.set(interpreter.InterpreterBuilder, "get_bf16", constant)
+
+
+def _check_addresses(patches: Patches, interpreter: Any, arguments: list[Any]) -> None:
+    """What a GPU's allocator leaves unused round a tensor is another object's memory here."""
+    # A tensor descriptor, and a tensor that is viewed as another dtype, hold theirs as `base`.
+    tensors = (getattr(each, "base", each) for each in arguments)
+    storages = [each.untyped_storage() for each in tensors if isinstance(each, Tensor)]
+    spans = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+
+    def access(at: int, mask_at: int | None, real: Any, builder: object, *args: Any) -> Any:
+        addresses = args[at].data
+        is_safe = np.full(addresses.shape, False)
+        for start, end in spans:
+            is_safe |= (start <= addresses) & (addresses < end)
+        if mask_at is not None:
+            is_safe |= np.logical_not(args[mask_at].data)
+        if not is_safe.all():
+            raise IndexError("it uses memory outside its arguments")
+        return real(builder, *args)
+
+    for name, positions in _ACCESSES.items():
+        patches.wrap(interpreter.InterpreterBuilder, name, functools.partial(access, *positions))
+
+
+def _patch(patches: Patches, runtime: Any) -> None:
+    overrides: dict[tuple[type, str], Callable[..., Any]] = {
+        (runtime.JITFunction, "run"): _launch,
+        # All configurations take the same time, so the first is chosen, and none is cached.
+        (runtime.Autotuner, "_bench"): lambda gpus, /, *args, **kwargs: [0.0] * 3,
+        (runtime.Autotuner, "check_disk_cache"): lambda gpus, tuner, key, configs, tune: tune(),
+    }
+    for (kind, name), override in overrides.items():
+        if hasattr(kind, name):
+            patches.set(kind, name, function_stand_in(getattr(kind, name), override))
+
+
+def install(patches: Patches) -> None:
+    once_imported(patches, "triton.runtime", _patch)  # CUDA builds of torch include Triton

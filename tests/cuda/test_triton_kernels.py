@@ -1,0 +1,67 @@
+"""Triton's kernels, in its interpreter. `make test-frameworks` installs Triton."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dryrank
+from tests.cuda.operators.references import alone
+from tests.running import values
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+
+@triton.jit
+def squared(x):
+    return x * x
+
+
+@triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 16})], key=["width"])
+@triton.jit
+def add_sums_of_squares(rows, sums, width, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    x = tl.load(rows + row * width + columns, columns < width, other=0)
+    total = (squared(x) + 0.5).to(tl.float32).sum() - BLOCK / 2
+    tl.store(sums + row, tl.load(sums + row) + total)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_a_tuned_kernel_that_calls_others_runs_once(dtype):
+    def program():
+        rows = torch.tensor([[1, 2, -3], [4, 0, 1]], dtype=dtype, device="cuda")
+        add_sums_of_squares[(2,)](rows, sums := rows.new_ones(2), 3)
+        return sums.tolist()
+
+    assert alone(program) == [15, 18]
+
+
+def test_a_kernel_comes_after_a_collective_and_is_replayed_by_a_graph():
+    def program(rank):
+        rows, sums = torch.ones(1, 3, device=rank), torch.zeros(1, device=rank)
+        torch.cuda.set_device(rank)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            add_sums_of_squares[(1,)](rows, sums, 3)
+        dist.all_reduce(rows)
+        graph.replay()
+        graph.replay()
+        return sums.item()
+
+    assert values(program, backend="nccl") == [24, 24]
+
+
+def test_a_tensor_on_the_host_is_the_programs_error():
+    def program():
+        with pytest.raises(ValueError, match=r"\(at 1\) cannot be accessed from Triton"):
+            add_sums_of_squares[(1,)](torch.ones(3, device="cuda"), torch.ones(1), 3)
+
+    alone(program)
+
+
+def test_a_kernel_that_leaves_its_arguments_is_refused_by_name():
+    def program(rank):
+        add_sums_of_squares[(2,)](torch.ones(6, device="cuda"), torch.ones(1, device="cuda"), 3)
+
+    result = dryrank.run(program, 1)
+    assert result.outcome == "undecided"
+    assert "add_sums_of_squares (it uses memory outside" in " ".join(str(result).split())
