@@ -61,6 +61,8 @@ def _backend_for(rank: Rank, request: torch_groups.GroupRequest) -> dist.Backend
     names = torch_groups.backend_names(backend)
     for other in names - _EMULATED - _WITHIN_A_PROCESS:
         rank.refuse(f"the {other} backend; `--backend gloo` runs the program on Gloo instead")
+    if "threaded" in names:
+        rank.tell(Notice("torch's threaded backend ran as it is, so its calls were not compared."))
     if lacks := [lack for name in sorted(names) if (lack := versions.lack_of(name))]:
         rank.tell(Notice(f"{lacks[0]}."))  # torch raises next, and gives no reason
     elif not rank.job.gpus and any(
@@ -81,6 +83,13 @@ def _new_group(request: torch_groups.GroupRequest, create: Callable[..., Any]) -
     torch_groups.record_new_group(rank, request)
     with creating(rank, request.name, request.members, is_default, request.description):
         return create(backend, request.timeout)
+
+
+def _isolate_threads(isolate: Callable[[bool], None], enable: bool) -> None:
+    """torch's threaded tests begin so. In a run their threads take turns, and a hang is found."""
+    if enable:
+        summon()
+    isolate(enable)
 
 
 def _has_nccl(real: Callable[[], bool]) -> bool:
@@ -119,5 +128,6 @@ def install(patches: Patches) -> None:
         patches.callback(dist.Backend._plugins.pop, "NCCL", None)
     module_functions.install(patches)
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
+    patches.wrap(_c10d, "_set_thread_isolation_mode", _isolate_threads)
     python_backends.install(patches)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)

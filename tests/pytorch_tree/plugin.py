@@ -1,6 +1,7 @@
 """A pytest plugin that holds one of PyTorch's test files to its list of expected results."""
 
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -27,6 +28,11 @@ class TreeLedger(Ledger):
             if exception := self.expected.exception_for(self.name_of(item.nodeid)):
                 kind, reason = exception
                 item.add_marker(pytest.mark.xfail(strict=True, reason=reason, run=kind != LEFT_OUT))
+
+    def pytest_collection_finish(self):
+        """Each rank of an FSDP test does this, which takes seconds of imports the first time."""
+        if dynamo := sys.modules.get("torch._dynamo"):
+            dynamo.reset()
 
     def pytest_deselected(self):
         self.has_counts = False
