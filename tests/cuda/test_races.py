@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 
 from tests.running import lines, run, values, verdict
 
@@ -166,6 +167,16 @@ def test_rows_that_are_picked_by_index_and_a_futures_dict_do_not_race():
         return len(torch.cuda.current_stream().pending), value["sum"].item()
 
     assert values(program, backend="nccl") == [(1, 24)] * 2
+
+
+def test_formatting_a_functional_collectives_result_waits_for_it():
+    def program(rank):
+        total = all_reduce(torch.ones(2, device=rank), "sum", dist.group.WORLD)
+        return f"{total}", f"{total.wait()[0]:.1f}"
+
+    text = "AsyncCollectiveTensor(tensor([2., 2.], device='cuda:0'))"
+    result = run(program, backend="nccl")
+    assert (result.findings, result.values[0]) == ([], (text, "2.0"))
 
 
 def test_waiting_for_collected_futures_orders_the_stream():

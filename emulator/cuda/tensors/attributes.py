@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from emulator.cuda.devices import Gpus
+from emulator.cuda.devices import Gpus, call_in_gpu_mode
 from emulator.cuda.placement import tag_of, tag_untagged
 from emulator.cuda.tensors.calls import Args, Kwargs, TorchFunction, device_name, run_on_args_device
 from emulator.cuda.uses import read_back_tensor, record_stream
@@ -121,9 +121,11 @@ def _dlpack(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _format(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-    text = _read_by_the_host(gpus, call, args, kwargs)
-    is_repr = text.startswith(("tensor(", "Parameter containing"))
-    return _repr(gpus, call._replace(func=repr), args[:1], {}) if is_repr else text
+    """Only a scalar is read here. The rest go to their repr, where a subclass may first wait."""
+    tensor = args[0]
+    if tag_of(tensor) is None or (type(tensor) is torch.Tensor and tensor.dim() == 0):
+        return _read_by_the_host(gpus, call, args, kwargs)
+    return call_in_gpu_mode(object.__format__, *args)
 
 
 def _set(gpus: Gpus, call: TorchFunction, args: Args, kwargs: Kwargs) -> Any:

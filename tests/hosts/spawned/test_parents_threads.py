@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed import multi_threaded_pg
 
 
 def alone(backend, path):
@@ -31,6 +33,23 @@ def test_time_passes_while_the_test_joins_the_thread_that_begins_the_run():
     thread.start()
     thread.join(3600)
     assert not thread.is_alive()
+
+
+def test_torchs_threaded_backend_runs_on_gpus_and_in_virtual_time():
+    def member(rank):
+        dist.init_process_group("threaded", rank=rank, world_size=2, store=store)
+        time.sleep(3600 * rank)
+        dist.all_reduce(total := torch.tensor(rank + 1, device="cuda"))
+        dist.destroy_process_group()
+        return total.item(), total.is_cuda
+
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    multi_threaded_pg._install_threaded_pg()
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(member, range(2))) == [(3, True)] * 2
+    multi_threaded_pg._uninstall_threaded_pg()
+    torch._C._distributed_c10d._set_thread_isolation_mode(False)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +74,7 @@ def test_a_fixtures_thread_outlives_the_run(echo, question):
 
 def test_a_tests_threads_take_turns_and_go_on_afterwards(tmp_path):
     (tmp_path / "test_it.py").write_text(SUITE)
-    command = [sys.executable, "-m", "pytest", "--dryrank", "-Werror::pytest.PytestWarning"]
+    command = [sys.executable, "-m", "pytest", "--dryrank", "--dryrank-gpus=1", "-Werror::pytest.PytestWarning"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert "5 passed" in done.stdout, done.stdout
+    assert "6 passed" in done.stdout, done.stdout
     assert done.returncode == 0, done.stdout
