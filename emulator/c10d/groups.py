@@ -85,13 +85,6 @@ def _new_group(request: torch_groups.GroupRequest, create: Callable[..., Any]) -
         return create(backend, request.timeout)
 
 
-def _isolate_threads(isolate: Callable[[bool], None], enable: bool) -> None:
-    """torch's threaded tests begin so. In a run their threads take turns, and a hang is found."""
-    if enable:
-        summon()
-    isolate(enable)
-
-
 def _has_nccl(real: Callable[[], bool]) -> bool:
     return current_gpus() is not None or real()
 
@@ -128,6 +121,5 @@ def install(patches: Patches) -> None:
         patches.callback(dist.Backend._plugins.pop, "NCCL", None)
     module_functions.install(patches)
     patches.wrap(distributed_c10d, "_DistributedBackendOptions", _backend_options)
-    patches.wrap(_c10d, "_set_thread_isolation_mode", _isolate_threads)
     python_backends.install(patches)
     patches.wrap(dist.ProcessGroup, "split_group", _split_group)

@@ -29,7 +29,7 @@ _UNSET = timedelta(milliseconds=-1)
 
 
 def _is_served(port: int | None = None) -> bool:
-    """For a store that other processes can reach, which alone is worth beginning a run for."""
+    """For a store that other processes can reach."""
     if outside.before_opening is not None:
         outside.before_opening(port)
     return summon() is not None or outside.ask is not None
@@ -146,7 +146,8 @@ class HashStore(EmulatedStore):
 
     @staticmethod
     def emulates(*args: Any, **kwargs: Any) -> bool:
-        return current() is not None
+        """Threads meet through it, and only in a run do they take turns."""
+        return summon() is not None
 
     def clone(self) -> EmulatedStore:
         return self

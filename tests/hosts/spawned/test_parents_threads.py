@@ -74,7 +74,14 @@ def test_a_fixtures_thread_outlives_the_run(echo, question):
 
 def test_a_tests_threads_take_turns_and_go_on_afterwards(tmp_path):
     (tmp_path / "test_it.py").write_text(SUITE)
-    command = [sys.executable, "-m", "pytest", "--dryrank", "--dryrank-gpus=1", "-Werror::pytest.PytestWarning"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--dryrank",
+        "--dryrank-gpus=1",
+        "-Werror::pytest.PytestWarning",
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert "6 passed" in done.stdout, done.stdout
     assert done.returncode == 0, done.stdout
