@@ -220,3 +220,28 @@ def test_an_abort_ends_a_stuck_operation_and_a_new_group_works():
 
     result = on_nccl(program)
     assert (result.outcome, result.values) == ("ok", [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("numel", "root", "lateness", "code"),
+    [
+        (4, 0, 0, "never-received"),
+        (4, 0, 2, "never-received"),
+        (2**21, 0, 0, "left-early"),
+        (4, 1, 0, "left-early"),
+    ],
+)
+def test_the_root_of_a_small_broadcast_ends_it_once_the_others_have_left(
+    numel, root, lateness, code
+):
+    def program(rank):
+        dist.barrier()
+        time.sleep(1 if rank else lateness)
+        if rank == 0:
+            dist.broadcast(tensor := torch.ones(numel, device=rank), root)
+            tensor[0].item()
+
+    result = on_nccl(program, 3)
+    assert [finding.code for finding in result.findings] == [code]
+    assert result.outcome == ("ok" if code == "never-received" else "hang")
+    assert "ranks 1-2" in result.findings[0].message

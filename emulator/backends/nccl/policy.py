@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from emulator.backends.in_flight import LiveGroup
+from emulator.backends.in_flight import LiveGroup, MatchedCollective
 from emulator.backends.nccl import rules
+from emulator.backends.nccl.lone_roots import LoneRoots
 from emulator.backends.nccl.watchdog import Nccl2Watchdog, Watchdog
 from emulator.backends.policy import RunServices
 from emulator.backends.stores import ErrorReply
@@ -28,6 +29,7 @@ class NcclPolicy(StreamPolicy):
         super().__init__(traits, run, rules.SEND_SLOTS)
         self._watchdog = Watchdog(run, self.close)
         self._nccl2_watchdog = Nccl2Watchdog(run, self.abort_operations)
+        self._lone_roots = LoneRoots(self._messages.buffer_size, self._transfer)
 
     def _watchdog_of(self, member: StreamMember) -> Watchdog | Nccl2Watchdog:
         return self._nccl2_watchdog if member.settings.is_nccl2 else self._watchdog
@@ -54,6 +56,19 @@ class NcclPolicy(StreamPolicy):
 
     def stale_id_error(self) -> tuple[int, ErrorReply]:
         return rules.TIME_TO_REDIAL, _backend_error(rules.root_is_gone())
+
+    def _on_arrival(self, operation: StreamOperation, collective: MatchedCollective) -> None:
+        super()._on_arrival(operation, collective)
+        self._lone_roots.try_to_end(collective)
+
+    def close(self, member: StreamMember) -> None:
+        super().close(member)
+        self._lone_roots.note_a_departure(member)
+
+    def on_exit(self, member: StreamMember, was_killed: bool) -> None:
+        super().on_exit(member, was_killed)
+        if not was_killed:
+            self._lone_roots.note_a_departure(member)
 
     def _set_deadline(self, operation: StreamOperation, keeps_order: bool = False) -> None:
         settings: rules.WatchdogSettings = operation.member.settings

@@ -62,7 +62,7 @@ class Call:
     computes_until: int = 0  # when its GPU is done with the kernels ahead of it, once that is known
     after: tuple[Call, ...] = field(default=(), repr=False)  # calls ahead of it on streams
     place: QueuePlace | None = None  # among the kernels of a rank with data
-    was_buffered: bool = False  # a send that did not wait for its receive
+    was_buffered: bool = False  # a send, or a broadcast's root, that did not wait for a receiver
     # The pairs of positions that its data crosses, if its backend knows them while it is in flight.
     hops: Iterable[tuple[int, int]] | None = field(default=None, repr=False)
     is_trimmed: bool = False  # it has been removed from the trace
