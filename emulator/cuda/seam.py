@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from emulator.cuda import futures, refusals, triton_kernels
-from emulator.cuda.api import bindings, classes, functions, libraries
+from emulator.cuda.api import bindings, classes, comm_hooks, functions, libraries
 from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
@@ -28,6 +28,7 @@ _SEAMS = (
     classes,
     functions,
     libraries,
+    comm_hooks,
     callbacks,
     dtensors,
     futures,

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import quantization_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, quantization_hooks
 
 from emulator.cuda.streams import QUEUE_DEPTH
 from tests.running import error_of, run, values
@@ -120,13 +120,20 @@ def test_the_work_of_a_list_all_gather_holds_one_stacked_tensor():
     assert values(program, backend="nccl") == [([[2, 2], [4, 4]], at, [2, 2]) for at in range(2)]
 
 
-@pytest.mark.parametrize("name", ["quantization_pertensor_hook", "quantization_perchannel_hook"])
-def test_ddps_quantization_hooks_average_the_gradients(name):
+@pytest.mark.parametrize(
+    "hook",
+    [
+        quantization_hooks.quantization_pertensor_hook,
+        quantization_hooks.quantization_perchannel_hook,
+        default_hooks.bf16_compress_hook,
+    ],
+)
+def test_ddps_compressing_hooks_average_the_gradients(hook):
     def program(rank):
         torch.cuda.set_device(rank)
         layer = torch.nn.Linear(4, 1, bias=False).cuda()
         model = torch.nn.parallel.DistributedDataParallel(layer)
-        model.register_comm_hook(None, getattr(quantization_hooks, name))
+        model.register_comm_hook(None, hook)
         model(torch.arange(4.0, device="cuda") * (rank + 1)).backward()
         return layer.weight.grad[0].tolist()
 

@@ -1,1 +1,2 @@
 gpus: 2
+counts: {passed: 25}
