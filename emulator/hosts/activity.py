@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 from time import sleep
 
 from emulator.comm.protocol import ThreadStarted
+from emulator.kernel.real_time import monotonic
 from emulator.model.source import ENTRY_FUNCTION, Frame, Origin, origin
 
 # A change of fewer processor seconds than this is only the cost of measuring.
 _NOISE = 0.002
 _SAMPLE = 0.3  # real seconds
+# Finding a process's children reads all of the machine's processes, which slows a busy one down.
+_BETWEEN_SCANS = 0.2  # real seconds
 _SHARE_IN_THE_KERNEL = 0.1  # typical of a loop that does little but system calls
 
 
@@ -34,10 +37,11 @@ class Activity:
         self._pid = pid
         self._own_time = own_time
         self._own = self._children = -1.0
+        self._next_scan = 0.0
         self._thread: object = None  # the times of the thread that was last looked at
 
     def is_idle(self) -> bool:
-        """Whether neither the process nor its children have run since the last call."""
+        """Whether neither the process nor its children were seen to run since the last call."""
         import psutil  # late, since most runs never keep the engine waiting
 
         with contextlib.suppress(psutil.Error):
@@ -45,7 +49,11 @@ class Activity:
             own = self._own_time() if self._own_time else sum(process.cpu_times()[:2])
             before, self._own = self._own, own
             if own - before > _NOISE:
+                self._next_scan = monotonic() + _BETWEEN_SCANS
                 return False
+            if monotonic() < self._next_scan:
+                return True
+            self._next_scan = monotonic() + _BETWEEN_SCANS
             children = sum(sum(child.cpu_times()[:2]) for child in process.children(recursive=True))
             before, self._children = self._children, children
             return abs(children - before) <= _NOISE

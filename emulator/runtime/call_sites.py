@@ -127,6 +127,7 @@ def _without_decorators(stack: Iterable[tuple[FrameType, int, int]]) -> list[Fra
     return kept if set(user_frames(every)).intersection(kept) else every
 
 
+@functools.lru_cache(maxsize=4096)
 def _passes_arguments_on(code: CodeType, at: int) -> bool:
     """Whether this is a closure that takes `*args`, in the middle of a call with a star."""
     if not (code.co_freevars and code.co_flags & inspect.CO_VARARGS):

@@ -115,11 +115,16 @@ def _is_a_namespace(name: str) -> bool:
     return not file_of_module(name) and "__path__" in getattr(sys.modules[name], "__dict__", ())
 
 
+def user_modules() -> dict[str, str]:
+    """Returns their files, by name."""
+    files = {name: file_of_module(name) for name in list(sys.modules) if name not in _MAIN}
+    return {name: file for name, file in files.items() if file and origin(file) is Origin.USER}
+
+
 def _reimport_user_modules() -> None:
     """Makes a fork import the user's modules again, as a new interpreter would."""
-    files = {name: file for name in list(sys.modules) if (file := file_of_module(name))}
-    own = [name for name in files if origin(files[name]) is Origin.USER and name not in _MAIN]
-    names = [name for name in own if not is_native(name) and can_be_imported(name, files[name])]
+    own = user_modules()
+    names = [name for name in own if not is_native(name) and can_be_imported(name, own[name])]
     # A namespace package has no file, and can't find its modules once its parent is gone.
     below = tuple(f"{name}." for name in names)
     names += [name for name in sys.modules if name.startswith(below) and _is_a_namespace(name)]

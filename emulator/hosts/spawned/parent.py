@@ -164,6 +164,8 @@ def _close_sentinel(parent: Rank, sentinel: int) -> None:
 
 def _fork(spec: spawned_child.SpawnedRankSpec, keeps_gpus: bool) -> int:
     multiprocessing.util._flush_std_streams()  # type: ignore[attr-defined]
+    if spec.preparation is not None:
+        spawned_child.user_modules()  # each fork asks, and thousands of origins are then cached
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
         pid = os.fork()
