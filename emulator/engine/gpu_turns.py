@@ -12,9 +12,13 @@ from emulator.comm.protocol import BackToWaiting, Exit, GpuTurn, Reply
 from emulator.comm.world import RankTask, World
 from emulator.engine import threads
 from emulator.engine.long_turns import CHECK_INTERVAL
+from emulator.model.trace.waits import NoProgress
 
 
 def parked_task(rank: RankTask, aside: Container[RankTask]) -> RankTask | None:
+    """Returns None while the main thread is busy beside the engine, and may launch kernels."""
+    if rank.wait is not None and rank.wait.subject is NoProgress.SPINNING:
+        return None
     return next((task for task in rank.tasks if task.is_parked and task not in aside), None)
 
 

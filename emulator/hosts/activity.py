@@ -23,7 +23,11 @@ def is_at_work(stack: Iterable[Frame]) -> bool:
     """Whether the rank is importing or inside torch, and so is not spinning."""
     frames = itertools.takewhile(lambda frame: frame.function != ENTRY_FUNCTION, stack)
     inner = list(frames)
-    return is_importing(inner) or any(origin(frame.file) is Origin.TORCH for frame in inner[:1])
+    origins = [origin(frame.file) for frame in inner]
+    own = list(itertools.takewhile((Origin.DRYRANK, Origin.STDLIB).__contains__, origins))
+    # What dryrank does for a caller, such as a virtual GPU's operator, is that caller's work.
+    caller = len(own) if own[-1:] == [Origin.DRYRANK] else 0
+    return is_importing(inner) or origins[caller : caller + 1] == [Origin.TORCH]
 
 
 def is_importing(stack: Iterable[Frame]) -> bool:

@@ -173,6 +173,8 @@ class Rank(Client, RankBase):
         try:
             reply = thread.ask(self.line, request)
             while type(reply.answer) is protocol.GpuTurn:
+                if thread is not self.thread:  # one that was blocked outside must ask for its turn
+                    self._switch_to(thread)
                 self._let_gpus_go_on(reply.completions)
                 reply = thread.ask(self.line, protocol.BackToWaiting())
         except RankEnded:
