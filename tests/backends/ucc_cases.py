@@ -5,6 +5,7 @@ import signal
 import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -109,13 +110,14 @@ def _average_of_shares(rank):
 
 
 def _oversized(rank):
-    """An input of a reduce-scatter and of an all-gather, and an all-to-all's output."""
+    """A reduce-scatter's input, an all-to-all's output, and an input that would overrun."""
     world, own = dist.group.WORLD, torch.arange(6.0) + 10 * rank
-    outputs = [torch.full((length,), -1.0) for length in (1, 4, 4)]
-    world._reduce_scatter_base(outputs[0], own).wait()
-    world._allgather_base(outputs[1], own).wait()
-    (whole,) = world.alltoall_base(outputs[2], own[:2], [], []).get_future().wait()
-    return [each.tolist() for each in (*outputs[:2], whole)]
+    share, spacious = torch.full((1,), -1.0), torch.full((4,), -1.0)
+    world._reduce_scatter_base(share, own).wait()
+    (whole,) = world.alltoall_base(spacious, own[:2], [], []).get_future().wait()
+    with pytest.raises(RuntimeError, match="needs 2 times the 24 bytes"):
+        world._allgather_base(torch.zeros(4), own)
+    return [share.tolist(), whole.tolist()]
 
 
 SUM, SHARE, COLLECT = ("all_reduce", 2, 0), ("broadcast", 2, 0), ("reduce", 2, 0)
@@ -141,7 +143,7 @@ CASES = {
     "only the leading part of an oversized tensor is used": (
         _oversized,
         [],
-        [[[10], [0, 1, 10, 11], [0, 10, -1, -1]], [[12], [0, 1, 10, 11], [1, 11, -1, -1]]],
+        [[[10], [0, 10, -1, -1]], [[12], [1, 11, -1, -1]]],
     ),
     "reduce-scatter has no average": (
         _average_of_shares,

@@ -1,7 +1,8 @@
 """Tensors that are longer than a collective needs. The library uses their leading elements.
 
-torch checks no sizes here. The library takes its count from the output, but in an all-to-all from
-the input.
+torch checks no sizes here. The library takes a reduce-scatter's count from the output, and an
+all-to-all's from the input. An all-gather copies its whole input, past the output's end, and so is
+refused.
 """
 
 from __future__ import annotations
@@ -24,11 +25,7 @@ def used_part(call: CallSpec) -> CallSpec:
         return call
     if call.name == "alltoall_base_" and target.numel > source.numel:
         return dataclasses.replace(call, targets=(target.reshaped(source.shape),))
-    needed = {
-        "_reduce_scatter_base_": target.numel * call.size,
-        "_allgather_base_": target.numel // call.size,
-    }.get(call.name, source.numel)
-    if needed < source.numel:
+    if call.name == "_reduce_scatter_base_" and (needed := target.numel * call.size) < source.numel:
         return dataclasses.replace(call, sources=(source.reshaped((needed,)),))
     return call
 
