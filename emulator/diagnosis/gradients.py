@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ _ON_FSDP = f"FSDP reduces only the gradients that a rank has. {_USE_THEM}."
 _BY_HAND = f"{_USE_THEM}, or reduce zeros in place of a gradient that is None."
 _OTHER_MODULES = (
     "FSDP makes collectives for each module that runs forward, and for each that gets a gradient. "
-    "Run the same modules on every rank, and let each one's output reach the loss."
+    "Run the same modules on every rank, equally often, and let each one's output reach the loss."
 )
 
 
@@ -36,9 +37,9 @@ def explain_by_the_model(
 ) -> Explanation | None:
     """Takes the calls of one collective, and the members that finished without making it."""
     states = {c.rank: c.training.missing for c in calls if c.training and c.training.missing}
-    states |= (last := _last_states(history, finished))
-    sharded = [call.training for call in calls if call.training and call.training.is_sharded]
-    if len({training.module for training in sharded}) > 1:
+    states |= _last_states(history, finished)
+    sharded = {call.training.shards for call in calls if call.training} - {None}
+    if len(sharded) > 1:
         return Explanation((), _OTHER_MODULES)
     if sharded:
         reducing = {call.rank: states[call.rank] for call in calls if call.rank in states}
@@ -46,7 +47,7 @@ def explain_by_the_model(
     if any(call.site.via == DDP for call in calls):
         stopped = {rank: state for rank, state in states.items() if state.stops_ddp}
         return _explanation(stopped, calls, _ON_DDP)
-    lacking = _skipped_by_hand(history, calls[0], last)
+    lacking = _skipped_by_hand(history, calls[0], finished)
     if not lacking and _make_up_the_sizes(states, calls):
         lacking = _on_some_ranks(states)
     return _explanation(lacking, calls, _BY_HAND)
@@ -68,28 +69,43 @@ def _last_states(history: History, ranks: Collection[int]) -> dict[int, MissingG
 
 
 def _skipped_by_hand(
-    history: History, until: Call, finished: dict[int, MissingGradients]
+    history: History, until: Call, finished: Collection[int]
 ) -> dict[int, MissingGradients]:
     """Finds the first gradient that some ranks reduced, and that others did not have.
 
     Those others went on to their next call, which may have fitted, or be in their next step.
     """
-    states: dict[int, MissingGradients] = {}
-    for seq, calls in history.rounds[until.group].items():
-        contexts = {call.rank: call.training for call in calls if call.training}
-        reduced = {context.parameter for context in contexts.values()} - {""}
-        now = {rank: it.missing for rank, it in contexts.items() if it.missing}
-        absent = {rank: it for rank, it in finished.items() if all(c.rank != rank for c in calls)}
+    changes: dict[int, list[MissingGradients]] = defaultdict(list)
+    for rank, _, event in history.events(MissingGradients):
+        changes[rank].append(event)
+    for seq, calls in history.rounds[until.group].items() if changes else ():
+        reducing = {c.training.parameter: c for c in calls if c.training and c.training.parameter}
+        others = dict.fromkeys(finished) | {call.rank: call for call in calls}
         lacking = {
             rank: state
-            for rank, state in (*states.items(), *absent.items(), *now.items())
-            if not reduced.isdisjoint(state.names)
-            and (rank not in contexts or contexts[rank].parameter not in state.names)
+            for name, reduction in reducing.items()
+            for rank, call in others.items()
+            if call is None or _is_another_call(call, reduction)
+            for state in _during(changes[rank], reduction)
+            if name in state.names
         }
         if lacking or seq >= until.seq:
             return lacking
-        states = now
     return {}
+
+
+def _is_another_call(call: Call, reduction: Call) -> bool:
+    """A like call on a tensor with no name may be the zeros that stand in for the gradient."""
+    names = {it.training.parameter for it in (call, reduction) if it.training} - {""}
+    return len(names) > 1 or call.signature != reduction.signature
+
+
+def _during(changes: list[MissingGradients], call: Call) -> list[MissingGradients]:
+    """Returns what a rank lacked in the step in which another rank made the call."""
+    step = call.training.step if call.training else 0
+    return [it for it in changes if it.step == step] or [it for it in changes if it.step < step][
+        -1:
+    ]
 
 
 def _on_some_ranks(states: dict[int, MissingGradients]) -> dict[int, MissingGradients]:
@@ -116,7 +132,11 @@ def _explanation(
     sites = {call.rank: call.site for call in calls}
 
     def no_gradient(state: MissingGradients) -> str:
-        return f"[has|have] no gradient for {', '.join(wording.shortened(list(state.names)))}"
+        names = ", ".join(wording.shortened(list(state.names)))
+        is_earlier = 0 < state.step < max((c.training.step for c in calls if c.training), default=0)
+        return f"{'had' if is_earlier else '[has|have]'} no gradient for {names}" + (
+            f" in step {state.step}" if is_earlier else ""
+        )
 
     rows = fold(
         (rank, no_gradient(state), state.site if state.site.frames else sites.get(rank, state.site))

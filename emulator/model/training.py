@@ -14,6 +14,7 @@ class MissingGradients(NamedTuple):
     numel: int = 0
     site: CallSite = CallSite()  # of that pass
     stops_ddp: bool = False  # DDP waits for one of them, and so has not reduced all its buckets
+    step: int = 0  # the first of the steps in a row that have left out just these
 
 
 class TrainingContext(NamedTuple):
@@ -22,4 +23,5 @@ class TrainingContext(NamedTuple):
     module: str = ""  # the one that runs, or whose parameters FSDP moves
     parameter: str = ""  # the one whose gradient is the call's tensor, or has just been computed
     missing: MissingGradients | None = None  # after the latest backward pass; in FSDP's, its own
-    is_sharded: bool = False  # the call moves this module's shards, and so must every member's
+    # FSDP's own name for the shards that the call moves, which every member's call must move too.
+    shards: str | None = None

@@ -129,11 +129,15 @@ def _without_decorators(stack: Iterable[tuple[FrameType, int, int]]) -> list[Fra
 
 @functools.lru_cache(maxsize=4096)
 def _passes_arguments_on(code: CodeType, at: int) -> bool:
-    """Whether this is a closure that takes `*args`, in the middle of a call with a star."""
+    """Whether this is a closure that takes `*args`, in the middle of a call with a star.
+
+    One of the user's that branches on the way may be why other ranks never make the call.
+    """
     if not (code.co_freevars and code.co_flags & inspect.CO_VARARGS):
         return False
     begun = [it.opname for it in dis.get_instructions(code) if it.offset <= at]
-    return begun[-1:] == ["CALL_FUNCTION_EX"]
+    decides = origin(code.co_filename) is Origin.USER and any("_IF_" in name for name in begun)
+    return begun[-1:] == ["CALL_FUNCTION_EX"] and not decides
 
 
 def _is_reducer() -> bool:

@@ -144,7 +144,9 @@ def test_unused_parameters_that_ddp_looks_for_explain_nothing():
 def test_gradients_that_the_program_reduces_itself(options, steps):
     finding = run(training(lambda it: it, {2: ["first"]}, steps=steps, **options), 3).findings[0]
     assert finding.culprits == [2]
-    assert finding.detail.advice.startswith(LACKS)
+    is_later = steps == 5 and options["reduce"] is one_by_one
+    lacked = "Rank 2 had no gradient for layers.2.mlp.second.weight in step 4. "
+    assert finding.detail.advice.startswith(lacked if is_later else LACKS)
 
 
 def test_a_missing_gradient_does_not_explain_an_unrelated_size():
@@ -232,3 +234,88 @@ def test_parameters_can_still_be_swapped_after_a_step():
         return model.weight.sum().item()
 
     assert values(program) == [0, 0]
+
+
+def zero_filled(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        dist.all_reduce(parameter.grad)
+
+
+def test_a_gradient_that_zeros_stood_in_for_explains_no_later_fault():
+    def program(rank):
+        training(lambda it: it, {2: ["first"]}, zero_filled, steps=5 + (rank == 2))(rank)
+
+    assert "gradient" not in run(program, 3).findings[0].detail.advice
+
+
+def test_gradients_that_hooks_reduce():
+    def with_hooks(model):
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda it: dist.all_reduce(it.grad))
+        return model
+
+    def program(rank):
+        model = with_hooks(Experts())
+        model(torch.ones(4), ["first"] if rank == 2 else ["first", "second"]).sum().backward()
+
+    advice = run(program, 3).findings[0].detail.advice
+    assert advice.startswith("Rank 2 has no gradient for second.weight")
+
+
+def test_another_models_pass_does_not_hide_what_ddp_waits_for():
+    def program(rank):
+        model, other = nn.parallel.DistributedDataParallel(Model()), nn.Linear(4, 4)
+        model(torch.ones(2, 4), *[["first"]] * (rank == 2)).sum().backward()
+        other(torch.ones(4)).sum().backward()
+
+    assert run(program, 3).findings[0].detail.advice.startswith(LACKS)
+
+
+def test_a_layer_keeps_its_name_where_the_root_is_not_sharded():
+    def layers_only(model):
+        for layer in model.layers:
+            fully_shard(layer)
+        return model
+
+    finding = run(training(layers_only, {2: ["first"]}), 3, **NCCL).findings[0]
+    assert finding.message.endswith("(step 4, layers.2)")
+
+
+@pytest.mark.parametrize("period", [1, 3])
+def test_steps_follow_the_loop_with_two_optimizers_and_skipped_updates(period):
+    def program(rank):
+        models = nn.Linear(2, 2), nn.Linear(2, 2)
+        first, second = (torch.optim.SGD(it.parameters()) for it in models)
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(1, 8):
+            scaler.scale(models[0](torch.ones(2)).sum() * (1e38 if step < 3 else 1)).backward()
+            dist.barrier()
+            scaler.step(first)
+            scaler.update()
+            first.zero_grad()
+            if step % period == 0:
+                models[1](torch.ones(2)).sum().backward()
+                if period == 1 and step > 1:
+                    dist.barrier()
+                second.step()
+
+    expected = [1, *sorted([*range(2, 8)] * (2 if period == 1 else 1))]
+    assert [it["step"] for it in contexts(program)] == expected
+
+
+def test_an_evaluation_begins_no_step():
+    def program(rank):
+        model = Parallel(4, 4)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            nn.Sequential(Logging()).eval()(torch.ones(4))
+
+    assert contexts(program)[-1] == {"after_step": 1, "module": "0"}
+
+
+class Logging(nn.Module):
+    def forward(self, x):
+        dist.all_reduce(x)

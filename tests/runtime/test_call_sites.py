@@ -114,3 +114,14 @@ def test_a_decorator_is_shown_only_where_it_makes_the_call_itself(action, inner)
 
     sources = first_row(program)[2]
     assert sources[1 if inner is None else 0 :][:2] == [inner or "action()", "save(action)"]
+
+
+def test_a_decorator_that_decides_whether_to_call_is_shown():
+    def on_rank_one(function):
+        def wrapper(*args):
+            if dist.get_rank() == 1:
+                function(*args)
+
+        return wrapper
+
+    assert "function(*args)" in first_row(lambda rank: on_rank_one(dist.barrier)())[2]

@@ -43,7 +43,9 @@ class Training:
         if frame is not None and frame.f_globals["__name__"] == _FSDP2:
             return self._of_fsdp2(frame)
         module, is_in_backward = self._module_of(frame), self._gradients.is_in_backward
-        step, is_after = self._steps.current(frame is not None or is_in_backward)
+        step, is_after = self._steps.current(
+            is_in_backward or (frame is not None and _trains(frame))
+        )
         if frame is not None:
             return TrainingContext(step, is_after, module)
         tensor = next(iter(call.tensors.sources), None) if call.tensors else None
@@ -73,13 +75,19 @@ class Training:
             missing = MissingGradients(tuple(it._param_fqn for it in trained if id(it) not in have))
         # FSDP names its modules in the first forward pass, alike on all ranks.
         name = group._module_fqn
-        step, _ = self._steps.current(is_in_model=True)
-        return TrainingContext(
-            step,
-            module="" if name is None else name or _ROOT,
-            missing=missing,
-            is_sharded=name is not None,
-        )
+        step, is_after = self._steps.current(group.modules[0].training)
+        # What FSDP takes for its root may be one layer of the model.
+        own = self._models.name_of(group.modules[0]) if len(group.modules) == 1 else ""
+        module = "" if name is None else own or name or _ROOT
+        return TrainingContext(step, is_after, module, missing=missing, shards=name)
+
+
+def _trains(frame: FrameType) -> bool:
+    is_a_module = frame.f_code is _MODULE_CALL
+    variables = frame.f_locals
+    return bool(
+        (variables["self"] if is_a_module else variables["handle"]._fully_sharded_module).training
+    )
 
 
 def _innermost_frame() -> FrameType | None:

@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
 from emulator.c10d.training.names import Models, NamedParameter, walk_parameters
+from emulator.c10d.training.steps import Steps
 from emulator.model.training import MissingGradients
 from emulator.runtime.call_sites import capture_site
 from emulator.runtime.patches import Patches
@@ -45,6 +46,7 @@ class Gradients:
         self._rank = rank
         self.is_in_backward = False
         self.missing: MissingGradients | None = None  # None before the first backward pass
+        self._stopped: int | None = None  # the id of the DDP that waits for a gradient
         self._parameters: dict[int, str] = {}  # by id, during a pass
         # By place, after a pass. A weak reference to a parameter would make `swap_tensors` fail.
         self._gradients: dict[Hashable, tuple[str, weakref.ref[Module]]] = {}
@@ -69,6 +71,7 @@ class Gradients:
             for named in map(_trainable, roots):
                 before.append({it.name: _state_of(it.parameter) for it in named})
                 self._parameters |= {id(it.parameter): it.name for it in named}
+        step, _ = self._rank.part(Steps).current(is_training=True)
         self.is_in_backward = True
         try:
             result = backward()
@@ -76,28 +79,37 @@ class Gradients:
             self.is_in_backward, self._parameters = False, {}
         with torch._C.DisableTorchFunction():
             missing = self._compare(zip(roots, before, strict=True))
-        if missing != (self.missing or MissingGradients()):
-            self._rank.tell(missing)  # for a rank that makes no further call
-        self.missing = missing
+        self.missing = self.missing or MissingGradients()
+        if missing is not None and missing != self.missing._replace(step=0):
+            self.missing = missing._replace(step=step)
+            self._rank.tell(self.missing)  # for a rank that makes no further call
         return result
 
-    def _compare(self, models: Iterable[tuple[Module, dict[str, Hashable]]]) -> MissingGradients:
+    def _compare(
+        self, models: Iterable[tuple[Module, dict[str, Hashable]]]
+    ) -> MissingGradients | None:
+        """Returns None if a DDP that this pass did not reach still waits for a gradient."""
         lacking: list[tuple[str, Parameter]] = []
-        stops_ddp, self._gradients = False, {}
+        self._gradients = {}
+        stopped, self._stopped = self._stopped, None
         for root, before in models:
             named = _trainable(root)  # anew, as sharding swaps parameters during the pass
             idle = [(name, it) for name, it, _ in named if _state_of(it) == before.get(name)]
             if len(idle) == len(named):
+                if id(root) == stopped:
+                    self._stopped = stopped
+                    return None
                 continue  # this pass was another model's
             waited_for = _waited_for(root)
-            stops_ddp |= any(id(it) in waited_for for _, it in idle)
+            if any(id(it) in waited_for for _, it in idle):
+                self._stopped = id(root)
             lacking += [(name, it) for name, it in idle if id(it) in waited_for or it.grad is None]
             for name, parameter, owner in named:
                 self._gradients[_place_of(parameter.grad)] = name, weakref.ref(owner)
         if not lacking:
             return MissingGradients()
         names, numel = tuple(name for name, _ in lacking), sum(it.numel() for _, it in lacking)
-        return MissingGradients(names, numel, capture_site(), stops_ddp)
+        return MissingGradients(names, numel, capture_site(), self._stopped is not None)
 
 
 def _trainable(root: Module) -> list[NamedParameter]:

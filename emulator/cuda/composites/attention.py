@@ -43,6 +43,8 @@ class _Call(NamedTuple):
 
     def is_fusable(self) -> bool:
         query, key, value = self.inputs
+        if query.layout is torch.jagged:  # torch's own Python checks the rest
+            return query.dim() == 4 and self.attn_mask is None
         if any(it.is_nested or it.dim() != 4 or 0 in it.shape[1:] for it in self.inputs):
             return False
         group, rest = divmod(query.shape[1], key.shape[1])
@@ -65,7 +67,7 @@ def _can_use_flash(gpus: Gpus, call: _Call) -> bool:
         and call.query.dtype in HALVES
         and call.attn_mask is None
         and call.query.shape[3] == call.value.shape[3] <= _MOST_FEATURES
-        and (not call.is_causal or call.query.shape[2] == call.key.shape[2])
+        and (not call.is_causal or call.query.is_nested or call.query.shape[2] == call.key.shape[2])
     )
 
 
@@ -147,7 +149,11 @@ def scaled_dot_product_attention(
     )
     if attn_mask is not None:
         attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
-    return attend(*call.inputs, attn_mask, call.has_backward(), dropout_p, is_causal, **options)[0]
+    if not is_cudnn and (group := query.shape[1] // key.shape[1]) > 1:  # the kernel has no groups
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    return attend(
+        query, key, value, attn_mask, call.has_backward(), dropout_p, is_causal, **options
+    )[0]
 
 
 def _can_use(backend: Any, real: Callable[..., bool], params: Any, debug: bool) -> bool:

@@ -59,4 +59,4 @@ class GpuCall(NamedTuple):
 
 
 def _bytes_of(tensors: Iterable[Tensor]) -> int:
-    return sum([tensor.nbytes for tensor in tensors if tensor.layout is torch.strided])
+    return sum([it.numel() * it.itemsize for it in tensors if it.layout is torch.strided])

@@ -136,7 +136,9 @@ class QueueMode(TorchDispatchMode):
         gpus, func = self._gpus, operator.func
         tensors = tensors_among((*args, *kwargs.values()))
         with no_torch_function():
-            is_plain = all(it.is_cpu and it.layout is torch.strided for it in tensors)
+            is_plain = all(
+                it.is_cpu and it.layout is torch.strided and not it.is_nested for it in tensors
+            )
         index = first_tag(tensors)
         if gpus.thread.capture is not None and func.namespace == "c10d":
             devices = gpus.thread.op_device, index, gpus.thread.backward_device

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +57,25 @@ def _fused_dropout(values: Tensor, kept: float, generator: None = None) -> tuple
     return _masked_scale(values, mask, 1 / kept), mask
 
 
+def _adam(update: Callable[..., None], parameters: list[Tensor], *args: Any, **kwargs: Any) -> None:
+    """CUDA can keep the averages of float32 parameters in bfloat16."""
+    gradients, *averages, steps = args
+    if not (parameters and parameters[0].dtype is torch.float32):
+        return update(parameters, *args, **kwargs)
+    wide = [[it.float() if it.dtype is torch.bfloat16 else it for it in each] for each in averages]
+    update(parameters, gradients, *wide, steps, **kwargs)
+    for kept, new in zip(itertools.chain(*averages), itertools.chain(*wide), strict=True):
+        if kept is not new:
+            kept.copy_(new)
+    return None
+
+
 STAND_INS: StandIns = {
+    **{
+        f"{name}{variant}": functools.partial(_adam, getattr(_aten, name))
+        for name in ("_fused_adam_", "_fused_adamw_")
+        for variant in ("", ".tensor_lr")
+    },
     "histc": _histc,
     "histc.out": into_out(_histc),
     "nansum": _nansum,

@@ -142,12 +142,15 @@ def _group_by_device(group: Callable[..., Any], lists: Any, with_indices: bool =
 
 
 def _make_wrapper(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    gpus, device = current_gpus(), kwargs.get("device")
+    at = next((at for at, it in enumerate(args) if isinstance(it, torch.device)), None)
+    gpus, device = current_gpus(), kwargs.get("device") if at is None else args[at]
     if gpus is None or device is None or (device := moves.as_device(device)).type != "cuda":
         return make(*args, **kwargs)
     real = fake_device(gpus.index(device)) if is_faking() else moves.CPU
+    if at is None:
+        kwargs["device"] = real
     with no_torch_function():
-        wrapper = make(*args, **kwargs | {"device": real})
+        wrapper = make(*(real if i == at else it for i, it in enumerate(args)), **kwargs)
     if not hasattr(wrapper, "__tensor_flatten__"):  # otherwise its inner tensors place it
         with no_torch_function():
             tag_storage(wrapper.untyped_storage(), gpus.memory(gpus.index(device)), counts=False)

@@ -95,9 +95,9 @@ def _moves_other_shards(calls: Round) -> bool:
 
 def shards_of(call: Call) -> Hashable:
     """Returns which parameters FSDP gathers or reduces in this call, or None for any other call."""
-    if call.training is None or not call.training.is_sharded:
+    if call.training is None or call.training.shards is None:
         return None
-    return call.training.module, call.training.missing
+    return call.training.shards, call.training.missing
 
 
 def mismatch_key(calls: Round) -> Hashable:
@@ -160,8 +160,7 @@ def _by_size(calls: Round, sizes: Sequence[int]) -> dict[int, Round]:
 
 def _line_of(call: Call) -> Hashable:
     """One line of the user's may stand for many calls, which a library or FSDP makes."""
-    is_sharded = call.training is not None and call.training.is_sharded
-    return call.site.lines, is_sharded and call.training and call.training.module
+    return call.site.lines, call.training and call.training.shards
 
 
 class Misalignments:
