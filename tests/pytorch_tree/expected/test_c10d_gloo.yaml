@@ -1,1 +1,2 @@
 gpus: 4
+counts: {passed: 119, skipped: 2}
