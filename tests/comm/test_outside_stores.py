@@ -32,9 +32,9 @@ def call(served, handle, verb, *values, timeout=HOUR):
 
 def test_a_client_waits_for_its_server_and_for_its_key(served):
     with ThreadPoolExecutor() as pool:
-        read = pool.submit(lambda: call(served, served.serve(THIS, tcp())[0], "get"))
-        waiting = tcp(is_server=True, world_size=2, wait_for_clients=True)
-        call(served, served.serve(THIS, waiting)[0], "set", b"value")
+        worker = tcp(world_size=2, wait_for_clients=True)
+        read = pool.submit(lambda: call(served, served.serve(THIS, worker)[0], "get"))
+        call(served, served.serve(THIS, worker._replace(is_server=True))[0], "set", b"value")
         assert read.result() == [b"value"]
 
 
