@@ -13,7 +13,8 @@ from time import monotonic_ns
 
 from emulator.comm.protocol import Exit, Inject
 from emulator.errors import MachineError
-from emulator.hosts.process.host import STACK_SIGNAL, error_of_exit_code
+from emulator.hosts.process.host import error_of_exit_code
+from emulator.hosts.process.stacks import STACK_SIGNAL
 from emulator.model.faults.fault import DEADLY, FROM_OUTSIDE, ON_THE_NETWORK, Fault, FaultKind
 from emulator.model.job import MONITOR_INTERVAL, TEARDOWN_GRACE, Job
 from emulator.model.trace.injections import Injection

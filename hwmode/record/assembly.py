@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from emulator.comm.protocol import Notice, TriggerMatched
-from emulator.hosts.process.host import dumped_frames
+from emulator.hosts.process.stacks import dumped_frames
 from emulator.model.faults.fault import FaultKind
 from emulator.model.job import Job
 from emulator.model.source import CallSite

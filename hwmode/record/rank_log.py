@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from emulator.comm.protocol import Exit
-from emulator.hosts.process.host import dumped_frames, error_of_exit_code
+from emulator.hosts.process.host import error_of_exit_code
+from emulator.hosts.process.stacks import dumped_frames
 from emulator.model.operations import POINT_TO_POINT, OpKind
 from emulator.model.source import CallSite, ErrorInfo
 from emulator.model.trace.calls import Call, Group

@@ -12,7 +12,8 @@ from threading import get_ident
 from typing import Any, NoReturn
 
 from emulator.comm.protocol import Exit
-from emulator.hosts.process.child import PipeConnection, dump_stacks_to
+from emulator.hosts.process.child import PipeConnection
+from emulator.hosts.process.stacks import dump_stacks_to
 from emulator.model.source import exit_code_of
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
-import faulthandler
 import gc
 import io
 import logging
@@ -30,11 +29,12 @@ from emulator.comm.protocol import Exit, FromThread, Note, Post, Reply, Request
 from emulator.hosts import open_files
 from emulator.hosts.process.channel import Channel
 from emulator.hosts.process.coverage_data import RankCoverage
-from emulator.hosts.process.host import STACK_SIGNAL, InterpreterKept, rank_file
+from emulator.hosts.process.host import InterpreterKept, rank_file
 from emulator.hosts.process.mailboxes import Mailboxes
 from emulator.hosts.process.preload.torch_imports import RankImports, file_of_module
 from emulator.hosts.process.return_values import pack
 from emulator.hosts.process.shared_memory import BlockRequest, create_window
+from emulator.hosts.process.stacks import dump_stacks_to
 from emulator.model.borrowed_buffers import BorrowedBuffer, LocalBuffer
 from emulator.model.source import Origin, origin
 from emulator.runtime.children import console
@@ -246,11 +246,6 @@ def redirect(streams: Sequence[int], stack: int) -> None:
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     dump_stacks_to(stack)
-
-
-def dump_stacks_to(stack: int) -> None:
-    faulthandler.enable(stack, all_threads=False)
-    faulthandler.register(STACK_SIGNAL, stack, all_threads=False)
 
 
 def _unload_user_modules() -> None:

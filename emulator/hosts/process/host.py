@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import re
 import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 from emulator.comm.protocol import ChildStarted, Exit, Message, Post, Reply, Request, ThreadStarted
@@ -21,17 +19,13 @@ from emulator.hosts.process.coverage_data import is_measured
 from emulator.hosts.process.preload.torch_imports import RankImports, remember
 from emulator.hosts.process.return_values import unpack
 from emulator.hosts.process.shared_memory import BlockRequest, RemoteBuffer, open_window
+from emulator.hosts.process.stacks import dumped_frames, stack_of
 from emulator.model.borrowed_buffers import BorrowedBuffer
 from emulator.model.source import ErrorInfo, Frame, user_frames
 from emulator.runtime.children.descendants import Descendants
 from emulator.runtime.debugging.debugger_prompt import Prompt, answer
 from emulator.runtime.output import STREAMS, Echo, Output
 
-# The signal that makes a rank dump its stack. Programs rarely use it, and it is ignored by default.
-STACK_SIGNAL = signal.SIGURG
-
-_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_STACK_TIMEOUT = 1.0
 _COVERAGE_TIMEOUT = 10.0
 _BLOCK_TIMEOUT = 60.0
 _FATAL_ERRORS = {
@@ -102,7 +96,7 @@ class ProcessHost:
             try:
                 message = self._postponed.popleft() if self._postponed else self.channel.receive()
             except (EOFError, ConnectionError):
-                error = error_of_exit_code(self._kill(), user_frames(self._dumped_stack()))
+                error = error_of_exit_code(self._kill(), self._dumped_frames())
                 messages.append(Exit(error))
                 break
             match message:
@@ -164,27 +158,16 @@ class ProcessHost:
         return user_frames(self._whole_stack(thread))
 
     def _whole_stack(self, thread: ThreadStarted | None) -> list[Frame]:
-        # Linux gives a signal to the thread whose id it was sent to.
         if self.child is None or (thread is not None and sys.platform != "linux"):
             return []
-        dump = rank_file(self._folder, self._index, "stack")
-        with contextlib.suppress(OSError):
-            os.truncate(dump, 0)
-            os.kill(self.child.pid if thread is None else thread.native_id, STACK_SIGNAL)
-            size, until = 0, monotonic() + _STACK_TIMEOUT
-            while monotonic() < until and (size == 0 or size != dump.stat().st_size):
-                size = dump.stat().st_size
-                sleep(0.01)
-            frames = self._dumped_stack()
-            os.truncate(dump, 0)
-            return frames
-        return []
+        pid, dump = self.child.pid, rank_file(self._folder, self._index, "stack")
+        return stack_of(pid, pid if thread is None else thread.native_id, dump)
 
-    def _dumped_stack(self) -> list[Frame]:
+    def _dumped_frames(self) -> tuple[Frame, ...]:
         try:
-            return _frames_in(rank_file(self._folder, self._index, "stack").read_bytes())
+            return dumped_frames(rank_file(self._folder, self._index, "stack").read_bytes())
         except OSError:
-            return []
+            return ()
 
     def _read_output(self) -> None:
         for name, offset in self._output_offsets.items():
@@ -269,16 +252,3 @@ def dumped_signal(folder: str, index: int) -> int:
             if f"Fatal Python error: {text}" in dump:
                 return number
     return signal.SIGKILL
-
-
-def dumped_frames(dump: bytes) -> tuple[Frame, ...]:
-    """Returns the user's frames in a stack that faulthandler has dumped."""
-    return user_frames(_frames_in(dump))
-
-
-def _frames_in(dump: bytes) -> list[Frame]:
-    """Parses a faulthandler dump, which escapes the non-ASCII characters in file names."""
-    return [
-        Frame(file.encode().decode("unicode_escape", "replace"), int(line), function)
-        for file, line, function in _STACK_LINE.findall(dump.decode(errors="replace"))
-    ]

@@ -19,10 +19,10 @@ from os import _exit
 
 from emulator.hosts.process import child
 from emulator.hosts.process.channel import Channel
-from emulator.hosts.process.host import STACK_SIGNAL
 from emulator.hosts.process.preload.torch_imports import file_of_module, import_all, is_native
 from emulator.hosts.process.servers.checkpoint import Checkpoint
 from emulator.hosts.process.servers.settings import SETTINGS, restore_settings, value_of
+from emulator.hosts.process.stacks import STACK_SIGNAL
 from emulator.model.source import Origin, origin
 
 _RELOADED = (Origin.USER, Origin.LIBRARY)
