@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from emulator.cuda import futures, refusals, triton_kernels
+from emulator.cuda import futures, refusals
 from emulator.cuda.api import bindings, classes, comm_hooks, functions, libraries
 from emulator.cuda.composites import overrides
 from emulator.cuda.devices import ATTACHED, Gpus
 from emulator.cuda.kernels.mode import QueueMode
 from emulator.cuda.tensors import callbacks, dtensors, native, saving, tracing
 from emulator.cuda.tensors.mode import GpuMode
+from emulator.cuda.triton import launches as triton_launches
 from emulator.runtime.current_rank import current
 from emulator.runtime.patches import Aliases, Namespace, Patches
 from emulator.runtime.rank import Rank
@@ -35,7 +36,7 @@ _SEAMS = (
     native,
     overrides,
     refusals,
-    triton_kernels,
+    triton_launches,
     saving,
     tracing,
 )

@@ -10,6 +10,8 @@ from tests.running import values
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
+libdevice = pytest.importorskip("triton.language.extra.libdevice")
+expm1 = libdevice.expm1
 
 
 @triton.jit
@@ -34,6 +36,26 @@ def test_a_tuned_kernel_that_calls_others_runs_once(dtype):
         return sums.tolist()
 
     assert alone(program) == [15, 18]
+
+
+@triton.jit
+def with_libdevice(numbers, IS_RARE: tl.constexpr):
+    x = tl.load(at := numbers + tl.arange(0, 4))
+    y = libdevice.pow(x, 2.0) - expm1(tl.load(numbers))
+    tl.store(at, libdevice.j0(x) if IS_RARE else tl.where(libdevice.isnan(x), 0, y))
+
+
+def test_libdevice_computes_or_is_refused_by_name():
+    def program(rank):
+        x = torch.tensor([0.5, 2, -3, torch.nan], device="cuda")
+        expected = (x**2 - x[0].expm1()).nan_to_num()
+        with_libdevice[(1,)](x, False)
+        torch.testing.assert_close(x, expected)
+        with_libdevice[(1,)](x, True)
+
+    result = dryrank.run(program, 1)
+    assert result.outcome == "undecided", result
+    assert "with_libdevice (it calls libdevice.j0)" in " ".join(str(result).split())
 
 
 def test_a_kernel_comes_after_a_collective_and_is_replayed_by_a_graph():

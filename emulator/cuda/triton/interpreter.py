@@ -1,4 +1,4 @@
-"""Triton's kernels run in Triton's own interpreter, on the memory of the virtual GPU's tensors."""
+"""Running a kernel in Triton's interpreter, with what that lacks of a GPU."""
 
 from __future__ import annotations
 
@@ -10,14 +10,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from emulator.cuda.devices import Gpus
-from emulator.cuda.placement import device_of, is_pinned, no_torch_function
-from emulator.cuda.stand_ins import function_stand_in
-from emulator.runtime.import_hooks import once_imported
+from emulator.cuda.triton import libdevice
 from emulator.runtime.patches import Patches
 
 # The methods of the interpreter that use memory: where each has its addresses, and its mask.
@@ -29,52 +25,26 @@ _ACCESSES = {
 }
 
 
-def _launch(gpus: Gpus, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    if warmup:
-        return
-    for position, tensor in enumerate((*args, *kwargs.values())):
-        is_on_host = isinstance(tensor, Tensor) and device_of(tensor) is None
-        if is_on_host and tensor.numel() and not is_pinned(tensor):
-            raise ValueError(
-                f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)"
-            )
-    args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-    run = functools.partial(_run, gpus, kernel, grid, args, kwargs)
-    if gpus.thread.capture is None:
-        run()
-    else:
-        gpus.thread.capture.steps.append(run)
-
-
-def _run(gpus: Gpus, kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    gpus.current_stream().wait_for_values()
-    gpus.check(gpus.current_device)
+def interpret(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
     interpreter = importlib.import_module("triton.runtime.interpreter")
-    try:
-        with (
-            no_torch_function(),
-            torch._C._DisableTorchDispatch(),
-            gpus.rank.processor_time.paused(),
-            np.errstate(all="ignore"),
-            Patches() as patches,
-        ):
-            _interpret_callees(patches, interpreter)
-            _compute_in_bfloat16(patches, interpreter)
-            _check_addresses(patches, interpreter, tree_leaves((args, kwargs)))
-            interpreted = interpreter.InterpretedFunction(kernel.fn)
-            interpreted.run(*args, grid=grid, warmup=False, **kwargs)
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        gpus.rank.refuse(f"the Triton kernel {kernel.fn.__name__} ({cause})")
+    with np.errstate(all="ignore"), Patches() as patches:
+
+        @functools.cache
+        def prepared(function: Any) -> Any:
+            libdevice.provide(patches, interpreter, function.__globals__)
+            return interpreter.InterpretedFunction(function)
+
+        _interpret_callees(patches, interpreter, prepared)
+        _compute_in_bfloat16(patches, interpreter)
+        _check_addresses(patches, interpreter, tree_leaves((args, kwargs)))
+        prepared(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
 
 
-def _interpret_callees(patches: Patches, interpreter: Any) -> None:
+def _interpret_callees(patches: Patches, interpreter: Any, prepared: Callable[[Any], Any]) -> None:
     """Triton chose to compile them when they were defined. Some are methods of its tensors."""
 
     def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+        return prepared(function.fn)(*args, **kwargs)
 
     def bind(function: Any, instance: object, owner: object = None) -> Any:
         return function if instance is None else types.MethodType(function, instance)
@@ -122,19 +92,3 @@ def _check_addresses(patches: Patches, interpreter: Any, arguments: list[Any]) -
 
     for name, positions in _ACCESSES.items():
         patches.wrap(interpreter.InterpreterBuilder, name, functools.partial(access, *positions))
-
-
-def _patch(patches: Patches, runtime: Any) -> None:
-    overrides: dict[tuple[type, str], Callable[..., Any]] = {
-        (runtime.JITFunction, "run"): _launch,
-        # All configurations take the same time, so the first is chosen, and none is cached.
-        (runtime.Autotuner, "_bench"): lambda gpus, /, *args, **kwargs: [0.0] * 3,
-        (runtime.Autotuner, "check_disk_cache"): lambda gpus, tuner, key, configs, tune: tune(),
-    }
-    for (kind, name), override in overrides.items():
-        if hasattr(kind, name):
-            patches.set(kind, name, function_stand_in(getattr(kind, name), override))
-
-
-def install(patches: Patches) -> None:
-    once_imported(patches, "triton.runtime", _patch)  # CUDA builds of torch include Triton

@@ -1,0 +1,1 @@
+"""Triton's kernels, which run in Triton's own interpreter."""
