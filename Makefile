@@ -55,7 +55,7 @@ test-ray:
 test-frameworks:
 	test -d build/frameworks || $(PYTHON) -m venv build/frameworks
 	build/frameworks/bin/pip install --quiet torch==2.13.0 --editable ".[dev,frameworks,fault-tolerance]"
-	build/frameworks/bin/pytest tests/frameworks
+	build/frameworks/bin/pytest tests/frameworks tests/cuda/test_triton_kernels.py
 
 test-browser: install
 	command -v chromium || { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }

@@ -11,7 +11,7 @@ import pytest
 
 import dryrank
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm", "offline")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm")]
 
 WORLD = 2
 PROGRAMS = Path(__file__).with_name("programs")
@@ -25,13 +25,6 @@ JOBS = [
     ("transformers", "ddp", "cuda", "ddp"),
     ("transformers", "fsdp", "cuda", "ddp"),
 ]
-
-
-@pytest.fixture(scope="module")
-def offline():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        yield
 
 
 def records(folder):

@@ -18,14 +18,10 @@ LAUNCHERS = {
 
 
 @pytest.fixture(params=LAUNCHERS)
-def launch(request, script, command, monkeypatch, tmp_path):
+def launch(request, script, command, monkeypatch):
     if importlib.util.find_spec(name := request.param) is None:
         pytest.skip(f"{name} is not installed")
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    for variable in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
-        monkeypatch.setenv(variable, "1")
-    for variable in ("HF_HOME", "TRITON_CACHE_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path))
 
     def call(*args):
         words = [*LAUNCHERS[name].split(), JOB, name, *args]
