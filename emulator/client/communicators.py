@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from emulator.backends.call_policy import GroupIdentity, StreamCallPolicy
@@ -9,12 +10,14 @@ from emulator.client.blocking import Blocking
 from emulator.client.client import Client
 from emulator.client.connections import Connections, rings_of
 from emulator.client.groups import GroupClient, GroupOptions
+from emulator.client.invocation import Invocation
 from emulator.client.pending_ops import pending_ops
 from emulator.client.stream_ops import Devices, StreamOp
 from emulator.comm.protocol import CloseGroup, Communicator, Completion, Connect, RegisterGroup
 from emulator.model.calls import CallSpec
 from emulator.model.job import MOST_GPUS
 from emulator.model.source import CallSite
+from emulator.model.training import TrainingContext
 
 
 class LazyGroup(GroupClient):
@@ -71,6 +74,7 @@ class LazyGroup(GroupClient):
         site: CallSite,
         is_split: bool = False,
         is_in_a_collective: bool = False,
+        training: TrainingContext | None = None,
     ) -> Blocking[bool]:
         """Returns whether all members have just connected in a collective.
 
@@ -90,7 +94,7 @@ class LazyGroup(GroupClient):
         if all(each.is_transport for each in new):
             timeout = 0  # only the store has one
         about = self.id, asked, cluster_gpu, site, timeout, is_in_a_collective, connections.gpus
-        answer: bool = yield from client.request(Connect(*about))
+        answer: bool = yield from client.request(Connect(*about, training))
         connections.made += new
         return answer
 
@@ -101,22 +105,29 @@ class LazyGroup(GroupClient):
         yield from self._connect([self._whole_group(gpu)], gpu, self.client.site(), is_split)
 
     def connect_for(
-        self, calls: Sequence[CallSpec], gpu: int | None, site: CallSite, is_private: bool = False
+        self,
+        calls: Sequence[CallSpec],
+        gpu: int | None,
+        first: Invocation,
+        is_private: bool = False,
     ) -> Blocking[None]:
         """Blocks the host until all that one call, or one batch, needs is connected."""
         connections = self.connections
+        connect = functools.partial(
+            self._connect, gpu=gpu, site=first.site, training=first.training
+        )
         if is_private:
-            yield from self._connect(connections.pair(calls[0]), gpu, site)
+            yield from connect(connections.pair(calls[0]))
             return
         whole, needed = self._whole_group(gpu), list[Communicator]()
         is_collective = not all(call.is_message for call in calls)
-        if (yield from self._connect([whole], gpu, site, is_in_a_collective=is_collective)):
+        if (yield from connect([whole], is_in_a_collective=is_collective)):
             connections.made += (rings_of(whole),)  # no member has left its call in between
         if is_collective and self.settings.connects_rings_late and self.size > 1:
             needed.append(rings_of(whole))
         if self.stream_policy.connects_pairs:
             needed += [each for call in calls for each in connections.direction(whole, call)]
-        yield from self._connect(needed, gpu, site, is_in_a_collective=is_collective)
+        yield from connect(needed, is_in_a_collective=is_collective)
         if is_collective:
             self.is_ready = not self._has_failed
             for call in calls:

@@ -92,7 +92,7 @@ class StreamGroup(LazyGroup):
         if self._batch is None:
             private_peer = spec.peer if policy.has_private_pairs(self) else None
             self._count(spec.is_message)
-            yield from self.connect_for([spec], gpu, call.site, private_peer is not None)
+            yield from self.connect_for([spec], gpu, call, private_peer is not None)
         policy.check_launch(spec, self.position)
         key = policy.stream_key(spec, private_peer)
         if gpu is not None and call.is_repeat and spec.outputs and self._batch is None:
@@ -210,7 +210,7 @@ class StreamGroup(LazyGroup):
         call, plan, bound, first, _ = batch[0]
         specs = [accepted.call.spec for accepted in batch]
         self._count(all(spec.is_message for spec in specs))
-        yield from self.connect_for(specs, first.gpu, call.site)
+        yield from self.connect_for(specs, first.gpu, call)
         self._launch(batch, "COALESCED", key=None, is_batch=True)
         plan = plan._replace(op_type="COALESCED")
         if len(batch) > 1:

@@ -144,7 +144,7 @@ class Communicators:
         join = GroupJoin(rank, spec, request.site, world.now, made_at=own.site, gpus=request.gpus)
         join.is_pair, join.is_transport = communicator.pair is not None, communicator.is_transport
         join.is_split = not (join.is_pair or join.is_transport or communicator.uses_the_store)
-        join.is_in_a_collective = request.is_in_a_collective
+        join.is_in_a_collective, join.training = request.is_in_a_collective, request.training
         world.trace.group_joins.append(join)
         world.digest.event(world.now, rank, f"connect {group.id} {communicator.key}")
         return join

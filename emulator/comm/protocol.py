@@ -311,6 +311,7 @@ class Connect(NamedTuple):
     timeout: int  # the store's; 0 if it has no part
     is_in_a_collective: bool = False
     gpus: tuple[int, ...] = ()  # on which the rank has used the group, by its own numbers
+    training: TrainingContext | None = None
 
 
 class EstimateTime(NamedTuple):

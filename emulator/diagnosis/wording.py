@@ -96,13 +96,13 @@ def place(call: Call, has_context: bool = True) -> str:
     return f"{name(call)}{number} on {group(call.group)}{in_training(call) if has_context else ''}"
 
 
-def step_of(call: Call) -> str:
+def step_of(call: Call | GroupJoin) -> str:
     if call.training is None or not call.training.step:
         return ""
     return f"{'after' if call.training.is_after_step else 'in'} step {call.training.step}"
 
 
-def in_training(call: Call) -> str:
+def in_training(call: Call | GroupJoin) -> str:
     """Returns the optimizer step and the module or parameter in brackets, where they are known."""
     if call.training is None:
         return ""
@@ -214,7 +214,8 @@ def activity(wait: RankWait, groups: int = 0) -> str:
     gpus = ""
     if isinstance(subject, GroupJoin) and subject.is_on_another_gpu:
         gpus = f" (cuda:{subject.gpus[-1]} after cuda:{subject.gpus[0]})"
-    return f"wait[s] {awaited(wait)}{gpus}{called_by(wait.site)}"
+    context = in_training(subject) if isinstance(subject, GroupJoin) else ""
+    return f"wait[s] {awaited(wait)}{gpus}{called_by(wait.site)}{context}"
 
 
 def _in_many_groups(wait: RankWait, subject: Call | GroupJoin) -> str:
@@ -297,7 +298,8 @@ def _exact_key(wait: RankWait) -> Hashable:
         return subject.group, subject.seq, position, identities, in_training(subject)
     if isinstance(subject, GroupJoin):
         spec, gpus = subject.group_spec, subject.is_on_another_gpu and subject.gpus
-        return spec.declared, spec.is_lazy, subject.dimension, subject.label, gpus, wait.site
+        names = subject.dimension, subject.label, in_training(subject)
+        return spec.declared, spec.is_lazy, names, gpus, wait.site
     return activity(wait), wait.site
 
 

@@ -1,5 +1,7 @@
 """A diagnosis names the optimizer step, the module or parameter, and gradients that are missing."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -319,3 +321,19 @@ def test_an_evaluation_begins_no_step():
 class Logging(nn.Module):
     def forward(self, x):
         dist.all_reduce(x)
+
+
+def test_a_call_that_waits_to_connect_its_group_has_its_step_too():
+    def program(rank):
+        model, other = nn.Linear(4, 4).to(device_of(rank)), dist.new_group()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in (1, 2):
+            model(model.bias).sum().backward()
+            dist.all_reduce(model.bias.grad, group=other if (rank, step) == (0, 2) else None)
+            optimizer.step()
+        model.bias.sum().item()
+
+    text = " ".join(str(run(program, 2, **NCCL)).split())
+    assert re.search(r"rank 0 waits in all_reduce, to connect [^:]*\(step 2, bias\), for", text), (
+        text
+    )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from emulator.model.source import CallSite
 from emulator.model.trace.calls import Group
+from emulator.model.training import TrainingContext
 
 KEYS_SHOWN = 200  # the most keys that `KeyWait.present` holds
 
@@ -51,6 +52,7 @@ class GroupJoin:
     is_in_a_collective: bool = False
     gpus: tuple[int, ...] = ()  # on which the rank has used the group, the latest last
     label: str = ""  # as in `Group`
+    training: TrainingContext | None = None  # of the call that connects
 
     @property
     def is_in_a_first_call(self) -> bool:

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.cuda.operators.references import (
     alone,
@@ -63,3 +64,13 @@ def test_it_runs_on_a_sharded_sequence():
         return output.placements == (Shard(0),)
 
     assert values(program, backend="nccl") == [True, True]
+
+
+def test_a_checkpoint_recomputes_it_on_the_device_that_it_saved():
+    def program():
+        x = random(3, 8).cuda().requires_grad_()
+        recomputed = checkpoint(norm, x, use_reentrant=False)
+        return [torch.autograd.grad(it.sin().sum(), x)[0].tolist() for it in (recomputed, norm(x))]
+
+    recomputed, kept = alone(program)
+    assert recomputed == kept
