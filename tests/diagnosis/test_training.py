@@ -337,3 +337,15 @@ def test_a_call_that_waits_to_connect_its_group_has_its_step_too():
     assert re.search(r"rank 0 waits in all_reduce, to connect [^:]*\(step 2, bias\), for", text), (
         text
     )
+
+
+def test_an_evaluation_begins_no_step():
+    def program(rank):
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(model.bias).sum().backward()
+        optimizer.step()
+        if rank == 0:
+            dist.all_reduce(model.eval()(model.bias).detach())
+
+    assert "all_reduce #1 on the default group (after step 1)" in str(run(program, 2))

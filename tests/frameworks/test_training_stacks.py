@@ -33,7 +33,10 @@ class Run(NamedTuple):
     def losses(self):
         """Those of the last rank, which has the last stage of a pipeline."""
         return [
-            float(it) for it in re.findall(r"loss:? +(\S+)", self.result["ranks"][-1]["stdout"])
+            float(it)
+            for it in re.findall(
+                r"loss:? +(-?[\d.]+\S*|nan|inf)", self.result["ranks"][-1]["stdout"]
+            )
         ]
 
     @property
@@ -138,7 +141,7 @@ def test_trls_trainers_take_their_steps(run, arguments):
 
 def test_an_evaluation_on_only_one_rank_of_trl_is_named(run):
     run("trl", 2, "trl_job.py sft moe bug").assert_names(
-        "left-early", "accelerate", "after step 3", "trainer.evaluate()"
+        "left-early", "called by accelerate (after step 3)", "trainer.evaluate()"
     )
 
 

@@ -76,6 +76,12 @@ class Models:
             return self._index()
         return [root for root in roots if root is not None]
 
+    def are_evaluating(self) -> bool:
+        """Asks each model's first layer, since a wrapper such as DDP may keep its own mode."""
+        firsts = (next(walk_parameters(root), None) for root in self.roots())
+        modes = [first.owner.training for first in firsts if first is not None]
+        return bool(modes) and not any(modes)
+
     def name_of(self, module: Module) -> str:
         """A root's name is empty."""
         if not self._is_indexed:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from emulator.c10d.training.names import Models
 from emulator.runtime.patches import Patches
 from emulator.runtime.rank_base import RankBase, any_driving_rank
 
@@ -20,6 +21,7 @@ class Steps:
     """A step has at most one update by each optimizer. A second one belongs to the next step."""
 
     def __init__(self, rank: RankBase) -> None:
+        self._models = rank.part(Models)
         self._has_optimizer = False
         self._begun = 0  # the steps that have had an update
         self._in_this_step: set[Hashable] = set()
@@ -49,7 +51,8 @@ class Steps:
         """Returns the step's number, and whether it is over."""
         if self._in_every_step and not self._in_every_step <= self._in_this_step:
             return self._begun, False
-        has_begun = is_training or next_node_number() != self._node_at_step
+        has_nodes = next_node_number() != self._node_at_step  # an evaluation may make some too
+        has_begun = is_training or (has_nodes and not self._models.are_evaluating())
         if has_begun and self._has_optimizer:
             return self._begun + 1, False
         return self._begun, self._begun > 0
