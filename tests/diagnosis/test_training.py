@@ -334,12 +334,10 @@ def test_a_call_that_waits_to_connect_its_group_has_its_step_too():
         model.bias.sum().item()
 
     text = " ".join(str(run(program, 2, **NCCL)).split())
-    assert re.search(r"rank 0 waits in all_reduce, to connect [^:]*\(step 2, bias\), for", text), (
-        text
-    )
+    assert re.search(r"to connect ranks 0-1 \(made at \S+ \(step 2, bias\), for rank 1", text)
 
 
-def test_an_evaluation_begins_no_step():
+def test_a_call_after_an_evaluations_forward_pass_is_after_the_step():
     def program(rank):
         model = nn.Linear(4, 4)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
